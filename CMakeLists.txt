@@ -1,0 +1,34 @@
+cmake_minimum_required(VERSION 3.25)
+project(shunter VERSION 0.1.0 LANGUAGES CXX)
+
+include(CheckLanguage)
+check_language(CUDA)
+if(CMAKE_CUDA_COMPILER)
+  set(cuda_found ON)
+else()
+  set(cuda_found OFF)
+endif()
+
+option(SHUNTER_CUDA "Build the CUDA back end" ${cuda_found})
+option(SHUNTER_PYTHON "Build the Python extension module" OFF)
+option(SHUNTER_TESTS "Build the C++ tests" OFF)
+option(SHUNTER_WERROR "Treat compiler warnings as errors" OFF)
+set(SHUNTER_SANITIZE "" CACHE STRING "A value for -fsanitize, such as thread or address,undefined")
+
+include(cmake/toolchain.cmake)
+
+# A layer uses only those above it.
+add_subdirectory(src/base)
+add_subdirectory(src/device)
+add_subdirectory(src/ops)
+add_subdirectory(src/checkpoint)
+add_subdirectory(src/model)
+add_subdirectory(src/engine)
+if(SHUNTER_PYTHON)
+  add_subdirectory(src/python)
+endif()
+
+if(SHUNTER_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

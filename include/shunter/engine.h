@@ -1,0 +1,123 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "shunter/error.h"
+
+namespace shunter {
+
+struct EngineOptions {
+  std::string model;                 ///< A folder with config.json and, unless dummy, safetensors files.
+  std::string device = "auto";       ///< "cpu", "cuda", or "auto": CUDA if a supported GPU is present.
+  std::string dtype = "auto";        ///< Of activations and KV: "bfloat16" ("auto"), or "float32" on the CPU.
+  std::string load_format = "auto";  ///< "auto" reads safetensors; "dummy" makes random weights.
+  int max_model_len = 0;            ///< 0: the model's own limit, or what the KV cache holds if that is less.
+  int max_num_seqs = 0;             ///< Sequences in one step. 0: a default for the device.
+  int max_num_batched_tokens = 0;   ///< Tokens in one step. 0: a default for the device.
+  int max_waiting_requests = 4096;  ///< Beyond this, `submit` throws Overloaded.
+  double gpu_memory_utilization = 0.9;
+  int64_t kv_cache_memory_bytes = 0;  ///< 0: what the utilization leaves on a GPU; at most 4 GiB on the CPU.
+  bool enable_prefix_caching = true;
+  bool enforce_eager = false;         ///< Launch each kernel itself instead of replaying CUDA graphs.
+  int cpu_threads = 0;                ///< 0: one for each core.
+  double step_timeout_seconds = 120;  ///< A GPU step that takes longer fails the engine.
+  /// Called while weights load, on the constructing thread. An exception from it ends the load.
+  std::function<void(int64_t done_bytes, int64_t total_bytes)> on_progress;
+};
+
+struct SamplingParams {
+  std::optional<int> max_tokens;  ///< Unset: until the context is full.
+  float temperature = 1;
+  int top_k = 0;  ///< 0 or -1 keeps all.
+  float top_p = 1;
+  float min_p = 0;
+  float repetition_penalty = 1;
+  float frequency_penalty = 0;
+  float presence_penalty = 0;
+  std::map<int32_t, float> logit_bias;  ///< At most 1,024 entries.
+  std::optional<uint64_t> seed;
+  int top_logprobs = 0;                 ///< At most 20.
+  std::vector<int32_t> stop_token_ids;  ///< The engine knows no other end tokens.
+};
+
+struct Request {
+  std::vector<int32_t> prompt;
+  SamplingParams sampling;
+};
+
+using RequestId = int64_t;
+
+enum class FinishReason : uint8_t { kNone, kStop, kLength };
+
+/// One generated token. A stop token is delivered too, with `finish` set.
+struct Output {
+  RequestId request = 0;
+  int32_t token = 0;
+  float logprob = 0;
+  std::vector<std::pair<int32_t, float>> top_logprobs;
+  FinishReason finish = FinishReason::kNone;
+  int cached_tokens = 0;  ///< Prompt tokens that came from the prefix cache when the request first ran.
+};
+
+/// What the options came to.
+struct EngineInfo {
+  std::string device;       ///< "cpu" or "cuda"
+  std::string device_name;  ///< Such as "NVIDIA H200".
+  std::string dtype;
+  int vocab_size = 0;
+  int max_model_len = 0;
+  int max_num_seqs = 0;
+  int max_num_batched_tokens = 0;
+  int64_t weight_bytes = 0;
+  int64_t kv_cache_tokens = 0;
+};
+
+struct EngineStats {
+  int running = 0;
+  int waiting = 0;
+  int64_t pages_in_use = 0;  ///< Held by live requests; pages kept only for reuse count as free.
+  int64_t pages_total = 0;
+  // Totals since the start.
+  int64_t steps = 0;
+  int64_t prompt_tokens = 0;
+  int64_t cached_prompt_tokens = 0;
+  int64_t generation_tokens = 0;
+  int64_t preemptions = 0;
+  int64_t experts_touched = 0;  ///< Experts that got a token, summed over layers and steps.
+};
+
+/// Turns token ids into token ids on a thread of its own. Every method may be called from any thread.
+class Engine {
+ public:
+  /// Loads the model. Throws InvalidInput if the options or the checkpoint are wrong, or do not fit in
+  /// memory.
+  explicit Engine(const EngineOptions& options);
+  ~Engine();
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+
+  /// Queues all of `requests` in one move, or none: throws InvalidInput or Overloaded.
+  std::vector<RequestId> submit(std::vector<Request> requests);
+  /// Stops a request and frees its pages. Outputs already made may still arrive. Unknown ids are ignored.
+  void cancel(RequestId request);
+  /// Every output made since the last call, in order; waits up to `timeout` for the first.
+  /// Once the engine has failed, this and `submit` throw the cause.
+  std::vector<Output> poll(std::chrono::duration<double> timeout);
+
+  [[nodiscard]] const EngineInfo& info() const;
+  [[nodiscard]] EngineStats stats() const;
+
+ private:
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace shunter

@@ -1,0 +1,84 @@
+"""The C++ engine. include/shunter/engine.h documents every name."""
+
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+class Error(RuntimeError): ...
+class InvalidInput(Error): ...
+class Overloaded(Error): ...
+
+class EngineOptions:
+    model: str
+    device: str
+    dtype: str
+    load_format: str
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    max_waiting_requests: int
+    gpu_memory_utilization: float
+    kv_cache_memory_bytes: int
+    enable_prefix_caching: bool
+    enforce_eager: bool
+    cpu_threads: int
+    step_timeout_seconds: float
+
+class SamplingParams:
+    max_tokens: int | None
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    repetition_penalty: float
+    frequency_penalty: float
+    presence_penalty: float
+    logit_bias: dict[int, float]
+    seed: int | None
+    top_logprobs: int
+    stop_token_ids: list[int]
+
+class Request:
+    def __init__(self, prompt: Sequence[int], sampling: SamplingParams) -> None: ...
+
+class Output:
+    request: int
+    token: int
+    logprob: float
+    top_logprobs: list[tuple[int, float]]
+    finish: Literal["stop", "length"] | None
+    cached_tokens: int
+
+class EngineInfo:
+    device: str
+    device_name: str
+    dtype: str
+    vocab_size: int
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    weight_bytes: int
+    kv_cache_tokens: int
+
+class EngineStats:
+    running: int
+    waiting: int
+    pages_in_use: int
+    pages_total: int
+    steps: int
+    prompt_tokens: int
+    cached_prompt_tokens: int
+    generation_tokens: int
+    preemptions: int
+    experts_touched: int
+
+class Engine:
+    def __init__(
+        self, options: EngineOptions, on_progress: Callable[[int, int], None] | None = None
+    ) -> None: ...
+    def submit(self, requests: Sequence[Request]) -> list[int]: ...
+    def cancel(self, request: int) -> None: ...
+    def poll(self, timeout: float) -> list[Output]: ...
+    def info(self) -> EngineInfo: ...
+    def stats(self) -> EngineStats: ...
+
+def cuda_obstacle() -> str: ...

@@ -1,0 +1,1 @@
+shunter_layer(base SOURCES numbers.cpp tensor.cpp)

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <cstdint>
+
+#include "base/tensor.h"
+
+// Conversions between the floating-point formats, on the host. All of them round to nearest, ties to even.
+namespace shunter {
+
+/// The largest finite E4M3 value. Larger magnitudes saturate to it.
+inline constexpr float kFp8Max = 448.0F;
+
+/// Converts `count` elements between any two of F32, BF16, F16 and FP8.
+void convert(const void* from, DType from_type, void* to, DType to_type, int64_t count);
+
+}  // namespace shunter

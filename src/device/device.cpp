@@ -1,0 +1,29 @@
+#include "device/device.h"
+
+#include <thread>
+
+#include "base/check.h"
+
+namespace shunter {
+
+void Event::wait(const Deadline& deadline) const {
+  while (!done()) {
+    require(!deadline.passed(), "the device did not finish its work within ", deadline.budget().count(),
+            " s");
+    std::this_thread::yield();
+  }
+}
+
+void Stream::synchronize(const Deadline& deadline) {
+  const auto event = create_event();
+  event->record();
+  event->wait(deadline);
+}
+
+#ifndef SHUNTER_WITH_CUDA
+std::string cuda_obstacle(int /*index*/) { return "this build of Shunter was made without the CUDA toolkit"; }
+
+std::unique_ptr<Device> open_cuda(int index) { throw InvalidInput(cuda_obstacle(index)); }
+#endif
+
+}  // namespace shunter

@@ -1,0 +1,5 @@
+shunter_layer(ops SOURCES ops.cpp USES shunter_device)
+add_subdirectory(cpu)
+if(SHUNTER_CUDA)
+  add_subdirectory(cuda)
+endif()

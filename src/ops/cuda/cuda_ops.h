@@ -1,0 +1,9 @@
+#pragma once
+
+#include "ops/ops.h"
+
+namespace shunter::cuda {
+
+std::unique_ptr<Ops> create_ops(Device& device, Stream& stream);
+
+}  // namespace shunter::cuda

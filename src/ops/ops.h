@@ -1,0 +1,203 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "base/tensor.h"
+#include "device/device.h"
+#include "ops/batch.h"
+#include "ops/sampling.h"
+
+// The seam between model code and the back ends: one struct of arguments for each op.
+//
+// "ACT" is the activation type: BF16 on both back ends, or F32 on the CPU. Sums are in float32. Tensors are
+// dense unless called strided. T is the step's tokens and S its sequences.
+namespace shunter {
+
+/// FP8 values share a scale for each run of this many columns. The last run may be shorter.
+inline constexpr int kScaleBlock = 128;
+
+/// Values, with F32 scales to multiply by if the values are FP8.
+///   activations: values [rows, K],            scales [rows, ceil(K / 128)]
+///   weights:     values [N, K] or [E, N, K],  scales [ceil(N / 128), ceil(K / 128)] or [E, ...]
+/// An activation's scale is max(its run's largest magnitude, kSmallestPeak) / 448.
+struct Matrix {
+  Tensor values;
+  Tensor scales;
+
+  explicit operator bool() const { return static_cast<bool>(values); }
+};
+
+inline constexpr float kSmallestPeak = 1e-10F;
+
+/// Turns spans into one entry a token.
+struct LocateTokens {
+  Batch batch;
+  Tensor history;      // I32 [slots, max_length + 1]: every token of each live sequence
+  Tensor token_ids;    // out, I32 [T]; 0 for padding
+  Tensor positions;    // out, I32 [T]; -1 for padding
+  Tensor cache_rows;   // out, I32 [T]: page * kPageTokens + the offset within it; -1 for padding
+  Tensor last_tokens;  // out, I32 [S]: each span's last activation row
+};
+
+/// out[i] = scale * table[indices[i]]
+struct GatherRows {
+  Tensor table;    // BF16 or ACT [any, width]
+  Tensor indices;  // I32 [rows]
+  float scale = 1;
+  Tensor out;  // ACT [rows, width]
+};
+
+/// What a block adds to the residual stream: scale * the sum over j of weights[t, j] * rows[t * count + j].
+struct Update {
+  Tensor rows;     // ACT [T * count, hidden]. A row whose weight is 0 may hold anything.
+  Tensor weights;  // F32 [T, count]; if absent, count is 1 and so is the weight
+  float scale = 1;
+};
+
+/// residual += update; out = weight * residual / sqrt(mean(residual^2) + epsilon), from the stored residual
+struct AddRmsNorm {
+  Tensor residual;  // ACT [T, hidden]
+  Update update;    // optional
+  Tensor weight;    // F32 [hidden]
+  float epsilon = 0;
+  Tensor out;        // ACT [T, hidden]
+  Matrix quantized;  // out, optional: the same result in FP8
+};
+
+struct Quantize {
+  Tensor input;  // ACT [rows, K]
+  Matrix out;    // FP8
+};
+
+/// A run of rows that all go through one expert.
+struct ExpertGroup {
+  int32_t expert;
+  int32_t first_row;
+  int32_t row_count;
+};
+
+/// Row r of a group reads input[input_rows[r]] and writes out[output_rows[r]]. Other rows are left alone.
+struct Grouping {
+  Tensor groups;       // [G] of ExpertGroup; empty ones come last
+  Tensor input_rows;   // I32 [rows]; if absent, r itself
+  Tensor output_rows;  // I32 [rows]; if absent, r itself
+};
+
+/// out = input x weight^T, or with `up`, silu(input x weight^T) * (input x up^T). K is a multiple of 16.
+struct Project {
+  Matrix input;       // ACT [any, K]; or FP8, if the weight is
+  Matrix weight;      // BF16, FP8 or (CPU only) F32; [N, K], or [E, N, K] with a grouping
+  Matrix up;          // optional; the same type and shape as `weight`
+  Grouping grouping;  // optional
+  Matrix out;         // [rows, N]; ACT or F32; or FP8, if the input is and `up` is given
+};
+
+/// Softmax routing: picks each token's top-k experts, best first and the lowest id among equals, and orders
+/// the (token, choice) pairs by expert. The order of the rows within a group is not defined.
+struct Route {
+  Tensor logits;            // F32 [T, E]
+  Tensor positions;         // I32 [T]; padding gets experts of -1, weights of 0 and no rows
+  bool renormalize = true;  // Makes each token's weights sum to 1.
+  Tensor experts;           // out, I32 [T, k]
+  Tensor weights;           // out, F32 [T, k]
+  Tensor groups;            // out, [min(E, T * k)] of ExpertGroup, by rising expert; unused ones are all zero
+  Tensor row_tokens;        // out, I32 [T * k]: the token of each grouped row
+  Tensor row_pairs;         // out, I32 [T * k]: token * k + choice, for each grouped row
+  Tensor experts_touched;   // I64 [1], optional: the number of groups that have rows is added to it
+};
+
+/// out[t] = scale * (the cosines, then the sines, of positions[t] * frequencies)
+struct RotaryTable {
+  Tensor positions;    // I32 [T]
+  Tensor frequencies;  // F32 [head_dim / 2]
+  float scale = 1;
+  Tensor out;  // F32 [T, head_dim]
+};
+
+/// Applies the per-head RMS norms, rotates channel i with channel i + head_dim / 2, leaves the queries in
+/// place and writes keys and values to the cache. Padding writes nothing to the cache.
+struct RotateAndCache {
+  Tensor queries;     // ACT [T, heads * head_dim], strided
+  Tensor keys;        // ACT [T, kv_heads * head_dim], strided
+  Tensor values;      // ACT [T, kv_heads * head_dim], strided
+  Tensor query_norm;  // F32 [head_dim], optional
+  Tensor key_norm;    // F32 [head_dim], optional
+  float epsilon = 0;
+  Tensor rotary;      // from RotaryTable
+  Tensor cache_rows;  // from LocateTokens
+  KvCache cache;
+};
+
+/// Causal grouped-query attention over the cache, which already holds this step's tokens. Padding gives 0.
+/// The cache may hold anything, NaN included, past a sequence's length.
+struct Attend {
+  Batch batch;
+  Tensor queries;  // ACT [T, heads * head_dim], strided
+  KvCache cache;
+  float scale = 1;
+  Tensor out;  // ACT [T, heads * head_dim]
+};
+
+/// For each wanted row: bias, then penalties, temperature, min-p, top-k, top-p, and the draw, whose noise
+/// is keyed by `Span::length`. Each filter keeps all that tie with the last token it keeps, and top-p is a
+/// share of what min-p and top-k left. The token, always a valid id even if logits are NaN, is also
+/// stored at history[slot, length], where the next step finds it.
+struct Sample {
+  Tensor logits;    // F32 [S, vocabulary]; not changed
+  Tensor spans;     // [S] of Span
+  Tensor settings;  // [S] of SamplingRow
+  Tensor biases;    // I32 [slots, most, 2]: LogitBias records
+  Tensor history;   // as in LocateTokens
+  Tensor out;       // [S] of Sampled; rows that are not wanted are left alone
+};
+
+/// out[i] = mean + deviation * random_element(seed, i)
+struct FillRandom {
+  Tensor out;  // F32, BF16 or FP8
+  uint64_t seed = 0;
+  float mean = 0;
+  float deviation = 1;
+};
+
+/// The sizes that decide whether a back end can run a model.
+struct ModelShape {
+  DType activations = DType::kBF16;
+  int64_t hidden = 0;
+  int64_t heads = 0;
+  int64_t kv_heads = 0;
+  int64_t head_dim = 0;
+  int64_t experts = 0;
+  int64_t top_k = 0;
+  int64_t vocabulary = 0;
+};
+
+/// Queues ops on one stream. No op allocates device memory or waits, so all of them can be captured.
+class Ops {
+ public:
+  virtual ~Ops() = default;
+
+  /// Throws InvalidInput, naming the size and the limit, if this back end cannot run such a model.
+  virtual void require_support(const ModelShape& shape) const = 0;
+  /// Whether `Project` is faster with an FP8 input, for `rows` in all over the experts of `weight`.
+  [[nodiscard]] virtual bool prefers_fp8_input(const Matrix& weight, int64_t rows) const = 0;
+
+  virtual void locate_tokens(const LocateTokens& op) = 0;
+  virtual void gather_rows(const GatherRows& op) = 0;
+  virtual void add_rms_norm(const AddRmsNorm& op) = 0;
+  virtual void quantize(const Quantize& op) = 0;
+  virtual void project(const Project& op) = 0;
+  virtual void route(const Route& op) = 0;
+  virtual void rotary_table(const RotaryTable& op) = 0;
+  virtual void rotate_and_cache(const RotateAndCache& op) = 0;
+  virtual void attend(const Attend& op) = 0;
+  virtual void sample(const Sample& op) = 0;
+  virtual void fill_random(const FillRandom& op) = 0;
+  /// Reads every byte of a dense tensor once, as fast as the device can. Timing it gives the bandwidth floor.
+  virtual void read_through(const Tensor& memory) = 0;
+};
+
+/// `stream` must come from `device`, and both must outlive the result.
+std::unique_ptr<Ops> create_ops(Device& device, Stream& stream);
+
+}  // namespace shunter

@@ -1,0 +1,82 @@
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "base/integers.h"
+
+// The records and arithmetic of sampling, shared by both back ends.
+namespace shunter {
+
+inline constexpr int kMaxTopLogprobs = 20;
+
+struct SamplingRow {
+  uint64_t seed = 0;
+  int32_t wanted = 1;  // 0 for padding, and for a prompt that this step does not finish.
+  int32_t prompt_length = 0;
+  float temperature = 0;  // 0 takes the best score, and the lowest id among equals.
+  int32_t top_k = 0;      // 0 keeps all.
+  float top_p = 1;
+  float min_p = 0;
+  float repetition_penalty = 1;
+  float frequency_penalty = 0;
+  float presence_penalty = 0;
+  int32_t bias_count = 0;
+  int32_t top_logprobs = 0;
+  int32_t unused = 0;
+};
+
+/// A sequence names each token at most once.
+struct LogitBias {
+  int32_t token;
+  float bias;
+};
+
+/// Log-probabilities are the model's own: before bias, penalties, temperature and filters.
+struct Sampled {
+  int32_t token;
+  float logprob;
+  // Best first, and the lowest id among equals. Past the end of a tiny vocabulary, -1.
+  int32_t top_tokens[kMaxTopLogprobs];  // NOLINT(modernize-avoid-c-arrays): device code reads these.
+  float top_logprobs[kMaxTopLogprobs];  // NOLINT(modernize-avoid-c-arrays)
+};
+
+SHUNTER_HOST_DEVICE inline bool has_penalties(const SamplingRow& row) {
+  return row.repetition_penalty != 1 || row.frequency_penalty != 0 || row.presence_penalty != 0;
+}
+
+/// The score of a token that is in the history. `generated` counts its uses after the prompt.
+SHUNTER_HOST_DEVICE inline float penalised(float score, const SamplingRow& row, int generated) {
+  score = score > 0 ? score / row.repetition_penalty : score * row.repetition_penalty;
+  if (generated == 0) return score;
+  return score - row.frequency_penalty * static_cast<float>(generated) - row.presence_penalty;
+}
+
+/// A bijection in which every output bit depends on every input bit (SplitMix64's constants).
+SHUNTER_HOST_DEVICE inline uint64_t scramble(uint64_t bits) {
+  bits += 0x9E3779B97F4A7C15ULL;
+  bits = (bits ^ (bits >> 30U)) * 0xBF58476D1CE4E5B9ULL;
+  bits = (bits ^ (bits >> 27U)) * 0x94D049BB133111EBULL;
+  return bits ^ (bits >> 31U);
+}
+
+/// Noise depends on the seed and the position alone, so batching and preemption cannot change a draw.
+SHUNTER_HOST_DEVICE inline uint64_t noise_key(uint64_t seed, int position) {
+  return scramble(scramble(seed) + static_cast<uint64_t>(position));
+}
+
+/// The token with the largest score / temperature + noise is a draw from the softmax.
+SHUNTER_HOST_DEVICE inline float gumbel_noise(uint64_t key, int token) {
+  // Large noise comes from small uniforms, where floats are dense, so rare tokens keep their true odds.
+  const auto bits = static_cast<uint32_t>(scramble(key + static_cast<uint64_t>(token)) >> 32U);
+  const float uniform = fminf((static_cast<float>(bits) + 0.5F) * 0x1p-32F, 1 - 0x1p-24F);
+  return -logf(-log1pf(-uniform));
+}
+
+/// Element `index` of `Ops::fill_random`: uniform, with a mean of 0 and a deviation of 1.
+SHUNTER_HOST_DEVICE inline float random_element(uint64_t seed, int64_t index) {
+  const auto bits = static_cast<int32_t>(scramble(scramble(seed) + static_cast<uint64_t>(index)) >> 32U);
+  return static_cast<float>(bits) * (0x1p-31F * 1.7320508F);
+}
+
+}  // namespace shunter

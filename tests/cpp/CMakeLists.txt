@@ -1,0 +1,14 @@
+find_package(GTest REQUIRED)
+
+# shunter_test(NAME SOURCES ... USES ...) declares the test program NAME_test.
+function(shunter_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 test "" "" "SOURCES;USES")
+  add_executable(${name}_test ${test_SOURCES})
+  set_target_properties(${name}_test PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+  target_link_libraries(${name}_test PRIVATE ${test_USES} GTest::gmock GTest::gtest_main)
+  add_test(NAME ${name} COMMAND ${name}_test)
+endfunction()
+
+add_subdirectory(base)
+add_subdirectory(ops)
+add_subdirectory(engine)
