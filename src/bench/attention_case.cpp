@@ -1,0 +1,139 @@
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <random>
+#include <vector>
+
+#include "base/check.h"
+#include "base/integers.h"
+#include "bench/cases.h"
+#include "bench/rig.h"
+
+namespace shunter::bench {
+namespace {
+
+constexpr double kTolerance = 0.01;  // The probabilities and the output are each rounded to BF16.
+constexpr int64_t kSampledSequences = 3;
+constexpr int64_t kSampledTokens = 5;
+
+/// One sequence's keys or values on the host, a page at a time.
+class HostPages {
+ public:
+  HostPages(Rig& rig, const Tensor& cache, std::span<const int32_t> pages) : head_dim_(cache.size(-1)) {
+    for (const int32_t page : pages) pages_.push_back(rig.download(cache[page]));
+  }
+
+  [[nodiscard]] const float* at(int64_t head, int64_t token) const {
+    return &pages_[token / kPageTokens][(head * kPageTokens + token % kPageTokens) * head_dim_];
+  }
+
+ private:
+  int64_t head_dim_;
+  std::vector<std::vector<float>> pages_;
+};
+
+/// What all heads of one token get from the first `visible` tokens of its sequence.
+std::vector<float> attend_plainly(const AttentionCase& shape, const std::vector<float>& query,
+                                  const HostPages& keys, const HostPages& values, int64_t visible) {
+  const int64_t width = shape.head_dim;
+  std::vector<float> out(query.size());
+  for (int64_t head = 0; head < shape.heads; ++head) {
+    const int64_t kv_head = head / (shape.heads / shape.kv_heads);
+    const float* own = &query[head * width];
+    std::vector<double> sum(width);
+    double total = 0;
+    for (int64_t token = 0; token < visible; ++token) {
+      const double odds =
+          std::exp(std::inner_product(own, own + width, keys.at(kv_head, token), 0.0) / std::sqrt(width));
+      const float* value = values.at(kv_head, token);
+      for (int64_t i = 0; i < width; ++i) sum[i] += odds * value[i];
+      total += odds;
+    }
+    for (int64_t i = 0; i < width; ++i) out[head * width + i] = static_cast<float>(sum[i] / total);
+  }
+  return out;
+}
+
+double attention_error(Rig& rig, const AttentionCase& shape, const Attend& op,
+                       std::span<const int32_t> pages) {
+  const int64_t pages_each = ceil_div(shape.context, kPageTokens);
+  double error = 0;
+  for (const int64_t sequence : spread_over(shape.sequences, kSampledSequences)) {
+    const auto own_pages = pages.subspan(sequence * pages_each, pages_each);
+    const HostPages keys(rig, op.cache.keys, own_pages);
+    const HostPages values(rig, op.cache.values, own_pages);
+    for (const int64_t token : spread_over(shape.new_tokens, kSampledTokens)) {
+      const int64_t row = sequence * shape.new_tokens + token;
+      const int64_t visible = shape.context - shape.new_tokens + token + 1;
+      const auto expected = attend_plainly(shape, rig.download(op.queries[row]), keys, values, visible);
+      error = std::max(error, relative_error(rig.download(op.out[row]), expected));
+    }
+  }
+  return error;
+}
+
+Batch upload_batch(Rig& rig, const AttentionCase& shape, const std::vector<int32_t>& pages) {
+  const auto sequences = static_cast<int32_t>(shape.sequences);
+  const auto tokens = static_cast<int32_t>(shape.new_tokens);
+  std::vector<Span> spans(sequences);
+  for (int32_t i = 0; i < sequences; ++i) {
+    spans[i] = {.slot = i,
+                .first_token = i * tokens,
+                .token_count = tokens,
+                .length = static_cast<int32_t>(shape.context),
+                .first_page = i * static_cast<int32_t>(pages.size() / sequences)};
+  }
+  return {.spans = rig.upload(spans),
+          .pages = rig.upload(pages),
+          .decode_count = tokens == 1 ? sequences : 0,
+          .token_count = sequences * tokens};
+}
+
+}  // namespace
+
+Measurement measure_attention(const std::string& device, const AttentionCase& shape) {
+  require<InvalidInput>(shape.new_tokens <= shape.context, shape.new_tokens,
+                        " new tokens do not fit in a context of ", shape.context);
+  require<InvalidInput>(shape.heads % shape.kv_heads == 0, shape.heads, " heads cannot share ",
+                        shape.kv_heads, " KV heads evenly");
+  Rig rig(device);
+  const int64_t width = shape.heads * shape.head_dim;
+  rig.ops().require_support({.hidden = kScaleBlock,
+                             .heads = shape.heads,
+                             .kv_heads = shape.kv_heads,
+                             .head_dim = shape.head_dim,
+                             .vocabulary = 1});
+  const int64_t page_count = shape.sequences * ceil_div(shape.context, kPageTokens);
+  const Shape cache_shape{page_count, shape.kv_heads, kPageTokens, shape.head_dim};
+  std::vector<KvCache> caches{
+      {rig.random(DType::kBF16, cache_shape, 1), rig.random(DType::kBF16, cache_shape, 1)}};
+  const int copies = Rig::copies_to_defeat_caches(2 * caches[0].keys.bytes());
+  while (std::ssize(caches) < copies)
+    caches.push_back({rig.clone(caches[0].keys), rig.clone(caches[0].values)});
+
+  std::vector<int32_t> pages(page_count);
+  std::iota(pages.begin(), pages.end(), 0);
+  std::shuffle(pages.begin(), pages.end(), std::mt19937());
+  const Shape rows{shape.sequences * shape.new_tokens, width};
+  // Scores with a deviation of 2 favour a few keys, so a lost page shows in the output.
+  Attend op{.batch = upload_batch(rig, shape, pages),
+            .queries = rig.random(DType::kBF16, rows, 2),
+            .scale = 1 / std::sqrt(static_cast<float>(shape.head_dim)),
+            .out = rig.zeros(DType::kBF16, rows)};
+  const auto run = [&](int copy) {
+    op.cache = caches[copy];
+    rig.ops().attend(op);
+  };
+
+  run(copies - 1);
+  const double error = attention_error(rig, shape, op, pages);
+  require_agreement("attention", error, kTolerance);
+  const double mean_visible = shape.context - (shape.new_tokens - 1) / 2.0;
+  return {
+      .seconds = rig.time(copies, run).count(),
+      .error = error,
+      .bytes = 2 * shape.sequences * shape.context * shape.kv_heads * shape.head_dim * size_of(DType::kBF16),
+      .flops = 4 * mean_visible * rows.elements()};
+}
+
+}  // namespace shunter::bench

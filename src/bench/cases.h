@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+// Benchmarks of single ops. Each makes random operands on `device` ("cpu" or "cuda"), throws if the op's
+// output disagrees with plain arithmetic on a sample of rows, and only then times it. Activations are BF16.
+namespace shunter::bench {
+
+struct Measurement {
+  double seconds = 0;  // The median.
+  double error = 0;    // The worst sampled row's, relative to its length.
+  int64_t bytes = 0;   // Of weights or KV, which is the least that must come from memory.
+  double flops = 0;
+};
+
+struct Bandwidth {
+  std::string device_name;
+  double bytes_per_second = 0;
+};
+
+Bandwidth measure_bandwidth(const std::string& device);
+
+struct ProjectionCase {
+  int64_t rows = 0;
+  int64_t inputs = 0;
+  int64_t outputs = 0;
+  bool fp8 = false;
+};
+
+Measurement measure_projection(const std::string& device, const ProjectionCase& shape);
+
+/// Gate and up, the activation, and down, over rows that are already grouped by expert.
+struct ExpertsCase {
+  int64_t experts = 0;
+  int64_t tokens_each = 0;
+  int64_t hidden = 0;
+  int64_t inner = 0;
+  bool fp8 = false;
+};
+
+Measurement measure_experts(const std::string& device, const ExpertsCase& shape);
+
+/// Each sequence attends from its last `new_tokens` to a `context` whose pages are scattered over the cache.
+struct AttentionCase {
+  int64_t sequences = 0;
+  int64_t context = 0;
+  int64_t new_tokens = 0;
+  int64_t heads = 0;
+  int64_t kv_heads = 0;
+  int64_t head_dim = 0;
+};
+
+Measurement measure_attention(const std::string& device, const AttentionCase& shape);
+
+}  // namespace shunter::bench

@@ -1,0 +1,126 @@
+#include "bench/rig.h"
+
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+#include <cstddef>
+#include <limits>
+
+#include "base/check.h"
+#include "base/integers.h"
+#include "base/numbers.h"
+#include "bench/cases.h"
+
+namespace shunter::bench {
+namespace {
+
+constexpr int64_t kBeyondCaches = int64_t{512} << 20;  // Hopper's L2 holds 50 MB; a large CPU's L3, 300.
+constexpr int kMostLaunches = 1024;                    // In one graph.
+constexpr Seconds kShortestReplay{0.004};              // Hides the 10 us of launching it and hearing back.
+constexpr int kReplays = 11;
+constexpr Seconds kPatience{60};
+
+std::unique_ptr<Device> open(const std::string& device) {
+  require<InvalidInput>(device == "cpu" || device == "cuda", "the device is cpu or cuda, not '", device, "'");
+  return device == "cpu" ? open_cpu() : open_cuda();
+}
+
+}  // namespace
+
+Rig::Rig(const std::string& device)
+    : device_(open(device)), stream_(device_->create_stream()), ops_(create_ops(*device_, *stream_)) {}
+
+Tensor Rig::zeros(DType dtype, Shape shape) {
+  const int64_t bytes = shape.elements() * size_of(dtype);
+  const int64_t free_bytes = device_->memory().free_bytes;
+  require<InvalidInput>(bytes <= free_bytes, "a ", dtype, " tensor of shape ", shape, " needs ", bytes,
+                        " bytes, but ", device_name(), " has ", free_bytes, " free");
+  memory_.push_back(device_->allocate(bytes));
+  return {memory_.back().get(), dtype, shape};
+}
+
+Tensor Rig::random(DType dtype, Shape shape, float deviation, float mean) {
+  const Tensor tensor = zeros(dtype, shape);
+  ops_->fill_random({.out = tensor, .seed = memory_.size(), .mean = mean, .deviation = deviation});
+  return tensor;
+}
+
+Tensor Rig::clone(const Tensor& tensor) {
+  if (!tensor) return {};
+  const Tensor copy = zeros(tensor.dtype(), tensor.shape());
+  stream_->copy(copy.data(), tensor.data(), tensor.bytes());
+  return copy;
+}
+
+std::vector<float> Rig::download(const Tensor& tensor) {
+  std::vector<std::byte> stored(tensor.bytes());
+  stream_->copy(stored.data(), tensor.data(), tensor.bytes());
+  stream_->synchronize(Deadline(kPatience));
+  std::vector<float> values(tensor.shape().elements());
+  convert(stored.data(), tensor.dtype(), values.data(), DType::kF32, tensor.shape().elements());
+  return values;
+}
+
+int Rig::copies_to_defeat_caches(int64_t bytes) {
+  return static_cast<int>(std::min<int64_t>(ceil_div(kBeyondCaches, bytes), kMostLaunches));
+}
+
+Seconds Rig::time_once(const std::function<void()>& launch) {
+  stream_->synchronize(Deadline(kPatience));
+  const auto end = stream_->create_event();
+  const auto start = std::chrono::steady_clock::now();
+  launch();
+  end->record();
+  end->wait(Deadline(kPatience));
+  return std::chrono::steady_clock::now() - start;
+}
+
+Seconds Rig::time(int copies, const std::function<void(int copy)>& work) {
+  const auto launches = [&](int count) {
+    return [&work, copies, count] {
+      for (int launch = 0; launch < count; ++launch) work(launch % copies);
+    };
+  };
+  time_once(launches(1));  // Loads the kernels, which a capture cannot do.
+  const double rounds = std::ceil(kShortestReplay / time_once(launches(copies)));
+  const int count = copies * static_cast<int>(std::clamp<double>(rounds, 1, kMostLaunches / copies));
+  const auto replay = stream_->capture(launches(count));
+  std::vector<Seconds> times(kReplays);
+  for (Seconds& time : times) time = time_once(replay) / count;
+  std::sort(times.begin(), times.end());
+  return times[kReplays / 2];
+}
+
+double relative_error(std::span<const float> actual, std::span<const float> expected) {
+  double difference = 0;
+  double length = 0;
+  for (size_t i = 0; i < expected.size(); ++i) {
+    difference += std::pow(actual[i] - expected[i], 2);
+    length += std::pow(expected[i], 2);
+  }
+  const double error = std::sqrt(difference / length);
+  return std::isnan(error) ? std::numeric_limits<double>::infinity() : error;
+}
+
+std::vector<int64_t> spread_over(int64_t count, int64_t most) {
+  std::vector<int64_t> positions(std::min(count, most));
+  for (int64_t i = 1; i < std::ssize(positions); ++i)
+    positions[i] = i * (count - 1) / (std::ssize(positions) - 1);
+  return positions;
+}
+
+void require_agreement(const char* what, double error, double tolerance) {
+  require(error <= tolerance, what, " differs from the reference by ", error, " of its size, and ", tolerance,
+          " is allowed");
+}
+
+Bandwidth measure_bandwidth(const std::string& device) {
+  Rig rig(device);
+  // A GPU needs a long read to hide the ramp at each end of the kernel.
+  const int64_t bytes = (device == "cuda" ? 8 : 2) * kBeyondCaches;
+  const Tensor memory = rig.random(DType::kF32, {bytes / size_of(DType::kF32)}, 1);
+  const Seconds time = rig.time(1, [&](int /*copy*/) { rig.ops().read_through(memory); });
+  return {.device_name = rig.device_name(), .bytes_per_second = static_cast<double>(bytes) / time.count()};
+}
+
+}  // namespace shunter::bench

@@ -1,0 +1,46 @@
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+
+#include "bench/cases.h"
+
+namespace nb = nanobind;
+using nb::literals::operator""_a;
+
+namespace shunter {
+
+void bind_bench(nb::module_& module) {
+  const nb::call_guard<nb::gil_scoped_release> without_gil;
+
+  nb::class_<bench::Measurement>(module, "Measurement")
+      .def_ro("seconds", &bench::Measurement::seconds)
+      .def_ro("error", &bench::Measurement::error)
+      .def_ro("bytes", &bench::Measurement::bytes)
+      .def_ro("flops", &bench::Measurement::flops);
+  nb::class_<bench::Bandwidth>(module, "Bandwidth")
+      .def_ro("device_name", &bench::Bandwidth::device_name)
+      .def_ro("bytes_per_second", &bench::Bandwidth::bytes_per_second);
+
+  module.def("measure_bandwidth", &bench::measure_bandwidth, "device"_a, without_gil);
+  module.def(
+      "measure_projection",
+      [](const std::string& device, int rows, int inputs, int outputs, bool fp8) {
+        return bench::measure_projection(device, {rows, inputs, outputs, fp8});
+      },
+      "device"_a, "rows"_a, "inputs"_a, "outputs"_a, "fp8"_a, without_gil);
+  module.def(
+      "measure_experts",
+      [](const std::string& device, int experts, int tokens_each, int hidden, int inner, bool fp8) {
+        return bench::measure_experts(device, {experts, tokens_each, hidden, inner, fp8});
+      },
+      "device"_a, "experts"_a, "tokens_each"_a, "hidden"_a, "inner"_a, "fp8"_a, without_gil);
+  module.def(
+      "measure_attention",
+      [](const std::string& device, int sequences, int context, int new_tokens, int heads, int kv_heads,
+         int head_dim) {
+        return bench::measure_attention(device, {sequences, context, new_tokens, heads, kv_heads, head_dim});
+      },
+      "device"_a, "sequences"_a, "context"_a, "new_tokens"_a, "heads"_a, "kv_heads"_a, "head_dim"_a,
+      without_gil);
+}
+
+}  // namespace shunter
