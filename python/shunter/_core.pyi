@@ -82,3 +82,24 @@ class Engine:
     def stats(self) -> EngineStats: ...
 
 def cuda_obstacle() -> str: ...
+
+# The benchmarks of single ops, which src/bench/cases.h documents.
+
+class Measurement:
+    seconds: float
+    error: float
+    bytes: int
+    flops: float
+
+class Bandwidth:
+    device_name: str
+    bytes_per_second: float
+
+def measure_bandwidth(device: str) -> Bandwidth: ...
+def measure_projection(device: str, rows: int, inputs: int, outputs: int, fp8: bool) -> Measurement: ...
+def measure_experts(
+    device: str, experts: int, tokens_each: int, hidden: int, inner: int, fp8: bool
+) -> Measurement: ...
+def measure_attention(
+    device: str, sequences: int, context: int, new_tokens: int, heads: int, kv_heads: int, head_dim: int
+) -> Measurement: ...
