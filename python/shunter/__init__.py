@@ -1,0 +1,19 @@
+"""Shunter serves mixture-of-experts language models."""
+
+from shunter._core import Error, InvalidInput, Overloaded
+from shunter.generation.llm import LLM
+from shunter.generation.results import CompletionOutput, Logprob, RequestOutput
+from shunter.generation.sampling import SamplingParams
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "Error",
+    "InvalidInput",
+    "Logprob",
+    "Overloaded",
+    "RequestOutput",
+    "SamplingParams",
+]

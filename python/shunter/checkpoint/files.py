@@ -1,0 +1,27 @@
+"""Reading a checkpoint's text files, with errors that name the file."""
+
+import json
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from shunter._core import InvalidInput
+
+Schema = TypeVar("Schema")
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise InvalidInput(f"{path} cannot be read: {error}") from error
+
+
+def read_json(path: Path, schema: type[Schema]) -> Schema:
+    """A missing file reads as an empty object."""
+    try:
+        # Not msgspec's parser: transformers writes Infinity and NaN into these files.
+        return msgspec.convert(json.loads(read_text(path)) if path.exists() else {}, schema)
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+        raise InvalidInput(f"{path} is malformed: {error}") from error

@@ -1,0 +1,66 @@
+"""From what the user typed to a folder on disk."""
+
+import glob
+import re
+from pathlib import Path
+
+import msgspec
+
+from shunter._core import InvalidInput
+from shunter.checkpoint.files import read_json
+
+HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+INDEX = "model.safetensors.index.json"
+# Files are fetched by name, so a repository's code, pickles and other copies of the weights stay on the hub.
+SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+]
+
+
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str] = {}
+
+
+def locate(model: str, *, weights: bool = True) -> Path:
+    """The folder of `model`, which is a path or a name on the Hugging Face hub."""
+    folder = Path(model).expanduser()
+    if folder.is_file():
+        raise InvalidInput(f"{model} is a file; expected the folder that holds config.json, or a hub name")
+    if not folder.is_dir():
+        if not HUB_NAME.fullmatch(model):
+            raise InvalidInput(f"{model} is neither a folder nor a hub name such as Qwen/Qwen3-0.6B")
+        folder = _download(model, [*SMALL_FILES, INDEX] if weights else SMALL_FILES)
+        if weights and (folder / "config.json").is_file():
+            folder = _download(model, _weight_files(folder))
+    if not (folder / "config.json").is_file():
+        raise InvalidInput(f"{model} has no config.json, so it is not a Hugging Face checkpoint")
+    return folder
+
+
+def _weight_files(folder: Path) -> list[str]:
+    shards = set(read_json(folder / INDEX, _Index).weight_map.values())
+    return sorted(name for name in shards if name.endswith(".safetensors")) or ["model.safetensors"]
+
+
+def _download(name: str, files: list[str]) -> Path:
+    # Imported here because a local folder should not pay for an HTTP client at start-up.
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=[glob.escape(file) for file in files]))
+    except errors.GatedRepoError as error:
+        raise InvalidInput(f"{name} is gated: accept its terms on the hub, then set HF_TOKEN") from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise InvalidInput(
+            f"{name} is neither a folder nor a model on the hub (a private one needs HF_TOKEN)"
+        ) from error
+    except Exception as error:  # The hub's client lets the errors of several transports through.
+        reason = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise InvalidInput(
+            f"{name} is not a folder, is not in the cache and could not be downloaded: {reason}"
+        ) from error

@@ -1,0 +1,48 @@
+"""The named special tokens and the chat template, in each of the forms that transformers has saved."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from shunter.checkpoint.files import read_json, read_text
+
+
+@dataclass(frozen=True)
+class TokenizerConfig:
+    special_tokens: dict[str, str]  # Such as {"eos_token": "<|im_end|>"}.
+    chat_template: str | None
+
+
+class _NamedTemplate(msgspec.Struct):
+    name: str
+    template: str
+
+
+class _Templates(msgspec.Struct):
+    chat_template: str | list[_NamedTemplate] | None = None
+
+
+def read_tokenizer_config(folder: Path) -> TokenizerConfig:
+    special_tokens = _special_tokens(folder / "special_tokens_map.json")
+    special_tokens |= _special_tokens(folder / "tokenizer_config.json")
+    return TokenizerConfig(special_tokens, _chat_template(folder))
+
+
+def _special_tokens(path: Path) -> dict[str, str]:
+    tokens = {}
+    for name, value in read_json(path, dict[str, Any]).items():
+        text = value.get("content") if isinstance(value, dict) else value
+        if name.endswith("_token") and isinstance(text, str):
+            tokens[name] = text
+    return tokens
+
+
+def _chat_template(folder: Path) -> str | None:
+    if (path := folder / "chat_template.jinja").exists():
+        return read_text(path)
+    templates = read_json(folder / "tokenizer_config.json", _Templates).chat_template
+    if isinstance(templates, list):
+        return next((entry.template for entry in templates if entry.name == "default"), None)
+    return templates

@@ -1,0 +1,5 @@
+"""The `shunter` command."""
+
+from shunter.cli.app import main
+
+__all__ = ["main"]

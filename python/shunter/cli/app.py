@@ -1,0 +1,42 @@
+"""The commands, and how their errors are shown."""
+
+import logging
+import sys
+from typing import Annotated
+
+import typer
+
+from shunter import Error, __version__
+from shunter.cli.generate import generate
+from shunter.cli.report import report
+from shunter.cli.serve import serve
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(serve)
+app.command()(generate)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"shunter {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def shunter(
+    show_version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Serve mixture-of-experts language models."""
+
+
+def main() -> None:
+    log = logging.getLogger("shunter")
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO)
+    try:
+        app(prog_name="shunter")
+    except (Error, OSError, MemoryError) as error:
+        report(error)
+        sys.exit(1)

@@ -1,0 +1,38 @@
+"""Gives a command one flag for each field of EngineOptions."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Annotated, Any
+
+import typer
+
+from shunter.generation.options import EngineOptions
+
+MODEL_HELP = "A checkpoint's folder, or its name on the Hugging Face hub."
+
+
+def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Replaces the parameter `engine: EngineOptions` in the signature that typer reads."""
+    flags = [
+        inspect.Parameter(
+            option.name,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=option.default,
+            annotation=Annotated[
+                option.type, typer.Option(help=option.metadata["help"], rich_help_panel="Engine")
+            ],
+        )
+        for option in fields(EngineOptions)
+    ]
+
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        engine = EngineOptions(**{flag.name: arguments.pop(flag.name) for flag in flags})
+        command(**arguments, engine=engine)
+
+    own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != "engine"]
+    run.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in [*own, *flags]}
+    return run

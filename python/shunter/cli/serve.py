@@ -1,0 +1,87 @@
+"""`shunter serve`"""
+
+import logging
+import os
+import resource
+import time
+from typing import Annotated
+
+import typer
+
+from shunter._core import InvalidInput
+from shunter.cli.engine_flags import MODEL_HELP, with_engine_flags
+from shunter.cli.report import report
+from shunter.generation.model import Model
+from shunter.generation.options import EngineOptions
+from shunter.generation.sampling import check_range
+
+DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+API_KEY_VARIABLE = "SHUNTER_API_KEY"
+
+log = logging.getLogger(__name__)
+
+
+@with_engine_flags
+def serve(
+    model: Annotated[str, typer.Argument(help=MODEL_HELP)] = DEFAULT_MODEL,
+    *,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(help="0 takes any free port.")] = 8000,
+    api_key: Annotated[
+        str | None, typer.Option(help=f"Clients must send it as a bearer token. Or set {API_KEY_VARIABLE}.")
+    ] = None,
+    served_model_name: Annotated[
+        str | None, typer.Option(help="The name in the API. By default MODEL.")
+    ] = None,
+    shutdown_timeout: Annotated[
+        float, typer.Option(help="Seconds that requests in flight get to finish after SIGTERM or Ctrl-C.")
+    ] = 30,
+    engine: EngineOptions,
+) -> None:
+    """Serve a model over OpenAI's HTTP API."""
+    # Imported here so that the other commands do not wait for aiohttp.
+    from shunter.server import serve as server
+
+    check_range("--port", port, 0, 65535)
+    check_range("--shutdown-timeout", shutdown_timeout, 0, 86400)
+    options = server.ServerOptions(
+        served_model_name=served_model_name or model,
+        api_key=_api_key(api_key),
+        shutdown_timeout=shutdown_timeout,
+    )
+    # Each stream is a descriptor, and the usual soft limit of 1,024 is below the queue's length.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    with server.listen(host, port) as listener:
+        loaded = _load(model, engine)
+        try:
+            server.serve(loaded, listener, options)
+        except server.EngineFailed as error:
+            report(error)
+            os._exit(1)  # Freeing the memory of a GPU that has hung would hang too.
+
+
+def _api_key(flag: str | None) -> str | None:
+    key = os.environ.get(API_KEY_VARIABLE) if flag is None else flag
+    if key is None:
+        return None
+    if not key.strip():
+        # Usually an unset shell variable. Serving without a key is not what was meant.
+        raise InvalidInput(
+            f"the API key is empty; to serve without one, omit --api-key and {API_KEY_VARIABLE}"
+        )
+    return key.strip()
+
+
+def _load(name: str, options: EngineOptions) -> Model:
+    start = time.monotonic()
+    model = Model(name, options)
+    info = model.info
+    log.info(
+        f"Loaded {info.weight_bytes / 2**30:.2f} GiB of weights on {info.device_name} "
+        f"in {time.monotonic() - start:.1f} s; {info.dtype}, context of {info.max_model_len:,} tokens, "
+        f"KV cache of {info.kv_cache_tokens:,}"
+    )
+    if model.tokenizer is None:
+        log.warning("There is no tokenizer.json: prompts must be token ids, and answers have no text")
+    return model

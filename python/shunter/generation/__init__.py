@@ -1,0 +1,1 @@
+"""From prompts to results: what the server, the command line and `LLM` share."""

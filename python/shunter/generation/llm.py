@@ -1,0 +1,120 @@
+"""Generation inside a Python program, with no server."""
+
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from typing import Any
+
+import msgspec
+
+from shunter._core import EngineInfo, EngineStats, Error, InvalidInput
+from shunter.generation.blocking import run_choices
+from shunter.generation.choice import Choice, Delta
+from shunter.generation.model import Model, Prompt
+from shunter.generation.options import EngineOptions
+from shunter.generation.results import RequestOutput, completion_output
+from shunter.generation.sampling import SamplingParams
+from shunter.text.messages import Message
+
+PromptInput = Prompt | Mapping[str, Any]
+Conversation = Sequence[Mapping[str, Any]]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """A model from a folder or the hub. `options` are the engine's flags, such as `max_model_len=4096`."""
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        self._loaded: Model | None = Model(os.fspath(model), EngineOptions(**options))
+        self._turn = threading.Lock()  # Two threads polling at once would take each other's tokens.
+
+    def generate(
+        self, prompts: PromptInput | Sequence[PromptInput], sampling_params: Params = None
+    ) -> list[RequestOutput]:
+        """Continues one prompt or a list of them: text, token ids, or `{"prompt_token_ids": ids}`."""
+        try:
+            parsed = msgspec.convert(prompts, str | dict[str, Any] | list[Any])
+            one = not isinstance(parsed, list) or (bool(parsed) and isinstance(parsed[0], int))
+            batch = [_parse_prompt(prompt) for prompt in ([parsed] if one else parsed)]
+        except msgspec.ValidationError as error:
+            raise InvalidInput(f"a prompt must be text or a list of token ids: {error}") from error
+        return self._complete(batch, sampling_params, add_special_tokens=True)
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        *,
+        add_generation_prompt: bool = True,
+    ) -> list[RequestOutput]:
+        """Answers one conversation in OpenAI's format, or a list of them."""
+        one = not messages or isinstance(messages[0], Mapping)
+        try:
+            conversations = msgspec.convert([messages] if one else messages, list[list[Message]])
+        except msgspec.ValidationError as error:
+            raise InvalidInput(f"the messages are malformed: {error}") from error
+        prompts = [
+            self._model.render_chat(turns, add_generation_prompt=add_generation_prompt)
+            for turns in conversations
+        ]
+        return self._complete(prompts, sampling_params, add_special_tokens=False)
+
+    def info(self) -> EngineInfo:
+        """What the options came to: the device, the context length, the KV cache's size."""
+        return self._model.info
+
+    def stats(self) -> EngineStats:
+        return self._model.engine.stats()
+
+    def close(self) -> None:
+        """Frees the weights and the KV cache."""
+        self._loaded = None
+
+    def __enter__(self) -> "LLM":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def _model(self) -> Model:
+        if self._loaded is None:
+            raise Error("this LLM is closed")
+        return self._loaded
+
+    def _complete(
+        self, prompts: Sequence[Prompt], params: Params, *, add_special_tokens: bool
+    ) -> list[RequestOutput]:
+        model = self._model
+        each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
+        if len(each) != len(prompts):
+            raise InvalidInput(f"there are {len(prompts)} prompts but {len(each)} sampling_params")
+        groups = [
+            model.plan(model.encode(prompt, add_special_tokens=add_special_tokens), sampling)
+            for prompt, sampling in zip(prompts, each, strict=True)
+        ]
+        deltas: dict[Choice, list[Delta]] = {choice: [] for group in groups for choice in group}
+        with self._turn, closing(run_choices(model, list(deltas))) as stream:
+            for delta in stream:
+                deltas[delta.choice].append(delta)
+        return [
+            RequestOutput(
+                prompt=prompt if isinstance(prompt, str) else None,
+                prompt_token_ids=group[0].prompt,
+                outputs=[
+                    completion_output(
+                        i, deltas[choice], model.tokenizer, logprobs=sampling.logprobs is not None
+                    )
+                    for i, choice in enumerate(group)
+                ],
+                num_cached_tokens=group[0].cached_tokens,
+            )
+            for prompt, sampling, group in zip(prompts, each, groups, strict=True)
+        ]
+
+
+def _parse_prompt(prompt: object) -> Prompt:
+    if isinstance(prompt, Mapping):
+        prompt = prompt.get("prompt_token_ids", prompt.get("prompt"))
+    return prompt if isinstance(prompt, str) else msgspec.convert(prompt, list[int])

@@ -1,0 +1,125 @@
+"""A loaded checkpoint: the engine, and what it takes to turn a caller's input into the engine's."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from shunter import _core
+from shunter._core import InvalidInput
+from shunter.checkpoint.generation_config import GenerationConfig, read_generation_config
+from shunter.checkpoint.locate import locate
+from shunter.checkpoint.tokenizer_config import read_tokenizer_config
+from shunter.generation.choice import Choice
+from shunter.generation.options import EngineOptions
+from shunter.generation.progress import loading_bar
+from shunter.generation.sampling import RANGES, SamplingParams, check_range
+from shunter.text.chat_template import ChatTemplate
+from shunter.text.messages import Message
+from shunter.text.tokenizer import Tokenizer
+
+Prompt = str | Sequence[int]
+
+CHECKPOINT_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+GREEDY_BELOW = 1e-5  # Dividing scores by a smaller temperature could overflow.
+SMALLEST_TOP_P = 1e-30  # OpenAI takes 0 to mean the best token alone; the engine wants more than 0.
+# Large and odd, so that the choices of seed 1 are not those of seed 0 shifted by one.
+SEED_STRIDE = 0xD1342543DE82EF95
+
+
+class Model:
+    """Any thread may call it."""
+
+    def __init__(self, name: str, options: EngineOptions) -> None:
+        # The small files come first, so that a fault in one does not wait for the weights.
+        folder = locate(name, weights=options.load_format != "dummy")
+        self._defaults = _read_defaults(folder)
+        config = read_tokenizer_config(folder)
+        tokenizer_file = folder / "tokenizer.json"
+        self.tokenizer = Tokenizer(tokenizer_file) if tokenizer_file.exists() else None
+        self._template = None
+        if config.chat_template is not None:
+            self._template = ChatTemplate(config.chat_template, config.special_tokens)
+
+        with loading_bar() as on_progress:
+            self.engine = _core.Engine(options.for_engine(folder), on_progress)
+        self.info = self.engine.info()
+        self.queue_limit = options.max_waiting_requests
+
+        end_tokens = self._defaults.end_tokens
+        if self.tokenizer is not None and "eos_token" in config.special_tokens:
+            token = self.tokenizer.token_id(config.special_tokens["eos_token"])
+            end_tokens |= set() if token is None else {token}
+        self._end_tokens = {token for token in end_tokens if 0 <= token < self.info.vocab_size}
+
+    def encode(self, prompt: Prompt, *, add_special_tokens: bool = True) -> list[int]:
+        if not isinstance(prompt, str):
+            return list(prompt)
+        return self._require_tokenizer("a text prompt").encode(
+            prompt, limit=self.info.max_model_len, add_special_tokens=add_special_tokens
+        )
+
+    def render_chat(self, messages: Sequence[Message], *, add_generation_prompt: bool = True) -> str:
+        """Encode the result without special tokens: the template has written those it wants."""
+        if self._template is None:
+            raise InvalidInput("this checkpoint has no chat template, so it can only complete plain prompts")
+        return self._template.render(messages, add_generation_prompt=add_generation_prompt)
+
+    def plan(self, prompt: list[int], params: SamplingParams) -> list[Choice]:
+        """Checks a prompt and makes its `params.n` choices, ready to submit."""
+        self._check_length(len(prompt), params.max_tokens)
+        self._check_ids("the prompt", prompt)
+        self._check_ids("stop_token_ids", params.stop_token_ids or ())
+        self._check_ids("logit_bias", list(params.logit_bias or ()))
+        if params.stop_strings:
+            self._require_tokenizer("a stop string")
+        sampling = self._sampling(params, room=self.info.max_model_len - len(prompt))
+        choices = []
+        for index in range(params.n):
+            if params.seed is not None:
+                sampling.seed = (params.seed + index * SEED_STRIDE) % 2**64
+            choices.append(Choice(prompt, params, _core.Request(prompt, sampling), self.tokenizer))
+        return choices
+
+    def _sampling(self, params: SamplingParams, room: int) -> _core.SamplingParams:
+        sampling = _core.SamplingParams()
+        for name in CHECKPOINT_DEFAULTS:
+            for source in (self._defaults, params):
+                if (value := getattr(source, name)) is not None:
+                    setattr(sampling, name, value)
+        if sampling.temperature < GREEDY_BELOW:
+            sampling.temperature = 0
+        sampling.top_p = max(sampling.top_p, SMALLEST_TOP_P)
+        sampling.max_tokens = min(params.max_tokens or self._defaults.max_new_tokens or room, room)
+        sampling.frequency_penalty = params.frequency_penalty
+        sampling.presence_penalty = params.presence_penalty
+        sampling.logit_bias = dict(params.logit_bias or {})
+        sampling.top_logprobs = params.logprobs or 0
+        end_tokens = () if params.ignore_eos else self._end_tokens
+        sampling.stop_token_ids = sorted({*end_tokens, *(params.stop_token_ids or ())})
+        return sampling
+
+    def _check_length(self, prompt_tokens: int, max_tokens: int | None) -> None:
+        if prompt_tokens == 0:
+            raise InvalidInput("the prompt is empty")
+        if prompt_tokens + (max_tokens or 1) > self.info.max_model_len:
+            raise InvalidInput(
+                f"the prompt has {prompt_tokens} tokens and the output needs {max_tokens or 1}, "
+                f"but the maximum context length is {self.info.max_model_len}"
+            )
+
+    def _check_ids(self, where: str, tokens: Sequence[int]) -> None:
+        for extreme in (min(tokens, default=0), max(tokens, default=0)):
+            check_range(f"a token id in {where}", extreme, 0, self.info.vocab_size - 1)
+
+    def _require_tokenizer(self, purpose: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise InvalidInput(f"{purpose} needs tokenizer.json, which this checkpoint lacks; send token ids")
+        return self.tokenizer
+
+
+def _read_defaults(folder: Path) -> GenerationConfig:
+    defaults = read_generation_config(folder)
+    path = folder / "generation_config.json"
+    for name in CHECKPOINT_DEFAULTS:
+        check_range(f"{path}: {name}", getattr(defaults, name), *RANGES[name])
+    check_range(f"{path}: max_new_tokens", defaults.max_new_tokens, *RANGES["max_tokens"])
+    return defaults

@@ -1,0 +1,57 @@
+"""The engine's options, declared once: each is a flag of the commands and a keyword argument of `LLM`."""
+
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from shunter import _core
+
+_DEFAULTS = _core.EngineOptions()
+
+
+def _option(default: object, description: str) -> Any:
+    return field(default=default, metadata={"help": description})
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    """None leaves the choice to the engine."""
+
+    device: str = _option(_DEFAULTS.device, "cpu, cuda, or auto: a supported GPU if there is one.")
+    dtype: str = _option(_DEFAULTS.dtype, "Of activations and KV: bfloat16 (auto), or float32 on the CPU.")
+    load_format: str = _option(_DEFAULTS.load_format, "auto reads safetensors; dummy makes random weights.")
+    max_model_len: int | None = _option(
+        None, "Tokens in prompt and output. By default the model's limit, or what the KV cache holds."
+    )
+    max_num_seqs: int | None = _option(None, "Sequences in one step. The default depends on the device.")
+    max_num_batched_tokens: int | None = _option(
+        None, "Tokens in one step; longer prompts go in chunks. The default depends on the device."
+    )
+    max_waiting_requests: int = _option(
+        _DEFAULTS.max_waiting_requests, "Sequences that may wait in the queue."
+    )
+    gpu_memory_utilization: float = _option(
+        _DEFAULTS.gpu_memory_utilization, "The share of the GPU's memory for weights and KV cache."
+    )
+    kv_cache_memory_bytes: int | None = _option(
+        None, "The KV cache's size. By default what is left on a GPU, and at most 4 GiB on the CPU."
+    )
+    enable_prefix_caching: bool = _option(
+        _DEFAULTS.enable_prefix_caching, "Reuse the KV of prompts that begin alike."
+    )
+    enforce_eager: bool = _option(_DEFAULTS.enforce_eager, "Launch kernels one by one, without CUDA graphs.")
+    cpu_threads: int | None = _option(None, "Threads of the CPU back end. By default one for each core.")
+    step_timeout_seconds: float = _option(
+        _DEFAULTS.step_timeout_seconds, "A GPU step that takes longer fails the engine."
+    )
+
+    def for_engine(self, folder: Path) -> _core.EngineOptions:
+        options = _core.EngineOptions()
+        options.model = str(folder)
+        for option in fields(self):
+            if (value := getattr(self, option.name)) is not None:
+                try:
+                    setattr(options, option.name, value)
+                except TypeError as error:
+                    raise _core.InvalidInput(f"{option.name} cannot be {value!r}") from error
+        return options

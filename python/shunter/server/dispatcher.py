@@ -1,0 +1,109 @@
+"""Hands the engine's tokens to the requests that wait for them. Everything here runs on the event loop."""
+
+import asyncio
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from shunter import _core
+from shunter.generation.choice import Choice, Delta
+from shunter.server.errors import ApiError
+from shunter.server.metrics import Metrics
+
+MAX_UNREAD_TOKENS = 65_536  # A stream whose reader falls further behind is ended.
+
+
+class Job:
+    """The choices of one HTTP request."""
+
+    def __init__(self, choices: Sequence[Choice], *, streamed: bool, arrival: float) -> None:
+        self.choices = choices
+        self.streamed = streamed
+        self.arrival = arrival  # By time.monotonic.
+        self.unfinished: set[int] = set()  # The engine's ids.
+        self.unread: list[Delta] = []
+        self.error: ApiError | None = None
+        self.ready = asyncio.Event()
+
+    async def read(self) -> list[Delta]:
+        """What is new if streamed, else everything once it is complete. Empty after the end."""
+        if self.unfinished:
+            await self.ready.wait()
+            self.ready.clear()
+        if self.error is not None:
+            raise self.error
+        deltas, self.unread = self.unread, []
+        return deltas
+
+
+@dataclass(slots=True)
+class _Live:
+    job: Job
+    choice: Choice
+    last_token_at: float
+
+
+class Dispatcher:
+    def __init__(self, engine: _core.Engine, metrics: Metrics) -> None:
+        self._engine = engine
+        self._metrics = metrics
+        self._live: dict[int, _Live] = {}
+        self._closed: ApiError | None = None
+
+    @contextmanager
+    def running(self, job: Job) -> Iterator[None]:
+        """Submits `job`. However the block ends, a disconnect included, the engine stops working on it."""
+        if self._closed is not None:
+            raise self._closed
+        requests = self._engine.submit([choice.request for choice in job.choices])
+        for request, choice in zip(requests, job.choices, strict=True):
+            self._live[request] = _Live(job, choice, job.arrival)
+        job.unfinished.update(requests)
+        try:
+            yield
+        finally:
+            self._cancel(job)
+
+    def deliver(self, outputs: list[_core.Output]) -> None:
+        now = time.monotonic()
+        metrics = self._metrics
+        for output in outputs:
+            if (live := self._live.get(output.request)) is None:
+                continue
+            job = live.job
+            delta = live.choice.advance(output)
+            job.unread.append(delta)
+            (metrics.between_tokens if delta.position else metrics.first_token).observe(
+                now - live.last_token_at
+            )
+            live.last_token_at = now
+            if delta.finish_reason is not None:
+                if output.finish is None:
+                    self._engine.cancel(output.request)
+                del self._live[output.request]
+                job.unfinished.remove(output.request)
+                metrics.finished(live.choice, delta.finish_reason, now - job.arrival)
+            if job.streamed or not job.unfinished:
+                job.ready.set()
+            if job.streamed and len(job.unread) > MAX_UNREAD_TOKENS:
+                self._fail(job, ApiError(408, f"the client fell over {MAX_UNREAD_TOKENS} tokens behind"))
+
+    def close(self, error: ApiError) -> None:
+        """Ends every job with `error`, and any that comes later."""
+        self._closed = self._closed or error
+        for job in {live.job for live in self._live.values()}:
+            self._fail(job, error)
+
+    def _fail(self, job: Job, error: ApiError) -> None:
+        self._cancel(job)
+        job.unread.clear()
+        job.error = error
+        job.ready.set()
+
+    def _cancel(self, job: Job) -> None:
+        while job.unfinished:
+            request = job.unfinished.pop()
+            del self._live[request]
+            self._engine.cancel(request)
+            self._metrics.aborted()

@@ -1,0 +1,80 @@
+"""Prometheus metrics, under vLLM's names."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from shunter import _core
+from shunter.generation.choice import Choice
+
+SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]
+TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
+
+
+class _EngineCollector(Collector):
+    """The engine does its own counting, so these cost nothing until they are scraped."""
+
+    def __init__(self, engine: _core.Engine, model_name: str) -> None:
+        self._engine = engine
+        self._model_name = model_name
+
+    def collect(self) -> Iterator[Metric]:
+        stats = self._engine.stats()
+        gauge, counter = GaugeMetricFamily, CounterMetricFamily
+        kv_usage = stats.pages_in_use / stats.pages_total
+        for kind, name, description, value in (
+            (gauge, "num_requests_running", "Sequences being computed.", stats.running),
+            (gauge, "num_requests_waiting", "Sequences in the queue.", stats.waiting),
+            (gauge, "kv_cache_usage_perc", "Share of KV pages held by live requests, 0 to 1.", kv_usage),
+            (counter, "prompt_tokens", "Prompt tokens, cached or computed.", stats.prompt_tokens),
+            (counter, "generation_tokens", "Tokens generated.", stats.generation_tokens),
+            (counter, "prefix_cache_queries", "Prompt tokens sought in the cache.", stats.prompt_tokens),
+            (counter, "prefix_cache_hits", "Prompt tokens found in the cache.", stats.cached_prompt_tokens),
+            (counter, "num_preemptions", "Sequences put back in the queue to free pages.", stats.preemptions),
+        ):
+            family = kind(f"shunter:{name}", description, labels=["model_name"])
+            family.add_metric([self._model_name], value)
+            yield family
+
+
+class Metrics:
+    """Each choice counts as a request, as in vLLM."""
+
+    def __init__(self, engine: _core.Engine, model_name: str) -> None:
+        self._registry = CollectorRegistry()
+        self._registry.register(_EngineCollector(engine, model_name))
+
+        def histogram(name: str, description: str, buckets: list[float] | list[int]) -> Histogram:
+            family = Histogram(
+                f"shunter:{name}", description, ["model_name"], buckets=buckets, registry=self._registry
+            )
+            return family.labels(model_name)
+
+        self.first_token = histogram(
+            "time_to_first_token_seconds", "From arrival to the first token.", SECONDS
+        )
+        self.between_tokens = histogram("inter_token_latency_seconds", "Between two tokens.", SECONDS)
+        self._latency = histogram("e2e_request_latency_seconds", "From arrival to the last token.", SECONDS)
+        self._prompt_tokens = histogram("request_prompt_tokens", "Length of the prompt.", TOKENS)
+        self._output_tokens = histogram("request_generation_tokens", "Length of the output.", TOKENS)
+        ended = Counter(
+            "shunter:request_success",
+            "Requests that ended.",
+            ["model_name", "finished_reason"],
+            registry=self._registry,
+        )
+        self._ended = {reason: ended.labels(model_name, reason) for reason in ("stop", "length", "abort")}
+
+    def finished(self, choice: Choice, reason: str, seconds: float) -> None:
+        self._ended[reason].inc()
+        self._latency.observe(seconds)
+        self._prompt_tokens.observe(len(choice.prompt))
+        self._output_tokens.observe(choice.token_count)
+
+    def aborted(self) -> None:
+        self._ended["abort"].inc()
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)

@@ -1,0 +1,51 @@
+"""The one thread that carries the engine's outputs to the event loop."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+
+from shunter import _core
+
+POLL_SECONDS = 0.1  # How long stopping may take.
+
+
+class Pump:
+    """Calls back on the loop that made it."""
+
+    def __init__(
+        self,
+        engine: _core.Engine,
+        on_outputs: Callable[[list[_core.Output]], None],
+        on_failure: Callable[[Exception], None],
+    ) -> None:
+        self._engine = engine
+        self._on_outputs = on_outputs
+        self._on_failure = on_failure
+        self._loop = asyncio.get_running_loop()
+        self._stopping = False
+        # One batch is on its way at a time, so a busy loop gets fewer, larger ones.
+        self._turn = threading.Semaphore()
+        self._thread = threading.Thread(target=self._run, name="shunter-pump")
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._turn.release()
+        self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            while self._turn.acquire() and not self._stopping:
+                if outputs := self._engine.poll(POLL_SECONDS):
+                    self._loop.call_soon_threadsafe(self._deliver, outputs)
+                else:
+                    self._turn.release()
+        except Exception as error:
+            self._loop.call_soon_threadsafe(self._on_failure, error)
+
+    def _deliver(self, outputs: list[_core.Output]) -> None:
+        try:
+            self._on_outputs(outputs)
+        except Exception as error:  # The rest of the batch is lost, and its requests would wait for ever.
+            self._on_failure(error)
+        self._turn.release()

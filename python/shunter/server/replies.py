@@ -1,0 +1,126 @@
+"""The bodies of answers, whole or as server-sent events."""
+
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from msgspec.json import encode
+
+from shunter.generation.choice import Choice, Delta
+from shunter.server.logprobs import chat_logprobs, completion_logprobs
+from shunter.server.requests import GenerationRequest
+from shunter.text.tokenizer import Tokenizer
+
+Json = dict[str, Any]
+
+
+def event(data: bytes) -> bytes:
+    return b"data: %b\n\n" % data
+
+
+class Reply(ABC):
+    """`choices` holds each prompt's `n` choices in turn."""
+
+    ID_PREFIX: ClassVar[str]
+    WHOLE_OBJECT: ClassVar[str]
+    CHUNK_OBJECT: ClassVar[str]
+
+    def __init__(
+        self, request: GenerationRequest, choices: list[Choice], model_name: str, tokenizer: Tokenizer | None
+    ) -> None:
+        self.choices = choices
+        self.streamed = bool(request.stream)
+        self._index = {choice: index for index, choice in enumerate(choices)}
+        self._first_of_each_prompt = choices[:: request.n or 1]
+        self._tokenizer = tokenizer
+        self._with_logprobs = request.logprobs is not None and request.logprobs is not False
+        self._with_ids = bool(request.return_token_ids)
+        self._with_usage = bool(request.stream_options and request.stream_options.include_usage)
+        self._header = {
+            "id": f"{self.ID_PREFIX}-{uuid.uuid4().hex}",
+            "created": int(time.time()),
+            "model": model_name,
+        }
+        self._chunk_header: Json = self._header | {"object": self.CHUNK_OBJECT}
+        if self._with_usage:
+            self._chunk_header["usage"] = None
+
+    def whole(self, deltas: Sequence[Delta]) -> bytes:
+        by_choice: dict[Choice, list[Delta]] = {choice: [] for choice in self.choices}
+        for delta in deltas:
+            by_choice[delta.choice].append(delta)
+        choices = [self._choice(own, first=True) for own in by_choice.values()]
+        return encode(
+            self._header | {"object": self.WHOLE_OBJECT, "choices": choices, "usage": self._usage()}
+        )
+
+    def events(self, deltas: Sequence[Delta]) -> bytes:
+        """One event for each token."""
+        header = self._chunk_header
+        return b"".join(
+            [
+                event(encode(header | {"choices": [self._choice((delta,), delta.position == 0)]}))
+                for delta in deltas
+            ]
+        )
+
+    def last_events(self) -> bytes:
+        usage = self._chunk_header | {"choices": [], "usage": self._usage()}
+        return (event(encode(usage)) if self._with_usage else b"") + event(b"[DONE]")
+
+    @abstractmethod
+    def _content(self, text: str, first: bool) -> Json: ...
+
+    @abstractmethod
+    def _logprobs(self, deltas: Sequence[Delta]) -> Json: ...
+
+    def _choice(self, deltas: Sequence[Delta], first: bool) -> Json:
+        last = deltas[-1]
+        body = self._content("".join([delta.text for delta in deltas]), first)
+        body["index"] = self._index[last.choice]
+        body["logprobs"] = self._logprobs(deltas) if self._with_logprobs else None
+        body["finish_reason"] = last.finish_reason
+        if last.finish_reason is not None:
+            body["stop_reason"] = last.stop_reason
+        if self._with_ids:
+            body["token_ids"] = [delta.token for delta in deltas]
+            if first:
+                body["prompt_token_ids"] = last.choice.prompt
+        return body
+
+    def _usage(self) -> Json:
+        prompt = sum(len(choice.prompt) for choice in self._first_of_each_prompt)
+        cached = sum(choice.cached_tokens for choice in self._first_of_each_prompt)
+        completion = sum(choice.token_count for choice in self.choices)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": cached},
+        }
+
+
+class CompletionReply(Reply):
+    ID_PREFIX = "cmpl"
+    WHOLE_OBJECT = CHUNK_OBJECT = "text_completion"
+
+    def _content(self, text: str, first: bool) -> Json:
+        return {"text": text}
+
+    def _logprobs(self, deltas: Sequence[Delta]) -> Json:
+        return completion_logprobs(deltas, self._tokenizer)
+
+
+class ChatReply(Reply):
+    ID_PREFIX = "chatcmpl"
+    WHOLE_OBJECT = "chat.completion"
+    CHUNK_OBJECT = "chat.completion.chunk"
+
+    def _content(self, text: str, first: bool) -> Json:
+        message = {"role": "assistant", "content": text} if first else {"content": text}
+        return {"delta" if self.streamed else "message": message}
+
+    def _logprobs(self, deltas: Sequence[Delta]) -> Json:
+        return chat_logprobs(deltas, self._tokenizer)

@@ -1,0 +1,151 @@
+"""The bodies of the two generating routes. Null means the same as absent, except for max_tokens."""
+
+import codecs
+from typing import Any, TypeVar
+
+import msgspec
+
+from shunter.generation.model import Model, Prompt
+from shunter.generation.sampling import RANGES, SamplingParams, check_range
+from shunter.server.errors import ApiError
+from shunter.text.messages import Message
+
+# Ignoring one of these would answer a different question, so each is refused unless it is null or holds a
+# value listed here. Other unknown fields, such as `user` and `metadata`, are ignored.
+UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    "allowed_token_ids": (),
+    "audio": (),
+    "bad_words": ([],),
+    "best_of": (1,),
+    "chat_template": (),
+    "chat_template_kwargs": ({},),
+    "continue_final_message": (False,),
+    "documents": ([],),
+    "echo": (False,),
+    "function_call": ("none", "auto"),
+    "functions": ([],),
+    "guided_choice": (),
+    "guided_grammar": (),
+    "guided_json": (),
+    "guided_regex": (),
+    "min_tokens": (0,),
+    "modalities": (["text"],),
+    "prompt_embeds": (),
+    "prompt_logprobs": (),
+    "reasoning_effort": (),
+    "response_format": ({"type": "text"},),
+    "structured_outputs": (),
+    "suffix": ("",),
+    "tool_choice": ("none", "auto"),
+    "tools": ([],),
+    "truncate_prompt_tokens": (),
+    "use_beam_search": (False,),
+    "web_search_options": (),
+}
+_Unsupported = msgspec.defstruct("_Unsupported", [(name, Any, None) for name in UNSUPPORTED])
+
+
+class StreamOptions(msgspec.Struct):
+    include_usage: bool | None = None
+
+
+class _Sampling(msgspec.Struct, kw_only=True):
+    """The fields that both routes pass to SamplingParams unchanged."""
+
+    n: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    logit_bias: dict[int, float] | None = None
+    seed: int | None = None
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+
+
+class _Generation(_Sampling, kw_only=True):
+    model: str | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    max_completion_tokens: int | None = None
+    add_special_tokens: bool | None = None
+    return_token_ids: bool | None = None
+
+    def _params(self, max_tokens: int | None, logprobs: int | None) -> SamplingParams:
+        given = {
+            name: value for name in _Sampling.__struct_fields__ if (value := getattr(self, name)) is not None
+        }
+        if self.max_completion_tokens is not None:
+            check_range("max_completion_tokens", self.max_completion_tokens, *RANGES["max_tokens"])
+            max_tokens = self.max_completion_tokens
+        return SamplingParams(max_tokens=max_tokens, logprobs=logprobs, **given)
+
+
+class CompletionRequest(_Generation, kw_only=True):
+    prompt: str | list[int | str | list[int]]
+    max_tokens: int | None = 16
+    logprobs: int | None = None
+
+    def sampling_params(self) -> SamplingParams:
+        return self._params(self.max_tokens, self.logprobs)
+
+    def prompts(self, model: Model) -> list[Prompt]:
+        if isinstance(self.prompt, str):
+            return [self.prompt]
+        try:
+            if not self.prompt or isinstance(self.prompt[0], int):
+                return [msgspec.convert(self.prompt, list[int])]
+            return list(msgspec.convert(self.prompt, list[str | list[int]]))
+        except msgspec.ValidationError as error:
+            raise ApiError(
+                400, f"prompt mixes token ids with whole prompts: {error}", param="prompt"
+            ) from error
+
+    def wants_special_tokens(self) -> bool:
+        return self.add_special_tokens is not False
+
+
+class ChatRequest(_Generation, kw_only=True):
+    messages: list[Message]
+    max_tokens: int | None = None
+    logprobs: bool | None = None
+    top_logprobs: int | None = None
+    add_generation_prompt: bool | None = None
+
+    def sampling_params(self) -> SamplingParams:
+        check_range("top_logprobs", self.top_logprobs, *RANGES["logprobs"])
+        if self.top_logprobs and not self.logprobs:
+            raise ApiError(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
+        return self._params(self.max_tokens, (self.top_logprobs or 0) if self.logprobs else None)
+
+    def prompts(self, model: Model) -> list[Prompt]:
+        return [
+            model.render_chat(self.messages, add_generation_prompt=self.add_generation_prompt is not False)
+        ]
+
+    def wants_special_tokens(self) -> bool:
+        return bool(self.add_special_tokens)
+
+
+GenerationRequest = CompletionRequest | ChatRequest
+Schema = TypeVar("Schema", bound=GenerationRequest)
+
+
+def parse_request(body: bytes, schema: type[Schema]) -> Schema:
+    body = body.removeprefix(codecs.BOM_UTF8)
+    try:
+        extras = msgspec.json.decode(body, type=_Unsupported)
+        for name, neutral in UNSUPPORTED.items():
+            if getattr(extras, name) not in (None, *neutral):
+                raise ApiError(400, f"{name} is not supported", param=name, code="unsupported_parameter")
+        return msgspec.json.decode(body, type=schema)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise ApiError(400, f"the request is malformed: {error}") from error
+    except RecursionError as error:
+        raise ApiError(400, "the request is nested too deeply") from error

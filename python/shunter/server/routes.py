@@ -1,0 +1,149 @@
+"""The HTTP routes."""
+
+import asyncio
+import time
+from contextlib import suppress
+from typing import Any
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from shunter.generation.model import Model
+from shunter.server.dispatcher import Dispatcher, Job
+from shunter.server.errors import ApiError, as_api_error
+from shunter.server.lifecycle import Lifecycle
+from shunter.server.metrics import Metrics
+from shunter.server.replies import ChatReply, CompletionReply, Reply, event
+from shunter.server.requests import ChatRequest, CompletionRequest, GenerationRequest, parse_request
+
+MAX_BODY_BYTES = 8 * 2**20
+BODY_SECONDS = 60
+MAX_CHOICES = 1024
+STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+
+
+class Routes:
+    def __init__(self, model: Model, name: str, lifecycle: Lifecycle) -> None:
+        self._model = model
+        self._name = name
+        self._lifecycle = lifecycle
+        self._started = int(time.time())
+        self._metrics = Metrics(model.engine, name)
+        self.dispatcher = Dispatcher(model.engine, self._metrics)
+
+    def table(self) -> list[web.RouteDef]:
+        return [
+            web.post("/v1/completions", self.completions),
+            web.post("/v1/chat/completions", self.chat_completions),
+            web.get("/v1/models", self.models),
+            web.get("/v1/models/{name:.+}", self.model),
+            web.get("/health", self.health),
+            web.get("/metrics", self.metrics),
+        ]
+
+    async def completions(self, request: web.Request) -> web.StreamResponse:
+        return await self._generate(request, CompletionRequest, CompletionReply)
+
+    async def chat_completions(self, request: web.Request) -> web.StreamResponse:
+        return await self._generate(request, ChatRequest, ChatReply)
+
+    async def models(self, request: web.Request) -> web.Response:
+        return web.json_response({"object": "list", "data": [self._model_card()]})
+
+    async def model(self, request: web.Request) -> web.Response:
+        self._check_model(request.match_info["name"])
+        return web.json_response(self._model_card())
+
+    async def health(self, request: web.Request) -> web.Response:
+        self._lifecycle.check_serving()
+        return web.Response()
+
+    async def metrics(self, request: web.Request) -> web.Response:
+        return web.Response(body=self._metrics.render(), headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    async def _generate(
+        self, request: web.Request, schema: type[GenerationRequest], shape: type[Reply]
+    ) -> web.StreamResponse:
+        arrival = time.monotonic()
+        with self._lifecycle.admitted():
+            # Work that grows with the size of a body runs on other threads, so that streams keep flowing.
+            reply = await asyncio.to_thread(self._prepare, await _read_body(request), schema, shape)
+            job = Job(reply.choices, streamed=reply.streamed, arrival=arrival)
+            with self.dispatcher.running(job):
+                if reply.streamed:
+                    return await _stream(request, job, reply)
+                body = await asyncio.to_thread(reply.whole, await job.read())
+                return await _send(request, web.Response(body=body, content_type="application/json"))
+
+    def _prepare(self, body: bytes, schema: type[GenerationRequest], shape: type[Reply]) -> Reply:
+        model = self._model
+        request = parse_request(body, schema)
+        if request.model:
+            self._check_model(request.model)
+        params = request.sampling_params()
+        prompts = request.prompts(model)
+        # More than the queue holds could never be admitted, so a 429 would invite useless retries.
+        limit = min(MAX_CHOICES, model.queue_limit)
+        if len(prompts) * params.n > limit:
+            raise ApiError(
+                400, f"{len(prompts)} prompts with n = {params.n} pass the limit of {limit} choices"
+            )
+        choices = []
+        for prompt in prompts:
+            choices += model.plan(
+                model.encode(prompt, add_special_tokens=request.wants_special_tokens()), params
+            )
+        return shape(request, choices, self._name, model.tokenizer)
+
+    def _check_model(self, name: str) -> None:
+        if name != self._name:
+            message = f"the model {name[:100]!r} does not exist; this server has {self._name!r}"
+            raise ApiError(404, message, param="model", code="model_not_found")
+
+    def _model_card(self) -> dict[str, Any]:
+        return {
+            "id": self._name,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "shunter",
+            "max_model_len": self._model.info.max_model_len,
+        }
+
+
+async def _read_body(request: web.Request) -> bytes:
+    too_large = f"the body is larger than the limit of {MAX_BODY_BYTES} bytes"
+    if (request.content_length or 0) > MAX_BODY_BYTES:
+        raise ApiError(413, too_large)
+    try:
+        return await asyncio.wait_for(request.read(), BODY_SECONDS)
+    except web.HTTPRequestEntityTooLarge as error:
+        raise ApiError(413, too_large) from error
+    except TimeoutError as error:
+        raise ApiError(408, f"the body did not arrive within {BODY_SECONDS} s") from error
+    except (web.RequestPayloadError, HttpProcessingError, ConnectionError) as error:
+        raise ApiError(400, "the body does not match its length or encoding headers") from error
+
+
+async def _send(request: web.Request, response: web.Response) -> web.Response:
+    """aiohttp would send it after the handler returns, but then a drain would not wait for it."""
+    with suppress(ConnectionError):
+        await response.prepare(request)
+        await response.write_eof()
+    return response
+
+
+async def _stream(request: web.Request, job: Job, reply: Reply) -> web.StreamResponse:
+    response = web.StreamResponse(headers=STREAM_HEADERS)
+    with suppress(ConnectionError):
+        await response.prepare(request)
+        try:
+            while deltas := await job.read():
+                await response.write(reply.events(deltas))
+            ending = reply.last_events()
+        except ConnectionError:
+            raise
+        except Exception as error:  # The status has gone out. OpenAI's clients raise on this event.
+            ending = event(as_api_error(error, request).body)
+        await response.write_eof(ending)
+    return response

@@ -1,0 +1,44 @@
+"""Chat messages as clients send them, and as templates expect them."""
+
+from typing import Any, Literal
+
+import msgspec
+
+from shunter._core import InvalidInput
+
+
+class ContentPart(msgspec.Struct):
+    type: str
+    text: str | None = None
+
+
+class Message(msgspec.Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[ContentPart] | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[Any] | None = None
+
+    def for_template(self) -> dict[str, str]:
+        if self.tool_calls:
+            raise InvalidInput("messages with tool_calls are not supported")
+        fields = {
+            # OpenAI's newer name for "system". Templates that do not know a role often drop its message.
+            "role": "system" if self.role == "developer" else self.role,
+            "content": self._text(),
+            "name": self.name,
+            "reasoning_content": self.reasoning_content,
+        }
+        return {name: value for name, value in fields.items() if value is not None}
+
+    def _text(self) -> str:
+        if not isinstance(self.content, list):
+            return self.content or ""
+        texts = []
+        for part in self.content:
+            if part.type != "text":
+                raise InvalidInput(f"content of type {part.type[:40]!r} is not supported, only 'text'")
+            if part.text is None:
+                raise InvalidInput("a content part of type 'text' has no text")
+            texts.append(part.text)
+        return "\n".join(texts)

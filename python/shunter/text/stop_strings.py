@@ -1,0 +1,36 @@
+"""Ending a text at a stop string without ever letting a part of one out."""
+
+from bisect import bisect_left
+from collections.abc import Iterable
+
+
+class StopStrings:
+    """The match that ends first wins, then the longest, so the result does not depend on the pieces."""
+
+    def __init__(self, stops: Iterable[str], *, keep_match: bool = False) -> None:
+        self._stops = sorted(stops)
+        self._keep_match = keep_match
+        self._held = ""
+        self.match: str | None = None
+
+    def push(self, piece: str) -> str:
+        """The text that is now known to be final. Sets `match` if the text has ended."""
+        text = self._held + piece
+        matches = [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
+        if matches:
+            end, start, self.match = min(matches)
+            self._held = ""
+            return text[: end if self._keep_match else start]
+        safe = 0
+        while safe < len(text) and not self._begins_a_stop(text[safe:]):
+            safe += 1
+        self._held = text[safe:]
+        return text[:safe]
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held
+
+    def _begins_a_stop(self, tail: str) -> bool:
+        at = bisect_left(self._stops, tail)
+        return at < len(self._stops) and self._stops[at].startswith(tail)

@@ -1,0 +1,93 @@
+"""Text to token ids, and a token id to its bytes."""
+
+import re
+from pathlib import Path
+
+import tokenizers
+
+from shunter._core import InvalidInput
+from shunter.checkpoint.files import read_text
+
+# A long text is counted a slice at a time, so that refusing it costs no more than accepting one that fits.
+SLICE_CHARACTERS = 32_768
+# How many tokens a cut between slices is taken to add at worst. It splits one word or one added token.
+TOKENS_PER_CUT = 64
+BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes a visible Latin-1 byte as itself, and the others as U+0100 onwards."""
+    visible = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+    others = [byte for byte in range(256) if byte not in visible]
+    return {chr(byte): byte for byte in visible} | {chr(256 + i): byte for i, byte in enumerate(others)}
+
+
+BYTE_OF_LETTER = _byte_level_alphabet()
+
+
+class Tokenizer:
+    """A checkpoint's tokenizer.json. Any thread may call it."""
+
+    def __init__(self, path: Path) -> None:
+        source = read_text(path)
+        try:
+            self._backend = tokenizers.Tokenizer.from_str(source)
+        except Exception as error:  # The library raises nothing more specific.
+            raise InvalidInput(f"{path} is malformed: {error}") from error
+        # Left over from training in some files, and would silently change prompts.
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        added = self._backend.get_added_tokens_decoder()
+        self.special_ids = frozenset(token for token, entry in added.items() if entry.special)
+        self._bytes: dict[int, bytes] = {token: entry.content.encode() for token, entry in added.items()}
+        self._byte_level = self._join(["\u0120"]) == " "
+        self._byte_fallback = self._join(["<0x41>"]) == "A"
+
+    def encode(self, text: str, *, limit: int, add_special_tokens: bool = True) -> list[int]:
+        """The ids of `text`. Gives up early on a text that is far past `limit` tokens."""
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InvalidInput(f"the prompt is not valid Unicode at character {error.start}") from error
+        if len(text) > max(4 * limit, SLICE_CHARACTERS):
+            self._refuse_if_past(limit, text)
+        return self._encode(text, add_special_tokens)
+
+    def token_id(self, text: str) -> int | None:
+        token: int | None = self._backend.token_to_id(text)
+        return token
+
+    def token_bytes(self, token: int) -> bytes:
+        """What `token` adds to a text. Nothing, for the ids that pad a model's vocabulary."""
+        known = self._bytes.get(token)
+        if known is None:
+            piece = self._backend.id_to_token(token)
+            known = self._bytes[token] = b"" if piece is None else self._piece_bytes(piece)
+        return known
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        # Unlike `encode`, the batch call releases the GIL.
+        ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return ids
+
+    def _refuse_if_past(self, limit: int, text: str) -> None:
+        at_least = 0
+        for start in range(0, len(text), SLICE_CHARACTERS):
+            at_least += len(self._encode(text[start : start + SLICE_CHARACTERS], False)) - TOKENS_PER_CUT
+            if at_least > limit:
+                raise InvalidInput(
+                    f"the prompt of {len(text)} characters has over {at_least} tokens, "
+                    f"but the maximum context length is {limit}"
+                )
+
+    def _piece_bytes(self, piece: str) -> bytes:
+        if self._byte_level and all(letter in BYTE_OF_LETTER for letter in piece):
+            return bytes(BYTE_OF_LETTER[letter] for letter in piece)
+        if self._byte_fallback and (byte := BYTE_TOKEN.fullmatch(piece)):
+            return bytes.fromhex(byte[1])
+        # Decoders strip the space before a text's first word, so decode the piece as a second one.
+        return self._join(["a", piece]).removeprefix("a").encode()
+
+    def _join(self, pieces: list[str]) -> str:
+        decoder = self._backend.decoder
+        return " ".join(pieces) if decoder is None else str(decoder.decode(pieces))
