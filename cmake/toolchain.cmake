@@ -28,6 +28,7 @@ endif()
 if(SHUNTER_CUDA)
   set(CMAKE_CUDA_ARCHITECTURES OFF) # CMake 3.25 cannot spell sm_90a.
   set(CMAKE_CUDA_STANDARD 20)
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20) # Debian 12's CMake does not know this flag either.
   set(CMAKE_CUDA_RUNTIME_LIBRARY Static) # So that a CUDA build starts on a machine without a driver.
   enable_language(CUDA)
   find_package(CUDAToolkit REQUIRED)

@@ -1,0 +1,83 @@
+#include "device/cuda/cuda_device.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace shunter {
+namespace cuda {
+namespace {
+
+constexpr int64_t kMiB = int64_t{1} << 20;
+
+cudaDeviceProp properties_of(int index) {
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, index), "reading the device's properties");
+  return properties;
+}
+
+}  // namespace
+
+CudaDevice::CudaDevice(int index) : index_(index) {
+  const cudaDeviceProp properties = properties_of(index);
+  sm_count_ = properties.multiProcessorCount;
+  name_ = properties.name;
+}
+
+MemoryUse CudaDevice::memory() const {
+  make_current();
+  size_t free_bytes = 0;
+  size_t total_bytes = 0;
+  check(cudaMemGetInfo(&free_bytes, &total_bytes), "reading the free memory");
+  return {static_cast<int64_t>(free_bytes), static_cast<int64_t>(total_bytes)};
+}
+
+Memory CudaDevice::allocate(int64_t bytes) {
+  make_current();
+  void* data = nullptr;
+  const cudaError_t status = cudaMalloc(&data, std::max<int64_t>(bytes, 1));
+  if (status == cudaErrorMemoryAllocation) {
+    cudaGetLastError();
+    const MemoryUse use = memory();
+    throw Error(text("cannot allocate ", bytes / kMiB, " MiB on ", name_, ": ", use.free_bytes / kMiB, " of ",
+                     use.total_bytes / kMiB, " MiB are free"));
+  }
+  check(status, "allocating memory");
+  Memory owned(data, cudaFree);
+  check(cudaMemsetAsync(data, 0, bytes, cudaStreamPerThread), "clearing new memory");
+  check(cudaStreamSynchronize(cudaStreamPerThread), "clearing new memory");
+  return owned;
+}
+
+Memory CudaDevice::allocate_host(int64_t bytes) {
+  make_current();
+  void* data = nullptr;
+  check(cudaMallocHost(&data, std::max<int64_t>(bytes, 1)), text("pinning ", bytes, " bytes").c_str());
+  std::memset(data, 0, bytes);
+  return {data, cudaFreeHost};
+}
+
+std::unique_ptr<Stream> CudaDevice::create_stream() { return std::make_unique<CudaStream>(*this); }
+
+}  // namespace cuda
+
+std::string cuda_obstacle(int index) {
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  if (status == cudaErrorInsufficientDriver) {
+    return text("there is no NVIDIA driver for CUDA ", CUDART_VERSION / 1000, " or later");
+  }
+  if (status != cudaSuccess) return text("no GPU can be used: ", cudaGetErrorString(status));
+  if (index < 0 || index >= count) return text("there is no GPU ", index, " among the ", count, " visible");
+  const cudaDeviceProp properties = cuda::properties_of(index);
+  if (properties.major == 9 && properties.minor == 0) return {};
+  return text(properties.name, " has compute capability ", properties.major, ".", properties.minor,
+              ", but the kernels need 9.0 (H100 or H200)");
+}
+
+std::unique_ptr<Device> open_cuda(int index) {
+  const std::string obstacle = cuda_obstacle(index);
+  require<InvalidInput>(obstacle.empty(), obstacle);
+  return std::make_unique<cuda::CudaDevice>(index);
+}
+
+}  // namespace shunter

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "base/check.h"
+#include "device/device.h"
+
+// What the CUDA ops need to know of a CUDA device and its streams.
+namespace shunter::cuda {
+
+inline void check(cudaError_t status, const char* action) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // Clears the errors that the context survives.
+  throw Error(text("CUDA failed while ", action, ": ", cudaGetErrorString(status)));
+}
+
+class CudaDevice final : public Device {
+ public:
+  explicit CudaDevice(int index);
+
+  [[nodiscard]] DeviceKind kind() const override { return DeviceKind::kCuda; }
+  [[nodiscard]] std::string name() const override { return name_; }
+  [[nodiscard]] MemoryUse memory() const override;
+  Memory allocate(int64_t bytes) override;
+  Memory allocate_host(int64_t bytes) override;
+  std::unique_ptr<Stream> create_stream() override;
+
+  /// Grids are sized from this, never from the card.
+  [[nodiscard]] int sm_count() const { return sm_count_; }
+  /// Points the calling thread's CUDA calls at this device.
+  void make_current() const { check(cudaSetDevice(index_), "selecting the device"); }
+
+ private:
+  int index_;
+  int sm_count_ = 0;
+  std::string name_;
+};
+
+class CudaStream final : public Stream {
+ public:
+  explicit CudaStream(CudaDevice& device);
+  ~CudaStream() override;
+  CudaStream(const CudaStream&) = delete;
+  CudaStream& operator=(const CudaStream&) = delete;
+
+  void copy(void* to, const void* from, int64_t bytes) override;
+  void zero(void* to, int64_t bytes) override;
+  std::unique_ptr<Event> create_event() override;
+  std::function<void()> capture(std::function<void()> work) override;
+
+  /// Also makes the stream's device current.
+  [[nodiscard]] cudaStream_t handle() const {
+    device_.make_current();
+    return handle_;
+  }
+  /// A kernel whose wait times out sets this word. It is never cleared, and events report it as an error.
+  [[nodiscard]] volatile int* abort_flag() const { return static_cast<int*>(abort_flag_.get()); }
+
+ private:
+  CudaDevice& device_;
+  Memory abort_flag_;
+  cudaStream_t handle_ = nullptr;
+};
+
+}  // namespace shunter::cuda

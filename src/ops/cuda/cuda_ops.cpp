@@ -1,0 +1,71 @@
+#include "ops/cuda/cuda_ops.h"
+
+#include "device/cuda/cuda_device.h"
+#include "ops/cuda/kernels.h"
+
+namespace shunter::cuda {
+namespace {
+
+void require_at_most(const char* what, int64_t value, int64_t limit) {
+  require<InvalidInput>(value <= limit, "the CUDA back end takes ", what, " of at most ", limit,
+                        ", but this model has ", value, "; use --device cpu");
+}
+
+class CudaOps final : public Ops {
+ public:
+  CudaOps(CudaDevice& device, CudaStream& stream)
+      : stream_(stream),
+        sm_count_(device.sm_count()),
+        attention_scratch_(device.allocate(attend_decode_scratch_bytes(sm_count_))) {}
+
+  void require_support(const ModelShape& shape) const override {
+    require<InvalidInput>(shape.activations == DType::kBF16, "the CUDA back end computes in BF16, not ",
+                          shape.activations, "; use --dtype bfloat16 or --device cpu");
+    require<InvalidInput>(shape.head_dim == 64 || shape.head_dim == 128,
+                          "the CUDA back end takes a head_dim of 64 or 128, but this model has ",
+                          shape.head_dim, "; use --device cpu");
+    require<InvalidInput>(shape.hidden % 16 == 0, "the hidden size must be a multiple of 16, but is ",
+                          shape.hidden);
+    require_at_most("a hidden size", shape.hidden, kMaxHidden);
+    require_at_most("a ratio of heads to KV heads", shape.heads / shape.kv_heads, kMaxHeadsPerKvHead);
+    require_at_most("an expert count", shape.experts, kMaxExperts);
+    require_at_most("a top-k", shape.top_k, kMaxTopK);
+    require_at_most("a vocabulary", shape.vocabulary, kMaxVocabulary);
+  }
+
+  [[nodiscard]] bool prefers_fp8_input(const Matrix& weight, int64_t rows) const override {
+    return cuda::prefers_fp8_input(weight, rows);
+  }
+
+  void locate_tokens(const LocateTokens& op) override { cuda::locate_tokens(queue(), op); }
+  void gather_rows(const GatherRows& op) override { cuda::gather_rows(queue(), op); }
+  void add_rms_norm(const AddRmsNorm& op) override { cuda::add_rms_norm(queue(), op); }
+  void quantize(const Quantize& op) override { cuda::quantize(queue(), op); }
+  void project(const Project& op) override { cuda::project(queue(), op); }
+  void route(const Route& op) override { cuda::route(queue(), op); }
+  void rotary_table(const RotaryTable& op) override { cuda::rotary_table(queue(), op); }
+  void rotate_and_cache(const RotateAndCache& op) override { cuda::rotate_and_cache(queue(), op); }
+  void sample(const Sample& op) override { cuda::sample(queue(), op); }
+  void fill_random(const FillRandom& op) override { cuda::fill_random(queue(), op); }
+  void read_through(const Tensor& memory) override { cuda::read_through(queue(), memory); }
+
+  void attend(const Attend& op) override {
+    if (op.batch.decode_count > 0) attend_decode(queue(), op, attention_scratch_.get());
+    if (op.batch.decode_count < op.batch.spans.size(0)) attend_prefill(queue(), op);
+  }
+
+ private:
+  [[nodiscard]] Queue queue() const { return {stream_.handle(), sm_count_, stream_.abort_flag()}; }
+
+  CudaStream& stream_;
+  int sm_count_;
+  Memory attention_scratch_;
+};
+
+}  // namespace
+
+std::unique_ptr<Ops> create_ops(Device& device, Stream& stream) {
+  return std::make_unique<CudaOps>(dynamic_cast<CudaDevice&>(device), dynamic_cast<CudaStream&>(stream));
+}
+
+}  // namespace shunter::cuda

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "ops/ops.h"
+
+// The launchers behind the CUDA ops, and the limits of their kernels.
+namespace shunter::cuda {
+
+inline constexpr int kMaxHidden = 16384;
+inline constexpr int kMaxExperts = 512;
+inline constexpr int kMaxTopK = 32;
+inline constexpr int kMaxHeadDim = 128;
+inline constexpr int kMaxHeadsPerKvHead = 16;
+inline constexpr int kMaxVocabulary = 400'000;
+
+/// Where a kernel goes.
+struct Queue {
+  cudaStream_t stream;
+  int sm_count;
+  volatile int* abort_flag;
+};
+
+void locate_tokens(const Queue& queue, const LocateTokens& op);
+void gather_rows(const Queue& queue, const GatherRows& op);
+void add_rms_norm(const Queue& queue, const AddRmsNorm& op);
+void quantize(const Queue& queue, const Quantize& op);
+void route(const Queue& queue, const Route& op);
+void rotary_table(const Queue& queue, const RotaryTable& op);
+void rotate_and_cache(const Queue& queue, const RotateAndCache& op);
+void sample(const Queue& queue, const Sample& op);
+void fill_random(const Queue& queue, const FillRandom& op);
+void read_through(const Queue& queue, const Tensor& memory);
+
+bool prefers_fp8_input(const Matrix& weight, int64_t rows);
+void project(const Queue& queue, const Project& op);
+
+int64_t attend_decode_scratch_bytes(int sm_count);
+/// The first `decode_count` spans. `scratch` starts out zeroed, and belongs to this kernel alone.
+void attend_decode(const Queue& queue, const Attend& op, void* scratch);
+/// The other spans.
+void attend_prefill(const Queue& queue, const Attend& op);
+
+}  // namespace shunter::cuda

@@ -1,0 +1,106 @@
+// Checks a `Project`, and chooses its kernel and tiles from its shape and the rank's SMs.
+
+#include "ops/cuda/project.h"
+
+#include <algorithm>
+
+#include "base/check.h"
+
+namespace shunter::cuda {
+namespace {
+
+int64_t experts_of(const Tensor& weight) { return weight.shape().rank() == 3 ? weight.size(0) : 1; }
+
+bool has_many_rows(const Tensor& weight, int64_t rows) {
+  const int64_t experts = experts_of(weight);
+  return experts > 1 ? rows > 16 * experts : rows > 128;
+}
+
+Gemm describe(const Project& op) {
+  const Tensor& weight = op.weight.values;
+  const DType input_type = op.input.values.dtype();
+  require(weight.dtype() == DType::kBF16 || weight.dtype() == DType::kFP8,
+          "CUDA projections take BF16 or FP8 weights, but got ", weight.dtype());
+  require(input_type == DType::kBF16 || input_type == weight.dtype(), "cannot multiply ", input_type,
+          " rows by ", weight.dtype(), " weights");
+  require(weight.size(-1) == op.input.values.size(1) && weight.size(-2) == op.out.values.size(1) &&
+              weight.size(-1) % 16 == 0,
+          "cannot project ", op.input.values.shape(), " through ", weight.shape(), " to ",
+          op.out.values.shape());
+  require(op.out.values.dtype() != DType::kFP8 ||
+              (input_type == DType::kFP8 && op.up && weight.size(-2) % 16 == 0),
+          "only a gated projection of FP8 rows, to a multiple of 16 columns, can give FP8");
+
+  const Grouping& grouping = op.grouping;
+  const Tensor& counted = grouping.input_rows    ? grouping.input_rows
+                          : grouping.output_rows ? grouping.output_rows
+                                                 : op.out.values;
+  const int64_t group_count = grouping.groups ? grouping.groups.size(0) : 1;
+  require(group_count <= kMaxExperts, "a projection takes at most ", kMaxExperts, " groups, not ",
+          group_count);
+  return {.input = op.input.values.data(),
+          .input_scales = op.input.scales.data<float>(),
+          .weight = weight.data(),
+          .weight_scales = op.weight.scales.data<float>(),
+          .up = op.up.values.data(),
+          .up_scales = op.up.scales.data<float>(),
+          .out = op.out.values.data(),
+          .out_scales = op.out.scales.data<float>(),
+          .weight_type = weight.dtype(),
+          .out_type = op.out.values.dtype(),
+          .rows = static_cast<int>(counted.size(0)),
+          .n = static_cast<int>(weight.size(-2)),
+          .k = static_cast<int>(weight.size(-1)),
+          .expert_count = static_cast<int>(experts_of(weight)),
+          .groups = grouping.groups.data<ExpertGroup>(),
+          .group_count = static_cast<int>(group_count),
+          .input_rows = grouping.input_rows.data<int>(),
+          .output_rows = grouping.output_rows.data<int>()};
+}
+
+SkinnyPlan plan_skinny(const Gemm& gemm, int sm_count) {
+  const int rows_per_group = ceil_div(gemm.rows, gemm.group_count);
+  const int token_tiles = rows_per_group <= 8 ? 1 : rows_per_group <= 16 ? 2 : 4;
+  const int64_t weight_rows = int64_t{gemm.group_count} * gemm.n * (gemm.gated() ? 2 : 1);
+  const int row_tiles = token_tiles == 1 && weight_rows < 128 * sm_count ? 1 : 2;
+  const int steps = ceil_div(gemm.row_bytes(), kStepBytes);
+  const int64_t strips = ceil_div(weight_rows, 16 * row_tiles);
+  const int most = row_tiles == 1 ? 16 : 8;
+  const int wanted = static_cast<int>(std::clamp<int64_t>(ceil_div(24 * sm_count, strips), 2, most));
+  const int k_warps = ceil_div(steps, ceil_div(steps, wanted));
+  return {.row_tiles = row_tiles,
+          .token_tiles = token_tiles,
+          .k_warps = k_warps,
+          .n_warps = std::max(1, 4 / k_warps),
+          .prefetch = weight_rows * gemm.row_bytes() < (30 << 20)};
+}
+
+int plan_panels(const Gemm& gemm, int sm_count) {
+  if (gemm.gated()) return 2;
+  const int row_tiles = std::max(ceil_div(gemm.rows, 128), gemm.group_count);
+  const auto waves = [&](int panels) {
+    return ceil_div(row_tiles * ceil_div(gemm.n, 128 * panels), sm_count);
+  };
+  return 10 * waves(1) < 17 * waves(2) ? 1 : 2;
+}
+
+}  // namespace
+
+bool prefers_fp8_input(const Matrix& weight, int64_t rows) {
+  return weight.values.dtype() == DType::kFP8 && has_many_rows(weight.values, rows);
+}
+
+void project(const Queue& queue, const Project& op) {
+  const Gemm gemm = describe(op);
+  if (gemm.rows == 0 || gemm.group_count == 0) return;
+  const bool tiled = gemm.weight_type == DType::kFP8 ? op.input.values.dtype() == DType::kFP8
+                                                     : has_many_rows(op.weight.values, gemm.rows) ||
+                                                           (gemm.rows > 16 && gemm.n > 128 * queue.sm_count);
+  if (tiled) {
+    project_tiled(queue, gemm, plan_panels(gemm, queue.sm_count));
+  } else {
+    project_skinny(queue, gemm, plan_skinny(gemm, queue.sm_count));
+  }
+}
+
+}  // namespace shunter::cuda

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "ops/cuda/numbers.cuh"
+#include "ops/cuda/project.h"
+
+namespace shunter::cuda {
+
+/// Stores one result of a projection whose output is F32 or BF16.
+__device__ inline void store_element(const Gemm& g, int64_t index, float value) {
+  if (g.out_type == DType::kF32) {
+    static_cast<float*>(g.out)[index] = value;
+  } else {
+    static_cast<Bf16*>(g.out)[index] = __float2bfloat16(value);
+  }
+}
+
+}  // namespace shunter::cuda

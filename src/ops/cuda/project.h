@@ -1,0 +1,65 @@
+#pragma once
+
+#include "base/integers.h"
+#include "ops/cuda/kernels.h"
+
+// The two kernels behind `Project`. project.cpp chooses between them, and their tiles.
+namespace shunter::cuda {
+
+/// A `Project`, as kernels take it. Absent tensors are null.
+struct Gemm {
+  const void* input;
+  const float* input_scales;
+  const void* weight;
+  const float* weight_scales;
+  const void* up;
+  const float* up_scales;
+  void* out;
+  float* out_scales;
+  DType weight_type;
+  DType out_type;
+  int rows;
+  int n;
+  int k;
+  int expert_count;
+  const ExpertGroup* groups;
+  int group_count;
+  const int* input_rows;
+  const int* output_rows;
+
+  [[nodiscard]] SHUNTER_HOST_DEVICE bool gated() const { return up != nullptr; }
+  [[nodiscard]] SHUNTER_HOST_DEVICE int row_bytes() const { return weight_type == DType::kFP8 ? k : 2 * k; }
+  [[nodiscard]] SHUNTER_HOST_DEVICE ExpertGroup group(int index) const {
+    return groups != nullptr ? groups[index] : ExpertGroup{0, 0, rows};
+  }
+  [[nodiscard]] SHUNTER_HOST_DEVICE int input_row(int row) const {
+    return input_rows != nullptr ? input_rows[row] : row;
+  }
+  [[nodiscard]] SHUNTER_HOST_DEVICE int output_row(int row) const {
+    return output_rows != nullptr ? output_rows[row] : row;
+  }
+  /// Where the scales of the weight rows around `column` of the output begin.
+  [[nodiscard]] SHUNTER_HOST_DEVICE int scale_offset(int expert, int column) const {
+    return (expert * ceil_div(n, kScaleBlock) + column / kScaleBlock) * ceil_div(k, kScaleBlock);
+  }
+};
+
+/// Both kernels go along K in steps of this many bytes of a weight row: one scale block of FP8.
+inline constexpr int kStepBytes = 128;
+
+struct SkinnyPlan {
+  int row_tiles;    // 1 or 2: a warp takes this many times 16 weight rows,
+  int token_tiles;  // 1, 2 or 4: and this many times 8 input rows at a time.
+  int k_warps;      // Warps of a block that split K.
+  int n_warps;      // Warps of a block that take different weight rows.
+  bool prefetch;    // A block asks L2 for all its weights at once.
+};
+
+/// For few rows, where reading the weights is all that counts. The input is BF16.
+void project_skinny(const Queue& queue, const Gemm& gemm, const SkinnyPlan& plan);
+
+/// For many rows, in tiles of 128 input rows by `panels` (1 or 2) times 128 weight rows. The input has the
+/// type of the weights. A gated tile has one panel of each matrix.
+void project_tiled(const Queue& queue, const Gemm& gemm, int panels);
+
+}  // namespace shunter::cuda

@@ -1,0 +1,217 @@
+// Sampling. A cluster of blocks takes one sequence and keeps its scores in shared memory, a slice to a block.
+// The filters find their thresholds by bisection, so nothing is sorted.
+
+#include <cooperative_groups.h>
+
+#include "ops/cuda/launch.cuh"
+#include "ops/cuda/numbers.cuh"
+
+namespace shunter::cuda {
+namespace {
+
+constexpr int kBlocks = 8;
+constexpr int kThreads = 512;
+constexpr int kClusterWarps = kBlocks * kThreads / kWarp;
+constexpr int kPenaltyWindow = 4096;  // Tokens whose uses are counted in one pass over the history.
+
+struct Arguments {
+  const float* logits;
+  int vocabulary;
+  const Span* spans;
+  const SamplingRow* settings;
+  const LogitBias* biases;
+  int64_t bias_stride;
+  int* history;
+  int64_t history_stride;
+  Sampled* out;
+};
+
+/// A score and a token in one integer: the larger has the better score, or else the lower token.
+using Ranked = unsigned long long;
+__device__ Ranked rank_of(float score, int token) {
+  return Ranked{sort_key(score)} << 32 | ~static_cast<uint32_t>(token);
+}
+__device__ float score_of(Ranked ranked) { return from_sort_key(static_cast<uint32_t>(ranked >> 32)); }
+__device__ int token_of(Ranked ranked) { return static_cast<int>(~static_cast<uint32_t>(ranked)); }
+
+/// A row of scores spread over the cluster. Every thread of the cluster makes the same calls.
+class Scores {
+ public:
+  __device__ Scores(float* slice, int vocabulary)
+      : slice_(slice),
+        first_(blockIdx.x * ceil_div(vocabulary, kBlocks)),
+        count_(min(ceil_div(vocabulary, kBlocks), vocabulary - first_)) {}
+
+  /// Calls visit(score, token) for this thread's share.
+  template <typename Visit>
+  __device__ void for_each(Visit visit) {
+#pragma unroll 4
+    for (int i = threadIdx.x; i < count_; i += kThreads) visit(slice_[i], first_ + i);
+  }
+
+  /// The largest term(score, token).
+  template <typename Term>
+  __device__ Ranked best(Term term) {
+    Ranked largest = 0;
+    for_each([&](float score, int token) { largest = max(largest, term(score, token)); });
+    return reduce(largest, [](Ranked a, Ranked b) { return max(a, b); });
+  }
+
+  template <typename Term>
+  __device__ float sum(Term term) {
+    float total = 0;
+    for_each([&](float score, int /*token*/) { total += term(score); });
+    return reduce(total, [](float a, float b) { return a + b; });
+  }
+
+  __device__ void add_biases(const LogitBias* biases, int count) {
+    __syncthreads();
+    for (int i = threadIdx.x; i < count; i += kThreads) {
+      const int index = biases[i].token - first_;
+      if (index >= 0 && index < count_) slice_[index] += biases[i].bias;
+    }
+    __syncthreads();
+  }
+
+  __device__ void penalise(const SamplingRow& row, const int* history, int length) {
+    constexpr unsigned kInPrompt = 1U << 31;
+    __shared__ unsigned uses[kPenaltyWindow];
+    for (int window = 0; window < count_; window += kPenaltyWindow) {
+      for (int i = threadIdx.x; i < kPenaltyWindow; i += kThreads) uses[i] = 0;
+      __syncthreads();
+      for (int position = threadIdx.x; position < length; position += kThreads) {
+        const int index = history[position] - first_ - window;
+        if (index < 0 || index >= kPenaltyWindow) continue;
+        position < row.prompt_length ? atomicOr(&uses[index], kInPrompt) : atomicAdd(&uses[index], 1);
+      }
+      __syncthreads();
+      for (int i = threadIdx.x; i < min(kPenaltyWindow, count_ - window); i += kThreads) {
+        if (uses[i] != 0) slice_[window + i] = penalised(slice_[window + i], row, uses[i] & ~kInPrompt);
+      }
+    }
+  }
+
+ private:
+  // Each warp posts its part to every block. Two mailboxes take turns, so one barrier a call is enough.
+  template <typename T, typename Combine>
+  __device__ T reduce(T value, Combine combine) {
+    __shared__ T mailboxes[2][kClusterWarps];
+    const auto across_lanes = [&](T part) {
+      for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+        part = combine(part, __shfl_xor_sync(kAllLanes, part, distance));
+      }
+      return part;
+    };
+    const auto cluster = cooperative_groups::this_cluster();
+    const int lane = threadIdx.x % kWarp;
+    T* mailbox = mailboxes[turn_ ^= 1];
+    value = across_lanes(value);
+    if (lane < kBlocks) cluster.map_shared_rank(mailbox, lane)[thread_in_grid() / kWarp] = value;
+    cluster.sync();
+    value = mailbox[lane];
+    for (int warp = lane + kWarp; warp < kClusterWarps; warp += kWarp) value = combine(value, mailbox[warp]);
+    return across_lanes(value);
+  }
+
+  float* slice_;
+  int first_;
+  int count_;
+  int turn_ = 0;
+};
+
+// The smallest bound, up to `limit`, within which the gaps weigh at least `target`.
+// Floats that are not negative sort as their bits do.
+template <typename Weight>
+__device__ float tightest_bound(Scores& gaps, float limit, float target, Weight weight) {
+  uint32_t low = 0;
+  uint32_t high = __float_as_uint(limit);
+  while (low < high) {
+    const uint32_t middle = low + (high - low) / 2;
+    const float bound = __uint_as_float(middle);
+    if (gaps.sum([&](float gap) { return gap <= bound ? weight(gap) : 0; }) >= target) {
+      high = middle;
+    } else {
+      low = middle + 1;
+    }
+  }
+  return __uint_as_float(high);
+}
+
+__device__ int draw(Scores& scores, float peak, const SamplingRow& row, int position) {
+  // From here each score is its gap below the best, in nats, and each filter is a bound on the gap.
+  scores.for_each(
+      [&](float& score, int /*token*/) { score = score == peak ? 0 : (peak - score) / row.temperature; });
+  const auto odds = [](float gap) { return __expf(-gap); };
+  float bound = fabsf(logf(row.min_p));
+  if (row.top_k > 0) bound = tightest_bound(scores, bound, row.top_k, [](float /*gap*/) { return 1.0F; });
+  if (row.top_p < 1) {
+    const float kept = scores.sum([&](float gap) { return gap <= bound ? odds(gap) : 0; });
+    bound = tightest_bound(scores, bound, row.top_p * kept, odds);
+  }
+  const uint64_t key = noise_key(row.seed, position);
+  return token_of(scores.best([&](float gap, int token) {
+    return rank_of(gap <= bound ? gumbel_noise(key, token) - gap : -INFINITY, token);
+  }));
+}
+
+__global__ void __cluster_dims__(kBlocks, 1, 1) __launch_bounds__(kThreads) sample_kernel(Arguments a) {
+  extern __shared__ float slice[];
+  await_inputs();
+  const SamplingRow row = a.settings[blockIdx.y];
+  if (row.wanted == 0) return;
+  const Span span = a.spans[blockIdx.y];
+  const float* logits = a.logits + int64_t{blockIdx.y} * a.vocabulary;
+  int* history = a.history + span.slot * a.history_stride;
+  Sampled& out = a.out[blockIdx.y];
+  const bool writes = thread_in_grid() == 0;
+
+  Scores scores(slice, a.vocabulary);
+  scores.for_each([&](float& score, int token) { score = fmaxf(__ldcg(logits + token), -INFINITY); });
+  cooperative_groups::this_cluster().sync();  // A block's memory exists only once it has started.
+
+  const auto ranked = [](float score, int token) { return rank_of(score, token); };
+  Ranked best = scores.best(ranked);
+  const float peak = score_of(best);
+  const float log_total = logf(scores.sum([&](float score) { return __expf(score - peak); }));
+
+  Ranked above = ~Ranked{0};
+  for (int i = 0; i < row.top_logprobs; ++i) {
+    above = scores.best(
+        [&](float score, int token) { return ranked(score, token) < above ? ranked(score, token) : 0; });
+    if (!writes) continue;
+    out.top_tokens[i] = token_of(above);  // -1 once none is left
+    out.top_logprobs[i] = above != 0 ? score_of(above) - peak - log_total : -INFINITY;
+  }
+
+  if (row.bias_count > 0) scores.add_biases(a.biases + span.slot * a.bias_stride, row.bias_count);
+  if (has_penalties(row)) scores.penalise(row, history, span.length);
+  if (row.bias_count > 0 || has_penalties(row)) best = scores.best(ranked);
+
+  const int token = row.temperature > 0 ? draw(scores, score_of(best), row, span.length) : token_of(best);
+  if (writes) {
+    history[span.length] = token;
+    out.token = token;
+    out.logprob = logits[token] - peak - log_total;
+  }
+}
+
+}  // namespace
+
+void sample(const Queue& queue, const Sample& op) {
+  const int vocabulary = extent(op.logits, 1);
+  launch(queue, sample_kernel,
+         {.blocks = dim3(kBlocks, extent(op.logits, 0)),
+          .threads = kThreads,
+          .shared_bytes = ceil_div(vocabulary, kBlocks) * static_cast<int>(sizeof(float))},
+         Arguments{.logits = op.logits.data<float>(),
+                   .vocabulary = vocabulary,
+                   .spans = op.spans.data<Span>(),
+                   .settings = op.settings.data<SamplingRow>(),
+                   .biases = op.biases.data<LogitBias>(),
+                   .bias_stride = op.biases.size(1),
+                   .history = op.history.data<int>(),
+                   .history_stride = op.history.size(1),
+                   .out = op.out.data<Sampled>()});
+}
+
+}  // namespace shunter::cuda

@@ -1,0 +1,155 @@
+#pragma once
+
+#include "ops/cuda/numbers.cuh"
+#include "ops/cuda/sm90_tensor_map.h"
+
+// Asynchronous copies into shared memory, and the barriers between the warps that load and those that
+// compute.
+namespace shunter::cuda {
+
+inline constexpr int kWarpgroup = 4 * kWarp;
+
+__device__ inline uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+/// The same in every lane, in a way that the compiler can see.
+__device__ inline int warpgroup_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpgroup, 0); }
+
+template <int kRegisters>
+__device__ void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+__device__ void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+/// Orders this thread's ordinary shared-memory accesses with those of the copy engine and the tensor cores.
+__device__ inline void fence_for_async_units() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+class Barrier {
+ public:
+  __device__ void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals)
+                 : "memory");
+  }
+
+  __device__ void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+  /// Arrives, and holds the phase open until `load_tile` has delivered this many bytes.
+  __device__ void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+                 "r"(bytes)
+                 : "memory");
+  }
+
+  /// Arrives once this thread's `copy_async` calls so far have landed.
+  __device__ void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this))
+                 : "memory");
+  }
+
+  /// Gives up at the deadline and sets `abort_flag`, after which every wait that has to spin gives up too.
+  __device__ void wait(uint32_t parity, volatile int* abort_flag) {
+    constexpr uint32_t kDeadlineMs = 20'000;  // Room for a debugger's or a sanitizer's slowdown.
+    if (has_passed(parity)) return;
+    const uint32_t start = milliseconds();
+    while (!has_passed(parity)) {
+      const uint32_t waited = milliseconds() - start;
+      if (waited < 2) continue;  // The flag is in host memory: too slow to read on an ordinary wait.
+      if (waited > kDeadlineMs) *abort_flag = 1;
+      if (*abort_flag != 0) return;
+    }
+  }
+
+ private:
+  __device__ bool has_passed(uint32_t parity) {
+    uint32_t passed;
+    asm volatile(
+        "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+        : "=r"(passed)
+        : "r"(shared_address(this)), "r"(parity)
+        : "memory");
+    return passed != 0;
+  }
+
+  __device__ static uint32_t milliseconds() {
+    uint64_t nanoseconds;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds));
+    return static_cast<uint32_t>(nanoseconds >> 20);
+  }
+
+  uint64_t state_;
+};
+
+/// A ring of buffers between loading and computing warps. Each side counts its own turns from 0.
+template <int kStages>
+class Ring {
+ public:
+  __device__ void init(int loader_arrivals, int computing_warps) {
+    for (Barrier& barrier : filled_) barrier.init(loader_arrivals);
+    for (Barrier& barrier : drained_) barrier.init(computing_warps);
+    fence_for_async_units();
+  }
+
+  __device__ static uint32_t stage(uint32_t turn) { return turn % kStages; }
+
+  /// Waits until the turn's buffer is free, and returns the barrier that its loads must signal.
+  __device__ Barrier& claim(uint32_t turn, volatile int* abort_flag) {
+    drained_[stage(turn)].wait((turn / kStages & 1) ^ 1, abort_flag);
+    return filled_[stage(turn)];
+  }
+
+  __device__ void await(uint32_t turn, volatile int* abort_flag) {
+    filled_[stage(turn)].wait(turn / kStages & 1, abort_flag);
+  }
+
+  /// Whole warps call this.
+  __device__ void release(uint32_t turn) {
+    __syncwarp();
+    if (threadIdx.x % kWarp == 0) drained_[stage(turn)].arrive();
+  }
+
+ private:
+  Barrier filled_[kStages];
+  Barrier drained_[kStages];
+};
+
+struct TileOrigin {
+  int byte;
+  int row;
+  int matrix;
+};
+
+/// `map` is a __grid_constant__ parameter, and `tile` is aligned to 1,024 bytes.
+__device__ inline void load_tile(void* tile, const CUtensorMap& map, TileOrigin from, Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], "
+      "[%5];" ::"r"(shared_address(tile)),
+      "l"(&map), "r"(from.byte), "r"(from.row), "r"(from.matrix), "r"(shared_address(&barrier))
+      : "memory");
+}
+
+/// Where the 16-byte chunk of a row lies in a tile.
+__device__ inline int swizzled(int row, int chunk) { return row * kTileRowBytes + (chunk ^ (row % 8)) * 16; }
+
+/// Copies 16 bytes, or writes zeros if `valid` is false.
+__device__ inline void copy_async(void* to, const void* from, bool valid) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(valid ? 16 : 0)
+               : "memory");
+}
+
+__device__ inline void copy_async(float* to, const float* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
+}
+
+__device__ inline void await_async_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+}  // namespace shunter::cuda

@@ -1,0 +1,307 @@
+// The prefill GEMM, dense or grouped, in BF16 or block FP8. One persistent block an SM: a warpgroup gathers
+// input rows and streams weight panels into shared memory, and two multiply, 64 rows each. The gather, the
+// activation, its quantisation and the scatter all happen here, so groups need no padding and no copies.
+
+#include <algorithm>
+
+#include "ops/cuda/launch.cuh"
+#include "ops/cuda/project.cuh"
+#include "ops/cuda/sm90_wgmma.cuh"
+
+namespace shunter::cuda {
+namespace {
+
+constexpr int kTileRows = 128;
+constexpr int kPanelColumns = kScaleBlock;
+constexpr int kTileBytes = kTileRows * kTileRowBytes;
+constexpr int kComputingWarps = 8;
+static_assert(kStepBytes == kTileRowBytes);
+
+struct Arguments {
+  CUtensorMap weight;
+  CUtensorMap second_panel;  // `up` when gated, else `weight` again.
+  Gemm gemm;
+  volatile int* abort_flag;
+};
+
+template <int kPanels>
+struct Shared {
+  static constexpr int kStages = kPanels == 2 ? 4 : 6;
+  uint8_t inputs[kStages][kTileBytes];
+  uint8_t weights[kStages][kPanels][kTileBytes];
+  float input_scales[kStages][kTileRows];
+  float weight_scales[kStages][4];
+  RowStaging staging[kComputingWarps];
+  Ring<kStages> ring;
+  ExpertGroup groups[kMaxExperts];
+};
+
+struct Tile {
+  int expert;
+  int first_row;
+  int row_count;
+  int column;
+};
+
+/// Walks this block's tiles. Neighbouring blocks take the same weights, so memory delivers them once.
+class TileWalk {
+ public:
+  __device__ bool next(const Gemm& g, const ExpertGroup* groups, int tile_columns, Tile& tile) {
+    for (; group_ < g.group_count; ++group_) {
+      const ExpertGroup group = groups[group_];
+      const int row_tiles = ceil_div(group.row_count, kTileRows);
+      const int tiles = row_tiles * ceil_div(g.n, tile_columns);
+      if (index_ < tiles) {
+        const int skipped = index_ % row_tiles * kTileRows;
+        tile = {group.expert, group.first_row + skipped, min(kTileRows, group.row_count - skipped),
+                index_ / row_tiles * tile_columns};
+        index_ += gridDim.x;
+        return true;
+      }
+      index_ -= tiles;
+    }
+    return false;
+  }
+
+ private:
+  int group_ = 0;
+  int index_ = blockIdx.x;  // Within the group.
+};
+
+template <int kPanels, bool kGated>
+constexpr int kTileColumns = kGated ? kPanelColumns : kPanels* kPanelColumns;
+
+template <bool kFp8, int kPanels, bool kGated>
+__device__ void load_tiles(const Arguments& a, Shared<kPanels>& shared) {
+  constexpr int kRowsAtOnce = kWarpgroup / 8;
+  const Gemm& g = a.gemm;
+  const int thread = threadIdx.x;
+  const int row_bytes = g.row_bytes();
+  const int steps = ceil_div(row_bytes, kStepBytes);
+  uint32_t turn = 0;
+  TileWalk walk;
+  for (Tile tile; walk.next(g, shared.groups, kTileColumns<kPanels, kGated>, tile);) {
+    // Rows past the end keep stale bytes. They only reach results that are never stored.
+    const auto source_of = [&](int row) {
+      return row < tile.row_count ? g.input_row(tile.first_row + row) : -1;
+    };
+    int sources[kTileRows / kRowsAtOnce];
+#pragma unroll
+    for (int i = 0; i < kTileRows / kRowsAtOnce; ++i) sources[i] = source_of(i * kRowsAtOnce + thread / 8);
+    const int scaled_row = source_of(thread);
+    const auto column_of = [&](int panel) { return tile.column + (kGated ? 0 : panel * kPanelColumns); };
+    const int scale_offset = g.scale_offset(tile.expert, min(column_of(thread), g.n - 1));
+
+    for (int step = 0; step < steps; ++step, ++turn) {
+      Barrier& filled = shared.ring.claim(turn, a.abort_flag);
+      const uint32_t stage = shared.ring.stage(turn);
+      if (thread == 0) {
+        filled.arrive_expecting(kPanels * kTileBytes);
+#pragma unroll
+        for (int panel = 0; panel < kPanels; ++panel) {
+          load_tile(shared.weights[stage][panel], panel == 0 ? a.weight : a.second_panel,
+                    {step * kStepBytes, column_of(panel), tile.expert}, filled);
+        }
+      }
+      const int byte = step * kStepBytes + thread % 8 * 16;
+      const uint8_t* input = static_cast<const uint8_t*>(g.input) + (byte < row_bytes ? byte : 0);
+      uint8_t* place = shared.inputs[stage] + swizzled(thread / 8, thread % 8);
+#pragma unroll
+      for (int i = 0; i < kTileRows / kRowsAtOnce; ++i) {
+        if (sources[i] < 0) continue;
+        copy_async(place + i * kRowsAtOnce * kTileRowBytes, input + int64_t{sources[i]} * row_bytes,
+                   byte < row_bytes);
+      }
+      if (kFp8 && scaled_row >= 0) {
+        copy_async(&shared.input_scales[stage][thread], g.input_scales + scaled_row * steps + step);
+      }
+      if (kFp8 && thread < kPanels) {
+        const float* scales = kGated && thread == 1 ? g.up_scales : g.weight_scales;
+        copy_async(&shared.weight_scales[stage][thread], scales + scale_offset + step);
+      }
+      filled.arrive_after_copies();
+    }
+  }
+  await_async_copies();
+}
+
+// One step along K for the warpgroup whose rows start at `first_row` of the tile.
+template <bool kFp8, int kPanels>
+__device__ void multiply(float (&sums)[kPanels][64], Shared<kPanels>& shared, uint32_t turn, int first_row) {
+  const uint32_t stage = shared.ring.stage(turn);
+  const TileOperand input(shared.inputs[stage] + first_row * kTileRowBytes);
+  const TileOperand weights(shared.weights[stage]);
+  const auto issue = [&](float(&into)[64], int panel) {
+#pragma unroll
+    for (int byte = 0; byte < kStepBytes; byte += kWgmmaBytes) {
+      wgmma<kFp8>(into, input.at(byte), weights.at(panel * kTileBytes + byte), !kFp8 || byte > 0);
+    }
+  };
+
+  if constexpr (kFp8) {
+    // Each block of K has its own scales, so it is summed apart and then added on the ordinary cores.
+    const int row = first_row + threadIdx.x % kWarpgroup / kWarp * 16 + threadIdx.x % kWarp / 4;
+    float unscaled[64];
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      pin(unscaled);
+      wgmma_begin();
+      issue(unscaled, panel);
+      wgmma_commit();
+      const float scales[] = {shared.input_scales[stage][row] * shared.weight_scales[stage][panel],
+                              shared.input_scales[stage][row + 8] * shared.weight_scales[stage][panel]};
+      wgmma_wait<0>();
+      pin(unscaled);
+      if (panel == kPanels - 1) shared.ring.release(turn);
+#pragma unroll
+      for (int i = 0; i < 64; ++i) sums[panel][i] += unscaled[i] * scales[i / 2 % 2];
+      pin(sums[panel]);
+    }
+  } else {
+    for (auto& panel : sums) pin(panel);
+    wgmma_begin();
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) issue(sums[panel], panel);
+    wgmma_commit();
+    wgmma_wait<0>();
+    for (auto& panel : sums) pin(panel);
+    shared.ring.release(turn);
+  }
+}
+
+// Stores a warp's 16 rows of one panel. Lane r holds the output row of row r in `lane_row`, or -1.
+__device__ void store_panel(const Gemm& g, const float (&sums)[64], int lane_row, int column,
+                            RowStaging& staging) {
+  const int lane = threadIdx.x % kWarp;
+  const auto out_row = [&](int row) -> int64_t { return __shfl_sync(kAllLanes, lane_row, row); };
+  const auto flush = [&](int first_column, int element_bytes) {
+    staging.flush([&](int row, int byte, const uint4& vector) {
+      const int64_t to = out_row(row);
+      if (to < 0 || first_column + byte / element_bytes >= g.n) return;
+      store_16_bytes(static_cast<uint8_t*>(g.out) + (to * g.n + first_column) * element_bytes + byte, vector);
+    });
+  };
+
+  if (g.out_type == DType::kFP8) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float peak = 0;
+#pragma unroll
+      for (int j = 0; j < 16; ++j)
+        peak = fmaxf(peak, fmaxf(fabsf(sums[4 * j + 2 * half]), fabsf(sums[4 * j + 2 * half + 1])));
+      const float scale = fp8_scale_for(lanes_max<4>(peak));
+      const float inverse = __frcp_rn(scale);
+#pragma unroll
+      for (int j = 0; j < 16; ++j) {
+        staging.pair<uint16_t>(half, j) =
+            pack_fp8(sums[4 * j + 2 * half] * inverse, sums[4 * j + 2 * half + 1] * inverse);
+      }
+      const int64_t to = out_row(lane / 4 + 8 * half);
+      if (to >= 0 && lane % 4 == 0)
+        g.out_scales[to * ceil_div(g.n, kScaleBlock) + column / kScaleBlock] = scale;
+    }
+    flush(column, 1);
+  } else if (g.out_type == DType::kBF16 && g.n % 8 == 0) {
+#pragma unroll
+    for (int part = 0; part < 2; ++part) {
+#pragma unroll
+      for (int i = 0; i < 32; i += 2) {
+        staging.pair<uint32_t>(i / 2 % 2, i / 4) = pack_bf16(sums[32 * part + i], sums[32 * part + i + 1]);
+      }
+      flush(column + 64 * part, 2);
+    }
+  } else {
+    // Logits and odd widths, whose rows need not be aligned.
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int64_t to = out_row(lane / 4 + 8 * half);
+      const int first = column + lane % 4 * 2;
+#pragma unroll
+      for (int i = 0; i < 32; ++i) {
+        const int offset = i / 2 * 8 + i % 2;
+        if (to >= 0 && first + offset < g.n)
+          store_element(g, to * g.n + first + offset, sums[i / 2 * 4 + 2 * half + i % 2]);
+      }
+    }
+  }
+}
+
+template <bool kFp8, int kPanels, bool kGated>
+__device__ void compute_tiles(const Arguments& a, Shared<kPanels>& shared, int first_row) {
+  const Gemm& g = a.gemm;
+  const int warp = threadIdx.x / kWarp - kWarpgroup / kWarp;
+  const int steps = ceil_div(g.row_bytes(), kStepBytes);
+  uint32_t turn = 0;
+  TileWalk walk;
+  for (Tile tile; walk.next(g, shared.groups, kTileColumns<kPanels, kGated>, tile);) {
+    const uint32_t end = turn + steps;
+    if (__shfl_sync(kAllLanes, tile.row_count, 0) <= first_row) {
+      for (; turn != end; ++turn) {
+        shared.ring.await(turn, a.abort_flag);
+        shared.ring.release(turn);
+      }
+      continue;
+    }
+
+    const int row = warp * 16 + threadIdx.x % 16;
+    const int lane_row = row < tile.row_count ? g.output_row(tile.first_row + row) : -1;
+    float sums[kPanels][64] = {};
+    for (; turn != end; ++turn) {
+      shared.ring.await(turn, a.abort_flag);
+      multiply<kFp8>(sums, shared, turn, first_row);
+    }
+
+    if constexpr (kGated) {
+#pragma unroll
+      for (int i = 0; i < 64; ++i) sums[0][i] = swiglu(sums[0][i], sums[1][i]);
+    }
+#pragma unroll
+    for (int panel = 0; panel < (kGated ? 1 : kPanels); ++panel) {
+      store_panel(g, sums[panel], lane_row, tile.column + panel * kPanelColumns, shared.staging[warp]);
+    }
+  }
+}
+
+template <bool kFp8, int kPanels, bool kGated>
+__global__ void __launch_bounds__(3 * kWarpgroup, 1) tiled_kernel(const __grid_constant__ Arguments a) {
+  extern __shared__ __align__(1024) uint8_t memory[];
+  auto& shared = *reinterpret_cast<Shared<kPanels>*>(memory);
+  if (threadIdx.x == 0) shared.ring.init(kWarpgroup + 1, kComputingWarps);
+  await_inputs();
+  for (int i = threadIdx.x; i < a.gemm.group_count; i += blockDim.x) shared.groups[i] = a.gemm.group(i);
+  __syncthreads();
+
+  const int warpgroup = warpgroup_index();
+  if (warpgroup == 0) {
+    shrink_registers<56>();
+    load_tiles<kFp8, kPanels, kGated>(a, shared);
+  } else {
+    grow_registers<224>();
+    compute_tiles<kFp8, kPanels, kGated>(a, shared, (warpgroup - 1) * 64);
+  }
+}
+
+template <bool kFp8>
+auto kernel_for(bool gated, int panels) {
+  if (gated) return tiled_kernel<kFp8, 2, true>;
+  return panels == 2 ? tiled_kernel<kFp8, 2, false> : tiled_kernel<kFp8, 1, false>;
+}
+
+}  // namespace
+
+void project_tiled(const Queue& queue, const Gemm& gemm, int panels) {
+  const auto map_of = [&](const void* matrix) {
+    return tile_map({matrix, gemm.row_bytes(), gemm.row_bytes(), gemm.n, gemm.expert_count}, kPanelColumns);
+  };
+  const CUtensorMap weight = map_of(gemm.weight);
+  const int most_tiles =
+      (ceil_div(gemm.rows, kTileRows) + gemm.group_count - 1) * ceil_div(gemm.n, kPanelColumns);
+  const bool fp8 = gemm.weight_type == DType::kFP8;
+  launch(queue, fp8 ? kernel_for<true>(gemm.gated(), panels) : kernel_for<false>(gemm.gated(), panels),
+         {.blocks = dim3(std::min(most_tiles, queue.sm_count)),
+          .threads = 3 * kWarpgroup,
+          .shared_bytes = static_cast<int>(panels == 2 ? sizeof(Shared<2>) : sizeof(Shared<1>))},
+         Arguments{weight, gemm.gated() ? map_of(gemm.up) : weight, gemm, queue.abort_flag});
+}
+
+}  // namespace shunter::cuda

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+
+namespace shunter::cuda {
+
+/// Tiles in shared memory are rows of this many bytes, swizzled as the tensor cores want them.
+inline constexpr int kTileRowBytes = 128;
+
+/// A stack of matrices of bytes. The address and the stride are multiples of 16.
+struct MatrixStack {
+  const void* data;
+  int64_t row_bytes;
+  int64_t row_stride_bytes;
+  int64_t rows;
+  int64_t matrices = 1;
+};
+
+/// Lets the copy engine load tiles of `tile_rows` rows. What lies outside a matrix arrives as zeros.
+CUtensorMap tile_map(const MatrixStack& stack, int tile_rows);
+
+}  // namespace shunter::cuda

@@ -1,0 +1,83 @@
+// The small kernels that run once a step.
+
+#include "ops/cuda/launch.cuh"
+#include "ops/cuda/numbers.cuh"
+
+namespace shunter::cuda {
+namespace {
+
+struct LocateArguments {
+  const Span* spans;
+  const int* pages;
+  const int* history;
+  int history_stride;
+  int* token_ids;
+  int* positions;
+  int* cache_rows;
+  int* last_tokens;
+};
+
+// One block a span.
+__global__ void locate_kernel(LocateArguments a) {
+  const Span span = a.spans[blockIdx.x];
+  await_inputs();
+  if (threadIdx.x == 0) a.last_tokens[blockIdx.x] = span.first_token + span.token_count - 1;
+  for (int i = threadIdx.x; i < span.token_count; i += blockDim.x) {
+    const int token = span.first_token + i;
+    const int position = span.length - span.token_count + i;
+    const bool live = position >= 0;
+    a.positions[token] = position;
+    a.token_ids[token] = live ? a.history[int64_t{span.slot} * a.history_stride + position] : 0;
+    a.cache_rows[token] =
+        live ? a.pages[span.first_page + position / kPageTokens] * kPageTokens + position % kPageTokens : -1;
+  }
+}
+
+// One block a row.
+__global__ void gather_kernel(const Bf16* table, const int* indices, int width, float scale, Bf16* out) {
+  await_inputs();
+  const Bf16* row = table + int64_t{indices[blockIdx.x]} * width;
+  for (int column = threadIdx.x * Float8::kSize; column < width; column += blockDim.x * Float8::kSize) {
+    Float8 values = load8(row + column);
+    for (float& value : values.at) value *= scale;
+    store_16_bytes(out + int64_t{blockIdx.x} * width + column, pack(values));
+  }
+}
+
+// One block a token, one thread a frequency.
+__global__ void rotary_kernel(const int* positions, const float* frequencies, float scale, float* out) {
+  await_inputs();
+  float sine;
+  float cosine;
+  sincosf(static_cast<float>(positions[blockIdx.x]) * frequencies[threadIdx.x], &sine, &cosine);
+  float* row = out + int64_t{blockIdx.x} * 2 * blockDim.x;
+  row[threadIdx.x] = scale * cosine;
+  row[blockDim.x + threadIdx.x] = scale * sine;
+}
+
+}  // namespace
+
+void locate_tokens(const Queue& queue, const LocateTokens& op) {
+  launch(queue, locate_kernel, {.blocks = dim3(extent(op.batch.spans, 0)), .threads = 256},
+         LocateArguments{.spans = op.batch.spans.data<Span>(),
+                         .pages = op.batch.pages.data<int>(),
+                         .history = op.history.data<int>(),
+                         .history_stride = extent(op.history, 1),
+                         .token_ids = op.token_ids.data<int>(),
+                         .positions = op.positions.data<int>(),
+                         .cache_rows = op.cache_rows.data<int>(),
+                         .last_tokens = op.last_tokens.data<int>()});
+}
+
+void gather_rows(const Queue& queue, const GatherRows& op) {
+  launch(queue, gather_kernel, {.blocks = dim3(extent(op.out, 0)), .threads = 256}, op.table.data<Bf16>(),
+         op.indices.data<int>(), extent(op.out, 1), op.scale, op.out.data<Bf16>());
+}
+
+void rotary_table(const Queue& queue, const RotaryTable& op) {
+  launch(queue, rotary_kernel,
+         {.blocks = dim3(extent(op.out, 0)), .threads = dim3(extent(op.frequencies, 0))},
+         op.positions.data<int>(), op.frequencies.data<float>(), op.scale, op.out.data<float>());
+}
+
+}  // namespace shunter::cuda
