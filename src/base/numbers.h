@@ -10,7 +10,7 @@ namespace shunter {
 /// The largest finite E4M3 value. Larger magnitudes saturate to it.
 inline constexpr float kFp8Max = 448.0F;
 
-/// Converts `count` elements between any two of F32, BF16, F16 and FP8.
+/// Converts `count` elements between any two of F32, BF16, F16 and FP8. Neither side need be aligned.
 void convert(const void* from, DType from_type, void* to, DType to_type, int64_t count);
 
 }  // namespace shunter

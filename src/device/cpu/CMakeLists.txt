@@ -1,0 +1,1 @@
+target_sources(shunter_device PRIVATE cpu_device.cpp host_limits.cpp thread_pool.cpp)

@@ -1,0 +1,22 @@
+#pragma once
+
+#include "ops/cpu/workers.h"
+#include "ops/ops.h"
+
+// The CPU's implementation of each op.
+namespace shunter::cpu {
+
+void locate_tokens(const LocateTokens& op);
+void gather_rows(Workers& workers, const GatherRows& op);
+void add_rms_norm(Workers& workers, const AddRmsNorm& op);
+void quantize(Workers& workers, const Quantize& op);
+void project(Workers& workers, const Project& op);
+void route(Workers& workers, const Route& op);
+void rotary_table(Workers& workers, const RotaryTable& op);
+void rotate_and_cache(Workers& workers, const RotateAndCache& op);
+void attend(Workers& workers, const Attend& op);
+void sample(Workers& workers, const Sample& op);
+void fill_random(Workers& workers, const FillRandom& op);
+void read_through(Workers& workers, const Tensor& memory);
+
+}  // namespace shunter::cpu

@@ -1,0 +1,68 @@
+#include <utility>
+#include <vector>
+
+#include "ops/cpu/elements.h"
+#include "ops/cpu/kernels.h"
+#include "ops/cpu/ranking.h"
+
+namespace shunter::cpu {
+namespace {
+
+void choose_experts(const Route& op, int64_t token, Scratch& scratch) {
+  const int64_t expert_count = op.logits.size(1);
+  const int64_t top_k = op.experts.size(1);
+  const std::span experts(op.experts.data<int32_t>() + token * top_k, top_k);
+  const std::span weights(op.weights.data<float>() + token * top_k, top_k);
+  if (op.positions.data<int32_t>()[token] < 0) {
+    std::ranges::fill(experts, -1);
+    std::ranges::fill(weights, 0.0F);
+    return;
+  }
+
+  const auto [scores] = scratch.floats(expert_count);
+  const float* logits = op.logits.data<float>() + token * expert_count;
+  std::transform(logits, logits + expert_count, scores, orderable);
+  rank_best({scores, scores + expert_count}, experts);
+
+  const float total = exponentiate(scores, expert_count, {.peak = scores[experts[0]]}, scores);
+  float chosen = 0;
+  for (const int32_t expert : experts) chosen += scores[expert];
+  for (int64_t i = 0; i < top_k; ++i) weights[i] = scores[experts[i]] / (op.renormalize ? chosen : total);
+}
+
+/// A counting sort of the (token, choice) pairs.
+void group_by_expert(const Route& op) {
+  const auto experts = records<const int32_t>(op.experts);
+  std::vector<int32_t> cursors(op.logits.size(1));
+  for (const int32_t expert : experts) {
+    if (expert >= 0) ++cursors[expert];
+  }
+
+  const auto groups = records<ExpertGroup>(op.groups);
+  std::ranges::fill(groups, ExpertGroup{});
+  int64_t used = 0;
+  for (int32_t expert = 0, first_row = 0; expert < std::ssize(cursors); ++expert) {
+    const int32_t count = std::exchange(cursors[expert], first_row);
+    if (count > 0) groups[used++] = {.expert = expert, .first_row = first_row, .row_count = count};
+    first_row += count;
+  }
+  if (op.experts_touched) *op.experts_touched.data<int64_t>() += used;
+
+  const auto top_k = static_cast<int32_t>(op.experts.size(1));
+  for (int32_t pair = 0; pair < std::ssize(experts); ++pair) {
+    if (experts[pair] < 0) continue;
+    const int32_t row = cursors[experts[pair]]++;
+    op.row_tokens.data<int32_t>()[row] = pair / top_k;
+    op.row_pairs.data<int32_t>()[row] = pair;
+  }
+}
+
+}  // namespace
+
+void route(Workers& workers, const Route& op) {
+  workers.for_rows(op.logits.size(0), op.logits.size(1) * op.experts.size(1),
+                   [&](int64_t token, Scratch& scratch) { choose_experts(op, token, scratch); });
+  group_by_expert(op);
+}
+
+}  // namespace shunter::cpu

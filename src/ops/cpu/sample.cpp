@@ -1,0 +1,126 @@
+#include <cmath>
+#include <functional>
+#include <limits>
+#include <unordered_map>
+
+#include "ops/cpu/elements.h"
+#include "ops/cpu/kernels.h"
+#include "ops/cpu/ranking.h"
+
+namespace shunter::cpu {
+namespace {
+
+/// No `gumbel_noise` reaches this: its smallest uniform is 2^-33.
+constexpr float kNoiseLimit = 23;
+
+float peak_of(std::span<const float> scores) { return largest(scores.data(), std::ssize(scores)); }
+
+void report_top_logprobs(std::span<const float> logits, const auto& logprob_of, int count, Sampled& out) {
+  std::ranges::fill(out.top_tokens, -1);
+  std::ranges::fill(out.top_logprobs, kImpossible);
+  const std::span best(out.top_tokens, std::min<size_t>(count, logits.size()));
+  rank_best(logits, best);
+  for (size_t i = 0; i < best.size(); ++i) out.top_logprobs[i] = logprob_of(best[i]);
+}
+
+void penalise(std::span<float> scores, const SamplingRow& row, std::span<const int32_t> history) {
+  std::unordered_map<int32_t, int> generated;
+  for (int position = 0; position < std::ssize(history); ++position) {
+    generated[history[position]] += position >= row.prompt_length ? 1 : 0;
+  }
+  for (const auto& [token, uses] : generated) scores[token] = orderable(penalised(scores[token], row, uses));
+}
+
+/// The lowest of the fewest best `scores` that hold `share` of their weight. Bisects; reorders `scores`.
+float nucleus_cutoff(std::span<float> scores, const Softmax& softmax, float share, float* spare) {
+  double missing = share * exponentiate(scores.data(), std::ssize(scores), softmax, spare);
+  while (scores.size() > 1) {
+    const int64_t half = std::ssize(scores) / 2;
+    std::ranges::nth_element(scores, scores.begin() + half, std::greater{});
+    const float better = exponentiate(scores.data(), half, softmax, spare);
+    if (better >= missing) {
+      scores = scores.first(half);
+    } else {
+      missing -= better;
+      scores = scores.subspan(half);
+    }
+  }
+  return scores[0];
+}
+
+/// The lowest score that passes the filters. `kept` and `spare` have room for all the scores.
+float filter_cutoff(std::span<const float> scores, const SamplingRow& row, const Softmax& softmax,
+                    float* kept, float* spare) {
+  float cutoff = row.min_p > 0 ? softmax.peak + row.temperature * std::log(row.min_p) : kImpossible;
+  if (row.top_k <= 0 && row.top_p >= 1) return cutoff;
+  float* end = std::ranges::copy_if(scores, kept, [&](float score) { return score >= cutoff; }).out;
+  if (row.top_k > 0 && row.top_k < end - kept) {
+    std::nth_element(kept, kept + row.top_k - 1, end, std::greater{});
+    cutoff = kept[row.top_k - 1];
+    end = std::remove_if(kept + row.top_k, end, [&](float score) { return score < cutoff; });
+  }
+  return row.top_p < 1 && end > kept ? nucleus_cutoff({kept, end}, softmax, row.top_p, spare) : cutoff;
+}
+
+int32_t draw(std::span<const float> scores, const Softmax& softmax, float cutoff, uint64_t key) {
+  int32_t winner = 0;
+  float best = kImpossible;
+  for (int32_t token = 0; token < std::ssize(scores); ++token) {
+    const float scaled = (scores[token] - softmax.peak) * softmax.factor;
+    if (scores[token] < cutoff || scaled + kNoiseLimit < best) continue;
+    const float noisy = scaled + gumbel_noise(key, token);
+    if (noisy > best) {
+      best = noisy;
+      winner = token;
+    }
+  }
+  return winner;
+}
+
+int32_t choose(std::span<const float> scores, const SamplingRow& row, int position, float* kept,
+               float* spare) {
+  const float peak = peak_of(scores);
+  if (row.temperature <= 0 || peak == kImpossible) {
+    return static_cast<int32_t>(std::ranges::find(scores, peak) - scores.begin());
+  }
+  const Softmax softmax{.peak = peak,
+                        .factor = std::min(1 / row.temperature, std::numeric_limits<float>::max())};
+  return draw(scores, softmax, filter_cutoff(scores, row, softmax, kept, spare),
+              noise_key(row.seed, position));
+}
+
+void sample_row(const Sample& op, int64_t index, Scratch& scratch) {
+  const SamplingRow& row = op.settings.data<SamplingRow>()[index];
+  if (row.wanted == 0) return;
+  const Span& span = op.spans.data<Span>()[index];
+  Sampled& out = op.out.data<Sampled>()[index];
+  int32_t* history = op.history.data<int32_t>() + span.slot * op.history.stride(0);
+  const int64_t vocabulary = op.logits.size(1);
+  const float* logits = op.logits.data<float>() + index * vocabulary;
+  const auto [first_score, kept, spare] = scratch.floats(vocabulary, vocabulary, vocabulary);
+  const std::span scores(first_score, vocabulary);
+  std::transform(logits, logits + vocabulary, scores.begin(), orderable);
+
+  const float peak = peak_of(scores);
+  const float log_total = std::log(exponentiate(scores.data(), vocabulary, {.peak = peak}, spare));
+  const auto logprob_of = [&](int32_t token) { return orderable(logits[token]) - peak - log_total; };
+  report_top_logprobs(scores, logprob_of, row.top_logprobs, out);
+
+  for (int i = 0; i < row.bias_count; ++i) {
+    const LogitBias& bias = op.biases.data<LogitBias>()[span.slot * op.biases.size(1) + i];
+    scores[bias.token] = orderable(scores[bias.token] + bias.bias);
+  }
+  if (has_penalties(row)) penalise(scores, row, {history, history + span.length});
+
+  out.token = history[span.length] = choose(scores, row, span.length, kept, spare);
+  out.logprob = logprob_of(out.token);
+}
+
+}  // namespace
+
+void sample(Workers& workers, const Sample& op) {
+  workers.for_each(op.logits.size(0),
+                   [&](int64_t index, Scratch& scratch) { sample_row(op, index, scratch); });
+}
+
+}  // namespace shunter::cpu
