@@ -1,0 +1,156 @@
+"""The subcommands of `shunter bench`."""
+
+from collections.abc import Callable, Iterable
+from enum import StrEnum
+from functools import partial
+from typing import Annotated
+
+import typer
+
+from shunter import _core
+from shunter.bench import suite as named
+from shunter.bench.engine_cases import Decode, EngineBench, Prefill, Workload
+from shunter.bench.op_cases import Attention, Experts, Projection
+from shunter.bench.peers import attention_beside_peer
+from shunter.bench.presets import PRESETS, Config, first_layers
+from shunter.bench.report import Machine, Peer, Result, as_json, as_text
+from shunter.checkpoint.files import read_json
+from shunter.checkpoint.locate import locate
+
+app = typer.Typer(
+    help="Check an op or a model, then time it beside its floor and its peer.", no_args_is_help=True
+)
+
+LARGEST_SIZE = 1 << 20
+
+
+class Device(StrEnum):
+    AUTO = "auto"
+    CPU = "cpu"
+    CUDA = "cuda"
+
+
+def size(description: str, least: int = 1) -> object:
+    return typer.Option(min=least, max=LARGEST_SIZE, help=description)
+
+
+OnDevice = Annotated[Device, typer.Option(help="auto takes the GPU if there is one.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object a case.")]
+Fp8 = Annotated[bool, typer.Option("--fp8/--bf16", help="The format of the weights.")]
+Peers = Annotated[bool, typer.Option("--peers", help="Also time PyTorch's attention (cuDNN on a GPU).")]
+
+
+def report(cases: Iterable[tuple[str, Callable[[], Result], Peer | None]], json_lines: bool) -> None:
+    """A case that fails prints its cause and no time, and the others still run."""
+    failed = False
+    for name, measure, recorded_peer in cases:
+        try:
+            typer.echo((as_json if json_lines else as_text)(name, measure(), recorded_peer))
+        except _core.Error as error:
+            typer.echo(f"{name}: {error}", err=True)
+            failed = True
+    if failed:
+        raise typer.Exit(1)
+
+
+@app.command()
+def suite(
+    pattern: Annotated[str, typer.Argument(help="Part of a case's name; * matches anything.")] = "",
+    peers: Peers = False,
+    json_lines: AsJson = False,
+) -> None:
+    """Run the named cases that this machine can."""
+    cases = named.matching(pattern)
+    if not cases:
+        names = "".join(f"\n  {case.name}" for case in named.CASES)
+        raise _core.InvalidInput(f"no case matches {pattern!r}. The cases are:{names}")
+    runnable = [case for case in cases if case.device == "cpu" or not _core.cuda_obstacle()]
+    if not runnable:
+        raise _core.InvalidInput(f"every case that matches {pattern!r} needs a GPU: {_core.cuda_obstacle()}")
+    if len(runnable) < len(cases):
+        typer.echo(f"Leaving out {len(cases) - len(runnable)} GPU cases: {_core.cuda_obstacle()}", err=True)
+    report(
+        ((case.name, measure, case.recorded_peer) for case, measure in named.plan(runnable, peers)),
+        json_lines,
+    )
+
+
+@app.command()
+def engine(
+    model: Annotated[str, typer.Argument(help=f"A folder, a hub name, or one of {', '.join(PRESETS)}.")],
+    batch: Annotated[list[int] | None, size("Requests that decode together; may repeat. Default: 1.")] = None,
+    context: Annotated[int, size("Tokens that each holds while it decodes.")] = 1024,
+    prefill: Annotated[list[int] | None, size("Also time a prompt of this many tokens; may repeat.")] = None,
+    layers: Annotated[int | None, size("Keep only this many layers, with random weights.")] = None,
+    dummy: Annotated[bool, typer.Option("--dummy", help="Use random weights, as a preset does.")] = False,
+    device: OnDevice = Device.AUTO,
+    json_lines: AsJson = False,
+) -> None:
+    """Time whole steps of a model, with scheduling and sampling."""
+    folder = None
+    if model in PRESETS:
+        config = PRESETS[model]
+    else:
+        random_weights = dummy or layers is not None
+        source = locate(model, weights=not random_weights)
+        config = read_json(source / "config.json", Config)
+        folder = None if random_weights else source
+    if layers is not None:
+        config = first_layers(config, layers)
+    workloads: dict[str, Workload] = {f"decode-{count}": Decode(count, context) for count in batch or [1]}
+    workloads |= {f"prefill-{tokens}": Prefill(tokens) for tokens in prefill or []}
+    bench = EngineBench(Machine.measure(device), config, list(workloads.values()), folder)
+    prefix = f"engine/{model}" + (f"/{layers}-layers" if layers else "")
+    report(
+        ((f"{prefix}/{name}", partial(bench.measure, w), None) for name, w in workloads.items()), json_lines
+    )
+
+
+@app.command()
+def experts(
+    experts: Annotated[int, size("Experts that get tokens.")] = 8,
+    tokens: Annotated[int, size("Tokens for each.")] = 1,
+    hidden: Annotated[int, size("The model's width.")] = 2048,
+    inner: Annotated[int, size("An expert's width.")] = 768,
+    fp8: Fp8 = True,
+    device: OnDevice = Device.AUTO,
+    json_lines: AsJson = False,
+) -> None:
+    """Time the gate, up and down projections of grouped rows. The default sizes are Qwen3-30B-A3B's."""
+    name = f"experts/{hidden}x{inner}-{'fp8' if fp8 else 'bf16'}/{experts}x{tokens}"
+    case = Experts(experts, tokens, hidden, inner, fp8)
+    report([(name, partial(case.measure, Machine.measure(device)), None)], json_lines)
+
+
+@app.command()
+def attention(
+    batch: Annotated[int, size("Sequences.")] = 1,
+    context: Annotated[int, size("Tokens in each one's cache, the new ones included.")] = 1024,
+    tokens: Annotated[int, size("New tokens in each: 1 is decode, and the whole context is prefill.")] = 1,
+    heads: Annotated[int, size("Query heads.")] = 32,
+    kv_heads: Annotated[int, size("Key and value heads.")] = 4,
+    head_dim: Annotated[int, size("Channels in a head.")] = 128,
+    peers: Peers = False,
+    device: OnDevice = Device.AUTO,
+    json_lines: AsJson = False,
+) -> None:
+    """Time causal attention over a paged cache. The default sizes are Qwen3-30B-A3B's."""
+    name = f"attention/{heads}-{kv_heads}x{head_dim}/{batch}x{tokens}-of-{context}"
+    case = Attention(batch, context, tokens, heads, kv_heads, head_dim)
+    measure = partial(attention_beside_peer, case) if peers else case.measure
+    report([(name, partial(measure, Machine.measure(device)), None)], json_lines)
+
+
+@app.command()
+def projection(
+    rows: Annotated[int, size("Tokens.")] = 1,
+    inputs: Annotated[int, size("The input's width.")] = 2048,
+    outputs: Annotated[int, size("The output's width.")] = 5120,
+    fp8: Fp8 = True,
+    device: OnDevice = Device.AUTO,
+    json_lines: AsJson = False,
+) -> None:
+    """Time a dense projection. The default sizes are those of Qwen3-30B-A3B's queries, keys and values."""
+    name = f"projection/{inputs}x{outputs}-{'fp8' if fp8 else 'bf16'}/{rows}"
+    case = Projection(rows, inputs, outputs, fp8)
+    report([(name, partial(case.measure, Machine.measure(device)), None)], json_lines)

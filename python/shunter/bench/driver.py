@@ -1,0 +1,56 @@
+"""Loads engines and runs token ids through them."""
+
+import json
+import random
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from shunter import _core
+from shunter.bench.presets import Config
+from shunter.bench.report import CheckFailed
+
+PATIENCE_SECONDS = 600
+
+
+def load(model: Path | Config, **settings: object) -> _core.Engine:
+    """A folder is loaded with its weights, and a bare config gets random ones."""
+    with tempfile.TemporaryDirectory() as scratch:
+        options = _core.EngineOptions()
+        if isinstance(model, Path):
+            options.model = str(model)
+        else:
+            Path(scratch, "config.json").write_text(json.dumps(model))
+            options.model, options.load_format = scratch, "dummy"
+        for name, value in settings.items():
+            setattr(options, name, value)
+        return _core.Engine(options)
+
+
+def request(prompt: Sequence[int], **settings: object) -> _core.Request:
+    sampling = _core.SamplingParams()
+    for name, value in settings.items():
+        setattr(sampling, name, value)
+    return _core.Request(prompt, sampling)
+
+
+def random_prompt(engine: _core.Engine, length: int, source: random.Random) -> list[int]:
+    return source.choices(range(engine.info().vocab_size), k=length)
+
+
+def next_outputs(engine: _core.Engine) -> list[_core.Output]:
+    for _ in range(PATIENCE_SECONDS):  # Short waits let Ctrl-C through.
+        if outputs := engine.poll(1):
+            return outputs
+    raise CheckFailed(f"the engine gave no token within {PATIENCE_SECONDS} s")
+
+
+def complete(engine: _core.Engine, requests: Sequence[_core.Request]) -> list[list[_core.Output]]:
+    answers: dict[int, list[_core.Output]] = {number: [] for number in engine.submit(requests)}
+    unfinished = len(answers)
+    while unfinished:
+        for output in next_outputs(engine):
+            if output.request in answers:
+                answers[output.request].append(output)
+                unfinished -= output.finish is not None
+    return list(answers.values())

@@ -1,0 +1,70 @@
+"""Holds the first layers of a model, at full width and with random weights, against the CPU in float32."""
+
+import math
+import random
+import statistics
+from collections.abc import Sequence
+
+from shunter import _core
+from shunter.bench import driver
+from shunter.bench.presets import Config, Sizes, first_layers
+from shunter.bench.report import CheckFailed
+
+LAYERS = 2
+SAMPLES = 16
+SHORT_PROMPT = 8
+LONG_PROMPT = 1024  # Enough rows for the prefill kernels, and few enough for the reference.
+# Of the spread of the log-probabilities. Unrelated weights give about 1.
+BF16_TOLERANCE = 0.05
+FP8_TOLERANCE = 0.15
+# With random weights these, like tied embeddings, let the last token's embedding drown what the layers do.
+DAMPERS = ("embedding_multiplier", "residual_multiplier")
+
+
+class EngineCheck:
+    def __init__(self, config: Config, device: str, most_sequences: int) -> None:
+        config = first_layers(config, LAYERS) | {"tie_word_embeddings": False}
+        config |= {name: 1.0 for name in DAMPERS if name in config}
+        self._length = min(LONG_PROMPT + 2 * SAMPLES, config.get("max_position_embeddings", math.inf))
+        limits = {"max_model_len": self._length, "kv_cache_memory_bytes": 1 << 30}
+        self._tested = driver.load(config, device=device, max_num_seqs=most_sequences, **limits)
+        self._exact = driver.load(config, device="cpu", dtype="float32", **limits)
+        self._tolerance = FP8_TOLERANCE if Sizes.of(config).fp8 else BF16_TOLERANCE
+        self._source = random.Random(0)
+
+    def decode(self, batch: int) -> float:
+        return self._compare([SHORT_PROMPT] * batch)
+
+    def prefill(self, tokens: int) -> float:
+        return self._compare([min(tokens, self._length - 2 * SAMPLES)])
+
+    def _compare(self, lengths: Sequence[int]) -> float:
+        """The median error over the spread. Not the worst, since rounding can change an expert."""
+        prompts = [driver.random_prompt(self._tested, length, self._source) for length in lengths]
+        steps = 1 + math.ceil(SAMPLES / len(prompts))
+        requests = [driver.request(p, max_tokens=steps, seed=i) for i, p in enumerate(prompts)]
+        answers = driver.complete(self._tested, requests)
+        positions = [(index, step) for index in range(len(prompts)) for step in range(1, steps)]
+        sampled = [(0, 0), *self._source.sample(positions, SAMPLES)]
+
+        def forced(index: int, step: int) -> _core.Request:
+            *history, token = (output.token for output in answers[index][: step + 1])
+            return driver.request(
+                prompts[index] + history, max_tokens=1, temperature=0, logit_bias={token: 100}
+            )
+
+        # The first goes alone, so that the others find its prompt in the prefix cache.
+        scored = driver.complete(self._exact, [forced(*sampled[0])])
+        scored += driver.complete(self._exact, [forced(*position) for position in sampled[1:]])
+        expected = [answer[0].logprob for answer in scored]
+        actual = [answers[index][step].logprob for index, step in sampled]
+        if not all(map(math.isfinite, actual + expected)):
+            raise CheckFailed(f"log-probabilities are not finite: {actual}, and in float32 {expected}")
+        error = statistics.median(abs(a - e) for a, e in zip(actual, expected, strict=True))
+        error /= statistics.stdev(expected)
+        if error > self._tolerance:
+            raise CheckFailed(
+                f"log-probabilities differ from the CPU's in float32 by {error:.1%} of their spread,"
+                f" and {self._tolerance:.0%} is allowed"
+            )
+        return error

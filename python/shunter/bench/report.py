@@ -1,0 +1,95 @@
+"""Sets a measured time beside its floor and its peer."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Self
+
+from shunter import _core
+from shunter.bench.presets import Work
+
+# Dense GEMM rates in FLOP/s, recorded on an H200. An H100 SXM has the same tensor cores.
+HOPPER_FP8_RATE = 1427e12
+HOPPER_BF16_RATE = 790e12
+
+
+class CheckFailed(_core.Error):
+    """A case's output or load was not what it should be, so its time means nothing."""
+
+
+@dataclass(frozen=True)
+class Machine:
+    device: str
+    name: str
+    bytes_per_second: float
+
+    @classmethod
+    def measure(cls, device: str) -> Self:
+        if device == "auto":
+            device = "cpu" if _core.cuda_obstacle() else "cuda"
+        bandwidth = _core.measure_bandwidth(device)
+        return cls(device, bandwidth.device_name, bandwidth.bytes_per_second)
+
+    def floor(self, work: Work) -> tuple[float, str]:
+        """The least time in seconds, and what sets it. No GEMM rate is known for a CPU."""
+        memory = work.bytes / self.bytes_per_second, "memory"
+        arithmetic = work.fp8_flops / HOPPER_FP8_RATE + work.bf16_flops / HOPPER_BF16_RATE, "arithmetic"
+        return max(memory, arithmetic) if self.device == "cuda" else memory
+
+
+@dataclass(frozen=True)
+class Peer:
+    name: str
+    us: float
+
+
+@dataclass(frozen=True)
+class Result:
+    machine: Machine
+    seconds: float
+    work: Work
+    check_error: float
+    tokens: int = 0  # Of a whole model's step.
+    live_peer: Peer | None = None
+    details: dict[str, float] = field(default_factory=dict)
+
+
+def as_json(case: str, result: Result, recorded_peer: Peer | None) -> str:
+    floor, bound = result.machine.floor(result.work)
+    row: dict[str, object] = {
+        "case": case,
+        "us": round(result.seconds * 1e6, 2),
+        "device": result.machine.name,
+        "floor_us": round(floor * 1e6, 2),
+        "floor_set_by": bound,
+        "share_of_floor": round(floor / result.seconds, 3),
+        "bandwidth_gb_s": round(result.machine.bytes_per_second / 1e9, 1),
+        "check_error": round(result.check_error, 4),
+    }
+    if result.tokens:
+        row["tokens_per_second"] = round(result.tokens / result.seconds, 1)
+    row |= {name: round(value, 3) for name, value in result.details.items()}
+    if result.live_peer:
+        row |= {"peer": result.live_peer.name, "peer_us": round(result.live_peer.us, 2)}
+    if recorded_peer:
+        row["recorded_peer"] = {"name": recorded_peer.name, "us": recorded_peer.us, "device": "H200"}
+    return json.dumps(row)
+
+
+def as_text(case: str, result: Result, recorded_peer: Peer | None) -> str:
+    floor, bound = result.machine.floor(result.work)
+    limit = (
+        f"{result.machine.bytes_per_second / 1e9:,.1f} GB/s measured" if bound == "memory" else "GEMM rate"
+    )
+    lines = [
+        f"{case} on {result.machine.name}",
+        f"  time   {result.seconds * 1e6:12,.1f} us"
+        + (f"  {result.tokens / result.seconds:,.1f} tokens/s" if result.tokens else ""),
+        f"  floor  {floor * 1e6:12,.1f} us  reached {floor / result.seconds:.0%} of the {limit}",
+    ]
+    if result.live_peer:
+        lines.append(f"  peer   {result.live_peer.us:12,.1f} us  {result.live_peer.name}, measured now")
+    if recorded_peer:
+        lines.append(f"  peer   {recorded_peer.us:12,.1f} us  {recorded_peer.name}, recorded on an H200")
+    notes = [f"error {result.check_error:.2%}"]
+    notes += [f"{name.replace('_', ' ')} {value:,.6g}" for name, value in result.details.items()]
+    return "\n".join([*lines, "  check  " + ", ".join(notes)])

@@ -1,0 +1,71 @@
+"""The named cases whose figures the documentation reports."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import cache, partial
+from itertools import groupby
+
+from shunter.bench.engine_cases import Decode, EngineBench, Prefill, Workload
+from shunter.bench.op_cases import Attention, Experts
+from shunter.bench.peers import attention_beside_peer
+from shunter.bench.presets import PRESETS
+from shunter.bench.report import Machine, Peer, Result
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    shape: Experts | Attention | Workload
+    recorded_peer: Peer | None = None  # Its time on an H200.
+    preset: str = ""  # The model that a workload runs on.
+    device: str = "cuda"
+
+
+def deep_gemm(us: float) -> Peer:
+    return Peer("DeepGEMM 2.6.1, without the activation", us)
+
+
+qwen3_235b_experts = partial(Experts, hidden=4096, inner=1536, fp8=True)
+deepseek_v3_experts = partial(Experts, hidden=7168, inner=2048, fp8=True)
+qwen3_30b_attention = partial(Attention, heads=32, kv_heads=4, head_dim=128)
+
+CASES = (
+    Case("experts/qwen3-235b-fp8/8x1", qwen3_235b_experts(8, 1), deep_gemm(47.1)),
+    Case("experts/qwen3-235b-fp8/32x16", qwen3_235b_experts(32, 16), deep_gemm(165.9)),
+    Case("experts/qwen3-235b-fp8/32x384", qwen3_235b_experts(32, 384), deep_gemm(440.4)),
+    Case("experts/deepseek-v3-fp8/8x16", deepseek_v3_experts(8, 16), deep_gemm(98.2)),
+    Case("attention/gqa/decode-64x4096", qwen3_30b_attention(64, 4096, 1), Peer("cuDNN, unpaged", 135)),
+    Case("attention/gqa/prefill-6000", qwen3_30b_attention(1, 6000, 6000), Peer("cuDNN, unpaged", 497)),
+    Case("engine/qwen3-30b-fp8/decode-1", Decode(1, 1024), preset="qwen3-30b-fp8"),
+    Case("engine/qwen3-30b-fp8/decode-64", Decode(64, 1024), preset="qwen3-30b-fp8"),
+    Case(
+        "engine/qwen3-30b-fp8/prefill-6000",
+        Prefill(6000),
+        Peer("transformers, BF16", 224500),
+        "qwen3-30b-fp8",
+    ),
+    Case("cpu/granite-1b-bf16/decode-1", Decode(1, 128), preset="granite-1b-bf16", device="cpu"),
+)
+
+
+def matching(pattern: str) -> list[Case]:
+    """A pattern is any part of a name, and may hold shell wildcards."""
+    return [case for case in CASES if fnmatchcase(case.name, f"*{pattern}*")]
+
+
+def plan(cases: list[Case], peers: bool) -> Iterator[tuple[Case, Callable[[], Result]]]:
+    """Each case with the call that measures it. Neighbours on one preset share one load."""
+    machine_of = cache(Machine.measure)
+    for (device, preset), neighbours in groupby(cases, lambda case: (case.device, case.preset)):
+        group, machine = list(neighbours), machine_of(device)
+        workloads = [case.shape for case in group if isinstance(case.shape, Workload)]
+        for case in group:
+            if isinstance(case.shape, Workload):
+                if case.shape is workloads[0]:
+                    bench = EngineBench(machine, PRESETS[preset], workloads)
+                yield case, partial(bench.measure, case.shape)
+            elif peers and isinstance(case.shape, Attention):
+                yield case, partial(attention_beside_peer, case.shape, machine)
+            else:
+                yield case, partial(case.shape.measure, machine)
