@@ -1,0 +1,123 @@
+#include <algorithm>
+
+#include "backend.h"
+#include "reference.h"
+
+namespace shunter::test {
+namespace {
+
+TEST_P(OpTest, RotaryTable) {
+  for (const int64_t half : {32, 64}) {
+    run_case(text("head_dim=", 2 * half), [&] {
+      std::vector<int32_t> positions{0, 1, -1, 63, 40959, 262143};
+      for (int i = 0; i < 300; ++i) positions.push_back(random().between(0, 8000));
+      std::vector<float> frequencies(half);
+      for (int64_t i = 0; i < half; ++i) {
+        frequencies[i] = std::pow(1e6F, -static_cast<float>(i) / static_cast<float>(half));
+      }
+      const RotaryTable op{.positions = upload(positions),
+                           .frequencies = input(frequencies, DType::kF32, {half}).tensor,
+                           .scale = half == 32 ? 1 : 1.14F,
+                           .out = poisoned(DType::kF32, {std::ssize(positions), 2 * half})};
+      ops().rotary_table(op);
+      const auto got = floats(op.out);
+      for (int64_t i = 0; i < std::ssize(positions) * half; ++i) {
+        const int64_t row = i / half;
+        // The angle is rounded to float32, as it was when the models were trained.
+        const double angle = static_cast<float>(positions[row]) * frequencies[i % half];
+        check("cosines").near(row, i % half, got[row * half + i], op.scale * std::cos(angle), 1e-5);
+        check("sines").near(row, i % half, got[(row + 1) * half + i], op.scale * std::sin(angle), 1e-5);
+      }
+    });
+  }
+}
+
+struct Rotation {
+  int64_t tokens;
+  int64_t heads;
+  int64_t kv_heads;
+  int64_t dim;
+};
+
+/// `norm` may be empty.
+std::vector<double> rotated(const float* head, const Input& norm, double epsilon, const float* rotary,
+                            int64_t dim) {
+  const auto source =
+      norm.tensor ? rms_normalized(head, norm.values, epsilon) : std::vector<double>(head, head + dim);
+  std::vector<double> result(dim);
+  for (int64_t low = 0, high = dim / 2; high < dim; ++low, ++high) {
+    result[low] = source[low] * rotary[low] - source[high] * rotary[high];
+    result[high] = source[high] * rotary[low] + source[low] * rotary[high];
+  }
+  return result;
+}
+
+void run_rotation(OpTest& test, const Rotation& sizes, bool normalize) {
+  const auto [tokens, heads, kv_heads, dim] = sizes;
+  const DType act = OpTest::act();
+  const int64_t width = (heads + 2 * kv_heads) * dim;
+  const Shape cache{ceil_div(tokens, kPageTokens) + 2, kv_heads, kPageTokens, dim};
+  auto cache_rows = test.random().permutation(cache[0] * kPageTokens);
+  cache_rows.resize(tokens);
+  for (int64_t token = 2; token < tokens; token += 7) cache_rows[token] = -1;
+  const Input fused = test.random_input(act, {tokens, width}, 2);
+  const Input rotary = test.random_input(DType::kF32, {tokens, dim}, 0.5F);
+  const Input query_norm = normalize ? test.random_input(DType::kF32, {dim}, 0.3F, 1) : Input();
+  const Input key_norm = normalize ? test.random_input(DType::kF32, {dim}, 0.3F, 1) : Input();
+  const RotateAndCache op{.queries = fused.tensor.slice(1, 0, heads * dim),
+                          .keys = fused.tensor.slice(1, heads * dim, kv_heads * dim),
+                          .values = fused.tensor.slice(1, (heads + kv_heads) * dim, kv_heads * dim),
+                          .query_norm = query_norm.tensor,
+                          .key_norm = key_norm.tensor,
+                          .epsilon = 0.25F,
+                          .rotary = rotary.tensor,
+                          .cache_rows = test.upload(cache_rows),
+                          .cache = {test.poisoned(act, cache), test.poisoned(act, cache)}};
+  test.ops().rotate_and_cache(op);
+
+  const auto queries = test.floats(fused.tensor);
+  const auto keys = test.floats(op.cache.keys);
+  const auto values = test.floats(op.cache.values);
+  const auto compare = [&](Check& check, int64_t token, int64_t head, const float* got,
+                           const std::vector<double>& wanted, double precision) {
+    for (int64_t c = 0; c < sizes.dim; ++c) {
+      check.near(token, head * sizes.dim + c, got[c], wanted[c], precision * (1 + std::abs(wanted[c])));
+    }
+  };
+  int64_t cached = 0;
+  for (int64_t token = 0; token < tokens; ++token) {
+    if (cache_rows[token] < 0) continue;
+    const float* row = &fused.values[token * width];
+    const float* angles = &rotary.values[token * dim];
+    for (int64_t head = 0; head < heads; ++head) {
+      compare(test.check("queries"), token, head, &queries[token * width + head * dim],
+              rotated(row + head * dim, query_norm, op.epsilon, angles, dim), precision_of(act));
+    }
+    for (int64_t head = 0; head < kv_heads; ++head, cached += dim) {
+      const int64_t at = cache_offset(cache, cache_rows[token], head);
+      const float* value = row + (heads + kv_heads + head) * dim;
+      compare(test.check("keys"), token, head, &keys[at],
+              rotated(row + (heads + head) * dim, key_norm, op.epsilon, angles, dim), precision_of(act));
+      compare(test.check("values"), token, head, &values[at], {value, value + dim}, 0);
+    }
+  }
+  for (const auto* part : {&keys, &values}) {
+    const auto written = std::ranges::count_if(*part, [](float value) { return !std::isnan(value); });
+    test.check("elements written to the cache")
+        .equal(0, 0, static_cast<double>(written), static_cast<double>(cached));
+  }
+}
+
+TEST_P(OpTest, RotateAndCache) {
+  for (const Rotation sizes : std::vector<Rotation>{
+           {1, 1, 1, 64}, {1, 32, 4, 128}, {5, 9, 3, 64}, {70, 16, 8, 64}, {300, 16, 1, 128}}) {
+    for (const bool normalize : {false, true}) {
+      run_case(text("T=", sizes.tokens, " heads=", sizes.heads, '/', sizes.kv_heads, 'x', sizes.dim,
+                    normalize ? " normalized" : ""),
+               [&] { run_rotation(*this, sizes, normalize); });
+    }
+  }
+}
+
+}  // namespace
+}  // namespace shunter::test

@@ -1,0 +1,143 @@
+#include <algorithm>
+#include <numeric>
+
+#include "backend.h"
+
+namespace shunter::test {
+namespace {
+
+struct Routing {
+  int64_t tokens;
+  int64_t experts;
+  int64_t top_k;
+};
+
+enum class Logits : uint8_t { kDistinct, kTied, kSkewed, kWithNan };
+
+std::vector<float> random_logits(Random& random, const Routing& sizes, Logits kind) {
+  auto logits = random.bells(sizes.tokens * sizes.experts, 2);
+  for (int64_t i = 0; i < std::ssize(logits); ++i) {
+    // Adding zero turns -0 into 0.
+    if (kind == Logits::kTied) logits[i] = std::round(logits[i]) + 0.0F;
+    if (kind == Logits::kSkewed) logits[i] += i % sizes.experts % 7 == 1 ? 120 : 100;
+    if (kind == Logits::kWithNan && (i / sizes.experts % 3 == 0 || random.between(0, 20) == 0))
+      logits[i] = NAN;
+  }
+  return logits;
+}
+
+void verify_choices(OpTest& test, const Route& op, const std::vector<float>& logits,
+                    const std::vector<int32_t>& positions) {
+  const int64_t count = op.logits.size(1);
+  const int64_t top_k = op.experts.size(1);
+  const auto experts = test.download(op.experts);
+  const auto weights = test.floats(op.weights);
+  Check& expert_check = test.check("experts");
+  Check& weight_check = test.check("weights");
+  for (int64_t token = 0; token < std::ssize(positions); ++token) {
+    const std::span row(&logits[token * count], count);
+    const std::span got(&experts[token * top_k], top_k);
+    const bool padding = positions[token] < 0;
+    if (!padding && std::ranges::any_of(row, [](float logit) { return std::isnan(logit); })) {
+      for (int64_t i = 0; i < top_k; ++i) {
+        const bool valid = got[i] >= 0 && got[i] < count && std::ranges::count(got, got[i]) == 1;
+        test.check("valid, distinct experts despite NaN").that(token, i, got[i], valid);
+      }
+      continue;
+    }
+    std::vector<int32_t> order(count);
+    std::iota(order.begin(), order.end(), 0);
+    if (!padding)
+      std::ranges::stable_sort(order, std::greater{}, [&](int32_t expert) { return row[expert]; });
+    const auto share = [&](int64_t rank) { return std::exp(double{row[order[rank]]} - row[order[0]]); };
+    double total = 0;
+    for (int64_t rank = 0; rank < (op.renormalize ? top_k : count); ++rank) total += share(rank);
+    for (int64_t i = 0; i < top_k; ++i) {
+      const double weight = padding ? 0 : share(i) / total;
+      expert_check.equal(token, i, got[i], padding ? -1 : order[i]);
+      weight_check.near(token, i, weights[token * top_k + i], weight, 1e-4 * weight);
+    }
+  }
+}
+
+/// Holds the groups against the op's own choices. Returns how many should have rows.
+int64_t verify_groups(OpTest& test, const Route& op) {
+  const int64_t top_k = op.experts.size(1);
+  const auto experts = test.download(op.experts);
+  const auto groups = test.download<ExpertGroup>(op.groups);
+  const auto row_tokens = test.download(op.row_tokens);
+  auto row_pairs = test.download(op.row_pairs);
+  std::map<int32_t, std::vector<int32_t>> pairs_of;
+  for (int32_t pair = 0; pair < std::ssize(experts); ++pair) {
+    if (experts[pair] >= 0) pairs_of[experts[pair]].push_back(pair);
+  }
+  std::vector<ExpertGroup> wanted;
+  int32_t row = 0;
+  Check& token_check = test.check("row_tokens");
+  Check& pair_check = test.check("row_pairs, sorted within a group");
+  for (const auto& [expert, pairs] : pairs_of) {
+    const auto count = static_cast<int32_t>(pairs.size());
+    wanted.push_back({expert, row, count});
+    for (int32_t at = row; at < row + count; ++at) {
+      token_check.that(at, 0, row_tokens[at], row_tokens[at] == row_pairs[at] / top_k);
+    }
+    std::sort(row_pairs.begin() + row, row_pairs.begin() + row + count);
+    for (int32_t i = 0; i < count; ++i, ++row) pair_check.equal(row, 0, row_pairs[row], pairs[i]);
+  }
+  wanted.resize(groups.size());
+  Check& group_check = test.check("groups");
+  for (int64_t i = 0; i < std::ssize(groups); ++i) {
+    group_check.equal(i, 0, groups[i].expert, wanted[i].expert);
+    group_check.equal(i, 1, groups[i].first_row, wanted[i].first_row);
+    group_check.equal(i, 2, groups[i].row_count, wanted[i].row_count);
+  }
+  return std::ssize(pairs_of);
+}
+
+void run_routing(OpTest& test, const Routing& sizes, Logits kind, int padding_period) {
+  const auto [tokens, experts, top_k] = sizes;
+  const auto logits = random_logits(test.random(), sizes, kind);
+  std::vector<int32_t> positions(tokens);
+  for (int32_t token = 0; token < tokens; ++token)
+    positions[token] = (token + 1) % padding_period == 0 ? -1 : token;
+  const Route op{
+      .logits = test.input(logits, DType::kF32, {tokens, experts}).tensor,
+      .positions = test.upload(positions),
+      .renormalize = test.random().between(0, 1) == 1,
+      .experts = test.poisoned(DType::kI32, {tokens, top_k}),
+      .weights = test.poisoned(DType::kF32, {tokens, top_k}),
+      .groups = test.poisoned(DType::kI32, {std::min(experts, tokens * top_k), kWords<ExpertGroup>}),
+      .row_tokens = test.poisoned(DType::kI32, {tokens * top_k}),
+      .row_pairs = test.poisoned(DType::kI32, {tokens * top_k}),
+      .experts_touched = kind == Logits::kTied ? Tensor() : test.poisoned(DType::kI64, {1})};
+  test.stream().zero(op.experts.data(), op.experts.bytes());  // The poison is also padding's answer.
+  test.ops().route(op);
+  verify_choices(test, op, logits, positions);
+  const int64_t touched = verify_groups(test, op);
+  if (!op.experts_touched) return;
+  const int64_t added = test.download<int64_t>(op.experts_touched)[0] + 1;
+  test.check("experts_touched").equal(0, 0, static_cast<double>(added), static_cast<double>(touched));
+}
+
+TEST_P(OpTest, Route) {
+  for (const Routing sizes : std::vector<Routing>{{1, 128, 8},
+                                                  {1, 4, 4},
+                                                  {2, 8, 1},
+                                                  {7, 32, 8},
+                                                  {33, 40, 6},
+                                                  {64, 128, 8},
+                                                  {65, 512, 32},
+                                                  {300, 5, 2},
+                                                  {1025, 256, 10},
+                                                  {6000, 128, 8}}) {
+    for (const Logits kind : {Logits::kDistinct, Logits::kTied, Logits::kSkewed, Logits::kWithNan}) {
+      run_case(text("T=", sizes.tokens, " E=", sizes.experts, " k=", sizes.top_k, ' ',
+                    std::array{"distinct", "tied", "skewed", "NaN"}[static_cast<int>(kind)]),
+               [&] { run_routing(*this, sizes, kind, kind == Logits::kSkewed ? 10000 : 5); });
+    }
+  }
+  run_case("only padding", [&] { run_routing(*this, {3, 32, 8}, Logits::kDistinct, 1); });
+}
+
+}  // namespace
+}  // namespace shunter::test
