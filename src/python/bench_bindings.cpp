@@ -2,6 +2,7 @@
 #include <nanobind/stl/string.h>
 
 #include "bench/cases.h"
+#include "python/bindings.h"
 
 namespace nb = nanobind;
 using nb::literals::operator""_a;
