@@ -3,6 +3,7 @@
 import glob
 import re
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -34,25 +35,34 @@ def locate(model: str, *, weights: bool = True) -> Path:
     if not folder.is_dir():
         if not HUB_NAME.fullmatch(model):
             raise InvalidInput(f"{model} is neither a folder nor a hub name such as Qwen/Qwen3-0.6B")
-        folder = _download(model, [*SMALL_FILES, INDEX] if weights else SMALL_FILES)
-        if weights and (folder / "config.json").is_file():
-            folder = _download(model, _weight_files(folder))
+        folder = _download(model, [*SMALL_FILES, INDEX] if weights else SMALL_FILES, quiet=True)
+        if weights and (folder / "config.json").is_file() and (missing := _missing_weights(folder)):
+            _download(model, missing, revision=folder.name)  # A snapshot's folder is named for its commit.
     if not (folder / "config.json").is_file():
         raise InvalidInput(f"{model} has no config.json, so it is not a Hugging Face checkpoint")
     return folder
 
 
-def _weight_files(folder: Path) -> list[str]:
+def _missing_weights(folder: Path) -> list[str]:
     shards = set(read_json(folder / INDEX, _Index).weight_map.values())
-    return sorted(name for name in shards if name.endswith(".safetensors")) or ["model.safetensors"]
+    needed = sorted(name for name in shards if name.endswith(".safetensors")) or ["model.safetensors"]
+    return [name for name in needed if not (folder / name).exists()]
 
 
-def _download(name: str, files: list[str]) -> Path:
+def _download(name: str, files: list[str], *, revision: str | None = None, quiet: bool = False) -> Path:
     # Imported here because a local folder should not pay for an HTTP client at start-up.
     from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
 
+    class Bar(tqdm):
+        """The library draws its bars even when every file is cached."""
+
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **(options | {"disable": True} if quiet else options))
+
+    patterns = [glob.escape(file) for file in files]
     try:
-        return Path(snapshot_download(name, allow_patterns=[glob.escape(file) for file in files]))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=Bar))
     except errors.GatedRepoError as error:
         raise InvalidInput(f"{name} is gated: accept its terms on the hub, then set HF_TOKEN") from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
