@@ -1,0 +1,36 @@
+#pragma once
+
+#include <deque>
+#include <filesystem>
+#include <map>
+#include <set>
+#include <string>
+
+#include "checkpoint/mapped_file.h"
+#include "checkpoint/safetensors.h"
+
+namespace shunter {
+
+/// The tensors in a folder's safetensors files. Whatever is wrong with them throws InvalidInput.
+class Checkpoint {
+ public:
+  /// Reads model.safetensors, or else the shards that the index names, or else every *.safetensors.
+  explicit Checkpoint(const std::filesystem::path& folder);
+
+  [[nodiscard]] bool has(const std::string& name) const { return tensors_.contains(name); }
+  /// The tensor called `name`, which must have `shape`.
+  const StoredTensor& claim(const std::string& name, const Shape& shape);
+  /// A tensor that nothing claimed means that the model is not the one that was saved.
+  void require_all_claimed() const;
+
+ private:
+  void add_file(const std::filesystem::path& path);
+  void add_indexed_files(const std::filesystem::path& index);
+
+  std::string catalogue_;  // The file, or the folder, in which a missing tensor should have been named.
+  std::deque<MappedFile> files_;
+  std::map<std::string, StoredTensor> tensors_;
+  std::set<const StoredTensor*> claimed_;
+};
+
+}  // namespace shunter

@@ -1,0 +1,118 @@
+#include "checkpoint/config.h"
+
+#include <cmath>
+#include <system_error>
+
+namespace shunter {
+namespace {
+
+constexpr int64_t kLargestConfig = int64_t{16} << 20;
+constexpr int64_t kMostTokens = int64_t{1} << 22;
+constexpr int64_t kMostChannels = int64_t{1} << 17;
+constexpr int64_t kMostHeads = 1024;
+constexpr int64_t kWidthMultiple = 16;
+constexpr int64_t kFp8Block = 128;
+
+void refuse_unsupported_layers(const Json& config) {
+  for (const Json& bias : {config["attention_bias"], config["mlp_bias"]}) {
+    bias.expect(!bias.boolean_or(false), "Shunter's projections have no biases");
+  }
+  const Json activation = config["hidden_act"];
+  activation.expect(activation.string() == "silu" || activation.string() == "swish",
+                    "Shunter supports only silu");
+  const Json windowed = config["use_sliding_window"];
+  windowed.expect(!windowed.boolean_or(false), "Shunter has no sliding-window attention");
+  for (const Json& type : config["layer_types"].items()) {
+    type.expect(type.string() == "full_attention", "Shunter supports only full_attention");
+  }
+}
+
+int64_t read_head_dim(const Json& config, int64_t heads, const Defaults& defaults) {
+  const Json stated = config["head_dim"];
+  if (!stated && defaults.head_dim) return *defaults.head_dim;
+  const int64_t hidden = read_width(config["hidden_size"]);
+  const int64_t head_dim = stated || hidden % heads != 0 ? stated.integer(2, 1024) : hidden / heads;
+  stated.expect(head_dim % 2 == 0 && heads * head_dim % kWidthMultiple == 0,
+                "a head's size must be even and the heads' total a multiple of ", kWidthMultiple,
+                ", and here there are ", heads, " of ", head_dim);
+  return head_dim;
+}
+
+AttentionConfig read_attention(const Json& config, const Defaults& defaults) {
+  const int64_t heads = config["num_attention_heads"].integer(1, kMostHeads);
+  const Json stated = config["num_key_value_heads"];
+  const int64_t kv_heads = !stated && defaults.kv_heads_match_heads ? heads : stated.integer(1, heads);
+  stated.expect(heads % kv_heads == 0, "must divide num_attention_heads, which is ", heads);
+  const int64_t head_dim = read_head_dim(config, heads, defaults);
+  return {.heads = heads,
+          .kv_heads = kv_heads,
+          .head_dim = head_dim,
+          .scale = 1 / std::sqrt(static_cast<float>(head_dim))};
+}
+
+DType read_dtype(const Json& dtype) {
+  if (!dtype || dtype.string() == "bfloat16") return DType::kBF16;
+  if (dtype.string() == "float16") return DType::kF16;
+  if (dtype.string() == "float32") return DType::kF32;
+  dtype.refuse("Shunter supports only bfloat16, float16 and float32");
+}
+
+void require_block_fp8(const Json& quantization) {
+  const Json method = quantization["quant_method"];
+  method.expect(method && method.string() == "fp8", "Shunter supports only fp8, in blocks of 128 x 128");
+  const Json format = quantization["fmt"];
+  format.expect(!format || format.string() == "e4m3", "Shunter supports only e4m3");
+  const Json scheme = quantization["activation_scheme"];
+  scheme.expect(!scheme || scheme.string() == "dynamic", "Shunter supports only dynamic");
+  const Json block = quantization["weight_block_size"];
+  const std::vector<Json> sides = block.items();
+  const auto fits = [](const Json& side) { return side.integer(1, kMostChannels) == kFp8Block; };
+  block.expect(sides.size() == 2 && fits(sides[0]) && fits(sides[1]), "Shunter supports only [128, 128]");
+}
+
+}  // namespace
+
+Json read_config(const std::filesystem::path& folder) {
+  std::error_code ignored;
+  require<InvalidInput>(std::filesystem::is_directory(folder, ignored), "the model ", folder,
+                        " is not a folder");
+  return Json::read(folder / "config.json", kLargestConfig);
+}
+
+int64_t read_width(const Json& width) {
+  const int64_t channels = width.integer(1, kMostChannels);
+  width.expect(channels % kWidthMultiple == 0, "must be a multiple of ", kWidthMultiple);
+  return channels;
+}
+
+DecoderConfig read_decoder_config(const Json& config, const Defaults& defaults) {
+  refuse_unsupported_layers(config);
+  const AttentionConfig attention = read_attention(config, defaults);
+  return {.vocabulary = config["vocab_size"].integer(1, kMostTokens),
+          .hidden = read_width(config["hidden_size"]),
+          .layers = config["num_hidden_layers"].integer(1, kMostLayers),
+          .norm_epsilon = static_cast<float>(config["rms_norm_eps"].positive()),
+          // A wrong guess cannot pass unseen: lm_head.weight would be missing.
+          .tied_embeddings = config["tie_word_embeddings"].boolean_or(false),
+          .attention = attention,
+          .rope = read_rope(config, attention.head_dim, defaults.rope_theta)};
+}
+
+ExpertsConfig read_experts_config(const Json& config, const Json& width) {
+  const int64_t count = config["num_experts"].or_else(config["num_local_experts"]).integer(1, kMostExperts);
+  return {
+      .count = count, .top_k = config["num_experts_per_tok"].integer(1, count), .width = read_width(width)};
+}
+
+Storage read_storage(const std::filesystem::path& folder, const Json& config) {
+  const Json quantization = config["quantization_config"];
+  if (quantization) require_block_fp8(quantization);
+  std::error_code ignored;
+  require<InvalidInput>(quantization || !std::filesystem::exists(folder / "hf_quant_config.json", ignored),
+                        "hf_quant_config.json declares a ModelOpt format, but Shunter supports only fp8, in "
+                        "blocks of 128 x 128");
+  return {.dtype = read_dtype(config["dtype"].or_else(config["torch_dtype"])),
+          .block_fp8 = static_cast<bool>(quantization)};
+}
+
+}  // namespace shunter

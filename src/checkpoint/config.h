@@ -1,0 +1,74 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+
+#include "base/tensor.h"
+#include "checkpoint/json.h"
+#include "checkpoint/rope.h"
+
+// The parts of config.json that families share. A missing, conflicting or unsupported value throws
+// InvalidInput.
+namespace shunter {
+
+/// Far above any published model, and low enough that no size in bytes overflows.
+inline constexpr int64_t kMostLayers = 512;
+inline constexpr int64_t kMostExperts = 2048;
+
+Json read_config(const std::filesystem::path& folder);
+
+/// Values that a family's published checkpoints leave out. Any other missing value is an error.
+struct Defaults {
+  std::optional<double> rope_theta;
+  std::optional<int64_t> head_dim;  // Unset: hidden_size / num_attention_heads.
+  bool kv_heads_match_heads = false;
+};
+
+struct AttentionConfig {
+  int64_t heads = 0;
+  int64_t kv_heads = 0;
+  int64_t head_dim = 0;
+  float scale = 1;          // Of the scores.
+  bool head_norms = false;  // An RMS norm on each query and key head.
+};
+
+struct ExpertsConfig {
+  int64_t count = 0;
+  int64_t top_k = 0;
+  int64_t width = 0;
+  bool renormalize = true;  // Makes the weights of a token's chosen experts sum to 1.
+};
+
+struct DecoderConfig {
+  int64_t vocabulary = 0;
+  int64_t hidden = 0;
+  int64_t layers = 0;
+  float norm_epsilon = 0;
+  bool tied_embeddings = false;
+  AttentionConfig attention;
+  Rope rope;
+  // A family fills in those of the rest that it has.
+  ExpertsConfig experts;
+  float embedding_scale = 1;
+  float residual_scale = 1;
+  float logit_scale = 1;
+};
+
+DecoderConfig read_decoder_config(const Json& config, const Defaults& defaults = {});
+
+/// Families keep the width of an expert under different keys.
+ExpertsConfig read_experts_config(const Json& config, const Json& width);
+
+/// A size that some projection sums over.
+int64_t read_width(const Json& width);
+
+/// How the config says that the weights were saved. Each real tensor's own type overrules it.
+struct Storage {
+  DType dtype = DType::kBF16;
+  bool block_fp8 = false;  // For the projections inside the layers.
+};
+
+Storage read_storage(const std::filesystem::path& folder, const Json& config);
+
+}  // namespace shunter

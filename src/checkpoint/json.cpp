@@ -1,0 +1,149 @@
+#include "checkpoint/json.h"
+
+#include <cmath>
+#include <limits>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "checkpoint/mapped_file.h"
+
+namespace shunter {
+namespace {
+
+constexpr size_t kDeepestNesting = 32;
+constexpr size_t kLongestQuote = 200;
+
+std::string shortened(const std::string& quote) {
+  return quote.size() > kLongestQuote ? quote.substr(0, kLongestQuote) + "..." : quote;
+}
+
+/// Refuses bad syntax, and what the parser would let through: repeated keys and endless nesting.
+class Proofreader {
+ public:
+  explicit Proofreader(std::string file) : file_(std::move(file)) {}
+
+  bool start_object(size_t /*size*/) {
+    require<InvalidInput>(keys_.size() < kDeepestNesting, file_, " is nested more than ", kDeepestNesting,
+                          " levels deep");
+    keys_.emplace_back();
+    return true;
+  }
+  bool end_object() {
+    keys_.pop_back();
+    return true;
+  }
+  bool start_array(size_t size) { return start_object(size); }
+  bool end_array() { return end_object(); }
+  bool key(const std::string& name) {
+    require<InvalidInput>(keys_.back().insert(name).second, file_, ": ", shortened(name), " appears twice");
+    return true;
+  }
+  bool parse_error(size_t /*offset*/, const std::string& /*token*/, const std::exception& error) {
+    const std::string detail = error.what();  // "[json.exception.KIND] DETAIL"
+    throw InvalidInput(text(file_, " is not valid JSON:", shortened(detail.substr(detail.find(']') + 1))));
+  }
+
+  static bool null() { return true; }
+  static bool boolean(bool /*value*/) { return true; }
+  static bool number_integer(int64_t /*value*/) { return true; }
+  static bool number_unsigned(uint64_t /*value*/) { return true; }
+  static bool number_float(double /*value*/, const std::string& /*source*/) { return true; }
+  static bool string(const std::string& /*value*/) { return true; }
+  static bool binary(const nlohmann::json::binary_t& /*value*/) { return true; }
+
+ private:
+  std::string file_;
+  std::vector<std::set<std::string>> keys_;  // Of each object or list that is open.
+};
+
+}  // namespace
+
+struct Json::Document {
+  std::string file;
+  nlohmann::json root;
+};
+
+Json::Json(std::shared_ptr<const Document> document, const nlohmann::json* value, std::string key)
+    : document_(std::move(document)),
+      value_(value == nullptr || value->is_null() ? nullptr : value),
+      key_(std::move(key)) {}
+
+Json Json::read(const std::filesystem::path& path, int64_t most_bytes) {
+  const MappedFile file(path);
+  require<InvalidInput>(std::ssize(file.bytes()) <= most_bytes, file.name(), " has ", file.bytes().size(),
+                        " bytes, but the limit is ", most_bytes);
+  return parse(file.bytes(), file.name());
+}
+
+Json Json::parse(std::string_view source, const std::string& file) {
+  Proofreader proofreader(file);
+  nlohmann::json::sax_parse(source, &proofreader);
+  const auto document = std::make_shared<const Document>(Document{file, nlohmann::json::parse(source)});
+  require<InvalidInput>(document->root.is_object(), file, " holds a JSON ", document->root.type_name(),
+                        ", but must hold an object");
+  return {document, &document->root, ""};
+}
+
+Json Json::operator[](const std::string& key) const {
+  expect(!*this || value_->is_object(), "must be an object");
+  const nlohmann::json* member = *this && value_->contains(key) ? &value_->at(key) : nullptr;
+  return {document_, member, key_.empty() ? key : key_ + "." + key};
+}
+
+Json Json::or_else(const Json& other) const {
+  if (!*this && !other) return {document_, nullptr, text(key_, " (or ", other.key_, ")")};
+  if (*this && other && *value_ != *other.value_) refuse(other.describe());
+  return *this ? *this : other;
+}
+
+int64_t Json::integer(int64_t least, int64_t most) const {
+  const double number = *this && value_->is_number() ? value_->get<double>() : std::nan("");
+  expect(number == std::floor(number) && number >= static_cast<double>(least) &&
+             number <= static_cast<double>(most),
+         "must be a whole number from ", least, " to ", most);
+  return static_cast<int64_t>(number);
+}
+
+double Json::positive() const {
+  const double number = *this && value_->is_number() ? value_->get<double>() : 0;
+  expect(number >= std::numeric_limits<float>::min() && number <= std::numeric_limits<float>::max(),
+         "must be a positive number that fits in float32");
+  return number;
+}
+
+bool Json::boolean() const {
+  expect(*this && value_->is_boolean(), "must be true or false");
+  return value_->get<bool>();
+}
+
+std::string Json::string() const {
+  expect(*this && value_->is_string(), "must be a string");
+  return value_->get<std::string>();
+}
+
+std::vector<Json> Json::items() const {
+  std::vector<Json> items;
+  if (!*this) return items;
+  expect(value_->is_array(), "must be a list");
+  for (const auto& item : *value_) {
+    items.push_back({document_, &item, key_ + "[" + std::to_string(items.size()) + "]"});
+  }
+  return items;
+}
+
+std::vector<std::pair<std::string, Json>> Json::members() const {
+  expect(*this && value_->is_object(), "must be an object");
+  std::vector<std::pair<std::string, Json>> members;
+  for (const auto& member : value_->items()) members.emplace_back(member.key(), (*this)[member.key()]);
+  return members;
+}
+
+void Json::refuse(const std::string& reason) const {
+  throw InvalidInput(text(document_->file, ": ", describe(), ", but ", reason));
+}
+
+std::string Json::describe() const {
+  return text(shortened(key_), " is ", *this ? shortened(value_->dump()) : "missing");
+}
+
+}  // namespace shunter

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <nlohmann/json_fwd.hpp>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "base/check.h"
+
+namespace shunter {
+
+/// A JSON value that knows its file and its key, so that every complaint about it names both. A value that is
+/// missing or null is absent. Reading an absent value, or one of another type, throws InvalidInput.
+class Json {
+ public:
+  static Json read(const std::filesystem::path& path, int64_t most_bytes);
+  /// `source` must be an object in which no key is repeated.
+  static Json parse(std::string_view source, const std::string& file);
+
+  explicit operator bool() const { return value_ != nullptr; }
+  /// A member of this object. Every member of an absent object is absent.
+  Json operator[](const std::string& key) const;
+  /// For a setting with two spellings: whichever is present. If both are, they must agree.
+  [[nodiscard]] Json or_else(const Json& other) const;
+
+  [[nodiscard]] int64_t integer(int64_t least, int64_t most) const;
+  /// Above zero, and within the range of a float.
+  [[nodiscard]] double positive() const;
+  [[nodiscard]] double positive_or(double fallback) const { return *this ? positive() : fallback; }
+  [[nodiscard]] bool boolean() const;
+  [[nodiscard]] bool boolean_or(bool fallback) const { return *this ? boolean() : fallback; }
+  [[nodiscard]] std::string string() const;
+  /// An absent list has none.
+  [[nodiscard]] std::vector<Json> items() const;
+  [[nodiscard]] std::vector<std::pair<std::string, Json>> members() const;
+
+  /// Unless `condition` holds, throws "FILE: KEY is VALUE, but " and then `reason`.
+  template <typename... Parts>
+  void expect(bool condition, const Parts&... reason) const {
+    if (!condition) refuse(text(reason...));
+  }
+  [[noreturn]] void refuse(const std::string& reason) const;
+
+ private:
+  struct Document;
+
+  Json(std::shared_ptr<const Document> document, const nlohmann::json* value, std::string key);
+  [[nodiscard]] std::string describe() const;
+
+  std::shared_ptr<const Document> document_;
+  const nlohmann::json* value_;
+  std::string key_;  // From the root, such as "rope_scaling.factor".
+};
+
+}  // namespace shunter

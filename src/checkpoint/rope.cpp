@@ -1,0 +1,119 @@
+#include "checkpoint/rope.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+namespace shunter {
+namespace {
+
+constexpr int64_t kMostPositions = int64_t{1} << 24;  // Beyond this a float cannot hold a position.
+constexpr double kFullTurn = 2 * std::numbers::pi;
+
+/// The settings under either spelling.
+struct Settings {
+  const Json& config;
+
+  Json operator[](const std::string& key) const {
+    return config["rope_parameters"][key].or_else(config["rope_scaling"][key]);
+  }
+  /// For those that may also stand at the top of the file.
+  [[nodiscard]] Json anywhere(const std::string& key) const { return config[key].or_else((*this)[key]); }
+  /// The context that the model was trained on before it was stretched.
+  [[nodiscard]] double trained_positions() const {
+    const Json original = anywhere("original_max_position_embeddings");
+    return static_cast<double>(
+        (original ? original : config["max_position_embeddings"]).integer(1, kMostPositions));
+  }
+};
+
+/// Every scaling moves a frequency some `share` of the way, from 0 to 1, towards frequency / factor.
+void slow_down(float& frequency, double factor, double share) {
+  frequency =
+      static_cast<float>(std::lerp(double{frequency}, frequency / factor, std::clamp(share, 0.0, 1.0)));
+}
+
+void scale_linearly(Rope& rope, const Settings& settings) {
+  const double factor = settings["factor"].positive();
+  for (float& frequency : rope.frequencies) slow_down(frequency, factor, 1);
+}
+
+/// Channels that turn few times in the trained context slow down fully, and those that turn often not at all.
+void scale_like_llama3(Rope& rope, const Settings& settings) {
+  const double factor = settings["factor"].positive();
+  const double few = settings["low_freq_factor"].positive();
+  const double many = settings["high_freq_factor"].positive();
+  settings["high_freq_factor"].expect(many > few, "must be above low_freq_factor");
+  const double positions = settings.trained_positions();
+  for (float& frequency : rope.frequencies) {
+    const double turns = positions * frequency / kFullTurn;
+    slow_down(frequency, factor, (many - turns) / (many - few));
+  }
+}
+
+double yarn_amplitude(const Settings& settings, double factor) {
+  const auto amplitude = [&](double weight) { return 1 + 0.1 * weight * std::log(std::max(factor, 1.0)); };
+  if (settings["attention_factor"]) return settings["attention_factor"].positive();
+  if (!settings["mscale"] || !settings["mscale_all_dim"]) return amplitude(1);
+  return amplitude(settings["mscale"].positive()) / amplitude(settings["mscale_all_dim"].positive());
+}
+
+/// As for Llama 3, but the share rises evenly with the channel's number, and attention is sharpened.
+void scale_by_yarn(Rope& rope, const Settings& settings, double theta) {
+  const double factor = settings["factor"].positive();
+  const double positions = settings.trained_positions();
+  const auto channels = static_cast<double>(rope.frequencies.size());
+  const auto channel_with = [&](double turns) {
+    return channels * std::log(positions / (turns * kFullTurn)) / std::log(theta);
+  };
+  double first = std::max(channel_with(settings["beta_fast"].positive_or(32)), 0.0);
+  double last = std::min(channel_with(settings["beta_slow"].positive_or(1)), 2 * channels - 1);
+  if (settings["truncate"].boolean_or(true)) {
+    first = std::floor(first);
+    last = std::ceil(last);
+  }
+  const double ramp = last == first ? 1e-3 : last - first;
+  for (size_t channel = 0; channel < rope.frequencies.size(); ++channel) {
+    slow_down(rope.frequencies[channel], factor, (static_cast<double>(channel) - first) / ramp);
+  }
+  rope.scale = static_cast<float>(yarn_amplitude(settings, factor));
+  // Qwen's instructions add YaRN to a config and leave max_position_embeddings as it was.
+  const double stretched = std::min(positions * factor, static_cast<double>(kMostPositions));
+  rope.max_positions = std::max(rope.max_positions, static_cast<int64_t>(stretched));
+}
+
+double read_theta(const Json& theta, std::optional<double> fallback) {
+  if (!theta && fallback) return *fallback;
+  theta.expect(theta.positive() > 1, "must be above 1");
+  return theta.positive();
+}
+
+}  // namespace
+
+Rope read_rope(const Json& config, int64_t head_dim, std::optional<double> default_theta) {
+  const Settings settings{config};
+  const Json rotated_share = settings.anywhere("partial_rotary_factor");
+  rotated_share.expect(rotated_share.positive_or(1) == 1, "Shunter rotates every channel of a head");
+
+  const double theta = read_theta(settings.anywhere("rope_theta"), default_theta);
+  Rope rope{.max_positions = config["max_position_embeddings"].integer(2, kMostPositions)};
+  for (int64_t channel = 0; channel < head_dim; channel += 2) {
+    const double exponent = -static_cast<double>(channel) / static_cast<double>(head_dim);
+    rope.frequencies.push_back(static_cast<float>(std::pow(theta, exponent)));
+  }
+
+  const Json type = settings["rope_type"].or_else(settings["type"]);
+  const std::string scaling = type || settings["factor"] ? type.string() : "default";
+  if (scaling == "linear") {
+    scale_linearly(rope, settings);
+  } else if (scaling == "llama3") {
+    scale_like_llama3(rope, settings);
+  } else if (scaling == "yarn") {
+    scale_by_yarn(rope, settings, theta);
+  } else {
+    type.expect(scaling == "default", "Shunter supports only default, linear, llama3 and yarn");
+  }
+  return rope;
+}
+
+}  // namespace shunter

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "checkpoint/json.h"
+
+namespace shunter {
+
+/// Rotary position embedding, with the config's scaling applied.
+struct Rope {
+  std::vector<float> frequencies;  // [head_dim / 2], in radians a position
+  float scale = 1;                 // Of the cosines and sines.
+  int64_t max_positions = 0;
+};
+
+/// Reads `rope_parameters`, or the older `rope_theta` with `rope_scaling`.
+Rope read_rope(const Json& config, int64_t head_dim, std::optional<double> default_theta);
+
+}  // namespace shunter

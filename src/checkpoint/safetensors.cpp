@@ -1,0 +1,97 @@
+#include "checkpoint/safetensors.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "checkpoint/json.h"
+
+namespace shunter {
+namespace {
+
+constexpr uint64_t kLargestHeader = 100'000'000;  // The format's own limit.
+constexpr int64_t kLargestFile = int64_t{1} << 48;
+
+/// A tensor, and its range of the bytes that follow the header.
+struct Entry {
+  StoredTensor tensor;
+  int64_t begin;
+  int64_t end;
+};
+
+std::string_view header_of(const MappedFile& file) {
+  const std::string_view bytes = file.bytes();
+  uint64_t length = 0;
+  require<InvalidInput>(bytes.size() >= sizeof(length), file.name(), " is truncated: it has only ",
+                        bytes.size(), " bytes");
+  std::memcpy(&length, bytes.data(), sizeof(length));
+  require<InvalidInput>(length <= kLargestHeader, file.name(),
+                        " is not a safetensors file: its header claims ", length, " bytes, but the limit is ",
+                        kLargestHeader);
+  require<InvalidInput>(sizeof(length) + length <= bytes.size(), file.name(),
+                        " is truncated: its header ends at byte ", sizeof(length) + length,
+                        ", but the file has ", bytes.size());
+  return bytes.substr(sizeof(length), length);
+}
+
+DType read_dtype(const Json& json) {
+  const std::string name = json.string();
+  if (name == "BF16") return DType::kBF16;
+  if (name == "F16") return DType::kF16;
+  if (name == "F32") return DType::kF32;
+  if (name == "F8_E4M3") return DType::kFP8;
+  json.refuse("Shunter reads only BF16, F16, F32 and F8_E4M3");
+}
+
+Shape read_shape(const Json& json) {
+  json.expect(static_cast<bool>(json), "must be a list");
+  std::vector<int64_t> sizes;
+  int64_t elements = 1;
+  for (const Json& size : json.items()) {
+    sizes.push_back(size.integer(1, kLargestFile / elements));
+    elements *= sizes.back();
+  }
+  json.expect(sizes.size() <= Shape::kMaxRank, "a tensor has at most ", Shape::kMaxRank, " axes");
+  return Shape(sizes);
+}
+
+Entry read_entry(const std::string& name, const Json& json, const MappedFile& file) {
+  const StoredTensor tensor{name, read_dtype(json["dtype"]), read_shape(json["shape"]), nullptr, &file};
+  const Json range = json["data_offsets"];
+  const std::vector<Json> offsets = range.items();
+  range.expect(offsets.size() == 2, "must be a start and an end");
+  const int64_t begin = offsets[0].integer(0, kLargestFile);
+  const int64_t end = offsets[1].integer(0, kLargestFile);
+  const int64_t elements = tensor.shape.rank() == 0 ? 1 : tensor.shape.elements();
+  const int64_t bytes = elements * size_of(tensor.dtype);
+  range.expect(end - begin == bytes, tensor.dtype, " of shape ", tensor.shape, " takes ", bytes, " bytes");
+  return {tensor, begin, end};
+}
+
+}  // namespace
+
+std::vector<StoredTensor> list_tensors(const MappedFile& file) {
+  const std::string_view header = header_of(file);
+  std::vector<Entry> entries;
+  for (const auto& [name, json] : Json::parse(header, file.name()).members()) {
+    if (name != "__metadata__") entries.push_back(read_entry(name, json, file));
+  }
+  std::ranges::sort(entries, {}, &Entry::begin);
+
+  const std::string_view data = file.bytes().substr(sizeof(uint64_t) + header.size());
+  std::vector<StoredTensor> tensors;
+  int64_t covered = 0;
+  for (auto& [tensor, begin, end] : entries) {
+    require<InvalidInput>(begin == covered, tensor.label(), " starts at byte ", begin,
+                          " of the data, but the tensors before it end at ", covered);
+    require<InvalidInput>(end <= std::ssize(data), tensor.label(), " ends at byte ", end,
+                          " of the data, but there are only ", data.size(), ": the file is truncated");
+    covered = end;
+    tensor.data = data.data() + begin;
+    tensors.push_back(std::move(tensor));
+  }
+  require<InvalidInput>(covered == std::ssize(data), file.name(), " has ", std::ssize(data) - covered,
+                        " stray bytes after its last tensor");
+  return tensors;
+}
+
+}  // namespace shunter
