@@ -1,0 +1,24 @@
+#include "model/families/families.h"
+
+#include <map>
+#include <string>
+
+namespace shunter {
+
+Family& find_family(const Json& json) {
+  const std::map<std::string, Family*> families{
+      {"granitemoe", granitemoe},
+      {"llama", llama},
+      {"qwen3", qwen3},
+      {"qwen3_moe", qwen3_moe},
+  };
+  const Json type = json["model_type"];
+  std::string known;
+  for (const auto& [name, family] : families) {
+    if (name == type.string()) return *family;
+    known += (known.empty() ? "" : ", ") + name;
+  }
+  type.refuse("Shunter supports only " + known);
+}
+
+}  // namespace shunter

@@ -1,0 +1,19 @@
+#pragma once
+
+#include "checkpoint/json.h"
+#include "model/decoder.h"
+
+namespace shunter {
+
+/// Builds the model that config.json describes, taking its weights from `root`.
+using Family = Decoder(const Json& json, const Module& root);
+
+Family granitemoe;
+Family llama;
+Family qwen3;
+Family qwen3_moe;
+
+/// Goes by `model_type`. Throws InvalidInput, listing those that are supported.
+Family& find_family(const Json& json);
+
+}  // namespace shunter

@@ -1,0 +1,36 @@
+#include "model/families/families.h"
+#include "model/layers/attention.h"
+#include "model/layers/moe.h"
+
+namespace shunter {
+namespace {
+
+/// IBM's releases have names of their own, and transformers can also save under its usual ones.
+std::unique_ptr<Block> read_moe(const Module& moe, const DecoderConfig& config) {
+  if (moe["router.weight"].is_stored()) {
+    const Router router(moe["router"], config);
+    return std::make_unique<Moe>(router, read_experts(moe["experts"], config));
+  }
+  const Router router(moe["router.layer"], config);
+  return std::make_unique<Moe>(
+      router, GatedMlp::fused_experts(moe["input_linear.weight"], moe["output_linear.weight"],
+                                      experts_shape(config)));
+}
+
+}  // namespace
+
+Decoder granitemoe(const Json& json, const Module& root) {
+  DecoderConfig config = read_decoder_config(json);
+  config.experts = read_experts_config(json, json["intermediate_size"]);
+  config.attention.scale = static_cast<float>(json["attention_multiplier"].positive());
+  config.embedding_scale = static_cast<float>(json["embedding_multiplier"].positive());
+  config.residual_scale = static_cast<float>(json["residual_multiplier"].positive());
+  config.logit_scale = static_cast<float>(1 / json["logits_scaling"].positive());
+
+  return {root, config, [&](const Module& layer, int64_t /*index*/) {
+            return LayerBlocks{std::make_unique<Attention>(layer["self_attn"], config),
+                               read_moe(layer["block_sparse_moe"], config)};
+          }};
+}
+
+}  // namespace shunter

@@ -1,0 +1,18 @@
+#include "model/families/families.h"
+#include "model/layers/attention.h"
+#include "model/layers/mlp.h"
+
+namespace shunter {
+
+Decoder qwen3(const Json& json, const Module& root) {
+  DecoderConfig config = read_decoder_config(json, {.head_dim = 128});
+  config.attention.head_norms = true;
+  const int64_t width = read_width(json["intermediate_size"]);
+
+  return {root, config, [&](const Module& layer, int64_t /*index*/) {
+            return LayerBlocks{std::make_unique<Attention>(layer["self_attn"], config),
+                               std::make_unique<Mlp>(layer["mlp"], config.hidden, width)};
+          }};
+}
+
+}  // namespace shunter

@@ -1,0 +1,44 @@
+#include <set>
+
+#include "model/families/families.h"
+#include "model/layers/attention.h"
+#include "model/layers/moe.h"
+
+namespace shunter {
+namespace {
+
+std::set<int64_t> read_dense_layers(const Json& json, int64_t layers) {
+  // A wrong default cannot pass unseen here: the checkpoint would hold other tensors.
+  const Json stated_period = json["decoder_sparse_step"];
+  const int64_t period = stated_period ? stated_period.integer(1, kMostLayers) : 1;
+  std::set<int64_t> dense;
+  for (int64_t index = 0; index < layers; ++index) {
+    if ((index + 1) % period != 0) dense.insert(index);
+  }
+  for (const Json& index : json["mlp_only_layers"].items()) dense.insert(index.integer(0, kMostLayers));
+  return dense;
+}
+
+}  // namespace
+
+Decoder qwen3_moe(const Json& json, const Module& root) {
+  DecoderConfig config = read_decoder_config(json);
+  config.attention.head_norms = true;
+  config.experts = read_experts_config(json, json["moe_intermediate_size"]);
+  config.experts.renormalize = json["norm_topk_prob"].boolean();
+  const std::set<int64_t> dense_layers = read_dense_layers(json, config.layers);
+
+  const auto feed_forward = [&](const Module& mlp, int64_t index) -> std::unique_ptr<Block> {
+    if (dense_layers.contains(index)) {
+      return std::make_unique<Mlp>(mlp, config.hidden, read_width(json["intermediate_size"]));
+    }
+    const Router router(mlp["gate"], config);
+    return std::make_unique<Moe>(router, read_experts(mlp["experts"], config));
+  };
+  return {root, config, [&](const Module& layer, int64_t index) {
+            return LayerBlocks{std::make_unique<Attention>(layer["self_attn"], config),
+                               feed_forward(layer["mlp"], index)};
+          }};
+}
+
+}  // namespace shunter

@@ -1,0 +1,52 @@
+#include "model/layers/attention.h"
+
+namespace shunter {
+
+Attention::Attention(const Module& self_attn, const DecoderConfig& config)
+    : config_(config.attention), norm_epsilon_(config.norm_epsilon) {
+  const int64_t query_width = config_.heads * config_.head_dim;
+  const int64_t kv_width = config_.kv_heads * config_.head_dim;
+  qkv_proj_ =
+      self_attn.fuse({{"q_proj", query_width}, {"k_proj", kv_width}, {"v_proj", kv_width}}, config.hidden);
+  o_proj_ = self_attn["o_proj"].matrix(config.hidden, query_width);
+  if (config_.head_norms) {
+    q_norm_ = self_attn["q_norm"].norm(config_.head_dim);
+    k_norm_ = self_attn["k_norm"].norm(config_.head_dim);
+  }
+}
+
+void Attention::place_cache(Arena& arena, const CacheSize& size) {
+  const Shape shape{size.pages, config_.kv_heads, kPageTokens, config_.head_dim};
+  cache_ = {.keys = arena.take(size.dtype, shape), .values = arena.take(size.dtype, shape)};
+}
+
+bool Attention::prefers_fp8_input(const Step& step) const {
+  return step.prefers_fp8_input(qkv_proj_.weight, step.tokens());
+}
+
+Update Attention::forward(const Step& step, const Hidden& hidden) const {
+  const Tensor qkv = step.buffer(step.tokens(), qkv_proj_.weight.values.size(0));
+  step.ops.project({.input = hidden.preferred(), .weight = qkv_proj_.weight, .out = {qkv}});
+
+  const Tensor queries = qkv_proj_.part(qkv, 0);
+  step.ops.rotate_and_cache({.queries = queries,
+                             .keys = qkv_proj_.part(qkv, 1),
+                             .values = qkv_proj_.part(qkv, 2),
+                             .query_norm = q_norm_,
+                             .key_norm = k_norm_,
+                             .epsilon = norm_epsilon_,
+                             .rotary = step.rotary,
+                             .cache_rows = step.cache_rows,
+                             .cache = cache_});
+
+  const Tensor mixed = step.buffer(step.tokens(), queries.size(1));
+  step.ops.attend(
+      {.batch = step.batch, .queries = queries, .cache = cache_, .scale = config_.scale, .out = mixed});
+
+  const Matrix input = step.input_for(o_proj_, mixed, step.fp8_buffer(step.tokens(), mixed.size(1)));
+  const Tensor out = step.buffer(step.tokens(), o_proj_.values.size(0));
+  step.ops.project({.input = input, .weight = o_proj_, .out = {out}});
+  return {.rows = out};
+}
+
+}  // namespace shunter

@@ -1,0 +1,28 @@
+#pragma once
+
+#include "checkpoint/config.h"
+#include "model/layers/step.h"
+#include "model/weights/module.h"
+
+namespace shunter {
+
+/// Grouped-query attention with rotary positions, over a paged cache of keys and values.
+class Attention final : public Block {
+ public:
+  Attention(const Module& self_attn, const DecoderConfig& config);
+
+  void place_cache(Arena& arena, const CacheSize& size) override;
+  [[nodiscard]] bool prefers_fp8_input(const Step& step) const override;
+  [[nodiscard]] Update forward(const Step& step, const Hidden& hidden) const override;
+
+ private:
+  AttentionConfig config_;
+  float norm_epsilon_;
+  FusedProjection qkv_proj_;
+  Matrix o_proj_;
+  Tensor q_norm_;
+  Tensor k_norm_;
+  KvCache cache_;
+};
+
+}  // namespace shunter

@@ -1,0 +1,56 @@
+#include "model/layers/mlp.h"
+
+namespace shunter {
+namespace {
+
+Shape transposed(const Shape& experts) { return {experts[0], experts[2], experts[1]}; }
+
+}  // namespace
+
+GatedMlp::GatedMlp(const Module& module, const Matrix& gate, const Matrix& up, const Matrix& down)
+    : gate_proj_(gate), up_proj_(up), down_proj_(down) {
+  require<InvalidInput>(gate.values.dtype() == up.values.dtype(), module.path(), ": gate_proj has type ",
+                        gate.values.dtype(), ", but is multiplied together with up_proj, which has type ",
+                        up.values.dtype());
+}
+
+GatedMlp GatedMlp::dense(const Module& mlp, int64_t hidden, int64_t width) {
+  return {mlp, mlp["gate_proj"].matrix(width, hidden), mlp["up_proj"].matrix(width, hidden),
+          mlp["down_proj"].matrix(hidden, width)};
+}
+
+GatedMlp GatedMlp::separate_experts(const Module& experts, const Shape& shape) {
+  return {experts, experts.gather_experts("gate_proj", shape), experts.gather_experts("up_proj", shape),
+          experts.gather_experts("down_proj", transposed(shape))};
+}
+
+GatedMlp GatedMlp::fused_experts(const Module& gate_up, const Module& down, const Shape& shape) {
+  return {gate_up, gate_up.split_experts(shape, 0, 2), gate_up.split_experts(shape, 1, 2),
+          down.split_experts(transposed(shape), 0, 1)};
+}
+
+bool GatedMlp::prefers_fp8_input(const Step& step, int64_t rows) const {
+  return step.prefers_fp8_input(gate_proj_, rows);
+}
+
+Tensor GatedMlp::forward(const Step& step, const MlpBatch& batch) const {
+  const Grouping& grouping = batch.grouping;
+  const int64_t width = down_proj_.values.size(-1);
+  const Tensor plain = step.buffer(batch.rows, width);
+  const Matrix quantized = step.fp8_buffer(batch.rows, width);
+  const bool stays_fp8 = batch.input.scales && down_proj_.scales;
+  step.ops.project({.input = batch.input,
+                    .weight = gate_proj_,
+                    .up = up_proj_,
+                    .grouping = {.groups = grouping.groups, .input_rows = grouping.input_rows},
+                    .out = stays_fp8 ? quantized : Matrix{plain}});
+
+  const Tensor out = step.buffer(batch.rows, down_proj_.values.size(-2));
+  step.ops.project({.input = stays_fp8 ? quantized : step.input_for(down_proj_, plain, quantized),
+                    .weight = down_proj_,
+                    .grouping = {.groups = grouping.groups, .output_rows = grouping.output_rows},
+                    .out = {out}});
+  return out;
+}
+
+}  // namespace shunter

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+
+#include "model/decoder.h"
+#include "model/families/families.h"
+
+namespace shunter {
+
+/// A decoder and the memory that holds its weights.
+struct Model {
+  Memory weights;
+  Decoder decoder;
+};
+
+/// A model that has been checked and measured, but not yet loaded.
+///
+/// The decoder is built twice. Here it is built without memory, which finds every fault and every size in a
+/// moment. `load` builds it again over one allocation and then copies the values.
+class ModelPlan {
+ public:
+  struct Options {
+    std::filesystem::path folder;
+    DType activations = DType::kBF16;
+    bool random_weights = false;
+  };
+
+  /// Throws InvalidInput if the config or the checkpoint is broken or unsupported.
+  explicit ModelPlan(const Options& options);
+
+  [[nodiscard]] ModelShape shape() const;
+  [[nodiscard]] int64_t max_positions() const { return outline_.config().rope.max_positions; }
+  [[nodiscard]] int64_t weight_bytes() const { return weight_bytes_; }
+  /// Of the cache, over all layers.
+  [[nodiscard]] int64_t page_bytes() const { return page_bytes_; }
+  /// Enough for any step of up to `tokens` tokens in up to `spans` spans.
+  [[nodiscard]] int64_t scratch_bytes(int tokens, int spans) const;
+
+  /// The values may still be on their way, in `stream`, when this returns.
+  Model load(Device& device, Stream& stream, Ops& ops, const Progress& progress);
+
+ private:
+  Decoder build_outline();
+
+  DType activations_;
+  Json json_;
+  Family& family_;
+  std::unique_ptr<WeightSource> source_;
+  int64_t weight_bytes_ = 0;
+  int64_t page_bytes_ = 0;
+  Decoder outline_;
+};
+
+}  // namespace shunter

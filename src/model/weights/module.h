@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "model/weights/weight_plan.h"
+
+namespace shunter {
+
+/// Several projections of one input, stacked so that one multiplication does them all.
+struct FusedProjection {
+  struct Part {
+    int64_t first;
+    int64_t width;
+  };
+
+  Matrix weight;
+  std::vector<Part> parts;
+
+  /// One projection's columns of the result.
+  [[nodiscard]] Tensor part(const Tensor& result, int index) const {
+    return result.slice(1, parts[index].first, parts[index].width);
+  }
+};
+
+/// A name in the checkpoint's tree, such as model.layers.3.mlp, from which a layer takes its weights.
+class Module {
+ public:
+  explicit Module(WeightPlan& plan, std::string path = "") : plan_(plan), path_(std::move(path)) {}
+
+  Module operator[](const std::string& child) const;
+  Module operator[](int64_t index) const { return (*this)[std::to_string(index)]; }
+  [[nodiscard]] const std::string& path() const { return path_; }
+  /// Whether the checkpoint has a tensor with exactly this name.
+  [[nodiscard]] bool is_stored() const { return plan_.has(path_); }
+
+  // These read PATH.weight.
+  [[nodiscard]] Tensor norm(int64_t size, float multiplier = 1) const;
+  [[nodiscard]] Matrix matrix(int64_t rows, int64_t columns, Role role = Role::kProjection) const;
+
+  /// Stacks PATH.CHILD.weight for each child, given with its rows.
+  [[nodiscard]] FusedProjection fuse(const std::vector<std::pair<std::string, int64_t>>& children,
+                                     int64_t columns) const;
+  /// Gathers PATH.0.CHILD.weight, PATH.1.CHILD.weight and so on. `shape` is [experts, rows, columns].
+  [[nodiscard]] Matrix gather_experts(const std::string& child, const Shape& shape) const;
+  /// Takes part `index` of each expert's rows from the tensor PATH, which is [experts, parts * rows,
+  /// columns].
+  [[nodiscard]] Matrix split_experts(const Shape& shape, int index, int parts) const;
+
+  [[nodiscard]] Tensor constant(std::vector<float> values) const {
+    return plan_.add_constant(std::move(values));
+  }
+
+ private:
+  [[nodiscard]] Piece whole_weight(const Shape& shape, int64_t to_row = 0) const;
+
+  WeightPlan& plan_;
+  std::string path_;
+};
+
+}  // namespace shunter

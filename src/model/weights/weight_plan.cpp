@@ -1,0 +1,43 @@
+#include "model/weights/weight_plan.h"
+
+namespace shunter {
+
+Shape scales_shape(const Shape& values) {
+  const int64_t rows = ceil_div(values[-2], kScaleBlock);
+  const int64_t columns = ceil_div(values[-1], kScaleBlock);
+  return values.rank() == 3 ? Shape{values[0], rows, columns} : Shape{rows, columns};
+}
+
+Matrix WeightPlan::add(Weight weight) {
+  const DType dtype = source_.inspect(weight);
+  Matrix place{arena_.take(dtype, weight.shape)};
+  if (dtype == DType::kFP8) place.scales = arena_.take(DType::kF32, scales_shape(weight.shape));
+  weights_.emplace_back(std::move(weight), place);
+  return place;
+}
+
+Tensor WeightPlan::add_constant(std::vector<float> values) {
+  const Tensor place = arena_.take(DType::kF32, {std::ssize(values)});
+  constants_.emplace_back(std::move(values), place);
+  return place;
+}
+
+void WeightPlan::load(Stream& stream, Ops& ops, const Progress& progress) {
+  int64_t done = 0;
+  const auto reach = [&](int64_t position) {
+    done = position;
+    if (progress) progress(done, bytes());
+  };
+  const Destination destination{stream, ops, [&](int64_t copied) { reach(done + copied); }};
+
+  reach(0);
+  for (const auto& [values, place] : constants_) stream.copy(place.data(), values.data(), place.bytes());
+  for (const auto& [weight, place] : weights_) {
+    const int64_t end = done + place.values.bytes() + place.scales.bytes();
+    source_.fill(weight, place, destination);
+    reach(end);
+  }
+  reach(bytes());
+}
+
+}  // namespace shunter

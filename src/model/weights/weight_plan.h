@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "model/arena.h"
+#include "model/weights/weight_source.h"
+
+namespace shunter {
+
+using Progress = std::function<void(int64_t done_bytes, int64_t total_bytes)>;
+
+/// Of the scales that go with FP8 weights of shape [N, K] or [E, N, K].
+Shape scales_shape(const Shape& values);
+
+/// The weights that a model's layers ask for as they are built. Each is checked and given its place at once,
+/// and its values follow in `load`.
+class WeightPlan {
+ public:
+  WeightPlan(WeightSource& source, Arena arena) : source_(source), arena_(arena) {}
+
+  [[nodiscard]] bool has(const std::string& name) const { return source_.has(name); }
+  Matrix add(Weight weight);
+  /// For values that are computed rather than stored.
+  Tensor add_constant(std::vector<float> values);
+
+  [[nodiscard]] int64_t bytes() const { return arena_.used(); }
+  void load(Stream& stream, Ops& ops, const Progress& progress);
+
+ private:
+  WeightSource& source_;
+  Arena arena_;
+  std::vector<std::pair<Weight, Matrix>> weights_;
+  std::vector<std::pair<std::vector<float>, Tensor>> constants_;
+};
+
+}  // namespace shunter

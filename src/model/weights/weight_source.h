@@ -1,0 +1,72 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "checkpoint/config.h"
+#include "ops/ops.h"
+
+namespace shunter {
+
+enum class Role : uint8_t {
+  kNorm,        // Kept in F32.
+  kEmbedding,   // Cannot be FP8.
+  kClassifier,  // A router or the output head, which FP8 releases leave unquantised.
+  kProjection,
+};
+
+/// A run of rows that comes from one tensor of the checkpoint. Rows are counted over every axis but the last.
+struct Piece {
+  std::string name;
+  Shape stored_shape;
+  int64_t rows = 0;
+  int64_t from_row = 0;
+  int64_t to_row = 0;
+};
+
+/// A tensor as the model holds it, which may join or split those of the checkpoint. Rows that no piece
+/// covers are padding.
+struct Weight {
+  Role role = Role::kProjection;
+  Shape shape;
+  std::vector<Piece> pieces;
+  float multiplier = 1;  // For a norm.
+};
+
+/// Where values go, and whom to tell as they get there.
+struct Destination {
+  Stream& stream;
+  Ops& ops;
+  std::function<void(int64_t bytes)> advance;
+};
+
+/// Where the values of weights come from.
+class WeightSource {
+ public:
+  virtual ~WeightSource() = default;
+
+  [[nodiscard]] virtual bool has(const std::string& name) const = 0;
+  /// Checks the pieces without reading their values, and returns the type that the weight is kept in.
+  virtual DType inspect(const Weight& weight) = 0;
+  /// Throws if the source holds a tensor that no inspected weight uses.
+  virtual void require_all_used() const = 0;
+  virtual void fill(const Weight& weight, const Matrix& out, const Destination& destination) = 0;
+};
+
+/// Ops read BF16 and FP8 as they are stored.
+inline DType kept_type(Role role, DType stored, DType activations) {
+  if (role == Role::kNorm) return DType::kF32;
+  return stored == DType::kBF16 || stored == DType::kFP8 ? stored : activations;
+}
+
+/// Reads the safetensors files in `folder`.
+std::unique_ptr<WeightSource> stored_weights(const std::filesystem::path& folder, DType activations);
+
+/// Makes values on the device, from the tensors' names. They are the same on every back end.
+std::unique_ptr<WeightSource> random_weights(const Storage& storage, int64_t layers, DType activations);
+
+}  // namespace shunter
