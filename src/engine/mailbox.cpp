@@ -1,0 +1,115 @@
+#include "engine/mailbox.h"
+
+#include <algorithm>
+#include <iterator>
+#include <utility>
+
+#include "base/check.h"
+
+namespace shunter {
+namespace {
+
+/// How often a waiting caller checks on the engine's thread.
+constexpr Seconds kCheckInterval{0.5};
+
+}  // namespace
+
+std::vector<RequestId> Mailbox::submit(std::vector<std::unique_ptr<Sequence>> sequences) {
+  require<InvalidInput>(std::ssize(sequences) <= max_waiting_, sequences.size(),
+                        " requests came at once, but the queue holds at most ", max_waiting_);
+  const std::scoped_lock lock(mutex_);
+  require_health();
+  const int64_t waiting = stats_.waiting + std::ssize(commands_.arrivals);
+  require<Overloaded>(waiting + std::ssize(sequences) <= max_waiting_, "the queue has no room for ",
+                      sequences.size(), " more: ", waiting, " requests are waiting, and the limit is ",
+                      max_waiting_);
+  std::vector<RequestId> ids;
+  for (auto& sequence : sequences) {
+    sequence->id = next_id_++;
+    ids.push_back(sequence->id);
+    commands_.arrivals.push_back(std::move(sequence));
+  }
+  commands_came_.notify_one();
+  return ids;
+}
+
+void Mailbox::cancel(RequestId request) {
+  const std::scoped_lock lock(mutex_);
+  // An id that is yet to be given out must not cancel the request that will get it.
+  if (failure_ || request >= next_id_) return;
+  commands_.cancellations.push_back(request);
+  commands_came_.notify_one();
+}
+
+std::vector<Output> Mailbox::poll(Seconds timeout) {
+  const auto start = std::chrono::steady_clock::now();
+  std::unique_lock lock(mutex_);
+  check_on_thread(lock);
+  while (outputs_.empty()) {
+    require_health();
+    const Seconds left = timeout - (std::chrono::steady_clock::now() - start);
+    if (!(left > Seconds(0))) break;  // Written so that a NaN ends the wait too.
+    outputs_came_.wait_for(lock, std::min(left, kCheckInterval));
+    check_on_thread(lock);
+  }
+  return std::exchange(outputs_, {});
+}
+
+EngineStats Mailbox::stats() const {
+  const std::scoped_lock lock(mutex_);
+  EngineStats stats = stats_;
+  stats.waiting += static_cast<int>(commands_.arrivals.size());
+  return stats;
+}
+
+void Mailbox::close() {
+  const std::scoped_lock lock(mutex_);
+  closed_ = true;
+  commands_came_.notify_one();
+}
+
+bool Mailbox::receive(Commands& commands, bool idle) {
+  commands.arrivals.clear();
+  commands.cancellations.clear();
+  std::unique_lock lock(mutex_);
+  next_word_.reset();
+  commands_came_.wait(lock, [&] {
+    return !idle || closed_ || !commands_.arrivals.empty() || !commands_.cancellations.empty();
+  });
+  next_word_.emplace(step_timeout_);
+  std::swap(commands, commands_);
+  stats_.waiting += static_cast<int>(commands.arrivals.size());
+  return !closed_ && !failure_;
+}
+
+void Mailbox::publish(std::vector<Output>& outputs, const EngineStats& stats) {
+  {
+    const std::scoped_lock lock(mutex_);
+    stats_ = stats;
+    if (outputs.empty()) return;
+    std::ranges::move(outputs, std::back_inserter(outputs_));
+  }
+  outputs_came_.notify_all();
+  outputs.clear();
+}
+
+void Mailbox::fail(const std::string& cause) {
+  const std::scoped_lock lock(mutex_);
+  if (!failure_) failure_ = cause;
+  outputs_came_.notify_all();
+}
+
+/// A launch blocks once a hung GPU's queue is full, and then the thread cannot notice its own deadline.
+void Mailbox::check_on_thread(std::unique_lock<std::mutex>& lock) {
+  const auto is_late = [&] { return !failure_ && next_word_ && next_word_->passed(); };
+  if (!is_late()) return;
+  // The whole process may have been suspended, so the thread gets a moment to answer.
+  if (outputs_came_.wait_for(lock, kCheckInterval, [&] { return !is_late(); })) return;
+  failure_ = text("a step did not finish within ", step_timeout_.count(), " s");
+}
+
+void Mailbox::require_health() const {
+  if (failure_) throw Error("the engine has failed: " + *failure_);
+}
+
+}  // namespace shunter

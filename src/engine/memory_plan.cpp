@@ -1,0 +1,87 @@
+#include "engine/memory_plan.h"
+
+#include <algorithm>
+#include <iomanip>
+
+#include "engine/step_buffers.h"
+
+namespace shunter {
+namespace {
+
+constexpr int64_t kMebibyte = int64_t{1} << 20;
+constexpr int64_t kGibibyte = int64_t{1} << 30;
+constexpr int64_t kGpuHeadroom = kGibibyte;  // For graphs, and for kernels that load on first use.
+constexpr int64_t kLargestCpuCache = 4 * kGibibyte;
+constexpr int64_t kMostPages = int64_t{1} << 18;  // 16 million tokens. Only a toy model has room for more.
+
+std::string readable(int64_t bytes) {
+  const bool large = bytes >= kGibibyte;
+  const double amount = static_cast<double>(bytes) / static_cast<double>(large ? kGibibyte : kMebibyte);
+  return text(std::fixed, std::setprecision(2), amount, large ? " GiB" : " MiB");
+}
+
+/// What the engine may use of a device's memory.
+struct Allowance {
+  int64_t bytes;
+  std::string origin;
+};
+
+Allowance allowance_of(const EngineOptions& options, const MemoryUse& memory) {
+  const std::string free =
+      text(readable(memory.free_bytes), " of ", readable(memory.total_bytes), " is free");
+  const auto share =
+      static_cast<int64_t>(options.gpu_memory_utilization * static_cast<double>(memory.total_bytes));
+  if (options.device == "cpu" || options.kv_cache_memory_bytes > 0 || share >= memory.free_bytes) {
+    return {memory.free_bytes, free};
+  }
+  return {share, text("gpu_memory_utilization ", options.gpu_memory_utilization, " allows ", readable(share),
+                      " (", free, ")")};
+}
+
+/// The pages to make, given the bytes that the weights and working memory leave.
+int64_t choose_pages(const EngineOptions& options, int64_t spare_bytes, int64_t page_bytes) {
+  if (options.kv_cache_memory_bytes > 0)
+    return std::min(options.kv_cache_memory_bytes / page_bytes, kMostPages);
+  // A CPU's memory is shared with everything else on the machine.
+  const int64_t bytes = options.device == "cpu" ? std::min(spare_bytes / 2, kLargestCpuCache) : spare_bytes;
+  const int64_t one_sequence = std::max(ceil_div(options.max_model_len, kPageTokens), 1);
+  return std::max(std::min(bytes / page_bytes, kMostPages), one_sequence);
+}
+
+}  // namespace
+
+Capacity plan_memory(const EngineOptions& options, const ModelPlan& model, const MemoryUse& memory) {
+  require<InvalidInput>(options.max_model_len <= model.max_positions(), "max_model_len is ",
+                        options.max_model_len, ", but config.json allows at most ", model.max_positions());
+  const Allowance allowance = allowance_of(options, memory);
+  const int64_t page_bytes = model.page_bytes();
+  const auto length_within = [&](int64_t pages) {
+    const int64_t wanted = options.max_model_len > 0 ? options.max_model_len : model.max_positions();
+    return static_cast<int>(std::min(wanted, pages * kPageTokens));
+  };
+
+  // Working memory grows with the longest sequence, so it is measured for the longest that could ever fit.
+  Capacity capacity{.sequence_length = length_within(allowance.bytes / page_bytes),
+                    .sequences = options.max_num_seqs,
+                    .step_tokens = options.max_num_batched_tokens};
+  const int64_t working_bytes = model.scratch_bytes(capacity.step_tokens, capacity.sequences) +
+                                transfer_bytes(capacity, 1) + (options.device == "cpu" ? 0 : kGpuHeadroom);
+  const int64_t fixed_bytes = model.weight_bytes() + working_bytes;
+
+  const int64_t pages = choose_pages(options, allowance.bytes - fixed_bytes, page_bytes);
+  const int shortest = std::max(options.max_model_len, kPageTokens);
+  require<InvalidInput>(pages * kPageTokens >= shortest, "kv_cache_memory_bytes is ",
+                        options.kv_cache_memory_bytes, ", but a sequence of ", shortest, " tokens needs ",
+                        ceil_div(shortest, kPageTokens) * page_bytes, ": raise it, or lower max_model_len");
+  require<InvalidInput>(fixed_bytes + pages * page_bytes <= allowance.bytes, "the model does not fit in ",
+                        options.device == "cpu" ? "host" : "GPU", " memory: it needs ",
+                        readable(fixed_bytes + pages * page_bytes), " (", readable(model.weight_bytes()),
+                        " of weights, ", readable(working_bytes), " of working memory and ",
+                        readable(pages * page_bytes), " of KV cache for ", pages * kPageTokens,
+                        " tokens), but ", allowance.origin);
+  capacity.pages = static_cast<int>(pages);
+  capacity.sequence_length = length_within(pages);
+  return capacity;
+}
+
+}  // namespace shunter

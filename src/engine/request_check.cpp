@@ -1,0 +1,104 @@
+#include "engine/request_check.h"
+
+#include <algorithm>
+#include <cmath>
+#include <random>
+#include <utility>
+
+#include "base/check.h"
+#include "engine/capacity.h"
+
+namespace shunter {
+namespace {
+
+/// Dividing by less could overflow a score, and the draw would be the best token anyway.
+constexpr float kColdestTemperature = 1e-5F;
+
+template <typename Number>
+void check_range(const char* name, Number value, Number least, Number most) {
+  require<InvalidInput>(value >= least && value <= most, name, " is ", value, ", but must be from ", least,
+                        " to ", most);
+}
+
+void check_token(const char* owner, int32_t token, int vocabulary) {
+  require<InvalidInput>(token >= 0 && token < vocabulary, owner, " has token id ", token,
+                        ", but the model's ids run from 0 to ", vocabulary - 1);
+}
+
+void check_count(const char* name, size_t count, size_t most) {
+  require<InvalidInput>(count <= most, name, " has ", count, " entries, but the limit is ", most);
+}
+
+void check_lengths(int64_t prompt, std::optional<int> max_tokens, int max_model_len) {
+  require<InvalidInput>(prompt > 0, "the prompt is empty, but needs at least one token");
+  require<InvalidInput>(prompt < max_model_len, "the prompt has ", prompt,
+                        " tokens, but the maximum context length is ", max_model_len, ", output included");
+  if (!max_tokens) return;
+  require<InvalidInput>(*max_tokens > 0, "max_tokens is ", *max_tokens, ", but must be at least 1");
+  require<InvalidInput>(prompt + *max_tokens <= max_model_len, "the prompt's ", prompt,
+                        " tokens and max_tokens of ", *max_tokens, " come to ", prompt + *max_tokens,
+                        ", but the maximum context length is ", max_model_len);
+}
+
+void check_sampling(const SamplingParams& params, int vocabulary) {
+  require<InvalidInput>(params.temperature >= 0 && std::isfinite(params.temperature), "temperature is ",
+                        params.temperature, ", but must be finite and at least 0");
+  require<InvalidInput>(params.top_k >= -1, "top_k is ", params.top_k,
+                        ", but must be positive, or 0 or -1 for all");
+  require<InvalidInput>(params.top_p > 0 && params.top_p <= 1, "top_p is ", params.top_p,
+                        ", but must be above 0 and at most 1");
+  require<InvalidInput>(params.repetition_penalty > 0 && std::isfinite(params.repetition_penalty),
+                        "repetition_penalty is ", params.repetition_penalty,
+                        ", but must be finite and above 0");
+  check_range("min_p", params.min_p, 0.0F, 1.0F);
+  check_range("frequency_penalty", params.frequency_penalty, -2.0F, 2.0F);
+  check_range("presence_penalty", params.presence_penalty, -2.0F, 2.0F);
+  check_range("the number of top logprobs", params.top_logprobs, 0, kMaxTopLogprobs);
+
+  check_count("logit_bias", params.logit_bias.size(), kMaxLogitBiases);
+  for (const auto& [token, bias] : params.logit_bias) {
+    check_token("logit_bias", token, vocabulary);
+    check_range("a value of logit_bias", bias, -100.0F, 100.0F);
+  }
+  check_count("stop_token_ids", params.stop_token_ids.size(), kMaxStopTokens);
+  for (const int32_t token : params.stop_token_ids) check_token("stop_token_ids", token, vocabulary);
+}
+
+uint64_t fresh_seed() {
+  std::random_device entropy;
+  return std::uniform_int_distribution<uint64_t>()(entropy);
+}
+
+SamplingRow sampling_row(const SamplingParams& params, int prompt_length, int vocabulary) {
+  return {.seed = params.seed ? *params.seed : fresh_seed(),
+          .prompt_length = prompt_length,
+          .temperature = params.temperature < kColdestTemperature ? 0 : params.temperature,
+          .top_k = params.top_k < vocabulary ? std::max(params.top_k, 0) : 0,
+          .top_p = params.top_p,
+          .min_p = params.min_p,
+          .repetition_penalty = params.repetition_penalty,
+          .frequency_penalty = params.frequency_penalty,
+          .presence_penalty = params.presence_penalty,
+          .bias_count = static_cast<int32_t>(params.logit_bias.size()),
+          .top_logprobs = params.top_logprobs};
+}
+
+}  // namespace
+
+std::unique_ptr<Sequence> check_request(Request request, const EngineInfo& engine) {
+  SamplingParams& params = request.sampling;
+  check_lengths(std::ssize(request.prompt), params.max_tokens, engine.max_model_len);
+  for (const int32_t token : request.prompt) check_token("the prompt", token, engine.vocab_size);
+  check_sampling(params, engine.vocab_size);
+
+  const auto prompt_length = static_cast<int>(request.prompt.size());
+  auto sequence = std::make_unique<Sequence>();
+  sequence->tokens = std::move(request.prompt);
+  sequence->max_length = params.max_tokens ? prompt_length + *params.max_tokens : engine.max_model_len;
+  sequence->sampling = sampling_row(params, prompt_length, engine.vocab_size);
+  for (const auto& [token, bias] : params.logit_bias) sequence->biases.push_back({token, bias});
+  sequence->stop_tokens = std::move(params.stop_token_ids);
+  return sequence;
+}
+
+}  // namespace shunter

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <array>
+#include <deque>
+#include <memory>
+#include <vector>
+
+#include "engine/capacity.h"
+#include "engine/executor.h"
+#include "engine/page_pool.h"
+
+namespace shunter {
+
+/// Decides what each step runs. It touches no device and no thread.
+///
+/// Decoding sequences go first, then prompts in order of arrival, in chunks that fill the step. When pages
+/// run out, the newest sequence gives up its own and is computed again later. The oldest never has to, so
+/// some sequence always advances.
+///
+/// A step is planned before the one ahead of it has landed. Three rules keep that safe:
+/// - A sequence keeps its slot and its pages until every step that includes it has landed.
+/// - Preemption waits until nothing is in flight, so the host knows every token of its victim.
+/// - A page is offered for reuse once its tokens are known and its writing is planned. Steps run in order,
+///   and each layer writes its cache before it attends, so even prompts in one step can share pages.
+class Scheduler {
+ public:
+  Scheduler(const Capacity& capacity, bool reuse_prefixes);
+
+  void add(std::unique_ptr<Sequence> sequence);
+  void cancel(RequestId id);
+
+  /// The next step, which the caller must launch. Null if nothing can run until a step lands or work arrives.
+  const StepPlan* schedule();
+  /// Takes the result of the oldest step in flight, and appends the tokens that it made to `outputs`.
+  void land(const StepResult& result, std::vector<Output>& outputs);
+
+  [[nodiscard]] int steps_in_flight() const { return static_cast<int>(launched_ - totals_.steps); }
+  [[nodiscard]] bool idle() const { return running_.empty() && waiting_.empty(); }
+  [[nodiscard]] EngineStats stats() const;
+
+ private:
+  bool grow_tables();
+  void preempt_newest();
+  bool admit_next();
+  void add_chunk(StepPlan& plan, Sequence& sequence, bool new_slot);
+  Output accept(Sequence& sequence, const Sampled& sampled);
+  void publish_pages(Sequence& sequence);
+  void release(Sequence& sequence);
+  void retire_ended();
+
+  Capacity capacity_;
+  PagePool pool_;
+  std::vector<int> free_slots_;
+  // Both are in order of arrival, and all that run arrived before all that wait.
+  std::vector<std::unique_ptr<Sequence>> running_;
+  std::deque<std::unique_ptr<Sequence>> waiting_;
+  std::array<StepPlan, kStepsInFlight> plans_;
+  int64_t launched_ = 0;
+  EngineStats totals_;
+};
+
+}  // namespace shunter

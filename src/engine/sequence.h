@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "engine/page_pool.h"
+#include "ops/sampling.h"
+#include "shunter/engine.h"
+
+namespace shunter {
+
+/// A request, from its arrival until no step refers to it.
+struct Sequence {
+  RequestId id = 0;
+  std::vector<int32_t> tokens;  // The prompt, and the output that has reached the host.
+  int max_length = 0;
+  SamplingRow sampling;
+  std::vector<LogitBias> biases;
+  std::vector<int32_t> stop_tokens;
+  std::optional<int> cached_prompt_tokens;  // Set when it first runs.
+
+  // The rest means something only while it runs.
+  int slot = 0;
+  PageTable table;
+  int scheduled = 0;         // Tokens whose keys and values are cached, or will be by the steps in flight.
+  int steps_in_flight = 0;   // That include it.
+  int tokens_in_flight = 0;  // That those steps sample. Only the device will know them until they land.
+  bool ended = false;        // Finished or cancelled. Tokens that land later are dropped.
+
+  [[nodiscard]] int known_length() const { return static_cast<int>(tokens.size()); }
+  [[nodiscard]] int length() const { return known_length() + tokens_in_flight; }
+  /// The tokens that must go through the model before it can sample again; 0 if it never will.
+  [[nodiscard]] int backlog() const { return ended || length() == max_length ? 0 : length() - scheduled; }
+};
+
+}  // namespace shunter

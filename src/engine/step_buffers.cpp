@@ -1,0 +1,52 @@
+#include "engine/step_buffers.h"
+
+#include <cstddef>
+
+namespace shunter {
+namespace {
+
+int64_t bytes_between(const Tensor& first, const Tensor& last) {
+  return last.data<std::byte>() + last.bytes() - first.data<std::byte>();
+}
+
+}  // namespace
+
+SlotTables::SlotTables(Arena& arena, const Capacity& capacity)
+    : history(arena.take(DType::kI32, {capacity.sequences, capacity.sequence_length + 1})),
+      biases(arena.take(DType::kI32, {capacity.sequences, kMaxLogitBiases, kWords<LogitBias>})) {}
+
+StepInputs::StepInputs(Arena& arena, const Capacity& capacity, int rows)
+    : spans(arena.take_records<Span>(rows)),
+      settings(arena.take_records<SamplingRow>(rows)),
+      pages(arena.take(DType::kI32, {int64_t{rows} * ceil_div(capacity.sequence_length, kPageTokens)})) {}
+
+int64_t StepInputs::bytes_with(int64_t page_count) const {
+  return bytes_between(spans, pages.first(page_count));
+}
+
+StepOutputs::StepOutputs(Arena& arena, const Capacity& capacity)
+    : experts_touched(arena.take(DType::kI64, {1})),
+      sampled(arena.take_records<Sampled>(capacity.sequences)) {}
+
+int64_t StepOutputs::bytes_with(int64_t rows) const {
+  return bytes_between(experts_touched, sampled.first(rows));
+}
+
+Staging::Staging(Arena& arena, const Capacity& capacity)
+    : capacity_(capacity), outputs_(arena, capacity), inputs_(arena) {
+  const StepInputs largest(arena, capacity, capacity.sequences);
+}
+
+StepInputs Staging::inputs(int rows) const {
+  Arena arena = inputs_;
+  return {arena, capacity_, rows};
+}
+
+int64_t transfer_bytes(const Capacity& capacity, int stagings) {
+  Arena arena;
+  const SlotTables tables(arena, capacity);
+  for (int index = 0; index < stagings; ++index) const Staging staging(arena, capacity);
+  return arena.used();
+}
+
+}  // namespace shunter

@@ -1,0 +1,63 @@
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <memory>
+#include <utility>
+
+#include "device/device.h"
+#include "python/bindings.h"
+#include "shunter/engine.h"
+
+namespace nb = nanobind;
+
+namespace shunter {
+namespace {
+
+/// An engine that lets other Python threads run while it loads and while it shuts down.
+class PythonEngine {
+ public:
+  PythonEngine(EngineOptions options, nb::handle on_progress) {
+    options.on_progress = [on_progress](int64_t done, int64_t total) {
+      const nb::gil_scoped_acquire gil;
+      if (PyErr_CheckSignals() != 0) throw nb::python_error();  // Ctrl-C
+      if (!on_progress.is_none()) on_progress(done, total);
+    };
+    const nb::gil_scoped_release no_gil;
+    engine_ = std::make_unique<Engine>(options);
+  }
+
+  ~PythonEngine() {
+    const nb::gil_scoped_release no_gil;
+    engine_.reset();
+  }
+
+  PythonEngine(const PythonEngine&) = delete;
+  PythonEngine& operator=(const PythonEngine&) = delete;
+
+  std::vector<RequestId> submit(std::vector<Request> requests) {
+    return engine_->submit(std::move(requests));
+  }
+  void cancel(RequestId request) { engine_->cancel(request); }
+  std::vector<Output> poll(double timeout) { return engine_->poll(Seconds(timeout)); }
+  [[nodiscard]] EngineInfo info() const { return engine_->info(); }
+  [[nodiscard]] EngineStats stats() const { return engine_->stats(); }
+
+ private:
+  std::unique_ptr<Engine> engine_;
+};
+
+}  // namespace
+
+void bind_engine(nb::module_& module) {
+  const nb::call_guard<nb::gil_scoped_release> without_gil;
+  nb::class_<PythonEngine>(module, "Engine")
+      .def(nb::init<EngineOptions, nb::handle>(), nb::arg("options"), nb::arg("on_progress") = nb::none())
+      .def("submit", &PythonEngine::submit, nb::arg("requests"), without_gil)
+      .def("cancel", &PythonEngine::cancel, nb::arg("request"))
+      .def("poll", &PythonEngine::poll, nb::arg("timeout"), without_gil)
+      .def("info", &PythonEngine::info)
+      .def("stats", &PythonEngine::stats);
+  module.def("cuda_obstacle", [] { return cuda_obstacle(); });
+}
+
+}  // namespace shunter

@@ -1,0 +1,107 @@
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "python/bindings.h"
+#include "shunter/engine.h"
+
+namespace nb = nanobind;
+
+namespace shunter {
+namespace {
+
+void bind_options(nb::module_& module) {
+  nb::class_<EngineOptions>(module, "EngineOptions")
+      .def(nb::init<>())
+      // As a path, which unlike a string need not be UTF-8.
+      .def_prop_rw(
+          "model",
+          [](const EngineOptions& options) {
+            return nb::str(nb::cast(std::filesystem::path(options.model)));
+          },
+          [](EngineOptions& options, const std::filesystem::path& folder) { options.model = folder; })
+      .def_rw("device", &EngineOptions::device)
+      .def_rw("dtype", &EngineOptions::dtype)
+      .def_rw("load_format", &EngineOptions::load_format)
+      .def_rw("max_model_len", &EngineOptions::max_model_len)
+      .def_rw("max_num_seqs", &EngineOptions::max_num_seqs)
+      .def_rw("max_num_batched_tokens", &EngineOptions::max_num_batched_tokens)
+      .def_rw("max_waiting_requests", &EngineOptions::max_waiting_requests)
+      .def_rw("gpu_memory_utilization", &EngineOptions::gpu_memory_utilization)
+      .def_rw("kv_cache_memory_bytes", &EngineOptions::kv_cache_memory_bytes)
+      .def_rw("enable_prefix_caching", &EngineOptions::enable_prefix_caching)
+      .def_rw("enforce_eager", &EngineOptions::enforce_eager)
+      .def_rw("cpu_threads", &EngineOptions::cpu_threads)
+      .def_rw("step_timeout_seconds", &EngineOptions::step_timeout_seconds);
+}
+
+void bind_request(nb::module_& module) {
+  nb::class_<SamplingParams>(module, "SamplingParams")
+      .def(nb::init<>())
+      .def_rw("max_tokens", &SamplingParams::max_tokens, nb::for_setter(nb::arg("value").none()))
+      .def_rw("temperature", &SamplingParams::temperature)
+      .def_rw("top_k", &SamplingParams::top_k)
+      .def_rw("top_p", &SamplingParams::top_p)
+      .def_rw("min_p", &SamplingParams::min_p)
+      .def_rw("repetition_penalty", &SamplingParams::repetition_penalty)
+      .def_rw("frequency_penalty", &SamplingParams::frequency_penalty)
+      .def_rw("presence_penalty", &SamplingParams::presence_penalty)
+      .def_rw("logit_bias", &SamplingParams::logit_bias)
+      .def_rw("seed", &SamplingParams::seed, nb::for_setter(nb::arg("value").none()))
+      .def_rw("top_logprobs", &SamplingParams::top_logprobs)
+      .def_rw("stop_token_ids", &SamplingParams::stop_token_ids);
+
+  nb::class_<Request>(module, "Request")
+      .def(nb::init<std::vector<int32_t>, SamplingParams>(), nb::arg("prompt"), nb::arg("sampling"));
+}
+
+std::optional<const char*> finish_name(const Output& output) {
+  if (output.finish == FinishReason::kNone) return std::nullopt;
+  return output.finish == FinishReason::kStop ? "stop" : "length";
+}
+
+void bind_results(nb::module_& module) {
+  nb::class_<Output>(module, "Output")
+      .def_ro("request", &Output::request)
+      .def_ro("token", &Output::token)
+      .def_ro("logprob", &Output::logprob)
+      .def_ro("top_logprobs", &Output::top_logprobs)
+      .def_prop_ro("finish", finish_name)
+      .def_ro("cached_tokens", &Output::cached_tokens);
+
+  nb::class_<EngineInfo>(module, "EngineInfo")
+      .def_ro("device", &EngineInfo::device)
+      .def_ro("device_name", &EngineInfo::device_name)
+      .def_ro("dtype", &EngineInfo::dtype)
+      .def_ro("vocab_size", &EngineInfo::vocab_size)
+      .def_ro("max_model_len", &EngineInfo::max_model_len)
+      .def_ro("max_num_seqs", &EngineInfo::max_num_seqs)
+      .def_ro("max_num_batched_tokens", &EngineInfo::max_num_batched_tokens)
+      .def_ro("weight_bytes", &EngineInfo::weight_bytes)
+      .def_ro("kv_cache_tokens", &EngineInfo::kv_cache_tokens);
+
+  nb::class_<EngineStats>(module, "EngineStats")
+      .def_ro("running", &EngineStats::running)
+      .def_ro("waiting", &EngineStats::waiting)
+      .def_ro("pages_in_use", &EngineStats::pages_in_use)
+      .def_ro("pages_total", &EngineStats::pages_total)
+      .def_ro("steps", &EngineStats::steps)
+      .def_ro("prompt_tokens", &EngineStats::prompt_tokens)
+      .def_ro("cached_prompt_tokens", &EngineStats::cached_prompt_tokens)
+      .def_ro("generation_tokens", &EngineStats::generation_tokens)
+      .def_ro("preemptions", &EngineStats::preemptions)
+      .def_ro("experts_touched", &EngineStats::experts_touched);
+}
+
+}  // namespace
+
+void bind_records(nb::module_& module) {
+  bind_options(module);
+  bind_request(module);
+  bind_results(module);
+}
+
+}  // namespace shunter
