@@ -24,6 +24,10 @@ int32_t select(bool condition, int32_t yes, int32_t no) {
   return (yes & mask) | (no & ~mask);
 }
 
+int32_t at_most(int32_t magnitude, float limit) {
+  return select(magnitude < bits_of(limit), magnitude, bits_of(limit));
+}
+
 /// Drops the lowest `count` bits, rounding to nearest and ties to even.
 int32_t round_off(int32_t bits, int count) {
   return (bits + (1 << (count - 1)) - 1 + ((bits >> count) & 1)) >> count;
@@ -67,7 +71,7 @@ struct F16 {
   }
   static int32_t encode(int32_t bits) {
     const int32_t magnitude = bits & kMagnitude;
-    const int32_t code = Finite::encode(std::min(magnitude, bits_of(65536)));  // 65536 encodes as infinity.
+    const int32_t code = Finite::encode(at_most(magnitude, 65536));  // 65536 encodes as infinity.
     return ((bits >> 16) & 0x8000) | select(magnitude > kInfinity, 0x7E00, code);
   }
 };
@@ -81,7 +85,7 @@ struct Fp8 {
   }
   static int32_t encode(int32_t bits) {
     const int32_t magnitude = bits & kMagnitude;
-    const int32_t code = Finite::encode(std::min(magnitude, bits_of(kFp8Max)));
+    const int32_t code = Finite::encode(at_most(magnitude, kFp8Max));
     return ((bits >> 24) & 0x80) | select(magnitude > kInfinity, 0x7F, code);
   }
 };

@@ -10,7 +10,7 @@ namespace shunter::cpu {
 namespace {
 
 /// The (token, head) pairs that share one reading of a KV head.
-constexpr int64_t kTaskQueries = 32;
+constexpr int64_t kTaskQueries = 48;
 
 /// Cuts spans into shorter ones, each as if it were a chunk of its own. The costliest come first.
 std::vector<Span> chunks_of(const Batch& batch, int32_t most_tokens) {
@@ -39,11 +39,13 @@ void attend_chunk(const Attend& op, const Span& span, int64_t kv_head, int64_t g
     return Run{span.first_token + query / group, (kv_head * group + query % group) * head_dim, head_dim};
   };
   const auto page_at = [&](const Tensor& cache, int64_t position) {
-    const int32_t page = op.batch.pages.data<int32_t>()[span.first_page + position / kPageTokens];
-    return Panel{.data = address(cache, page, kv_head * cache.stride(1)),
+    const int32_t* page = op.batch.pages.data<int32_t>() + span.first_page + position / kPageTokens;
+    const int32_t next_page = page[position + kPageTokens < span.length ? 1 : 0];
+    return Panel{.data = address(cache, *page, kv_head * cache.stride(1)),
                  .dtype = cache.dtype(),
                  .rows = std::min<int64_t>(kPageTokens, span.length - position),
-                 .width = head_dim};
+                 .width = head_dim,
+                 .lookahead = address(cache, next_page) - address(cache, *page)};
   };
 
   for (int64_t query = 0; query < count; ++query) {

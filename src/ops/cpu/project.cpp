@@ -9,7 +9,7 @@ namespace shunter::cpu {
 namespace {
 
 /// A task widens its rows once and keeps them in the L2 cache, beside a panel of the weights.
-constexpr int64_t kTaskRows = 64;
+constexpr int64_t kTaskRows = 60;
 constexpr int64_t kFewestTaskColumns = 16;
 constexpr int64_t kTasksPerThread = 4;
 

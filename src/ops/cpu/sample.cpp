@@ -1,3 +1,4 @@
+#include <bit>
 #include <cmath>
 #include <functional>
 #include <limits>
@@ -10,8 +11,14 @@
 namespace shunter::cpu {
 namespace {
 
-/// No `gumbel_noise` reaches this: its smallest uniform is 2^-33.
-constexpr float kNoiseLimit = 23;
+/// A small heap turns most scores away with one predictable comparison, where partitioning mispredicts.
+constexpr int kMostForAHeap = 256;
+
+/// Above `gumbel_noise`, and ten times cheaper. The noise is at most -log of its uniform, and each leading
+/// zero of the uniform's bits adds less than 0.7 to that.
+float noise_limit(uint64_t key, int32_t token) {
+  return 0.7F * static_cast<float>(std::countl_zero(scramble(key + static_cast<uint64_t>(token))) + 1);
+}
 
 float peak_of(std::span<const float> scores) { return largest(scores.data(), std::ssize(scores)); }
 
@@ -31,9 +38,19 @@ void penalise(std::span<float> scores, const SamplingRow& row, std::span<const i
   for (const auto& [token, uses] : generated) scores[token] = orderable(penalised(scores[token], row, uses));
 }
 
-/// The lowest of the fewest best `scores` that hold `share` of their weight. Bisects; reorders `scores`.
+/// The lowest of the fewest best `scores` that hold `share` of their weight. Bisects; overwrites `scores`.
 float nucleus_cutoff(std::span<float> scores, const Softmax& softmax, float share, float* spare) {
-  double missing = share * exponentiate(scores.data(), std::ssize(scores), softmax, spare);
+  const double total = exponentiate(scores.data(), std::ssize(scores), softmax, spare);
+  // Scores this light hold under half of the rest even together. They are usually nearly all.
+  const double light = (1 - share) * total / 2 / static_cast<double>(scores.size());
+  size_t heavy = 0;
+  for (size_t i = 0; i < scores.size(); ++i) {
+    scores[heavy] = scores[i];
+    heavy += spare[i] >= light ? 1 : 0;
+  }
+  scores = scores.first(heavy);
+
+  double missing = share * total;
   while (scores.size() > 1) {
     const int64_t half = std::ssize(scores) / 2;
     std::ranges::nth_element(scores, scores.begin() + half, std::greater{});
@@ -55,7 +72,11 @@ float filter_cutoff(std::span<const float> scores, const SamplingRow& row, const
   if (row.top_k <= 0 && row.top_p >= 1) return cutoff;
   float* end = std::ranges::copy_if(scores, kept, [&](float score) { return score >= cutoff; }).out;
   if (row.top_k > 0 && row.top_k < end - kept) {
-    std::nth_element(kept, kept + row.top_k - 1, end, std::greater{});
+    if (row.top_k <= kMostForAHeap) {
+      std::partial_sort(kept, kept + row.top_k, end, std::greater{});
+    } else {
+      std::nth_element(kept, kept + row.top_k - 1, end, std::greater{});
+    }
     cutoff = kept[row.top_k - 1];
     end = std::remove_if(kept + row.top_k, end, [&](float score) { return score < cutoff; });
   }
@@ -67,7 +88,7 @@ int32_t draw(std::span<const float> scores, const Softmax& softmax, float cutoff
   float best = kImpossible;
   for (int32_t token = 0; token < std::ssize(scores); ++token) {
     const float scaled = (scores[token] - softmax.peak) * softmax.factor;
-    if (scores[token] < cutoff || scaled + kNoiseLimit < best) continue;
+    if (scores[token] < cutoff || scaled + noise_limit(key, token) < best) continue;
     const float noisy = scaled + gumbel_noise(key, token);
     if (noisy > best) {
       best = noisy;

@@ -3,19 +3,21 @@
 #include <cstdint>
 
 #include "base/tensor.h"
+#include "ops/cpu/simd/prefetch.h"
 
 // Products of float rows with a matrix in its stored format. Every output element is summed in one fixed
 // order, so its bits do not depend on how many rows or columns a call covers.
 namespace shunter::cpu {
 
 /// Input rows that share each load of the matrix. Multiples of it run fastest.
-inline constexpr int kTileRows = 4;
+inline constexpr int kTileRows = 6;
 
 struct FloatRows {
   float* data;
   int64_t stride;
 
   float* operator[](int64_t row) const { return data + row * stride; }
+  [[nodiscard]] FloatRows from(int64_t row) const { return {(*this)[row], stride}; }
 };
 
 /// Dense rows of weights, keys or values.
@@ -24,7 +26,8 @@ struct Panel {
   DType dtype = DType::kF32;  // F32, BF16 or FP8
   int64_t rows = 0;
   int64_t width = 0;
-  const float* scales = nullptr;  // For FP8: one for each kScaleBlock columns, shared by all rows.
+  const float* scales = nullptr;         // For FP8: one for each kScaleBlock columns, shared by all rows.
+  int64_t lookahead = kStreamLookahead;  // Bytes from an element to one that is worth prefetching.
 };
 
 /// Reorders an input row in place into the order in which `multiply` unpacks a panel of `dtype`.

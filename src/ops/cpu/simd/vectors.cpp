@@ -4,13 +4,13 @@
 #include <array>
 #include <limits>
 
+#include "ops/cpu/simd/prefetch.h"
 #include "ops/cpu/simd/targets.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "ops/cpu/simd/vectors.cpp"
 #include <hwy/foreach_target.h>  // Compiles this file once for each target. It must precede highway.h.
 
-#include <hwy/cache_control.h>
 #include <hwy/contrib/math/math-inl.h>
 #include <hwy/highway.h>
 
@@ -97,6 +97,7 @@ uint8_t fold_bytes(const uint8_t* bytes, int64_t count) {
   auto folded = hn::Zero(kBytes);
   for (int64_t i = 0; i < part; i += kWidth) {
     for (int64_t stream = 0; stream < kStreams; ++stream) {
+      prefetch(bytes + stream * part + i, kStreamLookahead);
       folded = hn::Xor(folded, hn::LoadU(kBytes, bytes + stream * part + i));
     }
   }
