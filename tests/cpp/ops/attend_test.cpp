@@ -238,7 +238,7 @@ TEST_P(OpTest, AttendRandomMixedBatches) {
       attention.sequences.push_back({tokens, tokens + random().between(0, 200)});
     }
     if (round % 4 == 0) attention.sequences.push_back(kPadding);
-    run_attention(*this, attention);
+    with_each_instruction_set([&] { run_attention(*this, attention); });
   }
 }
 

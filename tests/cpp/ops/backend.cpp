@@ -3,6 +3,9 @@
 #include <algorithm>
 
 #include "base/numbers.h"
+#include "ops/cpu/simd/targets.h"
+
+#include <hwy/targets.h>
 
 namespace shunter::test {
 namespace {
@@ -60,6 +63,18 @@ void OpTest::run_case(const std::string& label, const std::function<void()>& bod
   checks_.clear();
   guards_.clear();
   memory_.clear();
+}
+
+void OpTest::with_each_instruction_set(const std::function<void()>& body) {
+  if (!on_cpu()) return body();
+  for (const int64_t target : hwy::SupportedAndGeneratedTargets()) {
+    const size_t known = failures_.size();
+    hwy::SetSupportedTargetsForTest(target);
+    body();
+    for (size_t i = known; i < failures_.size(); ++i)
+      failures_[i].insert(0, text(hwy::TargetName(target), ' '));
+  }
+  hwy::SetSupportedTargetsForTest(0);
 }
 
 void* OpTest::allocate(int64_t bytes) {

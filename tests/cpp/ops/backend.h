@@ -72,6 +72,8 @@ class OpTest : public testing::TestWithParam<Backend> {
 
   /// Tensors and checks made by `body` last until it returns.
   void run_case(const std::string& label, const std::function<void()>& body);
+  /// On the CPU, runs `body` once for each instruction set that it has, the plain C++ fallback included.
+  void with_each_instruction_set(const std::function<void()>& body);
   Check& check(const std::string& name) { return checks_[name]; }
 
   /// Every bit is set: NaN in all float formats, and -1 in integers. Writing past its end fails the case.

@@ -266,7 +266,8 @@ TEST_P(OpTest, ProjectRandomShapes) {
     product.out = static_cast<Out>(random().between(0, product.gated ? 2 : 1));
     product.gather = product.rows.size() > 1 && random().between(0, 1) == 1;
     product.scatter = product.rows.size() > 1 && random().between(0, 1) == 1;
-    run_products(*this, random().pick(formats), {product});
+    const Formats chosen = random().pick(formats);
+    with_each_instruction_set([&] { run_products(*this, chosen, {product}); });
   }
 }
 
