@@ -92,6 +92,8 @@ double read_theta(const Json& theta, std::optional<double> fallback) {
 
 Rope read_rope(const Json& config, int64_t head_dim, std::optional<double> default_theta) {
   const Settings settings{config};
+  const Json by_layer_type = settings["full_attention"];
+  by_layer_type.expect(!by_layer_type, "Shunter takes one set of RoPE settings for all layers");
   const Json rotated_share = settings.anywhere("partial_rotary_factor");
   rotated_share.expect(rotated_share.positive_or(1) == 1, "Shunter rotates every channel of a head");
 

@@ -1,0 +1,13 @@
+shunter_test(engine
+  SOURCES
+    checkpoint_test.cpp config_test.cpp engine_test.cpp fixtures.cpp options_test.cpp page_pool_test.cpp
+    scheduler_test.cpp worker_test.cpp
+  USES shunter_engine)
+
+# A sanitized library links only into a sanitized program.
+if(NOT SHUNTER_SANITIZE)
+  add_test(NAME installed_package COMMAND ${CMAKE_COMMAND}
+    -DBUILD=${PROJECT_BINARY_DIR} -DEXAMPLE=${PROJECT_SOURCE_DIR}/examples/cpp -DCOMPILER=${CMAKE_CXX_COMPILER}
+    -DGENERATOR=${CMAKE_GENERATOR} -DCUDA_ROOT=${CUDAToolkit_BIN_DIR}/..
+    -DWORK=${CMAKE_CURRENT_BINARY_DIR}/installed_package -P ${CMAKE_CURRENT_SOURCE_DIR}/installed_package.cmake)
+endif()

@@ -1,0 +1,181 @@
+#include "fixtures.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <fstream>
+#include <random>
+#include <thread>
+
+#include "base/check.h"
+#include "base/deadline.h"
+#include "base/numbers.h"
+
+namespace shunter {
+namespace {
+
+constexpr Seconds kPatience{120};
+constexpr int kVocabulary = 301;
+
+}  // namespace
+
+std::string json_object(const Members& members) {
+  std::string body;
+  for (const auto& [key, value] : members) {
+    if (!value.empty()) body += text(body.empty() ? "" : ",\n", '"', key, "\": ", value);
+  }
+  return "{" + body + "}";
+}
+
+Members small_config(const Members& changes) {
+  Members config = changes;
+  config.insert({{"model_type", "\"qwen3_moe\""},
+                 {"vocab_size", text(kVocabulary)},
+                 {"hidden_size", "144"},
+                 {"num_hidden_layers", "2"},
+                 {"num_attention_heads", "3"},
+                 {"num_key_value_heads", "1"},
+                 {"head_dim", "64"},
+                 {"hidden_act", "\"silu\""},
+                 {"rms_norm_eps", "1e-6"},
+                 {"rope_theta", "50000"},
+                 {"max_position_embeddings", "1024"},
+                 {"num_experts", "4"},
+                 {"num_experts_per_tok", "2"},
+                 {"moe_intermediate_size", "128"},
+                 {"norm_topk_prob", "true"}});
+  return config;
+}
+
+Tensors small_weights() {
+  Tensors tensors;
+  std::mt19937 random(1);
+  const auto add = [&](const std::string& module, const Shape& shape) {
+    std::vector<float> values(shape.elements());
+    const float mean = shape.rank() == 1 ? 1 : 0;
+    for (float& value : values) value = mean + (static_cast<float>(random() % 15) - 7) / 64;
+    tensors[module + ".weight"] = {DType::kBF16, shape, values};
+  };
+  add("model.embed_tokens", {kVocabulary, 144});
+  add("model.norm", {144});
+  add("lm_head", {kVocabulary, 144});
+  for (const std::string layer : {"model.layers.0.", "model.layers.1."}) {
+    add(layer + "input_layernorm", {144});
+    add(layer + "self_attn.q_proj", {192, 144});
+    add(layer + "self_attn.k_proj", {64, 144});
+    add(layer + "self_attn.v_proj", {64, 144});
+    add(layer + "self_attn.o_proj", {144, 192});
+    add(layer + "self_attn.q_norm", {64});
+    add(layer + "self_attn.k_norm", {64});
+    add(layer + "post_attention_layernorm", {144});
+    add(layer + "mlp.gate", {4, 144});
+    for (int expert = 0; expert < 4; ++expert) {
+      add(text(layer, "mlp.experts.", expert, ".gate_proj"), {128, 144});
+      add(text(layer, "mlp.experts.", expert, ".up_proj"), {128, 144});
+      add(text(layer, "mlp.experts.", expert, ".down_proj"), {144, 128});
+    }
+  }
+  return tensors;
+}
+
+std::string safetensors_bytes(const Tensors& tensors) {
+  Members header{{"__metadata__", R"({"format": "pt"})"}};
+  std::string data;
+  for (const auto& [name, tensor] : tensors) {
+    std::string bytes(tensor.shape.elements() * size_of(tensor.dtype), '\0');
+    convert(tensor.values.data(), DType::kF32, bytes.data(), tensor.dtype, tensor.shape.elements());
+    header[name] =
+        json_object({{"dtype", text('"', tensor.dtype, '"')},
+                     {"shape", text(tensor.shape)},
+                     {"data_offsets", text('[', data.size(), ", ", data.size() + bytes.size(), ']')}});
+    data += bytes;
+  }
+  return safetensors_bytes(json_object(header), data);
+}
+
+std::string safetensors_bytes(const std::string& header, const std::string& data) {
+  const uint64_t length = header.size();
+  return std::string(reinterpret_cast<const char*>(&length), sizeof(length)) + header + data;
+}
+
+ModelFolder::ModelFolder(const Members& config) {
+  std::string name = std::filesystem::temp_directory_path() / "shunter-XXXXXX";
+  require(mkdtemp(name.data()) != nullptr, "cannot make ", name);
+  path_ = name;
+  write("config.json", json_object(config));
+}
+
+ModelFolder::~ModelFolder() {
+  std::error_code ignored;
+  std::filesystem::remove_all(path_, ignored);
+}
+
+void ModelFolder::write(const std::string& name, const std::string& bytes) const {
+  std::ofstream(path_ / name, std::ios::binary) << bytes;
+}
+
+EngineOptions ModelFolder::options(const std::string& load_format) const {
+  return {.model = path_,
+          .device = "cpu",
+          .dtype = "float32",
+          .load_format = load_format,
+          .max_num_seqs = 12,
+          .kv_cache_memory_bytes = 8 << 20,
+          .cpu_threads = 1};
+}
+
+std::string refusal(const std::function<void()>& action) {
+  try {
+    action();
+  } catch (const InvalidInput& error) {
+    return error.what();
+  }
+  return "accepted";
+}
+
+std::string refusal(const EngineOptions& options) {
+  return refusal([&] { const Engine engine(options); });
+}
+
+std::vector<int32_t> random_prompt(int length, uint64_t seed) {
+  std::mt19937_64 random(seed);
+  std::vector<int32_t> prompt(length);
+  for (int32_t& token : prompt) token = static_cast<int32_t>(random() % kVocabulary);
+  return prompt;
+}
+
+std::vector<Completion> finish(Engine& engine, const std::vector<RequestId>& ids) {
+  std::vector<Completion> completions(ids.size());
+  const Deadline deadline(kPatience);
+  while (std::ranges::count(completions, FinishReason::kNone, &Completion::finish) > 0) {
+    require(!deadline.passed(), "the requests did not finish");
+    for (const Output& output : engine.poll(Seconds(1))) {
+      const auto id = std::ranges::find(ids, output.request);
+      if (id == ids.end()) continue;
+      Completion& completion = completions[id - ids.begin()];
+      require(completion.finish == FinishReason::kNone, "request ", *id, " got a token after its last");
+      completion.tokens.push_back(output.token);
+      completion.logprobs.push_back(output.logprob);
+      completion.finish = output.finish;
+      completion.cached_tokens = output.cached_tokens;
+    }
+  }
+  return completions;
+}
+
+std::vector<Completion> complete(Engine& engine, std::vector<Request> requests) {
+  return finish(engine, engine.submit(std::move(requests)));
+}
+
+std::vector<float> fingerprint(const EngineOptions& options) {
+  Engine engine(options);
+  return complete(engine, {{random_prompt(20, 0), {.max_tokens = 8, .seed = 0}}})[0].logprobs;
+}
+
+bool eventually(const std::function<bool()>& condition) {
+  for (const Deadline deadline(kPatience); !condition(); std::this_thread::yield()) {
+    if (deadline.passed()) return false;
+  }
+  return true;
+}
+
+}  // namespace shunter

@@ -1,0 +1,166 @@
+#include "engine/scheduler.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <random>
+
+#include "fixtures.h"
+#include "toy_executor.h"
+
+namespace shunter {
+namespace {
+
+constexpr Capacity kRoomy{.sequence_length = 512, .sequences = 8, .step_tokens = 100, .pages = 64};
+
+/// A scheduler with its device.
+struct Rig {
+  explicit Rig(const Capacity& capacity, bool reuse = true) : scheduler(capacity, reuse), device(capacity) {}
+
+  /// The token counts of the step that it launched, if any.
+  std::vector<int> launch() {
+    const StepPlan* plan = scheduler.schedule();
+    if (plan == nullptr) return {};
+    device.launch(*plan);
+    std::vector<int> counts;
+    for (const Chunk& chunk : plan->chunks) counts.push_back(chunk.token_count);
+    return counts;
+  }
+
+  std::vector<Output> land() {
+    std::vector<Output> outputs;
+    if (scheduler.steps_in_flight() > 0) scheduler.land(device.collect(), outputs);
+    return outputs;
+  }
+
+  Scheduler scheduler;
+  ToyExecutor device;
+};
+
+using Counts = std::vector<int>;
+
+TEST(Scheduler, DecodesGoFirstAndPromptsFillTheStep) {
+  Rig rig(kRoomy);
+  rig.scheduler.add(toy_sequence(0, random_prompt(10, 0), 9));
+  rig.scheduler.add(toy_sequence(1, random_prompt(200, 1), 9));
+  rig.scheduler.add(toy_sequence(2, random_prompt(5, 2), 9));
+  EXPECT_EQ(rig.launch(), (Counts{10, 90}));
+  EXPECT_EQ(rig.launch(), (Counts{1, 99}));
+  EXPECT_EQ(rig.launch(), Counts{});
+  rig.land();
+  EXPECT_EQ(rig.launch(), (Counts{1, 11, 5}));
+}
+
+TEST(Scheduler, IdenticalPromptsShareOnePrefill) {
+  Rig rig(kRoomy);
+  for (int id = 0; id < 3; ++id) rig.scheduler.add(toy_sequence(id, random_prompt(70, 0), 9));
+  EXPECT_EQ(rig.launch(), (Counts{70, 6, 6}));
+  EXPECT_EQ(rig.scheduler.stats().pages_in_use, 4);
+}
+
+TEST(Scheduler, ACancelledSequenceKeepsItsPagesUntilItsStepsLand) {
+  Rig rig(kRoomy);
+  rig.scheduler.add(toy_sequence(0, random_prompt(10, 0), 9));
+  rig.launch();
+  rig.launch();
+  rig.scheduler.cancel(0);
+  EXPECT_TRUE(rig.land().empty());
+  EXPECT_EQ(rig.launch(), Counts{});
+  EXPECT_EQ(rig.scheduler.stats().pages_in_use, 1);
+  EXPECT_TRUE(rig.land().empty());
+  EXPECT_EQ(rig.scheduler.stats().pages_in_use, 0);
+}
+
+/// Random arrivals, cancellations and timing on a small cache. Every token must be the model's own.
+class Trial {
+ public:
+  explicit Trial(int seed) : random_(seed), capacity_(random_capacity()), rig_(capacity_, seed % 4 != 0) {}
+
+  EngineStats run() {
+    for (int turn = 0; turn < 600; ++turn) {
+      if (below(25) == 0) submit();
+      if (below(40) == 0 && !clients_.empty()) cancel(below(static_cast<int>(clients_.size())));
+      if (below(3) == 0 || rig_.launch().empty()) receive();
+    }
+    while (!rig_.scheduler.idle()) {
+      if (!rig_.launch().empty()) continue;
+      require(rig_.scheduler.steps_in_flight() > 0, "the scheduler is stuck");
+      receive();
+    }
+    require(std::ranges::all_of(clients_, &Client::done), "a request was lost");
+    return rig_.scheduler.stats();
+  }
+
+ private:
+  struct Client {
+    std::vector<int32_t> tokens;
+    int max_length;
+    std::vector<int32_t> stop_tokens;
+    bool done = false;
+  };
+
+  int below(int limit) { return static_cast<int>(random_() % limit); }
+
+  Capacity random_capacity() {
+    const int sequences = 1 + below(6);
+    return {.sequence_length = 4 * kPageTokens,
+            .sequences = sequences,
+            .step_tokens = sequences + below(150),
+            .pages = 4 + below(8)};
+  }
+
+  void submit() {
+    // Lengths crowd around the ends of pages, and most prompts start like an earlier conversation.
+    const int length = std::max(1, below(4) * kPageTokens + (below(2) == 0 ? below(3) - 1 : below(60)));
+    std::vector<int32_t> prompt;
+    if (!clients_.empty() && below(3) > 0) prompt = clients_[below(static_cast<int>(clients_.size()))].tokens;
+    prompt.resize(length, below(ToyExecutor::kVocabulary));
+    const int max_tokens = 1 + below(capacity_.sequence_length - length);
+    auto sequence = toy_sequence(std::ssize(clients_), prompt, max_tokens);
+    for (int count = below(30); count > 0; --count)
+      sequence->stop_tokens.push_back(below(ToyExecutor::kVocabulary));
+    clients_.push_back({prompt, sequence->max_length, sequence->stop_tokens});
+    rig_.scheduler.add(std::move(sequence));
+  }
+
+  void cancel(RequestId id) {
+    rig_.scheduler.cancel(id);
+    clients_[id].done = true;
+  }
+
+  void receive() {
+    for (const Output& output : rig_.land()) {
+      Client& client = clients_[output.request];
+      require(!client.done, "request ", output.request, " got a token after its end");
+      require(output.token == ToyExecutor::next_token(client.tokens), "request ", output.request,
+              " went wrong");
+      client.tokens.push_back(output.token);
+      FinishReason finish =
+          std::ssize(client.tokens) == client.max_length ? FinishReason::kLength : FinishReason::kNone;
+      if (std::ranges::count(client.stop_tokens, output.token) > 0) finish = FinishReason::kStop;
+      require(output.finish == finish, "request ", output.request, " has the wrong finish reason");
+      client.done = finish != FinishReason::kNone;
+    }
+  }
+
+  std::mt19937 random_;
+  Capacity capacity_;
+  Rig rig_;
+  std::vector<Client> clients_;
+};
+
+TEST(Scheduler, NoScheduleChangesATokenOrLeaksAPage) {
+  EngineStats totals;
+  for (int seed = 0; seed < 200; ++seed) {
+    EngineStats stats;
+    ASSERT_NO_THROW(stats = Trial(seed).run()) << "seed " << seed;
+    ASSERT_EQ(stats.pages_in_use, 0) << "seed " << seed;
+    totals.preemptions += stats.preemptions;
+    totals.cached_prompt_tokens += stats.cached_prompt_tokens;
+  }
+  EXPECT_GT(totals.preemptions, 100);
+  EXPECT_GT(totals.cached_prompt_tokens, 10'000);
+}
+
+}  // namespace
+}  // namespace shunter
