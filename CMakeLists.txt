@@ -29,6 +29,8 @@ if(SHUNTER_PYTHON)
   add_subdirectory(src/python)
 endif()
 
+include(cmake/install.cmake)
+
 if(SHUNTER_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)
