@@ -5,6 +5,7 @@ model = load_reference(folder)
 """
 
 import json
+import re
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -127,7 +128,9 @@ def write_checkpoint(
 
 def load_reference(folder, dtype=torch.float32, device="cpu"):
     """transformers' model of a checkpoint, with FP8 weights multiplied out."""
-    import transformers  # Takes seconds, which tests that only write checkpoints need not pay.
+    # These take seconds, which tests that only write checkpoints need not pay.
+    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers.initialization import no_init_weights
 
     tensors = {}
     for file in folder.glob("*.safetensors"):
@@ -137,19 +140,36 @@ def load_reference(folder, dtype=torch.float32, device="cpu"):
         tensors[weight] = tensors[weight].float() * spread(tensors.pop(name), tensors[weight].shape)
     settings = json.loads((folder / "config.json").read_text())
     settings.pop("quantization_config", None)
-    config = transformers.AutoConfig.for_model(**settings)
-    transformers.logging.disable_progress_bar()
-    with torch.device(device):
-        model, report = getattr(transformers, config.architectures[0]).from_pretrained(
-            None,
-            config=config,
-            state_dict=tensors,
-            dtype=dtype,
-            experts_implementation="eager",
-            output_loading_info=True,
-        )
-    assert not any(report.values()), report
-    return model.requires_grad_(False)
+    config = AutoConfig.for_model(**settings)
+    # Not from_pretrained, which needs accelerate to load straight onto a GPU.
+    with torch.device(device), no_init_weights():
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype, experts_implementation="eager")
+    if config.tie_word_embeddings:
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"]
+    model.load_state_dict(as_held_in_memory(tensors))
+    model.tie_weights()
+    return model.eval().requires_grad_(False)
+
+
+def as_held_in_memory(tensors):
+    """transformers keeps each layer's experts in two tensors, and has its own names for Granite's."""
+    granite = {
+        "input_linear.weight": "experts.gate_up_proj",
+        "output_linear.weight": "experts.down_proj",
+        "router.layer.weight": "router.weight",
+    }
+    held, stacks = {}, {}
+    for name, tensor in tensors.items():
+        if found := re.fullmatch(r"(.*\.experts)\.(\d+)\.(\w+)\.weight", name):
+            stacks.setdefault(found[1], {}).setdefault(found[3], {})[int(found[2])] = tensor
+        else:
+            layer, block, rest = name.partition("block_sparse_moe.")
+            held[layer + block + granite.get(rest, rest)] = tensor
+    for prefix, parts in stacks.items():
+        whole = {part: torch.stack([each[i] for i in sorted(each)]) for part, each in parts.items()}
+        held[f"{prefix}.gate_up_proj"] = torch.cat([whole["gate_proj"], whole["up_proj"]], dim=1)
+        held[f"{prefix}.down_proj"] = whole["down_proj"]
+    return held
 
 
 def tensor_shapes(config):

@@ -1,0 +1,138 @@
+"""Compares an engine's log-probabilities with transformers'.
+
+The engine generates, and transformers then scores the same tokens in float32. In float32 the two must agree
+closely. At a lower precision the yardstick is how far transformers itself moves at that precision.
+"""
+
+import contextlib
+import random
+from dataclasses import dataclass
+
+import torch
+
+from checkpoints import BLOCK, load_reference
+from shunter.bench import driver
+
+TOP = 20
+ROUTERS = ("mlp.gate.weight", "router.weight")
+FLOAT32_TOLERANCE = 1e-4
+# In yardsticks. Rounding can change a token's experts, so single tokens are not held to any limit.
+MEDIAN_LIMIT = 2
+REQUEST_LIMIT = 5
+
+torch.set_num_threads(1)  # Its threads spin between small ops, which is many times slower on a busy machine.
+
+
+@dataclass
+class Answer:
+    prompt: list[int]
+    outputs: list
+
+    @property
+    def tokens(self):
+        return [output.token for output in self.outputs]
+
+    def claims(self):
+        """Token ids and their log-probabilities, both [steps, 1 + TOP]: the chosen one, then the best."""
+        rows = [[(output.token, output.logprob), *output.top_logprobs] for output in self.outputs]
+        ids = torch.tensor([[token for token, _ in row] for row in rows])
+        return ids, torch.tensor([[logprob for _, logprob in row] for row in rows])
+
+
+def random_prompts(engine, lengths, seed=0):
+    source = random.Random(seed)
+    return [driver.random_prompt(engine, length, source) for length in lengths]
+
+
+def generate(engine, prompts, new_tokens):
+    """Submits all at once. Even-numbered requests are greedy, and the others sample."""
+    requests = [
+        driver.request(prompt, max_tokens=new_tokens, temperature=index % 2, seed=index, top_logprobs=TOP)
+        for index, prompt in enumerate(prompts)
+    ]
+    answers = [Answer(*pair) for pair in zip(prompts, driver.complete(engine, requests), strict=True)]
+    assert [len(answer.outputs) for answer in answers] == [new_tokens] * len(prompts)
+    assert all(
+        output.logprob == output.top_logprobs[0][1] for answer in answers[::2] for output in answer.outputs
+    )
+    return answers
+
+
+@torch.inference_mode()
+def scores(model, answers):
+    """What `model` gives for each answer's claims, then its own best values: no better token may hide."""
+    results = [None] * len(answers)
+    # Answers of one shape share a pass: transformers spends its time looping over experts.
+    shapes = [(len(answer.prompt), len(answer.outputs)) for answer in answers]
+    for shape in set(shapes):
+        alike = [index for index in range(len(answers)) if shapes[index] == shape]
+        for start in range(0, len(alike), 16):
+            indices = alike[start : start + 16]
+            tokens = torch.tensor(
+                [answers[i].prompt + answers[i].tokens[:-1] for i in indices], device=model.device
+            )
+            logits = model(tokens, logits_to_keep=shape[1], use_cache=False).logits
+            for index, logprobs in zip(indices, logits.float().log_softmax(-1), strict=True):
+                named = logprobs.gather(1, answers[index].claims()[0].to(model.device))
+                results[index] = torch.cat([named, logprobs.topk(TOP).values], 1).cpu()
+    return results
+
+
+def errors(answers, exact):
+    claimed = [answer.claims()[1] for answer in answers]
+    return [
+        (torch.cat([own, own[:, 1:]], 1) - truth).abs() for own, truth in zip(claimed, exact, strict=True)
+    ]
+
+
+def assert_exact(answers, model, tolerance=FLOAT32_TOLERANCE):
+    worst = torch.cat(errors(answers, scores(model, answers))).max().item()
+    print(f"worst error {worst:.1e}")
+    assert worst <= tolerance
+
+
+@contextlib.contextmanager
+def fp8_activations(model):
+    """Rounds what enters each of the layers' projections to FP8, in runs of 128 columns."""
+    linear = torch.nn.functional.linear
+    spared = [weight for name, weight in model.named_parameters() if name.endswith(ROUTERS)]
+    spared.append(model.lm_head.weight)
+
+    def round_run(run):
+        scale = run.abs().amax(-1, keepdim=True).clamp(min=1e-10) / 448
+        return (run / scale).to(torch.float8_e4m3fn).float() * scale
+
+    def rounding_linear(values, weight, bias=None):
+        if not any(weight is other for other in spared):
+            width = values.shape[-1]
+            runs = torch.nn.functional.pad(values.float(), (0, -width % BLOCK)).unflatten(-1, (-1, BLOCK))
+            values = round_run(runs).flatten(-2)[..., :width].to(values.dtype)
+        return linear(values, weight, bias)
+
+    torch.nn.functional.linear = rounding_linear
+    try:
+        yield
+    finally:
+        torch.nn.functional.linear = linear
+
+
+class Oracle:
+    """transformers on one checkpoint, in float32 and in BF16."""
+
+    def __init__(self, folder, device="cpu"):
+        self.exact = load_reference(folder, torch.float32, device)
+        self.rounded = load_reference(folder, torch.bfloat16, device)
+
+    def assert_close(self, answers, label, fp8_inputs=False):
+        """`fp8_inputs` says that the engine may have rounded activations to FP8, as CUDA prefill does."""
+        exact = scores(self.exact, answers)
+        with fp8_activations(self.rounded) if fp8_inputs else contextlib.nullcontext():
+            rounded = scores(self.rounded, answers)
+        yardstick = (torch.cat(rounded) - torch.cat(exact)).abs().median()
+        own = errors(answers, exact)
+        assert torch.cat(own).isfinite().all()
+        median = torch.cat(own).median() / yardstick
+        worst_request = max(error.median() for error in own) / yardstick
+        print(f"{label}: {median:.2f}x transformers' {yardstick:.4f}, worst request {worst_request:.2f}x")
+        assert median <= MEDIAN_LIMIT
+        assert worst_request <= REQUEST_LIMIT

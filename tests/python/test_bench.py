@@ -1,0 +1,139 @@
+"""`shunter bench`, on shapes small enough for any machine."""
+
+import json
+
+import pytest
+
+from checkpoints import write_checkpoint
+from commands import run
+from shunter import InvalidInput, _core
+from shunter.bench import driver, suite
+from shunter.bench.engine_cases import Decode, EngineBench
+from shunter.bench.engine_check import EngineCheck
+from shunter.bench.op_cases import Attention, Experts, Projection
+from shunter.bench.peers import attention_beside_peer
+from shunter.bench.presets import PRESETS, Sizes, Work
+from shunter.bench.report import CheckFailed, Machine, Peer, Result, as_json, as_text
+
+H200 = Machine("cuda", "NVIDIA H200", 4670e9)
+LAPTOP = Machine("cpu", "a CPU", 20e9)
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def bench(*arguments, status=0):
+    done = run("bench", *arguments)
+    assert done.returncode == status, done.stdout + done.stderr
+    assert "Traceback" not in done.stderr
+    return done
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("model"), storage="fp8", num_hidden_layers=3)
+
+
+@pytest.fixture(scope="module")
+def config(folder):
+    return json.loads((folder / "config.json").read_text())
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("case", "work"),
+    [
+        (Projection(3, 2048, 1000, fp8=True), Work(2048 * 1000, fp8_flops=2 * 3 * 2048 * 1000)),
+        (Experts(5, 2, 512, 384, fp8=False), Work(5 * 3 * 512 * 384 * 2, bf16_flops=10 * 6 * 512 * 384)),
+        (Attention(3, 900, 1, 4, 2, 128), Work(3 * 900 * 1024, bf16_flops=3 * 900 * 4 * 512)),
+        (Attention(1, 4000, 2, 4, 4, 128), Work(4000 * 2048, bf16_flops=(3999 + 4000) * 4 * 512)),
+    ],
+    ids=["projection", "experts", "decode", "two-tokens"],
+)
+def test_an_op_is_checked_and_its_work_counted(case, work, device):
+    result = case.measure(Machine(device, "any", 1))
+    assert result.work == work
+    assert 0 < result.check_error < 0.01
+    assert result.seconds > work.bytes / 10e12
+
+
+@pytest.mark.parametrize(
+    ("case", "cause"),
+    [
+        (Projection(1, 100, 8, fp8=False), "multiple of 16, not 100"),
+        (Attention(1, 8, 9, 4, 2, 64), "9 new tokens do not fit in a context of 8"),
+        (Attention(1, 8, 1, 4, 3, 64), "4 heads cannot share 3"),
+        (Experts(1 << 20, 1, 1 << 20, 1 << 10, fp8=True), "needs .* bytes, but .* free"),
+    ],
+)
+def test_an_impossible_shape_is_refused(case, cause):
+    with pytest.raises(InvalidInput, match=cause):
+        case.measure(LAPTOP)
+
+
+def test_floors_of_qwen3_30b_on_an_h200():
+    sizes = Sizes.of(PRESETS["qwen3-30b-fp8"])
+    for batch, us in ((1, 743), (64, 7800)):
+        work = sizes.work(batch, 1, 1024, sizes.uniformly_touched(batch))
+        assert H200.floor(work) == (pytest.approx(us * 1e-6, rel=0.02), "memory")
+    assert H200.floor(sizes.work(1, 6000, 6000, 48 * 128)) == (pytest.approx(0.041, rel=0.02), "arithmetic")
+
+
+def test_a_recorded_peer_is_never_shown_as_measured():
+    result = Result(H200, 50e-6, Work(4670e9 * 25e-6), check_error=0.003)
+    row = json.loads(as_json("a/case", result, Peer("other", 47.1)))
+    assert (row["case"], row["us"], row["floor_us"], row["device"]) == ("a/case", 50, 25, "NVIDIA H200")
+    assert "peer_us" not in row
+    assert "47.1 us  other, recorded on an H200" in as_text("a/case", result, Peer("other", 47.1))
+
+
+def test_a_live_peer_is_timed():
+    result = attention_beside_peer(Attention(1, 64, 64, 4, 2, 64), LAPTOP)
+    assert json.loads(as_json("a/case", result, None))["peer_us"] > 0
+
+
+def test_engine_cases_of_a_folder(folder):
+    shapes = ["--batch", 1, "--batch", 3, "--context", 100, "--prefill", 200]
+    rows = [json.loads(line) for line in bench("engine", folder, *shapes, "--json").stdout.splitlines()]
+    assert [row["case"].rpartition("/")[2] for row in rows] == ["decode-1", "decode-3", "prefill-200"]
+    assert rows[0]["experts_touched"] == pytest.approx(3 * 3, rel=0.1)
+    assert 100 <= rows[1]["mean_context"] < 120
+    assert rows[2]["tokens_per_second"] == pytest.approx(200e6 / rows[2]["us"], rel=0.01)
+
+
+def test_the_engine_check_catches_another_model(config, monkeypatch):
+    load = driver.load
+
+    def load_wrongly(model, **settings):
+        return load(model if "dtype" in settings else model | {"num_hidden_layers": 1}, **settings)
+
+    monkeypatch.setattr(driver, "load", load_wrongly)
+    with pytest.raises(CheckFailed, match="differ from the CPU's"):
+        EngineCheck(config, "cpu", 4).decode(4)
+
+
+def test_routing_that_favours_few_experts_fails(config, monkeypatch):
+    monkeypatch.setattr(EngineCheck, "decode", lambda check, batch: 0)
+    monkeypatch.setattr(driver, "random_prompt", lambda engine, length, source: [7] * length)
+    request = driver.request
+    same_token = {"logit_bias": {7: 100}}
+    monkeypatch.setattr(
+        driver, "request", lambda prompt, **settings: request(prompt, **same_token | settings)
+    )
+    with pytest.raises(CheckFailed, match="under 90% of uniform"):
+        EngineBench(LAPTOP, config, [Decode(4, 64)]).measure(Decode(4, 64))
+
+
+def test_a_failed_case_prints_its_cause_and_no_time():
+    done = bench("projection", "--inputs", 100, "--json", status=1)
+    assert done.stdout == ""
+    assert "multiple of 16" in done.stderr
+
+
+def test_patterns_choose_cases():
+    assert [case.name for case in suite.matching("engine/*decode-1")] == ["engine/qwen3-30b-fp8/decode-1"]
+    assert "cpu/granite-1b-bf16/decode-1" in bench("suite", "nothing", status=1).stderr
+
+
+def test_the_suite_times_the_default_model_on_the_cpu():
+    (row,) = map(json.loads, bench("suite", "cpu/", "--json").stdout.splitlines())
+    assert row["device"] == _core.measure_bandwidth("cpu").device_name
+    assert row["floor_us"] * row["bandwidth_gb_s"] * 1e3 == pytest.approx(0.865e9, rel=0.03)

@@ -1,0 +1,99 @@
+"""Every family and format against transformers, on small random checkpoints."""
+
+import pytest
+import torch
+
+from checkpoints import FAMILIES, STORAGE, load_reference, write_checkpoint
+from parity import Oracle, assert_exact, generate, random_prompts
+from shunter.bench import driver
+
+LENGTHS = (1, 7, 58, 64, 65, 200)  # On both sides of a page's end, and crossing one while decoding.
+NEW_TOKENS = 12
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+ORIGINAL = {"original_max_position_embeddings": 256}
+ROPE_SCALINGS = {
+    "linear": {"rope_type": "linear", "factor": 4.0},
+    "llama3": {"rope_type": "llama3", "factor": 4.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    | ORIGINAL,
+    "yarn": {"rope_type": "yarn", "factor": 4.0} | ORIGINAL,
+    "yarn-old-key": {"type": "yarn", "factor": 4.0} | ORIGINAL,
+    "yarn-betas": {"rope_type": "yarn", "factor": 4.0, "beta_fast": 8.0, "beta_slow": 2.0} | ORIGINAL,
+    "yarn-attention-factor": {"rope_type": "yarn", "factor": 4.0, "attention_factor": 1.3} | ORIGINAL,
+    "yarn-mscales": {"rope_type": "yarn", "factor": 4.0, "mscale": 1.5, "mscale_all_dim": 0.5} | ORIGINAL,
+    "yarn-untruncated": {"rope_type": "yarn", "factor": 4.0, "truncate": False} | ORIGINAL,
+}
+
+
+def answers_of(folder, device="cpu", dtype="float32", lengths=LENGTHS):
+    engine = driver.load(folder, device=device, dtype=dtype, max_num_seqs=8, kv_cache_memory_bytes=64 << 20)
+    return generate(engine, random_prompts(engine, lengths), NEW_TOKENS)
+
+
+@pytest.mark.parametrize("storage", STORAGE)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_float32_is_exact(tmp_path, family, storage):
+    folder = write_checkpoint(tmp_path, family, storage=storage, shards=1 if storage == "bf16" else 3)
+    assert_exact(answers_of(folder), load_reference(folder))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("family", "storage"),
+    [(family, storage) for family in FAMILIES for storage in ("bf16", "fp8")]
+    + [("llama", "f16"), ("qwen3_moe", "f32")],
+)
+def test_bfloat16_is_as_close_as_transformers(tmp_path, family, storage, device):
+    folder = write_checkpoint(tmp_path, family, storage=storage)
+    answers = answers_of(folder, device, "bfloat16")
+    fp8_inputs = storage == "fp8" and device == "cuda"
+    Oracle(folder, device).assert_close(answers, f"{family} {storage} {device}", fp8_inputs)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"norm_topk_prob": False},
+        {"mlp_only_layers": [0]},
+        {"decoder_sparse_step": 2, "num_hidden_layers": 3},
+        {"tie_word_embeddings": True},
+        {"num_experts_per_tok": 8},
+        {"num_key_value_heads": 4, "head_dim": 32},
+    ],
+    ids=lambda settings: "-".join(settings),
+)
+def test_qwen3_moe_settings_are_obeyed(tmp_path, settings):
+    folder = write_checkpoint(tmp_path, "qwen3_moe", **settings)
+    assert_exact(answers_of(folder), load_reference(folder))
+
+
+@pytest.mark.parametrize("spelling", ["publisher", "transformers5"])
+@pytest.mark.parametrize("scaling", ROPE_SCALINGS)
+def test_scaled_rope_is_exact(tmp_path, scaling, spelling):
+    folder = write_checkpoint(tmp_path, "llama", spelling=spelling, rope_scaling=ROPE_SCALINGS[scaling])
+    assert_exact(answers_of(folder, lengths=(5, 400)), load_reference(folder))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_both_spellings_give_the_same_output(tmp_path, family):
+    old, new = (
+        answers_of(write_checkpoint(tmp_path / spelling, family, spelling=spelling))
+        for spelling in ("publisher", "transformers5")
+    )
+    for one, other in zip(old, new, strict=True):
+        assert all(map(torch.equal, one.claims(), other.claims()))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_checkpoint_saved_by_transformers_is_exact(tmp_path, family):
+    model = load_reference(write_checkpoint(tmp_path / "written", family))
+    model.save_pretrained(tmp_path / "saved", max_shard_size="4MB")
+    assert_exact(answers_of(tmp_path / "saved"), model)
+
+
+@pytest.mark.parametrize(
+    "fault", [{"rope_theta": 10000.0}, {"num_experts_per_tok": 2}, {"norm_topk_prob": False}]
+)
+def test_the_yardstick_catches_a_wrong_model(tmp_path, fault):
+    answers = answers_of(write_checkpoint(tmp_path / "wrong", **fault), dtype="bfloat16")
+    with pytest.raises(AssertionError):
+        Oracle(write_checkpoint(tmp_path / "right")).assert_close(answers, str(fault))
