@@ -130,7 +130,7 @@ Measurement measure_attention(const std::string& device, const AttentionCase& sh
   require_agreement("attention", error, kTolerance);
   const double mean_visible = shape.context - (shape.new_tokens - 1) / 2.0;
   return {
-      .seconds = rig.time(copies, run).count(),
+      .seconds = rig.time(copies, run).median.count(),
       .error = error,
       .bytes = 2 * shape.sequences * shape.context * shape.kv_heads * shape.head_dim * size_of(DType::kBF16),
       .flops = 4 * mean_visible * rows.elements()};

@@ -122,7 +122,7 @@ Measurement measure_projection(const std::string& device, const ProjectionCase& 
     result.error = std::max(result.error, relative_error(rig.download(out.values[row]), expected));
   }
   require_agreement("the projection", result.error, prepared.scales ? kFp8Tolerance : kBf16Tolerance);
-  result.seconds = rig.time(copies, run).count();
+  result.seconds = rig.time(copies, run).median.count();
   return result;
 }
 
@@ -161,7 +161,7 @@ Measurement measure_experts(const std::string& device, const ExpertsCase& shape)
   run(copies - 1);
   result.error = experts_error(rig, shape, first, input, out.values);
   require_agreement("the experts' output", result.error, prepared.scales ? kFp8Tolerance : kBf16Tolerance);
-  result.seconds = rig.time(copies, run).count();
+  result.seconds = rig.time(copies, run).median.count();
   return result;
 }
 

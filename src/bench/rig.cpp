@@ -75,7 +75,7 @@ Seconds Rig::time_once(const std::function<void()>& launch) {
   return std::chrono::steady_clock::now() - start;
 }
 
-Seconds Rig::time(int copies, const std::function<void(int copy)>& work) {
+Timing Rig::time(int copies, const std::function<void(int copy)>& work) {
   const auto launches = [&](int count) {
     return [&work, copies, count] {
       for (int launch = 0; launch < count; ++launch) work(launch % copies);
@@ -88,7 +88,7 @@ Seconds Rig::time(int copies, const std::function<void(int copy)>& work) {
   std::vector<Seconds> times(kReplays);
   for (Seconds& time : times) time = time_once(replay) / count;
   std::sort(times.begin(), times.end());
-  return times[kReplays / 2];
+  return {.best = times.front(), .median = times[kReplays / 2]};
 }
 
 double relative_error(std::span<const float> actual, std::span<const float> expected) {
@@ -119,7 +119,8 @@ Bandwidth measure_bandwidth(const std::string& device) {
   // A GPU needs a long read to hide the ramp at each end of the kernel.
   const int64_t bytes = (device == "cuda" ? 8 : 2) * kBeyondCaches;
   const Tensor memory = rig.random(DType::kF32, {bytes / size_of(DType::kF32)}, 1);
-  const Seconds time = rig.time(1, [&](int /*copy*/) { rig.ops().read_through(memory); });
+  // The best time, because other work on the machine would otherwise raise the floor.
+  const Seconds time = rig.time(1, [&](int /*copy*/) { rig.ops().read_through(memory); }).best;
   return {.device_name = rig.device_name(), .bytes_per_second = static_cast<double>(bytes) / time.count()};
 }
 

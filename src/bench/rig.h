@@ -13,6 +13,11 @@
 
 namespace shunter::bench {
 
+struct Timing {
+  Seconds best;
+  Seconds median;
+};
+
 /// A device, the tensors of one benchmark case, and a stopwatch.
 class Rig {
  public:
@@ -40,8 +45,8 @@ class Rig {
   /// How many copies of an operand of `bytes` to use in turn, so that each has left the caches by its next
   /// use.
   static int copies_to_defeat_caches(int64_t bytes);
-  /// The median time of `work(copy)`, captured and replayed over all `copies`.
-  Seconds time(int copies, const std::function<void(int copy)>& work);
+  /// The time of `work(copy)`, captured and replayed over all `copies`.
+  Timing time(int copies, const std::function<void(int copy)>& work);
 
  private:
   Seconds time_once(const std::function<void()>& launch);
