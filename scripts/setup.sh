@@ -1,0 +1,106 @@
+# What the other scripts share: system packages, the virtual environment and the build. Source it with bash.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+venv=${SHUNTER_VENV:-$root/.venv}
+python=${PYTHON:-python3}
+build_packages=(g++ cmake ninja-build libhwy-dev nlohmann-json3-dev)
+
+# Paths relative to the checkout let another clone hit the same ccache entries.
+export CCACHE_BASEDIR=$root CCACHE_NOHASHDIR=1
+# One compiler a core: the largest files take gigabytes each.
+export CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
+
+say() { printf '== %s\n' "$*" >&2; }
+
+fail() {
+  printf 'error: %s\n' "$*" >&2
+  exit 1
+}
+
+# Installs whichever of these Debian or Ubuntu packages are missing.
+install_packages() {
+  if ! command -v apt-get >/dev/null; then
+    say "There is no apt-get here; the build needs this system's equivalents of: $*"
+    return
+  fi
+  local package missing=() as_root=()
+  for package in "$@"; do
+    [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+  if ((EUID != 0)); then
+    command -v sudo >/dev/null || fail "as root, run: apt-get install ${missing[*]}"
+    as_root=(sudo)
+  fi
+  say "Installing ${missing[*]}"
+  "${as_root[@]}" apt-get update -qq
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "${missing[@]}"
+}
+
+# Makes the virtual environment, and gives it pyproject.toml's build requirements.
+make_venv() {
+  if [[ ! -x $venv/bin/pip ]]; then
+    command -v "$python" >/dev/null || install_packages python3
+    "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' ||
+      fail "Shunter needs Python 3.11 or later, but $python is $("$python" -V); set PYTHON to a newer one"
+    # Debian ships venv and Python.h apart from the interpreter.
+    "$python" -c 'import ensurepip, os, sysconfig; os.stat(sysconfig.get_path("include") + "/Python.h")' \
+      2>/dev/null || install_packages python3-venv python3-dev
+    say "Creating $venv"
+    "$python" -m venv "$venv"
+  fi
+  "$venv/bin/python" -c 'import sys, tomllib
+print(*tomllib.load(sys.stdin.buffer)["build-system"]["requires"], sep="\n")' <"$root/pyproject.toml" |
+    xargs -d '\n' "$venv/bin/pip" install --quiet
+}
+
+# install_shunter FOLDER [EXTRAS] builds in build/FOLDER, where the next call compiles only what changed.
+install_shunter() {
+  say "Building and installing Shunter; the first time takes some minutes"
+  SKBUILD_BUILD_DIR=build/$1 "$venv/bin/pip" install --quiet --no-compile --no-build-isolation "$root${2:+[$2]}"
+}
+
+# Leaves the package in the virtual environment and the C++ tests in build/test.
+build_for_tests() {
+  install_packages "${build_packages[@]}" ccache clang-format-14 clang-tidy-14 git libgmock-dev libgtest-dev
+  make_venv
+  # Exported, so that the wheels that the packaging tests build find their objects in ccache.
+  export SKBUILD_CMAKE_DEFINE="SHUNTER_TESTS=ON;SHUNTER_WERROR=ON"
+  install_shunter test test
+  cmake --build "$root/build/test"
+}
+
+# build_sanitized LIST builds the C++ tests in build/LIST. The CUDA runtime does not run under sanitizers.
+build_sanitized() {
+  cmake -S "$root" -B "$root/build/${1//,/-}" -G Ninja --log-level=WARNING \
+    -DSHUNTER_CUDA=OFF -DSHUNTER_TESTS=ON -DSHUNTER_SANITIZE="$1"
+  cmake --build "$root/build/${1//,/-}"
+}
+
+run_ctest() { ctest --test-dir "$root/build/$1" --output-on-failure --no-tests=error "${@:2}"; }
+
+# run_stages "ALL STAGES" [CHOSEN...] builds, then calls stage_NAME for each. One's failure does not stop the rest.
+run_stages() {
+  local stage start failed=() known=$1
+  shift
+  for stage in "$@"; do
+    [[ " $known " == *" $stage "* ]] || fail "there is no stage '$stage'; the stages are: $known"
+  done
+  cd "$root"
+  build_for_tests
+  say "The build took $SECONDS s"
+  for stage in ${*:-$known}; do
+    say "Stage $stage"
+    start=$SECONDS
+    set +e # Not `stage || ...`: bash ignores `set -e` inside a command whose status is tested.
+    (
+      set -e
+      "stage_$stage"
+    )
+    (($? == 0)) || failed+=("$stage")
+    set -e
+    say "Stage $stage took $((SECONDS - start)) s"
+  done
+  ((${#failed[@]} == 0)) || fail "these stages failed: ${failed[*]}"
+  say "All passed in $SECONDS s"
+}
