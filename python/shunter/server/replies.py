@@ -51,34 +51,37 @@ class Reply(ABC):
         by_choice: dict[Choice, list[Delta]] = {choice: [] for choice in self.choices}
         for delta in deltas:
             by_choice[delta.choice].append(delta)
-        choices = [self._choice(own, first=True) for own in by_choice.values()]
+        choices = [self._choice(own) for own in by_choice.values()]
         return encode(
             self._header | {"object": self.WHOLE_OBJECT, "choices": choices, "usage": self._usage()}
         )
 
     def events(self, deltas: Sequence[Delta]) -> bytes:
         """One event for each token."""
-        header = self._chunk_header
-        return b"".join(
-            [
-                event(encode(header | {"choices": [self._choice((delta,), delta.position == 0)]}))
-                for delta in deltas
-            ]
-        )
+        parts = []
+        for delta in deltas:
+            if delta.position == 0:
+                parts += self._opening(self._index[delta.choice])
+            parts.append(self._choice((delta,)))
+        return b"".join([event(encode(self._chunk_header | {"choices": [part]})) for part in parts])
 
     def last_events(self) -> bytes:
         usage = self._chunk_header | {"choices": [], "usage": self._usage()}
         return (event(encode(usage)) if self._with_usage else b"") + event(b"[DONE]")
 
+    def _opening(self, index: int) -> list[Json]:
+        """What a stream says of a choice just before its first token."""
+        return []
+
     @abstractmethod
-    def _content(self, text: str, first: bool) -> Json: ...
+    def _content(self, text: str) -> Json: ...
 
     @abstractmethod
     def _logprobs(self, deltas: Sequence[Delta]) -> Json: ...
 
-    def _choice(self, deltas: Sequence[Delta], first: bool) -> Json:
+    def _choice(self, deltas: Sequence[Delta]) -> Json:
         last = deltas[-1]
-        body = self._content("".join([delta.text for delta in deltas]), first)
+        body = self._content("".join([delta.text for delta in deltas]))
         body["index"] = self._index[last.choice]
         body["logprobs"] = self._logprobs(deltas) if self._with_logprobs else None
         body["finish_reason"] = last.finish_reason
@@ -86,7 +89,7 @@ class Reply(ABC):
             body["stop_reason"] = last.stop_reason
         if self._with_ids:
             body["token_ids"] = [delta.token for delta in deltas]
-            if first:
+            if deltas[0].position == 0:
                 body["prompt_token_ids"] = last.choice.prompt
         return body
 
@@ -106,7 +109,7 @@ class CompletionReply(Reply):
     ID_PREFIX = "cmpl"
     WHOLE_OBJECT = CHUNK_OBJECT = "text_completion"
 
-    def _content(self, text: str, first: bool) -> Json:
+    def _content(self, text: str) -> Json:
         return {"text": text}
 
     def _logprobs(self, deltas: Sequence[Delta]) -> Json:
@@ -118,9 +121,15 @@ class ChatReply(Reply):
     WHOLE_OBJECT = "chat.completion"
     CHUNK_OBJECT = "chat.completion.chunk"
 
-    def _content(self, text: str, first: bool) -> Json:
-        message = {"role": "assistant", "content": text} if first else {"content": text}
-        return {"delta" if self.streamed else "message": message}
+    def _opening(self, index: int) -> list[Json]:
+        # The role goes alone, as from OpenAI, whose client counts a first chunk's log-probabilities twice.
+        role = {"role": "assistant", "content": ""}
+        return [{"delta": role, "index": index, "logprobs": None, "finish_reason": None}]
+
+    def _content(self, text: str) -> Json:
+        if self.streamed:
+            return {"delta": {"content": text}}
+        return {"message": {"role": "assistant", "content": text}}
 
     def _logprobs(self, deltas: Sequence[Delta]) -> Json:
         return chat_logprobs(deltas, self._tokenizer)

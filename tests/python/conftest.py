@@ -1,0 +1,64 @@
+"""Fixtures that several test files share. Each checkpoint is written, and each server started, once."""
+
+import hypothesis
+import pytest
+
+from serving import serve
+from shunter import _core
+
+hypothesis.settings.register_profile(
+    "repeatable",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("repeatable")
+
+
+def pytest_configure(config):
+    # The openai client says this of its completions call, which is a route that we serve and must test.
+    config.addinivalue_line("filterwarnings", "ignore:deprecated$:DeprecationWarning")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and (obstacle := _core.cuda_obstacle()):
+        pytest.skip(obstacle)
+
+
+@pytest.fixture(scope="session")
+def random_model(tmp_path_factory):
+    from checkpoints import write_checkpoint  # Imports torch, which takes seconds.
+
+    return write_checkpoint(tmp_path_factory.mktemp("random"), "qwen3_moe")
+
+
+@pytest.fixture(scope="session")
+def reciter_model(tmp_path_factory):
+    from reciter import write_reciter
+
+    return write_reciter(tmp_path_factory.mktemp("reciter"))
+
+
+@pytest.fixture(scope="session")
+def endless_model(tmp_path_factory):
+    """Quick at each token, but with a context so long that filling it outlasts any test."""
+    from checkpoints import write_checkpoint
+
+    sizes = {"hidden_size": 64, "num_attention_heads": 1, "intermediate_size": 64, "num_hidden_layers": 1}
+    return write_checkpoint(
+        tmp_path_factory.mktemp("endless"), "llama", max_position_embeddings=2**20, **sizes
+    )
+
+
+@pytest.fixture(scope="session")
+def random_server(random_model):
+    """In float32 on the CPU, where batching does not change the tokens."""
+    with serve(random_model, "--dtype", "float32") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def reciter(reciter_model):
+    with serve(reciter_model) as server:
+        yield server

@@ -1,0 +1,158 @@
+"""shunter.LLM, and what a checkpoint's small files decide."""
+
+import json
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import tokenizers
+
+from checkpoints import END_TOKEN, write_json
+from reciter import CUE, RECITAL
+from shunter import LLM, Error, InvalidInput, SamplingParams
+
+HELLO = [{"role": "user", "content": "Hello"}]
+WHOLE = SamplingParams(max_tokens=100)
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture(scope="module")
+def llm(reciter_model):
+    with LLM(reciter_model, device="cpu", max_waiting_requests=3, max_num_seqs=2) as loaded:
+        yield loaded
+
+
+@pytest.fixture
+def folder(reciter_model, tmp_path):
+    return shutil.copytree(reciter_model, tmp_path / "model")
+
+
+def texts(results):
+    return [output.text for result in results for output in result.outputs]
+
+
+def edit(path, **entries):
+    write_json(path, json.loads(path.read_text()) | entries)
+
+
+def test_every_form_of_prompt(llm):
+    (result,) = llm.generate(CUE, WHOLE)
+    ids = result.prompt_token_ids
+    assert (result.prompt, result.outputs[0].finish_reason) == (CUE, "stop")
+    for prompts in (ids, tuple(ids), [ids], [CUE], {"prompt_token_ids": ids}, [{"prompt": CUE}]):
+        assert texts(llm.generate(prompts, WHOLE)) == [RECITAL]
+    assert llm.generate([]) == []
+
+
+def test_one_conversation_or_several(llm):
+    assert texts(llm.chat(HELLO, WHOLE)) == [RECITAL]
+    assert texts(llm.chat([HELLO, HELLO], [WHOLE, SamplingParams(stop=" ", n=2)])) == [RECITAL, "Hi", "Hi"]
+    assert llm.chat(HELLO)[0].prompt == "<|im_start|>user\nHello<|im_end|>\n<|im_start|>assistant\n"
+
+
+def test_more_prompts_than_the_queue_holds_come_back_in_order(llm):
+    params = [SamplingParams(max_tokens=1 + index % 3, n=4, stop=" ") for index in range(30)]
+    assert texts(llm.generate([CUE] * 30, params)) == (["H"] * 4 + ["Hi"] * 8) * 10
+
+
+def test_threads_may_share_it(llm):
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lambda _: texts(llm.generate(CUE, WHOLE)), range(8))) == [[RECITAL]] * 8
+
+
+def test_it_gives_the_tokens_and_logprobs_of_the_server(random_model, random_server):
+    fields = {"seed": 4, "top_k": 30, "logprobs": 3, "max_tokens": 20}
+    served = random_server.complete("Signal", **fields)
+    with LLM(random_model, device="cpu", dtype="float32") as llm:
+        (output,) = llm.generate("Signal", SamplingParams(**fields))[0].outputs
+    assert (output.text, output.token_ids) == (served["text"], served["token_ids"])
+    chosen = [top[token].logprob for token, top in zip(output.token_ids, output.logprobs, strict=True)]
+    assert chosen == pytest.approx(served["logprobs"]["token_logprobs"], abs=1e-4)
+    assert output.cumulative_logprob == pytest.approx(sum(chosen))
+    assert {len(top) for top in output.logprobs} <= {3, 4}
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda llm: llm.generate([CUE, ""]), "empty"),
+        (lambda llm: llm.generate([[1.5]]), "token ids"),
+        (lambda llm: llm.generate([CUE], [WHOLE, WHOLE]), "1 prompts but 2"),
+        (lambda llm: llm.generate(CUE, SamplingParams(top_p=float("nan"))), "top_p"),
+        (lambda llm: llm.chat([{"content": "Hello"}]), "role"),
+    ],
+)
+def test_bad_input_names_its_cause_and_harms_nothing(llm, call, cause):
+    with pytest.raises(InvalidInput, match=cause):
+        call(llm)
+    assert texts(llm.generate(CUE, WHOLE)) == [RECITAL]
+
+
+def test_options_reach_the_engine_and_closing_ends_its_use(reciter_model):
+    with LLM(reciter_model, device="cpu", max_model_len=77) as llm:
+        assert llm.info().max_model_len == 77
+    with pytest.raises(Error, match="closed"):
+        llm.generate(CUE)
+
+
+@pytest.mark.parametrize("source", ["config.json", "generation_config.json", "tokenizer_config.json"])
+def test_each_file_may_name_the_end_token(folder, source):
+    edit(folder / "config.json", eos_token_id=END_TOKEN if source == "config.json" else None)
+    edit(folder / "generation_config.json", eos_token_id=[0, END_TOKEN] if source.startswith("gen") else 0)
+    edit(
+        folder / "tokenizer_config.json",
+        eos_token="<|im_end|>" if source.startswith("tok") else "<|endoftext|>",
+    )
+    with LLM(folder, device="cpu") as llm:
+        assert texts(llm.generate(CUE, WHOLE)) == [RECITAL]
+
+
+def test_text_and_chat_prompts_each_get_one_beginning_token(folder):
+    library = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    library.post_processor = tokenizers.processors.TemplateProcessing(
+        single="<|endoftext|> $A", special_tokens=[("<|endoftext|>", 256)]
+    )
+    library.save(str(folder / "tokenizer.json"))
+    template = "{{ bos_token }}{{ messages[0].content }}"
+    edit(folder / "tokenizer_config.json", bos_token="<|endoftext|>", chat_template=template)
+    with LLM(folder, device="cpu") as llm:
+        expected = library.encode("Hello").ids
+        assert llm.chat(HELLO)[0].prompt_token_ids == llm.generate("Hello")[0].prompt_token_ids == expected
+        assert expected.count(256) == 1
+
+
+def test_files_saved_by_a_windows_editor_read_like_clean_ones(folder):
+    for path in folder.glob("*.json"):
+        path.write_text(path.read_text(encoding="utf-8"), encoding="utf-8-sig", newline="\r\n")
+    with LLM(folder, device="cpu") as llm:
+        assert texts(llm.chat(HELLO, WHOLE)) == [RECITAL]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("config.json", b"[]"),
+        ("tokenizer.json", b"{}"),
+        ("tokenizer_config.json", b"{"),
+        ("tokenizer_config.json", b'{"chat_template": 3}'),
+        ("generation_config.json", b'{"top_p": 7}'),
+        ("generation_config.json", b'{"eos_token_id": "end"}'),
+        ("chat_template.jinja", b"\xff"),
+    ],
+)
+def test_a_broken_file_is_named(folder, name, content):
+    (folder / name).write_bytes(content)
+    with pytest.raises(InvalidInput, match=name):
+        LLM(folder, device="cpu")
+
+
+def test_the_examples_run(reciter_model, reciter):
+    for script, argument in [
+        ("batch.py", reciter_model),
+        ("chat_client.py", f"http://127.0.0.1:{reciter.port}/v1"),
+    ]:
+        output = subprocess.check_output([sys.executable, EXAMPLES / script, argument], encoding="utf-8")
+        assert RECITAL in output
