@@ -91,7 +91,7 @@ Json Json::operator[](const std::string& key) const {
 }
 
 Json Json::or_else(const Json& other) const {
-  if (!*this && !other) return {document_, nullptr, text(key_, " (or ", other.key_, ")")};
+  if (!*this && !other) return {document_, nullptr, text(key_, " or ", other.key_)};
   if (*this && other && *value_ != *other.value_) refuse(other.describe());
   return *this ? *this : other;
 }

@@ -28,7 +28,7 @@ class Arena {
     used_ += round_up(shape.elements() * size_of(dtype), kAlignment);
     require(used_ <= capacity_, "an arena of ", capacity_, " bytes has no room for ", dtype, ' ', shape);
     peak_ = std::max(peak_, used_);
-    return {reinterpret_cast<void*>(base_ + start), dtype, shape};  // NOLINT(performance-no-int-to-ptr)
+    return {reinterpret_cast<void*>(base_ + start), dtype, shape};
   }
 
   template <typename Record>

@@ -1,5 +1,6 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
+#include <unistd.h>
 
 #include <memory>
 #include <utility>
@@ -13,6 +14,27 @@ namespace nb = nanobind;
 namespace shunter {
 namespace {
 
+/// Releases the GIL. Before 3.14, an exiting Python ends a daemon thread that asks for the GIL back by
+/// unwinding its stack, which aborts the process from inside a C++ destructor. This parks the thread, as 3.14
+/// does.
+class WithoutGil {
+ public:
+  WithoutGil() = default;
+  WithoutGil(const WithoutGil&) = delete;
+  WithoutGil& operator=(const WithoutGil&) = delete;
+
+  ~WithoutGil() {
+    try {
+      PyEval_RestoreThread(state_);
+    } catch (...) {
+      while (true) pause();
+    }
+  }
+
+ private:
+  PyThreadState* state_ = PyEval_SaveThread();
+};
+
 /// An engine that lets other Python threads run while it loads and while it shuts down.
 class PythonEngine {
  public:
@@ -22,12 +44,12 @@ class PythonEngine {
       if (PyErr_CheckSignals() != 0) throw nb::python_error();  // Ctrl-C
       if (!on_progress.is_none()) on_progress(done, total);
     };
-    const nb::gil_scoped_release no_gil;
+    const WithoutGil no_gil;
     engine_ = std::make_unique<Engine>(options);
   }
 
   ~PythonEngine() {
-    const nb::gil_scoped_release no_gil;
+    const WithoutGil no_gil;
     engine_.reset();
   }
 
@@ -49,7 +71,7 @@ class PythonEngine {
 }  // namespace
 
 void bind_engine(nb::module_& module) {
-  const nb::call_guard<nb::gil_scoped_release> without_gil;
+  const nb::call_guard<WithoutGil> without_gil;
   nb::class_<PythonEngine>(module, "Engine")
       .def(nb::init<EngineOptions, nb::handle>(), nb::arg("options"), nb::arg("on_progress") = nb::none())
       .def("submit", &PythonEngine::submit, nb::arg("requests"), without_gil)

@@ -43,17 +43,18 @@ TEST(Config, ReadsAFileSavedOnWindows) {
 
 TEST(Config, NamesTheKeyAndTheValueThatItRefuses) {
   const std::vector<std::pair<Members, std::string>> cases{
-      {{{"rope_theta", ""}}, "rope_theta (or rope_parameters.rope_theta"},
+      {{{"rope_theta", ""}},
+       "rope_theta or rope_parameters.rope_theta or rope_scaling.rope_theta is missing"},
       {{{"rope_parameters", R"({"rope_theta": 1e4})"}},
        "rope_theta is 50000, but rope_parameters.rope_theta is 10000.0"},
       {{{"rope_scaling", R"({"rope_type": "longrope"})"}}, R"(rope_scaling.rope_type is "longrope")"},
       {{{"rope_scaling", R"({"factor": 4})"}}, "is missing, but must be a string"},
-      {{{"rope_scaling", R"({"rope_type": "yarn"})"}}, "rope_scaling.factor) is missing"},
+      {{{"rope_scaling", R"({"rope_type": "yarn"})"}}, "rope_scaling.factor is missing"},
       {{{"rope_scaling", "4"}}, "rope_scaling is 4, but must be an object"},
       {{{"rope_parameters", R"({"full_attention": {"rope_theta": 1e4}})"}},
        "rope_parameters.full_attention is"},
       {{{"partial_rotary_factor", "0.5"}}, "partial_rotary_factor is 0.5"},
-      {{{"num_experts", ""}}, "num_experts (or num_local_experts) is missing"},
+      {{{"num_experts", ""}}, "num_experts or num_local_experts is missing"},
       {{{"num_local_experts", "8"}}, "num_experts is 4, but num_local_experts is 8"},
       {{{"num_experts_per_tok", "5"}}, "num_experts_per_tok is 5, but must be a whole number from 1 to 4"},
       {{{"norm_topk_prob", ""}}, "norm_topk_prob is missing"},
