@@ -138,6 +138,13 @@ def test_the_body_limit_holds_for_chunked_and_compressed_bodies(reciter):
     assert reciter.refusal(COMPLETIONS, compressed, {"Content-Encoding": "gzip"})[0] == 413
 
 
+def test_invalid_http_gets_a_400_and_stays_out_of_the_log(reciter):
+    assert reciter.refusal(COMPLETIONS, b"plain", {"Content-Encoding": "gzip"})[0] == 400
+    assert reciter.fetch(COMPLETIONS, b"", {"Content-Length": "some"})[0] == 400
+    assert reciter.fetch("/health")[0] == 200
+    assert "Traceback" not in reciter.log()
+
+
 def test_a_client_that_leaves_halfway_through_its_body_harms_nobody(reciter):
     with closing(reciter.begin(COMPLETIONS, b'{"prompt', {"Content-Length": "100"})):
         assert reciter.complete("\n", max_tokens=2)["text"] == "Hi"

@@ -63,5 +63,5 @@ def test_its_logprobs_are_those_of_transformers(answers, folder):
     error = torch.cat(errors).abs()
     print(f"log-probability error over {len(error)} tokens: mean {error.mean():.4f}, most {error.max():.4f}")
     # The server rounds activations to bfloat16, which now and then sends a token to another expert.
-    assert error.mean() < 0.06
-    assert error.max() < 0.6
+    assert error.mean() < 0.05
+    assert error.max() < 0.5

@@ -1,5 +1,6 @@
 """Disconnects, full queues, slow readers, the API key, shutdown and engine failure."""
 
+import http.client
 import itertools
 import signal
 import socket
@@ -97,17 +98,40 @@ def has_data(connection):
         return False
 
 
+def shunter_with(setting):
+    """The command, with one of its time limits changed."""
+    program = f"from shunter import cli; from shunter.server import routes, serve; {setting}; cli.main()"
+    return [sys.executable, "-c", program]
+
+
 def test_a_reader_that_falls_far_behind_is_dropped_and_stalls_nobody(endless_model):
     body = ENDLESS | {"stream": True, "n": 128, "logprobs": 5}
+    patient = shunter_with("serve.STALLED_READER_SECONDS = 1000")
     with (
-        serve(endless_model, "--max-num-seqs", 129) as server,
+        serve(endless_model, "--max-num-seqs", 129, command=patient) as server,
         closing(server.begin(COMPLETIONS, body)) as slow,
     ):
-        server.wait_until(num_requests_running=128)
+        wait_for(lambda: server.metric("generation_tokens_total") > 20_000, "the socket's buffers to fill")
         assert len(server.stream(COMPLETIONS, SHORT)) == 3
         server.wait_until_idle()
         *_, last = read_events(slow.getresponse())
         assert "65536 tokens behind" in last["error"]["message"]
+
+
+def test_a_reader_that_takes_nothing_is_dropped(endless_model):
+    with (
+        serve(endless_model, command=shunter_with("serve.STALLED_READER_SECONDS = 1")) as server,
+        closing(server.begin(COMPLETIONS, ENDLESS | {"stream": True, "logprobs": 20})) as stalled,
+    ):
+        server.wait_until(request_success_total=1)
+        server.wait_until_idle()
+        with pytest.raises((ConnectionError, http.client.IncompleteRead)):
+            stalled.getresponse().read()
+
+
+def test_a_body_that_never_arrives_gets_a_408(endless_model):
+    with serve(endless_model, command=shunter_with("routes.BODY_SECONDS = 0.1")) as server:
+        assert server.refusal(COMPLETIONS, b"{", {"Content-Length": "100"})[0] == 408
 
 
 @pytest.mark.parametrize("source", ["flag", "environment"])

@@ -1,7 +1,8 @@
 """The bodies of the two generating routes. Null means the same as absent, except for max_tokens."""
 
 import codecs
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import TypeVar, cast
 
 import msgspec
 
@@ -42,7 +43,8 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "use_beam_search": (False,),
     "web_search_options": (),
 }
-_Unsupported = msgspec.defstruct("_Unsupported", [(name, Any, None) for name in UNSUPPORTED])
+LONGEST_NEUTRAL_BYTES = 256  # A longer value is refused without being parsed.
+_Unsupported = msgspec.defstruct("_Unsupported", [(name, msgspec.Raw, None) for name in UNSUPPORTED])
 
 
 class StreamOptions(msgspec.Struct):
@@ -88,24 +90,21 @@ class _Generation(_Sampling, kw_only=True):
 
 
 class CompletionRequest(_Generation, kw_only=True):
-    prompt: str | list[int | str | list[int]]
+    # Tuples, which the garbage collector soon stops visiting: parsing holds the GIL.
+    prompt: str | tuple[int | str | tuple[int, ...], ...]
     max_tokens: int | None = 16
     logprobs: int | None = None
 
     def sampling_params(self) -> SamplingParams:
         return self._params(self.max_tokens, self.logprobs)
 
-    def prompts(self, model: Model) -> list[Prompt]:
+    def prompts(self, model: Model) -> Sequence[Prompt]:
         if isinstance(self.prompt, str):
             return [self.prompt]
-        try:
-            if not self.prompt or isinstance(self.prompt[0], int):
-                return [msgspec.convert(self.prompt, list[int])]
-            return list(msgspec.convert(self.prompt, list[str | list[int]]))
-        except msgspec.ValidationError as error:
-            raise ApiError(
-                400, f"prompt mixes token ids with whole prompts: {error}", param="prompt"
-            ) from error
+        kinds = set(map(type, self.prompt))
+        if int in kinds and len(kinds) > 1:
+            raise ApiError(400, "prompt mixes token ids with whole prompts", param="prompt")
+        return cast(Sequence[Prompt], [self.prompt] if kinds <= {int} else self.prompt)
 
     def wants_special_tokens(self) -> bool:
         return self.add_special_tokens is not False
@@ -124,7 +123,7 @@ class ChatRequest(_Generation, kw_only=True):
             raise ApiError(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
         return self._params(self.max_tokens, (self.top_logprobs or 0) if self.logprobs else None)
 
-    def prompts(self, model: Model) -> list[Prompt]:
+    def prompts(self, model: Model) -> Sequence[Prompt]:
         return [
             model.render_chat(self.messages, add_generation_prompt=self.add_generation_prompt is not False)
         ]
@@ -142,7 +141,9 @@ def parse_request(body: bytes, schema: type[Schema]) -> Schema:
     try:
         extras = msgspec.json.decode(body, type=_Unsupported)
         for name, neutral in UNSUPPORTED.items():
-            if getattr(extras, name) not in (None, *neutral):
+            if (raw := getattr(extras, name)) is None:
+                continue
+            if len(raw) > LONGEST_NEUTRAL_BYTES or msgspec.json.decode(raw) not in (None, *neutral):
                 raise ApiError(400, f"{name} is not supported", param=name, code="unsupported_parameter")
         return msgspec.json.decode(body, type=schema)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import uvloop
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from shunter._core import Error, InvalidInput
 from shunter.generation.model import Model
@@ -62,6 +63,7 @@ async def _serve(model: Model, listener: socket.socket, options: ServerOptions) 
     guards = [] if options.api_key is None else [require_api_key(options.api_key)]
     app = web.Application(middlewares=[openai_errors, *guards], client_max_size=MAX_BODY_BYTES)
     app.add_routes(routes.table())
+    logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
     # With handler_cancellation, a disconnect cancels a handler that is only waiting for the engine.
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=GOODBYE_SECONDS)
 
@@ -83,6 +85,12 @@ async def _serve(model: Model, listener: socket.socket, options: ServerOptions) 
         pump.stop()
         await runner.cleanup()
     return lifecycle.failure
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """aiohttp answers invalid HTTP with a 400, and would also log a traceback that quotes the client."""
+    error = record.exc_info[1] if record.exc_info else None
+    return not isinstance(error, HttpProcessingError | web.RequestPayloadError)
 
 
 def _url(listener: socket.socket) -> str:

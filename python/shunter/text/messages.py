@@ -1,23 +1,27 @@
 """Chat messages as clients send them, and as templates expect them."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 
 from shunter._core import InvalidInput
 
 
-class ContentPart(msgspec.Struct):
+class _ToolCall(msgspec.Struct, gc=False):
+    """Only their presence is read."""
+
+
+class ContentPart(msgspec.Struct, gc=False):
     type: str
     text: str | None = None
 
 
-class Message(msgspec.Struct):
+class Message(msgspec.Struct, gc=False):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[ContentPart] | None = None
+    content: str | tuple[ContentPart, ...] | None = None
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[Any] | None = None
+    tool_calls: tuple[_ToolCall, ...] | None = None
 
     def for_template(self) -> dict[str, str]:
         if self.tool_calls:
@@ -32,7 +36,7 @@ class Message(msgspec.Struct):
         return {name: value for name, value in fields.items() if value is not None}
 
     def _text(self) -> str:
-        if not isinstance(self.content, list):
+        if not isinstance(self.content, tuple):
             return self.content or ""
         texts = []
         for part in self.content:
