@@ -40,9 +40,6 @@ class DotTile {
         rows_(static_cast<const Code*>(panel.data) + first * panel.width),
         stride_(spacing * panel.width),
         lookahead_(panel.lookahead) {
-    for (int r = 0; r < kRows; ++r) {
-      for (int c = 0; c < kColumns; ++c) tile_.sums[r][c] = hn::Zero(kFloats);
-    }
     if constexpr (std::is_same_v<Code, Fp8>) {
       add_scaled(panel.width, panel.scales);
     } else {

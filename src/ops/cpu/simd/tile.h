@@ -8,7 +8,6 @@
 
 #include <hwy/highway.h>
 
-#include <array>
 #include <cstdint>
 #include <type_traits>
 
@@ -47,8 +46,16 @@ inline constexpr bool kHas32Registers = HWY_TARGET == HWY_AVX3 || HWY_TARGET == 
 /// Its loops have constant bounds. The compiler unrolls them, and keeps the arrays in registers.
 template <int kRows, int kColumns, typename Tag = Floats>
 struct Tile {
-  std::array<std::array<hn::Vec<Tag>, kColumns>, kRows> sums;
-  std::array<hn::Vec<Tag>, kColumns> elements;  // Of the panel.
+  // The constructors of std::array, and implicit ones, are not compiled for the target. NEON's vectors need
+  // that.
+  hn::Vec<Tag> sums[kRows][kColumns];  // NOLINT(modernize-avoid-c-arrays)
+  hn::Vec<Tag> elements[kColumns];     // NOLINT(modernize-avoid-c-arrays): the panel's.
+
+  HWY_INLINE Tile() {
+    for (int r = 0; r < kRows; ++r) {
+      for (int c = 0; c < kColumns; ++c) sums[r][c] = hn::Zero(Tag());
+    }
+  }
 
   HWY_INLINE void add(int row, hn::Vec<Tag> factor) {
     for (int c = 0; c < kColumns; ++c) sums[row][c] = hn::MulAdd(factor, elements[c], sums[row][c]);
