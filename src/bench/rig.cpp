@@ -83,7 +83,8 @@ Timing Rig::time(int copies, const std::function<void(int copy)>& work) {
   };
   time_once(launches(1));  // Loads the kernels, which a capture cannot do.
   const double rounds = std::ceil(kShortestReplay / time_once(launches(copies)));
-  const int count = copies * static_cast<int>(std::clamp<double>(rounds, 1, kMostLaunches / copies));
+  const int most_rounds = kMostLaunches / copies;
+  const int count = copies * static_cast<int>(std::clamp<double>(rounds, 1, most_rounds));
   const auto replay = stream_->capture(launches(count));
   std::vector<Seconds> times(kReplays);
   for (Seconds& time : times) time = time_once(replay) / count;
