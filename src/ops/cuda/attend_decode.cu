@@ -1,9 +1,9 @@
-// Decode attention over the paged cache. The pages of all sequences and KV heads form one line, cut evenly
-// among the blocks on the device, so a captured launch stays balanced at any mix of lengths. Where a cut
-// falls inside a sequence, the last block to finish merges the parts. Keys and values go from memory
-// straight to registers, and all query heads of a KV head share one tensor-core instruction.
+// Decode attention over the paged cache. Keys and values go from memory straight to registers, and all query
+// heads of a KV head share one tensor-core instruction. A second kernel joins the sequences that were cut
+// between blocks, which measured faster than a last block doing so behind a fence and a counter.
 
 #include "ops/cuda/attention.cuh"
+#include "ops/cuda/page_line.cuh"
 
 namespace shunter::cuda {
 namespace {
@@ -19,18 +19,23 @@ struct Partial {
   float2 peak_and_total[kMaxHeadsPerKvHead];
 };
 
-struct BlockScratch {
-  Partial partials[2];  // Of the sequences that are cut by the start and by the end of the block's share.
-  int arrivals;         // For the sequence that begins in this block and goes on past it.
-};
-
 struct Arguments {
   Attention attention;
   const Bf16* queries;
   int64_t query_stride;
   const Bf16* keys;
   const Bf16* values;
-  BlockScratch* scratch;
+  int blocks;
+  Partial* partials;  // [blocks][2]: of the stretches that the start and the end of a block's share cut.
+
+  __device__ int group() const { return attention.heads / attention.kv_heads; }
+  __device__ Partial& partial(int block, bool starts_there) const {
+    return partials[2 * block + starts_there];
+  }
+  /// The first of the stretch's query heads, counted over all tokens.
+  __device__ int64_t head_row(const Stretch& stretch) const {
+    return int64_t{stretch.span.first_token} * attention.heads + stretch.kv_head * group();
+  }
 };
 
 /// Four channels of one head, gathered from partials.
@@ -56,54 +61,13 @@ struct Merged {
   }
 };
 
-// Padding counts as one page, so that some block writes its zeros.
-__device__ int pages_of(int length) { return max(1, ceil_div(length, kPageTokens)); }
-
-/// One KV head of one sequence, and where its pages lie on the line.
-struct Stretch {
-  Span span;
-  int kv_head;
-  int begin;
-  int end;
-};
-
-__device__ int line_length(const Attention& a) {
-  int pages = 0;
-  for (int i = threadIdx.x % kWarp; i < a.span_count; i += kWarp) pages += pages_of(a.spans[i].length);
-  return __reduce_add_sync(kAllLanes, pages) * a.kv_heads;
-}
-
-// `place` must lie on the line.
-__device__ Stretch stretch_at(const Attention& a, int place) {
-  for (int first = 0, before = 0;; first += kWarp) {
-    const int index = first + threadIdx.x % kWarp;
-    const int size = index < a.span_count ? pages_of(a.spans[index].length) * a.kv_heads : 0;
-    const int end = before + running_sum(size);
-    const unsigned beyond = __ballot_sync(kAllLanes, end > place);
-    if (beyond != 0) {
-      const Span span = a.spans[first + __ffs(beyond) - 1];
-      const int span_begin = __shfl_sync(kAllLanes, end - size, __ffs(beyond) - 1);
-      const int pages = pages_of(span.length);
-      const int kv_head = (place - span_begin) / pages;
-      return {span, kv_head, span_begin + kv_head * pages, span_begin + (kv_head + 1) * pages};
-    }
-    before = __shfl_sync(kAllLanes, end, kWarp - 1);
-  }
-}
-
-// Where a page of a stretch starts in the cache, in rows.
-__device__ int64_t cache_row(const Attention& a, const Stretch& stretch, int page) {
-  if (page * kPageTokens >= stretch.span.length) return 0;
-  return (int64_t{a.pages[stretch.span.first_page + page]} * a.kv_heads + stretch.kv_head) * kPageTokens;
-}
-
 // One warp attends to its 16 tokens of each of pages [first_page, end_page).
 template <int kHeadDim>
 __device__ void attend_pages(const Arguments& a, const Stretch& stretch, int first_page, int end_page,
                              Partial& out) {
   constexpr int kKeyVectors = kHeadDim / 32;
   constexpr int kValueVectors = kHeadDim / 64;
-  const int group = a.attention.heads / a.attention.kv_heads;
+  const int group = a.group();
   const int g = threadIdx.x % kWarp / 4;
   const int t = threadIdx.x % 4;
   const int warp_offset = threadIdx.x / kWarp * kWarpTokens;
@@ -134,6 +98,14 @@ __device__ void attend_pages(const Arguments& a, const Stretch& stretch, int fir
     }
   };
 
+  const int64_t first_row = cache_row(a.attention, stretch, first_page);
+  int64_t next_row = cache_row(a.attention, stretch, first_page + 1);
+  if (threadIdx.x < 2) {  // Safe before the wait: a later write goes through L2 too.
+    prefetch_to_l2((threadIdx.x == 0 ? a.keys : a.values) + first_row * kHeadDim,
+                   kPageTokens * kHeadDim * sizeof(Bf16));
+  }
+  await_inputs();
+
   uint4 queries[2][kKeyVectors] = {};
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
@@ -143,8 +115,6 @@ __device__ void attend_pages(const Arguments& a, const Stretch& stretch, int fir
 #pragma unroll
     for (int v = 0; v < kKeyVectors; ++v) queries[half][v] = load_16_bytes(from + v * 32 + t * 8);
   }
-  const int64_t first_row = cache_row(a.attention, stretch, first_page);
-  int64_t next_row = cache_row(a.attention, stretch, first_page + 1);
   load_keys(first_page, first_row);
   load_values(first_page, first_row);
 
@@ -200,108 +170,88 @@ __device__ void attend_pages(const Arguments& a, const Stretch& stretch, int fir
   }
 }
 
-// Merges the warps' partials, and then the blocks' if the stretch was cut. `share` is the pages a block
-// takes.
-template <int kHeadDim>
-__device__ void finish_stretch(const Arguments& a, const Stretch& stretch, int share,
-                               const Partial (&of_warps)[kWarps]) {
-  constexpr int kQuads = kHeadDim / 4;
-  const int group = a.attention.heads / a.attention.kv_heads;
-  Bf16* out = a.attention.out +
-              (int64_t{stretch.span.first_token} * a.attention.heads + stretch.kv_head * group) * kHeadDim;
-  const int first_block = stretch.begin / share;
-  const int last_block = (stretch.end - 1) / share;
-  const auto partial_of = [&](int block) -> Partial& {
-    return a.scratch[block].partials[block == first_block ? 1 : 0];
-  };
-
-  for (int i = threadIdx.x; i < group * kQuads; i += kThreads) {
-    Merged merged;
-    for (const Partial& part : of_warps)
-      merged.add(part.sums[i / kQuads][i % kQuads], part.peak_and_total[i / kQuads]);
-    if (first_block == last_block) {
-      merged.store(out + 4 * i);
-    } else {
-      partial_of(blockIdx.x).sums[i / kQuads][i % kQuads] = merged.sums;
-      if (i % kQuads == 0) partial_of(blockIdx.x).peak_and_total[i / kQuads] = {merged.peak, merged.total};
-    }
-  }
-  __syncthreads();
-  if (first_block == last_block) return;
-
-  bool is_last = false;
-  if (threadIdx.x == 0) {
-    // The count wraps to 0 at the last arrival, ready for the next launch.
-    const unsigned others = last_block - first_block;
-    __threadfence();
-    is_last = atomicInc(reinterpret_cast<unsigned*>(&a.scratch[first_block].arrivals), others) == others;
-    __threadfence();
-  }
-  if (__syncthreads_or(is_last) == 0) return;
-
-  constexpr int kInFlight = 18;
-  for (int i = threadIdx.x; i < group * kQuads; i += kThreads) {
-    Merged merged;
-    for (int block = first_block; block <= last_block; block += kInFlight) {
-      float4 sums[kInFlight];
-      float2 peak_and_total[kInFlight];
-#pragma unroll
-      for (int j = 0; j < kInFlight; ++j) {
-        const Partial& part = partial_of(min(block + j, last_block));
-        sums[j] = __ldcg(&part.sums[i / kQuads][i % kQuads]);
-        peak_and_total[j] = __ldcg(&part.peak_and_total[i / kQuads]);
-      }
-#pragma unroll
-      for (int j = 0; j < kInFlight; ++j) {
-        if (block + j <= last_block) merged.add(sums[j], peak_and_total[j]);
-      }
-    }
-    merged.store(out + 4 * i);
-  }
-}
-
 template <int kHeadDim>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm) decode_kernel(Arguments a) {
+  constexpr int kQuads = kHeadDim / 4;
   __shared__ Partial of_warps[kWarps];
-  const int length = line_length(a.attention);
-  const int share = ceil_div(length, static_cast<int>(gridDim.x));
-  int place = blockIdx.x * share;
-  const int end = min(place + share, length);
-  if (place >= end) return;  // Block 0 always has work, so the kernel as a whole still awaits its inputs.
-
-  Stretch stretch = stretch_at(a.attention, place);
-  if (threadIdx.x < 2) {
-    const int64_t row = cache_row(a.attention, stretch, place - stretch.begin);
-    prefetch_to_l2((threadIdx.x == 0 ? a.keys : a.values) + row * kHeadDim,
-                   kPageTokens * kHeadDim * sizeof(Bf16));
-  }
-  await_inputs();
-
-  while (true) {
+  const int length = line_length(a.attention, a.attention.span_count);
+  const int share = ceil_div(length, a.blocks);
+  const int end = min((static_cast<int>(blockIdx.x) + 1) * share, length);
+  // Block 0 always has work, so the kernel as a whole awaits its inputs.
+  for (int place = blockIdx.x * share; place < end;) {
+    const Stretch stretch = stretch_at(a.attention, place);
     const int stop = min(end, stretch.end);
     attend_pages<kHeadDim>(a, stretch, place - stretch.begin, stop - stretch.begin,
                            of_warps[threadIdx.x / kWarp]);
     __syncthreads();
-    finish_stretch<kHeadDim>(a, stretch, share, of_warps);
-    if (stop == end) return;
+
+    Partial& of_block = a.partial(blockIdx.x, place == stretch.begin);
+    for (int i = threadIdx.x; i < a.group() * kQuads; i += kThreads) {
+      Merged merged;
+      for (const Partial& part : of_warps)
+        merged.add(part.sums[i / kQuads][i % kQuads], part.peak_and_total[i / kQuads]);
+      if (place == stretch.begin && stop == stretch.end) {
+        merged.store(a.attention.out + a.head_row(stretch) * kHeadDim + 4 * i);
+      } else {
+        of_block.sums[i / kQuads][i % kQuads] = merged.sums;
+        if (i % kQuads == 0) of_block.peak_and_total[i / kQuads] = {merged.peak, merged.total};
+      }
+    }
+    __syncthreads();
     place = stop;
-    stretch = stretch_at(a.attention, place);
   }
+}
+
+// Blocks: x over spans, y over KV heads. Threads: x over fours of channels, y over query heads.
+__global__ void __launch_bounds__(kMaxHeadsPerKvHead* kMaxHeadDim / 4)
+    join_kernel(Arguments a, int head_dim) {
+  constexpr int kInFlight = 9;
+  const int share = ceil_div(line_length(a.attention, a.attention.span_count), a.blocks);
+  const Stretch stretch =
+      stretch_of(a.attention.spans[blockIdx.x], line_length(a.attention, blockIdx.x), blockIdx.y);
+  const int first_block = stretch.begin / share;
+  const int last_block = (stretch.end - 1) / share;
+  await_inputs();
+  if (first_block == last_block || threadIdx.x >= head_dim / 4) return;
+
+  Merged merged;
+  for (int block = first_block; block <= last_block; block += kInFlight) {
+    float4 sums[kInFlight];
+    float2 peak_and_total[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const Partial& part = a.partial(min(block + i, last_block), block + i == first_block);
+      sums[i] = part.sums[threadIdx.y][threadIdx.x];
+      peak_and_total[i] = part.peak_and_total[threadIdx.y];
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      merged.add(sums[i], block + i <= last_block ? peak_and_total[i] : float2{-INFINITY, 0});
+    }
+  }
+  merged.store(a.attention.out + (a.head_row(stretch) + threadIdx.y) * head_dim + 4 * threadIdx.x);
 }
 
 }  // namespace
 
-int64_t attend_decode_scratch_bytes(int sm_count) { return sizeof(BlockScratch) * kBlocksPerSm * sm_count; }
+int64_t attend_decode_scratch_bytes(int sm_count) { return 2 * sizeof(Partial) * kBlocksPerSm * sm_count; }
 
 void attend_decode(const Queue& queue, const Attend& op, void* scratch) {
-  launch(queue, op.cache.keys.size(3) == 64 ? decode_kernel<64> : decode_kernel<128>,
-         {.blocks = dim3(kBlocksPerSm * queue.sm_count), .threads = kThreads},
-         Arguments{.attention = Attention::of(op, 0, op.batch.decode_count),
-                   .queries = op.queries.data<Bf16>(),
-                   .query_stride = op.queries.stride(0),
-                   .keys = op.cache.keys.data<Bf16>(),
-                   .values = op.cache.values.data<Bf16>(),
-                   .scratch = static_cast<BlockScratch*>(scratch)});
+  const Attention attention = Attention::of(op, 0, op.batch.decode_count);
+  const int head_dim = extent(op.cache.keys, 3);
+  const Arguments a{.attention = attention,
+                    .queries = op.queries.data<Bf16>(),
+                    .query_stride = op.queries.stride(0),
+                    .keys = op.cache.keys.data<Bf16>(),
+                    .values = op.cache.values.data<Bf16>(),
+                    .blocks = kBlocksPerSm * queue.sm_count,
+                    .partials = static_cast<Partial*>(scratch)};
+  launch(queue, head_dim == 64 ? decode_kernel<64> : decode_kernel<128>,
+         {.blocks = dim3(a.blocks), .threads = kThreads}, a);
+  launch(queue, join_kernel,
+         {.blocks = dim3(attention.span_count, attention.kv_heads),
+          .threads = dim3(kWarp, attention.heads / attention.kv_heads)},
+         a, head_dim);
 }
 
 }  // namespace shunter::cuda

@@ -34,7 +34,7 @@ class CudaOps final : public Ops {
   }
 
   [[nodiscard]] bool prefers_fp8_input(const Matrix& weight, int64_t rows) const override {
-    return cuda::prefers_fp8_input(weight, rows);
+    return cuda::prefers_fp8_input(weight, rows, sm_count_);
   }
 
   void locate_tokens(const LocateTokens& op) override { cuda::locate_tokens(queue(), op); }

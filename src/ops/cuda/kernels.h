@@ -32,11 +32,11 @@ void sample(const Queue& queue, const Sample& op);
 void fill_random(const Queue& queue, const FillRandom& op);
 void read_through(const Queue& queue, const Tensor& memory);
 
-bool prefers_fp8_input(const Matrix& weight, int64_t rows);
+bool prefers_fp8_input(const Matrix& weight, int64_t rows, int sm_count);
 void project(const Queue& queue, const Project& op);
 
 int64_t attend_decode_scratch_bytes(int sm_count);
-/// The first `decode_count` spans. `scratch` starts out zeroed, and belongs to this kernel alone.
+/// The first `decode_count` spans.
 void attend_decode(const Queue& queue, const Attend& op, void* scratch);
 /// The other spans.
 void attend_prefill(const Queue& queue, const Attend& op);

@@ -6,7 +6,7 @@
 namespace shunter::cuda {
 namespace {
 
-constexpr int kMaxThreads = 1024;
+constexpr int kMaxThreads = 512;
 constexpr int kLanesPerScale = kScaleBlock / Float8::kSize;
 
 struct Fp8Rows {
@@ -43,32 +43,32 @@ struct NormArguments {
   Fp8Rows quantized;
 };
 
+template <int kBatch>
 __device__ Float8 updated_residual(const NormArguments& a, int64_t token, int column) {
   Bf16* residual = a.residual + token * a.hidden + column;
-  Float8 values = load8(residual);
-  if (a.update_rows == nullptr) return values;
+  const uint4 before = load_16_bytes(residual);
+  if (a.update_rows == nullptr) return unpack(before);
 
   // Rows are loaded a batch at a time, so that a decode step waits for memory once.
-  constexpr int kBatch = 8;
   Float8 sum{};
   for (int first = 0; first < a.update_count; first += kBatch) {
     uint4 rows[kBatch];
-    float weights[kBatch] = {};
+    float weights[kBatch];
 #pragma unroll
     for (int j = 0; j < kBatch; ++j) {
-      if (first + j >= a.update_count) continue;
-      const int64_t row = token * a.update_count + first + j;
+      const int64_t row = token * a.update_count + min(first + j, a.update_count - 1);
       rows[j] = stream_16_bytes(a.update_rows + row * a.hidden + column);
       weights[j] = a.update_weights != nullptr ? a.update_weights[row] : 1;
     }
 #pragma unroll
     for (int j = 0; j < kBatch; ++j) {
-      if (weights[j] == 0) continue;
-      const Float8 row = unpack(rows[j]);
+      const bool counts = weights[j] != 0 && first + j < a.update_count;
+      const Float8 row = unpack(counts ? rows[j] : uint4{});
 #pragma unroll
       for (int i = 0; i < Float8::kSize; ++i) sum.at[i] += weights[j] * row.at[i];
     }
   }
+  Float8 values = unpack(before);
 #pragma unroll
   for (int i = 0; i < Float8::kSize; ++i) values.at[i] += a.update_scale * sum.at[i];
   const uint4 stored = pack(values);
@@ -86,7 +86,7 @@ __device__ float block_sum(float value) {
 }
 
 // One block a token. The row stays in registers, `kVectors` of eight to a thread.
-template <int kVectors>
+template <int kVectors, int kBatch>
 __global__ void __launch_bounds__(kMaxThreads) norm_kernel(NormArguments a) {
   const int64_t token = blockIdx.x;
   const auto column_of = [](int vector) -> int {
@@ -103,7 +103,7 @@ __global__ void __launch_bounds__(kMaxThreads) norm_kernel(NormArguments a) {
   Float8 values[kVectors] = {};
 #pragma unroll
   for (int v = 0; v < kVectors; ++v) {
-    if (column_of(v) < a.hidden) values[v] = updated_residual(a, token, column_of(v));
+    if (column_of(v) < a.hidden) values[v] = updated_residual<kBatch>(a, token, column_of(v));
 #pragma unroll
     for (int i = 0; i < Float8::kSize; ++i) {
       squares += values[v].at[i] * values[v].at[i];
@@ -133,14 +133,21 @@ Fp8Rows fp8_rows(const Matrix& matrix) {
   return {matrix.values.data<Fp8>(), matrix.scales.data<float>(), matrix ? extent(matrix.values, 1) : 0};
 }
 
+template <int kBatch>
+auto norm_kernel_for(int vectors) {
+  return vectors == 1   ? norm_kernel<1, kBatch>
+         : vectors == 2 ? norm_kernel<2, kBatch>
+                        : norm_kernel<4, kBatch>;
+}
+
 }  // namespace
 
 void add_rms_norm(const Queue& queue, const AddRmsNorm& op) {
-  static_assert(kMaxHidden <= 2 * kMaxThreads * Float8::kSize);
+  static_assert(kMaxHidden <= 4 * kMaxThreads * Float8::kSize);
   const int hidden = extent(op.residual, 1);
   const int vectors = ceil_div(hidden, kMaxThreads * Float8::kSize);
   const int threads = round_up(ceil_div(hidden, vectors * Float8::kSize), kWarp);
-  launch(queue, vectors == 1 ? norm_kernel<1> : norm_kernel<2>,
+  launch(queue, op.update.weights ? norm_kernel_for<8>(vectors) : norm_kernel_for<1>(vectors),
          {.blocks = dim3(extent(op.residual, 0)), .threads = dim3(threads)},
          NormArguments{.residual = op.residual.data<Bf16>(),
                        .update_rows = op.update.rows.data<Bf16>(),

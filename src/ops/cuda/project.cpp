@@ -11,9 +11,12 @@ namespace {
 
 int64_t experts_of(const Tensor& weight) { return weight.shape().rank() == 3 ? weight.size(0) : 1; }
 
-bool has_many_rows(const Tensor& weight, int64_t rows) {
+// Whether the tiled kernel is the faster. The crossovers were measured on an H200, at Qwen3-30B's widths.
+bool has_many_rows(const Tensor& weight, int64_t rows, int sm_count) {
   const int64_t experts = experts_of(weight);
-  return experts > 1 ? rows > 16 * experts : rows > 128;
+  if (experts > 1) return rows > 5 * experts && rows > 16;
+  // With few tiles, the tiled kernel's time is one SM's walk along K. The skinny one's grows with the output.
+  return rows > 16 && rows * weight.size(-2) > 1400 * size_of(weight.dtype()) * sm_count;
 }
 
 Gemm describe(const Project& op) {
@@ -27,9 +30,8 @@ Gemm describe(const Project& op) {
               weight.size(-1) % 16 == 0,
           "cannot project ", op.input.values.shape(), " through ", weight.shape(), " to ",
           op.out.values.shape());
-  require(op.out.values.dtype() != DType::kFP8 ||
-              (input_type == DType::kFP8 && op.up && weight.size(-2) % 16 == 0),
-          "only a gated projection of FP8 rows, to a multiple of 16 columns, can give FP8");
+  require(op.out.values.dtype() != DType::kFP8 || (input_type == DType::kFP8 && op.up),
+          "only a gated projection of FP8 rows can give FP8");
 
   const Grouping& grouping = op.grouping;
   const Tensor& counted = grouping.input_rows    ? grouping.input_rows
@@ -60,19 +62,21 @@ Gemm describe(const Project& op) {
 
 SkinnyPlan plan_skinny(const Gemm& gemm, int sm_count) {
   const int rows_per_group = ceil_div(gemm.rows, gemm.group_count);
-  const int token_tiles = rows_per_group <= 8 ? 1 : rows_per_group <= 16 ? 2 : 4;
   const int64_t weight_rows = int64_t{gemm.group_count} * gemm.n * (gemm.gated() ? 2 : 1);
-  const int row_tiles = token_tiles == 1 && weight_rows < 128 * sm_count ? 1 : 2;
+  const auto strips = [&](int tiles) {
+    return ceil_div(weight_rows, 16 * tiles) * ceil_div(rows_per_group, 8 * tiles);
+  };
+  const int tiles = rows_per_group > 8 && strips(1) > 2 * sm_count ? 2 : 1;
+
+  // Split K as finely as keeps every warp resident at once: a second, part-filled wave costs up to half.
+  // Where many waves run anyway, a warp takes enough steps to pay for its set-up.
+  constexpr int kAmpleSteps = 6;
   const int steps = ceil_div(gemm.row_bytes(), kStepBytes);
-  const int64_t strips = ceil_div(weight_rows, 16 * row_tiles);
-  const int most = row_tiles == 1 ? 16 : 8;
-  const int wanted = static_cast<int>(std::clamp<int64_t>(ceil_div(24 * sm_count, strips), 2, most));
-  const int k_warps = ceil_div(steps, ceil_div(steps, wanted));
-  return {.row_tiles = row_tiles,
-          .token_tiles = token_tiles,
-          .k_warps = k_warps,
-          .n_warps = std::max(1, 4 / k_warps),
-          .prefetch = weight_rows * gemm.row_bytes() < (30 << 20)};
+  const auto resident = static_cast<int>(skinny_warps_per_sm(tiles) * sm_count / strips(tiles));
+  const int wanted =
+      std::min(resident > 0 ? resident : ceil_div(steps, kAmpleSteps), skinny_warps_per_block(tiles));
+  const int k_warps = static_cast<int>(ceil_div(steps, ceil_div(steps, wanted)));
+  return {.tiles = tiles, .k_warps = k_warps, .n_warps = k_warps <= 2 ? 2 : 1};
 }
 
 int plan_panels(const Gemm& gemm, int sm_count) {
@@ -81,21 +85,22 @@ int plan_panels(const Gemm& gemm, int sm_count) {
   const auto waves = [&](int panels) {
     return ceil_div(row_tiles * ceil_div(gemm.n, 128 * panels), sm_count);
   };
-  return 10 * waves(1) < 17 * waves(2) ? 1 : 2;
+  // A tile of two panels takes about 1.5 times as long as a tile of one.
+  return 2 * waves(1) < 3 * waves(2) ? 1 : 2;
 }
 
 }  // namespace
 
-bool prefers_fp8_input(const Matrix& weight, int64_t rows) {
-  return weight.values.dtype() == DType::kFP8 && has_many_rows(weight.values, rows);
+bool prefers_fp8_input(const Matrix& weight, int64_t rows, int sm_count) {
+  return weight.values.dtype() == DType::kFP8 && has_many_rows(weight.values, rows, sm_count);
 }
 
 void project(const Queue& queue, const Project& op) {
   const Gemm gemm = describe(op);
   if (gemm.rows == 0 || gemm.group_count == 0) return;
-  const bool tiled = gemm.weight_type == DType::kFP8 ? op.input.values.dtype() == DType::kFP8
-                                                     : has_many_rows(op.weight.values, gemm.rows) ||
-                                                           (gemm.rows > 16 && gemm.n > 128 * queue.sm_count);
+  const bool tiled = gemm.weight_type == DType::kFP8
+                         ? op.input.values.dtype() == DType::kFP8
+                         : has_many_rows(op.weight.values, gemm.rows, queue.sm_count);
   if (tiled) {
     project_tiled(queue, gemm, plan_panels(gemm, queue.sm_count));
   } else {

@@ -48,12 +48,14 @@ struct Gemm {
 inline constexpr int kStepBytes = 128;
 
 struct SkinnyPlan {
-  int row_tiles;    // 1 or 2: a warp takes this many times 16 weight rows,
-  int token_tiles;  // 1, 2 or 4: and this many times 8 input rows at a time.
-  int k_warps;      // Warps of a block that split K.
-  int n_warps;      // Warps of a block that take different weight rows.
-  bool prefetch;    // A block asks L2 for all its weights at once.
+  int tiles;    // 1 or 2: a warp multiplies this many times 16 weight rows by this many times 8 input rows.
+  int k_warps;  // Warps of a block that split K.
+  int n_warps;  // Warps of a block that take different weight rows.
 };
+
+/// The warps of the skinny kernel that fit on an SM, which is its budget of registers, and in a block.
+SHUNTER_HOST_DEVICE constexpr int skinny_warps_per_sm(int tiles) { return tiles == 1 ? 32 : 12; }
+SHUNTER_HOST_DEVICE constexpr int skinny_warps_per_block(int tiles) { return tiles == 1 ? 16 : 12; }
 
 /// For few rows, where reading the weights is all that counts. The input is BF16.
 void project_skinny(const Queue& queue, const Gemm& gemm, const SkinnyPlan& plan);

@@ -23,11 +23,11 @@ __device__ uint32_t widen_fp8_pair(uint32_t codes, int pair) {
 
 /// One warp's strip of weight rows. A tile's lower and upper eight rows are its halves; when gated, the
 /// halves are the same rows of the two matrices, so that gate and up meet in one thread.
-template <bool kFp8, int kRowTiles>
+template <bool kFp8, int kTiles>
 class Strip {
  public:
   struct Step {
-    uint4 bytes[kRowTiles][2][kChunks];
+    uint4 bytes[kTiles][2][kChunks];
     float scales[2];
   };
 
@@ -41,7 +41,7 @@ class Strip {
       scales_[half] =
           (is_up ? g.up_scales : g.weight_scales) + g.scale_offset(expert, min(first_column, g.n - 1));
 #pragma unroll
-      for (int tile = 0; tile < kRowTiles; ++tile) {
+      for (int tile = 0; tile < kTiles; ++tile) {
         const int column =
             first_column + tile * tile_columns(g) + (g.gated() ? 0 : 8 * half) + threadIdx.x / 4;
         rows_[tile][half] = matrix + (int64_t{expert} * g.n + min(column, g.n - 1)) * row_bytes_;
@@ -54,19 +54,12 @@ class Strip {
     return step * kStepBytes + chunk * 64 + threadIdx.x % 4 * 16;
   }
 
-  __device__ void prefetch() const {
-    if (threadIdx.x % 4 != 0) return;
-    for (const auto& halves : rows_) {
-      for (const uint8_t* row : halves) prefetch_to_l2(row, row_bytes_);
-    }
-  }
-
   __device__ Step load(int step) const {
     Step loaded{};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
 #pragma unroll
-      for (int tile = 0; tile < kRowTiles; ++tile) {
+      for (int tile = 0; tile < kTiles; ++tile) {
 #pragma unroll
         for (int chunk = 0; chunk < kChunks; ++chunk) {
           const int at = offset(step, chunk);
@@ -79,23 +72,22 @@ class Strip {
   }
 
  private:
-  const uint8_t* rows_[kRowTiles][2];
+  const uint8_t* rows_[kTiles][2];
   const float* scales_[2];
   int row_bytes_;
 };
 
 // Adds one step along K. `inputs` holds this lane's row of each token tile, or null past the last.
-template <bool kFp8, int kRowTiles, int kTokenTiles>
-__device__ void multiply(float (&sums)[kRowTiles][kTokenTiles][4],
-                         const typename Strip<kFp8, kRowTiles>::Step& weights,
-                         const Bf16* const (&inputs)[kTokenTiles], int step, int k) {
+template <bool kFp8, int kTiles>
+__device__ void multiply(float (&sums)[kTiles][kTiles][4], const typename Strip<kFp8, kTiles>::Step& weights,
+                         const Bf16* const (&inputs)[kTiles], int step, int k) {
   constexpr int kVectors = kFp8 ? 2 : 1;  // Of the input, for each chunk of weights.
-  uint4 x[kTokenTiles][kChunks][kVectors] = {};
+  uint4 x[kTiles][kChunks][kVectors] = {};
 #pragma unroll
-  for (int token = 0; token < kTokenTiles; ++token) {
+  for (int token = 0; token < kTiles; ++token) {
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
-      const int column = Strip<kFp8, kRowTiles>::offset(step, chunk) / (kFp8 ? 1 : 2);
+      const int column = Strip<kFp8, kTiles>::offset(step, chunk) / (kFp8 ? 1 : 2);
       if (inputs[token] == nullptr || column >= k) continue;
 #pragma unroll
       for (int v = 0; v < kVectors; ++v) x[token][chunk][v] = load_16_bytes(inputs[token] + column + 8 * v);
@@ -103,8 +95,8 @@ __device__ void multiply(float (&sums)[kRowTiles][kTokenTiles][4],
   }
 
 #pragma unroll
-  for (int tile = 0; tile < kRowTiles; ++tile) {
-    float unscaled[kTokenTiles][4] = {};
+  for (int tile = 0; tile < kTiles; ++tile) {
+    float unscaled[kTiles][4] = {};
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       const uint4& lower = weights.bytes[tile][0][chunk];
@@ -116,7 +108,7 @@ __device__ void multiply(float (&sums)[kRowTiles][kTokenTiles][4],
         };
         const uint4 a = {pair(lower, 0), pair(upper, 0), pair(lower, 1), pair(upper, 1)};
 #pragma unroll
-        for (int token = 0; token < kTokenTiles; ++token) {
+        for (int token = 0; token < kTiles; ++token) {
           const uint4& b = x[token][chunk][i / 2];
           mma_bf16(kFp8 ? unscaled[token] : sums[tile][token], a, word_of(b, i % 2 * 2),
                    word_of(b, i % 2 * 2 + 1));
@@ -125,7 +117,7 @@ __device__ void multiply(float (&sums)[kRowTiles][kTokenTiles][4],
     }
     if constexpr (kFp8) {
 #pragma unroll
-      for (int token = 0; token < kTokenTiles; ++token) {
+      for (int token = 0; token < kTiles; ++token) {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           sums[tile][token][i] += unscaled[token][i] * (weights.scales[i / 2] * kHalfOfWideningLoss);
@@ -143,39 +135,40 @@ __device__ void store_results(const Gemm& g, int row, int column, float lower, f
 }
 
 // Blocks: x over weight rows, y over groups, z over runs of input rows. Threads: y along K, z along N.
-template <bool kFp8, int kRowTiles, int kTokenTiles>
-__global__ void __launch_bounds__(512 / kRowTiles) skinny_kernel(Gemm g, bool prefetch) {
-  constexpr int kFragments = kRowTiles * kTokenTiles;
-  constexpr int kRun = kTokenTiles * kTileTokens;
+template <bool kFp8, int kTiles>
+__global__ void __launch_bounds__(skinny_warps_per_block(kTiles) * kWarp,
+                                  skinny_warps_per_sm(kTiles) / skinny_warps_per_block(kTiles))
+    skinny_kernel(Gemm g) {
+  constexpr int kFragments = kTiles * kTiles;
+  constexpr int kRun = kTiles * kTileTokens;
   extern __shared__ float4 shared_sums[];  // [n_warps][k_warps][kFragments][kWarp]
-  using Weights = Strip<kFp8, kRowTiles>;
+  using Weights = Strip<kFp8, kTiles>;
 
   // A dense layer's weights are known in advance, so they load while the kernel before this one runs.
   const bool is_grouped = g.groups != nullptr;
   if (is_grouped) await_inputs();
   const ExpertGroup group = g.group(blockIdx.y);
   if (group.row_count == 0) return;
-  const int first_column = (blockIdx.x * blockDim.z + threadIdx.z) * kRowTiles * Weights::tile_columns(g);
+  const int first_column = (blockIdx.x * blockDim.z + threadIdx.z) * kTiles * Weights::tile_columns(g);
   const Weights strip(g, group.expert, first_column);
   auto weights = strip.load(threadIdx.y);
-  if (prefetch && threadIdx.y == 0 && blockIdx.z == 0) strip.prefetch();
   if (!is_grouped) await_inputs();
 
   const int lane = threadIdx.x;
   const int end_row = group.first_row + group.row_count;
   float4* strip_sums = shared_sums + threadIdx.z * blockDim.y * kFragments * kWarp + lane;
   for (int first_row = group.first_row + blockIdx.z * kRun;;) {
-    const Bf16* inputs[kTokenTiles];
-    int out_rows[kTokenTiles];
+    const Bf16* inputs[kTiles];
+    int out_rows[kTiles];
 #pragma unroll
-    for (int token = 0; token < kTokenTiles; ++token) {
+    for (int token = 0; token < kTiles; ++token) {
       const int row = first_row + token * kTileTokens + lane / 4;
       inputs[token] =
           row < end_row ? static_cast<const Bf16*>(g.input) + int64_t{g.input_row(row)} * g.k : nullptr;
       out_rows[token] = row < end_row ? g.output_row(row) : -1;
     }
 
-    float sums[kRowTiles][kTokenTiles][4] = {};
+    float sums[kTiles][kTiles][4] = {};
     for (int step = threadIdx.y;;) {
       multiply<kFp8>(sums, weights, inputs, step, g.k);
       step += blockDim.y;
@@ -185,22 +178,23 @@ __global__ void __launch_bounds__(512 / kRowTiles) skinny_kernel(Gemm g, bool pr
 
 #pragma unroll
     for (int fragment = 0; fragment < kFragments; ++fragment) {
-      const auto& sum = sums[fragment / kTokenTiles][fragment % kTokenTiles];
+      const auto& sum = sums[fragment / kTiles][fragment % kTiles];
       strip_sums[(threadIdx.y * kFragments + fragment) * kWarp] = {sum[0], sum[1], sum[2], sum[3]};
     }
     __syncthreads();
 #pragma unroll
     for (int fragment = 0; fragment < kFragments; ++fragment) {
-      if (fragment % blockDim.y != threadIdx.y) continue;
+      if (min(fragment, blockDim.y - 1) != threadIdx.y) continue;
       float4 total{};
+#pragma unroll 2
       for (unsigned part = 0; part < blockDim.y; ++part) {
         const float4 sum = strip_sums[(part * kFragments + fragment) * kWarp];
         total = {total.x + sum.x, total.y + sum.y, total.z + sum.z, total.w + sum.w};
       }
       constexpr float kGain = kFp8 ? kHalfOfWideningLoss : 1;
-      const int column = first_column + fragment / kTokenTiles * Weights::tile_columns(g) + lane / 4;
-      const int even_row = __shfl_sync(kAllLanes, out_rows[fragment % kTokenTiles], lane % 4 * 8);
-      const int odd_row = __shfl_sync(kAllLanes, out_rows[fragment % kTokenTiles], lane % 4 * 8 + 4);
+      const int column = first_column + fragment / kTiles * Weights::tile_columns(g) + lane / 4;
+      const int even_row = __shfl_sync(kAllLanes, out_rows[fragment % kTiles], lane % 4 * 8);
+      const int odd_row = __shfl_sync(kAllLanes, out_rows[fragment % kTiles], lane % 4 * 8 + 4);
       if (even_row >= 0) store_results(g, even_row, column, total.x * kGain, total.z * kGain);
       if (odd_row >= 0) store_results(g, odd_row, column, total.y * kGain, total.w * kGain);
     }
@@ -214,25 +208,21 @@ __global__ void __launch_bounds__(512 / kRowTiles) skinny_kernel(Gemm g, bool pr
 
 template <bool kFp8>
 auto kernel_for(const SkinnyPlan& plan) {
-  if (plan.token_tiles == 1)
-    return plan.row_tiles == 1 ? skinny_kernel<kFp8, 1, 1> : skinny_kernel<kFp8, 2, 1>;
-  if (plan.token_tiles == 2)
-    return plan.row_tiles == 1 ? skinny_kernel<kFp8, 1, 2> : skinny_kernel<kFp8, 2, 2>;
-  return plan.row_tiles == 1 ? skinny_kernel<kFp8, 1, 4> : skinny_kernel<kFp8, 2, 4>;
+  return plan.tiles == 1 ? skinny_kernel<kFp8, 1> : skinny_kernel<kFp8, 2>;
 }
 
 }  // namespace
 
 void project_skinny(const Queue& queue, const Gemm& gemm, const SkinnyPlan& plan) {
-  const int block_columns = plan.n_warps * plan.row_tiles * (gemm.gated() ? 8 : 16);
+  const int block_columns = plan.n_warps * plan.tiles * (gemm.gated() ? 8 : 16);
   // A group's size is known only on the device, so its block loops over the runs instead.
-  const int runs = gemm.groups != nullptr ? 1 : ceil_div(gemm.rows, plan.token_tiles * kTileTokens);
-  const int fragments = plan.n_warps * plan.k_warps * plan.row_tiles * plan.token_tiles;
+  const int runs = gemm.groups != nullptr ? 1 : ceil_div(gemm.rows, plan.tiles * kTileTokens);
+  const int fragments = plan.n_warps * plan.k_warps * plan.tiles * plan.tiles;
   launch(queue, gemm.weight_type == DType::kFP8 ? kernel_for<true>(plan) : kernel_for<false>(plan),
          {.blocks = dim3(ceil_div(gemm.n, block_columns), gemm.group_count, runs),
           .threads = dim3(kWarp, plan.k_warps, plan.n_warps),
           .shared_bytes = fragments * kWarp * static_cast<int>(sizeof(float4))},
-         gemm, plan.prefetch);
+         gemm);
 }
 
 }  // namespace shunter::cuda

@@ -9,7 +9,7 @@ namespace shunter::cuda {
 namespace {
 
 constexpr int kMaxThreads = 1024;
-constexpr int kMostFusedTokens = 64;
+constexpr int kMostFusedTokens = 24;
 
 struct Arguments {
   const float* logits;
@@ -166,9 +166,9 @@ void route(const Queue& queue, const Route& op) {
     const int threads = std::clamp(a.tokens * kWarp, 128, kMaxThreads);
     launch(queue, select, {.blocks = 1, .threads = dim3(threads)}, a, true);
   } else {
-    launch(queue, select, grid_over(int64_t{a.tokens} * kWarp), a, false);
-    launch(queue, group_kernel,
-           {.blocks = dim3(std::min(a.expert_count, queue.sm_count)), .threads = kMaxThreads}, a);
+    launch(queue, select, grid_over(int64_t{a.tokens} * kWarp, 128), a, false);
+    const int blocks = std::min({ceil_div(a.tokens * a.top_k, kMaxThreads), a.expert_count, queue.sm_count});
+    launch(queue, group_kernel, {.blocks = dim3(blocks), .threads = kMaxThreads}, a);
   }
 }
 

@@ -45,7 +45,7 @@ class Scores {
   /// Calls visit(score, token) for this thread's share.
   template <typename Visit>
   __device__ void for_each(Visit visit) {
-#pragma unroll 4
+#pragma unroll 8
     for (int i = threadIdx.x; i < count_; i += kThreads) visit(slice_[i], first_ + i);
   }
 

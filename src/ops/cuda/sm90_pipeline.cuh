@@ -139,15 +139,18 @@ __device__ inline void load_tile(void* tile, const CUtensorMap& map, TileOrigin 
 /// Where the 16-byte chunk of a row lies in a tile.
 __device__ inline int swizzled(int row, int chunk) { return row * kTileRowBytes + (chunk ^ (row % 8)) * 16; }
 
-/// Copies 16 bytes, or writes zeros if `valid` is false.
-__device__ inline void copy_async(void* to, const void* from, bool valid) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
-               "r"(valid ? 16 : 0)
-               : "memory");
+/// Copies from[index], or writes zeros if `valid` is false. The address is formed here, in one instruction,
+/// because the compiler would rather keep a 64-bit pointer for each call than a 32-bit index.
+__device__ inline void copy_async(uint32_t to, const uint4* from, uint32_t index, bool valid) {
+  asm volatile(
+      "{ .reg .u64 at; mad.wide.u32 at, %2, 16, %1; cp.async.cg.shared.global [%0], [at], 16, %3; }" ::"r"(
+          to),
+      "l"(from), "r"(index), "r"(valid ? 16 : 0)
+      : "memory");
 }
 
-__device__ inline void copy_async(float* to, const float* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
+__device__ inline void copy_async(uint32_t to, const float* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
 
 __device__ inline void await_async_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }

@@ -71,26 +71,32 @@ class TileWalk {
 template <int kPanels, bool kGated>
 constexpr int kTileColumns = kGated ? kPanelColumns : kPanels* kPanelColumns;
 
+// The loaders' instructions run one after another, and a step's must take less time than its products do.
+// So all that can be is worked out once a tile, and the odd jobs go to different warps.
 template <bool kFp8, int kPanels, bool kGated>
 __device__ void load_tiles(const Arguments& a, Shared<kPanels>& shared) {
   constexpr int kRowsAtOnce = kWarpgroup / 8;
   const Gemm& g = a.gemm;
-  const int thread = threadIdx.x;
-  const int row_bytes = g.row_bytes();
-  const int steps = ceil_div(row_bytes, kStepBytes);
+  const unsigned thread = threadIdx.x;
+  const unsigned scaled_panel = thread - kWarp;
+  const int row_vectors = g.row_bytes() / 16;
+  const int steps = ceil_div(g.row_bytes(), kStepBytes);
+  const uint32_t input_place = shared_address(shared.inputs[0] + swizzled(thread / 8, thread % 8));
+  const uint32_t scale_place = shared_address(&shared.input_scales[0][thread]);
   uint32_t turn = 0;
   TileWalk walk;
   for (Tile tile; walk.next(g, shared.groups, kTileColumns<kPanels, kGated>, tile);) {
-    // Rows past the end keep stale bytes. They only reach results that are never stored.
     const auto source_of = [&](int row) {
-      return row < tile.row_count ? g.input_row(tile.first_row + row) : -1;
+      return g.input_row(tile.first_row + min(row, tile.row_count - 1));
     };
-    int sources[kTileRows / kRowsAtOnce];
-#pragma unroll
-    for (int i = 0; i < kTileRows / kRowsAtOnce; ++i) sources[i] = source_of(i * kRowsAtOnce + thread / 8);
-    const int scaled_row = source_of(thread);
     const auto column_of = [&](int panel) { return tile.column + (kGated ? 0 : panel * kPanelColumns); };
-    const int scale_offset = g.scale_offset(tile.expert, min(column_of(thread), g.n - 1));
+    uint32_t sources[kTileRows / kRowsAtOnce];
+#pragma unroll
+    for (int i = 0; i < kTileRows / kRowsAtOnce; ++i)
+      sources[i] = source_of(i * kRowsAtOnce + thread / 8) * row_vectors;
+    const float* input_scales = g.input_scales + source_of(thread) * steps;
+    const float* weight_scales = (kGated && scaled_panel == 1 ? g.up_scales : g.weight_scales) +
+                                 g.scale_offset(tile.expert, min(column_of(scaled_panel % kPanels), g.n - 1));
 
     for (int step = 0; step < steps; ++step, ++turn) {
       Barrier& filled = shared.ring.claim(turn, a.abort_flag);
@@ -103,21 +109,18 @@ __device__ void load_tiles(const Arguments& a, Shared<kPanels>& shared) {
                     {step * kStepBytes, column_of(panel), tile.expert}, filled);
         }
       }
-      const int byte = step * kStepBytes + thread % 8 * 16;
-      const uint8_t* input = static_cast<const uint8_t*>(g.input) + (byte < row_bytes ? byte : 0);
-      uint8_t* place = shared.inputs[stage] + swizzled(thread / 8, thread % 8);
+      const int vector = step * (kStepBytes / 16) + thread % 8;
+      const int rows_left = vector < row_vectors ? tile.row_count - thread / 8 : 0;
+      const uint4* input = static_cast<const uint4*>(g.input) + min(vector, row_vectors - 1);
 #pragma unroll
       for (int i = 0; i < kTileRows / kRowsAtOnce; ++i) {
-        if (sources[i] < 0) continue;
-        copy_async(place + i * kRowsAtOnce * kTileRowBytes, input + int64_t{sources[i]} * row_bytes,
-                   byte < row_bytes);
+        copy_async(input_place + stage * kTileBytes + i * kRowsAtOnce * kTileRowBytes, input, sources[i],
+                   i * kRowsAtOnce < rows_left);
       }
-      if (kFp8 && scaled_row >= 0) {
-        copy_async(&shared.input_scales[stage][thread], g.input_scales + scaled_row * steps + step);
-      }
-      if (kFp8 && thread < kPanels) {
-        const float* scales = kGated && thread == 1 ? g.up_scales : g.weight_scales;
-        copy_async(&shared.weight_scales[stage][thread], scales + scale_offset + step);
+      if constexpr (kFp8) {
+        copy_async(scale_place + stage * sizeof(shared.input_scales[0]), input_scales + step);
+        if (scaled_panel < kPanels)
+          copy_async(shared_address(&shared.weight_scales[stage][scaled_panel]), weight_scales + step);
       }
       filled.arrive_after_copies();
     }
@@ -200,7 +203,14 @@ __device__ void store_panel(const Gemm& g, const float (&sums)[64], int lane_row
       if (to >= 0 && lane % 4 == 0)
         g.out_scales[to * ceil_div(g.n, kScaleBlock) + column / kScaleBlock] = scale;
     }
-    flush(column, 1);
+    if (g.n % 16 == 0) return flush(column, 1);
+    staging.flush([&](int row, int byte, const uint4& vector) {  // Unaligned rows leave a byte at a time.
+      const int64_t to = out_row(row);
+      if (to < 0) return;
+      for (int i = 0; i < min(16, g.n - column - byte); ++i) {
+        static_cast<Fp8*>(g.out)[to * g.n + column + byte + i] = reinterpret_cast<const Fp8*>(&vector)[i];
+      }
+    });
   } else if (g.out_type == DType::kBF16 && g.n % 8 == 0) {
 #pragma unroll
     for (int part = 0; part < 2; ++part) {
