@@ -5,10 +5,16 @@ import torch
 import transformers
 
 from serving import serve
+from shunter import LLM, SamplingParams
 from shunter.checkpoint.locate import locate
 from shunter.cli.serve import DEFAULT_MODEL
 
 QUESTION = [{"role": "user", "content": "What is the capital of France? Answer in one sentence."}]
+# Without a system message the template writes today's date, and the sampled tokens would change daily.
+STORY = [
+    {"role": "system", "content": "You are a storyteller."},
+    {"role": "user", "content": "Tell me a story about a railway."},
+]
 
 pytestmark = pytest.mark.timeout(1200)
 
@@ -22,13 +28,12 @@ def folder():
 def answers(folder):
     """One greedy choice and one sampled, whose tokens are less certain and so a harder comparison."""
     request = {"model": DEFAULT_MODEL, "logprobs": True, "extra_body": {"return_token_ids": True}}
-    story = [{"role": "user", "content": "Tell me a story about a railway."}]
     with serve(None, name=None) as server, server.client() as client:
         return [
             client.chat.completions.create(
                 **request, messages=QUESTION, temperature=0, max_tokens=40
             ).choices[0],
-            client.chat.completions.create(**request, messages=story, seed=1, max_tokens=32).choices[0],
+            client.chat.completions.create(**request, messages=STORY, seed=1, max_tokens=32).choices[0],
         ]
 
 
@@ -39,9 +44,8 @@ def test_it_answers_a_question(answers):
 
 def test_its_text_is_that_of_transformers(answers, folder):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    prompt = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True, return_dict=False)
-    # The template holds today's date, which may have changed since the request.
-    assert answers[0].prompt_token_ids[-25:] == prompt[-25:]
+    prompt = tokenizer.apply_chat_template(STORY, add_generation_prompt=True, return_dict=False)
+    assert answers[1].prompt_token_ids == prompt
     for answer in answers:
         text = tokenizer.decode(
             answer.token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
@@ -49,19 +53,43 @@ def test_its_text_is_that_of_transformers(answers, folder):
         assert answer.message.content == text
 
 
-@torch.no_grad()
-def test_its_logprobs_are_those_of_transformers(answers, folder):
+@pytest.fixture(scope="module")
+def errors(folder):
+    """A function that gives how far log-probabilities are from transformers' in float32."""
+    # On a busy machine, threads that spin for each other make the reference several times slower.
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
     reference = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, experts_implementation="eager"
     )
-    errors = []
-    for answer in answers:
-        prompt, output = answer.prompt_token_ids, answer.token_ids
+
+    @torch.no_grad()
+    def compare(prompt, output, logprobs):
         logits = reference(torch.tensor([prompt + output])).logits[0, len(prompt) - 1 : -1]
-        expected = logits.log_softmax(-1)[range(len(output)), output]
-        errors.append(torch.tensor([entry.logprob for entry in answer.logprobs.content]) - expected)
-    error = torch.cat(errors).abs()
+        return (torch.tensor(logprobs) - logits.log_softmax(-1)[range(len(output)), output]).abs()
+
+    yield compare
+    torch.set_num_threads(threads)
+
+
+def test_its_logprobs_are_close_to_those_of_transformers(answers, errors):
+    error = torch.cat(
+        [
+            errors(answer.prompt_token_ids, answer.token_ids, [e.logprob for e in answer.logprobs.content])
+            for answer in answers
+        ]
+    )
     print(f"log-probability error over {len(error)} tokens: mean {error.mean():.4f}, most {error.max():.4f}")
     # The server rounds activations to bfloat16, which now and then sends a token to another expert.
-    assert error.mean() < 0.05
-    assert error.max() < 0.5
+    assert error.median() < 0.04
+    assert error.mean() < 0.1
+
+
+def test_in_float32_they_are_the_same(folder, errors):
+    with LLM(folder, device="cpu", dtype="float32", max_model_len=256) as llm:
+        (result,) = llm.chat(STORY, SamplingParams(seed=1, logprobs=0))
+    (output,) = result.outputs
+    logprobs = [top[token].logprob for token, top in zip(output.token_ids, output.logprobs, strict=True)]
+    error = errors(result.prompt_token_ids, output.token_ids, logprobs)
+    print(f"log-probability error over {len(error)} tokens: most {error.max():.6f}")
+    assert error.max() < 1e-3

@@ -58,7 +58,8 @@ def _download(name: str, files: list[str], *, revision: str | None = None, quiet
         """The library draws its bars even when every file is cached."""
 
         def __init__(self, *arguments: Any, **options: Any) -> None:
-            super().__init__(*arguments, **(options | {"disable": True} if quiet else options))
+            options |= {"disable": True} if quiet else {}
+            super().__init__(*arguments, **options)  # type: ignore[no-untyped-call]
 
     patterns = [glob.escape(file) for file in files]
     try:
