@@ -19,6 +19,12 @@ struct Attention {
   float sharpness = 1;  // The deviation of the scores.
 };
 
+int64_t products_in(const Attention& attention) {
+  int64_t pairs = 0;
+  for (const auto [token_count, length] : attention.sequences) pairs += int64_t{token_count} * length;
+  return pairs * attention.heads.kv_heads * attention.heads.group * attention.heads.dim;
+}
+
 /// One attention step over a random cache, in which whatever no sequence holds is NaN.
 class Trial {
  public:
@@ -44,7 +50,7 @@ class Trial {
   }
 
   /// Every element must be written. Large steps compare only some of each token's heads.
-  void verify(const Tensor& out) {
+  void verify(const Tensor& out, int64_t products) {
     constexpr int64_t kReferenceProducts = 20'000'000;
     const auto got = test_.floats(out);
     Check& written = test_.check("finite");
@@ -52,8 +58,6 @@ class Trial {
       written.that(i / width_, i % width_, got[i], std::isfinite(got[i]));
 
     const int64_t head_count = width_ / heads_.dim;
-    int64_t products = 0;
-    for (const Span& span : batch_.spans) products += width_ * span.token_count * span.length;
     const int64_t step = std::min(products / kReferenceProducts + 1, head_count);
     for (const Span& span : batch_.spans) {
       for (int i = 0; i < span.token_count; ++i) {
@@ -155,11 +159,12 @@ std::string describe(const Attention& attention) {
 }
 
 void run_attention(OpTest& test, const Attention& attention) {
+  if (products_in(attention) > kMostProducts) return;
   test.run_case(describe(attention), [&] {
     Trial trial(test, attention);
     const Attend op = trial.op();
     test.ops().attend(op);
-    trial.verify(op.out);
+    trial.verify(op.out, products_in(attention));
     // A back end's workspace must be ready for the next layer.
     const Attend again = trial.op();
     test.ops().attend(again);

@@ -57,6 +57,14 @@ inline int64_t cache_offset(const Shape& cache, int64_t row, int64_t head) {
 /// Twice the largest relative error of rounding to `dtype`, or for F32 that of a few operations.
 double precision_of(DType dtype);
 
+/// The most multiplications in a case. Kernels run 25 times slower under a sanitizer, and on the CPU larger
+/// cases take no other path, so they are left to the plain build.
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+inline constexpr int64_t kMostProducts = 12'000'000;
+#else
+inline constexpr int64_t kMostProducts = INT64_MAX;
+#endif
+
 /// Runs a test on each back end. A test is a series of cases; each failed check adds one line to its report.
 class OpTest : public testing::TestWithParam<Backend> {
  public:

@@ -181,6 +181,8 @@ std::string describe(const Formats& formats, const Product& product) {
 
 void run_products(OpTest& test, const Formats& formats, const std::vector<Product>& products) {
   for (Product product : products) {
+    const int64_t rows = std::reduce(product.rows.begin(), product.rows.end()) + std::ssize(product.rows);
+    if (rows * product.n * product.k > kMostProducts) continue;
     if (product.out == Out::kFP8 && !formats.fp8_input) product.out = Out::kAct;
     test.run_case(describe(formats, product), [&] {
       Trial trial(test, formats, product);

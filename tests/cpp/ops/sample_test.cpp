@@ -57,7 +57,8 @@ std::vector<Sampled> sample_rows(OpTest& test, const std::vector<Row>& rows) {
   for (int64_t i = 0; i < std::ssize(stored); ++i)
     history_check.equal(i / kWidth, i % kWidth, stored[i], history[i]);
   const auto after = test.floats(op.logits);
-  test.check("logits unchanged").equal(0, 0, std::memcmp(after.data(), logits.data(), op.logits.bytes()), 0);
+  const bool unchanged = std::memcmp(after.data(), logits.data(), op.logits.bytes()) == 0;
+  test.check("logits unchanged").that(0, 0, 0, unchanged);
   return out;
 }
 
