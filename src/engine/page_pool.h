@@ -1,12 +1,12 @@
 #pragma once
 
 #include <array>
-#include <compare>
 #include <cstdint>
 #include <list>
 #include <map>
 #include <optional>
 #include <span>
+#include <tuple>
 #include <vector>
 
 #include "ops/batch.h"
@@ -50,7 +50,9 @@ class PagePool {
     std::array<int32_t, kPageTokens> tokens;
 
     Contents(PrefixId prefix, std::span<const int32_t> sequence, size_t page_index);
-    auto operator<=>(const Contents&) const = default;
+    bool operator<(const Contents& other) const {
+      return std::tie(before, tokens) < std::tie(other.before, other.tokens);
+    }
   };
   struct Entry {
     int32_t page;
