@@ -1,6 +1,8 @@
 // Decode attention over the paged cache. Keys and values go from memory straight to registers, and all query
 // heads of a KV head share one tensor-core instruction. A second kernel joins the sequences that were cut
-// between blocks, which measured faster than a last block doing so behind a fence and a counter.
+// between blocks.
+
+#include <algorithm>
 
 #include "ops/cuda/attention.cuh"
 #include "ops/cuda/page_line.cuh"
@@ -12,6 +14,7 @@ constexpr int kWarpTokens = 16;
 constexpr int kWarps = kPageTokens / kWarpTokens;
 constexpr int kThreads = kWarps * kWarp;
 constexpr int kBlocksPerSm = 2;
+constexpr int kMostJoiningWarps = 16;
 
 /// Softmax-weighted sums over some of the keys, not yet divided by the total weight.
 struct Partial {
@@ -202,34 +205,32 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) decode_kernel(Argument
   }
 }
 
-// Blocks: x over spans, y over KV heads. Threads: x over fours of channels, y over query heads.
-__global__ void __launch_bounds__(kMaxHeadsPerKvHead* kMaxHeadDim / 4)
-    join_kernel(Arguments a, int head_dim) {
-  constexpr int kInFlight = 9;
+// Blocks: x over spans, y over query heads. Threads: x over fours of channels, y over the partials.
+__global__ void __launch_bounds__(kMostJoiningWarps* kWarp) join_kernel(Arguments a, int head_dim) {
+  extern __shared__ Merged of_warps[][kWarp];
   const int share = ceil_div(line_length(a.attention, a.attention.span_count), a.blocks);
-  const Stretch stretch =
-      stretch_of(a.attention.spans[blockIdx.x], line_length(a.attention, blockIdx.x), blockIdx.y);
+  const int span_begin = line_length(a.attention, blockIdx.x);
+  const Stretch stretch = stretch_of(a.attention.spans[blockIdx.x], span_begin, blockIdx.y / a.group());
+  const int head = blockIdx.y % a.group();
   const int first_block = stretch.begin / share;
   const int last_block = (stretch.end - 1) / share;
   await_inputs();
-  if (first_block == last_block || threadIdx.x >= head_dim / 4) return;
+  if (first_block == last_block) return;
 
   Merged merged;
-  for (int block = first_block; block <= last_block; block += kInFlight) {
-    float4 sums[kInFlight];
-    float2 peak_and_total[kInFlight];
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const Partial& part = a.partial(min(block + i, last_block), block + i == first_block);
-      sums[i] = part.sums[threadIdx.y][threadIdx.x];
-      peak_and_total[i] = part.peak_and_total[threadIdx.y];
-    }
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      merged.add(sums[i], block + i <= last_block ? peak_and_total[i] : float2{-INFINITY, 0});
-    }
+  for (int block = first_block + threadIdx.y; block <= last_block; block += blockDim.y) {
+    const Partial& part = a.partial(block, block == first_block);
+    merged.add(part.sums[head][threadIdx.x], part.peak_and_total[head]);
   }
-  merged.store(a.attention.out + (a.head_row(stretch) + threadIdx.y) * head_dim + 4 * threadIdx.x);
+  of_warps[threadIdx.y][threadIdx.x] = merged;
+  __syncthreads();
+  if (threadIdx.y > 0 || threadIdx.x >= head_dim / 4) return;
+#pragma unroll 4
+  for (unsigned warp = 1; warp < blockDim.y; ++warp) {
+    const Merged& other = of_warps[warp][threadIdx.x];
+    merged.add(other.sums, {other.peak, other.total});
+  }
+  merged.store(a.attention.out + (a.head_row(stretch) + head) * head_dim + 4 * threadIdx.x);
 }
 
 }  // namespace
@@ -248,9 +249,12 @@ void attend_decode(const Queue& queue, const Attend& op, void* scratch) {
                     .partials = static_cast<Partial*>(scratch)};
   launch(queue, head_dim == 64 ? decode_kernel<64> : decode_kernel<128>,
          {.blocks = dim3(a.blocks), .threads = kThreads}, a);
+  // Lengths are known only on the device, so this allows for the usual number of cuts, and at least a few.
+  const int warps = std::clamp(a.blocks / (attention.span_count * attention.kv_heads), 2, kMostJoiningWarps);
   launch(queue, join_kernel,
-         {.blocks = dim3(attention.span_count, attention.kv_heads),
-          .threads = dim3(kWarp, attention.heads / attention.kv_heads)},
+         {.blocks = dim3(attention.span_count, attention.heads),
+          .threads = dim3(kWarp, warps),
+          .shared_bytes = warps * kWarp * static_cast<int>(sizeof(Merged))},
          a, head_dim);
 }
 

@@ -16,7 +16,7 @@ bool has_many_rows(const Tensor& weight, int64_t rows, int sm_count) {
   const int64_t experts = experts_of(weight);
   if (experts > 1) return rows > 5 * experts && rows > 16;
   // With few tiles, the tiled kernel's time is one SM's walk along K. The skinny one's grows with the output.
-  return rows > 16 && rows * weight.size(-2) > 1400 * size_of(weight.dtype()) * sm_count;
+  return rows > 16 && rows * weight.size(-2) > 1400 * sm_count;
 }
 
 Gemm describe(const Project& op) {
@@ -70,12 +70,13 @@ SkinnyPlan plan_skinny(const Gemm& gemm, int sm_count) {
 
   // Split K as finely as keeps every warp resident at once: a second, part-filled wave costs up to half.
   // Where many waves run anyway, a warp takes enough steps to pay for its set-up.
-  constexpr int kAmpleSteps = 6;
+  constexpr int kAmpleSteps = 4;
   const int steps = ceil_div(gemm.row_bytes(), kStepBytes);
-  const auto resident = static_cast<int>(skinny_warps_per_sm(tiles) * sm_count / strips(tiles));
-  const int wanted =
-      std::min(resident > 0 ? resident : ceil_div(steps, kAmpleSteps), skinny_warps_per_block(tiles));
-  const int k_warps = static_cast<int>(ceil_div(steps, ceil_div(steps, wanted)));
+  const int warps_per_sm = skinny_warps_per_sm(tiles);
+  const auto resident = static_cast<int>(warps_per_sm / ceil_div(strips(tiles), sm_count));
+  const int wanted = resident >= 3 ? std::min(resident, skinny_warps_per_block(tiles))
+                                   : std::min(ceil_div(steps, kAmpleSteps), warps_per_sm / 3);
+  const int k_warps = ceil_div(steps, ceil_div(steps, wanted));
   return {.tiles = tiles, .k_warps = k_warps, .n_warps = k_warps <= 2 ? 2 : 1};
 }
 
@@ -85,8 +86,8 @@ int plan_panels(const Gemm& gemm, int sm_count) {
   const auto waves = [&](int panels) {
     return ceil_div(row_tiles * ceil_div(gemm.n, 128 * panels), sm_count);
   };
-  // A tile of two panels takes about 1.5 times as long as a tile of one.
-  return 2 * waves(1) < 3 * waves(2) ? 1 : 2;
+  // A tile of two panels takes about 1.8 times as long as a tile of one.
+  return 5 * waves(1) <= 9 * waves(2) ? 1 : 2;
 }
 
 }  // namespace
