@@ -86,8 +86,8 @@ int plan_panels(const Gemm& gemm, int sm_count) {
   const auto waves = [&](int panels) {
     return ceil_div(row_tiles * ceil_div(gemm.n, 128 * panels), sm_count);
   };
-  // A tile of two panels takes about 1.8 times as long as a tile of one.
-  return 5 * waves(1) <= 9 * waves(2) ? 1 : 2;
+  // A tile of two panels takes about 1.7 times as long as a tile of one.
+  return 10 * waves(1) <= 17 * waves(2) ? 1 : 2;
 }
 
 }  // namespace

@@ -190,11 +190,11 @@ class Worker {
   __device__ void finish_scores(Scores& scores, RunningSoftmax& softmax, const Task& task, int tile) {
     pin(scores);
     shared_.key_ring.release(tile == 0 ? turn_ : turn_ + 1);
-    const int first_visible_end = task.first_position + index_ * 64 - tile * kTileTokens;
-    if (first_visible_end < kTileTokens - 1) {
+    // The last key of the tile that the warpgroup's first query may see.
+    const int diagonal = task.first_position + index_ * 64 - tile * kTileTokens;
+    if (diagonal < kTileTokens - 1) {
       const int lane = threadIdx.x % kWarp;
-      const int last_visible =
-          first_visible_end + threadIdx.x % kWarpgroup / kWarp * 16 + lane / 4 - lane % 4 * 2;
+      const int last_visible = diagonal + threadIdx.x % kWarpgroup / kWarp * 16 + lane / 4 - lane % 4 * 2;
 #pragma unroll
       for (int i = 0; i < kTileTokens / 2; ++i) {
         if (i / 4 * 8 + i % 2 - i / 2 % 2 * 8 > last_visible) scores[i] = -INFINITY;

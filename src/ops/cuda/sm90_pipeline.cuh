@@ -94,7 +94,7 @@ class Ring {
  public:
   __device__ void init(int loader_arrivals, int computing_warps) {
     for (Barrier& barrier : filled_) barrier.init(loader_arrivals);
-    for (Barrier& barrier : drained_) barrier.init(computing_warps);
+    for (Barrier& barrier : drained_) barrier.init(computing_warps * kWarp);
     fence_for_async_units();
   }
 
@@ -110,11 +110,9 @@ class Ring {
     filled_[stage(turn)].wait(turn / kStages & 1, abort_flag);
   }
 
-  /// Whole warps call this.
-  __device__ void release(uint32_t turn) {
-    __syncwarp();
-    if (threadIdx.x % kWarp == 0) drained_[stage(turn)].arrive();
-  }
+  /// Every computing thread arrives. One lane a warp would be a little faster, but racecheck cannot follow
+  /// it.
+  __device__ void release(uint32_t turn) { drained_[stage(turn)].arrive(); }
 
  private:
   Barrier filled_[kStages];
