@@ -97,3 +97,12 @@ def test_the_yardstick_catches_a_wrong_model(tmp_path, fault):
     answers = answers_of(write_checkpoint(tmp_path / "wrong", **fault), dtype="bfloat16")
     with pytest.raises(AssertionError):
         Oracle(write_checkpoint(tmp_path / "right")).assert_close(answers, str(fault))
+
+
+def test_the_wider_yardstick_for_fp8_activations_still_catches_a_wrong_model(tmp_path):
+    right = write_checkpoint(tmp_path / "right", storage="fp8")
+    wrong = write_checkpoint(tmp_path / "wrong", storage="fp8", rope_theta=2000.0)
+    oracle = Oracle(right)
+    oracle.assert_close(answers_of(right, dtype="bfloat16"), "right", fp8_inputs=True)
+    with pytest.raises(AssertionError):
+        oracle.assert_close(answers_of(wrong, dtype="bfloat16"), "wrong", fp8_inputs=True)
