@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from prometheus_client.parser import text_string_to_metric_families
 
 from checkpoints import load_reference, write_json
 from serving import CHAT, COMPLETIONS, serve
@@ -119,6 +120,20 @@ def test_usage_and_metrics_count_cached_tokens(random_server):
     random_server.wait_until(
         **{name: old + new for name, old, new in zip(names, before, growth, strict=True)}
     )
+
+
+def test_a_histogram_counts_a_value_in_every_bucket_that_holds_it(reciter):
+    def read():
+        families = text_string_to_metric_families(reciter.fetch("/metrics")[1].decode())
+        (family,) = [family for family in families if family.name == "shunter:request_generation_tokens"]
+        return {line.labels.get("le", line.name.rpartition("_")[2]): line.value for line in family.samples}
+
+    before = read()
+    for length in (2, 3, 5):
+        reciter.complete("\n", max_tokens=length)
+    after = read()
+    growth = [after[key] - before[key] for key in ("1.0", "2.0", "5.0", "+Inf", "count", "sum")]
+    assert growth == [0, 1, 3, 3, 3, 10]
 
 
 def test_generation_config_gives_defaults_that_a_request_overrides(random_server, random_model, tmp_path):

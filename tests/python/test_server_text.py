@@ -21,6 +21,16 @@ def test_streamed_text_equals_buffered_text_wherever_max_tokens_cuts(reciter, ma
     assert "".join(streamed_pieces(reciter, max_tokens=max_tokens)) == expected
 
 
+@pytest.mark.parametrize(("path", "body"), [(COMPLETIONS, {"prompt": CUE}), (CHAT, {"messages": HELLO})])
+def test_plain_events_have_the_shape_of_the_fuller_ones(reciter, path, body):
+    def streamed(**fields):
+        choices = [chunk["choices"][0] for chunk in reciter.stream(path, body | {"n": 2} | fields)]
+        kept = [{name: value for name, value in one.items() if "token_ids" not in name} for one in choices]
+        return sorted(kept, key=lambda one: one["index"])
+
+    assert streamed() == streamed(return_token_ids=True)
+
+
 def test_a_character_is_streamed_whole_with_its_last_byte(reciter):
     assert streamed_pieces(reciter, max_tokens=12) == ["H", "i", " ", "", "é", "", "", "€", "", "", "", "🚃"]
 

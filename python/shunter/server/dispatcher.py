@@ -24,17 +24,22 @@ class Job:
         self.unfinished: set[int] = set()  # The engine's ids.
         self.unread: list[Delta] = []
         self.error: ApiError | None = None
-        self.ready = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self._reader: asyncio.Future[None] | None = None  # Cheaper than an Event, which counts at each token.
 
     async def read(self) -> list[Delta]:
         """What is new if streamed, else everything once it is complete. Empty after the end."""
-        if self.unfinished:
-            await self.ready.wait()
-            self.ready.clear()
+        if self.unfinished and not (self.streamed and self.unread):
+            self._reader = self._loop.create_future()
+            await self._reader
         if self.error is not None:
             raise self.error
         deltas, self.unread = self.unread, []
         return deltas
+
+    def wake(self) -> None:
+        if self._reader is not None and not self._reader.done():
+            self._reader.set_result(None)
 
 
 @dataclass(slots=True)
@@ -74,9 +79,8 @@ class Dispatcher:
             job = live.job
             delta = live.choice.advance(output)
             job.unread.append(delta)
-            (metrics.between_tokens if delta.position else metrics.first_token).observe(
-                now - live.last_token_at
-            )
+            wait = metrics.between_tokens if delta.position else metrics.first_token
+            wait.observe(now - live.last_token_at)
             live.last_token_at = now
             if delta.finish_reason is not None:
                 if output.finish is None:
@@ -85,7 +89,7 @@ class Dispatcher:
                 job.unfinished.remove(output.request)
                 metrics.finished(live.choice, delta.finish_reason, now - job.arrival)
             if job.streamed or not job.unfinished:
-                job.ready.set()
+                job.wake()
             if job.streamed and len(job.unread) > MAX_UNREAD_TOKENS:
                 self._fail(job, ApiError(408, f"the client fell over {MAX_UNREAD_TOKENS} tokens behind"))
 
@@ -99,7 +103,7 @@ class Dispatcher:
         self._cancel(job)
         job.unread.clear()
         job.error = error
-        job.ready.set()
+        job.wake()
 
     def _cancel(self, job: Job) -> None:
         while job.unfinished:

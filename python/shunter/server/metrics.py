@@ -1,10 +1,13 @@
 """Prometheus metrics, under vLLM's names."""
 
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client import CollectorRegistry, Counter, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
+from prometheus_client.utils import INF, floatToGoString
 
 from shunter import _core
 from shunter.generation.choice import Choice
@@ -39,6 +42,28 @@ class _EngineCollector(Collector):
             yield family
 
 
+class _Histogram(Collector):
+    """For the event loop alone. The library's own takes two locks and scans its buckets, at every token."""
+
+    def __init__(self, name: str, description: str, bounds: Sequence[float], model_name: str) -> None:
+        self._name = f"shunter:{name}"
+        self._description = description
+        self._model_name = model_name
+        self._bounds = [*map(float, bounds), INF]
+        self._counts = [0] * len(self._bounds)
+        self._sum = 0.0
+
+    def observe(self, value: float) -> None:
+        self._counts[bisect_left(self._bounds, value)] += 1
+        self._sum += value
+
+    def collect(self) -> Iterator[Metric]:
+        family = HistogramMetricFamily(self._name, self._description, labels=["model_name"])
+        buckets = zip(map(floatToGoString, self._bounds), accumulate(self._counts), strict=True)
+        family.add_metric([self._model_name], list(buckets), self._sum)
+        yield family
+
+
 class Metrics:
     """Each choice counts as a request, as in vLLM."""
 
@@ -46,11 +71,10 @@ class Metrics:
         self._registry = CollectorRegistry()
         self._registry.register(_EngineCollector(engine, model_name))
 
-        def histogram(name: str, description: str, buckets: list[float] | list[int]) -> Histogram:
-            family = Histogram(
-                f"shunter:{name}", description, ["model_name"], buckets=buckets, registry=self._registry
-            )
-            return family.labels(model_name)
+        def histogram(name: str, description: str, bounds: Sequence[float]) -> _Histogram:
+            made = _Histogram(name, description, bounds, model_name)
+            self._registry.register(made)
+            return made
 
         self.first_token = histogram(
             "time_to_first_token_seconds", "From arrival to the first token.", SECONDS

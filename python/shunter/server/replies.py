@@ -26,6 +26,9 @@ class Reply(ABC):
     ID_PREFIX: ClassVar[str]
     WHOLE_OBJECT: ClassVar[str]
     CHUNK_OBJECT: ClassVar[str]
+    PLAIN_CHOICE: ClassVar[
+        bytes
+    ]  # What `_choice` makes of a token's text and index, if it has no more to say.
 
     def __init__(
         self, request: GenerationRequest, choices: list[Choice], model_name: str, tokenizer: Tokenizer | None
@@ -46,6 +49,7 @@ class Reply(ABC):
         self._chunk_header: Json = self._header | {"object": self.CHUNK_OBJECT}
         if self._with_usage:
             self._chunk_header["usage"] = None
+        self._event_start = b'data: %b,"choices":[' % encode(self._chunk_header).removesuffix(b"}")
 
     def whole(self, deltas: Sequence[Delta]) -> bytes:
         by_choice: dict[Choice, list[Delta]] = {choice: [] for choice in self.choices}
@@ -58,12 +62,16 @@ class Reply(ABC):
 
     def events(self, deltas: Sequence[Delta]) -> bytes:
         """One event for each token."""
-        parts = []
+        parts: list[bytes] = []
         for delta in deltas:
+            index = self._index[delta.choice]
             if delta.position == 0:
-                parts += self._opening(self._index[delta.choice])
-            parts.append(self._choice((delta,)))
-        return b"".join([event(encode(self._chunk_header | {"choices": [part]})) for part in parts])
+                parts += map(encode, self._opening(index))
+            if delta.finish_reason or self._with_logprobs or self._with_ids:
+                parts.append(encode(self._choice((delta,))))
+            else:
+                parts.append(self.PLAIN_CHOICE % (encode(delta.text), index))
+        return b"".join([b"%b%b]}\n\n" % (self._event_start, part) for part in parts])
 
     def last_events(self) -> bytes:
         usage = self._chunk_header | {"choices": [], "usage": self._usage()}
@@ -108,6 +116,7 @@ class Reply(ABC):
 class CompletionReply(Reply):
     ID_PREFIX = "cmpl"
     WHOLE_OBJECT = CHUNK_OBJECT = "text_completion"
+    PLAIN_CHOICE = b'{"text":%b,"index":%d,"logprobs":null,"finish_reason":null}'
 
     def _content(self, text: str) -> Json:
         return {"text": text}
@@ -120,6 +129,7 @@ class ChatReply(Reply):
     ID_PREFIX = "chatcmpl"
     WHOLE_OBJECT = "chat.completion"
     CHUNK_OBJECT = "chat.completion.chunk"
+    PLAIN_CHOICE = b'{"delta":{"content":%b},"index":%d,"logprobs":null,"finish_reason":null}'
 
     def _opening(self, index: int) -> list[Json]:
         # The role goes alone, as from OpenAI, whose client counts a first chunk's log-probabilities twice.
