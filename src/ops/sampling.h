@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bit>
 #include <cmath>
 #include <cstdint>
 
@@ -65,12 +66,22 @@ SHUNTER_HOST_DEVICE inline uint64_t noise_key(uint64_t seed, int position) {
   return scramble(scramble(seed) + static_cast<uint64_t>(position));
 }
 
+/// The random bits behind a token's noise. The smaller their value, the larger it is.
+SHUNTER_HOST_DEVICE inline uint32_t noise_bits(uint64_t key, int token) {
+  return static_cast<uint32_t>(scramble(key + static_cast<uint64_t>(token)) >> 32U);
+}
+
 /// The token with the largest score / temperature + noise is a draw from the softmax.
 SHUNTER_HOST_DEVICE inline float gumbel_noise(uint64_t key, int token) {
   // Large noise comes from small uniforms, where floats are dense, so rare tokens keep their true odds.
-  const auto bits = static_cast<uint32_t>(scramble(key + static_cast<uint64_t>(token)) >> 32U);
-  const float uniform = fminf((static_cast<float>(bits) + 0.5F) * 0x1p-32F, 1 - 0x1p-24F);
+  const float uniform = fminf((static_cast<float>(noise_bits(key, token)) + 0.5F) * 0x1p-32F, 1 - 0x1p-24F);
   return -logf(-log1pf(-uniform));
+}
+
+/// Above `gumbel_noise`, and ten times cheaper on the host. The noise is at most -log of its uniform, and
+/// each leading zero of the uniform's bits adds less than 0.7 to that.
+inline float noise_limit(uint64_t key, int token) {
+  return 0.7F * static_cast<float>(std::countl_zero(noise_bits(key, token)) + 1);
 }
 
 /// Element `index` of `Ops::fill_random`: uniform, with a mean of 0 and a deviation of 1.

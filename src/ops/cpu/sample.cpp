@@ -1,4 +1,3 @@
-#include <bit>
 #include <cmath>
 #include <functional>
 #include <limits>
@@ -13,12 +12,6 @@ namespace {
 
 /// A small heap turns most scores away with one predictable comparison, where partitioning mispredicts.
 constexpr int kMostForAHeap = 256;
-
-/// Above `gumbel_noise`, and ten times cheaper. The noise is at most -log of its uniform, and each leading
-/// zero of the uniform's bits adds less than 0.7 to that.
-float noise_limit(uint64_t key, int32_t token) {
-  return 0.7F * static_cast<float>(std::countl_zero(scramble(key + static_cast<uint64_t>(token))) + 1);
-}
 
 float peak_of(std::span<const float> scores) { return largest(scores.data(), std::ssize(scores)); }
 

@@ -276,5 +276,13 @@ TEST_P(OpTest, SampleDrawsFromTheSoftmaxOfWhatTheFiltersKeep) {
   EXPECT_LT(chi_square, 20.5) << testing::PrintToString(counts);  // The 99.9th percentile for 5 degrees.
 }
 
+// The CPU skips a token whose limit cannot win, so a limit that is too low would change draws.
+TEST(Noise, StaysBelowItsLimit) {
+  const uint64_t key = noise_key(7, 3);
+  for (int token = 0; token < (1 << 20); ++token) {
+    ASSERT_LT(gumbel_noise(key, token), noise_limit(key, token)) << "token " << token;
+  }
+}
+
 }  // namespace
 }  // namespace shunter::test
