@@ -141,11 +141,26 @@ def test_files_saved_by_a_windows_editor_read_like_clean_ones(folder):
         ("generation_config.json", b'{"top_p": 7}'),
         ("generation_config.json", b'{"eos_token_id": "end"}'),
         ("chat_template.jinja", b"\xff"),
+        ("chat_template.jinja", b"\n"),
     ],
 )
 def test_a_broken_file_is_named(folder, name, content):
     (folder / name).write_bytes(content)
     with pytest.raises(InvalidInput, match=name):
+        LLM(folder, device="cpu")
+
+
+@pytest.mark.parametrize("name", ["config.json", "generation_config.json", "tokenizer.json"])
+def test_a_broken_link_is_not_taken_for_an_absent_file(folder, name):
+    (folder / name).unlink()
+    (folder / name).symlink_to("../blobs/0a1b")
+    with pytest.raises(InvalidInput, match=f"{name} is a link to ../blobs/0a1b"):
+        LLM(folder, device="cpu")
+
+
+def test_a_clone_made_without_git_lfs_is_explained(folder):
+    (folder / "tokenizer.json").write_text("version https://git-lfs.github.com/spec/v1\nsize 11422654\n")
+    with pytest.raises(InvalidInput, match=r"tokenizer\.json is a Git LFS pointer"):
         LLM(folder, device="cpu")
 
 

@@ -13,9 +13,16 @@ Schema = TypeVar("Schema")
 
 def read_text(path: Path) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
+        text = path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         raise InvalidInput(f"{path} cannot be read: {error}") from error
+    if not text.strip():
+        raise InvalidInput(f"{path} is empty")
+    if text.startswith("version https://git-lfs"):
+        raise InvalidInput(
+            f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull` in its folder"
+        )
+    return text
 
 
 def read_json(path: Path, schema: type[Schema]) -> Schema:

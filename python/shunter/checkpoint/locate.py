@@ -1,6 +1,7 @@
 """From what the user typed to a folder on disk."""
 
 import glob
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,9 @@ class _Index(msgspec.Struct):
 
 def locate(model: str, *, weights: bool = True) -> Path:
     """The folder of `model`, which is a path or a name on the Hugging Face hub."""
-    folder = Path(model).expanduser()
+    if not model:
+        raise InvalidInput("the model's name is empty; expected a folder or a hub name")
+    folder = Path(os.path.expanduser(model))  # noqa: PTH111 (Path's method raises for an unknown user)
     if folder.is_file():
         raise InvalidInput(f"{model} is a file; expected the folder that holds config.json, or a hub name")
     if not folder.is_dir():
@@ -38,9 +41,17 @@ def locate(model: str, *, weights: bool = True) -> Path:
         folder = _download(model, [*SMALL_FILES, INDEX] if weights else SMALL_FILES, quiet=True)
         if weights and (folder / "config.json").is_file() and (missing := _missing_weights(folder)):
             _download(model, missing, revision=folder.name)  # A snapshot's folder is named for its commit.
+    _refuse_broken_links(folder)
     if not (folder / "config.json").is_file():
         raise InvalidInput(f"{model} has no config.json, so it is not a Hugging Face checkpoint")
     return folder
+
+
+def _refuse_broken_links(folder: Path) -> None:
+    """A snapshot copied or mounted out of the hub's cache has these, and they would pass for absent files."""
+    for path in (folder / name for name in SMALL_FILES):
+        if path.is_symlink() and not path.exists():
+            raise InvalidInput(f"{path} is a link to {path.readlink()}, which does not exist")
 
 
 def _missing_weights(folder: Path) -> list[str]:
