@@ -30,6 +30,11 @@ def test_generate_prints_the_answer_and_nothing_else(reciter_model):
     assert run("generate", reciter_model, "Hello", *flags).stdout == "Hi é\n"
 
 
+def test_generate_marks_what_the_terminal_cannot_show(reciter_model):
+    result = run("generate", reciter_model, "Hello", "--device", "cpu", env={"PYTHONIOENCODING": "ascii"})
+    assert (result.returncode, result.stdout) == (0, "Hi ???<END>ok\n")
+
+
 def test_a_terminal_gets_a_progress_bar(reciter_model):
     ours, theirs = pty.openpty()
     command = [*SHUNTER, "generate", reciter_model, "Hello", "--device", "cpu"]
@@ -72,6 +77,8 @@ def test_a_mistyped_path_gets_one_line(reciter_model, tmp_path):
     assert "neither a folder nor a hub name" in failure("generate", tmp_path / "absent", "Hello")
     assert "is a file" in failure("generate", reciter_model / "config.json", "Hello")
     assert "no config.json" in failure("generate", tmp_path, "Hello")
+    assert "neither a folder nor a hub name" in failure("generate", "~no-such-user/model", "Hello")
+    assert "name is empty" in failure("generate", "", "Hello")
 
 
 def test_truncated_weights_get_one_line_that_names_the_file(reciter_model, tmp_path):

@@ -1,5 +1,7 @@
 """`shunter generate`"""
 
+import io
+import sys
 from typing import Annotated
 
 import typer
@@ -28,6 +30,8 @@ def generate(
     params = SamplingParams(max_tokens=max_tokens, temperature=temperature, seed=seed)
     loaded = Model(model, engine)
     tokens = loaded.encode(loaded.render_chat([Message("user", prompt)]), add_special_tokens=False)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # A model writes characters that some locales lack.
     for delta in run_choices(loaded, loaded.plan(tokens, params)):
         print(delta.text, end="", flush=True)
     print()
