@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from serving import CHAT, COMPLETIONS, strict_json
+from shunter.generation.sampling import MAX_STOP_TOKENS
 from shunter.server.requests import ChatRequest, CompletionRequest
 from shunter.server.routes import MAX_BODY_BYTES
 
@@ -17,7 +18,7 @@ BODIES = {COMPLETIONS: {"prompt": "\n"}, CHAT: {"messages": HELLO}}
 
 BAD_ON_BOTH_ROUTES = [
     ({"n": 0}, "n must be from 1 to 128, but is 0"),
-    ({"n": 10**30}, "n"),
+    ({"n": 10**30}, "n must be from 1 to 128"),
     ({"max_tokens": 0}, "max_tokens"),
     ({"max_tokens": 1.5}, "max_tokens"),
     ({"max_tokens": 2**40}, "max_tokens"),
@@ -38,6 +39,7 @@ BAD_ON_BOTH_ROUTES = [
     ({"stop": ["x"] * 33}, "32"),
     ({"stop": "\ud800"}, "malformed"),
     ({"stop_token_ids": [277]}, "stop_token_ids must be from 0 to 276, but is 277"),
+    ({"stop_token_ids": [1] * 257}, "stop_token_ids must be from 0 to 256, but is 257"),
     ({"logit_bias": {"-1": 1}}, "logit_bias"),
     ({"logit_bias": {"one": 1}}, "logit_bias"),
     ({"logit_bias": {"1": 101}}, "logit_bias[1]"),
@@ -49,6 +51,8 @@ BAD_ON_BOTH_ROUTES = [
     ({"echo": True}, "echo is not supported"),
     ({"suffix": "."}, "suffix is not supported"),
     ({"best_of": 2}, "best_of is not supported"),
+    ({"cache_salt": "tenant"}, "cache_salt is not supported"),
+    ({"return_tokens_as_token_ids": True}, "return_tokens_as_token_ids is not supported"),
 ]
 BAD_COMPLETIONS = [
     ({"prompt": ""}, "empty"),
@@ -163,6 +167,10 @@ def test_neutral_null_and_unknown_fields_and_a_byte_order_mark_are_accepted(reci
     nulls = dict.fromkeys(["n", "stop", "temperature", "logprobs", "stream", "seed", "suffix", "logit_bias"])
     body = BODIES[path] | neutral | nulls | {"user": "x", "metadata": {"a": [1]}, "max_tokens": 2}
     assert reciter.post(path, json.dumps(body).encode("utf-8-sig"))["usage"]["completion_tokens"] == 2
+
+
+def test_the_most_stop_tokens_leave_room_for_the_end_tokens(reciter):
+    assert reciter.complete("\n", stop_token_ids=list(range(MAX_STOP_TOKENS)))["finish_reason"] == "stop"
 
 
 def test_a_prompt_that_just_fits_is_served(reciter):

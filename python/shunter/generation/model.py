@@ -19,7 +19,6 @@ from shunter.text.tokenizer import Tokenizer
 Prompt = str | Sequence[int]
 
 CHECKPOINT_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-GREEDY_BELOW = 1e-5  # Dividing scores by a smaller temperature could overflow.
 SMALLEST_TOP_P = 1e-30  # OpenAI takes 0 to mean the best token alone; the engine wants more than 0.
 # Large and odd, so that the choices of seed 1 are not those of seed 0 shifted by one.
 SEED_STRIDE = 0xD1342543DE82EF95
@@ -85,8 +84,6 @@ class Model:
             for source in (self._defaults, params):
                 if (value := getattr(source, name)) is not None:
                     setattr(sampling, name, value)
-        if sampling.temperature < GREEDY_BELOW:
-            sampling.temperature = 0
         sampling.top_p = max(sampling.top_p, SMALLEST_TOP_P)
         sampling.max_tokens = min(params.max_tokens or self._defaults.max_new_tokens or room, room)
         sampling.frequency_penalty = params.frequency_penalty

@@ -7,7 +7,8 @@ from shunter._core import InvalidInput
 
 MAX_STOP_STRINGS = 32
 MAX_STOP_CHARACTERS = 256
-MAX_LISTED_TOKENS = 1024
+MAX_STOP_TOKENS = 256  # The engine's list also has to hold the checkpoint's end tokens.
+MAX_BIASES = 1024
 RANGES: dict[str, tuple[float, float]] = {
     "n": (1, 128),
     "max_tokens": (1, 2**31 - 1),
@@ -56,8 +57,8 @@ class SamplingParams:
         check_range("the number of stop strings", len(self.stop_strings), 0, MAX_STOP_STRINGS)
         for stop in self.stop_strings:
             check_range("the length of a stop string", len(stop), 1, MAX_STOP_CHARACTERS)
-        check_range("the number of stop_token_ids", len(self.stop_token_ids or ()), 0, MAX_LISTED_TOKENS)
-        check_range("the size of logit_bias", len(self.logit_bias or ()), 0, MAX_LISTED_TOKENS)
+        check_range("the number of stop_token_ids", len(self.stop_token_ids or ()), 0, MAX_STOP_TOKENS)
+        check_range("the size of logit_bias", len(self.logit_bias or ()), 0, MAX_BIASES)
         for token, bias in (self.logit_bias or {}).items():
             check_range(f"logit_bias[{token}]", bias, -100, 100)
 
