@@ -16,7 +16,7 @@ class FailingEngine:
 
     def __getattr__(self, name):
         if failed.is_set() and name in ("poll", "submit"):
-            raise _core.Error("the device is on fire")
+            raise _core.Error("the engine has failed: the device is on fire")
         return getattr(self._real, name)
 
 

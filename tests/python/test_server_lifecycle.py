@@ -206,6 +206,16 @@ def test_a_second_signal_ends_the_drain(endless_model):
         assert server.process.wait(PATIENCE) == 0
 
 
+def test_a_fault_in_delivery_reaches_the_client_and_the_log(endless_model):
+    broken = shunter_with("from shunter.generation.choice import Choice; Choice.advance = lambda *_: {}[7]")
+    with serve(endless_model, command=broken) as server:
+        status, error = server.refusal(COMPLETIONS, SHORT)
+        assert (status, error["message"]) == (500, "the engine's tokens could not be delivered: KeyError(7)")
+        assert server.process.wait(PATIENCE) == 1
+        assert "Traceback" in server.log()
+        server.log_file.write_text("")  # `serve` fails on any traceback.
+
+
 def test_an_engine_failure_reaches_every_request_and_ends_the_process(endless_model):
     command = [sys.executable, Path(__file__).with_name("failing_engine.py")]
     with serve(endless_model, command=command) as server:
@@ -213,4 +223,4 @@ def test_an_engine_failure_reaches_every_request_and_ends_the_process(endless_mo
             server, lambda: server.process.send_signal(signal.SIGUSR1), 500, "on fire"
         )
         assert server.process.wait(PATIENCE) == 1
-        assert server.log().endswith("error: the engine failed: the device is on fire\n")
+        assert server.log().endswith("error: the engine has failed: the device is on fire\n")

@@ -35,7 +35,7 @@ class ApiError(Exception):
 
 
 def engine_failure(cause: BaseException) -> ApiError:
-    return ApiError(500, f"the engine failed: {cause}", code="engine_failed")
+    return ApiError(500, str(cause), code="engine_failed")
 
 
 def as_api_error(error: Exception, request: web.Request) -> ApiError:

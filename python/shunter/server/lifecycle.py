@@ -19,7 +19,7 @@ class Lifecycle:
 
     def check_serving(self) -> None:
         if self.failure is not None:
-            raise ApiError(503, f"the engine failed: {self.failure}", code="engine_failed")
+            raise ApiError(503, str(self.failure), code="engine_failed")
         if self.draining:
             raise ApiError(503, "the server is shutting down", code="shutting_down")
 

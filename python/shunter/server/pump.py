@@ -1,12 +1,15 @@
 """The one thread that carries the engine's outputs to the event loop."""
 
 import asyncio
+import logging
 import threading
 from collections.abc import Callable
 
 from shunter import _core
 
 POLL_SECONDS = 0.1  # How long stopping may take.
+
+log = logging.getLogger(__name__)
 
 
 class Pump:
@@ -47,5 +50,6 @@ class Pump:
         try:
             self._on_outputs(outputs)
         except Exception as error:  # The rest of the batch is lost, and its requests would wait for ever.
-            self._on_failure(error)
+            log.exception("Delivering tokens failed")
+            self._on_failure(_core.Error(f"the engine's tokens could not be delivered: {error!r}"))
         self._turn.release()

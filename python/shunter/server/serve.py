@@ -54,7 +54,7 @@ def serve(model: Model, listener: socket.socket, options: ServerOptions) -> None
     """Returns after SIGTERM or SIGINT and the drain that follows. Raises EngineFailed."""
     failure = uvloop.run(_serve(model, listener, options))
     if failure is not None:
-        raise EngineFailed(f"the engine failed: {failure}") from failure
+        raise EngineFailed(str(failure)) from failure
 
 
 async def _serve(model: Model, listener: socket.socket, options: ServerOptions) -> Exception | None:
