@@ -16,6 +16,7 @@ from shunter.generation.options import EngineOptions
 from shunter.generation.results import RequestOutput, completion_output
 from shunter.generation.sampling import SamplingParams
 from shunter.text.messages import Message
+from shunter.text.tokenizer import GuardedText
 
 PromptInput = Prompt | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
@@ -100,7 +101,7 @@ class LLM:
                 deltas[delta.choice].append(delta)
         return [
             RequestOutput(
-                prompt=prompt if isinstance(prompt, str) else None,
+                prompt=str(prompt) if isinstance(prompt, str | GuardedText) else None,
                 prompt_token_ids=group[0].prompt,
                 outputs=[
                     completion_output(

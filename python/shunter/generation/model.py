@@ -14,9 +14,9 @@ from shunter.generation.progress import loading_bar
 from shunter.generation.sampling import RANGES, SamplingParams, check_range
 from shunter.text.chat_template import ChatTemplate
 from shunter.text.messages import Message
-from shunter.text.tokenizer import Tokenizer
+from shunter.text.tokenizer import GuardedText, Tokenizer
 
-Prompt = str | Sequence[int]
+Prompt = str | GuardedText | Sequence[int]
 
 CHECKPOINT_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 SMALLEST_TOP_P = 1e-30  # OpenAI takes 0 to mean the best token alone; the engine wants more than 0.
@@ -50,17 +50,21 @@ class Model:
         self._end_tokens = {token for token in end_tokens if 0 <= token < self.info.vocab_size}
 
     def encode(self, prompt: Prompt, *, add_special_tokens: bool = True) -> list[int]:
-        if not isinstance(prompt, str):
+        if not isinstance(prompt, str | GuardedText):
             return list(prompt)
         return self._require_tokenizer("a text prompt").encode(
             prompt, limit=self.info.max_model_len, add_special_tokens=add_special_tokens
         )
 
-    def render_chat(self, messages: Sequence[Message], *, add_generation_prompt: bool = True) -> str:
+    def render_chat(self, messages: Sequence[Message], *, add_generation_prompt: bool = True) -> GuardedText:
         """Encode the result without special tokens: the template has written those it wants."""
         if self._template is None:
             raise InvalidInput("this checkpoint has no chat template, so it can only complete plain prompts")
-        return self._template.render(messages, add_generation_prompt=add_generation_prompt)
+        # Otherwise a message could end its own turn and forge the next.
+        guard = self._require_tokenizer("a chat").guard
+        return GuardedText(
+            self._template.render(messages, add_generation_prompt=add_generation_prompt, guard=guard)
+        )
 
     def plan(self, prompt: list[int], params: SamplingParams) -> list[Choice]:
         """Checks a prompt and makes its `params.n` choices, ready to submit."""

@@ -1,7 +1,7 @@
 """A checkpoint's chat template, in the dialect of Jinja that transformers defines."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -54,10 +54,17 @@ class ChatTemplate:
         except TemplateSyntaxError as error:
             raise InvalidInput(f"the chat template is malformed at line {error.lineno}: {error}") from error
 
-    def render(self, messages: Sequence[Message], *, add_generation_prompt: bool = True) -> str:
+    def render(
+        self,
+        messages: Sequence[Message],
+        *,
+        add_generation_prompt: bool = True,
+        guard: Callable[[str], str] = str,
+    ) -> str:
+        """`guard` is applied to each of the caller's strings."""
         if not 1 <= len(messages) <= MAX_MESSAGES:
             raise InvalidInput(f"messages must have 1 to {MAX_MESSAGES} entries, but has {len(messages)}")
-        turns = [message.for_template() for message in messages]
+        turns = [{name: guard(text) for name, text in message.for_template().items()} for message in messages]
         try:
             return self._template.render(messages=turns, add_generation_prompt=add_generation_prompt)
         except Exception as error:  # A template can raise whatever a Python expression can.

@@ -1,6 +1,7 @@
 """Text to token ids, and a token id to its bytes."""
 
 import re
+from dataclasses import dataclass
 from pathlib import Path
 
 import tokenizers
@@ -13,6 +14,25 @@ SLICE_CHARACTERS = 32_768
 # How many tokens a cut between slices is taken to add at worst. It splits one word or one added token.
 TOKENS_PER_CUT = 64
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+# Cuts the spelling of a special token in two. It is a lone surrogate, so no valid text holds it.
+CUT = "\udfff"
+
+
+@dataclass(frozen=True)
+class GuardedText:
+    """Text with parts that went through `Tokenizer.guard`."""
+
+    marked: str
+
+    def __str__(self) -> str:
+        return self.marked.replace(CUT, "")
+
+
+def _require_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidInput(f"the prompt is not valid Unicode at character {error.start}") from error
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -39,19 +59,29 @@ class Tokenizer:
         self._backend.no_padding()
         added = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token for token, entry in added.items() if entry.special)
+        self._special_spellings = [entry.content for entry in added.values() if entry.special]
         self._bytes: dict[int, bytes] = {token: entry.content.encode() for token, entry in added.items()}
         self._byte_level = self._join(["\u0120"]) == " "
         self._byte_fallback = self._join(["<0x41>"]) == "A"
 
-    def encode(self, text: str, *, limit: int, add_special_tokens: bool = True) -> list[int]:
-        """The ids of `text`. Gives up early on a text that is far past `limit` tokens."""
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InvalidInput(f"the prompt is not valid Unicode at character {error.start}") from error
+    def guard(self, text: str) -> str:
+        """Marks `text` so that, within a `GuardedText`, none of it becomes a special token."""
+        _require_unicode(text)
+        for spelling in self._special_spellings:
+            text = text.replace(spelling, spelling[0] + CUT + spelling[1:])
+        return text
+
+    def encode(self, prompt: str | GuardedText, *, limit: int, add_special_tokens: bool = True) -> list[int]:
+        """Gives up early on a prompt that is far past `limit` tokens."""
+        text = str(prompt)
+        _require_unicode(text)
         if len(text) > max(4 * limit, SLICE_CHARACTERS):
             self._refuse_if_past(limit, text)
-        return self._encode(text, add_special_tokens)
+        first, *rest = prompt.marked.split(CUT) if isinstance(prompt, GuardedText) else [text]
+        ids = self._encode(first, add_special_tokens)
+        for piece in rest:
+            ids += self._encode(piece, False)
+        return ids
 
     def token_id(self, text: str) -> int | None:
         token: int | None = self._backend.token_to_id(text)
