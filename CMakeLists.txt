@@ -20,6 +20,7 @@ include(cmake/toolchain.cmake)
 # A layer uses only those above it.
 add_subdirectory(src/base)
 add_subdirectory(src/device)
+add_subdirectory(src/transfer)
 add_subdirectory(src/ops)
 add_subdirectory(src/bench)
 add_subdirectory(src/checkpoint)

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "device/device.h"
+#include "transfer/provider.h"
+
+namespace shunter::transfer {
+
+/// What the engine needs of one GPU. Any thread may call it, one at a time.
+class GpuMemory {
+ public:
+  virtual ~GpuMemory() = default;
+
+  /// Such as "0000:53:00.0".
+  [[nodiscard]] virtual std::string pci_address() const = 0;
+  /// False for host memory, pinned or not. Throws InvalidInput for GPU memory that cannot be used, such as
+  /// another GPU's or a range that runs past its allocation.
+  [[nodiscard]] virtual bool holds(const void* data, int64_t bytes) const = 0;
+  /// Nothing if the driver does not offer it.
+  virtual std::optional<DmaBuf> export_dmabuf(void* data, int64_t bytes) = 0;
+  virtual Memory allocate_pinned(int64_t bytes) = 0;
+  /// It may outlive this object.
+  virtual Flag make_flag() = 0;
+
+  // The polling thread calls the rest, perhaps while a kernel spins. They must not wait for any kernel.
+
+  /// Queues a copy between GPU memory and memory from `allocate_pinned`, in either direction.
+  virtual void copy(void* to, const void* from, int64_t bytes) = 0;
+  /// Waits for the queued copies. Throws once `deadline` has passed.
+  virtual void finish_copies(const Deadline& deadline) = 0;
+  /// Makes the NIC writes that have completed visible to running kernels, if this GPU needs that.
+  virtual void flush_nic_writes() = 0;
+};
+
+/// Throws Error, with the reason, if this build or this machine has no such GPU.
+std::unique_ptr<GpuMemory> open_gpu_memory(int index);
+
+}  // namespace shunter::transfer

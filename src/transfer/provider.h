@@ -1,0 +1,132 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "shunter/transfer_types.h"
+
+// What a fabric supplies. Splitting, bounds, deadlines, back-pressure and staging are the engine's.
+namespace shunter::transfer {
+
+/// No message is longer, and every receive buffer is this long. It fits one efa-direct packet.
+inline constexpr int64_t kWireMessageBytes = 8192;
+
+struct DmaBuf {
+  int fd = -1;          ///< Closed by whoever asked for it, after registering.
+  uint64_t offset = 0;  ///< Of the memory's first byte, within the buffer.
+};
+
+struct MemoryRange {
+  void* data = nullptr;
+  int64_t bytes = 0;
+  bool remote = true;  ///< Whether peers may write to it.
+  std::optional<int> gpu;
+  std::optional<DmaBuf> dmabuf;  ///< For GPU memory, where the driver exports it.
+};
+
+/// How a peer's NIC names registered memory.
+struct RemoteKey {
+  uint64_t address = 0;  ///< Of the first byte: a virtual address, or 0 where the fabric takes offsets.
+  uint64_t key = 0;
+
+  bool operator==(const RemoteKey&) const = default;
+};
+
+/// Once it is destroyed, writes that name its key are refused. It is destroyed before its endpoint.
+struct Registration {
+  virtual ~Registration() = default;
+
+  uint64_t local = 0;  ///< An lkey or a libfabric descriptor.
+  RemoteKey remote;
+};
+
+/// Registered local memory. It is valid even if `bytes` is 0.
+struct Buffer {
+  std::byte* data = nullptr;
+  int64_t bytes = 0;
+  uint64_t local = 0;  ///< `Registration::local`.
+};
+
+struct WriteRequest {
+  Peer peer{};
+  Buffer from;
+  RemoteKey to;  ///< Of the first byte written. Inside a region even if the write is empty.
+  std::optional<uint32_t> immediate;
+};
+
+struct NicEvent {
+  enum class Kind : uint8_t {
+    kDone,       ///< A write is in the peer's memory, or a message has left its buffer.
+    kFailed,     ///< A write, send or receive ended without that. The NIC no longer uses its buffer.
+    kReceived,   ///< A message of `value` bytes is in the buffer posted with `context`.
+    kImmediate,  ///< A write with the immediate `value` is in this side's memory.
+  };
+  Kind kind = Kind::kDone;
+  uint32_t value = 0;
+  void* context = nullptr;
+  const char* error = nullptr;  ///< For kFailed. Valid until the next poll.
+};
+
+/// One NIC. The engine calls it from one thread at a time, and no call may wait for a peer.
+///
+/// A post returns false if it cannot be taken now, as when a queue is full or the link is not up yet, and the
+/// engine tries again until its deadline. It throws Error if it never can, which fails that peer. Each post
+/// that is taken ends in one event with its context. Nothing may be allocated once warm.
+class Endpoint {
+ public:
+  /// Drops whatever is posted, without events.
+  virtual ~Endpoint() = default;
+
+  /// At most 256 bytes.
+  [[nodiscard]] virtual Bytes address() const = 0;
+  /// The longest single write.
+  [[nodiscard]] virtual int64_t max_write_bytes() const = 0;
+  /// Null for GPU memory that this NIC cannot reach. Any other failure throws.
+  virtual std::unique_ptr<Registration> register_memory(const MemoryRange& range) = 0;
+
+  /// Gives `address` the number `peer`; numbers are small and dense. Throws InvalidInput if it is malformed.
+  /// Messages must get through when only the sender has called this. The other side calls it later, or at the
+  /// same moment, and both have called it before any write. The address may be this endpoint's own.
+  virtual void connect(Peer peer, ByteView address) = 0;
+  /// Cuts the link: a write from the peer that has half landed goes no further, and what is posted to the
+  /// peer ends in events as soon as the fabric allows. `connect` may follow, with the same number and
+  /// address.
+  virtual void disconnect(Peer peer) = 0;
+
+  virtual bool write(const WriteRequest& request, void* context) = 0;
+  virtual bool send(Peer peer, const Buffer& message, void* context) = 0;
+  /// For a message from anyone. The engine keeps up to 32 posted. Immediates must not use these up.
+  virtual bool receive(const Buffer& buffer, void* context) = 0;
+  /// Follows every burst of posts. Until then they may be held back, to be chained.
+  virtual void flush() {}
+  /// Makes progress, fills in some of `events` and returns how many. A message's event must not come before
+  /// that of an immediate whose writer saw it complete before sending the message.
+  virtual int poll(std::span<NicEvent> events) = 0;
+  /// A provider that knows when `poll` has work may call `wake`, from any thread, until it is destroyed.
+  virtual void set_waker(const std::function<void()>& /*wake*/) {}
+};
+
+struct Nic {
+  std::string name;
+  std::string pci_address;  ///< Such as "0000:4f:00.0". Empty if it has none.
+};
+
+class Provider {
+ public:
+  virtual ~Provider() = default;
+  /// Those that are up.
+  [[nodiscard]] virtual std::vector<Nic> nics() const = 0;
+  /// The endpoint may outlive the provider.
+  virtual std::unique_ptr<Endpoint> open(const std::string& nic) = 0;
+};
+
+// Each throws Error, with the reason, if its library cannot be loaded.
+std::unique_ptr<Provider> local_provider(const Options& options);
+std::unique_ptr<Provider> libfabric_provider(const Options& options);
+std::unique_ptr<Provider> verbs_provider(const Options& options);
+
+}  // namespace shunter::transfer
