@@ -1,0 +1,5 @@
+if(SHUNTER_CUDA)
+  target_sources(shunter_transfer PRIVATE cuda_memory.cpp)
+else()
+  target_sources(shunter_transfer PRIVATE without_cuda.cpp)
+endif()
