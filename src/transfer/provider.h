@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -80,6 +79,9 @@ class Endpoint {
  public:
   /// Drops whatever is posted, without events.
   virtual ~Endpoint() = default;
+  /// Comes before the last registrations are destroyed, for a fabric that must let go of their buffers first.
+  /// Nothing else is called afterwards.
+  virtual void stop() {}
 
   /// At most 256 bytes.
   [[nodiscard]] virtual Bytes address() const = 0;
@@ -106,8 +108,6 @@ class Endpoint {
   /// Makes progress, fills in some of `events` and returns how many. A message's event must not come before
   /// that of an immediate whose writer saw it complete before sending the message.
   virtual int poll(std::span<NicEvent> events) = 0;
-  /// A provider that knows when `poll` has work may call `wake`, from any thread, until it is destroyed.
-  virtual void set_waker(const std::function<void()>& /*wake*/) {}
 };
 
 struct Nic {

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <deque>
+#include <utility>
+
+// Containers that stop allocating once warm.
+namespace shunter::transfer {
+
+/// A queue threaded through its items' `next` pointers. It owns nothing.
+template <typename Item>
+class Chain {
+ public:
+  [[nodiscard]] Item* front() const { return first_; }
+
+  void push_back(Item& item) {
+    item.next = nullptr;
+    (first_ != nullptr ? last_->next : first_) = &item;
+    last_ = &item;
+  }
+
+  void push_front(Item& item) {
+    if (first_ == nullptr) last_ = &item;
+    item.next = first_;
+    first_ = &item;
+  }
+
+  /// Null if it is empty.
+  Item* pop() {
+    Item* item = first_;
+    if (item != nullptr) first_ = item->next;
+    return item;
+  }
+
+  void remove(const Item& item) {
+    Chain kept;
+    while (Item* other = pop()) {
+      if (other != &item) kept.push_back(*other);
+    }
+    *this = kept;
+  }
+
+ private:
+  Item* first_ = nullptr;
+  Item* last_ = nullptr;
+};
+
+/// Items with fixed addresses. One that is taken again still has its old contents.
+template <typename Item>
+class Recycler {
+ public:
+  Item& take() {
+    Item* item = free_.pop();
+    return item != nullptr ? *item : all_.emplace_back();
+  }
+  void give_back(Item& item) { free_.push_front(item); }
+  /// Taken or not.
+  [[nodiscard]] const std::deque<Item>& all() const { return all_; }
+  std::deque<Item>& all() { return all_; }
+
+ private:
+  std::deque<Item> all_;
+  Chain<Item> free_;
+};
+
+}  // namespace shunter::transfer

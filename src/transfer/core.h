@@ -1,0 +1,100 @@
+#pragma once
+
+#include <mutex>
+#include <thread>
+
+#include "transfer/counters.h"
+#include "transfer/listeners.h"
+#include "transfer/messenger.h"
+#include "transfer/pacer.h"
+#include "transfer/peers.h"
+#include "transfer/regions.h"
+#include "transfer/staging.h"
+#include "transfer/submissions.h"
+#include "transfer/writer.h"
+
+namespace shunter::transfer {
+
+std::string no_answer_within(Seconds timeout);
+
+/// The polling thread and the parts that it drives.
+///
+/// Each round takes the lock, moves everything that can move, and then runs callbacks without it. Posting
+/// goes through `submissions` and never needs the lock; set-up calls, such as registering, take it between
+/// rounds.
+class Core {
+ public:
+  Core(const Options& options, Hardware hardware);
+  ~Core();
+  Core(const Core&) = delete;
+  Core& operator=(const Core&) = delete;
+
+  /// Runs the last callbacks and ends the polling thread.
+  void stop();
+  [[nodiscard]] std::unique_lock<std::mutex> lock();
+  [[nodiscard]] bool on_polling_thread() const { return std::this_thread::get_id() == polling_thread_; }
+  [[nodiscard]] bool stopping() const { return stopping_; }
+  /// Returns an operation to the pool, and its share of the queue to its peer. Needs no lock.
+  void recycle(Operation& operation);
+
+  // The rest needs the lock.
+
+  [[nodiscard]] int nic_count() const { return static_cast<int>(hardware.endpoints.size()); }
+  [[nodiscard]] Endpoint& nic(int index) const { return *hardware.endpoints[index]; }
+  bool take_submissions();
+  /// The peer has letters or jobs to post.
+  void schedule(PeerState& peer) {
+    if (!std::exchange(peer.scheduled, true)) scheduled_.push_back(&peer);
+  }
+  /// Acts on a peer's request. Throws InvalidInput if it is malformed.
+  void serve(PeerState& peer, const Envelope& request);
+  /// Records a failure, unless the operation has one already.
+  static void blame(Operation& operation, Outcome outcome, const PeerState* peer, const std::string& reason);
+  /// Its callback runs at the end of the round.
+  void finish(Operation& operation);
+  void fail_operations_of(PeerState& peer, Outcome outcome, const std::string& reason);
+
+  const Options options;
+  Hardware hardware;
+  const Address self;
+  const Bytes address;
+  Statistics statistics;
+
+  Submissions submissions;
+  Pacer pacer{options};
+  Watchers watchers;
+  Inbox inbox;
+  Peers peers{*this};
+  Staging staging{*this};
+  Regions regions{*this};
+  Messenger messenger{*this};
+  Writer writer{*this};
+  Counters counters{*this};
+
+ private:
+  void run();
+  bool round(Clock::time_point now);
+  bool poll_nics();
+  void handle(const NicEvent& event);
+  bool pump_peers();
+  bool run_callbacks(Chain<Operation> finished);
+  void start(Operation& operation);
+  void expire(Clock::time_point now);
+  void cancel_all(const std::string& reason);
+  void say_goodbye();
+
+  std::mutex
+      turnstile_;  ///< Held while waiting for `mutex_`, so that the polling thread cannot starve others.
+  std::mutex mutex_;
+  std::vector<Operation*> unfinished_;
+  Chain<Operation> finished_;
+  std::vector<PeerState*> scheduled_;
+  std::array<NicEvent, 64> events_;
+  Clock::time_point next_expiry_check_;
+  std::string stopped_because_;  ///< Once it is set, every operation is cancelled.
+  std::atomic<bool> stopping_ = false;
+  std::thread::id polling_thread_;
+  std::thread thread_;
+};
+
+}  // namespace shunter::transfer

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <memory_resource>
+#include <unordered_map>
+
+#include "transfer/state.h"
+
+namespace shunter::transfer {
+
+class Core;
+
+/// Counts immediates by value, and ends the expectations that they satisfy.
+class Counters {
+ public:
+  explicit Counters(Core& core) : core_(core) {}
+
+  void arrive(uint32_t immediate);
+  void expect(Operation& expectation);
+  /// Fails an expectation that is waiting. Those behind it are served by the next `settle`.
+  void fail(Operation& expectation, Outcome outcome, const std::string& reason);
+  /// Returns whether there was anything to look at.
+  bool settle();
+  /// Returns the immediates that were unused.
+  int64_t reset(uint32_t immediate);
+  /// Forgets every count and expectation.
+  void clear() { counters_.clear(); }
+
+ private:
+  struct Counter {
+    int64_t unused = 0;
+    Chain<Operation> waiting;
+    bool changed = false;
+  };
+
+  void mark_changed(uint32_t immediate, Counter& counter);
+
+  Core& core_;
+  std::pmr::unsynchronized_pool_resource nodes_;
+  std::pmr::unordered_map<uint32_t, Counter> counters_{&nodes_};  ///< Only those in use.
+  std::vector<uint32_t> changed_;
+};
+
+}  // namespace shunter::transfer

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <rdma/fabric.h>
+
+#include <memory>
+
+namespace shunter::transfer {
+
+/// The functions that libfabric exports. The rest of its interface is inline.
+struct Libfabric {
+  decltype(&fi_getinfo) getinfo;
+  decltype(&fi_freeinfo) freeinfo;
+  decltype(&fi_dupinfo) dupinfo;
+  decltype(&fi_fabric) fabric;
+  const char* (*strerror)(int);
+  /// What to ask for. It follows the loaded library, not the headers, since it switches features on.
+  uint32_t api_version;
+};
+
+/// Loads it on first use. Throws Error, with the reason, if that fails.
+const Libfabric& libfabric();
+
+/// Throws Error if `result` is negative.
+void check_fabric(int64_t result, const char* action);
+
+struct FabricDeleter {
+  void operator()(fi_info* info) const { libfabric().freeinfo(info); }
+  template <typename Object>
+  void operator()(Object* object) const {
+    fi_close(&object->fid);
+  }
+};
+
+template <typename Object>
+using Owned = std::unique_ptr<Object, FabricDeleter>;
+
+}  // namespace shunter::transfer

@@ -1,0 +1,124 @@
+// libfabric's shm provider assumes that peers outlive each other. This makes up for that.
+
+#include <unistd.h>
+#include <csignal>
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+
+#include "base/check.h"
+#include "base/deadline.h"
+#include "transfer/libfabric/endpoint.h"
+#include "transfer/wire.h"
+
+namespace shunter::transfer {
+namespace {
+
+/// Endpoints of one process use each other's mappings directly, so none is closed before the last has
+/// stopped.
+struct Neighbours {
+  std::mutex mutex;
+  std::vector<std::shared_ptr<Domain>> stopped;
+
+  static std::shared_ptr<Neighbours> join() {
+    static std::mutex joining;
+    static std::weak_ptr<Neighbours> present;
+    const std::lock_guard lock(joining);
+    std::shared_ptr<Neighbours> neighbours = present.lock();
+    if (!neighbours) present = neighbours = std::make_shared<Neighbours>();
+    return neighbours;
+  }
+};
+
+/// It becomes a file in /dev/shm.
+std::string fresh_name() { return text("fi_ns://shunter-", getpid(), "-", random_word()); }
+
+/// One endpoint's posts complete in order, so a silent peer would hold up all the others. Each peer therefore
+/// gets an endpoint of its own to be posted from.
+class ShmEndpoint final : public FabricEndpoint {
+ public:
+  explicit ShmEndpoint(const fi_info& offer)
+      : FabricEndpoint(offer, fresh_name()),
+        scratch_key_(domain_->register_memory({.data = scratch_.data(), .bytes = std::ssize(scratch_)})) {}
+
+  ~ShmEndpoint() override {
+    const std::lock_guard lock(neighbours_->mutex);
+    neighbours_->stopped.push_back(std::move(domain_));
+  }
+  void stop() override {}  // Nothing moves unless it is polled.
+
+  [[nodiscard]] Bytes address() const override {
+    Bytes bytes;
+    Encoder encoder(bytes);
+    encoder.number(getpid(), 4).number(scratch_key_->remote.address).number(scratch_key_->remote.key);
+    encoder.blob(FabricEndpoint::address());
+    return bytes;
+  }
+
+  void connect(Peer peer, ByteView address) override {
+    Decoder decoder(address, "NIC address");
+    const auto process = static_cast<pid_t>(decoder.number(4));
+    const RemoteKey scratch{.address = decoder.number(), .key = decoder.number()};
+    const ByteView name = decoder.blob();
+    require<InvalidInput>(process > 0 && !name.empty() && name.size() < 64 && name.back() == std::byte{0},
+                          "the NIC address is not an shm name");
+    insert(peer, name);
+    if (!processes_.contains(peer) || link(peer).endpoint == nullptr)
+      link(peer).endpoint = domain_->open_endpoint(fresh_name());
+    processes_[peer] = {process, scratch};
+    std::erase(cut_, peer);
+  }
+
+  /// In 1.17 an empty write that asks for delivery never completes, so it moves a byte of no meaning instead.
+  bool write(const WriteRequest& request, void* context) override {
+    if (request.from.bytes > 0) return FabricEndpoint::write(request, context);
+    const Buffer byte{&scratch_[1], 1, scratch_key_->local};
+    return FabricEndpoint::write({request.peer, byte, processes_[request.peer].scratch, request.immediate},
+                                 context);
+  }
+
+  /// The peer itself copies from the source, so its posts can only be given up once its process has ended.
+  void disconnect(Peer peer) override { cut_.push_back(peer); }
+
+  int poll(std::span<NicEvent> events) override {
+    int count = FabricEndpoint::poll(events);
+    if (count > 0 || cut_.empty() || !next_check_.passed()) return count;
+    next_check_ = Deadline(next_check_.budget());
+    std::erase_if(cut_, [&](Peer peer) {
+      if (kill(processes_[peer].id, 0) == 0 || errno != ESRCH) return false;
+      if (fid_ep* endpoint = std::exchange(link(peer).endpoint, nullptr)) {
+        domain_->close_endpoint(endpoint);
+        return false;  // Its last completions are read first.
+      }
+      for (Post& post : posts_.all()) {
+        if (post.context == nullptr || post.peer != peer || count == std::ssize(events)) continue;
+        events[count++] = {
+            .kind = NicEvent::Kind::kFailed, .context = end(post).context, .error = "its process has ended"};
+      }
+      return link(peer).posts == 0 && processes_.erase(peer) > 0;
+    });
+    return count;
+  }
+
+ private:
+  struct Process {
+    pid_t id = 0;
+    RemoteKey scratch;
+  };
+
+  std::shared_ptr<Neighbours> neighbours_ = Neighbours::join();
+  std::array<std::byte, 2> scratch_{};  ///< Peers write the first, and the second is sent.
+  std::unique_ptr<Registration> scratch_key_;
+  std::map<Peer, Process> processes_;
+  std::vector<Peer> cut_;
+  Deadline next_check_{Seconds(0.02)};
+};
+
+}  // namespace
+
+std::unique_ptr<Endpoint> open_shm_endpoint(const fi_info& offer) {
+  return std::make_unique<ShmEndpoint>(offer);
+}
+
+}  // namespace shunter::transfer

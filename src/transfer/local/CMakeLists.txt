@@ -1,0 +1,1 @@
+target_sources(shunter_transfer PRIVATE local_provider.cpp port.cpp)

@@ -1,0 +1,101 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "transfer/provider.h"
+
+// What engines tell each other. Integers are little-endian. Every record begins with its kind and the
+// protocol's version, and ends with a checksum. Decoding throws InvalidInput, with the reason.
+namespace shunter::transfer {
+
+inline constexpr uint32_t kWireVersion = 1;
+inline constexpr size_t kMaxNameBytes = 100;
+
+/// Appends fields to `out`, which it clears first.
+class Encoder {
+ public:
+  explicit Encoder(Bytes& out) : out_(out) { out.clear(); }
+
+  Encoder& number(uint64_t value, int bytes = 8);
+  /// With its length, which is below 65,536.
+  Encoder& blob(ByteView bytes);
+  /// Appends the checksum of everything before it.
+  void seal();
+
+ private:
+  Bytes& out_;
+};
+
+class Decoder {
+ public:
+  /// `what` names the record in errors.
+  Decoder(ByteView bytes, const char* what) : rest_(bytes), what_(what) {}
+
+  uint64_t number(int bytes = 8);
+  ByteView blob();
+  [[nodiscard]] bool empty() const { return rest_.empty(); }
+  void expect_end() const;
+
+ private:
+  ByteView take(size_t bytes);
+
+  ByteView rest_;
+  const char* what_;
+};
+
+struct Address {
+  uint64_t session = 0;  ///< Random, so an engine that restarts is another peer.
+  std::string provider;
+  std::string name;
+  std::vector<Bytes> endpoints;  ///< By NIC.
+};
+
+struct Descriptor {
+  Address owner;
+  uint64_t region = 0;  ///< Never reused within a session.
+  int64_t bytes = 0;
+  std::vector<RemoteKey> keys;  ///< By NIC. None if the region is staged.
+};
+
+/// The comments give each message's body. All but kReply and kGoodbye are answered with a kReply.
+enum class MessageType : uint8_t {
+  kHello,        ///< The sender's address.
+  kGoodbye,      ///< Nothing.
+  kReply,        ///< The descriptor of the slots for kOpenStaging, otherwise nothing.
+  kUser,         ///< The caller's bytes.
+  kAttach,       ///< A descriptor, which its owner confirms.
+  kRevoke,       ///< A region's number. Answered once the writes queued before it have ended.
+  kFence,        ///< Nothing. Answered in the same way.
+  kCount,        ///< The immediate of a write that took several NICs, or was staged.
+  kOpenStaging,  ///< Nothing.
+  kUnpack,       ///< The numbers of the slots' region, the slot and the target; then offsets and sizes.
+};
+
+struct Envelope {
+  MessageType type = MessageType::kGoodbye;
+  uint64_t from = 0;  ///< Sessions.
+  uint64_t to = 0;
+  uint32_t generation = 0;  ///< How often the sender has dropped the receiver.
+  uint64_t token = 0;       ///< Pairs a reply with its request.
+  /// The message goes over this many NICs and takes effect with the last copy, when each of those NICs has
+  /// put its earlier writes in memory.
+  int copies = 1;
+  bool accepted = true;  ///< In a reply.
+  ByteView body;
+};
+
+Bytes encode(const Address& address);
+Bytes encode(const Descriptor& descriptor);
+void encode(const Envelope& envelope, Bytes& out);
+
+Address decode_address(ByteView bytes);
+Descriptor decode_descriptor(ByteView bytes);
+/// The body points into `bytes`.
+Envelope decode_envelope(ByteView bytes);
+
+uint64_t random_word();
+
+}  // namespace shunter::transfer
