@@ -64,7 +64,9 @@ PeerState& Peers::connect(const Address& address) {
   if (peer.phase == Phase::kDropped) link(peer);
   if (peer.phase == Phase::kGreeting && !peer.drop_at) {
     peer.drop_at = Clock::now() + ticks(core_.options.timeout);
-    core_.messenger.request(peer, MessageType::kHello, core_.address, [](const Envelope& /*welcome*/) {});
+    // Over every NIC, so that all the links are up before the first write.
+    core_.messenger.request(
+        peer, MessageType::kHello, core_.address, [](const Envelope& /*welcome*/) {}, peer.all_nics());
   }
   return peer;
 }

@@ -1,0 +1,236 @@
+// What does not depend on the provider, over the in-process one.
+
+#include <algorithm>
+#include <ctime>
+#include <deque>
+#include <random>
+#include <thread>
+
+#include "harness.h"
+#include "transfer/hardware.h"
+#include "transfer/wire.h"
+
+namespace shunter::transfer {
+namespace {
+
+Options local(const std::string& name, int nics = 1) { return Fabric{"local", nics}.options(name); }
+
+TEST(Wire, AnyChangedOrMissingByteIsNoticed) {
+  const Bytes good = encode(Descriptor{
+      {7, "tcp", "rank\n5", {pattern(16, 1), pattern(16, 2)}}, 3, int64_t{1} << 40, {{1, 2}, {3, 4}}});
+  const Descriptor decoded = decode_descriptor(good);
+  EXPECT_EQ(decoded.bytes, int64_t{1} << 40);
+  EXPECT_EQ(decoded.owner.name, "rank?5");
+  EXPECT_EQ(decoded.keys[1], (RemoteKey{3, 4}));
+  for (size_t i = 0; i < good.size(); ++i) {
+    Bytes bad = good;
+    bad[i] ^= std::byte{1} << (i % 8);
+    EXPECT_THROW(decode_descriptor(bad), InvalidInput);
+    EXPECT_THROW(decode_descriptor(ByteView(good).first(i)), InvalidInput);
+  }
+  Bytes newer = good;
+  newer[4] = std::byte{2};
+  EXPECT_TRUE(has(thrown([&] { decode_descriptor(newer); }), "protocol version 2, but this engine speaks 1"));
+  EXPECT_TRUE(has(thrown([&] { decode_address(good); }), "are no engine address"));
+}
+
+TEST(Engine, BadOptionsAndArgumentsAreNamed) {
+  const auto opening = [](const Options& options) { return thrown([&] { TransferEngine{options}; }); };
+  EXPECT_TRUE(has(opening({.provider = "ib"}), "no transfer provider 'ib'"));
+  EXPECT_TRUE(has(opening({.provider = "local", .nics = {"eth9"}}), "no NIC 'eth9'; it has local"));
+  EXPECT_TRUE(has(opening({.provider = "local", .max_operations = 0}), "max_operations"));
+  EXPECT_TRUE(has(opening({.provider = "local", .cpus = std::vector{-1}}), "-1"));
+  Node a(local("a"), Bytes(1));
+  const Peer self = a.engine.connect(a.engine.address());
+  EXPECT_TRUE(has(thrown([&] { a.engine.send(Peer{4}, {}); }), "no peer 4"));
+  EXPECT_TRUE(has(thrown([&] { a.engine.send(self, Bytes(8001)); }), "8001 bytes, but the limit is 8000"));
+  EXPECT_TRUE(has(thrown([&] { a.engine.fence(self, {}, Seconds(-1)); }), "must be positive"));
+  EXPECT_TRUE(has(thrown([&] { a.engine.register_memory(nullptr, 8); }), "cannot register 8 bytes"));
+  EXPECT_TRUE(has(thrown([&] {
+                    a.engine.connect(encode(Address{1, "efa", "z", {{}}}));
+                  }),
+                  "z uses the provider efa"));
+  a.engine.deregister(a.region);
+  EXPECT_TRUE(has(thrown([&] { a.engine.deregister(a.region); }), "already"));
+  EXPECT_TRUE(has(thrown([&] { a.engine.write({.from = a.region, .to = a.import(a)}); }), "deregistered"));
+}
+
+TEST(Engine, FullQueuesPushBackAndLeaveRoomForOtherPeers) {
+  Options small = local("a");
+  small.max_operations = 3;
+  small.max_operations_per_peer = 2;
+  Node a(small, Bytes(1));
+  Node b(local("b"), Bytes(1));
+  const Peer slow = a.engine.connect(b.engine.address());
+  Completion done;
+  {
+    const Stall stall(b.engine);
+    a.engine.send(slow, {}, done.callback());
+    a.engine.send(slow, {}, done.callback());
+    EXPECT_TRUE(has(thrown<Overloaded>([&] { a.engine.send(slow, {}); }), "b (local) has 2 unfinished"));
+    a.reach(a);
+    a.engine.expect({.immediate = 1});
+    EXPECT_TRUE(has(thrown<Overloaded>([&] { a.engine.expect({.immediate = 1}); }), "has 3 unfinished"));
+  }
+  done.wait(2);
+  a.engine.send(slow, {}, done.callback());
+  done.wait();
+}
+
+TEST(Engine, AFullInboxRefusesMessagesAndLosesNone) {
+  TransferEngine engine({.provider = "local", .max_operations_per_peer = 2000});
+  const Peer self = engine.connect(engine.address());
+  Completion done;
+  for (int i = 0; i < 1025; ++i) engine.send(self, {}, done.callback());
+  EXPECT_TRUE(has(thrown<TransferError>([&] { done.wait(1025); }), "1024 messages that it has not received"));
+  int received = 0;
+  while (engine.receive(Seconds(0))) ++received;
+  EXPECT_EQ(received, 1024);
+}
+
+TEST(Engine, ExpectationsAreServedInOrderAndFailuresUseNothingUp) {
+  Node a(local("a"), Bytes(1));
+  const RemoteRegion self = a.import(a);
+  for (int i = 0; i < 2; ++i) a.write({.from = a.region, .to = self, .immediate = 1});
+  const Flag flag = a.engine.make_flag();
+  const Result first;
+  const Result second;
+  const Result third;
+  a.engine.expect({.immediate = 1, .count = 3, .flag = &flag, .timeout = kShort}, first);
+  a.engine.expect({.immediate = 1, .count = 1}, second);
+  a.engine.expect({.immediate = 1, .count = 2}, third);
+  EXPECT_TRUE(second.ok());
+  ASSERT_TRUE(first.ended());
+  EXPECT_EQ(first.status().message, "waiting for immediate 1: 2 of 3 came, and no more within 0.3 s");
+  EXPECT_EQ(flag.load(), 0);
+  EXPECT_EQ(a.engine.reset_counter(1), 1);
+  EXPECT_EQ(third.status().outcome, Outcome::kCancelled);
+}
+
+TEST(Engine, CallbacksMayUnwatchAndThrowButNotWait) {
+  Node a(local("a"), Bytes(1));
+  const Flag flag = a.engine.make_flag();
+  flag.store(UINT32_MAX);
+  std::atomic<uint32_t> steps = 0;
+  a.engine.watch(flag, [&](uint32_t before, uint32_t now) {
+    a.engine.unwatch(flag);
+    EXPECT_TRUE(has(thrown([&] { a.engine.deregister(a.region); }), "a callback cannot"));
+    steps += now - before;
+    throw Error("on purpose");
+  });
+  flag.store(1);
+  ASSERT_TRUE(eventually([&] { return steps == 2; }));
+  flag.store(5);
+  a.reach(a);
+  EXPECT_EQ(steps, 2);
+}
+
+TEST(Engine, ADroppedNicTimesOutAndGivesItsPiecesBack) {
+  Options doomed = local("b");
+  doomed.faults.drop_after_writes = 5;
+  Node a(local("a"), pattern(100, 1));
+  Node b(doomed, Bytes(100));
+  const RemoteRegion to = a.reach(b);
+  const std::vector<int32_t> pages{0, 1, 2, 3, 4, 5, 6, 7, 8, 9};
+  const Result result;
+  a.engine.write_pages({a.region, {pages, 10}, to, {pages, 10}, 10, 1, Seconds(1)}, result);
+  EXPECT_EQ(result.status().message, "paged write to b (local): no answer within 1 s");
+  EXPECT_TRUE(a.engine.deregister(a.region));
+  EXPECT_EQ(a.engine.peer_status(to.peer()).held_pieces, 0);
+  EXPECT_EQ(std::count(b.memory.begin(), b.memory.end(), std::byte{0}), 50);
+  EXPECT_EQ(b.engine.statistics().immediates, 0);
+}
+
+TEST(Engine, AKeyThatALostPeerHoldsIsNotGivenOutAgain) {
+  Node a(local("a"), pattern(8, 1));
+  Node b(local("b"), Bytes(8));
+  const RemoteRegion to = a.reach(b);
+  b.engine.disconnect(b.engine.connect(a.engine.address()));
+  b.engine.deregister(b.region);
+  const Region again = b.engine.register_memory(b.memory.data(), 8);
+  EXPECT_NE(decode_descriptor(again.descriptor()).keys, decode_descriptor(b.region.descriptor()).keys);
+  EXPECT_EQ(a.write({.from = a.region, .to = to, .bytes = 8}).outcome, Outcome::kPeerFailed);
+  a.engine.connect(b.engine.address());
+  EXPECT_EQ(a.write({.from = a.region, .to = to, .bytes = 8}).outcome, Outcome::kStale);
+  EXPECT_TRUE(all_zero(b.memory));
+}
+
+TEST(LocalProvider, ReordersAndKeepsEfaRules) {
+  Options options = local("a");
+  options.faults.max_delay = Seconds(0.2);
+  const Hardware hardware = open_hardware(options);
+  Endpoint& nic = *hardware.endpoints[0];
+  std::byte byte{};
+  const auto registration = nic.register_memory({.data = &byte, .bytes = 1});
+  nic.connect(Peer{0}, nic.address());
+  for (uint32_t i = 0; i < 20; ++i)
+    nic.write({.from = {&byte}, .to = registration->remote, .immediate = i}, &byte);
+  nic.write({.from = {&byte}, .immediate = 99}, &byte);  // It has no address.
+  std::vector<uint32_t> order;
+  int failures = 0;
+  ASSERT_TRUE(eventually([&] {
+    for (NicEvent event; nic.poll({&event, 1}) == 1;) {
+      if (event.kind == NicEvent::Kind::kImmediate) order.push_back(event.value);
+      if (event.kind == NicEvent::Kind::kFailed) ++failures;
+    }
+    return order.size() == 20 && failures == 1;
+  }));
+  EXPECT_FALSE(std::is_sorted(order.begin(), order.end()));
+}
+
+TEST(Engine, ThreadsPostRandomWritesThatEachCountAfterTheirLastByte) {
+  constexpr int kThreads = 4;
+  constexpr int64_t kShare = 1 << 20;
+  Node a(local("a", 3), pattern(kShare, 1));
+  Node b(local("b", 3), Bytes(kThreads * kShare));
+  const RemoteRegion to = a.import(b);
+  std::vector<std::jthread> threads;
+  for (uint32_t thread = 0; thread < kThreads; ++thread) {
+    threads.emplace_back([&, thread] {
+      std::mt19937 random(thread);
+      for (int step = 0; step < 40; ++step) {
+        const auto bytes = static_cast<int64_t>(random() % (kShare >> random() % 12));
+        const auto offset = static_cast<int64_t>(random() % (kShare - bytes));
+        a.engine.write({a.region, offset, to, thread * kShare, bytes, thread});
+        ASSERT_TRUE(b.await(thread).ok());
+        ASSERT_TRUE(same(part(b.memory, thread * kShare, bytes), part(a.memory, offset, bytes)));
+      }
+    });
+  }
+  threads.clear();
+  EXPECT_EQ(b.engine.statistics().immediates, kThreads * 40);
+}
+
+TEST(Engine, SixtyFourRanksExchangeWithEachOther) {
+  constexpr int kRanks = 64;
+  std::deque<Node> ranks;
+  for (int rank = 0; rank < kRanks; ++rank) {
+    Bytes memory(kRanks + 1);
+    memory[kRanks] = static_cast<std::byte>(rank + 1);
+    ranks.emplace_back(local("rank " + std::to_string(rank)), memory);
+  }
+  for (int rank = 0; rank < kRanks; ++rank) {
+    std::vector<RemoteRegion> regions;
+    std::vector<Slice> slices;
+    for (int other = 0; other < kRanks; ++other) {
+      regions.push_back(ranks[rank].import(ranks[other]));
+      slices.push_back({other, kRanks, rank, 1});
+    }
+    ranks[rank].engine.scatter({ranks[rank].region, ranks[rank].engine.make_group(regions), slices, 1});
+  }
+  for (Node& node : ranks) {
+    ASSERT_TRUE(node.await(1, kRanks).ok());
+    for (int other = 0; other < kRanks; ++other)
+      ASSERT_EQ(node.memory[other], static_cast<std::byte>(other + 1));
+  }
+}
+
+TEST(Engine, AnIdlePollingThreadSleeps) {
+  const Node a(local("a"), Bytes(1));
+  const std::clock_t before = std::clock();
+  std::this_thread::sleep_for(kShort);
+  EXPECT_LT(static_cast<double>(std::clock() - before) / CLOCKS_PER_SEC, kShort.count() / 5);
+}
+
+}  // namespace
+}  // namespace shunter::transfer
