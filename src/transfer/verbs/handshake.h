@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <utility>
 
 namespace shunter::transfer::verbs {
 
@@ -42,21 +43,20 @@ class Handshake {
   }
 
   Steps receive(const Greeting& theirs) {
-    const bool answers_mine = open_ && theirs.yours == mine_;
-    if (theirs.mine == 0 || (theirs.yours != 0 && !answers_mine)) return {};
-    Steps steps{.reply = theirs.up == 0};
-    if (theirs.mine != partner_) {
-      if (theirs.mine < newest_ || (theirs.mine == newest_ && !answers_mine)) return {};
-      newest_ = theirs.mine;
-      steps.renew = !open_ || partner_ != 0;
-      if (steps.renew) start();
-      // Theirs is joined to what was just retired, so they must renew too.
-      if (steps.renew && answers_mine) return {.renew = true, .reply = true};
-      steps.join = true;
-      partner_ = theirs.mine;
-    }
-    up_ = up_ || answers_mine;
-    return steps;
+    const auto answers_mine = [&] { return open_ && theirs.yours == mine_; };
+    const bool is_new = theirs.mine > newest_;
+    const bool is_current =
+        theirs.mine != 0 && theirs.mine == newest_ && (answers_mine() || theirs.mine == partner_);
+    if (!is_new && !is_current) return {};
+    newest_ = theirs.mine;
+
+    const bool renew = is_new && (!open_ || partner_ != 0);
+    if (renew) start();
+    // Theirs is joined to a generation that has been retired. Our greeting makes them renew.
+    if (theirs.yours != 0 && !answers_mine()) return {.renew = renew, .reply = true};
+    const bool join = std::exchange(partner_, theirs.mine) == 0;
+    up_ = up_ || answers_mine();
+    return {.renew = renew, .join = join, .reply = theirs.up == 0};
   }
 
  private:

@@ -1,0 +1,190 @@
+// What the conformance suite cannot see of the verbs provider. `VerbsNic` needs a NIC: scripts/rdma-guest has
+// two.
+
+#include <arpa/inet.h>
+#include <gmock/gmock.h>
+
+#include <random>
+#include <thread>
+
+#include "base/deadline.h"
+#include "transfer/verbs/handshake.h"
+#include "transfer/verbs/port.h"
+
+namespace shunter::transfer::verbs {
+namespace {
+
+using testing::HasSubstr;
+using testing::ThrowsMessage;
+
+/// Two sides, and the datagrams between them.
+class Wire {
+ public:
+  explicit Wire(int seed) : random_(seed) {}
+
+  /// What a post does.
+  void want(int side) {
+    if (sides_[side].up()) return;
+    if (!sides_[side].open()) {
+      sides_[side].start();
+      joined_to_[side] = 0;
+    }
+    under_way_.emplace_back(1 - side, sides_[side].greeting());
+  }
+
+  void deliver_any(bool keep_a_copy) {
+    if (under_way_.empty()) return;
+    std::swap(under_way_[random_() % under_way_.size()], under_way_.back());
+    const auto [side, greeting] = under_way_.back();
+    if (!keep_a_copy) under_way_.pop_back();
+    const Handshake::Steps steps = sides_[side].receive(greeting);
+    if (steps.renew) joined_to_[side] = 0;
+    if (steps.join) {
+      EXPECT_EQ(std::exchange(joined_to_[side], greeting.mine), 0) << "a queue pair was joined twice";
+    }
+    if (steps.reply) under_way_.emplace_back(1 - side, sides_[side].greeting());
+  }
+
+  void misbehave() {
+    const int side = random_() % 2;
+    const int choice = random_() % 10;
+    if (choice == 0) sides_[side].close();
+    if (choice == 1 && !under_way_.empty()) under_way_.pop_back();
+    if (choice >= 2 && choice < 5) want(side);
+    if (choice >= 5) deliver_any(choice == 5);
+  }
+
+  /// Whether the wire falls silent with the sides joined to each other, while `side` goes on wanting that.
+  bool settles(int side) {
+    for (int round = 0; round < 3; ++round) {
+      want(side);
+      for (int turn = 0; turn < 1000; ++turn) deliver_any(false);
+    }
+    return under_way_.empty() && sides_[side].up() && joined_to_[0] == sides_[1].greeting().mine &&
+           joined_to_[1] == sides_[0].greeting().mine;
+  }
+
+  void close(int side) { sides_[side].close(); }
+
+ private:
+  std::mt19937 random_;
+  std::array<Handshake, 2> sides_;
+  std::array<uint32_t, 2> joined_to_{};
+  std::vector<std::pair<int, Handshake::Greeting>> under_way_;
+};
+
+TEST(Handshake, AFreshStartSucceedsWhateverWasLostRepeatedOrCutBefore) {
+  for (int seed = 0; seed < 3000; ++seed) {
+    Wire wire(seed);
+    for (int step = 0; step < seed % 60; ++step) wire.misbehave();
+    wire.close(0);
+    if (seed % 2 == 0) wire.want(1);
+    ASSERT_TRUE(wire.settles(0)) << "seed " << seed;
+  }
+}
+
+TEST(Handshake, ALateGreetingDoesNotReopenACutLink) {
+  Handshake side;
+  const Handshake::Greeting hello{.mine = 1};
+  EXPECT_TRUE(side.receive(hello).join);
+  side.close();
+  EXPECT_FALSE(side.receive(hello).reply);
+  EXPECT_FALSE(side.open());
+}
+
+TEST(Gid, TheMostRoutableIsChosen) {
+  std::vector<ibv_gid_entry> table;
+  const auto chosen_after_adding = [&](const char* address, ibv_gid_type type) {
+    table.push_back({.gid_index = static_cast<uint32_t>(10 + table.size()), .gid_type = type});
+    inet_pton(AF_INET6, address, table.back().gid.raw);
+    return choose_gid(table);
+  };
+  EXPECT_EQ(chosen_after_adding("fe80::1", IBV_GID_TYPE_ROCE_V1), 10);
+  EXPECT_EQ(chosen_after_adding("fe80::1", IBV_GID_TYPE_ROCE_V2), 11);
+  EXPECT_EQ(chosen_after_adding("::ffff:192.0.2.1", IBV_GID_TYPE_ROCE_V1), 11);
+  EXPECT_EQ(chosen_after_adding("2001:db8::1", IBV_GID_TYPE_ROCE_V2), 13);
+  EXPECT_EQ(chosen_after_adding("::ffff:169.254.0.1", IBV_GID_TYPE_ROCE_V2), 13);
+  EXPECT_EQ(chosen_after_adding("::ffff:192.0.2.1", IBV_GID_TYPE_ROCE_V2), 15);
+  EXPECT_EQ(chosen_after_adding("::ffff:192.0.2.2", IBV_GID_TYPE_ROCE_V2), 15);
+}
+
+/// Runs only in the guest, whose NICs reach nothing but each other.
+class VerbsNic : public testing::Test {
+ protected:
+  void SetUp() override {
+    const char* nics = std::getenv("SHUNTER_TEST_NICS");
+    if (nics == nullptr || std::string(nics) != "rxe0 rxe1")
+      GTEST_SKIP() << "needs the NICs of scripts/rdma-guest";
+  }
+
+  static std::unique_ptr<Endpoint> open(const std::string& nic, const Options& options = {}) {
+    return verbs_provider(options)->open(nic);
+  }
+};
+
+TEST_F(VerbsNic, PortAndGidAreDiscoveredAndCanBeOverridden) {
+  EXPECT_EQ(find_nics(std::nullopt).size(), 2);
+  EXPECT_EQ(find_nics(2).size(), 0);
+  EXPECT_EQ(Port("rxe1", {}).address().gid[12], 10);  // 10.0.0.2
+  EXPECT_EQ(Port("rxe1", {.verbs_port = 1, .verbs_gid_index = 0}).address().gid[0], 0xfe);
+  EXPECT_THAT([] { open("rxe0", {.verbs_port = 2}); },
+              ThrowsMessage<InvalidInput>(HasSubstr("no active port 2")));
+  EXPECT_THAT([] { open("rxe0", {.verbs_gid_index = 9}); },
+              ThrowsMessage<InvalidInput>(HasSubstr("no GID at index 9; it has 0 1")));
+  EXPECT_THAT([] { open("mlx5_9"); }, ThrowsMessage<InvalidInput>(HasSubstr("named 'mlx5_9'")));
+}
+
+TEST_F(VerbsNic, AMalformedAddressIsRefused) {
+  const auto endpoint = open("rxe0");
+  Bytes address = endpoint->address();
+  EXPECT_THROW(endpoint->connect(Peer{0}, ByteView(address).first(7)), InvalidInput);
+  address[0] ^= std::byte{1};
+  EXPECT_THROW(endpoint->connect(Peer{0}, address), InvalidInput);
+}
+
+TEST_F(VerbsNic, GpuMemoryThatTheNicCannotReachIsLeftToStaging) {
+  const auto endpoint = open("rxe0");
+  void* unmapped = reinterpret_cast<void*>(4096);
+  EXPECT_EQ(endpoint->register_memory({.data = unmapped, .bytes = 4096, .gpu = 0, .dmabuf = DmaBuf{}}),
+            nullptr);
+  EXPECT_THROW(endpoint->register_memory({.data = unmapped, .bytes = 4096}), Error);
+}
+
+TEST_F(VerbsNic, ChainsCrossTheCableAndAgainAfterEitherSideCutsIt) {
+  const std::array ends{open("rxe0"), open("rxe1")};
+  std::vector<std::byte> source(64);
+  std::vector<std::byte> target(64);
+  const auto from = ends[0]->register_memory({.data = source.data(), .bytes = 64});
+  const auto to = ends[1]->register_memory({.data = target.data(), .bytes = 64});
+
+  for (int round = 0; round < 3; ++round) {
+    for (const int end : {0, 1}) ends[end]->connect(Peer{0}, ends[1 - end]->address());
+    std::fill(source.begin(), source.end(), static_cast<std::byte>(round + 1));
+    const auto write_byte = [&](uint32_t at) {
+      return ends[0]->write({.from = {&source[at], 1, from->local},
+                             .to = {to->remote.address + at, to->remote.key},
+                             .immediate = 0xfedcba00 + at},
+                            nullptr);
+    };
+    uint32_t posted = 0;
+    std::array<uint32_t, 2> seen{};
+    for (const Deadline deadline(Seconds(60)); seen != std::array{64U, 64U}; std::this_thread::yield()) {
+      ASSERT_FALSE(deadline.passed()) << "round " << round;
+      while (posted < 64 && write_byte(posted)) ++posted;
+      std::array<NicEvent, 16> events;
+      for (const int end : {0, 1}) {
+        for (const NicEvent& event : std::span(events).first(ends[end]->poll(events))) {
+          ASSERT_EQ(event.kind, end == 0 ? NicEvent::Kind::kDone : NicEvent::Kind::kImmediate);
+          EXPECT_EQ(event.value, end == 0 ? 0 : 0xfedcba00 + seen[end]);
+          ++seen[end];
+        }
+      }
+    }
+    EXPECT_EQ(target, source);
+    ends[0]->disconnect(Peer{0});
+    if (round == 1) ends[1]->disconnect(Peer{0});
+  }
+}
+
+}  // namespace
+}  // namespace shunter::transfer::verbs
