@@ -18,10 +18,10 @@ Function find(void* library, const char* name) {
 }
 
 Libfabric load() {
-  // Both are read once, as it loads. The first keeps PSM's signal handlers out of the process. The second
-  // makes removing an address close its connection, which is the only way to stop a half-received tcp write.
-  setenv("IPATH_NO_BACKTRACE", "1", 0);
-  setenv("FI_AV_REMOVE_CLEANUP", "1", 0);
+  // These are read once, as it starts, and the user's own values win.
+  setenv("IPATH_NO_BACKTRACE", "1", 0);        // Keeps PSM's signal handlers out of the process.
+  setenv("FI_AV_REMOVE_CLEANUP", "1", 0);      // The only way to stop a half-received tcp write.
+  setenv("FI_OFI_RXM_MSG_RX_SIZE", "128", 0);  // The default takes 50 MB more for each tcp endpoint.
   void* library = dlopen("libfabric.so.1", RTLD_NOW | RTLD_LOCAL);
   if (library == nullptr) throw Error(text("libfabric cannot be loaded: ", dlerror()));
   const uint32_t version = find<decltype(&fi_version)>(library, "fi_version")();

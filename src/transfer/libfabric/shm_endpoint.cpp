@@ -1,15 +1,14 @@
 // libfabric's shm provider assumes that peers outlive each other. This makes up for that.
 
 #include <unistd.h>
-#include <csignal>
 
 #include <algorithm>
-#include <map>
 #include <mutex>
 
 #include "base/check.h"
 #include "base/deadline.h"
 #include "transfer/libfabric/endpoint.h"
+#include "transfer/libfabric/shm_locks.h"
 #include "transfer/wire.h"
 
 namespace shunter::transfer {
@@ -34,13 +33,16 @@ struct Neighbours {
 /// It becomes a file in /dev/shm.
 std::string fresh_name() { return text("fi_ns://shunter-", getpid(), "-", random_word()); }
 
+const char* letters(ByteView name) { return reinterpret_cast<const char*>(name.data()); }
+
 /// One endpoint's posts complete in order, so a silent peer would hold up all the others. Each peer therefore
 /// gets an endpoint of its own to be posted from.
 class ShmEndpoint final : public FabricEndpoint {
  public:
   explicit ShmEndpoint(const fi_info& offer)
       : FabricEndpoint(offer, fresh_name()),
-        scratch_key_(domain_->register_memory({.data = scratch_.data(), .bytes = std::ssize(scratch_)})) {}
+        scratch_key_(domain_->register_memory({.data = scratch_.data(), .bytes = std::ssize(scratch_)})),
+        own_lock_(ShmLock::find(letters(FabricEndpoint::address()), getpid())) {}
 
   ~ShmEndpoint() override {
     const std::lock_guard lock(neighbours_->mutex);
@@ -61,32 +63,60 @@ class ShmEndpoint final : public FabricEndpoint {
     const auto process = static_cast<pid_t>(decoder.number(4));
     const RemoteKey scratch{.address = decoder.number(), .key = decoder.number()};
     const ByteView name = decoder.blob();
-    require<InvalidInput>(process > 0 && !name.empty() && name.size() < 64 && name.back() == std::byte{0},
+    require<InvalidInput>(process > 0 && !name.empty() && name.size() < 64 && name.back() == std::byte{0} &&
+                              std::string_view(letters(name)).starts_with("fi_ns://shunter-"),
                           "the NIC address is not an shm name");
     insert(peer, name);
-    if (!processes_.contains(peer) || link(peer).endpoint == nullptr)
-      link(peer).endpoint = domain_->open_endpoint(fresh_name());
-    processes_[peer] = {process, scratch};
+    others_.resize(std::max(others_.size(), static_cast<size_t>(peer) + 1));
     std::erase(cut_, peer);
-  }
-
-  /// In 1.17 an empty write that asks for delivery never completes, so it moves a byte of no meaning instead.
-  bool write(const WriteRequest& request, void* context) override {
-    if (request.from.bytes > 0) return FabricEndpoint::write(request, context);
-    const Buffer byte{&scratch_[1], 1, scratch_key_->local};
-    return FabricEndpoint::write({request.peer, byte, processes_[request.peer].scratch, request.immediate},
-                                 context);
+    if (other(peer).process != 0 && link(peer).endpoint != nullptr) return;
+    link(peer).endpoint = domain_->open_endpoint(fresh_name());
+    other(peer) = {process, scratch, process != getpid() ? ShmLock::find(letters(name), process) : nullptr};
+    if (!own_lock_ || !other(peer).lock) return;
+    if (!breaker_) breaker_.emplace(own_lock_);
+    breaker_->watch(process, other(peer).lock);
   }
 
   /// The peer itself copies from the source, so its posts can only be given up once its process has ended.
   void disconnect(Peer peer) override { cut_.push_back(peer); }
 
+  bool write(const WriteRequest& request, void* context) override {
+    if (is_busy(request.peer)) return false;
+    if (request.from.bytes > 0) return FabricEndpoint::write(request, context);
+    // In 1.17 an empty write that asks for delivery never completes, so it moves a byte of no meaning
+    // instead.
+    const Buffer byte{&scratch_[1], 1, scratch_key_->local};
+    return FabricEndpoint::write({request.peer, byte, other(request.peer).scratch, request.immediate},
+                                 context);
+  }
+
+  bool send(Peer peer, const Buffer& message, void* context) override {
+    return !is_busy(peer) && FabricEndpoint::send(peer, message, context);
+  }
+
   int poll(std::span<NicEvent> events) override {
-    int count = FabricEndpoint::poll(events);
-    if (count > 0 || cut_.empty() || !next_check_.passed()) return count;
+    if (breaker_) breaker_->beat();
+    const int count = FabricEndpoint::poll(events);
+    return count == 0 && !cut_.empty() && next_check_.passed() ? bury_the_dead(events) : count;
+  }
+
+ private:
+  struct Other {
+    pid_t process = 0;
+    RemoteKey scratch;
+    std::shared_ptr<ShmLock> lock;  ///< May be null.
+  };
+
+  Other& other(Peer peer) { return others_[static_cast<size_t>(peer)]; }
+
+  /// Posting now would spin until the peer lets go, which a frozen one does not.
+  bool is_busy(Peer peer) { return other(peer).lock && other(peer).lock->held(); }
+
+  int bury_the_dead(std::span<NicEvent> events) {
     next_check_ = Deadline(next_check_.budget());
+    int count = 0;
     std::erase_if(cut_, [&](Peer peer) {
-      if (kill(processes_[peer].id, 0) == 0 || errno != ESRCH) return false;
+      if (!has_ended(other(peer).process)) return false;
       if (fid_ep* endpoint = std::exchange(link(peer).endpoint, nullptr)) {
         domain_->close_endpoint(endpoint);
         return false;  // Its last completions are read first.
@@ -96,21 +126,17 @@ class ShmEndpoint final : public FabricEndpoint {
         events[count++] = {
             .kind = NicEvent::Kind::kFailed, .context = end(post).context, .error = "its process has ended"};
       }
-      return link(peer).posts == 0 && processes_.erase(peer) > 0;
+      return link(peer).posts == 0;
     });
     return count;
   }
 
- private:
-  struct Process {
-    pid_t id = 0;
-    RemoteKey scratch;
-  };
-
   std::shared_ptr<Neighbours> neighbours_ = Neighbours::join();
   std::array<std::byte, 2> scratch_{};  ///< Peers write the first, and the second is sent.
   std::unique_ptr<Registration> scratch_key_;
-  std::map<Peer, Process> processes_;
+  std::shared_ptr<ShmLock> own_lock_;
+  std::optional<LockBreaker> breaker_;
+  std::vector<Other> others_;  ///< By peer.
   std::vector<Peer> cut_;
   Deadline next_check_{Seconds(0.02)};
 };

@@ -1,6 +1,12 @@
-// What does not depend on the provider, over the in-process one.
+// What does not depend on the provider, over the in-process one, and what is peculiar to one provider.
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <csignal>
 #include <ctime>
 #include <deque>
 #include <random>
@@ -8,6 +14,8 @@
 
 #include "harness.h"
 #include "transfer/hardware.h"
+#include "transfer/libfabric/library.h"
+#include "transfer/libfabric/shm_locks.h"
 #include "transfer/wire.h"
 
 namespace shunter::transfer {
@@ -176,6 +184,39 @@ TEST(LocalProvider, ReordersAndKeepsEfaRules) {
     return order.size() == 20 && failures == 1;
   }));
   EXPECT_FALSE(std::is_sorted(order.begin(), order.end()));
+}
+
+TEST(Shm, LocksThatADeadPeerLeftHeldAreReleased) {
+  const Hardware hardware = open_hardware({.provider = "shm"});
+  const Bytes address = hardware.endpoints[0]->address();
+  const std::string name = reinterpret_cast<const char*>(&address[22]);
+  const std::shared_ptr<ShmLock> own = ShmLock::find(name, getpid());
+  ASSERT_EQ(own != nullptr, libfabric().api_version == FI_VERSION(1, 17));
+  if (!own) return;  // No other version has such a lock.
+  EXPECT_FALSE(own->held());
+
+  // A child takes the endpoint's lock and one that stands for its own, and dies.
+  const int file = shm_open(name.substr(name.rfind('/') + 1).c_str(), O_RDWR, 0);
+  constexpr int kLockWord = 6;
+  auto* mine = static_cast<int*>(mmap(nullptr, 4096, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0));
+  auto* its =
+      static_cast<int*>(mmap(nullptr, 4096, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
+  close(file);
+  pthread_spin_init(its + kLockWord, PTHREAD_PROCESS_SHARED);
+  const auto theirs = std::make_shared<ShmLock>(its);
+  const pid_t child = fork();
+  if (child == 0) {
+    pthread_spin_lock(mine + kLockWord);
+    pthread_spin_lock(its + kLockWord);
+    raise(SIGKILL);
+  }
+  ASSERT_TRUE(eventually([&] { return has_ended(child); }));
+  ASSERT_TRUE(own->held() && theirs->held());
+  LockBreaker breaker(own);
+  breaker.watch(child, theirs);
+  EXPECT_TRUE(eventually([&] { return !own->held() && !theirs->held(); }));
+  waitpid(child, nullptr, 0);
+  munmap(mine, 4096);
 }
 
 TEST(Engine, ThreadsPostRandomWritesThatEachCountAfterTheirLastByte) {

@@ -2,6 +2,7 @@
 
 #include <sys/wait.h>
 
+#include <csignal>
 #include <cstring>
 #include <thread>
 
@@ -258,13 +259,15 @@ TEST_P(ProcessConformance, APeerKilledMidTransferFailsOnlyItsOwnOperations) {
   Node a(options("a"), pattern(kBytes, 1));
   Node b(options("b"), Bytes(kBytes));
   const RemoteRegion survivor = a.reach(b);
-  PeerProcess child(GetParam(), a, "die");
+  PeerProcess child(GetParam(), a, "idle");
   const std::vector<Result> results(500);
   for (const Result& result : results) {
     a.engine.write(
         {.from = a.region, .to = child.region, .bytes = 200000, .immediate = PeerProcess::kImmediate},
         result);
   }
+  ASSERT_TRUE(results[2].ok());
+  child.signal(SIGKILL);
   EXPECT_EQ(WTERMSIG(child.wait()), SIGKILL);
   EXPECT_TRUE(a.write({.from = a.region, .to = survivor, .bytes = kBytes, .immediate = 1}).ok());
 
@@ -295,7 +298,7 @@ TEST_P(ProcessConformance, DeregisteringFencesAPeerThatFrozeMidWrite) {
   std::memset(a.memory.data(), 0, kBytes);
   const Region again = a.engine.register_memory(a.memory.data(), kBytes);
   EXPECT_NE(decode_descriptor(again.descriptor()).keys, decode_descriptor(a.region.descriptor()).keys);
-  child.resume();
+  child.signal(SIGCONT);
   std::this_thread::sleep_for(kShort);
   EXPECT_EQ(a.engine.statistics().immediates, 0);
   EXPECT_TRUE(all_zero(a.memory));

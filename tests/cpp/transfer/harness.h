@@ -105,14 +105,14 @@ class PeerProcess {
 
   /// The roles:
   ///   echo   writes its region back after one immediate, and exits on any message;
-  ///   die    is killed after three immediates;
+  ///   idle   only receives;
   ///   flood  writes its region over and over, and is stopped once three writes have completed.
   PeerProcess(const Fabric& fabric, Node& parent, const std::string& role);
   ~PeerProcess();
 
   /// Waits until it has ended or stopped, and returns waitpid's status.
   int wait();
-  void resume() const;
+  void signal(int number) const;
 
   RemoteRegion region;
 

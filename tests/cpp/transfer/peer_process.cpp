@@ -45,8 +45,6 @@ int act_as_peer(const std::vector<std::string>& arguments) {
   std::atomic<int> completed = 0;
   Node node(fabric.options("child"), role == "flood" ? pattern(kBytes, 5) : Bytes(kBytes));
   const RemoteRegion parent = node.engine.import_region(unspell(arguments[1]));
-  if (role == "die")
-    node.engine.expect({.immediate = kImmediate, .count = 3}, [](const Status&) { raise(SIGKILL); });
   const Result sent;
   node.engine.send(parent.peer(), node.region.descriptor(), sent);
   if (!sent.ok()) return 1;
@@ -105,7 +103,7 @@ int PeerProcess::wait() {
   return status;
 }
 
-void PeerProcess::resume() const { kill(process_, SIGCONT); }
+void PeerProcess::signal(int number) const { kill(process_, number); }
 
 }  // namespace shunter::transfer
 
