@@ -148,11 +148,10 @@ void Regions::confirm(ImportState& import) {
   import.lease = Lease::kAsked;
   PeerState& peer = *import.peer;
   core_.messenger.request(peer, MessageType::kAttach, import.descriptor,
-                          [&peer, number = import.number](const Envelope& reply) {
-                            const auto found = peer.imports.find(number);
-                            if (found == peer.imports.end()) return;  // The revocation came first.
-                            found->second->lease = reply.accepted ? Lease::kValid : Lease::kStale;
-                            if (!reply.accepted) peer.imports.erase(found);
+                          [import = peer.imports.at(import.number)](const Envelope& reply) {
+                            if (import->lease == Lease::kStale) return;  // The revocation came first.
+                            import->lease = reply.accepted ? Lease::kValid : Lease::kStale;
+                            if (!reply.accepted) import->peer->imports.erase(import->number);
                           });
 }
 

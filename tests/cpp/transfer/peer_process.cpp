@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <cstdlib>
 
 #include "base/check.h"
 #include "harness.h"
@@ -108,6 +109,7 @@ void PeerProcess::signal(int number) const { kill(process_, number); }
 }  // namespace shunter::transfer
 
 int main(int count, char** arguments) try {
+  setenv("FI_UNIVERSE_SIZE", "8", 0);  // Or verbs;ofi_rxm asks for a longer queue than Soft-RoCE has.
   if (count > 5 && std::string(arguments[1]) == "--peer") {
     return shunter::transfer::act_as_peer({arguments + 2, arguments + count});
   }
