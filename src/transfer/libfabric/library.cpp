@@ -21,6 +21,7 @@ Libfabric load() {
   // These are read once, as it starts, and the user's own values win.
   setenv("IPATH_NO_BACKTRACE", "1", 0);        // Keeps PSM's signal handlers out of the process.
   setenv("FI_AV_REMOVE_CLEANUP", "1", 0);      // The only way to stop a half-received tcp write.
+  setenv("FI_MR_CACHE_MAX_COUNT", "0", 0);     // A cached key would stay valid after it is closed.
   setenv("FI_OFI_RXM_MSG_RX_SIZE", "128", 0);  // The default takes 50 MB more for each tcp endpoint.
   void* library = dlopen("libfabric.so.1", RTLD_NOW | RTLD_LOCAL);
   if (library == nullptr) throw Error(text("libfabric cannot be loaded: ", dlerror()));
