@@ -103,3 +103,13 @@ def measure_experts(
 def measure_attention(
     device: str, sequences: int, context: int, new_tokens: int, heads: int, kv_heads: int, head_dim: int
 ) -> Measurement: ...
+
+# The benchmarks of transfers, which src/bench/transfer/cases.h documents.
+
+class TransferTimes:
+    engine: float
+    peer: float | None
+    peer_without_delivery: float | None
+
+def measure_writes(provider: str, nbytes: int, pages: int, depth: int) -> TransferTimes: ...
+def measure_scatter(provider: str, peers: int, nbytes: int) -> TransferTimes: ...

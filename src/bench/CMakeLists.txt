@@ -1,1 +1,2 @@
 shunter_layer(bench SOURCES attention_case.cpp projection_cases.cpp rig.cpp USES shunter_ops)
+shunter_layer(transfer_bench SOURCES transfer/bare_loop.cpp transfer/cases.cpp USES shunter_transfer)

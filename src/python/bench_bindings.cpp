@@ -1,7 +1,9 @@
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 
 #include "bench/cases.h"
+#include "bench/transfer/cases.h"
 #include "python/bindings.h"
 
 namespace nb = nanobind;
@@ -42,6 +44,18 @@ void bind_bench(nb::module_& module) {
       },
       "device"_a, "sequences"_a, "context"_a, "new_tokens"_a, "heads"_a, "kv_heads"_a, "head_dim"_a,
       without_gil);
+
+  nb::class_<bench::TransferTimes>(module, "TransferTimes")
+      .def_ro("engine", &bench::TransferTimes::engine)
+      .def_ro("peer", &bench::TransferTimes::peer)
+      .def_ro("peer_without_delivery", &bench::TransferTimes::peer_without_delivery);
+  module.def(
+      "measure_writes",
+      [](const std::string& provider, int64_t bytes, int pages, int depth) {
+        return bench::measure_writes({provider, bytes, pages, depth});
+      },
+      "provider"_a, "nbytes"_a, "pages"_a, "depth"_a, without_gil);
+  module.def("measure_scatter", &bench::measure_scatter, "provider"_a, "peers"_a, "nbytes"_a, without_gil);
 }
 
 }  // namespace shunter

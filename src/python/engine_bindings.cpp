@@ -1,39 +1,18 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
-#include <unistd.h>
 
 #include <memory>
 #include <utility>
 
 #include "device/device.h"
 #include "python/bindings.h"
+#include "python/without_gil.h"
 #include "shunter/engine.h"
 
 namespace nb = nanobind;
 
 namespace shunter {
 namespace {
-
-/// Releases the GIL. Before 3.14, an exiting Python ends a daemon thread that asks for the GIL back by
-/// unwinding its stack, which aborts the process from inside a C++ destructor. This parks the thread, as 3.14
-/// does.
-class WithoutGil {
- public:
-  WithoutGil() = default;
-  WithoutGil(const WithoutGil&) = delete;
-  WithoutGil& operator=(const WithoutGil&) = delete;
-
-  ~WithoutGil() {
-    try {
-      PyEval_RestoreThread(state_);
-    } catch (...) {
-      while (true) pause();
-    }
-  }
-
- private:
-  PyThreadState* state_ = PyEval_SaveThread();
-};
 
 /// An engine that lets other Python threads run while it loads and while it shuts down.
 class PythonEngine {

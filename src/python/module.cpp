@@ -42,4 +42,5 @@ NB_MODULE(_core, module) {
   shunter::bind_records(module);
   shunter::bind_engine(module);
   shunter::bind_bench(module);
+  shunter::bind_transfer(module);
 }

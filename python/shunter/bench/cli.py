@@ -14,6 +14,7 @@ from shunter.bench.op_cases import Attention, Experts, Projection
 from shunter.bench.peers import attention_beside_peer
 from shunter.bench.presets import PRESETS, Config, first_layers
 from shunter.bench.report import Machine, Peer, Result, as_json, as_text
+from shunter.bench.transfer_cases import TransferResult, Writes
 from shunter.checkpoint.files import read_json
 from shunter.checkpoint.locate import locate
 
@@ -40,12 +41,18 @@ Fp8 = Annotated[bool, typer.Option("--fp8/--bf16", help="The format of the weigh
 Peers = Annotated[bool, typer.Option("--peers", help="Also time PyTorch's attention (cuDNN on a GPU).")]
 
 
-def report(cases: Iterable[tuple[str, Callable[[], Result], Peer | None]], json_lines: bool) -> None:
+def report(
+    cases: Iterable[tuple[str, Callable[[], Result | TransferResult], Peer | None]], json_lines: bool
+) -> None:
     """A case that fails prints its cause and no time, and the others still run."""
     failed = False
     for name, measure, recorded_peer in cases:
         try:
-            typer.echo((as_json if json_lines else as_text)(name, measure(), recorded_peer))
+            result = measure()
+            if isinstance(result, TransferResult):
+                typer.echo(result.as_json(name) if json_lines else result.as_text(name))
+            else:
+                typer.echo((as_json if json_lines else as_text)(name, result, recorded_peer))
         except _core.Error as error:
             typer.echo(f"{name}: {error}", err=True)
             failed = True
@@ -154,3 +161,27 @@ def projection(
     name = f"projection/{inputs}x{outputs}-{'fp8' if fp8 else 'bf16'}/{rows}"
     case = Projection(rows, inputs, outputs, fp8)
     report([(name, partial(case.measure, Machine.measure(device)), None)], json_lines)
+
+
+@app.command()
+def transfer(
+    provider: Annotated[str, typer.Option(help="Such as tcp, shm, verbs or efa.")] = "tcp",
+    sizes: Annotated[
+        list[int] | None,
+        typer.Option(
+            "--size", min=1, max=1 << 30, help="Bytes in a write or page; may repeat. Default: 64 B to 4 MiB."
+        ),
+    ] = None,
+    pages: Annotated[int, size("Pages in a paged write. 0: plain writes, each with an immediate.", 0)] = 0,
+    depth: Annotated[int, size("Writes or pages in flight.")] = 64,
+    json_lines: AsJson = False,
+) -> None:
+    """Time writes between two engines in this process, on tcp and shm beside a bare libfabric loop."""
+    kind = f"paged-{pages}x" if pages else "write-"
+    report(
+        (
+            (f"transfer/{provider}/{kind}{nbytes}B", Writes(provider, nbytes, pages, depth).measure, None)
+            for nbytes in sizes or [64, 1 << 10, 16 << 10, 64 << 10, 256 << 10, 1 << 20, 4 << 20]
+        ),
+        json_lines,
+    )

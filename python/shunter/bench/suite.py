@@ -11,12 +11,13 @@ from shunter.bench.op_cases import Attention, Experts
 from shunter.bench.peers import attention_beside_peer
 from shunter.bench.presets import PRESETS
 from shunter.bench.report import Machine, Peer, Result
+from shunter.bench.transfer_cases import Scatter, TransferResult, Writes
 
 
 @dataclass(frozen=True)
 class Case:
     name: str
-    shape: Experts | Attention | Workload
+    shape: Experts | Attention | Workload | Writes | Scatter
     recorded_peer: Peer | None = None  # Its time on an H200.
     preset: str = ""  # The model that a workload runs on.
     device: str = "cuda"
@@ -46,6 +47,9 @@ CASES = (
         "qwen3-30b-fp8",
     ),
     Case("cpu/granite-1b-bf16/decode-1", Decode(1, 128), preset="granite-1b-bf16", device="cpu"),
+    Case("transfer/tcp/write-256KiB", Writes("tcp", 256 << 10, pages=0, depth=64), device="cpu"),
+    Case("transfer/shm/paged-16KiB", Writes("shm", 16 << 10, pages=256, depth=64), device="cpu"),
+    Case("transfer/local/scatter-63", Scatter("local", peers=63, nbytes=64), device="cpu"),
 )
 
 
@@ -54,13 +58,17 @@ def matching(pattern: str) -> list[Case]:
     return [case for case in CASES if fnmatchcase(case.name, f"*{pattern}*")]
 
 
-def plan(cases: list[Case], peers: bool) -> Iterator[tuple[Case, Callable[[], Result]]]:
+def plan(cases: list[Case], peers: bool) -> Iterator[tuple[Case, Callable[[], Result | TransferResult]]]:
     """Each case with the call that measures it. Neighbours on one preset share one load."""
     machine_of = cache(Machine.measure)
     for (device, preset), neighbours in groupby(cases, lambda case: (case.device, case.preset)):
-        group, machine = list(neighbours), machine_of(device)
+        group = list(neighbours)
         workloads = [case.shape for case in group if isinstance(case.shape, Workload)]
         for case in group:
+            if isinstance(case.shape, Writes | Scatter):
+                yield case, case.shape.measure
+                continue
+            machine = machine_of(device)
             if isinstance(case.shape, Workload):
                 if case.shape is workloads[0]:
                     bench = EngineBench(machine, PRESETS[preset], workloads)

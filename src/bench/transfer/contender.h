@@ -1,0 +1,31 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "bench/transfer/cases.h"
+
+namespace shunter::bench {
+
+/// Operation i moves the i-th run of `pages` slots, wrapping around, from the source to `places` in the
+/// target.
+struct WriteLoad {
+  explicit WriteLoad(const WriteCase& shape);
+
+  WriteCase shape;
+  int slots_in_operation;
+  std::vector<int32_t> slots;   ///< 0, 1, 2 and so on.
+  std::vector<int32_t> places;  ///< Shuffled, so that neighbours cannot be merged.
+  std::vector<std::byte> source;
+  std::vector<std::byte> target;
+};
+
+/// Runs this many operations, and returns when the receiver has them all.
+using Contender = std::function<void(int64_t operations)>;
+
+/// fi_writemsg and fi_cq_read and nothing else, on one thread for each side. It asks for
+/// FI_DELIVERY_COMPLETE, as in the engine, if `delivery`, and FI_TRANSMIT_COMPLETE if not.
+Contender bare_libfabric_loop(WriteLoad& load, bool delivery);
+
+}  // namespace shunter::bench
