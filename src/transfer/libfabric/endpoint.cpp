@@ -34,15 +34,35 @@ void FabricEndpoint::connect(Peer peer, ByteView address) {
   // libfabric takes no length, and reads as much as its own address has.
   require<InvalidInput>(address.size() == address_.size(), "the NIC address has ", address.size(),
                         " bytes, but this NIC's has ", address_.size());
+  if (static_cast<size_t>(peer) < links_.size() && link(peer).broken) remove(peer);
   insert(peer, address);
 }
 
+// Only tcp must be cut to stop a write; RDMA NICs check the key of every packet, and themselves report a peer
+// that is gone. A verbs connection that has failed is closed so that a new one can be made.
 void FabricEndpoint::disconnect(Peer peer) {
-  // EFA has no connection to close, and would discard what is posted without events. Its device checks the
-  // key of every packet, and itself reports a peer that is gone.
-  if (domain_->is_efa()) return;
+  if (link(peer).broken || std::string_view(domain_->info().fabric_attr->prov_name).starts_with("tcp"))
+    remove(peer);
+}
+
+void FabricEndpoint::remove(Peer peer) {
+  // EFA has no connection to close, and would discard what is posted without events.
+  if (domain_->is_efa() || link(peer).address == FI_ADDR_NOTAVAIL) return;
+  catch_up();
   fi_addr_t address = std::exchange(link(peer).address, FI_ADDR_NOTAVAIL);
   fi_av_remove(domain_->addresses(), &address, 1, 0);
+  link(peer).broken = false;
+}
+
+void FabricEndpoint::stop() {
+  catch_up();
+  domain_->close_endpoints();
+}
+
+/// verbs;ofi_rxm 1.17 crashes if it closes a connection with a receive that it has not looked at. Reading no
+/// completions makes progress and consumes nothing.
+void FabricEndpoint::catch_up() {
+  for (int i = 0; i < 16; ++i) fi_cq_read(domain_->completions(), entries_.data(), 0);
 }
 
 FabricEndpoint::Post& FabricEndpoint::begin(void* context, std::optional<Peer> peer) {
@@ -136,9 +156,9 @@ int FabricEndpoint::read_error(NicEvent& event) {
                                         buffer.data(), buffer.size());
     if (detail != nullptr) error_ += text(" (", detail, ")");
   }
-  event = {.kind = NicEvent::Kind::kFailed,
-           .context = end(*static_cast<Post*>(entry.op_context)).context,
-           .error = error_.c_str()};
+  Post& post = *static_cast<Post*>(entry.op_context);
+  if (post.peer && link(*post.peer).address != FI_ADDR_NOTAVAIL) link(*post.peer).broken = true;
+  event = {.kind = NicEvent::Kind::kFailed, .context = end(post).context, .error = error_.c_str()};
   return 1;
 }
 
