@@ -10,7 +10,7 @@ class FabricEndpoint : public Endpoint {
  public:
   explicit FabricEndpoint(const fi_info& offer, const std::string& name = {});
 
-  void stop() override { domain_->close_endpoints(); }
+  void stop() override;
   [[nodiscard]] Bytes address() const override { return address_; }
   [[nodiscard]] int64_t max_write_bytes() const override { return domain_->max_write_bytes(); }
   std::unique_ptr<Registration> register_memory(const MemoryRange& range) override {
@@ -28,6 +28,7 @@ class FabricEndpoint : public Endpoint {
     fi_addr_t address = FI_ADDR_NOTAVAIL;
     fid_ep* endpoint = nullptr;  ///< That posts to it.
     int posts = 0;
+    bool broken = false;  ///< A post has failed.
   };
   struct Post {
     fi_context2 scratch{};     ///< The provider's, under FI_CONTEXT2. It must come first.
@@ -48,6 +49,8 @@ class FabricEndpoint : public Endpoint {
   [[nodiscard]] bool has_room() const { return posts_in_flight_ < max_posts_; }
   Post& begin(void* context, std::optional<Peer> peer);
   bool taken(Post& post, int64_t result, const char* action);
+  void remove(Peer peer);
+  void catch_up();
   int read_error(NicEvent& event);
 
   size_t max_posts_;

@@ -97,7 +97,7 @@ void reshard(Node& a, Node& b, int pages, int64_t head) {
     std::memcpy(&expected[(to[i] * 3 + 2) * head], &a.memory[(from[i] * 2 + 1) * head], head);
 
   const Result counted;
-  b.engine.expect({.immediate = 9}, [&, done = Callback(counted)](const Status& status) {
+  b.engine.expect({.immediate = 9}, [&, done = static_cast<Callback>(counted)](const Status& status) {
     EXPECT_TRUE(same(b.memory, expected));
     done(status);
   });

@@ -12,6 +12,7 @@
 #include <random>
 #include <thread>
 
+#include "fake_gpu.h"
 #include "harness.h"
 #include "transfer/hardware.h"
 #include "transfer/libfabric/library.h"
@@ -161,6 +162,28 @@ TEST(Engine, AKeyThatALostPeerHoldsIsNotGivenOutAgain) {
   a.engine.connect(b.engine.address());
   EXPECT_EQ(a.write({.from = a.region, .to = to, .bytes = 8}).outcome, Outcome::kStale);
   EXPECT_TRUE(all_zero(b.memory));
+}
+
+TEST(Engine, DirectGpuWritesAreFlushedBeforeTheFlagRises) {
+  Bytes memory = pattern(5000, 1);
+  Flag flag;
+  std::vector<uint32_t> flag_at_flushes;
+  Hardware hardware = open_hardware(local("a"));
+  hardware.endpoints[0] = std::make_unique<DirectNic>(std::move(hardware.endpoints[0]));
+  auto gpu = std::make_unique<FakeGpu>(memory);
+  gpu->on_flush = [&] { flag_at_flushes.push_back(flag.load()); };
+  hardware.gpu = std::move(gpu);
+  TransferEngine engine(local("a"), std::move(hardware));
+  flag = engine.make_flag();
+  const Region region = engine.register_memory(memory.data(), 5000);
+  EXPECT_FALSE(region.staged());
+
+  engine.expect({.immediate = 1, .flag = &flag});
+  engine.write({region, 0, engine.import_region(region.descriptor()), 2500, 2500, 1});
+  ASSERT_TRUE(eventually([&] { return flag.load() == 1; }));
+  EXPECT_EQ(flag_at_flushes, std::vector<uint32_t>{0});
+  EXPECT_TRUE(same(part(memory, 2500, 2500), part(memory, 0, 2500)));
+  EXPECT_EQ(engine.statistics().writes[0], 4);  // Three pieces, and the immediate.
 }
 
 TEST(LocalProvider, ReordersAndKeepsEfaRules) {

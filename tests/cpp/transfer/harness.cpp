@@ -8,6 +8,7 @@
 #include <thread>
 
 #include "base/check.h"
+#include "fake_gpu.h"
 #include "transfer/hardware.h"
 
 namespace {
@@ -46,33 +47,6 @@ std::vector<std::string> words_of(const char* variable, const char* otherwise) {
   for (std::string word; in >> word;) words.push_back(word);
   return words;
 }
-
-class FakeGpu final : public GpuMemory {
- public:
-  explicit FakeGpu(ByteView memory) : memory_(memory) {}
-
-  [[nodiscard]] std::string pci_address() const override { return {}; }
-  [[nodiscard]] bool holds(const void* data, int64_t /*bytes*/) const override {
-    return data == memory_.data();
-  }
-  std::optional<DmaBuf> export_dmabuf(void* /*data*/, int64_t /*bytes*/) override { return {}; }
-  Memory allocate_pinned(int64_t bytes) override {
-    return {std::malloc(bytes), [](void* data) { std::free(data); }};
-  }
-  Flag make_flag() override { return {.host = std::make_shared<uint32_t>(0)}; }
-  void copy(void* to, const void* from, int64_t bytes) override {
-    copies_.emplace_back([=] { std::memcpy(to, from, bytes); });
-  }
-  void finish_copies(const Deadline& /*deadline*/) override {
-    for (const auto& copy : copies_) copy();
-    copies_.clear();
-  }
-  void flush_nic_writes() override {}
-
- private:
-  ByteView memory_;
-  std::vector<std::function<void()>> copies_;
-};
 
 Hardware hardware_for(const Options& options, ByteView memory, bool fake_gpu) {
   Hardware hardware = open_hardware(options);

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <cstdlib>
+#include <cstring>
+
+#include "transfer/gpu_memory.h"
+
+namespace shunter::transfer {
+
+/// Passes host memory off as a GPU's. Its copies run only when they are waited for.
+class FakeGpu final : public GpuMemory {
+ public:
+  explicit FakeGpu(ByteView memory) : memory_(memory) {}
+
+  [[nodiscard]] std::string pci_address() const override { return {}; }
+  [[nodiscard]] bool holds(const void* data, int64_t /*bytes*/) const override {
+    return data == memory_.data();
+  }
+  std::optional<DmaBuf> export_dmabuf(void* /*data*/, int64_t /*bytes*/) override { return {}; }
+  Memory allocate_pinned(int64_t bytes) override {
+    return {std::malloc(bytes), [](void* data) { std::free(data); }};
+  }
+  Flag make_flag() override { return {.host = std::make_shared<uint32_t>(0)}; }
+  void copy(void* to, const void* from, int64_t bytes) override {
+    copies_.emplace_back([=] { std::memcpy(to, from, bytes); });
+  }
+  void finish_copies(const Deadline& /*deadline*/) override {
+    for (const auto& copy : copies_) copy();
+    copies_.clear();
+  }
+  void flush_nic_writes() override { on_flush(); }
+
+  std::function<void()> on_flush = [] {};
+
+ private:
+  ByteView memory_;
+  std::vector<std::function<void()>> copies_;
+};
+
+/// Makes a NIC accept that memory, as one with GPUDirect would.
+class DirectNic final : public Endpoint {
+ public:
+  explicit DirectNic(std::unique_ptr<Endpoint> nic) : nic_(std::move(nic)) {}
+
+  std::unique_ptr<Registration> register_memory(const MemoryRange& range) override {
+    return nic_->register_memory({range.data, range.bytes, range.remote});
+  }
+  void stop() override { nic_->stop(); }
+  [[nodiscard]] Bytes address() const override { return nic_->address(); }
+  /// Small, so that writes must be cut to fit.
+  [[nodiscard]] int64_t max_write_bytes() const override { return 1000; }
+  void connect(Peer peer, ByteView address) override { nic_->connect(peer, address); }
+  void disconnect(Peer peer) override { nic_->disconnect(peer); }
+  bool write(const WriteRequest& request, void* context) override { return nic_->write(request, context); }
+  bool send(Peer peer, const Buffer& message, void* context) override {
+    return nic_->send(peer, message, context);
+  }
+  bool receive(const Buffer& buffer, void* context) override { return nic_->receive(buffer, context); }
+  int poll(std::span<NicEvent> events) override { return nic_->poll(events); }
+
+ private:
+  std::unique_ptr<Endpoint> nic_;
+};
+
+}  // namespace shunter::transfer
