@@ -5,3 +5,6 @@ find_package(shunter REQUIRED)
 
 add_executable(generate generate.cpp)
 target_link_libraries(generate PRIVATE shunter::engine)
+
+add_executable(transfer transfer.cpp)
+target_link_libraries(transfer PRIVATE shunter::transfer)

@@ -21,3 +21,8 @@ list(LENGTH tokens count)
 if(NOT count EQUAL 16)
   message(FATAL_ERROR "expected 16 tokens, but the example printed:\n${output}")
 endif()
+
+run(${WORK}/build/transfer)
+if(NOT output STREQUAL "pages now hold 20 0 0 30 0 10\n")
+  message(FATAL_ERROR "the transfer example printed:\n${output}")
+endif()
