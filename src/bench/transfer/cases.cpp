@@ -20,8 +20,8 @@ using transfer::TransferEngine;
 
 constexpr uint32_t kImmediate = 1;
 constexpr int64_t kScattersInFlight = 16;  // So that the time is not mostly that of waking the caller.
-constexpr int kTurns = 15;
-constexpr Seconds kTurnTime{0.04};
+constexpr int kTurns = 41;
+constexpr Seconds kTurnTime{0.015};
 constexpr int64_t kMostBytes = int64_t{1} << 30;
 
 std::vector<std::byte> random_bytes(int64_t count) {
@@ -47,7 +47,7 @@ std::vector<double> race(const std::vector<Contender>& contenders, int64_t least
   for (int turn = 0; turn < kTurns; ++turn) {
     for (size_t i = 0; i < contenders.size(); ++i) {
       // Lets the last contender's polling threads go to sleep.
-      std::this_thread::sleep_for(std::chrono::milliseconds(10));
+      std::this_thread::sleep_for(std::chrono::milliseconds(5));
       times[i].push_back(time_of(contenders[i], operations).count() / operations);
     }
   }
