@@ -11,6 +11,8 @@ namespace {
 
 constexpr int64_t kSlotBytes = 512 << 10;
 constexpr int kSegmentsPerSlot = 512;  // At 12 bytes each, their list fits a message.
+// So that a healthy GPU is not blamed for an operation that was about to time out anyway.
+constexpr Seconds kLeastCopyTime{0.05};
 
 }  // namespace
 
@@ -55,7 +57,8 @@ int64_t Staging::pack(const Job& job, std::byte* slot, Encoder& unpack) {
     packed += bytes;
   }
   if (source.on_gpu) {
-    core_.hardware.gpu->finish_copies(Deadline(job.operation->timeout));
+    const Seconds left = job.operation->deadline - Clock::now();
+    core_.hardware.gpu->finish_copies(Deadline(std::max(left, kLeastCopyTime)));
     std::memcpy(slot, pinned_.get(), packed);
   }
   return packed;
@@ -116,7 +119,11 @@ void Staging::serve_unpack(PeerState& peer, const Envelope& request) {
                           "a segment does not fit");
   }
   const std::byte* from = slots->data + index * kSlotBytes;
-  if (target->on_gpu) from = static_cast<std::byte*>(std::memcpy(pinned_.get(), from, total));
+  if (target->on_gpu) {
+    // A `pack` that ran out of time has left copies queued, which would overwrite these bytes.
+    core_.hardware.gpu->finish_copies(Deadline(core_.options.timeout));
+    from = static_cast<std::byte*>(std::memcpy(pinned_.get(), from, total));
+  }
   while (!decoder.empty()) {
     std::byte* to = target->data + decoder.number();
     const auto bytes = static_cast<int64_t>(decoder.number(4));

@@ -186,6 +186,30 @@ TEST(Engine, DirectGpuWritesAreFlushedBeforeTheFlagRises) {
   EXPECT_EQ(engine.statistics().writes[0], 4);  // Three pieces, and the immediate.
 }
 
+TEST(Engine, AStagingCopyThatMissesItsDeadlineSpoilsNoLaterWrite) {
+  Bytes memory = pattern(200, 1);
+  Options options = local("a");
+  options.stage_gpu_memory = true;
+  Hardware hardware = open_hardware(options);
+  auto gpu = std::make_unique<FakeGpu>(memory);
+  gpu->on_finish = [first = true](const Deadline& deadline) mutable {
+    if (!std::exchange(first, false)) return;
+    EXPECT_LT(deadline.budget(), kPatience) << "the operation has used up some of its time";
+    throw Error("the GPU is busy");
+  };
+  hardware.gpu = std::move(gpu);
+  TransferEngine engine(options, std::move(hardware));
+  const Region region = engine.register_memory(memory.data(), 200);
+  Node b(local("b"), Bytes(100));
+  Node c(local("c"), pattern(100, 2));
+
+  const Result late;
+  engine.write({.from = region, .to = engine.import_region(b.region.descriptor()), .bytes = 100}, late);
+  EXPECT_EQ(late.status().message, "write to b (local): the GPU is busy");
+  ASSERT_TRUE(c.write({c.region, 0, c.engine.import_region(region.descriptor()), 100, 100}).ok());
+  EXPECT_TRUE(same(part(memory, 100, 100), c.memory));
+}
+
 TEST(LocalProvider, ReordersAndKeepsEfaRules) {
   Options options = local("a");
   options.faults.max_delay = Seconds(0.2);

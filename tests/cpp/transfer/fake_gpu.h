@@ -24,13 +24,15 @@ class FakeGpu final : public GpuMemory {
   void copy(void* to, const void* from, int64_t bytes) override {
     copies_.emplace_back([=] { std::memcpy(to, from, bytes); });
   }
-  void finish_copies(const Deadline& /*deadline*/) override {
+  void finish_copies(const Deadline& deadline) override {
+    on_finish(deadline);
     for (const auto& copy : copies_) copy();
     copies_.clear();
   }
   void flush_nic_writes() override { on_flush(); }
 
   std::function<void()> on_flush = [] {};
+  std::function<void(const Deadline&)> on_finish = [](const Deadline& /*deadline*/) {};
 
  private:
   ByteView memory_;
