@@ -25,29 +25,27 @@ Function* driver_function(const char* name) {
   return reinterpret_cast<Function*>(function);
 }
 
-/// Calls come on the user's threads, whose current device is theirs to keep, and while some other thread may
-/// be capturing a graph, which by default forbids every thread to query a stream.
+/// Calls come on the user's threads, whose current context is theirs to keep: it may be a rank's green one.
+/// Some other thread may be capturing a graph, which by default forbids every thread to query a stream.
 class OnGpu {
  public:
-  explicit OnGpu(int index) : index_(index) {
-    check(cudaGetDevice(&previous_), "reading the current device");
-    // Selecting a device creates its context, so one that the thread never selected is not put back.
-    static const auto current_context = driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
-    CUcontext context = nullptr;
-    if (current_context(&context) != CUDA_SUCCESS || context == nullptr) previous_ = index;
+  explicit OnGpu(int index) {
+    static const auto get_context = driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
+    static const auto set_context = driver_function<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");
+    if (get_context(&previous_) == CUDA_SUCCESS && previous_ != nullptr) restore_ = set_context;
     check(cudaSetDevice(index), "selecting the device");
     cudaThreadExchangeStreamCaptureMode(&mode_);
   }
   ~OnGpu() {
     cudaThreadExchangeStreamCaptureMode(&mode_);
-    if (previous_ != index_) cudaSetDevice(previous_);
+    if (restore_ != nullptr) restore_(previous_);
   }
   OnGpu(const OnGpu&) = delete;
   OnGpu& operator=(const OnGpu&) = delete;
 
  private:
-  int index_;
-  int previous_ = 0;
+  CUcontext previous_ = nullptr;
+  decltype(cuCtxSetCurrent)* restore_ = nullptr;  ///< Null if the thread had no context.
   cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
 };
 
@@ -172,8 +170,7 @@ class CudaMemory final : public GpuMemory {
     const OnGpu on_gpu(index_);
     cudaError_t status = cudaSuccess;
     while ((status = cudaStreamQuery(stream_)) == cudaErrorNotReady) {
-      require(!deadline.passed(), "GPU ", index_, " did not finish a staging copy within ",
-              deadline.budget().count(), " s");
+      require(!deadline.passed(), "GPU ", index_, " did not finish a staging copy by the deadline");
       std::this_thread::yield();
     }
     check(status, "making a staging copy");

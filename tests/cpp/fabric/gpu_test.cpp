@@ -1,5 +1,6 @@
 // A KV hand-off in small, between two processes on one GPU. The program starts itself again as the sender.
 
+#include <cuda.h>
 #include <gmock/gmock.h>
 #include <spawn.h>
 #include <sys/wait.h>
@@ -10,6 +11,7 @@
 #include <thread>
 
 #include "base/check.h"
+#include "device/cuda/cuda_device.h"
 #include "gpu_kernels.h"
 #include "shunter/transfer.h"
 #include "transfer/gpu_memory.h"
@@ -175,6 +177,31 @@ TEST_F(Gpu, MemoryIsToldApartAndItsEndIsChecked) {
   if (!exported) return;
   EXPECT_EQ(exported->offset, 100);
   EXPECT_EQ(close(exported->fd), 0);
+}
+
+template <typename... Arguments>
+CUresult call_driver(const char* name, Arguments... arguments) {
+  constexpr int kVersion = 11000;  // Later ones give cuCtxCreate more arguments.
+  void* function = nullptr;
+  cuda::check(cudaGetDriverEntryPointByVersion(name, &function, kVersion, cudaEnableDefault), name);
+  require(function != nullptr, "the driver has no ", name);
+  return reinterpret_cast<CUresult (*)(Arguments...)>(function)(arguments...);
+}
+
+TEST_F(Gpu, TheCallersContextStaysCurrent) {
+  const Memory memory = gpu_->allocate(4096);
+  CUcontext own = nullptr;
+  ASSERT_EQ(call_driver("cuCtxCreate", &own, 0U, CUdevice{0}), CUDA_SUCCESS);
+  {
+    TransferEngine engine({.provider = "local", .gpu = 0});
+    engine.register_memory(memory.get(), 4096);
+    engine.make_flag();
+    CUcontext current = nullptr;
+    EXPECT_EQ(call_driver("cuCtxGetCurrent", &current), CUDA_SUCCESS);
+    EXPECT_EQ(current, own);
+    cuda::check(cudaSetDevice(0), "returning to the primary context");
+  }
+  EXPECT_EQ(call_driver("cuCtxDestroy", own), CUDA_SUCCESS);
 }
 
 }  // namespace
