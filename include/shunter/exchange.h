@@ -1,0 +1,70 @@
+#pragma once
+
+#include <span>
+
+#include "shunter/exchange_types.h"
+#include "shunter/group.h"
+
+namespace shunter::comm {
+
+/// A cudaStream_t. The CPU ignores it, and does the work before the call returns.
+using StreamHandle = void*;
+
+/// Takes each token to the ranks of its experts, and brings the results back.
+///
+/// Every rank calls the four halves in order, from one thread at a time. On a GPU they only queue kernels, so
+/// a whole step can be captured in a CUDA graph, and nothing runs between the halves. Each half must be
+/// ordered after the one before it, by one stream or by events. For two batches in flight, use two exchanges.
+///
+/// A bad argument throws InvalidInput, and the call has no effect. What only the device can see is thrown by
+/// `check`, which `combine_receive` also calls when it has queued its work.
+class Exchange {
+ public:
+  /// Every rank of the group constructs it together. If one fails, or their options differ, all throw.
+  Exchange(const Group& group, const ExchangeOptions& options);
+  /// Waits for this rank's kernels and writes, but not for other ranks.
+  ~Exchange();
+  Exchange(const Exchange&) = delete;
+  Exchange& operator=(const Exchange&) = delete;
+
+  [[nodiscard]] const ExchangeOptions& options() const;
+  /// L. The last ranks may have fewer experts, and the rest of theirs get no rows.
+  [[nodiscard]] int local_experts() const;
+  [[nodiscard]] int64_t max_rows() const;
+  /// [max_rows, H] of ACT, for the experts' output. It is the caller's from `dispatch_receive` to
+  /// `combine_send`.
+  [[nodiscard]] void* results() const;
+  [[nodiscard]] BufferSizes buffer_sizes() const;
+
+  /// In prefill mode, `tokens` is read until `dispatch_receive` has run. If the last dispatch was received
+  /// but never combined, a barrier takes the place of its combine.
+  void dispatch_send(const Tokens& tokens, StreamHandle stream = nullptr);
+  /// Optional, between the halves of dispatch, for sizing its output. It blocks, so it cannot be captured.
+  Arrivals wait_for_counts(StreamHandle stream = nullptr);
+  /// More rows than fit are a RankFailure on every rank.
+  void dispatch_receive(const ExpertRows& rows, StreamHandle stream = nullptr);
+  void combine_send(const Results& results, StreamHandle stream = nullptr);
+  void combine_receive(const Combined& combined, StreamHandle stream = nullptr);
+
+  /// Throws what the work that has run so far found. It does not wait for the stream.
+  ///   InvalidInput, once: an expert id or a live count was out of range. It went nowhere, and the step is
+  ///   whole. RankFailure, until `mask`: queued kernels return at once, with no rows and no terms.
+  void check();
+  /// Starts afresh without `ranks`, for good. All other ranks call it with the same list, which may be empty;
+  /// it waits for none of them. A masked rank's experts add nothing to a sum. Captured graphs stay valid.
+  /// In prefill mode, a node that has a masked rank is cut off from the other nodes.
+  void mask(std::span<const int> ranks);
+  [[nodiscard]] std::vector<int> masked() const;
+
+  /// The kernels, the proxy's work and the writes of the last `timeline_steps`. It waits for the device.
+  [[nodiscard]] std::vector<TimelineEvent> timeline();
+
+ private:
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+/// A JSON trace that Perfetto opens, from each rank's timeline.
+std::string perfetto_trace(std::span<const std::vector<TimelineEvent>> by_rank);
+
+}  // namespace shunter::comm

@@ -1,0 +1,138 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "shunter/error.h"
+
+// In shapes, T is this rank's tokens, H hidden, K top_k, R the ranks, L the experts of one rank, and B is
+// ceil(H / 128). "ACT" is BF16, or float32 with `ExchangeOptions::float32`. Pointers are to the group's
+// device. Arrays are dense unless they have strides, and rows of values are aligned to 16 bytes.
+namespace shunter::comm {
+
+inline constexpr int kMaxExperts = 4096;
+inline constexpr int kMaxTopK = 32;
+
+enum class Mode : uint8_t {
+  /// A token goes to each rank that has one of its experts, and every result comes back. The output's bits do
+  /// not depend on the number of ranks, the transport or the order of arrival.
+  kDecode,
+  /// A token crosses to a node once, and that node's results come back as one sum. Both travel in chunks.
+  kPrefill,
+};
+
+enum class Payload : uint8_t {
+  kPlain,          ///< ACT.
+  kFp8,            ///< E4M3, with a float32 scale for each 128 channels: their largest magnitude over 448.
+  kFp8PowerOfTwo,  ///< The same, with each scale rounded up to a power of two.
+};
+
+/// All ranks must give the same values, but for `timeout` and `timeline_steps`.
+struct ExchangeOptions {
+  Mode mode = Mode::kDecode;
+  int hidden = 0;  ///< A multiple of 16.
+  /// L is ceil(experts / R), and expert e lives on rank e / L.
+  int experts = 0;
+  int top_k = 0;
+  int max_tokens = 0;  ///< That one rank passes in one step.
+  Payload payload = Payload::kPlain;
+  bool float32 = false;  ///< On the CPU only.
+
+  /// Each expert's first row is a multiple of this. Rows between experts are not written.
+  int row_alignment = 1;
+  /// The most rows, padding included, that a rank can take. 0: enough for any routing.
+  int64_t max_rows = 0;
+  /// This many consecutive ranks pass the same tokens. Each token is sent once, and all get the whole result.
+  int tensor_parallel_size = 1;
+  int tag_bytes = 0;       ///< Of the caller's own, that travel with each token. A multiple of 4.
+  int chunk_tokens = 512;  ///< In prefill mode between nodes.
+
+  std::chrono::duration<double> timeout{30};  ///< For each wait for other ranks.
+  int timeline_steps = 0;                     ///< How many of the last steps `Exchange::timeline` covers.
+};
+
+/// The input of dispatch. With no tokens, every pointer may be null.
+struct Tokens {
+  int count = 0;  ///< T.
+  /// Optional, read on the device: only this many tokens are real. The rest go nowhere, whatever they hold.
+  const int32_t* live = nullptr;
+  const void* values = nullptr;   ///< [T, H] of ACT; or of FP8, if `scales` is given.
+  const float* scales = nullptr;  ///< [T, B], if the caller has quantised.
+  /// [T, K] of int32, or of int64 with `wide_experts`. -1 is no expert. A repeated expert gets one row.
+  const void* experts = nullptr;
+  bool wide_experts = false;
+  const float* weights = nullptr;  ///< [T, K], for combine. Null: all are 1.
+  const void* tags = nullptr;      ///< [T, tag_bytes].
+  int32_t vote = 0;                ///< `Arrivals::largest_vote` is the largest of all ranks'.
+};
+
+/// The output of dispatch: rows by expert, then by source rank, then by token.
+struct ExpertRows {
+  void* values = nullptr;  ///< [capacity, H] of the payload's type.
+  int64_t capacity = 0;
+  /// If not 0, expert l starts at row l * expert_stride, in place of the next aligned row.
+  int64_t expert_stride = 0;
+
+  /// With an FP8 payload. Block b of row n of expert l is at [start of l * B + n * B + b]. With
+  /// `column_major_scales` it is at [b * capacity + start of l + n]; and if there is an `expert_stride` too,
+  /// at
+  /// [(l * B + b) * expert_stride + n].
+  float* scales = nullptr;
+  bool column_major_scales = false;
+
+  // The rest are optional.
+  int32_t* counts = nullptr;  ///< [L]: each expert's rows. All 0 once the exchange has failed.
+  int32_t* starts = nullptr;  ///< [L]: each expert's first row.
+  /// [L, R, 2]: how many of an expert's rows came from each rank, and how many came from lower ranks.
+  int32_t* spans = nullptr;
+  int32_t* tokens = nullptr;  ///< [capacity]: each row's token number on its source rank.
+  void* tags = nullptr;       ///< [capacity, tag_bytes].
+};
+
+/// The input of combine: the experts' output, with the rows where dispatch put them.
+struct Results {
+  /// [rows, H] of ACT. If it is `Exchange::results()`, this rank's node reads it in place.
+  const void* values = nullptr;
+  int64_t expert_stride = 0;  ///< As in ExpertRows.
+};
+
+/// The output of combine: out[t] = (the sum over j, in order and in float32, of weight * result) + add[t].
+struct Combined {
+  void* out = nullptr;        ///< [T, H] of ACT. Tokens that are not live have no terms.
+  const void* add = nullptr;  ///< [T, H] of ACT, optional. It may be `out`.
+  /// [T, K], optional, in place of those given to dispatch. Not in prefill mode, which sends them ahead.
+  const float* weights = nullptr;
+};
+
+/// What `dispatch_receive` will deliver.
+struct Arrivals {
+  int64_t rows = 0;             ///< The capacity that it needs, padding included.
+  std::vector<int32_t> counts;  ///< [L].
+  int32_t largest_vote = 0;
+};
+
+struct BufferSizes {
+  int64_t wire_bytes = 0;     ///< Registered with the NICs.
+  int64_t node_bytes = 0;     ///< The tokens that this node's ranks read, and the tables.
+  int64_t results_bytes = 0;  ///< `Exchange::results()`.
+};
+
+struct TimelineEvent {
+  std::string track;  ///< "device", "proxy" or "nic".
+  std::string name;
+  double begin_us = 0;  ///< Since 1970, by this host's clock.
+  double end_us = 0;
+};
+
+/// Some rank died, stalled or ran out of room. Nothing more is exchanged until `Exchange::mask` is called.
+class RankFailure : public Error {
+ public:
+  RankFailure(const std::string& message, std::vector<int> ranks) : Error(message), ranks(std::move(ranks)) {}
+
+  std::vector<int> ranks;  ///< Those to blame, ascending.
+};
+
+}  // namespace shunter::comm
