@@ -220,7 +220,10 @@ def test_waits_let_other_threads_run_and_closing_ends_them(receiver):
         receiver.make_flag()
 
 
-def test_ctrl_c_interrupts_a_wait(receiver):
+def test_ctrl_c_interrupts_a_wait(receiver, request):
+    # A shell's background job starts with SIGINT ignored, and Python then installs no handler.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
     operation = receiver.expect(1)
     threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):
