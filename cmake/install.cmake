@@ -5,7 +5,7 @@ include(GNUInstallDirs)
 
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/shunter)
 
-foreach(layer IN ITEMS base device transfer ops checkpoint model engine)
+foreach(layer IN ITEMS base device transfer comm ops checkpoint model engine)
   set_target_properties(shunter_${layer} PROPERTIES EXPORT_NAME ${layer})
   target_compile_features(shunter_${layer} INTERFACE cxx_std_20)
   install(TARGETS shunter_${layer} EXPORT shunter INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})

@@ -51,13 +51,13 @@ class Exchange {
   ///   whole. RankFailure, until `mask`: queued kernels return at once, with no rows and no terms.
   void check();
   /// Starts afresh without `ranks`, for good. All other ranks call it with the same list, which may be empty;
-  /// it waits for none of them. A masked rank's experts add nothing to a sum. Captured graphs stay valid.
-  /// In prefill mode, a node that has a masked rank is cut off from the other nodes.
-  void mask(std::span<const int> ranks);
+  /// it waits for its stream, but for none of them. A masked rank's experts add nothing to a sum. Captured
+  /// graphs stay valid. In prefill mode, a node that has a masked rank is cut off from the other nodes.
+  void mask(std::span<const int> ranks, StreamHandle stream = nullptr);
   [[nodiscard]] std::vector<int> masked() const;
 
-  /// The kernels, the proxy's work and the writes of the last `timeline_steps`. It waits for the device.
-  [[nodiscard]] std::vector<TimelineEvent> timeline();
+  /// The kernels, the proxy's work and the writes of the last `timeline_steps`. It waits for the stream.
+  [[nodiscard]] std::vector<TimelineEvent> timeline(StreamHandle stream = nullptr);
 
  private:
   class Impl;

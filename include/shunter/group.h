@@ -43,7 +43,7 @@ struct GroupOptions {
   /// Ranks with the same value can pass file descriptors to each other. Empty: it is detected.
   std::string host;
 
-  /// For every wait until each rank has made its first dispatch. The AllGather has its own.
+  /// For every wait until the end of an exchange's first step. The AllGather has its own.
   Seconds startup_timeout{600};
 };
 

@@ -9,6 +9,10 @@ namespace shunter {
 
 /// The largest finite E4M3 value. Larger magnitudes saturate to it.
 inline constexpr float kFp8Max = 448.0F;
+/// FP8 values share a scale for each run of this many columns. The last run may be shorter.
+inline constexpr int kScaleBlock = 128;
+/// A run's scale is never less than this over kFp8Max, so a run of zeros has one too.
+inline constexpr float kSmallestPeak = 1e-10F;
 
 /// Converts `count` elements between any two of F32, BF16, F16 and FP8. Neither side need be aligned.
 void convert(const void* from, DType from_type, void* to, DType to_type, int64_t count);

@@ -23,7 +23,7 @@ void Stream::synchronize(const Deadline& deadline) {
 #ifndef SHUNTER_WITH_CUDA
 std::string cuda_obstacle(int /*index*/) { return "this build of Shunter was made without the CUDA toolkit"; }
 
-std::unique_ptr<Device> open_cuda(int index) { throw InvalidInput(cuda_obstacle(index)); }
+std::unique_ptr<Device> open_cuda(int index, GpuShare /*share*/) { throw InvalidInput(cuda_obstacle(index)); }
 #endif
 
 }  // namespace shunter

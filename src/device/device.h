@@ -38,6 +38,9 @@ class Stream {
   /// `work` must not allocate or wait, and what it refers to must outlive the result.
   virtual std::function<void()> capture(std::function<void()> work) = 0;
 
+  /// The cudaStream_t, for the libraries that take one. Null on the CPU.
+  [[nodiscard]] virtual void* native_handle() const { return nullptr; }
+
   /// Waits for everything queued so far.
   void synchronize(const Deadline& deadline);
 };
@@ -67,8 +70,14 @@ class Device {
 /// `threads` of 0 takes one for each core that this process may use.
 std::unique_ptr<Device> open_cpu(int threads = 0);
 
+/// Ranks that share a GPU each take one part of its SMs.
+struct GpuShare {
+  int part = 0;
+  int parts = 1;
+};
+
 /// Throws the reason that `cuda_obstacle` gives, if there is one.
-std::unique_ptr<Device> open_cuda(int index = 0);
+std::unique_ptr<Device> open_cuda(int index = 0, GpuShare share = {});
 
 /// Why GPU `index` cannot be used: no CUDA in this build, no driver, an unsupported card. Empty if it can.
 std::string cuda_obstacle(int index = 0);

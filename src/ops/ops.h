@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <memory>
 
+#include "base/numbers.h"
 #include "base/tensor.h"
 #include "device/device.h"
 #include "ops/batch.h"
@@ -14,9 +15,6 @@
 // dense unless called strided. T is the step's tokens and S its sequences.
 namespace shunter {
 
-/// FP8 values share a scale for each run of this many columns. The last run may be shorter.
-inline constexpr int kScaleBlock = 128;
-
 /// Values, with F32 scales to multiply by if the values are FP8.
 ///   activations: values [rows, K],            scales [rows, ceil(K / 128)]
 ///   weights:     values [N, K] or [E, N, K],  scales [ceil(N / 128), ceil(K / 128)] or [E, ...]
@@ -27,8 +25,6 @@ struct Matrix {
 
   explicit operator bool() const { return static_cast<bool>(values); }
 };
-
-inline constexpr float kSmallestPeak = 1e-10F;
 
 /// Turns spans into one entry a token.
 struct LocateTokens {

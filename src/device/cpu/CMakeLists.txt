@@ -1,1 +1,1 @@
-target_sources(shunter_device PRIVATE cpu_device.cpp host_limits.cpp thread_pool.cpp)
+target_sources(shunter_device PRIVATE cpu_device.cpp host_limits.cpp host_sharing.cpp thread_pool.cpp)

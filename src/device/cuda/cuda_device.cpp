@@ -17,10 +17,19 @@ cudaDeviceProp properties_of(int index) {
 
 }  // namespace
 
-CudaDevice::CudaDevice(int index) : index_(index) {
+CudaDevice::CudaDevice(int index, GpuShare share) : index_(index) {
   const cudaDeviceProp properties = properties_of(index);
-  sm_count_ = properties.multiProcessorCount;
+  if (share.parts > 1) share_.emplace(index, share);
+  sm_count_ = share_ ? share_->sm_count() : properties.multiProcessorCount;
   name_ = properties.name;
+}
+
+cudaStream_t CudaDevice::create_native_stream() const {
+  make_current();
+  if (share_) return share_->create_stream();
+  cudaStream_t stream = nullptr;
+  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
+  return stream;
 }
 
 MemoryUse CudaDevice::memory() const {
@@ -74,10 +83,12 @@ std::string cuda_obstacle(int index) {
               ", but the kernels need 9.0 (H100 or H200)");
 }
 
-std::unique_ptr<Device> open_cuda(int index) {
+std::unique_ptr<Device> open_cuda(int index, GpuShare share) {
   const std::string obstacle = cuda_obstacle(index);
   require<InvalidInput>(obstacle.empty(), obstacle);
-  return std::make_unique<cuda::CudaDevice>(index);
+  require<InvalidInput>(share.part >= 0 && share.part < share.parts, "a GPU in ", share.parts,
+                        " parts has no part ", share.part);
+  return std::make_unique<cuda::CudaDevice>(index, share);
 }
 
 }  // namespace shunter

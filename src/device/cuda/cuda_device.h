@@ -2,7 +2,10 @@
 
 #include <cuda_runtime_api.h>
 
+#include <optional>
+
 #include "base/check.h"
+#include "device/cuda/green_context.h"
 #include "device/device.h"
 
 // What the CUDA ops need to know of a CUDA device and its streams.
@@ -16,7 +19,7 @@ inline void check(cudaError_t status, const char* action) {
 
 class CudaDevice final : public Device {
  public:
-  explicit CudaDevice(int index);
+  explicit CudaDevice(int index, GpuShare share = {});
 
   [[nodiscard]] DeviceKind kind() const override { return DeviceKind::kCuda; }
   [[nodiscard]] std::string name() const override { return name_; }
@@ -29,11 +32,13 @@ class CudaDevice final : public Device {
   [[nodiscard]] int sm_count() const { return sm_count_; }
   /// Points the calling thread's CUDA calls at this device.
   void make_current() const { check(cudaSetDevice(index_), "selecting the device"); }
+  [[nodiscard]] cudaStream_t create_native_stream() const;
 
  private:
   int index_;
   int sm_count_ = 0;
   std::string name_;
+  std::optional<GreenContext> share_;
 };
 
 class CudaStream final : public Stream {
@@ -47,6 +52,7 @@ class CudaStream final : public Stream {
   void zero(void* to, int64_t bytes) override;
   std::unique_ptr<Event> create_event() override;
   std::function<void()> capture(std::function<void()> work) override;
+  [[nodiscard]] void* native_handle() const override { return handle(); }
 
   /// Also makes the stream's device current.
   [[nodiscard]] cudaStream_t handle() const {

@@ -29,9 +29,10 @@ class CudaEvent final : public Event {
 
 }  // namespace
 
-CudaStream::CudaStream(CudaDevice& device) : device_(device), abort_flag_(device.allocate_host(sizeof(int))) {
-  check(cudaStreamCreateWithFlags(&handle_, cudaStreamNonBlocking), "creating a stream");
-}
+CudaStream::CudaStream(CudaDevice& device)
+    : device_(device),
+      abort_flag_(device.allocate_host(sizeof(int))),
+      handle_(device.create_native_stream()) {}
 
 CudaStream::~CudaStream() { cudaStreamDestroy(handle_); }
 

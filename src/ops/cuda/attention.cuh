@@ -1,7 +1,7 @@
 #pragma once
 
+#include "device/cuda/numbers.cuh"
 #include "ops/cuda/launch.cuh"
-#include "ops/cuda/numbers.cuh"
 
 namespace shunter::cuda {
 

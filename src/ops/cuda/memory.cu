@@ -1,7 +1,7 @@
 // Kernels that sweep a whole buffer: random weights, and the bandwidth probe.
 
+#include "device/cuda/numbers.cuh"
 #include "ops/cuda/launch.cuh"
-#include "ops/cuda/numbers.cuh"
 
 namespace shunter::cuda {
 namespace {

@@ -1,7 +1,7 @@
 // The residual update, RMS norm and FP8 quantisation, fused; and the quantisation alone.
 
+#include "device/cuda/numbers.cuh"
 #include "ops/cuda/launch.cuh"
-#include "ops/cuda/numbers.cuh"
 
 namespace shunter::cuda {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/cuda/numbers.cuh"
+#include "device/cuda/numbers.cuh"
 #include "ops/cuda/project.h"
 
 namespace shunter::cuda {

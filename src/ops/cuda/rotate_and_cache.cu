@@ -1,7 +1,7 @@
 // The per-head norms, RoPE and the cache write, in one pass over the fused projection.
 
+#include "device/cuda/numbers.cuh"
 #include "ops/cuda/launch.cuh"
-#include "ops/cuda/numbers.cuh"
 
 namespace shunter::cuda {
 namespace {

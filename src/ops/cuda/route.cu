@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "device/cuda/numbers.cuh"
 #include "ops/cuda/launch.cuh"
-#include "ops/cuda/numbers.cuh"
 
 namespace shunter::cuda {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/cuda/numbers.cuh"
+#include "device/cuda/numbers.cuh"
 #include "ops/cuda/sm90_tensor_map.h"
 
 // Asynchronous copies into shared memory, and the barriers between the warps that load and those that

@@ -1,7 +1,7 @@
 // The small kernels that run once a step.
 
+#include "device/cuda/numbers.cuh"
 #include "ops/cuda/launch.cuh"
-#include "ops/cuda/numbers.cuh"
 
 namespace shunter::cuda {
 namespace {

@@ -4,7 +4,6 @@
 #include <cuda_fp8.h>
 
 #include "base/numbers.h"
-#include "ops/ops.h"
 
 // Number formats, 16-byte vectors and warp reductions for kernels.
 namespace shunter::cuda {

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <memory>
+
+#include "comm/protocol/stages.h"
+#include "device/host_written.h"
+#include "device/sharing.h"
+#include "shunter/exchange.h"
+
+namespace shunter::comm {
+
+/// What one rank's exchanges need of its device. Several threads may call it at once.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  virtual SharedAllocator& device_memory() = 0;
+  /// Host memory that stages can read and write.
+  virtual SharedAllocator& host_memory() = 0;
+  virtual HostWrittenWords allocate_words(int64_t count) = 0;
+
+  // Copies to and from device memory, in whole words. They wait for no stage, and a stage may run meanwhile.
+  virtual void read(void* to, const void* from, int64_t bytes) = 0;
+  virtual void write(void* to, const void* from, int64_t bytes) = 0;
+
+  virtual void run(const Plan& plan, const Stage& stage, int serial, StreamHandle stream) = 0;
+  // The stages' own deadlines bound these.
+  virtual void wait_for(StreamHandle /*stream*/) {}
+  virtual void wait_for_all() {}
+
+  /// What turns the device's `now_ns` into the host's.
+  virtual int64_t clock_offset_ns(StreamHandle /*stream*/) { return 0; }
+};
+
+std::unique_ptr<Backend> cpu_backend();
+/// `sms` of 0 takes all. Throws InvalidInput, with the reason, if that GPU cannot be used.
+std::unique_ptr<Backend> cuda_backend(int gpu, int sms);
+
+}  // namespace shunter::comm

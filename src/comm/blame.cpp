@@ -1,0 +1,46 @@
+#include "comm/blame.h"
+
+#include <algorithm>
+
+namespace shunter::comm {
+namespace {
+
+bool waited_for(const Report& report, int rank) {
+  return ((report.missing[rank / 32] >> (rank % 32)) & 1) != 0;
+}
+
+bool waited(const Report& report) {
+  return std::ranges::any_of(report.missing, [](int32_t word) { return word != 0; });
+}
+
+std::vector<int> overflowed(const Reports& reports) {
+  std::vector<int> ranks;
+  for (const auto& [rank, report] : reports) {
+    if (report.cause == Report::Cause::kOverflow) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+}  // namespace
+
+std::vector<int> culprits(const Reports& reports) {
+  if (std::vector<int> full = overflowed(reports); !full.empty()) return full;
+  std::vector<int> awaited;
+  std::vector<int> at_fault;
+  for (int rank = 0; rank < kMaxRanks; ++rank) {
+    if (std::ranges::none_of(reports, [&](const auto& entry) { return waited_for(entry.second, rank); }))
+      continue;
+    awaited.push_back(rank);
+    if (!reports.contains(rank) || !waited(reports.at(rank))) at_fault.push_back(rank);
+  }
+  return at_fault.empty() ? awaited : at_fault;  // With a broken link, its two ends wait for each other.
+}
+
+bool is_settled(const Reports& reports, int live_ranks) {
+  const auto silent = live_ranks - std::ssize(reports);
+  if (silent <= 0) return true;
+  const std::vector<int> blamed = culprits(reports);
+  return silent == 1 && blamed.size() == 1 && !reports.contains(blamed[0]);
+}
+
+}  // namespace shunter::comm

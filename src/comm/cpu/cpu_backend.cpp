@@ -1,0 +1,152 @@
+// Runs each stage on the calling thread.
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <vector>
+
+#include "base/numbers.h"
+#include "comm/backend.h"
+
+namespace shunter::comm {
+namespace {
+
+DType activations(const Plan& plan) { return plan.float32 ? DType::kF32 : DType::kBF16; }
+
+void quantize(const Plan& plan, const std::byte* token, std::byte* record) {
+  std::array<float, kScaleBlock> values{};
+  for (int block = 0; block < plan.scale_blocks; ++block) {
+    const int first = block * kScaleBlock;
+    const int count = std::min(kScaleBlock, plan.hidden - first);
+    convert(token + first * size_of(activations(plan)), activations(plan), values.data(), DType::kF32, count);
+    float peak = 0;
+    for (int i = 0; i < count; ++i) peak = std::max(peak, std::abs(values[i]));  // Passes over NaN.
+    const float scale = scale_for(peak, plan.payload);
+    const float inverse = 1 / scale;
+    for (float& value : values) value *= inverse;
+    convert(values.data(), DType::kF32, record + first, DType::kFP8, count);
+    reinterpret_cast<float*>(record + plan.scales_at)[block] = scale;
+  }
+}
+
+void move_rows(const Plan& plan, const PackTokens& stage) {
+  const bool as_given = plan.payload == Payload::kPlain || stage.tokens.scales != nullptr;
+  for (int row = 0; row < stage.rows(plan); ++row) {
+    std::byte* record = stage.node_record(plan, row);
+    const std::byte* token =
+        static_cast<const std::byte*>(stage.tokens.values) +
+        int64_t{stage.token_of(plan, row)} * (as_given ? plan.value_bytes : plan.result_bytes);
+    if (as_given) {
+      std::memcpy(record, token, plan.value_bytes);
+    } else {
+      quantize(plan, token, record);
+    }
+    stage.describe({}, plan, row, record);
+    for (int j = 0; j < plan.top_k; ++j) {
+      if (std::byte* copy = stage.link_record(plan, row, j)) std::memcpy(copy, record, plan.record_bytes);
+    }
+  }
+}
+
+void move_rows(const Plan& plan, const PlaceRows& stage) {
+  for (int item = 0; item < PlaceRows::items(plan); ++item) {
+    const std::byte* record = stage.record_of(plan, item);
+    for (int j = 0; record != nullptr && j < plan.top_k; ++j) {
+      const PlaceRows::Spot spot = stage.take_choice(plan, item, record, j);
+      if (spot.row < 0) continue;
+      std::memcpy(stage.values_at(plan, spot.row), record, plan.value_bytes);
+      for (int i = 0; i < PlaceRows::side_words(plan); ++i) {
+        stage.put_side_word(plan, spot, i, reinterpret_cast<const int32_t*>(record + plan.scales_at)[i]);
+      }
+    }
+  }
+}
+
+void move_rows(const Plan& plan, const CopyStage auto& stage) {
+  for (int row = 0; row < stage.rows(plan); ++row) {
+    const RowCopy copy = stage.copy_of(plan, row);
+    if (copy.to == nullptr) continue;
+    if (copy.from == nullptr) {
+      std::memset(copy.to, 0, plan.result_bytes);
+    } else {
+      std::memmove(copy.to, copy.from, plan.result_bytes);
+    }
+  }
+}
+
+/// Products are rounded before they are added, as on the GPU, so the two give the same bits.
+void sum_row(const Plan& plan, std::span<const Term> terms, std::byte* out) {
+  constexpr int kPiece = 1024;
+  std::array<float, kPiece> sum;
+  std::array<float, kPiece> values;
+  const DType type = activations(plan);
+  for (int first = 0; first < plan.hidden; first += kPiece) {
+    const int count = std::min(kPiece, plan.hidden - first);
+    std::fill_n(sum.begin(), count, 0.0F);
+    for (const Term& term : terms) {
+      if (term.row == nullptr) continue;
+      convert(term.row + first * size_of(type), type, values.data(), DType::kF32, count);
+      for (int i = 0; i < count; ++i) sum[i] += term.weight * values[i];
+    }
+    convert(sum.data(), DType::kF32, out + first * size_of(type), type, count);
+  }
+}
+
+void move_rows(const Plan& plan, const SumStage auto& stage) {
+  std::array<Term, kMaxTopK + 1> terms;
+  for (int row = 0; row < stage.rows(plan); ++row) {
+    const RowSum target = stage.sum_of(plan, row);
+    for (int j = 0; j < plan.top_k; ++j) terms[j] = stage.term_of(plan, row, j);
+    terms[plan.top_k] = {target.add, 1.0F};
+    sum_row(plan, std::span(terms).first(plan.top_k + 1), target.out);
+  }
+}
+
+template <typename S>
+void run_stage(const Plan& plan, const S& stage, StageMark mark) {
+  if (!begin_stage({}, plan, stage)) return;
+  const int64_t begin = now_ns();
+  if constexpr (ControlStage<S>) {
+    thread_local std::vector<int32_t> scratch;
+    scratch.resize(std::max<size_t>(scratch.size(), S::scratch_words(plan)));
+    stage.run({.scratch = scratch.data()}, plan);
+  } else {
+    move_rows(plan, stage);
+  }
+  if constexpr (Finishes<S>) stage.finish({}, plan);
+  if (Stamp* stamp = stamp_for(plan, mark)) *stamp = {begin, now_ns(), mark.kind, stage.chunk};
+}
+
+class CpuBackend final : public Backend {
+ public:
+  SharedAllocator& device_memory() override { return *memory_; }
+  SharedAllocator& host_memory() override { return *memory_; }
+
+  HostWrittenWords allocate_words(int64_t count) override {
+    const auto words =
+        std::static_pointer_cast<uint64_t>(memory_->allocate(8 * count, Reach::kProcess).memory);
+    return {.host = words, .device = words.get()};
+  }
+
+  void read(void* to, const void* from, int64_t bytes) override {
+    for (int64_t at = 0; at < bytes; at += 4) {
+      const int32_t word = __atomic_load_n(static_cast<const int32_t*>(from) + at / 4, __ATOMIC_ACQUIRE);
+      std::memcpy(static_cast<std::byte*>(to) + at, &word, 4);
+    }
+  }
+  void write(void* to, const void* from, int64_t bytes) override { std::memcpy(to, from, bytes); }
+
+  void run(const Plan& plan, const Stage& stage, int serial, StreamHandle /*stream*/) override {
+    const StageMark mark{static_cast<int>(stage.index()), serial};
+    std::visit([&](const auto& chosen) { run_stage(plan, chosen, mark); }, stage);
+  }
+
+ private:
+  std::unique_ptr<SharedAllocator> memory_ = shared_host_memory();
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> cpu_backend() { return std::make_unique<CpuBackend>(); }
+
+}  // namespace shunter::comm

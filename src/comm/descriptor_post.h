@@ -1,0 +1,38 @@
+#pragma once
+
+#include <sys/un.h>
+
+#include <array>
+#include <span>
+#include <vector>
+
+#include "base/deadline.h"
+#include "base/descriptor.h"
+
+namespace shunter::comm {
+
+/// Passes file descriptors between the processes of a node, through a socket that leaves no file behind.
+class DescriptorPost {
+ public:
+  struct Address {
+    sockaddr_un name;
+    uint32_t length;
+    uint64_t secret;  ///< Any local process can write to the socket, but only the ranks know this.
+  };
+
+  DescriptorPost();
+
+  [[nodiscard]] const Address& address() const { return address_; }
+  /// Gives `mine` to every other mate, and returns theirs, by mate. Those that missed the deadline are empty.
+  std::vector<Descriptor> swap(const Descriptor& mine, int mate, std::span<const Address> mates,
+                               const Deadline& deadline);
+
+ private:
+  bool try_send(const Descriptor& mine, int mate, const Address& to);
+  bool try_receive(std::vector<Descriptor>& theirs);
+
+  Descriptor socket_;
+  Address address_{};
+};
+
+}  // namespace shunter::comm

@@ -1,0 +1,198 @@
+#include "comm/exchange_core.h"
+
+#include <algorithm>
+#include <cstdio>
+#include <thread>
+
+namespace shunter::comm {
+namespace {
+
+// Every epoch's counters start just short of 2^32, so that each run soon passes the place where one could
+// wrap.
+constexpr uint32_t kFirstCount = UINT32_MAX - 20;
+// How long a rank that has given up listens for the others' reasons, which come within milliseconds.
+constexpr Seconds kHearing{1};
+
+/// The options that all ranks must share, by name.
+auto shared_options(const ExchangeOptions& o) {
+  using Field = std::pair<const char*, int64_t>;
+  return std::array{Field{"mode", static_cast<int>(o.mode)},
+                    Field{"hidden", o.hidden},
+                    Field{"experts", o.experts},
+                    Field{"top_k", o.top_k},
+                    Field{"max_tokens", o.max_tokens},
+                    Field{"payload", static_cast<int>(o.payload)},
+                    Field{"float32", o.float32},
+                    Field{"row_alignment", o.row_alignment},
+                    Field{"max_rows", o.max_rows},
+                    Field{"tensor_parallel_size", o.tensor_parallel_size},
+                    Field{"tag_bytes", o.tag_bytes},
+                    Field{"chunk_tokens", o.chunk_tokens}};
+}
+
+Plan agree_on_plan(const GroupState& group, const ExchangeOptions& options) {
+  Geometry geometry{};
+  const std::vector<Bytes> all = group.gather([&] {
+    require<InvalidInput>(!options.float32 || !group.options.gpu, "float32 rows are for the CPU only");
+    geometry = geometry_of(options, group.options.rank, group.options.ranks, group.node_size);
+    return to_bytes(options);
+  });
+  const auto first = shared_options(from_bytes<ExchangeOptions>(all[0]));
+  for (size_t rank = 1; rank < all.size(); ++rank) {
+    const auto other = shared_options(from_bytes<ExchangeOptions>(all[rank]));
+    for (size_t i = 0; i < first.size(); ++i) {
+      require<InvalidInput>(other[i].second == first[i].second, "the ranks disagree: ", first[i].first,
+                            " is ", first[i].second, " on rank 0, but ", other[i].second, " on rank ", rank);
+    }
+  }
+  return plan_for(geometry, options, group.options.startup_timeout);
+}
+
+int64_t stamp_count(const Plan& plan) { return int64_t{plan.timeline_steps} * plan.stages_in_step; }
+
+}  // namespace
+
+ExchangeCore::ExchangeCore(std::shared_ptr<GroupState> group, const ExchangeOptions& options)
+    : group_(std::move(group)),
+      plan_(agree_on_plan(*group_, options)),
+      heap_(*group_, backend().device_memory(), plan_.heap_layout.bytes),
+      timeline_(plan_.links == 0 ? 0 : int64_t{plan_.timeline_steps} * plan_.chunks * 2 * (2 + plan_.links)),
+      masked_(plan_.ranks) {
+  plan_.heap = static_cast<std::byte*>(heap_.own().get());
+  if (plan_.links > 0) {
+    wire_ = NodeMemory(*group_, group_->wire_on_device ? backend().device_memory() : backend().host_memory(),
+                       plan_.wire_layout.bytes);
+    plan_.wire = static_cast<std::byte*>(wire_.own().get());
+    proxy_ = std::make_unique<Proxy>(*group_, plan_, wire_.own(), timeline_);
+  }
+  // No rank leaves before all have allocated, which on a shared GPU could wait for a kernel that waits for
+  // them.
+  group_->together([&] {
+    board_ = backend().host_memory().allocate(plan_.board_layout.bytes, Reach::kProcess).memory;
+    plan_.board = static_cast<std::byte*>(board_.get());
+    if (plan_.timeline_steps > 0) {
+      stamps_ =
+          backend().device_memory().allocate(stamp_count(plan_) * sizeof(Stamp), Reach::kProcess).memory;
+      plan_.stamps = static_cast<Stamp*>(stamps_.get());
+    }
+    const int64_t table_bytes = plan_.node_size * sizeof(std::byte*);
+    backend().write(plan_.own(&HeapLayout::heaps), heap_.pointers().data(), table_bytes);
+    if (proxy_) backend().write(plan_.own(&HeapLayout::wires), wire_.pointers().data(), table_bytes);
+    begin_epoch();
+  });
+}
+
+ExchangeCore::~ExchangeCore() {
+  try {
+    backend().wait_for_all();
+  } catch (const Error& error) {
+    std::fprintf(stderr, "shunter: %s\n", error.what());
+  }
+}
+
+void ExchangeCore::begin_epoch() {
+  require(epoch_ < (1 << (64 - kEpochShift)) - 1, "an exchange cannot be restarted more than ", epoch_,
+          " times");
+  const uint64_t round = static_cast<uint64_t>(++epoch_) << kEpochShift | kFirstCount;
+  if (proxy_) proxy_->restart(round, kFirstCount, masked_);
+  State state{};
+  backend().read(&state, &plan_.state(), sizeof(state));
+  state = {.round = round - plan_.chunks, .step = state.step, .posts = kFirstCount, .faults = state.faults};
+  for (int link = 0; link < plan_.links; ++link)
+    state.live_links += masked_[plan_.peer_of(link)] == 0 ? 1 : 0;
+  backend().write(&plan_.state(), &state, sizeof(state));
+  backend().write(plan_.own(&HeapLayout::masked), masked_.data(), plan_.ranks * sizeof(int32_t));
+  plan_.status().aborted = 0;
+  failure_.reset();
+}
+
+void ExchangeCore::mask(std::span<const int> ranks) {
+  for (const int rank : ranks) {
+    require<InvalidInput>(rank >= 0 && rank < plan_.ranks, "a group of ", plan_.ranks, " ranks has no rank ",
+                          rank);
+    require<InvalidInput>(rank != plan_.rank, "rank ", rank, " cannot mask itself");
+  }
+  for (const int rank : ranks) {
+    if (masked_[rank] != 0) continue;
+    masked_[rank] = 1;
+    for (int other = 0; plan_.relays && other < plan_.ranks; ++other) {
+      const bool same_node = other / plan_.node_size == rank / plan_.node_size;
+      if (same_node != plan_.in_node(rank)) masked_[other] = 1;
+    }
+  }
+  begin_epoch();
+}
+
+void ExchangeCore::check_input() {
+  const uint32_t faults = std::atomic_ref(plan_.status().faults).load(std::memory_order_acquire);
+  if (std::exchange(faults_thrown_, faults) == faults) return;
+  const Fault fault = plan_.status().fault;
+  require<InvalidInput>(fault.token >= 0, "dispatch, step ", fault.step, ": ", fault.value,
+                        " tokens are live, but there are ", fault.choice, "; none was sent");
+  throw InvalidInput(text("dispatch, step ", fault.step, ": choice ", fault.choice, " of token ", fault.token,
+                          " is expert ", fault.value, ", but there are ", plan_.experts,
+                          "; it went nowhere"));
+}
+
+void ExchangeCore::check_ranks() {
+  if (std::atomic_ref(plan_.status().aborted).load(std::memory_order_acquire) == 0) return;
+  if (!failure_) failure_ = investigate();
+  throw RankFailure(*failure_);
+}
+
+Reports ExchangeCore::collect_reports() {
+  Reports reports = proxy_ ? proxy_->reports() : Reports();
+  const std::vector<std::byte*> heaps = heap_.pointers();
+  for (int mate = 0; mate < plan_.node_size; ++mate) {
+    const int rank = plan_.first_mate() + mate;
+    if (masked_[rank] == 0)
+      backend().read(&reports[rank], plan_.heap_layout.report.in(heaps[mate]), sizeof(Report));
+  }
+  std::erase_if(reports,
+                [&](const auto& entry) { return entry.second.epoch != epoch_ || masked_[entry.first] != 0; });
+  return reports;
+}
+
+RankFailure ExchangeCore::investigate() {
+  const int live_ranks = static_cast<int>(std::ranges::count(masked_, 0));
+  Reports reports = collect_reports();
+  for (const Deadline hearing(kHearing); !is_settled(reports, live_ranks) && !hearing.passed();) {
+    std::this_thread::sleep_for(Seconds(2e-3));
+    reports = collect_reports();
+  }
+  const std::vector<int> blamed = culprits(reports);
+  // The story is told from where the exchange first broke.
+  Report first = plan_.status().report;
+  for (const auto& [rank, report] : reports) {
+    const auto order = [](const Report& one) {
+      return std::tuple(one.cause == Report::Cause::kAlarm, one.step, one.in_combine);
+    };
+    if (order(report) < order(first)) first = report;
+  }
+
+  std::string message = text(first.in_combine != 0 ? "combine" : "dispatch", ", step ", first.step, ": ");
+  for (const int rank : blamed) {
+    message += text(rank == blamed.front() ? "" : ", ", group_->label(rank));
+    if (reports.contains(rank) && reports[rank].cause == Report::Cause::kOverflow) {
+      message += text(" was sent ", reports[rank].rows, " rows where it has room for ", reports[rank].room);
+    }
+  }
+  if (blamed.empty()) message += "another rank gave up";
+  if (!blamed.empty() && first.cause != Report::Cause::kOverflow) {
+    const int64_t patience = first.step == 1 ? plan_.startup_timeout_ns : plan_.timeout_ns;
+    message += text(" sent no ", first.in_combine != 0 ? "results" : "tokens", " within ",
+                    static_cast<double>(patience) / 1e9, " s");
+  }
+  return {message, blamed};
+}
+
+std::vector<TimelineEvent> ExchangeCore::timeline(StreamHandle stream) {
+  require<InvalidInput>(plan_.timeline_steps > 0,
+                        "the exchange keeps no timeline, because timeline_steps is 0");
+  backend().wait_for(stream);
+  std::vector<Stamp> stamps(stamp_count(plan_));
+  backend().read(stamps.data(), plan_.stamps, stamp_count(plan_) * sizeof(Stamp));
+  return timeline_.merged_with(stamps, backend().clock_offset_ns(stream));
+}
+
+}  // namespace shunter::comm

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <type_traits>
+
+#include "comm/backend.h"
+#include "shunter/group.h"
+#include "shunter/transfer.h"
+#include "transfer/hardware.h"
+
+namespace shunter::comm {
+
+/// A rank's place among the others, and what its exchanges share: the device and the TransferEngine.
+class GroupState {
+ public:
+  /// Stand-ins for what the options would open. Either may be missing.
+  struct Parts {
+    std::unique_ptr<Backend> backend;
+    std::optional<transfer::Hardware> hardware;
+  };
+  /// Called on the polling thread with a remote rank's reason for giving up.
+  using Listener = std::function<void(int rank, const Report& report)>;
+
+  static constexpr int kExchangeBits = 12;
+
+  explicit GroupState(const GroupOptions& options, Parts parts = {});
+  ~GroupState();
+  GroupState(const GroupState&) = delete;
+  GroupState& operator=(const GroupState&) = delete;
+
+  /// Runs `work` on every rank and returns what each made. If it throws on any, all throw, naming that rank.
+  std::vector<Bytes> gather(const std::function<Bytes()>& work) const;
+  /// The same with nothing to pass on.
+  void together(const std::function<void()>& work) const;
+
+  [[nodiscard]] int first_mate() const { return options.rank - options.rank % node_size; }
+  /// Such as "rank 5 (node 1, tcp)".
+  [[nodiscard]] std::string label(int rank) const;
+
+  /// Numbers an exchange, alike on all ranks.
+  int next_exchange() { return exchanges_++ % (1 << kExchangeBits); }
+  void listen(int exchange, Listener listener);
+  /// On return the listener is not running.
+  void stop_listening(int exchange);
+  void tell(int rank, int exchange, const Report& report);
+  /// For memory that a NIC has not let go of.
+  void keep_until_closed(std::shared_ptr<void> memory);
+
+  GroupOptions options;
+  std::unique_ptr<Backend> backend;
+  int node_size = 1;
+  Reach reach = Reach::kProcess;  ///< Of this rank's node.
+  bool wire_on_device = true;
+  std::unique_ptr<transfer::TransferEngine> engine;  ///< Null if there is one node.
+  std::vector<transfer::Peer> peers;                 ///< By rank, for those of other nodes.
+
+ private:
+  void open_engine(std::optional<transfer::Hardware> hardware, bool several_hosts);
+  void hear(const transfer::Message& message);
+
+  int exchanges_ = 0;
+  std::mutex mutex_;
+  std::map<int, Listener> listeners_;
+  std::vector<std::shared_ptr<void>> kept_;
+};
+
+/// The bytes of a plain struct. Ranks run the same build, which the group checks before anything else.
+template <typename T>
+requires std::is_trivially_copyable_v<T> Bytes to_bytes(const T& value) {
+  const auto bytes = std::as_bytes(std::span(&value, 1));
+  return {bytes.begin(), bytes.end()};
+}
+
+template <typename T>
+requires std::is_trivially_copyable_v<T> T from_bytes(const Bytes& bytes) {
+  require(bytes.size() == sizeof(T), "a rank sent ", bytes.size(), " bytes in place of ", sizeof(T),
+          "; all ranks must construct the same things in the same order");
+  T value;
+  std::memcpy(static_cast<void*>(&value), bytes.data(), sizeof(T));
+  return value;
+}
+
+}  // namespace shunter::comm

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <cstdint>
+
+#include "base/integers.h"
+#include "shunter/exchange_types.h"
+
+namespace shunter::comm {
+
+/// An exchange's sizes, and who reaches whom.
+///
+/// A mate is a rank of this node, numbered within it. A link joins this rank to one in another node. In
+/// decode mode there is a link to every such rank. In prefill mode there is one to each node, to the mate of
+/// the same number, which relays for that node. Links go both ways, and every link carries one write in every
+/// round.
+struct Geometry {
+  int rank;
+  int ranks;
+  int node_size;
+  int links;
+  int link_span;  ///< The ranks that one link serves.
+  bool relays;    ///< Prefill mode between nodes.
+  int replicas;   ///< The tensor-parallel size. Replica i sends tokens i, i + replicas and so on.
+
+  int experts;
+  int local_experts;
+  int top_k;
+  int hidden;
+  int row_alignment;
+  int max_rows;
+  int max_tokens;  ///< That this rank sends.
+  int chunk_tokens;
+  int chunks;
+  int slots;      ///< Chunks that a buffer holds.
+  int link_rows;  ///< The most results that go back over a link in one round.
+
+  Payload payload;
+  bool float32;
+  int scale_blocks;  ///< 0 for a plain payload.
+  int tag_words;
+  int value_bytes;   ///< Of a dispatched row.
+  int result_bytes;  ///< Of a result row, and of an unquantised token.
+
+  // Bytes into a record, and into a parcel.
+  int scales_at;
+  int token_at;
+  int record_bytes;
+  int records_at;
+  int64_t parcel_bytes;
+
+  [[nodiscard]] SHUNTER_HOST_DEVICE int mate() const { return rank % node_size; }
+  [[nodiscard]] SHUNTER_HOST_DEVICE int first_mate() const { return rank - mate(); }
+  [[nodiscard]] SHUNTER_HOST_DEVICE bool in_node(int other) const {
+    return other >= first_mate() && other < first_mate() + node_size;
+  }
+  [[nodiscard]] SHUNTER_HOST_DEVICE int owner(int expert) const { return expert / local_experts; }
+  [[nodiscard]] SHUNTER_HOST_DEVICE int node_experts() const { return node_size * local_experts; }
+  /// With those that the last ranks lack.
+  [[nodiscard]] SHUNTER_HOST_DEVICE int padded_experts() const { return ranks * local_experts; }
+
+  /// `other` is in another node.
+  [[nodiscard]] SHUNTER_HOST_DEVICE int link_to(int other) const {
+    return (other < first_mate() ? other : other - node_size) / link_span;
+  }
+  [[nodiscard]] SHUNTER_HOST_DEVICE int peer_of(int link) const {
+    const int other = link * link_span + rank % link_span;
+    return other < first_mate() ? other : other + node_size;
+  }
+
+  /// How many of `tokens` this rank sends, and the caller's number for the i-th of those.
+  [[nodiscard]] SHUNTER_HOST_DEVICE int share_of(int tokens) const {
+    return (tokens + replicas - 1 - rank % replicas) / replicas;
+  }
+  [[nodiscard]] SHUNTER_HOST_DEVICE int token_number(int i) const { return i * replicas + rank % replicas; }
+  [[nodiscard]] SHUNTER_HOST_DEVICE int in_chunk(int tokens, int chunk) const {
+    const int rest = tokens - chunk * chunk_tokens;
+    return rest < 0 ? 0 : rest < chunk_tokens ? rest : chunk_tokens;
+  }
+};
+
+/// Throws InvalidInput, with the values, for options that cannot work.
+Geometry geometry_of(const ExchangeOptions& options, int rank, int ranks, int node_size);
+
+}  // namespace shunter::comm

@@ -1,0 +1,117 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "shunter/group.h"
+
+// What ranks, kernels and the proxy leave in memory for each other.
+//
+// A step has one round for each chunk. Rounds are numbered from the start of an epoch, which `mask` begins.
+namespace shunter::comm {
+
+inline constexpr int kEpochShift =
+    48;  ///< A round's number holds its epoch from this bit up. Epochs start at 1.
+
+/// One of a token's top-k.
+struct alignas(16) Choice {
+  int32_t expert = -1;
+  int32_t ordinal = 0;  ///< How many earlier tokens of this rank chose the expert.
+  float weight = 0;
+  /// The token's place in the parcel for the link that leads to the expert. -1 if the expert is in this node,
+  /// or an earlier choice takes the same link.
+  int32_t position = -1;
+};
+
+/// A parcel is one chunk of one rank's tokens, for one destination: this header; for each expert of the
+/// destination's node, how many of the step's tokens chose it; and a record for each token. A record is the
+/// token's values, choices, scales, number and tag.
+struct ParcelHeader {
+  int32_t records;
+  int32_t vote;
+  int32_t return_row;  ///< In decode mode, where the sender wants these tokens' results.
+};
+
+/// The rows of one expert from one source.
+struct Span {
+  int32_t first_row;
+  int32_t count;
+  int32_t returned_before;  ///< Rows from this source for this rank's lower experts.
+};
+
+/// What goes back over a link in decode mode.
+struct LinkReturn {
+  int32_t rows;
+  int32_t to_row;
+};
+
+/// Each rank has one word of each kind for each rank of its node, which writes a round's number there.
+enum class Signal : uint8_t { kParcels, kResults, kShares, kAlarm, kNone };
+enum class Phase : uint8_t { kDispatch, kCombine, kNone };
+
+/// Why a rank gave up.
+struct Report {
+  enum class Cause : int32_t { kTimeout, kAlarm, kOverflow };
+
+  int32_t epoch = 0;  ///< Written last.
+  Cause cause = Cause::kTimeout;
+  int32_t in_combine = 0;
+  int32_t step = 0;
+  int32_t rows = 0;  ///< For kOverflow: those that came, and the room for them.
+  int32_t room = 0;
+  std::array<int32_t, kMaxRanks / 32> missing{};  ///< A bit for each rank that it was still waiting for.
+};
+
+/// Bad input that only the device could see.
+struct Fault {
+  int32_t step;
+  int32_t token;  ///< -1: the value is the live count, and `choice` is its limit.
+  int32_t choice;
+  int64_t value;
+};
+
+/// A rank's own progress. It is on the device, so that a replayed graph moves on.
+struct State {
+  uint64_t round;  ///< This step's first.
+  int64_t step;    ///< From 1.
+  int32_t aborted;
+  int32_t live_links;
+  uint32_t posts;
+  uint32_t faults;
+  uint32_t finished_blocks;
+  int32_t tokens;        ///< That this rank sends.
+  int32_t rows;          ///< That it receives, padding included.
+  int32_t most_records;  ///< In any parcel of the current chunk.
+};
+
+/// What the device tells the host.
+struct Status {
+  uint32_t aborted;
+  uint32_t faults;
+  Fault fault;
+  Report report;
+  int32_t rows;
+  int32_t largest_vote;
+};
+
+/// An order to the proxy: a write for each link, or with Phase::kNone, to pass on `Status::report`.
+struct Post {
+  Phase phase;
+  int32_t slot;
+};
+
+struct LinkWrite {
+  int64_t from_offset;  ///< In the wire buffer.
+  int64_t to_offset;    ///< In the peer's inbox for this link.
+  int64_t bytes;        ///< -1 if the peer is masked.
+};
+
+/// When one stage ran.
+struct Stamp {
+  int64_t begin_ns;
+  int64_t end_ns;
+  int32_t kind;
+  int32_t chunk;
+};
+
+}  // namespace shunter::comm

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <concepts>
+#include <variant>
+
+#include "comm/protocol/combine.h"
+#include "comm/protocol/dispatch_receive.h"
+#include "comm/protocol/dispatch_send.h"
+
+// A half of the exchange is a few stages, and on a GPU a stage is one kernel. Stages decide where every byte
+// goes and when. A back end only moves rows.
+namespace shunter::comm {
+
+using Stage = std::variant<IndexTokens, PackTokens, AwaitParcels, PlaceRows, ReturnResults, AwaitResults,
+                           SumForLinks, SumTokens, OfferShare, GatherShares>;
+
+/// One team runs all of it.
+template <typename S>
+concept ControlStage = requires(const S& stage, const Plan& plan) {
+  stage.run(Team{}, plan);
+};
+template <typename S>
+concept CopyStage = requires(const S& stage, const Plan& plan) {
+  stage.copy_of(plan, 0);
+};
+template <typename S>
+concept SumStage = requires(const S& stage, const Plan& plan) {
+  stage.sum_of(plan, 0);
+};
+/// One team runs `finish` once all rows have been written.
+template <typename S>
+concept Finishes = requires(const S& stage, const Plan& plan) {
+  stage.finish(Team{}, plan);
+};
+template <typename S>
+concept ClearsOnFailure = requires(const S& stage, const Plan& plan) {
+  stage.skip(Team{}, plan);
+};
+template <typename S>
+concept OutlivesFailure = S::kOutlivesFailure;
+
+/// Whether the stage has work to do. If not, it has left its outputs as a failed exchange must.
+template <typename S>
+SHUNTER_HOST_DEVICE bool begin_stage(const Team& team, const Plan& plan, const S& stage) {
+  if (OutlivesFailure<S> || plan.state().aborted == 0) return true;
+  if constexpr (ClearsOnFailure<S>) stage.skip(team, plan);
+  return false;
+}
+
+/// Which stage this is, and which of its step.
+struct StageMark {
+  int kind;
+  int serial;
+};
+
+/// Null unless a timeline is kept.
+SHUNTER_HOST_DEVICE inline Stamp* stamp_for(const Plan& plan, StageMark mark) {
+  if (plan.timeline_steps == 0) return nullptr;
+  return plan.stamps + plan.state().step % plan.timeline_steps * plan.stages_in_step + mark.serial;
+}
+
+}  // namespace shunter::comm

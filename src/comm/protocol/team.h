@@ -1,0 +1,123 @@
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <cstdint>
+#include <thread>
+
+#include "base/integers.h"
+
+// All that differs between running the protocol on a thread block and on one CPU thread.
+namespace shunter::comm {
+
+/// first, first + step... below end, for a range-for.
+struct Strided {
+  int at;
+  int limit;
+  int step;
+
+  [[nodiscard]] SHUNTER_HOST_DEVICE Strided begin() const { return *this; }
+  [[nodiscard]] SHUNTER_HOST_DEVICE int end() const { return limit; }
+  SHUNTER_HOST_DEVICE bool operator!=(int end) const { return at < end; }
+  SHUNTER_HOST_DEVICE int operator*() const { return at; }
+  SHUNTER_HOST_DEVICE void operator++() { at += step; }
+};
+
+/// Threads that do one job together: a block or a warp, or a single thread on the CPU.
+struct Team {
+  int id = 0;
+  int size = 1;
+  int32_t* scratch = nullptr;  ///< Shared memory, for a block.
+
+  /// This thread's part of [0, count).
+  [[nodiscard]] SHUNTER_HOST_DEVICE Strided share(int count) const { return {id, count, size}; }
+  [[nodiscard]] SHUNTER_HOST_DEVICE bool leads() const { return id == 0; }
+
+  SHUNTER_HOST_DEVICE void sync() const {
+#ifdef __CUDA_ARCH__
+    __syncthreads();
+#endif
+  }
+
+  /// Lets the next kernel take its place on the SMs. One that still waits for other ranks must not.
+  SHUNTER_HOST_DEVICE void admit_next_stage() const {
+#ifdef __CUDA_ARCH__
+    cudaTriggerProgrammaticLaunchCompletion();
+#endif
+  }
+};
+
+template <typename T>
+SHUNTER_HOST_DEVICE constexpr T clamped(T value, T low, T high) {
+  return value < low ? low : value > high ? high : value;
+}
+
+// Updates of scratch words that teammates make at the same time.
+
+SHUNTER_HOST_DEVICE inline void set_bit(int32_t* words, int bit) {
+  const auto mask = static_cast<int32_t>(1U << (bit % 32));
+#ifdef __CUDA_ARCH__
+  atomicOr(words + bit / 32, mask);
+#else
+  words[bit / 32] |= mask;
+#endif
+}
+
+SHUNTER_HOST_DEVICE inline void raise_to(int32_t& word, int32_t value) {
+#ifdef __CUDA_ARCH__
+  atomicMax(&word, value);
+#else
+  if (value > word) word = value;
+#endif
+}
+
+SHUNTER_HOST_DEVICE inline int count_bits(uint32_t word) {
+#ifdef __CUDA_ARCH__
+  return __popc(word);
+#else
+  return __builtin_popcount(word);
+#endif
+}
+
+// Words that another GPU, another process or the host reads and writes.
+
+SHUNTER_HOST_DEVICE inline uint64_t load_acquire(const uint64_t& word) {
+#ifdef __CUDA_ARCH__
+  uint64_t value;
+  asm volatile("ld.acquire.sys.u64 %0, [%1];" : "=l"(value) : "l"(&word) : "memory");
+  return value;
+#else
+  return __atomic_load_n(&word, __ATOMIC_ACQUIRE);
+#endif
+}
+
+/// After `Team::sync`, it publishes the whole team's writes.
+template <typename Word>
+SHUNTER_HOST_DEVICE void store_release(Word& word, Word value) {
+#ifdef __CUDA_ARCH__
+  asm volatile("fence.acq_rel.sys;" ::: "memory");
+  *static_cast<volatile Word*>(&word) = value;
+#else
+  __atomic_store_n(&word, value, __ATOMIC_RELEASE);
+#endif
+}
+
+SHUNTER_HOST_DEVICE inline int64_t now_ns() {
+#ifdef __CUDA_ARCH__
+  int64_t now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+#else
+  return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+#endif
+}
+
+/// Between two polls. A CPU rank gives way, because the one that it waits for may need its core.
+SHUNTER_HOST_DEVICE inline void pause_after([[maybe_unused]] int64_t waited_ns) {
+#ifndef __CUDA_ARCH__
+  if (waited_ns < 2'000'000) return std::this_thread::yield();
+  std::this_thread::sleep_for(std::chrono::nanoseconds(clamped<int64_t>(waited_ns / 16, 0, 2'000'000)));
+#endif
+}
+
+}  // namespace shunter::comm

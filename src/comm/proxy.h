@@ -1,0 +1,79 @@
+#pragma once
+
+#include <atomic>
+
+#include "comm/group_state.h"
+#include "comm/timeline.h"
+
+namespace shunter::comm {
+
+/// Carries one exchange's bytes between nodes. It has no thread of its own, but runs on the TransferEngine's,
+/// and knows nothing of tokens: the device says what to write, and is told which writes have come.
+class Proxy {
+ public:
+  /// All ranks call it together. It fills in the plan's doorbell and arrivals.
+  Proxy(GroupState& group, Plan& plan, std::shared_ptr<void> wire, HostTimeline& timeline);
+  /// The device must have finished.
+  ~Proxy();
+  Proxy(const Proxy&) = delete;
+  Proxy& operator=(const Proxy&) = delete;
+
+  /// Begins the epoch of `round`, with the device idle. On return no earlier write of this rank's is under
+  /// way, and none from a masked rank can land. `posts` is what the device will count on from.
+  void restart(uint64_t round, uint32_t posts, const std::vector<int32_t>& masked);
+  /// Why ranks of other nodes gave up, in whichever epoch they last did.
+  std::map<int, Report> reports();
+
+ private:
+  /// The writes of one link, direction and slot. At most one is ever under way.
+  struct Arrival {
+    Proxy* proxy;
+    Phase phase;
+    int slot;
+    int link;
+    uint64_t step_round = 0;
+    int chunk = 0;
+  };
+
+  struct Link {
+    std::array<transfer::Region, 2> inboxes;  ///< By phase. Empty once the link is cut.
+  };
+
+  void connect();
+  void disconnect();
+  void cut(Link& link);
+  void quiesce();
+  void take_posts();
+  void write(const Post& post, const LinkWrite* writes);
+  void expect(Arrival& arrival);
+  void arrived(Arrival& arrival, const transfer::Status& status);
+  void hear(int rank, const Report& report);
+  void sound_alarm();
+  [[nodiscard]] uint32_t immediate(int32_t epoch, Phase phase, int slot, int source) const;
+
+  GroupState& group_;
+  transfer::TransferEngine& engine_;
+  const Plan& plan_;
+  std::shared_ptr<void> wire_;
+  HostTimeline& timeline_;
+  int exchange_;
+
+  transfer::Flag doorbell_;
+  HostWrittenWords words_;
+  transfer::Region outbox_;
+  std::vector<Link> links_;
+  std::array<transfer::PeerGroup, 2> targets_;  ///< By phase.
+  std::vector<transfer::Slice> slices_;
+  std::vector<Arrival> arrivals_;
+  uint32_t posts_taken_ = 0;
+  bool listening_ = false;
+  std::atomic<int> unfinished_ = 0;  ///< Operations whose callbacks are still to come.
+
+  std::mutex mutex_;  ///< For what follows.
+  bool running_ = false;
+  int32_t epoch_ = 0;
+  std::vector<int32_t> masked_;
+  std::map<int, Report> reports_;
+};
+
+}  // namespace shunter::comm

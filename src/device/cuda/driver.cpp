@@ -1,0 +1,33 @@
+#include "device/cuda/driver.h"
+
+namespace shunter::cuda {
+
+void* driver_function(const char* name) {
+  constexpr int kVersion = 12050;  // The first with green contexts' streams.
+  void* function = nullptr;
+  check(cudaGetDriverEntryPointByVersion(name, &function, kVersion, cudaEnableDefault), "loading the driver");
+  require(function != nullptr, "the NVIDIA driver has no ", name);
+  return function;
+}
+
+void check(CUresult status, const char* action) {
+  if (status == CUDA_SUCCESS) return;
+  const char* reason = nullptr;
+  SHUNTER_DRIVER(cuGetErrorString)(status, &reason);
+  throw Error(text("CUDA failed while ", action, ": ", reason != nullptr ? reason : "unknown error"));
+}
+
+OnGpu::OnGpu(int index) {
+  static const auto get_context = SHUNTER_DRIVER(cuCtxGetCurrent);
+  static const auto set_context = SHUNTER_DRIVER(cuCtxSetCurrent);
+  if (get_context(&previous_) == CUDA_SUCCESS && previous_ != nullptr) restore_ = set_context;
+  check(cudaSetDevice(index), "selecting the device");
+  cudaThreadExchangeStreamCaptureMode(&mode_);
+}
+
+OnGpu::~OnGpu() {
+  cudaThreadExchangeStreamCaptureMode(&mode_);
+  if (restore_ != nullptr) restore_(previous_);
+}
+
+}  // namespace shunter::cuda

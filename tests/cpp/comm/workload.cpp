@@ -1,0 +1,155 @@
+#include "workload.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/numbers.h"
+
+namespace shunter::comm {
+namespace {
+
+/// In [-1, 1).
+float signed_unit(uint64_t bits) { return static_cast<float>(bits >> 40) / (1 << 23) - 1; }
+
+}  // namespace
+
+uint64_t mix(uint64_t a, uint64_t b) {
+  uint64_t x = (a ^ (a >> 29)) * 0x9E3779B97F4A7C15 + b + 1;
+  for (int round = 0; round < 2; ++round) x = (x ^ (x >> 32)) * 0xD6E8FEB86659FD93;
+  return x ^ (x >> 32);
+}
+
+int Workload::live(int rank) const {
+  if (load != Load::kUneven) return most_tokens;
+  const uint64_t draw = mix(mix(seed, step), rank / options.tensor_parallel_size);
+  return draw % 5 == 0 ? 0 : draw % 5 == 1 ? most_tokens : static_cast<int>(draw / 5 % (most_tokens + 1));
+}
+
+uint64_t Workload::identity(Origin origin) const {
+  return mix(mix(~seed, step), origin.rank / options.tensor_parallel_size * most_tokens + origin.token);
+}
+
+int Workload::expert(Origin origin, int choice) const {
+  const uint64_t token = identity(origin);
+  if (load == Load::kOneRank) {
+    const int first = (options.experts - 1) / local_experts() * local_experts();
+    return first + static_cast<int>((token + choice) % (options.experts - first));
+  }
+  if (load == Load::kUniform) {
+    std::vector<int> chosen;
+    for (uint64_t attempt = 0; std::ssize(chosen) <= choice; ++attempt) {
+      const int drawn = static_cast<int>(mix(token, attempt) % options.experts);
+      if (std::ranges::count(chosen, drawn) == 0) chosen.push_back(drawn);
+    }
+    return chosen.back();
+  }
+  const uint64_t draw = mix(token, choice);
+  const uint64_t mood = mix(seed, ~step);
+  if (draw % 11 == 0) return -1;
+  const uint64_t spread = mood % 3 == 0 ? 1 + mood / 3 % options.experts : options.experts;
+  return static_cast<int>((mood / 7 % options.experts + draw / 11 % spread) % options.experts);
+}
+
+float Workload::weight(Origin origin, int choice) const {
+  return signed_unit(mix(identity(origin), 100 + choice));
+}
+
+Row Workload::values(Origin origin, uint64_t salt) const {
+  const uint64_t token = mix(identity(origin), 200 + salt);
+  std::vector<float> row(options.hidden);
+  for (int first = 0; first < options.hidden; first += kScaleBlock) {
+    const uint64_t block = mix(token, ~first);
+    const float size = block % 17 == 0 ? 0 : std::ldexp(1.0F, static_cast<int>(block / 17 % 12) - 6);
+    for (int c = first; c < std::min(first + kScaleBlock, options.hidden); ++c)
+      row[c] = size * signed_unit(mix(token, c));
+  }
+  return narrowed(row);
+}
+
+Sent Workload::sent(Origin origin) const {
+  if (options.payload == Payload::kPlain) return {values(origin), {}};
+  std::vector<float> row = widened(values(origin));
+  Sent token{Row(options.hidden), {}};
+  for (auto block = row.begin(); block != row.end();) {
+    const auto end = block + std::min<int64_t>(kScaleBlock, row.end() - block);
+    float scale = kSmallestPeak;
+    for (auto value = block; value != end; ++value) scale = std::max(scale, std::abs(*value));
+    scale /= kFp8Max;
+    if (options.payload == Payload::kFp8PowerOfTwo)
+      scale = static_cast<float>(std::exp2(std::ceil(std::log2(double{scale}))));
+    token.scales.push_back(scale);
+    for (; block != end; ++block) *block *= 1 / scale;
+  }
+  convert(row.data(), DType::kF32, token.values.data(), DType::kFP8, options.hidden);
+  return token;
+}
+
+int Workload::sender_of(Origin origin) const {
+  const int replicas = options.tensor_parallel_size;
+  return origin.rank / replicas * replicas + origin.token % replicas;
+}
+
+bool Workload::is_sent(Origin origin) const {
+  return origin.token < live(origin.rank) && !masked.contains(sender_of(origin));
+}
+
+std::vector<std::vector<Origin>> Workload::arrivals(int rank) const {
+  std::vector<std::vector<Origin>> rows(local_experts());
+  for (int source = 0; source < ranks; ++source) {
+    const int replicas = options.tensor_parallel_size;
+    for (Origin origin{source, source % replicas}; is_sent(origin); origin.token += replicas) {
+      std::set<int> chosen;
+      for (int choice = 0; choice < options.top_k; ++choice) chosen.insert(expert(origin, choice));
+      for (const int id : chosen) {
+        if (id >= 0 && id / local_experts() == rank) rows[id % local_experts()].push_back(origin);
+      }
+    }
+  }
+  return rows;
+}
+
+Row Workload::result(int expert, const Sent& token) const {
+  std::vector<float> row(options.hidden);
+  convert(token.values.data(), token.scales.empty() ? activations() : DType::kFP8, row.data(), DType::kF32,
+          options.hidden);
+  const float gain = 1 + signed_unit(mix(expert, 7)) / 2;
+  for (int c = 0; c < options.hidden; ++c)
+    row[c] *= gain * (token.scales.empty() ? 1 : token.scales[c / kScaleBlock]);
+  return narrowed(row);
+}
+
+Row Workload::combined(Origin origin, bool add, std::vector<float>* magnitudes) const {
+  std::vector<float> sum(options.hidden);
+  if (magnitudes != nullptr) magnitudes->assign(options.hidden, 0);
+  const auto accumulate = [&](float factor, const Row& row) {
+    const std::vector<float> term = widened(row);
+    for (int c = 0; c < options.hidden; ++c) {
+      sum[c] += factor * term[c];
+      if (magnitudes != nullptr) (*magnitudes)[c] += std::abs(factor * term[c]);
+    }
+  };
+  const Sent token = sent(origin);
+  for (int choice = 0; is_sent(origin) && choice < options.top_k; ++choice) {
+    const int id = expert(origin, choice);
+    if (id >= 0 && !masked.contains(id / local_experts()))
+      accumulate(weight(origin, choice), result(id, token));
+  }
+  // A masked replica's tokens are the addend as it is, with no sum to turn -0 into 0.
+  if (add && masked.contains(sender_of(origin))) return addend(origin);
+  if (add) accumulate(1, addend(origin));
+  return narrowed(sum);
+}
+
+std::vector<float> Workload::widened(const Row& row) const {
+  std::vector<float> wide(options.hidden);
+  convert(row.data(), activations(), wide.data(), DType::kF32, options.hidden);
+  return wide;
+}
+
+Row Workload::narrowed(const std::vector<float>& values) const {
+  Row row(values.size() * size_of(activations()));
+  convert(values.data(), DType::kF32, row.data(), activations(), std::ssize(values));
+  return row;
+}
+
+}  // namespace shunter::comm

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <cstddef>
+#include <set>
+#include <vector>
+
+#include "base/tensor.h"
+#include "shunter/exchange_types.h"
+
+// Every rank's tokens as a function of a seed, and a plain reference for what must become of them.
+namespace shunter::comm {
+
+using Row = std::vector<std::byte>;
+
+/// A token as it travels.
+struct Sent {
+  Row values;
+  std::vector<float> scales;
+};
+
+struct Origin {
+  int rank;
+  int token;
+};
+
+struct Workload {
+  enum class Load : uint8_t {
+    kUneven,   ///< Changes with the step: idle and full ranks, hot experts, repeated and absent choices.
+    kUniform,  ///< Every rank is full, and each token has K different experts.
+    kOneRank,  ///< Every rank is full, and every token chooses the last rank's experts.
+  };
+
+  ExchangeOptions options;
+  int ranks = 1;
+  int most_tokens = 0;
+  Load load = Load::kUneven;
+  uint64_t seed = 0;
+  int step = 0;
+  std::set<int> masked;
+
+  [[nodiscard]] int local_experts() const { return (options.experts + ranks - 1) / ranks; }
+  [[nodiscard]] DType activations() const { return options.float32 ? DType::kF32 : DType::kBF16; }
+
+  [[nodiscard]] int live(int rank) const;
+  /// Numbered through all ranks, so that other numbers of ranks can have the same tokens.
+  [[nodiscard]] uint64_t identity(Origin origin) const;
+  [[nodiscard]] int expert(Origin origin, int choice) const;
+  [[nodiscard]] float weight(Origin origin, int choice) const;
+  [[nodiscard]] Row values(Origin origin, uint64_t salt = 0) const;
+  [[nodiscard]] Row addend(Origin origin) const { return values(origin, 1); }
+  [[nodiscard]] Sent sent(Origin origin) const;
+
+  /// For each expert of `rank`, its rows in order.
+  [[nodiscard]] std::vector<std::vector<Origin>> arrivals(int rank) const;
+  /// What the experts compute.
+  [[nodiscard]] Row result(int expert, const Sent& token) const;
+  /// With `magnitudes`, also the sum of the terms' magnitudes, which bounds what another order can change.
+  [[nodiscard]] Row combined(Origin origin, bool add, std::vector<float>* magnitudes = nullptr) const;
+
+  [[nodiscard]] std::vector<float> widened(const Row& row) const;
+
+ private:
+  [[nodiscard]] Row narrowed(const std::vector<float>& values) const;
+  [[nodiscard]] int sender_of(Origin origin) const;
+  [[nodiscard]] bool is_sent(Origin origin) const;
+};
+
+uint64_t mix(uint64_t a, uint64_t b);
+
+}  // namespace shunter::comm
