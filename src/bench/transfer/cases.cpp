@@ -48,6 +48,8 @@ std::vector<double> race(const std::vector<Contender>& contenders, int64_t least
     for (size_t i = 0; i < contenders.size(); ++i) {
       // Lets the last contender's polling threads go to sleep.
       std::this_thread::sleep_for(std::chrono::milliseconds(5));
+      // Untimed. It wakes this one's, which can take 2 ms: a tenth of a turn, and no part of its throughput.
+      contenders[i](1);
       times[i].push_back(time_of(contenders[i], operations).count() / operations);
     }
   }
