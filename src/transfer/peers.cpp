@@ -76,7 +76,7 @@ PeerState& Peers::sender_of(const Envelope& envelope) {
     const Address address = decode_address(envelope.body);
     require<InvalidInput>(address.session == envelope.from, "the hello holds another engine's address");
     PeerState& peer = find_or_add(address);
-    if (peer.phase == Phase::kDropped) link(peer);
+    if (peer.phase == Phase::kDropped && envelope.generation >= peer.their_generation) link(peer);
   }
   const auto found = by_session_.find(envelope.from);
   require<InvalidInput>(found != by_session_.end(), "the message is from a stranger");
@@ -116,7 +116,11 @@ void Peers::drop(PeerState& peer, Outcome outcome, const std::string& reason) {
   peer.failure = peer.leaving ? "it has shut down" : reason;
   peer.drop_at.reset();
   ++peer.our_generation;
+  cut(peer);  // First, because the epoch's end frees the slots that it writes to.
   end_epoch(peer, outcome, peer.failure);
+}
+
+void Peers::cut(const PeerState& peer) {
   for (int nic = 0; nic < peer.nics; ++nic) core_.nic(nic).disconnect(peer.number);
 }
 

@@ -25,6 +25,8 @@ class Peers {
   void note_goodbye(PeerState& peer);
   /// Fails the peer's operations and cuts its links.
   void drop(PeerState& peer, Outcome outcome, const std::string& reason);
+  /// Stops whatever write of a dropped peer's has half landed.
+  void cut(const PeerState& peer);
   void drop_overdue(Clock::time_point now);
 
  private:

@@ -96,7 +96,7 @@ class Endpoint {
   virtual void connect(Peer peer, ByteView address) = 0;
   /// Cuts the link: a write from the peer that has half landed goes no further, and what is posted to the
   /// peer ends in events as soon as the fabric allows. `connect` may follow, with the same number and
-  /// address.
+  /// address. So may another `disconnect`, for a link that the peer has made again from its side.
   virtual void disconnect(Peer peer) = 0;
 
   virtual bool write(const WriteRequest& request, void* context) = 0;

@@ -116,6 +116,10 @@ bool TransferEngine::deregister(const Region& region, std::optional<Seconds> tim
   wait_unlocked(*core_, lock, budget, [&] { return involved().empty(); });
   for (PeerState* peer : involved()) core_->peers.drop(*peer, Outcome::kTimedOut, no_answer_within(budget));
   wait_unlocked(*core_, lock, kPieceGrace, [&] { return state.held_pieces == 0; });
+  // A peer that was dropped earlier may not know it, and libfabric lets it connect again unasked.
+  for (const PeerState* holder : state.holders) {
+    if (holder->phase == PeerState::Phase::kDropped) core_->peers.cut(*holder);
+  }
   core_->regions.close(state);
   return state.held_pieces == 0;
 }

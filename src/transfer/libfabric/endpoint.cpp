@@ -5,8 +5,10 @@
 #include <rdma/fi_rma.h>
 
 #include <algorithm>
+#include <thread>
 
 #include "base/check.h"
+#include "base/deadline.h"
 #include "transfer/libfabric/newer_abi.h"
 
 namespace shunter::transfer {
@@ -36,13 +38,20 @@ void FabricEndpoint::connect(Peer peer, ByteView address) {
                         " bytes, but this NIC's has ", address_.size());
   if (static_cast<size_t>(peer) < links_.size() && link(peer).broken) remove(peer);
   insert(peer, address);
+  link(peer).name.assign(address.begin(), address.end());
 }
 
 // Only tcp must be cut to stop a write; RDMA NICs check the key of every packet, and themselves report a peer
 // that is gone. A verbs connection that has failed is closed so that a new one can be made.
 void FabricEndpoint::disconnect(Peer peer) {
-  if (link(peer).broken || std::string_view(domain_->info().fabric_attr->prov_name).starts_with("tcp"))
-    remove(peer);
+  const bool tcp = provider().starts_with("tcp");
+  // Removing an address is the only way to close a connection, even one that the peer made. But the port of a
+  // peer that is long gone may be another's now.
+  const auto uses_its_port = [&](const Link& other) {
+    return other.address != FI_ADDR_NOTAVAIL && other.name == link(peer).name;
+  };
+  if (tcp && std::ranges::none_of(links_, uses_its_port)) insert(peer, link(peer).name);
+  if (tcp || link(peer).broken) remove(peer);
 }
 
 void FabricEndpoint::remove(Peer peer) {
@@ -55,8 +64,25 @@ void FabricEndpoint::remove(Peer peer) {
 }
 
 void FabricEndpoint::stop() {
+  if (provider().starts_with("verbs")) wait_for_silence();
   catch_up();
   domain_->close_endpoints();
+}
+
+/// A receive can still come between `catch_up` and the close, so the peers get time to read the engine's
+/// goodbye and fall silent. Pauses are counted, not timed: a machine that was suspended has given them none.
+void FabricEndpoint::wait_for_silence() {
+  constexpr int kSilentPauses = 20;
+  std::array<NicEvent, 64> unwanted;
+  const Deadline deadline(Seconds(1));
+  try {
+    for (int pauses = 0; pauses < kSilentPauses; ++pauses) {
+      while (poll(unwanted) > 0 && !deadline.passed()) pauses = 0;
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    }
+  } catch (const Error&) {
+    // The completion queue has failed, and the endpoint must close all the same.
+  }
 }
 
 /// verbs;ofi_rxm 1.17 crashes if it closes a connection with a receive that it has not looked at. Reading no

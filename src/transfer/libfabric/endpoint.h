@@ -29,6 +29,7 @@ class FabricEndpoint : public Endpoint {
     fid_ep* endpoint = nullptr;  ///< That posts to it.
     int posts = 0;
     bool broken = false;  ///< A post has failed.
+    Bytes name;           ///< What `address` was made from.
   };
   struct Post {
     fi_context2 scratch{};     ///< The provider's, under FI_CONTEXT2. It must come first.
@@ -47,9 +48,11 @@ class FabricEndpoint : public Endpoint {
  private:
   /// Only EFA needs this limit, to protect its completion queue. Elsewhere dead peers must not use it up.
   [[nodiscard]] bool has_room() const { return posts_in_flight_ < max_posts_; }
+  [[nodiscard]] std::string_view provider() const { return domain_->info().fabric_attr->prov_name; }
   Post& begin(void* context, std::optional<Peer> peer);
   bool taken(Post& post, int64_t result, const char* action);
   void remove(Peer peer);
+  void wait_for_silence();
   void catch_up();
   int read_error(NicEvent& event);
 

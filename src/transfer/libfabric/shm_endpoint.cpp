@@ -78,7 +78,9 @@ class ShmEndpoint final : public FabricEndpoint {
   }
 
   /// The peer itself copies from the source, so its posts can only be given up once its process has ended.
-  void disconnect(Peer peer) override { cut_.push_back(peer); }
+  void disconnect(Peer peer) override {
+    if (std::ranges::count(cut_, peer) == 0) cut_.push_back(peer);
+  }
 
   bool write(const WriteRequest& request, void* context) override {
     if (is_busy(request.peer)) return false;

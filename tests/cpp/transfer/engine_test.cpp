@@ -210,6 +210,33 @@ TEST(Engine, AStagingCopyThatMissesItsDeadlineSpoilsNoLaterWrite) {
   EXPECT_TRUE(same(part(memory, 100, 100), c.memory));
 }
 
+TEST(Engine, APeerThatLeavesIsCutOffBeforeItsStagingSlotsAreUnmapped) {
+  Bytes memory(8);
+  MemoryRange slots;
+  std::atomic<int> cuts = 0;
+  Hardware hardware = open_hardware(local("b"));
+  auto nic = std::make_unique<DirectNic>(std::move(hardware.endpoints[0]));
+  nic->on_register = [&](const MemoryRange& range) {
+    if (range.remote) slots = range;
+  };
+  nic->on_disconnect = [&] {
+    EXPECT_GT(slots.bytes, 8);
+    EXPECT_EQ(msync(slots.data, slots.bytes, MS_ASYNC), 0);
+    ++cuts;
+  };
+  hardware.endpoints[0] = std::move(nic);
+  TransferEngine engine(local("b"), std::move(hardware));
+  const Region region = engine.register_memory(memory.data(), 8);
+  {
+    Options prompt = local("a");
+    prompt.faults.max_delay = Seconds(0);  // Its goodbye is delivered however busy the machine is.
+    Node a(prompt, pattern(8, 1), /*fake_gpu=*/true);
+    ASSERT_TRUE(
+        a.write({.from = a.region, .to = a.engine.import_region(region.descriptor()), .bytes = 8}).ok());
+  }
+  EXPECT_TRUE(eventually([&] { return cuts == 1; }));
+}
+
 TEST(LocalProvider, ReordersAndKeepsEfaRules) {
   Options options = local("a");
   options.faults.max_delay = Seconds(0.2);

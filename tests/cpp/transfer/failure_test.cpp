@@ -158,6 +158,25 @@ TEST_P(FailureConformance, StoppingCancelsOwnOperationsAndTellsPeers) {
   EXPECT_TRUE(has(status.message, label("b")));
 }
 
+TEST_P(FailureConformance, AnEngineStopsWhileAPeerIsWritingToIt) {
+  Node a(options("a"), pattern(8, 1));
+  for (int round = 0; round < 3; ++round) {
+    std::optional<Node> b(std::in_place, options("b"), Bytes(8));
+    const RemoteRegion to = a.reach(*b);
+    const Result ended;
+    const Callback write_again = [&, end = static_cast<Callback>(ended)](const Status& status) {
+      if (!status.ok())
+        return Callback(end)(status);  // A copy, since this function may be gone once it has run.
+      a.engine.write({.from = a.region, .to = to, .bytes = 8, .immediate = 1, .timeout = kPatience / 3},
+                     std::ref(write_again));
+    };
+    write_again({});
+    EXPECT_TRUE(b->await(1, 20).ok());
+    b.reset();
+    EXPECT_EQ(ended.status().peer, to.peer());
+  }
+}
+
 /// A bare NIC that sends whatever it is given to an engine.
 class Garbler {
  public:
@@ -174,14 +193,30 @@ class Garbler {
 
   bool send(ByteView message) {
     std::copy(message.begin(), message.end(), memory_.begin());
-    bool posted = false;
-    return eventually([&] {
-      posted = posted || nic_.send(Peer{0}, buffer(0, std::ssize(message)), this);
-      nic_.flush();
-      NicEvent event;
-      return nic_.poll({&event, 1}) == 1 && event.kind == NicEvent::Kind::kDone;
-    });
+    return finish([&] { return nic_.send(Peer{0}, buffer(0, std::ssize(message)), this); }) ==
+           NicEvent::Kind::kDone;
   }
+
+  /// Polls until `post` has been taken and has ended, and says how.
+  std::optional<NicEvent::Kind> finish(const std::function<bool()>& post) {
+    bool posted = false;
+    NicEvent event;
+    const bool ended = eventually([&] {
+      posted = posted || post();
+      nic_.flush();
+      return nic_.poll({&event, 1}) == 1 && event.context == this;
+    });
+    return ended ? std::optional(event.kind) : std::nullopt;
+  }
+
+  /// Does not wait for it to end.
+  bool send_again(int64_t bytes) {
+    const bool taken = nic_.send(Peer{0}, buffer(0, bytes), this);
+    nic_.flush();
+    return taken;
+  }
+
+  Endpoint& nic() { return nic_; }
 
  private:
   Buffer buffer(int index, int64_t bytes) {
@@ -193,6 +228,81 @@ class Garbler {
   Endpoint& nic_;
   std::unique_ptr<Registration> registration_;
 };
+
+Bytes from_garbler(const Address& to, MessageType type, ByteView body, uint32_t generation = 0) {
+  Bytes bytes;
+  encode({.type = type, .from = 1234, .to = to.session, .generation = generation, .body = body}, bytes);
+  return bytes;
+}
+
+TEST(Engine, ALateHelloDoesNotReviveADroppedPeer) {
+  const Fabric fabric{"local"};
+  TransferEngine engine(fabric.options("a"));
+  const Address address = decode_address(engine.address());
+  Garbler garbler(fabric.options("garbler"), address);
+  const Bytes hello = encode(garbler.address());
+  ASSERT_TRUE(garbler.send(from_garbler(address, MessageType::kHello, hello, /*generation=*/1)));
+  ASSERT_TRUE(garbler.send(from_garbler(address, MessageType::kUser, {}, /*generation=*/1)));
+  const Peer peer = engine.receive(kPatience).value().from;
+  engine.disconnect(peer);
+  ASSERT_TRUE(garbler.send(from_garbler(address, MessageType::kHello, hello, /*generation=*/0)));
+  ASSERT_TRUE(eventually([&] { return engine.statistics().rejected_messages == 1; }));
+  EXPECT_EQ(engine.peer_status(peer).failure, "it was disconnected");
+}
+
+TEST(Tcp, DeregisteringStopsAWriteThatADroppedPeerBeganOnANewConnection) {
+  constexpr int64_t kLong = 64 << 20;  // Far more than the sockets hold.
+  const Fabric fabric{"tcp"};
+  Bytes source = pattern(kLong, 1);
+  Node b(fabric.options("b"), Bytes(kLong));
+  const Descriptor target = decode_descriptor(b.region.descriptor());
+  Garbler writer(fabric.options("garbler"), target.owner);
+  const auto key = writer.nic().register_memory({.data = source.data(), .bytes = kLong, .remote = false});
+  const auto post = [&](int64_t bytes) {
+    return writer.nic().write({Peer{0}, {source.data(), bytes, key->local}, target.keys[0]}, &writer);
+  };
+  ASSERT_TRUE(writer.send(from_garbler(target.owner, MessageType::kHello, encode(writer.address()))));
+  ASSERT_TRUE(writer.send(from_garbler(target.owner, MessageType::kAttach, b.region.descriptor())));
+  ASSERT_TRUE(writer.send(from_garbler(target.owner, MessageType::kUser, {})));
+  b.engine.disconnect(b.engine.receive(kPatience).value().from);
+  ASSERT_TRUE(eventually([&] { return writer.finish([&] { return post(1); }) == NicEvent::Kind::kDone; }));
+
+  {
+    const Stall stall(b.engine);
+    ASSERT_TRUE(post(kLong));
+    NicEvent event;
+    ASSERT_EQ(writer.nic().poll({&event, 1}), 0);
+  }
+  ASSERT_TRUE(eventually([&] {
+    const Stall stall(b.engine);
+    return b.memory[1] != std::byte{0};
+  }));
+  EXPECT_TRUE(b.engine.deregister(b.region));
+  std::memset(b.memory.data(), 0, kLong);
+  EXPECT_EQ(writer.finish([] { return true; }), NicEvent::Kind::kFailed);
+  EXPECT_TRUE(all_zero(b.memory));
+}
+
+TEST_P(FailureConformance, ANicClosesWithMessagesThatItHasNotRead) {
+  const Hardware hardware = open_hardware(options("a"));
+  Endpoint& nic = *hardware.endpoints[0];
+  Bytes inbox(kWireMessageBytes);
+  const auto key = nic.register_memory({.data = inbox.data(), .bytes = kWireMessageBytes, .remote = false});
+  Garbler garbler(options("garbler"), {.endpoints = {nic.address()}});
+  ASSERT_TRUE(nic.receive({inbox.data(), kWireMessageBytes, key->local}, &inbox));
+  {
+    const std::jthread receiver([&] {
+      EXPECT_TRUE(eventually([&] {
+        NicEvent event;
+        return nic.poll({&event, 1}) == 1 && event.kind == NicEvent::Kind::kReceived;
+      }));
+    });
+    EXPECT_TRUE(garbler.send(pattern(8, 1)));
+  }
+  for (int i = 0; i < 4; ++i) EXPECT_TRUE(garbler.send_again(8));
+  std::this_thread::sleep_for(kShort);
+  nic.stop();  // The failure is a crash here.
+}
 
 TEST_P(FailureConformance, MalformedMessagesAreCountedAndHarmless) {
   Node a(options("a"), pattern(64, 1));
@@ -271,7 +381,9 @@ TEST_P(ProcessConformance, APeerKilledMidTransferFailsOnlyItsOwnOperations) {
   EXPECT_EQ(WTERMSIG(child.wait()), SIGKILL);
   EXPECT_TRUE(a.write({.from = a.region, .to = survivor, .bytes = kBytes, .immediate = 1}).ok());
 
+  const Deadline soon(kPatience / 3);  // The writes before it have all of kPatience.
   const Status last = a.write({.from = a.region, .to = child.region, .bytes = kBytes, .timeout = kShort});
+  EXPECT_FALSE(soon.passed());
   EXPECT_EQ(last.peer, child.region.peer());
   EXPECT_TRUE(has(last.message, "write to " + label("child") + ": "));
   for (const Result& result : results) {

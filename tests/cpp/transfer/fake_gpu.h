@@ -45,6 +45,7 @@ class DirectNic final : public Endpoint {
   explicit DirectNic(std::unique_ptr<Endpoint> nic) : nic_(std::move(nic)) {}
 
   std::unique_ptr<Registration> register_memory(const MemoryRange& range) override {
+    on_register(range);
     return nic_->register_memory({range.data, range.bytes, range.remote});
   }
   void stop() override { nic_->stop(); }
@@ -52,13 +53,19 @@ class DirectNic final : public Endpoint {
   /// Small, so that writes must be cut to fit.
   [[nodiscard]] int64_t max_write_bytes() const override { return 1000; }
   void connect(Peer peer, ByteView address) override { nic_->connect(peer, address); }
-  void disconnect(Peer peer) override { nic_->disconnect(peer); }
+  void disconnect(Peer peer) override {
+    on_disconnect();
+    nic_->disconnect(peer);
+  }
   bool write(const WriteRequest& request, void* context) override { return nic_->write(request, context); }
   bool send(Peer peer, const Buffer& message, void* context) override {
     return nic_->send(peer, message, context);
   }
   bool receive(const Buffer& buffer, void* context) override { return nic_->receive(buffer, context); }
   int poll(std::span<NicEvent> events) override { return nic_->poll(events); }
+
+  std::function<void(const MemoryRange&)> on_register = [](const MemoryRange& /*range*/) {};
+  std::function<void()> on_disconnect = [] {};
 
  private:
   std::unique_ptr<Endpoint> nic_;
