@@ -43,4 +43,5 @@ NB_MODULE(_core, module) {
   shunter::bind_engine(module);
   shunter::bind_bench(module);
   shunter::bind_transfer(module);
+  shunter::bind_ep(module);
 }

@@ -1,0 +1,18 @@
+"""Expert dispatch and combine for PyTorch tensors. docs/expert-exchange-python.md is the manual."""
+
+from shunter.ep._native import RankFailure, gather_between_threads
+from shunter.ep.exchange import Exchange
+from shunter.ep.group import Group
+from shunter.ep.records import Arrivals, BufferSizes, ExpertRows, TimelineEvent, perfetto_trace
+
+__all__ = [
+    "Arrivals",
+    "BufferSizes",
+    "Exchange",
+    "ExpertRows",
+    "Group",
+    "RankFailure",
+    "TimelineEvent",
+    "gather_between_threads",
+    "perfetto_trace",
+]
