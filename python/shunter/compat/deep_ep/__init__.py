@@ -1,0 +1,18 @@
+"""DeepEP's `Buffer`, on shunter.ep. docs/expert-exchange-python.md lists what differs."""
+
+import sys
+
+import torch
+
+from shunter.compat.deep_ep.buffer import Buffer
+from shunter.compat.deep_ep.config import Config
+from shunter.compat.deep_ep.events import EventHandle, EventOverlap
+
+topk_idx_t = torch.int64
+
+__all__ = ["Buffer", "Config", "EventHandle", "EventOverlap", "topk_idx_t"]
+
+
+def install() -> None:
+    """From now on, `import deep_ep` in this process gives this module."""
+    sys.modules["deep_ep"] = sys.modules[__name__]

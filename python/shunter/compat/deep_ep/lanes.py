@@ -1,0 +1,157 @@
+"""The exchanges behind a Buffer. Each shape has two lanes, so that two dispatches can be live."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+
+from shunter import ep
+from shunter._core import InvalidInput
+from shunter.ep.exchange import Mode, Payload
+from shunter.ep.group import GroupOptions
+from shunter.ep.tensors import is_capturing
+
+TIMEOUT = 100.0  # Seconds. Engines compile kernels between calls, and some ranks take longer than others.
+
+
+def options_from_environment() -> GroupOptions:
+    """An engine constructs its Buffer itself, so its operator can pass no arguments."""
+    return GroupOptions(
+        sms=int(os.environ.get("SHUNTER_EP_SMS", 0)),
+        ranks_per_node=int(os.environ.get("SHUNTER_EP_RANKS_PER_NODE", 0)),
+        transport=os.environ.get("SHUNTER_EP_TRANSPORT", "auto"),
+        nics=[nic for nic in os.environ.get("SHUNTER_EP_NICS", "").split(",") if nic],
+    )
+
+
+@dataclass(frozen=True)
+class Shape:
+    mode: Mode
+    payload: Payload
+    hidden: int
+    experts: int
+    top_k: int
+    max_tokens: int
+    tag_bytes: int = 0
+
+
+class Lane:
+    def __init__(self, exchange: ep.Exchange) -> None:
+        self.exchange = exchange
+        self.state: Literal["free", "dispatching", "dispatched", "combining"] = "free"
+        self.ticket = 0  # Of the dispatch that has the lane.
+        self.captured = False
+        self.failed = False
+        self.combine_buffer: torch.Tensor | None = None  # For `zero_copy`.
+        self._stream: torch.cuda.Stream | None = None
+
+    def on_current_stream(self) -> ep.Exchange:
+        """The exchange, with this stream ordered after the one that ran its last half."""
+        device = self.exchange.device
+        if device.type == "cuda":
+            stream, capturing = torch.cuda.current_stream(device), is_capturing(device)
+            self.captured |= capturing
+            if self._stream is not None and self._stream != stream:
+                with torch.cuda.stream(self._stream):
+                    was_capturing = is_capturing(device)
+                if was_capturing == capturing:  # A graph cannot wait for work outside it.
+                    stream.wait_stream(self._stream)
+            self._stream = stream
+        return self.exchange
+
+    def require(self, ticket: int, state: str) -> None:
+        if ticket != self.ticket or self.state == "free":
+            raise InvalidInput(
+                "this handle is spent: a dispatch is combined once, and only two can await their combines"
+            )
+        if self.state != state:
+            raise InvalidInput(
+                f"this handle must be {state}, but is {self.state}; call each hook once, in turn"
+            )
+
+
+class Lanes:
+    """Ranks make the same calls in the same order, so they pick the same lanes without conferring."""
+
+    def __init__(self, make_group: Callable[[torch.device], ep.Group]) -> None:
+        self._make_group = make_group
+        self._group: ep.Group | None = None
+        self._by_shape: dict[Shape, list[Lane]] = {}
+        self._outgrown: list[ep.Exchange] = []  # A captured graph still uses them.
+        self._tickets = 0
+        self._closed = False
+        self.masked: set[int] = set()
+
+    def group(self, device: torch.device) -> ep.Group:
+        if self._closed:
+            raise InvalidInput("the Buffer has been destroyed")
+        if self._group is None:
+            self._require_all_ranks(device)
+            self._group = self._make_group(device)
+        if device != self._group.device:
+            raise InvalidInput(f"the Buffer works on {self._group.device}, but this tensor is on {device}")
+        return self._group
+
+    def take(self, shape: Shape, device: torch.device) -> Lane:
+        """The first free lane, or else that of the older dispatch, whose handle is then spent.
+
+        If lanes took turns, a rank that replays a graph would fall out of step with one that does not.
+        """
+        group = self.group(device)
+        lanes = self._by_shape.setdefault(shape, [])
+        # Decoding is captured, and perhaps with two batches in flight although it warmed up with one.
+        while len(lanes) < 2 and (shape.mode == "decode" or all(lane.state != "free" for lane in lanes)):
+            lanes.append(Lane(self._build(group, shape)))
+        lane = next((lane for lane in lanes if lane.state == "free"), None)
+        if lane is None:
+            lane = min(lanes, key=lambda lane: (lane.state != "dispatched", lane.ticket))
+            if lane.state != "dispatched":
+                raise InvalidInput("two calls are in flight already; call one's hook before a third")
+        self._tickets += 1
+        lane.ticket, lane.state = self._tickets, "free"
+        return lane
+
+    def grow(self, lane: Lane, shape: Shape, max_tokens: int) -> None:
+        old = lane.exchange
+        if old.device.type == "cuda":
+            torch.cuda.current_stream(old.device).synchronize()
+        # Building is collective, so after it no rank reads the old buffers.
+        lane.exchange = self._build(old.group, replace(shape, max_tokens=max_tokens))
+        if lane.captured:
+            self._outgrown.append(old)
+            lane.captured = False
+        else:
+            old.close()
+
+    def exchanges(self) -> list[ep.Exchange]:
+        return [lane.exchange for lanes in self._by_shape.values() for lane in lanes] + self._outgrown
+
+    def mask(self, ranks: set[int]) -> None:
+        for exchange in self.exchanges():
+            exchange.mask(sorted(self.masked | ranks))
+        self.masked |= ranks
+        for lanes in self._by_shape.values():
+            for lane in lanes:
+                lane.state, lane.failed = "free", False
+
+    def close(self) -> None:
+        for exchange in self.exchanges():
+            exchange.close()
+        self._by_shape, self._outgrown, self._group, self._closed = {}, [], None, True
+
+    def _build(self, group: ep.Group, shape: Shape) -> ep.Exchange:
+        self._require_all_ranks(group.device)
+        return ep.Exchange(group, **vars(shape), timeout=float(os.environ.get("SHUNTER_EP_TIMEOUT", TIMEOUT)))
+
+    def _require_all_ranks(self, device: torch.device) -> None:
+        if is_capturing(device):
+            raise InvalidInput(
+                "a Buffer allocates on first use, which a CUDA graph cannot capture; "
+                "make the same calls once on every rank before capturing"
+            )
+        if self.masked:
+            raise InvalidInput(
+                f"this call needs new buffers, which takes every rank, but {sorted(self.masked)} are masked"
+            )

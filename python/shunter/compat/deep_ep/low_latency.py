@@ -1,0 +1,186 @@
+"""DeepEP's low-latency mode. T is tokens, M their limit, H hidden, K top-k, R ranks and L local experts."""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+import torch
+
+from shunter._core import InvalidInput
+from shunter.compat.deep_ep.events import EventOverlap, finish
+from shunter.compat.deep_ep.lanes import Lane, Shape
+from shunter.compat.deep_ep.masking import Masking
+from shunter.ep.exchange import Payload
+from shunter.ep.tensors import ROW_ALIGNMENT, address, require_matrix, require_tensor
+
+Hook = Callable[[], None]
+Received: TypeAlias = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
+UE8M0_CHANNELS = 512  # Four blocks' exponents fill an int32.
+
+
+class LowLatencyHandle(NamedTuple):
+    """The first five fields are where DeepEP has them."""
+
+    source_tokens: torch.Tensor  # [L, R * M] of int32.
+    source_spans: torch.Tensor  # [L, R] of int64: first row << 32 | count.
+    max_tokens: int
+    hidden: int
+    experts: int
+    topk_idx: torch.Tensor
+    lane: Lane
+    ticket: int
+
+
+def pack_exponents(scales: torch.Tensor, packed: torch.Tensor) -> None:
+    """From [L, rows, B] powers of two to [L, rows, B / 4] of int32, a byte each. Both are column-major."""
+    experts, rows, words = packed.shape
+    exponents = (scales.mT.view(torch.int32) >> 23).reshape(experts, words, 4, rows)
+    packed.mT.view(-1).view(torch.uint8).view(experts, words, rows, 4).copy_(exponents.mT)
+
+
+def refuse_wait_statistics(statistics: torch.Tensor | None) -> None:
+    if statistics is not None:
+        raise InvalidInput("the time spent waiting for each rank is not counted; shunter.ep has a timeline")
+
+
+def hook_or_run(receive: Hook, return_recv_hook: bool) -> Hook | None:
+    if return_recv_hook:
+        return receive
+    receive()
+    return None
+
+
+class LowLatencyMode(Masking):
+    """A part of Buffer."""
+
+    def low_latency_dispatch(
+        self,
+        x: torch.Tensor,
+        topk_idx: torch.Tensor,
+        num_max_dispatch_tokens_per_rank: int,
+        num_experts: int,
+        cumulative_local_expert_recv_stats: torch.Tensor | None = None,
+        dispatch_wait_recv_cost_stats: torch.Tensor | None = None,
+        use_fp8: bool = True,
+        round_scale: bool = False,
+        use_ue8m0: bool = False,
+        async_finish: bool = False,
+        return_recv_hook: bool = False,
+    ) -> tuple[Received, torch.Tensor, LowLatencyHandle, EventOverlap, Hook | None]:
+        """Returns (rows, counts, handle, event, hook). If there is a hook, calling it fills the others.
+
+        The rows are [L, R * M, H] of bfloat16; or of float8_e4m3fn, paired with column-major scales:
+        [L, R * M, H / 128] of float32, or [L, R * M, H / 512] of int32 with `use_ue8m0`. The counts are [L]
+        of int32.
+
+        Args:
+            x: [T, H] of bfloat16.
+            topk_idx: [T, K] of int64 or int32. -1 is no expert.
+            cumulative_local_expert_recv_stats: [L] of int32, to which the counts are added.
+        """
+        (_, hidden), (_, top_k) = require_matrix("x", x), require_matrix("topk_idx", topk_idx)
+        max_tokens, totals = num_max_dispatch_tokens_per_rank, cumulative_local_expert_recv_stats
+        local_experts, stride = -(-num_experts // self.group_size), self.group_size * max_tokens
+        refuse_wait_statistics(dispatch_wait_recv_cost_stats)
+        if totals is not None:
+            require_tensor(
+                "cumulative_local_expert_recv_stats", totals, (local_experts,), torch.int32, x.device
+            )
+        if use_fp8 and use_ue8m0 and (not round_scale or hidden % UE8M0_CHANNELS):
+            raise InvalidInput(
+                f"use_ue8m0 needs round_scale and a hidden size that {UE8M0_CHANNELS} divides, "
+                f"but they are {round_scale} and {hidden}"
+            )
+        self._raise_reported_failure()
+
+        payload: Payload = "plain" if not use_fp8 else "fp8_power_of_two" if round_scale else "fp8"
+        shape = Shape("decode", payload, hidden, num_experts, top_k, max_tokens)
+        lane = self._lanes.take(shape, x.device)
+        self._attempt(lane, lambda exchange: exchange.dispatch_send(x, topk_idx))
+        lane.state, ticket = "dispatching", lane.ticket
+
+        rows = lane.exchange.empty_rows(expert_stride=stride, column_major_scales=True, sources=True)
+        assert rows.counts is not None
+        assert rows.spans is not None
+        counts, spans, scales = rows.counts, rows.spans.view(torch.int64).squeeze(-1), rows.scales
+        if use_fp8 and use_ue8m0:
+            scales = x.new_empty((local_experts, hidden // UE8M0_CHANNELS, stride), dtype=torch.int32).mT
+
+        def receive() -> None:
+            lane.require(ticket, "dispatching")
+            if not self._attempt(lane, lambda exchange: exchange.dispatch_receive(rows)):
+                counts.zero_()
+                spans.zero_()
+            lane.state = "dispatched"
+            if scales is not rows.scales:
+                pack_exponents(rows.scales, scales)
+            if totals is not None:
+                totals.add_(counts)
+
+        handle = LowLatencyHandle(rows.tokens, spans, max_tokens, hidden, num_experts, topk_idx, lane, ticket)
+        hook = hook_or_run(receive, return_recv_hook)
+        return (
+            (rows.values, scales) if use_fp8 else rows.values,
+            counts,
+            handle,
+            finish(async_finish),
+            hook,
+        )
+
+    def get_next_low_latency_combine_buffer(self, handle: LowLatencyHandle) -> torch.Tensor:
+        """[L, R * M, H] of bfloat16, for the experts' output. With `zero_copy`, combine reads it for `x`."""
+        lane, tokens = handle.lane, handle.source_tokens
+        if lane.combine_buffer is None:  # `Exchange.results` will not do, as its rows are packed.
+            lane.combine_buffer = tokens.new_empty((*tokens.shape, handle.hidden), dtype=torch.bfloat16)
+        return lane.combine_buffer
+
+    def low_latency_combine(
+        self,
+        x: torch.Tensor,
+        topk_idx: torch.Tensor,
+        topk_weights: torch.Tensor,
+        handle: LowLatencyHandle,
+        use_logfmt: bool = False,
+        zero_copy: bool = False,
+        async_finish: bool = False,
+        return_recv_hook: bool = False,
+        out: torch.Tensor | None = None,
+        combine_wait_recv_cost_stats: torch.Tensor | None = None,
+    ) -> tuple[torch.Tensor, EventOverlap, Hook | None]:
+        """Returns (weighted sums, event, hook). Results travel as bfloat16, whatever `use_logfmt` says.
+
+        Args:
+            x: [L, R * M, H] of bfloat16. It is not read with `zero_copy`.
+            topk_idx: [T, K], as dispatched. Entries may have become -1 in a copy, and then add nothing.
+            topk_weights: [T, K] of float32.
+            out: [T, H] of bfloat16.
+        """
+        lane, routes = handle.lane, handle.topk_idx
+        lane.require(handle.ticket, "dispatched")
+        refuse_wait_statistics(combine_wait_recv_cost_stats)
+        device, shape = routes.device, (routes.shape[0], handle.hidden)
+        sums = torch.empty(shape, dtype=torch.bfloat16, device=device) if out is None else out
+        # Checked before anything is sent, so that a refused call has no effect.
+        address("out", sums, shape, torch.bfloat16, device, ROW_ALIGNMENT)
+        require_tensor("topk_weights", topk_weights, routes.shape, torch.float32, device)
+        weights = topk_weights.contiguous()
+        if topk_idx is not routes:
+            require_tensor("topk_idx", topk_idx, routes.shape, routes.dtype, device)
+            weights = weights.masked_fill(topk_idx < 0, 0)
+        if zero_copy and lane.combine_buffer is None:
+            raise InvalidInput("zero_copy needs the results in get_next_low_latency_combine_buffer's tensor")
+        self._attempt(lane, lambda exchange: exchange.combine_send(lane.combine_buffer if zero_copy else x))
+        lane.state = "combining"
+
+        def receive() -> None:
+            lane.require(handle.ticket, "combining")
+            lane.state = "free"
+            if not self._attempt(lane, lambda exchange: exchange.combine_receive(out=sums, weights=weights)):
+                sums.zero_()
+
+        hook = hook_or_run(receive, return_recv_hook)
+        return sums, finish(async_finish), hook
+
+    def clean_low_latency_buffer(
+        self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int
+    ) -> None:
+        """There is nothing to do: the modes share no buffer, and none needs zeros."""
