@@ -1,0 +1,190 @@
+"""The DeepEP Buffer's low-latency mode on the CPU, with a thread for each rank."""
+
+import importlib.util
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from deep_ep_callers import EXPERTS, HIDDEN, MAX_TOKENS, LowLatencyStep
+from ep_ranks import in_threads, thread_groups
+from ep_reference import assert_combined
+from ep_scenarios import uneven_batches
+from shunter import InvalidInput, ep
+from shunter.compat import deep_ep
+
+
+def buffers(ranks, **options):
+    return [deep_ep.Buffer(group, low_latency_mode=True, **options) for group in thread_groups(ranks)]
+
+
+@pytest.mark.parametrize("hooks", [True, False])
+def test_one_buffer_serves_every_payload(hooks):
+    payloads = [{"use_fp8": False}, {}, {"round_scale": True}, {"round_scale": True, "use_ue8m0": True}]
+
+    def run(buffer):
+        for seed, payload in enumerate(payloads * 2):
+            LowLatencyStep(buffer, uneven_batches(seed, 3), hooks=hooks, **payload).run()
+
+    in_threads(run, buffers(3))
+
+
+def test_round_scale_gives_powers_of_two_and_ue8m0_packs_them():
+    (buffer,) = buffers(1)
+    x = torch.randn(4, 1024, generator=torch.Generator().manual_seed(0)).mul(torch.arange(1024)).bfloat16()
+    exponents = (x.float().view(4, 8, 128).abs().amax(2) / 448).log2().ceil()
+    arguments = x, torch.zeros(4, 1, dtype=torch.int64), 4, 1
+    (_, scales), *_ = buffer.low_latency_dispatch(*arguments, round_scale=True)
+    assert torch.equal(scales[0], 2**exponents)
+    (_, packed), *_ = buffer.low_latency_dispatch(*arguments, round_scale=True, use_ue8m0=True)
+    assert packed.stride() == (8, 1, 4)
+    assert torch.equal(packed[0].contiguous().view(torch.uint8), (exponents + 127).to(torch.uint8))
+
+
+def test_two_micro_batches_overlap_layer_after_layer():
+    def run(buffer):
+        ahead = LowLatencyStep(buffer, uneven_batches(0, 2))
+        ahead.dispatch()
+        for seed in range(1, 6):
+            behind = LowLatencyStep(buffer, uneven_batches(seed, 2))
+            ahead.wait()
+            behind.dispatch()
+            ahead.run_experts()
+            out = torch.empty_like(ahead.values)
+            ahead.combine(out=out, zero_copy=False)
+            ahead.wait()
+            assert ahead.output is out
+            ahead.check()
+            ahead = behind
+
+    in_threads(run, buffers(2))
+
+
+def test_zero_copy_statistics_and_choices_dropped_at_combine():
+    def run(buffer):
+        totals = torch.full((EXPERTS // 2,), 100, dtype=torch.int32)
+        batches = uneven_batches(3, 2)
+        step = LowLatencyStep(buffer, batches, hooks=False, cumulative_local_expert_recv_stats=totals)
+        step.dispatch()
+        assert torch.equal(totals, 100 + step.counts)
+        step.run_experts()
+        with pytest.raises(InvalidInput, match="zero_copy needs"):
+            step.combine(zero_copy=True)
+        buffer.get_next_low_latency_combine_buffer(step.handle).copy_(step.results)
+        step.results.zero_()
+        step.ids = step.ids.masked_fill(step.ids == 5, -1)
+        step.combine(zero_copy=True)
+        step.check(lost_experts=[5])
+
+    in_threads(run, buffers(2))
+
+
+def test_a_third_dispatch_spends_the_oldest_handle():
+    (buffer,) = buffers(1)
+    steps = [LowLatencyStep(buffer, uneven_batches(4 * seed, 1), hooks=False) for seed in range(3)]
+    for step in steps:
+        step.dispatch()
+        step.run_experts()
+    with pytest.raises(InvalidInput, match="handle is spent"):
+        steps[0].combine()
+    for step in steps[1:]:
+        step.combine()
+        step.check()
+    with pytest.raises(InvalidInput, match="handle is spent"):
+        steps[2].combine()
+
+
+def test_hooks_out_of_turn():
+    (buffer,) = buffers(1)
+    first, second, third = (LowLatencyStep(buffer, uneven_batches(0, 1)) for _ in range(3))
+    first.dispatch()
+    second.dispatch()
+    with pytest.raises(InvalidInput, match="two calls are in flight"):
+        third.dispatch()
+    first.results = torch.empty(EXPERTS, MAX_TOKENS, HIDDEN, dtype=torch.bfloat16)
+    with pytest.raises(InvalidInput, match="must be dispatched, but is dispatching"):
+        first.combine()
+    first.wait()
+    with pytest.raises(InvalidInput, match="call each hook once"):
+        first.wait()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"use_ue8m0": True}, "use_ue8m0 needs round_scale"),
+        ({"dispatch_wait_recv_cost_stats": torch.zeros(1, 1)}, "is not counted"),
+        ({"cumulative_local_expert_recv_stats": torch.zeros(3)}, r"must be \[12\] of torch.int32"),
+    ],
+)
+def test_a_refused_dispatch_has_no_effect(options, message):
+    (buffer,) = buffers(1)
+    with pytest.raises(InvalidInput, match=message):
+        LowLatencyStep(buffer, uneven_batches(0, 1), **options).dispatch()
+    with pytest.raises(InvalidInput, match=str(MAX_TOKENS + 1)):
+        LowLatencyStep(buffer, uneven_batches(0, 1, MAX_TOKENS + 1)).dispatch()
+    LowLatencyStep(buffer, uneven_batches(0, 1)).run()
+
+
+@pytest.mark.parametrize("enable_shrink", [True, False])
+def test_a_silent_rank_is_reported_and_masked(monkeypatch, enable_shrink):
+    monkeypatch.setenv("SHUNTER_EP_TIMEOUT", "1")
+    everyone, batches = buffers(3, enable_shrink=enable_shrink), uneven_batches(2, 3)
+    in_threads(lambda buffer: LowLatencyStep(buffer, batches).run(), everyone)
+    batches[1] = batches[1].first(0)
+
+    def run(buffer):
+        status = torch.ones(3, dtype=torch.int32)
+        step = LowLatencyStep(buffer, batches, use_fp8=True)
+        step.dispatch()
+        if enable_shrink:
+            step.wait()
+            assert not step.counts.any()
+            step.results = torch.ones(step.received[0].shape, dtype=torch.bfloat16)
+            step.combine(out=torch.ones_like(step.values))
+            step.wait()
+            assert_combined(step.output, torch.zeros(step.output.shape))
+        else:
+            with pytest.raises(ep.RankFailure, match="rank 1"):
+                step.wait()
+        buffer.low_latency_query_mask_buffer(status)
+        assert status.tolist() == [0, 1, 0]
+        with pytest.raises(ep.RankFailure, match="rank 1"):
+            step.dispatch()
+
+        buffer.low_latency_update_mask_buffer(1, True)
+        step.run(lost_experts=range(4, 8))
+        buffer.low_latency_query_mask_buffer(status.zero_())
+        assert status.tolist() == [0, 1, 0]
+        with pytest.raises(InvalidInput, match="rank 1 cannot be unmasked"):
+            buffer.low_latency_update_mask_buffer(1, False)
+        with pytest.raises(InvalidInput, match=r"ranks \[1\] cannot be unmasked"):
+            buffer.low_latency_clean_mask_buffer()
+        with pytest.raises(InvalidInput, match=r"takes every rank, but \[1\] are masked"):
+            LowLatencyStep(buffer, batches, use_fp8=False).dispatch()
+
+    in_threads(run, everyone[::2])
+
+
+def test_a_communicator_can_stand_for_the_group():
+    gathers = ep.gather_between_threads(2)
+
+    def run(rank):
+        comm = SimpleNamespace(Get_rank=lambda: rank, Get_size=lambda: 2, allgather=gathers[rank])
+        buffer = deep_ep.Buffer(None, comm=comm, explicitly_destroy=True)
+        LowLatencyStep(buffer, uneven_batches(3, 2)).run()
+        buffer.low_latency_clean_mask_buffer()
+        LowLatencyStep(buffer, uneven_batches(2, 2)).run()
+        buffer.destroy()
+        with pytest.raises(InvalidInput, match="has been destroyed"):
+            LowLatencyStep(buffer, uneven_batches(3, 2)).dispatch()
+
+    in_threads(run, [0, 1])
+
+
+def test_install_makes_deep_ep_importable(monkeypatch):
+    monkeypatch.setitem(sys.modules, "deep_ep", None)  # So that the entry is removed afterwards.
+    deep_ep.install()
+    assert importlib.util.find_spec("deep_ep") is not None  # As vLLM looks for it.
+    assert importlib.import_module("deep_ep").Buffer is deep_ep.Buffer

@@ -1,0 +1,139 @@
+"""The DeepEP Buffer's normal mode on the CPU, with a thread for each rank."""
+
+import pytest
+import torch
+
+from deep_ep_callers import EXPERTS, HIDDEN, NormalStep
+from ep_ranks import in_threads, thread_groups
+from ep_scenarios import uneven_batches
+from shunter import InvalidInput
+from shunter.compat import deep_ep
+
+
+def buffers(ranks, **options):
+    return [deep_ep.Buffer(group, 2**30, 0) for group in thread_groups(ranks, transport="local", **options)]
+
+
+def test_the_layout():
+    ids = torch.tensor([[0, 1, 11], [-1, -1, -1], [4, 3, 7]])
+    layouts = in_threads(
+        lambda buffer: buffer.get_dispatch_layout(ids, EXPERTS), buffers(4, ranks_per_node=2)
+    )
+    for_ranks, for_nodes, for_experts, in_rank, _ = layouts[0]
+    assert for_ranks.tolist() == [1, 1, 1, 1]
+    assert for_nodes.tolist() == [2, 2]
+    assert for_experts.tolist() == [1, 1, 0, 1, 1, 0, 0, 1, 0, 0, 0, 1]
+    assert in_rank.tolist() == [[True, False, False, True], [False] * 4, [False, True, True, False]]
+    assert [tensor.dtype for tensor in layouts[0][:4]] == [torch.int32] * 3 + [torch.bool]
+
+
+@pytest.mark.parametrize(("ranks", "per_node"), [(1, 1), (2, 2), (4, 4), (4, 2), (6, 2)])
+def test_every_form_of_input(ranks, per_node):
+    forms = [
+        {},
+        {"scales": "float32", "async_finish": True},
+        {"scales": "ue8m0", "expert_alignment": 128},
+        {"num_worst_tokens": 40 * ranks},
+    ]
+
+    def run(buffer):
+        for seed, form in enumerate(forms):
+            NormalStep(buffer, uneven_batches(seed, ranks, 40), **form).run()
+        NormalStep(buffer, uneven_batches(0, ranks, 0), scales="ue8m0").run()
+
+    in_threads(run, buffers(ranks, ranks_per_node=per_node))
+
+
+def test_ranks_grow_together_and_otherwise_never_gather():
+    def run(buffer):
+        exchanges = []
+        for seed, most in enumerate([10, 256, 257, 30, 700, 700]):
+            step = NormalStep(buffer, uneven_batches(seed, 4, most))
+            step.run()
+            exchanges.append(step.handle.lane.exchange)
+        assert [exchange.max_tokens for exchange in exchanges] == [256, 256, 512, 512, 768, 768]
+        assert len(set(exchanges)) == 3
+
+    in_threads(run, buffers(4, ranks_per_node=2))
+
+
+def test_two_micro_batches_are_live_while_one_of_them_grows():
+    def run(buffer):
+        for seed, most in enumerate([20, 300]):
+            steps = [
+                NormalStep(buffer, uneven_batches(seed + i, 3, size)) for i, size in enumerate([20, most])
+            ]
+            for stage in (NormalStep.dispatch, NormalStep.run_experts, NormalStep.combine, NormalStep.check):
+                for step in steps:
+                    stage(step)
+
+    in_threads(run, buffers(3))
+
+
+@pytest.mark.parametrize("terms", [1, 2])
+def test_bias(terms):
+    (buffer,) = buffers(1)
+    step = NormalStep(buffer, uneven_batches(0, 1))
+    step.dispatch()
+    step.run_experts()
+    step.combine(bias=step.x if terms == 1 else (step.x, 2 * step.x))
+    step.check(bias=step.x * (1 if terms == 1 else 3))
+
+
+def test_an_expert_out_of_range_is_reported_without_stalling_the_others():
+    batches = uneven_batches(3, 2)
+    batches[1].experts[2, 1] = -1
+
+    def run(buffer):
+        step = NormalStep(buffer, batches)
+        if buffer.rank == 1:
+            step.ids = step.ids.clone()
+            step.ids[2, 1] = 2**32 + 1
+            with pytest.raises(InvalidInput, match="token 2 chose expert 4294967297 of 12"):
+                step.run()
+        else:
+            step.run()
+        NormalStep(buffer, batches).run()
+
+    in_threads(run, buffers(2))
+
+
+def test_what_cannot_be_served_is_refused_and_has_no_effect():
+    (buffer,) = buffers(1)
+    step = NormalStep(buffer, uneven_batches(0, 1))
+    step.dispatch()
+    step.run_experts()
+    with pytest.raises(InvalidInput, match="earlier handle, as in a backward pass"):
+        buffer.dispatch(step.x, handle=step.handle)
+    with pytest.raises(InvalidInput, match="needs topk_idx"):
+        buffer.dispatch(step.x)
+    with pytest.raises(InvalidInput, match="combining topk_weights"):
+        step.combine(topk_weights=step.local_weights)
+    with pytest.raises(InvalidInput, match=rf"bias must be \[8, {HIDDEN}\]"):
+        step.combine(bias=step.x[:2])
+    with pytest.raises(InvalidInput, match="results has 1 rows"):
+        buffer.combine(step.results[:1], step.handle)
+    with pytest.raises(InvalidInput, match="raw buffers are not exposed"):
+        buffer.get_local_buffer_tensor(torch.int8)
+    with pytest.raises(InvalidInput, match="works on cpu, but this tensor is on meta"):
+        buffer.get_dispatch_layout(step.ids.to("meta"), EXPERTS)
+    other = NormalStep(buffer, uneven_batches(0, 1), scales="float32")
+    other.x = other.x[0], torch.ones(8, 16)
+    with pytest.raises(InvalidInput, match=r"scales must be \[8, up to 4\].*but are \[8, 16\]"):
+        other.dispatch()
+    step.combine()
+    step.check()
+
+
+def test_configs_and_hints_take_any_number_of_ranks(monkeypatch):
+    monkeypatch.setattr(deep_ep.Buffer, "num_sms", deep_ep.Buffer.num_sms)
+    deep_ep.Buffer.set_num_sms(12)
+    tuned = deep_ep.Config(num_sms=12, num_max_nvl_chunked_send_tokens=8, num_max_nvl_chunked_recv_tokens=512)
+    for config in (deep_ep.Buffer.get_dispatch_config(7), deep_ep.Buffer.get_combine_config(72), tuned):
+        assert config.num_sms == 12
+        assert (
+            0
+            < config.get_nvl_buffer_size_hint(2 * HIDDEN, 7)
+            < config.get_nvl_buffer_size_hint(4 * HIDDEN, 7)
+        )
+        assert config.get_rdma_buffer_size_hint(2 * HIDDEN, 72) > 0
