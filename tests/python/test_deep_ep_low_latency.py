@@ -1,6 +1,7 @@
 """The DeepEP Buffer's low-latency mode on the CPU, with a thread for each rank."""
 
 import importlib.util
+import runpy
 import sys
 from types import SimpleNamespace
 
@@ -188,3 +189,9 @@ def test_install_makes_deep_ep_importable(monkeypatch):
     deep_ep.install()
     assert importlib.util.find_spec("deep_ep") is not None  # As vLLM looks for it.
     assert importlib.import_module("deep_ep").Buffer is deep_ep.Buffer
+
+
+def test_a_file_of_one_line_can_stand_for_deep_ep(tmp_path):
+    (tmp_path / "deep_ep.py").write_text("from shunter.compat.deep_ep import *\n")
+    names = runpy.run_path(str(tmp_path / "deep_ep.py"))
+    assert names.keys() >= {"Buffer", "Config", "EventHandle", "EventOverlap", "topk_idx_t"}

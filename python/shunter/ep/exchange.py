@@ -295,6 +295,7 @@ class Exchange:
         """Waits for this rank's work and frees the buffers, once no view of `results` is left."""
         self._results = None
         self._native.close()
+        self._in_use = []
 
     def __enter__(self) -> Self:
         return self

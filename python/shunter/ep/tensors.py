@@ -58,7 +58,7 @@ def address(
 def current_stream(device: torch.device) -> int:
     if device.index is None:
         return 0
-    # torch.cuda.current_stream builds a Python object, which takes about as long as a decode kernel.
+    # torch.cuda.current_stream would build a Python object in every half.
     stream: int = torch._C._cuda_getCurrentRawStream(device.index)
     return stream
 
