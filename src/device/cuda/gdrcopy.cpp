@@ -1,8 +1,7 @@
-#include <dlfcn.h>
-
 #include <vector>
 
 #include "base/integers.h"
+#include "base/shared_library.h"
 #include "device/cuda/driver.h"
 #include "device/host_written.h"
 
@@ -18,18 +17,13 @@ struct GdrCopy {
   };
 
   GdrCopy() {
-    void* library = dlopen("libgdrapi.so.2", RTLD_NOW);
-    if (library == nullptr) throw Error(dlerror());
-    const auto find = [library]<typename Function>(Function& function, const char* name) {
-      function = reinterpret_cast<Function>(dlsym(library, name));
-      require(function != nullptr, "libgdrapi has no ", name);
-    };
-    find(open, "gdr_open");
-    find(close, "gdr_close");
-    find(pin, "gdr_pin_buffer");
-    find(unpin, "gdr_unpin_buffer");
-    find(map, "gdr_map");
-    find(unmap, "gdr_unmap");
+    const SharedLibrary library("libgdrapi.so.2", "GDRCopy 2");
+    library.find(open, "gdr_open");
+    library.find(close, "gdr_close");
+    library.find(pin, "gdr_pin_buffer");
+    library.find(unpin, "gdr_unpin_buffer");
+    library.find(map, "gdr_map");
+    library.find(unmap, "gdr_unmap");
   }
 
   void* (*open)() = nullptr;

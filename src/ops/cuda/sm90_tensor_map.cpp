@@ -2,25 +2,12 @@
 
 #include <array>
 
-#include "device/cuda/cuda_device.h"
+#include "device/cuda/driver.h"
 
 namespace shunter::cuda {
-namespace {
-
-// Found at run time, so that nothing links against the driver.
-auto* find_encoder() {
-  void* function = nullptr;
-  check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault,
-                                         nullptr),
-        "looking up cuTensorMapEncodeTiled");
-  require(function != nullptr, "the NVIDIA driver has no cuTensorMapEncodeTiled");
-  return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-}
-
-}  // namespace
 
 CUtensorMap tile_map(const MatrixStack& stack, int tile_rows) {
-  static auto* const encode = find_encoder();
+  static auto* const encode = SHUNTER_DRIVER(cuTensorMapEncodeTiled);
   const auto wide = [](int64_t value) { return static_cast<cuuint64_t>(value); };
   const std::array sizes{wide(stack.row_bytes), wide(stack.rows), wide(stack.matrices)};
   const std::array strides{wide(stack.row_stride_bytes), wide(stack.row_stride_bytes * stack.rows)};

@@ -1,4 +1,3 @@
-#include <cuda.h>
 #include <unistd.h>
 
 #include <array>
@@ -7,47 +6,14 @@
 #include <thread>
 
 #include "base/integers.h"
-#include "device/cuda/cuda_device.h"
+#include "device/cuda/driver.h"
 #include "transfer/gpu_memory.h"
 
 namespace shunter::transfer {
 namespace {
 
 using cuda::check;
-
-/// Looked up through the runtime, so that the library links and starts without a driver.
-template <typename Function>
-Function* driver_function(const char* name) {
-  constexpr int kSince = 12000;
-  void* function = nullptr;
-  check(cudaGetDriverEntryPointByVersion(name, &function, kSince, cudaEnableDefault), "loading the driver");
-  require(function != nullptr, "the NVIDIA driver has no ", name);
-  return reinterpret_cast<Function*>(function);
-}
-
-/// Calls come on the user's threads, whose current context is theirs to keep: it may be a rank's green one.
-/// Some other thread may be capturing a graph, which by default forbids every thread to query a stream.
-class OnGpu {
- public:
-  explicit OnGpu(int index) {
-    static const auto get_context = driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
-    static const auto set_context = driver_function<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");
-    if (get_context(&previous_) == CUDA_SUCCESS && previous_ != nullptr) restore_ = set_context;
-    check(cudaSetDevice(index), "selecting the device");
-    cudaThreadExchangeStreamCaptureMode(&mode_);
-  }
-  ~OnGpu() {
-    cudaThreadExchangeStreamCaptureMode(&mode_);
-    if (restore_ != nullptr) restore_(previous_);
-  }
-  OnGpu(const OnGpu&) = delete;
-  OnGpu& operator=(const OnGpu&) = delete;
-
- private:
-  CUcontext previous_ = nullptr;
-  decltype(cuCtxSetCurrent)* restore_ = nullptr;  ///< Null if the thread had no context.
-  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
-};
+using cuda::OnGpu;
 
 Memory pin(int64_t bytes) {
   void* data = nullptr;
@@ -119,7 +85,7 @@ class CudaMemory final : public GpuMemory {
                           ", but this engine is for GPU ", index_);
 
     // Of memory from cuMemMap this is the reserved range, whose end need not be mapped.
-    static const auto read = driver_function<decltype(cuPointerGetAttribute)>("cuPointerGetAttribute");
+    static const auto read = SHUNTER_DRIVER(cuPointerGetAttribute);
     const auto address = reinterpret_cast<CUdeviceptr>(data);
     CUdeviceptr start = 0;
     size_t size = 0;
@@ -137,8 +103,7 @@ class CudaMemory final : public GpuMemory {
 
   std::optional<DmaBuf> export_dmabuf(void* data, int64_t bytes) override {
     const OnGpu on_gpu(index_);
-    static const auto get_handle =
-        driver_function<decltype(cuMemGetHandleForAddressRange)>("cuMemGetHandleForAddressRange");
+    static const auto get_handle = SHUNTER_DRIVER(cuMemGetHandleForAddressRange);
     const auto page = static_cast<uint64_t>(sysconf(_SC_PAGESIZE));  // The driver exports whole host pages.
     const auto address = reinterpret_cast<CUdeviceptr>(data);
     DmaBuf exported{.offset = address % page};

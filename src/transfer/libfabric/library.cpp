@@ -1,21 +1,12 @@
 #include "transfer/libfabric/library.h"
 
-#include <dlfcn.h>
-
 #include <algorithm>
 #include <cstdlib>
 
-#include "base/check.h"
+#include "base/shared_library.h"
 
 namespace shunter::transfer {
 namespace {
-
-template <typename Function>
-Function find(void* library, const char* name) {
-  void* symbol = dlsym(library, name);
-  require(symbol != nullptr, "libfabric.so.1 lacks ", name);
-  return reinterpret_cast<Function>(symbol);
-}
 
 Libfabric load() {
   // These are read once, as it starts, and the user's own values win.
@@ -23,17 +14,19 @@ Libfabric load() {
   setenv("FI_AV_REMOVE_CLEANUP", "1", 0);      // The only way to stop a half-received tcp write.
   setenv("FI_MR_CACHE_MAX_COUNT", "0", 0);     // A cached key would stay valid after it is closed.
   setenv("FI_OFI_RXM_MSG_RX_SIZE", "128", 0);  // The default takes 50 MB more for each tcp endpoint.
-  void* library = dlopen("libfabric.so.1", RTLD_NOW | RTLD_LOCAL);
-  if (library == nullptr) throw Error(text("libfabric cannot be loaded: ", dlerror()));
-  const uint32_t version = find<decltype(&fi_version)>(library, "fi_version")();
+  const SharedLibrary file("libfabric.so.1", "1.17 or later");
+  decltype(&fi_version) read_version = nullptr;
+  file.find(read_version, "fi_version");
+  const uint32_t version = read_version();
   require(version >= FI_VERSION(1, 17), "libfabric is version ", FI_MAJOR(version), ".", FI_MINOR(version),
           ", but 1.17 or later is needed");
-  return {.getinfo = find<decltype(&fi_getinfo)>(library, "fi_getinfo"),
-          .freeinfo = find<decltype(&fi_freeinfo)>(library, "fi_freeinfo"),
-          .dupinfo = find<decltype(&fi_dupinfo)>(library, "fi_dupinfo"),
-          .fabric = find<decltype(&fi_fabric)>(library, "fi_fabric"),
-          .strerror = find<const char* (*)(int)>(library, "fi_strerror"),
-          .api_version = std::min<uint32_t>(version, FI_VERSION(2, 0))};
+  Libfabric library{.api_version = std::min<uint32_t>(version, FI_VERSION(2, 0))};
+  file.find(library.getinfo, "fi_getinfo");
+  file.find(library.freeinfo, "fi_freeinfo");
+  file.find(library.dupinfo, "fi_dupinfo");
+  file.find(library.fabric, "fi_fabric");
+  file.find(library.strerror, "fi_strerror");
+  return library;
 }
 
 }  // namespace
