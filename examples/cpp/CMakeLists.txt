@@ -8,3 +8,6 @@ target_link_libraries(generate PRIVATE shunter::engine)
 
 add_executable(transfer transfer.cpp)
 target_link_libraries(transfer PRIVATE shunter::transfer)
+
+add_executable(exchange exchange.cpp)
+target_link_libraries(exchange PRIVATE shunter::comm)

@@ -1,4 +1,4 @@
-# Installs the libraries, builds the C++ example against them alone, and runs it.
+# Installs the libraries, builds the C++ examples against them alone, and runs them.
 
 function(run)
   execute_process(COMMAND ${ARGN} COMMAND_ERROR_IS_FATAL ANY OUTPUT_VARIABLE output)
@@ -25,4 +25,9 @@ endif()
 run(${WORK}/build/transfer)
 if(NOT output STREQUAL "pages now hold 20 0 0 30 0 10\n")
   message(FATAL_ERROR "the transfer example printed:\n${output}")
+endif()
+
+run(${WORK}/build/exchange)
+if(NOT output STREQUAL "the tokens became 15 and 40\n")
+  message(FATAL_ERROR "the exchange example printed:\n${output}")
 endif()
