@@ -104,6 +104,32 @@ def measure_attention(
     device: str, sequences: int, context: int, new_tokens: int, heads: int, kv_heads: int, head_dim: int
 ) -> Measurement: ...
 
+# The benchmarks of dispatch and combine, which src/bench/exchange/cases.h documents.
+
+class ExchangeCase:
+    def __init__(
+        self,
+        ranks: int,
+        ranks_per_node: int,
+        transport: str,
+        tokens: int,
+        hidden: int,
+        experts: int,
+        top_k: int,
+        prefill: bool,
+    ) -> None: ...
+
+class Traffic:
+    writes: float
+    bytes: float
+    wire_buffer_bytes: int
+    error: float
+
+def measure_exchange(device: str, shape: ExchangeCase) -> Measurement: ...
+def measure_halves(device: str, shape: ExchangeCase) -> list[float]: ...
+def measure_proxy(shape: ExchangeCase) -> float: ...
+def count_traffic(shape: ExchangeCase) -> Traffic: ...
+
 # The benchmarks of transfers, which src/bench/transfer/cases.h documents.
 
 class TransferTimes:

@@ -10,7 +10,7 @@ namespace shunter::bench {
 struct Measurement {
   double seconds = 0;  // The median.
   double error = 0;    // The worst sampled row's, relative to its length.
-  int64_t bytes = 0;   // Of weights or KV, which is the least that must come from memory.
+  int64_t bytes = 0;   // The least that must go through memory.
   double flops = 0;
 };
 

@@ -27,8 +27,13 @@ std::unique_ptr<Device> open(const std::string& device) {
 
 }  // namespace
 
-Rig::Rig(const std::string& device)
-    : device_(open(device)), stream_(device_->create_stream()), ops_(create_ops(*device_, *stream_)) {}
+Rig::Rig(const std::string& device) : Rig(open(device), 0) {}
+
+Rig::Rig(std::unique_ptr<Device> device, uint64_t seed)
+    : seed_(seed),
+      device_(std::move(device)),
+      stream_(device_->create_stream()),
+      ops_(create_ops(*device_, *stream_)) {}
 
 Tensor Rig::zeros(DType dtype, Shape shape) {
   const int64_t bytes = shape.elements() * size_of(dtype);
@@ -41,7 +46,7 @@ Tensor Rig::zeros(DType dtype, Shape shape) {
 
 Tensor Rig::random(DType dtype, Shape shape, float deviation, float mean) {
   const Tensor tensor = zeros(dtype, shape);
-  ops_->fill_random({.out = tensor, .seed = memory_.size(), .mean = mean, .deviation = deviation});
+  ops_->fill_random({.out = tensor, .seed = seed_ + memory_.size(), .mean = mean, .deviation = deviation});
   return tensor;
 }
 

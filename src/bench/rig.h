@@ -23,8 +23,12 @@ class Rig {
  public:
   /// `device` is "cpu" or "cuda".
   explicit Rig(const std::string& device);
+  /// Rigs whose seeds are far apart draw different tensors.
+  Rig(std::unique_ptr<Device> device, uint64_t seed);
 
   [[nodiscard]] std::string device_name() const { return device_->name(); }
+  Device& device() { return *device_; }
+  Stream& stream() { return *stream_; }
   Ops& ops() { return *ops_; }
 
   Tensor zeros(DType dtype, Shape shape);
@@ -51,6 +55,7 @@ class Rig {
  private:
   Seconds time_once(const std::function<void()>& launch);
 
+  uint64_t seed_;
   std::unique_ptr<Device> device_;
   std::vector<Memory> memory_;
   std::unique_ptr<Stream> stream_;

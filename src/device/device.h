@@ -59,6 +59,8 @@ class Device {
   [[nodiscard]] virtual DeviceKind kind() const = 0;
   /// Such as "NVIDIA H200".
   [[nodiscard]] virtual std::string name() const = 0;
+  /// Its threads or SMs. Work is sized from this, never from the card.
+  [[nodiscard]] virtual int processors() const = 0;
   [[nodiscard]] virtual MemoryUse memory() const = 0;
   /// Zero-filled. Throws, with the sizes, if it does not fit. The CPU commits pages on first touch.
   virtual Memory allocate(int64_t bytes) = 0;

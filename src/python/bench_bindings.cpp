@@ -1,8 +1,10 @@
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 
 #include "bench/cases.h"
+#include "bench/exchange/cases.h"
 #include "bench/transfer/cases.h"
 #include "python/bindings.h"
 
@@ -56,6 +58,19 @@ void bind_bench(nb::module_& module) {
       },
       "provider"_a, "nbytes"_a, "pages"_a, "depth"_a, without_gil);
   module.def("measure_scatter", &bench::measure_scatter, "provider"_a, "peers"_a, "nbytes"_a, without_gil);
+
+  nb::class_<bench::ExchangeCase>(module, "ExchangeCase")
+      .def(nb::init<int, int, std::string, int, int, int, int, bool>(), "ranks"_a, "ranks_per_node"_a,
+           "transport"_a, "tokens"_a, "hidden"_a, "experts"_a, "top_k"_a, "prefill"_a);
+  nb::class_<bench::Traffic>(module, "Traffic")
+      .def_ro("writes", &bench::Traffic::writes)
+      .def_ro("bytes", &bench::Traffic::bytes)
+      .def_ro("wire_buffer_bytes", &bench::Traffic::wire_buffer_bytes)
+      .def_ro("error", &bench::Traffic::error);
+  module.def("measure_exchange", &bench::measure_exchange, "device"_a, "shape"_a, without_gil);
+  module.def("measure_halves", &bench::measure_halves, "device"_a, "shape"_a, without_gil);
+  module.def("measure_proxy", &bench::measure_proxy, "shape"_a, without_gil);
+  module.def("count_traffic", &bench::count_traffic, "shape"_a, without_gil);
 }
 
 }  // namespace shunter

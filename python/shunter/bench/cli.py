@@ -1,5 +1,6 @@
 """The subcommands of `shunter bench`."""
 
+import os
 from collections.abc import Callable, Iterable
 from enum import StrEnum
 from functools import partial
@@ -10,11 +11,12 @@ import typer
 from shunter import _core
 from shunter.bench import suite as named
 from shunter.bench.engine_cases import Decode, EngineBench, Prefill, Workload
+from shunter.bench.exchange_cases import Exchange, Measure
 from shunter.bench.op_cases import Attention, Experts, Projection
-from shunter.bench.peers import attention_beside_peer
+from shunter.bench.peers import attention_beside_peer, exchange_beside_peer
 from shunter.bench.presets import PRESETS, Config, first_layers
 from shunter.bench.report import Machine, Peer, Result, as_json, as_text
-from shunter.bench.transfer_cases import TransferResult, Writes
+from shunter.bench.transfer_cases import Writes
 from shunter.checkpoint.files import read_json
 from shunter.checkpoint.locate import locate
 
@@ -38,26 +40,30 @@ def size(description: str, least: int = 1) -> object:
 OnDevice = Annotated[Device, typer.Option(help="auto takes the GPU if there is one.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object a case.")]
 Fp8 = Annotated[bool, typer.Option("--fp8/--bf16", help="The format of the weights.")]
-Peers = Annotated[bool, typer.Option("--peers", help="Also time PyTorch's attention (cuDNN on a GPU).")]
+Peers = Annotated[bool, typer.Option("--peers", help="Also time PyTorch doing the same work.")]
 
 
-def report(
-    cases: Iterable[tuple[str, Callable[[], Result | TransferResult], Peer | None]], json_lines: bool
-) -> None:
+def report(cases: Iterable[tuple[str, Callable[[], named.Outcome], Peer | None]], json_lines: bool) -> None:
     """A case that fails prints its cause and no time, and the others still run."""
     failed = False
     for name, measure, recorded_peer in cases:
         try:
             result = measure()
-            if isinstance(result, TransferResult):
-                typer.echo(result.as_json(name) if json_lines else result.as_text(name))
-            else:
+            if isinstance(result, Result):
                 typer.echo((as_json if json_lines else as_text)(name, result, recorded_peer))
+            else:
+                typer.echo(result.as_json(name) if json_lines else result.as_text(name))
         except _core.Error as error:
             typer.echo(f"{name}: {error}", err=True)
             failed = True
     if failed:
         raise typer.Exit(1)
+
+
+@app.callback()
+def give_each_stream_a_queue() -> None:
+    # Ranks that share a GPU wait for each other's kernels, so their streams must not share a hardware queue.
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 
 
 @app.command()
@@ -161,6 +167,33 @@ def projection(
     name = f"projection/{inputs}x{outputs}-{'fp8' if fp8 else 'bf16'}/{rows}"
     case = Projection(rows, inputs, outputs, fp8)
     report([(name, partial(case.measure, Machine.measure(device)), None)], json_lines)
+
+
+@app.command()
+def exchange(
+    ranks: Annotated[int, size("Threads of this process, which share the device.")] = 8,
+    tokens: Annotated[int, size("Tokens of each rank.")] = 128,
+    measure: Annotated[
+        Measure,
+        typer.Option(help="A whole step, one rank's kernels, its proxy, or its writes, bytes and error."),
+    ] = Measure.STEP,
+    ranks_per_node: Annotated[int | None, size("Ranks that map each other's memory. Default: all.")] = None,
+    transport: Annotated[str, typer.Option(help="The provider between nodes.")] = "local",
+    prefill: Annotated[bool, typer.Option("--prefill/--decode", help="The exchange's mode.")] = False,
+    hidden: Annotated[int, size("The model's width.")] = 7168,
+    experts: Annotated[int, size("Experts on all ranks together.")] = 256,
+    top_k: Annotated[int, size("Experts for each token.")] = 8,
+    peers: Peers = False,
+    device: OnDevice = Device.AUTO,
+    json_lines: AsJson = False,
+) -> None:
+    """Time dispatch in FP8 and combine in BF16. The default sizes are DeepSeek-V3's."""
+    case = Exchange(
+        ranks, tokens, measure, ranks_per_node or ranks, transport, prefill, hidden, experts, top_k
+    )
+    run = partial(exchange_beside_peer, case) if peers else case.measure
+    name = f"ep/{'prefill' if prefill else 'decode'}-{measure}/{ranks}x{tokens}"
+    report([(name, partial(run, Machine.measure(device)), None)], json_lines)
 
 
 @app.command()

@@ -7,17 +7,20 @@ from functools import cache, partial
 from itertools import groupby
 
 from shunter.bench.engine_cases import Decode, EngineBench, Prefill, Workload
+from shunter.bench.exchange_cases import Exchange, Figures, Measure
 from shunter.bench.op_cases import Attention, Experts
-from shunter.bench.peers import attention_beside_peer
+from shunter.bench.peers import attention_beside_peer, exchange_beside_peer
 from shunter.bench.presets import PRESETS
 from shunter.bench.report import Machine, Peer, Result
 from shunter.bench.transfer_cases import Scatter, TransferResult, Writes
+
+Outcome = Result | TransferResult | Figures
 
 
 @dataclass(frozen=True)
 class Case:
     name: str
-    shape: Experts | Attention | Workload | Writes | Scatter
+    shape: Experts | Attention | Workload | Writes | Scatter | Exchange
     recorded_peer: Peer | None = None  # Its time on an H200.
     preset: str = ""  # The model that a workload runs on.
     device: str = "cuda"
@@ -46,6 +49,14 @@ CASES = (
         Peer("transformers, BF16", 224500),
         "qwen3-30b-fp8",
     ),
+    Case("ep/8x128", Exchange(8, 128)),
+    Case("ep/8x4096", Exchange(8, 4096, prefill=True)),
+    Case("ep/8x128-shm", Exchange(8, 128, ranks_per_node=2, transport="shm")),
+    *(
+        Case(f"ep/{what}-{ranks}", Exchange(ranks, 128, what))
+        for what in (Measure.HALVES, Measure.PROXY, Measure.TRAFFIC)
+        for ranks in (16, 32, 64)
+    ),
     Case("cpu/granite-1b-bf16/decode-1", Decode(1, 128), preset="granite-1b-bf16", device="cpu"),
     Case("transfer/tcp/write-256KiB", Writes("tcp", 256 << 10, pages=0, depth=64), device="cpu"),
     Case("transfer/shm/paged-16KiB", Writes("shm", 16 << 10, pages=256, depth=64), device="cpu"),
@@ -58,7 +69,7 @@ def matching(pattern: str) -> list[Case]:
     return [case for case in CASES if fnmatchcase(case.name, f"*{pattern}*")]
 
 
-def plan(cases: list[Case], peers: bool) -> Iterator[tuple[Case, Callable[[], Result | TransferResult]]]:
+def plan(cases: list[Case], peers: bool) -> Iterator[tuple[Case, Callable[[], Outcome]]]:
     """Each case with the call that measures it. Neighbours on one preset share one load."""
     machine_of = cache(Machine.measure)
     for (device, preset), neighbours in groupby(cases, lambda case: (case.device, case.preset)):
@@ -75,5 +86,7 @@ def plan(cases: list[Case], peers: bool) -> Iterator[tuple[Case, Callable[[], Re
                 yield case, partial(bench.measure, case.shape)
             elif peers and isinstance(case.shape, Attention):
                 yield case, partial(attention_beside_peer, case.shape, machine)
+            elif peers and isinstance(case.shape, Exchange):
+                yield case, partial(exchange_beside_peer, case.shape, machine)
             else:
                 yield case, partial(case.shape.measure, machine)

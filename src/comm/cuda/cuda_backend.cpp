@@ -17,7 +17,7 @@ class CudaBackend final : public Backend {
   CudaBackend(int gpu, int sms) : gpu_(gpu) {
     const OnGpu on_gpu(gpu_);
     const cuda::CudaDevice device(gpu_);
-    sms_ = sms > 0 ? std::min(sms, device.sm_count()) : device.sm_count();
+    sms_ = sms > 0 ? std::min(sms, device.processors()) : device.processors();
     copies_.reset(device.create_native_stream(), cudaStreamDestroy);
     kernels::load();
     clock_ = host_->allocate(sizeof(int64_t), Reach::kProcess).memory;

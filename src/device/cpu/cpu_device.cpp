@@ -29,6 +29,7 @@ class CpuDevice final : public Device {
   [[nodiscard]] std::string name() const override {
     return text("CPU, ", threads_, threads_ == 1 ? " thread" : " threads");
   }
+  [[nodiscard]] int processors() const override { return threads_; }
   [[nodiscard]] MemoryUse memory() const override { return host_memory(); }
 
   Memory allocate(int64_t bytes) override {

@@ -23,13 +23,12 @@ class CudaDevice final : public Device {
 
   [[nodiscard]] DeviceKind kind() const override { return DeviceKind::kCuda; }
   [[nodiscard]] std::string name() const override { return name_; }
+  [[nodiscard]] int processors() const override { return sm_count_; }
   [[nodiscard]] MemoryUse memory() const override;
   Memory allocate(int64_t bytes) override;
   Memory allocate_host(int64_t bytes) override;
   std::unique_ptr<Stream> create_stream() override;
 
-  /// Grids are sized from this, never from the card.
-  [[nodiscard]] int sm_count() const { return sm_count_; }
   /// Points the calling thread's CUDA calls at this device.
   void make_current() const { check(cudaSetDevice(index_), "selecting the device"); }
   [[nodiscard]] cudaStream_t create_native_stream() const;

@@ -15,7 +15,7 @@ class CudaOps final : public Ops {
  public:
   CudaOps(CudaDevice& device, CudaStream& stream)
       : stream_(stream),
-        sm_count_(device.sm_count()),
+        sm_count_(device.processors()),
         attention_scratch_(device.allocate(attend_decode_scratch_bytes(sm_count_))) {}
 
   void require_support(const ModelShape& shape) const override {

@@ -1,0 +1,132 @@
+#include <algorithm>
+#include <atomic>
+#include <latch>
+#include <thread>
+
+#include "base/check.h"
+#include "base/integers.h"
+#include "bench/exchange/cluster.h"
+
+namespace shunter::bench {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr int kReplays = 11;
+
+int gpu_ranks(const std::string& device, int ranks) {
+  require<InvalidInput>(device == "cpu" || device == "cuda", "the device is cpu or cuda, not '", device, "'");
+  return device == "cuda" ? ranks : 0;
+}
+
+double median(std::vector<double> values) {
+  std::ranges::sort(values);
+  return values[values.size() / 2];
+}
+
+/// One step of all ranks with batch 0.
+double checked_step(Cluster& cluster) {
+  cluster.each([](BenchRank& rank) {
+    rank.queue_step(0);
+    rank.settle();
+  });
+  return cluster.check();
+}
+
+/// From the start of the first stage of each half to the end of its last.
+std::array<double, 4> halves_in(const std::vector<comm::TimelineEvent>& timeline) {
+  const auto event = [&](const char* name) {
+    return *std::ranges::find(timeline, name, &comm::TimelineEvent::name);
+  };
+  const auto between = [&](const char* first, const char* last) {
+    return (event(last).end_us - event(first).begin_us) / 1e6;
+  };
+  return {between("index", "pack"), between("await parcels", "place"), between("return", "return"),
+          between("await results", "sum")};
+}
+
+}  // namespace
+
+Measurement measure_exchange(const std::string& device, const ExchangeCase& shape) {
+  const int64_t tokens = int64_t{shape.ranks} * shape.tokens;
+  const int64_t row_bytes = shape.hidden + 4 * ceil_div(shape.hidden, kScaleBlock);
+  const int64_t bytes = tokens * (2 * 2 * shape.hidden + shape.top_k * (row_bytes + 2 * shape.hidden));
+  const bool on_gpu = gpu_ranks(device, 1) > 0;
+  const int batches = on_gpu ? std::min(Rig::copies_to_defeat_caches(tokens * 2 * 2 * shape.hidden), 32) : 1;
+  Cluster cluster(shape, {.gpu_ranks = gpu_ranks(device, shape.ranks), .batches = batches});
+  const double error = checked_step(cluster);
+
+  // Enough to hide the start of the graphs.
+  const int steps =
+      on_gpu ? batches * static_cast<int>(std::clamp<int64_t>((int64_t{16} << 30) / bytes / batches, 1, 4))
+             : 1;
+  std::vector<std::function<void()>> graphs(shape.ranks);
+  cluster.each([&](BenchRank& rank) {
+    graphs[rank.group->rank()] = rank.rig->stream().capture([&rank, steps, batches] {
+      for (int step = 0; step < steps; ++step) rank.queue_step(step % batches);
+    });
+    rank.settle();
+  });
+  std::vector<double> times(kReplays);
+  for (double& time : times) {
+    std::latch ready(shape.ranks);
+    std::vector<Clock::time_point> starts(shape.ranks);
+    std::vector<Clock::time_point> ends(shape.ranks);
+    on_ranks(shape.ranks, [&](int rank) {
+      for (ready.count_down(); !ready.try_wait();) std::this_thread::yield();
+      starts[rank] = Clock::now();
+      graphs[rank]();
+      cluster[rank].settle();
+      ends[rank] = Clock::now();
+    });
+    time = Seconds(std::ranges::max(ends) - std::ranges::min(starts)).count() / steps;
+  }
+  return {.seconds = median(times), .error = error, .bytes = bytes};
+}
+
+std::array<double, 4> measure_halves(const std::string& device, const ExchangeCase& shape) {
+  require<InvalidInput>(!shape.prefill,
+                        "prefill mode sends in its receive halves too, so they cannot be timed alone");
+  const int node = shape.ranks_per_node > 0 ? shape.ranks_per_node : shape.ranks;
+  Cluster cluster(
+      shape,
+      {.gpu_ranks = gpu_ranks(device, node), .share_sms = false, .wire_on_gpu = true, .timeline_steps = 1});
+  BenchRank& timed = cluster[0];
+  std::array<std::function<void()>, 4> graphs;
+  for (int half = 0; half < 4; ++half)
+    graphs[half] = timed.rig->stream().capture([&timed, half] { timed.queue_half(half, 0); });
+
+  std::array<std::vector<double>, 4> times;
+  for (int step = 0; step < kReplays; ++step) {
+    for (int half = 0; half < 4; ++half) {
+      cluster.each([&](BenchRank& rank) {
+        if (&rank == &timed) return;
+        rank.queue_half(half, 0);
+        rank.settle();
+      });
+      std::this_thread::sleep_for(
+          Seconds(0.02));  // For the last writes, which nothing but a kernel waits for.
+      graphs[half]();
+      timed.settle();
+    }
+    if (step == 0) cluster.check();
+    const std::array<double, 4> halves =
+        halves_in(timed.exchange->timeline(timed.rig->stream().native_handle()));
+    for (int half = 0; half < 4; ++half) times[half].push_back(halves[half]);
+  }
+  return {median(times[0]), median(times[1]), median(times[2]), median(times[3])};
+}
+
+Traffic count_traffic(const ExchangeCase& shape) {
+  Cluster cluster(shape, {});
+  Traffic traffic{.wire_buffer_bytes = cluster[0].exchange->buffer_sizes().wire_bytes,
+                  .error = checked_step(cluster)};
+  for (int rank = 0; rank < shape.ranks; ++rank) {
+    const transfer::Statistics counted = cluster[rank].group->statistics();
+    for (const int64_t writes : counted.writes) traffic.writes += static_cast<double>(writes) / shape.ranks;
+    for (const int64_t bytes : counted.bytes) traffic.bytes += static_cast<double>(bytes) / shape.ranks;
+  }
+  return traffic;
+}
+
+}  // namespace shunter::bench

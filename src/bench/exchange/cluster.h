@@ -1,0 +1,74 @@
+#pragma once
+
+#include "bench/exchange/cases.h"
+#include "bench/rig.h"
+#include "shunter/exchange.h"
+
+namespace shunter::bench {
+
+comm::ExchangeOptions options_of(const ExchangeCase& shape);
+
+/// [tokens, top_k] experts.
+std::vector<int32_t> draw_routes(const ExchangeCase& shape, int rank, int batch);
+
+/// Runs `body` for each rank on a thread of its own, and throws the lowest rank's error.
+void on_ranks(int ranks, const std::function<void(int rank)>& body);
+
+/// One rank, with random tokens and random results.
+struct BenchRank {
+  struct Batch {
+    std::vector<int32_t> routes;
+    Tensor values;
+    Tensor experts;
+    Tensor out;
+  };
+
+  /// Half 0 to 3, in order.
+  void queue_half(int half, int batch);
+  void queue_step(int batch);
+  /// Waits for the stream, and throws what the exchange found.
+  void settle();
+
+  std::unique_ptr<Rig> rig;
+  std::vector<Batch> batches;
+  Tensor weights;
+  Tensor rows;
+  Tensor scales;
+  Tensor results;
+  std::optional<comm::Group> group;
+  std::unique_ptr<comm::Exchange> exchange;
+};
+
+class Cluster {
+ public:
+  struct Placement {
+    int gpu_ranks = 0;  ///< The first ones. The rest are on the CPU.
+    bool share_sms = true;
+    bool wire_on_gpu = false;
+    int batches = 1;
+    int timeline_steps = 0;
+  };
+
+  Cluster(const ExchangeCase& shape, const Placement& placement);
+  ~Cluster();
+  Cluster(const Cluster&) = delete;
+  Cluster& operator=(const Cluster&) = delete;
+
+  BenchRank& operator[](int rank) { return ranks_[rank]; }
+  void each(const std::function<void(BenchRank&)>& body);
+
+  /// After a step with batch 0: checks a sample of every rank's tokens on their way out and back. Returns the
+  /// error of combine's output.
+  double check();
+
+ private:
+  void set_up(int rank, const Placement& placement, const comm::AllGather& all_gather, int64_t rows);
+  /// Where batch 0's choices must have gone: [rank][token * top_k + choice].
+  [[nodiscard]] std::vector<std::vector<int32_t>> expected_rows() const;
+
+  ExchangeCase shape_;
+  int local_experts_ = 0;
+  std::vector<BenchRank> ranks_;
+};
+
+}  // namespace shunter::bench
