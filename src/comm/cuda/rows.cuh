@@ -1,7 +1,5 @@
 #pragma once
 
-#include <numeric>
-
 #include "comm/protocol/stages.h"
 #include "device/cuda/numbers.cuh"
 
@@ -117,13 +115,23 @@ __device__ inline void move_rows(const Plan& plan, const PackTokens& stage) {
   }
 }
 
+/// std::gcd calls a host builtin, and nvcc drops such calls from device code without a word.
+__device__ inline bool coprime(unsigned a, unsigned b) {
+  while (b > 1) {
+    const unsigned rest = a % b;
+    a = b;
+    b = rest;
+  }
+  return b == 1;
+}
+
 inline int pieces_in_row(const Plan&, const PlaceRows&) { return 1; }
 
 __device__ inline void move_rows(const Plan& plan, const PlaceRows& stage) {
   // With a stride that shares no factor with the number of sources, every warp serves them all, however
   // uneven.
   int stride = warps_in_grid();
-  while (std::gcd(stride, plan.ranks) != 1) --stride;
+  while (!coprime(stride, plan.ranks)) --stride;
   const int items = warp_in_grid() < stride ? PlaceRows::items(plan) : 0;
   for (int item = warp_in_grid(); item < items; item += stride) {
     const std::byte* record = stage.record_of(plan, item);
