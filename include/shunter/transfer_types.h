@@ -165,6 +165,7 @@ struct Expectation {
   int64_t count = 1;
   const Flag* flag = nullptr;  ///< On success it is set to `flag_value`, once kernels can see the bytes.
   uint32_t flag_value = 1;
+  bool for_all_gpus = false;  ///< Kernels of other GPUs read the bytes too, which takes a wider flush.
   /// Who is to blame: the error names this peer, and comes as soon as it fails. Anyone's immediates count.
   std::optional<Peer> from;
   std::optional<Seconds> timeout;

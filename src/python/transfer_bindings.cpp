@@ -168,7 +168,8 @@ Operation expect(Engine& self, uint32_t immediate, int64_t count, const Flag* fl
                  std::optional<int> peer, Timeout timeout) {
   const std::optional<Peer> from = peer ? std::optional(Peer{*peer}) : std::nullopt;
   return self.post([&](TransferEngine& engine, Callback done) {
-    engine.expect({immediate, count, flag, flag_value, from, seconds(timeout)}, std::move(done));
+    engine.expect({immediate, count, flag, flag_value, /*for_all_gpus=*/true, from, seconds(timeout)},
+                  std::move(done));
   });
 }
 

@@ -53,7 +53,7 @@ void Core::start(Operation& operation) {
   const bool fence = operation.kind == Kind::kFence;
   messenger.request(*peer, fence ? MessageType::kFence : MessageType::kUser, operation.message,
                     [this, &operation](const Envelope& reply) {
-                      if (operation.kind == Kind::kFence) regions.flush_nic_writes();
+                      if (operation.kind == Kind::kFence) regions.flush_nic_writes(Readers::kAllGpus);
                       if (!reply.accepted) {
                         blame(operation, Outcome::kRefused, operation.peer,
                               text("it has ", Inbox::kCapacity, " messages that it has not received"));

@@ -33,13 +33,13 @@ void Counters::fail(Operation& expectation, Outcome outcome, const std::string& 
 
 bool Counters::settle() {
   if (changed_.empty()) return false;
-  bool flushed = false;
+  std::optional<Readers> flushed;
   for (const uint32_t immediate : changed_) {
     Counter& counter = counters_[immediate];
     counter.changed = false;
     while (counter.waiting.front() != nullptr && counter.waiting.front()->count <= counter.unused) {
-      if (!std::exchange(flushed, true)) core_.regions.flush_nic_writes();
       Operation& expectation = *counter.waiting.pop();
+      if (flushed < expectation.readers) core_.regions.flush_nic_writes(flushed.emplace(expectation.readers));
       counter.unused -= expectation.count;
       if (expectation.flag.host) expectation.flag.store(expectation.flag_value);
       core_.finish(expectation);

@@ -9,6 +9,9 @@
 
 namespace shunter::transfer {
 
+/// Whose kernels must see what a NIC has written to a GPU.
+enum class Readers : uint8_t { kOwner, kAllGpus };
+
 /// What the engine needs of one GPU. Any thread may call it, one at a time.
 class GpuMemory {
  public:
@@ -32,7 +35,7 @@ class GpuMemory {
   /// Waits for the queued copies. Throws once `deadline` has passed.
   virtual void finish_copies(const Deadline& deadline) = 0;
   /// Makes the NIC writes that have completed visible to running kernels, if this GPU needs that.
-  virtual void flush_nic_writes() = 0;
+  virtual void flush_nic_writes(Readers readers) = 0;
 };
 
 /// Throws Error, with the reason, if this build or this machine has no such GPU.

@@ -176,6 +176,7 @@ void TransferEngine::expect(const Expectation& expectation, Callback done) {
   draft->count = expectation.count;
   if (expectation.flag != nullptr) draft->flag = *expectation.flag;
   draft->flag_value = expectation.flag_value;
+  draft->readers = expectation.for_all_gpus ? Readers::kAllGpus : Readers::kOwner;
   draft.submit(done);
 }
 

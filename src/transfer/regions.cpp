@@ -117,8 +117,8 @@ void Regions::close_all() {
   for (const auto& [number, region] : open_) region->registrations.clear();
 }
 
-void Regions::flush_nic_writes() {
-  if (nics_reach_gpu_) core_.hardware.gpu->flush_nic_writes();
+void Regions::flush_nic_writes(Readers readers) {
+  if (nics_reach_gpu_) core_.hardware.gpu->flush_nic_writes(readers);
 }
 
 std::shared_ptr<ImportState> Regions::import(ByteView descriptor) {

@@ -32,7 +32,7 @@ class Regions {
   void sweep();
   void close_all();
   /// Before anyone is told that writes have landed.
-  void flush_nic_writes();
+  void flush_nic_writes(Readers readers);
 
   std::shared_ptr<ImportState> import(ByteView descriptor);
   void confirm(ImportState& import);

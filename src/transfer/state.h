@@ -106,6 +106,7 @@ struct Operation {
   int64_t count = 0;
   Flag flag;
   uint32_t flag_value = 0;
+  Readers readers = Readers::kOwner;
 
   Bytes message;
 

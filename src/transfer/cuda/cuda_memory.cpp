@@ -57,8 +57,8 @@ class CudaMemory final : public GpuMemory {
  public:
   explicit CudaMemory(int index) : index_(index) {
     const OnGpu on_gpu(index_);
-    needs_flush_ =
-        attribute(cudaDevAttrGPUDirectRDMAWritesOrdering) < cudaGPUDirectRDMAWritesOrderingOwner &&
+    ordering_ = attribute(cudaDevAttrGPUDirectRDMAWritesOrdering);
+    can_flush_ =
         (attribute(cudaDevAttrGPUDirectRDMAFlushWritesOptions) & cudaFlushGPUDirectRDMAWritesOptionHost) != 0;
     int least = 0;
     int greatest = 0;
@@ -141,11 +141,14 @@ class CudaMemory final : public GpuMemory {
     check(status, "making a staging copy");
   }
 
-  void flush_nic_writes() override {
-    if (!needs_flush_) return;
+  void flush_nic_writes(Readers readers) override {
+    const bool all = readers == Readers::kAllGpus;
+    const int enough = all ? cudaGPUDirectRDMAWritesOrderingAllDevices : cudaGPUDirectRDMAWritesOrderingOwner;
+    if (ordering_ >= enough || !can_flush_) return;
     const OnGpu on_gpu(index_);
-    check(cudaDeviceFlushGPUDirectRDMAWrites(cudaFlushGPUDirectRDMAWritesTargetCurrentDevice,
-                                             cudaFlushGPUDirectRDMAWritesToOwner),
+    check(cudaDeviceFlushGPUDirectRDMAWrites(
+              cudaFlushGPUDirectRDMAWritesTargetCurrentDevice,
+              all ? cudaFlushGPUDirectRDMAWritesToAllDevices : cudaFlushGPUDirectRDMAWritesToOwner),
           "flushing a NIC's writes");
   }
 
@@ -163,7 +166,8 @@ class CudaMemory final : public GpuMemory {
   }
 
   int index_;
-  bool needs_flush_ = false;
+  int ordering_ = 0;
+  bool can_flush_ = false;
   cudaStream_t stream_ = nullptr;
   std::shared_ptr<FlagPool> flags_ = std::make_shared<FlagPool>();
 };

@@ -167,11 +167,12 @@ TEST(Engine, AKeyThatALostPeerHoldsIsNotGivenOutAgain) {
 TEST(Engine, DirectGpuWritesAreFlushedBeforeTheFlagRises) {
   Bytes memory = pattern(5000, 1);
   Flag flag;
-  std::vector<uint32_t> flag_at_flushes;
+  using Flushes = std::vector<std::pair<uint32_t, Readers>>;  // With the flag's value then.
+  Flushes flushes;
   Hardware hardware = open_hardware(local("a"));
   hardware.endpoints[0] = std::make_unique<DirectNic>(std::move(hardware.endpoints[0]));
   auto gpu = std::make_unique<FakeGpu>(memory);
-  gpu->on_flush = [&] { flag_at_flushes.push_back(flag.load()); };
+  gpu->on_flush = [&](Readers readers) { flushes.emplace_back(flag.load(), readers); };
   hardware.gpu = std::move(gpu);
   TransferEngine engine(local("a"), std::move(hardware));
   flag = engine.make_flag();
@@ -181,9 +182,13 @@ TEST(Engine, DirectGpuWritesAreFlushedBeforeTheFlagRises) {
   engine.expect({.immediate = 1, .flag = &flag});
   engine.write({region, 0, engine.import_region(region.descriptor()), 2500, 2500, 1});
   ASSERT_TRUE(eventually([&] { return flag.load() == 1; }));
-  EXPECT_EQ(flag_at_flushes, std::vector<uint32_t>{0});
   EXPECT_TRUE(same(part(memory, 2500, 2500), part(memory, 0, 2500)));
   EXPECT_EQ(engine.statistics().writes[0], 4);  // Three pieces, and the immediate.
+
+  engine.expect({.immediate = 1, .flag = &flag, .flag_value = 2, .for_all_gpus = true});
+  engine.write({region, 0, engine.import_region(region.descriptor()), 2500, 8, 1});
+  ASSERT_TRUE(eventually([&] { return flag.load() == 2; }));
+  EXPECT_EQ(flushes, (Flushes{{0, Readers::kOwner}, {1, Readers::kAllGpus}}));
 }
 
 TEST(Engine, AStagingCopyThatMissesItsDeadlineSpoilsNoLaterWrite) {

@@ -29,9 +29,9 @@ class FakeGpu final : public GpuMemory {
     for (const auto& copy : copies_) copy();
     copies_.clear();
   }
-  void flush_nic_writes() override { on_flush(); }
+  void flush_nic_writes(Readers readers) override { on_flush(readers); }
 
-  std::function<void()> on_flush = [] {};
+  std::function<void(Readers)> on_flush = [](Readers /*readers*/) {};
   std::function<void(const Deadline&)> on_finish = [](const Deadline& /*deadline*/) {};
 
  private:
