@@ -37,7 +37,8 @@ class Exchange {
   [[nodiscard]] BufferSizes buffer_sizes() const;
 
   /// In prefill mode, `tokens` is read until `dispatch_receive` has run. If the last dispatch was received
-  /// but never combined, a barrier takes the place of its combine.
+  /// but never combined, a barrier takes the place of its combine. A graph has one only if it was due at
+  /// capture, and a replay that lacks it is a RankFailure.
   void dispatch_send(const Tokens& tokens, StreamHandle stream = nullptr);
   /// Optional, between the halves of dispatch, for sizing its output. It blocks, so it cannot be captured.
   Arrivals wait_for_counts(StreamHandle stream = nullptr);
@@ -47,12 +48,15 @@ class Exchange {
   void combine_receive(const Combined& combined, StreamHandle stream = nullptr);
 
   /// Throws what the work that has run so far found. It does not wait for the stream.
-  ///   InvalidInput, once: an expert id or a live count was out of range. It went nowhere, and the step is
-  ///   whole. RankFailure, until `mask`: queued kernels return at once, with no rows and no terms.
+  /// InvalidInput comes once: an expert id or a live count was out of range, and went nowhere.
+  /// RankFailure comes until `mask`, and meanwhile queued kernels return at once, with no rows and no terms.
   void check();
+  /// Throws only the RankFailure. Any thread may call it at any time, so one can watch over replayed graphs.
+  void check_ranks();
   /// Starts afresh without `ranks`, for good. All other ranks call it with the same list, which may be empty;
-  /// it waits for its stream, but for none of them. A masked rank's experts add nothing to a sum. Captured
-  /// graphs stay valid. In prefill mode, a node that has a masked rank is cut off from the other nodes.
+  /// it waits for its stream and up to 2 s for silent nodes, but not for their calls. A masked rank's experts
+  /// add nothing to a sum. Captured graphs stay valid. In prefill mode, a node that has a masked rank is cut
+  /// off from the other nodes.
   void mask(std::span<const int> ranks, StreamHandle stream = nullptr);
   [[nodiscard]] std::vector<int> masked() const;
 

@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -30,7 +31,7 @@ enum class Payload : uint8_t {
   kFp8PowerOfTwo,  ///< The same, with each scale rounded up to a power of two.
 };
 
-/// All ranks must give the same values, but for `timeout` and `timeline_steps`.
+/// All ranks must give the same values, but for the timeouts and `timeline_steps`.
 struct ExchangeOptions {
   Mode mode = Mode::kDecode;
   int hidden = 0;  ///< A multiple of 16.
@@ -51,7 +52,9 @@ struct ExchangeOptions {
   int chunk_tokens = 512;  ///< In prefill mode between nodes.
 
   std::chrono::duration<double> timeout{30};  ///< For each wait for other ranks.
-  int timeline_steps = 0;                     ///< How many of the last steps `Exchange::timeline` covers.
+  /// For those of the first step, if it is longer. Unset: the group's.
+  std::optional<std::chrono::duration<double>> startup_timeout;
+  int timeline_steps = 0;  ///< How many of the last steps `Exchange::timeline` covers.
 };
 
 /// The input of dispatch. With no tokens, every pointer may be null.
@@ -78,8 +81,7 @@ struct ExpertRows {
 
   /// With an FP8 payload. Block b of row n of expert l is at [start of l * B + n * B + b]. With
   /// `column_major_scales` it is at [b * capacity + start of l + n]; and if there is an `expert_stride` too,
-  /// at
-  /// [(l * B + b) * expert_stride + n].
+  /// at [(l * B + b) * expert_stride + n].
   float* scales = nullptr;
   bool column_major_scales = false;
 
@@ -127,7 +129,8 @@ struct TimelineEvent {
   double end_us = 0;
 };
 
-/// Some rank died, stalled or ran out of room. Nothing more is exchanged until `Exchange::mask` is called.
+/// Some rank died, stalled, ran out of room or fell out of step. Nothing more is exchanged until
+/// `Exchange::mask` is called.
 class RankFailure : public Error {
  public:
   RankFailure(const std::string& message, std::vector<int> ranks) : Error(message), ranks(std::move(ranks)) {}

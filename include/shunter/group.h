@@ -59,8 +59,7 @@ class Group {
   [[nodiscard]] int rank() const;
   [[nodiscard]] int ranks() const;
   [[nodiscard]] int ranks_per_node() const;
-  /// How this rank's node shares memory: "pointers", "shared memory", "cuMem descriptors" or "fabric
-  /// handles".
+  /// How this node shares memory: "pointers", "shared memory", "cuMem descriptors" or "fabric handles".
   [[nodiscard]] std::string peer_memory() const;
   /// The provider between nodes. Empty if there is one node, and so no TransferEngine and no proxy.
   [[nodiscard]] std::string transport() const;

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "base/check.h"
+
 namespace shunter::comm {
 namespace {
 
@@ -13,10 +15,10 @@ bool waited(const Report& report) {
   return std::ranges::any_of(report.missing, [](int32_t word) { return word != 0; });
 }
 
-std::vector<int> overflowed(const Reports& reports) {
+std::vector<int> at_own_fault(const Reports& reports) {
   std::vector<int> ranks;
   for (const auto& [rank, report] : reports) {
-    if (report.cause == Report::Cause::kOverflow) ranks.push_back(rank);
+    if (report.is_own_fault()) ranks.push_back(rank);
   }
   return ranks;
 }
@@ -24,7 +26,7 @@ std::vector<int> overflowed(const Reports& reports) {
 }  // namespace
 
 std::vector<int> culprits(const Reports& reports) {
-  if (std::vector<int> full = overflowed(reports); !full.empty()) return full;
+  if (std::vector<int> stopped = at_own_fault(reports); !stopped.empty()) return stopped;
   std::vector<int> awaited;
   std::vector<int> at_fault;
   for (int rank = 0; rank < kMaxRanks; ++rank) {
@@ -34,6 +36,19 @@ std::vector<int> culprits(const Reports& reports) {
     if (!reports.contains(rank) || !waited(reports.at(rank))) at_fault.push_back(rank);
   }
   return at_fault.empty() ? awaited : at_fault;  // With a broken link, its two ends wait for each other.
+}
+
+std::string own_fault_of(const Report& report) {
+  switch (report.cause) {
+    case Report::Cause::kOverflow:
+      return text(" was sent ", report.found, " rows where it has room for ", report.limit);
+    case Report::Cause::kUnevenReplicas:
+      return text(" passed ", report.found, " tokens where a replica passed ", report.limit);
+    case Report::Cause::kUncombined:
+      return " replayed a dispatch although its last one was not combined";
+    default:
+      return "";
+  }
 }
 
 bool is_settled(const Reports& reports, int live_ranks) {

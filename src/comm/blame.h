@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <map>
+#include <string>
 #include <vector>
 
 #include "comm/protocol/records.h"
@@ -16,6 +17,9 @@ using Reports = std::map<int, Report>;
 
 /// Ascending. Empty only if no report names anyone.
 std::vector<int> culprits(const Reports& reports);
+
+/// What follows the rank's name in an error. Empty if it stopped because of another rank.
+std::string own_fault_of(const Report& report);
 
 /// Whether no report that is still to come can change the answer.
 bool is_settled(const Reports& reports, int live_ranks);

@@ -74,8 +74,8 @@ bool DescriptorPost::try_receive(std::vector<Descriptor>& theirs) {
   return true;
 }
 
-std::vector<Descriptor> DescriptorPost::swap(const Descriptor& mine, int mate, std::span<const Address> mates,
-                                             const Deadline& deadline) {
+std::vector<Descriptor> DescriptorPost::trade(const Descriptor& mine, int mate,
+                                              std::span<const Address> mates, const Deadline& deadline) {
   const int count = static_cast<int>(mates.size());
   std::vector<Descriptor> theirs(count);
   const auto received = [&] {

@@ -24,8 +24,8 @@ class DescriptorPost {
 
   [[nodiscard]] const Address& address() const { return address_; }
   /// Gives `mine` to every other mate, and returns theirs, by mate. Those that missed the deadline are empty.
-  std::vector<Descriptor> swap(const Descriptor& mine, int mate, std::span<const Address> mates,
-                               const Deadline& deadline);
+  std::vector<Descriptor> trade(const Descriptor& mine, int mate, std::span<const Address> mates,
+                                const Deadline& deadline);
 
  private:
   bool try_send(const Descriptor& mine, int mate, const Address& to);

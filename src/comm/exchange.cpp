@@ -66,11 +66,11 @@ class Exchange::Impl {
     const auto sum_for_links = [&](int chunk) {
       if (plan.relays && chunk < plan.chunks) run(SumForLinks{chunk, discard}, stream);
     };
-    run(AwaitResults{0, Signal::kResults, plan.relays ? Phase::kNone : Phase::kCombine}, stream);
+    run(AwaitResults{0, Signal::kResults, plan.relays ? Phase::kNone : Phase::kCombine, discard}, stream);
     sum_for_links(0);
     sum_for_links(1);
     for (int chunk = 0; chunk < plan.chunks; ++chunk) {
-      if (plan.relays) run(AwaitResults{chunk, Signal::kNone, Phase::kCombine}, stream);
+      if (plan.relays) run(AwaitResults{chunk, Signal::kNone, Phase::kCombine, discard}, stream);
       if (!discard) run(SumTokens{chunk, combined, tokens.count}, stream);
       sum_for_links(chunk + 2);
     }
@@ -108,7 +108,8 @@ BufferSizes Exchange::buffer_sizes() const {
 void Exchange::dispatch_send(const Tokens& tokens, StreamHandle stream) {
   Impl& self = *impl_;
   check_tokens(tokens, self.options);
-  if (self.next == Half::kCombineSend) {
+  const bool uncombined = self.next == Half::kCombineSend;
+  if (uncombined) {
     self.run(ReturnResults{.discard = true}, stream);
     self.sum({}, /*discard=*/true, stream);
     self.next = Half::kDispatchSend;
@@ -116,7 +117,7 @@ void Exchange::dispatch_send(const Tokens& tokens, StreamHandle stream) {
   self.enter(Half::kDispatchSend);
   self.tokens = tokens;
   self.serial = 0;
-  self.run(IndexTokens{0, tokens}, stream);
+  self.run(IndexTokens{0, tokens, uncombined}, stream);
   self.pack(0, stream);
   self.pack(1, stream);
   self.next = Half::kDispatchReceive;
@@ -182,6 +183,8 @@ void Exchange::check() {
   impl_->core.check_ranks();
   impl_->core.check_input();
 }
+
+void Exchange::check_ranks() { impl_->core.check_ranks(); }
 
 void Exchange::mask(std::span<const int> ranks, StreamHandle stream) {
   impl_->core.backend().wait_for(stream);

@@ -13,6 +13,10 @@ constexpr uint32_t kFirstCount = UINT32_MAX - 20;
 // How long a rank that has given up listens for the others' reasons, which come within milliseconds.
 constexpr Seconds kHearing{1};
 
+// What an epoch's first step adds to the timeout, because a restart may wait for silent nodes on some ranks
+// only.
+constexpr Seconds kRestartTime = 2 * Proxy::kAnswerTime;
+
 /// The options that all ranks must share, by name.
 auto shared_options(const ExchangeOptions& o) {
   using Field = std::pair<const char*, int64_t>;
@@ -45,7 +49,7 @@ Plan agree_on_plan(const GroupState& group, const ExchangeOptions& options) {
                             " is ", first[i].second, " on rank 0, but ", other[i].second, " on rank ", rank);
     }
   }
-  return plan_for(geometry, options, group.options.startup_timeout);
+  return plan_for(geometry, options);
 }
 
 int64_t stamp_count(const Plan& plan) { return int64_t{plan.timeline_steps} * plan.stages_in_step; }
@@ -57,6 +61,7 @@ ExchangeCore::ExchangeCore(std::shared_ptr<GroupState> group, const ExchangeOpti
       plan_(agree_on_plan(*group_, options)),
       heap_(*group_, backend().device_memory(), plan_.heap_layout.bytes),
       timeline_(plan_.links == 0 ? 0 : int64_t{plan_.timeline_steps} * plan_.chunks * 2 * (2 + plan_.links)),
+      startup_timeout_(options.startup_timeout.value_or(group_->options.startup_timeout)),
       masked_(plan_.ranks) {
   plan_.heap = static_cast<std::byte*>(heap_.own().get());
   if (plan_.links > 0) {
@@ -97,12 +102,19 @@ void ExchangeCore::begin_epoch() {
   if (proxy_) proxy_->restart(round, kFirstCount, masked_);
   State state{};
   backend().read(&state, &plan_.state(), sizeof(state));
-  state = {.round = round - plan_.chunks, .step = state.step, .posts = kFirstCount, .faults = state.faults};
+  const int64_t restart_ns = proxy_ && epoch_ > 1 ? nanoseconds(kRestartTime) : 0;
+  const int64_t startup_ns = state.step == 0 ? nanoseconds(startup_timeout_) : 0;
+  state = {.round = round - plan_.chunks,
+           .step = state.step,
+           .first_step = state.step + 1,
+           .first_patience_ns = std::max(plan_.timeout_ns + restart_ns, startup_ns),
+           .posts = kFirstCount,
+           .faults = state.faults};
   for (int link = 0; link < plan_.links; ++link)
     state.live_links += masked_[plan_.peer_of(link)] == 0 ? 1 : 0;
   backend().write(&plan_.state(), &state, sizeof(state));
   backend().write(plan_.own(&HeapLayout::masked), masked_.data(), plan_.ranks * sizeof(int32_t));
-  plan_.status().aborted = 0;
+  std::atomic_ref(plan_.status().aborted).store(0);
   failure_.reset();
 }
 
@@ -112,6 +124,7 @@ void ExchangeCore::mask(std::span<const int> ranks) {
                           rank);
     require<InvalidInput>(rank != plan_.rank, "rank ", rank, " cannot mask itself");
   }
+  const std::lock_guard lock(failure_mutex_);
   for (const int rank : ranks) {
     if (masked_[rank] != 0) continue;
     masked_[rank] = 1;
@@ -135,7 +148,10 @@ void ExchangeCore::check_input() {
 }
 
 void ExchangeCore::check_ranks() {
-  if (std::atomic_ref(plan_.status().aborted).load(std::memory_order_acquire) == 0) return;
+  const std::atomic_ref aborted(plan_.status().aborted);
+  if (aborted.load(std::memory_order_acquire) == 0) return;
+  const std::lock_guard lock(failure_mutex_);
+  if (aborted.load(std::memory_order_acquire) == 0) return;  // Another thread was masking.
   if (!failure_) failure_ = investigate();
   throw RankFailure(*failure_);
 }
@@ -173,15 +189,12 @@ RankFailure ExchangeCore::investigate() {
   std::string message = text(first.in_combine != 0 ? "combine" : "dispatch", ", step ", first.step, ": ");
   for (const int rank : blamed) {
     message += text(rank == blamed.front() ? "" : ", ", group_->label(rank));
-    if (reports.contains(rank) && reports[rank].cause == Report::Cause::kOverflow) {
-      message += text(" was sent ", reports[rank].rows, " rows where it has room for ", reports[rank].room);
-    }
+    if (reports.contains(rank)) message += own_fault_of(reports[rank]);
   }
   if (blamed.empty()) message += "another rank gave up";
-  if (!blamed.empty() && first.cause != Report::Cause::kOverflow) {
-    const int64_t patience = first.step == 1 ? plan_.startup_timeout_ns : plan_.timeout_ns;
-    message += text(" sent no ", first.in_combine != 0 ? "results" : "tokens", " within ",
-                    static_cast<double>(patience) / 1e9, " s");
+  if (!blamed.empty() && !reports[blamed.front()].is_own_fault()) {
+    message +=
+        text(" sent no ", first.in_combine != 0 ? "results" : "tokens", " within ", first.limit / 1e3, " s");
   }
   return {message, blamed};
 }

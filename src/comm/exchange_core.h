@@ -19,7 +19,7 @@ class ExchangeCore {
   [[nodiscard]] Backend& backend() const { return *group_->backend; }
   [[nodiscard]] const std::vector<int32_t>& masked() const { return masked_; }
 
-  /// Throws RankFailure if this rank has given up.
+  /// Throws RankFailure if this rank has given up. Any thread may call it.
   void check_ranks();
   /// Throws InvalidInput for a fault that has not been thrown before.
   void check_input();
@@ -41,9 +41,12 @@ class ExchangeCore {
   HostTimeline timeline_;
   std::unique_ptr<Proxy> proxy_;  ///< Null if there is one node.
 
+  Seconds startup_timeout_;
+  uint32_t faults_thrown_ = 0;
+
+  std::mutex failure_mutex_;  ///< For what follows.
   int32_t epoch_ = 0;
   std::vector<int32_t> masked_;
-  uint32_t faults_thrown_ = 0;
   std::optional<RankFailure> failure_;
 };
 

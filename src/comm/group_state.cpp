@@ -68,7 +68,7 @@ GroupState::GroupState(const GroupOptions& options, Parts parts)
 GroupState::~GroupState() { engine.reset(); }  // Before what its callbacks and its NICs use.
 
 void GroupState::open_engine(std::optional<transfer::Hardware> hardware, bool several_hosts) {
-  const std::vector<Bytes> addresses = gather([&] {
+  addresses_ = gather([&] {
     transfer::Options wanted = options.transfer;
     wanted.name = text("rank ", options.rank);
     wanted.gpu = options.gpu;
@@ -85,7 +85,7 @@ void GroupState::open_engine(std::optional<transfer::Hardware> hardware, bool se
   const std::vector<Bytes> on_device = gather([&] {
     peers.resize(options.ranks);
     for (int rank = 0; rank < options.ranks; ++rank) {
-      if (rank / node_size != options.rank / node_size) peers[rank] = engine->connect(addresses[rank]);
+      if (rank / node_size != options.rank / node_size) peers[rank] = engine->connect(addresses_[rank]);
     }
     engine->on_message([this](const transfer::Message& message) { hear(message); });
     // A relay's mates map its wire buffer, and on other hosts they can map only GPU memory.

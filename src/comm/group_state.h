@@ -44,6 +44,8 @@ class GroupState {
   void listen(int exchange, Listener listener);
   /// On return the listener is not running.
   void stop_listening(int exchange);
+  /// To a rank of another node. It does nothing unless that one has been dropped.
+  void connect(int rank) const { engine->connect(addresses_[rank]); }
   void tell(int rank, int exchange, const Report& report);
   /// For memory that a NIC has not let go of.
   void keep_until_closed(std::shared_ptr<void> memory);
@@ -60,6 +62,7 @@ class GroupState {
   void open_engine(std::optional<transfer::Hardware> hardware, bool several_hosts);
   void hear(const transfer::Message& message);
 
+  std::vector<Bytes> addresses_;
   int exchanges_ = 0;
   std::mutex mutex_;
   std::map<int, Listener> listeners_;

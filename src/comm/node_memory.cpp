@@ -53,13 +53,13 @@ NodeMemory::NodeMemory(const GroupState& group, SharedAllocator& allocator, int6
 
   group.together([&] {
     std::vector<Offer> offers;
-    std::vector<DescriptorPost::Address> addresses;
+    std::vector<DescriptorPost::Address> addresses(group.node_size);
     for (int mate = 0; mate < group.node_size; ++mate) {
-      addresses.push_back(offers.emplace_back(from_bytes<Offer>(blobs[group.first_mate() + mate])).post);
+      addresses[mate] = offers.emplace_back(from_bytes<Offer>(blobs[group.first_mate() + mate])).post;
     }
     const Deadline deadline(group.options.startup_timeout);
     const auto descriptors =
-        post ? post->swap(mine.descriptor, mate_, addresses, deadline) : std::vector<Descriptor>();
+        post ? post->trade(mine.descriptor, mate_, addresses, deadline) : std::vector<Descriptor>();
     for (int mate = 0; mate < group.node_size; ++mate) {
       if (mate == mate_) continue;
       std::shared_ptr<void>& buffer = buffers_[mate];

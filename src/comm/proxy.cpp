@@ -11,8 +11,6 @@ namespace {
 
 constexpr int kEpochBits = 7;
 constexpr Seconds kForever{1e9};  // The device has the deadline.
-// A live rank's polling thread answers within milliseconds, whatever the rank itself is doing.
-constexpr Seconds kAnswerTime{2};
 
 constexpr std::array kPhases{Phase::kDispatch, Phase::kCombine};
 
@@ -27,6 +25,8 @@ Proxy::Proxy(GroupState& group, Plan& plan, std::shared_ptr<void> wire, HostTime
       wire_(std::move(wire)),
       timeline_(timeline),
       exchange_(group.next_exchange()),
+      write_timeout_(
+          std::max<Seconds>(group.options.transfer.timeout, std::chrono::nanoseconds(plan.timeout_ns))),
       links_(plan.links) {
   try {
     connect();
@@ -95,12 +95,26 @@ void Proxy::connect() {
 void Proxy::disconnect() {
   if (listening_) group_.stop_listening(exchange_);
   quiesce();
+  drop_silent_peers();
   for (Link& link : links_) cut(link);
   while (unfinished_ > 0) std::this_thread::sleep_for(Seconds(1e-4));  // Each has the engine's deadline.
   if (outbox_.state && !engine_.deregister(outbox_, kAnswerTime)) group_.keep_until_closed(wire_);
 }
 
-/// A peer that does not answer is dropped, which also ends this rank's writes to it.
+/// Asks all at once, so that it takes no longer for many. Dropping a peer also ends this rank's writes to it.
+void Proxy::drop_silent_peers() {
+  transfer::Completion answers;
+  int asked = 0;
+  for (int link = 0; link < plan_.links; ++link) {
+    if (!links_[link].inboxes.front().state) continue;
+    engine_.fence(
+        group_.peers[plan_.peer_of(link)],
+        [count = answers.callback()](const transfer::Status& /*status*/) { count({}); }, kAnswerTime);
+    ++asked;
+  }
+  answers.wait(asked);
+}
+
 void Proxy::cut(Link& link) {
   for (transfer::Region& inbox : link.inboxes) {
     if (inbox.state) engine_.deregister(std::exchange(inbox, {}), kAnswerTime);
@@ -127,8 +141,11 @@ void Proxy::quiesce() {
 
 void Proxy::restart(uint64_t round, uint32_t posts, const std::vector<int32_t>& masked) {
   quiesce();
+  // A peer that has dropped this rank is silent too, so either end can mend a link without the other's help.
+  if (epoch_ > 0) drop_silent_peers();
   for (int link = 0; link < plan_.links; ++link) {
-    if (masked[plan_.peer_of(link)] != 0) cut(links_[link]);
+    const int rank = plan_.peer_of(link);
+    masked[rank] != 0 ? cut(links_[link]) : group_.connect(rank);
   }
   while (unfinished_ > 0) std::this_thread::sleep_for(Seconds(1e-4));
 
@@ -185,7 +202,7 @@ void Proxy::write(const Post& post, const LinkWrite* writes) {
   const uint32_t value = immediate(epoch_, post.phase, post.slot, plan_.rank);
   ++unfinished_;
   try {
-    engine_.scatter({outbox_, targets_[index_of(post.phase)], slices_, value}, written);
+    engine_.scatter({outbox_, targets_[index_of(post.phase)], slices_, value, write_timeout_}, written);
   } catch (...) {
     --unfinished_;
     throw;
@@ -199,7 +216,7 @@ void Proxy::write(const Post& post, const LinkWrite* writes) {
 /// Ahead of time, so that it is not on the way from the doorbell to the writes.
 void Proxy::expect(Arrival& arrival) {
   const uint32_t value = immediate(epoch_, arrival.phase, arrival.slot, plan_.peer_of(arrival.link));
-  engine_.expect({.immediate = value, .timeout = kForever},
+  engine_.expect({.immediate = value, .for_all_gpus = plan_.relays, .timeout = kForever},
                  [&arrival](const transfer::Status& status) { arrival.proxy->arrived(arrival, status); });
   ++unfinished_;  // Its callback waits for the lock that the caller holds.
 }

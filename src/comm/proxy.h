@@ -11,6 +11,9 @@ namespace shunter::comm {
 /// and knows nothing of tokens: the device says what to write, and is told which writes have come.
 class Proxy {
  public:
+  /// A live rank's polling thread answers within milliseconds, whatever the rank itself is doing.
+  static constexpr Seconds kAnswerTime{2};
+
   /// All ranks call it together. It fills in the plan's doorbell and arrivals.
   Proxy(GroupState& group, Plan& plan, std::shared_ptr<void> wire, HostTimeline& timeline);
   /// The device must have finished.
@@ -19,7 +22,8 @@ class Proxy {
   Proxy& operator=(const Proxy&) = delete;
 
   /// Begins the epoch of `round`, with the device idle. On return no earlier write of this rank's is under
-  /// way, and none from a masked rank can land. `posts` is what the device will count on from.
+  /// way, and none from a masked rank can land. Broken links to the other ranks are made anew. `posts` is
+  /// what the device will count on from.
   void restart(uint64_t round, uint32_t posts, const std::vector<int32_t>& masked);
   /// Why ranks of other nodes gave up, in whichever epoch they last did.
   std::map<int, Report> reports();
@@ -41,6 +45,7 @@ class Proxy {
 
   void connect();
   void disconnect();
+  void drop_silent_peers();
   void cut(Link& link);
   void quiesce();
   void take_posts();
@@ -57,6 +62,7 @@ class Proxy {
   std::shared_ptr<void> wire_;
   HostTimeline& timeline_;
   int exchange_;
+  Seconds write_timeout_;
 
   transfer::Flag doorbell_;
   HostWrittenWords words_;

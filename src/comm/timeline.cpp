@@ -29,7 +29,7 @@ void HostTimeline::add(const Event& event) {
 std::vector<TimelineEvent> HostTimeline::merged_with(std::span<const Stamp> stamps,
                                                      int64_t device_to_host_ns) {
   const int64_t to_calendar =
-      std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count() - now_ns();
+      std::chrono::system_clock::now().time_since_epoch() / std::chrono::nanoseconds(1) - now_ns();
   std::vector<TimelineEvent> merged;
   const auto append = [&](const char* track, std::string name, int64_t begin_ns, int64_t end_ns) {
     merged.push_back({track, std::move(name), static_cast<double>(begin_ns + to_calendar) / 1e3,

@@ -107,7 +107,7 @@ struct BoundExchange {
 void open_exchange(BoundExchange* self, const BoundGroup& group, Mode mode, int hidden, int experts,
                    int top_k, int max_tokens, Payload payload, bool float32, int row_alignment,
                    int64_t max_rows, int tensor_parallel_size, int tag_bytes, int chunk_tokens,
-                   double timeout, int timeline_steps) {
+                   double timeout, std::optional<double> startup_timeout, int timeline_steps) {
   const ExchangeOptions options{.mode = mode,
                                 .hidden = hidden,
                                 .experts = experts,
@@ -121,6 +121,7 @@ void open_exchange(BoundExchange* self, const BoundGroup& group, Mode mode, int 
                                 .tag_bytes = tag_bytes,
                                 .chunk_tokens = chunk_tokens,
                                 .timeout = Seconds(timeout),
+                                .startup_timeout = std::optional<Seconds>(startup_timeout),
                                 .timeline_steps = timeline_steps};
   new (self) BoundExchange{group.gpu, make_without_gil<Exchange>(*group.group, options)};
 }
@@ -230,7 +231,7 @@ void bind_exchange(nb::module_& module) {
   nb::class_<BoundExchange>(module, "Exchange")
       .def("__init__", open_exchange, "group"_a, "mode"_a, "hidden"_a, "experts"_a, "top_k"_a, "max_tokens"_a,
            "payload"_a, "float32"_a, "row_alignment"_a, "max_rows"_a, "tensor_parallel_size"_a, "tag_bytes"_a,
-           "chunk_tokens"_a, "timeout"_a, "timeline_steps"_a)
+           "chunk_tokens"_a, "timeout"_a, "startup_timeout"_a.none(), "timeline_steps"_a)
       .def("close", [](BoundExchange& self) { self.exchange.reset(); })
       .def("local_experts", [](const BoundExchange& self) { return self.borrow()->local_experts(); })
       .def("max_rows", [](const BoundExchange& self) { return self.borrow()->max_rows(); })
@@ -242,6 +243,7 @@ void bind_exchange(nb::module_& module) {
       .def("combine_send", combine_send)
       .def("combine_receive", combine_receive)
       .def("check", [](const BoundExchange& self) { self.call<&Exchange::check>(); })
+      .def("check_ranks", [](const BoundExchange& self) { self.call<&Exchange::check_ranks>(); })
       .def("mask", mask)
       .def("masked", [](const BoundExchange& self) { return self.call<&Exchange::masked>(); })
       .def("timeline", timeline);

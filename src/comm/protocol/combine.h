@@ -87,6 +87,7 @@ struct AwaitResults {
   int chunk = 0;
   Signal signal = Signal::kNone;
   Phase phase = Phase::kNone;
+  bool discard = false;
 
   static int scratch_words(const Plan& /*plan*/) { return kWaitScratch; }
 
@@ -99,7 +100,8 @@ struct AwaitResults {
     }
     if (!await(team, plan, wait)) return;
     team.admit_next_stage();
-    if (signal != Signal::kResults) return;
+    if (signal != Signal::kResults || discard) return;
+    if (team.leads()) plan.state().uncombined = 0;
 
     // One trip to each mate now saves one for every token later.
     for (const int i : team.share((1 + (plan.relays ? plan.links : 0)) * plan.node_experts())) {

@@ -27,6 +27,7 @@ struct AwaitParcels {
 
     int32_t& most_records = team.scratch[0];
     int32_t& largest_vote = team.scratch[1];
+    int32_t& uneven_replica = team.scratch[4];      // Plus one.
     int32_t* counts = team.scratch + kWaitScratch;  // [L, R]
     if (team.leads()) largest_vote = INT_MIN;
     team.sync();
@@ -41,16 +42,18 @@ struct AwaitParcels {
     }
     // From the last thread down, so that these loads travel beside the ones above.
     for (int source = team.size - 1 - team.id; source < plan.ranks; source += team.size) {
-      const ParcelHeader header =
-          plan.is_masked(source) ? ParcelHeader{0, INT_MIN, 0} : *header_from(plan, source);
+      const ParcelHeader header = plan.is_masked(source) ? ParcelHeader{0, INT_MIN, 0, plan.state().batch}
+                                                         : *header_from(plan, source);
       const int records = clamped(header.records, 0, plan.chunk_tokens);
       plan.own(&HeapLayout::arrived)[source] = records;
       raise_to(most_records, records);
       raise_to(largest_vote, header.vote);
       if (!plan.in_node(source) && !plan.relays)
         plan.own(&HeapLayout::returns)[plan.link_to(source)].to_row = header.return_row;
+      if (is_uneven(plan, source, header.batch)) raise_to(uneven_replica, source + 1);
     }
     team.sync();
+    if (uneven_replica != 0) return refuse(team, plan, header_from(plan, uneven_replica - 1)->batch);
     if (team.leads()) {
       plan.state().most_records = most_records;
       if (only_count) plan.status().largest_vote = largest_vote;
@@ -70,6 +73,19 @@ struct AwaitParcels {
  private:
   [[nodiscard]] SHUNTER_HOST_DEVICE const ParcelHeader* header_from(const Plan& plan, int source) const {
     return reinterpret_cast<const ParcelHeader*>(plan.parcel_from(source, chunk));
+  }
+
+  [[nodiscard]] SHUNTER_HOST_DEVICE static bool is_uneven(const Plan& plan, int source, Batch theirs) {
+    if (plan.replicas == 1 || source / plan.replicas != plan.rank / plan.replicas) return false;
+    return theirs.count != plan.state().batch.count || theirs.live != plan.state().batch.live;
+  }
+
+  SHUNTER_HOST_DEVICE void refuse(const Team& team, const Plan& plan, Batch theirs) const {
+    const Batch mine = plan.state().batch;
+    const auto tokens_in = [&](Batch batch) { return mine.live != theirs.live ? batch.live : batch.count; };
+    give_up(team, plan,
+            {.cause = Report::Cause::kUnevenReplicas, .found = tokens_in(mine), .limit = tokens_in(theirs)});
+    skip(team, plan);
   }
 
   [[nodiscard]] SHUNTER_HOST_DEVICE bool arrive(const Team& team, const Plan& plan) const {
@@ -158,7 +174,7 @@ struct AwaitParcels {
     }
     if (rows <= room) return true;
     give_up(team, plan,
-            {.cause = Report::Cause::kOverflow, .rows = rows, .room = static_cast<int32_t>(room)});
+            {.cause = Report::Cause::kOverflow, .found = rows, .limit = static_cast<int32_t>(room)});
     return false;
   }
 };

@@ -17,6 +17,7 @@ struct IndexTokens {
 
   int chunk = 0;
   Tokens tokens;
+  bool after_barrier = false;  ///< An empty combine is queued just before it.
 
   /// For each key, which is an expert or a link: which of the tile's tokens use it, and how many before them
   /// did.
@@ -46,6 +47,11 @@ struct IndexTokens {
   SHUNTER_HOST_DEVICE void run(const Team& team, const Plan& plan) const {
     team.admit_next_stage();
     State& state = plan.state();
+    if (state.uncombined != 0 && !after_barrier) {
+      team.sync();  // Every thread has begun, so none mistakes this for an earlier failure.
+      if (team.leads()) ++state.step;
+      return give_up(team, plan, {.cause = Report::Cause::kUncombined});
+    }
     const int keys = plan.padded_experts() + plan.links;
     int32_t& last_bad_pair = team.scratch[0];  // Plus one.
     int32_t* masked = team.scratch + 1;
@@ -83,6 +89,8 @@ struct IndexTokens {
     if (!team.leads()) return;
     state.round += plan.chunks;
     ++state.step;
+    state.uncombined = 1;
+    state.batch = {tokens.count, live};
     state.tokens = mine;
     if (!live_fits) report(plan, {.token = -1, .choice = tokens.count, .value = live});
     if (const int pair = last_bad_pair - 1; pair >= 0) {
@@ -231,7 +239,8 @@ struct PackTokens {
       if (expert > 0) continue;
       *header = {.records = link < 0 ? records : records_for(link),
                  .vote = tokens.vote,
-                 .return_row = plan.own(&HeapLayout::return_rows)[peer * plan.local_experts]};
+                 .return_row = plan.own(&HeapLayout::return_rows)[peer * plan.local_experts],
+                 .batch = plan.state().batch};
     }
     team.sync();
     post(team, plan, {Phase::kDispatch, plan.slot_of(chunk)}, [&](int link) {

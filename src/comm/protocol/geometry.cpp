@@ -39,6 +39,9 @@ void check_options(const ExchangeOptions& options, int node_size) {
                         " does not divide a node's ", node_size, " ranks");
   require<InvalidInput>(options.timeout.count() > 0, "timeout must be positive, but is ",
                         options.timeout.count(), " s");
+  const Seconds startup = options.startup_timeout.value_or(options.timeout);
+  require<InvalidInput>(startup.count() > 0, "startup_timeout must be positive, but is ", startup.count(),
+                        " s");
 }
 
 void size_records(const ExchangeOptions& options, Geometry& g) {

@@ -67,16 +67,15 @@ BoardLayout board_layout_of(const Plan& p) {
   return board;
 }
 
-int64_t nanoseconds(Seconds time) { return static_cast<int64_t>(std::min(time.count(), 1e9) * 1e9); }
-
 }  // namespace
 
-Plan plan_for(const Geometry& geometry, const ExchangeOptions& options, Seconds startup_timeout) {
+int64_t nanoseconds(Seconds time) { return static_cast<int64_t>(std::min(time.count(), 1e9) * 1e9); }
+
+Plan plan_for(const Geometry& geometry, const ExchangeOptions& options) {
   Plan plan{geometry};
   plan.timeline_steps = options.timeline_steps;
   plan.stages_in_step = 6 * plan.chunks + 7;
   plan.timeout_ns = nanoseconds(options.timeout);
-  plan.startup_timeout_ns = std::max(plan.timeout_ns, nanoseconds(startup_timeout));
   plan.heap_layout = heap_layout_of(plan);
   plan.wire_layout = wire_layout_of(plan);
   plan.board_layout = board_layout_of(plan);

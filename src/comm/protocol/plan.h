@@ -69,7 +69,6 @@ struct Plan : Geometry {
   int timeline_steps;
   int stages_in_step;
   int64_t timeout_ns;
-  int64_t startup_timeout_ns;
 
   std::byte* heap;
   std::byte* wire;
@@ -125,6 +124,9 @@ struct Plan : Geometry {
 };
 
 /// Everything but the pointers.
-Plan plan_for(const Geometry& geometry, const ExchangeOptions& options, Seconds startup_timeout);
+Plan plan_for(const Geometry& geometry, const ExchangeOptions& options);
+
+/// A deadline as the device counts it.
+int64_t nanoseconds(Seconds time);
 
 }  // namespace shunter::comm

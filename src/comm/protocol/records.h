@@ -23,6 +23,12 @@ struct alignas(16) Choice {
   int32_t position = -1;
 };
 
+/// What the caller passed to dispatch, which replicas must agree on.
+struct Batch {
+  int32_t count;
+  int32_t live;
+};
+
 /// A parcel is one chunk of one rank's tokens, for one destination: this header; for each expert of the
 /// destination's node, how many of the step's tokens chose it; and a record for each token. A record is the
 /// token's values, choices, scales, number and tag.
@@ -30,6 +36,7 @@ struct ParcelHeader {
   int32_t records;
   int32_t vote;
   int32_t return_row;  ///< In decode mode, where the sender wants these tokens' results.
+  Batch batch;
 };
 
 /// The rows of one expert from one source.
@@ -51,14 +58,17 @@ enum class Phase : uint8_t { kDispatch, kCombine, kNone };
 
 /// Why a rank gave up.
 struct Report {
-  enum class Cause : int32_t { kTimeout, kAlarm, kOverflow };
+  enum class Cause : int32_t { kTimeout, kAlarm, kOverflow, kUnevenReplicas, kUncombined };
+
+  /// Whether the rank stopped over its own input, and not because of another rank.
+  [[nodiscard]] bool is_own_fault() const { return cause > Cause::kAlarm; }
 
   int32_t epoch = 0;  ///< Written last.
   Cause cause = Cause::kTimeout;
   int32_t in_combine = 0;
   int32_t step = 0;
-  int32_t rows = 0;  ///< For kOverflow: those that came, and the room for them.
-  int32_t room = 0;
+  int32_t found = 0;  ///< kOverflow: the rows that came. kUnevenReplicas: this rank's tokens.
+  int32_t limit = 0;  ///< The room for them; the other replica's tokens; or after a wait, its deadline in ms.
   std::array<int32_t, kMaxRanks / 32> missing{};  ///< A bit for each rank that it was still waiting for.
 };
 
@@ -72,13 +82,17 @@ struct Fault {
 
 /// A rank's own progress. It is on the device, so that a replayed graph moves on.
 struct State {
-  uint64_t round;  ///< This step's first.
-  int64_t step;    ///< From 1.
+  uint64_t round;             ///< This step's first.
+  int64_t step;               ///< From 1.
+  int64_t first_step;         ///< Of this epoch. Ranks begin it at different times,
+  int64_t first_patience_ns;  ///< so its waits have this deadline.
   int32_t aborted;
+  int32_t uncombined;  ///< 1 from a dispatch to its combine.
   int32_t live_links;
   uint32_t posts;
   uint32_t faults;
   uint32_t finished_blocks;
+  Batch batch;
   int32_t tokens;        ///< That this rank sends.
   int32_t rows;          ///< That it receives, padding included.
   int32_t most_records;  ///< In any parcel of the current chunk.

@@ -82,14 +82,14 @@ SHUNTER_HOST_DEVICE inline bool raised_alarm(const Plan& plan, int source, int32
   return epoch_of(load_acquire(signal_from(plan, Signal::kAlarm, source))) >= epoch && !masked;
 }
 
-enum class Awaited : int32_t { kCame, kAlarm, kTimeout };
+enum class Awaited : int32_t { kCame, kMovedOn, kAlarm, kTimeout };
 
 SHUNTER_HOST_DEVICE inline Awaited await_word(const Plan& plan, const uint64_t& word, uint64_t round,
                                               int64_t start_ns, int64_t patience_ns) {
   constexpr int64_t kAlarmPeriodNs = 500'000;
   for (int64_t next_look = kAlarmPeriodNs;;) {
     const uint64_t seen = load_acquire(word);
-    if (seen >= round && epoch_of(seen) == epoch_of(round)) return Awaited::kCame;
+    if (seen >= round) return epoch_of(seen) == epoch_of(round) ? Awaited::kCame : Awaited::kMovedOn;
     const int64_t waited = now_ns() - start_ns;
     if (waited > patience_ns) return Awaited::kTimeout;
     if (waited > next_look) {
@@ -106,7 +106,7 @@ SHUNTER_HOST_DEVICE inline Awaited await_word(const Plan& plan, const uint64_t& 
 SHUNTER_HOST_DEVICE inline bool await(const Team& team, const Plan& plan, const Wait& wait) {
   const State& state = plan.state();
   const uint64_t round = state.round + wait.chunk;
-  const int64_t patience = state.step == 1 ? plan.startup_timeout_ns : plan.timeout_ns;
+  const int64_t patience = state.step == state.first_step ? state.first_patience_ns : plan.timeout_ns;
   int32_t* missing = team.scratch + 1;
   for (const int word : team.share(kWaitScratch)) team.scratch[word] = 0;
   team.sync();
@@ -122,7 +122,7 @@ SHUNTER_HOST_DEVICE inline bool await(const Team& team, const Plan& plan, const 
                                : plan.arrivals[plan.arrival_word(wait.phase, plan.slot_of(wait.chunk), link)];
     const Awaited outcome = await_word(plan, word, round, start, patience);
     if (outcome == Awaited::kCame) continue;
-    set_bit(missing, rank);
+    if (outcome != Awaited::kMovedOn) set_bit(missing, rank);
     raise_to(team.scratch[0], static_cast<int32_t>(outcome));
   }
   // A rank that was too late finds all that it waits for, and must still learn that the others have moved on.
@@ -135,8 +135,9 @@ SHUNTER_HOST_DEVICE inline bool await(const Team& team, const Plan& plan, const 
 
   const auto outcome = static_cast<Awaited>(team.scratch[0]);
   if (outcome != Awaited::kCame) {
-    Report report{.cause = outcome == Awaited::kAlarm ? Report::Cause::kAlarm : Report::Cause::kTimeout,
-                  .in_combine = wait.in_combine};
+    Report report{.cause = outcome == Awaited::kTimeout ? Report::Cause::kTimeout : Report::Cause::kAlarm,
+                  .in_combine = wait.in_combine,
+                  .limit = static_cast<int32_t>(clamped<int64_t>(patience / 1'000'000, 0, INT32_MAX))};
     for (int word = 0; word < kMaxRanks / 32; ++word) report.missing[word] = missing[word];
     give_up(team, plan, report);
   }

@@ -37,11 +37,19 @@ concept ClearsOnFailure = requires(const S& stage, const Plan& plan) {
   stage.skip(Team{}, plan);
 };
 template <typename S>
+concept MayDiscard = requires(const S& stage) {
+  stage.discard;
+};
+template <typename S>
 concept OutlivesFailure = S::kOutlivesFailure;
 
 /// Whether the stage has work to do. If not, it has left its outputs as a failed exchange must.
 template <typename S>
 SHUNTER_HOST_DEVICE bool begin_stage(const Team& team, const Plan& plan, const S& stage) {
+  // The host cannot know whether an empty combine is due when a graph that holds one is replayed.
+  if constexpr (MayDiscard<S>) {
+    if (stage.discard && plan.state().uncombined == 0) return false;
+  }
   if (OutlivesFailure<S> || plan.state().aborted == 0) return true;
   if constexpr (ClearsOnFailure<S>) stage.skip(team, plan);
   return false;

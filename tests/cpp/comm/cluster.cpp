@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "base/check.h"
+#include "comm/group_state.h"
 
 namespace shunter::comm {
 namespace {
@@ -65,7 +66,11 @@ void CommTest::run(const Layout& layout, Workload workload, const Usage& usage,
   const std::vector<AllGather> gathers = gather_between_threads(layout.ranks, Seconds(120));
   std::vector<std::unique_ptr<TestRank>> ranks(layout.ranks);
   on_threads(layout.ranks, [&](int rank) {
-    const Group group(group_options(layout, rank, gathers[rank], workload.seed));
+    const GroupOptions options = group_options(layout, rank, gathers[rank], workload.seed);
+    GroupState::Parts parts;
+    if (layout.wrap)
+      parts.backend = layout.wrap(rank, on_cpu() ? cpu_backend() : cuda_backend(0, options.sms));
+    const Group group(std::make_shared<GroupState>(options, std::move(parts)));
     ranks[rank] = std::make_unique<TestRank>(group, device_for(rank, layout.ranks), workload, usage);
   });
   if (HasFailure()) return;

@@ -4,6 +4,7 @@
 
 #include <ostream>
 
+#include "comm/backend.h"
 #include "rank.h"
 
 namespace shunter::comm {
@@ -20,6 +21,8 @@ struct Layout {
   int per_node = 0;
   std::string provider = "local";  ///< Which reorders writes, and keeps to EFA's rules.
   bool wire_on_gpu = false;
+  /// Optional: puts something between a rank and its back end.
+  std::function<std::unique_ptr<Backend>(int rank, std::unique_ptr<Backend>)> wrap;
 };
 
 std::ostream& operator<<(std::ostream& out, const Layout& layout);

@@ -106,6 +106,12 @@ TEST_P(FailureTest, ALiveCountBeyondTheTokensSendsNone) {
   });
 }
 
+/// A failed check on another thread must not hang the test.
+void wait_briefly_for(const std::latch& latch) {
+  for (const Deadline deadline(Seconds(60)); !latch.try_wait() && !deadline.passed();)
+    std::this_thread::sleep_for(Seconds(0.01));
+}
+
 RankFailure failure_of_steps(TestRank& rank) {
   return thrown_by<RankFailure>([&] {
     for (int step = 0; step < 3; ++step) rank.step();
@@ -134,6 +140,51 @@ TEST_P(FailureTest, ARankWithTooLittleRoomIsNamedByAllWhoThenGoOn) {
   }
 }
 
+TEST_P(FailureTest, ReplicasWithDifferentNumbersOfTokensAreNamedByAll) {
+  Workload workload = small();
+  workload.options.tensor_parallel_size = 2;
+  for (const bool graph : {false, true}) {
+    run({4, 2}, workload, {.graph = graph}, [&](TestRank& rank) {
+      rank.step();
+      const auto failure = thrown_by<RankFailure>([&] {
+        rank.load_tokens();
+        if (rank.rank() == 3) (graph ? *const_cast<int32_t*>(rank.tokens.live) : rank.tokens.count) = 2;
+        rank.send();
+        rank.receive();
+        rank.combine();
+      });
+      EXPECT_THAT(failure.ranks, testing::IsSubsetOf({2, 3}));
+      EXPECT_THAT(failure.what(), testing::ContainsRegex("passed (6 .* passed 2|2 .* passed 6)"));
+      rank.mask({});
+      rank.step();
+    });
+  }
+}
+
+TEST_P(FailureTest, ALateRankBlamesItselfAfterItsMatesHaveStartedAfresh) {
+  std::latch restarted(2);
+  run({3}, small(), {}, [&](TestRank& rank) {
+    rank.step();
+    if (rank.rank() == 2) wait_briefly_for(restarted);
+    EXPECT_THAT(failure_of_steps(rank).ranks, ElementsAre(2));
+    rank.mask({});
+    rank.load_tokens();
+    rank.send();
+    if (rank.rank() == 2) return;
+    rank.settle();
+    restarted.count_down();
+  });
+}
+
+TEST_P(FailureTest, TheEpochInAnImmediateMayWrap) {
+  run({2, 1}, small(), {}, [](TestRank& rank) {
+    for (int epoch = 0; epoch < 140; ++epoch) {
+      rank.step();
+      rank.mask({});
+    }
+  });
+}
+
 struct Stall {
   Layout layout;
   Mode mode;
@@ -159,8 +210,7 @@ TEST_P(FailureTest, AStalledRankIsNamedByAllAndCanBeMaskedOut) {
           rank.send();
           rank.receive();
         }
-        for (const Deadline deadline(Seconds(60)); !moved_on.try_wait() && !deadline.passed();)
-          std::this_thread::sleep_for(Seconds(0.01));
+        wait_briefly_for(moved_on);
         // It wakes while the others work, spoils nothing of theirs, and learns that it was at fault.
         const auto failure =
             thrown_by<RankFailure>([&] { stall.before_combine ? rank.combine() : rank.step(); });

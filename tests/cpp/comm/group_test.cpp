@@ -148,7 +148,7 @@ TEST(Plan, WireBuffersStayUnderAGigabyteAt64Ranks) {
                                   .top_k = 8,
                                   .max_tokens = tokens,
                                   .payload = Payload::kFp8};
-    return plan_for(geometry_of(options, 0, 64, 8), options, Seconds(1)).wire_layout.bytes;
+    return plan_for(geometry_of(options, 0, 64, 8), options).wire_layout.bytes;
   };
   EXPECT_LT(wire_bytes(Mode::kDecode, 128), 1'000'000'000);
   EXPECT_LT(wire_bytes(Mode::kPrefill, 4096), 1'000'000'000);

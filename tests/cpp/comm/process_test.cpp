@@ -19,7 +19,8 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr int kRanks = 4;
-constexpr int kKilled = 2;
+constexpr int kVictim = 2;
+constexpr Seconds kTimeout{3};
 
 AllGather gather_through(const fs::path& folder, int rank) {
   return [folder, rank, round = 0](const Bytes& mine) mutable {
@@ -42,47 +43,64 @@ AllGather gather_through(const fs::path& folder, int rank) {
   };
 }
 
+/// What befalls one rank. If it is for good, it comes between the halves of a dispatch.
+struct Mishap {
+  int signal = SIGKILL;
+  std::optional<Seconds> resumes_after;  ///< From SIGSTOP.
+};
+
 class ProcessTest : public CommTest {
  protected:
-  /// Four ranks work, one is killed between the halves of a dispatch, and the others name it and go on.
-  static void survive_a_death(const Layout& layout, Mode mode) {
-    const char* rank = std::getenv("SHUNTER_TEST_RANK");
-    if (rank == nullptr) return start_ranks();
+  /// Four ranks work, and after the mishap `sequel` runs on each that is left.
+  static void suffer(const Layout& layout, Mode mode, const Mishap& mishap,
+                     const std::function<void(TestRank&)>& sequel) {
+    const char* given = std::getenv("SHUNTER_TEST_RANK");
+    if (given == nullptr) return start_ranks(mishap);
     prctl(PR_SET_PDEATHSIG, SIGKILL);
-    be_rank(layout, mode, std::atoi(rank), std::getenv("SHUNTER_TEST_FOLDER"));
-  }
-
- private:
-  static void be_rank(const Layout& layout, Mode mode, int number, const fs::path& folder) {
-    GroupOptions options = group_options(layout, number, gather_through(folder, number));
+    const int number = std::atoi(given);
+    GroupOptions options =
+        group_options(layout, number, gather_through(std::getenv("SHUNTER_TEST_FOLDER"), number));
     options.startup_timeout = Seconds(20);
+    if (mishap.resumes_after) options.transfer.timeout = kTimeout / 3;
     const Group group(options);
     EXPECT_EQ(group.peer_memory(), on_cpu() ? "shared memory" : "cuMem descriptors");
     EXPECT_EQ(group.transport(), layout.per_node == 0 ? "" : layout.provider);
-    const ExchangeOptions shape{.mode = mode,
-                                .hidden = 256,
-                                .experts = 16,
-                                .top_k = 4,
-                                .max_tokens = 8,
-                                .payload = Payload::kFp8,
-                                .chunk_tokens = 3,
-                                .timeout = Seconds(3)};
+    const ExchangeOptions shape{
+        .mode = mode,
+        .hidden = 256,
+        .experts = 16,
+        .top_k = 4,
+        .max_tokens = 8,
+        .payload = Payload::kFp8,
+        .chunk_tokens = 3,
+        .timeout = mishap.signal == SIGSTOP && !mishap.resumes_after ? kTimeout / 2 : kTimeout};
     TestRank rank(group, device_for(0, 1), {.options = shape, .ranks = kRanks, .most_tokens = 8}, {});
     for (int step = 0; step < 10; ++step) rank.step();
     ASSERT_FALSE(HasFailure());
-    if (number == kKilled) {
-      rank.load_tokens();
-      rank.send();
-      raise(SIGKILL);
+    if (number == kVictim) {
+      if (!mishap.resumes_after) {
+        rank.load_tokens();
+        rank.send();
+      }
+      raise(mishap.signal);
     }
-    const auto failure = thrown_by<RankFailure>([&] { rank.step(); });
-    EXPECT_THAT(failure.ranks, testing::ElementsAre(kKilled));
-    EXPECT_THAT(failure.what(), testing::HasSubstr(": rank 2 "));
-    rank.mask(failure.ranks);
+    sequel(rank);
     for (int step = 0; step < 10; ++step) rank.step();
   }
 
-  static void start_ranks() {
+  static RankFailure expect_blame(TestRank& rank) {
+    auto failure = thrown_by<RankFailure>([&] { rank.step(); });
+    EXPECT_THAT(failure.ranks, testing::ElementsAre(kVictim));
+    EXPECT_THAT(failure.what(), testing::HasSubstr(": rank 2 "));
+    return failure;
+  }
+
+  static void survive(const Layout& layout, Mode mode, int signal) {
+    suffer(layout, mode, {signal}, [](TestRank& rank) { rank.mask(expect_blame(rank).ranks); });
+  }
+
+ private:
+  static void start_ranks(const Mishap& mishap) {
     std::string folder = testing::TempDir() + "shunter-ranks-XXXXXX";
     ASSERT_NE(mkdtemp(folder.data()), nullptr);
     const testing::TestInfo& test = *testing::UnitTest::GetInstance()->current_test_info();
@@ -100,20 +118,54 @@ class ProcessTest : public CommTest {
                             environment.data()),
                 0);
     }
-    for (int rank = 0; rank < kRanks; ++rank) {
+    const auto status_of = [&](int rank, int flags = 0) {
       int status = 0;
-      waitpid(processes[rank], &status, 0);
-      EXPECT_EQ(status, rank == kKilled ? SIGKILL : 0) << "of rank " << rank;
+      waitpid(processes[rank], &status, flags);
+      return status;
+    };
+    if (mishap.signal == SIGSTOP) {
+      const int status = status_of(kVictim, WUNTRACED);
+      ASSERT_TRUE(WIFSTOPPED(status));
     }
+    if (mishap.resumes_after) {
+      std::this_thread::sleep_for(*mishap.resumes_after);
+      kill(processes[kVictim], SIGCONT);
+    }
+    for (const int rank : {0, 1, 3}) EXPECT_EQ(status_of(rank), 0) << "of rank " << rank;
+    if (mishap.signal == SIGSTOP && !mishap.resumes_after) kill(processes[kVictim], SIGKILL);
+    EXPECT_EQ(status_of(kVictim), mishap.resumes_after ? 0 : SIGKILL);
     fs::remove_all(folder);
   }
 };
 
-TEST_P(ProcessTest, OneNodeNeedsNoProxyAndNamesAKilledRank) { survive_a_death({kRanks}, Mode::kDecode); }
-TEST_P(ProcessTest, TwoNodesNameAKilledRank) { survive_a_death({kRanks, 2, "tcp"}, Mode::kDecode); }
-TEST_P(ProcessTest, TwoNodesNameAKilledRelay) { survive_a_death({kRanks, 2, "tcp"}, Mode::kPrefill); }
+TEST_P(ProcessTest, OneNodeNeedsNoProxyAndNamesAKilledRank) { survive({kRanks}, Mode::kDecode, SIGKILL); }
+TEST_P(ProcessTest, TwoNodesNameAKilledRank) { survive({kRanks, 2, "tcp"}, Mode::kDecode, SIGKILL); }
+TEST_P(ProcessTest, TwoNodesNameAKilledRelay) { survive({kRanks, 2, "tcp"}, Mode::kPrefill, SIGKILL); }
 
 SHUNTER_ON_BOTH_BACK_ENDS(ProcessTest);
+
+// Unlike a dead process, a frozen one closes no socket. Only the proxy can tell, and it is the same for a
+// GPU.
+using FrozenProcessTest = ProcessTest;
+
+TEST_P(FrozenProcessTest, ItsMateWaitsForTheNodesThatAreStillMaskingIt) {
+  survive({kRanks, 2, "tcp"}, Mode::kDecode, SIGSTOP);
+}
+
+TEST_P(FrozenProcessTest, APauseWithinTheTimeoutBreaksNoLink) {
+  suffer({kRanks, 2, "tcp"}, Mode::kDecode, {SIGSTOP, kTimeout / 2}, [](TestRank& /*rank*/) {});
+}
+
+TEST_P(FrozenProcessTest, StartingAfreshMendsTheLinksThatALongerPauseBroke) {
+  suffer({kRanks, 2, "tcp"}, Mode::kDecode, {SIGSTOP, 1.5 * kTimeout}, [](TestRank& rank) {
+    thrown_by<RankFailure>([&] { rank.step(); });
+    rank.mask({});
+    rank.workload.step = 20;
+  });
+}
+
+INSTANTIATE_TEST_SUITE_P(, FrozenProcessTest, testing::Values(DeviceKind::kCpu),
+                         [](const auto& /*info*/) { return "cpu"; });
 
 }  // namespace
 }  // namespace shunter::comm
