@@ -1,8 +1,13 @@
 """The DeepEP Buffer's low-latency mode on the CPU, with a thread for each rank."""
 
 import importlib.util
+import os
 import runpy
+import subprocess
 import sys
+import time
+from contextlib import suppress
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -195,3 +200,40 @@ def test_a_file_of_one_line_can_stand_for_deep_ep(tmp_path):
     (tmp_path / "deep_ep.py").write_text("from shunter.compat.deep_ep import *\n")
     names = runpy.run_path(str(tmp_path / "deep_ep.py"))
     assert names.keys() >= {"Buffer", "Config", "EventHandle", "EventOverlap", "topk_idx_t"}
+
+
+def fail_under_a_graph(device):
+    """Returns only if the process outlives the failure."""
+    os.environ["SHUNTER_EP_TIMEOUT"] = "0.2"
+    everyone = [deep_ep.Buffer(group) for group in thread_groups(2, device)]
+    steps = [LowLatencyStep(buffer, uneven_batches(2, 2), device) for buffer in everyone]
+    in_threads(LowLatencyStep.dispatch, steps)
+    for stage in ("wait", "run_experts", "combine", "wait"):
+        for step in steps:
+            getattr(step, stage)()
+    if device == "cuda":
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            steps[0].dispatch()
+            steps[0].wait()
+        graph.replay()
+    else:
+        steps[0].handle.lane.note_capture()
+        with suppress(ep.RankFailure):
+            steps[0].dispatch()
+            steps[0].wait()
+    time.sleep(10)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_failure_that_no_call_can_raise_ends_the_process(device):
+    program = f"import {__name__} as tests; tests.fail_under_a_graph({device!r})"
+    paths = os.pathsep.join([str(Path(__file__).parent), *sys.path])
+    run = subprocess.run(
+        [sys.executable, "-c", program],
+        env=os.environ | {"PYTHONPATH": paths},
+        capture_output=True,
+        text=True,
+        timeout=90,
+    )
+    assert run.returncode == 1
+    assert "dispatch, step 2: rank 1 sent no tokens within 0.2 s; exiting" in run.stderr

@@ -1,12 +1,14 @@
 """The DeepEP Buffer's normal mode on the CPU, with a thread for each rank."""
 
+import time
+
 import pytest
 import torch
 
 from deep_ep_callers import EXPERTS, HIDDEN, NormalStep
 from ep_ranks import in_threads, thread_groups
 from ep_scenarios import uneven_batches
-from shunter import InvalidInput
+from shunter import InvalidInput, ep
 from shunter.compat import deep_ep
 
 
@@ -114,7 +116,8 @@ def test_what_cannot_be_served_is_refused_and_has_no_effect():
     with pytest.raises(InvalidInput, match="results has 1 rows"):
         buffer.combine(step.results[:1], step.handle)
     with pytest.raises(InvalidInput, match="raw buffers are not exposed"):
-        buffer.get_local_buffer_tensor(torch.int8)
+        buffer.get_local_buffer_tensor(torch.int8, torch.Size([16]))
+    assert buffer.get_local_buffer_tensor(torch.int8, use_rdma_buffer=True).zero_().numel() == 0
     with pytest.raises(InvalidInput, match="works on cpu, but this tensor is on meta"):
         buffer.get_dispatch_layout(step.ids.to("meta"), EXPERTS)
     other = NormalStep(buffer, uneven_batches(0, 1), scales="float32")
@@ -137,3 +140,37 @@ def test_configs_and_hints_take_any_number_of_ranks(monkeypatch):
             < config.get_nvl_buffer_size_hint(4 * HIDDEN, 7)
         )
         assert config.get_rdma_buffer_size_hint(2 * HIDDEN, 72) > 0
+
+
+def test_ranks_that_disagree_on_the_experts_are_all_told():
+    def run(buffer):
+        ids = torch.tensor([[0, 7]])
+        _, _, for_experts, in_rank, _ = buffer.get_dispatch_layout(ids, 8 << buffer.rank)
+        x = torch.ones(1, HIDDEN, dtype=torch.bfloat16)
+        with pytest.raises(InvalidInput, match="num_experts is 8 on rank 0, but 16 on rank 1"):
+            buffer.dispatch(x, is_token_in_rank=in_rank, num_tokens_per_expert=for_experts, topk_idx=ids)
+
+    in_threads(run, buffers(2))
+
+
+def test_growing_does_not_bring_back_the_start_up_timeout(monkeypatch):
+    monkeypatch.setenv("SHUNTER_EP_TIMEOUT", "1")
+    everyone = buffers(2)
+    in_threads(lambda buffer: NormalStep(buffer, uneven_batches(0, 2, 10)).run(), everyone)
+    steps = [NormalStep(buffer, uneven_batches(2, 2, 700)) for buffer in everyone]
+    in_threads(NormalStep.dispatch, steps)
+    assert steps[0].handle.lane.exchange.max_tokens > 256
+    steps[0].run_experts()
+    start = time.monotonic()
+    with pytest.raises(ep.RankFailure, match="rank 1 sent no results within 1 s"):
+        steps[0].combine()
+    assert time.monotonic() - start < 10
+
+
+def test_masking_a_part_of_a_node_is_refused_by_dispatch():
+    everyone, batches = buffers(4, ranks_per_node=2), uneven_batches(0, 4, 10)
+    in_threads(lambda buffer: NormalStep(buffer, batches).run(), everyone)
+    for buffer, cut_off in zip(everyone[:3], ["2", "2", "0, 1"], strict=True):
+        buffer.low_latency_update_mask_buffer(3, True)
+        with pytest.raises(InvalidInput, match=rf"masking ranks \[3\] cut ranks \[{cut_off}\] off too"):
+            NormalStep(buffer, batches).dispatch()

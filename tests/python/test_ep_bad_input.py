@@ -172,3 +172,22 @@ def test_a_closed_exchange(exchange):
     exchange.close()
     with refused("the exchange is closed", Error):
         exchange.dispatch_send(*BATCH.on("cpu"))
+
+
+def test_one_ranks_bad_option_is_raised_on_all():
+    def construct(group):
+        with refused("rank 1: dtype must be torch.bfloat16"):
+            ep.Exchange(group, **SIZES, dtype=torch.float16 if group.rank else torch.bfloat16)
+
+    in_threads(construct, thread_groups(2))
+
+
+def test_a_call_that_its_second_half_refuses_has_no_effect(exchange):
+    with refused("values must be"):
+        exchange.dispatch(
+            BATCH.values, BATCH.experts, rows=replace(exchange.empty_rows(), values=bf16(8, 16))
+        )
+    rows = exchange.dispatch(BATCH.values, BATCH.experts)
+    with refused("add must be [4, 32]"):
+        exchange.combine(rows.values, add=bf16(3, 32))
+    assert exchange.combine(rows.values).shape == (4, 32)

@@ -3,9 +3,8 @@
 import json
 import os
 from collections.abc import Iterable
-from enum import Enum
 from pathlib import Path
-from typing import Literal, Self, TypeVar
+from typing import Literal, Self, get_args
 
 import torch
 
@@ -18,13 +17,16 @@ from shunter.ep.tensors import ROW_ALIGNMENT, address, current_stream, describe,
 
 Mode = Literal["decode", "prefill"]
 Payload = Literal["plain", "fp8", "fp8_power_of_two"]
-Choice = TypeVar("Choice", bound=Enum)
 
 
-def _choose(name: str, choices: type[Choice], value: str) -> Choice:
-    if value not in choices.__members__:
-        raise InvalidInput(f"{name} must be one of {', '.join(choices.__members__)}, but is {value!r}")
-    return choices[value]
+def _complaint(mode: Mode, payload: Payload, dtype: torch.dtype) -> str:
+    """About the options that C++ never sees as they were given. Empty if there is none."""
+    for name, value, choices in (("mode", mode, get_args(Mode)), ("payload", payload, get_args(Payload))):
+        if value not in choices:
+            return f"{name} must be one of {', '.join(choices)}, but is {value!r}"
+    if dtype not in (torch.bfloat16, torch.float32):
+        return f"dtype must be torch.bfloat16, or torch.float32 on the CPU, but is {dtype}"
+    return ""
 
 
 class Exchange:
@@ -32,7 +34,7 @@ class Exchange:
 
     Every rank constructs it together, and then calls the four halves in order. On a GPU they only queue
     kernels on the current stream, so a CUDA graph can capture them. For two batches in flight, use two
-    exchanges. include/shunter/exchange_types.h explains the options; `timeout` is in seconds.
+    exchanges. include/shunter/exchange_types.h explains the options; timeouts are in seconds.
     """
 
     def __init__(
@@ -52,20 +54,22 @@ class Exchange:
         tag_bytes: int = 0,
         chunk_tokens: int = 512,
         timeout: float = 30,
+        startup_timeout: float | None = None,
         timeline_steps: int = 0,
     ) -> None:
-        if dtype not in (torch.bfloat16, torch.float32):
-            raise InvalidInput(f"dtype must be torch.bfloat16, or torch.float32 on the CPU, but is {dtype}")
         if is_capturing(group.device):
             raise InvalidInput("an Exchange cannot be constructed while a CUDA graph is captured")
+        for rank, complaint in enumerate(group.all_gather(_complaint(mode, payload, dtype).encode())):
+            if complaint:
+                raise InvalidInput(f"rank {rank}: {complaint.decode()}")
         self._native = _native.Exchange(
             group._native,
-            mode=_choose("mode", _native.Mode, mode),
+            mode=_native.Mode[mode],
             hidden=hidden,
             experts=experts,
             top_k=top_k,
             max_tokens=max_tokens,
-            payload=_choose("payload", _native.Payload, payload),
+            payload=_native.Payload[payload],
             float32=dtype == torch.float32,
             row_alignment=row_alignment,
             max_rows=max_rows,
@@ -73,9 +77,10 @@ class Exchange:
             tag_bytes=tag_bytes,
             chunk_tokens=chunk_tokens,
             timeout=timeout,
+            startup_timeout=startup_timeout,
             timeline_steps=timeline_steps,
         )
-        self.group, self.device, self.dtype = group, group.device, dtype
+        self.group, self.device, self.dtype, self.mode = group, group.device, dtype, mode
         self.hidden, self.top_k, self.max_tokens = hidden, top_k, max_tokens
         self.local_experts = self._native.local_experts()
         self.max_rows = self._native.max_rows()
@@ -219,17 +224,23 @@ class Exchange:
             add: [T, H] of `dtype`. It may be `out`.
             weights: [T, K] of float32, in place of those given to dispatch. In decode mode only.
         """
-        device, shape = self.device, (self._tokens, self.hidden)
         if out is None:
-            out = torch.empty(shape, dtype=self.dtype, device=device)
-        self._native.combine_receive(
+            out = torch.empty((self._tokens, self.hidden), dtype=self.dtype, device=self.device)
+        self._native.combine_receive(*self._sum_addresses(out, add, weights), current_stream(self.device))
+        self._in_use = []
+        return out
+
+    def _sum_addresses(
+        self, out: torch.Tensor | None, add: torch.Tensor | None, weights: torch.Tensor | None
+    ) -> tuple[int, int, int]:
+        if weights is not None and self.mode == "prefill":
+            raise InvalidInput("in prefill mode the weights are given to dispatch")
+        device, shape = self.device, (self._tokens, self.hidden)
+        return (
             address("out", out, shape, self.dtype, device, ROW_ALIGNMENT),
             address("add", add, shape, self.dtype, device, ROW_ALIGNMENT),
             address("weights", weights, (self._tokens, self.top_k), torch.float32, device),
-            current_stream(device),
         )
-        self._in_use = []
-        return out
 
     def dispatch(
         self,
@@ -243,6 +254,8 @@ class Exchange:
         rows: ExpertRows | None = None,
     ) -> ExpertRows:
         """`dispatch_send`, then `dispatch_receive`."""
+        if rows is not None:
+            self._layout.arguments(rows)  # If the second half would refuse, the first must not run.
         self.dispatch_send(values, experts, weights, scales=scales, live=live, tags=tags)
         return self.dispatch_receive(rows)
 
@@ -255,6 +268,7 @@ class Exchange:
         weights: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """`combine_send`, then `combine_receive`."""
+        self._sum_addresses(out, add, weights)  # If the second half would refuse, the first must not run.
         self.combine_send(results)
         return self.combine_receive(out=out, add=add, weights=weights)
 
@@ -266,6 +280,10 @@ class Exchange:
             RankFailure: Until `mask`, and from the halves too. Queued steps deliver no rows and no terms.
         """
         self._native.check()
+
+    def check_ranks(self) -> None:
+        """Raises only the RankFailure. Any thread may call it, so one can watch over replayed graphs."""
+        self._native.check_ranks()
 
     def mask(self, ranks: Iterable[int]) -> None:
         """Starts afresh without `ranks`, for good. All other ranks call it with the same ones."""

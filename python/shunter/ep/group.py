@@ -45,7 +45,8 @@ class Group:
         ranks_per_node: This many consecutive ranks map each other's memory. 0: as many as can.
         transport: The TransferEngine's provider between nodes, such as "efa", "verbs" or "tcp".
         nics: Empty: those nearest the GPU, and for tcp the loopback interface.
-        startup_timeout: Seconds, for every wait until each rank has made its first dispatch.
+        startup_timeout: Seconds, for each wait until the end of an exchange's first step. `all_gather`
+            keeps its own, such as that of the process group.
     """
 
     def __init__(

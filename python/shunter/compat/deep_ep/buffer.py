@@ -1,6 +1,7 @@
 """The class that engines construct."""
 
-from typing import Any, NoReturn
+from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -20,6 +21,7 @@ class Buffer(NormalMode, LowLatencyMode):
     Args:
         group: A torch.distributed group of any back end, or a shunter.ep.Group.
         enable_shrink: Low-latency calls leave a failed rank for `low_latency_query_mask_buffer` to report.
+            Without it, a failure of an exchange that a CUDA graph has captured ends the process.
         comm: An mpi4py communicator, in place of `group`.
 
     The other arguments size and configure DeepEP's own transports, and change nothing here.
@@ -41,16 +43,16 @@ class Buffer(NormalMode, LowLatencyMode):
         enable_shrink: bool = False,
         comm: Any = None,
     ) -> None:
-        options = options_from_environment()
+        options, lanes = options_from_environment(), partial(Lanes, watched=not enable_shrink)
         if isinstance(group, ep.Group):
             rank, ranks = group.rank, group.ranks
-            self._lanes = Lanes(lambda device: group)
+            self._lanes = lanes(lambda device: group)
         elif group is not None:
             rank, ranks = group.rank(), group.size()
-            self._lanes = Lanes(lambda device: ep.Group.from_process_group(group, device=device, **options))
+            self._lanes = lanes(lambda device: ep.Group.from_process_group(group, device=device, **options))
         elif comm is not None:
             rank, ranks = comm.Get_rank(), comm.Get_size()
-            self._lanes = Lanes(
+            self._lanes = lanes(
                 lambda device: ep.Group(rank, ranks, comm.allgather, device=device, **options)
             )
         else:
@@ -95,5 +97,14 @@ class Buffer(NormalMode, LowLatencyMode):
         rows = -(-num_experts // num_ranks) * num_ranks * num_max_dispatch_tokens_per_rank
         return 2 * rows * hidden * int(torch.bfloat16.itemsize)
 
-    def get_local_buffer_tensor(self, *arguments: object, **named: object) -> NoReturn:
-        raise InvalidInput("the raw buffers are not exposed; see get_next_low_latency_combine_buffer")
+    def get_local_buffer_tensor(
+        self,
+        dtype: torch.dtype,
+        size: torch.Size | None = None,
+        offset: int = 0,
+        use_rdma_buffer: bool = False,
+    ) -> torch.Tensor:
+        """An empty tensor. Engines zero it after a failure, which no buffer here needs."""
+        if size is not None:
+            raise InvalidInput("the raw buffers are not exposed; see get_next_low_latency_combine_buffer")
+        return torch.empty(0, dtype=dtype)

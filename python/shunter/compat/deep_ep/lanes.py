@@ -1,6 +1,7 @@
 """The exchanges behind a Buffer. Each shape has two lanes, so that two dispatches can be live."""
 
 import os
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -9,6 +10,7 @@ import torch
 
 from shunter import ep
 from shunter._core import InvalidInput
+from shunter.compat.deep_ep.watchdog import Watchdog
 from shunter.ep.exchange import Mode, Payload
 from shunter.ep.group import GroupOptions
 from shunter.ep.tensors import is_capturing
@@ -35,11 +37,13 @@ class Shape:
     top_k: int
     max_tokens: int
     tag_bytes: int = 0
+    tagged_experts: int = 0  # How many there really are, where the routes travel as tags.
 
 
 class Lane:
-    def __init__(self, exchange: ep.Exchange) -> None:
+    def __init__(self, exchange: ep.Exchange, watchdog: Watchdog | None) -> None:
         self.exchange = exchange
+        self._watchdog = watchdog
         self.state: Literal["free", "dispatching", "dispatched", "combining"] = "free"
         self.ticket = 0  # Of the dispatch that has the lane.
         self.captured = False
@@ -52,7 +56,8 @@ class Lane:
         device = self.exchange.device
         if device.type == "cuda":
             stream, capturing = torch.cuda.current_stream(device), is_capturing(device)
-            self.captured |= capturing
+            if capturing:
+                self.note_capture()
             if self._stream is not None and self._stream != stream:
                 with torch.cuda.stream(self._stream):
                     was_capturing = is_capturing(device)
@@ -60,6 +65,11 @@ class Lane:
                     stream.wait_stream(self._stream)
             self._stream = stream
         return self.exchange
+
+    def note_capture(self) -> None:
+        if self._watchdog is not None and not self.captured:
+            self._watchdog.watch(self.exchange)
+        self.captured = True
 
     def require(self, ticket: int, state: str) -> None:
         if ticket != self.ticket or self.state == "free":
@@ -75,8 +85,11 @@ class Lane:
 class Lanes:
     """Ranks make the same calls in the same order, so they pick the same lanes without conferring."""
 
-    def __init__(self, make_group: Callable[[torch.device], ep.Group]) -> None:
+    def __init__(self, make_group: Callable[[torch.device], ep.Group], *, watched: bool) -> None:
         self._make_group = make_group
+        self._watchdog = Watchdog() if watched else None
+        if self._watchdog is not None:
+            weakref.finalize(self, self._watchdog.stop)
         self._group: ep.Group | None = None
         self._by_shape: dict[Shape, list[Lane]] = {}
         self._outgrown: list[ep.Exchange] = []  # A captured graph still uses them.
@@ -103,7 +116,7 @@ class Lanes:
         lanes = self._by_shape.setdefault(shape, [])
         # Decoding is captured, and perhaps with two batches in flight although it warmed up with one.
         while len(lanes) < 2 and (shape.mode == "decode" or all(lane.state != "free" for lane in lanes)):
-            lanes.append(Lane(self._build(group, shape)))
+            lanes.append(Lane(self._build(group, shape, first=not lanes), self._watchdog))
         lane = next((lane for lane in lanes if lane.state == "free"), None)
         if lane is None:
             lane = min(lanes, key=lambda lane: (lane.state != "dispatched", lane.ticket))
@@ -118,7 +131,7 @@ class Lanes:
         if old.device.type == "cuda":
             torch.cuda.current_stream(old.device).synchronize()
         # Building is collective, so after it no rank reads the old buffers.
-        lane.exchange = self._build(old.group, replace(shape, max_tokens=max_tokens))
+        lane.exchange = self._build(old.group, replace(shape, max_tokens=max_tokens), first=False)
         if lane.captured:
             self._outgrown.append(old)
             lane.captured = False
@@ -137,13 +150,24 @@ class Lanes:
                 lane.state, lane.failed = "free", False
 
     def close(self) -> None:
+        if self._watchdog is not None:
+            self._watchdog.stop()
         for exchange in self.exchanges():
             exchange.close()
         self._by_shape, self._outgrown, self._group, self._closed = {}, [], None, True
 
-    def _build(self, group: ep.Group, shape: Shape) -> ep.Exchange:
+    def _build(self, group: ep.Group, shape: Shape, *, first: bool) -> ep.Exchange:
+        """Only a shape's first step gets the start-up timeout: engines compile its kernels then."""
         self._require_all_ranks(group.device)
-        return ep.Exchange(group, **vars(shape), timeout=float(os.environ.get("SHUNTER_EP_TIMEOUT", TIMEOUT)))
+        options = dict(vars(shape))
+        counts = [int(blob) for blob in group.all_gather(b"%d" % options.pop("tagged_experts"))]
+        for rank, count in enumerate(counts):
+            if count and counts[0] and count != counts[0]:
+                raise InvalidInput(
+                    f"the ranks disagree: num_experts is {counts[0]} on rank 0, but {count} on rank {rank}"
+                )
+        timeout = float(os.environ.get("SHUNTER_EP_TIMEOUT", TIMEOUT))
+        return ep.Exchange(group, **options, timeout=timeout, startup_timeout=None if first else timeout)
 
     def _require_all_ranks(self, device: torch.device) -> None:
         if is_capturing(device):

@@ -117,10 +117,13 @@ class NormalMode:
         choices = routing.rank_choices(is_token_in_rank, min(top_k, ranks))
         wire_scales = None if scales is None else routing.widen_scales(scales, values)
         payload: Payload = "plain" if scales is None else "fp8"
-        shape = Shape(
-            "prefill", payload, hidden, ranks, choices.shape[1], TOKEN_STEP, tag_bytes=tags.shape[1]
-        )
+        shape = Shape("prefill", payload, hidden, ranks, choices.shape[1], TOKEN_STEP, tags.shape[1], experts)
         lane = self._lanes.take(shape, device)
+        if self._lanes.masked and (cut_off := sorted(set(lane.exchange.masked) - self._lanes.masked)):
+            raise InvalidInput(
+                f"masking ranks {sorted(self._lanes.masked)} cut ranks {cut_off} off too; "
+                "in normal mode, mask whole nodes"
+            )
         rows = self._send_and_receive(lane, shape, (values, choices, wire_scales, tags), num_worst_tokens)
         lane.state = "dispatched"
 

@@ -1,0 +1,40 @@
+"""Ends the process when a rank fails under a replayed graph, where no call could raise."""
+
+import logging
+import os
+import threading
+
+from shunter import ep
+
+logger = logging.getLogger(__name__)
+PERIOD = 0.02  # Seconds, for which a failed exchange may give zeros.
+
+
+class Watchdog:
+    """An engine that only replays graphs would otherwise go on serving zeros for its experts' output."""
+
+    def __init__(self) -> None:
+        self._exchanges: list[ep.Exchange] = []
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="shunter-ep-watchdog", daemon=True)
+
+    def watch(self, exchange: ep.Exchange) -> None:
+        self._exchanges.append(exchange)
+        if len(self._exchanges) == 1:
+            self._thread.start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        if self._thread.is_alive() and self._thread is not threading.current_thread():
+            self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            while not self._stopping.wait(PERIOD):
+                for exchange in self._exchanges:
+                    exchange.check_ranks()
+        except ep.RankFailure as failure:
+            logger.critical(
+                "%s; exiting, because a CUDA graph cannot report that (see enable_shrink)", failure
+            )
+            os._exit(1)
