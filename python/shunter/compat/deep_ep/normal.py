@@ -157,6 +157,9 @@ class NormalMode:
             if most <= exchange.max_tokens:
                 break
             exchange.dispatch_receive()
+            exchange.combine(
+                exchange.results
+            )  # A graph may still replay this exchange, so its step must end.
             self._lanes.grow(lane, shape, round_up(max(most, exchange.max_tokens * 3 // 2), TOKEN_STEP))
         if not fixed_rows:
             return exchange.dispatch_receive()
