@@ -53,8 +53,8 @@ CASES = (
     Case("ep/8x4096", Exchange(8, 4096, prefill=True)),
     Case("ep/8x128-shm", Exchange(8, 128, ranks_per_node=2, transport="shm")),
     *(
-        Case(f"ep/{what}-{ranks}", Exchange(ranks, 128, what))
-        for what in (Measure.HALVES, Measure.PROXY, Measure.TRAFFIC)
+        Case(f"ep/{what}-{ranks}", Exchange(ranks, 128, what), device=device)
+        for what, device in ((Measure.HALVES, "cuda"), (Measure.PROXY, "cuda"), (Measure.TRAFFIC, "cpu"))
         for ranks in (16, 32, 64)
     ),
     Case("cpu/granite-1b-bf16/decode-1", Decode(1, 128), preset="granite-1b-bf16", device="cpu"),

@@ -174,6 +174,16 @@ void run_settings(OpTest& test, const std::string& name, const SamplingRow& sett
   }
 }
 
+constexpr SamplingRow kEverything{.temperature = 3,
+                                  .top_k = 20,
+                                  .top_p = 0.7F,
+                                  .min_p = 0.2F,
+                                  .repetition_penalty = 1.07F,
+                                  .frequency_penalty = 0.21F,
+                                  .presence_penalty = 0.43F,
+                                  .bias_count = 7,
+                                  .top_logprobs = 5};
+
 TEST_P(OpTest, SampleGreedily) {
   run_settings(*this, "plain", {});
   run_settings(*this, "20 log-probabilities", {.top_logprobs = kMaxTopLogprobs});
@@ -193,16 +203,15 @@ TEST_P(OpTest, SampleWithFilters) {
   run_settings(*this, "tiny top-p", {.temperature = 2, .top_p = 1e-9F});
   run_settings(*this, "min-p", {.temperature = 4, .min_p = 0.6F});
   run_settings(*this, "min-p 1", {.temperature = 1, .min_p = 1});
-  run_settings(*this, "everything",
-               {.temperature = 3,
-                .top_k = 20,
-                .top_p = 0.7F,
-                .min_p = 0.2F,
-                .repetition_penalty = 1.07F,
-                .frequency_penalty = 0.21F,
-                .presence_penalty = 0.43F,
-                .bias_count = 7,
-                .top_logprobs = 5});
+  run_settings(*this, "everything", kEverything);
+}
+
+// Small enough for compute-sanitizer's racecheck.
+TEST_P(OpTest, SampleOneRowThroughEveryStep) {
+  run_case("everything", [&] {
+    const Row row = random_row(random(), 5001, kEverything, 0);
+    verify_row(*this, 0, row, sample_rows(*this, {row})[0]);
+  });
 }
 
 TEST_P(OpTest, SampleRowsWithDifferentSettings) {
