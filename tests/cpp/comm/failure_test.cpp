@@ -201,6 +201,7 @@ TEST_P(FailureTest, AStalledRankIsNamedByAllAndCanBeMaskedOut) {
         Stall{{6, 2}, Mode::kPrefill, false}, Stall{{6, 2, "tcp"}, Mode::kPrefill, true}}) {
     Workload workload = small(stall.mode);
     workload.options.tensor_parallel_size = stall.replicas;
+    std::latch stalled(1);  // The others will overwrite what it reads, so its last read must be over.
     std::latch moved_on(stall.layout.ranks - 1);
     run(stall.layout, workload, stall.usage, [&](TestRank& rank) {
       rank.step();
@@ -210,6 +211,7 @@ TEST_P(FailureTest, AStalledRankIsNamedByAllAndCanBeMaskedOut) {
           rank.send();
           rank.receive();
         }
+        stalled.count_down();
         wait_briefly_for(moved_on);
         // It wakes while the others work, spoils nothing of theirs, and learns that it was at fault.
         const auto failure =
@@ -217,6 +219,7 @@ TEST_P(FailureTest, AStalledRankIsNamedByAllAndCanBeMaskedOut) {
         EXPECT_THAT(failure.ranks, ElementsAre(kStalled));
         return;
       }
+      if (!stall.before_combine) wait_briefly_for(stalled);
       const Deadline deadline(kTimeout + Seconds(3));
       const RankFailure failure = failure_of_steps(rank);
       EXPECT_FALSE(deadline.passed());
@@ -227,6 +230,7 @@ TEST_P(FailureTest, AStalledRankIsNamedByAllAndCanBeMaskedOut) {
                                              stall.before_combine ? "results" : "tokens", " within . s")));
       EXPECT_STREQ(thrown_by<RankFailure>([&] { rank.exchange.check(); }).what(), failure.what());
 
+      wait_briefly_for(stalled);
       rank.mask({kStalled});
       rank.workload.step = 10;
       for (int step = 0; step < 40; ++step) {

@@ -58,8 +58,8 @@ class ProcessTest : public CommTest {
     if (given == nullptr) return start_ranks(mishap);
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     const int number = std::atoi(given);
-    GroupOptions options =
-        group_options(layout, number, gather_through(std::getenv("SHUNTER_TEST_FOLDER"), number));
+    const AllGather gather = gather_through(std::getenv("SHUNTER_TEST_FOLDER"), number);
+    GroupOptions options = group_options(layout, number, std::cref(gather));
     options.startup_timeout = Seconds(20);
     if (mishap.resumes_after) options.transfer.timeout = kTimeout / 3;
     const Group group(options);
@@ -77,6 +77,7 @@ class ProcessTest : public CommTest {
     TestRank rank(group, device_for(0, 1), {.options = shape, .ranks = kRanks, .most_tokens = 8}, {});
     for (int step = 0; step < 10; ++step) rank.step();
     ASSERT_FALSE(HasFailure());
+    gather({});  // Otherwise the victim's last results might not have left it.
     if (number == kVictim) {
       if (!mishap.resumes_after) {
         rank.load_tokens();
