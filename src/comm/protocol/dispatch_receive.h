@@ -67,6 +67,7 @@ struct AwaitParcels {
       if (out.counts != nullptr) out.counts[expert] = 0;
       if (out.starts != nullptr) out.starts[expert] = 0;
     }
+    // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): the range is then empty.
     for (const int i : team.share(out.spans != nullptr ? 2 * plan.padded_experts() : 0)) out.spans[i] = 0;
   }
 
@@ -246,6 +247,7 @@ struct PlaceRows {
       const int64_t stride = !out.column_major_scales ? 1
                              : out.expert_stride > 0  ? out.expert_stride
                                                       : out.capacity;
+      // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): dispatch_receive demands scales for FP8.
       spot.scales[index * stride] = std::bit_cast<float>(word);
     } else if (tag_word == -1) {
       if (out.tokens != nullptr) out.tokens[spot.row] = word;

@@ -213,6 +213,7 @@ struct PackTokens {
     }
     for (const int block : team.share(tokens.scales != nullptr ? plan.scale_blocks : 0)) {
       reinterpret_cast<float*>(record + plan.scales_at)[block] =
+          // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): the range is then empty.
           tokens.scales[token * plan.scale_blocks + block];
     }
     for (const int word : team.share(1 + plan.tag_words)) {
