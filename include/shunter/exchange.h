@@ -54,7 +54,7 @@ class Exchange {
   /// Throws only the RankFailure. Any thread may call it at any time, so one can watch over replayed graphs.
   void check_ranks();
   /// Starts afresh without `ranks`, for good. All other ranks call it with the same list, which may be empty;
-  /// it waits for its stream and up to 2 s for silent nodes, but not for their calls. A masked rank's experts
+  /// it waits for its stream and up to 6 s for silent nodes, but not for their calls. A masked rank's experts
   /// add nothing to a sum. Captured graphs stay valid. In prefill mode, a node that has a masked rank is cut
   /// off from the other nodes.
   void mask(std::span<const int> ranks, StreamHandle stream = nullptr);

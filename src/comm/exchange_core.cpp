@@ -15,7 +15,7 @@ constexpr Seconds kHearing{1};
 
 // What an epoch's first step adds to the timeout, because a restart may wait for silent nodes on some ranks
 // only.
-constexpr Seconds kRestartTime = 2 * Proxy::kAnswerTime;
+constexpr Seconds kRestartTime = 3 * Proxy::kAnswerTime;
 
 /// The options that all ranks must share, by name.
 auto shared_options(const ExchangeOptions& o) {

@@ -102,17 +102,36 @@ void Proxy::disconnect() {
 }
 
 /// Asks all at once, so that it takes no longer for many. Dropping a peer also ends this rank's writes to it.
-void Proxy::drop_silent_peers() {
+bool Proxy::drop_silent_peers() {
   transfer::Completion answers;
   int asked = 0;
   for (int link = 0; link < plan_.links; ++link) {
     if (!links_[link].inboxes.front().state) continue;
-    engine_.fence(
-        group_.peers[plan_.peer_of(link)],
-        [count = answers.callback()](const transfer::Status& /*status*/) { count({}); }, kAnswerTime);
+    engine_.fence(group_.peers[plan_.peer_of(link)], answers.callback(), kAnswerTime);
     ++asked;
   }
-  answers.wait(asked);
+  try {
+    answers.wait(asked);
+  } catch (const transfer::TransferError&) {
+    return true;
+  }
+  return false;
+}
+
+/// A peer that has dropped this rank is silent too, so either end can mend a link without the other's help.
+/// A new link may still break on what was left of the old one, so it counts only once it has carried an
+/// answer.
+void Proxy::mend_links(const std::vector<int32_t>& masked) {
+  std::optional<Deadline> deadline;
+  for (bool dropped = true; dropped && !(deadline && deadline->passed());) {
+    if (deadline) std::this_thread::sleep_for(Seconds(5e-3));
+    dropped = drop_silent_peers();
+    for (int link = 0; link < plan_.links; ++link) {
+      const int rank = plan_.peer_of(link);
+      masked[rank] != 0 ? cut(links_[link]) : group_.connect(rank);
+    }
+    if (!deadline) deadline.emplace(kAnswerTime);
+  }
 }
 
 void Proxy::cut(Link& link) {
@@ -141,12 +160,7 @@ void Proxy::quiesce() {
 
 void Proxy::restart(uint64_t round, uint32_t posts, const std::vector<int32_t>& masked) {
   quiesce();
-  // A peer that has dropped this rank is silent too, so either end can mend a link without the other's help.
-  if (epoch_ > 0) drop_silent_peers();
-  for (int link = 0; link < plan_.links; ++link) {
-    const int rank = plan_.peer_of(link);
-    masked[rank] != 0 ? cut(links_[link]) : group_.connect(rank);
-  }
+  if (epoch_ > 0) mend_links(masked);
   while (unfinished_ > 0) std::this_thread::sleep_for(Seconds(1e-4));
 
   posts_taken_ = posts;

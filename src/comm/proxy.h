@@ -45,7 +45,9 @@ class Proxy {
 
   void connect();
   void disconnect();
-  void drop_silent_peers();
+  /// Returns whether there were any.
+  bool drop_silent_peers();
+  void mend_links(const std::vector<int32_t>& masked);
   void cut(Link& link);
   void quiesce();
   void take_posts();

@@ -53,7 +53,7 @@ class ProcessTest : public CommTest {
  protected:
   /// Four ranks work, and after the mishap `sequel` runs on each that is left.
   static void suffer(const Layout& layout, Mode mode, const Mishap& mishap,
-                     const std::function<void(TestRank&)>& sequel) {
+                     const std::function<void(TestRank&, const AllGather&)>& sequel) {
     const char* given = std::getenv("SHUNTER_TEST_RANK");
     if (given == nullptr) return start_ranks(mishap);
     prctl(PR_SET_PDEATHSIG, SIGKILL);
@@ -85,7 +85,7 @@ class ProcessTest : public CommTest {
       }
       raise(mishap.signal);
     }
-    sequel(rank);
+    sequel(rank, gather);
     for (int step = 0; step < 10; ++step) rank.step();
   }
 
@@ -97,7 +97,8 @@ class ProcessTest : public CommTest {
   }
 
   static void survive(const Layout& layout, Mode mode, int signal) {
-    suffer(layout, mode, {signal}, [](TestRank& rank) { rank.mask(expect_blame(rank).ranks); });
+    suffer(layout, mode, {signal},
+           [](TestRank& rank, const AllGather& /*gather*/) { rank.mask(expect_blame(rank).ranks); });
   }
 
  private:
@@ -154,15 +155,19 @@ TEST_P(FrozenProcessTest, ItsMateWaitsForTheNodesThatAreStillMaskingIt) {
 }
 
 TEST_P(FrozenProcessTest, APauseWithinTheTimeoutBreaksNoLink) {
-  suffer({kRanks, 2, "tcp"}, Mode::kDecode, {SIGSTOP, kTimeout / 2}, [](TestRank& /*rank*/) {});
+  suffer({kRanks, 2, "tcp"}, Mode::kDecode, {SIGSTOP, kTimeout / 2},
+         [](TestRank& /*rank*/, const AllGather& /*gather*/) {});
 }
 
 TEST_P(FrozenProcessTest, StartingAfreshMendsTheLinksThatALongerPauseBroke) {
-  suffer({kRanks, 2, "tcp"}, Mode::kDecode, {SIGSTOP, 1.5 * kTimeout}, [](TestRank& rank) {
-    thrown_by<RankFailure>([&] { rank.step(); });
-    rank.mask({});
-    rank.workload.step = 20;
-  });
+  suffer(
+      {kRanks, 2, "tcp"}, Mode::kDecode, {SIGSTOP, 1.5 * kTimeout},
+      [](TestRank& rank, const AllGather& gather) {
+        thrown_by<RankFailure>([&] { rank.step(); });
+        gather({});  // Until it has failed too, the late rank may drop a link that the others have just made.
+        rank.mask({});
+        rank.workload.step = 20;
+      });
 }
 
 INSTANTIATE_TEST_SUITE_P(, FrozenProcessTest, testing::Values(DeviceKind::kCpu),
