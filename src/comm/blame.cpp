@@ -54,6 +54,10 @@ std::string own_fault_of(const Report& report) {
 bool is_settled(const Reports& reports, int live_ranks) {
   const auto silent = live_ranks - std::ssize(reports);
   if (silent <= 0) return true;
+  // An alarm can overtake the report of the rank that raised it.
+  if (std::ranges::all_of(reports,
+                          [](const auto& entry) { return entry.second.cause == Report::Cause::kAlarm; }))
+    return false;
   const std::vector<int> blamed = culprits(reports);
   return silent == 1 && blamed.size() == 1 && !reports.contains(blamed[0]);
 }

@@ -264,6 +264,10 @@ TEST(Blame, FallsOnWhoeverWaitsForNoOne) {
   EXPECT_THAT(culprits(reports), ElementsAre(63));
   EXPECT_TRUE(is_settled(reports, 3));
   EXPECT_FALSE(is_settled({{0, waiting_for({1, 63})}}, 3));
+  Report alarmed = waiting_for({1});
+  EXPECT_TRUE(is_settled({{0, alarmed}}, 2));
+  alarmed.cause = Report::Cause::kAlarm;
+  EXPECT_FALSE(is_settled({{0, alarmed}}, 2));
   EXPECT_THAT(culprits({{0, waiting_for({1})}, {1, waiting_for({})}}), ElementsAre(1));
   EXPECT_THAT(culprits({{0, waiting_for({1})}, {1, waiting_for({0})}}), ElementsAre(0, 1));
 }
