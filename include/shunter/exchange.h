@@ -7,9 +7,6 @@
 
 namespace shunter::comm {
 
-/// A cudaStream_t. The CPU ignores it, and does the work before the call returns.
-using StreamHandle = void*;
-
 /// Takes each token to the ranks of its experts, and brings the results back.
 ///
 /// Every rank calls the four halves in order, from one thread at a time. On a GPU they only queue kernels, so
@@ -60,6 +57,8 @@ class Exchange {
   void mask(std::span<const int> ranks, StreamHandle stream = nullptr);
   [[nodiscard]] std::vector<int> masked() const;
 
+  /// How long the steps that have run so far waited for other ranks.
+  [[nodiscard]] Seconds waited() const;
   /// The kernels, the proxy's work and the writes of the last `timeline_steps`. It waits for the stream.
   [[nodiscard]] std::vector<TimelineEvent> timeline(StreamHandle stream = nullptr);
 

@@ -13,8 +13,11 @@ namespace shunter::comm {
 using transfer::Bytes;
 using transfer::Seconds;
 
+/// A cudaStream_t. The CPU ignores it, and does the work before the call returns.
+using StreamHandle = void*;
+
 /// Returns every rank's blob, by rank, once all have called it. Blobs differ in length. It is called only
-/// while a Group or an Exchange is constructed, on the constructing thread.
+/// while a Group, an Exchange or an AllReduce is constructed, on the constructing thread.
 using AllGather = std::function<std::vector<Bytes>(const Bytes& mine)>;
 
 /// One AllGather for each of `ranks` threads of this process. After `timeout`, it names the ranks that are
@@ -67,6 +70,7 @@ class Group {
   [[nodiscard]] transfer::Statistics statistics() const;
 
  private:
+  friend class AllReduce;
   friend class Exchange;
   std::shared_ptr<GroupState> state_;
 };

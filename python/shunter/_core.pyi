@@ -103,6 +103,7 @@ def measure_experts(
 def measure_attention(
     device: str, sequences: int, context: int, new_tokens: int, heads: int, kv_heads: int, head_dim: int
 ) -> Measurement: ...
+def measure_all_reduce(device: str, ranks: int, tokens: int, hidden: int, norm: bool) -> Measurement: ...
 
 # The benchmarks of dispatch and combine, which src/bench/exchange/cases.h documents.
 

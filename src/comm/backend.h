@@ -3,13 +3,15 @@
 #include <memory>
 
 #include "comm/protocol/stages.h"
+#include "comm/reduce/plan.h"
 #include "device/host_written.h"
+#include "device/multicast.h"
 #include "device/sharing.h"
 #include "shunter/exchange.h"
 
 namespace shunter::comm {
 
-/// What one rank's exchanges need of its device. Several threads may call it at once.
+/// What one rank's exchanges and all-reduces need of its device. Several threads may call it at once.
 class Backend {
  public:
   virtual ~Backend() = default;
@@ -24,6 +26,12 @@ class Backend {
   virtual void write(void* to, const void* from, int64_t bytes) = 0;
 
   virtual void run(const Plan& plan, const Stage& stage, int serial, StreamHandle stream) = 0;
+  virtual void reduce(const ReducePlan& plan, const ReduceCall& call, StreamHandle stream) = 0;
+  /// How many lanes of an all-reduce can run at once.
+  [[nodiscard]] virtual int reduce_lanes(int /*hidden*/) const { return 1; }
+  /// Null on the CPU. Throws the reason if this GPU has none.
+  virtual std::unique_ptr<Multicast> open_multicast(int /*members*/, Reach /*reach*/) { return nullptr; }
+
   // The stages' own deadlines bound these.
   virtual void wait_for(StreamHandle /*stream*/) {}
   virtual void wait_for_all() {}

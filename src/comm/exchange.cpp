@@ -2,6 +2,7 @@
 
 #include "shunter/exchange.h"
 
+#include "comm/agreement.h"
 #include "comm/exchange_core.h"
 
 namespace shunter::comm {
@@ -12,11 +13,6 @@ enum class Half : uint8_t { kDispatchSend, kDispatchReceive, kCombineSend, kComb
 const char* name_of(Half half) {
   constexpr std::array kNames{"dispatch_send", "dispatch_receive", "combine_send", "combine_receive"};
   return kNames[static_cast<int>(half)];
-}
-
-void require_rows(const void* rows, const char* name) {
-  require<InvalidInput>(rows != nullptr && reinterpret_cast<uintptr_t>(rows) % 16 == 0, name,
-                        " must be aligned to 16 bytes and not null, but are at ", rows);
 }
 
 void check_tokens(const Tokens& tokens, const ExchangeOptions& options) {
@@ -198,6 +194,12 @@ std::vector<int> Exchange::masked() const {
     if (impl_->core.masked()[rank] != 0) ranks.push_back(rank);
   }
   return ranks;
+}
+
+Seconds Exchange::waited() const {
+  int64_t waited_ns = 0;
+  impl_->core.backend().read(&waited_ns, impl_->plan.own(&HeapLayout::waited_ns), sizeof(waited_ns));
+  return std::chrono::nanoseconds(waited_ns);
 }
 
 std::vector<TimelineEvent> Exchange::timeline(StreamHandle stream) { return impl_->core.timeline(stream); }

@@ -4,6 +4,8 @@
 #include <cstdio>
 #include <thread>
 
+#include "comm/agreement.h"
+
 namespace shunter::comm {
 namespace {
 
@@ -17,38 +19,24 @@ constexpr Seconds kHearing{1};
 // only.
 constexpr Seconds kRestartTime = 3 * Proxy::kAnswerTime;
 
-/// The options that all ranks must share, by name.
-auto shared_options(const ExchangeOptions& o) {
-  using Field = std::pair<const char*, int64_t>;
-  return std::array{Field{"mode", static_cast<int>(o.mode)},
-                    Field{"hidden", o.hidden},
-                    Field{"experts", o.experts},
-                    Field{"top_k", o.top_k},
-                    Field{"max_tokens", o.max_tokens},
-                    Field{"payload", static_cast<int>(o.payload)},
-                    Field{"float32", o.float32},
-                    Field{"row_alignment", o.row_alignment},
-                    Field{"max_rows", o.max_rows},
-                    Field{"tensor_parallel_size", o.tensor_parallel_size},
-                    Field{"tag_bytes", o.tag_bytes},
-                    Field{"chunk_tokens", o.chunk_tokens}};
-}
-
 Plan agree_on_plan(const GroupState& group, const ExchangeOptions& options) {
   Geometry geometry{};
-  const std::vector<Bytes> all = group.gather([&] {
+  group.together([&] {
     require<InvalidInput>(!options.float32 || !group.options.gpu, "float32 rows are for the CPU only");
     geometry = geometry_of(options, group.options.rank, group.options.ranks, group.node_size);
-    return to_bytes(options);
   });
-  const auto first = shared_options(from_bytes<ExchangeOptions>(all[0]));
-  for (size_t rank = 1; rank < all.size(); ++rank) {
-    const auto other = shared_options(from_bytes<ExchangeOptions>(all[rank]));
-    for (size_t i = 0; i < first.size(); ++i) {
-      require<InvalidInput>(other[i].second == first[i].second, "the ranks disagree: ", first[i].first,
-                            " is ", first[i].second, " on rank 0, but ", other[i].second, " on rank ", rank);
-    }
-  }
+  require_agreement(group, {{"mode", static_cast<int>(options.mode)},
+                            {"hidden", options.hidden},
+                            {"experts", options.experts},
+                            {"top_k", options.top_k},
+                            {"max_tokens", options.max_tokens},
+                            {"payload", static_cast<int>(options.payload)},
+                            {"float32", options.float32},
+                            {"row_alignment", options.row_alignment},
+                            {"max_rows", options.max_rows},
+                            {"tensor_parallel_size", options.tensor_parallel_size},
+                            {"tag_bytes", options.tag_bytes},
+                            {"chunk_tokens", options.chunk_tokens}});
   return plan_for(geometry, options);
 }
 
@@ -59,14 +47,14 @@ int64_t stamp_count(const Plan& plan) { return int64_t{plan.timeline_steps} * pl
 ExchangeCore::ExchangeCore(std::shared_ptr<GroupState> group, const ExchangeOptions& options)
     : group_(std::move(group)),
       plan_(agree_on_plan(*group_, options)),
-      heap_(*group_, backend().device_memory(), plan_.heap_layout.bytes),
+      heap_(*group_, backend().device_memory(), plan_.heap_layout.bytes, group_->reach),
       timeline_(plan_.links == 0 ? 0 : int64_t{plan_.timeline_steps} * plan_.chunks * 2 * (2 + plan_.links)),
       startup_timeout_(options.startup_timeout.value_or(group_->options.startup_timeout)),
       masked_(plan_.ranks) {
   plan_.heap = static_cast<std::byte*>(heap_.own().get());
   if (plan_.links > 0) {
     wire_ = NodeMemory(*group_, group_->wire_on_device ? backend().device_memory() : backend().host_memory(),
-                       plan_.wire_layout.bytes);
+                       plan_.wire_layout.bytes, group_->reach);
     plan_.wire = static_cast<std::byte*>(wire_.own().get());
     proxy_ = std::make_unique<Proxy>(*group_, plan_, wire_.own(), timeline_);
   }

@@ -38,14 +38,14 @@ Noticeboard& noticeboard() {
 
 }  // namespace
 
-NodeMemory::NodeMemory(const GroupState& group, SharedAllocator& allocator, int64_t bytes)
+NodeMemory::NodeMemory(const GroupState& group, SharedAllocator& allocator, int64_t bytes, Reach reach)
     : buffers_(group.node_size), mate_(group.options.rank % group.node_size) {
   Shareable mine;
   std::optional<DescriptorPost> post;
   const std::vector<Bytes> blobs = group.gather([&] {
-    mine = allocator.allocate(bytes, group.reach);
-    if (group.reach == Reach::kProcess) noticeboard().pin(mine.memory);
-    if (group.reach == Reach::kHost) post.emplace();
+    mine = allocator.allocate(bytes, reach);
+    if (reach == Reach::kProcess) noticeboard().pin(mine.memory);
+    if (reach == Reach::kHost) post.emplace();
     return to_bytes(
         Offer{mine.memory.get(), mine.fabric, post ? post->address() : DescriptorPost::Address{}});
   });
@@ -63,11 +63,11 @@ NodeMemory::NodeMemory(const GroupState& group, SharedAllocator& allocator, int6
     for (int mate = 0; mate < group.node_size; ++mate) {
       if (mate == mate_) continue;
       std::shared_ptr<void>& buffer = buffers_[mate];
-      if (group.reach == Reach::kProcess) buffer = noticeboard().find(offers[mate].pointer);
-      if (group.reach == Reach::kFabric) buffer = allocator.map_fabric(offers[mate].fabric, bytes);
+      if (reach == Reach::kProcess) buffer = noticeboard().find(offers[mate].pointer);
+      if (reach == Reach::kFabric) buffer = allocator.map_fabric(offers[mate].fabric, bytes);
       if (post && descriptors[mate]) buffer = allocator.map(descriptors[mate], bytes);
       require(buffer != nullptr, "start-up: rank ", group.first_mate() + mate, " did not share its memory");
-      if (group.reach == Reach::kProcess) allocator.admit(buffer.get());
+      if (reach == Reach::kProcess) allocator.admit(buffer.get());
     }
   });
 }

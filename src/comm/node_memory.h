@@ -8,8 +8,9 @@ namespace shunter::comm {
 class NodeMemory {
  public:
   NodeMemory() = default;
-  /// All of the group's ranks call it together. Those of a node give the same size and kind of memory.
-  NodeMemory(const GroupState& group, SharedAllocator& allocator, int64_t bytes);
+  /// All of the group's ranks call it together. Those of a node give the same size and kind of memory, and
+  /// the same reach, which is at least the group's.
+  NodeMemory(const GroupState& group, SharedAllocator& allocator, int64_t bytes, Reach reach);
 
   [[nodiscard]] const std::shared_ptr<void>& own() const { return buffers_[mate_]; }
   /// By mate.

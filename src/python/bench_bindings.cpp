@@ -46,6 +46,12 @@ void bind_bench(nb::module_& module) {
       },
       "device"_a, "sequences"_a, "context"_a, "new_tokens"_a, "heads"_a, "kv_heads"_a, "head_dim"_a,
       without_gil);
+  module.def(
+      "measure_all_reduce",
+      [](const std::string& device, int ranks, int tokens, int hidden, bool norm) {
+        return bench::measure_all_reduce(device, {ranks, tokens, hidden, norm});
+      },
+      "device"_a, "ranks"_a, "tokens"_a, "hidden"_a, "norm"_a, without_gil);
 
   nb::class_<bench::TransferTimes>(module, "TransferTimes")
       .def_ro("engine", &bench::TransferTimes::engine)

@@ -12,7 +12,7 @@ from shunter import _core
 from shunter.bench import suite as named
 from shunter.bench.engine_cases import Decode, EngineBench, Prefill, Workload
 from shunter.bench.exchange_cases import Exchange, Measure
-from shunter.bench.op_cases import Attention, Experts, Projection
+from shunter.bench.op_cases import AllReduce, Attention, Experts, Projection
 from shunter.bench.peers import attention_beside_peer, exchange_beside_peer
 from shunter.bench.presets import PRESETS, Config, first_layers
 from shunter.bench.report import Machine, Peer, Result, as_json, as_text
@@ -194,6 +194,21 @@ def exchange(
     run = partial(exchange_beside_peer, case) if peers else case.measure
     name = f"ep/{'prefill' if prefill else 'decode'}-{measure}/{ranks}x{tokens}"
     report([(name, partial(run, Machine.measure(device)), None)], json_lines)
+
+
+@app.command()
+def all_reduce(
+    ranks: Annotated[int, size("Threads of this process, which share the device.")] = 4,
+    tokens: Annotated[int, size("Rows to sum.")] = 16,
+    hidden: Annotated[int, size("The model's width.")] = 4096,
+    norm: Annotated[bool, typer.Option("--norm", help="Also add the residual and normalise.")] = False,
+    device: OnDevice = Device.AUTO,
+    json_lines: AsJson = False,
+) -> None:
+    """Time an all-reduce in BF16."""
+    name = f"all-reduce/{ranks}x{tokens}x{hidden}{'-norm' * norm}"
+    case = AllReduce(ranks, tokens, hidden, norm)
+    report([(name, partial(case.measure, Machine.measure(device)), None)], json_lines)
 
 
 @app.command()

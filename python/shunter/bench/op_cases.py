@@ -43,6 +43,17 @@ class Attention:
         return result_of(machine, _core.measure_attention(machine.device, **asdict(self)), fp8=False)
 
 
+@dataclass(frozen=True)
+class AllReduce:
+    ranks: int
+    tokens: int
+    hidden: int
+    norm: bool = False
+
+    def measure(self, machine: Machine) -> Result:
+        return result_of(machine, _core.measure_all_reduce(machine.device, **asdict(self)), fp8=False)
+
+
 def result_of(machine: Machine, measured: _core.Measurement, fp8: bool) -> Result:
     flops = measured.flops
     work = Work(measured.bytes, fp8_flops=flops) if fp8 else Work(measured.bytes, bf16_flops=flops)

@@ -8,7 +8,7 @@ from itertools import groupby
 
 from shunter.bench.engine_cases import Decode, EngineBench, Prefill, Workload
 from shunter.bench.exchange_cases import Exchange, Figures, Measure
-from shunter.bench.op_cases import Attention, Experts
+from shunter.bench.op_cases import AllReduce, Attention, Experts
 from shunter.bench.peers import attention_beside_peer, exchange_beside_peer
 from shunter.bench.presets import PRESETS
 from shunter.bench.report import Machine, Peer, Result
@@ -20,7 +20,7 @@ Outcome = Result | TransferResult | Figures
 @dataclass(frozen=True)
 class Case:
     name: str
-    shape: Experts | Attention | Workload | Writes | Scatter | Exchange
+    shape: Experts | Attention | Workload | Writes | Scatter | Exchange | AllReduce
     recorded_peer: Peer | None = None  # Its time on an H200.
     preset: str = ""  # The model that a workload runs on.
     device: str = "cuda"
@@ -56,6 +56,11 @@ CASES = (
         Case(f"ep/{what}-{ranks}", Exchange(ranks, 128, what), device=device)
         for what, device in ((Measure.HALVES, "cuda"), (Measure.PROXY, "cuda"), (Measure.TRAFFIC, "cpu"))
         for ranks in (16, 32, 64)
+    ),
+    *(
+        Case(f"all-reduce/4x{tokens}x4096{'-norm' * norm}", AllReduce(4, tokens, 4096, norm))
+        for norm in (False, True)
+        for tokens in (16, 6000)
     ),
     Case("cpu/granite-1b-bf16/decode-1", Decode(1, 128), preset="granite-1b-bf16", device="cpu"),
     Case("transfer/tcp/write-256KiB", Writes("tcp", 256 << 10, pages=0, depth=64), device="cpu"),

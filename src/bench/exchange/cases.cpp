@@ -1,6 +1,4 @@
 #include <algorithm>
-#include <atomic>
-#include <latch>
 #include <thread>
 
 #include "base/check.h"
@@ -9,8 +7,6 @@
 
 namespace shunter::bench {
 namespace {
-
-using Clock = std::chrono::steady_clock;
 
 constexpr int kReplays = 11;
 
@@ -69,17 +65,11 @@ Measurement measure_exchange(const std::string& device, const ExchangeCase& shap
   });
   std::vector<double> times(kReplays);
   for (double& time : times) {
-    std::latch ready(shape.ranks);
-    std::vector<Clock::time_point> starts(shape.ranks);
-    std::vector<Clock::time_point> ends(shape.ranks);
-    on_ranks(shape.ranks, [&](int rank) {
-      for (ready.count_down(); !ready.try_wait();) std::this_thread::yield();
-      starts[rank] = Clock::now();
+    const Seconds all = time_on_ranks(shape.ranks, [&](int rank) {
       graphs[rank]();
       cluster[rank].settle();
-      ends[rank] = Clock::now();
     });
-    time = Seconds(std::ranges::max(ends) - std::ranges::min(starts)).count() / steps;
+    time = all.count() / steps;
   }
   return {.seconds = median(times), .error = error, .bytes = bytes};
 }

@@ -1,7 +1,6 @@
 #include "bench/exchange/cluster.h"
 
 #include <algorithm>
-#include <future>
 #include <numeric>
 #include <random>
 
@@ -38,12 +37,6 @@ std::vector<int32_t> draw_routes(const ExchangeCase& shape, int rank, int batch)
     routes[pair] = deck[choice];
   }
   return routes;
-}
-
-void on_ranks(int ranks, const std::function<void(int rank)>& body) {
-  std::vector<std::future<void>> threads(ranks);
-  for (int rank = 0; rank < ranks; ++rank) threads[rank] = std::async(std::launch::async, body, rank);
-  for (std::future<void>& thread : threads) thread.get();
 }
 
 void BenchRank::queue_half(int half, int batch) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "bench/exchange/cases.h"
+#include "bench/ranks.h"
 #include "bench/rig.h"
 #include "shunter/exchange.h"
 
@@ -10,9 +11,6 @@ comm::ExchangeOptions options_of(const ExchangeCase& shape);
 
 /// [tokens, top_k] experts.
 std::vector<int32_t> draw_routes(const ExchangeCase& shape, int rank, int batch);
-
-/// Runs `body` for each rank on a thread of its own, and throws the lowest rank's error.
-void on_ranks(int ranks, const std::function<void(int rank)>& body);
 
 /// One rank, with random tokens and random results.
 struct BenchRank {

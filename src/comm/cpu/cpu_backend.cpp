@@ -7,6 +7,7 @@
 
 #include "base/numbers.h"
 #include "comm/backend.h"
+#include "comm/cpu/cpu_rows.h"
 
 namespace shunter::comm {
 namespace {
@@ -14,19 +15,10 @@ namespace {
 DType activations(const Plan& plan) { return plan.float32 ? DType::kF32 : DType::kBF16; }
 
 void quantize(const Plan& plan, const std::byte* token, std::byte* record) {
-  std::array<float, kScaleBlock> values{};
-  for (int block = 0; block < plan.scale_blocks; ++block) {
-    const int first = block * kScaleBlock;
-    const int count = std::min(kScaleBlock, plan.hidden - first);
-    convert(token + first * size_of(activations(plan)), activations(plan), values.data(), DType::kF32, count);
-    float peak = 0;
-    for (int i = 0; i < count; ++i) peak = std::max(peak, std::abs(values[i]));  // Passes over NaN.
-    const float scale = scale_for(peak, plan.payload);
-    const float inverse = 1 / scale;
-    for (float& value : values) value *= inverse;
-    convert(values.data(), DType::kF32, record + first, DType::kFP8, count);
-    reinterpret_cast<float*>(record + plan.scales_at)[block] = scale;
-  }
+  thread_local std::vector<float> values;
+  values.resize(plan.hidden);
+  convert(token, activations(plan), values.data(), DType::kF32, plan.hidden);
+  quantize_row(values, plan.payload, record, reinterpret_cast<float*>(record + plan.scales_at));
 }
 
 void move_rows(const Plan& plan, const PackTokens& stage) {
@@ -129,6 +121,11 @@ class CpuBackend final : public Backend {
   }
 
   void read(void* to, const void* from, int64_t bytes) override {
+    if (bytes == sizeof(int64_t)) {  // A counter, which must not tear.
+      const int64_t word = __atomic_load_n(static_cast<const int64_t*>(from), __ATOMIC_ACQUIRE);
+      std::memcpy(to, &word, sizeof(word));
+      return;
+    }
     for (int64_t at = 0; at < bytes; at += 4) {
       const int32_t word = __atomic_load_n(static_cast<const int32_t*>(from) + at / 4, __ATOMIC_ACQUIRE);
       std::memcpy(static_cast<std::byte*>(to) + at, &word, 4);
@@ -141,11 +138,26 @@ class CpuBackend final : public Backend {
     std::visit([&](const auto& chosen) { run_stage(plan, chosen, mark); }, stage);
   }
 
+  void reduce(const ReducePlan& plan, const ReduceCall& call, StreamHandle /*stream*/) override {
+    reduce_on_cpu(plan, call);
+  }
+
  private:
   std::unique_ptr<SharedAllocator> memory_ = shared_host_memory();
 };
 
 }  // namespace
+
+void quantize_row(std::span<float> values, Payload payload, std::byte* codes, float* scales) {
+  for (size_t first = 0; first < values.size(); first += kScaleBlock) {
+    const std::span block = values.subspan(first, std::min<size_t>(kScaleBlock, values.size() - first));
+    float peak = 0;
+    for (const float value : block) peak = std::max(peak, std::abs(value));  // Passes over NaN.
+    const float inverse = 1 / (scales[first / kScaleBlock] = scale_for(peak, payload));
+    for (float& value : block) value *= inverse;
+  }
+  convert(values.data(), DType::kF32, codes, DType::kFP8, std::ssize(values));
+}
 
 std::unique_ptr<Backend> cpu_backend() { return std::make_unique<CpuBackend>(); }
 

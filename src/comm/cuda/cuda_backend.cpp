@@ -20,6 +20,7 @@ class CudaBackend final : public Backend {
     sms_ = sms > 0 ? std::min(sms, device.processors()) : device.processors();
     copies_.reset(device.create_native_stream(), cudaStreamDestroy);
     kernels::load();
+    kernels::load_reduce();
     clock_ = host_->allocate(sizeof(int64_t), Reach::kProcess).memory;
   }
 
@@ -46,6 +47,19 @@ class CudaBackend final : public Backend {
   void run(const Plan& plan, const Stage& stage, int serial, StreamHandle stream) override {
     const OnGpu on_gpu(gpu_);
     kernels::launch(plan, stage, serial, sms_, static_cast<cudaStream_t>(stream));
+  }
+
+  void reduce(const ReducePlan& plan, const ReduceCall& call, StreamHandle stream) override {
+    const OnGpu on_gpu(gpu_);
+    kernels::launch(plan, call, static_cast<cudaStream_t>(stream));
+  }
+
+  [[nodiscard]] int reduce_lanes(int hidden) const override {
+    return sms_ * RowThreads(hidden).blocks_on_sm();
+  }
+
+  std::unique_ptr<Multicast> open_multicast(int members, Reach reach) override {
+    return cuda::open_multicast(gpu_, members, reach);
   }
 
   void wait_for(StreamHandle stream) override {

@@ -3,12 +3,15 @@
 #include <cuda_runtime_api.h>
 
 #include "comm/protocol/stages.h"
+#include "comm/reduce/plan.h"
 
 namespace shunter::comm::kernels {
 
-/// Loads every kernel now. Loading one at its first launch would wait for any other that is running.
+// These load every kernel now. Loading one at its first launch would wait for any other that is running.
 void load();
+void load_reduce();
 void launch(const Plan& plan, const Stage& stage, int serial, int sms, cudaStream_t stream);
+void launch(const ReducePlan& plan, const ReduceCall& call, cudaStream_t stream);
 /// Writes the GPU's `now_ns` to `now`.
 void read_clock(int64_t* now, cudaStream_t stream);
 

@@ -5,6 +5,7 @@
 
 #include "base/check.h"
 #include "base/numbers.h"
+#include "comm/agreement.h"
 #include "comm/protocol/records.h"
 
 namespace shunter::comm {
@@ -15,11 +16,6 @@ constexpr int kLine = 128;  // Bytes that a GPU moves best at once.
 // A rank packs chunk c + 2 after it has every rank's chunk c, and each packed that after placing chunk c - 2.
 // So with four slots, receiving is all the barrier that a slot's reuse needs.
 constexpr int kSlots = 4;
-
-void require_within(const char* name, int64_t value, int64_t low, int64_t high) {
-  require<InvalidInput>(value >= low && value <= high, name, " must be ", low, " to ", high, ", but is ",
-                        value);
-}
 
 void check_options(const ExchangeOptions& options, int node_size) {
   require_within("hidden", options.hidden, 16, 1 << 20);
@@ -37,11 +33,7 @@ void check_options(const ExchangeOptions& options, int node_size) {
   require<InvalidInput>(options.tensor_parallel_size >= 1 && node_size % options.tensor_parallel_size == 0,
                         "a tensor-parallel group must lie within a node, but ", options.tensor_parallel_size,
                         " does not divide a node's ", node_size, " ranks");
-  require<InvalidInput>(options.timeout.count() > 0, "timeout must be positive, but is ",
-                        options.timeout.count(), " s");
-  const Seconds startup = options.startup_timeout.value_or(options.timeout);
-  require<InvalidInput>(startup.count() > 0, "startup_timeout must be positive, but is ", startup.count(),
-                        " s");
+  require_timeouts(options.timeout, options.startup_timeout);
 }
 
 void size_records(const ExchangeOptions& options, Geometry& g) {

@@ -1,20 +1,7 @@
 #include "comm/protocol/plan.h"
 
-#include <algorithm>
-
 namespace shunter::comm {
 namespace {
-
-/// Lays arrays out one after another.
-struct Cursor {
-  template <typename T>
-  void place(At<T>& array, int64_t count) {
-    array.offset = end;
-    end += round_up(count * static_cast<int64_t>(sizeof(T)), 256);
-  }
-
-  int64_t end = 0;
-};
 
 HeapLayout heap_layout_of(const Plan& p) {
   const int relayed_links = p.relays ? p.links : 0;
@@ -24,6 +11,7 @@ HeapLayout heap_layout_of(const Plan& p) {
   cursor.place(heap.report, 1);
   cursor.place(heap.spans, p.padded_experts());
   cursor.place(heap.state, 1);
+  cursor.place(heap.waited_ns, 1);
   cursor.place(heap.heaps, p.node_size);
   cursor.place(heap.wires, p.node_size);
   cursor.place(heap.masked, p.ranks);
@@ -68,8 +56,6 @@ BoardLayout board_layout_of(const Plan& p) {
 }
 
 }  // namespace
-
-int64_t nanoseconds(Seconds time) { return static_cast<int64_t>(std::min(time.count(), 1e9) * 1e9); }
 
 Plan plan_for(const Geometry& geometry, const ExchangeOptions& options) {
   Plan plan{geometry};

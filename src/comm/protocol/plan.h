@@ -3,27 +3,21 @@
 #include <cstddef>
 
 #include "comm/protocol/geometry.h"
+#include "comm/protocol/layout.h"
 #include "comm/protocol/records.h"
 
 namespace shunter::comm {
-
-/// Where an array lies in a buffer. Every rank lays its buffers out alike.
-template <typename T>
-struct At {
-  int64_t offset;
-
-  SHUNTER_HOST_DEVICE T* in(std::byte* buffer) const { return reinterpret_cast<T*>(buffer + offset); }
-};
 
 /// Device memory that the node's ranks map. Of another rank's, they write only the signals.
 struct HeapLayout {
   At<uint64_t> signals;  // [Signal, node_size]
   At<Report> report;
-  At<Span> spans;              // [L, R]
-  At<std::byte> parcels;       // [slots]: all of this rank's tokens
-  At<std::byte> results;       // [max_rows]
-  At<std::byte> shares;        // [max_tokens]: this replica's part of combine's output
-  At<State> state;             // From here on, only its own rank looks.
+  At<Span> spans;         // [L, R]
+  At<std::byte> parcels;  // [slots]: all of this rank's tokens
+  At<std::byte> results;  // [max_rows]
+  At<std::byte> shares;   // [max_tokens]: this replica's part of combine's output
+  At<State> state;        // From here on, only its own rank looks.
+  At<int64_t> waited_ns;
   At<std::byte*> heaps;        // [node_size]
   At<std::byte*> wires;        // [node_size]
   At<int32_t> masked;          // [R]
@@ -125,8 +119,5 @@ struct Plan : Geometry {
 
 /// Everything but the pointers.
 Plan plan_for(const Geometry& geometry, const ExchangeOptions& options);
-
-/// A deadline as the device counts it.
-int64_t nanoseconds(Seconds time);
 
 }  // namespace shunter::comm

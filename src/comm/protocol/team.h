@@ -39,6 +39,15 @@ struct Team {
 #endif
   }
 
+  /// Synchronises too.
+  [[nodiscard]] SHUNTER_HOST_DEVICE bool any(bool mine) const {
+#ifdef __CUDA_ARCH__
+    return __syncthreads_or(mine) != 0;
+#else
+    return mine;
+#endif
+  }
+
   /// Lets the next kernel take its place on the SMs. One that still waits for other ranks must not.
   SHUNTER_HOST_DEVICE void admit_next_stage() const {
 #ifdef __CUDA_ARCH__
@@ -99,6 +108,15 @@ SHUNTER_HOST_DEVICE void store_release(Word& word, Word value) {
   *static_cast<volatile Word*>(&word) = value;
 #else
   __atomic_store_n(&word, value, __ATOMIC_RELEASE);
+#endif
+}
+
+/// It does not wait for the old value.
+SHUNTER_HOST_DEVICE inline void add_to(int64_t& total, int64_t amount) {
+#ifdef __CUDA_ARCH__
+  atomicAdd(reinterpret_cast<unsigned long long*>(&total), amount);
+#else
+  __atomic_fetch_add(&total, amount, __ATOMIC_RELAXED);
 #endif
 }
 

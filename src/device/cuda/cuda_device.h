@@ -17,6 +17,10 @@ inline void check(cudaError_t status, const char* action) {
   throw Error(text("CUDA failed while ", action, ": ", cudaGetErrorString(status)));
 }
 
+/// Loads, on the current GPU, every kernel of the file that holds `kernel`. Loading one at its first launch
+/// would wait for all that are running, and one of those may be waiting for this rank.
+void load_module_of(const void* kernel);
+
 class CudaDevice final : public Device {
  public:
   explicit CudaDevice(int index, GpuShare share = {});

@@ -1,5 +1,7 @@
 #include "device/cuda/driver.h"
 
+#include <vector>
+
 namespace shunter::cuda {
 
 void* driver_function(const char* name) {
@@ -15,6 +17,19 @@ void check(CUresult status, const char* action) {
   const char* reason = nullptr;
   SHUNTER_DRIVER(cuGetErrorString)(status, &reason);
   throw Error(text("CUDA failed while ", action, ": ", reason != nullptr ? reason : "unknown error"));
+}
+
+void load_module_of(const void* kernel) {
+  cudaFunction_t function = nullptr;
+  check(cudaGetFuncBySymbol(&function, kernel), "loading a kernel");
+  CUmodule module = nullptr;
+  check(SHUNTER_DRIVER(cuFuncGetModule)(&module, function), "finding a kernel's module");
+  unsigned count = 0;
+  check(SHUNTER_DRIVER(cuModuleGetFunctionCount)(&count, module), "counting a module's kernels");
+  std::vector<CUfunction> functions(count);
+  check(SHUNTER_DRIVER(cuModuleEnumerateFunctions)(functions.data(), count, module),
+        "listing a module's kernels");
+  for (CUfunction each : functions) check(SHUNTER_DRIVER(cuFuncLoad)(each), "loading a kernel");
 }
 
 OnGpu::OnGpu(int index) {

@@ -1,37 +1,8 @@
-#include <cstring>
-
 #include "base/integers.h"
-#include "device/cuda/driver.h"
-#include "device/sharing.h"
+#include "device/cuda/mapping.h"
 
 namespace shunter::cuda {
 namespace {
-
-static_assert(sizeof(FabricHandle) == sizeof(CUmemFabricHandle));
-
-/// A cuMem allocation and where this process maps it. It undoes as much as was done.
-struct Mapping {
-  Mapping() = default;
-  Mapping(const Mapping&) = delete;
-  Mapping& operator=(const Mapping&) = delete;
-  ~Mapping() {
-    if (mapped) unmap(address, bytes);
-    if (address != 0) free_address(address, bytes);
-    if (handle != 0) release(handle);
-  }
-
-  CUmemGenericAllocationHandle handle = 0;
-  CUdeviceptr address = 0;
-  size_t bytes = 0;
-  bool mapped = false;
-  decltype(cuMemUnmap)* unmap = SHUNTER_DRIVER(cuMemUnmap);
-  decltype(cuMemAddressFree)* free_address = SHUNTER_DRIVER(cuMemAddressFree);
-  decltype(cuMemRelease)* release = SHUNTER_DRIVER(cuMemRelease);
-};
-
-CUmemAllocationHandleType handle_type(Reach reach) {
-  return reach == Reach::kHost ? CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR : CU_MEM_HANDLE_TYPE_FABRIC;
-}
 
 class GpuAllocator final : public SharedAllocator {
  public:
@@ -46,15 +17,11 @@ class GpuAllocator final : public SharedAllocator {
     mapping->bytes = whole_pages(bytes, wanted);
     check(SHUNTER_DRIVER(cuMemCreate)(&mapping->handle, mapping->bytes, &wanted, 0),
           text("allocating ", bytes >> 20, " MiB for other ranks to map").c_str());
-    Shareable shareable{.memory = place(mapping)};
+    Shareable shareable{.memory = {mapping, mapping->place(gpu_)}};
     check(cudaMemsetAsync(shareable.memory.get(), 0, bytes, cudaStreamPerThread), "clearing new memory");
     check(cudaStreamSynchronize(cudaStreamPerThread), "clearing new memory");
 
-    int descriptor = -1;
-    void* exported = reach == Reach::kHost ? static_cast<void*>(&descriptor) : shareable.fabric.data();
-    check(SHUNTER_DRIVER(cuMemExportToShareableHandle)(exported, mapping->handle, handle_type(reach), 0),
-          "exporting memory");
-    shareable.descriptor = Descriptor(descriptor);
+    mapping->export_to(shareable, reach);
     return shareable;
   }
 
@@ -70,13 +37,11 @@ class GpuAllocator final : public SharedAllocator {
   }
 
   std::shared_ptr<void> map(const Descriptor& descriptor, int64_t bytes) override {
-    // The driver takes a descriptor by value, and a fabric handle by address.
-    return import(reinterpret_cast<void*>(static_cast<intptr_t>(descriptor.number())), bytes, Reach::kHost);
+    return import(descriptor, bytes, Reach::kHost);
   }
 
   std::shared_ptr<void> map_fabric(const FabricHandle& handle, int64_t bytes) override {
-    FabricHandle copy = handle;
-    return import(copy.data(), bytes, Reach::kFabric);
+    return import(handle, bytes, Reach::kFabric);
   }
 
  private:
@@ -100,26 +65,12 @@ class GpuAllocator final : public SharedAllocator {
     return round_up(static_cast<size_t>(bytes), page);
   }
 
-  std::shared_ptr<void> import(void* handle, int64_t bytes, Reach reach) {
+  std::shared_ptr<void> import(const auto& handle, int64_t bytes, Reach reach) {
     const OnGpu on_gpu(gpu_);
     const auto mapping = std::make_shared<Mapping>();
     mapping->bytes = whole_pages(bytes, properties(reach));
-    check(SHUNTER_DRIVER(cuMemImportFromShareableHandle)(&mapping->handle, handle, handle_type(reach)),
-          "importing another rank's memory");
-    return place(mapping);
-  }
-
-  [[nodiscard]] std::shared_ptr<void> place(const std::shared_ptr<Mapping>& mapping) const {
-    check(SHUNTER_DRIVER(cuMemAddressReserve)(&mapping->address, mapping->bytes, 0, 0, 0),
-          "reserving addresses");
-    check(SHUNTER_DRIVER(cuMemMap)(mapping->address, mapping->bytes, 0, mapping->handle, 0),
-          "mapping memory");
-    mapping->mapped = true;
-    const CUmemAccessDesc access{.location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = gpu_},
-                                 .flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-    check(SHUNTER_DRIVER(cuMemSetAccess)(mapping->address, mapping->bytes, &access, 1),
-          text("giving GPU ", gpu_, " access to mapped memory").c_str());
-    return {mapping, reinterpret_cast<void*>(mapping->address)};
+    mapping->import(handle);
+    return {mapping, mapping->place(gpu_)};
   }
 
   int gpu_;

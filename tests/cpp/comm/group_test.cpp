@@ -27,6 +27,9 @@ class RackBackend final : public Backend, SharedAllocator {
   void run(const Plan& plan, const Stage& stage, int serial, StreamHandle stream) override {
     cpu_->run(plan, stage, serial, stream);
   }
+  void reduce(const ReducePlan& plan, const ReduceCall& call, StreamHandle stream) override {
+    cpu_->reduce(plan, call, stream);
+  }
 
  private:
   struct Handle {

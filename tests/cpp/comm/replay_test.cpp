@@ -30,6 +30,10 @@ class Recorder final : public Backend {
     recording_ ? recording_->push_back(launch) : launch();
   }
 
+  void reduce(const ReducePlan& plan, const ReduceCall& call, StreamHandle stream) override {
+    real_->reduce(plan, call, stream);
+  }
+
   std::function<void()> record(const std::function<void()>& calls) {
     recording_.emplace();
     calls();

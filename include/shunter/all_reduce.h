@@ -1,0 +1,93 @@
+#pragma once
+
+#include "shunter/exchange_types.h"
+#include "shunter/group.h"
+
+// In shapes, T is the tokens and H hidden. "ACT" is BF16, or float32 with `AllReduceOptions::float32`. Arrays
+// are dense, on the group's device, and aligned to 16 bytes unless they hold weights or scales of rows.
+namespace shunter::comm {
+
+inline constexpr int kMaxReduceSize = 32;
+inline constexpr int kMaxReduceHidden = 16384;
+
+enum class ReduceForm : uint8_t {
+  kOneShot,    ///< Every rank gives all its rows to every other. It waits once.
+  kTwoShot,    ///< Each rank sums a share of the rows and gives those to the others. It waits twice.
+  kMulticast,  ///< The same, with the NVLink switch doing the sums and the copies.
+};
+
+/// All ranks must give the same values, but for the timeouts.
+struct AllReduceOptions {
+  int hidden = 0;  ///< A multiple of 8.
+  int max_tokens = 0;
+  /// This many consecutive ranks sum together, and must be in one node. 0: the whole group.
+  int size = 0;
+  bool float32 = false;  ///< On the CPU only.
+  /// Up to this many tokens go in one shot. Unset: as many as make 2 MiB leave a rank.
+  std::optional<int> one_shot_tokens;
+  bool multicast = true;  ///< Takes the place of two shots, where it exists and passes its check at start-up.
+
+  Seconds timeout{30};  ///< For each wait for other ranks.
+  /// For the first call, if it is longer. Unset: the group's.
+  std::optional<Seconds> startup_timeout;
+};
+
+/// One rank's term: for token t, the sum over j of weights[t, j] * rows[t * top_k + j], rounded to ACT.
+struct Partial {
+  int tokens = 0;              ///< T, the same on all ranks that sum together.
+  const void* rows = nullptr;  ///< [T * top_k, H] of ACT. Those whose weight is 0 are not read.
+  /// [T, top_k]. Null: each token's row is the term as it is, and `top_k` is 1.
+  const float* weights = nullptr;
+  int top_k = 1;
+};
+
+/// residual += scale * sum; out = weight * residual / sqrt(mean(residual^2) + epsilon)
+struct AddNorm {
+  void* residual = nullptr;  ///< [T, H] of ACT.
+  float scale = 1;
+  const float* weight = nullptr;  ///< [H].
+  float epsilon = 0;
+  void* out = nullptr;  ///< [T, H] of ACT.
+  /// Optional: `out` again as [T, H] of E4M3, with a scale for each 128 channels in [T, ceil(H / 128)].
+  void* codes = nullptr;
+  float* scales = nullptr;
+};
+
+/// Sums rows over ranks that map each other's memory. Terms are added in float32, and the sum is rounded to
+/// ACT. All ranks get the same bits; without multicast, those of adding in the order of the ranks.
+///
+/// Every rank makes the same calls, from one thread at a time, each ordered after the last by a stream or by
+/// events. On a GPU a call only queues kernels, so it can be captured in a CUDA graph.
+class AllReduce {
+ public:
+  /// Every rank of the group constructs it together. If one fails, or their options differ, all throw.
+  AllReduce(const Group& group, const AllReduceOptions& options);
+  /// Waits for this rank's kernels, but not for other ranks.
+  ~AllReduce();
+  AllReduce(const AllReduce&) = delete;
+  AllReduce& operator=(const AllReduce&) = delete;
+
+  [[nodiscard]] const AllReduceOptions& options() const;
+  [[nodiscard]] ReduceForm form_for(int tokens) const;
+  /// [max_tokens, H] of ACT. Using it for a call's unweighted rows, or for `sum`'s output, saves a copy. A
+  /// call may overwrite it.
+  [[nodiscard]] void* buffer() const;
+  /// All the device memory that this rank holds for it.
+  [[nodiscard]] int64_t bytes() const;
+
+  /// `out` is [T, H] of ACT, and may be unweighted `rows`. A bad argument throws InvalidInput, to no effect.
+  void sum(const Partial& partial, void* out, StreamHandle stream = nullptr);
+  void sum_add_norm(const Partial& partial, const AddNorm& norm, StreamHandle stream = nullptr);
+
+  /// Throws RankFailure, for good, once a rank was late or passed another T. From then on queued kernels
+  /// return at once, and outputs may hold anything. Any thread may call it, and it waits for no stream.
+  void check() const;
+  /// How long the calls that have run so far waited for other ranks.
+  [[nodiscard]] Seconds waited() const;
+
+ private:
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace shunter::comm

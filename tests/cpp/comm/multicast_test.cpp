@@ -1,0 +1,123 @@
+// No test machine has an NVLink switch, so these run the set-up and its check against a stand-in on the CPU.
+
+#include <gmock/gmock.h>
+#include <sys/mman.h>
+
+#include "cluster.h"
+#include "comm/group_state.h"
+#include "reducer.h"
+
+namespace shunter::comm {
+namespace {
+
+constexpr int kRanks = 4;
+constexpr int kMembers = 2;
+constexpr int kOddRank = 3;
+constexpr int64_t kPage = 1 << 21;
+
+enum class Flaw : uint8_t { kNone, kAbsent, kCannotJoin, kCannotBind, kWrongSums };
+
+/// The object is a file that holds the rank that created it.
+class FakeMulticast final : public Multicast {
+ public:
+  FakeMulticast(int rank, Flaw flaw) : rank_(rank), flaw_(flaw) {}
+
+  [[nodiscard]] int64_t page_bytes() const override { return kPage; }
+
+  Shareable create(int64_t bytes) override {
+    EXPECT_EQ(bytes % kPage, 0);
+    Descriptor file(memfd_create("multicast", MFD_CLOEXEC));
+    EXPECT_EQ(write(file.number(), &rank_, sizeof(rank_)), sizeof(rank_));
+    return {.descriptor = std::move(file)};
+  }
+
+  void join(const Shareable& created, int64_t /*bytes*/) override {
+    require(flaw_ != Flaw::kCannotJoin, "another clique");
+    int creator = -1;
+    EXPECT_EQ(pread(created.descriptor.number(), &creator, sizeof(creator), 0), sizeof(creator));
+    EXPECT_EQ(creator, rank_ - rank_ % kMembers);
+  }
+
+  std::byte* bind(void* memory) override {
+    require(flaw_ != Flaw::kCannotBind, "no fabric manager");
+    return static_cast<std::byte*>(memory);
+  }
+
+ private:
+  int rank_;
+  Flaw flaw_;
+};
+
+/// Does in two shots what a switch would do.
+class SwitchBackend final : public Backend {
+ public:
+  SwitchBackend(int rank, Flaw flaw) : rank_(rank), flaw_(flaw) {}
+
+  SharedAllocator& device_memory() override { return cpu_->device_memory(); }
+  SharedAllocator& host_memory() override { return cpu_->host_memory(); }
+  HostWrittenWords allocate_words(int64_t count) override { return cpu_->allocate_words(count); }
+  void read(void* to, const void* from, int64_t bytes) override { cpu_->read(to, from, bytes); }
+  void write(void* to, const void* from, int64_t bytes) override { cpu_->write(to, from, bytes); }
+  void run(const Plan& plan, const Stage& stage, int serial, StreamHandle stream) override {
+    cpu_->run(plan, stage, serial, stream);
+  }
+
+  std::unique_ptr<Multicast> open_multicast(int members, Reach reach) override {
+    EXPECT_EQ(members, kMembers);
+    EXPECT_EQ(reach, Reach::kHost);
+    require(flaw_ != Flaw::kAbsent, "no switch");
+    return std::make_unique<FakeMulticast>(rank_, flaw_);
+  }
+
+  void reduce(const ReducePlan& plan, const ReduceCall& call, StreamHandle stream) override {
+    ReduceCall plain = call;
+    if (call.form == ReduceForm::kMulticast) plain.form = ReduceForm::kTwoShot;
+    cpu_->reduce(plan, plain, stream);
+    if (call.form != ReduceForm::kMulticast) return;
+    EXPECT_EQ(plan.all_heaps, plan.heap());
+    if (flaw_ == Flaw::kWrongSums) plan.heap()[plan.buffer_row(call.partial.tokens) - 1] ^= std::byte{1};
+  }
+
+ private:
+  std::unique_ptr<Backend> cpu_ = cpu_backend();
+  int rank_;
+  Flaw flaw_;
+};
+
+/// One rank has the flaw. Returns what was logged.
+std::string expect_form(Flaw flaw, ReduceForm form, bool wanted = true) {
+  testing::internal::CaptureStderr();
+  const std::vector<AllGather> gathers = gather_between_threads(kRanks, Seconds(120));
+  on_threads(kRanks, [&](int rank) {
+    const Group group(std::make_shared<GroupState>(
+        GroupOptions{.rank = rank, .ranks = kRanks, .all_gather = gathers[rank]},
+        GroupState::Parts{std::make_unique<SwitchBackend>(rank, rank == kOddRank ? flaw : Flaw::kNone)}));
+    Reducer reducer(
+        group, open_cpu(1),
+        {.hidden = 64, .max_tokens = 9, .size = kMembers, .one_shot_tokens = 4, .multicast = wanted});
+    EXPECT_EQ(reducer.all_reduce.form_for(4), ReduceForm::kOneShot);
+    EXPECT_EQ(reducer.all_reduce.form_for(5), form);
+    EXPECT_EQ(reducer.all_reduce.waited(), Seconds(0));
+    for (const int tokens : {9, 2, 5}) reducer.call_and_check({.tokens = tokens});
+  });
+  return testing::internal::GetCapturedStderr();
+}
+
+TEST(Multicast, IsChosenOnceItsCheckHasPassed) {
+  EXPECT_EQ(expect_form(Flaw::kNone, ReduceForm::kMulticast), "");
+}
+
+TEST(Multicast, CanBeTurnedOff) { EXPECT_EQ(expect_form(Flaw::kNone, ReduceForm::kTwoShot, false), ""); }
+
+TEST(Multicast, OneRanksFlawMakesAllDoWithoutItInOneLine) {
+  for (const auto& [flaw, cause] : {std::pair{Flaw::kAbsent, "no switch"},
+                                    {Flaw::kCannotJoin, "another clique"},
+                                    {Flaw::kCannotBind, "no fabric manager"},
+                                    {Flaw::kWrongSums, "its sums are wrong"}}) {
+    EXPECT_EQ(expect_form(flaw, ReduceForm::kTwoShot),
+              text("shunter: the all-reduce does without multicast (rank 3: ", cause, ")\n"));
+  }
+}
+
+}  // namespace
+}  // namespace shunter::comm
