@@ -27,9 +27,26 @@ struct EngineOptions {
   int64_t kv_cache_memory_bytes = 0;  ///< 0: what the utilization leaves on a GPU; at most 4 GiB on the CPU.
   bool enable_prefix_caching = true;
   bool enforce_eager = false;         ///< Launch each kernel itself instead of replaying CUDA graphs.
-  int cpu_threads = 0;                ///< 0: one for each core.
+  int cpu_threads = 0;                ///< 0: the cores, divided among the ranks.
   double step_timeout_seconds = 120;  ///< A GPU step that takes longer fails the engine.
-  /// Called while weights load, on the constructing thread. An exception from it ends the load.
+
+  // A replica is `tensor_parallel_size` ranks that hold the same requests and split the heads. The sizes
+  // above are each replica's, and memory and threads each rank's. The experts are split over all ranks.
+  int tensor_parallel_size = 1;
+  int data_parallel_size = 1;      ///< The replicas.
+  int ranks_per_node = 0;          ///< That map each other's memory. 0: as many as can.
+  std::string transport = "auto";  ///< The TransferEngine's provider between all other ranks.
+  std::vector<std::string> nics;   ///< Empty: those nearest each GPU, and for tcp the loopback interface.
+  double distributed_timeout_seconds = 30;  ///< A rank or a node that is silent for longer fails the engine.
+  double startup_timeout_seconds = 1800;    ///< For each wait for other ranks and nodes while loading.
+
+  // The ranks are dealt evenly to `nnodes` processes, which each construct an Engine with the same options.
+  int nnodes = 1;
+  int node_rank = 0;                      ///< Node 0 takes the requests.
+  std::string master_addr = "127.0.0.1";  ///< Where node 0 listens for the others, until all have come.
+  int master_port = 29501;
+
+  /// Called now and then while weights load, on the constructing thread. An exception from it ends the load.
   std::function<void(int64_t done_bytes, int64_t total_bytes)> on_progress;
 };
 
@@ -76,8 +93,14 @@ struct EngineInfo {
   int max_model_len = 0;
   int max_num_seqs = 0;
   int max_num_batched_tokens = 0;
-  int64_t weight_bytes = 0;
-  int64_t kv_cache_tokens = 0;
+  int64_t weight_bytes = 0;     ///< Of one rank.
+  int64_t kv_cache_tokens = 0;  ///< Of one replica.
+  int tensor_parallel_size = 1;
+  int data_parallel_size = 1;
+  int ranks_per_device = 1;  ///< That share a GPU, or a host's CPU.
+  int ranks_per_node = 1;
+  std::string peer_memory;  ///< As in comm::Group. Empty if there is one rank.
+  std::string transport;    ///< Empty if all ranks map each other's memory.
 };
 
 struct EngineStats {
@@ -92,9 +115,16 @@ struct EngineStats {
   int64_t generation_tokens = 0;
   int64_t preemptions = 0;
   int64_t experts_touched = 0;  ///< Experts that got a token, summed over layers and steps.
+  std::vector<int64_t> requests_by_replica;
 };
 
-/// Turns token ids into token ids on a thread of its own. Every method may be called from any thread.
+/// Totals since the start. While steps run they may be a quarter of a second old.
+struct EngineLoad {
+  std::vector<std::vector<int64_t>> expert_tokens;  ///< By layer and expert. Empty for a dense model.
+  std::vector<double> peer_wait_seconds;            ///< By rank: in all-reduces and expert exchanges.
+};
+
+/// Turns token ids into token ids on threads of its own. Every method may be called from any thread.
 class Engine {
  public:
   /// Loads the model. Throws InvalidInput if the options or the checkpoint are wrong, or do not fit in
@@ -112,8 +142,15 @@ class Engine {
   /// Once the engine has failed, this and `submit` throw the cause.
   std::vector<Output> poll(std::chrono::duration<double> timeout);
 
+  /// Stops the ranks and frees their memory, as the destructor does. After it, `submit` and `poll` throw. On
+  /// node 0 it closes every node's engine. On another node it fails them, unless they have closed.
+  void close();
+  /// What the other nodes do while node 0 serves. False after `timeout`. Throws if the engine has failed.
+  bool wait_until_closed(std::chrono::duration<double> timeout);
+
   [[nodiscard]] const EngineInfo& info() const;
   [[nodiscard]] EngineStats stats() const;
+  [[nodiscard]] EngineLoad load() const;
 
  private:
   class Impl;

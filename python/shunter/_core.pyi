@@ -22,6 +22,17 @@ class EngineOptions:
     enforce_eager: bool
     cpu_threads: int
     step_timeout_seconds: float
+    tensor_parallel_size: int
+    data_parallel_size: int
+    ranks_per_node: int
+    transport: str
+    nics: list[str]
+    distributed_timeout_seconds: float
+    startup_timeout_seconds: float
+    nnodes: int
+    node_rank: int
+    master_addr: str
+    master_port: int
 
 class SamplingParams:
     max_tokens: int | None
@@ -58,6 +69,12 @@ class EngineInfo:
     max_num_batched_tokens: int
     weight_bytes: int
     kv_cache_tokens: int
+    tensor_parallel_size: int
+    data_parallel_size: int
+    ranks_per_device: int
+    ranks_per_node: int
+    peer_memory: str
+    transport: str
 
 class EngineStats:
     running: int
@@ -70,6 +87,11 @@ class EngineStats:
     generation_tokens: int
     preemptions: int
     experts_touched: int
+    requests_by_replica: list[int]
+
+class EngineLoad:
+    expert_tokens: list[list[int]]
+    peer_wait_seconds: list[float]
 
 class Engine:
     def __init__(
@@ -78,6 +100,9 @@ class Engine:
     def submit(self, requests: Sequence[Request]) -> list[int]: ...
     def cancel(self, request: int) -> None: ...
     def poll(self, timeout: float) -> list[Output]: ...
+    def close(self) -> None: ...
+    def wait_until_closed(self, timeout: float) -> bool: ...
+    def load(self) -> EngineLoad: ...
     def info(self) -> EngineInfo: ...
     def stats(self) -> EngineStats: ...
 

@@ -10,7 +10,6 @@ constexpr int64_t kLargestConfig = int64_t{16} << 20;
 constexpr int64_t kMostTokens = int64_t{1} << 22;
 constexpr int64_t kMostChannels = int64_t{1} << 17;
 constexpr int64_t kMostHeads = 1024;
-constexpr int64_t kWidthMultiple = 16;
 constexpr int64_t kFp8Block = 128;
 
 void refuse_unsupported_layers(const Json& config) {

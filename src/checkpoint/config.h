@@ -15,6 +15,8 @@ namespace shunter {
 /// Far above any published model, and low enough that no size in bytes overflows.
 inline constexpr int64_t kMostLayers = 512;
 inline constexpr int64_t kMostExperts = 2048;
+/// Every size that a projection sums over is a multiple of this.
+inline constexpr int64_t kWidthMultiple = 16;
 
 Json read_config(const std::filesystem::path& folder);
 
@@ -50,6 +52,7 @@ struct DecoderConfig {
   Rope rope;
   // A family fills in those of the rest that it has.
   ExpertsConfig experts;
+  int64_t dense_width = 0;  // Of the feed-forward networks that are not experts.
   float embedding_scale = 1;
   float residual_scale = 1;
   float logit_scale = 1;

@@ -21,6 +21,8 @@ void Stream::synchronize(const Deadline& deadline) {
 }
 
 #ifndef SHUNTER_WITH_CUDA
+std::vector<std::string> visible_gpus() { return {}; }
+
 std::string cuda_obstacle(int /*index*/) { return "this build of Shunter was made without the CUDA toolkit"; }
 
 std::unique_ptr<Device> open_cuda(int index, GpuShare /*share*/) { throw InvalidInput(cuda_obstacle(index)); }

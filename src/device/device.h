@@ -4,6 +4,7 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "base/deadline.h"
 
@@ -80,6 +81,9 @@ struct GpuShare {
 
 /// Throws the reason that `cuda_obstacle` gives, if there is one.
 std::unique_ptr<Device> open_cuda(int index = 0, GpuShare share = {});
+
+/// A name for each GPU that this process sees, by index, which is the same in every process.
+std::vector<std::string> visible_gpus();
 
 /// Why GPU `index` cannot be used: no CUDA in this build, no driver, an unsupported card. Empty if it can.
 std::string cuda_obstacle(int index = 0);

@@ -1,6 +1,8 @@
 shunter_layer(engine
   SOURCES
-    engine.cpp mailbox.cpp memory_plan.cpp options.cpp page_pool.cpp rank.cpp request_check.cpp scheduler.cpp
-    step_buffers.cpp step_runner.cpp worker.cpp
+    cluster.cpp crew.cpp ending.cpp engine.cpp mailbox.cpp memory_plan.cpp options.cpp page_pool.cpp rank.cpp
+    replicas.cpp reports.cpp request_check.cpp scheduler.cpp seat.cpp step_buffers.cpp step_order.cpp
+    step_runner.cpp worker.cpp
+    nodes/link.cpp nodes/muster.cpp nodes/nodes.cpp nodes/rendezvous.cpp
   USES shunter_model)
 add_library(shunter::engine ALIAS shunter_engine)

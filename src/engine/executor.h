@@ -24,19 +24,21 @@ struct StepPlan {
 };
 
 struct StepResult {
-  std::span<const Sampled> sampled;  // One for each chunk. Lasts until the next launch.
-  int64_t experts_touched = 0;       // Since the start.
+  std::vector<std::vector<Sampled>> sampled;  // By replica: one for each chunk of its plan.
+  int64_t experts_touched = 0;                // Since the start.
 };
 
-/// Runs steps in the order of their launch, with at most kStepsInFlight launched and not yet collected.
+/// Runs steps in the order of their launch.
 class Executor {
  public:
   virtual ~Executor() = default;
 
-  /// Reads all it needs from `plan` before it returns.
-  virtual void launch(const StepPlan& plan) = 0;
+  /// How many may be launched and not yet collected. At most kStepsInFlight.
+  [[nodiscard]] virtual int depth() const = 0;
+  /// One plan for each replica, or null for one that has nothing. Reads all it needs before it returns.
+  virtual void launch(std::span<const StepPlan* const> plans) = 0;
   [[nodiscard]] virtual bool oldest_is_done() const = 0;
-  /// Waits for the oldest step. Throws if the device fails or takes too long.
+  /// Waits for the oldest step. Throws if a rank fails or takes too long.
   virtual StepResult collect() = 0;
 };
 

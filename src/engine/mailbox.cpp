@@ -9,8 +9,7 @@
 namespace shunter {
 namespace {
 
-/// How often a waiting caller checks on the engine's thread.
-constexpr Seconds kCheckInterval{0.5};
+constexpr Seconds kLongestWait{1e9};  // Any more would overflow the clock.
 
 }  // namespace
 
@@ -42,17 +41,24 @@ void Mailbox::cancel(RequestId request) {
 }
 
 std::vector<Output> Mailbox::poll(Seconds timeout) {
-  const auto start = std::chrono::steady_clock::now();
   std::unique_lock lock(mutex_);
-  check_on_thread(lock);
-  while (outputs_.empty()) {
-    require_health();
-    const Seconds left = timeout - (std::chrono::steady_clock::now() - start);
-    if (!(left > Seconds(0))) break;  // Written so that a NaN ends the wait too.
-    outputs_came_.wait_for(lock, std::min(left, kCheckInterval));
-    check_on_thread(lock);
-  }
+  await(lock, timeout, [&] { return !outputs_.empty(); });
+  if (outputs_.empty()) require_health();
   return std::exchange(outputs_, {});
+}
+
+bool Mailbox::wait_until_closed(Seconds timeout) {
+  std::unique_lock lock(mutex_);
+  await(lock, timeout, [] { return false; });
+  if (failure_) require_health();
+  return closed_;
+}
+
+void Mailbox::await(std::unique_lock<std::mutex>& lock, Seconds timeout,
+                    const std::function<bool()>& happened) {
+  if (!(timeout > Seconds(0))) return;  // Written so that a NaN ends the wait too.
+  outputs_came_.wait_for(lock, std::min(timeout, kLongestWait),
+                         [&] { return happened() || failure_ || closed_; });
 }
 
 EngineStats Mailbox::stats() const {
@@ -65,6 +71,7 @@ EngineStats Mailbox::stats() const {
 void Mailbox::close() {
   const std::scoped_lock lock(mutex_);
   closed_ = true;
+  outputs_came_.notify_all();
   commands_came_.notify_one();
 }
 
@@ -72,11 +79,9 @@ bool Mailbox::receive(Commands& commands, bool idle) {
   commands.arrivals.clear();
   commands.cancellations.clear();
   std::unique_lock lock(mutex_);
-  next_word_.reset();
   commands_came_.wait(lock, [&] {
-    return !idle || closed_ || !commands_.arrivals.empty() || !commands_.cancellations.empty();
+    return !idle || closed_ || failure_ || !commands_.arrivals.empty() || !commands_.cancellations.empty();
   });
-  next_word_.emplace(step_timeout_);
   std::swap(commands, commands_);
   stats_.waiting += static_cast<int>(commands.arrivals.size());
   return !closed_ && !failure_;
@@ -96,20 +101,13 @@ void Mailbox::publish(std::vector<Output>& outputs, const EngineStats& stats) {
 void Mailbox::fail(const std::string& cause) {
   const std::scoped_lock lock(mutex_);
   if (!failure_) failure_ = cause;
+  commands_came_.notify_one();
   outputs_came_.notify_all();
-}
-
-/// A launch blocks once a hung GPU's queue is full, and then the thread cannot notice its own deadline.
-void Mailbox::check_on_thread(std::unique_lock<std::mutex>& lock) {
-  const auto is_late = [&] { return !failure_ && next_word_ && next_word_->passed(); };
-  if (!is_late()) return;
-  // The whole process may have been suspended, so the thread gets a moment to answer.
-  if (outputs_came_.wait_for(lock, kCheckInterval, [&] { return !is_late(); })) return;
-  failure_ = text("a step did not finish within ", step_timeout_.count(), " s");
 }
 
 void Mailbox::require_health() const {
   if (failure_) throw Error("the engine has failed: " + *failure_);
+  require(!closed_, "the engine is closed");
 }
 
 }  // namespace shunter

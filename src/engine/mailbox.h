@@ -20,15 +20,14 @@ struct Commands {
 /// All that the engine's thread shares with its callers.
 class Mailbox {
  public:
-  /// A thread that is not heard from for `step_timeout` counts as stuck in the device's driver.
-  Mailbox(const EngineStats& stats, int max_waiting, Seconds step_timeout)
-      : max_waiting_(max_waiting), step_timeout_(step_timeout), stats_(stats) {}
+  Mailbox(EngineStats stats, int max_waiting) : max_waiting_(max_waiting), stats_(std::move(stats)) {}
 
   // For callers, as in Engine.
   std::vector<RequestId> submit(std::vector<std::unique_ptr<Sequence>> sequences);
   void cancel(RequestId request);
   std::vector<Output> poll(Seconds timeout);
   [[nodiscard]] EngineStats stats() const;
+  bool wait_until_closed(Seconds timeout);
   void close();
 
   // For the engine's thread.
@@ -40,11 +39,11 @@ class Mailbox {
   void fail(const std::string& cause);
 
  private:
-  void check_on_thread(std::unique_lock<std::mutex>& lock);
+  /// Waits until `happened` or the end, or for `timeout`.
+  void await(std::unique_lock<std::mutex>& lock, Seconds timeout, const std::function<bool()>& happened);
   void require_health() const;
 
   const int max_waiting_;
-  const Seconds step_timeout_;
   mutable std::mutex mutex_;
   std::condition_variable commands_came_;
   std::condition_variable outputs_came_;
@@ -52,7 +51,6 @@ class Mailbox {
   std::vector<Output> outputs_;
   EngineStats stats_;
   RequestId next_id_ = 0;
-  std::optional<Deadline> next_word_;  // Unset while the thread sleeps.
   std::optional<std::string> failure_;
   bool closed_ = false;
 };

@@ -50,10 +50,12 @@ int64_t choose_pages(const EngineOptions& options, int64_t spare_bytes, int64_t 
 
 }  // namespace
 
-Capacity plan_memory(const EngineOptions& options, const ModelPlan& model, const MemoryUse& memory) {
+Capacity plan_memory(const EngineOptions& options, const ModelPlan& model, const Room& room) {
   require<InvalidInput>(options.max_model_len <= model.max_positions(), "max_model_len is ",
                         options.max_model_len, ", but config.json allows at most ", model.max_positions());
-  const Allowance allowance = allowance_of(options, memory);
+  Allowance allowance = allowance_of(options, room.memory);
+  allowance.bytes /= room.sharers;
+  if (room.sharers > 1) allowance.origin += text(", for ", room.sharers, " ranks to share");
   const int64_t page_bytes = model.page_bytes();
   const auto length_within = [&](int64_t pages) {
     const int64_t wanted = options.max_model_len > 0 ? options.max_model_len : model.max_positions();
@@ -65,7 +67,8 @@ Capacity plan_memory(const EngineOptions& options, const ModelPlan& model, const
                     .sequences = options.max_num_seqs,
                     .step_tokens = options.max_num_batched_tokens};
   const int64_t working_bytes = model.scratch_bytes(capacity.step_tokens, capacity.sequences) +
-                                transfer_bytes(capacity, 1) + (options.device == "cpu" ? 0 : kGpuHeadroom);
+                                transfer_bytes(capacity, model.load_shape(), 1) + room.peer_bytes +
+                                (options.device == "cpu" ? 0 : kGpuHeadroom / room.sharers);
   const int64_t fixed_bytes = model.weight_bytes() + working_bytes;
 
   const int64_t pages = choose_pages(options, allowance.bytes - fixed_bytes, page_bytes);

@@ -6,8 +6,15 @@
 
 namespace shunter {
 
-/// Shares a device's memory between weights, working memory and the KV cache, before any is allocated.
-/// `options` have been resolved. Throws InvalidInput, with the sizes, if they do not fit.
-Capacity plan_memory(const EngineOptions& options, const ModelPlan& model, const MemoryUse& memory);
+/// What a rank finds on its device.
+struct Room {
+  MemoryUse memory;  // Before any rank took its part.
+  int sharers = 1;
+  int64_t peer_bytes = 0;  // That this rank needs for reaching the others.
+};
+
+/// Shares a rank's part of a device's memory between weights, working memory and the KV cache, before any is
+/// allocated. `options` have been resolved. Throws InvalidInput, with the sizes, if they do not fit.
+Capacity plan_memory(const EngineOptions& options, const ModelPlan& model, const Room& room);
 
 }  // namespace shunter

@@ -1,10 +1,12 @@
 #include "engine/options.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <initializer_list>
 
 #include "base/check.h"
 #include "device/device.h"
+#include "shunter/group.h"
 
 namespace shunter {
 namespace {
@@ -23,6 +25,10 @@ void check_range(const char* name, int64_t value, int64_t least, int64_t most) {
                         " to ", most);
 }
 
+void check_timeout(const char* name, double seconds) {
+  require<InvalidInput>(seconds > 0, name, " is ", seconds, ", but must be above 0");
+}
+
 void check(const EngineOptions& options) {
   check_choice("device", options.device, {"auto", "cpu", "cuda"});
   check_choice("dtype", options.dtype, {"auto", "bfloat16", "float32"});
@@ -37,14 +43,51 @@ void check(const EngineOptions& options) {
   require<InvalidInput>(options.gpu_memory_utilization > 0 && options.gpu_memory_utilization <= 1,
                         "gpu_memory_utilization is ", options.gpu_memory_utilization,
                         ", but must be above 0 and at most 1");
-  require<InvalidInput>(options.step_timeout_seconds > 0, "step_timeout_seconds is ",
-                        options.step_timeout_seconds, ", but must be above 0");
+  check_timeout("step_timeout_seconds", options.step_timeout_seconds);
+}
+
+void check_ranks(const EngineOptions& options) {
+  check_range("tensor_parallel_size", options.tensor_parallel_size, 1, comm::kMaxRanks);
+  check_range("data_parallel_size", options.data_parallel_size, 1,
+              comm::kMaxRanks / options.tensor_parallel_size);
+  const int ranks = options.tensor_parallel_size * options.data_parallel_size;
+  check_range("nnodes", options.nnodes, 1, comm::kMaxRanks);
+  check_range("node_rank", options.node_rank, 0, options.nnodes - 1);
+  check_range("master_port", options.master_port, 1, 65535);
+  require<InvalidInput>(ranks % options.nnodes == 0, options.nnodes, " nodes cannot share ", ranks,
+                        ranks == 1 ? " rank" : " ranks",
+                        ": tensor_parallel_size x data_parallel_size must be a multiple of ", options.nnodes,
+                        ", or nnodes must be 1 for servers that run apart");
+
+  std::string sizes;
+  bool fits = options.ranks_per_node == 0;
+  for (int size = options.tensor_parallel_size; size <= ranks; size += options.tensor_parallel_size) {
+    if (ranks % size != 0) continue;
+    sizes += text(sizes.empty() ? "" : ", ", size);
+    fits = fits || size == options.ranks_per_node;
+  }
+  require<InvalidInput>(fits, "ranks_per_node is ", options.ranks_per_node, ", but must be one of ", sizes,
+                        ": it must divide the ", ranks, " ranks, and the ", options.tensor_parallel_size,
+                        " of a tensor-parallel group must share peer memory");
+  check_timeout("distributed_timeout_seconds", options.distributed_timeout_seconds);
+  check_timeout("startup_timeout_seconds", options.startup_timeout_seconds);
+}
+
+/// A rank's buffers must hold every replica's tokens, since all could choose its experts.
+int default_step_tokens(const EngineOptions& options) {
+  if (options.device == "cpu") return 512;
+  return std::clamp(16384 / options.data_parallel_size, 512, 8192);
 }
 
 }  // namespace
 
 EngineOptions resolve_options(EngineOptions options) {
   check(options);
+  check_ranks(options);
+  // Ranks that share a GPU wait for each other's kernels, so their streams must not share a hardware queue.
+  // The driver reads this when it starts.
+  if (options.tensor_parallel_size * options.data_parallel_size > 1)
+    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
   if (options.device == "auto") options.device = cuda_obstacle().empty() ? "cuda" : "cpu";
   if (options.dtype == "auto") options.dtype = "bfloat16";
   const bool on_gpu = options.device == "cuda";
@@ -54,7 +97,7 @@ EngineOptions resolve_options(EngineOptions options) {
   // Decoding sequences wait for the prompts in their step, and a CPU takes seconds over a few hundred tokens.
   if (options.max_num_seqs == 0) options.max_num_seqs = on_gpu ? 256 : 64;
   if (options.max_num_batched_tokens == 0) {
-    options.max_num_batched_tokens = std::max(options.max_num_seqs, on_gpu ? 8192 : 512);
+    options.max_num_batched_tokens = std::max(options.max_num_seqs, default_step_tokens(options));
   }
   options.max_num_seqs = std::min(options.max_num_seqs, options.max_num_batched_tokens);
   return options;

@@ -36,6 +36,10 @@ class PagePool {
   /// Gives an empty `table` room for all of `tokens`, or changes nothing if there is none. Returns how many
   /// tokens are cached already, which is never all of them: the last must run to give logits.
   std::optional<int> open(PageTable& table, std::span<const int32_t> tokens);
+  /// What `open` would return now.
+  [[nodiscard]] int cached(std::span<const int32_t> tokens) const {
+    return longest_match(tokens.first(tokens.size() - 1)).capacity();
+  }
   /// Adds one page, unless every page is held.
   bool extend(PageTable& table);
   /// Offers the full pages among `tokens`, a sequence's first, to later `open` calls.

@@ -1,42 +1,110 @@
 #include "engine/rank.h"
 
 #include "engine/memory_plan.h"
+#include "engine/nodes/fields.h"
 
 namespace shunter {
 namespace {
 
-std::unique_ptr<Ops> create_ops_for(const ModelShape& shape, Device& device, Stream& stream) {
-  std::unique_ptr<Ops> ops = create_ops(device, stream);
-  ops->require_support(shape);
-  return ops;
-}
+/// The group's own waits each follow an all-gather, so they need not allow for a rank that is slow to load.
+constexpr Seconds kLeastConnectingTime{30};
 
 }  // namespace
 
-Rank::Rank(const EngineOptions& options, ModelPlan& plan)
-    : device_(options.device == "cuda" ? open_cuda() : open_cpu(options.cpu_threads)),
-      stream_(device_->create_stream()),
-      ops_(create_ops_for(plan.shape(), *device_, *stream_)),
+Rank::Rank(const EngineOptions& options, ModelPlan& plan, const comm::AllGather& all_gather,
+           const Progress& progress)
+    : shard_(plan.shard()),
       activations_(plan.shape().activations),
-      capacity_(plan_memory(options, plan, device_->memory())),
-      model_(plan.load(*device_, *stream_, *ops_, options.on_progress)),
-      scratch_bytes_(plan.scratch_bytes(capacity_.step_tokens, capacity_.sequences)),
-      scratch_(device_->allocate(scratch_bytes_)) {
+      seat_(find_seat(options, shard_.rank, all_gather)),
+      device_(open_device(options, seat_)),
+      stream_(device_->create_stream()),
+      ops_(create_ops(*device_, *stream_)) {
+  ops_->require_support(plan.shape());
+  // Ranks that share memory all measure it before any takes its part.
+  all_gather({});
+  const MemoryUse memory = device_->memory();
+  if (shard_.layout.ranks() > 1) join_peers(options, plan, all_gather);
+  capacity_ = plan_memory(options, plan, {memory, seat_.sharers, peers_ ? peers_->bytes() : 0});
+  agree_on_capacity(all_gather);
+
+  model_.emplace(plan.load(*device_, *stream_, *ops_, progress));
+  scratch_bytes_ = plan.scratch_bytes(capacity_.step_tokens, capacity_.sequences);
+  scratch_ = device_->allocate(scratch_bytes_);
   const int64_t cache_bytes = capacity_.pages * plan.page_bytes();
   cache_ = device_->allocate(cache_bytes);
   Arena cache(cache_.get(), cache_bytes);
-  model_.decoder.place_cache(cache, {.dtype = activations_, .pages = capacity_.pages});
-  stream_->synchronize(Deadline(kStartUpTimeout));
+  model_->decoder.place_cache(cache, {.dtype = activations_, .pages = capacity_.pages});
+  stream_->synchronize(Deadline(Seconds(options.startup_timeout_seconds)));
+
+  info_.device = options.device;
+  info_.device_name = device_->name();
+  info_.dtype = options.dtype;
+  info_.vocab_size = static_cast<int>(plan.shape().vocabulary);
+  info_.max_model_len = capacity_.sequence_length;
+  info_.max_num_seqs = capacity_.sequences;
+  info_.max_num_batched_tokens = capacity_.step_tokens;
+  info_.weight_bytes = plan.weight_bytes();
+  info_.kv_cache_tokens = int64_t{capacity_.pages} * kPageTokens;
+  info_.tensor_parallel_size = shard_.layout.tensor;
+  info_.data_parallel_size = shard_.layout.data;
+  info_.ranks_per_device = seat_.sharers;
 }
 
-Tensor Rank::forward(const Batch& batch, const Tensor& history, const Tensor& experts_touched) const {
+void Rank::join_peers(const EngineOptions& options, const ModelPlan& plan,
+                      const comm::AllGather& all_gather) {
+  const Seconds timeout(options.distributed_timeout_seconds);
+  const comm::Group group({.rank = shard_.rank,
+                           .ranks = shard_.layout.ranks(),
+                           .all_gather = all_gather,
+                           .gpu = seat_.gpu,
+                           .sms = seat_.gpu ? device_->processors() : 0,
+                           .ranks_per_node = options.ranks_per_node,
+                           .transfer = {.provider = options.transport, .nics = options.nics},
+                           .startup_timeout = std::max(timeout, kLeastConnectingTime)});
+  require<InvalidInput>(group.ranks_per_node() % shard_.layout.tensor == 0,
+                        "the ranks of a tensor-parallel group must share peer memory, but only ",
+                        group.ranks_per_node(), " at a time do, and tensor_parallel_size is ",
+                        shard_.layout.tensor, ": make it a divisor of ", group.ranks_per_node(),
+                        ", and raise data_parallel_size");
+  info_.ranks_per_node = group.ranks_per_node();
+  info_.peer_memory = group.peer_memory();
+  info_.transport = group.transport();
+  peers_ = std::make_unique<GroupPeers>(group, plan, *ops_, *stream_,
+                                        GroupPeers::Options{.decode_tokens = options.max_num_seqs,
+                                                            .bulk_tokens = options.max_num_batched_tokens,
+                                                            .timeout = timeout});
+}
+
+void Rank::agree_on_capacity(const comm::AllGather& all_gather) {
+  // The number of SMs chooses kernels, and ranks must choose alike.
+  const int own_sms = seat_.gpu ? device_->processors() : 0;
+  const std::vector<Bytes> all = all_gather(pack(capacity_, own_sms));
+  for (size_t rank = 0; rank < all.size(); ++rank) {
+    Capacity theirs;
+    int sms = 0;
+    unpack(all[rank], theirs, sms);
+    require<InvalidInput>(sms == own_sms, "rank ", rank, " has ", sms, " SMs and rank ", shard_.rank, " has ",
+                          own_sms, ", but all ranks need the same number");
+    capacity_.pages = std::min(capacity_.pages, theirs.pages);
+    capacity_.sequence_length = std::min(capacity_.sequence_length, theirs.sequence_length);
+  }
+}
+
+Tensor Rank::forward(const Batch& batch, const Traffic& traffic, const Tensor& history,
+                     const ExpertLoad& load) const {
   Arena scratch(scratch_.get(), scratch_bytes_);
-  return model_.decoder.forward({.ops = *ops_,
-                                 .scratch = scratch,
-                                 .activations = activations_,
-                                 .batch = batch,
-                                 .experts_touched = experts_touched},
-                                history);
+  return model_->decoder.forward({.ops = *ops_,
+                                  .scratch = scratch,
+                                  .activations = activations_,
+                                  .batch = batch,
+                                  .traffic = traffic,
+                                  .peers = peers_.get(),
+                                  .load = load},
+                                 history);
+}
+
+void Rank::check_peers() const {
+  if (peers_) peers_->check();
 }
 
 }  // namespace shunter

@@ -3,39 +3,50 @@
 #include <memory>
 
 #include "engine/capacity.h"
-#include "model/model.h"
-#include "shunter/engine.h"
+#include "engine/seat.h"
+#include "model/group_peers.h"
 
 namespace shunter {
 
-/// For each wait on the device before the first request.
-inline constexpr Seconds kStartUpTimeout{600};
-
-/// A device with a model loaded on it, and the memory that the model runs in.
+/// A device with its part of a model loaded on it, the memory that this runs in, and the way to its peers.
 class Rank {
  public:
-  /// `options` have been resolved. Everything is checked before the first weight is copied.
-  Rank(const EngineOptions& options, ModelPlan& plan);
+  /// All ranks construct it together, and get the same capacity. `options` have been resolved. Everything is
+  /// checked before the first weight is copied.
+  Rank(const EngineOptions& options, ModelPlan& plan, const comm::AllGather& all_gather,
+       const Progress& progress);
 
   [[nodiscard]] Device& device() const { return *device_; }
   [[nodiscard]] Stream& stream() const { return *stream_; }
   [[nodiscard]] Ops& ops() const { return *ops_; }
+  [[nodiscard]] const Shard& shard() const { return shard_; }
   [[nodiscard]] const Capacity& capacity() const { return capacity_; }
+  [[nodiscard]] const EngineInfo& info() const { return info_; }
 
   /// Queues the model, as in `Decoder::forward`. The logits last until the next call.
-  [[nodiscard]] Tensor forward(const Batch& batch, const Tensor& history,
-                               const Tensor& experts_touched) const;
+  [[nodiscard]] Tensor forward(const Batch& batch, const Traffic& traffic, const Tensor& history,
+                               const ExpertLoad& load) const;
+  /// Throws if the work that has run so far gave up on another rank.
+  void check_peers() const;
+  [[nodiscard]] Seconds waited_for_peers() const { return peers_ ? peers_->waited() : Seconds(0); }
 
  private:
+  void join_peers(const EngineOptions& options, const ModelPlan& plan, const comm::AllGather& all_gather);
+  void agree_on_capacity(const comm::AllGather& all_gather);
+
+  Shard shard_;
+  DType activations_;
+  Seat seat_;
   std::unique_ptr<Device> device_;
   std::unique_ptr<Stream> stream_;
   std::unique_ptr<Ops> ops_;
-  DType activations_;
   Capacity capacity_;
-  Model model_;
-  int64_t scratch_bytes_;
+  EngineInfo info_;
+  std::optional<Model> model_;
+  int64_t scratch_bytes_ = 0;
   Memory scratch_;
   Memory cache_;
+  std::unique_ptr<GroupPeers> peers_;  // Last, because its destructor waits for the kernels.
 };
 
 }  // namespace shunter

@@ -41,15 +41,14 @@ const StepPlan* Scheduler::schedule() {
   return &plan;
 }
 
-void Scheduler::land(const StepResult& result, std::vector<Output>& outputs) {
+void Scheduler::land(std::span<const Sampled> sampled, std::vector<Output>& outputs) {
   const StepPlan& plan = plans_[totals_.steps++ % kStepsInFlight];
-  totals_.experts_touched = result.experts_touched;
   for (size_t row = 0; row < plan.chunks.size(); ++row) {
     Sequence& sequence = *plan.chunks[row].sequence;
     --sequence.steps_in_flight;
     if (!plan.chunks[row].samples) continue;
     --sequence.tokens_in_flight;
-    if (!sequence.ended) outputs.push_back(accept(sequence, result.sampled[row]));
+    if (!sequence.ended) outputs.push_back(accept(sequence, sampled[row]));
   }
   retire_ended();
 }
@@ -61,6 +60,13 @@ EngineStats Scheduler::stats() const {
   stats.pages_in_use = pool_.held();
   stats.pages_total = capacity_.pages;
   return stats;
+}
+
+int64_t Scheduler::prompt_backlog() const {
+  int64_t tokens = 0;
+  for (const auto& sequence : running_) tokens += std::max(sequence->backlog() - 1, 0);
+  for (const auto& sequence : waiting_) tokens += sequence->known_length();
+  return tokens;
 }
 
 /// Gives every running sequence room for its next token. False if that must wait for a step to land.

@@ -11,7 +11,7 @@
 
 namespace shunter {
 
-/// Decides what each step runs. It touches no device and no thread.
+/// Decides what each step of one replica runs. It touches no device and no thread.
 ///
 /// Decoding sequences go first, then prompts in order of arrival, in chunks that fill the step. When pages
 /// run out, the newest sequence gives up its own and is computed again later. The oldest never has to, so
@@ -32,11 +32,17 @@ class Scheduler {
   /// The next step, which the caller must launch. Null if nothing can run until a step lands or work arrives.
   const StepPlan* schedule();
   /// Takes the result of the oldest step in flight, and appends the tokens that it made to `outputs`.
-  void land(const StepResult& result, std::vector<Output>& outputs);
+  void land(std::span<const Sampled> sampled, std::vector<Output>& outputs);
 
   [[nodiscard]] int steps_in_flight() const { return static_cast<int>(launched_ - totals_.steps); }
   [[nodiscard]] bool idle() const { return running_.empty() && waiting_.empty(); }
   [[nodiscard]] EngineStats stats() const;
+
+  // What a new request would find here.
+  [[nodiscard]] int64_t requests() const { return std::ssize(running_) + std::ssize(waiting_); }
+  /// Tokens that are still to be prefilled. Those of a waiting request count even if they are cached.
+  [[nodiscard]] int64_t prompt_backlog() const;
+  [[nodiscard]] int cached_tokens(std::span<const int32_t> prompt) const { return pool_.cached(prompt); }
 
  private:
   bool grow_tables();

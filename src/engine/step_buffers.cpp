@@ -24,16 +24,16 @@ int64_t StepInputs::bytes_with(int64_t page_count) const {
   return bytes_between(spans, pages.first(page_count));
 }
 
-StepOutputs::StepOutputs(Arena& arena, const Capacity& capacity)
-    : experts_touched(arena.take(DType::kI64, {1})),
+StepOutputs::StepOutputs(Arena& arena, const Capacity& capacity, const Shape& load_shape)
+    : load{arena.take(DType::kI64, {1}), arena.take(DType::kI64, load_shape)},
       sampled(arena.take_records<Sampled>(capacity.sequences)) {}
 
 int64_t StepOutputs::bytes_with(int64_t rows) const {
-  return bytes_between(experts_touched, sampled.first(rows));
+  return bytes_between(load.touched, sampled.first(rows));
 }
 
-Staging::Staging(Arena& arena, const Capacity& capacity)
-    : capacity_(capacity), outputs_(arena, capacity), inputs_(arena) {
+Staging::Staging(Arena& arena, const Capacity& capacity, const Shape& load_shape)
+    : capacity_(capacity), outputs_(arena, capacity, load_shape), inputs_(arena) {
   const StepInputs largest(arena, capacity, capacity.sequences);
 }
 
@@ -42,10 +42,10 @@ StepInputs Staging::inputs(int rows) const {
   return {arena, capacity_, rows};
 }
 
-int64_t transfer_bytes(const Capacity& capacity, int stagings) {
+int64_t transfer_bytes(const Capacity& capacity, const Shape& load_shape, int stagings) {
   Arena arena;
   const SlotTables tables(arena, capacity);
-  for (int index = 0; index < stagings; ++index) const Staging staging(arena, capacity);
+  for (int index = 0; index < stagings; ++index) const Staging staging(arena, capacity, load_shape);
   return arena.used();
 }
 

@@ -30,19 +30,19 @@ struct StepInputs {
 
 /// What comes down after a step.
 struct StepOutputs {
-  StepOutputs(Arena& arena, const Capacity& capacity);
+  StepOutputs(Arena& arena, const Capacity& capacity, const Shape& load_shape);
 
   /// From the start to the end of the first `rows` samples.
   [[nodiscard]] int64_t bytes_with(int64_t rows) const;
 
-  Tensor experts_touched;
+  ExpertLoad load;
   Tensor sampled;
 };
 
 /// Room for one step's inputs and outputs.
 class Staging {
  public:
-  Staging(Arena& arena, const Capacity& capacity);
+  Staging(Arena& arena, const Capacity& capacity, const Shape& load_shape);
 
   [[nodiscard]] StepInputs inputs(int rows) const;
   [[nodiscard]] const StepOutputs& outputs() const { return outputs_; }
@@ -54,6 +54,6 @@ class Staging {
 };
 
 /// The bytes of one SlotTables and `stagings` Stagings.
-int64_t transfer_bytes(const Capacity& capacity, int stagings);
+int64_t transfer_bytes(const Capacity& capacity, const Shape& load_shape, int stagings);
 
 }  // namespace shunter

@@ -8,6 +8,9 @@
 namespace shunter {
 namespace {
 
+/// While steps follow each other closely. The last one before a pause always reports.
+constexpr Seconds kLoadReportInterval{0.25};
+
 /// 1, 2, 3, 4, 6, 8, 12, 16, 24, 32...: padding never takes more than a third of a graph's rows.
 int next_graph_rows(int rows) {
   return rows + std::max(1, static_cast<int>(std::bit_floor<unsigned>(rows)) / 2);
@@ -24,95 +27,120 @@ void upload_row(Stream& stream, const std::vector<Record>& records, const Tensor
 
 }  // namespace
 
-StepRunner::StepRunner(std::unique_ptr<Rank> rank, const EngineOptions& options)
+StepRunner::StepRunner(std::unique_ptr<Rank> rank, const Shape& load_shape, const EngineOptions& options)
     : rank_(std::move(rank)),
-      step_timeout_(options.step_timeout_seconds),
-      device_memory_(rank_->device().allocate(transfer_bytes(rank_->capacity(), 1))),
-      host_memory_(rank_->device().allocate_host(transfer_bytes(rank_->capacity(), kStepsInFlight))),
-      device_arena_(device_memory_.get(), transfer_bytes(rank_->capacity(), 1)),
-      host_arena_(host_memory_.get(), transfer_bytes(rank_->capacity(), kStepsInFlight)),
+      device_memory_(rank_->device().allocate(transfer_bytes(rank_->capacity(), load_shape, 1))),
+      host_memory_(
+          rank_->device().allocate_host(transfer_bytes(rank_->capacity(), load_shape, kStepsInFlight))),
+      device_arena_(device_memory_.get(), transfer_bytes(rank_->capacity(), load_shape, 1)),
+      host_arena_(host_memory_.get(), transfer_bytes(rank_->capacity(), load_shape, kStepsInFlight)),
       device_slots_(device_arena_, rank_->capacity()),
       host_slots_(host_arena_, rank_->capacity()),
-      device_staging_(device_arena_, rank_->capacity()) {
+      device_staging_(device_arena_, rank_->capacity(), load_shape),
+      slots_(rank_->capacity().sequences) {
   for (int flight = 0; flight < kStepsInFlight; ++flight) {
-    flights_.push_back({Staging(host_arena_, rank_->capacity()), rank_->stream().create_event()});
+    flights_.push_back({Staging(host_arena_, rank_->capacity(), load_shape), rank_->stream().create_event()});
   }
   // A CPU has no launches to save, and would pay for the padding.
-  if (rank_->device().kind() == DeviceKind::kCuda && !options.enforce_eager) capture_graphs();
-}
-
-void StepRunner::capture_graphs() {
+  if (rank_->device().kind() == DeviceKind::kCpu || options.enforce_eager) return;
   const int most = rank_->capacity().sequences;
   for (int rows = 1; !graphs_.contains(most); rows = std::min(next_graph_rows(rows), most)) {
-    graphs_[rows] = rank_->stream().capture([this, rows] { compute(rows, rows, rows); });
-    // A graph's first launch is slow, so it runs now, on nothing but padding.
-    upload_inputs({}, rows, flights_[0].staging);
-    graphs_[rows]();
-    rank_->stream().synchronize(Deadline(kStartUpTimeout));
+    const Traffic traffic{.tokens = int64_t{rows} * rank_->shard().layout.data};
+    graphs_[rows] =
+        rank_->stream().capture([this, rows, traffic] { compute(batch_of(rows, rows, rows), traffic); });
   }
 }
 
-void StepRunner::launch(const StepPlan& plan) {
-  Flight& flight = flights_[launched_++ % kStepsInFlight];
-  flight.chunk_count = plan.chunks.size();
-  for (const Chunk& chunk : plan.chunks) {
-    if (chunk.new_slot) upload_slot(*chunk.sequence);
+void StepRunner::warm_up(const Deadline& deadline) {
+  for (const auto& [rows, graph] : graphs_) {
+    upload_inputs({}, rows, flights_[0]);
+    graph();
+    flights_[0].landed->record();
+    flights_[0].landed->wait(deadline);
+    rank_->check_peers();
   }
+  waited_in_warm_up_ = rank_->waited_for_peers();
+}
 
-  const auto rows = static_cast<int>(plan.chunks.size());
-  const auto graph = plan.decode_count == rows ? graphs_.lower_bound(rows) : graphs_.end();
+void StepRunner::launch(const StepOrder& order) {
+  Flight& flight = flights_[launched_++ % kStepsInFlight];
+  for (const Admission& admission : order.admissions) admit(admission);
+
+  // Every replica replays the graph of the busiest, so all choose the same exchange.
+  const auto graph = order.most_decode_rows > 0 ? graphs_.lower_bound(order.most_decode_rows) : graphs_.end();
   if (graph != graphs_.end()) {
-    upload_inputs(plan, graph->first, flight.staging);
+    upload_inputs(order, graph->first, flight);
     graph->second();
+  } else if (order.rows.empty()) {
+    upload_inputs(order, 1, flight);
+    compute(batch_of(1, 1, 1), order.traffic);
   } else {
-    upload_inputs(plan, rows, flight.staging);
-    compute(rows, plan.decode_count, plan.token_count);
+    const auto rows = static_cast<int>(order.rows.size());
+    upload_inputs(order, rows, flight);
+    compute(batch_of(rows, order.decode_count, order.token_count), order.traffic);
   }
 
   const StepOutputs& outputs = device_staging_.outputs();
-  rank_->stream().copy(flight.staging.outputs().experts_touched.data(), outputs.experts_touched.data(),
-                       outputs.bytes_with(rows));
+  rank_->stream().copy(flight.staging.outputs().load.touched.data(), outputs.load.touched.data(),
+                       outputs.bytes_with(flight.rows));
   flight.landed->record();
 }
 
-bool StepRunner::oldest_is_done() const { return flights_[collected_ % kStepsInFlight].landed->done(); }
+bool StepRunner::oldest_is_done() const {
+  return steps_in_flight() > 0 && flights_[collected_ % kStepsInFlight].landed->done();
+}
 
-StepResult StepRunner::collect() {
+StepReport StepRunner::collect() {
   const Flight& flight = flights_[collected_++ % kStepsInFlight];
-  flight.landed->wait(Deadline(step_timeout_));
+  rank_->check_peers();
   const StepOutputs& outputs = flight.staging.outputs();
-  return {.sampled = {outputs.sampled.data<Sampled>(), flight.chunk_count},
-          .experts_touched = *outputs.experts_touched.data<int64_t>()};
+  const auto* sampled = outputs.sampled.data<Sampled>();
+  StepReport report{.rank = rank_->shard().rank,
+                    .sampled = {sampled, sampled + flight.rows},
+                    .has_top_logprobs = flight.has_top_logprobs,
+                    .experts_touched = *outputs.load.touched.data<int64_t>()};
+  if (steps_in_flight() > 0 && !next_load_report_.passed()) return report;
+  next_load_report_ = Deadline(kLoadReportInterval);
+  const auto* expert_rows = outputs.load.rows.data<int64_t>();
+  report.load = {(rank_->waited_for_peers() - waited_in_warm_up_).count(),
+                 {expert_rows, expert_rows + outputs.load.rows.shape().elements()}};
+  return report;
 }
 
-void StepRunner::upload_slot(const Sequence& sequence) {
-  const int slot = sequence.slot;
-  upload_row(rank_->stream(), sequence.tokens, host_slots_.history[slot], device_slots_.history[slot]);
-  upload_row(rank_->stream(), sequence.biases, host_slots_.biases[slot], device_slots_.biases[slot]);
+void StepRunner::admit(const Admission& admission) {
+  const int slot = admission.slot;
+  slots_.at(slot).sampling = admission.sampling;
+  slots_[slot].pages.clear();
+  upload_row(rank_->stream(), admission.tokens, host_slots_.history[slot], device_slots_.history[slot]);
+  upload_row(rank_->stream(), admission.biases, host_slots_.biases[slot], device_slots_.biases[slot]);
 }
 
-/// Rows beyond the plan's are padding.
-void StepRunner::upload_inputs(const StepPlan& plan, int rows, const Staging& staging) {
-  const StepInputs inputs = staging.inputs(rows);
+/// Rows beyond the order's are padding.
+void StepRunner::upload_inputs(const StepOrder& order, int rows, Flight& flight) {
+  const StepInputs inputs = flight.staging.inputs(rows);
   auto* spans = inputs.spans.data<Span>();
   auto* settings = inputs.settings.data<SamplingRow>();
+  auto new_page = order.new_pages.begin();
+  flight.rows = static_cast<int>(order.rows.size());
+  flight.has_top_logprobs = false;
   int row = 0;
   int token = 0;
   int page = 0;
-  for (const Chunk& chunk : plan.chunks) {
-    const Sequence& sequence = *chunk.sequence;
-    spans[row] = {.slot = sequence.slot,
+  for (const OrderRow& given : order.rows) {
+    Slot& slot = slots_[given.slot];
+    spans[row] = {.slot = given.slot,
                   .first_token = token,
-                  .token_count = chunk.token_count,
-                  .length = chunk.length,
+                  .token_count = given.token_count,
+                  .length = given.length,
                   .first_page = page};
-    settings[row] = sequence.sampling;
-    settings[row].wanted = chunk.samples ? 1 : 0;
-    const int page_count = ceil_div(chunk.length, kPageTokens);
-    std::copy_n(sequence.table.pages.begin(), page_count, inputs.pages.data<int32_t>() + page);
+    settings[row] = slot.sampling;
+    settings[row].wanted = given.samples;
+    flight.has_top_logprobs = flight.has_top_logprobs || slot.sampling.top_logprobs > 0;
+    while (std::ssize(slot.pages) * kPageTokens < given.length) slot.pages.push_back(*new_page++);
+    std::ranges::copy(slot.pages, inputs.pages.data<int32_t>() + page);
     ++row;
-    token += chunk.token_count;
-    page += page_count;
+    token += given.token_count;
+    page += static_cast<int>(slot.pages.size());
   }
   for (; row < rows; ++row) {
     spans[row] = {.first_token = token++, .token_count = 1};
@@ -122,13 +150,17 @@ void StepRunner::upload_inputs(const StepPlan& plan, int rows, const Staging& st
                        inputs.bytes_with(page));
 }
 
-void StepRunner::compute(int rows, int decode_count, int token_count) const {
+Batch StepRunner::batch_of(int rows, int decode_count, int token_count) const {
   const StepInputs inputs = device_staging_.inputs(rows);
+  return {inputs.spans, inputs.pages, decode_count, token_count};
+}
+
+void StepRunner::compute(const Batch& batch, const Traffic& traffic) const {
+  const auto rows = static_cast<int>(batch.spans.size(0));
   const StepOutputs& outputs = device_staging_.outputs();
-  const Batch batch{inputs.spans, inputs.pages, decode_count, token_count};
-  rank_->ops().sample({.logits = rank_->forward(batch, device_slots_.history, outputs.experts_touched),
-                       .spans = inputs.spans,
-                       .settings = inputs.settings,
+  rank_->ops().sample({.logits = rank_->forward(batch, traffic, device_slots_.history, outputs.load),
+                       .spans = batch.spans,
+                       .settings = device_staging_.inputs(rows).settings,
                        .biases = device_slots_.biases,
                        .history = device_slots_.history,
                        .out = outputs.sampled.first(rows)});

@@ -5,37 +5,52 @@
 #include <memory>
 #include <vector>
 
-#include "engine/executor.h"
 #include "engine/rank.h"
 #include "engine/step_buffers.h"
+#include "engine/step_order.h"
 
 namespace shunter {
 
-/// Runs steps on one rank. A step is one upload, the model and the sampler, and one download, all queued
-/// without waiting. On a GPU, the middle part of a step that only decodes is one captured graph.
-class StepRunner final : public Executor {
+/// Runs steps on one rank, at most kStepsInFlight at a time. A step is one upload, the model and the sampler,
+/// and one download, all queued without waiting. On a GPU, the middle part of a step in which every replica
+/// only decodes is one captured graph.
+class StepRunner {
  public:
-  StepRunner(std::unique_ptr<Rank> rank, const EngineOptions& options);
+  /// `load_shape` is as in ModelPlan. It runs no kernel that waits for another rank.
+  StepRunner(std::unique_ptr<Rank> rank, const Shape& load_shape, const EngineOptions& options);
 
-  void launch(const StepPlan& plan) override;
-  [[nodiscard]] bool oldest_is_done() const override;
-  StepResult collect() override;
+  [[nodiscard]] const Rank& rank() const { return *rank_; }
+  /// A graph's first launch is slow, so this runs each on nothing but padding. All ranks call it together.
+  void warm_up(const Deadline& deadline);
+
+  void launch(const StepOrder& order);
+  [[nodiscard]] int steps_in_flight() const { return static_cast<int>(launched_ - collected_); }
+  /// False if there is none. Throws if the device has failed.
+  [[nodiscard]] bool oldest_is_done() const;
+  /// Once the oldest step is done. Throws if it gave up on another rank.
+  StepReport collect();
 
  private:
   /// The host's side of a step in flight.
   struct Flight {
     Staging staging;
     std::unique_ptr<Event> landed;
-    size_t chunk_count = 0;
+    int rows = 0;
+    bool has_top_logprobs = false;
   };
 
-  void capture_graphs();
-  void upload_slot(const Sequence& sequence);
-  void upload_inputs(const StepPlan& plan, int rows, const Staging& staging);
-  void compute(int rows, int decode_count, int token_count) const;
+  /// What orders have said of the sequence in a slot.
+  struct Slot {
+    SamplingRow sampling;
+    std::vector<int32_t> pages;
+  };
+
+  void admit(const Admission& admission);
+  void upload_inputs(const StepOrder& order, int rows, Flight& flight);
+  void compute(const Batch& batch, const Traffic& traffic) const;
+  [[nodiscard]] Batch batch_of(int rows, int decode_count, int token_count) const;
 
   std::unique_ptr<Rank> rank_;
-  Seconds step_timeout_;
   Memory device_memory_;
   Memory host_memory_;
   Arena device_arena_;
@@ -43,10 +58,13 @@ class StepRunner final : public Executor {
   SlotTables device_slots_;
   SlotTables host_slots_;  // A slot is not given away while a step refers to it, so uploads need no wait.
   Staging device_staging_;
+  std::vector<Slot> slots_;
   std::vector<Flight> flights_;
   std::map<int, std::function<void()>> graphs_;  // By their rows.
   int64_t launched_ = 0;
   int64_t collected_ = 0;
+  Seconds waited_in_warm_up_{0};
+  Deadline next_load_report_{Seconds(0)};
 };
 
 }  // namespace shunter

@@ -5,7 +5,9 @@
 namespace shunter {
 
 Decoder::Decoder(const Module& root, DecoderConfig config, const LayerBuilder& build_layer)
-    : config_(std::move(config)), frequencies_(root.constant(config_.rope.frequencies)) {
+    : config_(std::move(config)),
+      shard_(root.shard()),
+      frequencies_(root.constant(config_.rope.frequencies)) {
   const Module model = root["model"];
   embed_tokens_ = model["embed_tokens"].matrix(config_.vocabulary, config_.hidden, Role::kEmbedding);
   for (int64_t index = 0; index < config_.layers; ++index) {
@@ -22,11 +24,20 @@ Decoder::Decoder(const Module& root, DecoderConfig config, const LayerBuilder& b
       tied ? embed_tokens_ : root["lm_head"].matrix(config_.vocabulary, config_.hidden, Role::kClassifier);
 }
 
+std::vector<Matrix> Decoder::expert_weights() const {
+  std::vector<Matrix> weights;
+  for (const auto& [norm, block] : blocks_) {
+    if (const Matrix weight = block->expert_weight()) weights.push_back(weight);
+  }
+  return weights;
+}
+
 void Decoder::place_cache(Arena& arena, const CacheSize& size) {
   for (const auto& [norm, block] : blocks_) block->place_cache(arena, size);
 }
 
 Tensor Decoder::forward(Step step, const Tensor& history) const {
+  step.shard = shard_;
   const Tensor token_ids = step.scratch.take(DType::kI32, {step.tokens()});
   const Tensor last_tokens = step.scratch.take(DType::kI32, {step.batch.spans.size(0)});
   step.positions = step.scratch.take(DType::kI32, {step.tokens()});
@@ -53,26 +64,29 @@ Tensor Decoder::forward(Step step, const Tensor& history) const {
   return score(step, run_layers(step, residual), last_tokens);
 }
 
-Tensor Decoder::run_layers(const Step& step, const Tensor& residual) const {
+Tensor Decoder::run_layers(Step step, const Tensor& residual) const {
   const Tensor normed = step.buffer(step.tokens(), config_.hidden);
   const Matrix quantized = step.fp8_buffer(step.tokens(), config_.hidden);
   const int64_t mark = step.scratch.used();
-  Update update;
+  Contribution last;
   const auto add_and_norm = [&](const Tensor& weight, bool also_fp8) {
     const Hidden hidden{normed, also_fp8 ? quantized : Matrix{}};
-    step.ops.add_rms_norm({.residual = residual,
-                           .update = update,
-                           .weight = weight,
-                           .epsilon = config_.norm_epsilon,
-                           .out = hidden.values,
-                           .quantized = hidden.quantized});
+    const AddRmsNorm op{.residual = residual,
+                        .update = last.update,
+                        .weight = weight,
+                        .epsilon = config_.norm_epsilon,
+                        .out = hidden.values,
+                        .quantized = hidden.quantized};
+    last.partial ? step.peers->sum_add_norm(op) : step.ops.add_rms_norm(op);
     step.scratch.rewind(mark);  // The update was the last of its block's buffers to be read.
     return hidden;
   };
 
-  for (const auto& [norm, block] : blocks_) {
-    update = block->forward(step, add_and_norm(norm, block->prefers_fp8_input(step)));
-    update.scale *= config_.residual_scale;
+  for (int64_t index = 0; index < std::ssize(blocks_); ++index) {
+    const auto& [norm, block] = blocks_[index];
+    step.layer = index / 2;
+    last = block->forward(step, add_and_norm(norm, block->prefers_fp8_input(step)));
+    last.update.scale *= config_.residual_scale;
   }
   return add_and_norm(norm_, false).values;
 }

@@ -16,6 +16,7 @@ struct LayerBlocks {
 };
 
 /// Embeddings, a stack of pre-norm layers and the output head. A family supplies each layer's blocks.
+/// Every rank holds the embeddings and the head whole, so all of a replica's ranks get the same logits.
 class Decoder {
  public:
   using LayerBuilder = std::function<LayerBlocks(const Module& layer, int64_t index)>;
@@ -23,6 +24,8 @@ class Decoder {
   Decoder(const Module& root, DecoderConfig config, const LayerBuilder& build_layer);
 
   [[nodiscard]] const DecoderConfig& config() const { return config_; }
+  /// Of each block that has experts, as in Block.
+  [[nodiscard]] std::vector<Matrix> expert_weights() const;
   void place_cache(Arena& arena, const CacheSize& size);
 
   /// Queues one pass over `step.batch`, whose tokens are in `history`. Returns the logits that follow each
@@ -36,10 +39,11 @@ class Decoder {
   };
 
   /// Takes the embeddings through every block and the final norm.
-  [[nodiscard]] Tensor run_layers(const Step& step, const Tensor& residual) const;
+  [[nodiscard]] Tensor run_layers(Step step, const Tensor& residual) const;
   [[nodiscard]] Tensor score(const Step& step, const Tensor& hidden, const Tensor& last_tokens) const;
 
   DecoderConfig config_;
+  Shard shard_;
   Tensor frequencies_;
   Matrix embed_tokens_;
   std::vector<NormedBlock> blocks_;

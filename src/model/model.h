@@ -15,7 +15,7 @@ struct Model {
   Decoder decoder;
 };
 
-/// A model that has been checked and measured, but not yet loaded.
+/// One rank's part of a model that has been checked and measured, but not yet loaded.
 ///
 /// The decoder is built twice. Here it is built without memory, which finds every fault and every size in a
 /// moment. `load` builds it again over one allocation and then copies the values.
@@ -25,26 +25,37 @@ class ModelPlan {
     std::filesystem::path folder;
     DType activations = DType::kBF16;
     bool random_weights = false;
+    Shard shard;
   };
 
-  /// Throws InvalidInput if the config or the checkpoint is broken or unsupported.
+  /// Throws InvalidInput if the config or the checkpoint is broken or unsupported, or cannot take the layout.
   explicit ModelPlan(const Options& options);
 
+  // The sizes are those of the shard.
+  [[nodiscard]] const Shard& shard() const { return shard_; }
   [[nodiscard]] ModelShape shape() const;
+  [[nodiscard]] const DecoderConfig& config() const { return outline_.config(); }
+  /// Of the rows in a step's ExpertLoad.
+  [[nodiscard]] Shape load_shape() const {
+    return {config().layers, shard_.experts(config().experts.count).count};
+  }
+  /// They have types and shapes, but no memory.
+  [[nodiscard]] std::vector<Matrix> expert_weights() const { return outline_.expert_weights(); }
   [[nodiscard]] int64_t max_positions() const { return outline_.config().rope.max_positions; }
   [[nodiscard]] int64_t weight_bytes() const { return weight_bytes_; }
   /// Of the cache, over all layers.
   [[nodiscard]] int64_t page_bytes() const { return page_bytes_; }
-  /// Enough for any step of up to `tokens` tokens in up to `spans` spans.
+  /// Enough for any step of up to `tokens` tokens in up to `spans` spans, on every replica.
   [[nodiscard]] int64_t scratch_bytes(int tokens, int spans) const;
 
   /// The values may still be on their way, in `stream`, when this returns.
   Model load(Device& device, Stream& stream, Ops& ops, const Progress& progress);
 
  private:
-  Decoder build_outline();
+  Decoder build_outline(const Shard& shard);
 
   DType activations_;
+  Shard shard_;
   Json json_;
   Family& family_;
   std::unique_ptr<WeightSource> source_;

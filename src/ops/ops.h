@@ -75,9 +75,17 @@ struct ExpertGroup {
 
 /// Row r of a group reads input[input_rows[r]] and writes out[output_rows[r]]. Other rows are left alone.
 struct Grouping {
-  Tensor groups;       // [G] of ExpertGroup; empty ones come last
+  Tensor groups;       // [G] of ExpertGroup, which may be empty
   Tensor input_rows;   // I32 [rows]; if absent, r itself
   Tensor output_rows;  // I32 [rows]; if absent, r itself
+  int64_t expected_rows =
+      0;  // In all groups together, for choosing a kernel. 0: as many as there is room for.
+};
+
+/// Running totals that an op adds its groups to. Both are optional.
+struct ExpertLoad {
+  Tensor touched;  // I64 [1]: the groups that have rows
+  Tensor rows;     // I64 [local experts]
 };
 
 /// out = input x weight^T, or with `up`, silu(input x weight^T) * (input x up^T). K is a multiple of 16.
@@ -89,18 +97,33 @@ struct Project {
   Matrix out;         // [rows, N]; ACT or F32; or FP8, if the input is and `up` is given
 };
 
-/// Softmax routing: picks each token's top-k experts, best first and the lowest id among equals, and orders
-/// the (token, choice) pairs by expert. The order of the rows within a group is not defined.
+/// Softmax routing: picks each token's top-k experts, best first and the lowest id among equals. Given
+/// `groups`, it also orders the (token, choice) pairs of the L local experts by expert. Groups number those
+/// from 0, and the order of a group's rows is not defined. Choices of other experts then get a weight of 0.
 struct Route {
   Tensor logits;            // F32 [T, E]
   Tensor positions;         // I32 [T]; padding gets experts of -1, weights of 0 and no rows
-  bool renormalize = true;  // Makes each token's weights sum to 1.
+  bool renormalize = true;  // Makes the weights of all of a token's choices sum to 1.
   Tensor experts;           // out, I32 [T, k]
   Tensor weights;           // out, F32 [T, k]
-  Tensor groups;            // out, [min(E, T * k)] of ExpertGroup, by rising expert; unused ones are all zero
+  Tensor groups;            // out, [min(L, T * k)] of ExpertGroup, by rising expert; unused ones are all zero
   Tensor row_tokens;        // out, I32 [T * k]: the token of each grouped row
   Tensor row_pairs;         // out, I32 [T * k]: token * k + choice, for each grouped row
-  Tensor experts_touched;   // I64 [1], optional: the number of groups that have rows is added to it
+  int first_expert = 0;
+  int local_experts = 0;  // L. 0: all.
+  ExpertLoad load;
+
+  [[nodiscard]] int local_count() const {
+    return local_experts > 0 ? local_experts : static_cast<int>(logits.size(1));
+  }
+};
+
+/// groups[l] = {l, starts[l], counts[l]}, for rows that are in order of expert already.
+struct ListGroups {
+  Tensor counts;  // I32 [L]
+  Tensor starts;  // I32 [L]
+  Tensor groups;  // out, [L] of ExpertGroup
+  ExpertLoad load;
 };
 
 /// out[t] = scale * (the cosines, then the sines, of positions[t] * frequencies)
@@ -148,12 +171,15 @@ struct Sample {
   Tensor out;       // [S] of Sampled; rows that are not wanted are left alone
 };
 
-/// out[i] = mean + deviation * random_element(seed, i)
+/// out[i] = mean + deviation * random_element(seed, first + i + gap * (i / the last axis's size))
+/// With `first` and `gap`, a part of a matrix gets the values that it would have in the whole.
 struct FillRandom {
   Tensor out;  // F32, BF16 or FP8
   uint64_t seed = 0;
   float mean = 0;
   float deviation = 1;
+  int64_t first = 0;
+  int64_t gap = 0;
 };
 
 /// The sizes that decide whether a back end can run a model.
@@ -184,6 +210,7 @@ class Ops {
   virtual void quantize(const Quantize& op) = 0;
   virtual void project(const Project& op) = 0;
   virtual void route(const Route& op) = 0;
+  virtual void list_groups(const ListGroups& op) = 0;
   virtual void rotary_table(const RotaryTable& op) = 0;
   virtual void rotate_and_cache(const RotateAndCache& op) = 0;
   virtual void attend(const Attend& op) = 0;

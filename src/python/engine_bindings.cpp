@@ -40,6 +40,9 @@ class PythonEngine {
   }
   void cancel(RequestId request) { engine_->cancel(request); }
   std::vector<Output> poll(double timeout) { return engine_->poll(Seconds(timeout)); }
+  void close() { engine_->close(); }
+  bool wait_until_closed(double timeout) { return engine_->wait_until_closed(Seconds(timeout)); }
+  [[nodiscard]] EngineLoad load() const { return engine_->load(); }
   [[nodiscard]] EngineInfo info() const { return engine_->info(); }
   [[nodiscard]] EngineStats stats() const { return engine_->stats(); }
 
@@ -56,6 +59,9 @@ void bind_engine(nb::module_& module) {
       .def("submit", &PythonEngine::submit, nb::arg("requests"), without_gil)
       .def("cancel", &PythonEngine::cancel, nb::arg("request"))
       .def("poll", &PythonEngine::poll, nb::arg("timeout"), without_gil)
+      .def("close", &PythonEngine::close, without_gil)
+      .def("wait_until_closed", &PythonEngine::wait_until_closed, nb::arg("timeout"), without_gil)
+      .def("load", &PythonEngine::load)
       .def("info", &PythonEngine::info)
       .def("stats", &PythonEngine::stats);
   module.def("cuda_obstacle", [] { return cuda_obstacle(); });

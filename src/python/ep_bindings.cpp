@@ -1,43 +1,22 @@
-#include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "base/check.h"
 #include "python/bindings.h"
-#include "python/without_gil.h"
+#include "python/comm_objects.h"
 #include "shunter/exchange.h"
 
-// Tensors cross as addresses, which python/shunter/ep has checked, and whose memory it keeps alive.
 namespace shunter {
 namespace comm::python {
 namespace {
 
-namespace nb = nanobind;
 using nb::literals::operator""_a;
-using Address = uintptr_t;
 using EventTuple = std::tuple<std::string, std::string, double, double>;
-
-template <typename Value = void>
-Value* at(Address address) {
-  return reinterpret_cast<Value*>(address);
-}
 
 Bytes from_python(const nb::bytes& bytes) {
   const auto* first = static_cast<const std::byte*>(bytes.data());
   return {first, first + bytes.size()};
-}
-
-/// Both the constructor and the destructor may wait, so they run without the GIL. The caller holds it, and so
-/// must whoever drops the last reference.
-template <typename Object, typename... Arguments>
-std::shared_ptr<Object> make_without_gil(const Arguments&... arguments) {
-  const WithoutGil no_gil;
-  return {new Object(arguments...), [](Object* object) {
-            const WithoutGil while_it_ends;
-            delete object;
-          }};
 }
 
 nb::list gathers_between_threads(int ranks, double timeout) {
@@ -55,13 +34,6 @@ nb::list gathers_between_threads(int ranks, double timeout) {
   }
   return gathers;
 }
-
-struct BoundGroup {
-  /// The C++ side only borrows it, and calls it only from a constructor that was given this object.
-  nb::callable all_gather;
-  std::optional<int> gpu;
-  std::shared_ptr<Group> group;
-};
 
 void open_group(BoundGroup* self, int rank, int ranks, const nb::callable& all_gather, std::optional<int> gpu,
                 int sms, int ranks_per_node, const std::string& transport,
@@ -86,23 +58,7 @@ void open_group(BoundGroup* self, int rank, int ranks, const nb::callable& all_g
   new (self) BoundGroup{all_gather, gpu, make_without_gil<Group>(options)};
 }
 
-struct BoundExchange {
-  std::optional<int> gpu;
-  std::shared_ptr<Exchange> exchange;  ///< Guarded by the GIL.
-
-  [[nodiscard]] std::shared_ptr<Exchange> borrow() const {
-    require(exchange != nullptr, "the exchange is closed");
-    return exchange;
-  }
-
-  /// Calls a method without the GIL. Another thread may close the exchange meanwhile.
-  template <auto Method, typename... Arguments>
-  auto call(const Arguments&... arguments) const {
-    const std::shared_ptr<Exchange> borrowed = borrow();
-    const WithoutGil no_gil;
-    return ((*borrowed).*Method)(arguments...);
-  }
-};
+using BoundExchange = Closable<Exchange>;
 
 void open_exchange(BoundExchange* self, const BoundGroup& group, Mode mode, int hidden, int experts,
                    int top_k, int max_tokens, Payload payload, bool float32, int row_alignment,
@@ -123,21 +79,11 @@ void open_exchange(BoundExchange* self, const BoundGroup& group, Mode mode, int 
                                 .timeout = Seconds(timeout),
                                 .startup_timeout = std::optional<Seconds>(startup_timeout),
                                 .timeline_steps = timeline_steps};
-  new (self) BoundExchange{group.gpu, make_without_gil<Exchange>(*group.group, options)};
+  new (self) BoundExchange{"exchange", group.gpu, make_without_gil<Exchange>(*group.group, options)};
 }
 
 nb::ndarray<> results(const BoundExchange& self) {
-  using Owner = std::shared_ptr<Exchange>;
-  const Owner exchange = self.borrow();
-  const nb::capsule owner(new Owner(exchange), [](void* held) noexcept { delete static_cast<Owner*>(held); });
-  constexpr nb::dlpack::dtype kBfloat16{static_cast<uint8_t>(nb::dlpack::dtype_code::Bfloat), 16, 1};
-  return {exchange->results(),
-          {static_cast<size_t>(exchange->max_rows()), static_cast<size_t>(exchange->options().hidden)},
-          owner,
-          {},
-          exchange->options().float32 ? nb::dtype<float>() : kBfloat16,
-          self.gpu ? nb::device::cuda::value : nb::device::cpu::value,
-          self.gpu.value_or(0)};
+  return self.rows_at(self.borrow()->results(), self.borrow()->max_rows());
 }
 
 void dispatch_send(const BoundExchange& self, int count, Address live, Address values, Address scales,
@@ -232,7 +178,7 @@ void bind_exchange(nb::module_& module) {
       .def("__init__", open_exchange, "group"_a, "mode"_a, "hidden"_a, "experts"_a, "top_k"_a, "max_tokens"_a,
            "payload"_a, "float32"_a, "row_alignment"_a, "max_rows"_a, "tensor_parallel_size"_a, "tag_bytes"_a,
            "chunk_tokens"_a, "timeout"_a, "startup_timeout"_a.none(), "timeline_steps"_a)
-      .def("close", [](BoundExchange& self) { self.exchange.reset(); })
+      .def("close", [](BoundExchange& self) { self.object.reset(); })
       .def("local_experts", [](const BoundExchange& self) { return self.borrow()->local_experts(); })
       .def("max_rows", [](const BoundExchange& self) { return self.borrow()->max_rows(); })
       .def("results", results)
@@ -259,6 +205,7 @@ void bind_ep(nanobind::module_& parent) {
   nanobind::register_exception_translator(comm::python::raise_rank_failure, failure.ptr());
   comm::python::bind_group(module);
   comm::python::bind_exchange(module);
+  comm::python::bind_all_reduce(module);
 }
 
 }  // namespace shunter

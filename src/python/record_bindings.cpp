@@ -35,7 +35,18 @@ void bind_options(nb::module_& module) {
       .def_rw("enable_prefix_caching", &EngineOptions::enable_prefix_caching)
       .def_rw("enforce_eager", &EngineOptions::enforce_eager)
       .def_rw("cpu_threads", &EngineOptions::cpu_threads)
-      .def_rw("step_timeout_seconds", &EngineOptions::step_timeout_seconds);
+      .def_rw("step_timeout_seconds", &EngineOptions::step_timeout_seconds)
+      .def_rw("tensor_parallel_size", &EngineOptions::tensor_parallel_size)
+      .def_rw("data_parallel_size", &EngineOptions::data_parallel_size)
+      .def_rw("ranks_per_node", &EngineOptions::ranks_per_node)
+      .def_rw("transport", &EngineOptions::transport)
+      .def_rw("nics", &EngineOptions::nics)
+      .def_rw("distributed_timeout_seconds", &EngineOptions::distributed_timeout_seconds)
+      .def_rw("startup_timeout_seconds", &EngineOptions::startup_timeout_seconds)
+      .def_rw("nnodes", &EngineOptions::nnodes)
+      .def_rw("node_rank", &EngineOptions::node_rank)
+      .def_rw("master_addr", &EngineOptions::master_addr)
+      .def_rw("master_port", &EngineOptions::master_port);
 }
 
 void bind_request(nb::module_& module) {
@@ -81,7 +92,13 @@ void bind_results(nb::module_& module) {
       .def_ro("max_num_seqs", &EngineInfo::max_num_seqs)
       .def_ro("max_num_batched_tokens", &EngineInfo::max_num_batched_tokens)
       .def_ro("weight_bytes", &EngineInfo::weight_bytes)
-      .def_ro("kv_cache_tokens", &EngineInfo::kv_cache_tokens);
+      .def_ro("kv_cache_tokens", &EngineInfo::kv_cache_tokens)
+      .def_ro("tensor_parallel_size", &EngineInfo::tensor_parallel_size)
+      .def_ro("data_parallel_size", &EngineInfo::data_parallel_size)
+      .def_ro("ranks_per_device", &EngineInfo::ranks_per_device)
+      .def_ro("ranks_per_node", &EngineInfo::ranks_per_node)
+      .def_ro("peer_memory", &EngineInfo::peer_memory)
+      .def_ro("transport", &EngineInfo::transport);
 
   nb::class_<EngineStats>(module, "EngineStats")
       .def_ro("running", &EngineStats::running)
@@ -93,7 +110,12 @@ void bind_results(nb::module_& module) {
       .def_ro("cached_prompt_tokens", &EngineStats::cached_prompt_tokens)
       .def_ro("generation_tokens", &EngineStats::generation_tokens)
       .def_ro("preemptions", &EngineStats::preemptions)
-      .def_ro("experts_touched", &EngineStats::experts_touched);
+      .def_ro("experts_touched", &EngineStats::experts_touched)
+      .def_ro("requests_by_replica", &EngineStats::requests_by_replica);
+
+  nb::class_<EngineLoad>(module, "EngineLoad")
+      .def_ro("expert_tokens", &EngineLoad::expert_tokens)
+      .def_ro("peer_wait_seconds", &EngineLoad::peer_wait_seconds);
 }
 
 }  // namespace

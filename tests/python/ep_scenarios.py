@@ -100,3 +100,11 @@ def lose_a_rank(victim):
 
 def share_a_gpu():
     return both_modes("cuda", {}), one_buffer_in_both_modes("cuda", {})
+
+
+def sum_of_ranks(device):
+    """In one shot and in two."""
+    group = ep.Group.from_process_group(device=device)
+    with ep.AllReduce(group, hidden=8, max_tokens=5, one_shot_tokens=1) as all_reduce:
+        x = torch.full((5, 8), group.rank + 1, dtype=torch.bfloat16, device=device)
+        return [all_reduce.sum(x[:tokens]).mean().item() for tokens in (1, 5)]

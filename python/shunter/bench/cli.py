@@ -14,7 +14,7 @@ from shunter.bench.engine_cases import Decode, EngineBench, Prefill, Workload
 from shunter.bench.exchange_cases import Exchange, Measure
 from shunter.bench.op_cases import AllReduce, Attention, Experts, Projection
 from shunter.bench.peers import attention_beside_peer, exchange_beside_peer
-from shunter.bench.presets import PRESETS, Config, first_layers
+from shunter.bench.presets import ONE_RANK, PRESETS, Config, Layout, first_layers
 from shunter.bench.report import Machine, Peer, Result, as_json, as_text
 from shunter.bench.transfer_cases import Writes
 from shunter.checkpoint.files import read_json
@@ -96,6 +96,8 @@ def engine(
     prefill: Annotated[list[int] | None, size("Also time a prompt of this many tokens; may repeat.")] = None,
     layers: Annotated[int | None, size("Keep only this many layers, with random weights.")] = None,
     dummy: Annotated[bool, typer.Option("--dummy", help="Use random weights, as a preset does.")] = False,
+    tensor_parallel_size: Annotated[int, size("Ranks that split the heads.")] = 1,
+    data_parallel_size: Annotated[int, size("Such groups, which share the batch.")] = 1,
     device: OnDevice = Device.AUTO,
     json_lines: AsJson = False,
 ) -> None:
@@ -112,8 +114,10 @@ def engine(
         config = first_layers(config, layers)
     workloads: dict[str, Workload] = {f"decode-{count}": Decode(count, context) for count in batch or [1]}
     workloads |= {f"prefill-{tokens}": Prefill(tokens) for tokens in prefill or []}
-    bench = EngineBench(Machine.measure(device), config, list(workloads.values()), folder)
+    layout = Layout(tensor_parallel_size, data_parallel_size)
+    bench = EngineBench(Machine.measure(device), config, list(workloads.values()), folder, layout)
     prefix = f"engine/{model}" + (f"/{layers}-layers" if layers else "")
+    prefix += "" if layout == ONE_RANK else f"/{tensor_parallel_size}x{data_parallel_size}"
     report(
         ((f"{prefix}/{name}", partial(bench.measure, w), None) for name, w in workloads.items()), json_lines
     )

@@ -5,14 +5,14 @@ import random
 import statistics
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 
 from shunter import _core
 from shunter.bench import driver
 from shunter.bench.engine_check import EngineCheck
-from shunter.bench.presets import Config, Sizes
+from shunter.bench.presets import ONE_RANK, Config, Layout, Sizes
 from shunter.bench.report import CheckFailed, Machine, Result
 
 WARM_STEPS = 4
@@ -39,10 +39,17 @@ class EngineBench:
     """One load of a model, shared by `workloads`. Without a `folder` its weights are random."""
 
     def __init__(
-        self, machine: Machine, config: Config, workloads: Sequence[Workload], folder: Path | None = None
+        self,
+        machine: Machine,
+        config: Config,
+        workloads: Sequence[Workload],
+        folder: Path | None = None,
+        layout: Layout = ONE_RANK,
     ) -> None:
+        self._layout = layout
         self._machine, self._config, self._workloads, self._folder = machine, config, workloads, folder
         self._most_sequences = max(w.batch if isinstance(w, Decode) else 1 for w in workloads)
+        self._most_sequences = math.ceil(self._most_sequences / layout.data_parallel_size)  # Of a replica.
         self._source = random.Random(1)
 
     def measure(self, workload: Workload) -> Result:
@@ -56,7 +63,7 @@ class EngineBench:
     @cached_property
     def _check_errors(self) -> dict[Workload, float | CheckFailed]:
         """All at once, so that the check's engines are gone before the model loads."""
-        check = EngineCheck(self._config, self._machine.device, self._most_sequences)
+        check = EngineCheck(self._config, self._machine.device, self._most_sequences, self._layout)
         errors: dict[Workload, float | CheckFailed] = {}
         for work in self._workloads:
             try:
@@ -79,6 +86,7 @@ class EngineBench:
             device=self._machine.device,
             max_num_seqs=self._most_sequences,
             enable_prefix_caching=False,
+            **asdict(self._layout),
         )
 
     def _decode(self, workload: Decode, check_error: float) -> Result:
@@ -91,16 +99,16 @@ class EngineBench:
 
         def advance() -> int:
             """Waits for tokens, and counts the steps that they stand for."""
-            before = generated[numbers[-1]]
+            before = min(generated.values())
             for output in driver.next_outputs(engine):
                 if output.request in generated:
                     generated[output.request] += 1
                     if output.finish:
                         raise CheckFailed("a request ended before the timed steps did")
-            return generated[numbers[-1]] - before
+            return min(generated.values()) - before
 
         try:
-            while generated[numbers[-1]] < WARM_STEPS:
+            while min(generated.values()) < WARM_STEPS:
                 advance()
             last = time.perf_counter()
             start, first_total = engine.stats(), sum(generated.values())
@@ -123,7 +131,7 @@ class EngineBench:
         touched = (end.experts_touched - start.experts_touched) / (end.steps - start.steps)
         seconds = statistics.median(times)
         details = {"mean_context": context} | self._routing(touched, workload.batch, seconds)
-        work = self._sizes.work(workload.batch, 1, context, touched)
+        work = self._sizes.work(workload.batch, 1, context, touched, self._layout)
         return Result(self._machine, seconds, work, check_error, tokens=workload.batch, details=details)
 
     def _prefill(self, workload: Prefill, check_error: float) -> Result:
@@ -143,7 +151,7 @@ class EngineBench:
         chunks = math.ceil(workload.tokens / engine.info().max_num_batched_tokens)
         touched = (engine.stats().experts_touched - start.experts_touched) / (TIMED_PREFILLS * chunks)
         details = {"steps": chunks} | self._routing(touched, workload.tokens / chunks, seconds)
-        work = self._sizes.work(1, workload.tokens, workload.tokens, touched)
+        work = self._sizes.work(1, workload.tokens, workload.tokens, touched, self._layout)
         return Result(self._machine, seconds, work, check_error, tokens=workload.tokens, details=details)
 
     def _routing(self, touched: float, tokens: float, seconds: float) -> dict[str, float]:

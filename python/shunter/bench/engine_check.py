@@ -4,10 +4,11 @@ import math
 import random
 import statistics
 from collections.abc import Sequence
+from dataclasses import asdict
 
 from shunter import _core
 from shunter.bench import driver
-from shunter.bench.presets import Config, Sizes, first_layers
+from shunter.bench.presets import ONE_RANK, Config, Layout, Sizes, first_layers
 from shunter.bench.report import CheckFailed
 
 LAYERS = 2
@@ -22,12 +23,14 @@ DAMPERS = ("embedding_multiplier", "residual_multiplier")
 
 
 class EngineCheck:
-    def __init__(self, config: Config, device: str, most_sequences: int) -> None:
+    def __init__(self, config: Config, device: str, most_sequences: int, layout: Layout = ONE_RANK) -> None:
         config = first_layers(config, LAYERS) | {"tie_word_embeddings": False}
         config |= {name: 1.0 for name in DAMPERS if name in config}
         self._length = min(LONG_PROMPT + 2 * SAMPLES, config.get("max_position_embeddings", math.inf))
         limits = {"max_model_len": self._length, "kv_cache_memory_bytes": 1 << 30}
-        self._tested = driver.load(config, device=device, max_num_seqs=most_sequences, **limits)
+        self._tested = driver.load(
+            config, device=device, max_num_seqs=most_sequences, **limits, **asdict(layout)
+        )
         self._exact = driver.load(config, device="cpu", dtype="float32", **limits)
         self._tolerance = FP8_TOLERANCE if Sizes.of(config).fp8 else BF16_TOLERANCE
         self._source = random.Random(0)

@@ -80,6 +80,15 @@ def first_layers(config: Config, count: int) -> Config:
 
 
 @dataclass(frozen=True)
+class Layout:
+    tensor_parallel_size: int = 1
+    data_parallel_size: int = 1
+
+
+ONE_RANK = Layout()
+
+
+@dataclass(frozen=True)
 class Work:
     """What cannot be avoided: bytes from memory, and arithmetic at each precision."""
 
@@ -138,8 +147,19 @@ class Sizes:
         missed: float = (1 - self.top_k / self.experts) ** tokens
         return self.sparse_layers * self.experts * (1 - missed)
 
-    def work(self, sequences: int, new_tokens: int, context: float, experts_touched: float) -> Work:
-        """For one pass in which each sequence adds `new_tokens`, ending with `context` in its cache."""
+    def work(
+        self,
+        sequences: int,
+        new_tokens: int,
+        context: float,
+        experts_touched: float,
+        layout: Layout = ONE_RANK,
+    ) -> Work:
+        """For one pass in which each sequence adds `new_tokens`, ending with `context` in its cache.
+
+        The ranks share one device, and each busy replica reads its own copy of all but the experts.
+        """
+        copies = min(layout.data_parallel_size, sequences)
         tokens = sequences * new_tokens
         expert = 3 * self.hidden * self.expert_inner
         attention = 2 * self.hidden * self.head_dim * (self.heads + self.kv_heads)
@@ -147,8 +167,8 @@ class Sizes:
         shared = self.layers * attention + (self.layers - self.sparse_layers) * dense_mlp
         routers, head = self.sparse_layers * self.experts * self.hidden, self.vocabulary * self.hidden
 
-        weight_bytes = (shared + experts_touched * expert) * (1 if self.fp8 else BF16_BYTES)
-        other_bytes = (routers + head) * BF16_BYTES + sequences * context * self.kv_bytes_per_token
+        weight_bytes = (copies * shared + experts_touched * expert) * (1 if self.fp8 else BF16_BYTES)
+        other_bytes = copies * (routers + head) * BF16_BYTES + sequences * context * self.kv_bytes_per_token
         projecting = 2 * tokens * (shared + self.sparse_layers * self.top_k * expert)
         attending = 4 * tokens * (context - (new_tokens - 1) / 2) * self.layers * self.heads * self.head_dim
         rest = attending + 2 * (tokens * routers + sequences * head)

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cache, partial
 from itertools import groupby
+from operator import attrgetter
 
 from shunter.bench.engine_cases import Decode, EngineBench, Prefill, Workload
 from shunter.bench.exchange_cases import Exchange, Figures, Measure
 from shunter.bench.op_cases import AllReduce, Attention, Experts
 from shunter.bench.peers import attention_beside_peer, exchange_beside_peer
-from shunter.bench.presets import PRESETS
+from shunter.bench.presets import ONE_RANK, PRESETS, Layout
 from shunter.bench.report import Machine, Peer, Result
 from shunter.bench.transfer_cases import Scatter, TransferResult, Writes
 
@@ -24,6 +25,7 @@ class Case:
     recorded_peer: Peer | None = None  # Its time on an H200.
     preset: str = ""  # The model that a workload runs on.
     device: str = "cuda"
+    layout: Layout = ONE_RANK
 
 
 def deep_gemm(us: float) -> Peer:
@@ -49,6 +51,7 @@ CASES = (
         Peer("transformers, BF16", 224500),
         "qwen3-30b-fp8",
     ),
+    Case("engine/qwen3-30b-fp8/decode-64-dp8", Decode(64, 1024), preset="qwen3-30b-fp8", layout=Layout(1, 8)),
     Case("ep/8x128", Exchange(8, 128)),
     Case("ep/8x4096", Exchange(8, 4096, prefill=True)),
     Case("ep/8x128-shm", Exchange(8, 128, ranks_per_node=2, transport="shm")),
@@ -75,9 +78,9 @@ def matching(pattern: str) -> list[Case]:
 
 
 def plan(cases: list[Case], peers: bool) -> Iterator[tuple[Case, Callable[[], Outcome]]]:
-    """Each case with the call that measures it. Neighbours on one preset share one load."""
+    """Each case with the call that measures it. Neighbours on one preset and layout share one load."""
     machine_of = cache(Machine.measure)
-    for (device, preset), neighbours in groupby(cases, lambda case: (case.device, case.preset)):
+    for (device, preset, layout), neighbours in groupby(cases, attrgetter("device", "preset", "layout")):
         group = list(neighbours)
         workloads = [case.shape for case in group if isinstance(case.shape, Workload)]
         for case in group:
@@ -87,7 +90,7 @@ def plan(cases: list[Case], peers: bool) -> Iterator[tuple[Case, Callable[[], Ou
             machine = machine_of(device)
             if isinstance(case.shape, Workload):
                 if case.shape is workloads[0]:
-                    bench = EngineBench(machine, PRESETS[preset], workloads)
+                    bench = EngineBench(machine, PRESETS[preset], workloads, layout=layout)
                 yield case, partial(bench.measure, case.shape)
             elif peers and isinstance(case.shape, Attention):
                 yield case, partial(attention_beside_peer, case.shape, machine)

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import Field, fields
 from typing import Annotated, Any
 
 import typer
@@ -13,6 +13,12 @@ from shunter.generation.options import EngineOptions
 MODEL_HELP = "A checkpoint's folder, or its name on the Hugging Face hub."
 
 
+def _flag_for(option: Field[Any]) -> Any:
+    short = option.metadata["short_flag"]
+    names = (f"--{option.name.replace('_', '-')}", short) if short else ()
+    return typer.Option(*names, help=option.metadata["help"], rich_help_panel="Engine")
+
+
 def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Replaces the parameter `engine: EngineOptions` in the signature that typer reads."""
     flags = [
@@ -20,9 +26,7 @@ def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
             option.name,
             inspect.Parameter.KEYWORD_ONLY,
             default=option.default,
-            annotation=Annotated[
-                option.type, typer.Option(help=option.metadata["help"], rich_help_panel="Engine")
-            ],
+            annotation=Annotated[option.type, _flag_for(option)],
         )
         for option in fields(EngineOptions)
     ]

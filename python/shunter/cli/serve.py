@@ -4,21 +4,27 @@ import logging
 import os
 import resource
 import time
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
-from shunter._core import InvalidInput
+from shunter._core import EngineInfo, Error, InvalidInput
 from shunter.cli.engine_flags import MODEL_HELP, with_engine_flags
 from shunter.cli.report import report
+from shunter.generation.launch import Launch, find_launch
 from shunter.generation.model import Model
 from shunter.generation.options import EngineOptions
 from shunter.generation.sampling import check_range
+from shunter.server.follow import follow
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 API_KEY_VARIABLE = "SHUNTER_API_KEY"
 
 log = logging.getLogger(__name__)
+
+
+def _node_flag(description: str) -> object:
+    return typer.Option(help=description, rich_help_panel="Nodes, by default from the launcher's environment")
 
 
 @with_engine_flags
@@ -36,6 +42,12 @@ def serve(
     shutdown_timeout: Annotated[
         float, typer.Option(help="Seconds that requests in flight get to finish after SIGTERM or Ctrl-C.")
     ] = 30,
+    nnodes: Annotated[
+        int | None, _node_flag("Processes that share the ranks. 1 ignores the launcher.")
+    ] = None,
+    node_rank: Annotated[int | None, _node_flag("This one's number. Node 0 takes the requests.")] = None,
+    master_addr: Annotated[str | None, _node_flag("An address of node 0 that the others can reach.")] = None,
+    master_port: Annotated[int | None, _node_flag("Where they meet: MASTER_PORT + 1, or 29501.")] = None,
     engine: EngineOptions,
 ) -> None:
     """Serve a model over OpenAI's HTTP API."""
@@ -52,13 +64,28 @@ def serve(
     # Each stream is a descriptor, and the usual soft limit of 1,024 is below the queue's length.
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    with server.listen(host, port) as listener:
-        loaded = _load(model, engine)
+    launch = find_launch(
+        os.environ, nnodes=nnodes, node_rank=node_rank, master_addr=master_addr, master_port=master_port
+    )
+    if launch.node_rank != 0:
+        loaded = _load(model, engine, launch)
         try:
-            server.serve(loaded, listener, options)
-        except server.EngineFailed as error:
-            report(error)
-            os._exit(1)  # Freeing the memory of a GPU that has hung would hang too.
+            follow(loaded.engine, shutdown_timeout)
+        except Error as error:
+            _abandon(error)
+    else:
+        with server.listen(host, port) as listener:
+            loaded = _load(model, engine, launch)
+            try:
+                server.serve(loaded, listener, options)
+            except server.EngineFailed as error:
+                _abandon(error)
+    loaded.engine.close()
+
+
+def _abandon(error: Error) -> NoReturn:
+    report(error)
+    os._exit(1)  # Freeing the memory of a GPU that has hung would hang too.
 
 
 def _api_key(flag: str | None) -> str | None:
@@ -73,15 +100,32 @@ def _api_key(flag: str | None) -> str | None:
     return key.strip()
 
 
-def _load(name: str, options: EngineOptions) -> Model:
+def _load(name: str, options: EngineOptions, launch: Launch) -> Model:
     start = time.monotonic()
-    model = Model(name, options)
+    if launch.nnodes > 1:
+        place = f"{launch.master_addr} port {launch.master_port}"
+        log.info(f"Node {launch.node_rank} of {launch.nnodes}, meeting the others at {place}")
+    model = Model(name, options, launch)
     info = model.info
+    if info.peer_memory:
+        log.info(_layout(info))
+    each = " a rank" if info.peer_memory else ""
     log.info(
-        f"Loaded {info.weight_bytes / 2**30:.2f} GiB of weights on {info.device_name} "
+        f"Loaded {info.weight_bytes / 2**30:.2f} GiB of weights{each} on {info.device_name} "
         f"in {time.monotonic() - start:.1f} s; {info.dtype}, context of {info.max_model_len:,} tokens, "
         f"KV cache of {info.kv_cache_tokens:,}"
     )
     if model.tokenizer is None:
         log.warning("There is no tokenizer.json: prompts must be token ids, and answers have no text")
     return model
+
+
+def _layout(info: EngineInfo) -> str:
+    parts = [f"Ranks: {info.tensor_parallel_size} tensor-parallel x {info.data_parallel_size} data-parallel"]
+    if info.ranks_per_node > 1:
+        parts.append(f"{info.ranks_per_node} at a time share memory through {info.peer_memory}")
+    if info.transport:
+        parts.append(f"the others are reached over {info.transport}")
+    if info.device == "cuda" and info.ranks_per_device > 1:
+        parts.append(f"there are too few GPUs, so {info.ranks_per_device} ranks share each")
+    return "; ".join(parts)

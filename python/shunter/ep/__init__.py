@@ -1,11 +1,13 @@
-"""Expert dispatch and combine for PyTorch tensors. docs/expert-exchange-python.md is the manual."""
+"""Dispatch, combine and all-reduce for PyTorch tensors: docs/expert-exchange-python.md and all-reduce.md."""
 
 from shunter.ep._native import RankFailure, gather_between_threads
+from shunter.ep.all_reduce import AllReduce
 from shunter.ep.exchange import Exchange
 from shunter.ep.group import Group
 from shunter.ep.records import Arrivals, BufferSizes, ExpertRows, TimelineEvent, perfetto_trace
 
 __all__ = [
+    "AllReduce",
     "Arrivals",
     "BufferSizes",
     "Exchange",

@@ -1,6 +1,7 @@
 """The C++ side, under a name that _native.pyi can give types to."""
 
 from shunter._core.ep import (
+    AllReduce,
     Exchange,
     Group,
     Mode,
@@ -10,4 +11,13 @@ from shunter._core.ep import (
     perfetto_trace,
 )
 
-__all__ = ["Exchange", "Group", "Mode", "Payload", "RankFailure", "gather_between_threads", "perfetto_trace"]
+__all__ = [
+    "AllReduce",
+    "Exchange",
+    "Group",
+    "Mode",
+    "Payload",
+    "RankFailure",
+    "gather_between_threads",
+    "perfetto_trace",
+]

@@ -106,3 +106,39 @@ class Exchange:
     def mask(self, ranks: Sequence[int], stream: int, /) -> None: ...
     def masked(self) -> list[int]: ...
     def timeline(self, stream: int, /) -> list[tuple[str, str, float, float]]: ...
+
+class AllReduce:
+    def __init__(
+        self,
+        group: Group,
+        hidden: int,
+        max_tokens: int,
+        size: int,
+        float32: bool,
+        one_shot_tokens: int | None,
+        multicast: bool,
+        timeout: float,
+        startup_timeout: float | None,
+    ) -> None: ...
+    def close(self) -> None: ...
+    def buffer(self) -> object: ...
+    def form_for(self, tokens: int) -> str: ...
+    def sum(self, tokens: int, rows: int, weights: int, top_k: int, out: int, stream: int, /) -> None: ...
+    def sum_add_norm(
+        self,
+        tokens: int,
+        rows: int,
+        weights: int,
+        top_k: int,
+        residual: int,
+        scale: float,
+        weight: int,
+        epsilon: float,
+        out: int,
+        codes: int,
+        scales: int,
+        stream: int,
+        /,
+    ) -> None: ...
+    def check(self) -> None: ...
+    def waited(self) -> float: ...

@@ -39,7 +39,7 @@ class Group:
 
     Args:
         all_gather: Takes this rank's bytes and returns every rank's, such as mpi4py's `comm.allgather`. Only
-            the constructors of a Group and an Exchange, and `Exchange.save_timeline`, call it.
+            the constructors of a Group, an Exchange and an AllReduce, and `Exchange.save_timeline`, call it.
         device: "cpu", "cuda" for the current GPU, or one such as "cuda:3".
         sms: The most SMs that a kernel occupies. 0: all.
         ranks_per_node: This many consecutive ranks map each other's memory. 0: as many as can.

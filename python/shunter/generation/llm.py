@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from shunter._core import EngineInfo, EngineStats, Error, InvalidInput
+from shunter._core import EngineInfo, EngineLoad, EngineStats, Error, InvalidInput
 from shunter.generation.blocking import run_choices
 from shunter.generation.choice import Choice, Delta
 from shunter.generation.model import Model, Prompt
@@ -67,6 +67,10 @@ class LLM:
 
     def stats(self) -> EngineStats:
         return self._model.engine.stats()
+
+    def load(self) -> EngineLoad:
+        """The tokens that each expert has had, and how long each rank has waited for the others."""
+        return self._model.engine.load()
 
     def close(self) -> None:
         """Frees the weights and the KV cache."""

@@ -9,6 +9,7 @@ from shunter.checkpoint.generation_config import GenerationConfig, read_generati
 from shunter.checkpoint.locate import locate
 from shunter.checkpoint.tokenizer_config import read_tokenizer_config
 from shunter.generation.choice import Choice
+from shunter.generation.launch import Launch
 from shunter.generation.options import EngineOptions
 from shunter.generation.progress import loading_bar
 from shunter.generation.sampling import RANGES, SamplingParams, check_range
@@ -27,7 +28,7 @@ SEED_STRIDE = 0xD1342543DE82EF95
 class Model:
     """Any thread may call it."""
 
-    def __init__(self, name: str, options: EngineOptions) -> None:
+    def __init__(self, name: str, options: EngineOptions, launch: Launch | None = None) -> None:
         # The small files come first, so that a fault in one does not wait for the weights.
         folder = locate(name, weights=options.load_format != "dummy")
         self._defaults = _read_defaults(folder)
@@ -39,7 +40,7 @@ class Model:
             self._template = ChatTemplate(config.chat_template, config.special_tokens)
 
         with loading_bar() as on_progress:
-            self.engine = _core.Engine(options.for_engine(folder), on_progress)
+            self.engine = _core.Engine(options.for_engine(folder, launch), on_progress)
         self.info = self.engine.info()
         self.queue_limit = options.max_waiting_requests
 

@@ -1,16 +1,17 @@
 """The engine's options, declared once: each is a flag of the commands and a keyword argument of `LLM`."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from shunter import _core
+from shunter.generation.launch import Launch
 
 _DEFAULTS = _core.EngineOptions()
 
 
-def _option(default: object, description: str) -> Any:
-    return field(default=default, metadata={"help": description})
+def _option(default: object, description: str, short_flag: str = "") -> Any:
+    return field(default=default, metadata={"help": description, "short_flag": short_flag})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,18 +41,39 @@ class EngineOptions:
         _DEFAULTS.enable_prefix_caching, "Reuse the KV of prompts that begin alike."
     )
     enforce_eager: bool = _option(_DEFAULTS.enforce_eager, "Launch kernels one by one, without CUDA graphs.")
-    cpu_threads: int | None = _option(None, "Threads of the CPU back end. By default one for each core.")
+    cpu_threads: int | None = _option(None, "Threads of each CPU rank. By default they share the cores.")
     step_timeout_seconds: float = _option(
         _DEFAULTS.step_timeout_seconds, "A GPU step that takes longer fails the engine."
     )
+    tensor_parallel_size: int = _option(
+        _DEFAULTS.tensor_parallel_size, "Ranks that hold the same requests and split the heads.", "-tp"
+    )
+    data_parallel_size: int = _option(
+        _DEFAULTS.data_parallel_size,
+        "Such groups, each with its own requests. All ranks split the experts.",
+        "-dp",
+    )
+    ranks_per_node: int | None = _option(
+        None, "Ranks that map each other's memory. By default as many as can."
+    )
+    transport: str = _option(_DEFAULTS.transport, "Between all other ranks: auto, efa, verbs, tcp or shm.")
+    nics: list[str] | None = _option(  # noqa: RUF009
+        None, "A NIC for the transport; may repeat. By default those nearest each GPU, and for tcp loopback."
+    )
+    distributed_timeout_seconds: float = _option(
+        _DEFAULTS.distributed_timeout_seconds, "A rank or a node that is silent for longer fails the engine."
+    )
+    startup_timeout_seconds: float = _option(
+        _DEFAULTS.startup_timeout_seconds, "For each wait for other ranks and nodes while loading."
+    )
 
-    def for_engine(self, folder: Path) -> _core.EngineOptions:
+    def for_engine(self, folder: Path, launch: Launch | None = None) -> _core.EngineOptions:
         options = _core.EngineOptions()
         options.model = str(folder)
-        for option in fields(self):
-            if (value := getattr(self, option.name)) is not None:
+        for name, value in (vars(self) | vars(launch or Launch())).items():
+            if value is not None:
                 try:
-                    setattr(options, option.name, value)
+                    setattr(options, name, value)
                 except TypeError as error:
-                    raise _core.InvalidInput(f"{option.name} cannot be {value!r}") from error
+                    raise _core.InvalidInput(f"{name} cannot be {value!r}") from error
         return options

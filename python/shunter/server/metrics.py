@@ -1,5 +1,6 @@
 """Prometheus metrics, under vLLM's names."""
 
+import asyncio
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
@@ -42,6 +43,37 @@ class _EngineCollector(Collector):
             yield family
 
 
+class _LoadCollector(Collector):
+    """How the work falls on experts, ranks and replicas."""
+
+    def __init__(self, engine: _core.Engine, model_name: str) -> None:
+        self._engine = engine
+        self._model_name = model_name
+
+    def collect(self) -> Iterator[Metric]:
+        load = self._engine.load()
+        experts = CounterMetricFamily(
+            "shunter:expert_tokens", "Tokens routed to an expert.", labels=["model_name", "layer", "expert"]
+        )
+        for layer, counts in enumerate(load.expert_tokens):
+            for expert, count in enumerate(counts if any(counts) else ()):  # A dense layer never has any.
+                experts.add_metric([self._model_name, str(layer), str(expert)], count)
+        yield experts
+        for name, description, label, values in (
+            ("peer_wait_seconds", "Time spent waiting for other ranks.", "rank", load.peer_wait_seconds),
+            (
+                "replica_requests",
+                "Sequences given to a data-parallel replica.",
+                "replica",
+                self._engine.stats().requests_by_replica,
+            ),
+        ):
+            family = CounterMetricFamily(f"shunter:{name}", description, labels=["model_name", label])
+            for index, value in enumerate(values):
+                family.add_metric([self._model_name, str(index)], value)
+            yield family
+
+
 class _Histogram(Collector):
     """For the event loop alone. The library's own takes two locks and scans its buckets, at every token."""
 
@@ -70,6 +102,8 @@ class Metrics:
     def __init__(self, engine: _core.Engine, model_name: str) -> None:
         self._registry = CollectorRegistry()
         self._registry.register(_EngineCollector(engine, model_name))
+        self._load_registry = CollectorRegistry()
+        self._load_registry.register(_LoadCollector(engine, model_name))
 
         def histogram(name: str, description: str, bounds: Sequence[float]) -> _Histogram:
             made = _Histogram(name, description, bounds, model_name)
@@ -100,5 +134,7 @@ class Metrics:
     def aborted(self) -> None:
         self._ended["abort"].inc()
 
-    def render(self) -> bytes:
-        return generate_latest(self._registry)
+    async def render(self) -> bytes:
+        # A large model has over ten thousand experts, and their lines would hold up the streams.
+        load = await asyncio.to_thread(generate_latest, self._load_registry)
+        return generate_latest(self._registry) + load

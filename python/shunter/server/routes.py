@@ -60,7 +60,7 @@ class Routes:
         return web.Response()
 
     async def metrics(self, request: web.Request) -> web.Response:
-        return web.Response(body=self._metrics.render(), headers={"Content-Type": CONTENT_TYPE_LATEST})
+        return web.Response(body=await self._metrics.render(), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     async def _generate(
         self, request: web.Request, schema: type[GenerationRequest], shape: type[Reply]

@@ -69,6 +69,17 @@ std::unique_ptr<Stream> CudaDevice::create_stream() { return std::make_unique<Cu
 
 }  // namespace cuda
 
+std::vector<std::string> visible_gpus() {
+  int count = 0;
+  if (cudaGetDeviceCount(&count) != cudaSuccess) return {};
+  std::vector<std::string> names(count);
+  for (int index = 0; index < count; ++index) {
+    const cudaUUID_t uuid = cuda::properties_of(index).uuid;
+    names[index].assign(uuid.bytes, sizeof(uuid.bytes));
+  }
+  return names;
+}
+
 std::string cuda_obstacle(int index) {
   int count = 0;
   const cudaError_t status = cudaGetDeviceCount(&count);

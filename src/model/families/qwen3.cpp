@@ -7,11 +7,11 @@ namespace shunter {
 Decoder qwen3(const Json& json, const Module& root) {
   DecoderConfig config = read_decoder_config(json, {.head_dim = 128});
   config.attention.head_norms = true;
-  const int64_t width = read_width(json["intermediate_size"]);
+  config.dense_width = read_width(json["intermediate_size"]);
 
   return {root, config, [&](const Module& layer, int64_t /*index*/) {
             return LayerBlocks{std::make_unique<Attention>(layer["self_attn"], config),
-                               std::make_unique<Mlp>(layer["mlp"], config.hidden, width)};
+                               std::make_unique<Mlp>(layer["mlp"], config)};
           }};
 }
 

@@ -27,11 +27,11 @@ Decoder qwen3_moe(const Json& json, const Module& root) {
   config.experts = read_experts_config(json, json["moe_intermediate_size"]);
   config.experts.renormalize = json["norm_topk_prob"].boolean();
   const std::set<int64_t> dense_layers = read_dense_layers(json, config.layers);
+  if (!dense_layers.empty() && *dense_layers.begin() < config.layers)
+    config.dense_width = read_width(json["intermediate_size"]);
 
   const auto feed_forward = [&](const Module& mlp, int64_t index) -> std::unique_ptr<Block> {
-    if (dense_layers.contains(index)) {
-      return std::make_unique<Mlp>(mlp, config.hidden, read_width(json["intermediate_size"]));
-    }
+    if (dense_layers.contains(index)) return std::make_unique<Mlp>(mlp, config);
     const Router router(mlp["gate"], config);
     return std::make_unique<Moe>(router, read_experts(mlp["experts"], config));
   };

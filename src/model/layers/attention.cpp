@@ -4,11 +4,14 @@ namespace shunter {
 
 Attention::Attention(const Module& self_attn, const DecoderConfig& config)
     : config_(config.attention), norm_epsilon_(config.norm_epsilon) {
-  const int64_t query_width = config_.heads * config_.head_dim;
-  const int64_t kv_width = config_.kv_heads * config_.head_dim;
-  qkv_proj_ =
-      self_attn.fuse({{"q_proj", query_width}, {"k_proj", kv_width}, {"v_proj", kv_width}}, config.hidden);
-  o_proj_ = self_attn["o_proj"].matrix(config.hidden, query_width);
+  const Share heads = self_attn.shard().heads(config_.heads);
+  const Share kv_heads = self_attn.shard().heads(config_.kv_heads);
+  config_.heads = heads.count;
+  config_.kv_heads = kv_heads.count;
+  const Share queries = heads * config_.head_dim;
+  const Share keys = kv_heads * config_.head_dim;
+  qkv_proj_ = self_attn.fuse({{"q_proj", queries}, {"k_proj", keys}, {"v_proj", keys}}, config.hidden);
+  o_proj_ = self_attn["o_proj"].part_of_matrix(Share::all(config.hidden), queries);
   if (config_.head_norms) {
     q_norm_ = self_attn["q_norm"].norm(config_.head_dim);
     k_norm_ = self_attn["k_norm"].norm(config_.head_dim);
@@ -24,7 +27,7 @@ bool Attention::prefers_fp8_input(const Step& step) const {
   return step.prefers_fp8_input(qkv_proj_.weight, step.tokens());
 }
 
-Update Attention::forward(const Step& step, const Hidden& hidden) const {
+Contribution Attention::forward(const Step& step, const Hidden& hidden) const {
   const Tensor qkv = step.buffer(step.tokens(), qkv_proj_.weight.values.size(0));
   step.ops.project({.input = hidden.preferred(), .weight = qkv_proj_.weight, .out = {qkv}});
 
@@ -43,10 +46,11 @@ Update Attention::forward(const Step& step, const Hidden& hidden) const {
   step.ops.attend(
       {.batch = step.batch, .queries = queries, .cache = cache_, .scale = config_.scale, .out = mixed});
 
-  const Matrix input = step.input_for(o_proj_, mixed, step.fp8_buffer(step.tokens(), mixed.size(1)));
-  const Tensor out = step.buffer(step.tokens(), o_proj_.values.size(0));
+  const Matrix input =
+      step.input_for(o_proj_, step.tokens(), mixed, step.fp8_buffer(step.tokens(), mixed.size(1)));
+  const Tensor out = step.partial_buffer(o_proj_.values.size(0));
   step.ops.project({.input = input, .weight = o_proj_, .out = {out}});
-  return {.rows = out};
+  return {.update = {.rows = out}, .partial = step.is_split()};
 }
 
 }  // namespace shunter

@@ -13,10 +13,10 @@ class Attention final : public Block {
 
   void place_cache(Arena& arena, const CacheSize& size) override;
   [[nodiscard]] bool prefers_fp8_input(const Step& step) const override;
-  [[nodiscard]] Update forward(const Step& step, const Hidden& hidden) const override;
+  [[nodiscard]] Contribution forward(const Step& step, const Hidden& hidden) const override;
 
  private:
-  AttentionConfig config_;
+  AttentionConfig config_;  // With this rank's heads.
   float norm_epsilon_;
   FusedProjection qkv_proj_;
   Matrix o_proj_;

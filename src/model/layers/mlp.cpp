@@ -15,8 +15,10 @@ GatedMlp::GatedMlp(const Module& module, const Matrix& gate, const Matrix& up, c
 }
 
 GatedMlp GatedMlp::dense(const Module& mlp, int64_t hidden, int64_t width) {
-  return {mlp, mlp["gate_proj"].matrix(width, hidden), mlp["up_proj"].matrix(width, hidden),
-          mlp["down_proj"].matrix(hidden, width)};
+  const Share channels = mlp.shard().channels(width);
+  return {mlp, mlp["gate_proj"].part_of_matrix(channels, Share::all(hidden)),
+          mlp["up_proj"].part_of_matrix(channels, Share::all(hidden)),
+          mlp["down_proj"].part_of_matrix(Share::all(hidden), channels)};
 }
 
 GatedMlp GatedMlp::separate_experts(const Module& experts, const Shape& shape) {
@@ -29,28 +31,29 @@ GatedMlp GatedMlp::fused_experts(const Module& gate_up, const Module& down, cons
           down.split_experts(transposed(shape), 0, 1)};
 }
 
-bool GatedMlp::prefers_fp8_input(const Step& step, int64_t rows) const {
-  return step.prefers_fp8_input(gate_proj_, rows);
-}
-
-Tensor GatedMlp::forward(const Step& step, const MlpBatch& batch) const {
+void GatedMlp::forward(const Step& step, const MlpBatch& batch) const {
   const Grouping& grouping = batch.grouping;
+  const int64_t rows = batch.out.size(0);
+  const int64_t expected_rows = grouping.expected_rows > 0 ? grouping.expected_rows : rows;
   const int64_t width = down_proj_.values.size(-1);
-  const Tensor plain = step.buffer(batch.rows, width);
-  const Matrix quantized = step.fp8_buffer(batch.rows, width);
+  const Tensor plain = step.buffer(rows, width);
+  const Matrix quantized = step.fp8_buffer(rows, width);
   const bool stays_fp8 = batch.input.scales && down_proj_.scales;
   step.ops.project({.input = batch.input,
                     .weight = gate_proj_,
                     .up = up_proj_,
-                    .grouping = {.groups = grouping.groups, .input_rows = grouping.input_rows},
+                    .grouping = {.groups = grouping.groups,
+                                 .input_rows = grouping.input_rows,
+                                 .expected_rows = expected_rows},
                     .out = stays_fp8 ? quantized : Matrix{plain}});
 
-  const Tensor out = step.buffer(batch.rows, down_proj_.values.size(-2));
-  step.ops.project({.input = stays_fp8 ? quantized : step.input_for(down_proj_, plain, quantized),
-                    .weight = down_proj_,
-                    .grouping = {.groups = grouping.groups, .output_rows = grouping.output_rows},
-                    .out = {out}});
-  return out;
+  step.ops.project(
+      {.input = stays_fp8 ? quantized : step.input_for(down_proj_, expected_rows, plain, quantized),
+       .weight = down_proj_,
+       .grouping = {.groups = grouping.groups,
+                    .output_rows = grouping.output_rows,
+                    .expected_rows = expected_rows},
+       .out = {batch.out}});
 }
 
 }  // namespace shunter

@@ -10,22 +10,22 @@ namespace shunter {
 /// The rows that go through a feed-forward network.
 struct MlpBatch {
   Matrix input;
-  int64_t rows = 0;
   Grouping grouping;  // For experts: which one each row goes through, where it is read and where written.
+  Tensor out;         // [rows, hidden]
 };
 
 /// down(silu(gate(x)) * up(x)), for one network or for a stack of experts.
 class GatedMlp {
  public:
+  /// This rank's channels of it.
   static GatedMlp dense(const Module& mlp, int64_t hidden, int64_t width);
   /// From one module for each expert. `shape` is [experts, width, hidden].
   static GatedMlp separate_experts(const Module& experts, const Shape& shape);
   /// From two tensors that hold every expert, the first with each one's gate rows and then its up rows.
   static GatedMlp fused_experts(const Module& gate_up, const Module& down, const Shape& shape);
 
-  [[nodiscard]] bool prefers_fp8_input(const Step& step, int64_t rows) const;
-  /// [batch.rows, hidden]
-  [[nodiscard]] Tensor forward(const Step& step, const MlpBatch& batch) const;
+  [[nodiscard]] const Matrix& input_weight() const { return gate_proj_; }
+  void forward(const Step& step, const MlpBatch& batch) const;
 
  private:
   GatedMlp(const Module& module, const Matrix& gate, const Matrix& up, const Matrix& down);
@@ -38,13 +38,16 @@ class GatedMlp {
 /// The feed-forward block of a dense layer.
 class Mlp final : public Block {
  public:
-  Mlp(const Module& mlp, int64_t hidden, int64_t width) : network_(GatedMlp::dense(mlp, hidden, width)) {}
+  Mlp(const Module& mlp, const DecoderConfig& config)
+      : network_(GatedMlp::dense(mlp, config.hidden, config.dense_width)) {}
 
   [[nodiscard]] bool prefers_fp8_input(const Step& step) const override {
-    return network_.prefers_fp8_input(step, step.tokens());
+    return step.prefers_fp8_input(network_.input_weight(), step.tokens());
   }
-  [[nodiscard]] Update forward(const Step& step, const Hidden& hidden) const override {
-    return {.rows = network_.forward(step, {.input = hidden.preferred(), .rows = step.tokens()})};
+  [[nodiscard]] Contribution forward(const Step& step, const Hidden& hidden) const override {
+    const Tensor out = step.partial_buffer(hidden.values.size(1));
+    network_.forward(step, {.input = hidden.preferred(), .out = out});
+    return {.update = {.rows = out}, .partial = step.is_split()};
   }
 
  private:

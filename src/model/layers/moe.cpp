@@ -1,22 +1,14 @@
 #include "model/layers/moe.h"
 
 #include <algorithm>
+#include <climits>
 
 namespace shunter {
 namespace {
 
-// On one rank the exchange moves nothing. The experts read each token where it lies and write their results
-// in (token, choice) order, and the next norm sums them.
-
-MlpBatch dispatch(const Hidden& hidden, const Route& routes) {
-  return {.input = hidden.preferred(),
-          .rows = routes.row_tokens.size(0),
-          .grouping = {
-              .groups = routes.groups, .input_rows = routes.row_tokens, .output_rows = routes.row_pairs}};
-}
-
-Update combine(const Tensor& results, const Route& routes) {
-  return {.rows = results, .weights = routes.weights};
+/// What one rank's experts get if routing is even.
+int64_t expected_rows(const Traffic& traffic, int64_t top_k, const Layout& layout) {
+  return ceil_div(traffic.tokens * top_k, layout.ranks());
 }
 
 }  // namespace
@@ -24,31 +16,85 @@ Update combine(const Tensor& results, const Route& routes) {
 Router::Router(const Module& gate, const DecoderConfig& config)
     : config_(config.experts), weight_(gate.matrix(config_.count, config.hidden, Role::kClassifier)) {}
 
-Route Router::select(const Step& step, const Tensor& hidden) const {
-  Arena& scratch = step.scratch;
-  const int64_t pairs = step.tokens() * config_.top_k;
-  const Route routes{.logits = scratch.take(DType::kF32, {step.tokens(), config_.count}),
+Route Router::score(const Step& step, const Tensor& hidden) const {
+  const Route routes{.logits = step.scratch.take(DType::kF32, {step.tokens(), config_.count}),
                      .positions = step.positions,
                      .renormalize = config_.renormalize,
-                     .experts = scratch.take(DType::kI32, {step.tokens(), config_.top_k}),
-                     .weights = scratch.take(DType::kF32, {step.tokens(), config_.top_k}),
-                     .groups = scratch.take_records<ExpertGroup>(std::min(config_.count, pairs)),
-                     .row_tokens = scratch.take(DType::kI32, {pairs}),
-                     .row_pairs = scratch.take(DType::kI32, {pairs}),
-                     .experts_touched = step.experts_touched};
+                     .experts = step.scratch.take(DType::kI32, {step.tokens(), config_.top_k}),
+                     .weights = step.scratch.take(DType::kF32, {step.tokens(), config_.top_k})};
   step.ops.project({.input = {hidden}, .weight = weight_, .out = {routes.logits}});
-  step.ops.route(routes);
   return routes;
 }
 
 bool Moe::prefers_fp8_input(const Step& step) const {
-  return experts_.prefers_fp8_input(step, step.tokens() * router_.top_k());
+  const int64_t top_k = router_.config().top_k;
+  const Layout& layout = step.shard.layout;
+  if (layout.data > 1) return travels_in_fp8(step.ops, expert_weight(), step.traffic, top_k, layout);
+  return step.prefers_fp8_input(expert_weight(), expected_rows(step.traffic, top_k, layout));
 }
 
-Update Moe::forward(const Step& step, const Hidden& hidden) const {
-  const Route routes = router_.select(step, hidden.values);
-  const MlpBatch batch = dispatch(hidden, routes);
-  return combine(experts_.forward(step, batch), routes);
+Contribution Moe::forward(const Step& step, const Hidden& hidden) const {
+  return step.shard.layout.data > 1 ? send_to_experts(step, hidden) : run_where_tokens_are(step, hidden);
+}
+
+// Every rank has all the tokens, so nothing is dispatched. Its experts read each token where it lies and
+// write their results in (token, choice) order. The next norm sums them, over the ranks too.
+Contribution Moe::run_where_tokens_are(const Step& step, const Hidden& hidden) const {
+  const ExpertsConfig& config = router_.config();
+  const Share mine = step.shard.experts(config.count);
+  const int64_t pairs = step.tokens() * config.top_k;
+  Route routes = router_.score(step, hidden.values);
+  routes.groups = step.scratch.take_records<ExpertGroup>(std::min(mine.count, pairs));
+  routes.row_tokens = step.scratch.take(DType::kI32, {pairs});
+  routes.row_pairs = step.scratch.take(DType::kI32, {pairs});
+  routes.first_expert = static_cast<int>(mine.first);
+  routes.local_experts = static_cast<int>(mine.count);
+  routes.load = step.layer_load();
+  step.ops.route(routes);
+
+  const Tensor results = step.buffer(pairs, hidden.values.size(1));
+  experts_.forward(
+      step, {.input = hidden.preferred(),
+             .grouping = {.groups = routes.groups,
+                          .input_rows = routes.row_tokens,
+                          .output_rows = routes.row_pairs,
+                          .expected_rows = expected_rows(step.traffic, config.top_k, step.shard.layout)},
+             .out = results});
+  return {.update = {.rows = results, .weights = routes.weights}, .partial = step.is_split()};
+}
+
+Contribution Moe::send_to_experts(const Step& step, const Hidden& hidden) const {
+  const ExpertsConfig& config = router_.config();
+  const Route routes = router_.score(step, hidden.values);
+  step.ops.route(routes);
+  step.peers->dispatch_send(step.traffic, hidden.preferred(), routes);
+
+  const int64_t local = step.shard.experts(config.count).count;
+  const int64_t capacity = step.traffic.tokens * std::min(config.top_k, local);
+  const ExpertInput input{.rows = step.buffer_like(hidden.preferred(), capacity),
+                          .counts = step.scratch.take(DType::kI32, {local}),
+                          .starts = step.scratch.take(DType::kI32, {local})};
+  const Tensor groups = step.scratch.take_records<ExpertGroup>(local);
+  const Tensor results = step.peers->dispatch_receive(input);
+  step.ops.list_groups(
+      {.counts = input.counts, .starts = input.starts, .groups = groups, .load = step.layer_load()});
+  experts_.forward(
+      step, {.input = input.rows,
+             .grouping = {.groups = groups,
+                          .expected_rows = expected_rows(step.traffic, config.top_k, step.shard.layout)},
+             .out = results});
+
+  const Tensor out = step.buffer(step.tokens(), hidden.values.size(1));
+  step.peers->combine_send();
+  step.peers->combine_receive(out);
+  return {.update = {.rows = out}};
+}
+
+bool travels_in_fp8(const Ops& ops, const Matrix& weight, const Traffic& traffic, int64_t top_k,
+                    const Layout& layout) {
+  // All bulk steps go one way, because each way has buffers of its own.
+  const int64_t rows = traffic.bulk ? INT_MAX : expected_rows(traffic, top_k, layout);
+  return weight.scales && ops.prefers_fp8_input(weight, rows);
 }
 
 Shape experts_shape(const DecoderConfig& config) {

@@ -10,8 +10,9 @@ class Router {
  public:
   Router(const Module& gate, const DecoderConfig& config);
 
-  [[nodiscard]] int64_t top_k() const { return config_.top_k; }
-  [[nodiscard]] Route select(const Step& step, const Tensor& hidden) const;
+  [[nodiscard]] const ExpertsConfig& config() const { return config_; }
+  /// Queues the scores, and returns the op that chooses from them, without its grouping.
+  [[nodiscard]] Route score(const Step& step, const Tensor& hidden) const;
 
  private:
   ExpertsConfig config_;
@@ -23,13 +24,21 @@ class Moe final : public Block {
  public:
   Moe(const Router& router, const GatedMlp& experts) : router_(router), experts_(experts) {}
 
+  [[nodiscard]] Matrix expert_weight() const override { return experts_.input_weight(); }
   [[nodiscard]] bool prefers_fp8_input(const Step& step) const override;
-  [[nodiscard]] Update forward(const Step& step, const Hidden& hidden) const override;
+  [[nodiscard]] Contribution forward(const Step& step, const Hidden& hidden) const override;
 
  private:
+  [[nodiscard]] Contribution run_where_tokens_are(const Step& step, const Hidden& hidden) const;
+  [[nodiscard]] Contribution send_to_experts(const Step& step, const Hidden& hidden) const;
+
   Router router_;
   GatedMlp experts_;
 };
+
+/// Whether the tokens for experts with this input weight go between replicas in FP8.
+bool travels_in_fp8(const Ops& ops, const Matrix& weight, const Traffic& traffic, int64_t top_k,
+                    const Layout& layout);
 
 /// [experts, width, hidden]
 Shape experts_shape(const DecoderConfig& config);

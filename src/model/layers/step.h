@@ -3,7 +3,8 @@
 #include <cstdint>
 
 #include "model/arena.h"
-#include "ops/ops.h"
+#include "model/layers/peers.h"
+#include "model/shard.h"
 
 namespace shunter {
 
@@ -13,22 +14,36 @@ struct Step {
   Arena& scratch;
   DType activations;
   Batch batch;
-  Tensor experts_touched;  // As in Route.
-  // The decoder fills these in before the first layer.
+  Traffic traffic;
+  Peers* peers = nullptr;  // Null if there is one rank.
+  ExpertLoad load;         // Optional. Its rows are [layers, local experts].
+  // The decoder fills these in.
+  Shard shard;
+  int64_t layer = 0;
   Tensor positions;
   Tensor cache_rows;
   Tensor rotary;
 
   [[nodiscard]] int64_t tokens() const { return batch.token_count; }
+  /// Whether the replica's other ranks hold other heads and channels.
+  [[nodiscard]] bool is_split() const { return shard.layout.tensor > 1; }
+  [[nodiscard]] ExpertLoad layer_load() const {
+    return {load.touched, load.rows ? load.rows[layer] : Tensor()};
+  }
 
   // A block's buffers last until the next block starts.
   [[nodiscard]] Tensor buffer(int64_t rows, int64_t columns) const;
   [[nodiscard]] Matrix fp8_buffer(int64_t rows, int64_t columns) const;
+  /// With the width and the type of `other`. It takes the same memory for either type.
+  [[nodiscard]] Matrix buffer_like(const Matrix& other, int64_t rows) const;
+  /// [tokens, hidden], for the result of a block whose heads or channels may be split.
+  [[nodiscard]] Tensor partial_buffer(int64_t hidden) const;
 
   [[nodiscard]] bool prefers_fp8_input(const Matrix& weight, int64_t rows) const;
-  /// `input` in the form that `weight` multiplies faster, quantised into `spare` if that is FP8. Callers take
-  /// `spare` either way, so that the largest step needs the most scratch memory.
-  [[nodiscard]] Matrix input_for(const Matrix& weight, const Tensor& input, const Matrix& spare) const;
+  /// `input` in the form that `weight` multiplies `rows` of faster, quantised into `spare` if that is FP8.
+  /// Callers take `spare` either way, so that the largest step needs the most scratch memory.
+  [[nodiscard]] Matrix input_for(const Matrix& weight, int64_t rows, const Tensor& input,
+                                 const Matrix& spare) const;
 };
 
 /// The normalised residual stream, [tokens, hidden].
@@ -37,6 +52,12 @@ struct Hidden {
   Matrix quantized;  // Present if the block that reads it prefers FP8.
 
   [[nodiscard]] Matrix preferred() const { return quantized ? quantized : Matrix{values}; }
+};
+
+/// What a block adds to the residual stream.
+struct Contribution {
+  Update update;
+  bool partial = false;  // The replica's other ranks have the other terms of its sum.
 };
 
 struct CacheSize {
@@ -51,9 +72,11 @@ class Block {
 
   /// Takes whatever the block remembers from step to step.
   virtual void place_cache(Arena& /*arena*/, const CacheSize& /*size*/) {}
+  /// What the tokens that go to its experts are multiplied by first, if it has any.
+  [[nodiscard]] virtual Matrix expert_weight() const { return {}; }
   [[nodiscard]] virtual bool prefers_fp8_input(const Step& step) const = 0;
   /// The next norm adds the result to the residual stream, which saves a pass over it.
-  [[nodiscard]] virtual Update forward(const Step& step, const Hidden& hidden) const = 0;
+  [[nodiscard]] virtual Contribution forward(const Step& step, const Hidden& hidden) const = 0;
 };
 
 }  // namespace shunter

@@ -3,62 +3,71 @@
 namespace shunter {
 
 Module Module::operator[](const std::string& child) const {
-  return Module(plan_, path_.empty() ? child : path_ + "." + child);
+  return Module(plan_, shard_, path_.empty() ? child : path_ + "." + child);
 }
 
-Piece Module::whole_weight(const Shape& shape, int64_t to_row) const {
+Piece Module::piece(const Share& rows, const Share& columns, int64_t to_row) const {
   return {.name = path_ + ".weight",
-          .stored_shape = shape,
-          .rows = shape.elements() / shape[-1],
+          .stored_shape = {rows.total, columns.total},
+          .rows = rows.count,
+          .from_row = rows.first,
+          .from_column = columns.first,
           .to_row = to_row};
 }
 
 Tensor Module::norm(int64_t size, float multiplier) const {
-  const Shape shape{size};
-  return plan_
-      .add({.role = Role::kNorm, .shape = shape, .pieces = {whole_weight(shape)}, .multiplier = multiplier})
+  const Piece whole{.name = path_ + ".weight", .stored_shape = {size}, .rows = 1};
+  return plan_.add({.role = Role::kNorm, .shape = {size}, .pieces = {whole}, .multiplier = multiplier})
       .values;
 }
 
 Matrix Module::matrix(int64_t rows, int64_t columns, Role role) const {
-  const Shape shape{rows, columns};
-  return plan_.add({.role = role, .shape = shape, .pieces = {whole_weight(shape)}});
+  return plan_.add(
+      {.role = role, .shape = {rows, columns}, .pieces = {piece(Share::all(rows), Share::all(columns))}});
 }
 
-FusedProjection Module::fuse(const std::vector<std::pair<std::string, int64_t>>& children,
+Matrix Module::part_of_matrix(const Share& rows, const Share& columns) const {
+  return plan_.add({.shape = {rows.count, columns.count}, .pieces = {piece(rows, columns)}});
+}
+
+FusedProjection Module::fuse(const std::vector<std::pair<std::string, Share>>& children,
                              int64_t columns) const {
   FusedProjection fused;
   std::vector<Piece> pieces;
   int64_t end = 0;
   for (const auto& [child, rows] : children) {
-    pieces.push_back((*this)[child].whole_weight({rows, columns}, end));
-    fused.parts.push_back({.first = end, .width = rows});
+    pieces.push_back((*this)[child].piece(rows, Share::all(columns), end));
+    fused.parts.push_back({.first = end, .width = rows.count});
     // Padding keeps each part's FP8 scales its own, and its columns of the result aligned.
-    end += round_up(rows, kScaleBlock);
+    end += round_up(rows.count, kScaleBlock);
   }
   fused.weight = plan_.add({.shape = {end, columns}, .pieces = std::move(pieces)});
   return fused;
 }
 
-Matrix Module::gather_experts(const std::string& child, const Shape& shape) const {
-  Weight weight{.shape = shape};
+Matrix Module::stack_experts(const Shape& shape, const std::function<Piece(int64_t expert)>& piece_of) const {
+  const Share mine = shard_.experts(shape[0]);
+  Weight weight{.shape = {mine.count, shape[1], shape[2]}};
   for (int64_t expert = 0; expert < shape[0]; ++expert) {
-    weight.pieces.push_back((*this)[expert][child].whole_weight({shape[1], shape[2]}, expert * shape[1]));
+    Piece& piece = weight.pieces.emplace_back(piece_of(expert));
+    piece.rows = mine.holds(expert) ? shape[1] : 0;
+    piece.to_row = (expert - mine.first) * shape[1];
   }
   return plan_.add(std::move(weight));
 }
 
+Matrix Module::gather_experts(const std::string& child, const Shape& shape) const {
+  return stack_experts(shape, [&](int64_t expert) {
+    return (*this)[expert][child].piece(Share::all(shape[1]), Share::all(shape[2]));
+  });
+}
+
 Matrix Module::split_experts(const Shape& shape, int index, int parts) const {
-  const int64_t rows = shape[1];
-  Weight weight{.shape = shape};
-  for (int64_t expert = 0; expert < shape[0]; ++expert) {
-    weight.pieces.push_back({.name = path_,
-                             .stored_shape = {shape[0], parts * rows, shape[2]},
-                             .rows = rows,
-                             .from_row = (expert * parts + index) * rows,
-                             .to_row = expert * rows});
-  }
-  return plan_.add(std::move(weight));
+  return stack_experts(shape, [&](int64_t expert) {
+    return Piece{.name = path_,
+                 .stored_shape = {shape[0], parts * shape[1], shape[2]},
+                 .from_row = (expert * parts + index) * shape[1]};
+  });
 }
 
 }  // namespace shunter

@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include "model/shard.h"
 #include "model/weights/weight_plan.h"
 
 namespace shunter {
@@ -28,21 +29,26 @@ struct FusedProjection {
 /// A name in the checkpoint's tree, such as model.layers.3.mlp, from which a layer takes its weights.
 class Module {
  public:
-  explicit Module(WeightPlan& plan, std::string path = "") : plan_(plan), path_(std::move(path)) {}
+  Module(WeightPlan& plan, const Shard& shard, std::string path = "")
+      : plan_(plan), shard_(shard), path_(std::move(path)) {}
 
   Module operator[](const std::string& child) const;
   Module operator[](int64_t index) const { return (*this)[std::to_string(index)]; }
   [[nodiscard]] const std::string& path() const { return path_; }
+  [[nodiscard]] const Shard& shard() const { return shard_; }
   /// Whether the checkpoint has a tensor with exactly this name.
   [[nodiscard]] bool is_stored() const { return plan_.has(path_); }
 
   // These read PATH.weight.
   [[nodiscard]] Tensor norm(int64_t size, float multiplier = 1) const;
   [[nodiscard]] Matrix matrix(int64_t rows, int64_t columns, Role role = Role::kProjection) const;
+  [[nodiscard]] Matrix part_of_matrix(const Share& rows, const Share& columns) const;
 
-  /// Stacks PATH.CHILD.weight for each child, given with its rows.
-  [[nodiscard]] FusedProjection fuse(const std::vector<std::pair<std::string, int64_t>>& children,
+  /// Stacks PATH.CHILD.weight for each child, given with the rows to take.
+  [[nodiscard]] FusedProjection fuse(const std::vector<std::pair<std::string, Share>>& children,
                                      int64_t columns) const;
+
+  // These take this rank's experts.
   /// Gathers PATH.0.CHILD.weight, PATH.1.CHILD.weight and so on. `shape` is [experts, rows, columns].
   [[nodiscard]] Matrix gather_experts(const std::string& child, const Shape& shape) const;
   /// Takes part `index` of each expert's rows from the tensor PATH, which is [experts, parts * rows,
@@ -54,9 +60,12 @@ class Module {
   }
 
  private:
-  [[nodiscard]] Piece whole_weight(const Shape& shape, int64_t to_row = 0) const;
+  [[nodiscard]] Piece piece(const Share& rows, const Share& columns, int64_t to_row = 0) const;
+  [[nodiscard]] Matrix stack_experts(const Shape& shape,
+                                     const std::function<Piece(int64_t expert)>& piece_of) const;
 
   WeightPlan& plan_;
+  Shard shard_;
   std::string path_;
 };
 

@@ -1,6 +1,6 @@
 #include <cmath>
 
-#include "model/weights/weight_source.h"
+#include "model/weights/weight_plan.h"
 
 namespace shunter {
 namespace {
@@ -24,33 +24,41 @@ class RandomWeights final : public WeightSource {
 
   DType inspect(const Weight& weight) override {
     const bool quantized = storage_.block_fp8 && weight.role == Role::kProjection;
+    if (quantized && weight.cuts_scale_blocks()) return activations_;
     return kept_type(weight.role, quantized ? DType::kFP8 : storage_.dtype, activations_);
   }
 
-  void fill(const Weight& weight, const Matrix& out, const Destination& destination) override {
-    Ops& ops = destination.ops;
-    const Piece& first = weight.pieces.front();
-    const uint64_t seed = scramble(seed_of(first.name) + first.from_row);
-    if (weight.role == Role::kNorm) {
-      ops.fill_random(around(weight.multiplier, out.values, seed));
-    } else if (out.scales) {
-      ops.fill_random({.out = out.values, .seed = seed, .deviation = kFp8Deviation});
-      ops.fill_random(around(deviation_of(weight) / kFp8Deviation, out.scales, seed + 1));
-    } else {
-      ops.fill_random({.out = out.values, .seed = seed, .deviation = deviation_of(weight)});
-    }
+  void fill(const Weight& weight, const Piece& piece, const Matrix& out,
+            const Destination& destination) override {
+    const int64_t columns = piece.stored_shape[-1];
+    const FillRandom values{.out = out.values,
+                            .seed = seed_of(piece.name),
+                            .deviation = out.scales ? kFp8Deviation : deviation_of(weight),
+                            .first = piece.from_row * columns + piece.from_column,
+                            .gap = columns - out.values.size(1)};
+    destination.ops.fill_random(weight.role == Role::kNorm ? around(weight.multiplier, values) : values);
+    if (!out.scales) return;
+    const int64_t blocks = ceil_div(columns, kScaleBlock);
+    destination.ops.fill_random(around(
+        deviation_of(weight) / kFp8Deviation,
+        {.out = out.scales,
+         .seed = values.seed + 1,
+         .first = scale_row(piece.stored_shape, piece.from_row) * blocks + piece.from_column / kScaleBlock,
+         .gap = blocks - out.scales.size(1)}));
   }
 
  private:
-  static FillRandom around(float mean, const Tensor& out, uint64_t seed) {
-    return {.out = out, .seed = seed, .mean = mean, .deviation = kSpread * mean};
+  static FillRandom around(float mean, FillRandom fill) {
+    fill.mean = mean;
+    fill.deviation = kSpread * mean;
+    return fill;
   }
 
   /// Projections keep the size of their input. The embedding weighs as much as all the layers' updates:
   /// otherwise attention averages a sequence's tokens into one vector, and they all pick the same experts.
   [[nodiscard]] float deviation_of(const Weight& weight) const {
     if (weight.role == Role::kEmbedding) return std::sqrt(static_cast<float>(layers_));
-    return 1 / std::sqrt(static_cast<float>(weight.shape[-1]));
+    return 1 / std::sqrt(static_cast<float>(weight.pieces.front().stored_shape[-1]));
   }
 
   Storage storage_;

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cstring>
 
 #include "base/integers.h"
 #include "base/numbers.h"
@@ -11,15 +12,18 @@ namespace {
 /// Bounds what loading holds in host memory beside the weights themselves.
 constexpr int64_t kChunkElements = int64_t{4} << 20;
 
-/// The row of scales that covers `row` of a matrix, or of a stack of matrices.
-int64_t scale_row(const Shape& shape, int64_t row) {
-  return row / shape[-2] * ceil_div(shape[-2], kScaleBlock) + row % shape[-2] / kScaleBlock;
+const char* element_of(const StoredTensor& tensor, int64_t row, int64_t column) {
+  return tensor.data + (row * tensor.shape[-1] + column) * size_of(tensor.dtype);
 }
 
-Tensor rows_of(const Tensor& tensor, int64_t first, int64_t count) {
-  const int64_t columns = tensor.size(-1);
-  return tensor.reshape({tensor.shape().elements() / columns, columns}).slice(0, first, count);
-}
+/// What a copy reads: a stored tensor from one corner on, and what to multiply it by.
+struct Source {
+  const StoredTensor& values;
+  int64_t first_row;
+  int64_t first_column;
+  float multiplier = 1;
+  const StoredTensor* scales = nullptr;  // Of FP8 values that are kept in a wider type.
+};
 
 class StoredWeights final : public WeightSource {
  public:
@@ -39,18 +43,19 @@ class StoredWeights final : public WeightSource {
                             " has type ", values.dtype, ", but is multiplied together with ", first.name,
                             ", which has type ", first.dtype);
     }
-    return kept;
+    return kept == DType::kFP8 && weight.cuts_scale_blocks() ? activations_ : kept;
   }
 
-  void fill(const Weight& weight, const Matrix& out, const Destination& destination) override {
-    for (const Piece& piece : weight.pieces) {
-      copy(values_of(piece), piece.from_row, rows_of(out.values, piece.to_row, piece.rows), weight.multiplier,
-           destination);
-      if (!out.scales) continue;
-      const Tensor scales =
-          rows_of(out.scales, scale_row(weight.shape, piece.to_row), ceil_div(piece.rows, kScaleBlock));
-      copy(scales_of(piece), scale_row(piece.stored_shape, piece.from_row), scales, 1, destination);
-    }
+  void fill(const Weight& weight, const Piece& piece, const Matrix& out,
+            const Destination& destination) override {
+    const StoredTensor& values = values_of(piece);
+    const bool widened = values.dtype == DType::kFP8 && !out.scales;
+    copy(
+        {values, piece.from_row, piece.from_column, weight.multiplier, widened ? &scales_of(piece) : nullptr},
+        out.values, destination);
+    if (!out.scales) return;
+    copy({scales_of(piece), scale_row(piece.stored_shape, piece.from_row), piece.from_column / kScaleBlock},
+         out.scales, destination);
   }
 
  private:
@@ -67,44 +72,58 @@ class StoredWeights final : public WeightSource {
     require<InvalidInput>(role != Role::kNorm && role != Role::kEmbedding, label,
                           " has type F8_E4M3, but must be BF16, F16 or F32");
     const int64_t first_row = piece.from_row % piece.stored_shape[-2];
-    require<InvalidInput>(first_row % kScaleBlock == 0, label, " must be split at row ", first_row,
-                          ", but its scales cover ", kScaleBlock, " rows each");
+    require<InvalidInput>(piece.stored_shape.rank() < 3 || first_row % kScaleBlock == 0, label,
+                          " must be split at row ", first_row, ", but its scales cover ", kScaleBlock,
+                          " rows each");
     const StoredTensor& scales = scales_of(piece);
     require<InvalidInput>(scales.dtype != DType::kFP8, scales.label(),
                           " has type F8_E4M3, but must be BF16, F16 or F32");
   }
 
-  /// Fills `to` with the rows of `from` that start at `first_row`.
-  void copy(const StoredTensor& from, int64_t first_row, const Tensor& to, float multiplier,
-            const Destination& destination) {
-    const int64_t total = to.shape().elements();
-    for (int64_t done = 0; done < total; done += kChunkElements) {
-      const Tensor chunk = to.reshape({total}).slice(0, done, std::min(kChunkElements, total - done));
-      const char* source = from.data + (first_row * to.size(-1) + done) * size_of(from.dtype);
-      const bool as_stored = from.dtype == to.dtype() && multiplier == 1;
-      destination.stream.copy(
-          chunk.data(), as_stored ? source : converted(source, from.dtype, chunk, multiplier), chunk.bytes());
-      from.file->release_pages();
+  /// Fills `to`, which is [rows, columns].
+  void copy(const Source& from, const Tensor& to, const Destination& destination) {
+    const int64_t chunk_rows = ceil_div(kChunkElements, to.size(1));
+    const bool as_stored = from.values.dtype == to.dtype() && from.multiplier == 1;
+    for (int64_t done = 0; done < to.size(0); done += chunk_rows) {
+      const Tensor chunk = to.slice(0, done, std::min(chunk_rows, to.size(0) - done));
+      const void* source = element_of(from.values, from.first_row + done, 0);
+      if (!as_stored || to.size(1) != from.values.shape[-1]) {
+        staged_.resize(chunk.bytes());
+        const Tensor staged(staged_.data(), chunk.dtype(), chunk.shape());
+        for (int64_t row = 0; row < chunk.size(0); ++row)
+          stage_row(from, from.first_row + done + row, staged[row], as_stored);
+        source = staged_.data();
+      }
+      destination.stream.copy(chunk.data(), source, chunk.bytes());
+      from.values.file->release_pages();
       destination.advance(chunk.bytes());
     }
   }
 
-  /// Values for `chunk`, which last until the next call.
-  const void* converted(const char* source, DType stored, const Tensor& chunk, float multiplier) {
-    const int64_t count = chunk.size(0);
-    aligned_.assign(source, source + count * size_of(stored));
-    converted_.resize(count);
-    convert(aligned_.data(), stored, converted_.data(), chunk.dtype(), count);
-    if (chunk.dtype() == DType::kF32) {
-      for (float& value : converted_) value *= multiplier;
+  void stage_row(const Source& from, int64_t row, const Tensor& to, bool as_stored) {
+    const char* source = element_of(from.values, row, from.first_column);
+    if (as_stored) {
+      std::memcpy(to.data(), source, to.bytes());
+      return;
     }
-    return converted_.data();
+    row_.resize(to.size(0));
+    convert(source, from.values.dtype, row_.data(), DType::kF32, to.size(0));
+    float factor = from.multiplier;
+    for (int64_t i = 0; i < to.size(0); ++i) {
+      const int64_t column = from.first_column + i;
+      if (from.scales != nullptr && (i == 0 || column % kScaleBlock == 0)) {
+        const char* scale = element_of(*from.scales, scale_row(from.values.shape, row), column / kScaleBlock);
+        convert(scale, from.scales->dtype, &factor, DType::kF32, 1);
+      }
+      row_[i] *= factor;
+    }
+    convert(row_.data(), DType::kF32, to.data(), to.dtype(), to.size(0));
   }
 
   Checkpoint checkpoint_;
   DType activations_;
-  std::vector<char> aligned_;
-  std::vector<float> converted_;
+  std::vector<char> staged_;
+  std::vector<float> row_;
 };
 
 }  // namespace

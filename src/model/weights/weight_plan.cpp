@@ -1,11 +1,30 @@
 #include "model/weights/weight_plan.h"
 
 namespace shunter {
+namespace {
+
+Tensor rows_of(const Tensor& tensor, int64_t first, int64_t count) {
+  const int64_t columns = tensor.size(-1);
+  return tensor.reshape({tensor.shape().elements() / columns, columns}).slice(0, first, count);
+}
+
+Matrix place_of(const Piece& piece, const Matrix& whole) {
+  const Tensor values = rows_of(whole.values, piece.to_row, piece.rows);
+  if (!whole.scales) return {values};
+  return {values, rows_of(whole.scales, scale_row(whole.values.shape(), piece.to_row),
+                          ceil_div(piece.rows, kScaleBlock))};
+}
+
+}  // namespace
 
 Shape scales_shape(const Shape& values) {
   const int64_t rows = ceil_div(values[-2], kScaleBlock);
   const int64_t columns = ceil_div(values[-1], kScaleBlock);
   return values.rank() == 3 ? Shape{values[0], rows, columns} : Shape{rows, columns};
+}
+
+int64_t scale_row(const Shape& values, int64_t row) {
+  return row / values[-2] * ceil_div(values[-2], kScaleBlock) + row % values[-2] / kScaleBlock;
 }
 
 Matrix WeightPlan::add(Weight weight) {
@@ -34,7 +53,9 @@ void WeightPlan::load(Stream& stream, Ops& ops, const Progress& progress) {
   for (const auto& [values, place] : constants_) stream.copy(place.data(), values.data(), place.bytes());
   for (const auto& [weight, place] : weights_) {
     const int64_t end = done + place.values.bytes() + place.scales.bytes();
-    source_.fill(weight, place, destination);
+    for (const Piece& piece : weight.pieces) {
+      if (piece.rows > 0) source_.fill(weight, piece, place_of(piece, place), destination);
+    }
     reach(end);
   }
   reach(bytes());

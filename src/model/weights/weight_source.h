@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <filesystem>
 #include <functional>
@@ -20,11 +21,13 @@ enum class Role : uint8_t {
 };
 
 /// A run of rows that comes from one tensor of the checkpoint. Rows are counted over every axis but the last.
+/// A piece with none is another rank's: it is checked, but not read.
 struct Piece {
   std::string name;
   Shape stored_shape;
   int64_t rows = 0;
   int64_t from_row = 0;
+  int64_t from_column = 0;
   int64_t to_row = 0;
 };
 
@@ -35,6 +38,15 @@ struct Weight {
   Shape shape;
   std::vector<Piece> pieces;
   float multiplier = 1;  // For a norm.
+
+  /// Whether a piece starts inside one of the blocks that FP8 values share a scale in. Such a weight is kept
+  /// in the activations' type.
+  [[nodiscard]] bool cuts_scale_blocks() const {
+    return std::ranges::any_of(pieces, [](const Piece& piece) {
+      return piece.from_row % piece.stored_shape[-2] % kScaleBlock != 0 ||
+             piece.from_column % kScaleBlock != 0;
+    });
+  }
 };
 
 /// Where values go, and whom to tell as they get there.
@@ -54,7 +66,9 @@ class WeightSource {
   virtual DType inspect(const Weight& weight) = 0;
   /// Throws if the source holds a tensor that no inspected weight uses.
   virtual void require_all_used() const = 0;
-  virtual void fill(const Weight& weight, const Matrix& out, const Destination& destination) = 0;
+  /// `out` is the piece's rows of the weight.
+  virtual void fill(const Weight& weight, const Piece& piece, const Matrix& out,
+                    const Destination& destination) = 0;
 };
 
 /// Ops read BF16 and FP8 as they are stored.
@@ -66,7 +80,8 @@ inline DType kept_type(Role role, DType stored, DType activations) {
 /// Reads the safetensors files in `folder`.
 std::unique_ptr<WeightSource> stored_weights(const std::filesystem::path& folder, DType activations);
 
-/// Makes values on the device, from the tensors' names. They are the same on every back end.
+/// Makes values on the device, from the tensors' names. They are the same on every back end and for every
+/// layout.
 std::unique_ptr<WeightSource> random_weights(const Storage& storage, int64_t layers, DType activations);
 
 }  // namespace shunter

@@ -28,6 +28,7 @@ class CpuOps final : public Ops {
   void quantize(const Quantize& op) override { cpu::quantize(workers_, op); }
   void project(const Project& op) override { cpu::project(workers_, op); }
   void route(const Route& op) override { cpu::route(workers_, op); }
+  void list_groups(const ListGroups& op) override { cpu::list_groups(op); }
   void rotary_table(const RotaryTable& op) override { cpu::rotary_table(workers_, op); }
   void rotate_and_cache(const RotateAndCache& op) override { cpu::rotate_and_cache(workers_, op); }
   void attend(const Attend& op) override { cpu::attend(workers_, op); }

@@ -12,6 +12,7 @@ void add_rms_norm(Workers& workers, const AddRmsNorm& op);
 void quantize(Workers& workers, const Quantize& op);
 void project(Workers& workers, const Project& op);
 void route(Workers& workers, const Route& op);
+void list_groups(const ListGroups& op);
 void rotary_table(Workers& workers, const RotaryTable& op);
 void rotate_and_cache(Workers& workers, const RotateAndCache& op);
 void attend(Workers& workers, const Attend& op);

@@ -30,28 +30,40 @@ void choose_experts(const Route& op, int64_t token, Scratch& scratch) {
   for (int64_t i = 0; i < top_k; ++i) weights[i] = scores[experts[i]] / (op.renormalize ? chosen : total);
 }
 
+void count_load(const ExpertLoad& load, const ExpertGroup& group) {
+  if (load.touched && group.row_count > 0) ++*load.touched.data<int64_t>();
+  if (load.rows) load.rows.data<int64_t>()[group.expert] += group.row_count;
+}
+
 /// A counting sort of the (token, choice) pairs.
 void group_by_expert(const Route& op) {
   const auto experts = records<const int32_t>(op.experts);
-  std::vector<int32_t> cursors(op.logits.size(1));
+  std::vector<int32_t> cursors(op.local_count());
+  const auto cursor_of = [&](int32_t expert) {
+    const int32_t local = expert - op.first_expert;
+    return local >= 0 && local < std::ssize(cursors) ? &cursors[local] : nullptr;
+  };
   for (const int32_t expert : experts) {
-    if (expert >= 0) ++cursors[expert];
+    if (int32_t* cursor = cursor_of(expert)) ++*cursor;
   }
 
   const auto groups = records<ExpertGroup>(op.groups);
   std::ranges::fill(groups, ExpertGroup{});
-  int64_t used = 0;
-  for (int32_t expert = 0, first_row = 0; expert < std::ssize(cursors); ++expert) {
-    const int32_t count = std::exchange(cursors[expert], first_row);
-    if (count > 0) groups[used++] = {.expert = expert, .first_row = first_row, .row_count = count};
-    first_row += count;
+  for (int32_t expert = 0, first_row = 0, used = 0; expert < std::ssize(cursors); ++expert) {
+    const ExpertGroup group{expert, first_row, std::exchange(cursors[expert], first_row)};
+    if (group.row_count > 0) groups[used++] = group;
+    count_load(op.load, group);
+    first_row += group.row_count;
   }
-  if (op.experts_touched) *op.experts_touched.data<int64_t>() += used;
 
   const auto top_k = static_cast<int32_t>(op.experts.size(1));
   for (int32_t pair = 0; pair < std::ssize(experts); ++pair) {
-    if (experts[pair] < 0) continue;
-    const int32_t row = cursors[experts[pair]]++;
+    int32_t* cursor = cursor_of(experts[pair]);
+    if (cursor == nullptr) {
+      op.weights.data<float>()[pair] = 0;
+      continue;
+    }
+    const int32_t row = (*cursor)++;
     op.row_tokens.data<int32_t>()[row] = pair / top_k;
     op.row_pairs.data<int32_t>()[row] = pair;
   }
@@ -62,7 +74,14 @@ void group_by_expert(const Route& op) {
 void route(Workers& workers, const Route& op) {
   workers.for_rows(op.logits.size(0), op.logits.size(1) * op.experts.size(1),
                    [&](int64_t token, Scratch& scratch) { choose_experts(op, token, scratch); });
-  group_by_expert(op);
+  if (op.groups) group_by_expert(op);
+}
+
+void list_groups(const ListGroups& op) {
+  for (int32_t expert = 0; expert < op.counts.size(0); ++expert) {
+    const ExpertGroup group{expert, op.starts.data<int32_t>()[expert], op.counts.data<int32_t>()[expert]};
+    count_load(op.load, op.groups.data<ExpertGroup>()[expert] = group);
+  }
 }
 
 }  // namespace shunter::cpu

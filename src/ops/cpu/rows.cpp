@@ -91,7 +91,9 @@ void fill_random(Workers& workers, const FillRandom& op) {
     const Run run{0, piece * kPiece, std::min(kPiece, elements - piece * kPiece)};
     const auto [values] = scratch.floats(kPiece);
     for (int64_t i = 0; i < run.count; ++i) {
-      values[i] = op.mean + op.deviation * random_element(op.seed, run.column + i);
+      const int64_t at = run.column + i;
+      const int64_t skipped = op.gap == 0 ? 0 : at / op.out.size(-1) * op.gap;
+      values[i] = op.mean + op.deviation * random_element(op.seed, op.first + at + skipped);
     }
     store(values, op.out, run);
   });

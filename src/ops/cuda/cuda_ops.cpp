@@ -16,7 +16,9 @@ class CudaOps final : public Ops {
   CudaOps(CudaDevice& device, CudaStream& stream)
       : stream_(stream),
         sm_count_(device.processors()),
-        attention_scratch_(device.allocate(attend_decode_scratch_bytes(sm_count_))) {}
+        attention_scratch_(device.allocate(attend_decode_scratch_bytes(sm_count_))) {
+    for (const void* marker : module_markers()) load_module_of(marker);
+  }
 
   void require_support(const ModelShape& shape) const override {
     require<InvalidInput>(shape.activations == DType::kBF16, "the CUDA back end computes in BF16, not ",
@@ -43,6 +45,7 @@ class CudaOps final : public Ops {
   void quantize(const Quantize& op) override { cuda::quantize(queue(), op); }
   void project(const Project& op) override { cuda::project(queue(), op); }
   void route(const Route& op) override { cuda::route(queue(), op); }
+  void list_groups(const ListGroups& op) override { cuda::list_groups(queue(), op); }
   void rotary_table(const RotaryTable& op) override { cuda::rotary_table(queue(), op); }
   void rotate_and_cache(const RotateAndCache& op) override { cuda::rotate_and_cache(queue(), op); }
   void sample(const Sample& op) override { cuda::sample(queue(), op); }
@@ -63,6 +66,11 @@ class CudaOps final : public Ops {
 };
 
 }  // namespace
+
+std::vector<const void*>& module_markers() {
+  static std::vector<const void*> markers;
+  return markers;
+}
 
 std::unique_ptr<Ops> create_ops(Device& device, Stream& stream) {
   return std::make_unique<CudaOps>(dynamic_cast<CudaDevice&>(device), dynamic_cast<CudaStream&>(stream));

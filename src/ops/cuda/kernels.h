@@ -2,6 +2,8 @@
 
 #include <cuda_runtime_api.h>
 
+#include <vector>
+
 #include "ops/ops.h"
 
 // The launchers behind the CUDA ops, and the limits of their kernels.
@@ -21,11 +23,15 @@ struct Queue {
   volatile int* abort_flag;
 };
 
+/// One kernel of each file of kernels.
+std::vector<const void*>& module_markers();
+
 void locate_tokens(const Queue& queue, const LocateTokens& op);
 void gather_rows(const Queue& queue, const GatherRows& op);
 void add_rms_norm(const Queue& queue, const AddRmsNorm& op);
 void quantize(const Queue& queue, const Quantize& op);
 void route(const Queue& queue, const Route& op);
+void list_groups(const Queue& queue, const ListGroups& op);
 void rotary_table(const Queue& queue, const RotaryTable& op);
 void rotate_and_cache(const Queue& queue, const RotateAndCache& op);
 void sample(const Queue& queue, const Sample& op);

@@ -10,6 +10,11 @@
 // called `await_inputs` it writes nothing, and reads only what no op writes: weights and the step's `Batch`.
 namespace shunter::cuda {
 
+// Every file that launches kernels signs up, so that all of them can be loaded before any runs.
+static __global__ void module_marker() {}
+[[maybe_unused]] static const void* const kSignedUp =
+    module_markers().emplace_back(reinterpret_cast<const void*>(module_marker));
+
 struct Grid {
   dim3 blocks;
   dim3 threads;

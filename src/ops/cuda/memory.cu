@@ -11,12 +11,13 @@ Grid resident_grid(const Queue& queue) { return {.blocks = dim3(queue.sm_count *
 __device__ int64_t grid_threads() { return int64_t{gridDim.x} * blockDim.x; }
 
 template <typename T>
-__global__ void fill_kernel(T* out, int64_t count, uint64_t seed, float mean, float deviation) {
+__global__ void fill_kernel(T* out, int64_t count, int64_t width, FillRandom op) {
   // This one writes weights, which later kernels read early, so it does not let them start.
   cudaGridDependencySynchronize();
   for (int64_t i = thread_in_grid(); i < count; i += grid_threads()) {
+    const int64_t index = op.first + i + (op.gap == 0 ? 0 : i / width * op.gap);
     // Rounded twice, as on the CPU, so that both back ends make the same weights.
-    out[i] = T(__fadd_rn(mean, __fmul_rn(deviation, random_element(seed, i))));
+    out[i] = T(__fadd_rn(op.mean, __fmul_rn(op.deviation, random_element(op.seed, index))));
   }
 }
 
@@ -38,8 +39,7 @@ __global__ void read_kernel(const uint4* memory, int64_t count) {
 
 void fill_random(const Queue& queue, const FillRandom& op) {
   const auto fill = [&]<typename T>(T* out) {
-    launch(queue, fill_kernel<T>, resident_grid(queue), out, op.out.shape().elements(), op.seed, op.mean,
-           op.deviation);
+    launch(queue, fill_kernel<T>, resident_grid(queue), out, op.out.shape().elements(), op.out.size(-1), op);
   };
   switch (op.out.dtype()) {
     case DType::kF32:

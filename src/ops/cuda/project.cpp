@@ -51,6 +51,8 @@ Gemm describe(const Project& op) {
           .weight_type = weight.dtype(),
           .out_type = op.out.values.dtype(),
           .rows = static_cast<int>(counted.size(0)),
+          .expected_rows =
+              static_cast<int>(grouping.expected_rows > 0 ? grouping.expected_rows : counted.size(0)),
           .n = static_cast<int>(weight.size(-2)),
           .k = static_cast<int>(weight.size(-1)),
           .expert_count = static_cast<int>(experts_of(weight)),
@@ -61,8 +63,9 @@ Gemm describe(const Project& op) {
 }
 
 SkinnyPlan plan_skinny(const Gemm& gemm, int sm_count) {
-  const int rows_per_group = ceil_div(gemm.rows, gemm.group_count);
-  const int64_t weight_rows = int64_t{gemm.group_count} * gemm.n * (gemm.gated() ? 2 : 1);
+  const int groups = std::min(gemm.group_count, gemm.expected_rows);
+  const int rows_per_group = ceil_div(gemm.expected_rows, groups);
+  const int64_t weight_rows = int64_t{groups} * gemm.n * (gemm.gated() ? 2 : 1);
   const auto strips = [&](int tiles) {
     return ceil_div(weight_rows, 16 * tiles) * ceil_div(rows_per_group, 8 * tiles);
   };
@@ -82,7 +85,7 @@ SkinnyPlan plan_skinny(const Gemm& gemm, int sm_count) {
 
 int plan_panels(const Gemm& gemm, int sm_count) {
   if (gemm.gated()) return 2;
-  const int row_tiles = std::max(ceil_div(gemm.rows, 128), gemm.group_count);
+  const int row_tiles = std::max(ceil_div(gemm.expected_rows, 128), gemm.group_count);
   const auto waves = [&](int panels) {
     return ceil_div(row_tiles * ceil_div(gemm.n, 128 * panels), sm_count);
   };
@@ -101,7 +104,7 @@ void project(const Queue& queue, const Project& op) {
   if (gemm.rows == 0 || gemm.group_count == 0) return;
   const bool tiled = gemm.weight_type == DType::kFP8
                          ? op.input.values.dtype() == DType::kFP8
-                         : has_many_rows(op.weight.values, gemm.rows, queue.sm_count);
+                         : has_many_rows(op.weight.values, gemm.expected_rows, queue.sm_count);
   if (tiled) {
     project_tiled(queue, gemm, plan_panels(gemm, queue.sm_count));
   } else {

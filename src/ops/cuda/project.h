@@ -19,6 +19,7 @@ struct Gemm {
   DType weight_type;
   DType out_type;
   int rows;
+  int expected_rows;
   int n;
   int k;
   int expert_count;

@@ -11,6 +11,22 @@ namespace {
 constexpr int kMaxThreads = 1024;
 constexpr int kMostFusedTokens = 24;
 
+struct Load {
+  unsigned long long* touched;
+  unsigned long long* rows;
+
+  static Load of(const ExpertLoad& load) {
+    return {load.touched.data<unsigned long long>(), load.rows.data<unsigned long long>()};
+  }
+
+  // Whole warps call this.
+  __device__ void add(int expert, int count) const {
+    const int used = __popc(__ballot_sync(kAllLanes, count > 0));
+    if (threadIdx.x % kWarp == 0 && touched != nullptr) atomicAdd(touched, used);
+    if (count > 0 && rows != nullptr) atomicAdd(rows + expert, count);
+  }
+};
+
 struct Arguments {
   const float* logits;
   const int* positions;
@@ -24,7 +40,14 @@ struct Arguments {
   int group_count;
   int* row_tokens;
   int* row_pairs;
-  unsigned long long* experts_touched;
+  int first_expert;
+  int local_experts;
+  Load load;
+
+  /// -1 for another rank's expert, and for none.
+  __device__ int local(int expert) const {
+    return expert >= first_expert && expert < first_expert + local_experts ? expert - first_expert : -1;
+  }
 };
 
 // One warp a token. Lane j ends up with choice j.
@@ -69,7 +92,8 @@ __device__ void select_experts(const Arguments& a, int token) {
   const float total = lanes_sum(share);
   if (lane < a.top_k) {
     a.experts[token * a.top_k + lane] = live ? my_expert : -1;
-    a.weights[token * a.top_k + lane] = live ? weight / total : 0;
+    a.weights[token * a.top_k + lane] =
+        live && (a.groups == nullptr || a.local(my_expert) >= 0) ? weight / total : 0;
   }
 }
 
@@ -78,7 +102,7 @@ __device__ void lay_out_groups(const Arguments& a, int* counts) {
   const int lane = threadIdx.x;
   int rows = 0;
   int groups = 0;
-  for (int expert = lane; expert < round_up(a.expert_count, kWarp); expert += kWarp) {
+  for (int expert = lane; expert < round_up(a.local_experts, kWarp); expert += kWarp) {
     const int count = counts[expert];
     const int end = rows + running_sum(count);
     const unsigned used = __ballot_sync(kAllLanes, count > 0);
@@ -86,12 +110,12 @@ __device__ void lay_out_groups(const Arguments& a, int* counts) {
     if (count > 0 && blockIdx.x == 0) {
       a.groups[groups + __popc(used & ((1U << lane) - 1))] = {expert, end - count, count};
     }
+    if (blockIdx.x == 0) a.load.add(expert, count);
     rows = __shfl_sync(kAllLanes, end, kWarp - 1);
     groups += __popc(used);
   }
   if (blockIdx.x != 0) return;
   for (int group = groups + lane; group < a.group_count; group += kWarp) a.groups[group] = {};
-  if (lane == 0 && a.experts_touched != nullptr) atomicAdd(a.experts_touched, groups);
 }
 
 // Every block counts all pairs and places those of its own experts, so blocks never wait for each other.
@@ -109,7 +133,7 @@ __device__ void group_rows(const Arguments& a) {
       }
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        if (experts[i] >= 0) visit(first + i * blockDim.x, experts[i]);
+        if (a.local(experts[i]) >= 0) visit(first + i * blockDim.x, a.local(experts[i]));
       }
     }
   };
@@ -120,7 +144,7 @@ __device__ void group_rows(const Arguments& a) {
   __syncthreads();
   if (threadIdx.x < kWarp) lay_out_groups(a, next_row);
   __syncthreads();
-  const int share = ceil_div(a.expert_count, static_cast<int>(gridDim.x));
+  const int share = ceil_div(a.local_experts, static_cast<int>(gridDim.x));
   const int first_expert = blockIdx.x * share;
   for_each_pair([&](int pair, int expert) {
     if (expert < first_expert || expert >= first_expert + share) return;
@@ -145,7 +169,21 @@ __global__ void __launch_bounds__(kMaxThreads) group_kernel(Arguments a) {
   group_rows(a);
 }
 
+__global__ void list_kernel(const int* counts, const int* starts, int experts, ExpertGroup* groups,
+                            Load load) {
+  await_inputs();
+  const auto expert = static_cast<int>(thread_in_grid());
+  const int count = expert < experts ? counts[expert] : 0;
+  if (expert < experts) groups[expert] = {expert, starts[expert], count};
+  load.add(expert, count);
+}
+
 }  // namespace
+
+void list_groups(const Queue& queue, const ListGroups& op) {
+  launch(queue, list_kernel, grid_over(op.counts.size(0), kWarp), op.counts.data<int>(),
+         op.starts.data<int>(), extent(op.counts, 0), op.groups.data<ExpertGroup>(), Load::of(op.load));
+}
 
 void route(const Queue& queue, const Route& op) {
   const Arguments a{.logits = op.logits.data<float>(),
@@ -157,17 +195,20 @@ void route(const Queue& queue, const Route& op) {
                     .experts = op.experts.data<int>(),
                     .weights = op.weights.data<float>(),
                     .groups = op.groups.data<ExpertGroup>(),
-                    .group_count = extent(op.groups, 0),
+                    .group_count = op.groups ? extent(op.groups, 0) : 0,
                     .row_tokens = op.row_tokens.data<int>(),
                     .row_pairs = op.row_pairs.data<int>(),
-                    .experts_touched = op.experts_touched.data<unsigned long long>()};
+                    .first_expert = op.first_expert,
+                    .local_experts = op.local_count(),
+                    .load = Load::of(op.load)};
   const auto select = a.expert_count <= 4 * kWarp ? select_kernel<4> : select_kernel<kMaxExperts / kWarp>;
-  if (a.tokens <= kMostFusedTokens) {
+  if (op.groups && a.tokens <= kMostFusedTokens) {
     const int threads = std::clamp(a.tokens * kWarp, 128, kMaxThreads);
     launch(queue, select, {.blocks = 1, .threads = dim3(threads)}, a, true);
   } else {
     launch(queue, select, grid_over(int64_t{a.tokens} * kWarp, 128), a, false);
-    const int blocks = std::min({ceil_div(a.tokens * a.top_k, kMaxThreads), a.expert_count, queue.sm_count});
+    if (!op.groups) return;
+    const int blocks = std::min({ceil_div(a.tokens * a.top_k, kMaxThreads), a.local_experts, queue.sm_count});
     launch(queue, group_kernel, {.blocks = dim3(blocks), .threads = kMaxThreads}, a);
   }
 }

@@ -225,7 +225,7 @@ TEST_F(Checkpoint, ProgressRisesToTheTotalAndCanEndTheLoad) {
   std::vector<int64_t> reports;
   options.on_progress = [&](int64_t done, int64_t /*total*/) { reports.push_back(done); };
   const int64_t total = Engine(options).info().weight_bytes;
-  EXPECT_GT(reports.size(), tensors.size());
+  EXPECT_EQ(reports.front(), 0);
   EXPECT_TRUE(std::ranges::is_sorted(reports));
   EXPECT_EQ(reports.back(), total);
 

@@ -12,19 +12,7 @@
 namespace shunter {
 namespace {
 
-/// Requests of every kind of length, which start alike and sample in different ways.
-std::vector<Request> workload() {
-  std::vector<Request> requests;
-  for (const int length : {130, 1, 63, 64, 65, 150, 17}) {
-    const uint64_t seed = requests.size();
-    requests.push_back({random_prompt(length, seed % 2), {.max_tokens = 70, .seed = seed}});
-  }
-  requests[1].sampling.temperature = 0;
-  requests[2].sampling.frequency_penalty = 1;
-  requests[5].sampling.repetition_penalty = 2;
-  requests[6].sampling.logit_bias = {{5, 3}, {9, -100}};
-  return requests;
-}
+std::vector<Request> workload() { return mixed_requests(70); }
 
 class EngineTest : public testing::TestWithParam<std::string> {
  protected:
@@ -50,23 +38,8 @@ class EngineTest : public testing::TestWithParam<std::string> {
     return completions;
   }
 
-  /// Float32 must give the same tokens. BF16 now and then draws another, after which the texts differ, so
-  /// it must give close log-probabilities up to there, and must stay with the reference most of the way.
   void expect_reference(const std::vector<Completion>& completions) const {
-    std::vector<float> errors;
-    for (size_t index = 0; index < completions.size(); ++index) {
-      const Completion& actual = completions[index];
-      const Completion& expected = reference()[index];
-      ASSERT_EQ(actual.tokens.size(), expected.tokens.size());
-      EXPECT_TRUE(!exact() || actual.tokens == expected.tokens) << "request " << index;
-      for (size_t step = 0; step < actual.tokens.size() && actual.tokens[step] == expected.tokens[step];
-           ++step) {
-        errors.push_back(std::abs(actual.logprobs[step] - expected.logprobs[step]));
-      }
-    }
-    ASSERT_GE(errors.size(), 20 * completions.size());
-    std::ranges::sort(errors);
-    EXPECT_LT(exact() ? errors.back() : errors[errors.size() * 9 / 10], exact() ? 1e-4 : 0.03);
+    expect_alike(completions, reference(), exact());
   }
 
   static void expect_idle(const Engine& engine) {
@@ -207,11 +180,10 @@ TEST_P(EngineTest, ABusyEngineStopsAtOnce) {
 }
 
 TEST_P(EngineTest, RandomWeightsRouteAlmostUniformly) {
-  const ModelFolder deep(
-      small_config({{"num_hidden_layers", "12"},
-                    {"vocab_size", "20000"},
-                    {"num_experts", "32"},
-                    {"quantization_config", R"({"quant_method": "fp8", "weight_block_size": [128, 128]})"}}));
+  const ModelFolder deep(small_config({{"num_hidden_layers", "12"},
+                                       {"vocab_size", "20000"},
+                                       {"num_experts", "32"},
+                                       {"quantization_config", kBlockFp8}}));
   options.model = deep.path();
   Engine engine(options);
   std::vector<Request> requests(12);

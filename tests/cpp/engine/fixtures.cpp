@@ -1,6 +1,9 @@
 #include "fixtures.h"
 
+#include <gtest/gtest.h>
+
 #include <algorithm>
+#include <cmath>
 #include <cstdlib>
 #include <fstream>
 #include <random>
@@ -44,6 +47,18 @@ Members small_config(const Members& changes) {
                  {"moe_intermediate_size", "128"},
                  {"norm_topk_prob", "true"}});
   return config;
+}
+
+Members splittable_config(const Members& changes) {
+  Members config = changes;
+  config.insert({{"num_hidden_layers", "3"},
+                 {"mlp_only_layers", "[1]"},
+                 {"intermediate_size", "400"},
+                 {"num_attention_heads", "12"},
+                 {"num_key_value_heads", "2"},
+                 {"num_experts", "10"},
+                 {"num_experts_per_tok", "3"}});
+  return small_config(config);
 }
 
 Tensors small_weights() {
@@ -143,6 +158,37 @@ std::vector<int32_t> random_prompt(int length, uint64_t seed) {
   return prompt;
 }
 
+std::vector<Request> mixed_requests(int max_tokens) {
+  std::vector<Request> requests;
+  for (const int length : {130, 1, 63, 64, 65, 150, 17}) {
+    const uint64_t seed = requests.size();
+    requests.push_back({random_prompt(length, seed % 2), {.max_tokens = max_tokens, .seed = seed}});
+  }
+  requests[1].sampling.temperature = 0;
+  requests[2].sampling.frequency_penalty = 1;
+  requests[5].sampling.repetition_penalty = 2;
+  requests[6].sampling.logit_bias = {{5, 3}, {9, -100}};
+  return requests;
+}
+
+void expect_alike(const std::vector<Completion>& actual, const std::vector<Completion>& expected, bool exact,
+                  float tolerance) {
+  std::vector<float> errors;
+  size_t tokens = 0;
+  for (size_t index = 0; index < actual.size(); ++index) {
+    const Completion& found = actual[index];
+    const Completion& wanted = expected[index];
+    ASSERT_EQ(found.tokens.size(), wanted.tokens.size());
+    EXPECT_TRUE(!exact || found.tokens == wanted.tokens) << "request " << index;
+    tokens += found.tokens.size();
+    for (size_t step = 0; step < found.tokens.size() && found.tokens[step] == wanted.tokens[step]; ++step)
+      errors.push_back(std::abs(found.logprobs[step] - wanted.logprobs[step]));
+  }
+  ASSERT_GE(errors.size(), tokens * 2 / 7);
+  std::ranges::sort(errors);
+  EXPECT_LT(exact ? errors.back() : errors[errors.size() * 9 / 10], exact ? 1e-4 : tolerance);
+}
+
 std::vector<Completion> finish(Engine& engine, const std::vector<RequestId>& ids) {
   std::vector<Completion> completions(ids.size());
   const Deadline deadline(kPatience);
@@ -155,6 +201,7 @@ std::vector<Completion> finish(Engine& engine, const std::vector<RequestId>& ids
       require(completion.finish == FinishReason::kNone, "request ", *id, " got a token after its last");
       completion.tokens.push_back(output.token);
       completion.logprobs.push_back(output.logprob);
+      for (const auto& [token, logprob] : output.top_logprobs) completion.top_tokens.push_back(token);
       completion.finish = output.finish;
       completion.cached_tokens = output.cached_tokens;
     }

@@ -20,6 +20,11 @@ std::string json_object(const Members& members);
 /// The config of a small Qwen3-MoE that both back ends can run, with `changes`.
 Members small_config(const Members& changes = {});
 
+/// The same with 12 heads, 2 KV heads, 10 experts, and a dense layer between two sparse ones.
+Members splittable_config(const Members& changes = {});
+
+inline constexpr const char* kBlockFp8 = R"({"quant_method": "fp8", "weight_block_size": [128, 128]})";
+
 struct TestTensor {
   DType dtype;
   Shape shape;
@@ -57,11 +62,18 @@ std::string refusal(const EngineOptions& options);
 struct Completion {
   std::vector<int32_t> tokens;
   std::vector<float> logprobs;
+  std::vector<int32_t> top_tokens;  // Of all positions.
   FinishReason finish = FinishReason::kNone;
   int cached_tokens = 0;
 };
 
 std::vector<int32_t> random_prompt(int length, uint64_t seed);
+/// Requests of every kind of length, which start alike and sample in different ways.
+std::vector<Request> mixed_requests(int max_tokens);
+/// If `exact`, the tokens must be the same. BF16 now and then draws another, after which the texts differ, so
+/// it must give close log-probabilities up to there, and must stay with `expected` much of the way.
+void expect_alike(const std::vector<Completion>& actual, const std::vector<Completion>& expected, bool exact,
+                  float tolerance = 0.03F);
 /// Polls until all of `ids` have finished, and drops the output of other requests.
 std::vector<Completion> finish(Engine& engine, const std::vector<RequestId>& ids);
 std::vector<Completion> complete(Engine& engine, std::vector<Request> requests);

@@ -25,6 +25,13 @@ TEST(Options, NamesTheOneThatIsWrong) {
       {{.max_num_seqs = 1'000'000}, "max_num_seqs is 1000000"},
       {{.gpu_memory_utilization = 90}, "gpu_memory_utilization is 90"},
       {{.step_timeout_seconds = NAN}, "step_timeout_seconds is nan"},
+      {{.tensor_parallel_size = 0}, "tensor_parallel_size is 0"},
+      {{.tensor_parallel_size = 8, .data_parallel_size = 129},
+       "data_parallel_size is 129, but must be from 1 to 128"},
+      {{.tensor_parallel_size = 4, .data_parallel_size = 3, .ranks_per_node = 2}, "must be one of 4, 12"},
+      {{.data_parallel_size = 3, .nnodes = 2}, "2 nodes cannot share 3 ranks"},
+      {{.data_parallel_size = 2, .nnodes = 2, .node_rank = 2}, "node_rank is 2, but must be from 0 to 1"},
+      {{.distributed_timeout_seconds = 0}, "distributed_timeout_seconds is 0"},
   };
   for (const auto& [options, message] : cases) EXPECT_THAT(refusal(options), HasSubstr(message));
 }
@@ -63,24 +70,23 @@ class MemoryPlan : public testing::Test {
  protected:
   [[nodiscard]] Capacity plan(EngineOptions options, int64_t free, int64_t total) const {
     if (options.device == "auto") options.device = "cuda";
-    return plan_memory(resolve_options(options), model, {free * kGibibyte, total * kGibibyte});
+    return plan_memory(resolve_options(options), model, {{free * kGibibyte, total * kGibibyte}});
   }
   [[nodiscard]] std::string refusal_of(const EngineOptions& options, int64_t free, int64_t total) const {
     return refusal([&] { std::ignore = plan(options, free, total); });
   }
 
-  ModelFolder folder{
-      small_config({{"vocab_size", "151936"},
-                    {"hidden_size", "2048"},
-                    {"num_hidden_layers", "48"},
-                    {"num_attention_heads", "32"},
-                    {"num_key_value_heads", "4"},
-                    {"head_dim", "128"},
-                    {"max_position_embeddings", "40960"},
-                    {"num_experts", "128"},
-                    {"num_experts_per_tok", "8"},
-                    {"moe_intermediate_size", "768"},
-                    {"quantization_config", R"({"quant_method": "fp8", "weight_block_size": [128, 128]})"}})};
+  ModelFolder folder{small_config({{"vocab_size", "151936"},
+                                   {"hidden_size", "2048"},
+                                   {"num_hidden_layers", "48"},
+                                   {"num_attention_heads", "32"},
+                                   {"num_key_value_heads", "4"},
+                                   {"head_dim", "128"},
+                                   {"max_position_embeddings", "40960"},
+                                   {"num_experts", "128"},
+                                   {"num_experts_per_tok", "8"},
+                                   {"moe_intermediate_size", "768"},
+                                   {"quantization_config", kBlockFp8}})};
   ModelPlan model{{.folder = folder.path(), .random_weights = true}};
 };
 

@@ -34,7 +34,7 @@ struct Rig {
   }
 
   Scheduler scheduler;
-  ToyExecutor device;
+  ToyDevice device;
 };
 
 using Counts = std::vector<int>;
@@ -114,11 +114,11 @@ class Trial {
     const int length = std::max(1, below(4) * kPageTokens + (below(2) == 0 ? below(3) - 1 : below(60)));
     std::vector<int32_t> prompt;
     if (!clients_.empty() && below(3) > 0) prompt = clients_[below(static_cast<int>(clients_.size()))].tokens;
-    prompt.resize(length, below(ToyExecutor::kVocabulary));
+    prompt.resize(length, below(ToyDevice::kVocabulary));
     const int max_tokens = 1 + below(capacity_.sequence_length - length);
     auto sequence = toy_sequence(std::ssize(clients_), prompt, max_tokens);
     for (int count = below(30); count > 0; --count)
-      sequence->stop_tokens.push_back(below(ToyExecutor::kVocabulary));
+      sequence->stop_tokens.push_back(below(ToyDevice::kVocabulary));
     clients_.push_back({prompt, sequence->max_length, sequence->stop_tokens});
     rig_.scheduler.add(std::move(sequence));
   }
@@ -132,7 +132,7 @@ class Trial {
     for (const Output& output : rig_.land()) {
       Client& client = clients_[output.request];
       require(!client.done, "request ", output.request, " got a token after its end");
-      require(output.token == ToyExecutor::next_token(client.tokens), "request ", output.request,
+      require(output.token == ToyDevice::next_token(client.tokens), "request ", output.request,
               " went wrong");
       client.tokens.push_back(output.token);
       FinishReason finish =

@@ -13,11 +13,11 @@ namespace shunter {
 /// A device whose model is a hash. A token's cache entry is the hash of the text up to it, and the next token
 /// follows from every entry, so one wrong page or slot changes the output. Like a GPU at its slowest, it
 /// starts a step, uploads included, only when that step is collected.
-class ToyExecutor : public Executor {
+class ToyDevice {
  public:
   static constexpr int kVocabulary = 1000;
 
-  explicit ToyExecutor(const Capacity& capacity)
+  explicit ToyDevice(const Capacity& capacity)
       : capacity_(capacity),
         cache_(static_cast<size_t>(capacity.pages) * kPageTokens),
         uploads_(capacity.sequences),
@@ -34,7 +34,7 @@ class ToyExecutor : public Executor {
     return static_cast<int32_t>(sum % kVocabulary);
   }
 
-  void launch(const StepPlan& plan) override {
+  void launch(const StepPlan& plan) {
     require(std::ssize(queue_) < kStepsInFlight && plan.token_count <= capacity_.step_tokens,
             "too much work");
     std::vector<Row>& rows = queue_.emplace_back();
@@ -48,14 +48,12 @@ class ToyExecutor : public Executor {
     }
   }
 
-  [[nodiscard]] bool oldest_is_done() const override { return false; }
-
-  StepResult collect() override {
+  std::vector<Sampled> collect() {
     for (const Row& row : queue_.front()) write_cache(row);
-    sampled_.clear();
-    for (const Row& row : queue_.front()) sampled_.push_back({.token = row.chunk.samples ? sample(row) : -1});
+    std::vector<Sampled> sampled;
+    for (const Row& row : queue_.front()) sampled.push_back({.token = row.chunk.samples ? sample(row) : -1});
     queue_.pop_front();
-    return {.sampled = sampled_};
+    return sampled;
   }
 
  private:
@@ -90,7 +88,28 @@ class ToyExecutor : public Executor {
   std::vector<std::vector<int32_t>> uploads_;
   std::vector<std::vector<int32_t>> history_;
   std::deque<std::vector<Row>> queue_;
-  std::vector<Sampled> sampled_;
+};
+
+/// One such device for each replica.
+class ToyExecutor : public Executor {
+ public:
+  explicit ToyExecutor(const Capacity& capacity, int replicas = 1)
+      : devices_(replicas, ToyDevice(capacity)) {}
+
+  [[nodiscard]] int depth() const override { return kStepsInFlight; }
+  void launch(std::span<const StepPlan* const> plans) override {
+    for (size_t replica = 0; replica < devices_.size(); ++replica)
+      devices_[replica].launch(plans[replica] != nullptr ? *plans[replica] : StepPlan{});
+  }
+  [[nodiscard]] bool oldest_is_done() const override { return false; }
+  StepResult collect() override {
+    StepResult result;
+    for (ToyDevice& device : devices_) result.sampled.push_back(device.collect());
+    return result;
+  }
+
+ private:
+  std::vector<ToyDevice> devices_;
 };
 
 inline std::unique_ptr<Sequence> toy_sequence(RequestId id, const std::vector<int32_t>& prompt,

@@ -23,9 +23,9 @@ class HookedExecutor final : public ToyExecutor {
   HookedExecutor(std::function<void()> before_launch, std::shared_ptr<void> life)
       : ToyExecutor(kCapacity), before_launch_(std::move(before_launch)), life_(std::move(life)) {}
 
-  void launch(const StepPlan& plan) override {
+  void launch(std::span<const StepPlan* const> plans) override {
     before_launch_();
-    ToyExecutor::launch(plan);
+    ToyExecutor::launch(plans);
   }
 
  private:
@@ -35,13 +35,13 @@ class HookedExecutor final : public ToyExecutor {
 
 class WorkerTest : public testing::Test {
  protected:
-  void start(std::function<void()> before_launch, Seconds timeout = Seconds(60)) {
+  void start(std::function<void()> before_launch, Seconds patience = Seconds(60)) {
     const auto life = std::make_shared<int>();
     executor_life = life;
-    mailbox = std::make_shared<Mailbox>(EngineStats{}, 2, timeout);
+    mailbox = std::make_shared<Mailbox>(EngineStats{}, 2);
     worker =
-        std::make_unique<Worker>(mailbox, std::make_unique<Scheduler>(kCapacity, true),
-                                 std::make_unique<HookedExecutor>(std::move(before_launch), life), timeout);
+        std::make_unique<Worker>(mailbox, std::make_unique<Replicas>(1, kCapacity, true),
+                                 std::make_unique<HookedExecutor>(std::move(before_launch), life), patience);
   }
 
   void submit(int count) const {
@@ -66,19 +66,18 @@ TEST_F(WorkerTest, ADeviceFailureReachesEveryCaller) {
   EXPECT_TRUE(executor_life.expired());
 }
 
-TEST_F(WorkerTest, AStuckDeviceHangsNeitherPollNorTheDestructor) {
+TEST_F(WorkerTest, AStuckThreadDoesNotHangTheDestructor) {
   start([gate = gate] { gate->wait(); }, Seconds(0.05));
   submit(1);
-  EXPECT_THAT([&] { mailbox->poll(Seconds(INFINITY)); },
-              ThrowsMessage<Error>(HasSubstr("a step did not finish within 0.05 s")));
+  EXPECT_TRUE(eventually([&] { return mailbox->stats().running == 1; }));
   worker.reset();
   EXPECT_FALSE(executor_life.expired());
   gate->count_down();
   EXPECT_TRUE(eventually([&] { return executor_life.expired(); }));
 }
 
-TEST_F(WorkerTest, AnIdleThreadSleepsAndIsNotTakenForStuck) {
-  start([] {}, Seconds(0.05));
+TEST_F(WorkerTest, AnIdleThreadSleeps) {
+  start([] {});
   const std::clock_t before = std::clock();
   EXPECT_TRUE(mailbox->poll(Seconds(0.3)).empty());
   EXPECT_LT(std::clock() - before, CLOCKS_PER_SEC / 20);

@@ -26,6 +26,23 @@ std::vector<float> random_logits(Random& random, const Routing& sizes, Logits ki
   return logits;
 }
 
+bool is_local(const Route& op, int32_t expert) {
+  return expert >= op.first_expert && expert < op.first_expert + op.local_count();
+}
+
+/// The totals started at the poison, which is -1.
+void verify_load(OpTest& test, const ExpertLoad& load, std::span<const ExpertGroup> groups) {
+  if (!load.touched) return;
+  std::vector<int64_t> rows(load.rows.size(0), -1);
+  int64_t touched = -1;
+  for (const ExpertGroup& group : groups) {
+    rows[group.expert] += group.row_count;
+    touched += group.row_count > 0 ? 1 : 0;
+  }
+  EXPECT_EQ(test.download<int64_t>(load.touched)[0], touched);
+  EXPECT_EQ(test.download<int64_t>(load.rows), rows);
+}
+
 void verify_choices(OpTest& test, const Route& op, const std::vector<float>& logits,
                     const std::vector<int32_t>& positions) {
   const int64_t count = op.logits.size(1);
@@ -53,15 +70,15 @@ void verify_choices(OpTest& test, const Route& op, const std::vector<float>& log
     double total = 0;
     for (int64_t rank = 0; rank < (op.renormalize ? top_k : count); ++rank) total += share(rank);
     for (int64_t i = 0; i < top_k; ++i) {
-      const double weight = padding ? 0 : share(i) / total;
+      const double weight = padding || (op.groups && !is_local(op, order[i])) ? 0 : share(i) / total;
       expert_check.equal(token, i, got[i], padding ? -1 : order[i]);
       weight_check.near(token, i, weights[token * top_k + i], weight, 1e-4 * weight);
     }
   }
 }
 
-/// Holds the groups against the op's own choices. Returns how many should have rows.
-int64_t verify_groups(OpTest& test, const Route& op) {
+/// Holds the groups against the op's own choices.
+void verify_groups(OpTest& test, const Route& op) {
   const int64_t top_k = op.experts.size(1);
   const auto experts = test.download(op.experts);
   const auto groups = test.download<ExpertGroup>(op.groups);
@@ -69,7 +86,7 @@ int64_t verify_groups(OpTest& test, const Route& op) {
   auto row_pairs = test.download(op.row_pairs);
   std::map<int32_t, std::vector<int32_t>> pairs_of;
   for (int32_t pair = 0; pair < std::ssize(experts); ++pair) {
-    if (experts[pair] >= 0) pairs_of[experts[pair]].push_back(pair);
+    if (is_local(op, experts[pair])) pairs_of[experts[pair] - op.first_expert].push_back(pair);
   }
   std::vector<ExpertGroup> wanted;
   int32_t row = 0;
@@ -91,32 +108,37 @@ int64_t verify_groups(OpTest& test, const Route& op) {
     group_check.equal(i, 1, groups[i].first_row, wanted[i].first_row);
     group_check.equal(i, 2, groups[i].row_count, wanted[i].row_count);
   }
-  return std::ssize(pairs_of);
+  verify_load(test, op.load, wanted);
 }
 
-void run_routing(OpTest& test, const Routing& sizes, Logits kind, int padding_period) {
+void run_routing(OpTest& test, const Routing& sizes, Logits kind, int padding_period, int ranks = 1,
+                 int rank = 0) {
   const auto [tokens, experts, top_k] = sizes;
   const auto logits = random_logits(test.random(), sizes, kind);
   std::vector<int32_t> positions(tokens);
   for (int32_t token = 0; token < tokens; ++token)
     positions[token] = (token + 1) % padding_period == 0 ? -1 : token;
-  const Route op{
+  const auto local = static_cast<int>(ceil_div(experts, ranks));
+  Route op{
       .logits = test.input(logits, DType::kF32, {tokens, experts}).tensor,
       .positions = test.upload(positions),
       .renormalize = test.random().between(0, 1) == 1,
       .experts = test.poisoned(DType::kI32, {tokens, top_k}),
       .weights = test.poisoned(DType::kF32, {tokens, top_k}),
-      .groups = test.poisoned(DType::kI32, {std::min(experts, tokens * top_k), kWords<ExpertGroup>}),
+      .groups = test.poisoned(DType::kI32, {std::min<int64_t>(local, tokens * top_k), kWords<ExpertGroup>}),
       .row_tokens = test.poisoned(DType::kI32, {tokens * top_k}),
       .row_pairs = test.poisoned(DType::kI32, {tokens * top_k}),
-      .experts_touched = kind == Logits::kTied ? Tensor() : test.poisoned(DType::kI64, {1})};
+      .first_expert = rank * local,
+      .local_experts = ranks > 1 ? local : 0};
+  if (kind != Logits::kTied) op.load = {test.poisoned(DType::kI64, {1}), test.poisoned(DType::kI64, {local})};
   test.stream().zero(op.experts.data(), op.experts.bytes());  // The poison is also padding's answer.
   test.ops().route(op);
   verify_choices(test, op, logits, positions);
-  const int64_t touched = verify_groups(test, op);
-  if (!op.experts_touched) return;
-  const int64_t added = test.download<int64_t>(op.experts_touched)[0] + 1;
-  test.check("experts_touched").equal(0, 0, static_cast<double>(added), static_cast<double>(touched));
+  verify_groups(test, op);
+
+  const Route only_choices{op.logits, op.positions, op.renormalize, op.experts, op.weights};
+  test.ops().route(only_choices);
+  verify_choices(test, only_choices, logits, positions);
 }
 
 TEST_P(OpTest, Route) {
@@ -137,6 +159,38 @@ TEST_P(OpTest, Route) {
     }
   }
   run_case("only padding", [&] { run_routing(*this, {3, 32, 8}, Logits::kDistinct, 1); });
+}
+
+TEST_P(OpTest, RouteGroupsOnlyTheLocalExperts) {
+  // With 7 ranks, the last has room for experts that do not exist, or has none at all.
+  for (const Routing sizes : std::vector<Routing>{{1, 128, 8}, {20, 10, 3}, {700, 512, 8}}) {
+    for (const int rank : {0, 3, 6}) {
+      run_case(text("T=", sizes.tokens, " E=", sizes.experts, " rank ", rank),
+               [&] { run_routing(*this, sizes, Logits::kDistinct, 5, 7, rank); });
+    }
+  }
+}
+
+TEST_P(OpTest, ListGroups) {
+  for (const int32_t experts : {1, 16, 45}) {
+    run_case(text(experts, " experts"), [&] {
+      std::vector<int32_t> counts(experts);
+      std::vector<int32_t> starts(experts);
+      for (int32_t& count : counts) count = static_cast<int32_t>(random().between(0, 2));
+      std::exclusive_scan(counts.begin(), counts.end(), starts.begin(), 0);
+      const ListGroups op{.counts = upload(counts),
+                          .starts = upload(starts),
+                          .groups = poisoned(DType::kI32, {experts, kWords<ExpertGroup>}),
+                          .load = {poisoned(DType::kI64, {1}), poisoned(DType::kI64, {experts})}};
+      ops().list_groups(op);
+      const auto groups = download<ExpertGroup>(op.groups);
+      for (int32_t l = 0; l < experts; ++l) {
+        EXPECT_EQ(std::tuple(groups[l].expert, groups[l].first_row, groups[l].row_count),
+                  std::tuple(l, starts[l], counts[l]));
+      }
+      verify_load(*this, op.load, groups);
+    });
+  }
 }
 
 }  // namespace

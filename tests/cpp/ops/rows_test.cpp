@@ -178,13 +178,18 @@ TEST_P(OpTest, FillRandom) {
   for (const DType dtype : {DType::kF32, DType::kBF16, DType::kFP8}) {
     for (const Shape shape : {Shape{1}, Shape{3, 111}, Shape{5, 300, 201}}) {
       run_case(text(shape, ' ', dtype), [&] {
-        const FillRandom op{
-            .out = poisoned(dtype, shape), .seed = random().bits(), .mean = 1, .deviation = 20};
+        const FillRandom op{.out = poisoned(dtype, shape),
+                            .seed = random().bits(),
+                            .mean = 1,
+                            .deviation = 20,
+                            .first = random().between(0, 1000),
+                            .gap = random().between(0, 1) * 77};
         ops().fill_random(op);
         const auto got = floats(op.out);
         Check& out = check("out");
         for (int64_t i = 0; i < std::ssize(got); ++i) {
-          const double wanted = op.mean + double{op.deviation} * random_element(op.seed, i);
+          const double wanted =
+              op.mean + double{op.deviation} * random_element(op.seed, op.first + i + i / shape[-1] * op.gap);
           out.near(0, i, got[i], wanted, precision_of(dtype) * (std::abs(wanted) + 1));
         }
       });

@@ -1,0 +1,83 @@
+"""A process's place among the nodes of one server, from flags or from its launcher's environment."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from shunter import _core
+from shunter._core import InvalidInput
+
+_DEFAULTS = _core.EngineOptions()
+
+
+@dataclass(frozen=True)
+class Launch:
+    nnodes: int = _DEFAULTS.nnodes
+    node_rank: int = _DEFAULTS.node_rank
+    master_addr: str = _DEFAULTS.master_addr
+    master_port: int = _DEFAULTS.master_port
+
+
+@dataclass(frozen=True)
+class _Launcher:
+    """The names of its variables."""
+
+    size: str
+    rank: str
+    local_size: str = ""  # The processes on this host.
+    hosts: str = ""  # Its first is that of rank 0.
+
+
+# One launcher is often started by another, so the innermost come first.
+_LAUNCHERS = (
+    _Launcher("WORLD_SIZE", "RANK", "LOCAL_WORLD_SIZE"),  # torchrun
+    _Launcher("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    _Launcher("PMI_SIZE", "PMI_RANK", "MPI_LOCALNRANKS"),  # MPICH and Intel MPI
+    # Not SLURM_NTASKS, which a batch script has too.
+    _Launcher("SLURM_STEP_NUM_TASKS", "SLURM_PROCID", hosts="SLURM_STEP_NODELIST"),
+    _Launcher("LWS_GROUP_SIZE", "LWS_WORKER_INDEX", hosts="LWS_LEADER_ADDRESS"),
+)
+
+
+def find_launch(
+    environment: Mapping[str, str],
+    *,
+    nnodes: int | None = None,
+    node_rank: int | None = None,
+    master_addr: str | None = None,
+    master_port: int | None = None,
+) -> Launch:
+    """Each flag that is given overrules the environment."""
+
+    def number(name: str) -> int:
+        try:
+            return int(environment[name])
+        except ValueError:
+            raise InvalidInput(f"{name} must be a whole number, but is {environment[name]!r}") from None
+
+    present = [one for one in _LAUNCHERS if environment.get(one.size) and environment.get(one.rank)]
+    # One that started a single process, such as a lone srun around a pod's, has nothing to say.
+    launcher = None if nnodes == 1 else next((one for one in present if number(one.size) != 1), None)
+    if launcher is not None:
+        nnodes = number(launcher.size) if nnodes is None else nnodes
+        node_rank = number(launcher.rank) if node_rank is None else node_rank
+        if master_addr is None and environment.get(launcher.local_size) != environment[launcher.size]:
+            # srun sets PMI's variables too, so its hosts count for any launcher that agrees with it.
+            alike = (one for one in present if environment[one.size] == environment[launcher.size])
+            hosts = next(filter(None, (environment.get(one.hosts) for one in alike)), "")
+            master_addr = environment.get("MASTER_ADDR") or _first_host(hosts)
+            if not master_addr:
+                raise InvalidInput(
+                    f"{launcher.size} says that there are {nnodes} nodes, but not where node 0 is:"
+                    " give its address to all of them with --master-addr"
+                )
+        if master_port is None and environment.get("MASTER_PORT"):
+            master_port = number("MASTER_PORT") + 1  # torchrun listens on the port itself.
+
+    given = {"nnodes": nnodes, "node_rank": node_rank, "master_addr": master_addr, "master_port": master_port}
+    return Launch(**{name: value for name, value in given.items() if value is not None})  # type: ignore[arg-type]
+
+
+def _first_host(hosts: str) -> str:
+    """Of a list in Slurm's notation, such as gpu[08-11,15],login2."""
+    return re.sub(r"\[(\w+)[^]]*]", r"\1", hosts).split(",")[0]

@@ -1,0 +1,109 @@
+#include "engine/cluster.h"
+
+namespace shunter {
+namespace {
+
+/// What all nodes must have in common.
+std::vector<std::string> settings_of(const EngineOptions& options, const DecoderConfig& config) {
+  return {text("nnodes ", options.nnodes),
+          text("tensor_parallel_size ", options.tensor_parallel_size),
+          text("data_parallel_size ", options.data_parallel_size),
+          text("ranks_per_node ", options.ranks_per_node),
+          text("transport ", options.transport),
+          text("device ", options.device),
+          text("dtype ", options.dtype),
+          text("load_format ", options.load_format),
+          text("max_model_len ", options.max_model_len),
+          text("max_num_seqs ", options.max_num_seqs),
+          text("max_num_batched_tokens ", options.max_num_batched_tokens),
+          text("enforce_eager ", options.enforce_eager ? "on" : "off"),
+          text("a model of ", config.layers, " layers, hidden size ", config.hidden, ", ",
+               config.attention.heads, " heads, ", config.experts.count, " experts of width ",
+               config.experts.width, " and ", config.vocabulary, " token ids")};
+}
+
+}  // namespace
+
+std::unique_ptr<Cluster> Cluster::start(const EngineOptions& options) {
+  const int ranks_each = options.tensor_parallel_size * options.data_parallel_size / options.nnodes;
+  // First, so that a broken checkpoint or a bad layout waits for no one.
+  std::unique_ptr<ModelPlan> plan = plan_model(options, options.node_rank * ranks_each);
+  Links links = meet_nodes(options, settings_of(options, plan->config()), [&] {
+    if (options.on_progress) options.on_progress(0, plan->weight_bytes() * ranks_each);
+  });
+  auto cluster = std::make_unique<Cluster>(options, std::move(links), plan->config());
+  try {
+    std::tie(cluster->info_, cluster->capacity_) = cluster->crew_.load(options, std::move(plan));
+  } catch (const std::exception&) {
+    // Unless a rank failed first, the exception is the caller's own, which other threads must not touch.
+    cluster->ending_.fail(
+        std::make_exception_ptr(Error(text("node ", options.node_rank, " was interrupted"))));
+    throw;
+  }
+  return cluster;
+}
+
+Cluster::Cluster(const EngineOptions& options, Links links, const DecoderConfig& config)
+    : layout_{options.tensor_parallel_size, options.data_parallel_size},
+      // A CPU's step is long beside planning one, and planning ahead would keep new requests out for longer.
+      depth_(options.device == "cpu" ? 1 : kStepsInFlight),
+      // A CPU's step may be slow, but each of its waits has a deadline.
+      step_timeout_(options.device == "cpu" ? Seconds::max() : Seconds(options.step_timeout_seconds)),
+      nodes_(options, std::move(links), ending_),
+      muster_(nodes_, ending_, Seconds(options.startup_timeout_seconds)),
+      reports_(std::make_shared<Reports>(layout_, config.layers, config.experts.count)),
+      crew_(nodes_, muster_, ending_, [this](StepReport report) {
+        nodes_.leads() ? reports_->file(std::move(report)) : nodes_.send(0, Topic::kReport, encode(report));
+      }) {
+  nodes_.listen([this](const Message& message) { hear(message); });
+}
+
+void Cluster::hear(const Message& message) {
+  if (message.topic == Topic::kReport) return reports_->file(decode_report(message.body));
+  if (message.topic != Topic::kOrder) return muster_.hear(message);
+  auto [replica, order] = decode_order(message.body);
+  give_to_own_ranks(replica, std::move(order));
+}
+
+void Cluster::launch(std::span<const StepPlan* const> plans) {
+  std::vector<StepOrder> orders = orders_for(plans, capacity_);
+  // From the last, because other nodes' orders have further to go.
+  for (int replica = layout_.data - 1; replica >= 0; --replica) {
+    const int first_node = replica * layout_.tensor / nodes_.ranks_each();
+    const int last_node = ((replica + 1) * layout_.tensor - 1) / nodes_.ranks_each();
+    for (int node = std::max(first_node, 1); node <= last_node; ++node)
+      nodes_.send(node, Topic::kOrder, encode(replica, orders[replica]));
+    give_to_own_ranks(replica, std::move(orders[replica]));
+  }
+}
+
+void Cluster::give_to_own_ranks(int replica, StepOrder order) {
+  const auto shared = std::make_shared<const StepOrder>(std::move(order));
+  const int end = std::min((replica + 1) * layout_.tensor, nodes_.first_rank() + nodes_.ranks_each());
+  for (int rank = std::max(replica * layout_.tensor, nodes_.first_rank()); rank < end; ++rank)
+    crew_.give(rank, shared);
+}
+
+StepResult Cluster::collect() try {
+  std::vector<StepReport> reports = reports_->take(ending_, step_timeout_);
+  StepResult result;
+  for (const StepReport& report : reports) {
+    result.experts_touched += report.experts_touched;
+    require_agreement(reports[report.rank - report.rank % layout_.tensor], report);
+  }
+  for (int rank = 0; rank < layout_.ranks(); rank += layout_.tensor)
+    result.sampled.push_back(std::move(reports[rank].sampled));
+  return result;
+} catch (const Error&) {
+  ending_.fail(std::current_exception());
+  throw;
+}
+
+/// Each rank of a replica samples for itself. Should they ever part, the answers would be wrong from there
+/// on.
+void Cluster::require_agreement(const StepReport& first, const StepReport& other) {
+  require(std::ranges::equal(first.sampled, other.sampled, {}, &Sampled::token, &Sampled::token), "rank ",
+          other.rank, " sampled other tokens than rank ", first.rank, ", which holds the same requests");
+}
+
+}  // namespace shunter

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <mutex>
+#include <optional>
+
+#include "base/deadline.h"
+#include "base/descriptor.h"
+#include "engine/nodes/fields.h"
+
+namespace shunter {
+
+enum class Topic : uint32_t {
+  kHello =
+      0x4E554853,  // "SHUN". From a node that joins: the protocol's version, its number and its settings.
+  kBeat,           // Nothing. It shows that a node is alive, and first that it was let in.
+  kBlob,           // A rank's part of an all-gather.
+  kBlobs,          // All the parts.
+  kOrder,
+  kReport,
+  kFailure,  // Whether it was bad input, and the cause.
+  kGoodbye,  // From node 0, when it shuts down.
+};
+
+struct Message {
+  Topic topic;
+  Bytes body;
+};
+
+/// A TCP connection that carries whole messages. Its errors complete a sentence about the other end.
+class Link {
+ public:
+  explicit Link(Descriptor socket);
+
+  /// Any thread may call it.
+  void send(Topic topic, ByteView body, Seconds timeout);
+  /// Sends an empty message if that takes no waiting.
+  void try_send(Topic topic);
+  /// Nothing if no whole message came in time. One thread at a time.
+  std::optional<Message> receive(Seconds timeout, size_t most_bytes);
+  /// Lets the other end read what was sent, and then see the end.
+  void hang_up();
+
+ private:
+  struct Header {
+    Topic topic;
+    uint32_t bytes;
+  };
+
+  [[nodiscard]] bool is_ready(short event, Seconds timeout) const;
+  void write(Topic topic, ByteView body, const Deadline& deadline);
+  /// Fills `to` from `received_` on. False if the rest has not come.
+  bool read(std::span<std::byte> to, Seconds timeout);
+
+  Descriptor socket_;
+  std::mutex sending_;
+  Header header_{};
+  std::optional<Bytes> body_;  // Once the header is whole.
+  size_t received_ = 0;
+};
+
+}  // namespace shunter

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <atomic>
+#include <thread>
+
+#include "engine/ending.h"
+#include "engine/nodes/rendezvous.h"
+
+namespace shunter {
+
+/// This process's place among those that serve one model, and its links: node 0 has one to each of the
+/// others. They carry no activations.
+///
+/// A node that closes its link or falls silent ends the engine, and an ending is passed on to all nodes.
+class Nodes {
+ public:
+  /// Called on a link's own thread. An exception from it ends the engine.
+  using Handler = std::function<void(const Message& message)>;
+
+  Nodes(const EngineOptions& options, Links links, Ending& ending);
+  ~Nodes() { close(); }
+  Nodes(const Nodes&) = delete;
+  Nodes& operator=(const Nodes&) = delete;
+
+  [[nodiscard]] int count() const { return count_; }
+  [[nodiscard]] int ranks_each() const { return ranks_each_; }
+  [[nodiscard]] int first_rank() const { return own_ * ranks_each_; }
+  [[nodiscard]] bool leads() const { return own_ == 0; }
+
+  void listen(Handler handler);
+  /// Any thread may call it. A failure ends the engine.
+  void send(int node, Topic topic, ByteView body);
+  /// Ends the engine, which is a failure unless this is node 0. On return the handler is not running.
+  void close();
+
+ private:
+  /// Such as "node 1 (ranks 4 to 7)".
+  [[nodiscard]] std::string label(int node) const;
+  void watch(int node, Link& link);
+  void pass_on(const std::exception* cause);
+
+  int count_;
+  int own_;
+  int ranks_each_;
+  Seconds timeout_;
+  Links links_;
+  Ending& ending_;
+  Handler handler_;
+  std::atomic<bool> closing_ = false;
+  std::vector<std::jthread> watchers_;
+};
+
+}  // namespace shunter

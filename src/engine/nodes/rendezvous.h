@@ -1,0 +1,23 @@
+#pragma once
+
+#include <map>
+#include <memory>
+
+#include "engine/nodes/link.h"
+#include "shunter/engine.h"
+
+namespace shunter {
+
+/// By the node at the other end.
+using Links = std::map<int, std::unique_ptr<Link>>;
+
+/// Links node 0 with every other node. It listens only until all have come, and refuses one whose `settings`
+/// differ from its own. `tick` is called while waiting, and may throw.
+Links meet_nodes(const EngineOptions& options, const std::vector<std::string>& settings,
+                 const std::function<void()>& tick);
+
+/// The body of a kFailure, and the exception that it stands for.
+Bytes pack_failure(const std::exception& cause);
+std::exception_ptr unpack_failure(ByteView body);
+
+}  // namespace shunter

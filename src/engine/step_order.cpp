@@ -1,0 +1,89 @@
+#include "engine/step_order.h"
+
+#include <algorithm>
+
+#include "base/integers.h"
+#include "engine/nodes/fields.h"
+
+namespace shunter {
+namespace {
+
+void add_row(StepOrder& order, const Chunk& chunk) {
+  const Sequence& sequence = *chunk.sequence;
+  if (chunk.new_slot)
+    order.admissions.push_back({sequence.slot, sequence.sampling, sequence.tokens, sequence.biases});
+  order.rows.push_back({sequence.slot, chunk.token_count, chunk.length, chunk.samples});
+  const auto pages = sequence.table.pages.begin();
+  const int known = chunk.new_slot ? 0 : ceil_div(chunk.length - chunk.token_count, kPageTokens);
+  order.new_pages.insert(order.new_pages.end(), pages + known, pages + ceil_div(chunk.length, kPageTokens));
+}
+
+// Each of these lists a record's fields once, for a Writer or a Reader.
+
+void visit_order(auto& fields, auto& order) {
+  fields(order.rows, order.new_pages, order.decode_count, order.token_count, order.most_decode_rows,
+         order.traffic.tokens, order.traffic.bulk);
+  fields.each(order.admissions, [&](auto& one) { fields(one.slot, one.sampling, one.tokens, one.biases); });
+}
+
+void visit_report(auto& fields, auto& report) {
+  fields(report.rank, report.has_top_logprobs, report.experts_touched);
+  fields.each(report.sampled,
+              [&](auto& one) { report.has_top_logprobs ? fields(one) : fields(one.token, one.logprob); });
+  fields.maybe(report.load, [&](auto& load) { fields(load.wait_seconds, load.expert_rows); });
+}
+
+}  // namespace
+
+std::vector<StepOrder> orders_for(std::span<const StepPlan* const> plans, const Capacity& capacity) {
+  std::vector<StepOrder> orders(plans.size());
+  Traffic traffic;
+  int most_tokens = 0;
+  bool only_decodes = true;
+  for (size_t replica = 0; replica < plans.size(); ++replica) {
+    const StepPlan* plan = plans[replica];
+    if (plan == nullptr) continue;
+    for (const Chunk& chunk : plan->chunks) add_row(orders[replica], chunk);
+    orders[replica].decode_count = plan->decode_count;
+    orders[replica].token_count = plan->token_count;
+    traffic.tokens += plan->token_count;
+    most_tokens = std::max(most_tokens, plan->token_count);
+    only_decodes = only_decodes && plan->decode_count == plan->token_count;
+  }
+  traffic.bulk = most_tokens > capacity.sequences;
+  for (StepOrder& order : orders) {
+    order.most_decode_rows = only_decodes ? most_tokens : 0;
+    order.traffic = traffic;
+  }
+  return orders;
+}
+
+Bytes encode(int32_t replica, const StepOrder& order) {
+  Writer fields;
+  fields(replica);
+  visit_order(fields, order);
+  return fields.take();
+}
+
+Bytes encode(const StepReport& report) {
+  Writer fields;
+  visit_report(fields, report);
+  return fields.take();
+}
+
+std::pair<int32_t, StepOrder> decode_order(ByteView bytes) {
+  Reader fields(bytes);
+  std::pair<int32_t, StepOrder> addressed;
+  fields(addressed.first);
+  visit_order(fields, addressed.second);
+  return addressed;
+}
+
+StepReport decode_report(ByteView bytes) {
+  Reader fields(bytes);
+  StepReport report;
+  visit_report(fields, report);
+  return report;
+}
+
+}  // namespace shunter

@@ -1,0 +1,111 @@
+#include "model/group_peers.h"
+
+#include "model/layers/moe.h"
+
+namespace shunter {
+
+GroupPeers::GroupPeers(const comm::Group& group, const ModelPlan& model, const Ops& ops, Stream& stream,
+                       const Options& options)
+    : stream_(stream.native_handle()), activations_(model.shape().activations) {
+  const ModelShape shape = model.shape();
+  const Layout& layout = model.shard().layout;
+  const auto hidden = static_cast<int>(shape.hidden);
+  const bool float32 = activations_ == DType::kF32;
+  // Ranks meet before their first step, so it needs no longer deadline.
+  if (layout.tensor > 1) {
+    all_reduce_.emplace(group, comm::AllReduceOptions{.hidden = hidden,
+                                                      .max_tokens = options.bulk_tokens,
+                                                      .size = layout.tensor,
+                                                      .float32 = float32,
+                                                      .timeout = options.timeout,
+                                                      .startup_timeout = options.timeout});
+  }
+  if (layout.data == 1) return;
+
+  const auto provide_for = [&](const Matrix& weight, const Traffic& traffic) {
+    const Kind kind{traffic.bulk, travels_in_fp8(ops, weight, traffic, shape.top_k, layout)};
+    exchanges_.try_emplace(
+        kind, group,
+        comm::ExchangeOptions{.mode = kind.bulk ? comm::Mode::kPrefill : comm::Mode::kDecode,
+                              .hidden = hidden,
+                              .experts = static_cast<int>(shape.experts),
+                              .top_k = static_cast<int>(shape.top_k),
+                              .max_tokens = kind.bulk ? options.bulk_tokens : options.decode_tokens,
+                              .payload = kind.fp8 ? comm::Payload::kFp8 : comm::Payload::kPlain,
+                              .float32 = float32,
+                              .tensor_parallel_size = layout.tensor,
+                              .timeout = options.timeout,
+                              .startup_timeout = options.timeout});
+  };
+  for (const Matrix& weight : model.expert_weights()) {
+    provide_for(weight, {.tokens = 1});
+    provide_for(weight, {.tokens = int64_t{layout.data} * options.decode_tokens});
+    if (options.bulk_tokens > options.decode_tokens) provide_for(weight, {.bulk = true});
+  }
+}
+
+Tensor GroupPeers::place_for_partial(const Tensor& spare) const {
+  return {all_reduce_->buffer(), spare.dtype(), spare.shape()};
+}
+
+void GroupPeers::sum_add_norm(const AddRmsNorm& op) {
+  const Update& update = op.update;
+  all_reduce_->sum_add_norm({.tokens = static_cast<int>(op.residual.size(0)),
+                             .rows = update.rows.data(),
+                             .weights = update.weights.data<float>(),
+                             .top_k = update.weights ? static_cast<int>(update.weights.size(1)) : 1},
+                            {.residual = op.residual.data(),
+                             .scale = update.scale,
+                             .weight = op.weight.data<float>(),
+                             .epsilon = op.epsilon,
+                             .out = op.out.data(),
+                             .codes = op.quantized.values.data(),
+                             .scales = op.quantized.scales.data<float>()},
+                            stream_);
+}
+
+void GroupPeers::dispatch_send(const Traffic& traffic, const Matrix& tokens, const Route& routes) {
+  current_ = &exchanges_.at({traffic.bulk, static_cast<bool>(tokens.scales)});
+  current_->dispatch_send({.count = static_cast<int>(tokens.values.size(0)),
+                           .values = tokens.values.data(),
+                           .scales = tokens.scales.data<float>(),
+                           .experts = routes.experts.data(),
+                           .weights = routes.weights.data<float>()},
+                          stream_);
+}
+
+Tensor GroupPeers::dispatch_receive(const ExpertInput& input) {
+  current_->dispatch_receive({.values = input.rows.values.data(),
+                              .capacity = input.rows.values.size(0),
+                              .scales = input.rows.scales.data<float>(),
+                              .counts = input.counts.data<int32_t>(),
+                              .starts = input.starts.data<int32_t>()},
+                             stream_);
+  return {current_->results(), activations_, input.rows.values.shape()};
+}
+
+void GroupPeers::combine_send() { current_->combine_send({current_->results()}, stream_); }
+
+void GroupPeers::combine_receive(const Tensor& out) { current_->combine_receive({out.data()}, stream_); }
+
+void GroupPeers::check() {
+  if (all_reduce_) all_reduce_->check();
+  for (auto& [kind, exchange] : exchanges_) exchange.check();
+}
+
+Seconds GroupPeers::waited() const {
+  Seconds total = all_reduce_ ? all_reduce_->waited() : Seconds(0);
+  for (const auto& [kind, exchange] : exchanges_) total += exchange.waited();
+  return total;
+}
+
+int64_t GroupPeers::bytes() const {
+  int64_t total = all_reduce_ ? all_reduce_->bytes() : 0;
+  for (const auto& [kind, exchange] : exchanges_) {
+    const comm::BufferSizes sizes = exchange.buffer_sizes();
+    total += sizes.wire_bytes + sizes.node_bytes + sizes.results_bytes;
+  }
+  return total;
+}
+
+}  // namespace shunter

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <map>
+#include <memory>
+
+#include "model/model.h"
+#include "shunter/all_reduce.h"
+#include "shunter/exchange.h"
+
+namespace shunter {
+
+/// The other ranks of a model, reached through an all-reduce and through expert exchanges.
+///
+/// An exchange has one mode and one payload, so there is one for each kind of step that can occur: bulk or
+/// not, and in FP8 or not.
+class GroupPeers final : public Peers {
+ public:
+  struct Options {
+    int decode_tokens = 0;  // The most that a replica has in a step that is not bulk.
+    int bulk_tokens = 0;
+    Seconds timeout;
+  };
+
+  /// All ranks construct it together.
+  GroupPeers(const comm::Group& group, const ModelPlan& model, const Ops& ops, Stream& stream,
+             const Options& options);
+
+  [[nodiscard]] Tensor place_for_partial(const Tensor& spare) const override;
+  void sum_add_norm(const AddRmsNorm& op) override;
+  void dispatch_send(const Traffic& traffic, const Matrix& tokens, const Route& routes) override;
+  Tensor dispatch_receive(const ExpertInput& input) override;
+  void combine_send() override;
+  void combine_receive(const Tensor& out) override;
+
+  /// Throws if the work that has run so far gave up on another rank.
+  void check();
+  [[nodiscard]] Seconds waited() const;
+  /// Of device memory.
+  [[nodiscard]] int64_t bytes() const;
+
+ private:
+  struct Kind {
+    bool bulk;
+    bool fp8;
+
+    bool operator<(const Kind& other) const { return std::tie(bulk, fp8) < std::tie(other.bulk, other.fp8); }
+  };
+
+  comm::StreamHandle stream_;
+  DType activations_;
+  std::optional<comm::AllReduce> all_reduce_;
+  std::map<Kind, comm::Exchange> exchanges_;
+  comm::Exchange* current_ = nullptr;
+};
+
+}  // namespace shunter

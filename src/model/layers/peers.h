@@ -1,0 +1,39 @@
+#pragma once
+
+#include "ops/ops.h"
+
+namespace shunter {
+
+/// What a step carries over all replicas. Every rank is told the same.
+struct Traffic {
+  int64_t tokens = 0;  // At most this many are real.
+  bool bulk = false;   // Some replica has more tokens than a step of decoding can.
+};
+
+/// The tokens that came to this rank's experts, in order of expert.
+struct ExpertInput {
+  Matrix rows;    // [capacity, hidden], in the type that was sent
+  Tensor counts;  // I32 [local experts]
+  Tensor starts;  // I32 [local experts]
+};
+
+/// What layers ask of the other ranks. Like an op, each call only queues work.
+class Peers {
+ public:
+  virtual ~Peers() = default;
+
+  // Within a replica.
+  /// Where a block should write this rank's term, so that summing copies nothing. It is like `spare`.
+  [[nodiscard]] virtual Tensor place_for_partial(const Tensor& spare) const = 0;
+  /// The op, with its update first summed over the replica's ranks.
+  virtual void sum_add_norm(const AddRmsNorm& op) = 0;
+
+  // Between replicas, in this order.
+  virtual void dispatch_send(const Traffic& traffic, const Matrix& tokens, const Route& routes) = 0;
+  /// Returns where the experts must write their results, row for row.
+  virtual Tensor dispatch_receive(const ExpertInput& input) = 0;
+  virtual void combine_send() = 0;
+  virtual void combine_receive(const Tensor& out) = 0;
+};
+
+}  // namespace shunter

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstdint>
+
+#include "checkpoint/config.h"
+
+namespace shunter {
+
+/// A replica is `tensor` consecutive ranks that hold the same requests. There are `data` replicas, and the
+/// experts are split over all their ranks.
+struct Layout {
+  int tensor = 1;
+  int data = 1;
+
+  [[nodiscard]] int ranks() const { return tensor * data; }
+};
+
+/// Positions [first, first + count) of an axis that has `total`.
+struct Share {
+  int64_t first = 0;
+  int64_t count = 0;
+  int64_t total = 0;
+
+  static Share all(int64_t total) { return {0, total, total}; }
+  /// From heads to their channels.
+  Share operator*(int64_t width) const { return {first * width, count * width, total * width}; }
+  [[nodiscard]] bool holds(int64_t position) const { return position >= first && position < first + count; }
+};
+
+/// One rank's part of a model.
+struct Shard {
+  Layout layout;
+  int rank = 0;
+
+  /// Where the replica has more ranks than there are heads, several hold the same one.
+  [[nodiscard]] Share heads(int64_t total) const;
+  /// Of a dense feed-forward network. Shares differ in width if that keeps FP8 blocks whole.
+  [[nodiscard]] Share channels(int64_t total) const;
+  /// Every rank has room for the same count. The last ranks' shares may reach past the total.
+  [[nodiscard]] Share experts(int64_t total) const;
+};
+
+/// Throws InvalidInput, with the sizes that would work, unless the model can be split so.
+void require_fit(const Layout& layout, const DecoderConfig& config);
+
+}  // namespace shunter
