@@ -48,7 +48,10 @@ def test_sums_in_place_and_fused_with_experts_and_a_norm(tokens, form, device):
     gains = torch.linspace(0.5, 2, HIDDEN, device=device)
     residuals, outs = x[:1].repeat(3, 1, 1), torch.empty_like(x)
     fp8 = [
-        (torch.empty(tokens, HIDDEN, dtype=torch.float8_e4m3fn, device=device), torch.empty(tokens, 2, device=device))
+        (
+            torch.empty(tokens, HIDDEN, dtype=torch.float8_e4m3fn, device=device),
+            torch.empty(tokens, 2, device=device),
+        )
         for _ in ranks
     ]
     on_ranks(

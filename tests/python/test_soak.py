@@ -104,7 +104,8 @@ async def soak(url, pid):
     assert files <= early_files + CLIENTS
 
 
-def test_random_load_gives_the_answers_of_an_idle_server_and_leaks_nothing(tmp_path):
-    flags = ["--dtype", "float32", "--kv-cache-memory-bytes", KV_BYTES]
+@pytest.mark.parametrize("layout", ["", "-tp 2 -dp 2 --ranks-per-node 2 --transport tcp"])
+def test_random_load_gives_the_answers_of_an_idle_server_and_leaks_nothing(tmp_path, layout):
+    flags = ["--dtype", "float32", "--kv-cache-memory-bytes", KV_BYTES, *layout.split()]
     with serve(write_checkpoint(tmp_path), *flags, "--max-num-batched-tokens", 100) as server:
         asyncio.run(soak(f"http://127.0.0.1:{server.port}", server.process.pid))

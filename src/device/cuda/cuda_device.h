@@ -33,6 +33,8 @@ class CudaDevice final : public Device {
   Memory allocate_host(int64_t bytes) override;
   std::unique_ptr<Stream> create_stream() override;
 
+  /// Whether it is only a part of its GPU, where kernels cannot use clusters of blocks.
+  [[nodiscard]] bool is_shared() const { return share_.has_value(); }
   /// Points the calling thread's CUDA calls at this device.
   void make_current() const { check(cudaSetDevice(index_), "selecting the device"); }
   [[nodiscard]] cudaStream_t create_native_stream() const;

@@ -11,7 +11,7 @@ GreenContext::GreenContext(int gpu, GpuShare share) {
   CUdevResource whole{};
   check(SHUNTER_DRIVER(cuDeviceGetDevResource)(gpu, &whole, CU_DEV_RESOURCE_TYPE_SM), "counting the SMs");
 
-  // No kernel uses clusters, and without them SMs are handed out in pairs.
+  // Giving up clusters lets SMs be handed out in pairs, whatever the layout of this card.
   const unsigned each = whole.sm.smCount / share.parts / 2 * 2;
   std::vector<CUdevResource> parts(share.parts);
   auto made = static_cast<unsigned>(share.parts);

@@ -17,6 +17,7 @@ class CudaOps final : public Ops {
       : stream_(stream),
         sm_count_(device.processors()),
         attention_scratch_(device.allocate(attend_decode_scratch_bytes(sm_count_))) {
+    if (device.is_shared()) sample_scratch_ = device.allocate(sample_scratch_bytes(sm_count_));
     for (const void* marker : module_markers()) load_module_of(marker);
   }
 
@@ -48,7 +49,7 @@ class CudaOps final : public Ops {
   void list_groups(const ListGroups& op) override { cuda::list_groups(queue(), op); }
   void rotary_table(const RotaryTable& op) override { cuda::rotary_table(queue(), op); }
   void rotate_and_cache(const RotateAndCache& op) override { cuda::rotate_and_cache(queue(), op); }
-  void sample(const Sample& op) override { cuda::sample(queue(), op); }
+  void sample(const Sample& op) override { cuda::sample(queue(), op, sample_scratch_.get()); }
   void fill_random(const FillRandom& op) override { cuda::fill_random(queue(), op); }
   void read_through(const Tensor& memory) override { cuda::read_through(queue(), memory); }
 
@@ -63,6 +64,7 @@ class CudaOps final : public Ops {
   CudaStream& stream_;
   int sm_count_;
   Memory attention_scratch_;
+  Memory sample_scratch_;
 };
 
 }  // namespace

@@ -34,12 +34,15 @@ void route(const Queue& queue, const Route& op);
 void list_groups(const Queue& queue, const ListGroups& op);
 void rotary_table(const Queue& queue, const RotaryTable& op);
 void rotate_and_cache(const Queue& queue, const RotateAndCache& op);
-void sample(const Queue& queue, const Sample& op);
 void fill_random(const Queue& queue, const FillRandom& op);
 void read_through(const Queue& queue, const Tensor& memory);
 
 bool prefers_fp8_input(const Matrix& weight, int64_t rows, int sm_count);
 void project(const Queue& queue, const Project& op);
+
+int64_t sample_scratch_bytes(int sm_count);
+/// `scratch` is null on a whole GPU.
+void sample(const Queue& queue, const Sample& op, void* scratch);
 
 int64_t attend_decode_scratch_bytes(int sm_count);
 /// The first `decode_count` spans.

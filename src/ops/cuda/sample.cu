@@ -1,7 +1,11 @@
 // Sampling. A cluster of blocks takes one sequence and keeps its scores in shared memory, a slice to a block.
 // The filters find their thresholds by bisection, so nothing is sorted.
+//
+// A part of a GPU cannot run such clusters. There one block takes a sequence, and keeps its scores in L2.
 
 #include <cooperative_groups.h>
+
+#include <algorithm>
 
 #include "device/cuda/numbers.cuh"
 #include "ops/cuda/launch.cuh"
@@ -9,9 +13,8 @@
 namespace shunter::cuda {
 namespace {
 
-constexpr int kBlocks = 8;
-constexpr int kThreads = 512;
-constexpr int kClusterWarps = kBlocks * kThreads / kWarp;
+constexpr int kClusterBlocks = 8;
+constexpr int threads_of(int cluster_blocks) { return cluster_blocks == 1 ? 1024 : 512; }
 constexpr int kPenaltyWindow = 4096;  // Tokens whose uses are counted in one pass over the history.
 
 struct Arguments {
@@ -24,6 +27,8 @@ struct Arguments {
   int* history;
   int64_t history_stride;
   Sampled* out;
+  int rows;
+  float* scratch;  // [blocks, vocabulary], for lone blocks.
 };
 
 /// A score and a token in one integer: the larger has the better score, or else the lower token.
@@ -35,8 +40,12 @@ __device__ float score_of(Ranked ranked) { return from_sort_key(static_cast<uint
 __device__ int token_of(Ranked ranked) { return static_cast<int>(~static_cast<uint32_t>(ranked)); }
 
 /// A row of scores spread over the cluster. Every thread of the cluster makes the same calls.
+template <int kBlocks>
 class Scores {
  public:
+  static constexpr int kThreads = threads_of(kBlocks);
+  static constexpr int kClusterWarps = kBlocks * kThreads / kWarp;
+
   __device__ Scores(float* slice, int vocabulary)
       : slice_(slice),
         first_(blockIdx.x * ceil_div(vocabulary, kBlocks)),
@@ -122,7 +131,7 @@ class Scores {
 // The smallest bound, up to `limit`, within which the gaps weigh at least `target`.
 // Floats that are not negative sort as their bits do.
 template <typename Weight>
-__device__ float tightest_bound(Scores& gaps, float limit, float target, Weight weight) {
+__device__ float tightest_bound(auto& gaps, float limit, float target, Weight weight) {
   uint32_t low = 0;
   uint32_t high = __float_as_uint(limit);
   while (low < high) {
@@ -137,7 +146,7 @@ __device__ float tightest_bound(Scores& gaps, float limit, float target, Weight 
   return __uint_as_float(high);
 }
 
-__device__ int draw(Scores& scores, float peak, const SamplingRow& row, int position) {
+__device__ int draw(auto& scores, float peak, const SamplingRow& row, int position) {
   // From here each score is its gap below the best, in nats, and each filter is a bound on the gap.
   scores.for_each(
       [&](float& score, int /*token*/) { score = score == peak ? 0 : (peak - score) / row.temperature; });
@@ -154,18 +163,17 @@ __device__ int draw(Scores& scores, float peak, const SamplingRow& row, int posi
   }));
 }
 
-__global__ void __cluster_dims__(kBlocks, 1, 1) __launch_bounds__(kThreads) sample_kernel(Arguments a) {
-  extern __shared__ float slice[];
-  await_inputs();
-  const SamplingRow row = a.settings[blockIdx.y];
+template <int kBlocks>
+__device__ void sample_row(const Arguments& a, int index, float* slice) {
+  const SamplingRow row = a.settings[index];
   if (row.wanted == 0) return;
-  const Span span = a.spans[blockIdx.y];
-  const float* logits = a.logits + int64_t{blockIdx.y} * a.vocabulary;
+  const Span span = a.spans[index];
+  const float* logits = a.logits + int64_t{index} * a.vocabulary;
   int* history = a.history + span.slot * a.history_stride;
-  Sampled& out = a.out[blockIdx.y];
+  Sampled& out = a.out[index];
   const bool writes = thread_in_grid() == 0;
 
-  Scores scores(slice, a.vocabulary);
+  Scores<kBlocks> scores(slice, a.vocabulary);
   scores.for_each([&](float& score, int token) { score = fmaxf(__ldcg(logits + token), -INFINITY); });
   cooperative_groups::this_cluster().sync();  // A block's memory exists only once it has started.
 
@@ -195,23 +203,45 @@ __global__ void __cluster_dims__(kBlocks, 1, 1) __launch_bounds__(kThreads) samp
   }
 }
 
+__global__ void __cluster_dims__(kClusterBlocks, 1, 1) __launch_bounds__(threads_of(kClusterBlocks))
+    cluster_kernel(Arguments a) {
+  extern __shared__ float slice[];
+  await_inputs();
+  sample_row<kClusterBlocks>(a, blockIdx.y, slice);
+}
+
+__global__ void __launch_bounds__(threads_of(1)) lone_block_kernel(Arguments a) {
+  await_inputs();
+  for (int index = blockIdx.y; index < a.rows; index += gridDim.y)
+    sample_row<1>(a, index, a.scratch + int64_t{blockIdx.y} * a.vocabulary);
+}
+
 }  // namespace
 
-void sample(const Queue& queue, const Sample& op) {
+int64_t sample_scratch_bytes(int sm_count) { return int64_t{sizeof(float)} * kMaxVocabulary * sm_count; }
+
+void sample(const Queue& queue, const Sample& op, void* scratch) {
   const int vocabulary = extent(op.logits, 1);
-  launch(queue, sample_kernel,
-         {.blocks = dim3(kBlocks, extent(op.logits, 0)),
-          .threads = kThreads,
-          .shared_bytes = ceil_div(vocabulary, kBlocks) * static_cast<int>(sizeof(float))},
-         Arguments{.logits = op.logits.data<float>(),
-                   .vocabulary = vocabulary,
-                   .spans = op.spans.data<Span>(),
-                   .settings = op.settings.data<SamplingRow>(),
-                   .biases = op.biases.data<LogitBias>(),
-                   .bias_stride = op.biases.size(1),
-                   .history = op.history.data<int>(),
-                   .history_stride = op.history.size(1),
-                   .out = op.out.data<Sampled>()});
+  const Arguments a{.logits = op.logits.data<float>(),
+                    .vocabulary = vocabulary,
+                    .spans = op.spans.data<Span>(),
+                    .settings = op.settings.data<SamplingRow>(),
+                    .biases = op.biases.data<LogitBias>(),
+                    .bias_stride = op.biases.size(1),
+                    .history = op.history.data<int>(),
+                    .history_stride = op.history.size(1),
+                    .out = op.out.data<Sampled>(),
+                    .rows = extent(op.logits, 0),
+                    .scratch = static_cast<float*>(scratch)};
+  if (scratch != nullptr) {
+    return launch(queue, lone_block_kernel,
+                  {.blocks = dim3(1, std::min(a.rows, queue.sm_count)), .threads = threads_of(1)}, a);
+  }
+  launch(queue, cluster_kernel,
+         {.blocks = dim3(kClusterBlocks, a.rows),
+          .threads = threads_of(kClusterBlocks),
+          .shared_bytes = ceil_div(vocabulary, kClusterBlocks) * static_cast<int>(sizeof(float))},
+         a);
 }
 
 }  // namespace shunter::cuda

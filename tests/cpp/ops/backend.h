@@ -20,6 +20,7 @@ struct Backend {
   const char* name;
   DeviceKind kind;
   DType activations;
+  GpuShare share;
 };
 
 inline std::ostream& operator<<(std::ostream& out, const Backend& backend) { return out << backend.name; }

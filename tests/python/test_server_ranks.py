@@ -1,0 +1,65 @@
+"""`shunter serve` on several ranks and nodes."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from commands import failure
+from serving import serve
+from shunter.checkpoint.locate import locate
+from shunter.cli.serve import DEFAULT_MODEL
+
+
+def test_ranks_give_the_answers_of_one_and_report_their_load(random_model, random_server):
+    request = {"prompt": [[1] * 70, [2], [3, 4]], "max_tokens": 5, "seed": 1, "ignore_eos": True}
+    request |= {"return_token_ids": True}
+    with serve(random_model, "--dtype", "float32", "-tp", 2, "--data-parallel-size", 3) as server:
+        assert "2 tensor-parallel x 3 data-parallel" in server.log()
+        answers = [one.post("/v1/completions", request)["choices"] for one in (server, random_server)]
+        assert answers[0] == answers[1]
+        metrics = server.fetch("/metrics")[1].decode()
+        assert len(re.findall(r'^shunter:expert_tokens_total{expert="\d",layer="\d"', metrics, re.M)) == 2 * 8
+        assert server.metric("expert_tokens_total") == (73 + 3 * 4) * 2 * 3  # Tokens, layers and top-k.
+        assert re.findall(r'^shunter:replica_requests_total{.*replica="(\d)"} 1.0', metrics, re.M) == list(
+            "012"
+        )
+        assert re.findall(r'^shunter:peer_wait_seconds_total{.*rank="(\d)"}', metrics, re.M) == list("012345")
+        assert server.metric("peer_wait_seconds_total") > 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["-tp", 3], "it must be one of 1, 2, 4"),
+        (["-dp", 9], "data_parallel_size must be from 1 to 8"),
+        (["-tp", 4, "--ranks-per-node", 2], "must share peer memory"),
+    ],
+)
+def test_a_bad_layout_is_refused_with_what_would_work(random_model, flags, message):
+    assert message in failure("serve", random_model, "--device", "cpu", "--port", 0, *flags)
+
+
+@pytest.mark.timeout(1200)
+def test_nodes_under_real_launchers():
+    """Launchers listen on every interface, so these tests get a network of their own."""
+    isolated = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"]
+    tests = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        Path(__file__).with_name("isolated_nodes.py"),
+    ]
+    done = subprocess.run(
+        [*isolated, *tests],
+        env=os.environ | {"SHUNTER_TEST_MODEL": str(locate(DEFAULT_MODEL))},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
