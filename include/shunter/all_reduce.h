@@ -16,7 +16,7 @@ enum class ReduceForm : uint8_t {
   kMulticast,  ///< The same, with the NVLink switch doing the sums and the copies.
 };
 
-/// All ranks must give the same values, but for the timeouts.
+/// All ranks must give the same values, but for the timeouts and `wait_counter`.
 struct AllReduceOptions {
   int hidden = 0;  ///< A multiple of 8.
   int max_tokens = 0;
@@ -30,6 +30,9 @@ struct AllReduceOptions {
   Seconds timeout{30};  ///< For each wait for other ranks.
   /// For the first call, if it is longer. Unset: the group's.
   std::optional<Seconds> startup_timeout;
+  /// Optional, on the device: each wait for other ranks adds its nanoseconds here, in place of the library's
+  /// own counter. A caller can then fetch it within its stream.
+  int64_t* wait_counter = nullptr;
 };
 
 /// One rank's term: for token t, the sum over j of weights[t, j] * rows[t * top_k + j], rounded to ACT.
@@ -82,7 +85,7 @@ class AllReduce {
   /// Throws RankFailure, for good, once a rank was late or passed another T. From then on queued kernels
   /// return at once, and outputs may hold anything. Any thread may call it, and it waits for no stream.
   void check() const;
-  /// How long the calls that have run so far waited for other ranks.
+  /// How long the calls that have run so far waited for other ranks. It blocks for one small copy.
   [[nodiscard]] Seconds waited() const;
 
  private:

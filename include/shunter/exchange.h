@@ -57,7 +57,7 @@ class Exchange {
   void mask(std::span<const int> ranks, StreamHandle stream = nullptr);
   [[nodiscard]] std::vector<int> masked() const;
 
-  /// How long the steps that have run so far waited for other ranks.
+  /// How long the steps that have run so far waited for other ranks. It blocks for one small copy.
   [[nodiscard]] Seconds waited() const;
   /// The kernels, the proxy's work and the writes of the last `timeline_steps`. It waits for the stream.
   [[nodiscard]] std::vector<TimelineEvent> timeline(StreamHandle stream = nullptr);

@@ -31,7 +31,7 @@ enum class Payload : uint8_t {
   kFp8PowerOfTwo,  ///< The same, with each scale rounded up to a power of two.
 };
 
-/// All ranks must give the same values, but for the timeouts and `timeline_steps`.
+/// All ranks must give the same values, but for the timeouts, `timeline_steps` and `wait_counter`.
 struct ExchangeOptions {
   Mode mode = Mode::kDecode;
   int hidden = 0;  ///< A multiple of 16.
@@ -55,6 +55,9 @@ struct ExchangeOptions {
   /// For those of the first step, if it is longer. Unset: the group's.
   std::optional<std::chrono::duration<double>> startup_timeout;
   int timeline_steps = 0;  ///< How many of the last steps `Exchange::timeline` covers.
+  /// Optional, on the device: each wait for other ranks adds its nanoseconds here, in place of the library's
+  /// own counter. A caller can then fetch it within its stream.
+  int64_t* wait_counter = nullptr;
 };
 
 /// The input of dispatch. With no tokens, every pointer may be null.

@@ -198,7 +198,7 @@ std::vector<int> Exchange::masked() const {
 
 Seconds Exchange::waited() const {
   int64_t waited_ns = 0;
-  impl_->core.backend().read(&waited_ns, impl_->plan.own(&HeapLayout::waited_ns), sizeof(waited_ns));
+  impl_->core.backend().read(&waited_ns, impl_->plan.wait_counter, sizeof(waited_ns));
   return std::chrono::nanoseconds(waited_ns);
 }
 

@@ -52,6 +52,8 @@ ExchangeCore::ExchangeCore(std::shared_ptr<GroupState> group, const ExchangeOpti
       startup_timeout_(options.startup_timeout.value_or(group_->options.startup_timeout)),
       masked_(plan_.ranks) {
   plan_.heap = static_cast<std::byte*>(heap_.own().get());
+  plan_.wait_counter =
+      options.wait_counter != nullptr ? options.wait_counter : plan_.own(&HeapLayout::waited_ns);
   if (plan_.links > 0) {
     wire_ = NodeMemory(*group_, group_->wire_on_device ? backend().device_memory() : backend().host_memory(),
                        plan_.wire_layout.bytes, group_->reach);

@@ -69,10 +69,13 @@ void Rank::join_peers(const EngineOptions& options, const ModelPlan& plan,
   info_.ranks_per_node = group.ranks_per_node();
   info_.peer_memory = group.peer_memory();
   info_.transport = group.transport();
-  peers_ = std::make_unique<GroupPeers>(group, plan, *ops_, *stream_,
-                                        GroupPeers::Options{.decode_tokens = options.max_num_seqs,
-                                                            .bulk_tokens = options.max_num_batched_tokens,
-                                                            .timeout = timeout});
+  wait_counter_ = device_->allocate(sizeof(int64_t));
+  peers_ = std::make_unique<GroupPeers>(
+      group, plan, *ops_, *stream_,
+      GroupPeers::Options{.decode_tokens = options.max_num_seqs,
+                          .bulk_tokens = options.max_num_batched_tokens,
+                          .timeout = timeout,
+                          .wait_counter = static_cast<int64_t*>(wait_counter())});
 }
 
 void Rank::agree_on_capacity(const comm::AllGather& all_gather) {

@@ -28,7 +28,8 @@ class Rank {
                                const ExpertLoad& load) const;
   /// Throws if the work that has run so far gave up on another rank.
   void check_peers() const;
-  [[nodiscard]] Seconds waited_for_peers() const { return peers_ ? peers_->waited() : Seconds(0); }
+  /// I64 [1] on the device: the nanoseconds spent waiting for other ranks. Null if there are none.
+  [[nodiscard]] void* wait_counter() const { return wait_counter_.get(); }
 
  private:
   void join_peers(const EngineOptions& options, const ModelPlan& plan, const comm::AllGather& all_gather);
@@ -46,6 +47,7 @@ class Rank {
   int64_t scratch_bytes_ = 0;
   Memory scratch_;
   Memory cache_;
+  Memory wait_counter_;
   std::unique_ptr<GroupPeers> peers_;  // Last, because its destructor waits for the kernels.
 };
 

@@ -33,7 +33,10 @@ int64_t StepOutputs::bytes_with(int64_t rows) const {
 }
 
 Staging::Staging(Arena& arena, const Capacity& capacity, const Shape& load_shape)
-    : capacity_(capacity), outputs_(arena, capacity, load_shape), inputs_(arena) {
+    : capacity_(capacity),
+      outputs_(arena, capacity, load_shape),
+      waited_ns_(arena.take(DType::kI64, {1})),
+      inputs_(arena) {
   const StepInputs largest(arena, capacity, capacity.sequences);
 }
 

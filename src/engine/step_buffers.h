@@ -46,10 +46,12 @@ class Staging {
 
   [[nodiscard]] StepInputs inputs(int rows) const;
   [[nodiscard]] const StepOutputs& outputs() const { return outputs_; }
+  [[nodiscard]] const Tensor& waited_ns() const { return waited_ns_; }
 
  private:
   Capacity capacity_;
   StepOutputs outputs_;
+  Tensor waited_ns_;
   Arena inputs_;  // Stands at the start of the inputs, and every step lays its own out from there.
 };
 

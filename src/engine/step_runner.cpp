@@ -59,7 +59,7 @@ void StepRunner::warm_up(const Deadline& deadline) {
     flights_[0].landed->wait(deadline);
     rank_->check_peers();
   }
-  waited_in_warm_up_ = rank_->waited_for_peers();
+  if (rank_->wait_counter() != nullptr) rank_->stream().zero(rank_->wait_counter(), sizeof(int64_t));
 }
 
 void StepRunner::launch(const StepOrder& order) {
@@ -83,6 +83,9 @@ void StepRunner::launch(const StepOrder& order) {
   const StepOutputs& outputs = device_staging_.outputs();
   rank_->stream().copy(flight.staging.outputs().load.touched.data(), outputs.load.touched.data(),
                        outputs.bytes_with(flight.rows));
+  // Within the stream: on a shared GPU, a copy beside it can queue behind a kernel that waits for this rank.
+  if (rank_->wait_counter() != nullptr)
+    rank_->stream().copy(flight.staging.waited_ns().data(), rank_->wait_counter(), sizeof(int64_t));
   flight.landed->record();
 }
 
@@ -102,7 +105,7 @@ StepReport StepRunner::collect() {
   if (steps_in_flight() > 0 && !next_load_report_.passed()) return report;
   next_load_report_ = Deadline(kLoadReportInterval);
   const auto* expert_rows = outputs.load.rows.data<int64_t>();
-  report.load = {(rank_->waited_for_peers() - waited_in_warm_up_).count(),
+  report.load = {static_cast<double>(*flight.staging.waited_ns().data<int64_t>()) / 1e9,
                  {expert_rows, expert_rows + outputs.load.rows.shape().elements()}};
   return report;
 }

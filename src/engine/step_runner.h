@@ -63,7 +63,6 @@ class StepRunner {
   std::map<int, std::function<void()>> graphs_;  // By their rows.
   int64_t launched_ = 0;
   int64_t collected_ = 0;
-  Seconds waited_in_warm_up_{0};
   Deadline next_load_report_{Seconds(0)};
 };
 

@@ -18,7 +18,8 @@ GroupPeers::GroupPeers(const comm::Group& group, const ModelPlan& model, const O
                                                       .size = layout.tensor,
                                                       .float32 = float32,
                                                       .timeout = options.timeout,
-                                                      .startup_timeout = options.timeout});
+                                                      .startup_timeout = options.timeout,
+                                                      .wait_counter = options.wait_counter});
   }
   if (layout.data == 1) return;
 
@@ -35,7 +36,8 @@ GroupPeers::GroupPeers(const comm::Group& group, const ModelPlan& model, const O
                               .float32 = float32,
                               .tensor_parallel_size = layout.tensor,
                               .timeout = options.timeout,
-                              .startup_timeout = options.timeout});
+                              .startup_timeout = options.timeout,
+                              .wait_counter = options.wait_counter});
   };
   for (const Matrix& weight : model.expert_weights()) {
     provide_for(weight, {.tokens = 1});
@@ -91,12 +93,6 @@ void GroupPeers::combine_receive(const Tensor& out) { current_->combine_receive(
 void GroupPeers::check() {
   if (all_reduce_) all_reduce_->check();
   for (auto& [kind, exchange] : exchanges_) exchange.check();
-}
-
-Seconds GroupPeers::waited() const {
-  Seconds total = all_reduce_ ? all_reduce_->waited() : Seconds(0);
-  for (const auto& [kind, exchange] : exchanges_) total += exchange.waited();
-  return total;
 }
 
 int64_t GroupPeers::bytes() const {

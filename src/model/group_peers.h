@@ -19,6 +19,7 @@ class GroupPeers final : public Peers {
     int decode_tokens = 0;  // The most that a replica has in a step that is not bulk.
     int bulk_tokens = 0;
     Seconds timeout;
+    int64_t* wait_counter = nullptr;  // As in comm::ExchangeOptions.
   };
 
   /// All ranks construct it together.
@@ -34,7 +35,6 @@ class GroupPeers final : public Peers {
 
   /// Throws if the work that has run so far gave up on another rank.
   void check();
-  [[nodiscard]] Seconds waited() const;
   /// Of device memory.
   [[nodiscard]] int64_t bytes() const;
 

@@ -67,7 +67,8 @@ struct Plan : Geometry {
   std::byte* heap;
   std::byte* wire;
   std::byte* board;
-  Stamp* stamps;             ///< [timeline_steps, stages_in_step]
+  Stamp* stamps;  ///< [timeline_steps, stages_in_step]
+  int64_t* wait_counter;
   uint32_t* doorbell;        ///< Counts the posts.
   const uint64_t* arrivals;  ///< From the proxy: the last round of each [Phase, slot, link], then an alarm.
 

@@ -132,7 +132,7 @@ SHUNTER_HOST_DEVICE inline bool await(const Team& team, const Plan& plan, const 
       raise_to(team.scratch[0], static_cast<int32_t>(Awaited::kAlarm));
   }
   team.sync();
-  if (team.leads()) add_to(*plan.own(&HeapLayout::waited_ns), now_ns() - start);
+  if (team.leads()) add_to(*plan.wait_counter, now_ns() - start);
 
   const auto outcome = static_cast<Awaited>(team.scratch[0]);
   if (outcome != Awaited::kCame) {

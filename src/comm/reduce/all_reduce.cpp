@@ -86,7 +86,9 @@ class AllReduce::Impl {
       verdict = backend.host_memory().allocate(sizeof(uint64_t), Reach::kProcess).memory;
       plan.verdict = static_cast<uint64_t*>(verdict.get());
     });
+    plan.wait_counter = plan.waited_ns.in(plan.heap());
     multicast = setup.finish(options.max_tokens);
+    if (options.wait_counter != nullptr) plan.wait_counter = options.wait_counter;
   }
 
   ~Impl() {
@@ -100,8 +102,8 @@ class AllReduce::Impl {
   /// False if there is nothing to do.
   bool accepts(const Partial& partial) const {
     require_within("the number of tokens", partial.tokens, 0, options.max_tokens);
-    require_within("top_k", partial.top_k, 1, partial.weights != nullptr ? kMaxTopK : 1);
     if (partial.tokens == 0) return false;
+    require_within("top_k", partial.top_k, 1, partial.weights != nullptr ? kMaxTopK : 1);
     require_apart("the rows to sum", partial.rows, /*may_be_buffer=*/partial.weights == nullptr);
     return true;
   }
@@ -183,7 +185,7 @@ void AllReduce::check() const {
 
 Seconds AllReduce::waited() const {
   int64_t waited_ns = 0;
-  impl_->backend.read(&waited_ns, impl_->plan.waited_ns.in(impl_->plan.heap()), sizeof(waited_ns));
+  impl_->backend.read(&waited_ns, impl_->plan.wait_counter, sizeof(waited_ns));
   return std::chrono::nanoseconds(waited_ns);
 }
 

@@ -24,16 +24,17 @@ struct ReducePlan {
   int64_t first_timeout_ns;
 
   // Every member's heap is laid out alike.
-  At<uint64_t> flags;     // [lanes, kMaxReduceSize]: each member's latest Arrival
-  At<uint64_t> alarm;     // An Alarm from any member, or 0.
-  At<int64_t> meetings;   // [lanes]: how many each has been to, or kGaveUp
-  At<int64_t> waited_ns;  // By lane 0, which is in every call.
+  At<uint64_t> flags;    // [lanes, kMaxReduceSize]: each member's latest Arrival
+  At<uint64_t> alarm;    // An Alarm from any member, or 0.
+  At<int64_t> meetings;  // [lanes]: how many each has been to, or kGaveUp
+  At<int64_t> waited_ns;
   At<std::byte> inboxes;  // [2, members, one_shot_tokens] rows
   At<std::byte> buffer;   // [max_tokens] rows
   int64_t heap_bytes;
 
   std::array<std::byte*, kMaxReduceSize> heaps;  ///< By member.
   std::byte* all_heaps;                          ///< Their multicast address, or null.
+  int64_t* wait_counter;                         ///< Lane 0 adds to it, since that one is in every call.
   uint64_t* verdict;                             ///< In host memory: the Alarm that stopped this rank, or 0.
 
   [[nodiscard]] SHUNTER_HOST_DEVICE std::byte* heap() const { return heaps[member]; }

@@ -86,7 +86,7 @@ class Lane {
     for (const int member : team_.share(plan_.members)) failed = failed || !await(member, mine, start);
     failed = team_.any(failed);
     if (!team_.leads()) return !failed;
-    if (lane_ == 0) add_to(*plan_.waited_ns.in(plan_.heap()), now_ns() - start);
+    if (lane_ == 0) add_to(*plan_.wait_counter, now_ns() - start);
     if (failed) give_up(mine);
     plan_.meetings.in(plan_.heap())[lane_] = failed ? kGaveUp : met_;
     return !failed;
