@@ -1,5 +1,6 @@
 #include "checkpoint/checkpoint.h"
 
+#include <algorithm>
 #include <system_error>
 #include <vector>
 
@@ -83,6 +84,19 @@ const StoredTensor& Checkpoint::claim(const std::string& name, const Shape& shap
                         ", but config.json implies ", shape);
   claimed_.insert(&tensor);
   return tensor;
+}
+
+size_t Checkpoint::sample_checksum() const {
+  constexpr int64_t kTensors = 32;
+  constexpr int64_t kBytes = 256;
+  const int64_t stride = std::ssize(tensors_) / kTensors + 1;
+  std::string sample;
+  int64_t index = 0;
+  for (const auto& [name, tensor] : tensors_) {
+    if (index++ % stride == 0)
+      sample.append(tensor.data, std::min(kBytes, tensor.shape.elements() * size_of(tensor.dtype)));
+  }
+  return std::hash<std::string>()(sample);
 }
 
 void Checkpoint::require_all_claimed() const {

@@ -22,6 +22,8 @@ class Checkpoint {
   const StoredTensor& claim(const std::string& name, const Shape& shape);
   /// A tensor that nothing claimed means that the model is not the one that was saved.
   void require_all_claimed() const;
+  /// Of the first bytes of a few tensors, however they are divided among files.
+  [[nodiscard]] size_t sample_checksum() const;
 
  private:
   void add_file(const std::filesystem::path& path);

@@ -138,6 +138,8 @@ std::vector<std::pair<std::string, Json>> Json::members() const {
   return members;
 }
 
+size_t Json::checksum() const { return std::hash<std::string>()(value_->dump()); }
+
 void Json::refuse(const std::string& reason) const {
   throw InvalidInput(text(document_->file, ": ", describe(), ", but ", reason));
 }

@@ -38,6 +38,9 @@ class Json {
   [[nodiscard]] std::vector<Json> items() const;
   [[nodiscard]] std::vector<std::pair<std::string, Json>> members() const;
 
+  /// The same for values that differ only in spacing and in the order of their keys.
+  [[nodiscard]] size_t checksum() const;
+
   /// Unless `condition` holds, throws "FILE: KEY is VALUE, but " and then `reason`.
   template <typename... Parts>
   void expect(bool condition, const Parts&... reason) const {

@@ -1,10 +1,12 @@
 #include "engine/cluster.h"
 
+#include "engine/patience.h"
+
 namespace shunter {
 namespace {
 
 /// What all nodes must have in common.
-std::vector<std::string> settings_of(const EngineOptions& options, const DecoderConfig& config) {
+std::vector<std::string> settings_of(const EngineOptions& options, const ModelPlan& model) {
   return {text("nnodes ", options.nnodes),
           text("tensor_parallel_size ", options.tensor_parallel_size),
           text("data_parallel_size ", options.data_parallel_size),
@@ -17,9 +19,8 @@ std::vector<std::string> settings_of(const EngineOptions& options, const Decoder
           text("max_num_seqs ", options.max_num_seqs),
           text("max_num_batched_tokens ", options.max_num_batched_tokens),
           text("enforce_eager ", options.enforce_eager ? "on" : "off"),
-          text("a model of ", config.layers, " layers, hidden size ", config.hidden, ", ",
-               config.attention.heads, " heads, ", config.experts.count, " experts of width ",
-               config.experts.width, " and ", config.vocabulary, " token ids")};
+          text("a config.json with checksum ", std::hex, model.config_checksum()),
+          text("weights whose sample has checksum ", std::hex, model.weights_checksum())};
 }
 
 }  // namespace
@@ -28,7 +29,7 @@ std::unique_ptr<Cluster> Cluster::start(const EngineOptions& options) {
   const int ranks_each = options.tensor_parallel_size * options.data_parallel_size / options.nnodes;
   // First, so that a broken checkpoint or a bad layout waits for no one.
   std::unique_ptr<ModelPlan> plan = plan_model(options, options.node_rank * ranks_each);
-  Links links = meet_nodes(options, settings_of(options, plan->config()), [&] {
+  Links links = meet_nodes(options, settings_of(options, *plan), [&] {
     if (options.on_progress) options.on_progress(0, plan->weight_bytes() * ranks_each);
   });
   auto cluster = std::make_unique<Cluster>(options, std::move(links), plan->config());
@@ -38,6 +39,7 @@ std::unique_ptr<Cluster> Cluster::start(const EngineOptions& options) {
     // Unless a rank failed first, the exception is the caller's own, which other threads must not touch.
     cluster->ending_.fail(
         std::make_exception_ptr(Error(text("node ", options.node_rank, " was interrupted"))));
+    const PatientThread ending(kShutdownPatience, [owned = std::move(cluster)]() mutable { owned.reset(); });
     throw;
   }
   return cluster;
@@ -84,7 +86,7 @@ void Cluster::give_to_own_ranks(int replica, StepOrder order) {
     crew_.give(rank, shared);
 }
 
-StepResult Cluster::collect() try {
+StepResult Cluster::collect() {
   std::vector<StepReport> reports = reports_->take(ending_, step_timeout_);
   StepResult result;
   for (const StepReport& report : reports) {
@@ -94,9 +96,6 @@ StepResult Cluster::collect() try {
   for (int rank = 0; rank < layout_.ranks(); rank += layout_.tensor)
     result.sampled.push_back(std::move(reports[rank].sampled));
   return result;
-} catch (const Error&) {
-  ending_.fail(std::current_exception());
-  throw;
 }
 
 /// Each rank of a replica samples for itself. Should they ever part, the answers would be wrong from there

@@ -26,6 +26,7 @@ class Cluster final : public Executor {
   void launch(std::span<const StepPlan* const> plans) override;
   [[nodiscard]] bool oldest_is_done() const override { return reports_->oldest_is_complete(); }
   StepResult collect() override;
+  void abandon(const std::exception_ptr& cause) override { ending_.fail(cause); }
 
  private:
   void hear(const Message& message);

@@ -8,12 +8,6 @@
 #include "engine/worker.h"
 
 namespace shunter {
-namespace {
-
-/// How long closing waits for the steps in flight.
-constexpr Seconds kShutdownPatience{30};
-
-}  // namespace
 
 class Engine::Impl {
  public:

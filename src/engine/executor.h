@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <exception>
 #include <span>
 #include <vector>
 
@@ -40,6 +41,8 @@ class Executor {
   [[nodiscard]] virtual bool oldest_is_done() const = 0;
   /// Waits for the oldest step. Throws if a rank fails or takes too long.
   virtual StepResult collect() = 0;
+  /// No more steps will come, because of `cause`.
+  virtual void abandon(const std::exception_ptr& /*cause*/) {}
 };
 
 }  // namespace shunter

@@ -17,12 +17,11 @@ int next_graph_rows(int rows) {
 }
 
 template <typename Record>
-void upload_row(Stream& stream, const std::vector<Record>& records, const Tensor& host,
-                const Tensor& device) {
+void upload_row(Ops& ops, const std::vector<Record>& records, const Tensor& host, const Tensor& device) {
   if (records.empty()) return;
   const auto bytes = static_cast<int64_t>(records.size() * sizeof(Record));
   std::memcpy(host.data(), records.data(), bytes);
-  stream.copy(device.data(), host.data(), bytes);
+  ops.copy_words({device.data(), host.data(), bytes});
 }
 
 }  // namespace
@@ -52,13 +51,16 @@ StepRunner::StepRunner(std::unique_ptr<Rank> rank, const Shape& load_shape, cons
 }
 
 void StepRunner::warm_up(const Deadline& deadline) {
-  for (const auto& [rows, graph] : graphs_) {
+  if (rank_->device().kind() == DeviceKind::kCpu) return;
+  const auto run = [&](int rows, const std::function<void()>& step) {
     upload_inputs({}, rows, flights_[0]);
-    graph();
+    step();
     flights_[0].landed->record();
     flights_[0].landed->wait(deadline);
     rank_->check_peers();
-  }
+  };
+  run(1, [&] { compute(batch_of(1, 1, 1), {.tokens = 1}); });
+  for (const auto& [rows, graph] : graphs_) run(rows, graph);
   if (rank_->wait_counter() != nullptr) rank_->stream().zero(rank_->wait_counter(), sizeof(int64_t));
 }
 
@@ -81,11 +83,10 @@ void StepRunner::launch(const StepOrder& order) {
   }
 
   const StepOutputs& outputs = device_staging_.outputs();
-  rank_->stream().copy(flight.staging.outputs().load.touched.data(), outputs.load.touched.data(),
-                       outputs.bytes_with(flight.rows));
-  // Within the stream: on a shared GPU, a copy beside it can queue behind a kernel that waits for this rank.
+  rank_->ops().copy_words({flight.staging.outputs().load.touched.data(), outputs.load.touched.data(),
+                           outputs.bytes_with(flight.rows)});
   if (rank_->wait_counter() != nullptr)
-    rank_->stream().copy(flight.staging.waited_ns().data(), rank_->wait_counter(), sizeof(int64_t));
+    rank_->ops().copy_words({flight.staging.waited_ns().data(), rank_->wait_counter(), sizeof(int64_t)});
   flight.landed->record();
 }
 
@@ -114,8 +115,8 @@ void StepRunner::admit(const Admission& admission) {
   const int slot = admission.slot;
   slots_.at(slot).sampling = admission.sampling;
   slots_[slot].pages.clear();
-  upload_row(rank_->stream(), admission.tokens, host_slots_.history[slot], device_slots_.history[slot]);
-  upload_row(rank_->stream(), admission.biases, host_slots_.biases[slot], device_slots_.biases[slot]);
+  upload_row(rank_->ops(), admission.tokens, host_slots_.history[slot], device_slots_.history[slot]);
+  upload_row(rank_->ops(), admission.biases, host_slots_.biases[slot], device_slots_.biases[slot]);
 }
 
 /// Rows beyond the order's are padding.
@@ -149,8 +150,8 @@ void StepRunner::upload_inputs(const StepOrder& order, int rows, Flight& flight)
     spans[row] = {.first_token = token++, .token_count = 1};
     settings[row] = {.wanted = 0};
   }
-  rank_->stream().copy(device_staging_.inputs(rows).spans.data(), inputs.spans.data(),
-                       inputs.bytes_with(page));
+  rank_->ops().copy_words(
+      {device_staging_.inputs(rows).spans.data(), inputs.spans.data(), inputs.bytes_with(page)});
 }
 
 Batch StepRunner::batch_of(int rows, int decode_count, int token_count) const {

@@ -20,7 +20,8 @@ class StepRunner {
   StepRunner(std::unique_ptr<Rank> rank, const Shape& load_shape, const EngineOptions& options);
 
   [[nodiscard]] const Rank& rank() const { return *rank_; }
-  /// A graph's first launch is slow, so this runs each on nothing but padding. All ranks call it together.
+  /// First launches are slow, so this runs a step and each graph on nothing but padding. All ranks call it
+  /// together.
   void warm_up(const Deadline& deadline);
 
   void launch(const StepOrder& order);

@@ -25,12 +25,12 @@ void run_steps(Mailbox& mailbox, Replicas& replicas, Executor& executor) {
   while (replicas.steps_in_flight() > 0) replicas.land(executor.collect(), outputs);
 }
 
-void serve(const std::shared_ptr<Mailbox>& mailbox, std::unique_ptr<Replicas> replicas,
-           std::unique_ptr<Executor> executor) {
+void serve(Mailbox& mailbox, Replicas& replicas, std::unique_ptr<Executor> executor) {
   try {
-    run_steps(*mailbox, *replicas, *executor);
+    run_steps(mailbox, replicas, *executor);
   } catch (const std::exception& error) {
-    mailbox->fail(error.what());
+    executor->abandon(std::current_exception());
+    mailbox.fail(error.what());
   }
   executor.reset();
 }
@@ -39,19 +39,10 @@ void serve(const std::shared_ptr<Mailbox>& mailbox, std::unique_ptr<Replicas> re
 
 Worker::Worker(std::shared_ptr<Mailbox> mailbox, std::unique_ptr<Replicas> replicas,
                std::unique_ptr<Executor> executor, Seconds patience)
-    : mailbox_(std::move(mailbox)), patience_(patience) {
-  std::packaged_task task(serve);
-  ended_ = task.get_future();
-  thread_ = std::thread(std::move(task), mailbox_, std::move(replicas), std::move(executor));
-}
-
-Worker::~Worker() {
-  mailbox_->close();
-  if (ended_.wait_for(patience_) == std::future_status::ready) {
-    thread_.join();
-  } else {
-    thread_.detach();
-  }
-}
+    : mailbox_(std::move(mailbox)),
+      thread_(patience,
+              [mailbox = mailbox_, replicas = std::move(replicas), executor = std::move(executor)]() mutable {
+                serve(*mailbox, *replicas, std::move(executor));
+              }) {}
 
 }  // namespace shunter

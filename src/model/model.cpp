@@ -13,6 +13,7 @@ class Rehearsal final : public Ops, public Peers {
   [[nodiscard]] bool prefers_fp8_input(const Matrix& /*weight*/, int64_t /*rows*/) const override {
     return false;
   }
+  void copy_words(const CopyWords& /*op*/) override {}
   void locate_tokens(const LocateTokens& /*op*/) override {}
   void gather_rows(const GatherRows& /*op*/) override {}
   void add_rms_norm(const AddRmsNorm& /*op*/) override {}

@@ -35,6 +35,9 @@ class ModelPlan {
   [[nodiscard]] const Shard& shard() const { return shard_; }
   [[nodiscard]] ModelShape shape() const;
   [[nodiscard]] const DecoderConfig& config() const { return outline_.config(); }
+  // These tell whether two processes have the same model.
+  [[nodiscard]] size_t config_checksum() const { return json_.checksum(); }
+  [[nodiscard]] size_t weights_checksum() const { return source_->checksum(); }
   /// Of the rows in a step's ExpertLoad.
   [[nodiscard]] Shape load_shape() const {
     return {config().layers, shard_.experts(config().experts.count).count};

@@ -26,6 +26,14 @@ struct Matrix {
   explicit operator bool() const { return static_cast<bool>(values); }
 };
 
+/// A copy to or from `Device::allocate_host` memory, by a kernel. A GPU's streams share its copy engines, so
+/// on a shared one `Stream::copy` can queue behind another rank's copy, and that behind a wait for this rank.
+struct CopyWords {
+  void* to;
+  const void* from;
+  int64_t bytes;  // A multiple of 4.
+};
+
 /// Turns spans into one entry a token.
 struct LocateTokens {
   Batch batch;
@@ -204,6 +212,7 @@ class Ops {
   /// Whether `Project` is faster with an FP8 input, for `rows` in all over the experts of `weight`.
   [[nodiscard]] virtual bool prefers_fp8_input(const Matrix& weight, int64_t rows) const = 0;
 
+  virtual void copy_words(const CopyWords& op) = 0;
   virtual void locate_tokens(const LocateTokens& op) = 0;
   virtual void gather_rows(const GatherRows& op) = 0;
   virtual void add_rms_norm(const AddRmsNorm& op) = 0;

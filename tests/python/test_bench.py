@@ -99,6 +99,20 @@ def test_engine_cases_of_a_folder(folder):
     assert rows[2]["tokens_per_second"] == pytest.approx(200e6 / rows[2]["us"], rel=0.01)
 
 
+def test_engine_cases_on_several_ranks(folder):
+    layout = ["--tensor-parallel-size", 2, "--data-parallel-size", 2]
+    row = json.loads(bench("engine", folder, "--batch", 4, "--context", 50, *layout, "--json").stdout)
+    assert row["case"].endswith("/2x2/decode-4")
+    assert row["tokens_per_second"] == pytest.approx(4e6 / row["us"], rel=0.01)
+
+
+@pytest.mark.parametrize("flags", [["--tokens", 3], ["--tokens", 600, "--norm"]])
+def test_an_all_reduce_is_checked_and_timed(flags):
+    row = json.loads(bench("all-reduce", "--hidden", 1024, *flags, "--json").stdout)
+    assert row["us"] > row["floor_us"] > 0
+    assert 0 < row["check_error"] < 1 / 128
+
+
 def test_the_engine_check_catches_another_model(config, monkeypatch):
     load = driver.load
 

@@ -2,14 +2,17 @@
 
 import os
 import re
+import signal
 import subprocess
 import sys
+import time
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from commands import failure
-from serving import serve
+from serving import read_events, serve
 from shunter.checkpoint.locate import locate
 from shunter.cli.serve import DEFAULT_MODEL
 
@@ -29,6 +32,18 @@ def test_ranks_give_the_answers_of_one_and_report_their_load(random_model, rando
         )
         assert re.findall(r'^shunter:peer_wait_seconds_total{.*rank="(\d)"}', metrics, re.M) == list("012345")
         assert server.metric("peer_wait_seconds_total") > 0
+
+
+def test_a_suspended_server_blames_no_rank(random_model):
+    with serve(random_model, "-tp", 2, "-dp", 2, "--distributed-timeout-seconds", 2) as server:
+        body = {"prompt": [1], "n": 4, "max_tokens": 400, "ignore_eos": True, "stream": True}
+        with closing(server.begin("/v1/completions", body)) as connection:
+            events = read_events(connection.getresponse())
+            next(events)
+            server.process.send_signal(signal.SIGSTOP)
+            time.sleep(2.5)
+            server.process.send_signal(signal.SIGCONT)
+            assert list(events)[-1] == "[DONE]"
 
 
 @pytest.mark.parametrize(

@@ -85,12 +85,12 @@ SHUNTER_HOST_DEVICE inline bool raised_alarm(const Plan& plan, int source, int32
 enum class Awaited : int32_t { kCame, kMovedOn, kAlarm, kTimeout };
 
 SHUNTER_HOST_DEVICE inline Awaited await_word(const Plan& plan, const uint64_t& word, uint64_t round,
-                                              int64_t start_ns, int64_t patience_ns) {
+                                              Stopwatch& stopwatch, int64_t patience_ns) {
   constexpr int64_t kAlarmPeriodNs = 500'000;
   for (int64_t next_look = kAlarmPeriodNs;;) {
     const uint64_t seen = load_acquire(word);
     if (seen >= round) return epoch_of(seen) == epoch_of(round) ? Awaited::kCame : Awaited::kMovedOn;
-    const int64_t waited = now_ns() - start_ns;
+    const int64_t waited = stopwatch.elapsed_ns();
     if (waited > patience_ns) return Awaited::kTimeout;
     if (waited > next_look) {
       next_look = waited + kAlarmPeriodNs;
@@ -111,7 +111,7 @@ SHUNTER_HOST_DEVICE inline bool await(const Team& team, const Plan& plan, const 
   for (const int word : team.share(kWaitScratch)) team.scratch[word] = 0;
   team.sync();
 
-  const int64_t start = now_ns();
+  Stopwatch stopwatch;
   const int words = wait.mates + (wait.phase == Phase::kNone ? 0 : plan.links);
   for (const int i : team.share(words)) {
     const int link = i - wait.mates;
@@ -120,7 +120,7 @@ SHUNTER_HOST_DEVICE inline bool await(const Team& team, const Plan& plan, const 
     const uint64_t& word = link < 0
                                ? signal_from(plan, wait.signal, wait.first_mate + i)
                                : plan.arrivals[plan.arrival_word(wait.phase, plan.slot_of(wait.chunk), link)];
-    const Awaited outcome = await_word(plan, word, round, start, patience);
+    const Awaited outcome = await_word(plan, word, round, stopwatch, patience);
     if (outcome == Awaited::kCame) continue;
     if (outcome != Awaited::kMovedOn) set_bit(missing, rank);
     raise_to(team.scratch[0], static_cast<int32_t>(outcome));
@@ -132,7 +132,7 @@ SHUNTER_HOST_DEVICE inline bool await(const Team& team, const Plan& plan, const 
       raise_to(team.scratch[0], static_cast<int32_t>(Awaited::kAlarm));
   }
   team.sync();
-  if (team.leads()) add_to(*plan.wait_counter, now_ns() - start);
+  if (team.leads()) add_to(*plan.wait_counter, stopwatch.elapsed_ns());
 
   const auto outcome = static_cast<Awaited>(team.scratch[0]);
   if (outcome != Awaited::kCame) {

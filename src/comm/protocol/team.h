@@ -130,6 +130,23 @@ SHUNTER_HOST_DEVICE inline int64_t now_ns() {
 #endif
 }
 
+/// Times a wait. A long gap between two looks counts as a short one, so that a process that was suspended
+/// does not blame the ranks that were suspended with it.
+class Stopwatch {
+ public:
+  SHUNTER_HOST_DEVICE int64_t elapsed_ns() {
+    constexpr int64_t kLongestGapNs = 250'000'000;
+    const int64_t now = now_ns();
+    elapsed_ns_ += clamped<int64_t>(now - last_ns_, 0, kLongestGapNs);
+    last_ns_ = now;
+    return elapsed_ns_;
+  }
+
+ private:
+  int64_t last_ns_ = now_ns();
+  int64_t elapsed_ns_ = 0;
+};
+
 /// Between two polls. A CPU rank gives way, because the one that it waits for may need its core.
 SHUNTER_HOST_DEVICE inline void pause_after([[maybe_unused]] int64_t waited_ns) {
 #ifndef __CUDA_ARCH__

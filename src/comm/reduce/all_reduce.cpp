@@ -78,7 +78,7 @@ class AllReduce::Impl {
   Impl(std::shared_ptr<GroupState> state, const AllReduceOptions& options)
       : options(options), group(std::move(state)), backend(*group->backend), plan(plan_for(*group, options)) {
     MulticastSetup setup(*group, plan, options.multicast && options.max_tokens > plan.one_shot_tokens);
-    heaps = NodeMemory(*group, backend.device_memory(), setup.heap_bytes(), setup.reach());
+    heaps = setup.allocate_heaps();
     const int first_mate = group->options.rank % group->node_size - plan.member;
     std::copy_n(heaps.pointers().begin() + first_mate, plan.members, plan.heaps.begin());
     // No rank leaves before all have allocated, which on a shared GPU could wait for a waiting kernel.

@@ -31,6 +31,13 @@ MulticastSetup::MulticastSetup(const GroupState& group, ReducePlan& plan, bool w
   });
 }
 
+NodeMemory MulticastSetup::allocate_heaps() {
+  SharedAllocator& memory = group_.backend->device_memory();
+  NodeMemory heaps;
+  if (multicast_) attempt([&] { heaps = NodeMemory(group_, memory, heap_bytes_, shareable_reach()); });
+  return multicast_ ? heaps : NodeMemory(group_, memory, plan_.heap_bytes, group_.reach);
+}
+
 std::unique_ptr<Multicast> MulticastSetup::finish(int max_tokens) {
   if (!multicast_) return nullptr;
   attempt([&] {
@@ -38,7 +45,10 @@ std::unique_ptr<Multicast> MulticastSetup::finish(int max_tokens) {
     const int tokens = std::min(max_tokens, 2 * plan_.members + 1);
     const Bytes expected = sum_samples(ReduceForm::kTwoShot, tokens);
     const Bytes found = sum_samples(ReduceForm::kMulticast, tokens);
-    group_.together([&] { require(found == expected, "its sums are wrong"); });
+    group_.together([&] {
+      require(*plan_.verdict == 0, "its check timed out");
+      require(found == expected, "its sums are wrong");
+    });
   });
   // The check leaves no trace, so a failure in it is not held against a rank, and the first call is still to
   // come.

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "comm/group_state.h"
+#include "comm/node_memory.h"
 #include "comm/reduce/plan.h"
 
 namespace shunter::comm {
@@ -9,12 +9,10 @@ namespace shunter::comm {
 /// right sums. Otherwise rank 0 says why in one line. All ranks make each call together.
 class MulticastSetup {
  public:
-  /// Before the heaps are allocated, since it decides how.
   MulticastSetup(const GroupState& group, ReducePlan& plan, bool wanted);
 
-  [[nodiscard]] int64_t heap_bytes() const { return heap_bytes_; }
-  [[nodiscard]] Reach reach() const { return multicast_ ? shareable_reach() : group_.reach; }
-
+  /// In the way that multicast needs, while it is still to be had.
+  NodeMemory allocate_heaps();
   /// Once the plan has its pointers. Fills in `all_heaps` and returns what keeps it valid, or returns null.
   std::unique_ptr<Multicast> finish(int max_tokens);
 

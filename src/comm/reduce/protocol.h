@@ -81,12 +81,12 @@ class Lane {
     const uint64_t mine = Arrival::of(++met_, tokens_);
     team_.sync();
     for (const int member : team_.share(plan_.members)) store_release(flags_in(member)[plan_.member], mine);
-    const int64_t start = now_ns();
+    Stopwatch stopwatch;
     bool failed = false;
-    for (const int member : team_.share(plan_.members)) failed = failed || !await(member, mine, start);
+    for (const int member : team_.share(plan_.members)) failed = failed || !await(member, mine, stopwatch);
     failed = team_.any(failed);
     if (!team_.leads()) return !failed;
-    if (lane_ == 0) add_to(*plan_.wait_counter, now_ns() - start);
+    if (lane_ == 0) add_to(*plan_.wait_counter, stopwatch.elapsed_ns());
     if (failed) give_up(mine);
     plan_.meetings.in(plan_.heap())[lane_] = failed ? kGaveUp : met_;
     return !failed;
@@ -97,11 +97,11 @@ class Lane {
   }
 
   /// A member that is ahead has compared the tokens itself.
-  [[nodiscard]] SHUNTER_HOST_DEVICE bool await(int member, uint64_t mine, int64_t start) const {
+  [[nodiscard]] SHUNTER_HOST_DEVICE bool await(int member, uint64_t mine, Stopwatch& stopwatch) const {
     for (int64_t next_look = kAlarmPeriodNs;;) {
       const uint64_t theirs = load_acquire(flags_in(plan_.member)[member]);
       if (Arrival::lead(theirs, mine) >= 0) return theirs == mine || Arrival::lead(theirs, mine) > 0;
-      const int64_t waited = now_ns() - start;
+      const int64_t waited = stopwatch.elapsed_ns();
       if (waited > next_look) {
         next_look = waited + kAlarmPeriodNs;
         if (load_acquire(*plan_.alarm.in(plan_.heap())) != 0) return false;

@@ -1,6 +1,7 @@
 #include "engine/nodes/rendezvous.h"
 
 #include <netdb.h>
+#include <netinet/in.h>
 #include <poll.h>
 #include <sys/socket.h>
 
@@ -15,28 +16,47 @@ constexpr size_t kLargestHello = 64 << 10;
 constexpr Seconds kSlice{0.05};
 constexpr Seconds kGreetingTime{5};  // For a connection to open, and to say what it is.
 
+constexpr Seconds kNamingTime{120};
+
 using Addresses = std::unique_ptr<addrinfo, decltype(&freeaddrinfo)>;
 
 std::string place_of(const EngineOptions& options) {
   return text(options.master_addr, " port ", options.master_port);
 }
 
-Addresses resolve(const EngineOptions& options) {
+Addresses resolve(const std::string& host, int port) {
   const addrinfo wanted{.ai_socktype = SOCK_STREAM};
   addrinfo* found = nullptr;
-  const int status =
-      getaddrinfo(options.master_addr.c_str(), text(options.master_port).c_str(), &wanted, &found);
+  const int status = getaddrinfo(host.c_str(), text(port).c_str(), &wanted, &found);
   require(status == 0, gai_strerror(status));
   return {found, freeaddrinfo};
+}
+
+/// On Kubernetes a pod's name can take a while to appear.
+Addresses own_addresses(const EngineOptions& options, Seconds timeout, const std::function<void()>& tick) {
+  for (const Deadline deadline(timeout);; std::this_thread::sleep_for(4 * kSlice)) {
+    tick();
+    try {
+      Addresses found = resolve(options.master_addr, options.master_port);
+      // Debian gives a host's own name this address, which other hosts do not know it by.
+      constexpr uint32_t kOwnName = 0x7F000101;
+      const bool only_here =
+          found->ai_family == AF_INET && options.master_addr != "127.0.1.1" &&
+          reinterpret_cast<const sockaddr_in*>(found->ai_addr)->sin_addr.s_addr == htonl(kOwnName);
+      return only_here ? resolve("0.0.0.0", options.master_port) : std::move(found);
+    } catch (const Error& error) {
+      require<InvalidInput>(!deadline.passed(), "master_addr ", options.master_addr,
+                            " cannot be resolved: ", error.what());
+    }
+  }
 }
 
 Descriptor open_socket(const addrinfo& address) {
   return Descriptor(socket(address.ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
 }
 
-/// On the first of master_addr's addresses that is this host's.
-Descriptor listen_at(const EngineOptions& options) try {
-  const Addresses addresses = resolve(options);
+/// On the first of the addresses that is this host's.
+Descriptor listen_at(const Addresses& addresses, const EngineOptions& options) try {
   for (const addrinfo* address = addresses.get();; address = address->ai_next) {
     Descriptor listener = open_socket(*address);
     const int on = 1;
@@ -53,7 +73,7 @@ Descriptor listen_at(const EngineOptions& options) try {
 }
 
 Descriptor connect_to(const EngineOptions& options) {
-  const Addresses addresses = resolve(options);
+  const Addresses addresses = resolve(options.master_addr, options.master_port);
   for (const addrinfo* address = addresses.get();; address = address->ai_next) {
     Descriptor socket = open_socket(*address);
     int cause = connect(socket.number(), address->ai_addr, address->ai_addrlen) == 0 ? 0 : errno;
@@ -114,6 +134,13 @@ std::optional<Bytes> hear_hello(Stranger& stranger) try {
   return std::nullopt;
 }
 
+/// A node says nothing between its hello and the answer. One that is restarted meanwhile can come again.
+bool has_left(Link& link) try {
+  return link.receive(Seconds(0), kLargestHello).has_value();
+} catch (const Error&) {
+  return true;
+}
+
 void tell(Link& link, Topic topic, ByteView body) try {
   link.send(topic, body, kGreetingTime);
 } catch (const Error&) {  // That it has gone shows at the next read.
@@ -121,12 +148,13 @@ void tell(Link& link, Topic topic, ByteView body) try {
 
 Links gather_nodes(const EngineOptions& options, const std::vector<std::string>& settings,
                    const std::function<void()>& tick) {
-  const Descriptor listener = listen_at(options);
+  const Deadline deadline{Seconds(options.startup_timeout_seconds)};
+  const Descriptor listener =
+      listen_at(own_addresses(options, std::min(deadline.budget(), kNamingTime), tick), options);
   Links links;
   std::list<Stranger> strangers;
   try {
-    for (const Deadline deadline(Seconds(options.startup_timeout_seconds));
-         std::ssize(links) < options.nnodes - 1;) {
+    while (std::ssize(links) < options.nnodes - 1) {
       std::string absent;
       for (int node = 1; node < options.nnodes; ++node) {
         if (!links.contains(node)) absent += text(absent.empty() ? "" : ", ", "node ", node);
@@ -137,6 +165,7 @@ Links gather_nodes(const EngineOptions& options, const std::vector<std::string>&
       std::this_thread::sleep_for(kSlice);
       while (Descriptor socket{accept4(listener.number(), nullptr, nullptr, SOCK_CLOEXEC)})
         strangers.push_back({std::make_unique<Link>(std::move(socket))});
+      std::erase_if(links, [](const auto& entry) { return has_left(*entry.second); });
       for (Stranger& stranger : strangers) {
         const std::optional<Bytes> body = hear_hello(stranger);
         if (!body) continue;

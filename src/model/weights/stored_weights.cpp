@@ -31,6 +31,7 @@ class StoredWeights final : public WeightSource {
       : checkpoint_(folder), activations_(activations) {}
 
   [[nodiscard]] bool has(const std::string& name) const override { return checkpoint_.has(name); }
+  [[nodiscard]] size_t checksum() const override { return checkpoint_.sample_checksum(); }
   void require_all_used() const override { checkpoint_.require_all_claimed(); }
 
   DType inspect(const Weight& weight) override {

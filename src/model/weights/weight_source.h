@@ -62,6 +62,8 @@ class WeightSource {
   virtual ~WeightSource() = default;
 
   [[nodiscard]] virtual bool has(const std::string& name) const = 0;
+  /// Of a small sample of the values.
+  [[nodiscard]] virtual size_t checksum() const { return 0; }
   /// Checks the pieces without reading their values, and returns the type that the weight is kept in.
   virtual DType inspect(const Weight& weight) = 0;
   /// Throws if the source holds a tensor that no inspected weight uses.
@@ -80,8 +82,8 @@ inline DType kept_type(Role role, DType stored, DType activations) {
 /// Reads the safetensors files in `folder`.
 std::unique_ptr<WeightSource> stored_weights(const std::filesystem::path& folder, DType activations);
 
-/// Makes values on the device, from the tensors' names. They are the same on every back end and for every
-/// layout.
+/// Makes values on the device, from the tensors' names. They are the same on every back end, and in every
+/// layout that cuts no FP8 block.
 std::unique_ptr<WeightSource> random_weights(const Storage& storage, int64_t layers, DType activations);
 
 }  // namespace shunter

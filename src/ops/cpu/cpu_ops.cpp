@@ -1,5 +1,7 @@
 #include "ops/cpu/cpu_ops.h"
 
+#include <cstring>
+
 #include "base/check.h"
 #include "device/cpu/cpu_stream.h"
 #include "ops/cpu/kernels.h"
@@ -22,6 +24,7 @@ class CpuOps final : public Ops {
     return false;
   }
 
+  void copy_words(const CopyWords& op) override { std::memcpy(op.to, op.from, op.bytes); }
   void locate_tokens(const LocateTokens& op) override { cpu::locate_tokens(op); }
   void gather_rows(const GatherRows& op) override { cpu::gather_rows(workers_, op); }
   void add_rms_norm(const AddRmsNorm& op) override { cpu::add_rms_norm(workers_, op); }

@@ -40,6 +40,7 @@ class CudaOps final : public Ops {
     return cuda::prefers_fp8_input(weight, rows, sm_count_);
   }
 
+  void copy_words(const CopyWords& op) override { cuda::copy_words(queue(), op); }
   void locate_tokens(const LocateTokens& op) override { cuda::locate_tokens(queue(), op); }
   void gather_rows(const GatherRows& op) override { cuda::gather_rows(queue(), op); }
   void add_rms_norm(const AddRmsNorm& op) override { cuda::add_rms_norm(queue(), op); }

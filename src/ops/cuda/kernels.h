@@ -26,6 +26,7 @@ struct Queue {
 /// One kernel of each file of kernels.
 std::vector<const void*>& module_markers();
 
+void copy_words(const Queue& queue, const CopyWords& op);
 void locate_tokens(const Queue& queue, const LocateTokens& op);
 void gather_rows(const Queue& queue, const GatherRows& op);
 void add_rms_norm(const Queue& queue, const AddRmsNorm& op);

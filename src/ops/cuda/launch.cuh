@@ -7,7 +7,8 @@
 #include "ops/cuda/kernels.h"
 
 // Every kernel is a programmatic dependent launch: it may start while earlier ones still run. Until it has
-// called `await_inputs` it writes nothing, and reads only what no op writes: weights and the step's `Batch`.
+// called `await_inputs` it writes nothing, and reads only what the step does not change: weights and its
+// `Batch`.
 namespace shunter::cuda {
 
 // Every file that launches kernels signs up, so that all of them can be loaded before any runs.

@@ -17,10 +17,15 @@ struct LocateArguments {
   int* last_tokens;
 };
 
-// One block a span.
-__global__ void locate_kernel(LocateArguments a) {
-  const Span span = a.spans[blockIdx.x];
+__global__ void copy_kernel(uint32_t* to, const uint32_t* from, int64_t count) {
   await_inputs();
+  if (thread_in_grid() < count) to[thread_in_grid()] = __ldcv(from + thread_in_grid());
+}
+
+// One block a span. It is a step's first kernel, so the batch has landed before any later one starts.
+__global__ void locate_kernel(LocateArguments a) {
+  await_inputs();
+  const Span span = a.spans[blockIdx.x];
   if (threadIdx.x == 0) a.last_tokens[blockIdx.x] = span.first_token + span.token_count - 1;
   for (int i = threadIdx.x; i < span.token_count; i += blockDim.x) {
     const int token = span.first_token + i;
@@ -56,6 +61,11 @@ __global__ void rotary_kernel(const int* positions, const float* frequencies, fl
 }
 
 }  // namespace
+
+void copy_words(const Queue& queue, const CopyWords& op) {
+  launch(queue, copy_kernel, grid_over(op.bytes / 4), static_cast<uint32_t*>(op.to),
+         static_cast<const uint32_t*>(op.from), op.bytes / 4);
+}
 
 void locate_tokens(const Queue& queue, const LocateTokens& op) {
   launch(queue, locate_kernel, {.blocks = dim3(extent(op.batch.spans, 0)), .threads = 256},

@@ -119,6 +119,37 @@ TEST_F(NodesTest, BothHearThatTheirOptionsDiffer) {
   EXPECT_EQ(refusal([&] { joining.get(); }), cause);
 }
 
+TEST_F(NodesTest, BothHearThatTheirModelsDiffer) {
+  const auto cause_with = [&](const Members& changes, float shift) {
+    const ModelFolder own;
+    const ModelFolder others(small_config(changes));
+    Tensors tensors = small_weights();
+    own.write("model.safetensors", safetensors_bytes(tensors));
+    for (auto& [name, tensor] : tensors) tensor.values[0] += shift;
+    others.write("model.safetensors", safetensors_bytes(tensors));
+    options.load_format = "auto";
+    options.model = others.path();
+    auto joining = start(options_of(1));
+    options.model = own.path();
+    std::string cause = refusal(options);
+    EXPECT_EQ(refusal([&] { joining.get(); }), cause);
+    return cause;
+  };
+  EXPECT_THAT(cause_with({{"rope_theta", "60000"}}, 0), HasSubstr("node 0 has a config.json with checksum"));
+  EXPECT_THAT(cause_with({}, 1), HasSubstr("node 0 has weights whose sample has checksum"));
+}
+
+TEST_F(NodesTest, OneThatIsRestartedWhileOthersAreAwaitedCanComeAgain) {
+  options.nnodes = options.data_parallel_size = 3;
+  auto leading = start(options);
+  EngineOptions impatient = options_of(1);
+  impatient.startup_timeout_seconds = 1;
+  EXPECT_THROW(Engine{impatient}, Error);
+  auto again = start(options_of(1));
+  const Engine last(options_of(2));
+  EXPECT_EQ(complete(*leading.get(), {{{1}, {.max_tokens = 2}}})[0].tokens.size(), 2);
+}
+
 TEST_F(NodesTest, BothHearThatOneCannotLoad) {
   EngineOptions other = options_of(1);
   other.kv_cache_memory_bytes = 1;

@@ -113,6 +113,15 @@ TEST_P(RanksTest, SoDoFp8Weights) {
   }
 }
 
+// In an engine's first steps its threads are furthest apart. On a shared GPU that shows any queue that two
+// ranks have in common.
+TEST_P(RanksTest, RanksThatRunAheadHoldUpNoOne) {
+  for (int start = 0; start < (on_gpu() ? 30 : 2); ++start) {
+    Engine engine(options_for(folder, 1, 8));
+    EXPECT_EQ(complete(engine, {{{1}, {.max_tokens = 4}}})[0].tokens.size(), 4);
+  }
+}
+
 TEST_P(RanksTest, IdleRanksServeOneRequestAndThenAllSleep) {
   Engine engine(options_for(folder, 1, 5));
   EXPECT_THAT(engine.load().peer_wait_seconds, Each(0));

@@ -197,6 +197,20 @@ TEST_P(OpTest, FillRandom) {
   }
 }
 
+TEST_P(OpTest, CopyWordsGoesBothWays) {
+  for (const int64_t count : {1, 257, 40'001}) {
+    run_case(text(count, " words"), [&] {
+      const auto words = random().permutation(count);
+      const Memory host = device().allocate_host(4 * count);
+      const Tensor out = poisoned(DType::kI32, {count});
+      ops().copy_words({host.get(), upload(words).data(), 4 * count});
+      ops().copy_words({out.data(), host.get(), 4 * count});
+      EXPECT_TRUE(download(out) == words);
+      EXPECT_TRUE(std::equal(words.begin(), words.end(), static_cast<int32_t*>(host.get())));
+    });
+  }
+}
+
 // The sanitizers see a read past the end.
 TEST_P(OpTest, ReadThroughChangesNothing) {
   for (const int64_t count : {1, 333, 1'000'003}) {
