@@ -26,8 +26,9 @@ struct Matrix {
   explicit operator bool() const { return static_cast<bool>(values); }
 };
 
-/// A copy to or from `Device::allocate_host` memory, by a kernel. A GPU's streams share its copy engines, so
-/// on a shared one `Stream::copy` can queue behind another rank's copy, and that behind a wait for this rank.
+/// A step's copy to or from `Device::allocate_host` memory. On a shared GPU it is a kernel: streams share the
+/// copy engines, so `Stream::copy` could queue behind another rank's copy, and that behind a wait for this
+/// rank.
 struct CopyWords {
   void* to;
   const void* from;

@@ -132,7 +132,7 @@ SHUNTER_HOST_DEVICE inline bool await(const Team& team, const Plan& plan, const 
       raise_to(team.scratch[0], static_cast<int32_t>(Awaited::kAlarm));
   }
   team.sync();
-  if (team.leads()) add_to(*plan.wait_counter, stopwatch.elapsed_ns());
+  if (team.leads()) add_to(*plan.wait_counter, stopwatch.since_start_ns());
 
   const auto outcome = static_cast<Awaited>(team.scratch[0]);
   if (outcome != Awaited::kCame) {

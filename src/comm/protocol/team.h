@@ -141,9 +141,12 @@ class Stopwatch {
     last_ns_ = now;
     return elapsed_ns_;
   }
+  /// With every gap in full, for a thread that did not look while its teammates waited.
+  [[nodiscard]] SHUNTER_HOST_DEVICE int64_t since_start_ns() const { return now_ns() - start_ns_; }
 
  private:
-  int64_t last_ns_ = now_ns();
+  int64_t start_ns_ = now_ns();
+  int64_t last_ns_ = start_ns_;
   int64_t elapsed_ns_ = 0;
 };
 

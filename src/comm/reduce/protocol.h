@@ -86,7 +86,7 @@ class Lane {
     for (const int member : team_.share(plan_.members)) failed = failed || !await(member, mine, stopwatch);
     failed = team_.any(failed);
     if (!team_.leads()) return !failed;
-    if (lane_ == 0) add_to(*plan_.wait_counter, stopwatch.elapsed_ns());
+    if (lane_ == 0) add_to(*plan_.wait_counter, stopwatch.since_start_ns());
     if (failed) give_up(mine);
     plan_.meetings.in(plan_.heap())[lane_] = failed ? kGaveUp : met_;
     return !failed;

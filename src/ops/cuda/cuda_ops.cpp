@@ -16,8 +16,9 @@ class CudaOps final : public Ops {
   CudaOps(CudaDevice& device, CudaStream& stream)
       : stream_(stream),
         sm_count_(device.processors()),
+        shared_(device.is_shared()),
         attention_scratch_(device.allocate(attend_decode_scratch_bytes(sm_count_))) {
-    if (device.is_shared()) sample_scratch_ = device.allocate(sample_scratch_bytes(sm_count_));
+    if (shared_) sample_scratch_ = device.allocate(sample_scratch_bytes(sm_count_));
     for (const void* marker : module_markers()) load_module_of(marker);
   }
 
@@ -40,7 +41,9 @@ class CudaOps final : public Ops {
     return cuda::prefers_fp8_input(weight, rows, sm_count_);
   }
 
-  void copy_words(const CopyWords& op) override { cuda::copy_words(queue(), op); }
+  void copy_words(const CopyWords& op) override {
+    shared_ ? cuda::copy_words(queue(), op) : stream_.copy(op.to, op.from, op.bytes);
+  }
   void locate_tokens(const LocateTokens& op) override { cuda::locate_tokens(queue(), op); }
   void gather_rows(const GatherRows& op) override { cuda::gather_rows(queue(), op); }
   void add_rms_norm(const AddRmsNorm& op) override { cuda::add_rms_norm(queue(), op); }
@@ -64,6 +67,7 @@ class CudaOps final : public Ops {
 
   CudaStream& stream_;
   int sm_count_;
+  bool shared_;
   Memory attention_scratch_;
   Memory sample_scratch_;
 };
