@@ -115,7 +115,11 @@ def two_nodes(model, *layout, address="127.0.0.1", inside=(), own_name=None):
             list(map(str, command)), stderr=log, env=os.environ | group | {"LWS_WORKER_INDEX": "1"}
         )
         try:
-            with serve(model, *flags, env=group | {"LWS_WORKER_INDEX": "0", "LWS_LEADER_ADDRESS": own_name or address}) as server:
+            with serve(
+                model,
+                *flags,
+                env=group | {"LWS_WORKER_INDEX": "0", "LWS_LEADER_ADDRESS": own_name or address},
+            ) as server:
                 wait_for(lambda: "Loaded" in Path(log.name).read_text(), "node 1 to start")
                 yield server, worker, Path(log.name)
         finally:
@@ -173,7 +177,11 @@ def test_two_hosts_serve_over_tcp_and_both_end_when_the_network_does(dummy_model
     (tmp_path / "hosts").write_text("127.0.0.1 localhost\n127.0.1.1 head\n")  # As Debian names a host.
     subprocess.run(["mount", "--bind", tmp_path / "hosts", "/etc/hosts"], check=True)
     layout = ["-tp", 2, "-dp", 2, "--transport", "tcp", "--nics", "eth0"]
-    with two_nodes(dummy_model, *layout, address="10.0.0.1", inside=other_host, own_name="head") as (server, worker, _):
+    with two_nodes(dummy_model, *layout, address="10.0.0.1", inside=other_host, own_name="head") as (
+        server,
+        worker,
+        _,
+    ):
         assert "2 at a time share memory through pointers; the others are reached over tcp" in server.log()
         assert len(server.complete([1] * 100, max_tokens=5, ignore_eos=True)["token_ids"]) == 5
         ip("link", "set", "eth0", "down")

@@ -51,7 +51,9 @@ def test_a_terminal_gets_a_progress_bar(reciter_model):
 
 
 def test_every_flag_is_documented():
-    manual = (Path(__file__).parents[2] / "docs" / "serving.md").read_text()
+    manual = "".join(
+        (Path(__file__).parents[2] / "docs" / page).read_text() for page in ("serving.md", "ranks.md")
+    )
     for option in fields(EngineOptions):
         assert f"`--{option.name.replace('_', '-')}`" in manual
 
