@@ -22,11 +22,11 @@ inline void require_agreement(const GroupState& group,
     auto at = int64_t{0};
     for (const auto& [name, value] : fields) {
       const auto of = [&](const Bytes& blob) {
-        return from_bytes<int64_t>({blob.begin() + at, blob.begin() + at + sizeof(value)});
+        return from_bytes<int64_t>({blob.begin() + at, blob.begin() + at + sizeof(int64_t)});
       };
       require<InvalidInput>(of(all[rank]) == of(all[0]), "the ranks disagree: ", name, " is ", of(all[0]),
                             " on rank 0, but ", of(all[rank]), " on rank ", rank);
-      at += sizeof(value);
+      at += sizeof(int64_t);
     }
   }
 }
