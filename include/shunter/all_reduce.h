@@ -35,13 +35,15 @@ struct AllReduceOptions {
   int64_t* wait_counter = nullptr;
 };
 
-/// One rank's term: for token t, the sum over j of weights[t, j] * rows[t * top_k + j], rounded to ACT.
+/// One rank's term: for token t, the sum over j of weights[t, j] * rows[t * top_k + j], plus add[t],
+/// rounded to ACT.
 struct Partial {
   int tokens = 0;              ///< T, the same on all ranks that sum together.
   const void* rows = nullptr;  ///< [T * top_k, H] of ACT. Those whose weight is 0 are not read.
   /// [T, top_k]. Null: each token's row is the term as it is, and `top_k` is 1.
   const float* weights = nullptr;
   int top_k = 1;
+  const void* add = nullptr;  ///< [T, H] of ACT, such as a shared expert's output. Optional, with weights.
 };
 
 /// residual += scale * sum; out = weight * residual / sqrt(mean(residual^2) + epsilon)

@@ -86,6 +86,12 @@ const StoredTensor& Checkpoint::claim(const std::string& name, const Shape& shap
   return tensor;
 }
 
+void Checkpoint::pass_over(const std::string& prefix) {
+  for (auto entry = tensors_.lower_bound(prefix); entry != tensors_.end() && entry->first.starts_with(prefix);
+       ++entry)
+    claimed_.insert(&entry->second);
+}
+
 size_t Checkpoint::sample_checksum() const {
   constexpr int64_t kTensors = 32;
   constexpr int64_t kBytes = 256;

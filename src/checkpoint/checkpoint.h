@@ -20,6 +20,8 @@ class Checkpoint {
   [[nodiscard]] bool has(const std::string& name) const { return tensors_.contains(name); }
   /// The tensor called `name`, which must have `shape`.
   const StoredTensor& claim(const std::string& name, const Shape& shape);
+  /// Claims every tensor whose name starts so, without reading it.
+  void pass_over(const std::string& prefix);
   /// A tensor that nothing claimed means that the model is not the one that was saved.
   void require_all_claimed() const;
   /// Of the first bytes of a few tensors, however they are divided among files.

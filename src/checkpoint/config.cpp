@@ -97,8 +97,22 @@ DecoderConfig read_decoder_config(const Json& config, const Defaults& defaults) 
           .rope = read_rope(config, attention.head_dim, defaults.rope_theta)};
 }
 
+LatentConfig read_latent_config(const Json& config) {
+  const Json interleaved = config["rope_interleave"];
+  interleaved.expect(interleaved.boolean_or(true),
+                     "Shunter's latent attention rotates neighbouring channels");
+  return {.rank = read_width(config["kv_lora_rank"]),
+          .query_rank = config["q_lora_rank"] ? read_width(config["q_lora_rank"]) : 0,
+          .plain = read_width(config["qk_nope_head_dim"]),
+          .rotary = read_width(config["qk_rope_head_dim"]),
+          .value = read_width(config["v_head_dim"])};
+}
+
 ExpertsConfig read_experts_config(const Json& config, const Json& width) {
-  const int64_t count = config["num_experts"].or_else(config["num_local_experts"]).integer(1, kMostExperts);
+  const int64_t count = config["num_experts"]
+                            .or_else(config["num_local_experts"])
+                            .or_else(config["n_routed_experts"])
+                            .integer(1, kMostExperts);
   return {
       .count = count, .top_k = config["num_experts_per_tok"].integer(1, count), .width = read_width(width)};
 }

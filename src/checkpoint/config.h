@@ -35,11 +35,25 @@ struct AttentionConfig {
   bool head_norms = false;  // An RMS norm on each query and key head.
 };
 
+/// Widths of latent attention.
+struct LatentConfig {
+  int64_t rank = 0;        // Of a token's latent. 0 in a model with ordinary attention.
+  int64_t query_rank = 0;  // 0 if the queries are not compressed.
+  int64_t plain = 0;       // The channels of a head's query and key that do not rotate.
+  int64_t rotary = 0;
+  int64_t value = 0;
+};
+
 struct ExpertsConfig {
   int64_t count = 0;
   int64_t top_k = 0;
   int64_t width = 0;
   bool renormalize = true;  // Makes the weights of a token's chosen experts sum to 1.
+  float scale = 1;          // Of those weights.
+  bool sigmoid = false;     // DeepSeek's routing, with its bias and its groups, in place of a softmax.
+  int64_t groups = 1;
+  int64_t kept_groups = 1;
+  int64_t shared_width = 0;  // Of the expert that every token goes through. 0 if there is none.
 };
 
 struct DecoderConfig {
@@ -51,6 +65,7 @@ struct DecoderConfig {
   AttentionConfig attention;
   Rope rope;
   // A family fills in those of the rest that it has.
+  LatentConfig latent;
   ExpertsConfig experts;
   int64_t dense_width = 0;  // Of the feed-forward networks that are not experts.
   float embedding_scale = 1;
@@ -59,6 +74,8 @@ struct DecoderConfig {
 };
 
 DecoderConfig read_decoder_config(const Json& config, const Defaults& defaults = {});
+
+LatentConfig read_latent_config(const Json& config);
 
 /// Families keep the width of an expert under different keys.
 ExpertsConfig read_experts_config(const Json& config, const Json& width);

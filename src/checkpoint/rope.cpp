@@ -51,8 +51,10 @@ void scale_like_llama3(Rope& rope, const Settings& settings) {
   }
 }
 
+double sharpening(double factor, double weight) { return 1 + 0.1 * weight * std::log(std::max(factor, 1.0)); }
+
 double yarn_amplitude(const Settings& settings, double factor) {
-  const auto amplitude = [&](double weight) { return 1 + 0.1 * weight * std::log(std::max(factor, 1.0)); };
+  const auto amplitude = [&](double weight) { return sharpening(factor, weight); };
   if (settings["attention_factor"]) return settings["attention_factor"].positive();
   if (!settings["mscale"] || !settings["mscale_all_dim"]) return amplitude(1);
   return amplitude(settings["mscale"].positive()) / amplitude(settings["mscale_all_dim"].positive());
@@ -77,6 +79,8 @@ void scale_by_yarn(Rope& rope, const Settings& settings, double theta) {
     slow_down(rope.frequencies[channel], factor, (static_cast<double>(channel) - first) / ramp);
   }
   rope.scale = static_cast<float>(yarn_amplitude(settings, factor));
+  rope.score_scale =
+      static_cast<float>(std::pow(sharpening(factor, settings["mscale_all_dim"].positive_or(0)), 2));
   // Qwen's instructions add YaRN to a config and leave max_position_embeddings as it was.
   const double stretched = std::min(positions * factor, static_cast<double>(kMostPositions));
   rope.max_positions = std::max(rope.max_positions, static_cast<int64_t>(stretched));

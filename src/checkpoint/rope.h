@@ -12,6 +12,7 @@ namespace shunter {
 struct Rope {
   std::vector<float> frequencies;  // [head_dim / 2], in radians a position
   float scale = 1;                 // Of the cosines and sines.
+  float score_scale = 1;           // What YaRN does to whole scores, in latent attention only.
   int64_t max_positions = 0;
 };
 

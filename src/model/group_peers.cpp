@@ -55,7 +55,8 @@ void GroupPeers::sum_add_norm(const AddRmsNorm& op) {
   all_reduce_->sum_add_norm({.tokens = static_cast<int>(op.residual.size(0)),
                              .rows = update.rows.data(),
                              .weights = update.weights.data<float>(),
-                             .top_k = update.weights ? static_cast<int>(update.weights.size(1)) : 1},
+                             .top_k = update.weights ? static_cast<int>(update.weights.size(1)) : 1,
+                             .add = update.shared.data()},
                             {.residual = op.residual.data(),
                              .scale = update.scale,
                              .weight = op.weight.data<float>(),
@@ -88,7 +89,9 @@ Tensor GroupPeers::dispatch_receive(const ExpertInput& input) {
 
 void GroupPeers::combine_send() { current_->combine_send({current_->results()}, stream_); }
 
-void GroupPeers::combine_receive(const Tensor& out) { current_->combine_receive({out.data()}, stream_); }
+void GroupPeers::combine_receive(const Tensor& shared, const Tensor& out) {
+  current_->combine_receive({.out = out.data(), .add = shared.data()}, stream_);
+}
 
 void GroupPeers::check() {
   if (all_reduce_) all_reduce_->check();

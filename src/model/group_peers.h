@@ -31,7 +31,7 @@ class GroupPeers final : public Peers {
   void dispatch_send(const Traffic& traffic, const Matrix& tokens, const Route& routes) override;
   Tensor dispatch_receive(const ExpertInput& input) override;
   void combine_send() override;
-  void combine_receive(const Tensor& out) override;
+  void combine_receive(const Tensor& shared, const Tensor& out) override;
 
   /// Throws if the work that has run so far gave up on another rank.
   void check();

@@ -24,6 +24,9 @@ class Rehearsal final : public Ops, public Peers {
   void rotary_table(const RotaryTable& /*op*/) override {}
   void rotate_and_cache(const RotateAndCache& /*op*/) override {}
   void attend(const Attend& /*op*/) override {}
+  void cache_latents(const CacheLatents& /*op*/) override {}
+  void split_queries(const SplitQueries& /*op*/) override {}
+  void attend_latent(const AttendLatent& /*op*/) override {}
   void sample(const Sample& /*op*/) override {}
   void fill_random(const FillRandom& /*op*/) override {}
   void read_through(const Tensor& /*memory*/) override {}
@@ -34,7 +37,7 @@ class Rehearsal final : public Ops, public Peers {
   }
   Tensor dispatch_receive(const ExpertInput& input) override { return input.rows.values; }
   void combine_send() override {}
-  void combine_receive(const Tensor& /*out*/) override {}
+  void combine_receive(const Tensor& /*shared*/, const Tensor& /*out*/) override {}
 };
 
 std::unique_ptr<WeightSource> open_weights(const ModelPlan::Options& options, const Json& json) {
@@ -76,7 +79,9 @@ ModelShape ModelPlan::shape() const {
           .head_dim = config.attention.head_dim,
           .experts = config.experts.count,
           .top_k = config.experts.top_k,
-          .vocabulary = config.vocabulary};
+          .vocabulary = config.vocabulary,
+          .latent = config.latent.rank,
+          .query_rank = config.latent.query_rank};
 }
 
 int64_t ModelPlan::scratch_bytes(int tokens, int spans) const {

@@ -15,6 +15,7 @@ bool splits(const DecoderConfig& config, int64_t ways) {
   return attention.heads % ways == 0 && (attention.kv_heads % ways == 0 || ways % attention.kv_heads == 0) &&
          attention.heads / ways * attention.head_dim % kWidthMultiple == 0 &&
          (config.dense_width == 0 || config.dense_width >= ways * kWidthMultiple) &&
+         (config.experts.shared_width == 0 || config.experts.shared_width >= ways * kWidthMultiple) &&
          (config.experts.count == 0 || config.experts.count >= ways) &&
          (ways == 1 || (ways <= comm::kMaxReduceSize && config.hidden <= comm::kMaxReduceHidden));
 }

@@ -7,6 +7,7 @@
 #include "base/tensor.h"
 #include "device/device.h"
 #include "ops/batch.h"
+#include "ops/latent.h"
 #include "ops/sampling.h"
 
 // The seam between model code and the back ends: one struct of arguments for each op.
@@ -53,11 +54,13 @@ struct GatherRows {
   Tensor out;  // ACT [rows, width]
 };
 
-/// What a block adds to the residual stream: scale * the sum over j of weights[t, j] * rows[t * count + j].
+/// What a block adds to the residual stream: scale * (the sum over j of weights[t, j] * rows[t * count + j],
+/// and then shared[t]).
 struct Update {
   Tensor rows;     // ACT [T * count, hidden]. A row whose weight is 0 may hold anything.
   Tensor weights;  // F32 [T, count]; if absent, count is 1 and so is the weight
   float scale = 1;
+  Tensor shared;  // ACT [T, hidden], optional; only with `weights`
 };
 
 /// residual += update; out = weight * residual / sqrt(mean(residual^2) + epsilon), from the stored residual
@@ -106,7 +109,19 @@ struct Project {
   Matrix out;         // [rows, N]; ACT or F32; or FP8, if the input is and `up` is given
 };
 
-/// Softmax routing: picks each token's top-k experts, best first and the lowest id among equals. Given
+inline constexpr int kMostExpertGroups = 32;
+/// Added to the sum that renormalises weights, since all the sigmoids may be 0.
+inline constexpr float kLeastRoutingTotal = 1e-20F;
+
+/// DeepSeek's scores. Experts are chosen by sigmoid(logit) + bias, from the `kept_groups` of `groups` equal
+/// runs whose best two sum highest. Their weights are the sigmoids alone.
+struct SigmoidScores {
+  Tensor bias;  // F32 [E]; if absent, the scores are a softmax
+  int groups = 1;
+  int kept_groups = 1;
+};
+
+/// Picks each token's top-k experts, best first and the lowest id among equals. Given
 /// `groups`, it also orders the (token, choice) pairs of the L local experts by expert. Groups number those
 /// from 0, and the order of a group's rows is not defined. Choices of other experts then get a weight of 0.
 struct Route {
@@ -121,6 +136,8 @@ struct Route {
   int first_expert = 0;
   int local_experts = 0;  // L. 0: all.
   ExpertLoad load;
+  SigmoidScores sigmoid;
+  float scale = 1;  // Of the weights, last of all.
 
   [[nodiscard]] int local_count() const {
     return local_experts > 0 ? local_experts : static_cast<int>(logits.size(1));
@@ -180,8 +197,9 @@ struct Sample {
   Tensor out;       // [S] of Sampled; rows that are not wanted are left alone
 };
 
-/// out[i] = mean + deviation * random_element(seed, first + i + gap * (i / the last axis's size))
-/// With `first` and `gap`, a part of a matrix gets the values that it would have in the whole.
+/// out[i] = mean + deviation * random_element(seed, first + step * i + gap * (i / the last axis's size))
+/// With `first`, `gap` and `step`, a part of a matrix or of its transpose gets the values that it would have
+/// in the whole.
 struct FillRandom {
   Tensor out;  // F32, BF16 or FP8
   uint64_t seed = 0;
@@ -189,6 +207,7 @@ struct FillRandom {
   float deviation = 1;
   int64_t first = 0;
   int64_t gap = 0;
+  int64_t step = 1;
 };
 
 /// The sizes that decide whether a back end can run a model.
@@ -201,6 +220,8 @@ struct ModelShape {
   int64_t experts = 0;
   int64_t top_k = 0;
   int64_t vocabulary = 0;
+  int64_t latent = 0;  // With latent attention, whose `head_dim` is its rotated channels.
+  int64_t query_rank = 0;
 };
 
 /// Queues ops on one stream. No op allocates device memory or waits, so all of them can be captured.
@@ -224,6 +245,9 @@ class Ops {
   virtual void rotary_table(const RotaryTable& op) = 0;
   virtual void rotate_and_cache(const RotateAndCache& op) = 0;
   virtual void attend(const Attend& op) = 0;
+  virtual void cache_latents(const CacheLatents& op) = 0;
+  virtual void split_queries(const SplitQueries& op) = 0;
+  virtual void attend_latent(const AttendLatent& op) = 0;
   virtual void sample(const Sample& op) = 0;
   virtual void fill_random(const FillRandom& op) = 0;
   /// Reads every byte of a dense tensor once, as fast as the device can. Timing it gives the bandwidth floor.

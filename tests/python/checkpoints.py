@@ -53,6 +53,33 @@ FAMILIES = {
         "decoder_sparse_step": 1,
         "mlp_only_layers": [],
     },
+    "deepseek_v3": {
+        "architectures": ["DeepseekV3ForCausalLM"],
+        "num_attention_heads": 4,
+        "num_key_value_heads": 4,
+        "q_lora_rank": 384,
+        "kv_lora_rank": 512,
+        "qk_nope_head_dim": 128,
+        "qk_rope_head_dim": 64,
+        "v_head_dim": 128,
+        "intermediate_size": 640,
+        "first_k_dense_replace": 1,
+        "moe_intermediate_size": 128,
+        "n_routed_experts": 12,
+        "n_shared_experts": 2,
+        "num_experts_per_tok": 5,
+        "n_group": 3,
+        "topk_group": 2,
+        "norm_topk_prob": True,
+        "routed_scaling_factor": 2.5,
+        "rope_scaling": {
+            "type": "yarn",
+            "factor": 4.0,
+            "original_max_position_embeddings": 256,
+            "mscale": 1.0,
+            "mscale_all_dim": 1.0,
+        },
+    },
     "qwen3": {
         "architectures": ["Qwen3ForCausalLM"],
         "num_attention_heads": 6,
@@ -108,10 +135,10 @@ def write_checkpoint(
     tensors = {}
     for name, shape in tensor_shapes(config).items():
         weight = draw(name, shape, config, generator)
-        if storage == "fp8" and name.endswith("_proj.weight"):
+        if storage == "fp8" and name.endswith(("_proj.weight", "_mqa.weight")):
             tensors[name], tensors[name + "_scale_inv"] = to_fp8(weight, generator)
         else:
-            tensors[name] = weight.to(STORAGE[storage])
+            tensors[name] = weight.to(torch.float32 if name.endswith("_bias") else STORAGE[storage])
     save_shards(folder, tensors, shards)
     if storage == "fp8":
         config["quantization_config"] = {
@@ -140,6 +167,8 @@ def load_reference(folder, dtype=torch.float32, device="cpu"):
         tensors[weight] = tensors[weight].float() * spread(tensors.pop(name), tensors[weight].shape)
     settings = json.loads((folder / "config.json").read_text())
     settings.pop("quantization_config", None)
+    if settings["model_type"] == "kimi_k2":
+        settings["model_type"] = "deepseek_v3"
     config = AutoConfig.for_model(**settings)
     # Not from_pretrained, which needs accelerate to load straight onto a GPU.
     with torch.device(device), no_init_weights():
@@ -173,26 +202,51 @@ def as_held_in_memory(tensors):
 
 
 def tensor_shapes(config):
-    hidden, family = config["hidden_size"], config["model_type"]
-    head_dim = config.get("head_dim", hidden // config["num_attention_heads"])
-    queries, keys = config["num_attention_heads"] * head_dim, config["num_key_value_heads"] * head_dim
+    hidden = config["hidden_size"]
     shapes = {"model.embed_tokens": (config["vocab_size"], hidden), "model.norm": (hidden,)}
     if not config["tie_word_embeddings"]:
         shapes["lm_head"] = (config["vocab_size"], hidden)
     for index in range(config["num_hidden_layers"]):
-        layer = {
-            "input_layernorm": (hidden,),
-            "post_attention_layernorm": (hidden,),
-            "self_attn.q_proj": (queries, hidden),
-            "self_attn.k_proj": (keys, hidden),
-            "self_attn.v_proj": (keys, hidden),
-            "self_attn.o_proj": (hidden, queries),
-        }
-        if family.startswith("qwen3"):
-            layer |= {"self_attn.q_norm": (head_dim,), "self_attn.k_norm": (head_dim,)}
+        layer = {"input_layernorm": (hidden,), "post_attention_layernorm": (hidden,)}
+        attention = latent_shapes(config) if "kv_lora_rank" in config else attention_shapes(config)
+        layer |= {f"self_attn.{name}": shape for name, shape in attention.items()}
         layer |= feed_forward_shapes(config, index)
         shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
-    return {name + ".weight": shape for name, shape in shapes.items()}
+    return {name if name.endswith("_bias") else name + ".weight": shape for name, shape in shapes.items()}
+
+
+def attention_shapes(config):
+    hidden = config["hidden_size"]
+    head_dim = config.get("head_dim", hidden // config["num_attention_heads"])
+    queries, keys = config["num_attention_heads"] * head_dim, config["num_key_value_heads"] * head_dim
+    shapes = {
+        "q_proj": (queries, hidden),
+        "k_proj": (keys, hidden),
+        "v_proj": (keys, hidden),
+        "o_proj": (hidden, queries),
+    }
+    if config["model_type"].startswith("qwen3"):
+        shapes |= {"q_norm": (head_dim,), "k_norm": (head_dim,)}
+    return shapes
+
+
+def latent_shapes(config):
+    hidden, heads, rank = config["hidden_size"], config["num_attention_heads"], config["kv_lora_rank"]
+    plain, rotated, value = config["qk_nope_head_dim"], config["qk_rope_head_dim"], config["v_head_dim"]
+    queries, query_rank = heads * (plain + rotated), config["q_lora_rank"]
+    shapes = {
+        "kv_a_proj_with_mqa": (rank + rotated, hidden),
+        "kv_a_layernorm": (rank,),
+        "kv_b_proj": (heads * (plain + value), rank),
+        "o_proj": (hidden, heads * value),
+    }
+    if query_rank is None:
+        return shapes | {"q_proj": (queries, hidden)}
+    return shapes | {
+        "q_a_proj": (query_rank, hidden),
+        "q_a_layernorm": (query_rank,),
+        "q_b_proj": (queries, query_rank),
+    }
 
 
 def feed_forward_shapes(config, layer):
@@ -213,12 +267,16 @@ def feed_forward_shapes(config, layer):
             "block_sparse_moe.input_linear": (experts, 2 * inner, hidden),
             "block_sparse_moe.output_linear": (experts, hidden, inner),
         }
-    if "num_experts" not in config or layer in config["mlp_only_layers"]:
+    experts = config.get("num_experts") or config.get("n_routed_experts")
+    if not experts or layer in config.get("mlp_only_layers", []):
         return mlp("mlp", inner)
-    if (layer + 1) % config["decoder_sparse_step"]:
+    if (layer + 1) % config.get("decoder_sparse_step", 1) or layer < config.get("first_k_dense_replace", 0):
         return mlp("mlp", inner)
-    shapes = {"mlp.gate": (config["num_experts"], hidden)}
-    for expert in range(config["num_experts"]):
+    shapes = {"mlp.gate": (experts, hidden)}
+    if "n_routed_experts" in config:
+        shapes |= {"mlp.gate.e_score_correction_bias": (experts,)}
+        shapes |= mlp("mlp.shared_experts", config["n_shared_experts"] * config["moe_intermediate_size"])
+    for expert in range(experts):
         shapes |= mlp(f"mlp.experts.{expert}", config["moe_intermediate_size"])
     return shapes
 
@@ -228,6 +286,8 @@ def draw(name, shape, config, generator):
     noise = torch.randn(shape, generator=generator, device=generator.device)
     if name == "model.norm.weight":
         return noise  # Mixed signs, or a model with tied embeddings would only repeat its last token.
+    if name.endswith("_bias"):
+        return noise / 8
     if len(shape) == 1:
         return noise / 4 + (1.5 if "q_norm" in name else 1)
     if "embed_tokens" in name and not config["tie_word_embeddings"]:

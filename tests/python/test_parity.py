@@ -1,10 +1,13 @@
 """Every family and format against transformers, on small random checkpoints."""
 
+import json
+
 import pytest
 import torch
 
-from checkpoints import FAMILIES, STORAGE, load_reference, write_checkpoint
+from checkpoints import FAMILIES, STORAGE, load_reference, write_checkpoint, write_json
 from parity import Oracle, assert_exact, generate, random_prompts
+from shunter import InvalidInput
 from shunter.bench import driver
 
 LENGTHS = (1, 7, 58, 64, 65, 200)  # On both sides of a page's end, and crossing one while decoding.
@@ -64,6 +67,35 @@ def test_bfloat16_is_as_close_as_transformers(tmp_path, family, storage, device)
 def test_qwen3_moe_settings_are_obeyed(tmp_path, settings):
     folder = write_checkpoint(tmp_path, "qwen3_moe", **settings)
     assert_exact(answers_of(folder), load_reference(folder))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"model_type": "kimi_k2", "n_group": 1, "topk_group": 1},
+        {"q_lora_rank": None},
+        {"norm_topk_prob": False, "first_k_dense_replace": 0},
+        {"rope_scaling": None, "rms_norm_eps": 0.1},
+        # Heads then start inside FP8 blocks.
+        {"kv_lora_rank": 80, "qk_nope_head_dim": 48, "qk_rope_head_dim": 16, "v_head_dim": 32},
+    ],
+    ids=lambda settings: "-".join(settings),
+)
+def test_deepseek_settings_are_obeyed(tmp_path, settings):
+    folder = write_checkpoint(tmp_path, "deepseek_v3", storage="fp8", **settings)
+    assert_exact(answers_of(folder), load_reference(folder))
+
+
+def test_deepseeks_drafting_layer_is_passed_over_only_if_the_config_names_it(tmp_path):
+    folder = write_checkpoint(tmp_path, "deepseek_v3", num_hidden_layers=3)
+    model = load_reference(folder)
+    del model.model.layers[2]
+    config = json.loads((folder / "config.json").read_text()) | {"num_hidden_layers": 2}
+    write_json(folder / "config.json", config | {"num_nextn_predict_layers": 1})
+    assert_exact(answers_of(folder), model)
+    write_json(folder / "config.json", config)
+    with pytest.raises(InvalidInput, match=r"model\.layers\.2\."):
+        answers_of(folder)
 
 
 @pytest.mark.parametrize("spelling", ["publisher", "transformers5"])

@@ -21,6 +21,8 @@ CASES = {
     "2x2": ("qwen3_moe", "bf16", {}, {"tensor_parallel_size": 2, "data_parallel_size": 2}),
     "cut-blocks": ("qwen3_moe", "fp8", NARROW, {"tensor_parallel_size": 4}),
     "uneven-channels": ("qwen3", "fp8", {}, {"tensor_parallel_size": 3}),
+    "latent-4x1": ("deepseek_v3", "fp8", {}, {"tensor_parallel_size": 4}),
+    "latent-2x2": ("deepseek_v3", "bf16", {}, {"tensor_parallel_size": 2, "data_parallel_size": 2}),
     "fused-experts": ("granitemoe", "f16", {}, {"tensor_parallel_size": 2, "data_parallel_size": 3}),
 }
 

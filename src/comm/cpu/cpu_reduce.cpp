@@ -30,6 +30,7 @@ class ReduceRows {
     for (int pair = token * partial.top_k; pair < (token + 1) * partial.top_k; ++pair) {
       if (partial.weights[pair] != 0) add(row_of(partial.rows, pair), partial.weights[pair]);
     }
+    if (partial.add != nullptr) add(row_of(partial.add, token), 1);
     store(sum_, to);
   }
 

@@ -51,7 +51,7 @@ __device__ inline void store_to_all(std::byte* multicast, uint4 v) {
 /// Eight channels of this rank's term for a token.
 __device__ inline uint4 term_of(const Partial& partial, int hidden, int64_t token, int column) {
   const cuda::WeightedRows rows{static_cast<const Bf16*>(partial.rows), partial.weights, partial.top_k,
-                                hidden};
+                                hidden, static_cast<const Bf16*>(partial.add)};
   if (partial.weights == nullptr) return cuda::stream_16_bytes(rows.rows + token * hidden + column);
   return cuda::pack(rows.sum<4, true>(token, column));
 }

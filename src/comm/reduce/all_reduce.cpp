@@ -105,6 +105,9 @@ class AllReduce::Impl {
     if (partial.tokens == 0) return false;
     require_within("top_k", partial.top_k, 1, partial.weights != nullptr ? kMaxTopK : 1);
     require_apart("the rows to sum", partial.rows, /*may_be_buffer=*/partial.weights == nullptr);
+    if (partial.add == nullptr) return true;
+    require<InvalidInput>(partial.weights != nullptr, "rows to add go only with weighted rows");
+    require_apart("the rows to add", partial.add, /*may_be_buffer=*/false);
     return true;
   }
 

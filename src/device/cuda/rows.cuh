@@ -40,11 +40,13 @@ struct WeightedRows {
   const float* weights;  // [tokens, count]; if null, 1
   int count;
   int hidden;
+  const Bf16* shared;  // [tokens, hidden], added last; may be null
 
   /// Rows are loaded a batch at a time, so that a decode step waits for memory once. `kSparse` waits for the
   /// weights first, and does not load rows whose weight is 0.
   template <int kBatch, bool kSparse>
   __device__ Float8 sum(int64_t token, int column) const {
+    const uint4 last = shared != nullptr ? stream_16_bytes(shared + token * hidden + column) : uint4{};
     Float8 total{};
     for (int first = 0; first < count; first += kBatch) {
       uint4 loaded[kBatch];
@@ -63,6 +65,8 @@ struct WeightedRows {
         for (int i = 0; i < Float8::kSize; ++i) total.at[i] += factors[j] * row.at[i];
       }
     }
+#pragma unroll
+    for (int i = 0; i < Float8::kSize; ++i) total.at[i] += unpack(last).at[i];
     return total;
   }
 };

@@ -7,7 +7,9 @@ namespace shunter {
 
 Family& find_family(const Json& json) {
   const std::map<std::string, Family*> families{
+      {"deepseek_v3", deepseek_v3},
       {"granitemoe", granitemoe},
+      {"kimi_k2", deepseek_v3},
       {"llama", llama},
       {"qwen3", qwen3},
       {"qwen3_moe", qwen3_moe},

@@ -8,6 +8,7 @@ namespace shunter {
 /// Builds the model that config.json describes, taking its weights from `root`.
 using Family = Decoder(const Json& json, const Module& root);
 
+Family deepseek_v3;
 Family granitemoe;
 Family llama;
 Family qwen3;

@@ -46,11 +46,7 @@ Contribution Attention::forward(const Step& step, const Hidden& hidden) const {
   step.ops.attend(
       {.batch = step.batch, .queries = queries, .cache = cache_, .scale = config_.scale, .out = mixed});
 
-  const Matrix input =
-      step.input_for(o_proj_, step.tokens(), mixed, step.fp8_buffer(step.tokens(), mixed.size(1)));
-  const Tensor out = step.partial_buffer(o_proj_.values.size(0));
-  step.ops.project({.input = input, .weight = o_proj_, .out = {out}});
-  return {.update = {.rows = out}, .partial = step.is_split()};
+  return step.project_out(mixed, o_proj_);
 }
 
 }  // namespace shunter

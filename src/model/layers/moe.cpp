@@ -14,14 +14,19 @@ int64_t expected_rows(const Traffic& traffic, int64_t top_k, const Layout& layou
 }  // namespace
 
 Router::Router(const Module& gate, const DecoderConfig& config)
-    : config_(config.experts), weight_(gate.matrix(config_.count, config.hidden, Role::kClassifier)) {}
+    : config_(config.experts), weight_(gate.matrix(config_.count, config.hidden, Role::kClassifier)) {
+  if (config_.sigmoid) bias_ = gate["e_score_correction_bias"].bias(config_.count);
+}
 
 Route Router::score(const Step& step, const Tensor& hidden) const {
-  const Route routes{.logits = step.scratch.take(DType::kF32, {step.tokens(), config_.count}),
-                     .positions = step.positions,
-                     .renormalize = config_.renormalize,
-                     .experts = step.scratch.take(DType::kI32, {step.tokens(), config_.top_k}),
-                     .weights = step.scratch.take(DType::kF32, {step.tokens(), config_.top_k})};
+  const Route routes{
+      .logits = step.scratch.take(DType::kF32, {step.tokens(), config_.count}),
+      .positions = step.positions,
+      .renormalize = config_.renormalize,
+      .experts = step.scratch.take(DType::kI32, {step.tokens(), config_.top_k}),
+      .weights = step.scratch.take(DType::kF32, {step.tokens(), config_.top_k}),
+      .sigmoid = {bias_, static_cast<int>(config_.groups), static_cast<int>(config_.kept_groups)},
+      .scale = config_.scale};
   step.ops.project({.input = {hidden}, .weight = weight_, .out = {routes.logits}});
   return routes;
 }
@@ -60,7 +65,8 @@ Contribution Moe::run_where_tokens_are(const Step& step, const Hidden& hidden) c
                           .output_rows = routes.row_pairs,
                           .expected_rows = expected_rows(step.traffic, config.top_k, step.shard.layout)},
              .out = results});
-  return {.update = {.rows = results, .weights = routes.weights}, .partial = step.is_split()};
+  return {.update = {.rows = results, .weights = routes.weights, .shared = run_shared_expert(step, hidden)},
+          .partial = step.is_split()};
 }
 
 Contribution Moe::send_to_experts(const Step& step, const Hidden& hidden) const {
@@ -68,6 +74,7 @@ Contribution Moe::send_to_experts(const Step& step, const Hidden& hidden) const 
   const Route routes = router_.score(step, hidden.values);
   step.ops.route(routes);
   step.peers->dispatch_send(step.traffic, hidden.preferred(), routes);
+  const Tensor shared = run_shared_expert(step, hidden);  // While the tokens are on the wire.
 
   const int64_t local = step.shard.experts(config.count).count;
   const int64_t capacity = step.traffic.tokens * std::min(config.top_k, local);
@@ -86,8 +93,21 @@ Contribution Moe::send_to_experts(const Step& step, const Hidden& hidden) const 
 
   const Tensor out = step.buffer(step.tokens(), hidden.values.size(1));
   step.peers->combine_send();
-  step.peers->combine_receive(out);
+  step.peers->combine_receive(shared, out);
   return {.update = {.rows = out}};
+}
+
+Tensor Moe::run_shared_expert(const Step& step, const Hidden& hidden) const {
+  if (!shared_expert_) return {};
+  const Matrix& weight = shared_expert_->input_weight();
+  const Matrix spare = step.fp8_buffer(step.tokens(), hidden.values.size(1));
+  const bool is_ready = hidden.quantized && step.prefers_fp8_input(weight, step.tokens());
+  const Tensor out = step.buffer(step.tokens(), hidden.values.size(1));
+  shared_expert_->forward(
+      step,
+      {.input = is_ready ? hidden.quantized : step.input_for(weight, step.tokens(), hidden.values, spare),
+       .out = out});
+  return out;
 }
 
 bool travels_in_fp8(const Ops& ops, const Matrix& weight, const Traffic& traffic, int64_t top_k,
@@ -95,6 +115,13 @@ bool travels_in_fp8(const Ops& ops, const Matrix& weight, const Traffic& traffic
   // All bulk steps go one way, because each way has buffers of its own.
   const int64_t rows = traffic.bulk ? INT_MAX : expected_rows(traffic, top_k, layout);
   return weight.scales && ops.prefers_fp8_input(weight, rows);
+}
+
+std::optional<GatedMlp> read_shared_expert(const Module& mlp, const DecoderConfig& config) {
+  if (config.experts.shared_width == 0) return std::nullopt;
+  // Between replicas, no all-reduce follows that could sum its parts.
+  const bool whole = mlp.shard().layout.data > 1;
+  return GatedMlp::dense(whole ? mlp.unsplit() : mlp, config.hidden, config.experts.shared_width);
 }
 
 Shape experts_shape(const DecoderConfig& config) {

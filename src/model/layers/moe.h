@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "checkpoint/config.h"
 #include "model/layers/mlp.h"
 
@@ -17,12 +19,14 @@ class Router {
  private:
   ExpertsConfig config_;
   Matrix weight_;
+  Tensor bias_;
 };
 
 /// The feed-forward block of a sparse layer.
 class Moe final : public Block {
  public:
-  Moe(const Router& router, const GatedMlp& experts) : router_(router), experts_(experts) {}
+  Moe(const Router& router, const GatedMlp& experts, const std::optional<GatedMlp>& shared_expert = {})
+      : router_(router), experts_(experts), shared_expert_(shared_expert) {}
 
   [[nodiscard]] Matrix expert_weight() const override { return experts_.input_weight(); }
   [[nodiscard]] bool prefers_fp8_input(const Step& step) const override;
@@ -31,14 +35,19 @@ class Moe final : public Block {
  private:
   [[nodiscard]] Contribution run_where_tokens_are(const Step& step, const Hidden& hidden) const;
   [[nodiscard]] Contribution send_to_experts(const Step& step, const Hidden& hidden) const;
+  /// Absent if the layer has none.
+  [[nodiscard]] Tensor run_shared_expert(const Step& step, const Hidden& hidden) const;
 
   Router router_;
   GatedMlp experts_;
+  std::optional<GatedMlp> shared_expert_;
 };
 
 /// Whether the tokens for experts with this input weight go between replicas in FP8.
 bool travels_in_fp8(const Ops& ops, const Matrix& weight, const Traffic& traffic, int64_t top_k,
                     const Layout& layout);
+
+std::optional<GatedMlp> read_shared_expert(const Module& mlp, const DecoderConfig& config);
 
 /// [experts, width, hidden]
 Shape experts_shape(const DecoderConfig& config);

@@ -33,7 +33,8 @@ class Peers {
   /// Returns where the experts must write their results, row for row.
   virtual Tensor dispatch_receive(const ExpertInput& input) = 0;
   virtual void combine_send() = 0;
-  virtual void combine_receive(const Tensor& out) = 0;
+  /// `shared` is optional, and is added to the sums.
+  virtual void combine_receive(const Tensor& shared, const Tensor& out) = 0;
 };
 
 }  // namespace shunter

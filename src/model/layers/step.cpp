@@ -32,4 +32,19 @@ Matrix Step::input_for(const Matrix& weight, int64_t rows, const Tensor& input, 
   return spare;
 }
 
+Tensor Step::project(const Tensor& input, const Matrix& weight, const Grouping& grouping) const {
+  const int64_t rows = input.size(0);
+  const Matrix faster = input_for(weight, rows, input, fp8_buffer(rows, input.size(1)));
+  const Tensor out = buffer(rows, weight.values.size(-2));
+  ops.project({.input = faster, .weight = weight, .grouping = grouping, .out = {out}});
+  return out;
+}
+
+Contribution Step::project_out(const Tensor& input, const Matrix& weight) const {
+  const Matrix faster = input_for(weight, tokens(), input, fp8_buffer(tokens(), input.size(1)));
+  const Tensor out = partial_buffer(weight.values.size(0));
+  ops.project({.input = faster, .weight = weight, .out = {out}});
+  return {.update = {.rows = out}, .partial = is_split()};
+}
+
 }  // namespace shunter

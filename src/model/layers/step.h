@@ -8,6 +8,12 @@
 
 namespace shunter {
 
+/// What a block adds to the residual stream.
+struct Contribution {
+  Update update;
+  bool partial = false;  // The replica's other ranks have the other terms of its sum.
+};
+
 /// What every layer of one forward pass works with.
 struct Step {
   Ops& ops;
@@ -44,6 +50,12 @@ struct Step {
   /// Callers take `spare` either way, so that the largest step needs the most scratch memory.
   [[nodiscard]] Matrix input_for(const Matrix& weight, int64_t rows, const Tensor& input,
                                  const Matrix& spare) const;
+
+  // These multiply `input` in the faster form.
+  [[nodiscard]] Tensor project(const Tensor& input, const Matrix& weight,
+                               const Grouping& grouping = {}) const;
+  /// For a block's last projection, of which this rank may have only some columns.
+  [[nodiscard]] Contribution project_out(const Tensor& input, const Matrix& weight) const;
 };
 
 /// The normalised residual stream, [tokens, hidden].
@@ -52,12 +64,6 @@ struct Hidden {
   Matrix quantized;  // Present if the block that reads it prefers FP8.
 
   [[nodiscard]] Matrix preferred() const { return quantized ? quantized : Matrix{values}; }
-};
-
-/// What a block adds to the residual stream.
-struct Contribution {
-  Update update;
-  bool partial = false;  // The replica's other ranks have the other terms of its sum.
 };
 
 struct CacheSize {

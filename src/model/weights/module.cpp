@@ -21,6 +21,11 @@ Tensor Module::norm(int64_t size, float multiplier) const {
       .values;
 }
 
+Tensor Module::bias(int64_t size) const {
+  const Piece whole{.name = path_, .stored_shape = {size}, .rows = 1};
+  return plan_.add({.role = Role::kBias, .shape = {size}, .pieces = {whole}}).values;
+}
+
 Matrix Module::matrix(int64_t rows, int64_t columns, Role role) const {
   return plan_.add(
       {.role = role, .shape = {rows, columns}, .pieces = {piece(Share::all(rows), Share::all(columns))}});
@@ -28,6 +33,18 @@ Matrix Module::matrix(int64_t rows, int64_t columns, Role role) const {
 
 Matrix Module::part_of_matrix(const Share& rows, const Share& columns) const {
   return plan_.add({.shape = {rows.count, columns.count}, .pieces = {piece(rows, columns)}});
+}
+
+Matrix Module::split_heads(const Share& heads, const Share& rows, int64_t columns, bool transposed) const {
+  Weight weight{.shape = transposed ? Shape{heads.count, columns, rows.count}
+                                    : Shape{heads.count, rows.count, columns}};
+  for (int64_t head = 0; head < heads.count; ++head) {
+    const Share stored{(heads.first + head) * rows.total + rows.first, weight.shape[1],
+                       heads.total * rows.total};
+    weight.pieces.push_back(piece(stored, Share::all(columns), head * weight.shape[1]));
+    weight.pieces.back().transposed = transposed;
+  }
+  return plan_.add(std::move(weight));
 }
 
 FusedProjection Module::fuse(const std::vector<std::pair<std::string, Share>>& children,

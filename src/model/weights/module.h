@@ -39,10 +39,21 @@ class Module {
   /// Whether the checkpoint has a tensor with exactly this name.
   [[nodiscard]] bool is_stored() const { return plan_.has(path_); }
 
+  /// Lets the checkpoint hold tensors under this name that the model does not read.
+  void pass_over() const { plan_.pass_over(path_ + "."); }
+  /// The same, as if this rank were the only one.
+  [[nodiscard]] Module unsplit() const { return {plan_, {}, path_}; }
+  /// Reads PATH itself.
+  [[nodiscard]] Tensor bias(int64_t size) const;
+
   // These read PATH.weight.
   [[nodiscard]] Tensor norm(int64_t size, float multiplier = 1) const;
   [[nodiscard]] Matrix matrix(int64_t rows, int64_t columns, Role role = Role::kProjection) const;
   [[nodiscard]] Matrix part_of_matrix(const Share& rows, const Share& columns) const;
+  /// Of a matrix with `rows.total` rows for each head, those `rows` of these `heads`: [heads, rows, columns],
+  /// or [heads, columns, rows].
+  [[nodiscard]] Matrix split_heads(const Share& heads, const Share& rows, int64_t columns,
+                                   bool transposed) const;
 
   /// Stacks PATH.CHILD.weight for each child, given with the rows to take.
   [[nodiscard]] FusedProjection fuse(const std::vector<std::pair<std::string, Share>>& children,

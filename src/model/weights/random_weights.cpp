@@ -31,23 +31,27 @@ class RandomWeights final : public WeightSource {
   void fill(const Weight& weight, const Piece& piece, const Matrix& out,
             const Destination& destination) override {
     const int64_t columns = piece.stored_shape[-1];
-    const FillRandom values{.out = out.values,
-                            .seed = seed_of(piece.name),
-                            .deviation = out.scales ? kFp8Deviation : deviation_of(weight),
-                            .first = piece.from_row * columns + piece.from_column,
-                            .gap = columns - out.values.size(1)};
+    const uint64_t seed = seed_of(piece.name);
+    FillRandom values = part(piece, out.values, piece.from_row * columns + piece.from_column, columns, seed);
+    values.deviation = out.scales ? kFp8Deviation : deviation_of(weight);
     destination.ops.fill_random(weight.role == Role::kNorm ? around(weight.multiplier, values) : values);
     if (!out.scales) return;
     const int64_t blocks = ceil_div(columns, kScaleBlock);
-    destination.ops.fill_random(around(
-        deviation_of(weight) / kFp8Deviation,
-        {.out = out.scales,
-         .seed = values.seed + 1,
-         .first = scale_row(piece.stored_shape, piece.from_row) * blocks + piece.from_column / kScaleBlock,
-         .gap = blocks - out.scales.size(1)}));
+    const int64_t first =
+        scale_row(piece.stored_shape, piece.from_row) * blocks + piece.from_column / kScaleBlock;
+    destination.ops.fill_random(
+        around(deviation_of(weight) / kFp8Deviation, part(piece, out.scales, first, blocks, seed + 1)));
   }
 
  private:
+  /// `out` stands for the part, from element `first` on, of a matrix with so many `columns`.
+  static FillRandom part(const Piece& piece, const Tensor& out, int64_t first, int64_t columns,
+                         uint64_t seed) {
+    const int64_t step = piece.transposed ? columns : 1;
+    const int64_t row_step = piece.transposed ? 1 : columns;
+    return {.out = out, .seed = seed, .first = first, .gap = row_step - step * out.size(1), .step = step};
+  }
+
   static FillRandom around(float mean, FillRandom fill) {
     fill.mean = mean;
     fill.deviation = kSpread * mean;
@@ -57,6 +61,7 @@ class RandomWeights final : public WeightSource {
   /// Projections keep the size of their input. The embedding weighs as much as all the layers' updates:
   /// otherwise attention averages a sequence's tokens into one vector, and they all pick the same experts.
   [[nodiscard]] float deviation_of(const Weight& weight) const {
+    if (weight.role == Role::kBias) return 0;  // Any other would give routing favourites.
     if (weight.role == Role::kEmbedding) return std::sqrt(static_cast<float>(layers_));
     return 1 / std::sqrt(static_cast<float>(weight.pieces.front().stored_shape[-1]));
   }

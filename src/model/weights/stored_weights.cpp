@@ -32,6 +32,7 @@ class StoredWeights final : public WeightSource {
 
   [[nodiscard]] bool has(const std::string& name) const override { return checkpoint_.has(name); }
   [[nodiscard]] size_t checksum() const override { return checkpoint_.sample_checksum(); }
+  void pass_over(const std::string& prefix) override { checkpoint_.pass_over(prefix); }
   void require_all_used() const override { checkpoint_.require_all_claimed(); }
 
   DType inspect(const Weight& weight) override {
@@ -51,12 +52,15 @@ class StoredWeights final : public WeightSource {
             const Destination& destination) override {
     const StoredTensor& values = values_of(piece);
     const bool widened = values.dtype == DType::kFP8 && !out.scales;
-    copy(
+    const auto place = [&](const Source& from, const Tensor& to) {
+      piece.transposed ? copy_transposed(from, to, destination) : copy(from, to, destination);
+    };
+    place(
         {values, piece.from_row, piece.from_column, weight.multiplier, widened ? &scales_of(piece) : nullptr},
-        out.values, destination);
+        out.values);
     if (!out.scales) return;
-    copy({scales_of(piece), scale_row(piece.stored_shape, piece.from_row), piece.from_column / kScaleBlock},
-         out.scales, destination);
+    place({scales_of(piece), scale_row(piece.stored_shape, piece.from_row), piece.from_column / kScaleBlock},
+          out.scales);
   }
 
  private:
@@ -70,7 +74,7 @@ class StoredWeights final : public WeightSource {
 
   void inspect_fp8(Role role, const Piece& piece) {
     const std::string label = values_of(piece).label();
-    require<InvalidInput>(role != Role::kNorm && role != Role::kEmbedding, label,
+    require<InvalidInput>(role == Role::kProjection || role == Role::kClassifier, label,
                           " has type F8_E4M3, but must be BF16, F16 or F32");
     const int64_t first_row = piece.from_row % piece.stored_shape[-2];
     require<InvalidInput>(piece.stored_shape.rank() < 3 || first_row % kScaleBlock == 0, label,
@@ -99,6 +103,21 @@ class StoredWeights final : public WeightSource {
       from.values.file->release_pages();
       destination.advance(chunk.bytes());
     }
+  }
+
+  /// For matrices as small as one head's.
+  void copy_transposed(const Source& from, const Tensor& to, const Destination& destination) {
+    const int64_t element = size_of(to.dtype());
+    std::vector<char> row(to.size(0) * element);
+    staged_.resize(to.bytes());
+    for (int64_t column = 0; column < to.size(1); ++column) {
+      stage_row(from, from.first_row + column, {row.data(), to.dtype(), {to.size(0)}},
+                from.values.dtype == to.dtype());
+      for (int64_t i = 0; i < to.size(0); ++i)
+        std::memcpy(&staged_[(i * to.size(1) + column) * element], &row[i * element], element);
+    }
+    destination.stream.copy(to.data(), staged_.data(), to.bytes());
+    destination.advance(to.bytes());
   }
 
   void stage_row(const Source& from, int64_t row, const Tensor& to, bool as_stored) {

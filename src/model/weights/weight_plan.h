@@ -25,6 +25,7 @@ class WeightPlan {
   WeightPlan(WeightSource& source, Arena arena) : source_(source), arena_(arena) {}
 
   [[nodiscard]] bool has(const std::string& name) const { return source_.has(name); }
+  void pass_over(const std::string& prefix) { source_.pass_over(prefix); }
   Matrix add(Weight weight);
   /// For values that are computed rather than stored.
   Tensor add_constant(std::vector<float> values);

@@ -15,6 +15,7 @@ namespace shunter {
 
 enum class Role : uint8_t {
   kNorm,        // Kept in F32.
+  kBias,        // Likewise.
   kEmbedding,   // Cannot be FP8.
   kClassifier,  // A router or the output head, which FP8 releases leave unquantised.
   kProjection,
@@ -29,6 +30,8 @@ struct Piece {
   int64_t from_row = 0;
   int64_t from_column = 0;
   int64_t to_row = 0;
+  bool transposed =
+      false;  // Its `rows` are then stored columns, and its columns are the rows from `from_row` on.
 };
 
 /// A tensor as the model holds it, which may join or split those of the checkpoint. Rows that no piece
@@ -66,6 +69,8 @@ class WeightSource {
   [[nodiscard]] virtual size_t checksum() const { return 0; }
   /// Checks the pieces without reading their values, and returns the type that the weight is kept in.
   virtual DType inspect(const Weight& weight) = 0;
+  /// Counts every tensor whose name starts so as used.
+  virtual void pass_over(const std::string& /*prefix*/) {}
   /// Throws if the source holds a tensor that no inspected weight uses.
   virtual void require_all_used() const = 0;
   /// `out` is the piece's rows of the weight.
@@ -75,7 +80,7 @@ class WeightSource {
 
 /// Ops read BF16 and FP8 as they are stored.
 inline DType kept_type(Role role, DType stored, DType activations) {
-  if (role == Role::kNorm) return DType::kF32;
+  if (role == Role::kNorm || role == Role::kBias) return DType::kF32;
   return stored == DType::kBF16 || stored == DType::kFP8 ? stored : activations;
 }
 

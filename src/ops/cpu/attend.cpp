@@ -29,14 +29,22 @@ std::vector<Span> chunks_of(const Batch& batch, int32_t most_tokens) {
   return chunks;
 }
 
-void attend_chunk(const Attend& op, const Span& span, int64_t kv_head, int64_t group, Scratch& scratch) {
+/// Channels of queries and keys that count in the scores beside those of `Attend`. They have one KV head.
+struct MoreChannels {
+  Tensor queries;
+  Tensor keys;
+};
+
+void attend_chunk(const Attend& op, const MoreChannels& more, const Span& span, int64_t kv_head,
+                  int64_t group, Scratch& scratch) {
   const int64_t head_dim = op.cache.keys.size(3);
+  const int64_t more_width = more.keys ? more.keys.size(3) : 0;
   const int64_t count = span.token_count * group;
   const int64_t stride = round_up(span.length, kPageTokens) + Scratch::kLineFloats;
-  const auto [queries, sums, totals, scores] =
-      scratch.floats(count * head_dim, count * head_dim, count, count * stride);
-  const auto run_of = [&](int64_t query) {
-    return Run{span.first_token + query / group, (kv_head * group + query % group) * head_dim, head_dim};
+  const auto [queries, more_queries, more_scores, sums, totals, scores] = scratch.floats(
+      count * head_dim, count * more_width, count * kPageTokens, count * head_dim, count, count * stride);
+  const auto run_of = [&](int64_t query, int64_t width) {
+    return Run{span.first_token + query / group, (kv_head * group + query % group) * width, width};
   };
   const auto page_at = [&](const Tensor& cache, int64_t position) {
     const int32_t* page = op.batch.pages.data<int32_t>() + span.first_page + position / kPageTokens;
@@ -44,18 +52,28 @@ void attend_chunk(const Attend& op, const Span& span, int64_t kv_head, int64_t g
     return Panel{.data = address(cache, *page, kv_head * cache.stride(1)),
                  .dtype = cache.dtype(),
                  .rows = std::min<int64_t>(kPageTokens, span.length - position),
-                 .width = head_dim,
+                 .width = cache.size(3),
                  .lookahead = address(cache, next_page) - address(cache, *page)};
   };
+  const auto load_queries = [&](const Tensor& from, const FloatRows& to) {
+    for (int64_t query = 0; query < count; ++query) {
+      load(from, run_of(query, to.stride), to[query]);
+      for (int64_t i = 0; i < to.stride; ++i) to[query][i] *= op.scale;
+      arrange_for(op.cache.keys.dtype(), to[query], to.stride);
+    }
+  };
 
-  for (int64_t query = 0; query < count; ++query) {
-    float* row = queries + query * head_dim;
-    load(op.queries, run_of(query), row);
-    for (int64_t i = 0; i < head_dim; ++i) row[i] *= op.scale;
-    arrange_for(op.cache.keys.dtype(), row, head_dim);
-  }
+  load_queries(op.queries, {queries, head_dim});
+  if (more.keys) load_queries(more.queries, {more_queries, more_width});
   for (int64_t position = 0; position < span.length; position += kPageTokens) {
     multiply({queries, head_dim}, count, page_at(op.cache.keys, position), {scores + position, stride});
+    if (!more.keys) continue;
+    const Panel page = page_at(more.keys, position);
+    multiply({more_queries, more_width}, count, page, {more_scores, kPageTokens});
+    for (int64_t query = 0; query < count; ++query) {
+      for (int64_t i = 0; i < page.rows; ++i)
+        scores[query * stride + position + i] += more_scores[query * kPageTokens + i];
+    }
   }
 
   for (int64_t query = 0; query < count; ++query) {
@@ -73,20 +91,27 @@ void attend_chunk(const Attend& op, const Span& span, int64_t kv_head, int64_t g
     float* row = sums + query * head_dim;
     const float factor = span.length > 0 ? 1 / totals[query] : 0;
     for (int64_t i = 0; i < head_dim; ++i) row[i] *= factor;
-    store(row, op.out, run_of(query));
+    store(row, op.out, run_of(query, head_dim));
   }
 }
 
-}  // namespace
-
-void attend(Workers& workers, const Attend& op) {
+void attend_chunks(Workers& workers, const Attend& op, const MoreChannels& more) {
   const int64_t kv_heads = op.cache.keys.size(1);
   const int64_t group = op.queries.size(1) / op.cache.keys.size(3) / kv_heads;
   const std::vector<Span> chunks = chunks_of(op.batch, static_cast<int32_t>(ceil_div(kTaskQueries, group)));
   const int64_t count = std::ssize(chunks);
   workers.for_each(kv_heads * count, [&](int64_t task, Scratch& scratch) {
-    attend_chunk(op, chunks[task % count], task / count, group, scratch);
+    attend_chunk(op, more, chunks[task % count], task / count, group, scratch);
   });
+}
+
+}  // namespace
+
+void attend(Workers& workers, const Attend& op) { attend_chunks(workers, op, {}); }
+
+void attend_latent(Workers& workers, const AttendLatent& op) {
+  attend_chunks(workers, {op.batch, op.queries, {op.cache.latents, op.cache.latents}, op.scale, op.out},
+                {op.rotated_queries, op.cache.rotated});
 }
 
 }  // namespace shunter::cpu

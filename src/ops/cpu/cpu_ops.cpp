@@ -35,6 +35,9 @@ class CpuOps final : public Ops {
   void rotary_table(const RotaryTable& op) override { cpu::rotary_table(workers_, op); }
   void rotate_and_cache(const RotateAndCache& op) override { cpu::rotate_and_cache(workers_, op); }
   void attend(const Attend& op) override { cpu::attend(workers_, op); }
+  void cache_latents(const CacheLatents& op) override { cpu::cache_latents(workers_, op); }
+  void split_queries(const SplitQueries& op) override { cpu::split_queries(workers_, op); }
+  void attend_latent(const AttendLatent& op) override { cpu::attend_latent(workers_, op); }
   void sample(const Sample& op) override { cpu::sample(workers_, op); }
   void fill_random(const FillRandom& op) override { cpu::fill_random(workers_, op); }
   void read_through(const Tensor& memory) override { cpu::read_through(workers_, memory); }

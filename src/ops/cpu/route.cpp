@@ -8,6 +8,23 @@
 namespace shunter::cpu {
 namespace {
 
+float sigmoid(float logit) { return 1 / (1 + std::exp(-logit)); }
+
+void drop_worst_groups(const SigmoidScores& rule, std::span<float> scores) {
+  if (rule.kept_groups == rule.groups) return;
+  const size_t size = scores.size() / rule.groups;
+  std::array<float, kMostExpertGroups> sums{};
+  std::array<int32_t, kMostExpertGroups> order{};
+  for (int group = 0; group < rule.groups; ++group) {
+    const std::span own = scores.subspan(group * size, size);
+    rank_best(own, std::span(order).first(2));
+    sums[group] = own[order[0]] + own[order[1]];
+  }
+  rank_best(std::span(sums).first(rule.groups), std::span(order).first(rule.groups));
+  for (int place = rule.kept_groups; place < rule.groups; ++place)
+    std::ranges::fill(scores.subspan(order[place] * size, size), -INFINITY);
+}
+
 void choose_experts(const Route& op, int64_t token, Scratch& scratch) {
   const int64_t expert_count = op.logits.size(1);
   const int64_t top_k = op.experts.size(1);
@@ -21,13 +38,23 @@ void choose_experts(const Route& op, int64_t token, Scratch& scratch) {
 
   const auto [scores] = scratch.floats(expert_count);
   const float* logits = op.logits.data<float>() + token * expert_count;
-  std::transform(logits, logits + expert_count, scores, orderable);
-  rank_best({scores, scores + expert_count}, experts);
+  float total = 1;
+  if (op.sigmoid.bias) {
+    const float* bias = op.sigmoid.bias.data<float>();
+    for (int64_t i = 0; i < expert_count; ++i) scores[i] = orderable(sigmoid(logits[i]) + bias[i]);
+    drop_worst_groups(op.sigmoid, {scores, scores + expert_count});
+    rank_best({scores, scores + expert_count}, experts);
+    for (const int32_t expert : experts) scores[expert] = sigmoid(logits[expert]);
+  } else {
+    std::transform(logits, logits + expert_count, scores, orderable);
+    rank_best({scores, scores + expert_count}, experts);
+    total = exponentiate(scores, expert_count, {.peak = scores[experts[0]]}, scores);
+  }
 
-  const float total = exponentiate(scores, expert_count, {.peak = scores[experts[0]]}, scores);
-  float chosen = 0;
+  float chosen = kLeastRoutingTotal;
   for (const int32_t expert : experts) chosen += scores[expert];
-  for (int64_t i = 0; i < top_k; ++i) weights[i] = scores[experts[i]] / (op.renormalize ? chosen : total);
+  for (int64_t i = 0; i < top_k; ++i)
+    weights[i] = scores[experts[i]] / (op.renormalize ? chosen : total) * op.scale;
 }
 
 void count_load(const ExpertLoad& load, const ExpertGroup& group) {

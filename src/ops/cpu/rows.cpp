@@ -23,6 +23,9 @@ void sum_update(const Update& update, int64_t token, float* total, float* row) {
     load(update.rows, {pair, 0, hidden}, row);
     for (int64_t i = 0; i < hidden; ++i) total[i] += weight * row[i];
   }
+  if (!update.shared) return;
+  load(update.shared, {token, 0, hidden}, row);
+  for (int64_t i = 0; i < hidden; ++i) total[i] += row[i];
 }
 
 }  // namespace
@@ -93,7 +96,7 @@ void fill_random(Workers& workers, const FillRandom& op) {
     for (int64_t i = 0; i < run.count; ++i) {
       const int64_t at = run.column + i;
       const int64_t skipped = op.gap == 0 ? 0 : at / op.out.size(-1) * op.gap;
-      values[i] = op.mean + op.deviation * random_element(op.seed, op.first + at + skipped);
+      values[i] = op.mean + op.deviation * random_element(op.seed, op.first + op.step * at + skipped);
     }
     store(values, op.out, run);
   });

@@ -1,6 +1,7 @@
 target_sources(shunter_ops PRIVATE
   attend_decode.cu
   cuda_ops.cpp
+  latents.cu
   memory.cu
   norm.cu
   project.cpp
@@ -8,6 +9,7 @@ target_sources(shunter_ops PRIVATE
   rotate_and_cache.cu
   route.cu
   sample.cu
+  sm90_attend_latent.cu
   sm90_attend_prefill.cu
   sm90_project_tiled.cu
   sm90_tensor_map.cpp

@@ -41,29 +41,6 @@ struct Arguments {
   }
 };
 
-/// Four channels of one head, gathered from partials.
-struct Merged {
-  float4 sums{};
-  float peak = RunningSoftmax::kNothingSeen;
-  float total = 0;
-
-  __device__ void add(float4 more, float2 peak_and_total) {
-    const float new_peak = fmaxf(peak, peak_and_total.x);
-    const float mine = fast_exp2(peak - new_peak);
-    const float theirs = fast_exp2(peak_and_total.x - new_peak);
-    sums = {sums.x * mine + more.x * theirs, sums.y * mine + more.y * theirs, sums.z * mine + more.z * theirs,
-            sums.w * mine + more.w * theirs};
-    total = total * mine + peak_and_total.y * theirs;
-    peak = new_peak;
-  }
-
-  __device__ void store(Bf16* out) const {
-    const float inverse = total == 0 ? 0 : 1 / total;
-    *reinterpret_cast<uint2*>(out) = {pack_bf16(sums.x * inverse, sums.y * inverse),
-                                      pack_bf16(sums.z * inverse, sums.w * inverse)};
-  }
-};
-
 // One warp attends to its 16 tokens of each of pages [first_page, end_page).
 template <int kHeadDim>
 __device__ void attend_pages(const Arguments& a, const Stretch& stretch, int first_page, int end_page,

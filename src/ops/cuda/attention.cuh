@@ -5,7 +5,7 @@
 
 namespace shunter::cuda {
 
-/// An `Attend`, as both attention kernels take it.
+/// An `Attend`, as the attention kernels take it.
 struct Attention {
   const Span* spans;
   int span_count;
@@ -63,6 +63,29 @@ struct RunningSoftmax {
   }
 
   __device__ float total(int row) const { return lanes_sum<4>(lane_total[row]); }
+};
+
+/// Four channels of one head, gathered from partials.
+struct Merged {
+  float4 sums{};
+  float peak = RunningSoftmax::kNothingSeen;
+  float total = 0;
+
+  __device__ void add(float4 more, float2 peak_and_total) {
+    const float new_peak = fmaxf(peak, peak_and_total.x);
+    const float mine = fast_exp2(peak - new_peak);
+    const float theirs = fast_exp2(peak_and_total.x - new_peak);
+    sums = {sums.x * mine + more.x * theirs, sums.y * mine + more.y * theirs, sums.z * mine + more.z * theirs,
+            sums.w * mine + more.w * theirs};
+    total = total * mine + peak_and_total.y * theirs;
+    peak = new_peak;
+  }
+
+  __device__ void store(Bf16* out) const {
+    const float inverse = total == 0 ? 0 : 1 / total;
+    *reinterpret_cast<uint2*>(out) = {pack_bf16(sums.x * inverse, sums.y * inverse),
+                                      pack_bf16(sums.z * inverse, sums.w * inverse)};
+  }
 };
 
 /// Sixteen columns of weights, as the A operand of the product with the values.

@@ -1,5 +1,7 @@
 #include "ops/cuda/cuda_ops.h"
 
+#include <algorithm>
+
 #include "device/cuda/cuda_device.h"
 #include "ops/cuda/kernels.h"
 
@@ -17,7 +19,8 @@ class CudaOps final : public Ops {
       : stream_(stream),
         sm_count_(device.processors()),
         shared_(device.is_shared()),
-        attention_scratch_(device.allocate(attend_decode_scratch_bytes(sm_count_))) {
+        attention_scratch_(device.allocate(
+            std::max(attend_decode_scratch_bytes(sm_count_), attend_latent_scratch_bytes(sm_count_)))) {
     if (shared_) sample_scratch_ = device.allocate(sample_scratch_bytes(sm_count_));
     for (const void* marker : module_markers()) load_module_of(marker);
   }
@@ -25,13 +28,22 @@ class CudaOps final : public Ops {
   void require_support(const ModelShape& shape) const override {
     require<InvalidInput>(shape.activations == DType::kBF16, "the CUDA back end computes in BF16, not ",
                           shape.activations, "; use --dtype bfloat16 or --device cpu");
+    require<InvalidInput>(
+        shape.latent == 0 || (shape.latent == kLatentWidth && shape.head_dim == kLatentRotaryWidth),
+        "the CUDA back end takes latents of ", kLatentWidth, " + ", kLatentRotaryWidth,
+        " channels, but this model has ", shape.latent, " + ", shape.head_dim, "; use --device cpu");
     require<InvalidInput>(shape.head_dim == 64 || shape.head_dim == 128,
                           "the CUDA back end takes a head_dim of 64 or 128, but this model has ",
                           shape.head_dim, "; use --device cpu");
     require<InvalidInput>(shape.hidden % 16 == 0, "the hidden size must be a multiple of 16, but is ",
                           shape.hidden);
     require_at_most("a hidden size", shape.hidden, kMaxHidden);
-    require_at_most("a ratio of heads to KV heads", shape.heads / shape.kv_heads, kMaxHeadsPerKvHead);
+    if (shape.latent == 0) {
+      require_at_most("a ratio of heads to KV heads", shape.heads / shape.kv_heads, kMaxHeadsPerKvHead);
+    } else {
+      require_at_most("a number of heads", shape.heads, kMaxExperts);
+      require_at_most("a q_lora_rank", shape.query_rank, kMaxQueryRank);
+    }
     require_at_most("an expert count", shape.experts, kMaxExperts);
     require_at_most("a top-k", shape.top_k, kMaxTopK);
     require_at_most("a vocabulary", shape.vocabulary, kMaxVocabulary);
@@ -53,6 +65,11 @@ class CudaOps final : public Ops {
   void list_groups(const ListGroups& op) override { cuda::list_groups(queue(), op); }
   void rotary_table(const RotaryTable& op) override { cuda::rotary_table(queue(), op); }
   void rotate_and_cache(const RotateAndCache& op) override { cuda::rotate_and_cache(queue(), op); }
+  void cache_latents(const CacheLatents& op) override { cuda::cache_latents(queue(), op); }
+  void split_queries(const SplitQueries& op) override { cuda::split_queries(queue(), op); }
+  void attend_latent(const AttendLatent& op) override {
+    cuda::attend_latent(queue(), op, attention_scratch_.get());
+  }
   void sample(const Sample& op) override { cuda::sample(queue(), op, sample_scratch_.get()); }
   void fill_random(const FillRandom& op) override { cuda::fill_random(queue(), op); }
   void read_through(const Tensor& memory) override { cuda::read_through(queue(), memory); }

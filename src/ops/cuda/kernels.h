@@ -15,6 +15,9 @@ inline constexpr int kMaxTopK = 32;
 inline constexpr int kMaxHeadDim = 128;
 inline constexpr int kMaxHeadsPerKvHead = 16;
 inline constexpr int kMaxVocabulary = 400'000;
+inline constexpr int kLatentWidth = 512;
+inline constexpr int kLatentRotaryWidth = 64;
+inline constexpr int kMaxQueryRank = 4096;
 
 /// Where a kernel goes.
 struct Queue {
@@ -50,5 +53,10 @@ int64_t attend_decode_scratch_bytes(int sm_count);
 void attend_decode(const Queue& queue, const Attend& op, void* scratch);
 /// The other spans.
 void attend_prefill(const Queue& queue, const Attend& op);
+
+void cache_latents(const Queue& queue, const CacheLatents& op);
+void split_queries(const Queue& queue, const SplitQueries& op);
+int64_t attend_latent_scratch_bytes(int sm_count);
+void attend_latent(const Queue& queue, const AttendLatent& op, void* scratch);
 
 }  // namespace shunter::cuda

@@ -15,7 +15,7 @@ __global__ void fill_kernel(T* out, int64_t count, int64_t width, FillRandom op)
   // This one writes weights, which later kernels read early, so it does not let them start.
   cudaGridDependencySynchronize();
   for (int64_t i = thread_in_grid(); i < count; i += grid_threads()) {
-    const int64_t index = op.first + i + (op.gap == 0 ? 0 : i / width * op.gap);
+    const int64_t index = op.first + op.step * i + (op.gap == 0 ? 0 : i / width * op.gap);
     // Rounded twice, as on the CPU, so that both back ends make the same weights.
     out[i] = T(__fadd_rn(op.mean, __fmul_rn(op.deviation, random_element(op.seed, index))));
   }

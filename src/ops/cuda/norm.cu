@@ -57,7 +57,8 @@ void add_rms_norm(const Queue& queue, const AddRmsNorm& op) {
          WeightedRows{.rows = op.update.rows.data<Bf16>(),
                       .weights = op.update.weights.data<float>(),
                       .count = op.update.weights ? extent(op.update.weights, 1) : 1,
-                      .hidden = hidden});
+                      .hidden = hidden,
+                      .shared = op.update.shared.data<Bf16>()});
 }
 
 void quantize(const Queue& queue, const Quantize& op) {

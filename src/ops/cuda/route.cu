@@ -43,12 +43,52 @@ struct Arguments {
   int first_expert;
   int local_experts;
   Load load;
+  const float* bias;  // Null for a softmax.
+  int expert_groups;
+  int kept_groups;
+  float scale;
 
   /// -1 for another rank's expert, and for none.
   __device__ int local(int expert) const {
     return expert >= first_expert && expert < first_expert + local_experts ? expert - first_expert : -1;
   }
 };
+
+__device__ float sigmoid(float logit) { return 1 / (1 + __expf(-logit)); }
+
+template <int kExpertsPerLane>
+__device__ void drop_worst_groups(const Arguments& a, uint32_t (&keys)[kExpertsPerLane]) {
+  const int lane = threadIdx.x % kWarp;
+  int groups[kExpertsPerLane];
+#pragma unroll
+  for (int i = 0; i < kExpertsPerLane; ++i)
+    groups[i] = (i * kWarp + lane) / (a.expert_count / a.expert_groups);
+
+  uint32_t my_sum = 0;  // Lane g has that of group g.
+  for (int group = 0; group < a.expert_groups; ++group) {
+    uint32_t first = 0;
+    uint32_t second = 0;
+#pragma unroll
+    for (int i = 0; i < kExpertsPerLane; ++i) {
+      const uint32_t key = groups[i] == group ? keys[i] : 0;
+      second = max(second, min(first, key));
+      first = max(first, key);
+    }
+    const uint32_t best = __reduce_max_sync(kAllLanes, first);
+    const bool gave_best = lane == __ffs(__ballot_sync(kAllLanes, first == best)) - 1;
+    const uint32_t next = __reduce_max_sync(kAllLanes, gave_best ? second : first);
+    if (lane == group) my_sum = sort_key(from_sort_key(best) + from_sort_key(next));
+  }
+
+  int ahead = 0;
+  for (int group = 0; group < a.expert_groups; ++group) {
+    const uint32_t sum = __shfl_sync(kAllLanes, my_sum, group);
+    ahead += sum > my_sum || (sum == my_sum && group < lane);
+  }
+  const unsigned kept = __ballot_sync(kAllLanes, ahead < a.kept_groups);
+#pragma unroll
+  for (int i = 0; i < kExpertsPerLane; ++i) keys[i] = (kept >> groups[i] % kWarp & 1) != 0 ? keys[i] : 0;
+}
 
 // One warp a token. Lane j ends up with choice j.
 template <int kExpertsPerLane>
@@ -62,6 +102,13 @@ __device__ void select_experts(const Arguments& a, int token) {
     const int expert = i * kWarp + lane;
     logits[i] = expert < a.expert_count ? a.logits[int64_t{token} * a.expert_count + expert] : -INFINITY;
     keys[i] = expert < a.expert_count ? sort_key(logits[i]) : 0;
+  }
+  if (a.bias != nullptr) {
+#pragma unroll
+    for (int i = 0; i < kExpertsPerLane; ++i) {
+      if (keys[i] != 0) keys[i] = sort_key(sigmoid(logits[i]) + a.bias[i * kWarp + lane]);
+    }
+    if (a.kept_groups < a.expert_groups) drop_worst_groups(a, keys);
   }
 
   int my_expert = -1;
@@ -83,17 +130,21 @@ __device__ void select_experts(const Arguments& a, int token) {
   }
 
   const float peak = __shfl_sync(kAllLanes, my_logit, 0);
-  const float weight = __expf(my_logit - peak);
+  float weight = __expf(my_logit - peak);
+  if (a.bias != nullptr && lane < a.top_k)
+    weight = sigmoid(a.logits[int64_t{token} * a.expert_count + my_expert]);
   float share = weight;
-  if (!a.renormalize) {
+  if (!a.renormalize && a.bias != nullptr) {
+    share = 1.0F / kWarp;
+  } else if (!a.renormalize) {
     share = 0;
     for (float logit : logits) share += __expf(logit - peak);
   }
-  const float total = lanes_sum(share);
+  const float total = lanes_sum(share) + kLeastRoutingTotal;
   if (lane < a.top_k) {
     a.experts[token * a.top_k + lane] = live ? my_expert : -1;
     a.weights[token * a.top_k + lane] =
-        live && (a.groups == nullptr || a.local(my_expert) >= 0) ? weight / total : 0;
+        live && (a.groups == nullptr || a.local(my_expert) >= 0) ? weight / total * a.scale : 0;
   }
 }
 
@@ -200,7 +251,11 @@ void route(const Queue& queue, const Route& op) {
                     .row_pairs = op.row_pairs.data<int>(),
                     .first_expert = op.first_expert,
                     .local_experts = op.local_count(),
-                    .load = Load::of(op.load)};
+                    .load = Load::of(op.load),
+                    .bias = op.sigmoid.bias.data<float>(),
+                    .expert_groups = op.sigmoid.groups,
+                    .kept_groups = op.sigmoid.kept_groups,
+                    .scale = op.scale};
   const auto select = a.expert_count <= 4 * kWarp ? select_kernel<4> : select_kernel<kMaxExperts / kWarp>;
   if (op.groups && a.tokens <= kMostFusedTokens) {
     const int threads = std::clamp(a.tokens * kWarp, 128, kMaxThreads);

@@ -74,6 +74,15 @@ __device__ void wgmma(float (&sums)[64], uint64_t a, uint64_t b, bool accumulate
   }
 }
 
+/// The same in BF16, for 64 rows of b.
+__device__ inline void wgmma(float (&sums)[32], uint64_t a, uint64_t b, bool accumulate) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %34, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 "
+      "{" SHUNTER_NAMES_32 "}, %32, %33, p, 1, 1, 0, 0; }"
+      : SHUNTER_SUMS_32(sums, 0)
+      : "l"(a), "l"(b), "r"(int{accumulate}));
+}
+
 /// sums += a x b in BF16, for 16 rows of b. `a` is in registers, laid out as for `mma_bf16`.
 __device__ inline void wgmma_from_registers(float (&sums)[64], const uint4& a, uint64_t b) {
   asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" SHUNTER_NAMES_64

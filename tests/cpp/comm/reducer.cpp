@@ -13,6 +13,7 @@ namespace {
 
 constexpr Seconds kPatience{120};
 constexpr int kResidual = -1;  // In place of a rank.
+constexpr int kAdded = 100;    // On top of a rank.
 
 /// Exact in BF16, and of many sizes, so that sums round and their order shows.
 float value_of(const Call& call, int rank, int row, int column) {
@@ -47,6 +48,7 @@ Reducer::Reducer(const Group& group, std::unique_ptr<Device> device, const AllRe
       hidden_(options.hidden) {
   const int64_t bytes = int64_t{options.max_tokens} * hidden_ * size_of(type_);
   rows_ = pinned(kMostTerms * bytes);
+  add_ = pinned(bytes);
   weights_ = pinned<float>(4 * kMostTerms * options.max_tokens);
   auto* gains = pinned<float>(4 * hidden_);
   for (int column = 0; column < hidden_; ++column) gains[column] = gain_of(column);
@@ -64,12 +66,14 @@ void Reducer::load(const Call& call) {
     convert(values.data(), DType::kF32, to, type_, std::ssize(values));
   };
   fill(rows_, group.rank(), call.tokens * std::max(call.top_k, 1), call.top_k > 0);
+  if (call.top_k >= kTermsWithAdd) fill(add_, kAdded + group.rank(), call.tokens, false);
   if (has_norm(call)) fill(norm_.residual, kResidual, call.tokens, false);
 }
 
 void Reducer::queue(const Call& call) {
   const int64_t bytes = int64_t{call.tokens} * hidden_ * size_of(type_);
   Partial partial{call.tokens, rows_, call.top_k > 0 ? weights_ : nullptr, std::max(call.top_k, 1)};
+  if (call.top_k >= kTermsWithAdd) partial.add = add_;
   if (call.from_buffer && call.top_k == 0) {
     stream_->copy(all_reduce.buffer(), rows_, bytes);
     partial.rows = all_reduce.buffer();
@@ -124,6 +128,7 @@ float Reducer::expected_sum(const Call& call, int token, int column) const {
     float term = call.top_k == 0 ? value_of(call, rank, token, column) : 0;
     for (int pair = token * call.top_k; pair < (token + 1) * call.top_k; ++pair)
       term += weight_of(call, rank, pair) * value_of(call, rank, pair, column);
+    if (call.top_k >= kTermsWithAdd) term += value_of(call, kAdded + rank, token, column);
     sum += rounded(term);
   }
   return rounded(sum);

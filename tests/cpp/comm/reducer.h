@@ -7,6 +7,8 @@
 namespace shunter::comm {
 
 inline constexpr int kMostTerms = 9;
+/// A call with this many weighted rows a token, or more, also has rows to add.
+inline constexpr int kTermsWithAdd = 5;
 
 enum class Output : uint8_t { kSum, kSumInBuffer, kNorm, kNormAndFp8 };
 
@@ -56,6 +58,7 @@ class Reducer {
   DType type_;
   int hidden_;
   void* rows_;
+  void* add_;
   float* weights_;
   AddNorm norm_;
   std::vector<float> output_;

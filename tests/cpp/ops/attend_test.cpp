@@ -10,6 +10,8 @@ struct Heads {
   int64_t kv_heads;
   int64_t group;
   int64_t dim;
+  int64_t rotated =
+      0;  // If not 0, this is latent attention: there is one KV head, whose keys are its values.
 };
 
 struct Attention {
@@ -34,11 +36,16 @@ class Trial {
         batch_(test.batch_of(attention.sequences, attention.decode_count)),
         cache_{batch_.page_count, heads_.kv_heads, kPageTokens, heads_.dim},
         width_(heads_.kv_heads * heads_.group * heads_.dim),
-        stride_(width_ + 2 * heads_.kv_heads * heads_.dim),
+        stride_(width_ + (latent() ? 0 : 2 * heads_.kv_heads * heads_.dim)),
         scale_(1 / std::sqrt(static_cast<float>(heads_.dim))),
-        keys_(random_cache()),
-        values_(random_cache()),
-        queries_(random_queries(attention.sharpness)) {}
+        keys_(random_cache(heads_.dim)),
+        values_(latent() ? keys_ : random_cache(heads_.dim)),
+        queries_(random_queries(attention.sharpness)) {
+    if (!latent()) return;
+    rotated_keys_ = random_cache(heads_.rotated);
+    rotated_queries_ =
+        test.random_input(OpTest::act(), {batch_.batch.token_count, heads_.group * heads_.rotated}, 3);
+  }
 
   /// With a fresh output.
   Attend op() {
@@ -47,6 +54,16 @@ class Trial {
             .cache = {keys_.tensor, values_.tensor},
             .scale = scale_,
             .out = test_.poisoned(OpTest::act(), {batch_.batch.token_count, width_})};
+  }
+
+  void run(const Attend& op) {
+    if (!latent()) return test_.ops().attend(op);
+    test_.ops().attend_latent({op.batch,
+                               op.queries,
+                               rotated_queries_.tensor,
+                               {keys_.tensor, rotated_keys_.tensor},
+                               op.scale,
+                               op.out});
   }
 
   /// Every element must be written. Large steps compare only some of each token's heads.
@@ -69,19 +86,23 @@ class Trial {
   }
 
  private:
+  [[nodiscard]] bool latent() const { return heads_.rotated > 0; }
+
   [[nodiscard]] int64_t offset(const Span& span, int position, int64_t kv_head) const {
     return cache_offset(cache_, batch_.cache_row(span, position), kv_head);
   }
 
-  Input random_cache() {
-    std::vector<float> values(cache_.elements(), NAN);
+  Input random_cache(int64_t width) {
+    const Shape cache{batch_.page_count, heads_.kv_heads, kPageTokens, width};
+    std::vector<float> values(cache.elements(), NAN);
     for (const Span& span : batch_.spans) {
       for (int64_t i = 0; i < span.length * heads_.kv_heads; ++i) {
-        std::generate_n(&values[offset(span, static_cast<int>(i % span.length), i / span.length)], heads_.dim,
+        const int64_t row = batch_.cache_row(span, static_cast<int>(i % span.length));
+        std::generate_n(&values[cache_offset(cache, row, i / span.length)], width,
                         [&] { return test_.random().bell(); });
       }
     }
-    return test_.input(std::move(values), OpTest::act(), cache_);
+    return test_.input(std::move(values), OpTest::act(), cache);
   }
 
   /// A query leans towards its own key and the next, so that a mask that is off by one shows at any length.
@@ -112,6 +133,12 @@ class Trial {
     for (int position = 0; position < visible; ++position) {
       scores[position] = scale_ * dot(&queries_.values[token * stride_ + head * heads_.dim],
                                       &keys_.values[offset(span, position, kv_head)], heads_.dim);
+      if (latent()) {
+        scores[position] +=
+            scale_ * dot(&rotated_queries_.values[(token * heads_.group + head) * heads_.rotated],
+                         &rotated_keys_.values[batch_.cache_row(span, position) * heads_.rotated],
+                         heads_.rotated);
+      }
       peak = std::max(peak, scores[position]);
     }
     std::vector<double> sums(heads_.dim);
@@ -145,6 +172,8 @@ class Trial {
   Input keys_;
   Input values_;
   Input queries_;
+  Input rotated_keys_;
+  Input rotated_queries_;
 };
 
 std::string describe(const Attention& attention) {
@@ -152,10 +181,10 @@ std::string describe(const Attention& attention) {
   for (size_t i = 0; i < std::min<size_t>(attention.sequences.size(), 10); ++i) {
     spans += text(' ', attention.sequences[i].token_count, '/', attention.sequences[i].length);
   }
-  const auto [kv_heads, group, dim] = attention.heads;
-  return text("heads=", kv_heads * group, '/', kv_heads, 'x', dim, " S=", attention.sequences.size(),
-              " decode=", attention.decode_count, " sharpness=", attention.sharpness,
-              " tokens/length:", spans);
+  const auto [kv_heads, group, dim, rotated] = attention.heads;
+  return text("heads=", kv_heads * group, '/', kv_heads, 'x', dim, '+', rotated,
+              " S=", attention.sequences.size(), " decode=", attention.decode_count,
+              " sharpness=", attention.sharpness, " tokens/length:", spans);
 }
 
 void run_attention(OpTest& test, const Attention& attention) {
@@ -163,11 +192,11 @@ void run_attention(OpTest& test, const Attention& attention) {
   test.run_case(describe(attention), [&] {
     Trial trial(test, attention);
     const Attend op = trial.op();
-    test.ops().attend(op);
+    trial.run(op);
     trial.verify(op.out, products_in(attention));
     // A back end's workspace must be ready for the next layer.
     const Attend again = trial.op();
-    test.ops().attend(again);
+    trial.run(again);
     const auto first = test.floats(op.out);
     const auto second = test.floats(again.out);
     Check& same = test.check("a second run");
@@ -245,6 +274,22 @@ TEST_P(OpTest, AttendRandomMixedBatches) {
     if (round % 4 == 0) attention.sequences.push_back(kPadding);
     with_each_instruction_set([&] { run_attention(*this, attention); });
   }
+}
+
+TEST_P(OpTest, AttendLatent) {
+  // A task on the GPU has 64 rows of (token, head).
+  for (const int64_t count : {1, 3, 16, 64, 72, 128}) {
+    const Heads heads{1, count, on_cpu() && count > 3 ? 40 : 512, on_cpu() && count > 3 ? 8 : 64};
+    run_attention(*this, decode(heads, {1, 2, 63, 0, 64, 65, 128, 257, 700, 0}));
+    run_attention(*this, {heads, {{1, 1}, {2, 2}, {63, 63}, {65, 65}, {5, 66}, {1, 200}, {30, 137}}});
+    run_attention(*this, {heads, {{1, 300}, kPadding, {9, 70}, kPadding}, 2, 10});
+  }
+  if (on_cpu()) return;  // The rest is about how SMs share the work.
+  for (const int32_t length : {0, 1, 9000}) run_attention(*this, decode({1, 128, 512, 64}, {length}));
+  std::vector<int32_t> lengths(200);
+  for (int32_t& length : lengths) length = std::max(random().between(-15, 300), 0);
+  run_attention(*this, decode({1, 128, 512, 64}, lengths));
+  run_attention(*this, {{1, 32, 512, 64}, {{700, 700}, {20, 3000}}});
 }
 
 // The CPU promises the same bits.

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <complex>
 
 #include "backend.h"
 #include "reference.h"
@@ -117,6 +118,113 @@ TEST_P(OpTest, RotateAndCache) {
                [&] { run_rotation(*this, sizes, normalize); });
     }
   }
+}
+
+std::vector<double> rotated_pairs(const float* values, const float* rotary, int64_t width) {
+  std::vector<double> result(width);
+  for (int64_t i = 0; i < width / 2; ++i) {
+    const auto turned = std::complex<double>(values[2 * i], values[2 * i + 1]) *
+                        std::complex<double>(rotary[i], rotary[width / 2 + i]);
+    result[2 * i] = turned.real();
+    result[2 * i + 1] = turned.imag();
+  }
+  return result;
+}
+
+void compare_row(Check& check, int64_t row, const float* got, const std::vector<double>& wanted) {
+  for (int64_t c = 0; c < std::ssize(wanted); ++c)
+    check.near(row, c, got[c], wanted[c], precision_of(OpTest::act()) * (1 + std::abs(wanted[c])));
+}
+
+constexpr int64_t kLatent = 512;
+constexpr int64_t kRotated = 64;
+
+void run_cache_latents(OpTest& test, int64_t tokens, int64_t rank) {
+  const DType act = OpTest::act();
+  const int64_t width = rank + kLatent + kRotated;
+  const int64_t pages = ceil_div(tokens, kPageTokens) + 1;
+  auto cache_rows = test.random().permutation(pages * kPageTokens);
+  cache_rows.resize(tokens);
+  for (int64_t token = 2; token < tokens; token += 7) cache_rows[token] = -1;
+  const Input fused = test.random_input(act, {tokens, width}, 2);
+  const Input rotary = test.random_input(DType::kF32, {tokens, kRotated}, 0.5F);
+  const Input key_norm = test.random_input(DType::kF32, {kLatent}, 0.3F, 1);
+  const Input query_norm = rank > 0 ? test.random_input(DType::kF32, {rank}, 0.3F, 1) : Input();
+  const CacheLatents op{.keys = fused.tensor.slice(1, rank, kLatent + kRotated),
+                        .key_norm = key_norm.tensor,
+                        .queries = rank > 0 ? fused.tensor.slice(1, 0, rank) : Tensor(),
+                        .query_norm = query_norm.tensor,
+                        .epsilon = 0.25F,
+                        .rotary = rotary.tensor,
+                        .cache_rows = test.upload(cache_rows),
+                        .cache = {test.poisoned(act, {pages, 1, kPageTokens, kLatent}),
+                                  test.poisoned(act, {pages, 1, kPageTokens, kRotated})},
+                        .normed_queries = test.poisoned(act, {tokens, std::max<int64_t>(rank, 1)})};
+  test.ops().cache_latents(op);
+
+  const auto queries = test.floats(op.normed_queries);
+  const auto latents = test.floats(op.cache.latents);
+  const auto keys = test.floats(op.cache.rotated);
+  int64_t cached = 0;
+  for (int64_t token = 0; token < tokens; ++token) {
+    const float* row = &fused.values[token * width];
+    compare_row(test.check("queries"), token, &queries[token * rank],
+                rms_normalized(row, query_norm.values, op.epsilon));
+    if (cache_rows[token] < 0) continue;
+    ++cached;
+    compare_row(test.check("latents"), token, &latents[cache_rows[token] * kLatent],
+                rms_normalized(row + rank, key_norm.values, op.epsilon));
+    compare_row(test.check("rotated"), token, &keys[cache_rows[token] * kRotated],
+                rotated_pairs(row + rank + kLatent, &rotary.values[token * kRotated], kRotated));
+  }
+  const auto written = [](float value) { return !std::isnan(value); };
+  EXPECT_EQ(std::ranges::count_if(latents, written), cached * kLatent);
+  EXPECT_EQ(std::ranges::count_if(keys, written), cached * kRotated);
+}
+
+TEST_P(OpTest, CacheLatents) {
+  for (const int64_t tokens : {1, 70}) {
+    for (const int64_t rank : {0, 144, 1536})
+      run_case(text("T=", tokens, " rank=", rank), [&] { run_cache_latents(*this, tokens, rank); });
+  }
+}
+
+void run_split_queries(OpTest& test, int32_t tokens, int32_t heads, int64_t plain) {
+  const int64_t width = plain + kRotated;
+  const int64_t stride = heads * width + 576;
+  const int32_t rows = tokens * heads;
+  const Input queries = test.random_input(OpTest::act(), {tokens, stride});
+  const Input rotary = test.random_input(DType::kF32, {tokens, kRotated}, 0.5F);
+  const SplitQueries op{.queries = queries.tensor.slice(1, 0, heads * width),
+                        .rotary = rotary.tensor,
+                        .plain = test.poisoned(OpTest::act(), {rows, plain}),
+                        .rotated = test.poisoned(OpTest::act(), {rows, kRotated}),
+                        .groups = test.poisoned(DType::kI32, {heads, kWords<ExpertGroup>}),
+                        .rows = test.poisoned(DType::kI32, {rows})};
+  test.ops().split_queries(op);
+
+  const auto plains = test.floats(op.plain);
+  const auto turned = test.floats(op.rotated);
+  const auto groups = test.download<ExpertGroup>(op.groups);
+  const auto order = test.download(op.rows);
+  for (int32_t row = 0; row < rows; ++row) {
+    const int32_t token = row / heads;
+    const int32_t head = row % heads;
+    const float* query = &queries.values[token * stride + head * width];
+    compare_row(test.check("plain"), row, &plains[row * plain], {query, query + plain});
+    compare_row(test.check("rotated"), row, &turned[row * kRotated],
+                rotated_pairs(query + plain, &rotary.values[token * kRotated], kRotated));
+    const ExpertGroup& group = groups[head];
+    ASSERT_EQ(std::tuple(group.expert, group.first_row, group.row_count),
+              std::tuple(head, head * tokens, tokens));
+    test.check("rows").equal(token, head, order[group.first_row + token], row);
+  }
+}
+
+TEST_P(OpTest, SplitQueries) {
+  run_case("one token", [&] { run_split_queries(*this, 1, 128, 128); });
+  run_case("one head", [&] { run_split_queries(*this, 5, 1, 128); });
+  run_case("narrow heads", [&] { run_split_queries(*this, 300, 7, 48); });
 }
 
 }  // namespace

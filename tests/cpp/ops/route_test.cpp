@@ -171,6 +171,81 @@ TEST_P(OpTest, RouteGroupsOnlyTheLocalExperts) {
   }
 }
 
+/// A token's experts under `rule`, best first. Empty if rounding could change them.
+std::vector<int32_t> best_by_sigmoid(std::vector<double> scores, const SigmoidScores& rule, int64_t top_k) {
+  bool close = false;
+  const auto ranked = [&](std::span<const double> values, int64_t count) {
+    std::vector<int32_t> order(values.size());
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::sort(order, std::greater{}, [&](int32_t i) { return values[i]; });
+    for (int64_t i = 0; i < count && i + 1 < std::ssize(order); ++i)
+      close = close || values[order[i]] - values[order[i + 1]] < 1e-5;
+    return order;
+  };
+  const size_t size = scores.size() / rule.groups;
+  std::vector<double> sums;
+  for (int group = 0; group < rule.groups; ++group) {
+    const std::span own(&scores[group * size], size);
+    const auto order = ranked(own, 0);
+    sums.push_back(own[order[0]] + own[order[1]]);
+  }
+  const auto groups = ranked(sums, rule.kept_groups);
+  for (int place = rule.kept_groups; place < rule.groups; ++place)
+    std::fill_n(&scores[groups[place] * size], size, -INFINITY);
+  auto best = ranked(scores, top_k);
+  best.resize(close ? 0 : top_k);
+  return best;
+}
+
+void run_sigmoid_routing(OpTest& test, const Routing& sizes, int groups, int kept_groups) {
+  const auto [tokens, count, top_k] = sizes;
+  const Input logits = test.random_input(DType::kF32, {tokens, count}, 2);
+  // Negative, so that an expert of a dropped group would win if its score were set to 0.
+  const Input bias = test.random_input(DType::kF32, {count}, 0.3F, -2);
+  const Route op{.logits = logits.tensor,
+                 .positions = test.upload(std::vector<int32_t>(tokens)),
+                 .renormalize = groups != 4,
+                 .experts = test.poisoned(DType::kI32, {tokens, top_k}),
+                 .weights = test.poisoned(DType::kF32, {tokens, top_k}),
+                 .groups = test.poisoned(DType::kI32, {std::min(count, tokens * top_k), kWords<ExpertGroup>}),
+                 .row_tokens = test.poisoned(DType::kI32, {tokens * top_k}),
+                 .row_pairs = test.poisoned(DType::kI32, {tokens * top_k}),
+                 .sigmoid = {bias.tensor, groups, kept_groups},
+                 .scale = 2.5F};
+  test.ops().route(op);
+  verify_groups(test, op);
+  const auto experts = test.download(op.experts);
+  const auto weights = test.floats(op.weights);
+  int64_t decided = 0;
+  for (int64_t token = 0; token < tokens; ++token) {
+    std::vector<double> sigmoids(count);
+    std::vector<double> scores(count);
+    for (int64_t i = 0; i < count; ++i) {
+      sigmoids[i] = 1 / (1 + std::exp(-double{logits.values[token * count + i]}));
+      scores[i] = sigmoids[i] + bias.values[i];
+    }
+    const auto best = best_by_sigmoid(scores, op.sigmoid, top_k);
+    decided += best.empty() ? 0 : 1;
+    double total = 0;
+    for (const int32_t expert : best) total += sigmoids[expert];
+    for (int64_t i = 0; i < std::ssize(best); ++i) {
+      const double weight = op.scale * sigmoids[best[i]] / (op.renormalize ? total : 1);
+      test.check("experts").equal(token, i, experts[token * top_k + i], best[i]);
+      test.check("weights").near(token, i, weights[token * top_k + i], weight, 1e-4 * weight);
+    }
+  }
+  EXPECT_GT(decided, tokens * 9 / 10);
+}
+
+TEST_P(OpTest, RouteBySigmoidWithinTheBestGroups) {
+  for (const int64_t tokens : {1, 40, 700}) {
+    run_case(text("DeepSeek T=", tokens), [&] { run_sigmoid_routing(*this, {tokens, 256, 8}, 8, 4); });
+    run_case(text("Kimi T=", tokens), [&] { run_sigmoid_routing(*this, {tokens, 384, 8}, 1, 1); });
+    run_case(text("groups of 3 T=", tokens), [&] { run_sigmoid_routing(*this, {tokens, 12, 6}, 4, 2); });
+    run_case(text("32 groups T=", tokens), [&] { run_sigmoid_routing(*this, {tokens, 480, 5}, 32, 3); });
+  }
+}
+
 TEST_P(OpTest, ListGroups) {
   for (const int32_t experts : {1, 16, 45}) {
     run_case(text(experts, " experts"), [&] {

@@ -113,6 +113,10 @@ void add_random_update(OpTest& test, AddRmsNorm& op, int64_t count, std::vector<
           double{op.update.scale} * weights[pair] * update.values[pair * hidden + i];
     }
   }
+  if (count < 8) return;
+  const Input shared = test.random_input(OpTest::act(), op.residual.shape());
+  op.update.shared = shared.tensor;
+  for (size_t i = 0; i < residual.size(); ++i) residual[i] += double{op.update.scale} * shared.values[i];
 }
 
 void run_add_rms_norm(OpTest& test, Shape shape, int64_t count, bool quantize) {
@@ -183,13 +187,15 @@ TEST_P(OpTest, FillRandom) {
                             .mean = 1,
                             .deviation = 20,
                             .first = random().between(0, 1000),
-                            .gap = random().between(0, 1) * 77};
+                            .gap = random().between(0, 1) * 77,
+                            .step = random().pick<int64_t>({1, 512})};
         ops().fill_random(op);
         const auto got = floats(op.out);
         Check& out = check("out");
         for (int64_t i = 0; i < std::ssize(got); ++i) {
           const double wanted =
-              op.mean + double{op.deviation} * random_element(op.seed, op.first + i + i / shape[-1] * op.gap);
+              op.mean +
+              double{op.deviation} * random_element(op.seed, op.first + i * op.step + i / shape[-1] * op.gap);
           out.near(0, i, got[i], wanted, precision_of(dtype) * (std::abs(wanted) + 1));
         }
       });

@@ -1,0 +1,64 @@
+#include <cmath>
+
+#include "model/families/families.h"
+#include "model/layers/latent_attention.h"
+#include "model/layers/moe.h"
+
+namespace shunter {
+namespace {
+
+void expect_if_stated(const Json& setting, const std::string& value) {
+  setting.expect(!setting || setting.string() == value, "Shunter supports only ", value);
+}
+
+ExpertsConfig read_routing(const Json& json) {
+  expect_if_stated(json["scoring_func"], "sigmoid");
+  expect_if_stated(json["topk_method"], "noaux_tc");
+  const Json period = json["moe_layer_freq"];
+  period.expect(!period || period.integer(1, kMostLayers) == 1, "Shunter supports only 1");
+
+  ExpertsConfig experts = read_experts_config(json, json["moe_intermediate_size"]);
+  experts.renormalize = json["norm_topk_prob"].boolean();
+  experts.scale = static_cast<float>(json["routed_scaling_factor"].positive());
+  experts.shared_width = experts.width * json["n_shared_experts"].integer(0, 16);
+  experts.sigmoid = true;
+  experts.groups = json["n_group"].integer(1, kMostExpertGroups);
+  const int64_t each = experts.count / experts.groups;
+  json["n_group"].expect(each * experts.groups == experts.count && each >= 2, "must divide the ",
+                         experts.count, " experts into groups of 2 or more");
+  experts.kept_groups = json["topk_group"].integer(ceil_div(experts.top_k, each), experts.groups);
+  return experts;
+}
+
+}  // namespace
+
+Decoder deepseek_v3(const Json& json, const Module& root) {
+  const LatentConfig latent = read_latent_config(json);
+  DecoderConfig config = read_decoder_config(json, {.head_dim = latent.rotary});
+  json["head_dim"].expect(config.attention.head_dim == latent.rotary, "must equal qk_rope_head_dim");
+  config.latent = latent;
+  config.attention.kv_heads = 1;
+  config.attention.scale =
+      config.rope.score_scale / std::sqrt(static_cast<float>(latent.plain + latent.rotary));
+  config.experts = read_routing(json);
+  const int64_t dense_layers = json["first_k_dense_replace"].integer(0, kMostLayers);
+  if (dense_layers > 0) config.dense_width = read_width(json["intermediate_size"]);
+
+  // The layers that draft tokens follow the model's own.
+  const Json drafting = json["num_nextn_predict_layers"];
+  for (int64_t index = 0; drafting && index < drafting.integer(0, kMostLayers); ++index)
+    root["model.layers"][config.layers + index].pass_over();
+
+  const auto feed_forward = [&](const Module& mlp, int64_t index) -> std::unique_ptr<Block> {
+    if (index < dense_layers) return std::make_unique<Mlp>(mlp, config);
+    const Router router(mlp["gate"], config);
+    const GatedMlp experts = read_experts(mlp["experts"], config);
+    return std::make_unique<Moe>(router, experts, read_shared_expert(mlp["shared_experts"], config));
+  };
+  return {root, config, [&](const Module& layer, int64_t index) {
+            return LayerBlocks{std::make_unique<LatentAttention>(layer["self_attn"], config),
+                               feed_forward(layer["mlp"], index)};
+          }};
+}
+
+}  // namespace shunter

@@ -1,0 +1,386 @@
+// Attention over latents, for decode and for prefill. All heads read the same cache, so a task is 64 rows of
+// (token, head). One persistent block an SM: a thread streams pages into shared memory, one warpgroup scores
+// them, and it and a second each sum half of the channels.
+
+#include "ops/cuda/page_line.cuh"
+#include "ops/cuda/sm90_wgmma.cuh"
+
+namespace shunter::cuda {
+namespace {
+
+constexpr int kTaskRows = 64;
+constexpr int kPanelBytes = kPageTokens * kTileRowBytes;  // 64 channels of a page, or of a task's queries.
+constexpr int kLatentPanels = kLatentWidth / 64;
+constexpr int kPanels = kLatentPanels + 1;  // The last has the rotated channels.
+constexpr int kStages = 2;
+static_assert(kTaskRows == kPageTokens && kLatentRotaryWidth == 64);
+
+/// What a block leaves of a sequence that was cut between blocks: sums not yet divided by their total.
+struct Partial {
+  float sums[kTaskRows][kLatentWidth];
+  float2 peak_and_total[kTaskRows];
+};
+
+struct Arguments {
+  CUtensorMap queries[2];  // Latent, then rotated.
+  CUtensorMap cache[2];
+  Attention attention;  // Its `kv_heads` are the tasks of one token.
+  Partial* partials;    // [blocks][2]: of the stretches that the start and the end of a block's share cut.
+  volatile int* abort_flag;
+};
+
+/// A page's weights as the scoring threads hold them, for the same threads of the other warpgroup.
+struct Handover {
+  uint4 weights[kPageTokens / 16][kWarpgroup];
+  float4 corrections_and_totals[kWarpgroup];
+};
+
+struct Shared {
+  uint8_t queries[kPanels * kPanelBytes];
+  uint8_t pages[kStages][kPanels * kPanelBytes];
+  Handover handover;
+  Ring<1> query_ring;
+  Ring<kStages> page_ring;
+  Ring<1> handover_ring;
+};
+
+struct Task {
+  Span span;
+  int first_row;  // Among the span's.
+  int first_page;
+  int end_page;
+  Partial* partial;  // Null if the task has all the pages that its rows see.
+};
+
+/// A block's share of the line of pages. Whole warps walk.
+class DecodeWalk {
+ public:
+  __device__ explicit DecodeWalk(const Arguments& a) {
+    const int length = line_length(a.attention, a.attention.span_count);
+    const int share = ceil_div(length, static_cast<int>(gridDim.x));
+    place_ = blockIdx.x * share;
+    end_ = min(place_ + share, length);
+  }
+
+  __device__ bool next(const Arguments& a, Task& task) {
+    if (place_ >= end_) return false;
+    const Stretch stretch = stretch_at(a.attention, place_);
+    const int stop = min(end_, stretch.end);
+    const bool starts = place_ == stretch.begin;
+    task = {stretch.span, stretch.kv_head * kTaskRows, place_ - stretch.begin, stop - stretch.begin,
+            starts && stop == stretch.end ? nullptr : a.partials + 2 * blockIdx.x + starts};
+    place_ = stop;
+    return true;
+  }
+
+ private:
+  int place_;
+  int end_;
+};
+
+/// A span's tasks longest first. Neighbouring blocks read the same pages, so memory delivers them once.
+class PrefillWalk {
+ public:
+  __device__ explicit PrefillWalk(const Arguments& /*a*/) {}
+
+  __device__ bool next(const Arguments& a, Task& task) {
+    for (const int heads = a.attention.heads; span_ < a.attention.span_count; ++span_) {
+      const Span span = a.attention.spans[span_];
+      const int tasks = ceil_div(span.token_count * heads, kTaskRows);
+      if (index_ < tasks) {
+        const int first_row = (tasks - 1 - index_) * kTaskRows;
+        const int tokens = min(ceil_div(first_row + kTaskRows, heads), span.token_count);
+        task = {span, first_row, 0, pages_of(span.length - span.token_count + tokens), nullptr};
+        index_ += gridDim.x;
+        return true;
+      }
+      index_ -= tasks;
+    }
+    return false;
+  }
+
+ private:
+  int span_ = 0;
+  int index_ = blockIdx.x;
+};
+
+__device__ void load_rows(uint8_t* to, const CUtensorMap (&maps)[2], int row, int matrix, Barrier& filled) {
+  filled.arrive_expecting(kPanels * kPanelBytes);
+  for (int panel = 0; panel < kLatentPanels; ++panel)
+    load_tile(to + panel * kPanelBytes, maps[0], {panel * kTileRowBytes, row, matrix}, filled);
+  load_tile(to + kLatentPanels * kPanelBytes, maps[1], {0, row, matrix}, filled);
+}
+
+template <typename Walk>
+__device__ void load_tasks(const Arguments& a, Shared& shared) {
+  uint32_t query_turn = 0;
+  uint32_t turn = 0;
+  Walk walk(a);
+  for (Task task; walk.next(a, task); __syncwarp()) {
+    for (int page = task.first_page; threadIdx.x == 0 && page < task.end_page; ++page, ++turn) {
+      // Padding has no page, and all of whichever it is given is masked.
+      const int number = task.span.length == 0 ? 0 : a.attention.pages[task.span.first_page + page];
+      load_rows(shared.pages[turn % kStages], a.cache, 0, number, shared.page_ring.claim(turn, a.abort_flag));
+      if (page > task.first_page) continue;
+      load_rows(shared.queries, a.queries, task.span.first_token * a.attention.heads + task.first_row, 0,
+                shared.query_ring.claim(query_turn++, a.abort_flag));
+    }
+  }
+}
+
+/// One computing warpgroup. That of half 0 also scores.
+template <int kHalf>
+class Worker {
+ public:
+  __device__ Worker(const Arguments& a, Shared& shared) : a_(a), shared_(shared) {}
+
+  template <typename Walk>
+  __device__ void run() {
+    Walk walk(a_);
+    for (Task task; __all_sync(kAllLanes, walk.next(a_, task)); ++query_turn_) attend(task);
+  }
+
+ private:
+  using Weights = uint4[kPageTokens / 16];
+  using Sums = float[2][64];  // Two runs of 128 channels.
+
+  __device__ static int thread() { return threadIdx.x % kWarpgroup; }
+  /// Of this thread's two, among the task's.
+  __device__ static int row_of(int which) { return thread() / kWarp * 16 + thread() % kWarp / 4 + 8 * which; }
+
+  __device__ void attend(const Task& task) {
+    const int pages = __shfl_sync(kAllLanes, task.end_page - task.first_page, 0);
+    RunningSoftmax softmax;
+    float2 totals{};
+    Sums sums = {};
+    if (kHalf == 0) shared_.query_ring.await(query_turn_, a_.abort_flag);
+    for (int i = 0; i < pages; ++i, ++turn_) {
+      const int first_key = (task.first_page + i) * kPageTokens;
+      Weights weights;
+      shared_.page_ring.await(turn_, a_.abort_flag);
+      if constexpr (kHalf == 0) {
+        score(task, first_key, softmax, weights);
+        if (i == pages - 1) {
+          shared_.query_ring.release(query_turn_);
+          totals = {softmax.total(0), softmax.total(1)};
+        }
+        hand_over(weights, softmax, totals);
+      } else {
+        take_over(weights, softmax, totals);
+      }
+      clear_values_from(task.span.length - first_key);
+      add_values(sums, weights, softmax);
+    }
+    store(task, sums, softmax, totals);
+  }
+
+  __device__ void score(const Task& task, int first_key, RunningSoftmax& softmax, Weights& weights) {
+    const TileOperand queries(shared_.queries);
+    const TileOperand keys(shared_.pages[turn_ % kStages]);
+    float scores[kPageTokens / 2];
+    pin(scores);
+    wgmma_begin();
+#pragma unroll
+    for (int byte = 0; byte < kPanels * kTileRowBytes; byte += kWgmmaBytes) {
+      const int offset = byte / kTileRowBytes * kPanelBytes + byte % kTileRowBytes;
+      wgmma(scores, queries.at(offset), keys.at(offset), byte > 0);
+    }
+    wgmma_commit();
+    wgmma_wait<0>();
+    pin(scores);
+
+    const int first_position = task.span.length - task.span.token_count;
+    if (first_key + kPageTokens - 1 > first_position + task.first_row / a_.attention.heads) {
+      const auto last_visible = [&](int which) {
+        return first_position + (task.first_row + row_of(which)) / a_.attention.heads - first_key -
+               thread() % 4 * 2;
+      };
+      const int limits[] = {last_visible(0), last_visible(1)};
+#pragma unroll
+      for (int i = 0; i < kPageTokens / 2; ++i) {
+        if (i / 4 * 8 + i % 2 > limits[i / 2 % 2]) scores[i] = -INFINITY;
+      }
+    }
+    softmax.absorb(scores, a_.attention.log2_scale);
+#pragma unroll
+    for (int i = 0; i < kPageTokens / 16; ++i) weights[i] = as_operand(scores + 8 * i);
+  }
+
+  __device__ void hand_over(const Weights& weights, const RunningSoftmax& softmax, float2 totals) {
+    Barrier& filled = shared_.handover_ring.claim(turn_, a_.abort_flag);
+#pragma unroll
+    for (int i = 0; i < kPageTokens / 16; ++i) shared_.handover.weights[i][thread()] = weights[i];
+    shared_.handover.corrections_and_totals[thread()] = {softmax.correction[0], softmax.correction[1],
+                                                         totals.x, totals.y};
+    filled.arrive();
+  }
+
+  __device__ void take_over(Weights& weights, RunningSoftmax& softmax, float2& totals) {
+    shared_.handover_ring.await(turn_, a_.abort_flag);
+#pragma unroll
+    for (int i = 0; i < kPageTokens / 16; ++i) weights[i] = shared_.handover.weights[i][thread()];
+    const float4 given = shared_.handover.corrections_and_totals[thread()];
+    shared_.handover_ring.release(turn_);
+    softmax.correction[0] = given.x;
+    softmax.correction[1] = given.y;
+    totals = {given.z, given.w};
+  }
+
+  __device__ uint8_t* own_panels() const {
+    return shared_.pages[turn_ % kStages] + kHalf * kLatentPanels / 2 * kPanelBytes;
+  }
+
+  // What a page holds past a sequence's end may be NaN, which a weight of 0 would not hide.
+  __device__ void clear_values_from(int first_row) const {
+    if (first_row >= kPageTokens) return;
+    const auto meet = [] { asm volatile("bar.sync %0, %1;" ::"n"(1 + kHalf), "n"(kWarpgroup) : "memory"); };
+    meet();  // The other warps may still be scoring from the page.
+    for (int byte = first_row * kTileRowBytes + thread() * 16; byte < kPanelBytes; byte += kWarpgroup * 16) {
+      for (int panel = 0; panel < kLatentPanels / 2; ++panel)
+        store_16_bytes(own_panels() + panel * kPanelBytes + byte, {});
+    }
+    fence_for_async_units();
+    meet();
+  }
+
+  __device__ void add_values(Sums& sums, const Weights& weights, const RunningSoftmax& softmax) {
+    const TileOperand values(own_panels(), kPanelBytes);
+    for (auto& run : sums) {
+      softmax.correct(run);
+      pin(run);
+    }
+    wgmma_begin();
+#pragma unroll
+    for (int i = 0; i < kPageTokens / 16; ++i) {
+#pragma unroll
+      for (int run = 0; run < 2; ++run)
+        wgmma_from_registers(sums[run], weights[i],
+                             values.at(2 * run * kPanelBytes + i * 16 * kTileRowBytes));
+    }
+    wgmma_commit();
+    wgmma_wait<0>();
+    for (auto& run : sums) pin(run);
+    shared_.page_ring.release(turn_);
+  }
+
+  __device__ void store(const Task& task, const Sums& sums, const RunningSoftmax& softmax,
+                        float2 totals) const {
+    const int heads = a_.attention.heads;
+    const int first_column = kHalf * kLatentWidth / 2 + thread() % 4 * 2;
+#pragma unroll
+    for (int which = 0; which < 2; ++which) {
+      const int row = row_of(which);
+      if (task.first_row + row >= task.span.token_count * heads) continue;
+      const float total = which == 0 ? totals.x : totals.y;
+      const auto pair = [&](int j) {
+        return float2{sums[j / 16][j % 16 * 4 + 2 * which], sums[j / 16][j % 16 * 4 + 2 * which + 1]};
+      };
+      if (task.partial != nullptr) {
+        if (first_column == 0) task.partial->peak_and_total[row] = {softmax.peak[which], total};
+#pragma unroll
+        for (int j = 0; j < 32; ++j)
+          *reinterpret_cast<float2*>(&task.partial->sums[row][first_column + 8 * j]) = pair(j);
+        continue;
+      }
+      const float inverse = __frcp_rn(fmaxf(total, 1e-30F));
+      Bf16* out =
+          a_.attention.out + (int64_t{task.span.first_token} * heads + task.first_row + row) * kLatentWidth;
+#pragma unroll
+      for (int j = 0; j < 32; ++j)
+        *reinterpret_cast<uint32_t*>(out + first_column + 8 * j) =
+            pack_bf16(pair(j).x * inverse, pair(j).y * inverse);
+    }
+  }
+
+  const Arguments& a_;
+  Shared& shared_;
+  uint32_t query_turn_ = 0;
+  uint32_t turn_ = 0;
+};
+
+template <typename Walk>
+__global__ void __launch_bounds__(3 * kWarpgroup, 1) latent_kernel(const __grid_constant__ Arguments a) {
+  extern __shared__ __align__(1024) uint8_t memory[];
+  auto& shared = *reinterpret_cast<Shared*>(memory);
+  if (threadIdx.x == 0) {
+    constexpr int kWarps = kWarpgroup / kWarp;
+    shared.query_ring.init(1, kWarps);
+    shared.page_ring.init(1, 2 * kWarps);
+    shared.handover_ring.init(kWarpgroup, kWarps);
+  }
+  __syncthreads();
+  await_inputs();
+
+  const int warpgroup = warpgroup_index();
+  if (warpgroup == 0) {
+    shrink_registers<40>();
+    if (threadIdx.x < kWarp) load_tasks<Walk>(a, shared);
+  } else if (warpgroup == 1) {
+    grow_registers<232>();
+    Worker<0>(a, shared).run<Walk>();
+  } else {
+    grow_registers<232>();
+    Worker<1>(a, shared).run<Walk>();
+  }
+}
+
+// Blocks: x over spans, y over heads. A thread takes four channels.
+__global__ void __launch_bounds__(kLatentWidth / 4)
+    join_kernel(Attention a, const Partial* partials, int blocks) {
+  const int share = ceil_div(line_length(a, a.span_count), blocks);
+  const Stretch stretch = stretch_of(a.spans[blockIdx.x], line_length(a, blockIdx.x), blockIdx.y / kTaskRows);
+  const int first_block = stretch.begin / share;
+  const int last_block = (stretch.end - 1) / share;
+  await_inputs();
+  if (first_block == last_block) return;
+
+  const int row = blockIdx.y % kTaskRows;
+  Merged merged;
+#pragma unroll 4
+  for (int block = first_block; block <= last_block; ++block) {
+    const Partial& part = partials[2 * block + (block == first_block)];
+    merged.add(reinterpret_cast<const float4*>(part.sums[row])[threadIdx.x], part.peak_and_total[row]);
+  }
+  merged.store(a.out + (int64_t{stretch.span.first_token} * a.heads + blockIdx.y) * kLatentWidth +
+               4 * threadIdx.x);
+}
+
+/// Of a dense tensor, as matrices of `rows` rows of `width` channels.
+CUtensorMap map_of(const Tensor& tensor, int64_t rows, int64_t width) {
+  return tile_map({tensor.data(), 2 * width, 2 * width, rows, tensor.shape().elements() / width / rows},
+                  kTaskRows);
+}
+
+}  // namespace
+
+int64_t attend_latent_scratch_bytes(int sm_count) { return 2 * sizeof(Partial) * sm_count; }
+
+void attend_latent(const Queue& queue, const AttendLatent& op, void* scratch) {
+  const Batch& batch = op.batch;
+  const int heads = extent(op.queries, 1) / kLatentWidth;
+  const int64_t rows = op.queries.size(0) * heads;
+  Arguments a{.queries = {map_of(op.queries, rows, kLatentWidth),
+                          map_of(op.rotated_queries, rows, kLatentRotaryWidth)},
+              .cache = {map_of(op.cache.latents, kPageTokens, kLatentWidth),
+                        map_of(op.cache.rotated, kPageTokens, kLatentRotaryWidth)},
+              .attention = {.spans = batch.spans.data<Span>(),
+                            .span_count = batch.decode_count,
+                            .pages = batch.pages.data<int>(),
+                            .heads = heads,
+                            .kv_heads = ceil_div(heads, kTaskRows),
+                            .log2_scale = op.scale * kLog2E,
+                            .out = op.out.data<Bf16>()},
+              .partials = static_cast<Partial*>(scratch),
+              .abort_flag = queue.abort_flag};
+  const Grid grid{.blocks = dim3(queue.sm_count), .threads = 3 * kWarpgroup, .shared_bytes = sizeof(Shared)};
+  if (batch.decode_count > 0) {
+    launch(queue, latent_kernel<DecodeWalk>, grid, a);
+    launch(queue, join_kernel, {.blocks = dim3(batch.decode_count, heads), .threads = kLatentWidth / 4},
+           a.attention, a.partials, queue.sm_count);
+  }
+  a.attention.spans += batch.decode_count;
+  a.attention.span_count = extent(batch.spans, 0) - batch.decode_count;
+  if (a.attention.span_count > 0) launch(queue, latent_kernel<PrefillWalk>, grid, a);
+}
+
+}  // namespace shunter::cuda

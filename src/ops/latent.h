@@ -1,0 +1,50 @@
+#pragma once
+
+#include "ops/batch.h"
+
+// The ops of latent attention, in the notation of ops.h. A token's keys and values for all H heads come from
+// one latent of C channels, and all heads share R more channels of key that carry its position. RoPE here
+// turns each pair of neighbours.
+namespace shunter {
+
+/// One layer's cache, in the activation type.
+struct LatentCache {
+  Tensor latents;  // [pages, 1, kPageTokens, C]
+  Tensor rotated;  // [pages, 1, kPageTokens, R]
+};
+
+/// Applies an RMS norm to each compressed row, rotates the shared key, and writes the cache, but for padding.
+struct CacheLatents {
+  Tensor keys;        // ACT [T, C + R], strided
+  Tensor key_norm;    // F32 [C]
+  Tensor queries;     // ACT [T, any], strided; optional
+  Tensor query_norm;  // F32
+  float epsilon = 0;
+  Tensor rotary;      // from RotaryTable, R wide
+  Tensor cache_rows;  // from LocateTokens
+  LatentCache cache;
+  Tensor normed_queries;  // out, ACT
+};
+
+/// Parts each head's query into P plain channels and R rotated ones. It also gives the Grouping under which
+/// `Project` takes rows of (token, head) through one matrix for each head.
+struct SplitQueries {
+  Tensor queries;  // ACT [T, H * (P + R)], strided
+  Tensor rotary;
+  Tensor plain;    // out, ACT [T * H, P]
+  Tensor rotated;  // out, ACT [T * H, R]
+  Tensor groups;   // out, [H] of ExpertGroup
+  Tensor rows;     // out, I32 [H * T]
+};
+
+/// As `Attend`, with a token's latent and rotated channels as every head's key, and its latent as the value.
+struct AttendLatent {
+  Batch batch;
+  Tensor queries;          // ACT [T, H * C]
+  Tensor rotated_queries;  // ACT [T, H * R]
+  LatentCache cache;
+  float scale = 1;
+  Tensor out;  // ACT [T, H * C]
+};
+
+}  // namespace shunter
