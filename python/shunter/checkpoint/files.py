@@ -29,6 +29,6 @@ def read_json(path: Path, schema: type[Schema]) -> Schema:
     """A missing file reads as an empty object."""
     try:
         # Not msgspec's parser: transformers writes Infinity and NaN into these files.
-        return msgspec.convert(json.loads(read_text(path)) if path.exists() else {}, schema)
+        return msgspec.convert(json.loads(read_text(path)) if path.exists() else {}, schema, str_keys=True)
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
         raise InvalidInput(f"{path} is malformed: {error}") from error

@@ -1,8 +1,8 @@
-"""The named special tokens and the chat template, in each of the forms that transformers has saved."""
+"""The special tokens and the chat template, in each of the forms that transformers has saved."""
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -22,6 +22,19 @@ class _NamedTemplate(msgspec.Struct):
 
 class _Templates(msgspec.Struct):
     chat_template: str | list[_NamedTemplate] | None = None
+
+
+class AddedToken(msgspec.Struct):
+    content: Annotated[str, msgspec.Meta(min_length=1)]
+    special: bool = False
+
+
+class _AddedTokens(msgspec.Struct):
+    added_tokens_decoder: dict[Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)], AddedToken] = {}
+
+
+def read_added_tokens(folder: Path) -> dict[int, AddedToken]:
+    return read_json(folder / "tokenizer_config.json", _AddedTokens).added_tokens_decoder
 
 
 def read_tokenizer_config(folder: Path) -> TokenizerConfig:

@@ -33,8 +33,7 @@ class Model:
         folder = locate(name, weights=options.load_format != "dummy")
         self._defaults = _read_defaults(folder)
         config = read_tokenizer_config(folder)
-        tokenizer_file = folder / "tokenizer.json"
-        self.tokenizer = Tokenizer(tokenizer_file) if tokenizer_file.exists() else None
+        self.tokenizer = Tokenizer.find(folder)
         self._template = None
         if config.chat_template is not None:
             self._template = ChatTemplate(config.chat_template, config.special_tokens)
