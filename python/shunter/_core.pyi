@@ -126,7 +126,14 @@ def measure_experts(
     device: str, experts: int, tokens_each: int, hidden: int, inner: int, fp8: bool
 ) -> Measurement: ...
 def measure_attention(
-    device: str, sequences: int, context: int, new_tokens: int, heads: int, kv_heads: int, head_dim: int
+    device: str,
+    sequences: int,
+    context: int,
+    new_tokens: int,
+    heads: int,
+    kv_heads: int,
+    head_dim: int,
+    rotated: int,
 ) -> Measurement: ...
 def measure_all_reduce(device: str, ranks: int, tokens: int, hidden: int, norm: bool) -> Measurement: ...
 

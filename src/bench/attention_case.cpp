@@ -32,20 +32,32 @@ class HostPages {
   std::vector<std::vector<float>> pages_;
 };
 
+/// One token's query and its sequence's cache. In latent attention, `keys` are the latents and `values` the
+/// rotated channels.
+struct HostOperands {
+  std::vector<float> query;
+  std::vector<float> rotated_query;
+  HostPages keys;
+  HostPages values;
+};
+
 /// What all heads of one token get from the first `visible` tokens of its sequence.
-std::vector<float> attend_plainly(const AttentionCase& shape, const std::vector<float>& query,
-                                  const HostPages& keys, const HostPages& values, int64_t visible) {
+std::vector<float> attend_plainly(const AttentionCase& shape, const HostOperands& given, int64_t visible) {
   const int64_t width = shape.head_dim;
-  std::vector<float> out(query.size());
+  std::vector<float> out(given.query.size());
   for (int64_t head = 0; head < shape.heads; ++head) {
     const int64_t kv_head = head / (shape.heads / shape.kv_heads);
-    const float* own = &query[head * width];
+    const float* own = &given.query[head * width];
+    const float* rotated = given.rotated_query.data() + head * shape.rotated;
     std::vector<double> sum(width);
     double total = 0;
     for (int64_t token = 0; token < visible; ++token) {
-      const double odds =
-          std::exp(std::inner_product(own, own + width, keys.at(kv_head, token), 0.0) / std::sqrt(width));
-      const float* value = values.at(kv_head, token);
+      const float* key = given.keys.at(kv_head, token);
+      const float* other = given.values.at(kv_head, token);
+      const double score = std::inner_product(own, own + width, key, 0.0) +
+                           std::inner_product(rotated, rotated + shape.rotated, other, 0.0);
+      const double odds = std::exp(score / std::sqrt(width));
+      const float* value = shape.rotated > 0 ? key : other;
       for (int64_t i = 0; i < width; ++i) sum[i] += odds * value[i];
       total += odds;
     }
@@ -54,19 +66,20 @@ std::vector<float> attend_plainly(const AttentionCase& shape, const std::vector<
   return out;
 }
 
-double attention_error(Rig& rig, const AttentionCase& shape, const Attend& op,
+double attention_error(Rig& rig, const AttentionCase& shape, const Attend& op, const Tensor& rotated_queries,
                        std::span<const int32_t> pages) {
   const int64_t pages_each = ceil_div(shape.context, kPageTokens);
   double error = 0;
   for (const int64_t sequence : spread_over(shape.sequences, kSampledSequences)) {
     const auto own_pages = pages.subspan(sequence * pages_each, pages_each);
-    const HostPages keys(rig, op.cache.keys, own_pages);
-    const HostPages values(rig, op.cache.values, own_pages);
+    HostOperands given{.keys = {rig, op.cache.keys, own_pages}, .values = {rig, op.cache.values, own_pages}};
     for (const int64_t token : spread_over(shape.new_tokens, kSampledTokens)) {
       const int64_t row = sequence * shape.new_tokens + token;
       const int64_t visible = shape.context - shape.new_tokens + token + 1;
-      const auto expected = attend_plainly(shape, rig.download(op.queries[row]), keys, values, visible);
-      error = std::max(error, relative_error(rig.download(op.out[row]), expected));
+      given.query = rig.download(op.queries[row]);
+      if (rotated_queries) given.rotated_query = rig.download(rotated_queries[row]);
+      error =
+          std::max(error, relative_error(rig.download(op.out[row]), attend_plainly(shape, given, visible)));
     }
   }
   return error;
@@ -96,18 +109,24 @@ Measurement measure_attention(const std::string& device, const AttentionCase& sh
                         " new tokens do not fit in a context of ", shape.context);
   require<InvalidInput>(shape.heads % shape.kv_heads == 0, shape.heads, " heads cannot share ",
                         shape.kv_heads, " KV heads evenly");
+  const bool latent = shape.rotated > 0;
+  require<InvalidInput>(!latent || shape.kv_heads == 1, "latent attention has 1 KV head, not ",
+                        shape.kv_heads);
   Rig rig(device);
   const int64_t width = shape.heads * shape.head_dim;
   rig.ops().require_support({.hidden = kScaleBlock,
                              .heads = shape.heads,
                              .kv_heads = shape.kv_heads,
-                             .head_dim = shape.head_dim,
-                             .vocabulary = 1});
+                             .head_dim = latent ? shape.rotated : shape.head_dim,
+                             .vocabulary = 1,
+                             .latent = latent ? shape.head_dim : 0});
   const int64_t page_count = shape.sequences * ceil_div(shape.context, kPageTokens);
-  const Shape cache_shape{page_count, shape.kv_heads, kPageTokens, shape.head_dim};
-  std::vector<KvCache> caches{
-      {rig.random(DType::kBF16, cache_shape, 1), rig.random(DType::kBF16, cache_shape, 1)}};
-  const int copies = Rig::copies_to_defeat_caches(2 * caches[0].keys.bytes());
+  const auto cache_of = [&](int64_t channels) {
+    return rig.random(DType::kBF16, {page_count, shape.kv_heads, kPageTokens, channels}, 1);
+  };
+  const int64_t other_width = latent ? shape.rotated : shape.head_dim;
+  std::vector<KvCache> caches{{cache_of(shape.head_dim), cache_of(other_width)}};
+  const int copies = Rig::copies_to_defeat_caches(caches[0].keys.bytes() + caches[0].values.bytes());
   while (std::ssize(caches) < copies)
     caches.push_back({rig.clone(caches[0].keys), rig.clone(caches[0].values)});
 
@@ -120,20 +139,24 @@ Measurement measure_attention(const std::string& device, const AttentionCase& sh
             .queries = rig.random(DType::kBF16, rows, 2),
             .scale = 1 / std::sqrt(static_cast<float>(shape.head_dim)),
             .out = rig.zeros(DType::kBF16, rows)};
+  const Tensor rotated =
+      latent ? rig.random(DType::kBF16, {rows[0], shape.heads * shape.rotated}, 2) : Tensor();
   const auto run = [&](int copy) {
     op.cache = caches[copy];
-    rig.ops().attend(op);
+    if (!latent) return rig.ops().attend(op);
+    rig.ops().attend_latent(
+        {op.batch, op.queries, rotated, {op.cache.keys, op.cache.values}, op.scale, op.out});
   };
 
   run(copies - 1);
-  const double error = attention_error(rig, shape, op, pages);
+  const double error = attention_error(rig, shape, op, rotated, pages);
   require_agreement("attention", error, kTolerance);
   const double mean_visible = shape.context - (shape.new_tokens - 1) / 2.0;
-  return {
-      .seconds = rig.time(copies, run).median.count(),
-      .error = error,
-      .bytes = 2 * shape.sequences * shape.context * shape.kv_heads * shape.head_dim * size_of(DType::kBF16),
-      .flops = 4 * mean_visible * rows.elements()};
+  return {.seconds = rig.time(copies, run).median.count(),
+          .error = error,
+          .bytes = shape.sequences * shape.context * shape.kv_heads * (shape.head_dim + other_width) *
+                   size_of(DType::kBF16),
+          .flops = 2 * mean_visible * rows[0] * shape.heads * (2 * shape.head_dim + shape.rotated)};
 }
 
 }  // namespace shunter::bench

@@ -49,6 +49,7 @@ struct AttentionCase {
   int64_t heads = 0;
   int64_t kv_heads = 0;
   int64_t head_dim = 0;
+  int64_t rotated = 0;  // If not 0, the attention is latent, with one KV head of `head_dim` more channels.
 };
 
 Measurement measure_attention(const std::string& device, const AttentionCase& shape);

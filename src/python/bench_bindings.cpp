@@ -41,11 +41,12 @@ void bind_bench(nb::module_& module) {
   module.def(
       "measure_attention",
       [](const std::string& device, int sequences, int context, int new_tokens, int heads, int kv_heads,
-         int head_dim) {
-        return bench::measure_attention(device, {sequences, context, new_tokens, heads, kv_heads, head_dim});
+         int head_dim, int rotated) {
+        return bench::measure_attention(device,
+                                        {sequences, context, new_tokens, heads, kv_heads, head_dim, rotated});
       },
       "device"_a, "sequences"_a, "context"_a, "new_tokens"_a, "heads"_a, "kv_heads"_a, "head_dim"_a,
-      without_gil);
+      "rotated"_a, without_gil);
   module.def(
       "measure_all_reduce",
       [](const std::string& device, int ranks, int tokens, int hidden, bool norm) {

@@ -13,7 +13,7 @@ import torch
 from checkpoints import write_checkpoint
 from parity import Oracle, generate, random_prompts
 from shunter.bench import driver
-from shunter.bench.presets import GRANITE_1B, QWEN3_30B, Sizes, first_layers
+from shunter.bench.presets import DEEPSEEK_V3, GRANITE_1B, KIMI_K2, QWEN3_30B, Sizes, first_layers
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,12 @@ class Load:
 
 FULL = Load(batch=64, context=1024, prefill=6000)
 SMALL = Load(batch=6, context=192, prefill=700)
+# One dense layer and one sparse. With all their experts, transformers' two copies would not fit beside ours.
+DEEPSEEK = DEEPSEEK_V3 | {"first_k_dense_replace": 1, "n_routed_experts": 32}
+KIMI = KIMI_K2 | {"n_routed_experts": 24}
 SUBJECTS = [
+    pytest.param(("cuda", DEEPSEEK, "fp8"), id="deepseek-v3-fp8", marks=pytest.mark.gpu),
+    pytest.param(("cuda", KIMI, "bf16"), id="kimi-k2-bf16", marks=pytest.mark.gpu),
     pytest.param(("cuda", QWEN3_30B, "fp8"), id="qwen3-30b-fp8", marks=pytest.mark.gpu),
     pytest.param(("cuda", QWEN3_30B, "bf16"), id="qwen3-30b-bf16", marks=pytest.mark.gpu),
     pytest.param(("cuda", GRANITE_1B, "bf16"), id="granite-1b", marks=pytest.mark.gpu),
@@ -76,7 +81,11 @@ def subject(request, tmp_path_factory):
         # Granite's own would leave random weights with no favourites among the keys or the tokens.
         config |= {"attention_multiplier": 0.2, "embedding_multiplier": 8.0, "logits_scaling": 1.5}
     folder = write_checkpoint(
-        tmp_path_factory.mktemp(family), family, storage=storage, device=device, **config
+        tmp_path_factory.mktemp(family),
+        family.replace("kimi_k2", "deepseek_v3"),
+        storage=storage,
+        device=device,
+        **config,
     )
     load = FULL if device == "cuda" else SMALL
     label = f"{family} {storage} {device}"

@@ -38,6 +38,7 @@ class Attention:
     heads: int
     kv_heads: int
     head_dim: int
+    rotated: int = 0  # If not 0, the attention is latent, and `head_dim` is the latent's width.
 
     def measure(self, machine: Machine) -> Result:
         return result_of(machine, _core.measure_attention(machine.device, **asdict(self)), fp8=False)

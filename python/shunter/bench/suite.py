@@ -34,6 +34,7 @@ def deep_gemm(us: float) -> Peer:
 
 qwen3_235b_experts = partial(Experts, hidden=4096, inner=1536, fp8=True)
 deepseek_v3_experts = partial(Experts, hidden=7168, inner=2048, fp8=True)
+deepseek_v3_attention = partial(Attention, heads=128, kv_heads=1, head_dim=512, rotated=64)
 qwen3_30b_attention = partial(Attention, heads=32, kv_heads=4, head_dim=128)
 
 CASES = (
@@ -43,6 +44,8 @@ CASES = (
     Case("experts/deepseek-v3-fp8/8x16", deepseek_v3_experts(8, 16), deep_gemm(98.2)),
     Case("attention/gqa/decode-64x4096", qwen3_30b_attention(64, 4096, 1), Peer("cuDNN, unpaged", 135)),
     Case("attention/gqa/prefill-6000", qwen3_30b_attention(1, 6000, 6000), Peer("cuDNN, unpaged", 497)),
+    Case("attention/mla/decode-64x4096", deepseek_v3_attention(64, 4096, 1)),
+    Case("attention/mla/prefill-4096", deepseek_v3_attention(1, 4096, 4096)),
     Case("engine/qwen3-30b-fp8/decode-1", Decode(1, 1024), preset="qwen3-30b-fp8"),
     Case("engine/qwen3-30b-fp8/decode-64", Decode(64, 1024), preset="qwen3-30b-fp8"),
     Case(
@@ -92,7 +95,7 @@ def plan(cases: list[Case], peers: bool) -> Iterator[tuple[Case, Callable[[], Ou
                 if case.shape is workloads[0]:
                     bench = EngineBench(machine, PRESETS[preset], workloads, layout=layout)
                 yield case, partial(bench.measure, case.shape)
-            elif peers and isinstance(case.shape, Attention):
+            elif peers and isinstance(case.shape, Attention) and not case.shape.rotated:
                 yield case, partial(attention_beside_peer, case.shape, machine)
             elif peers and isinstance(case.shape, Exchange):
                 yield case, partial(exchange_beside_peer, case.shape, machine)
