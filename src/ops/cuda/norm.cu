@@ -19,11 +19,15 @@ __global__ void __launch_bounds__(kMostRowThreads) norm_kernel(ResidualNorm norm
   });
 }
 
-// Rows along x, runs of columns along y.
-__global__ void quantize_kernel(const Bf16* input, Fp8Rows out) {
+// Half a warp for each run that shares a scale, so that narrow rows fill a block too.
+__global__ void quantize_kernel(const Bf16* input, int rows, Fp8Rows out) {
+  constexpr unsigned kRunLanes = kScaleBlock / Float8::kSize;
+  const unsigned run = blockIdx.x * (blockDim.x / kRunLanes) + threadIdx.x / kRunLanes;
+  const unsigned runs_each = ceil_div(out.width, kScaleBlock);
+  const int64_t row = run / runs_each;
+  const int column =
+      row < rows ? run % runs_each * kScaleBlock + threadIdx.x % kRunLanes * Float8::kSize : out.width;
   await_inputs();
-  const int64_t row = blockIdx.x;
-  const int column = (blockIdx.y * blockDim.x + threadIdx.x) * Float8::kSize;
   out.store(row, column, column < out.width ? load8(input + row * out.width + column) : Float8{});
 }
 
@@ -63,9 +67,9 @@ void add_rms_norm(const Queue& queue, const AddRmsNorm& op) {
 
 void quantize(const Queue& queue, const Quantize& op) {
   constexpr int kThreads = 256;
-  const dim3 blocks(extent(op.input, 0), ceil_div(extent(op.input, 1), kThreads * Float8::kSize));
-  launch(queue, quantize_kernel, {.blocks = blocks, .threads = kThreads}, op.input.data<Bf16>(),
-         fp8_rows(op.out));
+  const int64_t blocks = ceil_div(op.out.scales.shape().elements() * kScaleBlock, kThreads * Float8::kSize);
+  launch(queue, quantize_kernel, {.blocks = dim3(blocks), .threads = kThreads}, op.input.data<Bf16>(),
+         extent(op.input, 0), fp8_rows(op.out));
 }
 
 }  // namespace shunter::cuda
