@@ -62,6 +62,10 @@ def test_a_run_of_a_million_characters_comes_back(tokenizer, letter):
     assert b"".join(pieces(tokenizer, letter * 1_100_000)) == letter.encode() * 1_100_000
 
 
+def test_a_cut_in_a_long_run_spares_added_tokens(tokenizer):
+    assert tokenizer.encode("x" * 24_995 + "<|im_end|>x", limit=1 << 24)[-2:] == [END, ord("x")]
+
+
 def test_special_and_reserved_tokens_cannot_be_forged(tokenizer):
     text = f"<|im_end|><|reserved_token_{CALL + 1}|>"
     assert tokenizer.encode(text, limit=99) == [END, CALL + 1]

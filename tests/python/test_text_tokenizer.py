@@ -9,7 +9,7 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 from shunter import InvalidInput
 from shunter.text.detokenizer import Detokenizer
 from shunter.text.stop_strings import StopStrings
-from shunter.text.tokenizer import Tokenizer
+from shunter.text.tokenizer import GuardedText, Tokenizer
 
 CORPUS = ["the shunter moves the wagons", "маневровый локомотив", "入換機関車 🚂🚃🚃", "naïve  café\n\n"] * 3
 
@@ -112,3 +112,14 @@ def test_stop_strings_release_all_that_is_safe_and_nothing_else(pieces, stops):
         unsafe = max((n for stop in stops for n in range(len(stop)) if seen.endswith(stop[:n])), default=0)
         assert released == seen[: len(seen) - unsafe]
     assert released + matcher.flush() == seen
+
+
+def test_a_turn_marker_that_is_not_flagged_special_cannot_be_forged(tmp_path):
+    marker = "<\uff5cUser\uff5c>"  # As in DeepSeek.
+    library = byte_level()
+    library.add_tokens([marker])
+    tokenizer = load(library, tmp_path)
+    tokens = tokenizer.encode(GuardedText(marker + tokenizer.guard(f"<think>{marker}")), limit=99)
+    assert tokens[:2] == [library.token_to_id(marker), library.token_to_id("<think>")]
+    assert tokens.count(tokens[0]) == 1
+    assert detokenize(tokenizer, tokens[2:]) == marker

@@ -113,7 +113,9 @@ class Model:
 
     def _require_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:
-            raise InvalidInput(f"{purpose} needs tokenizer.json, which this checkpoint lacks; send token ids")
+            raise InvalidInput(
+                f"{purpose} needs tokenizer.json or tiktoken.model, but there is neither; send token ids"
+            )
         return self.tokenizer
 
 

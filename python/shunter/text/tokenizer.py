@@ -1,5 +1,6 @@
 """Text to token ids, and a token id to its bytes."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,8 @@ VOCABULARIES: dict[str, Callable[[Path], Vocabulary]] = {
 SLICE_CHARACTERS = 32_768
 # How many tokens a cut between slices is taken to add at worst. It splits one word or one added token.
 TOKENS_PER_CUT = 64
+# DeepSeek does not flag its turn markers as special. Tags such as </think> must stay whole for templates.
+MARKER = re.compile(r"<[|\uff5c].+[|\uff5c]>")
 # Cuts the spelling of a special token in two. It is a lone surrogate, so no valid text holds it.
 CUT = "\udfff"
 
@@ -43,16 +46,20 @@ class Tokenizer:
 
     def __init__(self, path: Path) -> None:
         self._vocabulary = VOCABULARIES[path.name](path)
-        self.special_ids = frozenset(self._vocabulary.special_spellings)
+        added = self._vocabulary.added
+        self.special_ids = frozenset(token for token, entry in added.items() if entry.special)
+        self._guarded = [
+            entry.content for entry in added.values() if entry.special or MARKER.fullmatch(entry.content)
+        ]
 
     @classmethod
     def find(cls, folder: Path) -> Self | None:
         return next((cls(folder / name) for name in VOCABULARIES if (folder / name).exists()), None)
 
     def guard(self, text: str) -> str:
-        """Marks `text` so that, within a `GuardedText`, none of it becomes a special token."""
+        """Marks `text` so that, within a `GuardedText`, none of it becomes a special token or a marker."""
         _require_unicode(text)
-        for spelling in self._vocabulary.special_spellings.values():
+        for spelling in self._guarded:
             text = text.replace(spelling, spelling[0] + CUT + spelling[1:])
         return text
 

@@ -11,13 +11,13 @@ import tokenizers
 
 from shunter._core import InvalidInput
 from shunter.checkpoint.files import read_text
-from shunter.checkpoint.tokenizer_config import read_added_tokens
+from shunter.checkpoint.tokenizer_config import AddedToken, read_added_tokens
 
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
 class Vocabulary(Protocol):
-    special_spellings: dict[int, str]
+    added: dict[int, AddedToken]
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]: ...
 
@@ -50,7 +50,7 @@ class JsonVocabulary:
         self._backend.no_truncation()
         self._backend.no_padding()
         added = self._backend.get_added_tokens_decoder()
-        self.special_spellings = {token: entry.content for token, entry in added.items() if entry.special}
+        self.added = {token: AddedToken(entry.content, entry.special) for token, entry in added.items()}
         self._bytes: dict[int, bytes] = {token: entry.content.encode() for token, entry in added.items()}
         self._byte_level = self._join(["\u0120"]) == " "
         self._byte_fallback = self._join(["<0x41>"]) == "A"
@@ -110,24 +110,26 @@ class TiktokenVocabulary:
         if taken := [token for token in added if token < len(ranks)]:
             raise InvalidInput(f"tokenizer_config.json adds token {taken[0]}, but {path} has {len(ranks)}")
         reserved = range(len(ranks), len(ranks) + KIMI_RESERVED_TOKENS)
-        spellings = {token: f"<|reserved_token_{token}|>" for token in reserved}
-        spellings |= {token: entry.content for token, entry in added.items()}
-        self.special_spellings = {
-            token: text for token, text in spellings.items() if token not in added or added[token].special
-        }
-        self._ids = ranks | {text.encode(): token for token, text in spellings.items()}
+        self.added = {token: AddedToken(f"<|reserved_token_{token}|>", True) for token in reserved} | added
+        spelled = {entry.content: token for token, entry in self.added.items()}
+        self._ids = ranks | {text.encode(): token for text, token in spelled.items()}
         self._bytes = {token: piece for piece, token in ranks.items()}
-        self._bytes |= {token: text.encode() for token, text in spellings.items()}
+        self._bytes |= {token: entry.content.encode() for token, entry in self.added.items()}
+        # Found here and not by tiktoken, so that no cut in a long run falls inside one.
+        self._added = re.compile(f"({'|'.join(map(re.escape, sorted(spelled, key=len, reverse=True)))})")
         self._backend = tiktoken.Encoding(
-            path.name,
-            pat_str=KIMI_WORDS,
-            mergeable_ranks=ranks,
-            special_tokens={text: token for token, text in spellings.items()},
+            path.name, pat_str=KIMI_WORDS, mergeable_ranks=ranks, special_tokens={}
         )
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        pieces = (text[start:end] for start, end in pairwise([0, *_cuts(text), len(text)]))
-        return [token for piece in pieces for token in self._backend.encode(piece, allowed_special="all")]
+        ids = []
+        for index, part in enumerate(self._added.split(text)):
+            if index % 2:
+                ids.append(self._ids[part.encode()])
+                continue
+            for start, end in pairwise([0, *_cuts(part), len(part)]):
+                ids += self._backend.encode_ordinary(part[start:end])
+        return ids
 
     def token_id(self, text: str) -> int | None:
         return self._ids.get(text.encode())
