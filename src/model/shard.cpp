@@ -46,10 +46,11 @@ void require_fit(const Layout& layout, const DecoderConfig& config) {
   for (int ways = 1; ways <= comm::kMaxReduceSize; ++ways) {
     if (splits(config, ways)) sizes += text(sizes.empty() ? "" : ", ", ways);
   }
-  require<InvalidInput>(splits(config, layout.tensor), "tensor_parallel_size is ", layout.tensor,
-                        ", but for this model, with ", config.attention.heads, " heads",
-                        experts > 0 ? text(", ", experts, " experts") : "", " and ",
-                        config.attention.kv_heads, " KV heads, it must be one of ", sizes);
+  require<InvalidInput>(
+      splits(config, layout.tensor), "tensor_parallel_size is ", layout.tensor, ", but for this model, with ",
+      config.attention.heads, " heads", experts > 0 ? text(", ", experts, " experts") : "", " and ",
+      config.latent.rank > 0 ? "latent attention" : text(config.attention.kv_heads, " KV heads"),
+      ", it must be one of ", sizes);
   require<InvalidInput>(experts == 0 || layout.ranks() <= experts, layout.ranks(), " ranks cannot share ",
                         experts, " experts: with tensor_parallel_size ", layout.tensor,
                         ", data_parallel_size must be from 1 to ", experts / layout.tensor);
