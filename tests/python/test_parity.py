@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from checkpoints import FAMILIES, STORAGE, load_reference, write_checkpoint, write_json
+from checkpoints import COMMON, FAMILIES, STORAGE, load_reference, write_checkpoint, write_json
 from parity import Oracle, assert_exact, generate, random_prompts
 from shunter import InvalidInput
 from shunter.bench import driver
@@ -84,6 +84,24 @@ def test_qwen3_moe_settings_are_obeyed(tmp_path, settings):
 def test_deepseek_settings_are_obeyed(tmp_path, settings):
     folder = write_checkpoint(tmp_path, "deepseek_v3", storage="fp8", **settings)
     assert_exact(answers_of(folder), load_reference(folder))
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        {"scoring_func": "softmax"},
+        {"topk_method": "greedy"},
+        {"moe_layer_freq": 2},
+        {"n_group": 5},
+        {"topk_group": 1},  # Its 4 experts are fewer than a token takes.
+        {"rope_interleave": False},
+        {"kv_lora_rank": None},
+    ],
+    ids=lambda fault: "-".join(fault),
+)
+def test_a_deepseek_setting_that_would_be_misread_is_refused(fault):
+    with pytest.raises(InvalidInput, match=f"config.json: {next(iter(fault))} is"):
+        driver.load(COMMON | FAMILIES["deepseek_v3"] | {"model_type": "deepseek_v3"} | fault, device="cpu")
 
 
 def test_deepseeks_drafting_layer_is_passed_over_only_if_the_config_names_it(tmp_path):

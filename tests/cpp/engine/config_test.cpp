@@ -54,7 +54,7 @@ TEST(Config, NamesTheKeyAndTheValueThatItRefuses) {
       {{{"rope_parameters", R"({"full_attention": {"rope_theta": 1e4}})"}},
        "rope_parameters.full_attention is"},
       {{{"partial_rotary_factor", "0.5"}}, "partial_rotary_factor is 0.5"},
-      {{{"num_experts", ""}}, "num_experts or num_local_experts is missing"},
+      {{{"num_experts", ""}}, "num_experts or num_local_experts or n_routed_experts is missing"},
       {{{"num_local_experts", "8"}}, "num_experts is 4, but num_local_experts is 8"},
       {{{"num_experts_per_tok", "5"}}, "num_experts_per_tok is 5, but must be a whole number from 1 to 4"},
       {{{"norm_topk_prob", ""}}, "norm_topk_prob is missing"},
