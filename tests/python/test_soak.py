@@ -77,9 +77,9 @@ async def metric(session, name):
 
 
 def footprint(pid):
-    """Resident MiB, and open descriptors."""
-    resident = int(re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) >> 10
-    return resident, len(list(Path(f"/proc/{pid}/fd").iterdir()))
+    """Allocated MiB, and open descriptors. Resident memory would also grow as a transport's rings fill."""
+    allocated = int(re.search(r"VmData:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) >> 10
+    return allocated, len(list(Path(f"/proc/{pid}/fd").iterdir()))
 
 
 async def soak(url, pid):
