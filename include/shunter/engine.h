@@ -17,7 +17,8 @@ namespace shunter {
 struct EngineOptions {
   std::string model;                 ///< A folder with config.json and, unless dummy, safetensors files.
   std::string device = "auto";       ///< "cpu", "cuda", or "auto": CUDA if a supported GPU is present.
-  std::string dtype = "auto";        ///< Of activations and KV: "bfloat16" ("auto"), or "float32" on the CPU.
+  std::string dtype = "auto";        ///< Of activations: "bfloat16" ("auto"), or "float32" on the CPU.
+  std::string kv_cache_dtype = "auto";  ///< "auto" is `dtype`. "fp8", or "fp8_e4m3", halves the cache.
   std::string load_format = "auto";  ///< "auto" reads safetensors; "dummy" makes random weights.
   int max_model_len = 0;            ///< 0: the model's own limit, or what the KV cache holds if that is less.
   int max_num_seqs = 0;             ///< Sequences in one step. 0: a default for the device.
@@ -30,6 +31,12 @@ struct EngineOptions {
   int cpu_threads = 0;                ///< 0: the cores, divided among the ranks.
   double step_timeout_seconds = 120;  ///< A GPU step that takes longer fails the engine.
 
+  // Speculation. It changes how many tokens a step makes, and not which.
+  int num_speculative_tokens = 0;  ///< Drafts for each sequence and step, up to 7. 0: none.
+  std::string draft_model;         ///< A folder with the drafting layer. Empty: the model's own.
+  /// For benchmarks, since the output is then wrong: drafts are accepted at random, with this probability.
+  std::optional<double> synthetic_acceptance_rate;
+
   // A replica is `tensor_parallel_size` ranks that hold the same requests and split the heads. The sizes
   // above are each replica's, and memory and threads each rank's. The experts are split over all ranks.
   int tensor_parallel_size = 1;
@@ -39,6 +46,13 @@ struct EngineOptions {
   std::vector<std::string> nics;   ///< Empty: those nearest each GPU, and for tcp the loopback interface.
   double distributed_timeout_seconds = 30;  ///< A rank or a node that is silent for longer fails the engine.
   double startup_timeout_seconds = 1800;    ///< For each wait for other ranks and nodes while loading.
+
+  // Work that replicas do while their tokens travel.
+  /// Steps that only decode alternate two micro-batches. Unset: if some ranks need the transport.
+  std::optional<bool> enable_dbo;
+  int dbo_decode_token_threshold = 128;  ///< But not while every replica has fewer tokens than this.
+  bool overlap_shared_experts = true;    ///< Off only to measure what it gains.
+  double link_delay_seconds = 0;         ///< For benchmarks: the "local" transport holds each write this long.
 
   // The ranks are dealt evenly to `nnodes` processes, which each construct an Engine with the same options.
   int nnodes = 1;
@@ -82,6 +96,8 @@ struct Output {
   std::vector<std::pair<int32_t, float>> top_logprobs;
   FinishReason finish = FinishReason::kNone;
   int cached_tokens = 0;  ///< Prompt tokens that came from the prefix cache when the request first ran.
+  /// What had been drafted for this place, if anything, and the drafting layer's log-probability of it.
+  std::optional<std::pair<int32_t, float>> draft;
 };
 
 /// What the options came to.
@@ -89,6 +105,9 @@ struct EngineInfo {
   std::string device;       ///< "cpu" or "cuda"
   std::string device_name;  ///< Such as "NVIDIA H200".
   std::string dtype;
+  std::string kv_cache_dtype;
+  int num_speculative_tokens = 0;
+  int dbo_decode_token_threshold = 0;  ///< 0 if steps never run as two micro-batches.
   int vocab_size = 0;
   int max_model_len = 0;
   int max_num_seqs = 0;
@@ -115,6 +134,8 @@ struct EngineStats {
   int64_t generation_tokens = 0;
   int64_t preemptions = 0;
   int64_t experts_touched = 0;  ///< Experts that got a token, summed over layers and steps.
+  int64_t drafts = 0;           ///< Times that a sequence's `num_speculative_tokens` drafts were checked.
+  std::vector<int64_t> accepted_by_position;  ///< Of those drafts. Tokens past a request's end do not count.
   std::vector<int64_t> requests_by_replica;
 };
 

@@ -27,6 +27,7 @@ class Rehearsal final : public Ops, public Peers {
   void cache_latents(const CacheLatents& /*op*/) override {}
   void split_queries(const SplitQueries& /*op*/) override {}
   void attend_latent(const AttendLatent& /*op*/) override {}
+  void delta_rule(const DeltaRule& /*op*/) override {}
   void sample(const Sample& /*op*/) override {}
   void fill_random(const FillRandom& /*op*/) override {}
   void read_through(const Tensor& /*memory*/) override {}

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include "base/integers.h"
 #include "base/tensor.h"
 
 // What the ops know of a step's sequences. The records are shared by host and device code, and travel in
@@ -15,24 +16,41 @@ inline constexpr int kPageTokens = 64;
 template <typename Record>
 inline constexpr int64_t kWords = sizeof(Record) / sizeof(int32_t);
 
-/// One sequence's share of a step. Padding has `token_count` 1 and `length` 0.
+/// The most draft tokens that a sequence brings to a step.
+inline constexpr int kMaxDrafts = 7;
+
+/// Rows of recurrent state, beyond those of the slots, that stand for a prefix. Row 0 means none.
+struct Snapshots {
+  int32_t from_row;   // The span goes on from this row, and not from its slot's.
+  int32_t to_row;     // Gets the state as it is after `to_length` tokens. Never set in a decoding span.
+  int32_t to_length;  // A multiple of kPageTokens, above the span's start and at most its `length`.
+};
+
+/// One sequence's share of a step. Padding has `length` 0, and one token unless it is among decoding spans.
 struct Span {
   int32_t slot;         // Its row of the token history.
   int32_t first_token;  // Its first row of the step's activations. Spans are in order and leave no gaps.
   int32_t token_count;
   int32_t length;      // Tokens in its KV cache once this step's are written. This step's are the last.
   int32_t first_page;  // Where its pages start in `Batch::pages`.
+  int32_t accepted;    // Of a decoding span: how many drafts of the sequence's last step turned out right.
+  Snapshots snapshots;
 };
 
 /// The fields that are not tensors choose kernels and grids, so a captured step keeps them.
 struct Batch {
   Tensor spans;          // [sequences] of Span
   Tensor pages;          // I32 [any]: each sequence's page numbers, one sequence after another
-  int decode_count = 0;  // This many spans come first and have one token each. Later ones may have any count.
+  int decode_count = 0;  // These come first, with `decode_width` tokens each. Later spans may have any count.
   int token_count = 0;   // Over all spans.
+  int decode_width = 1;  // A token that is certain, and then its drafts.
+  // In the second half of a step that only decodes, the first half's tokens. `Span::first_token` counts them,
+  // but the activations start after them.
+  int skipped_tokens = 0;
 };
 
-/// One layer's cache. Each tensor is dense, [pages, kv_heads, kPageTokens, head_dim], in the activation type.
+/// One layer's cache. Each tensor is dense, [pages, kv_heads, kPageTokens, head_dim], in the activation type
+/// or in FP8 with no scale.
 struct KvCache {
   Tensor keys;
   Tensor values;

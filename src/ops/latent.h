@@ -7,10 +7,10 @@
 // turns each pair of neighbours.
 namespace shunter {
 
-/// One layer's cache, in the activation type.
+/// One layer's cache.
 struct LatentCache {
-  Tensor latents;  // [pages, 1, kPageTokens, C]
-  Tensor rotated;  // [pages, 1, kPageTokens, R]
+  Tensor latents;  // ACT, or FP8 with no scale: [pages, 1, kPageTokens, C]
+  Tensor rotated;  // ACT [pages, 1, kPageTokens, R]
 };
 
 /// Applies an RMS norm to each compressed row, rotates the shared key, and writes the cache, but for padding.

@@ -7,6 +7,7 @@
 #include "base/tensor.h"
 #include "device/device.h"
 #include "ops/batch.h"
+#include "ops/delta.h"
 #include "ops/latent.h"
 #include "ops/sampling.h"
 
@@ -155,12 +156,12 @@ struct ListGroups {
 /// out[t] = scale * (the cosines, then the sines, of positions[t] * frequencies)
 struct RotaryTable {
   Tensor positions;    // I32 [T]
-  Tensor frequencies;  // F32 [head_dim / 2]
+  Tensor frequencies;  // F32 [R / 2]
   float scale = 1;
-  Tensor out;  // F32 [T, head_dim]
+  Tensor out;  // F32 [T, R]
 };
 
-/// Applies the per-head RMS norms, rotates channel i with channel i + head_dim / 2, leaves the queries in
+/// Applies the per-head RMS norms, rotates a head's first R channels (i with i + R / 2), leaves the queries in
 /// place and writes keys and values to the cache. Padding writes nothing to the cache.
 struct RotateAndCache {
   Tensor queries;     // ACT [T, heads * head_dim], strided
@@ -169,7 +170,7 @@ struct RotateAndCache {
   Tensor query_norm;  // F32 [head_dim], optional
   Tensor key_norm;    // F32 [head_dim], optional
   float epsilon = 0;
-  Tensor rotary;      // from RotaryTable
+  Tensor rotary;      // from RotaryTable, R wide
   Tensor cache_rows;  // from LocateTokens
   KvCache cache;
 };
@@ -222,6 +223,9 @@ struct ModelShape {
   int64_t vocabulary = 0;
   int64_t latent = 0;  // With latent attention, whose `head_dim` is its rotated channels.
   int64_t query_rank = 0;
+  int64_t rotated = 0;        // Of a head's channels.
+  int64_t delta_key_dim = 0;  // With delta-rule layers.
+  int64_t delta_value_dim = 0;
 };
 
 /// Queues ops on one stream. No op allocates device memory or waits, so all of them can be captured.
@@ -248,6 +252,7 @@ class Ops {
   virtual void cache_latents(const CacheLatents& op) = 0;
   virtual void split_queries(const SplitQueries& op) = 0;
   virtual void attend_latent(const AttendLatent& op) = 0;
+  virtual void delta_rule(const DeltaRule& op) = 0;
   virtual void sample(const Sample& op) = 0;
   virtual void fill_random(const FillRandom& op) = 0;
   /// Reads every byte of a dense tensor once, as fast as the device can. Timing it gives the bandwidth floor.

@@ -13,18 +13,22 @@ namespace nb = nanobind;
 namespace shunter {
 namespace {
 
+// A folder crosses as a path, which unlike a string need not be UTF-8.
+auto path_getter(std::string EngineOptions::*folder) {
+  return [folder](const EngineOptions& options) { return nb::str(nb::cast(std::filesystem::path(options.*folder))); };
+}
+
+auto path_setter(std::string EngineOptions::*folder) {
+  return [folder](EngineOptions& options, const std::filesystem::path& path) { options.*folder = path; };
+}
+
 void bind_options(nb::module_& module) {
   nb::class_<EngineOptions>(module, "EngineOptions")
       .def(nb::init<>())
-      // As a path, which unlike a string need not be UTF-8.
-      .def_prop_rw(
-          "model",
-          [](const EngineOptions& options) {
-            return nb::str(nb::cast(std::filesystem::path(options.model)));
-          },
-          [](EngineOptions& options, const std::filesystem::path& folder) { options.model = folder; })
+      .def_prop_rw("model", path_getter(&EngineOptions::model), path_setter(&EngineOptions::model))
       .def_rw("device", &EngineOptions::device)
       .def_rw("dtype", &EngineOptions::dtype)
+      .def_rw("kv_cache_dtype", &EngineOptions::kv_cache_dtype)
       .def_rw("load_format", &EngineOptions::load_format)
       .def_rw("max_model_len", &EngineOptions::max_model_len)
       .def_rw("max_num_seqs", &EngineOptions::max_num_seqs)
@@ -36,6 +40,9 @@ void bind_options(nb::module_& module) {
       .def_rw("enforce_eager", &EngineOptions::enforce_eager)
       .def_rw("cpu_threads", &EngineOptions::cpu_threads)
       .def_rw("step_timeout_seconds", &EngineOptions::step_timeout_seconds)
+      .def_rw("num_speculative_tokens", &EngineOptions::num_speculative_tokens)
+      .def_prop_rw("draft_model", path_getter(&EngineOptions::draft_model), path_setter(&EngineOptions::draft_model))
+      .def_rw("synthetic_acceptance_rate", &EngineOptions::synthetic_acceptance_rate, nb::for_setter(nb::arg("value").none()))
       .def_rw("tensor_parallel_size", &EngineOptions::tensor_parallel_size)
       .def_rw("data_parallel_size", &EngineOptions::data_parallel_size)
       .def_rw("ranks_per_node", &EngineOptions::ranks_per_node)
@@ -43,6 +50,10 @@ void bind_options(nb::module_& module) {
       .def_rw("nics", &EngineOptions::nics)
       .def_rw("distributed_timeout_seconds", &EngineOptions::distributed_timeout_seconds)
       .def_rw("startup_timeout_seconds", &EngineOptions::startup_timeout_seconds)
+      .def_rw("enable_dbo", &EngineOptions::enable_dbo, nb::for_setter(nb::arg("value").none()))
+      .def_rw("dbo_decode_token_threshold", &EngineOptions::dbo_decode_token_threshold)
+      .def_rw("overlap_shared_experts", &EngineOptions::overlap_shared_experts)
+      .def_rw("link_delay_seconds", &EngineOptions::link_delay_seconds)
       .def_rw("nnodes", &EngineOptions::nnodes)
       .def_rw("node_rank", &EngineOptions::node_rank)
       .def_rw("master_addr", &EngineOptions::master_addr)
@@ -81,12 +92,16 @@ void bind_results(nb::module_& module) {
       .def_ro("logprob", &Output::logprob)
       .def_ro("top_logprobs", &Output::top_logprobs)
       .def_prop_ro("finish", finish_name)
-      .def_ro("cached_tokens", &Output::cached_tokens);
+      .def_ro("cached_tokens", &Output::cached_tokens)
+      .def_ro("draft", &Output::draft);
 
   nb::class_<EngineInfo>(module, "EngineInfo")
       .def_ro("device", &EngineInfo::device)
       .def_ro("device_name", &EngineInfo::device_name)
       .def_ro("dtype", &EngineInfo::dtype)
+      .def_ro("kv_cache_dtype", &EngineInfo::kv_cache_dtype)
+      .def_ro("num_speculative_tokens", &EngineInfo::num_speculative_tokens)
+      .def_ro("dbo_decode_token_threshold", &EngineInfo::dbo_decode_token_threshold)
       .def_ro("vocab_size", &EngineInfo::vocab_size)
       .def_ro("max_model_len", &EngineInfo::max_model_len)
       .def_ro("max_num_seqs", &EngineInfo::max_num_seqs)
@@ -111,6 +126,8 @@ void bind_results(nb::module_& module) {
       .def_ro("generation_tokens", &EngineStats::generation_tokens)
       .def_ro("preemptions", &EngineStats::preemptions)
       .def_ro("experts_touched", &EngineStats::experts_touched)
+      .def_ro("drafts", &EngineStats::drafts)
+      .def_ro("accepted_by_position", &EngineStats::accepted_by_position)
       .def_ro("requests_by_replica", &EngineStats::requests_by_replica);
 
   nb::class_<EngineLoad>(module, "EngineLoad")

@@ -1,6 +1,6 @@
 find_package(hwy REQUIRED)
 
-set(sources attend.cpp cpu_ops.cpp latents.cpp project.cpp rotary.cpp route.cpp rows.cpp sample.cpp
+set(sources attend.cpp cpu_ops.cpp delta.cpp latents.cpp project.cpp rotary.cpp route.cpp rows.cpp sample.cpp
   simd/add_weighted.cpp simd/multiply.cpp simd/vectors.cpp)
 target_sources(shunter_ops PRIVATE ${sources})
 target_link_libraries(shunter_ops PRIVATE hwy::hwy)

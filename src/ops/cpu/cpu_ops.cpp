@@ -38,6 +38,7 @@ class CpuOps final : public Ops {
   void cache_latents(const CacheLatents& op) override { cpu::cache_latents(workers_, op); }
   void split_queries(const SplitQueries& op) override { cpu::split_queries(workers_, op); }
   void attend_latent(const AttendLatent& op) override { cpu::attend_latent(workers_, op); }
+  void delta_rule(const DeltaRule& op) override { cpu::delta_rule(workers_, op); }
   void sample(const Sample& op) override { cpu::sample(workers_, op); }
   void fill_random(const FillRandom& op) override { cpu::fill_random(workers_, op); }
   void read_through(const Tensor& memory) override { cpu::read_through(workers_, memory); }

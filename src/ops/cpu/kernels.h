@@ -19,6 +19,7 @@ void attend(Workers& workers, const Attend& op);
 void cache_latents(Workers& workers, const CacheLatents& op);
 void split_queries(Workers& workers, const SplitQueries& op);
 void attend_latent(Workers& workers, const AttendLatent& op);
+void delta_rule(Workers& workers, const DeltaRule& op);
 void sample(Workers& workers, const Sample& op);
 void fill_random(Workers& workers, const FillRandom& op);
 void read_through(Workers& workers, const Tensor& memory);

@@ -1,6 +1,8 @@
 target_sources(shunter_ops PRIVATE
   attend_decode.cu
   cuda_ops.cpp
+  delta_decode.cu
+  delta_prefill.cu
   latents.cu
   memory.cu
   norm.cu

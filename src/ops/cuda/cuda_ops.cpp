@@ -32,9 +32,16 @@ class CudaOps final : public Ops {
         shape.latent == 0 || (shape.latent == kLatentWidth && shape.head_dim == kLatentRotaryWidth),
         "the CUDA back end takes latents of ", kLatentWidth, " + ", kLatentRotaryWidth,
         " channels, but this model has ", shape.latent, " + ", shape.head_dim, "; use --device cpu");
-    require<InvalidInput>(shape.head_dim == 64 || shape.head_dim == 128,
-                          "the CUDA back end takes a head_dim of 64 or 128, but this model has ",
+    require<InvalidInput>(shape.head_dim == 64 || shape.head_dim == 128 || shape.head_dim == 256,
+                          "the CUDA back end takes a head_dim of 64, 128 or 256, but this model has ",
                           shape.head_dim, "; use --device cpu");
+    require<InvalidInput>(shape.rotated % 16 == 0,
+                          "the CUDA back end rotates a multiple of 16 channels, but this model rotates ",
+                          shape.rotated, "; use --device cpu");
+    for (const int64_t size : {shape.delta_key_dim, shape.delta_value_dim}) {
+      require<InvalidInput>(size == 0 || size == kDeltaHeadDim, "the CUDA back end takes linear-attention heads of ",
+                            kDeltaHeadDim, " channels, but this model has ", size, "; use --device cpu");
+    }
     require<InvalidInput>(shape.hidden % 16 == 0, "the hidden size must be a multiple of 16, but is ",
                           shape.hidden);
     require_at_most("a hidden size", shape.hidden, kMaxHidden);
@@ -77,6 +84,11 @@ class CudaOps final : public Ops {
   void attend(const Attend& op) override {
     if (op.batch.decode_count > 0) attend_decode(queue(), op, attention_scratch_.get());
     if (op.batch.decode_count < op.batch.spans.size(0)) attend_prefill(queue(), op);
+  }
+
+  void delta_rule(const DeltaRule& op) override {
+    if (op.batch.decode_count > 0) delta_decode(queue(), op);
+    if (op.batch.decode_count < op.batch.spans.size(0)) delta_prefill(queue(), op);
   }
 
  private:

@@ -12,12 +12,13 @@ namespace shunter::cuda {
 inline constexpr int kMaxHidden = 16384;
 inline constexpr int kMaxExperts = 512;
 inline constexpr int kMaxTopK = 32;
-inline constexpr int kMaxHeadDim = 128;
+inline constexpr int kMaxHeadDim = 256;
 inline constexpr int kMaxHeadsPerKvHead = 16;
 inline constexpr int kMaxVocabulary = 400'000;
 inline constexpr int kLatentWidth = 512;
 inline constexpr int kLatentRotaryWidth = 64;
 inline constexpr int kMaxQueryRank = 4096;
+inline constexpr int kDeltaHeadDim = 128;
 
 /// Where a kernel goes.
 struct Queue {
@@ -58,5 +59,10 @@ void cache_latents(const Queue& queue, const CacheLatents& op);
 void split_queries(const Queue& queue, const SplitQueries& op);
 int64_t attend_latent_scratch_bytes(int sm_count);
 void attend_latent(const Queue& queue, const AttendLatent& op, void* scratch);
+
+/// The first `decode_count` spans.
+void delta_decode(const Queue& queue, const DeltaRule& op);
+/// The other spans.
+void delta_prefill(const Queue& queue, const DeltaRule& op);
 
 }  // namespace shunter::cuda
