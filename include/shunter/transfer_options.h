@@ -15,6 +15,7 @@ struct Faults {
   uint64_t seed = 0;
   /// Each write and message is held for a random time up to this, so they land in any order.
   Seconds max_delay{0};
+  Seconds latency{0};  ///< And for this long in any case.
   /// Like a killed process: after this many writes to it, the NIC goes silent in both directions.
   std::optional<int64_t> drop_after_writes;
   /// Fails what EFA would: an empty write without a valid address and key, or one from an unknown writer.

@@ -12,7 +12,7 @@ constexpr int64_t kMostChannels = int64_t{1} << 17;
 constexpr int64_t kMostHeads = 1024;
 constexpr int64_t kFp8Block = 128;
 
-void refuse_unsupported_layers(const Json& config) {
+void refuse_unsupported_layers(const Json& config, bool has_delta_layers) {
   for (const Json& bias : {config["attention_bias"], config["mlp_bias"]}) {
     bias.expect(!bias.boolean_or(false), "Shunter's projections have no biases");
   }
@@ -22,7 +22,9 @@ void refuse_unsupported_layers(const Json& config) {
   const Json windowed = config["use_sliding_window"];
   windowed.expect(!windowed.boolean_or(false), "Shunter has no sliding-window attention");
   for (const Json& type : config["layer_types"].items()) {
-    type.expect(type.string() == "full_attention", "Shunter supports only full_attention");
+    type.expect(
+        type.string() == "full_attention" || (has_delta_layers && type.string() == "linear_attention"),
+        "Shunter supports only full_attention", has_delta_layers ? " and linear_attention" : "");
   }
 }
 
@@ -78,6 +80,8 @@ Json read_config(const std::filesystem::path& folder) {
   return Json::read(folder / "config.json", kLargestConfig);
 }
 
+Json text_config(const Json& config) { return config["text_config"] ? config["text_config"] : config; }
+
 int64_t read_width(const Json& width) {
   const int64_t channels = width.integer(1, kMostChannels);
   width.expect(channels % kWidthMultiple == 0, "must be a multiple of ", kWidthMultiple);
@@ -85,7 +89,7 @@ int64_t read_width(const Json& width) {
 }
 
 DecoderConfig read_decoder_config(const Json& config, const Defaults& defaults) {
-  refuse_unsupported_layers(config);
+  refuse_unsupported_layers(config, defaults.has_delta_layers);
   const AttentionConfig attention = read_attention(config, defaults);
   return {.vocabulary = config["vocab_size"].integer(1, kMostTokens),
           .hidden = read_width(config["hidden_size"]),
@@ -94,7 +98,7 @@ DecoderConfig read_decoder_config(const Json& config, const Defaults& defaults) 
           // A wrong guess cannot pass unseen: lm_head.weight would be missing.
           .tied_embeddings = config["tie_word_embeddings"].boolean_or(false),
           .attention = attention,
-          .rope = read_rope(config, attention.head_dim, defaults.rope_theta)};
+          .rope = read_rope(config, attention.head_dim, defaults.rope)};
 }
 
 LatentConfig read_latent_config(const Json& config) {
@@ -106,6 +110,20 @@ LatentConfig read_latent_config(const Json& config) {
           .plain = read_width(config["qk_nope_head_dim"]),
           .rotary = read_width(config["qk_rope_head_dim"]),
           .value = read_width(config["v_head_dim"])};
+}
+
+DeltaConfig read_delta_config(const Json& config) {
+  const Json value_heads = config["linear_num_value_heads"];
+  const DeltaConfig delta{.key_heads = config["linear_num_key_heads"].integer(1, kMostHeads),
+                          .value_heads = value_heads.integer(1, kMostHeads),
+                          .key_dim = config["linear_key_head_dim"].integer(1, 1024),
+                          .value_dim = config["linear_value_head_dim"].integer(1, 1024)};
+  value_heads.expect(delta.value_heads % delta.key_heads == 0,
+                     "must be a multiple of linear_num_key_heads, which is ", delta.key_heads);
+  value_heads.expect(delta.value_heads * delta.value_dim % kWidthMultiple == 0,
+                     "the heads' total must be a multiple of ", kWidthMultiple, ", and here each has ",
+                     delta.value_dim, " channels");
+  return delta;
 }
 
 ExpertsConfig read_experts_config(const Json& config, const Json& width) {

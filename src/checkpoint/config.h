@@ -19,12 +19,15 @@ inline constexpr int64_t kMostExperts = 2048;
 inline constexpr int64_t kWidthMultiple = 16;
 
 Json read_config(const std::filesystem::path& folder);
+/// Where a model that also sees images keeps its language model's settings, or else `config` itself.
+Json text_config(const Json& config);
 
 /// Values that a family's published checkpoints leave out. Any other missing value is an error.
 struct Defaults {
-  std::optional<double> rope_theta;
+  RopeDefaults rope;
   std::optional<int64_t> head_dim;  // Unset: hidden_size / num_attention_heads.
   bool kv_heads_match_heads = false;
+  bool has_delta_layers = false;  // Whether `layer_types` may name linear attention.
 };
 
 struct AttentionConfig {
@@ -33,6 +36,15 @@ struct AttentionConfig {
   int64_t head_dim = 0;
   float scale = 1;          // Of the scores.
   bool head_norms = false;  // An RMS norm on each query and key head.
+  bool gated = false;       // Each head's rows of q_proj are followed by as many for a gate on its result.
+};
+
+/// Sizes of the gated delta rule. All are 0 in a model without it.
+struct DeltaConfig {
+  int64_t key_heads = 0;
+  int64_t value_heads = 0;
+  int64_t key_dim = 0;
+  int64_t value_dim = 0;
 };
 
 /// Widths of latent attention.
@@ -66,8 +78,10 @@ struct DecoderConfig {
   Rope rope;
   // A family fills in those of the rest that it has.
   LatentConfig latent;
+  DeltaConfig delta;
   ExpertsConfig experts;
   int64_t dense_width = 0;  // Of the feed-forward networks that are not experts.
+  float norm_offset = 0;    // Added to the stored weights of the norms.
   float embedding_scale = 1;
   float residual_scale = 1;
   float logit_scale = 1;
@@ -76,6 +90,8 @@ struct DecoderConfig {
 DecoderConfig read_decoder_config(const Json& config, const Defaults& defaults = {});
 
 LatentConfig read_latent_config(const Json& config);
+
+DeltaConfig read_delta_config(const Json& config);
 
 /// Families keep the width of an expert under different keys.
 ExpertsConfig read_experts_config(const Json& config, const Json& width);

@@ -92,19 +92,28 @@ double read_theta(const Json& theta, std::optional<double> fallback) {
   return theta.positive();
 }
 
+int64_t read_rotated_channels(const Json& stated, int64_t head_dim, std::optional<double> fallback) {
+  const double share = stated.positive_or(fallback.value_or(1));
+  stated.expect(fallback || share == 1, "this family rotates every channel of a head");
+  const auto channels = static_cast<int64_t>(static_cast<double>(head_dim) * std::min(share, 1.0));
+  stated.expect(share <= 1 && channels > 0 && channels % 2 == 0, "must leave an even number of a head's ",
+                head_dim, " channels");
+  return channels;
+}
+
 }  // namespace
 
-Rope read_rope(const Json& config, int64_t head_dim, std::optional<double> default_theta) {
+Rope read_rope(const Json& config, int64_t head_dim, const RopeDefaults& defaults) {
   const Settings settings{config};
   const Json by_layer_type = settings["full_attention"];
   by_layer_type.expect(!by_layer_type, "Shunter takes one set of RoPE settings for all layers");
-  const Json rotated_share = settings.anywhere("partial_rotary_factor");
-  rotated_share.expect(rotated_share.positive_or(1) == 1, "Shunter rotates every channel of a head");
+  const int64_t rotated =
+      read_rotated_channels(settings.anywhere("partial_rotary_factor"), head_dim, defaults.rotated_share);
 
-  const double theta = read_theta(settings.anywhere("rope_theta"), default_theta);
+  const double theta = read_theta(settings.anywhere("rope_theta"), defaults.theta);
   Rope rope{.max_positions = config["max_position_embeddings"].integer(2, kMostPositions)};
-  for (int64_t channel = 0; channel < head_dim; channel += 2) {
-    const double exponent = -static_cast<double>(channel) / static_cast<double>(head_dim);
+  for (int64_t channel = 0; channel < rotated; channel += 2) {
+    const double exponent = -static_cast<double>(channel) / static_cast<double>(rotated);
     rope.frequencies.push_back(static_cast<float>(std::pow(theta, exponent)));
   }
 

@@ -11,9 +11,22 @@ inline constexpr int kMaxStopTokens = 1024;
 /// The sizes that the scheduler keeps to and that buffers are made for.
 struct Capacity {
   int sequence_length = 0;  // Prompt and output together. The pages always hold one such sequence.
-  int sequences = 0;        // Running at once. No more than `step_tokens`.
+  int sequences = 0;        // Running at once. All can decode within `step_tokens`.
   int step_tokens = 0;
   int pages = 0;
+  int drafts = 0;
+  bool recurrent = false;  // Each slot has a row of recurrent state.
+  int snapshots = 0;       // Further such rows, for prefixes.
+  int halving_tokens =
+      0;  // From this many in one replica, a step of decoding is two micro-batches. 0: never.
+
+  [[nodiscard]] int decode_width() const { return drafts + 1; }
+  /// How far the device may write past the length that the host is sure of: the drafts of each step in
+  /// flight, and those that the last of them makes.
+  [[nodiscard]] int slack() const { return (kStepsInFlight + 1) * drafts; }
+  /// A step's result has this many for each chunk: the kept tokens, filled up with -1, and then the new
+  /// drafts.
+  [[nodiscard]] int samples_each() const { return decode_width() + drafts; }
 };
 
 }  // namespace shunter

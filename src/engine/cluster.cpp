@@ -14,6 +14,14 @@ std::vector<std::string> settings_of(const EngineOptions& options, const ModelPl
           text("transport ", options.transport),
           text("device ", options.device),
           text("dtype ", options.dtype),
+          text("kv_cache_dtype ", options.kv_cache_dtype),
+          text("num_speculative_tokens ", options.num_speculative_tokens),
+          text("synthetic_acceptance_rate ",
+               options.synthetic_acceptance_rate ? text(*options.synthetic_acceptance_rate) : "unset"),
+          text("enable_dbo ", !options.enable_dbo   ? "unset"
+                              : *options.enable_dbo ? "on"
+                                                    : "off"),
+          text("dbo_decode_token_threshold ", options.dbo_decode_token_threshold),
           text("load_format ", options.load_format),
           text("max_model_len ", options.max_model_len),
           text("max_num_seqs ", options.max_num_seqs),
@@ -32,7 +40,7 @@ std::unique_ptr<Cluster> Cluster::start(const EngineOptions& options) {
   Links links = meet_nodes(options, settings_of(options, *plan), [&] {
     if (options.on_progress) options.on_progress(0, plan->weight_bytes() * ranks_each);
   });
-  auto cluster = std::make_unique<Cluster>(options, std::move(links), plan->config());
+  auto cluster = std::make_unique<Cluster>(options, std::move(links), *plan);
   try {
     std::tie(cluster->info_, cluster->capacity_) = cluster->crew_.load(options, std::move(plan));
   } catch (const std::exception&) {
@@ -45,7 +53,7 @@ std::unique_ptr<Cluster> Cluster::start(const EngineOptions& options) {
   return cluster;
 }
 
-Cluster::Cluster(const EngineOptions& options, Links links, const DecoderConfig& config)
+Cluster::Cluster(const EngineOptions& options, Links links, const ModelPlan& model)
     : layout_{options.tensor_parallel_size, options.data_parallel_size},
       // A CPU's step is long beside planning one, and planning ahead would keep new requests out for longer.
       depth_(options.device == "cpu" ? 1 : kStepsInFlight),
@@ -53,7 +61,7 @@ Cluster::Cluster(const EngineOptions& options, Links links, const DecoderConfig&
       step_timeout_(options.device == "cpu" ? Seconds::max() : Seconds(options.step_timeout_seconds)),
       nodes_(options, std::move(links), ending_),
       muster_(nodes_, ending_, Seconds(options.startup_timeout_seconds)),
-      reports_(std::make_shared<Reports>(layout_, config.layers, config.experts.count)),
+      reports_(std::make_shared<Reports>(layout_, model.layers_with_draft(), model.config().experts.count)),
       crew_(nodes_, muster_, ending_, [this](StepReport report) {
         nodes_.leads() ? reports_->file(std::move(report)) : nodes_.send(0, Topic::kReport, encode(report));
       }) {

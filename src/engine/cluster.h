@@ -14,7 +14,7 @@ class Cluster final : public Executor {
   /// Returns once every rank is ready. `options` have been resolved.
   static std::unique_ptr<Cluster> start(const EngineOptions& options);
 
-  Cluster(const EngineOptions& options, Links links, const DecoderConfig& config);
+  Cluster(const EngineOptions& options, Links links, const ModelPlan& model);
   ~Cluster() override { nodes_.close(); }
 
   [[nodiscard]] const EngineInfo& info() const { return info_; }

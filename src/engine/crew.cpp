@@ -25,7 +25,10 @@ std::unique_ptr<ModelPlan> plan_model(const EngineOptions& options, int rank) {
   return std::make_unique<ModelPlan>(
       ModelPlan::Options{.folder = options.model,
                          .activations = options.dtype == "float32" ? DType::kF32 : DType::kBF16,
+                         .fp8_cache = options.kv_cache_dtype == "fp8",
                          .random_weights = options.load_format == "dummy",
+                         .drafts = options.num_speculative_tokens,
+                         .draft_folder = options.draft_model,
                          .shard = {{options.tensor_parallel_size, options.data_parallel_size}, rank}});
 }
 

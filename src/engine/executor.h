@@ -13,9 +13,12 @@ namespace shunter {
 struct Chunk {
   Sequence* sequence;
   int token_count;
-  int length;     // As in Span.
-  bool samples;   // It reaches the sequence's last token.
-  bool new_slot;  // The device does not have the sequence's tokens and biases yet.
+  int length;       // As in Span, if no draft in flight is accepted.
+  bool samples;     // It reaches the sequence's last token.
+  bool new_slot;    // The device does not have the sequence's tokens and biases yet.
+  int known_pages;  // Of the sequence's table: those that earlier steps reached, and those that this may.
+  int page_count;
+  Snapshots snapshots;
 };
 
 struct StepPlan {
@@ -25,7 +28,7 @@ struct StepPlan {
 };
 
 struct StepResult {
-  std::vector<std::vector<Sampled>> sampled;  // By replica: one for each chunk of its plan.
+  std::vector<std::vector<Sampled>> sampled;  // By replica: `samples_each` for each chunk of its plan.
   int64_t experts_touched = 0;                // Since the start.
 };
 

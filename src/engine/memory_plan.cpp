@@ -38,14 +38,18 @@ Allowance allowance_of(const EngineOptions& options, const MemoryUse& memory) {
                       " (", free, ")")};
 }
 
-/// The pages to make, given the bytes that the weights and working memory leave.
-int64_t choose_pages(const EngineOptions& options, int64_t spare_bytes, int64_t page_bytes) {
-  if (options.kv_cache_memory_bytes > 0)
-    return std::min(options.kv_cache_memory_bytes / page_bytes, kMostPages);
+/// Given the bytes that the weights and working memory leave.
+int64_t choose_cache_bytes(const EngineOptions& options, int64_t spare_bytes) {
+  if (options.kv_cache_memory_bytes > 0) return options.kv_cache_memory_bytes;
   // A CPU's memory is shared with everything else on the machine.
-  const int64_t bytes = options.device == "cpu" ? std::min(spare_bytes / 2, kLargestCpuCache) : spare_bytes;
-  const int64_t one_sequence = std::max(ceil_div(options.max_model_len, kPageTokens), 1);
-  return std::max(std::min(bytes / page_bytes, kMostPages), one_sequence);
+  return options.device == "cpu" ? std::min(spare_bytes / 2, kLargestCpuCache) : spare_bytes;
+}
+
+/// A snapshot is as large as thousands of tokens' keys and values, so they get at most a quarter of the
+/// cache.
+int64_t choose_snapshots(const EngineOptions& options, int64_t cache_bytes, int64_t state_bytes) {
+  if (state_bytes == 0 || !options.enable_prefix_caching) return 0;
+  return std::clamp<int64_t>(cache_bytes / 4 / state_bytes, 2, int64_t{4} * options.max_num_seqs);
 }
 
 }  // namespace
@@ -57,31 +61,46 @@ Capacity plan_memory(const EngineOptions& options, const ModelPlan& model, const
   allowance.bytes /= room.sharers;
   if (room.sharers > 1) allowance.origin += text(", for ", room.sharers, " ranks to share");
   const int64_t page_bytes = model.page_bytes();
+  Capacity capacity{.sequences = options.max_num_seqs,
+                    .step_tokens = options.max_num_batched_tokens,
+                    .drafts = options.num_speculative_tokens,
+                    .recurrent = model.state_bytes() > 0};
   const auto length_within = [&](int64_t pages) {
     const int64_t wanted = options.max_model_len > 0 ? options.max_model_len : model.max_positions();
-    return static_cast<int>(std::min(wanted, pages * kPageTokens));
+    return static_cast<int>(std::clamp<int64_t>(pages * kPageTokens - capacity.slack(), 0, wanted));
   };
 
   // Working memory grows with the longest sequence, so it is measured for the longest that could ever fit.
-  Capacity capacity{.sequence_length = length_within(allowance.bytes / page_bytes),
-                    .sequences = options.max_num_seqs,
-                    .step_tokens = options.max_num_batched_tokens};
-  const int64_t working_bytes = model.scratch_bytes(capacity.step_tokens, capacity.sequences) +
+  capacity.sequence_length = length_within(allowance.bytes / page_bytes);
+  const ScratchBytes scratch = model.scratch_bytes(capacity.step_tokens, capacity.sequences);
+  const int64_t working_bytes = scratch.first + scratch.second +
                                 transfer_bytes(capacity, model.load_shape(), 1) + room.peer_bytes +
                                 (options.device == "cpu" ? 0 : kGpuHeadroom / room.sharers);
-  const int64_t fixed_bytes = model.weight_bytes() + working_bytes;
+  const int64_t cache_bytes =
+      choose_cache_bytes(options, allowance.bytes - model.weight_bytes() - working_bytes -
+                                      capacity.sequences * model.state_bytes());
+  capacity.snapshots = static_cast<int>(choose_snapshots(options, cache_bytes, model.state_bytes()));
+  const int64_t state_bytes = (capacity.sequences + capacity.snapshots) * model.state_bytes();
+  const int64_t fixed_bytes = model.weight_bytes() + working_bytes + state_bytes;
 
-  const int64_t pages = choose_pages(options, allowance.bytes - fixed_bytes, page_bytes);
-  const int shortest = std::max(options.max_model_len, kPageTokens);
+  const int shortest = std::max(options.max_model_len + capacity.slack(), kPageTokens);
+  const int64_t left_pages = (cache_bytes - capacity.snapshots * model.state_bytes()) / page_bytes;
+  const int64_t pages =
+      options.kv_cache_memory_bytes > 0
+          ? std::min(cache_bytes / page_bytes, kMostPages)
+          : std::max<int64_t>(std::min(left_pages, kMostPages), ceil_div(shortest, kPageTokens));
   require<InvalidInput>(pages * kPageTokens >= shortest, "kv_cache_memory_bytes is ",
                         options.kv_cache_memory_bytes, ", but a sequence of ", shortest, " tokens needs ",
                         ceil_div(shortest, kPageTokens) * page_bytes, ": raise it, or lower max_model_len");
-  require<InvalidInput>(fixed_bytes + pages * page_bytes <= allowance.bytes, "the model does not fit in ",
-                        options.device == "cpu" ? "host" : "GPU", " memory: it needs ",
-                        readable(fixed_bytes + pages * page_bytes), " (", readable(model.weight_bytes()),
-                        " of weights, ", readable(working_bytes), " of working memory and ",
-                        readable(pages * page_bytes), " of KV cache for ", pages * kPageTokens,
-                        " tokens), but ", allowance.origin);
+  require<InvalidInput>(
+      fixed_bytes + pages * page_bytes <= allowance.bytes, "the model does not fit in ",
+      options.device == "cpu" ? "host" : "GPU", " memory: it needs ",
+      readable(fixed_bytes + pages * page_bytes), " (", readable(model.weight_bytes()), " of weights, ",
+      state_bytes > 0
+          ? text(readable(state_bytes), " of recurrent state for max_num_seqs ", capacity.sequences, ", ")
+          : "",
+      readable(working_bytes), " of working memory and ", readable(pages * page_bytes), " of KV cache for ",
+      pages * kPageTokens, " tokens), but ", allowance.origin);
   capacity.pages = static_cast<int>(pages);
   capacity.sequence_length = length_within(pages);
   return capacity;

@@ -6,6 +6,7 @@
 
 #include "base/check.h"
 #include "device/device.h"
+#include "ops/batch.h"
 #include "shunter/group.h"
 
 namespace shunter {
@@ -32,6 +33,7 @@ void check_timeout(const char* name, double seconds) {
 void check(const EngineOptions& options) {
   check_choice("device", options.device, {"auto", "cpu", "cuda"});
   check_choice("dtype", options.dtype, {"auto", "bfloat16", "float32"});
+  check_choice("kv_cache_dtype", options.kv_cache_dtype, {"auto", "fp8", "fp8_e4m3"});
   check_choice("load_format", options.load_format, {"auto", "safetensors", "dummy"});
   require<InvalidInput>(options.max_model_len == 0 || options.max_model_len >= 2, "max_model_len is ",
                         options.max_model_len, ", but must be at least 2");
@@ -46,7 +48,24 @@ void check(const EngineOptions& options) {
   check_timeout("step_timeout_seconds", options.step_timeout_seconds);
 }
 
+void check_speculation(const EngineOptions& options) {
+  const int drafts = options.num_speculative_tokens;
+  check_range("num_speculative_tokens", drafts, 0, kMaxDrafts);
+  require<InvalidInput>(options.max_num_batched_tokens == 0 || options.max_num_batched_tokens > drafts,
+                        "max_num_batched_tokens is ", options.max_num_batched_tokens,
+                        ", but a token and its ", drafts, " drafts must fit in a step");
+  require<InvalidInput>(drafts > 0 || (options.draft_model.empty() && !options.synthetic_acceptance_rate),
+                        "a draft model or an acceptance rate is given, but num_speculative_tokens is 0");
+  const double rate = options.synthetic_acceptance_rate.value_or(0);
+  require<InvalidInput>(rate >= 0 && rate <= 1, "synthetic_acceptance_rate is ", rate,
+                        ", but must be from 0 to 1");
+}
+
 void check_ranks(const EngineOptions& options) {
+  check_range("dbo_decode_token_threshold", options.dbo_decode_token_threshold, 1, 1 << 17);
+  require<InvalidInput>(options.link_delay_seconds == 0 || options.transport == "local",
+                        "link_delay_seconds needs the transport \"local\", but that is \"", options.transport,
+                        "\"");
   check_range("tensor_parallel_size", options.tensor_parallel_size, 1, comm::kMaxRanks);
   check_range("data_parallel_size", options.data_parallel_size, 1,
               comm::kMaxRanks / options.tensor_parallel_size);
@@ -83,6 +102,7 @@ int default_step_tokens(const EngineOptions& options) {
 
 EngineOptions resolve_options(EngineOptions options) {
   check(options);
+  check_speculation(options);
   check_ranks(options);
   // Ranks that share a GPU wait for each other's kernels, so their streams must not share a hardware queue.
   // The driver reads this when it starts.
@@ -90,16 +110,18 @@ EngineOptions resolve_options(EngineOptions options) {
     setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
   if (options.device == "auto") options.device = cuda_obstacle().empty() ? "cuda" : "cpu";
   if (options.dtype == "auto") options.dtype = "bfloat16";
+  options.kv_cache_dtype = options.kv_cache_dtype == "auto" ? options.dtype : "fp8";
   const bool on_gpu = options.device == "cuda";
   require<InvalidInput>(!on_gpu || options.dtype == "bfloat16", "dtype ", options.dtype,
                         " runs only on the CPU: choose device cpu, or dtype bfloat16");
 
   // Decoding sequences wait for the prompts in their step, and a CPU takes seconds over a few hundred tokens.
   if (options.max_num_seqs == 0) options.max_num_seqs = on_gpu ? 256 : 64;
+  const int width = options.num_speculative_tokens + 1;
   if (options.max_num_batched_tokens == 0) {
-    options.max_num_batched_tokens = std::max(options.max_num_seqs, default_step_tokens(options));
+    options.max_num_batched_tokens = std::max(options.max_num_seqs * width, default_step_tokens(options));
   }
-  options.max_num_seqs = std::min(options.max_num_seqs, options.max_num_batched_tokens);
+  options.max_num_seqs = std::min(options.max_num_seqs, options.max_num_batched_tokens / width);
   return options;
 }
 

@@ -7,25 +7,27 @@
 
 namespace shunter {
 
-PagePool::Contents::Contents(PrefixId prefix, std::span<const int32_t> sequence, size_t page_index)
-    : before(prefix), tokens() {
-  std::ranges::copy(sequence.subspan(page_index * kPageTokens, kPageTokens), tokens.begin());
-}
-
-PagePool::PagePool(int pages, bool reuse_prefixes) : reuse_prefixes_(reuse_prefixes), pages_(pages) {
-  for (int32_t page = 0; page < pages; ++page) pages_[page].node = idle_.insert(idle_.end(), page);
+PagePool::PagePool(const Capacity& capacity, bool reuse_prefixes)
+    : capacity_(capacity),
+      reuse_prefixes_(reuse_prefixes),
+      lookahead_(capacity.drafts > 0 ? 1 : 0),
+      snapshots_(capacity.sequences, capacity.snapshots),
+      pages_(capacity.pages) {
+  for (int32_t page = 0; page < capacity.pages; ++page) pages_[page].node = idle_.insert(idle_.end(), page);
 }
 
 std::optional<int> PagePool::open(PageTable& table, std::span<const int32_t> tokens) {
-  PageTable match = longest_match(tokens.first(tokens.size() - 1));
+  PageTable match = longest_match(tokens);
+  const int64_t room = std::ssize(tokens) + capacity_.slack();
   const auto shared =
       std::ranges::count_if(match.pages, [&](int32_t page) { return pages_[page].holders > 0; });
-  if (ceil_div(std::ssize(tokens), kPageTokens) - shared > std::ssize(idle_)) return std::nullopt;
+  if (ceil_div(room, kPageTokens) - shared > std::ssize(idle_)) return std::nullopt;
 
   table = std::move(match);
   const int cached = table.capacity();
   for (const int32_t page : table.pages) hold(page);
-  while (table.capacity() < std::ssize(tokens)) extend(table);
+  if (table.snapshot != 0) snapshots_.read(table.snapshot);
+  while (table.capacity() < room) extend(table);
   return cached;
 }
 
@@ -38,13 +40,14 @@ bool PagePool::extend(PageTable& table) {
   return true;
 }
 
-void PagePool::publish(PageTable& table, std::span<const int32_t> tokens) {
+void PagePool::publish(PageTable& table, std::span<const int32_t> tokens, int written) {
   if (!reuse_prefixes_) return;
-  for (; table.published < std::ssize(tokens) / kPageTokens; ++table.published) {
+  const int settled = std::min(written, static_cast<int>(tokens.size()) - lookahead_);
+  for (; table.published < settled / kPageTokens; ++table.published) {
     const int32_t page = table.pages[table.published];
     // If another sequence wrote the same page first, this copy stays private and the chain goes on from that.
     const auto [entry, is_new] =
-        index_.try_emplace(Contents(table.prefix, tokens, table.published), Entry{page, ++last_prefix_});
+        index_.try_emplace(contents(table.prefix, tokens, table.published), Entry{page, ++last_prefix_});
     if (is_new) pages_[page].entry = entry;
     table.prefix = entry->second.through;
   }
@@ -59,14 +62,40 @@ void PagePool::close(PageTable& table) {
   table = {};
 }
 
+int PagePool::take_snapshot(std::span<const int32_t> tokens, int length) {
+  Entry* last = nullptr;
+  for (int page = 0; page < length / kPageTokens; ++page) {
+    const auto found = index_.find(contents(last != nullptr ? last->through : 0, tokens, page));
+    if (found == index_.end()) return 0;
+    last = &found->second;
+  }
+  if (last == nullptr || snapshots_.stands_for(last->snapshot, last->through)) return 0;
+  return last->snapshot = snapshots_.take(last->through);
+}
+
+PagePool::Contents PagePool::contents(PrefixId before, std::span<const int32_t> tokens,
+                                      size_t page_index) const {
+  Contents contents{.before = before};
+  std::ranges::copy(tokens.subspan(page_index * kPageTokens, kPageTokens + lookahead_),
+                    contents.tokens.begin());
+  return contents;
+}
+
 PageTable PagePool::longest_match(std::span<const int32_t> tokens) const {
   PageTable match;
-  for (; match.published < std::ssize(tokens) / kPageTokens; ++match.published) {
-    const auto entry = index_.find(Contents(match.prefix, tokens, match.published));
-    if (entry == index_.end()) break;
-    match.pages.push_back(entry->second.page);
-    match.prefix = entry->second.through;
+  for (PrefixId prefix = 0; match.capacity() + kPageTokens < std::ssize(tokens);) {
+    const auto found = index_.find(contents(prefix, tokens, match.pages.size()));
+    if (found == index_.end()) break;
+    const Entry& entry = found->second;
+    match.pages.push_back(entry.page);
+    prefix = entry.through;
+    if (capacity_.recurrent && !snapshots_.is_ready(entry.snapshot, prefix)) continue;
+    match.published = static_cast<int>(match.pages.size());
+    match.prefix = prefix;
+    match.snapshot = entry.snapshot;
   }
+  match.seen_before = match.capacity();
+  match.pages.resize(match.published);
   return match;
 }
 

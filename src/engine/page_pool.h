@@ -9,18 +9,20 @@
 #include <tuple>
 #include <vector>
 
+#include "engine/capacity.h"
+#include "engine/snapshot_pool.h"
 #include "ops/batch.h"
 
 namespace shunter {
-
-/// Names a run of whole pages of tokens from the start of a sequence. No id is ever given out twice.
-using PrefixId = uint64_t;
 
 /// One sequence's pages, in order.
 struct PageTable {
   std::vector<int32_t> pages;
   int published = 0;    // How many of them the pool has been told the tokens of.
   PrefixId prefix = 0;  // Of those tokens; 0 for none.
+  // With recurrent state, as things stood when the table was opened.
+  int snapshot = 0;     // The row that has the state after the cached tokens.
+  int seen_before = 0;  // The tokens whose pages were found, with or without a snapshot.
 
   [[nodiscard]] int capacity() const { return static_cast<int>(pages.size()) * kPageTokens; }
 };
@@ -29,31 +31,37 @@ struct PageTable {
 ///
 /// A full page is found by the prefix before it and by its own tokens, compared exactly: no hash can make two
 /// texts share a page. It stays findable after its last holder has gone, until its memory is needed.
+///
+/// A drafting layer caches each position under the token after it, so with drafts that token must match too.
+/// With recurrent state, pages are shared only up to one that has a snapshot.
 class PagePool {
  public:
-  PagePool(int pages, bool reuse_prefixes);
+  PagePool(const Capacity& capacity, bool reuse_prefixes);
 
-  /// Gives an empty `table` room for all of `tokens`, or changes nothing if there is none. Returns how many
-  /// tokens are cached already, which is never all of them: the last must run to give logits.
+  /// Gives an empty `table` room for all of `tokens` and the slack, or changes nothing if there is none.
+  /// Returns how many tokens are cached already, which is never all of them: the last must run to give
+  /// logits.
   std::optional<int> open(PageTable& table, std::span<const int32_t> tokens);
   /// What `open` would return now.
-  [[nodiscard]] int cached(std::span<const int32_t> tokens) const {
-    return longest_match(tokens.first(tokens.size() - 1)).capacity();
-  }
+  [[nodiscard]] int cached(std::span<const int32_t> tokens) const { return longest_match(tokens).capacity(); }
   /// Adds one page, unless every page is held.
   bool extend(PageTable& table);
-  /// Offers the full pages among `tokens`, a sequence's first, to later `open` calls.
-  void publish(PageTable& table, std::span<const int32_t> tokens);
+  /// Offers later `open` calls the full pages among the first `written` of a sequence's known `tokens`.
+  void publish(PageTable& table, std::span<const int32_t> tokens, int written);
   void close(PageTable& table);
+
+  void start_step() { snapshots_.start_step(); }
+  /// The row to which this step must write the state after the first `length` of `tokens`, whose pages have
+  /// been published. 0 if it need not, or cannot.
+  int take_snapshot(std::span<const int32_t> tokens, int length);
 
   [[nodiscard]] int held() const { return static_cast<int>(held_.size()); }
 
  private:
   struct Contents {
     PrefixId before;
-    std::array<int32_t, kPageTokens> tokens;
+    std::array<int32_t, kPageTokens + 1> tokens;
 
-    Contents(PrefixId prefix, std::span<const int32_t> sequence, size_t page_index);
     bool operator<(const Contents& other) const {
       return std::tie(before, tokens) < std::tie(other.before, other.tokens);
     }
@@ -61,6 +69,7 @@ class PagePool {
   struct Entry {
     int32_t page;
     PrefixId through;
+    int snapshot = 0;  // Which may since have gone to another prefix.
   };
   using Index = std::map<Contents, Entry>;
   struct Page {
@@ -69,10 +78,15 @@ class PagePool {
     std::optional<Index::iterator> entry;
   };
 
+  [[nodiscard]] Contents contents(PrefixId before, std::span<const int32_t> tokens, size_t page_index) const;
+  /// It leaves the last token out.
   [[nodiscard]] PageTable longest_match(std::span<const int32_t> tokens) const;
   void hold(int32_t page);
 
+  Capacity capacity_;
   bool reuse_prefixes_;
+  int lookahead_;  // Tokens after a page that count among its contents.
+  SnapshotPool snapshots_;
   std::vector<Page> pages_;
   std::list<int32_t> held_;
   std::list<int32_t> idle_;  // In the order of taking: blank pages, then the least recently used.

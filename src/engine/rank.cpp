@@ -15,6 +15,7 @@ Rank::Rank(const EngineOptions& options, ModelPlan& plan, const comm::AllGather&
            const Progress& progress)
     : shard_(plan.shard()),
       activations_(plan.shape().activations),
+      overlaps_shared_experts_(options.overlap_shared_experts),
       seat_(find_seat(options, shard_.rank, all_gather)),
       device_(open_device(options, seat_)),
       stream_(device_->create_stream()),
@@ -25,20 +26,24 @@ Rank::Rank(const EngineOptions& options, ModelPlan& plan, const comm::AllGather&
   const MemoryUse memory = device_->memory();
   if (shard_.layout.ranks() > 1) join_peers(options, plan, all_gather);
   capacity_ = plan_memory(options, plan, {memory, seat_.sharers, peers_ ? peers_->bytes() : 0});
+  capacity_.halving_tokens = info_.dbo_decode_token_threshold;
   agree_on_capacity(all_gather);
 
   model_.emplace(plan.load(*device_, *stream_, *ops_, progress));
   scratch_bytes_ = plan.scratch_bytes(capacity_.step_tokens, capacity_.sequences);
-  scratch_ = device_->allocate(scratch_bytes_);
-  const int64_t cache_bytes = capacity_.pages * plan.page_bytes();
+  scratch_ = device_->allocate(scratch_bytes_.first + scratch_bytes_.second);
+  const int64_t states = capacity_.sequences + capacity_.snapshots;
+  const int64_t cache_bytes = capacity_.pages * plan.page_bytes() + states * plan.state_bytes();
   cache_ = device_->allocate(cache_bytes);
   Arena cache(cache_.get(), cache_bytes);
-  model_->decoder.place_cache(cache, {.dtype = activations_, .pages = capacity_.pages});
+  model_->decoder.place_cache(cache, plan.cache_size(capacity_.pages, states));
   stream_->synchronize(Deadline(Seconds(options.startup_timeout_seconds)));
 
   info_.device = options.device;
   info_.device_name = device_->name();
   info_.dtype = options.dtype;
+  info_.kv_cache_dtype = options.kv_cache_dtype;
+  info_.num_speculative_tokens = capacity_.drafts;
   info_.vocab_size = static_cast<int>(plan.shape().vocabulary);
   info_.max_model_len = capacity_.sequence_length;
   info_.max_num_seqs = capacity_.sequences;
@@ -59,7 +64,9 @@ void Rank::join_peers(const EngineOptions& options, const ModelPlan& plan,
                            .gpu = seat_.gpu,
                            .sms = seat_.gpu ? device_->processors() : 0,
                            .ranks_per_node = options.ranks_per_node,
-                           .transfer = {.provider = options.transport, .nics = options.nics},
+                           .transfer = {.provider = options.transport,
+                                        .nics = options.nics,
+                                        .faults = {.latency = Seconds(options.link_delay_seconds)}},
                            .startup_timeout = std::max(timeout, kLeastConnectingTime)});
   require<InvalidInput>(group.ranks_per_node() % shard_.layout.tensor == 0,
                         "the ranks of a tensor-parallel group must share peer memory, but only ",
@@ -69,11 +76,17 @@ void Rank::join_peers(const EngineOptions& options, const ModelPlan& plan,
   info_.ranks_per_node = group.ranks_per_node();
   info_.peer_memory = group.peer_memory();
   info_.transport = group.transport();
+  // Without a wire there is nothing to hide, and two micro-batches would only read the weights twice.
+  const bool halves = options.enable_dbo.value_or(!group.transport().empty()) && shard_.layout.data > 1 &&
+                      plan.shape().experts > 0;
+  if (halves) info_.dbo_decode_token_threshold = options.dbo_decode_token_threshold;
+  const int width = options.num_speculative_tokens + 1;
   wait_counter_ = device_->allocate(sizeof(int64_t));
   peers_ = std::make_unique<GroupPeers>(
       group, plan, *ops_, *stream_,
-      GroupPeers::Options{.decode_tokens = options.max_num_seqs,
+      GroupPeers::Options{.decode_tokens = options.max_num_seqs * width,
                           .bulk_tokens = options.max_num_batched_tokens,
+                          .half_tokens = halves ? ceil_div(options.max_num_seqs, 2) * width : 0,
                           .timeout = timeout,
                           .wait_counter = static_cast<int64_t*>(wait_counter())});
 }
@@ -81,29 +94,35 @@ void Rank::join_peers(const EngineOptions& options, const ModelPlan& plan,
 void Rank::agree_on_capacity(const comm::AllGather& all_gather) {
   // The number of SMs chooses kernels, and ranks must choose alike.
   const int own_sms = seat_.gpu ? device_->processors() : 0;
-  const std::vector<Bytes> all = all_gather(pack(capacity_, own_sms));
+  const std::vector<Bytes> all =
+      all_gather(pack(capacity_.pages, capacity_.sequence_length, capacity_.snapshots, own_sms));
   for (size_t rank = 0; rank < all.size(); ++rank) {
     Capacity theirs;
     int sms = 0;
-    unpack(all[rank], theirs, sms);
+    unpack(all[rank], theirs.pages, theirs.sequence_length, theirs.snapshots, sms);
     require<InvalidInput>(sms == own_sms, "rank ", rank, " has ", sms, " SMs and rank ", shard_.rank, " has ",
                           own_sms, ", but all ranks need the same number");
+    capacity_.snapshots = std::min(capacity_.snapshots, theirs.snapshots);
     capacity_.pages = std::min(capacity_.pages, theirs.pages);
     capacity_.sequence_length = std::min(capacity_.sequence_length, theirs.sequence_length);
   }
 }
 
-Tensor Rank::forward(const Batch& batch, const Traffic& traffic, const Tensor& history,
-                     const ExpertLoad& load) const {
-  Arena scratch(scratch_.get(), scratch_bytes_);
-  return model_->decoder.forward({.ops = *ops_,
-                                  .scratch = scratch,
-                                  .activations = activations_,
-                                  .batch = batch,
-                                  .traffic = traffic,
-                                  .peers = peers_.get(),
-                                  .load = load},
-                                 history);
+void Rank::queue_step(const Batch& batch, const Traffic& traffic, const ExpertLoad& load,
+                      const Sampler& sampler) const {
+  Arena scratch(scratch_.get(), scratch_bytes_.first);
+  Arena second(static_cast<std::byte*>(scratch_.get()) + scratch_bytes_.first, scratch_bytes_.second);
+  queue_next_tokens(model_->decoder,
+                    {.ops = *ops_,
+                     .scratch = &scratch,
+                     .second_scratch = &second,
+                     .activations = activations_,
+                     .batch = batch,
+                     .traffic = traffic,
+                     .peers = peers_.get(),
+                     .load = load,
+                     .overlaps_shared_expert = overlaps_shared_experts_},
+                    sampler);
 }
 
 void Rank::check_peers() const {

@@ -5,6 +5,7 @@
 #include "engine/capacity.h"
 #include "engine/seat.h"
 #include "model/group_peers.h"
+#include "model/next_tokens.h"
 
 namespace shunter {
 
@@ -23,9 +24,9 @@ class Rank {
   [[nodiscard]] const Capacity& capacity() const { return capacity_; }
   [[nodiscard]] const EngineInfo& info() const { return info_; }
 
-  /// Queues the model, as in `Decoder::forward`. The logits last until the next call.
-  [[nodiscard]] Tensor forward(const Batch& batch, const Traffic& traffic, const Tensor& history,
-                               const ExpertLoad& load) const;
+  /// As in `queue_next_tokens`.
+  void queue_step(const Batch& batch, const Traffic& traffic, const ExpertLoad& load,
+                  const Sampler& sampler) const;
   /// Throws if the work that has run so far gave up on another rank.
   void check_peers() const;
   /// I64 [1] on the device: the nanoseconds spent waiting for other ranks. Null if there are none.
@@ -37,6 +38,7 @@ class Rank {
 
   Shard shard_;
   DType activations_;
+  bool overlaps_shared_experts_;
   Seat seat_;
   std::unique_ptr<Device> device_;
   std::unique_ptr<Stream> stream_;
@@ -44,7 +46,7 @@ class Rank {
   Capacity capacity_;
   EngineInfo info_;
   std::optional<Model> model_;
-  int64_t scratch_bytes_ = 0;
+  ScratchBytes scratch_bytes_;
   Memory scratch_;
   Memory cache_;
   Memory wait_counter_;

@@ -62,6 +62,10 @@ EngineStats Replicas::stats() const {
     total.cached_prompt_tokens += own.cached_prompt_tokens;
     total.generation_tokens += own.generation_tokens;
     total.preemptions += own.preemptions;
+    total.drafts += own.drafts;
+    total.accepted_by_position.resize(own.accepted_by_position.size());
+    for (size_t place = 0; place < own.accepted_by_position.size(); ++place)
+      total.accepted_by_position[place] += own.accepted_by_position[place];
   }
   return total;
 }

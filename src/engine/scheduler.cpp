@@ -6,7 +6,8 @@
 namespace shunter {
 
 Scheduler::Scheduler(const Capacity& capacity, bool reuse_prefixes)
-    : capacity_(capacity), pool_(capacity.pages, reuse_prefixes) {
+    : capacity_(capacity), pool_(capacity, reuse_prefixes) {
+  totals_.accepted_by_position.resize(capacity.drafts);
   for (int slot = capacity.sequences - 1; slot >= 0; --slot) free_slots_.push_back(slot);
   for (StepPlan& plan : plans_) plan.chunks.reserve(capacity.sequences);
 }
@@ -29,15 +30,17 @@ const StepPlan* Scheduler::schedule() {
   const auto has_room = [&] { return plan.token_count < capacity_.step_tokens; };
 
   for (const auto& sequence : running_) {
-    if (sequence->backlog() == 1) add_chunk(plan, *sequence, /*new_slot=*/false);
+    if (decodes(*sequence)) add_chunk(plan, *sequence, /*new_slot=*/false);
   }
   for (const auto& sequence : running_) {
-    if (sequence->backlog() > 1 && has_room()) add_chunk(plan, *sequence, /*new_slot=*/false);
+    if (sequence->backlog() > 0 && !decodes(*sequence) && has_room())
+      add_chunk(plan, *sequence, /*new_slot=*/false);
   }
   while (has_room() && admit_next()) add_chunk(plan, *running_.back(), /*new_slot=*/true);
 
   if (plan.chunks.empty()) return nullptr;
   ++launched_;
+  pool_.start_step();
   return &plan;
 }
 
@@ -48,7 +51,8 @@ void Scheduler::land(std::span<const Sampled> sampled, std::vector<Output>& outp
     --sequence.steps_in_flight;
     if (!plan.chunks[row].samples) continue;
     --sequence.tokens_in_flight;
-    if (!sequence.ended) outputs.push_back(accept(sequence, sampled[row]));
+    const size_t each = capacity_.samples_each();
+    if (!sequence.ended) keep_tokens(sequence, sampled.subspan(row * each, each), outputs);
   }
   retire_ended();
 }
@@ -73,12 +77,12 @@ int64_t Scheduler::prompt_backlog() const {
 bool Scheduler::grow_tables() {
   for (size_t index = 0; index < running_.size();) {
     Sequence& sequence = *running_[index];
-    const bool has_room = sequence.scheduled + sequence.backlog() <= sequence.table.capacity();
-    if (has_room || pool_.extend(sequence.table)) {
+    const bool has_room =
+        sequence.backlog() == 0 || sequence.length() + capacity_.slack() <= sequence.table.capacity();
+    if (has_room) {
       ++index;
-    } else if (steps_in_flight() > 0) {
-      return false;
-    } else {
+    } else if (!pool_.extend(sequence.table)) {
+      if (steps_in_flight() > 0) return false;
       preempt_newest();
     }
   }
@@ -100,6 +104,9 @@ bool Scheduler::admit_next() {
   if (!cached) return false;
 
   sequence.scheduled = *cached;
+  sequence.reached_pages = 0;
+  sequence.has_sampled = false;
+  sequence.drafts.clear();
   sequence.slot = free_slots_.back();
   free_slots_.pop_back();
   if (!sequence.cached_prompt_tokens) {
@@ -112,17 +119,62 @@ bool Scheduler::admit_next() {
   return true;
 }
 
+bool Scheduler::decodes(const Sequence& sequence) const {
+  return sequence.backlog() == 1 && (capacity_.drafts == 0 || sequence.has_sampled);
+}
+
 void Scheduler::add_chunk(StepPlan& plan, Sequence& sequence, bool new_slot) {
+  const int drafts = decodes(sequence) ? capacity_.drafts : 0;
   const int count = std::min(sequence.backlog(), capacity_.step_tokens - plan.token_count);
   const bool samples = count == sequence.backlog();
   sequence.scheduled += count;
   ++sequence.steps_in_flight;
   if (samples) ++sequence.tokens_in_flight;
   publish_pages(sequence);
+  sequence.has_sampled = samples;
 
-  plan.chunks.push_back({&sequence, count, sequence.scheduled, samples, new_slot});
-  plan.token_count += count;
-  if (plan.token_count == std::ssize(plan.chunks)) ++plan.decode_count;
+  const int pages = ceil_div(sequence.scheduled + capacity_.slack(), kPageTokens);
+  plan.chunks.push_back({.sequence = &sequence,
+                         .token_count = count + drafts,
+                         .length = sequence.scheduled + drafts,
+                         .samples = samples,
+                         .new_slot = new_slot,
+                         .known_pages = std::exchange(sequence.reached_pages, pages),
+                         .page_count = pages,
+                         .snapshots = plan_snapshots(sequence, count, new_slot)});
+  plan.token_count += count + drafts;
+  if (drafts > 0 || (capacity_.drafts == 0 && plan.token_count == std::ssize(plan.chunks)))
+    ++plan.decode_count;
+}
+
+/// For a chunk of `count` tokens that has just been scheduled. It can keep one state. The best is where its
+/// prompt parts from an earlier one, as more are likely to. Otherwise a next turn will want the prompt's end.
+Snapshots Scheduler::plan_snapshots(const Sequence& sequence, int count, bool new_slot) {
+  Snapshots snapshots{.from_row = new_slot ? sequence.table.snapshot : 0};
+  if (!capacity_.recurrent || count == 1) return snapshots;
+  for (const int length :
+       {sequence.table.seen_before, (sequence.known_length() - 1) / kPageTokens * kPageTokens}) {
+    if (snapshots.to_row != 0 || length <= sequence.scheduled - count || length > sequence.scheduled)
+      continue;
+    snapshots.to_row = pool_.take_snapshot(sequence.tokens, length);
+    snapshots.to_length = length;
+  }
+  return snapshots;
+}
+
+void Scheduler::keep_tokens(Sequence& sequence, std::span<const Sampled> sampled,
+                            std::vector<Output>& outputs) {
+  if (!sequence.drafts.empty()) ++totals_.drafts;
+  for (int place = 0; place <= capacity_.drafts && sampled[place].token >= 0 && !sequence.ended; ++place) {
+    if (place > 0) ++sequence.scheduled;  // The token before was a draft, and is in the cache.
+    Output& output = outputs.emplace_back(accept(sequence, sampled[place]));
+    if (place >= std::ssize(sequence.drafts)) continue;
+    output.draft = sequence.drafts[place];
+    if (sampled[place + 1].token >= 0) ++totals_.accepted_by_position[place];
+  }
+  sequence.drafts.clear();
+  for (const Sampled& draft : sampled.last(capacity_.drafts))
+    sequence.drafts.emplace_back(draft.token, draft.logprob);
 }
 
 Output Scheduler::accept(Sequence& sequence, const Sampled& sampled) {
@@ -147,8 +199,9 @@ Output Scheduler::accept(Sequence& sequence, const Sampled& sampled) {
 }
 
 void Scheduler::publish_pages(Sequence& sequence) {
-  const int settled = std::min(sequence.scheduled, sequence.known_length());
-  pool_.publish(sequence.table, std::span(sequence.tokens).first(settled));
+  // Decoding takes no snapshots, and without one its pages are of no use to others.
+  if (capacity_.recurrent && sequence.has_sampled) return;
+  pool_.publish(sequence.table, sequence.tokens, sequence.scheduled);
 }
 
 void Scheduler::release(Sequence& sequence) {

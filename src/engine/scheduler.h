@@ -22,6 +22,9 @@ namespace shunter {
 /// - Preemption waits until nothing is in flight, so the host knows every token of its victim.
 /// - A page is offered for reuse once its tokens are known and its writing is planned. Steps run in order,
 ///   and each layer writes its cache before it attends, so even prompts in one step can share pages.
+///
+/// With drafts, it plans as if all those in flight were rejected, and holds pages for all being accepted. A
+/// sequence brings its full count even to its last step, and what overshoots its end is dropped.
 class Scheduler {
  public:
   Scheduler(const Capacity& capacity, bool reuse_prefixes);
@@ -49,6 +52,9 @@ class Scheduler {
   void preempt_newest();
   bool admit_next();
   void add_chunk(StepPlan& plan, Sequence& sequence, bool new_slot);
+  [[nodiscard]] bool decodes(const Sequence& sequence) const;
+  Snapshots plan_snapshots(const Sequence& sequence, int count, bool new_slot);
+  void keep_tokens(Sequence& sequence, std::span<const Sampled> sampled, std::vector<Output>& outputs);
   Output accept(Sequence& sequence, const Sampled& sampled);
   void publish_pages(Sequence& sequence);
   void release(Sequence& sequence);

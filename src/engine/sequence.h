@@ -20,18 +20,21 @@ struct Sequence {
   std::vector<int32_t> stop_tokens;
   std::optional<int> cached_prompt_tokens;  // Set when it first runs.
 
-  // The rest means something only while it runs.
+  // The rest means something only while it runs. Its counts leave out the drafts of steps in flight.
   int slot = 0;
   PageTable table;
   int scheduled = 0;         // Tokens whose keys and values are cached, or will be by the steps in flight.
   int steps_in_flight = 0;   // That include it.
   int tokens_in_flight = 0;  // That those steps sample. Only the device will know them until they land.
-  bool ended = false;        // Finished or cancelled. Tokens that land later are dropped.
+  int reached_pages = 0;     // Of its table, by the steps so far.
+  bool has_sampled = false;  // By those steps. The device then has its drafts.
+  std::vector<std::pair<int32_t, float>> drafts;  // From the last step to land, with their log-probabilities.
+  bool ended = false;  // Finished or cancelled. Tokens that land later are dropped.
 
   [[nodiscard]] int known_length() const { return static_cast<int>(tokens.size()); }
   [[nodiscard]] int length() const { return known_length() + tokens_in_flight; }
   /// The tokens that must go through the model before it can sample again; 0 if it never will.
-  [[nodiscard]] int backlog() const { return ended || length() == max_length ? 0 : length() - scheduled; }
+  [[nodiscard]] int backlog() const { return ended || length() >= max_length ? 0 : length() - scheduled; }
 };
 
 }  // namespace shunter

@@ -12,13 +12,15 @@ int64_t bytes_between(const Tensor& first, const Tensor& last) {
 }  // namespace
 
 SlotTables::SlotTables(Arena& arena, const Capacity& capacity)
-    : history(arena.take(DType::kI32, {capacity.sequences, capacity.sequence_length + 1})),
-      biases(arena.take(DType::kI32, {capacity.sequences, kMaxLogitBiases, kWords<LogitBias>})) {}
+    : history(arena.take(DType::kI32, {capacity.sequences, capacity.sequence_length + capacity.slack() + 1})),
+      biases(arena.take(DType::kI32, {capacity.sequences, kMaxLogitBiases, kWords<LogitBias>})),
+      standings(arena.take_records<Standing>(capacity.sequences)) {}
 
 StepInputs::StepInputs(Arena& arena, const Capacity& capacity, int rows)
     : spans(arena.take_records<Span>(rows)),
       settings(arena.take_records<SamplingRow>(rows)),
-      pages(arena.take(DType::kI32, {int64_t{rows} * ceil_div(capacity.sequence_length, kPageTokens)})) {}
+      pages(arena.take(DType::kI32, {int64_t{rows} *
+                                     ceil_div(capacity.sequence_length + capacity.slack(), kPageTokens)})) {}
 
 int64_t StepInputs::bytes_with(int64_t page_count) const {
   return bytes_between(spans, pages.first(page_count));
@@ -26,7 +28,7 @@ int64_t StepInputs::bytes_with(int64_t page_count) const {
 
 StepOutputs::StepOutputs(Arena& arena, const Capacity& capacity, const Shape& load_shape)
     : load{arena.take(DType::kI64, {1}), arena.take(DType::kI64, load_shape)},
-      sampled(arena.take_records<Sampled>(capacity.sequences)) {}
+      sampled(arena.take_records<Sampled>(int64_t{capacity.sequences} * capacity.samples_each())) {}
 
 int64_t StepOutputs::bytes_with(int64_t rows) const {
   return bytes_between(load.touched, sampled.first(rows));

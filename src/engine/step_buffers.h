@@ -14,6 +14,7 @@ struct SlotTables {
 
   Tensor history;  // As in Sample, which adds each new token on the device.
   Tensor biases;
+  Tensor standings;  // Only the device writes and reads these.
 };
 
 /// What goes up before a step. It is packed for the step's own number of rows, to keep the copy small.
@@ -36,7 +37,7 @@ struct StepOutputs {
   [[nodiscard]] int64_t bytes_with(int64_t rows) const;
 
   ExpertLoad load;
-  Tensor sampled;
+  Tensor sampled;  // As in Sampler.
 };
 
 /// Room for one step's inputs and outputs.

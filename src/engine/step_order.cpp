@@ -12,17 +12,17 @@ void add_row(StepOrder& order, const Chunk& chunk) {
   const Sequence& sequence = *chunk.sequence;
   if (chunk.new_slot)
     order.admissions.push_back({sequence.slot, sequence.sampling, sequence.tokens, sequence.biases});
-  order.rows.push_back({sequence.slot, chunk.token_count, chunk.length, chunk.samples});
+  order.rows.push_back(
+      {sequence.slot, chunk.token_count, chunk.length, chunk.samples, chunk.page_count, chunk.snapshots});
   const auto pages = sequence.table.pages.begin();
-  const int known = chunk.new_slot ? 0 : ceil_div(chunk.length - chunk.token_count, kPageTokens);
-  order.new_pages.insert(order.new_pages.end(), pages + known, pages + ceil_div(chunk.length, kPageTokens));
+  order.new_pages.insert(order.new_pages.end(), pages + chunk.known_pages, pages + chunk.page_count);
 }
 
 // Each of these lists a record's fields once, for a Writer or a Reader.
 
 void visit_order(auto& fields, auto& order) {
   fields(order.rows, order.new_pages, order.decode_count, order.token_count, order.most_decode_rows,
-         order.traffic.tokens, order.traffic.bulk);
+         order.traffic.tokens, order.traffic.bulk, order.traffic.spans, order.traffic.half_tokens);
   fields.each(order.admissions, [&](auto& one) { fields(one.slot, one.sampling, one.tokens, one.biases); });
 }
 
@@ -35,10 +35,23 @@ void visit_report(auto& fields, auto& report) {
 
 }  // namespace
 
+Traffic decode_traffic(std::span<const int> rows, const Capacity& capacity) {
+  const int64_t width = capacity.decode_width();
+  const int most = std::ranges::max(rows);
+  const bool halved = capacity.halving_tokens > 0 && most > 1 && most * width >= capacity.halving_tokens;
+  Traffic traffic;
+  for (const int count : rows) {
+    traffic.spans += count;
+    traffic.tokens += count * width;
+    if (halved) traffic.half_tokens += ceil_div(count, 2) * width;
+  }
+  return traffic;
+}
+
 std::vector<StepOrder> orders_for(std::span<const StepPlan* const> plans, const Capacity& capacity) {
   std::vector<StepOrder> orders(plans.size());
   Traffic traffic;
-  int most_tokens = 0;
+  std::vector<int> rows(plans.size());
   bool only_decodes = true;
   for (size_t replica = 0; replica < plans.size(); ++replica) {
     const StepPlan* plan = plans[replica];
@@ -47,12 +60,13 @@ std::vector<StepOrder> orders_for(std::span<const StepPlan* const> plans, const 
     orders[replica].decode_count = plan->decode_count;
     orders[replica].token_count = plan->token_count;
     traffic.tokens += plan->token_count;
-    most_tokens = std::max(most_tokens, plan->token_count);
-    only_decodes = only_decodes && plan->decode_count == plan->token_count;
+    traffic.spans += rows[replica] = static_cast<int>(plan->chunks.size());
+    traffic.bulk = traffic.bulk || plan->token_count > capacity.sequences * capacity.decode_width();
+    only_decodes = only_decodes && plan->decode_count == rows[replica];
   }
-  traffic.bulk = most_tokens > capacity.sequences;
+  if (only_decodes) traffic = decode_traffic(rows, capacity);
   for (StepOrder& order : orders) {
-    order.most_decode_rows = only_decodes ? most_tokens : 0;
+    order.most_decode_rows = only_decodes ? std::ranges::max(rows) : 0;
     order.traffic = traffic;
   }
   return orders;

@@ -27,6 +27,8 @@ struct OrderRow {
   int32_t token_count;
   int32_t length;
   int32_t samples;
+  int32_t page_count;
+  Snapshots snapshots;
 };
 
 /// For all ranks of one replica. It has no rows if that replica only serves the others' tokens.
@@ -41,6 +43,9 @@ struct StepOrder {
   Traffic traffic;
 };
 
+/// Of a step in which every replica only decodes, with these numbers of rows.
+Traffic decode_traffic(std::span<const int> rows, const Capacity& capacity);
+
 /// One order for each of `plans`, which are by replica and may be null.
 std::vector<StepOrder> orders_for(std::span<const StepPlan* const> plans, const Capacity& capacity);
 
@@ -52,7 +57,7 @@ struct RankLoad {
 
 struct StepReport {
   int32_t rank = 0;
-  std::vector<Sampled> sampled;
+  std::vector<Sampled> sampled;  // As in StepResult.
   bool has_top_logprobs = false;
   int64_t experts_touched = 0;  // Since the start.
   std::optional<RankLoad> load;

@@ -28,6 +28,7 @@ void upload_row(Ops& ops, const std::vector<Record>& records, const Tensor& host
 
 StepRunner::StepRunner(std::unique_ptr<Rank> rank, const Shape& load_shape, const EngineOptions& options)
     : rank_(std::move(rank)),
+      synthetic_rate_(static_cast<float>(options.synthetic_acceptance_rate.value_or(-1))),
       device_memory_(rank_->device().allocate(transfer_bytes(rank_->capacity(), load_shape, 1))),
       host_memory_(
           rank_->device().allocate_host(transfer_bytes(rank_->capacity(), load_shape, kStepsInFlight))),
@@ -44,22 +45,22 @@ StepRunner::StepRunner(std::unique_ptr<Rank> rank, const Shape& load_shape, cons
   if (rank_->device().kind() == DeviceKind::kCpu || options.enforce_eager) return;
   const int most = rank_->capacity().sequences;
   for (int rows = 1; !graphs_.contains(most); rows = std::min(next_graph_rows(rows), most)) {
-    const Traffic traffic{.tokens = int64_t{rows} * rank_->shard().layout.data};
+    const Traffic traffic = decode_traffic(std::vector(rank_->shard().layout.data, rows), rank_->capacity());
     graphs_[rows] =
-        rank_->stream().capture([this, rows, traffic] { compute(batch_of(rows, rows, rows), traffic); });
+        rank_->stream().capture([this, rows, traffic] { compute(decoding_batch(rows), traffic); });
   }
 }
 
 void StepRunner::warm_up(const Deadline& deadline) {
   if (rank_->device().kind() == DeviceKind::kCpu) return;
   const auto run = [&](int rows, const std::function<void()>& step) {
-    upload_inputs({}, rows, flights_[0]);
+    upload_inputs({}, decoding_batch(rows), flights_[0]);
     step();
     flights_[0].landed->record();
     flights_[0].landed->wait(deadline);
     rank_->check_peers();
   };
-  run(1, [&] { compute(batch_of(1, 1, 1), {.tokens = 1}); });
+  run(1, [&] { compute(decoding_batch(1), {.tokens = 1, .spans = 1}); });
   for (const auto& [rows, graph] : graphs_) run(rows, graph);
   if (rank_->wait_counter() != nullptr) rank_->stream().zero(rank_->wait_counter(), sizeof(int64_t));
 }
@@ -70,21 +71,22 @@ void StepRunner::launch(const StepOrder& order) {
 
   // Every replica replays the graph of the busiest, so all choose the same exchange.
   const auto graph = order.most_decode_rows > 0 ? graphs_.lower_bound(order.most_decode_rows) : graphs_.end();
+  const auto rows = static_cast<int>(order.rows.size());
   if (graph != graphs_.end()) {
-    upload_inputs(order, graph->first, flight);
+    upload_inputs(order, decoding_batch(graph->first), flight);
     graph->second();
-  } else if (order.rows.empty()) {
-    upload_inputs(order, 1, flight);
-    compute(batch_of(1, 1, 1), order.traffic);
   } else {
-    const auto rows = static_cast<int>(order.rows.size());
-    upload_inputs(order, rows, flight);
-    compute(batch_of(rows, order.decode_count, order.token_count), order.traffic);
+    // Even a replica with nothing to run serves the others' tokens, in each micro-batch.
+    const int least = order.traffic.half_tokens > 0 ? 2 : 1;
+    upload_inputs(
+        order, rows < least ? decoding_batch(least) : batch_of(rows, order.decode_count, order.token_count),
+        flight);
+    compute(flight.batch, order.traffic);
   }
 
   const StepOutputs& outputs = device_staging_.outputs();
   rank_->ops().copy_words({flight.staging.outputs().load.touched.data(), outputs.load.touched.data(),
-                           outputs.bytes_with(flight.rows)});
+                           outputs.bytes_with(Sampler::rows_for(flight.batch))});
   if (rank_->wait_counter() != nullptr)
     rank_->ops().copy_words({flight.staging.waited_ns().data(), rank_->wait_counter(), sizeof(int64_t)});
   flight.landed->record();
@@ -98,9 +100,8 @@ StepReport StepRunner::collect() {
   const Flight& flight = flights_[collected_++ % kStepsInFlight];
   rank_->check_peers();
   const StepOutputs& outputs = flight.staging.outputs();
-  const auto* sampled = outputs.sampled.data<Sampled>();
   StepReport report{.rank = rank_->shard().rank,
-                    .sampled = {sampled, sampled + flight.rows},
+                    .sampled = samples_by_chunk(flight),
                     .has_top_logprobs = flight.has_top_logprobs,
                     .experts_touched = *outputs.load.touched.data<int64_t>()};
   if (steps_in_flight() > 0 && !next_load_report_.passed()) return report;
@@ -109,6 +110,21 @@ StepReport StepRunner::collect() {
   report.load = {static_cast<double>(*flight.staging.waited_ns().data<int64_t>()) / 1e9,
                  {expert_rows, expert_rows + outputs.load.rows.shape().elements()}};
   return report;
+}
+
+std::vector<Sampled> StepRunner::samples_by_chunk(const Flight& flight) const {
+  const Batch& batch = flight.batch;
+  const auto* checked = flight.staging.outputs().sampled.data<Sampled>();
+  const Sampled* drafted = checked + batch.scored_count();
+  std::vector<Sampled> samples;
+  samples.reserve(static_cast<size_t>(flight.rows) * rank_->capacity().samples_each());
+  for (int row = 0; row < flight.rows; ++row) {
+    for (int place = 0; place < batch.decode_width; ++place)
+      samples.push_back(place < batch.scored().count_of(row) ? *checked++ : Sampled{.token = -1});
+    for (int draft = 0; draft < batch.decode_width - 1; ++draft)
+      samples.push_back(drafted[draft * batch.span_count() + row]);
+  }
+  return samples;
 }
 
 void StepRunner::admit(const Admission& admission) {
@@ -120,12 +136,14 @@ void StepRunner::admit(const Admission& admission) {
 }
 
 /// Rows beyond the order's are padding.
-void StepRunner::upload_inputs(const StepOrder& order, int rows, Flight& flight) {
+void StepRunner::upload_inputs(const StepOrder& order, const Batch& batch, Flight& flight) {
+  const int rows = batch.span_count();
   const StepInputs inputs = flight.staging.inputs(rows);
   auto* spans = inputs.spans.data<Span>();
   auto* settings = inputs.settings.data<SamplingRow>();
   auto new_page = order.new_pages.begin();
   flight.rows = static_cast<int>(order.rows.size());
+  flight.batch = batch;
   flight.has_top_logprobs = false;
   int row = 0;
   int token = 0;
@@ -136,18 +154,19 @@ void StepRunner::upload_inputs(const StepOrder& order, int rows, Flight& flight)
                   .first_token = token,
                   .token_count = given.token_count,
                   .length = given.length,
-                  .first_page = page};
+                  .first_page = page,
+                  .snapshots = given.snapshots};
     settings[row] = slot.sampling;
     settings[row].wanted = given.samples;
     flight.has_top_logprobs = flight.has_top_logprobs || slot.sampling.top_logprobs > 0;
-    while (std::ssize(slot.pages) * kPageTokens < given.length) slot.pages.push_back(*new_page++);
+    while (std::ssize(slot.pages) < given.page_count) slot.pages.push_back(*new_page++);
     std::ranges::copy(slot.pages, inputs.pages.data<int32_t>() + page);
     ++row;
     token += given.token_count;
     page += static_cast<int>(slot.pages.size());
   }
-  for (; row < rows; ++row) {
-    spans[row] = {.first_token = token++, .token_count = 1};
+  for (; row < rows; ++row, token += batch.decode_width) {
+    spans[row] = {.first_token = token, .token_count = batch.decode_width};
     settings[row] = {.wanted = 0};
   }
   rank_->ops().copy_words(
@@ -156,18 +175,22 @@ void StepRunner::upload_inputs(const StepOrder& order, int rows, Flight& flight)
 
 Batch StepRunner::batch_of(int rows, int decode_count, int token_count) const {
   const StepInputs inputs = device_staging_.inputs(rows);
-  return {inputs.spans, inputs.pages, decode_count, token_count};
+  return {inputs.spans, inputs.pages, decode_count, token_count, rank_->capacity().decode_width()};
+}
+
+Batch StepRunner::decoding_batch(int rows) const {
+  return batch_of(rows, rows, rows * rank_->capacity().decode_width());
 }
 
 void StepRunner::compute(const Batch& batch, const Traffic& traffic) const {
-  const auto rows = static_cast<int>(batch.spans.size(0));
   const StepOutputs& outputs = device_staging_.outputs();
-  rank_->ops().sample({.logits = rank_->forward(batch, traffic, device_slots_.history, outputs.load),
-                       .spans = batch.spans,
-                       .settings = device_staging_.inputs(rows).settings,
-                       .biases = device_slots_.biases,
-                       .history = device_slots_.history,
-                       .out = outputs.sampled.first(rows)});
+  rank_->queue_step(batch, traffic, outputs.load,
+                    {.settings = device_staging_.inputs(batch.span_count()).settings,
+                     .biases = device_slots_.biases,
+                     .history = device_slots_.history,
+                     .standings = device_slots_.standings,
+                     .synthetic_rate = synthetic_rate_,
+                     .out = outputs.sampled});
 }
 
 }  // namespace shunter

@@ -36,7 +36,8 @@ class StepRunner {
   struct Flight {
     Staging staging;
     std::unique_ptr<Event> landed;
-    int rows = 0;
+    int rows = 0;  // Without the padding.
+    Batch batch;
     bool has_top_logprobs = false;
   };
 
@@ -47,11 +48,14 @@ class StepRunner {
   };
 
   void admit(const Admission& admission);
-  void upload_inputs(const StepOrder& order, int rows, Flight& flight);
+  void upload_inputs(const StepOrder& order, const Batch& batch, Flight& flight);
+  [[nodiscard]] std::vector<Sampled> samples_by_chunk(const Flight& flight) const;
   void compute(const Batch& batch, const Traffic& traffic) const;
   [[nodiscard]] Batch batch_of(int rows, int decode_count, int token_count) const;
+  [[nodiscard]] Batch decoding_batch(int rows) const;
 
   std::unique_ptr<Rank> rank_;
+  float synthetic_rate_;  // As in AcceptDrafts.
   Memory device_memory_;
   Memory host_memory_;
   Arena device_arena_;

@@ -1,54 +1,87 @@
 #pragma once
 
 #include <functional>
-#include <memory>
+#include <optional>
 #include <vector>
 
-#include "checkpoint/config.h"
-#include "model/layers/step.h"
-#include "model/weights/module.h"
+#include "model/stack.h"
 
 namespace shunter {
 
-struct LayerBlocks {
-  std::unique_ptr<Block> attention;
-  std::unique_ptr<Block> feed_forward;
+/// The parts of a layer that drafts tokens (multi-token prediction).
+struct DraftModules {
+  Module embedding_norm;
+  Module hidden_norm;
+  Module projection;  // Of the embedding and then the hidden state.
+  Module layer;
+  Module last_norm;
+
+  /// Under Qwen3.5's names, which a separate draft checkpoint has too.
+  static DraftModules of_mtp(const Module& root);
 };
 
-/// Embeddings, a stack of pre-norm layers and the output head. A family supplies each layer's blocks.
-/// Every rank holds the embeddings and the head whole, so all of a replica's ranks get the same logits.
+/// Where a model's weights are.
+struct Tree {
+  Module root;
+  Module model;  // Has the embeddings, the layers and the norm.
+  bool wants_drafts = false;
+  std::optional<DraftModules> draft;
+
+  /// Whether the family should set `draft`, if its checkpoint has such a layer.
+  [[nodiscard]] bool lacks_draft() const { return wants_drafts && !draft; }
+};
+
+/// Embeddings, a stack of layers, the output head, and optionally a drafting layer. A family supplies each
+/// layer's blocks. Every rank holds the embeddings and the head whole, so all of a replica's ranks get the
+/// same logits.
+///
+/// Its methods queue work, and their results are in `step.scratch`.
 class Decoder {
  public:
+  /// The drafting layer's index is the number of the others.
   using LayerBuilder = std::function<LayerBlocks(const Module& layer, int64_t index)>;
 
-  Decoder(const Module& root, DecoderConfig config, const LayerBuilder& build_layer);
+  struct Pass {
+    Tensor hidden;       // [tokens, hidden], after the last norm
+    Tensor last_tokens;  // As in LocateTokens.
+  };
+
+  Decoder(const Tree& tree, DecoderConfig config, const LayerBuilder& build_layer);
 
   [[nodiscard]] const DecoderConfig& config() const { return config_; }
+  [[nodiscard]] int64_t layers_with_draft() const { return config_.layers + (drafter_ ? 1 : 0); }
   /// Of each block that has experts, as in Block.
   [[nodiscard]] std::vector<Matrix> expert_weights() const;
   void place_cache(Arena& arena, const CacheSize& size);
 
-  /// Queues one pass over `step.batch`, whose tokens are in `history`. Returns the logits that follow each
-  /// span's last token: F32 [spans, vocabulary], in `step.scratch`.
-  [[nodiscard]] Tensor forward(Step step, const Tensor& history) const;
+  /// Runs the model on `step.batch`, whose tokens are in `history`.
+  [[nodiscard]] Pass forward(Step step, const Tensor& history) const;
+  /// Runs the drafting layer on each position's `hidden` state and the token after it. The result stands for
+  /// the next position's state.
+  [[nodiscard]] Tensor draft(Step step, const Tensor& history, const Tensor& hidden) const;
+  /// F32 [rows, vocabulary]
+  [[nodiscard]] Tensor logits(const Step& step, const Tensor& hidden) const;
 
  private:
-  struct NormedBlock {
-    Tensor norm;
-    std::unique_ptr<Block> block;
+  struct Drafter {
+    Tensor embedding_norm;
+    Tensor hidden_norm;
+    Matrix from_embedding;
+    Matrix from_hidden;
+    Stack stack;
   };
 
-  /// Takes the embeddings through every block and the final norm.
-  [[nodiscard]] Tensor run_layers(Step step, const Tensor& residual) const;
-  [[nodiscard]] Tensor score(const Step& step, const Tensor& hidden, const Tensor& last_tokens) const;
+  [[nodiscard]] Drafter read_drafter(const DraftModules& modules, const LayerBuilder& build_layer) const;
+  /// Fills in `step`, and gives the embeddings of the tokens that are `ahead` of its positions as `hidden`.
+  Pass embed(Step& step, const Tensor& history, int ahead) const;
 
   DecoderConfig config_;
   Shard shard_;
   Tensor frequencies_;
   Matrix embed_tokens_;
-  std::vector<NormedBlock> blocks_;
-  Tensor norm_;
+  Stack stack_;
   Matrix lm_head_;
+  std::optional<Drafter> drafter_;
 };
 
 }  // namespace shunter

@@ -24,14 +24,15 @@ GroupPeers::GroupPeers(const comm::Group& group, const ModelPlan& model, const O
   if (layout.data == 1) return;
 
   const auto provide_for = [&](const Matrix& weight, const Traffic& traffic) {
-    const Kind kind{traffic.bulk, travels_in_fp8(ops, weight, traffic, shape.top_k, layout)};
+    const Kind kind{traffic.bulk, travels_in_fp8(ops, weight, traffic, shape.top_k, layout), traffic.half};
+    const int decode_tokens = kind.half == 0 ? options.decode_tokens : options.half_tokens;
     exchanges_.try_emplace(
         kind, group,
         comm::ExchangeOptions{.mode = kind.bulk ? comm::Mode::kPrefill : comm::Mode::kDecode,
                               .hidden = hidden,
                               .experts = static_cast<int>(shape.experts),
                               .top_k = static_cast<int>(shape.top_k),
-                              .max_tokens = kind.bulk ? options.bulk_tokens : options.decode_tokens,
+                              .max_tokens = kind.bulk ? options.bulk_tokens : decode_tokens,
                               .payload = kind.fp8 ? comm::Payload::kFp8 : comm::Payload::kPlain,
                               .float32 = float32,
                               .tensor_parallel_size = layout.tensor,
@@ -43,6 +44,9 @@ GroupPeers::GroupPeers(const comm::Group& group, const ModelPlan& model, const O
     provide_for(weight, {.tokens = 1});
     provide_for(weight, {.tokens = int64_t{layout.data} * options.decode_tokens});
     if (options.bulk_tokens > options.decode_tokens) provide_for(weight, {.bulk = true});
+    if (options.half_tokens == 0) continue;
+    provide_for(weight, {.tokens = 1, .half = 1});
+    provide_for(weight, {.tokens = int64_t{layout.data} * options.half_tokens, .half = 1});
   }
 }
 
@@ -68,29 +72,34 @@ void GroupPeers::sum_add_norm(const AddRmsNorm& op) {
 }
 
 void GroupPeers::dispatch_send(const Traffic& traffic, const Matrix& tokens, const Route& routes) {
-  current_ = &exchanges_.at({traffic.bulk, static_cast<bool>(tokens.scales)});
-  current_->dispatch_send({.count = static_cast<int>(tokens.values.size(0)),
-                           .values = tokens.values.data(),
-                           .scales = tokens.scales.data<float>(),
-                           .experts = routes.experts.data(),
-                           .weights = routes.weights.data<float>()},
-                          stream_);
+  comm::Exchange& exchange = exchanges_.at({traffic.bulk, static_cast<bool>(tokens.scales), traffic.half});
+  current_[traffic.half] = &exchange;
+  exchange.dispatch_send({.count = static_cast<int>(tokens.values.size(0)),
+                          .values = tokens.values.data(),
+                          .scales = tokens.scales.data<float>(),
+                          .experts = routes.experts.data(),
+                          .weights = routes.weights.data<float>()},
+                         stream_);
 }
 
-Tensor GroupPeers::dispatch_receive(const ExpertInput& input) {
-  current_->dispatch_receive({.values = input.rows.values.data(),
-                              .capacity = input.rows.values.size(0),
-                              .scales = input.rows.scales.data<float>(),
-                              .counts = input.counts.data<int32_t>(),
-                              .starts = input.starts.data<int32_t>()},
-                             stream_);
-  return {current_->results(), activations_, input.rows.values.shape()};
+Tensor GroupPeers::dispatch_receive(const Traffic& traffic, const ExpertInput& input) {
+  comm::Exchange& exchange = *current_[traffic.half];
+  exchange.dispatch_receive({.values = input.rows.values.data(),
+                             .capacity = input.rows.values.size(0),
+                             .scales = input.rows.scales.data<float>(),
+                             .counts = input.counts.data<int32_t>(),
+                             .starts = input.starts.data<int32_t>()},
+                            stream_);
+  return {exchange.results(), activations_, input.rows.values.shape()};
 }
 
-void GroupPeers::combine_send() { current_->combine_send({current_->results()}, stream_); }
+void GroupPeers::combine_send(const Traffic& traffic) {
+  comm::Exchange& exchange = *current_[traffic.half];
+  exchange.combine_send({exchange.results()}, stream_);
+}
 
-void GroupPeers::combine_receive(const Tensor& shared, const Tensor& out) {
-  current_->combine_receive({.out = out.data(), .add = shared.data()}, stream_);
+void GroupPeers::combine_receive(const Traffic& traffic, const Tensor& shared, const Tensor& out) {
+  current_[traffic.half]->combine_receive({.out = out.data(), .add = shared.data()}, stream_);
 }
 
 void GroupPeers::check() {

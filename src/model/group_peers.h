@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <map>
 #include <memory>
 
@@ -12,12 +13,13 @@ namespace shunter {
 /// The other ranks of a model, reached through an all-reduce and through expert exchanges.
 ///
 /// An exchange has one mode and one payload, so there is one for each kind of step that can occur: bulk or
-/// not, and in FP8 or not.
+/// not, and in FP8 or not. It carries one batch at a time, so a second micro-batch has its own.
 class GroupPeers final : public Peers {
  public:
   struct Options {
     int decode_tokens = 0;  // The most that a replica has in a step that is not bulk.
     int bulk_tokens = 0;
+    int half_tokens = 0;  // The most that it has in a micro-batch. 0 if there are none.
     Seconds timeout;
     int64_t* wait_counter = nullptr;  // As in comm::ExchangeOptions.
   };
@@ -29,9 +31,9 @@ class GroupPeers final : public Peers {
   [[nodiscard]] Tensor place_for_partial(const Tensor& spare) const override;
   void sum_add_norm(const AddRmsNorm& op) override;
   void dispatch_send(const Traffic& traffic, const Matrix& tokens, const Route& routes) override;
-  Tensor dispatch_receive(const ExpertInput& input) override;
-  void combine_send() override;
-  void combine_receive(const Tensor& shared, const Tensor& out) override;
+  Tensor dispatch_receive(const Traffic& traffic, const ExpertInput& input) override;
+  void combine_send(const Traffic& traffic) override;
+  void combine_receive(const Traffic& traffic, const Tensor& shared, const Tensor& out) override;
 
   /// Throws if the work that has run so far gave up on another rank.
   void check();
@@ -42,15 +44,18 @@ class GroupPeers final : public Peers {
   struct Kind {
     bool bulk;
     bool fp8;
+    int half;
 
-    bool operator<(const Kind& other) const { return std::tie(bulk, fp8) < std::tie(other.bulk, other.fp8); }
+    bool operator<(const Kind& other) const {
+      return std::tie(bulk, fp8, half) < std::tie(other.bulk, other.fp8, other.half);
+    }
   };
 
   comm::StreamHandle stream_;
   DType activations_;
   std::optional<comm::AllReduce> all_reduce_;
   std::map<Kind, comm::Exchange> exchanges_;
-  comm::Exchange* current_ = nullptr;
+  std::array<comm::Exchange*, 2> current_{};  // By micro-batch.
 };
 
 }  // namespace shunter

@@ -1,72 +1,62 @@
 #include "model/model.h"
 
-#include <tuple>
 #include <utility>
+
+#include "model/next_tokens.h"
+#include "model/rehearsal.h"
 
 namespace shunter {
 namespace {
 
-/// Runs nothing, so that a forward pass only shows how much scratch memory it takes.
-class Rehearsal final : public Ops, public Peers {
- public:
-  void require_support(const ModelShape& /*shape*/) const override {}
-  [[nodiscard]] bool prefers_fp8_input(const Matrix& /*weight*/, int64_t /*rows*/) const override {
-    return false;
-  }
-  void copy_words(const CopyWords& /*op*/) override {}
-  void locate_tokens(const LocateTokens& /*op*/) override {}
-  void gather_rows(const GatherRows& /*op*/) override {}
-  void add_rms_norm(const AddRmsNorm& /*op*/) override {}
-  void quantize(const Quantize& /*op*/) override {}
-  void project(const Project& /*op*/) override {}
-  void route(const Route& /*op*/) override {}
-  void list_groups(const ListGroups& /*op*/) override {}
-  void rotary_table(const RotaryTable& /*op*/) override {}
-  void rotate_and_cache(const RotateAndCache& /*op*/) override {}
-  void attend(const Attend& /*op*/) override {}
-  void cache_latents(const CacheLatents& /*op*/) override {}
-  void split_queries(const SplitQueries& /*op*/) override {}
-  void attend_latent(const AttendLatent& /*op*/) override {}
-  void delta_rule(const DeltaRule& /*op*/) override {}
-  void sample(const Sample& /*op*/) override {}
-  void fill_random(const FillRandom& /*op*/) override {}
-  void read_through(const Tensor& /*memory*/) override {}
-
-  [[nodiscard]] Tensor place_for_partial(const Tensor& spare) const override { return spare; }
-  void sum_add_norm(const AddRmsNorm& /*op*/) override {}
-  void dispatch_send(const Traffic& /*traffic*/, const Matrix& /*tokens*/, const Route& /*routes*/) override {
-  }
-  Tensor dispatch_receive(const ExpertInput& input) override { return input.rows.values; }
-  void combine_send() override {}
-  void combine_receive(const Tensor& /*shared*/, const Tensor& /*out*/) override {}
-};
-
 std::unique_ptr<WeightSource> open_weights(const ModelPlan::Options& options, const Json& json) {
   const Storage storage = read_storage(options.folder, json);  // Refuses other formats for real weights too.
   if (!options.random_weights) return stored_weights(options.folder, options.activations);
-  return random_weights(storage, json["num_hidden_layers"].integer(1, kMostLayers), options.activations);
+  const int64_t layers = text_config(json)["num_hidden_layers"].integer(1, kMostLayers);
+  return random_weights(storage, layers, options.activations);
+}
+
+std::unique_ptr<WeightSource> open_draft_weights(const ModelPlan::Options& options, const Json& json) {
+  if (options.drafts == 0) return nullptr;
+  if (options.random_weights) return open_weights(options, json);
+  return options.draft_folder.empty() ? nullptr : stored_weights(options.draft_folder, options.activations);
 }
 
 }  // namespace
 
 ModelPlan::ModelPlan(const Options& options)
     : activations_(options.activations),
+      fp8_cache_(options.fp8_cache),
+      decode_width_(options.drafts + 1),
       shard_(options.shard),
       json_(read_config(options.folder)),
       family_(find_family(json_)),
       source_(open_weights(options, json_)),
+      draft_source_(open_draft_weights(options, json_)),
       outline_(build_outline({})) {
   source_->require_all_used();
+  if (draft_source_) draft_source_->require_all_used();
   require_fit(shard_.layout, outline_.config());
   if (shard_.layout.ranks() > 1) outline_ = build_outline(shard_);
-  Arena page;
-  outline_.place_cache(page, {.dtype = activations_, .pages = 1});
-  page_bytes_ = page.used();
+  const auto measure = [&](int64_t pages, int64_t states) {
+    Arena cache;
+    outline_.place_cache(cache, cache_size(pages, states));
+    return cache.used();
+  };
+  // Pages are counted even if every layer is recurrent.
+  page_bytes_ = std::max(measure(1, 0), Arena::kAlignment);
+  state_bytes_ = measure(0, 1);
+}
+
+Decoder ModelPlan::build(WeightPlan& weights, const Shard& shard) const {
+  const Module root(weights, *source_, shard);
+  Tree tree{.root = root, .model = root["model"], .wants_drafts = decode_width_ > 1};
+  if (draft_source_) tree.draft = DraftModules::of_mtp({weights, *draft_source_, shard});
+  return family_(json_, tree);
 }
 
 Decoder ModelPlan::build_outline(const Shard& shard) {
-  WeightPlan weights(*source_, Arena());
-  Decoder outline = family_(json_, Module(weights, shard));
+  WeightPlan weights{Arena()};
+  Decoder outline = build(weights, shard);
   weight_bytes_ = weights.bytes();
   return outline;
 }
@@ -82,27 +72,53 @@ ModelShape ModelPlan::shape() const {
           .top_k = config.experts.top_k,
           .vocabulary = config.vocabulary,
           .latent = config.latent.rank,
-          .query_rank = config.latent.query_rank};
+          .query_rank = config.latent.query_rank,
+          .rotated = 2 * std::ssize(config.rope.frequencies),
+          .delta_key_dim = config.delta.key_dim,
+          .delta_value_dim = config.delta.value_dim};
 }
 
-int64_t ModelPlan::scratch_bytes(int tokens, int spans) const {
+CacheSize ModelPlan::cache_size(int64_t pages, int64_t states) const {
+  return {.activations = activations_,
+          .keys_and_values = fp8_cache_ ? DType::kFP8 : activations_,
+          .decode_width = decode_width_,
+          .pages = pages,
+          .states = states};
+}
+
+ScratchBytes ModelPlan::scratch_bytes(int tokens, int spans) const {
+  const bool may_halve = shard_.layout.data > 1 && spans > 1;
+  return {.first = rehearse(tokens, spans, false).first,
+          .second = may_halve ? rehearse(spans * decode_width_, spans, true).second : 0};
+}
+
+ScratchBytes ModelPlan::rehearse(int tokens, int spans, bool halved) const {
   Rehearsal rehearsal;
-  Arena scratch;
-  const Batch batch{.spans = Arena().take_records<Span>(spans), .token_count = tokens};
-  std::ignore = outline_.forward({.ops = rehearsal,
-                                  .scratch = scratch,
-                                  .activations = activations_,
-                                  .batch = batch,
-                                  .traffic = {.tokens = int64_t{shard_.layout.data} * tokens},
-                                  .peers = &rehearsal},
-                                 {});
-  return scratch.peak();
+  Arena first;
+  Arena second;
+  const int64_t replicas = shard_.layout.data;
+  const Batch batch{.spans = Arena().take_records<Span>(spans),
+                    .decode_count = spans,
+                    .token_count = tokens,
+                    .decode_width = decode_width_};
+  queue_next_tokens(outline_,
+                    {.ops = rehearsal,
+                     .scratch = &first,
+                     .second_scratch = &second,
+                     .activations = activations_,
+                     .batch = batch,
+                     .traffic = {.tokens = replicas * tokens,
+                                 .spans = replicas * spans,
+                                 .half_tokens = halved ? replicas * ceil_div(spans, 2) * decode_width_ : 0},
+                     .peers = &rehearsal},
+                    {.out = Arena().take_records<Sampled>(Sampler::rows_for(batch))});
+  return {first.peak(), second.peak()};
 }
 
 Model ModelPlan::load(Device& device, Stream& stream, Ops& ops, const Progress& progress) {
   Memory memory = device.allocate(weight_bytes_);
-  WeightPlan weights(*source_, Arena(memory.get(), weight_bytes_));
-  Decoder decoder = family_(json_, Module(weights, shard_));
+  WeightPlan weights(Arena(memory.get(), weight_bytes_));
+  Decoder decoder = build(weights, shard_);
   weights.load(stream, ops, progress);
   return {std::move(memory), std::move(decoder)};
 }

@@ -15,6 +15,12 @@ struct Model {
   Decoder decoder;
 };
 
+/// Of a step's two arenas.
+struct ScratchBytes {
+  int64_t first = 0;
+  int64_t second = 0;  // For the second micro-batch.
+};
+
 /// One rank's part of a model that has been checked and measured, but not yet loaded.
 ///
 /// The decoder is built twice. Here it is built without memory, which finds every fault and every size in a
@@ -24,7 +30,10 @@ class ModelPlan {
   struct Options {
     std::filesystem::path folder;
     DType activations = DType::kBF16;
+    bool fp8_cache = false;
     bool random_weights = false;
+    int drafts = 0;
+    std::filesystem::path draft_folder;  // Empty: the model's own layer drafts.
     Shard shard;
   };
 
@@ -37,33 +46,45 @@ class ModelPlan {
   [[nodiscard]] const DecoderConfig& config() const { return outline_.config(); }
   // These tell whether two processes have the same model.
   [[nodiscard]] size_t config_checksum() const { return json_.checksum(); }
-  [[nodiscard]] size_t weights_checksum() const { return source_->checksum(); }
+  [[nodiscard]] size_t weights_checksum() const {
+    return source_->checksum() + (draft_source_ ? draft_source_->checksum() : 0);
+  }
+  [[nodiscard]] int64_t layers_with_draft() const { return outline_.layers_with_draft(); }
   /// Of the rows in a step's ExpertLoad.
   [[nodiscard]] Shape load_shape() const {
-    return {config().layers, shard_.experts(config().experts.count).count};
+    return {layers_with_draft(), shard_.experts(config().experts.count).count};
   }
   /// They have types and shapes, but no memory.
   [[nodiscard]] std::vector<Matrix> expert_weights() const { return outline_.expert_weights(); }
   [[nodiscard]] int64_t max_positions() const { return outline_.config().rope.max_positions; }
   [[nodiscard]] int64_t weight_bytes() const { return weight_bytes_; }
-  /// Of the cache, over all layers.
+  // Of the cache, over all layers.
   [[nodiscard]] int64_t page_bytes() const { return page_bytes_; }
+  /// Of one sequence's recurrent state. 0 in most models.
+  [[nodiscard]] int64_t state_bytes() const { return state_bytes_; }
+  [[nodiscard]] CacheSize cache_size(int64_t pages, int64_t states) const;
   /// Enough for any step of up to `tokens` tokens in up to `spans` spans, on every replica.
-  [[nodiscard]] int64_t scratch_bytes(int tokens, int spans) const;
+  [[nodiscard]] ScratchBytes scratch_bytes(int tokens, int spans) const;
 
   /// The values may still be on their way, in `stream`, when this returns.
   Model load(Device& device, Stream& stream, Ops& ops, const Progress& progress);
 
  private:
+  [[nodiscard]] Decoder build(WeightPlan& weights, const Shard& shard) const;
   Decoder build_outline(const Shard& shard);
+  [[nodiscard]] ScratchBytes rehearse(int tokens, int spans, bool halved) const;
 
   DType activations_;
+  bool fp8_cache_;
+  int decode_width_;
   Shard shard_;
   Json json_;
   Family& family_;
   std::unique_ptr<WeightSource> source_;
+  std::unique_ptr<WeightSource> draft_source_;  // Null unless the drafting layer is apart from the model.
   int64_t weight_bytes_ = 0;
   int64_t page_bytes_ = 0;
+  int64_t state_bytes_ = 0;
   Decoder outline_;
 };
 

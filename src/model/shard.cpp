@@ -10,10 +10,16 @@
 namespace shunter {
 namespace {
 
+/// Heads are split, and the `shared` ones that serve them are split or replicated.
+bool heads_split(int64_t heads, int64_t shared, int64_t head_dim, int64_t ways) {
+  return heads % ways == 0 && (shared % ways == 0 || ways % shared == 0) &&
+         heads / ways * head_dim % kWidthMultiple == 0;
+}
+
 bool splits(const DecoderConfig& config, int64_t ways) {
   const AttentionConfig& attention = config.attention;
-  return attention.heads % ways == 0 && (attention.kv_heads % ways == 0 || ways % attention.kv_heads == 0) &&
-         attention.heads / ways * attention.head_dim % kWidthMultiple == 0 &&
+  return heads_split(attention.heads, attention.kv_heads, attention.head_dim, ways) &&
+         heads_split(config.delta.value_heads, config.delta.key_heads, config.delta.value_dim, ways) &&
          (config.dense_width == 0 || config.dense_width >= ways * kWidthMultiple) &&
          (config.experts.shared_width == 0 || config.experts.shared_width >= ways * kWidthMultiple) &&
          (config.experts.count == 0 || config.experts.count >= ways) &&
@@ -48,7 +54,9 @@ void require_fit(const Layout& layout, const DecoderConfig& config) {
   }
   require<InvalidInput>(
       splits(config, layout.tensor), "tensor_parallel_size is ", layout.tensor, ", but for this model, with ",
-      config.attention.heads, " heads", experts > 0 ? text(", ", experts, " experts") : "", " and ",
+      config.attention.heads, " heads",
+      config.delta.value_heads > 0 ? text(", ", config.delta.value_heads, " linear-attention heads") : "",
+      experts > 0 ? text(", ", experts, " experts") : "", " and ",
       config.latent.rank > 0 ? "latent attention" : text(config.attention.kv_heads, " KV heads"),
       ", it must be one of ", sizes);
   require<InvalidInput>(experts == 0 || layout.ranks() <= experts, layout.ranks(), " ranks cannot share ",

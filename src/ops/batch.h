@@ -37,6 +37,27 @@ struct Span {
   Snapshots snapshots;
 };
 
+/// The tokens that get a row of logits: all of a decoding span's, and the last of any other.
+struct ScoredRows {
+  int decode_count = 0;
+  int decode_width = 1;
+
+  [[nodiscard]] SHUNTER_HOST_DEVICE int count_of(int span) const {
+    return span < decode_count ? decode_width : 1;
+  }
+  /// Given the number of spans, the number of rows.
+  [[nodiscard]] SHUNTER_HOST_DEVICE int first_of(int span) const {
+    return span + (span < decode_count ? span : decode_count) * (decode_width - 1);
+  }
+  [[nodiscard]] SHUNTER_HOST_DEVICE int span_of(int row) const {
+    return row < decode_count * decode_width ? row / decode_width : row - decode_count * (decode_width - 1);
+  }
+  /// How many of its span's tokens follow a row's.
+  [[nodiscard]] SHUNTER_HOST_DEVICE int tokens_after(int row) const {
+    return first_of(span_of(row) + 1) - 1 - row;
+  }
+};
+
 /// The fields that are not tensors choose kernels and grids, so a captured step keeps them.
 struct Batch {
   Tensor spans;          // [sequences] of Span
@@ -47,6 +68,10 @@ struct Batch {
   // In the second half of a step that only decodes, the first half's tokens. `Span::first_token` counts them,
   // but the activations start after them.
   int skipped_tokens = 0;
+
+  [[nodiscard]] int span_count() const { return static_cast<int>(spans.size(0)); }
+  [[nodiscard]] ScoredRows scored() const { return {decode_count, decode_width}; }
+  [[nodiscard]] int scored_count() const { return scored().first_of(span_count()); }
 };
 
 /// One layer's cache. Each tensor is dense, [pages, kv_heads, kPageTokens, head_dim], in the activation type

@@ -8,6 +8,7 @@
 #include "device/device.h"
 #include "ops/batch.h"
 #include "ops/delta.h"
+#include "ops/drafts.h"
 #include "ops/latent.h"
 #include "ops/sampling.h"
 
@@ -44,7 +45,8 @@ struct LocateTokens {
   Tensor token_ids;    // out, I32 [T]; 0 for padding
   Tensor positions;    // out, I32 [T]; -1 for padding
   Tensor cache_rows;   // out, I32 [T]: page * kPageTokens + the offset within it; -1 for padding
-  Tensor last_tokens;  // out, I32 [S]: each span's last activation row
+  Tensor last_tokens;  // out, I32 [scored rows]: the activation row of each
+  int ahead = 0;       // Takes the ids from this many positions further on.
 };
 
 /// out[i] = scale * table[indices[i]]
@@ -72,6 +74,13 @@ struct AddRmsNorm {
   float epsilon = 0;
   Tensor out;        // ACT [T, hidden]
   Matrix quantized;  // out, optional: the same result in FP8
+};
+
+/// rows *= sigmoid(gates); or with a weight, rows[t] *= sigmoid(the sum of gates[t] * weight)
+struct GateRows {
+  Tensor rows;    // ACT [T, width]
+  Tensor gates;   // ACT [T, width], strided
+  Tensor weight;  // F32 [width], optional
 };
 
 struct Quantize {
@@ -161,8 +170,8 @@ struct RotaryTable {
   Tensor out;  // F32 [T, R]
 };
 
-/// Applies the per-head RMS norms, rotates a head's first R channels (i with i + R / 2), leaves the queries in
-/// place and writes keys and values to the cache. Padding writes nothing to the cache.
+/// Applies the per-head RMS norms, rotates a head's first R channels (i with i + R / 2), leaves the queries
+/// in place and writes keys and values to the cache. Padding writes nothing to the cache.
 struct RotateAndCache {
   Tensor queries;     // ACT [T, heads * head_dim], strided
   Tensor keys;        // ACT [T, kv_heads * head_dim], strided
@@ -186,16 +195,18 @@ struct Attend {
 };
 
 /// For each wanted row: bias, then penalties, temperature, min-p, top-k, top-p, and the draw, whose noise
-/// is keyed by `Span::length`. Each filter keeps all that tie with the last token it keeps, and top-p is a
-/// share of what min-p and top-k left. The token, always a valid id even if logits are NaN, is also
-/// stored at history[slot, length], where the next step finds it.
+/// is keyed by the new token's position. Each filter keeps all that tie with the last token it keeps, and
+/// top-p is a share of what min-p and top-k left. The token is always a valid id, even if logits are NaN.
 struct Sample {
-  Tensor logits;    // F32 [S, vocabulary]; not changed
+  Tensor logits;    // F32 [scored rows, vocabulary]; not changed
   Tensor spans;     // [S] of Span
   Tensor settings;  // [S] of SamplingRow
   Tensor biases;    // I32 [slots, most, 2]: LogitBias records
   Tensor history;   // as in LocateTokens
-  Tensor out;       // [S] of Sampled; rows that are not wanted are left alone
+  Tensor out;       // [scored rows] of Sampled; rows that are not wanted are left alone
+  ScoredRows scored;
+  int ahead = 0;       // A span's last row draws for position `Span::length` + this.
+  bool stores = true;  // Puts the token in the history, where the next step finds it.
 };
 
 /// out[i] = mean + deviation * random_element(seed, first + step * i + gap * (i / the last axis's size))
@@ -242,6 +253,7 @@ class Ops {
   virtual void locate_tokens(const LocateTokens& op) = 0;
   virtual void gather_rows(const GatherRows& op) = 0;
   virtual void add_rms_norm(const AddRmsNorm& op) = 0;
+  virtual void gate_rows(const GateRows& op) = 0;
   virtual void quantize(const Quantize& op) = 0;
   virtual void project(const Project& op) = 0;
   virtual void route(const Route& op) = 0;
@@ -254,6 +266,8 @@ class Ops {
   virtual void attend_latent(const AttendLatent& op) = 0;
   virtual void delta_rule(const DeltaRule& op) = 0;
   virtual void sample(const Sample& op) = 0;
+  virtual void resume_spans(const ResumeSpans& op) = 0;
+  virtual void accept_drafts(const AcceptDrafts& op) = 0;
   virtual void fill_random(const FillRandom& op) = 0;
   /// Reads every byte of a dense tensor once, as fast as the device can. Timing it gives the bandwidth floor.
   virtual void read_through(const Tensor& memory) = 0;

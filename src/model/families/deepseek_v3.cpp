@@ -30,9 +30,21 @@ ExpertsConfig read_routing(const Json& json) {
   return experts;
 }
 
+/// The layers that draft tokens follow the model's own. The first is used for every draft, and its embeddings
+/// and head are copies of the model's.
+Tree with_own_draft(Tree tree, const Json& count, int64_t layers) {
+  for (int64_t index = 0; count && index < count.integer(0, kMostLayers); ++index) {
+    const Module layer = tree.model["layers"][layers + index];
+    layer.pass_over();
+    if (tree.lacks_draft())
+      tree.draft = {layer["enorm"], layer["hnorm"], layer["eh_proj"], layer, layer["shared_head.norm"]};
+  }
+  return tree;
+}
+
 }  // namespace
 
-Decoder deepseek_v3(const Json& json, const Module& root) {
+Decoder deepseek_v3(const Json& json, const Tree& tree) {
   const LatentConfig latent = read_latent_config(json);
   DecoderConfig config = read_decoder_config(json, {.head_dim = latent.rotary});
   json["head_dim"].expect(config.attention.head_dim == latent.rotary, "must equal qk_rope_head_dim");
@@ -44,18 +56,15 @@ Decoder deepseek_v3(const Json& json, const Module& root) {
   const int64_t dense_layers = json["first_k_dense_replace"].integer(0, kMostLayers);
   if (dense_layers > 0) config.dense_width = read_width(json["intermediate_size"]);
 
-  // The layers that draft tokens follow the model's own.
-  const Json drafting = json["num_nextn_predict_layers"];
-  for (int64_t index = 0; drafting && index < drafting.integer(0, kMostLayers); ++index)
-    root["model.layers"][config.layers + index].pass_over();
-
   const auto feed_forward = [&](const Module& mlp, int64_t index) -> std::unique_ptr<Block> {
     if (index < dense_layers) return std::make_unique<Mlp>(mlp, config);
     const Router router(mlp["gate"], config);
     const GatedMlp experts = read_experts(mlp["experts"], config);
-    return std::make_unique<Moe>(router, experts, read_shared_expert(mlp["shared_experts"], config));
+    if (config.experts.shared_width == 0) return std::make_unique<Moe>(router, experts);
+    return std::make_unique<Moe>(router, experts, SharedExpert(mlp["shared_experts"], config));
   };
-  return {root, config, [&](const Module& layer, int64_t index) {
+  return {with_own_draft(tree, json["num_nextn_predict_layers"], config.layers), config,
+          [&](const Module& layer, int64_t index) {
             return LayerBlocks{std::make_unique<LatentAttention>(layer["self_attn"], config),
                                feed_forward(layer["mlp"], index)};
           }};

@@ -12,6 +12,10 @@ Family& find_family(const Json& json) {
       {"kimi_k2", deepseek_v3},
       {"llama", llama},
       {"qwen3", qwen3},
+      {"qwen3_5", qwen3_5},
+      {"qwen3_5_moe", qwen3_5},
+      {"qwen3_5_moe_text", qwen3_5},
+      {"qwen3_5_text", qwen3_5},
       {"qwen3_moe", qwen3_moe},
   };
   const Json type = json["model_type"];

@@ -19,7 +19,7 @@ std::unique_ptr<Block> read_moe(const Module& moe, const DecoderConfig& config) 
 
 }  // namespace
 
-Decoder granitemoe(const Json& json, const Module& root) {
+Decoder granitemoe(const Json& json, const Tree& tree) {
   DecoderConfig config = read_decoder_config(json);
   config.experts = read_experts_config(json, json["intermediate_size"]);
   config.attention.scale = static_cast<float>(json["attention_multiplier"].positive());
@@ -27,7 +27,7 @@ Decoder granitemoe(const Json& json, const Module& root) {
   config.residual_scale = static_cast<float>(json["residual_multiplier"].positive());
   config.logit_scale = static_cast<float>(1 / json["logits_scaling"].positive());
 
-  return {root, config, [&](const Module& layer, int64_t /*index*/) {
+  return {tree, config, [&](const Module& layer, int64_t /*index*/) {
             return LayerBlocks{std::make_unique<Attention>(layer["self_attn"], config),
                                read_moe(layer["block_sparse_moe"], config)};
           }};

@@ -4,12 +4,12 @@
 
 namespace shunter {
 
-Decoder llama(const Json& json, const Module& root) {
+Decoder llama(const Json& json, const Tree& tree) {
   // The first Llamas were published before these settings existed.
-  DecoderConfig config = read_decoder_config(json, {.rope_theta = 10'000, .kv_heads_match_heads = true});
+  DecoderConfig config = read_decoder_config(json, {.rope = {.theta = 10'000}, .kv_heads_match_heads = true});
   config.dense_width = read_width(json["intermediate_size"]);
 
-  return {root, config, [&](const Module& layer, int64_t /*index*/) {
+  return {tree, config, [&](const Module& layer, int64_t /*index*/) {
             return LayerBlocks{std::make_unique<Attention>(layer["self_attn"], config),
                                std::make_unique<Mlp>(layer["mlp"], config)};
           }};

@@ -4,12 +4,12 @@
 
 namespace shunter {
 
-Decoder qwen3(const Json& json, const Module& root) {
+Decoder qwen3(const Json& json, const Tree& tree) {
   DecoderConfig config = read_decoder_config(json, {.head_dim = 128});
   config.attention.head_norms = true;
   config.dense_width = read_width(json["intermediate_size"]);
 
-  return {root, config, [&](const Module& layer, int64_t /*index*/) {
+  return {tree, config, [&](const Module& layer, int64_t /*index*/) {
             return LayerBlocks{std::make_unique<Attention>(layer["self_attn"], config),
                                std::make_unique<Mlp>(layer["mlp"], config)};
           }};

@@ -21,7 +21,7 @@ std::set<int64_t> read_dense_layers(const Json& json, int64_t layers) {
 
 }  // namespace
 
-Decoder qwen3_moe(const Json& json, const Module& root) {
+Decoder qwen3_moe(const Json& json, const Tree& tree) {
   DecoderConfig config = read_decoder_config(json);
   config.attention.head_norms = true;
   config.experts = read_experts_config(json, json["moe_intermediate_size"]);
@@ -31,11 +31,12 @@ Decoder qwen3_moe(const Json& json, const Module& root) {
     config.dense_width = read_width(json["intermediate_size"]);
 
   const auto feed_forward = [&](const Module& mlp, int64_t index) -> std::unique_ptr<Block> {
-    if (dense_layers.contains(index)) return std::make_unique<Mlp>(mlp, config);
+    // A drafting layer is like the last.
+    if (dense_layers.contains(std::min(index, config.layers - 1))) return std::make_unique<Mlp>(mlp, config);
     const Router router(mlp["gate"], config);
     return std::make_unique<Moe>(router, read_experts(mlp["experts"], config));
   };
-  return {root, config, [&](const Module& layer, int64_t index) {
+  return {tree, config, [&](const Module& layer, int64_t index) {
             return LayerBlocks{std::make_unique<Attention>(layer["self_attn"], config),
                                feed_forward(layer["mlp"], index)};
           }};

@@ -10,17 +10,23 @@ Attention::Attention(const Module& self_attn, const DecoderConfig& config)
   config_.kv_heads = kv_heads.count;
   const Share queries = heads * config_.head_dim;
   const Share keys = kv_heads * config_.head_dim;
-  qkv_proj_ = self_attn.fuse({{"q_proj", queries}, {"k_proj", keys}, {"v_proj", keys}}, config.hidden);
+  std::vector<Rows> parts{{"q_proj", queries}, {"k_proj", keys}, {"v_proj", keys}};
+  if (const int64_t size = config_.head_dim; config_.gated) {
+    parts[0] = {"q_proj", heads, {0, size, 2 * size}};
+    parts.emplace_back("q_proj", heads, Share{size, size, 2 * size});
+  }
+  qkv_proj_ = self_attn.fuse(parts, config.hidden);
   o_proj_ = self_attn["o_proj"].part_of_matrix(Share::all(config.hidden), queries);
   if (config_.head_norms) {
-    q_norm_ = self_attn["q_norm"].norm(config_.head_dim);
-    k_norm_ = self_attn["k_norm"].norm(config_.head_dim);
+    q_norm_ = self_attn["q_norm"].norm(config_.head_dim, config.norm_offset);
+    k_norm_ = self_attn["k_norm"].norm(config_.head_dim, config.norm_offset);
   }
 }
 
 void Attention::place_cache(Arena& arena, const CacheSize& size) {
   const Shape shape{size.pages, config_.kv_heads, kPageTokens, config_.head_dim};
-  cache_ = {.keys = arena.take(size.dtype, shape), .values = arena.take(size.dtype, shape)};
+  cache_ = {.keys = arena.take(size.keys_and_values, shape),
+            .values = arena.take(size.keys_and_values, shape)};
 }
 
 bool Attention::prefers_fp8_input(const Step& step) const {
@@ -45,6 +51,7 @@ Contribution Attention::forward(const Step& step, const Hidden& hidden) const {
   const Tensor mixed = step.buffer(step.tokens(), queries.size(1));
   step.ops.attend(
       {.batch = step.batch, .queries = queries, .cache = cache_, .scale = config_.scale, .out = mixed});
+  if (config_.gated) step.ops.gate_rows({.rows = mixed, .gates = qkv_proj_.part(qkv, 3)});
 
   return step.project_out(mixed, o_proj_);
 }

@@ -18,7 +18,7 @@ class Attention final : public Block {
  private:
   AttentionConfig config_;  // With this rank's heads.
   float norm_epsilon_;
-  FusedProjection qkv_proj_;
+  FusedProjection qkv_proj_;  // With the gates last, if there are any.
   Matrix o_proj_;
   Tensor q_norm_;
   Tensor k_norm_;

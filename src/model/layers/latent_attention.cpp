@@ -31,8 +31,8 @@ LatentAttention::LatentAttention(const Module& self_attn, const DecoderConfig& c
 }
 
 void LatentAttention::place_cache(Arena& arena, const CacheSize& size) {
-  cache_ = {.latents = arena.take(size.dtype, {size.pages, 1, kPageTokens, config_.rank}),
-            .rotated = arena.take(size.dtype, {size.pages, 1, kPageTokens, config_.rotary})};
+  cache_ = {.latents = arena.take(size.keys_and_values, {size.pages, 1, kPageTokens, config_.rank}),
+            .rotated = arena.take(size.activations, {size.pages, 1, kPageTokens, config_.rotary})};
 }
 
 bool LatentAttention::prefers_fp8_input(const Step& step) const {
@@ -64,8 +64,8 @@ Contribution LatentAttention::forward(const Step& step, const Hidden& hidden) co
                            .rotary = step.rotary,
                            .plain = step.buffer(rows, config_.plain),
                            .rotated = step.buffer(rows, config_.rotary),
-                           .groups = step.scratch.take_records<ExpertGroup>(heads_),
-                           .rows = step.scratch.take(DType::kI32, {rows})};
+                           .groups = step.scratch->take_records<ExpertGroup>(heads_),
+                           .rows = step.scratch->take(DType::kI32, {rows})};
   step.ops.split_queries(split);
 
   const Grouping by_head{.groups = split.groups, .input_rows = split.rows, .output_rows = split.rows};

@@ -15,20 +15,39 @@ int64_t expected_rows(const Traffic& traffic, int64_t top_k, const Layout& layou
 
 Router::Router(const Module& gate, const DecoderConfig& config)
     : config_(config.experts), weight_(gate.matrix(config_.count, config.hidden, Role::kClassifier)) {
-  if (config_.sigmoid) bias_ = gate["e_score_correction_bias"].bias(config_.count);
+  if (config_.sigmoid) bias_ = gate["e_score_correction_bias"].bias(Share::all(config_.count));
 }
 
 Route Router::score(const Step& step, const Tensor& hidden) const {
   const Route routes{
-      .logits = step.scratch.take(DType::kF32, {step.tokens(), config_.count}),
+      .logits = step.scratch->take(DType::kF32, {step.tokens(), config_.count}),
       .positions = step.positions,
       .renormalize = config_.renormalize,
-      .experts = step.scratch.take(DType::kI32, {step.tokens(), config_.top_k}),
-      .weights = step.scratch.take(DType::kF32, {step.tokens(), config_.top_k}),
+      .experts = step.scratch->take(DType::kI32, {step.tokens(), config_.top_k}),
+      .weights = step.scratch->take(DType::kF32, {step.tokens(), config_.top_k}),
       .sigmoid = {bias_, static_cast<int>(config_.groups), static_cast<int>(config_.kept_groups)},
       .scale = config_.scale};
   step.ops.project({.input = {hidden}, .weight = weight_, .out = {routes.logits}});
   return routes;
+}
+
+// Between replicas no all-reduce follows that could sum its parts, so there every rank holds it whole.
+SharedExpert::SharedExpert(const Module& mlp, const DecoderConfig& config, const std::optional<Module>& gate)
+    : network_(GatedMlp::dense(mlp.shard().layout.data > 1 ? mlp.unsplit() : mlp, config.hidden,
+                               config.experts.shared_width)) {
+  if (gate) gate_ = gate->filters({1, config.hidden}, {Share::all(1)})[0];
+}
+
+Tensor SharedExpert::forward(const Step& step, const Hidden& hidden) const {
+  const Matrix& weight = network_.input_weight();
+  const Matrix spare = step.fp8_buffer(step.tokens(), hidden.values.size(1));
+  const bool is_ready = hidden.quantized && step.prefers_fp8_input(weight, step.tokens());
+  const Tensor out = step.buffer(step.tokens(), hidden.values.size(1));
+  network_.forward(step, {.input = is_ready ? hidden.quantized
+                                            : step.input_for(weight, step.tokens(), hidden.values, spare),
+                          .out = out});
+  if (gate_) step.ops.gate_rows({.rows = out, .gates = hidden.values, .weight = gate_});
+  return out;
 }
 
 bool Moe::prefers_fp8_input(const Step& step) const {
@@ -49,9 +68,9 @@ Contribution Moe::run_where_tokens_are(const Step& step, const Hidden& hidden) c
   const Share mine = step.shard.experts(config.count);
   const int64_t pairs = step.tokens() * config.top_k;
   Route routes = router_.score(step, hidden.values);
-  routes.groups = step.scratch.take_records<ExpertGroup>(std::min(mine.count, pairs));
-  routes.row_tokens = step.scratch.take(DType::kI32, {pairs});
-  routes.row_pairs = step.scratch.take(DType::kI32, {pairs});
+  routes.groups = step.scratch->take_records<ExpertGroup>(std::min(mine.count, pairs));
+  routes.row_tokens = step.scratch->take(DType::kI32, {pairs});
+  routes.row_pairs = step.scratch->take(DType::kI32, {pairs});
   routes.first_expert = static_cast<int>(mine.first);
   routes.local_experts = static_cast<int>(mine.count);
   routes.load = step.layer_load();
@@ -70,19 +89,32 @@ Contribution Moe::run_where_tokens_are(const Step& step, const Hidden& hidden) c
 }
 
 Contribution Moe::send_to_experts(const Step& step, const Hidden& hidden) const {
-  const ExpertsConfig& config = router_.config();
+  Tensor shared = step.overlaps_shared_expert ? Tensor() : run_shared_expert(step, hidden);
   const Route routes = router_.score(step, hidden.values);
   step.ops.route(routes);
   step.peers->dispatch_send(step.traffic, hidden.preferred(), routes);
-  const Tensor shared = run_shared_expert(step, hidden);  // While the tokens are on the wire.
+  if (step.overlaps_shared_expert)
+    shared = run_shared_expert(step, hidden);  // While the tokens are on the wire.
 
+  const auto receive_results = [&step, shared, out = step.buffer(step.tokens(), hidden.values.size(1))] {
+    step.peers->combine_receive(step.traffic, shared, out);
+    return Contribution{.update = {.rows = out}};
+  };
+  return {.rest = [this, &step, hidden, receive_results] {
+    serve_experts(step, hidden.preferred());
+    return Contribution{.rest = receive_results};
+  }};
+}
+
+void Moe::serve_experts(const Step& step, const Matrix& sent) const {
+  const ExpertsConfig& config = router_.config();
   const int64_t local = step.shard.experts(config.count).count;
   const int64_t capacity = step.traffic.tokens * std::min(config.top_k, local);
-  const ExpertInput input{.rows = step.buffer_like(hidden.preferred(), capacity),
-                          .counts = step.scratch.take(DType::kI32, {local}),
-                          .starts = step.scratch.take(DType::kI32, {local})};
-  const Tensor groups = step.scratch.take_records<ExpertGroup>(local);
-  const Tensor results = step.peers->dispatch_receive(input);
+  const ExpertInput input{.rows = step.buffer_like(sent, capacity),
+                          .counts = step.scratch->take(DType::kI32, {local}),
+                          .starts = step.scratch->take(DType::kI32, {local})};
+  const Tensor groups = step.scratch->take_records<ExpertGroup>(local);
+  const Tensor results = step.peers->dispatch_receive(step.traffic, input);
   step.ops.list_groups(
       {.counts = input.counts, .starts = input.starts, .groups = groups, .load = step.layer_load()});
   experts_.forward(
@@ -90,24 +122,7 @@ Contribution Moe::send_to_experts(const Step& step, const Hidden& hidden) const 
              .grouping = {.groups = groups,
                           .expected_rows = expected_rows(step.traffic, config.top_k, step.shard.layout)},
              .out = results});
-
-  const Tensor out = step.buffer(step.tokens(), hidden.values.size(1));
-  step.peers->combine_send();
-  step.peers->combine_receive(shared, out);
-  return {.update = {.rows = out}};
-}
-
-Tensor Moe::run_shared_expert(const Step& step, const Hidden& hidden) const {
-  if (!shared_expert_) return {};
-  const Matrix& weight = shared_expert_->input_weight();
-  const Matrix spare = step.fp8_buffer(step.tokens(), hidden.values.size(1));
-  const bool is_ready = hidden.quantized && step.prefers_fp8_input(weight, step.tokens());
-  const Tensor out = step.buffer(step.tokens(), hidden.values.size(1));
-  shared_expert_->forward(
-      step,
-      {.input = is_ready ? hidden.quantized : step.input_for(weight, step.tokens(), hidden.values, spare),
-       .out = out});
-  return out;
+  step.peers->combine_send(step.traffic);
 }
 
 bool travels_in_fp8(const Ops& ops, const Matrix& weight, const Traffic& traffic, int64_t top_k,
@@ -115,13 +130,6 @@ bool travels_in_fp8(const Ops& ops, const Matrix& weight, const Traffic& traffic
   // All bulk steps go one way, because each way has buffers of its own.
   const int64_t rows = traffic.bulk ? INT_MAX : expected_rows(traffic, top_k, layout);
   return weight.scales && ops.prefers_fp8_input(weight, rows);
-}
-
-std::optional<GatedMlp> read_shared_expert(const Module& mlp, const DecoderConfig& config) {
-  if (config.experts.shared_width == 0) return std::nullopt;
-  // Between replicas, no all-reduce follows that could sum its parts.
-  const bool whole = mlp.shard().layout.data > 1;
-  return GatedMlp::dense(whole ? mlp.unsplit() : mlp, config.hidden, config.experts.shared_width);
 }
 
 Shape experts_shape(const DecoderConfig& config) {

@@ -22,10 +22,23 @@ class Router {
   Tensor bias_;
 };
 
+/// The expert that every token goes through.
+class SharedExpert {
+ public:
+  /// With a `gate`, each token's result is scaled by the sigmoid of its product with that.
+  SharedExpert(const Module& mlp, const DecoderConfig& config, const std::optional<Module>& gate = {});
+
+  [[nodiscard]] Tensor forward(const Step& step, const Hidden& hidden) const;
+
+ private:
+  GatedMlp network_;
+  Tensor gate_;
+};
+
 /// The feed-forward block of a sparse layer.
 class Moe final : public Block {
  public:
-  Moe(const Router& router, const GatedMlp& experts, const std::optional<GatedMlp>& shared_expert = {})
+  Moe(const Router& router, const GatedMlp& experts, const std::optional<SharedExpert>& shared_expert = {})
       : router_(router), experts_(experts), shared_expert_(shared_expert) {}
 
   [[nodiscard]] Matrix expert_weight() const override { return experts_.input_weight(); }
@@ -35,19 +48,21 @@ class Moe final : public Block {
  private:
   [[nodiscard]] Contribution run_where_tokens_are(const Step& step, const Hidden& hidden) const;
   [[nodiscard]] Contribution send_to_experts(const Step& step, const Hidden& hidden) const;
+  /// On the tokens that other ranks sent, each row like those of `sent`.
+  void serve_experts(const Step& step, const Matrix& sent) const;
   /// Absent if the layer has none.
-  [[nodiscard]] Tensor run_shared_expert(const Step& step, const Hidden& hidden) const;
+  [[nodiscard]] Tensor run_shared_expert(const Step& step, const Hidden& hidden) const {
+    return shared_expert_ ? shared_expert_->forward(step, hidden) : Tensor();
+  }
 
   Router router_;
   GatedMlp experts_;
-  std::optional<GatedMlp> shared_expert_;
+  std::optional<SharedExpert> shared_expert_;
 };
 
 /// Whether the tokens for experts with this input weight go between replicas in FP8.
 bool travels_in_fp8(const Ops& ops, const Matrix& weight, const Traffic& traffic, int64_t top_k,
                     const Layout& layout);
-
-std::optional<GatedMlp> read_shared_expert(const Module& mlp, const DecoderConfig& config);
 
 /// [experts, width, hidden]
 Shape experts_shape(const DecoderConfig& config);

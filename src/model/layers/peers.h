@@ -8,6 +8,9 @@ namespace shunter {
 struct Traffic {
   int64_t tokens = 0;  // At most this many are real.
   bool bulk = false;   // Some replica has more tokens than a step of decoding can.
+  int64_t spans = 0;
+  int64_t half_tokens = 0;  // If not 0, the step runs as two micro-batches, each of at most this many.
+  int half = 0;             // Within a micro-batch, which of them it is.
 };
 
 /// The tokens that came to this rank's experts, in order of expert.
@@ -28,13 +31,13 @@ class Peers {
   /// The op, with its update first summed over the replica's ranks.
   virtual void sum_add_norm(const AddRmsNorm& op) = 0;
 
-  // Between replicas, in this order.
+  // Between replicas, in this order. The calls of two micro-batches may alternate.
   virtual void dispatch_send(const Traffic& traffic, const Matrix& tokens, const Route& routes) = 0;
   /// Returns where the experts must write their results, row for row.
-  virtual Tensor dispatch_receive(const ExpertInput& input) = 0;
-  virtual void combine_send() = 0;
+  virtual Tensor dispatch_receive(const Traffic& traffic, const ExpertInput& input) = 0;
+  virtual void combine_send(const Traffic& traffic) = 0;
   /// `shared` is optional, and is added to the sums.
-  virtual void combine_receive(const Tensor& shared, const Tensor& out) = 0;
+  virtual void combine_receive(const Traffic& traffic, const Tensor& shared, const Tensor& out) = 0;
 };
 
 }  // namespace shunter

@@ -3,17 +3,17 @@
 namespace shunter {
 
 Tensor Step::buffer(int64_t rows, int64_t columns) const {
-  return scratch.take(activations, {rows, columns});
+  return scratch->take(activations, {rows, columns});
 }
 
 Matrix Step::fp8_buffer(int64_t rows, int64_t columns) const {
-  return {.values = scratch.take(DType::kFP8, {rows, columns}),
-          .scales = scratch.take(DType::kF32, {rows, ceil_div(columns, kScaleBlock)})};
+  return {.values = scratch->take(DType::kFP8, {rows, columns}),
+          .scales = scratch->take(DType::kF32, {rows, ceil_div(columns, kScaleBlock)})};
 }
 
 Matrix Step::buffer_like(const Matrix& other, int64_t rows) const {
   const Tensor plain = buffer(rows, other.values.size(1));
-  const Tensor scales = scratch.take(DType::kF32, {rows, ceil_div(plain.size(1), kScaleBlock)});
+  const Tensor scales = scratch->take(DType::kF32, {rows, ceil_div(plain.size(1), kScaleBlock)});
   return other.scales ? Matrix{{plain.data(), DType::kFP8, plain.shape()}, scales} : Matrix{plain};
 }
 

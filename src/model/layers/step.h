@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 
 #include "model/arena.h"
 #include "model/layers/peers.h"
@@ -12,17 +13,22 @@ namespace shunter {
 struct Contribution {
   Update update;
   bool partial = false;  // The replica's other ranks have the other terms of its sum.
+  // If set, the block has only got as far as sending its tokens, and this takes it on. Another micro-batch
+  // can compute in between.
+  std::function<Contribution()> rest;
 };
 
 /// What every layer of one forward pass works with.
 struct Step {
   Ops& ops;
-  Arena& scratch;
+  Arena* scratch;
+  Arena* second_scratch = nullptr;  // For the second micro-batch.
   DType activations;
   Batch batch;
   Traffic traffic;
   Peers* peers = nullptr;  // Null if there is one rank.
   ExpertLoad load;         // Optional. Its rows are [layers, local experts].
+  bool overlaps_shared_expert = true;
   // The decoder fills these in.
   Shard shard;
   int64_t layer = 0;
@@ -67,8 +73,11 @@ struct Hidden {
 };
 
 struct CacheSize {
-  DType dtype;
-  int64_t pages;
+  DType activations;
+  DType keys_and_values;
+  int decode_width = 1;  // As in Batch.
+  int64_t pages = 0;
+  int64_t states = 0;  // Rows of recurrent state.
 };
 
 /// Half of a decoder layer: attention or a feed-forward network, without its norm and its residual sum.
@@ -81,7 +90,8 @@ class Block {
   /// What the tokens that go to its experts are multiplied by first, if it has any.
   [[nodiscard]] virtual Matrix expert_weight() const { return {}; }
   [[nodiscard]] virtual bool prefers_fp8_input(const Step& step) const = 0;
-  /// The next norm adds the result to the residual stream, which saves a pass over it.
+  /// The next norm adds the result to the residual stream, which saves a pass over it. `step` must outlive
+  /// the result's `rest`.
   [[nodiscard]] virtual Contribution forward(const Step& step, const Hidden& hidden) const = 0;
 };
 

@@ -2,8 +2,15 @@
 
 namespace shunter {
 
+Rows::Rows(std::string name, const Share& heads, const Share& rows) : child(std::move(name)) {
+  for (int64_t head = heads.first; head < heads.first + heads.count; ++head)
+    runs.push_back({head * rows.total + rows.first, rows.count, heads.total * rows.total});
+}
+
 Module Module::operator[](const std::string& child) const {
-  return Module(plan_, shard_, path_.empty() ? child : path_ + "." + child);
+  Module module = *this;
+  module.path_ = path_.empty() ? child : path_ + "." + child;
+  return module;
 }
 
 Piece Module::piece(const Share& rows, const Share& columns, int64_t to_row) const {
@@ -15,24 +22,41 @@ Piece Module::piece(const Share& rows, const Share& columns, int64_t to_row) con
           .to_row = to_row};
 }
 
-Tensor Module::norm(int64_t size, float multiplier) const {
+Tensor Module::norm(int64_t size, float offset, float multiplier) const {
   const Piece whole{.name = path_ + ".weight", .stored_shape = {size}, .rows = 1};
-  return plan_.add({.role = Role::kNorm, .shape = {size}, .pieces = {whole}, .multiplier = multiplier})
+  return add({.role = Role::kNorm,
+              .shape = {size},
+              .pieces = {whole},
+              .offset = offset,
+              .multiplier = multiplier})
       .values;
 }
 
-Tensor Module::bias(int64_t size) const {
-  const Piece whole{.name = path_, .stored_shape = {size}, .rows = 1};
-  return plan_.add({.role = Role::kBias, .shape = {size}, .pieces = {whole}}).values;
+Tensor Module::bias(const Share& part) const {
+  const Piece run{.name = path_, .stored_shape = {part.total}, .rows = 1, .from_column = part.first};
+  return add({.role = Role::kBias, .shape = {part.count}, .pieces = {run}}).values;
+}
+
+Tensor Module::filters(const Shape& stored, const std::vector<Share>& runs) const {
+  std::vector<Piece> pieces;
+  int64_t end = 0;
+  for (const Share& run : runs) {
+    pieces.push_back({.name = path_ + ".weight",
+                      .stored_shape = stored,
+                      .rows = run.count,
+                      .from_row = run.first,
+                      .to_row = end});
+    end += run.count;
+  }
+  return add({.role = Role::kFilter, .shape = {end, stored[-1]}, .pieces = std::move(pieces)}).values;
 }
 
 Matrix Module::matrix(int64_t rows, int64_t columns, Role role) const {
-  return plan_.add(
-      {.role = role, .shape = {rows, columns}, .pieces = {piece(Share::all(rows), Share::all(columns))}});
+  return part_of_matrix(Share::all(rows), Share::all(columns), role);
 }
 
-Matrix Module::part_of_matrix(const Share& rows, const Share& columns) const {
-  return plan_.add({.shape = {rows.count, columns.count}, .pieces = {piece(rows, columns)}});
+Matrix Module::part_of_matrix(const Share& rows, const Share& columns, Role role) const {
+  return add({.role = role, .shape = {rows.count, columns.count}, .pieces = {piece(rows, columns)}});
 }
 
 Matrix Module::split_heads(const Share& heads, const Share& rows, int64_t columns, bool transposed) const {
@@ -44,21 +68,24 @@ Matrix Module::split_heads(const Share& heads, const Share& rows, int64_t column
     weight.pieces.push_back(piece(stored, Share::all(columns), head * weight.shape[1]));
     weight.pieces.back().transposed = transposed;
   }
-  return plan_.add(std::move(weight));
+  return add(std::move(weight));
 }
 
-FusedProjection Module::fuse(const std::vector<std::pair<std::string, Share>>& children,
-                             int64_t columns) const {
+FusedProjection Module::fuse(const std::vector<Rows>& parts, int64_t columns, Role role) const {
   FusedProjection fused;
   std::vector<Piece> pieces;
   int64_t end = 0;
-  for (const auto& [child, rows] : children) {
-    pieces.push_back((*this)[child].piece(rows, Share::all(columns), end));
-    fused.parts.push_back({.first = end, .width = rows.count});
+  for (const auto& [child, runs] : parts) {
+    const int64_t first = end;
+    for (const Share& run : runs) {
+      pieces.push_back((*this)[child].piece(run, Share::all(columns), end));
+      end += run.count;
+    }
+    fused.parts.push_back({.first = first, .width = end - first});
     // Padding keeps each part's FP8 scales its own, and its columns of the result aligned.
-    end += round_up(rows.count, kScaleBlock);
+    end = round_up(end, kScaleBlock);
   }
-  fused.weight = plan_.add({.shape = {end, columns}, .pieces = std::move(pieces)});
+  fused.weight = add({.role = role, .shape = {end, columns}, .pieces = std::move(pieces)});
   return fused;
 }
 
@@ -70,7 +97,7 @@ Matrix Module::stack_experts(const Shape& shape, const std::function<Piece(int64
     piece.rows = mine.holds(expert) ? shape[1] : 0;
     piece.to_row = (expert - mine.first) * shape[1];
   }
-  return plan_.add(std::move(weight));
+  return add(std::move(weight));
 }
 
 Matrix Module::gather_experts(const std::string& child, const Shape& shape) const {

@@ -26,38 +26,50 @@ struct FusedProjection {
   }
 };
 
+/// One part of a FusedProjection: rows of CHILD.weight, in one run or in several.
+struct Rows {
+  Rows(std::string name, const Share& run) : child(std::move(name)), runs{run} {}
+  /// The same `rows` of each of these `heads`.
+  Rows(std::string name, const Share& heads, const Share& rows);
+
+  std::string child;
+  std::vector<Share> runs;
+};
+
 /// A name in the checkpoint's tree, such as model.layers.3.mlp, from which a layer takes its weights.
 class Module {
  public:
-  Module(WeightPlan& plan, const Shard& shard, std::string path = "")
-      : plan_(plan), shard_(shard), path_(std::move(path)) {}
+  Module(WeightPlan& plan, WeightSource& source, const Shard& shard)
+      : plan_(&plan), source_(&source), shard_(shard) {}
 
   Module operator[](const std::string& child) const;
   Module operator[](int64_t index) const { return (*this)[std::to_string(index)]; }
   [[nodiscard]] const std::string& path() const { return path_; }
   [[nodiscard]] const Shard& shard() const { return shard_; }
   /// Whether the checkpoint has a tensor with exactly this name.
-  [[nodiscard]] bool is_stored() const { return plan_.has(path_); }
+  [[nodiscard]] bool is_stored() const { return source_->has(path_); }
 
   /// Lets the checkpoint hold tensors under this name that the model does not read.
-  void pass_over() const { plan_.pass_over(path_ + "."); }
+  void pass_over() const { source_->pass_over(path_ + "."); }
   /// The same, as if this rank were the only one.
-  [[nodiscard]] Module unsplit() const { return {plan_, {}, path_}; }
+  [[nodiscard]] Module unsplit() const { return Module(*plan_, *source_, {})[path_]; }
   /// Reads PATH itself.
-  [[nodiscard]] Tensor bias(int64_t size) const;
+  [[nodiscard]] Tensor bias(const Share& part) const;
 
   // These read PATH.weight.
-  [[nodiscard]] Tensor norm(int64_t size, float multiplier = 1) const;
+  [[nodiscard]] Tensor norm(int64_t size, float offset = 0, float multiplier = 1) const;
+  /// These `runs` of the first axis of a small tensor, in F32: [rows, the last axis].
+  [[nodiscard]] Tensor filters(const Shape& stored, const std::vector<Share>& runs) const;
   [[nodiscard]] Matrix matrix(int64_t rows, int64_t columns, Role role = Role::kProjection) const;
-  [[nodiscard]] Matrix part_of_matrix(const Share& rows, const Share& columns) const;
+  [[nodiscard]] Matrix part_of_matrix(const Share& rows, const Share& columns,
+                                      Role role = Role::kProjection) const;
   /// Of a matrix with `rows.total` rows for each head, those `rows` of these `heads`: [heads, rows, columns],
   /// or [heads, columns, rows].
   [[nodiscard]] Matrix split_heads(const Share& heads, const Share& rows, int64_t columns,
                                    bool transposed) const;
 
-  /// Stacks PATH.CHILD.weight for each child, given with the rows to take.
-  [[nodiscard]] FusedProjection fuse(const std::vector<std::pair<std::string, Share>>& children,
-                                     int64_t columns) const;
+  [[nodiscard]] FusedProjection fuse(const std::vector<Rows>& parts, int64_t columns,
+                                     Role role = Role::kProjection) const;
 
   // These take this rank's experts.
   /// Gathers PATH.0.CHILD.weight, PATH.1.CHILD.weight and so on. `shape` is [experts, rows, columns].
@@ -67,15 +79,17 @@ class Module {
   [[nodiscard]] Matrix split_experts(const Shape& shape, int index, int parts) const;
 
   [[nodiscard]] Tensor constant(std::vector<float> values) const {
-    return plan_.add_constant(std::move(values));
+    return plan_->add_constant(std::move(values));
   }
 
  private:
+  [[nodiscard]] Matrix add(Weight weight) const { return plan_->add(*source_, std::move(weight)); }
   [[nodiscard]] Piece piece(const Share& rows, const Share& columns, int64_t to_row = 0) const;
   [[nodiscard]] Matrix stack_experts(const Shape& shape,
                                      const std::function<Piece(int64_t expert)>& piece_of) const;
 
-  WeightPlan& plan_;
+  WeightPlan* plan_;
+  WeightSource* source_;
   Shard shard_;
   std::string path_;
 };

@@ -21,6 +21,7 @@ struct Source {
   const StoredTensor& values;
   int64_t first_row;
   int64_t first_column;
+  float offset = 0;
   float multiplier = 1;
   const StoredTensor* scales = nullptr;  // Of FP8 values that are kept in a wider type.
 };
@@ -55,9 +56,9 @@ class StoredWeights final : public WeightSource {
     const auto place = [&](const Source& from, const Tensor& to) {
       piece.transposed ? copy_transposed(from, to, destination) : copy(from, to, destination);
     };
-    place(
-        {values, piece.from_row, piece.from_column, weight.multiplier, widened ? &scales_of(piece) : nullptr},
-        out.values);
+    place({values, piece.from_row, piece.from_column, weight.offset, weight.multiplier,
+           widened ? &scales_of(piece) : nullptr},
+          out.values);
     if (!out.scales) return;
     place({scales_of(piece), scale_row(piece.stored_shape, piece.from_row), piece.from_column / kScaleBlock},
           out.scales);
@@ -88,7 +89,7 @@ class StoredWeights final : public WeightSource {
   /// Fills `to`, which is [rows, columns].
   void copy(const Source& from, const Tensor& to, const Destination& destination) {
     const int64_t chunk_rows = ceil_div(kChunkElements, to.size(1));
-    const bool as_stored = from.values.dtype == to.dtype() && from.multiplier == 1;
+    const bool as_stored = from.values.dtype == to.dtype() && from.offset == 0 && from.multiplier == 1;
     for (int64_t done = 0; done < to.size(0); done += chunk_rows) {
       const Tensor chunk = to.slice(0, done, std::min(chunk_rows, to.size(0) - done));
       const void* source = element_of(from.values, from.first_row + done, 0);
@@ -135,7 +136,7 @@ class StoredWeights final : public WeightSource {
         const char* scale = element_of(*from.scales, scale_row(from.values.shape, row), column / kScaleBlock);
         convert(scale, from.scales->dtype, &factor, DType::kF32, 1);
       }
-      row_[i] *= factor;
+      row_[i] = (row_[i] + from.offset) * factor;
     }
     convert(row_.data(), DType::kF32, to.data(), to.dtype(), to.size(0));
   }

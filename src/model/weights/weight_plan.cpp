@@ -27,11 +27,11 @@ int64_t scale_row(const Shape& values, int64_t row) {
   return row / values[-2] * ceil_div(values[-2], kScaleBlock) + row % values[-2] / kScaleBlock;
 }
 
-Matrix WeightPlan::add(Weight weight) {
-  const DType dtype = source_.inspect(weight);
+Matrix WeightPlan::add(WeightSource& source, Weight weight) {
+  const DType dtype = source.inspect(weight);
   Matrix place{arena_.take(dtype, weight.shape)};
   if (dtype == DType::kFP8) place.scales = arena_.take(DType::kF32, scales_shape(weight.shape));
-  weights_.emplace_back(std::move(weight), place);
+  weights_.push_back({&source, std::move(weight), place});
   return place;
 }
 
@@ -51,10 +51,10 @@ void WeightPlan::load(Stream& stream, Ops& ops, const Progress& progress) {
 
   reach(0);
   for (const auto& [values, place] : constants_) stream.copy(place.data(), values.data(), place.bytes());
-  for (const auto& [weight, place] : weights_) {
+  for (const auto& [source, weight, place] : weights_) {
     const int64_t end = done + place.values.bytes() + place.scales.bytes();
     for (const Piece& piece : weight.pieces) {
-      if (piece.rows > 0) source_.fill(weight, piece, place_of(piece, place), destination);
+      if (piece.rows > 0) source->fill(weight, piece, place_of(piece, place), destination);
     }
     reach(end);
   }

@@ -22,11 +22,9 @@ int64_t scale_row(const Shape& values, int64_t row);
 /// and its values follow in `load`.
 class WeightPlan {
  public:
-  WeightPlan(WeightSource& source, Arena arena) : source_(source), arena_(arena) {}
+  explicit WeightPlan(Arena arena) : arena_(arena) {}
 
-  [[nodiscard]] bool has(const std::string& name) const { return source_.has(name); }
-  void pass_over(const std::string& prefix) { source_.pass_over(prefix); }
-  Matrix add(Weight weight);
+  Matrix add(WeightSource& source, Weight weight);
   /// For values that are computed rather than stored.
   Tensor add_constant(std::vector<float> values);
 
@@ -34,9 +32,14 @@ class WeightPlan {
   void load(Stream& stream, Ops& ops, const Progress& progress);
 
  private:
-  WeightSource& source_;
+  struct Placed {
+    WeightSource* source;
+    Weight weight;
+    Matrix place;
+  };
+
   Arena arena_;
-  std::vector<std::pair<Weight, Matrix>> weights_;
+  std::vector<Placed> weights_;
   std::vector<std::pair<std::vector<float>, Tensor>> constants_;
 };
 

@@ -16,6 +16,7 @@ namespace shunter {
 enum class Role : uint8_t {
   kNorm,        // Kept in F32.
   kBias,        // Likewise.
+  kFilter,      // Likewise: a few weights that an op multiplies by on its way.
   kEmbedding,   // Cannot be FP8.
   kClassifier,  // A router or the output head, which FP8 releases leave unquantised.
   kProjection,
@@ -40,7 +41,9 @@ struct Weight {
   Role role = Role::kProjection;
   Shape shape;
   std::vector<Piece> pieces;
-  float multiplier = 1;  // For a norm.
+  // A norm is (what is stored + offset) * multiplier.
+  float offset = 0;
+  float multiplier = 1;
 
   /// Whether a piece starts inside one of the blocks that FP8 values share a scale in. Such a weight is kept
   /// in the activations' type.
@@ -80,7 +83,7 @@ class WeightSource {
 
 /// Ops read BF16 and FP8 as they are stored.
 inline DType kept_type(Role role, DType stored, DType activations) {
-  if (role == Role::kNorm || role == Role::kBias) return DType::kF32;
+  if (role == Role::kNorm || role == Role::kBias || role == Role::kFilter) return DType::kF32;
   return stored == DType::kBF16 || stored == DType::kFP8 ? stored : activations;
 }
 

@@ -28,6 +28,7 @@ class CpuOps final : public Ops {
   void locate_tokens(const LocateTokens& op) override { cpu::locate_tokens(op); }
   void gather_rows(const GatherRows& op) override { cpu::gather_rows(workers_, op); }
   void add_rms_norm(const AddRmsNorm& op) override { cpu::add_rms_norm(workers_, op); }
+  void gate_rows(const GateRows& op) override { cpu::gate_rows(workers_, op); }
   void quantize(const Quantize& op) override { cpu::quantize(workers_, op); }
   void project(const Project& op) override { cpu::project(workers_, op); }
   void route(const Route& op) override { cpu::route(workers_, op); }
@@ -42,6 +43,16 @@ class CpuOps final : public Ops {
   void sample(const Sample& op) override { cpu::sample(workers_, op); }
   void fill_random(const FillRandom& op) override { cpu::fill_random(workers_, op); }
   void read_through(const Tensor& memory) override { cpu::read_through(workers_, memory); }
+
+  void resume_spans(const ResumeSpans& op) override {
+    for (int index = 0; index < op.batch.decode_count; ++index)
+      resume(op.batch.spans.data<Span>()[index], op.standings.data<Standing>());
+  }
+
+  void accept_drafts(const AcceptDrafts& op) override {
+    const Acceptance acceptance(op);
+    for (int index = 0; index < acceptance.span_count(); ++index) acceptance.settle(index);
+  }
 
  private:
   Workers workers_;

@@ -9,6 +9,7 @@ namespace shunter::cpu {
 void locate_tokens(const LocateTokens& op);
 void gather_rows(Workers& workers, const GatherRows& op);
 void add_rms_norm(Workers& workers, const AddRmsNorm& op);
+void gate_rows(Workers& workers, const GateRows& op);
 void quantize(Workers& workers, const Quantize& op);
 void project(Workers& workers, const Project& op);
 void route(Workers& workers, const Route& op);

@@ -1,6 +1,7 @@
 // The ops that make one light pass over their rows.
 
 #include <atomic>
+#include <numeric>
 
 #include "ops/cpu/elements.h"
 #include "ops/cpu/kernels.h"
@@ -32,14 +33,16 @@ void sum_update(const Update& update, int64_t token, float* total, float* row) {
 
 void locate_tokens(const LocateTokens& op) {
   auto* last_token = op.last_tokens.data<int32_t>();
-  for (const Span& span : records<const Span>(op.batch.spans)) {
-    *last_token++ = span.first_token + span.token_count - 1;
+  for (int index = 0; index < op.batch.span_count(); ++index) {
+    const Span& span = op.batch.spans.data<Span>()[index];
+    for (int back = op.batch.scored().count_of(index); back > 0; --back)
+      *last_token++ = span.first_token + span.token_count - back;
     for (int i = 0; i < span.token_count; ++i) {
-      const int32_t position = span.length - span.token_count + i;  // -1 for padding
+      const int32_t position = std::max(span.length - span.token_count + i, -1);
       int32_t token_id = 0;
       int32_t cache_row = -1;
       if (position >= 0) {
-        token_id = op.history.data<int32_t>()[span.slot * op.history.stride(0) + position];
+        token_id = op.history.data<int32_t>()[span.slot * op.history.stride(0) + position + op.ahead];
         const int32_t page = op.batch.pages.data<int32_t>()[span.first_page + position / kPageTokens];
         cache_row = page * kPageTokens + position % kPageTokens;
       }
@@ -75,6 +78,24 @@ void add_rms_norm(Workers& workers, const AddRmsNorm& op) {
     rms_normalize(values, op.weight, op.epsilon);
     store(values, op.out, run);
     if (op.quantized) store(values, op.quantized, run);
+  });
+}
+
+void gate_rows(Workers& workers, const GateRows& op) {
+  const int64_t width = op.rows.size(1);
+  workers.for_rows(op.rows.size(0), width, [&](int64_t token, Scratch& scratch) {
+    const Run run{token, 0, width};
+    const auto [values, gates] = scratch.floats(width, width);
+    load(op.rows, run, values);
+    load(op.gates, run, gates);
+    if (op.weight) {
+      const float divisor =
+          1 + std::exp(-std::inner_product(gates, gates + width, op.weight.data<float>(), 0.0F));
+      for (int64_t i = 0; i < width; ++i) values[i] /= divisor;
+    } else {
+      for (int64_t i = 0; i < width; ++i) values[i] /= 1 + std::exp(-gates[i]);
+    }
+    store(values, op.rows, run);
   });
 }
 

@@ -103,14 +103,15 @@ int32_t choose(std::span<const float> scores, const SamplingRow& row, int positi
               noise_key(row.seed, position));
 }
 
-void sample_row(const Sample& op, int64_t index, Scratch& scratch) {
-  const SamplingRow& row = op.settings.data<SamplingRow>()[index];
+void sample_row(const Sample& op, int index, Scratch& scratch) {
+  const SamplingRow& row = op.settings.data<SamplingRow>()[op.scored.span_of(index)];
   if (row.wanted == 0) return;
-  const Span& span = op.spans.data<Span>()[index];
+  const Span& span = op.spans.data<Span>()[op.scored.span_of(index)];
+  const int position = span.length - op.scored.tokens_after(index) + op.ahead;
   Sampled& out = op.out.data<Sampled>()[index];
   int32_t* history = op.history.data<int32_t>() + span.slot * op.history.stride(0);
   const int64_t vocabulary = op.logits.size(1);
-  const float* logits = op.logits.data<float>() + index * vocabulary;
+  const float* logits = op.logits[index].data<float>();
   const auto [first_score, kept, spare] = scratch.floats(vocabulary, vocabulary, vocabulary);
   const std::span scores(first_score, vocabulary);
   std::transform(logits, logits + vocabulary, scores.begin(), orderable);
@@ -124,17 +125,19 @@ void sample_row(const Sample& op, int64_t index, Scratch& scratch) {
     const LogitBias& bias = op.biases.data<LogitBias>()[span.slot * op.biases.size(1) + i];
     scores[bias.token] = orderable(scores[bias.token] + bias.bias);
   }
-  if (has_penalties(row)) penalise(scores, row, {history, history + span.length});
+  if (has_penalties(row)) penalise(scores, row, {history, history + position});
 
-  out.token = history[span.length] = choose(scores, row, span.length, kept, spare);
+  out.token = choose(scores, row, position, kept, spare);
+  if (op.stores) history[position] = out.token;
   out.logprob = logprob_of(out.token);
 }
 
 }  // namespace
 
 void sample(Workers& workers, const Sample& op) {
-  workers.for_each(op.logits.size(0),
-                   [&](int64_t index, Scratch& scratch) { sample_row(op, index, scratch); });
+  workers.for_each(op.logits.size(0), [&](int64_t index, Scratch& scratch) {
+    sample_row(op, static_cast<int>(index), scratch);
+  });
 }
 
 }  // namespace shunter::cpu

@@ -3,6 +3,7 @@ target_sources(shunter_ops PRIVATE
   cuda_ops.cpp
   delta_decode.cu
   delta_prefill.cu
+  gate.cu
   latents.cu
   memory.cu
   norm.cu

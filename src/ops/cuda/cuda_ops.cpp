@@ -39,8 +39,9 @@ class CudaOps final : public Ops {
                           "the CUDA back end rotates a multiple of 16 channels, but this model rotates ",
                           shape.rotated, "; use --device cpu");
     for (const int64_t size : {shape.delta_key_dim, shape.delta_value_dim}) {
-      require<InvalidInput>(size == 0 || size == kDeltaHeadDim, "the CUDA back end takes linear-attention heads of ",
-                            kDeltaHeadDim, " channels, but this model has ", size, "; use --device cpu");
+      require<InvalidInput>(size == 0 || size == kDeltaHeadDim,
+                            "the CUDA back end takes linear-attention heads of ", kDeltaHeadDim,
+                            " channels, but this model has ", size, "; use --device cpu");
     }
     require<InvalidInput>(shape.hidden % 16 == 0, "the hidden size must be a multiple of 16, but is ",
                           shape.hidden);
@@ -66,6 +67,9 @@ class CudaOps final : public Ops {
   void locate_tokens(const LocateTokens& op) override { cuda::locate_tokens(queue(), op); }
   void gather_rows(const GatherRows& op) override { cuda::gather_rows(queue(), op); }
   void add_rms_norm(const AddRmsNorm& op) override { cuda::add_rms_norm(queue(), op); }
+  void gate_rows(const GateRows& op) override { cuda::gate_rows(queue(), op); }
+  void resume_spans(const ResumeSpans& op) override { cuda::resume_spans(queue(), op); }
+  void accept_drafts(const AcceptDrafts& op) override { cuda::accept_drafts(queue(), op); }
   void quantize(const Quantize& op) override { cuda::quantize(queue(), op); }
   void project(const Project& op) override { cuda::project(queue(), op); }
   void route(const Route& op) override { cuda::route(queue(), op); }

@@ -28,6 +28,9 @@ struct Arguments {
   int64_t history_stride;
   Sampled* out;
   int rows;
+  ScoredRows scored;
+  int ahead;
+  bool stores;
   float* scratch;  // [blocks, vocabulary], for lone blocks.
 };
 
@@ -165,9 +168,10 @@ __device__ int draw(auto& scores, float peak, const SamplingRow& row, int positi
 
 template <int kBlocks>
 __device__ void sample_row(const Arguments& a, int index, float* slice) {
-  const SamplingRow row = a.settings[index];
+  const SamplingRow row = a.settings[a.scored.span_of(index)];
   if (row.wanted == 0) return;
-  const Span span = a.spans[index];
+  const Span span = a.spans[a.scored.span_of(index)];
+  const int position = span.length - a.scored.tokens_after(index) + a.ahead;
   const float* logits = a.logits + int64_t{index} * a.vocabulary;
   int* history = a.history + span.slot * a.history_stride;
   Sampled& out = a.out[index];
@@ -192,12 +196,12 @@ __device__ void sample_row(const Arguments& a, int index, float* slice) {
   }
 
   if (row.bias_count > 0) scores.add_biases(a.biases + span.slot * a.bias_stride, row.bias_count);
-  if (has_penalties(row)) scores.penalise(row, history, span.length);
+  if (has_penalties(row)) scores.penalise(row, history, position);
   if (row.bias_count > 0 || has_penalties(row)) best = scores.best(ranked);
 
-  const int token = row.temperature > 0 ? draw(scores, score_of(best), row, span.length) : token_of(best);
+  const int token = row.temperature > 0 ? draw(scores, score_of(best), row, position) : token_of(best);
   if (writes) {
-    history[span.length] = token;
+    if (a.stores) history[position] = token;
     out.token = token;
     out.logprob = logits[token] - peak - log_total;
   }
@@ -232,6 +236,9 @@ void sample(const Queue& queue, const Sample& op, void* scratch) {
                     .history_stride = op.history.size(1),
                     .out = op.out.data<Sampled>(),
                     .rows = extent(op.logits, 0),
+                    .scored = op.scored,
+                    .ahead = op.ahead,
+                    .stores = op.stores,
                     .scratch = static_cast<float*>(scratch)};
   if (scratch != nullptr) {
     return launch(queue, lone_block_kernel,

@@ -15,6 +15,8 @@ struct LocateArguments {
   int* positions;
   int* cache_rows;
   int* last_tokens;
+  ScoredRows scored;
+  int ahead;
 };
 
 __global__ void copy_kernel(uint32_t* to, const uint32_t* from, int64_t count) {
@@ -22,20 +24,33 @@ __global__ void copy_kernel(uint32_t* to, const uint32_t* from, int64_t count) {
   if (thread_in_grid() < count) to[thread_in_grid()] = __ldcv(from + thread_in_grid());
 }
 
-// One block a span. It is a step's first kernel, so the batch has landed before any later one starts.
+// One block a span. It is a pass's first kernel, so the batch has landed before any later one starts.
 __global__ void locate_kernel(LocateArguments a) {
   await_inputs();
   const Span span = a.spans[blockIdx.x];
-  if (threadIdx.x == 0) a.last_tokens[blockIdx.x] = span.first_token + span.token_count - 1;
+  if (const int scored = a.scored.count_of(blockIdx.x); static_cast<int>(threadIdx.x) < scored) {
+    a.last_tokens[a.scored.first_of(blockIdx.x) + threadIdx.x] =
+        span.first_token + span.token_count - scored + threadIdx.x;
+  }
   for (int i = threadIdx.x; i < span.token_count; i += blockDim.x) {
     const int token = span.first_token + i;
-    const int position = span.length - span.token_count + i;
+    const int position = max(span.length - span.token_count + i, -1);
     const bool live = position >= 0;
     a.positions[token] = position;
-    a.token_ids[token] = live ? a.history[int64_t{span.slot} * a.history_stride + position] : 0;
+    a.token_ids[token] = live ? a.history[int64_t{span.slot} * a.history_stride + position + a.ahead] : 0;
     a.cache_rows[token] =
         live ? a.pages[span.first_page + position / kPageTokens] * kPageTokens + position % kPageTokens : -1;
   }
+}
+
+__global__ void resume_kernel(Span* spans, int count, const Standing* standings) {
+  await_inputs();
+  if (thread_in_grid() < count) resume(spans[thread_in_grid()], standings);
+}
+
+__global__ void accept_kernel(Acceptance acceptance) {
+  await_inputs();
+  if (thread_in_grid() < acceptance.span_count()) acceptance.settle(static_cast<int>(thread_in_grid()));
 }
 
 // One block a row.
@@ -76,7 +91,18 @@ void locate_tokens(const Queue& queue, const LocateTokens& op) {
                          .token_ids = op.token_ids.data<int>(),
                          .positions = op.positions.data<int>(),
                          .cache_rows = op.cache_rows.data<int>(),
-                         .last_tokens = op.last_tokens.data<int>()});
+                         .last_tokens = op.last_tokens.data<int>(),
+                         .scored = op.batch.scored(),
+                         .ahead = op.ahead});
+}
+
+void resume_spans(const Queue& queue, const ResumeSpans& op) {
+  launch(queue, resume_kernel, grid_over(op.batch.decode_count, kWarp), op.batch.spans.data<Span>(),
+         op.batch.decode_count, op.standings.data<Standing>());
+}
+
+void accept_drafts(const Queue& queue, const AcceptDrafts& op) {
+  launch(queue, accept_kernel, grid_over(op.batch.span_count(), kWarp), Acceptance(op));
 }
 
 void gather_rows(const Queue& queue, const GatherRows& op) {

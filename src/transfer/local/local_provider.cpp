@@ -28,7 +28,10 @@ struct LocalRegistration final : Registration {
 class LocalEndpoint final : public Endpoint {
  public:
   explicit LocalEndpoint(const Faults& faults)
-      : max_delay_(faults.max_delay), random_(faults.seed), port_(Port::open(faults)) {
+      : max_delay_(faults.max_delay),
+        latency_(faults.latency),
+        random_(faults.seed),
+        port_(Port::open(faults)) {
     events_.reserve(2048);
   }
   ~LocalEndpoint() override { port_->go_silent(); }
@@ -107,8 +110,8 @@ class LocalEndpoint final : public Endpoint {
   }
 
   bool post(Parcel parcel) {
-    if (max_delay_.count() <= 0) return deliver(parcel);
-    const Seconds delay = max_delay_ * std::uniform_real_distribution<>()(random_);
+    if ((max_delay_ + latency_).count() <= 0) return deliver(parcel);
+    const Seconds delay = latency_ + max_delay_ * std::uniform_real_distribution<>()(random_);
     parcel.due = Clock::now() + std::chrono::duration_cast<Clock::duration>(delay);
     delayed_.insert(std::ranges::upper_bound(delayed_, parcel.due, {}, &Parcel::due), parcel);
     return true;
@@ -135,6 +138,7 @@ class LocalEndpoint final : public Endpoint {
   }
 
   Seconds max_delay_;
+  Seconds latency_;
   std::mt19937_64 random_;
   std::shared_ptr<Port> port_;
   std::vector<std::shared_ptr<Port>> links_;  ///< By peer.
@@ -147,8 +151,11 @@ class LocalEndpoint final : public Endpoint {
 class LocalProvider final : public Provider {
  public:
   explicit LocalProvider(const Faults& faults) : faults_(faults) {
-    require<InvalidInput>(faults.max_delay.count() >= 0 && faults.max_delay.count() <= 3600,
-                          "max_delay must be 0 to 3600 s, but is ", faults.max_delay.count(), " s");
+    for (const auto& [name, delay] :
+         {std::pair{"max_delay", faults.max_delay}, {"latency", faults.latency}}) {
+      require<InvalidInput>(delay.count() >= 0 && delay.count() <= 3600, name,
+                            " must be 0 to 3600 s, but is ", delay.count(), " s");
+    }
   }
 
   [[nodiscard]] std::vector<Nic> nics() const override { return {{.name = "local"}}; }

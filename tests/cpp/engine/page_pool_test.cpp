@@ -20,13 +20,13 @@ std::vector<int32_t> pages_of(const std::vector<int32_t>& fillers) {
 int pass_through(PagePool& pool, const std::vector<int32_t>& tokens) {
   PageTable table;
   const int cached = pool.open(table, tokens).value_or(-kPageTokens);
-  pool.publish(table, tokens);
+  pool.publish(table, tokens, static_cast<int>(tokens.size()));
   pool.close(table);
   return cached / kPageTokens;
 }
 
 TEST(PagePool, ReusesAPageOnlyAfterTheSamePrefix) {
-  PagePool pool(16, true);
+  PagePool pool({.pages = 16}, true);
   EXPECT_EQ(pass_through(pool, pages_of({1, 2, 3})), 0);
   EXPECT_EQ(pass_through(pool, pages_of({1, 2, 3})), 3);
   EXPECT_EQ(pass_through(pool, pages_of({1, 3})), 1);
@@ -37,14 +37,14 @@ TEST(PagePool, ReusesAPageOnlyAfterTheSamePrefix) {
 }
 
 TEST(PagePool, LeavesTheLastTokenToBeComputed) {
-  PagePool pool(4, true);
+  PagePool pool({.pages = 4}, true);
   const std::vector<int32_t> two_pages(size_t{2} * kPageTokens, 7);
   pass_through(pool, two_pages);
   EXPECT_EQ(pass_through(pool, two_pages), 1);
 }
 
 TEST(PagePool, EvictsTheLeastRecentlyUsedSequenceFromItsEnd) {
-  PagePool pool(5, true);
+  PagePool pool({.pages = 5}, true);
   pass_through(pool, pages_of({1, 2}));
   pass_through(pool, pages_of({3, 4}));
   pass_through(pool, pages_of({1, 2}));
@@ -54,7 +54,7 @@ TEST(PagePool, EvictsTheLeastRecentlyUsedSequenceFromItsEnd) {
 }
 
 TEST(PagePool, ReusesNothingIfToldNotTo) {
-  PagePool pool(4, false);
+  PagePool pool({.pages = 4}, false);
   pass_through(pool, pages_of({1, 2}));
   EXPECT_EQ(pass_through(pool, pages_of({1, 2})), 0);
 }
@@ -62,7 +62,7 @@ TEST(PagePool, ReusesNothingIfToldNotTo) {
 TEST(PagePool, NeverServesOrOverwritesAnotherTextsPage) {
   constexpr int kPages = 12;
   std::mt19937 random(0);
-  PagePool pool(kPages, true);
+  PagePool pool({.pages = kPages}, true);
   std::vector<PageTable> tables(5);
   std::vector<std::vector<int32_t>> written(
       kPages);  // The fillers of the text up to and including each page.
@@ -90,7 +90,7 @@ TEST(PagePool, NeverServesOrOverwritesAnotherTextsPage) {
       ASSERT_TRUE(is_cached ? written[page] == text : !held.contains(page)) << "turn " << turn;
       written[page] = text;
     }
-    pool.publish(table, pages_of(fillers));
+    pool.publish(table, pages_of(fillers), kPageTokens * static_cast<int>(fillers.size()));
     reused += *cached / kPageTokens;
   }
   EXPECT_GT(reused, 1000);

@@ -1,0 +1,80 @@
+#include "model/families/families.h"
+#include "model/layers/attention.h"
+#include "model/layers/delta_attention.h"
+#include "model/layers/moe.h"
+
+namespace shunter {
+namespace {
+
+/// One for each layer, and a last one for the drafting layer.
+std::vector<bool> read_linear_layers(const Json& json, int64_t layers) {
+  const std::vector<Json> types = json["layer_types"].items();
+  json["layer_types"].expect(!json["layer_types"] || std::ssize(types) == layers, "must name all ", layers,
+                             " layers");
+  const Json stated = json["full_attention_interval"];
+  const int64_t interval = stated ? stated.integer(1, kMostLayers) : 4;
+  std::vector<bool> linear(layers + 1);
+  for (int64_t index = 0; index < layers; ++index)
+    linear[index] = types.empty() ? (index + 1) % interval != 0 : types[index].string() == "linear_attention";
+  return linear;
+}
+
+DecoderConfig read_sizes(const Json& json, bool sparse) {
+  DecoderConfig config =
+      read_decoder_config(json, {.rope = {.rotated_share = 0.25}, .head_dim = 256, .has_delta_layers = true});
+  const Json taps = json["linear_conv_kernel_dim"];
+  taps.expect(taps.integer(1, 64) == kFilterTaps, "Shunter supports only ", kFilterTaps);
+  json["attn_output_gate"].expect(json["attn_output_gate"].boolean_or(true),
+                                  "Qwen3.5's attention is always gated");
+  config.attention.head_norms = config.attention.gated = true;
+  config.delta = read_delta_config(json);
+  config.norm_offset = 1;
+  if (sparse) {
+    json["mlp_only_layers"].expect(json["mlp_only_layers"].items().empty(),
+                                   "all of Qwen3.5's layers have experts");
+    config.experts = read_experts_config(json, json["moe_intermediate_size"]);
+    config.experts.shared_width = read_width(json["shared_expert_intermediate_size"]);
+  } else {
+    config.dense_width = read_width(json["intermediate_size"]);
+  }
+  return config;
+}
+
+Tree language_model_of(Tree tree, bool text_only) {
+  if (!text_only) {
+    tree.model["visual"].pass_over();
+    tree.model = tree.model["language_model"];
+  }
+  tree.root["mtp"].pass_over();
+  if (tree.lacks_draft() && tree.root["mtp.fc.weight"].is_stored())
+    tree.draft = DraftModules::of_mtp(tree.root);
+  return tree;
+}
+
+}  // namespace
+
+Decoder qwen3_5(const Json& json, const Tree& tree) {
+  const std::string type = json["model_type"].string();
+  const bool text_only = type.ends_with("_text");
+  const Json text = text_only ? json : json["text_config"];
+  DecoderConfig config = read_sizes(text, type.starts_with("qwen3_5_moe"));
+  config.tied_embeddings = json["tie_word_embeddings"].boolean_or(config.tied_embeddings);
+  const std::vector<bool> linear = read_linear_layers(text, config.layers);
+
+  const auto attention = [&](const Module& layer, int64_t index) -> std::unique_ptr<Block> {
+    if (linear[index]) return std::make_unique<DeltaAttention>(layer["linear_attn"], config);
+    return std::make_unique<Attention>(layer["self_attn"], config);
+  };
+  const auto feed_forward = [&](const Module& mlp) -> std::unique_ptr<Block> {
+    if (config.experts.count == 0) return std::make_unique<Mlp>(mlp, config);
+    const Router router(mlp["gate"], config);
+    const GatedMlp experts = read_experts(mlp["experts"], config);
+    return std::make_unique<Moe>(router, experts,
+                                 SharedExpert(mlp["shared_expert"], config, mlp["shared_expert_gate"]));
+  };
+  return {language_model_of(tree, text_only), config, [&](const Module& layer, int64_t index) {
+            return LayerBlocks{attention(layer, index), feed_forward(layer["mlp"])};
+          }};
+}
+
+}  // namespace shunter

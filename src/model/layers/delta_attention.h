@@ -1,0 +1,32 @@
+#pragma once
+
+#include "checkpoint/config.h"
+#include "model/layers/step.h"
+#include "model/weights/module.h"
+
+namespace shunter {
+
+/// Linear attention by the gated delta rule. In place of pages it keeps a state of fixed size for each
+/// sequence.
+class DeltaAttention final : public Block {
+ public:
+  DeltaAttention(const Module& linear_attn, const DecoderConfig& config);
+
+  void place_cache(Arena& arena, const CacheSize& size) override;
+  [[nodiscard]] bool prefers_fp8_input(const Step& step) const override;
+  [[nodiscard]] Contribution forward(const Step& step, const Hidden& hidden) const override;
+
+ private:
+  DeltaConfig config_;  // With this rank's heads.
+  float norm_epsilon_;
+  FusedProjection in_proj_qkvz_;
+  FusedProjection in_proj_ba_;  // Apart, because FP8 releases leave these two unquantised.
+  Tensor conv1d_;
+  Tensor a_log_;
+  Tensor dt_bias_;
+  Tensor norm_;
+  Matrix out_proj_;
+  DeltaState state_;
+};
+
+}  // namespace shunter

@@ -1,0 +1,26 @@
+#pragma once
+
+#include "model/decoder.h"
+
+namespace shunter {
+
+/// What turns a step's logits into tokens. The fields are as in Sample and AcceptDrafts.
+struct Sampler {
+  Tensor settings;
+  Tensor biases;
+  Tensor history;
+  Tensor standings;
+  float synthetic_rate = -1;
+  Tensor out;  // Of Sampled: the scored rows, then every span's first draft, then their second, and so on.
+
+  /// Of `out`.
+  static int rows_for(const Batch& batch) {
+    return batch.scored_count() + (batch.decode_width - 1) * batch.span_count();
+  }
+};
+
+/// Queues a whole step: the model and its samples, and if the batch's `decode_width` is above 1, the check of
+/// its drafts and the making of the next. The host reads nothing in between, so all of it can be captured.
+void queue_next_tokens(const Decoder& decoder, const Step& step, const Sampler& sampler);
+
+}  // namespace shunter
