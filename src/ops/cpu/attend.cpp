@@ -16,13 +16,14 @@ constexpr int64_t kTaskQueries = 48;
 std::vector<Span> chunks_of(const Batch& batch, int32_t most_tokens) {
   std::vector<Span> chunks;
   for (Span span : records<const Span>(batch.spans)) {
+    span.first_token -= batch.skipped_tokens;
     while (span.token_count > 0) {
       Span last = span;
       last.token_count = std::min(most_tokens, span.token_count);
       last.first_token += span.token_count - last.token_count;
       chunks.push_back(last);
       span.token_count -= last.token_count;
-      span.length -= last.token_count;
+      span.length = std::max(span.length - last.token_count, 0);  // Padding stays at 0.
     }
   }
   std::ranges::sort(chunks, std::greater{}, &Span::length);
@@ -55,16 +56,16 @@ void attend_chunk(const Attend& op, const MoreChannels& more, const Span& span, 
                  .width = cache.size(3),
                  .lookahead = address(cache, next_page) - address(cache, *page)};
   };
-  const auto load_queries = [&](const Tensor& from, const FloatRows& to) {
+  const auto load_queries = [&](const Tensor& from, const Tensor& keys, const FloatRows& to) {
     for (int64_t query = 0; query < count; ++query) {
       load(from, run_of(query, to.stride), to[query]);
       for (int64_t i = 0; i < to.stride; ++i) to[query][i] *= op.scale;
-      arrange_for(op.cache.keys.dtype(), to[query], to.stride);
+      arrange_for(keys.dtype(), to[query], to.stride);
     }
   };
 
-  load_queries(op.queries, {queries, head_dim});
-  if (more.keys) load_queries(more.queries, {more_queries, more_width});
+  load_queries(op.queries, op.cache.keys, {queries, head_dim});
+  if (more.keys) load_queries(more.queries, more.keys, {more_queries, more_width});
   for (int64_t position = 0; position < span.length; position += kPageTokens) {
     multiply({queries, head_dim}, count, page_at(op.cache.keys, position), {scores + position, stride});
     if (!more.keys) continue;
@@ -78,7 +79,7 @@ void attend_chunk(const Attend& op, const MoreChannels& more, const Span& span, 
 
   for (int64_t query = 0; query < count; ++query) {
     float* row = scores + query * stride;
-    const int64_t visible = span.length - span.token_count + query / group + 1;
+    const int64_t visible = std::max<int64_t>(span.length - span.token_count + query / group + 1, 0);
     totals[query] = exponentiate(row, visible, {.peak = largest(row, visible)}, row);
     std::fill(row + visible, row + span.length, 0.0F);
   }

@@ -33,12 +33,13 @@ void rotary_table(Workers& workers, const RotaryTable& op) {
 
 void rotate_and_cache(Workers& workers, const RotateAndCache& op) {
   const int64_t head_dim = op.cache.keys.size(3);
+  const int64_t rotated = op.rotary.size(1);
   workers.for_rows(op.queries.size(0), op.queries.size(1), [&](int64_t token, Scratch& scratch) {
     float* const head = scratch.floats(head_dim)[0];
     const auto load_rotated = [&](const Tensor& from, const Run& run, const Tensor& norm) {
       load(from, run, head);
       if (norm) rms_normalize(head, norm, op.epsilon);
-      rotate(head, op.rotary.data<float>() + token * head_dim, head_dim / 2);
+      rotate(head, op.rotary.data<float>() + token * rotated, rotated / 2);
     };
 
     for (Run run{token, 0, head_dim}; run.column < op.queries.size(1); run.column += head_dim) {

@@ -38,33 +38,50 @@ struct Rotation {
   int64_t heads;
   int64_t kv_heads;
   int64_t dim;
+  int64_t turned;  // Of a head's channels.
 };
+
+/// What a cache of `dtype` should hold for `values`, before rounding.
+std::vector<double> saturated(std::vector<double> values, DType dtype) {
+  if (dtype != DType::kFP8) return values;
+  for (double& value : values) value = std::clamp<double>(value, -kFp8Max, kFp8Max);
+  return values;
+}
+
+/// An FP8 cache gets some numbers beyond its range.
+Input random_norm(OpTest& test, int64_t width, DType cache_type) {
+  auto gains = test.random().bells(width, 0.3F, 1);
+  if (cache_type == DType::kFP8) gains.back() = 1000;
+  return test.input(std::move(gains), DType::kF32, {width});
+}
 
 /// `norm` may be empty.
 std::vector<double> rotated(const float* head, const Input& norm, double epsilon, const float* rotary,
-                            int64_t dim) {
+                            const Rotation& sizes) {
   const auto source =
-      norm.tensor ? rms_normalized(head, norm.values, epsilon) : std::vector<double>(head, head + dim);
-  std::vector<double> result(dim);
-  for (int64_t low = 0, high = dim / 2; high < dim; ++low, ++high) {
+      norm.tensor ? rms_normalized(head, norm.values, epsilon) : std::vector<double>(head, head + sizes.dim);
+  std::vector<double> result = source;
+  for (int64_t low = 0, high = sizes.turned / 2; high < sizes.turned; ++low, ++high) {
     result[low] = source[low] * rotary[low] - source[high] * rotary[high];
     result[high] = source[high] * rotary[low] + source[low] * rotary[high];
   }
   return result;
 }
 
-void run_rotation(OpTest& test, const Rotation& sizes, bool normalize) {
-  const auto [tokens, heads, kv_heads, dim] = sizes;
+void run_rotation(OpTest& test, const Rotation& sizes, bool normalize, DType cache_type) {
+  const auto [tokens, heads, kv_heads, dim, turned] = sizes;
   const DType act = OpTest::act();
   const int64_t width = (heads + 2 * kv_heads) * dim;
   const Shape cache{ceil_div(tokens, kPageTokens) + 2, kv_heads, kPageTokens, dim};
   auto cache_rows = test.random().permutation(cache[0] * kPageTokens);
   cache_rows.resize(tokens);
   for (int64_t token = 2; token < tokens; token += 7) cache_rows[token] = -1;
-  const Input fused = test.random_input(act, {tokens, width}, 2);
-  const Input rotary = test.random_input(DType::kF32, {tokens, dim}, 0.5F);
+  auto projected = test.random().bells(tokens * width, 2);
+  projected[width - 1] = -1000;  // A value beyond FP8.
+  const Input fused = test.input(std::move(projected), act, {tokens, width});
+  const Input rotary = test.random_input(DType::kF32, {tokens, turned}, 0.5F);
   const Input query_norm = normalize ? test.random_input(DType::kF32, {dim}, 0.3F, 1) : Input();
-  const Input key_norm = normalize ? test.random_input(DType::kF32, {dim}, 0.3F, 1) : Input();
+  const Input key_norm = normalize ? random_norm(test, dim, cache_type) : Input();
   const RotateAndCache op{.queries = fused.tensor.slice(1, 0, heads * dim),
                           .keys = fused.tensor.slice(1, heads * dim, kv_heads * dim),
                           .values = fused.tensor.slice(1, (heads + kv_heads) * dim, kv_heads * dim),
@@ -73,7 +90,7 @@ void run_rotation(OpTest& test, const Rotation& sizes, bool normalize) {
                           .epsilon = 0.25F,
                           .rotary = rotary.tensor,
                           .cache_rows = test.upload(cache_rows),
-                          .cache = {test.poisoned(act, cache), test.poisoned(act, cache)}};
+                          .cache = {test.poisoned(cache_type, cache), test.poisoned(cache_type, cache)}};
   test.ops().rotate_and_cache(op);
 
   const auto queries = test.floats(fused.tensor);
@@ -85,20 +102,22 @@ void run_rotation(OpTest& test, const Rotation& sizes, bool normalize) {
       check.near(token, head * sizes.dim + c, got[c], wanted[c], precision * (1 + std::abs(wanted[c])));
     }
   };
+  const auto rounded = test.input(fused.values, cache_type, {tokens, width}).values;
   int64_t cached = 0;
   for (int64_t token = 0; token < tokens; ++token) {
     if (cache_rows[token] < 0) continue;
     const float* row = &fused.values[token * width];
-    const float* angles = &rotary.values[token * dim];
+    const float* angles = &rotary.values[token * turned];
     for (int64_t head = 0; head < heads; ++head) {
       compare(test.check("queries"), token, head, &queries[token * width + head * dim],
-              rotated(row + head * dim, query_norm, op.epsilon, angles, dim), precision_of(act));
+              rotated(row + head * dim, query_norm, op.epsilon, angles, sizes), precision_of(act));
     }
     for (int64_t head = 0; head < kv_heads; ++head, cached += dim) {
       const int64_t at = cache_offset(cache, cache_rows[token], head);
-      const float* value = row + (heads + kv_heads + head) * dim;
+      const float* value = &rounded[token * width + (heads + kv_heads + head) * dim];
       compare(test.check("keys"), token, head, &keys[at],
-              rotated(row + (heads + head) * dim, key_norm, op.epsilon, angles, dim), precision_of(act));
+              saturated(rotated(row + (heads + head) * dim, key_norm, op.epsilon, angles, sizes), cache_type),
+              precision_of(cache_type));
       compare(test.check("values"), token, head, &values[at], {value, value + dim}, 0);
     }
   }
@@ -110,12 +129,22 @@ void run_rotation(OpTest& test, const Rotation& sizes, bool normalize) {
 }
 
 TEST_P(OpTest, RotateAndCache) {
-  for (const Rotation sizes : std::vector<Rotation>{
-           {1, 1, 1, 64}, {1, 32, 4, 128}, {5, 9, 3, 64}, {70, 16, 8, 64}, {300, 16, 1, 128}}) {
+  for (const Rotation sizes : std::vector<Rotation>{{1, 1, 1, 64, 64},
+                                                    {1, 32, 4, 128, 128},
+                                                    {5, 9, 3, 64, 64},
+                                                    {70, 16, 8, 64, 64},
+                                                    {300, 16, 1, 128, 128},
+                                                    {70, 16, 2, 256, 64},
+                                                    {3, 3, 1, 256, 256},
+                                                    {5, 2, 1, 256, 240},
+                                                    {9, 3, 3, 128, 48},
+                                                    {5, 4, 2, 64, 16}}) {
     for (const bool normalize : {false, true}) {
-      run_case(text("T=", sizes.tokens, " heads=", sizes.heads, '/', sizes.kv_heads, 'x', sizes.dim,
-                    normalize ? " normalized" : ""),
-               [&] { run_rotation(*this, sizes, normalize); });
+      for (const DType cache_type : {act(), DType::kFP8}) {
+        run_case(text("T=", sizes.tokens, " heads=", sizes.heads, '/', sizes.kv_heads, 'x', sizes.dim,
+                      " R=", sizes.turned, normalize ? " normalized" : "", " cache=", cache_type),
+                 [&] { run_rotation(*this, sizes, normalize, cache_type); });
+      }
     }
   }
 }
@@ -131,15 +160,16 @@ std::vector<double> rotated_pairs(const float* values, const float* rotary, int6
   return result;
 }
 
-void compare_row(Check& check, int64_t row, const float* got, const std::vector<double>& wanted) {
+void compare_row(Check& check, int64_t row, const float* got, const std::vector<double>& wanted,
+                 DType dtype = OpTest::act()) {
   for (int64_t c = 0; c < std::ssize(wanted); ++c)
-    check.near(row, c, got[c], wanted[c], precision_of(OpTest::act()) * (1 + std::abs(wanted[c])));
+    check.near(row, c, got[c], wanted[c], precision_of(dtype) * (1 + std::abs(wanted[c])));
 }
 
 constexpr int64_t kLatent = 512;
 constexpr int64_t kRotated = 64;
 
-void run_cache_latents(OpTest& test, int64_t tokens, int64_t rank) {
+void run_cache_latents(OpTest& test, int64_t tokens, int64_t rank, DType cache_type) {
   const DType act = OpTest::act();
   const int64_t width = rank + kLatent + kRotated;
   const int64_t pages = ceil_div(tokens, kPageTokens) + 1;
@@ -148,7 +178,7 @@ void run_cache_latents(OpTest& test, int64_t tokens, int64_t rank) {
   for (int64_t token = 2; token < tokens; token += 7) cache_rows[token] = -1;
   const Input fused = test.random_input(act, {tokens, width}, 2);
   const Input rotary = test.random_input(DType::kF32, {tokens, kRotated}, 0.5F);
-  const Input key_norm = test.random_input(DType::kF32, {kLatent}, 0.3F, 1);
+  const Input key_norm = random_norm(test, kLatent, cache_type);
   const Input query_norm = rank > 0 ? test.random_input(DType::kF32, {rank}, 0.3F, 1) : Input();
   const CacheLatents op{.keys = fused.tensor.slice(1, rank, kLatent + kRotated),
                         .key_norm = key_norm.tensor,
@@ -157,7 +187,7 @@ void run_cache_latents(OpTest& test, int64_t tokens, int64_t rank) {
                         .epsilon = 0.25F,
                         .rotary = rotary.tensor,
                         .cache_rows = test.upload(cache_rows),
-                        .cache = {test.poisoned(act, {pages, 1, kPageTokens, kLatent}),
+                        .cache = {test.poisoned(cache_type, {pages, 1, kPageTokens, kLatent}),
                                   test.poisoned(act, {pages, 1, kPageTokens, kRotated})},
                         .normed_queries = test.poisoned(act, {tokens, std::max<int64_t>(rank, 1)})};
   test.ops().cache_latents(op);
@@ -173,7 +203,7 @@ void run_cache_latents(OpTest& test, int64_t tokens, int64_t rank) {
     if (cache_rows[token] < 0) continue;
     ++cached;
     compare_row(test.check("latents"), token, &latents[cache_rows[token] * kLatent],
-                rms_normalized(row + rank, key_norm.values, op.epsilon));
+                saturated(rms_normalized(row + rank, key_norm.values, op.epsilon), cache_type), cache_type);
     compare_row(test.check("rotated"), token, &keys[cache_rows[token] * kRotated],
                 rotated_pairs(row + rank + kLatent, &rotary.values[token * kRotated], kRotated));
   }
@@ -184,8 +214,12 @@ void run_cache_latents(OpTest& test, int64_t tokens, int64_t rank) {
 
 TEST_P(OpTest, CacheLatents) {
   for (const int64_t tokens : {1, 70}) {
-    for (const int64_t rank : {0, 144, 1536})
-      run_case(text("T=", tokens, " rank=", rank), [&] { run_cache_latents(*this, tokens, rank); });
+    for (const int64_t rank : {0, 144, 1536}) {
+      for (const DType cache_type : {act(), DType::kFP8}) {
+        run_case(text("T=", tokens, " rank=", rank, " cache=", cache_type),
+                 [&] { run_cache_latents(*this, tokens, rank, cache_type); });
+      }
+    }
   }
 }
 

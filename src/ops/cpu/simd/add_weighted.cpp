@@ -45,8 +45,9 @@ HWY_NOINLINE void add_weighted_rows(FloatRows weights, int64_t count, const Pane
 }
 
 void add_weighted(FloatRows weights, int64_t count, const Panel& panel, FloatRows sums) {
-  const auto add_rows =
-      panel.dtype == DType::kBF16 ? add_weighted_rows<kTileRows, Bf16> : add_weighted_rows<kTileRows, float>;
+  auto* add_rows = add_weighted_rows<kTileRows, float>;
+  if (panel.dtype == DType::kBF16) add_rows = add_weighted_rows<kTileRows, Bf16>;
+  if (panel.dtype == DType::kFP8) add_rows = add_weighted_rows<kTileRows, UnscaledFp8>;
   for (int64_t r = 0; r < count; r += kTileRows) add_rows(weights.from(r), count - r, panel, sums.from(r));
 }
 

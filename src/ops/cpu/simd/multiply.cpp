@@ -46,7 +46,10 @@ class DotTile {
       int64_t k = 0;
       if constexpr (std::is_same_v<Code, Bf16>) k = add_pairs(panel.width);
       for (; k + kLanes <= panel.width; k += kLanes) {
-        for (int c = 0; c < kColumns; ++c) tile_.elements[c] = widen(kFloats, at(c, k));
+        for (int c = 0; c < kColumns; ++c) {
+          if constexpr (std::is_same_v<Code, UnscaledFp8>) prefetch(at(c, k), lookahead_);
+          tile_.elements[c] = widen(kFloats, at(c, k));
+        }
         add_inputs(k);
       }
     }
@@ -131,7 +134,7 @@ void multiply_as(FloatRows inputs, int64_t count, const Panel& panel, FloatRows 
   constexpr bool kScaled = std::is_same_v<Code, Fp8>;
   // With AVX2 on Zen 3, tiles of 3 x 3 reach 80% of the FMA peak. GCC reloads the inputs of larger ones,
   // which pays only where it spares unpacking FP8.
-  constexpr int kRows = kHas32Registers || kScaled ? kTileRows : kTileRows / 2;
+  constexpr int kRows = kHas32Registers || sizeof(Code) == 1 ? kTileRows : kTileRows / 2;
   for (int64_t r = 0; r < count; r += kRows) {
     multiply_rows<kRows, Code>(inputs.from(r), count - r, panel, out.from(r));
   }
@@ -151,8 +154,9 @@ void multiply_as(FloatRows inputs, int64_t count, const Panel& panel, FloatRows 
 
 void multiply(FloatRows inputs, int64_t count, const Panel& panel, FloatRows out) {
   if (panel.dtype == DType::kBF16) return multiply_as<Bf16>(inputs, count, panel, out);
-  if (panel.dtype == DType::kFP8) return multiply_as<Fp8>(inputs, count, panel, out);
-  multiply_as<float>(inputs, count, panel, out);
+  if (panel.dtype == DType::kF32) return multiply_as<float>(inputs, count, panel, out);
+  if (panel.scales == nullptr) return multiply_as<UnscaledFp8>(inputs, count, panel, out);
+  multiply_as<Fp8>(inputs, count, panel, out);
 }
 
 }  // namespace shunter::cpu::HWY_NAMESPACE

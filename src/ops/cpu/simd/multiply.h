@@ -26,7 +26,7 @@ struct Panel {
   DType dtype = DType::kF32;  // F32, BF16 or FP8
   int64_t rows = 0;
   int64_t width = 0;
-  const float* scales = nullptr;         // For FP8: one for each kScaleBlock columns, shared by all rows.
+  const float* scales = nullptr;         // For FP8, optional: one for each kScaleBlock columns of all rows.
   int64_t lookahead = kStreamLookahead;  // Bytes from an element to one that is worth prefetching.
 };
 
@@ -36,7 +36,7 @@ void arrange_for(DType dtype, float* row, int64_t width);
 /// out[r][n] = the sum over k of inputs[r][k] * panel[n][k], for `count` inputs that have been arranged
 void multiply(FloatRows inputs, int64_t count, const Panel& panel, FloatRows out);
 
-/// sums[r][k] += weights[r][n] * panel[n][k] for each n in turn, for `count` rows. The panel is not FP8.
+/// sums[r][k] += weights[r][n] * panel[n][k] for each n in turn, for `count` rows. The panel has no scales.
 void add_weighted(FloatRows weights, int64_t count, const Panel& panel, FloatRows sums);
 
 }  // namespace shunter::cpu

@@ -25,8 +25,21 @@ inline constexpr int64_t kLanes = hn::MaxLanes(kFloats);
 // A panel's elements, by their bits.
 using Bf16 = uint16_t;
 using Fp8 = int8_t;
+using UnscaledFp8 = uint8_t;
 
-/// One vector's worth of elements as floats. FP8 comes out as 2^-120 times its value, and its NaN as a
+/// Exact, but for NaN. Small codes are common without a scale, so this avoids subnormal floats, which are
+/// slow.
+template <typename Tag, typename Words>
+HWY_INLINE hn::Vec<Tag> from_fp8(Tag tag, Words codes) {
+  const hn::RebindToSigned<Tag> words;
+  const auto magnitude = hn::ShiftLeft<20>(hn::And(codes, hn::Set(words, 0x7F)));
+  const auto if_normal = hn::BitCast(tag, hn::Add(magnitude, hn::Set(words, 120 << 23)));
+  // This is the smaller of the two just where the code is subnormal.
+  const auto if_subnormal = hn::MulAdd(if_normal, hn::Set(tag, 2), hn::Set(tag, -0x1p-6F));
+  return hn::CopySignToAbs(hn::Min(if_normal, if_subnormal), hn::BitCast(tag, hn::ShiftLeft<24>(codes)));
+}
+
+/// One vector's worth of elements as floats. `Fp8` comes out as 2^-120 times its value, and its NaN as a
 /// number.
 template <typename Tag, typename Code>
 HWY_INLINE hn::Vec<Tag> widen(Tag tag, const Code* from) {
@@ -36,6 +49,7 @@ HWY_INLINE hn::Vec<Tag> widen(Tag tag, const Code* from) {
     const hn::RebindToSigned<Tag> words;
     const auto codes = hn::PromoteTo(words, hn::LoadU(hn::Rebind<Code, Tag>(), from));
     if constexpr (std::is_same_v<Code, Bf16>) return hn::BitCast(tag, hn::ShiftLeft<16>(codes));
+    if constexpr (std::is_same_v<Code, UnscaledFp8>) return from_fp8(tag, codes);
     const auto without_sign_copies = hn::Set(words, static_cast<int32_t>(0x87F00000));
     return hn::BitCast(tag, hn::And(hn::ShiftLeft<20>(codes), without_sign_copies));
   }
