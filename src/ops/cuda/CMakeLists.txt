@@ -1,6 +1,7 @@
 target_sources(shunter_ops PRIVATE
   attend_decode.cu
   cuda_ops.cpp
+  delta_chunks.cu
   delta_decode.cu
   delta_prefill.cu
   gate.cu
