@@ -1,0 +1,121 @@
+#pragma once
+
+#include <cmath>
+#include <numeric>
+#include <span>
+#include <vector>
+
+#include "ops/delta.h"
+
+// The gated delta rule in plain double arithmetic.
+namespace shunter::test {
+
+struct DeltaHeads {
+  int64_t key_heads;
+  int64_t value_heads;
+  int64_t key_dim = 128;
+  int64_t value_dim = 128;
+
+  [[nodiscard]] int64_t key_width() const { return key_heads * key_dim; }
+  [[nodiscard]] int64_t value_width() const { return value_heads * value_dim; }
+  [[nodiscard]] int64_t channels() const { return 2 * key_width() + value_width(); }
+  [[nodiscard]] int64_t matrix() const { return value_dim * key_dim; }
+};
+
+/// What a sequence remembers.
+struct DeltaMemory {
+  std::vector<double> matrices;  // [Hv, Dv, Dk]
+  std::vector<float> inputs;     // [kFilterTaps - 1, C], the oldest first
+};
+
+struct DeltaToken {
+  const float* inputs;  // [C]
+  const float* gates;
+  const float* strengths;
+  const float* steps;
+};
+
+struct DeltaOutput {
+  double value;
+  double scale;  // What it would typically be if no terms of S q cancelled. Errors go with this.
+};
+
+inline double root_mean_square(const double* values, int64_t count) {
+  return std::sqrt(std::inner_product(values, values + count, values, 0.0) / static_cast<double>(count));
+}
+
+struct DeltaReference {
+  DeltaHeads heads;
+  std::vector<float> filters;
+  std::vector<float> log_rates;
+  std::vector<float> step_biases;
+  std::vector<float> norm;
+  float epsilon;
+
+  [[nodiscard]] DeltaMemory blank() const {
+    return {std::vector<double>(heads.value_heads * heads.matrix()),
+            std::vector<float>((kFilterTaps - 1) * heads.channels())};
+  }
+
+  std::vector<DeltaOutput> absorb(DeltaMemory& memory, const DeltaToken& token) const {
+    const std::vector<double> convolved = convolve(memory, token.inputs);
+    const auto [key_heads, value_heads, key_dim, value_dim] = heads;
+    std::vector<DeltaOutput> outputs;
+    for (int64_t head = 0; head < value_heads; ++head) {
+      const double* query = &convolved[head / (value_heads / key_heads) * key_dim];
+      const double* key = query + heads.key_width();
+      const double* value = &convolved[2 * heads.key_width() + head * value_dim];
+      const double decay = std::exp(-std::exp(double{log_rates[head]}) *
+                                    std::log1p(std::exp(double{token.steps[head]} + step_biases[head])));
+      std::vector<double> recalled(value_dim);
+      std::vector<double> row_sizes(value_dim);
+      for (int64_t i = 0; i < value_dim; ++i) {
+        double* const row = &memory.matrices[head * heads.matrix() + i * key_dim];
+        const double known = decay * std::inner_product(row, row + key_dim, key, 0.0);
+        const double correction = sigmoid(token.strengths[head]) * (value[i] - known);
+        double sum = 0;
+        double squares = 0;
+        for (int64_t j = 0; j < key_dim; ++j) {
+          row[j] = decay * row[j] + correction * key[j];
+          sum += row[j] * query[j];
+          squares += row[j] * row[j];
+        }
+        recalled[i] = sum / std::sqrt(key_dim);
+        row_sizes[i] = std::sqrt(squares) / static_cast<double>(key_dim);
+      }
+      const double rms = std::hypot(root_mean_square(recalled.data(), value_dim), std::sqrt(epsilon));
+      const double usual_size = root_mean_square(row_sizes.data(), value_dim);
+      for (int64_t i = 0; i < value_dim; ++i) {
+        const double factor = norm[i] * silu(token.gates[head * value_dim + i]) / rms;
+        outputs.push_back(
+            {factor * recalled[i], std::abs(factor) * (std::abs(recalled[i]) + row_sizes[i] + usual_size)});
+      }
+    }
+    return outputs;
+  }
+
+ private:
+  static double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
+  static double silu(double x) { return x * sigmoid(x); }
+
+  /// Queries and keys come out with a length of 1.
+  std::vector<double> convolve(DeltaMemory& memory, const float* inputs) const {
+    const int64_t channels = heads.channels();
+    memory.inputs.insert(memory.inputs.end(), inputs, inputs + channels);
+    std::vector<double> convolved(channels);
+    for (int64_t c = 0; c < channels; ++c) {
+      for (int tap = 0; tap < kFilterTaps; ++tap)
+        convolved[c] += double{filters[c * kFilterTaps + tap]} * memory.inputs[tap * channels + c];
+      convolved[c] = silu(convolved[c]);
+    }
+    memory.inputs.erase(memory.inputs.begin(), memory.inputs.begin() + channels);
+    for (int64_t head = 0; head < 2 * heads.key_heads; ++head) {
+      const std::span run(&convolved[head * heads.key_dim], heads.key_dim);
+      const double length = std::sqrt(std::inner_product(run.begin(), run.end(), run.begin(), 1e-6));
+      for (double& element : run) element /= length;
+    }
+    return convolved;
+  }
+};
+
+}  // namespace shunter::test
