@@ -50,7 +50,8 @@ Shape read_shape(const Json& json) {
     sizes.push_back(size.integer(1, kLargestFile / elements));
     elements *= sizes.back();
   }
-  json.expect(sizes.size() <= Shape::kMaxRank, "a tensor has at most ", Shape::kMaxRank, " axes");
+  // Only tensors that are passed over, such as a vision model's convolution, have so many axes.
+  for (; sizes.size() > Shape::kMaxRank; sizes.pop_back()) sizes[sizes.size() - 2] *= sizes.back();
   return Shape(sizes);
 }
 

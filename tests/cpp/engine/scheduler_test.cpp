@@ -58,6 +58,25 @@ TEST(Scheduler, IdenticalPromptsShareOnePrefill) {
   EXPECT_EQ(rig.scheduler.stats().pages_in_use, 4);
 }
 
+TEST(Scheduler, RecurrentStateIsReusedWhereASnapshotWasKept) {
+  Capacity capacity = kRoomy;
+  capacity.step_tokens = 400;
+  capacity.recurrent = true;
+  capacity.snapshots = 4;
+  Rig rig(capacity);
+  const auto cached = [&](std::vector<int32_t> prompt, const std::vector<int32_t>& ending) {
+    prompt.insert(prompt.end(), ending.begin(), ending.end());
+    rig.scheduler.add(toy_sequence(0, prompt, 1));
+    rig.launch();
+    return rig.land().at(0).cached_tokens;
+  };
+  const std::vector<int32_t> system = random_prompt(140, 0);
+  EXPECT_EQ(cached(system, random_prompt(100, 1)), 0);
+  EXPECT_EQ(cached(system, random_prompt(150, 1)), 192);  // A next turn.
+  EXPECT_EQ(cached(system, random_prompt(100, 2)), 0);  // It parts where there is no snapshot, and keeps one.
+  EXPECT_EQ(cached(system, random_prompt(100, 3)), 128);
+}
+
 TEST(Scheduler, ACancelledSequenceKeepsItsPagesUntilItsStepsLand) {
   Rig rig(kRoomy);
   rig.scheduler.add(toy_sequence(0, random_prompt(10, 0), 9));
@@ -74,7 +93,8 @@ TEST(Scheduler, ACancelledSequenceKeepsItsPagesUntilItsStepsLand) {
 /// Random arrivals, cancellations and timing on a small cache. Every token must be the model's own.
 class Trial {
  public:
-  explicit Trial(int seed) : random_(seed), capacity_(random_capacity()), rig_(capacity_, seed % 4 != 0) {}
+  Trial(int seed, bool drafts, bool recurrent)
+      : random_(seed), capacity_(random_capacity(drafts, recurrent)), rig_(capacity_, seed % 4 != 0) {}
 
   EngineStats run() {
     for (int turn = 0; turn < 600; ++turn) {
@@ -101,17 +121,20 @@ class Trial {
 
   int below(int limit) { return static_cast<int>(random_() % limit); }
 
-  Capacity random_capacity() {
-    const int sequences = 1 + below(6);
-    return {.sequence_length = 4 * kPageTokens,
-            .sequences = sequences,
-            .step_tokens = sequences + below(150),
-            .pages = 4 + below(8)};
+  Capacity random_capacity(bool drafts, bool recurrent) {
+    Capacity capacity{.sequences = 1 + below(6),
+                      .pages = 4 + below(8),
+                      .drafts = drafts ? 1 + below(kMaxDrafts / 2) : 0,
+                      .recurrent = recurrent,
+                      .snapshots = recurrent ? below(5) : 0};
+    capacity.sequence_length = std::min(4 * kPageTokens, capacity.pages * kPageTokens - capacity.slack());
+    capacity.step_tokens = capacity.sequences * capacity.decode_width() + below(150);
+    return capacity;
   }
 
   void submit() {
     // Lengths crowd around the ends of pages, and most prompts start like an earlier conversation.
-    const int length = std::max(1, below(4) * kPageTokens + (below(2) == 0 ? below(3) - 1 : below(60)));
+    const int length = std::max(1, below(4) * kPageTokens + (below(2) == 0 ? below(3) - 1 : below(50)));
     std::vector<int32_t> prompt;
     if (!clients_.empty() && below(3) > 0) prompt = clients_[below(static_cast<int>(clients_.size()))].tokens;
     prompt.resize(length, below(ToyDevice::kVocabulary));
@@ -149,18 +172,27 @@ class Trial {
   std::vector<Client> clients_;
 };
 
-TEST(Scheduler, NoScheduleChangesATokenOrLeaksAPage) {
-  EngineStats totals;
-  for (int seed = 0; seed < 200; ++seed) {
+void run_trials(int count, bool drafts, bool recurrent) {
+  EngineStats totals{.accepted_by_position = {0}};
+  for (int seed = 0; seed < count; ++seed) {
     EngineStats stats;
-    ASSERT_NO_THROW(stats = Trial(seed).run()) << "seed " << seed;
+    ASSERT_NO_THROW(stats = Trial(seed, drafts, recurrent).run()) << "seed " << seed;
+    totals.drafts += stats.drafts;
+    if (drafts) totals.accepted_by_position[0] += stats.accepted_by_position[0];
     ASSERT_EQ(stats.pages_in_use, 0) << "seed " << seed;
     totals.preemptions += stats.preemptions;
     totals.cached_prompt_tokens += stats.cached_prompt_tokens;
   }
-  EXPECT_GT(totals.preemptions, 100);
-  EXPECT_GT(totals.cached_prompt_tokens, 10'000);
+  EXPECT_GT(totals.preemptions, count / 4);
+  EXPECT_GT(totals.cached_prompt_tokens, 50 * count);
+  EXPECT_EQ(totals.drafts > 0, drafts);
+  EXPECT_NEAR(totals.accepted_by_position[0], totals.drafts * 2 / 3, totals.drafts / 20);
 }
+
+TEST(Scheduler, NoScheduleChangesATokenOrLeaksAPage) { run_trials(200, false, false); }
+TEST(Scheduler, NorDoesOneWithDrafts) { run_trials(80, true, false); }
+TEST(Scheduler, NorDoesOneWithRecurrentState) { run_trials(80, false, true); }
+TEST(Scheduler, NorDoesOneWithBoth) { run_trials(80, true, true); }
 
 }  // namespace
 }  // namespace shunter

@@ -11,7 +11,8 @@
 namespace shunter {
 
 /// A device whose model is a hash. A token's cache entry is the hash of the text up to it, and the next token
-/// follows from every entry, so one wrong page or slot changes the output. Like a GPU at its slowest, it
+/// follows from every entry, so one wrong page or slot changes the output. Recurrent state and the drafting
+/// layer's cache are such hashes too, and are checked where they are read. Like a GPU at its slowest, it
 /// starts a step, uploads included, only when that step is collected.
 class ToyDevice {
  public:
@@ -20,6 +21,7 @@ class ToyDevice {
   explicit ToyDevice(const Capacity& capacity)
       : capacity_(capacity),
         cache_(static_cast<size_t>(capacity.pages) * kPageTokens),
+        states_(capacity.sequences + capacity.snapshots),
         uploads_(capacity.sequences),
         history_(capacity.sequences) {}
 
@@ -40,18 +42,27 @@ class ToyDevice {
     std::vector<Row>& rows = queue_.emplace_back();
     for (const Chunk& chunk : plan.chunks) {
       const Sequence& sequence = *chunk.sequence;
-      require(chunk.token_count == 1 || (chunk.token_count > 1 && std::ssize(rows) >= plan.decode_count),
-              "row ", rows.size(), " has ", chunk.token_count, " tokens");
-      require(chunk.length < sequence.max_length, "a step goes past max_tokens");
+      const int drafts = std::ssize(rows) < plan.decode_count ? capacity_.drafts : 0;
+      require(std::ssize(rows) >= plan.decode_count || chunk.token_count == capacity_.decode_width(), "row ",
+              rows.size(), " has ", chunk.token_count, " tokens");
+      require(chunk.length - drafts < sequence.max_length, "a step starts past max_tokens");
       if (chunk.new_slot) uploads_.at(sequence.slot) = sequence.tokens;
-      rows.push_back({chunk, sequence.slot, sequence.table.pages});
+      const auto pages = std::span(sequence.table.pages);
+      require(chunk.page_count <= std::ssize(pages), "a step reaches past its pages");
+      rows.push_back({chunk, sequence.slot, drafts, {pages.begin(), pages.begin() + chunk.page_count}});
     }
   }
 
   std::vector<Sampled> collect() {
-    for (const Row& row : queue_.front()) write_cache(row);
-    std::vector<Sampled> sampled;
-    for (const Row& row : queue_.front()) sampled.push_back({.token = row.chunk.samples ? sample(row) : -1});
+    std::vector<Row>& rows = queue_.front();
+    for (Row& row : rows) resume(row);
+    // Snapshots are written first, so that reading one in the step that writes it goes wrong.
+    for (const Row& row : rows) keep_snapshot(row, 0);
+    for (const Row& row : rows) check_state(row);
+    for (const Row& row : rows) write_cache(row);
+    std::vector<Sampled> sampled(rows.size() * capacity_.samples_each(), {.token = -1});
+    for (size_t i = 0; i < rows.size(); ++i) sample(rows[i], &sampled[i * capacity_.samples_each()]);
+    for (size_t i = 0; i < rows.size(); ++i) draft(rows[i], &sampled[i * capacity_.samples_each()]);
     queue_.pop_front();
     return sampled;
   }
@@ -60,33 +71,93 @@ class ToyDevice {
   struct Row {
     Chunk chunk;
     int slot;
+    int drafts;
     std::vector<int32_t> pages;
+
+    [[nodiscard]] int start() const { return chunk.length - chunk.token_count; }
+  };
+  struct Entry {
+    uint64_t hash = 0;
+    int32_t next_token = -1;  // The drafting layer's.
   };
 
-  uint64_t& entry_of(const Row& row, int position) {
+  Entry& entry_of(const Row& row, int position) {
     return cache_.at(row.pages.at(position / kPageTokens) * kPageTokens + position % kPageTokens);
   }
 
-  void write_cache(const Row& row) {
+  [[nodiscard]] uint64_t hash_of(const Row& row, int length) const {
+    uint64_t hash = 0;
+    for (int position = 0; position < length; ++position)
+      hash = scramble(hash + history_[row.slot].at(position));
+    return hash;
+  }
+
+  void resume(Row& row) {
     if (row.chunk.new_slot) history_[row.slot] = uploads_[row.slot];
-    uint64_t entry = 0;
-    for (int position = 0; position < row.chunk.length; ++position) {
-      entry = scramble(entry + history_[row.slot].at(position));
-      if (position >= row.chunk.length - row.chunk.token_count) entry_of(row, position) = entry;
+    if (row.drafts > 0) row.chunk.length = static_cast<int>(history_[row.slot].size());
+  }
+
+  void keep_snapshot(const Row& row, uint64_t state) {
+    if (row.chunk.snapshots.to_row != 0) states_.at(row.chunk.snapshots.to_row) = state;
+  }
+
+  void check_state(const Row& row) const {
+    const int from = row.chunk.snapshots.from_row != 0 ? row.chunk.snapshots.from_row : row.slot;
+    require(!capacity_.recurrent || row.start() == 0 || states_.at(from) == hash_of(row, row.start()),
+            "a span goes on from the wrong state");
+  }
+
+  void write_cache(const Row& row) {
+    uint64_t hash = hash_of(row, row.start());
+    for (int position = row.start(); position < row.chunk.length; ++position) {
+      entry_of(row, position).hash = hash = scramble(hash + history_[row.slot].at(position));
+      if (position + 1 == row.chunk.snapshots.to_length) keep_snapshot(row, hash);
     }
   }
 
-  int32_t sample(const Row& row) {
-    uint64_t sum = 0;
-    for (int position = 0; position < row.chunk.length; ++position) sum += entry_of(row, position);
-    require(std::ssize(history_[row.slot]) == row.chunk.length, "a token is sampled in the middle of a text");
-    return history_[row.slot].emplace_back(sum % kVocabulary);
+  /// Leaves the chunk's length at the tokens that were right.
+  void sample(Row& row, Sampled* out) {
+    std::vector<int32_t>& history = history_[row.slot];
+    int& length = row.chunk.length;
+    if (row.chunk.samples) {
+      require(std::ssize(history) == length, "a token is sampled in the middle of a text");
+      length -= row.drafts;
+      uint64_t sum = 0;
+      for (int position = 0; position < length; ++position) sum += entry_of(row, position).hash;
+      for (; length < std::ssize(history) && history[length] == static_cast<int32_t>(sum % kVocabulary);
+           ++length) {
+        (out++)->token = history[length];
+        sum += entry_of(row, length).hash;
+        ++row.chunk.token_count;
+      }
+      row.chunk.token_count -= row.drafts;
+      history.resize(length);
+      out->token = history.emplace_back(sum % kVocabulary);
+    }
+    states_[row.slot] = hash_of(row, length);
+    for (int position = row.start(); position < length; ++position)
+      entry_of(row, position).next_token = history[position + 1];
+  }
+
+  /// Two in three are right.
+  void draft(const Row& row, Sampled* out) {
+    if (capacity_.drafts == 0 || !row.chunk.samples) return;
+    std::vector<int32_t>& history = history_[row.slot];
+    for (int position = 0; position < row.chunk.length; ++position)
+      require(entry_of(row, position).next_token == history[position + 1],
+              "a draft reads another text's cache");
+    for (int draft = 0; draft < capacity_.drafts; ++draft) {
+      if (draft > 0) entry_of(row, row.chunk.length + draft - 1).next_token = history.back();
+      const int32_t right = next_token(history);
+      out[capacity_.decode_width() + draft].token = history.emplace_back(right % 3 == 0 ? right + 1 : right);
+    }
   }
 
   Capacity capacity_;
-  std::vector<uint64_t> cache_;
+  std::vector<Entry> cache_;
+  std::vector<uint64_t> states_;
   std::vector<std::vector<int32_t>> uploads_;
-  std::vector<std::vector<int32_t>> history_;
+  std::vector<std::vector<int32_t>> history_;  // With the drafts last.
   std::deque<std::vector<Row>> queue_;
 };
 

@@ -70,6 +70,30 @@ TEST_P(OpTest, LocateTokens) {
   }
 }
 
+TEST_P(OpTest, GateRows) {
+  for (const Shape shape : {Shape{1, 16}, Shape{7, 144}, Shape{40, 2048}, Shape{3, 8192}}) {
+    for (const bool by_row : {false, true}) {
+      run_case(text(shape, by_row ? " by row" : " by channel"), [&] {
+        const int64_t width = shape[1];
+        const Input rows = random_input(act(), shape);
+        const Input gates = random_input(act(), {shape[0], width + 16}, 40);  // Some overflow an exponential.
+        const Input weight = random_input(DType::kF32, {width}, 0.05F / std::sqrt(static_cast<float>(width)));
+        ops().gate_rows({rows.tensor, gates.tensor.slice(1, 0, width), by_row ? weight.tensor : Tensor()});
+        const auto got = floats(rows.tensor);
+        Check& out = check("rows");
+        for (int64_t row = 0; row < shape[0]; ++row) {
+          const float* own = &gates.values[row * (width + 16)];
+          const double product = dot(own, weight.values.data(), width);
+          for (int64_t i = 0; i < width; ++i) {
+            const double wanted = rows.values[row * width + i] / (1 + std::exp(by_row ? -product : -own[i]));
+            out.near(row, i, got[row * width + i], wanted, 1e-4 + precision_of(act()) * std::abs(wanted));
+          }
+        }
+      });
+    }
+  }
+}
+
 TEST_P(OpTest, GatherRows) {
   constexpr int32_t kTableRows = 50;
   for (const Shape shape : {Shape{1, 16}, Shape{7, 144}, Shape{700, 2048}, Shape{3, 16384}}) {
