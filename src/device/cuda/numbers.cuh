@@ -25,6 +25,25 @@ __device__ inline uint16_t pack_fp8(float low, float high) {
   return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, __NV_E4M3);
 }
 
+/// Two of the eight FP8 codes in `codes`, as a pair of BF16. It is exact, but that NaN comes out as 480.
+__device__ inline uint32_t bf16_pair_of(uint2 codes, int low_byte, int high_byte) {
+  constexpr uint32_t kCopySigns = 0x8080;
+  constexpr uint32_t kBiasGap = 0x7B807B80;  // 2^120, twice.
+  uint32_t pair;
+  asm("prmt.b32 %0, %1, %2, %3;"
+      : "=r"(pair)
+      : "r"(codes.x), "r"(codes.y), "r"(low_byte * 0x11 | high_byte * 0x1100 | kCopySigns));
+  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(pair) : "r"(pair << 4 & 0x87F087F0U), "r"(kBiasGap));
+  return pair;
+}
+
+/// The first or the second half of 16 FP8 codes.
+__device__ inline uint4 bf16_half_of(const uint4& codes, int half) {
+  const uint2 eight = half == 0 ? uint2{codes.x, codes.y} : uint2{codes.z, codes.w};
+  return {bf16_pair_of(eight, 0, 1), bf16_pair_of(eight, 2, 3), bf16_pair_of(eight, 4, 5),
+          bf16_pair_of(eight, 6, 7)};
+}
+
 /// What one thread moves at a time: 16 bytes of BF16.
 struct Float8 {
   static constexpr int kSize = 8;
@@ -58,11 +77,31 @@ __device__ inline Float8 load8(const float* from) {
   return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
 }
 
+__device__ inline void store_rounded(Bf16* to, const Float8& values) { store_16_bytes(to, pack(values)); }
+
+__device__ inline void store_rounded(Fp8* to, const Float8& values) {
+  const auto four = [&](int i) -> uint32_t {
+    return pack_fp8(values.at[i], values.at[i + 1]) | uint32_t{pack_fp8(values.at[i + 2], values.at[i + 3])}
+                                                          << 16;
+  };
+  *reinterpret_cast<uint2*>(to) = {four(0), four(4)};
+}
+
 /// For bytes that are read once: they stay out of L1.
 __device__ inline uint4 stream_16_bytes(const void* from) {
   uint4 v;
   asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(from));
+  return v;
+}
+
+__device__ inline uint4 stream_8_elements(const Bf16* from) { return stream_16_bytes(from); }
+
+__device__ inline uint2 stream_8_elements(const Fp8* from) {
+  uint2 v;
+  asm volatile("ld.global.L1::no_allocate.L2::128B.v2.u32 {%0, %1}, [%2];"
+               : "=r"(v.x), "=r"(v.y)
                : "l"(from));
   return v;
 }

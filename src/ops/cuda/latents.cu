@@ -27,7 +27,20 @@ struct Compressed {
   ResidualNorm norm;  // It has no residual.
 };
 
+/// As `ResidualNorm::normalize`, for a latent that goes to an FP8 cache.
+__device__ void normalize_to_fp8(const Bf16* row, const Float8& gains, float epsilon, Fp8* out) {
+  const int column = column_of(0);
+  Float8 values = column < kLatentWidth ? load8(row + column) : Float8{};
+  float squares = 0;
+  for (const float value : values.at) squares += value * value;
+  const float inverse_rms = rsqrtf(block_sum(squares) / kLatentWidth + epsilon);
+#pragma unroll
+  for (int i = 0; i < Float8::kSize; ++i) values.at[i] *= gains.at[i] * inverse_rms;
+  if (column < kLatentWidth) store_rounded(out + column, values);
+}
+
 // Blocks: x over tokens; y is 0 for the keys and values, and 1 for the queries.
+template <bool kFp8Cache>
 __global__ void __launch_bounds__(kMostRowThreads)
     cache_kernel(Compressed keys, Compressed queries, const float* rotary, const int* cache_rows,
                  Bf16* rotated) {
@@ -43,6 +56,10 @@ __global__ void __launch_bounds__(kMostRowThreads)
     store_16_bytes(rotated + to * kLatentRotaryWidth + channel,
                    rotate_pairs(load_16_bytes(row + kLatentWidth + channel),
                                 rotary + token * kLatentRotaryWidth, channel));
+  }
+  if (kFp8Cache && blockIdx.y == 0) {
+    return normalize_to_fp8(row, gains[0], part.norm.epsilon,
+                            reinterpret_cast<Fp8*>(part.norm.out) + to * kLatentWidth);
   }
   part.norm.normalize(to, gains, [&](int column) { return load8(row + column); });
 }
@@ -94,7 +111,7 @@ void cache_latents(const Queue& queue, const CacheLatents& op) {
   const Compressed keys = compressed(op.keys, op.key_norm, op.epsilon, op.cache.latents);
   const Compressed queries = compressed(op.queries, op.query_norm, op.epsilon, op.normed_queries);
   const int threads = round_up(ceil_div(max(kLatentWidth, queries.norm.hidden), Float8::kSize), kWarp);
-  launch(queue, cache_kernel,
+  launch(queue, op.cache.latents.dtype() == DType::kFP8 ? cache_kernel<true> : cache_kernel<false>,
          {.blocks = dim3(extent(op.keys, 0), op.queries ? 2 : 1), .threads = dim3(threads)}, keys, queries,
          op.rotary.data<float>(), op.cache_rows.data<int>(), op.cache.rotated.data<Bf16>());
 }

@@ -1,6 +1,6 @@
 // The per-head norms, RoPE and the cache write, in one pass over the fused projection.
 
-#include "device/cuda/numbers.cuh"
+#include "ops/cuda/cache_format.cuh"
 #include "ops/cuda/launch.cuh"
 
 namespace shunter::cuda {
@@ -11,7 +11,7 @@ struct Part {
   Bf16* rows;
   int64_t stride;
   const float* norm;
-  Bf16* cache;  // Null for the queries, which stay in place.
+  void* cache;  // Null for the queries, which stay in place.
 };
 
 struct Arguments {
@@ -21,13 +21,15 @@ struct Arguments {
   int tokens;
   int heads;
   int kv_heads;
+  int rotated;  // Of a head's channels.
   float epsilon;
   const float* rotary;
   const int* cache_rows;
 };
 
-// A lane holds eight channels from each half of a head, so every rotated pair is in one thread.
-template <int kHeadDim>
+// A lane holds eight channels from each half of a head's rotated part, so every pair is in one thread, or
+// else eight from each half of the rest.
+template <int kHeadDim, typename Element, bool kPartial>
 __global__ void rotate_kernel(Arguments a) {
   constexpr int kHalf = kHeadDim / 2;
   constexpr int kLanes = kHalf / Float8::kSize;
@@ -36,6 +38,10 @@ __global__ void rotate_kernel(Arguments a) {
   const bool in_range = item < a.tokens * all_heads;  // The others stay for the shuffles.
   const int64_t token = in_range ? item / all_heads : 0;
   const int channel = threadIdx.x % kLanes * Float8::kSize;
+  const int rotated = kPartial ? a.rotated : kHeadDim;
+  const bool turns = !kPartial || channel < rotated / 2;
+  const int low_channel = turns ? channel : channel + rotated / 2;
+  const int high_channel = channel + (turns ? rotated / 2 : kHalf);
 
   const int index = item % all_heads;
   const bool is_value = index >= a.heads + a.kv_heads;
@@ -43,16 +49,16 @@ __global__ void rotate_kernel(Arguments a) {
   const int head = index < a.heads ? index : (index - a.heads) % a.kv_heads;
   Float8 gains[2] = {};
   if (part.norm != nullptr) {
-    gains[0] = load8(part.norm + channel);
-    gains[1] = load8(part.norm + kHalf + channel);
+    gains[0] = load8(part.norm + low_channel);
+    gains[1] = load8(part.norm + high_channel);
   }
   await_inputs();
 
-  Bf16* place = part.rows + token * part.stride + head * kHeadDim + channel;
-  Float8 low = in_range ? load8(place) : Float8{};
-  Float8 high = in_range ? load8(place + kHalf) : Float8{};
-  const Float8 cosine = load8(a.rotary + token * kHeadDim + channel);
-  const Float8 sine = load8(a.rotary + token * kHeadDim + kHalf + channel);
+  Bf16* place = part.rows + token * part.stride + head * kHeadDim;
+  Float8 low = in_range ? load8(place + low_channel) : Float8{};
+  Float8 high = in_range ? load8(place + high_channel) : Float8{};
+  const Float8 cosine = turns ? load8(a.rotary + token * rotated + low_channel) : Float8{};
+  const Float8 sine = turns ? load8(a.rotary + token * rotated + high_channel) : Float8{};
   const int cache_row = a.cache_rows[token];
 
   float squares = 0;
@@ -64,23 +70,24 @@ __global__ void rotate_kernel(Arguments a) {
     for (int i = 0; i < Float8::kSize; ++i) {
       const float x = part.norm != nullptr ? low.at[i] * inverse_rms * gains[0].at[i] : low.at[i];
       const float y = part.norm != nullptr ? high.at[i] * inverse_rms * gains[1].at[i] : high.at[i];
-      low.at[i] = x * cosine.at[i] - y * sine.at[i];
-      high.at[i] = y * cosine.at[i] + x * sine.at[i];
+      low.at[i] = turns ? x * cosine.at[i] - y * sine.at[i] : x;
+      high.at[i] = turns ? y * cosine.at[i] + x * sine.at[i] : y;
     }
   }
 
   if (!in_range) return;
-  if (part.cache != nullptr) {
-    if (cache_row < 0) return;
-    const int64_t page_head = int64_t{cache_row / kPageTokens} * a.kv_heads + head;
-    place = part.cache + (page_head * kPageTokens + cache_row % kPageTokens) * kHeadDim + channel;
-  }
-  store_16_bytes(place, pack(low));
-  store_16_bytes(place + kHalf, pack(high));
+  const auto store = [&](auto* to) {
+    store_rounded(to + low_channel, low);
+    store_rounded(to + high_channel, high);
+  };
+  if (part.cache == nullptr) return store(place);
+  if (cache_row < 0) return;
+  const int64_t page_head = int64_t{cache_row / kPageTokens} * a.kv_heads + head;
+  store(static_cast<Element*>(part.cache) + (page_head * kPageTokens + cache_row % kPageTokens) * kHeadDim);
 }
 
 Part part_of(const Tensor& rows, const Tensor& norm, const Tensor& cache) {
-  return {rows.data<Bf16>(), rows.stride(0), norm.data<float>(), cache.data<Bf16>()};
+  return {rows.data<Bf16>(), rows.stride(0), norm.data<float>(), cache.data()};
 }
 
 }  // namespace
@@ -93,12 +100,17 @@ void rotate_and_cache(const Queue& queue, const RotateAndCache& op) {
                             .tokens = extent(op.queries, 0),
                             .heads = extent(op.queries, 1) / head_dim,
                             .kv_heads = extent(op.cache.keys, 1),
+                            .rotated = extent(op.rotary, 1),
                             .epsilon = op.epsilon,
                             .rotary = op.rotary.data<float>(),
                             .cache_rows = op.cache_rows.data<int>()};
   const int64_t elements = op.queries.shape().elements() + 2 * op.keys.shape().elements();
-  launch(queue, head_dim == 64 ? rotate_kernel<64> : rotate_kernel<128>,
-         grid_over(elements / (2 * Float8::kSize), 128), arguments);
+  with_format_of(op.cache, [&]<int kHeadDim, typename Element>() {
+    launch(queue,
+           arguments.rotated < kHeadDim ? rotate_kernel<kHeadDim, Element, true>
+                                        : rotate_kernel<kHeadDim, Element, false>,
+           grid_over(elements / (2 * Float8::kSize), 128), arguments);
+  });
 }
 
 }  // namespace shunter::cuda
