@@ -1,180 +1,287 @@
-// Decode attention over the paged cache. Keys and values go from memory straight to registers, and all query
-// heads of a KV head share one tensor-core instruction. A second kernel joins the sequences that were cut
-// between blocks.
+// Decode attention over the paged cache. Keys and values go from memory straight to registers, and up to 16
+// rows of (token, query head) of a KV head share one tensor-core instruction. A second kernel joins the
+// sequences that were cut between blocks.
 
 #include <algorithm>
 
 #include "ops/cuda/attention.cuh"
+#include "ops/cuda/cache_format.cuh"
 #include "ops/cuda/page_line.cuh"
 
 namespace shunter::cuda {
 namespace {
 
-constexpr int kWarpTokens = 16;
-constexpr int kWarps = kPageTokens / kWarpTokens;
+constexpr int kTaskRows = 16;
+constexpr int kTileTokens = 16;
+constexpr int kMostWarpChannels = 128;  // As many as a warp has registers for.
+constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarp;
 constexpr int kBlocksPerSm = 2;
 constexpr int kMostJoiningWarps = 16;
+static_assert(kMaxHeadsPerKvHead <= kTaskRows);
 
 /// Softmax-weighted sums over some of the keys, not yet divided by the total weight.
+template <int kHeadDim>
 struct Partial {
-  float4 sums[kMaxHeadsPerKvHead][kMaxHeadDim / 4 + 1];  // The spare vector spreads rows over the banks.
-  float2 peak_and_total[kMaxHeadsPerKvHead];
+  // The spare vector spreads rows over the banks.
+  float4 sums[kTaskRows][std::max(kHeadDim, kMostWarpChannels) / 4 + 1];
+  float2 peak_and_total[kTaskRows];
+};
+
+/// How a block's warps share a step along the sequence. A team takes a run of tokens, and each of its warps a
+/// part of the channels.
+template <int kDim, typename CacheElement>
+struct Layout {
+  using Element = CacheElement;
+  static constexpr int kHeadDim = kDim;
+  static constexpr int kWarpChannels = std::min(kHeadDim, kMostWarpChannels);
+  static constexpr int kTeamWarps = kHeadDim / kWarpChannels;
+  static constexpr int kTeams = kWarps / kTeamWarps;
+  static constexpr int kTiles = kIsFp8<Element> ? 2 : 1;  // Of a run, which keeps as many bytes in flight.
+  static constexpr int kRunTokens = kTiles * kTileTokens;
+  static constexpr int kStepTokens = kTeams * kRunTokens;
+
+  __device__ static int team() { return threadIdx.x / kWarp / kTeamWarps; }
+  __device__ static int first_channel() { return threadIdx.x / kWarp % kTeamWarps * kWarpChannels; }
 };
 
 struct Arguments {
   Attention attention;
   const Bf16* queries;
   int64_t query_stride;
-  const Bf16* keys;
-  const Bf16* values;
+  const void* keys;
+  const void* values;
+  int width;  // A span's tokens.
   int blocks;
-  Partial* partials;  // [blocks][2]: of the stretches that the start and the end of a block's share cut.
+  void* partials;  // [blocks][2]: of the stretches that the start and the end of a block's share cut.
 
   __device__ int group() const { return attention.heads / attention.kv_heads; }
-  __device__ Partial& partial(int block, bool starts_there) const {
-    return partials[2 * block + starts_there];
-  }
-  /// The first of the stretch's query heads, counted over all tokens.
-  __device__ int64_t head_row(const Stretch& stretch) const {
-    return int64_t{stretch.span.first_token} * attention.heads + stretch.kv_head * group();
+  __device__ int tasks_of_kv_head() const { return attention.span_tasks / attention.kv_heads; }
+  template <int kHeadDim>
+  __device__ Partial<kHeadDim>& partial(int block, bool starts_there) const {
+    return static_cast<Partial<kHeadDim>*>(partials)[2 * block + starts_there];
   }
 };
 
-// One warp attends to its 16 tokens of each of pages [first_page, end_page).
-template <int kHeadDim>
-__device__ void attend_pages(const Arguments& a, const Stretch& stretch, int first_page, int end_page,
-                             Partial& out) {
-  constexpr int kKeyVectors = kHeadDim / 32;
-  constexpr int kValueVectors = kHeadDim / 64;
-  const int group = a.group();
+/// A task's rows, which are some of a KV head's pairs of (token, query head). Without drafts they are all.
+template <bool kDrafts>
+struct Rows {
+  int group;
+  int kv_head;
+  int first;
+  int count;
+
+  __device__ Rows(const Arguments& a, int task)
+      : group(a.group()),
+        kv_head(kDrafts ? task / a.tasks_of_kv_head() : task),
+        first(kDrafts ? task % a.tasks_of_kv_head() * kTaskRows : 0),
+        count(kDrafts ? min(a.width * group - first, kTaskRows) : group) {}
+
+  /// Among the span's.
+  __device__ int token(int row) const { return kDrafts ? (first + row) / group : 0; }
+  __device__ int head(int row) const { return kv_head * group + first + row - token(row) * group; }
+};
+
+/// Adds the products of the team's other warp, so that both get the same scores.
+template <int kCount>
+__device__ void add_other_channels(float (&products)[kCount][4]) {
+  __shared__ float4 of_threads[kCount][kThreads];
+  const auto meet = [] {
+    asm volatile("bar.sync %0, %1;" ::"r"(1 + threadIdx.x / (2 * kWarp)), "n"(2 * kWarp) : "memory");
+  };
+  meet();  // The other warp may still be reading the last ones.
+#pragma unroll
+  for (int i = 0; i < kCount; ++i)
+    of_threads[i][threadIdx.x] = {products[i][0], products[i][1], products[i][2], products[i][3]};
+  meet();
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    const float4 other = of_threads[i][threadIdx.x ^ kWarp];
+    products[i][0] += other.x;
+    products[i][1] += other.y;
+    products[i][2] += other.z;
+    products[i][3] += other.w;
+  }
+}
+
+/// Channel j of the eight that each of two tokens has here, as a pair of BF16.
+__device__ uint32_t channel_of(const uint4& first, const uint4& second, int j) {
+  return __byte_perm(word_of(first, j / 2), word_of(second, j / 2), j % 2 == 0 ? 0x5410 : 0x7632);
+}
+
+__device__ uint32_t channel_of(const uint2& first, const uint2& second, int j) {
+  return bf16_pair_of(j < 4 ? uint2{first.x, second.x} : uint2{first.y, second.y}, j % 4, 4 + j % 4);
+}
+
+// One warp attends to its runs of pages [first_page, end_page).
+template <typename L, bool kDrafts>
+__device__ void attend_pages(const Arguments& a, const Span& span, const Rows<kDrafts>& rows, int first_page,
+                             int end_page, Partial<L::kHeadDim>& out) {
+  using Element = typename L::Element;
+  using ValueVector = std::conditional_t<kIsFp8<Element>, uint2, uint4>;
+  constexpr int kHeadDim = L::kHeadDim;
+  constexpr int kKeyVectorSize = 16 / sizeof(Element);
+  constexpr int kQueryVectors = L::kWarpChannels / 32;
+  constexpr int kQueriesOfKey = kKeyVectorSize / 8;  // The query vectors that one key vector meets.
+  constexpr int kValueVectors = L::kWarpChannels / 64;
   const int g = threadIdx.x % kWarp / 4;
   const int t = threadIdx.x % 4;
-  const int warp_offset = threadIdx.x / kWarp * kWarpTokens;
+  const auto* all_keys = static_cast<const Element*>(a.keys);
+  const auto* all_values = static_cast<const Element*>(a.values);
 
-  // Keys: tokens g and g + 8. Values: the four tokens whose weights this lane gets from the first product.
-  uint4 keys[2][kKeyVectors];
-  uint4 values[4][kValueVectors];
-  const auto token_of = [&](int i) { return i / 2 * 8 + 2 * t + i % 2; };
-  const auto live_tokens = [&](int page) {
-    return page < end_page ? stretch.span.length - page * kPageTokens - warp_offset : 0;
+  // A step is named by its first position. This warp's run lies `offset_in_page` into `page_of` it.
+  const int end = end_page * kPageTokens;
+  const int run_offset = L::team() * L::kRunTokens;
+  const auto page_of = [&](unsigned step) -> int {
+    return step / kPageTokens + (L::kStepTokens > kPageTokens ? run_offset / kPageTokens : 0);
   };
-  const auto load_keys = [&](int page, int64_t row) {
+  const auto offset_in_page = [&](unsigned step) -> int {
+    return L::kStepTokens == kPageTokens ? run_offset : (step + run_offset) % kPageTokens;
+  };
+  const auto page_row = [&](int step) { return cache_row(a.attention, span, rows.kv_head, page_of(step)); };
+  const auto live_tokens = [&](int step) {
+    return page_of(step) < end_page ? span.length - step - run_offset : 0;
+  };
+
+  // Keys: tokens g and g + 8 of each tile. Values: the four whose weights this lane gets from the first
+  // product.
+  uint4 keys[2 * L::kTiles][kQueryVectors / kQueriesOfKey];
+  ValueVector values[4 * L::kTiles][kValueVectors];
+  const auto token_of = [&](int i) { return i / 2 * 8 + 2 * t + i % 2; };
+  const auto load_keys = [&](int step, int64_t row) {
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const Bf16* from = a.keys + (row + warp_offset + g + 8 * i) * kHeadDim + t * 8;
+    for (int i = 0; i < 2 * L::kTiles; ++i) {
+      const Element* from = all_keys + (row + offset_in_page(step) + g + 8 * i) * kHeadDim +
+                            L::first_channel() + t * kKeyVectorSize;
 #pragma unroll
-      for (int v = 0; v < kKeyVectors; ++v)
-        keys[i][v] = g + 8 * i < live_tokens(page) ? stream_16_bytes(from + v * 32) : uint4{};
+      for (int v = 0; v < kQueryVectors / kQueriesOfKey; ++v)
+        keys[i][v] = g + 8 * i < live_tokens(step) ? stream_16_bytes(from + v * 4 * kKeyVectorSize) : uint4{};
     }
   };
-  const auto load_values = [&](int page, int64_t row) {
+  const auto load_values = [&](int step, int64_t row) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const Bf16* from = a.values + (row + warp_offset + token_of(i)) * kHeadDim + g * 8;
+    for (int i = 0; i < 4 * L::kTiles; ++i) {
+      const Element* from =
+          all_values + (row + offset_in_page(step) + token_of(i)) * kHeadDim + L::first_channel() + g * 8;
 #pragma unroll
       for (int v = 0; v < kValueVectors; ++v)
-        values[i][v] = token_of(i) < live_tokens(page) ? stream_16_bytes(from + v * 64) : uint4{};
+        values[i][v] = token_of(i) < live_tokens(step) ? stream_8_elements(from + v * 64) : ValueVector{};
     }
   };
 
-  const int64_t first_row = cache_row(a.attention, stretch, first_page);
-  int64_t next_row = cache_row(a.attention, stretch, first_page + 1);
+  const int first_step = first_page * kPageTokens;
+  const int64_t first_row = page_row(first_step);
+  int64_t next_row = page_row(first_step + L::kStepTokens);
   if (threadIdx.x < 2) {  // Safe before the wait: a later write goes through L2 too.
-    prefetch_to_l2((threadIdx.x == 0 ? a.keys : a.values) + first_row * kHeadDim,
-                   kPageTokens * kHeadDim * sizeof(Bf16));
+    prefetch_to_l2((threadIdx.x == 0 ? all_keys : all_values) + first_row * kHeadDim,
+                   kPageTokens * kHeadDim * sizeof(Element));
   }
   await_inputs();
 
-  uint4 queries[2][kKeyVectors] = {};
+  uint4 queries[2][kQueryVectors] = {};
+  int later_tokens[2] = {};  // Of the span, which the row must not see.
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    if (g + 8 * half >= group) continue;
-    const Bf16* from = a.queries + stretch.span.first_token * a.query_stride +
-                       (stretch.kv_head * group + g + 8 * half) * kHeadDim;
+    const int row = g + 8 * half;
+    if (row >= rows.count) continue;
+    if (kDrafts) later_tokens[half] = a.width - 1 - rows.token(row);
+    const Bf16* from = a.queries + (span.first_token + rows.token(row)) * a.query_stride +
+                       rows.head(row) * kHeadDim + L::first_channel();
 #pragma unroll
-    for (int v = 0; v < kKeyVectors; ++v) queries[half][v] = load_16_bytes(from + v * 32 + t * 8);
+    for (int v = 0; v < kQueryVectors; ++v)
+      queries[half][v] =
+          load_16_bytes(from + (v / kQueriesOfKey * 4 + t) * kKeyVectorSize + v % kQueriesOfKey * 8);
   }
-  load_keys(first_page, first_row);
-  load_values(first_page, first_row);
+  load_keys(first_step, first_row);
+  load_values(first_step, first_row);
 
   RunningSoftmax softmax;
-  float sums[kValueVectors][8][4] = {};  // [v][j][i]: channel 64v + 16t + 8 * (i % 2) + j
-  for (int page = first_page; page < end_page; ++page) {
-    const int64_t row_after_next = cache_row(a.attention, stretch, page + 2);
-    float products[2][4] = {};
+  float sums[kValueVectors][8][4] = {};  // [v][j][i]: the warp's channel 64v + 16t + 8 * (i % 2) + j
+  for (int step = first_step; step < end; step += L::kStepTokens) {
+    const int64_t row_after_next = page_row(step + 2 * L::kStepTokens);
+    float products[2 * L::kTiles][4] = {};
 #pragma unroll
-    for (int v = 0; v < kKeyVectors; ++v) {
+    for (int v = 0; v < kQueryVectors; ++v) {
       const uint4& lower = queries[0][v];
       const uint4& upper = queries[1][v];
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        mma_bf16(products[i], {lower.x, upper.x, lower.y, upper.y}, keys[i][v].x, keys[i][v].y);
-        mma_bf16(products[i], {lower.z, upper.z, lower.w, upper.w}, keys[i][v].z, keys[i][v].w);
+      for (int i = 0; i < 2 * L::kTiles; ++i) {
+        const uint4& loaded = keys[i][v / kQueriesOfKey];
+        const uint4 key = kIsFp8<Element> ? bf16_half_of(loaded, v % 2) : loaded;
+        mma_bf16(products[i], {lower.x, upper.x, lower.y, upper.y}, key.x, key.y);
+        mma_bf16(products[i], {lower.z, upper.z, lower.w, upper.w}, key.z, key.w);
       }
     }
-    load_keys(page + 1, next_row);
+    load_keys(step + L::kStepTokens, next_row);
+    if constexpr (L::kTeamWarps > 1) add_other_channels(products);
 
-    float scores[8];
+    float scores[8 * L::kTiles];
 #pragma unroll
-    for (int i = 0; i < 8; ++i)
-      scores[i] = token_of(i / 4 * 2 + i % 2) < live_tokens(page) ? products[i / 4][i % 4] : -INFINITY;
+    for (int i = 0; i < 8 * L::kTiles; ++i) {
+      const bool visible = token_of(i / 4 * 2 + i % 2) < live_tokens(step) - later_tokens[i / 2 % 2];
+      scores[i] = visible ? products[i / 4][i % 4] : -INFINITY;
+    }
     softmax.absorb(scores, a.attention.log2_scale);
-    const uint4 weights = as_operand(scores);
 #pragma unroll
-    for (int v = 0; v < kValueVectors; ++v) {
+    for (int tile = 0; tile < L::kTiles; ++tile) {
+      const uint4 weights = as_operand(scores + 8 * tile);
 #pragma unroll
-      for (int j = 0; j < 8; ++j) {
-        const auto channel_of_pair = [&](int i) {
-          return __byte_perm(word_of(values[i][v], j / 2), word_of(values[i + 1][v], j / 2),
-                             j % 2 == 0 ? 0x5410 : 0x7632);
-        };
-        softmax.correct(sums[v][j]);
-        mma_bf16(sums[v][j], weights, channel_of_pair(0), channel_of_pair(2));
+      for (int v = 0; v < kValueVectors; ++v) {
+#pragma unroll
+        for (int j = 0; j < 8; ++j) {
+          const auto of_pair = [&](int i) {
+            return channel_of(values[4 * tile + i][v], values[4 * tile + i + 1][v], j);
+          };
+          if (tile == 0) softmax.correct(sums[v][j]);
+          mma_bf16(sums[v][j], weights, of_pair(0), of_pair(2));
+        }
       }
     }
-    load_values(page + 1, next_row);
+    load_values(step + L::kStepTokens, next_row);
     next_row = row_after_next;
   }
 
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const float total = softmax.total(half);
-    if (g + 8 * half >= group) continue;
-    if (t == 0) out.peak_and_total[g + 8 * half] = {softmax.peak[half], total};
+    if (g + 8 * half >= rows.count) continue;
+    if (t == 0 && L::first_channel() == 0) out.peak_and_total[g + 8 * half] = {softmax.peak[half], total};
+    float4* quads = out.sums[g + 8 * half] + L::first_channel() / 4;
 #pragma unroll
     for (int quad = 0; quad < 4 * kValueVectors; ++quad) {
       const auto sum = [&](int j) { return sums[quad / 4][quad % 2 * 4 + j][2 * half + quad / 2 % 2]; };
-      out.sums[g + 8 * half][quad / 4 * 16 + 4 * t + quad % 4] = {sum(0), sum(1), sum(2), sum(3)};
+      quads[quad / 4 * 16 + 4 * t + quad % 4] = {sum(0), sum(1), sum(2), sum(3)};
     }
   }
 }
 
-template <int kHeadDim>
+template <typename L, bool kDrafts>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm) decode_kernel(Arguments a) {
-  constexpr int kQuads = kHeadDim / 4;
-  __shared__ Partial of_warps[kWarps];
+  constexpr int kQuads = L::kHeadDim / 4;
+  __shared__ Partial<L::kHeadDim> of_teams[L::kTeams];
   const int length = line_length(a.attention, a.attention.span_count);
   const int share = ceil_div(length, a.blocks);
   const int end = min((static_cast<int>(blockIdx.x) + 1) * share, length);
   // Block 0 always has work, so the kernel as a whole awaits its inputs.
   for (int place = blockIdx.x * share; place < end;) {
     const Stretch stretch = stretch_at(a.attention, place);
+    const Rows<kDrafts> rows(a, stretch.task);
     const int stop = min(end, stretch.end);
-    attend_pages<kHeadDim>(a, stretch, place - stretch.begin, stop - stretch.begin,
-                           of_warps[threadIdx.x / kWarp]);
+    attend_pages<L>(a, stretch.span, rows, place - stretch.begin, stop - stretch.begin, of_teams[L::team()]);
     __syncthreads();
 
-    Partial& of_block = a.partial(blockIdx.x, place == stretch.begin);
-    for (int i = threadIdx.x; i < a.group() * kQuads; i += kThreads) {
+    auto& of_block = a.partial<L::kHeadDim>(blockIdx.x, place == stretch.begin);
+    for (int i = threadIdx.x; i < rows.count * kQuads; i += kThreads) {
+      const int row = i / kQuads;
+      const int quad = i % kQuads;
       Merged merged;
-      for (const Partial& part : of_warps)
-        merged.add(part.sums[i / kQuads][i % kQuads], part.peak_and_total[i / kQuads]);
+      for (const auto& part : of_teams) merged.add(part.sums[row][quad], part.peak_and_total[row]);
       if (place == stretch.begin && stop == stretch.end) {
-        merged.store(a.attention.out + a.head_row(stretch) * kHeadDim + 4 * i);
+        const int64_t token = stretch.span.first_token + rows.token(row);
+        merged.store(a.attention.out + (token * a.attention.heads + rows.head(row)) * L::kHeadDim + 4 * quad);
       } else {
-        of_block.sums[i / kQuads][i % kQuads] = merged.sums;
-        if (i % kQuads == 0) of_block.peak_and_total[i / kQuads] = {merged.peak, merged.total};
+        of_block.sums[row][quad] = merged.sums;
+        if (quad == 0) of_block.peak_and_total[row] = {merged.peak, merged.total};
       }
     }
     __syncthreads();
@@ -182,13 +289,19 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) decode_kernel(Argument
   }
 }
 
-// Blocks: x over spans, y over query heads. Threads: x over fours of channels, y over the partials.
-__global__ void __launch_bounds__(kMostJoiningWarps* kWarp) join_kernel(Arguments a, int head_dim) {
+// Blocks: x over spans, y over a span's (token, head), z over runs of 128 channels.
+// Threads: x over fours of channels, y over the partials.
+template <int kHeadDim>
+__global__ void __launch_bounds__(kMostJoiningWarps* kWarp) join_kernel(Arguments a) {
   extern __shared__ Merged of_warps[][kWarp];
   const int share = ceil_div(line_length(a.attention, a.attention.span_count), a.blocks);
-  const int span_begin = line_length(a.attention, blockIdx.x);
-  const Stretch stretch = stretch_of(a.attention.spans[blockIdx.x], span_begin, blockIdx.y / a.group());
-  const int head = blockIdx.y % a.group();
+  const int head = blockIdx.y % a.attention.heads;
+  const int row_of_kv_head = blockIdx.y / a.attention.heads * a.group() + head % a.group();
+  const Stretch stretch =
+      stretch_of(a.attention, a.attention.spans[blockIdx.x], line_length(a.attention, blockIdx.x),
+                 head / a.group() * a.tasks_of_kv_head() + row_of_kv_head / kTaskRows);
+  const int row = row_of_kv_head % kTaskRows;
+  const int quad = blockIdx.z * kWarp + threadIdx.x;
   const int first_block = stretch.begin / share;
   const int last_block = (stretch.end - 1) / share;
   await_inputs();
@@ -196,43 +309,53 @@ __global__ void __launch_bounds__(kMostJoiningWarps* kWarp) join_kernel(Argument
 
   Merged merged;
   for (int block = first_block + threadIdx.y; block <= last_block; block += blockDim.y) {
-    const Partial& part = a.partial(block, block == first_block);
-    merged.add(part.sums[head][threadIdx.x], part.peak_and_total[head]);
+    const auto& part = a.partial<kHeadDim>(block, block == first_block);
+    merged.add(part.sums[row][quad], part.peak_and_total[row]);
   }
   of_warps[threadIdx.y][threadIdx.x] = merged;
   __syncthreads();
-  if (threadIdx.y > 0 || threadIdx.x >= head_dim / 4) return;
+  if (threadIdx.y > 0 || quad >= kHeadDim / 4) return;
 #pragma unroll 4
   for (unsigned warp = 1; warp < blockDim.y; ++warp) {
     const Merged& other = of_warps[warp][threadIdx.x];
     merged.add(other.sums, {other.peak, other.total});
   }
-  merged.store(a.attention.out + (a.head_row(stretch) + head) * head_dim + 4 * threadIdx.x);
+  merged.store(a.attention.out +
+               (int64_t{stretch.span.first_token} * a.attention.heads + blockIdx.y) * kHeadDim + 4 * quad);
 }
 
 }  // namespace
 
-int64_t attend_decode_scratch_bytes(int sm_count) { return 2 * sizeof(Partial) * kBlocksPerSm * sm_count; }
+int64_t attend_decode_scratch_bytes(int sm_count) {
+  return 2 * sizeof(Partial<kMaxHeadDim>) * kBlocksPerSm * sm_count;
+}
 
 void attend_decode(const Queue& queue, const Attend& op, void* scratch) {
-  const Attention attention = Attention::of(op, 0, op.batch.decode_count);
-  const int head_dim = extent(op.cache.keys, 3);
+  const int width = op.batch.decode_width;
+  Attention attention = Attention::of(op, 0, op.batch.decode_count);
+  attention.span_tasks =
+      attention.kv_heads * ceil_div(width * attention.heads / attention.kv_heads, kTaskRows);
   const Arguments a{.attention = attention,
                     .queries = op.queries.data<Bf16>(),
                     .query_stride = op.queries.stride(0),
-                    .keys = op.cache.keys.data<Bf16>(),
-                    .values = op.cache.values.data<Bf16>(),
+                    .keys = op.cache.keys.data(),
+                    .values = op.cache.values.data(),
+                    .width = width,
                     .blocks = kBlocksPerSm * queue.sm_count,
-                    .partials = static_cast<Partial*>(scratch)};
-  launch(queue, head_dim == 64 ? decode_kernel<64> : decode_kernel<128>,
-         {.blocks = dim3(a.blocks), .threads = kThreads}, a);
+                    .partials = scratch};
   // Lengths are known only on the device, so this allows for the usual number of cuts, and at least a few.
-  const int warps = std::clamp(a.blocks / (attention.span_count * attention.kv_heads), 2, kMostJoiningWarps);
-  launch(queue, join_kernel,
-         {.blocks = dim3(attention.span_count, attention.heads),
-          .threads = dim3(kWarp, warps),
-          .shared_bytes = warps * kWarp * static_cast<int>(sizeof(Merged))},
-         a, head_dim);
+  const int warps =
+      std::clamp(a.blocks / (attention.span_count * attention.span_tasks), 2, kMostJoiningWarps);
+  with_format_of(op.cache, [&]<int kHeadDim, typename Element>() {
+    using L = Layout<kHeadDim, Element>;
+    launch(queue, width > 1 ? decode_kernel<L, true> : decode_kernel<L, false>,
+           {.blocks = dim3(a.blocks), .threads = kThreads}, a);
+    launch(queue, join_kernel<kHeadDim>,
+           {.blocks = dim3(attention.span_count, width * attention.heads, L::kTeamWarps),
+            .threads = dim3(kWarp, warps),
+            .shared_bytes = warps * kWarp * static_cast<int>(sizeof(Merged))},
+           a);
+  });
 }
 
 }  // namespace shunter::cuda

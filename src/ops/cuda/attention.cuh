@@ -12,16 +12,19 @@ struct Attention {
   const int* pages;
   int heads;
   int kv_heads;
+  int span_tasks;  // That the rows of (token, head) of a decoding span are dealt into.
+  int skipped_tokens;
   float log2_scale;  // Scores are in base 2, where the exponential is one instruction.
   Bf16* out;
 
-  /// For spans [first, first + count).
+  /// For spans [first, first + count). It leaves `span_tasks` to the caller.
   static Attention of(const Attend& op, int first, int count) {
     return {.spans = op.batch.spans.data<Span>() + first,
             .span_count = count,
             .pages = op.batch.pages.data<int>(),
             .heads = extent(op.queries, 1) / extent(op.cache.keys, 3),
             .kv_heads = extent(op.cache.keys, 1),
+            .skipped_tokens = op.batch.skipped_tokens,
             .log2_scale = op.scale * kLog2E,
             .out = op.out.data<Bf16>()};
   }

@@ -1,31 +1,28 @@
 // Attention over latents, for decode and for prefill. All heads read the same cache, so a task is 64 rows of
-// (token, head). One persistent block an SM: a thread streams pages into shared memory, one warpgroup scores
-// them, and it and a second each sum half of the channels.
+// (token, head). One persistent block an SM: a thread, or for FP8 a warpgroup, streams pages into shared
+// memory, one warpgroup scores them, and it and a second each sum half of the channels.
 
-#include "ops/cuda/page_line.cuh"
+#include "ops/cuda/latent_tasks.cuh"
+#include "ops/cuda/sm90_fp8_page.cuh"
 #include "ops/cuda/sm90_wgmma.cuh"
 
 namespace shunter::cuda {
 namespace {
 
-constexpr int kTaskRows = 64;
+using namespace latent;
+
 constexpr int kPanelBytes = kPageTokens * kTileRowBytes;  // 64 channels of a page, or of a task's queries.
 constexpr int kLatentPanels = kLatentWidth / 64;
 constexpr int kPanels = kLatentPanels + 1;  // The last has the rotated channels.
 constexpr int kStages = 2;
 static_assert(kTaskRows == kPageTokens && kLatentRotaryWidth == 64);
 
-/// What a block leaves of a sequence that was cut between blocks: sums not yet divided by their total.
-struct Partial {
-  float sums[kTaskRows][kLatentWidth];
-  float2 peak_and_total[kTaskRows];
-};
-
 struct Arguments {
   CUtensorMap queries[2];  // Latent, then rotated.
   CUtensorMap cache[2];
-  Attention attention;  // Its `kv_heads` are the tasks of one token.
-  Partial* partials;    // [blocks][2]: of the stretches that the start and the end of a block's share cut.
+  const Fp8* latent_codes;  // In place of the cache's first map, if the latents are FP8.
+  Attention attention;
+  Partial* partials;  // [blocks][2]: of the stretches that the start and the end of a block's share cut.
   volatile int* abort_flag;
 };
 
@@ -44,66 +41,6 @@ struct Shared {
   Ring<1> handover_ring;
 };
 
-struct Task {
-  Span span;
-  int first_row;  // Among the span's.
-  int first_page;
-  int end_page;
-  Partial* partial;  // Null if the task has all the pages that its rows see.
-};
-
-/// A block's share of the line of pages. Whole warps walk.
-class DecodeWalk {
- public:
-  __device__ explicit DecodeWalk(const Arguments& a) {
-    const int length = line_length(a.attention, a.attention.span_count);
-    const int share = ceil_div(length, static_cast<int>(gridDim.x));
-    place_ = blockIdx.x * share;
-    end_ = min(place_ + share, length);
-  }
-
-  __device__ bool next(const Arguments& a, Task& task) {
-    if (place_ >= end_) return false;
-    const Stretch stretch = stretch_at(a.attention, place_);
-    const int stop = min(end_, stretch.end);
-    const bool starts = place_ == stretch.begin;
-    task = {stretch.span, stretch.kv_head * kTaskRows, place_ - stretch.begin, stop - stretch.begin,
-            starts && stop == stretch.end ? nullptr : a.partials + 2 * blockIdx.x + starts};
-    place_ = stop;
-    return true;
-  }
-
- private:
-  int place_;
-  int end_;
-};
-
-/// A span's tasks longest first. Neighbouring blocks read the same pages, so memory delivers them once.
-class PrefillWalk {
- public:
-  __device__ explicit PrefillWalk(const Arguments& /*a*/) {}
-
-  __device__ bool next(const Arguments& a, Task& task) {
-    for (const int heads = a.attention.heads; span_ < a.attention.span_count; ++span_) {
-      const Span span = a.attention.spans[span_];
-      const int tasks = ceil_div(span.token_count * heads, kTaskRows);
-      if (index_ < tasks) {
-        const int first_row = (tasks - 1 - index_) * kTaskRows;
-        const int tokens = min(ceil_div(first_row + kTaskRows, heads), span.token_count);
-        task = {span, first_row, 0, pages_of(span.length - span.token_count + tokens), nullptr};
-        index_ += gridDim.x;
-        return true;
-      }
-      index_ -= tasks;
-    }
-    return false;
-  }
-
- private:
-  int span_ = 0;
-  int index_ = blockIdx.x;
-};
-
 __device__ void load_rows(uint8_t* to, const CUtensorMap (&maps)[2], int row, int matrix, Barrier& filled) {
   filled.arrive_expecting(kPanels * kPanelBytes);
   for (int panel = 0; panel < kLatentPanels; ++panel)
@@ -111,19 +48,59 @@ __device__ void load_rows(uint8_t* to, const CUtensorMap (&maps)[2], int row, in
   load_tile(to + kLatentPanels * kPanelBytes, maps[1], {0, row, matrix}, filled);
 }
 
+__device__ void load_queries(const Arguments& a, Shared& shared, const Task& task, uint32_t query_turn) {
+  load_rows(shared.queries, a.queries, task.span.first_token * a.attention.heads + task.first_row, 0,
+            shared.query_ring.claim(query_turn, a.abort_flag));
+}
+
+/// Padding has no page, and all of whichever it is given is masked.
+__device__ int page_number(const Arguments& a, const Task& task, int page) {
+  return task.span.length == 0 ? 0 : a.attention.pages[task.span.first_page + page];
+}
+
 template <typename Walk>
 __device__ void load_tasks(const Arguments& a, Shared& shared) {
   uint32_t query_turn = 0;
   uint32_t turn = 0;
-  Walk walk(a);
-  for (Task task; walk.next(a, task); __syncwarp()) {
+  Walk walk(a.attention, a.partials);
+  for (Task task; walk.next(a.attention, task); __syncwarp()) {
     for (int page = task.first_page; threadIdx.x == 0 && page < task.end_page; ++page, ++turn) {
-      // Padding has no page, and all of whichever it is given is masked.
-      const int number = task.span.length == 0 ? 0 : a.attention.pages[task.span.first_page + page];
+      const int number = page_number(a, task, page);
       load_rows(shared.pages[turn % kStages], a.cache, 0, number, shared.page_ring.claim(turn, a.abort_flag));
-      if (page > task.first_page) continue;
-      load_rows(shared.queries, a.queries, task.span.first_token * a.attention.heads + task.first_row, 0,
-                shared.query_ring.claim(query_turn++, a.abort_flag));
+      if (page == task.first_page) load_queries(a, shared, task, query_turn++);
+    }
+  }
+}
+
+/// As `load_tasks`, but the whole warpgroup widens the latents. The copy engine still brings the rest.
+template <typename Walk>
+__device__ void widen_tasks(const Arguments& a, Shared& shared) {
+  constexpr int kPageBytes = kPageTokens * kLatentWidth;
+  constexpr int kPagesAhead = 2;
+  uint32_t query_turn = 0;
+  uint32_t turn = 0;
+  Walk walk(a.attention, a.partials);
+  for (Task task; walk.next(a.attention, task);) {
+    const auto codes_of = [&](int page) {
+      return a.latent_codes + int64_t{page_number(a, task, page)} * kPageBytes;
+    };
+    for (int page = task.first_page; page < task.end_page; ++page, ++turn) {
+      Fp8Page<kLatentPanels> latents;
+      latents.load(codes_of(page), kLatentWidth);
+      if (threadIdx.x == kWarp && page + kPagesAhead < task.end_page)
+        prefetch_to_l2(codes_of(page + kPagesAhead), kPageBytes);
+      uint8_t* to = shared.pages[turn % kStages];
+      Barrier& filled = shared.page_ring.claim(turn, a.abort_flag);
+      if (threadIdx.x == 0) {
+        filled.arrive_expecting(kPanelBytes);
+        load_tile(to + kLatentPanels * kPanelBytes, a.cache[1], {0, 0, page_number(a, task, page)}, filled);
+      }
+      __syncwarp();
+      latents.store(to, kPanelBytes);
+      fence_for_async_units();
+      filled.arrive();
+      if (threadIdx.x == 0 && page == task.first_page) load_queries(a, shared, task, query_turn++);
+      __syncwarp();
     }
   }
 }
@@ -136,8 +113,8 @@ class Worker {
 
   template <typename Walk>
   __device__ void run() {
-    Walk walk(a_);
-    for (Task task; __all_sync(kAllLanes, walk.next(a_, task)); ++query_turn_) attend(task);
+    Walk walk(a_.attention, a_.partials);
+    for (Task task; __all_sync(kAllLanes, walk.next(a_.attention, task)); ++query_turn_) attend(task);
   }
 
  private:
@@ -298,14 +275,15 @@ class Worker {
   uint32_t turn_ = 0;
 };
 
-template <typename Walk>
+template <typename Walk, bool kFp8>
 __global__ void __launch_bounds__(3 * kWarpgroup, 1) latent_kernel(const __grid_constant__ Arguments a) {
+  constexpr int kComputingRegisters = kFp8 ? 208 : 232;
   extern __shared__ __align__(1024) uint8_t memory[];
   auto& shared = *reinterpret_cast<Shared*>(memory);
   if (threadIdx.x == 0) {
     constexpr int kWarps = kWarpgroup / kWarp;
     shared.query_ring.init(1, kWarps);
-    shared.page_ring.init(1, 2 * kWarps);
+    shared.page_ring.init(kFp8 ? 1 + kWarpgroup : 1, 2 * kWarps);
     shared.handover_ring.init(kWarpgroup, kWarps);
   }
   __syncthreads();
@@ -313,22 +291,27 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1) latent_kernel(const __grid_
 
   const int warpgroup = warpgroup_index();
   if (warpgroup == 0) {
-    shrink_registers<40>();
-    if (threadIdx.x < kWarp) load_tasks<Walk>(a, shared);
+    shrink_registers<kFp8 ? 88 : 40>();
+    if constexpr (kFp8) {
+      widen_tasks<Walk>(a, shared);
+    } else if (threadIdx.x < kWarp) {
+      load_tasks<Walk>(a, shared);
+    }
   } else if (warpgroup == 1) {
-    grow_registers<232>();
+    grow_registers<kComputingRegisters>();
     Worker<0>(a, shared).run<Walk>();
   } else {
-    grow_registers<232>();
+    grow_registers<kComputingRegisters>();
     Worker<1>(a, shared).run<Walk>();
   }
 }
 
-// Blocks: x over spans, y over heads. A thread takes four channels.
+// Blocks: x over spans, y over a span's (token, head). A thread takes four channels.
 __global__ void __launch_bounds__(kLatentWidth / 4)
     join_kernel(Attention a, const Partial* partials, int blocks) {
   const int share = ceil_div(line_length(a, a.span_count), blocks);
-  const Stretch stretch = stretch_of(a.spans[blockIdx.x], line_length(a, blockIdx.x), blockIdx.y / kTaskRows);
+  const Stretch stretch =
+      stretch_of(a, a.spans[blockIdx.x], line_length(a, blockIdx.x), blockIdx.y / kTaskRows);
   const int first_block = stretch.begin / share;
   const int last_block = (stretch.end - 1) / share;
   await_inputs();
@@ -359,28 +342,34 @@ void attend_latent(const Queue& queue, const AttendLatent& op, void* scratch) {
   const Batch& batch = op.batch;
   const int heads = extent(op.queries, 1) / kLatentWidth;
   const int64_t rows = op.queries.size(0) * heads;
+  const int span_rows = batch.decode_width * heads;
+  const bool fp8 = op.cache.latents.dtype() == DType::kFP8;
   Arguments a{.queries = {map_of(op.queries, rows, kLatentWidth),
                           map_of(op.rotated_queries, rows, kLatentRotaryWidth)},
-              .cache = {map_of(op.cache.latents, kPageTokens, kLatentWidth),
+              .cache = {fp8 ? CUtensorMap{} : map_of(op.cache.latents, kPageTokens, kLatentWidth),
                         map_of(op.cache.rotated, kPageTokens, kLatentRotaryWidth)},
+              .latent_codes = op.cache.latents.data<Fp8>(),
               .attention = {.spans = batch.spans.data<Span>(),
                             .span_count = batch.decode_count,
                             .pages = batch.pages.data<int>(),
                             .heads = heads,
-                            .kv_heads = ceil_div(heads, kTaskRows),
+                            .kv_heads = 1,
+                            .span_tasks = ceil_div(span_rows, kTaskRows),
+                            .skipped_tokens = batch.skipped_tokens,
                             .log2_scale = op.scale * kLog2E,
                             .out = op.out.data<Bf16>()},
               .partials = static_cast<Partial*>(scratch),
               .abort_flag = queue.abort_flag};
   const Grid grid{.blocks = dim3(queue.sm_count), .threads = 3 * kWarpgroup, .shared_bytes = sizeof(Shared)};
   if (batch.decode_count > 0) {
-    launch(queue, latent_kernel<DecodeWalk>, grid, a);
-    launch(queue, join_kernel, {.blocks = dim3(batch.decode_count, heads), .threads = kLatentWidth / 4},
+    launch(queue, fp8 ? latent_kernel<DecodeWalk, true> : latent_kernel<DecodeWalk, false>, grid, a);
+    launch(queue, join_kernel, {.blocks = dim3(batch.decode_count, span_rows), .threads = kLatentWidth / 4},
            a.attention, a.partials, queue.sm_count);
   }
   a.attention.spans += batch.decode_count;
   a.attention.span_count = extent(batch.spans, 0) - batch.decode_count;
-  if (a.attention.span_count > 0) launch(queue, latent_kernel<PrefillWalk>, grid, a);
+  if (a.attention.span_count > 0)
+    launch(queue, fp8 ? latent_kernel<PrefillWalk, true> : latent_kernel<PrefillWalk, false>, grid, a);
 }
 
 }  // namespace shunter::cuda

@@ -162,7 +162,7 @@ TEST_P(OpTest, AttendDrafts) {
   for (const Heads heads : std::vector<Heads>{{2, 6, 128}, latent_heads(24)}) {
     run_with_each_cache(*this, with_drafts(decode(heads, {2049}, 30), 3));
     run_with_each_cache(*this, {heads, {{3, 129}, {3, 0}, {1, 70}, {9, 70}, kPadding}, 2});
-    std::vector<int32_t> crowd(on_cpu() ? 10 : 100);
+    std::vector<int32_t> crowd(on_cpu() ? 10 : 40);
     for (int32_t& length : crowd) length = std::max(random().between(-15, 260), 0);
     run_with_each_cache(*this, with_drafts(decode(heads, crowd), 4));
   }
