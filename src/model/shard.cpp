@@ -55,7 +55,9 @@ void require_fit(const Layout& layout, const DecoderConfig& config) {
   require<InvalidInput>(
       splits(config, layout.tensor), "tensor_parallel_size is ", layout.tensor, ", but for this model, with ",
       config.attention.heads, " heads",
-      config.delta.value_heads > 0 ? text(", ", config.delta.value_heads, " linear-attention heads") : "",
+      config.delta.value_heads > 0 ? text(", ", config.delta.value_heads, " linear-attention heads on ",
+                                          config.delta.key_heads, " key heads")
+                                   : "",
       experts > 0 ? text(", ", experts, " experts") : "", " and ",
       config.latent.rank > 0 ? "latent attention" : text(config.attention.kv_heads, " KV heads"),
       ", it must be one of ", sizes);
