@@ -256,7 +256,9 @@ void route(const Queue& queue, const Route& op) {
                     .expert_groups = op.sigmoid.groups,
                     .kept_groups = op.sigmoid.kept_groups,
                     .scale = op.scale};
-  const auto select = a.expert_count <= 4 * kWarp ? select_kernel<4> : select_kernel<kMaxExperts / kWarp>;
+  const auto select = a.expert_count <= 4 * kWarp   ? select_kernel<4>
+                      : a.expert_count <= 8 * kWarp ? select_kernel<8>
+                                                    : select_kernel<kMaxExperts / kWarp>;
   if (op.groups && a.tokens <= kMostFusedTokens) {
     const int threads = std::clamp(a.tokens * kWarp, 128, kMaxThreads);
     launch(queue, select, {.blocks = 1, .threads = dim3(threads)}, a, true);
