@@ -11,6 +11,7 @@ class EngineOptions:
     model: str
     device: str
     dtype: str
+    kv_cache_dtype: str
     load_format: str
     max_model_len: int
     max_num_seqs: int
@@ -22,6 +23,9 @@ class EngineOptions:
     enforce_eager: bool
     cpu_threads: int
     step_timeout_seconds: float
+    num_speculative_tokens: int
+    draft_model: str
+    synthetic_acceptance_rate: float | None
     tensor_parallel_size: int
     data_parallel_size: int
     ranks_per_node: int
@@ -29,6 +33,10 @@ class EngineOptions:
     nics: list[str]
     distributed_timeout_seconds: float
     startup_timeout_seconds: float
+    enable_dbo: bool | None
+    dbo_decode_token_threshold: int
+    overlap_shared_experts: bool
+    link_delay_seconds: float
     nnodes: int
     node_rank: int
     master_addr: str
@@ -58,11 +66,15 @@ class Output:
     top_logprobs: list[tuple[int, float]]
     finish: Literal["stop", "length"] | None
     cached_tokens: int
+    draft: tuple[int, float] | None
 
 class EngineInfo:
     device: str
     device_name: str
     dtype: str
+    kv_cache_dtype: str
+    num_speculative_tokens: int
+    dbo_decode_token_threshold: int
     vocab_size: int
     max_model_len: int
     max_num_seqs: int
@@ -87,6 +99,8 @@ class EngineStats:
     generation_tokens: int
     preemptions: int
     experts_touched: int
+    drafts: int
+    accepted_by_position: list[int]
     requests_by_replica: list[int]
 
 class EngineLoad:

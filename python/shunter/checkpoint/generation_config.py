@@ -16,6 +16,10 @@ class _EndTokens(msgspec.Struct):
         return {ids} if isinstance(ids, int) else set(ids or ())
 
 
+class _ModelConfig(_EndTokens):
+    text_config: _EndTokens | None = None  # Where a model that also sees images keeps its language model's.
+
+
 class GenerationConfig(_EndTokens):
     temperature: float | None = None
     top_k: int | None = None
@@ -28,5 +32,8 @@ class GenerationConfig(_EndTokens):
 def read_generation_config(folder: Path) -> GenerationConfig:
     """generation_config.json, with config.json's end tokens added to its own."""
     config = read_json(folder / "generation_config.json", GenerationConfig)
-    config.eos_token_id = sorted(config.end_tokens | read_json(folder / "config.json", _EndTokens).end_tokens)
+    model = read_json(folder / "config.json", _ModelConfig)
+    config.eos_token_id = sorted(
+        config.end_tokens | model.end_tokens | (model.text_config or model).end_tokens
+    )
     return config

@@ -31,21 +31,38 @@ class _Index(msgspec.Struct):
 
 def locate(model: str, *, weights: bool = True) -> Path:
     """The folder of `model`, which is a path or a name on the Hugging Face hub."""
-    if not model:
-        raise InvalidInput("the model's name is empty; expected a folder or a hub name")
-    folder = Path(os.path.expanduser(model))  # noqa: PTH111 (Path's method raises for an unknown user)
-    if folder.is_file():
-        raise InvalidInput(f"{model} is a file; expected the folder that holds config.json, or a hub name")
-    if not folder.is_dir():
-        if not HUB_NAME.fullmatch(model):
-            raise InvalidInput(f"{model} is neither a folder nor a hub name such as Qwen/Qwen3-0.6B")
+    if (folder := _local_folder(model, "model", "config.json")) is None:
         folder = _download(model, [*SMALL_FILES, INDEX] if weights else SMALL_FILES, quiet=True)
-        if weights and (folder / "config.json").is_file() and (missing := _missing_weights(folder)):
-            _download(model, missing, revision=folder.name)  # A snapshot's folder is named for its commit.
+        if weights and (folder / "config.json").is_file():
+            _download_weights(model, folder)
     _refuse_broken_links(folder)
     if not (folder / "config.json").is_file():
         raise InvalidInput(f"{model} has no config.json, so it is not a Hugging Face checkpoint")
     return folder
+
+
+def locate_draft(model: str) -> Path:
+    """The same for a drafting layer, which is only weights."""
+    if (folder := _local_folder(model, "draft model", "its safetensors files")) is None:
+        folder = _download(model, [INDEX], quiet=True)
+        _download_weights(model, folder)
+    if not any(folder.glob("*.safetensors")):
+        raise InvalidInput(f"{model} has no safetensors files, so it cannot be the draft model")
+    return folder
+
+
+def _local_folder(model: str, role: str, contents: str) -> Path | None:
+    """None for a name on the hub."""
+    if not model:
+        raise InvalidInput(f"the {role}'s name is empty; expected a folder or a hub name")
+    folder = Path(os.path.expanduser(model))  # noqa: PTH111 (Path's method raises for an unknown user)
+    if folder.is_file():
+        raise InvalidInput(f"{model} is a file; expected the folder that holds {contents}, or a hub name")
+    if folder.is_dir():
+        return folder
+    if not HUB_NAME.fullmatch(model):
+        raise InvalidInput(f"{model} is neither a folder nor a hub name such as Qwen/Qwen3-0.6B")
+    return None
 
 
 def _refuse_broken_links(folder: Path) -> None:
@@ -55,10 +72,11 @@ def _refuse_broken_links(folder: Path) -> None:
             raise InvalidInput(f"{path} is a link to {path.readlink()}, which does not exist")
 
 
-def _missing_weights(folder: Path) -> list[str]:
+def _download_weights(model: str, folder: Path) -> None:
     shards = set(read_json(folder / INDEX, _Index).weight_map.values())
     needed = sorted(name for name in shards if name.endswith(".safetensors")) or ["model.safetensors"]
-    return [name for name in needed if not (folder / name).exists()]
+    if missing := [name for name in needed if not (folder / name).exists()]:
+        _download(model, missing, revision=folder.name)  # A snapshot's folder is named for its commit.
 
 
 def _download(name: str, files: list[str], *, revision: str | None = None, quiet: bool = False) -> Path:

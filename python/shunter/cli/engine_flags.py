@@ -13,10 +13,11 @@ from shunter.generation.options import EngineOptions
 MODEL_HELP = "A checkpoint's folder, or its name on the Hugging Face hub."
 
 
-def _flag_for(option: Field[Any]) -> Any:
+def _annotation_for(option: Field[Any]) -> Any:
     short = option.metadata["short_flag"]
     names = (f"--{option.name.replace('_', '-')}", short) if short else ()
-    return typer.Option(*names, help=option.metadata["help"], rich_help_panel="Engine")
+    kind = option.metadata["flag_type"] or option.type
+    return Annotated[kind, typer.Option(*names, help=option.metadata["help"], rich_help_panel="Engine")]
 
 
 def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
@@ -26,7 +27,7 @@ def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
             option.name,
             inspect.Parameter.KEYWORD_ONLY,
             default=option.default,
-            annotation=Annotated[option.type, _flag_for(option)],
+            annotation=_annotation_for(option),
         )
         for option in fields(EngineOptions)
     ]

@@ -113,8 +113,10 @@ def _load(name: str, options: EngineOptions, launch: Launch) -> Model:
     log.info(
         f"Loaded {info.weight_bytes / 2**30:.2f} GiB of weights{each} on {info.device_name} "
         f"in {time.monotonic() - start:.1f} s; {info.dtype}, context of {info.max_model_len:,} tokens, "
-        f"KV cache of {info.kv_cache_tokens:,}"
+        f"KV cache of {info.kv_cache_tokens:,} in {info.kv_cache_dtype}"
     )
+    if info.num_speculative_tokens:
+        log.info(f"Drafts for each sequence and step: {info.num_speculative_tokens}")
     if model.tokenizer is None:
         log.warning("There is no tokenizer.json: prompts must be token ids, and answers have no text")
     return model
@@ -126,6 +128,8 @@ def _layout(info: EngineInfo) -> str:
         parts.append(f"{info.ranks_per_node} at a time share memory through {info.peer_memory}")
     if info.transport:
         parts.append(f"the others are reached over {info.transport}")
+    if info.dbo_decode_token_threshold:
+        parts.append(f"two micro-batches from {info.dbo_decode_token_threshold} tokens a replica")
     if info.device == "cuda" and info.ranks_per_device > 1:
         parts.append(f"there are too few GPUs, so {info.ranks_per_device} ranks share each")
     return "; ".join(parts)

@@ -1,5 +1,6 @@
 """A loaded checkpoint: the engine, and what it takes to turn a caller's input into the engine's."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -24,6 +25,8 @@ SMALLEST_TOP_P = 1e-30  # OpenAI takes 0 to mean the best token alone; the engin
 # Large and odd, so that the choices of seed 1 are not those of seed 0 shifted by one.
 SEED_STRIDE = 0xD1342543DE82EF95
 
+log = logging.getLogger(__name__)
+
 
 class Model:
     """Any thread may call it."""
@@ -38,8 +41,11 @@ class Model:
         if config.chat_template is not None:
             self._template = ChatTemplate(config.chat_template, config.special_tokens)
 
+        settings = options.for_engine(folder, launch)
+        if settings.synthetic_acceptance_rate is not None:
+            log.warning("synthetic_acceptance_rate accepts drafts at random, so the answers will be wrong")
         with loading_bar() as on_progress:
-            self.engine = _core.Engine(options.for_engine(folder, launch), on_progress)
+            self.engine = _core.Engine(settings, on_progress)
         self.info = self.engine.info()
         self.queue_limit = options.max_waiting_requests
 

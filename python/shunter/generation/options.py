@@ -1,17 +1,22 @@
 """The engine's options, declared once: each is a flag of the commands and a keyword argument of `LLM`."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from shunter import _core
+from shunter.checkpoint.locate import locate_draft
 from shunter.generation.launch import Launch
+from shunter.generation.speculation import EXAMPLE, parse_speculative_config
 
 _DEFAULTS = _core.EngineOptions()
 
 
-def _option(default: object, description: str, short_flag: str = "") -> Any:
-    return field(default=default, metadata={"help": description, "short_flag": short_flag})
+def _option(default: object, description: str, short_flag: str = "", flag_type: object = None) -> Any:
+    """`flag_type` is for a field that takes more from Python than a command line can give."""
+    metadata = {"help": description, "short_flag": short_flag, "flag_type": flag_type}
+    return field(default=default, metadata=metadata)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,7 +24,10 @@ class EngineOptions:
     """None leaves the choice to the engine."""
 
     device: str = _option(_DEFAULTS.device, "cpu, cuda, or auto: a supported GPU if there is one.")
-    dtype: str = _option(_DEFAULTS.dtype, "Of activations and KV: bfloat16 (auto), or float32 on the CPU.")
+    dtype: str = _option(_DEFAULTS.dtype, "Of activations: bfloat16 (auto), or float32 on the CPU.")
+    kv_cache_dtype: str = _option(
+        _DEFAULTS.kv_cache_dtype, "auto is that of activations; fp8 holds twice the tokens of bfloat16."
+    )
     load_format: str = _option(_DEFAULTS.load_format, "auto reads safetensors; dummy makes random weights.")
     max_model_len: int | None = _option(
         None, "Tokens in prompt and output. By default the model's limit, or what the KV cache holds."
@@ -45,6 +53,11 @@ class EngineOptions:
     step_timeout_seconds: float = _option(
         _DEFAULTS.step_timeout_seconds, "A GPU step that takes longer fails the engine."
     )
+    speculative_config: str | Mapping[str, Any] | None = _option(
+        None,
+        f'Draft tokens ahead, as in {EXAMPLE}. "model" names a separate drafting layer.',
+        flag_type=str | None,
+    )
     tensor_parallel_size: int = _option(
         _DEFAULTS.tensor_parallel_size, "Ranks that hold the same requests and split the heads.", "-tp"
     )
@@ -66,14 +79,38 @@ class EngineOptions:
     startup_timeout_seconds: float = _option(
         _DEFAULTS.startup_timeout_seconds, "For each wait for other ranks and nodes while loading."
     )
+    enable_dbo: bool | None = _option(
+        None, "Replicas decode in two micro-batches. By default, if some ranks need the transport."
+    )
+    dbo_decode_token_threshold: int = _option(
+        _DEFAULTS.dbo_decode_token_threshold, "Steps stay whole while every replica has fewer tokens."
+    )
+
+    def __post_init__(self) -> None:
+        if self.speculative_config is not None:
+            parse_speculative_config(self.speculative_config)  # A typo should not wait for a download.
 
     def for_engine(self, folder: Path, launch: Launch | None = None) -> _core.EngineOptions:
         options = _core.EngineOptions()
         options.model = str(folder)
-        for name, value in (vars(self) | vars(launch or Launch())).items():
+        settings = vars(self) | vars(launch or Launch()) | self._speculation()
+        del settings["speculative_config"]
+        for name, value in settings.items():
             if value is not None:
                 try:
                     setattr(options, name, value)
                 except TypeError as error:
                     raise _core.InvalidInput(f"{name} cannot be {value!r}") from error
         return options
+
+    def _speculation(self) -> dict[str, object]:
+        if self.speculative_config is None:
+            return {}
+        config = parse_speculative_config(self.speculative_config)
+        settings: dict[str, object] = {
+            "num_speculative_tokens": config.num_speculative_tokens,
+            "synthetic_acceptance_rate": config.synthetic_acceptance_rate,
+        }
+        if config.model is not None and self.load_format != "dummy":
+            settings["draft_model"] = str(locate_draft(config.model))
+        return settings
