@@ -79,6 +79,7 @@ class Dispatcher:
             job = live.job
             delta = live.choice.advance(output)
             job.unread.append(delta)
+            metrics.generated.total += 1
             wait = metrics.between_tokens if delta.position else metrics.first_token
             wait.observe(now - live.last_token_at)
             live.last_token_at = now

@@ -3,7 +3,7 @@
 import asyncio
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, zip_longest
 
 from prometheus_client import CollectorRegistry, Counter, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
@@ -33,7 +33,6 @@ class _EngineCollector(Collector):
             (gauge, "num_requests_waiting", "Sequences in the queue.", stats.waiting),
             (gauge, "kv_cache_usage_perc", "Share of KV pages held by live requests, 0 to 1.", kv_usage),
             (counter, "prompt_tokens", "Prompt tokens, cached or computed.", stats.prompt_tokens),
-            (counter, "generation_tokens", "Tokens generated.", stats.generation_tokens),
             (counter, "prefix_cache_queries", "Prompt tokens sought in the cache.", stats.prompt_tokens),
             (counter, "prefix_cache_hits", "Prompt tokens found in the cache.", stats.cached_prompt_tokens),
             (counter, "num_preemptions", "Sequences put back in the queue to free pages.", stats.preemptions),
@@ -41,6 +40,36 @@ class _EngineCollector(Collector):
             family = kind(f"shunter:{name}", description, labels=["model_name"])
             family.add_metric([self._model_name], value)
             yield family
+
+
+class _DraftCollector(Collector):
+    """As in vLLM, a draft is all the tokens that one step guesses for one sequence."""
+
+    def __init__(self, engine: _core.Engine, model_name: str) -> None:
+        self._engine = engine
+        self._model_name = model_name
+        self._length = engine.info().num_speculative_tokens
+
+    def collect(self) -> Iterator[Metric]:
+        stats = self._engine.stats()
+        for name, description, value in (
+            ("drafts", "Drafts checked.", stats.drafts),
+            ("draft_tokens", "Tokens in those drafts.", stats.drafts * self._length),
+            ("accepted_tokens", "Drafted tokens that were accepted.", sum(stats.accepted_by_position)),
+        ):
+            family = CounterMetricFamily(
+                f"shunter:spec_decode_num_{name}", description, labels=["model_name"]
+            )
+            family.add_metric([self._model_name], value)
+            yield family
+        family = CounterMetricFamily(
+            "shunter:spec_decode_num_accepted_tokens_per_pos",
+            "Accepted tokens, by their place in the draft.",
+            labels=["model_name", "position"],
+        )
+        for position, count in zip_longest(range(self._length), stats.accepted_by_position, fillvalue=0):
+            family.add_metric([self._model_name, str(position)], count)
+        yield family
 
 
 class _LoadCollector(Collector):
@@ -74,6 +103,21 @@ class _LoadCollector(Collector):
             yield family
 
 
+class _Counter(Collector):
+    """For the event loop alone. The library's own takes a lock, at every token."""
+
+    def __init__(self, name: str, description: str, model_name: str) -> None:
+        self._name = f"shunter:{name}"
+        self._description = description
+        self._model_name = model_name
+        self.total = 0
+
+    def collect(self) -> Iterator[Metric]:
+        family = CounterMetricFamily(self._name, self._description, labels=["model_name"])
+        family.add_metric([self._model_name], self.total)
+        yield family
+
+
 class _Histogram(Collector):
     """For the event loop alone. The library's own takes two locks and scans its buckets, at every token."""
 
@@ -102,6 +146,11 @@ class Metrics:
     def __init__(self, engine: _core.Engine, model_name: str) -> None:
         self._registry = CollectorRegistry()
         self._registry.register(_EngineCollector(engine, model_name))
+        if engine.info().num_speculative_tokens:
+            self._registry.register(_DraftCollector(engine, model_name))
+        # The engine's own count includes what it made after a stop string, before it was cancelled.
+        self.generated = _Counter("generation_tokens", "Tokens generated.", model_name)
+        self._registry.register(self.generated)
         self._load_registry = CollectorRegistry()
         self._load_registry.register(_LoadCollector(engine, model_name))
 
