@@ -12,8 +12,9 @@ from shunter.bench.engine_cases import Decode, EngineBench
 from shunter.bench.engine_check import EngineCheck
 from shunter.bench.op_cases import Attention, Experts, Projection
 from shunter.bench.peers import attention_beside_peer
-from shunter.bench.presets import PRESETS, Sizes, Work
+from shunter.bench.presets import PRESETS
 from shunter.bench.report import CheckFailed, Machine, Peer, Result, as_json, as_text
+from shunter.bench.sizes import Sizes, Work
 
 H200 = Machine("cuda", "NVIDIA H200", 4670e9)
 LAPTOP = Machine("cpu", "a CPU", 20e9)
@@ -143,7 +144,7 @@ def test_a_failed_case_prints_its_cause_and_no_time():
 
 
 def test_patterns_choose_cases():
-    assert [case.name for case in suite.matching("engine/*decode-1")] == ["engine/qwen3-30b-fp8/decode-1"]
+    assert [case.name for case in suite.matching("engine/*-mtp")] == ["engine/qwen3.5-35b-fp8/decode-1-mtp"]
     assert "cpu/granite-1b-bf16/decode-1" in bench("suite", "nothing", status=1).stderr
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from enum import StrEnum
 from functools import partial
 from typing import Annotated
@@ -13,8 +14,9 @@ from shunter.bench import suite as named
 from shunter.bench.engine_cases import Decode, EngineBench, Prefill, Workload
 from shunter.bench.exchange_cases import Exchange, Measure
 from shunter.bench.op_cases import AllReduce, Attention, Experts, Projection
+from shunter.bench.overlap_cases import Overlap
 from shunter.bench.peers import attention_beside_peer, exchange_beside_peer
-from shunter.bench.presets import ONE_RANK, PRESETS, Config, Layout, first_layers
+from shunter.bench.presets import ONE_RANK, PRESETS, Config, Features, Layout, first_layers, language_model
 from shunter.bench.report import Machine, Peer, Result, as_json, as_text
 from shunter.bench.transfer_cases import Writes
 from shunter.checkpoint.files import read_json
@@ -98,29 +100,72 @@ def engine(
     dummy: Annotated[bool, typer.Option("--dummy", help="Use random weights, as a preset does.")] = False,
     tensor_parallel_size: Annotated[int, size("Ranks that split the heads.")] = 1,
     data_parallel_size: Annotated[int, size("Such groups, which share the batch.")] = 1,
+    kv_cache_dtype: Annotated[str, typer.Option(help="auto, or fp8.")] = "auto",
+    num_speculative_tokens: Annotated[
+        int, size("Drafts a step. Decode is then timed for each token of a request.", 0)
+    ] = 0,
+    synthetic_acceptance_rate: Annotated[
+        float | None, typer.Option(min=0, max=1, help="Accept each draft with this probability.")
+    ] = None,
     device: OnDevice = Device.AUTO,
     json_lines: AsJson = False,
 ) -> None:
     """Time whole steps of a model, with scheduling and sampling."""
+    if synthetic_acceptance_rate is not None and not num_speculative_tokens:
+        raise _core.InvalidInput("--synthetic-acceptance-rate needs --num-speculative-tokens")
     folder = None
     if model in PRESETS:
         config = PRESETS[model]
     else:
         random_weights = dummy or layers is not None
         source = locate(model, weights=not random_weights)
-        config = read_json(source / "config.json", Config)
+        config = language_model(read_json(source / "config.json", Config))
         folder = None if random_weights else source
     if layers is not None:
         config = first_layers(config, layers)
     workloads: dict[str, Workload] = {f"decode-{count}": Decode(count, context) for count in batch or [1]}
     workloads |= {f"prefill-{tokens}": Prefill(tokens) for tokens in prefill or []}
     layout = Layout(tensor_parallel_size, data_parallel_size)
-    bench = EngineBench(Machine.measure(device), config, list(workloads.values()), folder, layout)
+    features = Features(kv_cache_dtype, num_speculative_tokens, synthetic_acceptance_rate)
+    bench = EngineBench(Machine.measure(device), config, list(workloads.values()), folder, layout, features)
     prefix = f"engine/{model}" + (f"/{layers}-layers" if layers else "")
     prefix += "" if layout == ONE_RANK else f"/{tensor_parallel_size}x{data_parallel_size}"
-    report(
-        ((f"{prefix}/{name}", partial(bench.measure, w), None) for name, w in workloads.items()), json_lines
+    suffix = "-fp8-kv" * features.fp8_cache + "-mtp" * bool(num_speculative_tokens)
+    cases = ((f"{prefix}/{name}{suffix}", partial(bench.measure, w), None) for name, w in workloads.items())
+    report(cases, json_lines)
+
+
+@app.command()
+def overlap(
+    model: Annotated[str, typer.Argument(help="A preset with shared experts.")] = "deepseek-v3-fp8",
+    batch: Annotated[list[int] | None, size("Requests of each replica; may repeat.", 2)] = None,
+    delay_us: Annotated[int | None, size("Microseconds for which the link holds each write.")] = None,
+    replicas: Annotated[int | None, size("Data-parallel ranks, each a node of its own.", 2)] = None,
+    layers: Annotated[int | None, size("Layers, all with experts.")] = None,
+    experts: Annotated[int | None, size("Experts on all ranks together.")] = None,
+    shrink: Annotated[int | None, size("Divide the model's widths and its heads by this.")] = None,
+    context: Annotated[int | None, size("Tokens in each prompt.")] = None,
+    steps: Annotated[int | None, size("Steps to time.")] = None,
+    dtype: Annotated[str | None, typer.Option(help="bfloat16, or float32 on the CPU.")] = None,
+    device: OnDevice = Device.AUTO,
+    json_lines: AsJson = False,
+) -> None:
+    """Show how much of a slow link's cost shared experts and micro-batches hide. Defaults suit the device."""
+    machine = Machine.measure(device)
+    usual = Overlap.usual(model, machine.device)
+    case = replace(
+        usual,
+        batches=tuple(batch or usual.batches),
+        delay_us=delay_us or usual.delay_us,
+        replicas=replicas or usual.replicas,
+        layers=layers or usual.layers,
+        experts=experts or usual.experts,
+        shrink=shrink or usual.shrink,
+        context=context or usual.context,
+        steps=steps or usual.steps,
+        dtype=dtype or usual.dtype,
     )
+    report([(f"overlap/{model}", partial(case.measure, machine), None)], json_lines)
 
 
 @app.command()

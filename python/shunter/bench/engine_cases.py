@@ -11,12 +11,14 @@ from pathlib import Path
 
 from shunter import _core
 from shunter.bench import driver
+from shunter.bench.decode_timing import WARM_TOKENS, time_decode
 from shunter.bench.engine_check import EngineCheck
-from shunter.bench.presets import ONE_RANK, Config, Layout, Sizes
+from shunter.bench.presets import ONE_RANK, PLAIN, Config, Features, Layout
 from shunter.bench.report import CheckFailed, Machine, Result
+from shunter.bench.sizes import Sizes
 
-WARM_STEPS = 4
 TIMED_STEPS = 48
+TIMED_DRAFTS = 256  # At least. Chance then moves the tokens a step by under 2%.
 TIMED_PREFILLS = 5
 LEAST_ROUTING_SHARE = 0.9
 
@@ -45,8 +47,9 @@ class EngineBench:
         workloads: Sequence[Workload],
         folder: Path | None = None,
         layout: Layout = ONE_RANK,
+        features: Features = PLAIN,
     ) -> None:
-        self._layout = layout
+        self._layout, self._features = layout, features
         self._machine, self._config, self._workloads, self._folder = machine, config, workloads, folder
         self._most_sequences = max(w.batch if isinstance(w, Decode) else 1 for w in workloads)
         self._most_sequences = math.ceil(self._most_sequences / layout.data_parallel_size)  # Of a replica.
@@ -54,29 +57,31 @@ class EngineBench:
 
     def measure(self, workload: Workload) -> Result:
         error = self._check_errors[workload]
-        if isinstance(error, CheckFailed):
-            raise error
+        if isinstance(error, str):
+            raise CheckFailed(error)
         return (
             self._decode(workload, error) if isinstance(workload, Decode) else self._prefill(workload, error)
         )
 
     @cached_property
-    def _check_errors(self) -> dict[Workload, float | CheckFailed]:
-        """All at once, so that the check's engines are gone before the model loads."""
-        check = EngineCheck(self._config, self._machine.device, self._most_sequences, self._layout)
-        errors: dict[Workload, float | CheckFailed] = {}
+    def _check_errors(self) -> dict[Workload, float | str]:
+        """An error, or why the check failed. All at once, so that its engines go before the model loads."""
+        check = EngineCheck(
+            self._config, self._machine.device, self._most_sequences, self._layout, self._features
+        )
+        errors: dict[Workload, float | str] = {}
         for work in self._workloads:
             try:
                 errors[work] = (
                     check.decode(work.batch) if isinstance(work, Decode) else check.prefill(work.tokens)
                 )
             except CheckFailed as failure:
-                errors[work] = failure.with_traceback(None)
+                errors[work] = str(failure)
         return errors
 
     @cached_property
     def _sizes(self) -> Sizes:
-        return Sizes.of(self._config)
+        return Sizes.of(self._config, self._features)
 
     @cached_property
     def _engine(self) -> _core.Engine:
@@ -87,52 +92,34 @@ class EngineBench:
             max_num_seqs=self._most_sequences,
             enable_prefix_caching=False,
             **asdict(self._layout),
+            **asdict(self._features),
         )
 
     def _decode(self, workload: Decode, check_error: float) -> Result:
-        engine = self._engine
+        """With drafts, the time and the work are those of one token for each request, not of a step."""
+        drafts, batch = self._features.num_speculative_tokens, workload.batch
+        steps = max(TIMED_STEPS, math.ceil(TIMED_DRAFTS / (batch * drafts)) if drafts else 0)
+        rate = self._features.synthetic_acceptance_rate or 0
+        expected_tokens_a_step = sum(rate**accepted for accepted in range(drafts + 1))
         # The timed steps are centred on the context that was asked for.
-        length = max(1, workload.context - WARM_STEPS - TIMED_STEPS // 2)
-        prompts = [driver.random_prompt(engine, length, self._source) for _ in range(workload.batch)]
-        numbers = engine.submit([driver.request(prompt, seed=seed) for seed, prompt in enumerate(prompts)])
-        generated = dict.fromkeys(numbers, 0)
+        length = max(1, workload.context - WARM_TOKENS - round(steps * expected_tokens_a_step / 2))
+        prompts = [driver.random_prompt(self._engine, length, self._source) for _ in range(batch)]
+        requests = [driver.request(prompt, seed=seed) for seed, prompt in enumerate(prompts)]
+        timing = time_decode(self._engine, requests, steps)
 
-        def advance() -> int:
-            """Waits for tokens, and counts the steps that they stand for."""
-            before = min(generated.values())
-            for output in driver.next_outputs(engine):
-                if output.request in generated:
-                    generated[output.request] += 1
-                    if output.finish:
-                        raise CheckFailed("a request ended before the timed steps did")
-            return min(generated.values()) - before
-
-        try:
-            while min(generated.values()) < WARM_STEPS:
-                advance()
-            last = time.perf_counter()
-            start, first_total = engine.stats(), sum(generated.values())
-            times: list[float] = []
-            while len(times) < TIMED_STEPS:
-                if steps := advance():
-                    now = time.perf_counter()
-                    times += [(now - last) / steps] * steps
-                    last = now
-            end = engine.stats()
-        finally:
-            for number in numbers:
-                engine.cancel(number)
-
-        if end.running != workload.batch or end.preemptions:
-            raise CheckFailed(
-                f"{end.running} of {workload.batch} requests ran, with {end.preemptions} preemptions"
-            )
-        context = length + (first_total + sum(generated.values())) / (2 * workload.batch)
-        touched = (end.experts_touched - start.experts_touched) / (end.steps - start.steps)
-        seconds = statistics.median(times)
-        details = {"mean_context": context} | self._routing(touched, workload.batch, seconds)
-        work = self._sizes.work(workload.batch, 1, context, touched, self._layout)
-        return Result(self._machine, seconds, work, check_error, tokens=workload.batch, details=details)
+        context = length + timing.mean_generated
+        touched = timing.per_step("experts_touched")
+        uniform = self._sizes.uniformly_touched(batch)
+        details = {"mean_context": context} | self._routing(touched, uniform, timing.seconds)
+        tokens_a_step = 1.0
+        if drafts:
+            tokens_a_step = timing.per_step("generation_tokens") / batch
+            details["step_us"] = timing.seconds * 1e6
+            details["tokens_a_step"] = tokens_a_step
+            details["acceptance_rate"] = timing.accepted_per_step() / (batch * drafts)
+        work = self._sizes.work(batch, 1, context, touched, self._layout) / tokens_a_step
+        seconds = timing.seconds / tokens_a_step
+        return Result(self._machine, seconds, work, check_error, tokens=batch, details=details)
 
     def _prefill(self, workload: Prefill, check_error: float) -> Result:
         engine = self._engine
@@ -150,13 +137,13 @@ class EngineBench:
         seconds = statistics.median(once() for _ in range(TIMED_PREFILLS))
         chunks = math.ceil(workload.tokens / engine.info().max_num_batched_tokens)
         touched = (engine.stats().experts_touched - start.experts_touched) / (TIMED_PREFILLS * chunks)
-        details = {"steps": chunks} | self._routing(touched, workload.tokens / chunks, seconds)
+        uniform = self._sizes.uniformly_touched(1, workload.tokens / chunks)
+        details = {"steps": chunks} | self._routing(touched, uniform, seconds)
         work = self._sizes.work(1, workload.tokens, workload.tokens, touched, self._layout)
         return Result(self._machine, seconds, work, check_error, tokens=workload.tokens, details=details)
 
-    def _routing(self, touched: float, tokens: float, seconds: float) -> dict[str, float]:
+    def _routing(self, touched: float, uniform: float, seconds: float) -> dict[str, float]:
         """Random weights that all pick the same few experts would flatter the time."""
-        uniform = self._sizes.uniformly_touched(tokens)
         if not uniform:
             return {}
         if self._folder is None and touched < LEAST_ROUTING_SHARE * uniform:

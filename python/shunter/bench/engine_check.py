@@ -4,12 +4,13 @@ import math
 import random
 import statistics
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from shunter import _core
 from shunter.bench import driver
-from shunter.bench.presets import ONE_RANK, Config, Layout, Sizes, first_layers
+from shunter.bench.presets import ONE_RANK, PLAIN, Config, Features, Layout, first_layers
 from shunter.bench.report import CheckFailed
+from shunter.bench.sizes import Sizes
 
 LAYERS = 2
 SAMPLES = 16
@@ -23,16 +24,22 @@ DAMPERS = ("embedding_multiplier", "residual_multiplier")
 
 
 class EngineCheck:
-    def __init__(self, config: Config, device: str, most_sequences: int, layout: Layout = ONE_RANK) -> None:
+    def __init__(
+        self,
+        config: Config,
+        device: str,
+        most_sequences: int,
+        layout: Layout = ONE_RANK,
+        features: Features = PLAIN,
+    ) -> None:
         config = first_layers(config, LAYERS) | {"tie_word_embeddings": False}
         config |= {name: 1.0 for name in DAMPERS if name in config}
         self._length = min(LONG_PROMPT + 2 * SAMPLES, config.get("max_position_embeddings", math.inf))
         limits = {"max_model_len": self._length, "kv_cache_memory_bytes": 1 << 30}
-        self._tested = driver.load(
-            config, device=device, max_num_seqs=most_sequences, **limits, **asdict(layout)
-        )
+        settings = asdict(layout) | asdict(replace(features, synthetic_acceptance_rate=None))
+        self._tested = driver.load(config, device=device, max_num_seqs=most_sequences, **limits, **settings)
         self._exact = driver.load(config, device="cpu", dtype="float32", **limits)
-        self._tolerance = FP8_TOLERANCE if Sizes.of(config).fp8 else BF16_TOLERANCE
+        self._tolerance = FP8_TOLERANCE if Sizes.of(config).fp8 or features.fp8_cache else BF16_TOLERANCE
         self._source = random.Random(0)
 
     def decode(self, batch: int) -> float:

@@ -3,8 +3,8 @@
 from dataclasses import asdict, dataclass
 
 from shunter import _core
-from shunter.bench.presets import Work
 from shunter.bench.report import Machine, Result
+from shunter.bench.sizes import Work
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,11 @@
-"""The shapes of real models, and the least work that a step of one needs."""
+"""The shapes of real models, and the ways to run one."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 Config = dict[str, Any]
 
-BF16_BYTES = 2
+LINEAR, FULL = "linear_attention", "full_attention"
 BLOCK_FP8: Config = {
     "quantization_config": {
         "quant_method": "fp8",
@@ -41,6 +41,47 @@ QWEN3_235B: Config = QWEN3_MOE | {
     "num_attention_heads": 64,
     "intermediate_size": 12288,
     "moe_intermediate_size": 1536,
+}
+QWEN3_5_MOE: Config = {
+    "model_type": "qwen3_5_moe_text",
+    "vocab_size": 248320,
+    "tie_word_embeddings": False,
+    "max_position_embeddings": 262144,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+    "rms_norm_eps": 1e-6,
+    "hidden_act": "silu",
+    "full_attention_interval": 4,
+    "head_dim": 256,
+    "num_key_value_heads": 2,
+    "linear_conv_kernel_dim": 4,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_num_key_heads": 16,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "mtp_num_hidden_layers": 1,
+}
+QWEN3_5_35B: Config = QWEN3_5_MOE | {
+    "num_hidden_layers": 40,
+    "hidden_size": 2048,
+    "num_attention_heads": 16,
+    "linear_num_value_heads": 32,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+}
+QWEN3_5_122B: Config = QWEN3_5_MOE | {
+    "num_hidden_layers": 48,
+    "hidden_size": 3072,
+    "num_attention_heads": 32,
+    "linear_num_value_heads": 64,
+    "moe_intermediate_size": 1024,
+    "shared_expert_intermediate_size": 1024,
+}
+QWEN3_5_397B: Config = QWEN3_5_122B | {
+    "num_hidden_layers": 60,
+    "hidden_size": 4096,
+    "num_experts": 512,
+    "num_experts_per_tok": 10,
 }
 GRANITE_1B: Config = {
     "model_type": "granitemoe",
@@ -117,19 +158,39 @@ PRESETS = {
     "qwen3-30b-fp8": QWEN3_30B | BLOCK_FP8,
     "qwen3-30b-bf16": QWEN3_30B,
     "qwen3-235b-fp8": QWEN3_235B | BLOCK_FP8,
+    "qwen3.5-35b-fp8": QWEN3_5_35B | BLOCK_FP8,
+    "qwen3.5-122b-fp8": QWEN3_5_122B | BLOCK_FP8,
+    "qwen3.5-397b-fp8": QWEN3_5_397B | BLOCK_FP8,
     "deepseek-v3-fp8": DEEPSEEK_V3 | BLOCK_FP8,
     "kimi-k2-fp8": KIMI_K2 | BLOCK_FP8,
     "granite-1b-bf16": GRANITE_1B,
 }
 
 
+def language_model(config: Config) -> Config:
+    """A flat config, also of a model that keeps its language model's values under `text_config`."""
+    if not isinstance(text := config.get("text_config"), dict):
+        return config
+    outer = {name: config[name] for name in ("quantization_config", "tie_word_embeddings") if name in config}
+    return text | outer | {"model_type": f"{config.get('model_type')}_text"}
+
+
+def layer_types(config: Config) -> list[str]:
+    interval = config.get("full_attention_interval", 4 if "linear_num_value_heads" in config else 1)
+    regular = [LINEAR if (index + 1) % interval else FULL for index in range(config["num_hidden_layers"])]
+    return config.get("layer_types") or regular
+
+
 def first_layers(config: Config, count: int) -> Config:
-    """The same model, cut short if it has more than `count` layers."""
+    """The same model, cut short if it has more than `count` layers. Full attention is never cut out."""
     layers = config.get("num_hidden_layers")
     if not isinstance(layers, int) or layers <= count:
         return config
-    kinds = {"layer_types": config["layer_types"][:count]} if config.get("layer_types") else {}
-    return config | {"num_hidden_layers": count} | kinds
+    cut = config | {"num_hidden_layers": count}
+    kinds = layer_types(config)[:count]
+    if LINEAR in kinds or config.get("layer_types"):
+        cut["layer_types"] = kinds if FULL in kinds else [*kinds[:-1], FULL]
+    return cut
 
 
 @dataclass(frozen=True)
@@ -138,117 +199,18 @@ class Layout:
     data_parallel_size: int = 1
 
 
-ONE_RANK = Layout()
-
-
 @dataclass(frozen=True)
-class Work:
-    """What cannot be avoided: bytes from memory, and arithmetic at each precision."""
+class Features:
+    """The engine's options that change what a step must do."""
 
-    bytes: float
-    bf16_flops: float = 0
-    fp8_flops: float = 0
-
-
-@dataclass(frozen=True)
-class AttentionSizes:
-    """Of one layer."""
-
-    weights: int
-    cached: int  # Channels for each token.
-    products: int  # For each pair of a query's token and a key's.
-    prefill_products: int  # Fewer with latents, from which a long prompt could expand its keys and values.
-
-    @classmethod
-    def of(cls, config: Config) -> Self:
-        hidden, heads = config["hidden_size"], config["num_attention_heads"]
-        if not (rank := config.get("kv_lora_rank")):
-            kv_heads = config.get("num_key_value_heads") or heads
-            pair = 2 * (config.get("head_dim") or hidden // heads)
-            return cls(hidden * pair * (heads + kv_heads), kv_heads * pair, heads * pair, heads * pair)
-        plain, rotated, value = config["qk_nope_head_dim"], config["qk_rope_head_dim"], config["v_head_dim"]
-        queries, query_rank = heads * (plain + rotated), config.get("q_lora_rank")
-        weights = query_rank * (hidden + queries) if query_rank else hidden * queries
-        weights += hidden * (rank + rotated) + heads * (rank * (plain + value) + value * hidden)
-        return cls(weights, rank + rotated, heads * (2 * rank + rotated), queries + heads * value)
-
-
-@dataclass(frozen=True)
-class Sizes:
-    """A decoder's sizes, from a config that the engine has accepted. A dense model has 0 experts."""
-
-    layers: int
-    sparse_layers: int
-    hidden: int
-    attention: AttentionSizes
-    dense_inner: int
-    expert_inner: int
-    experts: int
-    shared_experts: int
-    top_k: int
-    vocabulary: int
-    fp8: bool
-
-    @classmethod
-    def of(cls, config: Config) -> Self:
-        layers = config["num_hidden_layers"]
-        experts = (
-            config.get("num_experts") or config.get("num_local_experts") or config.get("n_routed_experts", 0)
-        )
-        step = config.get("decoder_sparse_step", 1)
-        sparse = set(range(step - 1, layers, step)) - set(config.get("mlp_only_layers") or [])
-        sparse -= set(range(config.get("first_k_dense_replace", 0)))
-        return cls(
-            layers=layers,
-            sparse_layers=len(sparse) if experts else 0,
-            hidden=config["hidden_size"],
-            attention=AttentionSizes.of(config),
-            dense_inner=config.get("intermediate_size", 0),
-            expert_inner=config.get("moe_intermediate_size") or config["intermediate_size"],
-            experts=experts,
-            shared_experts=config.get("n_shared_experts", 0),
-            top_k=config.get("num_experts_per_tok", 0),
-            vocabulary=config["vocab_size"],
-            fp8=bool(config.get("quantization_config")),
-        )
+    kv_cache_dtype: str = "auto"
+    num_speculative_tokens: int = 0
+    synthetic_acceptance_rate: float | None = None
 
     @property
-    def kv_bytes_per_token(self) -> int:
-        return self.layers * self.attention.cached * BF16_BYTES
+    def fp8_cache(self) -> bool:
+        return self.kv_cache_dtype.startswith("fp8")
 
-    def uniformly_touched(self, tokens: float) -> float:
-        """How many experts a step of `tokens` would reach over all layers, if routing had no favourites."""
-        if not self.experts:
-            return 0
-        missed: float = (1 - self.top_k / self.experts) ** tokens
-        return self.sparse_layers * self.experts * (1 - missed)
 
-    def work(
-        self,
-        sequences: int,
-        new_tokens: int,
-        context: float,
-        experts_touched: float,
-        layout: Layout = ONE_RANK,
-    ) -> Work:
-        """For one pass in which each sequence adds `new_tokens`, ending with `context` in its cache.
-
-        The ranks share one device, and each busy replica reads its own copy of all but the experts.
-        """
-        copies = min(layout.data_parallel_size, sequences)
-        tokens = sequences * new_tokens
-        expert = 3 * self.hidden * self.expert_inner
-        dense_mlp = 3 * self.hidden * self.dense_inner
-        shared = self.layers * self.attention.weights + (self.layers - self.sparse_layers) * dense_mlp
-        shared += self.sparse_layers * self.shared_experts * expert
-        routers, head = self.sparse_layers * self.experts * self.hidden, self.vocabulary * self.hidden
-
-        weight_bytes = (copies * shared + experts_touched * expert) * (1 if self.fp8 else BF16_BYTES)
-        other_bytes = copies * (routers + head) * BF16_BYTES + sequences * context * self.kv_bytes_per_token
-        projecting = 2 * tokens * (shared + self.sparse_layers * self.top_k * expert)
-        products = self.attention.products if new_tokens == 1 else self.attention.prefill_products
-        attending = 2 * tokens * (context - (new_tokens - 1) / 2) * self.layers * products
-        rest = attending + 2 * (tokens * routers + sequences * head)
-        if self.fp8:
-            return Work(weight_bytes + other_bytes, bf16_flops=rest, fp8_flops=projecting)
-        return Work(weight_bytes + other_bytes, bf16_flops=rest + projecting)
+ONE_RANK = Layout()
+PLAIN = Features()

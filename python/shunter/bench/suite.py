@@ -10,22 +10,24 @@ from operator import attrgetter
 from shunter.bench.engine_cases import Decode, EngineBench, Prefill, Workload
 from shunter.bench.exchange_cases import Exchange, Figures, Measure
 from shunter.bench.op_cases import AllReduce, Attention, Experts
+from shunter.bench.overlap_cases import Overlap, OverlapResult
 from shunter.bench.peers import attention_beside_peer, exchange_beside_peer
-from shunter.bench.presets import ONE_RANK, PRESETS, Layout
+from shunter.bench.presets import ONE_RANK, PLAIN, PRESETS, Features, Layout
 from shunter.bench.report import Machine, Peer, Result
 from shunter.bench.transfer_cases import Scatter, TransferResult, Writes
 
-Outcome = Result | TransferResult | Figures
+Outcome = Result | TransferResult | Figures | OverlapResult
 
 
 @dataclass(frozen=True)
 class Case:
     name: str
-    shape: Experts | Attention | Workload | Writes | Scatter | Exchange | AllReduce
+    shape: Experts | Attention | Workload | Writes | Scatter | Exchange | AllReduce | Overlap
     recorded_peer: Peer | None = None  # Its time on an H200.
     preset: str = ""  # The model that a workload runs on.
     device: str = "cuda"
     layout: Layout = ONE_RANK
+    features: Features = PLAIN
 
 
 def deep_gemm(us: float) -> Peer:
@@ -55,6 +57,18 @@ CASES = (
         "qwen3-30b-fp8",
     ),
     Case("engine/qwen3-30b-fp8/decode-64-dp8", Decode(64, 1024), preset="qwen3-30b-fp8", layout=Layout(1, 8)),
+    Case("engine/qwen3.5-35b-fp8/decode-1", Decode(1, 1024), preset="qwen3.5-35b-fp8"),
+    Case("engine/qwen3.5-35b-fp8/decode-64", Decode(64, 1024), preset="qwen3.5-35b-fp8"),
+    Case("engine/qwen3.5-35b-fp8/prefill-6000", Prefill(6000), preset="qwen3.5-35b-fp8"),
+    Case(
+        "engine/qwen3.5-35b-fp8/decode-1-mtp",
+        Decode(1, 1024),
+        preset="qwen3.5-35b-fp8",
+        features=Features(num_speculative_tokens=1, synthetic_acceptance_rate=0.8),
+    ),
+    Case("overlap/deepseek-v3-fp8", Overlap.usual("deepseek-v3-fp8", "cuda")),
+    Case("overlap/qwen3.5-397b-fp8", Overlap.usual("qwen3.5-397b-fp8", "cuda")),
+    Case("overlap/narrow-deepseek-v3-fp8", Overlap.usual("deepseek-v3-fp8", "cpu"), device="cpu"),
     Case("ep/8x128", Exchange(8, 128)),
     Case("ep/8x4096", Exchange(8, 4096, prefill=True)),
     Case("ep/8x128-shm", Exchange(8, 128, ranks_per_node=2, transport="shm")),
@@ -81,9 +95,10 @@ def matching(pattern: str) -> list[Case]:
 
 
 def plan(cases: list[Case], peers: bool) -> Iterator[tuple[Case, Callable[[], Outcome]]]:
-    """Each case with the call that measures it. Neighbours on one preset and layout share one load."""
+    """Each case with the call that measures it. Neighbours that run one preset alike share one load."""
     machine_of = cache(Machine.measure)
-    for (device, preset, layout), neighbours in groupby(cases, attrgetter("device", "preset", "layout")):
+    load_of = attrgetter("device", "preset", "layout", "features")
+    for (device, preset, layout, features), neighbours in groupby(cases, load_of):
         group = list(neighbours)
         workloads = [case.shape for case in group if isinstance(case.shape, Workload)]
         for case in group:
@@ -93,7 +108,7 @@ def plan(cases: list[Case], peers: bool) -> Iterator[tuple[Case, Callable[[], Ou
             machine = machine_of(device)
             if isinstance(case.shape, Workload):
                 if case.shape is workloads[0]:
-                    bench = EngineBench(machine, PRESETS[preset], workloads, layout=layout)
+                    bench = EngineBench(machine, PRESETS[preset], workloads, layout=layout, features=features)
                 yield case, partial(bench.measure, case.shape)
             elif peers and isinstance(case.shape, Attention) and not case.shape.rotated:
                 yield case, partial(attention_beside_peer, case.shape, machine)

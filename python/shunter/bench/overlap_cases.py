@@ -1,0 +1,192 @@
+"""What replicas gain by working while their tokens travel, over a link that is made slow on purpose."""
+
+import json
+import math
+import random
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from shunter import _core
+from shunter.bench import driver
+from shunter.bench.decode_timing import WARM_TOKENS, DecodeTiming, time_decode
+from shunter.bench.engine_check import FP8_TOLERANCE
+from shunter.bench.presets import PRESETS, Config, first_layers
+from shunter.bench.report import CheckFailed, Machine
+from shunter.bench.sizes import Sizes
+
+NO_OVERLAP = "no overlap"
+MODES: dict[str, dict[str, object]] = {
+    NO_OVERLAP: {"overlap_shared_experts": False, "enable_dbo": False},
+    "shared experts": {"overlap_shared_experts": True, "enable_dbo": False},
+    "micro-batches": {"overlap_shared_experts": True, "enable_dbo": True, "dbo_decode_token_threshold": 2},
+}
+VOCABULARY = 1024  # The real head would outweigh a few layers, and nothing travels while it runs.
+WIDTHS = ("hidden_size", "q_lora_rank", "moe_intermediate_size", "shared_expert_intermediate_size")
+HEADS = ("num_attention_heads", "num_key_value_heads", "linear_num_key_heads", "linear_num_value_heads")
+BLOCK = 128  # Of FP8 scales.
+SPARE_TOKENS = 512  # The engine runs on while this thread is late.
+
+Answers = Sequence[Sequence[_core.Output]]
+
+
+@dataclass(frozen=True)
+class StepTimes:
+    """In seconds."""
+
+    fast_link: float
+    slow_link: float
+
+    @property
+    def cost(self) -> float:
+        return self.slow_link - self.fast_link
+
+
+@dataclass(frozen=True)
+class OverlapResult:
+    device: str
+    delay_us: int
+    times: dict[int, dict[str, StepTimes]]  # By batch and mode.
+    check_error: float
+
+    def rows(self) -> Iterator[tuple[int, str, StepTimes, float | None, float]]:
+        """With the share of the delay's cost that is hidden, and the speed-up over the slow link."""
+        for batch, modes in self.times.items():
+            plain = modes[NO_OVERLAP]
+            for mode, times in modes.items():
+                hidden = 1 - times.cost / plain.cost if plain.cost > 0 else None
+                yield batch, mode, times, hidden, plain.slow_link / times.slow_link
+
+    def as_json(self, case: str) -> str:
+        rows = [
+            {
+                "batch": batch,
+                "mode": mode,
+                "us": round(times.fast_link * 1e6, 1),
+                "delayed_us": round(times.slow_link * 1e6, 1),
+                "share_hidden": None if hidden is None else round(hidden, 3),
+                "speed_up": round(speed_up, 3),
+            }
+            for batch, mode, times, hidden, speed_up in self.rows()
+        ]
+        summary = {"case": case, "device": self.device, "delay_us": self.delay_us}
+        return json.dumps(summary | {"check_error": round(self.check_error, 4), "steps": rows})
+
+    def as_text(self, case: str) -> str:
+        lines = [
+            f"{case} on {self.device}, which the ranks share; each write is delayed by {self.delay_us:,} us",
+            f"  {'batch':>5}  {'':14}{'step, us':>12}{'delayed, us':>14}{'hidden':>9}{'speed-up':>10}",
+        ]
+        for batch, mode, times, hidden, speed_up in self.rows():
+            share = "-" if hidden is None else f"{hidden:.0%}"
+            lines.append(
+                f"  {batch:5}  {mode:14}{times.fast_link * 1e6:12,.0f}{times.slow_link * 1e6:14,.0f}"
+                f"{share:>9}{speed_up:9.2f}x"
+            )
+        return "\n".join([*lines, f"  check  error {self.check_error:.2%}"])
+
+
+@dataclass(frozen=True)
+class Overlap:
+    """A few layers of a preset, with random weights. The defaults are for a GPU."""
+
+    preset: str
+    batches: tuple[int, ...] = (8, 32, 128, 256)  # Requests of each replica.
+    delay_us: int = 100
+    replicas: int = 2
+    layers: int = 4
+    experts: int = 16
+    shrink: int = 1
+    context: int = 32
+    steps: int = 32
+    dtype: str = "bfloat16"
+
+    @classmethod
+    def usual(cls, preset: str, device: str) -> Self:
+        if device == "cuda":
+            return cls(preset)
+        return cls(
+            preset, (2, 8, 32), delay_us=2000, layers=2, shrink=8, context=4, steps=16, dtype="float32"
+        )
+
+    def config(self) -> Config:
+        suitable = [name for name, config in PRESETS.items() if Sizes.of(config).shared_inner]
+        if self.preset not in suitable:
+            raise _core.InvalidInput(
+                f"the model is {self.preset!r}, but must be one of {', '.join(suitable)}"
+            )
+        config = first_layers(PRESETS[self.preset], self.layers) | {"vocab_size": VOCABULARY}
+        for names, unit in ((WIDTHS, BLOCK), (HEADS, 1)):
+            config |= {n: math.ceil(config[n] / self.shrink / unit) * unit for n in names if n in config}
+        if "n_routed_experts" not in config:
+            return config | {"num_experts": self.experts}
+        return config | {
+            "n_routed_experts": self.experts,
+            "first_k_dense_replace": 0,
+            "n_group": 1,
+            "topk_group": 1,
+        }
+
+    def measure(self, machine: Machine) -> OverlapResult:
+        times: dict[int, dict[str, StepTimes]] = {batch: {} for batch in self.batches}
+        expected: dict[int, Answers] = {}
+        error = 0.0
+        for mode in MODES:
+            fast, slow = (self._run(machine.device, mode, delay) for delay in (0, self.delay_us))
+            for batch in self.batches:
+                times[batch][mode] = StepTimes(fast[batch].seconds, slow[batch].seconds)
+                expected.setdefault(batch, fast[batch].answers)
+                for timing in (fast[batch], slow[batch]):
+                    what = f"{mode}, at a batch of {batch},"
+                    error = max(error, self._compare(timing.answers, expected[batch], what))
+        return OverlapResult(machine.name, self.delay_us, times, error)
+
+    def _run(self, device: str, mode: str, delay_us: int) -> dict[int, DecodeTiming]:
+        config, most = self.config(), max(self.batches)
+        length = self.context + WARM_TOKENS + self.steps + SPARE_TOKENS
+        engine = driver.load(
+            config,
+            device=device,
+            dtype=self.dtype,
+            data_parallel_size=self.replicas,
+            ranks_per_node=1,
+            transport="local",
+            link_delay_seconds=delay_us / 1e6,
+            max_num_seqs=most,
+            max_model_len=length,
+            kv_cache_memory_bytes=2 * most * length * Sizes.of(config).kv_bytes_per_token,  # For float32.
+            enable_prefix_caching=False,
+            **MODES[mode],
+        )
+        try:
+            return {batch: time_decode(engine, self._requests(batch), self.steps) for batch in self.batches}
+        finally:
+            engine.close()
+
+    def _requests(self, batch: int) -> list[_core.Request]:
+        source = random.Random(batch)
+        requests = []
+        for seed in range(batch * self.replicas):
+            *prompt, token = source.choices(range(VOCABULARY), k=self.context + 1)
+            # Rounding would send two runs down different paths, so below float32 the tokens are dictated.
+            bias = {} if self.dtype == "float32" else {token: 100}
+            requests.append(driver.request(prompt, seed=seed, logit_bias=bias))
+        return requests
+
+    def _compare(self, answers: Answers, expected: Answers, what: str) -> float:
+        """The upper quartile of the requests' median errors, over the spread: half a batch cannot hide."""
+        pairs = [list(zip(one, other, strict=False)) for one, other in zip(answers, expected, strict=True)]
+        if any(own.token != other.token for request in pairs for own, other in request):
+            raise CheckFailed(f"{what} changed the tokens")
+        if not all(math.isfinite(own.logprob) for request in pairs for own, _ in request):
+            raise CheckFailed(f"{what} gave log-probabilities that are not finite")
+        errors = [statistics.median(abs(a.logprob - b.logprob) for a, b in request) for request in pairs]
+        spread = statistics.stdev(output.logprob for answer in expected for output in answer)
+        error = statistics.quantiles(errors, method="inclusive")[-1] / spread
+        if error > FP8_TOLERANCE:
+            raise CheckFailed(
+                f"{what} moved log-probabilities by {error:.1%} of their spread,"
+                f" and {FP8_TOLERANCE:.0%} is allowed"
+            )
+        return error

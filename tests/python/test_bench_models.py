@@ -1,0 +1,132 @@
+"""`shunter bench` on Qwen3.5, with drafts, and over a slow link."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from checkpoints import write_checkpoint
+from commands import run
+from shunter.bench import driver, suite
+from shunter.bench.engine_check import LAYERS
+from shunter.bench.overlap_cases import MODES, Overlap, OverlapResult, StepTimes
+from shunter.bench.presets import FULL, LINEAR, PRESETS, Features, first_layers
+from shunter.bench.report import CheckFailed, Machine, as_json
+from shunter.bench.sizes import Sizes
+
+H200 = Machine("cuda", "NVIDIA H200", 4670e9)
+LAPTOP = Machine("cpu", "a CPU", 20e9)
+QWEN3_5 = "qwen3.5-35b-fp8"
+NARROW = {
+    "vocab_size": 2000,
+    "hidden_size": 128,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 64,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "moe_intermediate_size": 128,
+    "shared_expert_intermediate_size": 128,
+    "num_experts": 32,
+}
+SMALL_OVERLAP = Overlap("deepseek-v3-fp8", (3,), 1000, layers=1, shrink=64, context=2, steps=4)
+
+
+def floor_us(features, batch=1, context=1024):
+    sizes = Sizes.of(PRESETS[QWEN3_5], features)
+    return H200.floor(sizes.work(batch, 1, context, sizes.uniformly_touched(batch)))[0] * 1e6
+
+
+def test_floors_of_qwen3_5_on_an_h200():
+    assert floor_us(Features()) == pytest.approx(770, rel=0.02)
+    assert floor_us(Features(num_speculative_tokens=1)) / 1.8 == pytest.approx(680, rel=0.02)
+
+
+def test_only_full_attention_reads_more_as_the_context_grows():
+    for dtype, channel_bytes in (("auto", 2), ("fp8", 1)):
+        growth = floor_us(Features(dtype), context=2024) - floor_us(Features(dtype))
+        assert growth == pytest.approx(1000 * 10 * 2 * 2 * 256 * channel_bytes / 4670e3)
+
+
+def test_each_sequence_reads_and_writes_its_state():
+    sizes = Sizes.of(PRESETS[QWEN3_5])
+    one, two = (sizes.work(batch, 1, context=0, experts_touched=0).bytes for batch in (1, 2))
+    assert two - one == 2 * 30 * 32 * 128 * 128 * 4
+
+
+def test_the_check_keeps_both_kinds_of_layer():
+    assert first_layers(PRESETS[QWEN3_5], LAYERS)["layer_types"] == [LINEAR, FULL]
+    assert first_layers(PRESETS[QWEN3_5], 5)["layer_types"] == [LINEAR] * 3 + [FULL, LINEAR]
+
+
+def test_the_suites_cases_run_on_a_narrow_model(monkeypatch):
+    monkeypatch.setitem(PRESETS, QWEN3_5, PRESETS[QWEN3_5] | NARROW)
+    forced, load = [], driver.load
+
+    def watched_load(model, **settings):
+        forced.append(settings.get("synthetic_acceptance_rate"))
+        return load(model, **settings)
+
+    monkeypatch.setattr(driver, "load", watched_load)
+    cases = [replace(case, device="cpu") for case in suite.matching(f"engine/{QWEN3_5}/decode-1")]
+    plain, drafted = (
+        json.loads(as_json("", measure(), None)) for _, measure in suite.plan(cases, peers=False)
+    )
+    assert forced == [None] * 5 + [0.8], "only the timed engine may accept drafts at random"
+    assert "acceptance_rate" not in plain
+    assert drafted["acceptance_rate"] == pytest.approx(0.8, abs=0.08)
+    assert drafted["tokens_a_step"] == pytest.approx(1 + drafted["acceptance_rate"], abs=0.01)
+    assert drafted["us"] == pytest.approx(drafted["step_us"] / drafted["tokens_a_step"], rel=0.01)
+    assert drafted["share_of_uniform_routing"] == pytest.approx(1, abs=0.1)
+
+
+def test_a_published_config_is_timed_with_drafts_and_an_fp8_cache(tmp_path):
+    folder = write_checkpoint(tmp_path, "qwen3_5_moe", storage="fp8", **NARROW | {"num_hidden_layers": 3})
+    flags = ["--num-speculative-tokens", 3, "--synthetic-acceptance-rate", 1, "--kv-cache-dtype", "fp8"]
+    shapes = ["--batch", 2, "--context", 200, "--prefill", 100]
+    done = run("bench", "engine", folder, "--dummy", *shapes, *flags, "--device", "cpu", "--json")
+    assert done.returncode == 0, done.stderr
+    decode, prefill = map(json.loads, done.stdout.splitlines())
+    assert decode["case"].endswith("/decode-2-fp8-kv-mtp")
+    assert (decode["tokens_a_step"], decode["acceptance_rate"]) == (4, 1)
+    assert prefill["us"] > prefill["floor_us"]
+
+
+@pytest.mark.parametrize("preset", ["deepseek-v3-fp8", QWEN3_5])
+def test_overlap_times_every_mode_and_batch(preset):
+    shapes = ["--shrink", 64, "--batch", 2, "--batch", 3, "--steps", 4, "--delay-us", 5000]
+    done = run("bench", "overlap", preset, *shapes, "--device", "cpu", "--json")
+    assert done.returncode == 0, done.stderr
+    rows = json.loads(done.stdout)["steps"]
+    assert [(row["batch"], row["mode"]) for row in rows] == [(n, mode) for n in (2, 3) for mode in MODES]
+    # In each of two layers, tokens go out and come back.
+    assert all(row["delayed_us"] > 4 * 5000 for row in rows)
+
+
+def test_the_share_hidden_is_of_what_the_delay_costs_without_overlap():
+    times = dict(zip(MODES, [StepTimes(1, 5), StepTimes(1, 4), StepTimes(3, 4)], strict=True))
+    result = OverlapResult("a CPU", 100, {8: times}, check_error=0)
+    rows = json.loads(result.as_json("a/case"))["steps"]
+    assert [(row["share_hidden"], row["speed_up"]) for row in rows] == [(0, 1), (0.25, 1.25), (0.75, 1.25)]
+    assert result.as_text("a/case").splitlines()[-2].split()[-2:] == ["75%", "1.25x"]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "cause"), [("float32", "changed the tokens"), ("bfloat16", "moved log-prob")]
+)
+def test_overlap_fails_if_a_mode_changes_the_output(monkeypatch, dtype, cause):
+    load = driver.load
+
+    def load_wrongly(model, **settings):
+        return load(model | {"n_shared_experts": 0} if settings["enable_dbo"] else model, **settings)
+
+    monkeypatch.setattr(driver, "load", load_wrongly)
+    with pytest.raises(CheckFailed, match=f"micro-batches, at a batch of 3, {cause}"):
+        replace(SMALL_OVERLAP, dtype=dtype).measure(LAPTOP)
+
+
+def test_overlap_needs_a_model_with_shared_experts():
+    done = run("bench", "overlap", "qwen3-30b-fp8", "--device", "cpu")
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "must be one of qwen3.5-35b-fp8" in done.stderr
