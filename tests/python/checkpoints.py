@@ -1,15 +1,16 @@
-"""Random checkpoints in the publishers' on-disk formats, and transformers' reading of them.
+"""Random checkpoints in the publishers' on-disk formats.
 
 folder = write_checkpoint(tmp_path, "qwen3_moe", storage="fp8", shards=3, num_hidden_layers=1)
-model = load_reference(folder)
 """
 
 import json
 import re
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from tensor_shapes import is_qwen3_5, tensor_shapes
 
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]  # They follow the 256 bytes.
 END_TOKEN = 258
@@ -23,6 +24,16 @@ CHAT_TEMPLATE = (
 )
 STORAGE = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32, "fp8": torch.bfloat16}
 BLOCK = 128
+BLOCK_FP8 = {
+    "quantization_config": {
+        "quant_method": "fp8",
+        "activation_scheme": "dynamic",
+        "fmt": "e4m3",
+        "weight_block_size": [BLOCK, BLOCK],
+    }
+}
+QUANTISED = ("_proj.weight", "_mqa.weight", "in_proj_qkv.weight", "in_proj_z.weight")
+ALWAYS_FLOAT32 = ("correction_bias", "A_log", "linear_attn.norm.weight")
 
 COMMON = {
     "vocab_size": VOCAB_SIZE,
@@ -37,6 +48,23 @@ COMMON = {
     "tie_word_embeddings": False,
     "bos_token_id": None,
     "eos_token_id": END_TOKEN,
+}
+QWEN3_5 = {
+    "hidden_size": 384,
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_conv_kernel_dim": 4,
+    # CUDA takes no others. A test on the CPU makes these two differ.
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "attn_output_gate": True,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 30000,
+        "partial_rotary_factor": 0.25,
+        "mrope_interleaved": True,
+        "mrope_section": [11, 11, 10],
+    },
 }
 # No two sizes of a family are equal, so that reading one for another fails.
 FAMILIES = {
@@ -80,6 +108,30 @@ FAMILIES = {
             "mscale_all_dim": 1.0,
         },
     },
+    "qwen3_5_moe": QWEN3_5
+    | {
+        "model_type": "qwen3_5_moe_text",
+        "num_attention_heads": 8,
+        "num_key_value_heads": 1,
+        "head_dim": 64,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 12,
+        "moe_intermediate_size": 256,
+        "shared_expert_intermediate_size": 640,
+        "num_experts": 10,
+        "num_experts_per_tok": 5,
+    },
+    "qwen3_5": QWEN3_5
+    | {
+        "model_type": "qwen3_5_text",
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+        "head_dim": 256,
+        "linear_num_key_heads": 1,
+        "linear_num_value_heads": 5,
+        "intermediate_size": 896,
+        "tie_word_embeddings": True,
+    },
     "qwen3": {
         "architectures": ["Qwen3ForCausalLM"],
         "num_attention_heads": 6,
@@ -112,6 +164,14 @@ FAMILIES = {
 }
 
 
+def family_config(family, **sizes):
+    """Flat, and in the publisher's spelling but for Qwen3.5, whose flat form is transformers'."""
+    config = COMMON | {"model_type": family} | FAMILIES[family] | sizes
+    if is_qwen3_5(config):
+        del config["rope_theta"], config["rope_scaling"]
+    return config
+
+
 def write_checkpoint(
     folder,
     family="qwen3_moe",
@@ -119,6 +179,7 @@ def write_checkpoint(
     storage="bf16",
     shards=1,
     spelling="publisher",
+    fused_experts=None,
     seed=0,
     device="cpu",
     **sizes,
@@ -126,170 +187,76 @@ def write_checkpoint(
     """Writes a config, weights and a tokenizer into `folder`, and returns it.
 
     `storage` is a key of STORAGE. `spelling` is "publisher" or "transformers5". `sizes` are config.json
-    entries, in the publisher's spelling. `device` is where torch draws the weights.
+    entries, in the publisher's spelling. `device` is where torch draws the weights. Qwen3.5's experts are
+    fused, as in its releases, unless they are FP8.
     """
-    folder.mkdir(parents=True, exist_ok=True)
-    config = COMMON | {"model_type": family} | FAMILIES[family] | sizes
-    config["torch_dtype"] = str(STORAGE[storage]).removeprefix("torch.")
+    config = family_config(family, **sizes)
+    if fused_experts is None:
+        fused_experts = is_qwen3_5(config) and storage != "fp8"
     generator = torch.Generator(device).manual_seed(seed)
+    shapes = tensor_shapes(config, fused_experts)
+    weights = ((name, draw(name, shape, config, generator)) for name, shape in shapes.items())
+    return save_checkpoint(folder, config, stored(weights, storage, generator), storage, shards, spelling)
+
+
+def stored(weights, storage, generator):
+    """The tensors that stand on disk for pairs of a name and a weight."""
     tensors = {}
-    for name, shape in tensor_shapes(config).items():
-        weight = draw(name, shape, config, generator)
-        if storage == "fp8" and name.endswith(("_proj.weight", "_mqa.weight")):
+    for name, weight in weights:
+        if storage == "fp8" and name.endswith(QUANTISED) and not name.endswith("eh_proj.weight"):
             tensors[name], tensors[name + "_scale_inv"] = to_fp8(weight, generator)
         else:
-            tensors[name] = weight.to(torch.float32 if name.endswith("_bias") else STORAGE[storage])
-    save_shards(folder, tensors, shards)
-    if storage == "fp8":
-        config["quantization_config"] = {
-            "quant_method": "fp8",
-            "activation_scheme": "dynamic",
-            "fmt": "e4m3",
-            "weight_block_size": [BLOCK, BLOCK],
-        }
-    write_json(folder / "config.json", {"publisher": dict, "transformers5": respell}[spelling](config))
+            tensors[name] = weight.to(torch.float32 if name.endswith(ALWAYS_FLOAT32) else STORAGE[storage])
+    return tensors
+
+
+def save_checkpoint(folder, config, tensors, storage="bf16", shards=1, spelling="publisher"):
+    folder.mkdir(parents=True, exist_ok=True)
     write_json(folder / "generation_config.json", {"eos_token_id": config["eos_token_id"]})
     write_tokenizer(folder)
+    dtype = str(STORAGE[storage]).removeprefix("torch.")
+    if not is_qwen3_5(config):
+        config = {"publisher": dict, "transformers5": respell}[spelling](config | {"torch_dtype": dtype})
+    elif spelling == "publisher":
+        config, tensors = with_vision(config | {"dtype": dtype}, tensors)
+    else:
+        config = config | {"dtype": dtype}
+    write_json(folder / "config.json", config | (BLOCK_FP8 if storage == "fp8" else {}))
+    save_shards(folder, tensors, shards)
     return folder
 
 
-def load_reference(folder, dtype=torch.float32, device="cpu"):
-    """transformers' model of a checkpoint, with FP8 weights multiplied out."""
-    # These take seconds, which tests that only write checkpoints need not pay.
-    from transformers import AutoConfig, AutoModelForCausalLM
-    from transformers.initialization import no_init_weights
-
-    tensors = {}
-    for file in folder.glob("*.safetensors"):
-        tensors |= load_file(file, device=device)
-    for name in [name for name in tensors if name.endswith("_scale_inv")]:
-        weight = name.removesuffix("_scale_inv")
-        tensors[weight] = tensors[weight].float() * spread(tensors.pop(name), tensors[weight].shape)
-    settings = json.loads((folder / "config.json").read_text())
-    settings.pop("quantization_config", None)
-    if settings["model_type"] == "kimi_k2":
-        settings["model_type"] = "deepseek_v3"
-    config = AutoConfig.for_model(**settings)
-    # Not from_pretrained, which needs accelerate to load straight onto a GPU.
-    with torch.device(device), no_init_weights():
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype, experts_implementation="eager")
-    if config.tie_word_embeddings:
-        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"]
-    model.load_state_dict(as_held_in_memory(tensors))
-    model.tie_weights()
-    return model.eval().requires_grad_(False)
-
-
-def as_held_in_memory(tensors):
-    """transformers keeps each layer's experts in two tensors, and has its own names for Granite's."""
-    granite = {
-        "input_linear.weight": "experts.gate_up_proj",
-        "output_linear.weight": "experts.down_proj",
-        "router.layer.weight": "router.weight",
+def with_vision(config, tensors):
+    """Qwen3.5 as it is published: the language model is one part, beside another that must be skipped."""
+    outer = {
+        "model_type": config["model_type"].removesuffix("_text"),
+        "tie_word_embeddings": config["tie_word_embeddings"],
+        "text_config": config,
+        "vision_config": {"depth": 1, "hidden_size": 8},
     }
-    held, stacks = {}, {}
-    for name, tensor in tensors.items():
-        if found := re.fullmatch(r"(.*\.experts)\.(\d+)\.(\w+)\.weight", name):
-            stacks.setdefault(found[1], {}).setdefault(found[3], {})[int(found[2])] = tensor
-        else:
-            layer, block, rest = name.partition("block_sparse_moe.")
-            held[layer + block + granite.get(rest, rest)] = tensor
-    for prefix, parts in stacks.items():
-        whole = {part: torch.stack([each[i] for i in sorted(each)]) for part, each in parts.items()}
-        held[f"{prefix}.gate_up_proj"] = torch.cat([whole["gate_proj"], whole["up_proj"]], dim=1)
-        held[f"{prefix}.down_proj"] = whole["down_proj"]
-    return held
+    tensors = {re.sub(r"^model\.", "model.language_model.", name): tensor for name, tensor in tensors.items()}
+    return outer, tensors | {"model.visual.patch_embed.proj.weight": torch.ones(8, 3, 2, 4, 4).bfloat16()}
 
 
-def tensor_shapes(config):
-    hidden = config["hidden_size"]
-    shapes = {"model.embed_tokens": (config["vocab_size"], hidden), "model.norm": (hidden,)}
-    if not config["tie_word_embeddings"]:
-        shapes["lm_head"] = (config["vocab_size"], hidden)
-    for index in range(config["num_hidden_layers"]):
-        layer = {"input_layernorm": (hidden,), "post_attention_layernorm": (hidden,)}
-        attention = latent_shapes(config) if "kv_lora_rank" in config else attention_shapes(config)
-        layer |= {f"self_attn.{name}": shape for name, shape in attention.items()}
-        layer |= feed_forward_shapes(config, index)
-        shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
-    return {name if name.endswith("_bias") else name + ".weight": shape for name, shape in shapes.items()}
-
-
-def attention_shapes(config):
-    hidden = config["hidden_size"]
-    head_dim = config.get("head_dim", hidden // config["num_attention_heads"])
-    queries, keys = config["num_attention_heads"] * head_dim, config["num_key_value_heads"] * head_dim
-    shapes = {
-        "q_proj": (queries, hidden),
-        "k_proj": (keys, hidden),
-        "v_proj": (keys, hidden),
-        "o_proj": (hidden, queries),
-    }
-    if config["model_type"].startswith("qwen3"):
-        shapes |= {"q_norm": (head_dim,), "k_norm": (head_dim,)}
-    return shapes
-
-
-def latent_shapes(config):
-    hidden, heads, rank = config["hidden_size"], config["num_attention_heads"], config["kv_lora_rank"]
-    plain, rotated, value = config["qk_nope_head_dim"], config["qk_rope_head_dim"], config["v_head_dim"]
-    queries, query_rank = heads * (plain + rotated), config["q_lora_rank"]
-    shapes = {
-        "kv_a_proj_with_mqa": (rank + rotated, hidden),
-        "kv_a_layernorm": (rank,),
-        "kv_b_proj": (heads * (plain + value), rank),
-        "o_proj": (hidden, heads * value),
-    }
-    if query_rank is None:
-        return shapes | {"q_proj": (queries, hidden)}
-    return shapes | {
-        "q_a_proj": (query_rank, hidden),
-        "q_a_layernorm": (query_rank,),
-        "q_b_proj": (queries, query_rank),
-    }
-
-
-def feed_forward_shapes(config, layer):
-    hidden, inner = config["hidden_size"], config["intermediate_size"]
-
-    def mlp(prefix, width):
-        inward = (width, hidden)
-        return {
-            f"{prefix}.gate_proj": inward,
-            f"{prefix}.up_proj": inward,
-            f"{prefix}.down_proj": inward[::-1],
-        }
-
-    if config["model_type"] == "granitemoe":
-        experts = config["num_local_experts"]
-        return {
-            "block_sparse_moe.router.layer": (experts, hidden),
-            "block_sparse_moe.input_linear": (experts, 2 * inner, hidden),
-            "block_sparse_moe.output_linear": (experts, hidden, inner),
-        }
-    experts = config.get("num_experts") or config.get("n_routed_experts")
-    if not experts or layer in config.get("mlp_only_layers", []):
-        return mlp("mlp", inner)
-    if (layer + 1) % config.get("decoder_sparse_step", 1) or layer < config.get("first_k_dense_replace", 0):
-        return mlp("mlp", inner)
-    shapes = {"mlp.gate": (experts, hidden)}
-    if "n_routed_experts" in config:
-        shapes |= {"mlp.gate.e_score_correction_bias": (experts,)}
-        shapes |= mlp("mlp.shared_experts", config["n_shared_experts"] * config["moe_intermediate_size"])
-    for expert in range(experts):
-        shapes |= mlp(f"mlp.experts.{expert}", config["moe_intermediate_size"])
-    return shapes
+def norm_offset(config):
+    """What a norm adds to its stored weights."""
+    return 1 if is_qwen3_5(config) else 0
 
 
 def draw(name, shape, config, generator):
     """Sizes each weight so that every block moves the logits, and attention and routing have favourites."""
     noise = torch.randn(shape, generator=generator, device=generator.device)
+    if name.endswith("A_log"):
+        return noise - 3  # Heads remember from a few tokens to a few hundred.
+    implied = norm_offset(config) if "linear_attn" not in name else 0
     if name == "model.norm.weight":
-        return noise  # Mixed signs, or a model with tied embeddings would only repeat its last token.
+        return (
+            noise - implied
+        )  # Mixed signs, or a model with tied embeddings would only repeat its last token.
     if name.endswith("_bias"):
         return noise / 8
     if len(shape) == 1:
-        return noise / 4 + (1.5 if "q_norm" in name else 1)
+        return noise / 4 + (1.5 if "q_norm" in name else 1) - implied
     if "embed_tokens" in name and not config["tie_word_embeddings"]:
         return noise
     decides = any(part in name for part in ("lm_head", "embed_tokens", "mlp.gate.", "router"))

@@ -8,13 +8,15 @@ import contextlib
 import random
 from dataclasses import dataclass
 
+import pytest
 import torch
 
-from checkpoints import BLOCK, load_reference
+from checkpoints import BLOCK
+from reference import load_reference
 from shunter.bench import driver
 
 TOP = 20
-ROUTERS = ("mlp.gate.weight", "router.weight")
+NEVER_FP8 = ("mlp.gate.weight", "router.weight", "_gate.weight", "in_proj_a.weight", "in_proj_b.weight")
 FLOAT32_TOLERANCE = 1e-4
 # In yardsticks. Rounding can change a token's experts, so single tokens are not held to any limit.
 MEDIAN_LIMIT = 2
@@ -58,8 +60,27 @@ def generate(engine, prompts, new_tokens):
     return answers
 
 
+def assert_same_tokens(answers, expected):
+    """Of two runs in float32."""
+    assert [answer.tokens for answer in answers] == [answer.tokens for answer in expected]
+    own, other = ([output.logprob for one in run for output in one.outputs] for run in (answers, expected))
+    assert own == pytest.approx(other, abs=FLOAT32_TOLERANCE)
+
+
+def rounding_cache(model):
+    """An empty cache that rounds keys and values, or latents, to FP8."""
+    from transformers import DynamicCache
+
+    class RoundingCache(DynamicCache):
+        def update(self, keys, values, *arguments, **options):
+            rounded = (part.to(torch.float8_e4m3fn).to(part.dtype) for part in (keys, values))
+            return super().update(*rounded, *arguments, **options)
+
+    return RoundingCache(config=model.config)
+
+
 @torch.inference_mode()
-def scores(model, answers):
+def scores(model, answers, fp8_cache=False):
     """What `model` gives for each answer's claims, then its own best values: no better token may hide."""
     results = [None] * len(answers)
     # Answers of one shape share a pass: transformers spends its time looping over experts.
@@ -71,7 +92,8 @@ def scores(model, answers):
             tokens = torch.tensor(
                 [answers[i].prompt + answers[i].tokens[:-1] for i in indices], device=model.device
             )
-            logits = model(tokens, logits_to_keep=shape[1], use_cache=False).logits
+            cache = rounding_cache(model) if fp8_cache else None
+            logits = model(tokens, logits_to_keep=shape[1], past_key_values=cache, use_cache=fp8_cache).logits
             for index, logprobs in zip(indices, logits.float().log_softmax(-1), strict=True):
                 named = logprobs.gather(1, answers[index].claims()[0].to(model.device))
                 results[index] = torch.cat([named, logprobs.topk(TOP).values], 1).cpu()
@@ -95,7 +117,7 @@ def assert_exact(answers, model, tolerance=FLOAT32_TOLERANCE):
 def fp8_activations(model):
     """Rounds what enters each of the layers' projections to FP8, in runs of 128 columns."""
     linear = torch.nn.functional.linear
-    spared = [weight for name, weight in model.named_parameters() if name.endswith(ROUTERS)]
+    spared = [weight for name, weight in model.named_parameters() if name.endswith(NEVER_FP8)]
     spared.append(model.lm_head.weight)
 
     def round_run(run):
@@ -123,11 +145,11 @@ class Oracle:
         self.exact = load_reference(folder, torch.float32, device)
         self.rounded = load_reference(folder, torch.bfloat16, device)
 
-    def assert_close(self, answers, label, fp8_inputs=False):
+    def assert_close(self, answers, label, fp8_inputs=False, fp8_cache=False):
         """`fp8_inputs` says that the engine may have rounded activations to FP8, as CUDA prefill does."""
         exact = scores(self.exact, answers)
         with fp8_activations(self.rounded) if fp8_inputs else contextlib.nullcontext():
-            rounded = scores(self.rounded, answers)
+            rounded = scores(self.rounded, answers, fp8_cache)
         yardstick = (torch.cat(rounded) - torch.cat(exact)).abs().median()
         own = errors(answers, exact)
         assert torch.cat(own).isfinite().all()

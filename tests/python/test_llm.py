@@ -13,6 +13,7 @@ import tokenizers
 from checkpoints import END_TOKEN, write_json
 from reciter import CUE, RECITAL
 from shunter import LLM, Error, InvalidInput, SamplingParams
+from shunter.checkpoint.generation_config import read_generation_config
 
 HELLO = [{"role": "user", "content": "Hello"}]
 WHOLE = SamplingParams(max_tokens=100)
@@ -121,6 +122,11 @@ def test_each_file_may_name_the_end_token(folder, source):
     )
     with LLM(folder, device="cpu") as llm:
         assert texts(llm.generate(CUE, WHOLE)) == [RECITAL]
+
+
+def test_the_end_token_may_be_under_text_config(tmp_path):
+    write_json(tmp_path / "config.json", {"eos_token_id": 3, "text_config": {"eos_token_id": [5, 7]}})
+    assert read_generation_config(tmp_path).end_tokens == {3, 5, 7}
 
 
 def test_text_and_chat_prompts_each_get_one_beginning_token(folder):

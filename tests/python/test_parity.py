@@ -5,8 +5,9 @@ import json
 import pytest
 import torch
 
-from checkpoints import COMMON, FAMILIES, STORAGE, load_reference, write_checkpoint, write_json
+from checkpoints import COMMON, FAMILIES, STORAGE, write_checkpoint, write_json
 from parity import Oracle, assert_exact, generate, random_prompts
+from reference import load_reference
 from shunter import InvalidInput
 from shunter.bench import driver
 

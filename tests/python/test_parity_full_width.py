@@ -13,7 +13,8 @@ import torch
 from checkpoints import write_checkpoint
 from parity import Oracle, generate, random_prompts
 from shunter.bench import driver
-from shunter.bench.presets import DEEPSEEK_V3, GRANITE_1B, KIMI_K2, QWEN3_30B, Sizes, first_layers
+from shunter.bench.presets import DEEPSEEK_V3, GRANITE_1B, KIMI_K2, QWEN3_5_35B, QWEN3_30B, first_layers
+from shunter.bench.sizes import Sizes
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,11 @@ SMALL = Load(batch=6, context=192, prefill=700)
 # One dense layer and one sparse. With all their experts, transformers' two copies would not fit beside ours.
 DEEPSEEK = DEEPSEEK_V3 | {"first_k_dense_replace": 1, "n_routed_experts": 32}
 KIMI = KIMI_K2 | {"n_routed_experts": 24}
+QWEN3_5 = QWEN3_5_35B | {"num_experts": 64}  # transformers loops over them.
 SUBJECTS = [
     pytest.param(("cuda", DEEPSEEK, "fp8"), id="deepseek-v3-fp8", marks=pytest.mark.gpu),
     pytest.param(("cuda", KIMI, "bf16"), id="kimi-k2-bf16", marks=pytest.mark.gpu),
+    pytest.param(("cuda", QWEN3_5, "fp8"), id="qwen3.5-35b-fp8", marks=pytest.mark.gpu),
     pytest.param(("cuda", QWEN3_30B, "fp8"), id="qwen3-30b-fp8", marks=pytest.mark.gpu),
     pytest.param(("cuda", QWEN3_30B, "bf16"), id="qwen3-30b-bf16", marks=pytest.mark.gpu),
     pytest.param(("cuda", GRANITE_1B, "bf16"), id="granite-1b", marks=pytest.mark.gpu),
@@ -82,7 +85,7 @@ def subject(request, tmp_path_factory):
         config |= {"attention_multiplier": 0.2, "embedding_multiplier": 8.0, "logits_scaling": 1.5}
     folder = write_checkpoint(
         tmp_path_factory.mktemp(family),
-        family.replace("kimi_k2", "deepseek_v3"),
+        family.replace("kimi_k2", "deepseek_v3").removesuffix("_text"),
         storage=storage,
         device=device,
         **config,
@@ -130,7 +133,7 @@ def test_long_prefill(subject, engine):
 
 def test_a_reused_prefix(subject, engine):
     shared, *tails = random_prompts(engine, [subject.load.context, 30, 30, 30, 30], 7)
-    generate(engine, [shared], 1)
+    generate(engine, [[*shared, 0]], 1)  # A recurrent state is kept only before a prompt's last token.
     before = engine.stats().cached_prompt_tokens
     answers = generate(engine, [shared + tail for tail in tails], 8)
     assert engine.stats().cached_prompt_tokens - before == len(tails) * len(shared)

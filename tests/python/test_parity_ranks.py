@@ -2,8 +2,9 @@
 
 import pytest
 
-from checkpoints import load_reference, write_checkpoint
+from checkpoints import write_checkpoint
 from parity import Oracle, assert_exact, generate, random_prompts
+from reference import load_reference
 from shunter.bench import driver
 
 LENGTHS = (1, 7, 58, 64, 65, 200)
@@ -15,6 +16,7 @@ NARROW = {
     "mlp_only_layers": [1],
     "intermediate_size": 400,
 }
+MORE_KEY_HEADS = {"linear_num_key_heads": 6}  # Each rank then has several.
 CASES = {
     "4x1": ("qwen3_moe", "fp8", {}, {"tensor_parallel_size": 4}),
     "1x8-tcp": ("qwen3_moe", "fp8", {}, {"data_parallel_size": 8, "ranks_per_node": 4, "transport": "tcp"}),
@@ -23,6 +25,14 @@ CASES = {
     "uneven-channels": ("qwen3", "fp8", {}, {"tensor_parallel_size": 3}),
     "latent-4x1": ("deepseek_v3", "fp8", {}, {"tensor_parallel_size": 4}),
     "latent-2x2": ("deepseek_v3", "bf16", {}, {"tensor_parallel_size": 2, "data_parallel_size": 2}),
+    "linear-4x1": ("qwen3_5_moe", "fp8", {}, {"tensor_parallel_size": 4}),
+    "linear-1x4": ("qwen3_5_moe", "bf16", {}, {"data_parallel_size": 4}),
+    "linear-2x2": (
+        "qwen3_5_moe",
+        "bf16",
+        MORE_KEY_HEADS,
+        {"tensor_parallel_size": 2, "data_parallel_size": 2},
+    ),
     "fused-experts": ("granitemoe", "f16", {}, {"tensor_parallel_size": 2, "data_parallel_size": 3}),
 }
 

@@ -7,7 +7,8 @@ import pytest
 import torch
 from prometheus_client.parser import text_string_to_metric_families
 
-from checkpoints import load_reference, write_json
+from checkpoints import write_json
+from reference import load_reference
 from serving import CHAT, COMPLETIONS, serve
 
 PROMPT = "The goods train waits"
