@@ -41,6 +41,13 @@ def reciter_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def prompter_model(tmp_path_factory):
+    from reciter import write_prompter
+
+    return write_prompter(tmp_path_factory.mktemp("prompter"))
+
+
+@pytest.fixture(scope="session")
 def endless_model(tmp_path_factory):
     """Quick at each token, but with a context so long that filling it outlasts any test."""
     from checkpoints import write_checkpoint

@@ -63,6 +63,8 @@ def test_every_flag_is_documented():
     [
         (["--device", "tpu"], "tpu"),
         (["--dtype", "int4"], "int4"),
+        (["--kv-cache-dtype", "int4"], "kv_cache_dtype"),
+        (["--speculative-config", "mtp"], "speculative_config must be like"),
         (["--max-model-len", 5000], "5000"),
         (["--max-num-seqs", 10**20], "max_num_seqs"),
         (["--kv-cache-memory-bytes", 1], "kv_cache_memory_bytes is 1"),

@@ -93,6 +93,16 @@ def test_dummy_weights_download_no_weights(hub):
     assert hub.fetched == SMALL_FILES
 
 
+def test_a_draft_model_needs_only_its_weights(hub, reciter_model, prompter_model):
+    hub.files = dict.fromkeys(("README.md", "modeling.py"), b"text")
+    hub.files["model.safetensors"] = (prompter_model / "model.safetensors").read_bytes()
+    speculation = json.dumps({"method": "mtp", "model": NAME})
+    command = ["generate", reciter_model, "Hello", "--device", "cpu", "--speculative-config", speculation]
+    assert run(*command, env=hub.env).stdout == RECITAL + "\n"
+    assert hub.fetched == {"model.safetensors"}
+    assert run(*command, env=hub.env | {"HF_HUB_OFFLINE": "1"}).stdout == RECITAL + "\n"
+
+
 def test_a_name_that_cannot_be_had_gets_one_line(hub):
     assert "neither a folder nor a model on the hub" in failure("generate", "yard/typo", "Hello", env=hub.env)
     assert "not in the cache" in failure("generate", NAME, "Hello", env=hub.env | {"HF_HUB_OFFLINE": "1"})

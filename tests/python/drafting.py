@@ -1,0 +1,170 @@
+"""Checkpoints with a drafting layer that is often right, and what that layer should say, in PyTorch."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from checkpoints import draw, family_config, norm_offset, save_checkpoint, save_shards, stored
+from reference import build_model, load_reference, read_settings, read_tensors
+from shunter.bench import driver
+from tensor_shapes import is_qwen3_5, layer_shapes, tensor_shapes
+
+OUTWARD = ("o_proj.weight", "out_proj.weight", "down_proj.weight", ".experts.down_proj")
+DAMPING = 0.15  # The layers then matter, but the last token says most about the next.
+
+
+@dataclass(frozen=True)
+class DraftNames:
+    """Where a publisher keeps the parts of a drafting layer."""
+
+    embedding_norm: str
+    hidden_norm: str
+    projection: str
+    final_norm: str
+    layer: str
+
+    @classmethod
+    def of(cls, config):
+        if config["model_type"] != "deepseek_v3":
+            parts = ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm")
+            return cls(*(f"mtp.{part}.weight" for part in parts), layer="mtp.layers.0.")
+        layer = f"model.layers.{config['num_hidden_layers']}."
+        parts = ("enorm", "hnorm", "eh_proj", "shared_head.norm")
+        return cls(*(f"{layer}{part}.weight" for part in parts), layer=layer)
+
+
+@dataclass(frozen=True)
+class Speculator:
+    folder: Path
+    draft_folder: Path | None = None  # If the drafting layer is a checkpoint of its own.
+
+    def engine(self, drafts, device="cpu", **options):
+        settings = {
+            "dtype": "float32" if device == "cpu" else "bfloat16",
+            "max_num_seqs": 8,
+            "kv_cache_memory_bytes": 64 << 20,
+        }
+        if drafts and self.draft_folder:
+            settings["draft_model"] = str(self.draft_folder)
+        return driver.load(self.folder, device=device, num_speculative_tokens=drafts, **settings | options)
+
+
+def write_speculator(folder, family, storage="bf16", **sizes):
+    """DeepSeek and Qwen3.5 hold their drafting layer. Other families get a separate one."""
+    config = family_config(family, tie_word_embeddings=False, **sizes)
+    generator = torch.Generator().manual_seed(0)
+    shapes = tensor_shapes(config, fused_experts=is_qwen3_5(config) and storage != "fp8")
+    weights = draw_damped(shapes, config, generator)
+    drafting = stored(draw_drafting_layer(config, weights, generator).items(), storage, generator)
+    tensors = stored(weights.items(), storage, generator)
+    if family == "deepseek_v3":
+        layer = DraftNames.of(config).layer
+        drafting[layer + "embed_tokens.weight"] = tensors["model.embed_tokens.weight"].clone()
+        drafting[layer + "shared_head.head.weight"] = tensors["lm_head.weight"].clone()
+        config["num_nextn_predict_layers"] = 1
+    elif is_qwen3_5(config):
+        config["mtp_num_hidden_layers"] = 1
+    else:
+        save_checkpoint(folder / "model", config, tensors, storage)
+        (folder / "draft").mkdir()
+        save_shards(folder / "draft", drafting, 1)
+        return Speculator(folder / "model", folder / "draft")
+    return Speculator(save_checkpoint(folder, config, tensors | drafting, storage, shards=2))
+
+
+def draw_damped(shapes, config, generator):
+    return {
+        name: draw(name, shape, config, generator) * (DAMPING if name.endswith(OUTWARD) else 1)
+        for name, shape in shapes.items()
+    }
+
+
+def draw_drafting_layer(config, model_weights, generator):
+    """Random, but it passes on the last token's embedding and ends with nearly the model's own norm."""
+    names, hidden = DraftNames.of(config), config["hidden_size"]
+    layer = layer_shapes(config, config["num_hidden_layers"])
+    shapes = {names.layer + name: shape for name, shape in layer.items()}
+    shapes |= {names.embedding_norm: (hidden,), names.hidden_norm: (hidden,)}
+    shapes[names.projection] = (hidden, 2 * hidden)
+    weights = draw_damped(shapes, config, generator)
+    passing = torch.eye(hidden, 2 * hidden) / (weights[names.embedding_norm][:, None] + norm_offset(config))
+    weights[names.projection] = DAMPING * weights[names.projection] + passing
+    change = torch.randn(hidden, generator=generator) / 20
+    weights[names.final_norm] = model_weights["model.norm.weight"] + change
+    return weights
+
+
+class DraftReference:
+    """The drafting layer is run as transformers' model of one layer, and keeps no cache."""
+
+    def __init__(self, speculator, dtype=torch.float32, device="cpu"):
+        self.target = load_reference(speculator.folder, dtype, device)
+        settings = read_settings(speculator.folder)
+        names = DraftNames.of(settings)
+        tensors = read_tensors(speculator.draft_folder or speculator.folder, device)
+        self._epsilon = settings["rms_norm_eps"]
+        self._embedding_scale = tensors.pop(names.embedding_norm).float() + norm_offset(settings)
+        self._hidden_scale = tensors.pop(names.hidden_norm).float() + norm_offset(settings)
+        self._projection = tensors.pop(names.projection).to(dtype)
+
+        own = {
+            "model.embed_tokens.weight": self.target.model.embed_tokens.weight,
+            "lm_head.weight": self.target.lm_head.weight,
+            "model.norm.weight": tensors.pop(names.final_norm),
+        }
+        for name, tensor in tensors.items():
+            if name.startswith(names.layer) and "embed_tokens" not in name and "shared_head" not in name:
+                own["model.layers.0." + name.removeprefix(names.layer)] = tensor
+        settings |= {"num_hidden_layers": 1, "layer_types": ["full_attention"], "first_k_dense_replace": 0}
+        self._layer = build_model(settings, own, dtype, device)
+
+    @torch.inference_mode()
+    def logprobs(self, answer):
+        """[drafts, vocabulary], for the outputs that had a draft."""
+        tokens = torch.tensor(answer.prompt + answer.tokens, device=self.target.device)
+        hidden = self.target.model(tokens[None], use_cache=False).last_hidden_state[0]
+        settled = self._inputs(tokens[1:], hidden[:-1])
+        rows, drafted_from = [], None
+        for place, output in enumerate(answer.outputs, start=len(answer.prompt)):
+            if output.draft is None:
+                drafted_from = None
+                continue
+            if drafted_from is None:
+                inputs = settled[: place - 1]
+            else:
+                inputs = torch.cat([inputs, self._inputs(tokens[place - 1 : place], drafted_from)])
+            last = self._layer.model(inputs_embeds=inputs[None], use_cache=False).last_hidden_state[0, -1:]
+            rows.append(self._layer.lm_head(last[0]).float().log_softmax(-1))
+            drafted_from = last if is_accepted(output) else None
+        return torch.stack(rows).cpu()
+
+    def _inputs(self, next_tokens, hidden):
+        embedded = self._norm(self.target.model.embed_tokens(next_tokens), self._embedding_scale)
+        return torch.cat([embedded, self._norm(hidden, self._hidden_scale)], -1) @ self._projection.T
+
+    def _norm(self, rows, scale):
+        return torch.nn.functional.rms_norm(rows.float(), scale.shape, scale, self._epsilon).to(rows.dtype)
+
+
+def is_accepted(output):
+    return output.draft is not None and output.draft[0] == output.token
+
+
+def is_rejected(output):
+    return output.draft is not None and output.draft[0] != output.token
+
+
+def accepted_runs(answers):
+    """How many drafts each step accepted, from the outputs alone. A request's last may be cut short."""
+    runs = []
+    for answer in answers:
+        run = 0
+        for output in answer.outputs[1:]:
+            if is_accepted(output):
+                run += 1
+            else:
+                runs.append(run)
+                run = 0
+        runs += [run] if run else []
+    return runs

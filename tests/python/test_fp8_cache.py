@@ -1,0 +1,83 @@
+"""A KV cache in FP8, against transformers with its cache rounded likewise."""
+
+from functools import cache, partial
+
+import pytest
+import torch
+
+from checkpoints import write_checkpoint
+from drafting import accepted_runs, write_speculator
+from parity import FLOAT32_TOLERANCE, Oracle, errors, generate, random_prompts, scores
+from reference import load_reference
+from schedules import chunked, with_reused_prefixes
+from shunter.bench import driver
+
+FAMILIES = ["qwen3", "deepseek_v3", "qwen3_5_moe"]
+LENGTHS = (1, 7, 58, 130)
+
+every_family = pytest.mark.parametrize("family", FAMILIES)
+every_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return cache(lambda family: write_checkpoint(tmp_path_factory.mktemp(family), family))
+
+
+def load(folder, **options):
+    settings = {
+        "device": "cpu",
+        "kv_cache_dtype": "fp8",
+        "max_num_seqs": 4,
+        "kv_cache_memory_bytes": 64 << 20,
+    }
+    return driver.load(folder, **settings | options)
+
+
+def answers_of(engine):
+    return generate(engine, random_prompts(engine, LENGTHS), 12)
+
+
+@every_family
+def test_in_float32_only_the_cache_is_rounded(folder, family):
+    answers = answers_of(load(folder(family), dtype="float32"))
+    model = load_reference(folder(family))
+    unrounded, rounded = (errors(answers, scores(model, answers, fp8_cache)) for fp8_cache in (False, True))
+    # A value near the middle of two codes may round either way, so this is not exact.
+    assert torch.cat(rounded).median() < torch.cat(unrounded).median() / 10
+
+
+@every_device
+@every_family
+def test_in_bfloat16_it_is_as_close_as_transformers(folder, family, device):
+    answers = answers_of(load(folder(family), device=device))
+    Oracle(folder(family), device).assert_close(answers, f"{family} {device}", fp8_cache=True)
+
+
+@every_device
+@pytest.mark.parametrize("schedule", [chunked, with_reused_prefixes])
+@pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_5_moe"])
+def test_it_serves_drafts_on_several_ranks(tmp_path, family, schedule, device):
+    model = write_speculator(tmp_path, family)
+    options = {"dtype": "bfloat16", "kv_cache_dtype": "fp8", "tensor_parallel_size": 2}
+    answers = schedule(partial(model.engine, 2, device, **options))
+    assert max(accepted_runs(answers)) == 2
+    Oracle(model.folder, device).assert_close(answers, f"{family} with drafts {device}", fp8_cache=True)
+
+
+@every_family
+def test_the_same_bytes_hold_twice_the_tokens(folder, family):
+    wide, narrow = (load(folder(family), kv_cache_dtype=dtype).info() for dtype in ("auto", "fp8_e4m3"))
+    assert (wide.kv_cache_dtype, narrow.kv_cache_dtype[:3]) == ("bfloat16", "fp8")
+    assert narrow.kv_cache_tokens == pytest.approx(2 * wide.kv_cache_tokens, abs=64)
+
+
+@every_family
+def test_chunking_changes_nothing_in_float32(folder, family):
+    whole, pieces = (load(folder(family), dtype="float32", max_num_batched_tokens=n) for n in (512, 23))
+    expected, answers = answers_of(whole), answers_of(pieces)
+    assert pieces.stats().steps > whole.stats().steps + 4
+    assert [answer.tokens for answer in answers] == [answer.tokens for answer in expected]
+    changes = [one.claims()[1] - other.claims()[1] for one, other in zip(answers, expected, strict=True)]
+    # The order of sums can move a value across the middle of two codes, and one request with it.
+    assert sorted(change.abs().max() for change in changes)[-2] <= FLOAT32_TOLERANCE
