@@ -68,13 +68,15 @@ def assert_same_tokens(answers, expected):
 
 
 def rounding_cache(model):
-    """An empty cache that rounds keys and values, or latents, to FP8."""
+    """An empty cache that rounds keys and values to FP8, or latents but not the rotary keys beside them."""
     from transformers import DynamicCache
 
     class RoundingCache(DynamicCache):
         def update(self, keys, values, *arguments, **options):
-            rounded = (part.to(torch.float8_e4m3fn).to(part.dtype) for part in (keys, values))
-            return super().update(*rounded, *arguments, **options)
+            keys = keys.to(torch.float8_e4m3fn).to(keys.dtype)
+            if not hasattr(model.config, "kv_lora_rank"):
+                values = values.to(torch.float8_e4m3fn).to(values.dtype)
+            return super().update(keys, values, *arguments, **options)
 
     return RoundingCache(config=model.config)
 

@@ -65,11 +65,12 @@ def test_it_serves_drafts_on_several_ranks(tmp_path, family, schedule, device):
     Oracle(model.folder, device).assert_close(answers, f"{family} with drafts {device}", fp8_cache=True)
 
 
-@every_family
-def test_the_same_bytes_hold_twice_the_tokens(folder, family):
+# The 64 rotary channels beside a latent's 512 keep two bytes each.
+@pytest.mark.parametrize(("family", "gain"), [("qwen3", 2), ("qwen3_5_moe", 2), ("deepseek_v3", 1152 / 640)])
+def test_the_same_bytes_hold_up_to_twice_the_tokens(folder, family, gain):
     wide, narrow = (load(folder(family), kv_cache_dtype=dtype).info() for dtype in ("auto", "fp8_e4m3"))
     assert (wide.kv_cache_dtype, narrow.kv_cache_dtype[:3]) == ("bfloat16", "fp8")
-    assert narrow.kv_cache_tokens == pytest.approx(2 * wide.kv_cache_tokens, abs=64)
+    assert narrow.kv_cache_tokens == pytest.approx(gain * wide.kv_cache_tokens, abs=64)
 
 
 @every_family

@@ -39,7 +39,7 @@ def reference(folder):
             "layer_types": ["full_attention", "linear_attention", "linear_attention"],
             "full_attention_interval": 3,
         },
-        {"linear_conv_kernel_dim": 3, "rms_norm_eps": 0.1},
+        {"rms_norm_eps": 0.1},
         {"rope_parameters": PARTLY_ROTATED, "tie_word_embeddings": True},
     ],
     ids="-".join,
@@ -58,7 +58,7 @@ def test_settings_are_obeyed(tmp_path, settings):
         {"full_attention_interval": 0, "layer_types": None},
         {"linear_num_value_heads": 7},  # The 2 key heads cannot share them.
         {"linear_key_head_dim": None},
-        {"linear_conv_kernel_dim": 0},
+        {"linear_conv_kernel_dim": 3},
         {"attn_output_gate": False},
         {"hidden_act": "gelu"},
     ],
@@ -72,7 +72,7 @@ def test_a_setting_that_would_be_misread_is_refused(fault):
 
 @pytest.mark.parametrize(("setting", "heads"), [("linear_num_value_heads", 6), ("linear_num_key_heads", 3)])
 def test_heads_that_the_ranks_cannot_share_are_refused(setting, heads):
-    with pytest.raises(InvalidInput, match=setting):
+    with pytest.raises(InvalidInput, match=rf"tensor_parallel_size is 4, .*\b{heads} (linear|key)"):
         load(family_config("qwen3_5_moe") | {setting: heads}, tensor_parallel_size=4)
 
 

@@ -7,7 +7,7 @@ import pytest
 from drafting import write_speculator
 from parity import TOP, Answer, Oracle, assert_same_tokens, random_prompts
 from serving import serve
-from shunter import LLM, InvalidInput
+from shunter import LLM
 from shunter.bench import driver
 
 LENGTHS = (1, 7, 62, 20, 3, 9, 30)
@@ -69,16 +69,16 @@ def test_a_gpu_is_as_close_as_transformers(model, case):
 
 @pytest.mark.parametrize(
     ("options", "threshold"),
-    [(TWO_NODES, 16), (TWO_NODES | {"enable_dbo": False}, 0), ({"data_parallel_size": 2}, 0)],
+    [
+        (TWO_NODES, 16),
+        (TWO_NODES | {"enable_dbo": False}, 0),
+        ({"data_parallel_size": 2}, 0),
+        ({"enable_dbo": True}, 0),
+    ],
 )
-def test_by_default_they_are_for_ranks_that_need_the_transport(random_model, options, threshold):
+def test_they_are_for_replicas_and_by_default_only_across_nodes(random_model, options, threshold):
     with LLM(random_model, device="cpu", dbo_decode_token_threshold=16, **options) as llm:
         assert llm.info().dbo_decode_token_threshold == threshold
-
-
-def test_one_replica_cannot_have_them(random_model):
-    with pytest.raises(InvalidInput, match="data_parallel_size"):
-        LLM(random_model, device="cpu", enable_dbo=True)
 
 
 def test_the_server_takes_the_flags(random_model, random_server):

@@ -154,6 +154,7 @@ class Overlap:
             transport="local",
             link_delay_seconds=delay_us / 1e6,
             max_num_seqs=most,
+            max_num_batched_tokens=4 * most,  # Buffers for long prompts would only slow each load.
             max_model_len=length,
             kv_cache_memory_bytes=2 * most * length * Sizes.of(config).kv_bytes_per_token,  # For float32.
             enable_prefix_caching=False,

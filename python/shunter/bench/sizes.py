@@ -34,6 +34,7 @@ class AttentionSizes:
     cached: int  # Channels for each token.
     products: int  # For each pair of a query's token and a key's.
     prefill_products: int  # Fewer with latents, from which a long prompt could expand its keys and values.
+    rotated: int = 0  # Of the cached channels, those beside a latent. An FP8 cache leaves them in BF16.
 
     @classmethod
     def of(cls, config: Config) -> Self:
@@ -49,7 +50,7 @@ class AttentionSizes:
         queries, query_rank = heads * (plain + rotated), config.get("q_lora_rank")
         weights = query_rank * (hidden + queries) if query_rank else hidden * queries
         weights += hidden * (rank + rotated) + heads * (rank * (plain + value) + value * hidden)
-        return cls(weights, rank + rotated, heads * (2 * rank + rotated), queries + heads * value)
+        return cls(weights, rank + rotated, heads * (2 * rank + rotated), queries + heads * value, rotated)
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,7 @@ class Sizes:
     top_k: int
     vocabulary: int
     fp8: bool
-    cache_bytes: int  # Of one channel.
+    fp8_cache: bool
     drafts: int
     input_weights: int = 0  # A drafting layer projects an embedding and a hidden state to its input.
 
@@ -120,17 +121,20 @@ class Sizes:
             top_k=config.get("num_experts_per_tok", 0),
             vocabulary=config["vocab_size"],
             fp8=bool(config.get("quantization_config")),
-            cache_bytes=1 if features.fp8_cache else BF16_BYTES,
+            fp8_cache=features.fp8_cache,
             drafts=features.num_speculative_tokens,
         )
 
     @property
     def kv_bytes_per_token(self) -> int:
-        return self.full_layers * self.attention.cached * self.cache_bytes
+        narrow = self.attention.cached - self.attention.rotated if self.fp8_cache else 0
+        return self.full_layers * (narrow + (self.attention.cached - narrow) * BF16_BYTES)
 
     def uniformly_touched(self, sequences: int, new_tokens: float = 1) -> float:
-        """How many experts a step would reach over the model's layers, if routing had no favourites."""
-        return self._reached(sequences * self._rows(new_tokens))
+        """How many experts a step would reach over all layers and drafts, if routing had no favourites."""
+        rows, drafter = self._rows(new_tokens), self._drafter()
+        drafting = sum(drafter._reached(sequences * (1 if index else rows)) for index in range(self.drafts))
+        return self._reached(sequences * rows) + drafting
 
     def work(
         self,
@@ -147,13 +151,12 @@ class Sizes:
         copies = min(layout.data_parallel_size, sequences)
         decodes = new_tokens == 1
         rows = self._rows(new_tokens)
-        work = self._reading_experts(experts_touched)
+        work = self._projecting(read=experts_touched * 3 * self.hidden * self.expert_inner, products=0)
         work += self._pass(sequences, rows, context, copies, decodes)
         work += self._head(sequences * (rows if decodes else 1), copies)
         drafter = self._drafter()
         for index in range(self.drafts):
             work += drafter._pass(sequences, 1 if index else rows, context, copies, decodes or index > 0)
-            work += drafter._reading_experts(drafter._reached(sequences * (1 if index else rows)))
             work += self._head(sequences, copies)
         return work
 
@@ -172,9 +175,6 @@ class Sizes:
             return 0
         missed: float = (1 - self.top_k / self.experts) ** tokens
         return self.sparse_layers * self.experts * (1 - missed)
-
-    def _reading_experts(self, count: float) -> Work:
-        return self._projecting(read=count * 3 * self.hidden * self.expert_inner, products=0)
 
     def _projecting(self, read: float, products: float) -> Work:
         if self.fp8:

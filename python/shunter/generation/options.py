@@ -26,7 +26,7 @@ class EngineOptions:
     device: str = _option(_DEFAULTS.device, "cpu, cuda, or auto: a supported GPU if there is one.")
     dtype: str = _option(_DEFAULTS.dtype, "Of activations: bfloat16 (auto), or float32 on the CPU.")
     kv_cache_dtype: str = _option(
-        _DEFAULTS.kv_cache_dtype, "auto is that of activations; fp8 holds twice the tokens of bfloat16."
+        _DEFAULTS.kv_cache_dtype, "auto is that of activations; fp8 holds up to twice the tokens of bfloat16."
     )
     load_format: str = _option(_DEFAULTS.load_format, "auto reads safetensors; dummy makes random weights.")
     max_model_len: int | None = _option(
