@@ -15,11 +15,12 @@
 namespace shunter {
 
 struct EngineOptions {
-  std::string model;                 ///< A folder with config.json and, unless dummy, safetensors files.
-  std::string device = "auto";       ///< "cpu", "cuda", or "auto": CUDA if a supported GPU is present.
-  std::string dtype = "auto";        ///< Of activations: "bfloat16" ("auto"), or "float32" on the CPU.
+  std::string model;                    ///< A folder with config.json and, unless dummy, safetensors files.
+  std::string device = "auto";          ///< "cpu", "cuda", or "auto": CUDA if a supported GPU is present.
+  std::string dtype = "auto";           ///< Of activations: "bfloat16" ("auto"), or "float32" on the CPU.
   std::string kv_cache_dtype = "auto";  ///< "auto" is `dtype`. "fp8", or "fp8_e4m3", halves the cache.
-  std::string load_format = "auto";  ///< "auto" reads safetensors; "dummy" makes random weights.
+  std::string load_format = "auto";     ///< "auto" reads safetensors; "dummy" makes random weights.
+
   int max_model_len = 0;            ///< 0: the model's own limit, or what the KV cache holds if that is less.
   int max_num_seqs = 0;             ///< Sequences in one step. 0: a default for the device.
   int max_num_batched_tokens = 0;   ///< Tokens in one step. 0: a default for the device.
@@ -52,7 +53,7 @@ struct EngineOptions {
   std::optional<bool> enable_dbo;
   int dbo_decode_token_threshold = 128;  ///< But not while every replica has fewer tokens than this.
   bool overlap_shared_experts = true;    ///< Off only to measure what it gains.
-  double link_delay_seconds = 0;         ///< For benchmarks: the "local" transport holds each write this long.
+  double link_delay_seconds = 0;         ///< For benchmarks: the "local" transport delays each write.
 
   // The ranks are dealt evenly to `nnodes` processes, which each construct an Engine with the same options.
   int nnodes = 1;

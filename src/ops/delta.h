@@ -2,16 +2,17 @@
 
 #include "ops/batch.h"
 
-// The gated delta rule, in the notation of ops.h. There are Hv value heads of Dv channels, and Hk query and key
-// heads of Dk, each serving Hv / Hk consecutive value heads. C is 2 * Hk * Dk + Hv * Dv.
+// The gated delta rule, in the notation of ops.h. There are Hv value heads of Dv channels, and Hk query and
+// key heads of Dk, each serving Hv / Hk consecutive value heads. C is 2 * Hk * Dk + Hv * Dv.
 namespace shunter {
 
 inline constexpr int kFilterTaps = 4;
 
 /// What one layer remembers. It has a row for each slot, and then one for each snapshot.
 ///
-/// A draft never enters `matrices`. What it would add waits in `pending`, and the sequence's next step adds as
-/// many as `Span::accepted` says. `inputs` is a ring, from which rejected drafts drop out by being overwritten.
+/// A draft never enters `matrices`. What it would add waits in `pending`, and the sequence's next step adds
+/// as many as `Span::accepted` says. `inputs` is a ring, from which rejected drafts drop out by being
+/// overwritten.
 struct DeltaState {
   Tensor matrices;  // F32 [rows, Hv, Dv, Dk]
   Tensor inputs;    // ACT [rows, ring, C]: before the convolution. Position p is at p % ring.
@@ -20,7 +21,9 @@ struct DeltaState {
   /// So that what a decoding span writes is apart from what it reads.
   static constexpr int64_t ring(int64_t decode_width) { return kFilterTaps - 1 + decode_width; }
   /// A key, a correction and a decay, padded to 16 bytes.
-  static constexpr int64_t pending_floats(int64_t key_dim, int64_t value_dim) { return key_dim + value_dim + 4; }
+  static constexpr int64_t pending_floats(int64_t key_dim, int64_t value_dim) {
+    return key_dim + value_dim + 4;
+  }
 };
 
 /// For each token and value head, with S of [Dv, Dk] starting as zero at position 0, whatever the row holds:
@@ -38,7 +41,7 @@ struct DeltaRule {
   Tensor gates;        // ACT [T, Hv * Dv], strided
   Tensor strengths;    // F32 [T, Hv], strided
   Tensor steps;        // F32 [T, Hv], strided
-  Tensor filters;      // F32 [C, kFilterTaps]: of the queries, keys and values. The last tap is the token's own.
+  Tensor filters;      // F32 [C, kFilterTaps]: of queries, keys and values. The last tap is the token's own.
   Tensor log_rates;    // F32 [Hv]
   Tensor step_biases;  // F32 [Hv]
   Tensor norm;         // F32 [Dv]

@@ -15,7 +15,9 @@ namespace {
 
 // A folder crosses as a path, which unlike a string need not be UTF-8.
 auto path_getter(std::string EngineOptions::*folder) {
-  return [folder](const EngineOptions& options) { return nb::str(nb::cast(std::filesystem::path(options.*folder))); };
+  return [folder](const EngineOptions& options) {
+    return nb::str(nb::cast(std::filesystem::path(options.*folder)));
+  };
 }
 
 auto path_setter(std::string EngineOptions::*folder) {
@@ -41,8 +43,10 @@ void bind_options(nb::module_& module) {
       .def_rw("cpu_threads", &EngineOptions::cpu_threads)
       .def_rw("step_timeout_seconds", &EngineOptions::step_timeout_seconds)
       .def_rw("num_speculative_tokens", &EngineOptions::num_speculative_tokens)
-      .def_prop_rw("draft_model", path_getter(&EngineOptions::draft_model), path_setter(&EngineOptions::draft_model))
-      .def_rw("synthetic_acceptance_rate", &EngineOptions::synthetic_acceptance_rate, nb::for_setter(nb::arg("value").none()))
+      .def_prop_rw("draft_model", path_getter(&EngineOptions::draft_model),
+                   path_setter(&EngineOptions::draft_model))
+      .def_rw("synthetic_acceptance_rate", &EngineOptions::synthetic_acceptance_rate,
+              nb::for_setter(nb::arg("value").none()))
       .def_rw("tensor_parallel_size", &EngineOptions::tensor_parallel_size)
       .def_rw("data_parallel_size", &EngineOptions::data_parallel_size)
       .def_rw("ranks_per_node", &EngineOptions::ranks_per_node)
