@@ -250,9 +250,8 @@ def draw(name, shape, config, generator):
         return noise - 3  # Heads remember from a few tokens to a few hundred.
     implied = norm_offset(config) if "linear_attn" not in name else 0
     if name == "model.norm.weight":
-        return (
-            noise - implied
-        )  # Mixed signs, or a model with tied embeddings would only repeat its last token.
+        # Mixed signs, or a model with tied embeddings would only repeat its last token.
+        return noise - implied
     if name.endswith("_bias"):
         return noise / 8
     if len(shape) == 1:
