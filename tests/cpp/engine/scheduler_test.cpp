@@ -186,7 +186,7 @@ void run_trials(int count, bool drafts, bool recurrent) {
   EXPECT_GT(totals.preemptions, count / 4);
   EXPECT_GT(totals.cached_prompt_tokens, 50 * count);
   EXPECT_EQ(totals.drafts > 0, drafts);
-  EXPECT_NEAR(totals.accepted_by_position[0], totals.drafts * 2 / 3, totals.drafts / 20);
+  EXPECT_NEAR(totals.accepted_by_position[0], totals.drafts * 2.0 / 3, totals.drafts / 20.0);
 }
 
 TEST(Scheduler, NoScheduleChangesATokenOrLeaksAPage) { run_trials(200, false, false); }
