@@ -95,7 +95,7 @@ def test_a_published_config_is_timed_with_drafts_and_an_fp8_cache(tmp_path):
 
 @pytest.mark.parametrize("preset", ["deepseek-v3-fp8", QWEN3_5])
 def test_overlap_times_every_mode_and_batch(preset):
-    shapes = ["--shrink", 64, "--batch", 2, "--batch", 3, "--steps", 4, "--delay-us", 5000]
+    shapes = ["--shrink", 64, "--batch", 2, "--batch", 3, "--steps", 4, "--delay-us", 5000, "--rounds", 1]
     done = run("bench", "overlap", preset, *shapes, "--device", "cpu", "--json")
     assert done.returncode == 0, done.stderr
     rows = json.loads(done.stdout)["steps"]

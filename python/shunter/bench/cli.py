@@ -146,6 +146,7 @@ def overlap(
     shrink: Annotated[int | None, size("Divide the model's widths and its heads by this.")] = None,
     context: Annotated[int | None, size("Tokens in each prompt.")] = None,
     steps: Annotated[int | None, size("Steps to time.")] = None,
+    rounds: Annotated[int | None, size("Times to run each mode. The fastest counts.")] = None,
     dtype: Annotated[str | None, typer.Option(help="bfloat16, or float32 on the CPU.")] = None,
     device: OnDevice = Device.AUTO,
     json_lines: AsJson = False,
@@ -163,6 +164,7 @@ def overlap(
         shrink=shrink or usual.shrink,
         context=context or usual.context,
         steps=steps or usual.steps,
+        rounds=rounds or usual.rounds,
         dtype=dtype or usual.dtype,
     )
     report([(f"overlap/{model}", partial(case.measure, machine), None)], json_lines)

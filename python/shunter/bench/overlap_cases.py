@@ -4,8 +4,10 @@ import json
 import math
 import random
 import statistics
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import product
 from typing import Self
 
 from shunter import _core
@@ -100,15 +102,16 @@ class Overlap:
     shrink: int = 1
     context: int = 32
     steps: int = 32
+    rounds: int = 1
     dtype: str = "bfloat16"
 
     @classmethod
     def usual(cls, preset: str, device: str) -> Self:
         if device == "cuda":
             return cls(preset)
-        return cls(
-            preset, (2, 8, 32), delay_us=2000, layers=2, shrink=8, context=4, steps=16, dtype="float32"
-        )
+        narrow = cls(preset, (2, 8, 32), layers=2, shrink=4, context=4, dtype="float32")
+        # The threads that move tokens share the ranks' cores, so the delay must dwarf a time slice.
+        return replace(narrow, delay_us=10_000, steps=8, rounds=5)
 
     def config(self) -> Config:
         suitable = [name for name, config in PRESETS.items() if Sizes.of(config).shared_inner]
@@ -129,17 +132,20 @@ class Overlap:
         }
 
     def measure(self, machine: Machine) -> OverlapResult:
-        times: dict[int, dict[str, StepTimes]] = {batch: {} for batch in self.batches}
+        """The modes take turns, and each keeps its best round: a busy machine only ever adds time."""
+        best: dict[tuple[int, str, int], float] = defaultdict(lambda: math.inf)
         expected: dict[int, Answers] = {}
         error = 0.0
-        for mode in MODES:
-            fast, slow = (self._run(machine.device, mode, delay) for delay in (0, self.delay_us))
-            for batch in self.batches:
-                times[batch][mode] = StepTimes(fast[batch].seconds, slow[batch].seconds)
-                expected.setdefault(batch, fast[batch].answers)
-                for timing in (fast[batch], slow[batch]):
-                    what = f"{mode}, at a batch of {batch},"
-                    error = max(error, self._compare(timing.answers, expected[batch], what))
+        for _, mode, delay in product(range(self.rounds), MODES, (0, self.delay_us)):
+            for batch, timing in self._run(machine.device, mode, delay).items():
+                best[batch, mode, delay] = min(best[batch, mode, delay], timing.seconds)
+                expected.setdefault(batch, timing.answers)
+                what = f"{mode}, at a batch of {batch},"
+                error = max(error, self._compare(timing.answers, expected[batch], what))
+        times = {
+            batch: {mode: StepTimes(best[batch, mode, 0], best[batch, mode, self.delay_us]) for mode in MODES}
+            for batch in self.batches
+        }
         return OverlapResult(machine.name, self.delay_us, times, error)
 
     def _run(self, device: str, mode: str, delay_us: int) -> dict[int, DecodeTiming]:
