@@ -3,6 +3,7 @@
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=${SHUNTER_VENV:-$root/.venv}
 python=${PYTHON:-python3}
+after_build=true # A command that run_stages calls before the first stage.
 build_packages=(g++ cmake ninja-build libfabric-dev libhwy-dev libibverbs-dev nlohmann-json3-dev)
 
 # Paths relative to the checkout let another clone hit the same ccache entries.
@@ -73,9 +74,13 @@ build_for_tests() {
 
 # build_sanitized LIST builds the C++ tests in build/LIST. The CUDA runtime does not run under sanitizers.
 build_sanitized() {
-  cmake -S "$root" -B "$root/build/${1//,/-}" -G Ninja --log-level=WARNING \
-    -DSHUNTER_CUDA=OFF -DSHUNTER_TESTS=ON -DSHUNTER_SANITIZE="$1"
-  cmake --build "$root/build/${1//,/-}"
+  local folder=$root/build/${1//,/-}
+  (
+    flock 9 # scripts/test may be building it in the background.
+    cmake -S "$root" -B "$folder" -G Ninja --log-level=WARNING \
+      -DSHUNTER_CUDA=OFF -DSHUNTER_TESTS=ON -DSHUNTER_SANITIZE="$1"
+    cmake --build "$folder"
+  ) 9>"$folder.lock"
 }
 
 run_ctest() { ctest --test-dir "$root/build/$1" --output-on-failure --no-tests=error "${@:2}"; }
@@ -90,6 +95,7 @@ run_stages() {
   cd "$root"
   build_for_tests
   say "The build took $SECONDS s"
+  "$after_build"
   for stage in ${*:-$known}; do
     say "Stage $stage"
     start=$SECONDS

@@ -17,9 +17,9 @@ endfunction()
 set(cases "*Conformance*_2")
 if(SHUNTER_SANITIZE)
   string(APPEND cases ":-*Gibibytes*")
-  set(when CONFIGURATIONS soak) # It takes minutes, so only `ctest -C soak` runs it.
+  set(when CONFIGURATIONS soak) # They take minutes, so only `ctest -C soak` runs them.
 else()
   guest_test(guest_nics verbs $<TARGET_FILE:fabric_test> --gtest_filter=VerbsNic.*)
 endif()
-guest_test(guest_verbs verbs $<TARGET_FILE:transfer_test> --gtest_filter=${cases})
+guest_test(guest_verbs verbs $<TARGET_FILE:transfer_test> --gtest_filter=${cases} ${when})
 guest_test(guest_rxm "verbs$<SEMICOLON>ofi_rxm" $<TARGET_FILE:transfer_test> --gtest_filter=${cases} ${when})
