@@ -202,7 +202,10 @@ Measurement measure_experts(const std::string& device, const ExpertsCase& shape)
     const ExpertWeights& own = weights[copy];
     rig.ops().project(
         {.input = prepared, .weight = own.gate, .up = own.up, .grouping = grouping, .out = inner});
-    rig.ops().project({.input = inner, .weight = own.down, .grouping = grouping, .out = out});
+    rig.ops().project({.input = inner,
+                       .weight = own.down,
+                       .grouping = {.groups = grouping.groups, .is_settled = true},
+                       .out = out});
   };
 
   run(copies - 1);

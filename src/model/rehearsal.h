@@ -8,6 +8,11 @@ namespace shunter {
 class Rehearsal final : public Ops, public Peers {
  public:
   void require_support(const ModelShape& /*shape*/) const override {}
+  /// Fused ops take less.
+  [[nodiscard]] bool fuses(const Matrix& /*weight*/, int64_t /*tokens*/,
+                           int64_t /*rows_each*/) const override {
+    return false;
+  }
   void copy_words(const CopyWords& /*op*/) override {}
   void locate_tokens(const LocateTokens& /*op*/) override {}
   void gather_rows(const GatherRows& /*op*/) override {}
@@ -15,6 +20,8 @@ class Rehearsal final : public Ops, public Peers {
   void gate_rows(const GateRows& /*op*/) override {}
   void quantize(const Quantize& /*op*/) override {}
   void project(const Project& /*op*/) override {}
+  void project_few(const ProjectFew& /*op*/) override {}
+  void mix_experts(const MixExperts& /*op*/) override {}
   void route(const Route& /*op*/) override {}
   void list_groups(const ListGroups& /*op*/) override {}
   void rotary_table(const RotaryTable& /*op*/) override {}

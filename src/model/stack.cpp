@@ -34,7 +34,9 @@ class Stack::Walk {
         start_(step.scratch->used()),
         quantized_(step.fp8_buffer(step.tokens(), stack.hidden_)),
         mark_(step.scratch->used()),
-        last_{.update = {.rows = own_rows(addend)}} {}
+        last_{.update = {.rows = own_rows(addend)}} {
+    step_.residual = {.rows = residual_, .adds = true, .scale = stack.residual_scale_};
+  }
 
   /// Queues work until tokens are on the wire. False once it has reached the end instead.
   bool advance() {
@@ -42,11 +44,11 @@ class Stack::Walk {
     for (; !last_.rest && next_ < std::ssize(stack_.blocks_); ++next_) {
       const auto& [norm, block] = stack_.blocks_[next_];
       step_.layer = stack_.first_layer_ + next_ / 2;
-      take(block->forward(step_, add_and_norm(norm, block->prefers_fp8_input(step_))));
+      take(block->forward(step_, add_and_norm(norm, block->input_form(step_))));
       if (step_.on_cached && next_ % 2 == 0) step_.on_cached(step_.layer);
     }
     if (last_.rest) return true;
-    add_and_norm(stack_.last_norm_, false);
+    add_and_norm(stack_.last_norm_, InputForm::kPlain);
     step_.scratch->rewind(start_);
     return false;
   }
@@ -61,8 +63,11 @@ class Stack::Walk {
     last_.update.scale *= stack_.residual_scale_;
   }
 
-  Hidden add_and_norm(const Tensor& weight, bool also_fp8) {
-    const Hidden hidden{normed_, also_fp8 ? quantized_ : Matrix{}};
+  Hidden add_and_norm(const Tensor& weight, InputForm form) {
+    step_.scratch->rewind(mark_);  // The update is the last of its block's buffers to be read.
+    if (form == InputForm::kBeforeNorm && !last_.update.rows)
+      return {.values = residual_, .norm = weight, .epsilon = stack_.norm_epsilon_};
+    const Hidden hidden{normed_, form == InputForm::kAlsoFp8 ? quantized_ : Matrix{}};
     const AddRmsNorm op{.residual = residual_,
                         .update = last_.update,
                         .weight = weight,
@@ -70,7 +75,6 @@ class Stack::Walk {
                         .out = hidden.values,
                         .quantized = hidden.quantized};
     last_.partial ? step_.peers->sum_add_norm(op) : step_.ops.add_rms_norm(op);
-    step_.scratch->rewind(mark_);  // The update was the last of its block's buffers to be read.
     return hidden;
   }
 

@@ -45,9 +45,9 @@ struct Matrix {
   }
 };
 
-/// A step's copy to or from `Device::allocate_host` memory. On a shared GPU it is a kernel: streams share the
-/// copy engines, so `Stream::copy` could queue behind another rank's copy, and that behind a wait for this
-/// rank.
+/// A step's copy to or from `Device::allocate_host` memory. On a shared GPU it is always a kernel: streams
+/// share the copy engines, so `Stream::copy` could queue behind another rank's copy, and that behind a wait
+/// for this rank.
 struct CopyWords {
   void* to;
   const void* from;
@@ -117,7 +117,8 @@ struct Grouping {
   Tensor input_rows;   // I32 [rows]; if absent, r itself
   Tensor output_rows;  // I32 [rows]; if absent, r itself
   int64_t expected_rows =
-      0;  // In all groups together, for choosing a kernel. 0: as many as there is room for.
+      0;                    // In all groups together, for choosing a kernel. 0: as many as there is room for.
+  bool is_settled = false;  // Its tensors were final before the last op, so weights can load during that one.
 };
 
 /// Running totals that an op adds its groups to. Both are optional.
@@ -169,6 +170,50 @@ struct Route {
     return local_experts > 0 ? local_experts : static_cast<int>(logits.size(1));
   }
 };
+
+/// The input of an op for a few tokens. With a `norm`, it is normalised on the way as in `AddRmsNorm`.
+struct FewRows {
+  Tensor rows;  // ACT [T, K]
+  Tensor norm;  // F32 [K], optional
+  float epsilon = 0;
+};
+
+/// rows = scale * result, or rows += scale * result
+struct FewResults {
+  Tensor rows;  // [T, N]; ACT, or F32 unless it `adds`
+  bool adds = false;
+  float scale = 1;
+};
+
+/// A dense `Project` that `Ops::fuses`, with what comes before and after it.
+struct ProjectFew {
+  FewRows input;
+  Matrix weight;
+  FewResults out;
+  Matrix side;      // Optional: a second weight for the same input, small and not quantised.
+  Tensor side_out;  // F32 [T, its N]
+};
+
+/// down(silu(gate(x)) * up(x))
+struct GatedWeights {
+  Matrix gate;
+  Matrix up;
+  Matrix down;
+};
+
+/// All of an expert block after its logits, where `Ops::fuses` gate and down. The result is the weighted sum
+/// over each token's local experts, plus its shared expert. What padding gets is not defined.
+struct MixExperts {
+  FewRows input;
+  Route route;           // Without its grouping. Its `experts` and `weights` are only workspace.
+  GatedWeights experts;  // [L, ...]
+  GatedWeights shared;   // Optional. In the shapes and formats of one of the experts.
+  Tensor shared_gate;    // F32 [hidden], optional; as `GateRows::weight`
+  Tensor inner;          // Workspace, ACT [T * (k, and 1 for a shared expert), an expert's width]
+  FewResults out;        // It may be the input.
+};
+
+inline constexpr int kMostFewTokens = 4;
 
 /// groups[l] = {l, starts[l], counts[l]}, for rows that are in order of expert already.
 struct ListGroups {
@@ -273,6 +318,11 @@ class Ops {
     return Format::kPlain;
   }
 
+  /// Whether the ops for a few tokens take `weight`, with so many rows of input for each token.
+  [[nodiscard]] virtual bool fuses(const Matrix& /*weight*/, int64_t tokens, int64_t /*rows_each*/) const {
+    return tokens <= kMostFewTokens;
+  }
+
   /// Call it once on each weight, when all its values are in place. A back end may reorder them for
   /// `Project`, which is then the only op that can read them.
   virtual void arrange(const Matrix& /*weight*/) {}
@@ -284,6 +334,8 @@ class Ops {
   virtual void gate_rows(const GateRows& op) = 0;
   virtual void quantize(const Quantize& op) = 0;
   virtual void project(const Project& op) = 0;
+  virtual void project_few(const ProjectFew& op) = 0;
+  virtual void mix_experts(const MixExperts& op) = 0;
   virtual void route(const Route& op) = 0;
   virtual void list_groups(const ListGroups& op) = 0;
   virtual void rotary_table(const RotaryTable& op) = 0;

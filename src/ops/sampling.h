@@ -76,12 +76,13 @@ SHUNTER_HOST_DEVICE inline uint32_t noise_bits(uint64_t key, int token) {
   return static_cast<uint32_t>(scramble(key + static_cast<uint64_t>(token)) >> 32U);
 }
 
-/// The token with the largest score / temperature + noise is a draw from the softmax.
-SHUNTER_HOST_DEVICE inline float gumbel_noise(uint64_t key, int token) {
-  // Large noise comes from small uniforms, where floats are dense, so rare tokens keep their true odds.
-  const float uniform = fminf((static_cast<float>(noise_bits(key, token)) + 0.5F) * 0x1p-32F, 1 - 0x1p-24F);
-  return -logf(-log1pf(-uniform));
+/// Large noise comes from small uniforms, where floats are dense, so rare tokens keep their true odds.
+SHUNTER_HOST_DEVICE inline float noise_uniform(uint64_t key, int token) {
+  return fminf((static_cast<float>(noise_bits(key, token)) + 0.5F) * 0x1p-32F, 1 - 0x1p-24F);
 }
+
+/// The token with the largest score / temperature + noise is a draw from the softmax.
+inline float gumbel_noise(uint64_t key, int token) { return -logf(-log1pf(-noise_uniform(key, token))); }
 
 /// Above `gumbel_noise`, and ten times cheaper on the host. The noise is at most -log of its uniform, and
 /// each leading zero of the uniform's bits adds less than 0.7 to that.

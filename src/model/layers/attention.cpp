@@ -35,13 +35,10 @@ std::vector<CachePart> Attention::cache_parts() const {
           {CachePart::Kind::kPages, cache_.values, kv_heads_}};
 }
 
-bool Attention::prefers_fp8_input(const Step& step) const {
-  return step.prefers_fp8_input(qkv_proj_.weight, step.tokens());
-}
+InputForm Attention::input_form(const Step& step) const { return step.input_form(qkv_proj_.weight); }
 
 Contribution Attention::forward(const Step& step, const Hidden& hidden) const {
-  const Tensor qkv = step.buffer(step.tokens(), qkv_proj_.weight.values.size(0));
-  step.ops.project({.input = hidden.preferred(), .weight = qkv_proj_.weight, .out = {qkv}});
+  const Tensor qkv = step.project_in(hidden, qkv_proj_.weight);
 
   const Tensor queries = qkv_proj_.part(qkv, 0);
   step.ops.rotate_and_cache({.queries = queries,

@@ -47,15 +47,14 @@ std::vector<CachePart> DeltaAttention::cache_parts() const {
           {CachePart::Kind::kRing, state_.inputs.slice(2, 2 * keys, values), heads_}};
 }
 
-bool DeltaAttention::prefers_fp8_input(const Step& step) const {
-  return step.prefers_fp8_input(in_proj_qkvz_.weight, step.tokens());
+InputForm DeltaAttention::input_form(const Step& step) const {
+  const InputForm form = step.input_form(in_proj_qkvz_.weight);
+  return form == InputForm::kBeforeNorm && in_proj_ba_.weight.scales ? InputForm::kPlain : form;
 }
 
 Contribution DeltaAttention::forward(const Step& step, const Hidden& hidden) const {
   const Tensor ba = step.scratch->take(DType::kF32, {step.tokens(), in_proj_ba_.weight.values.size(0)});
-  step.ops.project({.input = {hidden.values}, .weight = in_proj_ba_.weight, .out = {ba}});
-  const Tensor qkvz = step.buffer(step.tokens(), in_proj_qkvz_.weight.values.size(0));
-  step.ops.project({.input = hidden.preferred(), .weight = in_proj_qkvz_.weight, .out = {qkvz}});
+  const Tensor qkvz = step.project_in(hidden, in_proj_qkvz_.weight, in_proj_ba_.weight, ba);
 
   const int64_t workspace = DeltaRule::workspace_floats(conv1d_.size(0), config_.value_heads);
   const Tensor mixed = step.buffer(step.tokens(), config_.value_heads * config_.value_dim);

@@ -14,7 +14,7 @@ class DeltaAttention final : public Block {
 
   void place_cache(Arena& arena, const CacheSize& size) override;
   [[nodiscard]] std::vector<CachePart> cache_parts() const override;
-  [[nodiscard]] bool prefers_fp8_input(const Step& step) const override;
+  [[nodiscard]] InputForm input_form(const Step& step) const override;
   [[nodiscard]] Contribution forward(const Step& step, const Hidden& hidden) const override;
 
  private:

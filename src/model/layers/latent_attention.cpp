@@ -40,13 +40,10 @@ std::vector<CachePart> LatentAttention::cache_parts() const {
           {CachePart::Kind::kPages, cache_.rotated, Share::all(1)}};
 }
 
-bool LatentAttention::prefers_fp8_input(const Step& step) const {
-  return step.prefers_fp8_input(down_proj_.weight, step.tokens());
-}
+InputForm LatentAttention::input_form(const Step& step) const { return step.input_form(down_proj_.weight); }
 
 Tensor LatentAttention::compress(const Step& step, const Hidden& hidden) const {
-  const Tensor down = step.buffer(step.tokens(), down_proj_.weight.values.size(0));
-  step.ops.project({.input = hidden.preferred(), .weight = down_proj_.weight, .out = {down}});
+  const Tensor down = step.project_in(hidden, down_proj_.weight);
   const Tensor normed = step.buffer(step.tokens(), config_.query_rank);
   step.ops.cache_latents({.keys = down_proj_.part(down, 1),
                           .key_norm = kv_a_layernorm_,

@@ -16,7 +16,7 @@ class LatentAttention final : public Block {
 
   void place_cache(Arena& arena, const CacheSize& size) override;
   [[nodiscard]] std::vector<CachePart> cache_parts() const override;
-  [[nodiscard]] bool prefers_fp8_input(const Step& step) const override;
+  [[nodiscard]] InputForm input_form(const Step& step) const override;
   [[nodiscard]] Contribution forward(const Step& step, const Hidden& hidden) const override;
 
  private:

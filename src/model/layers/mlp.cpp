@@ -58,7 +58,8 @@ void GatedMlp::forward(const Step& step, const MlpBatch& batch) const {
        .weight = down_proj_,
        .grouping = {.groups = grouping.groups,
                     .output_rows = grouping.output_rows,
-                    .expected_rows = expected_rows},
+                    .expected_rows = expected_rows,
+                    .is_settled = true},
        .out = {batch.out}});
 }
 

@@ -25,6 +25,7 @@ class GatedMlp {
   static GatedMlp fused_experts(const Module& gate_up, const Module& down, const Shape& shape);
 
   [[nodiscard]] const Matrix& input_weight() const { return gate_proj_; }
+  [[nodiscard]] GatedWeights weights() const { return {gate_proj_, up_proj_, down_proj_}; }
   void forward(const Step& step, const MlpBatch& batch) const;
 
  private:
@@ -41,8 +42,9 @@ class Mlp final : public Block {
   Mlp(const Module& mlp, const DecoderConfig& config)
       : network_(GatedMlp::dense(mlp, config.hidden, config.dense_width)) {}
 
-  [[nodiscard]] bool prefers_fp8_input(const Step& step) const override {
-    return step.prefers_fp8_input(network_.input_weight(), step.tokens());
+  [[nodiscard]] InputForm input_form(const Step& step) const override {
+    return step.prefers_fp8_input(network_.input_weight(), step.tokens()) ? InputForm::kAlsoFp8
+                                                                          : InputForm::kPlain;
   }
   [[nodiscard]] Contribution forward(const Step& step, const Hidden& hidden) const override {
     const Tensor out = step.partial_buffer(hidden.values.size(1));

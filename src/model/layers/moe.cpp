@@ -20,7 +20,7 @@ Router::Router(const Module& gate, const DecoderConfig& config)
   if (config_.sigmoid) bias_ = gate["e_score_correction_bias"].bias(Share::all(config_.count));
 }
 
-Route Router::score(const Step& step, const Tensor& hidden) const {
+Route Router::score(const Step& step, const Hidden& hidden) const {
   const Route routes{
       .logits = step.scratch->take(DType::kF32, {step.tokens(), config_.count}),
       .positions = step.positions,
@@ -29,7 +29,11 @@ Route Router::score(const Step& step, const Tensor& hidden) const {
       .weights = step.scratch->take(DType::kF32, {step.tokens(), config_.top_k}),
       .sigmoid = {bias_, static_cast<int>(config_.groups), static_cast<int>(config_.kept_groups)},
       .scale = config_.scale};
-  step.ops.project({.input = {hidden}, .weight = weight_, .out = {routes.logits}});
+  if (fuses(step)) {
+    step.ops.project_few({.input = hidden.few_rows(), .weight = weight_, .out = {routes.logits}});
+  } else {
+    step.ops.project({.input = {hidden.values}, .weight = weight_, .out = {routes.logits}});
+  }
   return routes;
 }
 
@@ -52,31 +56,64 @@ Tensor SharedExpert::forward(const Step& step, const Hidden& hidden) const {
   return out;
 }
 
-bool Moe::prefers_fp8_input(const Step& step) const {
+InputForm Moe::input_form(const Step& step) const {
+  if (fuses(step)) return InputForm::kBeforeNorm;
   const int64_t top_k = router_.config().top_k;
   const Layout& layout = step.shard.layout;
-  if (layout.data > 1)
-    return travel_format(step.ops, expert_weight(), step.traffic, top_k, layout) == Format::kBlockFp8;
-  return step.prefers_fp8_input(expert_weight(), expected_rows(step.traffic, top_k, layout));
+  const Format format =
+      layout.data > 1 ? travel_format(step.ops, expert_weight(), step.traffic, top_k, layout)
+                      : step.ops.input_format(expert_weight(), expected_rows(step.traffic, top_k, layout));
+  return format == Format::kBlockFp8 ? InputForm::kAlsoFp8 : InputForm::kPlain;
+}
+
+bool Moe::fuses(const Step& step) const {
+  const GatedWeights experts = experts_.weights();
+  if (step.shard.layout.data > 1 || !router_.fuses(step) || !step.ops.fuses(experts.gate, step.tokens(), 1) ||
+      !step.ops.fuses(experts.down, step.tokens(), choices())) {
+    return false;
+  }
+  if (!shared_expert_) return true;
+  const GatedWeights shared = shared_expert_->weights();
+  return shared.gate.format() == experts.gate.format() && shared.down.format() == experts.down.format() &&
+         shared.down.columns() == experts.down.columns();
 }
 
 Contribution Moe::forward(const Step& step, const Hidden& hidden) const {
-  return step.shard.layout.data > 1 ? send_to_experts(step, hidden) : run_where_tokens_are(step, hidden);
+  if (step.shard.layout.data > 1) return send_to_experts(step, hidden);
+  return fuses(step) ? run_fused(step, hidden) : run_where_tokens_are(step, hidden);
+}
+
+Route Moe::score_for_own_experts(const Step& step, const Hidden& hidden) const {
+  const Share mine = step.shard.experts(router_.config().count);
+  Route routes = router_.score(step, hidden);
+  routes.first_expert = static_cast<int>(mine.first);
+  routes.local_experts = static_cast<int>(mine.count);
+  routes.load = step.layer_load();
+  return routes;
+}
+
+Contribution Moe::run_fused(const Step& step, const Hidden& hidden) const {
+  const GatedWeights experts = experts_.weights();
+  return step.contribute([&](const FewResults& out) {
+    step.ops.mix_experts({.input = hidden.few_rows(),
+                          .route = score_for_own_experts(step, hidden),
+                          .experts = experts,
+                          .shared = shared_expert_ ? shared_expert_->weights() : GatedWeights{},
+                          .shared_gate = shared_expert_ ? shared_expert_->gate() : Tensor(),
+                          .inner = step.buffer(step.tokens() * choices(), experts.down.columns()),
+                          .out = out});
+  });
 }
 
 // Every rank has all the tokens, so nothing is dispatched. Its experts read each token where it lies and
 // write their results in (token, choice) order. The next norm sums them, over the ranks too.
 Contribution Moe::run_where_tokens_are(const Step& step, const Hidden& hidden) const {
   const ExpertsConfig& config = router_.config();
-  const Share mine = step.shard.experts(config.count);
   const int64_t pairs = step.tokens() * config.top_k;
-  Route routes = router_.score(step, hidden.values);
-  routes.groups = step.scratch->take_records<ExpertGroup>(std::min(mine.count, pairs));
+  Route routes = score_for_own_experts(step, hidden);
+  routes.groups = step.scratch->take_records<ExpertGroup>(std::min<int64_t>(routes.local_experts, pairs));
   routes.row_tokens = step.scratch->take(DType::kI32, {pairs});
   routes.row_pairs = step.scratch->take(DType::kI32, {pairs});
-  routes.first_expert = static_cast<int>(mine.first);
-  routes.local_experts = static_cast<int>(mine.count);
-  routes.load = step.layer_load();
   step.ops.route(routes);
 
   const Tensor results = step.buffer(pairs, hidden.values.size(1));
@@ -93,7 +130,7 @@ Contribution Moe::run_where_tokens_are(const Step& step, const Hidden& hidden) c
 
 Contribution Moe::send_to_experts(const Step& step, const Hidden& hidden) const {
   Tensor shared = step.overlaps_shared_expert ? Tensor() : run_shared_expert(step, hidden);
-  const Route routes = router_.score(step, hidden.values);
+  const Route routes = router_.score(step, hidden);
   step.ops.route(routes);
   const Format format =
       travel_format(step.ops, expert_weight(), step.traffic, router_.config().top_k, step.shard.layout);

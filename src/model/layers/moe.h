@@ -14,7 +14,8 @@ class Router {
 
   [[nodiscard]] const ExpertsConfig& config() const { return config_; }
   /// Queues the scores, and returns the op that chooses from them, without its grouping.
-  [[nodiscard]] Route score(const Step& step, const Tensor& hidden) const;
+  [[nodiscard]] Route score(const Step& step, const Hidden& hidden) const;
+  [[nodiscard]] bool fuses(const Step& step) const { return step.ops.fuses(weight_, step.tokens(), 1); }
 
  private:
   ExpertsConfig config_;
@@ -29,6 +30,8 @@ class SharedExpert {
   SharedExpert(const Module& mlp, const DecoderConfig& config, const std::optional<Module>& gate = {});
 
   [[nodiscard]] Tensor forward(const Step& step, const Hidden& hidden) const;
+  [[nodiscard]] GatedWeights weights() const { return network_.weights(); }
+  [[nodiscard]] const Tensor& gate() const { return gate_; }
 
  private:
   GatedMlp network_;
@@ -42,10 +45,16 @@ class Moe final : public Block {
       : router_(router), experts_(experts), shared_expert_(shared_expert) {}
 
   [[nodiscard]] Matrix expert_weight() const override { return experts_.input_weight(); }
-  [[nodiscard]] bool prefers_fp8_input(const Step& step) const override;
+  [[nodiscard]] InputForm input_form(const Step& step) const override;
   [[nodiscard]] Contribution forward(const Step& step, const Hidden& hidden) const override;
 
  private:
+  /// The experts that a token goes through, the shared one included.
+  [[nodiscard]] int64_t choices() const { return router_.config().top_k + (shared_expert_ ? 1 : 0); }
+  /// Whether `MixExperts` takes the step.
+  [[nodiscard]] bool fuses(const Step& step) const;
+  [[nodiscard]] Route score_for_own_experts(const Step& step, const Hidden& hidden) const;
+  [[nodiscard]] Contribution run_fused(const Step& step, const Hidden& hidden) const;
   [[nodiscard]] Contribution run_where_tokens_are(const Step& step, const Hidden& hidden) const;
   [[nodiscard]] Contribution send_to_experts(const Step& step, const Hidden& hidden) const;
   /// On the tokens that other ranks sent, each row like those of `sent`.

@@ -33,6 +33,30 @@ bool Step::prefers_fp8_input(const Matrix& weight, int64_t rows) const {
   return ops.input_format(weight, rows) == Format::kBlockFp8;
 }
 
+InputForm Step::input_form(const Matrix& weight) const {
+  if (ops.fuses(weight, tokens(), 1)) return InputForm::kBeforeNorm;
+  return prefers_fp8_input(weight, tokens()) ? InputForm::kAlsoFp8 : InputForm::kPlain;
+}
+
+Contribution Step::contribute(const std::function<void(const FewResults&)>& run) const {
+  const FewResults out = is_split() ? FewResults{partial_buffer(residual.rows.size(1))} : residual;
+  run(out);
+  return is_split() ? Contribution{.update = {.rows = out.rows}, .partial = true} : Contribution{};
+}
+
+Tensor Step::project_in(const Hidden& hidden, const Matrix& weight, const Matrix& side,
+                        const Tensor& side_out) const {
+  const Tensor out = buffer(tokens(), weight.values.size(0));
+  if (ops.fuses(weight, tokens(), 1) && !side.scales) {
+    ops.project_few(
+        {.input = hidden.few_rows(), .weight = weight, .out = {out}, .side = side, .side_out = side_out});
+    return out;
+  }
+  if (side) ops.project({.input = {hidden.values}, .weight = side, .out = {side_out}});
+  ops.project({.input = hidden.preferred(), .weight = weight, .out = {out}});
+  return out;
+}
+
 Matrix Step::input_for(const Matrix& weight, int64_t rows, const Tensor& input, const Matrix& spare) const {
   if (!prefers_fp8_input(weight, rows)) return {input};
   ops.quantize({.input = input, .out = spare});
@@ -41,6 +65,7 @@ Matrix Step::input_for(const Matrix& weight, int64_t rows, const Tensor& input, 
 
 Tensor Step::project(const Tensor& input, const Matrix& weight, const Grouping& grouping) const {
   const int64_t rows = input.size(0);
+  if (!grouping.groups && ops.fuses(weight, tokens(), 1)) return project_in({input}, weight);
   const Matrix faster = input_for(weight, rows, input, fp8_buffer(rows, input.size(1)));
   const Tensor out = buffer(rows, weight.values.size(-2));
   ops.project({.input = faster, .weight = weight, .grouping = grouping, .out = {out}});
@@ -48,6 +73,10 @@ Tensor Step::project(const Tensor& input, const Matrix& weight, const Grouping& 
 }
 
 Contribution Step::project_out(const Tensor& input, const Matrix& weight) const {
+  if (ops.fuses(weight, tokens(), 1)) {
+    return contribute(
+        [&](const FewResults& out) { ops.project_few({.input = {input}, .weight = weight, .out = out}); });
+  }
   const Matrix faster = input_for(weight, tokens(), input, fp8_buffer(tokens(), input.size(1)));
   const Tensor out = partial_buffer(weight.values.size(0));
   ops.project({.input = faster, .weight = weight, .out = {out}});

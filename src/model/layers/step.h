@@ -11,7 +11,7 @@
 
 namespace shunter {
 
-/// What a block adds to the residual stream.
+/// What a block adds to the residual stream. It is empty if the block has added it already.
 struct Contribution {
   Update update;
   bool partial = false;  // The replica's other ranks have the other terms of its sum.
@@ -19,6 +19,20 @@ struct Contribution {
   // can compute in between.
   std::function<Contribution()> rest;
 };
+
+/// The input of a block, [tokens, hidden].
+struct Hidden {
+  Tensor values;     // The normalised residual stream; or with a `norm`, the stream itself.
+  Matrix quantized;  // Present if the block that reads it prefers FP8.
+  Tensor norm;
+  float epsilon = 0;
+
+  [[nodiscard]] Matrix preferred() const { return quantized ? quantized : Matrix{values}; }
+  [[nodiscard]] FewRows few_rows() const { return {values, norm, epsilon}; }
+};
+
+/// What a block would have as its `Hidden`.
+enum class InputForm : uint8_t { kPlain, kAlsoFp8, kBeforeNorm };
 
 /// What every layer of one forward pass works with.
 struct Step {
@@ -39,6 +53,7 @@ struct Step {
   Tensor positions;
   Tensor cache_rows;
   Tensor rotary;
+  FewResults residual;  // Adds to the residual stream.
 
   [[nodiscard]] int64_t tokens() const { return batch.token_count; }
   /// Whether the replica's other ranks hold other heads and channels.
@@ -56,24 +71,25 @@ struct Step {
   [[nodiscard]] Tensor partial_buffer(int64_t hidden) const;
 
   [[nodiscard]] bool prefers_fp8_input(const Matrix& weight, int64_t rows) const;
+  /// For a block that reads its input only through `project_in`.
+  [[nodiscard]] InputForm input_form(const Matrix& weight) const;
   /// `input` in the form that `weight` multiplies `rows` of faster, quantised into `spare` if that is FP8.
   /// Callers take `spare` either way, so that the largest step needs the most scratch memory.
   [[nodiscard]] Matrix input_for(const Matrix& weight, int64_t rows, const Tensor& input,
                                  const Matrix& spare) const;
+
+  /// Calls `run` with where a fused op is to leave a block's result.
+  [[nodiscard]] Contribution contribute(const std::function<void(const FewResults&)>& run) const;
+
+  /// A block's first projection. A `side` weight, which is as a rule not quantised, gives the F32 `side_out`.
+  [[nodiscard]] Tensor project_in(const Hidden& hidden, const Matrix& weight, const Matrix& side = {},
+                                  const Tensor& side_out = {}) const;
 
   // These multiply `input` in the faster form.
   [[nodiscard]] Tensor project(const Tensor& input, const Matrix& weight,
                                const Grouping& grouping = {}) const;
   /// For a block's last projection, of which this rank may have only some columns.
   [[nodiscard]] Contribution project_out(const Tensor& input, const Matrix& weight) const;
-};
-
-/// The normalised residual stream, [tokens, hidden].
-struct Hidden {
-  Tensor values;
-  Matrix quantized;  // Present if the block that reads it prefers FP8.
-
-  [[nodiscard]] Matrix preferred() const { return quantized ? quantized : Matrix{values}; }
 };
 
 struct CacheSize {
@@ -95,7 +111,7 @@ class Block {
   [[nodiscard]] virtual std::vector<CachePart> cache_parts() const { return {}; }
   /// What the tokens that go to its experts are multiplied by first, if it has any.
   [[nodiscard]] virtual Matrix expert_weight() const { return {}; }
-  [[nodiscard]] virtual bool prefers_fp8_input(const Step& step) const = 0;
+  [[nodiscard]] virtual InputForm input_form(const Step& step) const = 0;
   /// The next norm adds the result to the residual stream, which saves a pass over it. `step` must outlive
   /// the result's `rest`.
   [[nodiscard]] virtual Contribution forward(const Step& step, const Hidden& hidden) const = 0;

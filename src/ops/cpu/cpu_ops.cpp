@@ -28,6 +28,8 @@ class CpuOps final : public Ops {
   void gate_rows(const GateRows& op) override { cpu::gate_rows(workers_, op); }
   void quantize(const Quantize& op) override { cpu::quantize(workers_, op); }
   void project(const Project& op) override { cpu::project(workers_, op); }
+  void project_few(const ProjectFew& op) override { cpu::project_few(workers_, op); }
+  void mix_experts(const MixExperts& op) override { cpu::mix_experts(workers_, op); }
   void route(const Route& op) override { cpu::route(workers_, op); }
   void list_groups(const ListGroups& op) override { cpu::list_groups(op); }
   void rotary_table(const RotaryTable& op) override { cpu::rotary_table(workers_, op); }

@@ -12,6 +12,10 @@ void add_rms_norm(Workers& workers, const AddRmsNorm& op);
 void gate_rows(Workers& workers, const GateRows& op);
 void quantize(Workers& workers, const Quantize& op);
 void project(Workers& workers, const Project& op);
+void project_few(Workers& workers, const ProjectFew& op);
+void mix_experts(Workers& workers, const MixExperts& op);
+/// How those two end. `update.scale` is not used.
+void store_update(Workers& workers, const Update& update, const FewResults& out);
 void route(Workers& workers, const Route& op);
 void list_groups(const ListGroups& op);
 void rotary_table(Workers& workers, const RotaryTable& op);

@@ -63,6 +63,18 @@ void gather_rows(Workers& workers, const GatherRows& op) {
   });
 }
 
+void store_update(Workers& workers, const Update& update, const FewResults& out) {
+  const int64_t width = out.rows.size(1);
+  workers.for_rows(out.rows.size(0), width, [&](int64_t token, Scratch& scratch) {
+    const Run run{token, 0, width};
+    const auto [values, sum] = scratch.floats(width, width);
+    sum_update(update, token, sum, values);
+    if (out.adds) load(out.rows, run, values);
+    for (int64_t i = 0; i < width; ++i) values[i] = (out.adds ? values[i] : 0) + out.scale * sum[i];
+    store(values, out.rows, run);
+  });
+}
+
 void add_rms_norm(Workers& workers, const AddRmsNorm& op) {
   const int64_t hidden = op.residual.size(1);
   workers.for_rows(op.residual.size(0), hidden, [&](int64_t token, Scratch& scratch) {

@@ -12,6 +12,7 @@ target_sources(shunter_ops PRIVATE
   multiply_slowly.cu
   norm.cu
   project.cpp
+  project_narrow.cu
   project_skinny.cu
   project_staged.cu
   projector.cpp
@@ -27,7 +28,10 @@ target_sources(shunter_ops PRIVATE
   sm90_arrange.cu
   sm90_attend_latent.cu
   sm90_attend_prefill.cu
+  sm90_mix_experts.cu
+  sm90_project_few.cu
   sm90_project_microscaled.cu
+  sm90_project_slim.cu
   sm90_project_tiled.cu
   tensor_map.cpp
   tokens.cu)

@@ -17,7 +17,7 @@ constexpr int kMostWarpChannels = 128;  // As many as a warp has registers for.
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarp;
 constexpr int kBlocksPerSm = 2;
-constexpr int kMostJoiningWarps = 16;
+constexpr int kJoiningWarps = 4;
 static_assert(kMaxHeadsPerKvHead <= kTaskRows);
 
 /// Softmax-weighted sums over some of the keys, not yet divided by the total weight.
@@ -55,6 +55,7 @@ struct Arguments {
   int blocks;
   void* partials;  // [blocks][2]: of the stretches that the start and the end of a block's share cut.
 
+  __host__ __device__ bool is_brief() const { return attention.span_count * width <= kMostFewTokens; }
   __device__ int group() const { return attention.heads / attention.kv_heads; }
   __device__ int tasks_of_kv_head() const { return attention.span_tasks / attention.kv_heads; }
   template <int kHeadDim>
@@ -259,6 +260,7 @@ template <typename L, bool kDrafts>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm) decode_kernel(Arguments a) {
   constexpr int kQuads = L::kHeadDim / 4;
   __shared__ Partial<L::kHeadDim> of_teams[L::kTeams];
+  if (a.is_brief()) start_next_kernel();
   const int length = line_length(a.attention, a.attention.span_count);
   const int share = ceil_div(length, a.blocks);
   const int end = min((static_cast<int>(blockIdx.x) + 1) * share, length);
@@ -271,11 +273,13 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) decode_kernel(Argument
     __syncthreads();
 
     auto& of_block = a.partial<L::kHeadDim>(blockIdx.x, place == stretch.begin);
-    for (int i = threadIdx.x; i < rows.count * kQuads; i += kThreads) {
+#pragma unroll 2
+    for (unsigned i = threadIdx.x; i < rows.count * kQuads; i += kThreads) {
       const int row = i / kQuads;
       const int quad = i % kQuads;
       Merged merged;
-      for (const auto& part : of_teams) merged.add(part.sums[row][quad], part.peak_and_total[row]);
+      for (const auto& part : of_teams) merged.peak = fmaxf(merged.peak, part.peak_and_total[row].x);
+      for (const auto& part : of_teams) merged.add_below_peak(part.sums[row][quad], part.peak_and_total[row]);
       if (place == stretch.begin && stop == stretch.end) {
         const int64_t token = stretch.span.first_token + rows.token(row);
         merged.store(a.attention.out + (token * a.attention.heads + rows.head(row)) * L::kHeadDim + 4 * quad);
@@ -289,39 +293,54 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) decode_kernel(Argument
   }
 }
 
-// Blocks: x over spans, y over a span's (token, head), z over runs of 128 channels.
-// Threads: x over fours of channels, y over the partials.
-template <int kHeadDim>
-__global__ void __launch_bounds__(kMostJoiningWarps* kWarp) join_kernel(Arguments a) {
-  extern __shared__ Merged of_warps[][kWarp];
+// Blocks: x over spans, y over a span's (token, head) and their channels. A warp deals the partials of its
+// channels among `kWays` sets of lanes, and each lane holds four channels.
+template <int kHeadDim, int kWays>
+__global__ void __launch_bounds__(kJoiningWarps* kWarp) join_kernel(Arguments a) {
+  constexpr unsigned kLanes = kWarp / kWays;  // Of a way.
+  constexpr unsigned kRowWarps = ceil_div(kHeadDim / 4, kLanes);
+  constexpr int kAtOnce = kWays == 1 ? 3 : 5;
+  if (a.is_brief()) start_next_kernel();
+  const unsigned warp = blockIdx.y * kJoiningWarps + threadIdx.x / kWarp;
+  const int span_row = min(static_cast<int>(warp / kRowWarps), a.width * a.attention.heads - 1);
+  const int quad = min(warp % kRowWarps * kLanes + threadIdx.x % kLanes, kHeadDim / 4 - 1);
   const int share = ceil_div(line_length(a.attention, a.attention.span_count), a.blocks);
-  const int head = blockIdx.y % a.attention.heads;
-  const int row_of_kv_head = blockIdx.y / a.attention.heads * a.group() + head % a.group();
+  const int head = span_row % a.attention.heads;
+  const int row_of_kv_head = span_row / a.attention.heads * a.group() + head % a.group();
   const Stretch stretch =
       stretch_of(a.attention, a.attention.spans[blockIdx.x], line_length(a.attention, blockIdx.x),
                  head / a.group() * a.tasks_of_kv_head() + row_of_kv_head / kTaskRows);
   const int row = row_of_kv_head % kTaskRows;
-  const int quad = blockIdx.z * kWarp + threadIdx.x;
   const int first_block = stretch.begin / share;
   const int last_block = (stretch.end - 1) / share;
+  Bf16* const out = a.attention.out +
+                    (int64_t{stretch.span.first_token} * a.attention.heads + span_row) * kHeadDim + 4 * quad;
+  const int way = threadIdx.x % kWarp / kLanes;
   await_inputs();
   if (first_block == last_block) return;
 
   Merged merged;
-  for (int block = first_block + threadIdx.y; block <= last_block; block += blockDim.y) {
-    const auto& part = a.partial<kHeadDim>(block, block == first_block);
-    merged.add(part.sums[row][quad], part.peak_and_total[row]);
+#pragma unroll 1
+  for (int first = first_block + way; first <= last_block; first += kAtOnce * kWays) {
+    float4 sums[kAtOnce];
+    float2 peaks_and_totals[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const int block = min(first + i * kWays, last_block);
+      const auto& part = a.partial<kHeadDim>(block, block == first_block);
+      sums[i] = part.sums[row][quad];
+      peaks_and_totals[i] = part.peak_and_total[row];
+    }
+    float peak = merged.peak;
+    for (const float2& part : peaks_and_totals) peak = fmaxf(peak, part.x);
+    merged.raise_peak(peak);
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (first + i * kWays <= last_block) merged.add_below_peak(sums[i], peaks_and_totals[i]);
+    }
   }
-  of_warps[threadIdx.y][threadIdx.x] = merged;
-  __syncthreads();
-  if (threadIdx.y > 0 || quad >= kHeadDim / 4) return;
-#pragma unroll 4
-  for (unsigned warp = 1; warp < blockDim.y; ++warp) {
-    const Merged& other = of_warps[warp][threadIdx.x];
-    merged.add(other.sums, {other.peak, other.total});
-  }
-  merged.store(a.attention.out +
-               (int64_t{stretch.span.first_token} * a.attention.heads + blockIdx.y) * kHeadDim + 4 * quad);
+  if constexpr (kWays > 1) merged.join_ways<kLanes>();
+  if (way == 0) merged.store(out);  // Lanes and warps past the end repeat the last one's work.
 }
 
 }  // namespace
@@ -343,17 +362,17 @@ void attend_decode(const Queue& queue, const Attend& op, void* scratch) {
                     .width = width,
                     .blocks = kBlocksPerSm * queue.sm_count,
                     .partials = scratch};
-  // Lengths are known only on the device, so this allows for the usual number of cuts, and at least a few.
-  const int warps =
-      std::clamp(a.blocks / (attention.span_count * attention.span_tasks), 2, kMostJoiningWarps);
+  // Lengths are known only on the device, so this goes by the usual number of cuts.
+  const bool has_many_cuts = a.blocks >= 4 * attention.span_count * attention.span_tasks;
   with_format_of(op.cache, [&]<int kHeadDim, typename Element>() {
     using L = Layout<kHeadDim, Element>;
     launch(queue, width > 1 ? decode_kernel<L, true> : decode_kernel<L, false>,
            {.blocks = dim3(a.blocks), .threads = kThreads}, a);
-    launch(queue, join_kernel<kHeadDim>,
-           {.blocks = dim3(attention.span_count, width * attention.heads, L::kTeamWarps),
-            .threads = dim3(kWarp, warps),
-            .shared_bytes = warps * kWarp * static_cast<int>(sizeof(Merged))},
+    const int warps = width * attention.heads * ceil_div(kHeadDim / 4, has_many_cuts ? kWarp / 4 : kWarp);
+    launch(queue, has_many_cuts ? join_kernel<kHeadDim, 4> : join_kernel<kHeadDim, 1>,
+           {.blocks = dim3(attention.span_count, ceil_div(warps, kJoiningWarps)),
+            .threads = kJoiningWarps * kWarp,
+            .leaves_room = a.is_brief()},
            a);
   });
 }

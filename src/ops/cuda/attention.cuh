@@ -74,18 +74,43 @@ struct Merged {
   float peak = RunningSoftmax::kNothingSeen;
   float total = 0;
 
+  /// `higher` is at least the peak.
+  __device__ void raise_peak(float higher) {
+    const float factor = fast_exp2(peak - higher);
+    sums = {sums.x * factor, sums.y * factor, sums.z * factor, sums.w * factor};
+    total *= factor;
+    peak = higher;
+  }
+
+  __device__ void add_below_peak(float4 more, float2 peak_and_total) {
+    const float factor = fast_exp2(peak_and_total.x - peak);
+    sums = {sums.x + more.x * factor, sums.y + more.y * factor, sums.z + more.z * factor,
+            sums.w + more.w * factor};
+    total += peak_and_total.y * factor;
+  }
+
   __device__ void add(float4 more, float2 peak_and_total) {
-    const float new_peak = fmaxf(peak, peak_and_total.x);
-    const float mine = fast_exp2(peak - new_peak);
-    const float theirs = fast_exp2(peak_and_total.x - new_peak);
-    sums = {sums.x * mine + more.x * theirs, sums.y * mine + more.y * theirs, sums.z * mine + more.z * theirs,
-            sums.w * mine + more.w * theirs};
-    total = total * mine + peak_and_total.y * theirs;
-    peak = new_peak;
+    raise_peak(fmaxf(peak, peak_and_total.x));
+    add_below_peak(more, peak_and_total);
+  }
+
+  /// Gathers those of the lanes that are a multiple of `kLanes` apart.
+  template <int kLanes>
+  __device__ void join_ways() {
+    float highest = peak;
+#pragma unroll
+    for (int apart = kLanes; apart < kWarp; apart *= 2)
+      highest = fmaxf(highest, __shfl_xor_sync(kAllLanes, highest, apart));
+    raise_peak(highest);
+#pragma unroll
+    for (int apart = kLanes; apart < kWarp; apart *= 2) {
+      const auto add = [&](float& value) { value += __shfl_xor_sync(kAllLanes, value, apart); };
+      add(sums.x), add(sums.y), add(sums.z), add(sums.w), add(total);
+    }
   }
 
   __device__ void store(Bf16* out) const {
-    const float inverse = total == 0 ? 0 : 1 / total;
+    const float inverse = total == 0 ? 0 : __fdividef(1, total);
     *reinterpret_cast<uint2*>(out) = {pack_bf16(sums.x * inverse, sums.y * inverse),
                                       pack_bf16(sums.z * inverse, sums.w * inverse)};
   }

@@ -66,9 +66,16 @@ class CudaOps final : public Ops {
     return projector_.input_format(weight, rows);
   }
 
+  [[nodiscard]] bool fuses(const Matrix& weight, int64_t tokens, int64_t rows_each) const override {
+    return uses_hopper_kernels_ && has_few_rows(weight, tokens, rows_each);
+  }
+
   void arrange(const Matrix& weight) override { projector_.arrange(weight); }
   void copy_words(const CopyWords& op) override {
-    shared_ ? cuda::copy_words(queue(), op) : stream_.copy(op.to, op.from, op.bytes);
+    // Between two kernels, a small copy takes less time as a third than it does on a copy engine.
+    constexpr int64_t kMostKernelBytes = 64 << 10;
+    shared_ || op.bytes <= kMostKernelBytes ? cuda::copy_words(queue(), op)
+                                            : stream_.copy(op.to, op.from, op.bytes);
   }
   void locate_tokens(const LocateTokens& op) override { cuda::locate_tokens(queue(), op); }
   void gather_rows(const GatherRows& op) override { cuda::gather_rows(queue(), op); }
@@ -78,6 +85,13 @@ class CudaOps final : public Ops {
   void accept_drafts(const AcceptDrafts& op) override { cuda::accept_drafts(queue(), op); }
   void quantize(const Quantize& op) override { cuda::quantize(queue(), op); }
   void project(const Project& op) override { projector_.project(op); }
+  void project_few(const ProjectFew& op) override {
+    if (is_narrow(op)) return project_narrow(queue(), op);
+    if constexpr (kBuiltForHopper) cuda::project_few(queue(), op);
+  }
+  void mix_experts(const MixExperts& op) override {
+    if constexpr (kBuiltForHopper) cuda::mix_experts(queue(), op);
+  }
   void route(const Route& op) override { cuda::route(queue(), op); }
   void list_groups(const ListGroups& op) override { cuda::list_groups(queue(), op); }
   void rotary_table(const RotaryTable& op) override { cuda::rotary_table(queue(), op); }

@@ -50,6 +50,12 @@ void rotate_and_cache(const Queue& queue, const RotateAndCache& op);
 void fill_random(const Queue& queue, const FillRandom& op);
 void read_through(const Queue& queue, const Tensor& memory);
 
+/// For few BF16 weight rows, with F32 results and no side.
+void project_narrow(const Queue& queue, const ProjectFew& op);
+// On Hopper.
+void project_few(const Queue& queue, const ProjectFew& op);
+void mix_experts(const Queue& queue, const MixExperts& op);
+
 int64_t sample_scratch_bytes(int sm_count);
 /// `scratch` is null on a whole GPU.
 void sample(const Queue& queue, const Sample& op, void* scratch);

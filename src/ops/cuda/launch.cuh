@@ -2,13 +2,16 @@
 
 #include <cuda_runtime.h>
 
+#include <array>
+#include <climits>
+
 #include "base/integers.h"
 #include "device/cuda/cuda_device.h"
 #include "ops/cuda/kernels.h"
 
 // Every kernel is a programmatic dependent launch: it may start while earlier ones still run. Until it has
 // called `await_inputs` it writes nothing, and reads only what the step does not change: weights and its
-// `Batch`.
+// `Batch`. The second kernel of a pair may also read the first one's inputs, which that has awaited.
 namespace shunter::cuda {
 
 // Every file that launches kernels signs up, so that all of them can be loaded before any runs.
@@ -18,10 +21,18 @@ static __global__ void module_marker() {}
         .emplace_back(ModuleMarker{reinterpret_cast<const void*>(module_marker), {__CUDA_ARCH_LIST__}})
         .kernel;
 
+/// Shared memory of a block. A large one fits on an SM beside a small one, but not beside its like. A kernel
+/// that wants one block an SM needs that: the GPU would otherwise give two to some SMs and none to others.
+inline constexpr int kSmallBlockBytes = (113 << 10) - 256;
+inline constexpr int kLargeBlockBytes = (113 << 10) + 256;
+
 struct Grid {
   dim3 blocks;
   dim3 threads;
   int shared_bytes = 0;
+  // Left to itself, an SM keeps as L1 cache what this kernel does not need as shared memory, and a later
+  // kernel's large block has to wait until it is idle.
+  bool leaves_room = false;
 };
 
 template <typename... Parameters, typename... Arguments>
@@ -39,14 +50,16 @@ void launch(const Queue& queue, void (*kernel)(Parameters...), const Grid& grid,
             "raising a kernel's shared memory");
     }
   }
-  cudaLaunchAttribute overlap{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
-  overlap.val.programmaticStreamSerializationAllowed = 1;
+  std::array<cudaLaunchAttribute, 2> options{{{.id = cudaLaunchAttributeProgrammaticStreamSerialization},
+                                              {.id = cudaLaunchAttributePreferredSharedMemoryCarveout}}};
+  options[0].val.programmaticStreamSerializationAllowed = 1;
+  options[1].val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
   const cudaLaunchConfig_t config{.gridDim = grid.blocks,
                                   .blockDim = grid.threads,
                                   .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
                                   .stream = queue.stream,
-                                  .attrs = &overlap,
-                                  .numAttrs = 1};
+                                  .attrs = options.data(),
+                                  .numAttrs = grid.leaves_room ? 2U : 1U};
   check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
 }
 
@@ -63,6 +76,21 @@ __device__ inline int64_t thread_in_grid() { return int64_t{blockIdx.x} * blockD
 __device__ inline void await_inputs() {
   cudaGridDependencySynchronize();
   cudaTriggerProgrammaticLaunchCompletion();
+}
+
+/// At the start of a brief kernel, which would not otherwise hide the next one's preamble. That kernel must
+/// not count on the one before this having finished.
+__device__ inline void start_next_kernel() { cudaTriggerProgrammaticLaunchCompletion(); }
+
+/// The first read of each 64 bytes of a kernel's `__grid_constant__` arguments goes to memory. Here each warp
+/// takes such a read, so that they overlap, and none is left for after `await_inputs`.
+/// Synchronise the block after it, or the assembler gives up its uniform registers.
+template <typename Arguments>
+__device__ void touch(const Arguments& arguments) {
+  constexpr int kWords = sizeof(Arguments) / sizeof(int);
+  const int word = min(static_cast<int>(threadIdx.x / 32) * 16, kWords - 1);
+  if (reinterpret_cast<const int*>(&arguments)[word] == INT_MIN + 1)
+    __nanosleep(0);  // So that the read stays.
 }
 
 /// A tensor axis as kernels take it.

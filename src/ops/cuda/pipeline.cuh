@@ -13,8 +13,20 @@ __device__ inline uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+/// Whole warps call it. The assembler cannot see through it, and so keeps the value in a register. It would
+/// otherwise work addresses out afresh in each turn of a loop, from special registers that are slow to read.
+__device__ inline uint32_t held(uint32_t value) { return __shfl_sync(kAllLanes, value, threadIdx.x % kWarp); }
+
 /// The same in every lane, in a way that the compiler can see.
-__device__ inline int warpgroup_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpgroup, 0); }
+__device__ inline int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+__device__ inline int warpgroup_index() { return uniform(threadIdx.x / kWarpgroup); }
+
+/// True in one lane of the warp, which calls it together.
+__device__ inline bool is_elected() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected != 0;
+}
 
 template <int kRegisters>
 __device__ void shrink_registers() {
@@ -119,6 +131,19 @@ class Ring {
   Barrier drained_[kStages];
 };
 
+/// An L2 policy for what is read once. Long runs of weights then arrive up to 20% faster.
+__device__ inline uint64_t evict_first() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+__device__ inline uint64_t evict_normally() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
 struct TileOrigin {
   int byte;
   int row;
@@ -126,12 +151,17 @@ struct TileOrigin {
 };
 
 /// `map` is a __grid_constant__ parameter, and `tile` is aligned to 1,024 bytes.
-__device__ inline void load_tile(void* tile, const CUtensorMap& map, TileOrigin from, Barrier& barrier) {
+__device__ inline void load_tile(void* tile, const CUtensorMap& map, TileOrigin from, Barrier& barrier,
+                                 uint64_t policy = evict_normally()) {
   asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], "
-      "[%5];" ::"r"(shared_address(tile)),
-      "l"(&map), "r"(from.byte), "r"(from.row), "r"(from.matrix), "r"(shared_address(&barrier))
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], "
+      "[%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(tile)),
+      "l"(&map), "r"(from.byte), "r"(from.row), "r"(from.matrix), "r"(shared_address(&barrier)), "l"(policy)
       : "memory");
+}
+
+__device__ inline void prefetch_tile_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
 /// The addresses and the size are multiples of 16.

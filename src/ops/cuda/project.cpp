@@ -10,6 +10,9 @@
 namespace shunter::cuda {
 namespace {
 
+/// Joining the parts of a shorter K takes longer than cutting it saves.
+constexpr int kLeastCutSteps = 32;
+
 int64_t experts_of(const Tensor& weight) { return weight.shape().rank() == 3 ? weight.size(0) : 1; }
 
 }  // namespace
@@ -20,6 +23,20 @@ bool has_many_rows(const Tensor& weight, int64_t rows, int sm_count) {
   if (experts > 1) return rows > 5 * experts && rows > 16;
   // With few tiles, the tiled kernel's time is one SM's walk along K. The skinny one's grows with the output.
   return rows > 16 && rows * weight.size(-2) > 1400 * sm_count;
+}
+
+bool has_few_rows(const Matrix& weight, int64_t tokens, int64_t rows_each) {
+  // A block holds all of its input in shared memory, at up to four bytes a value. A token's several rows are
+  // those of its experts, which a block takes for one token only.
+  constexpr int64_t kMostValues = 26 << 10;
+  return tokens <= kMostFewTokens && rows_each <= kMaxTopK && !is_microscaled(weight.format()) &&
+         row_value_bytes(weight.format(), weight.columns()) % kStepBytes == 0 &&
+         std::max(tokens, rows_each) * round_up(weight.columns(), 256) <= kMostValues;
+}
+
+bool is_narrow(const ProjectFew& op) {
+  return op.weight.format() == Format::kPlain && op.out.rows.dtype() == DType::kF32 && !op.side &&
+         op.weight.values.size(0) <= kMaxExperts && op.weight.columns() <= kMaxHidden;
 }
 
 Gemm describe(const Project& op) {
@@ -67,7 +84,8 @@ Gemm describe(const Project& op) {
           .groups = grouping.groups.data<ExpertGroup>(),
           .group_count = static_cast<int>(group_count),
           .input_rows = grouping.input_rows.data<int>(),
-          .output_rows = grouping.output_rows.data<int>()};
+          .output_rows = grouping.output_rows.data<int>(),
+          .is_settled = !grouping.groups || grouping.is_settled};
 }
 
 SkinnyPlan plan_skinny(const Gemm& gemm, int sm_count) {
@@ -89,6 +107,31 @@ SkinnyPlan plan_skinny(const Gemm& gemm, int sm_count) {
                                    : std::min(ceil_div(steps, kAmpleSteps), warps_per_sm / 3);
   const int k_warps = ceil_div(steps, ceil_div(steps, wanted));
   return {.tiles = tiles, .k_warps = k_warps, .n_warps = k_warps <= 2 ? 2 : 1};
+}
+
+bool fills_slim_blocks(const Tensor& weight, int64_t rows, int sm_count) {
+  const int64_t experts = experts_of(weight);
+  const int64_t blocks = std::min(experts, rows) * ceil_div(weight.size(-2), 128);
+  if (weight.size(-2) % 8 != 0) return false;
+  if (experts > 1) return 2 * blocks >= sm_count && weight.size(-2) * weight.size(-1) >= 512 << 10;
+  const bool has_long_rows = weight.bytes() / weight.size(0) >= kLeastCutSteps * kStepBytes;
+  return (rows > 8 && 4 * blocks >= sm_count) ||
+         (rows > kSlimRows && has_long_rows && 16 * blocks >= sm_count);
+}
+
+bool has_slim_groups(const Gemm& gemm, int sm_count) {
+  if (gemm.n % 8 != 0) return false;  // It stores whole vectors.
+  const int groups = std::min(gemm.group_count, gemm.expected_rows);
+  const int mean_rows = ceil_div(gemm.expected_rows, groups);
+  const int rows = groups == 1 ? mean_rows : mean_rows * 3 / 2;  // Groups differ in size.
+  return rows <= kSlimRows || groups * ceil_div(mean_rows, kSlimRows) * ceil_div(gemm.n, 128) <= sm_count;
+}
+
+int plan_slim_parts(const Gemm& gemm, int sm_count) {
+  const int steps = ceil_div(gemm.row_bytes(), kStepBytes);
+  if (gemm.groups != nullptr || gemm.gated() || steps < kLeastCutSteps) return 1;
+  const int tiles = ceil_div(gemm.rows, kSlimRows) * ceil_div(gemm.n, 128);
+  return std::clamp(sm_count / tiles, 1, steps / 8);
 }
 
 int plan_panels(const Gemm& gemm, int sm_count) {

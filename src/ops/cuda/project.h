@@ -31,6 +31,7 @@ struct Gemm {
   int group_count;
   const int* input_rows;
   const int* output_rows;
+  bool is_settled;  // Whether what says which weights to read is there before the input is.
 
   [[nodiscard]] SHUNTER_HOST_DEVICE bool gated() const { return up != nullptr; }
   [[nodiscard]] SHUNTER_HOST_DEVICE int row_bytes() const {
@@ -67,6 +68,11 @@ Gemm describe(const Project& op);
 /// Whether a kernel with tiles is faster than the skinny one.
 bool has_many_rows(const Tensor& weight, int64_t rows, int sm_count);
 
+/// Whether the kernels for a few tokens take it.
+bool has_few_rows(const Matrix& weight, int64_t tokens, int64_t rows_each);
+/// Whether it is like a router's.
+bool is_narrow(const ProjectFew& op);
+
 /// The kernels go along K in steps of this many bytes of a weight row: one scale block of FP8.
 inline constexpr int kStepBytes = 128;
 
@@ -85,6 +91,18 @@ SkinnyPlan plan_skinny(const Gemm& gemm, int sm_count);
 void project_skinny(const Queue& queue, const Gemm& gemm, const SkinnyPlan& plan);
 
 // The rest are Hopper's.
+
+/// Whether the slim kernel is faster than the skinny one.
+bool fills_slim_blocks(const Tensor& weight, int64_t rows, int sm_count);
+inline constexpr int kSlimRows = 32;
+/// Whether it is faster than the tiled one.
+bool has_slim_groups(const Gemm& gemm, int sm_count);
+/// Into how many parts it cuts K. With more than one, no SM gets two tiles.
+int plan_slim_parts(const Gemm& gemm, int sm_count);
+/// It must start as zeros.
+int64_t slim_workspace_bytes(int sm_count);
+/// In tiles of 128 weight rows by `kSlimRows` input rows, which have the type of the weights.
+void project_slim(const Queue& queue, const Gemm& gemm, int most_parts, void* workspace);
 
 int plan_panels(const Gemm& gemm, int sm_count);
 /// For many rows, in tiles of 128 input rows by `panels` (1 or 2) times 128 weight rows. The input has the

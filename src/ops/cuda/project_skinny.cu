@@ -207,15 +207,14 @@ __global__ void __launch_bounds__(skinny_warps_per_block(kTiles) * kWarp,
   extern __shared__ float4 shared_sums[];  // [n_warps][k_warps][kFragments][kWarp]
   using Weights = Strip<kFormat, kTiles>;
 
-  // A dense layer's weights are known in advance, so they load while the kernel before this one runs.
-  const bool is_grouped = g.groups != nullptr;
-  if (is_grouped) await_inputs();
+  // Weights that are known in advance load while the kernel before this one runs.
+  if (!g.is_settled) await_inputs();
   const ExpertGroup group = g.group(blockIdx.y);
-  if (group.row_count == 0) return;
+  if (group.row_count == 0) return await_inputs();
   const int first_column = (blockIdx.x * blockDim.z + threadIdx.z) * kTiles * Weights::tile_columns(g);
   const Weights strip(g, group.expert, first_column);
   auto weights = strip.load(threadIdx.y);
-  if (!is_grouped) await_inputs();
+  if (g.is_settled) await_inputs();
 
   const int lane = threadIdx.x;
   const int end_row = group.first_row + group.row_count;

@@ -18,6 +18,9 @@ constexpr int64_t kStandInBytesOfSm = 256 << 10;
 
 Projector::Projector(CudaDevice& device, Stream& stream, const Queue& queue, KernelSet kernels)
     : queue_(queue), uses_hopper_kernels_(uses_hopper_kernels(device, kernels)) {
+  if constexpr (kBuiltForHopper) {
+    if (uses_hopper_kernels_) workspace_memory_ = device.allocate(slim_workspace_bytes(queue.sm_count));
+  }
   if (uses_hopper_kernels_ || kernels == KernelSet::kPortable) return;
   const bool stands_in = device.architecture() != Architecture::kBlackwell;
   const int64_t bytes =
@@ -57,7 +60,12 @@ Format Projector::input_format(const Matrix& weight, int64_t rows) const {
   const Format format = weight.format();
   const bool can_quantize =
       uses_hopper_kernels_ ? format == Format::kBlockFp8 : multiplier_for(format) != nullptr;
-  return can_quantize && has_many_rows(weight.values, rows, queue_.sm_count) ? format : Format::kPlain;
+  return can_quantize && wants_tiles(weight.values, rows) ? format : Format::kPlain;
+}
+
+bool Projector::wants_tiles(const Tensor& weight, int64_t rows) const {
+  return has_many_rows(weight, rows, queue_.sm_count) ||
+         (uses_hopper_kernels_ && fills_slim_blocks(weight, rows, queue_.sm_count));
 }
 
 // Blackwell's tensor cores read weights as they are stored.
@@ -72,10 +80,9 @@ void Projector::project(const Project& op) const {
   gemm.is_arranged = uses_hopper_kernels_;
   if (gemm.rows == 0 || gemm.group_count == 0) return;
   const bool is_quantized = gemm.input_format != Format::kPlain;
-  const bool is_large =
-      gemm.format == Format::kBlockFp8
-          ? is_quantized
-          : is_quantized || has_many_rows(op.weight.values, gemm.expected_rows, queue_.sm_count);
+  const bool is_large = gemm.format == Format::kBlockFp8
+                            ? is_quantized
+                            : is_quantized || wants_tiles(op.weight.values, gemm.expected_rows);
   if (uses_hopper_kernels_) return project_on_hopper(gemm, is_large);
 
   // A router's logits are few, and keep the precision of float32.
@@ -93,6 +100,8 @@ void Projector::project_on_hopper(const Gemm& gemm, bool has_many_rows) const {
       const int tokens = plan_tile_tokens(gemm, queue_.sm_count);
       if (tokens > 0) return project_microscaled(queue_, gemm, tokens);
     } else if (has_many_rows) {
+      if (has_slim_groups(gemm, queue_.sm_count))
+        return project_slim(queue_, gemm, plan_slim_parts(gemm, queue_.sm_count), workspace_memory_.get());
       return project_tiled(queue_, gemm, plan_panels(gemm, queue_.sm_count));
     }
   }

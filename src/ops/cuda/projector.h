@@ -11,8 +11,8 @@ inline bool uses_hopper_kernels(const CudaDevice& device, KernelSet kernels) {
   return device.architecture() == Architecture::kHopper && kernels == KernelSet::kNative;
 }
 
-/// Chooses the kernel behind a `Project`. Few rows take the skinny one on every GPU. Many take Hopper's tiled
-/// kernels, or a staged projection, or for want of both the skinny one.
+/// Chooses the kernel behind a `Project`. Few rows take the skinny one on every GPU. More take Hopper's slim
+/// and tiled kernels, or a staged projection, or for want of both the skinny one.
 class Projector {
  public:
   /// Checks each of Blackwell's kernels that it will use, and leaves out those that fail.
@@ -24,6 +24,8 @@ class Projector {
 
  private:
   void choose_blackwell_multipliers(Device& device, Stream& stream);
+  /// Whether a kernel with tiles is faster than the skinny one.
+  [[nodiscard]] bool wants_tiles(const Tensor& weight, int64_t rows) const;
   void project_on_hopper(const Gemm& gemm, bool has_many_rows) const;
   [[nodiscard]] Multiplier multiplier_for(Format format) const {
     return multipliers_.at(static_cast<size_t>(format));

@@ -31,6 +31,7 @@ struct Arguments {
 // else eight from each half of the rest.
 template <int kHeadDim, typename Element, bool kPartial>
 __global__ void rotate_kernel(Arguments a) {
+  if (a.tokens <= kMostFewTokens) start_next_kernel();
   constexpr int kHalf = kHeadDim / 2;
   constexpr int kLanes = kHalf / Float8::kSize;
   const int all_heads = a.heads + 2 * a.kv_heads;

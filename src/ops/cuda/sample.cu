@@ -14,7 +14,7 @@ namespace shunter::cuda {
 namespace {
 
 constexpr int kClusterBlocks = 8;
-constexpr int threads_of(int cluster_blocks) { return cluster_blocks == 1 ? 1024 : 512; }
+constexpr int kThreads = 1024;
 constexpr int kPenaltyWindow = 4096;  // Tokens whose uses are counted in one pass over the history.
 
 struct Arguments {
@@ -50,7 +50,6 @@ __device__ int token_of(Ranked ranked) { return static_cast<int>(~static_cast<ui
 template <int kBlocks>
 class Scores {
  public:
-  static constexpr int kThreads = threads_of(kBlocks);
   static constexpr int kClusterWarps = kBlocks * kThreads / kWarp;
 
   __device__ Scores(float* slice, int vocabulary)
@@ -65,12 +64,26 @@ class Scores {
     for (int i = threadIdx.x; i < count_; i += kThreads) visit(slice_[i], first_ + i);
   }
 
-  /// The largest term(score, token).
+  /// The largest term(score, token), which is a float.
   template <typename Term>
   __device__ Ranked best(Term term) {
+    float largest = -INFINITY;
+    int best_token = first_ + threadIdx.x;
+    for_each([&](float score, int token) {
+      const float value = term(score, token);
+      best_token = value > largest ? token : best_token;
+      largest = fmaxf(largest, value);
+    });
+    return highest(static_cast<int>(threadIdx.x) < count_ ? rank_of(largest, best_token) : 0);
+  }
+
+  /// 0 if there is none.
+  __device__ Ranked best_below(Ranked bound) {
     Ranked largest = 0;
-    for_each([&](float score, int token) { largest = max(largest, term(score, token)); });
-    return reduce(largest, [](Ranked a, Ranked b) { return max(a, b); });
+    for_each([&](float score, int token) {
+      if (rank_of(score, token) < bound) largest = max(largest, rank_of(score, token));
+    });
+    return highest(largest);
   }
 
   template <typename Term>
@@ -112,6 +125,10 @@ class Scores {
   }
 
  private:
+  __device__ Ranked highest(Ranked mine) {
+    return reduce(mine, [](Ranked a, Ranked b) { return max(a, b); });
+  }
+
   // Each warp posts its part to every block. Two mailboxes take turns, so one barrier a call is enough.
   template <typename T, typename Combine>
   __device__ T reduce(T value, Combine combine) {
@@ -157,10 +174,18 @@ __device__ float tightest_bound(auto& gaps, float limit, float target, Weight we
   return __uint_as_float(high);
 }
 
+/// `gumbel_noise` from the special-function unit, whose logarithm is poor near 1. There a series takes over.
+__device__ float quick_gumbel_noise(uint64_t key, int token) {
+  const auto series = [](float x) { return x * (1 + x * (1.0F / 2 + x * (1.0F / 3 + x / 4))); };
+  const float uniform = noise_uniform(key, token);
+  return -__logf(uniform < 1.0F / 16 ? series(uniform) : -__logf(1 - uniform));
+}
+
 __device__ int draw(auto& scores, float peak, const SamplingRow& row, int position) {
   // From here each score is its gap below the best, in nats, and each filter is a bound on the gap.
+  const float coldness = 1 / row.temperature;
   scores.for_each(
-      [&](float& score, int /*token*/) { score = score == peak ? 0 : (peak - score) / row.temperature; });
+      [&](float& score, int /*token*/) { score = score == peak ? 0 : (peak - score) * coldness; });
   const auto odds = [](float gap) { return __expf(-gap); };
   float bound = fabsf(logf(row.min_p));
   if (row.top_k > 0) bound = tightest_bound(scores, bound, row.top_k, [](float /*gap*/) { return 1.0F; });
@@ -169,9 +194,8 @@ __device__ int draw(auto& scores, float peak, const SamplingRow& row, int positi
     bound = tightest_bound(scores, bound, row.top_p * kept, odds);
   }
   const uint64_t key = noise_key(row.seed, position);
-  return token_of(scores.best([&](float gap, int token) {
-    return rank_of(gap <= bound ? gumbel_noise(key, token) - gap : -INFINITY, token);
-  }));
+  return token_of(scores.best(
+      [&](float gap, int token) { return gap <= bound ? quick_gumbel_noise(key, token) - gap : -INFINITY; }));
 }
 
 template <int kBlocks>
@@ -189,15 +213,14 @@ __device__ void sample_row(const Arguments& a, int index, float* slice) {
   scores.for_each([&](float& score, int token) { score = fmaxf(__ldcg(logits + token), -INFINITY); });
   cooperative_groups::this_cluster().sync();  // A block's memory exists only once it has started.
 
-  const auto ranked = [](float score, int token) { return rank_of(score, token); };
-  Ranked best = scores.best(ranked);
+  const auto itself = [](float score, int /*token*/) { return score; };
+  Ranked best = scores.best(itself);
   const float peak = score_of(best);
   const float log_total = logf(scores.sum([&](float score) { return __expf(score - peak); }));
 
   Ranked above = ~Ranked{0};
   for (int i = 0; i < row.top_logprobs; ++i) {
-    above = scores.best(
-        [&](float score, int token) { return ranked(score, token) < above ? ranked(score, token) : 0; });
+    above = scores.best_below(above);
     if (!writes) continue;
     out.top_tokens[i] = token_of(above);  // -1 once none is left
     out.top_logprobs[i] = above != 0 ? score_of(above) - peak - log_total : -INFINITY;
@@ -215,7 +238,7 @@ __device__ void sample_row(const Arguments& a, int index, float* slice) {
   const int place = index - a.scored.first_of(a.scored.span_of(index));
   const bool masked = a.masks != nullptr && place < row.mask_count;
   if (masked) scores.apply_mask(a.masks + (span.slot * a.masks_each + place) * a.mask_words);
-  if (row.bias_count > 0 || has_penalties(row) || masked) best = scores.best(ranked);
+  if (row.bias_count > 0 || has_penalties(row) || masked) best = scores.best(itself);
 
   const int token = row.temperature > 0 ? draw(scores, score_of(best), row, position) : token_of(best);
   if (writes) {
@@ -225,14 +248,14 @@ __device__ void sample_row(const Arguments& a, int index, float* slice) {
   }
 }
 
-__global__ void __cluster_dims__(kClusterBlocks, 1, 1) __launch_bounds__(threads_of(kClusterBlocks))
+__global__ void __cluster_dims__(kClusterBlocks, 1, 1) __launch_bounds__(kThreads)
     cluster_kernel(Arguments a) {
   extern __shared__ float slice[];
   await_inputs();
   sample_row<kClusterBlocks>(a, blockIdx.y, slice);
 }
 
-__global__ void __launch_bounds__(threads_of(1)) lone_block_kernel(Arguments a) {
+__global__ void __launch_bounds__(kThreads) lone_block_kernel(Arguments a) {
   await_inputs();
   for (int index = blockIdx.y; index < a.rows; index += gridDim.y)
     sample_row<1>(a, index, a.scratch + int64_t{blockIdx.y} * a.vocabulary);
@@ -264,11 +287,11 @@ void sample(const Queue& queue, const Sample& op, void* scratch) {
                     .scratch = static_cast<float*>(scratch)};
   if (scratch != nullptr) {
     return launch(queue, lone_block_kernel,
-                  {.blocks = dim3(1, std::min(a.rows, queue.sm_count)), .threads = threads_of(1)}, a);
+                  {.blocks = dim3(1, std::min(a.rows, queue.sm_count)), .threads = kThreads}, a);
   }
   launch(queue, cluster_kernel,
          {.blocks = dim3(kClusterBlocks, a.rows),
-          .threads = threads_of(kClusterBlocks),
+          .threads = kThreads,
           .shared_bytes = ceil_div(vocabulary, kClusterBlocks) * static_cast<int>(sizeof(float))},
          a);
 }

@@ -80,7 +80,43 @@ __device__ void wgmma(float (&sums)[64], uint64_t a, uint64_t b, bool accumulate
   }
 }
 
-/// The same in BF16, for 64 rows of b.
+/// For 32 rows of b.
+template <bool kFp8>
+__device__ void wgmma(float (&sums)[16], uint64_t a, uint64_t b, bool accumulate) {
+  if constexpr (kFp8) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %18, 0; wgmma.mma_async.sync.aligned.m64n32k32.f32.e4m3.e4m3 "
+        "{" SHUNTER_NAMES_16 "}, %16, %17, p, 1, 1; }"
+        : SHUNTER_SUMS_16(sums, 0)
+        : "l"(a), "l"(b), "r"(int{accumulate}));
+  } else {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %18, 0; wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16 "
+        "{" SHUNTER_NAMES_16 "}, %16, %17, p, 1, 1, 0, 0; }"
+        : SHUNTER_SUMS_16(sums, 0)
+        : "l"(a), "l"(b), "r"(int{accumulate}));
+  }
+}
+
+/// For 8 rows of b.
+template <bool kFp8>
+__device__ void wgmma(float (&sums)[4], uint64_t a, uint64_t b, bool accumulate) {
+  if constexpr (kFp8) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %6, 0; wgmma.mma_async.sync.aligned.m64n8k32.f32.e4m3.e4m3 {%0, %1, "
+        "%2, %3}, %4, %5, p, 1, 1; }"
+        : SHUNTER_SUMS_4(sums, 0)
+        : "l"(a), "l"(b), "r"(int{accumulate}));
+  } else {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %6, 0; wgmma.mma_async.sync.aligned.m64n8k16.f32.bf16.bf16 {%0, %1, "
+        "%2, %3}, %4, %5, p, 1, 1, 0, 0; }"
+        : SHUNTER_SUMS_4(sums, 0)
+        : "l"(a), "l"(b), "r"(int{accumulate}));
+  }
+}
+
+/// In BF16, for 64 rows of b.
 __device__ inline void wgmma(float (&sums)[32], uint64_t a, uint64_t b, bool accumulate) {
   asm volatile(
       "{ .reg .pred p; setp.ne.b32 p, %34, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 "

@@ -17,7 +17,7 @@ CUtensorMap tile_map(const MatrixStack& stack, int tile_rows) {
   const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, const_cast<void*>(stack.data),
                                  sizes.data(), strides.data(), tile.data(), steps.data(),
                                  CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                                 CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+                                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   require(status == CUDA_SUCCESS, "cannot map ", stack.matrices, " x ", stack.rows, " rows of ",
           stack.row_bytes, " bytes, ", stack.row_stride_bytes, " apart, at ", stack.data, ": driver error ",
           status);

@@ -106,7 +106,9 @@ TEST_P(HandoffTest, DraftsAreAsGoodAsInOneEngine) {
 
 TEST_P(HandoffTest, WhatEitherSideHasCachedIsNotDoneAgain) {
   Engine prefiller(prefill);
-  const std::vector<Request> request{{random_prompt(200, 0), {.max_tokens = 10, .seed = 0}}};
+  // With its tokens forced, rounding cannot change a draw, and all ten log-probabilities are compared.
+  std::vector<Request> request{{random_prompt(200, 0), {.max_tokens = 10, .seed = 0}}};
+  request[0].sampling.logit_bias = {{7, 100}};
   const std::vector<Completion> expected = alone(request);
   const auto bytes_sent_to = [&](Engine& decoder) {
     expect_alike_through(prefiller, decoder, request, expected);

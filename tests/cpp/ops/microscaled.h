@@ -1,14 +1,8 @@
 #pragma once
 
-#include "backend.h"
+#include "operands.h"
 
 namespace shunter::test {
-
-/// A matrix on the device, and its values with the scales applied.
-struct Operand {
-  Matrix matrix;
-  std::vector<float> values;
-};
 
 /// `shape` is [experts, rows, K]. Scales vary from group to group, and in NVFP4 from row to row.
 Operand microscaled_operand(OpTest& test, Format format, const Shape& shape, float deviation);

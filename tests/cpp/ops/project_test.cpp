@@ -36,29 +36,6 @@ struct Product {
   bool scatter = false;
 };
 
-/// `shape` is [experts, rows, K], and `block_rows` rows share FP8 scales, which vary by a factor of 8.
-Operand random_operand(OpTest& test, DType dtype, Shape shape, int64_t block_rows, float deviation) {
-  if (dtype != DType::kFP8) {
-    Input plain = test.random_input(dtype, shape, deviation);
-    return {{plain.tensor}, std::move(plain.values)};
-  }
-  constexpr float kCodeDeviation = 190;  // A few saturate.
-  const Shape blocks{shape[0], ceil_div(shape[1], block_rows), ceil_div(shape[2], kScaleBlock)};
-  std::vector<float> scales(blocks.elements());
-  for (float& scale : scales) scale = deviation / kCodeDeviation * std::exp2(test.random().uniform(-2, 1));
-  Input codes = test.random_input(dtype, shape, kCodeDeviation);
-  for (int64_t row = 0; row < shape[0] * shape[1]; ++row) {
-    const float* row_scales = &scales[(row / shape[1] * blocks[1] + row % shape[1] / block_rows) * blocks[2]];
-    for (int64_t k = 0; k < shape[2]; ++k) codes.values[row * shape[2] + k] *= row_scales[k / kScaleBlock];
-  }
-  return {{codes.tensor, test.input(scales, DType::kF32, blocks).tensor}, std::move(codes.values)};
-}
-
-Matrix only_expert(const Matrix& matrix) {
-  const auto first = [](const Tensor& tensor) { return tensor ? tensor[0] : tensor; };
-  return {first(matrix.values), first(matrix.scales), first(matrix.row_scales)};
-}
-
 /// One product with random operands, and its reference.
 class Trial {
  public:
@@ -112,6 +89,7 @@ class Trial {
     op.grouping = {.groups = test_.upload(groups_),
                    .input_rows = product_.gather ? test_.upload(input_rows_) : Tensor(),
                    .output_rows = product_.scatter ? test_.upload(output_rows_) : Tensor()};
+    op.grouping.is_settled = !product_.gated;
     return op;
   }
 
@@ -221,6 +199,7 @@ std::vector<Product> dense_products() {
           {{9}, 5120, 64, false, Out::kF32},
           {{17}, 128, 576, true, Out::kF32},
           {{33}, 333, 768},
+          {{40}, 1160, 4496},  // K is cut into unequal parts.
           {{64}, 768, 2048},
           {{64}, 333, 144, false, Out::kF32},
           {{64}, 768, 576, true, Out::kFP8},
@@ -245,22 +224,24 @@ std::vector<Product> grouped_products() {
   std::vector<int32_t> many_heavy(40);
   for (int32_t i = 0; i < std::ssize(many_light); ++i) many_light[i] = i * 7 % 11;
   for (int32_t i = 0; i < std::ssize(many_heavy); ++i) many_heavy[i] = i * 53 % 270;
-  return {{one_token, 768, 2048, true, Out::kFP8, true},
-          {one_token, 2048, 768, false, Out::kAct, false, true},
-          {one_token, 333, 144, false, Out::kF32},
-          {{0, 0, 0}, 128, 64},
-          {light, 200, 576, true, Out::kAct, true},
-          {light, 333, 64, false, Out::kAct, true, true},
-          {light, 128, 4096, true, Out::kFP8},
-          {skewed, 128, 576, true, Out::kFP8, true},
-          {skewed, 200, 144, false, Out::kAct, false, true},
-          {many_light, 16, 768, true, Out::kAct, true, true},
-          {heavy, 200, 2048, true, Out::kFP8, true},
-          {heavy, 768, 768, false, Out::kAct, false, true},
-          {heavy, 333, 144, false, Out::kF32, true, true},
-          {heavy, 128, 64, true},
-          {many_heavy, 384, 144, true, Out::kFP8, true},
-          {many_heavy, 768, 256, false, Out::kAct, false, true}};
+  return {
+      {one_token, 768, 2048, true, Out::kFP8, true},
+      {one_token, 2048, 768, false, Out::kAct, false, true},
+      {one_token, 333, 144, false, Out::kF32},
+      {{0, 0, 0}, 128, 64},
+      {light, 200, 576, true, Out::kAct, true},
+      {light, 333, 64, false, Out::kAct, true, true},
+      {light, 128, 4096, true, Out::kFP8},
+      {skewed, 128, 576, true, Out::kFP8, true},
+      {skewed, 200, 144, false, Out::kAct, false, true},
+      {skewed, 1160, 272, true, Out::kFP8, true},  // One group's runs outnumber the blocks that take them.
+      {many_light, 16, 768, true, Out::kAct, true, true},
+      {heavy, 200, 2048, true, Out::kFP8, true},
+      {heavy, 768, 768, false, Out::kAct, false, true},
+      {heavy, 333, 144, false, Out::kF32, true, true},
+      {heavy, 128, 64, true},
+      {many_heavy, 384, 144, true, Out::kFP8, true},
+      {many_heavy, 768, 256, false, Out::kAct, false, true}};
 }
 
 TEST_P(OpTest, ProjectDenseBf16) { run_products(*this, kBf16Weights, dense_products()); }
