@@ -8,13 +8,15 @@ from checkpoints import write_checkpoint
 from commands import run
 from shunter import InvalidInput, _core
 from shunter.bench import driver, suite
-from shunter.bench.engine_cases import Decode, EngineBench
+from shunter.bench.engine_cases import EngineBench
 from shunter.bench.engine_check import EngineCheck
+from shunter.bench.http_case import Streams
 from shunter.bench.op_cases import Attention, Experts, Projection
-from shunter.bench.peers import attention_beside_peer
+from shunter.bench.peers import beside_peers
 from shunter.bench.presets import PRESETS, Format
 from shunter.bench.report import CheckFailed, Machine, Peer, Result, as_json, as_text
 from shunter.bench.sizes import Sizes, Work
+from shunter.bench.workloads import Decode
 
 H200 = Machine("cuda", "NVIDIA H200", 4670e9)
 LAPTOP = Machine("cpu", "a CPU", 20e9)
@@ -90,9 +92,43 @@ def test_a_recorded_peer_is_never_shown_as_measured():
     assert "47.1 us  other, recorded on an H200" in as_text("a/case", result, Peer("other", 47.1))
 
 
-def test_a_live_peer_is_timed():
-    result = attention_beside_peer(Attention(1, 64, 64, 4, 2, 64), LAPTOP)
-    assert json.loads(as_json("a/case", result, None))["peer_us"] > 0
+@pytest.mark.parametrize("case", [Attention(1, 64, 64, 4, 2, 64), Experts(2, 3, 64, 32, Format.BF16)])
+def test_a_live_peer_is_timed(case):
+    assert json.loads(as_json("a/case", beside_peers(case, LAPTOP), None))["peer_us"] > 0
+
+
+def test_the_fastest_of_several_peers_is_the_one_to_beat():
+    result = Result(H200, 50e-6, Work(1), 0, live_peers=(Peer("slow", 90), Peer("fast", 60)))
+    row = json.loads(as_json("a/case", result, None))
+    assert (row["peer"], row["peer_us"], row["peers"]) == ("fast", 60, {"slow": 90, "fast": 60})
+
+
+def test_transformers_is_timed_beside_a_model(config):
+    work = Decode(2, 40)
+    (peer,) = EngineBench(LAPTOP, config, [work], peers=True).measure(work).live_peers
+    assert peer.name == "transformers in BF16"
+    assert peer.us > 100
+
+
+def test_streams_over_http_are_timed_for_each_output_token(config):
+    result = Streams(4, 30, 50).measure(LAPTOP, config)
+    assert result.details["share_of_uniform_routing"] == pytest.approx(1, abs=0.15)
+    assert result.seconds * 4 >= result.details["median_ms_between_tokens"] / 1e3 / 2 > 0
+    assert result.work.bytes < Sizes.of(config).work(4, 1, 80, result.details["experts_touched"]).bytes / 2
+
+
+def test_a_server_that_cannot_start_says_why(config):
+    with pytest.raises(CheckFailed, match=r"the server did not start: .*max.model.len"):
+        Streams(1, 1 << 19, 1).measure(LAPTOP, config)
+
+
+def test_a_sweep_leaves_out_what_is_too_large_and_is_drawn(folder, tmp_path):
+    shapes = ["--batch", 1, "--batch", 3, "--context", 40, "--context", 100, "--most-tokens", 200]
+    lines = bench("engine", folder, *shapes, "--plot", tmp_path / "sweep.svg", "--json").stdout.splitlines()
+    names = [json.loads(line)["case"].rpartition("/")[2] for line in lines]
+    assert names == ["decode-1-at-40", "decode-3-at-40", "decode-1-at-100"]
+    assert "Context of 100" in (tmp_path / "sweep.svg").read_text()
+    assert "every batch would hold more" in bench("engine", folder, "--most-tokens", 9, status=1).stderr
 
 
 def test_engine_cases_of_a_folder(folder):

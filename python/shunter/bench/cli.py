@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from enum import StrEnum
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Annotated
 
@@ -12,12 +12,12 @@ import typer
 
 from shunter import _core
 from shunter.bench import suite as named
-from shunter.bench.engine_cases import Decode, EngineBench, Prefill, Workload
+from shunter.bench.engine_cases import EngineBench
 from shunter.bench.exchange_cases import Exchange, Measure
 from shunter.bench.handoff_case import Handoff
 from shunter.bench.op_cases import AllReduce, Attention, Experts, Projection
 from shunter.bench.overlap_cases import Overlap
-from shunter.bench.peers import attention_beside_peer, exchange_beside_peer
+from shunter.bench.peers import beside_peers
 from shunter.bench.plot_files import check_plot_file
 from shunter.bench.presets import (
     ONE_RANK,
@@ -31,6 +31,7 @@ from shunter.bench.presets import (
 from shunter.bench.report import Machine, Peer, Result, as_json, as_text
 from shunter.bench.serve.command import serve
 from shunter.bench.transfer_cases import Writes
+from shunter.bench.workloads import Decode, Prefill, Workload
 from shunter.checkpoint.locate import locate
 
 app = typer.Typer(
@@ -55,7 +56,7 @@ def size(description: str, least: int = 1) -> object:
 OnDevice = Annotated[Device, typer.Option(help="auto takes the GPU if there is one.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object a case.")]
 Weights = Annotated[Format, typer.Option("--format", help="The format of the weights.")]
-Peers = Annotated[bool, typer.Option("--peers", help="Also time PyTorch doing the same work.")]
+Peers = Annotated[bool, typer.Option("--peers", help="Also time other libraries doing the same work.")]
 
 
 def report(cases: Iterable[tuple[str, Callable[[], named.Outcome], Peer | None]], json_lines: bool) -> None:
@@ -107,7 +108,12 @@ def suite(
 def engine(
     model: Annotated[str, typer.Argument(help=f"A folder, a hub name, or one of {', '.join(PRESETS)}.")],
     batch: Annotated[list[int] | None, size("Requests that decode together; may repeat. Default: 1.")] = None,
-    context: Annotated[int, size("Tokens that each holds while it decodes.")] = 1024,
+    context: Annotated[
+        list[int] | None, size("Tokens that each holds while it decodes; may repeat. Default: 1024.")
+    ] = None,
+    most_tokens: Annotated[
+        int | None, typer.Option(min=1, help="Leave out batches that would hold more tokens in all.")
+    ] = None,
     prefill: Annotated[list[int] | None, size("Also time a prompt of this many tokens; may repeat.")] = None,
     layers: Annotated[int | None, size("Keep only this many layers, with random weights.")] = None,
     dummy: Annotated[bool, typer.Option("--dummy", help="Use random weights, as a preset does.")] = False,
@@ -120,10 +126,16 @@ def engine(
     synthetic_acceptance_rate: Annotated[
         float | None, typer.Option(min=0, max=1, help="Accept each draft with this probability.")
     ] = None,
+    peers: Peers = False,
+    plot: Annotated[
+        Path | None, typer.Option(help="Draw throughput against speed per request in this file.")
+    ] = None,
     device: OnDevice = Device.AUTO,
     json_lines: AsJson = False,
 ) -> None:
     """Time whole steps of a model, with scheduling and sampling."""
+    if plot:
+        check_plot_file(plot)
     if synthetic_acceptance_rate is not None and not num_speculative_tokens:
         raise _core.InvalidInput("--synthetic-acceptance-rate needs --num-speculative-tokens")
     folder = None
@@ -136,16 +148,32 @@ def engine(
         folder = None if random_weights else source
     if layers is not None:
         config = first_layers(config, layers)
-    workloads: dict[str, Workload] = {f"decode-{count}": Decode(count, context) for count in batch or [1]}
+    contexts = context or [1024]
+    workloads: dict[str, Workload] = {
+        f"decode-{count}" + f"-at-{held}" * (len(contexts) > 1): Decode(count, held)
+        for held in contexts
+        for count in batch or [1]
+        if most_tokens is None or count * held <= most_tokens
+    }
     workloads |= {f"prefill-{tokens}": Prefill(tokens) for tokens in prefill or []}
+    if not workloads:
+        raise _core.InvalidInput(f"every batch would hold more than --most-tokens {most_tokens}")
     layout = Layout(tensor_parallel_size, data_parallel_size)
     features = Features(kv_cache_dtype, num_speculative_tokens, synthetic_acceptance_rate)
-    bench = EngineBench(Machine.measure(device), config, list(workloads.values()), folder, layout, features)
+    machine = Machine.measure(device)
+    bench = EngineBench(machine, config, list(workloads.values()), folder, layout, features, peers)
     prefix = f"engine/{model}" + (f"/{layers}-layers" if layers else "")
     prefix += "" if layout == ONE_RANK else f"/{tensor_parallel_size}x{data_parallel_size}"
     suffix = "-fp8-kv" * features.fp8_cache + "-mtp" * bool(num_speculative_tokens)
-    cases = ((f"{prefix}/{name}{suffix}", partial(bench.measure, w), None) for name, w in workloads.items())
-    report(cases, json_lines)
+    measure = cache(bench.measure)
+    report(
+        ((f"{prefix}/{name}{suffix}", partial(measure, w), None) for name, w in workloads.items()), json_lines
+    )
+    if plot:
+        from shunter.bench.engine_plot import draw
+
+        decodes = {work: measure(work) for work in workloads.values() if isinstance(work, Decode)}
+        draw(decodes, f"{prefix.removeprefix('engine/')}{suffix} on {machine.name}", plot)
 
 
 @app.command()
@@ -217,13 +245,15 @@ def experts(
     hidden: Annotated[int, size("The model's width.")] = 2048,
     inner: Annotated[int, size("An expert's width.")] = 768,
     weights: Weights = Format.FP8,
+    peers: Peers = False,
     device: OnDevice = Device.AUTO,
     json_lines: AsJson = False,
 ) -> None:
     """Time the gate, up and down projections of grouped rows. The default sizes are Qwen3-30B-A3B's."""
     name = f"experts/{hidden}x{inner}-{weights}/{experts}x{tokens}"
     case = Experts(experts, tokens, hidden, inner, weights)
-    report([(name, partial(case.measure, Machine.measure(device)), None)], json_lines)
+    measure = partial(beside_peers, case) if peers else case.measure
+    report([(name, partial(measure, Machine.measure(device)), None)], json_lines)
 
 
 @app.command()
@@ -241,7 +271,7 @@ def attention(
     """Time causal attention over a paged cache. The default sizes are Qwen3-30B-A3B's."""
     name = f"attention/{heads}-{kv_heads}x{head_dim}/{batch}x{tokens}-of-{context}"
     case = Attention(batch, context, tokens, heads, kv_heads, head_dim)
-    measure = partial(attention_beside_peer, case) if peers else case.measure
+    measure = partial(beside_peers, case) if peers else case.measure
     report([(name, partial(measure, Machine.measure(device)), None)], json_lines)
 
 
@@ -282,7 +312,7 @@ def exchange(
     case = Exchange(
         ranks, tokens, measure, ranks_per_node or ranks, transport, prefill, hidden, experts, top_k
     )
-    run = partial(exchange_beside_peer, case) if peers else case.measure
+    run = partial(beside_peers, case) if peers else case.measure
     name = f"ep/{'prefill' if prefill else 'decode'}-{measure}/{ranks}x{tokens}"
     report([(name, partial(run, Machine.measure(device)), None)], json_lines)
 

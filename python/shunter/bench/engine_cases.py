@@ -5,17 +5,19 @@ import random
 import statistics
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
-from functools import cached_property
+from dataclasses import asdict, replace
+from functools import cache, cached_property
 from pathlib import Path
 
 from shunter import _core
 from shunter.bench import driver
 from shunter.bench.decode_timing import WARM_TOKENS, time_decode
 from shunter.bench.engine_check import EngineCheck
+from shunter.bench.peers import model_peers
 from shunter.bench.presets import ONE_RANK, PLAIN, Config, Features, Layout
-from shunter.bench.report import CheckFailed, Machine, Result
+from shunter.bench.report import CheckFailed, Machine, Peer, Result
 from shunter.bench.sizes import Sizes
+from shunter.bench.workloads import Decode, Prefill, Workload
 
 TIMED_STEPS = 48
 TIMED_DRAFTS = 256  # At least. Chance then moves the tokens a step by under 2%.
@@ -23,18 +25,18 @@ TIMED_PREFILLS = 5
 LEAST_ROUTING_SHARE = 0.9
 
 
-@dataclass(frozen=True)
-class Decode:
-    batch: int
-    context: int
-
-
-@dataclass(frozen=True)
-class Prefill:
-    tokens: int
-
-
-Workload = Decode | Prefill
+def routing_details(
+    touched: float, uniform: float, seconds: float, is_random: bool = True
+) -> dict[str, float]:
+    """Random weights that all pick the same few experts would flatter the time."""
+    if not uniform:
+        return {}
+    if is_random and touched < LEAST_ROUTING_SHARE * uniform:
+        raise CheckFailed(
+            f"a step touched {touched:.0f} experts, under {LEAST_ROUTING_SHARE:.0%} of uniform routing's"
+            f" {uniform:.0f}, so its {seconds * 1e6:.0f} us does not count"
+        )
+    return {"experts_touched": touched, "share_of_uniform_routing": touched / uniform}
 
 
 class EngineBench:
@@ -48,7 +50,9 @@ class EngineBench:
         folder: Path | None = None,
         layout: Layout = ONE_RANK,
         features: Features = PLAIN,
+        peers: bool = False,
     ) -> None:
+        self._wants_peers = peers
         self._layout, self._features = layout, features
         self._machine, self._config, self._workloads, self._folder = machine, config, workloads, folder
         self._most_sequences = max(w.batch if isinstance(w, Decode) else 1 for w in workloads)
@@ -59,9 +63,16 @@ class EngineBench:
         error = self._check_errors[workload]
         if isinstance(error, str):
             raise CheckFailed(error)
-        return (
+        peer = self._peers.get(workload)
+        result = (
             self._decode(workload, error) if isinstance(workload, Decode) else self._prefill(workload, error)
         )
+        return replace(result, live_peers=(peer,) if peer else ())
+
+    @cached_property
+    def _peers(self) -> dict[Workload, Peer]:
+        """Before the model loads, which takes all of the device's memory."""
+        return model_peers(self._config, self._workloads, self._machine.device) if self._wants_peers else {}
 
     @cached_property
     def _check_errors(self) -> dict[Workload, float | str]:
@@ -70,10 +81,11 @@ class EngineBench:
             self._config, self._machine.device, self._most_sequences, self._layout, self._features
         )
         errors: dict[Workload, float | str] = {}
+        check_decode = cache(check.decode)  # Its prompts are short at any context.
         for work in self._workloads:
             try:
                 errors[work] = (
-                    check.decode(work.batch) if isinstance(work, Decode) else check.prefill(work.tokens)
+                    check_decode(work.batch) if isinstance(work, Decode) else check.prefill(work.tokens)
                 )
             except CheckFailed as failure:
                 errors[work] = str(failure)
@@ -102,6 +114,10 @@ class EngineBench:
         steps = max(TIMED_STEPS, math.ceil(TIMED_DRAFTS / (batch * drafts)) if drafts else 0)
         rate = self._features.synthetic_acceptance_rate or 0
         expected_tokens_a_step = sum(rate**accepted for accepted in range(drafts + 1))
+        if batch * workload.context > (
+            room := self._engine.info().kv_cache_tokens * self._layout.data_parallel_size
+        ):
+            raise CheckFailed(f"{batch * workload.context:,} tokens do not fit in a KV cache of {room:,}")
         # The timed steps are centred on the context that was asked for.
         length = max(1, workload.context - WARM_TOKENS - round(steps * expected_tokens_a_step / 2))
         prompts = [driver.random_prompt(self._engine, length, self._source) for _ in range(batch)]
@@ -111,7 +127,9 @@ class EngineBench:
         context = length + timing.mean_generated
         touched = timing.per_step("experts_touched")
         uniform = self._sizes.uniformly_touched(batch)
-        details = {"mean_context": context} | self._routing(touched, uniform, timing.seconds)
+        details = {"mean_context": context} | routing_details(
+            touched, uniform, timing.seconds, self._folder is None
+        )
         tokens_a_step = 1.0
         if drafts:
             tokens_a_step = timing.per_step("generation_tokens") / batch
@@ -139,17 +157,6 @@ class EngineBench:
         chunks = math.ceil(workload.tokens / engine.info().max_num_batched_tokens)
         touched = (engine.stats().experts_touched - start.experts_touched) / (TIMED_PREFILLS * chunks)
         uniform = self._sizes.uniformly_touched(1, workload.tokens / chunks)
-        details = {"steps": chunks} | self._routing(touched, uniform, seconds)
+        details = {"steps": chunks} | routing_details(touched, uniform, seconds, self._folder is None)
         work = self._sizes.work(1, workload.tokens, workload.tokens, touched, self._layout)
         return Result(self._machine, seconds, work, check_error, tokens=workload.tokens, details=details)
-
-    def _routing(self, touched: float, uniform: float, seconds: float) -> dict[str, float]:
-        """Random weights that all pick the same few experts would flatter the time."""
-        if not uniform:
-            return {}
-        if self._folder is None and touched < LEAST_ROUTING_SHARE * uniform:
-            raise CheckFailed(
-                f"a step touched {touched:.0f} experts, under {LEAST_ROUTING_SHARE:.0%} of uniform routing's"
-                f" {uniform:.0f}, so its {seconds * 1e6:.0f} us does not count"
-            )
-        return {"experts_touched": touched, "share_of_uniform_routing": touched / uniform}

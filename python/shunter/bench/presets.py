@@ -185,6 +185,7 @@ PRESETS = {
         for short, long in COMPRESSED_TENSORS.items()
     },
     "qwen3.5-35b-fp8": QWEN3_5_35B | BLOCK_FP8,
+    "qwen3.5-35b-bf16": QWEN3_5_35B,
     "qwen3.5-122b-fp8": QWEN3_5_122B | BLOCK_FP8,
     "qwen3.5-397b-fp8": QWEN3_5_397B | BLOCK_FP8,
     "deepseek-v3-fp8": DEEPSEEK_V3 | BLOCK_FP8,

@@ -49,7 +49,7 @@ class Result:
     work: Work
     check_error: float
     tokens: int = 0  # Of a whole model's step.
-    live_peer: Peer | None = None
+    live_peers: tuple[Peer, ...] = ()
     details: dict[str, float] = field(default_factory=dict)
 
 
@@ -68,8 +68,10 @@ def as_json(case: str, result: Result, recorded_peer: Peer | None) -> str:
     if result.tokens:
         row["tokens_per_second"] = round(result.tokens / result.seconds, 1)
     row |= {name: round(value, 3) for name, value in result.details.items()}
-    if result.live_peer:
-        row |= {"peer": result.live_peer.name, "peer_us": round(result.live_peer.us, 2)}
+    if result.live_peers:
+        fastest = min(result.live_peers, key=lambda peer: peer.us)
+        row |= {"peer": fastest.name, "peer_us": round(fastest.us, 2)}
+        row["peers"] = {peer.name: round(peer.us, 2) for peer in result.live_peers}
     if recorded_peer:
         row["recorded_peer"] = {"name": recorded_peer.name, "us": recorded_peer.us, "device": "H200"}
     return json.dumps(row)
@@ -86,8 +88,7 @@ def as_text(case: str, result: Result, recorded_peer: Peer | None) -> str:
         + (f"  {result.tokens / result.seconds:,.1f} tokens/s" if result.tokens else ""),
         f"  floor  {floor * 1e6:12,.1f} us  reached {floor / result.seconds:.0%} of the {limit}",
     ]
-    if result.live_peer:
-        lines.append(f"  peer   {result.live_peer.us:12,.1f} us  {result.live_peer.name}, measured now")
+    lines += [f"  peer   {peer.us:12,.1f} us  {peer.name}, measured now" for peer in result.live_peers]
     if recorded_peer:
         lines.append(f"  peer   {recorded_peer.us:12,.1f} us  {recorded_peer.name}, recorded on an H200")
     notes = [f"error {result.check_error:.2%}"]

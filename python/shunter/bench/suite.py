@@ -7,14 +7,16 @@ from functools import cache, partial
 from itertools import groupby
 from operator import attrgetter
 
-from shunter.bench.engine_cases import Decode, EngineBench, Prefill, Workload
+from shunter.bench.engine_cases import EngineBench
 from shunter.bench.exchange_cases import Exchange, Figures, Measure
+from shunter.bench.http_case import Streams
 from shunter.bench.op_cases import AllReduce, Attention, Experts
 from shunter.bench.overlap_cases import Overlap, OverlapResult
-from shunter.bench.peers import attention_beside_peer, exchange_beside_peer
+from shunter.bench.peers import beside_peers
 from shunter.bench.presets import ONE_RANK, PLAIN, PRESETS, Features, Format, Layout
 from shunter.bench.report import Machine, Peer, Result
 from shunter.bench.transfer_cases import Scatter, TransferResult, Writes
+from shunter.bench.workloads import Decode, Prefill, Workload
 
 Outcome = Result | TransferResult | Figures | OverlapResult
 
@@ -22,7 +24,7 @@ Outcome = Result | TransferResult | Figures | OverlapResult
 @dataclass(frozen=True)
 class Case:
     name: str
-    shape: Experts | Attention | Workload | Writes | Scatter | Exchange | AllReduce | Overlap
+    shape: Experts | Attention | Workload | Streams | Writes | Scatter | Exchange | AllReduce | Overlap
     recorded_peer: Peer | None = None  # Its time on an H200.
     preset: str = ""  # The model that a workload runs on.
     device: str = "cuda"
@@ -68,6 +70,12 @@ CASES = (
         preset="qwen3.5-35b-fp8",
         features=Features(num_speculative_tokens=1, synthetic_acceptance_rate=0.8),
     ),
+    Case(
+        "http/qwen3.5-35b-fp8/1000-in-2000-out",
+        Streams(256, 1000, 2000),
+        Peer("vLLM 0.17, as GPUStack published", 122.8),
+        "qwen3.5-35b-fp8",
+    ),
     Case("overlap/deepseek-v3-fp8", Overlap.usual("deepseek-v3-fp8", "cuda")),
     Case("overlap/qwen3.5-397b-fp8", Overlap.usual("qwen3.5-397b-fp8", "cuda")),
     Case("overlap/narrow-deepseek-v3-fp8", Overlap.usual("deepseek-v3-fp8", "cpu"), device="cpu"),
@@ -96,12 +104,17 @@ def matching(pattern: str) -> list[Case]:
     return [case for case in CASES if fnmatchcase(case.name, f"*{pattern}*")]
 
 
+def has_peer(shape: Attention | Experts | Exchange) -> bool:
+    return not (isinstance(shape, Attention) and shape.rotated)
+
+
 def plan(cases: list[Case], peers: bool) -> Iterator[tuple[Case, Callable[[], Outcome]]]:
     """Each case with the call that measures it. Neighbours that run one preset alike share one load."""
     machine_of = cache(Machine.measure)
     load_of = attrgetter("device", "preset", "layout", "features")
     for (device, preset, layout, features), neighbours in groupby(cases, load_of):
         group = list(neighbours)
+        bench = None  # Frees the last group's model.
         workloads = [case.shape for case in group if isinstance(case.shape, Workload)]
         for case in group:
             if isinstance(case.shape, Writes | Scatter):
@@ -109,12 +122,15 @@ def plan(cases: list[Case], peers: bool) -> Iterator[tuple[Case, Callable[[], Ou
                 continue
             machine = machine_of(device)
             if isinstance(case.shape, Workload):
-                if case.shape is workloads[0]:
-                    bench = EngineBench(machine, PRESETS[preset], workloads, layout=layout, features=features)
+                if bench is None:
+                    alike = layout == ONE_RANK and features == PLAIN  # As transformers runs it.
+                    bench = EngineBench(
+                        machine, PRESETS[preset], workloads, None, layout, features, peers and alike
+                    )
                 yield case, partial(bench.measure, case.shape)
-            elif peers and isinstance(case.shape, Attention) and not case.shape.rotated:
-                yield case, partial(attention_beside_peer, case.shape, machine)
-            elif peers and isinstance(case.shape, Exchange):
-                yield case, partial(exchange_beside_peer, case.shape, machine)
+            elif isinstance(case.shape, Streams):
+                yield case, partial(case.shape.measure, machine, PRESETS[preset])
+            elif peers and isinstance(case.shape, Attention | Experts | Exchange) and has_peer(case.shape):
+                yield case, partial(beside_peers, case.shape, machine)
             else:
                 yield case, partial(case.shape.measure, machine)

@@ -36,6 +36,8 @@ class _EngineCollector(Collector):
             (counter, "prefix_cache_queries", "Prompt tokens sought in the cache.", stats.prompt_tokens),
             (counter, "prefix_cache_hits", "Prompt tokens found in the cache.", stats.cached_prompt_tokens),
             (counter, "num_preemptions", "Sequences put back in the queue to free pages.", stats.preemptions),
+            (counter, "steps", "Steps of the engine.", stats.steps),
+            (counter, "experts_touched", "Experts read, over layers and steps.", stats.experts_touched),
         ):
             family = kind(f"shunter:{name}", description, labels=["model_name"])
             family.add_metric([self._model_name], value)

@@ -41,19 +41,19 @@ class Request:
 @dataclass(frozen=True, kw_only=True)
 class Workload:
     num_prompts: int
-    num_warmups: int
-    request_rate: float
-    max_concurrency: int | None
     input_len: int
     output_len: int
-    prefix_len: int
-    range_ratio: float
-    long_prompt_len: int | None
-    long_prompt_rate: float
-    long_prompt_output_len: int
     prompt_format: PromptFormat
     vocab_size: int
-    seed: int
+    num_warmups: int = 0
+    request_rate: float = math.inf
+    max_concurrency: int | None = None
+    prefix_len: int = 0
+    range_ratio: float = 0
+    long_prompt_len: int | None = None
+    long_prompt_rate: float = 1
+    long_prompt_output_len: int = 1
+    seed: int = 0
 
     def warmups(self) -> list[Request]:
         return [Request(Group.WARMUP, n, 0, self.input_len, self.output_len) for n in range(self.num_warmups)]

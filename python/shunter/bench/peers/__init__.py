@@ -1,0 +1,46 @@
+"""Other libraries, timed on the same shapes and in the same way. All need PyTorch, so they load on demand."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from importlib.util import find_spec
+
+from shunter._core import InvalidInput
+from shunter.bench.exchange_cases import Exchange, Figures
+from shunter.bench.op_cases import Attention, Experts
+from shunter.bench.presets import Config
+from shunter.bench.report import Machine, Peer, Result
+from shunter.bench.workloads import Workload
+
+
+def require(package: str) -> None:
+    if find_spec(package) is None:
+        raise InvalidInput(f"--peers times {package}, which is not installed")
+
+
+def beside_peers(case: Attention | Experts | Exchange, machine: Machine) -> Result | Figures:
+    require("torch")
+    from shunter.bench.peers import attention, exchange, experts
+
+    if isinstance(case, Attention) and case.new_tokens not in (1, case.context):
+        raise InvalidInput(
+            f"the peer takes 1 new token or the whole context of {case.context}, not {case.new_tokens}"
+        )
+    result = case.measure(machine)
+    if isinstance(result, Figures):
+        return result
+    match case:
+        case Attention():
+            peers = attention.time_peers(case, machine.device)
+        case Experts():
+            peers = experts.time_peers(case, machine.device)
+        case Exchange():
+            peers = exchange.time_peers(case, machine.device)
+    return replace(result, live_peers=tuple(peers))
+
+
+def model_peers(config: Config, workloads: Sequence[Workload], device: str) -> dict[Workload, Peer]:
+    require("torch")
+    require("transformers")
+    from shunter.bench.peers import engine
+
+    return engine.time_peers(config, workloads, device)

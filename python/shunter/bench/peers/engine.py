@@ -1,0 +1,42 @@
+"""Whole steps in transformers, with random weights in BF16."""
+
+import gc
+from collections.abc import Sequence
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from shunter.bench.peers.timing import median_us
+from shunter.bench.presets import Config
+from shunter.bench.report import Peer
+from shunter.bench.workloads import Decode, Workload
+
+NAME = "transformers in BF16"
+REPEATS = 5
+
+
+def time_peers(config: Config, workloads: Sequence[Workload], device: str) -> dict[Workload, Peer]:
+    """It leaves the device's memory free."""
+    plain = {name: value for name, value in config.items() if name != "quantization_config"}
+    # cuDNN would plan anew for each step's length, which takes longer than the step.
+    backends = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    with torch.device(device), torch.inference_mode(), sdpa_kernel(backends):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**plain), dtype=torch.bfloat16)
+        peers = {work: Peer(NAME, _time(model, work, config["vocab_size"])) for work in workloads}
+    del model
+    gc.collect()
+    torch.cuda.empty_cache()
+    return peers
+
+
+def _time(model: torch.nn.Module, work: Workload, vocab_size: int) -> float:
+    def step(rows: int, tokens: int, cache: object = None) -> object:
+        out = model(torch.randint(vocab_size, [rows, tokens]), past_key_values=cache, logits_to_keep=1)
+        out.logits.argmax(-1).tolist()  # Waits for the device.
+        return out.past_key_values
+
+    if not isinstance(work, Decode):
+        return median_us(lambda: step(1, work.tokens), REPEATS)
+    cache = step(work.batch, work.context)
+    return median_us(lambda: step(work.batch, 1, cache), REPEATS)
