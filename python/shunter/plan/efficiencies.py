@@ -14,5 +14,5 @@ class Efficiencies:
 
 
 MEASURED = Efficiencies(
-    streaming=0.884, rows=0.334, gemm=0.934, attention=0.704, kernel_us=2.82, stage_us=7.13
+    streaming=0.904, rows=0.349, gemm=0.862, attention=0.704, kernel_us=1.46, stage_us=7.17
 )

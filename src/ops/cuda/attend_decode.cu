@@ -354,13 +354,15 @@ void attend_decode(const Queue& queue, const Attend& op, void* scratch) {
   Attention attention = Attention::of(op, 0, op.batch.decode_count);
   attention.span_tasks =
       attention.kv_heads * ceil_div(width * attention.heads / attention.kv_heads, kTaskRows);
+  // A lone token's blocks all start beside the kernel before, and leave half as many partials to join.
+  const int blocks_per_sm = op.batch.decode_count * width == 1 ? 1 : kBlocksPerSm;
   const Arguments a{.attention = attention,
                     .queries = op.queries.data<Bf16>(),
                     .query_stride = op.queries.stride(0),
                     .keys = op.cache.keys.data(),
                     .values = op.cache.values.data(),
                     .width = width,
-                    .blocks = kBlocksPerSm * queue.sm_count,
+                    .blocks = blocks_per_sm * queue.sm_count,
                     .partials = scratch};
   // Lengths are known only on the device, so this goes by the usual number of cuts.
   const bool has_many_cuts = a.blocks >= 4 * attention.span_count * attention.span_tasks;
