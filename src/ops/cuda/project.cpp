@@ -113,7 +113,10 @@ bool fills_slim_blocks(const Tensor& weight, int64_t rows, int sm_count) {
   const int64_t experts = experts_of(weight);
   const int64_t blocks = std::min(experts, rows) * ceil_div(weight.size(-2), 128);
   if (weight.size(-2) % 8 != 0) return false;
-  if (experts > 1) return 2 * blocks >= sm_count && weight.size(-2) * weight.size(-1) >= 512 << 10;
+  // Half of an H200's SMs. It is fixed, since this decides what tokens travel in, on which replicas must
+  // agree.
+  constexpr int kLeastExpertBlocks = 66;
+  if (experts > 1) return blocks >= kLeastExpertBlocks && weight.size(-2) * weight.size(-1) >= 512 << 10;
   const bool has_long_rows = weight.bytes() / weight.size(0) >= kLeastCutSteps * kStepBytes;
   return (rows > 8 && 4 * blocks >= sm_count) ||
          (rows > kSlimRows && has_long_rows && 16 * blocks >= sm_count);
