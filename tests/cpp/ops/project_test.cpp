@@ -224,24 +224,24 @@ std::vector<Product> grouped_products() {
   std::vector<int32_t> many_heavy(40);
   for (int32_t i = 0; i < std::ssize(many_light); ++i) many_light[i] = i * 7 % 11;
   for (int32_t i = 0; i < std::ssize(many_heavy); ++i) many_heavy[i] = i * 53 % 270;
-  return {
-      {one_token, 768, 2048, true, Out::kFP8, true},
-      {one_token, 2048, 768, false, Out::kAct, false, true},
-      {one_token, 333, 144, false, Out::kF32},
-      {{0, 0, 0}, 128, 64},
-      {light, 200, 576, true, Out::kAct, true},
-      {light, 333, 64, false, Out::kAct, true, true},
-      {light, 128, 4096, true, Out::kFP8},
-      {skewed, 128, 576, true, Out::kFP8, true},
-      {skewed, 200, 144, false, Out::kAct, false, true},
-      {skewed, 1160, 272, true, Out::kFP8, true},  // One group's runs outnumber the blocks that take them.
-      {many_light, 16, 768, true, Out::kAct, true, true},
-      {heavy, 200, 2048, true, Out::kFP8, true},
-      {heavy, 768, 768, false, Out::kAct, false, true},
-      {heavy, 333, 144, false, Out::kF32, true, true},
-      {heavy, 128, 64, true},
-      {many_heavy, 384, 144, true, Out::kFP8, true},
-      {many_heavy, 768, 256, false, Out::kAct, false, true}};
+  return {{one_token, 768, 2048, true, Out::kFP8, true},
+          {one_token, 2048, 768, false, Out::kAct, false, true},
+          {one_token, 333, 144, false, Out::kF32},
+          {{0, 0, 0}, 128, 64},
+          {light, 200, 576, true, Out::kAct, true},
+          {light, 333, 64, false, Out::kAct, true, true},
+          {light, 128, 4096, true, Out::kFP8},
+          {skewed, 128, 576, true, Out::kFP8, true},
+          {skewed, 200, 144, false, Out::kAct, false, true},
+          {skewed, 1160, 272, true, Out::kFP8, true},
+          {many_light, 1160, 16},  // On an eighth of a GPU, more tiles than a block lists at once.
+          {many_light, 16, 768, true, Out::kAct, true, true},
+          {heavy, 200, 2048, true, Out::kFP8, true},
+          {heavy, 768, 768, false, Out::kAct, false, true},
+          {heavy, 333, 144, false, Out::kF32, true, true},
+          {heavy, 128, 64, true},
+          {many_heavy, 384, 144, true, Out::kFP8, true},
+          {many_heavy, 768, 256, false, Out::kAct, false, true}};
 }
 
 TEST_P(OpTest, ProjectDenseBf16) { run_products(*this, kBf16Weights, dense_products()); }
