@@ -65,7 +65,8 @@ def test_a_rack_gains_much_from_ep16_and_little_beyond():
     )
     assert ep16 > 1.15 * ep8
     assert ep32 < 1.1 * ep16
-    decoder = plan["best"]["servers"][-1]
+    # At 50 tokens a second, six decoders of EP8 divide the rack better.
+    decoder = planned(*RACK[:-1], 80)["best"]["servers"][-1]
     assert (decoder["role"], decoder["tensor_parallel_size"], decoder["data_parallel_size"]) == (
         "decode",
         1,
