@@ -180,7 +180,7 @@ struct FewRows {
 
 /// rows = scale * result, or rows += scale * result
 struct FewResults {
-  Tensor rows;  // [T, N]; ACT, or F32 unless it `adds`
+  Tensor rows;  // [T, N]; ACT or F32. If it `adds`, ACT, and N is even.
   bool adds = false;
   float scale = 1;
 };

@@ -18,7 +18,7 @@ target_sources(shunter_ops PRIVATE
   projector.cpp
   rotate_and_cache.cu
   route.cu
-  sample.cu
+  sample.cu sample_tally.cu
   self_check.cpp
   sm100_multiply_bf16.cu
   sm100_multiply_fp8.cu

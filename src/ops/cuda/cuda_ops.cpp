@@ -22,8 +22,8 @@ class CudaOps final : public Ops {
         shared_(device.is_shared()),
         attention_scratch_(device.allocate(
             std::max(attend_decode_scratch_bytes(sm_count_), attend_latent_scratch_bytes(sm_count_)))),
+        sample_scratch_(device.allocate(sample_scratch_bytes(sm_count_, shared_))),
         projector_(device, stream, queue(), kernels) {
-    if (shared_) sample_scratch_ = device.allocate(sample_scratch_bytes(sm_count_));
     for (const ModuleMarker& marker : module_markers()) {
       if (std::ranges::count(marker.architectures, static_cast<int>(device.architecture())) > 0)
         load_module_of(marker.kernel);
@@ -104,7 +104,7 @@ class CudaOps final : public Ops {
     }
     attend_latent_portably(queue(), op, attention_scratch_.get());
   }
-  void sample(const Sample& op) override { cuda::sample(queue(), op, sample_scratch_.get()); }
+  void sample(const Sample& op) override { cuda::sample(queue(), op, sample_scratch_.get(), shared_); }
   void fill_random(const FillRandom& op) override { cuda::fill_random(queue(), op); }
   void read_through(const Tensor& memory) override { cuda::read_through(queue(), memory); }
 

@@ -56,9 +56,9 @@ void project_narrow(const Queue& queue, const ProjectFew& op);
 void project_few(const Queue& queue, const ProjectFew& op);
 void mix_experts(const Queue& queue, const MixExperts& op);
 
-int64_t sample_scratch_bytes(int sm_count);
-/// `scratch` is null on a whole GPU.
-void sample(const Queue& queue, const Sample& op, void* scratch);
+/// `is_shared` if the rank has only a part of its GPU.
+int64_t sample_scratch_bytes(int sm_count, bool is_shared);
+void sample(const Queue& queue, const Sample& op, void* scratch, bool is_shared);
 
 int64_t attend_decode_scratch_bytes(int sm_count);
 /// The first `decode_count` spans.

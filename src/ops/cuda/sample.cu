@@ -1,14 +1,14 @@
-// Sampling. A cluster of blocks takes one sequence and keeps its scores in shared memory, a slice to a block.
-// The filters find their thresholds by bisection, so nothing is sorted.
+// Sampling. A cluster of blocks takes one row and keeps its scores in shared memory, a slice to a block.
+// Nothing is sorted: top-k finds its threshold by bisection, and top-p draws again if it rejects a draw.
+// A row without filters has been tallied by then, and only its tallies are left to merge.
 //
-// A part of a GPU cannot run such clusters. There one block takes a sequence, and keeps its scores in L2.
+// A part of a GPU cannot run such clusters. There one block takes a row, and keeps its scores in L2.
 
 #include <cooperative_groups.h>
 
 #include <algorithm>
 
-#include "device/cuda/numbers.cuh"
-#include "ops/cuda/launch.cuh"
+#include "ops/cuda/sample.cuh"
 
 namespace shunter::cuda {
 namespace {
@@ -16,35 +16,7 @@ namespace {
 constexpr int kClusterBlocks = 8;
 constexpr int kThreads = 1024;
 constexpr int kPenaltyWindow = 4096;  // Tokens whose uses are counted in one pass over the history.
-
-struct Arguments {
-  const float* logits;
-  int vocabulary;
-  const Span* spans;
-  const SamplingRow* settings;
-  const LogitBias* biases;
-  int64_t bias_stride;
-  int* history;
-  int64_t history_stride;
-  Sampled* out;
-  int rows;
-  ScoredRows scored;
-  int ahead;
-  bool stores;
-  const uint32_t* masks;
-  int64_t masks_each;
-  int64_t mask_words;
-  bool given;
-  float* scratch;  // [blocks, vocabulary], for lone blocks.
-};
-
-/// A score and a token in one integer: the larger has the better score, or else the lower token.
-using Ranked = unsigned long long;
-__device__ Ranked rank_of(float score, int token) {
-  return Ranked{sort_key(score)} << 32 | ~static_cast<uint32_t>(token);
-}
-__device__ float score_of(Ranked ranked) { return from_sort_key(static_cast<uint32_t>(ranked >> 32)); }
-__device__ int token_of(Ranked ranked) { return static_cast<int>(~static_cast<uint32_t>(ranked)); }
+constexpr int64_t kTallyBytes = sizeof(Tally) * kMostTalliedRows * ceil_div(kMaxVocabulary, kTallyTokens);
 
 /// A row of scores spread over the cluster. Every thread of the cluster makes the same calls.
 template <int kBlocks>
@@ -54,8 +26,16 @@ class Scores {
 
   __device__ Scores(float* slice, int vocabulary)
       : slice_(slice),
-        first_(blockIdx.x * ceil_div(vocabulary, kBlocks)),
-        count_(min(ceil_div(vocabulary, kBlocks), vocabulary - first_)) {}
+        share_(ceil_div(vocabulary, kBlocks)),
+        first_(blockIdx.x * share_),
+        count_(min(share_, vocabulary - first_)) {}
+
+  /// Call it between two reductions, so that the block which holds the token has neither yet to write it nor
+  /// ended.
+  __device__ float at(int token) const {
+    if (kBlocks == 1) return slice_[token];
+    return cooperative_groups::this_cluster().map_shared_rank(slice_, token / share_)[token % share_];
+  }
 
   /// Calls visit(score, token) for this thread's share.
   template <typename Visit>
@@ -151,21 +131,23 @@ class Scores {
   }
 
   float* slice_;
+  int share_;
   int first_;
   int count_;
   int turn_ = 0;
 };
 
-// The smallest bound, up to `limit`, within which the gaps weigh at least `target`.
+// A bound, up to `limit`, within which are the `count` least gaps and those that tie with them.
 // Floats that are not negative sort as their bits do.
-template <typename Weight>
-__device__ float tightest_bound(auto& gaps, float limit, float target, Weight weight) {
+__device__ float bound_of_least(auto& gaps, int count, float limit) {
   uint32_t low = 0;
   uint32_t high = __float_as_uint(limit);
   while (low < high) {
     const uint32_t middle = low + (high - low) / 2;
     const float bound = __uint_as_float(middle);
-    if (gaps.sum([&](float gap) { return gap <= bound ? weight(gap) : 0; }) >= target) {
+    const float within = gaps.sum([&](float gap) { return gap <= bound ? 1.0F : 0.0F; });
+    if (within == count) return bound;
+    if (within > count) {
       high = middle;
     } else {
       low = middle + 1;
@@ -174,37 +156,67 @@ __device__ float tightest_bound(auto& gaps, float limit, float target, Weight we
   return __uint_as_float(high);
 }
 
-/// `gumbel_noise` from the special-function unit, whose logarithm is poor near 1. There a series takes over.
-__device__ float quick_gumbel_noise(uint64_t key, int token) {
-  const auto series = [](float x) { return x * (1 + x * (1.0F / 2 + x * (1.0F / 3 + x / 4))); };
-  const float uniform = noise_uniform(key, token);
-  return -__logf(uniform < 1.0F / 16 ? series(uniform) : -__logf(1 - uniform));
-}
-
 __device__ int draw(auto& scores, float peak, const SamplingRow& row, int position) {
   // From here each score is its gap below the best, in nats, and each filter is a bound on the gap.
   const float coldness = 1 / row.temperature;
-  scores.for_each(
-      [&](float& score, int /*token*/) { score = score == peak ? 0 : (peak - score) * coldness; });
-  const auto odds = [](float gap) { return __expf(-gap); };
+  scores.for_each([&](float& score, int /*token*/) { score = gap_below(peak, score, coldness); });
+  const auto odds_within = [&](float bound) {
+    return scores.sum([&](float gap) { return gap <= bound ? __expf(-gap) : 0; });
+  };
   float bound = fabsf(logf(row.min_p));
-  if (row.top_k > 0) bound = tightest_bound(scores, bound, row.top_k, [](float /*gap*/) { return 1.0F; });
-  if (row.top_p < 1) {
-    const float kept = scores.sum([&](float gap) { return gap <= bound ? odds(gap) : 0; });
-    bound = tightest_bound(scores, bound, row.top_p * kept, odds);
-  }
+  if (row.top_k > 0) bound = bound_of_least(scores, row.top_k, bound);
+  const float nucleus = row.top_p < 1 ? row.top_p * odds_within(bound) : 0;
   const uint64_t key = noise_key(row.seed, position);
-  return token_of(scores.best(
-      [&](float gap, int token) { return gap <= bound ? quick_gumbel_noise(key, token) - gap : -INFINITY; }));
+  // The noise stays the same, so a winner within the nucleus is also the winner of the nucleus alone.
+  // It takes 1 + ln(1 / top-p) rounds on average.
+  while (true) {
+    const int token = token_of(scores.best([&](float gap, int rival) {
+      return gap <= bound ? quick_gumbel_noise(key, rival) - gap : -INFINITY;
+    }));
+    if (row.top_p >= 1) return token;
+    const float gap = scores.at(token);
+    bound = nextafterf(gap, -1);
+    if (odds_within(bound) < nucleus || !(gap > 0)) return token;
+  }
+}
+
+__device__ void report(const Sampling& a, int index, int token, float peak, float log_total) {
+  const Span& span = a.spans[a.scored.span_of(index)];
+  const float logit = a.logits_of(index)[token];
+  if (a.stores) a.history[span.slot * a.history_stride + a.position_of(index)] = token;
+  a.out[index].token = token;
+  a.out[index].logprob = logit - peak - log_total;
+}
+
+// One warp.
+__device__ void merge_tallies(const Sampling& a, int index, const SamplingRow& row) {
+  constexpr int kAtOnce = 4;
+  const float coldness = row.temperature > 0 ? 1 / row.temperature : INFINITY;
+  const Tally* tallies = a.tallies + index * a.tallies_each();
+  Tally whole;
+  for (int first = threadIdx.x; first < a.tallies_each(); first += kAtOnce * kWarp) {
+    Tally parts[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (first + i * kWarp < a.tallies_each()) parts[i] = tallies[first + i * kWarp];
+    }
+    for (const Tally& part : parts) whole.merge(part, coldness);
+  }
+  whole.merge_lanes(coldness);
+  if (threadIdx.x == 0) report(a, index, whole.winner, whole.peak, logf(whole.total));
 }
 
 template <int kBlocks>
-__device__ void sample_row(const Arguments& a, int index, float* slice) {
+__device__ void sample_row(const Sampling& a, int index, float* slice) {
   const SamplingRow row = a.settings[a.scored.span_of(index)];
   if (row.wanted == 0 && !a.given) return;
+  if (a.is_tallied(index, row)) {
+    if (thread_in_grid() < kWarp) merge_tallies(a, index, row);
+    return;
+  }
   const Span span = a.spans[a.scored.span_of(index)];
-  const int position = span.length - a.scored.tokens_after(index) + a.ahead;
-  const float* logits = a.logits + int64_t{index} * a.vocabulary;
+  const int position = a.position_of(index);
+  const float* logits = a.logits_of(index);
   int* history = a.history + span.slot * a.history_stride;
   Sampled& out = a.out[index];
   const bool writes = thread_in_grid() == 0;
@@ -241,51 +253,51 @@ __device__ void sample_row(const Arguments& a, int index, float* slice) {
   if (row.bias_count > 0 || has_penalties(row) || masked) best = scores.best(itself);
 
   const int token = row.temperature > 0 ? draw(scores, score_of(best), row, position) : token_of(best);
-  if (writes) {
-    if (a.stores) history[position] = token;
-    out.token = token;
-    out.logprob = logits[token] - peak - log_total;
-  }
+  if (writes) report(a, index, token, peak, log_total);
 }
 
 __global__ void __cluster_dims__(kClusterBlocks, 1, 1) __launch_bounds__(kThreads)
-    cluster_kernel(Arguments a) {
+    cluster_kernel(Sampling a) {
   extern __shared__ float slice[];
   await_inputs();
   sample_row<kClusterBlocks>(a, blockIdx.y, slice);
 }
 
-__global__ void __launch_bounds__(kThreads) lone_block_kernel(Arguments a) {
+__global__ void __launch_bounds__(kThreads) lone_block_kernel(Sampling a) {
   await_inputs();
   for (int index = blockIdx.y; index < a.rows; index += gridDim.y)
-    sample_row<1>(a, index, a.scratch + int64_t{blockIdx.y} * a.vocabulary);
+    sample_row<1>(a, index, a.scores + int64_t{blockIdx.y} * a.vocabulary);
 }
 
 }  // namespace
 
-int64_t sample_scratch_bytes(int sm_count) { return int64_t{sizeof(float)} * kMaxVocabulary * sm_count; }
+int64_t sample_scratch_bytes(int sm_count, bool is_shared) {
+  return kTallyBytes + (is_shared ? int64_t{sizeof(float)} * kMaxVocabulary * sm_count : 0);
+}
 
-void sample(const Queue& queue, const Sample& op, void* scratch) {
+void sample(const Queue& queue, const Sample& op, void* scratch, bool is_shared) {
   const int vocabulary = extent(op.logits, 1);
-  const Arguments a{.logits = op.logits.data<float>(),
-                    .vocabulary = vocabulary,
-                    .spans = op.spans.data<Span>(),
-                    .settings = op.settings.data<SamplingRow>(),
-                    .biases = op.biases.data<LogitBias>(),
-                    .bias_stride = op.biases.size(1),
-                    .history = op.history.data<int>(),
-                    .history_stride = op.history.size(1),
-                    .out = op.out.data<Sampled>(),
-                    .rows = extent(op.logits, 0),
-                    .scored = op.scored,
-                    .ahead = op.ahead,
-                    .stores = op.stores,
-                    .masks = op.masks ? op.masks.data<uint32_t>() : nullptr,
-                    .masks_each = op.masks ? op.masks.size(1) : 0,
-                    .mask_words = op.masks ? op.masks.size(2) : 0,
-                    .given = op.given,
-                    .scratch = static_cast<float*>(scratch)};
-  if (scratch != nullptr) {
+  const Sampling a{.logits = op.logits.data<float>(),
+                   .vocabulary = vocabulary,
+                   .spans = op.spans.data<Span>(),
+                   .settings = op.settings.data<SamplingRow>(),
+                   .biases = op.biases.data<LogitBias>(),
+                   .bias_stride = op.biases.size(1),
+                   .history = op.history.data<int>(),
+                   .history_stride = op.history.size(1),
+                   .out = op.out.data<Sampled>(),
+                   .rows = extent(op.logits, 0),
+                   .scored = op.scored,
+                   .ahead = op.ahead,
+                   .stores = op.stores,
+                   .masks = op.masks ? op.masks.data<uint32_t>() : nullptr,
+                   .masks_each = op.masks ? op.masks.size(1) : 0,
+                   .mask_words = op.masks ? op.masks.size(2) : 0,
+                   .given = op.given,
+                   .tallies = static_cast<Tally*>(scratch),
+                   .scores = static_cast<float*>(scratch) + kTallyBytes / sizeof(float)};
+  tally_rows(queue, a);
+  if (is_shared) {
     return launch(queue, lone_block_kernel,
                   {.blocks = dim3(1, std::min(a.rows, queue.sm_count)), .threads = kThreads}, a);
   }
