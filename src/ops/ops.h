@@ -118,7 +118,7 @@ struct Grouping {
   Tensor output_rows;  // I32 [rows]; if absent, r itself
   int64_t expected_rows =
       0;                    // In all groups together, for choosing a kernel. 0: as many as there is room for.
-  bool is_settled = false;  // Its tensors were final before the last op, so weights can load during that one.
+  bool is_settled = false;  // An earlier `Project` has used its groups, so weights can load before the input.
 };
 
 /// Running totals that an op adds its groups to. Both are optional.
@@ -246,7 +246,8 @@ struct RotateAndCache {
 };
 
 /// Causal grouped-query attention over the cache, which already holds this step's tokens. Padding gives 0.
-/// The cache may hold anything, NaN included, past a sequence's length.
+/// The cache may hold anything, NaN included, past a sequence's length. A decoding span's earlier tokens were
+/// there before the last `LocateTokens`.
 struct Attend {
   Batch batch;
   Tensor queries;  // ACT [T, heads * head_dim], strided
@@ -323,8 +324,8 @@ class Ops {
     return tokens <= kMostFewTokens;
   }
 
-  /// Call it once on each weight, when all its values are in place. A back end may reorder them for
-  /// `Project`, which is then the only op that can read them.
+  /// Call it once on each weight, when all its values are in place. A back end may reorder them, and then
+  /// only the ops that multiply by a weight can read them.
   virtual void arrange(const Matrix& /*weight*/) {}
 
   virtual void copy_words(const CopyWords& op) = 0;

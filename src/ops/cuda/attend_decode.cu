@@ -55,7 +55,6 @@ struct Arguments {
   int blocks;
   void* partials;  // [blocks][2]: of the stretches that the start and the end of a block's share cut.
 
-  __host__ __device__ bool is_brief() const { return attention.span_count * width <= kMostFewTokens; }
   __device__ int group() const { return attention.heads / attention.kv_heads; }
   __device__ int tasks_of_kv_head() const { return attention.span_tasks / attention.kv_heads; }
   template <int kHeadDim>
@@ -114,6 +113,15 @@ __device__ uint32_t channel_of(const uint2& first, const uint2& second, int j) {
   return bf16_pair_of(j < 4 ? uint2{first.x, second.x} : uint2{first.y, second.y}, j % 4, 4 + j % 4);
 }
 
+/// Where one has a value, the other has zeros.
+__device__ void overlay(uint2& a, uint2 b) { a = {a.x | b.x, a.y | b.y}; }
+__device__ void overlay(uint4& a, uint4 b) { a = {a.x | b.x, a.y | b.y, a.z | b.z, a.w | b.w}; }
+template <typename Element, int kCount>
+__device__ void overlay(Element (&a)[kCount], const Element (&b)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) overlay(a[i], b[i]);
+}
+
 // One warp attends to its runs of pages [first_page, end_page).
 template <typename L, bool kDrafts>
 __device__ void attend_pages(const Arguments& a, const Span& span, const Rows<kDrafts>& rows, int first_page,
@@ -145,38 +153,43 @@ __device__ void attend_pages(const Arguments& a, const Span& span, const Rows<kD
   };
 
   // Keys: tokens g and g + 8 of each tile. Values: the four whose weights this lane gets from the first
-  // product.
-  uint4 keys[2 * L::kTiles][kQueryVectors / kQueriesOfKey];
-  ValueVector values[4 * L::kTiles][kValueVectors];
+  // product. Those outside tokens [from, to) of the run are zeros.
+  using Keys = uint4[2 * L::kTiles][kQueryVectors / kQueriesOfKey];
+  using Values = ValueVector[4 * L::kTiles][kValueVectors];
   const auto token_of = [&](int i) { return i / 2 * 8 + 2 * t + i % 2; };
-  const auto load_keys = [&](int step, int64_t row) {
+  const auto load_keys = [&](Keys& keys, int step, int64_t row, int to, int from = 0) {
 #pragma unroll
     for (int i = 0; i < 2 * L::kTiles; ++i) {
-      const Element* from = all_keys + (row + offset_in_page(step) + g + 8 * i) * kHeadDim +
-                            L::first_channel() + t * kKeyVectorSize;
+      const int token = g + 8 * i;
+      const Element* place = all_keys + (row + offset_in_page(step) + token) * kHeadDim + L::first_channel() +
+                             t * kKeyVectorSize;
 #pragma unroll
       for (int v = 0; v < kQueryVectors / kQueriesOfKey; ++v)
-        keys[i][v] = g + 8 * i < live_tokens(step) ? stream_16_bytes(from + v * 4 * kKeyVectorSize) : uint4{};
+        keys[i][v] = token >= from && token < to ? stream_16_bytes(place + v * 4 * kKeyVectorSize) : uint4{};
     }
   };
-  const auto load_values = [&](int step, int64_t row) {
+  const auto load_values = [&](Values& values, int step, int64_t row, int to, int from = 0) {
 #pragma unroll
     for (int i = 0; i < 4 * L::kTiles; ++i) {
-      const Element* from =
-          all_values + (row + offset_in_page(step) + token_of(i)) * kHeadDim + L::first_channel() + g * 8;
+      const int token = token_of(i);
+      const Element* place =
+          all_values + (row + offset_in_page(step) + token) * kHeadDim + L::first_channel() + g * 8;
 #pragma unroll
       for (int v = 0; v < kValueVectors; ++v)
-        values[i][v] = token_of(i) < live_tokens(step) ? stream_8_elements(from + v * 64) : ValueVector{};
+        values[i][v] = token >= from && token < to ? stream_8_elements(place + v * 64) : ValueVector{};
     }
   };
 
+  // Only the span's own tokens have to wait for the kernel before. They go to registers of their own, since
+  // a second load to a register would wait for the first.
   const int first_step = first_page * kPageTokens;
   const int64_t first_row = page_row(first_step);
   int64_t next_row = page_row(first_step + L::kStepTokens);
-  if (threadIdx.x < 2) {  // Safe before the wait: a later write goes through L2 too.
-    prefetch_to_l2((threadIdx.x == 0 ? all_keys : all_values) + first_row * kHeadDim,
-                   kPageTokens * kHeadDim * sizeof(Element));
-  }
+  const int old_tokens = live_tokens(first_step) - a.width;
+  Keys keys, new_keys;
+  Values values, new_values;
+  load_keys(keys, first_step, first_row, old_tokens);
+  load_values(values, first_step, first_row, old_tokens);
   await_inputs();
 
   uint4 queries[2][kQueryVectors] = {};
@@ -193,8 +206,10 @@ __device__ void attend_pages(const Arguments& a, const Span& span, const Rows<kD
       queries[half][v] =
           load_16_bytes(from + (v / kQueriesOfKey * 4 + t) * kKeyVectorSize + v % kQueriesOfKey * 8);
   }
-  load_keys(first_step, first_row);
-  load_values(first_step, first_row);
+  load_keys(new_keys, first_step, first_row, live_tokens(first_step), old_tokens);
+  load_values(new_values, first_step, first_row, live_tokens(first_step), old_tokens);
+  overlay(keys, new_keys);
+  overlay(values, new_values);
 
   RunningSoftmax softmax;
   float sums[kValueVectors][8][4] = {};  // [v][j][i]: the warp's channel 64v + 16t + 8 * (i % 2) + j
@@ -213,7 +228,7 @@ __device__ void attend_pages(const Arguments& a, const Span& span, const Rows<kD
         mma_bf16(products[i], {lower.z, upper.z, lower.w, upper.w}, key.z, key.w);
       }
     }
-    load_keys(step + L::kStepTokens, next_row);
+    load_keys(keys, step + L::kStepTokens, next_row, live_tokens(step + L::kStepTokens));
     if constexpr (L::kTeamWarps > 1) add_other_channels(products);
 
     float scores[8 * L::kTiles];
@@ -238,7 +253,7 @@ __device__ void attend_pages(const Arguments& a, const Span& span, const Rows<kD
         }
       }
     }
-    load_values(step + L::kStepTokens, next_row);
+    load_values(values, step + L::kStepTokens, next_row, live_tokens(step + L::kStepTokens));
     next_row = row_after_next;
   }
 
@@ -260,19 +275,22 @@ template <typename L, bool kDrafts>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm) decode_kernel(Arguments a) {
   constexpr int kQuads = L::kHeadDim / 4;
   __shared__ Partial<L::kHeadDim> of_teams[L::kTeams];
-  if (a.is_brief()) start_next_kernel();
+  if (a.attention.span_count * a.width <= kMostFewTokens) start_next_kernel();
   const int length = line_length(a.attention, a.attention.span_count);
   const int share = ceil_div(length, a.blocks);
-  const int end = min((static_cast<int>(blockIdx.x) + 1) * share, length);
+  // A short line goes to the last blocks, since the first go in pairs to SMs that the kernel before left
+  // idle.
+  const int block = a.blocks - 1 - blockIdx.x;
+  const int end = min((block + 1) * share, length);
   // Block 0 always has work, so the kernel as a whole awaits its inputs.
-  for (int place = blockIdx.x * share; place < end;) {
+  for (int place = block * share; place < end;) {
     const Stretch stretch = stretch_at(a.attention, place);
     const Rows<kDrafts> rows(a, stretch.task);
     const int stop = min(end, stretch.end);
     attend_pages<L>(a, stretch.span, rows, place - stretch.begin, stop - stretch.begin, of_teams[L::team()]);
     __syncthreads();
 
-    auto& of_block = a.partial<L::kHeadDim>(blockIdx.x, place == stretch.begin);
+    auto& of_block = a.partial<L::kHeadDim>(block, place == stretch.begin);
 #pragma unroll 2
     for (unsigned i = threadIdx.x; i < rows.count * kQuads; i += kThreads) {
       const int row = i / kQuads;
@@ -300,11 +318,11 @@ __global__ void __launch_bounds__(kJoiningWarps* kWarp) join_kernel(Arguments a)
   constexpr unsigned kLanes = kWarp / kWays;  // Of a way.
   constexpr unsigned kRowWarps = ceil_div(kHeadDim / 4, kLanes);
   constexpr int kAtOnce = kWays == 1 ? 3 : 5;
-  if (a.is_brief()) start_next_kernel();
   const unsigned warp = blockIdx.y * kJoiningWarps + threadIdx.x / kWarp;
   const int span_row = min(static_cast<int>(warp / kRowWarps), a.width * a.attention.heads - 1);
   const int quad = min(warp % kRowWarps * kLanes + threadIdx.x % kLanes, kHeadDim / 4 - 1);
   const int share = ceil_div(line_length(a.attention, a.attention.span_count), a.blocks);
+  start_next_kernel();  // Any sooner, and its weights would hold up the first kernel's queries.
   const int head = span_row % a.attention.heads;
   const int row_of_kv_head = span_row / a.attention.heads * a.group() + head % a.group();
   const Stretch stretch =
@@ -374,7 +392,7 @@ void attend_decode(const Queue& queue, const Attend& op, void* scratch) {
     launch(queue, has_many_cuts ? join_kernel<kHeadDim, 4> : join_kernel<kHeadDim, 1>,
            {.blocks = dim3(attention.span_count, ceil_div(warps, kJoiningWarps)),
             .threads = kJoiningWarps * kWarp,
-            .leaves_room = a.is_brief()},
+            .leaves_room = true},
            a);
   });
 }

@@ -22,6 +22,7 @@ __global__ void __launch_bounds__(kMostRowThreads) norm_kernel(ResidualNorm norm
 // Half a warp for each run that shares a scale, so that narrow rows fill a block too.
 __global__ void quantize_kernel(const Bf16* input, int rows, Fp8Rows out) {
   constexpr unsigned kRunLanes = kScaleBlock / Float8::kSize;
+  start_next_kernel();
   const unsigned run = blockIdx.x * (blockDim.x / kRunLanes) + threadIdx.x / kRunLanes;
   const unsigned runs_each = ceil_div(out.width, kScaleBlock);
   const int64_t row = run / runs_each;
@@ -68,8 +69,8 @@ void add_rms_norm(const Queue& queue, const AddRmsNorm& op) {
 void quantize(const Queue& queue, const Quantize& op) {
   constexpr int kThreads = 256;
   const int64_t blocks = ceil_div(op.out.scales.shape().elements() * kScaleBlock, kThreads * Float8::kSize);
-  launch(queue, quantize_kernel, {.blocks = dim3(blocks), .threads = kThreads}, op.input.data<Bf16>(),
-         extent(op.input, 0), fp8_rows(op.out));
+  launch(queue, quantize_kernel, {.blocks = dim3(blocks), .threads = kThreads, .leaves_room = true},
+         op.input.data<Bf16>(), extent(op.input, 0), fp8_rows(op.out));
 }
 
 }  // namespace shunter::cuda

@@ -80,6 +80,17 @@ class Barrier {
     }
   }
 
+  /// Whether its first phase is over. It does not wait.
+  __device__ bool has_completed() {
+    uint32_t passed;
+    asm volatile(
+        "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], 0; selp.u32 %0, 1, 0, p; }"
+        : "=r"(passed)
+        : "r"(shared_address(this))
+        : "memory");
+    return passed != 0;
+  }
+
  private:
   __device__ bool has_passed(uint32_t parity) {
     uint32_t passed;

@@ -13,14 +13,16 @@ namespace {
 /// Joining the parts of a shorter K takes longer than cutting it saves.
 constexpr int kLeastCutSteps = 32;
 
-int64_t experts_of(const Tensor& weight) { return weight.shape().rank() == 3 ? weight.size(0) : 1; }
+/// The rules for experts leave out the rank's SMs. They decide what tokens travel in, on which replicas must
+/// agree.
+bool is_of_experts(const Tensor& weight) { return weight.shape().rank() == 3; }
+int64_t experts_of(const Tensor& weight) { return is_of_experts(weight) ? weight.size(0) : 1; }
 
 }  // namespace
 
 // The crossovers were measured on an H200, at Qwen3-30B's widths.
 bool has_many_rows(const Tensor& weight, int64_t rows, int sm_count) {
-  const int64_t experts = experts_of(weight);
-  if (experts > 1) return rows > 5 * experts && rows > 16;
+  if (is_of_experts(weight)) return rows > 5 * experts_of(weight) && rows > 16;
   // With few tiles, the tiled kernel's time is one SM's walk along K. The skinny one's grows with the output.
   return rows > 16 && rows * weight.size(-2) > 1400 * sm_count;
 }
@@ -110,13 +112,11 @@ SkinnyPlan plan_skinny(const Gemm& gemm, int sm_count) {
 }
 
 bool fills_slim_blocks(const Tensor& weight, int64_t rows, int sm_count) {
-  const int64_t experts = experts_of(weight);
-  const int64_t blocks = std::min(experts, rows) * ceil_div(weight.size(-2), 128);
+  const int64_t blocks = std::min(experts_of(weight), rows) * ceil_div(weight.size(-2), 128);
   if (weight.size(-2) % 8 != 0) return false;
-  // Half of an H200's SMs. It is fixed, since this decides what tokens travel in, on which replicas must
-  // agree.
-  constexpr int kLeastExpertBlocks = 66;
-  if (experts > 1) return blocks >= kLeastExpertBlocks && weight.size(-2) * weight.size(-1) >= 512 << 10;
+  constexpr int kLeastExpertBlocks = 66;  // Half of an H200's SMs.
+  if (is_of_experts(weight))
+    return blocks >= kLeastExpertBlocks && weight.size(-2) * weight.size(-1) >= 512 << 10;
   const bool has_long_rows = weight.bytes() / weight.size(0) >= kLeastCutSteps * kStepBytes;
   return (rows > 8 && 4 * blocks >= sm_count) ||
          (rows > kSlimRows && has_long_rows && 16 * blocks >= sm_count);

@@ -5,6 +5,13 @@
 
 namespace shunter::cuda {
 
+/// For a read before `await_inputs`, when L1 may still hold an earlier layer's groups.
+__device__ inline ExpertGroup fresh_group(const Gemm& g, int index) {
+  if (g.groups == nullptr) return g.group(index);
+  const ExpertGroup& group = g.groups[index];
+  return {__ldcg(&group.expert), __ldcg(&group.first_row), __ldcg(&group.row_count)};
+}
+
 /// Stores one result of a projection whose output is F32 or BF16.
 __device__ inline void store_element(const Gemm& g, int64_t index, float value) {
   if (g.out_type == DType::kF32) {

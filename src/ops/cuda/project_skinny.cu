@@ -209,7 +209,7 @@ __global__ void __launch_bounds__(skinny_warps_per_block(kTiles) * kWarp,
 
   // Weights that are known in advance load while the kernel before this one runs.
   if (!g.is_settled) await_inputs();
-  const ExpertGroup group = g.group(blockIdx.y);
+  const ExpertGroup group = fresh_group(g, blockIdx.y);
   if (group.row_count == 0) return await_inputs();
   const int first_column = (blockIdx.x * blockDim.z + threadIdx.z) * kTiles * Weights::tile_columns(g);
   const Weights strip(g, group.expert, first_column);

@@ -16,25 +16,29 @@ __global__ void __launch_bounds__(kThreads) tally_kernel(Sampling a) {
   __shared__ Tally of_warps[kWarps];
   const int index = blockIdx.y;
   const SamplingRow row = a.settings[a.scored.span_of(index)];
-  await_inputs();
-  if (!a.is_tallied(index, row)) return;
+  if (!a.is_tallied(index, row)) return await_inputs();
 
   const int first = blockIdx.x * kTallyTokens + threadIdx.x;
+  const uint64_t key = noise_key(row.seed, a.position_of(index));
+  const float coldness = row.temperature > 0 ? 1 / row.temperature : INFINITY;
+  float noise[kTokensEach] = {};
+  if (row.temperature > 0) {
+#pragma unroll
+    for (int i = 0; i < kTokensEach; ++i) noise[i] = quick_gumbel_noise(key, first + i * kThreads);
+  }
+  await_inputs();
+
   float logits[kTokensEach];
 #pragma unroll
   for (int i = 0; i < kTokensEach; ++i)
     logits[i] = __ldcg(a.logits_of(index) + min(first + i * kThreads, a.vocabulary - 1));
-  const uint64_t key = noise_key(row.seed, a.position_of(index));
-  const float coldness = row.temperature > 0 ? 1 / row.temperature : INFINITY;
-
   Tally tally;
   for (float logit : logits) tally.peak = fmaxf(tally.peak, logit);
 #pragma unroll
   for (int i = 0; i < kTokensEach; ++i) {
     const int token = first + i * kThreads;
     const float logit = fmaxf(logits[i], -INFINITY);
-    const float noise = quick_gumbel_noise(key, token);
-    const float lead = (row.temperature > 0 ? noise : 0) - gap_below(tally.peak, logit, coldness);
+    const float lead = noise[i] - gap_below(tally.peak, logit, coldness);
     tally.total += token < a.vocabulary ? __expf(-gap_below(tally.peak, logit)) : 0;
     if (token < a.vocabulary && lead > tally.lead) {
       tally.lead = lead;

@@ -1,7 +1,8 @@
 // The GEMM for tens of rows a group, dense or grouped, in BF16 or block FP8. Weights sit on the M side of the
 // tensor-core instruction and never pass through registers. One persistent block an SM takes tiles of 128
 // weight rows: a warp streams the weights, another gathers the input, and two warpgroups multiply. The next
-// kernel's block fits beside it, so a second projection's weights are on their way as the first ends.
+// kernel's block fits beside it, so a second projection's weights are on their way as the first ends: see
+// `cue_of_sm`.
 //
 // A gated block reads all of its gate rows and then its up rows: memory delivers 128 long runs 5% faster than
 // 256 short ones.
@@ -24,6 +25,11 @@ constexpr int kStages = 5;
 constexpr int kComputingThreads = 2 * kWarpgroup;
 constexpr int kListedTiles = 64;
 constexpr int kStoredRows = 16;  // At once.
+constexpr int kCues = 256;
+
+struct alignas(32) Cue {
+  volatile int is_given;
+};
 
 struct Arguments {
   CUtensorMap weights[2];  // The second is `up`.
@@ -33,6 +39,8 @@ struct Arguments {
   int parts;
   float4* partial_sums;  // [tiles][parts][kTokens / 8][kComputingThreads]
   int* arrivals;         // [tiles], which are 0 between kernels.
+  Cue* cues;             // [kCues]
+  bool is_second;        // Of two grouped projections.
 };
 
 /// The steps along K that a tile takes.
@@ -59,6 +67,7 @@ struct Shared {
   int tiles_of_warps[kComputingThreads / kWarp];
   Barrier filled[kStages];
   Barrier drained[kStages];
+  Barrier has_inputs;
 };
 
 /// A place in the ring. Each loop here is one warp's chain of instructions, which `Ring`'s division would
@@ -84,7 +93,7 @@ __device__ int list_tiles(const Arguments& a, Shared& shared, int first) {
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     const int index = threadIdx.x < kComputingThreads ? 2 * threadIdx.x + i : kMaxExperts;
-    groups[i] = index < g.group_count ? g.group(index) : ExpertGroup{};
+    groups[i] = index < g.group_count ? fresh_group(g, index) : ExpertGroup{};
     if (a.parts > 1 && index < a.parts) groups[i] = {index, 0, g.rows};
   }
 #pragma unroll
@@ -119,6 +128,27 @@ __device__ int list_tiles(const Arguments& a, Shared& shared, int first) {
   const int left = taken_before(__reduce_add_sync(kAllLanes, of_warp)) - first;
   __syncthreads();
   return left;
+}
+
+/// Memory would idle from a first projection's last load until the second has its input. So the second fills
+/// its ring just then, when the first one's block on its SM gives this cue. Filling it any sooner only delays
+/// the first. A cue that is stale or missing costs nothing but that time.
+__device__ volatile int& cue_of_sm(const Arguments& a) {
+  uint32_t sm;
+  asm("mov.u32 %0, %%smid;" : "=r"(sm));
+  return a.cues[sm % kCues].is_given;
+}
+
+// One warp.
+__device__ void await_cue(const Arguments& a, Shared& shared) {
+  while (uniform(cue_of_sm(a) == 0 && !shared.has_inputs.has_completed())) __nanosleep(100);
+}
+
+// One warp.
+__device__ void cue_once_drained(const Arguments& a, Shared& shared, Turn turn) {
+  for (int i = 0; i < kStages; ++i, turn.advance())
+    shared.drained[turn.stage].wait(turn.parity ^ 1, a.abort_flag);
+  cue_of_sm(a) = 1;
 }
 
 // One warp.
@@ -215,8 +245,7 @@ __device__ void multiply(float (&sums)[kTokens / 2], const Arguments& a, Shared&
     }
     wgmma_wait<0>();
     pin(products);
-    __syncwarp();
-    if (is_elected()) shared.drained[turn.stage].arrive();
+    shared.drained[turn.stage].arrive();
     if constexpr (kFp8) {
 #pragma unroll
       for (int i = 0; i < kTokens / 2; ++i)
@@ -322,7 +351,8 @@ __global__ void __launch_bounds__(kComputingThreads + 2 * kWarp, 2)
   touch(a);
   if (threadIdx.x < kStages) {
     shared.filled[threadIdx.x].init(kWarp + 1);
-    shared.drained[threadIdx.x].init(kComputingThreads / kWarp);
+    shared.drained[threadIdx.x].init(kComputingThreads);
+    if (threadIdx.x == 0) shared.has_inputs.init(1);
     fence_for_async_units();
   }
   if (threadIdx.x == kComputingThreads) {
@@ -336,7 +366,9 @@ __global__ void __launch_bounds__(kComputingThreads + 2 * kWarp, 2)
     const int left = uniform(list_tiles(a, shared, first));
     const int count = min(left, kListedTiles);
     if (loader == 0) {
+      if (a.is_second && first == 0) await_cue(a, shared);
       for (int i = 0; i < count; ++i) load_weights(a, shared, shared.tiles[i], turn);
+      if (!g.is_settled && left <= kListedTiles) cue_once_drained(a, shared, turn);
     } else if (loader == 1) {
       // A load waits behind all that the SM has asked for, so the next tile's rows are looked up ahead.
       const auto source_of = [&](int i) {
@@ -347,6 +379,10 @@ __global__ void __launch_bounds__(kComputingThreads + 2 * kWarp, 2)
       };
       int next = source_of(0);
       await_inputs();
+      if (a.is_second && first == 0 && is_elected()) {
+        shared.has_inputs.arrive();
+        cue_of_sm(a) = 0;
+      }
       for (int i = 0; i < count; ++i)
         load_inputs<kFp8>(a, shared, shared.tiles[i], std::exchange(next, source_of(i + 1)), turn);
       await_async_copies();
@@ -361,25 +397,26 @@ __global__ void __launch_bounds__(kComputingThreads + 2 * kWarp, 2)
 }  // namespace
 
 int64_t slim_workspace_bytes(int sm_count) {
-  return int64_t{sm_count} * (kColumns * kTokens * sizeof(float) + sizeof(int));
+  return kCues * sizeof(Cue) + int64_t{sm_count} * (kColumns * kTokens * sizeof(float) + sizeof(int));
 }
 
 void project_slim(const Queue& queue, const Gemm& gemm, int most_parts, void* workspace) {
   const int steps = ceil_div(gemm.row_bytes(), kStepBytes);
   const int part_steps = ceil_div(steps, most_parts);
   const int parts = ceil_div(steps, part_steps);
-  auto* const partial_sums = static_cast<float4*>(workspace);
+  auto* const cues = static_cast<Cue*>(workspace);
+  auto* const partial_sums = reinterpret_cast<float4*>(cues + kCues);
   auto* const arrivals = reinterpret_cast<int*>(partial_sums + queue.sm_count * kColumns * kTokens / 4);
   const auto map_of = [&](const void* matrix) {
     return tile_map({matrix, gemm.row_bytes(), gemm.row_bytes(), gemm.n, gemm.expert_count}, kColumns);
   };
   const int most_tiles = ((gemm.rows - 1) / kTokens + gemm.group_count) * ceil_div(gemm.n, kColumns) * parts;
   static_assert(sizeof(Shared) <= kSmallBlockBytes);
-  const bool is_small = gemm.groups != nullptr && gemm.is_settled;  // As a second projection is.
+  const bool is_second = gemm.groups != nullptr && gemm.is_settled;
   launch(queue, gemm.format == Format::kBlockFp8 ? slim_kernel<true> : slim_kernel<false>,
          {.blocks = dim3(std::min(most_tiles, queue.sm_count)),
           .threads = kComputingThreads + 2 * kWarp,
-          .shared_bytes = is_small ? kSmallBlockBytes : kLargeBlockBytes,
+          .shared_bytes = is_second ? kSmallBlockBytes : kLargeBlockBytes,
           .leaves_room = true},
          Arguments{{map_of(gemm.weight), map_of(gemm.gated() ? gemm.up : gemm.weight)},
                    gemm,
@@ -387,7 +424,9 @@ void project_slim(const Queue& queue, const Gemm& gemm, int most_parts, void* wo
                    part_steps,
                    parts,
                    partial_sums,
-                   arrivals});
+                   arrivals,
+                   cues,
+                   is_second});
 }
 
 }  // namespace shunter::cuda

@@ -12,7 +12,14 @@ constexpr float kAddedScale = 0.5F;
 
 constexpr const char* kOnlyOnHopper = "other GPUs have no kernels for these ops";
 
+/// The most that a GPU's shared memory holds for each of four tokens.
+constexpr int64_t kWidest = 6656;
+
 using Row = std::vector<float>;
+
+bool fuses(OpTest& test, int64_t tokens, int64_t width) {
+  return test.ops().fuses({Tensor(nullptr, DType::kBF16, {16, width})}, tokens, 1);
+}
 
 /// Some rows, and what an op must make of them before it multiplies.
 struct Source {
@@ -100,7 +107,7 @@ void run_projection(OpTest& test, DType dtype, const Projection& p) {
 }
 
 TEST_P(OpTest, ProjectFew) {
-  if (GetParam().kernels != KernelSet::kNative) GTEST_SKIP() << kOnlyOnHopper;
+  if (!fuses(*this, 1, 128)) GTEST_SKIP() << kOnlyOnHopper;
   const std::vector<Projection> cases{{1, 5120, 2048, true},
                                       {1, 2048, 4096, false, true},
                                       {2, 9000, 384, true, false, 256},
@@ -110,14 +117,16 @@ TEST_P(OpTest, ProjectFew) {
                                       {1, 128, 2048, true, false, 0, true},
                                       {2, 7, 384, false, false, 0, true},
                                       {2, 520, 256, true, false, 0, true},
+                                      {4, 100, kWidest, true, false, 8},
                                       {3, 1, 128}};
   for (const DType dtype : {DType::kBF16, DType::kFP8}) {
     for (const Projection& projection : cases) run_projection(*this, dtype, projection);
   }
+  EXPECT_EQ(fuses(*this, kMostFewTokens, kWidest + 128), on_cpu());
 }
 
 TEST_P(OpTest, ProjectFewRandomShapes) {
-  if (GetParam().kernels != KernelSet::kNative) GTEST_SKIP() << kOnlyOnHopper;
+  if (!fuses(*this, 1, 128)) GTEST_SKIP() << kOnlyOnHopper;
   for (int round = 0; round < 30; ++round) {
     const bool adds = random().between(0, 1) == 1;
     run_projection(*this, random().pick<DType>({DType::kBF16, DType::kFP8}),
@@ -205,6 +214,11 @@ void run_mixture(OpTest& test, DType dtype, const Mixture& m) {
       op.shared = {only_expert(shared.gate.matrix), only_expert(shared.up.matrix),
                    only_expert(shared.down.matrix)};
     ASSERT_TRUE(test.ops().fuses(op.experts.down, m.tokens, choices)) << label;
+    for (const Tensor& rows : {op.input.rows, op.route.logits}) {
+      const Tensor padding = rows.slice(0, m.tokens - m.padding, m.padding);
+      const std::vector<uint8_t> nans(padding.bytes(), 0xFF);
+      if (m.padding > 0) test.copy_and_wait(padding.data(), nans.data(), padding.bytes());
+    }
     test.ops().route(op.route);
     const std::vector<int32_t> chosen = test.download(op.route.experts);
     const Row weights = test.floats(op.route.weights);
@@ -233,12 +247,13 @@ void run_mixture(OpTest& test, DType dtype, const Mixture& m) {
 }
 
 TEST_P(OpTest, MixExperts) {
-  if (GetParam().kernels != KernelSet::kNative) GTEST_SKIP() << kOnlyOnHopper;
+  if (!fuses(*this, 1, 128)) GTEST_SKIP() << kOnlyOnHopper;
   const std::vector<Mixture> cases{{1, 9, 8, 2048, 256},
                                    {2, 200, 8, 128, 128, Shared::kGated},
                                    {4, 512, 10, 128, 128, Shared::kGated, false, 384, 128},
                                    {3, 8, 3, 4224, 128, Shared::kPlain, true, 0, 0, true, 1},
                                    {4, 6, 6, 128, 1152, Shared::kNone, false},
+                                   {4, 3, 2, kWidest, 128, Shared::kGated},
                                    {1, 256, 1, 128, 128, Shared::kNone, false, 7, 1},  // Nothing is local.
                                    {2, 4, 2, 128, 128, Shared::kPlain, true, 0, 0, false, 2}};
   for (const DType dtype : {DType::kBF16, DType::kFP8}) {
@@ -247,7 +262,7 @@ TEST_P(OpTest, MixExperts) {
 }
 
 TEST_P(OpTest, MixExpertsRandomShapes) {
-  if (GetParam().kernels != KernelSet::kNative) GTEST_SKIP() << kOnlyOnHopper;
+  if (!fuses(*this, 1, 128)) GTEST_SKIP() << kOnlyOnHopper;
   for (int round = 0; round < 20; ++round) {
     Mixture m{.tokens = random().between(1, kMostFewTokens),
               .experts = 8 * random().between(1, 4),

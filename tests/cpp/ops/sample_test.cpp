@@ -195,6 +195,7 @@ TEST_P(OpTest, SampleGreedily) {
 
 TEST_P(OpTest, SampleWithFilters) {
   run_settings(*this, "temperature", {.temperature = 0.7F});
+  run_settings(*this, "tiny temperature alone", {.temperature = 1e-30F});
   run_settings(*this, "tiny temperature", {.temperature = 1e-30F, .top_p = 0.9F});
   run_settings(*this, "top-k 1", {.temperature = 1, .top_k = 1});
   run_settings(*this, "top-k 3", {.temperature = 50, .top_k = 3});
@@ -212,12 +213,16 @@ TEST_P(OpTest, SampleOneRowThroughEveryStep) {
     const Row row = random_row(random(), 5001, kEverything, 0);
     verify_row(*this, 0, row, sample_rows(*this, {row})[0]);
   });
+  run_case("nothing", [&] {
+    const Row row = random_row(random(), 5001, {.temperature = 1}, 0);
+    verify_row(*this, 0, row, sample_rows(*this, {row})[0]);
+  });
 }
 
 TEST_P(OpTest, SampleRowsWithDifferentSettings) {
   for (const int32_t vocabulary : {64, 5001}) {
     run_case(text("vocabulary=", vocabulary), [&] {
-      std::vector<Row> rows(256);
+      std::vector<Row> rows(vocabulary < 1000 ? 1500 : 256);  // A GPU tallies only the first 1,024.
       for (Row& row : rows) {
         const SamplingRow settings{.wanted = random().pick<int32_t>({0, 1, 1, 1}),
                                    .temperature = random().pick<float>({0, 0.3F, 1, 5}),
@@ -242,6 +247,7 @@ TEST_P(OpTest, SampleGivesValidIdsForBrokenLogits) {
       run_case(text(broken, ", vocabulary=", vocabulary), [&] {
         std::vector<Row> rows;
         for (const SamplingRow& settings : std::vector<SamplingRow>{{.top_logprobs = 4},
+                                                                    {},
                                                                     {.temperature = 1},
                                                                     {.temperature = 1e-42F, .top_k = 3},
                                                                     {.temperature = 1, .top_p = 0.5F},
