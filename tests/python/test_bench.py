@@ -131,6 +131,23 @@ def test_a_sweep_leaves_out_what_is_too_large_and_is_drawn(folder, tmp_path):
     assert "every batch would hold more" in bench("engine", folder, "--most-tokens", 9, status=1).stderr
 
 
+def test_a_sweep_is_drawn_though_a_point_fails(folder, tmp_path):
+    bench("engine", folder, "--context", 40, "--context", 100_000, "--plot", tmp_path / "sweep.svg", status=1)
+    assert "Context of 40" in (tmp_path / "sweep.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--most-tokens", 9, "--prefill", 20], "--plot draws decode steps"),
+        (["--peers", "--data-parallel-size", 2], "transformers on one rank"),
+    ],
+)
+def test_a_refused_sweep_leaves_no_file(folder, tmp_path, flags, message):
+    assert message in bench("engine", folder, "--plot", tmp_path / "sweep.png", *flags, status=1).stderr
+    assert not (tmp_path / "sweep.png").exists()
+
+
 def test_engine_cases_of_a_folder(folder):
     shapes = ["--batch", 1, "--batch", 3, "--context", 100, "--prefill", 200]
     rows = [json.loads(line) for line in bench("engine", folder, *shapes, "--json").stdout.splitlines()]

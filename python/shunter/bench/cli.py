@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from enum import StrEnum
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -12,7 +12,7 @@ import typer
 
 from shunter import _core
 from shunter.bench import suite as named
-from shunter.bench.engine_cases import EngineBench
+from shunter.bench.engine_cases import EngineBench, runs_like_peer
 from shunter.bench.exchange_cases import Exchange, Measure
 from shunter.bench.handoff_case import Handoff
 from shunter.bench.op_cases import AllReduce, Attention, Experts, Projection
@@ -160,20 +160,31 @@ def engine(
         raise _core.InvalidInput(f"every batch would hold more than --most-tokens {most_tokens}")
     layout = Layout(tensor_parallel_size, data_parallel_size)
     features = Features(kv_cache_dtype, num_speculative_tokens, synthetic_acceptance_rate)
+    if plot and not any(isinstance(work, Decode) for work in workloads.values()):
+        raise _core.InvalidInput(f"--plot draws decode steps, but each is above --most-tokens {most_tokens}")
+    if peers and not runs_like_peer(layout, features):
+        raise _core.InvalidInput("--peers runs transformers on one rank, with no drafts and no FP8 cache")
     machine = Machine.measure(device)
     bench = EngineBench(machine, config, list(workloads.values()), folder, layout, features, peers)
     prefix = f"engine/{model}" + (f"/{layers}-layers" if layers else "")
     prefix += "" if layout == ONE_RANK else f"/{tensor_parallel_size}x{data_parallel_size}"
     suffix = "-fp8-kv" * features.fp8_cache + "-mtp" * bool(num_speculative_tokens)
-    measure = cache(bench.measure)
-    report(
-        ((f"{prefix}/{name}{suffix}", partial(measure, w), None) for name, w in workloads.items()), json_lines
-    )
-    if plot:
-        from shunter.bench.engine_plot import draw
+    decodes: dict[Decode, Result] = {}
 
-        decodes = {work: measure(work) for work in workloads.values() if isinstance(work, Decode)}
-        draw(decodes, f"{prefix.removeprefix('engine/')}{suffix} on {machine.name}", plot)
+    def measure(work: Workload) -> Result:
+        result = bench.measure(work)
+        if isinstance(work, Decode):
+            decodes[work] = result
+        return result
+
+    cases = ((f"{prefix}/{name}{suffix}", partial(measure, work), None) for name, work in workloads.items())
+    try:
+        report(cases, json_lines)
+    finally:  # One failed point must not cost the others their plot.
+        if plot and decodes:
+            from shunter.bench.engine_plot import draw
+
+            draw(decodes, f"{prefix.removeprefix('engine/')}{suffix} on {machine.name}", plot)
 
 
 @app.command()

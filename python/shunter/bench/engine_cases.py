@@ -39,6 +39,10 @@ def routing_details(
     return {"experts_touched": touched, "share_of_uniform_routing": touched / uniform}
 
 
+def runs_like_peer(layout: Layout, features: Features) -> bool:
+    return layout == ONE_RANK and features == PLAIN
+
+
 class EngineBench:
     """One load of a model, shared by `workloads`. Without a `folder` its weights are random."""
 

@@ -7,7 +7,7 @@ from functools import cache, partial
 from itertools import groupby
 from operator import attrgetter
 
-from shunter.bench.engine_cases import EngineBench
+from shunter.bench.engine_cases import EngineBench, runs_like_peer
 from shunter.bench.exchange_cases import Exchange, Figures, Measure
 from shunter.bench.http_case import Streams
 from shunter.bench.op_cases import AllReduce, Attention, Experts
@@ -123,12 +123,13 @@ def plan(cases: list[Case], peers: bool) -> Iterator[tuple[Case, Callable[[], Ou
             machine = machine_of(device)
             if isinstance(case.shape, Workload):
                 if bench is None:
-                    alike = layout == ONE_RANK and features == PLAIN  # As transformers runs it.
+                    alike = runs_like_peer(layout, features)
                     bench = EngineBench(
                         machine, PRESETS[preset], workloads, None, layout, features, peers and alike
                     )
                 yield case, partial(bench.measure, case.shape)
             elif isinstance(case.shape, Streams):
+                bench = None  # The server needs its memory.
                 yield case, partial(case.shape.measure, machine, PRESETS[preset])
             elif peers and isinstance(case.shape, Attention | Experts | Exchange) and has_peer(case.shape):
                 yield case, partial(beside_peers, case.shape, machine)

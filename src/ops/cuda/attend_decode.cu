@@ -318,11 +318,11 @@ __global__ void __launch_bounds__(kJoiningWarps* kWarp) join_kernel(Arguments a)
   constexpr unsigned kLanes = kWarp / kWays;  // Of a way.
   constexpr unsigned kRowWarps = ceil_div(kHeadDim / 4, kLanes);
   constexpr int kAtOnce = kWays == 1 ? 3 : 5;
+  start_next_kernel();
   const unsigned warp = blockIdx.y * kJoiningWarps + threadIdx.x / kWarp;
   const int span_row = min(static_cast<int>(warp / kRowWarps), a.width * a.attention.heads - 1);
   const int quad = min(warp % kRowWarps * kLanes + threadIdx.x % kLanes, kHeadDim / 4 - 1);
   const int share = ceil_div(line_length(a.attention, a.attention.span_count), a.blocks);
-  start_next_kernel();  // Any sooner, and its weights would hold up the first kernel's queries.
   const int head = span_row % a.attention.heads;
   const int row_of_kv_head = span_row / a.attention.heads * a.group() + head % a.group();
   const Stretch stretch =

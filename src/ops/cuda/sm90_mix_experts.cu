@@ -71,11 +71,8 @@ class Slots {
   }
 
   /// Each token's warp calls it. They take turns, so every block numbers the slots alike.
-  __device__ void add(int token, int tokens, int expert, int place) {
+  __device__ void add(int token, int expert, int place) {
     const int lane = threadIdx.x % kWarp;
-    const auto meet = [&] { asm volatile("bar.sync 1, %0;" ::"r"(tokens * kWarp) : "memory"); };
-#pragma unroll 1
-    for (int turn = 0; turn < token; ++turn) meet();
     const int count = token > 0 ? count_ : 0;
     int slot = expert < 0 ? 0 : token > 0 ? slots_[expert] : kNone;
     const unsigned fresh = __ballot_sync(kAllLanes, slot == kNone);
@@ -86,8 +83,6 @@ class Slots {
     if (expert >= 0) places_[slot][token] = place;
     __syncwarp();
     if (lane == 0) count_ = count + __popc(fresh);
-#pragma unroll 1
-    for (int turn = token + 1; turn < tokens; ++turn) meet();
   }
 
   // These hold once the block has synchronised.
@@ -130,12 +125,15 @@ __global__ void __launch_bounds__(kThreads, 2) gate_up_kernel(const __grid_const
   // The last warps choose, since the first are those that stage a narrow input.
   const int token = kWarps - 1 - uniform(threadIdx.x / kWarp);
   Pick<kExpertsPerLane> pick;
-  if (token < layout.tokens) {
-    pick = {a, token};
-    slots.add(token, layout.tokens, pick.expert, pick.place);
-  }
+  if (token < layout.tokens) pick = {a, token};
+  if (token == 0) slots.add(0, pick.expert, pick.place);
   input.stage(layout, layout.tokens);
   __syncthreads();
+#pragma unroll 1
+  for (int turn = 1; turn < layout.tokens; ++turn) {
+    if (token == turn) slots.add(token, pick.expert, pick.place);
+    __syncthreads();
+  }
 
   const int tiles_of_expert = 2 * a.width / kTileRows;
   const auto piece_at = [&](int tile, int step) {

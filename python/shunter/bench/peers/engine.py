@@ -1,7 +1,9 @@
 """Whole steps in transformers, with random weights in BF16."""
 
 import gc
+import sys
 from collections.abc import Sequence
+from contextlib import suppress
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -17,14 +19,20 @@ REPEATS = 5
 
 
 def time_peers(config: Config, workloads: Sequence[Workload], device: str) -> dict[Workload, Peer]:
-    """It leaves the device's memory free."""
+    """Workloads that do not fit the device get no peer. It leaves the device's memory free."""
     plain = {name: value for name, value in config.items() if name != "quantization_config"}
     # cuDNN would plan anew for each step's length, which takes longer than the step.
     backends = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-    with torch.device(device), torch.inference_mode(), sdpa_kernel(backends):
+    peers = {}
+    too_large = suppress(torch.OutOfMemoryError)
+    with too_large, torch.device(device), torch.inference_mode(), sdpa_kernel(backends):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**plain), dtype=torch.bfloat16)
-        peers = {work: Peer(NAME, _time(model, work, config["vocab_size"])) for work in workloads}
-    del model
+        for work in workloads:
+            with too_large:
+                peers[work] = Peer(NAME, _time(model, work, config["vocab_size"]))
+        del model
+    if missing := len(set(workloads)) - len(peers):
+        print(f"shunter: {NAME} runs out of memory in {missing} of the cases", file=sys.stderr)
     gc.collect()
     torch.cuda.empty_cache()
     return peers
