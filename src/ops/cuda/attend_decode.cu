@@ -213,8 +213,8 @@ __device__ void attend_pages(const Arguments& a, const Span& span, const Rows<kD
 
   RunningSoftmax softmax;
   float sums[kValueVectors][8][4] = {};  // [v][j][i]: the warp's channel 64v + 16t + 8 * (i % 2) + j
-  for (int step = first_step; step < end; step += L::kStepTokens) {
-    const int64_t row_after_next = page_row(step + 2 * L::kStepTokens);
+  const auto attend_step = [&](int step, bool is_last) {
+    const int64_t row_after_next = is_last ? 0 : page_row(step + 2 * L::kStepTokens);
     float products[2 * L::kTiles][4] = {};
 #pragma unroll
     for (int v = 0; v < kQueryVectors; ++v) {
@@ -228,7 +228,7 @@ __device__ void attend_pages(const Arguments& a, const Span& span, const Rows<kD
         mma_bf16(products[i], {lower.z, upper.z, lower.w, upper.w}, key.z, key.w);
       }
     }
-    load_keys(keys, step + L::kStepTokens, next_row, live_tokens(step + L::kStepTokens));
+    if (!is_last) load_keys(keys, step + L::kStepTokens, next_row, live_tokens(step + L::kStepTokens));
     if constexpr (L::kTeamWarps > 1) add_other_channels(products);
 
     float scores[8 * L::kTiles];
@@ -253,9 +253,13 @@ __device__ void attend_pages(const Arguments& a, const Span& span, const Rows<kD
         }
       }
     }
-    load_values(values, step + L::kStepTokens, next_row, live_tokens(step + L::kStepTokens));
+    if (!is_last) load_values(values, step + L::kStepTokens, next_row, live_tokens(step + L::kStepTokens));
     next_row = row_after_next;
-  }
+  };
+  // The last step has code of its own, without loads, since with a short context it is the only one.
+  int step = first_step;
+  for (; step + L::kStepTokens < end; step += L::kStepTokens) attend_step(step, false);
+  attend_step(step, true);
 
 #pragma unroll
   for (int half = 0; half < 2; ++half) {

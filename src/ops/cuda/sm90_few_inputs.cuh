@@ -63,9 +63,9 @@ struct Rows {
 };
 
 /// Calls `visit(token, column, values)` for this thread's share of the rows, each load a turn ahead. Whole
-/// warps call it, and lanes past the rows' end get zeros.
-template <typename Visit>
-__device__ void for_vectors(const Bf16* rows, int tokens, int width, const Visit& visit) {
+/// warps call it, and lanes past the rows' end get zeros. `meanwhile()` runs during the first load.
+__device__ void for_vectors(const Bf16* rows, int tokens, int width, const auto& meanwhile,
+                            const auto& visit) {
   constexpr int kPass = kThreads * Float8::kSize;
   const auto load = [&](int token, int column) {
     return column < width ? stream_16_bytes(rows + (token * width + column)) : uint4{};
@@ -73,8 +73,10 @@ __device__ void for_vectors(const Bf16* rows, int tokens, int width, const Visit
   const int lane_column = threadIdx.x % kWarp * Float8::kSize;
   int column = uniform(threadIdx.x / kWarp) * kWarp * Float8::kSize;
   int token = 0;
+  uint4 loaded = load(0, column + lane_column);
+  meanwhile();
 #pragma unroll 1
-  for (uint4 loaded = load(0, column + lane_column); column < width;) {
+  while (column < width) {
     const bool is_last = token + 1 == tokens;
     const int next_token = is_last ? 0 : token + 1;
     const int next_column = is_last ? column + kPass : column;
@@ -87,8 +89,9 @@ __device__ void for_vectors(const Bf16* rows, int tokens, int width, const Visit
 }
 
 template <bool kFp8>
-__device__ void stage_as_they_are(const Layout& layout, const Bf16* rows, int tokens, int width) {
-  for_vectors(rows, tokens, width, [&](int token, int column, const Float8& values) {
+__device__ void stage_as_they_are(const Layout& layout, const Bf16* rows, int tokens, int width,
+                                  const auto& meanwhile) {
+  for_vectors(rows, tokens, width, meanwhile, [&](int token, int column, const Float8& values) {
     put<kFp8>(layout, token, column, width, values);
   });
 }
@@ -109,7 +112,8 @@ class NormedInput {
   }
 
   __device__ void stage(const Layout& layout, int tokens) {
-    for_vectors(rows_.values, tokens, rows_.width, [&](int token, int column, Float8 values) {
+    const auto nothing = [] {};
+    for_vectors(rows_.values, tokens, rows_.width, nothing, [&](int token, int column, Float8 values) {
       if (token == 0 && column >= kThreads * Float8::kSize) load_weights(column);
       float sums[2] = {};
 #pragma unroll

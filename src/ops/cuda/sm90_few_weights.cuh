@@ -130,57 +130,69 @@ class WeightStream {
     }
   }
 
-  /// Once this thread has staged its part of the input. Whole warps call `finish(sum)`.
+  /// With one token it must come before `run`, at best while the input is on its way.
+  __device__ void await_full_ring() {
+    if (!has_full_ring()) return;
+#pragma unroll
+    for (int round = 0; round < kMostRounds; ++round) {
+      if (has_step(round)) Feeds::shared().filled[round][warp_].wait(0, abort_flag_);
+      scales_[round] = kFp8 && has_step(round) ? Feeds::shared().scales[round][warp_] : 1;
+    }
+  }
+
+  /// Once this thread has staged its part of the input. With several tokens, whole warps call `finish(sum)`.
   template <typename Finish>
   __device__ void run(const Finish& finish) {
-    const int count = tiles_.end - tiles_.first;
     if constexpr (kMostTokens == 1) {
-      if (next_tile_ >= tiles_.end && count <= layout_.batch) return run_from_full_ring(count, finish);
+      if (has_full_ring()) {
+        if (is_one_tile() ? tiles_.steps > 2 * kWarps : count() > 2) return run_from_full_ring<3>(finish);
+        return run_from_full_ring<2>(finish);
+      }
     }
     run_while_fetching(finish);
   }
 
  private:
   __device__ int tokens() const { return kMostTokens == 1 ? 1 : layout_.tokens; }
+  __device__ int count() const { return tiles_.end - tiles_.first; }
 
-  // The ring holds all of the block's weights: one tile's rounds, or one round of each tile. They go to the
-  // tensor cores together, which takes a third of the time.
-  template <typename Finish>
-  __device__ void run_from_full_ring(int count, const Finish& finish) {
-    const bool is_one_tile = tiles_.steps > kWarps;
-    const auto step_of = [&](int round) { return is_one_tile ? warp_ + round * kWarps : warp_; };
-    bool has_step[kMostRounds];
-    float scales[kMostRounds];
-#pragma unroll
-    for (int round = 0; round < kMostRounds; ++round) {
-      has_step[round] = step_of(round) < tiles_.steps && (is_one_tile || round < count);
-      if (has_step[round]) Feeds::shared().filled[round][warp_].wait(0, abort_flag_);
-      scales[round] = kFp8 ? Feeds::shared().scales[round][warp_] : 1;
-    }
+  // A full ring holds all of the block's weights: one tile's rounds, or one round of each tile.
+  __device__ bool has_full_ring() const {
+    return kMostTokens == 1 && next_tile_ >= tiles_.end && count() <= layout_.batch;
+  }
+  __device__ bool is_one_tile() const { return tiles_.steps > kWarps; }
+  __device__ int step_of(int round) const { return is_one_tile() ? warp_ + round * kWarps : warp_; }
+  __device__ bool has_step(int round) const {
+    return step_of(round) < tiles_.steps && (is_one_tile() || round < count());
+  }
+
+  // The rounds go to the tensor cores together, which takes a third of the time.
+  template <int kRounds, typename Finish>
+  __device__ void run_from_full_ring(const Finish& finish) {
     await_staging();
-
-    float products[kMostRounds][4];
+    float products[kRounds][4];
     for (auto& one : products) pin(one);
     wgmma_begin();
 #pragma unroll
-    for (int round = 0; round < kMostRounds; ++round)
-      issue(products[round], min(round, layout_.rounds - 1), step_of(round));
+    for (int round = 0; round < kRounds; ++round) issue(products[round], round, step_of(round));
     wgmma_commit();
 #pragma unroll
-    for (int round = 0; round < kMostRounds; ++round) {
-      if (kFp8 && has_step[round]) scales[round] *= *layout_.input_scales(step_of(round));
+    for (int round = 0; round < kRounds; ++round) {
+      if (kFp8 && has_step(round)) scales_[round] *= *layout_.input_scales(step_of(round));
     }
     wgmma_wait<0>();
     for (auto& one : products) pin(one);
 
     float2 sums{};
 #pragma unroll
-    for (int round = 0; round < kMostRounds; ++round) {
-      if (!is_one_tile) sums = {};
-      if (has_step[round]) add_scaled(sums, products[round], scales[round]);
-      if (is_one_tile ? round == kMostRounds - 1 : round < count) keep(sums, 0, is_one_tile ? 0 : round);
+    for (int round = 0; round < kRounds; ++round) {
+      if (!is_one_tile()) sums = {};
+      if (has_step(round)) add_scaled(sums, products[round], scales_[round]);
+      if (is_one_tile() ? round == kRounds - 1 : round < count()) keep(sums, 0, is_one_tile() ? 0 : round);
     }
-    finish_batch(tiles_.first, count, finish);
+    __syncthreads();
+    const int tile = threadIdx.x / kTileRows;
+    if (tile < count()) finish(add_up(0, tiles_.first, tile, true));
   }
 
   template <typename Finish>
@@ -290,18 +302,18 @@ class WeightStream {
   __device__ void finish_batch(int first_tile, int count, const Finish& finish) const {
     constexpr unsigned kTokenWarps = kMostBatch / 2;
     __syncthreads();
+    const int tile = threadIdx.x / kTileRows % kMostBatch;
     if (warp_ / kTokenWarps < tokens() && static_cast<int>(warp_ % kTokenWarps * 2) < count)
-      finish(add_up(warp_ / kTokenWarps, first_tile, count));
+      finish(add_up(warp_ / kTokenWarps, first_tile, tile, tile < count));
   }
 
   // Half a warp takes a tile.
-  __device__ Sum add_up(int token, int first_tile, int count) const {
-    const int tile = threadIdx.x / kTileRows % kMostBatch;
-    const float* parts = layout_.sums(token, min(tile, count - 1)) + threadIdx.x % kTileRows;
+  __device__ Sum add_up(int token, int first_tile, int tile, bool exists) const {
+    const float* parts = layout_.sums(token, exists ? tile : 0) + threadIdx.x % kTileRows;
     float totals[4] = {parts[0], parts[kTileRows], parts[2 * kTileRows], parts[3 * kTileRows]};
 #pragma unroll
     for (int part = 4; part < kWarps; ++part) totals[part % 4] += parts[part * kTileRows];
-    return {.exists = tile < count,
+    return {.exists = exists,
             .tile = first_tile + tile,
             .token = token,
             .row = static_cast<int>(threadIdx.x % 2 * 8 + threadIdx.x % kTileRows / 2),
@@ -315,7 +327,8 @@ class WeightStream {
   int warp_ = uniform(threadIdx.x / kWarp);
   int next_tile_;
   int next_step_ = warp_;
-  uint32_t parities_ = 0;  // A bit for each round of the ring.
+  uint32_t parities_ = 0;      // A bit for each round of the ring.
+  float scales_[kMostRounds];  // Of a full ring.
 };
 
 }  // namespace shunter::cuda::few

@@ -203,7 +203,8 @@ __global__ void __launch_bounds__(kThreads, 2) down_kernel(const __grid_constant
                     picked * steps_of_expert};
   WeightStream<kFp8, 1, decltype(piece_at)> stream(a.layout, tiles, piece_at, a.abort_flag);
   await_inputs();
-  stage_as_they_are<kFp8>(a.layout, a.inner + token * a.choices * a.width, 1, picked * a.width);
+  stage_as_they_are<kFp8>(a.layout, a.inner + token * a.choices * a.width, 1, picked * a.width,
+                          [&] { stream.await_full_ring(); });
   stream.run([&](const Sum& sum) { a.out.store(token, sum, 1); });
 }
 

@@ -39,8 +39,13 @@ __device__ void project_part(const Arguments& a, const Part& part) {
                                                              a.fits_ring);
   await_inputs();
   const int tokens = kMostTokens == 1 ? 1 : layout.tokens;
-  kNormed ? normed.stage(layout, tokens)
-          : stage_as_they_are<kFp8>(layout, a.input.values, tokens, a.input.width);
+  // A normed projection follows the experts, which hold up its weights until after its input has come.
+  if constexpr (kNormed) {
+    normed.stage(layout, tokens);
+    stream.await_full_ring();
+  } else {
+    stage_as_they_are<kFp8>(layout, a.input.values, tokens, a.input.width, [&] { stream.await_full_ring(); });
+  }
   stream.run([&](const Sum& sum) { part.out.store(sum.token, sum, kNormed ? normed.factor(sum.token) : 1); });
 }
 
