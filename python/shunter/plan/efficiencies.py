@@ -13,6 +13,4 @@ class Efficiencies:
     stage_us: float  # The same for a kernel of the exchange or the all-reduce, which signals other ranks.
 
 
-MEASURED = Efficiencies(
-    streaming=0.904, rows=0.349, gemm=0.862, attention=0.704, kernel_us=1.46, stage_us=7.17
-)
+MEASURED = Efficiencies(streaming=0.92, rows=0.334, gemm=0.854, attention=0.703, kernel_us=1.41, stage_us=7.2)

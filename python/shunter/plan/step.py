@@ -12,8 +12,11 @@ from shunter.plan.kernels import Kernels
 from shunter.plan.links import COMBINE, DISPATCH, Routes, Trip, all_gather, all_reduce, trip
 from shunter.plan.share import Share
 
-MANY_ROWS = 5  # For each expert. Above this, `has_many_rows` has tokens travel quantised.
-UNHIDDEN = 0.17  # Of a link's delay. On an H200, micro-batches hid 77% and 89% of it.
+# When tokens travel quantised, as `has_many_rows` and `fills_slim_blocks` decide it.
+MANY_ROWS = 5  # For each expert.
+LEAST_SLIM_BLOCKS = 66
+LEAST_SLIM_WEIGHTS = 512 << 10
+UNHIDDEN = 0.13  # Of a link's delay. On an H200, micro-batches hid 86% and 89% of it.
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,6 @@ class StepTimer:
     def trips(self, step: Step) -> tuple[Trip, Trip]:
         """One layer's dispatch and combine."""
         sizes, share = self.share.sizes, self.share
-        many_rows = self._expert_rows(step) > MANY_ROWS * share.local_experts or step.prompt_tokens > 0
         routes = Routes(
             tokens=step.tokens / share.layout.tensor_parallel_size,
             hidden=sizes.hidden,
@@ -61,12 +63,22 @@ class StepTimer:
             top_k=sizes.top_k,
             ranks=share.ranks,
             node_size=self.cluster.node_size(share.ranks),
-            payload=sizes.format if many_rows and self.kernels.quantizes_input(sizes.format) else Format.BF16,
+            payload=sizes.format if self._travels_quantized(step) else Format.BF16,
             bulk=step.prompt_tokens > 0,
         )
         return trip(routes, DISPATCH, self.cluster, self.kernels), trip(
             routes, COMBINE, self.cluster, self.kernels
         )
+
+    def _travels_quantized(self, step: Step) -> bool:
+        sizes, local, rows = self.share.sizes, self.share.local_experts, self._expert_rows(step)
+        is_slim = (
+            not self.kernels.gpu.blackwell
+            and min(local, rows) * math.ceil(sizes.expert_inner / 128) >= LEAST_SLIM_BLOCKS
+            and sizes.expert_inner * sizes.hidden >= LEAST_SLIM_WEIGHTS
+        )
+        has_tiles = step.prompt_tokens > 0 or rows > MANY_ROWS * local or is_slim
+        return has_tiles and self.kernels.quantizes_input(sizes.format)
 
     def experts(self, step: Step) -> float:
         """One layer's routed experts. Routing is even, but chance still gives one rank the most."""
