@@ -74,6 +74,7 @@ Decoder qwen3_5(const Json& json, const Tree& tree) {
   };
   return {language_model_of(tree, text_only), config, [&](const Module& layer, int64_t index) {
             return LayerBlocks{attention(layer, index), feed_forward(layer["mlp"])};
+            // NOLINTNEXTLINE(clang-analyzer-cplusplus.NewDeleteLeaks): the aggregate owns both blocks.
           }};
 }
 
