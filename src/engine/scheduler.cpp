@@ -72,7 +72,7 @@ const StepPlan* Scheduler::schedule() {
   if (capacity_.role == EngineRole::kDecode) order_prefills();
   StepPlan& plan = plans_[launched_ % kStepsInFlight];
   plan.chunks.clear();
-  plan.decode_count = plan.token_count = plan.logit_count = 0;
+  plan.token_count = plan.logit_count = 0;
   const auto has_room = [&] {
     return plan.token_count < capacity_.step_tokens &&
            (plan.logit_count == 0 || plan.logit_count < capacity_.prompt_logits);
@@ -81,6 +81,9 @@ const StepPlan* Scheduler::schedule() {
   for (const auto& sequence : running_) {
     if (decodes(*sequence)) add_chunk(plan, *sequence);
   }
+  // A later chunk of one token does not count. It may share a page that this very step fills, and decode
+  // attention reads earlier tokens without waiting for the step's writes.
+  plan.decode_count = static_cast<int>(plan.chunks.size());
   for (const auto& sequence : running_) {
     if (sequence->backlog() > 0 && !decodes(*sequence) && has_room()) add_chunk(plan, *sequence);
   }
@@ -230,8 +233,6 @@ void Scheduler::add_chunk(StepPlan& plan, Sequence& sequence) {
                          .mask_count = static_cast<int>(std::min(masks, std::ssize(sequence.drafts) + 1))});
   if (!sequence.scores_prompt) plan.logit_count += plan.chunks.back().logit_count;
   plan.token_count += count + drafts;
-  if (drafts > 0 || (capacity_.drafts == 0 && plan.token_count == std::ssize(plan.chunks)))
-    ++plan.decode_count;
 }
 
 /// For a chunk of `count` tokens that has just been scheduled. It can keep one state. The best is where its

@@ -71,6 +71,19 @@ TEST(Scheduler, IdenticalPromptsShareOnePrefill) {
   EXPECT_EQ(rig.scheduler.stats().pages_in_use, 4);
 }
 
+TEST(Scheduler, NoSpanDecodesFromAPageThatItsOwnStepFills) {
+  Capacity capacity = kRoomy;
+  capacity.step_tokens = kPageTokens - 1;
+  Rig rig(capacity);
+  const std::vector<int32_t> longer = random_prompt(kPageTokens + 1, 0);
+  rig.scheduler.add(toy_sequence(0, {longer.begin(), longer.end() - 1}, 9));
+  rig.scheduler.add(toy_sequence(1, longer, 9));
+  EXPECT_EQ(rig.launch(), Counts{kPageTokens - 1});
+  EXPECT_EQ(rig.launch(), (Counts{1, 1}));
+  rig.land();
+  EXPECT_EQ(rig.land().at(1).token, ToyDevice::next_token(longer));
+}
+
 TEST(Scheduler, RecurrentStateIsReusedWhereASnapshotWasKept) {
   Capacity capacity = kRoomy;
   capacity.step_tokens = 400;

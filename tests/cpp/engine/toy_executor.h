@@ -42,9 +42,10 @@ class ToyDevice {
     std::vector<Row>& rows = queue_.emplace_back();
     for (const Chunk& chunk : plan.chunks) {
       const Sequence& sequence = *chunk.sequence;
-      const int drafts = std::ssize(rows) < plan.decode_count ? capacity_.drafts : 0;
-      require(std::ssize(rows) >= plan.decode_count || chunk.token_count == capacity_.decode_width(), "row ",
-              rows.size(), " has ", chunk.token_count, " tokens");
+      const bool decodes = std::ssize(rows) < plan.decode_count;
+      const int drafts = decodes ? capacity_.drafts : 0;
+      require(!decodes || chunk.token_count == capacity_.decode_width(), "row ", rows.size(), " has ",
+              chunk.token_count, " tokens");
       require(chunk.length - drafts < sequence.max_length, "a step starts past max_tokens");
       if (chunk.new_slot) uploads_.at(sequence.slot) = sequence.tokens;
       const auto pages = std::span(sequence.table.pages);
@@ -52,6 +53,7 @@ class ToyDevice {
       require((chunk.mask_count > 0) == (sequence.guided && chunk.samples), "a sample lacks its mask");
       rows.push_back({chunk,
                       sequence.slot,
+                      decodes,
                       drafts,
                       {pages.begin(), pages.begin() + chunk.page_count},
                       {sequence.masks.begin(), sequence.masks.begin() + chunk.mask_count}});
@@ -64,6 +66,7 @@ class ToyDevice {
     // Snapshots are written first, so that reading one in the step that writes it goes wrong.
     for (const Row& row : rows) keep_snapshot(row, 0);
     for (const Row& row : rows) check_state(row);
+    for (const Row& row : rows) check_earlier_tokens(row);
     for (const Row& row : rows) write_cache(row);
     std::vector<Sampled> sampled(rows.size() * capacity_.samples_each(), {.token = -1});
     for (size_t i = 0; i < rows.size(); ++i) sample(rows[i], &sampled[i * capacity_.samples_each()]);
@@ -76,6 +79,7 @@ class ToyDevice {
   struct Row {
     Chunk chunk;
     int slot;
+    bool decodes;
     int drafts;
     std::vector<int32_t> pages;
     TokenMasks masks;  // A word each, which must be the token that the model says there.
@@ -111,6 +115,13 @@ class ToyDevice {
     const int from = row.chunk.snapshots.from_row != 0 ? row.chunk.snapshots.from_row : row.slot;
     require(!capacity_.recurrent || row.start() == 0 || states_.at(from) == hash_of(row, row.start()),
             "a span goes on from the wrong state");
+  }
+
+  /// `Attend` may read them before the step has written anything.
+  void check_earlier_tokens(const Row& row) {
+    if (!row.decodes || row.start() == 0) return;
+    require(entry_of(row, row.start() - 1).hash == hash_of(row, row.start()),
+            "a decoding span follows a token that is not cached yet");
   }
 
   void write_cache(const Row& row) {
