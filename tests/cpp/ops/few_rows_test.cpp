@@ -177,7 +177,7 @@ struct Mixture {
 Route route_of(OpTest& test, const Mixture& m) {
   std::vector<int32_t> positions(m.tokens, 5);
   std::fill(positions.end() - m.padding, positions.end(), -1);
-  return {.logits = test.random_input(DType::kF32, {m.tokens, m.experts}).tensor,
+  return {.logits = test.poisoned(DType::kF32, {m.tokens, m.experts}),
           .positions = test.upload(positions),
           .renormalize = m.top_k % 2 == 0,
           .experts = test.poisoned(DType::kI32, {m.tokens, m.top_k}),
@@ -214,18 +214,24 @@ void run_mixture(OpTest& test, DType dtype, const Mixture& m) {
       op.shared = {only_expert(shared.gate.matrix), only_expert(shared.up.matrix),
                    only_expert(shared.down.matrix)};
     ASSERT_TRUE(test.ops().fuses(op.experts.down, m.tokens, choices)) << label;
-    for (const Tensor& rows : {op.input.rows, op.route.logits}) {
-      const Tensor padding = rows.slice(0, m.tokens - m.padding, m.padding);
-      const std::vector<uint8_t> nans(padding.bytes(), 0xFF);
-      if (m.padding > 0) test.copy_and_wait(padding.data(), nans.data(), padding.bytes());
-    }
-    test.ops().route(op.route);
-    const std::vector<int32_t> chosen = test.download(op.route.experts);
-    const Row weights = test.floats(op.route.weights);
+    const Tensor padding = op.input.rows.slice(0, m.tokens - m.padding, m.padding);
+    const std::vector<uint8_t> nans(padding.bytes(), 0xFF);
+    if (m.padding > 0) test.copy_and_wait(padding.data(), nans.data(), padding.bytes());
+    const Route uncounted = op.route;
     const Tensor totals(test.upload(std::vector<int32_t>(2 + 2 * local)).data(), DType::kI64, {1 + local});
     op.route.load = {totals.first(1), totals.slice(0, 1, local)};
-    test.ops().mix_experts(op);
+    const Operand router = random_weight(test, DType::kBF16, {1, m.experts, m.hidden});
+    // In a graph the kernels overlap, as in a step. One that reads the logits too soon finds poison.
+    const auto block = test.stream().capture([&] {
+      test.ops().project_few(
+          {.input = op.input, .weight = only_expert(router.matrix), .out = {op.route.logits}});
+      test.ops().mix_experts(op);
+    });
+    block();
 
+    test.ops().route(uncounted);
+    const std::vector<int32_t> chosen = test.download(op.route.experts);
+    const Row weights = test.floats(op.route.weights);
     const Row out = test.floats(op.out.rows);
     std::vector<int64_t> load(1 + local);
     for (int64_t token = 0; token < m.tokens - m.padding; ++token) {
