@@ -1,6 +1,7 @@
 #include "backend.h"
 
 #include <algorithm>
+#include <cstdlib>
 
 #include "base/numbers.h"
 #include "ops/cpu/simd/targets.h"
@@ -89,7 +90,8 @@ void* OpTest::allocate(int64_t bytes) {
 }
 
 void OpTest::copy_and_wait(void* to, const void* from, int64_t bytes) {
-  const Seconds patience(60);
+  // Under compute-sanitizer's racecheck, sampling one row takes over a minute.
+  const Seconds patience(std::getenv("SHUNTER_TEST_SOAK") != nullptr ? 600 : 60);
   stream_->synchronize(Deadline(patience));  // A copy would block for ever behind a kernel that hangs.
   stream_->copy(to, from, bytes);
   stream_->synchronize(Deadline(patience));
