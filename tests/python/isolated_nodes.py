@@ -167,6 +167,9 @@ def other_host():
     for inside, address in (((), "10.0.0.1/24"), (there, "10.0.0.2/24")):
         ip("address", "add", address, "dev", "eth0", inside=inside)
         ip("link", "set", "eth0", "up", inside=inside)
+    # The kernel takes up to a second to mark a link as running, and until then libfabric leaves it out.
+    shows = [[*inside, "ip", "link", "show", "eth0"] for inside in ((), there)]
+    wait_for(lambda: all(b"state UP" in subprocess.check_output(show) for show in shows), "the link")
     yield there
     ip("link", "delete", "eth0")
     holder.kill()
