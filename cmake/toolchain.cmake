@@ -69,6 +69,13 @@ endfunction()
 
 find_package(Threads REQUIRED)
 
+# These take about as long to parse as a typical file takes to compile. The builds that only check the code
+# precompile them. The plain build does not, so that it finds a missing include.
+set(SHUNTER_STANDARD_HEADERS
+  <algorithm> <array> <atomic> <chrono> <cmath> <condition_variable> <deque> <filesystem> <fstream> <functional>
+  <future> <map> <memory> <mutex> <optional> <random> <set> <span> <sstream> <string> <thread> <unordered_map>
+  <variant> <vector>)
+
 # shunter_layer(NAME SOURCES ... [USES ...]) declares the static library shunter_NAME.
 function(shunter_layer name)
   cmake_parse_arguments(PARSE_ARGV 1 layer "" "" "SOURCES;USES")
@@ -76,4 +83,9 @@ function(shunter_layer name)
   target_include_directories(shunter_${name} PUBLIC
     $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/src>)
   target_link_libraries(shunter_${name} PUBLIC ${layer_USES})
+  if(SHUNTER_SANITIZE AND name STREQUAL base)
+    target_precompile_headers(shunter_base PRIVATE ${SHUNTER_STANDARD_HEADERS})
+  elseif(SHUNTER_SANITIZE)
+    target_precompile_headers(shunter_${name} REUSE_FROM shunter_base)
+  endif()
 endfunction()

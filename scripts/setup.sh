@@ -79,17 +79,22 @@ build_for_tests() {
   install_packages "${build_packages[@]}" ccache clang-format-14 clang-tidy-14 g++-aarch64-linux-gnu git iproute2 \
     libgmock-dev libgtest-dev openmpi-bin
   make_venv
+  unset PYTHONDONTWRITEBYTECODE # The tests start hundreds of interpreters, and each would compile all its imports.
   # Exported, so that the wheels that the packaging tests build find their objects in ccache.
   export SKBUILD_CMAKE_DEFINE="SHUNTER_TESTS=ON;SHUNTER_WERROR=ON"
   install_shunter test test
   cmake --build "$root/build/test"
 }
 
+# ccache takes precompiled headers only with this sloppiness. The other two spare it work on each file.
+cache_precompiled_headers() { export CCACHE_SLOPPINESS=pch_defines,time_macros CCACHE_DEPEND=1 CCACHE_INODECACHE=1; }
+
 # build_sanitized LIST builds the C++ tests in build/LIST. The CUDA runtime does not run under sanitizers.
 build_sanitized() {
   local folder=$root/build/${1//,/-}
   (
     flock 9 # scripts/test may be building it in the background.
+    cache_precompiled_headers
     cmake -S "$root" -B "$folder" -G Ninja --log-level=WARNING \
       -DSHUNTER_CUDA=OFF -DSHUNTER_TESTS=ON -DSHUNTER_SANITIZE="$1"
     cmake --build "$folder"

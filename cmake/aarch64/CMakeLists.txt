@@ -11,12 +11,8 @@ file(GLOB_RECURSE sources RELATIVE ${root} CONFIGURE_DEPENDS ${root}/src/*.cpp $
 add_library(host_code OBJECT)
 target_include_directories(host_code PRIVATE ${root}/include ${root}/src)
 
-# Both save time: the standard library takes about as long to parse as a typical file takes to compile.
 target_compile_options(host_code PRIVATE -O0)
-target_precompile_headers(host_code PRIVATE
-  <algorithm> <array> <atomic> <chrono> <cmath> <condition_variable> <deque> <filesystem> <fstream> <functional>
-  <future> <map> <memory> <mutex> <optional> <random> <set> <span> <sstream> <string> <thread> <unordered_map>
-  <variant> <vector>)
+target_precompile_headers(host_code PRIVATE ${SHUNTER_STANDARD_HEADERS})
 
 find_program(SHUNTER_NVCC nvcc)
 if(SHUNTER_NVCC)
