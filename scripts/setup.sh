@@ -4,7 +4,7 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=${SHUNTER_VENV:-$root/.venv}
 python=${PYTHON:-python3}
 after_build=true # A command that run_stages calls before the first stage.
-build_packages=(g++ cmake ninja-build libfabric-dev libhwy-dev libibverbs-dev nlohmann-json3-dev)
+build_packages=(g++ cmake ninja-build libfabric-dev libhwy-dev libibverbs-dev libssl-dev libxxhash-dev nlohmann-json3-dev)
 
 # Paths relative to the checkout let another clone hit the same ccache entries.
 export CCACHE_BASEDIR=$root CCACHE_NOHASHDIR=1

@@ -72,6 +72,8 @@ struct EngineOptions {
   int node_rank = 0;                      ///< Node 0 takes the requests.
   std::string master_addr = "127.0.0.1";  ///< Where node 0 listens for the others, until all have come.
   int master_port = 29501;
+  /// What each node proves to the others that it knows. It never travels.
+  std::string cluster_secret;
 
   /// Called now and then while weights load, on the constructing thread. An exception from it ends the load.
   std::function<void(int64_t done_bytes, int64_t total_bytes)> on_progress;
@@ -106,13 +108,16 @@ struct Request {
   bool prompt_logprobs = false;
   /// If not empty, the request is guided: this is its first token's mask, and `Engine::guide` takes the rest.
   TokenMasks mask;
+  /// Requests share cached prefixes only if their salts are equal. Any bytes, at most 1,024.
+  std::string cache_salt;
 };
 
 using RequestId = int64_t;
 
-enum class FinishReason : uint8_t { kNone, kStop, kLength };
+enum class FinishReason : uint8_t { kNone, kStop, kLength, kError };
 
-/// One generated token. A stop token is delivered too, with `finish` set.
+/// One generated token. A stop token is delivered too, with `finish` set. A request that fails alone ends
+/// with an Output that has `kError` and `error`, but no token.
 struct Output {
   RequestId request = 0;
   int32_t token = 0;
@@ -126,6 +131,7 @@ struct Output {
   std::vector<float> logits;  ///< For `Request::prompt_logits`: [vocab_size], given the tokens before it.
   /// Set if a guided request now waits for `Engine::guide`: the drafts for the places after this one.
   std::optional<std::vector<int32_t>> next_drafts;
+  std::string error;  ///< Why the request failed, if `finish` is `kError`.
 };
 
 struct AcceptedOrder {

@@ -52,6 +52,7 @@ class EngineOptions:
     node_rank: int
     master_addr: str
     master_port: int
+    cluster_secret: str
 
 class SamplingParams:
     max_tokens: int | None

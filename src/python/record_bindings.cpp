@@ -73,7 +73,8 @@ void bind_options(nb::module_& module) {
       .def_rw("nnodes", &EngineOptions::nnodes)
       .def_rw("node_rank", &EngineOptions::node_rank)
       .def_rw("master_addr", &EngineOptions::master_addr)
-      .def_rw("master_port", &EngineOptions::master_port);
+      .def_rw("master_port", &EngineOptions::master_port)
+      .def_rw("cluster_secret", &EngineOptions::cluster_secret);
 }
 
 void bind_request(nb::module_& module) {

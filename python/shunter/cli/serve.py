@@ -105,7 +105,12 @@ def serve(
     )
     allow_many_connections()
     launch = find_launch(
-        os.environ, nnodes=nnodes, node_rank=node_rank, master_addr=master_addr, master_port=master_port
+        os.environ,
+        nnodes=nnodes,
+        node_rank=node_rank,
+        master_addr=master_addr,
+        master_port=master_port,
+        cluster_secret=options.cluster_secret,
     )
     launch = replace(launch, role=Role[role or "both"], prefill_timeout_seconds=prefill_timeout_seconds)
     if launch.node_rank != 0:

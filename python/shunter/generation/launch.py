@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from shunter import _core
 from shunter._core import InvalidInput
@@ -16,6 +16,7 @@ class Launch:
     node_rank: int = _DEFAULTS.node_rank
     master_addr: str = _DEFAULTS.master_addr
     master_port: int = _DEFAULTS.master_port
+    cluster_secret: str = field(default="", repr=False)
     # The server's own place in a disaggregated deployment.
     role: _core.Role = _DEFAULTS.role
     prefill_timeout_seconds: float = _DEFAULTS.prefill_timeout_seconds
@@ -49,6 +50,7 @@ def find_launch(
     node_rank: int | None = None,
     master_addr: str | None = None,
     master_port: int | None = None,
+    cluster_secret: str | None = None,
 ) -> Launch:
     """Each flag that is given overrules the environment."""
 
@@ -78,6 +80,7 @@ def find_launch(
             master_port = number("MASTER_PORT") + 1  # torchrun listens on the port itself.
 
     given = {"nnodes": nnodes, "node_rank": node_rank, "master_addr": master_addr, "master_port": master_port}
+    given["cluster_secret"] = cluster_secret
     return Launch(**{name: value for name, value in given.items() if value is not None})  # type: ignore[arg-type]
 
 

@@ -22,7 +22,6 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "audio": (),
     "bad_words": ([],),
     "best_of": (1,),
-    "cache_salt": (),
     "chat_template": (),
     "continue_final_message": (False,),
     "documents": ([],),
@@ -100,6 +99,7 @@ class _Generation(_Sampling, kw_only=True):
     add_special_tokens: bool | None = None
     return_token_ids: bool | None = None
     response_format: ResponseFormat | None = None
+    cache_salt: Annotated[str, msgspec.Meta(min_length=1, max_length=1024)] | None = None
 
     def _schema(self) -> JsonObject | None:
         match self.response_format:
