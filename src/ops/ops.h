@@ -31,6 +31,7 @@ struct Matrix {
   Tensor values;
   Tensor scales;
   Tensor row_scales;  // In NVFP4, F32 [N] or [E, N]. A weight can join stored tensors, each with its own.
+  bool weight_only = false;  // The input of this weight must not be rounded to the weight's format.
 
   explicit operator bool() const { return static_cast<bool>(values); }
   /// K
@@ -258,7 +259,8 @@ struct Attend {
 
 /// For each wanted row: bias, then penalties, the mask, temperature, min-p, top-k, top-p, and the draw, whose
 /// noise is keyed by the new token's position. Each filter keeps all that tie with the last token it keeps,
-/// and top-p is a share of what min-p and top-k left. The token is always a valid id, even if logits are NaN.
+/// and top-p is a share of what min-p and top-k left. The token is always a valid id. If any of a row's
+/// logits is not finite, its `logprob` is NaN.
 struct Sample {
   Tensor logits;    // F32 [scored rows, vocabulary]; not changed
   Tensor spans;     // [S] of Span
