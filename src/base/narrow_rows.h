@@ -30,7 +30,7 @@ SHUNTER_HOST_DEVICE constexpr int64_t row_scale_words(Format format, int64_t col
 
 /// NVFP4's F32, which gives the row's largest group the largest scale.
 SHUNTER_HOST_DEVICE constexpr float whole_row_scale(float peak) {
-  return (peak > kSmallestPeak ? peak : kSmallestPeak) / (kFp4Max * kFp8Max);
+  return (peak < kSmallestPeak ? kSmallestPeak : peak) / (kFp4Max * kFp8Max);
 }
 
 struct GroupScale {
@@ -38,9 +38,11 @@ struct GroupScale {
   float inverse;  // What the group's values are multiplied by.
 };
 
-/// Only NVFP4 reads `row_scale`.
+/// Only NVFP4 reads `row_scale`. FP4 has no NaN, so a `peak` that is not finite makes the scale NaN.
 SHUNTER_HOST_DEVICE constexpr GroupScale group_scale(Format format, float peak, float row_scale) {
   using namespace float_bits;  // NOLINT(google-build-using-namespace)
+  if ((bits_of(peak) & kMagnitude) >= kInfinity)
+    return {static_cast<uint8_t>(format == Format::kNvFp4 ? 0x7F : 0xFF), 0};
   peak = peak > kSmallestPeak ? peak : kSmallestPeak;
   if (format == Format::kNvFp4) {
     const int32_t nearest = E4M3::encode(at_most(bits_of(peak / kFp4Max / row_scale), kFp8Max));

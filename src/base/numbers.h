@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include "base/integers.h"
 #include "base/tensor.h"
 
 // Conversions between the floating-point formats, on the host. All of them round to nearest, ties to even.
@@ -13,6 +14,11 @@ inline constexpr float kFp8Max = 448.0F;
 inline constexpr int kScaleBlock = 128;
 /// A run's scale is never less than this over kFp8Max, so a run of zeros has one too.
 inline constexpr float kSmallestPeak = 1e-10F;
+
+/// 0 for a finite value, and NaN for any other. Where arithmetic would turn a NaN or an overflow into a
+/// plausible number, a kernel adds this to its result. The fault then reaches the logits, and its request
+/// fails.
+SHUNTER_HOST_DEVICE constexpr float nan_unless_finite(float value) { return value * 0; }
 
 /// Converts `count` elements between any two of F32, BF16, F16 and FP8. Neither side need be aligned.
 void convert(const void* from, DType from_type, void* to, DType to_type, int64_t count);

@@ -91,7 +91,8 @@ void queue_next_tokens(const Decoder& decoder, const Step& step, const Sampler& 
           .out = sampled,
           .scored = batch.scored(),
           .stores = drafts == 0,
-          .masks = sampler.masks});
+          .masks = sampler.masks,
+          .hidden = hidden});
   if (drafts == 0) return;
 
   const AcceptDrafts accept{.batch = batch,

@@ -14,6 +14,7 @@ struct LatentCache {
 };
 
 /// Applies an RMS norm to each compressed row, rotates the shared key, and writes the cache, but for padding.
+/// Attention reads FP8's NaN as a number, so a latent that is not finite also makes its rotated key NaN.
 struct CacheLatents {
   Tensor keys;        // ACT [T, C + R], strided
   Tensor key_norm;    // F32 [C]

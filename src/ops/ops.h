@@ -17,6 +17,8 @@
 //
 // "ACT" is the activation type: BF16 on both back ends, or F32 on the CPU. Sums are in float32. Tensors are
 // dense unless called strided. T is the step's tokens and S its sequences.
+//
+// No op hides a NaN or an overflow: it reaches that token's result, and never another sequence's.
 namespace shunter {
 
 /// Values, with F32 scales to multiply by if the values are FP8.
@@ -233,7 +235,8 @@ struct RotaryTable {
 };
 
 /// Applies the per-head RMS norms, rotates a head's first R channels (i with i + R / 2), leaves the queries
-/// in place and writes keys and values to the cache. Padding writes nothing to the cache.
+/// in place and writes keys and values to the cache. Padding writes nothing to the cache. Attention
+/// reads FP8's NaN as a number, so a key or value that is not finite may also make its token's query NaN.
 struct RotateAndCache {
   Tensor queries;     // ACT [T, heads * head_dim], strided
   Tensor keys;        // ACT [T, kv_heads * head_dim], strided
@@ -274,6 +277,10 @@ struct Sample {
   // I32 [slots, most, words]: the tokens that each of a span's rows may draw. Absent: any.
   Tensor masks;
   bool given = false;  // Every row, wanted or not, reports the history's token in place of a draw.
+  // ACT [T, any], optional: the normed rows that the logits came from. Most of a prompt's tokens have no
+  // logits, so a span's `logprob` is also NaN if any of its rows here is. If all is well, one that is not
+  // wanted gets a `logprob` of 0.
+  Tensor hidden;
 };
 
 /// out[i] = mean + deviation * random_element(seed, first + step * i + gap * (i / the last axis's size))

@@ -6,10 +6,11 @@
 // Quantises activations to a microscaled format. Whole warps call these functions.
 namespace shunter::cuda {
 
+/// The largest magnitude. NaN counts as infinity, since `fmaxf` would pass over it.
 __device__ inline float peak_of(const Float8& values) {
   float peak = 0;
 #pragma unroll
-  for (const float value : values.at) peak = fmaxf(peak, fabsf(value));
+  for (const float value : values.at) peak = fmaxf(peak, fminf(fabsf(value), INFINITY));
   return peak;
 }
 

@@ -159,6 +159,10 @@ __device__ inline float swiglu(float gate, float up) {
   return __fdividef(gate, 1 + fast_exp2(-kLog2E * gate)) * up;
 }
 
+/// A norm's factor. If the squares have overflowed it is NaN, where `rsqrtf` alone would make the row all
+/// zeros.
+__device__ inline float norm_factor(float squares) { return rsqrtf(squares) + nan_unless_finite(squares); }
+
 __device__ inline float fp8_scale_for(float peak) { return fmaxf(peak, kSmallestPeak) / kFp8Max; }
 
 /// A 16 x 16 by 16 x 8 product on the tensor cores. With g = lane / 4 and t = lane % 4, a lane holds rows g

@@ -125,7 +125,7 @@ struct ResidualNorm {
         values[v].at[i] *= gains[v].at[i];
       }
     }
-    const float inverse_rms = rsqrtf(block_sum(squares) / static_cast<float>(hidden) + epsilon);
+    const float inverse_rms = norm_factor(block_sum(squares) / static_cast<float>(hidden) + epsilon);
 
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {

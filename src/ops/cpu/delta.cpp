@@ -18,7 +18,8 @@ float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
 float softplus(float x) { return std::max(x, 0.0F) + std::log1p(std::exp(-std::abs(x))); }
 
 void l2_normalize(float* values, int64_t count, float scale) {
-  const float factor = scale / std::sqrt(sum_of_squares(values, count) + 1e-6F);
+  const float squares = sum_of_squares(values, count) + 1e-6F;
+  const float factor = scale / std::sqrt(squares) + nan_unless_finite(squares);
   for (int64_t i = 0; i < count; ++i) values[i] *= factor;
 }
 

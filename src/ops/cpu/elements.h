@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <span>
 
+#include "base/float_bits.h"
 #include "base/numbers.h"
 #include "ops/cpu/simd/vectors.h"
 #include "ops/ops.h"
@@ -62,10 +63,21 @@ inline void store(float* from, const Matrix& to, const Run& run) {
   store(from, to.values, run);
 }
 
+/// As `nan_unless_finite`, for all of `values`.
+inline float nan_unless_all_finite(const float* values, int64_t count) {
+  int32_t largest = 0;  // Magnitudes sort as their bits do, with NaN last. Compilers vectorise this form.
+  for (int64_t i = 0; i < count; ++i)
+    largest = std::max(largest, float_bits::bits_of(values[i]) & float_bits::kMagnitude);
+  return nan_unless_finite(float_bits::float_of(largest));
+}
+
+/// A norm's factor. If the squares have overflowed it is NaN, where the quotient alone would be 0.
+inline float norm_factor(float squares) { return 1 / std::sqrt(squares) + nan_unless_finite(squares); }
+
 /// values = weight * values / sqrt(mean(values^2) + epsilon)
 inline void rms_normalize(float* values, const Tensor& weight, float epsilon) {
   const int64_t count = weight.size(0);
-  const float factor = 1 / std::sqrt(sum_of_squares(values, count) / static_cast<float>(count) + epsilon);
+  const float factor = norm_factor(sum_of_squares(values, count) / static_cast<float>(count) + epsilon);
   const auto* weights = weight.data<float>();
   for (int64_t i = 0; i < count; ++i) values[i] = values[i] * factor * weights[i];
 }

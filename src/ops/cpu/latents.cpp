@@ -39,6 +39,7 @@ void cache_latents(Workers& workers, const CacheLatents& op) {
     load(op.keys, {token, 0, key_width}, key);
     rms_normalize(key, op.key_norm, op.epsilon);
     rotate_pairs(rotated, op.rotary, token);
+    rotated[0] += nan_unless_all_finite(key, op.key_norm.size(0));
     store_in_cache(key, op.cache.latents, cache_row);
     store_in_cache(rotated, op.cache.rotated, cache_row);
   });

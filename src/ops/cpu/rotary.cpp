@@ -49,15 +49,19 @@ void rotate_and_cache(Workers& workers, const RotateAndCache& op) {
 
     const int32_t cache_row = op.cache_rows.data<int32_t>()[token];
     if (cache_row < 0) return;
+    float fault = 0;
     for (int64_t kv_head = 0; kv_head < op.cache.keys.size(1); ++kv_head) {
       const Run from{token, kv_head * head_dim, head_dim};
       const Run to{cache_row / kPageTokens, (kv_head * kPageTokens + cache_row % kPageTokens) * head_dim,
                    head_dim};
       load_rotated(op.keys, from, op.key_norm);
+      fault += nan_unless_all_finite(head, head_dim);
       store(head, op.cache.keys, to);
       load(op.values, from, head);
+      fault += nan_unless_all_finite(head, head_dim);
       store(head, op.cache.values, to);
     }
+    if (std::isnan(fault)) store(&fault, op.queries, {token, 0, 1});
   });
 }
 

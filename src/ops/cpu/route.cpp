@@ -39,8 +39,10 @@ void choose_experts(const Route& op, int64_t token, Scratch& scratch) {
   const auto [scores] = scratch.floats(expert_count);
   const float* logits = op.logits.data<float>() + token * expert_count;
   float total = 1;
+  float fault = nan_unless_all_finite(logits, expert_count);
   if (op.sigmoid.bias) {
     const float* bias = op.sigmoid.bias.data<float>();
+    fault += nan_unless_all_finite(bias, expert_count);
     for (int64_t i = 0; i < expert_count; ++i) scores[i] = orderable(sigmoid(logits[i]) + bias[i]);
     drop_worst_groups(op.sigmoid, {scores, scores + expert_count});
     rank_best({scores, scores + expert_count}, experts);
@@ -54,7 +56,7 @@ void choose_experts(const Route& op, int64_t token, Scratch& scratch) {
   float chosen = kLeastRoutingTotal;
   for (const int32_t expert : experts) chosen += scores[expert];
   for (int64_t i = 0; i < top_k; ++i)
-    weights[i] = scores[experts[i]] / (op.renormalize ? chosen : total) * op.scale;
+    weights[i] = scores[experts[i]] / (op.renormalize ? chosen : total) * op.scale + fault;
 }
 
 void count_load(const ExpertLoad& load, const ExpertGroup& group) {

@@ -109,12 +109,26 @@ int32_t choose(std::span<const float> scores, const SamplingRow& row, int positi
               noise_key(row.seed, position));
 }
 
+/// A norm spreads a NaN over its row, so one channel of each token tells.
+float fault_in_span(const Tensor& hidden, const Span& span) {
+  float fault = 0;
+  for (int token = span.first_token; hidden && token < span.first_token + span.token_count; ++token) {
+    float value = 0;
+    load(hidden, {token, 0, 1}, &value);
+    fault += nan_unless_finite(value);
+  }
+  return fault;
+}
+
 void sample_row(const Sample& op, int index, Scratch& scratch) {
   const SamplingRow& row = op.settings.data<SamplingRow>()[op.scored.span_of(index)];
-  if (row.wanted == 0 && !op.given) return;
   const Span& span = op.spans.data<Span>()[op.scored.span_of(index)];
-  const int position = span.length - op.scored.tokens_after(index) + op.ahead;
   Sampled& out = op.out.data<Sampled>()[index];
+  if (row.wanted == 0 && !op.given) {
+    if (op.hidden) out.logprob = fault_in_span(op.hidden, span);
+    return;
+  }
+  const int position = span.length - op.scored.tokens_after(index) + op.ahead;
   int32_t* history = op.history.data<int32_t>() + span.slot * op.history.stride(0);
   const int64_t vocabulary = op.logits.size(1);
   const float* logits = op.logits[index].data<float>();
@@ -123,7 +137,9 @@ void sample_row(const Sample& op, int index, Scratch& scratch) {
   std::transform(logits, logits + vocabulary, scores.begin(), orderable);
 
   const float peak = peak_of(scores);
-  const float log_total = std::log(exponentiate(scores.data(), vocabulary, {.peak = peak}, spare));
+  float fault = nan_unless_all_finite(logits, vocabulary);
+  if (op.scored.span_of(index) >= op.scored.decode_count) fault += fault_in_span(op.hidden, span);
+  const float log_total = std::log(exponentiate(scores.data(), vocabulary, {.peak = peak}, spare)) + fault;
   const auto logprob_of = [&](int32_t token) { return orderable(logits[token]) - peak - log_total; };
   report_top_logprobs(scores, logprob_of, row.top_logprobs, out);
   if (op.given) {

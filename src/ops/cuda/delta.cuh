@@ -49,8 +49,9 @@ struct Gating {
     constexpr float kLeastLog2Decay = -64;
     const float biased = step + step_bias;
     const float softplus = fmaxf(biased, 0) + log1pf(expf(-fabsf(biased)));
-    return {.log2_decay = fmaxf(-kLog2E * rate * softplus, kLeastLog2Decay),
-            .strength = __fdividef(1, 1 + fast_exp2(-kLog2E * strength))};
+    const float log2_decay = -kLog2E * rate * softplus;
+    return {.log2_decay = fmaxf(log2_decay, kLeastLog2Decay),
+            .strength = __fdividef(1, 1 + fast_exp2(-kLog2E * strength)) + nan_unless_finite(log2_decay)};
   }
 };
 
@@ -174,7 +175,7 @@ class Convolution {
                      swiglu(dot(taps_[2], {in[0].z, in[1].z, in[2].z, in[3].z}), 1),
                      swiglu(dot(taps_[3], {in[0].w, in[1].w, in[2].w, in[3].w}), 1)};
     if (part_ == kValue) return out;
-    return scaled(out, rsqrtf((lanes_sum(dot(out, out)) + 1e-6F) * (part_ == kQuery ? kDim : 1)));
+    return scaled(out, norm_factor((lanes_sum(dot(out, out)) + 1e-6F) * (part_ == kQuery ? kDim : 1)));
   }
 
  private:
@@ -184,7 +185,7 @@ class Convolution {
 
 /// A warp's output for one token and head, from S q.
 __device__ inline float4 gated_norm(float4 recalled, uint2 packed_gates, float4 weights, float epsilon) {
-  const float4 unit = scaled(recalled, rsqrtf(lanes_sum(dot(recalled, recalled)) / kDim + epsilon));
+  const float4 unit = scaled(recalled, norm_factor(lanes_sum(dot(recalled, recalled)) / kDim + epsilon));
   const float4 gates = widen(packed_gates);
   return {swiglu(gates.x, unit.x * weights.x), swiglu(gates.y, unit.y * weights.y),
           swiglu(gates.z, unit.z * weights.z), swiglu(gates.w, unit.w * weights.w)};

@@ -27,16 +27,20 @@ struct Compressed {
   ResidualNorm norm;  // It has no residual.
 };
 
-/// As `ResidualNorm::normalize`, for a latent that goes to an FP8 cache.
-__device__ void normalize_to_fp8(const Bf16* row, const Float8& gains, float epsilon, Fp8* out) {
+/// As `ResidualNorm::normalize`, for a latent that goes to an FP8 cache. Returns whether this thread's part
+/// is finite.
+__device__ bool normalize_to_fp8(const Bf16* row, const Float8& gains, float epsilon, Fp8* out) {
   const int column = column_of(0);
   Float8 values = column < kLatentWidth ? load8(row + column) : Float8{};
   float squares = 0;
   for (const float value : values.at) squares += value * value;
-  const float inverse_rms = rsqrtf(block_sum(squares) / kLatentWidth + epsilon);
+  const float inverse_rms = norm_factor(block_sum(squares) / kLatentWidth + epsilon);
+  float fault = 0;
 #pragma unroll
-  for (int i = 0; i < Float8::kSize; ++i) values.at[i] *= gains.at[i] * inverse_rms;
+  for (int i = 0; i < Float8::kSize; ++i)
+    fault += nan_unless_finite(values.at[i] *= gains.at[i] * inverse_rms);
   if (column < kLatentWidth) store_rounded(out + column, values);
+  return fault == 0;
 }
 
 // Blocks: x over tokens; y is 0 for the keys and values, and 1 for the queries.
@@ -58,8 +62,11 @@ __global__ void __launch_bounds__(kMostRowThreads)
                                 rotary + token * kLatentRotaryWidth, channel));
   }
   if (kFp8Cache && blockIdx.y == 0) {
-    return normalize_to_fp8(row, gains[0], part.norm.epsilon,
-                            reinterpret_cast<Fp8*>(part.norm.out) + to * kLatentWidth);
+    // Its barrier puts this store after that of the rotated key.
+    if (!normalize_to_fp8(row, gains[0], part.norm.epsilon,
+                          reinterpret_cast<Fp8*>(part.norm.out) + to * kLatentWidth))
+      rotated[to * kLatentRotaryWidth] = __float2bfloat16(NAN);
+    return;
   }
   part.norm.normalize(to, gains, [&](int column) { return load8(row + column); });
 }

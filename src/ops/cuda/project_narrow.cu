@@ -63,7 +63,7 @@ __global__ void __launch_bounds__(kMostRowThreads) narrow_kernel(Arguments a) {
   float2 total{};
 #pragma unroll 4
   for (unsigned i = 0; i < warps; ++i) total = {total.x + parts[i].x, total.y + parts[i].y};
-  *out = total.x * a.scale * (a.norm == nullptr ? 1 : rsqrtf(__fdividef(total.y, a.width) + a.epsilon));
+  *out = total.x * a.scale * (a.norm == nullptr ? 1 : norm_factor(__fdividef(total.y, a.width) + a.epsilon));
 }
 
 }  // namespace

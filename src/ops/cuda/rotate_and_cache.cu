@@ -27,6 +27,19 @@ struct Arguments {
   const int* cache_rows;
 };
 
+/// NaN if any of a key's and a value's eight channels from `channel` is not finite, or would not be once
+/// normed.
+__device__ float fault_in(const Arguments& a, int64_t token, int head_start, int channel) {
+  const Float8 key = load8(a.keys.rows + token * a.keys.stride + head_start + channel);
+  const Float8 value = load8(a.values.rows + token * a.values.stride + head_start + channel);
+  const Float8 gains = a.keys.norm != nullptr ? load8(a.keys.norm + channel) : Float8{};
+  float fault = 0;
+#pragma unroll
+  for (int i = 0; i < Float8::kSize; ++i)
+    fault += nan_unless_finite(key.at[i] * key.at[i] + value.at[i] + gains.at[i]);
+  return fault;
+}
+
 // A lane holds eight channels from each half of a head's rotated part, so every pair is in one thread, or
 // else eight from each half of the rest.
 template <int kHeadDim, typename Element, bool kPartial>
@@ -62,10 +75,16 @@ __global__ void rotate_kernel(Arguments a) {
   const Float8 sine = turns ? load8(a.rotary + token * rotated + high_channel) : Float8{};
   const int cache_row = a.cache_rows[token];
 
+  // One query of each group answers for its key and value, since attention reads FP8's NaN as a number.
+  if (const int group = a.heads / a.kv_heads; kIsFp8<Element> && index < a.heads && index % group == 0) {
+    const int head_start = index / group * kHeadDim;
+    low.at[0] += fault_in(a, token, head_start, low_channel) + fault_in(a, token, head_start, high_channel);
+  }
+
   float squares = 0;
 #pragma unroll
   for (int i = 0; i < Float8::kSize; ++i) squares += low.at[i] * low.at[i] + high.at[i] * high.at[i];
-  const float inverse_rms = rsqrtf(lanes_sum<kLanes>(squares) / kHeadDim + a.epsilon);
+  const float inverse_rms = norm_factor(lanes_sum<kLanes>(squares) / kHeadDim + a.epsilon);
   if (!is_value) {
 #pragma unroll
     for (int i = 0; i < Float8::kSize; ++i) {

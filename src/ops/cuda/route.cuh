@@ -109,6 +109,7 @@ template <int kExpertsPerLane>
 struct Choice {
   int expert = -1;
   uint32_t key = 0;
+  float fault = 0;  // NaN if one of this lane's logits or biases is not finite.
 
   Choice() = default;
 
@@ -121,12 +122,17 @@ struct Choice {
     for (int i = 0; i < kExpertsPerLane; ++i)
       loaded[i] = i * kWarp + lane < a.expert_count ? __ldcg(logits + i * kWarp) : 0;
 #pragma unroll
-    for (int i = 0; i < kExpertsPerLane; ++i)
+    for (int i = 0; i < kExpertsPerLane; ++i) {
       keys[i] = i * kWarp + lane < a.expert_count ? sort_key(loaded[i]) : 0;
+      fault += nan_unless_finite(loaded[i]);
+    }
     if (__builtin_expect(a.bias != nullptr, 0)) {
 #pragma unroll
       for (int i = 0; i < kExpertsPerLane; ++i) {
-        if (keys[i] != 0) keys[i] = sort_key(sigmoid(loaded[i]) + a.bias[i * kWarp + lane]);
+        if (keys[i] == 0) continue;
+        const float score = sigmoid(loaded[i]) + a.bias[i * kWarp + lane];
+        keys[i] = sort_key(score);
+        fault += nan_unless_finite(score);
       }
       if (a.kept_groups < a.expert_groups) drop_worst_groups(a, keys);
     }
@@ -166,7 +172,7 @@ struct Choice {
 #pragma unroll
       for (int i = lane; i < a.expert_count; i += kWarp) share += __expf(logits[i] - peak);
     }
-    return __fdividef(weight, lanes_sum(share) + kLeastRoutingTotal) * a.scale;
+    return __fdividef(weight, lanes_sum(share + fault) + kLeastRoutingTotal) * a.scale;
   }
 };
 

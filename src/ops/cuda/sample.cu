@@ -67,8 +67,7 @@ class Scores {
   }
 
   template <typename Term>
-  __device__ float sum(Term term) {
-    float total = 0;
+  __device__ float sum(Term term, float total = 0) {
     for_each([&](float score, int /*token*/) { total += term(score); });
     return reduce(total, [](float a, float b) { return a + b; });
   }
@@ -188,8 +187,16 @@ __device__ void report(const Sampling& a, int index, int token, float peak, floa
   a.out[index].logprob = logit - peak - log_total;
 }
 
+// A norm spreads a NaN over its row, so one channel of each token tells. Whole blocks call this.
+__device__ float fault_in_span(const Sampling& a, const Span& span) {
+  float fault = 0;
+  for (int i = threadIdx.x; i < span.token_count; i += kThreads)
+    fault += nan_unless_finite(__bfloat162float(__ldcg(a.hidden + (span.first_token + i) * a.hidden_stride)));
+  return __syncthreads_or(fault != 0) != 0 ? NAN : 0;
+}
+
 // One warp.
-__device__ void merge_tallies(const Sampling& a, int index, const SamplingRow& row) {
+__device__ void merge_tallies(const Sampling& a, int index, const SamplingRow& row, float fault) {
   constexpr int kAtOnce = 4;
   const float coldness = row.temperature > 0 ? 1 / row.temperature : INFINITY;
   const Tally* tallies = a.tallies + index * a.tallies_each();
@@ -203,18 +210,25 @@ __device__ void merge_tallies(const Sampling& a, int index, const SamplingRow& r
     for (const Tally& part : parts) whole.merge(part, coldness);
   }
   whole.merge_lanes(coldness);
-  if (threadIdx.x == 0) report(a, index, whole.winner, whole.peak, logf(whole.total));
+  if (threadIdx.x == 0) report(a, index, whole.winner, whole.peak, logf(whole.total + fault));
 }
 
 template <int kBlocks>
 __device__ void sample_row(const Sampling& a, int index, float* slice) {
-  const SamplingRow row = a.settings[a.scored.span_of(index)];
-  if (row.wanted == 0 && !a.given) return;
-  if (a.is_tallied(index, row)) {
-    if (thread_in_grid() < kWarp) merge_tallies(a, index, row);
+  const int span_index = a.scored.span_of(index);
+  const SamplingRow row = a.settings[span_index];
+  const bool lacks_logits = row.wanted == 0 || span_index >= a.scored.decode_count;
+  const bool reads_hidden = a.hidden != nullptr && lacks_logits && blockIdx.x == 0;
+  float fault = reads_hidden ? fault_in_span(a, a.spans[span_index]) : 0;
+  if (row.wanted == 0 && !a.given) {
+    if (reads_hidden && threadIdx.x == 0) a.out[index].logprob = fault;
     return;
   }
-  const Span span = a.spans[a.scored.span_of(index)];
+  if (a.is_tallied(index, row)) {
+    if (thread_in_grid() < kWarp) merge_tallies(a, index, row, fault);
+    return;
+  }
+  const Span span = a.spans[span_index];
   const int position = a.position_of(index);
   const float* logits = a.logits_of(index);
   int* history = a.history + span.slot * a.history_stride;
@@ -222,13 +236,17 @@ __device__ void sample_row(const Sampling& a, int index, float* slice) {
   const bool writes = thread_in_grid() == 0;
 
   Scores<kBlocks> scores(slice, a.vocabulary);
-  scores.for_each([&](float& score, int token) { score = fmaxf(__ldcg(logits + token), -INFINITY); });
+  scores.for_each([&](float& score, int token) {
+    const float logit = __ldcg(logits + token);
+    score = fmaxf(logit, -INFINITY);
+    fault += nan_unless_finite(logit);
+  });
   cooperative_groups::this_cluster().sync();  // A block's memory exists only once it has started.
 
   const auto itself = [](float score, int /*token*/) { return score; };
   Ranked best = scores.best(itself);
   const float peak = score_of(best);
-  const float log_total = logf(scores.sum([&](float score) { return __expf(score - peak); }));
+  const float log_total = logf(scores.sum([&](float score) { return __expf(score - peak); }, fault));
 
   Ranked above = ~Ranked{0};
   for (int i = 0; i < row.top_logprobs; ++i) {
@@ -294,6 +312,8 @@ void sample(const Queue& queue, const Sample& op, void* scratch, bool is_shared)
                    .masks_each = op.masks ? op.masks.size(1) : 0,
                    .mask_words = op.masks ? op.masks.size(2) : 0,
                    .given = op.given,
+                   .hidden = op.hidden.data<Bf16>(),
+                   .hidden_stride = op.hidden ? op.hidden.stride(0) : 0,
                    .tallies = static_cast<Tally*>(scratch),
                    .scores = static_cast<float*>(scratch) + kTallyBytes / sizeof(float)};
   tally_rows(queue, a);

@@ -29,7 +29,7 @@ __device__ inline float quick_gumbel_noise(uint64_t key, int token) {
 /// A draw from some of a row's tokens, which merges with those from the others.
 struct __align__(16) Tally {
   float peak = -INFINITY;
-  float total = 0;         // Of exp(logit - peak).
+  float total = 0;         // Of exp(logit - peak). NaN if a logit is not finite.
   float lead = -INFINITY;  // The winner's noise, less its gap below the peak.
   int winner = INT_MAX;
 
@@ -76,6 +76,8 @@ struct Sampling {
   int64_t masks_each;
   int64_t mask_words;
   bool given;
+  const Bf16* hidden;
+  int64_t hidden_stride;
   Tally* tallies;  // [rows, tallies_each()]
   float* scores;   // [blocks, vocabulary], for lone blocks.
 

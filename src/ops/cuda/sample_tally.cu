@@ -40,6 +40,7 @@ __global__ void __launch_bounds__(kThreads) tally_kernel(Sampling a) {
     const float logit = fmaxf(logits[i], -INFINITY);
     const float lead = noise[i] - gap_below(tally.peak, logit, coldness);
     tally.total += token < a.vocabulary ? __expf(-gap_below(tally.peak, logit)) : 0;
+    tally.total += nan_unless_finite(logits[i]);
     if (token < a.vocabulary && lead > tally.lead) {
       tally.lead = lead;
       tally.winner = token;

@@ -134,7 +134,7 @@ class NormedInput {
   // These hold once the block has synchronised.
   /// What a token's products are still to be multiplied by.
   __device__ float factor(int token) const {
-    return rows_.norm == nullptr ? 1 : rsqrtf(__fdividef(total(0, token), rows_.width) + rows_.epsilon);
+    return rows_.norm == nullptr ? 1 : norm_factor(__fdividef(total(0, token), rows_.width) + rows_.epsilon);
   }
   /// It too lacks the factor.
   __device__ float probed(int token) const { return total(1, token); }

@@ -150,7 +150,7 @@ Row random_row(Random& random, int32_t vocabulary, const SamplingRow& settings, 
   }
   for (int32_t token = 0; token < vocabulary; ++token) {
     if (style % 3 == 1) row.logits[token] = std::round(row.logits[token]) + 0.0F;  // Ties, and no -0.
-    if (style % 4 == 2 && token % 3 == 1) row.logits[token] = -INFINITY;
+    if (style % 4 == 2 && token % 3 == 1) row.logits[token] = -1e30F;
   }
   row.history.resize(random.pick<int32_t>({1, 9, 40, kMostHistory}));
   for (int32_t& token : row.history) token = random.pick(likely);

@@ -70,7 +70,9 @@ float exponentiate(const float* scores, int64_t count, Softmax softmax, float* w
     for (int64_t i = first; i < std::min(count, first + kRun); i += kLanes) {
       const Vector power = hn::Mul(hn::Sub(load_up_to(scores + i, count - i, kLowest), peak), factor);
       const auto counts = hn::Gt(power, negligible);
-      const Vector weight = hn::IfThenElseZero(counts, hn::Exp(kFloats, hn::IfThenElseZero(counts, power)));
+      const Vector zero_or_nan = hn::IfThenZeroElse(hn::Eq(power, power), power);
+      const Vector weight =
+          hn::IfThenElse(counts, hn::Exp(kFloats, hn::IfThenElseZero(counts, power)), zero_or_nan);
       store_up_to(weight, weights + i, count - i);
       sum = hn::Add(sum, weight);
     }
