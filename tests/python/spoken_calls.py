@@ -1,6 +1,11 @@
-"""Tool calls as each family's model writes them."""
+"""Tool calls as each family's model writes them, and as a client gets them."""
 
 import json
+
+from shunter.text.answer_reader import AnswerReader, AnswerShape, Reasoning
+from shunter.text.tool_calls.events import ArgumentText, CallClosed, CallOpened
+from shunter.text.tool_calls.formats import CALL_FORMATS, OTHER_NAMES
+from shunter.text.tools import read_tools
 
 WEATHER = {
     "type": "function",
@@ -64,3 +69,44 @@ def granite(calls):
 
 
 SPEAKERS = {one.__name__: one for one in (hermes, qwen3_coder, deepseek_v3, deepseek_v31, kimi_k2, granite)}
+
+
+def format_of(speaker):
+    return CALL_FORMATS[OTHER_NAMES.get(speaker, speaker)]
+
+
+def offer(schemas, strict=()):
+    return read_tools(
+        [
+            {"function": {"name": name, "parameters": it, "strict": name in strict}}
+            for name, it in schemas.items()
+        ]
+    )
+
+
+def parts_of(pieces, name="hermes", *, guided=False, cut_short=False, **shape):
+    shape = AnswerShape(**{"may_reason": True, "calls": name and format_of(name)} | shape)
+    reader = AnswerReader(shape, guided=guided)
+    return [part for piece in pieces for part in reader.push(piece)] + reader.flush(cut_short=cut_short)
+
+
+def gather(parts):
+    """Reasoning, content, and each call's name and arguments. Those of an unfinished call stay a string."""
+    calls = []
+    for part in parts:
+        if isinstance(part, CallOpened):
+            calls.append([part.name, ""])
+        elif isinstance(part, ArgumentText):
+            calls[-1][1] += part.text
+        elif isinstance(part, CallClosed):
+            calls[-1][1] = json.loads(calls[-1][1])
+    return (
+        "".join(part.text for part in parts if isinstance(part, Reasoning)),
+        "".join(part for part in parts if isinstance(part, str)),
+        list(map(tuple, calls)),
+    )
+
+
+def read(pieces, name="hermes", **options):
+    """A string is read a character at a time."""
+    return gather(parts_of(pieces, name, **options))

@@ -12,7 +12,7 @@ from checkpoints import TOKENIZER_SIZE, write_tokenizer
 from drafting import write_speculator
 from serving import CHAT, COMPLETIONS, deploy, serve, strict_json
 
-THINK_END = TOKENIZER_SIZE
+THINK_END, CALL = TOKENIZER_SIZE, TOKENIZER_SIZE + 1
 TEMPLATE = (
     "{% for tool in tools or [] %}{{ tool.function.name }} in <tool_call>{% endfor %}"
     "{% for m in messages %}{{ m.content }}{% endfor %}{% if think %}<think>{% endif %}"
@@ -37,7 +37,7 @@ def model(tmp_path_factory):
     folder = write_speculator(tmp_path_factory.mktemp("hybrid"), "qwen3_5_moe").folder
     write_tokenizer(folder)
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    tokenizer.add_tokens(["</think>"])
+    tokenizer.add_tokens(["</think>", "<tool_call>"])
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "chat_template.jinja").write_text(TEMPLATE)
     return folder
@@ -91,6 +91,42 @@ def test_tool_choice_forces_calls_that_fit(server, choice):
     assert {function.name for function in functions} == ({"go", "stay"} if choice == "required" else {"stay"})
     for function in functions:
         jsonschema.validate(json.loads(function.arguments), TRIP)
+
+
+def test_strict_holds_a_call_once_it_opens_and_leaves_the_rest_free(server):
+    strict = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}]
+    body = REQUEST | {"n": 6, "max_tokens": 150, "logit_bias": {CALL: 4}}
+
+    def messages(**fields):
+        return [choice["message"] for choice in server.post(CHAT, body | fields)["choices"]]
+
+    assert not any("tool_calls" in message for message in messages(tools=TOOLS[:1]))
+    answers = messages(tools=strict, parallel_tool_calls=False, max_tokens=900)
+    calls = [call["function"] for message in answers for call in message.get("tool_calls", ())]
+    assert len(calls) >= 3
+    assert any(message["content"] for message in answers)
+    for call in calls:
+        jsonschema.validate(json.loads(call["arguments"]), TRIP)
+    assert not any("tool_calls" in message for message in messages(tools=strict, ignore_eos=True))
+
+
+def test_a_held_call_streams_and_says_if_it_is_cut_short(server):
+    body = REQUEST | {"tools": TOOLS, "tool_choice": {"function": {"name": "go"}}}
+    body |= {"logit_bias": {THINK_END: 9}}
+    length = server.post(CHAT, body)["usage"]["completion_tokens"]
+    for max_tokens, reason in ((length, "tool_calls"), (length - 18, "length")):
+        (whole,) = server.post(CHAT, body | {"max_tokens": max_tokens})["choices"]
+        chunks = [chunk["choices"][0] for chunk in server.stream(CHAT, body | {"max_tokens": max_tokens})]
+        first, *rest = [call for chunk in chunks for call in chunk["delta"].get("tool_calls", ())]
+        assert first.pop("id").startswith("call_")
+        assert first == {"index": 0, "type": "function", "function": {"name": "go", "arguments": "{"}}
+        pieces = [call["function"].pop("arguments") for call in rest]
+        assert len(rest) > 10
+        assert all(call == {"index": 0, "function": {}} for call in rest)
+        arguments = whole["message"]["tool_calls"][0]["function"]["arguments"]
+        assert arguments == "{" + "".join(pieces)
+        assert arguments.endswith("}") == (reason == "tool_calls")
+        assert whole["finish_reason"] == chunks[-1]["finish_reason"] == reason
 
 
 def test_echo_scores_a_text_as_it_was_scored_when_generated(server):

@@ -12,12 +12,13 @@ from checkpoints import END_TOKEN, write_tokenizer
 from shunter import InvalidInput
 from shunter.generation.guide import Guides
 from shunter.text.answer_grammar import Demand, answer_grammar
-from shunter.text.answer_reader import AnswerReader, AnswerShape, Reasoning
-from shunter.text.call_formats import CALL_FORMATS, OTHER_NAMES
+from shunter.text.answer_reader import AnswerShape
 from shunter.text.detokenizer import Detokenizer
-from shunter.text.messages import ToolCall
+from shunter.text.string_rules import FORMATS
 from shunter.text.tokenizer import Tokenizer
-from spoken_calls import SPEAKERS
+from shunter.text.tool_calls.events import ArgumentText
+from shunter.text.tool_calls.formats import CALL_FORMATS, OTHER_NAMES, CallFormat, Spelling, Tags
+from spoken_calls import SPEAKERS, format_of, gather, offer, parts_of, qwen3_coder
 
 DISTANCE = {"type": "number", "minimum": 0, "maximum": 99}  # Babble would write one that no float holds.
 TRIP = {
@@ -40,6 +41,7 @@ TRIP = {
     "additionalProperties": False,
 }
 TOOLS = {"trip": TRIP, "trip_é": None}
+TRIPS = [("trip", {"city": "a\nb", "class": "first", "days": 2, "stops": [{"km": 1.5}]}), ("trip_é", {})]
 VOCAB_SIZE = 320  # It fills its last word of a mask, as the published ones do.
 MARKERS = sorted({"<think>", "</think>", *(it for calls in CALL_FORMATS.values() for it in calls.markers)})
 every_spelling = pytest.mark.parametrize("markers", ["bytes", "tokens", "special tokens"])
@@ -67,7 +69,8 @@ def allowed(mask):
 
 def babble(guide, tokenizer, source):
     """Random tokens that lean towards endings, with random drafts, which must leave no trace."""
-    endings = [tokenizer.encode(text, limit=99) for text in ('"', "}", "]", "</think>", "</parameter>")]
+    texts = ('"', "}", "]", "</think>", "\n</parameter>\n", "</v>\n")
+    endings = [*(tokenizer.encode(text, limit=99) for text in texts), [END_TOKEN]]
     tokens, plan = [], []
     while tokens[-1:] != [END_TOKEN]:
         assert len(tokens) < 20_000
@@ -80,10 +83,24 @@ def babble(guide, tokenizer, source):
     return tokens[:-1]
 
 
-def parts_of(tokens, tokenizer, shape):
-    detokenizer, reader = Detokenizer(tokenizer, kept=shape.markers), AnswerReader(shape)
-    parts = [part for token in tokens for part in reader.push(detokenizer.push(token))] + reader.flush()
-    return [part for part in parts if not isinstance(part, Reasoning)]
+def answer_of(tokens, tokenizer, shape):
+    detokenizer = Detokenizer(tokenizer, kept=shape.markers)
+    return gather(parts_of(map(detokenizer.push, tokens), guided=True, **vars(shape)))
+
+
+def admits(guide, tokenizer, text):
+    tokens = [*tokenizer.encode(text, limit=9999), END_TOKEN]
+    masks, size = guide.copy().masks([], tokens), VOCAB_SIZE // 8
+    return len(masks) == len(tokens) * size and END_TOKEN in allowed(masks[-size:])
+
+
+def start(vocabulary, name, tools, *, free_text=False, **shape):
+    tokenizer, guides = vocabulary
+    shape = AnswerShape(calls=format_of(name), tools=tools, forced=not free_text, **shape)
+    grammar = answer_grammar(
+        Demand(tools=tools, free_text=free_text), shape, OTHER_NAMES.get(name, name), tokenizer
+    )
+    return guides.start(grammar), tokenizer, shape
 
 
 @every_spelling
@@ -91,40 +108,71 @@ def parts_of(tokens, tokenizer, shape):
 def test_content_fits_its_schema_after_any_reasoning(vocabulary, markers, begun):
     tokenizer, guides = vocabulary(markers)
     shape = AnswerShape(may_reason=True, reasoning_begun=begun)
-    start = guides.start(answer_grammar(Demand(schema=TRIP), shape, None, tokenizer))
+    guide = guides.start(answer_grammar(Demand(schema=TRIP), shape, None, tokenizer))
     for seed in range(15):
-        parts = parts_of(babble(start.copy(), tokenizer, random.Random(seed)), tokenizer, shape)
-        jsonschema.validate(json.loads("".join(parts)), TRIP)
+        _, content, _ = answer_of(babble(guide.copy(), tokenizer, random.Random(seed)), tokenizer, shape)
+        jsonschema.validate(json.loads(content), TRIP)
+
+
+@pytest.mark.parametrize("speaker", SPEAKERS)
+def test_markers_in_json_content_are_text(speaker):
+    content = json.dumps({"a": SPEAKERS[speaker]([("trip_é", {})]).replace("\n", " ")}, ensure_ascii=False)
+    parts = parts_of(content, speaker, guided=True, forced=True, tools=offer(TOOLS))
+    assert gather(parts) == ("", content, [])
+
+
+def check_forced_calls(vocabulary, name):
+    names = set()
+    for one_call in (False, True):
+        guide, tokenizer, shape = start(vocabulary, name, offer(TOOLS), may_reason=True, one_call=one_call)
+        for seed in range(8):
+            tokens = babble(guide.copy(), tokenizer, random.Random(2 * seed + one_call))
+            _, content, calls = answer_of(tokens, tokenizer, shape)
+            assert not content
+            assert len(calls) == 1 if one_call else calls
+            for tool, arguments in calls:
+                names.add(tool)
+                jsonschema.validate(arguments, TOOLS[tool] or {"const": {}})
+    assert names == TOOLS.keys()
 
 
 @every_spelling
 @pytest.mark.parametrize("name", CALL_FORMATS)
 def test_forced_calls_fit_their_tools(vocabulary, markers, name):
-    tokenizer, guides = vocabulary(markers)
-    names = set()
-    for seed in range(16):
-        shape = AnswerShape(may_reason=True, calls=CALL_FORMATS[name], schemas=TOOLS, one_call=seed % 2 == 0)
-        guide = guides.start(answer_grammar(Demand(tools=TOOLS), shape, name, tokenizer))
-        calls = parts_of(babble(guide, tokenizer, random.Random(seed)), tokenizer, shape)
-        assert len(calls) == 1 if shape.one_call else calls
-        for call in calls:
-            assert isinstance(call, ToolCall), calls
-            names.add(call.function.name)
-            schema = TOOLS[call.function.name] or {"maxProperties": 0}
-            jsonschema.validate(json.loads(call.function.arguments), schema)
-    assert names == TOOLS.keys()
+    check_forced_calls(vocabulary(markers), name)
+
+
+def test_a_new_format_needs_only_its_description(vocabulary, monkeypatch):
+    tags = Tags(
+        before_key="<k>",
+        after_key="</k><v>",
+        after_value="</v>",
+        padding="",
+        joint="\n",
+        parent=("<tool_call>", "</tool_call>"),
+    )
+    pairs = CallFormat(
+        sign="<k>",
+        openers=("<tool_call>",),
+        closer="</tool_call>",
+        spellings=(Spelling("", "\n"),),
+        tags=tags,
+    )
+    monkeypatch.setitem(CALL_FORMATS, "pairs", pairs)
+    check_forced_calls(vocabulary("tokens"), "pairs")
+    text = pairs.spell(pairs.spellings[0], TRIPS)
+    assert text.startswith("<tool_call>trip\n<k>city</k><v>a\nb</v>\n")
+    assert gather(parts_of(text, "pairs", tools=offer(TOOLS))) == ("", "", TRIPS)
 
 
 @every_spelling
 @pytest.mark.parametrize("speaker", SPEAKERS)
-def test_a_models_own_spelling_is_allowed_even_as_drafts(vocabulary, markers, speaker):
-    tokenizer, guides = vocabulary(markers)
-    name = OTHER_NAMES.get(speaker, speaker)
-    calls = [("trip", {"city": "a\nb", "class": "first", "days": 2, "stops": [{"km": 1.5}]}), ("trip_é", {})]
-    text = f"<think>\nhm\n</think>\n\n{SPEAKERS[speaker](calls)}"
+@pytest.mark.parametrize("free_text", [False, True])
+def test_a_models_own_spelling_is_allowed_even_as_drafts(vocabulary, markers, speaker, free_text):
+    tools = offer(TOOLS, strict=["trip"])
+    guide, tokenizer, shape = start(vocabulary(markers), speaker, tools, may_reason=True, free_text=free_text)
+    text = f"<think>\nhm\n</think>\n\n{SPEAKERS[speaker](TRIPS)}"
     tokens = [*tokenizer.encode(text, limit=999), END_TOKEN]
-    shape = AnswerShape(may_reason=True, calls=CALL_FORMATS[name], schemas=TOOLS)
-    guide = guides.start(answer_grammar(Demand(tools=TOOLS), shape, name, tokenizer))
     ahead = guide.masks([], tokens)
     one_by_one = [guide.masks(tokens[:place][-1:]) for place in range(len(tokens))]
     assert [token in allowed(mask) for token, mask in zip(tokens, one_by_one, strict=True)] == [True] * len(
@@ -132,6 +180,147 @@ def test_a_models_own_spelling_is_allowed_even_as_drafts(vocabulary, markers, sp
     )
     assert ahead == b"".join(one_by_one)
     assert len(ahead) == len(tokens) * VOCAB_SIZE // 8
+    assert answer_of(tokens[:-1], tokenizer, shape) == ("hm", "", TRIPS)
+
+
+@every_spelling
+@pytest.mark.parametrize("speaker", SPEAKERS)
+def test_strict_holds_only_its_own_calls(vocabulary, markers, speaker):
+    tools = offer({"trip": TRIP, "loose": TRIP}, strict=["trip"])
+    guide, tokenizer, shape = start(vocabulary(markers), speaker, tools, may_reason=True, free_text=True)
+    good, bad, loose = (
+        SPEAKERS[speaker]([it]) for it in (TRIPS[0], ("trip", {"days": 0}), ("loose", {"x": "y"}))
+    )
+    free = ["", "Just <words> <|im_start|> <think> é.", f"<think>{bad}", f"\n<think>{bad}</think>So:\n{good}"]
+    assert [admits(guide, tokenizer, text) for text in [*free, f"A {loose} b {good} c"]] == [True] * 5
+    held = [bad, f"So: {bad}", f"<think>a</think>{bad}", good + bad, good[:-20], good.replace("trip", "trap")]
+    assert [admits(guide, tokenizer, text) for text in held] == [False] * 6
+    answer = answer_of(tokenizer.encode(f"A {loose} b {good} c", limit=999), tokenizer, shape)
+    assert answer == ("", "A  b  c", [("loose", {"x": "y"}), TRIPS[0]])
+
+
+def test_free_text_may_name_special_tokens_that_the_model_lacks(vocabulary):
+    tokenizer, _ = vocabulary("special tokens")
+    smaller = Guides(tokenizer, max(tokenizer.special_ids), {END_TOKEN})
+    guide, *_ = start((tokenizer, smaller), "hermes", offer({"trip": TRIP}, ["trip"]), free_text=True)
+    assert guide.masks()[END_TOKEN // 8] >> END_TOKEN % 8 & 1
+
+
+@pytest.mark.parametrize("name", CALL_FORMATS)
+def test_strict_holds_from_an_opener_that_is_spelt_in_pieces(vocabulary, name):
+    guide, tokenizer, shape = start(
+        vocabulary("tokens"), name, offer({"trip": TRIP}, ["trip"]), free_text=True
+    )
+    for opener in shape.calls.openers:
+        opening = [token for letter in f"So {opener}" for token in tokenizer.encode(letter, limit=9)]
+        opened = guide.copy()
+        opened.masks(opening)
+        tokens = opening + babble(opened, tokenizer, random.Random(0))
+        jsonschema.validate(answer_of(tokens, tokenizer, shape)[2][0][1], TRIP)
+
+
+@pytest.mark.parametrize("speaker", SPEAKERS)
+def test_held_arguments_stream_and_are_whole_only_when_the_call_is(speaker):
+    text = "def f():\n" + '    return "<é>\\"\n' * 10
+    schema = {"properties": {"text": {"type": ["string", "null"]}, "lines": {"type": "array"}}}
+    call, tools = ("write", {"text": text, "lines": list(range(30))}), offer({"write": schema}, ["write"])
+    said = SPEAKERS[speaker]([call])
+    parts = parts_of(said, speaker, guided=True, tools=tools)
+    pieces = [part.text for part in parts if isinstance(part, ArgumentText)]
+    assert (gather(parts)[2], max(map(len, pieces)) < 12) == ([call], True)
+    for length in range(len(said)):
+        for _, arguments in gather(parts_of([said[:length]], speaker, guided=True, tools=tools))[2]:
+            if arguments != call[1]:
+                assert 0 < len(arguments) < len("".join(pieces))
+                assert "".join(pieces).startswith(arguments)
+
+
+SIZES = {"$defs": {"Size": {"type": "string", "enum": ["10", "12", "100"], "maxLength": 2}}}
+STRING = {"type": "string"}
+
+
+def one_value(vocabulary, schema):
+    parameters = SIZES | {"properties": {"a": schema}, "required": ["a"]}
+    return *start(
+        vocabulary("bytes"), "qwen3_coder", offer({"f": parameters}, ["f"]), one_call=True
+    ), parameters
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        (STRING | {"minLength": 2, "maxLength": 3}, ["é\n", "abc"], ["a", "abcd"]),
+        (STRING | {"pattern": r"^a/\d+$|^.b\/$"}, ["a/12", "ab/"], ["a/", "xa/1", "b/x"]),
+        (STRING | {"allOf": [{"pattern": "[|$]"}, {"maxLength": 3}]}, ["a|b", "$"], ["ab", "a|bc"]),
+        ({"$ref": "#/$defs/Size"}, ["10", "12"], ["11", "100"]),
+        ({"anyOf": [{"type": "integer"}, {"const": "all"}]}, [5, "all"], ["some", 1.5]),
+        ({"type": ["string", "array"], "maxLength": 3, "items": STRING}, ["abc", ["abcd"]], ["abcd", [1]]),
+        ({"type": ["string", "null"], "format": "date"}, ["2024-02-29", None], ["2023-02-29", "today"]),
+        (STRING, ["<parameter>1</parameter>\n", qwen3_coder([("f", {"a": "b"})]), ""], []),
+        (STRING | {"minLength": 1, "maxLength": 9000}, ["Use </parameter> so"], ["", "a\n</parameter>\nb"]),
+    ],
+    ids=range(9),
+)
+def test_strict_holds_a_tags_string_to_its_whole_schema(vocabulary, schema, good, bad):
+    guide, tokenizer, shape, parameters = one_value(vocabulary, schema)
+    for value in good + bad:
+        text = qwen3_coder([("f", {"a": "null" if value is None else value})])
+        assert admits(guide, tokenizer, text) == (value in good), value
+        if value in good:
+            assert answer_of(tokenizer.encode(text, limit=999), tokenizer, shape)[2] == [("f", {"a": value})]
+    for seed in range(3):
+        ((_, arguments),) = answer_of(babble(guide.copy(), tokenizer, random.Random(seed)), tokenizer, shape)[
+            2
+        ]
+        jsonschema.validate(arguments, parameters)
+
+
+def test_each_format_of_string_is_held_in_tags(vocabulary):
+    examples = {
+        "date": ("2000-02-29", "1900-02-29"),
+        "time": ("23:59:01.5+02:00", "24:00:00Z"),
+        "date-time": ("2025-12-31T08:00:00Z", "2025-11-31T08:00:00Z"),
+        "duration": ("P1DT2H", "P"),
+        "email": ("a.b+c@example.org", "a@"),
+        "hostname": ("a-b.example.org", "-a.org"),
+        "ipv4": ("192.0.2.255", "192.0.2.256"),
+        "ipv6": ("2001:db8::1", "1::2::3"),
+        "uri": ("https://example.org/a%20b?c=d", "no scheme"),
+        "uuid": ("123e4567-e89b-12d3-a456-426614174000", "123e4567"),
+    }
+    for name in FORMATS:
+        guide, tokenizer, *_ = one_value(vocabulary, STRING | {"format": name})
+        texts = [qwen3_coder([("f", {"a": value})]) for value in examples[name]]
+        assert [admits(guide, tokenizer, text) for text in texts] == [True, False], name
+
+
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        (STRING | {"format": "colour"}, "'colour'"),
+        (STRING | {"not": {"const": "a"}}, "not is not supported"),
+        ({"oneOf": [STRING, {"const": "a"}]}, "oneOf"),
+        (STRING | {"pattern": "a(?=b)"}, "look-around"),
+        ({"$ref": "#/$defs/Missing"}, "Missing"),
+        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+    ],
+)
+def test_what_tags_cannot_hold_is_refused_by_name(vocabulary, schema, cause):
+    with pytest.raises(InvalidInput, match=cause):
+        one_value(vocabulary, schema)[0].masks()
+
+
+def test_a_held_call_that_loses_a_tag_is_never_completed(vocabulary):
+    guide, tokenizer, shape = start(vocabulary("bytes"), "qwen3_coder", offer({"trip": TRIP}))
+    text = qwen3_coder([("trip", {"city": "Oslo\n<parameter=class>\nfirst", "days": 2})])
+    assert admits(guide, tokenizer, text)
+    ((_, arguments),) = answer_of(tokenizer.encode(text, limit=999), tokenizer, shape)[2]
+    assert arguments.endswith('"days": 2')
+    slip = qwen3_coder([("trip", {"city": "Oslo", "days": 2})]).replace("Oslo\n", "Oslo")
+    assert admits(guide, tokenizer, slip)
+    assert answer_of(tokenizer.encode(slip, limit=999), tokenizer, shape)[2] == [
+        ("trip", {"city": "Oslo", "days": 2})
+    ]
 
 
 @pytest.mark.parametrize(

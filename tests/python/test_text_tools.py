@@ -14,6 +14,7 @@ from shunter.generation.chat import Chat, ChatOptions
 from shunter.text.detokenizer import Detokenizer
 from shunter.text.messages import Message
 from shunter.text.tokenizer import Tokenizer
+from shunter.text.tool_calls.formats import CALL_FORMATS
 from spoken_calls import SPEAKERS, WEATHER, dump
 
 ARGUMENTS = {"city": "Zürich 👋🏿", "days": [1, None]}
@@ -54,7 +55,7 @@ def render(chat, messages, tools=(WEATHER,), **options):
             None,
         ),
         ("{{ c.function.arguments }}", dump(ARGUMENTS), None),
-        ("{{ '</think>' in m.content }}{{ c.id }}", ARGUMENTS, ""),
+        ("{{ '</think>' in m.content }}{{ c | tojson }}", ARGUMENTS, ""),
     ],
     ids=["as JSON", "walked", "added to a string", "printed", "no null"],
 )
@@ -71,10 +72,18 @@ def test_an_earlier_call_may_have_no_arguments(tmp_path, arguments):
     assert str(render(chat, history(arguments), tools=())) == "null{}"
 
 
-@pytest.mark.parametrize("arguments", ["{'a': 1}", "[1]", '{"a":' * 5000], ids=range(3))
-def test_earlier_arguments_that_are_no_json_object_are_refused(tmp_path, arguments):
-    with pytest.raises(InvalidInput, match="call of 'weather' are not a JSON object"):
-        render(chat_with(tmp_path, EACH_CALL), history(arguments))
+@pytest.mark.parametrize("arguments", ['{"city": "Zü', "{'a': 1}", "[1]", '{"a":' * 5000], ids=range(4))
+@pytest.mark.parametrize(
+    "use",
+    [
+        "{{ c.function.arguments | tojson }}",
+        "{{ '' + c.function.arguments }}",
+        "{% for k, v in c.function.arguments | items %}{{ v }}{% endfor %}",
+    ],
+)
+def test_earlier_arguments_that_are_no_json_object_are_shown_as_they_are(tmp_path, arguments, use):
+    chat = chat_with(tmp_path, EACH_CALL.replace("#", use))
+    assert str(render(chat, history(arguments), tools=())) == "null" + arguments
 
 
 @pytest.mark.parametrize("ascii_only", ["true", "false"])
@@ -93,7 +102,23 @@ def test_a_template_without_tools_gets_them_in_the_system_message(tmp_path, firs
     chat = chat_with(tmp_path, "{% for m in messages %}[{{ m.role }} {{ m.content }}]{% endfor %}")
     prompt = str(render(chat, [*first, {"role": "user", "content": "Rain?"}]))
     assert prompt.startswith("[system Be brief.\n\n## Tools" if first else "[system ## Tools")
-    assert prompt.endswith(f"{dump(WEATHER['function'])}][user Rain?]")
+    assert "### weather\nDescription: The weather in a city." in prompt
+    assert prompt.endswith(f"{dump(WEATHER['function']['parameters'])}][user Rain?]")
+
+
+@pytest.mark.parametrize("speaker", ["deepseek_v3", "deepseek_v31"])
+def test_the_listing_shows_a_call_in_the_templates_own_spelling(tmp_path, speaker):
+    markers = CALL_FORMATS["deepseek_v3"].markers
+    template = "{# SPOKEN #}{% for m in messages %}{{ m.content }}{% endfor %}"
+    template = template.replace("SPOKEN", SPEAKERS[speaker]([("f", {})]))
+    tool = {"function": {"name": "f", "description": "".join(markers)}}
+    prompt = render(chat_with(tmp_path, template, markers), history({})[:1], [tool])
+    assert str(prompt).endswith(
+        SPEAKERS[speaker]([("tool_name", {})]).replace("{}", "arguments_as_json") + "Rain?"
+    )
+    tokenizer = Tokenizer.find(tmp_path)
+    tokens = tokenizer.encode(prompt, limit=10_000)
+    assert [tokens.count(tokenizer.token_id(marker)) for marker in markers] == [1] * len(markers)
 
 
 @pytest.mark.parametrize("name", SPEAKERS)

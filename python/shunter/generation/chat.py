@@ -9,11 +9,11 @@ from shunter._core import InvalidInput
 from shunter.checkpoint.files import read_text
 from shunter.checkpoint.tokenizer_config import TokenizerConfig
 from shunter.text.answer_reader import END_THINK, THINK, AnswerShape
-from shunter.text.call_formats import CALL_FORMATS, OTHER_NAMES
 from shunter.text.chat_template import ChatTemplate
 from shunter.text.messages import JsonObject, Message
 from shunter.text.tokenizer import GuardedText, Tokenizer
-from shunter.text.tools import read_schemas, with_tools_described
+from shunter.text.tool_calls.formats import CALL_FORMATS, OTHER_NAMES
+from shunter.text.tools import read_tools
 
 TOOL_CALL_PARSERS = ("auto", *sorted([*CALL_FORMATS, *OTHER_NAMES]))
 # All of these families put reasoning between the same two tags.
@@ -40,7 +40,6 @@ class Chat:
 
     def __init__(self, config: TokenizerConfig, tokenizer: Tokenizer | None, options: ChatOptions) -> None:
         source = config.chat_template if options.chat_template is None else read_text(options.chat_template)
-        self._template = None if source is None else ChatTemplate(source, config.special_tokens)
         self._tokenizer = tokenizer
 
         def first_known(signs: Sequence[str]) -> str | None:
@@ -53,6 +52,8 @@ class Chat:
         if self.call_format == "auto":
             names: dict[str | None, str] = {calls.sign: name for name, calls in CALL_FORMATS.items()}
             self.call_format = names.get(first_known([calls.sign for calls in CALL_FORMATS.values()]))
+        self._calls = CALL_FORMATS[self.call_format] if self.call_format else None
+        self._template = None if source is None else ChatTemplate(source, config.special_tokens, self._calls)
         self.may_reason = options.reasoning_parser != "none"
         if options.reasoning_parser == "auto":
             self.may_reason = first_known([END_THINK]) is not None
@@ -70,9 +71,7 @@ class Chat:
             raise InvalidInput("this checkpoint has no chat template, so it can only complete plain prompts")
         if self._tokenizer is None:
             raise InvalidInput("a chat needs tokenizer.json or tiktoken.model, but there is neither")
-        read_schemas(tools)  # A template would print malformed ones without complaint.
-        if tools and messages and not self._template.takes_tools:
-            messages = with_tools_described(messages, tools)
+        read_tools(tools)  # A template would print malformed ones without complaint.
         text = self._template.render(
             messages,
             tools=tools,
@@ -83,7 +82,7 @@ class Chat:
         return GuardedText(text)
 
     def answer_shape(
-        self, prompt: GuardedText, tools: Sequence[JsonObject], *, one_call: bool
+        self, prompt: GuardedText, tools: Sequence[JsonObject], *, one_call: bool, forced: bool = False
     ) -> AnswerShape | None:
         """None if all of an answer is content."""
         if tools and self.call_format is None:
@@ -96,7 +95,8 @@ class Chat:
         return AnswerShape(
             may_reason=self.may_reason,
             reasoning_begun=self.may_reason and prompt.marked.rstrip().endswith(THINK),
-            calls=CALL_FORMATS[self.call_format] if tools and self.call_format else None,
-            schemas=read_schemas(tools),
+            calls=self._calls if tools else None,
+            tools=read_tools(tools),
             one_call=one_call,
+            forced=forced,
         )

@@ -11,9 +11,9 @@ from shunter.generation.guide import Guide
 from shunter.generation.sampling import SamplingParams
 from shunter.text.answer_reader import AnswerReader, AnswerShape, Part, Reasoning
 from shunter.text.detokenizer import Detokenizer
-from shunter.text.messages import ToolCall
 from shunter.text.stop_strings import StopStrings
 from shunter.text.tokenizer import Tokenizer
+from shunter.text.tool_calls.events import CallClosed, CallEvent
 
 FinishReason = Literal["stop", "length"]
 
@@ -31,7 +31,7 @@ class Delta(msgspec.Struct, gc=False):
     finish_reason: FinishReason | None
     stop_reason: str | int | None  # The caller's stop string or stop token, if one ended the choice.
     reasoning: str = ""
-    tool_calls: tuple[ToolCall, ...] = ()
+    call_events: tuple[CallEvent, ...] = ()
 
 
 class Choice:
@@ -51,9 +51,9 @@ class Choice:
         self.request = request
         self.token_count = 0
         self.cached_tokens = 0
-        self.call_count = 0
+        self.called = False  # It has made calls, and has left none unfinished.
         self._params = params
-        self._reader = None if shape is None else AnswerReader(shape)
+        self._reader = None if shape is None else AnswerReader(shape, guided=guide is not None)
         self._one_call = shape is not None and shape.one_call
         self._characters = 0 if echo is None else len(echo.text)
         self._guide = guide
@@ -87,7 +87,10 @@ class Choice:
             self, self.token_count - 1, token, text, offset, output.logprob, top, finish, stop_token
         )
         if self._reader is not None:
-            self._fill(delta, self._reader.push(text) + (self._reader.flush() if finish else []))
+            parts = self._reader.push(text)
+            if finish:
+                parts += self._reader.flush(cut_short=finish == "length")
+            self._fill(delta, parts)
         elif self._stops is not None:
             self._fill(delta, [text])
         return delta
@@ -110,9 +113,9 @@ class Choice:
             elif isinstance(part, Reasoning):
                 delta.reasoning += part.text
             else:
-                delta.tool_calls += (part,)
-                self.call_count += 1
-                if self._one_call:
+                delta.call_events += (part,)
+                self.called = isinstance(part, CallClosed)
+                if self.called and self._one_call:
                     delta.finish_reason = "stop"
                     break
         if stops is not None and delta.finish_reason is not None:

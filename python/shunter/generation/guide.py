@@ -78,10 +78,11 @@ class _Vocabulary:
     def __init__(self, tokenizer: Tokenizer, size: int, end_tokens: Collection[int]) -> None:
         self._tokenizer = tokenizer
         self.eos_token_id = min(end_tokens)
-        self.tokens = [tokenizer.token_bytes(token) for token in range(size)]
-        special = {*tokenizer.special_ids, *marker_tokens(tokenizer).values(), *end_tokens}
-        self._special = {token for token in special if token < size}
+        self._special = {*tokenizer.special_ids, *marker_tokens(tokenizer).values(), *end_tokens}
         self.special_token_ids = sorted(self._special)
+        self.tokens = [tokenizer.token_bytes(token) for token in range(size)]
+        # A grammar may name special tokens that the tokenizer has and the model lacks.
+        self.tokens += [b""] * (self.special_token_ids[-1] + 1 - size)
         self._of_byte = {
             piece[0]: token
             for token, piece in enumerate(self.tokens)

@@ -3,17 +3,17 @@
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from msgspec import to_builtins
 from msgspec.json import encode
 
 from shunter.generation.choice import Choice, Delta
 from shunter.server.logprobs import chat_logprobs, completion_logprobs
 from shunter.server.requests import GenerationRequest
 from shunter.text.tokenizer import Tokenizer
+from shunter.text.tool_calls.events import ArgumentText, CallOpened
 
 Json = dict[str, Any]
 
@@ -38,7 +38,7 @@ class Reply(ABC):
         self.choices = choices
         self.streamed = bool(request.stream)
         self._index = {choice: index for index, choice in enumerate(choices)}
-        self._calls_sent: Counter[Choice] = Counter()
+        self._calls_opened: Counter[Choice] = Counter()
         self._first_of_each_prompt = choices[:: request.n or 1]
         self._tokenizer = tokenizer
         self._with_logprobs = request.logprobs is not None and request.logprobs is not False
@@ -73,7 +73,7 @@ class Reply(ABC):
             if (
                 delta.finish_reason
                 or delta.reasoning
-                or delta.tool_calls
+                or delta.call_events
                 or self._with_logprobs
                 or self._with_ids
                 or (delta.position == 0 and delta.choice.echo)
@@ -102,7 +102,7 @@ class Reply(ABC):
         body = self._content("".join([delta.text for delta in deltas]), deltas)
         body["index"] = self._index[last.choice]
         body["logprobs"] = self._logprobs(deltas) if self._with_logprobs else None
-        called = last.finish_reason == "stop" and last.choice.call_count
+        called = last.finish_reason == "stop" and last.choice.called
         body["finish_reason"] = "tool_calls" if called else last.finish_reason
         if last.finish_reason is not None:
             body["stop_reason"] = last.stop_reason
@@ -152,14 +152,29 @@ class ChatReply(Reply):
         message: Json = {} if self.streamed else {"role": "assistant"}
         if reasoning := "".join([delta.reasoning for delta in deltas]):
             message["reasoning"] = message["reasoning_content"] = reasoning
-        if calls := [to_builtins(call) for delta in deltas for call in delta.tool_calls]:
+        if calls := self._calls(deltas):
             message["tool_calls"] = calls
-        if self.streamed:
-            for call in calls:
-                call["index"] = self._calls_sent[deltas[0].choice]
-                self._calls_sent[deltas[0].choice] += 1
         message["content"] = None if (reasoning or calls) and not text else text
         return {"delta" if self.streamed else "message": message}
+
+    def _calls(self, deltas: Sequence[Delta]) -> list[Json]:
+        """In a stream, only a call's first piece has its id and name."""
+        choice = deltas[0].choice
+        calls: dict[int, Json] = {}
+        texts: defaultdict[int, list[str]] = defaultdict(list)
+        for part in (part for delta in deltas for part in delta.call_events):
+            if isinstance(part, CallOpened):
+                opening = {"id": part.id, "type": "function", "function": {"name": part.name}}
+                calls[self._calls_opened[choice]] = opening
+                self._calls_opened[choice] += 1
+            elif isinstance(part, ArgumentText):
+                texts[self._calls_opened[choice] - 1].append(part.text)
+        for index, pieces in texts.items():
+            call = calls.setdefault(index, {"function": {}})
+            call["function"]["arguments"] = "".join(pieces)
+            if self.streamed:
+                call["index"] = index
+        return [calls[index] for index in texts]
 
     def _logprobs(self, deltas: Sequence[Delta]) -> Json:
         return chat_logprobs(deltas, self._tokenizer)

@@ -188,11 +188,13 @@ class ChatRequest(_Generation, kw_only=True):
             variables=self.chat_template_kwargs,
             add_generation_prompt=self.add_generation_prompt is not False,
         )
-        one_call = self.parallel_tool_calls is False or isinstance(self.tool_choice, NamedTool)
-        return [prompt], model.chat.answer_shape(prompt, tools, one_call=one_call)
+        named = isinstance(self.tool_choice, NamedTool)
+        one_call = named or self.parallel_tool_calls is False
+        forced = named or self.tool_choice == "required" or self._schema() is not None
+        return [prompt], model.chat.answer_shape(prompt, tools, one_call=one_call, forced=forced)
 
     def demand(self, shape: AnswerShape | None) -> Demand | None:
-        schema, tools = self._schema(), shape.schemas if shape else {}
+        schema, tools = self._schema(), shape.tools if shape else {}
         if isinstance(self.tool_choice, NamedTool):
             if (name := self.tool_choice.function.name) not in tools:
                 raise ApiError(400, f"tool_choice names {name!r}, which is not in tools", param="tool_choice")
@@ -201,7 +203,12 @@ class ChatRequest(_Generation, kw_only=True):
             if not tools:
                 raise ApiError(400, "tool_choice is required, but there are no tools", param="tool_choice")
             return Demand(tools=tools)
-        return None if schema is None else Demand(schema=schema, tools=tools)
+        if schema is not None:
+            return Demand(schema=schema, tools=tools)
+        # No grammar can go on past an end token. Without one, a strict call is checked once it is whole.
+        if any(tool.strict for tool in tools.values()) and not self.ignore_eos:
+            return Demand(tools=tools, free_text=True)
+        return None
 
     def echo_of(self, prompt: Prompt, tokens: list[int], model: Model) -> None:
         return None

@@ -4,20 +4,20 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from shunter.text.call_formats import CallFormat, Schemas
-from shunter.text.messages import ToolCall
 from shunter.text.stop_strings import StopStrings
+from shunter.text.tool_calls.events import CallEvent
+from shunter.text.tool_calls.formats import CallFormat
+from shunter.text.tool_calls.reader import CallReader, CallText
+from shunter.text.tools import Tools
 
 THINK, END_THINK = "<think>", "</think>"
-# Each closer within a value costs a pass over the whole call, on the loop that serves every stream.
-MAX_CLOSERS_IN_VALUES = 64
 
 
 class Reasoning(msgspec.Struct, gc=False):
     text: str
 
 
-Part = str | Reasoning | ToolCall  # A plain string is content.
+Part = str | Reasoning | CallEvent  # A plain string is content.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,8 +27,9 @@ class AnswerShape:
     may_reason: bool = False
     reasoning_begun: bool = False  # The prompt ends with the opening tag.
     calls: CallFormat | None = None
-    schemas: Schemas = field(default_factory=dict)
+    tools: Tools = field(default_factory=dict)
     one_call: bool = False
+    forced: bool = False  # After any reasoning, a grammar allows only calls or only JSON.
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -36,88 +37,144 @@ class AnswerShape:
 
 
 class AnswerReader:
-    """The parts do not depend on how the text is cut. Newlines next to a marker belong to it."""
+    """The parts do not depend on how the text is cut. Newlines next to a marker belong to it.
 
-    def __init__(self, shape: AnswerShape) -> None:
+    `guided` says that a grammar holds each call outside the reasoning, from its opener on.
+    """
+
+    def __init__(self, shape: AnswerShape, *, guided: bool = False) -> None:
         self._shape = shape
-        self._may_open = shape.may_reason and not shape.reasoning_begun  # Only an answer's start does.
+        self._guided = guided
         self._reasoning = shape.reasoning_begun
+        # While it is not known whether the answer starts with the opening tag, this is its text.
+        self._start = "" if shape.may_reason and not shape.reasoning_begun else None
+        self._reasoning_end = StopStrings([END_THINK])
         self._after_marker = shape.reasoning_begun
         self._newlines = ""  # Held back until it is known what follows them.
-        self._opener: str | None = None  # Of the call in progress.
-        self._body: list[str] = []
-        self._closers_in_values = 0
-        self._scanner = self._next_scanner()
+        self._calls = self._call_reader()
+        self._initials = {marker[0] for marker in (END_THINK, *(self._calls.markers if self._calls else ()))}
+        self._idle = False  # No text is held back but newlines.
+        # The latest run of calls in the reasoning, and its text while nothing has followed it.
+        self._drafts: list[CallEvent] = []
+        self._draft_text: list[str] = []
+        self._blank: list[str] = []  # What has followed the reasoning while those calls are in doubt.
 
     def push(self, text: str) -> list[Part]:
         parts: list[Part] = []
-        while True:
-            self._take(self._scanner.push(text), parts)
-            if (marker := self._scanner.match) is None:
-                return parts
-            text = self._scanner.flush()
-            self._meet(marker, parts)
-            self._scanner = self._next_scanner()
+        if self._idle and self._initials.isdisjoint(text):  # Nearly every token goes this way.
+            self._take(text, parts)
+            if text and self._calls is not None:
+                self._calls.before = text
+            return parts
+        self._read(text, parts)
+        held = self._start is not None or self._draft_text or self._reasoning_end.holds_text
+        self._idle = not held and (self._calls is None or self._calls.idle)
+        return parts
 
-    def flush(self) -> list[Part]:
-        """At the end of the answer. A call that lacks only its closer still counts."""
+    def flush(self, *, cut_short: bool = False) -> list[Part]:
+        """At the end of the answer. If the model ended it, calls that it left in its reasoning are meant."""
         parts: list[Part] = []
-        self._take(self._scanner.flush(), parts)
-        if self._opener is not None:
-            self._end_call("", parts)
+        if self._reasoning:
+            self._read_reasoning(self._reasoning_end.flush(), parts, last=True)
+        else:
+            self._read_content(self._start or "", parts, last=True)
+        if self._drafts and not cut_short:
+            return [*parts, *self._drafts]
+        self._release_draft_text(parts)
         if self._newlines and not self._reasoning:
             parts.append(self._newlines)
         return parts
 
-    def _next_scanner(self) -> StopStrings:
-        calls = self._shape.calls
+    def _read(self, text: str, parts: list[Part]) -> None:
+        if self._start is not None:
+            text = self._read_start(text)
         if self._reasoning:
-            return StopStrings([END_THINK])
-        if calls and self._opener is not None:
-            return StopStrings([calls.closer] if calls.closer else [])
-        markers = [*calls.openers, *calls.wrappers] if calls else []
-        return StopStrings([*markers, THINK] if self._may_open else markers)
+            thought = self._reasoning_end.push(text)
+            closed = self._reasoning_end.match is not None
+            self._read_reasoning(thought, parts, last=closed)
+            if not closed:
+                return
+            text = self._reasoning_end.flush()
+            self._close_reasoning(parts)
+        self._read_content(text, parts, last=False)
+
+    def _call_reader(self) -> CallReader | None:
+        shape = self._shape
+        if shape.calls is None:
+            return None
+        if self._reasoning:
+            return CallReader(shape.calls, shape.tools, offered_only=True)
+        return CallReader(shape.calls, shape.tools, guided=self._guided, forced=shape.forced)
+
+    def _read_start(self, text: str) -> str:
+        text = f"{self._start}{text}"
+        words = text.lstrip("\n")
+        self._newlines += text[: len(text) - len(words)]
+        self._start = words if THINK.startswith(words) and words != THINK else None
+        if words.startswith(THINK):
+            self._reasoning = True
+            self._calls = self._call_reader()
+            self._pass_marker()
+        return words.removeprefix(THINK) if self._start is None else ""
+
+    def _read_reasoning(self, text: str, parts: list[Part], *, last: bool) -> None:
+        events: list[CallEvent] = []
+        for piece in [text] if self._calls is None else self._calls.push(text, last=last):
+            if isinstance(piece, CallText):
+                if not self._draft_text:
+                    self._drafts = []
+                self._drafts += events
+                self._draft_text.append(piece.text)
+                events = []
+            elif not isinstance(piece, str):
+                events.append(piece)
+            elif self._draft_text and not piece.strip():
+                self._draft_text.append(piece)
+            else:
+                self._release_draft_text(parts)
+                self._take(piece, parts)
+
+    def _close_reasoning(self, parts: list[Part]) -> None:
+        """Calls just before the closing tag stay in doubt, until it is known whether an answer follows."""
+        if not (self._draft_text and self._drafts):
+            self._release_draft_text(parts)
+            self._drafts = []
+            self._pass_marker()
+        self._reasoning = False
+        self._calls = self._call_reader()
+
+    def _read_content(self, text: str, parts: list[Part], *, last: bool) -> None:
+        if self._draft_text:
+            self._blank.append(text)
+            if not text.strip():
+                return
+            text = "".join(self._blank)
+            self._reasoning = True
+            self._release_draft_text(parts)
+            self._reasoning, self._drafts = False, []
+            self._pass_marker()
+        for piece in [text] if self._calls is None else self._calls.push(text, last=last):
+            if isinstance(piece, str):
+                self._take(piece, parts)
+            else:
+                self._pass_marker()
+                if not isinstance(piece, CallText):
+                    parts.append(piece)
+
+    def _release_draft_text(self, parts: list[Part]) -> None:
+        if self._draft_text:
+            self._take("".join(self._draft_text), parts)
+            self._draft_text = []
 
     def _take(self, text: str, parts: list[Part]) -> None:
-        if self._opener is not None:
-            self._body.append(text)
-            return
         if self._after_marker:
             text = text.lstrip("\n")
         if words := text.rstrip("\n"):
             shown, self._newlines = self._newlines + words, text[len(words) :]
             parts.append(Reasoning(shown) if self._reasoning else shown)
-            self._after_marker = self._may_open = False
+            self._after_marker = False
         else:
             self._newlines += text
 
-    def _meet(self, marker: str, parts: list[Part]) -> None:
-        calls = self._shape.calls
-        if calls and self._opener is not None:
-            if self._closers_in_values < MAX_CLOSERS_IN_VALUES and calls.inside_value("".join(self._body)):
-                self._closers_in_values += 1
-                self._body.append(marker)
-            else:
-                self._end_call(marker, parts)
-        elif calls and marker in calls.openers:
-            self._opener, self._may_open = marker, False
-        elif marker == THINK and not self._may_open:
-            self._take(marker, parts)
-        else:
-            self._reasoning = marker == THINK
-            self._pass_marker()
-
-    def _end_call(self, closer: str, parts: list[Part]) -> None:
-        assert self._shape.calls is not None
-        opener, body = self._opener, "".join(self._body)
-        self._opener, self._body = None, []
-        try:
-            parts += self._shape.calls.parse(body, self._shape.schemas)
-        except (ValueError, msgspec.DecodeError, RecursionError):
-            # The client gets what the model wrote, as content.
-            self._take(f"{opener}{body}{closer}", parts)
-        else:
-            self._pass_marker()
-
     def _pass_marker(self) -> None:
-        self._newlines, self._after_marker, self._may_open = "", True, False
+        self._newlines, self._after_marker = "", True

@@ -1,7 +1,5 @@
 """A checkpoint's chat template, in the dialect of Jinja that transformers defines."""
 
-import json
-import re
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
@@ -12,12 +10,14 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from shunter._core import InvalidInput
+from shunter.text.history import History
 from shunter.text.messages import JsonObject, Message
-from shunter.text.tokenizer import CUT
+from shunter.text.template_json import Arguments, BrokenArguments, to_json
+from shunter.text.tool_calls.formats import CallFormat
+from shunter.text.tool_listing import tool_listing
 
 MAX_MESSAGES = 10_000
 MAX_VALUES = 200_000  # In the messages, tools and variables together, at any depth.
-_NOT_ASCII = re.compile(f"[^\\x00-~{CUT}]+")
 
 
 class _GenerationTag(Extension):
@@ -32,25 +32,6 @@ class _GenerationTag(Extension):
 
 def _refuse(reason: str) -> NoReturn:
     raise TemplateError(reason)
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **layout: Any) -> str:
-    """Jinja's own filter escapes for HTML and sorts keys, which is not what models were trained on."""
-    text = json.dumps(value, ensure_ascii=False, indent=indent, **layout)
-    return _NOT_ASCII.sub(lambda run: json.dumps(run[0])[1:-1], text) if ensure_ascii else text
-
-
-class _Arguments(JsonObject):
-    """Qwen3.5's template walks a call's arguments as an object, and DeepSeek's adds them to a string."""
-
-    def __str__(self) -> str:
-        return _to_json(self)
-
-    def __add__(self, text: str) -> str:
-        return str(self) + text
-
-    def __radd__(self, text: str) -> str:
-        return text + str(self)
 
 
 def _guarded(root: JsonObject, guard: Callable[[str], str]) -> JsonObject:
@@ -74,12 +55,14 @@ def _guarded(root: JsonObject, guard: Callable[[str], str]) -> JsonObject:
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+    def __init__(
+        self, source: str, special_tokens: Mapping[str, str], calls: CallFormat | None = None
+    ) -> None:
         # A template comes with the checkpoint, so it is not trusted.
         sandbox = ImmutableSandboxedEnvironment(
             extensions=["jinja2.ext.loopcontrols", _GenerationTag], lstrip_blocks=True, trim_blocks=True
         )
-        sandbox.filters["tojson"] = _to_json
+        sandbox.filters["tojson"] = to_json
         names = {
             **special_tokens,
             "tools": None,
@@ -89,11 +72,15 @@ class ChatTemplate:
         }
         try:
             tree = sandbox.parse(source)
-            self.takes_tools = any(node.name == "tools" for node in tree.find_all(nodes.Name))
+            self._takes_tools = any(node.name == "tools" for node in tree.find_all(nodes.Name))
             self._template = sandbox.from_string(tree, globals=names)
         except TemplateSyntaxError as error:
             raise InvalidInput(f"the chat template is malformed at line {error.lineno}: {error}") from error
         self._reserved = {*names, *sandbox.globals, "messages", "add_generation_prompt"}
+        self._source, self._calls = source, calls
+        self._history = History(
+            lambda turns: self._fill({"messages": turns, "add_generation_prompt": True}), calls, source
+        )
 
     def render(
         self,
@@ -116,18 +103,20 @@ class ChatTemplate:
             "add_generation_prompt": add_generation_prompt,
         }
         context = _guarded(given, guard)
-        wordless = []
-        for message, turn in zip(messages, context["messages"], strict=True):
-            for call in turn.get("tool_calls", ()):
-                call["function"]["arguments"] = _Arguments(call["function"]["arguments"])
-            if message.tool_calls and message.content is None:
-                wordless.append(turn)
-        # DeepSeek-V3's template drops calls unless their content is null, and Qwen3's fails on a null.
-        for content in (None, "") if wordless else ("",):
-            for turn in wordless:
-                turn["content"] = content
-            try:
-                return self._template.render(context)
-            except Exception as error:  # A template can raise whatever a Python expression can.
-                failure = error
-        raise InvalidInput(f"the chat template refused these messages: {failure}") from failure
+        turns = context["messages"]
+        for turn in turns:
+            for function in (call["function"] for call in turn.get("tool_calls", ())):
+                kind = BrokenArguments if isinstance(function["arguments"], str) else Arguments
+                function["arguments"] = kind(function["arguments"])
+        if tools and not self._takes_tools:
+            if turns[0]["role"] != "system":
+                turns.insert(0, {"role": "system", "content": ""})
+            listing = tool_listing(context["tools"], self._calls, self._source)
+            turns[0]["content"] = "\n\n".join(filter(None, [turns[0]["content"], listing]))
+        return self._fill(context | {"messages": self._history.fit(turns)})
+
+    def _fill(self, context: JsonObject) -> str:
+        try:
+            return self._template.render(context)
+        except Exception as error:  # A template can raise whatever a Python expression can.
+            raise InvalidInput(f"the chat template refused these messages: {error}") from error

@@ -1,5 +1,6 @@
 """Chat messages as clients send them, and as templates expect them."""
 
+from contextlib import suppress
 from typing import Any, Literal
 
 import msgspec
@@ -20,14 +21,11 @@ class ToolCall(msgspec.Struct, gc=False, kw_only=True):
     function: FunctionCall
 
     def for_template(self) -> JsonObject:
+        """Arguments that are no JSON object stay a string."""
         name, arguments = self.function.name, self.function.arguments or {}
         if isinstance(arguments, str):
-            try:
+            with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
                 arguments = msgspec.json.decode(arguments, type=JsonObject | None) or {}
-            except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-                raise InvalidInput(
-                    f"the arguments of an earlier call of {name[:100]!r} are not a JSON object: {error}"
-                ) from error
         call = {"id": self.id, "type": self.type, "function": {"name": name, "arguments": arguments}}
         return _without_nulls(call)
 
@@ -56,7 +54,10 @@ class Message(msgspec.Struct, gc=False):
             "tool_calls": [call.for_template() for call in self.tool_calls or ()] or None,
             "tool_call_id": self.tool_call_id,
         }
-        return _without_nulls(fields)
+        # Beside calls, some templates tell a null content from an empty one.
+        return _without_nulls(fields) | (
+            {"content": None} if self.tool_calls and self.content is None else {}
+        )
 
     def text(self) -> str:
         if not isinstance(self.content, tuple):

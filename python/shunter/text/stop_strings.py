@@ -30,6 +30,10 @@ class StopStrings:
         self._held = text[safe:]
         return text[:safe]
 
+    @property
+    def holds_text(self) -> bool:
+        return bool(self._held)
+
     def flush(self) -> str:
         """What was held back, or what came after the match."""
         held, self._held = self._held, ""

@@ -1,22 +1,26 @@
 """The tools that a request offers."""
 
-import json
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Annotated, Literal
 
 import msgspec
 
 from shunter._core import InvalidInput
-from shunter.text.call_formats import Schemas
-from shunter.text.messages import JsonObject, Message
+from shunter.text.messages import JsonObject
+from shunter.text.schemas import Schema
 
 MAX_TOOLS = 1024
+NAME = re.compile(r"\A[^\s<>]{1,256}\Z")
+NO_ARGUMENTS = {"additionalProperties": False}
 
 
 class _Function(msgspec.Struct):
-    name: Annotated[str, msgspec.Meta(pattern=r"\A[^\s<>]{1,256}\Z")]
+    name: Annotated[str, msgspec.Meta(pattern=NAME.pattern)]
     description: str | None = None
     parameters: JsonObject | None = None
+    strict: bool | None = None
 
 
 class _Tool(msgspec.Struct):
@@ -24,26 +28,27 @@ class _Tool(msgspec.Struct):
     type: Literal["function"] = "function"
 
 
-def read_schemas(tools: Sequence[JsonObject]) -> Schemas:
+@dataclass(frozen=True)
+class Tool:
+    parameters: Schema
+    strict: bool
+
+
+Tools = Mapping[str, Tool]  # By name.
+
+
+def read_tools(tools: Sequence[JsonObject]) -> Tools:
     """Also checks them. A template gets them as they were sent, since it prints their fields in order."""
     if len(tools) > MAX_TOOLS:
         raise InvalidInput(f"there are {len(tools)} tools, but the limit is {MAX_TOOLS}")
-    schemas = {}
+    found = {}
     for index, tool in enumerate(tools):
         try:
             function = msgspec.convert(tool, _Tool).function
         except msgspec.ValidationError as error:
             raise InvalidInput(f"tools[{index}] is malformed: {error}") from error
-        if function.name in schemas:
+        if function.name in found:
             raise InvalidInput(f"two tools are named {function.name!r}")
-        schemas[function.name] = function.parameters
-    return schemas
-
-
-def with_tools_described(messages: Sequence[Message], tools: Sequence[JsonObject]) -> list[Message]:
-    """For a template with no place for tools. DeepSeek's models expect them in the system message."""
-    lines = [json.dumps(tool["function"], ensure_ascii=False) for tool in tools]
-    listing = "\n".join(["## Tools", "These functions can be called, with their arguments in JSON:", *lines])
-    if messages and messages[0].role in ("system", "developer"):
-        return [Message("system", f"{messages[0].text()}\n\n{listing}"), *messages[1:]]
-    return [Message("system", listing), *messages]
+        parameters = (function.parameters or NO_ARGUMENTS) | {"type": "object"}
+        found[function.name] = Tool(Schema(parameters), bool(function.strict))
+    return found

@@ -1,0 +1,98 @@
+"""What the parsers of JSON calls and of tag calls share."""
+
+import re
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+from shunter.text.tool_calls.cursor import Cursor, Reading
+from shunter.text.tool_calls.events import ArgumentText, CallClosed, CallEvent, CallOpened
+from shunter.text.tool_calls.formats import CallFormat
+from shunter.text.tools import NAME, Tools
+
+_COUNTED = re.compile(r"(.+)[:_.-]([0-9]{1,9})")
+
+
+class NotACall(Exception):
+    """The text that the cursor has passed is content."""
+
+
+class CallParser(ABC):
+    """Reads the calls of one answer.
+
+    If a grammar holds them (`guided`), a call is reported as it is written. Otherwise any character could
+    still spoil it, so it is reported once it is whole. `forced` says that the grammar holds every tool to
+    its schema, and not only the strict ones. With `offered_only`, a name must be one of `tools`.
+    """
+
+    def __init__(
+        self,
+        calls: CallFormat,
+        tools: Tools,
+        report: Callable[[CallEvent], None],
+        *,
+        guided: bool,
+        forced: bool,
+        offered_only: bool,
+    ) -> None:
+        self._format = calls
+        self._tools = tools
+        self._report = report
+        self._guided = guided
+        self._forced = forced
+        self._offered_only = offered_only or guided
+        self._counts: set[int] = set()  # In the ids so far.
+        self._next_count = 0  # Above all of those.
+
+    @property
+    def triggers(self) -> tuple[str, ...]:
+        """Where `read` takes over from the content."""
+        return self._format.openers
+
+    @abstractmethod
+    def read(self, cursor: Cursor, before: str) -> Reading[None]:
+        """Reads from a trigger to the end of its calls. `before` is the character before the trigger."""
+
+    def _identify(self, written: str) -> tuple[str, int] | None:
+        """The tool that the text in a name's place means, and the count if that text is an id."""
+        if (form := self._format.call_id) is None:
+            # Where a name is missing, the spelling's own words or the arguments land in its place.
+            fixed = [spelling.before_name.partition("<")[0] for spelling in self._format.spellings]
+            plausible = NAME.fullmatch(written) and written not in fixed and not written.startswith("{")
+            made_up = plausible and not self._offered_only
+            return (written, 0) if made_up or written in self._tools else None
+        counted = _COUNTED.fullmatch(written)
+        label, count = (counted[1], int(counted[2])) if counted else (written, 0)
+        name = label.removeprefix(form.before_name)
+        if written == form.spell(name, count) and (name in self._tools or not self._offered_only):
+            return name, count
+        # A model that has seen other ids gets the punctuation wrong. Only an offered tool is then believed.
+        prefix = re.compile(rf"\A{re.escape(form.before_name[:-1])}[\W_]")
+        names = (prefix.sub("", written), written, prefix.sub("", label), label)
+        return next(((name, count) for name in names if name in self._tools), None)
+
+    def _open(self, name: str, count: int) -> None:
+        identifier = f"call_{uuid.uuid4().hex[:24]}"
+        if self._format.call_id is not None:
+            count = self._next_count if count in self._counts else count
+            self._counts.add(count)
+            self._next_count = max(self._next_count, count + 1)
+            identifier = self._format.call_id.spell(name, count)
+        self._report(CallOpened(identifier, name))
+
+    def _send(self, text: str) -> None:
+        self._report(ArgumentText(text))
+
+    def _check(self, written: str, arguments: str) -> tuple[str, int]:
+        """For a call that no grammar has held."""
+        if (found := self._identify(written)) is None:
+            raise NotACall
+        tool = self._tools.get(found[0])
+        if tool is not None and tool.strict and not tool.parameters.allows(arguments):
+            raise NotACall
+        return found
+
+    def _send_whole(self, name: str, count: int, arguments: str) -> None:
+        self._open(name, count)
+        self._send(arguments)
+        self._report(CallClosed())

@@ -1,0 +1,49 @@
+"""jsonschema, made safe to run on a client's schema."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from jsonschema import Draft202012Validator, ValidationError, validators
+from referencing import Registry
+
+from shunter.text.messages import JsonObject
+from shunter.text.string_rules import FORMATS, format_terminal, matches, pattern_terminal
+
+PATTERN_STEPS = 50  # What compiling a pattern counts for.
+COMPARISONS_PER_STEP = 16
+
+
+def _pattern(validator: Any, pattern: str, value: Any, schema: Any) -> Iterator[ValidationError]:
+    if isinstance(value, str) and not matches(pattern_terminal(pattern), value):
+        yield ValidationError("the pattern does not match")
+
+
+def _format(validator: Any, name: str, value: Any, schema: Any) -> Iterator[ValidationError]:
+    if isinstance(value, str) and name in FORMATS and not matches(format_terminal(name), value):
+        yield ValidationError("the format does not match")
+
+
+def _steps(keyword: str, rule: Any, value: Any) -> int:
+    if keyword in ("pattern", "format"):
+        return PATTERN_STEPS
+    if keyword == "uniqueItems" and isinstance(value, list):
+        return 1 + len(value) ** 2 // COMPARISONS_PER_STEP
+    return 1 + (len(rule) // COMPARISONS_PER_STEP if isinstance(rule, list) else 0)
+
+
+def validator(schema: JsonObject, spend: Callable[[int], None]) -> Any:
+    """`spend` is told of each keyword's work, and may raise. `schema` must have no `$schema`, which would
+    bring jsonschema's own checks back."""
+
+    def counted(keyword: str, check: Callable[..., Any]) -> Callable[..., Any]:
+        def run(validator: Any, rule: Any, value: Any, node: JsonObject) -> Any:
+            if "patternProperties" in node or keyword == "unevaluatedProperties":
+                raise NotImplementedError("jsonschema would match keys with `re`, which can take hours")
+            spend(_steps(keyword, rule, value))
+            return check(validator, rule, value, node)
+
+        return run
+
+    checks = Draft202012Validator.VALIDATORS | {"pattern": _pattern, "format": _format}
+    limited = validators.extend(Draft202012Validator, {name: counted(name, checks[name]) for name in checks})
+    return limited(schema, registry=Registry())  # Without a registry, it would fetch a `$ref` that is a URL.

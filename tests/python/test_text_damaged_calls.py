@@ -1,0 +1,111 @@
+"""A damaged call is the call that was meant, or content. It is never a call with other arguments."""
+
+import json
+import random
+import re
+from itertools import pairwise
+
+import pytest
+
+from spoken_calls import SPEAKERS, offer, qwen3_coder, read
+
+STRING = {"type": "string"}
+TOOLS = offer(
+    {
+        "ship": {"properties": {"town": STRING, "count": {"type": "integer"}, "note": STRING}},
+        "write": {"properties": {"path": STRING, "text": STRING, "lines": {"type": "array"}}},
+        "wipe": {"properties": {"path": STRING}},
+        "rest": None,
+    }
+)
+TEXTS = [
+    "Turku",
+    "",
+    "7",
+    "two\nlines\n",
+    'a "quote" \\ {and} [more]',
+    "<b>é🚃</b>",
+    "<html>\n</html>",
+    "```",
+]
+# The tags, and the pieces of JSON that do a tag's work.
+TAG = re.compile(
+    r'<[^<>\n]*(?:tool|function|parameter)[^<>\n]*>|```(?:json)?|"(?:name|arguments)": |[{}\[\]]'
+)
+QUOTED = "QUOTED"  # Stands for a call within a string, which must stay whole and must never be made.
+
+
+def some_calls(source):
+    calls = []
+    for name in source.choices(["ship", "write", "rest"], [3, 3, 1], k=source.randint(1, 3)):
+        keys = list(TOOLS[name].parameters.keys)
+        values = {"count": 3, "lines": 4, "text": source.choice([QUOTED, "TEXT0"])}
+        chosen = source.sample(keys, source.randint(0, len(keys)))
+        calls.append((name, {key: values.get(key, f"TEXT{source.randrange(len(TEXTS))}") for key in chosen}))
+    return calls
+
+
+def damage(text, source):
+    start, end = source.choice(list(TAG.finditer(text))).span()
+    tag, at = text[start:end], source.randrange(end - start)
+    if tag.startswith(("<parameter=", "<function=")):  # Another name would be what the model wrote.
+        at = source.choice([source.randrange(tag.index("=") + 1), len(tag) - 1])
+    line_end = end + text.startswith("\n", end)
+    return source.choice(
+        [
+            text[:start] + text[end:],
+            text[:start] + text[line_end:],
+            text[:end] + text[start:],
+            text[:line_end] + text[start:],
+            text[:start] + tag[:at] + tag[at + 1 :] + text[end:],
+            text[:start] + tag[:at] + source.choice("/_x") + tag[at + 1 :] + text[end:],
+            text[: start + at] + text[end:],
+            text[: start + at],
+            text[: source.randrange(len(text))],
+        ]
+    )
+
+
+def filled(text, values, escape):
+    """Values go in after the damage, so that only the call's own tags are hit."""
+    return re.sub("|".join(values), lambda found: escape(values[found[0]]), text)
+
+
+def in_json(value):
+    return json.dumps(value, ensure_ascii=False)[1:-1]
+
+
+@pytest.mark.parametrize("name", SPEAKERS)
+def test_damage_never_changes_a_calls_arguments(name):
+    quoted = f"Like so:\n{SPEAKERS[name]([('wipe', {'path': '/'})] * 2)}\nand so on."
+    values = {f"TEXT{index}": text for index, text in enumerate(TEXTS)} | {QUOTED: quoted}
+    escape = str if SPEAKERS[name] is qwen3_coder else in_json
+    outcomes = set()
+    for seed in range(1200):
+        source = random.Random(seed)
+        plain = some_calls(source)
+        meant = json.loads(filled(json.dumps(plain), values, in_json))
+        whole = SPEAKERS[name](plain)
+        if seed % 5 == 1 and name == "qwen3_coder" and "TEXT3" not in whole:  # TEXT3 needs its padding.
+            whole = whole.replace("\n", "")
+        if seed % 20 == 0:
+            assert read([filled(whole, values, escape)], name, tools=TOOLS)[2] == list(map(tuple, meant))
+        text = filled(damage(whole, source), values, escape)
+        options = {"tools": TOOLS, "reasoning_begun": seed % 4 == 0}
+        reasoning, content, calls = answer = read([text], name, **options)
+
+        places = sorted(source.choices(range(len(text) + 1), k=len(text) // 4))
+        assert read([text[a:b] for a, b in pairwise([0, *places, len(text)])], name, **options) == answer, (
+            text
+        )
+        remaining = iter(meant)
+        assert all(list(call) in remaining for call in calls), text
+        if not calls:
+            assert bare(reasoning + content) == bare(text), text
+        outcomes.add("none" if not calls else "all" if len(calls) == len(meant) else "some")
+    assert outcomes >= {"none", "all"}
+
+
+def bare(text):
+    """Newlines beside a marker and the markers around a group of calls say nothing."""
+    return re.sub(r"<.tool.calls.(section.)?(begin|end).>|\n", "", text)

@@ -1,0 +1,146 @@
+"""Every message, call and result of a chat reaches the prompt, whatever the template would make of it."""
+
+import json
+import random
+import re
+
+import msgspec
+import pytest
+
+from shunter.text.chat_template import ChatTemplate
+from shunter.text.messages import Message
+from shunter.text.tokenizer import GuardedText
+from spoken_calls import WEATHER, deepseek_v3, format_of, granite
+
+CALLS = "{% for c in m.tool_calls %}({{ c.id }} {{ c.function.name }} {{ c.function.arguments }}){% endfor %}"
+PLAIN = "[{{ m.role }} {{ m.content or '' }}]"
+REFUSE = "{{ raise_exception('no') }}"
+
+
+def each(body):
+    return "{% set _ = tools %}{% for m in messages %}" + body + "{% endfor %}"
+
+
+# Each has the habits of a published template.
+TEMPLATES = {
+    "shows all": each(PLAIN + CALLS + "{{ m.tool_call_id }}"),
+    "shows no calls": each(PLAIN),
+    "shows calls only beside a null": each(
+        "{% if m.content is none %}" + CALLS + "{% else %}[{{ m.content.split('</think>')[-1] }}]{% endif %}"
+    ),
+    "shows calls without their words": each(
+        "{% if m.tool_calls %}" + CALLS + "{% else %}" + PLAIN + "{% endif %}"
+    ),
+    "shows words only beside the first calls": "{% set ns = namespace(seen=false) %}"
+    + each(
+        "{% if not (ns.seen and m.tool_calls) %}"
+        + PLAIN
+        + "{% endif %}"
+        + CALLS
+        + "{% set ns.seen = ns.seen or m.tool_calls %}"
+    ),
+    "fails on a null": each("{{ '[' + m.content }}" + CALLS),
+    "takes one call": each("{% if m.tool_calls | length > 1 %}" + REFUSE + "{% endif %}" + PLAIN + CALLS),
+    "shows no results": each("{% if m.role != 'tool' %}" + PLAIN + "{% endif %}"),
+    "takes a system message only first": each(
+        "{% if m.role == 'system' and not loop.first %}" + REFUSE + "{% endif %}" + PLAIN + CALLS
+    ),
+    "shows the last system message": "{{ (messages | selectattr('role', 'eq', 'system') | list)[-1:] }}"
+    + each("{% if m.role != 'system' %}" + PLAIN + CALLS + "{% endif %}"),
+    "takes no system message": each("{% if m.role == 'system' %}" + REFUSE + "{% endif %}" + PLAIN + CALLS),
+    "needs a user": "{% if 'user' not in messages | map(attribute='role') %}"
+    + REFUSE
+    + "{% endif %}"
+    + each(PLAIN),
+}
+USER = {"role": "user", "content": "Go."}
+
+
+def render(template, messages, speaker="hermes"):
+    template = ChatTemplate(template, {}, format_of(speaker))
+    return str(GuardedText(template.render(msgspec.convert(messages, list[Message]))))
+
+
+def called(*identifiers, content=None, arguments="{}"):
+    calls = [{"id": it, "function": {"name": "weather", "arguments": arguments}} for it in identifiers]
+    return {"role": "assistant", "content": content, "tool_calls": calls}
+
+
+def result(identifier, content="ok"):
+    return {"role": "tool", "tool_call_id": identifier, "content": content}
+
+
+def agent_history(source):
+    """Messages, and the words that must be in their prompt."""
+    words = []
+
+    def word():
+        words.append(f"W{len(words)}w")
+        return words[-1]
+
+    messages = []
+    for role in source.choices(
+        ["system", "developer", "user", "assistant", "calls", "calls"], k=source.randint(1, 7)
+    ):
+        if role != "calls":
+            messages.append({"role": role, "content": word()})
+            continue
+        identifiers = [f"call_{index}" for index in range(source.randint(1, 3))]
+        message = called(*identifiers, content=source.choice([lambda: None, str, word])())
+        for call in message["tool_calls"]:
+            arguments = json.dumps({"city": f"{word()} </think> {word()}"})
+            call["function"]["arguments"] = source.choice([arguments, arguments[:-2]])
+        source.shuffle(identifiers)
+        messages += [message, *(result(identifier, word()) for identifier in identifiers)]
+    return messages, words
+
+
+@pytest.mark.parametrize("speaker", ["hermes", "qwen3_coder", "kimi_k2"])
+@pytest.mark.parametrize("source", TEMPLATES.values(), ids=TEMPLATES)
+def test_nothing_is_lost_or_shown_twice(source, speaker):
+    template = ChatTemplate(source, {}, format_of(speaker))
+    for seed in range(40):
+        messages, words = agent_history(random.Random(seed))
+        prompt = template.render(msgspec.convert(messages, list[Message]), tools=[WEATHER])
+        assert sorted(re.findall(r"W\d+w", prompt)) == sorted(words), prompt
+
+
+@pytest.mark.parametrize(
+    ("template", "speaker"), [("shows no calls", granite), ("shows calls only beside a null", deepseek_v3)]
+)
+def test_a_call_that_would_be_dropped_is_written_as_the_model_wrote_it(template, speaker):
+    messages = [USER, called("a", content="I look.", arguments='{"city": "Oslo"}')]
+    prompt = render("{# ```json #}" + TEMPLATES[template], messages, speaker.__name__)
+    assert prompt.endswith(f"I look.{speaker([('weather', {'city': 'Oslo'})])}]")
+
+
+def test_a_late_system_message_stays_in_its_place():
+    rules = [{"role": "system", "content": "A"}, {"role": "developer", "content": "B"}]
+    messages = [*rules, USER, {"role": "assistant", "content": "C"}, {"role": "system", "content": "D"}, USER]
+    assert (
+        render(TEMPLATES["shows all"], messages)
+        == "[system A][system B][user Go.][assistant C][system D][user Go.]"
+    )
+    strict = render(TEMPLATES["takes a system message only first"], messages)
+    assert strict == "[system A\n\nB][user Go.][assistant C][user D\n\nGo.]"
+
+
+def test_results_come_in_the_order_of_their_calls():
+    messages = [USER, called("a", "b"), result("b", "second"), result("a", "first")]
+    assert render(TEMPLATES["fails on a null"], messages).endswith("[first[second")
+
+
+def test_kimi_sees_only_its_own_kind_of_id():
+    own = "functions.weather:7"
+    messages = [USER, called("x", "y"), result("y"), result("x"), called("x"), result("x")]
+    messages += [called(own), result(own), called(own), result(own), called(None), result(None)]
+    prompt = render(TEMPLATES["shows all"], messages, "kimi_k2")
+    assert "".join(re.findall(r"functions\.weather:(\d)", prompt)) == "010122773344"
+
+
+def test_results_follow_a_template_that_numbers_calls_itself():
+    template = each(
+        CALLS.replace("{{ c.id }}", "functions.weather:{{ loop.index0 }}") + "{{ m.tool_call_id }}" + PLAIN
+    )
+    prompt = render(template, [USER, *[called("x", "y"), result("x"), result("y")] * 2], "kimi_k2")
+    assert "".join(re.findall(r"functions\.weather:(\d)", prompt)) == "01010101"
