@@ -78,6 +78,14 @@ def test_an_answer_splits_into_reasoning_content_and_calls(ask):
     assert len({call.id for choice in choices for call in choice.message.tool_calls}) == 4
 
 
+def test_strict_leaves_an_answer_that_fits_as_it_is(ask):
+    # The reciter's next token has no text, and no grammar allows such a token.
+    strict = WEATHER | {"function": WEATHER["function"] | {"strict": True}}
+    (choice,) = ask(tools=[strict], max_tokens=len(TOKENS))
+    assert (choice.message.reasoning, choice.message.content) == ("First STOP here.", "I look it up.")
+    assert calls_of(choice) == CALLS
+
+
 def test_without_parallel_calls_the_first_ends_the_answer(ask):
     (choice,) = ask(parallel_tool_calls=False)
     assert (calls_of(choice), choice.finish_reason) == (CALLS[:1], "tool_calls")

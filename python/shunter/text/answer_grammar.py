@@ -12,6 +12,9 @@ from shunter.text.tools import Tools
 
 NEWLINES = r"/\n{1,2}/?"
 
+# Where one text must follow, llguidance allows only the tokenizer's cut of it. This allows the model's own.
+ANY_TOKENS = '%llguidance {"no_forcing": true}\n'
+
 
 @dataclass(frozen=True, kw_only=True)
 class Demand:
@@ -28,7 +31,7 @@ def answer_grammar(demand: Demand, shape: AnswerShape, call_format: str | None, 
     if demand.tools and call_format:
         calls = CallGrammar(lark, CALL_FORMATS[call_format], demand.tools, strict_only=demand.free_text)
         if demand.free_text:
-            return lark.source(_free_answer(lark, calls, shape))
+            return ANY_TOKENS + lark.source(_free_answer(lark, calls, shape))
         bodies.append(calls.all_calls(several=not shape.one_call))
     reasoning = ""
     if shape.may_reason:
