@@ -14,6 +14,7 @@ int main(int argc, char** argv) {
     engine.submit({{.prompt = {1, 2, 3}, .sampling = {.max_tokens = 16, .temperature = 0}}});
     while (true) {
       for (const shunter::Output& output : engine.poll(std::chrono::seconds(1))) {
+        if (output.finish == shunter::FinishReason::kError) throw shunter::Error(output.error);
         std::cout << "token " << output.token << ", log-probability " << output.logprob << '\n';
         if (output.finish != shunter::FinishReason::kNone) return 0;
       }

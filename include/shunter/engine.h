@@ -164,10 +164,11 @@ struct HandoffEvent {
   Kind kind = Kind::kFailed;
   RequestId request = 0;
   std::string cause;
+  bool worth_retrying = true;  ///< False if the request itself is the cause, or has run out of time.
   // Of kOrdered.
   std::vector<std::byte> order;  ///< Whoever has it can write to the decoder's cache.
   int tokens = 0;
-  std::vector<uint64_t> prefixes;  ///< A hash of the tokens up to the end of each whole page, for a router.
+  std::vector<uint64_t> prefixes;  ///< For a router: a hash of the salt and the tokens up to each page's end.
   // Of kSent.
   int64_t bytes = 0;
   HandoffTimeline timeline;  ///< Of the rank that finished last.

@@ -76,6 +76,7 @@ class Request:
         prompt_logits: bool = False,
         prompt_logprobs: bool = False,
         mask: bytes = b"",
+        cache_salt: bytes = b"",
     ) -> None: ...
 
 class Output:
@@ -83,7 +84,8 @@ class Output:
     token: int
     logprob: float
     top_logprobs: list[tuple[int, float]]
-    finish: Literal["stop", "length"] | None
+    finish: Literal["stop", "length", "error"] | None
+    error: str  # Why the request failed. Such an output has no token.
     cached_tokens: int
     draft: tuple[int, float] | None
     in_prompt: bool
@@ -109,6 +111,7 @@ class HandoffEvent:
     kind: Literal["ordered", "sent", "failed"]
     request: int
     cause: str
+    worth_retrying: bool
     order: bytes
     tokens: int
     prefixes: list[int]

@@ -63,7 +63,8 @@ AcceptedOrder Engine::fill(std::span<const std::byte> order) {
   require<InvalidInput>(info().role == EngineRole::kPrefill, "only a prefiller takes orders");
   PrefillOrder decoded = decode_prefill_order(order, info().handoff_settings);
   std::vector<std::unique_ptr<Sequence>> sequences;
-  sequences.push_back(check_request({.prompt = std::move(decoded.tokens)}, info()));
+  sequences.push_back(check_request(
+      {.prompt = std::move(decoded.tokens), .cache_salt = std::move(decoded.cache_salt)}, info()));
   sequences.front()->reservation = std::move(decoded.reservation);
   const int tokens = sequences.front()->known_length();
   return {impl_->submit(std::move(sequences)).front(), tokens};

@@ -16,10 +16,10 @@ PagePool::PagePool(const Capacity& capacity, bool reuse_prefixes)
   for (int32_t page = 0; page < capacity.pages; ++page) pages_[page].node = idle_.insert(idle_.end(), page);
 }
 
-std::optional<int> PagePool::open(PageTable& table, std::span<const int32_t> tokens, int spare,
+std::optional<int> PagePool::open(PageTable& table, SaltedTokens text, int spare,
                                   std::optional<int> most_cached) {
-  PageTable match = longest_match(most_cached ? tokens.first(*most_cached + 1) : tokens);
-  const int64_t room = std::ssize(tokens) + capacity_.slack();
+  PageTable match = longest_match(most_cached ? text.first(*most_cached + 1) : text);
+  const int64_t room = std::ssize(text.tokens) + capacity_.slack();
   const auto shared =
       std::ranges::count_if(match.pages, [&](int32_t page) { return pages_[page].holders > 0; });
   if (ceil_div(room, kPageTokens) - shared + spare > std::ssize(idle_)) return std::nullopt;
@@ -35,23 +35,29 @@ std::optional<int> PagePool::open(PageTable& table, std::span<const int32_t> tok
 bool PagePool::extend(PageTable& table) {
   if (idle_.empty()) return false;
   const int32_t page = idle_.front();
-  if (const auto entry = std::exchange(pages_[page].entry, std::nullopt)) index_.erase(*entry);
+  unlist(page);
   hold(page);
   table.pages.push_back(page);
   return true;
 }
 
-void PagePool::publish(PageTable& table, std::span<const int32_t> tokens, int written) {
-  if (!reuse_prefixes_) return;
-  const int settled = std::min(written, static_cast<int>(tokens.size()) - lookahead_);
+void PagePool::publish(PageTable& table, SaltedTokens text, int written) {
+  if (!reuse_prefixes_ || table.withdrawn) return;
+  const int settled = std::min(written, static_cast<int>(text.tokens.size()) - lookahead_);
   for (; table.published < settled / kPageTokens; ++table.published) {
     const int32_t page = table.pages[table.published];
     // If another sequence wrote the same page first, this copy stays private and the chain goes on from that.
-    const auto [entry, is_new] =
-        index_.try_emplace(contents(table.prefix, tokens, table.published), Entry{page, ++last_prefix_});
+    const auto [entry, is_new] = index_.try_emplace(contents(table.prefix, text, table.published),
+                                                    Entry{page, ++last_prefix_, snapshots_.step()});
     if (is_new) pages_[page].entry = entry;
     table.prefix = entry->second.through;
   }
+}
+
+void PagePool::withdraw(PageTable& table) {
+  table.withdrawn = true;
+  for (const int32_t page : std::span(table.pages).subspan(table.found)) unlist(page);
+  for (const auto& [row, prefix] : table.snapshots_taken) snapshots_.withdraw(row, prefix);
 }
 
 void PagePool::close(PageTable& table) {
@@ -63,41 +69,50 @@ void PagePool::close(PageTable& table) {
   table = {};
 }
 
-int PagePool::take_snapshot(std::span<const int32_t> tokens, int length) {
+int PagePool::take_snapshot(PageTable& table, SaltedTokens text, int length) {
   Entry* last = nullptr;
   for (int page = 0; page < length / kPageTokens; ++page) {
-    const auto found = index_.find(contents(last != nullptr ? last->through : 0, tokens, page));
+    const auto found = index_.find(contents(last != nullptr ? last->through : 0, text, page));
     if (found == index_.end()) return 0;
     last = &found->second;
   }
   if (last == nullptr || snapshots_.stands_for(last->snapshot, last->through)) return 0;
-  return last->snapshot = snapshots_.take(last->through);
+  last->snapshot = snapshots_.take(last->through);
+  table.snapshots_taken.emplace_back(last->snapshot, last->through);
+  return last->snapshot;
 }
 
-PagePool::Contents PagePool::contents(PrefixId before, std::span<const int32_t> tokens,
-                                      size_t page_index) const {
-  Contents contents{.before = before};
-  std::ranges::copy(tokens.subspan(page_index * kPageTokens, kPageTokens + lookahead_),
+PagePool::Contents PagePool::contents(PrefixId before, SaltedTokens text, size_t page_index) const {
+  Contents contents{.before = before, .salt = std::string(page_index == 0 ? text.salt : "")};
+  std::ranges::copy(text.tokens.subspan(page_index * kPageTokens, kPageTokens + lookahead_),
                     contents.tokens.begin());
   return contents;
 }
 
-PageTable PagePool::longest_match(std::span<const int32_t> tokens) const {
+PageTable PagePool::longest_match(SaltedTokens text) const {
   PageTable match;
-  for (PrefixId prefix = 0; match.capacity() + kPageTokens < std::ssize(tokens);) {
-    const auto found = index_.find(contents(prefix, tokens, match.pages.size()));
+  int64_t step = 0;
+  for (PrefixId prefix = 0; match.capacity() + kPageTokens < std::ssize(text.tokens);) {
+    const auto found = index_.find(contents(prefix, text, match.pages.size()));
     if (found == index_.end()) break;
     const Entry& entry = found->second;
     match.pages.push_back(entry.page);
     prefix = entry.through;
+    step = std::max(step, entry.step);
     if (capacity_.needs_snapshots() && !snapshots_.is_ready(entry.snapshot, prefix)) continue;
-    match.published = static_cast<int>(match.pages.size());
+    match.found_step =
+        capacity_.needs_snapshots() ? std::max(step, snapshots_.written_in(entry.snapshot)) : step;
+    match.found = match.published = static_cast<int>(match.pages.size());
     match.prefix = prefix;
     match.snapshot = entry.snapshot;
   }
   match.seen_before = match.capacity();
   match.pages.resize(match.published);
   return match;
+}
+
+void PagePool::unlist(int32_t page) {
+  if (const auto entry = std::exchange(pages_[page].entry, std::nullopt)) index_.erase(*entry);
 }
 
 void PagePool::hold(int32_t page) {

@@ -22,7 +22,7 @@ void Replicas::add(std::unique_ptr<Sequence> sequence) {
     const Scheduler& scheduler = schedulers_[replica];
     const int64_t load = scheduler.requests() * kRequestTokens + scheduler.prompt_backlog();
     // Among equals they take turns, so that a light load still fills every cache.
-    const std::pair cost{load - scheduler.cached_tokens(sequence->tokens), requests_[replica]};
+    const std::pair cost{load - scheduler.cached_tokens(sequence->salted()), requests_[replica]};
     if (cost < least) std::tie(least, best) = std::tie(cost, replica);
   }
   ++requests_[best];

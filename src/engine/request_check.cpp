@@ -15,6 +15,7 @@ namespace {
 
 /// Dividing by less could overflow a score, and the draw would be the best token anyway.
 constexpr float kColdestTemperature = 1e-5F;
+constexpr size_t kMaxSaltBytes = 1024;
 
 template <typename Number>
 void check_range(const char* name, Number value, Number least, Number most) {
@@ -110,11 +111,14 @@ std::unique_ptr<Sequence> check_request(Request request, const EngineInfo& engin
                         "the request asks for prompt logits, but the engine's max_prompt_logits is 0");
   require<InvalidInput>(!request.prompt_logits || !request.prompt_logprobs,
                         "a request may ask for prompt logits or prompt logprobs, but not for both");
+  require<InvalidInput>(request.cache_salt.size() <= kMaxSaltBytes, "cache_salt has ",
+                        request.cache_salt.size(), " bytes, but the limit is ", kMaxSaltBytes);
   if (!request.mask.empty()) check_masks(request.mask, engine.vocab_size, 1);
 
   const auto prompt_length = static_cast<int>(request.prompt.size());
   auto sequence = std::make_unique<Sequence>();
   sequence->tokens = std::move(request.prompt);
+  sequence->cache_salt = std::move(request.cache_salt);
   sequence->max_length = params.max_tokens ? prompt_length + *params.max_tokens : engine.max_model_len;
   sequence->sampling = sampling_row(params, prompt_length, engine.vocab_size);
   for (const auto& [token, bias] : params.logit_bias) sequence->biases.push_back({token, bias});

@@ -1,10 +1,15 @@
 #include "engine/scheduler.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 namespace shunter {
 namespace {
+
+constexpr const char* kNotFinite =
+    "the model's logits are not finite for this request: a weight that it uses is NaN or infinite, or its "
+    "activations overflowed";
 
 Output output_of(const Sequence& sequence, const Sampled& sampled) {
   Output output{.request = sequence.id,
@@ -15,6 +20,13 @@ Output output_of(const Sequence& sequence, const Sampled& sampled) {
     output.top_logprobs.emplace_back(sampled.top_tokens[rank], sampled.top_logprobs[rank]);
   }
   return output;
+}
+
+/// The first row always counts. A later one with a token of -1 followed a rejected draft.
+bool all_finite(std::span<const Sampled> rows) {
+  return std::ranges::all_of(rows, [&](const Sampled& row) {
+    return std::isfinite(row.logprob) || (row.token < 0 && &row != rows.data());
+  });
 }
 
 }  // namespace
@@ -106,18 +118,26 @@ void Scheduler::land(std::span<const Sampled> sampled, std::vector<Output>& outp
     const Chunk& chunk = plan.chunks[row];
     Sequence& sequence = *chunk.sequence;
     --sequence.steps_in_flight;
+    const size_t each = capacity_.samples_each();
+    const std::span<const Sampled> own = sampled.subspan(row * each, each);
+    const std::span<const Sampled> scores(next_score, sequence.scores_prompt ? chunk.logit_count : 0);
+    if (!sequence.suspect &&
+        !(all_finite(own.first(chunk.samples ? capacity_.decode_width() : 1)) && all_finite(scores)))
+      fail(sequence, outputs);
+    const bool counts = !sequence.ended && !sequence.suspect;
+    if (sequence.suspect) sequence.logits_begin = std::min(sequence.logits_begin, chunk.first_logit);
+
     for (int index = 0; index < chunk.logit_count; ++index) {
       Output output = sequence.scores_prompt ? output_of(sequence, *next_score++)
                                              : Output{.request = sequence.id,
                                                       .token = sequence.tokens[chunk.first_logit + index + 1],
                                                       .logits = std::move(*next_logits++)};
       output.in_prompt = true;
-      if (!sequence.ended) outputs.push_back(std::move(output));
+      if (counts) outputs.push_back(std::move(output));
     }
     if (!chunk.samples) continue;
     --sequence.tokens_in_flight;
-    const size_t each = capacity_.samples_each();
-    if (!sequence.ended) keep_tokens(sequence, sampled.subspan(row * each, each), outputs);
+    if (counts) keep_tokens(sequence, own, outputs);
   }
   retire_ended();
 }
@@ -164,12 +184,25 @@ void Scheduler::preempt_newest() {
   ++totals_.preemptions;
 }
 
-/// Starts the first waiting sequence if there are pages for its whole prompt, so no prefill stalls halfway.
+/// A prefiller's pages leave while they are computed, and it could not call back those of a suspect sequence.
+/// So there a prompt that would share pages of a step in flight lets others pass until that step has landed.
+std::deque<std::unique_ptr<Sequence>>::iterator Scheduler::next_to_admit() {
+  if (capacity_.role != EngineRole::kPrefill) return waiting_.begin();
+  return std::ranges::find_if(waiting_, [&](const auto& sequence) {
+    if (sequence->awaited_step <= totals_.steps)
+      sequence->awaited_step = pool_.found_step(sequence->salted().first(sequence->tokens.size() - 1));
+    return sequence->awaited_step <= totals_.steps;
+  });
+}
+
+/// Starts the next waiting sequence if there are pages for its whole prompt, so no prefill stalls halfway.
 bool Scheduler::admit_next() {
-  if (waiting_.empty() || free_slots_.empty()) return false;
-  Sequence& sequence = *waiting_.front();
-  const auto tokens =
-      std::span(sequence.tokens).first(sequence.tokens.size() - (sequence.reservation ? 1 : 0));
+  if (free_slots_.empty()) return false;
+  const auto next = next_to_admit();
+  if (next == waiting_.end()) return false;
+  Sequence& sequence = **next;
+  const SaltedTokens tokens =
+      sequence.salted().first(sequence.tokens.size() - (sequence.reservation ? 1 : 0));
   // A decoder cannot take back pages that it has ordered, so it leaves each sequence one to grow into.
   const int spare = capacity_.role == EngineRole::kDecode ? static_cast<int>(running_.size()) : 0;
   const std::optional<int> cached = pool_.open(sequence.table, tokens, spare, most_cached(sequence));
@@ -186,8 +219,10 @@ bool Scheduler::admit_next() {
     totals_.prompt_tokens += sequence.known_length();
     totals_.cached_prompt_tokens += *cached;
   }
-  running_.push_back(std::move(waiting_.front()));
-  waiting_.pop_front();
+  if (std::exchange(sequence.suspect, false))
+    sequence.cached_prompt_tokens = std::min(sequence.cached_prompt_tokens, cached);
+  running_.push_back(std::move(*next));
+  waiting_.erase(next);
   return true;
 }
 
@@ -237,14 +272,14 @@ void Scheduler::add_chunk(StepPlan& plan, Sequence& sequence) {
 
 /// For a chunk of `count` tokens that has just been scheduled. It can keep one state. The best is where its
 /// prompt parts from an earlier one, as more are likely to. Otherwise a next turn will want the prompt's end.
-Snapshots Scheduler::plan_snapshots(const Sequence& sequence, int count, bool new_slot) {
+Snapshots Scheduler::plan_snapshots(Sequence& sequence, int count, bool new_slot) {
   Snapshots snapshots{.from_row = new_slot ? sequence.table.snapshot : 0};
   if (!capacity_.needs_snapshots() || count == 1) return snapshots;
   for (const int length :
        {sequence.table.seen_before, (sequence.known_length() - 1) / kPageTokens * kPageTokens}) {
     if (snapshots.to_row != 0 || length <= sequence.scheduled - count || length > sequence.scheduled)
       continue;
-    snapshots.to_row = pool_.take_snapshot(sequence.tokens, length);
+    snapshots.to_row = pool_.take_snapshot(sequence.table, sequence.salted(), length);
     snapshots.to_length = length;
   }
   return snapshots;
@@ -285,10 +320,28 @@ Output Scheduler::accept(Sequence& sequence, const Sampled& sampled) {
   return output;
 }
 
+/// For the step that is landing. Even a cancelled sequence has offered its pages to others.
+void Scheduler::fail(Sequence& sequence, std::vector<Output>& outputs) {
+  for (const auto& other : running_) {
+    if (other.get() != &sequence && other->table.found_step < totals_.steps) continue;
+    other->suspect = true;
+    pool_.withdraw(other->table);
+  }
+  if (std::exchange(sequence.ended, true)) return;
+  if (sequence.reservation) {
+    errands_.push_back({.command = {.ticket = sequence.ticket, .abandon = true},
+                        .request = sequence.id,
+                        .failure = kNotFinite});
+  } else {
+    outputs.push_back(
+        {.request = sequence.id, .token = -1, .finish = FinishReason::kError, .error = kNotFinite});
+  }
+}
+
 void Scheduler::publish_pages(Sequence& sequence) {
   // Decoding takes no snapshots, and without one its pages are of no use to others.
   if (capacity_.needs_snapshots() && sequence.has_sampled) return;
-  pool_.publish(sequence.table, sequence.tokens, sequence.scheduled);
+  pool_.publish(sequence.table, sequence.salted(), sequence.scheduled);
 }
 
 void Scheduler::release(Sequence& sequence) {
@@ -297,9 +350,12 @@ void Scheduler::release(Sequence& sequence) {
 }
 
 void Scheduler::retire_ended() {
+  std::ptrdiff_t requeued = 0;
   for (auto& sequence : running_) {
-    if (!sequence->ended || sequence->steps_in_flight > 0 || sequence->ticket != 0) continue;
+    const bool leaves = sequence->ended || (sequence->suspect && !sequence->awaited);
+    if (!leaves || sequence->steps_in_flight > 0 || sequence->ticket != 0) continue;
     release(*sequence);
+    if (!sequence->ended) waiting_.insert(waiting_.begin() + requeued++, std::move(sequence));
     sequence.reset();
   }
   std::erase(running_, nullptr);

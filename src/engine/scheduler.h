@@ -28,6 +28,9 @@ namespace shunter {
 /// With drafts, it plans as if all those in flight were rejected, and holds pages for all being accepted. A
 /// sequence brings its full count even to its last step, and what overshoots its end is dropped.
 ///
+/// A sequence whose logits are not finite fails alone, and what it has computed is withdrawn from the prefix
+/// cache. Those that took pages from steps still in flight may have read some of it, so they start again.
+///
 /// A guided sequence samples only once the host has seen all its tokens and has answered with masks.
 ///
 /// A prefiller computes all tokens of a sequence but the last, and never samples. A decoder computes only the
@@ -65,20 +68,23 @@ class Scheduler {
   [[nodiscard]] int64_t requests() const { return std::ssize(running_) + std::ssize(waiting_); }
   /// Tokens that are still to be prefilled. Those of a waiting request count even if they are cached.
   [[nodiscard]] int64_t prompt_backlog() const;
-  [[nodiscard]] int cached_tokens(std::span<const int32_t> prompt) const { return pool_.cached(prompt); }
+  [[nodiscard]] int cached_tokens(SaltedTokens prompt) const { return pool_.cached(prompt); }
 
  private:
   bool grow_tables();
   void preempt_newest();
   bool admit_next();
+  std::deque<std::unique_ptr<Sequence>>::iterator next_to_admit();
   [[nodiscard]] std::optional<int> most_cached(const Sequence& sequence) const;
   void add_chunk(StepPlan& plan, Sequence& sequence);
   [[nodiscard]] bool decodes(const Sequence& sequence) const;
-  Snapshots plan_snapshots(const Sequence& sequence, int count, bool new_slot);
+  Snapshots plan_snapshots(Sequence& sequence, int count, bool new_slot);
   void keep_tokens(Sequence& sequence, std::span<const Sampled> sampled, std::vector<Output>& outputs);
   Output accept(Sequence& sequence, const Sampled& sampled);
+  void fail(Sequence& sequence, std::vector<Output>& outputs);
   void publish_pages(Sequence& sequence);
   void release(Sequence& sequence);
+  /// Frees the sequences that have ended, and queues the suspect ones again, once nothing uses their memory.
   void retire_ended();
   void end(Sequence& sequence);
   void open_handoff(Sequence& sequence, Reservation reservation);

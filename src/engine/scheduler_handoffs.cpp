@@ -43,6 +43,7 @@ void Scheduler::open_handoff(Sequence& sequence, Reservation reservation) {
   if (capacity_.role != EngineRole::kDecode) return;
   errand.command.reservation.ticket = sequence.ticket;
   errand.tokens = sequence.tokens;
+  errand.cache_salt = sequence.cache_salt;
 }
 
 void Scheduler::end(Sequence& sequence) {

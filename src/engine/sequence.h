@@ -21,6 +21,7 @@ struct Guidance {
 struct Sequence {
   RequestId id = 0;
   std::vector<int32_t> tokens;  // The prompt, and the output that has reached the host.
+  std::string cache_salt;
   int max_length = 0;
   SamplingRow sampling;
   std::vector<LogitBias> biases;
@@ -44,12 +45,15 @@ struct Sequence {
   bool has_sampled = false;  // By those steps. The device then has its drafts.
   bool on_device = false;    // A step has uploaded its tokens.
   std::vector<std::pair<int32_t, float>> drafts;  // From the last step to land, with their log-probabilities.
-  bool ended = false;  // Finished or cancelled. Tokens that land later are dropped.
+  bool ended = false;    // Finished or cancelled. Tokens that land later are dropped.
+  bool suspect = false;  // It may have read a failed request's cache, so it will be computed again.
 
   Ticket ticket = 0;  // Of a hand-off that is not settled. Until it is, the slot and the pages stay taken.
   std::optional<Deadline> awaited;         // On a decoder, while its cache is yet to come.
   std::optional<Reservation> reservation;  // On a prefiller, which leaves the last token to the decoder.
+  int64_t awaited_step = 0;                // On a prefiller, it is not admitted until this step has landed.
 
+  [[nodiscard]] SaltedTokens salted() const { return {tokens, cache_salt}; }
   [[nodiscard]] int known_length() const { return static_cast<int>(tokens.size()); }
   [[nodiscard]] int length() const { return known_length() + tokens_in_flight; }
   [[nodiscard]] bool wants_logits() const { return logits_begin < logits_end; }
@@ -58,7 +62,7 @@ struct Sequence {
   }
   /// The tokens that can go through the model now. If it may sample, the last of them does.
   [[nodiscard]] int backlog() const {
-    if (ended || awaited || length() >= max_length) return 0;
+    if (ended || suspect || awaited || length() >= max_length) return 0;
     return length() - scheduled - (may_sample() ? 0 : 1);
   }
 };

@@ -18,6 +18,9 @@ class SnapshotPool {
   SnapshotPool(int first_row, int count) : first_row_(first_row), rows_(count) {}
 
   void start_step() { ++step_; }
+  /// The step that is being planned. The first is 1.
+  [[nodiscard]] int64_t step() const { return step_; }
+  [[nodiscard]] int64_t written_in(int row) const { return rows_[row - first_row_].written; }
 
   /// Whether this step can go on from `row`, which `take` gave for `prefix`, or which is 0.
   [[nodiscard]] bool is_ready(int row, PrefixId prefix) const {
@@ -27,6 +30,9 @@ class SnapshotPool {
     return row != 0 && rows_[row - first_row_].prefix == prefix;
   }
   void read(int row) { rows_[row - first_row_].used = step_; }
+  void withdraw(int row, PrefixId prefix) {
+    if (stands_for(row, prefix)) rows_[row - first_row_].prefix = 0;
+  }
 
   /// A row for this step to write, or 0 if it uses them all.
   int take(PrefixId prefix) {

@@ -165,10 +165,16 @@ void StepRunner::admit(const Admission& admission) {
   slots_[slot].pages.clear();
   upload_row(rank_->ops(), admission.tokens, host_slots_.history[slot], device_slots_.history[slot]);
   upload_row(rank_->ops(), admission.biases, host_slots_.biases[slot], device_slots_.biases[slot]);
-  // Such a sequence starts with a decoding span. Its drafts are whatever tokens the slot's history holds.
-  if (rank_->capacity().role == EngineRole::kDecode && rank_->capacity().drafts > 0) {
-    upload_row(rank_->ops(), std::vector{Standing{.length = static_cast<int32_t>(admission.tokens.size())}},
-               host_slots_.standings[slot], device_slots_.standings[slot]);
+  // Such a sequence starts with a decoding span. Its first drafts repeat its last token, so that nothing of
+  // the slot's last request goes through the model with it.
+  if (const int drafts = rank_->capacity().drafts;
+      rank_->capacity().role == EngineRole::kDecode && drafts > 0) {
+    const auto length = static_cast<int32_t>(admission.tokens.size());
+    upload_row(rank_->ops(), std::vector(drafts, admission.tokens.back()),
+               host_slots_.history[slot].slice(0, length, drafts),
+               device_slots_.history[slot].slice(0, length, drafts));
+    upload_row(rank_->ops(), std::vector{Standing{.length = length}}, host_slots_.standings[slot],
+               device_slots_.standings[slot]);
   }
 }
 

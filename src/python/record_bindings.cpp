@@ -97,15 +97,19 @@ void bind_request(nb::module_& module) {
       .def(
           "__init__",
           [](Request* self, std::vector<int32_t> prompt, SamplingParams sampling, bool logits, bool logprobs,
-             const nb::bytes& mask) {
-            new (self) Request{std::move(prompt), std::move(sampling), logits, logprobs, masks_of(mask)};
+             const nb::bytes& mask, const nb::bytes& salt) {
+            new (self)
+                Request{std::move(prompt), std::move(sampling), logits,
+                        logprobs,          masks_of(mask),      std::string(salt.c_str(), salt.size())};
           },
           nb::arg("prompt"), nb::arg("sampling"), nb::arg("prompt_logits") = false,
-          nb::arg("prompt_logprobs") = false, nb::arg("mask") = nb::bytes(""));
+          nb::arg("prompt_logprobs") = false, nb::arg("mask") = nb::bytes(""),
+          nb::arg("cache_salt") = nb::bytes(""));
 }
 
 std::optional<const char*> finish_name(const Output& output) {
   if (output.finish == FinishReason::kNone) return std::nullopt;
+  if (output.finish == FinishReason::kError) return "error";
   return output.finish == FinishReason::kStop ? "stop" : "length";
 }
 
@@ -116,6 +120,7 @@ void bind_results(nb::module_& module) {
       .def_ro("logprob", &Output::logprob)
       .def_ro("top_logprobs", &Output::top_logprobs)
       .def_prop_ro("finish", finish_name)
+      .def_ro("error", &Output::error)
       .def_ro("cached_tokens", &Output::cached_tokens)
       .def_ro("draft", &Output::draft)
       .def_ro("in_prompt", &Output::in_prompt)
@@ -189,6 +194,7 @@ void bind_handoffs(nb::module_& module) {
                    })
       .def_ro("request", &HandoffEvent::request)
       .def_ro("cause", &HandoffEvent::cause)
+      .def_ro("worth_retrying", &HandoffEvent::worth_retrying)
       .def_prop_ro(
           "order",
           [](const HandoffEvent& event) { return nb::bytes(event.order.data(), event.order.size()); })

@@ -3,9 +3,11 @@
 namespace shunter {
 namespace {
 
-std::vector<uint64_t> prefix_hashes(const std::vector<int32_t>& tokens) {
+std::vector<uint64_t> prefix_hashes(const PrefillOrder& order) {
+  const std::vector<int32_t>& tokens = order.tokens;
   std::vector<uint64_t> hashes;
   uint64_t hash = 0;
+  for (const unsigned char byte : order.cache_salt) hash = scramble(hash + byte);
   for (size_t position = 0; position < tokens.size(); ++position) {
     hash = scramble(hash + static_cast<uint64_t>(tokens[position]));
     if ((position + 1) % kPageTokens == 0) hashes.push_back(hash);
@@ -17,13 +19,21 @@ std::vector<uint64_t> prefix_hashes(const std::vector<int32_t>& tokens) {
 
 void Desk::note(const Errand& errand) {
   const HandoffCommand& command = errand.command;
-  if (!errand.failure.empty())
-    mailbox_->announce(
-        {.kind = HandoffEvent::Kind::kFailed, .request = errand.request, .cause = errand.failure});
-  if (command.abandon) return;
   const std::scoped_lock lock(mutex_);
+  if (!errand.failure.empty()) {
+    mailbox_->announce({.kind = HandoffEvent::Kind::kFailed,
+                        .request = errand.request,
+                        .cause = errand.failure,
+                        .worth_retrying = false});
+    // The ranks will report it as cancelled, which the caller need not hear too.
+    if (const auto found = files_.find({command.replica, command.ticket}); found != files_.end())
+      found->second.failed = true;
+  }
+  if (command.abandon) return;
   File& file = files_[{command.replica, command.ticket}];
-  file = {.request = errand.request, .order = {.tokens = errand.tokens, .reservation = command.reservation}};
+  file = {.request = errand.request,
+          .order = {
+              .tokens = errand.tokens, .cache_salt = errand.cache_salt, .reservation = command.reservation}};
   file.order.reservation.addresses.resize(ranks_);
 }
 
@@ -51,7 +61,7 @@ void Desk::complete_order(File& file, HandoffReport report) {
                       .request = file.request,
                       .order = encode(file.order),
                       .tokens = static_cast<int>(file.order.tokens.size()),
-                      .prefixes = prefix_hashes(file.order.tokens)});
+                      .prefixes = prefix_hashes(file.order)});
 }
 
 void Desk::count_sent(File& file, HandoffReport report) {

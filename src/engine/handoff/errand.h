@@ -8,8 +8,9 @@ namespace shunter {
 struct Errand {
   HandoffCommand command;  // For the ranks, unless its ticket is 0.
   RequestId request = 0;
-  std::vector<int32_t> tokens;  // Of a decoder's opening.
-  std::string failure;          // For the caller, if the scheduler has ended the request.
+  std::vector<int32_t> tokens;  // This and the salt are set in a decoder's opening.
+  std::string cache_salt;
+  std::string failure;  // For the caller, if the scheduler has ended the request.
 };
 
 /// No transfer will touch the hand-off's memory again, on any rank.

@@ -31,7 +31,7 @@ void visit_settings(auto& fields, auto& order) {
 }
 
 void visit_rest(auto& fields, auto& order) {
-  fields(order.tokens);
+  fields(order.tokens, order.cache_salt);
   visit_reservation(fields, order.reservation);
 }
 

@@ -32,6 +32,7 @@ struct Reservation {
 struct PrefillOrder {
   std::vector<std::string> settings;  // As in EngineInfo.
   std::vector<int32_t> tokens;        // All but the last are to be computed.
+  std::string cache_salt;
   Reservation reservation;
 };
 
@@ -47,6 +48,6 @@ transfer::Bytes encode(const PrefillOrder& order);
 PrefillOrder decode_prefill_order(transfer::ByteView bytes, const std::vector<std::string>& settings);
 
 /// The first of an engine's hand-off settings.
-inline constexpr const char* kHandoffProtocol = "hand-off protocol 2";
+inline constexpr const char* kHandoffProtocol = "hand-off protocol 3";
 
 }  // namespace shunter

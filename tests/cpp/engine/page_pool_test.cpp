@@ -17,10 +17,10 @@ std::vector<int32_t> pages_of(const std::vector<int32_t>& fillers) {
 }
 
 /// Runs a sequence from start to end, and returns how many pages it reused.
-int pass_through(PagePool& pool, const std::vector<int32_t>& tokens) {
+int pass_through(PagePool& pool, const std::vector<int32_t>& tokens, std::string_view salt = "") {
   PageTable table;
-  const int cached = pool.open(table, tokens).value_or(-kPageTokens);
-  pool.publish(table, tokens, static_cast<int>(tokens.size()));
+  const int cached = pool.open(table, {tokens, salt}).value_or(-kPageTokens);
+  pool.publish(table, {tokens, salt}, static_cast<int>(tokens.size()));
   pool.close(table);
   return cached / kPageTokens;
 }
@@ -34,6 +34,28 @@ TEST(PagePool, ReusesAPageOnlyAfterTheSamePrefix) {
   std::vector<int32_t> nearly = pages_of({1, 2});
   nearly[2 * kPageTokens - 1] = 9;
   EXPECT_EQ(pass_through(pool, nearly), 1);
+}
+
+TEST(PagePool, ReusesAPageOnlyUnderTheSameSalt) {
+  PagePool pool({.pages = 16}, true);
+  for (const int reused : {0, 2}) {
+    for (const char* salt : {"", "a", "b"})
+      EXPECT_EQ(pass_through(pool, pages_of({1, 2}), salt), reused) << salt;
+  }
+}
+
+TEST(PagePool, WithdrawsWhatASequenceComputedButNotWhatItFound) {
+  PagePool pool({.pages = 16}, true);
+  pass_through(pool, pages_of({1}));
+  const std::vector<int32_t> tokens = pages_of({1, 2, 3});
+  PageTable table;
+  pool.open(table, {tokens});
+  pool.publish(table, {tokens}, 2 * kPageTokens);
+  EXPECT_EQ(pool.cached({tokens}), 2 * kPageTokens);
+  pool.withdraw(table);
+  pool.publish(table, {tokens}, 3 * kPageTokens);
+  pool.close(table);
+  EXPECT_EQ(pass_through(pool, tokens), 1);
 }
 
 TEST(PagePool, LeavesTheLastTokenToBeComputed) {
@@ -76,7 +98,7 @@ TEST(PagePool, NeverServesOrOverwritesAnotherTextsPage) {
 
     std::vector<int32_t> fillers(random() % 5);
     for (int32_t& filler : fillers) filler = static_cast<int32_t>(random() % 2);
-    const std::optional<int> cached = pool.open(table, pages_of(fillers));
+    const std::optional<int> cached = pool.open(table, {pages_of(fillers)});
     if (!cached) {
       ASSERT_GT(held.size() + fillers.size() + 1, kPages);
       ASSERT_EQ(pool.held(), held.size());
@@ -90,7 +112,7 @@ TEST(PagePool, NeverServesOrOverwritesAnotherTextsPage) {
       ASSERT_TRUE(is_cached ? written[page] == text : !held.contains(page)) << "turn " << turn;
       written[page] = text;
     }
-    pool.publish(table, pages_of(fillers), kPageTokens * static_cast<int>(fillers.size()));
+    pool.publish(table, {pages_of(fillers)}, kPageTokens * static_cast<int>(fillers.size()));
     reused += *cached / kPageTokens;
   }
   EXPECT_GT(reused, 1000);

@@ -116,8 +116,41 @@ TEST(Scheduler, ACancelledSequenceKeepsItsPagesUntilItsStepsLand) {
   EXPECT_EQ(rig.scheduler.stats().pages_in_use, 0);
 }
 
-/// Random arrivals, cancellations, late masks and timing on a small cache. Every token must be the model's
-/// own.
+TEST(Scheduler, AFailedSequenceTakesNoOtherWithIt) {
+  Rig rig(kRoomy);
+  const std::vector<int32_t> good = random_prompt(70, 0);
+  std::vector<int32_t> bad = good;
+  bad.back() = ToyDevice::kPoison;
+  rig.scheduler.add(toy_sequence(0, bad, 9));
+  rig.scheduler.add(toy_sequence(1, good, 1));
+  EXPECT_EQ(rig.launch(), (Counts{70, 6}));
+  const std::vector<Output> failures = rig.land();
+  ASSERT_EQ(failures.size(), 1);
+  EXPECT_EQ(std::pair(failures[0].request, failures[0].finish),
+            std::pair(RequestId{0}, FinishReason::kError));
+  EXPECT_EQ(rig.launch(), Counts{70});
+  const Output output = rig.land().at(0);
+  EXPECT_EQ(std::tuple(output.token, output.logprob, output.cached_tokens),
+            std::tuple(ToyDevice::next_token(good), 0, 0));
+}
+
+TEST(Scheduler, APrefillerSharesOnlyPagesWhoseStepHasLanded) {
+  Capacity capacity = kRoomy;
+  capacity.role = EngineRole::kPrefill;
+  Rig rig(capacity);
+  for (const int length : {71, 71, 11}) {
+    auto sequence = toy_sequence(0, random_prompt(length, length), 1);
+    sequence->reservation.emplace();
+    rig.scheduler.add(std::move(sequence));
+  }
+  EXPECT_EQ(rig.launch(), (Counts{70, 10}));
+  EXPECT_EQ(rig.launch(), Counts{});
+  rig.land();
+  EXPECT_EQ(rig.launch(), Counts{6});
+}
+
+/// Random arrivals, cancellations, failures, late masks and timing on a small cache. Every token must be the
+/// model's own.
 class Trial {
  public:
   Trial(int seed, bool drafts, bool recurrent)
@@ -125,7 +158,7 @@ class Trial {
 
   EngineStats run() {
     for (int turn = 0; turn < 600; ++turn) {
-      if (below(25) == 0) submit();
+      for (bool arrives = below(30) == 0; arrives; arrives = below(4) == 0) submit();
       if (below(40) == 0 && !clients_.empty()) cancel(below(static_cast<int>(clients_.size())));
       if (below(2) == 0) send_masks();
       if (below(3) == 0 || rig_.launch().empty()) receive();
@@ -168,6 +201,8 @@ class Trial {
     std::vector<int32_t> prompt;
     if (!clients_.empty() && below(3) > 0) prompt = clients_[below(static_cast<int>(clients_.size()))].tokens;
     prompt.resize(length, below(ToyDevice::kVocabulary));
+    std::ranges::replace(prompt, ToyDevice::kPoison, 0);
+    if (below(8) == 0) prompt[below(length)] = ToyDevice::kPoison;
     const int max_tokens = 1 + below(capacity_.sequence_length - length);
     auto sequence = toy_sequence(std::ssize(clients_), prompt, max_tokens);
     for (int count = below(30); count > 0; --count)
@@ -200,6 +235,11 @@ class Trial {
     for (const Output& output : rig_.land()) {
       Client& client = clients_[output.request];
       require(!client.done, "request ", output.request, " got a token after its end");
+      client.done = std::ranges::count(client.tokens, ToyDevice::kPoison) > 0;
+      require(client.done == (output.finish == FinishReason::kError), "request ", output.request,
+              client.done ? " did not fail" : " failed");
+      if (client.done) continue;
+      require(output.logprob == 0, "request ", output.request, " read what a failed one had computed");
       require(output.token == ToyDevice::next_token(client.tokens), "request ", output.request,
               " went wrong");
       client.tokens.push_back(output.token);

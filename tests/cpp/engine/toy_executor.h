@@ -14,14 +14,19 @@ namespace shunter {
 /// follows from every entry, so one wrong page or slot changes the output. Recurrent state and the drafting
 /// layer's cache are such hashes too, and are checked where they are read. Like a GPU at its slowest, it
 /// starts a step, uploads included, only when that step is collected.
+///
+/// A chunk that holds `kPoison` reports NaN, and spoils all that it writes. One that reads spoilt cache or
+/// state does not notice, as with an FP8 cache: it spoils its own in turn, and its log-probabilities are -1.
 class ToyDevice {
  public:
   static constexpr int kVocabulary = 1000;
+  static constexpr int32_t kPoison = 2 * kVocabulary;  // No sample and no draft is this.
 
   explicit ToyDevice(const Capacity& capacity)
       : capacity_(capacity),
         cache_(static_cast<size_t>(capacity.pages) * kPageTokens),
         states_(capacity.sequences + capacity.snapshots),
+        spoilt_states_(states_.size()),
         uploads_(capacity.sequences),
         history_(capacity.sequences) {}
 
@@ -69,6 +74,7 @@ class ToyDevice {
     for (const Row& row : rows) check_earlier_tokens(row);
     for (const Row& row : rows) write_cache(row);
     std::vector<Sampled> sampled(rows.size() * capacity_.samples_each(), {.token = -1});
+    for (size_t i = 0; i < rows.size(); ++i) sampled[i * capacity_.samples_each()].logprob = spoil(rows[i]);
     for (size_t i = 0; i < rows.size(); ++i) sample(rows[i], &sampled[i * capacity_.samples_each()]);
     for (size_t i = 0; i < rows.size(); ++i) draft(rows[i], &sampled[i * capacity_.samples_each()]);
     queue_.pop_front();
@@ -89,6 +95,7 @@ class ToyDevice {
   struct Entry {
     uint64_t hash = 0;
     int32_t next_token = -1;  // The drafting layer's.
+    bool spoilt = false;
   };
 
   Entry& entry_of(const Row& row, int position) {
@@ -130,6 +137,22 @@ class ToyDevice {
       entry_of(row, position).hash = hash = scramble(hash + history_[row.slot].at(position));
       if (position + 1 == row.chunk.snapshots.to_length) keep_snapshot(row, hash);
     }
+  }
+
+  /// Returns the row's log-probability.
+  float spoil(const Row& row) {
+    const Snapshots& snapshots = row.chunk.snapshots;
+    const auto own = std::span(history_[row.slot]).subspan(row.start(), row.chunk.token_count);
+    const bool poisoned = std::ranges::count(own, kPoison) > 0;
+    bool spoilt = poisoned || (capacity_.recurrent && row.start() > 0 &&
+                               spoilt_states_[snapshots.from_row != 0 ? snapshots.from_row : row.slot]);
+    for (int position = 0; position < row.start(); ++position)
+      spoilt = spoilt || entry_of(row, position).spoilt;
+    for (int position = row.start(); position < row.chunk.length; ++position)
+      entry_of(row, position).spoilt = spoilt;
+    spoilt_states_[row.slot] = spoilt;
+    if (snapshots.to_row != 0) spoilt_states_[snapshots.to_row] = spoilt;
+    return poisoned ? NAN : spoilt ? -1 : 0;
   }
 
   /// Leaves the chunk's length at the tokens that were right.
@@ -175,6 +198,7 @@ class ToyDevice {
   Capacity capacity_;
   std::vector<Entry> cache_;
   std::vector<uint64_t> states_;
+  std::vector<bool> spoilt_states_;
   std::vector<std::vector<int32_t>> uploads_;
   std::vector<std::vector<int32_t>> history_;  // With the drafts last.
   std::deque<std::vector<Row>> queue_;

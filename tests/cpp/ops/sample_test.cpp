@@ -241,7 +241,7 @@ TEST_P(OpTest, SampleRowsWithDifferentSettings) {
   }
 }
 
-TEST_P(OpTest, SampleGivesValidIdsForBrokenLogits) {
+TEST_P(OpTest, SampleGivesValidIdsAndReportsNanForBrokenLogits) {
   for (const int32_t vocabulary : {5, 333, 49155}) {
     for (const float broken : {NAN, -INFINITY, INFINITY}) {
       run_case(text(broken, ", vocabulary=", vocabulary), [&] {
@@ -252,12 +252,15 @@ TEST_P(OpTest, SampleGivesValidIdsForBrokenLogits) {
                                                                     {.temperature = 1e-42F, .top_k = 3},
                                                                     {.temperature = 1, .top_p = 0.5F},
                                                                     {.temperature = 1, .min_p = 0.1F}}) {
-          for (const int32_t step : {1, 3}) {
+          for (const int32_t step : {1, 3, vocabulary}) {
             rows.push_back(random_row(random(), vocabulary, settings, 0));
-            for (int32_t token = 0; token < vocabulary; token += step) rows.back().logits[token] = broken;
+            for (int32_t token = vocabulary - 1; token >= 0; token -= step)
+              rows.back().logits[token] = broken;
           }
         }
-        sample_rows(*this, rows);
+        const auto out = sample_rows(*this, rows);
+        for (int64_t i = 0; i < std::ssize(out); ++i)
+          check("a logprob of NaN").that(i, 0, out[i].logprob, std::isnan(out[i].logprob));
       });
     }
   }
