@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from shunter import _core
@@ -23,7 +24,15 @@ from shunter.text.tokenizer import GuardedText, Tokenizer
 
 Prompt = str | GuardedText | Sequence[int]
 
-CHECKPOINT_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+CHECKPOINT_DEFAULTS = (
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "frequency_penalty",
+    "presence_penalty",
+)
 SMALLEST_TOP_P = 1e-30  # OpenAI takes 0 to mean the best token alone; the engine wants more than 0.
 # Large and odd, so that the choices of seed 1 are not those of seed 0 shifted by one.
 SEED_STRIDE = 0xD1342543DE82EF95
@@ -39,7 +48,7 @@ class Model:
     ) -> None:
         # The small files come first, so that a fault in one does not wait for the weights.
         folder = locate(name, weights=options.load_format != "dummy")
-        self._defaults = _read_defaults(folder)
+        self._defaults = _read_defaults(folder, sampling=options.generation_config == "auto")
         config = read_tokenizer_config(folder)
         self.tokenizer = Tokenizer.find(folder)
         self.chat = Chat(config, self.tokenizer, chat or ChatOptions())
@@ -83,12 +92,15 @@ class Model:
         *,
         guide: Guide | None = None,
         echo: Echo | None = None,
+        cache_salt: bytes = b"",
     ) -> list[Choice]:
         """Checks a prompt and makes its `params.n` choices, ready to submit."""
         self._check_length(len(prompt), params.max_tokens)
         self.check_ids("the prompt", prompt)
         self.check_ids("stop_token_ids", params.stop_token_ids or ())
         self.check_ids("logit_bias", list(params.logit_bias or ()))
+        if params.stop is None and self._defaults.stop_strings:
+            params = replace(params, stop=self._defaults.stop_strings)
         if params.stop_strings:
             self.require_tokenizer("a stop string")
         sampling = self._sampling(params, room=self.info.max_model_len - len(prompt))
@@ -100,7 +112,9 @@ class Model:
         for index in range(params.n):
             if params.seed is not None:
                 sampling.seed = (params.seed + index * SEED_STRIDE) % 2**64
-            request = _core.Request(prompt, sampling, prompt_logprobs=scored, mask=mask)
+            request = _core.Request(
+                prompt, sampling, prompt_logprobs=scored, mask=mask, cache_salt=cache_salt
+            )
             choices.append(
                 Choice(prompt, params, request, self.tokenizer, shape, guide and guide.copy(), echo)
             )
@@ -125,8 +139,6 @@ class Model:
                     setattr(sampling, name, value)
         sampling.top_p = max(sampling.top_p, SMALLEST_TOP_P)
         sampling.max_tokens = min(params.max_tokens or self._defaults.max_new_tokens or room, room)
-        sampling.frequency_penalty = params.frequency_penalty
-        sampling.presence_penalty = params.presence_penalty
         sampling.logit_bias = dict(params.logit_bias or {})
         sampling.top_logprobs = params.logprobs or 0
         end_tokens = () if params.ignore_eos else self._end_tokens
@@ -143,10 +155,13 @@ class Model:
             )
 
 
-def _read_defaults(folder: Path) -> GenerationConfig:
-    defaults = read_generation_config(folder)
-    path = folder / "generation_config.json"
-    for name in CHECKPOINT_DEFAULTS:
-        check_range(f"{path}: {name}", getattr(defaults, name), *RANGES[name])
-    check_range(f"{path}: max_new_tokens", defaults.max_new_tokens, *RANGES["max_tokens"])
+def _read_defaults(folder: Path, *, sampling: bool) -> GenerationConfig:
+    defaults = read_generation_config(folder, sampling=sampling)
+    try:
+        check_range("max_new_tokens", defaults.max_new_tokens, *RANGES["max_tokens"])
+        SamplingParams(
+            stop=defaults.stop_strings, **{name: getattr(defaults, name) for name in CHECKPOINT_DEFAULTS}
+        )
+    except InvalidInput as error:
+        raise InvalidInput(f"{folder / 'generation_config.json'}: {error}") from None
     return defaults

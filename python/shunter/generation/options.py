@@ -32,6 +32,9 @@ class EngineOptions:
     quantization: str | None = _option(
         None, "Quantise projections as they load: fp8, mxfp8, mxfp4 or nvfp4. By default they stay as stored."
     )
+    generation_config: str = _option(
+        "auto", "auto takes sampling defaults from generation_config.json; vllm takes only its end tokens."
+    )
     max_model_len: int | None = _option(
         None, "Tokens in prompt and output. By default the model's limit, or what the KV cache holds."
     )
@@ -90,6 +93,10 @@ class EngineOptions:
     )
 
     def __post_init__(self) -> None:
+        if self.generation_config not in ("auto", "vllm"):
+            raise _core.InvalidInput(
+                f"generation_config is {self.generation_config!r}, but must be auto or vllm"
+            )
         if self.speculative_config is not None:
             parse_speculative_config(self.speculative_config)  # A typo should not wait for a download.
 
@@ -97,7 +104,7 @@ class EngineOptions:
         options = _core.EngineOptions()
         options.model = str(folder)
         settings = vars(self) | vars(launch or Launch()) | self._speculation()
-        del settings["speculative_config"]
+        del settings["speculative_config"], settings["generation_config"]
         for name, value in settings.items():
             if value is not None:
                 try:

@@ -31,7 +31,7 @@ def check_range(name: str, value: float | None, low: float, high: float) -> None
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """The names are vLLM's. From temperature to repetition_penalty, None takes the checkpoint's default."""
+    """The names are vLLM's. None in temperature, a filter, a penalty or stop is the checkpoint's default."""
 
     n: int = 1
     max_tokens: int | None = 16  # None: the checkpoint's max_new_tokens, or until the context is full.
@@ -40,8 +40,8 @@ class SamplingParams:
     top_p: float | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
-    frequency_penalty: float = 0
-    presence_penalty: float = 0
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
     logit_bias: Mapping[int, float] | None = None
     seed: int | None = None
     logprobs: int | None = None  # How many of the likeliest tokens to report beside the chosen one.
