@@ -1,7 +1,7 @@
 """Shunter serves mixture-of-experts language models."""
 
 from shunter._core import Error, InvalidInput, Overloaded
-from shunter.generation.llm import LLM
+from shunter.generation.llm import LLM, GenerationFailed
 from shunter.generation.results import CompletionOutput, Logprob, RequestOutput
 from shunter.generation.sampling import SamplingParams
 
@@ -11,6 +11,7 @@ __all__ = [
     "LLM",
     "CompletionOutput",
     "Error",
+    "GenerationFailed",
     "InvalidInput",
     "Logprob",
     "Overloaded",

@@ -15,6 +15,7 @@ from aiohttp import web
 
 from serving import COMPLETIONS
 from shunter.router.options import RouterOptions
+from shunter.router.replica import NOUNS
 from shunter.router.serve import run
 from shunter.server import protocol
 from shunter.server.errors import ApiError
@@ -284,6 +285,8 @@ class World:
     async def router(self, *fakes, **options):
         """Between equals, it begins with the replica that is listed first."""
         listed = {role: [fake.url for fake in fakes if role == fake.ROLE] for role in ("prefill", "decode")}
+        for number, fake in enumerate(sorted(fakes, key=lambda fake: fake.ROLE != "prefill"), 1):
+            fake.name = f"{NOUNS[fake.ROLE]} {number}"
         options = RouterOptions(**listed | {"poll_seconds": 0.02, "discovery_seconds": 0.02} | options)
         listener = self._stack.enter_context(listen("127.0.0.1", 0))
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"

@@ -112,6 +112,10 @@ def test_a_router_refuses_sides_with_different_caches(pair, random_model):
     assert "kv_cache_dtype float32" in result.stderr
 
 
+def test_a_replica_refuses_to_listen_beyond_loopback_without_a_secret(random_model):
+    assert "--cluster-secret" in failure("serve", random_model, "--role", "prefill", "--host", "0.0.0.0")
+
+
 def test_an_api_key_alone_does_not_pass_for_closing_a_replica(random_model):
     assert "add --cluster-secret" in failure("serve", random_model, "--role", "decode", "--api-key", "k")
 

@@ -28,9 +28,9 @@ async def test_every_order_of_a_request_is_filled(world):
 
 
 @in_world
-async def test_only_the_body_reaches_the_decoder(world):
+async def test_only_the_body_and_a_digest_of_the_key_reach_the_decoder(world):
     prefiller, decoder = await world.prefiller(secret="inner"), await world.decoder(secret="inner")
-    router = await world.router(prefiller, decoder, api_key="outer", cluster_secret="inner")
+    router = await world.router(prefiller, decoder, api_keys=["outer"], cluster_secret="inner")
     assert (await router.refusal())[0] == 401
     body = b'{ "prompt" : [7],"unknown":1e3}'
     headers = {"Authorization": "Bearer outer", "X-Mine": "mine", "Cookie": "mine=1"}

@@ -18,6 +18,7 @@ from shunter import _core
 from shunter.router.addresses import parse_address, read_replicas_file
 
 ANSWER = (200, [1, 2, 3])
+NOT_READY = "the router is not ready; its log has the cause"
 BFLOAT16 = ["layers 2", "kv_cache_dtype bfloat16"]
 
 
@@ -87,9 +88,9 @@ async def test_replicas_join_and_leave_through_the_file(world, tmp_path, caplog)
     prefiller, old, new = await world.prefiller(), await world.decoder(release), await world.decoder()
     path = write_list(tmp_path / "replicas.json")
     router = await world.router(replicas_file=path)
-    assert (
-        await router.health()
-        == "no prefiller is healthy (none is listed); no decoder is healthy (none is listed)"
+    assert await router.refusal() == (
+        503,
+        "no prefiller is healthy (none is listed); no decoder is healthy (none is listed)",
     )
     write_list(path, prefiller, old)
     await router.has(1, "decode", "healthy")
@@ -162,7 +163,7 @@ async def test_replicas_that_drain_finish_their_work_and_get_no_more(world):
         fake.status["draining"] = True
         await router.has(1, fake.ROLE, "draining")
     status, message = await router.refusal()
-    assert (status, f"no decoder is healthy ({decoder.url}: it is draining)" in message) == (503, True)
+    assert (status, f"no decoder is healthy ({decoder.name}: it is draining)" in message) == (503, True)
     release.set()
     assert await asking == ANSWER
 
@@ -190,11 +191,13 @@ async def test_a_replica_that_is_not_what_it_should_be_is_named_once(world, capl
     router = await world.router(prefiller, decode=[fake.url for fake in causes], cluster_secret="hush")
     for _ in range(3):
         await prefiller.polled()
-    health = await router.health()
-    for fake, cause in causes.items():
-        assert f"{fake.url}: {cause}" in health
-        assert caplog.text.count(f"The decoder {fake.url} is down: {cause}") == 1
-    assert "hush" not in health + caplog.text
+    _, message = await router.refusal()
+    for number, (fake, cause) in enumerate(causes.items(), 2):
+        assert f"decoder {number}: {cause}" in message
+        assert caplog.text.count(f"The decoder {number} at {fake.url} is down: {cause}") == 1
+    assert "hush" not in message + caplog.text
+    assert "127.0.0.1" not in message
+    assert await router.health() == NOT_READY
 
 
 @in_world
@@ -209,10 +212,11 @@ async def test_only_replicas_with_equal_settings_are_paired(world):
     await lonely.kill()
     await router.has(1, "prefill", "down")
     await router.has(1, "decode", "down")
-    assert await router.refusal() == (503, await router.health())
-    assert await router.health() == (
-        f"the prefiller {odd.url} and the decoder {decoder.url} do not match: "
-        "the first has kv_cache_dtype bfloat16, and the second has kv_cache_dtype fp8"
+    assert await router.health() == NOT_READY
+    assert await router.refusal() == (
+        503,
+        f"the {odd.name} and the {decoder.name} do not match: "
+        "the first has kv_cache_dtype bfloat16, and the second has kv_cache_dtype fp8",
     )
 
 
@@ -225,11 +229,11 @@ async def test_a_mismatch_ends_the_command_unless_another_replica_may_come(world
     assert (result.returncode, message[:7]) == (1, "error: ")
     assert all(part in message for part in (prefiller.url, decoder.url, "kv_cache_dtype bfloat16", "fp8"))
     router = await world.router(prefiller, decoder, replicas_file=write_list(tmp_path / "empty.json"))
-    assert "do not match" in await router.health()
+    assert "do not match" in (await router.refusal())[1]
     late = await world.prefiller()
     await late.kill()
     router = await world.router(prefiller, late, decoder)
-    assert "do not match" in await router.health()
+    assert "do not match" in (await router.refusal())[1]
     await late.start()
     await router.has(1, "decode", "healthy")
 

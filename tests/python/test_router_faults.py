@@ -4,6 +4,7 @@ import asyncio
 import collections
 import json
 import random
+import re
 
 import pytest
 from aiohttp import web
@@ -108,7 +109,7 @@ async def test_the_final_error_has_every_cause_and_no_secret(world):
     prefiller = await world.prefiller("fail", "die", "fail", secret="hush")
     decoder = await world.decoder(secret="hush")
     router = await world.router(prefiller, decoder, cluster_secret="hush")
-    name = f"prefiller {prefiller.url}"
+    name = prefiller.name
     message = f"prefill failed: {name}: the link failed[secret]; {name}: its answer broke off"
     assert await router.refusal(stream=True) == (503, message)
     assert len(prefiller.bodies) == 3
@@ -125,7 +126,9 @@ async def test_a_status_is_kept_when_all_prefillers_agree(world, statuses, expec
     router = await world.router(*prefillers, await world.decoder())
     status, message = await router.refusal()
     assert status == expected
-    assert all(f"{fake.url}: said {said}" in message for fake, said in zip(prefillers, statuses, strict=True))
+    assert all(
+        f"{fake.name}: said {said}" in message for fake, said in zip(prefillers, statuses, strict=True)
+    )
 
 
 @in_world
@@ -187,7 +190,7 @@ async def test_a_decoder_that_fails_in_mid_stream_gives_an_error_event(world, fa
     router = await world.router(await world.prefiller(), faulty, spare)
     status, (first, last) = await router.ask(stream=True)
     assert (status, first, spare.bodies) == (200, 1, [])
-    assert last["error"]["message"] == f"decode failed: decoder {faulty.url}: {cause}"
+    assert last["error"]["message"] == f"decode failed: {faulty.name}: {cause}"
 
 
 @in_world
@@ -200,7 +203,7 @@ async def test_frozen_replicas_lose_their_work_and_come_back(world):
         decoder.awake.clear()
         assert await router.ask(stream=True) == (200, [1, 2, 3, "[DONE]"])
         _, last = parse_events(await begun.read())
-    assert f"{decoder.url}: it has been silent for 1 s" in last["error"]["message"]
+    assert f"{decoder.name}: it has been silent for 1 s" in last["error"]["message"]
     prefiller.awake.clear()
     assert await router.ask() == ANSWER
     assert (len(decoder.bodies), spares[1].reorders) == (2, 1)
@@ -229,7 +232,7 @@ async def test_the_queue_is_told_when_the_last_prefiller_dies(world):
     await router.reaches("router_requests_waiting", 1)
     await prefiller.kill()
     status, message = await asking
-    assert (status, message.startswith(f"no prefiller is healthy ({prefiller.url}: ")) == (503, True)
+    assert (status, message.startswith(f"no prefiller is healthy ({prefiller.name}: ")) == (503, True)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -271,7 +274,7 @@ async def test_under_random_faults_every_request_ends_properly_and_nothing_is_le
             else:
                 *tokens, error = body if status == 200 else [body]
                 assert tokens == prompt[: len(tokens)]
-                assert "http://127.0.0.1:" in error["error"]["message"], json.dumps(body)
+                assert re.search(r"(prefiller|decoder) \d: \w", error["error"]["message"]), json.dumps(body)
                 tally["error"] += 1
 
     await asyncio.gather(*(client() for _ in range(20)))

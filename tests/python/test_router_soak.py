@@ -23,7 +23,7 @@ PAGE_BYTES = 64 * 2048  # In float32.
 PAGES = {"prefill": 24, "decode": 12}  # So few that decoders preempt.
 HEALTH_TIMEOUT = 4
 ROLES = ("prefill", "decode")
-CLEAR_ERROR = re.compile(r"(prefill|decode) failed: \w+ http://\S+: \w|no \w+ is healthy \(http://\S+: \w")
+CLEAR_ERROR = re.compile(r"(prefill|decode) failed: \w+ \d+: \w|no \w+ is healthy \(\w+ \d+: \w")
 
 
 @dataclass

@@ -52,7 +52,6 @@ BAD_ON_BOTH_ROUTES = [
     ({"response_format": {"type": "json_object"}, "ignore_eos": True}, "ignore_eos cannot go with a schema"),
     ({"suffix": "."}, "suffix is not supported"),
     ({"best_of": 2}, "best_of is not supported"),
-    ({"cache_salt": "tenant"}, "cache_salt is not supported"),
     ({"return_tokens_as_token_ids": True}, "return_tokens_as_token_ids is not supported"),
 ]
 BAD_COMPLETIONS = [

@@ -12,7 +12,7 @@ from shunter.cli.server_flags import (
     Host,
     Port,
     ShutdownTimeout,
-    read_api_key,
+    read_api_keys,
     read_cluster_secret,
 )
 from shunter.generation.sampling import check_range
@@ -70,7 +70,7 @@ def route(
         prefill=prefill or (),
         decode=decode or (),
         replicas_file=replicas_file,
-        api_key=read_api_key(api_key),
+        api_keys=read_api_keys(api_key),
         cluster_secret=read_cluster_secret(cluster_secret),
         shutdown_timeout=shutdown_timeout,
         health_timeout=health_timeout,

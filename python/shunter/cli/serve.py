@@ -21,7 +21,7 @@ from shunter.cli.server_flags import (
     Host,
     Port,
     ShutdownTimeout,
-    read_api_key,
+    read_api_keys,
     read_cluster_secret,
 )
 from shunter.generation.chat import TOOL_CALL_PARSERS, ChatOptions
@@ -92,11 +92,16 @@ def serve(
     check_range("--shutdown-timeout", shutdown_timeout, 0, 86400)
     options = server.ServerOptions(
         served_model_name=served_model_name or model,
-        api_key=read_api_key(api_key),
+        api_keys=read_api_keys(api_key),
         cluster_secret=read_cluster_secret(cluster_secret),
         shutdown_timeout=shutdown_timeout,
     )
-    if role and options.api_key and not options.cluster_secret:
+    if role and not options.cluster_secret and not _is_loopback(host):
+        raise InvalidInput(
+            f"on {host}, others could read and write this replica's KV cache:"
+            " give it and its router a --cluster-secret"
+        )
+    if role and options.api_keys and not options.cluster_secret:
         raise InvalidInput(
             "an API key does not close a replica's routes for the router: add --cluster-secret"
         )
@@ -121,8 +126,6 @@ def serve(
             _abandon(error)
     else:
         with listen(host, port) as listener:
-            if role:
-                _warn_about_reach(listener, options.cluster_secret)
             loaded = _load(model, engine, launch, chat)
             try:
                 server.serve(loaded, listener, options)
@@ -131,9 +134,11 @@ def serve(
     loaded.engine.close()
 
 
-def _warn_about_reach(listener: socket.socket, secret: str | None) -> None:
-    if secret is None and not ip_address(listener.getsockname()[0]).is_loopback:
-        log.warning("Without --cluster-secret, whoever can reach this port can read and write KV caches")
+def _is_loopback(host: str) -> bool:
+    try:
+        return all(ip_address(address[0]).is_loopback for *_, address in socket.getaddrinfo(host, None))
+    except (OSError, UnicodeError) as error:
+        raise InvalidInput(f"cannot listen on {host!r}: {error}") from error
 
 
 def _abandon(error: Error) -> NoReturn:

@@ -13,19 +13,21 @@ CLUSTER_SECRET_VARIABLE = "SHUNTER_CLUSTER_SECRET"
 Host = Annotated[str, typer.Option(help="The address to listen on.")]
 Port = Annotated[int, typer.Option(help="0 takes any free port.")]
 ApiKey = Annotated[
-    str | None, typer.Option(help=f"Clients must send it as a bearer token. Or set {API_KEY_VARIABLE}.")
+    list[str] | None,
+    typer.Option(help=f"A bearer token for clients; may repeat. Or set {API_KEY_VARIABLE}, a key a line."),
 ]
 ClusterSecret = Annotated[
     str | None,
-    typer.Option(help=f"Closes the routes between router and replicas. Or set {CLUSTER_SECRET_VARIABLE}."),
+    typer.Option(help=f"Closes a server to other nodes and routers. Or set {CLUSTER_SECRET_VARIABLE}."),
 ]
 ShutdownTimeout = Annotated[
     float, typer.Option(help="Seconds that requests in flight get to finish after SIGTERM or Ctrl-C.")
 ]
 
 
-def read_api_key(flag: str | None) -> str | None:
-    return _read_secret(flag, "API key", "--api-key", API_KEY_VARIABLE)
+def read_api_keys(flags: list[str] | None) -> list[str]:
+    given = [_read_secret(flag, "API key", "--api-key", API_KEY_VARIABLE) for flag in flags or (None,)]
+    return [line.strip() for text in given for line in (text or "").split("\n") if line.strip()]
 
 
 def read_cluster_secret(flag: str | None) -> str | None:

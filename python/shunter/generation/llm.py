@@ -4,12 +4,12 @@ import os
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 
 from shunter._core import EngineInfo, EngineLoad, EngineStats, Error, InvalidInput
-from shunter.generation.blocking import run_choices
+from shunter.generation.blocking import ChoicesFailed, run_choices
 from shunter.generation.choice import Choice, Delta
 from shunter.generation.model import Model, Prompt
 from shunter.generation.options import EngineOptions
@@ -21,6 +21,17 @@ from shunter.text.tokenizer import GuardedText
 PromptInput = Prompt | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class GenerationFailed(Error):
+    """Some prompts failed. `results` has the others' answers in their places, and None for these."""
+
+    def __init__(self, cause: str, results: list[RequestOutput | None]) -> None:
+        failed = [index for index, result in enumerate(results) if result is None]
+        super().__init__(
+            f"{len(failed)} of {len(results)} prompts failed, the first at index {failed[0]}: {cause}"
+        )
+        self.results = results
 
 
 class LLM:
@@ -37,10 +48,11 @@ class LLM:
         try:
             parsed = msgspec.convert(prompts, str | dict[str, Any] | list[Any])
             one = not isinstance(parsed, list) or (bool(parsed) and isinstance(parsed[0], int))
-            batch = [_parse_prompt(prompt) for prompt in ([parsed] if one else parsed)]
+            given: Sequence[object] = [parsed] if one else cast(list[object], parsed)
+            batch = [_parse_prompt(prompt) for prompt in given]
         except msgspec.ValidationError as error:
             raise InvalidInput(f"a prompt must be text or a list of token ids: {error}") from error
-        return self._complete(batch, sampling_params, add_special_tokens=True)
+        return self._complete(batch, sampling_params, list(map(_cache_salt, given)), add_special_tokens=True)
 
     def chat(
         self,
@@ -66,7 +78,7 @@ class LLM:
             )
             for turns in conversations
         ]
-        return self._complete(prompts, sampling_params, add_special_tokens=False)
+        return self._complete(prompts, sampling_params, [b""] * len(prompts), add_special_tokens=False)
 
     def info(self) -> EngineInfo:
         """What the options came to: the device, the context length, the KV cache's size."""
@@ -96,34 +108,47 @@ class LLM:
         return self._loaded
 
     def _complete(
-        self, prompts: Sequence[Prompt], params: Params, *, add_special_tokens: bool
+        self, prompts: Sequence[Prompt], params: Params, salts: Sequence[bytes], *, add_special_tokens: bool
     ) -> list[RequestOutput]:
         model = self._model
         each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
         if len(each) != len(prompts):
             raise InvalidInput(f"there are {len(prompts)} prompts but {len(each)} sampling_params")
         groups = [
-            model.plan(model.encode(prompt, add_special_tokens=add_special_tokens), sampling)
-            for prompt, sampling in zip(prompts, each, strict=True)
+            model.plan(model.encode(prompt, add_special_tokens=add_special_tokens), sampling, cache_salt=salt)
+            for prompt, sampling, salt in zip(prompts, each, salts, strict=True)
         ]
         deltas: dict[Choice, list[Delta]] = {choice: [] for group in groups for choice in group}
-        with self._turn, closing(run_choices(model, list(deltas))) as stream:
-            for delta in stream:
-                deltas[delta.choice].append(delta)
-        return [
-            RequestOutput(
+
+        def result(index: int) -> RequestOutput:
+            prompt, group, logprobs = prompts[index], groups[index], each[index].logprobs is not None
+            return RequestOutput(
                 prompt=str(prompt) if isinstance(prompt, str | GuardedText) else None,
                 prompt_token_ids=group[0].prompt,
                 outputs=[
-                    completion_output(
-                        i, deltas[choice], model.tokenizer, logprobs=sampling.logprobs is not None
-                    )
+                    completion_output(i, deltas[choice], model.tokenizer, logprobs=logprobs)
                     for i, choice in enumerate(group)
                 ],
                 num_cached_tokens=group[0].cached_tokens,
             )
-            for prompt, sampling, group in zip(prompts, each, groups, strict=True)
-        ]
+
+        try:
+            with self._turn, closing(run_choices(model, list(deltas))) as stream:
+                for delta in stream:
+                    deltas[delta.choice].append(delta)
+        except ChoicesFailed as failure:
+            results = [
+                result(i) if failure.choices.isdisjoint(group) else None for i, group in enumerate(groups)
+            ]
+            raise GenerationFailed(str(failure), results) from None
+        return [result(index) for index in range(len(prompts))]
+
+
+def _cache_salt(prompt: object) -> bytes:
+    salt = prompt.get("cache_salt") if isinstance(prompt, Mapping) else None
+    if not isinstance(salt, str | None):
+        raise InvalidInput(f"cache_salt must be text, but is {type(salt).__name__}")
+    return (salt or "").encode(errors="surrogatepass")
 
 
 def _parse_prompt(prompt: object) -> Prompt:

@@ -1,9 +1,9 @@
-"""HTTP calls to replicas. Each failure becomes a ReplicaError whose text holds no secret."""
+"""HTTP calls to replicas. Each failure becomes a ReplicaError whose text holds no secret and no URL."""
 
 import asyncio
 import os
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from typing import Self
 
@@ -66,10 +66,12 @@ class Client:
         return status
 
     @asynccontextmanager
-    async def post(self, replica: Replica, path: str, body: bytes) -> AsyncIterator[aiohttp.StreamReader]:
+    async def post(
+        self, replica: Replica, path: str, body: bytes, headers: Mapping[str, str] | None = None
+    ) -> AsyncIterator[aiohttp.StreamReader]:
         """The answer's body. The block is interrupted if the replica falls silent. Leaving it hangs up."""
         try:
-            async with replica.calls.block(), self._call(replica, "POST", path, body) as answer:
+            async with replica.calls.block(), self._call(replica, "POST", path, body, headers) as answer:
                 yield answer
         except (Unreachable, Refused) as failure:
             if isinstance(failure, Unreachable) or failure.code in ENDING_CODES:
@@ -77,7 +79,7 @@ class Client:
             raise
 
     def failure(self, replica: Replica, cause: str) -> ReplicaError:
-        return ReplicaError(replica, self._scrub(cause))
+        return ReplicaError(replica, self._scrub(cause).replace(replica.url, "[its URL]"))
 
     def refusal(self, replica: Replica, status: int, body: bytes) -> ReplicaError:
         try:
@@ -93,11 +95,16 @@ class Client:
 
     @asynccontextmanager
     async def _call(
-        self, replica: Replica, method: str, path: str, body: bytes | None
+        self,
+        replica: Replica,
+        method: str,
+        path: str,
+        body: bytes | None,
+        headers: Mapping[str, str] | None = None,
     ) -> AsyncIterator[aiohttp.StreamReader]:
         try:
             async with self._session.request(
-                method, replica.url + path, data=body, allow_redirects=False
+                method, replica.url + path, data=body, headers=headers, allow_redirects=False
             ) as response:
                 if response.status not in (200, 204):
                     async with asyncio.timeout(self.patience):

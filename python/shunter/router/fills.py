@@ -20,7 +20,7 @@ from shunter.router.fleet import Fleet
 from shunter.router.interruptible import Interruptible
 from shunter.router.metrics import Metrics
 from shunter.router.replica import Replica
-from shunter.server.errors import ApiError
+from shunter.server.errors import ApiError, request_failure
 from shunter.server.protocol import FILL_PATH, REORDER_PATH, Filled, Order, Reorder
 
 
@@ -130,6 +130,8 @@ class Fills:
                 filled = msgspec.msgpack.decode(await read_small(answer), type=Filled)
         finally:
             prefiller.load.remove(order.tokens)
+        if filled.error is not None and not filled.worth_retrying:
+            raise request_failure(filled.error)
         if filled.error is not None:
             raise self._client.failure(prefiller, filled.error)
 

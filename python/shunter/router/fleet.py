@@ -81,7 +81,7 @@ class Fleet:
 
     def _why_none(self, role: Role) -> str:
         causes = [
-            f"{replica.url}: {replica.problem or 'it is draining'}"
+            f"{replica}: {replica.problem or 'it is draining'}"
             for replica in self.replicas.values()
             if replica.role == role
         ]
@@ -91,7 +91,7 @@ class Fleet:
         lines = {replica: self._describe(replica, state) for replica, state in self._states.items()}
         for replica, line in lines.items():
             if self._logged.get(replica) != line:
-                log.info("The %s is %s", replica, line)
+                log.info("The %s is %s", replica.located(), line)
         self._logged = lines
 
     def _describe(self, replica: Replica, state: str) -> str:
@@ -103,11 +103,12 @@ class Fleet:
         return f"down: {replica.problem}" if state == "down" else state
 
 
-def mismatch(one: Replica, other: Replica) -> str:
+def mismatch(one: Replica, other: Replica, name: Callable[[Replica], str] = str) -> str:
     def peculiar(this: Replica, that: Replica) -> str:
         return ", ".join(setting for setting in this.status.settings if setting not in that.settings)
 
     return (
-        f"the {one} and the {other} do not match: the first has {peculiar(one, other) or 'no such setting'}, "
+        f"the {name(one)} and the {name(other)} do not match: "
+        f"the first has {peculiar(one, other) or 'no such setting'}, "
         f"and the second has {peculiar(other, one) or 'no such setting'}"
     )

@@ -1,6 +1,7 @@
 """Keeps the fleet up to date: who is listed, and how each of them is."""
 
 import asyncio
+import itertools
 import logging
 from typing import NoReturn
 
@@ -28,6 +29,7 @@ class Monitor:
         self._fleet = fleet
         self._client = client
         self._meter = meter
+        self._numbers = itertools.count(1)
         self._discovery_seconds = options.discovery_seconds
         self._health_timeout = options.health_timeout
         self._poll_seconds = min(options.poll_seconds, options.health_timeout / 4)
@@ -49,7 +51,7 @@ class Monitor:
         replicas = self._fleet.replicas
         listed = dict.fromkeys(addresses)
         new = [address for address in listed if address not in replicas]
-        replicas |= {address: Replica(address) for address in new}
+        replicas |= {address: Replica(address, next(self._numbers)) for address in new}
         for address, replica in replicas.items():
             replica.listed = address in listed
         self._fleet.changed()
@@ -82,7 +84,7 @@ class Monitor:
             await asyncio.sleep(pause)
         del self._fleet.replicas[address]
         self._fleet.changed()
-        log.info("The %s has left", replica)
+        log.info("The %s has left", replica.located())
 
     def _heard(self, replica: Replica, status: Status) -> None:
         before, was_down = replica.status, replica.problem is not None

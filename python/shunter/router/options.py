@@ -10,7 +10,7 @@ class RouterOptions:
     prefill: Sequence[str] = ()
     decode: Sequence[str] = ()
     replicas_file: Path | None = None
-    api_key: str | None = field(default=None, repr=False)
+    api_keys: Sequence[str] = field(default=(), repr=False)
     cluster_secret: str | None = field(default=None, repr=False)
     shutdown_timeout: float = 30
     health_timeout: float = 10

@@ -9,7 +9,8 @@ from shunter.router.failures import Refused, ReplicaError, final_error, out_of_a
 from shunter.router.fills import Fills
 from shunter.router.fleet import Fleet
 from shunter.router.metrics import Metrics
-from shunter.server.protocol import PREFIX, End, Events, Order, read_frame
+from shunter.server.errors import REQUEST_FAILED
+from shunter.server.protocol import PREFIX, TENANT_HEADER, End, Events, Order, read_frame
 
 # Any other status is about the request, or follows the decoder's long wait for a prefill.
 WORTH_RETRYING = (429, 500, 503)
@@ -17,7 +18,9 @@ WORTH_RETRYING = (429, 500, 503)
 
 def _worth_retrying(failure: ReplicaError) -> ReplicaError:
     """Raises the decoder's own error if another would give the same."""
-    if isinstance(failure, Refused) and failure.error.status not in WORTH_RETRYING:
+    if isinstance(failure, Refused) and (
+        failure.error.status not in WORTH_RETRYING or failure.code == REQUEST_FAILED
+    ):
         raise failure.error from None
     return failure
 
@@ -30,7 +33,7 @@ class Relay:
         self._client = client
         self._metrics = metrics
 
-    async def run(self, path: str, body: bytes, answer: Answer) -> End:
+    async def run(self, path: str, body: bytes, tenant: str, answer: Answer) -> End:
         """Writes all but the end to `answer`. Raises ApiError or ClientLeft."""
         failures: list[ReplicaError] = []
         tried: set[str] = set()
@@ -38,7 +41,7 @@ class Relay:
             async with self._admission.place(tried) as place:
                 tried.add(place.decoder.status.instance)
                 try:
-                    return await self._attempt(place, path, body, answer)
+                    return await self._attempt(place, path, body, tenant, answer)
                 except ReplicaError as failure:
                     failures.append(_worth_retrying(failure))
             if answer.begun or out_of_attempts(failures) or not self._has_another(tried):
@@ -62,10 +65,11 @@ class Relay:
     def _has_another(self, tried: set[str]) -> bool:
         return any(decoder.status.instance not in tried for decoder in self._fleet.decoders)
 
-    async def _attempt(self, place: Place, path: str, body: bytes, answer: Answer) -> End:
+    async def _attempt(self, place: Place, path: str, body: bytes, tenant: str, answer: Answer) -> End:
         fills = Fills(place.decoder, self._fleet, self._client, self._metrics)
+        call = self._client.post(place.decoder, PREFIX + path, body, {TENANT_HEADER: tenant})
         try:
-            async with fills.waiting.block(), self._client.post(place.decoder, PREFIX + path, body) as frames:
+            async with fills.waiting.block(), call as frames:
                 while not isinstance(frame := await read_frame(frames), End):
                     if isinstance(frame, Events):
                         if frame.data:

@@ -11,7 +11,8 @@ NOT_HEARD = "it has not answered yet"
 
 
 class Replica:
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: Address, number: int) -> None:
+        self.number = number
         self.role = address.role
         self.url = address.url
         self.listed = True
@@ -35,7 +36,12 @@ class Replica:
         self.cache = PrefixCache(0)
 
     def __str__(self) -> str:
-        return f"{NOUNS[self.role]} {self.url}"
+        """For errors, which clients see. The log has each number beside its URL."""
+        return f"{NOUNS[self.role]} {self.number}"
+
+    def located(self) -> str:
+        """For the operator."""
+        return f"{self} at {self.url}"
 
     @property
     def draining(self) -> bool:

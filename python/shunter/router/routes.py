@@ -15,6 +15,7 @@ from shunter.router.relay import Relay
 from shunter.server.bodies import read_body, send
 from shunter.server.errors import ApiError, as_api_error
 from shunter.server.lifecycle import Lifecycle
+from shunter.server.tenants import tenant_of
 from shunter.server.tokens import TOKEN_ROUTES
 
 GENERATION_PATHS = ("/v1/completions", "/v1/chat/completions")
@@ -45,7 +46,7 @@ class Routes:
             outcome = "abort"
             try:
                 async with self.requests.block():
-                    end = await self._relay.run(path, await read_body(request), answer)
+                    end = await self._relay.run(path, await read_body(request), tenant_of(request), answer)
                 outcome = "success"
                 return await answer.finish(end)
             except ClientLeft:
@@ -78,7 +79,8 @@ class Routes:
 
     async def health(self, request: web.Request) -> web.Response:
         self._lifecycle.check_serving()
-        self._fleet.check_usable()
+        if not self._fleet.decoders:  # This route needs no key, so it tells nothing of the replicas.
+            raise ApiError(503, "the router is not ready; its log has the cause", code="no_replica")
         return web.Response()
 
     async def metrics(self, request: web.Request) -> web.Response:

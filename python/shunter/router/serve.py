@@ -15,6 +15,7 @@ from shunter.router.metrics import Metrics
 from shunter.router.monitor import Monitor
 from shunter.router.options import RouterOptions
 from shunter.router.relay import Relay
+from shunter.router.replica import Replica
 from shunter.router.routes import Routes
 from shunter.router.scaling import PrefillMeter
 from shunter.server.errors import ApiError
@@ -34,7 +35,7 @@ async def run(listener: socket.socket, options: RouterOptions, lifecycle: Lifecy
     discovery, fleet, meter = Discovery(options), Fleet(), PrefillMeter()
     admission = Admission(fleet, options)
     metrics = Metrics(fleet, admission, meter, options.prefill_utilization)
-    guards = [] if options.api_key is None else [require_api_key(options.api_key)]
+    guards = [require_api_key(options.api_keys)] if options.api_keys else []
     async with Client(fleet, options) as client, asyncio.TaskGroup() as tasks:
         monitor = Monitor(discovery, fleet, client, meter, options)
         monitoring = tasks.create_task(monitor.run())
@@ -61,4 +62,4 @@ def _lasting_mismatch(fleet: Fleet) -> str | None:
     prefillers, decoders = fleet.answering("prefill"), fleet.answering("decode")
     if {prefiller.settings for prefiller in prefillers} & {decoder.settings for decoder in decoders}:
         return None
-    return mismatch(prefillers[0], decoders[0])
+    return mismatch(prefillers[0], decoders[0], Replica.located)

@@ -1,6 +1,7 @@
 """Hands the engine's tokens to the requests that wait for them. Everything here runs on the event loop."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,11 +9,13 @@ from dataclasses import dataclass
 
 from shunter import _core
 from shunter.generation.choice import Choice, Delta
-from shunter.server.errors import ApiError
+from shunter.server.errors import ApiError, request_failure
 from shunter.server.masks import Masks
 from shunter.server.metrics import Metrics
 
 MAX_UNREAD_TOKENS = 65_536  # A stream whose reader falls further behind is ended.
+
+log = logging.getLogger(__name__)
 
 
 class Job:
@@ -82,6 +85,10 @@ class Dispatcher:
                 live.choice.prompt_scores.append(output)
                 continue
             job = live.job
+            if output.finish == "error":
+                log.error("A request failed: %s", output.error)
+                self.fail(job, request_failure(output.error), reason="error")
+                continue
             delta = live.choice.advance(output)
             job.unread.append(delta)
             metrics.generated.total += 1
@@ -112,8 +119,8 @@ class Dispatcher:
         live = self._live.get(request)
         return None if live is None else live.job
 
-    def fail(self, job: Job, error: ApiError) -> None:
-        self._cancel(job)
+    def fail(self, job: Job, error: ApiError, *, reason: str = "abort") -> None:
+        self._cancel(job, reason)
         job.unread.clear()
         job.error = error
         job.wake()
@@ -122,9 +129,9 @@ class Dispatcher:
         if (job := self.job_of(request)) is not None:
             self.fail(job, ApiError(400 if isinstance(cause, _core.InvalidInput) else 500, str(cause)))
 
-    def _cancel(self, job: Job) -> None:
+    def _cancel(self, job: Job, reason: str = "abort") -> None:
         while job.unfinished:
             request = job.unfinished.pop()
             del self._live[request]
             self._engine.cancel(request)
-            self._metrics.aborted()
+            self._metrics.cut_short(reason)

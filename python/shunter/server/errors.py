@@ -8,6 +8,7 @@ from aiohttp import web
 from shunter import _core
 
 MAX_MESSAGE_CHARACTERS = 500  # Some messages quote the request.
+REQUEST_FAILED = "request_failed"
 ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
@@ -36,6 +37,11 @@ class ApiError(Exception):
 
 def engine_failure(cause: BaseException) -> ApiError:
     return ApiError(500, str(cause), code="engine_failed")
+
+
+def request_failure(cause: str) -> ApiError:
+    """The request itself is the cause, so the server goes on, and another would fail alike."""
+    return ApiError(500, cause, code=REQUEST_FAILED)
 
 
 def as_api_error(error: Exception, request: web.Request) -> ApiError:

@@ -192,7 +192,9 @@ class Metrics:
             ["model_name", "finished_reason"],
             registry=self._registry,
         )
-        self._ended = {reason: ended.labels(model_name, reason) for reason in ("stop", "length", "abort")}
+        self._ended = {
+            reason: ended.labels(model_name, reason) for reason in ("stop", "length", "abort", "error")
+        }
 
     def finished(self, choice: Choice, reason: str, seconds: float) -> None:
         self._ended[reason].inc()
@@ -200,8 +202,8 @@ class Metrics:
         self._prompt_tokens.observe(len(choice.prompt))
         self._output_tokens.observe(choice.token_count)
 
-    def aborted(self) -> None:
-        self._ended["abort"].inc()
+    def cut_short(self, reason: str) -> None:
+        self._ended[reason].inc()
 
     async def render(self) -> bytes:
         # A large model has over ten thousand experts, and their lines would hold up the streams.

@@ -1,14 +1,14 @@
 """What every request passes through."""
 
 import hashlib
-import hmac
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
 from shunter.server import protocol
 from shunter.server.errors import ApiError, as_api_error
+from shunter.server.tenants import bearer_token
 
 OPEN_PATHS = ("/health", "/metrics")  # Probes and scrapers carry no key.
 
@@ -21,27 +21,29 @@ async def openai_errors(request: web.Request, handler: Handler) -> web.StreamRes
         return as_api_error(error, request).response()
 
 
-def require_api_key(key: str) -> Middleware:
+def require_api_key(keys: Sequence[str]) -> Middleware:
     def is_guarded(path: str) -> bool:
         return path not in OPEN_PATHS and not path.startswith(f"{protocol.PREFIX}/")
 
     message = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
-    return _require_bearer(key, is_guarded, message, "invalid_api_key")
+    return _require_bearer(keys, is_guarded, message, "invalid_api_key")
 
 
 def require_cluster_secret(secret: str) -> Middleware:
     message = "the cluster secret is missing or wrong; give router and replicas the same --cluster-secret"
-    return _require_bearer(secret, lambda path: path.startswith(protocol.PREFIX), message, "invalid_secret")
+    return _require_bearer([secret], lambda path: path.startswith(protocol.PREFIX), message, "invalid_secret")
 
 
-def _require_bearer(key: str, is_guarded: Callable[[str], bool], message: str, code: str) -> Middleware:
-    expected = _digest(key)
+def _require_bearer(
+    keys: Sequence[str], is_guarded: Callable[[str], bool], message: str, code: str
+) -> Middleware:
+    known = {_digest(key) for key in keys}
 
     @web.middleware
     async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
         if is_guarded(request.path):
-            scheme, _, given = request.headers.get("Authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not hmac.compare_digest(_digest(given.strip()), expected):
+            given = bearer_token(request.headers.get("Authorization", ""))
+            if given is None or _digest(given) not in known:
                 raise ApiError(401, message, code=code)
         return await handler(request)
 
@@ -49,5 +51,5 @@ def _require_bearer(key: str, is_guarded: Callable[[str], bool], message: str, c
 
 
 def _digest(key: str) -> bytes:
-    """Digests are of one length, so comparing them does not reveal the key's."""
+    """The time that a look-up takes can reveal something of a digest, but that says nothing of its key."""
     return hashlib.sha256(key.encode(errors="surrogateescape")).digest()

@@ -16,6 +16,7 @@ PREFIX = "/internal"
 STATUS_PATH = f"{PREFIX}/status"
 # POST a client's body to PREFIX + "/v1/completions" or "/v1/chat/completions" on a decoder. The answer is an
 # error, or 200 and frames up to an End or a Failure. Closing the connection cancels the request.
+# TENANT_HEADER says whose prefix cache to use: any text that differs between clients who must stay apart.
 # PREFIX + "/tokenize" and "/detokenize" on a decoder answer as the routes without the prefix do.
 #
 # POST a Reorder to a decoder: 204. If the sequence still waits, a new Order for it follows among the frames.
@@ -25,6 +26,7 @@ REORDER_PATH = f"{PREFIX}/reorder"
 # may have been accepted needs a Reorder: if it is posted again, the decoder refuses the second claim.
 FILL_PATH = f"{PREFIX}/fill"
 
+TENANT_HEADER = "Shunter-Tenant"
 BLOCK_TOKENS = 64
 MAX_FRAME_BYTES = 2**30
 _LENGTH = struct.Struct("<I")
@@ -53,7 +55,7 @@ class Order(msgspec.Struct, tag=True, array_like=True):
 
     sequence: int
     tokens: int
-    prefixes: list[int]  # A hash of the tokens up to the end of each whole block.
+    prefixes: list[int]  # A hash of the cache salt and the tokens up to the end of each whole block.
     order: bytes
 
 
@@ -85,6 +87,7 @@ class Reorder(msgspec.Struct):
 
 class Filled(msgspec.Struct):
     error: str | None = None
+    worth_retrying: bool = True  # False if the prompt itself is the cause.
 
 
 def encode_frame(frame: Frame) -> bytes:

@@ -20,6 +20,7 @@ from shunter.server.lifecycle import Lifecycle
 from shunter.server.metrics import Metrics
 from shunter.server.replies import ChatReply, CompletionReply, Reply, event
 from shunter.server.requests import ChatRequest, CompletionRequest, GenerationRequest, parse_request
+from shunter.server.tenants import cache_salt_for, tenant_of
 from shunter.server.tokens import TOKEN_ROUTES, TokenRequest
 
 MAX_CHOICES = 1024
@@ -73,13 +74,13 @@ class Routes:
 
     @asynccontextmanager
     async def generating(
-        self, request: web.Request, schema: type[GenerationRequest], shape: type[Reply]
+        self, request: web.Request, schema: type[GenerationRequest], shape: type[Reply], tenant: str
     ) -> AsyncIterator[tuple[Job, Reply]]:
         """The engine works on the request until the block ends."""
         arrival = time.monotonic()
         with self._lifecycle.admitted():
             # Work that grows with the size of a body runs on other threads, so that streams keep flowing.
-            reply = await asyncio.to_thread(self._prepare, await read_body(request), schema, shape)
+            reply = await asyncio.to_thread(self._prepare, await read_body(request), schema, shape, tenant)
             job = Job(reply.choices, streamed=reply.streamed, arrival=arrival)
             with self.dispatcher.running(job):
                 yield job, reply
@@ -90,13 +91,15 @@ class Routes:
         if (role := self._model.info.role) != Role.both:
             message = f"this server has --role {role.name}; send requests to its router, `shunter route`"
             raise ApiError(400, message, code="wrong_role")
-        async with self.generating(request, schema, shape) as (job, reply):
+        async with self.generating(request, schema, shape, tenant_of(request)) as (job, reply):
             if reply.streamed:
                 return await _stream(request, job, reply)
             body = await asyncio.to_thread(reply.whole, await job.read())
             return await send(request, web.Response(body=body, content_type="application/json"))
 
-    def _prepare(self, body: bytes, schema: type[GenerationRequest], shape: type[Reply]) -> Reply:
+    def _prepare(
+        self, body: bytes, schema: type[GenerationRequest], shape: type[Reply], tenant: str
+    ) -> Reply:
         model = self._model
         request = parse_request(body, schema)
         if request.model:
@@ -111,6 +114,7 @@ class Routes:
             )
         demand = request.demand(answer_shape)
         guide = None if demand is None else model.guide(demand, answer_shape)
+        salt = cache_salt_for(tenant, request.cache_salt)
         choices, echoed = [], 0
         for prompt in prompts:
             tokens = model.encode(prompt, add_special_tokens=request.wants_special_tokens())
@@ -118,7 +122,7 @@ class Routes:
             if echoed > MAX_ECHOED:
                 raise ApiError(400, f"echo passes the limit of {MAX_ECHOED} tokens, top logprobs included")
             echo = request.echo_of(prompt, tokens, model)
-            choices += model.plan(tokens, params, answer_shape, guide=guide, echo=echo)
+            choices += model.plan(tokens, params, answer_shape, guide=guide, echo=echo, cache_salt=salt)
         return shape(request, choices, self._name, model.tokenizer)
 
     def _convert(self, body: bytes, schema: type[TokenRequest]) -> bytes:

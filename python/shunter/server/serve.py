@@ -2,6 +2,7 @@
 
 import logging
 import socket
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,7 +29,7 @@ class EngineFailed(Error):
 @dataclass(frozen=True, kw_only=True)
 class ServerOptions:
     served_model_name: str
-    api_key: str | None
+    api_keys: Sequence[str]
     cluster_secret: str | None = None
     shutdown_timeout: float
 
@@ -43,7 +44,7 @@ def serve(model: Model, listener: socket.socket, options: ServerOptions) -> None
 async def _serve(model: Model, listener: socket.socket, options: ServerOptions) -> Exception | None:
     lifecycle = Lifecycle(options.shutdown_timeout)
     routes = Routes(model, options.served_model_name, lifecycle)
-    guards = [] if options.api_key is None else [require_api_key(options.api_key)]
+    guards = [require_api_key(options.api_keys)] if options.api_keys else []
     if options.cluster_secret is not None:
         guards.append(require_cluster_secret(options.cluster_secret))
     kind = {Role.prefill: Prefiller, Role.decode: Decoder}.get(model.info.role)

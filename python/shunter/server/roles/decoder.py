@@ -19,6 +19,7 @@ from shunter.server.replies import ChatReply, CompletionReply, Reply
 from shunter.server.requests import ChatRequest, CompletionRequest, GenerationRequest
 from shunter.server.roles.replica import BINARY, Replica
 from shunter.server.routes import Routes
+from shunter.server.tenants import tenant_of
 from shunter.server.tokens import TOKEN_ROUTES
 
 
@@ -63,7 +64,8 @@ class Decoder(Replica):
         self, schema: type[GenerationRequest], shape: type[Reply], request: web.Request
     ) -> web.StreamResponse:
         response = web.StreamResponse(headers=BINARY)
-        async with self._routes.generating(request, schema, shape) as (job, reply):
+        tenant = request.headers.get(protocol.TENANT_HEADER) or tenant_of(request)
+        async with self._routes.generating(request, schema, shape, tenant) as (job, reply):
             orders = self._orders[job] = asyncio.Queue()
             try:
                 with suppress(ConnectionError):

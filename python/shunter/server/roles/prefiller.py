@@ -1,6 +1,7 @@
 """A prefiller takes decoders' orders from a router, and says how each one ended."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,11 +18,13 @@ from shunter.server.lifecycle import Lifecycle
 from shunter.server.roles.replica import BINARY, Replica
 from shunter.server.routes import Routes
 
+log = logging.getLogger(__name__)
+
 
 class Prefiller(Replica):
     def __init__(self, model: Model, name: str, lifecycle: Lifecycle, routes: Routes) -> None:
         super().__init__(model, name, lifecycle, routes)
-        self._errors: dict[int, asyncio.Future[str | None]] = {}  # By the engine's id. None is success.
+        self._pending: dict[int, asyncio.Future[protocol.Filled]] = {}  # By the engine's id.
         self._queued_tokens = 0
         self._accepted_tokens = 0
         self._filled_tokens = 0
@@ -44,19 +47,22 @@ class Prefiller(Replica):
     def hear(self, events: list[_core.HandoffEvent]) -> None:
         metrics = self._routes.meters.handoffs
         for event in events:
-            if (error := self._errors.get(event.request)) is None or error.done():
+            if (pending := self._pending.get(event.request)) is None or pending.done():
                 continue
             if event.kind == "sent":
                 metrics.bytes.total += event.bytes_sent
                 metrics.exposed.observe(event.timeline.confirmed - event.timeline.prefilled)
+                pending.set_result(protocol.Filled())
             else:
                 metrics.failures.total += 1
-            error.set_result(None if event.kind == "sent" else event.cause)
+                if not event.worth_retrying:
+                    log.error("A request failed: %s", event.cause)
+                pending.set_result(protocol.Filled(event.cause, event.worth_retrying))
 
     def close(self, error: ApiError) -> None:
-        for pending in self._errors.values():
+        for pending in self._pending.values():
             if not pending.done():
-                pending.set_result(str(error))
+                pending.set_result(protocol.Filled(str(error)))
 
     async def _fill(self, request: web.Request) -> web.StreamResponse:
         response = web.StreamResponse(headers=BINARY)
@@ -64,28 +70,28 @@ class Prefiller(Replica):
             accepted = self._engine.fill(await read_body(request))
             with self._filling(accepted) as pending, suppress(ConnectionError):
                 await response.prepare(request)
-                if (error := await pending) is None:
+                if (filled := await pending).error is None:
                     self._filled_tokens += accepted.tokens
-                await response.write_eof(msgspec.msgpack.encode(protocol.Filled(error)))
+                await response.write_eof(msgspec.msgpack.encode(filled))
         return response
 
     @contextmanager
-    def _filling(self, accepted: _core.AcceptedOrder) -> Iterator[asyncio.Future[str | None]]:
+    def _filling(self, accepted: _core.AcceptedOrder) -> Iterator[asyncio.Future[protocol.Filled]]:
         """However the block ends, a disconnect included, the engine stops working on the order."""
         self._count_time()
-        self._errors[accepted.request] = asyncio.get_running_loop().create_future()
+        self._pending[accepted.request] = asyncio.get_running_loop().create_future()
         self._accepted_tokens += accepted.tokens
         self._queued_tokens += accepted.tokens
         try:
-            yield self._errors[accepted.request]
+            yield self._pending[accepted.request]
         finally:
             self._count_time()
-            del self._errors[accepted.request]
+            del self._pending[accepted.request]
             self._queued_tokens -= accepted.tokens
             self._engine.cancel(accepted.request)
 
     def _count_time(self) -> None:
         now = time.monotonic()
-        if self._errors:
+        if self._pending:
             self._busy_seconds += now - self._counted_until
         self._counted_until = now
