@@ -36,13 +36,19 @@ class TransferEngine {
   /// Drops a peer, as a write, send or fence that times out does: its operations fail, now and later.
   void disconnect(Peer peer);
   [[nodiscard]] PeerStatus peer_status(Peer peer) const;
+  /// Whether it is known that none of the peer's writes can land any more: it shut down with none in flight,
+  /// or its process has ended. shm sees that by itself, and EFA once a message to the peer has failed.
+  [[nodiscard]] bool has_stopped(Peer peer);
 
   /// Host or GPU memory. The same memory may be registered several times.
   Region register_memory(void* data, int64_t bytes);
   /// Waits until the peers that imported the region have stopped writing, and drops any that do not answer
-  /// in time. On return nothing more can land through it. The result is false if a NIC still holds a piece
-  /// that reads the memory, which must then stay mapped while the engine lives. Not for callbacks.
+  /// in time. The result is false if a NIC still holds a piece that reads the memory, or if a write that
+  /// cannot be revoked may still land. The memory must then stay mapped while the engine lives. Otherwise
+  /// nothing more can land through the region. Not for callbacks.
   bool deregister(const Region& region, std::optional<Seconds> timeout = {});
+  /// Whether `deregister` stops a write of `peer` that has half landed, without that peer's help.
+  [[nodiscard]] bool can_revoke(const Region& region, Peer peer) const;
   /// Connects to the owner, which confirms the descriptor before the first write is posted.
   RemoteRegion import_region(ByteView descriptor);
   /// Prepares a work request for each member, and shares the members among the NICs.
@@ -64,7 +70,7 @@ class TransferEngine {
   int64_t reset_counter(uint32_t immediate);
 
   /// Succeeds once every write that `peer` had posted to this engine before this call has landed and been
-  /// counted, or never will. If it fails, `deregister` gives the same guarantee without the peer's help.
+  /// counted, or never will. If it fails, `deregister` can give the same guarantee without the peer's help.
   void fence(Peer peer, Callback done, std::optional<Seconds> timeout = {});
 
   /// Copies the message. Success means that the peer's engine has it. Messages may overtake each other.

@@ -180,6 +180,7 @@ struct PeerStatus {
   std::string name;
   std::string failure;      ///< Why it was dropped. Empty if it is in use.
   int64_t held_pieces = 0;  ///< Of failed operations, that a NIC has not given back.
+  Bytes address;            ///< For `connect`, to start afresh with a peer that made the first contact.
 };
 
 /// Totals since the engine started.

@@ -103,8 +103,11 @@ class TransferEngine:
         The engine keeps it alive until `deregister` or `close`. It must not be resized meanwhile. Transfers
         are not ordered with any CUDA stream: wait for the kernels that fill a tensor before writing from it.
         """
-    def deregister(self, region: Region, *, timeout: float | None = None) -> None:
-        """On return, nothing more can land in the buffer through this region."""
+    def deregister(self, region: Region, *, timeout: float | None = None) -> bool:
+        """If true, nothing more can land in the buffer through this region, and no NIC reads it.
+
+        If false, a stalled peer may still do either. Do not reuse the buffer until the engine is closed.
+        """
     def import_region(self, descriptor: bytes) -> RemoteRegion: ...
     def make_group(self, members: Sequence[RemoteRegion]) -> PeerGroup: ...
     def write(

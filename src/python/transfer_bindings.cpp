@@ -240,7 +240,9 @@ void bind_engine(nb::module_& module) {
       .def("register", &Engine::register_buffer, "buffer"_a)
       .def(
           "deregister",
-          [](Engine& self, const Region& region, Timeout limit) { self.deregister(region, seconds(limit)); },
+          [](Engine& self, const Region& region, Timeout limit) {
+            return self.deregister(region, seconds(limit));
+          },
           "region"_a, named, timeout)
       .def(
           "import_region",

@@ -116,11 +116,11 @@ class Engine {
     return region;
   }
 
-  void deregister(const Region& region, std::optional<Seconds> timeout) {
-    // Otherwise a NIC may still read the buffer, which is then kept until the engine closes.
-    if (call([&](TransferEngine& engine) { return engine.deregister(region, timeout); })) {
-      const auto released = buffers_.extract(region.state);  // Freeing it can run Python code.
-    }
+  bool deregister(const Region& region, std::optional<Seconds> timeout) {
+    // A buffer that a NIC may still touch is kept until the engine closes.
+    if (!call([&](TransferEngine& engine) { return engine.deregister(region, timeout); })) return false;
+    const auto released = buffers_.extract(region.state);  // Freeing it can run Python code.
+    return true;
   }
 
   void close() {

@@ -19,7 +19,10 @@ Address address_of(const Options& options, const Hardware& hardware) {
   Address address{.session = random_word(),
                   .provider = hardware.provider,
                   .name = options.name.empty() ? text("process ", getpid()) : options.name};
-  for (const auto& endpoint : hardware.endpoints) address.endpoints.push_back(endpoint->address());
+  for (const auto& endpoint : hardware.endpoints) {
+    address.endpoints.push_back(endpoint->address());
+    address.revokes_writes &= endpoint->revokes_writes();
+  }
   return address;
 }
 
@@ -173,7 +176,8 @@ void Core::say_goodbye() {
   for (const auto& peer : peers.all()) {
     if (!present(peer)) continue;
     peer->jobs = {};
-    messenger.request(*peer, MessageType::kGoodbye, {}, {});
+    messenger.encoder().number(peer->has_writes_in_flight() ? 1 : 0, 1);
+    messenger.request(*peer, MessageType::kGoodbye, messenger.encoded(), {});
   }
   const auto waiting = [&](const auto& peer) {
     return present(peer) && (peer->letters.front() != nullptr || peer->letters_in_flight > 0);

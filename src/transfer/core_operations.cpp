@@ -67,7 +67,7 @@ void Core::serve(PeerState& peer, const Envelope& request) {
     case MessageType::kHello:
       return messenger.reply(peer, request.token, true);
     case MessageType::kGoodbye:
-      return peers.note_goodbye(peer);
+      return peers.note_goodbye(peer, Decoder(request.body, "goodbye").number(1) != 0);
     case MessageType::kUser:
       return messenger.reply(peer, request.token, inbox.put(peer.number, request.body));
     case MessageType::kAttach:

@@ -94,9 +94,18 @@ PeerState& Peers::sender_of(const Envelope& envelope) {
   return peer;
 }
 
-void Peers::note_goodbye(PeerState& peer) {
+void Peers::note_goodbye(PeerState& peer, bool still_writing) {
   peer.leaving = true;
+  peer.stopped = !still_writing;
   peer.drop_at = Clock::now() + kGoodbyeGrace;
+}
+
+bool Peers::has_stopped(PeerState& peer) {
+  if (peer.stopped) return true;
+  if (!core_.nic(0).knows_ended(peer.number)) return false;
+  for (int nic = 0; nic < peer.nics; ++nic) core_.nic(nic).drain();
+  peer.stopped = true;
+  return true;
 }
 
 void Peers::drop_overdue(Clock::time_point now) {

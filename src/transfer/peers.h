@@ -22,7 +22,9 @@ class Peers {
   /// Admits the sender of a hello. Throws InvalidInput for any other message from a stranger or a dropped
   /// peer.
   PeerState& sender_of(const Envelope& envelope);
-  void note_goodbye(PeerState& peer);
+  void note_goodbye(PeerState& peer, bool still_writing);
+  /// As TransferEngine::has_stopped.
+  bool has_stopped(PeerState& peer);
   /// Fails the peer's operations and cuts its links.
   void drop(PeerState& peer, Outcome outcome, const std::string& reason);
   /// Stops whatever write of a dropped peer's has half landed.

@@ -98,6 +98,13 @@ class Endpoint {
   /// peer ends in events as soon as the fabric allows. `connect` may follow, with the same number and
   /// address. So may another `disconnect`, for a link that the peer has made again from its side.
   virtual void disconnect(Peer peer) = 0;
+  /// Whether `disconnect` and destroying a registration together stop a write that has half landed. They do
+  /// not where software checks the key once and then copies in several steps.
+  [[nodiscard]] virtual bool revokes_writes() const { return true; }
+  /// Whether the peer's process is known to have ended. Only a fabric that cannot revoke needs to know.
+  [[nodiscard]] virtual bool knows_ended(Peer /*peer*/) const { return false; }
+  /// Copies into memory whatever has reached this side of the writes of peers that have stopped.
+  virtual void drain() {}
 
   virtual bool write(const WriteRequest& request, void* context) = 0;
   virtual bool send(Peer peer, const Buffer& message, void* context) = 0;

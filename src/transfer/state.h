@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <chrono>
@@ -159,7 +160,8 @@ struct PeerState {
   std::string failure;
   std::optional<Clock::time_point> drop_at;  ///< The end of the handshake's time, or shortly after a goodbye.
   bool leaving = false;
-  uint64_t epoch = 0;  ///< Moves on whenever all that is in flight is given up.
+  bool stopped = false;  ///< It is known that none of its writes can land any more.
+  uint64_t epoch = 0;    ///< Moves on whenever all that is in flight is given up.
   uint32_t our_generation = 0;
   uint32_t their_generation = 0;
   std::map<uint64_t, std::shared_ptr<ImportState>> imports;
@@ -177,6 +179,9 @@ struct PeerState {
   bool scheduled = false;
 
   [[nodiscard]] NicSet all_nics() const { return (1U << nics) - 1; }
+  [[nodiscard]] bool has_writes_in_flight() const {
+    return orphans > 0 || std::ranges::any_of(pieces, [](int held) { return held > 0; });
+  }
 };
 
 }  // namespace shunter::transfer

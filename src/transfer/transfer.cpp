@@ -87,7 +87,20 @@ void TransferEngine::disconnect(Peer peer) {
 PeerStatus TransferEngine::peer_status(Peer peer) const {
   const auto lock = core_->lock();
   const PeerState& state = core_->peers.at(peer);
-  return {.name = state.address.name, .failure = state.failure, .held_pieces = state.orphans};
+  return {.name = state.address.name,
+          .failure = state.failure,
+          .held_pieces = state.orphans,
+          .address = encode(state.address)};
+}
+
+bool TransferEngine::has_stopped(Peer peer) {
+  const auto lock = core_->lock();
+  return core_->peers.has_stopped(core_->peers.at(peer));
+}
+
+bool TransferEngine::can_revoke(const Region& region, Peer peer) const {
+  // A staged write lands in the engine's own slots, which are never reused while a lost peer holds them.
+  return region.staged() || (core_->self.revokes_writes && core_->peers.at(peer).address.revokes_writes);
 }
 
 Region TransferEngine::register_memory(void* data, int64_t bytes) {
@@ -120,8 +133,11 @@ bool TransferEngine::deregister(const Region& region, std::optional<Seconds> tim
   for (const PeerState* holder : state.holders) {
     if (holder->phase == PeerState::Phase::kDropped) core_->peers.cut(*holder);
   }
+  const bool may_land = std::ranges::any_of(state.holders, [&](PeerState* holder) {
+    return !can_revoke(region, holder->number) && !core_->peers.has_stopped(*holder);
+  });
   core_->regions.close(state);
-  return state.held_pieces == 0;
+  return state.held_pieces == 0 && !may_land;
 }
 
 RemoteRegion TransferEngine::import_region(ByteView descriptor) {

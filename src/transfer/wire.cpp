@@ -89,7 +89,7 @@ Bytes encode(const Address& address) {
   Bytes out;
   Encoder encoder = begin_record(out, kAddressMark);
   encoder.number(address.session).blob(std::as_bytes(std::span(address.provider)));
-  encoder.blob(std::as_bytes(std::span(address.name)));
+  encoder.blob(std::as_bytes(std::span(address.name))).number(address.revokes_writes ? 1 : 0, 1);
   for (const Bytes& endpoint : address.endpoints) encoder.blob(endpoint);
   encoder.seal();
   return out;
@@ -97,8 +97,10 @@ Bytes encode(const Address& address) {
 
 Address decode_address(ByteView bytes) {
   Decoder decoder = open_record(bytes, kAddressMark, "engine address");
-  Address address{
-      .session = decoder.number(), .provider = printable(decoder.blob()), .name = printable(decoder.blob())};
+  Address address{.session = decoder.number(),
+                  .provider = printable(decoder.blob()),
+                  .name = printable(decoder.blob()),
+                  .revokes_writes = decoder.number(1) != 0};
   while (!decoder.empty()) {
     const ByteView endpoint = decoder.blob();
     address.endpoints.emplace_back(endpoint.begin(), endpoint.end());

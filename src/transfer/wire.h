@@ -11,7 +11,7 @@
 // protocol's version, and ends with a checksum. Decoding throws InvalidInput, with the reason.
 namespace shunter::transfer {
 
-inline constexpr uint32_t kWireVersion = 1;
+inline constexpr uint32_t kWireVersion = 2;
 inline constexpr size_t kMaxNameBytes = 100;
 
 /// Appends fields to `out`, which it clears first.
@@ -51,6 +51,8 @@ struct Address {
   std::string provider;
   std::string name;
   std::vector<Bytes> endpoints;  ///< By NIC.
+  /// Whether all its NICs revoke writes. EFA emulates a write if either side must, so both sides count.
+  bool revokes_writes = true;
 };
 
 struct Descriptor {
@@ -63,7 +65,7 @@ struct Descriptor {
 /// The comments give each message's body. All but kReply and kGoodbye are answered with a kReply.
 enum class MessageType : uint8_t {
   kHello,        ///< The sender's address.
-  kGoodbye,      ///< Nothing.
+  kGoodbye,      ///< A byte, which is 1 if the sender has writes to the receiver in flight.
   kReply,        ///< The descriptor of the slots for kOpenStaging, otherwise nothing.
   kUser,         ///< The caller's bytes.
   kAttach,       ///< A descriptor, which its owner confirms.

@@ -14,7 +14,7 @@ Note decode_note(ByteView bytes) {
   Reader fields(bytes);
   uint8_t index = 0;
   fields(index);
-  Note note = index == 0 ? Note(Claim{}) : Note(Receipt{});
+  Note note = index == 0 ? Note(Claim{}) : index == 1 ? Note(Receipt{}) : Note(Stopped{});
   std::visit(fields, note);
   return note;
 }

@@ -15,6 +15,7 @@ struct Claim {
   int32_t senders = 0;
 };
 
+/// A refusal may also follow a grant, and then takes it back.
 struct Verdict {
   Claim claim;
   transfer::Bytes descriptor;  // Of the rank's cache if the claim is granted, and otherwise empty.
@@ -27,8 +28,14 @@ struct Receipt {
   int32_t complete = 0;  // 0 if the hand-off was abandoned halfway.
 };
 
+/// Answers a refusal, once no write under the claim is in flight and none will be posted. Unlike a receipt,
+/// it can follow writes that failed.
+struct Stopped {
+  Claim claim;
+};
+
 /// For a decoder.
-using Note = std::variant<Claim, Receipt>;
+using Note = std::variant<Claim, Receipt, Stopped>;
 
 transfer::Bytes encode(const Note& note);
 transfer::Bytes encode(const Verdict& verdict);

@@ -17,6 +17,9 @@ namespace shunter {
 /// they announce. If an abandoned hand-off lacks one, its prefiller may be dead, or only stalled and about to
 /// write. Then the cache is registered anew for later claims. Once no wanted hand-off uses the old
 /// registration, it is closed, which needs no help from the prefiller.
+///
+/// Some fabrics cannot stop a write that has half landed. There the registration stays open, so that the
+/// writes can finish, and the memory is held until each sender has said that it has stopped, or has ended.
 class Receiver final : public Courier {
  public:
   Receiver(Setup setup, Ending& ending);
@@ -28,11 +31,22 @@ class Receiver final : public Courier {
   [[nodiscard]] std::vector<std::string> settings() const override { return settings_of(setup_, engine_); }
 
  private:
+  /// A prefiller's rank that was granted its claim.
+  struct Grant {
+    Claim claim;
+    bool stopped = false;    // It is known to write no more.
+    bool recalling = false;  // A refusal is on its way to it.
+    std::optional<Deadline> next_recall;
+  };
   struct Delivery {
+    size_t pages = 0;
     // The first claim sets these two.
     transfer::Region region;
     int senders = 0;
     std::set<int32_t> granted;  // Ranks.
+    std::map<transfer::Peer, Grant> grants;
+    bool revocable = true;  // Closing `region` stops the writes of all of `grants`.
+    bool logged = false;    // The operator has been told that its memory is held.
     int receipts = 0;
     int64_t writes = 0;
     bool complete = true;
@@ -40,17 +54,22 @@ class Receiver final : public Courier {
     std::optional<Deadline> grace;  // Once it is abandoned.
 
     [[nodiscard]] bool uses(const transfer::Region& other) const { return region.state == other.state; }
+    [[nodiscard]] bool is_lost() const { return grace && grace->passed(); }
   };
 
   void take_note(const transfer::Message& message);
   // These need the lock.
-  Verdict judge(const Claim& claim);
-  void take_receipt(const Receipt& receipt);
+  Verdict judge(transfer::Peer sender, const Claim& claim);
+  void take_receipt(transfer::Peer sender, const Receipt& receipt);
+  Grant* find_grant(Ticket ticket, transfer::Peer sender);
+  void recall(transfer::Peer sender, Grant& grant);
+  void log_held(Ticket ticket, Delivery& delivery, transfer::Peer sender);
   void count_writes_if_quiet(Ticket ticket, Delivery& delivery);
 
   void settle(Ticket ticket, const std::string& failure);
   // For the patrol. Only it changes the regions, so it may read them without the lock.
   void sweep();
+  void await_senders_that_cannot_be_cut_off();
   bool has_lost_delivery();
   void register_anew();
   void close_old_region_if_unwanted();

@@ -83,24 +83,30 @@ void Sender::claim(Ticket ticket) {
 
 void Sender::take_verdict(const transfer::Message& message) {
   const auto [claim, descriptor] = decode_verdict(message.bytes);
+  if (descriptor.empty()) return take_refusal(message.from, claim);
   const auto found = parcels_.find(claim.parcel);
   if (found == parcels_.end()) {
     // It ended while this was on its way, so it wrote nothing.
-    if (!descriptor.empty()) engine_.send(message.from, encode(Receipt{.ticket = claim.ticket}));
+    engine_.send(message.from, encode(Receipt{.ticket = claim.ticket}));
     return;
   }
   std::vector<Target>& targets = found->second.targets;
   const auto target = std::ranges::find(targets, message.from, &Target::peer);
   if (target == targets.end()) return;
   try {
-    if (descriptor.empty())
-      throw Error(engine_.peer_status(target->peer).name +
-                  " has withdrawn the order, or it is filled already");
     target->cache = engine_.import_region(descriptor);
   } catch (const Error& error) {
     return fail(claim.parcel, error.what());
   }
   advance(claim.parcel);
+}
+
+void Sender::take_refusal(transfer::Peer decoder, const Claim& claim) {
+  const transfer::PeerStatus status = engine_.peer_status(decoder);
+  const bool had_ended = !parcels_.contains(claim.parcel);
+  fail(claim.parcel, status.name + " has withdrawn the order, or it is filled already");
+  // A decoder that waits for this answer asks again until it comes.
+  if (had_ended && status.held_pieces == 0) engine_.send(decoder, encode(Stopped{claim}));
 }
 
 void Sender::fail_overdue_claims() {

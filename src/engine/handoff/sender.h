@@ -69,6 +69,7 @@ class Sender final : public Courier {
   void open(Ticket ticket, const Reservation& reservation);
   void claim(Ticket ticket);
   void take_verdict(const transfer::Message& message);
+  void take_refusal(transfer::Peer decoder, const Claim& claim);
   void fail_overdue_claims();
   void fail(Ticket ticket, const std::string& cause);
   void queue_layers(uint32_t flag);

@@ -34,8 +34,9 @@ int switch_off(fid_ep* endpoint, int option) {
 }
 
 /// `otherwise` if the provider does not know the option.
-size_t size_option(fid_ep* endpoint, int option, size_t otherwise) {
-  size_t value = 0;
+template <typename Value>
+Value read_option(fid_ep* endpoint, int option, Value otherwise) {
+  Value value{};
   size_t length = sizeof value;
   return fi_getopt(&endpoint->fid, FI_OPT_ENDPOINT, option, &value, &length) == 0 ? value : otherwise;
 }
@@ -88,13 +89,16 @@ void Domain::configure_efa(fid_ep* endpoint) {
 /// efa-direct has one limit for messages and another for writes, and `max_msg_size` tells only one.
 void Domain::read_limits(fid_ep* endpoint) {
   const size_t message_bytes =
-      size_option(endpoint, newer_abi::kMaxMessageSize, info_->ep_attr->max_msg_size);
+      read_option(endpoint, newer_abi::kMaxMessageSize, info_->ep_attr->max_msg_size);
   require(message_bytes >= kWireMessageBytes, info_->domain_attr->name, " sends at most ", message_bytes,
           " bytes, but messages have up to ", kWireMessageBytes);
-  const size_t write_bytes = size_option(endpoint, newer_abi::kMaxRmaSize, max_write_bytes_);
+  const size_t write_bytes = read_option<size_t>(endpoint, newer_abi::kMaxRmaSize, max_write_bytes_);
   require(write_bytes > 0, info_->domain_attr->name,
           " has no RDMA write; use the provider efa, which emulates it");
   max_write_bytes_ = static_cast<int64_t>(std::min<size_t>(write_bytes, INT32_MAX));
+  // efa-direct emulates nothing, and a version without the option emulates every write.
+  emulates_writes_ = std::string_view(info_->fabric_attr->name) != "efa-direct" &&
+                     read_option(endpoint, newer_abi::kEfaEmulatedWrite, true);
 }
 
 void Domain::close_endpoint(fid_ep* endpoint) {

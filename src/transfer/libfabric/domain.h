@@ -22,6 +22,8 @@ class Domain {
   /// How many writes and sends may be posted at once.
   [[nodiscard]] size_t max_posts() const { return info_->tx_attr->size; }
   [[nodiscard]] int64_t max_write_bytes() const { return max_write_bytes_; }
+  /// Whether libfabric makes a write out of several messages, because the EFA device has no RDMA write.
+  [[nodiscard]] bool emulates_writes() const { return emulates_writes_; }
 
   /// All share the address vector and the completion queue. The first receives. `name` is for shm.
   fid_ep* open_endpoint(const std::string& name = {});
@@ -41,6 +43,7 @@ class Domain {
   Owned<fid_cq> completions_;
   std::vector<Owned<fid_ep>> endpoints_;
   bool reaches_gpu_;
+  bool emulates_writes_ = false;
   int64_t max_write_bytes_;
 };
 

@@ -12,6 +12,13 @@
 #include "transfer/libfabric/newer_abi.h"
 
 namespace shunter::transfer {
+namespace {
+
+/// EFA_IO_COMP_STATUS_REMOTE_ERROR_BAD_DEST_QPN. A frozen process keeps its queue pair, and a host that
+/// cannot be reached gives another status.
+constexpr int kEfaNoSuchQueuePair = 9;
+
+}  // namespace
 
 FabricEndpoint::FabricEndpoint(const fi_info& offer, const std::string& name)
     : domain_(std::make_shared<Domain>(offer)),
@@ -89,6 +96,12 @@ void FabricEndpoint::wait_for_silence() {
 /// completions makes progress and consumes nothing.
 void FabricEndpoint::catch_up() {
   for (int i = 0; i < 16; ++i) fi_cq_read(domain_->completions(), entries_.data(), 0);
+}
+
+/// A round of progress may end at the first request that fails, so it takes as many as the queue can hold.
+void FabricEndpoint::drain() {
+  for (size_t i = 0; i < domain_->info().rx_attr->size; ++i)
+    fi_cq_read(domain_->completions(), entries_.data(), 0);
 }
 
 FabricEndpoint::Post& FabricEndpoint::begin(void* context, std::optional<Peer> peer) {
@@ -184,6 +197,8 @@ int FabricEndpoint::read_error(NicEvent& event) {
   }
   Post& post = *static_cast<Post*>(entry.op_context);
   if (post.peer && link(*post.peer).address != FI_ADDR_NOTAVAIL) link(*post.peer).broken = true;
+  if (post.peer && domain_->is_efa() && entry.prov_errno == kEfaNoSuchQueuePair)
+    link(*post.peer).ended = true;
   event = {.kind = NicEvent::Kind::kFailed, .context = end(post).context, .error = error_.c_str()};
   return 1;
 }

@@ -18,6 +18,11 @@ class FabricEndpoint : public Endpoint {
   }
   void connect(Peer peer, ByteView address) override;
   void disconnect(Peer peer) override;
+  [[nodiscard]] bool revokes_writes() const override {
+    return libfabric().honours_revocation && !domain_->emulates_writes();
+  }
+  [[nodiscard]] bool knows_ended(Peer peer) const override { return links_[static_cast<size_t>(peer)].ended; }
+  void drain() override;
   bool write(const WriteRequest& request, void* context) override;
   bool send(Peer peer, const Buffer& message, void* context) override;
   bool receive(const Buffer& buffer, void* context) override;
@@ -29,6 +34,7 @@ class FabricEndpoint : public Endpoint {
     fid_ep* endpoint = nullptr;  ///< That posts to it.
     int posts = 0;
     bool broken = false;  ///< A post has failed.
+    bool ended = false;   ///< The peer's EFA device has said that its endpoint no longer exists.
     Bytes name;           ///< What `address` was made from.
   };
   struct Post {

@@ -8,19 +8,32 @@
 namespace shunter::transfer {
 namespace {
 
+constexpr const char* kFile = "libfabric.so.1";
+
+/// Returns whether the variable had this value already.
+bool force_variable(const char* name, std::string_view value) {
+  const char* before = getenv(name);
+  if (before != nullptr && before == value) return true;
+  setenv(name, std::string(value).c_str(), 1);
+  return false;
+}
+
 Libfabric load() {
-  // These are read once, as it starts, and the user's own values win.
+  // libfabric reads its variables once, as it starts. For these two the user's own values win.
   setenv("IPATH_NO_BACKTRACE", "1", 0);        // Keeps PSM's signal handlers out of the process.
-  setenv("FI_AV_REMOVE_CLEANUP", "1", 0);      // The only way to stop a half-received tcp write.
-  setenv("FI_MR_CACHE_MAX_COUNT", "0", 0);     // A cached key would stay valid after it is closed.
   setenv("FI_OFI_RXM_MSG_RX_SIZE", "128", 0);  // The default takes 50 MB more for each tcp endpoint.
-  const SharedLibrary file("libfabric.so.1", "1.17 or later");
+  // Only this stops a half-received tcp write, and a cached key would stay valid after it is closed.
+  const bool closed_connections = force_variable("FI_AV_REMOVE_CLEANUP", "1");
+  const bool cached_no_keys = force_variable("FI_MR_CACHE_MAX_COUNT", "0");
+  const bool loaded_by_another = dlopen(kFile, RTLD_NOW | RTLD_NOLOAD) != nullptr;
+  const SharedLibrary file(kFile, "1.17 or later");
   decltype(&fi_version) read_version = nullptr;
   file.find(read_version, "fi_version");
   const uint32_t version = read_version();
   require(version >= FI_VERSION(1, 17), "libfabric is version ", FI_MAJOR(version), ".", FI_MINOR(version),
           ", but 1.17 or later is needed");
-  Libfabric library{.api_version = std::min<uint32_t>(version, FI_VERSION(2, 0))};
+  Libfabric library{.api_version = std::min<uint32_t>(version, FI_VERSION(2, 0)),
+                    .honours_revocation = !loaded_by_another || (closed_connections && cached_no_keys)};
   file.find(library.getinfo, "fi_getinfo");
   file.find(library.freeinfo, "fi_freeinfo");
   file.find(library.dupinfo, "fi_dupinfo");

@@ -15,6 +15,8 @@ struct Libfabric {
   const char* (*strerror)(int);
   /// What to ask for. It follows the loaded library, not the headers, since it switches features on.
   uint32_t api_version;
+  /// False if another library may have started it with settings under which a closed key stays valid.
+  bool honours_revocation;
 };
 
 /// Loads it on first use. Throws Error, with the reason, if that fails.

@@ -1,5 +1,6 @@
 // libfabric's shm provider assumes that peers outlive each other. This makes up for that.
 
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -33,6 +34,12 @@ struct Neighbours {
 /// It becomes a file in /dev/shm.
 std::string fresh_name() { return text("fi_ns://shunter-", getpid(), "-", random_word()); }
 
+/// A process id means something only within this.
+uint64_t pid_namespace() {
+  struct stat status {};
+  return stat("/proc/self/ns/pid", &status) == 0 ? status.st_ino : 0;
+}
+
 const char* letters(ByteView name) { return reinterpret_cast<const char*>(name.data()); }
 
 /// One endpoint's posts complete in order, so a silent peer would hold up all the others. Each peer therefore
@@ -54,7 +61,7 @@ class ShmEndpoint final : public FabricEndpoint {
     Bytes bytes;
     Encoder encoder(bytes);
     encoder.number(getpid(), 4).number(scratch_key_->remote.address).number(scratch_key_->remote.key);
-    encoder.blob(FabricEndpoint::address());
+    encoder.number(pid_namespace()).blob(FabricEndpoint::address());
     return bytes;
   }
 
@@ -62,6 +69,7 @@ class ShmEndpoint final : public FabricEndpoint {
     Decoder decoder(address, "NIC address");
     const auto process = static_cast<pid_t>(decoder.number(4));
     const RemoteKey scratch{.address = decoder.number(), .key = decoder.number()};
+    const bool visible = decoder.number() == pid_namespace();
     const ByteView name = decoder.blob();
     require<InvalidInput>(process > 0 && !name.empty() && name.size() < 64 && name.back() == std::byte{0} &&
                               std::string_view(letters(name)).starts_with("fi_ns://shunter-"),
@@ -71,7 +79,8 @@ class ShmEndpoint final : public FabricEndpoint {
     std::erase(cut_, peer);
     if (other(peer).process != 0 && link(peer).endpoint != nullptr) return;
     link(peer).endpoint = domain_->open_endpoint(fresh_name());
-    other(peer) = {process, scratch, process != getpid() ? ShmLock::find(letters(name), process) : nullptr};
+    other(peer) = {process, visible, scratch,
+                   process != getpid() ? ShmLock::find(letters(name), process) : nullptr};
     if (!own_lock_ || !other(peer).lock) return;
     if (!breaker_) breaker_.emplace(own_lock_);
     breaker_->watch(process, other(peer).lock);
@@ -80,6 +89,15 @@ class ShmEndpoint final : public FabricEndpoint {
   /// The peer itself copies from the source, so its posts can only be given up once its process has ended.
   void disconnect(Peer peer) override {
     if (std::ranges::count(cut_, peer) == 0) cut_.push_back(peer);
+  }
+
+  /// Where process_vm_readv is forbidden, as between siblings on Ubuntu, libfabric copies a write in steps
+  /// through a shared buffer. It does not tell when it does so.
+  [[nodiscard]] bool revokes_writes() const override { return false; }
+
+  [[nodiscard]] bool knows_ended(Peer peer) const override {
+    const Other& process = others_[static_cast<size_t>(peer)];
+    return process.visible && has_ended(process.process);
   }
 
   bool write(const WriteRequest& request, void* context) override {
@@ -105,6 +123,7 @@ class ShmEndpoint final : public FabricEndpoint {
  private:
   struct Other {
     pid_t process = 0;
+    bool visible = false;  ///< Whether `process` is an id in this process's namespace.
     RemoteKey scratch;
     std::shared_ptr<ShmLock> lock;  ///< May be null.
   };

@@ -23,6 +23,10 @@ struct NicState {
   std::atomic<int> refusals = 0;
   std::atomic<bool> full = false;
   std::atomic<bool> broken = false;
+  std::atomic<bool> revokes = true;
+  std::atomic<bool> peers_ended = false;
+  std::atomic<bool> stalled = false;  // It takes writes, and makes them only once this is cleared.
+  std::atomic<int> stalled_writes = 0;
 };
 
 class FaultyNic final : public transfer::Endpoint {
@@ -39,17 +43,27 @@ class FaultyNic final : public transfer::Endpoint {
   }
   int poll(std::span<transfer::NicEvent> events) override {
     require(!state_.broken, "the NIC is on fire");
+    if (!state_.stalled) {
+      for (const auto& [write, context] : std::exchange(stalled_, {})) nic_->write(write, context);
+    }
     return nic_->poll(events);
   }
+  bool write(const transfer::WriteRequest& write, void* context) override {
+    if (!state_.stalled) return nic_->write(write, context);
+    stalled_.emplace_back(write, context);
+    ++state_.stalled_writes;
+    return true;
+  }
+  void disconnect(Peer peer) override {
+    if (state_.revokes) nic_->disconnect(peer);
+  }
+  [[nodiscard]] bool revokes_writes() const override { return state_.revokes; }
+  [[nodiscard]] bool knows_ended(Peer /*peer*/) const override { return state_.peers_ended; }
 
   void stop() override { nic_->stop(); }
   [[nodiscard]] Bytes address() const override { return nic_->address(); }
   [[nodiscard]] int64_t max_write_bytes() const override { return nic_->max_write_bytes(); }
   void connect(Peer peer, ByteView address) override { nic_->connect(peer, address); }
-  void disconnect(Peer peer) override { nic_->disconnect(peer); }
-  bool write(const transfer::WriteRequest& write, void* context) override {
-    return nic_->write(write, context);
-  }
   bool send(Peer peer, const transfer::Buffer& message, void* context) override {
     return nic_->send(peer, message, context);
   }
@@ -60,6 +74,7 @@ class FaultyNic final : public transfer::Endpoint {
  private:
   std::unique_ptr<Endpoint> nic_;
   NicState& state_;
+  std::vector<std::pair<transfer::WriteRequest, void*>> stalled_;
 };
 
 class CourierTest : public testing::Test {
@@ -182,6 +197,65 @@ TEST_F(CourierTest, ARefusedRegistrationIsTriedAgain) {
   nic.full = false;
   EXPECT_TRUE(eventually([&] { return latest(1).settled || !why_it_ended().empty(); }));
   EXPECT_EQ(why_it_ended(), "");
+}
+
+TEST_F(CourierTest, MemoryThatCannotBeCutOffIsHeldUntilEverySenderHasStopped) {
+  nic.revokes = false;
+  testing::internal::CaptureStderr();
+  Receiver receiver(setup(), ending);
+  for (const Ticket ticket : {1, 2, 3}) open(receiver, ticket);
+  for (const Ticket ticket : {1, 2, 3}) claim(ticket);
+  for (const Ticket ticket : {1, 2, 3}) receiver.obey({.ticket = ticket, .abandon = true});
+  other.send(decoder, encode(Stopped{{.ticket = 1, .parcel = 9}}));  // It is about another claim.
+  std::this_thread::sleep_for(Seconds(3.5));                         // Until it is logged.
+  EXPECT_FALSE(latest(1).settled || latest(2).settled || latest(3).settled);
+  EXPECT_TRUE(decode_verdict(next_message().bytes).descriptor.empty());
+
+  other.send(decoder, encode(Stopped{{.ticket = 1}}));
+  other.send(decoder, encode(Receipt{.ticket = 2}));
+  EXPECT_TRUE(settles(1) && settles(2));
+  EXPECT_FALSE(latest(3).settled);
+  nic.peers_ended = true;
+  EXPECT_TRUE(settles(3));
+  EXPECT_EQ(nic.registrations, 1);
+  EXPECT_THAT(
+      testing::internal::GetCapturedStderr(),
+      testing::AllOf(HasSubstr("pages of abandoned hand-off 3 until the other answers or its process ends"),
+                     HasSubstr("frees the memory of hand-off 3")));
+}
+
+// The sender's write times out, so it sends no receipt, and it drops the decoder.
+TEST_F(CourierTest, AWriteThatOutlivesItsDeadlineLandsBeforeItsMemoryIsFreed) {
+  constexpr Ticket kParcel = 7;
+  nic.revokes = false;
+  nic.stalled = true;
+  Bytes pages(64);
+  Bytes source(pages.size(), std::byte{1});
+  const auto with_cache = [&](Bytes& memory) {
+    Courier::Setup own = setup(Seconds(1));
+    own.cache.data = memory.data();
+    own.cache.parts = {{CachePart::Kind::kPages,
+                        Tensor(memory.data(), DType::kF32, {1, 1, 16}),
+                        {.first = 0, .count = 1, .total = 1}}};
+    return own;
+  };
+  Receiver receiver(with_cache(pages), ending);
+  Sender sender(with_cache(source), ending);
+  receiver.obey({.ticket = 1});
+  sender.obey(
+      {.ticket = kParcel,
+       .reservation = {
+           .ticket = 1, .pages = {0}, .placements = latest(1).placements, .addresses = {latest(1).address}}});
+  sender.begin_step({{.ticket = kParcel, .pages = {0}}}, *stream)(0);
+  ASSERT_TRUE(settles(kParcel));
+  ASSERT_GT(nic.stalled_writes, 0) << latest(kParcel).failure;
+
+  receiver.obey({.ticket = 1, .abandon = true});
+  std::this_thread::sleep_for(Seconds(3));  // The decoder has met the sender again, and asked it.
+  EXPECT_FALSE(latest(1).settled);
+  nic.stalled = false;
+  ASSERT_TRUE(settles(1));
+  EXPECT_EQ(pages, source);
 }
 
 TEST_F(CourierTest, AFailedNicEndsAnIdleDecoder) {

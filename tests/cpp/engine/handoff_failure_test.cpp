@@ -4,7 +4,9 @@
 
 #include <random>
 
+#include "engine/handoff/notes.h"
 #include "relay.h"
+#include "shunter/transfer.h"
 
 namespace shunter {
 namespace {
@@ -140,6 +142,36 @@ TEST_F(HandoffFailureTest, APartialCacheIsNeverDecodedAndOtherOrdersSurviveTheCu
   prefiller.fill(orders[1].order);
   prefiller.fill(again.order);
   expect_alike(finish(decoder, ids), alone(requests), true);
+  EXPECT_TRUE(comes_to_rest(decoder));
+}
+
+TEST_F(HandoffFailureTest, OnShmADecoderServesOthersWhileItHoldsAStalledPrefillersPages) {
+  prefill.transport = decode.transport = "shm";
+  decode.max_num_seqs = 2;
+  Engine prefiller(prefill);
+  Engine decoder(decode);
+  const RequestId left = decoder.submit({request(1)})[0];
+  const Reservation held =
+      decode_prefill_order(next_event(decoder).order, decoder.info().handoff_settings).reservation;
+  transfer::TransferEngine stalled({.provider = "shm"});
+  const transfer::Peer rank = stalled.connect(held.addresses[0]);
+  stalled.send(rank, encode(Claim{.ticket = held.ticket, .senders = 1}));
+  const transfer::RemoteRegion cache =
+      stalled.import_region(decode_verdict(stalled.receive(Seconds(60)).value().bytes).descriptor);
+  decoder.cancel(left);
+
+  const Relay relay(prefiller, decoder);
+  const std::vector<Request> others{request(2), request(3)};
+  expect_alike(complete(decoder, others), alone(others), true);
+  std::this_thread::sleep_for(Seconds(2));  // A fabric that can revoke has freed the pages by now.
+  EXPECT_EQ(decoder.stats().pages_in_use, std::ssize(held.pages));
+
+  transfer::Bytes late(64);
+  transfer::Completion landed;
+  stalled.write({.from = stalled.register_memory(late.data(), 64), .to = cache, .immediate = held.ticket},
+                landed.callback());
+  landed.wait();
+  stalled.send(rank, encode(Receipt{.ticket = held.ticket, .writes = 1}));
   EXPECT_TRUE(comes_to_rest(decoder));
 }
 

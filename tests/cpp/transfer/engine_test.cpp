@@ -38,8 +38,8 @@ TEST(Wire, AnyChangedOrMissingByteIsNoticed) {
     EXPECT_THROW(decode_descriptor(ByteView(good).first(i)), InvalidInput);
   }
   Bytes newer = good;
-  newer[4] = std::byte{2};
-  EXPECT_TRUE(has(thrown([&] { decode_descriptor(newer); }), "protocol version 2, but this engine speaks 1"));
+  newer[4] = std::byte{3};
+  EXPECT_TRUE(has(thrown([&] { decode_descriptor(newer); }), "protocol version 3, but this engine speaks 2"));
   EXPECT_TRUE(has(thrown([&] { decode_address(good); }), "are no engine address"));
 }
 
@@ -268,7 +268,7 @@ TEST(LocalProvider, ReordersAndKeepsEfaRules) {
 TEST(Shm, LocksThatADeadPeerLeftHeldAreReleased) {
   const Hardware hardware = open_hardware({.provider = "shm"});
   const Bytes address = hardware.endpoints[0]->address();
-  const std::string name = reinterpret_cast<const char*>(&address[22]);
+  const std::string name = reinterpret_cast<const char*>(&address[30]);
   const std::shared_ptr<ShmLock> own = ShmLock::find(name, getpid());
   ASSERT_EQ(own != nullptr, libfabric().api_version == FI_VERSION(1, 17));
   if (!own) return;  // No other version has such a lock.

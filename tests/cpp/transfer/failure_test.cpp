@@ -405,7 +405,10 @@ TEST_P(ProcessConformance, DeregisteringFencesAPeerThatFrozeMidWrite) {
   a.engine.fence(child.region.peer(), fenced, kShort);
   EXPECT_TRUE(has(fenced.status().message, "fence with " + label("child") + ": "));
 
-  EXPECT_TRUE(a.engine.deregister(a.region));
+  const bool revokes = GetParam().provider != "shm";
+  EXPECT_EQ(a.engine.can_revoke(a.region, child.region.peer()), revokes);
+  EXPECT_EQ(a.engine.deregister(a.region), revokes);
+  if (!revokes) return;
   EXPECT_FALSE(all_zero(a.memory));
   std::memset(a.memory.data(), 0, kBytes);
   const Region again = a.engine.register_memory(a.memory.data(), kBytes);
@@ -414,6 +417,34 @@ TEST_P(ProcessConformance, DeregisteringFencesAPeerThatFrozeMidWrite) {
   std::this_thread::sleep_for(kShort);
   EXPECT_EQ(a.engine.statistics().immediates, 0);
   EXPECT_TRUE(all_zero(a.memory));
+}
+
+TEST(Shm, AFrozenWriterHasNotStoppedAndADeadOneHas) {
+  const Fabric fabric{"shm"};
+  Node a(fabric.options("a"), Bytes(kBytes));
+  PeerProcess child(fabric, a, "flood");
+  a.engine.send(child.region.peer(), {});
+  ASSERT_TRUE(WIFSTOPPED(child.wait()));
+  EXPECT_FALSE(a.engine.has_stopped(child.region.peer()));
+  child.signal(SIGKILL);
+  ASSERT_TRUE(eventually([&] { return a.engine.has_stopped(child.region.peer()); }));
+  std::memset(a.memory.data(), 0, kBytes);
+  EXPECT_TRUE(a.engine.deregister(a.region, kShort));
+  EXPECT_TRUE(all_zero(a.memory));
+}
+
+TEST(Shm, AnEngineThatShutDownHasStoppedAndAStagedRegionCanBeRevoked) {
+  const Fabric fabric{"shm"};
+  Node a(fabric.options("a"), Bytes(8), /*fake_gpu=*/true);
+  Peer writer{};
+  {
+    Node b(fabric.options("b"), Bytes(8));
+    b.reach(a);
+    writer = a.engine.connect(b.engine.address());
+    EXPECT_TRUE(a.engine.can_revoke(a.region, writer));
+    EXPECT_FALSE(a.engine.has_stopped(writer));
+  }
+  EXPECT_TRUE(eventually([&] { return a.engine.has_stopped(writer); }));
 }
 
 }  // namespace
