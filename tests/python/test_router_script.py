@@ -70,7 +70,7 @@ def test_it_serves_the_tokens_of_a_combined_server_until_ctrl_c(tmp_path, random
     ("gpus", "expected", "shared"), [("3", ["3", "3"], True), ("0,1,2,5", ["0,1", "2,5"], False)]
 )
 def test_it_divides_the_gpus_and_the_flags_and_ends_when_one_process_does(tmp_path, gpus, expected, shared):
-    flags = ["a model", "--port", 0, "--api-key", "key", "-tp", 2]
+    flags = ["a model", "--port", 0, "--api-key", "key", "--api-key=other", "-tp", 2]
     with script(tmp_path, *flags, shunter=STAND_IN % VARIABLES, gpus=gpus) as running:
         router_port(running)
         started = {
@@ -83,7 +83,7 @@ def test_it_divides_the_gpus_and_the_flags_and_ends_when_one_process_does(tmp_pa
             assert environment["CUDA_VISIBLE_DEVICES"] == devices
         (secret,) = {environment["SHUNTER_CLUSTER_SECRET"] for _, environment in started.values()}
         assert len(secret) == 64
-        assert started["router"][1]["SHUNTER_API_KEY"] == "key"
+        assert started["router"][1]["SHUNTER_API_KEY"] == "key\nother"
         os.kill(children(running)["decode"], signal.SIGKILL)
         assert running.process.wait(PATIENCE) == 1
         assert "error: the decode process ended with status 137" in running.log()
