@@ -1,4 +1,5 @@
-shunter_layer(device SOURCES device.cpp USES shunter_base Threads::Threads ${CMAKE_DL_LIBS})
+shunter_layer(device SOURCES device.cpp device_choice.cpp gpu_inventory.cpp
+  USES shunter_base Threads::Threads ${CMAKE_DL_LIBS})
 add_subdirectory(cpu)
 if(SHUNTER_CUDA)
   target_sources(shunter_device PRIVATE cuda/cuda_device.cpp cuda/cuda_stream.cpp cuda/driver.cpp

@@ -5,7 +5,7 @@
 #include <initializer_list>
 
 #include "base/check.h"
-#include "device/device.h"
+#include "device/device_choice.h"
 #include "ops/batch.h"
 #include "shunter/group.h"
 
@@ -116,7 +116,7 @@ EngineOptions resolve_options(EngineOptions options) {
   // The driver reads this when it starts.
   if (options.tensor_parallel_size * options.data_parallel_size > 1)
     setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
-  if (options.device == "auto") options.device = cuda_obstacle().empty() ? "cuda" : "cpu";
+  options.device = choose_device(options.device);
   if (options.dtype == "auto") options.dtype = "bfloat16";
   options.kv_cache_dtype = options.kv_cache_dtype == "auto" ? options.dtype : "fp8";
   const bool on_gpu = options.device == "cuda";

@@ -4,6 +4,7 @@
 
 #include "bench/probes.h"
 #include "device/device.h"
+#include "device/device_choice.h"
 #include "python/bindings.h"
 
 namespace nb = nanobind;
@@ -23,6 +24,8 @@ void bind_probes(nb::module_& module) {
       .def_ro("nics", &bench::WritePath::nics)
       .def_ro("staged", &bench::WritePath::staged);
 
+  module.def("choose_device", &choose_device, nb::arg("device"));
+  module.def("reason_for_cpu", [] { return reason_for_cpu(cuda_obstacle()); });
   module.def("gpu_count", [] { return visible_gpus().size(); });
   module.def("probe_gpu", &bench::probe_gpu, nb::arg("gpu"));
   module.def("probe_gdrcopy", &bench::probe_gdrcopy, nb::arg("gpu"));

@@ -20,8 +20,8 @@ Facts = dict[str, Any]
 
 
 def _gpus() -> Facts:
-    if obstacle := _core.cuda_obstacle():
-        return {"gpus": [], "reason": obstacle}
+    if reason := _core.reason_for_cpu():  # It raises where serving would stop.
+        return {"gpus": [], "reason": reason}
     found = [_core.probe_gpu(gpu) for gpu in range(_core.gpu_count())]
     return {"gpus": [f"{gpu.name}, {gpu.nbytes / 2**30:.0f} GiB, {gpu.sms} SMs" for gpu in found]}
 

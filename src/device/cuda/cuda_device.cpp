@@ -24,6 +24,19 @@ std::optional<Architecture> architecture_of(const cudaDeviceProp& properties) {
   return std::nullopt;
 }
 
+std::string why_it_cannot_start(cudaError_t status) {
+  if (status == cudaErrorInsufficientDriver) {
+    int version = 0;  // It stays 0 if there is no driver.
+    cudaDriverGetVersion(&version);
+    return text("there is no NVIDIA driver for CUDA ", CUDART_VERSION / 1000, " or later",
+                version > 0 ? text(", only one for ", version / 1000, ".", version % 1000 / 10) : "");
+  }
+  const char* advice = "";
+  if (status == cudaErrorSystemNotReady) advice = "; check that nvidia-fabricmanager is running";
+  if (status == cudaErrorSystemDriverMismatch) advice = "; the driver's library and kernel module differ";
+  return text("CUDA cannot start: ", cudaGetErrorString(status), advice);
+}
+
 }  // namespace
 
 CudaDevice::CudaDevice(int index, GpuShare share) : index_(index) {
@@ -93,10 +106,7 @@ std::vector<std::string> visible_gpus() {
 std::string cuda_obstacle(int index) {
   int count = 0;
   const cudaError_t status = cudaGetDeviceCount(&count);
-  if (status == cudaErrorInsufficientDriver) {
-    return text("there is no NVIDIA driver for CUDA ", CUDART_VERSION / 1000, " or later");
-  }
-  if (status != cudaSuccess) return text("no GPU can be used: ", cudaGetErrorString(status));
+  if (status != cudaSuccess) return cuda::why_it_cannot_start(status);
   if (index < 0 || index >= count) return text("there is no GPU ", index, " among the ", count, " visible");
   const cudaDeviceProp properties = cuda::properties_of(index);
   const auto architecture = cuda::architecture_of(properties);
