@@ -10,7 +10,8 @@ FROM nvidia/cuda:${CUDA_VERSION}-devel-ubuntu24.04 AS build
 ARG DEBIAN_FRONTEND=noninteractive
 RUN apt-get update \
     && apt-get install -y --no-install-recommends \
-        cmake g++ libfabric-dev libhwy-dev libibverbs-dev ninja-build nlohmann-json3-dev python3-dev python3-venv \
+        cmake g++ libfabric-dev libhwy-dev libibverbs-dev libssl-dev libxxhash-dev ninja-build nlohmann-json3-dev \
+        python3-dev python3-venv \
     && rm -rf /var/lib/apt/lists/*
 # The largest files take gigabytes each to compile.
 ARG CMAKE_BUILD_PARALLEL_LEVEL=4
@@ -22,7 +23,7 @@ FROM nvidia/cuda:${CUDA_VERSION}-base-ubuntu24.04 AS runtime
 ARG DEBIAN_FRONTEND=noninteractive
 # The manifests' probes use curl.
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends ca-certificates curl libhwy1t64 python3 \
+    && apt-get install -y --no-install-recommends ca-certificates curl libhwy1t64 libssl3t64 python3 \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --create-home shunter
 COPY --from=build /opt/shunter /opt/shunter

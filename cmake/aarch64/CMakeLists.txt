@@ -30,10 +30,13 @@ import nanobind, sysconfig
 print(nanobind.include_dir(), sysconfig.get_path("include"), sysconfig.get_config_var("MULTIARCH"), sep=";", end="")
 ]] OUTPUT_VARIABLE python_headers COMMAND_ERROR_IS_FATAL ANY)
 list(POP_BACK python_headers native)
-# Debian's pyconfig.h includes one for the target. The native one will do: the types have the same sizes.
+# Debian keeps these headers for each processor. The native ones will do: the types have the same sizes.
 set(pyconfig python${Python_VERSION_MAJOR}.${Python_VERSION_MINOR}/pyconfig.h)
 if(NOT native STREQUAL aarch64-linux-gnu)
   file(CONFIGURE OUTPUT include/aarch64-linux-gnu/${pyconfig} CONTENT "#include <${native}/${pyconfig}>\n")
+  foreach(header IN ITEMS openssl/configuration.h openssl/opensslconf.h)
+    file(CONFIGURE OUTPUT include/${header} CONTENT "#include <${native}/${header}>\n")
+  endforeach()
 endif()
 target_include_directories(host_code SYSTEM PRIVATE ${python_headers} ${PROJECT_BINARY_DIR}/include)
 

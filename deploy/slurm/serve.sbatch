@@ -41,6 +41,7 @@ decode_nodes=$((${#nodes[@]} - prefill_nodes))
 ((decode_nodes > 0 && decode_nodes % nodes_a_decoder == 0)) ||
   fail "of ${#nodes[@]} nodes, prefill leaves $decode_nodes, but each decoder needs $nodes_a_decoder"
 
+# The router gives it to replicas, and a replica's nodes prove it to each other, along with their srun's step.
 SHUNTER_CLUSTER_SECRET=${SHUNTER_CLUSTER_SECRET:-$(head -c 32 /dev/urandom | base64)}
 export SHUNTER_CLUSTER_SECRET
 

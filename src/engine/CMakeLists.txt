@@ -1,3 +1,5 @@
+find_package(OpenSSL REQUIRED COMPONENTS Crypto)
+
 shunter_layer(engine
   SOURCES
     cluster.cpp crew.cpp ending.cpp engine.cpp mailbox.cpp memory_plan.cpp options.cpp page_pool.cpp rank.cpp
@@ -5,6 +7,7 @@ shunter_layer(engine
     step_order.cpp step_runner.cpp worker.cpp
     handoff/desk.cpp handoff/messages.cpp handoff/notes.cpp handoff/order.cpp handoff/patrol.cpp
     handoff/receiver.cpp handoff/resharding.cpp handoff/sender.cpp
-    nodes/link.cpp nodes/muster.cpp nodes/nodes.cpp nodes/rendezvous.cpp
-  USES shunter_model)
+    nodes/handshake.cpp nodes/link.cpp nodes/lobby.cpp nodes/muster.cpp nodes/nodes.cpp nodes/rendezvous.cpp
+    nodes/socket_peer.cpp
+  USES shunter_model OpenSSL::Crypto)
 add_library(shunter::engine ALIAS shunter_engine)

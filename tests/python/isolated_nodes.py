@@ -118,7 +118,8 @@ def two_nodes(model, *layout, address="127.0.0.1", inside=(), own_name=None):
             with serve(
                 model,
                 *flags,
-                env=group | {"LWS_WORKER_INDEX": "0", "LWS_LEADER_ADDRESS": own_name or address},
+                *("--master-addr", own_name or address),
+                env=group | {"LWS_WORKER_INDEX": "0"},
             ) as server:
                 wait_for(lambda: "Loaded" in Path(log.name).read_text(), "node 1 to start")
                 yield server, worker, Path(log.name)
@@ -194,24 +195,32 @@ def test_two_hosts_serve_over_tcp_and_both_end_when_the_network_does(dummy_model
         assert f"node 1 (ranks 2 to 3) was silent for {TIMEOUT} s" in server.log()
 
 
-def test_a_tensor_parallel_group_cannot_span_hosts(dummy_model, other_host):
-    flags = [
-        "serve",
-        dummy_model,
-        "--device=cpu",
-        "--load-format=dummy",
-        "--port=0",
-        "-tp",
-        "2",
-        "--nics=eth0",
-    ]
-    flags += ["--transport=tcp", "--nnodes=2", "--master-addr=10.0.0.1"]
-    nodes = [
-        subprocess.Popen(
-            [*inside, *SHUNTER, *flags, f"--node-rank={rank}"], stderr=subprocess.PIPE, text=True
-        )
-        for rank, inside in enumerate([(), other_host])
-    ]
-    for node in nodes:
-        assert "must share peer memory, but only 1 at a time do" in node.communicate(timeout=PATIENCE)[1]
+def test_hosts_need_a_secret_and_a_tensor_parallel_group_cannot_span_them(dummy_model, other_host):
+    def start(rank, *secret):
+        flags = [
+            "--device=cpu",
+            "--load-format=dummy",
+            "--port=0",
+            "-tp",
+            "2",
+            "--transport=tcp",
+            "--nics=eth0",
+        ]
+        flags += ["--nnodes=2", "--master-addr=10.0.0.1", f"--node-rank={rank}", *secret]
+        command = [*(other_host if rank else ()), *SHUNTER, "serve", dummy_model, *flags]
+        return subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+
+    def error_of(node):
+        error = node.communicate(timeout=PATIENCE)[1]
         assert node.returncode == 1
+        return error
+
+    waiting = start(0)
+    assert "this node has no cluster secret" in error_of(start(1))
+    assert any("dropped a connection from 10.0.0.2" in line for line in waiting.stderr)
+    assert waiting.poll() is None
+    waiting.kill()
+    waiting.communicate()
+
+    for node in [start(rank, "--cluster-secret=hush") for rank in (0, 1)]:
+        assert "must share peer memory, but only 1 at a time do" in error_of(node)

@@ -67,7 +67,7 @@ def test_each_pod_is_given_what_its_command_needs(overlay):
         assert (flags["host"], flags["port"]) == ("0.0.0.0", container["ports"][0]["containerPort"])
         assert pod["terminationGracePeriodSeconds"] > flags["shutdown_timeout"] + 10
         secrets = {variable["name"] for variable in container["env"] if "valueFrom" in variable}
-        assert ("SHUNTER_CLUSTER_SECRET" in secrets) == (overlay != "combined")
+        assert "SHUNTER_CLUSTER_SECRET" in secrets
         assert ("SHUNTER_API_KEY" in secrets) == (flags.get("role") is None)
         if workload in replicas:
             limits = container["resources"]["limits"]

@@ -16,6 +16,7 @@ class Launch:
     node_rank: int = _DEFAULTS.node_rank
     master_addr: str = _DEFAULTS.master_addr
     master_port: int = _DEFAULTS.master_port
+    # What the nodes prove to each other: the user's secret, the launcher's name for the job, or both.
     cluster_secret: str = field(default="", repr=False)
     # The server's own place in a disaggregated deployment.
     role: _core.Role = _DEFAULTS.role
@@ -30,17 +31,30 @@ class _Launcher:
     rank: str
     local_size: str = ""  # The processes on this host.
     hosts: str = ""  # Its first is that of rank 0.
+    job: tuple[str, ...] = ()  # These are the same on all nodes of a job, and differ between jobs.
 
 
 # One launcher is often started by another, so the innermost come first.
 _LAUNCHERS = (
-    _Launcher("WORLD_SIZE", "RANK", "LOCAL_WORLD_SIZE"),  # torchrun
-    _Launcher("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
-    _Launcher("PMI_SIZE", "PMI_RANK", "MPI_LOCALNRANKS"),  # MPICH and Intel MPI
+    _Launcher("WORLD_SIZE", "RANK", "LOCAL_WORLD_SIZE", job=("TORCHELASTIC_RUN_ID",)),  # torchrun
+    _Launcher(
+        "OMPI_COMM_WORLD_SIZE",
+        "OMPI_COMM_WORLD_RANK",
+        "OMPI_COMM_WORLD_LOCAL_SIZE",
+        job=("PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports"),  # The second is a random key.
+    ),
+    # MPICH and Intel MPI. Only Intel's names the job.
+    _Launcher("PMI_SIZE", "PMI_RANK", "MPI_LOCALNRANKS", job=("I_MPI_HYDRA_UUID",)),
     # Not SLURM_NTASKS, which a batch script has too.
-    _Launcher("SLURM_STEP_NUM_TASKS", "SLURM_PROCID", hosts="SLURM_STEP_NODELIST"),
-    _Launcher("LWS_GROUP_SIZE", "LWS_WORKER_INDEX", hosts="LWS_LEADER_ADDRESS"),
+    _Launcher(
+        "SLURM_STEP_NUM_TASKS",
+        "SLURM_PROCID",
+        hosts="SLURM_STEP_NODELIST",
+        job=("SLURM_JOB_ID", "SLURM_STEP_ID"),
+    ),
+    _Launcher("LWS_GROUP_SIZE", "LWS_WORKER_INDEX", hosts="LWS_LEADER_ADDRESS", job=("LWS_LEADER_ADDRESS",)),
 )
+_UNNAMED = ("", "none")  # torchrun calls every job "none" unless it is given --rdzv-id.
 
 
 def find_launch(
@@ -66,9 +80,13 @@ def find_launch(
     if launcher is not None:
         nnodes = number(launcher.size) if nnodes is None else nnodes
         node_rank = number(launcher.rank) if node_rank is None else node_rank
+        # srun sets PMI's variables too, so its hosts and its job count for any launcher that agrees with it.
+        alike = [one for one in present if environment[one.size] == environment[launcher.size]]
+        # The replicas of a deployment share one secret, so only the job's name tells their nodes apart. It
+        # says nothing of nodes that this launcher did not start.
+        if nnodes == number(launcher.size) and (job := _job_name(environment, alike)):
+            cluster_secret = f"{cluster_secret or ''}\n{job}"
         if master_addr is None and environment.get(launcher.local_size) != environment[launcher.size]:
-            # srun sets PMI's variables too, so its hosts count for any launcher that agrees with it.
-            alike = (one for one in present if environment[one.size] == environment[launcher.size])
             hosts = next(filter(None, (environment.get(one.hosts) for one in alike)), "")
             master_addr = environment.get("MASTER_ADDR") or _first_host(hosts)
             if not master_addr:
@@ -82,6 +100,14 @@ def find_launch(
     given = {"nnodes": nnodes, "node_rank": node_rank, "master_addr": master_addr, "master_port": master_port}
     given["cluster_secret"] = cluster_secret
     return Launch(**{name: value for name, value in given.items() if value is not None})  # type: ignore[arg-type]
+
+
+def _job_name(environment: Mapping[str, str], launchers: list[_Launcher]) -> str:
+    """From the innermost launcher that gives one: an outer one may have started only some of the nodes."""
+    for launcher in launchers:
+        if named := [name for name in launcher.job if environment.get(name, "") not in _UNNAMED]:
+            return " ".join(f"{name}={environment[name]!a}" for name in named)
+    return ""
 
 
 def _first_host(hosts: str) -> str:

@@ -53,7 +53,7 @@ void Link::write(Topic topic, ByteView body, const Deadline& deadline) {
 std::optional<Message> Link::receive(Seconds timeout, size_t most_bytes) {
   if (!body_) {
     if (!read(std::as_writable_bytes(std::span(&header_, 1)), timeout)) return std::nullopt;
-    require(header_.topic >= Topic::kHello && header_.topic <= Topic::kGoodbye && header_.bytes <= most_bytes,
+    require(header_.topic >= Topic::kHello && header_.topic <= Topic::kProof && header_.bytes <= most_bytes,
             "does not speak Shunter's protocol");
     body_.emplace(header_.bytes);
   }
@@ -78,5 +78,10 @@ bool Link::is_ready(short event, Seconds timeout) const {
 }
 
 void Link::hang_up() { shutdown(socket_.number(), SHUT_WR); }
+
+void tell(Link& link, Topic topic, ByteView body) try {
+  link.send(topic, body, kGreetingTime);
+} catch (const Error&) {  // The caller reads next, or closes the link.
+}
 
 }  // namespace shunter

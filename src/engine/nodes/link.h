@@ -10,18 +10,26 @@
 namespace shunter {
 
 enum class Topic : uint32_t {
-  kHello =
-      0x4E554853,  // "SHUN". From a node that joins: the protocol's version, its number and its settings.
-  kBeat,           // Nothing. It shows that a node is alive, and first that it was let in.
-  kBlob,           // A rank's part of an all-gather.
-  kBlobs,          // All the parts.
+  // "SHUN". From a node that joins, after the handshake: the protocol's version, its number and its settings.
+  kHello = 0x4E554853,
+  kBeat,   // Nothing. It shows that a node is alive, and first that it was let in.
+  kBlob,   // A rank's part of an all-gather.
+  kBlobs,  // All the parts.
   kOrder,
   kReport,
   kHandoffCommand,
   kHandoffReport,
   kFailure,  // Whether it was bad input, and the cause.
   kGoodbye,  // From node 0, when it shuts down.
+  // The handshake. It comes before versions are compared, so these two keep their numbers and their bodies.
+  kChallenge,
+  kProof,
 };
+
+/// Upper bound on a message that comes before a node is let in.
+inline constexpr size_t kLargestGreeting = 64 << 10;
+/// For a connection to open, and to say what it is.
+inline constexpr Seconds kGreetingTime{5};
 
 struct Message {
   Topic topic;
@@ -41,6 +49,7 @@ class Link {
   std::optional<Message> receive(Seconds timeout, size_t most_bytes);
   /// Lets the other end read what was sent, and then see the end.
   void hang_up();
+  [[nodiscard]] const Descriptor& socket() const { return socket_; }
 
  private:
   struct Header {
@@ -59,5 +68,8 @@ class Link {
   std::optional<Bytes> body_;  // Once the header is whole.
   size_t received_ = 0;
 };
+
+/// Sends a short message during the rendezvous. If the other end has gone, that shows at the next read.
+void tell(Link& link, Topic topic, ByteView body);
 
 }  // namespace shunter

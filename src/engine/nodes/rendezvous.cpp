@@ -5,17 +5,16 @@
 #include <poll.h>
 #include <sys/socket.h>
 
-#include <list>
 #include <thread>
+
+#include "engine/nodes/lobby.h"
 
 namespace shunter {
 namespace {
 
-constexpr uint32_t kProtocolVersion = 4;
-constexpr size_t kLargestHello = 64 << 10;
+constexpr uint32_t kProtocolVersion = 5;
 constexpr Seconds kSlice{0.05};
-constexpr Seconds kGreetingTime{5};  // For a connection to open, and to say what it is.
-
+constexpr Seconds kPollInterval{0.01};  // While a handshake is under way.
 constexpr Seconds kNamingTime{120};
 
 using Addresses = std::unique_ptr<addrinfo, decltype(&freeaddrinfo)>;
@@ -117,103 +116,106 @@ int check_hello(ByteView body, const EngineOptions& options, const std::vector<s
   return node;
 }
 
-/// A connection that has not said what it is.
-struct Stranger {
-  std::unique_ptr<Link> link;
-  Deadline deadline{kGreetingTime};
-};
-
-/// Anything can connect to a port, so whatever sends no hello is dropped without a word.
-std::optional<Bytes> hear_hello(Stranger& stranger) try {
-  std::optional<Message> message = stranger.link->receive(Seconds(0), kLargestHello);
-  if (message && message->topic == Topic::kHello) return std::move(message->body);
-  if (message || stranger.deadline.passed()) stranger.link.reset();
-  return std::nullopt;
-} catch (const Error&) {
-  stranger.link.reset();
-  return std::nullopt;
-}
-
 /// A node says nothing between its hello and the answer. One that is restarted meanwhile can come again.
 bool has_left(Link& link) try {
-  return link.receive(Seconds(0), kLargestHello).has_value();
+  return link.receive(Seconds(0), kLargestGreeting).has_value();
 } catch (const Error&) {
   return true;
 }
 
-void tell(Link& link, Topic topic, ByteView body) try {
-  link.send(topic, body, kGreetingTime);
-} catch (const Error&) {  // That it has gone shows at the next read.
+std::string absent_nodes(const EngineOptions& options, const Links& links) {
+  std::string absent;
+  for (int node = 1; node < options.nnodes; ++node) {
+    if (!links.contains(node)) absent += text(absent.empty() ? "" : ", ", "node ", node);
+  }
+  return absent;
+}
+
+/// A failure may quote the settings, so a node that is halfway through its handshake must finish it first.
+void tell_late_arrivals(Lobby& lobby, ByteView failure) {
+  for (const Deadline deadline(Seconds(1)); !deadline.passed(); std::this_thread::sleep_for(kPollInterval)) {
+    while (const std::optional<Lobby::Arrival> late = lobby.poll())
+      tell(*late->link, Topic::kFailure, failure);
+    if (lobby.empty()) return;
+  }
 }
 
 Links gather_nodes(const EngineOptions& options, const std::vector<std::string>& settings,
                    const std::function<void()>& tick) {
   const Deadline deadline{Seconds(options.startup_timeout_seconds)};
-  const Descriptor listener =
-      listen_at(own_addresses(options, std::min(deadline.budget(), kNamingTime), tick), options);
+  Lobby lobby(listen_at(own_addresses(options, std::min(deadline.budget(), kNamingTime), tick), options),
+              options.cluster_secret);
   Links links;
-  std::list<Stranger> strangers;
+  std::optional<Lobby::Arrival> arrival;
   try {
     while (std::ssize(links) < options.nnodes - 1) {
-      std::string absent;
-      for (int node = 1; node < options.nnodes; ++node) {
-        if (!links.contains(node)) absent += text(absent.empty() ? "" : ", ", "node ", node);
-      }
-      require(!deadline.passed(), "start-up: ", absent, " did not come to ", place_of(options), " within ",
-              deadline.budget().count(), " s");
+      require(!deadline.passed(), "start-up: ", absent_nodes(options, links), " did not come to ",
+              place_of(options), " within ", deadline.budget().count(), " s");
       tick();
-      std::this_thread::sleep_for(kSlice);
-      while (Descriptor socket{accept4(listener.number(), nullptr, nullptr, SOCK_CLOEXEC)})
-        strangers.push_back({std::make_unique<Link>(std::move(socket))});
+      std::this_thread::sleep_for(lobby.empty() ? kSlice : kPollInterval);
       std::erase_if(links, [](const auto& entry) { return has_left(*entry.second); });
-      for (Stranger& stranger : strangers) {
-        const std::optional<Bytes> body = hear_hello(stranger);
-        if (!body) continue;
-        const int node = check_hello(*body, options, settings, links);
-        links[node] = std::move(stranger.link);
+      while ((arrival = lobby.poll())) {
+        const int node = check_hello(arrival->hello, options, settings, links);
+        links[node] = std::move(arrival->link);
       }
-      strangers.remove_if([](const Stranger& stranger) { return !stranger.link; });
     }
   } catch (const std::exception& error) {
-    for (const auto& [node, link] : links) tell(*link, Topic::kFailure, pack_failure(error));
-    for (const Stranger& stranger : strangers) {
-      if (stranger.link) tell(*stranger.link, Topic::kFailure, pack_failure(error));
-    }
+    const Bytes failure = pack_failure(error);
+    for (const auto& [node, link] : links) tell(*link, Topic::kFailure, failure);
+    if (arrival) tell(*arrival->link, Topic::kFailure, failure);
+    tell_late_arrivals(lobby, failure);
     throw;
   }
   for (const auto& [node, link] : links) tell(*link, Topic::kBeat, {});
   return links;
 }
 
+/// One connection of a joining node to node 0.
+struct Attempt {
+  explicit Attempt(const EngineOptions& options)
+      : link(std::make_unique<Link>(connect_to(options))),
+        handshake(*link, Handshake::Side::kJoining, options.cluster_secret) {}
+
+  /// Returns node 0's answer to `hello` once it has come. Until the handshake is done, that is not sent.
+  std::optional<Message> advance(ByteView hello) {
+    if (handshake.done()) return link->receive(kSlice, kLargestGreeting);
+    handshake.advance(kSlice);
+    if (handshake.done()) link->send(Topic::kHello, hello, kGreetingTime);
+    return std::nullopt;
+  }
+
+  std::unique_ptr<Link> link;
+  Handshake handshake;
+};
+
 /// Node 0 may not be up yet, and on Kubernetes its name may not resolve yet.
 Links join_node_0(const EngineOptions& options, const std::vector<std::string>& settings,
                   const std::function<void()>& tick) {
-  std::unique_ptr<Link> link;
+  const Bytes own_hello = hello(options.node_rank, settings);
+  std::unique_ptr<Attempt> attempt;
   std::optional<Message> answer;
   std::string obstacle;
   for (const Deadline deadline(Seconds(options.startup_timeout_seconds)); !answer;) {
     require(!deadline.passed(), "start-up: node 0 at ", place_of(options),
-            " did not let this node in within ", deadline.budget().count(),
-            " s: ", link ? "it may be waiting for other nodes" : obstacle);
+            " did not let this node in within ", deadline.budget().count(), " s: ", obstacle);
     tick();
     try {
-      if (!link) {
-        link = std::make_unique<Link>(connect_to(options));
-        link->send(Topic::kHello, hello(options.node_rank, settings), kGreetingTime);
-      }
-      answer = link->receive(kSlice, kLargestHello);
-      // A socket that connects to a free port of its own host can be given that very port, and hear itself.
-      require(!answer || answer->topic != Topic::kHello, "nothing listens there");
+      if (!attempt) attempt = std::make_unique<Attempt>(options);
+      answer = attempt->advance(own_hello);
+      obstacle = attempt->handshake.done() ? "it may be waiting for other nodes" : "it did not answer";
+    } catch (const NotAMember& stranger) {
+      throw InvalidInput(text("node 0 at ", place_of(options), ' ', stranger.what(),
+                              ": check master_addr and master_port, and give all nodes of the job the same "
+                              "--cluster-secret or SHUNTER_CLUSTER_SECRET"));
     } catch (const Error& error) {
       obstacle = error.what();
-      link.reset();
-      answer.reset();
+      attempt.reset();
       std::this_thread::sleep_for(4 * kSlice);
     }
   }
   if (answer->topic == Topic::kFailure) std::rethrow_exception(unpack_failure(answer->body));
   Links links;
-  links[0] = std::move(link);
+  links[0] = std::move(attempt->link);
   return links;
 }
 

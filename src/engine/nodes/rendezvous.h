@@ -11,8 +11,9 @@ namespace shunter {
 /// By the node at the other end.
 using Links = std::map<int, std::unique_ptr<Link>>;
 
-/// Links node 0 with every other node. It listens only until all have come, and refuses one whose `settings`
-/// differ from its own. `tick` is called while waiting, and may throw.
+/// Links node 0 with every other node. It listens only until all have come. It drops whatever cannot prove
+/// that it belongs to the job, and fails if a node that does has other `settings`. `tick` is called while
+/// waiting, and may throw.
 Links meet_nodes(const EngineOptions& options, const std::vector<std::string>& settings,
                  const std::function<void()>& tick);
 

@@ -27,6 +27,8 @@ spec:
             args: [--host=0.0.0.0, --device=cuda, --shutdown-timeout=300]
             env:
               - {name: HF_HUB_OFFLINE, value: "1"}
+              - name: SHUNTER_CLUSTER_SECRET # A group's pods prove it to each other, and a router to the leader.
+                valueFrom: {secretKeyRef: {name: shunter, key: cluster-secret}}
             ports:
               - {name: http, containerPort: 8000}
             # Only the leader listens. A worker exits if its leader does.

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <array>
+
+#include "engine/nodes/link.h"
+
+namespace shunter {
+
+/// The other end of a link is not a node of this job. The message completes a sentence about it.
+class NotAMember : public Error {
+ public:
+  using Error::Error;
+};
+
+/// A mutual challenge and response, which comes before anything else on a link.
+///
+/// The ends swap random nonces, and each answers with an HMAC-SHA-256 of both under the secret. Node 0
+/// answers last, so that merely connecting to it yields nothing to test guesses against. An empty secret
+/// proves nothing, so the other end must then be a process of the same user on this host.
+class Handshake {
+ public:
+  enum class Side : uint8_t { kNode0, kJoining };
+
+  /// `link` must outlive it.
+  Handshake(Link& link, Side side, std::string secret);
+
+  /// Takes the next message, if it comes within `timeout`. Throws NotAMember, or Error if the link fails.
+  void advance(Seconds timeout);
+  /// Whether the other end has proved that it belongs to the job.
+  [[nodiscard]] bool done() const { return done_; }
+
+ private:
+  using Token = std::array<unsigned char, 32>;
+
+  void take_challenge(const Message& message);
+  void take_proof(const Message& message);
+  [[nodiscard]] Token proof_by(Side prover) const;
+
+  Link& link_;
+  Side side_;
+  std::string secret_;
+  Token own_nonce_{};
+  std::optional<Token> their_nonce_;
+  bool done_ = false;
+};
+
+}  // namespace shunter
