@@ -5,7 +5,7 @@
 #include "device/cuda/microscale.cuh"
 #include "ops/cuda/launch.cuh"
 #include "ops/cuda/project.cuh"
-#include "ops/cuda/staged.h"
+#include "ops/cuda/staged_weight_only.h"
 
 namespace shunter::cuda {
 namespace {
@@ -123,7 +123,8 @@ __global__ void __launch_bounds__(kWarps* kWarp) finish_kernel(Pass pass) {
     const int group = group_with(pass, row);
     if (group < 0) continue;
     const int expert = pass.group(group).expert;
-    const float row_scale = g.format == Format::kNvFp4 ? pass.row_scales[row] : 1;
+    const float row_scale =
+        g.format == Format::kNvFp4 && pass.row_scales != nullptr ? pass.row_scales[row] : 1;
     const auto four_sums = [&](bool of_up, int column) {
       const uint16_t* from =
           pass.products + int64_t{row} * pass.product_stride + of_up * pass.product_stride / 2;
@@ -147,18 +148,89 @@ __global__ void __launch_bounds__(kWarps* kWarp) finish_kernel(Pass pass) {
   }
 }
 
+/// Some columns of the output, for some of a pass's groups, and the place for their weights in BF16.
+struct WeightPart {
+  int first_group;
+  int group_count;
+  int first_column;
+  int columns;
+  ExpertGroup* groups;  // They have the groups' rows, and number the experts as `weights` does.
+  Bf16* weights;        // [group_count, columns, K], and then the same for up.
+};
+
+template <Format kFormat>
+__device__ float scale_value(uint8_t code) {
+  if (kFormat == Format::kNvFp4) return float_bits::float_of(float_bits::E4M3::decode(code));
+  return code == 0 ? 0x1p-127F : float_bits::float_of(code << 23);
+}
+
+/// The eight values from `column` on, without their scale.
+template <Format kFormat>
+__device__ Float8 code_values(const uint8_t* row, int column) {
+  if constexpr (is_fp4(kFormat)) {
+    const uint32_t codes = *reinterpret_cast<const uint32_t*>(row + column / 2);
+    Float8 values;
+#pragma unroll
+    for (int i = 0; i < Float8::kSize; ++i) {
+      const uint32_t code = codes >> 4 * i;
+      values.at[i] = __uint_as_float((code & 8) << 28 | float_bits::E2M1::decode(code & 7));
+    }
+    return values;
+  } else {
+    const uint2 codes = *reinterpret_cast<const uint2*>(row + column);
+    return unpack(bf16_half_of({codes.x, codes.y, 0, 0}, 0));
+  }
+}
+
+/// A code times its group's scale is exact in BF16. NVFP4's F32 scales are not, so `finish_kernel` applies
+/// them. A warp takes a weight row, and blocks go along y over the groups and along z over gate and up.
+template <Format kFormat>
+__global__ void __launch_bounds__(kWarps* kWarp) dequantize_kernel(Pass pass, WeightPart part) {
+  await_inputs();
+  const Gemm& g = pass.gemm;
+  const int slot = blockIdx.y;
+  const bool of_up = blockIdx.z == 1;
+  const ExpertGroup whole = g.group(part.first_group + slot);
+  if (blockIdx.x == 0 && !of_up && threadIdx.x == 0)
+    part.groups[slot] = {slot, whole.first_row, whole.row_count};
+  if (pass.group(part.first_group + slot).row_count == 0) return;
+
+  const auto* codes = static_cast<const uint8_t*>(of_up ? g.up : g.weight);
+  for (int row = warp_in_grid(); row < part.columns; row += gridDim.x * kWarps) {
+    const int stored_row = part.first_column + row;
+    const uint8_t* from = codes + (int64_t{whole.expert} * g.n + stored_row) * g.row_bytes();
+    const uint8_t* scales = g.micro_scales_at(of_up, whole.expert, stored_row);
+    Bf16* to = part.weights + (int64_t{of_up * part.group_count + slot} * part.columns + row) * g.k;
+#pragma unroll 4
+    for (int column = lane() * Float8::kSize; column < g.k; column += kWarp * Float8::kSize) {
+      const int group = column / group_size(kFormat);
+      const float scale =
+          scale_value<kFormat>(scales[group / kScaleTileGroups * kScaleTileBytes + group % kScaleTileGroups]);
+      Float8 values = code_values<kFormat>(from, column);
+#pragma unroll
+      for (float& value : values.at) value *= scale;
+      store_rounded(to + column, values);
+    }
+  }
+}
+
 Grid warps_over(int64_t units, const Queue& queue) {
   return {.blocks = dim3(std::min<int64_t>(ceil_div(units, kWarps), kBlocksPerSm * queue.sm_count)),
           .threads = kWarps * kWarp};
 }
 
-}  // namespace
-
-void project_staged(const Queue& queue, const Gemm& g, Multiplier multiply, const Tensor& workspace) {
+/// Runs the passes of a projection, and `multiply(pass)` for the products of each. The rows are staged in
+/// `row_format`, which is the weights' or plain.
+template <typename Multiply>
+void run_passes(const Queue& queue, const Gemm& projection, Format row_format, const Tensor& workspace,
+                const Multiply& multiply) {
+  Gemm g = projection;
+  g.format = row_format;
   const bool reads_values_in_place = g.input_format == g.format && g.input_rows == nullptr;
   const bool reads_in_place = reads_values_in_place && !is_microscaled(g.format);
-  const bool writes_in_place = !g.gated() && g.output_rows == nullptr && g.format != Format::kNvFp4 &&
-                               g.out_type == DType::kBF16 && g.n % kProductAlignment == 0;
+  const bool writes_in_place = !g.gated() && g.output_rows == nullptr &&
+                               projection.format != Format::kNvFp4 && g.out_type == DType::kBF16 &&
+                               g.n % kProductAlignment == 0;
   const int stride = round_up(g.n, kProductAlignment) * (g.gated() ? 2 : 1);
 
   // What a row takes of the workspace.
@@ -181,21 +253,75 @@ void project_staged(const Queue& queue, const Gemm& g, Multiplier multiply, cons
     return static_cast<uint8_t*>(const_cast<void*>(rows)) + row * bytes;
   };
   for (int first = 0; first < g.rows; first += most_rows) {
-    const Pass pass{.gemm = g,
-                    .first_row = first,
-                    .rows = std::min(most_rows, g.rows - first),
-                    .values = reads_values_in_place ? row_of(g.input, first, g.row_bytes()) : values,
-                    .scales = reads_in_place ? row_of(g.input_scales, first, scale_bytes) : scales,
-                    .row_scales = reinterpret_cast<float*>(row_scales),
-                    .products = reinterpret_cast<uint16_t*>(writes_in_place ? row_of(g.out, first, 2 * stride)
-                                                                            : products),
-                    .product_stride = stride};
+    Pass pass{.gemm = g,
+              .first_row = first,
+              .rows = std::min(most_rows, g.rows - first),
+              .values = reads_values_in_place ? row_of(g.input, first, g.row_bytes()) : values,
+              .scales = reads_in_place ? row_of(g.input_scales, first, scale_bytes) : scales,
+              .row_scales = row_format == Format::kPlain ? nullptr : reinterpret_cast<float*>(row_scales),
+              .products =
+                  reinterpret_cast<uint16_t*>(writes_in_place ? row_of(g.out, first, 2 * stride) : products),
+              .product_stride = stride};
     if (!reads_in_place) launch(queue, stage_kernel, warps_over(pass.rows, queue), pass);
-    multiply(queue, pass, workspace.data());
+    pass.gemm = projection;
+    multiply(pass);
     if (!writes_in_place)
       launch(queue, finish_kernel, warps_over(int64_t{pass.rows} * ceil_div(g.n, kPieceColumns), queue),
              pass);
   }
+}
+
+}  // namespace
+
+void project_staged(const Queue& queue, const Gemm& g, Multiplier multiply, const Tensor& workspace) {
+  run_passes(queue, g, g.format, workspace,
+             [&](const Pass& pass) { multiply(queue, pass, workspace.data()); });
+}
+
+void project_staged_weight_only(const Queue& queue, const Gemm& g, Multiplier multiply,
+                                const Tensor& workspace) {
+  // The weights take up to half of the workspace, at its end: several whole experts, or some columns of one.
+  const int halves = g.gated() ? 2 : 1;
+  const int64_t column_bytes = int64_t{halves} * g.k * sizeof(Bf16);
+  const int64_t columns_that_fit = (workspace.bytes() - kMultiplierBytes) / 2 / column_bytes;
+  require(columns_that_fit >= kProductAlignment, "a workspace of ", workspace.bytes(),
+          " bytes is too small for weight rows of ", g.k, " values");
+  const int most_columns = std::min<int64_t>(g.n, columns_that_fit / kProductAlignment * kProductAlignment);
+  const int most_groups = std::min<int64_t>(g.group_count, columns_that_fit / most_columns);
+  const int64_t weight_bytes = most_groups * (most_columns * column_bytes);
+  const int64_t part_bytes = round_up(weight_bytes + most_groups * int64_t{sizeof(ExpertGroup)}, 256);
+  const Tensor rest = workspace.first(workspace.bytes() - part_bytes);
+  uint8_t* const weights = workspace.data<uint8_t>() + rest.bytes();
+  const auto dequantize = g.format == Format::kNvFp4   ? dequantize_kernel<Format::kNvFp4>
+                          : g.format == Format::kMxFp4 ? dequantize_kernel<Format::kMxFp4>
+                                                       : dequantize_kernel<Format::kMxFp8>;
+
+  const auto multiply_part = [&](Pass pass, const WeightPart& part) {
+    Grid grid = warps_over(part.columns, queue);
+    grid.blocks = dim3(grid.blocks.x, part.group_count, halves);
+    launch(queue, dequantize, grid, pass, part);
+    Gemm& plain = pass.gemm;
+    plain.format = Format::kPlain;
+    plain.weight = part.weights;
+    if (g.gated()) plain.up = part.weights + int64_t{part.group_count} * part.columns * g.k;
+    plain.n = part.columns;
+    plain.groups = part.groups;
+    plain.group_count = plain.expert_count = part.group_count;
+    pass.products += part.first_column;
+    multiply(queue, pass, workspace.data());
+  };
+  run_passes(queue, g, Format::kPlain, rest, [&](const Pass& pass) {
+    for (int group = 0; group < g.group_count; group += most_groups) {
+      for (int column = 0; column < g.n; column += most_columns) {
+        multiply_part(pass, {.first_group = group,
+                             .group_count = std::min(most_groups, g.group_count - group),
+                             .first_column = column,
+                             .columns = std::min(most_columns, g.n - column),
+                             .groups = reinterpret_cast<ExpertGroup*>(weights + weight_bytes),
+                             .weights = reinterpret_cast<Bf16*>(weights)});
+      }
+    }
+  });
 }
 
 }  // namespace shunter::cuda

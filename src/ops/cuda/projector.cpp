@@ -1,10 +1,10 @@
 #include "ops/cuda/projector.h"
 
-#include <cstdio>
-
 #include "base/format_names.h"
+#include "base/log.h"
 #include "device/cuda/built_for.h"
 #include "ops/cuda/self_check.h"
+#include "ops/cuda/staged_weight_only.h"
 
 namespace shunter::cuda {
 namespace {
@@ -13,6 +13,10 @@ namespace {
 constexpr int64_t kWorkspaceBytesOfSm = 4 << 20;
 /// So small that tests take several passes.
 constexpr int64_t kStandInBytesOfSm = 256 << 10;
+/// The mean rows of a group, up to which the skinny kernel takes a weight-only projection. It reads a 4-bit
+/// weight once for each 16 rows, and dequantising moves nine times the weight's bytes. This is an estimate,
+/// not a measurement.
+constexpr int kMostSkinnyWeightOnlyRows = 64;
 
 }  // namespace
 
@@ -50,8 +54,7 @@ void Projector::choose_blackwell_multipliers(Device& device, Stream& stream) {
       throw Error(text(kernel, " failed its self-check: ", error.what(),
                        "; SHUNTER_KERNELS=portable serves without it"));
     }
-    std::fprintf(stderr, "shunter: %s disagrees with its reference, so a slower kernel takes its place\n",
-                 kernel.c_str());
+    log_warning(kernel, " disagrees with its reference, so a slower kernel takes its place");
     multipliers_.at(i) = nullptr;
   }
 }
@@ -60,7 +63,7 @@ Format Projector::input_format(const Matrix& weight, int64_t rows) const {
   const Format format = weight.format();
   const bool can_quantize =
       uses_hopper_kernels_ ? format == Format::kBlockFp8 : multiplier_for(format) != nullptr;
-  return can_quantize && wants_tiles(weight.values, rows) ? format : Format::kPlain;
+  return can_quantize && !weight.weight_only && wants_tiles(weight.values, rows) ? format : Format::kPlain;
 }
 
 bool Projector::wants_tiles(const Tensor& weight, int64_t rows) const {
@@ -87,8 +90,13 @@ void Projector::project(const Project& op) const {
 
   // A router's logits are few, and keep the precision of float32.
   const bool is_router = !is_quantized && gemm.out_type == DType::kF32 && gemm.n <= kMaxExperts;
-  if (is_large && !is_router && multiplier_for(gemm.format) != nullptr)
-    return project_staged(queue_, gemm, multiplier_for(gemm.format), workspace_);
+  const bool weight_only = op.weight.weight_only && !is_quantized;
+  const Multiplier multiply = multiplier_for(weight_only ? Format::kPlain : gemm.format);
+  if (is_large && !is_router && multiply != nullptr) {
+    if (!weight_only) return project_staged(queue_, gemm, multiply, workspace_);
+    if (gemm.expected_rows > kMostSkinnyWeightOnlyRows * gemm.group_count)
+      return project_staged_weight_only(queue_, gemm, multiply, workspace_);
+  }
   require(!is_quantized, "the portable kernels take no input in ", gemm.input_format);
   project_skinny(queue_, gemm, plan_skinny(gemm, queue_.sm_count));
 }

@@ -30,7 +30,7 @@ inline Operand random_operand(OpTest& test, DType dtype, Shape shape, int64_t bl
 
 inline Matrix only_expert(const Matrix& matrix) {
   const auto first = [](const Tensor& tensor) { return tensor ? tensor[0] : tensor; };
-  return {first(matrix.values), first(matrix.scales), first(matrix.row_scales)};
+  return {first(matrix.values), first(matrix.scales), first(matrix.row_scales), matrix.weight_only};
 }
 
 }  // namespace shunter::test

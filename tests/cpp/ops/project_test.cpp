@@ -16,6 +16,7 @@ struct Formats {
   DType weight = DType::kBF16;
   bool quantized_input = false;
   Format micro = Format::kPlain;
+  bool weight_only = false;
 };
 
 constexpr Formats kBf16Weights{DType::kBF16};
@@ -59,7 +60,7 @@ class Trial {
     const bool micro = is_microscaled(formats.micro);
     const Shape input_shape{1, inputs, product.k};
     input_ =
-        micro && is_staged(test)
+        micro && is_staged(test) && !formats.weight_only
             ? representable_rows(test, formats.micro, input_shape, formats.quantized_input)
             : random_operand(test, formats.quantized_input ? DType::kFP8 : OpTest::act(), input_shape, 1, 1);
     const Shape shape{experts, product.n, product.k};
@@ -70,6 +71,7 @@ class Trial {
     };
     weight_ = random_weight();
     if (product.gated) up_ = random_weight();
+    weight_.matrix.weight_only = up_.matrix.weight_only = formats.weight_only;
 
     // FP8 tensor cores keep about 14 bits of a running sum, and FP8 weights may be scaled into BF16.
     sum_error_ = OpTest::on_cpu() ? 1e-4 : (formats.weight == DType::kFP8 && !micro ? 2e-2 : 2e-3);
@@ -264,6 +266,28 @@ TEST_P(OpTest, ProjectMicroscaled) {
       }
     }
   }
+}
+
+// The inputs are not representable in the weights' format, so rounding them to it would fail.
+TEST_P(OpTest, ProjectWeightOnlyKeepsItsInputWide) {
+  if (!is_staged(*this))
+    return run_products(*this, {DType::kFP4Pair, false, Format::kNvFp4, true}, {{{70}, 200, 64}});
+  // These need several parts of the stand-in's workspace: by experts, by columns, and in several passes.
+  const std::vector<Product> large{{std::vector<int32_t>(24, 70), 512, 1024, true, Out::kAct, true},
+                                   {{66}, 4500, 2048},
+                                   {{70, 0, 130}, 2100, 2048, true, Out::kAct, true, true},
+                                   {{2000, 3000}, 4096, 64, true, Out::kAct, true}};
+  size_t turn = 0;
+  for (const auto& products : {dense_products(), grouped_products(), large, large, large}) {
+    for (const Product& product : products) {
+      Formats formats = kMicroscaled.at(turn++ % 3);
+      formats.weight_only = true;
+      run_products(*this, formats, {product});
+    }
+  }
+  Matrix weight = microscaled_operand(*this, Format::kNvFp4, {2, 128, 128}, 1).matrix;
+  weight.weight_only = true;
+  EXPECT_EQ(ops().input_format(weight, 4096), Format::kPlain);
 }
 
 // Each input row picks one column, so the output is the weight itself.
