@@ -18,8 +18,6 @@ void refuse_unsupported_layers(const Json& config, bool has_delta_layers) {
   const Json activation = config["hidden_act"];
   activation.expect(activation.string() == "silu" || activation.string() == "swish",
                     "Shunter supports only silu");
-  const Json windowed = config["use_sliding_window"];
-  windowed.expect(!windowed.boolean_or(false), "Shunter has no sliding-window attention");
   for (const Json& type : config["layer_types"].items()) {
     type.expect(
         type.string() == "full_attention" || (has_delta_layers && type.string() == "linear_attention"),

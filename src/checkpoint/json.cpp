@@ -1,11 +1,15 @@
 #include "checkpoint/json.h"
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
+#include <mutex>
 #include <nlohmann/json.hpp>
+#include <optional>
 #include <set>
+#include <unordered_set>
 
-#include "checkpoint/mapped_file.h"
+#include "checkpoint/input_file.h"
 
 namespace shunter {
 namespace {
@@ -35,7 +39,8 @@ class Proofreader {
   bool start_array(size_t size) { return start_object(size); }
   bool end_array() { return end_object(); }
   bool key(const std::string& name) {
-    require<InvalidInput>(keys_.back().insert(name).second, file_, ": ", shortened(name), " appears twice");
+    if (!keys_.back().insert(name).second)
+      throw InvalidInput(text(file_, ": ", printable(name), " appears twice"));
     return true;
   }
   bool parse_error(size_t /*offset*/, const std::string& /*token*/, const std::exception& error) {
@@ -56,11 +61,34 @@ class Proofreader {
   std::vector<std::set<std::string>> keys_;  // Of each object or list that is open.
 };
 
+nlohmann::json parse_object(std::string_view source, const std::string& file) {
+  Proofreader proofreader(file);
+  nlohmann::json::sax_parse(source, &proofreader);
+  nlohmann::json root = nlohmann::json::parse(source);
+  require<InvalidInput>(root.is_object(), file, " holds a JSON ", root.type_name(),
+                        ", but must hold an object");
+  return root;
+}
+
 }  // namespace
 
+std::string printable(const std::string& name) {
+  const auto is_plain = [](char letter) { return letter >= ' ' && letter <= '~'; };
+  if (std::ranges::all_of(name, is_plain)) return shortened(name);
+  const std::string quoted = nlohmann::json(name).dump(-1, ' ', /*ensure_ascii=*/true);
+  return shortened(quoted.substr(1, quoted.size() - 2));
+}
+
 struct Json::Document {
+  Document(std::string name, std::string_view source, std::optional<InputFile> opened = {})
+      : file(std::move(name)), root(parse_object(source, file)), input(std::move(opened)) {}
+
   std::string file;
   nlohmann::json root;
+  std::optional<InputFile> input;
+  mutable std::mutex mutex;  // It guards both sets.
+  mutable std::unordered_set<const nlohmann::json*> looked_up;
+  mutable std::unordered_set<const nlohmann::json*> passed_over;
 };
 
 Json::Json(std::shared_ptr<const Document> document, const nlohmann::json* value, std::string key)
@@ -69,25 +97,30 @@ Json::Json(std::shared_ptr<const Document> document, const nlohmann::json* value
       key_(std::move(key)) {}
 
 Json Json::read(const std::filesystem::path& path, int64_t most_bytes) {
-  const MappedFile file(path);
-  require<InvalidInput>(std::ssize(file.bytes()) <= most_bytes, file.name(), " has ", file.bytes().size(),
+  InputFile file(path);
+  require<InvalidInput>(file.size() <= most_bytes, file.name(), " has ", file.size(),
                         " bytes, but the limit is ", most_bytes);
-  return parse(file.bytes(), file.name());
-}
-
-Json Json::parse(std::string_view source, const std::string& file) {
-  Proofreader proofreader(file);
-  nlohmann::json::sax_parse(source, &proofreader);
-  const auto document = std::make_shared<const Document>(Document{file, nlohmann::json::parse(source)});
-  require<InvalidInput>(document->root.is_object(), file, " holds a JSON ", document->root.type_name(),
-                        ", but must hold an object");
+  const std::string source = file.read(0, file.size());
+  const auto document = std::make_shared<const Document>(path.filename(), source, std::move(file));
   return {document, &document->root, ""};
 }
 
-Json Json::operator[](const std::string& key) const {
+Json Json::parse(std::string_view source, const std::string& file) {
+  const auto document = std::make_shared<const Document>(file, source);
+  return {document, &document->root, ""};
+}
+
+Json Json::member(const std::string& key) const {
   expect(!*this || value_->is_object(), "must be an object");
-  const nlohmann::json* member = *this && value_->contains(key) ? &value_->at(key) : nullptr;
-  return {document_, member, key_.empty() ? key : key_ + "." + key};
+  const nlohmann::json* value = *this && value_->contains(key) ? &value_->at(key) : nullptr;
+  return {document_, value, key_.empty() ? key : key_ + "." + key};
+}
+
+Json Json::operator[](const std::string& key) const {
+  Json found = member(key);
+  const std::scoped_lock lock(document_->mutex);
+  document_->looked_up.insert(found.value_);
+  return found;
 }
 
 Json Json::or_else(const Json& other) const {
@@ -138,6 +171,42 @@ std::vector<std::pair<std::string, Json>> Json::members() const {
   return members;
 }
 
+void Json::pass_over(std::initializer_list<const char*> keys) const {
+  const std::scoped_lock lock(document_->mutex);
+  for (const char* key : keys) document_->passed_over.insert(member(key).value_);
+}
+
+void Json::pass_over_same_as(const Json& other) const {
+  if (!*this || !other) return;
+  for (const auto& entry : value_->items()) {
+    const Json twin = other.member(entry.key());
+    if (twin && *twin.value_ == entry.value()) pass_over({entry.key().c_str()});
+  }
+}
+
+std::vector<std::string> Json::unread_keys() const {
+  const std::scoped_lock lock(document_->mutex);
+  std::vector<std::string> keys;
+  std::vector<Json> objects{*this};
+  for (size_t next = 0; next < objects.size(); ++next) {
+    const Json object = objects[next];
+    if (!object || !object.value_->is_object()) continue;
+    for (const auto& entry : object.value_->items()) {
+      const Json found = object.member(entry.key());
+      if (!found || document_->passed_over.contains(found.value_)) continue;
+      document_->looked_up.contains(found.value_) ? objects.push_back(found)
+                                                  : keys.push_back(printable(found.key_));
+    }
+  }
+  return keys;
+}
+
+const std::string& Json::file() const { return document_->file; }
+
+void Json::require_unchanged() const {
+  if (const std::optional<InputFile>& input = document_->input) input->require_unchanged();
+}
+
 size_t Json::checksum() const { return std::hash<std::string>()(value_->dump()); }
 
 void Json::refuse(const std::string& reason) const {
@@ -145,7 +214,7 @@ void Json::refuse(const std::string& reason) const {
 }
 
 std::string Json::describe() const {
-  return text(shortened(key_), " is ", *this ? shortened(value_->dump()) : "missing");
+  return text(printable(key_), " is ", *this ? shortened(value_->dump()) : "missing");
 }
 
 }  // namespace shunter

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <initializer_list>
 #include <memory>
 #include <nlohmann/json_fwd.hpp>
 #include <string>
@@ -13,8 +14,14 @@
 
 namespace shunter {
 
+/// A name from a file, shortened and escaped as in JSON, so that it is one line of text in a log.
+std::string printable(const std::string& name);
+
 /// A JSON value that knows its file and its key, so that every complaint about it names both. A value that is
 /// missing or null is absent. Reading an absent value, or one of another type, throws InvalidInput.
+///
+/// A document remembers which keys have been looked up, so that the others can be reported. Any thread may
+/// read it.
 class Json {
  public:
   static Json read(const std::filesystem::path& path, int64_t most_bytes);
@@ -38,6 +45,18 @@ class Json {
   [[nodiscard]] std::vector<Json> items() const;
   [[nodiscard]] std::vector<std::pair<std::string, Json>> members() const;
 
+  /// Counts these members, with all that is inside them, as looked up.
+  void pass_over(std::initializer_list<const char*> keys) const;
+  /// Does the same for each member that has the same value in `other`.
+  void pass_over_same_as(const Json& other) const;
+  /// The keys in this object, at any depth, that have a value and were never looked up. They are printable.
+  [[nodiscard]] std::vector<std::string> unread_keys() const;
+
+  /// The name of the document's file.
+  [[nodiscard]] const std::string& file() const;
+  /// As in InputFile. A document that was parsed from memory never changes.
+  void require_unchanged() const;
+
   /// The same for values that differ only in spacing and in the order of their keys.
   [[nodiscard]] size_t checksum() const;
 
@@ -52,6 +71,8 @@ class Json {
   struct Document;
 
   Json(std::shared_ptr<const Document> document, const nlohmann::json* value, std::string key);
+  /// Unlike `operator[]`, it does not count as a look-up.
+  [[nodiscard]] Json member(const std::string& key) const;
   [[nodiscard]] std::string describe() const;
 
   std::shared_ptr<const Document> document_;

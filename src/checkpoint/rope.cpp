@@ -54,14 +54,30 @@ void scale_like_llama3(Rope& rope, const Settings& settings) {
 double sharpening(double factor, double weight) { return 1 + 0.1 * weight * std::log(std::max(factor, 1.0)); }
 
 double yarn_amplitude(const Settings& settings, double factor) {
-  const auto amplitude = [&](double weight) { return sharpening(factor, weight); };
-  if (settings["attention_factor"]) return settings["attention_factor"].positive();
-  if (!settings["mscale"] || !settings["mscale_all_dim"]) return amplitude(1);
-  return amplitude(settings["mscale"].positive()) / amplitude(settings["mscale_all_dim"].positive());
+  const Json mscale = settings["mscale"];
+  const Json all_dim = settings["mscale_all_dim"];
+  const Json multiplier = settings["attn_factor"];
+  const double derived =
+      multiplier.positive_or(1) *
+      (mscale && all_dim ? sharpening(factor, mscale.positive()) / sharpening(factor, all_dim.positive())
+                         : sharpening(factor, 1));
+  const double amplitude = settings["attention_factor"].positive_or(derived);
+  multiplier.expect(multiplier.positive_or(1) == 1 || std::abs(derived / amplitude - 1) < 1e-4,
+                    "that makes the amplitude ", derived, ", and attention_factor is ", amplitude);
+  return amplitude;
+}
+
+/// Other engines apply these, and transformers does not.
+void refuse_variants_of_yarn(const Settings& settings) {
+  const Json extrapolation = settings["extrapolation_factor"];
+  extrapolation.expect(extrapolation.positive_or(1) == 1, "Shunter supports only 1");
+  const Json sharpens = settings["apply_yarn_scaling"];
+  sharpens.expect(sharpens.boolean_or(true), "Shunter supports only true: set attention_factor to 1 instead");
 }
 
 /// As for Llama 3, but the share rises evenly with the channel's number, and attention is sharpened.
 void scale_by_yarn(Rope& rope, const Settings& settings, double theta) {
+  refuse_variants_of_yarn(settings);
   const double factor = settings["factor"].positive();
   const double positions = settings.trained_positions();
   const auto channels = static_cast<double>(rope.frequencies.size());
@@ -79,8 +95,6 @@ void scale_by_yarn(Rope& rope, const Settings& settings, double theta) {
     slow_down(rope.frequencies[channel], factor, (static_cast<double>(channel) - first) / ramp);
   }
   rope.scale = static_cast<float>(yarn_amplitude(settings, factor));
-  rope.score_scale =
-      static_cast<float>(std::pow(sharpening(factor, settings["mscale_all_dim"].positive_or(0)), 2));
   // Qwen's instructions add YaRN to a config and leave max_position_embeddings as it was.
   const double stretched = std::min(positions * factor, static_cast<double>(kMostPositions));
   rope.max_positions = std::max(rope.max_positions, static_cast<int64_t>(stretched));
@@ -107,6 +121,11 @@ Rope read_rope(const Json& config, int64_t head_dim, const RopeDefaults& default
   const Settings settings{config};
   const Json by_layer_type = settings["full_attention"];
   by_layer_type.expect(!by_layer_type, "Shunter takes one set of RoPE settings for all layers");
+  const Json by_position = settings["llama_4_scaling_beta"];
+  by_position.expect(!by_position, "Shunter does not scale queries by their position");
+  // The axes of multimodal RoPE all have the same position in text, and only dynamic YaRN reads `finetuned`.
+  for (const char* spelling : {"rope_parameters", "rope_scaling"})
+    config[spelling].pass_over({"mrope_section", "mrope_interleaved", "finetuned"});
   const int64_t rotated =
       read_rotated_channels(settings.anywhere("partial_rotary_factor"), head_dim, defaults.rotated_share);
 
@@ -127,6 +146,10 @@ Rope read_rope(const Json& config, int64_t head_dim, const RopeDefaults& default
     scale_by_yarn(rope, settings, theta);
   } else {
     type.expect(scaling == "default", "Shunter supports only default, linear, llama3 and yarn");
+  }
+  if (scaling != "default") {
+    const double weight = settings["mscale_all_dim"].positive_or(0);
+    rope.score_scale = static_cast<float>(std::pow(sharpening(settings["factor"].positive(), weight), 2));
   }
   return rope;
 }

@@ -12,7 +12,7 @@ namespace shunter {
 struct Rope {
   std::vector<float> frequencies;  // One for each pair of rotated channels, in radians a position.
   float scale = 1;                 // Of the cosines and sines.
-  float score_scale = 1;           // What YaRN does to whole scores, in latent attention only.
+  float score_scale = 1;           // What `mscale_all_dim` does to whole scores, in latent attention only.
   int64_t max_positions = 0;
 };
 

@@ -1,9 +1,6 @@
 #include "checkpoint/safetensors.h"
 
 #include <algorithm>
-#include <cstring>
-
-#include "checkpoint/json.h"
 
 namespace shunter {
 namespace {
@@ -18,19 +15,18 @@ struct Entry {
   int64_t end;
 };
 
-std::string_view header_of(const MappedFile& file) {
-  const std::string_view bytes = file.bytes();
+std::string header_of(const InputFile& file) {
   uint64_t length = 0;
-  require<InvalidInput>(bytes.size() >= sizeof(length), file.name(), " is truncated: it has only ",
-                        bytes.size(), " bytes");
-  std::memcpy(&length, bytes.data(), sizeof(length));
+  const auto size = static_cast<uint64_t>(file.size());
+  require<InvalidInput>(size >= sizeof(length), file.name(), " is truncated: it has only ", size, " bytes");
+  file.read(0, std::span(reinterpret_cast<char*>(&length), sizeof(length)));
   require<InvalidInput>(length <= kLargestHeader, file.name(),
                         " is not a safetensors file: its header claims ", length, " bytes, but the limit is ",
                         kLargestHeader);
-  require<InvalidInput>(sizeof(length) + length <= bytes.size(), file.name(),
+  require<InvalidInput>(sizeof(length) + length <= size, file.name(),
                         " is truncated: its header ends at byte ", sizeof(length) + length,
-                        ", but the file has ", bytes.size());
-  return bytes.substr(sizeof(length), length);
+                        ", but the file has ", size);
+  return file.read(sizeof(length), static_cast<int64_t>(length));
 }
 
 DType read_dtype(const Json& json) {
@@ -57,42 +53,42 @@ Shape read_shape(const Json& json) {
   return Shape(sizes);
 }
 
-Entry read_entry(const std::string& name, const Json& json, const MappedFile& file) {
-  const StoredTensor tensor{name, read_dtype(json["dtype"]), read_shape(json["shape"]), nullptr, &file};
+Entry read_entry(const std::string& name, const Json& json, const InputFile& file) {
+  const StoredTensor tensor{name, read_dtype(json["dtype"]), read_shape(json["shape"]), 0, &file};
   const Json range = json["data_offsets"];
   const std::vector<Json> offsets = range.items();
   range.expect(offsets.size() == 2, "must be a start and an end");
   const int64_t begin = offsets[0].integer(0, kLargestFile);
   const int64_t end = offsets[1].integer(0, kLargestFile);
-  const int64_t elements = tensor.shape.rank() == 0 ? 1 : tensor.shape.elements();
-  const int64_t bytes = elements * size_of(tensor.dtype);
+  const int64_t bytes = tensor.rows() * tensor.row_bytes();
   range.expect(end - begin == bytes, tensor.dtype, " of shape ", tensor.shape, " takes ", bytes, " bytes");
   return {tensor, begin, end};
 }
 
 }  // namespace
 
-std::vector<StoredTensor> list_tensors(const MappedFile& file) {
-  const std::string_view header = header_of(file);
+std::vector<StoredTensor> list_tensors(const InputFile& file) {
+  const std::string header = header_of(file);
   std::vector<Entry> entries;
   for (const auto& [name, json] : Json::parse(header, file.name()).members()) {
     if (name != "__metadata__") entries.push_back(read_entry(name, json, file));
   }
   std::ranges::sort(entries, {}, &Entry::begin);
 
-  const std::string_view data = file.bytes().substr(sizeof(uint64_t) + header.size());
+  const auto data_start = static_cast<int64_t>(sizeof(uint64_t) + header.size());
+  const int64_t data_bytes = file.size() - data_start;
   std::vector<StoredTensor> tensors;
   int64_t covered = 0;
   for (auto& [tensor, begin, end] : entries) {
     require<InvalidInput>(begin == covered, tensor.label(), " starts at byte ", begin,
                           " of the data, but the tensors before it end at ", covered);
-    require<InvalidInput>(end <= std::ssize(data), tensor.label(), " ends at byte ", end,
-                          " of the data, but there are only ", data.size(), ": the file is truncated");
+    require<InvalidInput>(end <= data_bytes, tensor.label(), " ends at byte ", end,
+                          " of the data, but there are only ", data_bytes, ": the file is truncated");
     covered = end;
-    tensor.data = data.data() + begin;
+    tensor.offset = data_start + begin;
     tensors.push_back(std::move(tensor));
   }
-  require<InvalidInput>(covered == std::ssize(data), file.name(), " has ", std::ssize(data) - covered,
+  require<InvalidInput>(covered == data_bytes, file.name(), " has ", data_bytes - covered,
                         " stray bytes after its last tensor");
   return tensors;
 }

@@ -32,15 +32,18 @@ Shape divided(const Shape& shape, int64_t rows, int64_t columns) {
   return Shape(sizes);
 }
 
-int64_t count_of(const StoredTensor& tensor) { return std::max<int64_t>(tensor.shape.elements(), 1); }
-
-/// One of the `count` equal runs of a tensor's rows.
-Tensor matrix_of(const StoredTensor& tensor, int64_t index, int64_t count) {
-  const int64_t columns = tensor.shape[-1];
-  const int64_t rows = tensor.shape.elements() / columns / count;
-  return Tensor(const_cast<char*>(tensor.data), tensor.dtype, {rows * count, columns})
-      .slice(0, index * rows, rows);
+/// Some whole rows of a tensor in `buffer`, which is not filled.
+Tensor rows_in(std::vector<char>& buffer, const StoredTensor& tensor, int64_t rows) {
+  buffer.resize(std::max<size_t>(buffer.size(), rows * tensor.row_bytes()));
+  return {buffer.data(), tensor.dtype, {rows, tensor.columns()}};
 }
+
+/// Rows of a tensor that have been read, for saying where a bad element is.
+struct ReadRows {
+  const StoredTensor& tensor;
+  int64_t first_row;
+  const char* data;
+};
 
 float value_at(const void* element, DType dtype) {
   float value = 0;
@@ -50,11 +53,13 @@ float value_at(const void* element, DType dtype) {
 
 std::string describe(float value) { return std::isnan(value) ? "NaN" : text(value); }
 
-[[noreturn]] void refuse(const StoredTensor& tensor, const void* element, const std::string& value,
+[[noreturn]] void refuse(const ReadRows& rows, const void* element, const std::string& value,
                          const std::string& reason) {
-  const int64_t index = (static_cast<const char*>(element) - tensor.data) / size_of(tensor.dtype);
-  throw InvalidInput(text(tensor.label(), " has ", value, " at row ", index / tensor.shape[-1], ", column ",
-                          index % tensor.shape[-1], ", but ", reason));
+  const StoredTensor& tensor = rows.tensor;
+  const int64_t index = (static_cast<const char*>(element) - rows.data) / size_of(tensor.dtype);
+  throw InvalidInput(text(tensor.label(), " has ", value, " at row ",
+                          rows.first_row + index / tensor.columns(), ", column ", index % tensor.columns(),
+                          ", but ", reason));
 }
 
 /// The first byte whose bits under `mask` exceed `most`, or null.
@@ -70,7 +75,7 @@ const uint8_t* find_above(const Tensor& bytes, uint8_t mask, uint8_t most) {
   return nullptr;
 }
 
-void check_scales(const StoredTensor& tensor, const Tensor& scales, Format format) {
+void check_scales(const ReadRows& rows, const Tensor& scales, Format format) {
   constexpr const char* kRule = "a scale must be finite and not negative";
   if (format == Format::kBlockFp8) {
     for (int64_t row = 0; row < scales.size(0); ++row) {
@@ -78,14 +83,14 @@ void check_scales(const StoredTensor& tensor, const Tensor& scales, Format forma
         const char* element =
             scales.data<char>() + (row * scales.stride(0) + column) * size_of(scales.dtype());
         const float scale = value_at(element, scales.dtype());
-        if (!std::isfinite(scale) || scale < 0) refuse(tensor, element, describe(scale), kRule);
+        if (!std::isfinite(scale) || scale < 0) refuse(rows, element, describe(scale), kRule);
       }
     }
   } else if (format == Format::kNvFp4) {
     if (const uint8_t* bad = find_above(scales, 0xFF, kFp8Nan - 1))
-      refuse(tensor, bad, describe(value_at(bad, DType::kFP8)), kRule);
+      refuse(rows, bad, describe(value_at(bad, DType::kFP8)), kRule);
   } else if (const uint8_t* bad = find_above(scales, 0xFF, kLargestMxScale)) {
-    refuse(tensor, bad, *bad == kMxNan ? "NaN" : text("2^", *bad - kMxBias),
+    refuse(rows, bad, *bad == kMxNan ? "NaN" : text("2^", *bad - kMxBias),
            text("an MX scale must be at most 2^", kLargestMxScale - kMxBias));
   }
 }
@@ -119,7 +124,7 @@ bool StoredWeight::exists(const Checkpoint& checkpoint, const std::string& name)
 
 StoredWeight::StoredWeight(Checkpoint& checkpoint, const std::string& name, const Shape& shape,
                            Format declared)
-    : shape_(shape), values_(checkpoint.find(name)) {
+    : checkpoint_(&checkpoint), shape_(shape), values_(checkpoint.find(name)) {
   const StoredTensor* packed = values_ == nullptr ? checkpoint.find(name + "_packed") : nullptr;
   if (packed != nullptr) values_ = packed;
   const DType dtype = values_ == nullptr ? DType::kBF16 : values_->dtype;
@@ -176,38 +181,49 @@ void StoredWeight::claim_global_scale(Checkpoint& checkpoint, const std::string&
   require_float(*global_scale_);
 }
 
-Excerpt StoredWeight::read(const Window& window) const {
-  const int64_t index = window.first_row / height();
-  Excerpt excerpt{.matrix = {.format = format_, .values = matrix_of(*values_, index, experts())},
-                  .window = window};
-  excerpt.window.first_row %= height();
+Excerpt StoredWeight::read(const Window& window, ReadBuffers& buffers) const {
+  // An excerpt starts where a row of scales does, and `decode` reads whole blocks and groups of columns.
+  const int64_t block_rows = format_ == Format::kBlockFp8 ? kScaleBlock : 1;
+  const int64_t block_columns = is_microscaled(format_) ? group_size(format_) : kScaleBlock;
+  const int64_t row_in_expert = window.first_row % height();
+  const int64_t skipped = row_in_expert % block_rows;
+  const int64_t first_column = window.first_column / block_columns * block_columns;
+  const int64_t columns =
+      std::min(round_up(window.first_column + window.columns, block_columns), shape_[-1]) - first_column;
+
+  Excerpt excerpt{
+      .matrix = {.format = format_, .values = rows_in(buffers.values, *values_, skipped + window.rows)},
+      .window = {skipped, window.rows, window.first_column, window.columns}};
+  const int64_t per_element = is_fp4(format_) ? 2 : 1;
+  checkpoint_->read(*values_,
+                    {window.first_row, window.rows, first_column / per_element, columns / per_element},
+                    buffers.values.data() + skipped * values_->row_bytes());
   if (format_ == Format::kPlain) return excerpt;
 
-  excerpt.matrix.scales = matrix_of(*scales_, index, experts());
-  check_scales(*scales_, excerpt.scales(), format_);
+  const Window scales{
+      window.first_row / height() * ceil_div(height(), block_rows) + row_in_expert / block_rows,
+      ceil_div(skipped + window.rows, block_rows), 0, scales_->columns()};
+  excerpt.matrix.scales = rows_in(buffers.scales, *scales_, scales.rows);
+  checkpoint_->read(*scales_, scales, buffers.scales.data());
+  check_scales({*scales_, scales.first_row, buffers.scales.data()}, excerpt.scales(), format_);
   if (format_ == Format::kNvFp4) read_global_scale(window.first_row, excerpt);
   if (format_ != Format::kMxFp8) return excerpt;
   if (const uint8_t* bad = find_above(excerpt.values(), kFp8Nan, kFp8Nan - 1))
-    refuse(*values_, bad, "NaN", "weights must be finite");
+    refuse({*values_, window.first_row, buffers.values.data()}, bad, "NaN", "weights must be finite");
   return excerpt;
 }
 
 void StoredWeight::read_global_scale(int64_t row, Excerpt& excerpt) const {
-  const int64_t index = row / (shape_.elements() / shape_[-1] / count_of(*global_scale_));
-  const float stored =
-      value_at(global_scale_->data + index * size_of(global_scale_->dtype), global_scale_->dtype);
+  const StoredTensor& tensor = *global_scale_;
+  const int64_t index = row / (shape_.elements() / shape_[-1] / (tensor.rows() * tensor.columns()));
+  std::vector<char> its_row(tensor.row_bytes());
+  checkpoint_->read(tensor, {index / tensor.columns(), 1, 0, tensor.columns()}, its_row.data());
+  const float stored = value_at(&its_row[index % tensor.columns() * size_of(tensor.dtype)], tensor.dtype);
   excerpt.row_scale = global_scale_divides_ ? 1 / stored : stored;
   excerpt.matrix.global_scale = global_scale_divides_ ? stored : 1 / stored;
   if (std::isfinite(stored) && std::isfinite(excerpt.row_scale) && stored >= 0) return;
   throw InvalidInput(text(global_scale_->label(), " is ", describe(stored), ", but must be finite and ",
                           global_scale_divides_ ? "far enough above 0 to divide by" : "not negative"));
-}
-
-void StoredWeight::release_pages() const {
-  values_->file->release_pages();
-  for (const StoredTensor* tensor : {scales_, global_scale_}) {
-    if (tensor != nullptr && tensor->file != values_->file) tensor->file->release_pages();
-  }
 }
 
 }  // namespace shunter

@@ -2,19 +2,12 @@
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "base/quantize.h"
 #include "checkpoint/checkpoint.h"
 
 namespace shunter {
-
-/// A rectangle of a weight's values, inside one expert. Rows are counted over every axis but the last.
-struct Window {
-  int64_t first_row = 0;
-  int64_t rows = 0;
-  int64_t first_column = 0;
-  int64_t columns = 0;
-};
 
 /// Host memory in a checkpoint's layout, and where a window lies in it. Plain values have no scales.
 struct Excerpt {
@@ -26,6 +19,12 @@ struct Excerpt {
   [[nodiscard]] Tensor values() const;
   /// Those that cover the window.
   [[nodiscard]] Tensor scales() const;
+};
+
+/// The memory that excerpts are read into. It only grows, so that a load allocates little.
+struct ReadBuffers {
+  std::vector<char> values;
+  std::vector<char> scales;
 };
 
 /// The tensors that stand for one weight in a checkpoint. Their names and types tell its format. Whatever is
@@ -44,9 +43,9 @@ class StoredWeight {
   /// Of one expert, or of the whole.
   [[nodiscard]] int64_t height() const { return shape_.elements() / shape_[-1] / experts(); }
 
-  /// Checks the window's scales and codes. The excerpt is the mapped file itself.
-  [[nodiscard]] Excerpt read(const Window& window) const;
-  void release_pages() const;
+  /// Reads a window that lies inside one expert, and checks its scales and codes. The excerpt lasts until
+  /// `buffers` are used again.
+  [[nodiscard]] Excerpt read(const Window& window, ReadBuffers& buffers) const;
 
  private:
   /// A convolution's filters have three axes too, but one row each.
@@ -55,6 +54,7 @@ class StoredWeight {
   void claim_global_scale(Checkpoint& checkpoint, const std::string& name);
   void read_global_scale(int64_t row, Excerpt& excerpt) const;
 
+  const Checkpoint* checkpoint_;
   Shape shape_;
   Format format_ = Format::kPlain;
   const StoredTensor* values_ = nullptr;

@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "base/log.h"
 #include "engine/patience.h"
 
 namespace shunter {
@@ -9,6 +10,10 @@ namespace {
 
 /// What all nodes must have in common.
 std::vector<std::string> settings_of(const EngineOptions& options, const ModelPlan& model) {
+  // The sample spares nodes a long load, and reaches experts that only one of them loads.
+  uint64_t sample = 0;
+  for (const WeightFiles* weights : model.files()->all_weights())
+    sample += options.nnodes > 1 ? sample_checksum(weights->tensors) : 0;
   return {text("nnodes ", options.nnodes),
           text("role ", options.role == EngineRole::kBoth      ? "unset"
                         : options.role == EngineRole::kPrefill ? "prefill"
@@ -33,8 +38,8 @@ std::vector<std::string> settings_of(const EngineOptions& options, const ModelPl
           text("max_num_seqs ", options.max_num_seqs),
           text("max_num_batched_tokens ", options.max_num_batched_tokens),
           text("enforce_eager ", options.enforce_eager ? "on" : "off"),
-          text("a config.json with checksum ", std::hex, model.config_checksum()),
-          text("weights whose sample has checksum ", std::hex, model.weights_checksum())};
+          text("a config.json with checksum ", std::hex, model.files()->config_checksum()),
+          text("weights whose sample has checksum ", std::hex, sample)};
 }
 
 std::vector<int> numbers(int first, int end) {
@@ -49,6 +54,7 @@ std::unique_ptr<Cluster> Cluster::start(const EngineOptions& options, std::share
   const int ranks_each = options.tensor_parallel_size * options.data_parallel_size / options.nnodes;
   // First, so that a broken checkpoint or a bad layout waits for no one.
   std::unique_ptr<ModelPlan> plan = plan_model(options, options.node_rank * ranks_each);
+  for (const std::string& warning : plan->files()->unknown_key_warnings()) log_warning(warning);
   Links links = meet_nodes(options, settings_of(options, *plan), [&] {
     if (options.on_progress) options.on_progress(0, plan->weight_bytes() * ranks_each);
   });

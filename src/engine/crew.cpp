@@ -23,8 +23,9 @@ std::exception_ptr attributed(const std::exception& error, int rank, const Engin
 
 }  // namespace
 
-std::unique_ptr<ModelPlan> plan_model(const EngineOptions& options, int rank) {
-  return std::make_unique<ModelPlan>(ModelPlan::Options{
+std::unique_ptr<ModelPlan> plan_model(const EngineOptions& options, int rank,
+                                      std::shared_ptr<const ModelFiles> files) {
+  const ModelPlan::Options wanted{
       .folder = options.model,
       .activations = options.dtype == "float32" ? DType::kF32 : DType::kBF16,
       .fp8_cache = options.kv_cache_dtype == "fp8",
@@ -32,7 +33,10 @@ std::unique_ptr<ModelPlan> plan_model(const EngineOptions& options, int rank) {
       .quantization = options.quantization.empty() ? Format::kPlain : format_named(options.quantization),
       .drafts = options.num_speculative_tokens,
       .draft_folder = options.draft_model,
-      .shard = {{options.tensor_parallel_size, options.data_parallel_size}, rank}});
+      .shard = {{options.tensor_parallel_size, options.data_parallel_size}, rank},
+      // A process that works alone has nobody to compare its weights with.
+      .hashes_weights = options.nnodes > 1 || options.role != EngineRole::kBoth};
+  return std::make_unique<ModelPlan>(wanted, std::move(files));
 }
 
 Crew::Crew(const Nodes& nodes, Muster& muster, Ending& ending, Listener listener,
@@ -63,11 +67,12 @@ std::pair<EngineInfo, Capacity> Crew::load(const EngineOptions& options, std::un
 
   EngineOptions for_ranks = options;
   for_ranks.on_progress = nullptr;
+  const std::shared_ptr<const ModelFiles> files = plan->files();
   for (int index = 0; index < std::ssize(members_); ++index) {
     Member& member = members_[index];
     member.rank = first_rank_ + index;
     member.thread =
-        std::jthread(&Crew::work, this, std::ref(member), for_ranks, std::exchange(plan, nullptr));
+        std::jthread(&Crew::work, this, std::ref(member), for_ranks, std::exchange(plan, nullptr), files);
   }
   for (bool all_ready = false; !all_ready;) {
     {
@@ -94,7 +99,8 @@ void Crew::give(int rank, const HandoffCommand& command) {
   if (member.courier != nullptr) member.courier->obey(command);
 }
 
-void Crew::work(Member& member, const EngineOptions& options, std::unique_ptr<ModelPlan> plan) {
+void Crew::work(Member& member, const EngineOptions& options, std::unique_ptr<ModelPlan> plan,
+                std::shared_ptr<const ModelFiles> files) {
   const comm::AllGather all_gather = [this, rank = member.rank](const Bytes& mine) {
     return muster_.gather(rank, mine);
   };
@@ -108,7 +114,8 @@ void Crew::work(Member& member, const EngineOptions& options, std::unique_ptr<Mo
   };
   std::optional<StepRunner> runner;  // Freeing it can wait for the device, so a failure is told first.
   try {
-    if (!plan) plan = plan_model(options, member.rank);
+    if (!plan) plan = plan_model(options, member.rank, files);
+    files.reset();  // The files close with the last plan, so a deleted checkpoint frees its disk.
     auto rank = std::make_unique<Rank>(options, *plan, all_gather, progress);
     rank->hire_courier(options, *plan, handoff_listener_, ending_);
     runner.emplace(std::move(rank), plan->load_shape(), options);

@@ -44,7 +44,9 @@ class Crew {
     std::jthread thread;
   };
 
-  void work(Member& member, const EngineOptions& options, std::unique_ptr<ModelPlan> plan);
+  /// Without a `plan`, it makes one from `files`.
+  void work(Member& member, const EngineOptions& options, std::unique_ptr<ModelPlan> plan,
+            std::shared_ptr<const ModelFiles> files);
   void carry_out_orders(Member& member, StepRunner& runner);
 
   int first_rank_;
@@ -60,6 +62,7 @@ class Crew {
 };
 
 /// `options` have been resolved. Throws InvalidInput if the model is broken or cannot take their layout.
-std::unique_ptr<ModelPlan> plan_model(const EngineOptions& options, int rank);
+std::unique_ptr<ModelPlan> plan_model(const EngineOptions& options, int rank,
+                                      std::shared_ptr<const ModelFiles> files = nullptr);
 
 }  // namespace shunter

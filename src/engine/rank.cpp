@@ -1,5 +1,9 @@
 #include "engine/rank.h"
 
+#include <climits>
+
+#include "base/format_names.h"
+#include "base/log.h"
 #include "engine/handoff/receiver.h"
 #include "engine/memory_plan.h"
 #include "engine/nodes/fields.h"
@@ -19,6 +23,16 @@ transfer::Options transfer_options(const EngineOptions& options) {
           .faults = {.latency = Seconds(options.link_delay_seconds)}};
 }
 
+void warn_of_weight_only_gemms(const ModelPlan& plan, const Ops& ops) {
+  std::optional<Matrix> weight = plan.first_weight_only();
+  if (!weight) return;
+  weight->weight_only = false;
+  if (ops.input_format(*weight, INT_MAX) == Format::kPlain) return;
+  log_warning(
+      "the checkpoint does not declare ", weight->format(),
+      " activations, so large batches are multiplied in BF16, which on this GPU is several times slower");
+}
+
 }  // namespace
 
 Rank::Rank(const EngineOptions& options, ModelPlan& plan, const comm::AllGather& all_gather,
@@ -31,6 +45,7 @@ Rank::Rank(const EngineOptions& options, ModelPlan& plan, const comm::AllGather&
       stream_(device_->create_stream()),
       ops_(create_ops(*device_, *stream_)) {
   ops_->require_support(plan.shape());
+  if (shard_.rank == 0) warn_of_weight_only_gemms(plan, *ops_);
   // Ranks that share memory all measure it before any takes its part.
   all_gather({});
   const MemoryUse memory = device_->memory();
@@ -40,6 +55,7 @@ Rank::Rank(const EngineOptions& options, ModelPlan& plan, const comm::AllGather&
   agree_on_capacity(all_gather);
 
   model_.emplace(plan.load(*device_, *stream_, *ops_, progress));
+  agree_on_weights(options, *plan.files(), all_gather);
   scratch_bytes_ = plan.scratch_bytes(capacity_.step_tokens, capacity_.sequences);
   scratch_ = device_->allocate(scratch_bytes_.first + scratch_bytes_.second);
   const int64_t states = capacity_.sequences + capacity_.snapshots;
@@ -81,8 +97,8 @@ void Rank::hire_courier(const EngineOptions& options, const ModelPlan& plan, Han
       .model_settings = {text("dtype ", options.dtype), text("kv_cache_dtype ", options.kv_cache_dtype),
                          text("quantization ", options.quantization.empty() ? "unset" : options.quantization),
                          capacity_.drafts > 0 ? "speculation on" : "speculation off",
-                         text("a config.json with checksum ", std::hex, plan.config_checksum()),
-                         text("weights whose sample has checksum ", std::hex, plan.weights_checksum())},
+                         text("a config.json with checksum ", std::hex, plan.files()->config_checksum()),
+                         text("weights with checksum ", std::hex, weights_checksum_)},
       .listener = std::move(listener)};
   setup.transfer.name = text(sends ? "prefiller" : "decoder", " rank ", shard_.rank);
   setup.transfer.gpu = seat_.gpu;
@@ -145,6 +161,20 @@ void Rank::agree_on_capacity(const comm::AllGather& all_gather) {
     capacity_.snapshots = std::min(capacity_.snapshots, theirs.snapshots);
     capacity_.pages = std::min(capacity_.pages, theirs.pages);
     capacity_.sequence_length = std::min(capacity_.sequence_length, theirs.sequence_length);
+  }
+}
+
+void Rank::agree_on_weights(const EngineOptions& options, const ModelFiles& files,
+                            const comm::AllGather& all_gather) {
+  const int ranks_each = shard_.layout.ranks() / options.nnodes;
+  for (const WeightFiles* weights : files.all_weights()) {
+    if (!weights->digests) continue;
+    all_gather({});  // A node's ranks share its digests, which are whole once all of them have loaded.
+    const std::vector<Bytes> all =
+        all_gather(shard_.rank % ranks_each == 0 ? pack(weights->digests->list()) : Bytes());
+    std::vector<std::vector<MatrixDigest>> by_node(options.nnodes);
+    for (size_t node = 0; node < by_node.size(); ++node) unpack(all[node * ranks_each], by_node[node]);
+    weights_checksum_ += weights->digests->combine(by_node);
   }
 }
 

@@ -44,6 +44,9 @@ class Rank {
  private:
   void join_peers(const EngineOptions& options, const ModelPlan& plan, const comm::AllGather& all_gather);
   void agree_on_capacity(const comm::AllGather& all_gather);
+  /// Compares what the nodes have loaded, and sets `weights_checksum_`.
+  void agree_on_weights(const EngineOptions& options, const ModelFiles& files,
+                        const comm::AllGather& all_gather);
 
   Shard shard_;
   DType activations_;
@@ -55,6 +58,7 @@ class Rank {
   Capacity capacity_;
   EngineInfo info_;
   std::optional<Model> model_;
+  uint64_t weights_checksum_ = 0;  // It covers every tensor, and is the same in every layout.
   ScratchBytes scratch_bytes_;
   Memory scratch_;
   int64_t cache_bytes_ = 0;

@@ -1,6 +1,6 @@
 shunter_layer(model
   SOURCES
-    decoder.cpp group_peers.cpp model.cpp next_tokens.cpp shard.cpp stack.cpp
+    decoder.cpp group_peers.cpp model.cpp model_files.cpp next_tokens.cpp shard.cpp stack.cpp
     families/deepseek_v3.cpp families/families.cpp families/granitemoe.cpp families/llama.cpp families/qwen3.cpp
     families/qwen3_5.cpp families/qwen3_moe.cpp
     layers/attention.cpp layers/delta_attention.cpp layers/latent_attention.cpp layers/mlp.cpp layers/moe.cpp

@@ -9,7 +9,14 @@
 namespace shunter {
 namespace {
 
-Reading reading_of(const ModelPlan::Options& options, const Storage& storage) {
+/// Converting to MXFP8 rounds activations to 8 bits, as block FP8 does. Only a checkpoint can ask for 4.
+std::set<Format> quantized_inputs(const ModelPlan::Options& options, const Storage& storage) {
+  const bool converts_to_mxfp8 = options.quantization == Format::kMxFp8 && storage.format != Format::kMxFp8;
+  return converts_to_mxfp8 ? std::set{Format::kMxFp8} : storage.quantized_inputs;
+}
+
+/// `declared` is the Storage of the weights that are read, which are the model's or a drafting layer's.
+Reading reading_of(const ModelPlan::Options& options, const Storage& storage, const Storage& declared) {
   const Format wanted = options.quantization;
   const bool is_met = wanted == Format::kPlain || (wanted == storage.format && !storage.mixed);
   require<InvalidInput>(is_met || !is_microscaled(storage.format), "quantization is ", wanted,
@@ -18,37 +25,48 @@ Reading reading_of(const ModelPlan::Options& options, const Storage& storage) {
                         ": leave it unset, or start from BF16 or block FP8");
   return {.activations = options.activations,
           .declared = storage.format,
-          .quantization = is_met ? Format::kPlain : wanted};
+          .quantization = is_met ? Format::kPlain : wanted,
+          .quantized_inputs = quantized_inputs(options, declared)};
 }
 
-std::unique_ptr<WeightSource> open_weights(const ModelPlan::Options& options, const Json& json,
-                                           Storage storage) {
-  if (!options.random_weights) return stored_weights(options.folder, reading_of(options, storage));
+std::shared_ptr<const ModelFiles> open_files(const ModelPlan::Options& options) {
+  auto files = std::make_shared<ModelFiles>(options.folder);
+  if (options.random_weights) return files;
+  files->weights = std::make_unique<WeightFiles>(options.folder, options.hashes_weights);
+  if (options.drafts > 0 && !options.draft_folder.empty())
+    files->open_draft(options.draft_folder, options.hashes_weights);
+  return files;
+}
+
+std::unique_ptr<WeightSource> open_weights(const ModelPlan::Options& options, const ModelFiles& files) {
+  if (files.weights) {
+    return stored_weights(files.weights->tensors, files.weights->digests.get(),
+                          reading_of(options, files.storage, files.storage));
+  }
+  Storage storage = files.storage;
+  storage.quantized_inputs = quantized_inputs(options, storage);
   if (options.quantization != Format::kPlain) storage.format = options.quantization;
-  const int64_t layers = text_config(json)["num_hidden_layers"].integer(1, kMostLayers);
+  const int64_t layers = text_config(files.config)["num_hidden_layers"].integer(1, kMostLayers);
   return random_weights(storage, layers, options.activations);
 }
 
-std::unique_ptr<WeightSource> open_draft_weights(const ModelPlan::Options& options, const Json& json,
-                                                 const Storage& storage) {
-  if (options.drafts == 0) return nullptr;
-  if (options.random_weights) return open_weights(options, json, storage);
-  return options.draft_folder.empty() ? nullptr
-                                      : stored_weights(options.draft_folder, reading_of(options, storage));
+std::unique_ptr<WeightSource> open_draft_weights(const ModelPlan::Options& options, const ModelFiles& files) {
+  if (options.drafts > 0 && options.random_weights) return open_weights(options, files);
+  if (!files.draft_weights) return nullptr;
+  return stored_weights(files.draft_weights->tensors, files.draft_weights->digests.get(),
+                        reading_of(options, files.storage, files.draft_storage));
 }
 
 }  // namespace
 
-ModelPlan::ModelPlan(const Options& options)
+ModelPlan::ModelPlan(const Options& options, std::shared_ptr<const ModelFiles> files)
     : activations_(options.activations),
       fp8_cache_(options.fp8_cache),
       decode_width_(options.drafts + 1),
       shard_(options.shard),
-      json_(read_config(options.folder)),
-      family_(find_family(json_)),
-      storage_(read_storage(options.folder, json_)),
-      source_(open_weights(options, json_, storage_)),
-      draft_source_(open_draft_weights(options, json_, storage_)),
+      files_(files ? std::move(files) : open_files(options)),
+      source_(open_weights(options, *files_)),
+      draft_source_(open_draft_weights(options, *files_)),
       outline_(build_outline({})) {
   source_->require_all_used();
   if (draft_source_) draft_source_->require_all_used();
@@ -68,13 +86,14 @@ Decoder ModelPlan::build(WeightPlan& weights, const Shard& shard) const {
   const Module root(weights, *source_, shard);
   Tree tree{.root = root, .model = root["model"], .wants_drafts = decode_width_ > 1};
   if (draft_source_) tree.draft = DraftModules::of_mtp({weights, *draft_source_, shard});
-  return family_(json_, tree);
+  return find_family(files_->config)(files_->config, tree);
 }
 
 Decoder ModelPlan::build_outline(const Shard& shard) {
   WeightPlan weights{Arena()};
   Decoder outline = build(weights, shard);
   weight_bytes_ = weights.bytes();
+  first_weight_only_ = weights.first_weight_only();
   return outline;
 }
 
@@ -136,7 +155,19 @@ Model ModelPlan::load(Device& device, Stream& stream, Ops& ops, const Progress& 
   Memory memory = device.allocate(weight_bytes_);
   WeightPlan weights(Arena(memory.get(), weight_bytes_));
   Decoder decoder = build(weights, shard_);
-  weights.load(stream, ops, progress);
+  try {
+    weights.load(stream, ops, progress);
+    for (WeightSource* source : {source_.get(), draft_source_.get()}) {
+      if (source == nullptr) continue;
+      source->complete_digests(shard_.rank, shard_.layout.ranks(), [&] {
+        if (progress) progress(weight_bytes_, weight_bytes_);
+      });
+    }
+  } catch (const InvalidInput&) {
+    files_->require_unchanged();  // If a file has changed, that is why its values were bad.
+    throw;
+  }
+  files_->require_unchanged();
   return {std::move(memory), std::move(decoder)};
 }
 

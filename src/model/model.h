@@ -6,6 +6,7 @@
 
 #include "model/decoder.h"
 #include "model/families/families.h"
+#include "model/model_files.h"
 
 namespace shunter {
 
@@ -36,20 +37,19 @@ class ModelPlan {
     int drafts = 0;
     std::filesystem::path draft_folder;  // Empty: the model's own layer drafts.
     Shard shard;
+    bool hashes_weights = false;  // Whether `load` fills the files' digests.
   };
 
   /// Throws InvalidInput if the config or the checkpoint is broken or unsupported, or cannot take the layout.
-  explicit ModelPlan(const Options& options);
+  /// Given another rank's `files`, it opens none of its own.
+  explicit ModelPlan(const Options& options, std::shared_ptr<const ModelFiles> files = nullptr);
+
+  [[nodiscard]] const std::shared_ptr<const ModelFiles>& files() const { return files_; }
 
   // The sizes are those of the shard.
   [[nodiscard]] const Shard& shard() const { return shard_; }
   [[nodiscard]] ModelShape shape() const;
   [[nodiscard]] const DecoderConfig& config() const { return outline_.config(); }
-  // These tell whether two processes have the same model.
-  [[nodiscard]] size_t config_checksum() const { return json_.checksum() + storage_.checksum; }
-  [[nodiscard]] size_t weights_checksum() const {
-    return source_->checksum() + (draft_source_ ? draft_source_->checksum() : 0);
-  }
   [[nodiscard]] int64_t layers_with_draft() const { return outline_.layers_with_draft(); }
   /// Of the rows in a step's ExpertLoad.
   [[nodiscard]] Shape load_shape() const {
@@ -57,6 +57,8 @@ class ModelPlan {
   }
   /// They have types and shapes, but no memory.
   [[nodiscard]] std::vector<Matrix> expert_weights() const { return outline_.expert_weights(); }
+  /// As in WeightPlan. It has no memory either.
+  [[nodiscard]] const std::optional<Matrix>& first_weight_only() const { return first_weight_only_; }
   [[nodiscard]] int64_t max_positions() const { return outline_.config().rope.max_positions; }
   [[nodiscard]] int64_t weight_bytes() const { return weight_bytes_; }
   // Of the cache, over all layers.
@@ -67,7 +69,8 @@ class ModelPlan {
   /// Enough for any step of up to `tokens` tokens in up to `spans` spans, on every replica.
   [[nodiscard]] ScratchBytes scratch_bytes(int tokens, int spans) const;
 
-  /// The values may still be on their way, in `stream`, when this returns.
+  /// The values may still be on their way, in `stream`, when this returns. Throws InvalidInput if a file has
+  /// changed since it was opened.
   Model load(Device& device, Stream& stream, Ops& ops, const Progress& progress);
 
  private:
@@ -79,11 +82,10 @@ class ModelPlan {
   bool fp8_cache_;
   int decode_width_;
   Shard shard_;
-  Json json_;
-  Family& family_;
-  Storage storage_;
+  std::shared_ptr<const ModelFiles> files_;
   std::unique_ptr<WeightSource> source_;
   std::unique_ptr<WeightSource> draft_source_;  // Null unless the drafting layer is apart from the model.
+  std::optional<Matrix> first_weight_only_;
   int64_t weight_bytes_ = 0;
   int64_t page_bytes_ = 0;
   int64_t state_bytes_ = 0;

@@ -9,7 +9,7 @@
 #include "base/format_names.h"
 #include "base/numbers.h"
 #include "base/quantize.h"
-#include "checkpoint/checkpoint.h"
+#include "checkpoint/tensor_files.h"
 #include "model/model.h"
 #include "python/bindings.h"
 #include "python/without_gil.h"
@@ -104,7 +104,7 @@ float peak_of_rows(const nb::bytes& bytes, const std::string& dtype, int64_t col
 
 void bind_quantize(nb::module_& module) {
   module.def(
-      "check_files", [](const std::filesystem::path& folder) { const Checkpoint checkpoint(folder); },
+      "check_files", [](const std::filesystem::path& folder) { const TensorFiles files(folder); },
       "folder"_a);
   module.def(
       "check_model", [](const std::filesystem::path& folder) { const ModelPlan plan({.folder = folder}); },

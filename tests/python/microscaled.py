@@ -72,17 +72,18 @@ def on_disk(name, encoded, scheme):
     return tensors
 
 
-def config_group(scheme):
+def config_group(scheme, activations=False):
     weights = {"type": "float", "num_bits": int(scheme[-1]), "group_size": 16 if scheme == "nvfp4" else 32}
-    return {"targets": ["Linear"], "weights": weights | {"symmetric": True}}
+    inputs = {"input_activations": weights | {"dynamic": True}} if activations else {}
+    return {"targets": ["Linear"], "weights": weights | {"symmetric": True}} | inputs
 
 
-def declaration(scheme):
+def declaration(scheme, activations=False):
     """Its list of exclusions is wrong, as some published ones are."""
     return {
         "quant_method": "compressed-tensors",
         "format": COMPRESSED_TENSORS[scheme],
-        "config_groups": {"group_0": config_group(scheme)},
+        "config_groups": {"group_0": config_group(scheme, activations)},
         "ignore": ["re:.*o_proj"],
     }
 

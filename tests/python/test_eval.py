@@ -1,5 +1,6 @@
 """Logits at prompt positions, and `shunter eval`, against transformers."""
 
+import contextlib
 import json
 import shutil
 
@@ -14,7 +15,9 @@ from parity import random_prompts
 from reference import load_reference
 from shunter import InvalidInput, _core
 from shunter.bench import driver
+from shunter.evaluate.compare import Side, compare
 from shunter.evaluate.windows import read_sample, shared_windows
+from shunter.generation.options import EngineOptions
 from shunter.quantize.convert import convert
 from shunter.quantize.formats import Format
 
@@ -183,3 +186,17 @@ def test_every_window_starts_with_the_tokenizers_own_token(random_model, tmp_pat
     assert shared_windows(folder, folder, "abcde", 3, 100) == [[257, 64, 65], [257, 66, 67], [257, 68]]
     with pytest.raises(InvalidInput, match="nothing to predict"):
         shared_windows(random_model, random_model, "a", 3, 100)
+
+
+def test_a_model_that_changes_between_its_two_loads_is_named(tmp_path):
+    folder = write_checkpoint(tmp_path / "model", "llama")
+
+    @contextlib.contextmanager
+    def replacing_the_weights(title):
+        yield lambda done, total: None
+        if "reference" in title:
+            write_checkpoint(folder, "llama", seed=1)
+
+    sides = (Side(role, folder, EngineOptions(device="cpu")) for role in ("reference", "candidate"))
+    with pytest.raises(InvalidInput, match="changed while it was being read"):
+        compare(*sides, [[1, 2, 3]], replacing_the_weights)

@@ -9,6 +9,7 @@ from drafting import write_speculator
 from microscaled import COMPRESSED_TENSORS, MODELOPT, SCHEMES, config_group, declaration, declare, rewrite
 from parity import Oracle, assert_exact, assert_same_tokens, generate, random_prompts
 from reference import load_reference
+from shunter import _core
 from shunter.bench import driver
 
 TP2, TP4 = {"tensor_parallel_size": 2}, {"tensor_parallel_size": 4}
@@ -170,3 +171,23 @@ def test_dummy_weights_are_the_same_on_both_back_ends(scheme):
         for options in ({}, {"device": "cuda", "dtype": "bfloat16"})
     )
     assert (on_cpu - on_gpu).abs().max() < 0.05
+
+
+@pytest.mark.parametrize(
+    ("stored", "quantization"), [("bf16", ""), ("fp8", ""), ("nvfp4", ""), ("fp8", "mxfp8")]
+)
+def test_ranks_that_read_only_their_columns_of_wide_rows_have_the_same_weights(
+    tmp_path, stored, quantization
+):
+    sizes = {"hidden_size": 128, "num_attention_heads": 2, "intermediate_size": 16640, "num_hidden_layers": 1}
+    folder = write_checkpoint(
+        tmp_path / "model", "llama", storage="fp8" if stored == "fp8" else "bf16", **sizes
+    )
+    if stored == "nvfp4":
+        rewrite(folder, stored)
+    layouts = [{"quantization": quantization} | layout for layout in ({}, TP2)]
+    assert_same_tokens(*(answers_of(folder, (7,), **layout) for layout in layouts))
+    one, two = (
+        load(folder, role=_core.Role.prefill, transport="local", **layout).info() for layout in layouts
+    )
+    assert one.handoff_settings == two.handoff_settings

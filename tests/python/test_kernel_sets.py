@@ -3,7 +3,7 @@
 import pytest
 
 from checkpoints import write_checkpoint
-from microscaled import rewrite
+from microscaled import declaration, declare, rewrite
 from parity import Oracle, generate, random_prompts
 from shunter import InvalidInput
 from shunter.bench import driver
@@ -28,10 +28,29 @@ def test_a_model_is_as_close_as_transformers(tmp_path, monkeypatch, kernels, fam
     monkeypatch.setenv("SHUNTER_KERNELS", kernels)
     folder = write_checkpoint(tmp_path / "model", family, storage="fp8" if form == "fp8" else "bf16")
     decoded = folder if form in ("bf16", "fp8") else rewrite(folder, form)
+    if decoded != folder:
+        declare(folder, declaration(form, activations=True))
     engine = driver.load(folder, device="cuda", max_num_seqs=8, kv_cache_memory_bytes=16 << 20, **layout)
     answers = generate(engine, random_prompts(engine, (1, 7, 58, 65, 200)), 6)
     rounds_inputs = kernels == "blackwell" and form != "bf16"
     Oracle(decoded, "cuda").assert_close(answers, f"{kernels} {family} {form}", rounds_inputs, form=form)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("family", "form", "layout"),
+    [("qwen3_moe", "mxfp4", DP2), ("deepseek_v3", "nvfp4", DP2), ("qwen3_moe", "mxfp8", {})],
+)
+def test_blackwell_rounds_no_activations_of_a_weights_only_checkpoint(
+    tmp_path, monkeypatch, capfd, family, form, layout
+):
+    monkeypatch.setenv("SHUNTER_KERNELS", "blackwell")
+    folder = write_checkpoint(tmp_path / "model", family)
+    decoded = rewrite(folder, form)
+    engine = driver.load(folder, device="cuda", max_num_seqs=8, kv_cache_memory_bytes=16 << 20, **layout)
+    assert capfd.readouterr().err.count(f"does not declare {form} activations") == 1
+    answers = generate(engine, random_prompts(engine, (1, 7, 58, 200, 400)), 6)
+    Oracle(decoded, "cuda").assert_close(answers, f"weight-only {family} {form}")
 
 
 def test_an_unknown_set_is_refused(random_model, monkeypatch):

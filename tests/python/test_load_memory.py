@@ -7,7 +7,6 @@ import pytest
 
 from checkpoints import write_checkpoint
 
-# VmHWM counts mapped pages of the checkpoint too, so a loader that copies out of a map has to drop them.
 MEASURE = """
 import re, sys
 from pathlib import Path

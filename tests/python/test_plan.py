@@ -27,7 +27,9 @@ from shunter.plan.traffic import Kind, Traffic
 MTP = '{"method": "mtp", "num_speculative_tokens": 2}'
 QWEN = "qwen3-235b-fp8"
 RACK = (
-    "qwen3-235b-mxfp8",
+    QWEN,
+    "--quantization",
+    "mxfp8",
     "--gpu",
     "gb200",
     "--gpus",
@@ -116,6 +118,19 @@ def test_serving_flags_change_the_prediction():
     assert decoder("--quantization", "nvfp4")["kv_cache_tokens"] > 1.1 * plain["kv_cache_tokens"]
     drafting = ("--speculative-config", MTP)
     assert decoder(*drafting)[speed] > plain[speed] > decoder(*drafting, "--acceptance-rate", 0)[speed]
+
+
+@pytest.mark.parametrize(("algorithm", "is_faster"), [("NVFP4", True), ("W4A16_NVFP4", False)])
+def test_blackwell_is_planned_with_4_bit_activations_only_if_they_are_declared(
+    tmp_path, algorithm, is_faster
+):
+    def prefill_speed(config, name, *flags):
+        (tmp_path / name).mkdir()
+        plan = planned(write_config(tmp_path / name, config), "--gpu", "b200", "--gpus", 1, *flags)
+        return layout_of(plan, 1, 1)["prefill"]["tokens_per_second_per_gpu"]
+
+    declared = prefill_speed(QWEN3_5_35B | {"quantization_config": {"quant_algo": algorithm}}, "declared")
+    assert (declared > prefill_speed(QWEN3_5_35B, "plain", "--quantization", "nvfp4")) == is_faster
 
 
 def test_a_limit_on_prefill_time_moves_prefillers_to_tensor_parallelism():

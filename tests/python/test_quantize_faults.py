@@ -182,3 +182,29 @@ def test_memory_stays_below_three_tensors_and_500_mb(large, tmp_path):
     peak = 1024 * int(subprocess.check_output(command, text=True).split("VmHWM:")[1].split()[0])
     shutil.rmtree(tmp_path / "out")
     assert peak < 3 * (1536 * 4096 * 4) + 500e6 < (large / "model.safetensors").stat().st_size
+
+
+@pytest.mark.parametrize("change", ["replaced", "copied over", "truncated"])
+def test_a_source_that_changes_is_named_and_leaves_no_output(tmp_path, source, change):
+    path, other = source / "model.safetensors", write_checkpoint(tmp_path / "other", "llama", seed=1)
+    pending = [
+        {
+            "replaced": lambda: (other / path.name).replace(path),
+            "copied over": lambda: shutil.copyfile(other / path.name, path),
+            "truncated": lambda: os.truncate(path, 1 << 16),
+        }[change]
+    ]
+    with pytest.raises(InvalidInput, match=r"model\.safetensors changed while it was being read"):
+        convert(
+            str(source), tmp_path / "out", Format.mxfp4, on_progress=lambda *_: pending and pending.pop()()
+        )
+    assert not (tmp_path / "out").exists()
+
+
+def test_an_index_may_add_files_to_the_single_one(tmp_path, source):
+    whole = convert(str(source), tmp_path / "whole", Format.mxfp4)
+    name = f"{DOWN}.weight"
+    homes = dict.fromkeys(load_file(source / "model.safetensors"), "model.safetensors")
+    edit(source, lambda tensors: save_file({name: tensors.pop(name)}, source / "more.safetensors"))
+    write_json(source / "model.safetensors.index.json", {"weight_map": homes | {name: "more.safetensors"}})
+    assert convert(str(source), tmp_path / "split", Format.mxfp4) == whole

@@ -1,6 +1,8 @@
-"""Reading a checkpoint's text files, with errors that name the file."""
+"""Reading a checkpoint's files, with errors that name the file."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
@@ -9,6 +11,7 @@ import msgspec
 from shunter._core import InvalidInput
 
 Schema = TypeVar("Schema")
+MODEL_FILES = (".safetensors", ".safetensors.index.json", "config.json")  # The ends of their names.
 
 
 def read_text(path: Path) -> str:
@@ -34,3 +37,38 @@ def read_json(path: Path, schema: type[Schema]) -> Schema:
         return msgspec.convert(tree, schema, str_keys=True)
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
         raise InvalidInput(f"{path} is malformed: {error}") from error
+
+
+class Versions:
+    """Which version of each of the weights files and configs a folder has now."""
+
+    def __init__(self, folder: Path) -> None:
+        paths = (path for path in folder.iterdir() if path.name.endswith(MODEL_FILES))
+        self._versions = {path: _version_of(path) for path in sorted(paths)}
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Fails if a file has changed by the end of the block. That replaces any error that it caused."""
+        try:
+            yield
+        except Exception:
+            self._require_unchanged()
+            raise
+        self._require_unchanged()
+
+    def _require_unchanged(self) -> None:
+        for path, version in self._versions.items():
+            if _version_of(path) != version:
+                raise InvalidInput(
+                    f"{path} changed while it was being read: "
+                    "start again once nothing writes to the checkpoint"
+                )
+
+
+def _version_of(path: Path) -> tuple[int, ...] | None:
+    """A writer can put the modification time back, as `cp -p` does, but it cannot set the change time."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

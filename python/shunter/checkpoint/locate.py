@@ -44,9 +44,9 @@ def locate(model: str, *, weights: bool = True, extras: Sequence[str] = ()) -> P
 
 
 def locate_draft(model: str) -> Path:
-    """The same for a drafting layer, which is only weights."""
+    """The same for a drafting layer, which needs only weights."""
     if (folder := _local_folder(model, "draft model", "its safetensors files")) is None:
-        folder = _download(model, [INDEX], quiet=True)
+        folder = _download(model, [INDEX, "config.json", "hf_quant_config.json"], quiet=True)
         _download_weights(model, folder)
     if not any(folder.glob("*.safetensors")):
         raise InvalidInput(f"{model} has no safetensors files, so it cannot be the draft model")

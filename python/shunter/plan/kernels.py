@@ -8,6 +8,9 @@ from shunter.bench.sizes import BF16_BYTES, BYTES_A_WEIGHT
 from shunter.plan.efficiencies import MEASURED, Efficiencies
 from shunter.plan.hardware import Gpu
 
+# On Blackwell, a weight-only GEMM of more rows than this first dequantises its weights to BF16.
+MOST_SKINNY_ROWS = 64
+
 
 @dataclass(frozen=True)
 class Kernels:
@@ -15,13 +18,18 @@ class Kernels:
 
     gpu: Gpu
     table: Efficiencies = MEASURED
+    weight_only: bool = False  # Whether the input of microscaled weights stays in BF16 on Blackwell too.
 
     def gemm(
         self, weights: Format, *, read: float, products: float, channels: float, count: int = 1
     ) -> float:
         """`count` GEMMs that between them read `read` weights, and take in and put out `channels` values."""
         nbytes = read * BYTES_A_WEIGHT[weights] + channels * BF16_BYTES
-        return self._bounded(nbytes, 2 * products / (self._rate(weights) * self.table.gemm), count)
+        seconds = self._bounded(nbytes, 2 * products / (self._rate(weights) * self.table.gemm), count)
+        is_wide = weights != Format.BF16 and not self.quantizes_input(weights)
+        if self.gpu.blackwell and is_wide and products > MOST_SKINNY_ROWS * read:
+            seconds += self._bounded(2 * read * BF16_BYTES, 0, count)  # They are written and read again.
+        return seconds
 
     def gated_mlp(self, weights: Format, hidden: int, inner: int, rows: float, experts: float = 1) -> float:
         """Gate, up and down for `rows` in all, which reach that many `experts`."""
@@ -46,7 +54,9 @@ class Kernels:
 
     def quantizes_input(self, weights: Format) -> bool:
         """When there are many rows."""
-        return weights == Format.FP8 or (self.gpu.blackwell and weights != Format.BF16)
+        return weights == Format.FP8 or (
+            self.gpu.blackwell and weights != Format.BF16 and not self.weight_only
+        )
 
     def _rate(self, weights: Format) -> float:
         if not self.quantizes_input(weights):

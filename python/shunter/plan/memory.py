@@ -84,7 +84,8 @@ def _peer_bytes(share: Share, cluster: Cluster, limits: Limits) -> float:
     total: float = limits.step_tokens * sizes.hidden * BF16_BYTES * (layout.tensor_parallel_size > 1)
     if layout.data_parallel_size == 1:
         return total
-    narrow = sizes.format if Kernels(cluster.gpu).quantizes_input(sizes.format) else Format.BF16
+    kernels = Kernels(cluster.gpu, weight_only=share.weight_only)
+    narrow = sizes.format if kernels.quantizes_input(sizes.format) else Format.BF16
     decode_tokens, node_size = limits.sequences * (sizes.drafts + 1), cluster.node_size(share.ranks)
     for payload in {Format.BF16, narrow}:
         total += _exchange_bytes(share, node_size, decode_tokens, payload)

@@ -7,7 +7,7 @@ from typing import Self
 
 from shunter._core import InvalidInput
 from shunter.bench import driver
-from shunter.bench.presets import PRESETS, Config, config_in
+from shunter.bench.presets import COMPRESSED_TENSORS, PRESETS, Config, Format, config_in, format_of
 from shunter.checkpoint.locate import locate
 
 # By the name in config.json, the prefixes of the keys that the family's code does not read.
@@ -60,6 +60,31 @@ def spelled_out(config: Config) -> Config:
     if "kv_lora_rank" in stated:
         stated |= {"head_dim": stated["qk_rope_head_dim"], "num_key_value_heads": 1}
     return {"head_dim": head_dim, "num_key_value_heads": heads} | stated
+
+
+def quantizes_activations(config: Config, weights: Format) -> bool:
+    """Whether microscaled `weights` take their input in that format too, as docs/blackwell.md has it."""
+    if weights != format_of(config):
+        return weights == Format.MXFP8
+    declared = config.get("quantization_config") or {}
+    settings = (declared.get("quantization") or {}) | declared
+    groups = [
+        group for group in (settings.get("config_groups") or {}).values() if group and group.get("weights")
+    ]
+    if algorithm := settings.get("quant_algo"):
+        is_named = weights == Format.NVFP4 and algorithm.upper() == "NVFP4"
+    else:
+        name = COMPRESSED_TENSORS.get(weights)
+        groups = [group for group in groups if (group.get("format") or declared.get("format")) == name]
+        is_named = bool(groups)
+    wanted = {
+        "type": "float",
+        "num_bits": 8 if weights == Format.MXFP8 else 4,
+        "group_size": 16 if weights == Format.NVFP4 else 32,
+    }
+    return is_named and all(
+        wanted.items() <= (group.get("input_activations") or {}).items() for group in groups
+    )
 
 
 def _ask_engine(source: Path | Config, quantization: str | None) -> int:

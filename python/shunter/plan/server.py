@@ -40,7 +40,8 @@ class Server:
     def __init__(self, question: Question, layout: Layout) -> None:
         self._question, self._traffic, self.layout = question, question.traffic, layout
         self.share = question.share(layout)
-        self._timer = StepTimer(self.share, question.cluster, Kernels(question.cluster.gpu))
+        kernels = Kernels(question.cluster.gpu, weight_only=self.share.weight_only)
+        self._timer = StepTimer(self.share, question.cluster, kernels)
         self._width = question.settings.drafts + 1
         self._replicas = layout.data_parallel_size
         self.uses_network = question.cluster.node_size(self.share.ranks) < self.share.ranks

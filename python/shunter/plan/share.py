@@ -8,6 +8,7 @@ from typing import Self
 from shunter.bench.presets import Config, Features, Format, Layout
 from shunter.bench.sizes import BF16_BYTES, BYTES_A_WEIGHT, STATE_BYTES, Sizes
 from shunter.plan.layouts import ranks_of
+from shunter.plan.model import quantizes_activations
 
 _HEADS = ("num_attention_heads", "num_key_value_heads", "linear_num_value_heads", "linear_num_key_heads")
 
@@ -17,6 +18,7 @@ class Share:
     layout: Layout
     sizes: Sizes  # With this rank's heads and channels, but with all the experts.
     tied: bool
+    weight_only: bool  # As in Kernels.
 
     @classmethod
     def of(cls, config: Config, layout: Layout, features: Features, weights: Format | None = None) -> Self:
@@ -31,7 +33,8 @@ class Share:
             dense_inner=math.ceil(sizes.dense_inner / ways),
             shared_inner=math.ceil(sizes.shared_inner / (ways if layout.data_parallel_size == 1 else 1)),
         )
-        return cls(layout, sizes, bool(config.get("tie_word_embeddings")))
+        weight_only = not quantizes_activations(config, sizes.format)
+        return cls(layout, sizes, bool(config.get("tie_word_embeddings")), weight_only)
 
     @cached_property
     def ranks(self) -> int:

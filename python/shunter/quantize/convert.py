@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from shunter import _core
-from shunter.checkpoint.files import read_json
+from shunter.checkpoint.files import Versions, read_json
 from shunter.checkpoint.locate import INDEX, locate
 from shunter.quantize.formats import Format, declaration
 from shunter.quantize.output import require_outside, require_space, require_unused, unfinished
@@ -59,9 +59,12 @@ def convert(
     require_unused(output)  # Before a download.
     source = locate(model, extras=HUB_EXTRAS)
     require_outside(output, source)
-    _core.check_files(source)
-    jobs = plan_jobs(list_tensors(source), target)
-    _core.check_model(source)  # After the plan, which can say which tensor has an unknown scheme.
+    versions = Versions(source)
+    with versions.unchanged():
+        _core.check_files(source)
+        jobs = plan_jobs(list_tensors(source), target)
+        _core.check_model(source)  # After the plan, which can say which tensor has an unknown scheme.
+        config = _config(source, target, jobs)
     specs = [spec for job in jobs for spec in job.outputs]
     output_bytes = sum(spec.nbytes for spec in specs)
     small_files = [path for path in source.iterdir() if _is_small_file(path)]
@@ -76,7 +79,7 @@ def convert(
         done += count
         on_progress(done, total)
 
-    with unfinished(output, _config(source, target, jobs)) as work:
+    with unfinished(output, config) as work, versions.unchanged():
         for path in small_files:
             shutil.copyfile(path, work / path.name)
         outputs = _create_shards(work, jobs, shard_bytes)

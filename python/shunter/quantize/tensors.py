@@ -69,10 +69,11 @@ class _Index(msgspec.Struct):
 
 def list_tensors(folder: Path) -> dict[str, Stored]:
     """Of a checkpoint that has passed `check_files`, from the files that the engine would read."""
-    files = [folder / "model.safetensors"]
-    if not files[0].exists():
-        indexed = set(read_json(folder / INDEX, _Index).weight_map.values())
-        files = [folder / name for name in indexed] or list(folder.glob("*.safetensors"))
+    single = folder / "model.safetensors"
+    files = {folder / name for name in read_json(folder / INDEX, _Index).weight_map.values()}
+    if single.exists() and single not in files:
+        files = {single}
+    files = files or set(folder.glob("*.safetensors"))
     return {tensor.name: tensor for path in files for tensor in _read_header(path)}
 
 

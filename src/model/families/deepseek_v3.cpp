@@ -48,6 +48,7 @@ Decoder deepseek_v3(const Json& json, const Tree& tree) {
   const LatentConfig latent = read_latent_config(json);
   DecoderConfig config = read_decoder_config(json, {.head_dim = latent.rotary});
   json["head_dim"].expect(config.attention.head_dim == latent.rotary, "must equal qk_rope_head_dim");
+  json.pass_over({"qk_head_dim"});  // transformers writes the sum of a head's two widths here.
   config.latent = latent;
   config.attention.kv_heads = 1;
   config.attention.scale =
@@ -63,7 +64,10 @@ Decoder deepseek_v3(const Json& json, const Tree& tree) {
     if (config.experts.shared_width == 0) return std::make_unique<Moe>(router, experts);
     return std::make_unique<Moe>(router, experts, SharedExpert(mlp["shared_experts"], config));
   };
-  return {with_own_draft(tree, json["num_nextn_predict_layers"], config.layers), config,
+  // transformers writes its own name, with a default of 1, beside the publishers'.
+  const Json published = json["num_nextn_predict_layers"];
+  const Json resaved = json["num_mtp_layers"];
+  return {with_own_draft(tree, published ? published : resaved, config.layers), config,
           [&](const Module& layer, int64_t index) {
             return LayerBlocks{std::make_unique<LatentAttention>(layer["self_attn"], config),
                                feed_forward(layer["mlp"], index)};

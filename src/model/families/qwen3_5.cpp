@@ -26,12 +26,18 @@ DecoderConfig read_sizes(const Json& json, bool sparse) {
   taps.expect(taps.integer(1, 64) == kFilterTaps, "Shunter supports only ", kFilterTaps);
   json["attn_output_gate"].expect(json["attn_output_gate"].boolean_or(true),
                                   "Qwen3.5's attention is always gated");
+  const Json gate = json["output_gate_type"];
+  gate.expect(!gate || gate.string() == "swish" || gate.string() == "silu",
+              "Shunter gates linear attention only by swish");
+  json.pass_over({"mamba_ssm_dtype"});  // The state is float32, which is the most that it can ask for.
   config.attention.head_norms = config.attention.gated = true;
   config.delta = read_delta_config(json);
   config.norm_offset = 1;
   if (sparse) {
     json["mlp_only_layers"].expect(json["mlp_only_layers"].items().empty(),
                                    "all of Qwen3.5's layers have experts");
+    json["norm_topk_prob"].expect(json["norm_topk_prob"].boolean_or(true),
+                                  "Qwen3.5's routing weights always sum to 1");
     config.experts = read_experts_config(json, json["moe_intermediate_size"]);
     config.experts.shared_width = read_width(json["shared_expert_intermediate_size"]);
   } else {
@@ -40,11 +46,12 @@ DecoderConfig read_sizes(const Json& json, bool sparse) {
   return config;
 }
 
+/// AutoModelForCausalLM saves a text-only config, but leaves the tensors under their multimodal names.
 Tree language_model_of(Tree tree, bool text_only) {
-  if (!text_only) {
-    tree.model["visual"].pass_over();
+  const auto has_model = [](const Module& module) { return module["embed_tokens.weight"].is_stored(); };
+  tree.model["visual"].pass_over();
+  if (has_model(tree.model["language_model"]) || (!text_only && !has_model(tree.model)))
     tree.model = tree.model["language_model"];
-  }
   tree.root["mtp"].pass_over();
   if (tree.lacks_draft() && tree.root["mtp.fc.weight"].is_stored())
     tree.draft = DraftModules::of_mtp(tree.root);
@@ -59,6 +66,10 @@ Decoder qwen3_5(const Json& json, const Tree& tree) {
   const Json text = text_only ? json : json["text_config"];
   DecoderConfig config = read_sizes(text, type.starts_with("qwen3_5_moe"));
   config.tied_embeddings = json["tie_word_embeddings"].boolean_or(config.tied_embeddings);
+  const Json own_embeddings = text["mtp_use_dedicated_embeddings"];
+  own_embeddings.expect(!tree.lacks_draft() || !own_embeddings.boolean_or(false),
+                        "Shunter drafts with the model's embeddings");
+  text.pass_over({"mtp_num_hidden_layers"});  // The first of them makes every draft.
   const std::vector<bool> linear = read_linear_layers(text, config.layers);
 
   const auto attention = [&](const Module& layer, int64_t index) -> std::unique_ptr<Block> {

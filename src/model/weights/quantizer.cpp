@@ -16,7 +16,10 @@ constexpr int64_t kValuesWorthAThread = 1 << 18;  // They take about half a mill
 }  // namespace
 
 Quantizer::Quantizer(Checkpoint& checkpoint, Format format)
-    : checkpoint_(checkpoint), format_(format), cores_(format == Format::kPlain ? 1 : cpu::usable_cores()) {}
+    : checkpoint_(checkpoint),
+      format_(format),
+      cores_(format == Format::kPlain ? 1 : cpu::usable_cores()),
+      buffers_(cores_) {}
 
 Excerpt Quantizer::read(const StoredWeight& weight, const Window& part, const Window& window) {
   const int64_t block_rows = is_microscaled(format_) ? 1 : kScaleBlock;
@@ -53,7 +56,8 @@ void Quantizer::share_out(const StoredWeight& weight, const Window& window, cons
       std::max(ceil_div(window.rows, cores_), ceil_div(kValuesWorthAThread, window.columns)), kScaleBlock);
   const auto run_from = [&](int64_t done) {
     const int64_t rows = std::min(each, window.rows - done);
-    const Excerpt stored = weight.read({window.first_row + done, rows, window.first_column, window.columns});
+    const Excerpt stored = weight.read({window.first_row + done, rows, window.first_column, window.columns},
+                                       buffers_[done / each]);
     const Tensor values = is_plain
                               ? stored.values()
                               : Tensor(&decoded_[done * window.columns], DType::kF32, {rows, window.columns});
@@ -83,7 +87,6 @@ float Quantizer::peak(const std::string& name, int64_t expert) {
       const std::scoped_lock lock(mutex);
       largest = std::max(largest, own);
     });
-    weight.release_pages();
   }
   return peaks_[{name, expert}] = largest;
 }

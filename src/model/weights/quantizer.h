@@ -29,6 +29,7 @@ class Quantizer {
   Checkpoint& checkpoint_;
   Format format_;
   int cores_;
+  std::vector<ReadBuffers> buffers_;  // One for each thread.
   std::map<std::pair<std::string, int64_t>, float> peaks_;
   std::vector<float> decoded_;
   std::vector<char> quantized_;

@@ -21,8 +21,8 @@ uint64_t seed_of(const std::string& name) {
 
 class RandomWeights final : public WeightSource {
  public:
-  RandomWeights(const Storage& storage, int64_t layers, DType activations)
-      : storage_(storage), layers_(layers), activations_(activations) {}
+  RandomWeights(Storage storage, int64_t layers, DType activations)
+      : storage_(std::move(storage)), layers_(layers), activations_(activations) {}
 
   [[nodiscard]] bool has(const std::string& /*name*/) const override { return false; }
   void require_all_used() const override {}
@@ -31,7 +31,7 @@ class RandomWeights final : public WeightSource {
     const Format format = weight.role == Role::kProjection ? storage_.format : Format::kPlain;
     require_whole_groups(weight.pieces.front().name, weight.pieces.front().stored_shape[-1], format);
     if (!weight.can_be_kept_in(format)) return {.dtype = activations_};
-    return kept_as(weight.role, format, storage_.dtype, activations_);
+    return kept_as(weight.role, format, storage_.dtype, activations_, storage_.quantized_inputs);
   }
 
   void fill(const Weight& weight, const Piece& piece, const Matrix& out,

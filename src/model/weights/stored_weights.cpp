@@ -7,17 +7,24 @@
 namespace shunter {
 namespace {
 
+/// Runs this short are still in the processor's cache when they are hashed and copied.
+constexpr int64_t kValuesToCopyAtOnce = int64_t{1} << 19;
+
 class StoredWeights final : public WeightSource {
  public:
-  StoredWeights(const std::filesystem::path& folder, const Reading& reading)
-      : checkpoint_(folder), reading_(reading), quantizer_(checkpoint_, reading.quantization) {}
+  StoredWeights(const TensorFiles& files, Digests* digests, Reading reading)
+      : checkpoint_(files, digests),
+        reading_(std::move(reading)),
+        quantizer_(checkpoint_, reading_.quantization) {}
 
   [[nodiscard]] bool has(const std::string& name) const override {
     return StoredWeight::exists(checkpoint_, name);
   }
-  [[nodiscard]] size_t checksum() const override { return checkpoint_.sample_checksum(); }
   void pass_over(const std::string& prefix) override { checkpoint_.pass_over(prefix); }
   void require_all_used() const override { checkpoint_.require_all_claimed(); }
+  void complete_digests(int rank, int ranks, const std::function<void()>& between_reads) override {
+    checkpoint_.complete_digests(rank, ranks, between_reads);
+  }
 
   Kept inspect(const Weight& weight) override {
     const StoredWeight first = open(weight.pieces.front());
@@ -51,14 +58,14 @@ class StoredWeights final : public WeightSource {
                              : Window{piece.from_row, piece.rows, piece.from_column, out.columns()};
     const int64_t width = stored.shape()[-1];
     const Window part = stored.shape().rank() == 3 ? whole : Window{0, stored.height(), 0, width};
-    const int64_t at_once =
-        piece.transposed ? whole.rows : rows_at_once(width);  // It is one head's, so small.
+    const int64_t run = converts(stored) ? rows_at_once(width) : rows_at_once(width, kValuesToCopyAtOnce);
+    const int64_t at_once = piece.transposed ? whole.rows : run;  // It is one head's, so small.
     for (int64_t done = 0; done < whole.rows; done += at_once) {
       const Window window{whole.first_row + done, std::min(at_once, whole.rows - done), whole.first_column,
                           whole.columns};
-      uploader_.write(converts(stored) ? quantizer_.read(stored, part, window) : stored.read(window), weight,
-                      piece, out, done, destination.stream);
-      stored.release_pages();
+      uploader_.write(
+          converts(stored) ? quantizer_.read(stored, part, window) : stored.read(window, buffers_), weight,
+          piece, out, done, destination.stream);
       destination.advance(out.values.bytes() / whole.rows * window.rows);
     }
   }
@@ -81,7 +88,8 @@ class StoredWeights final : public WeightSource {
     // `shunter quantize` writes such a head or router in BF16.
     if (is_microscaled(reading_.quantization) && format_of(stored) == Format::kBlockFp8)
       return {.dtype = DType::kBF16};
-    return kept_as(weight.role, format_of(stored), stored.values().dtype, reading_.activations);
+    return kept_as(weight.role, format_of(stored), stored.values().dtype, reading_.activations,
+                   reading_.quantized_inputs);
   }
 
   void inspect_piece(Role role, const Piece& piece, const StoredWeight& stored) const {
@@ -107,13 +115,15 @@ class StoredWeights final : public WeightSource {
   Checkpoint checkpoint_;
   Reading reading_;
   Quantizer quantizer_;
+  ReadBuffers buffers_;
   Uploader uploader_;
 };
 
 }  // namespace
 
-std::unique_ptr<WeightSource> stored_weights(const std::filesystem::path& folder, const Reading& reading) {
-  return std::make_unique<StoredWeights>(folder, reading);
+std::unique_ptr<WeightSource> stored_weights(const TensorFiles& files, Digests* digests,
+                                             const Reading& reading) {
+  return std::make_unique<StoredWeights>(files, digests, reading);
 }
 
 }  // namespace shunter

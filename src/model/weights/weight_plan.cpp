@@ -25,8 +25,9 @@ Matrix place_of(const Weight& weight, const Piece& piece, const Matrix& whole) {
 Matrix WeightPlan::add(WeightSource& source, Weight weight) {
   const Kept kept = source.inspect(weight);
   const auto take = [&](DType dtype, const Shape& shape) { return arena_.take(dtype, shape); };
-  const Matrix place = kept.format == Format::kPlain ? Matrix{take(kept.dtype, weight.shape)}
-                                                     : quantized_weight(kept.format, weight.shape, take);
+  Matrix place = kept.format == Format::kPlain ? Matrix{take(kept.dtype, weight.shape)}
+                                               : quantized_weight(kept.format, weight.shape, take);
+  place.weight_only = kept.weight_only;
   weights_.push_back({&source, std::move(weight), place});
   return place;
 }
@@ -35,6 +36,12 @@ Tensor WeightPlan::add_constant(std::vector<float> values) {
   const Tensor place = arena_.take(DType::kF32, {std::ssize(values)});
   constants_.emplace_back(std::move(values), place);
   return place;
+}
+
+std::optional<Matrix> WeightPlan::first_weight_only() const {
+  const auto found =
+      std::ranges::find_if(weights_, [](const Placed& placed) { return placed.place.weight_only; });
+  return found == weights_.end() ? std::nullopt : std::optional(found->place);
 }
 
 void WeightPlan::load(Stream& stream, Ops& ops, const Progress& progress) {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -24,6 +25,8 @@ class WeightPlan {
   Tensor add_constant(std::vector<float> values);
 
   [[nodiscard]] int64_t bytes() const { return arena_.used(); }
+  /// The first weight whose input must not be quantised, as `Matrix::weight_only` says.
+  [[nodiscard]] std::optional<Matrix> first_weight_only() const;
   void load(Stream& stream, Ops& ops, const Progress& progress);
 
  private:

@@ -2,13 +2,14 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <filesystem>
 #include <functional>
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
 #include "checkpoint/config.h"
+#include "checkpoint/digests.h"
 #include "checkpoint/storage.h"
 #include "ops/weight_layout.h"
 
@@ -67,6 +68,7 @@ struct Weight {
 struct Kept {
   Format format = Format::kPlain;
   DType dtype = DType::kBF16;  // Of plain values.
+  bool weight_only = false;    // As in Matrix.
 
   bool operator==(const Kept&) const = default;
 };
@@ -84,8 +86,6 @@ class WeightSource {
   virtual ~WeightSource() = default;
 
   [[nodiscard]] virtual bool has(const std::string& name) const = 0;
-  /// Of a small sample of the values.
-  [[nodiscard]] virtual size_t checksum() const { return 0; }
   /// Checks the pieces without reading their values.
   virtual Kept inspect(const Weight& weight) = 0;
   /// Counts every tensor whose name starts so as used.
@@ -95,28 +95,35 @@ class WeightSource {
   /// `out` is the piece's rows of the weight, and the rows of scales that cover them. Pieces come in order.
   virtual void fill(const Weight& weight, const Piece& piece, const Matrix& out,
                     const Destination& destination) = 0;
+  /// As in Checkpoint. Call it after the last `fill`.
+  virtual void complete_digests(int /*rank*/, int /*ranks*/, const std::function<void()>& /*between_reads*/) {
+  }
 };
 
-/// Ops read BF16 and quantised weights as they are stored.
-inline Kept kept_as(Role role, Format format, DType stored, DType activations) {
+/// Ops read BF16 and quantised weights as they are stored. `quantized_inputs` is as in Storage.
+inline Kept kept_as(Role role, Format format, DType stored, DType activations,
+                    const std::set<Format>& quantized_inputs) {
   if (role == Role::kNorm || role == Role::kBias || role == Role::kFilter) return {.dtype = DType::kF32};
-  if (format != Format::kPlain) return {.format = format};
+  if (format != Format::kPlain)
+    return {.format = format, .weight_only = is_microscaled(format) && !quantized_inputs.contains(format)};
   return {.dtype = stored == DType::kBF16 ? stored : activations};
 }
 
 /// Bounds what loading holds in host memory beside the weights themselves. It makes whole blocks.
-inline int64_t rows_at_once(int64_t width) {
-  return round_up(ceil_div(int64_t{4} << 20, width), kScaleBlock);
+inline int64_t rows_at_once(int64_t width, int64_t values = int64_t{4} << 20) {
+  return round_up(ceil_div(values, width), kScaleBlock);
 }
 
 struct Reading {
   DType activations = DType::kBF16;
   Format declared = Format::kPlain;
   Format quantization = Format::kPlain;  // What projections are converted to. kPlain: they are not.
+  std::set<Format> quantized_inputs;     // As in Storage.
 };
 
-/// Reads the safetensors files in `folder`.
-std::unique_ptr<WeightSource> stored_weights(const std::filesystem::path& folder, const Reading& reading);
+/// Reads `files`, and adds what it reads to `digests` unless that is null. Both must outlive the result.
+std::unique_ptr<WeightSource> stored_weights(const TensorFiles& files, Digests* digests,
+                                             const Reading& reading);
 
 /// Makes values on the device, from the tensors' names. They are the same on every back end, and in every
 /// layout that cuts no block or group.

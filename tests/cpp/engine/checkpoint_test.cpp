@@ -1,11 +1,15 @@
 #include <gmock/gmock.h>
 
 #include <algorithm>
+#include <fstream>
+#include <future>
 #include <random>
+#include <thread>
 
 #include "base/check.h"
 #include "base/integers.h"
 #include "fixtures.h"
+#include "model/model.h"
 
 namespace shunter {
 namespace {
@@ -59,6 +63,55 @@ Tensors with_fused_experts(Tensors tensors) {
   return tensors;
 }
 
+/// A drafting layer for `small_weights`.
+Tensors draft_weights(const Tensors& model) {
+  const TestTensor& norm = model.at("model.norm.weight");
+  Tensors draft{{"mtp.pre_fc_norm_embedding.weight", norm},
+                {"mtp.pre_fc_norm_hidden.weight", norm},
+                {"mtp.norm.weight", norm},
+                {"mtp.fc.weight", {DType::kBF16, {144, 288}, std::vector(size_t{144} * 288, 0.01F)}}};
+  for (const auto& [name, tensor] : model) {
+    if (name.starts_with("model.layers.0.")) draft["mtp" + name.substr(name.find('.'))] = tensor;
+  }
+  return draft;
+}
+
+Tensors with_one_element_changed(Tensors tensors, const std::string& name, size_t index) {
+  float& value = tensors.at(name).values.at(index);
+  value = value == 1 ? 2 : 1;
+  return tensors;
+}
+
+/// What a prefiller tells decoders about its weights.
+std::string identity(EngineOptions options) {
+  options.role = EngineRole::kPrefill;
+  options.transport = "local";
+  const Engine engine(options);
+  for (const std::string& setting : engine.info().handoff_settings) {
+    if (setting.starts_with("weights")) return setting;
+  }
+  throw Error("no hand-off setting is about the weights");
+}
+
+/// Starts a server of two nodes, and gives the `outcome` of each.
+std::array<std::string, 2> on_two_nodes(std::array<EngineOptions, 2> nodes,
+                                        const std::function<std::string(const EngineOptions&)>& outcome) {
+  const ReservedPort port;
+  for (int node = 0; node < 2; ++node) {
+    nodes.at(node).nnodes = nodes.at(node).data_parallel_size = 2;
+    nodes.at(node).node_rank = node;
+    nodes.at(node).master_port = port.number;
+  }
+  std::future<std::string> second = std::async(std::launch::async, outcome, nodes[1]);
+  return {outcome(nodes[0]), second.get()};
+}
+
+void load(ModelPlan& plan, const Progress& progress = {}) {
+  const std::unique_ptr<Device> device = open_cpu(1);
+  const std::unique_ptr<Stream> stream = device->create_stream();
+  plan.load(*device, *stream, *create_ops(*device, *stream), progress);
+}
+
 class Checkpoint : public testing::Test {
  protected:
   EngineOptions saved(const Tensors& weights) {
@@ -105,6 +158,151 @@ TEST_F(Checkpoint, ShardsGiveTheSameOutputWithOrWithoutAnIndex) {
   const auto unindexed = fingerprint(folder.options());
   EXPECT_EQ(fingerprint(indexed()), unindexed);
   EXPECT_EQ(fingerprint(saved(tensors)), unindexed);
+}
+
+TEST_F(Checkpoint, AnIndexMayAddFilesToTheSingleOne) {
+  const auto whole = fingerprint(saved(tensors));
+  for (const auto& [name, tensor] : tensors) index[name] = R"("gone.safetensors")";
+  EXPECT_EQ(fingerprint(indexed()), whole) << "an earlier save's index must be passed over";
+
+  for (auto& [name, file] : index) file = name == kGate ? R"("more.safetensors")" : R"("model.safetensors")";
+  folder.write("more.safetensors", safetensors_bytes({{kGate, tensors.extract(kGate).mapped()}}));
+  saved(tensors);
+  EXPECT_EQ(fingerprint(indexed()), whole);
+}
+
+TEST_F(Checkpoint, IdentityChangesWithAnyOneElementOfAnyTensor) {
+  std::mt19937 random(0);
+  tensors["model.layers.0.self_attn.k_scale"] = {DType::kF32, {1}, {3}};  // Nothing loads it.
+  for (const Tensors& base : {tensors, quantized(with_fused_experts(tensors), DType::kF32)}) {
+    const std::string original = identity(saved(base));
+    for (const auto& [name, tensor] : base) {
+      if (name.starts_with("model.layers.1.")) continue;
+      const size_t element = random() % tensor.values.size();
+      EXPECT_NE(identity(saved(with_one_element_changed(base, name, element))), original)
+          << name << " at " << element;
+    }
+  }
+}
+
+TEST_F(Checkpoint, IdentityCoversASeparateDraftingLayer) {
+  const ModelFolder drafter;
+  EngineOptions options = saved(tensors);
+  options.num_speculative_tokens = 1;
+  options.draft_model = drafter.path();
+  const Tensors draft = draft_weights(tensors);
+  drafter.write("model.safetensors", safetensors_bytes(draft));
+  const std::string original = identity(options);
+  drafter.write("model.safetensors",
+                safetensors_bytes(with_one_element_changed(draft, "mtp.fc.weight", 40000)));
+  EXPECT_NE(identity(options), original);
+}
+
+TEST_F(Checkpoint, IdentityIsTheSameInEveryFolderLayoutAndSharding) {
+  for (const Tensors& base : {tensors, quantized(with_fused_experts(tensors), DType::kF32)}) {
+    const ModelFolder copy;
+    copy.write("model.safetensors", safetensors_bytes(base));
+    const std::string original = identity(copy.options());
+    std::filesystem::remove(folder.path() / "model.safetensors.index.json");
+    tensors = base;
+    index.clear();
+    save_shards();
+    for (const auto& [tensor, data] : {std::pair{1, 1}, {3, 1}, {1, 3}}) {
+      EngineOptions options = indexed();
+      options.tensor_parallel_size = tensor;
+      options.data_parallel_size = data;
+      EXPECT_EQ(identity(options), original) << tensor << " x " << data;
+    }
+    EXPECT_EQ(on_two_nodes({copy.options(), indexed()}, identity)[0], original);
+  }
+}
+
+TEST_F(Checkpoint, NodesNameATensorThatDiffersInOneElement) {
+  const ModelFolder other;
+  const auto refusals_with = [&](const std::string& name, size_t element) {
+    other.write("model.safetensors", safetensors_bytes(with_one_element_changed(tensors, name, element)));
+    return on_two_nodes({saved(tensors), other.options()},
+                        [](const EngineOptions& options) { return refusal(options); });
+  };
+  for (const std::string name : {kKeys, "model.embed_tokens.weight"}) {
+    EXPECT_THAT(refusals_with(name, tensors.at(name).values.size() - 1),
+                testing::Each(HasSubstr(name + " differs between node 0 and node 1")));
+  }
+  // Only node 0 loads this expert, so it takes the sample to find the difference.
+  EXPECT_THAT(refusals_with("model.layers.1.mlp.experts.0.up_proj.weight", 1000),
+              testing::Each(HasSubstr("weights whose sample has checksum")));
+}
+
+TEST_F(Checkpoint, ANodeHashesNoOtherNodesExperts) {
+  for (const auto& [base, matrices_of_expert] : {std::pair{tensors, 3}, {with_fused_experts(tensors), 2}}) {
+    saved(base);
+    ModelPlan plan({.folder = folder.path(), .shard = {{1, 4}, 2}, .hashes_weights = true});
+    load(plan);
+    constexpr int kOtherTensors = 3 + 2 * 9;
+    EXPECT_EQ(plan.files()->weights->digests->list().size(), kOtherTensors + 2 * matrices_of_expert);
+  }
+}
+
+TEST_F(Checkpoint, NamesAFileThatChangesDuringTheLoad) {
+  namespace fs = std::filesystem;
+  const fs::path path = folder.path() / "model.safetensors";
+  const std::string other = safetensors_bytes(with_one_element_changed(tensors, "lm_head.weight", 0));
+  const std::map<std::string, std::function<void()>> changes{
+      {"truncated", [&] { fs::resize_file(path, 8192); }},
+      {"removed", [&] { fs::remove(path); }},
+      {"copied over", [&] { folder.write("model.safetensors", other); }},
+      {"replaced",
+       [&] {
+         folder.write("new", other);
+         fs::rename(folder.path() / "new", path);
+       }},
+      {"written in place, with its time put back", [&] {
+         const fs::file_time_type time = fs::last_write_time(path);
+         std::ofstream(path, std::ios::in | std::ios::binary) << other;
+         fs::last_write_time(path, time);
+       }}};
+  const auto saved_a_while_ago = [&] {
+    EngineOptions options = saved(tensors);
+    std::this_thread::sleep_for(std::chrono::milliseconds(20));  // File times can be as coarse as 10 ms.
+    return options;
+  };
+  for (const auto& [how, change] : changes) {
+    std::function<void()> pending;
+    const auto change_once = [&] {
+      if (pending) std::exchange(pending, nullptr)();
+    };
+    saved_a_while_ago();
+    ModelPlan plan({.folder = folder.path()});
+    pending = change;
+    const auto halfway = [&](int64_t done, int64_t total) {
+      if (2 * done > total) change_once();
+    };
+    EXPECT_THAT(refusal([&] { load(plan, halfway); }), HasSubstr(path.string())) << how;
+
+    // The first report comes after one rank has opened the checkpoint, and before the others have started.
+    EngineOptions options = saved_a_while_ago();
+    options.data_parallel_size = 2;
+    pending = change;
+    options.on_progress = [&](int64_t /*done*/, int64_t /*total*/) { change_once(); };
+    EXPECT_THAT(refusal(options), HasSubstr(path.string())) << how << " between ranks";
+  }
+}
+
+TEST_F(Checkpoint, NamesAConfigThatChangesDuringTheLoad) {
+  saved(tensors);
+  ModelPlan plan({.folder = folder.path()});
+  folder.write("config.json", json_object(small_config({{"rope_theta", "7"}})));
+  EXPECT_THAT(refusal([&] { load(plan); }), HasSubstr("config.json changed while it was being read"));
+}
+
+TEST_F(Checkpoint, ReportsTheKeysInWhichADraftingLayersConfigDiffers) {
+  const ModelFolder drafter(small_config({{"rope_theta", "7"}, {"num_hidden_layers", "1"}}));
+  drafter.write("model.safetensors", safetensors_bytes(draft_weights(tensors)));
+  saved(tensors);
+  const ModelPlan plan({.folder = folder.path(), .drafts = 1, .draft_folder = drafter.path()});
+  EXPECT_THAT(
+      plan.files()->unknown_key_warnings(),
+      testing::ElementsAre(AllOf(HasSubstr("draft model's config.json"), testing::EndsWith(": rope_theta"))));
 }
 
 TEST_F(Checkpoint, TiedEmbeddingsServeAsTheHead) {

@@ -3,10 +3,12 @@
 #include <gmock/gmock.h>
 
 #include "fixtures.h"
+#include "model/model.h"
 
 namespace shunter {
 namespace {
 
+using testing::ElementsAre;
 using testing::FloatNear;
 using testing::HasSubstr;
 using testing::Pointwise;
@@ -66,6 +68,23 @@ TEST(Config, NamesTheKeyAndTheValueThatItRefuses) {
       {{{"use_sliding_window", "true"}}, "use_sliding_window is true"},
       {{{"layer_types", R"(["full_attention", "sliding_attention"])"}},
        R"(layer_types[1] is "sliding_attention")"},
+      {{{"is_causal", "false"}}, "is_causal is false"},
+      {{{"dual_chunk_attention_config", R"({"chunk_size": 32})"}}, "dual_chunk_attention_config is {"},
+      {{{"attention_chunk_size", "64"}}, "attention_chunk_size is 64"},
+      {{{"final_logit_softcapping", "30"}}, "final_logit_softcapping is 30"},
+      {{{"per_layer_config", R"({"1": {"rms_norm_eps": 0.1}})"}}, "per_layer_config is {"},
+      {{{"logit_scale", "0.5"}}, "logit_scale is 0.5"},
+      {{{"model_type", R"("llama")"}, {"sliding_window", "64"}}, "sliding_window is 64"},
+      {{{"rope_scaling", R"({"type": "yarn", "factor": 4, "extrapolation_factor": 2})"}},
+       "rope_scaling.extrapolation_factor is 2"},
+      {{{"rope_scaling", R"({"type": "yarn", "factor": 4, "attn_factor": 2, "attention_factor": 1})"}},
+       "rope_scaling.attn_factor is 2"},
+      {family_config("qwen3_5_moe_text", false, {{"output_gate_type", R"("sigmoid")"}}),
+       R"(output_gate_type is "sigmoid")"},
+      {family_config("qwen3_5_moe_text", false, {{"norm_topk_prob", "false"}}), "norm_topk_prob is false"},
+      {{{"text_config", R"({"is_causal": false})"}}, "text_config.is_causal is false"},
+      {{{"text_config", R"({"quantization_config": {"quant_method": "awq"}})"}},
+       R"(text_config.quantization_config.quant_method is "awq")"},
       {{{"hidden_act", R"("gelu")"}}, R"(hidden_act is "gelu")"},
       {{{"quantization_config", R"({"quant_method": "awq"})"}}, R"(quant_method is "awq")"},
       {{{"quantization_config", R"({"quant_method": "fp8"})"}}, "weight_block_size is missing"},
@@ -83,6 +102,96 @@ TEST(Config, NamesTheKeyAndTheValueThatItRefuses) {
   for (const auto& [changes, message] : cases) {
     EXPECT_THAT(refusal(ModelFolder(small_config(changes)).options("dummy")),
                 testing::AllOf(testing::StartsWith("config.json: "), HasSubstr(message)));
+  }
+}
+
+TEST(Config, LogsUnknownKeysOnceAndAsText) {
+  const Members inner = family_config("qwen3_5_moe_text", false,
+                                      {{"twice", "1"},
+                                       {"temperature", "0.5"},
+                                       {"rope_parameters", R"({"mrope_section": [1, 1, 0], "wobble": 2})"}});
+  const ModelFolder folder({{"model_type", R"("qwen3_5_moe")"},
+                            {"text_config", json_object(inner)},
+                            {"twice", "1"},
+                            {"unset", "null"},
+                            {R"(a\nshunter: \u001b)", R"({"inside": 1})"}});
+  folder.write("hf_quant_config.json", R"({"quantization": {"quant_algo": "NVFP4", "smooth": true}})");
+  EngineOptions options = folder.options("dummy");
+  options.data_parallel_size = 2;
+  testing::internal::CaptureStderr();
+  const std::string outcome = refusal(options);
+  EXPECT_EQ(testing::internal::GetCapturedStderr(),
+            "shunter: config.json: ignoring unknown keys: a\\nshunter: \\u001b, text_config.temperature, "
+            "text_config.twice, text_config.rope_parameters.wobble\n"
+            "shunter: hf_quant_config.json: ignoring unknown keys: quantization.smooth\n");
+  EXPECT_EQ(outcome, "accepted");
+}
+
+/// One of compressed-tensors' `config_groups`. With `input_bits` of 0 it is for weights only.
+std::string config_group(const std::string& format, int input_bits) {
+  const auto numbers = [&](int bits) {
+    return json_object(
+        {{"type", R"("float")"}, {"num_bits", text(bits)}, {"group_size", format == "nvfp4" ? "16" : "32"}});
+  };
+  return json_object({{"format", text('"', format, format == "mxfp8" ? "" : "-pack", "-quantized\"")},
+                      {"weights", numbers(format == "mxfp8" ? 8 : 4)},
+                      {"input_activations", input_bits > 0 ? numbers(input_bits) : "null"}});
+}
+
+std::string compressed_tensors(const Members& groups) {
+  return json_object({{"quant_method", R"("compressed-tensors")"}, {"config_groups", json_object(groups)}});
+}
+
+TEST(Config, ActivationsAreQuantisedOnlyIfDeclared) {
+  struct Case {
+    std::string declaration;
+    bool weight_only;
+    std::string modelopt_file;
+    Format quantization = Format::kPlain;
+  };
+  const std::string w4a4 = R"({"quant_algo": "NVFP4"})";
+  const std::string w4a16 = R"({"quant_algo": "W4A16_NVFP4"})";
+  const std::vector<Case> cases{
+      {compressed_tensors({{"a", config_group("nvfp4", 4)}}), false},
+      {compressed_tensors({{"a", config_group("mxfp4", 4)}}), false},
+      {compressed_tensors({{"a", config_group("mxfp8", 8)}}), false},
+      {compressed_tensors({{"a", config_group("nvfp4", 0)}}), true},
+      {compressed_tensors({{"a", config_group("mxfp4", 8)}}), true},
+      {compressed_tensors({{"a", config_group("mxfp8", 0)}}), true},
+      {compressed_tensors({{"a", config_group("nvfp4", 0)}, {"b", config_group("nvfp4", 4)}}), true},
+      {R"({"quant_method": "compressed-tensors", "format": "mxfp4-pack-quantized"})", true},
+      {w4a4, false},
+      {w4a16, true},
+      {"", false, w4a4},
+      {"", true, w4a16},
+      {w4a4, true, w4a16},
+      {kBlockFp8, false},
+      {"", true, "", Format::kNvFp4},
+      {kBlockFp8, false, "", Format::kMxFp8},
+      {compressed_tensors({{"a", config_group("mxfp8", 0)}}), true, "", Format::kMxFp8},
+      {w4a4, false, "", Format::kNvFp4},
+  };
+  for (const auto& [declaration, weight_only, modelopt_file, quantization] : cases) {
+    SCOPED_TRACE(text(declaration, " and ", modelopt_file));
+    const ModelFolder folder(small_config({{"hidden_size", "128"}, {"quantization_config", declaration}}));
+    if (!modelopt_file.empty())
+      folder.write("hf_quant_config.json", json_object({{"quantization", modelopt_file}}));
+    const ModelPlan plan({.folder = folder.path(), .random_weights = true, .quantization = quantization});
+    EXPECT_EQ(plan.expert_weights().front().weight_only, weight_only);
+    EXPECT_THAT(plan.files()->unknown_key_warnings(), ElementsAre());
+  }
+}
+
+TEST(Config, StoredWeightsFollowTheDeclarationToo) {
+  const std::string name = "model.layers.0.self_attn.o_proj.weight";
+  Tensors tensors = small_weights();
+  tensors.at(name).dtype = DType::kFP8;
+  tensors[name + "_scale"] = {DType::kU8, {144, 6}};
+  for (const int input_bits : {0, 8}) {
+    const std::string declaration = compressed_tensors({{"a", config_group("mxfp8", input_bits)}});
+    const ModelFolder folder(small_config({{"quantization_config", declaration}}));
+    folder.write("model.safetensors", safetensors_bytes(tensors));
+    EXPECT_EQ(ModelPlan({.folder = folder.path()}).first_weight_only().has_value(), input_bits == 0);
   }
 }
 
@@ -129,6 +238,16 @@ TEST(Rope, ScalesByYarn) {
   EXPECT_THAT(slowdown_of(rope), Pointwise(FloatNear(1e-5F), expected));
   EXPECT_NEAR(rope.scale, 1.138629, 1e-5);
   EXPECT_EQ(rope.max_positions, 4096);
+}
+
+TEST(Rope, MscaleAllDimSharpensScoresUnderAnyScaling) {
+  EXPECT_NEAR(rope_with(R"({"rope_type": "linear", "factor": 4, "mscale_all_dim": 1})").score_scale, 1.296477,
+              1e-5);
+}
+
+TEST(Rope, AttnFactorMultipliesYarnsAmplitude) {
+  EXPECT_NEAR(rope_with(R"({"rope_type": "yarn", "factor": 4, "attn_factor": 0.5})").scale, 1.138629 / 2,
+              1e-5);
 }
 
 }  // namespace

@@ -132,7 +132,8 @@ std::string safetensors_bytes(const Tensors& tensors) {
   std::string data;
   for (const auto& [name, tensor] : tensors) {
     std::string bytes(tensor.shape.elements() * size_of(tensor.dtype), '\0');
-    convert(tensor.values.data(), DType::kF32, bytes.data(), tensor.dtype, tensor.shape.elements());
+    if (!tensor.values.empty())
+      convert(tensor.values.data(), DType::kF32, bytes.data(), tensor.dtype, tensor.shape.elements());
     header[name] =
         json_object({{"dtype", text('"', tensor.dtype, '"')},
                      {"shape", text(tensor.shape)},

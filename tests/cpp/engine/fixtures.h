@@ -32,7 +32,7 @@ inline constexpr const char* kBlockFp8 = R"({"quant_method": "fp8", "weight_bloc
 struct TestTensor {
   DType dtype;
   Shape shape;
-  std::vector<float> values;
+  std::vector<float> values;  // If there are none, every byte is 0.
 };
 
 using Tensors = std::map<std::string, TestTensor>;

@@ -1,0 +1,78 @@
+#include "checkpoint/input_file.h"
+
+#include <fcntl.h>
+
+#include <algorithm>
+#include <string_view>
+#include <tuple>
+
+namespace shunter {
+namespace {
+
+constexpr std::string_view kLfsPointer = "version https://git-lfs";
+
+/// Opening makes NFS ask its server for the status, where `stat` alone could answer from a cache. Without
+/// O_NONBLOCK, opening a pipe would wait for a writer.
+Descriptor open_with_status(const std::filesystem::path& path, struct stat& status) {
+  Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  return file && fstat(file.number(), &status) == 0 ? std::move(file) : Descriptor();
+}
+
+/// A writer can put the modification time back, as `cp -p` does, but it cannot set the change time.
+auto version_of(const struct stat& status) {
+  return std::tuple(status.st_ino, status.st_size, status.st_mtim.tv_sec, status.st_mtim.tv_nsec,
+                    status.st_ctim.tv_sec, status.st_ctim.tv_nsec);
+}
+
+[[noreturn]] void refuse_unreadable(const std::filesystem::path& path) {
+  const std::string cause = std::generic_category().message(errno);
+  throw InvalidInput(text("cannot read ", path.string(), ": ", cause));
+}
+
+}  // namespace
+
+InputFile::InputFile(const std::filesystem::path& path)
+    : path_(std::filesystem::absolute(path)), name_(path.filename()) {
+  descriptor_ = open_with_status(path, opened_);
+  if (!descriptor_) refuse_unreadable(path);
+  require<InvalidInput>(S_ISREG(opened_.st_mode), "cannot read ", path.string(),
+                        ": it is not a regular file");
+  require<InvalidInput>(size() > 0, name_, " is empty");
+  require<InvalidInput>(read(0, std::min(size(), std::ssize(kLfsPointer))) != kLfsPointer, name_,
+                        " is a Git LFS pointer, not the file itself: run `git lfs pull` in ",
+                        path.parent_path().string());
+}
+
+void InputFile::read(int64_t offset, std::span<char> out) const {
+  while (!out.empty()) {
+    const ssize_t count = pread(descriptor_.number(), out.data(), out.size(), offset);
+    if (count < 0 && errno == EINTR) continue;
+    if (count < 0) refuse_unreadable(path_);
+    if (count == 0) refuse_change();
+    offset += count;
+    out = out.subspan(count);
+  }
+}
+
+std::string InputFile::read(int64_t offset, int64_t bytes) const {
+  std::string out(bytes, '\0');
+  read(offset, out);
+  return out;
+}
+
+void InputFile::prefetch(int64_t offset, int64_t bytes) const {
+  posix_fadvise(descriptor_.number(), offset, bytes, POSIX_FADV_WILLNEED);
+}
+
+void InputFile::require_unchanged() const {
+  struct stat now {};
+  if (!open_with_status(path_, now)) refuse_unreadable(path_);
+  if (version_of(now) != version_of(opened_)) refuse_change();
+}
+
+void InputFile::refuse_change() const {
+  throw InvalidInput(text(
+      path_.string(), " changed while it was being read: start again once nothing writes to the checkpoint"));
+}
+
+}  // namespace shunter
