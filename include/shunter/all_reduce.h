@@ -84,8 +84,8 @@ class AllReduce {
   void sum(const Partial& partial, void* out, StreamHandle stream = nullptr);
   void sum_add_norm(const Partial& partial, const AddNorm& norm, StreamHandle stream = nullptr);
 
-  /// Throws RankFailure, for good, once a rank was late or passed another T. From then on queued kernels
-  /// return at once, and outputs may hold anything. Any thread may call it, and it waits for no stream.
+  /// Throws RankFailure, for good, once a rank was late or passed another T. A call that fails makes
+  /// its outputs and the residual NaN. Any thread may call it, and it waits for no stream.
   void check() const;
   /// How long the calls that have run so far waited for other ranks. It blocks for one small copy.
   [[nodiscard]] Seconds waited() const;

@@ -45,15 +45,15 @@ class Exchange {
   void combine_receive(const Combined& combined, StreamHandle stream = nullptr);
 
   /// Throws what the work that has run so far found. It does not wait for the stream.
-  /// InvalidInput comes once: an expert id or a live count was out of range, and went nowhere.
-  /// RankFailure comes until `mask`, and meanwhile queued kernels return at once, with no rows and no terms.
+  /// InvalidInput comes once: an expert id or a live count was out of range, and its tokens' output is NaN.
+  /// RankFailure comes until `mask`. Meanwhile queued steps wait for no one, deliver no rows and output NaN.
   void check();
   /// Throws only the RankFailure. Any thread may call it at any time, so one can watch over replayed graphs.
   void check_ranks();
   /// Starts afresh without `ranks`, for good. All other ranks call it with the same list, which may be empty;
   /// it waits for its stream and up to 6 s for silent nodes, but not for their calls. A masked rank's experts
-  /// add nothing to a sum. Captured graphs stay valid. In prefill mode, a node that has a masked rank is cut
-  /// off from the other nodes.
+  /// add nothing to a sum, and the tokens that it would send for its replicas are NaN. Captured graphs stay
+  /// valid. In prefill mode, a node that has a masked rank is cut off from the other nodes.
   void mask(std::span<const int> ranks, StreamHandle stream = nullptr);
   [[nodiscard]] std::vector<int> masked() const;
 

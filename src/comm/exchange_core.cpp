@@ -73,6 +73,8 @@ ExchangeCore::ExchangeCore(std::shared_ptr<GroupState> group, const ExchangeOpti
     const int64_t table_bytes = plan_.node_size * sizeof(std::byte*);
     backend().write(plan_.own(&HeapLayout::heaps), heap_.pointers().data(), table_bytes);
     if (proxy_) backend().write(plan_.own(&HeapLayout::wires), wire_.pointers().data(), table_bytes);
+    const Bytes nan_row(plan_.result_bytes, std::byte{0xFF});
+    backend().write(plan_.own(&HeapLayout::nan_row), nan_row.data(), plan_.result_bytes);
     begin_epoch();
   });
 }
@@ -115,6 +117,7 @@ void ExchangeCore::mask(std::span<const int> ranks) {
     require<InvalidInput>(rank != plan_.rank, "rank ", rank, " cannot mask itself");
   }
   const std::lock_guard lock(failure_mutex_);
+  alarm_abandoned_mates(ranks);
   for (const int rank : ranks) {
     if (masked_[rank] != 0) continue;
     masked_[rank] = 1;
@@ -124,6 +127,22 @@ void ExchangeCore::mask(std::span<const int> ranks) {
     }
   }
   begin_epoch();
+}
+
+/// The next epoch reuses this rank's buffers. It waits neither for mates that are being masked, nor for any
+/// that still read the parcel of a dispatch that was not combined. A rank that gave up has told them already.
+void ExchangeCore::alarm_abandoned_mates(std::span<const int> masking) {
+  State state{};
+  backend().read(&state, &plan_.state(), sizeof(state));
+  if (state.aborted != 0) return;
+  const std::vector<std::byte*> heaps = heap_.pointers();
+  for (int mate = 0; mate < plan_.node_size; ++mate) {
+    const int rank = plan_.first_mate() + mate;
+    if (masked_[rank] != 0 || (state.uncombined == 0 && std::ranges::count(masking, rank) == 0)) continue;
+    uint64_t* signals = plan_.heap_layout.signals.in(heaps[mate]);
+    backend().write(signals + plan_.signal_word(Signal::kAlarm, plan_.mate()), &state.round,
+                    sizeof(state.round));
+  }
 }
 
 void ExchangeCore::check_input() {
@@ -181,7 +200,7 @@ RankFailure ExchangeCore::investigate() {
     message += text(rank == blamed.front() ? "" : ", ", group_->label(rank));
     if (reports.contains(rank)) message += own_fault_of(reports[rank]);
   }
-  if (blamed.empty()) message += "another rank gave up";
+  if (blamed.empty()) message += "another rank gave up, or went on without this one";
   if (!blamed.empty() && !reports[blamed.front()].is_own_fault()) {
     message +=
         text(" sent no ", first.in_combine != 0 ? "results" : "tokens", " within ", first.limit / 1e3, " s");

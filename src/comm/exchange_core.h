@@ -29,6 +29,7 @@ class ExchangeCore {
 
  private:
   void begin_epoch();
+  void alarm_abandoned_mates(std::span<const int> masking);
   Reports collect_reports();
   RankFailure investigate();
 

@@ -15,7 +15,6 @@ import torch
 
 from deep_ep_callers import EXPERTS, HIDDEN, MAX_TOKENS, LowLatencyStep
 from ep_ranks import in_threads, thread_groups
-from ep_reference import assert_combined
 from ep_scenarios import uneven_batches
 from shunter import InvalidInput, ep
 from shunter.compat import deep_ep
@@ -150,7 +149,7 @@ def test_a_silent_rank_is_reported_and_masked(monkeypatch, enable_shrink):
             step.results = torch.ones(step.received[0].shape, dtype=torch.bfloat16)
             step.combine(out=torch.ones_like(step.values))
             step.wait()
-            assert_combined(step.output, torch.zeros(step.output.shape))
+            assert step.output.isnan().all()
         else:
             with pytest.raises(ep.RankFailure, match="rank 1"):
                 step.wait()

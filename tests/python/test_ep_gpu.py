@@ -161,6 +161,28 @@ def test_the_low_latency_buffer_in_a_graph():
     run("check")
 
 
+def test_a_graph_gives_nan_once_a_rank_is_gone(monkeypatch):
+    monkeypatch.setenv("SHUNTER_EP_TIMEOUT", "0.3")
+    buffers = [deep_ep.Buffer(group, low_latency_mode=True, enable_shrink=True) for group in groups_of(2)]
+    steps = [LowLatencyStep(buffer, full_batches(0, 2), "cuda") for buffer in buffers]
+    in_threads(LowLatencyStep.dispatch, steps)
+    for stage in ("wait", "run_experts", "combine", "wait", "check"):
+        for step in steps:
+            getattr(step, stage)()
+
+    survivor = steps[0]
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        for stage in ("dispatch", "wait", "combine", "wait"):
+            getattr(survivor, stage)()
+    for _ in range(2):
+        survivor.output.zero_()
+        graph.replay()
+        assert survivor.output.isnan().all()
+        assert not survivor.counts.any()
+    buffers[0].low_latency_query_mask_buffer(status := torch.zeros(2, dtype=torch.int32))
+    assert status.tolist() == [0, 1]
+
+
 def test_the_normal_buffer_in_a_graph():
     buffer = deep_ep.Buffer(groups_of(1)[0])
     step = NormalStep(buffer, full_batches(0, 1), "cuda", async_finish=True, num_worst_tokens=2 * MAX_TOKENS)
@@ -171,8 +193,13 @@ def test_the_normal_buffer_in_a_graph():
         step.combine()
     NormalStep(buffer, uneven_batches(0, 1, 300), "cuda").run()  # It outgrows the captured exchange.
     graph.replay()
+    captured_results = step.results  # The graph reads it, so it must outlive the new one.
     step.run_experts()
     step.check()
+    captured_results.copy_(step.results)
+    step.ids[3, 0] = EXPERTS
+    graph.replay()
+    assert step.output.isnan().any(1).nonzero().tolist() == [[3]]
 
 
 def test_two_processes_share_the_gpu():

@@ -65,6 +65,31 @@ def test_rows_cross_between_nodes_and_their_results_come_back(form, mode, prequa
     in_threads(run, thread_exchanges(thread_groups(4, ranks_per_node=2), mode=mode, payload=form, **sizes))
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("form", ["fp8", "fp8_power_of_two", *FORMATS])
+def test_a_value_that_is_not_finite_shows_in_its_own_rows_scales(device, form):
+    hidden = 384
+    exchange = ep.Exchange(
+        thread_groups(1, device)[0], payload=form, hidden=hidden, experts=1, top_k=1, max_tokens=TOKENS
+    )
+    experts = torch.zeros(TOKENS, 1, dtype=torch.int32, device=device)
+    clean = draw(0, hidden)[0]
+    spoilt = clean.clone()
+    spoilt[1, 0], spoilt[4, 200], spoilt[6, 383] = torch.nan, torch.inf, -torch.inf
+    expected, found = (exchange.dispatch(values.to(device), experts) for values in (clean, spoilt))
+
+    others = spoilt.isfinite().all(1)
+    for one, other in ((found.values, expected.values), (found.scales, expected.scales)):
+        assert torch.equal(one.view(torch.uint8).cpu()[others], other.view(torch.uint8).cpu()[others])
+    # The scale must tell: FP4 has no NaN, and some kernels read FP8's as a number.
+    scales = found.scales.cpu()
+    if form == "nvfp4":
+        scales = scales.view(torch.float32)[:, -1:]
+    elif form in FORMATS:
+        scales = scales.view(torch.float8_e8m0fnu).float()
+    assert torch.equal(scales.isfinite().all(1), others)
+
+
 def test_a_width_that_tiles_of_scales_do_not_divide_is_refused():
     with pytest.raises(InvalidInput, match="multiple of 128, but is 160"):
         ep.Exchange(thread_groups(1)[0], hidden=160, experts=1, top_k=1, max_tokens=1, payload="nvfp4")

@@ -274,8 +274,8 @@ class Exchange:
         """Raises what the work that has run so far found. It does not wait for the stream.
 
         Raises:
-            InvalidInput: Once, if an expert id or a live count was out of range. It went nowhere.
-            RankFailure: Until `mask`, and from the halves too. Queued steps deliver no rows and no terms.
+            InvalidInput: Once, if an expert id or a live count was out of range. Its tokens' output is NaN.
+            RankFailure: Until `mask`, and from the halves too. Queued steps deliver no rows, and output NaN.
         """
         self._native.check()
 

@@ -15,9 +15,10 @@ namespace {
 
 DType activations(const Plan& plan) { return plan.float32 ? DType::kF32 : DType::kBF16; }
 
+/// The largest magnitude. NaN counts as infinity, as on the GPU, so that its scale is not finite either.
 float peak_of(std::span<const float> values) {
   float peak = 0;
-  for (const float value : values) peak = std::max(peak, std::abs(value));  // Passes over NaN.
+  for (const float value : values) peak = std::max(peak, std::isnan(value) ? INFINITY : std::abs(value));
   return peak;
 }
 
@@ -81,12 +82,7 @@ void move_rows(const Plan& plan, const PlaceRows& stage) {
 void move_rows(const Plan& plan, const CopyStage auto& stage) {
   for (int row = 0; row < stage.rows(plan); ++row) {
     const RowCopy copy = stage.copy_of(plan, row);
-    if (copy.to == nullptr) continue;
-    if (copy.from == nullptr) {
-      std::memset(copy.to, 0, plan.result_bytes);
-    } else {
-      std::memmove(copy.to, copy.from, plan.result_bytes);
-    }
+    if (copy.to != nullptr) std::memmove(copy.to, copy.from, plan.result_bytes);
   }
 }
 
@@ -129,7 +125,9 @@ void run_stage(const Plan& plan, const S& stage, StageMark mark) {
   } else {
     move_rows(plan, stage);
   }
-  if constexpr (Finishes<S>) stage.finish({}, plan);
+  if (confirm_reads({}, plan, stage)) {
+    if constexpr (Finishes<S>) stage.finish({}, plan);
+  }
   if (Stamp* stamp = stamp_for(plan, mark)) *stamp = {begin, now_ns(), mark.kind, stage.chunk};
 }
 
@@ -155,7 +153,15 @@ class CpuBackend final : public Backend {
       std::memcpy(static_cast<std::byte*>(to) + at, &word, 4);
     }
   }
-  void write(void* to, const void* from, int64_t bytes) override { std::memcpy(to, from, bytes); }
+  void write(void* to, const void* from, int64_t bytes) override {
+    if (bytes == sizeof(uint64_t)) {  // A signal, which another rank may be polling.
+      uint64_t word = 0;
+      std::memcpy(&word, from, sizeof(word));
+      __atomic_exchange_n(static_cast<uint64_t*>(to), word, __ATOMIC_ACQ_REL);
+      return;
+    }
+    std::memcpy(to, from, bytes);
+  }
 
   void run(const Plan& plan, const Stage& stage, int serial, StreamHandle /*stream*/) override {
     const StageMark mark{static_cast<int>(stage.index()), serial};

@@ -62,7 +62,8 @@ class ReduceRows {
     round_through(sum_, residual);
     double squares = 0;
     for (const float value : sum_) squares += double{value} * value;
-    const float factor = 1 / std::sqrt(static_cast<float>(squares / plan_.hidden) + norm.epsilon);
+    const float mean_square = static_cast<float>(squares / plan_.hidden) + norm.epsilon;
+    const float factor = 1 / std::sqrt(mean_square) + nan_unless_finite(mean_square);
     for (int i = 0; i < plan_.hidden; ++i) sum_[i] = sum_[i] * factor * norm.weight[i];
     round_through(sum_, out);
     if (norm.codes == nullptr) return;
@@ -114,9 +115,9 @@ void reduce_on_cpu(const ReducePlan& plan, const ReduceCall& call) {
   ReduceRows rows(plan, call);
   for (int token = 0; call.needs_staging(plan) && token < call.partial.tokens; ++token)
     rows.write_term(token, plan.heap() + plan.buffer_row(token));
-  Lane lane({}, plan, 0, call.partial.tokens);
+  Lane lane({}, plan, call, 0);
   if (call.form == ReduceForm::kOneShot) return lane.one_shot(rows);
-  lane.two_shot(rows, call.out == plan.buffer.in(plan.heap()));
+  lane.two_shot(rows);
 }
 
 }  // namespace shunter::comm

@@ -46,7 +46,10 @@ __global__ void __launch_bounds__(kThreads<S>, ControlStage<S> ? 1 : kBlocksOnSm
   }
   if constexpr (Finishes<S>) {
     if (gridDim.x == 1) team.sync();
-    if (gridDim.x == 1 || finishes_last(plan.state())) stage.finish(team, plan);
+    if ((gridDim.x == 1 || finishes_last(plan.state())) && confirm_reads(team, plan, stage))
+      stage.finish(team, plan);
+  } else {
+    confirm_reads(team, plan, stage);
   }
 
   if (plan.timeline_steps == 0) return;

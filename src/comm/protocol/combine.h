@@ -7,8 +7,8 @@
 namespace shunter::comm {
 
 struct RowCopy {
-  const std::byte* from = nullptr;  ///< Null: zeros.
-  std::byte* to = nullptr;          ///< Null: nothing.
+  const std::byte* from = nullptr;
+  std::byte* to = nullptr;  ///< Null: nothing.
 };
 
 struct Term {
@@ -162,6 +162,9 @@ struct SumForLinks {
     });
   }
 
+  /// Sums that are never posted reach no one.
+  SHUNTER_HOST_DEVICE static void invalidate(const Team& /*team*/, const Plan& /*plan*/) {}
+
  private:
   [[nodiscard]] SHUNTER_HOST_DEVICE const int32_t* before(const Plan& plan) const {
     return plan.own(&HeapLayout::relayed_before) + chunk * (plan.links + 1);
@@ -173,7 +176,7 @@ struct SumForLinks {
   }
 };
 
-/// Sums the results of this rank's own tokens. After a failure it still writes them, with no terms.
+/// Sums the results of this rank's own tokens. After a failure it still writes them, as NaN.
 struct SumTokens {
   static constexpr const char* kName = "sum";
   static constexpr bool kOutlivesFailure = true;
@@ -198,7 +201,11 @@ struct SumTokens {
   [[nodiscard]] SHUNTER_HOST_DEVICE Term term_of(const Plan& plan, int row, int j) const {
     const int i = chunk * plan.chunk_tokens + row;
     const Choice choice = plan.own(&HeapLayout::choices)[i * plan.top_k + j];
-    if (plan.state().aborted != 0 || i >= plan.state().tokens || choice.expert < 0) return {};
+    const State& state = plan.state();
+    if (state.aborted != 0 || i >= state.tokens || choice.expert < 0) {
+      const bool bad_input = i < state.tokens ? choice.expert == kInvalidExpert : !state.batch.is_valid();
+      return bad_input ? Term{plan.own(&HeapLayout::nan_row), 1.0F} : Term{};
+    }
     const float weight =
         combined.weights != nullptr ? combined.weights[plan.token_number(i) * plan.top_k + j] : choice.weight;
     const int owner = plan.owner(choice.expert);
@@ -212,6 +219,12 @@ struct SumTokens {
     }
     if (choice.position < 0) return {};
     return {inbox + plan.result_offset(plan.link_to(owner), plan.slot_of(chunk), choice.position), 1.0F};
+  }
+
+  /// A failure lasts, so the last chunk's stage does this for all chunks. With replicas, GatherShares does.
+  SHUNTER_HOST_DEVICE void invalidate(const Team& team, const Plan& plan) const {
+    if (plan.replicas == 1 && chunk == plan.chunks - 1)
+      fill_with_nan(team, combined.out, 0, int64_t{count} * plan.result_bytes);
   }
 };
 
@@ -228,7 +241,8 @@ struct OfferShare {
   }
 };
 
-/// Gives a replica the sums of all its group's tokens.
+/// Gives a replica the sums of all its group's tokens. No one sent those of a masked replica, so they are
+/// NaN.
 struct GatherShares {
   static constexpr const char* kName = "gather shares";
   static constexpr bool kOutlivesFailure = true;
@@ -244,11 +258,13 @@ struct GatherShares {
     const int64_t offset = int64_t{token} * plan.result_bytes;
     const int replica = plan.rank - plan.rank % plan.replicas + token % plan.replicas;
     std::byte* to = static_cast<std::byte*>(combined.out) + offset;
-    if (plan.state().aborted != 0 || plan.is_masked(replica)) {
-      return {combined.add != nullptr ? static_cast<const std::byte*>(combined.add) + offset : nullptr, to};
-    }
+    if (plan.state().aborted != 0 || plan.is_masked(replica)) return {plan.own(&HeapLayout::nan_row), to};
     const std::byte* shares = plan.of_mate(replica % plan.node_size, &HeapLayout::shares);
     return {shares + int64_t{token / plan.replicas} * plan.result_bytes, to};
+  }
+
+  SHUNTER_HOST_DEVICE void invalidate(const Team& team, const Plan& plan) const {
+    fill_with_nan(team, combined.out, 0, int64_t{count} * plan.result_bytes);
   }
 };
 

@@ -42,7 +42,7 @@ struct AwaitParcels {
     }
     // From the last thread down, so that these loads travel beside the ones above.
     for (int source = team.size - 1 - team.id; source < plan.ranks; source += team.size) {
-      const ParcelHeader header = plan.is_masked(source) ? ParcelHeader{0, INT_MIN, 0, plan.state().batch}
+      const ParcelHeader header = plan.is_masked(source) ? ParcelHeader{0, INT_MIN, 0, plan.state().batch, 0}
                                                          : *header_from(plan, source);
       const int records = clamped(header.records, 0, plan.chunk_tokens);
       plan.own(&HeapLayout::arrived)[source] = records;
@@ -254,6 +254,27 @@ struct PlaceRows {
     } else if (out.tags != nullptr) {
       static_cast<int32_t*>(out.tags)[int64_t{spot.row} * plan.tag_words + tag_word] = word;
     }
+  }
+
+  /// Whether one of this thread's share of the other nodes' ranks has written a later epoch's parcel over the
+  /// one that was read. Their alarm may come too late to tell, since the proxy may have been frozen too.
+  [[nodiscard]] SHUNTER_HOST_DEVICE bool lost_a_parcel(const Team& team, const Plan& plan) const {
+    if (plan.links == 0) return false;
+    bool lost = false;
+    // From the last thread down, so that these loads travel beside those of the alarms.
+    for (int source = team.size - 1 - team.id; source < plan.ranks; source += team.size) {
+      if (plan.in_node(source)) continue;
+      const int32_t epoch = epoch_of(plan.state().round);
+      const bool masked = plan.is_masked(source);
+      lost |=
+          reinterpret_cast<const volatile ParcelHeader*>(plan.parcel_from(source, chunk))->epoch != epoch &&
+          !masked;
+    }
+    return lost;
+  }
+
+  SHUNTER_HOST_DEVICE void invalidate(const Team& team, const Plan& plan) const {
+    AwaitParcels{chunk, out}.skip(team, plan);
   }
 };
 

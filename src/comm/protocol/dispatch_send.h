@@ -57,7 +57,7 @@ struct IndexTokens {
     int32_t* masked = team.scratch + 1;
     const Tally tally{masked + plan.ranks, masked + plan.ranks + keys * kWords};
     const int live = tokens.live != nullptr ? *tokens.live : tokens.count;
-    const bool live_fits = live >= 0 && live <= tokens.count;
+    const bool live_fits = Batch{tokens.count, live}.is_valid();
     const int mine = live_fits ? plan.share_of(live) : 0;
     for (const int rank : team.share(plan.ranks)) masked[rank] = plan.is_masked(rank);
     for (const int word : team.share(keys * (kWords + 1))) tally.bits[word] = 0;
@@ -117,6 +117,7 @@ struct IndexTokens {
       Choice choice{.weight = tokens.weights != nullptr ? tokens.weights[pair] : 1.0F};
       if (id < -1 || id >= plan.experts) {
         raise_to(team.scratch[0], pair + 1);
+        choice.expert = kInvalidExpert;
       } else if (id >= 0 && team.scratch[1 + plan.owner(static_cast<int>(id))] == 0) {
         choice.expert = static_cast<int32_t>(id);
         tally.mark(choice.expert, token);
@@ -241,7 +242,8 @@ struct PackTokens {
       *header = {.records = link < 0 ? records : records_for(link),
                  .vote = tokens.vote,
                  .return_row = plan.own(&HeapLayout::return_rows)[peer * plan.local_experts],
-                 .batch = plan.state().batch};
+                 .batch = plan.state().batch,
+                 .epoch = epoch_of(plan.state().round)};
     }
     team.sync();
     post(team, plan, {Phase::kDispatch, plan.slot_of(chunk)}, [&](int link) {
@@ -254,7 +256,7 @@ struct PackTokens {
   }
 };
 
-/// The scale of FP8 values whose largest magnitude is `peak`.
+/// The scale of FP8 values whose largest magnitude is `peak`. An infinite one gives an infinite scale.
 SHUNTER_HOST_DEVICE inline float scale_for(float peak, Payload payload) {
   const float scale = (peak > kSmallestPeak ? peak : kSmallestPeak) / kFp8Max;
   if (payload != Payload::kFp8PowerOfTwo) return scale;

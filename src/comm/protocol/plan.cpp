@@ -24,6 +24,7 @@ HeapLayout heap_layout_of(const Plan& p) {
   cursor.place(heap.node_rows, (1 + relayed_links) * p.node_experts());
   cursor.place(heap.relayed, int64_t{p.chunks} * relayed_links * p.chunk_tokens * p.top_k);
   cursor.place(heap.relayed_before, int64_t{p.chunks} * (relayed_links + 1));
+  cursor.place(heap.nan_row, p.result_bytes);
   cursor.place(heap.parcels, p.slots * p.parcel_bytes);
   cursor.place(heap.shares, p.replicas > 1 ? int64_t{p.max_tokens} * p.result_bytes : 0);
   cursor.place(heap.results, int64_t{p.max_rows} * p.result_bytes);

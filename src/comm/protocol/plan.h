@@ -30,6 +30,7 @@ struct HeapLayout {
   At<int32_t> node_rows;       // [this rank and those it relays for, node's experts]: their first results
   At<Choice> relayed;          // [chunks, links, chunk_tokens, K]
   At<int32_t> relayed_before;  // [chunks, links + 1]: running sums of the records
+  At<std::byte> nan_row;       // Read in place of a result that was never computed.
   int64_t bytes;
 };
 
@@ -86,6 +87,9 @@ struct Plan : Geometry {
     return own(&HeapLayout::masked)[other] != 0;
   }
 
+  [[nodiscard]] SHUNTER_HOST_DEVICE int signal_word(Signal signal, int from_mate) const {
+    return static_cast<int>(signal) * node_size + from_mate;
+  }
   [[nodiscard]] SHUNTER_HOST_DEVICE int slot_of(int chunk) const { return chunk % slots; }
   [[nodiscard]] SHUNTER_HOST_DEVICE int arrival_word(Phase phase, int slot, int link) const {
     return (static_cast<int>(phase) * slots + slot) * links + link;

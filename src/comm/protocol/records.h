@@ -3,6 +3,7 @@
 #include <array>
 #include <cstdint>
 
+#include "base/integers.h"
 #include "shunter/group.h"
 
 // What ranks, kernels and the proxy leave in memory for each other.
@@ -12,6 +13,9 @@ namespace shunter::comm {
 
 inline constexpr int kEpochShift =
     48;  ///< A round's number holds its epoch from this bit up. Epochs start at 1.
+
+/// Stands in a `Choice` for an expert id that was out of range. The token's output is then NaN.
+inline constexpr int32_t kInvalidExpert = -2;
 
 /// One of a token's top-k.
 struct alignas(16) Choice {
@@ -25,6 +29,8 @@ struct alignas(16) Choice {
 
 /// What the caller passed to dispatch, which replicas must agree on.
 struct Batch {
+  [[nodiscard]] SHUNTER_HOST_DEVICE bool is_valid() const { return live >= 0 && live <= count; }
+
   int32_t count;
   int32_t live;
 };
@@ -37,6 +43,7 @@ struct ParcelHeader {
   int32_t vote;
   int32_t return_row;  ///< In decode mode, where the sender wants these tokens' results.
   Batch batch;
+  int32_t epoch;  ///< The sender's. A reader that finds another one was too late for its own parcel.
 };
 
 /// The rows of one expert from one source.

@@ -12,8 +12,8 @@ SHUNTER_HOST_DEVICE inline int32_t epoch_of(uint64_t round) {
   return static_cast<int32_t>(round >> kEpochShift);
 }
 
-SHUNTER_HOST_DEVICE inline const uint64_t& signal_from(const Plan& plan, Signal signal, int mate) {
-  return plan.own(&HeapLayout::signals)[static_cast<int>(signal) * plan.node_size + mate];
+SHUNTER_HOST_DEVICE inline uint64_t& signal_from(const Plan& plan, Signal signal, int mate) {
+  return plan.own(&HeapLayout::signals)[plan.signal_word(signal, mate)];
 }
 
 /// Call it after `Team::sync`.
@@ -22,7 +22,7 @@ SHUNTER_HOST_DEVICE inline void signal_mates(const Team& team, const Plan& plan,
   for (const int mate : team.share(plan.node_size)) {
     if (plan.is_masked(plan.first_mate() + mate)) continue;
     uint64_t* words = plan.of_mate(mate, &HeapLayout::signals);
-    store_release(words[static_cast<int>(signal) * plan.node_size + plan.mate()], round);
+    store_release(words[plan.signal_word(signal, plan.mate())], round);
   }
 }
 
@@ -80,6 +80,19 @@ SHUNTER_HOST_DEVICE inline bool raised_alarm(const Plan& plan, int source, int32
     return plan.links > 0 && epoch_of(load_acquire(plan.arrivals[plan.alarm_word()])) == epoch;
   const bool masked = plan.is_masked(plan.first_mate() + source);
   return epoch_of(load_acquire(signal_from(plan, Signal::kAlarm, source))) >= epoch && !masked;
+}
+
+/// Whether this thread's share of the node, which includes this rank, raised the alarm before the team's last
+/// read of their memory. A rank raises it before it reuses a buffer that a mate may not have read yet.
+SHUNTER_HOST_DEVICE inline bool alarmed_while_reading(const Team& team, const Plan& plan) {
+  bool alarmed = false;
+  for (const int mate : team.share(plan.node_size)) {
+    // The three loads do not depend on each other, so they travel together.
+    const int32_t epoch = epoch_of(plan.state().round);
+    const bool masked = plan.is_masked(plan.first_mate() + mate);
+    alarmed |= epoch_of(load_after_reads(signal_from(plan, Signal::kAlarm, mate))) >= epoch && !masked;
+  }
+  return alarmed;
 }
 
 enum class Awaited : int32_t { kCame, kMovedOn, kAlarm, kTimeout };

@@ -55,6 +55,32 @@ SHUNTER_HOST_DEVICE bool begin_stage(const Team& team, const Plan& plan, const S
   return false;
 }
 
+/// It reads rows that other ranks own or write, and `invalidate` leaves its output as a failed exchange must.
+template <typename S>
+concept ReadsPeers = requires(const S& stage, const Plan& plan) {
+  stage.invalidate(Team{}, plan);
+};
+
+/// A rank can be frozen between a wait and its reads for so long that the others go on without it, and reuse
+/// their buffers. So every team looks for that after its last read. If it finds it, or the exchange had
+/// failed before, it returns false: the stage's whole output is invalid, and the rank has given up.
+template <typename S>
+SHUNTER_HOST_DEVICE bool confirm_reads(const Team& team, const Plan& plan, const S& stage) {
+  if constexpr (ReadsPeers<S>) {
+    constexpr bool kInDispatch = std::same_as<S, PlaceRows>;
+    team.sync();
+    bool stale = alarmed_while_reading(team, plan);
+    if constexpr (kInDispatch) stale |= stage.lost_a_parcel(team, plan);
+    if (team.any(stale)) [[unlikely]] {
+      stage.invalidate(team, plan);
+      if (team.any(team.leads() && sets_first(plan.state().aborted)))
+        give_up(team, plan, {.cause = Report::Cause::kAlarm, .in_combine = !kInDispatch});
+      return false;
+    }
+  }
+  return true;
+}
+
 /// Which stage this is, and which of its step.
 struct StageMark {
   int kind;

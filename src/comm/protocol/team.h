@@ -4,6 +4,7 @@
 #include <chrono>
 #include <cstdint>
 #include <thread>
+#include <utility>
 
 #include "base/integers.h"
 
@@ -61,6 +62,22 @@ SHUNTER_HOST_DEVICE constexpr T clamped(T value, T low, T high) {
   return value < low ? low : value > high ? high : value;
 }
 
+/// Sets every bit, which is NaN in float32, BF16 and E4M3 alike. `bytes` is a multiple of 4.
+SHUNTER_HOST_DEVICE inline void fill_with_nan(const Team& team, void* rows, int64_t first_byte,
+                                              int64_t bytes) {
+  for (int64_t word = team.id; word < bytes / 4; word += team.size)
+    static_cast<uint32_t*>(rows)[first_byte / 4 + word] = UINT32_MAX;
+}
+
+/// Sets a flag that all blocks of a grid share. True in the one thread that found it clear.
+SHUNTER_HOST_DEVICE inline bool sets_first(int32_t& flag) {
+#ifdef __CUDA_ARCH__
+  return atomicExch(&flag, 1) == 0;
+#else
+  return std::exchange(flag, 1) == 0;
+#endif
+}
+
 // Updates of scratch words that teammates make at the same time.
 
 SHUNTER_HOST_DEVICE inline void set_bit(int32_t* words, int bit) {
@@ -97,6 +114,18 @@ SHUNTER_HOST_DEVICE inline uint64_t load_acquire(const uint64_t& word) {
   return value;
 #else
   return __atomic_load_n(&word, __ATOMIC_ACQUIRE);
+#endif
+}
+
+/// After `Team::sync`, it gives a value no older than anything that the team has read and used. A GPU needs
+/// no fence for that: those loads have returned, and this one passes by the SM's cache.
+SHUNTER_HOST_DEVICE inline uint64_t load_after_reads(uint64_t& word) {
+#ifdef __CUDA_ARCH__
+  uint64_t value;
+  asm volatile("ld.relaxed.sys.u64 %0, [%1];" : "=l"(value) : "l"(&word) : "memory");
+  return value;
+#else
+  return __atomic_fetch_add(&word, 0, __ATOMIC_ACQ_REL);  // The thread sanitizer does not support fences.
 #endif
 }
 

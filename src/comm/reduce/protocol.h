@@ -1,13 +1,14 @@
 #pragma once
 
+#include "base/numbers.h"
 #include "comm/protocol/team.h"
 #include "comm/reduce/plan.h"
 
 // The all-reduce's forms, for one lane. They decide which rows move and when. A back end supplies `Rows`:
 //
 //   share(token, offset)                 writes this rank's term for the token to every member's heap
-//   reduce(offset)                       sums a row over all members' heaps, and writes the sum to all of
-//   them cross_alias()                        orders `reduce` with other accesses to the same rows
+//   reduce(offset)                       sums a row over all members' heaps, and writes the sum to each
+//   cross_alias()                        orders `reduce` with other accesses to the same rows
 //   deliver(token, first, count, stride) sums rows of this rank's heap into the call's output
 namespace shunter::comm {
 
@@ -36,53 +37,101 @@ struct Arrival {
 
 class Lane {
  public:
-  SHUNTER_HOST_DEVICE Lane(const Team& team, const ReducePlan& plan, int lane, int tokens)
-      : team_(team), plan_(plan), lane_(lane), tokens_(tokens), met_(plan.meetings.in(plan.heap())[lane]) {}
+  SHUNTER_HOST_DEVICE Lane(const Team& team, const ReducePlan& plan, const ReduceCall& call, int lane)
+      : team_(team),
+        plan_(plan),
+        call_(call),
+        lane_(lane),
+        tokens_(call.partial.tokens),
+        met_(plan.meetings.in(plan.heap())[lane]) {}
 
   template <typename Rows>
   SHUNTER_HOST_DEVICE void one_shot(Rows& rows) {
-    if (met_ == kGaveUp) return;
+    if (!try_one_shot(rows)) [[unlikely]]
+      invalidate(1);
+  }
+
+  /// The terms are in the buffers, and the sums take their place.
+  template <typename Rows>
+  SHUNTER_HOST_DEVICE void two_shot(Rows& rows) {
+    if (!try_two_shot(rows)) [[unlikely]]
+      invalidate(plan_.members);
+  }
+
+ private:
+  static constexpr int64_t kAlarmPeriodNs = 500'000;
+
+  /// A member that has given up writes to no inbox again, so even one that is late gets the right sums.
+  template <typename Rows>
+  SHUNTER_HOST_DEVICE bool try_one_shot(Rows& rows) {
+    if (met_ == kGaveUp) return false;
     const Strided tokens{lane_, tokens_, plan_.lanes};
     for (const int token : tokens) rows.share(token, plan_.inbox_row(met_ + 1, plan_.member, token));
-    if (!meet()) return;
+    if (!meet(/*alarmed=*/false)) return false;
     team_.admit_next_stage();
     for (const int token : tokens)
       rows.deliver(token, plan_.inbox_row(met_, 0, token), plan_.members, plan_.inbox_bytes());
+    return true;
   }
 
-  /// The terms are in the buffers, and the sums take their place. With `in_place` they stay there.
+  /// A member that has given up goes on to overwrite its buffer, though its arrival still stands. So a lane
+  /// looks for the alarm before it touches the others' buffers, and again before it vouches for its sums.
   template <typename Rows>
-  SHUNTER_HOST_DEVICE void two_shot(Rows& rows, bool in_place) {
-    if (met_ == kGaveUp || !meet()) return;
+  SHUNTER_HOST_DEVICE bool try_two_shot(Rows& rows) {
+    const bool alarmed = sees_alarm();  // Before `met_` is needed, so that the two loads travel together.
+    if (met_ == kGaveUp || !meet(alarmed)) return false;
     const int first = lane_ * plan_.members;
     const int stride = plan_.lanes * plan_.members;
     rows.cross_alias();
     for (const int token : Strided{first + plan_.member, tokens_, stride})
       rows.reduce(plan_.buffer_row(token));
     rows.cross_alias();
-    if (!meet()) return;
+    team_.sync();
+    if (!meet(sees_alarm())) return false;
     rows.cross_alias();
     team_.admit_next_stage();
+    const bool in_place = call_.out == plan_.buffer.in(plan_.heap());
     for (const int run : Strided{first, in_place ? 0 : tokens_, stride}) {
       for (int token = run; token < run + plan_.members && token < tokens_; ++token)
         rows.deliver(token, plan_.buffer_row(token), 1, 0);
     }
+    return true;
   }
 
- private:
-  static constexpr int64_t kAlarmPeriodNs = 500'000;
+  /// Makes every output of this lane's tokens NaN. The lanes take turns at runs of `length` tokens.
+  SHUNTER_HOST_DEVICE void invalidate(int length) const {
+    team_.sync();  // The output may be the buffer, which must not change before the alarm is out.
+    for (const int first : Strided{lane_ * length, tokens_, plan_.lanes * length}) {
+      const auto fill = [&](void* rows, int64_t row_bytes) {
+        if (rows != nullptr)
+          fill_with_nan(team_, rows, first * row_bytes, clamped(tokens_ - first, 0, length) * row_bytes);
+      };
+      fill(call_.out, plan_.row_bytes);
+      fill(call_.norm.residual, plan_.row_bytes);
+      fill(call_.norm.out, plan_.row_bytes);
+      fill(call_.norm.codes, plan_.hidden);
+      fill(call_.norm.scales, int64_t{4} * ceil_div(plan_.hidden, kScaleBlock));
+    }
+  }
+
+  /// Only the threads that tell a member of the arrival look.
+  [[nodiscard]] SHUNTER_HOST_DEVICE bool sees_alarm() const {
+    return team_.id < plan_.members && load_after_reads(*plan_.alarm.in(plan_.heap())) != 0;
+  }
 
   [[nodiscard]] SHUNTER_HOST_DEVICE uint64_t* flags_in(int member) const {
     return plan_.flags.in(plan_.heaps[member]) + lane_ * kMaxReduceSize;
   }
 
-  /// Publishes the team's writes to its counterparts, and waits for theirs. False if it gave up.
-  SHUNTER_HOST_DEVICE bool meet() {
+  /// Publishes the team's writes to its counterparts, and waits for theirs. False if it gave up, as it does
+  /// at once if any thread is `alarmed`.
+  SHUNTER_HOST_DEVICE bool meet(bool alarmed) {
     const uint64_t mine = Arrival::of(++met_, tokens_);
     team_.sync();
-    for (const int member : team_.share(plan_.members)) store_release(flags_in(member)[plan_.member], mine);
+    for (const int member : team_.share(alarmed ? 0 : plan_.members))
+      store_release(flags_in(member)[plan_.member], mine);
     Stopwatch stopwatch;
-    bool failed = false;
+    bool failed = alarmed;
     for (const int member : team_.share(plan_.members)) failed = failed || !await(member, mine, stopwatch);
     failed = team_.any(failed);
     if (!team_.leads()) return !failed;
@@ -111,7 +160,8 @@ class Lane {
     }
   }
 
-  /// The first to give up tells all members why, so that one that was late does not blame the others.
+  /// The first to give up tells all members why, so that one that was late does not blame the others. The
+  /// rest repeat it, since the first may be frozen before it has told all.
   SHUNTER_HOST_DEVICE void give_up(uint64_t mine) const {
     uint64_t alarm = load_acquire(*plan_.alarm.in(plan_.heap()));
     if (alarm == 0) {
@@ -124,14 +174,17 @@ class Lane {
       }
       alarm = uneven != 0 ? Alarm::kUneven | uneven | uint64_t{1} << plan_.member
                           : (is_first_call() ? Alarm::kLateForFirst : Alarm::kLate) | late;
-      for (int member = 0; member < plan_.members; ++member)
-        store_release(*plan_.alarm.in(plan_.heaps[member]), alarm);
+    }
+    for (int member = 0; member < plan_.members; ++member) {
+      uint64_t& word = *plan_.alarm.in(plan_.heaps[member]);
+      if (load_acquire(word) == 0) store_release(word, alarm);
     }
     if (load_acquire(*plan_.verdict) == 0) store_release(*plan_.verdict, alarm);
   }
 
   Team team_;
   const ReducePlan& plan_;
+  const ReduceCall& call_;
   int lane_;
   int tokens_;
   int64_t met_;

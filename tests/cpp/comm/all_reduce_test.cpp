@@ -123,6 +123,19 @@ TEST_P(AllReduceTest, EveryRankBlamesTheLateOne) {
   }
 }
 
+TEST_P(AllReduceTest, ACallThatFailsWritesNaN) {
+  for (const Call& call : {Call{.tokens = 3}, Call{.tokens = 3, .output = Output::kNormAndFp8},
+                           Call{.tokens = 9}, Call{.tokens = 9, .output = Output::kNormAndFp8}}) {
+    run({2}, {.hidden = 264, .max_tokens = 9, .one_shot_tokens = 4, .timeout = Seconds(0.05)},
+        [&](Reducer& rank) {
+          rank.call_and_check({.tokens = 1});
+          if (rank.group.rank() == 1) return;
+          EXPECT_THROW(rank.call_and_check(call), RankFailure);
+          EXPECT_TRUE(rank.wrote_only_nan(call));
+        });
+  }
+}
+
 TEST_P(AllReduceTest, TheFirstCallWaitsLongerAndTheWaitIsCounted) {
   run({2}, {.hidden = 64, .max_tokens = 4, .timeout = Seconds(0.1)}, [](Reducer& rank) {
     if (rank.group.rank() == 1) std::this_thread::sleep_for(Seconds(1));

@@ -35,6 +35,11 @@ void on_threads(int ranks, const std::function<void(int rank)>& body) {
   for (int rank = 0; rank < ranks; ++rank) EXPECT_EQ(errors[rank], "") << "on rank " << rank;
 }
 
+void wait_briefly_for(const std::latch& latch) {
+  for (const Deadline deadline(Seconds(60)); !latch.try_wait() && !deadline.passed();)
+    std::this_thread::sleep_for(Seconds(0.01));
+}
+
 void CommTest::SetUp() {
   if (!on_cpu() && !cuda_obstacle().empty()) GTEST_SKIP() << cuda_obstacle();
 }

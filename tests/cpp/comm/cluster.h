@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <latch>
 #include <ostream>
 
 #include "comm/backend.h"
@@ -29,6 +30,9 @@ std::ostream& operator<<(std::ostream& out, const Layout& layout);
 
 /// Runs `body` for each rank on a thread of its own, and reports what any throws as a failure.
 void on_threads(int ranks, const std::function<void(int rank)>& body);
+
+/// A failed check on another thread must not hang the test.
+void wait_briefly_for(const std::latch& latch);
 
 /// Runs a test with its ranks on the CPU, and again with them sharing a GPU.
 class CommTest : public testing::TestWithParam<DeviceKind> {

@@ -63,7 +63,7 @@ TEST_P(FailureTest, ARefusedCallHasNoEffect) {
   });
 }
 
-TEST_P(FailureTest, AnExpertOutOfRangeIsReportedAndGoesNowhere) {
+TEST_P(FailureTest, AnExpertOutOfRangeIsReportedAndMakesOnlyItsTokenNaN) {
   Workload workload = small();
   workload.load = Workload::Load::kUneven;
   run({4, 2}, workload, {.wide_experts = true}, [](TestRank& rank) {
@@ -88,7 +88,7 @@ TEST_P(FailureTest, AnExpertOutOfRangeIsReportedAndGoesNowhere) {
       } else {
         rank.combine();
       }
-      rank.check_output();
+      rank.check_output(spoilt ? pair / 3 : -1);
     }
     EXPECT_GT(reported, 0);
   });
@@ -102,14 +102,9 @@ TEST_P(FailureTest, ALiveCountBeyondTheTokensSendsNone) {
     EXPECT_EQ(*std::max_element(rank.rows.counts, rank.rows.counts + 12), 0);
     EXPECT_EQ(refusal_of([&] { rank.combine(); }),
               "dispatch, step 1: 7 tokens are live, but there are 6; none was sent");
+    for (int token = 0; token < 6; ++token) EXPECT_TRUE(rank.output_is_nan(token));
     rank.step();
   });
-}
-
-/// A failed check on another thread must not hang the test.
-void wait_briefly_for(const std::latch& latch) {
-  for (const Deadline deadline(Seconds(60)); !latch.try_wait() && !deadline.passed();)
-    std::this_thread::sleep_for(Seconds(0.01));
 }
 
 RankFailure failure_of_steps(TestRank& rank) {

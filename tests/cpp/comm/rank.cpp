@@ -198,10 +198,18 @@ Row TestRank::output(int token) const {
   return {row, row + result_bytes_};
 }
 
-void TestRank::check_output() {
+bool TestRank::output_is_nan(int token) const {
+  return std::ranges::all_of(workload.widened(output(token)), [](float value) { return std::isnan(value); });
+}
+
+void TestRank::check_output(int invalid_token) {
   const bool sums_early = exchange.options().mode == Mode::kPrefill && group.ranks_per_node() < group.ranks();
   std::vector<float> magnitudes;
   for (Origin origin{rank(), 0}; origin.token < tokens.count; ++origin.token) {
+    if (origin.token == invalid_token || workload.masked.contains(workload.sender_of(origin))) {
+      require(output_is_nan(origin.token), "token ", origin.token, " lacks an expert, but is not NaN");
+      continue;
+    }
     const Row expected = workload.combined(origin, usage.add, &magnitudes);
     if (output(origin.token) == expected) continue;
     require(sums_early, "token ", origin.token, " does not have the reference's bits");

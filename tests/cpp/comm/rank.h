@@ -34,13 +34,15 @@ class TestRank {
   /// Checks the rows that came, and computes their results.
   void run_experts();
   void combine();
-  void check_output();
+  /// `invalid_token`, if there is one, must be NaN.
+  void check_output(int invalid_token = -1);
   void step();
 
   /// Waits for the stream, and throws what the exchange found.
   void settle();
   void mask(const std::vector<int>& ranks);
   [[nodiscard]] Row output(int token) const;
+  [[nodiscard]] bool output_is_nan(int token) const;
   [[nodiscard]] int rank() const { return group.rank(); }
   [[nodiscard]] StreamHandle handle() const { return stream_->native_handle(); }
 

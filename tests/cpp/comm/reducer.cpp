@@ -1,5 +1,6 @@
 #include "reducer.h"
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 
@@ -105,6 +106,18 @@ void Reducer::call_and_check(const Call& call) {
   load(call);
   queue(call);
   check(call);
+}
+
+bool Reducer::wrote_only_nan(const Call& call) const {
+  const auto all_nan = [](std::span<const float> values) {
+    return std::ranges::all_of(values, [](float value) { return std::isnan(value); });
+  };
+  if (has_norm(call) && !all_nan(read(norm_.residual, type_, call.tokens))) return false;
+  if (call.output == Output::kNormAndFp8) {
+    const std::span scales(norm_.scales, call.tokens * ceil_div(hidden_, kScaleBlock));
+    if (!all_nan(read(norm_.codes, DType::kFP8, call.tokens)) || !all_nan(scales)) return false;
+  }
+  return all_nan(read(norm_.out, type_, call.tokens));
 }
 
 float Reducer::rounded(float value) const {

@@ -32,6 +32,8 @@ class Reducer {
   /// Waits for the stream, and holds the output against plain arithmetic.
   void check(const Call& call);
   void call_and_check(const Call& call);
+  /// Whether all that the call writes is NaN, once the stream has run.
+  [[nodiscard]] bool wrote_only_nan(const Call& call) const;
 
   [[nodiscard]] Stream& stream() const { return *stream_; }
   /// Of the last check.

@@ -6,46 +6,12 @@
 #include <thread>
 
 #include "cluster.h"
+#include "recorder.h"
 
 namespace shunter::comm {
 namespace {
 
 using ReplayTest = CommTest;
-
-/// Captures stages as CUDA does, but on either back end.
-class Recorder final : public Backend {
- public:
-  explicit Recorder(std::unique_ptr<Backend> real) : real_(std::move(real)) {}
-
-  SharedAllocator& device_memory() override { return real_->device_memory(); }
-  SharedAllocator& host_memory() override { return real_->host_memory(); }
-  HostWrittenWords allocate_words(int64_t count) override { return real_->allocate_words(count); }
-  void read(void* to, const void* from, int64_t bytes) override { real_->read(to, from, bytes); }
-  void write(void* to, const void* from, int64_t bytes) override { real_->write(to, from, bytes); }
-  void wait_for(StreamHandle stream) override { real_->wait_for(stream); }
-  void wait_for_all() override { real_->wait_for_all(); }
-
-  void run(const Plan& plan, const Stage& stage, int serial, StreamHandle stream) override {
-    const auto launch = [=, this] { real_->run(plan, stage, serial, stream); };
-    recording_ ? recording_->push_back(launch) : launch();
-  }
-
-  void reduce(const ReducePlan& plan, const ReduceCall& call, StreamHandle stream) override {
-    real_->reduce(plan, call, stream);
-  }
-
-  std::function<void()> record(const std::function<void()>& calls) {
-    recording_.emplace();
-    calls();
-    return [launches = *std::exchange(recording_, {})] {
-      for (const auto& launch : launches) launch();
-    };
-  }
-
- private:
-  std::unique_ptr<Backend> real_;
-  std::optional<std::vector<std::function<void()>>> recording_;
-};
 
 Workload full(Mode mode) {
   return {.options =
@@ -61,13 +27,8 @@ void dispatch(TestRank& rank) {
 /// Runs `body` on four ranks in two nodes, in both modes.
 void with_recorders(const std::function<void(TestRank&, Recorder&)>& body) {
   std::array<Recorder*, 4> recorders{};
-  const auto wrap = [&](int rank, std::unique_ptr<Backend> real) {
-    auto recorder = std::make_unique<Recorder>(std::move(real));
-    recorders[rank] = recorder.get();
-    return recorder;
-  };
   for (const Mode mode : {Mode::kDecode, Mode::kPrefill}) {
-    CommTest::run({.ranks = 4, .per_node = 2, .wrap = wrap}, full(mode), {},
+    CommTest::run({.ranks = 4, .per_node = 2, .wrap = recording_into(recorders)}, full(mode), {},
                   [&](TestRank& rank) { body(rank, *recorders[rank.rank()]); });
   }
 }

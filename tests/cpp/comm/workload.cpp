@@ -134,8 +134,6 @@ Row Workload::combined(Origin origin, bool add, std::vector<float>* magnitudes) 
     if (id >= 0 && !masked.contains(id / local_experts()))
       accumulate(weight(origin, choice), result(id, token));
   }
-  // A masked replica's tokens are the addend as it is, with no sum to turn -0 into 0.
-  if (add && masked.contains(sender_of(origin))) return addend(origin);
   if (add) accumulate(1, addend(origin));
   return narrowed(sum);
 }

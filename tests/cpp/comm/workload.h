@@ -48,6 +48,7 @@ struct Workload {
   [[nodiscard]] float weight(Origin origin, int choice) const;
   [[nodiscard]] Row values(Origin origin, uint64_t salt = 0) const;
   [[nodiscard]] Row addend(Origin origin) const { return values(origin, 1); }
+  [[nodiscard]] int sender_of(Origin origin) const;
   [[nodiscard]] Sent sent(Origin origin) const;
 
   /// For each expert of `rank`, its rows in order.
@@ -61,7 +62,6 @@ struct Workload {
 
  private:
   [[nodiscard]] Row narrowed(const std::vector<float>& values) const;
-  [[nodiscard]] int sender_of(Origin origin) const;
   [[nodiscard]] bool is_sent(Origin origin) const;
 };
 

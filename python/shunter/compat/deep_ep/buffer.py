@@ -20,7 +20,8 @@ class Buffer(NormalMode, LowLatencyMode):
 
     Args:
         group: A torch.distributed group of any back end, or a shunter.ep.Group.
-        enable_shrink: Low-latency calls leave a failed rank for `low_latency_query_mask_buffer` to report.
+        enable_shrink: Low-latency calls raise nothing when a rank fails. Combines give NaN until it is
+            masked, and `low_latency_query_mask_buffer` names it.
             Without it, a failure of an exchange that a CUDA graph has captured ends the process.
         comm: An mpi4py communicator, in place of `group`.
 

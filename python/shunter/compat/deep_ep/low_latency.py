@@ -175,7 +175,7 @@ class LowLatencyMode(Masking):
             lane.require(handle.ticket, "combining")
             lane.state = "free"
             if not self._attempt(lane, lambda exchange: exchange.combine_receive(out=sums, weights=weights)):
-                sums.zero_()
+                sums.fill_(torch.nan)
 
         hook = hook_or_run(receive, return_recv_hook)
         return sums, finish(async_finish), hook

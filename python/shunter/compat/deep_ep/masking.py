@@ -69,6 +69,6 @@ class Masking:
         return not lane.failed
 
     def _raise_reported_failure(self) -> None:
-        """A caller that knows of a failure, and goes on without masking, must not get zeros for results."""
+        """A caller that knows of a failure, and goes on without masking, gets an error in place of NaN."""
         if self._reported_failure is not None:
             raise self._reported_failure

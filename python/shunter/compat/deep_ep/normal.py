@@ -27,6 +27,8 @@ class NormalHandle:
     ticket: int
     tokens: int
     complaint: str | None  # Raised when the step is whole, so that the other ranks are not left waiting.
+    # [T, 1] of bool, in a CUDA graph, which cannot raise: the tokens that have an expert id out of range.
+    invalid_tokens: torch.Tensor | None
 
 
 def round_up(count: int, step: int) -> int:
@@ -129,14 +131,19 @@ class NormalMode:
 
         local_experts = -(-experts // ranks)
         ids, weights = routing.unpack_tags(rows.tags, self.rank * local_experts, local_experts)
-        complaint = None if is_capturing(device) else routing.find_stray_expert(topk_idx, experts)
+        complaint, invalid_tokens = None, None
+        if is_capturing(device):
+            invalid_tokens = routing.stray_choices(topk_idx, experts).any(1, keepdim=True)
+        else:
+            complaint = routing.find_stray_expert(topk_idx, experts)
+            lane.exchange.check_ranks()  # That call has waited for the rows, so their failure is known.
         counts = [] if num_worst_tokens else routing.count_choices(ids, local_experts).tolist()
         return (
             rows.values if scales is None else (rows.values, routing.narrow_scales(rows.scales, scales)),
             ids.to(topk_idx.dtype),
             None if topk_weights is None else weights,
             [round_up(count, expert_alignment) for count in counts],
-            NormalHandle(lane, lane.ticket, tokens, complaint),
+            NormalHandle(lane, lane.ticket, tokens, complaint, invalid_tokens),
             finish(async_finish),
         )
 
@@ -201,4 +208,6 @@ class NormalMode:
         sums = exchange.combine_receive(add=sum(biases[1:], biases[0]) if biases else None)
         if handle.complaint:
             raise InvalidInput(handle.complaint)
+        if handle.invalid_tokens is not None:
+            sums.masked_fill_(handle.invalid_tokens, torch.nan)
         return sums, None, finish(async_finish)

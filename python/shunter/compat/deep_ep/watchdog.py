@@ -7,11 +7,11 @@ import threading
 from shunter import ep
 
 logger = logging.getLogger(__name__)
-PERIOD = 0.02  # Seconds, for which a failed exchange may give zeros.
+PERIOD = 0.02  # Seconds, for which a failed exchange may give NaN.
 
 
 class Watchdog:
-    """An engine that only replays graphs would otherwise go on serving zeros for its experts' output."""
+    """An engine that only replays graphs would otherwise get NaN from its experts for ever, and no cause."""
 
     def __init__(self) -> None:
         self._exchanges: list[ep.Exchange] = []
