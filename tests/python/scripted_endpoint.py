@@ -33,10 +33,18 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         found = self.path == "/v1/models"
-        self.answer(200 if found else 404, {"data": [{"id": "first"}, {"id": "second"}]} if found else {})
+        extra = {} if self.server.vocabulary is None else {"max_model_len": 4096}
+        models = {"data": [{"id": name} | extra for name in ("first", "second")]}
+        self.answer(200 if found else 404, models if found else {})
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if self.path == "/detokenize" and (pieces := self.server.vocabulary):
+            self.answer(200, {"prompt": "".join(pieces[i] for i in body["tokens"] if i < len(pieces))})
+            return
+        if self.path == "/detokenize":
+            self.answer(404, {"detail": "Not Found"})
+            return
         self.server.requests.append(body)
         self.server.headers = self.headers
         steps = self.server.script(body)
@@ -77,18 +85,22 @@ class Handler(BaseHTTPRequestHandler):
 class Endpoint(ThreadingHTTPServer):
     request_queue_size = 128
 
-    def __init__(self, script):
+    def __init__(self, script, vocabulary):
         super().__init__(("127.0.0.1", 0), Handler)
         self.script = script
+        self.vocabulary = vocabulary
         self.requests = []
         self.ended = threading.Event()
         self.url = f"http://127.0.0.1:{self.server_port}"
 
 
 @contextmanager
-def scripted(script):
-    """`script` maps a request's body to a status, or to steps: bytes to send and seconds to wait."""
-    with Endpoint(script) as endpoint:
+def scripted(script, vocabulary=None):
+    """`script` maps a request's body to a status, or to steps: bytes to send and seconds to wait.
+
+    With a `vocabulary` it lists its models as vLLM does, and has /detokenize unless that is empty.
+    """
+    with Endpoint(script, vocabulary) as endpoint:
         threading.Thread(target=endpoint.serve_forever, args=[0.01]).start()
         try:
             yield endpoint

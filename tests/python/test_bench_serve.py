@@ -1,16 +1,19 @@
 """`shunter bench serve`, against scripted endpoints and a real server."""
 
 import json
+import re
 import socket
 import statistics
+import string
 import sys
 import threading
 import time
-from itertools import pairwise
+from itertools import pairwise, product
 
 import pytest
 from typer.testing import CliRunner
 
+from checkpoints import TOKENIZER_SIZE
 from commands import run
 from scripted_endpoint import BREAK, DONE, HANG, delta, event, scripted, text, usage
 from serving import CHAT
@@ -36,8 +39,8 @@ def measure(url, *flags, **options):
     return json.loads(result.stdout)
 
 
-def bodies(*flags):
-    with scripted(lambda _: ONE_TOKEN) as endpoint:
+def bodies(*flags, vocabulary=None):
+    with scripted(lambda _: ONE_TOKEN, vocabulary) as endpoint:
         measure(endpoint.url, "--max-concurrency", 1, *flags)
     return endpoint.requests
 
@@ -174,7 +177,7 @@ def test_what_a_request_holds():
 
 
 def test_the_seed_decides_prompts_that_share_only_their_prefix():
-    flags = ["--num-prompts", 60, "--random-prefix-len", 5, "--random-range-ratio", 0.25]
+    flags = ["--num-prompts", 60, "--random-prefix-len", 5, "--random-range-ratio", 0.25, "--seed", 0]
     sent = bodies(*flags)
     assert sent == bodies(*flags, "--num-warmups", 2)[2:] != bodies(*flags, "--seed", 1)
     prompts = [tuple(body["prompt"]) for body in sent]
@@ -182,6 +185,55 @@ def test_the_seed_decides_prompts_that_share_only_their_prefix():
     assert len({prompt[5:11] for prompt in prompts}) == 60
     assert {len(prompt) - 5 for prompt in prompts} == {6, 7, 8, 9, 10}
     assert 96 <= min(body["max_tokens"] for body in sent) < 112
+
+
+def test_each_run_has_a_fresh_seed_that_it_prints():
+    with scripted(lambda _: ONE_TOKEN) as endpoint:
+        seeds = [measure(endpoint.url)["seed"], re.search(r"--seed (\d+)", invoke(endpoint.url).stdout)[1]]
+        for seed in seeds:
+            measure(endpoint.url, "--seed", seed)
+    first, second, *repeats = endpoint.requests
+    assert first != second
+    assert repeats == [first, second]
+
+
+WHOLE_WORDS = ["".join(letters) for letters in product(string.ascii_uppercase, repeat=3)]
+VOCABULARY = [piece for word in WHOLE_WORDS for piece in (f" {word}", word.lower(), " 1")]
+
+
+@pytest.mark.parametrize(("vocabulary", "size"), [(VOCABULARY, len(VOCABULARY)), ([], 32000), (None, 32000)])
+def test_ids_are_drawn_from_the_whole_vocabulary(vocabulary, size):
+    with scripted(lambda _: ONE_TOKEN, vocabulary) as endpoint:
+        assert measure(endpoint.url, "--random-input-len", 4000)["vocab_size"] == size
+    (body,) = endpoint.requests
+    assert 0.99 * size < max(body["prompt"]) < size
+    assert len(set(body["prompt"])) > 3500
+
+
+def test_words_are_drawn_from_the_whole_vocabulary():
+    told, guessed = (
+        set(
+            bodies("--prompt-format", "words", "--random-input-len", 4000, vocabulary=known)[0][
+                "prompt"
+            ].split()
+        )
+        for known in (VOCABULARY, None)
+    )
+    assert told <= set(WHOLE_WORDS)
+    assert {word[0] for word in told} == set(string.ascii_uppercase)
+    assert len(guessed) > 1000
+
+
+def test_answers_reach_their_length_by_default_where_the_server_knows_how():
+    assert bodies(vocabulary=[])[0]["ignore_eos"]
+    assert "ignore_eos" not in bodies("--no-ignore-eos", vocabulary=[])[0]
+
+
+def test_a_real_server_tells_its_vocabulary_and_has_nothing_cached(random_server):
+    for _ in range(2):
+        flags = ["--random-input-len", 130, "--random-output-len", 2]
+        result = measure(f"http://127.0.0.1:{random_server.port}", *flags)
+        assert (result["vocab_size"], result["ordinary"]["cached_tokens"]) == (TOKENIZER_SIZE, 0)
 
 
 def test_arrivals_are_poisson_and_do_not_wait_for_answers():
@@ -192,7 +244,7 @@ def test_arrivals_are_poisson_and_do_not_wait_for_answers():
         return [0.1, *ONE_TOKEN]
 
     with scripted(script) as endpoint:
-        measure(endpoint.url, "--num-prompts", 50, "--request-rate", 50)
+        measure(endpoint.url, "--num-prompts", 50, "--request-rate", 50, "--seed", 0)
     gaps = [later - earlier for earlier, later in pairwise(sorted(times))]
     assert statistics.mean(gaps) == pytest.approx(0.02, rel=0.35)
     assert statistics.stdev(gaps) > 0.6 * statistics.mean(gaps)
@@ -232,7 +284,15 @@ def test_long_prompts_show_whether_they_stall_a_stream(combined):
 
     with scripted(script) as endpoint:
         result = measure(
-            endpoint.url, "--max-concurrency", 1, "--long-prompt-len", 500, "--long-prompt-rate", 20
+            endpoint.url,
+            "--seed",
+            0,
+            "--max-concurrency",
+            1,
+            "--long-prompt-len",
+            500,
+            "--long-prompt-rate",
+            20,
         )
     assert (result["ordinary"]["latency_ms"]["itl"]["max"] > 200) == combined
     assert result["ordinary"]["completed"] == 1

@@ -62,6 +62,7 @@ class Streams:
         # Imported here so that the other commands do not wait for aiohttp.
         import uvloop
 
+        from shunter.bench.serve.discovery import discover
         from shunter.bench.serve.load import apply_load
 
         endpoint = Endpoint(
@@ -78,7 +79,8 @@ class Streams:
             prompt_format=PromptFormat.IDS,
             vocab_size=vocab_size,
         )
-        return summarize(uvloop.run(apply_load(endpoint, None, workload))).ordinary
+        server = uvloop.run(discover(endpoint, None, vocabulary=False, words=False))
+        return summarize(uvloop.run(apply_load(endpoint, server.model, workload)), workload).ordinary
 
 
 @contextmanager

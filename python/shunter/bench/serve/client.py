@@ -7,7 +7,6 @@ from contextlib import suppress
 import aiohttp
 import msgspec
 
-from shunter._core import Error
 from shunter.bench.serve.endpoint import Endpoint
 from shunter.bench.serve.events import EventParser
 from shunter.bench.serve.outcome import Failure, Outcome
@@ -16,14 +15,6 @@ from shunter.bench.serve.workload import Request, Workload
 
 KEEP_ALIVE_SECONDS = 2  # Below uvicorn's 5, so that no request races a server that closes an idle connection.
 CLOSING_SECONDS = 1
-
-
-class _Model(msgspec.Struct):
-    id: str
-
-
-class _Models(msgspec.Struct):
-    data: list[_Model]
 
 
 def open_session(endpoint: Endpoint) -> aiohttp.ClientSession:
@@ -35,24 +26,6 @@ def open_session(endpoint: Endpoint) -> aiohttp.ClientSession:
         headers=headers,
         timeout=aiohttp.ClientTimeout(),  # Its default would end every request at five minutes.
     )
-
-
-async def first_model(session: aiohttp.ClientSession, endpoint: Endpoint) -> str:
-    url = endpoint.models_url
-    try:
-        async with asyncio.timeout(endpoint.timeout), session.get(url, allow_redirects=False) as response:
-            body = await response.read()
-    except TimeoutError as error:
-        raise Error(f"{url} did not answer within {endpoint.timeout:g} s") from error
-    except aiohttp.ClientError as error:
-        raise Error(f"cannot reach {url}: {error}") from error
-    if response.status != 200:
-        advice = "give --api-key" if response.status == 401 else "check --base-url, or give --model"
-        raise Error(f"{url} answered {response.status} ({error_message(body)}); {advice}")
-    try:
-        return msgspec.json.decode(body, type=_Models).data[0].id
-    except (ValueError, IndexError) as error:
-        raise Error(f"{url} lists no model; check --base-url, or give --model") from error
 
 
 class Client:

@@ -1,7 +1,9 @@
 """The flags of `shunter bench serve`. They have the names of vLLM's `bench serve` where it has one."""
 
 import math
+import secrets
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -14,7 +16,7 @@ from shunter.bench.serve.endpoint import Endpoint
 from shunter.bench.serve.outcome import Run
 from shunter.bench.serve.summary import summarize
 from shunter.bench.serve.text import as_text
-from shunter.bench.serve.workload import PromptFormat, Workload
+from shunter.bench.serve.workload import COMMON_VOCAB_SIZE, SYLLABLES, PromptFormat, Workload
 
 LARGEST_COUNT = 1 << 24
 HIGHEST_LONG_PROMPT_RATE = 1000  # Nothing else bounds their number.
@@ -46,9 +48,9 @@ def serve(
     long_prompt_rate: Annotated[float | None, _flag("Their Poisson arrivals a second. Default: 1.")] = None,
     long_prompt_output_len: Annotated[int | None, _count("Tokens that each asks for. Default: 1.")] = None,
     prompt_format: Annotated[PromptFormat | None, _flag("By default ids, and words for chat.")] = None,
-    vocab_size: Annotated[int, _count("Token ids are drawn from below this.")] = 256,
-    seed: Annotated[int, _flag("Decides the prompts, their lengths and their arrivals.")] = 0,
-    ignore_eos: Annotated[bool, typer.Option("--ignore-eos", help="Ask to go on past end tokens.")] = False,
+    vocab_size: Annotated[int | None, _count("Ids are below this. By default all of the model's.")] = None,
+    seed: Annotated[int | None, _flag("Decides prompts and arrivals. By default a fresh one.")] = None,
+    ignore_eos: Annotated[bool | None, _flag("Go on past end tokens. On if the server knows it.")] = None,
     extra_body: Annotated[str, _flag("JSON fields for every request. A null removes one.")] = "{}",
     request_timeout: Annotated[float, _flag("Seconds after which a request fails.")] = 600,
     plot: Annotated[Path | None, _flag("Draw the distributions and the timeline in this file.")] = None,
@@ -58,6 +60,7 @@ def serve(
     # Imported here so that the other commands do not wait for aiohttp.
     import uvloop
 
+    from shunter.bench.serve.discovery import discover
     from shunter.bench.serve.load import apply_load
     from shunter.server.site import allow_many_connections
 
@@ -83,12 +86,19 @@ def serve(
         path=endpoint,
         api_key=api_key and api_key.strip(),
         timeout=request_timeout,
-        extra_body={"ignore_eos": ignore_eos or None} | _parse_extra_body(extra_body),
+        extra_body=_parse_extra_body(extra_body),
     )
     _require(
         not (target.is_chat and prompt_format is PromptFormat.IDS),
         "a chat takes no token ids; leave out --prompt-format",
     )
+    draw = _prepare_plot(plot, target.url) if plot else None
+
+    prompt_format = prompt_format or (PromptFormat.WORDS if target.is_chat else PromptFormat.IDS)
+    in_words = prompt_format is PromptFormat.WORDS
+    server = uvloop.run(discover(target, model, vocabulary=in_words or vocab_size is None, words=in_words))
+    if server.extends_openai if ignore_eos is None else ignore_eos:
+        target = replace(target, extra_body={"ignore_eos": True} | target.extra_body)
     workload = Workload(
         num_prompts=num_prompts,
         num_warmups=num_warmups,
@@ -101,15 +111,16 @@ def serve(
         long_prompt_len=long_prompt_len,
         long_prompt_rate=long_prompt_rate or 1,
         long_prompt_output_len=long_prompt_output_len or 1,
-        prompt_format=prompt_format or (PromptFormat.WORDS if target.is_chat else PromptFormat.IDS),
-        vocab_size=vocab_size,
-        seed=seed,
+        prompt_format=prompt_format,
+        vocab_size=vocab_size or server.vocab_size or COMMON_VOCAB_SIZE,
+        words=max(server.words, SYLLABLES, key=len),
+        # With the seed of an earlier run, the server would find the prompts in its prefix cache.
+        seed=secrets.randbits(32) if seed is None else seed,
     )
-    draw = _prepare_plot(plot, target.url) if plot else None
 
     allow_many_connections()
-    run = uvloop.run(apply_load(target, model, workload))
-    summary = summarize(run)
+    run = uvloop.run(apply_load(target, server.model, workload))
+    summary = summarize(run, workload)
     typer.echo(msgspec.json.encode(summary).decode() if as_json else as_text(summary))
     if long_prompt_len and summary.long is None:
         typer.echo("warning: the run ended before any long prompt came; raise --long-prompt-rate", err=True)

@@ -43,6 +43,10 @@ class Endpoint:
     def models_url(self) -> str:
         return _ROUTE.sub("/models", self.url)
 
+    @property
+    def detokenize_url(self) -> str:
+        return self.models_url.removesuffix("/models").removesuffix("/v1") + "/detokenize"
+
     def body(self, model: str, prompt: str | list[int], output_len: int) -> dict[str, object]:
         body: dict[str, object] = {"model": model, "stream": True, "stream_options": {"include_usage": True}}
         if self.is_chat:

@@ -3,7 +3,7 @@
 import asyncio
 
 from shunter._core import Error
-from shunter.bench.serve.client import Client, first_model, open_session
+from shunter.bench.serve.client import Client, open_session
 from shunter.bench.serve.endpoint import Endpoint
 from shunter.bench.serve.outcome import Outcome, Run
 from shunter.bench.serve.workload import Request, Workload
@@ -11,9 +11,8 @@ from shunter.bench.serve.workload import Request, Workload
 LAG_PROBE_SECONDS = 0.01
 
 
-async def apply_load(endpoint: Endpoint, model: str | None, workload: Workload) -> Run:
+async def apply_load(endpoint: Endpoint, model: str, workload: Workload) -> Run:
     async with open_session(endpoint) as session:
-        model = model or await first_model(session, endpoint)
         for request in workload.warmups():
             outcome = await Client(session, endpoint, model, workload).send(request)
             if outcome.failure:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import fmean, quantiles
 
 from shunter.bench.serve.outcome import Outcome, Run
-from shunter.bench.serve.workload import Group
+from shunter.bench.serve.workload import Group, Workload
 
 LATENCY_TITLES = {
     "ttft": "Time to first token",
@@ -52,14 +52,18 @@ class Summary:
     ordinary: GroupSummary
     long: GroupSummary | None
     client_lag_ms: float
+    seed: int
+    vocab_size: int  # The token ids or words that prompts were drawn from.
 
 
-def summarize(run: Run) -> Summary:
+def summarize(run: Run, workload: Workload) -> Summary:
     long = of_group(run, Group.LONG)
     return Summary(
         _summarize_group(of_group(run, Group.ORDINARY)),
         _summarize_group(long) if long else None,
         run.client_lag * 1000,
+        workload.seed,
+        workload.distinct_symbols,
     )
 
 

@@ -11,6 +11,9 @@ def as_text(summary: Summary) -> str:
     lines = [*_describe("Requests", summary.ordinary), ""]
     if summary.long:
         lines += [*_describe("Long prompts", summary.long), ""]
+    lines.append(
+        f"Prompts were drawn from {summary.vocab_size:,} tokens or words, with --seed {summary.seed}."
+    )
     lines.append(f"The generator itself ran up to {summary.client_lag_ms:,.1f} ms late.")
     return "\n".join(lines)
 

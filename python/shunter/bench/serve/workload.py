@@ -4,18 +4,16 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from itertools import count
+from itertools import count, product
 from random import Random
 from typing import TypeVar
 
 Symbol = TypeVar("Symbol", int, str)
 
-# Short and common, so that most tokenizers make one token of each.
-WORDS = """
-    air arm art bank bed bird blue boat book box car cat city cold cup day dog door east eye farm fire fish
-    food game gold green hand hill home ice iron king lake land light line map milk moon night north oil park
-    rain red river road rock room salt sea ship snow song star stone sun time town tree wall water wind
-""".split()  # noqa: SIM905
+# These two stand in for a vocabulary that the server does not tell. Few trained models have a smaller one,
+# and a tokenizer makes one or two tokens of a syllable.
+COMMON_VOCAB_SIZE = 32_000
+SYLLABLES = tuple(map("".join, product("bcdfghjklmnprstvwz", "aeiou", "bcdfgklmnprstvxz")))
 
 
 class PromptFormat(StrEnum):
@@ -45,6 +43,7 @@ class Workload:
     output_len: int
     prompt_format: PromptFormat
     vocab_size: int
+    words: Sequence[str] = SYLLABLES
     num_warmups: int = 0
     request_rate: float = math.inf
     max_concurrency: int | None = None
@@ -76,9 +75,14 @@ class Workload:
             arrival += arrivals.expovariate(self.long_prompt_rate)
             yield Request(Group.LONG, number, arrival, self.long_prompt_len, self.long_prompt_output_len)
 
+    @property
+    def distinct_symbols(self) -> int:
+        """How many token ids or words the prompts are drawn from."""
+        return len(self.words) if self.prompt_format is PromptFormat.WORDS else self.vocab_size
+
     def prompt(self, request: Request) -> str | list[int]:
         if self.prompt_format is PromptFormat.WORDS:
-            return " ".join(self._draw(WORDS, request))
+            return " ".join(self._draw(self.words, request))
         return self._draw(range(self.vocab_size), request)
 
     def _draw(self, symbols: Sequence[Symbol], request: Request) -> list[Symbol]:
