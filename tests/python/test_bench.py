@@ -1,6 +1,7 @@
 """`shunter bench`, on shapes small enough for any machine."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 
@@ -209,3 +210,10 @@ def test_the_suite_times_the_default_model_on_the_cpu():
     (row,) = map(json.loads, bench("suite", "cpu/", "--json").stdout.splitlines())
     assert row["device"] == _core.measure_bandwidth("cpu").device_name
     assert row["floor_us"] * row["bandwidth_gb_s"] * 1e3 == pytest.approx(0.865e9, rel=0.03)
+
+
+def test_a_request_that_fails_fails_its_case():
+    failed = SimpleNamespace(request=0, finish="error", error="its logits are not finite")
+    engine = SimpleNamespace(submit=lambda requests: [0], poll=lambda seconds: [failed])
+    with pytest.raises(CheckFailed, match="its logits are not finite"):
+        driver.complete(engine, [driver.request([1])])

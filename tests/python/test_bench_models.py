@@ -8,9 +8,9 @@ import pytest
 from checkpoints import write_checkpoint
 from commands import run
 from shunter.bench import driver, suite
-from shunter.bench.engine_check import LAYERS
+from shunter.bench.engine_check import EngineCheck
 from shunter.bench.overlap_cases import MODES, Overlap, OverlapResult, StepTimes
-from shunter.bench.presets import FULL, LINEAR, PRESETS, Features, first_layers
+from shunter.bench.presets import FULL, LINEAR, PRESETS, Features, each_kind_of_layer, first_layers
 from shunter.bench.report import CheckFailed, Machine, as_json
 from shunter.bench.sizes import Sizes
 
@@ -55,8 +55,46 @@ def test_each_sequence_reads_and_writes_its_state():
     assert two - one == 2 * 30 * 32 * 128 * 128 * 4
 
 
-def test_the_check_keeps_both_kinds_of_layer():
-    assert first_layers(PRESETS[QWEN3_5], LAYERS)["layer_types"] == [LINEAR, FULL]
+def kinds_of_layer(config):
+    sizes = Sizes.of(config)
+    dense = sizes.full_layers + sizes.linear_layers - sizes.sparse_layers
+    return [count > 0 for count in (dense, sizes.sparse_layers, sizes.linear_layers, sizes.full_layers)]
+
+
+UNUSUAL = {
+    "late-experts": PRESETS["qwen3-30b-fp8"] | {"decoder_sparse_step": 4},
+    "late-dense": PRESETS["qwen3-30b-fp8"] | {"mlp_only_layers": [47]},
+    "late-linear": PRESETS[QWEN3_5] | {"layer_types": [FULL] * 39 + [LINEAR]},
+}
+
+
+@pytest.mark.parametrize("name", PRESETS | UNUSUAL)
+def test_the_check_has_every_kind_of_layer(name):
+    config = (PRESETS | UNUSUAL)[name]
+    checked = each_kind_of_layer(config)
+    assert kinds_of_layer(checked) == kinds_of_layer(config)
+    assert (checked["num_hidden_layers"], Sizes.of(checked).experts) == (2, Sizes.of(config).experts)
+
+
+@pytest.mark.parametrize("preset", ["deepseek-v3-fp8", "kimi-k2-fp8", "qwen3-30b-fp8", QWEN3_5])
+def test_the_check_catches_wrong_experts(monkeypatch, preset):
+    sizes = {name: size for name, size in NARROW.items() if name in PRESETS[preset]}
+    config = PRESETS[preset] | sizes | {"intermediate_size": 256}
+    if "kv_lora_rank" in config:
+        config |= {"num_key_value_heads": 2, "q_lora_rank": 128, "n_routed_experts": 32}
+    EngineCheck(config, "cpu", 4).decode(4)
+    load = driver.load
+
+    def load_other_experts(model, **settings):
+        return load(model if "dtype" in settings else model | {"moe_intermediate_size": 256}, **settings)
+
+    monkeypatch.setattr(driver, "load", load_other_experts)
+    with pytest.raises(CheckFailed, match="differ from the CPU's"):
+        EngineCheck(config, "cpu", 4).decode(4)
+
+
+def test_a_model_that_is_cut_short_keeps_full_attention():
+    assert first_layers(PRESETS[QWEN3_5], 2)["layer_types"] == [LINEAR, FULL]
     assert first_layers(PRESETS[QWEN3_5], 5)["layer_types"] == [LINEAR] * 3 + [FULL, LINEAR]
 
 

@@ -41,6 +41,9 @@ def random_prompt(engine: _core.Engine, length: int, source: random.Random) -> l
 def next_outputs(engine: _core.Engine) -> list[_core.Output]:
     for _ in range(PATIENCE_SECONDS):  # Short waits let Ctrl-C through.
         if outputs := engine.poll(1):
+            for output in outputs:
+                if output.finish == "error":
+                    raise CheckFailed(f"a request failed: {output.error}")
             return outputs
     raise CheckFailed(f"the engine gave no token within {PATIENCE_SECONDS} s")
 

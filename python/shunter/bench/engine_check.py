@@ -1,4 +1,7 @@
-"""Holds the first layers of a model, at full width and with random weights, against the CPU in float32."""
+"""Holds each kind of layer of a model, at full width and with random weights, against the CPU in float32.
+
+The CPU keeps the weights in their own format, so two layers of Kimi-K2 with all their experts take 22 GB.
+"""
 
 import math
 import random
@@ -8,16 +11,25 @@ from dataclasses import asdict, replace
 
 from shunter import _core
 from shunter.bench import driver
-from shunter.bench.presets import ONE_RANK, PLAIN, Config, Features, Format, Layout, first_layers, format_of
+from shunter.bench.presets import (
+    ONE_RANK,
+    PLAIN,
+    Config,
+    Features,
+    Format,
+    Layout,
+    each_kind_of_layer,
+    format_of,
+)
 from shunter.bench.report import CheckFailed
 
-LAYERS = 2
-SAMPLES = 16
+SAMPLES = 32
 SHORT_PROMPT = 8
 LONG_PROMPT = 1024  # Enough rows for the prefill kernels, and few enough for the reference.
-# Of the spread of the log-probabilities. Unrelated weights give about 1.
+# Of the spread of the log-probabilities. Unrelated weights give about 1, and unrelated experts 0.17 or more.
 BF16_TOLERANCE = 0.05
-FP8_TOLERANCE = 0.15
+FP8_TOLERANCE = 0.1
+PAIR_TOLERANCE = 0.15  # Between two runs that both round to FP8.
 # With random weights these, like tied embeddings, let the last token's embedding drown what the layers do.
 DAMPERS = ("embedding_multiplier", "residual_multiplier")
 
@@ -31,7 +43,7 @@ class EngineCheck:
         layout: Layout = ONE_RANK,
         features: Features = PLAIN,
     ) -> None:
-        config = first_layers(config, LAYERS) | {"tie_word_embeddings": False}
+        config = each_kind_of_layer(config) | {"tie_word_embeddings": False}
         config |= {name: 1.0 for name in DAMPERS if name in config}
         self._length = min(LONG_PROMPT + 2 * SAMPLES, config.get("max_position_embeddings", math.inf))
         limits = {"max_model_len": self._length, "kv_cache_memory_bytes": 1 << 30}

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from shunter import _core
 from shunter.bench import driver
-from shunter.bench.engine_check import FP8_TOLERANCE
+from shunter.bench.engine_check import PAIR_TOLERANCE
 from shunter.bench.presets import Config
 from shunter.bench.report import CheckFailed
 from shunter.bench.sizes import Sizes
@@ -164,9 +164,9 @@ def _compare(trips: list[Trip], expected: list[Trip]) -> float:
     error = statistics.median(abs(a - b) for a, b in zip(found, wanted, strict=True)) / statistics.stdev(
         wanted
     )
-    if not error <= FP8_TOLERANCE:
+    if not error <= PAIR_TOLERANCE:
         raise CheckFailed(
             f"the hand-off moved log-probabilities by {error:.1%} of their spread,"
-            f" and {FP8_TOLERANCE:.0%} is allowed"
+            f" and {PAIR_TOLERANCE:.0%} is allowed"
         )
     return error

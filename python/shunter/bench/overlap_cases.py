@@ -13,7 +13,7 @@ from typing import Self
 from shunter import _core
 from shunter.bench import driver
 from shunter.bench.decode_timing import WARM_TOKENS, DecodeTiming, time_decode
-from shunter.bench.engine_check import FP8_TOLERANCE
+from shunter.bench.engine_check import PAIR_TOLERANCE
 from shunter.bench.presets import PRESETS, Config, first_layers
 from shunter.bench.report import CheckFailed, Machine
 from shunter.bench.sizes import Sizes
@@ -191,9 +191,9 @@ class Overlap:
         errors = [statistics.median(abs(a.logprob - b.logprob) for a, b in request) for request in pairs]
         spread = statistics.stdev(output.logprob for answer in expected for output in answer)
         error = statistics.quantiles(errors, method="inclusive")[-1] / spread
-        if error > FP8_TOLERANCE:
+        if error > PAIR_TOLERANCE:
             raise CheckFailed(
                 f"{what} moved log-probabilities by {error:.1%} of their spread,"
-                f" and {FP8_TOLERANCE:.0%} is allowed"
+                f" and {PAIR_TOLERANCE:.0%} is allowed"
             )
         return error

@@ -229,6 +229,21 @@ def layer_types(config: Config) -> list[str]:
     return config.get("layer_types") or regular
 
 
+def expert_count(config: Config) -> int:
+    count: int = (
+        config.get("num_experts") or config.get("num_local_experts") or config.get("n_routed_experts", 0)
+    )
+    return count
+
+
+def sparse_layers(config: Config) -> set[int]:
+    """The layers that have experts."""
+    step = config.get("decoder_sparse_step", 1)
+    layers = range(step - 1, config["num_hidden_layers"] if expert_count(config) else 0, step)
+    dense = {*range(config.get("first_k_dense_replace", 0)), *(config.get("mlp_only_layers") or [])}
+    return set(layers) - dense
+
+
 def first_layers(config: Config, count: int) -> Config:
     """The same model, cut short if it has more than `count` layers. Full attention is never cut out."""
     layers = config.get("num_hidden_layers")
@@ -238,6 +253,22 @@ def first_layers(config: Config, count: int) -> Config:
     kinds = layer_types(config)[:count]
     if LINEAR in kinds or config.get("layer_types"):
         cut["layer_types"] = kinds if FULL in kinds else [*kinds[:-1], FULL]
+    return cut
+
+
+def each_kind_of_layer(config: Config) -> Config:
+    """Two layers that have all of the model's kinds: dense and sparse, linear and full attention."""
+    if (cut := first_layers(config, 2)) is config:
+        return config
+    if LINEAR in layer_types(config):
+        cut["layer_types"] = [LINEAR, FULL]
+    if 0 < len(sparse_layers(config)) < config["num_hidden_layers"]:
+        is_deepseek = "first_k_dense_replace" in config
+        cut |= (
+            {"first_k_dense_replace": 1}
+            if is_deepseek
+            else {"decoder_sparse_step": 1, "mlp_only_layers": [0]}
+        )
     return cut
 
 

@@ -11,8 +11,10 @@ from shunter.bench.presets import (
     Features,
     Format,
     Layout,
+    expert_count,
     format_of,
     layer_types,
+    sparse_layers,
 )
 
 BF16_BYTES = 2
@@ -122,25 +124,19 @@ class Sizes:
     @classmethod
     def of(cls, config: Config, features: Features = PLAIN) -> Self:
         layers, linear_layers = config["num_hidden_layers"], layer_types(config).count(LINEAR)
-        experts = (
-            config.get("num_experts") or config.get("num_local_experts") or config.get("n_routed_experts", 0)
-        )
-        step = config.get("decoder_sparse_step", 1)
-        sparse = set(range(step - 1, layers, step)) - set(config.get("mlp_only_layers") or [])
-        sparse -= set(range(config.get("first_k_dense_replace", 0)))
         expert_inner = config.get("moe_intermediate_size") or config["intermediate_size"]
         shared_experts = config.get("n_shared_experts", 0)
         return cls(
             full_layers=layers - linear_layers,
             linear_layers=linear_layers,
-            sparse_layers=len(sparse) if experts else 0,
+            sparse_layers=len(sparse_layers(config)),
             hidden=config["hidden_size"],
             attention=AttentionSizes.of(config),
             linear_attention=LinearAttentionSizes.of(config),
             dense_inner=config.get("intermediate_size", 0),
             expert_inner=expert_inner,
             shared_inner=config.get("shared_expert_intermediate_size", shared_experts * expert_inner),
-            experts=experts,
+            experts=expert_count(config),
             top_k=config.get("num_experts_per_tok", 0),
             vocabulary=config["vocab_size"],
             format=format_of(config),
