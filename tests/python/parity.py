@@ -2,6 +2,7 @@
 
 The engine generates, and transformers then scores the same tokens in float32. In float32 the two must agree
 closely. At a lower precision the yardstick is how far transformers itself moves at that precision.
+It bounds the median error, over all tokens and in each request, and a high percentile of the tokens' errors.
 """
 
 import contextlib
@@ -10,18 +11,22 @@ from dataclasses import dataclass
 
 import pytest
 import torch
+from torch import topk  # `near_ties` replaces the module's.
 
 import narrow_rows
 from checkpoints import BLOCK
+from near_ties import recorded_routing, swapped_near_ties
 from reference import load_reference
 from shunter.bench import driver
 
 TOP = 20
 NEVER_FP8 = ("mlp.gate.weight", "router.weight", "_gate.weight", "in_proj_a.weight", "in_proj_b.weight")
 FLOAT32_TOLERANCE = 1e-4
-# In yardsticks. Rounding can change a token's experts, so single tokens are not held to any limit.
+# In yardsticks.
 MEDIAN_LIMIT = 2
 REQUEST_LIMIT = 5
+# A second rounded run of transformers has its high percentile at under twice the first one's yardstick.
+PERCENTILE_LIMIT = 2 * MEDIAN_LIMIT
 
 torch.set_num_threads(1)  # Its threads spin between small ops, which is many times slower on a busy machine.
 
@@ -99,7 +104,7 @@ def scores(model, answers, fp8_cache=False):
             logits = model(tokens, logits_to_keep=shape[1], past_key_values=cache, use_cache=fp8_cache).logits
             for index, logprobs in zip(indices, logits.float().log_softmax(-1), strict=True):
                 named = logprobs.gather(1, answers[index].claims()[0].to(model.device))
-                results[index] = torch.cat([named, logprobs.topk(TOP).values], 1).cpu()
+                results[index] = torch.cat([named, topk(logprobs, TOP).values], 1).cpu()
     return results
 
 
@@ -108,6 +113,11 @@ def errors(answers, exact):
     return [
         (torch.cat([own, own[:, 1:]], 1) - truth).abs() for own, truth in zip(claimed, exact, strict=True)
     ]
+
+
+def high_percentile(values):
+    """The 99.5th, less two tokens: about one in a thousand gets other experts though no tie was near."""
+    return values.sort().values[max(0, len(values) - 3 - len(values) // 200)]
 
 
 def assert_exact(answers, model, tolerance=FLOAT32_TOLERANCE):
@@ -153,13 +163,28 @@ class Oracle:
     def assert_close(self, answers, label, rounds_inputs=False, fp8_cache=False, form="fp8"):
         """With `rounds_inputs` the engine may have rounded activations to `form`, as CUDA prefill does."""
         exact = scores(self.exact, answers)
-        with rounded_activations(self.rounded, form) if rounds_inputs else contextlib.nullcontext():
+        rounding = rounded_activations(self.rounded, form) if rounds_inputs else contextlib.nullcontext()
+        with rounding, recorded_routing() as routing:
             rounded = scores(self.rounded, answers, fp8_cache)
-        yardstick = (torch.cat(rounded) - torch.cat(exact)).abs().median()
+        with swapped_near_ties(routing):
+            rerouted = scores(self.exact, answers) if routing else exact
+        by_rounding, by_routing = ((torch.cat(run) - torch.cat(exact)).abs() for run in (rounded, rerouted))
         own = errors(answers, exact)
         assert torch.cat(own).isfinite().all()
+
+        yardstick = by_rounding.median()
         median = torch.cat(own).median() / yardstick
         worst_request = max(error.median() for error in own) / yardstick
-        print(f"{label}: {median:.2f}x transformers' {yardstick:.4f}, worst request {worst_request:.2f}x")
+        # A token's yardstick is what rounding does to nine tokens in ten, or more if this one is sensitive.
+        by_token = torch.maximum(by_rounding.mean(1), by_routing.mean(1))
+        tokens = torch.cat(own).mean(1) / by_token.clamp(min=by_rounding.mean(1).quantile(0.9))
+        percentile = high_percentile(tokens)
+        print(
+            f"{label}: median {median:.2f}x transformers' {yardstick:.4f} (limit {MEDIAN_LIMIT}),"
+            f" worst request {worst_request:.2f}x ({REQUEST_LIMIT}),"
+            f" high percentile {percentile:.2f}x ({PERCENTILE_LIMIT}),"
+            f" worst of {len(tokens)} tokens {tokens.max():.2f}x"
+        )
+        assert percentile <= PERCENTILE_LIMIT, "the high percentile is too large"
         assert median <= MEDIAN_LIMIT
         assert worst_request <= REQUEST_LIMIT

@@ -1,8 +1,7 @@
 """Runs that an engine cannot answer in one piece from an empty cache. Each asserts that it was not."""
 
+from page_faults import PAGE
 from parity import generate, random_prompts
-
-PAGE = 64
 
 
 def chunked(load):

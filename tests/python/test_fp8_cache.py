@@ -7,7 +7,7 @@ import torch
 
 from checkpoints import write_checkpoint
 from drafting import accepted_runs, write_speculator
-from parity import FLOAT32_TOLERANCE, Oracle, errors, generate, random_prompts, scores
+from parity import FLOAT32_TOLERANCE, Oracle, errors, generate, high_percentile, random_prompts, scores
 from reference import load_reference
 from schedules import chunked, with_reused_prefixes
 from shunter.bench import driver
@@ -45,6 +45,7 @@ def test_in_float32_only_the_cache_is_rounded(folder, family):
     unrounded, rounded = (errors(answers, scores(model, answers, fp8_cache)) for fp8_cache in (False, True))
     # A value near the middle of two codes may round either way, so this is not exact.
     assert torch.cat(rounded).median() < torch.cat(unrounded).median() / 10
+    assert high_percentile(torch.cat(rounded).mean(1)) < torch.cat(unrounded).mean(1).median()
 
 
 @every_device

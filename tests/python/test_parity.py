@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from checkpoints import COMMON, FAMILIES, STORAGE, write_checkpoint, write_json
+from page_faults import FAULTS, PAGE, planted
 from parity import Oracle, assert_exact, generate, random_prompts
 from reference import load_reference
 from shunter import InvalidInput
@@ -28,9 +29,11 @@ ROPE_SCALINGS = {
 }
 
 
-def answers_of(folder, device="cpu", dtype="float32", lengths=LENGTHS):
-    engine = driver.load(folder, device=device, dtype=dtype, max_num_seqs=8, kv_cache_memory_bytes=64 << 20)
-    return generate(engine, random_prompts(engine, lengths), NEW_TOKENS)
+def answers_of(folder, device="cpu", dtype="float32", lengths=LENGTHS, new_tokens=NEW_TOKENS, **options):
+    engine = driver.load(
+        folder, device=device, dtype=dtype, max_num_seqs=8, kv_cache_memory_bytes=64 << 20, **options
+    )
+    return generate(engine, random_prompts(engine, lengths), new_tokens)
 
 
 @pytest.mark.parametrize("storage", STORAGE)
@@ -48,7 +51,7 @@ def test_float32_is_exact(tmp_path, family, storage):
 )
 def test_bfloat16_is_as_close_as_transformers(tmp_path, family, storage, device):
     folder = write_checkpoint(tmp_path, family, storage=storage)
-    answers = answers_of(folder, device, "bfloat16")
+    answers = answers_of(folder, device, "bfloat16", new_tokens=PAGE)  # Each passes every slot of a page.
     fp8_inputs = storage == "fp8" and device == "cuda"
     Oracle(folder, device).assert_close(answers, f"{family} {storage} {device}", fp8_inputs)
 
@@ -157,3 +160,50 @@ def test_the_wider_yardstick_for_fp8_activations_still_catches_a_wrong_model(tmp
     oracle.assert_close(answers_of(right, dtype="bfloat16"), "right", rounds_inputs=True)
     with pytest.raises(AssertionError):
         oracle.assert_close(answers_of(wrong, dtype="bfloat16"), "wrong", rounds_inputs=True)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3", "qwen3_5_moe"])
+def test_float32_catches_a_fault_in_one_token_of_each_page(tmp_path, family):
+    folder = write_checkpoint(tmp_path, family)
+    answers, model = answers_of(folder), load_reference(folder)
+    for fault in FAULTS:
+        with planted(fault, model), pytest.raises(AssertionError):
+            assert_exact(answers, model)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("family", "storage", "cache"),
+    [
+        ("qwen3_moe", "bf16", "auto"),
+        ("deepseek_v3", "bf16", "auto"),
+        ("qwen3_moe", "fp8", "auto"),
+        ("qwen3_5_moe", "fp8", "auto"),
+        ("qwen3", "bf16", "fp8"),
+    ],
+)
+def test_the_high_percentile_catches_a_fault_in_one_token_of_each_page(
+    tmp_path, family, storage, cache, device
+):
+    folder = write_checkpoint(tmp_path, family, storage=storage)
+    answers = answers_of(folder, device, "bfloat16", new_tokens=PAGE, kv_cache_dtype=cache)
+    oracle = Oracle(folder, device)
+    # The CPU does not round inputs, but is held to the same wide yardstick as a GPU that does.
+    precision = {"rounds_inputs": storage == "fp8", "fp8_cache": cache == "fp8"}
+    for fault in FAULTS:
+        with planted(fault, oracle.exact, oracle.rounded), pytest.raises(AssertionError, match="percentile"):
+            oracle.assert_close(answers, f"{family} {storage} {device}, wrong {fault}", **precision)
+
+
+def test_even_the_yardstick_for_4_bit_activations_catches_one_wrong_output_in_each_page(tmp_path):
+    folder = write_checkpoint(tmp_path)
+    answers, oracle = (
+        answers_of(folder, dtype="bfloat16", lengths=range(60, 65), new_tokens=6),
+        Oracle(folder),
+    )
+    for form in ("mxfp4", "nvfp4"):
+        with (
+            planted("output", oracle.exact, oracle.rounded),
+            pytest.raises(AssertionError, match="percentile"),
+        ):
+            oracle.assert_close(answers, f"{form}, wrong output", rounds_inputs=True, form=form)

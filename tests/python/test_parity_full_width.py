@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from checkpoints import write_checkpoint
+from page_faults import planted
 from parity import Oracle, generate, random_prompts
 from shunter.bench import driver
 from shunter.bench.presets import DEEPSEEK_V3, GRANITE_1B, KIMI_K2, QWEN3_5_35B, QWEN3_30B, first_layers
@@ -124,6 +125,13 @@ def test_decode_of_a_full_batch(subject, engine):
     answers = generate(engine, random_prompts(engine, [load.context] * load.batch, 5), new_tokens)
     assert engine.stats().steps - before <= new_tokens + prefill_steps + 4, "they did not decode together"
     subject.assert_close(answers, f"decode of {load.batch}")
+
+
+def test_a_fault_in_one_token_of_each_page_is_caught(subject, engine):
+    answers = generate(engine, random_prompts(engine, [subject.load.context] * 16, 10), 4)
+    models = subject.oracle.exact, subject.oracle.rounded
+    with planted("output", *models), pytest.raises(AssertionError, match="percentile"):
+        subject.assert_close(answers, "with a planted fault")
 
 
 def test_long_prefill(subject, engine):
