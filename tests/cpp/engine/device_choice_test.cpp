@@ -24,7 +24,7 @@ class DeviceChoice : public testing::Test {
     add_card("0000:01:00.0", "0x2330", "0x030000", "0x1a03");  // The board's own display adapter.
     add_card("0000:02:00.0", "0x22a3", "0x068000");            // An NVSwitch.
   }
-  ~DeviceChoice() override {
+  void TearDown() override {
     visible_before_ ? setenv(kVisibleDevices, visible_before_->c_str(), 1) : unsetenv(kVisibleDevices);
   }
 
