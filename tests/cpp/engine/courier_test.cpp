@@ -251,7 +251,7 @@ TEST_F(CourierTest, AWriteThatOutlivesItsDeadlineLandsBeforeItsMemoryIsFreed) {
   ASSERT_GT(nic.stalled_writes, 0) << latest(kParcel).failure;
 
   receiver.obey({.ticket = 1, .abandon = true});
-  std::this_thread::sleep_for(Seconds(3));  // The decoder has met the sender again, and asked it.
+  std::this_thread::sleep_for(Seconds(5));  // Longer than it takes to cut a sender off where that works.
   EXPECT_FALSE(latest(1).settled);
   nic.stalled = false;
   ASSERT_TRUE(settles(1));
