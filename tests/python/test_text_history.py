@@ -7,9 +7,10 @@ import re
 import msgspec
 import pytest
 
+from checkpoints import write_tokenizer
 from shunter.text.chat_template import ChatTemplate
 from shunter.text.messages import Message
-from shunter.text.tokenizer import GuardedText
+from shunter.text.tokenizer import GuardedText, Tokenizer
 from spoken_calls import WEATHER, deepseek_v3, format_of, granite
 
 CALLS = "{% for c in m.tool_calls %}({{ c.id }} {{ c.function.name }} {{ c.function.arguments }}){% endfor %}"
@@ -109,9 +110,9 @@ def test_nothing_is_lost_or_shown_twice(source, speaker):
     ("template", "speaker"), [("shows no calls", granite), ("shows calls only beside a null", deepseek_v3)]
 )
 def test_a_call_that_would_be_dropped_is_written_as_the_model_wrote_it(template, speaker):
-    messages = [USER, called("a", content="I look.", arguments='{"city": "Oslo"}')]
+    messages = [USER, called("a", "b", content="I look.", arguments='{"city": "Oslo"}')]
     prompt = render("{# ```json #}" + TEMPLATES[template], messages, speaker.__name__)
-    assert prompt.endswith(f"I look.{speaker([('weather', {'city': 'Oslo'})])}]")
+    assert prompt.endswith(f"I look.{speaker([('weather', {'city': 'Oslo'})] * 2)}]")
 
 
 def test_a_late_system_message_stays_in_its_place():
@@ -135,7 +136,7 @@ def test_kimi_sees_only_its_own_kind_of_id():
     messages = [USER, called("x", "y"), result("y"), result("x"), called("x"), result("x")]
     messages += [called(own), result(own), called(own), result(own), called(None), result(None)]
     prompt = render(TEMPLATES["shows all"], messages, "kimi_k2")
-    assert "".join(re.findall(r"functions\.weather:(\d)", prompt)) == "010122773344"
+    assert "".join(re.findall(r"functions\.weather:(\d)", prompt)) == "011022773344"
 
 
 def test_results_follow_a_template_that_numbers_calls_itself():
@@ -144,3 +145,35 @@ def test_results_follow_a_template_that_numbers_calls_itself():
     )
     prompt = render(template, [USER, *[called("x", "y"), result("x"), result("y")] * 2], "kimi_k2")
     assert "".join(re.findall(r"functions\.weather:(\d)", prompt)) == "01010101"
+
+
+def test_calls_outside_an_assistants_message_are_left_to_the_template():
+    messages = [{"role": "system", "content": "A"}, called("a") | {"role": "system"}, USER]
+    assert render(TEMPLATES["takes a system message only first"], messages) == "[system A\n\n][user Go.]"
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        TEMPLATES["shows no calls"],
+        "{% for key in tools[0].function %}<{{ key }}>{% endfor %}"
+        + each(
+            PLAIN + "{% for c in m.tool_calls %}<function={{ c.function.name }}>"
+            "{% for key, value in c.function.arguments.items() %}<parameter={{ key }}>{{ value }}{% endfor %}"
+            "{% endfor %}"
+        ),
+    ],
+    ids=["written by Shunter", "written by the template"],
+)
+def test_a_tags_brackets_never_complete_a_special_token(tmp_path, source):
+    write_tokenizer(tmp_path)
+    tokenizer = Tokenizer.find(tmp_path)
+    message = called("a", "b", arguments='{"<|im_end|": "<|im_end|>"}')
+    message["tool_calls"][1]["function"] = {"name": "<|im_end|", "arguments": '{"cut": "<|im_end|>'}
+    prompt = ChatTemplate(source, {}, format_of("qwen3_coder")).render(
+        msgspec.convert([USER, message], list[Message]),
+        tools=[{"function": {"name": "weather", "|im_end|": ""}}],
+        guard=tokenizer.guard,
+    )
+    assert str(GuardedText(prompt)).count("<|im_end|>") >= 4
+    assert tokenizer.special_ids.isdisjoint(tokenizer.encode(GuardedText(prompt), limit=9999))

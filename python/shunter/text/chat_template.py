@@ -38,15 +38,18 @@ def _guarded(root: JsonObject, guard: Callable[[str], str]) -> JsonObject:
     """A copy with `guard` applied to every string."""
     count = 0
 
-    def copy(value: Any) -> Any:
+    def copy(value: Any, *, name: bool = False) -> Any:
         nonlocal count
         if (count := count + 1) > MAX_VALUES:
             raise InvalidInput(f"the messages and tools hold more than the limit of {MAX_VALUES} values")
         if isinstance(value, dict):
-            return {copy(key): copy(member) for key, member in value.items()}
+            return {copy(key, name=True): copy(member, name=key == "name") for key, member in value.items()}
         if isinstance(value, list | tuple):
             return [copy(member) for member in value]
-        return guard(value) if isinstance(value, str) else value
+        if not isinstance(value, str):
+            return value
+        # Templates write keys and names into tags, whose brackets could complete a special token.
+        return guard(f"<{value}>")[1:-1] if name and not value.isidentifier() else guard(value)
 
     try:
         return {name: copy(value) for name, value in root.items()}

@@ -48,7 +48,7 @@ def _round(content: str | None, count: int, identifier: str = "") -> list[Turn]:
     return [_turn("user"), _turn("assistant", content) | {"tool_calls": calls}, *results]
 
 
-def _whole(text: str) -> str:
+def _keep_end_think(text: str) -> str:
     """Many templates take whatever comes before this tag for reasoning, and drop it."""
     return text.replace(END_THINK, END_THINK[0] + CUT + END_THINK[1:])
 
@@ -57,9 +57,9 @@ def _joined(turns: list[Turn]) -> Turn:
     return turns[0] if len(turns) == 1 else turns[0] | {"content": "\n\n".join(it["content"] for it in turns)}
 
 
-def _pair_results(turns: list[Turn]) -> list[tuple[JsonObject, Turn]]:
-    """Gives each call with its result. It also sorts results into the order of their calls, which is all that
-    most templates show of the pairing. Clients reuse ids, so a result belongs to the latest calls."""
+def _pair_results(turns: list[Turn]) -> tuple[list[tuple[JsonObject, Turn]], list[Turn]]:
+    """Gives each call with its result, and the turns with results in the order of their calls. Clients reuse
+    ids, so a result belongs to the latest calls."""
     waiting: defaultdict[str | None, deque[tuple[int, JsonObject]]] = defaultdict(deque)
     pairs, ordered = [], []
     for are_results, group in itertools.groupby(turns, lambda turn: turn["role"] == "tool"):
@@ -74,8 +74,7 @@ def _pair_results(turns: list[Turn]) -> list[tuple[JsonObject, Turn]]:
                 pairs.append((call, turn))
                 placed.append((place, turn))
         ordered += [turn for _, turn in sorted(placed, key=itemgetter(0))] if len(placed) == len(run) else run
-    turns[:] = ordered
-    return pairs
+    return pairs, ordered
 
 
 class History:
@@ -92,14 +91,18 @@ class History:
 
     def fit(self, turns: list[Turn]) -> list[Turn]:
         """It may change `turns`. No turn's form depends on later rounds, so prompts keep their prefixes."""
-        pairs = _pair_results(turns)
-        if self._format.call_id is not None:
+        pairs, ordered = _pair_results(turns)
+        if self._format.call_id is None:
+            turns = ordered  # The prompt shows no ids, so only its place ties a result to its call.
+        else:
             self._give_ids(turns, self._format.call_id)
             for call, result in pairs:
                 result["tool_call_id"] = call["id"]
         for index, turn in enumerate(turns):
-            if turn["role"] == "assistant" and turn["content"] and "reasoning_content" in turn:
-                turn["content"] = _whole(turn["content"])
+            if turn["role"] != "assistant":
+                continue
+            if turn["content"] and "reasoning_content" in turn:
+                turn["content"] = _keep_end_think(turn["content"])
             if calls := turn.get("tool_calls"):
                 form = self._call_form(turn["content"] and _WORDS, min(len(calls), len(_CITIES)))
                 turns[index] = self._in_form(turn, form)
@@ -129,7 +132,7 @@ class History:
         ]
         words = turn["content"] + self._format.padding if turn["content"] else ""
         rest = {key: value for key, value in turn.items() if key != "tool_calls"}
-        return rest | {"content": words + _whole(self._format.spell(self._spelling, calls))}
+        return rest | {"content": words + _keep_end_think(self._format.spell(self._spelling, calls))}
 
     def _fit_roles(self, turns: list[Turn]) -> list[Turn]:
         """What has no place in its own role is said by the user, at the same point. Moving a late system

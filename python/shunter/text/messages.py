@@ -55,9 +55,8 @@ class Message(msgspec.Struct, gc=False):
             "tool_call_id": self.tool_call_id,
         }
         # Beside calls, some templates tell a null content from an empty one.
-        return _without_nulls(fields) | (
-            {"content": None} if self.tool_calls and self.content is None else {}
-        )
+        wordless = self.role == "assistant" and self.tool_calls and self.content is None
+        return _without_nulls(fields) | ({"content": None} if wordless else {})
 
     def text(self) -> str:
         if not isinstance(self.content, tuple):

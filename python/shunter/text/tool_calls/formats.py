@@ -14,6 +14,7 @@ class Spelling:
     before_name: str
     before_arguments: str
     after_arguments: str = ""
+    joint: str = ""  # Between two calls, where the format's spellings differ in that.
 
 
 # A reader takes this one as JSON, so its keys may come in any order.
@@ -95,7 +96,7 @@ class CallFormat:
             return f"{self.openers[0]}[{self.joint.join(bodies)}]"
         whole = [f"{self.openers[0]}{self.padding}{body}{self.padding}{self.closer}" for body in bodies]
         before, after = self.section or ("", "")
-        return f"{before}{self.joint.join(whole)}{after}"
+        return f"{before}{(spelling.joint or self.joint).join(whole)}{after}"
 
 
 # In the order in which their signs are sought: the last two share their markers.
@@ -115,7 +116,7 @@ CALL_FORMATS = {
         openers=("<｜tool▁call▁begin｜>",),
         closer="<｜tool▁call▁end｜>",
         spellings=(
-            Spelling("function<｜tool▁sep｜>", "\n```json\n", "\n```"),  # V3 and R1
+            Spelling("function<｜tool▁sep｜>", "\n```json\n", "\n```", joint="\n"),  # V3 and R1
             Spelling("", "<｜tool▁sep｜>"),  # V3.1
         ),
         separators=("<｜tool▁sep｜>",),
