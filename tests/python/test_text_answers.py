@@ -199,8 +199,13 @@ def test_a_tag_call_may_lack_a_tag_that_says_nothing(text, content, calls):
         '<function a="f">\n <parameter a="b">1</parameter>\n <parameter>\n </parameter>\n</function>',
         f"Like this:\n{qwen3_coder([OULU, OULU])}\nand so on.",
         qwen3_coder([OULU]),
+        "<",
+        "> quoted\n>\n</p>",
+        "<parameters>\n<param>\n</param>\n</parameters>",
+        "</parameters>\n</plugin>",
+        '<parameter a="b">\n1\n</parameter>',
     ],
-    ids=range(9),
+    ids=range(14),
 )
 def test_a_string_may_hold_the_formats_own_tags(town):
     calls = [("ship", {"town": town, "count": 3}), ("ship", {"count": 3, "town": town})]
@@ -249,6 +254,8 @@ STRING, INTEGER = {"type": "string"}, {"type": "integer"}
             f'["{"a" * 99}!"]',
         ),
         ({"type": "object"}, "{'gift': True}", {"gift": True}),
+        ({"type": "array"}, """[ "it's", 'a\\n',None ]""", ["it's", "a\n", None]),
+        *[({"type": "array"}, it, it) for it in ('["a" "b"]', "[1], [2]", "[1e999]", '[{"a": 1, "a": 2}]')],
         ({"$ref": "#/$defs/Missing"}, '{"x": [1]}', {"x": [1]}),
         ({"$ref": "#/properties/a"}, "7", 7),
         ({"$ref": "#/$defs/Doubling0"}, "7", 7),

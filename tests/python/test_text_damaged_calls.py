@@ -59,6 +59,7 @@ def damage(text, source):
             text[:line_end] + text[start:],
             text[:start] + tag[:at] + tag[at + 1 :] + text[end:],
             text[:start] + tag[:at] + source.choice("/_x") + tag[at + 1 :] + text[end:],
+            *([text[: start + at + 1] + text[start + at :]] if "\n" in text else []),  # Else `>>` is a value.
             text[: start + at] + text[end:],
             text[: start + at],
             text[: source.randrange(len(text))],
@@ -109,3 +110,38 @@ def test_damage_never_changes_a_calls_arguments(name):
 def bare(text):
     """Newlines beside a marker and the markers around a group of calls say nothing."""
     return re.sub(r"<.tool.calls.(section.)?(begin|end).>|\n", "", text)
+
+
+WIPES = qwen3_coder([("wipe", {"path": "/"})] * 2)
+
+
+@pytest.mark.parametrize(
+    "inside",
+    [
+        "<function=ship>\n<parameter=count>\n3\n\nTurku\n</parameter>",
+        "<function=ship>\n<parameter=town>\nTurku\n</p/rameter>\n3\n</parameter>",
+        "<function=ship>\n<parameter=town>\nTurku\n</param\n3\n</parameter>",
+        "<function=ship>\n<parameter=town>\nTurku\n_/parameter>\n</parameter>",
+        "<function=ship>\n<parameter=town>\nTurku\n</para</parameter>",
+        "<function=ship>\n<parameter=town>\nTurku\n<</parameter>",
+        "<function=ship>\n<parameter=town>>\nTurku\n</parameter>",
+        '<function=ship>\n<parameter="town">\nTurku\n</parameter>',
+        "<function=ship>\n<parameter=parameter=town>\nTurku\n</parameter>",
+        "<function==ship>\n<parameter=town>\nTurku\n</parameter>",
+        f"<function=write>\n<parameter=path\na\n</parameter>\n{WIPES}\n</parameter>",
+        f"<fnction=write>\n<parametex=text>\n{WIPES}\n</parameter>",
+    ],
+    ids=range(12),
+)
+def test_a_tag_call_in_doubt_is_content_and_so_is_what_it_quotes(inside):
+    text = f"<tool_call>\n{inside}\n</function>\n</tool_call>"
+    assert (
+        read(text, "qwen3_coder", tools=TOOLS) == read([text], "qwen3_coder", tools=TOOLS) == ("", text, [])
+    )
+
+
+def test_what_follows_a_damaged_call_that_has_streamed_is_not_lost():
+    rest = qwen3_coder([("rest", {})]) + "\nDone."
+    text = qwen3_coder([("ship", {"town": "Turku\n<parameter=count>\n3"})]) + "\n" + rest
+    _, content, ((_, arguments),) = read(text, "qwen3_coder", tools=TOOLS, guided=True)
+    assert (content, arguments[-1]) == (rest, '"')

@@ -10,6 +10,7 @@ class StopStrings:
     def __init__(self, stops: Iterable[str], *, keep_match: bool = False) -> None:
         self._stops = sorted(stops)
         self._initials = {stop[0] for stop in self._stops}
+        self._longest = max(map(len, self._stops), default=0)
         self._keep_match = keep_match
         self._held = ""
         self.match: str | None = None
@@ -24,7 +25,7 @@ class StopStrings:
             end, start, self.match = min(matches)
             self._held = text[end:]
             return text[: end if self._keep_match else start]
-        safe = 0
+        safe = max(len(text) - self._longest, 0)
         while safe < len(text) and not self._begins_a_stop(text[safe:]):
             safe += 1
         self._held = text[safe:]

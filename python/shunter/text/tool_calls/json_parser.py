@@ -5,8 +5,7 @@ import re
 from functools import cache
 from typing import Any
 
-import msgspec
-
+from shunter.text.tool_calls import strict_json
 from shunter.text.tool_calls.cursor import SPACE, Cursor, Reading, Sink, discard
 from shunter.text.tool_calls.events import CallClosed
 from shunter.text.tool_calls.formats import JSON_OBJECT, Spelling
@@ -28,19 +27,10 @@ def _head(spelling: Spelling) -> re.Pattern[str]:
     return re.compile(_loosely(spelling.before_name) + name + _loosely(spelling.before_arguments))
 
 
-def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    members: dict[str, Any] = {}
-    for key, value in pairs:
-        if members.setdefault(key, value) != value:
-            raise NotACall
-    return members
-
-
 def _decode(text: str) -> Any:
     try:
-        msgspec.json.decode(text)  # It refuses what clients cannot read: NaN, 1e999 and lone surrogates.
-        return json.loads(text, object_pairs_hook=_distinct)
-    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        return strict_json.decode(text)
+    except ValueError as error:
         raise NotACall from error
 
 

@@ -10,11 +10,18 @@ from shunter.text.tool_calls.events import ArgumentText, CallClosed, CallEvent, 
 from shunter.text.tool_calls.formats import CallFormat
 from shunter.text.tools import NAME, Tools
 
+# What a slip in a tag leaves in a name or a key, as in `<parameter="city">` or `<function=f/>`.
+STRAY_PUNCTUATION = re.compile(r"""=|\A[\s"'/]|[\s"'/]\Z""")
 _COUNTED = re.compile(r"(.+)[:_.-]([0-9]{1,9})")
 
 
 class NotACall(Exception):
     """The text that the cursor has passed is content."""
+
+
+class LostInValue(NotACall):
+    """The cursor may be inside a value of a broken call. A value can quote whole calls, so the rest of the
+    text is content too."""
 
 
 class CallParser(ABC):
@@ -59,7 +66,7 @@ class CallParser(ABC):
             # Where a name is missing, the spelling's own words or the arguments land in its place.
             fixed = [spelling.before_name.partition("<")[0] for spelling in self._format.spellings]
             plausible = NAME.fullmatch(written) and written not in fixed and not written.startswith("{")
-            made_up = plausible and not self._offered_only
+            made_up = plausible and not (self._offered_only or STRAY_PUNCTUATION.search(written))
             return (written, 0) if made_up or written in self._tools else None
         counted = _COUNTED.fullmatch(written)
         label, count = (counted[1], int(counted[2])) if counted else (written, 0)

@@ -7,7 +7,7 @@ from shunter.text.tool_calls.cursor import Cursor, Reading
 from shunter.text.tool_calls.events import ArgumentText, CallEvent
 from shunter.text.tool_calls.formats import CallFormat
 from shunter.text.tool_calls.json_parser import JsonCallParser
-from shunter.text.tool_calls.parser import NotACall
+from shunter.text.tool_calls.parser import LostInValue, NotACall
 from shunter.text.tool_calls.tag_parser import TagCallParser
 from shunter.text.tools import Tools
 
@@ -84,7 +84,9 @@ class CallReader:
         self._reported = False
         try:
             yield from self._parser.read(self._cursor, self.before[-1:])
-        except NotACall:
+        except NotACall as failure:
+            if isinstance(failure, LostInValue):
+                self._scanner = StopStrings(())
             # The client gets what the model wrote, unless it has had it as the start of a call.
             if not self._reported:
                 self.before = self._cursor.passed()

@@ -7,17 +7,13 @@ from shunter.text.schemas import Schema
 from shunter.text.tool_calls.cursor import SPACE, Cursor, Reading, Sink
 from shunter.text.tool_calls.events import CallClosed
 from shunter.text.tool_calls.formats import Tags
-from shunter.text.tool_calls.parser import CallParser, NotACall
-from shunter.text.tool_calls.tag_values import Markup, Value, judge_markup
+from shunter.text.tool_calls.parser import STRAY_PUNCTUATION, CallParser, LostInValue, NotACall
+from shunter.text.tool_calls.tag_values import Markup, Value, judge_markup, runs_on
 
 _NAME = re.compile(r"[^\s<>]*")
 _KEY = re.compile(r"[^<>\n]*")
 
 _BEFORE_A_MENTION = frozenset(" `'\"(")
-
-
-class _LostInValue(Exception):
-    """The call is broken, and the cursor may be inside one of its values."""
 
 
 class TagCallParser(CallParser):
@@ -36,18 +32,10 @@ class TagCallParser(CallParser):
         return (*self._starts, self._tags.before_key)
 
     def read(self, cursor: Cursor, before: str) -> Reading[None]:
-        try:
-            if not (yield from cursor.accept(self._tags.before_key)):
-                return (yield from self._read_call(cursor))
-            if before not in _BEFORE_A_MENTION:
-                raise _LostInValue  # It is an argument of a call whose start was not recognised.
-        except _LostInValue:
-            # A value may quote a whole call, which must not be taken for the next one.
-            depth, tags = 1, (self._tags.before_key, self._tags.after_value)
-            while depth and (tag := (yield from cursor.until(tags))):
-                cursor.skip(len(tag))
-                depth += 1 if tag == self._tags.before_key else -1
-        raise NotACall
+        if not (yield from cursor.accept(self._tags.before_key)):
+            return (yield from self._read_call(cursor))
+        # Unless a sentence mentions the tag, it belongs to a call whose start was not recognised.
+        raise NotACall if before in _BEFORE_A_MENTION else LostInValue
 
     def _read_call(self, cursor: Cursor) -> Reading[None]:
         calls, (spelling,) = self._format, self._format.spellings
@@ -56,35 +44,40 @@ class TagCallParser(CallParser):
             opened = True
             yield from cursor.run(SPACE)
         if spelling.before_name and not (yield from cursor.accept(spelling.before_name)):
-            raise NotACall
+            raise LostInValue if (yield from cursor.peek(spelling.before_name[0])) else NotACall
         name = yield from cursor.run(_NAME)
         if (mark := spelling.before_arguments.strip()) and not (yield from cursor.accept(mark)):
-            raise _LostInValue if opened else NotACall
+            raise LostInValue if opened else NotACall
         gap = yield from cursor.run(SPACE)
         if not (yield from cursor.peek(self._tags.before_key, spelling.after_arguments, calls.closer)):
-            raise _LostInValue if opened or "\n" in gap else NotACall
+            raise LostInValue if opened or "\n" in gap else NotACall
 
         if self._guided and opened:  # The grammar takes hold at the opener.
-            if name not in self._tools:
-                raise NotACall
-            self._open(name, 0)
-            yield from self._read_arguments(cursor, name, self._send, guided=True)
-            if not (yield from cursor.peek(spelling.after_arguments or calls.closer)):
-                raise _LostInValue
-            self._send("}")
-            self._report(CallClosed())
-            cursor.skip(len((yield from cursor.until((calls.closer,))) or ""))
-            return
+            return (yield from self._stream(cursor, name))
         pieces: list[str] = []
-        yield from self._read_arguments(cursor, name, pieces.append, guided=False)
+        if not (yield from self._read_arguments(cursor, name, pieces.append, guided=False)):
+            raise LostInValue
         yield from self._read_ending(cursor)
         if not opened and name not in self._tools:
             raise NotACall
         arguments = "".join(pieces) + "}"
         self._send_whole(*self._check(name, arguments), arguments)
 
-    def _read_arguments(self, cursor: Cursor, name: str, send: Sink, *, guided: bool) -> Reading[None]:
-        """Sends their JSON, all but the closing brace."""
+    def _stream(self, cursor: Cursor, name: str) -> Reading[None]:
+        calls = self._format
+        if name not in self._tools:
+            raise NotACall
+        self._open(name, 0)
+        intact = yield from self._read_arguments(cursor, name, self._send, guided=True)
+        if intact and (yield from cursor.peek(calls.spellings[0].after_arguments or calls.closer)):
+            self._send("}")
+            self._report(CallClosed())
+        cursor.skip(len((yield from cursor.until((calls.closer,))) or ""))
+        if not intact:
+            raise LostInValue
+
+    def _read_arguments(self, cursor: Cursor, name: str, send: Sink, *, guided: bool) -> Reading[bool]:
+        """Sends their JSON, all but the closing brace. Returns whether their values show no damage."""
         tags, tool = self._tags, self._tools.get(name)
         parameters = tool.parameters if tool else Schema({})
         held = guided and tool is not None and (tool.strict or self._forced)
@@ -94,7 +87,9 @@ class TagCallParser(CallParser):
         while (yield from cursor.accept(tags.before_key)):
             key = yield from cursor.run(_KEY)
             if not key or key in written or not (yield from cursor.accept(tags.after_key)):
-                raise _LostInValue
+                raise LostInValue
+            if not held and key not in parameters.keys and STRAY_PUNCTUATION.search(key):
+                raise LostInValue
             send(f"{', ' if written else ''}{json.dumps(key, ensure_ascii=False)}: ")
             written.add(key)
             schema = parameters.member(key)
@@ -103,10 +98,10 @@ class TagCallParser(CallParser):
             yield from self._read_value(cursor, value, guided=guided)
             if (text := value.finish()) is not None:
                 verdicts.add(judge_markup(text, tags, parameters.keys, padded=value.padded))
+                verdicts.add(Markup.DAMAGE if runs_on(text, schema) else Markup.TEXT)
             yield from cursor.run(SPACE)
         complete = bool(parameters.keys) and written == set(parameters.keys)
-        if Markup.DAMAGE in verdicts or (Markup.TEXT_UNLESS_A_KEY_IS_MISSING in verdicts and not complete):
-            raise _LostInValue
+        return verdicts <= ({Markup.TEXT, Markup.TEXT_UNLESS_A_KEY_IS_MISSING} if complete else {Markup.TEXT})
 
     def _read_value(self, cursor: Cursor, value: Value, *, guided: bool) -> Reading[None]:
         """Finds the tag that ends a value. Under a grammar it must be the one that `tag_grammar` takes."""
@@ -136,7 +131,7 @@ class TagCallParser(CallParser):
                 if (yield from cursor.peek(*successors)):
                     return
             value.add(tag)
-        raise _LostInValue
+        raise LostInValue
 
     def _read_ending(self, cursor: Cursor) -> Reading[None]:
         """One of the call's closing tags may be missing, and either may be doubled."""
@@ -146,12 +141,12 @@ class TagCallParser(CallParser):
             seen.add(tag)
             gap = yield from cursor.run(SPACE)
         if not seen:
-            raise _LostInValue
+            raise LostInValue
         last = (yield from cursor.at_end()) or (yield from cursor.peek(*self._starts))
         if not (last or calls.closer in seen or "\n" in gap):
             raise NotACall  # A sentence goes on around it.
         # If an argument's tag turns up before the next call, then these closing tags were part of a value.
         length = len(cursor.passed()) - len(gap)
         if (yield from cursor.until((*self.triggers, tags.after_value))) not in (*self._starts, None):
-            raise _LostInValue
+            raise LostInValue
         cursor.back(len(cursor.passed()) - length)

@@ -7,9 +7,10 @@ from collections.abc import Collection
 from difflib import SequenceMatcher
 from enum import Enum
 from functools import cache
-from typing import Any, NoReturn
+from typing import Any
 
 from shunter.text.schemas import Schema, type_of
+from shunter.text.tool_calls import strict_json
 from shunter.text.tool_calls.cursor import Sink
 from shunter.text.tool_calls.formats import Tags
 
@@ -19,25 +20,36 @@ _LONGER_THAN_WORDS = 6
 _ALIKE = 0.85  # This allows for one wrong character.
 _BLANK = re.compile(r"[ \t]*")
 _WORD_NEXT = re.compile(r"\s*[^\s<]")
+_QUOTE = re.compile(r"""\\?["']""")
+_REST_OF_A_TAG = re.compile(r"[^<\s]*>\n")
 
 
-def _refuse(constant: str) -> NoReturn:
-    raise ValueError(f"{constant} is not JSON")
+def _without_style(python: str) -> str:
+    return _QUOTE.sub("'", "".join(python.split()))
 
 
 def _literal(text: str) -> tuple[Any, str] | None:
     """The value that `text` spells in JSON or in Python, and its JSON."""
     try:
-        return json.loads(text, parse_constant=_refuse), text
-    except (ValueError, RecursionError):
+        return strict_json.decode(text), text
+    except ValueError:
         if text not in _WORDS and not text.startswith(("[", "{")):
             return None
     try:
-        written = json.dumps(ast.literal_eval(text), ensure_ascii=False, allow_nan=False)
-        written.encode()
-        return json.loads(written), written
+        value = ast.literal_eval(text)
+        # Python also accepts broken JSON, with another meaning: ["a" "b"] is a list of one string.
+        if _without_style(repr(value)) != _without_style(text):
+            return None
+        written = json.dumps(value, ensure_ascii=False)
+        return strict_json.decode(written), written
     except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
         return None
+
+
+def runs_on(text: str, schema: Schema | None) -> bool:
+    """Whether more lines follow a whole value that cannot be a string, as when the tags after it are lost."""
+    first, _, rest = text.strip().partition("\n")
+    return bool(rest) and schema is not None and "string" not in schema.types and _literal(first) is not None
 
 
 def _surely_string(start: str, types: Collection[str]) -> bool:
@@ -136,7 +148,10 @@ def _tag_pattern(tags: Tags) -> re.Pattern[str]:
 def judge_markup(text: str, tags: Tags, keys: Collection[str], *, padded: bool) -> Markup:
     """Tags that pair up are text, and so are those that a sentence mentions. A call that lost or gained a tag
     leaves one unpaired at the edge of a line. `keys` are the tool's own."""
-    if _ends_in_misspelt_tag(text, tags):
+    if not padded and _REST_OF_A_TAG.match(text):
+        return Markup.DAMAGE
+    *lines, last = text.split("\n")
+    if _is_misspelt_end(last, text, tags) or (lines and last in ("<", "</")):
         return Markup.DAMAGE
     unclosed: list[re.Match[str]] = []
     strays: list[re.Match[str]] = []
@@ -154,7 +169,8 @@ def judge_markup(text: str, tags: Tags, keys: Collection[str], *, padded: bool) 
             unclosed.append(tag)
         else:
             strays.append(tag)
-    verdict = Markup.TEXT
+    misspelt = any(_is_misspelt_end(line, text, tags) for line in set(lines))
+    verdict = Markup.TEXT_UNLESS_A_KEY_IS_MISSING if misspelt else Markup.TEXT
     for tag in strays + [tag for tag in unclosed if tag["open"]]:
         mentioned = padded and _is_mentioned(text, tag)
         if mentioned and tag["key"] not in keys:
@@ -165,11 +181,16 @@ def judge_markup(text: str, tags: Tags, keys: Collection[str], *, padded: bool) 
     return verdict
 
 
-def _ends_in_misspelt_tag(text: str, tags: Tags) -> bool:
-    line = text.rpartition("\n")[2]
-    if not line.startswith("</") or len(line) > 2 * len(tags.after_value) or f"<{line[2:-1]}" in text:
+def _is_misspelt_end(line: str, text: str, tags: Tags) -> bool:
+    """Whether a line of `text` is the tag that ends a value, misspelt or cut off."""
+    end = tags.after_value
+    if len(line) > 2 and line != end and end.startswith(line):
+        return True
+    if abs(len(line) - len(end)) > 2 or end in line or line.startswith((tags.stem, " ", "\t")):
         return False
-    return SequenceMatcher(None, line, tags.after_value).ratio() > _ALIKE
+    if len(set(end) - set(line.lower())) > 1:  # This spares most lines the slow test.
+        return False
+    return SequenceMatcher(None, line.lower(), end).ratio() > _ALIKE and f"<{line[2:-1]}" not in text
 
 
 def _is_mentioned(text: str, tag: re.Match[str]) -> bool:
