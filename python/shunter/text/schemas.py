@@ -1,6 +1,7 @@
 """Questions about a JSON schema. A client wrote it, so it may have any shape, and work on it is bounded."""
 
 import json
+import time
 from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
@@ -10,11 +11,14 @@ from shunter.text.messages import JsonObject
 TYPES = frozenset({"array", "boolean", "integer", "null", "number", "object", "string"})
 # The work that one question may take. It is done on the loop that serves every stream.
 MIN_STEPS, MAX_STEPS = 2000, 20_000
+MAX_CPU_SECONDS = 0.5  # One step can be slow, since jsonschema prints the schema and the value in each error.
+MAX_ENTRIES = 200_000  # Of the lists and objects in all of a schema's alternatives.
+# The keys of these are a client's names, and not keywords.
+_BY_NAME = ("properties", "patternProperties", "dependentSchemas", "dependentRequired", "dependencies")
 _TYPE_NAMES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
 
-Alternative = list[
-    JsonObject
-]  # Schemas that all apply. Their `$ref`, `allOf`, `anyOf` and `oneOf` are spent.
+# Schemas that all apply. Their `$ref`, `allOf`, `anyOf` and `oneOf` have been expanded.
+Alternative = list[JsonObject]
 
 
 class _TooHard(Exception):
@@ -24,10 +28,12 @@ class _TooHard(Exception):
 class _Budget:
     def __init__(self, steps: int = MAX_STEPS) -> None:
         self._left = steps
+        self._deadline = 0.0  # The clock starts at the first step, once jsonschema has loaded.
 
     def spend(self, steps: int) -> None:
         self._left -= steps
-        if self._left < 0:
+        self._deadline = self._deadline or time.thread_time() + MAX_CPU_SECONDS
+        if self._left < 0 or time.thread_time() > self._deadline:
             raise _TooHard
 
 
@@ -69,7 +75,10 @@ class Schema:
     def alternatives(self) -> list[Alternative] | None:
         """A value must fit one of these. None if they are too many, or a reference leads nowhere."""
         try:
-            return self._expand(self.node, _Budget())
+            found = self._expand(self.node, _Budget())
+            if sum(_entries(part) for alternative in found for part in alternative) > MAX_ENTRIES:
+                raise _TooHard
+            return found
         except LookupError as error:
             self.obstacle = str(error)
         except (_TooHard, RecursionError):
@@ -126,7 +135,7 @@ class Schema:
             if not keywords:
                 return {key: copy(member) for key, member in node.items()}
             own = {
-                key: member if key in ("const", "enum") else copy(member, keywords=key != "properties")
+                key: member if key in ("const", "enum") else copy(member, keywords=key not in _BY_NAME)
                 for key, member in node.items()
                 if key not in ("$schema", "$id", "$defs", "definitions", "default", "examples")
             }
@@ -202,6 +211,11 @@ def declared_keys(alternative: Alternative) -> list[str]:
 
 def required_keys(alternative: Alternative) -> list[str]:
     return [key for part in alternative for key in _listed(part.get("required")) if isinstance(key, str)]
+
+
+def _entries(part: JsonObject) -> int:
+    members = map(part.get, ("enum", "type", "properties", "required"))
+    return sum(len(member) for member in members if isinstance(member, list | dict))
 
 
 def _properties(part: JsonObject) -> dict[Any, Any]:

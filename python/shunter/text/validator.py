@@ -6,11 +6,14 @@ from typing import Any
 from jsonschema import Draft202012Validator, ValidationError, validators
 from referencing import Registry
 
+from shunter._core import InvalidInput
 from shunter.text.messages import JsonObject
 from shunter.text.string_rules import FORMATS, format_terminal, matches, pattern_terminal
 
 PATTERN_STEPS = 50  # What compiling a pattern counts for.
 COMPARISONS_PER_STEP = 16
+# With these, jsonschema could come to match a client's pattern with `re`, which can take hours.
+UNCHECKED = ("patternProperties", "unevaluatedProperties", "unevaluatedItems", "$dynamicRef")
 
 
 def _pattern(validator: Any, pattern: str, value: Any, schema: Any) -> Iterator[ValidationError]:
@@ -23,11 +26,19 @@ def _format(validator: Any, name: str, value: Any, schema: Any) -> Iterator[Vali
         yield ValidationError("the format does not match")
 
 
+def _refuse_unchecked(node: JsonObject) -> None:
+    for keyword in UNCHECKED:
+        if keyword in node:
+            raise InvalidInput(f"{keyword} is not supported")
+
+
 def _steps(keyword: str, rule: Any, value: Any) -> int:
     if keyword in ("pattern", "format"):
         return PATTERN_STEPS
     if keyword == "uniqueItems" and isinstance(value, list):
-        return 1 + len(value) ** 2 // COMPARISONS_PER_STEP
+        kinds = set(map(type, value))
+        sortable = kinds <= {str} or kinds <= {int, float}  # jsonschema compares other items in pairs.
+        return 1 + len(value) ** (1 if sortable else 2) // COMPARISONS_PER_STEP
     return 1 + (len(rule) // COMPARISONS_PER_STEP if isinstance(rule, list) else 0)
 
 
@@ -37,8 +48,7 @@ def validator(schema: JsonObject, spend: Callable[[int], None]) -> Any:
 
     def counted(keyword: str, check: Callable[..., Any]) -> Callable[..., Any]:
         def run(validator: Any, rule: Any, value: Any, node: JsonObject) -> Any:
-            if "patternProperties" in node or keyword == "unevaluatedProperties":
-                raise NotImplementedError("jsonschema would match keys with `re`, which can take hours")
+            _refuse_unchecked(node)
             spend(_steps(keyword, rule, value))
             return check(validator, rule, value, node)
 
