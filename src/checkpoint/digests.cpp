@@ -19,7 +19,6 @@ constexpr uint64_t kNotRequired = 0;
 constexpr uint64_t kRequired = 1;
 constexpr uint64_t kTaken = 2;
 
-constexpr int64_t kSampledMatrices = 4096;
 constexpr int64_t kSampledBytes = 4096;
 
 uint64_t hash(std::span<const char> bytes) { return XXH3_64bits(bytes.data(), bytes.size()); }
@@ -151,10 +150,6 @@ uint64_t Digests::combine(const std::vector<std::vector<MatrixDigest>>& by_node)
 }
 
 uint64_t sample_checksum(const TensorFiles& files) {
-  int64_t count = 0;
-  for (const auto& [name, tensor] : files.tensors()) count += tensor.matrices();
-  const auto one_in = static_cast<uint64_t>(count / kSampledMatrices + 1);
-
   struct Sample {
     const InputFile* file;
     int64_t offset;
@@ -163,11 +158,8 @@ uint64_t sample_checksum(const TensorFiles& files) {
   std::vector<Sample> samples;
   for (const auto& [name, tensor] : files.tensors()) {
     const int64_t bytes = tensor.height() * tensor.row_bytes();
-    for (int64_t matrix = 0; matrix < tensor.matrices(); ++matrix) {
-      // A hash chooses them, since a fixed stride could fall on the same kind of tensor in every layer.
-      if (chain(hash(name), matrix) % one_in == 0)
-        samples.push_back({tensor.file, tensor.offset + matrix * bytes, std::min(bytes, kSampledBytes)});
-    }
+    for (int64_t matrix = 0; matrix < tensor.matrices(); ++matrix)
+      samples.push_back({tensor.file, tensor.offset + matrix * bytes, std::min(bytes, kSampledBytes)});
   }
   for (const auto& [file, offset, bytes] : samples) file->prefetch(offset, bytes);
   uint64_t checksum = header_checksum(files);

@@ -54,7 +54,7 @@ class Digests {
 };
 
 /// A checksum that is quick enough to take before loading. It covers every tensor's name, type and shape, and
-/// the first bytes of a few thousand matrices from all over the checkpoint.
+/// the first bytes of every matrix, which come to about 300 MB of a terabyte.
 uint64_t sample_checksum(const TensorFiles& files);
 
 }  // namespace shunter

@@ -207,7 +207,8 @@ Excerpt StoredWeight::read(const Window& window, ReadBuffers& buffers) const {
   checkpoint_->read(*scales_, scales, buffers.scales.data());
   check_scales({*scales_, scales.first_row, buffers.scales.data()}, excerpt.scales(), format_);
   if (format_ == Format::kNvFp4) read_global_scale(window.first_row, excerpt);
-  if (format_ != Format::kMxFp8) return excerpt;
+  if (is_fp4(format_)) return excerpt;
+  // Kernels that widen FP8 read its NaN as a number, so a step could not catch one.
   if (const uint8_t* bad = find_above(excerpt.values(), kFp8Nan, kFp8Nan - 1))
     refuse({*values_, window.first_row, buffers.values.data()}, bad, "NaN", "weights must be finite");
   return excerpt;
