@@ -21,7 +21,7 @@ enum class EngineRole : uint8_t { kBoth, kPrefill, kDecode };
 
 struct EngineOptions {
   std::string model;                    ///< A folder with config.json and, unless dummy, safetensors files.
-  std::string device = "auto";          ///< "cpu", "cuda", or "auto": CUDA if a supported GPU is present.
+  std::string device = "auto";          ///< "cpu", "cuda", or "auto": a Hopper or Blackwell, which must work.
   std::string dtype = "auto";           ///< Of activations: "bfloat16" ("auto"), or "float32" on the CPU.
   std::string kv_cache_dtype = "auto";  ///< "auto" is `dtype`. "fp8", or "fp8_e4m3", halves the cache.
   std::string load_format = "auto";     ///< "auto" reads safetensors; "dummy" makes random weights.

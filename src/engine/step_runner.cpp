@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <cstring>
 #include <utility>
 
@@ -113,12 +114,15 @@ bool StepRunner::oldest_is_done() const {
 StepReport StepRunner::collect() {
   Flight& flight = flights_[collected_++ % kStepsInFlight];
   rank_->check_peers();
-  if (rank_->sender() != nullptr) rank_->sender()->end_step();
   const StepOutputs& outputs = flight.staging.outputs();
   StepReport report{.rank = rank_->shard().rank,
                     .sampled = samples_by_chunk(flight),
                     .has_top_logprobs = flight.has_top_logprobs,
                     .experts_touched = *outputs.load.touched.data<int64_t>()};
+  if (Sender* sender = rank_->sender()) {  // Each row of a prefiller's step is a shipment.
+    const size_t each = rank_->capacity().samples_each();
+    sender->end_step([&](size_t row) { return std::isfinite(report.sampled[row * each].logprob); });
+  }
   for (int row = 0, rows = std::exchange(flight.logit_count, 0); row < rows; ++row) {
     const float* logits = flight.logits[row].data<float>();
     report.prompts.logits.emplace_back(logits, logits + flight.logits.size(1));

@@ -229,9 +229,10 @@ def test_llm_raises_and_keeps_the_other_answers(poisoned_model):
 
 def assert_fails_alone(front):
     shared = text(150, 0)
-    # The first fails in a prompt's first chunk, the second in its last token, and the third as it decodes.
+    # They fail in an early chunk, in the last chunk, in the last token, in decoding and in scoring.
     for body in (
         {"prompt": [*shared[:70], POISON, *shared]},
+        {"prompt": [*shared[:20], POISON, 9]},
         {"prompt": [*shared, POISON]},
         {"prompt": [9, 9], "logit_bias": {POISON: 100}},
         {"prompt": [9, POISON, 9], "echo": True, "logprobs": 1, "max_tokens": 0},
@@ -250,7 +251,7 @@ def assert_fails_alone(front):
 def test_a_server_answers_500_and_goes_on(poisoned_model):
     with serve(poisoned_model) as server:
         assert_fails_alone(server)
-        assert re.search(r'finished_reason="error".* 5\.0', server.fetch("/metrics")[1].decode())
+        assert re.search(r'finished_reason="error".* 6\.0', server.fetch("/metrics")[1].decode())
         assert CAUSE in server.log()
 
 
@@ -260,7 +261,7 @@ def test_so_does_a_router_and_it_does_not_retry(poisoned_model, device):
     with deploy(poisoned_model, (*flags, "--max-num-batched-tokens", 100, "-tp", 2), flags, device) as pair:
         assert_fails_alone(pair.router)
         assert pair.router.metric("router_retries_total") == 0
-        assert pair.prefiller.metric("handoff_failures_total") == 1
+        assert pair.prefiller.metric("handoff_failures_total") == 2
         assert CAUSE in pair.prefiller.log()
         pair.prefiller.wait_until_idle()
         pair.decoder.wait_until_idle()

@@ -139,12 +139,15 @@ std::function<void(int64_t)> Sender::begin_step(const std::vector<Shipment>& shi
   };
 }
 
-void Sender::end_step() {
+void Sender::end_step(const std::function<bool(size_t)>& finite) {
   update([&] {
     queue_layers(flag_.load());
-    for (const Shipment& shipment : flights_.front().shipments) {
+    for (size_t index = 0; index < flights_.front().shipments.size(); ++index) {
+      const Shipment& shipment = flights_.front().shipments[index];
       const auto found = parcels_.find(shipment.ticket);
-      if (found == parcels_.end() || shipment.final_length == 0) continue;
+      if (found == parcels_.end()) continue;
+      found->second.finite = found->second.finite && finite(index);
+      if (shipment.final_length == 0 || !found->second.finite) continue;
       require(flights_.front().layers_queued == setup_.cache.layers, "a step ended with layers unsignalled");
       found->second.computed = true;
       found->second.timeline.prefilled = found->second.age();

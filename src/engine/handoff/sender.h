@@ -27,8 +27,9 @@ class Sender final : public Courier {
   /// if there are no shipments.
   std::function<void(int64_t layer)> begin_step(const std::vector<Shipment>& shipments, Stream& stream);
   /// The oldest step has ended well. Only now can a receipt go out: after a failure, kernels skip their work
-  /// but the layers are still signalled.
-  void end_step();
+  /// but the layers are still signalled. A shipment that was not `finite` never completes, and waits for the
+  /// scheduler to abandon it.
+  void end_step(const std::function<bool(size_t shipment)>& finite);
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -45,6 +46,7 @@ class Sender final : public Courier {
     std::optional<Deadline> verdicts_due;       // Once it is claimed.
     std::deque<std::pair<Cut, size_t>> queued;  // With its row of the timeline.
     int operations = 0;                         // Posted, and unfinished.
+    bool finite = true;                         // Of all its steps so far.
     bool computed = false;
     bool abandoned = false;
     bool receipts_sent = false;
