@@ -277,6 +277,7 @@ def test_the_text_is_labelled_and_has_every_layout_and_command():
         for one in plan["layouts"]
     ]
     assert all(one["command"] in text for one in plan["best"]["commands"])
+    assert "SHUNTER_CLUSTER_SECRET" in printed(QWEN, "--gpus", 16, "--mode", "combined")
 
 
 @pytest.mark.parametrize(

@@ -118,7 +118,7 @@ def _notes(plan: Plan, best: Record) -> list[str]:
     notes = []
     if plan.question.model.is_preset:
         notes.append(f"A preset has no weights: put a checkpoint in place of {PRESET_PLACEHOLDER}.")
-    if any("--nnodes" in one["command"] or "0.0.0.0" in one["command"] for one in best["commands"]):
+    if len({one["host"] for one in best["commands"]}) > 1:
         notes.append("First export the same SHUNTER_CLUSTER_SECRET on every host.")
     if len(best["servers"]) == 1 and best["servers"][0]["replicas"] > 1:
         notes.append("These servers are independent: spread the requests over them with a load balancer.")
