@@ -117,6 +117,9 @@ void ExchangeCore::mask(std::span<const int> ranks) {
     require<InvalidInput>(rank != plan_.rank, "rank ", rank, " cannot mask itself");
   }
   const std::lock_guard lock(failure_mutex_);
+  if (proxy_) {
+    for (const int rank : ranks) proxy_->require_no_late_results(rank);
+  }
   alarm_abandoned_mates(ranks);
   for (const int rank : ranks) {
     if (masked_[rank] != 0) continue;

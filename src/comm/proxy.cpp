@@ -136,7 +136,32 @@ void Proxy::mend_links(const std::vector<int32_t>& masked) {
 
 void Proxy::cut(Link& link) {
   for (transfer::Region& inbox : link.inboxes) {
-    if (inbox.state) engine_.deregister(std::exchange(inbox, {}), kAnswerTime);
+    if (inbox.state && !engine_.deregister(std::exchange(inbox, {}), kAnswerTime))
+      group_.keep_until_closed(wire_);
+  }
+}
+
+/// In decode mode all links' results share one inbox. A rank writes its results after its parcel.
+void Proxy::require_no_late_results(int rank) {
+  if (plan_.relays || plan_.in_node(rank)) return;
+  const int link = plan_.link_to(rank);
+  const transfer::Region& inbox = links_[link].inboxes[index_of(Phase::kCombine)];
+  const transfer::Peer peer = group_.peers[rank];
+  if (!inbox.state || engine_.can_revoke(inbox, peer)) return;
+  const auto next_round = [&](Phase phase) {
+    return std::ranges::find_if(arrivals_,
+                                [&](const Arrival& one) { return one.link == link && one.phase == phase; })
+        ->step_round;
+  };
+  if (const std::lock_guard lock(mutex_); next_round(Phase::kDispatch) <= next_round(Phase::kCombine)) return;
+  try {
+    transfer::Completion answer;
+    engine_.fence(peer, answer.callback(), kAnswerTime);
+    answer.wait();
+  } catch (const transfer::TransferError&) {
+    require(engine_.has_stopped(peer), group_.label(rank),
+            " may be frozen in the middle of writing its results, and ",
+            "this fabric cannot stop such a write; end its process, and then mask it again");
   }
 }
 

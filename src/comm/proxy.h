@@ -25,6 +25,8 @@ class Proxy {
   /// way, and none from a masked rank can land. Broken links to the other ranks are made anew. `posts` is
   /// what the device will count on from.
   void restart(uint64_t round, uint32_t posts, const std::vector<int32_t>& masked);
+  /// Throws if a write of `rank`, which is to be masked, could still land among other ranks' results.
+  void require_no_late_results(int rank);
   /// Why ranks of other nodes gave up, in whichever epoch they last did.
   std::map<int, Report> reports();
 

@@ -12,6 +12,7 @@
 
 #include "base/check.h"
 #include "cluster.h"
+#include "comm/group_state.h"
 
 namespace shunter::comm {
 namespace {
@@ -47,6 +48,7 @@ AllGather gather_through(const fs::path& folder, int rank) {
 struct Mishap {
   int signal = SIGKILL;
   std::optional<Seconds> resumes_after;  ///< From SIGSTOP.
+  bool before_combine = false;           ///< It comes once the dispatch is over instead.
 };
 
 class ProcessTest : public CommTest {
@@ -77,11 +79,16 @@ class ProcessTest : public CommTest {
     TestRank rank(group, device_for(0, 1), {.options = shape, .ranks = kRanks, .most_tokens = 8}, {});
     for (int step = 0; step < 10; ++step) rank.step();
     ASSERT_FALSE(HasFailure());
-    gather({});  // Otherwise the victim's last results might not have left it.
+    // Without a gather here, the victim's last results might not have left it.
+    victim_process = from_bytes<pid_t>(gather(to_bytes(getpid()))[kVictim]);
     if (number == kVictim) {
       if (!mishap.resumes_after) {
         rank.load_tokens();
         rank.send();
+      }
+      if (mishap.before_combine) {
+        rank.receive();
+        std::this_thread::sleep_for(Seconds(0.5));  // Its proxy sends the parcels.
       }
       raise(mishap.signal);
     }
@@ -100,6 +107,8 @@ class ProcessTest : public CommTest {
     suffer(layout, mode, {signal},
            [](TestRank& rank, const AllGather& /*gather*/) { rank.mask(expect_blame(rank).ranks); });
   }
+
+  static inline pid_t victim_process = 0;
 
  private:
   static void start_ranks(const Mishap& mishap) {
@@ -152,6 +161,26 @@ using FrozenProcessTest = ProcessTest;
 
 TEST_P(FrozenProcessTest, ItsMateWaitsForTheNodesThatAreStillMaskingIt) {
   survive({kRanks, 2, "tcp"}, Mode::kDecode, SIGSTOP);
+}
+
+TEST_P(FrozenProcessTest, ItIsNotMaskedWhileItsResultsCouldStillLand) {
+  suffer({kRanks, 2, "shm"}, Mode::kDecode, {.signal = SIGSTOP, .before_combine = true},
+         [](TestRank& rank, const AllGather& /*gather*/) {
+           expect_blame(rank);
+           if (rank.rank() == 0) {
+             EXPECT_THAT(thrown_by<Error>([&] { rank.mask({kVictim}); }).what(),
+                         testing::HasSubstr("end its process"));
+             kill(victim_process, SIGKILL);
+           }
+           for (const Deadline deadline(Seconds(20)); rank.exchange.masked().empty();) {
+             try {
+               rank.mask({kVictim});
+             } catch (const Error&) {
+               if (deadline.passed()) throw;
+               std::this_thread::sleep_for(Seconds(0.05));
+             }
+           }
+         });
 }
 
 TEST_P(FrozenProcessTest, APauseWithinTheTimeoutBreaksNoLink) {
