@@ -66,11 +66,13 @@ def test_two_micro_batches_overlap_layer_after_layer():
     in_threads(run, buffers(2))
 
 
-def test_zero_copy_statistics_and_choices_dropped_at_combine():
+@pytest.mark.parametrize("drop", [torch.Tensor.masked_fill, torch.Tensor.masked_fill_])
+def test_zero_copy_statistics_and_choices_dropped_at_combine(drop):
     def run(buffer):
         totals = torch.full((EXPERTS // 2,), 100, dtype=torch.int32)
         batches = uneven_batches(3, 2)
         step = LowLatencyStep(buffer, batches, hooks=False, cumulative_local_expert_recv_stats=totals)
+        step.ids = step.ids.clone()
         step.dispatch()
         assert torch.equal(totals, 100 + step.counts)
         step.run_experts()
@@ -78,7 +80,7 @@ def test_zero_copy_statistics_and_choices_dropped_at_combine():
             step.combine(zero_copy=True)
         buffer.get_next_low_latency_combine_buffer(step.handle).copy_(step.results)
         step.results.zero_()
-        step.ids = step.ids.masked_fill(step.ids == 5, -1)
+        step.ids = drop(step.ids, step.ids == 5, -1)
         step.combine(zero_copy=True)
         step.check(lost_experts=[5])
 

@@ -121,7 +121,10 @@ class AllReduce:
         return out
 
     def check(self) -> None:
-        """Raises RankFailure, for good, once a rank was late or passed another T. It waits for no stream."""
+        """Raises RankFailure, for good, once a rank was late or passed another T. It waits for no stream.
+
+        A call that fails makes its outputs and the residual NaN.
+        """
         self._native.check()
 
     def waited(self) -> float:

@@ -150,7 +150,7 @@ class LowLatencyMode(Masking):
 
         Args:
             x: [L, R * M, H] of bfloat16. It is not read with `zero_copy`.
-            topk_idx: [T, K], as dispatched. Entries may have become -1 in a copy, and then add nothing.
+            topk_idx: [T, K], as dispatched. Entries may have become -1 since, and then add nothing.
             topk_weights: [T, K] of float32.
             out: [T, H] of bfloat16.
         """
@@ -162,10 +162,8 @@ class LowLatencyMode(Masking):
         # Checked before anything is sent, so that a refused call has no effect.
         address("out", sums, shape, torch.bfloat16, device, ROW_ALIGNMENT)
         require_tensor("topk_weights", topk_weights, routes.shape, torch.float32, device)
-        weights = topk_weights.contiguous()
-        if topk_idx is not routes:
-            require_tensor("topk_idx", topk_idx, routes.shape, routes.dtype, device)
-            weights = weights.masked_fill(topk_idx < 0, 0)
+        require_tensor("topk_idx", topk_idx, routes.shape, routes.dtype, device)
+        weights = topk_weights.masked_fill(topk_idx < 0, 0).contiguous()
         if zero_copy and lane.combine_buffer is None:
             raise InvalidInput("zero_copy needs the results in get_next_low_latency_combine_buffer's tensor")
         self._attempt(lane, lambda exchange: exchange.combine_send(lane.combine_buffer if zero_copy else x))
