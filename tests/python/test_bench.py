@@ -172,17 +172,6 @@ def test_an_all_reduce_is_checked_and_timed(flags):
     assert 0 < row["check_error"] < 1 / 128
 
 
-def test_the_engine_check_catches_another_model(config, monkeypatch):
-    load = driver.load
-
-    def load_wrongly(model, **settings):
-        return load(model if "dtype" in settings else model | {"num_hidden_layers": 1}, **settings)
-
-    monkeypatch.setattr(driver, "load", load_wrongly)
-    with pytest.raises(CheckFailed, match="differ from the CPU's"):
-        EngineCheck(config, "cpu", 4).decode(4)
-
-
 def test_routing_that_favours_few_experts_fails(config, monkeypatch):
     monkeypatch.setattr(EngineCheck, "decode", lambda check, batch: 0)
     monkeypatch.setattr(driver, "random_prompt", lambda engine, length, source: [7] * length)

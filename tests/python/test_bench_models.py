@@ -76,8 +76,15 @@ def test_the_check_has_every_kind_of_layer(name):
     assert (checked["num_hidden_layers"], Sizes.of(checked).experts) == (2, Sizes.of(config).experts)
 
 
-@pytest.mark.parametrize("preset", ["deepseek-v3-fp8", "kimi-k2-fp8", "qwen3-30b-fp8", QWEN3_5])
-def test_the_check_catches_wrong_experts(monkeypatch, preset):
+@pytest.mark.parametrize(
+    "fault",
+    [{"moe_intermediate_size": 256}, {"num_hidden_layers": 1, "layer_types": [FULL]}],
+    ids=["other-experts", "a-lost-layer"],
+)
+@pytest.mark.parametrize(
+    "preset", ["deepseek-v3-fp8", "kimi-k2-fp8", "qwen3-30b-fp8", "qwen3-30b-bf16", QWEN3_5]
+)
+def test_the_check_catches_another_model(monkeypatch, preset, fault):
     sizes = {name: size for name, size in NARROW.items() if name in PRESETS[preset]}
     config = PRESETS[preset] | sizes | {"intermediate_size": 256}
     if "kv_lora_rank" in config:
@@ -85,10 +92,10 @@ def test_the_check_catches_wrong_experts(monkeypatch, preset):
     EngineCheck(config, "cpu", 4).decode(4)
     load = driver.load
 
-    def load_other_experts(model, **settings):
-        return load(model if "dtype" in settings else model | {"moe_intermediate_size": 256}, **settings)
+    def load_wrongly(model, **settings):
+        return load(model if "dtype" in settings else model | fault, **settings)
 
-    monkeypatch.setattr(driver, "load", load_other_experts)
+    monkeypatch.setattr(driver, "load", load_wrongly)
     with pytest.raises(CheckFailed, match="differ from the CPU's"):
         EngineCheck(config, "cpu", 4).decode(4)
 

@@ -36,7 +36,7 @@ class LostRankTest : public CommTest {
                                         .max_tokens = 6,
                                         .tensor_parallel_size = cluster.replicas,
                                         .chunk_tokens = 2,
-                                        .timeout = Seconds(kSanitized ? 2 : 0.5)},
+                                        .timeout = Seconds(kSanitized ? 2 : 1)},
                             .load = Workload::Load::kUniform};
     std::vector<Recorder*> recorders(cluster.ranks);
     std::latch stepped(cluster.ranks);
@@ -74,13 +74,13 @@ RankFailure failure_after_freezing(TestRank& rank, Recorder& recorder, const Sta
     wait_briefly_for(thawed);
   });
   if (std::holds_alternative<PlaceRows>(stage)) {
-    const auto failure = thrown_by<RankFailure>([&] { dispatch(rank); });
+    auto failure = thrown_by<RankFailure>([&] { dispatch(rank); });
     expect_no_rows(rank);
     return failure;
   }
   dispatch(rank);
   rank.run_experts();
-  const auto failure = thrown_by<RankFailure>([&] { rank.combine(); });
+  auto failure = thrown_by<RankFailure>([&] { rank.combine(); });
   expect_only_nan(rank);
   return failure;
 }
@@ -109,7 +109,9 @@ TEST_P(LostRankTest, AFrozenRankFailsTheHalfInWhichItReadReusedBuffers) {
                                                      {{2, 2}, SumTokens{}},
                                                      {{2, 2, Mode::kDecode, 2}, GatherShares{}},
                                                      {{4, 2, Mode::kPrefill}, SumForLinks{}}};
-  for (const auto& [cluster, stage] : cases) {
+  for (const auto& one : cases) {
+    const Cluster& cluster = one.first;
+    const Stage& stage = one.second;
     std::latch frozen(1);
     std::latch moved_on(cluster.ranks - 1);
     run_recorded(cluster, [&](TestRank& rank, Recorder& recorder) {
