@@ -177,3 +177,17 @@ def test_a_tags_brackets_never_complete_a_special_token(tmp_path, source):
     )
     assert str(GuardedText(prompt)).count("<|im_end|>") >= 4
     assert tokenizer.special_ids.isdisjoint(tokenizer.encode(GuardedText(prompt), limit=9999))
+
+
+def test_an_answer_that_mentions_the_end_of_reasoning_stays_whole():
+    answer = {"role": "assistant", "reasoning_content": "Hm.", "content": "Write </think> last."}
+    prompt = render(TEMPLATES["shows calls only beside a null"], [USER, answer])
+    assert prompt == "[Go.][Write </think> last.]"
+
+
+def test_every_round_of_calls_keeps_its_markers():
+    begin, end = format_of("deepseek_v3").section
+    only_first = "{% if loop.index == 2 %}" + begin + "{% endif %}"
+    template = each(PLAIN + "{% if m.tool_calls %}" + only_first + CALLS + end + "{% endif %}")
+    prompt = render(template, [USER, *[called("a"), result("a")] * 2], "deepseek_v3")
+    assert prompt.count(begin) == prompt.count(end) == 2

@@ -70,6 +70,7 @@ class Choice:
     def advance(self, output: _core.Output) -> Delta:
         """The engine knows nothing of text: cancel the request if this finishes before it does."""
         token, finish = output.token, output.finish
+        assert finish != "error"  # A request that failed has no token, so its caller ends it.
         if self.token_count == 0:
             self.cached_tokens = output.cached_tokens
         if self.echo is not None and self.echo.alone:  # The engine always makes a token.
