@@ -86,6 +86,33 @@ def test_strict_leaves_an_answer_that_fits_as_it_is(ask):
     assert calls_of(choice) == CALLS
 
 
+def strict_with(**properties):
+    parameters = {"properties": {"tags": {"type": "array", "uniqueItems": True}, **properties}}
+    return [{"type": "function", "function": {"name": "weather", "parameters": parameters, "strict": True}}]
+
+
+def test_a_strict_call_is_checked_once_whole_if_no_grammar_can_hold_it(ask):
+    (choice,) = ask(tools=strict_with(city={"format": "town"}, days={"maximum": 1}))
+    assert calls_of(choice) == CALLS[1:]
+    assert choice.message.content == "I look it up.\n" + hermes(CALLS[:1])
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"tools": strict_with(), "tool_choice": "required"},
+        *(
+            {"tools": strict_with(city=it)}
+            for it in ({"pattern": "(?!a)"}, {"type": "str"}, {"$ref": "#/no"})
+        ),
+    ],
+    ids=range(4),
+)
+def test_a_strict_tool_that_nothing_can_enforce_is_refused(server, fields):
+    status, error = server.refusal(CHAT, REQUEST | fields)
+    assert (status, "cannot be enforced" in error["message"]) == (400, True)
+
+
 def test_without_parallel_calls_the_first_ends_the_answer(ask):
     (choice,) = ask(parallel_tool_calls=False)
     assert (calls_of(choice), choice.finish_reason) == (CALLS[:1], "tool_calls")

@@ -54,3 +54,18 @@ def test_a_large_set_is_checked():
 def test_a_property_may_have_a_keywords_name():
     schema = Schema({"dependentRequired": {"default": ["kind"]}})
     assert [schema.allows(it) for it in ('{"default": 1, "kind": 2}', '{"default": 1}')] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("schema", "checkable"),
+    [
+        (
+            {"properties": {"pattern": {"type": ["string", "null"]}, "next": {"$ref": "#"}}, "items": False},
+            True,
+        ),
+        ({"items": [{"type": "string"}]}, False),
+        ({"anyOf": [{"patternProperties": {"a": {}}}]}, False),
+    ],
+)
+def test_it_is_known_beforehand_whether_a_schema_can_be_checked(schema, checkable):
+    assert Schema(schema).is_checkable() == checkable

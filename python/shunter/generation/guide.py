@@ -15,6 +15,11 @@ MAX_GRAMMAR_CHARACTERS = 1 << 20
 LIMITS = LLParserLimits(verbose_errors=False)  # Otherwise an error quotes the whole grammar.
 
 
+def _raise_any_error(matcher: LLMatcher) -> None:
+    if matcher.is_error():
+        raise InvalidInput(f"the schema cannot be enforced: {' '.join(matcher.get_error().split())}")
+
+
 class Guide:
     """One thread at a time may call it."""
 
@@ -37,8 +42,7 @@ class Guide:
             matcher.consume_token(draft)
             masks.append(matcher.compute_bitmask())
         matcher.rollback(len(masks) - 1)
-        if matcher.is_error():
-            raise InvalidInput(f"the schema cannot be enforced: {' '.join(matcher.get_error().split())}")
+        _raise_any_error(matcher)
         return b"".join(mask[: self._mask_bytes] for mask in masks)
 
 
@@ -67,6 +71,7 @@ class Guides:
                 vocabulary = _Vocabulary(self._tokenizer, self._vocab_size, self._end_tokens)
                 self._indexed = LLTokenizer(TokenizerWrapper(vocabulary), eos_token=sorted(self._end_tokens))
         matcher = LLMatcher(self._indexed, grammar, log_level=0, limits=LIMITS)
+        _raise_any_error(matcher)
         return Guide(matcher, self._end_tokens, 4 * math.ceil(self._vocab_size / 32))
 
 

@@ -2,12 +2,16 @@
 
 import codecs
 import json
+import logging
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Annotated, Any, Literal, TypeVar, cast
 
 import msgspec
 
+from shunter._core import InvalidInput
 from shunter.generation.echo import Echo
+from shunter.generation.guide import Guide
 from shunter.generation.model import Model, Prompt
 from shunter.generation.sampling import RANGES, SamplingParams, check_range
 from shunter.server.errors import ApiError
@@ -47,6 +51,13 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
 }
 LONGEST_NEUTRAL_BYTES = 256  # A longer value is refused without being parsed.
 _Unsupported = msgspec.defstruct("_Unsupported", [(name, msgspec.Raw, None) for name in UNSUPPORTED])
+
+log = logging.getLogger(__name__)
+
+
+@lru_cache(maxsize=256)  # An agent sends the same tools on every turn.
+def _log_unguided(cause: str) -> None:
+    log.warning("a request's strict calls will be checked once whole, as no grammar can hold them: %r", cause)
 
 
 class StreamOptions(msgspec.Struct):
@@ -133,8 +144,8 @@ class CompletionRequest(_Generation, kw_only=True):
     def sampling_params(self) -> SamplingParams:
         return self._params(1 if self._only_echoes() else self.max_tokens, self.logprobs)
 
-    def demand(self, shape: AnswerShape | None) -> Demand | None:
-        return None if (schema := self._schema()) is None else Demand(schema=schema)
+    def guide(self, model: Model, shape: AnswerShape | None) -> Guide | None:
+        return None if (schema := self._schema()) is None else model.guide(Demand(schema=schema), shape)
 
     def echo_of(self, prompt: Prompt, tokens: list[int], model: Model) -> Echo | None:
         if not self.echo:
@@ -193,7 +204,19 @@ class ChatRequest(_Generation, kw_only=True):
         forced = named or self.tool_choice == "required" or self._schema() is not None
         return [prompt], model.chat.answer_shape(prompt, tools, one_call=one_call, forced=forced)
 
-    def demand(self, shape: AnswerShape | None) -> Demand | None:
+    def guide(self, model: Model, shape: AnswerShape | None) -> Guide | None:
+        if (demand := self._demand(shape)) is None:
+            return None
+        try:
+            return model.guide(demand, shape)
+        except InvalidInput as error:
+            strict = [tool.parameters for tool in demand.tools.values() if tool.strict]
+            if not (demand.free_text and all(schema.is_checkable() for schema in strict)):
+                raise
+            _log_unguided(str(error)[:300])
+            return None
+
+    def _demand(self, shape: AnswerShape | None) -> Demand | None:
         schema, tools = self._schema(), shape.tools if shape else {}
         if isinstance(self.tool_choice, NamedTool):
             if (name := self.tool_choice.function.name) not in tools:

@@ -112,8 +112,7 @@ class Routes:
             raise ApiError(
                 400, f"{len(prompts)} prompts with n = {params.n} pass the limit of {limit} choices"
             )
-        demand = request.demand(answer_shape)
-        guide = None if demand is None else model.guide(demand, answer_shape)
+        guide = request.guide(model, answer_shape)
         salt = cache_salt_for(tenant, request.cache_salt)
         choices, echoed = [], 0
         for prompt in prompts:

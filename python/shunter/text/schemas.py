@@ -158,6 +158,16 @@ class Schema:
         except RecursionError:
             return None
 
+    def is_checkable(self) -> bool:
+        """Whether `allows` understands all of it."""
+        from shunter.text.validator import require_checkable
+
+        try:
+            require_checkable(self.standalone, _Budget().spend)
+        except Exception:  # jsonschema raises whatever a malformed schema leads to.
+            return False
+        return True
+
     def allowed_of(self, values: list[Any]) -> list[Any]:
         """Leaves out those that are known not to fit. The checks share one budget."""
         self._budget = _Budget()

@@ -5,6 +5,7 @@ from typing import Any
 
 from jsonschema import Draft202012Validator, ValidationError, validators
 from referencing import Registry
+from referencing.jsonschema import DRAFT202012
 
 from shunter._core import InvalidInput
 from shunter.text.messages import JsonObject
@@ -40,6 +41,23 @@ def _steps(keyword: str, rule: Any, value: Any) -> int:
         sortable = kinds <= {str} or kinds <= {int, float}  # jsonschema compares other items in pairs.
         return 1 + len(value) ** (1 if sortable else 2) // COMPARISONS_PER_STEP
     return 1 + (len(rule) // COMPARISONS_PER_STEP if isinstance(rule, list) else 0)
+
+
+def require_checkable(schema: Any, spend: Callable[[int], None]) -> None:
+    """Raises if `validator` would give up on some part of `schema`, whatever the value."""
+    if isinstance(schema, bool):
+        return
+    if not isinstance(schema, dict):
+        raise InvalidInput("a schema must be an object or a boolean")
+    spend(1)
+    _refuse_unchecked(schema)
+    if "pattern" in schema:
+        matches(pattern_terminal(schema["pattern"]), "")
+    named = schema.get("type", [])
+    for name in named if isinstance(named, list) else [named]:
+        Draft202012Validator.TYPE_CHECKER.is_type(None, name)
+    for member in DRAFT202012.subresources_of(schema):
+        require_checkable(member, spend)
 
 
 def validator(schema: JsonObject, spend: Callable[[int], None]) -> Any:
