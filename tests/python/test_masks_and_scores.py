@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from drafting import write_speculator
-from parity import FLOAT32_TOLERANCE, random_prompts
+from parity import FLOAT32_TOLERANCE, PERCENTILE_LIMIT, random_prompts
 from reference import load_reference
 from shunter import InvalidInput, _core
 from shunter.bench import driver
@@ -156,3 +156,4 @@ def test_on_a_gpu_they_are_as_close_as_the_cpus_in_bfloat16(speculator, family, 
     yardstick = score_errors(model.engine(0, dtype="bfloat16"), reference)
     errors = score_errors(model.engine(drafts, "cuda", **options), reference)
     assert errors.mean() < 2 * yardstick.mean()
+    assert errors.quantile(0.99) < PERCENTILE_LIMIT * yardstick.quantile(0.99)

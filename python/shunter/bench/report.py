@@ -24,8 +24,7 @@ class Machine:
 
     @classmethod
     def measure(cls, device: str) -> Self:
-        if device == "auto":
-            device = "cpu" if _core.cuda_obstacle() else "cuda"
+        device = _core.choose_device(device)
         bandwidth = _core.measure_bandwidth(device)
         return cls(device, bandwidth.device_name, bandwidth.bytes_per_second)
 
