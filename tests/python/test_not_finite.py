@@ -15,6 +15,8 @@ from drafting import write_speculator
 from serving import COMPLETIONS, deploy, read_events, serve
 from shunter import LLM, GenerationFailed, InvalidInput, SamplingParams
 from shunter.bench import driver
+from shunter.evaluate.compare import Side, compare
+from shunter.generation.options import EngineOptions
 
 FAMILIES = ["qwen3_moe", "deepseek_v3", "qwen3_5_moe"]
 TYPES = {"BF16": torch.bfloat16, "F32": torch.float32, "F8_E4M3": torch.float8_e4m3fn}
@@ -225,6 +227,14 @@ def test_llm_raises_and_keeps_the_other_answers(poisoned_model):
             llm.generate([[9, POISON, 9], text(9, 0)], SamplingParams(**GREEDY))
     assert caught.value.results[0] is None
     assert caught.value.results[1].outputs[0].token_ids == expected.outputs[0].token_ids
+
+
+@pytest.mark.parametrize("role", ["reference", "candidate"])
+def test_eval_reports_no_figure_for_a_text_that_a_model_failed_on(folder, poisoned_model, role):
+    folders = dict.fromkeys(("reference", "candidate"), folder("qwen3_moe", "bf16")) | {role: poisoned_model}
+    sides = (Side(*side, EngineOptions(device="cpu", **SIZES)) for side in folders.items())
+    with pytest.raises(InvalidInput, match=f"the {role}, .*{CAUSE}"):
+        compare(*sides, [text(9, 0), [9, POISON, 9], text(9, 1)])
 
 
 def assert_fails_alone(front):

@@ -105,15 +105,17 @@ def _predict(
         done, total = 0, _predictions(windows)
         for window in windows:
             engine.submit([_core.Request(window, sampling, prompt_logits=True)])
-            for output in _prompt_outputs(engine):
+            for output in _prompt_outputs(engine, model):
                 yield output
                 done += 1
                 on_progress(done, total)
 
 
-def _prompt_outputs(engine: _core.Engine) -> Iterator[_core.Output]:
+def _prompt_outputs(engine: _core.Engine, model: Side) -> Iterator[_core.Output]:
     while True:
         for output in engine.poll(POLL_SECONDS):
+            if output.finish == "error":
+                raise InvalidInput(f"the {model.role}, {model.folder}, failed on the text: {output.error}")
             if output.finish is not None:
                 return
             yield output
