@@ -121,6 +121,7 @@ class Prefiller(Fake):
 
     ROLE, LOAD = "prefill", "queued_tokens"
     before_reporting = None
+    cause = "the link failed"
 
     def routes(self):
         return [web.post(protocol.FILL_PATH, self._handle)]
@@ -139,7 +140,7 @@ class Prefiller(Fake):
         if behaviour in ("die", "deliver and die"):
             request.transport.abort()
         else:
-            error = f"the link failed{self.secret or ''}" if behaviour == "fail" else None
+            error = f"{self.cause}{self.secret or ''}" if behaviour == "fail" else None
             await response.write(msgspec.msgpack.encode(Filled(error)))
 
 

@@ -2,9 +2,12 @@
 
 import asyncio
 import collections
+import errno
 import json
 import random
 import re
+import socket
+import ssl
 
 import pytest
 from aiohttp import web
@@ -44,6 +47,44 @@ async def test_replicas_that_refuse_connections_are_down_at_once_and_cost_no_att
     assert decoder.reorders == 0
     await router.has(4, "prefill", "down")
     await router.has(4, "decode", "down")
+
+
+@pytest.mark.parametrize(
+    ("error", "reason"),
+    [
+        (OSError(errno.EHOSTUNREACH, "Connect call failed ('127.0.0.1', 1)"), "no route to host"),
+        (OSError("Multiple exceptions: Connect call failed ('127.0.0.1', 1)"), "the connection failed"),
+        (socket.gaierror(socket.EAI_NONAME, "127.0.0.1"), "its name does not resolve"),
+        (
+            ssl.SSLCertVerificationError(1, "not valid for '127.0.0.1'"),
+            "TLS failed with SSLCertVerificationError",
+        ),
+    ],
+)
+@in_world
+async def test_a_failed_connection_is_explained_without_its_address(world, monkeypatch, error, reason):
+    prefiller = await world.prefiller()
+    router = await world.router(prefiller, await world.decoder(), **NO_MORE_POLLS)
+    loop = asyncio.get_running_loop()
+    connect = loop.sock_connect
+
+    async def cut_off(link, address):
+        if prefiller.url.endswith(f":{address[1]}"):
+            raise error
+        await connect(link, address)
+
+    monkeypatch.setattr(loop, "sock_connect", cut_off)
+    assert await router.refusal() == (503, f"prefill failed: {prefiller.name}: cannot connect: {reason}")
+
+
+@in_world
+async def test_the_addresses_in_an_efa_error_reach_no_client(world):
+    hosts = "My EFA addr: [fe80::1]:0:7 My host id: i-01 Peer EFA addr: [fe80::2]:0:8 Peer host id: N/A"
+    prefiller = await world.prefiller("fail", "fail", "fail")
+    prefiller.cause = f"the fabric reported: No route (Unreachable remote {hosts})"
+    router = await world.router(prefiller, await world.decoder())
+    message = f"prefill failed: {prefiller.name}: the fabric reported: No route (Unreachable remote)"
+    assert await router.refusal() == (503, message)
 
 
 @pytest.mark.parametrize("fault", ["fail", "die", "a proxy's error"])

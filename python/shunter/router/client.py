@@ -1,8 +1,9 @@
-"""HTTP calls to replicas. Each failure becomes a ReplicaError whose text holds no secret and no URL."""
+"""HTTP calls to replicas. Each failure becomes a ReplicaError whose text holds no secret and no address."""
 
 import asyncio
 import os
 import socket
+import ssl
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from typing import Self
@@ -79,7 +80,7 @@ class Client:
             raise
 
     def failure(self, replica: Replica, cause: str) -> ReplicaError:
-        return ReplicaError(replica, self._scrub(cause).replace(replica.url, "[its URL]"))
+        return ReplicaError(replica, self._scrub(cause))
 
     def refusal(self, replica: Replica, status: int, body: bytes) -> ReplicaError:
         try:
@@ -134,9 +135,14 @@ async def read_small(stream: aiohttp.StreamReader) -> bytes:
 
 
 def _reason(error: Exception) -> str:
-    if isinstance(error, ConnectionError) and error.errno:
+    """Never the error's own text, in which asyncio, aiohttp and OpenSSL put the address."""
+    if isinstance(error, ssl.SSLError):
+        return f"TLS failed with {getattr(error, 'reason', None) or type(error).__name__}"
+    if isinstance(error, socket.gaierror):
+        return "its name does not resolve"
+    if isinstance(error, OSError) and error.errno:
         return os.strerror(error.errno).lower()
-    return getattr(error, "strerror", None) or str(error) or "it did not answer in time"
+    return "it did not answer in time" if isinstance(error, TimeoutError) else "the connection failed"
 
 
 def _keep_alive(response: aiohttp.ClientResponse) -> None:

@@ -1,6 +1,7 @@
 """Every failure, in OpenAI's error shape."""
 
 import logging
+import re
 
 import msgspec
 from aiohttp import web
@@ -9,6 +10,8 @@ from shunter import _core
 
 MAX_MESSAGE_CHARACTERS = 500  # Some messages quote the request.
 REQUEST_FAILED = "request_failed"
+# libfabric ends an EFA error with both hosts' addresses and EC2 instance ids. Only the log may have those.
+EFA_HOSTS = re.compile(r" My EFA addr: [^)]*")
 ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
@@ -22,6 +25,8 @@ class ApiError(Exception):
         super().__init__(message)
         self.status = status
         self.headers = dict(HEADERS.get(status, {}))
+        if status >= 500:
+            message = EFA_HOSTS.sub("", message)
         if len(message) > MAX_MESSAGE_CHARACTERS:
             message = message[:MAX_MESSAGE_CHARACTERS] + "..."
         kind = ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")

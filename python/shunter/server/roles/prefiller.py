@@ -55,8 +55,7 @@ class Prefiller(Replica):
                 pending.set_result(protocol.Filled())
             else:
                 metrics.failures.total += 1
-                if not event.worth_retrying:
-                    log.error("A request failed: %s", event.cause)
+                log.error("A hand-off failed: %s", event.cause)
                 pending.set_result(protocol.Filled(event.cause, event.worth_retrying))
 
     def close(self, error: ApiError) -> None:
