@@ -149,6 +149,30 @@ TEST(Scheduler, APrefillerSharesOnlyPagesWhoseStepHasLanded) {
   EXPECT_EQ(rig.launch(), Counts{6});
 }
 
+TEST(Scheduler, ADecoderOrdersAgainWhatItTookFromAFailedSequence) {
+  Capacity capacity = kRoomy;
+  capacity.role = EngineRole::kDecode;
+  Scheduler scheduler(capacity, true);
+  const auto next_order = [&] {
+    scheduler.schedule();
+    return scheduler.take_errands().at(0).command;
+  };
+  const std::vector<int32_t> longer = random_prompt(2 * kPageTokens, 0);
+  scheduler.add(toy_sequence(0, {longer.begin(), longer.begin() + kPageTokens}, 1));
+  scheduler.settle(next_order().ticket, true);
+  ASSERT_NE(scheduler.schedule(), nullptr);  // Its last token completes the page.
+  scheduler.add(toy_sequence(1, longer, 1));
+  const HandoffCommand outstanding = next_order();
+  EXPECT_EQ(outstanding.reservation.first_page, 1);
+
+  std::vector<Output> outputs;
+  scheduler.land(std::vector{Sampled{.logprob = NAN}}, outputs);
+  EXPECT_EQ(outputs.at(0).finish, FinishReason::kError);
+  EXPECT_EQ(scheduler.stats().pages_in_use, 2);  // A prefiller may be writing to them.
+  scheduler.settle(outstanding.ticket, true);
+  EXPECT_EQ(next_order().reservation.first_page, 0);
+}
+
 /// Random arrivals, cancellations, failures, late masks and timing on a small cache. Every token must be the
 /// model's own.
 class Trial {
