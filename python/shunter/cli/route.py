@@ -5,7 +5,6 @@ from typing import Annotated
 
 import typer
 
-from shunter._core import InvalidInput
 from shunter.cli.server_flags import (
     ApiKey,
     ClusterSecret,
@@ -79,8 +78,6 @@ def route(
         queue_timeout=queue_timeout,
         prefill_utilization=prefill_utilization,
     )
-    if not (options.cluster_secret or "").isprintable():
-        raise InvalidInput("the cluster secret goes in an HTTP header, so it must be one line of text")
     allow_many_connections()
     with listen(host, port) as listener:
         serve(listener, options)

@@ -31,7 +31,10 @@ def read_api_keys(flags: list[str] | None) -> list[str]:
 
 
 def read_cluster_secret(flag: str | None) -> str | None:
-    return _read_secret(flag, "cluster secret", "--cluster-secret", CLUSTER_SECRET_VARIABLE)
+    secret = _read_secret(flag, "cluster secret", "--cluster-secret", CLUSTER_SECRET_VARIABLE)
+    if secret is not None and not secret.isprintable():
+        raise InvalidInput("the cluster secret goes in an HTTP header, so it must be one line of text")
+    return secret
 
 
 def _read_secret(given: str | None, name: str, flag: str, variable: str) -> str | None:
