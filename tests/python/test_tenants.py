@@ -6,6 +6,7 @@ import pytest
 
 from serving import CHAT, COMPLETIONS, deploy, serve
 from shunter import LLM, InvalidInput, SamplingParams
+from shunter.cli.server_flags import read_cluster_secret
 from shunter.server.protocol import TENANT_HEADER
 from shunter.server.tenants import cache_salt_for
 
@@ -66,9 +67,13 @@ def test_a_bad_salt_is_named(random_server, salt):
 
 
 def test_several_keys_open_a_server_and_each_has_its_cache(random_model):
-    with serve(random_model, "-dp", 2, env={"SHUNTER_API_KEY": "one\r\n two\n"}) as server:
+    keys = {"SHUNTER_API_KEY": "one\r\n two\n"}
+    with serve(random_model, "-dp", 2, "--cluster-secret", "hush", env=keys) as server:
         assert [cached(server, 1, bearer(key)) for key in ("one", "two", "one")] == [0, 0, CACHED]
         assert server.refusal(COMPLETIONS, {"prompt": [1]}, bearer("three"))[0] == 401
+        for headers, shown in (({}, False), (bearer("one"), False), (bearer("hush"), True)):
+            status, metrics = server.fetch("/metrics", None, headers)
+            assert (status, b"expert_tokens_total{" in metrics) == (200, shown)
 
 
 def test_they_stay_apart_through_a_router_and_on_the_prefiller(random_model):
@@ -92,3 +97,10 @@ def test_llm_takes_a_salt_with_a_prompt(random_model):
         for salt in (5, "x" * 1025):
             with pytest.raises(InvalidInput, match="cache_salt"):
                 hits(salt)
+
+
+@pytest.mark.parametrize("secret", ["hush\udcff", "hush\nhush"])
+def test_a_secret_that_cannot_travel_is_refused_and_not_quoted(secret):
+    with pytest.raises(InvalidInput, match="one line of text") as refusal:
+        read_cluster_secret(secret)
+    assert "hush" not in str(refusal.value)

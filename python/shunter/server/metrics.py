@@ -3,6 +3,7 @@
 import asyncio
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import accumulate, zip_longest
 
 from prometheus_client import CollectorRegistry, Counter, generate_latest
@@ -77,16 +78,17 @@ class _DraftCollector(Collector):
 class _LoadCollector(Collector):
     """How the work falls on experts, ranks and replicas."""
 
-    def __init__(self, engine: _core.Engine, model_name: str) -> None:
+    def __init__(self, engine: _core.Engine, model_name: str, *, by_expert: bool) -> None:
         self._engine = engine
         self._model_name = model_name
+        self._by_expert = by_expert
 
     def collect(self) -> Iterator[Metric]:
         load = self._engine.load()
         experts = CounterMetricFamily(
             "shunter:expert_tokens", "Tokens routed to an expert.", labels=["model_name", "layer", "expert"]
         )
-        for layer, counts in enumerate(load.expert_tokens):
+        for layer, counts in enumerate(load.expert_tokens if self._by_expert else ()):
             for expert, count in enumerate(counts if any(counts) else ()):  # A dense layer never has any.
                 experts.add_metric([self._model_name, str(layer), str(expert)], count)
         yield experts
@@ -171,8 +173,7 @@ class Metrics:
         # The engine's own count includes what it made after a stop string, before it was cancelled.
         self.generated = _Counter("generation_tokens", "Tokens generated.", model_name)
         self._registry.register(self.generated)
-        self._load_registry = CollectorRegistry()
-        self._load_registry.register(_LoadCollector(engine, model_name))
+        self._load = partial(_LoadCollector, engine, model_name)
 
         def histogram(name: str, description: str, bounds: Sequence[float]) -> _Histogram:
             made = _Histogram(name, description, bounds, model_name)
@@ -205,7 +206,7 @@ class Metrics:
     def cut_short(self, reason: str) -> None:
         self._ended[reason].inc()
 
-    async def render(self) -> bytes:
+    async def render(self, *, by_expert: bool) -> bytes:
         # A large model has over ten thousand experts, and their lines would hold up the streams.
-        load = await asyncio.to_thread(generate_latest, self._load_registry)
+        load = await asyncio.to_thread(generate_latest, self._load(by_expert=by_expert))
         return generate_latest(self._registry) + load

@@ -34,17 +34,25 @@ def require_cluster_secret(secret: str) -> Middleware:
     return _require_bearer([secret], lambda path: path.startswith(protocol.PREFIX), message, "invalid_secret")
 
 
+def bears_one_of(keys: Sequence[str]) -> Callable[[web.Request], bool]:
+    known = {_digest(key) for key in keys}
+
+    def check(request: web.Request) -> bool:
+        given = bearer_token(request.headers.get("Authorization", ""))
+        return given is not None and _digest(given) in known
+
+    return check
+
+
 def _require_bearer(
     keys: Sequence[str], is_guarded: Callable[[str], bool], message: str, code: str
 ) -> Middleware:
-    known = {_digest(key) for key in keys}
+    is_known = bears_one_of(keys)
 
     @web.middleware
     async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
-        if is_guarded(request.path):
-            given = bearer_token(request.headers.get("Authorization", ""))
-            if given is None or _digest(given) not in known:
-                raise ApiError(401, message, code=code)
+        if is_guarded(request.path) and not is_known(request):
+            raise ApiError(401, message, code=code)
         return await handler(request)
 
     return check

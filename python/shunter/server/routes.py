@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any
@@ -28,7 +28,10 @@ MAX_ECHOED = 1 << 20
 
 
 class Routes:
-    def __init__(self, model: Model, name: str, lifecycle: Lifecycle) -> None:
+    def __init__(
+        self, model: Model, name: str, lifecycle: Lifecycle, shows_experts: Callable[[web.Request], bool]
+    ) -> None:
+        self._shows_experts = shows_experts
         self._model = model
         self._name = name
         self._lifecycle = lifecycle
@@ -70,7 +73,8 @@ class Routes:
         return web.Response()
 
     async def metrics(self, request: web.Request) -> web.Response:
-        return web.Response(body=await self.meters.render(), headers={"Content-Type": CONTENT_TYPE_LATEST})
+        body = await self.meters.render(by_expert=self._shows_experts(request))
+        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     @asynccontextmanager
     async def generating(

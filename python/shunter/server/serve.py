@@ -12,7 +12,7 @@ from shunter._core import Error, Role
 from shunter.generation.model import Model
 from shunter.server.errors import ApiError, engine_failure
 from shunter.server.lifecycle import Lifecycle
-from shunter.server.middleware import require_api_key, require_cluster_secret
+from shunter.server.middleware import bears_one_of, require_api_key, require_cluster_secret
 from shunter.server.pump import Pump
 from shunter.server.roles.decoder import Decoder
 from shunter.server.roles.prefiller import Prefiller
@@ -43,7 +43,10 @@ def serve(model: Model, listener: socket.socket, options: ServerOptions) -> None
 
 async def _serve(model: Model, listener: socket.socket, options: ServerOptions) -> Exception | None:
     lifecycle = Lifecycle(options.shutdown_timeout)
-    routes = Routes(model, options.served_model_name, lifecycle)
+    # On a quiet server the experts' counts are one prompt's routing, from which its text can be inferred.
+    is_operator = bears_one_of([options.cluster_secret] if options.cluster_secret else [])
+    shows_experts = is_operator if len(options.api_keys) > 1 else lambda _: True
+    routes = Routes(model, options.served_model_name, lifecycle, shows_experts)
     guards = [require_api_key(options.api_keys)] if options.api_keys else []
     if options.cluster_secret is not None:
         guards.append(require_cluster_secret(options.cluster_secret))
