@@ -6,9 +6,6 @@
 namespace shunter {
 namespace {
 
-/// One more system call takes about as long as copying this many bytes.
-constexpr int64_t kBytesWorthACall = 4096;
-
 /// Early Llama checkpoints saved the rotary frequencies, which config.json also determines.
 bool is_derived(const std::string& name) { return name.ends_with(".rotary_emb.inv_freq"); }
 
@@ -55,21 +52,10 @@ void Checkpoint::require_all_claimed() const {
                           strays.size() > 1 ? text(", or for ", strays.size() - 1, " more") : ""));
 }
 
-void Checkpoint::read(const StoredTensor& tensor, const Window& window, char* rows) const {
-  const int64_t row_bytes = tensor.row_bytes();
-  const int64_t start = tensor.offset + window.first_row * row_bytes;
-  const int64_t bytes_each = window.columns * size_of(tensor.dtype);
-  if (row_bytes - bytes_each < kBytesWorthACall) {
-    const std::span whole_rows(rows, window.rows * row_bytes);
-    tensor.file->read(start, whole_rows);
-    if (digests_ != nullptr) digests_->add(tensor, window.first_row, whole_rows);
-    return;
-  }
-  for (int64_t row = 0; row < window.rows; ++row) {
-    const int64_t at = row * row_bytes + window.first_column * size_of(tensor.dtype);
-    tensor.file->read(start + at, std::span(rows + at, bytes_each));
-  }
-  if (digests_ != nullptr) digests_->require_matrix(tensor, window.first_row);
+void Checkpoint::read(const StoredTensor& tensor, int64_t first_row, int64_t rows, char* out) const {
+  const std::span bytes(out, rows * tensor.row_bytes());
+  tensor.file->read(tensor.offset + first_row * tensor.row_bytes(), bytes);
+  if (digests_ != nullptr) digests_->add(tensor, first_row, bytes);
 }
 
 void Checkpoint::complete_digests(int rank, int ranks, const std::function<void()>& between_reads) const {

@@ -10,14 +10,6 @@
 
 namespace shunter {
 
-/// A rectangle of a tensor's elements or of a weight's values. Rows are counted over every axis but the last.
-struct Window {
-  int64_t first_row = 0;
-  int64_t rows = 0;
-  int64_t first_column = 0;
-  int64_t columns = 0;
-};
-
 /// One rank's use of the tensors in some files. Whatever is wrong with them throws InvalidInput.
 class Checkpoint {
  public:
@@ -34,9 +26,9 @@ class Checkpoint {
   /// A tensor that nothing claimed means that the model is not the one that was saved.
   void require_all_claimed() const;
 
-  /// Reads a window of `tensor` to its own columns of `rows`, which is as wide as the tensor. The other
-  /// columns may be left as they were. Any thread may call it.
-  void read(const StoredTensor& tensor, const Window& window, char* rows) const;
+  /// Reads whole rows, even for a rank that needs only some columns: a read for each row would defeat the
+  /// kernel's read-ahead. Any thread may call it.
+  void read(const StoredTensor& tensor, int64_t first_row, int64_t rows, char* out) const;
   /// Hashes the rest of the matrices that were read from, and `rank`'s share of the tensors that the model
   /// does not use. It does nothing without digests.
   void complete_digests(int rank, int ranks, const std::function<void()>& between_reads) const;

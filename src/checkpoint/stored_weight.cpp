@@ -182,35 +182,29 @@ void StoredWeight::claim_global_scale(Checkpoint& checkpoint, const std::string&
 }
 
 Excerpt StoredWeight::read(const Window& window, ReadBuffers& buffers) const {
-  // An excerpt starts where a row of scales does, and `decode` reads whole blocks and groups of columns.
+  // An excerpt starts where a row of scales does.
   const int64_t block_rows = format_ == Format::kBlockFp8 ? kScaleBlock : 1;
-  const int64_t block_columns = is_microscaled(format_) ? group_size(format_) : kScaleBlock;
   const int64_t row_in_expert = window.first_row % height();
   const int64_t skipped = row_in_expert % block_rows;
-  const int64_t first_column = window.first_column / block_columns * block_columns;
-  const int64_t columns =
-      std::min(round_up(window.first_column + window.columns, block_columns), shape_[-1]) - first_column;
 
   Excerpt excerpt{
       .matrix = {.format = format_, .values = rows_in(buffers.values, *values_, skipped + window.rows)},
       .window = {skipped, window.rows, window.first_column, window.columns}};
-  const int64_t per_element = is_fp4(format_) ? 2 : 1;
-  checkpoint_->read(*values_,
-                    {window.first_row, window.rows, first_column / per_element, columns / per_element},
-                    buffers.values.data() + skipped * values_->row_bytes());
+  char* const first_value = buffers.values.data() + skipped * values_->row_bytes();
+  checkpoint_->read(*values_, window.first_row, window.rows, first_value);
   if (format_ == Format::kPlain) return excerpt;
 
-  const Window scales{
-      window.first_row / height() * ceil_div(height(), block_rows) + row_in_expert / block_rows,
-      ceil_div(skipped + window.rows, block_rows), 0, scales_->columns()};
-  excerpt.matrix.scales = rows_in(buffers.scales, *scales_, scales.rows);
-  checkpoint_->read(*scales_, scales, buffers.scales.data());
-  check_scales({*scales_, scales.first_row, buffers.scales.data()}, excerpt.scales(), format_);
+  const int64_t first_scale_row =
+      window.first_row / height() * ceil_div(height(), block_rows) + row_in_expert / block_rows;
+  const int64_t scale_rows = ceil_div(skipped + window.rows, block_rows);
+  excerpt.matrix.scales = rows_in(buffers.scales, *scales_, scale_rows);
+  checkpoint_->read(*scales_, first_scale_row, scale_rows, buffers.scales.data());
+  check_scales({*scales_, first_scale_row, buffers.scales.data()}, excerpt.scales(), format_);
   if (format_ == Format::kNvFp4) read_global_scale(window.first_row, excerpt);
   if (is_fp4(format_)) return excerpt;
   // Kernels that widen FP8 read its NaN as a number, so a step could not catch one.
   if (const uint8_t* bad = find_above(excerpt.values(), kFp8Nan, kFp8Nan - 1))
-    refuse({*values_, window.first_row, buffers.values.data()}, bad, "NaN", "weights must be finite");
+    refuse({*values_, window.first_row, first_value}, bad, "NaN", "weights must be finite");
   return excerpt;
 }
 
@@ -218,7 +212,7 @@ void StoredWeight::read_global_scale(int64_t row, Excerpt& excerpt) const {
   const StoredTensor& tensor = *global_scale_;
   const int64_t index = row / (shape_.elements() / shape_[-1] / (tensor.rows() * tensor.columns()));
   std::vector<char> its_row(tensor.row_bytes());
-  checkpoint_->read(tensor, {index / tensor.columns(), 1, 0, tensor.columns()}, its_row.data());
+  checkpoint_->read(tensor, index / tensor.columns(), 1, its_row.data());
   const float stored = value_at(&its_row[index % tensor.columns() * size_of(tensor.dtype)], tensor.dtype);
   excerpt.row_scale = global_scale_divides_ ? 1 / stored : stored;
   excerpt.matrix.global_scale = global_scale_divides_ ? stored : 1 / stored;

@@ -9,6 +9,14 @@
 
 namespace shunter {
 
+/// A rectangle of a weight's values. Rows are counted over every axis but the last.
+struct Window {
+  int64_t first_row = 0;
+  int64_t rows = 0;
+  int64_t first_column = 0;
+  int64_t columns = 0;
+};
+
 /// Host memory in a checkpoint's layout, and where a window lies in it. Plain values have no scales.
 struct Excerpt {
   Quantized matrix;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <fstream>
 #include <future>
+#include <limits>
 #include <random>
 #include <thread>
 
@@ -355,6 +356,15 @@ TEST_F(Checkpoint, NamesAWronglyTypedTensor) {
   tensors = quantized(tensors, DType::kF32);
   tensors.erase(text(kKeys, "_scale_inv"));
   EXPECT_THAT(refusal(saved(tensors)), HasSubstr(text(kKeys, "_scale_inv is missing")));
+}
+
+TEST_F(Checkpoint, NamesTheRowOfANanInAPartThatStartsInsideABlock) {
+  const std::string name = "model.layers.0.self_attn.q_proj.weight";
+  tensors = quantized(tensors, DType::kF32);
+  tensors.at(name).values.at(70 * 144 + 5) = std::numeric_limits<float>::quiet_NaN();
+  saved(tensors);
+  ModelPlan plan({.folder = folder.path(), .shard = {{3, 1}, 1}});  // Its head starts at row 64.
+  EXPECT_THAT(refusal([&] { load(plan); }), HasSubstr(name + " has NaN at row 70, column 5"));
 }
 
 TEST_F(Checkpoint, NamesATensorThatIsInTwoShards) {
