@@ -2,6 +2,7 @@
 
 #include <system_error>
 
+#include "base/log.h"
 #include "checkpoint/config.h"
 #include "checkpoint/config_keys.h"
 #include "model/families/families.h"
@@ -36,15 +37,20 @@ void ModelFiles::open_draft(const std::filesystem::path& folder, bool hashed) {
   draft_weights = std::make_unique<WeightFiles>(folder, hashed);
   std::error_code ignored;
   if (!std::filesystem::exists(folder / "config.json", ignored)) return;
-  const Json own = draft_config.emplace(read_config(folder));
-  draft_storage = read_storage(folder, own);
-  pass_over_harmless_keys(own);
-  // The layer is built from the model's settings. A draft that this spoils is rejected, so nothing is
-  // refused.
-  for (const Json& level : {own, text_config(own)}) {
-    level.pass_over({"num_hidden_layers", "layer_types"});
-    level.pass_over_same_as(config);
-    level.pass_over_same_as(text_config(config));
+  // The layer is built from the model's settings. A draft that this spoils is rejected, so nothing in its own
+  // config is refused.
+  try {
+    const Json own = read_config(folder);
+    pass_over_harmless_keys(own);
+    for (const Json& level : {own, text_config(own)}) {
+      level.pass_over({"num_hidden_layers", "layer_types"});
+      level.pass_over_same_as(config);
+      level.pass_over_same_as(text_config(config));
+    }
+    draft_storage = read_storage(folder, own);
+    draft_config = own;
+  } catch (const InvalidInput& error) {
+    log_warning("ignoring the draft model's config: ", error.what());
   }
 }
 

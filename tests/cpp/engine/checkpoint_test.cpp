@@ -306,6 +306,20 @@ TEST_F(Checkpoint, ReportsTheKeysInWhichADraftingLayersConfigDiffers) {
       testing::ElementsAre(AllOf(HasSubstr("draft model's config.json"), testing::EndsWith(": rope_theta"))));
 }
 
+// A layer that is cut out of a checkpoint in another scheme may keep that checkpoint's config.
+TEST_F(Checkpoint, ADraftingLayerLoadsWhateverItsConfigDeclares) {
+  const ModelFolder drafter(small_config({{"quantization_config", R"({"quant_method": "awq"})"}}));
+  drafter.write("model.safetensors", safetensors_bytes(draft_weights(tensors)));
+  EngineOptions options = saved(tensors);
+  options.num_speculative_tokens = 1;
+  options.draft_model = drafter.path();
+  testing::internal::CaptureStderr();
+  const std::string outcome = refusal(options);
+  EXPECT_THAT(testing::internal::GetCapturedStderr(),
+              AllOf(HasSubstr("ignoring the draft model's config"), HasSubstr("awq")));
+  EXPECT_EQ(outcome, "accepted");
+}
+
 TEST_F(Checkpoint, TiedEmbeddingsServeAsTheHead) {
   tensors["lm_head.weight"] = tensors.at("model.embed_tokens.weight");
   const auto untied = fingerprint(saved(tensors));
