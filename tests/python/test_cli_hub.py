@@ -87,6 +87,13 @@ def test_only_what_is_needed_is_downloaded_and_then_it_works_offline(hub):
     assert run(*command, env=hub.env | {"HF_HUB_OFFLINE": "1"}).stdout == RECITAL + "\n"
 
 
+def test_an_index_that_an_earlier_save_left_does_not_hide_the_weights(hub):
+    hub.files["model.safetensors"] = hub.files["consolidated.safetensors"]
+    del hub.files["model-00002-of-00002.safetensors"]
+    assert run("generate", NAME, "Hello", "--device", "cpu", env=hub.env).stdout == RECITAL + "\n"
+    assert hub.fetched == SMALL_FILES | {"model.safetensors", "model.safetensors.index.json"}
+
+
 def test_dummy_weights_download_no_weights(hub):
     flags = ["--load-format", "dummy", "--max-tokens", 1, "--device", "cpu"]
     assert run("generate", NAME, "Hello", *flags, env=hub.env).returncode == 0

@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from shunter.checkpoint.files import read_json
 
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 INDEX = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
 # Files are fetched by name, so a repository's code, pickles and other copies of the weights stay on the hub.
 SMALL_FILES = [
     "config.json",
@@ -75,10 +76,22 @@ def _refuse_broken_links(folder: Path) -> None:
 
 
 def _download_weights(model: str, folder: Path) -> None:
-    shards = set(read_json(folder / INDEX, _Index).weight_map.values())
-    needed = sorted(name for name in shards if name.endswith(".safetensors")) or ["model.safetensors"]
-    if missing := [name for name in needed if not (folder / name).exists()]:
-        _download(model, missing, revision=folder.name)  # A snapshot's folder is named for its commit.
+    """As in the engine, model.safetensors overrules an index that does not name it."""
+
+    def missing(names: Iterable[str]) -> list[str]:
+        return sorted(name for name in names if not (folder / name).exists())
+
+    def fetch(names: Iterable[str]) -> None:
+        if files := missing(names):
+            _download(model, files, revision=folder.name)  # A snapshot's folder is named for its commit.
+
+    indexed = read_json(folder / INDEX, _Index).weight_map.values()
+    shards = {name for name in indexed if name.endswith(".safetensors")}
+    if shards and not missing(shards):
+        return
+    fetch([SINGLE_FILE])
+    if SINGLE_FILE in shards or missing([SINGLE_FILE]):
+        fetch(shards)
 
 
 def _download(name: str, files: list[str], *, revision: str | None = None, quiet: bool = False) -> Path:

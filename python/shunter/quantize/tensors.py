@@ -13,7 +13,7 @@ import msgspec
 
 from shunter._core import InvalidInput
 from shunter.checkpoint.files import read_json
-from shunter.checkpoint.locate import INDEX
+from shunter.checkpoint.locate import INDEX, SINGLE_FILE
 
 ELEMENT_BYTES = {"F32": 4, "BF16": 2, "F16": 2, "F8_E4M3": 1, "U8": 1}
 LENGTH_BYTES = 8
@@ -69,7 +69,7 @@ class _Index(msgspec.Struct):
 
 def list_tensors(folder: Path) -> dict[str, Stored]:
     """Of a checkpoint that has passed `check_files`, from the files that the engine would read."""
-    single = folder / "model.safetensors"
+    single = folder / SINGLE_FILE
     files = {folder / name for name in read_json(folder / INDEX, _Index).weight_map.values()}
     if single.exists() and single not in files:
         files = {single}
