@@ -54,13 +54,13 @@ void scale_like_llama3(Rope& rope, const Settings& settings) {
 double sharpening(double factor, double weight) { return 1 + 0.1 * weight * std::log(std::max(factor, 1.0)); }
 
 double yarn_amplitude(const Settings& settings, double factor) {
-  const Json mscale = settings["mscale"];
   const Json all_dim = settings["mscale_all_dim"];
+  // transformers applies `mscale` only beside that key. Alone it is not looked up, so it is logged.
+  const Json mscale = all_dim ? settings["mscale"] : all_dim;
   const Json multiplier = settings["attn_factor"];
-  const double derived =
-      multiplier.positive_or(1) *
-      (mscale && all_dim ? sharpening(factor, mscale.positive()) / sharpening(factor, all_dim.positive())
-                         : sharpening(factor, 1));
+  const double derived = multiplier.positive_or(1) * (mscale ? sharpening(factor, mscale.positive()) /
+                                                                   sharpening(factor, all_dim.positive())
+                                                             : sharpening(factor, 1));
   const double amplitude = settings["attention_factor"].positive_or(derived);
   multiplier.expect(multiplier.positive_or(1) == 1 || std::abs(derived / amplitude - 1) < 1e-4,
                     "that makes the amplitude ", derived, ", and attention_factor is ", amplitude);

@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "base/format_names.h"
+#include "base/log.h"
 #include "base/numbers.h"
 #include "base/quantize.h"
 #include "checkpoint/tensor_files.h"
@@ -100,15 +101,18 @@ float peak_of_rows(const nb::bytes& bytes, const std::string& dtype, int64_t col
   return peak_of(weights, {name, first_row});
 }
 
+void check_model(const std::filesystem::path& folder) {
+  const ModelPlan plan({.folder = folder});
+  for (const std::string& warning : plan.files()->unknown_key_warnings()) log_warning(warning);
+}
+
 }  // namespace
 
 void bind_quantize(nb::module_& module) {
   module.def(
       "check_files", [](const std::filesystem::path& folder) { const TensorFiles files(folder); },
       "folder"_a);
-  module.def(
-      "check_model", [](const std::filesystem::path& folder) { const ModelPlan plan({.folder = folder}); },
-      "folder"_a);
+  module.def("check_model", check_model, "folder"_a);
   module.def("is_projection", is_projection, "name"_a);
   module.def("sharing_global_scale", sharing_global_scale, "name"_a);
   module.def("global_scale_for", global_scale_for, "peak"_a);

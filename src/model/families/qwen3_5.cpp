@@ -42,6 +42,7 @@ DecoderConfig read_sizes(const Json& json, bool sparse) {
     config.experts.shared_width = read_width(json["shared_expert_intermediate_size"]);
   } else {
     config.dense_width = read_width(json["intermediate_size"]);
+    json.pass_over({"mlp_only_layers"});  // No layer has experts, whatever it lists.
   }
   return config;
 }

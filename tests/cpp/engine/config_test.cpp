@@ -127,6 +127,25 @@ TEST(Config, LogsUnknownKeysOnceAndAsText) {
   EXPECT_EQ(outcome, "accepted");
 }
 
+TEST(Config, LogsAnMscaleThatIsNotApplied) {
+  const auto warnings_with = [](const std::string& keys) {
+    const ModelFolder folder(
+        small_config({{"rope_scaling", R"({"type": "yarn", "factor": 4, )" + keys + "}"}}));
+    return ModelPlan({.folder = folder.path(), .random_weights = true}).files()->unknown_key_warnings();
+  };
+  EXPECT_THAT(warnings_with(R"("mscale": 0.7)"), ElementsAre(HasSubstr("rope_scaling.mscale")));
+  EXPECT_THAT(warnings_with(R"("mscale": 0.7, "mscale_all_dim": 1)"), ElementsAre());
+}
+
+TEST(Config, ADenseQwen35MayListItsDenseLayers) {
+  const ModelFolder folder(family_config(
+      "qwen3_5_moe_text", false,
+      {{"model_type", R"("qwen3_5_text")"}, {"intermediate_size", "64"}, {"mlp_only_layers", "[]"}}));
+  const ModelPlan plan({.folder = folder.path(), .random_weights = true});
+  EXPECT_THAT(plan.files()->unknown_key_warnings(),
+              testing::Each(testing::Not(HasSubstr("mlp_only_layers"))));
+}
+
 /// One of compressed-tensors' `config_groups`. With `input_bits` of 0 it is for weights only.
 std::string config_group(const std::string& format, int input_bits) {
   const auto numbers = [&](int bits) {
