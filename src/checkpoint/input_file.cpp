@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <string_view>
-#include <tuple>
 
 namespace shunter {
 namespace {
@@ -18,10 +17,14 @@ Descriptor open_with_status(const std::filesystem::path& path, struct stat& stat
   return file && fstat(file.number(), &status) == 0 ? std::move(file) : Descriptor();
 }
 
-/// A writer can put the modification time back, as `cp -p` does, but it cannot set the change time.
-auto version_of(const struct stat& status) {
-  return std::tuple(status.st_ino, status.st_size, status.st_mtim.tv_sec, status.st_mtim.tv_nsec,
-                    status.st_ctim.tv_sec, status.st_ctim.tv_nsec);
+/// A writer can put the modification time back, as `cp -p` does, but it cannot set the change time. Adding or
+/// removing a hard link, as backups and caches do, moves that time too, but leaves the contents alone.
+bool is_same_version(const struct stat& before, const struct stat& now) {
+  const auto same = [](const timespec& one, const timespec& other) {
+    return one.tv_sec == other.tv_sec && one.tv_nsec == other.tv_nsec;
+  };
+  return before.st_ino == now.st_ino && before.st_size == now.st_size && same(before.st_mtim, now.st_mtim) &&
+         (same(before.st_ctim, now.st_ctim) || before.st_nlink != now.st_nlink);
 }
 
 [[noreturn]] void refuse_unreadable(const std::filesystem::path& path) {
@@ -67,7 +70,7 @@ void InputFile::prefetch(int64_t offset, int64_t bytes) const {
 void InputFile::require_unchanged() const {
   struct stat now {};
   if (!open_with_status(path_, now)) refuse_unreadable(path_);
-  if (version_of(now) != version_of(opened_)) refuse_change();
+  if (!is_same_version(opened_, now)) refuse_change();
 }
 
 void InputFile::refuse_change() const {

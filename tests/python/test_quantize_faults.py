@@ -201,6 +201,24 @@ def test_a_source_that_changes_is_named_and_leaves_no_output(tmp_path, source, c
     assert not (tmp_path / "out").exists()
 
 
+def test_a_hard_link_to_the_source_is_no_change(tmp_path, source):
+    backup = tmp_path / "backup"
+
+    def link(*_):
+        if not backup.exists():
+            backup.hardlink_to(source / "model.safetensors")
+
+    convert(str(source), tmp_path / "out", Format.mxfp4, on_progress=link)
+    assert backup.exists()
+    assert (tmp_path / "out" / "config.json").exists()
+
+
+def test_an_unknown_key_is_logged_as_the_server_would(tmp_path, source, capfd):
+    write_json(source / "config.json", json.loads((source / "config.json").read_text()) | {"wobble": 2})
+    convert(str(source), tmp_path / "out", Format.mxfp4)
+    assert capfd.readouterr().err == "shunter: config.json: ignoring unknown keys: wobble\n"
+
+
 def test_an_index_may_add_files_to_the_single_one(tmp_path, source):
     whole = convert(str(source), tmp_path / "whole", Format.mxfp4)
     name = f"{DOWN}.weight"

@@ -1,6 +1,7 @@
 """Reading a checkpoint's files, with errors that name the file."""
 
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -44,7 +45,7 @@ class Versions:
 
     def __init__(self, folder: Path) -> None:
         paths = (path for path in folder.iterdir() if path.name.endswith(MODEL_FILES))
-        self._versions = {path: _version_of(path) for path in sorted(paths)}
+        self._statuses = {path: _status_of(path) for path in sorted(paths)}
 
     @contextmanager
     def unchanged(self) -> Iterator[None]:
@@ -57,18 +58,27 @@ class Versions:
         self._require_unchanged()
 
     def _require_unchanged(self) -> None:
-        for path, version in self._versions.items():
-            if _version_of(path) != version:
+        for path, before in self._statuses.items():
+            if not _is_same_version(before, _status_of(path)):
                 raise InvalidInput(
                     f"{path} changed while it was being read: "
                     "start again once nothing writes to the checkpoint"
                 )
 
 
-def _version_of(path: Path) -> tuple[int, ...] | None:
-    """A writer can put the modification time back, as `cp -p` does, but it cannot set the change time."""
+def _status_of(path: Path) -> os.stat_result | None:
     try:
-        status = path.stat()
+        return path.stat()
     except OSError:
         return None
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _is_same_version(before: os.stat_result | None, now: os.stat_result | None) -> bool:
+    """The test that src/checkpoint/input_file.cpp makes, and explains."""
+    if before is None or now is None:
+        return before is now
+    return (before.st_ino, before.st_size, before.st_mtime_ns) == (
+        now.st_ino,
+        now.st_size,
+        now.st_mtime_ns,
+    ) and (before.st_ctime_ns == now.st_ctime_ns or before.st_nlink != now.st_nlink)

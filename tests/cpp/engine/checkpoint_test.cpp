@@ -289,6 +289,14 @@ TEST_F(Checkpoint, NamesAFileThatChangesDuringTheLoad) {
   }
 }
 
+TEST_F(Checkpoint, AHardLinkDuringTheLoadIsNoChange) {
+  saved(tensors);
+  ModelPlan plan({.folder = folder.path()});
+  std::this_thread::sleep_for(std::chrono::milliseconds(20));  // File times can be as coarse as 10 ms.
+  std::filesystem::create_hard_link(folder.path() / "model.safetensors", folder.path() / "backup");
+  EXPECT_NO_THROW(load(plan));
+}
+
 TEST_F(Checkpoint, NamesAConfigThatChangesDuringTheLoad) {
   saved(tensors);
   ModelPlan plan({.folder = folder.path()});
