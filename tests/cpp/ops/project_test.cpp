@@ -275,7 +275,8 @@ TEST_P(OpTest, ProjectWeightOnlyKeepsItsInputWide) {
   // These need several parts of the stand-in's workspace: by experts, by columns, and in several passes.
   const std::vector<Product> large{{std::vector<int32_t>(24, 70), 512, 1024, true, Out::kAct, true},
                                    {{66}, 4500, 2048},
-                                   {{70, 0, 130}, 2100, 2048, true, Out::kAct, true, true},
+                                   {{66}, 4504, 2048},  // With MX weights, its parts are written in place.
+                                   {{70, 0, 130}, 2300, 2048, true, Out::kAct, true, true},
                                    {{2000, 3000}, 4096, 64, true, Out::kAct, true}};
   size_t turn = 0;
   for (const auto& products : {dense_products(), grouped_products(), large, large, large}) {
