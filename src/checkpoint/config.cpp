@@ -79,9 +79,8 @@ DecoderConfig read_decoder_config(const Json& config, const Defaults& defaults) 
 }
 
 LatentConfig read_latent_config(const Json& config) {
-  const Json interleaved = config["rope_interleave"];
-  interleaved.expect(interleaved.boolean_or(true),
-                     "Shunter's latent attention rotates neighbouring channels");
+  config["rope_interleave"].expect(config.true_by_default("rope_interleave"),
+                                   "Shunter's latent attention rotates neighbouring channels");
   return {.rank = read_width(config["kv_lora_rank"]),
           .query_rank = config["q_lora_rank"] ? read_width(config["q_lora_rank"]) : 0,
           .plain = read_width(config["qk_nope_head_dim"]),

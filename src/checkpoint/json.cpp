@@ -116,6 +116,10 @@ Json Json::member(const std::string& key) const {
   return {document_, value, key_.empty() ? key : key_ + "." + key};
 }
 
+bool Json::true_by_default(const std::string& key) const {
+  return (*this)[key].boolean_or(!*this || !value_->contains(key));
+}
+
 Json Json::operator[](const std::string& key) const {
   Json found = member(key);
   const std::scoped_lock lock(document_->mutex);

@@ -31,6 +31,8 @@ class Json {
   explicit operator bool() const { return value_ != nullptr; }
   /// A member of this object. Every member of an absent object is absent.
   Json operator[](const std::string& key) const;
+  /// A member that is true unless stated. transformers takes a stated null for false.
+  [[nodiscard]] bool true_by_default(const std::string& key) const;
   /// For a setting with two spellings: whichever is present. If both are, they must agree.
   [[nodiscard]] Json or_else(const Json& other) const;
 

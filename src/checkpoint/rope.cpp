@@ -86,7 +86,7 @@ void scale_by_yarn(Rope& rope, const Settings& settings, double theta) {
   };
   double first = std::max(channel_with(settings["beta_fast"].positive_or(32)), 0.0);
   double last = std::min(channel_with(settings["beta_slow"].positive_or(1)), 2 * channels - 1);
-  if (settings["truncate"].boolean_or(true)) {
+  if (settings.true_by_default("truncate")) {
     first = std::floor(first);
     last = std::ceil(last);
   }

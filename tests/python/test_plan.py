@@ -27,9 +27,7 @@ from shunter.plan.traffic import Kind, Traffic
 MTP = '{"method": "mtp", "num_speculative_tokens": 2}'
 QWEN = "qwen3-235b-fp8"
 RACK = (
-    QWEN,
-    "--quantization",
-    "mxfp8",
+    "qwen3-235b-mxfp8",
     "--gpu",
     "gb200",
     "--gpus",

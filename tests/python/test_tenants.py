@@ -3,11 +3,13 @@
 import json
 
 import pytest
+from aiohttp.test_utils import make_mocked_request
 
 from serving import CHAT, COMPLETIONS, deploy, serve
 from shunter import LLM, InvalidInput, SamplingParams
 from shunter.cli.server_flags import read_cluster_secret
 from shunter.server.protocol import TENANT_HEADER
+from shunter.server.serve import ServerOptions, who_sees_experts
 from shunter.server.tenants import cache_salt_for
 
 LENGTH, CACHED = 200, 192
@@ -74,6 +76,18 @@ def test_several_keys_open_a_server_and_each_has_its_cache(random_model):
         for headers, shown in (({}, False), (bearer("one"), False), (bearer("hush"), True)):
             status, metrics = server.fetch("/metrics", None, headers)
             assert (status, b"expert_tokens_total{" in metrics) == (200, shown)
+
+
+@pytest.mark.parametrize(("address", "is_open"), [("127.0.0.1", True), ("::1", True), ("0.0.0.0", False)])
+def test_beyond_loopback_only_the_operator_sees_the_experts_counts(address, is_open):
+    options = ServerOptions(
+        served_model_name="m", api_keys=["one"], cluster_secret="hush", shutdown_timeout=0
+    )
+    sees = who_sees_experts(address, options)
+    scrapes = [
+        make_mocked_request("GET", "/metrics", headers) for headers in ({}, bearer("one"), bearer("hush"))
+    ]
+    assert list(map(sees, scrapes)) == [is_open, is_open, True]
 
 
 def test_they_stay_apart_through_a_router_and_on_the_prefiller(random_model):

@@ -174,15 +174,32 @@ KIMI_K2: Config = DEEPSEEK_V3 | {
     "topk_group": 1,
     "routed_scaling_factor": 2.827,
 }
+
+
+def microscaled_scheme(form: Format) -> Config:
+    """How compressed-tensors describes weights or activations in that format."""
+    return {
+        "type": "float",
+        "num_bits": 8 if form == Format.MXFP8 else 4,
+        "group_size": 16 if form == Format.NVFP4 else 32,
+    }
+
+
+def microscaled(form: Format) -> Config:
+    """It declares activations too, so that Blackwell uses its narrow tensor cores."""
+    group = {"weights": microscaled_scheme(form), "input_activations": microscaled_scheme(form)}
+    declared = {"quant_method": "compressed-tensors", "format": COMPRESSED_TENSORS[form]}
+    return {"quantization_config": declared | {"config_groups": {"group_0": group}}}
+
+
 PRESETS = {
     "qwen3-30b-fp8": QWEN3_30B | BLOCK_FP8,
     "qwen3-30b-bf16": QWEN3_30B,
     "qwen3-235b-fp8": QWEN3_235B | BLOCK_FP8,
     **{
-        f"{name}-{short}": config
-        | {"quantization_config": {"quant_method": "compressed-tensors", "format": long}}
+        f"{name}-{short}": config | microscaled(short)
         for name, config in (("qwen3-30b", QWEN3_30B), ("qwen3-235b", QWEN3_235B))
-        for short, long in COMPRESSED_TENSORS.items()
+        for short in COMPRESSED_TENSORS
     },
     "qwen3.5-35b-fp8": QWEN3_5_35B | BLOCK_FP8,
     "qwen3.5-35b-bf16": QWEN3_5_35B,

@@ -7,7 +7,15 @@ from typing import Self
 
 from shunter._core import InvalidInput
 from shunter.bench import driver
-from shunter.bench.presets import COMPRESSED_TENSORS, PRESETS, Config, Format, config_in, format_of
+from shunter.bench.presets import (
+    COMPRESSED_TENSORS,
+    PRESETS,
+    Config,
+    Format,
+    config_in,
+    format_of,
+    microscaled_scheme,
+)
 from shunter.checkpoint.locate import locate
 
 # By the name in config.json, the prefixes of the keys that the family's code does not read.
@@ -77,11 +85,7 @@ def quantizes_activations(config: Config, weights: Format) -> bool:
         name = COMPRESSED_TENSORS.get(weights)
         groups = [group for group in groups if (group.get("format") or declared.get("format")) == name]
         is_named = bool(groups)
-    wanted = {
-        "type": "float",
-        "num_bits": 8 if weights == Format.MXFP8 else 4,
-        "group_size": 16 if weights == Format.NVFP4 else 32,
-    }
+    wanted = microscaled_scheme(weights)
     return is_named and all(
         wanted.items() <= (group.get("input_activations") or {}).items() for group in groups
     )

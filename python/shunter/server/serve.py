@@ -2,11 +2,13 @@
 
 import logging
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from ipaddress import ip_address
 from typing import Any
 
 import uvloop
+from aiohttp import web
 
 from shunter._core import Error, Role
 from shunter.generation.model import Model
@@ -41,11 +43,16 @@ def serve(model: Model, listener: socket.socket, options: ServerOptions) -> None
         raise EngineFailed(str(failure)) from failure
 
 
+def who_sees_experts(address: str, options: ServerOptions) -> Callable[[web.Request], bool]:
+    """On a quiet server the experts' counts are one prompt's routing, from which its text can be inferred."""
+    if ip_address(address).is_loopback and len(options.api_keys) <= 1:
+        return lambda _: True
+    return bears_one_of([options.cluster_secret] if options.cluster_secret else [])
+
+
 async def _serve(model: Model, listener: socket.socket, options: ServerOptions) -> Exception | None:
     lifecycle = Lifecycle(options.shutdown_timeout)
-    # On a quiet server the experts' counts are one prompt's routing, from which its text can be inferred.
-    is_operator = bears_one_of([options.cluster_secret] if options.cluster_secret else [])
-    shows_experts = is_operator if len(options.api_keys) > 1 else lambda _: True
+    shows_experts = who_sees_experts(listener.getsockname()[0], options)
     routes = Routes(model, options.served_model_name, lifecycle, shows_experts)
     guards = [require_api_key(options.api_keys)] if options.api_keys else []
     if options.cluster_secret is not None:

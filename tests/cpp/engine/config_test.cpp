@@ -137,6 +137,15 @@ TEST(Config, LogsAnMscaleThatIsNotApplied) {
   EXPECT_THAT(warnings_with(R"("mscale": 0.7, "mscale_all_dim": 1)"), ElementsAre());
 }
 
+TEST(Config, ANullSwitchIsOffAsInTransformers) {
+  const Json json = Json::parse(R"({"null": null, "on": true, "off": false})", "config.json");
+  EXPECT_TRUE(json.true_by_default("on") && json.true_by_default("missing"));
+  EXPECT_FALSE(json.true_by_default("off") || json.true_by_default("null"));
+  const ModelFolder folder(family_config("deepseek_v3", false, {{"rope_interleave", "null"}}));
+  EXPECT_THAT([&] { ModelPlan({.folder = folder.path(), .random_weights = true}); },
+              testing::ThrowsMessage<InvalidInput>(HasSubstr("rope_interleave")));
+}
+
 TEST(Config, ADenseQwen35MayListItsDenseLayers) {
   const ModelFolder folder(family_config(
       "qwen3_5_moe_text", false,
