@@ -9,6 +9,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ import torch
 from deep_ep_callers import EXPERTS, HIDDEN, MAX_TOKENS, LowLatencyStep
 from ep_ranks import in_threads, thread_groups
 from ep_scenarios import uneven_batches
-from shunter import InvalidInput, ep
+from shunter import Error, InvalidInput, ep
 from shunter.compat import deep_ep
 
 
@@ -170,6 +171,24 @@ def test_a_silent_rank_is_reported_and_masked(monkeypatch, enable_shrink):
             buffer.low_latency_clean_mask_buffer()
         with pytest.raises(InvalidInput, match=r"takes every rank, but \[1\] are masked"):
             LowLatencyStep(buffer, batches, use_fp8=False).dispatch()
+
+    in_threads(run, everyone[::2])
+
+
+def test_masking_can_be_repeated_on_the_one_rank_where_it_was_refused(monkeypatch):
+    monkeypatch.setenv("SHUNTER_EP_TIMEOUT", "1")
+    everyone, batches = buffers(3), uneven_batches(2, 3)
+    in_threads(lambda buffer: LowLatencyStep(buffer, batches).run(), everyone)
+    batches[1] = batches[1].first(0)
+
+    # The last exchange refuses, as one does that awaits the results of a frozen rank.
+    last = everyone[0]._lanes.exchanges()[-1]
+    with patch.object(last, "mask", side_effect=Error("end its process")), pytest.raises(Error):
+        everyone[0].low_latency_update_mask_buffer(1, True)
+
+    def run(buffer):
+        buffer.low_latency_update_mask_buffer(1, True)
+        LowLatencyStep(buffer, batches).run(lost_experts=range(4, 8))
 
     in_threads(run, everyone[::2])
 

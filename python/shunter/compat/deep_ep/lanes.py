@@ -97,6 +97,7 @@ class Lanes:
         self._tickets = 0
         self._closed = False
         self.masked: set[int] = set()
+        self._restarted: dict[ep.Exchange, list[int]] = {}  # By a `mask` that threw, and without which ranks.
 
     def group(self, device: torch.device) -> ep.Group:
         if self._closed:
@@ -143,8 +144,13 @@ class Lanes:
         return [lane.exchange for lanes in self._by_shape.values() for lane in lanes] + self._outgrown
 
     def mask(self, ranks: set[int]) -> None:
+        """If an exchange refuses, the next call resumes there: all ranks must restart each equally often."""
+        without = sorted(self.masked | ranks)
         for exchange in self.exchanges():
-            exchange.mask(sorted(self.masked | ranks))
+            if self._restarted.get(exchange) != without:
+                exchange.mask(without)
+                self._restarted[exchange] = without
+        self._restarted.clear()
         self.masked |= ranks
         for lanes in self._by_shape.values():
             for lane in lanes:
