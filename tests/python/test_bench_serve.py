@@ -13,11 +13,12 @@ from itertools import pairwise, product
 import pytest
 from typer.testing import CliRunner
 
-from checkpoints import TOKENIZER_SIZE
+from checkpoints import TOKENIZER_SIZE, write_checkpoint
 from commands import run
 from scripted_endpoint import BREAK, DONE, HANG, delta, event, scripted, text, usage
-from serving import CHAT
+from serving import CHAT, serve
 from shunter import Error, InvalidInput
+from shunter.bench.serve.discovery import LARGEST_VOCABULARY
 from shunter.bench.serve.events import Event, EventParser
 from shunter.bench.serve.outcome import Outcome
 from shunter.bench.serve.stream import Stream
@@ -234,6 +235,17 @@ def test_a_real_server_tells_its_vocabulary_and_has_nothing_cached(random_server
         flags = ["--random-input-len", 130, "--random-output-len", 2]
         result = measure(f"http://127.0.0.1:{random_server.port}", *flags)
         assert (result["vocab_size"], result["ordinary"]["cached_tokens"]) == (TOKENIZER_SIZE, 0)
+
+
+def test_a_real_server_without_a_tokenizer_gets_all_its_ids_and_no_others(tmp_path):
+    (write_checkpoint(tmp_path, vocab_size=700) / "tokenizer.json").unlink()
+    with serve(tmp_path) as server:
+        assert measure(server.url, "--random-output-len", 2)["vocab_size"] == 700
+
+
+def test_a_server_that_has_text_for_any_id_tells_nothing_of_its_vocabulary():
+    (body,) = bodies("--random-input-len", 100, vocabulary=["<unk>"] * LARGEST_VOCABULARY)
+    assert max(body["prompt"]) < 32000
 
 
 def test_arrivals_are_poisson_and_do_not_wait_for_answers():

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 import aiohttp
@@ -20,6 +21,7 @@ _REPEATED_WORD = re.compile(r" ([^\W\d_]+) \1")
 
 class _Model(msgspec.Struct):
     id: str
+    owned_by: object = None
     max_model_len: object = None
 
 
@@ -54,10 +56,13 @@ async def discover(endpoint: Endpoint, model: str | None, *, vocabulary: bool, w
             return Server(model)
         if not vocabulary:
             return Server(model, extends_openai=True)
-        tokenizer = _Tokenizer(session, endpoint, model)
+        probe = _Probe(session, endpoint, model)
         try:
-            size = await tokenizer.size()
-            return Server(model, True, size or None, await tokenizer.words(size) if words else ())
+            size = await _count_ids(probe.has_text)
+            whole_words = await probe.words(size) if words else ()
+            if not size and not words and first.owned_by == "shunter":  # It serves without a tokenizer too.
+                size = await _count_ids(probe.is_accepted)
+            return Server(model, extends_openai=True, vocab_size=size or None, words=whole_words)
         except (TimeoutError, aiohttp.ClientError, msgspec.DecodeError):
             return Server(model, extends_openai=True)
 
@@ -80,19 +85,26 @@ async def _first_model(session: aiohttp.ClientSession, endpoint: Endpoint) -> _M
         raise Error(f"{url} lists no model; check --base-url, or give --model") from error
 
 
+async def _count_ids(exists: Callable[[int], Awaitable[bool]]) -> int:
+    """The first id that does not exist. It is 0 if the server's answers are the same for every id."""
+    low, high = 0, LARGEST_VOCABULARY
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (middle + 1, high) if await exists(middle) else (low, middle)
+    return low if low < LARGEST_VOCABULARY else 0
+
+
 @dataclass(frozen=True)
-class _Tokenizer:
+class _Probe:
     session: aiohttp.ClientSession
     endpoint: Endpoint
     model: str
 
-    async def size(self) -> int:
-        """The first id that has no text. It is 0 if the server has no tokenizer."""
-        low, high = 0, LARGEST_VOCABULARY
-        while low < high:
-            middle = (low + high) // 2
-            low, high = (middle + 1, high) if await self._text(range(middle, middle + 1)) else (low, middle)
-        return low
+    async def has_text(self, token: int) -> bool:
+        return bool(await self._text(range(token, token + 1)))
+
+    async def is_accepted(self, token: int) -> bool:
+        return await self._post(self.endpoint.url, prompt=[token], max_tokens=1) is not None
 
     async def words(self, size: int) -> tuple[str, ...]:
         runs = [range(size)[first : first + IDS_IN_A_REQUEST] for first in range(0, size, IDS_IN_A_REQUEST)]
@@ -100,10 +112,17 @@ class _Tokenizer:
 
     async def _text(self, ids: range) -> str:
         """Of each id twice, since a lone space may be stripped. Empty if the server refuses an id."""
-        body = msgspec.json.encode({"model": self.model, "tokens": sorted([*ids, *ids])})
+        answer = await self._post(self.endpoint.detokenize_url, tokens=sorted([*ids, *ids]))
+        return "" if answer is None else msgspec.json.decode(answer, type=_Text).prompt
+
+    async def _post(self, url: str, **fields: object) -> bytes | None:
+        """The answer's body, or None if the server refuses the fields."""
+        body = msgspec.json.encode({"model": self.model} | fields)
         async with (
             asyncio.timeout(self.endpoint.timeout),
-            self.session.post(self.endpoint.detokenize_url, data=body, allow_redirects=False) as response,
+            self.session.post(url, data=body, allow_redirects=False) as response,
         ):
-            answer = await response.read()
-        return "" if response.status == 400 else msgspec.json.decode(answer, type=_Text).prompt
+            if response.status == 400:
+                return None
+            response.raise_for_status()
+            return await response.read()
