@@ -15,11 +15,11 @@ FAULTS = {
 
 
 @contextmanager
-def planted(fault, *models):
-    """Each page's first token gets the values of the token before it, and position 0 those of the last."""
+def planted(fault, *models, slot=0):
+    """Each page's token in `slot` gets the values of the token before it. Position 0 gets the last's."""
 
     def make_stale(module, inputs, output):
-        wrong = torch.arange(output.shape[1], device=output.device) % PAGE == 0
+        wrong = torch.arange(output.shape[1], device=output.device) % PAGE == slot
         return torch.where(wrong[:, None], output.roll(1, 1), output)
 
     with ExitStack() as hooks:

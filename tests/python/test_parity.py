@@ -195,6 +195,18 @@ def test_the_high_percentile_catches_a_fault_in_one_token_of_each_page(
             oracle.assert_close(answers, f"{family} {storage} {device}, wrong {fault}", **precision)
 
 
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
+def test_the_high_percentile_catches_a_stale_key_at_the_end_of_each_page(tmp_path, family):
+    """That key is always one among 64 or more, while a page's first may be all that a token attends to."""
+    folder = write_checkpoint(tmp_path, family)
+    answers, oracle = answers_of(folder, dtype="bfloat16", new_tokens=PAGE), Oracle(folder)
+    with (
+        planted("cache", oracle.exact, oracle.rounded, slot=PAGE - 1),
+        pytest.raises(AssertionError, match="percentile"),
+    ):
+        oracle.assert_close(answers, f"{family}, wrong last key")
+
+
 def test_even_the_yardstick_for_4_bit_activations_catches_one_wrong_output_in_each_page(tmp_path):
     folder = write_checkpoint(tmp_path)
     answers, oracle = (
