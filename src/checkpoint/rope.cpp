@@ -17,6 +17,10 @@ struct Settings {
   Json operator[](const std::string& key) const {
     return config["rope_parameters"][key].or_else(config["rope_scaling"][key]);
   }
+  [[nodiscard]] bool true_by_default(const std::string& key) const {
+    return (*this)[key].boolean_or(config["rope_parameters"].true_by_default(key) &&
+                                   config["rope_scaling"].true_by_default(key));
+  }
   /// For those that may also stand at the top of the file.
   [[nodiscard]] Json anywhere(const std::string& key) const { return config[key].or_else((*this)[key]); }
   /// The context that the model was trained on before it was stretched.
