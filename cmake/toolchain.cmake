@@ -76,10 +76,25 @@ set(SHUNTER_STANDARD_HEADERS
   <future> <map> <memory> <mutex> <optional> <random> <set> <span> <sstream> <string> <thread> <unordered_map>
   <variant> <vector>)
 
-# shunter_layer(NAME SOURCES ... [USES ...]) declares the static library shunter_NAME.
+# Sets `result` to the sources in and below the current folder. CUDA code is whatever ends in .cu or lies in a
+# cuda/ folder. A build without CUDA takes that folder's without_cuda.cpp in its place.
+function(shunter_find_sources result)
+  file(GLOB_RECURSE sources RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS *.cpp *.cu)
+  set(stand_ins ${sources})
+  list(FILTER stand_ins INCLUDE REGEX without_cuda)
+  list(FILTER sources EXCLUDE REGEX without_cuda)
+  if(NOT SHUNTER_CUDA)
+    list(FILTER sources EXCLUDE REGEX "(^|/)cuda/|\\.cu$")
+    list(APPEND sources ${stand_ins})
+  endif()
+  set(${result} ${sources} PARENT_SCOPE)
+endfunction()
+
+# shunter_layer(NAME [USES ...]) makes the current folder's sources into the static library shunter_NAME.
 function(shunter_layer name)
-  cmake_parse_arguments(PARSE_ARGV 1 layer "" "" "SOURCES;USES")
-  add_library(shunter_${name} STATIC ${layer_SOURCES})
+  cmake_parse_arguments(PARSE_ARGV 1 layer "" "" "USES")
+  shunter_find_sources(sources)
+  add_library(shunter_${name} STATIC ${sources})
   target_include_directories(shunter_${name} PUBLIC
     $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/src>)
   target_link_libraries(shunter_${name} PUBLIC ${layer_USES})

@@ -1,1 +1,1 @@
-shunter_layer(base SOURCES numbers.cpp projections.cpp quantize.cpp tensor.cpp)
+shunter_layer(base)

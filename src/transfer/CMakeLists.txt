@@ -1,9 +1,7 @@
-shunter_layer(transfer
-  SOURCES core.cpp core_operations.cpp counters.cpp hardware.cpp listeners.cpp messenger.cpp pacer.cpp peers.cpp
-          posting.cpp regions.cpp staging.cpp submissions.cpp transfer.cpp wire.cpp writer.cpp
-  USES shunter_device ${CMAKE_DL_LIBS})
-add_subdirectory(libfabric)
-add_subdirectory(local)
-add_subdirectory(cuda)
-add_subdirectory(topology)
-add_subdirectory(verbs)
+# Only the headers: both libraries are loaded at run time.
+find_path(SHUNTER_LIBFABRIC_HEADERS rdma/fabric.h REQUIRED)
+find_path(SHUNTER_VERBS_INCLUDE infiniband/verbs.h REQUIRED)
+
+shunter_layer(transfer USES shunter_device ${CMAKE_DL_LIBS})
+target_include_directories(shunter_transfer SYSTEM
+  PUBLIC $<BUILD_INTERFACE:${SHUNTER_LIBFABRIC_HEADERS}> PRIVATE ${SHUNTER_VERBS_INCLUDE})

@@ -1,8 +1,12 @@
 find_package(GTest REQUIRED)
 
-# shunter_test(NAME SOURCES ... USES ...) declares the test program NAME_test.
+# shunter_test(NAME [SOURCES ...] USES ...) declares the test program NAME_test. Its sources are by default all
+# those in and below the current folder.
 function(shunter_test name)
   cmake_parse_arguments(PARSE_ARGV 1 test "" "" "SOURCES;USES")
+  if(NOT test_SOURCES)
+    shunter_find_sources(test_SOURCES)
+  endif()
   add_executable(${name}_test ${test_SOURCES})
   set_target_properties(${name}_test PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
   target_link_libraries(${name}_test PRIVATE ${test_USES} GTest::gmock GTest::gtest_main)

@@ -1,1 +1,1 @@
-shunter_test(base SOURCES numbers_test.cpp quantize_test.cpp tensor_test.cpp USES shunter_base)
+shunter_test(base USES shunter_base)

@@ -1,7 +1,4 @@
-shunter_test(comm
-  SOURCES all_reduce_test.cpp cluster.cpp exchange_test.cpp failure_test.cpp group_test.cpp lost_rank_test.cpp
-    multicast_test.cpp process_test.cpp rank.cpp reducer.cpp replay_test.cpp workload.cpp
-  USES shunter_comm)
+shunter_test(comm USES shunter_comm)
 # The reference must round each product. The rest only drives the library, and compiles faster unoptimised.
 set_source_files_properties(workload.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 set_source_files_properties(all_reduce_test.cpp cluster.cpp exchange_test.cpp failure_test.cpp group_test.cpp

@@ -1,5 +1,3 @@
-shunter_test(transfer
-  SOURCES conformance_test.cpp engine_test.cpp failure_test.cpp harness.cpp peer_process.cpp
-  USES shunter_transfer)
+shunter_test(transfer USES shunter_transfer)
 target_compile_options(transfer_test PRIVATE -O0) # The library does the work, and this compiles in a third of the time.
 set_tests_properties(transfer PROPERTIES TIMEOUT 600)

@@ -1,5 +1,0 @@
-if(SHUNTER_CUDA)
-  target_sources(shunter_transfer PRIVATE cuda_memory.cpp)
-else()
-  target_sources(shunter_transfer PRIVATE without_cuda.cpp)
-endif()

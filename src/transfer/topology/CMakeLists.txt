@@ -1,1 +1,0 @@
-target_sources(shunter_transfer PRIVATE topology.cpp)
