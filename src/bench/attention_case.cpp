@@ -66,7 +66,7 @@ std::vector<float> attend_plainly(const AttentionCase& shape, const HostOperands
   return out;
 }
 
-double attention_error(Rig& rig, const AttentionCase& shape, const Attend& op, const Tensor& rotated_queries,
+double attention_error(Rig& rig, const AttentionCase& shape, const Gqa& op, const Tensor& rotated_queries,
                        std::span<const int32_t> pages) {
   const int64_t pages_each = ceil_div(shape.context, kPageTokens);
   double error = 0;
@@ -135,17 +135,16 @@ Measurement measure_attention(const std::string& device, const AttentionCase& sh
   std::shuffle(pages.begin(), pages.end(), std::mt19937());
   const Shape rows{shape.sequences * shape.new_tokens, width};
   // Scores with a deviation of 2 favour a few keys, so a lost page shows in the output.
-  Attend op{.batch = upload_batch(rig, shape, pages),
-            .queries = rig.random(DType::kBF16, rows, 2),
-            .scale = 1 / std::sqrt(static_cast<float>(shape.head_dim)),
-            .out = rig.zeros(DType::kBF16, rows)};
+  Gqa op{.batch = upload_batch(rig, shape, pages),
+         .queries = rig.random(DType::kBF16, rows, 2),
+         .scale = 1 / std::sqrt(static_cast<float>(shape.head_dim)),
+         .out = rig.zeros(DType::kBF16, rows)};
   const Tensor rotated =
       latent ? rig.random(DType::kBF16, {rows[0], shape.heads * shape.rotated}, 2) : Tensor();
   const auto run = [&](int copy) {
     op.cache = caches[copy];
-    if (!latent) return rig.ops().attend(op);
-    rig.ops().attend_latent(
-        {op.batch, op.queries, rotated, {op.cache.keys, op.cache.values}, op.scale, op.out});
+    if (!latent) return rig.ops().gqa(op);
+    rig.ops().mla({op.batch, op.queries, rotated, {op.cache.keys, op.cache.values}, op.scale, op.out});
   };
 
   run(copies - 1);

@@ -28,7 +28,7 @@ Matrix expert_of(const Matrix& stack, int64_t expert) {
 /// The original stays as it is stored, for the reference.
 Matrix arranged(Rig& rig, const Matrix& matrix) {
   const Matrix copy{rig.clone(matrix.values), rig.clone(matrix.scales), rig.clone(matrix.row_scales)};
-  rig.ops().arrange(copy);
+  rig.ops().repack(copy);
   return copy;
 }
 
@@ -159,7 +159,7 @@ Measurement measure_projection(const std::string& device, const ProjectionCase& 
   const Matrix prepared = as_preferred(rig, input, weights[0]);
   const Matrix out = empty_activations(rig, shape.rows, shape.outputs, false);
   const auto run = [&](int copy) {
-    rig.ops().project({.input = prepared, .weight = weights[copy], .out = out});
+    rig.ops().gemm({.input = prepared, .weight = weights[copy], .out = out});
   };
 
   run(copies - 1);
@@ -200,12 +200,11 @@ Measurement measure_experts(const std::string& device, const ExpertsCase& shape)
   const Grouping grouping{.groups = rig.upload(groups)};
   const auto run = [&](int copy) {
     const ExpertWeights& own = weights[copy];
-    rig.ops().project(
-        {.input = prepared, .weight = own.gate, .up = own.up, .grouping = grouping, .out = inner});
-    rig.ops().project({.input = inner,
-                       .weight = own.down,
-                       .grouping = {.groups = grouping.groups, .is_settled = true},
-                       .out = out});
+    rig.ops().gemm({.input = prepared, .weight = own.gate, .up = own.up, .grouping = grouping, .out = inner});
+    rig.ops().gemm({.input = inner,
+                    .weight = own.down,
+                    .grouping = {.groups = grouping.groups, .is_settled = true},
+                    .out = out});
   };
 
   run(copies - 1);

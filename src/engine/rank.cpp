@@ -50,7 +50,7 @@ Rank::Rank(const EngineOptions& options, ModelPlan& plan, const comm::AllGather&
   all_gather({});
   const MemoryUse memory = device_->memory();
   if (shard_.layout.ranks() > 1) join_peers(options, plan, all_gather);
-  capacity_ = plan_memory(options, plan, {memory, seat_.sharers, peers_ ? peers_->bytes() : 0});
+  capacity_ = plan_memory(options, plan, {memory, seat_.sharers, collectives_ ? collectives_->bytes() : 0});
   capacity_.halving_tokens = info_.dbo_decode_token_threshold;
   agree_on_capacity(all_gather);
 
@@ -138,13 +138,13 @@ void Rank::join_peers(const EngineOptions& options, const ModelPlan& plan,
   if (halves) info_.dbo_decode_token_threshold = options.dbo_decode_token_threshold;
   const int width = options.num_speculative_tokens + 1;
   wait_counter_ = device_->allocate(sizeof(int64_t));
-  peers_ = std::make_unique<GroupPeers>(
+  collectives_ = std::make_unique<GroupCollectives>(
       group, plan, *ops_, *stream_,
-      GroupPeers::Options{.decode_tokens = options.max_num_seqs * width,
-                          .bulk_tokens = options.max_num_batched_tokens,
-                          .half_tokens = halves ? ceil_div(options.max_num_seqs, 2) * width : 0,
-                          .timeout = timeout,
-                          .wait_counter = static_cast<int64_t*>(wait_counter())});
+      GroupCollectives::Options{.decode_tokens = options.max_num_seqs * width,
+                                .prefill_tokens = options.max_num_batched_tokens,
+                                .micro_batch_tokens = halves ? ceil_div(options.max_num_seqs, 2) * width : 0,
+                                .timeout = timeout,
+                                .wait_counter = static_cast<int64_t*>(wait_counter())});
 }
 
 void Rank::agree_on_capacity(const comm::AllGather& all_gather) {
@@ -178,7 +178,7 @@ void Rank::agree_on_weights(const EngineOptions& options, const ModelFiles& file
   }
 }
 
-void Rank::queue_step(const Batch& batch, const Traffic& traffic, const ExpertLoad& load,
+void Rank::queue_step(const Batch& batch, const DpMetadata& dp_metadata, const ExpertLoad& load,
                       const Sampler& sampler, const std::function<void(int64_t)>& on_cached) const {
   Arena scratch(scratch_.get(), scratch_bytes_.first);
   Arena second(static_cast<std::byte*>(scratch_.get()) + scratch_bytes_.first, scratch_bytes_.second);
@@ -188,8 +188,8 @@ void Rank::queue_step(const Batch& batch, const Traffic& traffic, const ExpertLo
                      .second_scratch = &second,
                      .activations = activations_,
                      .batch = batch,
-                     .traffic = traffic,
-                     .peers = peers_.get(),
+                     .dp_metadata = dp_metadata,
+                     .collectives = collectives_.get(),
                      .load = load,
                      .overlaps_shared_expert = overlaps_shared_experts_,
                      .on_cached = on_cached},
@@ -197,7 +197,7 @@ void Rank::queue_step(const Batch& batch, const Traffic& traffic, const ExpertLo
 }
 
 void Rank::check_peers() const {
-  if (peers_) peers_->check();
+  if (collectives_) collectives_->check();
 }
 
 }  // namespace shunter

@@ -6,7 +6,7 @@
 #include "engine/ending.h"
 #include "engine/handoff/sender.h"
 #include "engine/seat.h"
-#include "model/group_peers.h"
+#include "model/group_collectives.h"
 #include "model/next_tokens.h"
 
 namespace shunter {
@@ -34,8 +34,8 @@ class Rank {
   [[nodiscard]] const EngineInfo& info() const { return info_; }
 
   /// As in `queue_next_tokens` and Step.
-  void queue_step(const Batch& batch, const Traffic& traffic, const ExpertLoad& load, const Sampler& sampler,
-                  const std::function<void(int64_t)>& on_cached) const;
+  void queue_step(const Batch& batch, const DpMetadata& dp_metadata, const ExpertLoad& load,
+                  const Sampler& sampler, const std::function<void(int64_t)>& on_cached) const;
   /// Throws if the work that has run so far gave up on another rank.
   void check_peers() const;
   /// I64 [1] on the device: the nanoseconds spent waiting for other ranks. Null if there are none.
@@ -65,7 +65,7 @@ class Rank {
   Memory cache_;
   std::unique_ptr<Courier> courier_;
   Memory wait_counter_;
-  std::unique_ptr<GroupPeers> peers_;  // Last, because its destructor waits for the kernels.
+  std::unique_ptr<GroupCollectives> collectives_;  // Last, because its destructor waits for the kernels.
 };
 
 }  // namespace shunter

@@ -5,7 +5,7 @@
 
 #include "engine/ending.h"
 #include "engine/step_order.h"
-#include "model/shard.h"
+#include "model/weights/shard.h"
 
 namespace shunter {
 

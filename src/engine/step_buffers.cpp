@@ -14,7 +14,7 @@ int64_t bytes_between(const Tensor& first, const Tensor& last) {
 SlotTables::SlotTables(Arena& arena, const Capacity& capacity)
     : history(arena.take(DType::kI32, {capacity.sequences, capacity.sequence_length + capacity.slack() + 1})),
       biases(arena.take(DType::kI32, {capacity.sequences, kMaxLogitBiases, kWords<LogitBias>})),
-      standings(arena.take_records<Standing>(capacity.sequences)),
+      speculation_states(arena.take_records<SpeculationState>(capacity.sequences)),
       masks(arena.take(DType::kI32, {capacity.sequences, capacity.decode_width(), capacity.mask_words})) {}
 
 StepInputs::StepInputs(Arena& arena, const Capacity& capacity, int rows)

@@ -3,7 +3,7 @@
 #include <cstdint>
 
 #include "engine/capacity.h"
-#include "model/arena.h"
+#include "ops/arena.h"
 
 // What host and device exchange. Each layout is made on both sides, so that one copy moves all of it.
 namespace shunter {
@@ -14,7 +14,7 @@ struct SlotTables {
 
   Tensor history;  // As in Sample, which adds each new token on the device.
   Tensor biases;
-  Tensor standings;
+  Tensor speculation_states;
   Tensor masks;  // Uploaded for each step in which a guided sequence samples.
 };
 

@@ -45,8 +45,8 @@ void add_row(StepOrder& order, const Chunk& chunk, const Capacity& capacity) {
 
 void visit_order(auto& fields, auto& order) {
   fields(order.rows, order.new_pages, order.masks, order.score_runs, order.decode_count, order.token_count,
-         order.most_decode_rows, order.traffic.tokens, order.traffic.bulk, order.traffic.spans,
-         order.traffic.half_tokens);
+         order.most_decode_rows, order.dp_metadata.tokens, order.dp_metadata.prefill_mode,
+         order.dp_metadata.spans, order.dp_metadata.micro_batch_tokens);
   fields.each(order.admissions, [&](auto& one) { fields(one.slot, one.sampling, one.tokens, one.biases); });
   fields.each(order.shipments,
               [&](auto& one) { fields(one.ticket, one.slot, one.first_page, one.pages, one.final_length); });
@@ -61,22 +61,22 @@ void visit_report(auto& fields, auto& report) {
 
 }  // namespace
 
-Traffic decode_traffic(std::span<const int> rows, const Capacity& capacity) {
+DpMetadata decode_dp_metadata(std::span<const int> rows, const Capacity& capacity) {
   const int64_t width = capacity.decode_width();
   const int most = std::ranges::max(rows);
   const bool halved = capacity.halving_tokens > 0 && most > 1 && most * width >= capacity.halving_tokens;
-  Traffic traffic;
+  DpMetadata dp_metadata;
   for (const int count : rows) {
-    traffic.spans += count;
-    traffic.tokens += count * width;
-    if (halved) traffic.half_tokens += ceil_div(count, 2) * width;
+    dp_metadata.spans += count;
+    dp_metadata.tokens += count * width;
+    if (halved) dp_metadata.micro_batch_tokens += ceil_div(count, 2) * width;
   }
-  return traffic;
+  return dp_metadata;
 }
 
 std::vector<StepOrder> orders_for(std::span<const StepPlan* const> plans, const Capacity& capacity) {
   std::vector<StepOrder> orders(plans.size());
-  Traffic traffic;
+  DpMetadata dp_metadata;
   std::vector<int> rows(plans.size());
   bool only_decodes = true;
   for (size_t replica = 0; replica < plans.size(); ++replica) {
@@ -84,16 +84,17 @@ std::vector<StepOrder> orders_for(std::span<const StepPlan* const> plans, const 
     if (plan == nullptr) continue;
     for (const Chunk& chunk : plan->chunks) add_row(orders[replica], chunk, capacity);
     orders[replica].decode_count = plan->decode_count;
-    traffic.tokens += plan->token_count;
-    traffic.spans += rows[replica] = static_cast<int>(plan->chunks.size());
-    traffic.bulk = traffic.bulk || plan->token_count > capacity.sequences * capacity.decode_width();
+    dp_metadata.tokens += plan->token_count;
+    dp_metadata.spans += rows[replica] = static_cast<int>(plan->chunks.size());
+    dp_metadata.prefill_mode =
+        dp_metadata.prefill_mode || plan->token_count > capacity.sequences * capacity.decode_width();
     only_decodes = only_decodes && plan->decode_count == rows[replica] && plan->logit_count == 0 &&
                    orders[replica].score_runs.empty();
   }
-  if (only_decodes) traffic = decode_traffic(rows, capacity);
+  if (only_decodes) dp_metadata = decode_dp_metadata(rows, capacity);
   for (StepOrder& order : orders) {
     order.most_decode_rows = only_decodes ? std::ranges::max(rows) : 0;
-    order.traffic = traffic;
+    order.dp_metadata = dp_metadata;
   }
   return orders;
 }

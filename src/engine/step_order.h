@@ -6,8 +6,8 @@
 
 #include "engine/capacity.h"
 #include "engine/executor.h"
-#include "model/layers/peers.h"
 #include "model/prompt_rows.h"
+#include "ops/collectives.h"
 #include "shunter/transfer_types.h"
 
 // What the engine's thread and the ranks tell each other about a step. It points at nothing, so it can go to
@@ -46,11 +46,11 @@ struct StepOrder {
   int32_t token_count = 0;
   // These are the same for every replica.
   int32_t most_decode_rows = 0;  // Of any replica, or 0 unless all only decode and sample.
-  Traffic traffic;
+  DpMetadata dp_metadata;
 };
 
 /// Of a step in which every replica only decodes, with these numbers of rows.
-Traffic decode_traffic(std::span<const int> rows, const Capacity& capacity);
+DpMetadata decode_dp_metadata(std::span<const int> rows, const Capacity& capacity);
 
 /// One order for each of `plans`, which are by replica and may be null.
 std::vector<StepOrder> orders_for(std::span<const StepPlan* const> plans, const Capacity& capacity);

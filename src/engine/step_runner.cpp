@@ -56,9 +56,10 @@ StepRunner::StepRunner(std::unique_ptr<Rank> rank, const Shape& load_shape, cons
   if (rank_->device().kind() == DeviceKind::kCpu || options.enforce_eager) return;
   const int most = rank_->capacity().sequences;
   for (int rows = 1; !graphs_.contains(most); rows = std::min(next_graph_rows(rows), most)) {
-    const Traffic traffic = decode_traffic(std::vector(rank_->shard().layout.data, rows), rank_->capacity());
+    const DpMetadata dp_metadata =
+        decode_dp_metadata(std::vector(rank_->shard().layout.data, rows), rank_->capacity());
     graphs_[rows] =
-        rank_->stream().capture([this, rows, traffic] { compute(decoding_batch(rows), traffic); });
+        rank_->stream().capture([this, rows, dp_metadata] { compute(decoding_batch(rows), dp_metadata); });
   }
 }
 
@@ -89,12 +90,12 @@ void StepRunner::launch(const StepOrder& order) {
     graph->second();
   } else {
     // Even a replica with nothing to run serves the others' tokens, in each micro-batch.
-    const int least = order.traffic.half_tokens > 0 ? 2 : 1;
+    const int least = order.dp_metadata.micro_batch_tokens > 0 ? 2 : 1;
     upload_inputs(
         order, rows < least ? decoding_batch(least) : batch_of(rows, order.decode_count, order.token_count),
         flight);
     Sender* sender = rank_->sender();
-    compute(flight.batch, order.traffic,
+    compute(flight.batch, order.dp_metadata,
             sender != nullptr ? sender->begin_step(order.shipments, rank_->stream()) : nullptr,
             ask_about_prompts(order, flight));
   }
@@ -177,8 +178,8 @@ void StepRunner::admit(const Admission& admission) {
     upload_row(rank_->ops(), std::vector(drafts, admission.tokens.back()),
                host_slots_.history[slot].slice(0, length, drafts),
                device_slots_.history[slot].slice(0, length, drafts));
-    upload_row(rank_->ops(), std::vector{Standing{.length = length}}, host_slots_.standings[slot],
-               device_slots_.standings[slot]);
+    upload_row(rank_->ops(), std::vector{SpeculationState{.length = length}},
+               host_slots_.speculation_states[slot], device_slots_.speculation_states[slot]);
   }
 }
 
@@ -241,15 +242,15 @@ Batch StepRunner::decoding_batch(int rows) const {
   return batch_of(rows, rows, rows * rank_->capacity().decode_width());
 }
 
-void StepRunner::compute(const Batch& batch, const Traffic& traffic,
+void StepRunner::compute(const Batch& batch, const DpMetadata& dp_metadata,
                          const std::function<void(int64_t)>& on_cached, const PromptRows& prompt) const {
   const StepOutputs& outputs = device_staging_.outputs();
-  rank_->queue_step(batch, traffic, outputs.load,
+  rank_->queue_step(batch, dp_metadata, outputs.load,
                     {.settings = device_staging_.inputs(batch.span_count()).settings,
                      .biases = device_slots_.biases,
                      .masks = device_slots_.masks,
                      .history = device_slots_.history,
-                     .standings = device_slots_.standings,
+                     .speculation_states = device_slots_.speculation_states,
                      .synthetic_rate = synthetic_rate_,
                      .out = outputs.sampled,
                      .prompt = prompt},

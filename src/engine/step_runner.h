@@ -59,8 +59,8 @@ class StepRunner {
   void upload_inputs(const StepOrder& order, const Batch& batch, Flight& flight);
   PromptRows ask_about_prompts(const StepOrder& order, Flight& flight) const;
   [[nodiscard]] std::vector<Sampled> samples_by_chunk(const Flight& flight) const;
-  void compute(const Batch& batch, const Traffic& traffic, const std::function<void(int64_t)>& on_cached = {},
-               const PromptRows& prompt = {}) const;
+  void compute(const Batch& batch, const DpMetadata& dp_metadata,
+               const std::function<void(int64_t)>& on_cached = {}, const PromptRows& prompt = {}) const;
   [[nodiscard]] Batch batch_of(int rows, int decode_count, int token_count) const;
   [[nodiscard]] Batch decoding_batch(int rows) const;
 

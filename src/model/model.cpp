@@ -3,8 +3,8 @@
 #include <utility>
 
 #include "base/format_names.h"
+#include "model/dry_run.h"
 #include "model/next_tokens.h"
-#include "model/rehearsal.h"
 
 namespace shunter {
 namespace {
@@ -124,12 +124,12 @@ CacheSize ModelPlan::cache_size(int64_t pages, int64_t states) const {
 
 ScratchBytes ModelPlan::scratch_bytes(int tokens, int spans) const {
   const bool may_halve = shard_.layout.data > 1 && spans > 1;
-  return {.first = rehearse(tokens, spans, false).first,
-          .second = may_halve ? rehearse(spans * decode_width_, spans, true).second : 0};
+  return {.first = dry_run_step(tokens, spans, false).first,
+          .second = may_halve ? dry_run_step(spans * decode_width_, spans, true).second : 0};
 }
 
-ScratchBytes ModelPlan::rehearse(int tokens, int spans, bool halved) const {
-  Rehearsal rehearsal;
+ScratchBytes ModelPlan::dry_run_step(int tokens, int spans, bool halved) const {
+  DryRun dry_run;
   Arena first;
   Arena second;
   const int64_t replicas = shard_.layout.data;
@@ -137,17 +137,18 @@ ScratchBytes ModelPlan::rehearse(int tokens, int spans, bool halved) const {
                     .decode_count = spans,
                     .token_count = tokens,
                     .decode_width = decode_width_};
-  queue_next_tokens(outline_,
-                    {.ops = rehearsal,
-                     .scratch = &first,
-                     .second_scratch = &second,
-                     .activations = activations_,
-                     .batch = batch,
-                     .traffic = {.tokens = replicas * tokens,
-                                 .spans = replicas * spans,
-                                 .half_tokens = halved ? replicas * ceil_div(spans, 2) * decode_width_ : 0},
-                     .peers = &rehearsal},
-                    {.out = Arena().take_records<Sampled>(Sampler::rows_for(batch))});
+  queue_next_tokens(
+      outline_,
+      {.ops = dry_run,
+       .scratch = &first,
+       .second_scratch = &second,
+       .activations = activations_,
+       .batch = batch,
+       .dp_metadata = {.tokens = replicas * tokens,
+                       .spans = replicas * spans,
+                       .micro_batch_tokens = halved ? replicas * ceil_div(spans, 2) * decode_width_ : 0},
+       .collectives = &dry_run},
+      {.out = Arena().take_records<Sampled>(Sampler::rows_for(batch))});
   return {first.peak(), second.peak()};
 }
 

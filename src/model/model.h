@@ -4,8 +4,8 @@
 #include <filesystem>
 #include <memory>
 
-#include "model/decoder.h"
 #include "model/families/families.h"
+#include "model/layers/decoder.h"
 #include "model/model_files.h"
 
 namespace shunter {
@@ -76,7 +76,7 @@ class ModelPlan {
  private:
   [[nodiscard]] Decoder build(WeightPlan& weights, const Shard& shard) const;
   Decoder build_outline(const Shard& shard);
-  [[nodiscard]] ScratchBytes rehearse(int tokens, int spans, bool halved) const;
+  [[nodiscard]] ScratchBytes dry_run_step(int tokens, int spans, bool halved) const;
 
   DType activations_;
   bool fp8_cache_;

@@ -65,7 +65,7 @@ void draft_tokens(const Decoder& decoder, Step step, const Sampler& sampler, con
   const Tensor drafted = decoder.draft(step, sampler.history, hidden);
   Tensor last = pick_rows(step, drafted, accepted.last_tokens, step.buffer(spans, hidden.size(1)));
 
-  step.traffic = {.tokens = step.traffic.spans};
+  step.dp_metadata = {.tokens = step.dp_metadata.spans};
   for (int64_t draft = 0; draft < checked.decode_width - 1; ++draft) {
     step.batch = {accepted.draft_spans.slice(0, draft * spans, spans), checked.pages, spans, spans};
     if (draft > 0) last = decoder.draft(step, sampler.history, last);
@@ -80,7 +80,7 @@ void draft_tokens(const Decoder& decoder, Step step, const Sampler& sampler, con
 void queue_next_tokens(const Decoder& decoder, const Step& step, const Sampler& sampler) {
   const Batch& batch = step.batch;
   const int64_t drafts = batch.decode_width - 1;
-  if (drafts > 0) step.ops.resume_spans({batch, sampler.standings});
+  if (drafts > 0) step.ops.resume_spans({batch, sampler.speculation_states});
   const auto [hidden, last_tokens] = decoder.forward(step, sampler.history);
   predict_prompts(decoder, step, sampler, hidden);
   const Tensor sampled = sampler.out.first(batch.scored_count());
@@ -100,7 +100,7 @@ void queue_next_tokens(const Decoder& decoder, const Step& step, const Sampler& 
                             .synthetic_rate = sampler.synthetic_rate,
                             .sampled = sampled,
                             .history = sampler.history,
-                            .standings = sampler.standings,
+                            .speculation_states = sampler.speculation_states,
                             .last_tokens = step.scratch->take(DType::kI32, {batch.span_count()}),
                             .draft_spans = step.scratch->take_records<Span>(drafts * batch.span_count())};
   step.ops.accept_drafts(accept);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "model/decoder.h"
+#include "model/layers/decoder.h"
 #include "model/prompt_rows.h"
 
 namespace shunter {
@@ -11,7 +11,7 @@ struct Sampler {
   Tensor biases;
   Tensor masks;
   Tensor history;
-  Tensor standings;
+  Tensor speculation_states;
   float synthetic_rate = -1;
   Tensor out;  // Of Sampled: the scored rows, then every span's first draft, then their second, and so on.
   PromptRows prompt;

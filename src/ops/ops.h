@@ -8,10 +8,10 @@
 #include "base/tensor.h"
 #include "device/device.h"
 #include "ops/batch.h"
-#include "ops/delta.h"
-#include "ops/drafts.h"
-#include "ops/latent.h"
+#include "ops/gdn.h"
+#include "ops/mla.h"
 #include "ops/sampling.h"
+#include "ops/speculation.h"
 
 // The seam between model code and the back ends: one struct of arguments for each op.
 //
@@ -121,7 +121,7 @@ struct Grouping {
   Tensor output_rows;  // I32 [rows]; if absent, r itself
   int64_t expected_rows =
       0;                    // In all groups together, for choosing a kernel. 0: as many as there is room for.
-  bool is_settled = false;  // An earlier `Project` has used its groups, so weights can load before the input.
+  bool is_settled = false;  // An earlier `Gemm` has used its groups, so weights can load before the input.
 };
 
 /// Running totals that an op adds its groups to. Both are optional.
@@ -131,7 +131,7 @@ struct ExpertLoad {
 };
 
 /// out = input x weight^T, or with `up`, silu(input x weight^T) * (input x up^T). K is a multiple of 16.
-struct Project {
+struct Gemm {
   Matrix input;       // ACT [any, K]; or in the weight's format, if that is block FP8 or is preferred
   Matrix weight;      // BF16, quantised or (CPU only) F32; [N, K], or [E, N, K] with a grouping
   Matrix up;          // optional; the same format and shape as `weight`
@@ -175,24 +175,24 @@ struct Route {
 };
 
 /// The input of an op for a few tokens. With a `norm`, it is normalised on the way as in `AddRmsNorm`.
-struct FewRows {
+struct GemvInput {
   Tensor rows;  // ACT [T, K]
   Tensor norm;  // F32 [K], optional
   float epsilon = 0;
 };
 
 /// rows = scale * result, or rows += scale * result
-struct FewResults {
+struct GemvOutput {
   Tensor rows;  // [T, N]; ACT or F32. If it `adds`, ACT, and N is even.
   bool adds = false;
   float scale = 1;
 };
 
-/// A dense `Project` that `Ops::fuses`, with what comes before and after it.
-struct ProjectFew {
-  FewRows input;
+/// A dense `Gemm` that `Ops::fuses`, with what comes before and after it.
+struct FusedGemv {
+  GemvInput input;
   Matrix weight;
-  FewResults out;
+  GemvOutput out;
   Matrix side;      // Optional: a second weight for the same input, small and not quantised.
   Tensor side_out;  // F32 [T, its N]
 };
@@ -206,17 +206,17 @@ struct GatedWeights {
 
 /// All of an expert block after its logits, where `Ops::fuses` gate and down. The result is the weighted sum
 /// over each token's local experts, plus its shared expert. What padding gets is not defined.
-struct MixExperts {
-  FewRows input;
+struct FusedMoe {
+  GemvInput input;
   Route route;           // Without its grouping. Its `experts` and `weights` are only workspace.
   GatedWeights experts;  // [L, ...]
   GatedWeights shared;   // Optional. In the shapes and formats of one of the experts.
   Tensor shared_gate;    // F32 [hidden], optional; as `GateRows::weight`
   Tensor inner;          // Workspace, ACT [T * (k, and 1 for a shared expert), an expert's width]
-  FewResults out;        // It may be the input.
+  GemvOutput out;        // It may be the input.
 };
 
-inline constexpr int kMostFewTokens = 4;
+inline constexpr int kMaxGemvTokens = 4;
 
 /// groups[l] = {l, starts[l], counts[l]}, for rows that are in order of expert already.
 struct ListGroups {
@@ -237,7 +237,7 @@ struct RotaryTable {
 /// Applies the per-head RMS norms, rotates a head's first R channels (i with i + R / 2), leaves the queries
 /// in place and writes keys and values to the cache. Padding writes nothing to the cache. Attention
 /// reads FP8's NaN as a number, so a key or value that is not finite may also make its token's query NaN.
-struct RotateAndCache {
+struct RopeAndCache {
   Tensor queries;     // ACT [T, heads * head_dim], strided
   Tensor keys;        // ACT [T, kv_heads * head_dim], strided
   Tensor values;      // ACT [T, kv_heads * head_dim], strided
@@ -252,7 +252,7 @@ struct RotateAndCache {
 /// Causal grouped-query attention over the cache, which already holds this step's tokens. Padding gives 0.
 /// The cache may hold anything, NaN included, past a sequence's length. A decoding span's earlier tokens were
 /// there before the last `LocateTokens`.
-struct Attend {
+struct Gqa {
   Batch batch;
   Tensor queries;  // ACT [T, heads * head_dim], strided
   KvCache cache;
@@ -321,8 +321,8 @@ class Ops {
 
   /// Throws InvalidInput, naming the size and the limit, if this back end cannot run such a model.
   virtual void require_support(const ModelShape& shape) const = 0;
-  /// The format that `Project` multiplies its input in, for `rows` in all over the experts of `weight`:
-  /// plain, or the weight's. Block FP8 is used only if the input comes in it. The others `Project` can make
+  /// The format that `Gemm` multiplies its input in, for `rows` in all over the experts of `weight`:
+  /// plain, or the weight's. Block FP8 is used only if the input comes in it. The others `Gemm` can make
   /// itself.
   [[nodiscard]] virtual Format input_format(const Matrix& /*weight*/, int64_t /*rows*/) const {
     return Format::kPlain;
@@ -330,12 +330,12 @@ class Ops {
 
   /// Whether the ops for a few tokens take `weight`, with so many rows of input for each token.
   [[nodiscard]] virtual bool fuses(const Matrix& /*weight*/, int64_t tokens, int64_t /*rows_each*/) const {
-    return tokens <= kMostFewTokens;
+    return tokens <= kMaxGemvTokens;
   }
 
   /// Call it once on each weight, when all its values are in place. A back end may reorder them, and then
   /// only the ops that multiply by a weight can read them.
-  virtual void arrange(const Matrix& /*weight*/) {}
+  virtual void repack(const Matrix& /*weight*/) {}
 
   virtual void copy_words(const CopyWords& op) = 0;
   virtual void locate_tokens(const LocateTokens& op) = 0;
@@ -343,18 +343,18 @@ class Ops {
   virtual void add_rms_norm(const AddRmsNorm& op) = 0;
   virtual void gate_rows(const GateRows& op) = 0;
   virtual void quantize(const Quantize& op) = 0;
-  virtual void project(const Project& op) = 0;
-  virtual void project_few(const ProjectFew& op) = 0;
-  virtual void mix_experts(const MixExperts& op) = 0;
+  virtual void gemm(const Gemm& op) = 0;
+  virtual void fused_gemv(const FusedGemv& op) = 0;
+  virtual void fused_moe(const FusedMoe& op) = 0;
   virtual void route(const Route& op) = 0;
   virtual void list_groups(const ListGroups& op) = 0;
   virtual void rotary_table(const RotaryTable& op) = 0;
-  virtual void rotate_and_cache(const RotateAndCache& op) = 0;
-  virtual void attend(const Attend& op) = 0;
-  virtual void cache_latents(const CacheLatents& op) = 0;
+  virtual void rope_and_cache(const RopeAndCache& op) = 0;
+  virtual void gqa(const Gqa& op) = 0;
+  virtual void mla_rope_and_cache(const MlaRopeAndCache& op) = 0;
   virtual void split_queries(const SplitQueries& op) = 0;
-  virtual void attend_latent(const AttendLatent& op) = 0;
-  virtual void delta_rule(const DeltaRule& op) = 0;
+  virtual void mla(const Mla& op) = 0;
+  virtual void gated_delta_rule(const GatedDeltaRule& op) = 0;
   virtual void sample(const Sample& op) = 0;
   virtual void resume_spans(const ResumeSpans& op) = 0;
   virtual void accept_drafts(const AcceptDrafts& op) = 0;

@@ -13,7 +13,7 @@ def ranks_of(layout: Layout) -> int:
 
 
 def accepts(config: Config, layout: Layout) -> bool:
-    """As `require_fit` in src/model/shard.cpp decides."""
+    """As `require_fit` in src/model/weights/shard.cpp decides."""
     sizes, ways = Sizes.of(config), layout.tensor_parallel_size
 
     def splits(heads: int, shared: int) -> bool:

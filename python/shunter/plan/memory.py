@@ -79,7 +79,7 @@ def scratch_bytes(share: Share, limits: Limits) -> float:
 
 
 def _peer_bytes(share: Share, cluster: Cluster, limits: Limits) -> float:
-    """The all-reduce's buffer, and an exchange for each kind of step, as in src/model/group_peers.cpp."""
+    """The all-reduce's buffer, and an exchange for each kind of step, as in src/model/group_collectives.cpp."""
     sizes, layout = share.sizes, share.layout
     total: float = limits.step_tokens * sizes.hidden * BF16_BYTES * (layout.tensor_parallel_size > 1)
     if layout.data_parallel_size == 1:

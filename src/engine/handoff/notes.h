@@ -10,7 +10,7 @@ namespace shunter {
 /// Asks for leave to write.
 struct Claim {
   Ticket ticket = 0;
-  Ticket parcel = 0;   // The prefiller's own ticket.
+  Ticket buffer = 0;   // The prefiller's own ticket.
   int32_t sender = 0;  // Its rank within its replica.
   int32_t senders = 0;
 };

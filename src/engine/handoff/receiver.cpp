@@ -62,7 +62,7 @@ void Receiver::take_note(const transfer::Message& message) {
     const Claim& ended = std::get<Stopped>(note).claim;
     Grant* grant = find_grant(ended.ticket, message.from);
     // A sender that fills one order twice also answers the refusal of its second claim.
-    if (grant != nullptr && grant->claim.parcel == ended.parcel) grant->stopped = true;
+    if (grant != nullptr && grant->claim.buffer == ended.buffer) grant->stopped = true;
   }
 }
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "ops/delta.h"
+#include "ops/gdn.h"
 
 namespace shunter {
 namespace {

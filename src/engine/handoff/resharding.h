@@ -1,7 +1,7 @@
 #pragma once
 
 #include "engine/handoff/messages.h"
-#include "model/cache_part.h"
+#include "model/layers/cache_part.h"
 
 // Which bytes of a prefiller's rank go where in a decoder of any layout. It touches no memory.
 namespace shunter {

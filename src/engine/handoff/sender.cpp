@@ -22,7 +22,7 @@ Sender::Sender(Setup setup, Ending& ending)
   patrol_.emplace(setup_.transfer.name, engine_, ending, [this] { update([&] { fail_overdue_claims(); }); });
 }
 
-const Sender::Target* Sender::Parcel::awaited_target() const {
+const Sender::Target* Sender::DispatchBuffer::awaited_target() const {
   const auto found = std::ranges::find_if(targets, [](const Target& target) { return !target.cache; });
   return found == targets.end() ? nullptr : &*found;
 }
@@ -48,30 +48,30 @@ void Sender::obey(const HandoffCommand& command) {
 }
 
 void Sender::open(Ticket ticket, const Reservation& reservation) {
-  Parcel& parcel = parcels_[ticket];
-  parcel.reservation = reservation;
+  DispatchBuffer& buffer = parcels_[ticket];
+  buffer.reservation = reservation;
   try {
     require(reservation.placements.size() == setup_.cache.parts.size(),
             "the order is for another kind of cache");
     for (const transfer::Bytes& address : reservation.addresses)
-      parcel.targets.push_back({engine_.connect(address)});
+      buffer.targets.push_back({engine_.connect(address)});
   } catch (const Error& error) {
-    parcel.failure = error.what();
+    buffer.failure = error.what();
   }
 }
 
 void Sender::claim(Ticket ticket) {
   const auto found = parcels_.find(ticket);
   if (found == parcels_.end() || found->second.verdicts_due) return;
-  Parcel& parcel = found->second;
-  parcel.verdicts_due.emplace(setup_.transfer.timeout);
+  DispatchBuffer& buffer = found->second;
+  buffer.verdicts_due.emplace(setup_.transfer.timeout);
   const Shard& shard = setup_.cache.shard;
-  const transfer::Bytes note = encode(Claim{.ticket = parcel.reservation.ticket,
-                                            .parcel = ticket,
+  const transfer::Bytes note = encode(Claim{.ticket = buffer.reservation.ticket,
+                                            .buffer = ticket,
                                             .sender = shard.rank % shard.layout.tensor,
                                             .senders = shard.layout.tensor});
   try {
-    for (const Target& target : parcel.targets) {
+    for (const Target& target : buffer.targets) {
       engine_.send(target.peer, note, [this, ticket](const transfer::Status& status) {
         if (!status.ok()) update([&] { fail(ticket, status.message); });
       });
@@ -84,7 +84,7 @@ void Sender::claim(Ticket ticket) {
 void Sender::take_verdict(const transfer::Message& message) {
   const auto [claim, descriptor] = decode_verdict(message.bytes);
   if (descriptor.empty()) return take_refusal(message.from, claim);
-  const auto found = parcels_.find(claim.parcel);
+  const auto found = parcels_.find(claim.buffer);
   if (found == parcels_.end()) {
     // It ended while this was on its way, so it wrote nothing.
     engine_.send(message.from, encode(Receipt{.ticket = claim.ticket}));
@@ -96,24 +96,24 @@ void Sender::take_verdict(const transfer::Message& message) {
   try {
     target->cache = engine_.import_region(descriptor);
   } catch (const Error& error) {
-    return fail(claim.parcel, error.what());
+    return fail(claim.buffer, error.what());
   }
-  advance(claim.parcel);
+  advance(claim.buffer);
 }
 
 void Sender::take_refusal(transfer::Peer decoder, const Claim& claim) {
   const transfer::PeerStatus status = engine_.peer_status(decoder);
-  const bool had_ended = !parcels_.contains(claim.parcel);
-  fail(claim.parcel, status.name + " has withdrawn the order, or it is filled already");
+  const bool had_ended = !parcels_.contains(claim.buffer);
+  fail(claim.buffer, status.name + " has withdrawn the order, or it is filled already");
   // A decoder that waits for this answer asks again until it comes.
   if (had_ended && status.held_pieces == 0) engine_.send(decoder, encode(Stopped{claim}));
 }
 
 void Sender::fail_overdue_claims() {
   for (auto next = parcels_.begin(); next != parcels_.end();) {
-    const auto& [ticket, parcel] = *next++;  // Failing erases it.
-    const Target* silent = parcel.awaited_target();
-    if (silent == nullptr || !parcel.verdicts_due || !parcel.verdicts_due->passed()) continue;
+    const auto& [ticket, buffer] = *next++;  // Failing erases it.
+    const Target* silent = buffer.awaited_target();
+    if (silent == nullptr || !buffer.verdicts_due || !buffer.verdicts_due->passed()) continue;
     fail(ticket, text(engine_.peer_status(silent->peer).name, " did not answer a claim within ",
                       setup_.transfer.timeout.count(), " s"));
   }
@@ -164,12 +164,12 @@ void Sender::queue_layers(uint32_t flag) {
       for (const Shipment& shipment : flight.shipments) {
         const auto found = parcels_.find(shipment.ticket);
         if (found == parcels_.end()) continue;
-        Parcel& parcel = found->second;
-        std::vector<LayerTransfer>& rows = parcel.timeline.layers;
-        LayerTransfer row{.layer = flight.layers_queued, .computed = parcel.age()};
-        for (Cut& cut : cut_layer(setup_.cache, row.layer, shipment, parcel.reservation)) {
+        DispatchBuffer& buffer = found->second;
+        std::vector<LayerTransfer>& rows = buffer.timeline.layers;
+        LayerTransfer row{.layer = flight.layers_queued, .computed = buffer.age()};
+        for (Cut& cut : cut_layer(setup_.cache, row.layer, shipment, buffer.reservation)) {
           row.bytes += std::ssize(cut.from.indices) * cut.page_bytes;
-          parcel.queued.emplace_back(std::move(cut), rows.size());
+          buffer.queued.emplace_back(std::move(cut), rows.size());
         }
         if (row.bytes > 0) rows.push_back(row);
         advance(shipment.ticket);
@@ -179,67 +179,67 @@ void Sender::queue_layers(uint32_t flag) {
 }
 
 void Sender::advance(Ticket ticket) {
-  Parcel& parcel = parcels_.at(ticket);
-  const bool granted = parcel.awaited_target() == nullptr;
-  if (!granted && !parcel.is_stopped()) return;
+  DispatchBuffer& buffer = parcels_.at(ticket);
+  const bool granted = buffer.awaited_target() == nullptr;
+  if (!granted && !buffer.is_stopped()) return;
   try {
-    if (parcel.is_stopped()) parcel.queued.clear();
-    post_writes(ticket, parcel);
-    if (parcel.operations > 0) return;
+    if (buffer.is_stopped()) buffer.queued.clear();
+    post_writes(ticket, buffer);
+    if (buffer.operations > 0) return;
     // After a failed write bytes may still land, so the decoder must get no word that all is quiet.
-    if ((parcel.failure.empty() || !granted) && !parcel.receipts_sent) {
-      if (!parcel.computed && !parcel.is_stopped()) return;
-      send_receipts(ticket, parcel);
+    if ((buffer.failure.empty() || !granted) && !buffer.receipts_sent) {
+      if (!buffer.computed && !buffer.is_stopped()) return;
+      send_receipts(ticket, buffer);
     }
   } catch (const Error& error) {
-    parcel.failure = error.what();
+    buffer.failure = error.what();
   }
-  if (parcel.operations > 0) return;
-  parcel.timeline.confirmed = parcel.age();
+  if (buffer.operations > 0) return;
+  buffer.timeline.confirmed = buffer.age();
   reports_.push_back(
       {.rank = setup_.cache.shard.rank,
        .ticket = ticket,
        .settled = true,
-       .failure = parcel.failure.empty() && parcel.abandoned ? "it was cancelled" : parcel.failure,
-       .timeline = std::move(parcel.timeline)});
+       .failure = buffer.failure.empty() && buffer.abandoned ? "it was cancelled" : buffer.failure,
+       .timeline = std::move(buffer.timeline)});
   parcels_.erase(ticket);
 }
 
-void Sender::post_writes(Ticket ticket, Parcel& parcel) {
-  for (; !parcel.queued.empty() && parcel.operations < kWritesInFlight; parcel.queued.pop_front()) {
-    const auto& [cut, row] = parcel.queued.front();
+void Sender::post_writes(Ticket ticket, DispatchBuffer& buffer) {
+  for (; !buffer.queued.empty() && buffer.operations < kWritesInFlight; buffer.queued.pop_front()) {
+    const auto& [cut, row] = buffer.queued.front();
     engine_.write_pages({.from = source_,
                          .from_pages = cut.from.pages(),
-                         .to = *parcel.targets[cut.target].cache,
+                         .to = *buffer.targets[cut.target].cache,
                          .to_pages = cut.to.pages(),
                          .page_bytes = cut.page_bytes,
-                         .immediate = parcel.reservation.ticket},
+                         .immediate = buffer.reservation.ticket},
                         when_done(ticket, row));
-    ++parcel.operations;
-    ++parcel.targets[cut.target].writes;
+    ++buffer.operations;
+    ++buffer.targets[cut.target].writes;
   }
 }
 
-void Sender::send_receipts(Ticket ticket, Parcel& parcel) {
-  parcel.receipts_sent = true;
-  const bool complete = !parcel.is_stopped();
-  for (const Target& target : parcel.targets) {
+void Sender::send_receipts(Ticket ticket, DispatchBuffer& buffer) {
+  buffer.receipts_sent = true;
+  const bool complete = !buffer.is_stopped();
+  for (const Target& target : buffer.targets) {
     if (!target.cache) continue;
     const Receipt receipt{
-        .ticket = parcel.reservation.ticket, .writes = target.writes, .complete = complete ? 1 : 0};
+        .ticket = buffer.reservation.ticket, .writes = target.writes, .complete = complete ? 1 : 0};
     // The usual reason to abandon a hand-off is that its decoder has gone, so that answer is not waited for.
     engine_.send(target.peer, encode(receipt), complete ? when_done(ticket, std::nullopt) : nullptr);
-    if (complete) ++parcel.operations;
+    if (complete) ++buffer.operations;
   }
 }
 
 transfer::Callback Sender::when_done(Ticket ticket, std::optional<size_t> timeline_row) {
   return [this, ticket, timeline_row](const transfer::Status& status) {
     update([&] {
-      Parcel& parcel = parcels_.at(ticket);
-      --parcel.operations;
-      if (!status.ok() && parcel.failure.empty()) parcel.failure = status.message;
-      if (timeline_row) parcel.timeline.layers[*timeline_row].landed = parcel.age();
+      DispatchBuffer& buffer = parcels_.at(ticket);
+      --buffer.operations;
+      if (!status.ok() && buffer.failure.empty()) buffer.failure = status.message;
+      if (timeline_row) buffer.timeline.layers[*timeline_row].landed = buffer.age();
       advance(ticket);
     });
   };

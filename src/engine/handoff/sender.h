@@ -40,7 +40,7 @@ class Sender final : public Courier {
     std::optional<transfer::RemoteRegion> cache;  // Once it has granted the claim.
     int32_t writes = 0;                           // Posted.
   };
-  struct Parcel {
+  struct DispatchBuffer {
     Reservation reservation;
     std::vector<Target> targets;
     std::optional<Deadline> verdicts_due;       // Once it is claimed.
@@ -76,13 +76,13 @@ class Sender final : public Courier {
   void fail(Ticket ticket, const std::string& cause);
   void queue_layers(uint32_t flag);
   void advance(Ticket ticket);
-  void post_writes(Ticket ticket, Parcel& parcel);
-  void send_receipts(Ticket ticket, Parcel& parcel);
+  void post_writes(Ticket ticket, DispatchBuffer& buffer);
+  void send_receipts(Ticket ticket, DispatchBuffer& buffer);
   transfer::Callback when_done(Ticket ticket, std::optional<size_t> timeline_row);
 
   Setup setup_;
   std::mutex mutex_;
-  std::map<Ticket, Parcel> parcels_;
+  std::map<Ticket, DispatchBuffer> parcels_;
   std::deque<Flight> flights_;
   uint32_t next_start_ = 0;  // Only the rank's thread uses it.
   std::vector<HandoffReport> reports_;

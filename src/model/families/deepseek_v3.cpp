@@ -1,8 +1,8 @@
 #include <cmath>
 
 #include "model/families/families.h"
-#include "model/layers/latent_attention.h"
-#include "model/layers/moe.h"
+#include "model/layers/mla.h"
+#include "model/moe/moe_layer.h"
 
 namespace shunter {
 namespace {
@@ -69,7 +69,7 @@ Decoder deepseek_v3(const Json& json, const Tree& tree) {
   const Json resaved = json["num_mtp_layers"];
   return {with_own_draft(tree, published ? published : resaved, config.layers), config,
           [&](const Module& layer, int64_t index) {
-            return LayerBlocks{std::make_unique<LatentAttention>(layer["self_attn"], config),
+            return LayerBlocks{std::make_unique<MlaAttention>(layer["self_attn"], config),
                                feed_forward(layer["mlp"], index)};
           }};
 }

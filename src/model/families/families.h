@@ -1,7 +1,7 @@
 #pragma once
 
 #include "checkpoint/json.h"
-#include "model/decoder.h"
+#include "model/layers/decoder.h"
 
 namespace shunter {
 

@@ -1,6 +1,6 @@
 #include "model/families/families.h"
-#include "model/layers/attention.h"
-#include "model/layers/moe.h"
+#include "model/layers/gqa.h"
+#include "model/moe/moe_layer.h"
 
 namespace shunter {
 namespace {
@@ -28,7 +28,7 @@ Decoder granitemoe(const Json& json, const Tree& tree) {
   config.logit_scale = static_cast<float>(1 / json["logits_scaling"].positive());
 
   return {tree, config, [&](const Module& layer, int64_t /*index*/) {
-            return LayerBlocks{std::make_unique<Attention>(layer["self_attn"], config),
+            return LayerBlocks{std::make_unique<GqaAttention>(layer["self_attn"], config),
                                read_moe(layer["block_sparse_moe"], config)};
           }};
 }

@@ -1,5 +1,5 @@
 #include "model/families/families.h"
-#include "model/layers/attention.h"
+#include "model/layers/gqa.h"
 #include "model/layers/mlp.h"
 
 namespace shunter {
@@ -10,7 +10,7 @@ Decoder qwen3(const Json& json, const Tree& tree) {
   config.dense_width = read_width(json["intermediate_size"]);
 
   return {tree, config, [&](const Module& layer, int64_t /*index*/) {
-            return LayerBlocks{std::make_unique<Attention>(layer["self_attn"], config),
+            return LayerBlocks{std::make_unique<GqaAttention>(layer["self_attn"], config),
                                std::make_unique<Mlp>(layer["mlp"], config)};
           }};
 }

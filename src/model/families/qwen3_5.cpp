@@ -1,7 +1,7 @@
 #include "model/families/families.h"
-#include "model/layers/attention.h"
-#include "model/layers/delta_attention.h"
-#include "model/layers/moe.h"
+#include "model/layers/gated_delta_net.h"
+#include "model/layers/gqa.h"
+#include "model/moe/moe_layer.h"
 
 namespace shunter {
 namespace {
@@ -74,8 +74,8 @@ Decoder qwen3_5(const Json& json, const Tree& tree) {
   const std::vector<bool> linear = read_linear_layers(text, config.layers);
 
   const auto attention = [&](const Module& layer, int64_t index) -> std::unique_ptr<Block> {
-    if (linear[index]) return std::make_unique<DeltaAttention>(layer["linear_attn"], config);
-    return std::make_unique<Attention>(layer["self_attn"], config);
+    if (linear[index]) return std::make_unique<GatedDeltaNet>(layer["linear_attn"], config);
+    return std::make_unique<GqaAttention>(layer["self_attn"], config);
   };
   const auto feed_forward = [&](const Module& mlp) -> std::unique_ptr<Block> {
     if (config.experts.count == 0) return std::make_unique<Mlp>(mlp, config);

@@ -1,8 +1,8 @@
 #include <set>
 
 #include "model/families/families.h"
-#include "model/layers/attention.h"
-#include "model/layers/moe.h"
+#include "model/layers/gqa.h"
+#include "model/moe/moe_layer.h"
 
 namespace shunter {
 namespace {
@@ -37,7 +37,7 @@ Decoder qwen3_moe(const Json& json, const Tree& tree) {
     return std::make_unique<Moe>(router, read_experts(mlp["experts"], config));
   };
   return {tree, config, [&](const Module& layer, int64_t index) {
-            return LayerBlocks{std::make_unique<Attention>(layer["self_attn"], config),
+            return LayerBlocks{std::make_unique<GqaAttention>(layer["self_attn"], config),
                                feed_forward(layer["mlp"], index)};
           }};
 }

@@ -45,22 +45,21 @@ void GatedMlp::forward(const Step& step, const MlpBatch& batch) const {
   const Matrix quantized = step.fp8_buffer(rows, width);
   const bool stays_fp8 =
       batch.input.format() == Format::kBlockFp8 && down_proj_.format() == Format::kBlockFp8;
-  step.ops.project({.input = batch.input,
-                    .weight = gate_proj_,
-                    .up = up_proj_,
-                    .grouping = {.groups = grouping.groups,
-                                 .input_rows = grouping.input_rows,
-                                 .expected_rows = expected_rows},
-                    .out = stays_fp8 ? quantized : Matrix{plain}});
+  step.ops.gemm({.input = batch.input,
+                 .weight = gate_proj_,
+                 .up = up_proj_,
+                 .grouping = {.groups = grouping.groups,
+                              .input_rows = grouping.input_rows,
+                              .expected_rows = expected_rows},
+                 .out = stays_fp8 ? quantized : Matrix{plain}});
 
-  step.ops.project(
-      {.input = stays_fp8 ? quantized : step.input_for(down_proj_, expected_rows, plain, quantized),
-       .weight = down_proj_,
-       .grouping = {.groups = grouping.groups,
-                    .output_rows = grouping.output_rows,
-                    .expected_rows = expected_rows,
-                    .is_settled = true},
-       .out = {batch.out}});
+  step.ops.gemm({.input = stays_fp8 ? quantized : step.input_for(down_proj_, expected_rows, plain, quantized),
+                 .weight = down_proj_,
+                 .grouping = {.groups = grouping.groups,
+                              .output_rows = grouping.output_rows,
+                              .expected_rows = expected_rows,
+                              .is_settled = true},
+                 .out = {batch.out}});
 }
 
 }  // namespace shunter

@@ -26,7 +26,7 @@ Matrix Step::buffer_in(Format format, int64_t rows, int64_t columns) const {
 
 Tensor Step::partial_buffer(int64_t hidden) const {
   const Tensor spare = buffer(tokens(), hidden);
-  return is_split() ? peers->place_for_partial(spare) : spare;
+  return is_split() ? collectives->place_for_partial(spare) : spare;
 }
 
 bool Step::prefers_fp8_input(const Matrix& weight, int64_t rows) const {
@@ -38,8 +38,8 @@ InputForm Step::input_form(const Matrix& weight) const {
   return prefers_fp8_input(weight, tokens()) ? InputForm::kAlsoFp8 : InputForm::kPlain;
 }
 
-Contribution Step::contribute(const std::function<void(const FewResults&)>& run) const {
-  const FewResults out = is_split() ? FewResults{partial_buffer(residual.rows.size(1))} : residual;
+Contribution Step::contribute(const std::function<void(const GemvOutput&)>& run) const {
+  const GemvOutput out = is_split() ? GemvOutput{partial_buffer(residual.rows.size(1))} : residual;
   run(out);
   return is_split() ? Contribution{.update = {.rows = out.rows}, .partial = true} : Contribution{};
 }
@@ -48,12 +48,12 @@ Tensor Step::project_in(const Hidden& hidden, const Matrix& weight, const Matrix
                         const Tensor& side_out) const {
   const Tensor out = buffer(tokens(), weight.values.size(0));
   if (ops.fuses(weight, tokens(), 1) && !side.scales) {
-    ops.project_few(
+    ops.fused_gemv(
         {.input = hidden.few_rows(), .weight = weight, .out = {out}, .side = side, .side_out = side_out});
     return out;
   }
-  if (side) ops.project({.input = {hidden.values}, .weight = side, .out = {side_out}});
-  ops.project({.input = hidden.preferred(), .weight = weight, .out = {out}});
+  if (side) ops.gemm({.input = {hidden.values}, .weight = side, .out = {side_out}});
+  ops.gemm({.input = hidden.preferred(), .weight = weight, .out = {out}});
   return out;
 }
 
@@ -68,18 +68,18 @@ Tensor Step::project(const Tensor& input, const Matrix& weight, const Grouping& 
   if (!grouping.groups && ops.fuses(weight, tokens(), 1)) return project_in({input}, weight);
   const Matrix faster = input_for(weight, rows, input, fp8_buffer(rows, input.size(1)));
   const Tensor out = buffer(rows, weight.values.size(-2));
-  ops.project({.input = faster, .weight = weight, .grouping = grouping, .out = {out}});
+  ops.gemm({.input = faster, .weight = weight, .grouping = grouping, .out = {out}});
   return out;
 }
 
 Contribution Step::project_out(const Tensor& input, const Matrix& weight) const {
   if (ops.fuses(weight, tokens(), 1)) {
     return contribute(
-        [&](const FewResults& out) { ops.project_few({.input = {input}, .weight = weight, .out = out}); });
+        [&](const GemvOutput& out) { ops.fused_gemv({.input = {input}, .weight = weight, .out = out}); });
   }
   const Matrix faster = input_for(weight, tokens(), input, fp8_buffer(tokens(), input.size(1)));
   const Tensor out = partial_buffer(weight.values.size(0));
-  ops.project({.input = faster, .weight = weight, .out = {out}});
+  ops.gemm({.input = faster, .weight = weight, .out = {out}});
   return {.update = {.rows = out}, .partial = is_split()};
 }
 

@@ -4,10 +4,10 @@
 #include <functional>
 #include <vector>
 
-#include "model/arena.h"
-#include "model/cache_part.h"
-#include "model/layers/peers.h"
-#include "model/shard.h"
+#include "model/layers/cache_part.h"
+#include "model/weights/shard.h"
+#include "ops/arena.h"
+#include "ops/collectives.h"
 
 namespace shunter {
 
@@ -28,7 +28,7 @@ struct Hidden {
   float epsilon = 0;
 
   [[nodiscard]] Matrix preferred() const { return quantized ? quantized : Matrix{values}; }
-  [[nodiscard]] FewRows few_rows() const { return {values, norm, epsilon}; }
+  [[nodiscard]] GemvInput few_rows() const { return {values, norm, epsilon}; }
 };
 
 /// What a block would have as its `Hidden`.
@@ -41,9 +41,9 @@ struct Step {
   Arena* second_scratch = nullptr;  // For the second micro-batch.
   DType activations;
   Batch batch;
-  Traffic traffic;
-  Peers* peers = nullptr;  // Null if there is one rank.
-  ExpertLoad load;         // Optional. Its rows are [layers, local experts].
+  DpMetadata dp_metadata;
+  Collectives* collectives = nullptr;  // Null if there is one rank.
+  ExpertLoad load;                     // Optional. Its rows are [layers, local experts].
   bool overlaps_shared_expert = true;
   // Optional, and not for micro-batches. Called with each layer's number once its cache's writing is queued.
   std::function<void(int64_t layer)> on_cached;
@@ -53,7 +53,7 @@ struct Step {
   Tensor positions;
   Tensor cache_rows;
   Tensor rotary;
-  FewResults residual;  // Adds to the residual stream.
+  GemvOutput residual;  // Adds to the residual stream.
 
   [[nodiscard]] int64_t tokens() const { return batch.token_count; }
   /// Whether the replica's other ranks hold other heads and channels.
@@ -79,7 +79,7 @@ struct Step {
                                  const Matrix& spare) const;
 
   /// Calls `run` with where a fused op is to leave a block's result.
-  [[nodiscard]] Contribution contribute(const std::function<void(const FewResults&)>& run) const;
+  [[nodiscard]] Contribution contribute(const std::function<void(const GemvOutput&)>& run) const;
 
   /// A block's first projection. A `side` weight, which is as a rule not quantised, gives the F32 `side_out`.
   [[nodiscard]] Tensor project_in(const Hidden& hidden, const Matrix& weight, const Matrix& side = {},

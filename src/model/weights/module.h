@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include "model/shard.h"
+#include "model/weights/shard.h"
 #include "model/weights/weight_plan.h"
 
 namespace shunter {

@@ -59,7 +59,7 @@ void WeightPlan::load(Stream& stream, Ops& ops, const Progress& progress) {
     for (const Piece& piece : weight.pieces) {
       if (piece.rows > 0) source->fill(weight, piece, place_of(weight, piece, place), destination);
     }
-    ops.arrange(place);
+    ops.repack(place);
     reach(end);
   }
   reach(bytes());

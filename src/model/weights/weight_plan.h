@@ -7,8 +7,8 @@
 #include <utility>
 #include <vector>
 
-#include "model/arena.h"
 #include "model/weights/weight_source.h"
+#include "ops/arena.h"
 
 namespace shunter {
 

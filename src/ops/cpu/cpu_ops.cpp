@@ -27,25 +27,25 @@ class CpuOps final : public Ops {
   void add_rms_norm(const AddRmsNorm& op) override { cpu::add_rms_norm(workers_, op); }
   void gate_rows(const GateRows& op) override { cpu::gate_rows(workers_, op); }
   void quantize(const Quantize& op) override { cpu::quantize(workers_, op); }
-  void project(const Project& op) override { cpu::project(workers_, op); }
-  void project_few(const ProjectFew& op) override { cpu::project_few(workers_, op); }
-  void mix_experts(const MixExperts& op) override { cpu::mix_experts(workers_, op); }
+  void gemm(const Gemm& op) override { cpu::gemm(workers_, op); }
+  void fused_gemv(const FusedGemv& op) override { cpu::fused_gemv(workers_, op); }
+  void fused_moe(const FusedMoe& op) override { cpu::fused_moe(workers_, op); }
   void route(const Route& op) override { cpu::route(workers_, op); }
   void list_groups(const ListGroups& op) override { cpu::list_groups(op); }
   void rotary_table(const RotaryTable& op) override { cpu::rotary_table(workers_, op); }
-  void rotate_and_cache(const RotateAndCache& op) override { cpu::rotate_and_cache(workers_, op); }
-  void attend(const Attend& op) override { cpu::attend(workers_, op); }
-  void cache_latents(const CacheLatents& op) override { cpu::cache_latents(workers_, op); }
+  void rope_and_cache(const RopeAndCache& op) override { cpu::rope_and_cache(workers_, op); }
+  void gqa(const Gqa& op) override { cpu::gqa(workers_, op); }
+  void mla_rope_and_cache(const MlaRopeAndCache& op) override { cpu::mla_rope_and_cache(workers_, op); }
   void split_queries(const SplitQueries& op) override { cpu::split_queries(workers_, op); }
-  void attend_latent(const AttendLatent& op) override { cpu::attend_latent(workers_, op); }
-  void delta_rule(const DeltaRule& op) override { cpu::delta_rule(workers_, op); }
+  void mla(const Mla& op) override { cpu::mla(workers_, op); }
+  void gated_delta_rule(const GatedDeltaRule& op) override { cpu::gated_delta_rule(workers_, op); }
   void sample(const Sample& op) override { cpu::sample(workers_, op); }
   void fill_random(const FillRandom& op) override { cpu::fill_random(workers_, op); }
   void read_through(const Tensor& memory) override { cpu::read_through(workers_, memory); }
 
   void resume_spans(const ResumeSpans& op) override {
     for (int index = 0; index < op.batch.decode_count; ++index)
-      resume(op.batch.spans.data<Span>()[index], op.standings.data<Standing>());
+      resume(op.batch.spans.data<Span>()[index], op.speculation_states.data<SpeculationState>());
   }
 
   void accept_drafts(const AcceptDrafts& op) override {

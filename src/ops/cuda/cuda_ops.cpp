@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "device/cuda/built_for.h"
-#include "ops/cuda/projector.h"
+#include "ops/cuda/gemm/selector/selector.h"
 
 namespace shunter::cuda {
 namespace {
@@ -20,8 +20,8 @@ class CudaOps final : public Ops {
         sm_count_(device.processors()),
         uses_hopper_kernels_(uses_hopper_kernels(device, kernels)),
         shared_(device.is_shared()),
-        attention_scratch_(device.allocate(
-            std::max(attend_decode_scratch_bytes(sm_count_), attend_latent_scratch_bytes(sm_count_)))),
+        attention_scratch_(
+            device.allocate(std::max(gqa_decode_scratch_bytes(sm_count_), mla_scratch_bytes(sm_count_)))),
         sample_scratch_(device.allocate(sample_scratch_bytes(sm_count_, shared_))),
         projector_(device, stream, queue(), kernels) {
     for (const ModuleMarker& marker : module_markers()) {
@@ -34,8 +34,8 @@ class CudaOps final : public Ops {
     require<InvalidInput>(shape.activations == DType::kBF16, "the CUDA back end computes in BF16, not ",
                           shape.activations, "; use --dtype bfloat16 or --device cpu");
     require<InvalidInput>(
-        shape.latent == 0 || (shape.latent == kLatentWidth && shape.head_dim == kLatentRotaryWidth),
-        "the CUDA back end takes latents of ", kLatentWidth, " + ", kLatentRotaryWidth,
+        shape.latent == 0 || (shape.latent == kMlaLatentDim && shape.head_dim == kMlaRopeDim),
+        "the CUDA back end takes latents of ", kMlaLatentDim, " + ", kMlaRopeDim,
         " channels, but this model has ", shape.latent, " + ", shape.head_dim, "; use --device cpu");
     require<InvalidInput>(shape.head_dim == 64 || shape.head_dim == 128 || shape.head_dim == 256,
                           "the CUDA back end takes a head_dim of 64, 128 or 256, but this model has ",
@@ -44,8 +44,8 @@ class CudaOps final : public Ops {
                           "the CUDA back end rotates a multiple of 16 channels, but this model rotates ",
                           shape.rotated, "; use --device cpu");
     for (const int64_t size : {shape.delta_key_dim, shape.delta_value_dim}) {
-      require<InvalidInput>(size == 0 || size == kDeltaHeadDim,
-                            "the CUDA back end takes linear-attention heads of ", kDeltaHeadDim,
+      require<InvalidInput>(size == 0 || size == kGdnHeadDim,
+                            "the CUDA back end takes linear-attention heads of ", kGdnHeadDim,
                             " channels, but this model has ", size, "; use --device cpu");
     }
     require<InvalidInput>(shape.hidden % 16 == 0, "the hidden size must be a multiple of 16, but is ",
@@ -70,7 +70,7 @@ class CudaOps final : public Ops {
     return uses_hopper_kernels_ && has_few_rows(weight, tokens, rows_each);
   }
 
-  void arrange(const Matrix& weight) override { projector_.arrange(weight); }
+  void repack(const Matrix& weight) override { projector_.repack(weight); }
   void copy_words(const CopyWords& op) override {
     // Between two kernels, a small copy takes less time as a third than it does on a copy engine.
     constexpr int64_t kMostKernelBytes = 64 << 10;
@@ -84,42 +84,42 @@ class CudaOps final : public Ops {
   void resume_spans(const ResumeSpans& op) override { cuda::resume_spans(queue(), op); }
   void accept_drafts(const AcceptDrafts& op) override { cuda::accept_drafts(queue(), op); }
   void quantize(const Quantize& op) override { cuda::quantize(queue(), op); }
-  void project(const Project& op) override { projector_.project(op); }
-  void project_few(const ProjectFew& op) override {
-    if (is_narrow(op)) return project_narrow(queue(), op);
-    if constexpr (kBuiltForHopper) cuda::project_few(queue(), op);
+  void gemm(const Gemm& op) override { projector_.project(op); }
+  void fused_gemv(const FusedGemv& op) override {
+    if (is_narrow(op)) return router_gemv(queue(), op);
+    if constexpr (kBuiltForHopper) cuda::fused_gemv(queue(), op);
   }
-  void mix_experts(const MixExperts& op) override {
-    if constexpr (kBuiltForHopper) cuda::mix_experts(queue(), op);
+  void fused_moe(const FusedMoe& op) override {
+    if constexpr (kBuiltForHopper) cuda::fused_moe(queue(), op);
   }
   void route(const Route& op) override { cuda::route(queue(), op); }
   void list_groups(const ListGroups& op) override { cuda::list_groups(queue(), op); }
   void rotary_table(const RotaryTable& op) override { cuda::rotary_table(queue(), op); }
-  void rotate_and_cache(const RotateAndCache& op) override { cuda::rotate_and_cache(queue(), op); }
-  void cache_latents(const CacheLatents& op) override { cuda::cache_latents(queue(), op); }
+  void rope_and_cache(const RopeAndCache& op) override { cuda::rope_and_cache(queue(), op); }
+  void mla_rope_and_cache(const MlaRopeAndCache& op) override { cuda::mla_rope_and_cache(queue(), op); }
   void split_queries(const SplitQueries& op) override { cuda::split_queries(queue(), op); }
-  void attend_latent(const AttendLatent& op) override {
+  void mla(const Mla& op) override {
     if constexpr (kBuiltForHopper) {
-      if (uses_hopper_kernels_) return cuda::attend_latent(queue(), op, attention_scratch_.get());
+      if (uses_hopper_kernels_) return cuda::mla(queue(), op, attention_scratch_.get());
     }
-    attend_latent_portably(queue(), op, attention_scratch_.get());
+    mla_portable(queue(), op, attention_scratch_.get());
   }
   void sample(const Sample& op) override { cuda::sample(queue(), op, sample_scratch_.get(), shared_); }
   void fill_random(const FillRandom& op) override { cuda::fill_random(queue(), op); }
   void read_through(const Tensor& memory) override { cuda::read_through(queue(), memory); }
 
-  void attend(const Attend& op) override {
-    if (op.batch.decode_count > 0) attend_decode(queue(), op, attention_scratch_.get());
+  void gqa(const Gqa& op) override {
+    if (op.batch.decode_count > 0) gqa_decode(queue(), op, attention_scratch_.get());
     if (op.batch.decode_count == op.batch.spans.size(0)) return;
     if constexpr (kBuiltForHopper) {
-      if (uses_hopper_kernels_) return attend_prefill(queue(), op);
+      if (uses_hopper_kernels_) return gqa_prefill(queue(), op);
     }
-    attend_prefill_portably(queue(), op);
+    gqa_prefill_portable(queue(), op);
   }
 
-  void delta_rule(const DeltaRule& op) override {
-    if (op.batch.decode_count > 0) delta_decode(queue(), op);
-    if (op.batch.decode_count < op.batch.spans.size(0)) delta_prefill(queue(), op);
+  void gated_delta_rule(const GatedDeltaRule& op) override {
+    if (op.batch.decode_count > 0) gdn_decode(queue(), op);
+    if (op.batch.decode_count < op.batch.spans.size(0)) gdn_prefill(queue(), op);
   }
 
  private:

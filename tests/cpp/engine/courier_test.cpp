@@ -206,7 +206,7 @@ TEST_F(CourierTest, MemoryThatCannotBeCutOffIsHeldUntilEverySenderHasStopped) {
   for (const Ticket ticket : {1, 2, 3}) open(receiver, ticket);
   for (const Ticket ticket : {1, 2, 3}) claim(ticket);
   for (const Ticket ticket : {1, 2, 3}) receiver.obey({.ticket = ticket, .abandon = true});
-  other.send(decoder, encode(Stopped{{.ticket = 1, .parcel = 9}}));  // It is about another claim.
+  other.send(decoder, encode(Stopped{{.ticket = 1, .buffer = 9}}));  // It is about another claim.
   std::this_thread::sleep_for(Seconds(3.5));                         // Until it is logged.
   EXPECT_FALSE(latest(1).settled || latest(2).settled || latest(3).settled);
   EXPECT_TRUE(decode_verdict(next_message().bytes).descriptor.empty());

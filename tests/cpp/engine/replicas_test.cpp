@@ -110,7 +110,7 @@ TEST(Orders, CarryOnlyWhatIsNewAndAreRefusedIfCutShort) {
   EXPECT_THAT(prefill[0].new_pages, ElementsAre(0, 1));
   EXPECT_THAT(decode[0].new_pages, ElementsAre(2));
   EXPECT_TRUE(decode[0].admissions.empty() && prefill[1].rows.empty());
-  EXPECT_TRUE(prefill[1].traffic.bulk && !decode[1].traffic.bulk);
+  EXPECT_TRUE(prefill[1].dp_metadata.prefill_mode && !decode[1].dp_metadata.prefill_mode);
   EXPECT_EQ(std::pair(prefill[1].most_decode_rows, decode[1].most_decode_rows), std::pair(0, 1));
 
   const transfer::Bytes bytes = encode(7, prefill[0]);

@@ -4,7 +4,7 @@
 
 #include <deque>
 
-#include "model/arena.h"
+#include "ops/arena.h"
 
 namespace shunter {
 namespace {

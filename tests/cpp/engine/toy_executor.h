@@ -124,7 +124,7 @@ class ToyDevice {
             "a span goes on from the wrong state");
   }
 
-  /// `Attend` may read them before the step has written anything.
+  /// `Gqa` may read them before the step has written anything.
   void check_earlier_tokens(const Row& row) {
     if (!row.decodes || row.start() == 0) return;
     require(entry_of(row, row.start() - 1).hash == hash_of(row, row.start()),

@@ -54,7 +54,7 @@ class Trial {
   }
 
   /// With a fresh output.
-  Attend op() {
+  Gqa op() {
     return {.batch = batch_.batch,
             .queries = queries_.tensor.slice(1, 0, width_),
             .cache = {keys_.tensor, values_.tensor},
@@ -62,14 +62,14 @@ class Trial {
             .out = test_.poisoned(OpTest::act(), {batch_.batch.token_count, width_})};
   }
 
-  void run(const Attend& op) {
-    if (!latent()) return test_.ops().attend(op);
-    test_.ops().attend_latent({op.batch,
-                               op.queries,
-                               rotated_queries_.tensor,
-                               {keys_.tensor, rotated_keys_.tensor},
-                               op.scale,
-                               op.out});
+  void run(const Gqa& op) {
+    if (!latent()) return test_.ops().gqa(op);
+    test_.ops().mla({op.batch,
+                     op.queries,
+                     rotated_queries_.tensor,
+                     {keys_.tensor, rotated_keys_.tensor},
+                     op.scale,
+                     op.out});
   }
 
   /// Every element must be written. Large steps compare only some of each token's heads.
@@ -207,11 +207,11 @@ inline void run_attention(OpTest& test, const Attention& attention) {
   if (products_in(attention) > kMostProducts) return;
   test.run_case(describe(attention), [&] {
     Trial trial(test, attention);
-    const Attend op = trial.op();
+    const Gqa op = trial.op();
     trial.run(op);
     trial.verify(op.out, products_in(attention));
     // A back end's workspace must be ready for the next layer.
-    const Attend again = trial.op();
+    const Gqa again = trial.op();
     trial.run(again);
     const auto first = test.floats(op.out);
     const auto second = test.floats(again.out);

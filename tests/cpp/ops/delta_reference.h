@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "ops/delta.h"
+#include "ops/gdn.h"
 
 // The gated delta rule in plain double arithmetic.
 namespace shunter::test {
@@ -47,8 +47,8 @@ inline double root_mean_square(const double* values, int64_t count) {
 struct DeltaReference {
   DeltaHeads heads;
   std::vector<float> filters;
-  std::vector<float> log_rates;
-  std::vector<float> step_biases;
+  std::vector<float> a_log;
+  std::vector<float> dt_bias;
   std::vector<float> norm;
   float epsilon;
 
@@ -65,8 +65,8 @@ struct DeltaReference {
       const double* query = &convolved[head / (value_heads / key_heads) * key_dim];
       const double* key = query + heads.key_width();
       const double* value = &convolved[2 * heads.key_width() + head * value_dim];
-      const double decay = std::exp(-std::exp(double{log_rates[head]}) *
-                                    std::log1p(std::exp(double{token.steps[head]} + step_biases[head])));
+      const double decay = std::exp(-std::exp(double{a_log[head]}) *
+                                    std::log1p(std::exp(double{token.steps[head]} + dt_bias[head])));
       std::vector<double> recalled(value_dim);
       std::vector<double> row_sizes(value_dim);
       for (int64_t i = 0; i < value_dim; ++i) {

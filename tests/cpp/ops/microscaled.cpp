@@ -55,7 +55,7 @@ Operand assemble(OpTest& test, Format format, const Shape& shape, const Choice& 
                    upload(scales, nv ? DType::kFP8 : DType::kE8M0, tiles),
                    nv ? test.input(row_scales, DType::kF32, {shape[0], shape[1]}).tensor : Tensor()},
                   std::move(values)};
-  test.ops().arrange(operand.matrix);
+  test.ops().repack(operand.matrix);
   return operand;
 }
 

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "device/cuda/cuda_device.h"
-#include "ops/cuda/self_check.h"
-#include "ops/cuda/sm100_scale_layouts.cuh"
+#include "ops/cuda/gemm/sm100/self_check.h"
+#include "ops/cuda/gemm/sm100/sm100_scale_layouts.cuh"
 #include "ops/weight_layout.h"
 #include "random.h"
 
@@ -89,14 +89,14 @@ void do_nothing(const Queue& /*queue*/, const Pass& /*pass*/, void* /*workspace*
 void skip_the_last_group(const Queue& queue, const Pass& pass, void* workspace) {
   Pass fewer = pass;
   --fewer.gemm.group_count;
-  multiply_slowly(queue, fewer, workspace);
+  reference_grouped_gemm(queue, fewer, workspace);
 }
 
 void misplace_the_weights(const Queue& queue, const Pass& pass, void* workspace) {
   Pass shifted = pass;
   shifted.gemm.weight = static_cast<const std::byte*>(pass.gemm.weight) + 2;
   --shifted.gemm.n;
-  multiply_slowly(queue, shifted, workspace);
+  reference_grouped_gemm(queue, shifted, workspace);
 }
 
 TEST(Blackwell, TheSelfCheckPassesOnlyARightKernel_cuda) {
@@ -107,13 +107,13 @@ TEST(Blackwell, TheSelfCheckPassesOnlyARightKernel_cuda) {
   const Queue queue{native.handle(), device->processors(), native.abort_flag()};
   for (const Format format :
        {Format::kPlain, Format::kBlockFp8, Format::kMxFp8, Format::kMxFp4, Format::kNvFp4}) {
-    for (const Multiplier multiply :
-         {multiply_slowly, do_nothing, skip_the_last_group, misplace_the_weights}) {
-      constexpr int64_t kBytes = 4 * kMultiplierBytes;
+    for (const GroupedGemm multiply :
+         {reference_grouped_gemm, do_nothing, skip_the_last_group, misplace_the_weights}) {
+      constexpr int64_t kBytes = 4 * kGroupedGemmBytes;
       const Memory workspace = device->allocate(kBytes);
       EXPECT_EQ(passes_self_check(multiply, format, *device, *stream, queue,
                                   {workspace.get(), DType::kU8, {kBytes}}),
-                multiply == multiply_slowly)
+                multiply == reference_grouped_gemm)
           << "format " << static_cast<int>(format);
     }
   }

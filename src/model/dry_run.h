@@ -1,0 +1,51 @@
+#pragma once
+
+#include "ops/collectives.h"
+
+namespace shunter {
+
+/// Runs nothing, so that a step only shows how much scratch memory it takes.
+class DryRun final : public Ops, public Collectives {
+ public:
+  void require_support(const ModelShape& /*shape*/) const override {}
+  /// Fused ops take less.
+  [[nodiscard]] bool fuses(const Matrix& /*weight*/, int64_t /*tokens*/,
+                           int64_t /*rows_each*/) const override {
+    return false;
+  }
+  void copy_words(const CopyWords& /*op*/) override {}
+  void locate_tokens(const LocateTokens& /*op*/) override {}
+  void gather_rows(const GatherRows& /*op*/) override {}
+  void add_rms_norm(const AddRmsNorm& /*op*/) override {}
+  void gate_rows(const GateRows& /*op*/) override {}
+  void quantize(const Quantize& /*op*/) override {}
+  void gemm(const Gemm& /*op*/) override {}
+  void fused_gemv(const FusedGemv& /*op*/) override {}
+  void fused_moe(const FusedMoe& /*op*/) override {}
+  void route(const Route& /*op*/) override {}
+  void list_groups(const ListGroups& /*op*/) override {}
+  void rotary_table(const RotaryTable& /*op*/) override {}
+  void rope_and_cache(const RopeAndCache& /*op*/) override {}
+  void gqa(const Gqa& /*op*/) override {}
+  void mla_rope_and_cache(const MlaRopeAndCache& /*op*/) override {}
+  void split_queries(const SplitQueries& /*op*/) override {}
+  void mla(const Mla& /*op*/) override {}
+  void gated_delta_rule(const GatedDeltaRule& /*op*/) override {}
+  void sample(const Sample& /*op*/) override {}
+  void resume_spans(const ResumeSpans& /*op*/) override {}
+  void accept_drafts(const AcceptDrafts& /*op*/) override {}
+  void fill_random(const FillRandom& /*op*/) override {}
+  void read_through(const Tensor& /*memory*/) override {}
+
+  [[nodiscard]] Tensor place_for_partial(const Tensor& spare) const override { return spare; }
+  void sum_add_norm(const AddRmsNorm& /*op*/) override {}
+  void dispatch_send(const DpMetadata& /*dp_metadata*/, const DispatchBuffer& /*buffer*/) override {}
+  Tensor dispatch_receive(const DpMetadata& /*dp_metadata*/, const ExpertInput& input) override {
+    return input.rows.values;
+  }
+  void combine_send(const DpMetadata& /*dp_metadata*/) override {}
+  void combine_receive(const DpMetadata& /*dp_metadata*/, const Tensor& /*shared*/,
+                       const Tensor& /*out*/) override {}
+};
+
+}  // namespace shunter

@@ -1,0 +1,119 @@
+#include "model/layers/decoder.h"
+
+#include <utility>
+
+namespace shunter {
+
+DraftModules DraftModules::of_mtp(const Module& root) {
+  const Module mtp = root["mtp"];
+  return {mtp["pre_fc_norm_embedding"], mtp["pre_fc_norm_hidden"], mtp["fc"], mtp["layers.0"], mtp["norm"]};
+}
+
+Decoder::Decoder(const Tree& tree, DecoderConfig config, const LayerBuilder& build_layer)
+    : config_(std::move(config)),
+      shard_(tree.root.shard()),
+      frequencies_(tree.root.constant(config_.rope.frequencies)),
+      embed_tokens_(tree.model["embed_tokens"].matrix(config_.vocabulary, config_.hidden, Role::kEmbedding)),
+      stack_(tree.model["norm"], config_, 0) {
+  require<InvalidInput>(
+      !tree.lacks_draft(),
+      "speculation needs a drafting (MTP) layer, but this checkpoint has none: name a draft "
+      "checkpoint as the speculative config's \"model\", or do without");
+  for (int64_t index = 0; index < config_.layers; ++index) {
+    const Module layer = tree.model["layers"][index];
+    stack_.append(layer, build_layer(layer, index));
+  }
+  // Some tied checkpoints store the head all the same. As in transformers, it then has the last word.
+  const bool tied = config_.tied_embeddings && !tree.root["lm_head.weight"].is_stored();
+  lm_head_ = tied ? embed_tokens_
+                  : tree.root["lm_head"].matrix(config_.vocabulary, config_.hidden, Role::kClassifier);
+  if (tree.draft) drafter_ = read_drafter(*tree.draft, build_layer);
+}
+
+Decoder::Drafter Decoder::read_drafter(const DraftModules& modules, const LayerBuilder& build_layer) const {
+  const int64_t hidden = config_.hidden;
+  const auto half = [&](int64_t index) {
+    return modules.projection.part_of_matrix(Share::all(hidden), Share{index, 1, 2} * hidden,
+                                             Role::kClassifier);
+  };
+  Drafter drafter{.embedding_norm = modules.embedding_norm.norm(hidden, config_.norm_offset),
+                  .hidden_norm = modules.hidden_norm.norm(hidden, config_.norm_offset),
+                  .from_embedding = half(0),
+                  .from_hidden = half(1),
+                  .stack = {modules.last_norm, config_, config_.layers}};
+  drafter.stack.append(modules.layer, build_layer(modules.layer, config_.layers));
+  return drafter;
+}
+
+std::vector<Matrix> Decoder::expert_weights() const {
+  std::vector<Matrix> weights;
+  stack_.list_expert_weights(weights);
+  if (drafter_) drafter_->stack.list_expert_weights(weights);
+  return weights;
+}
+
+void Decoder::place_cache(Arena& arena, const CacheSize& size) {
+  stack_.place_cache(arena, size);
+  if (drafter_) drafter_->stack.place_cache(arena, size);
+}
+
+std::vector<CachePart> Decoder::cache_parts() const {
+  std::vector<CachePart> parts;
+  stack_.list_cache_parts(parts);
+  if (drafter_) drafter_->stack.list_cache_parts(parts);
+  return parts;
+}
+
+Decoder::Pass Decoder::forward(Step step, const Tensor& history) const {
+  const Pass embedded = embed(step, history, 0);
+  return {stack_.run(step, embedded.hidden), embedded.last_tokens};
+}
+
+Tensor Decoder::draft(Step step, const Tensor& history, const Tensor& hidden) const {
+  const Drafter& drafter = drafter_.value();  // NOLINT(bugprone-unchecked-optional-access): it throws.
+  const Tensor embeddings = embed(step, history, 1).hidden;
+  const Tensor normed = step.buffer(step.tokens(), config_.hidden);
+  const auto project = [&](const Tensor& rows, const Tensor& norm, const Matrix& weight) {
+    step.ops.add_rms_norm({.residual = rows, .weight = norm, .epsilon = config_.norm_epsilon, .out = normed});
+    return step.project(normed, weight);
+  };
+  // The projection goes in two halves, which the layer's first norm adds up.
+  const Tensor residual = project(embeddings, drafter.embedding_norm, drafter.from_embedding);
+  return drafter.stack.run(step, residual, project(hidden, drafter.hidden_norm, drafter.from_hidden));
+}
+
+Tensor Decoder::logits(const Step& step, const Tensor& hidden) const {
+  const Tensor logits = step.scratch->take(DType::kF32, {hidden.size(0), config_.vocabulary});
+  step.ops.gemm({.input = {hidden}, .weight = lm_head_, .out = {logits}});
+  return logits;
+}
+
+Decoder::Pass Decoder::embed(Step& step, const Tensor& history, int ahead) const {
+  step.shard = shard_;
+  const Tensor token_ids = step.scratch->take(DType::kI32, {step.tokens()});
+  const Tensor last_tokens = step.scratch->take(DType::kI32, {step.batch.scored_count()});
+  step.positions = step.scratch->take(DType::kI32, {step.tokens()});
+  step.cache_rows = step.scratch->take(DType::kI32, {step.tokens()});
+  step.ops.locate_tokens({.batch = step.batch,
+                          .history = history,
+                          .token_ids = token_ids,
+                          .positions = step.positions,
+                          .cache_rows = step.cache_rows,
+                          .last_tokens = last_tokens,
+                          .ahead = ahead});
+
+  const Tensor embeddings = step.buffer(step.tokens(), config_.hidden);
+  step.ops.gather_rows({.table = embed_tokens_.values,
+                        .indices = token_ids,
+                        .scale = config_.embedding_scale,
+                        .out = embeddings});
+
+  step.rotary = step.scratch->take(DType::kF32, {step.tokens(), 2 * frequencies_.size(0)});
+  step.ops.rotary_table({.positions = step.positions,
+                         .frequencies = frequencies_,
+                         .scale = config_.rope.scale,
+                         .out = step.rotary});
+  return {embeddings, last_tokens};
+}
+
+}  // namespace shunter

@@ -1,0 +1,89 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <vector>
+
+#include "model/layers/stack.h"
+
+namespace shunter {
+
+/// The parts of a layer that drafts tokens (multi-token prediction).
+struct DraftModules {
+  Module embedding_norm;
+  Module hidden_norm;
+  Module projection;  // Of the embedding and then the hidden state.
+  Module layer;
+  Module last_norm;
+
+  /// Under Qwen3.5's names, which a separate draft checkpoint has too.
+  static DraftModules of_mtp(const Module& root);
+};
+
+/// Where a model's weights are.
+struct Tree {
+  Module root;
+  Module model;  // Has the embeddings, the layers and the norm.
+  bool wants_drafts = false;
+  std::optional<DraftModules> draft;
+
+  /// Whether the family should set `draft`, if its checkpoint has such a layer.
+  [[nodiscard]] bool lacks_draft() const { return wants_drafts && !draft; }
+};
+
+/// Embeddings, a stack of layers, the output head, and optionally a drafting layer. A family supplies each
+/// layer's blocks. Every rank holds the embeddings and the head whole, so all of a replica's ranks get the
+/// same logits.
+///
+/// Its methods queue work, and their results are in `step.scratch`.
+class Decoder {
+ public:
+  /// The drafting layer's index is the number of the others.
+  using LayerBuilder = std::function<LayerBlocks(const Module& layer, int64_t index)>;
+
+  struct Pass {
+    Tensor hidden;       // [tokens, hidden], after the last norm
+    Tensor last_tokens;  // As in LocateTokens.
+  };
+
+  Decoder(const Tree& tree, DecoderConfig config, const LayerBuilder& build_layer);
+
+  [[nodiscard]] const DecoderConfig& config() const { return config_; }
+  [[nodiscard]] int64_t layers_with_draft() const { return config_.layers + (drafter_ ? 1 : 0); }
+  /// Of each block that has experts, as in Block.
+  [[nodiscard]] std::vector<Matrix> expert_weights() const;
+  void place_cache(Arena& arena, const CacheSize& size);
+  /// Once it is placed. They are in order of their layers.
+  [[nodiscard]] std::vector<CachePart> cache_parts() const;
+
+  /// Runs the model on `step.batch`, whose tokens are in `history`.
+  [[nodiscard]] Pass forward(Step step, const Tensor& history) const;
+  /// Runs the drafting layer on each position's `hidden` state and the token after it. The result stands for
+  /// the next position's state.
+  [[nodiscard]] Tensor draft(Step step, const Tensor& history, const Tensor& hidden) const;
+  /// F32 [rows, vocabulary]
+  [[nodiscard]] Tensor logits(const Step& step, const Tensor& hidden) const;
+
+ private:
+  struct Drafter {
+    Tensor embedding_norm;
+    Tensor hidden_norm;
+    Matrix from_embedding;
+    Matrix from_hidden;
+    Stack stack;
+  };
+
+  [[nodiscard]] Drafter read_drafter(const DraftModules& modules, const LayerBuilder& build_layer) const;
+  /// Fills in `step`, and gives the embeddings of the tokens that are `ahead` of its positions as `hidden`.
+  Pass embed(Step& step, const Tensor& history, int ahead) const;
+
+  DecoderConfig config_;
+  Shard shard_;
+  Tensor frequencies_;
+  Matrix embed_tokens_;
+  Stack stack_;
+  Matrix lm_head_;
+  std::optional<Drafter> drafter_;
+};
+
+}  // namespace shunter

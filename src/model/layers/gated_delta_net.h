@@ -1,0 +1,35 @@
+#pragma once
+
+#include "checkpoint/config.h"
+#include "model/layers/step.h"
+#include "model/weights/module.h"
+
+namespace shunter {
+
+/// Linear attention by the gated delta rule. In place of pages it keeps a state of fixed size for each
+/// sequence.
+class GatedDeltaNet final : public Block {
+ public:
+  GatedDeltaNet(const Module& linear_attn, const DecoderConfig& config);
+
+  void place_cache(Arena& arena, const CacheSize& size) override;
+  [[nodiscard]] std::vector<CachePart> cache_parts() const override;
+  [[nodiscard]] InputForm input_form(const Step& step) const override;
+  [[nodiscard]] Contribution forward(const Step& step, const Hidden& hidden) const override;
+
+ private:
+  DeltaConfig config_;  // With this rank's heads.
+  Share key_heads_;
+  Share heads_;
+  float norm_epsilon_;
+  FusedProjection in_proj_qkvz_;
+  FusedProjection in_proj_ba_;  // Apart, because FP8 releases leave these two unquantised.
+  Tensor conv1d_;
+  Tensor a_log_;
+  Tensor dt_bias_;
+  Tensor norm_;
+  Matrix out_proj_;
+  GdnState state_;
+};
+
+}  // namespace shunter

@@ -1,0 +1,84 @@
+#include "model/layers/mla.h"
+
+namespace shunter {
+namespace {
+
+/// transformers gives these two norms their default, whatever config.json says.
+constexpr float kNormEpsilon = 1e-6F;
+
+}  // namespace
+
+MlaAttention::MlaAttention(const Module& self_attn, const DecoderConfig& config)
+    : config_(config.latent), scale_(config.attention.scale) {
+  const Share heads = self_attn.shard().heads(config.attention.heads);
+  heads_ = heads.count;
+  const Share queries = heads * (config_.plain + config_.rotary);
+  const bool compressed = config_.query_rank > 0;
+  down_proj_ = self_attn.fuse(
+      {{compressed ? "q_a_proj" : "q_proj", compressed ? Share::all(config_.query_rank) : queries},
+       {"kv_a_proj_with_mqa", Share::all(config_.rank + config_.rotary)}},
+      config.hidden);
+  if (compressed) {
+    q_a_layernorm_ = self_attn["q_a_layernorm"].norm(config_.query_rank);
+    q_b_proj_ = self_attn["q_b_proj"].part_of_matrix(queries, Share::all(config_.query_rank));
+  }
+  kv_a_layernorm_ = self_attn["kv_a_layernorm"].norm(config_.rank);
+  const Module kv_b_proj = self_attn["kv_b_proj"];
+  const int64_t head_rows = config_.plain + config_.value;
+  key_proj_ = kv_b_proj.split_heads(heads, {0, config_.plain, head_rows}, config_.rank, /*transposed=*/true);
+  value_proj_ = kv_b_proj.split_heads(heads, {config_.plain, config_.value, head_rows}, config_.rank, false);
+  o_proj_ = self_attn["o_proj"].part_of_matrix(Share::all(config.hidden), heads * config_.value);
+}
+
+void MlaAttention::place_cache(Arena& arena, const CacheSize& size) {
+  cache_ = {.latents = arena.take(size.keys_and_values, {size.pages, 1, kPageTokens, config_.rank}),
+            .rotated = arena.take(size.activations, {size.pages, 1, kPageTokens, config_.rotary})};
+}
+
+std::vector<CachePart> MlaAttention::cache_parts() const {
+  return {{CachePart::Kind::kPages, cache_.latents, Share::all(1)},
+          {CachePart::Kind::kPages, cache_.rotated, Share::all(1)}};
+}
+
+InputForm MlaAttention::input_form(const Step& step) const { return step.input_form(down_proj_.weight); }
+
+Tensor MlaAttention::compress(const Step& step, const Hidden& hidden) const {
+  const Tensor down = step.project_in(hidden, down_proj_.weight);
+  const Tensor normed = step.buffer(step.tokens(), config_.query_rank);
+  step.ops.mla_rope_and_cache({.keys = down_proj_.part(down, 1),
+                               .key_norm = kv_a_layernorm_,
+                               .queries = q_b_proj_ ? down_proj_.part(down, 0) : Tensor(),
+                               .query_norm = q_a_layernorm_,
+                               .epsilon = kNormEpsilon,
+                               .rotary = step.rotary,
+                               .cache_rows = step.cache_rows,
+                               .cache = cache_,
+                               .normed_queries = normed});
+  return q_b_proj_ ? step.project(normed, q_b_proj_) : down_proj_.part(down, 0);
+}
+
+Contribution MlaAttention::forward(const Step& step, const Hidden& hidden) const {
+  const int64_t rows = step.tokens() * heads_;
+  const auto by_token = [&](const Tensor& tensor) {
+    return tensor.reshape({step.tokens(), heads_ * tensor.size(1)});
+  };
+  const SplitQueries split{.queries = compress(step, hidden),
+                           .rotary = step.rotary,
+                           .plain = step.buffer(rows, config_.plain),
+                           .rotated = step.buffer(rows, config_.rotary),
+                           .groups = step.scratch->take_records<ExpertGroup>(heads_),
+                           .rows = step.scratch->take(DType::kI32, {rows})};
+  step.ops.split_queries(split);
+
+  const Grouping by_head{.groups = split.groups, .input_rows = split.rows, .output_rows = split.rows};
+  const Tensor mixed = step.buffer(rows, config_.rank);
+  step.ops.mla({.batch = step.batch,
+                .queries = by_token(step.project(split.plain, key_proj_, by_head)),
+                .rotated_queries = by_token(split.rotated),
+                .cache = cache_,
+                .scale = scale_,
+                .out = by_token(mixed)});
+  return step.project_out(by_token(step.project(mixed, value_proj_, by_head)), o_proj_);
+}
+
+}  // namespace shunter

@@ -1,0 +1,39 @@
+#pragma once
+
+#include "checkpoint/config.h"
+#include "model/layers/step.h"
+#include "model/weights/module.h"
+
+namespace shunter {
+
+/// Multi-head latent attention. No key or value is ever expanded: the matrix that would make a head's keys is
+/// absorbed into its query, and the one for its values is applied to its result.
+///
+/// Every rank of a replica holds the whole cache, and a share of the heads.
+class MlaAttention final : public Block {
+ public:
+  MlaAttention(const Module& self_attn, const DecoderConfig& config);
+
+  void place_cache(Arena& arena, const CacheSize& size) override;
+  [[nodiscard]] std::vector<CachePart> cache_parts() const override;
+  [[nodiscard]] InputForm input_form(const Step& step) const override;
+  [[nodiscard]] Contribution forward(const Step& step, const Hidden& hidden) const override;
+
+ private:
+  /// Writes the cache, and returns the queries: [tokens, heads * (plain + rotary)].
+  [[nodiscard]] Tensor compress(const Step& step, const Hidden& hidden) const;
+
+  LatentConfig config_;
+  int64_t heads_;  // This rank's.
+  float scale_;
+  FusedProjection down_proj_;  // To the queries, compressed or not, and to the keys.
+  Tensor q_a_layernorm_;
+  Matrix q_b_proj_;
+  Tensor kv_a_layernorm_;
+  Matrix key_proj_;    // [heads, latent, plain]
+  Matrix value_proj_;  // [heads, value, latent]
+  Matrix o_proj_;
+  MlaCache cache_;
+};
+
+}  // namespace shunter

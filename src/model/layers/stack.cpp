@@ -1,0 +1,143 @@
+#include "model/layers/stack.h"
+
+#include <utility>
+
+namespace shunter {
+namespace {
+
+/// Half of a step that only decodes. The first gets the odd span.
+Step micro_batch(Step step, int half) {
+  Batch& batch = step.batch;
+  const int first_spans = ceil_div(batch.span_count(), 2);
+  batch.decode_count = half == 0 ? first_spans : batch.span_count() - first_spans;
+  batch.spans = batch.spans.slice(0, int64_t{half} * first_spans, batch.decode_count);
+  batch.skipped_tokens = half * first_spans * batch.decode_width;
+  batch.token_count = batch.decode_count * batch.decode_width;
+  for (Tensor* rows : {&step.positions, &step.cache_rows, &step.rotary})
+    *rows = rows->slice(0, batch.skipped_tokens, batch.token_count);
+  step.dp_metadata = {.tokens = step.dp_metadata.micro_batch_tokens, .half = half};
+  if (half == 1) step.scratch = step.second_scratch;
+  return step;
+}
+
+}  // namespace
+
+/// One batch's way through the blocks.
+class Stack::Walk {
+ public:
+  /// The tensors have rows for the whole step.
+  Walk(const Stack& stack, const Step& step, const Tensor& residual, const Tensor& addend, const Tensor& out)
+      : stack_(stack),
+        step_(step),
+        residual_(own_rows(residual)),
+        normed_(own_rows(out)),
+        start_(step.scratch->used()),
+        quantized_(step.fp8_buffer(step.tokens(), stack.hidden_)),
+        mark_(step.scratch->used()),
+        last_{.update = {.rows = own_rows(addend)}} {
+    step_.residual = {.rows = residual_, .adds = true, .scale = stack.residual_scale_};
+  }
+
+  /// Queues work until tokens are on the wire. False once it has reached the end instead.
+  bool advance() {
+    if (last_.rest) take(std::exchange(last_.rest, nullptr)());
+    for (; !last_.rest && next_ < std::ssize(stack_.blocks_); ++next_) {
+      const auto& [norm, block] = stack_.blocks_[next_];
+      step_.layer = stack_.first_layer_ + next_ / 2;
+      take(block->forward(step_, add_and_norm(norm, block->input_form(step_))));
+      if (step_.on_cached && next_ % 2 == 0) step_.on_cached(step_.layer);
+    }
+    if (last_.rest) return true;
+    add_and_norm(stack_.last_norm_, InputForm::kPlain);
+    step_.scratch->rewind(start_);
+    return false;
+  }
+
+ private:
+  [[nodiscard]] Tensor own_rows(const Tensor& all) const {
+    return all ? all.slice(0, step_.batch.skipped_tokens, step_.tokens()) : all;
+  }
+
+  void take(Contribution contribution) {
+    last_ = std::move(contribution);
+    last_.update.scale *= stack_.residual_scale_;
+  }
+
+  Hidden add_and_norm(const Tensor& weight, InputForm form) {
+    step_.scratch->rewind(mark_);  // The update is the last of its block's buffers to be read.
+    if (form == InputForm::kBeforeNorm && !last_.update.rows)
+      return {.values = residual_, .norm = weight, .epsilon = stack_.norm_epsilon_};
+    const Hidden hidden{normed_, form == InputForm::kAlsoFp8 ? quantized_ : Matrix{}};
+    const AddRmsNorm op{.residual = residual_,
+                        .update = last_.update,
+                        .weight = weight,
+                        .epsilon = stack_.norm_epsilon_,
+                        .out = hidden.values,
+                        .quantized = hidden.quantized};
+    last_.partial ? step_.collectives->sum_add_norm(op) : step_.ops.add_rms_norm(op);
+    return hidden;
+  }
+
+  const Stack& stack_;
+  Step step_;
+  Tensor residual_;
+  Tensor normed_;
+  int64_t start_;
+  Matrix quantized_;
+  int64_t mark_;
+  Contribution last_;
+  int64_t next_ = 0;
+};
+
+// The head is linear, so scaling its input scales the logits, at no cost.
+Stack::Stack(const Module& last_norm, const DecoderConfig& config, int64_t first_layer)
+    : hidden_(config.hidden),
+      first_layer_(first_layer),
+      norm_epsilon_(config.norm_epsilon),
+      norm_offset_(config.norm_offset),
+      residual_scale_(config.residual_scale),
+      last_norm_(last_norm.norm(hidden_, norm_offset_, config.logit_scale)) {}
+
+void Stack::append(const Module& layer, LayerBlocks blocks) {
+  blocks_.push_back({layer["input_layernorm"].norm(hidden_, norm_offset_), std::move(blocks.attention)});
+  blocks_.push_back(
+      {layer["post_attention_layernorm"].norm(hidden_, norm_offset_), std::move(blocks.feed_forward)});
+}
+
+void Stack::list_expert_weights(std::vector<Matrix>& weights) const {
+  for (const auto& [norm, block] : blocks_) {
+    if (const Matrix weight = block->expert_weight()) weights.push_back(weight);
+  }
+}
+
+void Stack::place_cache(Arena& arena, const CacheSize& size) {
+  for (const auto& [norm, block] : blocks_) block->place_cache(arena, size);
+}
+
+void Stack::list_cache_parts(std::vector<CachePart>& parts) const {
+  for (int64_t index = 0; index < std::ssize(blocks_); ++index) {
+    for (CachePart& part : blocks_[index].block->cache_parts()) {
+      part.layer = first_layer_ + index / 2;
+      parts.push_back(part);
+    }
+  }
+}
+
+Tensor Stack::run(const Step& step, const Tensor& residual, const Tensor& addend) const {
+  const Tensor out = step.buffer(step.tokens(), hidden_);
+  if (step.dp_metadata.micro_batch_tokens == 0) {
+    Walk whole(*this, step, residual, addend, out);
+    while (whole.advance()) {
+    }
+    return out;
+  }
+  // Each computes while the other's tokens travel. They stop at the same places, so they end together.
+  Walk first(*this, micro_batch(step, 0), residual, addend, out);
+  Walk second(*this, micro_batch(step, 1), residual, addend, out);
+  do {
+    first.advance();
+  } while (second.advance());
+  return out;
+}
+
+}  // namespace shunter

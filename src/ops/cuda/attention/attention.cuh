@@ -1,0 +1,125 @@
+#pragma once
+
+#include "device/cuda/numbers.cuh"
+#include "ops/cuda/launch/launch.cuh"
+
+namespace shunter::cuda {
+
+/// An `Gqa`, as the attention kernels take it.
+struct Attention {
+  const Span* spans;
+  int span_count;
+  const int* pages;
+  int heads;
+  int kv_heads;
+  int span_tasks;  // That the rows of (token, head) of a decoding span are dealt into.
+  int skipped_tokens;
+  float log2_scale;  // Scores are in base 2, where the exponential is one instruction.
+  Bf16* out;
+
+  /// For spans [first, first + count). It leaves `span_tasks` to the caller.
+  static Attention of(const Gqa& op, int first, int count) {
+    return {.spans = op.batch.spans.data<Span>() + first,
+            .span_count = count,
+            .pages = op.batch.pages.data<int>(),
+            .heads = extent(op.queries, 1) / extent(op.cache.keys, 3),
+            .kv_heads = extent(op.cache.keys, 1),
+            .skipped_tokens = op.batch.skipped_tokens,
+            .log2_scale = op.scale * kLog2E,
+            .out = op.out.data<Bf16>()};
+  }
+};
+
+/// The running softmax of the two rows of scores that a lane shares with its three neighbours.
+/// Element i of an array belongs to row i / 2 % 2, as the tensor cores lay sums out.
+struct RunningSoftmax {
+  static constexpr float kNothingSeen = -1e30F;  // Finite, so that differences of peaks are never NaN.
+
+  float peak[2] = {kNothingSeen, kNothingSeen};  // Already scaled.
+  float lane_total[2] = {};
+  float correction[2] = {};
+
+  /// Turns scores into weights relative to the new peak. Earlier sums must then go through `correct`.
+  template <int kCount>
+  __device__ void absorb(float (&scores)[kCount], float log2_scale) {
+    float best[2] = {-INFINITY, -INFINITY};
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) best[i / 2 % 2] = fmaxf(best[i / 2 % 2], scores[i]);
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const float new_peak = fmaxf(peak[row], lanes_max<4>(best[row]) * log2_scale);
+      correction[row] = fast_exp2(peak[row] - new_peak);
+      lane_total[row] *= correction[row];
+      peak[row] = new_peak;
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      scores[i] = fast_exp2(scores[i] * log2_scale - peak[i / 2 % 2]);
+      lane_total[i / 2 % 2] += scores[i];
+    }
+  }
+
+  template <int kCount>
+  __device__ void correct(float (&sums)[kCount]) const {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) sums[i] *= correction[i / 2 % 2];
+  }
+
+  __device__ float total(int row) const { return lanes_sum<4>(lane_total[row]); }
+};
+
+/// Four channels of one head, gathered from partials.
+struct Merged {
+  float4 sums{};
+  float peak = RunningSoftmax::kNothingSeen;
+  float total = 0;
+
+  /// `higher` is at least the peak.
+  __device__ void raise_peak(float higher) {
+    const float factor = fast_exp2(peak - higher);
+    sums = {sums.x * factor, sums.y * factor, sums.z * factor, sums.w * factor};
+    total *= factor;
+    peak = higher;
+  }
+
+  __device__ void add_below_peak(float4 more, float2 peak_and_total) {
+    const float factor = fast_exp2(peak_and_total.x - peak);
+    sums = {sums.x + more.x * factor, sums.y + more.y * factor, sums.z + more.z * factor,
+            sums.w + more.w * factor};
+    total += peak_and_total.y * factor;
+  }
+
+  __device__ void add(float4 more, float2 peak_and_total) {
+    raise_peak(fmaxf(peak, peak_and_total.x));
+    add_below_peak(more, peak_and_total);
+  }
+
+  /// Gathers those of the lanes that are a multiple of `kLanes` apart.
+  template <int kLanes>
+  __device__ void join_ways() {
+    float highest = peak;
+#pragma unroll
+    for (int apart = kLanes; apart < kWarp; apart *= 2)
+      highest = fmaxf(highest, __shfl_xor_sync(kAllLanes, highest, apart));
+    raise_peak(highest);
+#pragma unroll
+    for (int apart = kLanes; apart < kWarp; apart *= 2) {
+      const auto add = [&](float& value) { value += __shfl_xor_sync(kAllLanes, value, apart); };
+      add(sums.x), add(sums.y), add(sums.z), add(sums.w), add(total);
+    }
+  }
+
+  __device__ void store(Bf16* out) const {
+    const float inverse = total == 0 ? 0 : __fdividef(1, total);
+    *reinterpret_cast<uint2*>(out) = {pack_bf16(sums.x * inverse, sums.y * inverse),
+                                      pack_bf16(sums.z * inverse, sums.w * inverse)};
+  }
+};
+
+/// Sixteen columns of weights, as the A operand of the product with the values.
+__device__ inline uint4 as_operand(const float* weights) {
+  return {pack_bf16(weights[0], weights[1]), pack_bf16(weights[2], weights[3]),
+          pack_bf16(weights[4], weights[5]), pack_bf16(weights[6], weights[7])};
+}
+
+}  // namespace shunter::cuda

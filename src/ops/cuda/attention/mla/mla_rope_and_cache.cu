@@ -1,0 +1,140 @@
+// What latent attention does to its projections before it attends: norms, RoPE and the cache write.
+
+#include "device/cuda/rows.cuh"
+#include "ops/cuda/launch/launch.cuh"
+
+namespace shunter::cuda {
+namespace {
+
+/// Rotates the four pairs of neighbours that start at `channel`. `rotary` is a token's row of the table.
+__device__ uint4 rotate_pairs(uint4 packed, const float* rotary, int channel) {
+  Float8 values = unpack(packed);
+#pragma unroll
+  for (int i = 0; i < Float8::kSize; i += 2) {
+    const float cosine = rotary[(channel + i) / 2];
+    const float sine = rotary[(kMlaRopeDim + channel + i) / 2];
+    const float x = values.at[i];
+    const float y = values.at[i + 1];
+    values.at[i] = x * cosine - y * sine;
+    values.at[i + 1] = y * cosine + x * sine;
+  }
+  return pack(values);
+}
+
+struct Compressed {
+  const Bf16* rows;
+  int64_t stride;
+  ResidualNorm norm;  // It has no residual.
+};
+
+/// As `ResidualNorm::normalize`, for a latent that goes to an FP8 cache. Returns whether this thread's part
+/// is finite.
+__device__ bool normalize_to_fp8(const Bf16* row, const Float8& gains, float epsilon, Fp8* out) {
+  const int column = column_of(0);
+  Float8 values = column < kMlaLatentDim ? load8(row + column) : Float8{};
+  float squares = 0;
+  for (const float value : values.at) squares += value * value;
+  const float inverse_rms = norm_factor(block_sum(squares) / kMlaLatentDim + epsilon);
+  float fault = 0;
+#pragma unroll
+  for (int i = 0; i < Float8::kSize; ++i)
+    fault += nan_unless_finite(values.at[i] *= gains.at[i] * inverse_rms);
+  if (column < kMlaLatentDim) store_rounded(out + column, values);
+  return fault == 0;
+}
+
+// Blocks: x over tokens; y is 0 for the keys and values, and 1 for the queries.
+template <bool kFp8Cache>
+__global__ void __launch_bounds__(kMostRowThreads)
+    cache_kernel(Compressed keys, Compressed queries, const float* rotary, const int* cache_rows,
+                 Bf16* rotated) {
+  const Compressed part = blockIdx.y == 0 ? keys : queries;
+  Float8 gains[1];
+  part.norm.load_gains(gains);
+  pdl_wait();
+  const int64_t token = blockIdx.x;
+  const int64_t to = blockIdx.y == 0 ? cache_rows[token] : token;
+  if (to < 0) return;
+  const Bf16* row = part.rows + token * part.stride;
+  if (const int channel = column_of(0); blockIdx.y == 0 && channel < kMlaRopeDim) {
+    store_16_bytes(
+        rotated + to * kMlaRopeDim + channel,
+        rotate_pairs(load_16_bytes(row + kMlaLatentDim + channel), rotary + token * kMlaRopeDim, channel));
+  }
+  if (kFp8Cache && blockIdx.y == 0) {
+    // Its barrier puts this store after that of the rotated key.
+    if (!normalize_to_fp8(row, gains[0], part.norm.epsilon,
+                          reinterpret_cast<Fp8*>(part.norm.out) + to * kMlaLatentDim))
+      rotated[to * kMlaRopeDim] = __float2bfloat16(NAN);
+    return;
+  }
+  part.norm.normalize(to, gains, [&](int column) { return load8(row + column); });
+}
+
+struct SplitArguments {
+  const Bf16* queries;
+  int64_t stride;
+  int tokens;
+  int heads;
+  int plain_width;
+  const float* rotary;
+  Bf16* plain;
+  Bf16* rotated;
+  ExpertGroup* groups;
+  int* rows;
+};
+
+// A thread takes eight channels.
+__global__ void split_kernel(SplitArguments a) {
+  pdl_wait();
+  const int width = a.plain_width + kMlaRopeDim;
+  const int64_t row = thread_in_grid() * Float8::kSize / width;
+  const int channel = thread_in_grid() * Float8::kSize % width;
+  const auto token = static_cast<int>(row / a.heads);
+  const auto head = static_cast<int>(row % a.heads);
+  if (token >= a.tokens) return;
+  if (channel == 0) a.rows[head * a.tokens + token] = static_cast<int>(row);
+  if (channel == 0 && token == 0) a.groups[head] = {head, head * a.tokens, a.tokens};
+
+  const uint4 packed = load_16_bytes(a.queries + token * a.stride + head * width + channel);
+  if (channel < a.plain_width) return store_16_bytes(a.plain + row * a.plain_width + channel, packed);
+  const int within = channel - a.plain_width;
+  store_16_bytes(a.rotated + row * kMlaRopeDim + within,
+                 rotate_pairs(packed, a.rotary + int64_t{token} * kMlaRopeDim, within));
+}
+
+Compressed compressed(const Tensor& rows, const Tensor& norm, float epsilon, const Tensor& out) {
+  if (!rows) return {};
+  return {
+      rows.data<Bf16>(),
+      rows.stride(0),
+      {.weight = norm.data<float>(), .epsilon = epsilon, .hidden = extent(norm, 0), .out = out.data<Bf16>()}};
+}
+
+}  // namespace
+
+void mla_rope_and_cache(const Queue& queue, const MlaRopeAndCache& op) {
+  static_assert(kMaxQueryRank <= kMostRowThreads * Float8::kSize);
+  const Compressed keys = compressed(op.keys, op.key_norm, op.epsilon, op.cache.latents);
+  const Compressed queries = compressed(op.queries, op.query_norm, op.epsilon, op.normed_queries);
+  const int threads = round_up(ceil_div(max(kMlaLatentDim, queries.norm.hidden), Float8::kSize), kWarp);
+  launch(queue, op.cache.latents.dtype() == DType::kFP8 ? cache_kernel<true> : cache_kernel<false>,
+         {.blocks = dim3(extent(op.keys, 0), op.queries ? 2 : 1), .threads = dim3(threads)}, keys, queries,
+         op.rotary.data<float>(), op.cache_rows.data<int>(), op.cache.rotated.data<Bf16>());
+}
+
+void split_queries(const Queue& queue, const SplitQueries& op) {
+  launch(queue, split_kernel, grid_over(op.queries.shape().elements() / Float8::kSize),
+         SplitArguments{.queries = op.queries.data<Bf16>(),
+                        .stride = op.queries.stride(0),
+                        .tokens = extent(op.queries, 0),
+                        .heads = extent(op.groups, 0),
+                        .plain_width = extent(op.plain, 1),
+                        .rotary = op.rotary.data<float>(),
+                        .plain = op.plain.data<Bf16>(),
+                        .rotated = op.rotated.data<Bf16>(),
+                        .groups = op.groups.data<ExpertGroup>(),
+                        .rows = op.rows.data<int>()});
+}
+
+}  // namespace shunter::cuda

@@ -1,0 +1,260 @@
+// Attention for prefill, and over latents, with only the instructions that every supported GPU has. A block
+// takes 64 rows of (token, query head) of one KV head through its pages, one at a time in shared memory.
+
+#include "ops/cuda/attention/cache_format.cuh"
+#include "ops/cuda/attention/mla/mla_tasks.cuh"
+#include "ops/cuda/ptx/mma_tiles.cuh"
+
+namespace shunter::cuda {
+namespace {
+
+using latent::kTaskRows;
+using latent::Task;
+
+constexpr int kRowWarps = kTaskRows / kBlock;
+constexpr int kMostWarpChannels = 256;  // As many sums as a warp has registers for.
+
+struct Arguments {
+  Attention attention;
+  const Bf16* queries;
+  int64_t query_stride;
+  const void* keys;
+  const void* values;           // Or with latents, the keys' rotated channels.
+  const Bf16* rotated_queries;  // With latents.
+  latent::Partial* partials;
+};
+
+template <int kDim, typename CacheElement>
+struct Layout {
+  using Element = CacheElement;
+  static constexpr int kChannels = kDim;
+  static constexpr bool kLatent = kDim == kMlaLatentDim;
+  static constexpr int kWarpChannels = std::min(kChannels, kMostWarpChannels);
+  /// Warps that share rows each compute all their scores, and sum a part of the channels.
+  static constexpr int kThreads = kRowWarps * kChannels / kWarpChannels * kWarp;
+  static constexpr int kOtherChannels = kLatent ? kMlaRopeDim : kChannels;
+
+  struct Shared {
+    Tile<kTaskRows, kChannels> queries;
+    Tile<kPageTokens, kChannels> keys;
+    Tile<kPageTokens, kOtherChannels> values;  // As in Arguments.
+    Tile<kLatent ? kTaskRows : 1, kMlaRopeDim> rotated_queries;
+  };
+};
+
+__device__ uint4 load_as_bf16(const Bf16* from) { return load_16_bytes(from); }
+__device__ uint4 load_as_bf16(const Fp8* from) {
+  const uint2 codes = stream_8_elements(from);
+  return bf16_half_of({codes.x, codes.y, 0, 0}, 0);
+}
+
+/// Rows from `count` on become zero.
+template <int kThreads, int kRows, int kColumns, typename RowAt>
+__device__ void fill(Tile<kRows, kColumns>& tile, int count, const RowAt& row_at) {
+  constexpr int kVectors = kColumns / Float8::kSize;
+#pragma unroll 4
+  for (int i = threadIdx.x; i < kRows * kVectors; i += kThreads) {
+    const int row = i / kVectors;
+    tile.vector(row, i % kVectors) =
+        row < count ? load_as_bf16(row_at(row) + i % kVectors * Float8::kSize) : uint4{};
+  }
+}
+
+template <int kColumns>
+__device__ void add_scores(Sums (&scores)[kPageTokens / kBlock], Tile<kTaskRows, kColumns>& queries,
+                           Tile<kPageTokens, kColumns>& keys) {
+#pragma unroll 2
+  for (int column = 0; column < kColumns / kBlock; ++column) {
+    const uint4 query = queries.operand(threadIdx.x / kWarp % kRowWarps, column);
+#pragma unroll
+    for (int block = 0; block < kPageTokens / kBlock; ++block)
+      scores[block].add_product(query, keys.operand(block, column));
+  }
+}
+
+template <typename L>
+class Block {
+ public:
+  __device__ Block(const Arguments& a, const Task& task, typename L::Shared& shared)
+      : a_(a), task_(task), shared_(shared), group_(a.attention.heads / a.attention.kv_heads) {}
+
+  __device__ void attend() {
+    __syncthreads();  // The last task's tiles have been read.
+    fetch_queries();
+    for (int page = task_.first_page; page < task_.end_page; ++page) {
+      if (page > task_.first_page) __syncthreads();
+      fetch_page(page);
+      __syncthreads();
+      add_page(page);
+    }
+    store();
+  }
+
+ private:
+  [[nodiscard]] __device__ int row_count() const { return task_.span.token_count * group_ - task_.first_row; }
+  /// One of a lane's two.
+  __device__ static int row_of(int which) {
+    return threadIdx.x / kWarp % kRowWarps * kBlock + Sums::row(2 * which);
+  }
+  __device__ static int first_channel() { return threadIdx.x / kWarp / kRowWarps * L::kWarpChannels; }
+  /// Among the span's.
+  [[nodiscard]] __device__ int token_of(int row) const { return (task_.first_row + row) / group_; }
+  [[nodiscard]] __device__ int head_of(int row) const {
+    return blockIdx.y * group_ + (task_.first_row + row) % group_;
+  }
+  /// Among all (token, head).
+  [[nodiscard]] __device__ int64_t index_of(int row) const {
+    return int64_t{task_.span.first_token + token_of(row)} * a_.attention.heads + head_of(row);
+  }
+
+  __device__ void fetch_queries() {
+    fill<L::kThreads>(shared_.queries, row_count(), [&](int row) {
+      return a_.queries + (task_.span.first_token + token_of(row)) * a_.query_stride +
+             head_of(row) * L::kChannels;
+    });
+    if constexpr (L::kLatent) {
+      fill<L::kThreads>(shared_.rotated_queries, row_count(),
+                        [&](int row) { return a_.rotated_queries + index_of(row) * kMlaRopeDim; });
+    }
+  }
+
+  __device__ void fetch_page(int page) {
+    using Other = std::conditional_t<L::kLatent, Bf16, typename L::Element>;
+    const int64_t first = cache_row(a_.attention, task_.span, blockIdx.y, page);
+    const int count = task_.span.length - page * kPageTokens;
+    fill<L::kThreads>(shared_.keys, count, [&](int row) {
+      return static_cast<const typename L::Element*>(a_.keys) + (first + row) * L::kChannels;
+    });
+    fill<L::kThreads>(shared_.values, count, [&](int row) {
+      return static_cast<const Other*>(a_.values) + (first + row) * L::kOtherChannels;
+    });
+  }
+
+  __device__ void add_page(int page) {
+    Sums products[kPageTokens / kBlock];
+    add_scores(products, shared_.queries, shared_.keys);
+    if constexpr (L::kLatent) add_scores(products, shared_.rotated_queries, shared_.values);
+
+    const int before = task_.span.length - task_.span.token_count - page * kPageTokens;
+    const int last_seen[2] = {before + token_of(row_of(0)), before + token_of(row_of(1))};
+    float scores[kPageTokens / 2];
+#pragma unroll
+    for (int block = 0; block < kPageTokens / kBlock; ++block) {
+      products[block].for_each([&](float product, int half, int i) {
+        const bool visible =
+            block * kBlock + Sums::column(half, i) <= last_seen[i / 2] && task_.span.length > 0;
+        scores[8 * block + 4 * half + i] = visible ? product : -INFINITY;
+      });
+    }
+    softmax_.absorb(scores, a_.attention.log2_scale);
+
+#pragma unroll
+    for (int column = 0; column < L::kWarpChannels / kBlock; ++column) {
+      for (auto& half : sums_[column].at) softmax_.correct(half);
+#pragma unroll
+      for (int block = 0; block < kPageTokens / kBlock; ++block) {
+        const int at = first_channel() / kBlock + column;
+        sums_[column].add_product(as_operand(scores + 8 * block),
+                                  L::kLatent ? shared_.keys.transposed_operand(block, at)
+                                             : shared_.values.transposed_operand(block, at));
+      }
+    }
+  }
+
+  __device__ void store() const {
+#pragma unroll
+    for (int which = 0; which < 2; ++which) {
+      const int row = row_of(which);
+      const float total = softmax_.total(which);
+      if (row >= row_count()) continue;
+      const bool is_cut = L::kLatent && task_.partial != nullptr;
+      if (is_cut && first_channel() + Sums::column(0, 0) == 0)
+        task_.partial->peak_and_total[row] = {softmax_.peak[which], total};
+      const float inverse = total == 0 ? 0 : 1 / total;
+      Bf16* const out = a_.attention.out + index_of(row) * L::kChannels;
+#pragma unroll
+      for (int i = 0; i < L::kWarpChannels / 8; ++i) {
+        const int channel = first_channel() + i / 2 * kBlock + Sums::column(i % 2, 0);
+        const float2 pair{sums_[i / 2].at[i % 2][2 * which], sums_[i / 2].at[i % 2][2 * which + 1]};
+        if (is_cut) {
+          *reinterpret_cast<float2*>(&task_.partial->sums[row][channel]) = pair;
+        } else {
+          *reinterpret_cast<uint32_t*>(out + channel) = pack_bf16(pair.x * inverse, pair.y * inverse);
+        }
+      }
+    }
+  }
+
+  const Arguments& a_;
+  const Task& task_;
+  typename L::Shared& shared_;
+  int group_;
+  RunningSoftmax softmax_;
+  Sums sums_[L::kWarpChannels / kBlock];
+};
+
+// Blocks: x over tasks, y over KV heads.
+template <typename L, typename Walk>
+__global__ void __launch_bounds__(L::kThreads) attend_kernel(Arguments a) {
+  extern __shared__ uint4 memory[];
+  pdl_wait();
+  Walk walk(a.attention, a.partials);
+  for (Task task; walk.next(a.attention, task);)
+    Block<L>(a, task, *reinterpret_cast<typename L::Shared*>(memory)).attend();
+}
+
+template <typename L, typename Walk>
+void attend_in(const Queue& queue, int blocks, const Arguments& a) {
+  launch(queue, attend_kernel<L, Walk>,
+         {.blocks = dim3(blocks, a.attention.kv_heads),
+          .threads = L::kThreads,
+          .shared_bytes = sizeof(typename L::Shared)},
+         a);
+}
+
+/// One for each task.
+int prefill_blocks(const Attention& a, const Batch& batch) {
+  const int tokens = batch.token_count - batch.decode_count * batch.decode_width;
+  return a.span_count + tokens * (a.heads / a.kv_heads) / kTaskRows;
+}
+
+template <typename Element>
+void attend_latent_in(const Queue& queue, const Mla& op, void* scratch) {
+  using L = Layout<kMlaLatentDim, Element>;
+  Arguments a{.attention = latent::decoding_spans(op),
+              .queries = op.queries.data<Bf16>(),
+              .query_stride = op.queries.size(1),
+              .keys = op.cache.latents.data(),
+              .values = op.cache.rotated.data(),
+              .rotated_queries = op.rotated_queries.data<Bf16>(),
+              .partials = static_cast<latent::Partial*>(scratch)};
+  if (op.batch.decode_count > 0) {
+    attend_in<L, latent::DecodeWalk>(queue, queue.sm_count, a);
+    mla_combine(queue, op, scratch);
+  }
+  a.attention = latent::other_spans(op);
+  if (a.attention.span_count > 0)
+    attend_in<L, latent::PrefillWalk>(queue, prefill_blocks(a.attention, op.batch), a);
+}
+
+}  // namespace
+
+void gqa_prefill_portable(const Queue& queue, const Gqa& op) {
+  const Batch& batch = op.batch;
+  const Arguments a{
+      .attention = Attention::of(op, batch.decode_count, batch.span_count() - batch.decode_count),
+      .queries = op.queries.data<Bf16>(),
+      .query_stride = op.queries.stride(0),
+      .keys = op.cache.keys.data(),
+      .values = op.cache.values.data()};
+  with_format_of(op.cache, [&]<int kHeadDim, typename Element>() {
+    attend_in<Layout<kHeadDim, Element>, latent::PrefillWalk>(queue, prefill_blocks(a.attention, batch), a);
+  });
+}
+
+void mla_portable(const Queue& queue, const Mla& op, void* scratch) {
+  op.cache.latents.dtype() == DType::kFP8 ? attend_latent_in<Fp8>(queue, op, scratch)
+                                          : attend_latent_in<Bf16>(queue, op, scratch);
+}
+
+}  // namespace shunter::cuda

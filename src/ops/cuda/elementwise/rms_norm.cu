@@ -1,0 +1,76 @@
+// The residual update, RMS norm and FP8 quantisation, fused; and the quantisation alone.
+
+#include "device/cuda/rows.cuh"
+#include "ops/cuda/launch/launch.cuh"
+
+namespace shunter::cuda {
+namespace {
+
+// One block a token.
+template <int kVectors, int kBatch>
+__global__ void __launch_bounds__(kMostRowThreads) norm_kernel(ResidualNorm norm, WeightedRows update) {
+  const int64_t token = blockIdx.x;
+  Float8 gains[kVectors];
+  norm.load_gains(gains);
+  pdl_wait();
+  norm.normalize(token, gains, [&](int column) {
+    if (update.rows == nullptr) return load8(norm.residual + token * norm.hidden + column);
+    return norm.add(token, column, [&](int at) { return update.sum<kBatch, false>(token, at); });
+  });
+}
+
+// Half a warp for each run that shares a scale, so that narrow rows fill a block too.
+__global__ void quantize_kernel(const Bf16* input, int rows, Fp8Rows out) {
+  constexpr unsigned kRunLanes = kScaleBlock / Float8::kSize;
+  pdl_trigger();
+  const unsigned run = blockIdx.x * (blockDim.x / kRunLanes) + threadIdx.x / kRunLanes;
+  const unsigned runs_each = ceil_div(out.width, kScaleBlock);
+  const int64_t row = run / runs_each;
+  const int column =
+      row < rows ? run % runs_each * kScaleBlock + threadIdx.x % kRunLanes * Float8::kSize : out.width;
+  pdl_wait();
+  out.store(row, column, column < out.width ? load8(input + row * out.width + column) : Float8{});
+}
+
+Fp8Rows fp8_rows(const Matrix& matrix) {
+  return {matrix.values.data<Fp8>(), matrix.scales.data<float>(), matrix ? extent(matrix.values, 1) : 0};
+}
+
+template <int kBatch>
+auto norm_kernel_for(int vectors) {
+  return vectors == 1   ? norm_kernel<1, kBatch>
+         : vectors == 2 ? norm_kernel<2, kBatch>
+                        : norm_kernel<4, kBatch>;
+}
+
+}  // namespace
+
+void add_rms_norm(const Queue& queue, const AddRmsNorm& op) {
+  static_assert(kMaxHidden <= 4 * kMostRowThreads * Float8::kSize);
+  const int hidden = extent(op.residual, 1);
+  const int vectors = ceil_div(hidden, kMostRowThreads * Float8::kSize);
+  const int threads = round_up(ceil_div(hidden, vectors * Float8::kSize), kWarp);
+  launch(queue, op.update.weights ? norm_kernel_for<8>(vectors) : norm_kernel_for<1>(vectors),
+         {.blocks = dim3(extent(op.residual, 0)), .threads = dim3(threads)},
+         ResidualNorm{.residual = op.residual.data<Bf16>(),
+                      .update_scale = op.update.scale,
+                      .weight = op.weight.data<float>(),
+                      .epsilon = op.epsilon,
+                      .hidden = hidden,
+                      .out = op.out.data<Bf16>(),
+                      .quantized = fp8_rows(op.quantized)},
+         WeightedRows{.rows = op.update.rows.data<Bf16>(),
+                      .weights = op.update.weights.data<float>(),
+                      .count = op.update.weights ? extent(op.update.weights, 1) : 1,
+                      .hidden = hidden,
+                      .shared = op.update.shared.data<Bf16>()});
+}
+
+void quantize(const Queue& queue, const Quantize& op) {
+  constexpr int kThreads = 256;
+  const int64_t blocks = ceil_div(op.out.scales.shape().elements() * kScaleBlock, kThreads * Float8::kSize);
+  launch(queue, quantize_kernel, {.blocks = dim3(blocks), .threads = kThreads, .leaves_room = true},
+         op.input.data<Bf16>(), extent(op.input, 0), fp8_rows(op.out));
+}
+
+}  // namespace shunter::cuda

@@ -1,0 +1,194 @@
+#pragma once
+
+#include "device/cuda/numbers.cuh"
+#include "ops/cuda/launch/launch.cuh"
+
+// What the delta rule's kernels share: their arguments, the convolution, the gates and the output's norm.
+//
+// A band is one head's run among the C channels: first those of the queries, then the keys, then the values.
+// A warp covers a band with four channels in each lane.
+namespace shunter::cuda::delta {
+
+inline constexpr int kDim = kGdnHeadDim;
+inline constexpr int kPastTaps = kFilterTaps - 1;
+inline constexpr int kLaneChannels = kDim / kWarp;
+/// 16-byte vectors in a band of BF16.
+inline constexpr int kBandVectors = kDim / Float8::kSize;
+
+enum Part { kQuery, kKey, kValue, kParts };
+
+template <typename Element>
+struct Strided {
+  Element* data;
+  int64_t stride;
+
+  static Strided of(const Tensor& tensor) { return {tensor.data<Element>(), tensor.stride(0)}; }
+  __device__ Element* operator[](int row) const { return data + row * stride; }
+};
+
+__device__ inline int start_of(const Span& span) { return span.length - span.token_count; }
+
+/// The row of state that a span goes on from.
+__device__ inline int source_row(const Span& span) {
+  return span.snapshots.from_row != 0 ? span.snapshots.from_row : span.slot;
+}
+
+/// How one token changes one head's matrix.
+struct Rates {
+  float log2_decay;
+  float strength;
+};
+
+/// Turns a token's `steps` and `strengths` into one head's rates.
+struct Gating {
+  float rate;
+  float step_bias;
+
+  __device__ Rates operator()(float step, float strength) const {
+    // Nothing outlasts such a decay, and a floor keeps the sums over a chunk precise.
+    constexpr float kLeastLog2Decay = -64;
+    const float biased = step + step_bias;
+    const float softplus = fmaxf(biased, 0) + log1pf(expf(-fabsf(biased)));
+    const float log2_decay = -kLog2E * rate * softplus;
+    return {.log2_decay = fmaxf(log2_decay, kLeastLog2Decay),
+            .strength = __fdividef(1, 1 + fast_exp2(-kLog2E * strength)) + nan_unless_finite(log2_decay)};
+  }
+};
+
+struct Arguments {
+  const Span* spans;
+  int span_count;
+  int skipped_tokens;
+  int key_heads;
+  int value_heads;
+  Strided<const Bf16> queries;
+  Strided<const Bf16> keys;
+  Strided<const Bf16> values;
+  Strided<const Bf16> gates;
+  Strided<const float> strengths;
+  Strided<const float> steps;
+  const float4* filters;
+  const float* a_log;
+  const float* dt_bias;
+  const float4* norm;
+  float epsilon;
+  Strided<float> matrices;
+  Strided<Bf16> rings;
+  int ring_size;
+  Strided<Bf16> out;
+
+  static Arguments of(const GatedDeltaRule& op, int first_span, int span_count) {
+    return {.spans = op.batch.spans.data<Span>() + first_span,
+            .span_count = span_count,
+            .skipped_tokens = op.batch.skipped_tokens,
+            .key_heads = extent(op.keys, 1) / kDim,
+            .value_heads = extent(op.values, 1) / kDim,
+            .queries = Strided<const Bf16>::of(op.queries),
+            .keys = Strided<const Bf16>::of(op.keys),
+            .values = Strided<const Bf16>::of(op.values),
+            .gates = Strided<const Bf16>::of(op.gates),
+            .strengths = Strided<const float>::of(op.strengths),
+            .steps = Strided<const float>::of(op.steps),
+            .filters = op.filters.data<float4>(),
+            .a_log = op.a_log.data<float>(),
+            .dt_bias = op.dt_bias.data<float>(),
+            .norm = op.norm.data<float4>(),
+            .epsilon = op.epsilon,
+            .matrices = Strided<float>::of(op.state.matrices),
+            .rings = Strided<Bf16>::of(op.state.inputs),
+            .ring_size = extent(op.state.inputs, 1),
+            .out = Strided<Bf16>::of(op.out)};
+  }
+
+  __host__ __device__ int bands() const { return 2 * key_heads + value_heads; }
+  __device__ int group() const { return value_heads / key_heads; }
+  /// The band that serves a value head.
+  __device__ int band(int part, int head) const {
+    return part * key_heads + (part == kValue ? head : head / group());
+  }
+  __device__ int part_of(int band) const { return min(band / key_heads, int{kValue}); }
+
+  /// The activation row of a position.
+  __device__ int token(const Span& span, int position) const {
+    return span.first_token - skipped_tokens + position - start_of(span);
+  }
+  __device__ float* matrix(int row, int head) const { return matrices[row] + head * kDim * kDim; }
+  __device__ Bf16* in_ring(int row, int position, int band) const {
+    return rings[row] + (position % ring_size * bands() + band) * kDim;
+  }
+  __device__ const Bf16* in_step(int token, int band) const {
+    if (band < key_heads) return queries[token] + band * kDim;
+    if (band < 2 * key_heads) return keys[token] + (band - key_heads) * kDim;
+    return values[token] + (band - 2 * key_heads) * kDim;
+  }
+  /// The convolution's input at a position that is not negative.
+  __device__ const Bf16* input(const Span& span, int position, int band) const {
+    return position < start_of(span) ? in_ring(source_row(span), position, band)
+                                     : in_step(token(span, position), band);
+  }
+
+  __device__ Gating gating(int head) const { return {expf(a_log[head]), dt_bias[head]}; }
+};
+
+/// This lane's channels of a band.
+__device__ inline uint2 load_lane(const Bf16* band) {
+  return reinterpret_cast<const uint2*>(band)[threadIdx.x % kWarp];
+}
+
+__device__ inline void store_lane(Bf16* band, float4 values) {
+  reinterpret_cast<uint2*>(band)[threadIdx.x % kWarp] = {pack_bf16(values.x, values.y),
+                                                         pack_bf16(values.z, values.w)};
+}
+
+__device__ inline float2 widen(uint32_t pair) {
+  return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000U)};
+}
+
+__device__ inline float4 widen(uint2 pairs) {
+  const float2 low = widen(pairs.x);
+  const float2 high = widen(pairs.y);
+  return {low.x, low.y, high.x, high.y};
+}
+
+__device__ inline float dot(float4 a, float4 b, float sum = 0) {
+  return fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum))));
+}
+
+__device__ inline float4 scaled(float4 v, float factor) {
+  return {v.x * factor, v.y * factor, v.z * factor, v.w * factor};
+}
+
+/// A warp's filters for one band.
+class Convolution {
+ public:
+  __device__ Convolution(const Arguments& a, int band) : part_(a.part_of(band)) {
+#pragma unroll
+    for (int i = 0; i < kLaneChannels; ++i)
+      taps_[i] = a.filters[band * kDim + threadIdx.x % kWarp * kLaneChannels + i];
+  }
+
+  /// A token's query, key or value, from kFilterTaps inputs that end with its own.
+  __device__ float4 operator()(const uint2* inputs) const {
+    const float4 in[] = {widen(inputs[0]), widen(inputs[1]), widen(inputs[2]), widen(inputs[3])};
+    const float4 out{swiglu(dot(taps_[0], {in[0].x, in[1].x, in[2].x, in[3].x}), 1),
+                     swiglu(dot(taps_[1], {in[0].y, in[1].y, in[2].y, in[3].y}), 1),
+                     swiglu(dot(taps_[2], {in[0].z, in[1].z, in[2].z, in[3].z}), 1),
+                     swiglu(dot(taps_[3], {in[0].w, in[1].w, in[2].w, in[3].w}), 1)};
+    if (part_ == kValue) return out;
+    return scaled(out, norm_factor((lanes_sum(dot(out, out)) + 1e-6F) * (part_ == kQuery ? kDim : 1)));
+  }
+
+ private:
+  int part_;
+  float4 taps_[kLaneChannels];
+};
+
+/// A warp's output for one token and head, from S q.
+__device__ inline float4 gated_norm(float4 recalled, uint2 packed_gates, float4 weights, float epsilon) {
+  const float4 unit = scaled(recalled, norm_factor(lanes_sum(dot(recalled, recalled)) / kDim + epsilon));
+  const float4 gates = widen(packed_gates);
+  return {swiglu(gates.x, unit.x * weights.x), swiglu(gates.y, unit.y * weights.y),
+          swiglu(gates.z, unit.z * weights.z), swiglu(gates.w, unit.w * weights.w)};
+}
+
+}  // namespace shunter::cuda::delta

@@ -1,0 +1,297 @@
+// The decode GEMM. Weights go from memory straight to registers and sit on the M side of the tensor-core
+// instruction, so a few input rows cost no more than one. Quantised weights widen to BF16, and the input is
+// not quantised. The warps of a block split K, so that even a small matrix has all its bytes in flight at
+// once.
+
+#include <array>
+
+#include "ops/cuda/gemm/epilogue.cuh"
+#include "ops/cuda/launch/launch.cuh"
+#include "ops/cuda/ptx/dequantize.cuh"
+
+namespace shunter::cuda {
+namespace {
+
+constexpr int kTileTokens = 8;
+constexpr int kChunks = 2;  // A step of a row is two 16-byte loads for each of four lanes.
+
+// Half of what widening loses in block FP8 is made up with the block scale and half at the end, so that
+// neither product leaves float32's range.
+constexpr float kHalfOfWideningLoss = 0x1p60F;
+
+/// One warp's strip of weight rows. A tile's lower and upper eight rows are its halves; when gated, the
+/// halves are the same rows of the two matrices, so that gate and up meet in one thread.
+template <Format kFormat, int kTiles>
+class Strip {
+ public:
+  struct Step {
+    uint4 bytes[kTiles][2][kChunks];
+    float scales[2];
+    uint32_t micro_scales[kTiles][2][kChunks];
+  };
+
+  __device__ static int tile_columns(const GemmArgs& g) { return g.gated() ? 8 : 16; }
+
+  __device__ Strip(const GemmArgs& g, int expert, int first_column) : row_bytes_(g.row_bytes()) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const bool is_up = half == 1 && g.gated();
+      const auto* matrix = static_cast<const uint8_t*>(is_up ? g.up : g.weight);
+      scales_[half] =
+          (is_up ? g.up_scales : g.weight_scales) + g.scale_offset(expert, min(first_column, g.n - 1));
+#pragma unroll
+      for (int tile = 0; tile < kTiles; ++tile) {
+        const int column =
+            first_column + tile * tile_columns(g) + (g.gated() ? 0 : 8 * half) + threadIdx.x / 4;
+        rows_[tile][half] = matrix + (int64_t{expert} * g.n + min(column, g.n - 1)) * row_bytes_;
+        if (is_microscaled(kFormat))
+          micro_scales_[tile][half] = g.micro_scales_at(is_up, expert, min(column, g.n - 1));
+      }
+    }
+  }
+
+  /// Where this lane's part of a chunk starts in a row.
+  __device__ static int offset(int step, int chunk) {
+    return step * kStepBytes + chunk * 64 + threadIdx.x % 4 * 16;
+  }
+
+  __device__ Step load(int step) const {
+    Step loaded{};
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+#pragma unroll
+      for (int tile = 0; tile < kTiles; ++tile) {
+#pragma unroll
+        for (int chunk = 0; chunk < kChunks; ++chunk) {
+          const int at = offset(step, chunk);
+          if (at >= row_bytes_) continue;
+          loaded.bytes[tile][half][chunk] = stream_16_bytes(rows_[tile][half] + at);
+          if constexpr (is_microscaled(kFormat))
+            loaded.micro_scales[tile][half][chunk] = micro_scales_of(tile, half, at);
+        }
+      }
+      if (kFormat == Format::kBlockFp8 && step * kStepBytes < row_bytes_)
+        loaded.scales[half] = scales_[half][step];
+    }
+    return loaded;
+  }
+
+ private:
+  /// Of the 16 bytes from `at`: two in NVFP4, and otherwise one.
+  __device__ uint32_t micro_scales_of(int tile, int half, unsigned at) const {
+    const unsigned group = at * Microscaled<kFormat>::kValuesInByte / group_size(kFormat);
+    const uint8_t* scale =
+        micro_scales_[tile][half] + (group / kScaleTileGroups * kScaleTileBytes + group % kScaleTileGroups);
+    return kFormat == Format::kNvFp4 ? *reinterpret_cast<const uint16_t*>(scale) : *scale;
+  }
+
+  const uint8_t* rows_[kTiles][2];
+  const uint8_t* micro_scales_[kTiles][2];
+  const float* scales_[2];
+  int row_bytes_;
+};
+
+// Adds one step along K. `inputs` holds this lane's row of each token tile, or null past the last.
+template <Format kFormat, bool kArranged, int kTiles>
+__device__ void multiply(float (&sums)[kTiles][kTiles][4],
+                         const typename Strip<kFormat, kTiles>::Step& weights,
+                         const Bf16* const (&inputs)[kTiles], int step,
+                         int k) requires(!is_microscaled(kFormat)) {
+  constexpr bool kFp8 = kFormat == Format::kBlockFp8;
+  constexpr int kVectors = kFp8 ? 2 : 1;  // Of the input, for each chunk of weights.
+  uint4 x[kTiles][kChunks][kVectors] = {};
+#pragma unroll
+  for (int token = 0; token < kTiles; ++token) {
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      const int column = Strip<kFormat, kTiles>::offset(step, chunk) / (kFp8 ? 1 : 2);
+      if (inputs[token] == nullptr || column >= k) continue;
+#pragma unroll
+      for (int v = 0; v < kVectors; ++v) x[token][chunk][v] = load_16_bytes(inputs[token] + column + 8 * v);
+    }
+  }
+
+#pragma unroll
+  for (int tile = 0; tile < kTiles; ++tile) {
+    float unscaled[kTiles][4] = {};
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      const uint4& lower = weights.bytes[tile][0][chunk];
+      const uint4& upper = weights.bytes[tile][1][chunk];
+#pragma unroll
+      for (int i = 0; i < 2 * kVectors; ++i) {
+        const auto pair = [&](const uint4& row, int which) {
+          return kFp8 ? widen_fp8_pair(word_of(row, i), which) : word_of(row, 2 * i + which);
+        };
+        const uint4 a = {pair(lower, 0), pair(upper, 0), pair(lower, 1), pair(upper, 1)};
+#pragma unroll
+        for (int token = 0; token < kTiles; ++token) {
+          const uint4& b = x[token][chunk][i / 2];
+          mma_bf16(kFp8 ? unscaled[token] : sums[tile][token], a, word_of(b, i % 2 * 2),
+                   word_of(b, i % 2 * 2 + 1));
+        }
+      }
+    }
+    if constexpr (kFp8) {
+#pragma unroll
+      for (int token = 0; token < kTiles; ++token) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          sums[tile][token][i] += unscaled[token][i] * (weights.scales[i / 2] * kHalfOfWideningLoss);
+        }
+      }
+    }
+  }
+}
+
+template <Format kFormat, bool kArranged, int kTiles>
+__device__ void multiply(float (&sums)[kTiles][kTiles][4],
+                         const typename Strip<kFormat, kTiles>::Step& weights,
+                         const Bf16* const (&inputs)[kTiles], int step,
+                         int k) requires(is_microscaled(kFormat)) {
+  using Weights = Microscaled<kFormat>;
+  constexpr int kVectors = 2 * Weights::kValuesInByte;
+#pragma unroll
+  for (int chunk = 0; chunk < kChunks; ++chunk) {
+    const int column = Strip<kFormat, kTiles>::offset(step, chunk) * Weights::kValuesInByte;
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) {
+      uint4 x[kTiles] = {};
+#pragma unroll
+      for (int token = 0; token < kTiles; ++token) {
+        if (inputs[token] != nullptr && column < k) x[token] = load_16_bytes(inputs[token] + column + 8 * v);
+      }
+#pragma unroll
+      for (int tile = 0; tile < kTiles; ++tile) {
+        const auto pair = [&](int half, int which) {
+          const uint4& bytes = weights.bytes[tile][half][chunk];
+          const auto factor =
+              Weights::factor(weights.micro_scales[tile][half][chunk], 8 * v / group_size(kFormat));
+          return kArranged ? Weights::pair(word_of(bytes, which), v, factor)
+                           : Weights::stored_pair(bytes, which, v, factor);
+        };
+#pragma unroll
+        for (int i = 0; i < 4; i += 2) {
+          const uint4 a = {pair(0, i), pair(1, i), pair(0, i + 1), pair(1, i + 1)};
+#pragma unroll
+          for (int token = 0; token < kTiles; ++token)
+            mma_bf16(sums[tile][token], a, word_of(x[token], i), word_of(x[token], i + 1));
+        }
+      }
+    }
+  }
+}
+
+/// What the sums of a tile's half are still to be multiplied by.
+template <Format kFormat>
+__device__ float gain_of(const GemmArgs& g, int expert, int column, int half) {
+  if (!is_microscaled(kFormat)) return kFormat == Format::kBlockFp8 ? kHalfOfWideningLoss : 1;
+  return Microscaled<kFormat>::kGain *
+         g.row_scale(half == 1 && g.gated(), expert, column + (g.gated() ? 0 : 8 * half));
+}
+
+// Writes one input row's results from the lower and upper half of a tile.
+__device__ void store_results(const GemmArgs& g, int row, int column, float lower, float upper) {
+  const int64_t index = int64_t{row} * g.n + column;
+  if (column < g.n) store_element(g, index, g.gated() ? swiglu(lower, upper) : lower);
+  if (column + 8 < g.n && !g.gated()) store_element(g, index + 8, upper);
+}
+
+// Blocks: x over weight rows, y over groups, z over runs of input rows. Threads: y along K, z along N.
+template <Format kFormat, bool kArranged, int kTiles>
+__global__ void __launch_bounds__(mma_warps_per_block(kTiles) * kWarp,
+                                  mma_warps_per_sm(kTiles) / mma_warps_per_block(kTiles))
+    skinny_kernel(GemmArgs g) {
+  constexpr int kFragments = kTiles * kTiles;
+  constexpr int kRun = kTiles * kTileTokens;
+  extern __shared__ float4 shared_sums[];  // [n_warps][k_warps][kFragments][kWarp]
+  using Weights = Strip<kFormat, kTiles>;
+
+  // Weights that are known in advance load while the kernel before this one runs.
+  if (!g.is_settled) pdl_wait();
+  const ExpertGroup group = fresh_group(g, blockIdx.y);
+  if (group.row_count == 0) return pdl_wait();
+  const int first_column = (blockIdx.x * blockDim.z + threadIdx.z) * kTiles * Weights::tile_columns(g);
+  const Weights strip(g, group.expert, first_column);
+  auto weights = strip.load(threadIdx.y);
+  if (g.is_settled) pdl_wait();
+
+  const int lane = threadIdx.x;
+  const int end_row = group.first_row + group.row_count;
+  float4* strip_sums = shared_sums + threadIdx.z * blockDim.y * kFragments * kWarp + lane;
+  for (int first_row = group.first_row + blockIdx.z * kRun;;) {
+    const Bf16* inputs[kTiles];
+    int out_rows[kTiles];
+#pragma unroll
+    for (int token = 0; token < kTiles; ++token) {
+      const int row = first_row + token * kTileTokens + lane / 4;
+      inputs[token] =
+          row < end_row ? static_cast<const Bf16*>(g.input) + int64_t{g.input_row(row)} * g.k : nullptr;
+      out_rows[token] = row < end_row ? g.output_row(row) : -1;
+    }
+
+    float sums[kTiles][kTiles][4] = {};
+    for (int step = threadIdx.y;;) {
+      multiply<kFormat, kArranged>(sums, weights, inputs, step, g.k);
+      step += blockDim.y;
+      if (step * kStepBytes >= g.row_bytes()) break;
+      weights = strip.load(step);
+    }
+
+#pragma unroll
+    for (int fragment = 0; fragment < kFragments; ++fragment) {
+      const auto& sum = sums[fragment / kTiles][fragment % kTiles];
+      strip_sums[(threadIdx.y * kFragments + fragment) * kWarp] = {sum[0], sum[1], sum[2], sum[3]};
+    }
+    __syncthreads();
+#pragma unroll
+    for (int fragment = 0; fragment < kFragments; ++fragment) {
+      if (min(fragment, blockDim.y - 1) != threadIdx.y) continue;
+      float4 total{};
+#pragma unroll 2
+      for (unsigned part = 0; part < blockDim.y; ++part) {
+        const float4 sum = strip_sums[(part * kFragments + fragment) * kWarp];
+        total = {total.x + sum.x, total.y + sum.y, total.z + sum.z, total.w + sum.w};
+      }
+      const int column = first_column + fragment / kTiles * Weights::tile_columns(g) + lane / 4;
+      const float lower = gain_of<kFormat>(g, group.expert, column, 0);
+      const float upper = gain_of<kFormat>(g, group.expert, column, 1);
+      const int even_row = __shfl_sync(kAllLanes, out_rows[fragment % kTiles], lane % 4 * 8);
+      const int odd_row = __shfl_sync(kAllLanes, out_rows[fragment % kTiles], lane % 4 * 8 + 4);
+      if (even_row >= 0) store_results(g, even_row, column, total.x * lower, total.z * upper);
+      if (odd_row >= 0) store_results(g, odd_row, column, total.y * lower, total.w * upper);
+    }
+
+    first_row += gridDim.z * kRun;
+    if (first_row >= end_row) return;
+    weights = strip.load(threadIdx.y);
+    __syncthreads();
+  }
+}
+
+template <Format kFormat>
+auto kernel_for(const GemmArgs& gemm, const MmaConfig& plan) {
+  constexpr bool kArranged = is_microscaled(kFormat);
+  if (gemm.is_repacked)
+    return plan.tiles == 1 ? skinny_kernel<kFormat, kArranged, 1> : skinny_kernel<kFormat, kArranged, 2>;
+  return plan.tiles == 1 ? skinny_kernel<kFormat, false, 1> : skinny_kernel<kFormat, false, 2>;
+}
+
+}  // namespace
+
+void mma_gemm(const Queue& queue, const GemmArgs& gemm, const MmaConfig& plan) {
+  const int block_columns = plan.n_warps * plan.tiles * (gemm.gated() ? 8 : 16);
+  // A group's size is known only on the device, so its block loops over the runs instead.
+  const int runs = gemm.groups != nullptr ? 1 : ceil_div(gemm.rows, plan.tiles * kTileTokens);
+  const int fragments = plan.n_warps * plan.k_warps * plan.tiles * plan.tiles;
+  const std::array kernels{kernel_for<Format::kPlain>(gemm, plan), kernel_for<Format::kBlockFp8>(gemm, plan),
+                           kernel_for<Format::kMxFp8>(gemm, plan), kernel_for<Format::kMxFp4>(gemm, plan),
+                           kernel_for<Format::kNvFp4>(gemm, plan)};
+  launch(queue, kernels.at(static_cast<size_t>(gemm.format)),
+         {.blocks = dim3(ceil_div(gemm.n, block_columns), gemm.group_count, runs),
+          .threads = dim3(kWarp, plan.k_warps, plan.n_warps),
+          .shared_bytes = fragments * kWarp * static_cast<int>(sizeof(float4))},
+         gemm);
+}
+
+}  // namespace shunter::cuda

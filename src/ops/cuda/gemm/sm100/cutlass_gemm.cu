@@ -1,0 +1,328 @@
+// The kernels before and after the products of a staged projection.
+
+#include <algorithm>
+
+#include "device/cuda/microscale.cuh"
+#include "ops/cuda/gemm/epilogue.cuh"
+#include "ops/cuda/gemm/sm100/cutlass_weight_only.h"
+#include "ops/cuda/launch/launch.cuh"
+
+namespace shunter::cuda {
+namespace {
+
+constexpr int kWarps = 8;
+constexpr int kBlocksPerSm = 8;
+constexpr int kPieceColumns = 1024;  // That a warp finishes at a time.
+constexpr int kLaneColumns = kScaleBlock / kWarp;
+constexpr int kProductAlignment = 8;  // The copy engine takes rows that are a multiple of 16 bytes apart.
+
+__device__ int lane() { return threadIdx.x % kWarp; }
+__device__ int warp_in_grid() { return threadIdx.x / kWarp * gridDim.x + blockIdx.x; }
+
+/// -1 if the row is in none.
+__device__ int group_with(const Pass& pass, int row) {
+  for (int first = 0; first < pass.gemm.group_count; first += kWarp) {
+    const int index = first + lane();
+    const ExpertGroup group = index < pass.gemm.group_count ? pass.group(index) : ExpertGroup{};
+    const unsigned found =
+        __ballot_sync(kAllLanes, row >= group.first_row && row < group.first_row + group.row_count);
+    if (found != 0) return first + __ffs(found) - 1;
+  }
+  return -1;
+}
+
+/// Where one row's scales go. Four groups' are a word.
+struct ScaleRow {
+  __device__ ScaleRow(const Pass& pass, int group, int row) : start(pass.scales_of(group)) {
+    const GemmArgs& g = pass.gemm;
+    const int64_t within = row - pass.group(group).first_row;
+    start += is_microscaled(g.format) ? scale_offset(within, 0, scale_tiles_across(g.format, g.k))
+                                      : within * 4 * row_scale_words(g.format, g.k);
+    word_stride = is_microscaled(g.format) ? kScaleTileBytes : 4;
+  }
+  __device__ uint8_t* word(int index) const { return start + index * word_stride; }
+
+  uint8_t* start;
+  int word_stride;
+};
+
+__device__ void quantize_row(const Pass& pass, int row, const ScaleRow& scales) {
+  const GemmArgs& g = pass.gemm;
+  const Bf16* input = static_cast<const Bf16*>(g.input) + int64_t{g.input_row(pass.first_row + row)} * g.k;
+  const float row_scale = row_scale_of(g.format, input, g.k);
+  if (lane() == 0) pass.row_scales[row] = row_scale;
+  // The tensor cores read whole tiles, and a scale that is NaN would spoil even a product of zeros.
+  const int size = group_size(g.format);
+  const int padded = round_up(g.k, size * kScaleTileGroups);
+  for (int first = 0; first < padded; first += kWarp * Float8::kSize) {
+    const int column = first + lane() * Float8::kSize;
+    const MicroscaledEight eight(g.format, column < g.k ? load8(input + column) : Float8{}, row_scale);
+    if (column < g.k) eight.store_codes(g.format, pass.values + int64_t{row} * g.row_bytes(), column);
+    if (column < padded && column % size == 0)
+      scales.word(column / size / kScaleTileGroups)[column / size % kScaleTileGroups] = eight.scale;
+  }
+}
+
+__device__ void copy_row(const Pass& pass, int row, const ScaleRow& scales) {
+  const GemmArgs& g = pass.gemm;
+  const int64_t from = g.input_row(pass.first_row + row);
+  const int words = row_scale_words(g.format, g.k);
+  for (int index = lane(); index < words; index += kWarp) {
+    const float word = g.input_scales[from * words + index];
+    const bool of_whole_row = g.format == Format::kNvFp4 && index == words - 1;
+    *(of_whole_row ? pass.row_scales + row : reinterpret_cast<float*>(scales.word(index))) = word;
+  }
+  if (g.input_rows == nullptr) return;  // The values are read where they lie.
+  for (int byte = 16 * lane(); byte < g.row_bytes(); byte += 16 * kWarp) {
+    store_16_bytes(pass.values + int64_t{row} * g.row_bytes() + byte,
+                   load_16_bytes(static_cast<const uint8_t*>(g.input) + from * g.row_bytes() + byte));
+  }
+}
+
+__global__ void __launch_bounds__(kWarps* kWarp) stage_kernel(Pass pass) {
+  pdl_wait();
+  for (int row = warp_in_grid(); row < pass.rows; row += gridDim.x * kWarps) {
+    const int group = group_with(pass, row);
+    if (group < 0) continue;
+    const ScaleRow scales(pass, group, row);
+    pass.gemm.input_format == pass.gemm.format ? copy_row(pass, row, scales)
+                                               : quantize_row(pass, row, scales);
+  }
+}
+
+/// A warp stores 128 columns.
+__device__ void store_block(const GemmArgs& g, int64_t row, int column,
+                            const float (&results)[kLaneColumns]) {
+  const int64_t index = row * g.n + column;
+  if (g.out_type == DType::kFP8) {
+    float peak = 0;
+    for (const float result : results) peak = fmaxf(peak, fabsf(result));
+    const float scale = fp8_scale_for(lanes_max(peak));
+    if (lane() == 0) g.out_scales[row * ceil_div(g.n, kScaleBlock) + column / kScaleBlock] = scale;
+#pragma unroll
+    for (int i = 0; i < kLaneColumns; ++i) {
+      if (column + i < g.n) static_cast<Fp8*>(g.out)[index + i] = pack_fp8(results[i] / scale, 0);
+    }
+  } else if (g.out_type == DType::kBF16 && g.n % kLaneColumns == 0) {
+    if (column >= g.n) return;
+    static_cast<uint2*>(g.out)[index / kLaneColumns] = {pack_bf16(results[0], results[1]),
+                                                        pack_bf16(results[2], results[3])};
+  } else {
+#pragma unroll
+    for (int i = 0; i < kLaneColumns; ++i) {
+      if (column + i < g.n) store_element(g, index + i, results[i]);
+    }
+  }
+}
+
+__global__ void __launch_bounds__(kWarps* kWarp) finish_kernel(Pass pass) {
+  pdl_wait();
+  const GemmArgs& g = pass.gemm;
+  const int pieces = ceil_div(g.n, kPieceColumns);
+  for (int unit = warp_in_grid(); unit < pass.rows * pieces; unit += gridDim.x * kWarps) {
+    const int row = unit / pieces;
+    const int group = group_with(pass, row);
+    if (group < 0) continue;
+    const int expert = pass.group(group).expert;
+    const float row_scale =
+        g.format == Format::kNvFp4 && pass.row_scales != nullptr ? pass.row_scales[row] : 1;
+    const auto four_sums = [&](bool of_up, int column) {
+      const uint16_t* from =
+          pass.products + int64_t{row} * pass.product_stride + of_up * pass.product_stride / 2;
+      const uint2 pairs = column < g.n ? *reinterpret_cast<const uint2*>(from + column) : uint2{};
+      Float8 sums = unpack({pairs.x, pairs.y, 0, 0});
+#pragma unroll
+      for (int i = 0; i < kLaneColumns; ++i) sums.at[i] *= row_scale * g.row_scale(of_up, expert, column + i);
+      return sums;
+    };
+    const int begin = unit % pieces * kPieceColumns;
+    for (int first = begin; first < min(begin + kPieceColumns, g.n); first += kScaleBlock) {
+      const int column = first + kLaneColumns * lane();
+      const Float8 sums = four_sums(false, column);
+      const Float8 ups = g.gated() ? four_sums(true, column) : Float8{};
+      float results[kLaneColumns];
+#pragma unroll
+      for (int i = 0; i < kLaneColumns; ++i)
+        results[i] = column + i >= g.n ? 0 : g.gated() ? swiglu(sums.at[i], ups.at[i]) : sums.at[i];
+      store_block(g, g.output_row(pass.first_row + row), column, results);
+    }
+  }
+}
+
+/// Some columns of the output, for some of a pass's groups, and the place for their weights in BF16.
+struct WeightPart {
+  int first_group;
+  int group_count;
+  int first_column;
+  int columns;
+  ExpertGroup* groups;  // They have the groups' rows, and number the experts as `weights` does.
+  Bf16* weights;        // [group_count, columns, K], and then the same for up.
+};
+
+template <Format kFormat>
+__device__ float scale_value(uint8_t code) {
+  if (kFormat == Format::kNvFp4) return float_bits::float_of(float_bits::E4M3::decode(code));
+  return code == 0 ? 0x1p-127F : float_bits::float_of(code << 23);
+}
+
+/// The eight values from `column` on, without their scale.
+template <Format kFormat>
+__device__ Float8 code_values(const uint8_t* row, int column) {
+  if constexpr (is_fp4(kFormat)) {
+    const uint32_t codes = *reinterpret_cast<const uint32_t*>(row + column / 2);
+    Float8 values;
+#pragma unroll
+    for (int i = 0; i < Float8::kSize; ++i) {
+      const uint32_t code = codes >> 4 * i;
+      values.at[i] = __uint_as_float((code & 8) << 28 | float_bits::E2M1::decode(code & 7));
+    }
+    return values;
+  } else {
+    const uint2 codes = *reinterpret_cast<const uint2*>(row + column);
+    return unpack(bf16_half_of({codes.x, codes.y, 0, 0}, 0));
+  }
+}
+
+/// A code times its group's scale is exact in BF16. NVFP4's F32 scales are not, so `finish_kernel` applies
+/// them. A warp takes a weight row, and blocks go along y over the groups and along z over gate and up.
+template <Format kFormat>
+__global__ void __launch_bounds__(kWarps* kWarp) dequantize_kernel(Pass pass, WeightPart part) {
+  pdl_wait();
+  const GemmArgs& g = pass.gemm;
+  const int slot = blockIdx.y;
+  const bool of_up = blockIdx.z == 1;
+  const ExpertGroup whole = g.group(part.first_group + slot);
+  if (blockIdx.x == 0 && !of_up && threadIdx.x == 0)
+    part.groups[slot] = {slot, whole.first_row, whole.row_count};
+  if (pass.group(part.first_group + slot).row_count == 0) return;
+
+  const auto* codes = static_cast<const uint8_t*>(of_up ? g.up : g.weight);
+  for (int row = warp_in_grid(); row < part.columns; row += gridDim.x * kWarps) {
+    const int stored_row = part.first_column + row;
+    const uint8_t* from = codes + (int64_t{whole.expert} * g.n + stored_row) * g.row_bytes();
+    const uint8_t* scales = g.micro_scales_at(of_up, whole.expert, stored_row);
+    Bf16* to = part.weights + (int64_t{of_up * part.group_count + slot} * part.columns + row) * g.k;
+#pragma unroll 4
+    for (int column = lane() * Float8::kSize; column < g.k; column += kWarp * Float8::kSize) {
+      const int group = column / group_size(kFormat);
+      const float scale =
+          scale_value<kFormat>(scales[group / kScaleTileGroups * kScaleTileBytes + group % kScaleTileGroups]);
+      Float8 values = code_values<kFormat>(from, column);
+#pragma unroll
+      for (float& value : values.at) value *= scale;
+      store_rounded(to + column, values);
+    }
+  }
+}
+
+Grid warps_over(int64_t units, const Queue& queue) {
+  return {.blocks = dim3(std::min<int64_t>(ceil_div(units, kWarps), kBlocksPerSm * queue.sm_count)),
+          .threads = kWarps * kWarp};
+}
+
+/// Runs the passes of a projection, and `multiply(pass)` for the products of each. The rows are staged in
+/// `row_format`, which is the weights' or plain.
+template <typename Multiply>
+void run_passes(const Queue& queue, const GemmArgs& projection, Format row_format, const Tensor& workspace,
+                const Multiply& multiply) {
+  GemmArgs g = projection;
+  g.format = row_format;
+  const bool reads_values_in_place = g.input_format == g.format && g.input_rows == nullptr;
+  const bool reads_in_place = reads_values_in_place && !is_microscaled(g.format);
+  const bool writes_in_place = !g.gated() && g.output_rows == nullptr &&
+                               projection.format != Format::kNvFp4 && g.out_type == DType::kBF16 &&
+                               g.n % kProductAlignment == 0;
+  const int stride = round_up(g.n, kProductAlignment) * (g.gated() ? 2 : 1);
+
+  // What a row takes of the workspace.
+  const int64_t value_bytes = reads_values_in_place ? 0 : g.row_bytes();
+  const int64_t scale_bytes = 4 * row_scale_words(g.format, g.k);
+  const int64_t product_bytes = writes_in_place ? 0 : 2 * stride;
+  const int64_t spare_scale_rows = is_microscaled(g.format) ? (g.group_count + 1) * kScaleTileRows : 0;
+  const int64_t room = workspace.bytes() - kGroupedGemmBytes - spare_scale_rows * scale_bytes;
+  const auto rows_that_fit = room / (value_bytes + scale_bytes + product_bytes + int64_t{sizeof(float)});
+  require(rows_that_fit > 0, "a workspace of ", workspace.bytes(), " bytes is too small for a projection of ",
+          g.k, " to ", g.n, " channels in ", g.group_count, " groups");
+  const int most_rows = static_cast<int>(std::min<int64_t>(rows_that_fit, g.rows));
+
+  // Each array's rows are a multiple of 16 bytes, until the scales.
+  uint8_t* const values = workspace.data<uint8_t>() + kGroupedGemmBytes;
+  uint8_t* const products = values + most_rows * value_bytes;
+  uint8_t* const scales = products + most_rows * product_bytes;
+  uint8_t* const row_scales = scales + (most_rows + spare_scale_rows) * scale_bytes;
+  const auto row_of = [](const void* rows, int64_t row, int64_t bytes) {
+    return static_cast<uint8_t*>(const_cast<void*>(rows)) + row * bytes;
+  };
+  for (int first = 0; first < g.rows; first += most_rows) {
+    Pass pass{.gemm = g,
+              .first_row = first,
+              .rows = std::min(most_rows, g.rows - first),
+              .values = reads_values_in_place ? row_of(g.input, first, g.row_bytes()) : values,
+              .scales = reads_in_place ? row_of(g.input_scales, first, scale_bytes) : scales,
+              .row_scales = row_format == Format::kPlain ? nullptr : reinterpret_cast<float*>(row_scales),
+              .products =
+                  reinterpret_cast<uint16_t*>(writes_in_place ? row_of(g.out, first, 2 * stride) : products),
+              .product_stride = stride};
+    if (!reads_in_place) launch(queue, stage_kernel, warps_over(pass.rows, queue), pass);
+    pass.gemm = projection;
+    multiply(pass);
+    if (!writes_in_place)
+      launch(queue, finish_kernel, warps_over(int64_t{pass.rows} * ceil_div(g.n, kPieceColumns), queue),
+             pass);
+  }
+}
+
+}  // namespace
+
+void cutlass_gemm(const Queue& queue, const GemmArgs& g, GroupedGemm multiply, const Tensor& workspace) {
+  run_passes(queue, g, g.format, workspace,
+             [&](const Pass& pass) { multiply(queue, pass, workspace.data()); });
+}
+
+void cutlass_weight_only_gemm(const Queue& queue, const GemmArgs& g, GroupedGemm multiply,
+                              const Tensor& workspace) {
+  // The weights take up to half of the workspace, at its end: several whole experts, or some columns of one.
+  const int halves = g.gated() ? 2 : 1;
+  const int64_t column_bytes = int64_t{halves} * g.k * sizeof(Bf16);
+  const int64_t columns_that_fit = (workspace.bytes() - kGroupedGemmBytes) / 2 / column_bytes;
+  require(columns_that_fit >= kProductAlignment, "a workspace of ", workspace.bytes(),
+          " bytes is too small for weight rows of ", g.k, " values");
+  const int most_columns = std::min<int64_t>(g.n, columns_that_fit / kProductAlignment * kProductAlignment);
+  const int most_groups = std::min<int64_t>(g.group_count, columns_that_fit / most_columns);
+  const int64_t weight_bytes = most_groups * (most_columns * column_bytes);
+  const int64_t part_bytes = round_up(weight_bytes + most_groups * int64_t{sizeof(ExpertGroup)}, 256);
+  const Tensor rest = workspace.first(workspace.bytes() - part_bytes);
+  uint8_t* const weights = workspace.data<uint8_t>() + rest.bytes();
+  const auto dequantize = g.format == Format::kNvFp4   ? dequantize_kernel<Format::kNvFp4>
+                          : g.format == Format::kMxFp4 ? dequantize_kernel<Format::kMxFp4>
+                                                       : dequantize_kernel<Format::kMxFp8>;
+
+  const auto multiply_part = [&](Pass pass, const WeightPart& part) {
+    Grid grid = warps_over(part.columns, queue);
+    grid.blocks = dim3(grid.blocks.x, part.group_count, halves);
+    launch(queue, dequantize, grid, pass, part);
+    GemmArgs& plain = pass.gemm;
+    plain.format = Format::kPlain;
+    plain.weight = part.weights;
+    if (g.gated()) plain.up = part.weights + int64_t{part.group_count} * part.columns * g.k;
+    plain.n = part.columns;
+    plain.groups = part.groups;
+    plain.group_count = plain.expert_count = part.group_count;
+    pass.products += part.first_column;
+    multiply(queue, pass, workspace.data());
+  };
+  run_passes(queue, g, Format::kPlain, rest, [&](const Pass& pass) {
+    for (int group = 0; group < g.group_count; group += most_groups) {
+      for (int column = 0; column < g.n; column += most_columns) {
+        multiply_part(pass, {.first_group = group,
+                             .group_count = std::min(most_groups, g.group_count - group),
+                             .first_column = column,
+                             .columns = std::min(most_columns, g.n - column),
+                             .groups = reinterpret_cast<ExpertGroup*>(weights + weight_bytes),
+                             .weights = reinterpret_cast<Bf16*>(weights)});
+      }
+    }
+  });
+}
+
+}  // namespace shunter::cuda

@@ -1,0 +1,89 @@
+#pragma once
+
+#include <algorithm>
+
+#include "ops/cuda/gemm/kernels.h"
+
+// Blackwell's way to project many rows. One kernel gathers the input and puts it in the weight's format. A
+// second multiplies it, as a list of plain products. A third applies what is left, and scatters. Only the
+// second needs Blackwell.
+namespace shunter::cuda {
+
+/// out = input x weight^T, where N and K are the `GemmArgs`'s. Microscaled operands have tiles of scales, and
+/// those in block FP8 have them as `Matrix` says.
+struct Product {
+  int rows;  // May be 0.
+  const void* input;
+  const void* input_scales;
+  const void* weight;
+  const void* weight_scales;
+  void* out;  // BF16, with rows `Pass::product_stride` apart.
+};
+
+/// As many of a projection's grouped rows as the workspace holds. Its arrays start at `first_row`.
+struct Pass {
+  GemmArgs gemm;
+  int first_row;
+  int rows;
+  uint8_t* values;
+  uint8_t* scales;
+  float* row_scales;   // NVFP4's.
+  uint16_t* products;  // [rows, product_stride]: the gate's half, and then up's.
+  int product_stride;
+
+  /// The part of a group that is in this pass.
+  [[nodiscard]] SHUNTER_HOST_DEVICE ExpertGroup group(int index) const {
+    const ExpertGroup whole = gemm.group(index);
+    const auto within = [&](int row) { return std::min(std::max(row - first_row, 0), rows); };
+    const int first = within(whole.first_row);
+    return {whole.expert, first, within(whole.first_row + whole.row_count) - first};
+  }
+
+  /// A microscaled group starts a row of tiles. Leaving one spare for each group keeps them apart, with no
+  /// sum over the groups before it.
+  [[nodiscard]] SHUNTER_HOST_DEVICE uint8_t* scales_of(int index) const {
+    const int64_t first = group(index).first_row;
+    if (!is_microscaled(gemm.format)) return scales + first * 4 * row_scale_words(gemm.format, gemm.k);
+    return scales +
+           (first / kScaleTileRows + index) * scale_tiles_across(gemm.format, gemm.k) * kScaleTileBytes;
+  }
+
+  [[nodiscard]] SHUNTER_HOST_DEVICE int product_count() const {
+    return gemm.group_count * (gemm.gated() ? 2 : 1);
+  }
+
+  [[nodiscard]] SHUNTER_HOST_DEVICE Product product(int index) const {
+    const bool of_up = gemm.gated() && index % 2 == 1;
+    const int group_index = gemm.gated() ? index / 2 : index;
+    const ExpertGroup part = group(group_index);
+    const int64_t row_bytes = gemm.row_bytes();
+    const void* block_scales =
+        (of_up ? gemm.up_scales : gemm.weight_scales) + gemm.scale_offset(part.expert, 0);
+    return {.rows = part.row_count,
+            .input = values + part.first_row * row_bytes,
+            .input_scales = scales_of(group_index),
+            .weight =
+                static_cast<const uint8_t*>(of_up ? gemm.up : gemm.weight) + row_bytes * part.expert * gemm.n,
+            .weight_scales =
+                is_microscaled(gemm.format) ? gemm.micro_scales_at(of_up, part.expert, 0) : block_scales,
+            .out = products + int64_t{part.first_row} * product_stride + (of_up ? product_stride / 2 : 0)};
+  }
+};
+
+/// The start of the workspace is the multiplying kernel's own.
+inline constexpr int64_t kGroupedGemmBytes = 1 << 20;
+
+/// Computes all the products of a pass.
+using GroupedGemm = void (*)(const Queue& queue, const Pass& pass, void* workspace);
+
+/// Through CUTLASS.
+template <Format kFormat>
+void sm100_grouped_gemm(const Queue& queue, const Pass& pass, void* workspace);
+
+/// A thread for each sum, on any GPU. It checks the others, and stands in for them on Hopper.
+void reference_grouped_gemm(const Queue& queue, const Pass& pass, void* workspace);
+
+/// Sums are rounded to BF16 before the third kernel, whatever the output's type.
+void cutlass_gemm(const Queue& queue, const GemmArgs& gemm, GroupedGemm multiply, const Tensor& workspace);
+
+}  // namespace shunter::cuda

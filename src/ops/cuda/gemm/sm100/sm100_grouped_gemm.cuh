@@ -1,0 +1,143 @@
+#pragma once
+
+// First, because it undoes a pragma of CuTe's that would break the headers below.
+#include "ops/cuda/gemm/sm100/sm100_scale_layouts.cuh"
+// The rest of CUTLASS.
+#include <cutlass/gemm/device/gemm_universal_adapter.h>
+
+#include <cutlass/epilogue/collective/collective_builder.hpp>
+#include <cutlass/gemm/collective/collective_builder.hpp>
+#include <cutlass/gemm/group_array_problem_shape.hpp>
+#include <cutlass/gemm/kernel/gemm_universal.hpp>
+
+#include "ops/cuda/gemm/sm100/cutlass_gemm.h"
+#include "ops/cuda/launch/launch.cuh"
+
+// The products of a staged projection as one grouped GEMM of CUTLASS's. A dense projection is one group. Each
+// format is compiled in a file of its own, because it takes a minute and gigabytes.
+namespace shunter::cuda {
+namespace sm100 {
+
+/// A file gives its format's `Element`, `Schedule`, and the `Tile` of input rows, weight rows and K.
+template <Format kFormat>
+struct Recipe;
+
+template <Format kFormat>
+struct Grouped {
+  using Element = typename Recipe<kFormat>::Element;
+  using Tile = typename Recipe<kFormat>::Tile;
+  using Scales = ScaleLayouts<kFormat>;
+  using Cluster = cute::Shape<cute::_1, cute::_1, cute::_1>;  // A part of a GPU has no clusters.
+  using Rows = cutlass::layout::RowMajor*;
+  using Columns = cutlass::layout::ColumnMajor*;  // [N, K] is K x N by columns.
+  using Unit = std::conditional_t<is_microscaled(kFormat), cutlass::arch::OpClassBlockScaledTensorOp,
+                                  cutlass::arch::OpClassTensorOp>;
+  static constexpr bool kBlockFp8 = kFormat == Format::kBlockFp8;
+  static constexpr int kAlignment = 16 * 16 / row_value_bytes(kFormat, 16);  // The values in 16 bytes.
+
+  using Epilogue = typename cutlass::epilogue::collective::CollectiveBuilder<
+      cutlass::arch::Sm100, Unit, Tile, Cluster, cutlass::epilogue::collective::EpilogueTileAuto, float,
+      float, void, Rows, 8, cutlass::bfloat16_t, Rows, 8,
+      cutlass::epilogue::PtrArrayTmaWarpSpecialized1Sm>::CollectiveOp;
+  using Mainloop = typename cutlass::gemm::collective::CollectiveBuilder<
+      cutlass::arch::Sm100, Unit, Element,
+      std::conditional_t<kBlockFp8, cute::tuple<Rows, typename Scales::Input*>, Rows>, kAlignment, Element,
+      std::conditional_t<kBlockFp8, cute::tuple<Columns, typename Scales::Weight*>, Columns>, kAlignment,
+      float, Tile, Cluster,
+      cutlass::gemm::collective::StageCountAutoCarveout<static_cast<int>(
+          sizeof(typename Epilogue::SharedStorage))>,
+      typename Recipe<kFormat>::Schedule>::CollectiveOp;
+  using Kernel =
+      cutlass::gemm::kernel::GemmUniversal<cutlass::gemm::GroupProblemShape<cute::Shape<int, int, int>>,
+                                           Mainloop, Epilogue>;
+};
+
+/// The products, as the arrays that CUTLASS reads. Only the device knows their sizes.
+template <Format kFormat>
+struct Lists {
+  using Kernel = typename Grouped<kFormat>::Kernel;
+  static constexpr int kMost = 2 * kMaxExperts;
+
+  cute::Shape<int, int, int> shapes[kMost];
+  const void* inputs[kMost];
+  const void* weights[kMost];
+  const void* input_scales[kMost];
+  const void* weight_scales[kMost];
+  cutlass::bfloat16_t* outs[kMost];
+  typename Kernel::InternalStrideA input_strides[kMost];
+  typename Kernel::InternalStrideB weight_strides[kMost];
+  typename Kernel::InternalStrideD out_strides[kMost];
+  typename ScaleLayouts<kFormat>::Input input_scale_layouts[kMost];
+  typename ScaleLayouts<kFormat>::Weight weight_scale_layouts[kMost];
+};
+
+template <Format kFormat>
+__global__ void list_products(Pass pass, Lists<kFormat>* lists) {
+  pdl_wait();
+  const auto i = static_cast<int>(thread_in_grid());
+  if (i >= pass.product_count()) return;
+  const GemmArgs& g = pass.gemm;
+  const Product product = pass.product(i);
+  lists->shapes[i] = {product.rows, g.n, g.k};
+  lists->inputs[i] = product.input;
+  lists->weights[i] = product.weight;
+  lists->input_scales[i] = product.input_scales;
+  lists->weight_scales[i] = product.weight_scales;
+  lists->outs[i] = static_cast<cutlass::bfloat16_t*>(product.out);
+  cute::get<0>(lists->input_strides[i]) = g.k;
+  cute::get<0>(lists->weight_strides[i]) = g.k;
+  cute::get<0>(lists->out_strides[i]) = pass.product_stride;
+  lists->input_scale_layouts[i] = ScaleLayouts<kFormat>::of_input(product.rows, g.n, g.k);
+  lists->weight_scale_layouts[i] = ScaleLayouts<kFormat>::of_weight(product.rows, g.n, g.k);
+}
+
+/// CUTLASS gives each array of pointers the type of its format.
+template <typename Pointers>
+void point(Pointers& argument, const void** list) {
+  argument = reinterpret_cast<Pointers>(list);
+}
+
+inline void check_status(cutlass::Status status) {
+  require(status == cutlass::Status::kSuccess, "CUTLASS failed: ", cutlassGetStatusString(status));
+}
+
+}  // namespace sm100
+
+template <Format kFormat>
+void sm100_grouped_gemm(const Queue& queue, const Pass& pass, void* workspace) {
+  using Adapter = cutlass::gemm::device::GemmUniversalAdapter<typename sm100::Grouped<kFormat>::Kernel>;
+  constexpr int64_t kListBytes = round_up(int64_t{sizeof(sm100::Lists<kFormat>)}, 1024);
+  auto* lists = static_cast<sm100::Lists<kFormat>*>(workspace);
+  launch(queue, sm100::list_products<kFormat>, grid_over(pass.product_count()), pass, lists);
+
+  typename Adapter::Arguments arguments{};
+  arguments.mode = cutlass::gemm::GemmUniversalMode::kGrouped;
+  arguments.problem_shape = {pass.product_count(), lists->shapes, nullptr};
+  auto& mainloop = arguments.mainloop;
+  sm100::point(mainloop.ptr_A, lists->inputs);
+  sm100::point(mainloop.ptr_B, lists->weights);
+  mainloop.dA = lists->input_strides;
+  mainloop.dB = lists->weight_strides;
+  if constexpr (kFormat != Format::kPlain) {
+    sm100::point(mainloop.ptr_SFA, lists->input_scales);
+    sm100::point(mainloop.ptr_SFB, lists->weight_scales);
+    mainloop.layout_SFA = lists->input_scale_layouts;
+    mainloop.layout_SFB = lists->weight_scale_layouts;
+  }
+  arguments.epilogue.thread.alpha = 1;
+  arguments.epilogue.thread.beta = 0;
+  arguments.epilogue.ptr_D = lists->outs;
+  arguments.epilogue.dD = lists->out_strides;
+  check(cudaGetDevice(&arguments.hw_info.device_id), "finding the current GPU");
+  arguments.hw_info.sm_count = queue.sm_count;
+
+  const auto bytes = kListBytes + static_cast<int64_t>(Adapter::get_workspace_size(arguments));
+  require(bytes <= kGroupedGemmBytes, "CUTLASS wants ", bytes, " bytes of workspace, but has ",
+          kGroupedGemmBytes);
+  Adapter gemm;
+  sm100::check_status(
+      gemm.initialize(arguments, static_cast<std::byte*>(workspace) + kListBytes, queue.stream));
+  sm100::check_status(gemm.run(queue.stream));
+}
+
+}  // namespace shunter::cuda

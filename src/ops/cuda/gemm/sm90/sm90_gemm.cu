@@ -1,0 +1,286 @@
+// The prefill GEMM, dense or grouped, in BF16 or block FP8. One persistent block an SM: a warpgroup gathers
+// input rows and streams weight panels into shared memory, and two multiply, 64 rows each. The gather, the
+// activation, its quantisation and the scatter all happen here, so groups need no padding and no copies.
+
+#include <algorithm>
+
+#include "ops/cuda/gemm/epilogue.cuh"
+#include "ops/cuda/gemm/tile_scheduler.cuh"
+#include "ops/cuda/launch/launch.cuh"
+#include "ops/cuda/ptx/sm90_wgmma.cuh"
+
+namespace shunter::cuda {
+namespace {
+
+constexpr int kTileRows = 128;
+constexpr int kPanelColumns = kScaleBlock;
+constexpr int kTileBytes = kTileRows * kTileRowBytes;
+constexpr int kComputingWarps = 8;
+static_assert(kStepBytes == kTileRowBytes);
+
+struct Arguments {
+  CUtensorMap weight;
+  CUtensorMap second_panel;  // `up` when gated, else `weight` again.
+  GemmArgs gemm;
+  volatile int* abort_flag;
+};
+
+template <int kPanels>
+struct Shared {
+  static constexpr int kStages = kPanels == 2 ? 4 : 6;
+  uint8_t inputs[kStages][kTileBytes];
+  uint8_t weights[kStages][kPanels][kTileBytes];
+  float input_scales[kStages][kTileRows];
+  float weight_scales[kStages][4];
+  RowStaging staging[kComputingWarps];
+  Ring<kStages> ring;
+  ExpertGroup groups[kMaxExperts];
+};
+
+template <int kPanels, bool kGated>
+constexpr int kTileColumns = kGated ? kPanelColumns : kPanels* kPanelColumns;
+
+// The loaders' instructions run one after another, and a step's must take less time than its products do.
+// So all that can be is worked out once a tile, and the odd jobs go to different warps.
+template <bool kFp8, int kPanels, bool kGated>
+__device__ void load_tiles(const Arguments& a, Shared<kPanels>& shared) {
+  constexpr int kRowsAtOnce = kWarpgroup / 8;
+  const GemmArgs& g = a.gemm;
+  const unsigned thread = threadIdx.x;
+  const unsigned scaled_panel = thread - kWarp;
+  const int row_vectors = g.row_bytes() / 16;
+  const int steps = ceil_div(g.row_bytes(), kStepBytes);
+  const uint32_t input_place = shared_address(shared.inputs[0] + swizzled(thread / 8, thread % 8));
+  const uint32_t scale_place = shared_address(&shared.input_scales[0][thread]);
+  uint32_t turn = 0;
+  TileWalk<kTileRows> walk;
+  for (Tile tile; walk.next(g, shared.groups, kTileColumns<kPanels, kGated>, tile);) {
+    const auto source_of = [&](int row) {
+      return g.input_row(tile.first_row + min(row, tile.row_count - 1));
+    };
+    const auto column_of = [&](int panel) { return tile.column + (kGated ? 0 : panel * kPanelColumns); };
+    uint32_t sources[kTileRows / kRowsAtOnce];
+#pragma unroll
+    for (int i = 0; i < kTileRows / kRowsAtOnce; ++i)
+      sources[i] = source_of(i * kRowsAtOnce + thread / 8) * row_vectors;
+    const float* input_scales = g.input_scales + source_of(thread) * steps;
+    const float* weight_scales = (kGated && scaled_panel == 1 ? g.up_scales : g.weight_scales) +
+                                 g.scale_offset(tile.expert, min(column_of(scaled_panel % kPanels), g.n - 1));
+
+    for (int step = 0; step < steps; ++step, ++turn) {
+      Barrier& filled = shared.ring.claim(turn, a.abort_flag);
+      const uint32_t stage = shared.ring.stage(turn);
+      if (thread == 0) {
+        filled.arrive_expecting(kPanels * kTileBytes);
+#pragma unroll
+        for (int panel = 0; panel < kPanels; ++panel) {
+          load_tile(shared.weights[stage][panel], panel == 0 ? a.weight : a.second_panel,
+                    {step * kStepBytes, column_of(panel), tile.expert}, filled);
+        }
+      }
+      const int vector = step * (kStepBytes / 16) + thread % 8;
+      const int rows_left = vector < row_vectors ? tile.row_count - thread / 8 : 0;
+      const uint4* input = static_cast<const uint4*>(g.input) + min(vector, row_vectors - 1);
+#pragma unroll
+      for (int i = 0; i < kTileRows / kRowsAtOnce; ++i) {
+        copy_async(input_place + stage * kTileBytes + i * kRowsAtOnce * kTileRowBytes, input, sources[i],
+                   i * kRowsAtOnce < rows_left);
+      }
+      if constexpr (kFp8) {
+        copy_async(scale_place + stage * sizeof(shared.input_scales[0]), input_scales + step);
+        if (scaled_panel < kPanels)
+          copy_async(shared_address(&shared.weight_scales[stage][scaled_panel]), weight_scales + step);
+      }
+      filled.arrive_after_copies();
+    }
+  }
+  await_async_copies();
+}
+
+// One step along K for the warpgroup whose rows start at `first_row` of the tile.
+template <bool kFp8, int kPanels>
+__device__ void multiply(float (&sums)[kPanels][64], Shared<kPanels>& shared, uint32_t turn, int first_row) {
+  const uint32_t stage = shared.ring.stage(turn);
+  const TileOperand input(shared.inputs[stage] + first_row * kTileRowBytes);
+  const TileOperand weights(shared.weights[stage]);
+  const auto issue = [&](float(&into)[64], int panel) {
+#pragma unroll
+    for (int byte = 0; byte < kStepBytes; byte += kWgmmaBytes) {
+      wgmma<kFp8>(into, input.at(byte), weights.at(panel * kTileBytes + byte), !kFp8 || byte > 0);
+    }
+  };
+
+  if constexpr (kFp8) {
+    // Each block of K has its own scales, so it is summed apart and then added on the ordinary cores.
+    const int row = first_row + threadIdx.x % kWarpgroup / kWarp * 16 + threadIdx.x % kWarp / 4;
+    float unscaled[64];
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      pin(unscaled);
+      wgmma_begin();
+      issue(unscaled, panel);
+      wgmma_commit();
+      const float scales[] = {shared.input_scales[stage][row] * shared.weight_scales[stage][panel],
+                              shared.input_scales[stage][row + 8] * shared.weight_scales[stage][panel]};
+      wgmma_wait<0>();
+      pin(unscaled);
+      if (panel == kPanels - 1) shared.ring.release(turn);
+#pragma unroll
+      for (int i = 0; i < 64; ++i) sums[panel][i] += unscaled[i] * scales[i / 2 % 2];
+      pin(sums[panel]);
+    }
+  } else {
+    for (auto& panel : sums) pin(panel);
+    wgmma_begin();
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) issue(sums[panel], panel);
+    wgmma_commit();
+    wgmma_wait<0>();
+    for (auto& panel : sums) pin(panel);
+    shared.ring.release(turn);
+  }
+}
+
+// Stores a warp's 16 rows of one panel. Lane r holds the output row of row r in `lane_row`, or -1.
+__device__ void store_panel(const GemmArgs& g, const float (&sums)[64], int lane_row, int column,
+                            RowStaging& staging) {
+  const int lane = threadIdx.x % kWarp;
+  const auto out_row = [&](int row) -> int64_t { return __shfl_sync(kAllLanes, lane_row, row); };
+  const auto flush = [&](int first_column, int element_bytes) {
+    staging.flush([&](int row, int byte, const uint4& vector) {
+      const int64_t to = out_row(row);
+      if (to < 0 || first_column + byte / element_bytes >= g.n) return;
+      store_16_bytes(static_cast<uint8_t*>(g.out) + (to * g.n + first_column) * element_bytes + byte, vector);
+    });
+  };
+
+  if (g.out_type == DType::kFP8) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float peak = 0;
+#pragma unroll
+      for (int j = 0; j < 16; ++j)
+        peak = fmaxf(peak, fmaxf(fabsf(sums[4 * j + 2 * half]), fabsf(sums[4 * j + 2 * half + 1])));
+      const float scale = fp8_scale_for(lanes_max<4>(peak));
+      const float inverse = __frcp_rn(scale);
+#pragma unroll
+      for (int j = 0; j < 16; ++j) {
+        staging.pair<uint16_t>(half, j) =
+            pack_fp8(sums[4 * j + 2 * half] * inverse, sums[4 * j + 2 * half + 1] * inverse);
+      }
+      const int64_t to = out_row(lane / 4 + 8 * half);
+      if (to >= 0 && lane % 4 == 0)
+        g.out_scales[to * ceil_div(g.n, kScaleBlock) + column / kScaleBlock] = scale;
+    }
+    if (g.n % 16 == 0) return flush(column, 1);
+    staging.flush([&](int row, int byte, const uint4& vector) {  // Unaligned rows leave a byte at a time.
+      const int64_t to = out_row(row);
+      if (to < 0) return;
+      for (int i = 0; i < min(16, g.n - column - byte); ++i) {
+        static_cast<Fp8*>(g.out)[to * g.n + column + byte + i] = reinterpret_cast<const Fp8*>(&vector)[i];
+      }
+    });
+  } else if (g.out_type == DType::kBF16 && g.n % 8 == 0) {
+#pragma unroll
+    for (int part = 0; part < 2; ++part) {
+#pragma unroll
+      for (int i = 0; i < 32; i += 2) {
+        staging.pair<uint32_t>(i / 2 % 2, i / 4) = pack_bf16(sums[32 * part + i], sums[32 * part + i + 1]);
+      }
+      flush(column + 64 * part, 2);
+    }
+  } else {
+    // Logits and odd widths, whose rows need not be aligned.
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int64_t to = out_row(lane / 4 + 8 * half);
+      const int first = column + lane % 4 * 2;
+#pragma unroll
+      for (int i = 0; i < 32; ++i) {
+        const int offset = i / 2 * 8 + i % 2;
+        if (to >= 0 && first + offset < g.n)
+          store_element(g, to * g.n + first + offset, sums[i / 2 * 4 + 2 * half + i % 2]);
+      }
+    }
+  }
+}
+
+template <bool kFp8, int kPanels, bool kGated>
+__device__ void compute_tiles(const Arguments& a, Shared<kPanels>& shared, int first_row) {
+  const GemmArgs& g = a.gemm;
+  const int warp = threadIdx.x / kWarp - kWarpgroup / kWarp;
+  const int steps = ceil_div(g.row_bytes(), kStepBytes);
+  uint32_t turn = 0;
+  TileWalk<kTileRows> walk;
+  for (Tile tile; walk.next(g, shared.groups, kTileColumns<kPanels, kGated>, tile);) {
+    const uint32_t end = turn + steps;
+    if (__shfl_sync(kAllLanes, tile.row_count, 0) <= first_row) {
+      for (; turn != end; ++turn) {
+        shared.ring.await(turn, a.abort_flag);
+        shared.ring.release(turn);
+      }
+      continue;
+    }
+
+    const int row = warp * 16 + threadIdx.x % 16;
+    const int lane_row = row < tile.row_count ? g.output_row(tile.first_row + row) : -1;
+    float sums[kPanels][64] = {};
+    for (; turn != end; ++turn) {
+      shared.ring.await(turn, a.abort_flag);
+      multiply<kFp8>(sums, shared, turn, first_row);
+    }
+
+    if constexpr (kGated) {
+#pragma unroll
+      for (int i = 0; i < 64; ++i) sums[0][i] = swiglu(sums[0][i], sums[1][i]);
+    }
+#pragma unroll
+    for (int panel = 0; panel < (kGated ? 1 : kPanels); ++panel) {
+      store_panel(g, sums[panel], lane_row, tile.column + panel * kPanelColumns, shared.staging[warp]);
+    }
+  }
+}
+
+template <bool kFp8, int kPanels, bool kGated>
+__global__ void __launch_bounds__(3 * kWarpgroup, 1) tiled_kernel(const __grid_constant__ Arguments a) {
+  extern __shared__ __align__(1024) uint8_t memory[];
+  auto& shared = *reinterpret_cast<Shared<kPanels>*>(memory);
+  if (threadIdx.x == 0) shared.ring.init(kWarpgroup + 1, kComputingWarps);
+  pdl_wait();
+  for (int i = threadIdx.x; i < a.gemm.group_count; i += blockDim.x) shared.groups[i] = a.gemm.group(i);
+  __syncthreads();
+
+  const int warpgroup = warpgroup_index();
+  if (warpgroup == 0) {
+    shrink_registers<56>();
+    load_tiles<kFp8, kPanels, kGated>(a, shared);
+  } else {
+    grow_registers<224>();
+    compute_tiles<kFp8, kPanels, kGated>(a, shared, (warpgroup - 1) * 64);
+  }
+}
+
+template <bool kFp8>
+auto kernel_for(bool gated, int panels) {
+  if (gated) return tiled_kernel<kFp8, 2, true>;
+  return panels == 2 ? tiled_kernel<kFp8, 2, false> : tiled_kernel<kFp8, 1, false>;
+}
+
+}  // namespace
+
+void sm90_gemm(const Queue& queue, const GemmArgs& gemm, int panels) {
+  const auto map_of = [&](const void* matrix) {
+    return tile_map({matrix, gemm.row_bytes(), gemm.row_bytes(), gemm.n, gemm.expert_count}, kPanelColumns);
+  };
+  const CUtensorMap weight = map_of(gemm.weight);
+  const int most_tiles =
+      (ceil_div(gemm.rows, kTileRows) + gemm.group_count - 1) * ceil_div(gemm.n, kPanelColumns);
+  const bool fp8 = gemm.format == Format::kBlockFp8;
+  launch(queue, fp8 ? kernel_for<true>(gemm.gated(), panels) : kernel_for<false>(gemm.gated(), panels),
+         {.blocks = dim3(std::min(most_tiles, queue.sm_count)),
+          .threads = 3 * kWarpgroup,
+          .shared_bytes = static_cast<int>(panels == 2 ? sizeof(Shared<2>) : sizeof(Shared<1>))},
+         Arguments{weight, gemm.gated() ? map_of(gemm.up) : weight, gemm, queue.abort_flag});
+}
+
+}  // namespace shunter::cuda

@@ -1,0 +1,334 @@
+#pragma once
+
+#include "ops/cuda/gemm/sm90/sm90_gemv_layout.cuh"
+#include "ops/cuda/ptx/sm90_wgmma.cuh"
+
+// How the kernels for a few tokens multiply. Widening FP8 weights in registers takes an SM as long as memory
+// takes to bring them, so here they go from the copy engine straight to the tensor cores.
+//
+// Those want 64 rows. A warpgroup gives them four steps of its 16, and the input's four steps as columns of
+// their own. Each warp keeps the columns of its step.
+namespace shunter::cuda::few {
+
+/// A weight in BF16 or block FP8, or a stack of them.
+struct Weights {
+  CUtensorMap map;
+  const float* scales;
+  int rows;
+  int steps;
+  int scale_rows;
+
+  static Weights of(const Matrix& matrix) {
+    if (!matrix) return {};
+    const Tensor& values = matrix.values;
+    const int rows = extent(values, -2);
+    const int64_t row_bytes = row_value_bytes(matrix.format(), matrix.columns());
+    return {
+        tile_map({values.data(), row_bytes, row_bytes, rows, values.bytes() / row_bytes / rows}, kTileRows),
+        matrix.scales.data<float>(), rows, static_cast<int>(row_bytes / kStepBytes),
+        ceil_div(rows, kScaleBlock)};
+  }
+
+  __device__ void prefetch_map() const {
+    if (rows > 0) prefetch_tile_map(map);
+  }
+};
+
+/// One step along K of a tile.
+struct Piece {
+  const Weights& weights;
+  int matrix;
+  uint32_t tile;
+  int step;
+};
+
+/// The tiles that a block takes.
+struct Tiles {
+  int first;
+  int end;
+  int steps;
+};
+
+/// A lane's one result. The lane 16 away has the same of the neighbouring tile.
+struct Sum {
+  bool exists;
+  int tile;
+  int token;
+  int row;
+  float value;
+};
+
+/// `GemvOutput`, as kernels take them.
+struct Results {
+  void* rows;
+  int width;
+  bool is_f32;
+  bool adds;
+  float scale;
+
+  static Results of(const GemvOutput& out) {
+    return {out.rows.data(), out.rows ? extent(out.rows, 1) : 0, out.rows.dtype() == DType::kF32, out.adds,
+            out.scale};
+  }
+
+  /// An element has one writer, so the atomic only saves waiting for its old value. Its neighbour gains -0.
+  __device__ void store(int token, const Sum& sum, float factor) const {
+    const int column = kTileRows * sum.tile + sum.row;
+    if (!sum.exists || column >= width) return;
+    const uint32_t index = token * width + column;
+    const float value = sum.value * factor * scale;
+    if (is_f32) {
+      static_cast<float*>(rows)[index] = value;
+    } else if (adds) {
+      asm volatile("red.global.add.noftz.bf16x2 [%0], %1;" ::"l"(static_cast<uint32_t*>(rows) + index / 2),
+                   "r"(index % 2 == 0 ? pack_bf16(value, -0.0F) : pack_bf16(-0.0F, value))
+                   : "memory");
+    } else {
+      static_cast<Bf16*>(rows)[index] = __float2bfloat16(value);
+    }
+  }
+};
+
+/// Each warp feeds its own part of the ring, so no warp waits for another to drain it.
+struct Feeds {
+  Barrier filled[kMostRounds][kWarps];
+  float scales[kMostRounds][kWarps];
+
+  __device__ static Feeds& shared() {
+    __shared__ Feeds feeds;
+    return feeds;
+  }
+
+  /// Every warp calls it, before it makes a `WeightStream`.
+  __device__ static void init(bool has_scales) {
+    if (threadIdx.x % kWarp < kMostRounds)
+      shared().filled[threadIdx.x % kWarp][threadIdx.x / kWarp].init(has_scales ? 2 : 1);
+    fence_for_async_units();
+    __syncwarp();
+  }
+};
+
+/// `piece_at(tile, step)` gives a `Piece`. `kMostTokens` is 1 or kMaxGemvTokens.
+template <bool kFp8, int kMostTokens, typename PieceAt>
+class WeightStream {
+ public:
+  /// Starts to fill the ring. If `is_gentle` it asks for one round at a time, since the loads and stores of
+  /// the kernel that is still running queue behind all that has been asked for.
+  __device__ WeightStream(const Layout& layout, const Tiles& tiles, const PieceAt& piece_at,
+                          volatile int* abort_flag, bool is_gentle = false)
+      : layout_(layout),
+        tiles_(tiles),
+        piece_at_(piece_at),
+        abort_flag_(abort_flag),
+        next_tile_(tiles.first) {
+#pragma unroll 1
+    for (int round = 0; round < layout.rounds; ++round) {
+      const bool has_piece = next_tile_ < tiles.end && next_step_ < tiles.steps;
+      fetch(round);
+      if (is_gentle && has_piece && round + 1 < layout.rounds && next_tile_ < tiles.end)
+        Feeds::shared().filled[round][warp_].wait(0, abort_flag);
+    }
+  }
+
+  /// With one token it must come before `run`, at best while the input is on its way.
+  __device__ void await_full_ring() {
+    if (!has_full_ring()) return;
+#pragma unroll
+    for (int round = 0; round < kMostRounds; ++round) {
+      if (has_step(round)) Feeds::shared().filled[round][warp_].wait(0, abort_flag_);
+      scales_[round] = kFp8 && has_step(round) ? Feeds::shared().scales[round][warp_] : 1;
+    }
+  }
+
+  /// Once this thread has staged its part of the input. With several tokens, whole warps call `finish(sum)`.
+  template <typename Finish>
+  __device__ void run(const Finish& finish) {
+    if constexpr (kMostTokens == 1) {
+      if (has_full_ring()) {
+        if (is_one_tile() ? tiles_.steps > 2 * kWarps : count() > 2) return run_from_full_ring<3>(finish);
+        return run_from_full_ring<2>(finish);
+      }
+    }
+    run_while_fetching(finish);
+  }
+
+ private:
+  __device__ int tokens() const { return kMostTokens == 1 ? 1 : layout_.tokens; }
+  __device__ int count() const { return tiles_.end - tiles_.first; }
+
+  // A full ring holds all of the block's weights: one tile's rounds, or one round of each tile.
+  __device__ bool has_full_ring() const {
+    return kMostTokens == 1 && next_tile_ >= tiles_.end && count() <= layout_.batch;
+  }
+  __device__ bool is_one_tile() const { return tiles_.steps > kWarps; }
+  __device__ int step_of(int round) const { return is_one_tile() ? warp_ + round * kWarps : warp_; }
+  __device__ bool has_step(int round) const {
+    return step_of(round) < tiles_.steps && (is_one_tile() || round < count());
+  }
+
+  // The rounds go to the tensor cores together, which takes a third of the time.
+  template <int kRounds, typename Finish>
+  __device__ void run_from_full_ring(const Finish& finish) {
+    await_staging();
+    float products[kRounds][4];
+    for (auto& one : products) pin(one);
+    wgmma_begin();
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) issue(products[round], round, step_of(round));
+    wgmma_commit();
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) {
+      if (kFp8 && has_step(round)) scales_[round] *= *layout_.input_scales(step_of(round));
+    }
+    wgmma_wait<0>();
+    for (auto& one : products) pin(one);
+
+    float2 sums{};
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) {
+      if (!is_one_tile()) sums = {};
+      if (has_step(round)) add_scaled(sums, products[round], scales_[round]);
+      if (is_one_tile() ? round == kRounds - 1 : round < count()) keep(sums, 0, is_one_tile() ? 0 : round);
+    }
+    __syncthreads();
+    const int tile = threadIdx.x / kTileRows;
+    if (tile < count()) finish(add_up(0, tiles_.first, tile, true));
+  }
+
+  template <typename Finish>
+  __device__ void run_while_fetching(const Finish& finish) {
+    await_staging();
+    int round = 0;
+#pragma unroll 1
+    for (int first_tile = tiles_.first; first_tile < tiles_.end; first_tile += layout_.batch) {
+      const int count = min(layout_.batch, tiles_.end - first_tile);
+#pragma unroll 1
+      for (int tile = 0; tile < count; ++tile) {
+        float2 sums[kMostTokens] = {};
+#pragma unroll 1
+        for (int step = warp_; step - warp_ < tiles_.steps; step += kWarps) {
+          if ((step & ~3) < tiles_.steps) multiply(sums, round, step);
+          fetch(round);
+          round = round + 1 == layout_.rounds ? 0 : round + 1;
+        }
+#pragma unroll
+        for (int token = 0; token < kMostTokens; ++token) {
+          if (token >= tokens()) break;
+          keep(sums[token], token, tile);
+        }
+      }
+      finish_batch(first_tile, count, finish);
+      if (first_tile + count < tiles_.end) __syncthreads();
+    }
+  }
+
+  __device__ static void await_staging() {
+    fence_for_async_units();
+    __syncthreads();
+  }
+
+  __device__ void fetch(int round) {
+    if (next_tile_ >= tiles_.end) return;
+    if (next_step_ < tiles_.steps) {
+      const auto [weights, matrix, tile, step] = piece_at_(next_tile_, next_step_);
+      Barrier& filled = Feeds::shared().filled[round][warp_];
+      __syncwarp();  // All have read the scale that was here.
+      if (is_elected()) {
+        filled.arrive_expecting(kPieceBytes);
+        load_tile(layout_.round(round) + warp_ * kPieceBytes, weights.map,
+                  {step * kStepBytes, static_cast<int>(tile * kTileRows), matrix}, filled, evict_first());
+        if constexpr (kFp8) {
+          const uint32_t index =
+              (matrix * weights.scale_rows + tile * kTileRows / kScaleBlock) * weights.steps + step;
+          copy_async(shared_address(&Feeds::shared().scales[round][warp_]), weights.scales + index);
+          filled.arrive_after_copies();
+        }
+      }
+    }
+    next_step_ += kWarps;
+    if (next_step_ - warp_ >= tiles_.steps) {
+      next_step_ = warp_;
+      ++next_tile_;
+    }
+  }
+
+  // A warp past the last step multiplies whatever is there, and drops the result.
+  __device__ void issue(float (&products)[4 * kMostTokens], int round, int step) const {
+    const TileOperand weights(layout_.round(round) + (warp_ & ~3) * kPieceBytes);
+    const TileOperand input(layout_.input(step, 0));
+#pragma unroll
+    for (int byte = 0; byte < kStepBytes; byte += kWgmmaBytes)
+      wgmma<kFp8>(products, weights.at(byte), input.at(byte), byte > 0);
+  }
+
+  /// A token's four products are those of two weight rows with the input's two codes.
+  __device__ static void add_scaled(float2& sums, const float* products, float scale) {
+    sums.x += (kFp8 ? products[0] + products[1] : products[0]) * scale;
+    sums.y += (kFp8 ? products[2] + products[3] : products[2]) * scale;
+  }
+
+  __device__ void multiply(float2 (&sums)[kMostTokens], int round, int step) {
+    const bool has_step = step < tiles_.steps;
+    if (has_step) {
+      Feeds::shared().filled[round][warp_].wait(parities_ >> round & 1, abort_flag_);
+      parities_ ^= 1 << round;
+    }
+    float products[4 * kMostTokens];
+    pin(products);
+    wgmma_begin();
+    issue(products, round, step);
+    wgmma_commit();
+    const float weight_scale = kFp8 ? Feeds::shared().scales[round][warp_] : 1;
+    const float* input_scales = layout_.input_scales(step);
+    float scale = kFp8 ? weight_scale * input_scales[0] : 1;
+    wgmma_wait<0>();
+    pin(products);
+    if (!has_step) return;
+#pragma unroll
+    for (int token = 0; token < kMostTokens; ++token) {
+      if (token >= tokens()) break;
+      if (kFp8 && token > 0) scale = weight_scale * input_scales[token];
+      add_scaled(sums[token], products + 4 * token, scale);
+    }
+  }
+
+  /// Only the lanes that have this warp's columns hold sums.
+  __device__ void keep(float2 sums, int token, int tile) const {
+    if (threadIdx.x % 4 == (warp_ & 3))
+      reinterpret_cast<float2*>(layout_.sums(token, tile))[threadIdx.x / 4] = sums;
+  }
+
+  template <typename Finish>
+  __device__ void finish_batch(int first_tile, int count, const Finish& finish) const {
+    constexpr unsigned kTokenWarps = kMostBatch / 2;
+    __syncthreads();
+    const int tile = threadIdx.x / kTileRows % kMostBatch;
+    if (warp_ / kTokenWarps < tokens() && static_cast<int>(warp_ % kTokenWarps * 2) < count)
+      finish(add_up(warp_ / kTokenWarps, first_tile, tile, tile < count));
+  }
+
+  // Half a warp takes a tile.
+  __device__ Sum add_up(int token, int first_tile, int tile, bool exists) const {
+    const float* parts = layout_.sums(token, exists ? tile : 0) + threadIdx.x % kTileRows;
+    float totals[4] = {parts[0], parts[kTileRows], parts[2 * kTileRows], parts[3 * kTileRows]};
+#pragma unroll
+    for (int part = 4; part < kWarps; ++part) totals[part % 4] += parts[part * kTileRows];
+    return {.exists = exists,
+            .tile = first_tile + tile,
+            .token = token,
+            .row = static_cast<int>(threadIdx.x % 2 * 8 + threadIdx.x % kTileRows / 2),
+            .value = (totals[0] + totals[1]) + (totals[2] + totals[3])};
+  }
+
+  const Layout& layout_;
+  Tiles tiles_;
+  const PieceAt& piece_at_;
+  volatile int* abort_flag_;
+  int warp_ = uniform(threadIdx.x / kWarp);
+  int next_tile_;
+  int next_step_ = warp_;
+  uint32_t parities_ = 0;      // A bit for each round of the ring.
+  float scales_[kMostRounds];  // Of a full ring.
+};
+
+}  // namespace shunter::cuda::few

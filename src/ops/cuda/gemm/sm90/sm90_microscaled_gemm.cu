@@ -1,0 +1,291 @@
+// The GEMM for microscaled weights and more than a few rows, dense or grouped. Hopper's tensor cores know
+// none of these formats. So the weights travel packed as far as shared memory, widen to BF16 in registers,
+// and are the instruction's first operand. One persistent block an SM: a warpgroup loads, and four take 64
+// weight rows each, so that some widen while others multiply.
+
+#include <algorithm>
+
+#include "ops/cuda/gemm/epilogue.cuh"
+#include "ops/cuda/gemm/tile_scheduler.cuh"
+#include "ops/cuda/launch/launch.cuh"
+#include "ops/cuda/ptx/dequantize.cuh"
+#include "ops/cuda/ptx/sm90_wgmma.cuh"
+
+namespace shunter::cuda {
+namespace {
+
+constexpr int kPanelRows =
+    kScaleTileRows;  // A tile has two panels of weights: when gated, one of each matrix.
+constexpr int kPanelBytes = kPanelRows * kTileRowBytes;
+constexpr int kComputingWarps = 16;
+constexpr int kChunk = kTileRowBytes / 2;  // Of K: one row of an input tile.
+
+struct Arguments {
+  CUtensorMap panels[2];
+  GemmArgs gemm;
+  volatile int* abort_flag;
+};
+
+template <Format kFormat, int kTokens>
+struct Shared {
+  static constexpr int kStepValues = kStepBytes * Microscaled<kFormat>::kValuesInByte;
+  static constexpr int kChunks = kStepValues / kChunk;
+  static constexpr int kScaleTiles = kStepValues / (group_size(kFormat) * kScaleTileGroups);
+
+  struct Stage {
+    uint8_t weights[2][kPanelBytes];
+    uint8_t inputs[kChunks][kTokens * kTileRowBytes];
+    uint8_t scales[2][kScaleTiles][kScaleTileBytes];
+  };
+  static_assert(sizeof(Stage) % 1024 == 0);
+  static constexpr int kStages = (226 * 1024 - kMaxExperts * sizeof(ExpertGroup)) / sizeof(Stage);
+
+  Stage stages[kStages];
+  Ring<kStages> ring;
+  ExpertGroup groups[kMaxExperts];
+};
+
+__device__ int tile_columns(const GemmArgs& g) { return g.gated() ? kPanelRows : 2 * kPanelRows; }
+
+template <Format kFormat, int kTokens>
+__device__ void load_tiles(const Arguments& a, Shared<kFormat, kTokens>& shared) {
+  using Layout = Shared<kFormat, kTokens>;
+  constexpr int kRowsAtOnce = kWarpgroup / 8;
+  const GemmArgs& g = a.gemm;
+  const int thread = threadIdx.x;
+  const int row_vectors = g.k / 8;
+  const auto tiles_across = static_cast<int>(scale_tiles_across(kFormat, g.k));
+  uint32_t turn = 0;
+  TileWalk<kTokens> walk;
+  for (Tile tile; walk.next(g, shared.groups, tile_columns(g), tile);) {
+    uint32_t sources[kTokens / kRowsAtOnce];
+#pragma unroll
+    for (int i = 0; i < kTokens / kRowsAtOnce; ++i)
+      sources[i] =
+          g.input_row(tile.first_row + min(i * kRowsAtOnce + thread / 8, tile.row_count - 1)) * row_vectors;
+    // The first lanes of two warps take a panel each.
+    const int panel = thread / kWarp % 2;
+    const int column = tile.column + (g.gated() ? 0 : panel * kPanelRows);
+    const uint8_t* scales = g.micro_scales_at(panel == 1 && g.gated(), tile.expert,
+                                              min(column, g.n - 1) / kPanelRows * kPanelRows);
+
+    for (int step = 0; step * Layout::kStepValues < g.k; ++step, ++turn) {
+      Barrier& filled = shared.ring.claim(turn, a.abort_flag);
+      auto& stage = shared.stages[shared.ring.stage(turn)];
+      if (thread % kWarp == 0 && thread < 2 * kWarp) {
+        const int first_tile = step * Layout::kScaleTiles;
+        const int scale_bytes = min(int{Layout::kScaleTiles}, tiles_across - first_tile) * kScaleTileBytes;
+        filled.arrive_expecting(kPanelBytes + scale_bytes);
+        load_tile(stage.weights[panel], a.panels[panel], {step * kStepBytes, column, tile.expert}, filled);
+        load_bytes(stage.scales[panel], scales + first_tile * kScaleTileBytes, scale_bytes, filled);
+      }
+      // Rows past the tile's last keep what they held. They only reach sums that are not stored.
+      const uint32_t place = shared_address(stage.inputs[0] + swizzled(thread / 8, thread % 8));
+#pragma unroll
+      for (int chunk = 0; chunk < Layout::kChunks; ++chunk) {
+        const int vector = (step * Layout::kChunks + chunk) * 8 + thread % 8;
+        const uint4* input = static_cast<const uint4*>(g.input) + min(vector, row_vectors - 1);
+#pragma unroll
+        for (int i = 0; i < kTokens / kRowsAtOnce; ++i) {
+          if (i * kRowsAtOnce + thread / 8 < tile.row_count)
+            copy_async(place + (chunk * kTokens + i * kRowsAtOnce) * kTileRowBytes, input, sources[i],
+                       vector < row_vectors);
+        }
+      }
+      filled.arrive_after_copies();
+    }
+  }
+  await_async_copies();
+}
+
+/// One of the two weight rows of a quad of lanes. When gated they are the same row of both matrices, so that
+/// gate and up meet in one thread. Otherwise they are neighbours, in an order that spreads a warp's reads
+/// over the banks.
+struct QuadRow {
+  __device__ QuadRow(const GemmArgs& g, int quad, int half) {
+    const int warp = threadIdx.x / kWarp - kWarpgroup / kWarp;
+    panel = g.gated() ? half : warp / 8;
+    row = g.gated() ? warp * 8 + quad : warp % 8 * 16 + 2 * quad + (half ^ (quad / 4));
+  }
+
+  int panel;
+  int row;
+};
+
+/// Where a lane's two results for each token go, and what they are still to be multiplied by.
+template <Format kFormat>
+struct Outlet {
+  __device__ Outlet(const GemmArgs& g, const Tile& tile) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const QuadRow own(g, threadIdx.x % kWarp / 4, half);
+      columns[half] = tile.column + (g.gated() ? 0 : own.panel * kPanelRows) + own.row;
+      row_scales[half] = g.row_scale(half == 1 && g.gated(), tile.expert, columns[half]);
+    }
+  }
+
+  template <int kCount>
+  __device__ void store(const GemmArgs& g, const Tile& tile, const float (&sums)[kCount]) const {
+    const int column = min(columns[0], columns[1]);
+    if (column >= g.n) return;
+    const bool swapped = columns[0] != column;
+#pragma unroll
+    for (int i = 0; i < kCount / 2; ++i) {
+      const int token = i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;
+      if (token >= tile.row_count) break;
+      const float lower = sums[i / 2 * 4 + i % 2] * Microscaled<kFormat>::kGain * row_scales[0];
+      const float upper = sums[i / 2 * 4 + i % 2 + 2] * Microscaled<kFormat>::kGain * row_scales[1];
+      const float first = swapped ? upper : lower;
+      const float second = swapped ? lower : upper;
+      const int64_t index = int64_t{g.output_row(tile.first_row + token)} * g.n + column;
+      if (g.gated()) {
+        store_element(g, index, swiglu(lower, upper));
+      } else if (g.out_type == DType::kBF16 && g.n % 2 == 0) {
+        static_cast<uint32_t*>(g.out)[index / 2] = pack_bf16(first, second);
+      } else {
+        store_element(g, index, first);
+        if (column + 1 < g.n) store_element(g, index + 1, second);
+      }
+    }
+  }
+
+  int columns[2];
+  float row_scales[2];
+};
+
+// One step along K, of which `left` values remain. `places` are this lane's in a stage: of the row whose
+// address it gives to `load_matrices`, and of its own two rows' scales.
+template <Format kFormat, int kTokens, int kUsed>
+__device__ void multiply(float (&sums)[kUsed / 2], const typename Shared<kFormat, kTokens>::Stage& stage,
+                         const uint32_t (&places)[3], int left) {
+  using Weights = Microscaled<kFormat>;
+  constexpr int kBatch =
+      kTokens == 128 ? 2 : 4;  // Instructions at a time: what the sums leave registers for.
+  constexpr int kInstructionsInLoad = Weights::kPairsInWord;
+  const TileOperand inputs(stage.inputs);
+  uint4 words;
+#pragma unroll
+  for (int first = 0; first < Shared<kFormat, kTokens>::kStepValues / 16; first += kBatch) {
+    if (first > 0 && first % 8 == 0 && 16 * first >= left) break;
+    uint32_t pairs[4 * kBatch];
+#pragma unroll
+    for (int i = 0; i < 4 * kBatch; ++i) {
+      const int instruction = first + i / 4;
+      const int half = i % 2;
+      const int slot = 2 * (instruction % kInstructionsInLoad) + i / 2 % 2;  // Over the two words of a row.
+      const int group = 16 * instruction / group_size(kFormat);
+      if (slot == 0 && half == 0)
+        words = load_matrices(shared_address(&stage) + (places[2] ^ instruction / kInstructionsInLoad * 32));
+      const uint8_t* scales = stage.scales[0][group / kScaleTileGroups] + places[half];
+      pairs[i] = Weights::pair(
+          word_of(words, slot / Weights::kPairsInWord * 2 + half), slot % Weights::kPairsInWord,
+          Weights::factor(*reinterpret_cast<const uint32_t*>(scales), group % kScaleTileGroups));
+    }
+    pin(pairs);
+    pin(sums);
+    wgmma_begin();
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      wgmma_by_rows(sums, {pairs[4 * i], pairs[4 * i + 1], pairs[4 * i + 2], pairs[4 * i + 3]},
+                    inputs.at((first + i) / 4 * sizeof(stage.inputs[0]) + (first + i) % 4 * kWgmmaBytes));
+    }
+    wgmma_commit();
+    wgmma_wait<0>();
+    pin(sums);
+  }
+}
+
+template <Format kFormat, int kTokens, int kUsed>
+__device__ void compute_tile(const Arguments& a, Shared<kFormat, kTokens>& shared, const Tile& tile,
+                             const uint32_t (&places)[3], uint32_t& turn) {
+  const GemmArgs& g = a.gemm;
+  // Its loads are hidden if they start now, but the largest tiles have no registers to hold them.
+  const Outlet<kFormat> early(g, tile);
+  float sums[kUsed / 2] = {};
+  for (int left = g.k; left > 0; left -= Shared<kFormat, kTokens>::kStepValues, ++turn) {
+    shared.ring.await(turn, a.abort_flag);
+    multiply<kFormat, kTokens, kUsed>(sums, shared.stages[shared.ring.stage(turn)], places, left);
+    shared.ring.release(turn);
+  }
+  (kUsed < 128 ? early : Outlet<kFormat>(g, tile)).store(g, tile, sums);
+}
+
+template <Format kFormat, int kTokens>
+__device__ void compute_tiles(const Arguments& a, Shared<kFormat, kTokens>& shared) {
+  using Layout = Shared<kFormat, kTokens>;
+  const GemmArgs& g = a.gemm;
+  const int lane = threadIdx.x % kWarp;
+  uint32_t places[3];
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const QuadRow own(g, lane / 4, half);
+    // Through a shuffle, so that the compiler keeps them and does not work them out again in every step.
+    places[half] = __shfl_sync(
+        kAllLanes, static_cast<int>(scale_offset(own.panel * kPanelRows + own.row, 0, Layout::kScaleTiles)),
+        lane);
+  }
+  const QuadRow given(g, lane % 8, lane / 8 % 2);
+  places[2] = __shfl_sync(kAllLanes, given.panel * kPanelBytes + swizzled(given.row, lane / 16), lane);
+
+  uint32_t turn = 0;
+  TileWalk<kTokens> walk;
+  for (Tile tile; walk.next(g, shared.groups, tile_columns(g), tile);) {
+    // Groups differ in size, and a narrower instruction takes less time and power.
+    if (__shfl_sync(kAllLanes, tile.row_count, 0) > kTokens / 2) {
+      compute_tile<kFormat, kTokens, kTokens>(a, shared, tile, places, turn);
+    } else {
+      compute_tile<kFormat, kTokens, kTokens / 2>(a, shared, tile, places, turn);
+    }
+  }
+}
+
+template <Format kFormat, int kTokens>
+__global__ void __launch_bounds__(5 * kWarpgroup, 1) microscaled_kernel(const __grid_constant__ Arguments a) {
+  extern __shared__ __align__(1024) uint8_t memory[];
+  auto& shared = *reinterpret_cast<Shared<kFormat, kTokens>*>(memory);
+  if (threadIdx.x == 0) shared.ring.init(kWarpgroup + 2, kComputingWarps);
+  pdl_wait();
+  for (int i = threadIdx.x; i < a.gemm.group_count; i += blockDim.x) shared.groups[i] = a.gemm.group(i);
+  __syncthreads();
+
+  if (warpgroup_index() == 0) {
+    shrink_registers<64>();
+    load_tiles(a, shared);
+  } else {
+    grow_registers<104>();
+    compute_tiles(a, shared);
+  }
+}
+
+template <Format kFormat, int kTokens>
+void launch_tiles(const Queue& queue, const Arguments& arguments) {
+  const GemmArgs& gemm = arguments.gemm;
+  const int most_tiles = (ceil_div(gemm.rows, kTokens) + gemm.group_count - 1) * ceil_div(gemm.n, kPanelRows);
+  launch(queue, microscaled_kernel<kFormat, kTokens>,
+         {.blocks = dim3(std::min(most_tiles, queue.sm_count)),
+          .threads = 5 * kWarpgroup,
+          .shared_bytes = sizeof(Shared<kFormat, kTokens>)},
+         arguments);
+}
+
+template <Format kFormat>
+auto launcher_for(int tokens) {
+  return tokens == 32   ? launch_tiles<kFormat, 32>
+         : tokens == 64 ? launch_tiles<kFormat, 64>
+                        : launch_tiles<kFormat, 128>;
+}
+
+}  // namespace
+
+void microscaled_gemm(const Queue& queue, const GemmArgs& gemm, int tile_tokens) {
+  const auto map_of = [&](const void* matrix) {
+    return tile_map({matrix, gemm.row_bytes(), gemm.row_bytes(), gemm.n, gemm.expert_count}, kPanelRows);
+  };
+  const CUtensorMap weight = map_of(gemm.weight);
+  const auto launcher = gemm.format == Format::kMxFp8   ? launcher_for<Format::kMxFp8>(tile_tokens)
+                        : gemm.format == Format::kMxFp4 ? launcher_for<Format::kMxFp4>(tile_tokens)
+                                                        : launcher_for<Format::kNvFp4>(tile_tokens);
+  launcher(queue, {{weight, gemm.gated() ? map_of(gemm.up) : weight}, gemm, queue.abort_flag});
+}
+
+}  // namespace shunter::cuda

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <vector>
+
+#include "ops/ops.h"
+
+// The launchers behind the CUDA ops, and the limits of their kernels.
+namespace shunter::cuda {
+
+inline constexpr int kMaxHidden = 16384;
+inline constexpr int kMaxExperts = 512;
+inline constexpr int kMaxTopK = 32;
+inline constexpr int kMaxHeadDim = 256;
+inline constexpr int kMaxHeadsPerKvHead = 16;
+inline constexpr int kMaxVocabulary = 400'000;
+inline constexpr int kMlaLatentDim = 512;
+inline constexpr int kMlaRopeDim = 64;
+inline constexpr int kMaxQueryRank = 4096;
+inline constexpr int kGdnHeadDim = 128;
+
+/// Where a kernel goes.
+struct Queue {
+  cudaStream_t stream;
+  int sm_count;
+  volatile int* abort_flag;
+};
+
+/// One kernel of a file of kernels.
+struct ModuleMarker {
+  const void* kernel;
+  std::vector<int> architectures;  ///< That the file has code for.
+};
+
+std::vector<ModuleMarker>& module_markers();
+
+void copy_words(const Queue& queue, const CopyWords& op);
+void locate_tokens(const Queue& queue, const LocateTokens& op);
+void gather_rows(const Queue& queue, const GatherRows& op);
+void add_rms_norm(const Queue& queue, const AddRmsNorm& op);
+void gate_rows(const Queue& queue, const GateRows& op);
+void resume_spans(const Queue& queue, const ResumeSpans& op);
+void accept_drafts(const Queue& queue, const AcceptDrafts& op);
+void quantize(const Queue& queue, const Quantize& op);
+void route(const Queue& queue, const Route& op);
+void list_groups(const Queue& queue, const ListGroups& op);
+void rotary_table(const Queue& queue, const RotaryTable& op);
+void rope_and_cache(const Queue& queue, const RopeAndCache& op);
+void fill_random(const Queue& queue, const FillRandom& op);
+void read_through(const Queue& queue, const Tensor& memory);
+
+/// For few BF16 weight rows, with F32 results and no side.
+void router_gemv(const Queue& queue, const FusedGemv& op);
+// On Hopper.
+void fused_gemv(const Queue& queue, const FusedGemv& op);
+void fused_moe(const Queue& queue, const FusedMoe& op);
+
+/// `is_shared` if the rank has only a part of its GPU.
+int64_t sample_scratch_bytes(int sm_count, bool is_shared);
+void sample(const Queue& queue, const Sample& op, void* scratch, bool is_shared);
+
+int64_t gqa_decode_scratch_bytes(int sm_count);
+/// The first `decode_count` spans.
+void gqa_decode(const Queue& queue, const Gqa& op, void* scratch);
+/// The other spans, on Hopper.
+void gqa_prefill(const Queue& queue, const Gqa& op);
+void gqa_prefill_portable(const Queue& queue, const Gqa& op);
+
+void mla_rope_and_cache(const Queue& queue, const MlaRopeAndCache& op);
+void split_queries(const Queue& queue, const SplitQueries& op);
+int64_t mla_scratch_bytes(int sm_count);
+/// On Hopper.
+void mla(const Queue& queue, const Mla& op, void* scratch);
+void mla_portable(const Queue& queue, const Mla& op, void* scratch);
+/// After a kernel with one block an SM has attended to the decoding spans.
+void mla_combine(const Queue& queue, const Mla& op, const void* scratch);
+
+/// The first `decode_count` spans.
+void gdn_decode(const Queue& queue, const GatedDeltaRule& op);
+/// The other spans.
+void gdn_prefill(const Queue& queue, const GatedDeltaRule& op);
+
+}  // namespace shunter::cuda

@@ -1,0 +1,179 @@
+#pragma once
+
+#include "device/cuda/numbers.cuh"
+#include "ops/cuda/launch/launch.cuh"
+
+// How a warp chooses a token's experts.
+namespace shunter::cuda {
+
+struct Load {
+  unsigned long long* touched;
+  unsigned long long* rows;
+
+  static Load of(const ExpertLoad& load) {
+    return {load.touched.data<unsigned long long>(), load.rows.data<unsigned long long>()};
+  }
+
+  // Whole warps call this.
+  __device__ void add(int expert, int count) const {
+    const int used = __popc(__ballot_sync(kAllLanes, count > 0));
+    if (threadIdx.x % kWarp == 0 && touched != nullptr) atomicAdd(touched, used);
+    if (count > 0 && rows != nullptr) atomicAdd(rows + expert, count);
+  }
+};
+
+/// The inputs of a `Route`.
+struct Routing {
+  const float* logits;
+  const int* positions;
+  int tokens;
+  int expert_count;
+  int top_k;
+  bool renormalize;
+  int first_expert;
+  int local_experts;
+  Load load;
+  const float* bias;  // Null for a softmax.
+  int expert_groups;
+  int kept_groups;
+  float scale;
+
+  static Routing of(const Route& op) {
+    return {.logits = op.logits.data<float>(),
+            .positions = op.positions.data<int>(),
+            .tokens = extent(op.logits, 0),
+            .expert_count = extent(op.logits, 1),
+            .top_k = extent(op.experts, 1),
+            .renormalize = op.renormalize,
+            .first_expert = op.first_expert,
+            .local_experts = op.local_count(),
+            .load = Load::of(op.load),
+            .bias = op.sigmoid.bias.data<float>(),
+            .expert_groups = op.sigmoid.groups,
+            .kept_groups = op.sigmoid.kept_groups,
+            .scale = op.scale};
+  }
+
+  /// -1 for another rank's expert, and for none.
+  __device__ int local(int expert) const {
+    return expert >= first_expert && expert < first_expert + local_experts ? expert - first_expert : -1;
+  }
+};
+
+/// Calls `visit.operator()<kExpertsPerLane>()`.
+template <typename Visit>
+auto with_experts_per_lane(const Routing& routing, const Visit& visit) {
+  if (routing.expert_count <= 4 * kWarp) return visit.template operator()<4>();
+  if (routing.expert_count <= 8 * kWarp) return visit.template operator()<8>();
+  return visit.template operator()<kMaxExperts / kWarp>();
+}
+
+__device__ inline float sigmoid(float logit) { return 1 / (1 + __expf(-logit)); }
+
+template <int kExpertsPerLane>
+__device__ void drop_worst_groups(const Routing& a, uint32_t (&keys)[kExpertsPerLane]) {
+  const int lane = threadIdx.x % kWarp;
+  int groups[kExpertsPerLane];
+#pragma unroll
+  for (int i = 0; i < kExpertsPerLane; ++i)
+    groups[i] = (i * kWarp + lane) / (a.expert_count / a.expert_groups);
+
+  uint32_t my_sum = 0;  // Lane g has that of group g.
+  for (int group = 0; group < a.expert_groups; ++group) {
+    uint32_t first = 0;
+    uint32_t second = 0;
+#pragma unroll
+    for (int i = 0; i < kExpertsPerLane; ++i) {
+      const uint32_t key = groups[i] == group ? keys[i] : 0;
+      second = max(second, min(first, key));
+      first = max(first, key);
+    }
+    const uint32_t best = __reduce_max_sync(kAllLanes, first);
+    const bool gave_best = lane == __ffs(__ballot_sync(kAllLanes, first == best)) - 1;
+    const uint32_t next = __reduce_max_sync(kAllLanes, gave_best ? second : first);
+    if (lane == group) my_sum = sort_key(from_sort_key(best) + from_sort_key(next));
+  }
+
+  int ahead = 0;
+  for (int group = 0; group < a.expert_groups; ++group) {
+    const uint32_t sum = __shfl_sync(kAllLanes, my_sum, group);
+    ahead += sum > my_sum || (sum == my_sum && group < lane);
+  }
+  const unsigned kept = __ballot_sync(kAllLanes, ahead < a.kept_groups);
+#pragma unroll
+  for (int i = 0; i < kExpertsPerLane; ++i) keys[i] = (kept >> groups[i] % kWarp & 1) != 0 ? keys[i] : 0;
+}
+
+/// Lane j has a token's choice j. Whole warps call its methods.
+template <int kExpertsPerLane>
+struct Choice {
+  int expert = -1;
+  uint32_t key = 0;
+  float fault = 0;  // NaN if one of this lane's logits or biases is not finite.
+
+  Choice() = default;
+
+  __device__ Choice(const Routing& a, int token) {
+    const int lane = threadIdx.x % kWarp;
+    const float* logits = a.logits + token * a.expert_count + lane;
+    uint32_t keys[kExpertsPerLane];  // 0 if it cannot be chosen.
+    float loaded[kExpertsPerLane];
+#pragma unroll
+    for (int i = 0; i < kExpertsPerLane; ++i)
+      loaded[i] = i * kWarp + lane < a.expert_count ? __ldcg(logits + i * kWarp) : 0;
+#pragma unroll
+    for (int i = 0; i < kExpertsPerLane; ++i) {
+      keys[i] = i * kWarp + lane < a.expert_count ? sort_key(loaded[i]) : 0;
+      fault += nan_unless_finite(loaded[i]);
+    }
+    if (__builtin_expect(a.bias != nullptr, 0)) {
+#pragma unroll
+      for (int i = 0; i < kExpertsPerLane; ++i) {
+        if (keys[i] == 0) continue;
+        const float score = sigmoid(loaded[i]) + a.bias[i * kWarp + lane];
+        keys[i] = sort_key(score);
+        fault += nan_unless_finite(score);
+      }
+      if (a.kept_groups < a.expert_groups) drop_worst_groups(a, keys);
+    }
+
+    int experts[kExpertsPerLane];
+#pragma unroll
+    for (int i = 0; i < kExpertsPerLane; ++i) experts[i] = i * kWarp + lane;
+#pragma unroll 1
+    for (int choice = 0; choice < a.top_k; ++choice) {
+      uint32_t best = 0;
+      for (uint32_t one : keys) best = max(best, one);
+      best = __reduce_max_sync(kAllLanes, best);
+      int first = kMaxExperts;
+#pragma unroll
+      for (int i = kExpertsPerLane - 1; i >= 0; --i) first = keys[i] == best ? experts[i] : first;
+      first = __reduce_min_sync(kAllLanes, first);
+#pragma unroll
+      for (int i = 0; i < kExpertsPerLane; ++i) keys[i] = experts[i] == first ? 0 : keys[i];
+      if (lane == choice) {
+        expert = first;
+        key = best;
+      }
+    }
+  }
+
+  __device__ float weight(const Routing& a, int token) const {
+    const int lane = threadIdx.x % kWarp;
+    const float* logits = a.logits + token * a.expert_count;
+    const float logit = lane < a.top_k ? from_sort_key(key) : -INFINITY;
+    const float peak = __shfl_sync(kAllLanes, logit, 0);
+    const float weight = a.bias != nullptr && lane < a.top_k ? sigmoid(logits[expert]) : __expf(logit - peak);
+    float share = weight;
+    if (!a.renormalize && a.bias != nullptr) {
+      share = 1.0F / kWarp;
+    } else if (!a.renormalize) {
+      share = 0;
+#pragma unroll
+      for (int i = lane; i < a.expert_count; i += kWarp) share += __expf(logits[i] - peak);
+    }
+    return __fdividef(weight, lanes_sum(share + fault) + kLeastRoutingTotal) * a.scale;
+  }
+};
+
+}  // namespace shunter::cuda

@@ -1,0 +1,255 @@
+// The expert block for a few tokens, in two kernels. Every block routes for itself, which is quicker than
+// hearing from another.
+//
+// The first kernel reads each chosen expert's gate and up once, and multiplies by the router's weight. For
+// each token the second is then one product, whose K runs through all of that token's experts. It needs only
+// the logits to know its weights, so they load during the first.
+
+#include "ops/cuda/gemm/sm90/sm90_gemv_inputs.cuh"
+#include "ops/cuda/gemm/sm90/sm90_gemv_weights.cuh"
+#include "ops/cuda/moe/route.cuh"
+
+namespace shunter::cuda {
+namespace few {
+namespace {
+
+struct Common {
+  Routing routing;
+  int choices;  // Of a token: its top k, and the shared expert if there is one.
+  Bf16* inner;  // [tokens, choices, width]. A token's rows are in order of `Pick::place`.
+  int width;
+  volatile int* abort_flag;
+  Layout layout;
+};
+
+struct GateUpArguments : Common {
+  Weights weights[2][2];  // [routed, shared][gate, up]
+  Rows input;
+  const float* shared_gate;
+  Divisor by_tiles_of_expert;
+  Divisor by_blocks;
+};
+
+struct DownArguments : Common {
+  Weights weights[2];  // Routed, shared.
+  Divisor by_steps_of_expert;
+  int block_tiles;
+  Results out;
+};
+
+/// A lane's one of its token's experts. The shared expert counts as the one after the last local one.
+template <int kExpertsPerLane>
+struct Pick {
+  Choice<kExpertsPerLane> choice;
+  int expert = -1;  // Also if it is another rank's, or the token is padding.
+  int place = 0;    // Among the token's that are not -1,
+  int count = 0;    // of which there are so many.
+
+  Pick() = default;
+  __device__ Pick(const Common& a, int token) {
+    const Routing& r = a.routing;
+    const int lane = threadIdx.x % kWarp;
+    const bool live = __ldcg(r.positions + token) >= 0;
+    choice = {r, token};
+    if (live && lane < a.choices) expert = lane == r.top_k ? r.local_experts : r.local(choice.expert);
+    const unsigned picked = __ballot_sync(kAllLanes, expert >= 0);
+    place = __popc(picked & ((1U << lane) - 1));
+    count = __popc(picked);
+  }
+};
+
+/// In shared memory: the experts that any token picked, each once.
+class Slots {
+ public:
+  static constexpr uint8_t kNone = UINT8_MAX;
+
+  __device__ void clear() {
+    static_assert(offsetof(Slots, experts_) <= kThreads * sizeof(uint32_t));
+    if (threadIdx.x < offsetof(Slots, experts_) / sizeof(uint32_t))
+      reinterpret_cast<uint32_t*>(this)[threadIdx.x] = UINT32_MAX;
+    __syncthreads();
+  }
+
+  /// Each token's warp calls it. They take turns, so every block numbers the slots alike.
+  __device__ void add(int token, int expert, int place) {
+    const int lane = threadIdx.x % kWarp;
+    const int count = token > 0 ? count_ : 0;
+    int slot = expert < 0 ? 0 : token > 0 ? slots_[expert] : kNone;
+    const unsigned fresh = __ballot_sync(kAllLanes, slot == kNone);
+    if (slot == kNone) {
+      slots_[expert] = slot = count + __popc(fresh & ((1U << lane) - 1));
+      experts_[slot] = expert;
+    }
+    if (expert >= 0) places_[slot][token] = place;
+    __syncwarp();
+    if (lane == 0) count_ = count + __popc(fresh);
+  }
+
+  // These hold once the block has synchronised.
+  __device__ int count() const { return count_; }
+  __device__ int expert(int slot) const { return experts_[slot]; }
+  /// kNone if the token did not pick it.
+  __device__ int place(int slot, int token) const { return places_[slot][token]; }
+
+  /// Whole warps call it, with a thread for each slot.
+  __device__ void report(const Routing& routing) const {
+    const int slot = threadIdx.x;
+    const bool is_routed = slot < count() && expert(slot) != routing.local_experts;
+    int rows = 0;
+    for (int token = 0; is_routed && token < routing.tokens; ++token) rows += place(slot, token) != kNone;
+    routing.load.add(is_routed ? expert(slot) : 0, rows);
+  }
+
+  static constexpr int kMost = kMaxGemvTokens * kMaxTopK;
+
+ private:
+  uint8_t places_[kMost][kMaxGemvTokens];
+  uint8_t slots_[kMaxExperts + 4];
+  int16_t experts_[kMost];
+  int count_;
+};
+
+// Tiles of gate and of up alternate.
+template <bool kFp8, int kExpertsPerLane>
+__global__ void __launch_bounds__(kThreads, 2) gate_up_kernel(const __grid_constant__ GateUpArguments a) {
+  __shared__ Slots slots;
+  __shared__ float router_weights[kMaxGemvTokens][kMaxTopK];
+  const Layout& layout = a.layout;
+  touch(a);
+  if (threadIdx.x < 4) a.weights[threadIdx.x / 2][threadIdx.x % 2].prefetch_map();
+  Feeds::init(kFp8);
+  NormedInput<kFp8, true> input(a.input, a.shared_gate);
+  slots.clear();
+  pdl_wait();
+
+  // The last warps choose, since the first are those that stage a narrow input.
+  const int token = kWarps - 1 - uniform(threadIdx.x / kWarp);
+  Pick<kExpertsPerLane> pick;
+  if (token < layout.tokens) pick = {a, token};
+  if (token == 0) slots.add(0, pick.expert, pick.place);
+  input.stage(layout, layout.tokens);
+  __syncthreads();
+#pragma unroll 1
+  for (int turn = 1; turn < layout.tokens; ++turn) {
+    if (token == turn) slots.add(token, pick.expert, pick.place);
+    __syncthreads();
+  }
+
+  const int tiles_of_expert = 2 * a.width / kTileRows;
+  const auto piece_at = [&](int tile, int step) {
+    const int slot = a.by_tiles_of_expert.into(tile);
+    const int expert = uniform(slots.expert(slot));
+    const bool is_shared = expert == a.routing.local_experts;
+    return Piece{a.weights[is_shared][tile & 1], is_shared ? 0 : expert,
+                 static_cast<uint32_t>(tile - slot * tiles_of_expert) / 2, step};
+  };
+  const int pairs = uniform(slots.count()) * (tiles_of_expert >> 1);
+  const Tiles tiles{2 * a.by_blocks.into(pairs * blockIdx.x), 2 * a.by_blocks.into(pairs * (blockIdx.x + 1)),
+                    a.weights[0][0].steps};
+  WeightStream<kFp8, kMaxGemvTokens, decltype(piece_at)> stream(layout, tiles, piece_at, a.abort_flag);
+
+  if (token < layout.tokens) {
+    const float routed = pick.choice.weight(a.routing, token);
+    const float shared = a.shared_gate == nullptr ? 1 : sigmoid(input.probed(token) * input.factor(token));
+    if (pick.expert >= 0)
+      router_weights[token][pick.place] = pick.expert == a.routing.local_experts ? shared : routed;
+  }
+  if (blockIdx.x == 0 && threadIdx.x < Slots::kMost) slots.report(a.routing);
+
+  stream.run([&](const Sum& sum) {
+    const float factor = input.factor(sum.token);
+    const float up = __shfl_xor_sync(kAllLanes, sum.value, kTileRows);
+    if (!sum.exists || sum.tile % 2 != 0) return;
+    const int slot = a.by_tiles_of_expert.into(sum.tile);
+    const int place = slots.place(slot, sum.token);
+    if (place == Slots::kNone) return;
+    const int column = (sum.tile - slot * tiles_of_expert) * (kTileRows / 2) + sum.row;
+    a.inner[(sum.token * a.choices + place) * a.width + column] =
+        __float2bfloat16(router_weights[sum.token][place] * swiglu(sum.value * factor, up * factor));
+  });
+}
+
+// Blocks: x over tiles, y over tokens. The first kernel lets this one start only after it has awaited the
+// logits.
+template <bool kFp8, int kExpertsPerLane>
+__global__ void __launch_bounds__(kThreads, 2) down_kernel(const __grid_constant__ DownArguments a) {
+  __shared__ int experts[kMaxTopK];
+  __shared__ int count;
+  const int token = blockIdx.y;
+  pdl_trigger();
+  // While the first kernel streams, every miss takes microseconds, so the warp that chooses waits for no
+  // other.
+  if (uniform(threadIdx.x / kWarp) == 1) {
+    const Pick<kExpertsPerLane> pick(a, token);
+    if (pick.expert >= 0) experts[pick.place] = pick.expert;
+    if (threadIdx.x % kWarp == 0) count = pick.count;
+  } else {
+    touch(a);
+    if (threadIdx.x < 2) a.weights[threadIdx.x].prefetch_map();
+  }
+  Feeds::init(kFp8);
+  __syncthreads();
+
+  const int steps_of_expert = a.weights[0].steps;
+  const auto piece_at = [&](uint32_t tile, int step) {
+    const int place = a.by_steps_of_expert.into(step);
+    const int expert = uniform(experts[place]);
+    const bool is_shared = expert == a.routing.local_experts;
+    return Piece{a.weights[is_shared], is_shared ? 0 : expert, tile, step - place * steps_of_expert};
+  };
+  const int first = blockIdx.x * a.block_tiles;
+  const int picked = uniform(count);
+  const Tiles tiles{first, min(first + a.block_tiles, ceil_div(a.out.width, kTileRows)),
+                    picked * steps_of_expert};
+  WeightStream<kFp8, 1, decltype(piece_at)> stream(a.layout, tiles, piece_at, a.abort_flag);
+  pdl_wait();
+  stage_as_they_are<kFp8>(a.layout, a.inner + token * a.choices * a.width, 1, picked * a.width,
+                          [&] { stream.await_full_ring(); });
+  stream.run([&](const Sum& sum) { a.out.store(token, sum, 1); });
+}
+
+template <int kExpertsPerLane>
+void launch_gate_up(const Queue& queue, const FusedMoe& op, const Common& common) {
+  const GateUpArguments a{common,
+                          {{Weights::of(op.experts.gate), Weights::of(op.experts.up)},
+                           {Weights::of(op.shared.gate), Weights::of(op.shared.up)}},
+                          Rows::of(op.input),
+                          op.shared_gate.data<float>(),
+                          Divisor(2 * common.width / kTileRows),
+                          Divisor(queue.sm_count)};
+  const int tiles = 2 * ceil_div(extent(op.inner, 0) * common.width / kTileRows, queue.sm_count);
+  launch_blocks(
+      queue,
+      op.experts.gate.scales ? gate_up_kernel<true, kExpertsPerLane> : gate_up_kernel<false, kExpertsPerLane>,
+      queue.sm_count, {common.routing.tokens, a.weights[0][0].steps, tiles, kLargeBlockBytes}, a);
+}
+
+template <int kExpertsPerLane>
+void launch_down(const Queue& queue, const FusedMoe& op, const Common& common) {
+  const Weights routed = Weights::of(op.experts.down);
+  const int tokens = common.routing.tokens;
+  const int all_tiles = ceil_div(routed.rows, kTileRows);
+  const int tiles = ceil_div(all_tiles, std::max(queue.sm_count / tokens, 1));
+  launch_blocks(
+      queue,
+      op.experts.down.scales ? down_kernel<true, kExpertsPerLane> : down_kernel<false, kExpertsPerLane>,
+      dim3(ceil_div(all_tiles, tiles), tokens), {1, common.choices * routed.steps, tiles, kSmallBlockBytes},
+      {common, {routed, Weights::of(op.shared.down)}, Divisor(routed.steps), tiles, Results::of(op.out)});
+}
+
+}  // namespace
+}  // namespace few
+
+void fused_moe(const Queue& queue, const FusedMoe& op) {
+  const few::Common common{.routing = Routing::of(op.route),
+                           .choices = extent(op.inner, 0) / extent(op.input.rows, 0),
+                           .inner = op.inner.data<Bf16>(),
+                           .width = extent(op.inner, 1),
+                           .abort_flag = queue.abort_flag};
+  with_experts_per_lane(common.routing, [&]<int kEach>() {
+    few::launch_gate_up<kEach>(queue, op, common);
+    few::launch_down<kEach>(queue, op, common);
+  });
+}
+
+}  // namespace shunter::cuda

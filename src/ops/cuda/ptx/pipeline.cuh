@@ -1,0 +1,227 @@
+#pragma once
+
+#include "device/cuda/numbers.cuh"
+#include "ops/cuda/ptx/tma_descriptor.h"
+
+// Asynchronous copies into shared memory, and the barriers between the warps that load and those that
+// compute.
+namespace shunter::cuda {
+
+inline constexpr int kWarpgroup = 4 * kWarp;
+
+__device__ inline uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+/// Whole warps call it. The assembler cannot see through it, and so keeps the value in a register. It would
+/// otherwise work addresses out afresh in each turn of a loop, from special registers that are slow to read.
+__device__ inline uint32_t held(uint32_t value) { return __shfl_sync(kAllLanes, value, threadIdx.x % kWarp); }
+
+/// The same in every lane, in a way that the compiler can see.
+__device__ inline int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+__device__ inline int warpgroup_index() { return uniform(threadIdx.x / kWarpgroup); }
+
+/// True in one lane of the warp, which calls it together.
+__device__ inline bool is_elected() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected != 0;
+}
+
+template <int kRegisters>
+__device__ void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+__device__ void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+/// Orders this thread's ordinary shared-memory accesses with those of the copy engine and the tensor cores.
+__device__ inline void fence_for_async_units() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+class Barrier {
+ public:
+  __device__ void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals)
+                 : "memory");
+  }
+
+  __device__ void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+  /// Arrives, and holds the phase open until `load_tile` has delivered this many bytes.
+  __device__ void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+                 "r"(bytes)
+                 : "memory");
+  }
+
+  /// Arrives once this thread's `copy_async` calls so far have landed.
+  __device__ void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this))
+                 : "memory");
+  }
+
+  /// Gives up at the deadline and sets `abort_flag`, after which every wait that has to spin gives up too.
+  __device__ void wait(uint32_t parity, volatile int* abort_flag) {
+    constexpr uint32_t kDeadlineMs = 20'000;  // Room for a debugger's or a sanitizer's slowdown.
+    if (has_passed(parity)) return;
+    const uint32_t start = milliseconds();
+    while (!has_passed(parity)) {
+      const uint32_t waited = milliseconds() - start;
+      if (waited < 2) continue;  // The flag is in host memory: too slow to read on an ordinary wait.
+      if (waited > kDeadlineMs) *abort_flag = 1;
+      if (*abort_flag != 0) return;
+    }
+  }
+
+  /// Whether its first phase is over. It does not wait.
+  __device__ bool has_completed() {
+    uint32_t passed;
+    asm volatile(
+        "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], 0; selp.u32 %0, 1, 0, p; }"
+        : "=r"(passed)
+        : "r"(shared_address(this))
+        : "memory");
+    return passed != 0;
+  }
+
+ private:
+  __device__ bool has_passed(uint32_t parity) {
+    uint32_t passed;
+    asm volatile(
+        "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+        : "=r"(passed)
+        : "r"(shared_address(this)), "r"(parity)
+        : "memory");
+    return passed != 0;
+  }
+
+  __device__ static uint32_t milliseconds() {
+    uint64_t nanoseconds;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds));
+    return static_cast<uint32_t>(nanoseconds >> 20);
+  }
+
+  uint64_t state_;
+};
+
+/// A ring of buffers between loading and computing warps. Each side counts its own turns from 0.
+template <int kStages>
+class Ring {
+ public:
+  __device__ void init(int loader_arrivals, int computing_warps) {
+    for (Barrier& barrier : filled_) barrier.init(loader_arrivals);
+    for (Barrier& barrier : drained_) barrier.init(computing_warps * kWarp);
+    fence_for_async_units();
+  }
+
+  __device__ static uint32_t stage(uint32_t turn) { return turn % kStages; }
+
+  /// Waits until the turn's buffer is free, and returns the barrier that its loads must signal.
+  __device__ Barrier& claim(uint32_t turn, volatile int* abort_flag) {
+    drained_[stage(turn)].wait((turn / kStages & 1) ^ 1, abort_flag);
+    return filled_[stage(turn)];
+  }
+
+  __device__ void await(uint32_t turn, volatile int* abort_flag) {
+    filled_[stage(turn)].wait(turn / kStages & 1, abort_flag);
+  }
+
+  /// Every computing thread arrives. One lane a warp would be a little faster, but racecheck cannot follow
+  /// it.
+  __device__ void release(uint32_t turn) { drained_[stage(turn)].arrive(); }
+
+ private:
+  Barrier filled_[kStages];
+  Barrier drained_[kStages];
+};
+
+/// An L2 policy for what is read once. Long runs of weights then arrive up to 20% faster.
+__device__ inline uint64_t evict_first() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+__device__ inline uint64_t evict_normally() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+struct TileOrigin {
+  int byte;
+  int row;
+  int matrix;
+};
+
+/// `map` is a __grid_constant__ parameter, and `tile` is aligned to 1,024 bytes.
+__device__ inline void load_tile(void* tile, const CUtensorMap& map, TileOrigin from, Barrier& barrier,
+                                 uint64_t policy = evict_normally()) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], "
+      "[%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(tile)),
+      "l"(&map), "r"(from.byte), "r"(from.row), "r"(from.matrix), "r"(shared_address(&barrier)), "l"(policy)
+      : "memory");
+}
+
+__device__ inline void prefetch_tile_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
+/// The addresses and the size are multiples of 16.
+__device__ inline void load_bytes(void* to, const void* from, int bytes, Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+          shared_address(to)),
+      "l"(from), "r"(bytes), "r"(shared_address(&barrier))
+      : "memory");
+}
+
+// Each moves four 8 x 8 matrices, one a word. Lanes 8m to 8m + 7 give the addresses of matrix m's rows. With
+// g = lane / 4 and t = lane % 4, a word holds columns 2t and 2t + 1 of row g, or if transposed, rows 2t and
+// 2t + 1 of column g.
+__device__ inline uint4 load_matrices(uint32_t row_address) {
+  uint4 v;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "r"(row_address)
+               : "memory");
+  return v;
+}
+
+__device__ inline uint4 load_matrices_transposed(uint32_t row_address) {
+  uint4 v;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "r"(row_address)
+               : "memory");
+  return v;
+}
+
+/// Where the 16-byte chunk of a row lies in a tile.
+__device__ inline int swizzled(int row, int chunk) { return row * kTileRowBytes + (chunk ^ (row % 8)) * 16; }
+
+/// Copies from[index], or writes zeros if `valid` is false. The address is formed here, in one instruction,
+/// because the compiler would rather keep a 64-bit pointer for each call than a 32-bit index.
+__device__ inline void copy_async(uint32_t to, const uint4* from, uint32_t index, bool valid) {
+  asm volatile(
+      "{ .reg .u64 at; mad.wide.u32 at, %2, 16, %1; cp.async.cg.shared.global [%0], [at], 16, %3; }" ::"r"(
+          to),
+      "l"(from), "r"(index), "r"(valid ? 16 : 0)
+      : "memory");
+}
+
+__device__ inline void copy_async(uint32_t to, const float* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+}
+
+__device__ inline void await_async_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+}  // namespace shunter::cuda

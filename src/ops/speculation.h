@@ -1,0 +1,117 @@
+#pragma once
+
+#include "ops/batch.h"
+#include "ops/sampling.h"
+
+// The ops of speculation, in the notation of ops.h. K is the number of drafts. A step is planned before the
+// one ahead of it has landed, so only the device knows how far a sequence has come.
+//
+// Both ops write spans. `LocateTokens` must come between them and any op that takes those spans in a Batch.
+namespace shunter {
+
+/// Where a sequence's last step left it.
+struct SpeculationState {
+  int32_t length;  // Of the tokens that are certain.
+  int32_t accepted;
+};
+
+/// Gives each decoding span, but for padding, its true `length` and `accepted`.
+struct ResumeSpans {
+  Batch batch;
+  Tensor speculation_states;  // [slots] of SpeculationState
+};
+
+/// Keeps a sequence's drafts for as long as they equal what the model sampled, and then one sample more.
+///
+/// A sample depends only on the logits, the seed and the position, so the kept tokens are those that would
+/// have been drawn one at a time.
+struct AcceptDrafts {
+  Batch batch;
+  Tensor settings;            // [S] of SamplingRow
+  float synthetic_rate = -1;  // If not negative, the probability with which any draft is taken as right.
+  Tensor sampled;             // [scored rows] of Sampled. The rows that are not kept get a token of -1.
+  Tensor history;             // As in LocateTokens. It holds the drafts, and gets the last kept token.
+  Tensor speculation_states;  // out, [slots] of SpeculationState
+  Tensor last_tokens;         // out, I32 [S]: the activation row that gave the last kept token
+  // out, [K * S] of Span. Run j has a span of one token for each sequence, whose logits give draft j, or
+  // padding if the sequence samples nothing.
+  Tensor draft_spans;
+};
+
+/// An `AcceptDrafts`, as both back ends carry it out.
+class Acceptance {
+ public:
+  explicit Acceptance(const AcceptDrafts& op)
+      : spans_(op.batch.spans.data<Span>()),
+        span_count_(op.batch.span_count()),
+        scored_(op.batch.scored()),
+        settings_(op.settings.data<SamplingRow>()),
+        synthetic_rate_(op.synthetic_rate),
+        sampled_(op.sampled.data<Sampled>()),
+        history_(op.history.data<int32_t>()),
+        history_stride_(op.history.stride(0)),
+        speculation_states_(op.speculation_states.data<SpeculationState>()),
+        last_tokens_(op.last_tokens.data<int32_t>()),
+        draft_spans_(op.draft_spans.data<Span>()) {}
+
+  [[nodiscard]] SHUNTER_HOST_DEVICE int span_count() const { return span_count_; }
+
+  SHUNTER_HOST_DEVICE void settle(int index) const {
+    const Span span = spans_[index];
+    const bool wanted = settings_[index].wanted != 0;
+    const int rejected = wanted ? keep_tokens(index) : 0;
+    last_tokens_[index] = span.first_token + span.token_count - 1 - rejected;
+    for (int draft = 0; draft < scored_.decode_width - 1; ++draft) {
+      draft_spans_[draft * span_count_ + index] = {.slot = span.slot,
+                                                   .first_token = index,
+                                                   .token_count = 1,
+                                                   .length = wanted ? span.length - rejected + draft : 0,
+                                                   .first_page = span.first_page};
+    }
+  }
+
+ private:
+  /// Returns how many drafts it rejected.
+  [[nodiscard]] SHUNTER_HOST_DEVICE int keep_tokens(int index) const {
+    const Span span = spans_[index];
+    const int drafts = scored_.count_of(index) - 1;
+    const int first = span.length - drafts;
+    int32_t* tokens = history_ + span.slot * history_stride_ + first;
+    Sampled* sampled = sampled_ + scored_.first_of(index);
+    const int masks = settings_[index].mask_count;
+    const int most = masks > 0 && masks <= drafts ? masks - 1 : drafts;
+    int accepted = 0;
+    for (; accepted < most; ++accepted) {
+      const uint32_t luck = noise_bits(noise_key(settings_[index].seed, first + accepted), -1);
+      const bool is_right = synthetic_rate_ < 0 ? sampled[accepted].token == tokens[accepted]
+                                                : static_cast<float>(luck >> 8U) * 0x1p-24F < synthetic_rate_;
+      if (!is_right) break;
+      sampled[accepted].token = tokens[accepted];
+    }
+    tokens[accepted] = sampled[accepted].token;
+    for (int later = accepted + 1; later <= drafts; ++later) sampled[later].token = -1;
+    speculation_states_[span.slot] = {first + accepted + 1, accepted};
+    return drafts - accepted;
+  }
+
+  const Span* spans_;
+  int span_count_;
+  ScoredRows scored_;
+  const SamplingRow* settings_;
+  float synthetic_rate_;
+  Sampled* sampled_;
+  int32_t* history_;
+  int64_t history_stride_;
+  SpeculationState* speculation_states_;
+  int32_t* last_tokens_;
+  Span* draft_spans_;
+};
+
+/// What `ResumeSpans` does to one decoding span.
+SHUNTER_HOST_DEVICE inline void resume(Span& span, const SpeculationState* speculation_states) {
+  if (span.length == 0) return;
+  span.length = speculation_states[span.slot].length + span.token_count - 1;
+  span.accepted = speculation_states[span.slot].accepted;
+}
+
+}  // namespace shunter

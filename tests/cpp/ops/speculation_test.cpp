@@ -1,0 +1,193 @@
+#include <algorithm>
+
+#include "backend.h"
+
+namespace shunter::test {
+namespace {
+
+constexpr int32_t kDrafts = 2;
+constexpr int64_t kHistory = 64;
+constexpr int64_t kVocabulary = 500;
+
+/// Three decoding spans, padding among them, and two prompts. Position p of every history holds p.
+struct MixedStep {
+  explicit MixedStep(OpTest& test)
+      : made(test.batch_of({{3, 20}, {3, 30}, {3, 40}, {3, 0}, {5, 9}, {4, 4}}, 4)), texts(6 * kHistory) {
+    made.batch.decode_width = kDrafts + 1;
+    for (int64_t i = 0; i < std::ssize(texts); ++i) texts[i] = static_cast<int32_t>(i % kHistory);
+    history = test.upload(texts).reshape({6, kHistory});
+    for (const int wanted : {1, 1, 1, 0, 1, 0})
+      settings.push_back({.seed = 7, .wanted = wanted, .temperature = 1, .frequency_penalty = 2});
+  }
+
+  TestBatch made;
+  std::vector<int32_t> texts;
+  Tensor history;
+  std::vector<SamplingRow> settings;
+};
+
+TEST_P(OpTest, LocateTokensOfDrafts) {
+  run_case("one ahead", [&] {
+    const MixedStep step(*this);
+    const LocateTokens op{step.made.batch,
+                          step.history,
+                          poisoned(DType::kI32, {21}),
+                          poisoned(DType::kI32, {21}),
+                          poisoned(DType::kI32, {21}),
+                          poisoned(DType::kI32, {14}),
+                          1};
+    ops().locate_tokens(op);
+    EXPECT_EQ(download(op.last_tokens), (std::vector{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 16, 20}));
+    EXPECT_EQ(download(op.positions.slice(0, 6, 7)), (std::vector{37, 38, 39, -1, -1, -1, 4}));
+    EXPECT_EQ(download(op.token_ids.slice(0, 6, 7)), (std::vector{38, 39, 40, 0, 0, 0, 5}));
+  });
+}
+
+TEST_P(OpTest, SampleDrawsEachRowOfASpanAsAtItsOwnPosition) {
+  run_case("against spans of one token", [&] {
+    const MixedStep step(*this);
+    Sample op{.logits = random_input(DType::kF32, {14, kVocabulary}).tensor,
+              .spans = step.made.batch.spans,
+              .settings = upload(step.settings),
+              .biases = poisoned(DType::kI32, {6, 1, 2}),
+              .history = step.history,
+              .out = poisoned(DType::kI32, {14, kWords<Sampled>}),
+              .scored = step.made.batch.scored(),
+              .stores = false};
+    ops().sample(op);
+    const auto together = download<Sampled>(op.out);
+    EXPECT_EQ(download(step.history), step.texts);
+
+    std::vector<Span> spans;
+    std::vector<SamplingRow> settings;
+    for (int index = 0; index < 6; ++index) {
+      for (int back = index < 4 ? kDrafts : 0; back >= 0; --back) {
+        spans.push_back(
+            {.slot = step.made.spans[index].slot, .length = step.made.spans[index].length - back - 1});
+        settings.push_back(step.settings[index]);
+      }
+    }
+    op = {op.logits,
+          upload(spans),
+          upload(settings),
+          op.biases,
+          op.history,
+          poisoned(DType::kI32, op.out.shape()),
+          {},
+          1,
+          false};
+    ops().sample(op);
+    const auto apart = download<Sampled>(op.out);
+    for (int row = 0; row < 14; ++row) {
+      check("token").equal(row, 0, together[row].token, apart[row].token);
+      check("drawn if wanted").equal(row, 0, together[row].token >= 0 ? 1 : 0, settings[row].wanted);
+    }
+  });
+}
+
+TEST_P(OpTest, SampleKeepsEachRowToItsOwnMask) {
+  for (const int64_t vocabulary : {500, 151936}) {
+    run_case(text("against impossible logits, vocabulary=", vocabulary), [&] {
+      MixedStep step(*this);
+      const ScoredRows scored = step.made.batch.scored();
+      const int64_t words = ceil_div(vocabulary, 32);
+      std::vector<int32_t> masks(6 * words * (kDrafts + 1));
+      for (int32_t& word : masks) word = static_cast<int32_t>(random().bits() & random().bits());
+      for (const auto [index, count] : {std::array{0, 3}, {1, 2}, {4, 1}}) {
+        step.settings[index].mask_count = count;
+        step.settings[index].top_k = 2 * index;
+        step.settings[index].temperature = index == 0 ? 0 : 1;
+      }
+      std::vector<float> logits = random().bells(14 * vocabulary, 2, 0);
+      Sample op{.logits = input(logits, DType::kF32, {14, vocabulary}).tensor,
+                .spans = step.made.batch.spans,
+                .settings = upload(step.settings),
+                .biases = poisoned(DType::kI32, {6, 1, 2}),
+                .history = step.history,
+                .out = poisoned(DType::kI32, {14, kWords<Sampled>}),
+                .scored = scored,
+                .stores = false,
+                .masks = upload(masks).reshape({6, kDrafts + 1, words})};
+      ops().sample(op);
+      const auto masked = download<Sampled>(op.out);
+
+      for (int row = 0; row < 14; ++row) {
+        const int span = scored.span_of(row);
+        const int place = row - scored.first_of(span);
+        const int32_t* mask = &masks[(step.made.spans[span].slot * (kDrafts + 1) + place) * words];
+        for (int token = 0; place < step.settings[span].mask_count && token < vocabulary; ++token) {
+          if ((mask[token / 32] >> token % 32 & 1) == 0) logits[row * vocabulary + token] = -INFINITY;
+        }
+      }
+      op.logits = input(logits, DType::kF32, {14, vocabulary}).tensor;
+      op.masks = {};
+      ops().sample(op);
+      const auto expected = download<Sampled>(op.out);
+      for (int row = 0; row < 14; ++row) check("token").equal(row, 0, masked[row].token, expected[row].token);
+    });
+  }
+}
+
+TEST_P(OpTest, SampleScoresGivenTokens) {
+  run_case("three from within a prompt that is not wanted", [&] {
+    const MixedStep step(*this);
+    const std::vector<float> logits = random().bells(3 * kVocabulary, 2, 0);
+    const Sample op{.logits = input(logits, DType::kF32, {3, kVocabulary}).tensor,
+                    .spans = step.made.batch.spans.slice(0, 4, 1),
+                    .settings = upload(std::vector{SamplingRow{.wanted = 0, .top_logprobs = 1}}),
+                    .biases = poisoned(DType::kI32, {6, 1, 2}),
+                    .history = step.history,
+                    .out = poisoned(DType::kI32, {3, kWords<Sampled>}),
+                    .scored = {.decode_count = 1, .decode_width = 3},
+                    .ahead = -1,
+                    .given = true};
+    ops().sample(op);
+    const auto out = download<Sampled>(op.out);
+    for (int row = 0; row < 3; ++row) {
+      const auto own = std::span(logits).subspan(row * kVocabulary, kVocabulary);
+      double total = 0;
+      for (const float logit : own) total += std::exp(logit);
+      check("token").equal(row, 0, out[row].token, 6 + row);
+      check("logprob").near(row, 0, out[row].logprob, own[6 + row] - std::log(total), 2e-4);
+      check("best").near(row, 0, out[row].top_logprobs[0], std::ranges::max(own) - std::log(total), 2e-4);
+    }
+    EXPECT_EQ(download(step.history), step.texts);
+  });
+}
+
+TEST_P(OpTest, AcceptDraftsAndResume) {
+  run_case("none, one and both right", [&] {
+    MixedStep step(*this);
+    const std::vector<Span>& spans = step.made.spans;
+    std::vector<Sampled> sampled;
+    for (const int32_t token : {99, 19, 99, 28, 98, 99, 38, 39, 97, 0, 0, 0, 96, 0})
+      sampled.push_back({.token = token});
+    const AcceptDrafts op{.batch = step.made.batch,
+                          .settings = upload(step.settings),
+                          .sampled = upload(sampled),
+                          .history = step.history,
+                          .speculation_states = poisoned(DType::kI32, {6, kWords<SpeculationState>}),
+                          .last_tokens = poisoned(DType::kI32, {6}),
+                          .draft_spans = poisoned(DType::kI32, {int64_t{kDrafts} * 6, kWords<Span>})};
+    ops().accept_drafts(op);
+
+    std::vector<int32_t> kept;
+    for (const Sampled& row : download<Sampled>(op.sampled)) kept.push_back(row.token);
+    EXPECT_EQ(kept, (std::vector{99, -1, -1, 28, 98, -1, 38, 39, 97, 0, 0, 0, 96, 0}));
+    for (const auto [index, position, token] : {std::array{0, 18, 99}, {1, 29, 98}, {2, 40, 97}, {4, 9, 96}})
+      step.texts[spans[index].slot * kHistory + position] = token;
+    EXPECT_EQ(download(step.history), step.texts);
+    EXPECT_EQ(download(op.last_tokens), (std::vector{0, 4, 8, 11, 16, 20}));
+    std::vector<int32_t> lengths;
+    for (const Span& span : download<Span>(op.draft_spans)) lengths.push_back(span.length);
+    EXPECT_EQ(lengths, (std::vector{18, 29, 40, 0, 9, 0, 19, 30, 41, 0, 10, 0}));
+
+    ops().resume_spans({op.batch, op.speculation_states});
+    std::vector<std::pair<int32_t, int32_t>> resumed;
+    for (const Span& span : download<Span>(op.batch.spans)) resumed.emplace_back(span.length, span.accepted);
+    EXPECT_EQ(resumed, (decltype(resumed){{21, 0}, {32, 1}, {43, 2}, {0, 0}, {9, 0}, {4, 0}}));
+  });
+}
+
+}  // namespace
+}  // namespace shunter::test
