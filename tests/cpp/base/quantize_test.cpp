@@ -8,7 +8,7 @@
 
 #include "shunter/error.h"
 
-// tests/python/test_quantize_codes.py holds every code and boundary against ml_dtypes.
+// tests/python/tools/test_quantize_codes.py holds every code and boundary against ml_dtypes.
 namespace shunter {
 namespace {
 

@@ -14,7 +14,7 @@ import pytest
 
 from serving import COMPLETIONS, PATIENCE, launch, wait_for
 
-SCRIPT = Path(__file__).parents[2] / "scripts" / "serve-disaggregated"
+SCRIPT = Path(__file__).parents[3] / "scripts" / "serve-disaggregated"
 STAND_IN = """
 import json, os, signal, sys
 print(json.dumps([sys.argv[1:], {name: os.environ.get(name) for name in %r}]))

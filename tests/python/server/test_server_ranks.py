@@ -69,7 +69,7 @@ def test_nodes_under_real_launchers():
         "-q",
         "-p",
         "no:cacheprovider",
-        Path(__file__).with_name("isolated_nodes.py"),
+        Path(__file__).parents[1] / "support/isolated_nodes.py",
     ]
     done = subprocess.run(
         [*isolated, *tests],

@@ -217,7 +217,7 @@ def test_a_fault_in_delivery_reaches_the_client_and_the_log(endless_model):
 
 
 def test_an_engine_failure_reaches_every_request_and_ends_the_process(endless_model):
-    command = [sys.executable, Path(__file__).with_name("failing_engine.py")]
+    command = [sys.executable, Path(__file__).parents[1] / "support/failing_engine.py"]
     with serve(endless_model, command=command) as server:
         assert_both_kinds_of_request_fail(
             server, lambda: server.process.send_signal(signal.SIGUSR1), 500, "on fire"

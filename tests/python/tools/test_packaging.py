@@ -11,7 +11,7 @@ import pytest
 
 from serving import CHAT, serve
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 
 pytestmark = pytest.mark.timeout(1800)  # With a cold ccache, each test compiles everything.
 

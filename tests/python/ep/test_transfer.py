@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 from shunter import Error, InvalidInput, Overloaded
 from shunter.transfer import MAX_MESSAGE_BYTES, TransferEngine, TransferError
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "transfer.py"
+EXAMPLE = Path(__file__).parents[3] / "examples" / "transfer.py"
 
 
 @pytest.fixture

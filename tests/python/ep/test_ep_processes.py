@@ -10,7 +10,7 @@ from pathlib import Path
 import ep_scenarios
 from ep_ranks import in_processes
 
-EXAMPLE = Path(__file__).resolve().parents[2] / "examples/ep_torchrun.py"
+EXAMPLE = Path(__file__).resolve().parents[3] / "examples/ep_torchrun.py"
 
 
 def spans_in(trace):

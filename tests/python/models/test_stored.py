@@ -7,7 +7,7 @@ import pytest
 
 from shunter.bench import driver
 
-RELEASES = sorted((Path(__file__).parents[1] / "stored").glob("format-*"))
+RELEASES = sorted((Path(__file__).parents[2] / "stored").glob("format-*"))
 
 
 @pytest.mark.parametrize("form", ["fp8", "mxfp8", "mxfp4", "nvfp4"])

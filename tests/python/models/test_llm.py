@@ -17,7 +17,7 @@ from shunter.checkpoint.generation_config import read_generation_config
 
 HELLO = [{"role": "user", "content": "Hello"}]
 WHOLE = SamplingParams(max_tokens=100)
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = Path(__file__).parents[3] / "examples"
 
 
 @pytest.fixture(scope="module")

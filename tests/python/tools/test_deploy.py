@@ -20,7 +20,7 @@ from shunter.cli.app import app
 from shunter.generation.speculation import parse_speculative_config
 from shunter.router.addresses import parse_address
 
-DEPLOY = Path(__file__).resolve().parents[2] / "deploy"
+DEPLOY = Path(__file__).resolve().parents[3] / "deploy"
 KUBERNETES = DEPLOY / "kubernetes"
 OVERLAYS = sorted(file.parent.name for file in KUBERNETES.glob("*/kustomization.yaml"))
 COMMANDS = typer.main.get_command(app).commands

@@ -45,7 +45,7 @@ def test_the_table_is_the_fit_and_owes_nothing_to_held_out_cases():
 
 
 def test_the_manual_shows_the_present_errors():
-    manual = (Path(__file__).parents[2] / "docs/plan.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs/plan.md").read_text()
     assert [row for row in table_rows(MEASURED) if row not in manual] == []
 
 
