@@ -245,7 +245,7 @@ class Engine {
   /// Once the engine has failed, this and `submit` throw the cause.
   std::vector<Output> poll(std::chrono::duration<double> timeout);
 
-  // With a role. docs/disaggregation.md describes the exchange.
+  // With a role. docs/operators/disaggregation.md describes the exchange.
   /// As `poll`, for hand-offs. A decoder orders each prompt that it lacks, and again if it preempts the
   /// request.
   std::vector<HandoffEvent> poll_handoffs(std::chrono::duration<double> timeout);

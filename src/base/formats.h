@@ -4,7 +4,7 @@
 
 #include "base/integers.h"
 
-// The formats that a weight is kept in, for host and device code. docs/formats.md describes them.
+// The formats that a weight is kept in, for host and device code. docs/operators/formats.md describes them.
 namespace shunter {
 
 enum class Format : uint8_t {

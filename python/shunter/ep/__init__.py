@@ -1,4 +1,4 @@
-"""Dispatch, combine and all-reduce for PyTorch tensors: docs/expert-exchange-python.md and all-reduce.md."""
+"""Dispatch, combine and all-reduce for PyTorch tensors: docs/libraries/expert-exchange-python.md and all-reduce.md."""
 
 from shunter.ep._native import RankFailure, gather_between_threads
 from shunter.ep.all_reduce import AllReduce

@@ -27,7 +27,7 @@ def fit(cases: Sequence[Case], start: Efficiencies) -> Efficiencies:
 
 
 def table_rows(table: Efficiencies) -> list[str]:
-    """As docs/plan.md has them."""
+    """As docs/operators/plan.md has them."""
 
     def us(value: float) -> str:
         return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

@@ -74,7 +74,7 @@ class Routes:
         return self.tokens * peers * rows * self._row(way)
 
     def kernel_seconds(self, kernels: Kernels, way: int) -> float:
-        """Of the stages in docs/expert-exchange.md, with what they move in the rank's own memory."""
+        """Of the stages in docs/libraries/expert-exchange.md, with what they move in the rank's own memory."""
         own, rows = self.tokens * self.hidden * BF16_BYTES, self.tokens * self.top_k * self._row(way)
         crossing = self.network_bytes(way)
         if way == DISPATCH:

@@ -1,4 +1,4 @@
-"""The times in docs/performance.md and docs/expert-exchange.md, each with the way to predict it."""
+"""The times in docs/operators/performance.md and docs/libraries/expert-exchange.md, each with the way to predict it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace

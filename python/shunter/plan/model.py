@@ -71,7 +71,7 @@ def spelled_out(config: Config) -> Config:
 
 
 def quantizes_activations(config: Config, weights: Format) -> bool:
-    """Whether microscaled `weights` take their input in that format too, as docs/blackwell.md has it."""
+    """Whether microscaled `weights` take their input in that format too, as docs/operators/blackwell.md has it."""
     if weights != format_of(config):
         return weights == Format.MXFP8
     declared = config.get("quantization_config") or {}

@@ -1,1 +1,1 @@
-"""One OpenAI endpoint in front of any number of prefillers and decoders. See docs/router.md."""
+"""One OpenAI endpoint in front of any number of prefillers and decoders. See docs/operators/router.md."""

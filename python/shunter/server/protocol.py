@@ -1,4 +1,4 @@
-"""What a router and its replicas say to each other. docs/disaggregation.md describes the exchange.
+"""What a router and its replicas say to each other. docs/operators/disaggregation.md describes the exchange.
 
 Bodies are MessagePack, except for a client's request and for errors, which have OpenAI's shape. With a
 cluster secret, every request carries it as a bearer token.

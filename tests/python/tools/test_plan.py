@@ -372,7 +372,7 @@ def test_an_error_is_one_line(tmp_path):
 
 
 def test_every_flag_is_documented():
-    manual = (Path(__file__).parents[3] / "docs/plan.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs/operators/plan.md").read_text()
     flags = [
         name for parameter in COMMANDS["plan"].params for name in parameter.opts if name.startswith("--")
     ]

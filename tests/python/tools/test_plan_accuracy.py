@@ -45,7 +45,7 @@ def test_the_table_is_the_fit_and_owes_nothing_to_held_out_cases():
 
 
 def test_the_manual_shows_the_present_errors():
-    manual = (Path(__file__).parents[3] / "docs/plan.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs/operators/plan.md").read_text()
     assert [row for row in table_rows(MEASURED) if row not in manual] == []
 
 
@@ -70,7 +70,7 @@ def test_wider_exchanges_follow_from_ep16(network, ranks, published_us):
 
 @pytest.mark.parametrize(
     ("ranks", "tokens", "bulk", "written_mb", "buffers_mb"),
-    [  # From docs/expert-exchange.md.
+    [  # From docs/libraries/expert-exchange.md.
         (16, 128, False, 10.4, 148),
         (32, 128, False, 16.2, 413),
         (64, 128, False, 19.3, 534),

@@ -1,4 +1,4 @@
-"""DeepEP's `Buffer`, on shunter.ep. docs/expert-exchange-python.md lists what differs."""
+"""DeepEP's `Buffer`, on shunter.ep. docs/libraries/expert-exchange-python.md lists what differs."""
 
 import sys
 
