@@ -66,7 +66,7 @@ std::vector<float> attend_plainly(const AttentionCase& shape, const HostOperands
   return out;
 }
 
-double attention_error(Rig& rig, const AttentionCase& shape, const Gqa& op, const Tensor& rotated_queries,
+double attention_error(Rig& rig, const AttentionCase& shape, const Gqa& op, const Tensor& rope_queries,
                        std::span<const int32_t> pages) {
   const int64_t pages_each = ceil_div(shape.context, kPageTokens);
   double error = 0;
@@ -77,7 +77,7 @@ double attention_error(Rig& rig, const AttentionCase& shape, const Gqa& op, cons
       const int64_t row = sequence * shape.new_tokens + token;
       const int64_t visible = shape.context - shape.new_tokens + token + 1;
       given.query = rig.download(op.queries[row]);
-      if (rotated_queries) given.rotated_query = rig.download(rotated_queries[row]);
+      if (rope_queries) given.rotated_query = rig.download(rope_queries[row]);
       error =
           std::max(error, relative_error(rig.download(op.out[row]), attend_plainly(shape, given, visible)));
     }

@@ -9,35 +9,35 @@
 // I32 tensors with one record a row.
 namespace shunter {
 
-/// Tokens in a KV page. One head's part of a page is then 16 KiB at 128 BF16 channels.
+/// Tokens in a KV page. One head's part of a page is 16 KiB at 128 BF16 channels.
 inline constexpr int kPageTokens = 64;
 
 /// The width of an I32 tensor whose rows are `Record`s.
 template <typename Record>
 inline constexpr int64_t kWords = sizeof(Record) / sizeof(int32_t);
 
-/// The most draft tokens that a sequence brings to a step.
+/// Upper bound on a sequence's draft tokens in one step.
 inline constexpr int kMaxDrafts = 7;
 
-/// Rows of recurrent state, beyond those of the slots, that stand for a prefix. Row 0 means none.
+/// Rows of recurrent state, after those of the slots, that the prefix cache keeps. Row 0 means none.
 struct Snapshots {
-  int32_t from_row;   // The span goes on from this row, and not from its slot's.
-  int32_t to_row;     // Gets the state as it is after `to_length` tokens. Never set in a decoding span.
+  int32_t from_row;   // The span resumes from this row instead of its slot's.
+  int32_t to_row;     // This row gets the state after `to_length` tokens. A decode span never sets it.
   int32_t to_length;  // A multiple of kPageTokens, above the span's start and at most its `length`.
 };
 
-/// One sequence's share of a step. Padding has `length` 0, and one token unless it is among decoding spans.
+/// One sequence's tokens in a step. Padding has `length` 0, and one token unless it is among decode spans.
 struct Span {
   int32_t slot;         // Its row of the token history.
   int32_t first_token;  // Its first row of the step's activations. Spans are in order and leave no gaps.
   int32_t token_count;
   int32_t length;      // Tokens in its KV cache once this step's are written. This step's are the last.
   int32_t first_page;  // Where its pages start in `Batch::pages`.
-  int32_t accepted;    // Of a decoding span: how many drafts of the sequence's last step turned out right.
+  int32_t accepted;    // In a decode span, the number of drafts that the sequence's last step accepted.
   Snapshots snapshots;
 };
 
-/// The tokens that get a row of logits: all of a decoding span's, and the last of any other.
+/// The tokens that get a row of logits: all of a decode span's, and the last of any other.
 struct ScoredRows {
   int decode_count = 0;
   int decode_width = 1;
@@ -45,27 +45,27 @@ struct ScoredRows {
   [[nodiscard]] SHUNTER_HOST_DEVICE int count_of(int span) const {
     return span < decode_count ? decode_width : 1;
   }
-  /// Given the number of spans, the number of rows.
+  /// A span's first row. Passing the number of spans gives the number of rows.
   [[nodiscard]] SHUNTER_HOST_DEVICE int first_of(int span) const {
     return span + (span < decode_count ? span : decode_count) * (decode_width - 1);
   }
   [[nodiscard]] SHUNTER_HOST_DEVICE int span_of(int row) const {
     return row < decode_count * decode_width ? row / decode_width : row - decode_count * (decode_width - 1);
   }
-  /// How many of its span's tokens follow a row's.
+  /// The number of tokens that follow this row's token in its span.
   [[nodiscard]] SHUNTER_HOST_DEVICE int tokens_after(int row) const {
     return first_of(span_of(row) + 1) - 1 - row;
   }
 };
 
-/// The fields that are not tensors choose kernels and grids, so a captured step keeps them.
+/// The fields that are not tensors choose kernels and grids, so a CUDA graph fixes them.
 struct Batch {
   Tensor spans;          // [sequences] of Span
   Tensor pages;          // I32 [any]: each sequence's page numbers, one sequence after another
-  int decode_count = 0;  // These come first, with `decode_width` tokens each. Later spans may have any count.
-  int token_count = 0;   // Over all spans.
-  int decode_width = 1;  // A token that is certain, and then its drafts.
-  // In the second half of a step that only decodes, the first half's tokens. `Span::first_token` counts them,
+  int decode_count = 0;  // Decode spans come first, with `decode_width` tokens each. The rest are prefill.
+  int token_count = 0;   // The sum over all spans.
+  int decode_width = 1;  // One verified token, and then its drafts.
+  // The tokens of a decode step's first micro-batch, if this is its second. `Span::first_token` counts them,
   // but the activations start after them.
   int skipped_tokens = 0;
 

@@ -15,7 +15,7 @@ struct SamplingRow {
   uint64_t seed = 0;
   int32_t wanted = 1;  // 0 for padding, and for a prompt that this step does not finish.
   int32_t prompt_length = 0;
-  float temperature = 0;  // 0 takes the best score, and the lowest id among equals.
+  float temperature = 0;  // 0 is greedy, and the lowest id wins a tie.
   int32_t top_k = 0;      // 0 keeps all.
   float top_p = 1;
   float min_p = 0;
@@ -24,7 +24,7 @@ struct SamplingRow {
   float presence_penalty = 0;
   int32_t bias_count = 0;
   int32_t top_logprobs = 0;
-  int32_t mask_count = 0;  // Of `Sample::masks`. If there are any, no token is kept that lacks one.
+  int32_t mask_count = 0;  // Rows in `Sample::masks`. If not 0, only a token that had a mask is accepted.
 };
 
 /// A sequence names each token at most once.
@@ -37,7 +37,7 @@ struct LogitBias {
 struct Sampled {
   int32_t token;
   float logprob;
-  // Best first, and the lowest id among equals. Past the end of a tiny vocabulary, -1.
+  // The best comes first, and the lowest id wins a tie. Entries past the end of a tiny vocabulary are -1.
   int32_t top_tokens[kMaxTopLogprobs];  // NOLINT(modernize-avoid-c-arrays): device code reads these.
   float top_logprobs[kMaxTopLogprobs];  // NOLINT(modernize-avoid-c-arrays)
 };
@@ -46,7 +46,7 @@ SHUNTER_HOST_DEVICE inline bool has_penalties(const SamplingRow& row) {
   return row.repetition_penalty != 1 || row.frequency_penalty != 0 || row.presence_penalty != 0;
 }
 
-/// A mask has a bit for each token, from the lowest of each word.
+/// A mask has a bit for each token, starting at each word's lowest bit.
 SHUNTER_HOST_DEVICE inline bool allows(const uint32_t* mask, int token) {
   return (mask[token / 32] >> static_cast<unsigned>(token % 32) & 1U) != 0;
 }
@@ -71,7 +71,7 @@ SHUNTER_HOST_DEVICE inline uint64_t noise_key(uint64_t seed, int position) {
   return scramble(scramble(seed) + static_cast<uint64_t>(position));
 }
 
-/// The random bits behind a token's noise. The smaller their value, the larger it is.
+/// The random bits behind a token's noise. A smaller value gives larger noise.
 SHUNTER_HOST_DEVICE inline uint32_t noise_bits(uint64_t key, int token) {
   return static_cast<uint32_t>(scramble(key + static_cast<uint64_t>(token)) >> 32U);
 }
@@ -84,8 +84,8 @@ SHUNTER_HOST_DEVICE inline float noise_uniform(uint64_t key, int token) {
 /// The token with the largest score / temperature + noise is a draw from the softmax.
 inline float gumbel_noise(uint64_t key, int token) { return -logf(-log1pf(-noise_uniform(key, token))); }
 
-/// Above `gumbel_noise`, and ten times cheaper on the host. The noise is at most -log of its uniform, and
-/// each leading zero of the uniform's bits adds less than 0.7 to that.
+/// An upper bound on `gumbel_noise`, ten times cheaper on the host. The noise is at most -log of its uniform,
+/// and each leading zero of the uniform's bits adds less than 0.7 to that.
 inline float noise_limit(uint64_t key, int token) {
   return 0.7F * static_cast<float>(std::countl_zero(noise_bits(key, token)) + 1);
 }

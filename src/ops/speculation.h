@@ -3,19 +3,19 @@
 #include "ops/batch.h"
 #include "ops/sampling.h"
 
-// The ops of speculation, in the notation of ops.h. K is the number of drafts. A step is planned before the
-// one ahead of it has landed, so only the device knows how far a sequence has come.
+// The ops of speculative decoding, in the notation of ops.h. K is the number of draft tokens. A step is
+// scheduled before the previous one has finished, so only the device knows a sequence's true length.
 //
 // Both ops write spans. `LocateTokens` must come between them and any op that takes those spans in a Batch.
 namespace shunter {
 
 /// Where a sequence's last step left it.
 struct SpeculationState {
-  int32_t length;  // Of the tokens that are certain.
+  int32_t length;  // The number of verified tokens.
   int32_t accepted;
 };
 
-/// Gives each decoding span, but for padding, its true `length` and `accepted`.
+/// Gives each decode span that is not padding its true `length` and `accepted`.
 struct ResumeSpans {
   Batch batch;
   Tensor speculation_states;  // [slots] of SpeculationState
@@ -28,17 +28,17 @@ struct ResumeSpans {
 struct AcceptDrafts {
   Batch batch;
   Tensor settings;            // [S] of SamplingRow
-  float synthetic_rate = -1;  // If not negative, the probability with which any draft is taken as right.
+  float synthetic_rate = -1;  // If not negative, the probability with which any draft is accepted.
   Tensor sampled;             // [scored rows] of Sampled. The rows that are not kept get a token of -1.
   Tensor history;             // As in LocateTokens. It holds the drafts, and gets the last kept token.
   Tensor speculation_states;  // out, [slots] of SpeculationState
   Tensor last_tokens;         // out, I32 [S]: the activation row that gave the last kept token
-  // out, [K * S] of Span. Run j has a span of one token for each sequence, whose logits give draft j, or
+  // out, [K * S] of Span. Draft pass j has a one-token span for each sequence, whose logits give draft j, or
   // padding if the sequence samples nothing.
   Tensor draft_spans;
 };
 
-/// An `AcceptDrafts`, as both back ends carry it out.
+/// The implementation of `AcceptDrafts` that both back ends share.
 class Acceptance {
  public:
   explicit Acceptance(const AcceptDrafts& op)
@@ -56,7 +56,7 @@ class Acceptance {
 
   [[nodiscard]] SHUNTER_HOST_DEVICE int span_count() const { return span_count_; }
 
-  SHUNTER_HOST_DEVICE void settle(int index) const {
+  SHUNTER_HOST_DEVICE void accept(int index) const {
     const Span span = spans_[index];
     const bool wanted = settings_[index].wanted != 0;
     const int rejected = wanted ? keep_tokens(index) : 0;
@@ -79,13 +79,13 @@ class Acceptance {
     int32_t* tokens = history_ + span.slot * history_stride_ + first;
     Sampled* sampled = sampled_ + scored_.first_of(index);
     const int masks = settings_[index].mask_count;
-    const int most = masks > 0 && masks <= drafts ? masks - 1 : drafts;
+    const int limit = masks > 0 && masks <= drafts ? masks - 1 : drafts;
     int accepted = 0;
-    for (; accepted < most; ++accepted) {
-      const uint32_t luck = noise_bits(noise_key(settings_[index].seed, first + accepted), -1);
-      const bool is_right = synthetic_rate_ < 0 ? sampled[accepted].token == tokens[accepted]
-                                                : static_cast<float>(luck >> 8U) * 0x1p-24F < synthetic_rate_;
-      if (!is_right) break;
+    for (; accepted < limit; ++accepted) {
+      const uint32_t bits = noise_bits(noise_key(settings_[index].seed, first + accepted), -1);
+      const bool matches = synthetic_rate_ < 0 ? sampled[accepted].token == tokens[accepted]
+                                               : static_cast<float>(bits >> 8U) * 0x1p-24F < synthetic_rate_;
+      if (!matches) break;
       sampled[accepted].token = tokens[accepted];
     }
     tokens[accepted] = sampled[accepted].token;
@@ -107,7 +107,7 @@ class Acceptance {
   Span* draft_spans_;
 };
 
-/// What `ResumeSpans` does to one decoding span.
+/// What `ResumeSpans` does to one decode span.
 SHUNTER_HOST_DEVICE inline void resume(Span& span, const SpeculationState* speculation_states) {
   if (span.length == 0) return;
   span.length = speculation_states[span.slot].length + span.token_count - 1;

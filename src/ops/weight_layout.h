@@ -6,7 +6,7 @@
 namespace shunter {
 
 static_assert(kScaleTileRows == kScaleBlock,
-              "in every format, a row of scales covers as many rows of values");
+              "in every format, a row of scales covers the same number of weight rows");
 
 inline Shape with_last_two(const Shape& shape, int64_t rows, int64_t columns) {
   return shape.rank() == 3 ? Shape{shape[0], rows, columns} : Shape{rows, columns};
@@ -23,7 +23,7 @@ inline int64_t scale_row(const Shape& weight, int64_t row) {
   return row / weight[-2] * ceil_div(weight[-2], kScaleBlock) + row % weight[-2] / kScaleBlock;
 }
 
-/// Gets each tensor from `take(dtype, shape)`.
+/// Builds a weight whose tensors are allocated by `take(dtype, shape)`.
 template <typename Take>
 Matrix quantized_weight(Format format, const Shape& shape, const Take& take) {
   Matrix weight;
@@ -36,7 +36,7 @@ Matrix quantized_weight(Format format, const Shape& shape, const Take& take) {
   return weight;
 }
 
-/// Of E2M1 values whose codes are all equally likely, as `FillRandom` makes them.
+/// The standard deviation of E2M1 values whose codes are all equally likely, as `FillRandom` makes them.
 inline constexpr float kRandomFp4Deviation = 2.926175F;
 
 }  // namespace shunter

@@ -19,7 +19,7 @@ int64_t head_bytes(const CachePart& part) {
 Cut::Side recurrent_side(Kind kind, const Placement& place, int32_t slot, int32_t length) {
   if (kind == Kind::kState) return {{slot}, place.stride, place.offset};
   Cut::Side side{.stride = place.ring_stride, .offset = place.offset + slot * place.stride};
-  for (int32_t position = std::max(length - (kFilterTaps - 1), 0); position < length; ++position)
+  for (int32_t position = std::max(length - (kConvWidth - 1), 0); position < length; ++position)
     side.indices.push_back(static_cast<int32_t>(position % place.ring));
   return side;
 }

@@ -23,7 +23,7 @@ DecoderConfig read_sizes(const Json& json, bool sparse) {
   DecoderConfig config =
       read_decoder_config(json, {.rope = {.rotated_share = 0.25}, .head_dim = 256, .has_delta_layers = true});
   const Json taps = json["linear_conv_kernel_dim"];
-  taps.expect(taps.integer(1, 64) == kFilterTaps, "Shunter supports only ", kFilterTaps);
+  taps.expect(taps.integer(1, 64) == kConvWidth, "Shunter supports only ", kConvWidth);
   json["attn_output_gate"].expect(json["attn_output_gate"].boolean_or(true),
                                   "Qwen3.5's attention is always gated");
   const Json gate = json["output_gate_type"];

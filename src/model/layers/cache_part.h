@@ -11,7 +11,7 @@ struct CachePart {
   enum class Kind : uint8_t {
     kPages,  // [pages, heads, ...]
     kState,  // [slots, heads, ...]
-    kRing,   // [slots, ring, heads * channels]: the last kFilterTaps - 1 positions, with p at p % ring
+    kRing,   // [slots, ring, heads * channels]: the last kConvWidth - 1 positions, with p at p % ring
   };
 
   Kind kind;

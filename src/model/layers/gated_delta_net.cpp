@@ -21,7 +21,7 @@ GatedDeltaNet::GatedDeltaNet(const Module& linear_attn, const DecoderConfig& con
       {{"in_proj_qkv", q}, {"in_proj_qkv", k}, {"in_proj_qkv", v}, {"in_proj_z", values}}, config.hidden);
   in_proj_ba_ =
       linear_attn.fuse({{"in_proj_b", heads_}, {"in_proj_a", heads_}}, config.hidden, Role::kClassifier);
-  conv1d_ = linear_attn["conv1d"].filters({channels, 1, kFilterTaps}, {q, k, v});
+  conv1d_ = linear_attn["conv1d"].filters({channels, 1, kConvWidth}, {q, k, v});
   a_log_ = linear_attn["A_log"].bias(heads_);
   dt_bias_ = linear_attn["dt_bias"].bias(heads_);
   norm_ = linear_attn["norm"].norm(config_.value_dim);  // Unlike the model's others, it has no offset.
@@ -30,21 +30,21 @@ GatedDeltaNet::GatedDeltaNet(const Module& linear_attn, const DecoderConfig& con
 
 void GatedDeltaNet::place_cache(Arena& arena, const CacheSize& size) {
   const auto [key_heads, heads, key_dim, value_dim] = config_;
-  state_ = {.matrices = arena.take(DType::kF32, {size.states, heads, value_dim, key_dim}),
-            .inputs = arena.take(size.activations,
-                                 {size.states, GdnState::ring(size.decode_width), conv1d_.size(0)}),
-            .pending = arena.take(DType::kF32, {size.states, heads, size.decode_width - 1,
-                                                GdnState::pending_floats(key_dim, value_dim)})};
+  state_ = {
+      .recurrent = arena.take(DType::kF32, {size.states, heads, value_dim, key_dim}),
+      .conv = arena.take(size.activations, {size.states, GdnState::ring(size.decode_width), conv1d_.size(0)}),
+      .pending = arena.take(DType::kF32, {size.states, heads, size.decode_width - 1,
+                                          GdnState::pending_floats(key_dim, value_dim)})};
 }
 
 // Nothing is pending after a prompt.
 std::vector<CachePart> GatedDeltaNet::cache_parts() const {
   const int64_t keys = config_.key_heads * config_.key_dim;
   const int64_t values = config_.value_heads * config_.value_dim;
-  return {{CachePart::Kind::kState, state_.matrices, heads_},
-          {CachePart::Kind::kRing, state_.inputs.slice(2, 0, keys), key_heads_},
-          {CachePart::Kind::kRing, state_.inputs.slice(2, keys, keys), key_heads_},
-          {CachePart::Kind::kRing, state_.inputs.slice(2, 2 * keys, values), heads_}};
+  return {{CachePart::Kind::kState, state_.recurrent, heads_},
+          {CachePart::Kind::kRing, state_.conv.slice(2, 0, keys), key_heads_},
+          {CachePart::Kind::kRing, state_.conv.slice(2, keys, keys), key_heads_},
+          {CachePart::Kind::kRing, state_.conv.slice(2, 2 * keys, values), heads_}};
 }
 
 InputForm GatedDeltaNet::input_form(const Step& step) const {
@@ -63,9 +63,9 @@ Contribution GatedDeltaNet::forward(const Step& step, const Hidden& hidden) cons
                              .keys = in_proj_qkvz_.part(qkvz, 1),
                              .values = in_proj_qkvz_.part(qkvz, 2),
                              .gates = in_proj_qkvz_.part(qkvz, 3),
-                             .strengths = in_proj_ba_.part(ba, 0),
-                             .steps = in_proj_ba_.part(ba, 1),
-                             .filters = conv1d_,
+                             .b = in_proj_ba_.part(ba, 0),
+                             .a = in_proj_ba_.part(ba, 1),
+                             .conv_weight = conv1d_,
                              .a_log = a_log_,
                              .dt_bias = dt_bias_,
                              .norm = norm_,

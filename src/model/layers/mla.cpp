@@ -32,12 +32,12 @@ MlaAttention::MlaAttention(const Module& self_attn, const DecoderConfig& config)
 
 void MlaAttention::place_cache(Arena& arena, const CacheSize& size) {
   cache_ = {.latents = arena.take(size.keys_and_values, {size.pages, 1, kPageTokens, config_.rank}),
-            .rotated = arena.take(size.activations, {size.pages, 1, kPageTokens, config_.rotary})};
+            .rope_keys = arena.take(size.activations, {size.pages, 1, kPageTokens, config_.rotary})};
 }
 
 std::vector<CachePart> MlaAttention::cache_parts() const {
   return {{CachePart::Kind::kPages, cache_.latents, Share::all(1)},
-          {CachePart::Kind::kPages, cache_.rotated, Share::all(1)}};
+          {CachePart::Kind::kPages, cache_.rope_keys, Share::all(1)}};
 }
 
 InputForm MlaAttention::input_form(const Step& step) const { return step.input_form(down_proj_.weight); }
@@ -64,8 +64,8 @@ Contribution MlaAttention::forward(const Step& step, const Hidden& hidden) const
   };
   const SplitQueries split{.queries = compress(step, hidden),
                            .rotary = step.rotary,
-                           .plain = step.buffer(rows, config_.plain),
-                           .rotated = step.buffer(rows, config_.rotary),
+                           .nope = step.buffer(rows, config_.plain),
+                           .rope = step.buffer(rows, config_.rotary),
                            .groups = step.scratch->take_records<ExpertGroup>(heads_),
                            .rows = step.scratch->take(DType::kI32, {rows})};
   step.ops.split_queries(split);
@@ -73,8 +73,8 @@ Contribution MlaAttention::forward(const Step& step, const Hidden& hidden) const
   const Grouping by_head{.groups = split.groups, .input_rows = split.rows, .output_rows = split.rows};
   const Tensor mixed = step.buffer(rows, config_.rank);
   step.ops.mla({.batch = step.batch,
-                .queries = by_token(step.project(split.plain, key_proj_, by_head)),
-                .rotated_queries = by_token(split.rotated),
+                .queries = by_token(step.project(split.nope, key_proj_, by_head)),
+                .rope_queries = by_token(split.rope),
                 .cache = cache_,
                 .scale = scale_,
                 .out = by_token(mixed)});

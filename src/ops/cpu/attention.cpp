@@ -112,7 +112,7 @@ void gqa(Workers& workers, const Gqa& op) { attend_chunks(workers, op, {}); }
 
 void mla(Workers& workers, const Mla& op) {
   attend_chunks(workers, {op.batch, op.queries, {op.cache.latents, op.cache.latents}, op.scale, op.out},
-                {op.rotated_queries, op.cache.rotated});
+                {op.rope_queries, op.cache.rope_keys});
 }
 
 }  // namespace shunter::cpu

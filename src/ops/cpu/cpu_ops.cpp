@@ -50,7 +50,7 @@ class CpuOps final : public Ops {
 
   void accept_drafts(const AcceptDrafts& op) override {
     const Acceptance acceptance(op);
-    for (int index = 0; index < acceptance.span_count(); ++index) acceptance.settle(index);
+    for (int index = 0; index < acceptance.span_count(); ++index) acceptance.accept(index);
   }
 
  private:

@@ -12,7 +12,7 @@
 namespace shunter::cpu {
 namespace {
 
-constexpr int kPastTaps = kFilterTaps - 1;
+constexpr int kPastTaps = kConvWidth - 1;
 
 float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
 float softplus(float x) { return std::max(x, 0.0F) + std::log1p(std::exp(-std::abs(x))); }
@@ -45,7 +45,7 @@ struct Place {
   }
 
   [[nodiscard]] std::byte* in_ring(int row, int position, const Channels& channels) const {
-    const Tensor& rings = op.state.inputs;
+    const Tensor& rings = op.state.conv;
     return address(rings, row, position % rings.size(1) * rings.size(2) + channels.offset + channels.column);
   }
 
@@ -69,8 +69,8 @@ class Recurrence {
       : op_(place.op),
         place_(place),
         head_(head),
-        key_dim_(op_.state.matrices.size(3)),
-        value_dim_(op_.state.matrices.size(2)),
+        key_dim_(op_.state.recurrent.size(3)),
+        value_dim_(op_.state.recurrent.size(2)),
         matrix_(matrix_in(place.span.slot)) {
     const int64_t widest = std::max(key_dim_, value_dim_);
     std::tie(query_, update_, value_, row_, ones_, draft_matrix_) = std::tuple_cat(scratch.floats(
@@ -97,7 +97,7 @@ class Recurrence {
 
  private:
   [[nodiscard]] int64_t elements() const { return value_dim_ * key_dim_; }
-  [[nodiscard]] float* matrix_in(int row) const { return op_.state.matrices[row][head_].data<float>(); }
+  [[nodiscard]] float* matrix_in(int row) const { return op_.state.recurrent[row][head_].data<float>(); }
   [[nodiscard]] float* pending(int draft) const {
     return op_.state.pending[place_.span.slot][head_][draft].data<float>();
   }
@@ -121,7 +121,7 @@ class Recurrence {
     float* const key = update;
     float* const correction = update + key_dim_;
     const int64_t key_width = op_.keys.size(1);
-    const int64_t key_column = head_ / (op_.state.matrices.size(1) / (key_width / key_dim_)) * key_dim_;
+    const int64_t key_column = head_ / (op_.state.recurrent.size(1) / (key_width / key_dim_)) * key_dim_;
     convolve(position, {op_.queries, 0, key_column, key_dim_}, query_);
     convolve(position, {op_.keys, key_width, key_column, key_dim_}, key);
     convolve(position, {op_.values, 2 * key_width, head_ * value_dim_, value_dim_}, value_);
@@ -133,9 +133,9 @@ class Recurrence {
     };
     constexpr float kNegligible = -69;  // 1e-30. Smaller decays would lead to slow subnormals.
     const float log_decay = -std::exp(op_.a_log.data<float>()[head_]) *
-                            softplus(of_token(op_.steps) + op_.dt_bias.data<float>()[head_]);
+                            softplus(of_token(op_.a) + op_.dt_bias.data<float>()[head_]);
     const float factor = update[key_dim_ + value_dim_] = log_decay < kNegligible ? 0 : std::exp(log_decay);
-    const float strength = sigmoid(of_token(op_.strengths));
+    const float strength = sigmoid(of_token(op_.b));
 
     decay(factor);
     recall(key, correction);
@@ -144,12 +144,12 @@ class Recurrence {
   }
 
   void convolve(int position, const Channels& channels, float* out) const {
-    const float* filters = op_.filters.data<float>() + (channels.offset + channels.column) * kFilterTaps;
+    const float* filters = op_.conv_weight.data<float>() + (channels.offset + channels.column) * kConvWidth;
     std::fill_n(out, channels.count, 0.0F);
-    for (int tap = std::max(kPastTaps - position, 0); tap < kFilterTaps; ++tap) {
+    for (int tap = std::max(kPastTaps - position, 0); tap < kConvWidth; ++tap) {
       convert(place_.input(position - kPastTaps + tap, channels), channels.tensor.dtype(), row_, DType::kF32,
               channels.count);
-      for (int64_t i = 0; i < channels.count; ++i) out[i] += filters[i * kFilterTaps + tap] * row_[i];
+      for (int64_t i = 0; i < channels.count; ++i) out[i] += filters[i * kConvWidth + tap] * row_[i];
     }
     gate(out, ones_, channels.count);
   }
@@ -213,14 +213,14 @@ void keep_inputs(const Place& place, int row, int length, int end) {
 
 void gated_delta_rule(Workers& workers, const GatedDeltaRule& op) {
   const int64_t span_count = op.batch.spans.size(0);
-  const int64_t heads = op.state.matrices.size(1);
+  const int64_t heads = op.state.recurrent.size(1);
   workers.for_each(span_count * heads, [&](int64_t task, Scratch& scratch) {
     const Place place(op, task / heads);
     if (place.span.length > 0) Recurrence(place, task % heads, scratch).run();
   });
 
   // Heads share the rings' queries and keys, so these change only now.
-  workers.for_rows(span_count, kPastTaps * op.state.inputs.size(2), [&](int64_t index, Scratch& /*scratch*/) {
+  workers.for_rows(span_count, kPastTaps * op.state.conv.size(2), [&](int64_t index, Scratch& /*scratch*/) {
     const Place place(op, index);
     const Span& span = place.span;
     if (span.length == 0) {

@@ -41,15 +41,15 @@ void mla_rope_and_cache(Workers& workers, const MlaRopeAndCache& op) {
     rotate_pairs(rotated, op.rotary, token);
     rotated[0] += nan_unless_all_finite(key, op.key_norm.size(0));
     store_in_cache(key, op.cache.latents, cache_row);
-    store_in_cache(rotated, op.cache.rotated, cache_row);
+    store_in_cache(rotated, op.cache.rope_keys, cache_row);
   });
 }
 
 void split_queries(Workers& workers, const SplitQueries& op) {
   const auto tokens = static_cast<int32_t>(op.queries.size(0));
   const auto heads = static_cast<int32_t>(op.groups.size(0));
-  const int64_t plain = op.plain.size(1);
-  const int64_t width = plain + op.rotated.size(1);
+  const int64_t plain = op.nope.size(1);
+  const int64_t width = plain + op.rope.size(1);
   for (int32_t head = 0; head < heads; ++head)
     op.groups.data<ExpertGroup>()[head] = {head, head * tokens, tokens};
   workers.for_rows(op.rows.size(0), width, [&](int64_t row, Scratch& scratch) {
@@ -58,8 +58,8 @@ void split_queries(Workers& workers, const SplitQueries& op) {
     op.rows.data<int32_t>()[row % heads * tokens + token] = static_cast<int32_t>(row);
     load(op.queries, {token, row % heads * width, width}, values);
     rotate_pairs(values + plain, op.rotary, token);
-    store(values, op.plain, {row, 0, plain});
-    store(values + plain, op.rotated, {row, 0, width - plain});
+    store(values, op.nope, {row, 0, plain});
+    store(values + plain, op.rope, {row, 0, width - plain});
   });
 }
 

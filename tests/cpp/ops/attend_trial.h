@@ -49,7 +49,7 @@ class Trial {
     if (attention.skipped_tokens > 0) skip(attention.skipped_tokens);
     if (!latent()) return;
     rotated_keys_ = random_cache(heads_.rotated, OpTest::act());
-    rotated_queries_ =
+    rope_queries_ =
         test.random_input(OpTest::act(), {batch_.batch.token_count, heads_.group * heads_.rotated}, 3);
   }
 
@@ -64,12 +64,8 @@ class Trial {
 
   void run(const Gqa& op) {
     if (!latent()) return test_.ops().gqa(op);
-    test_.ops().mla({op.batch,
-                     op.queries,
-                     rotated_queries_.tensor,
-                     {keys_.tensor, rotated_keys_.tensor},
-                     op.scale,
-                     op.out});
+    test_.ops().mla(
+        {op.batch, op.queries, rope_queries_.tensor, {keys_.tensor, rotated_keys_.tensor}, op.scale, op.out});
   }
 
   /// Every element must be written. Large steps compare only some of each token's heads.
@@ -149,7 +145,7 @@ class Trial {
                                       &keys_.values[offset(span, position, kv_head)], heads_.dim);
       if (latent()) {
         scores[position] +=
-            scale_ * dot(&rotated_queries_.values[(token * heads_.group + head) * heads_.rotated],
+            scale_ * dot(&rope_queries_.values[(token * heads_.group + head) * heads_.rotated],
                          &rotated_keys_.values[batch_.cache_row(span, position) * heads_.rotated],
                          heads_.rotated);
       }
@@ -188,7 +184,7 @@ class Trial {
   Input values_;
   Input queries_;
   Input rotated_keys_;
-  Input rotated_queries_;
+  Input rope_queries_;
 };
 
 inline std::string describe(const Attention& attention) {

@@ -25,7 +25,7 @@ struct DeltaHeads {
 /// What a sequence remembers.
 struct DeltaMemory {
   std::vector<double> matrices;  // [Hv, Dv, Dk]
-  std::vector<float> inputs;     // [kFilterTaps - 1, C], the oldest first
+  std::vector<float> inputs;     // [kConvWidth - 1, C], the oldest first
 };
 
 struct DeltaToken {
@@ -54,7 +54,7 @@ struct DeltaReference {
 
   [[nodiscard]] DeltaMemory blank() const {
     return {std::vector<double>(heads.value_heads * heads.matrix()),
-            std::vector<float>((kFilterTaps - 1) * heads.channels())};
+            std::vector<float>((kConvWidth - 1) * heads.channels())};
   }
 
   std::vector<DeltaOutput> absorb(DeltaMemory& memory, const DeltaToken& token) const {
@@ -104,8 +104,8 @@ struct DeltaReference {
     memory.inputs.insert(memory.inputs.end(), inputs, inputs + channels);
     std::vector<double> convolved(channels);
     for (int64_t c = 0; c < channels; ++c) {
-      for (int tap = 0; tap < kFilterTaps; ++tap)
-        convolved[c] += double{filters[c * kFilterTaps + tap]} * memory.inputs[tap * channels + c];
+      for (int tap = 0; tap < kConvWidth; ++tap)
+        convolved[c] += double{filters[c * kConvWidth + tap]} * memory.inputs[tap * channels + c];
       convolved[c] = silu(convolved[c]);
     }
     memory.inputs.erase(memory.inputs.begin(), memory.inputs.begin() + channels);

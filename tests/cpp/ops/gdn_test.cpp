@@ -40,20 +40,20 @@ class Trial {
         scalar_stride_(2 * heads_.value_heads + 1),
         common_(test.random().bells(activation_stride_ + scalar_stride_)),
         reference_{heads_,
-                   test.random().bells(heads_.channels() * kFilterTaps, 0.5F),
+                   test.random().bells(heads_.channels() * kConvWidth, 0.5F),
                    a_log(layer),
                    test.random().bells(heads_.value_heads),
                    test.random().bells(heads_.value_dim, 0.3F, 1),
                    1e-6F},
         rows_(layer.rows) {
     const auto [key_heads, value_heads, key_dim, value_dim] = heads_;
-    op_.filters = test.input(reference_.filters, DType::kF32, {heads_.channels(), kFilterTaps}).tensor;
+    op_.conv_weight = test.input(reference_.filters, DType::kF32, {heads_.channels(), kConvWidth}).tensor;
     op_.a_log = test.input(reference_.a_log, DType::kF32, {value_heads}).tensor;
     op_.dt_bias = test.input(reference_.dt_bias, DType::kF32, {value_heads}).tensor;
     op_.norm = test.input(reference_.norm, DType::kF32, {value_dim}).tensor;
     op_.epsilon = reference_.epsilon;
-    op_.state.matrices = test.poisoned(DType::kF32, {layer.rows, value_heads, value_dim, key_dim});
-    op_.state.inputs =
+    op_.state.recurrent = test.poisoned(DType::kF32, {layer.rows, value_heads, value_dim, key_dim});
+    op_.state.conv =
         test.poisoned(OpTest::act(), {layer.rows, GdnState::ring(layer.most_width), heads_.channels()});
     if (layer.most_width == 1) return;
     op_.state.pending = test.poisoned(DType::kF32, {layer.rows, value_heads, layer.most_width - 1,
@@ -76,8 +76,8 @@ class Trial {
 
     const auto out = test_.floats(op_.out);
     for (int i = 0; i < std::ssize(spans_); ++i) follow(spans_[i], i < std::ssize(decodes), out);
-    const auto matrices = test_.floats(op_.state.matrices);
-    const auto rings = test_.floats(op_.state.inputs);
+    const auto matrices = test_.floats(op_.state.recurrent);
+    const auto rings = test_.floats(op_.state.conv);
     for (int row = 0; row < std::ssize(rows_); ++row) verify_row(row, matrices, rings);
   }
 
@@ -148,8 +148,8 @@ class Trial {
     op_.keys = activations_.tensor.slice(1, heads_.key_width(), heads_.key_width());
     op_.values = activations_.tensor.slice(1, 2 * heads_.key_width(), heads_.value_width());
     op_.gates = activations_.tensor.slice(1, heads_.channels(), heads_.value_width());
-    op_.strengths = scalars_.tensor.slice(1, 0, heads_.value_heads);
-    op_.steps = scalars_.tensor.slice(1, heads_.value_heads, heads_.value_heads);
+    op_.b = scalars_.tensor.slice(1, 0, heads_.value_heads);
+    op_.a = scalars_.tensor.slice(1, heads_.value_heads, heads_.value_heads);
     op_.workspace = test_.poisoned(
         DType::kF32, {tokens, GatedDeltaRule::workspace_floats(heads_.channels(), heads_.value_heads)});
     op_.out = test_.poisoned(OpTest::act(), {tokens, heads_.value_width()});
@@ -203,13 +203,13 @@ class Trial {
 
   void verify_row(int index, const std::vector<float>& matrices, const std::vector<float>& rings) {
     const Row& row = rows_[index];
-    const int64_t elements = op_.state.matrices.stride(0);
+    const int64_t elements = op_.state.recurrent.stride(0);
     const float* got = &matrices[index * elements];
-    const float* ring = &rings[index * op_.state.inputs.stride(0)];
+    const float* ring = &rings[index * op_.state.conv.stride(0)];
     if (row.text < 0) {
       Check& untouched = check("unused rows");
       for (int64_t i = 0; i < elements; ++i) untouched.that(index, i, got[i], std::isnan(got[i]));
-      for (int64_t i = 0; i < op_.state.inputs.stride(0); ++i)
+      for (int64_t i = 0; i < op_.state.conv.stride(0); ++i)
         untouched.that(index, i, ring[i], std::isnan(ring[i]));
       return;
     }
@@ -224,9 +224,9 @@ class Trial {
     Check& same = check("rings");
     const int64_t channels = heads_.channels();
     for (int64_t i = 0; i < std::ssize(row.certain.inputs); ++i) {
-      const int64_t position = row.certain_length - (kFilterTaps - 1) + i / channels;
+      const int64_t position = row.certain_length - (kConvWidth - 1) + i / channels;
       if (position < 0) continue;
-      same.equal(index, i, ring[position % op_.state.inputs.size(1) * channels + i % channels],
+      same.equal(index, i, ring[position % op_.state.conv.size(1) * channels + i % channels],
                  row.certain.inputs[i]);
     }
   }

@@ -194,7 +194,7 @@ void run_cache_latents(OpTest& test, int64_t tokens, int64_t rank, DType cache_t
 
   const auto queries = test.floats(op.normed_queries);
   const auto latents = test.floats(op.cache.latents);
-  const auto keys = test.floats(op.cache.rotated);
+  const auto keys = test.floats(op.cache.rope_keys);
   int64_t cached = 0;
   for (int64_t token = 0; token < tokens; ++token) {
     const float* row = &fused.values[token * width];
@@ -231,14 +231,14 @@ void run_split_queries(OpTest& test, int32_t tokens, int32_t heads, int64_t plai
   const Input rotary = test.random_input(DType::kF32, {tokens, kRotated}, 0.5F);
   const SplitQueries op{.queries = queries.tensor.slice(1, 0, heads * width),
                         .rotary = rotary.tensor,
-                        .plain = test.poisoned(OpTest::act(), {rows, plain}),
-                        .rotated = test.poisoned(OpTest::act(), {rows, kRotated}),
+                        .nope = test.poisoned(OpTest::act(), {rows, plain}),
+                        .rope = test.poisoned(OpTest::act(), {rows, kRotated}),
                         .groups = test.poisoned(DType::kI32, {heads, kWords<ExpertGroup>}),
                         .rows = test.poisoned(DType::kI32, {rows})};
   test.ops().split_queries(op);
 
-  const auto plains = test.floats(op.plain);
-  const auto turned = test.floats(op.rotated);
+  const auto plains = test.floats(op.nope);
+  const auto turned = test.floats(op.rope);
   const auto groups = test.download<ExpertGroup>(op.groups);
   const auto order = test.download(op.rows);
   for (int32_t row = 0; row < rows; ++row) {

@@ -50,7 +50,7 @@ __global__ void resume_kernel(Span* spans, int count, const SpeculationState* sp
 
 __global__ void accept_kernel(Acceptance acceptance) {
   pdl_wait();
-  if (thread_in_grid() < acceptance.span_count()) acceptance.settle(static_cast<int>(thread_in_grid()));
+  if (thread_in_grid() < acceptance.span_count()) acceptance.accept(static_cast<int>(thread_in_grid()));
 }
 
 // One block a row.

@@ -10,7 +10,7 @@
 namespace shunter::cuda::delta {
 
 inline constexpr int kDim = kGdnHeadDim;
-inline constexpr int kPastTaps = kFilterTaps - 1;
+inline constexpr int kPastTaps = kConvWidth - 1;
 inline constexpr int kLaneChannels = kDim / kWarp;
 /// 16-byte vectors in a band of BF16.
 inline constexpr int kBandVectors = kDim / Float8::kSize;
@@ -87,16 +87,16 @@ struct Arguments {
             .keys = Strided<const Bf16>::of(op.keys),
             .values = Strided<const Bf16>::of(op.values),
             .gates = Strided<const Bf16>::of(op.gates),
-            .strengths = Strided<const float>::of(op.strengths),
-            .steps = Strided<const float>::of(op.steps),
-            .filters = op.filters.data<float4>(),
+            .strengths = Strided<const float>::of(op.b),
+            .steps = Strided<const float>::of(op.a),
+            .filters = op.conv_weight.data<float4>(),
             .a_log = op.a_log.data<float>(),
             .dt_bias = op.dt_bias.data<float>(),
             .norm = op.norm.data<float4>(),
             .epsilon = op.epsilon,
-            .matrices = Strided<float>::of(op.state.matrices),
-            .rings = Strided<Bf16>::of(op.state.inputs),
-            .ring_size = extent(op.state.inputs, 1),
+            .matrices = Strided<float>::of(op.state.recurrent),
+            .rings = Strided<Bf16>::of(op.state.conv),
+            .ring_size = extent(op.state.conv, 1),
             .out = Strided<Bf16>::of(op.out)};
   }
 
@@ -167,7 +167,7 @@ class Convolution {
       taps_[i] = a.filters[band * kDim + threadIdx.x % kWarp * kLaneChannels + i];
   }
 
-  /// A token's query, key or value, from kFilterTaps inputs that end with its own.
+  /// A token's query, key or value, from kConvWidth inputs that end with its own.
   __device__ float4 operator()(const uint2* inputs) const {
     const float4 in[] = {widen(inputs[0]), widen(inputs[1]), widen(inputs[2]), widen(inputs[3])};
     const float4 out{swiglu(dot(taps_[0], {in[0].x, in[1].x, in[2].x, in[3].x}), 1),

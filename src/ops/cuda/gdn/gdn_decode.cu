@@ -174,9 +174,9 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
 
   if (warp < kConvolvingWarps) {
     for (int i = warp / kParts; i < width; i += kConvolvingWarps / kParts) {
-      uint2 window[kFilterTaps];
+      uint2 window[kConvWidth];
 #pragma unroll
-      for (int tap = 0; tap < kFilterTaps; ++tap)
+      for (int tap = 0; tap < kConvWidth; ++tap)
         window[tap] = load_lane(reinterpret_cast<const Bf16*>(&shared.inputs[i + tap][part * kBandVectors]));
       const float4 convolved = convolve(window);
       shared.convolved[i][part][lane] = convolved;

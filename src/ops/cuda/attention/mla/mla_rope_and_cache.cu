@@ -120,7 +120,7 @@ void mla_rope_and_cache(const Queue& queue, const MlaRopeAndCache& op) {
   const int threads = round_up(ceil_div(max(kMlaLatentDim, queries.norm.hidden), Float8::kSize), kWarp);
   launch(queue, op.cache.latents.dtype() == DType::kFP8 ? cache_kernel<true> : cache_kernel<false>,
          {.blocks = dim3(extent(op.keys, 0), op.queries ? 2 : 1), .threads = dim3(threads)}, keys, queries,
-         op.rotary.data<float>(), op.cache_rows.data<int>(), op.cache.rotated.data<Bf16>());
+         op.rotary.data<float>(), op.cache_rows.data<int>(), op.cache.rope_keys.data<Bf16>());
 }
 
 void split_queries(const Queue& queue, const SplitQueries& op) {
@@ -129,10 +129,10 @@ void split_queries(const Queue& queue, const SplitQueries& op) {
                         .stride = op.queries.stride(0),
                         .tokens = extent(op.queries, 0),
                         .heads = extent(op.groups, 0),
-                        .plain_width = extent(op.plain, 1),
+                        .plain_width = extent(op.nope, 1),
                         .rotary = op.rotary.data<float>(),
-                        .plain = op.plain.data<Bf16>(),
-                        .rotated = op.rotated.data<Bf16>(),
+                        .plain = op.nope.data<Bf16>(),
+                        .rotated = op.rope.data<Bf16>(),
                         .groups = op.groups.data<ExpertGroup>(),
                         .rows = op.rows.data<int>()});
 }

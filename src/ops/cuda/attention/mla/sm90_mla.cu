@@ -320,9 +320,9 @@ void mla(const Queue& queue, const Mla& op, void* scratch) {
   const int64_t rows = op.queries.size(0) * heads;
   const bool fp8 = op.cache.latents.dtype() == DType::kFP8;
   Arguments a{
-      .queries = {map_of(op.queries, rows, kMlaLatentDim), map_of(op.rotated_queries, rows, kMlaRopeDim)},
+      .queries = {map_of(op.queries, rows, kMlaLatentDim), map_of(op.rope_queries, rows, kMlaRopeDim)},
       .cache = {fp8 ? CUtensorMap{} : map_of(op.cache.latents, kPageTokens, kMlaLatentDim),
-                map_of(op.cache.rotated, kPageTokens, kMlaRopeDim)},
+                map_of(op.cache.rope_keys, kPageTokens, kMlaRopeDim)},
       .latent_codes = op.cache.latents.data<Fp8>(),
       .attention = latent::decoding_spans(op),
       .partials = static_cast<Partial*>(scratch),

@@ -19,8 +19,8 @@ struct Arguments {
   const Bf16* queries;
   int64_t query_stride;
   const void* keys;
-  const void* values;           // Or with latents, the keys' rotated channels.
-  const Bf16* rotated_queries;  // With latents.
+  const void* values;        // Or with latents, the keys' rotated channels.
+  const Bf16* rope_queries;  // With latents.
   latent::Partial* partials;
 };
 
@@ -38,7 +38,7 @@ struct Layout {
     Tile<kTaskRows, kChannels> queries;
     Tile<kPageTokens, kChannels> keys;
     Tile<kPageTokens, kOtherChannels> values;  // As in Arguments.
-    Tile<kLatent ? kTaskRows : 1, kMlaRopeDim> rotated_queries;
+    Tile<kLatent ? kTaskRows : 1, kMlaRopeDim> rope_queries;
   };
 };
 
@@ -113,8 +113,8 @@ class Block {
              head_of(row) * L::kChannels;
     });
     if constexpr (L::kLatent) {
-      fill<L::kThreads>(shared_.rotated_queries, row_count(),
-                        [&](int row) { return a_.rotated_queries + index_of(row) * kMlaRopeDim; });
+      fill<L::kThreads>(shared_.rope_queries, row_count(),
+                        [&](int row) { return a_.rope_queries + index_of(row) * kMlaRopeDim; });
     }
   }
 
@@ -133,7 +133,7 @@ class Block {
   __device__ void add_page(int page) {
     Sums products[kPageTokens / kBlock];
     add_scores(products, shared_.queries, shared_.keys);
-    if constexpr (L::kLatent) add_scores(products, shared_.rotated_queries, shared_.values);
+    if constexpr (L::kLatent) add_scores(products, shared_.rope_queries, shared_.values);
 
     const int before = task_.span.length - task_.span.token_count - page * kPageTokens;
     const int last_seen[2] = {before + token_of(row_of(0)), before + token_of(row_of(1))};
@@ -225,8 +225,8 @@ void attend_latent_in(const Queue& queue, const Mla& op, void* scratch) {
               .queries = op.queries.data<Bf16>(),
               .query_stride = op.queries.size(1),
               .keys = op.cache.latents.data(),
-              .values = op.cache.rotated.data(),
-              .rotated_queries = op.rotated_queries.data<Bf16>(),
+              .values = op.cache.rope_keys.data(),
+              .rope_queries = op.rope_queries.data<Bf16>(),
               .partials = static_cast<latent::Partial*>(scratch)};
   if (op.batch.decode_count > 0) {
     attend_in<L, latent::DecodeWalk>(queue, queue.sm_count, a);
