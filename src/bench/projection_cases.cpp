@@ -63,7 +63,7 @@ Matrix random_weights(Rig& rig, const Shape& shape, Format format) {
 }
 
 bool takes_fp8_input(Rig& rig, const Matrix& weight, int64_t rows) {
-  return rig.ops().input_format(weight, rows) == Format::kBlockFp8;
+  return rig.ops().select_gemm({weight, rows}).input == Format::kBlockFp8;
 }
 
 Matrix empty_activations(Rig& rig, int64_t rows, int64_t width, bool fp8) {

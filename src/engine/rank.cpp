@@ -27,7 +27,7 @@ void warn_of_weight_only_gemms(const ModelPlan& plan, const Ops& ops) {
   std::optional<Matrix> weight = plan.first_weight_only();
   if (!weight) return;
   weight->weight_only = false;
-  if (ops.input_format(*weight, INT_MAX) == Format::kPlain) return;
+  if (ops.select_gemm({*weight, INT_MAX}).input == Format::kPlain) return;
   log_warning(
       "the checkpoint does not declare ", weight->format(),
       " activations, so large batches are multiplied in BF16, which on this GPU is several times slower");

@@ -8,11 +8,8 @@ namespace shunter {
 class DryRun final : public Ops, public Collectives {
  public:
   void require_support(const ModelShape& /*shape*/) const override {}
-  /// Fused ops take less.
-  [[nodiscard]] bool fuses(const Matrix& /*weight*/, int64_t /*tokens*/,
-                           int64_t /*rows_each*/) const override {
-    return false;
-  }
+  /// Unfused ops with plain inputs take the most memory.
+  [[nodiscard]] GemmChoice select_gemm(const GemmQuery& /*query*/) const override { return {}; }
   void copy_words(const CopyWords& /*op*/) override {}
   void locate_tokens(const LocateTokens& /*op*/) override {}
   void gather_rows(const GatherRows& /*op*/) override {}
@@ -37,15 +34,14 @@ class DryRun final : public Ops, public Collectives {
   void fill_random(const FillRandom& /*op*/) override {}
   void read_through(const Tensor& /*memory*/) override {}
 
-  [[nodiscard]] Tensor place_for_partial(const Tensor& spare) const override { return spare; }
-  void sum_add_norm(const AddRmsNorm& /*op*/) override {}
-  void dispatch_send(const DpMetadata& /*dp_metadata*/, const DispatchBuffer& /*buffer*/) override {}
-  Tensor dispatch_receive(const DpMetadata& /*dp_metadata*/, const ExpertInput& input) override {
+  [[nodiscard]] Tensor all_reduce_buffer(const Tensor& spare) const override { return spare; }
+  void all_reduce_add_norm(const AddRmsNorm& /*op*/) override {}
+  void dispatch_send(const DpMetadata& /*dp*/, const DispatchBuffer& /*buffer*/) override {}
+  Tensor dispatch_receive(const DpMetadata& /*dp*/, const ExpertInput& input) override {
     return input.rows.values;
   }
-  void combine_send(const DpMetadata& /*dp_metadata*/) override {}
-  void combine_receive(const DpMetadata& /*dp_metadata*/, const Tensor& /*shared*/,
-                       const Tensor& /*out*/) override {}
+  void combine_send(const DpMetadata& /*dp*/) override {}
+  void combine_receive(const DpMetadata& /*dp*/, const Tensor& /*shared*/, const Tensor& /*out*/) override {}
 };
 
 }  // namespace shunter

@@ -1,11 +1,11 @@
 #include "model/group_collectives.h"
 
-#include "model/moe/moe_layer.h"
+#include "ops/moe.h"
 
 namespace shunter {
 namespace {
 
-/// By format.
+/// Indexed by Format.
 constexpr std::array kPayloads{comm::Payload::kPlain, comm::Payload::kFp8, comm::Payload::kMxFp8,
                                comm::Payload::kMxFp4, comm::Payload::kNvFp4};
 
@@ -30,10 +30,8 @@ GroupCollectives::GroupCollectives(const comm::Group& group, const ModelPlan& mo
   }
   if (layout.data == 1) return;
 
-  const auto provide_for = [&](const Matrix& weight, const DpMetadata& dp_metadata) {
-    const Kind kind{dp_metadata.prefill_mode, travel_format(ops, weight, dp_metadata, shape.top_k, layout),
-                    dp_metadata.half};
-    const int decode_tokens = kind.half == 0 ? options.decode_tokens : options.micro_batch_tokens;
+  const auto provide = [&](const Kind& kind) {
+    const int decode_tokens = kind.micro_batch == 0 ? options.decode_tokens : options.micro_batch_tokens;
     exchanges_.try_emplace(
         kind, group,
         comm::ExchangeOptions{.mode = kind.prefill_mode ? comm::Mode::kPrefill : comm::Mode::kDecode,
@@ -49,20 +47,18 @@ GroupCollectives::GroupCollectives(const comm::Group& group, const ModelPlan& mo
                               .wait_counter = options.wait_counter});
   };
   for (const Matrix& weight : model.expert_weights()) {
-    provide_for(weight, {.tokens = 1});
-    provide_for(weight, {.tokens = int64_t{layout.data} * options.decode_tokens});
-    if (options.prefill_tokens > options.decode_tokens) provide_for(weight, {.prefill_mode = true});
-    if (options.micro_batch_tokens == 0) continue;
-    provide_for(weight, {.tokens = 1, .half = 1});
-    provide_for(weight, {.tokens = int64_t{layout.data} * options.micro_batch_tokens, .half = 1});
+    const Format format = dispatch_format(ops, weight);
+    provide({false, format, 0});
+    if (options.prefill_tokens > options.decode_tokens) provide({true, format, 0});
+    if (options.micro_batch_tokens > 0) provide({false, format, 1});
   }
 }
 
-Tensor GroupCollectives::place_for_partial(const Tensor& spare) const {
+Tensor GroupCollectives::all_reduce_buffer(const Tensor& spare) const {
   return {all_reduce_->buffer(), spare.dtype(), spare.shape()};
 }
 
-void GroupCollectives::sum_add_norm(const AddRmsNorm& op) {
+void GroupCollectives::all_reduce_add_norm(const AddRmsNorm& op) {
   const Update& update = op.update;
   all_reduce_->sum_add_norm({.tokens = static_cast<int>(op.residual.size(0)),
                              .rows = update.rows.data(),
@@ -79,10 +75,10 @@ void GroupCollectives::sum_add_norm(const AddRmsNorm& op) {
                             stream_);
 }
 
-void GroupCollectives::dispatch_send(const DpMetadata& dp_metadata, const DispatchBuffer& buffer) {
-  comm::Exchange& exchange = exchanges_.at({dp_metadata.prefill_mode, buffer.format, dp_metadata.half});
+void GroupCollectives::dispatch_send(const DpMetadata& dp, const DispatchBuffer& buffer) {
+  comm::Exchange& exchange = exchanges_.at({dp.prefill_mode, buffer.format, dp.micro_batch});
   const Matrix& tokens = buffer.tokens;
-  current_[dp_metadata.half] = &exchange;
+  current_[dp.micro_batch] = &exchange;
   exchange.dispatch_send({.count = static_cast<int>(tokens.values.size(0)),
                           .values = tokens.values.data(),
                           .scales = tokens.scales.data<float>(),
@@ -91,8 +87,8 @@ void GroupCollectives::dispatch_send(const DpMetadata& dp_metadata, const Dispat
                          stream_);
 }
 
-Tensor GroupCollectives::dispatch_receive(const DpMetadata& dp_metadata, const ExpertInput& input) {
-  comm::Exchange& exchange = *current_[dp_metadata.half];
+Tensor GroupCollectives::dispatch_receive(const DpMetadata& dp, const ExpertInput& input) {
+  comm::Exchange& exchange = *current_[dp.micro_batch];
   exchange.dispatch_receive({.values = input.rows.values.data(),
                              .capacity = input.rows.values.size(0),
                              .scales = input.rows.scales.data<float>(),
@@ -102,14 +98,13 @@ Tensor GroupCollectives::dispatch_receive(const DpMetadata& dp_metadata, const E
   return {exchange.results(), activations_, {input.rows.values.size(0), input.rows.columns()}};
 }
 
-void GroupCollectives::combine_send(const DpMetadata& dp_metadata) {
-  comm::Exchange& exchange = *current_[dp_metadata.half];
+void GroupCollectives::combine_send(const DpMetadata& dp) {
+  comm::Exchange& exchange = *current_[dp.micro_batch];
   exchange.combine_send({exchange.results()}, stream_);
 }
 
-void GroupCollectives::combine_receive(const DpMetadata& dp_metadata, const Tensor& shared,
-                                       const Tensor& out) {
-  current_[dp_metadata.half]->combine_receive({.out = out.data(), .add = shared.data()}, stream_);
+void GroupCollectives::combine_receive(const DpMetadata& dp, const Tensor& shared, const Tensor& out) {
+  current_[dp.micro_batch]->combine_receive({.out = out.data(), .add = shared.data()}, stream_);
 }
 
 void GroupCollectives::check() {

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "device/trace_range.h"
+
 namespace shunter {
 namespace {
 
@@ -15,6 +17,7 @@ Tensor pick_rows(const Step& step, const Tensor& rows, const Tensor& indices, co
 /// `op` has everything but its logits, its biases and its history.
 void sample(const Decoder& decoder, const Step& step, const Sampler& sampler, const Tensor& hidden,
             Sample op) {
+  const TraceRange range("logits and sampling");
   const int64_t mark = step.scratch->used();
   op.logits = decoder.logits(step, hidden);
   op.biases = sampler.biases;
@@ -59,6 +62,7 @@ void predict_prompts(const Decoder& decoder, const Step& step, const Sampler& sa
 /// high temperature the two agree about as often as their distributions overlap.
 void draft_tokens(const Decoder& decoder, Step step, const Sampler& sampler, const Tensor& hidden,
                   const AcceptDrafts& accepted) {
+  const TraceRange range("MTP drafts");
   const Batch checked = step.batch;
   const int spans = checked.span_count();
   // This pass covers every token, since the drafting layer has a cache of its own to fill.

@@ -1,17 +1,14 @@
 #include "ops/ops.h"
 
-#include <cstdlib>
-#include <string_view>
-
 #include "base/check.h"
+#include "base/environment.h"
 #include "ops/cpu/cpu_ops.h"
 #include "ops/cuda/cuda_ops.h"
 
 namespace shunter {
 
 KernelSet chosen_kernels() {
-  const char* variable = std::getenv("SHUNTER_KERNELS");  // NOLINT(concurrency-mt-unsafe): nothing sets it.
-  const std::string_view name = variable != nullptr ? variable : "";
+  const std::string name = environment("SHUNTER_KERNELS");
   if (name.empty() || name == "native") return KernelSet::kNative;
   require<InvalidInput>(name == "portable" || name == "blackwell",
                         "SHUNTER_KERNELS must be native, portable or blackwell, not '", name, "'");

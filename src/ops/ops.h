@@ -13,7 +13,8 @@
 #include "ops/sampling.h"
 #include "ops/speculation.h"
 
-// The seam between model code and the back ends: one struct of arguments for each op.
+// What a back end implements: one struct of arguments for each op. Model code reaches the GEMMs, the norms
+// between blocks and the routing ops only through linear.h and moe.h.
 //
 // "ACT" is the activation type: BF16 on both back ends, or F32 on the CPU. Sums are in float32. Tensors are
 // dense unless called strided. T is the step's tokens and S its sequences.
@@ -36,7 +37,7 @@ struct Matrix {
   bool weight_only = false;  // The input of this weight must not be rounded to the weight's format.
 
   explicit operator bool() const { return static_cast<bool>(values); }
-  /// K
+  /// K, counted in values and not in FP4 pairs.
   [[nodiscard]] int64_t columns() const {
     return values.size(-1) * (values.dtype() == DType::kFP4Pair ? 2 : 1);
   }
@@ -116,12 +117,11 @@ struct ExpertGroup {
 
 /// Row r of a group reads input[input_rows[r]] and writes out[output_rows[r]]. Other rows are left alone.
 struct Grouping {
-  Tensor groups;       // [G] of ExpertGroup. Those that are not empty are in order of their rows.
-  Tensor input_rows;   // I32 [rows]; if absent, r itself
-  Tensor output_rows;  // I32 [rows]; if absent, r itself
-  int64_t expected_rows =
-      0;                    // In all groups together, for choosing a kernel. 0: as many as there is room for.
-  bool is_settled = false;  // An earlier `Gemm` has used its groups, so weights can load before the input.
+  Tensor groups;              // [G] of ExpertGroup. Those that are not empty are in order of their rows.
+  Tensor input_rows;          // I32 [rows]; if absent, r itself
+  Tensor output_rows;         // I32 [rows]; if absent, r itself
+  int64_t expected_rows = 0;  // Over all groups, for choosing a kernel. 0: all that fit.
+  bool is_settled = false;    // An earlier `Gemm` has used its groups, so weights can load before the input.
 };
 
 /// Running totals that an op adds its groups to. Both are optional.
@@ -132,7 +132,7 @@ struct ExpertLoad {
 
 /// out = input x weight^T, or with `up`, silu(input x weight^T) * (input x up^T). K is a multiple of 16.
 struct Gemm {
-  Matrix input;       // ACT [any, K]; or in the weight's format, if that is block FP8 or is preferred
+  Matrix input;       // ACT [any, K]; or in the weight's format, if that is what `select_gemm` chose
   Matrix weight;      // BF16, quantised or (CPU only) F32; [N, K], or [E, N, K] with a grouping
   Matrix up;          // optional; the same format and shape as `weight`
   Grouping grouping;  // optional
@@ -167,14 +167,14 @@ struct Route {
   int local_experts = 0;  // L. 0: all.
   ExpertLoad load;
   SigmoidScores sigmoid;
-  float scale = 1;  // Of the weights, last of all.
+  float scale = 1;  // Multiplies the weights, last of all.
 
   [[nodiscard]] int local_count() const {
     return local_experts > 0 ? local_experts : static_cast<int>(logits.size(1));
   }
 };
 
-/// The input of an op for a few tokens. With a `norm`, it is normalised on the way as in `AddRmsNorm`.
+/// The input of a fused op. With a `norm`, the kernel's prologue normalises it as `AddRmsNorm` does.
 struct GemvInput {
   Tensor rows;  // ACT [T, K]
   Tensor norm;  // F32 [K], optional
@@ -188,7 +188,7 @@ struct GemvOutput {
   float scale = 1;
 };
 
-/// A dense `Gemm` that `Ops::fuses`, with what comes before and after it.
+/// A dense `Gemm` of a few tokens, with the norm before it and the residual sum after it.
 struct FusedGemv {
   GemvInput input;
   Matrix weight;
@@ -204,8 +204,8 @@ struct GatedWeights {
   Matrix down;
 };
 
-/// All of an expert block after its logits, where `Ops::fuses` gate and down. The result is the weighted sum
-/// over each token's local experts, plus its shared expert. What padding gets is not defined.
+/// All of a MoE block after its router's logits, for a few tokens. The result is the weighted sum over each
+/// token's local experts, plus its shared expert. What padding gets is not defined.
 struct FusedMoe {
   GemvInput input;
   Route route;           // Without its grouping. Its `experts` and `weights` are only workspace.
@@ -217,6 +217,20 @@ struct FusedMoe {
 };
 
 inline constexpr int kMaxGemvTokens = 4;
+
+/// What `Linear` and `Moe` tell the back end's selector before they prepare an input.
+struct GemmQuery {
+  const Matrix& weight;
+  int64_t rows;                // Over all of the weight's experts.
+  bool may_fuse = false;       // The caller could run it as a `FusedGemv` or a `FusedMoe`.
+  bool logits = false;         // The result is F32, and the input must not be quantised.
+  int64_t inputs_per_row = 1;  // For a `FusedMoe`'s down weight: the experts that a token goes through.
+};
+
+struct GemmChoice {
+  bool fused = false;
+  Format input = Format::kPlain;  // Plain or the weight's. A `Gemm` makes a microscaled input itself.
+};
 
 /// groups[l] = {l, starts[l], counts[l]}, for rows that are in order of expert already.
 struct ListGroups {
@@ -307,10 +321,10 @@ struct ModelShape {
   int64_t experts = 0;
   int64_t top_k = 0;
   int64_t vocabulary = 0;
-  int64_t latent = 0;  // With latent attention, whose `head_dim` is its rotated channels.
+  int64_t latent = 0;  // MLA's latent rank. Its `head_dim` is then its rope channels.
   int64_t query_rank = 0;
-  int64_t rotated = 0;        // Of a head's channels.
-  int64_t delta_key_dim = 0;  // With delta-rule layers.
+  int64_t rotated = 0;        // The channels of a head that RoPE turns.
+  int64_t delta_key_dim = 0;  // Gated DeltaNet's head sizes, if the model has such layers.
   int64_t delta_value_dim = 0;
 };
 
@@ -321,17 +335,7 @@ class Ops {
 
   /// Throws InvalidInput, naming the size and the limit, if this back end cannot run such a model.
   virtual void require_support(const ModelShape& shape) const = 0;
-  /// The format that `Gemm` multiplies its input in, for `rows` in all over the experts of `weight`:
-  /// plain, or the weight's. Block FP8 is used only if the input comes in it. The others `Gemm` can make
-  /// itself.
-  [[nodiscard]] virtual Format input_format(const Matrix& /*weight*/, int64_t /*rows*/) const {
-    return Format::kPlain;
-  }
-
-  /// Whether the ops for a few tokens take `weight`, with so many rows of input for each token.
-  [[nodiscard]] virtual bool fuses(const Matrix& /*weight*/, int64_t tokens, int64_t /*rows_each*/) const {
-    return tokens <= kMaxGemvTokens;
-  }
+  [[nodiscard]] virtual GemmChoice select_gemm(const GemmQuery& query) const = 0;
 
   /// Call it once on each weight, when all its values are in place. A back end may reorder them, and then
   /// only the ops that multiply by a weight can read them.
@@ -370,7 +374,7 @@ enum class KernelSet : uint8_t {
   kBlackwell,  // On Hopper, with a slow stand-in for the one kernel that needs Blackwell's tensor cores.
 };
 
-/// From SHUNTER_KERNELS: native, portable or blackwell.
+/// Reads SHUNTER_KERNELS, which is native, portable or blackwell.
 KernelSet chosen_kernels();
 
 /// `stream` must come from `device`, and both must outlive the result.

@@ -6,15 +6,11 @@ namespace shunter {
 namespace {
 
 /// IBM's releases have names of their own, and transformers can also save under its usual ones.
-std::unique_ptr<Block> read_moe(const Module& moe, const DecoderConfig& config) {
-  if (moe["router.weight"].is_stored()) {
-    const Router router(moe["router"], config);
-    return std::make_unique<Moe>(router, read_experts(moe["experts"], config));
-  }
-  const Router router(moe["router.layer"], config);
-  return std::make_unique<Moe>(
-      router, GatedMlp::fused_experts(moe["input_linear.weight"], moe["output_linear.weight"],
-                                      experts_shape(config)));
+std::unique_ptr<Block> read_granite_moe(const Module& moe, const DecoderConfig& config) {
+  if (moe["router.weight"].is_stored())
+    return std::make_unique<MoeLayer>(read_moe(moe["router"], moe["experts"], config));
+  return std::make_unique<MoeLayer>(
+      read_moe(moe["router.layer"], moe["input_linear.weight"], moe["output_linear.weight"], config));
 }
 
 }  // namespace
@@ -29,7 +25,7 @@ Decoder granitemoe(const Json& json, const Tree& tree) {
 
   return {tree, config, [&](const Module& layer, int64_t /*index*/) {
             return LayerBlocks{std::make_unique<GqaAttention>(layer["self_attn"], config),
-                               read_moe(layer["block_sparse_moe"], config)};
+                               read_granite_moe(layer["block_sparse_moe"], config)};
           }};
 }
 

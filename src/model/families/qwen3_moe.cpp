@@ -33,8 +33,7 @@ Decoder qwen3_moe(const Json& json, const Tree& tree) {
   const auto feed_forward = [&](const Module& mlp, int64_t index) -> std::unique_ptr<Block> {
     // A drafting layer is like the last.
     if (dense_layers.contains(std::min(index, config.layers - 1))) return std::make_unique<Mlp>(mlp, config);
-    const Router router(mlp["gate"], config);
-    return std::make_unique<Moe>(router, read_experts(mlp["experts"], config));
+    return std::make_unique<MoeLayer>(read_moe(mlp["gate"], mlp["experts"], config));
   };
   return {tree, config, [&](const Module& layer, int64_t index) {
             return LayerBlocks{std::make_unique<GqaAttention>(layer["self_attn"], config),

@@ -11,7 +11,7 @@ DraftModules DraftModules::of_mtp(const Module& root) {
 
 Decoder::Decoder(const Tree& tree, DecoderConfig config, const LayerBuilder& build_layer)
     : config_(std::move(config)),
-      shard_(tree.root.shard()),
+      layout_(tree.root.shard().layout),
       frequencies_(tree.root.constant(config_.rope.frequencies)),
       embed_tokens_(tree.model["embed_tokens"].matrix(config_.vocabulary, config_.hidden, Role::kEmbedding)),
       stack_(tree.model["norm"], config_, 0) {
@@ -75,7 +75,7 @@ Tensor Decoder::draft(Step step, const Tensor& history, const Tensor& hidden) co
   const Tensor normed = step.buffer(step.tokens(), config_.hidden);
   const auto project = [&](const Tensor& rows, const Tensor& norm, const Matrix& weight) {
     step.ops.add_rms_norm({.residual = rows, .weight = norm, .epsilon = config_.norm_epsilon, .out = normed});
-    return step.project(normed, weight);
+    return linear(step, {.input = {normed}, .weight = weight});
   };
   // The projection goes in two halves, which the layer's first norm adds up.
   const Tensor residual = project(embeddings, drafter.embedding_norm, drafter.from_embedding);
@@ -84,12 +84,12 @@ Tensor Decoder::draft(Step step, const Tensor& history, const Tensor& hidden) co
 
 Tensor Decoder::logits(const Step& step, const Tensor& hidden) const {
   const Tensor logits = step.scratch->take(DType::kF32, {hidden.size(0), config_.vocabulary});
-  step.ops.gemm({.input = {hidden}, .weight = lm_head_, .out = {logits}});
-  return logits;
+  return linear(step, {.input = {hidden}, .weight = lm_head_, .out = logits});
 }
 
 Decoder::Pass Decoder::embed(Step& step, const Tensor& history, int ahead) const {
-  step.shard = shard_;
+  step.tp_size = layout_.tensor;
+  step.dp_size = layout_.data;
   const Tensor token_ids = step.scratch->take(DType::kI32, {step.tokens()});
   const Tensor last_tokens = step.scratch->take(DType::kI32, {step.batch.scored_count()});
   step.positions = step.scratch->take(DType::kI32, {step.tokens()});

@@ -78,7 +78,7 @@ class Decoder {
   Pass embed(Step& step, const Tensor& history, int ahead) const;
 
   DecoderConfig config_;
-  Shard shard_;
+  Layout layout_;
   Tensor frequencies_;
   Matrix embed_tokens_;
   Stack stack_;

@@ -47,14 +47,12 @@ std::vector<CachePart> GatedDeltaNet::cache_parts() const {
           {CachePart::Kind::kRing, state_.conv.slice(2, 2 * keys, values), heads_}};
 }
 
-InputForm GatedDeltaNet::input_form(const Step& step) const {
-  const InputForm form = step.input_form(in_proj_qkvz_.weight);
-  return form == InputForm::kBeforeNorm && in_proj_ba_.weight.scales ? InputForm::kPlain : form;
-}
-
-Contribution GatedDeltaNet::forward(const Step& step, const Hidden& hidden) const {
+void GatedDeltaNet::forward(const Step& step, ResidualStream& residual) const {
   const Tensor ba = step.scratch->take(DType::kF32, {step.tokens(), in_proj_ba_.weight.values.size(0)});
-  const Tensor qkvz = step.project_in(hidden, in_proj_qkvz_.weight, in_proj_ba_.weight, ba);
+  const Tensor qkvz = linear(step, {.input = residual.normed(),
+                                    .weight = in_proj_qkvz_.weight,
+                                    .side = in_proj_ba_.weight,
+                                    .side_out = ba});
 
   const int64_t workspace = GatedDeltaRule::workspace_floats(conv1d_.size(0), config_.value_heads);
   const Tensor mixed = step.buffer(step.tokens(), config_.value_heads * config_.value_dim);
@@ -73,7 +71,7 @@ Contribution GatedDeltaNet::forward(const Step& step, const Hidden& hidden) cons
                              .state = state_,
                              .workspace = step.scratch->take(DType::kF32, {step.tokens(), workspace}),
                              .out = mixed});
-  return step.project_out(mixed, out_proj_);
+  linear(step, {.input = {mixed}, .weight = out_proj_, .residual = &residual});
 }
 
 }  // namespace shunter

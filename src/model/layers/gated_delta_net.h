@@ -1,7 +1,7 @@
 #pragma once
 
 #include "checkpoint/config.h"
-#include "model/layers/step.h"
+#include "model/layers/block.h"
 #include "model/weights/module.h"
 
 namespace shunter {
@@ -14,8 +14,7 @@ class GatedDeltaNet final : public Block {
 
   void place_cache(Arena& arena, const CacheSize& size) override;
   [[nodiscard]] std::vector<CachePart> cache_parts() const override;
-  [[nodiscard]] InputForm input_form(const Step& step) const override;
-  [[nodiscard]] Contribution forward(const Step& step, const Hidden& hidden) const override;
+  void forward(const Step& step, ResidualStream& residual) const override;
 
  private:
   DeltaConfig config_;  // With this rank's heads.

@@ -35,10 +35,8 @@ std::vector<CachePart> GqaAttention::cache_parts() const {
           {CachePart::Kind::kPages, cache_.values, kv_heads_}};
 }
 
-InputForm GqaAttention::input_form(const Step& step) const { return step.input_form(qkv_proj_.weight); }
-
-Contribution GqaAttention::forward(const Step& step, const Hidden& hidden) const {
-  const Tensor qkv = step.project_in(hidden, qkv_proj_.weight);
+void GqaAttention::forward(const Step& step, ResidualStream& residual) const {
+  const Tensor qkv = linear(step, {.input = residual.normed(), .weight = qkv_proj_.weight});
 
   const Tensor queries = qkv_proj_.part(qkv, 0);
   step.ops.rope_and_cache({.queries = queries,
@@ -56,7 +54,7 @@ Contribution GqaAttention::forward(const Step& step, const Hidden& hidden) const
       {.batch = step.batch, .queries = queries, .cache = cache_, .scale = config_.scale, .out = mixed});
   if (config_.gated) step.ops.gate_rows({.rows = mixed, .gates = qkv_proj_.part(qkv, 3)});
 
-  return step.project_out(mixed, o_proj_);
+  linear(step, {.input = {mixed}, .weight = o_proj_, .residual = &residual});
 }
 
 }  // namespace shunter

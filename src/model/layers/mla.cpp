@@ -40,10 +40,8 @@ std::vector<CachePart> MlaAttention::cache_parts() const {
           {CachePart::Kind::kPages, cache_.rope_keys, Share::all(1)}};
 }
 
-InputForm MlaAttention::input_form(const Step& step) const { return step.input_form(down_proj_.weight); }
-
-Tensor MlaAttention::compress(const Step& step, const Hidden& hidden) const {
-  const Tensor down = step.project_in(hidden, down_proj_.weight);
+Tensor MlaAttention::compress(const Step& step, const LinearInput& hidden) const {
+  const Tensor down = linear(step, {.input = hidden, .weight = down_proj_.weight});
   const Tensor normed = step.buffer(step.tokens(), config_.query_rank);
   step.ops.mla_rope_and_cache({.keys = down_proj_.part(down, 1),
                                .key_norm = kv_a_layernorm_,
@@ -54,15 +52,15 @@ Tensor MlaAttention::compress(const Step& step, const Hidden& hidden) const {
                                .cache_rows = step.cache_rows,
                                .cache = cache_,
                                .normed_queries = normed});
-  return q_b_proj_ ? step.project(normed, q_b_proj_) : down_proj_.part(down, 0);
+  return q_b_proj_ ? linear(step, {.input = {normed}, .weight = q_b_proj_}) : down_proj_.part(down, 0);
 }
 
-Contribution MlaAttention::forward(const Step& step, const Hidden& hidden) const {
+void MlaAttention::forward(const Step& step, ResidualStream& residual) const {
   const int64_t rows = step.tokens() * heads_;
   const auto by_token = [&](const Tensor& tensor) {
     return tensor.reshape({step.tokens(), heads_ * tensor.size(1)});
   };
-  const SplitQueries split{.queries = compress(step, hidden),
+  const SplitQueries split{.queries = compress(step, residual.normed()),
                            .rotary = step.rotary,
                            .nope = step.buffer(rows, config_.plain),
                            .rope = step.buffer(rows, config_.rotary),
@@ -71,14 +69,17 @@ Contribution MlaAttention::forward(const Step& step, const Hidden& hidden) const
   step.ops.split_queries(split);
 
   const Grouping by_head{.groups = split.groups, .input_rows = split.rows, .output_rows = split.rows};
+  const auto absorb = [&](const Tensor& input, const Matrix& weight) {
+    return by_token(linear(step, {.input = {input}, .weight = weight, .grouping = by_head}));
+  };
   const Tensor mixed = step.buffer(rows, config_.rank);
   step.ops.mla({.batch = step.batch,
-                .queries = by_token(step.project(split.nope, key_proj_, by_head)),
+                .queries = absorb(split.nope, key_proj_),
                 .rope_queries = by_token(split.rope),
                 .cache = cache_,
                 .scale = scale_,
                 .out = by_token(mixed)});
-  return step.project_out(by_token(step.project(mixed, value_proj_, by_head)), o_proj_);
+  linear(step, {.input = {absorb(mixed, value_proj_)}, .weight = o_proj_, .residual = &residual});
 }
 
 }  // namespace shunter

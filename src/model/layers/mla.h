@@ -1,7 +1,7 @@
 #pragma once
 
 #include "checkpoint/config.h"
-#include "model/layers/step.h"
+#include "model/layers/block.h"
 #include "model/weights/module.h"
 
 namespace shunter {
@@ -16,12 +16,11 @@ class MlaAttention final : public Block {
 
   void place_cache(Arena& arena, const CacheSize& size) override;
   [[nodiscard]] std::vector<CachePart> cache_parts() const override;
-  [[nodiscard]] InputForm input_form(const Step& step) const override;
-  [[nodiscard]] Contribution forward(const Step& step, const Hidden& hidden) const override;
+  void forward(const Step& step, ResidualStream& residual) const override;
 
  private:
   /// Writes the cache, and returns the queries: [tokens, heads * (plain + rotary)].
-  [[nodiscard]] Tensor compress(const Step& step, const Hidden& hidden) const;
+  [[nodiscard]] Tensor compress(const Step& step, const LinearInput& hidden) const;
 
   LatentConfig config_;
   int64_t heads_;  // This rank's.

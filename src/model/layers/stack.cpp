@@ -2,10 +2,12 @@
 
 #include <utility>
 
+#include "device/trace_range.h"
+
 namespace shunter {
 namespace {
 
-/// Half of a step that only decodes. The first gets the odd span.
+/// One of the two micro-batches of a decode step. The first gets the odd span.
 Step micro_batch(Step step, int half) {
   Batch& batch = step.batch;
   const int first_spans = ceil_div(batch.span_count(), 2);
@@ -15,40 +17,39 @@ Step micro_batch(Step step, int half) {
   batch.token_count = batch.decode_count * batch.decode_width;
   for (Tensor* rows : {&step.positions, &step.cache_rows, &step.rotary})
     *rows = rows->slice(0, batch.skipped_tokens, batch.token_count);
-  step.dp_metadata = {.tokens = step.dp_metadata.micro_batch_tokens, .half = half};
+  step.dp_metadata = {.tokens = step.dp_metadata.micro_batch_tokens, .micro_batch = half};
   if (half == 1) step.scratch = step.second_scratch;
   return step;
 }
 
 }  // namespace
 
-/// One batch's way through the blocks.
-class Stack::Walk {
+/// The progress of one batch or micro-batch through the blocks.
+class Stack::Pass {
  public:
   /// The tensors have rows for the whole step.
-  Walk(const Stack& stack, const Step& step, const Tensor& residual, const Tensor& addend, const Tensor& out)
+  Pass(const Stack& stack, const Step& step, const Tensor& residual, const Tensor& addend, const Tensor& out)
       : stack_(stack),
         step_(step),
-        residual_(own_rows(residual)),
-        normed_(own_rows(out)),
         start_(step.scratch->used()),
-        quantized_(step.fp8_buffer(step.tokens(), stack.hidden_)),
-        mark_(step.scratch->used()),
-        last_{.update = {.rows = own_rows(addend)}} {
-    step_.residual = {.rows = residual_, .adds = true, .scale = stack.residual_scale_};
-  }
+        residual_(step_, {own_rows(residual), own_rows(addend), own_rows(out), stack.norm_epsilon_,
+                          stack.residual_scale_}) {}
 
-  /// Queues work until tokens are on the wire. False once it has reached the end instead.
+  /// Queues work until tokens are on the wire. Returns false once it has reached the end instead.
   bool advance() {
-    if (last_.rest) take(std::exchange(last_.rest, nullptr)());
-    for (; !last_.rest && next_ < std::ssize(stack_.blocks_); ++next_) {
+    if (residual_.continuation) std::exchange(residual_.continuation, nullptr)();
+    for (; !residual_.continuation && next_ < std::ssize(stack_.blocks_); ++next_) {
       const auto& [norm, block] = stack_.blocks_[next_];
+      const bool is_attention = next_ % 2 == 0;
+      const TraceRange range(is_attention ? "attention" : "feed-forward");
       step_.layer = stack_.first_layer_ + next_ / 2;
-      take(block->forward(step_, add_and_norm(norm, block->input_form(step_))));
-      if (step_.on_cached && next_ % 2 == 0) step_.on_cached(step_.layer);
+      residual_.start_block(norm);
+      block->forward(step_, residual_);
+      if (step_.on_cached && is_attention) step_.on_cached(step_.layer);
     }
-    if (last_.rest) return true;
-    add_and_norm(stack_.last_norm_, InputForm::kPlain);
+    if (residual_.continuation) return true;
+    residual_.start_block(stack_.last_norm_);
+    residual_.normalize();
     step_.scratch->rewind(start_);
     return false;
   }
@@ -58,34 +59,10 @@ class Stack::Walk {
     return all ? all.slice(0, step_.batch.skipped_tokens, step_.tokens()) : all;
   }
 
-  void take(Contribution contribution) {
-    last_ = std::move(contribution);
-    last_.update.scale *= stack_.residual_scale_;
-  }
-
-  Hidden add_and_norm(const Tensor& weight, InputForm form) {
-    step_.scratch->rewind(mark_);  // The update is the last of its block's buffers to be read.
-    if (form == InputForm::kBeforeNorm && !last_.update.rows)
-      return {.values = residual_, .norm = weight, .epsilon = stack_.norm_epsilon_};
-    const Hidden hidden{normed_, form == InputForm::kAlsoFp8 ? quantized_ : Matrix{}};
-    const AddRmsNorm op{.residual = residual_,
-                        .update = last_.update,
-                        .weight = weight,
-                        .epsilon = stack_.norm_epsilon_,
-                        .out = hidden.values,
-                        .quantized = hidden.quantized};
-    last_.partial ? step_.collectives->sum_add_norm(op) : step_.ops.add_rms_norm(op);
-    return hidden;
-  }
-
   const Stack& stack_;
   Step step_;
-  Tensor residual_;
-  Tensor normed_;
   int64_t start_;
-  Matrix quantized_;
-  int64_t mark_;
-  Contribution last_;
+  ResidualStream residual_;
   int64_t next_ = 0;
 };
 
@@ -126,14 +103,14 @@ void Stack::list_cache_parts(std::vector<CachePart>& parts) const {
 Tensor Stack::run(const Step& step, const Tensor& residual, const Tensor& addend) const {
   const Tensor out = step.buffer(step.tokens(), hidden_);
   if (step.dp_metadata.micro_batch_tokens == 0) {
-    Walk whole(*this, step, residual, addend, out);
+    Pass whole(*this, step, residual, addend, out);
     while (whole.advance()) {
     }
     return out;
   }
   // Each computes while the other's tokens travel. They stop at the same places, so they end together.
-  Walk first(*this, micro_batch(step, 0), residual, addend, out);
-  Walk second(*this, micro_batch(step, 1), residual, addend, out);
+  Pass first(*this, micro_batch(step, 0), residual, addend, out);
+  Pass second(*this, micro_batch(step, 1), residual, addend, out);
   do {
     first.advance();
   } while (second.advance());

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "checkpoint/config.h"
-#include "model/layers/step.h"
+#include "model/layers/block.h"
 #include "model/weights/module.h"
 
 namespace shunter {
@@ -35,7 +35,7 @@ class Stack {
     Tensor norm;
     std::unique_ptr<Block> block;
   };
-  class Walk;
+  class Pass;
 
   int64_t hidden_;
   int64_t first_layer_;

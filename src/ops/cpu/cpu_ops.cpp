@@ -20,6 +20,10 @@ class CpuOps final : public Ops {
   }
 
   // Products are in float32 either way, so quantising the input would only lose accuracy.
+  // Fusing saves nothing here, but lets tests without a GPU cover the callers' fused paths.
+  [[nodiscard]] GemmChoice select_gemm(const GemmQuery& query) const override {
+    return {.fused = query.may_fuse && query.rows <= kMaxGemvTokens};
+  }
 
   void copy_words(const CopyWords& op) override { std::memcpy(op.to, op.from, op.bytes); }
   void locate_tokens(const LocateTokens& op) override { cpu::locate_tokens(op); }

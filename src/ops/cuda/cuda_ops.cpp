@@ -18,12 +18,11 @@ class CudaOps final : public Ops {
   CudaOps(CudaDevice& device, CudaStream& stream, KernelSet kernels)
       : stream_(stream),
         sm_count_(device.processors()),
-        uses_hopper_kernels_(uses_hopper_kernels(device, kernels)),
         shared_(device.is_shared()),
         attention_scratch_(
             device.allocate(std::max(gqa_decode_scratch_bytes(sm_count_), mla_scratch_bytes(sm_count_)))),
         sample_scratch_(device.allocate(sample_scratch_bytes(sm_count_, shared_))),
-        projector_(device, stream, queue(), kernels) {
+        gemms_(device, stream, queue(), kernels) {
     for (const ModuleMarker& marker : module_markers()) {
       if (std::ranges::count(marker.architectures, static_cast<int>(device.architecture())) > 0)
         load_module_of(marker.kernel);
@@ -62,15 +61,14 @@ class CudaOps final : public Ops {
     require_at_most("a vocabulary", shape.vocabulary, kMaxVocabulary);
   }
 
-  [[nodiscard]] Format input_format(const Matrix& weight, int64_t rows) const override {
-    return projector_.input_format(weight, rows);
-  }
+  [[nodiscard]] GemmChoice select_gemm(const GemmQuery& query) const override { return gemms_.select(query); }
 
-  [[nodiscard]] bool fuses(const Matrix& weight, int64_t tokens, int64_t rows_each) const override {
-    return uses_hopper_kernels_ && has_few_rows(weight, tokens, rows_each);
+  // Blackwell's tensor cores read weights as they are stored.
+  void repack(const Matrix& weight) override {
+    if constexpr (kBuiltForHopper) {
+      if (gemms_.has_sm90_kernels()) cuda::repack(queue(), weight);
+    }
   }
-
-  void repack(const Matrix& weight) override { projector_.repack(weight); }
   void copy_words(const CopyWords& op) override {
     // Between two kernels, a small copy takes less time as a third than it does on a copy engine.
     constexpr int64_t kMostKernelBytes = 64 << 10;
@@ -84,11 +82,8 @@ class CudaOps final : public Ops {
   void resume_spans(const ResumeSpans& op) override { cuda::resume_spans(queue(), op); }
   void accept_drafts(const AcceptDrafts& op) override { cuda::accept_drafts(queue(), op); }
   void quantize(const Quantize& op) override { cuda::quantize(queue(), op); }
-  void gemm(const Gemm& op) override { projector_.project(op); }
-  void fused_gemv(const FusedGemv& op) override {
-    if (is_narrow(op)) return router_gemv(queue(), op);
-    if constexpr (kBuiltForHopper) cuda::fused_gemv(queue(), op);
-  }
+  void gemm(const Gemm& op) override { gemms_.run(op); }
+  void fused_gemv(const FusedGemv& op) override { gemms_.run(op); }
   void fused_moe(const FusedMoe& op) override {
     if constexpr (kBuiltForHopper) cuda::fused_moe(queue(), op);
   }
@@ -100,7 +95,7 @@ class CudaOps final : public Ops {
   void split_queries(const SplitQueries& op) override { cuda::split_queries(queue(), op); }
   void mla(const Mla& op) override {
     if constexpr (kBuiltForHopper) {
-      if (uses_hopper_kernels_) return cuda::mla(queue(), op, attention_scratch_.get());
+      if (gemms_.has_sm90_kernels()) return cuda::mla(queue(), op, attention_scratch_.get());
     }
     mla_portable(queue(), op, attention_scratch_.get());
   }
@@ -112,7 +107,7 @@ class CudaOps final : public Ops {
     if (op.batch.decode_count > 0) gqa_decode(queue(), op, attention_scratch_.get());
     if (op.batch.decode_count == op.batch.spans.size(0)) return;
     if constexpr (kBuiltForHopper) {
-      if (uses_hopper_kernels_) return gqa_prefill(queue(), op);
+      if (gemms_.has_sm90_kernels()) return gqa_prefill(queue(), op);
     }
     gqa_prefill_portable(queue(), op);
   }
@@ -127,11 +122,10 @@ class CudaOps final : public Ops {
 
   CudaStream& stream_;
   int sm_count_;
-  bool uses_hopper_kernels_;
   bool shared_;
   Memory attention_scratch_;
   Memory sample_scratch_;
-  Projector projector_;
+  GemmSelector gemms_;
 };
 
 }  // namespace

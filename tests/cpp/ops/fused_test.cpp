@@ -18,7 +18,9 @@ constexpr int64_t kWidest = 6656;
 using Row = std::vector<float>;
 
 bool fuses(OpTest& test, int64_t tokens, int64_t width) {
-  return test.ops().fuses({Tensor(nullptr, DType::kBF16, {16, width})}, tokens, 1);
+  return test.ops()
+      .select_gemm({{Tensor(nullptr, DType::kBF16, {16, width})}, tokens, /*may_fuse=*/true})
+      .fused;
 }
 
 /// Some rows, and what an op must make of them before it multiplies.
@@ -92,7 +94,7 @@ void run_projection(OpTest& test, DType dtype, const Projection& p) {
                        .out = p.adds ? GemvOutput{before.tensor, true, kAddedScale} : GemvOutput{fresh},
                        .side = only_expert(side.matrix),
                        .side_out = p.side > 0 ? test.poisoned(DType::kF32, {p.tokens, p.side}) : Tensor()};
-    ASSERT_TRUE(test.ops().fuses(op.weight, p.tokens, 1)) << label;
+    ASSERT_TRUE(test.ops().select_gemm({op.weight, p.tokens, true}).fused) << label;
     test.ops().fused_gemv(op);
 
     const Row out = test.floats(op.out.rows);
@@ -213,7 +215,7 @@ void run_mixture(OpTest& test, DType dtype, const Mixture& m) {
     if (m.shared != Shared::kNone)
       op.shared = {only_expert(shared.gate.matrix), only_expert(shared.up.matrix),
                    only_expert(shared.down.matrix)};
-    ASSERT_TRUE(test.ops().fuses(op.experts.down, m.tokens, choices)) << label;
+    ASSERT_TRUE(test.ops().select_gemm({op.experts.down, m.tokens, true, false, choices}).fused) << label;
     const Tensor padding = op.input.rows.slice(0, m.tokens - m.padding, m.padding);
     const std::vector<uint8_t> nans(padding.bytes(), 0xFF);
     if (m.padding > 0) test.copy_and_wait(padding.data(), nans.data(), padding.bytes());

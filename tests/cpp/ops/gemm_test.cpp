@@ -288,7 +288,7 @@ TEST_P(OpTest, ProjectWeightOnlyKeepsItsInputWide) {
   }
   Matrix weight = microscaled_operand(*this, Format::kNvFp4, {2, 128, 128}, 1).matrix;
   weight.weight_only = true;
-  EXPECT_EQ(ops().input_format(weight, 4096), Format::kPlain);
+  EXPECT_EQ(ops().select_gemm({weight, 4096}).input, Format::kPlain);
 }
 
 // Each input row picks one column, so the output is the weight itself.

@@ -96,7 +96,7 @@ Operand every_code_and_scale(OpTest& test, Format format) {
 
 bool is_staged(OpTest& test) {
   const auto nowhere = [&](DType dtype, const Shape& shape) { return Tensor(&test, dtype, shape); };
-  return test.ops().input_format(quantized_weight(Format::kMxFp8, {4096, 128}, nowhere), 4096) !=
+  return test.ops().select_gemm({quantized_weight(Format::kMxFp8, {4096, 128}, nowhere), 4096}).input !=
          Format::kPlain;
 }
 

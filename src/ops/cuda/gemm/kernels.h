@@ -3,7 +3,7 @@
 #include "base/narrow_rows.h"
 #include "ops/cuda/launch/kernels.h"
 
-// The kernels behind `Gemm`. projector.cpp chooses between them, and project.cpp their tiles.
+// The launchers of the GEMM kernels. selector/kernel_table.cpp chooses between them, and their tiles.
 namespace shunter::cuda {
 
 /// A `Gemm`, as kernels take it. Absent tensors are null.
@@ -11,7 +11,7 @@ struct GemmArgs {
   const void* input;
   const float* input_scales;
   const void* weight;
-  const float* weight_scales;  // Of block FP8, or NVFP4's row scales.
+  const float* weight_scales;  // Block FP8's scales, or NVFP4's row scales.
   const uint8_t* weight_micro_scales;
   const void* up;
   const float* up_scales;
@@ -31,7 +31,7 @@ struct GemmArgs {
   int group_count;
   const int* input_rows;
   const int* output_rows;
-  bool is_settled;  // Whether what says which weights to read is there before the input is.
+  bool is_settled;  // Whether the groups are written before the input is, so weights can load early.
 
   [[nodiscard]] SHUNTER_HOST_DEVICE bool gated() const { return up != nullptr; }
   [[nodiscard]] SHUNTER_HOST_DEVICE int row_bytes() const {
@@ -62,16 +62,8 @@ struct GemmArgs {
   }
 };
 
-/// Throws if no kernel takes the op.
+/// Throws if the op's shapes or types do not fit together.
 GemmArgs describe(const Gemm& op);
-
-/// Whether a kernel with tiles is faster than the skinny one.
-bool has_many_rows(const Tensor& weight, int64_t rows, int sm_count);
-
-/// Whether the kernels for a few tokens take it.
-bool has_few_rows(const Matrix& weight, int64_t tokens, int64_t rows_each);
-/// Whether it is like a router's.
-bool is_narrow(const FusedGemv& op);
 
 /// The kernels go along K in steps of this many bytes of a weight row: one scale block of FP8.
 inline constexpr int kStepBytes = 128;
@@ -82,37 +74,28 @@ struct MmaConfig {
   int n_warps;  // Warps of a block that take different weight rows.
 };
 
-/// The warps of the skinny kernel that fit on an SM, which is its budget of registers, and in a block.
+/// The mma GEMM's warps that fit on an SM, which sets its budget of registers, and in a block.
 SHUNTER_HOST_DEVICE constexpr int mma_warps_per_sm(int tiles) { return tiles == 1 ? 32 : 12; }
 SHUNTER_HOST_DEVICE constexpr int mma_warps_per_block(int tiles) { return tiles == 1 ? 16 : 12; }
 
-MmaConfig mma_config(const GemmArgs& gemm, int sm_count);
-/// For few rows, where reading the weights is all that counts. The input is BF16.
-void mma_gemm(const Queue& queue, const GemmArgs& gemm, const MmaConfig& plan);
+/// For few BF16 rows, where reading the weights is all that counts.
+void mma_gemm(const Queue& queue, const GemmArgs& gemm, const MmaConfig& config);
+/// For a few tokens and a router's few BF16 weight rows, with F32 results and no side weight.
+void router_gemv(const Queue& queue, const FusedGemv& op);
 
-// The rest are Hopper's.
+// The rest need Hopper.
 
-/// Whether the slim kernel is faster than the skinny one.
-bool fills_slim_blocks(const Tensor& weight, int64_t rows, int sm_count);
+void fused_gemv(const Queue& queue, const FusedGemv& op);
+
 inline constexpr int kSwapAbRows = 32;
-/// Whether it is faster than the tiled one.
-bool has_slim_groups(const GemmArgs& gemm, int sm_count);
-/// Into how many parts it cuts K. With more than one, no SM gets two tiles.
-int plan_slim_parts(const GemmArgs& gemm, int sm_count);
-/// It must start as zeros.
+/// The workspace must start as zeros.
 int64_t swap_ab_workspace_bytes(int sm_count);
-/// In tiles of 128 weight rows by `kSwapAbRows` input rows, which have the type of the weights.
-void swap_ab_gemm(const Queue& queue, const GemmArgs& gemm, int most_parts, void* workspace);
-
-int plan_panels(const GemmArgs& gemm, int sm_count);
-/// For many rows, in tiles of 128 input rows by `panels` (1 or 2) times 128 weight rows. The input has the
-/// type of the weights. A gated tile has one panel of each matrix.
-void sm90_gemm(const Queue& queue, const GemmArgs& gemm, int panels);
-
+/// Tiles are 128 weight rows by `kSwapAbRows` input rows, and the input has the type of the weights.
+void swap_ab_gemm(const Queue& queue, const GemmArgs& gemm, int max_k_splits, void* workspace);
+/// Tiles are 128 input rows by `width` (1 or 2) times 128 weight rows, and the input has the weights' type.
+void sm90_gemm(const Queue& queue, const GemmArgs& gemm, int width);
+/// For BF16 rows and microscaled weights. Tiles are 32, 64 or 128 input rows by 256 weight rows.
+void microscaled_gemm(const Queue& queue, const GemmArgs& gemm, int tile_rows);
 void repack(const Queue& queue, const Matrix& weight);
-/// 0 if the skinny kernel is the faster.
-int plan_tile_tokens(const GemmArgs& gemm, int sm_count);
-/// For many BF16 rows and microscaled weights, in tiles of 32, 64 or 128 input rows by 256 weight rows.
-void microscaled_gemm(const Queue& queue, const GemmArgs& gemm, int tile_tokens);
 
 }  // namespace shunter::cuda

@@ -20,17 +20,17 @@ inline constexpr int kMlaRopeDim = 64;
 inline constexpr int kMaxQueryRank = 4096;
 inline constexpr int kGdnHeadDim = 128;
 
-/// Where a kernel goes.
+/// The stream that a kernel is launched on, and what every kernel needs to know of it.
 struct Queue {
   cudaStream_t stream;
   int sm_count;
   volatile int* abort_flag;
 };
 
-/// One kernel of a file of kernels.
+/// Any one kernel of a .cu file, by which the whole file can be loaded ahead of its first launch.
 struct ModuleMarker {
   const void* kernel;
-  std::vector<int> architectures;  ///< That the file has code for.
+  std::vector<int> architectures;  // The file has code for these.
 };
 
 std::vector<ModuleMarker>& module_markers();
@@ -50,35 +50,32 @@ void rope_and_cache(const Queue& queue, const RopeAndCache& op);
 void fill_random(const Queue& queue, const FillRandom& op);
 void read_through(const Queue& queue, const Tensor& memory);
 
-/// For few BF16 weight rows, with F32 results and no side.
-void router_gemv(const Queue& queue, const FusedGemv& op);
-// On Hopper.
-void fused_gemv(const Queue& queue, const FusedGemv& op);
+/// Needs Hopper.
 void fused_moe(const Queue& queue, const FusedMoe& op);
 
-/// `is_shared` if the rank has only a part of its GPU.
+/// `is_shared` means that the rank has only a part of its GPU.
 int64_t sample_scratch_bytes(int sm_count, bool is_shared);
 void sample(const Queue& queue, const Sample& op, void* scratch, bool is_shared);
 
 int64_t gqa_decode_scratch_bytes(int sm_count);
-/// The first `decode_count` spans.
+/// Covers the first `decode_count` spans.
 void gqa_decode(const Queue& queue, const Gqa& op, void* scratch);
-/// The other spans, on Hopper.
+/// Covers the other spans, and needs Hopper.
 void gqa_prefill(const Queue& queue, const Gqa& op);
 void gqa_prefill_portable(const Queue& queue, const Gqa& op);
 
 void mla_rope_and_cache(const Queue& queue, const MlaRopeAndCache& op);
 void split_queries(const Queue& queue, const SplitQueries& op);
 int64_t mla_scratch_bytes(int sm_count);
-/// On Hopper.
+/// Needs Hopper.
 void mla(const Queue& queue, const Mla& op, void* scratch);
 void mla_portable(const Queue& queue, const Mla& op, void* scratch);
-/// After a kernel with one block an SM has attended to the decoding spans.
+/// Reduces the split-KV partial results that either MLA kernel left for the decoding spans.
 void mla_combine(const Queue& queue, const Mla& op, const void* scratch);
 
-/// The first `decode_count` spans.
+/// Covers the first `decode_count` spans.
 void gdn_decode(const Queue& queue, const GatedDeltaRule& op);
-/// The other spans.
+/// Covers the other spans.
 void gdn_prefill(const Queue& queue, const GatedDeltaRule& op);
 
 }  // namespace shunter::cuda
