@@ -4,7 +4,7 @@
 
 namespace shunter {
 
-/// Runs nothing, so that a step only shows how much scratch memory it takes.
+/// Runs nothing, so that a dry run of a step only shows how much scratch memory it takes.
 class DryRun final : public Ops, public Collectives {
  public:
   void require_support(const ModelShape& /*shape*/) const override {}

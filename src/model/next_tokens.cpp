@@ -7,7 +7,7 @@
 namespace shunter {
 namespace {
 
-/// `indices` rise. The result is `rows` itself if they name all, and otherwise `spare`.
+/// `indices` are in rising order. The result is `rows` itself if they name all, and otherwise `spare`.
 Tensor pick_rows(const Step& step, const Tensor& rows, const Tensor& indices, const Tensor& spare) {
   if (indices.size(0) == rows.size(0)) return rows;
   step.ops.gather_rows({.table = rows, .indices = indices, .out = spare});
@@ -65,7 +65,7 @@ void draft_tokens(const Decoder& decoder, Step step, const Sampler& sampler, con
   const TraceRange range("MTP drafts");
   const Batch checked = step.batch;
   const int spans = checked.span_count();
-  // This pass covers every token, since the drafting layer has a cache of its own to fill.
+  // This pass covers every token, since the MTP layer has a cache of its own to fill.
   const Tensor drafted = decoder.draft(step, sampler.history, hidden);
   Tensor last = pick_rows(step, drafted, accepted.last_tokens, step.buffer(spans, hidden.size(1)));
 

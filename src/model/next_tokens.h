@@ -13,10 +13,10 @@ struct Sampler {
   Tensor history;
   Tensor speculation_states;
   float synthetic_rate = -1;
-  Tensor out;  // Of Sampled: the scored rows, then every span's first draft, then their second, and so on.
+  Tensor out;  // Sampled records: the scored rows, then every span's first draft, its second, and so on.
   PromptRows prompt;
 
-  /// Of `out`.
+  /// The rows that `out` needs.
   static int rows_for(const Batch& batch) {
     return batch.scored_count() + (batch.decode_width - 1) * batch.span_count();
   }

@@ -7,12 +7,12 @@
 
 namespace shunter {
 
-/// Among a step's tokens.
+/// Consecutive tokens of one span, counted among all of a step's.
 struct TokenRun {
   int32_t first;
   int32_t count;
   int32_t span;
-  int32_t tokens_after;  // In that span.
+  int32_t tokens_after;  // The span's tokens that follow this run.
 };
 
 /// The tokens whose predictions go to the host. A captured step has none.

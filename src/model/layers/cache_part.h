@@ -5,8 +5,8 @@
 
 namespace shunter {
 
-/// A tensor that a sequence must bring along to go on in another engine. Any run of its heads is contiguous,
-/// in a page, a state or a place of a ring.
+/// A tensor that a KV transfer copies for a sequence. Within one page, state or ring entry, any run of its
+/// heads is contiguous.
 struct CachePart {
   enum class Kind : uint8_t {
     kPages,  // [pages, heads, ...]

@@ -8,19 +8,19 @@
 
 namespace shunter {
 
-/// The parts of a layer that drafts tokens (multi-token prediction).
+/// The parts of an MTP (multi-token prediction) layer, which drafts tokens for speculation.
 struct DraftModules {
   Module embedding_norm;
   Module hidden_norm;
-  Module projection;  // Of the embedding and then the hidden state.
+  Module projection;  // Its columns take the embedding and then the hidden state.
   Module layer;
   Module last_norm;
 
-  /// Under Qwen3.5's names, which a separate draft checkpoint has too.
+  /// Finds the parts under Qwen3.5's names, which a separate draft checkpoint has too.
   static DraftModules of_mtp(const Module& root);
 };
 
-/// Where a model's weights are.
+/// The checkpoint's modules that a family builds its model from.
 struct Tree {
   Module root;
   Module model;  // Has the embeddings, the layers and the norm.
@@ -31,14 +31,13 @@ struct Tree {
   [[nodiscard]] bool lacks_draft() const { return wants_drafts && !draft; }
 };
 
-/// Embeddings, a stack of layers, the output head, and optionally a drafting layer. A family supplies each
-/// layer's blocks. Every rank holds the embeddings and the head whole, so all of a replica's ranks get the
-/// same logits.
+/// Embeddings, a stack of layers, the output head, and optionally a MTP layer. A family supplies each
+/// layer's blocks. Every rank holds the embeddings and the head whole, so all TP ranks get the same logits.
 ///
 /// Its methods queue work, and their results are in `step.scratch`.
 class Decoder {
  public:
-  /// The drafting layer's index is the number of the others.
+  /// The MTP layer's index is the number of ordinary layers.
   using LayerBuilder = std::function<LayerBlocks(const Module& layer, int64_t index)>;
 
   struct Pass {
@@ -50,18 +49,18 @@ class Decoder {
 
   [[nodiscard]] const DecoderConfig& config() const { return config_; }
   [[nodiscard]] int64_t layers_with_draft() const { return config_.layers + (drafter_ ? 1 : 0); }
-  /// Of each block that has experts, as in Block.
+  /// `Block::expert_weight` of each block that has experts.
   [[nodiscard]] std::vector<Matrix> expert_weights() const;
   void place_cache(Arena& arena, const CacheSize& size);
-  /// Once it is placed. They are in order of their layers.
+  /// The tensors that a KV transfer must copy, in order of their layers. Valid after place_cache().
   [[nodiscard]] std::vector<CachePart> cache_parts() const;
 
   /// Runs the model on `step.batch`, whose tokens are in `history`.
   [[nodiscard]] Pass forward(Step step, const Tensor& history) const;
-  /// Runs the drafting layer on each position's `hidden` state and the token after it. The result stands for
+  /// Runs the MTP layer on each position's `hidden` state and the token after it. The result stands for
   /// the next position's state.
   [[nodiscard]] Tensor draft(Step step, const Tensor& history, const Tensor& hidden) const;
-  /// F32 [rows, vocabulary]
+  /// Returns F32 [rows, vocabulary].
   [[nodiscard]] Tensor logits(const Step& step, const Tensor& hidden) const;
 
  private:

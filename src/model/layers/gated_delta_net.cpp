@@ -37,7 +37,7 @@ void GatedDeltaNet::place_cache(Arena& arena, const CacheSize& size) {
                                           GdnState::pending_floats(key_dim, value_dim)})};
 }
 
-// Nothing is pending after a prompt.
+// `pending` is left out, since a prompt leaves no drafts.
 std::vector<CachePart> GatedDeltaNet::cache_parts() const {
   const int64_t keys = config_.key_heads * config_.key_dim;
   const int64_t values = config_.value_heads * config_.value_dim;

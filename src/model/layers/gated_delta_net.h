@@ -6,8 +6,8 @@
 
 namespace shunter {
 
-/// Linear attention by the gated delta rule. In place of pages it keeps a state of fixed size for each
-/// sequence.
+/// Gated DeltaNet, which is Qwen3.5's linear attention. In place of pages it keeps a state of fixed size for
+/// each sequence.
 class GatedDeltaNet final : public Block {
  public:
   GatedDeltaNet(const Module& linear_attn, const DecoderConfig& config);
@@ -17,12 +17,12 @@ class GatedDeltaNet final : public Block {
   void forward(const Step& step, ResidualStream& residual) const override;
 
  private:
-  DeltaConfig config_;  // With this rank's heads.
+  DeltaConfig config_;  // Its head counts are this rank's.
   Share key_heads_;
   Share heads_;
   float norm_epsilon_;
   FusedProjection in_proj_qkvz_;
-  FusedProjection in_proj_ba_;  // Apart, because FP8 releases leave these two unquantised.
+  FusedProjection in_proj_ba_;  // Kept apart, because FP8 releases leave these two unquantised.
   Tensor conv1d_;
   Tensor a_log_;
   Tensor dt_bias_;

@@ -6,7 +6,7 @@
 
 namespace shunter {
 
-/// Grouped-query attention with rotary positions, over a paged cache of keys and values.
+/// Grouped-query attention (GQA) with RoPE, over a paged cache of keys and values.
 class GqaAttention final : public Block {
  public:
   GqaAttention(const Module& self_attn, const DecoderConfig& config);
@@ -16,10 +16,10 @@ class GqaAttention final : public Block {
   void forward(const Step& step, ResidualStream& residual) const override;
 
  private:
-  AttentionConfig config_;  // With this rank's heads.
+  AttentionConfig config_;  // Its head counts are this rank's.
   Share kv_heads_;
   float norm_epsilon_;
-  FusedProjection qkv_proj_;  // With the gates last, if there are any.
+  FusedProjection qkv_proj_;  // Qwen3.5's output gates are its fourth part.
   Matrix o_proj_;
   Tensor q_norm_;
   Tensor k_norm_;

@@ -6,10 +6,10 @@
 
 namespace shunter {
 
-/// Multi-head latent attention. No key or value is ever expanded: the matrix that would make a head's keys is
-/// absorbed into its query, and the one for its values is applied to its result.
+/// Multi-head latent attention (MLA). No key or value is ever expanded: the matrix that would make a head's
+/// keys is absorbed into its query, and the one for its values is applied to its result.
 ///
-/// Every rank of a replica holds the whole cache, and a share of the heads.
+/// Every TP rank holds the whole cache, and a share of the heads.
 class MlaAttention final : public Block {
  public:
   MlaAttention(const Module& self_attn, const DecoderConfig& config);
@@ -19,17 +19,17 @@ class MlaAttention final : public Block {
   void forward(const Step& step, ResidualStream& residual) const override;
 
  private:
-  /// Writes the cache, and returns the queries: [tokens, heads * (plain + rotary)].
+  /// Writes the cache, and returns the queries: [tokens, heads * (nope + rope)].
   [[nodiscard]] Tensor compress(const Step& step, const LinearInput& hidden) const;
 
   LatentConfig config_;
-  int64_t heads_;  // This rank's.
+  int64_t heads_;  // The heads of this rank.
   float scale_;
-  FusedProjection down_proj_;  // To the queries, compressed or not, and to the keys.
+  FusedProjection down_proj_;  // Gives the queries, compressed or not, and the latent.
   Tensor q_a_layernorm_;
   Matrix q_b_proj_;
   Tensor kv_a_layernorm_;
-  Matrix key_proj_;    // [heads, latent, plain]
+  Matrix key_proj_;    // [heads, latent, nope]
   Matrix value_proj_;  // [heads, value, latent]
   Matrix o_proj_;
   MlaCache cache_;

@@ -21,7 +21,7 @@ class Stack {
   Stack(const Module& last_norm, const DecoderConfig& config, int64_t first_layer);
   void append(const Module& layer, LayerBlocks blocks);
 
-  /// Appends that of each block that has experts, as in Block.
+  /// Appends `Block::expert_weight` of each block that has experts.
   void list_expert_weights(std::vector<Matrix>& weights) const;
   void place_cache(Arena& arena, const CacheSize& size);
   void list_cache_parts(std::vector<CachePart>& parts) const;

@@ -1,6 +1,9 @@
-"""Whole models on the kernels that Blackwell uses. On Hopper a stand-in takes the place of CUTLASS's."""
+"""Whole models on chosen kernels: a forced GEMM, or the set that Blackwell uses, with a stand-in for CUTLASS."""
+
+import re
 
 import pytest
+import torch
 
 from checkpoints import write_checkpoint
 from microscaled import declaration, declare, rewrite
@@ -57,3 +60,35 @@ def test_an_unknown_set_is_refused(random_model, monkeypatch):
     monkeypatch.setenv("SHUNTER_KERNELS", "ampere")
     with pytest.raises(InvalidInput, match="native, portable or blackwell, not 'ampere'"):
         driver.load(random_model, device="cpu")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("kernel", "form"),
+    [
+        ("mma", "fp8"),
+        ("sm90", "fp8"),
+        ("sm90", "bf16"),
+        ("sm90_swap_ab", "fp8"),
+        ("sm90_microscaled", "mxfp4"),
+    ],
+)
+def test_a_forced_gemm_is_logged_and_as_close_as_transformers(tmp_path, monkeypatch, capfd, kernel, form):
+    if torch.cuda.get_device_capability()[0] != 9 and kernel != "mma":
+        pytest.skip("this kernel needs a Hopper GPU")
+    monkeypatch.setenv("SHUNTER_GEMM", kernel)
+    monkeypatch.setenv("SHUNTER_LOG_GEMMS", "1")
+    folder = write_checkpoint(tmp_path / "model", "qwen3_moe", storage="fp8" if form == "fp8" else "bf16")
+    decoded = folder if form in ("bf16", "fp8") else rewrite(folder, form)
+    engine = driver.load(folder, device="cuda", max_num_seqs=8, kv_cache_memory_bytes=16 << 20)
+    answers = generate(engine, random_prompts(engine, (1, 7, 58, 200)), 6)
+    # Left to itself, the selector gives one row to none of these kernels but for the output head.
+    assert len(re.findall(rf"GEMM of 1 .*: {kernel}$", capfd.readouterr().err, re.MULTILINE)) > 1
+    Oracle(decoded, "cuda").assert_close(answers, f"{kernel} {form}", form == "fp8" and kernel != "mma")
+
+
+@pytest.mark.gpu
+def test_an_unknown_gemm_is_refused(random_model, monkeypatch):
+    monkeypatch.setenv("SHUNTER_GEMM", "cublas")
+    with pytest.raises(InvalidInput, match=r"SHUNTER_GEMM must be one of router_gemv, .*, not 'cublas'"):
+        driver.load(random_model, device="cuda", kv_cache_memory_bytes=16 << 20)

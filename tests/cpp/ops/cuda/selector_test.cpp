@@ -75,7 +75,7 @@ TEST(GemmSelector, RefusesAnInputThatNoKernelTakes) {
 // `Linear` asks first, prepares the input as it is told, and only then runs the op.
 TEST(GemmSelector, RunsTheKernelThatTheInputWasPreparedFor) {
   std::mt19937 random(7);
-  const auto up_to = [&](int bits) { return int64_t{1} + random() % (1U << random() % bits); };
+  const auto up_to = [&](int bits) { return 1 + static_cast<int64_t>(random() % (1U << random() % bits)); };
   std::set<std::string_view> seen;
   for (int trial = 0; trial < 20'000; ++trial) {
     const GemmTarget& target = *std::array{&kH200, &kB200, &kPortable}.at(random() % 3);
