@@ -40,7 +40,7 @@ def read_json(path: Path, schema: type[Schema]) -> Schema:
         raise InvalidInput(f"{path} is malformed: {error}") from error
 
 
-class Versions:
+class FileVersions:
     """Which version of each of the weights files and configs a folder has now."""
 
     def __init__(self, folder: Path) -> None:

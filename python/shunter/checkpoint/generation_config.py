@@ -41,7 +41,7 @@ UNSUPPORTED: dict[str, object] = {
     "typical_p": 1,
     "watermarking_config": None,
 }
-HARMLESS = {
+IGNORED = {
     # Where the file came from.
     *("_commit_hash", "_from_model_config", "transformers_version", "trust_remote_code"),
     # The tokenizer and the chat template write a prompt's first token, and nothing is padded.
@@ -120,5 +120,5 @@ def _check_other_keys(path: Path) -> None:
             f"{path} sets {', '.join(refused)}, which Shunter cannot apply;"
             " --generation-config vllm serves without the file's sampling settings"
         )
-    if unknown := sorted(settings.keys() - {*GenerationConfig.__struct_fields__, *UNSUPPORTED, *HARMLESS}):
+    if unknown := sorted(settings.keys() - {*GenerationConfig.__struct_fields__, *UNSUPPORTED, *IGNORED}):
         log.warning("%s has keys that Shunter does not know, and ignores: %.1000s", path, json.dumps(unknown))

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from shunter.doctor.findings import Finding, examine
+from shunter.doctor.findings import Finding, run_checks
 from shunter.doctor.probe import run_probe
 
 MARGIN = 26
@@ -23,7 +23,7 @@ def doctor(
 ) -> None:
     """Try each path between ranks and hosts, and say which ones serving will take."""
     findings = []
-    for finding in examine(partial(run_probe, timeout=timeout), transport, nics or []):
+    for finding in run_checks(partial(run_probe, timeout=timeout), transport, nics or []):
         findings.append(finding)
         if not as_json:
             print(_described(finding), flush=True)

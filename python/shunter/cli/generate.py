@@ -32,6 +32,6 @@ def generate(
     tokens = loaded.encode(loaded.chat.render([Message("user", prompt)]), add_special_tokens=False)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # A model writes characters that some locales lack.
-    for delta in run_choices(loaded, loaded.plan(tokens, params)):
+    for delta in run_choices(loaded, loaded.make_choices(tokens, params)):
         print(delta.text, end="", flush=True)
     print()

@@ -29,7 +29,7 @@ from shunter.generation.launch import Launch, find_launch
 from shunter.generation.model import Model
 from shunter.generation.options import EngineOptions
 from shunter.generation.sampling import check_range
-from shunter.server.follow import follow
+from shunter.server.headless import run_headless
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
@@ -85,8 +85,9 @@ def serve(
 ) -> None:
     """Serve a model over OpenAI's HTTP API."""
     # Imported here so that the other commands do not wait for aiohttp.
+    from shunter.http.app import listen
     from shunter.server import serve as server
-    from shunter.server.site import allow_many_connections, listen
+    from shunter.server.site import allow_many_connections
 
     check_range("--port", port, 0, 65535)
     check_range("--shutdown-timeout", shutdown_timeout, 0, 86400)
@@ -121,7 +122,7 @@ def serve(
     if launch.node_rank != 0:
         loaded = _load(model, engine, launch, chat)
         try:
-            follow(loaded.engine, shutdown_timeout)
+            run_headless(loaded.engine, shutdown_timeout)
         except Error as error:
             _abandon(error)
     else:

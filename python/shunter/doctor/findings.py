@@ -22,10 +22,10 @@ class Finding:
     advice: str = ""
 
 
-def examine(probe: Probe, transport: str, nics: Sequence[str]) -> Iterator[Finding]:
+def run_checks(probe: Probe, transport: str, nics: Sequence[str]) -> Iterator[Finding]:
     found = probe("gpus")
-    if found.obstacle:
-        yield Finding("GPUs", "failed", found.obstacle, "Check the driver and each GPU with nvidia-smi.")
+    if found.error:
+        yield Finding("GPUs", "failed", found.error, "Check the driver and each GPU with nvidia-smi.")
         return
     gpus = list(range(len(found.facts["gpus"])))
     for gpu in gpus:
@@ -46,20 +46,18 @@ def examine(probe: Probe, transport: str, nics: Sequence[str]) -> Iterator[Findi
 
 
 def _kernels(outcome: Outcome, where: str) -> Finding:
-    if outcome.obstacle:
-        return Finding(
-            "Kernels", "failed", outcome.obstacle, "Do not serve here. Report this output as a bug."
-        )
+    if outcome.error:
+        return Finding("Kernels", "failed", outcome.error, "Do not serve here. Report this output as a bug.")
     return Finding("Kernels", "ok", f"Experts in {', '.join(FORMATS)} are right on {where}")
 
 
 def _between_ranks(probe: Probe, gpus: list[int]) -> Iterator[Finding]:
-    seats = gpus * 2 if len(gpus) == 1 else gpus
+    rank_gpus = gpus * 2 if len(gpus) == 1 else gpus
     ranks = {0: "2 ranks on the CPU", 1: "2 ranks that share the GPU"}.get(len(gpus), f"{len(gpus)} GPUs")
-    plain = probe("sum", gpus=seats, multicast=False, as_hosts=False)
-    if plain.obstacle:
+    plain = probe("sum", gpus=rank_gpus, multicast=False, as_hosts=False)
+    if plain.error:
         advice = "Only one rank can serve. `nvidia-smi topo -p2p r` must show OK for each pair of GPUs."
-        yield Finding("Peer access", "failed", plain.obstacle, advice)
+        yield Finding("Peer access", "failed", plain.error, advice)
         return
     yield Finding("Peer access", "ok", f"An all-reduce over {ranks} is right")
     if not gpus:
@@ -67,17 +65,17 @@ def _between_ranks(probe: Probe, gpus: list[int]) -> Iterator[Finding]:
 
     if len(gpus) == 1:
         yield Finding("Multicast", "unused", "It needs several GPUs")
-    elif (switch := probe("sum", gpus=seats, multicast=True, as_hosts=False)).obstacle:
-        yield Finding("Multicast", "failed", switch.obstacle, "Check that nvidia-fabricmanager is running.")
+    elif (switch := probe("sum", gpus=rank_gpus, multicast=True, as_hosts=False)).error:
+        yield Finding("Multicast", "failed", switch.error, "Check that nvidia-fabricmanager is running.")
     elif switch.facts["multicast"]:
         yield Finding("Multicast", "ok", "The NVLink switch sums large all-reduces")
     else:
         advice = "It needs an NVLink switch, with nvidia-fabricmanager running."
-        yield Finding("Multicast", "fallback", f"The GPUs sum for themselves: {switch.remark}", advice)
+        yield Finding("Multicast", "fallback", f"The GPUs sum for themselves: {switch.last_log_line}", advice)
 
-    if obstacle := probe("sum", gpus=seats, multicast=False, as_hosts=True).obstacle:
+    if error := probe("sum", gpus=rank_gpus, multicast=False, as_hosts=True).error:
         advice = "On an NVLink rack, start nvidia-imex and expose /dev/nvidia-caps-imex-channels/channel0."
-        yield Finding("Fabric handles", "unused", f"Hosts will talk through NICs: {obstacle}", advice)
+        yield Finding("Fabric handles", "unused", f"Hosts will talk through NICs: {error}", advice)
     else:
         yield Finding("Fabric handles", "ok", "Hosts of one NVLink rack will map each other's memory")
 
@@ -85,19 +83,19 @@ def _between_ranks(probe: Probe, gpus: list[int]) -> Iterator[Finding]:
 def _between_hosts(probe: Probe, writes: dict[int | None, Outcome], transport: str) -> Iterator[Finding]:
     for gpu, write in writes.items():
         check = "NICs" if gpu is None else f"NICs of GPU {gpu}"
-        if write.obstacle:
+        if write.error:
             advice = "Check the NIC's link, or choose another with --transport and --nics."
-            yield Finding(check, "failed", write.obstacle, advice)
+            yield Finding(check, "failed", write.error, advice)
         else:
             path = f"A write over {write.facts['provider']} on {', '.join(write.facts['nics'])} is right"
             yield Finding(check, "ok", path)
 
-    if any(write.obstacle for write in writes.values()):
+    if any(write.error for write in writes.values()):
         return
     if not _uses_rdma(writes):
         if transport == "auto":
             reasons = [
-                f"{name}: {probe('write', provider=name, nics=[], gpu=None).obstacle or 'it works alone'}"
+                f"{name}: {probe('write', provider=name, nics=[], gpu=None).error or 'it works alone'}"
                 for name in RDMA_PROVIDERS
             ]
             advice = "Install the NIC's driver and rdma-core, and libfabric for EFA. Expose /dev/infiniband."
@@ -113,9 +111,9 @@ def _between_hosts(probe: Probe, writes: dict[int | None, Outcome], transport: s
 
 
 def _gdrcopy(outcomes: list[Outcome]) -> Finding:
-    if obstacle := next((outcome.obstacle for outcome in outcomes if outcome.obstacle), ""):
+    if error := next((outcome.error for outcome in outcomes if outcome.error), ""):
         advice = "It matters only between hosts. Install GDRCopy 2, load gdrdrv and expose /dev/gdrdrv."
-        return Finding("GDRCopy", "fallback", f"Kernels will poll flags in host memory: {obstacle}", advice)
+        return Finding("GDRCopy", "fallback", f"Kernels will poll flags in host memory: {error}", advice)
     return Finding("GDRCopy", "ok", "Kernels will poll flags in their own memory")
 
 
@@ -123,7 +121,7 @@ def _locked_memory(limit: int, writes: dict[int | None, Outcome]) -> Finding:
     if limit == resource.RLIM_INFINITY:
         return Finding("Locked memory", "ok", "There is no limit")
     detail = f"The limit is {limit / 2**20:,.0f} MiB"
-    if not _uses_rdma(writes) and not any(write.obstacle for write in writes.values()):
+    if not _uses_rdma(writes) and not any(write.error for write in writes.values()):
         return Finding("Locked memory", "unused", f"{detail}, which only RDMA would reach")
     advice = "Run `ulimit -l unlimited`, or give the container `--ulimit memlock=-1` or IPC_LOCK."
     return Finding("Locked memory", "fallback", f"{detail}, so a NIC may refuse large buffers", advice)

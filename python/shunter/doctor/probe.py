@@ -61,30 +61,30 @@ PROBES: dict[str, Callable[..., Facts]] = {
 @dataclass(frozen=True)
 class Outcome:
     facts: Facts = field(default_factory=dict)
-    obstacle: str = ""  # Empty if it passed.
-    remark: str = ""  # The last that the library said on stderr.
+    error: str = ""  # Empty if it passed.
+    last_log_line: str = ""  # The last that the library stderr on stderr.
 
 
 def run_probe(name: str, timeout: float, **arguments: object) -> Outcome:
     command = [sys.executable, "-P", "-m", __spec__.name, name, json.dumps(arguments)]
     child = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, errors="replace")
     try:
-        printed, said = child.communicate(timeout=timeout)
+        stdout, stderr = child.communicate(timeout=timeout)
     except subprocess.TimeoutExpired:
-        return Outcome(obstacle=f"its check did not end within {timeout:g} s")
+        return Outcome(error=f"its check did not end within {timeout:g} s")
     finally:
         child.kill()
         # One that is stuck in a driver outlives even this.
         with suppress(subprocess.TimeoutExpired):
             child.communicate(timeout=KILL_SECONDS)
-    remark = "".join(said.splitlines()[-1:]).removeprefix("shunter: ")
+    last_log_line = "".join(stderr.splitlines()[-1:]).removeprefix("shunter: ")
     if child.returncode != 0:
-        return Outcome(obstacle=f"its check ended with status {child.returncode}: {remark}".rstrip(": "))
-    return Outcome(**json.loads(printed.splitlines()[-1]), remark=remark)
+        return Outcome(error=f"its check ended with status {child.returncode}: {last_log_line}".rstrip(": "))
+    return Outcome(**json.loads(stdout.splitlines()[-1]), last_log_line=last_log_line)
 
 
 if __name__ == "__main__":
     try:
         print(json.dumps({"facts": PROBES[sys.argv[1]](**json.loads(sys.argv[2]))}))
     except _core.Error as error:
-        print(json.dumps({"obstacle": str(error)}))
+        print(json.dumps({"error": str(error)}))

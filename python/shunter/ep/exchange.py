@@ -18,7 +18,7 @@ from shunter.ep.tensors import ROW_ALIGNMENT, address, current_stream, describe,
 Mode = Literal["decode", "prefill"]
 
 
-def _complaint(mode: Mode, payload: Payload, dtype: torch.dtype) -> str:
+def _option_error(mode: Mode, payload: Payload, dtype: torch.dtype) -> str:
     """About the options that C++ never sees as they were given. Empty if there is none."""
     for name, value, choices in (("mode", mode, get_args(Mode)), ("payload", payload, get_args(Payload))):
         if value not in choices:
@@ -58,9 +58,9 @@ class Exchange:
     ) -> None:
         if is_capturing(group.device):
             raise InvalidInput("an Exchange cannot be constructed while a CUDA graph is captured")
-        for rank, complaint in enumerate(group.all_gather(_complaint(mode, payload, dtype).encode())):
-            if complaint:
-                raise InvalidInput(f"rank {rank}: {complaint.decode()}")
+        for rank, error in enumerate(group.all_gather(_option_error(mode, payload, dtype).encode())):
+            if error:
+                raise InvalidInput(f"rank {rank}: {error.decode()}")
         self._native = _native.Exchange(
             group._native,
             mode=_native.Mode[mode],
@@ -89,7 +89,7 @@ class Exchange:
         self._results: torch.Tensor | None = None
 
         self._tokens = 0
-        self._most_rows = self.max_rows  # That this step's dispatch can deliver.
+        self._row_bound = self.max_rows  # That this step's dispatch can deliver.
         self._received: tuple[int, ...] | None = None  # The `*rows` of this step's ExpertRows.
         self._in_use: list[torch.Tensor | None] = []  # A later half may still read them.
 
@@ -163,7 +163,7 @@ class Exchange:
             vote,
             current_stream(device),
         )
-        self._tokens, self._most_rows, self._received = tokens, self.max_rows, None
+        self._tokens, self._row_bound, self._received = tokens, self.max_rows, None
         self._in_use = [values, experts, weights, scales, live, tags]
 
     def wait_for_counts(self) -> Arrivals:
@@ -171,13 +171,13 @@ class Exchange:
         if is_capturing(self.device):
             raise InvalidInput("wait_for_counts blocks, so a CUDA graph cannot capture it")
         arrivals = Arrivals(*self._native.wait_for_counts(current_stream(self.device)))
-        self._most_rows = min(arrivals.rows, self.max_rows)
+        self._row_bound = min(arrivals.rows, self.max_rows)
         return arrivals
 
     def dispatch_receive(self, rows: ExpertRows | None = None) -> ExpertRows:
         """Fills `rows`, or new ones: exactly enough after `wait_for_counts`, and otherwise `max_rows`."""
         if rows is None:
-            rows = self.empty_rows(self._most_rows)
+            rows = self.empty_rows(self._row_bound)
         self._native.dispatch_receive(*self._layout.arguments(rows), current_stream(self.device))
         self._received = tuple(rows.values.shape)[:-1]
         return rows
@@ -194,7 +194,7 @@ class Exchange:
             raise InvalidInput("combine_send must follow dispatch_receive")
         if len(received) == 2 or len(rows) == 2:
             rows = received
-        elif rows[0] < (needed := min(received[0], self._most_rows)):
+        elif rows[0] < (needed := min(received[0], self._row_bound)):
             raise InvalidInput(f"results has {rows[0]} rows, but dispatch may have delivered {needed}")
         values = address("results", results, (*rows, self.hidden), self.dtype, self.device, ROW_ALIGNMENT)
         if self._results is not None:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from shunter import _core
 from shunter._core import InvalidInput
-from shunter.checkpoint.files import Versions
+from shunter.checkpoint.files import FileVersions
 from shunter.evaluate.windows import vocabulary_size
 from shunter.generation.blocking import POLL_SECONDS
 from shunter.generation.options import EngineOptions
@@ -50,7 +50,7 @@ def compare(
     row_bytes = vocabulary_size(reference.folder) * LOGIT_BYTES
     _require_space(_predictions(windows) * row_bytes)
     # The candidate may be the reference's own folder, which is then read twice.
-    with tempfile.TemporaryFile() as saved, Versions(candidate.folder).unchanged():
+    with tempfile.TemporaryFile() as saved, FileVersions(candidate.folder).unchanged():
         with closing(_predict(reference, windows, progress)) as outputs:
             saved.writelines(output.logits for output in outputs)
         saved.seek(0)

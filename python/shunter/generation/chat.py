@@ -8,14 +8,14 @@ from typing import Any
 from shunter._core import InvalidInput
 from shunter.checkpoint.files import read_text
 from shunter.checkpoint.tokenizer_config import TokenizerConfig
-from shunter.text.answer_reader import END_THINK, THINK, AnswerShape
-from shunter.text.chat_template import ChatTemplate
+from shunter.text.chat.output_parser import END_THINK, THINK, OutputSpec
+from shunter.text.chat.template import ChatTemplate
 from shunter.text.messages import JsonObject, Message
 from shunter.text.tokenizer import GuardedText, Tokenizer
-from shunter.text.tool_calls.formats import CALL_FORMATS, OTHER_NAMES
-from shunter.text.tools import read_tools
+from shunter.text.tool_calls.formats import CALL_FORMATS, FORMAT_ALIASES
+from shunter.text.tool_calls.tools import read_tools
 
-TOOL_CALL_PARSERS = ("auto", *sorted([*CALL_FORMATS, *OTHER_NAMES]))
+TOOL_CALL_PARSERS = ("auto", *sorted([*CALL_FORMATS, *FORMAT_ALIASES]))
 # All of these families put reasoning between the same two tags.
 REASONING_PARSERS = ("auto", "none", "deepseek_r1", "deepseek_v3", "kimi_k2", "qwen3")
 
@@ -48,10 +48,10 @@ class Chat:
             known += [sign for sign in signs if tokenizer and tokenizer.token_id(sign) is not None]
             return known[0] if known else None
 
-        self.call_format: str | None = OTHER_NAMES.get(options.tool_call_parser, options.tool_call_parser)
+        self.call_format: str | None = FORMAT_ALIASES.get(options.tool_call_parser, options.tool_call_parser)
         if self.call_format == "auto":
-            names: dict[str | None, str] = {calls.sign: name for name, calls in CALL_FORMATS.items()}
-            self.call_format = names.get(first_known([calls.sign for calls in CALL_FORMATS.values()]))
+            names: dict[str | None, str] = {calls.signature: name for name, calls in CALL_FORMATS.items()}
+            self.call_format = names.get(first_known([calls.signature for calls in CALL_FORMATS.values()]))
         self._calls = CALL_FORMATS[self.call_format] if self.call_format else None
         self._template = None if source is None else ChatTemplate(source, config.special_tokens, self._calls)
         self.may_reason = options.reasoning_parser != "none"
@@ -81,9 +81,9 @@ class Chat:
         )
         return GuardedText(text)
 
-    def answer_shape(
+    def output_spec(
         self, prompt: GuardedText, tools: Sequence[JsonObject], *, one_call: bool, forced: bool = False
-    ) -> AnswerShape | None:
+    ) -> OutputSpec | None:
         """None if all of an answer is content."""
         if tools and self.call_format is None:
             raise InvalidInput(
@@ -92,7 +92,7 @@ class Chat:
             )
         if not (tools or self.may_reason):
             return None
-        return AnswerShape(
+        return OutputSpec(
             may_reason=self.may_reason,
             reasoning_begun=self.may_reason and prompt.marked.rstrip().endswith(THINK),
             calls=self._calls if tools else None,

@@ -7,9 +7,9 @@ import msgspec
 
 from shunter import _core
 from shunter.generation.echo import Echo
-from shunter.generation.guide import Guide
 from shunter.generation.sampling import SamplingParams
-from shunter.text.answer_reader import AnswerReader, AnswerShape, Part, Reasoning
+from shunter.generation.structured_output import GrammarMatcher
+from shunter.text.chat.output_parser import OutputParser, OutputSpec, Part, Reasoning
 from shunter.text.detokenizer import Detokenizer
 from shunter.text.stop_strings import StopStrings
 from shunter.text.tokenizer import Tokenizer
@@ -41,8 +41,8 @@ class Choice:
         params: SamplingParams,
         request: _core.Request,
         tokenizer: Tokenizer | None,
-        shape: AnswerShape | None = None,
-        guide: Guide | None = None,
+        spec: OutputSpec | None = None,
+        matcher: GrammarMatcher | None = None,
         echo: Echo | None = None,
     ) -> None:
         self.prompt = prompt
@@ -53,16 +53,16 @@ class Choice:
         self.cached_tokens = 0
         self.called = False  # It has made calls, and has left none unfinished.
         self._params = params
-        self._reader = None if shape is None else AnswerReader(shape, guided=guide is not None)
-        self._one_call = shape is not None and shape.one_call
+        self._parser = None if spec is None else OutputParser(spec, constrained=matcher is not None)
+        self._one_call = spec is not None and spec.one_call
         self._characters = 0 if echo is None else len(echo.text)
-        self._guide = guide
-        self._unseen_by_guide: list[int] = []
+        self._matcher = matcher
+        self._unmatched_tokens: list[int] = []
         self._detokenizer = None
         self._stops = None
         if tokenizer is not None:
             self._detokenizer = Detokenizer(
-                tokenizer, skip_special_tokens=params.skip_special_tokens, kept=shape.markers if shape else ()
+                tokenizer, skip_special_tokens=params.skip_special_tokens, kept=spec.markers if spec else ()
             )
         if params.stop_strings:
             self._stops = StopStrings(params.stop_strings, keep_match=params.include_stop_str_in_output)
@@ -75,8 +75,8 @@ class Choice:
             self.cached_tokens = output.cached_tokens
         if self.echo is not None and self.echo.alone:  # The engine always makes a token.
             return Delta(self, 0, token, "", self._characters, output.logprob, None, "length", None)
-        if self._guide is not None:
-            self._unseen_by_guide.append(token)
+        if self._matcher is not None:
+            self._unmatched_tokens.append(token)
         self.token_count += 1
         offset = self._characters
         text = self._decode(token, finish)
@@ -87,22 +87,22 @@ class Choice:
         delta = Delta(
             self, self.token_count - 1, token, text, offset, output.logprob, top, finish, stop_token
         )
-        if self._reader is not None:
-            parts = self._reader.push(text)
+        if self._parser is not None:
+            parts = self._parser.push(text)
             if finish:
-                parts += self._reader.flush(cut_short=finish == "length")
-            self._fill(delta, parts)
+                parts += self._parser.flush(cut_short=finish == "length")
+            self._apply(delta, parts)
         elif self._stops is not None:
-            self._fill(delta, [text])
+            self._apply(delta, [text])
         return delta
 
-    def next_masks(self, drafts: Sequence[int]) -> bytes:
-        """For a guided choice. Any thread may call it while the engine waits for the result."""
-        assert self._guide is not None
-        tokens, self._unseen_by_guide = self._unseen_by_guide, []
-        return self._guide.masks(tokens, drafts)
+    def next_bitmasks(self, drafts: Sequence[int]) -> bytes:
+        """For a constrained choice. Any thread may call it while the engine waits for the result."""
+        assert self._matcher is not None
+        tokens, self._unmatched_tokens = self._unmatched_tokens, []
+        return self._matcher.bitmasks(tokens, drafts)
 
-    def _fill(self, delta: Delta, parts: list[Part]) -> None:
+    def _apply(self, delta: Delta, parts: list[Part]) -> None:
         """Stop strings are sought in the content alone."""
         delta.text, stops = "", self._stops
         for part in parts:

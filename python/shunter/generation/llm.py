@@ -39,7 +39,7 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self._loaded: Model | None = Model(os.fspath(model), EngineOptions(**options))
-        self._turn = threading.Lock()  # Two threads polling at once would take each other's tokens.
+        self._poll_lock = threading.Lock()  # Two threads polling at once would take each other's tokens.
 
     def generate(
         self, prompts: PromptInput | Sequence[PromptInput], sampling_params: Params = None
@@ -115,7 +115,9 @@ class LLM:
         if len(each) != len(prompts):
             raise InvalidInput(f"there are {len(prompts)} prompts but {len(each)} sampling_params")
         groups = [
-            model.plan(model.encode(prompt, add_special_tokens=add_special_tokens), sampling, cache_salt=salt)
+            model.make_choices(
+                model.encode(prompt, add_special_tokens=add_special_tokens), sampling, cache_salt=salt
+            )
             for prompt, sampling, salt in zip(prompts, each, salts, strict=True)
         ]
         deltas: dict[Choice, list[Delta]] = {choice: [] for group in groups for choice in group}
@@ -133,7 +135,7 @@ class LLM:
             )
 
         try:
-            with self._turn, closing(run_choices(model, list(deltas))) as stream:
+            with self._poll_lock, closing(run_choices(model, list(deltas))) as stream:
                 for delta in stream:
                     deltas[delta.choice].append(delta)
         except ChoicesFailed as failure:

@@ -13,13 +13,13 @@ from shunter.checkpoint.tokenizer_config import read_tokenizer_config
 from shunter.generation.chat import Chat, ChatOptions
 from shunter.generation.choice import Choice
 from shunter.generation.echo import Echo
-from shunter.generation.guide import Guide, Guides
 from shunter.generation.launch import Launch
 from shunter.generation.options import EngineOptions
 from shunter.generation.progress import loading_bar
 from shunter.generation.sampling import RANGES, SamplingParams, check_range
-from shunter.text.answer_grammar import Demand, answer_grammar
-from shunter.text.answer_reader import AnswerShape
+from shunter.generation.structured_output import GrammarCompiler, GrammarMatcher
+from shunter.text.chat.output_parser import OutputSpec
+from shunter.text.grammar.output import OutputConstraint, output_grammar
 from shunter.text.tokenizer import GuardedText, Tokenizer
 
 Prompt = str | GuardedText | Sequence[int]
@@ -66,8 +66,10 @@ class Model:
             token = self.tokenizer.token_id(config.special_tokens["eos_token"])
             end_tokens |= set() if token is None else {token}
         self._end_tokens = {token for token in end_tokens if 0 <= token < self.info.vocab_size}
-        self._guides = (
-            Guides(self.tokenizer, self.info.vocab_size, self._end_tokens) if self.tokenizer else None
+        self._grammars = (
+            GrammarCompiler(self.tokenizer, self.info.vocab_size, self._end_tokens)
+            if self.tokenizer
+            else None
         )
 
     def encode(self, prompt: Prompt, *, add_special_tokens: bool = True) -> list[int]:
@@ -77,20 +79,20 @@ class Model:
             prompt, limit=self.info.max_model_len, add_special_tokens=add_special_tokens
         )
 
-    def guide(self, demand: Demand, shape: AnswerShape | None) -> Guide:
+    def compile_grammar(self, constraint: OutputConstraint, spec: OutputSpec | None) -> GrammarMatcher:
         tokenizer = self.require_tokenizer("a schema")
-        assert self._guides is not None
-        return self._guides.start(
-            answer_grammar(demand, shape or AnswerShape(), self.chat.call_format, tokenizer)
+        assert self._grammars is not None
+        return self._grammars.compile(
+            output_grammar(constraint, spec or OutputSpec(), self.chat.call_format, tokenizer)
         )
 
-    def plan(
+    def make_choices(
         self,
         prompt: list[int],
         params: SamplingParams,
-        shape: AnswerShape | None = None,
+        spec: OutputSpec | None = None,
         *,
-        guide: Guide | None = None,
+        matcher: GrammarMatcher | None = None,
         echo: Echo | None = None,
         cache_salt: bytes = b"",
     ) -> list[Choice]:
@@ -104,9 +106,9 @@ class Model:
         if params.stop_strings:
             self.require_tokenizer("a stop string")
         sampling = self._sampling(params, room=self.info.max_model_len - len(prompt))
-        if guide is not None and params.ignore_eos:
+        if matcher is not None and params.ignore_eos:
             raise InvalidInput("ignore_eos cannot go with a schema, which only an end token can follow")
-        mask = b"" if guide is None else guide.masks()
+        mask = b"" if matcher is None else matcher.bitmasks()
         scored = echo is not None and params.logprobs is not None
         choices = []
         for index in range(params.n):
@@ -116,7 +118,7 @@ class Model:
                 prompt, sampling, prompt_logprobs=scored, mask=mask, cache_salt=cache_salt
             )
             choices.append(
-                Choice(prompt, params, request, self.tokenizer, shape, guide and guide.copy(), echo)
+                Choice(prompt, params, request, self.tokenizer, spec, matcher and matcher.copy(), echo)
             )
         return choices
 

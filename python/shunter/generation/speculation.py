@@ -8,12 +8,12 @@ import msgspec
 from shunter._core import InvalidInput
 
 EXAMPLE = '{"method": "mtp", "num_speculative_tokens": 1}'
-MOST_DRAFTS = 7
+MAX_DRAFTS = 7
 
 
 class SpeculativeConfig(msgspec.Struct, forbid_unknown_fields=True):
     method: str
-    num_speculative_tokens: Annotated[int, msgspec.Meta(ge=1, le=MOST_DRAFTS)] = 1
+    num_speculative_tokens: Annotated[int, msgspec.Meta(ge=1, le=MAX_DRAFTS)] = 1
     model: str | None = None  # A folder or a hub name. None: the drafting layer is the served model's own.
     synthetic_acceptance_rate: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None
 

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from shunter import _core
-from shunter.checkpoint.files import Versions, read_json
+from shunter.checkpoint.files import FileVersions, read_json
 from shunter.checkpoint.locate import INDEX, locate
-from shunter.quantize.formats import Format, declaration
-from shunter.quantize.output import require_outside, require_space, require_unused, unfinished
+from shunter.quantize.formats import Format, quantization_config
+from shunter.quantize.output import require_outside, require_space, require_unused, staged_output
 from shunter.quantize.plan import Job, plain_modules, plan_jobs
-from shunter.quantize.tensors import Spec, Stored, create_shard, list_tensors
+from shunter.quantize.tensors import StoredTensor, TensorSpec, create_shard, list_tensors
 from shunter.quantize.workers import LayerError, Workers
 
 SHARD_BYTES = 5 * 10**9
@@ -59,7 +59,7 @@ def convert(
     require_unused(output)  # Before a download.
     source = locate(model, extras=HUB_EXTRAS)
     require_outside(output, source)
-    versions = Versions(source)
+    versions = FileVersions(source)
     with versions.unchanged():
         _core.check_files(source)
         jobs = plan_jobs(list_tensors(source), target)
@@ -79,13 +79,13 @@ def convert(
         done += count
         on_progress(done, total)
 
-    with unfinished(output, config) as work, versions.unchanged():
+    with staged_output(output, config) as work, versions.unchanged():
         for path in small_files:
             shutil.copyfile(path, work / path.name)
         outputs = _create_shards(work, jobs, shard_bytes)
         layers = Workers(target, seed, outputs, advance).run(jobs)
-        homes = {name: tensor.path.name for name, tensor in outputs.items()}
-        index = {"metadata": {"total_size": output_bytes}, "weight_map": homes}
+        weight_map = {name: tensor.path.name for name, tensor in outputs.items()}
+        index = {"metadata": {"total_size": output_bytes}, "weight_map": weight_map}
         (work / INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
     return Report(target, seed, total, output_bytes, layers)
 
@@ -98,12 +98,12 @@ def _is_small_file(path: Path) -> bool:
 def _config(source: Path, target: Format, jobs: list[Job]) -> str:
     config = read_json(source / "config.json", dict[str, Any])
     (config.get("text_config") or {}).pop("quantization_config", None)
-    config["quantization_config"] = declaration(target, plain_modules(jobs))
+    config["quantization_config"] = quantization_config(target, plain_modules(jobs))
     return json.dumps(config, indent=2) + "\n"
 
 
-def _create_shards(folder: Path, jobs: list[Job], shard_bytes: int) -> dict[str, Stored]:
-    shards: list[list[Spec]] = []
+def _create_shards(folder: Path, jobs: list[Job], shard_bytes: int) -> dict[str, StoredTensor]:
+    shards: list[list[TensorSpec]] = []
     room = 0
     for job in jobs:
         size = sum(spec.nbytes for spec in job.outputs)

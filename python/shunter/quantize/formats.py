@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from enum import StrEnum
 from typing import Any
 
-from shunter.quantize.tensors import Spec
+from shunter.quantize.tensors import TensorSpec
 
 BLOCK = 128
 MICROSCALED_WIDTH = 32
@@ -18,26 +18,26 @@ class Format(StrEnum):
     nvfp4 = "nvfp4"
 
 
-def tensors_for(target: Format, module: str, rows: int, columns: int) -> list[Spec]:
+def tensors_for(target: Format, module: str, rows: int, columns: int) -> list[TensorSpec]:
     """The values, the scales, and any global scale."""
     if target is Format.fp8:
         blocks = (-(-rows // BLOCK), -(-columns // BLOCK))
         return [
-            Spec(f"{module}.weight", "F8_E4M3", (rows, columns)),
-            Spec(f"{module}.weight_scale_inv", "F32", blocks),
+            TensorSpec(f"{module}.weight", "F8_E4M3", (rows, columns)),
+            TensorSpec(f"{module}.weight_scale_inv", "F32", blocks),
         ]
-    packed = Spec(f"{module}.weight_packed", "U8", (rows, columns // 2))
+    packed = TensorSpec(f"{module}.weight_packed", "U8", (rows, columns // 2))
     if target is Format.nvfp4:
         return [
             packed,
-            Spec(f"{module}.weight_scale", "F8_E4M3", (rows, columns // 16)),
-            Spec(f"{module}.weight_global_scale", "F32", (1,)),
+            TensorSpec(f"{module}.weight_scale", "F8_E4M3", (rows, columns // 16)),
+            TensorSpec(f"{module}.weight_global_scale", "F32", (1,)),
         ]
-    values = packed if target is Format.mxfp4 else Spec(f"{module}.weight", "F8_E4M3", (rows, columns))
-    return [values, Spec(f"{module}.weight_scale", "U8", (rows, columns // 32))]
+    values = packed if target is Format.mxfp4 else TensorSpec(f"{module}.weight", "F8_E4M3", (rows, columns))
+    return [values, TensorSpec(f"{module}.weight_scale", "U8", (rows, columns // 32))]
 
 
-def declaration(target: Format, plain_modules: Iterable[str]) -> dict[str, Any]:
+def quantization_config(target: Format, plain_modules: Iterable[str]) -> dict[str, Any]:
     """config.json's quantization_config. A tied head is not stored, but readers build a module for it."""
     plain = sorted({"lm_head", *plain_modules})
     if target is Format.fp8:

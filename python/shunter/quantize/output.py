@@ -42,7 +42,7 @@ def _existing_folders(output: Path) -> list[Path]:
 
 
 @contextmanager
-def unfinished(output: Path, config: str) -> Iterator[Path]:
+def staged_output(output: Path, config: str) -> Iterator[Path]:
     """Gives a folder whose files become the output's at the end. An exception removes them."""
     is_new = not output.exists()
     work = output / UNFINISHED

@@ -7,22 +7,22 @@ from dataclasses import dataclass
 from shunter import _core
 from shunter._core import InvalidInput
 from shunter.quantize.formats import BLOCK, MICROSCALED_WIDTH, Format, tensors_for
-from shunter.quantize.tensors import Spec, Stored
+from shunter.quantize.tensors import StoredTensor, TensorSpec
 
 # Other programs read quantised experts only one by one.
 FUSED = re.compile(r"(.*)\.(?:experts\.(gate_up_proj|down_proj)|(input_linear|output_linear)\.weight)")
 LAYER = re.compile(r".*?\blayers\.\d+")
-RUN_VALUES = 1 << 20
+CHUNK_VALUES = 1 << 20
 
 
 @dataclass(frozen=True, slots=True)
 class Job:
     """Some rows of a source tensor, and the tensors that they become."""
 
-    source: Stored
+    source: StoredTensor
     rows: range
-    outputs: list[Spec]
-    scales: Stored | None = None  # Of block FP8 that must be decoded.
+    outputs: list[TensorSpec]
+    scales: StoredTensor | None = None  # Of block FP8 that must be decoded.
     scale_group: tuple[str, int] | None = None  # Set if it is quantised. Equal ones share a global scale.
 
     @property
@@ -30,16 +30,18 @@ class Job:
         return found[0] if (found := LAYER.match(self.source.name)) else ""
 
     @property
-    def run_rows(self) -> int:
+    def chunk_rows(self) -> int:
         """Whole blocks, if either side has any."""
-        rows = max(1, RUN_VALUES // self.source.columns)
+        rows = max(1, CHUNK_VALUES // self.source.columns)
         return max(1, rows // BLOCK) * BLOCK if self.scales or self.scale_group else rows
 
-    def runs(self) -> Iterator[range]:
-        return (self.rows[start : start + self.run_rows] for start in range(0, len(self.rows), self.run_rows))
+    def chunks(self) -> Iterator[range]:
+        return (
+            self.rows[start : start + self.chunk_rows] for start in range(0, len(self.rows), self.chunk_rows)
+        )
 
 
-def plan_jobs(tensors: Mapping[str, Stored], target: Format) -> list[Job]:
+def plan_jobs(tensors: Mapping[str, StoredTensor], target: Format) -> list[Job]:
     """In order of layers."""
     jobs: list[Job] = []
     for name in sorted(tensors, key=_natural_order):
@@ -58,7 +60,12 @@ def plan_jobs(tensors: Mapping[str, Stored], target: Format) -> list[Job]:
             # Granite's name for its router goes with its fused experts.
             renamed = name.replace(".router.layer.weight", ".router.weight")
             jobs.append(
-                Job(tensor, whole, [Spec(renamed, "BF16" if scales else tensor.dtype, tensor.shape)], scales)
+                Job(
+                    tensor,
+                    whole,
+                    [TensorSpec(renamed, "BF16" if scales else tensor.dtype, tensor.shape)],
+                    scales,
+                )
             )
     return jobs
 
@@ -73,7 +80,7 @@ def plain_modules(jobs: list[Job]) -> set[str]:
     }
 
 
-def scale_rows(tensor: Stored, rows: range) -> range:
+def scale_rows(tensor: StoredTensor, rows: range) -> range:
     """The rows of block FP8's scales for `rows`, which start a block of one matrix."""
     height = tensor.shape[-2]
     matrix, row = divmod(rows.start, height)
@@ -85,7 +92,7 @@ def _natural_order(name: str) -> list[str]:
     return [part.zfill(12) if part.isdigit() else part for part in name.split(".")]
 
 
-def _projection_jobs(tensor: Stored, scales: Stored | None, target: Format) -> Iterator[Job]:
+def _projection_jobs(tensor: StoredTensor, scales: StoredTensor | None, target: Format) -> Iterator[Job]:
     if target is not Format.fp8 and tensor.columns % MICROSCALED_WIDTH != 0:
         raise InvalidInput(
             f"{tensor.name} has rows of {tensor.columns} values, "
@@ -99,13 +106,15 @@ def _projection_jobs(tensor: Stored, scales: Stored | None, target: Format) -> I
         if scales and target is Format.fp8:
             yield Job(tensor, rows, outputs[:1])
             yield Job(
-                scales, scale_rows(tensor, rows), [Spec(outputs[1].name, scales.dtype, outputs[1].shape)]
+                scales,
+                scale_rows(tensor, rows),
+                [TensorSpec(outputs[1].name, scales.dtype, outputs[1].shape)],
             )
         else:
             yield Job(tensor, rows, outputs, scales, scale_group=(leader, rows.start // tensor.shape[-2]))
 
 
-def _matrices(tensor: Stored) -> Iterator[tuple[str, range]]:
+def _matrices(tensor: StoredTensor) -> Iterator[tuple[str, range]]:
     """The modules that a projection is written as."""
     fused = FUSED.fullmatch(tensor.name)
     if not fused and len(tensor.shape) == 2:
@@ -121,7 +130,7 @@ def _matrices(tensor: Stored) -> Iterator[tuple[str, range]]:
         yield f"{fused[1]}.experts.{expert}.{parts[part]}", range(first, first + height)
 
 
-def _require_known_scheme(tensor: Stored, tensors: Mapping[str, Stored]) -> None:
+def _require_known_scheme(tensor: StoredTensor, tensors: Mapping[str, StoredTensor]) -> None:
     block_fp8 = tensor.dtype == "F8_E4M3" and f"{tensor.name}_scale_inv" in tensors
     if tensor.dtype not in ("BF16", "F16", "F32") and not block_fp8:
         raise InvalidInput(
@@ -130,7 +139,7 @@ def _require_known_scheme(tensor: Stored, tensors: Mapping[str, Stored]) -> None
         )
 
 
-def _require_blocks(tensor: Stored, scales: Stored) -> None:
+def _require_blocks(tensor: StoredTensor, scales: StoredTensor) -> None:
     blocks = (*tensor.shape[:-2], *(-(-size // BLOCK) for size in tensor.shape[-2:]))
     if tensor.dtype != "F8_E4M3" or len(tensor.shape) < 2 or scales.shape != blocks:
         raise InvalidInput(

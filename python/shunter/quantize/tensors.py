@@ -20,7 +20,7 @@ LENGTH_BYTES = 8
 
 
 @dataclass(frozen=True, slots=True)
-class Spec:
+class TensorSpec:
     """Rows are counted over every axis but the last."""
 
     name: str
@@ -45,7 +45,7 @@ class Spec:
 
 
 @dataclass(frozen=True, slots=True)
-class Stored(Spec):
+class StoredTensor(TensorSpec):
     path: Path
     offset: int
 
@@ -67,7 +67,7 @@ class _Index(msgspec.Struct):
     weight_map: dict[str, str] = {}
 
 
-def list_tensors(folder: Path) -> dict[str, Stored]:
+def list_tensors(folder: Path) -> dict[str, StoredTensor]:
     """Of a checkpoint that has passed `check_files`, from the files that the engine would read."""
     single = folder / SINGLE_FILE
     files = {folder / name for name in read_json(folder / INDEX, _Index).weight_map.values()}
@@ -77,17 +77,17 @@ def list_tensors(folder: Path) -> dict[str, Stored]:
     return {tensor.name: tensor for path in files for tensor in _read_header(path)}
 
 
-def _read_header(path: Path) -> Iterator[Stored]:
+def _read_header(path: Path) -> Iterator[StoredTensor]:
     with path.open("rb") as file:
         length = int.from_bytes(file.read(LENGTH_BYTES), "little")
         header = json.loads(file.read(length))
     header.pop("__metadata__", None)
     for name, entry in header.items():
         offset = LENGTH_BYTES + length + entry["data_offsets"][0]
-        yield Stored(name, entry["dtype"], tuple(entry["shape"]), path, offset)
+        yield StoredTensor(name, entry["dtype"], tuple(entry["shape"]), path, offset)
 
 
-def create_shard(path: Path, specs: Sequence[Spec]) -> list[Stored]:
+def create_shard(path: Path, specs: Sequence[TensorSpec]) -> list[StoredTensor]:
     """Writes only the header. The tensors may then be filled in any order."""
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     starts, end = {}, 0
@@ -98,4 +98,6 @@ def create_shard(path: Path, specs: Sequence[Spec]) -> list[Stored]:
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % LENGTH_BYTES)
     data = path.write_bytes(len(text).to_bytes(LENGTH_BYTES, "little") + text)
-    return [Stored(spec.name, spec.dtype, spec.shape, path, data + start) for spec, start in starts.items()]
+    return [
+        StoredTensor(spec.name, spec.dtype, spec.shape, path, data + start) for spec, start in starts.items()
+    ]

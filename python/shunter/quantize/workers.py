@@ -12,7 +12,7 @@ from itertools import groupby
 from shunter import _core
 from shunter.quantize.formats import BLOCK, Format
 from shunter.quantize.plan import Job, scale_rows
-from shunter.quantize.tensors import Stored
+from shunter.quantize.tensors import StoredTensor
 
 WORKING_BYTES = 256 << 20  # Of all threads together.
 BYTES_PER_VALUE = 6  # At most: FP8, its F32 and the result.
@@ -40,11 +40,13 @@ class _Squares:
 class Workers:
     target: Format
     seed: int | None
-    outputs: Mapping[str, Stored]
+    outputs: Mapping[str, StoredTensor]
     advance: Callable[[int], None]  # By bytes of the source.
 
     def run(self, jobs: list[Job]) -> list[LayerError]:
-        largest = max(min(job.run_rows, len(job.rows)) * job.source.columns for job in jobs) * BYTES_PER_VALUE
+        largest = (
+            max(min(job.chunk_rows, len(job.rows)) * job.source.columns for job in jobs) * BYTES_PER_VALUE
+        )
         pool = ThreadPoolExecutor(max(1, min(len(os.sched_getaffinity(0)), WORKING_BYTES // largest)))
         try:
             layers = groupby(jobs, lambda job: job.layer)
@@ -54,16 +56,16 @@ class Workers:
 
     def _convert_layer(self, pool: ThreadPoolExecutor, jobs: list[Job]) -> Iterator[LayerError]:
         """NVFP4 reads a layer twice, the second time from the page cache if that holds one."""
-        runs = [(job, rows) for job in jobs for rows in job.runs()]
+        chunks = [(job, rows) for job in jobs for rows in job.chunks()]
         peaks: dict[object, float] = defaultdict(float)
         if self.target is Format.nvfp4:
-            searches = [(job, pool.submit(_peak, job, rows)) for job, rows in runs if job.scale_group]
+            searches = [(job, pool.submit(_peak, job, rows)) for job, rows in chunks if job.scale_group]
             for job, peak in searches:
                 peaks[job.scale_group] = max(peaks[job.scale_group], peak.result())
 
-        results = [pool.submit(self._convert, job, rows, peaks[job.scale_group]) for job, rows in runs]
+        results = [pool.submit(self._convert, job, rows, peaks[job.scale_group]) for job, rows in chunks]
         layer, by_tensor = _Squares(), defaultdict[str, _Squares](_Squares)
-        for (job, rows), result in zip(runs, results, strict=True):
+        for (job, rows), result in zip(chunks, results, strict=True):
             if squares := result.result():
                 for total in (layer, by_tensor[job.outputs[0].name.rpartition(".")[0]]):
                     total.errors += squares.errors

@@ -1,4 +1,4 @@
-"""Gives each request a place in a decoder's batch, in order of arrival."""
+"""Gives each request a slot in a decoder's batch, in order of arrival."""
 
 import asyncio
 import time
@@ -6,13 +6,13 @@ from collections import OrderedDict
 from collections.abc import AsyncIterator, Set
 from contextlib import asynccontextmanager
 
-from shunter.router.fleet import Fleet
+from shunter.http.errors import ApiError
 from shunter.router.options import RouterOptions
 from shunter.router.replica import Replica
-from shunter.server.errors import ApiError
+from shunter.router.replica_pool import ReplicaPool
 
 
-class Place:
+class Slot:
     """A request counts as one sequence until its orders show that it has more."""
 
     def __init__(self, decoder: Replica) -> None:
@@ -22,24 +22,24 @@ class Place:
         decoder.load.add(1)
         decoder.last_chosen = time.monotonic()
 
-    def holds(self, sequence: int) -> None:
+    def add_sequence(self, sequence: int) -> None:
         self._sequences.add(sequence)
         if len(self._sequences) > self.size:
             self.size += 1
             self.decoder.load.add(1)
 
 
-_Turn = asyncio.Future[Place | ApiError]
+_Waiter = asyncio.Future[Slot | ApiError]
 
 
 class Admission:
-    def __init__(self, fleet: Fleet, options: RouterOptions) -> None:
+    def __init__(self, pool: ReplicaPool, options: RouterOptions) -> None:
         self.running = 0
-        self._fleet = fleet
+        self._pool = pool
         self._options = options
-        self._retries: OrderedDict[_Turn, Set[str]] = OrderedDict()
-        self._arrivals: OrderedDict[_Turn, Set[str]] = OrderedDict()
-        fleet.on_room = self._admit
+        self._retries: OrderedDict[_Waiter, Set[str]] = OrderedDict()
+        self._arrivals: OrderedDict[_Waiter, Set[str]] = OrderedDict()
+        pool.on_capacity = self._admit
 
     @property
     def waiting(self) -> int:
@@ -49,50 +49,50 @@ class Admission:
         return self._options.max_batch_size or max(decoder.status.max_num_seqs, 1)
 
     @asynccontextmanager
-    async def place(self, tried: Set[str]) -> AsyncIterator[Place]:
-        """`tried` has the instances that failed this request. It has had its turn, so it goes first."""
-        turn: _Turn = asyncio.get_running_loop().create_future()
+    async def slot(self, tried: Set[str]) -> AsyncIterator[Slot]:
+        """`tried` has the instances that failed this request. It has had its waiter, so it goes first."""
+        waiter: _Waiter = asyncio.get_running_loop().create_future()
         queue = self._retries if tried else self._arrivals
-        queue[turn] = tried
+        queue[waiter] = tried
         try:
             self._admit()
-            if not turn.done():
-                await self._wait(turn, is_new=not tried)
-            if isinstance(place := turn.result(), ApiError):
-                raise place
-            yield place
+            if not waiter.done():
+                await self._wait(waiter, is_new=not tried)
+            if isinstance(slot := waiter.result(), ApiError):
+                raise slot
+            yield slot
         finally:
-            queue.pop(turn, None)
-            if turn.done() and isinstance(place := turn.result(), Place):
+            queue.pop(waiter, None)
+            if waiter.done() and isinstance(slot := waiter.result(), Slot):
                 self.running -= 1
-                place.decoder.load.remove(place.size)
+                slot.decoder.load.remove(slot.size)
                 self._admit()
 
-    async def _wait(self, turn: _Turn, *, is_new: bool) -> None:
+    async def _wait(self, waiter: _Waiter, *, is_new: bool) -> None:
         limit, seconds = self._options.max_waiting_requests, self._options.queue_timeout
         if is_new and self.waiting > limit:
             message = f"every decoder is full, and the router's queue is at its limit of {limit} requests"
             raise ApiError(429, message, code="queue_full")
-        await asyncio.wait([turn], timeout=seconds)  # Unlike a plain await, this never cancels `turn`.
-        if not turn.done():
+        await asyncio.wait([waiter], timeout=seconds)  # Unlike a plain await, this never cancels `waiter`.
+        if not waiter.done():
             raise ApiError(503, f"every decoder stayed full for {seconds:g} s", code="queue_timeout")
 
     def _admit(self) -> None:
-        error = self._fleet.unusable() if self.waiting and not self._fleet.decoders else None
+        error = self._pool.unusable() if self.waiting and not self._pool.decoders else None
         while queue := self._retries or self._arrivals:
-            turn, tried = next(iter(queue.items()))
+            waiter, tried = next(iter(queue.items()))
             if error:
-                turn.set_result(error)
+                waiter.set_result(error)
             elif decoder := self._choose(tried):
                 self.running += 1
-                turn.set_result(Place(decoder))
+                waiter.set_result(Slot(decoder))
             else:
                 return
-            del queue[turn]
+            del queue[waiter]
 
     def _choose(self, tried: Set[str]) -> Replica | None:
         return min(
-            (decoder for decoder in self._fleet.decoders if decoder.load.total < self.cap(decoder)),
+            (decoder for decoder in self._pool.decoders if decoder.load.total < self.cap(decoder)),
             key=lambda decoder: (decoder.status.instance in tried, decoder.load.total, decoder.last_chosen),
             default=None,
         )

@@ -20,18 +20,18 @@ class Discovery:
     def __init__(self, options: RouterOptions) -> None:
         """Raises InvalidInput."""
         self._file = options.replicas_file
-        self._flagged = [parse_address(role, url) for role in ROLES for url in getattr(options, role)]
-        self._filed = read_replicas_file(self._file) if self._file else []
+        self._from_flags = [parse_address(role, url) for role in ROLES for url in getattr(options, role)]
+        self._from_file = read_replicas_file(self._file) if self._file else []
         self._resolved: dict[Address, list[Address]] = {}
         self._problems: dict[object, str] = {}
-        self.is_fixed = not self._file and all(one.scheme != DNS_SCHEME for one in self._flagged)
+        self.is_fixed = not self._file and all(one.scheme != DNS_SCHEME for one in self._from_flags)
         for role in ROLES:
             if not self._file and not getattr(options, role):
                 raise InvalidInput(f"there is no {role} replica; give --{role} URL or --replicas-file FILE")
 
-    async def look(self) -> list[Address]:
+    async def discover(self) -> list[Address]:
         await self._reread()
-        listed = list(dict.fromkeys(self._flagged + self._filed))
+        listed = list(dict.fromkeys(self._from_flags + self._from_file))
         names = [one for one in listed if one.scheme == DNS_SCHEME]
         self._resolved = dict(zip(names, await asyncio.gather(*map(self._resolve, names)), strict=True))
         return [address for one in listed for address in self._resolved.get(one, [one])]
@@ -41,7 +41,7 @@ class Discovery:
             return
         try:
             async with asyncio.timeout(LOOKUP_SECONDS):
-                self._filed = await asyncio.to_thread(read_replicas_file, self._file)
+                self._from_file = await asyncio.to_thread(read_replicas_file, self._file)
             self._problems.pop(self._file, None)
         except (InvalidInput, TimeoutError) as error:
             cause = str(error) or f"reading {self._file} took over {LOOKUP_SECONDS} s"

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from shunter.http.errors import ApiError
 from shunter.router.addresses import Role
-from shunter.server.errors import ApiError
 
 MAX_ATTEMPTS = 3
 

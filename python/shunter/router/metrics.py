@@ -8,15 +8,17 @@ from prometheus_client.registry import Collector
 
 from shunter.router.addresses import ROLES
 from shunter.router.admission import Admission
-from shunter.router.fleet import STATES, Fleet
+from shunter.router.replica_pool import STATES, ReplicaPool
 from shunter.router.scaling import PrefillMeter, decoders_wanted, prefillers_wanted
 
 OUTCOMES = ("success", "refused", "error", "abort")
 
 
 class Metrics(Collector):
-    def __init__(self, fleet: Fleet, admission: Admission, meter: PrefillMeter, utilization: float) -> None:
-        self._fleet = fleet
+    def __init__(
+        self, pool: ReplicaPool, admission: Admission, meter: PrefillMeter, utilization: float
+    ) -> None:
+        self._pool = pool
         self._admission = admission
         self._meter = meter
         self._utilization = utilization
@@ -36,8 +38,8 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         meter, admission = self._meter, self._admission
-        queued = [prefiller.status.queued_tokens for prefiller in self._fleet.answering("prefill")]
-        decoders = self._fleet.answering("decode")
+        queued = [prefiller.status.queued_tokens for prefiller in self._pool.reachable("prefill")]
+        decoders = self._pool.reachable("decode")
         sequences = sum(decoder.status.sequences for decoder in decoders) + admission.waiting
         caps = [admission.cap(decoder) for decoder in decoders]
         for name, description, value in (
@@ -53,5 +55,5 @@ class Metrics(Collector):
         replicas = GaugeMetricFamily("shunter:router_replicas", "Known replicas.", labels=["role", "state"])
         for role in ROLES:
             for state in STATES:
-                replicas.add_metric([role, state], self._fleet.count(role, state))
+                replicas.add_metric([role, state], self._pool.count(role, state))
         yield replicas

@@ -1,13 +1,13 @@
 """What the router knows of one replica."""
 
+from shunter.http.protocol import Status
 from shunter.router.addresses import Address
 from shunter.router.interruptible import Interruptible
 from shunter.router.load import Load
-from shunter.router.prefixes import PrefixCache
-from shunter.server.protocol import Status
+from shunter.router.prefix_cache import PrefixCache
 
 NOUNS = {"prefill": "prefiller", "decode": "decoder"}
-NOT_HEARD = "it has not answered yet"
+NOT_POLLED = "it has not answered yet"
 
 
 class Replica:
@@ -16,7 +16,7 @@ class Replica:
         self.role = address.role
         self.url = address.url
         self.listed = True
-        self.problem: str | None = NOT_HEARD  # Why it is down.
+        self.problem: str | None = NOT_POLLED  # Why it is down.
         self.load = Load()
         self.calls = Interruptible()
         self.last_chosen = 0.0
@@ -39,7 +39,7 @@ class Replica:
         """For errors, which clients see. The log has each number beside its URL."""
         return f"{NOUNS[self.role]} {self.number}"
 
-    def located(self) -> str:
+    def with_url(self) -> str:
         """For the operator."""
         return f"{self} at {self.url}"
 
@@ -47,7 +47,7 @@ class Replica:
     def draining(self) -> bool:
         return self.status.draining or not self.listed
 
-    def heard(self, status: Status) -> None:
+    def update(self, status: Status) -> None:
         if status.instance != self.status.instance:
             self.cache = PrefixCache(status.kv_cache_tokens)
         self.status = status

@@ -7,25 +7,25 @@ from typing import Any
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from shunter.router.answer import Answer, ClientLeft
-from shunter.router.fleet import Fleet
+from shunter.http.bodies import read_body, send
+from shunter.http.errors import ApiError, as_api_error
+from shunter.http.lifecycle import Lifecycle
+from shunter.http.tenants import tenant_of
+from shunter.router.client_response import ClientDisconnected, ClientResponse
 from shunter.router.interruptible import Interruptible
 from shunter.router.metrics import Metrics
-from shunter.router.relay import Relay
-from shunter.server.bodies import read_body, send
-from shunter.server.errors import ApiError, as_api_error
-from shunter.server.lifecycle import Lifecycle
-from shunter.server.tenants import tenant_of
+from shunter.router.proxy import Proxy
+from shunter.router.replica_pool import ReplicaPool
 from shunter.server.tokens import TOKEN_ROUTES
 
 GENERATION_PATHS = ("/v1/completions", "/v1/chat/completions")
 
 
 class Routes:
-    def __init__(self, fleet: Fleet, relay: Relay, metrics: Metrics, lifecycle: Lifecycle) -> None:
+    def __init__(self, pool: ReplicaPool, proxy: Proxy, metrics: Metrics, lifecycle: Lifecycle) -> None:
         self.requests = Interruptible()
-        self._fleet = fleet
-        self._relay = relay
+        self._pool = pool
+        self._proxy = proxy
         self._metrics = metrics
         self._lifecycle = lifecycle
         self._started = int(time.time())
@@ -42,14 +42,14 @@ class Routes:
 
     async def generate(self, path: str, request: web.Request) -> web.StreamResponse:
         with self._lifecycle.admitted():
-            answer = Answer(request)
+            answer = ClientResponse(request)
             outcome = "abort"
             try:
                 async with self.requests.block():
-                    end = await self._relay.run(path, await read_body(request), tenant_of(request), answer)
+                    end = await self._proxy.run(path, await read_body(request), tenant_of(request), answer)
                 outcome = "success"
                 return await answer.finish(end)
-            except ClientLeft:
+            except ClientDisconnected:
                 return answer.stream
             except Exception as error:
                 failure = as_api_error(error, request)
@@ -62,7 +62,7 @@ class Routes:
     async def convert(self, path: str, request: web.Request) -> web.Response:
         with self._lifecycle.admitted():
             async with self.requests.block():
-                body = await self._relay.ask(path, await read_body(request))
+                body = await self._proxy.ask(path, await read_body(request))
             return await send(request, web.Response(body=body, content_type="application/json"))
 
     async def models(self, request: web.Request) -> web.Response:
@@ -79,7 +79,7 @@ class Routes:
 
     async def health(self, request: web.Request) -> web.Response:
         self._lifecycle.check_serving()
-        if not self._fleet.decoders:  # This route needs no key, so it tells nothing of the replicas.
+        if not self._pool.decoders:  # This route needs no key, so it tells nothing of the replicas.
             raise ApiError(503, "the router is not ready; its log has the cause", code="no_replica")
         return web.Response()
 
@@ -87,12 +87,12 @@ class Routes:
         return web.Response(body=self._metrics.render(), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     def _model_cards(self) -> dict[str, dict[str, Any]]:
-        self._fleet.check_usable()
+        self._pool.check_usable()
         lengths: dict[str, list[int]] = {}
-        for decoder in self._fleet.decoders:
+        for decoder in self._pool.decoders:
             status = decoder.status
             lengths.setdefault(status.model, []).extend(
-                (status.max_model_len, self._fleet.longest_prefill(decoder))
+                (status.max_model_len, self._pool.longest_prefill(decoder))
             )
         return {
             name: {

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from shunter.server.protocol import Status
+from shunter.http.protocol import Status
 
 INPUT_SECONDS = 60
 SPEED_SECONDS = 300  # Longer, because an order's tokens count only when it ends, and its time as it runs.

@@ -7,21 +7,21 @@ import socket
 import uvloop
 
 from shunter._core import InvalidInput
+from shunter.http.app import CLOSE_GRACE_SECONDS, serving_http, url_of
+from shunter.http.errors import ApiError
+from shunter.http.lifecycle import Lifecycle
+from shunter.http.middleware import require_api_key
 from shunter.router.admission import Admission
-from shunter.router.client import Client
 from shunter.router.discovery import Discovery
-from shunter.router.fleet import Fleet, mismatch
+from shunter.router.health_check import HealthChecker
 from shunter.router.metrics import Metrics
-from shunter.router.monitor import Monitor
 from shunter.router.options import RouterOptions
-from shunter.router.relay import Relay
+from shunter.router.proxy import Proxy
 from shunter.router.replica import Replica
+from shunter.router.replica_client import ReplicaClient
+from shunter.router.replica_pool import ReplicaPool, mismatch
 from shunter.router.routes import Routes
 from shunter.router.scaling import PrefillMeter
-from shunter.server.errors import ApiError
-from shunter.server.lifecycle import Lifecycle
-from shunter.server.middleware import require_api_key
-from shunter.server.site import GOODBYE_SECONDS, answering, url_of
 
 log = logging.getLogger(__name__)
 
@@ -32,34 +32,34 @@ def serve(listener: socket.socket, options: RouterOptions) -> None:
 
 
 async def run(listener: socket.socket, options: RouterOptions, lifecycle: Lifecycle) -> None:
-    discovery, fleet, meter = Discovery(options), Fleet(), PrefillMeter()
-    admission = Admission(fleet, options)
-    metrics = Metrics(fleet, admission, meter, options.prefill_utilization)
+    discovery, pool, meter = Discovery(options), ReplicaPool(), PrefillMeter()
+    admission = Admission(pool, options)
+    metrics = Metrics(pool, admission, meter, options.prefill_utilization)
     guards = [require_api_key(options.api_keys)] if options.api_keys else []
-    async with Client(fleet, options) as client, asyncio.TaskGroup() as tasks:
-        monitor = Monitor(discovery, fleet, client, meter, options)
-        monitoring = tasks.create_task(monitor.run())
-        await monitor.introduced.wait()
-        hopeless = _lasting_mismatch(fleet) if discovery.is_fixed else None
-        if hopeless is None:
-            relay = Relay(fleet, admission, client, metrics)
-            routes = Routes(fleet, relay, metrics, lifecycle)
-            async with answering(listener, routes.table(), guards, lifecycle):
+    async with ReplicaClient(pool, options) as client, asyncio.TaskGroup() as tasks:
+        checker = HealthChecker(discovery, pool, client, meter, options)
+        checking = tasks.create_task(checker.run())
+        await checker.initial_check_done.wait()
+        fatal_mismatch = _lasting_mismatch(pool) if discovery.is_fixed else None
+        if fatal_mismatch is None:
+            proxy = Proxy(pool, admission, client, metrics)
+            routes = Routes(pool, proxy, metrics, lifecycle)
+            async with serving_http(listener, routes.table(), guards, lifecycle):
                 log.info("Routing at %s", url_of(listener))
                 await lifecycle.ended.wait()
                 message = "the router shut down before the answer was complete"
                 routes.requests.interrupt(ApiError(503, message, code="shutting_down"))
-            if relay.last_fills:
-                await asyncio.wait(relay.last_fills, timeout=GOODBYE_SECONDS)
-        monitoring.cancel()
-    if hopeless is not None:
-        raise InvalidInput(hopeless)  # Here, because a TaskGroup would wrap it.
+            if proxy.lingering_prefills:
+                await asyncio.wait(proxy.lingering_prefills, timeout=CLOSE_GRACE_SECONDS)
+        checking.cancel()
+    if fatal_mismatch is not None:
+        raise InvalidInput(fatal_mismatch)  # Here, because a TaskGroup would wrap it.
 
 
-def _lasting_mismatch(fleet: Fleet) -> str | None:
-    if any(replica.problem for replica in fleet.replicas.values()):
+def _lasting_mismatch(pool: ReplicaPool) -> str | None:
+    if any(replica.problem for replica in pool.replicas.values()):
         return None
-    prefillers, decoders = fleet.answering("prefill"), fleet.answering("decode")
+    prefillers, decoders = pool.reachable("prefill"), pool.reachable("decode")
     if {prefiller.settings for prefiller in prefillers} & {decoder.settings for decoder in decoders}:
         return None
-    return mismatch(prefillers[0], decoders[0], Replica.located)
+    return mismatch(prefillers[0], decoders[0], Replica.with_url)

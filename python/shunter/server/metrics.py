@@ -203,7 +203,7 @@ class Metrics:
         self._prompt_tokens.observe(len(choice.prompt))
         self._output_tokens.observe(choice.token_count)
 
-    def cut_short(self, reason: str) -> None:
+    def aborted(self, reason: str) -> None:
         self._ended[reason].inc()
 
     async def render(self, *, by_expert: bool) -> bytes:

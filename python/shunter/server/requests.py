@@ -11,12 +11,12 @@ import msgspec
 
 from shunter._core import InvalidInput
 from shunter.generation.echo import Echo
-from shunter.generation.guide import Guide
 from shunter.generation.model import Model, Prompt
 from shunter.generation.sampling import RANGES, SamplingParams, check_range
-from shunter.server.errors import ApiError
-from shunter.text.answer_grammar import Demand
-from shunter.text.answer_reader import AnswerShape
+from shunter.generation.structured_output import GrammarMatcher
+from shunter.http.errors import ApiError
+from shunter.text.chat.output_parser import OutputSpec
+from shunter.text.grammar.output import OutputConstraint
 from shunter.text.messages import JsonObject, Message
 
 # Ignoring one of these would answer a different question, so each is refused unless it is null or holds a
@@ -144,8 +144,12 @@ class CompletionRequest(_Generation, kw_only=True):
     def sampling_params(self) -> SamplingParams:
         return self._params(1 if self._only_echoes() else self.max_tokens, self.logprobs)
 
-    def guide(self, model: Model, shape: AnswerShape | None) -> Guide | None:
-        return None if (schema := self._schema()) is None else model.guide(Demand(schema=schema), shape)
+    def guide(self, model: Model, shape: OutputSpec | None) -> GrammarMatcher | None:
+        return (
+            None
+            if (schema := self._schema()) is None
+            else model.compile_grammar(OutputConstraint(schema=schema), shape)
+        )
 
     def echo_of(self, prompt: Prompt, tokens: list[int], model: Model) -> Echo | None:
         if not self.echo:
@@ -157,7 +161,7 @@ class CompletionRequest(_Generation, kw_only=True):
     def _only_echoes(self) -> bool:
         return bool(self.echo) and self.max_tokens == 0 and self.max_completion_tokens is None
 
-    def prompts(self, model: Model) -> tuple[Sequence[Prompt], AnswerShape | None]:
+    def prompts(self, model: Model) -> tuple[Sequence[Prompt], OutputSpec | None]:
         if isinstance(self.prompt, str):
             return [self.prompt], None
         kinds = set(map(type, self.prompt))
@@ -191,7 +195,7 @@ class ChatRequest(_Generation, kw_only=True):
             raise ApiError(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
         return self._params(self.max_tokens, (self.top_logprobs or 0) if self.logprobs else None)
 
-    def prompts(self, model: Model) -> tuple[Sequence[Prompt], AnswerShape | None]:
+    def prompts(self, model: Model) -> tuple[Sequence[Prompt], OutputSpec | None]:
         tools = [] if self.tool_choice == "none" else self.tools or []
         prompt = model.chat.render(
             self.messages,
@@ -202,13 +206,13 @@ class ChatRequest(_Generation, kw_only=True):
         named = isinstance(self.tool_choice, NamedTool)
         one_call = named or self.parallel_tool_calls is False
         forced = named or self.tool_choice == "required" or self._schema() is not None
-        return [prompt], model.chat.answer_shape(prompt, tools, one_call=one_call, forced=forced)
+        return [prompt], model.chat.output_spec(prompt, tools, one_call=one_call, forced=forced)
 
-    def guide(self, model: Model, shape: AnswerShape | None) -> Guide | None:
+    def guide(self, model: Model, shape: OutputSpec | None) -> GrammarMatcher | None:
         if (demand := self._demand(shape)) is None:
             return None
         try:
-            return model.guide(demand, shape)
+            return model.compile_grammar(demand, shape)
         except InvalidInput as error:
             strict = [tool.parameters for tool in demand.tools.values() if tool.strict]
             if not (demand.free_text and all(schema.is_checkable() for schema in strict)):
@@ -216,21 +220,21 @@ class ChatRequest(_Generation, kw_only=True):
             _log_unguided(str(error)[:300])
             return None
 
-    def _demand(self, shape: AnswerShape | None) -> Demand | None:
+    def _demand(self, shape: OutputSpec | None) -> OutputConstraint | None:
         schema, tools = self._schema(), shape.tools if shape else {}
         if isinstance(self.tool_choice, NamedTool):
             if (name := self.tool_choice.function.name) not in tools:
                 raise ApiError(400, f"tool_choice names {name!r}, which is not in tools", param="tool_choice")
-            return Demand(tools={name: tools[name]})
+            return OutputConstraint(tools={name: tools[name]})
         if self.tool_choice == "required":
             if not tools:
                 raise ApiError(400, "tool_choice is required, but there are no tools", param="tool_choice")
-            return Demand(tools=tools)
+            return OutputConstraint(tools=tools)
         if schema is not None:
-            return Demand(schema=schema, tools=tools)
+            return OutputConstraint(schema=schema, tools=tools)
         # No grammar can go on past an end token. Without one, a strict call is checked once it is whole.
         if any(tool.strict for tool in tools.values()) and not self.ignore_eos:
-            return Demand(tools=tools, free_text=True)
+            return OutputConstraint(tools=tools, free_text=True)
         return None
 
     def echo_of(self, prompt: Prompt, tokens: list[int], model: Model) -> None:

@@ -13,14 +13,14 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from shunter._core import Role
 from shunter.generation.model import Model
-from shunter.server.bodies import STREAM_HEADERS, read_body, send
-from shunter.server.dispatcher import Dispatcher, Job
-from shunter.server.errors import ApiError, as_api_error
-from shunter.server.lifecycle import Lifecycle
+from shunter.http.bodies import STREAM_HEADERS, read_body, send
+from shunter.http.errors import ApiError, as_api_error
+from shunter.http.lifecycle import Lifecycle
+from shunter.http.tenants import cache_salt_for, tenant_of
 from shunter.server.metrics import Metrics
+from shunter.server.output_processor import OutputCollector, OutputProcessor
 from shunter.server.replies import ChatReply, CompletionReply, Reply, event
 from shunter.server.requests import ChatRequest, CompletionRequest, GenerationRequest, parse_request
-from shunter.server.tenants import cache_salt_for, tenant_of
 from shunter.server.tokens import TOKEN_ROUTES, TokenRequest
 
 MAX_CHOICES = 1024
@@ -29,15 +29,15 @@ MAX_ECHOED = 1 << 20
 
 class Routes:
     def __init__(
-        self, model: Model, name: str, lifecycle: Lifecycle, shows_experts: Callable[[web.Request], bool]
+        self, model: Model, name: str, lifecycle: Lifecycle, may_see_experts: Callable[[web.Request], bool]
     ) -> None:
-        self._shows_experts = shows_experts
+        self._may_see_experts = may_see_experts
         self._model = model
         self._name = name
         self._lifecycle = lifecycle
         self._started = int(time.time())
-        self.meters = Metrics(model.engine, name)
-        self.dispatcher = Dispatcher(model.engine, self.meters)
+        self.stats = Metrics(model.engine, name)
+        self.output_processor = OutputProcessor(model.engine, self.stats)
 
     def table(self) -> list[web.RouteDef]:
         return [
@@ -73,21 +73,21 @@ class Routes:
         return web.Response()
 
     async def metrics(self, request: web.Request) -> web.Response:
-        body = await self.meters.render(by_expert=self._shows_experts(request))
+        body = await self.stats.render(by_expert=self._may_see_experts(request))
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     @asynccontextmanager
     async def generating(
         self, request: web.Request, schema: type[GenerationRequest], shape: type[Reply], tenant: str
-    ) -> AsyncIterator[tuple[Job, Reply]]:
+    ) -> AsyncIterator[tuple[OutputCollector, Reply]]:
         """The engine works on the request until the block ends."""
         arrival = time.monotonic()
         with self._lifecycle.admitted():
             # Work that grows with the size of a body runs on other threads, so that streams keep flowing.
             reply = await asyncio.to_thread(self._prepare, await read_body(request), schema, shape, tenant)
-            job = Job(reply.choices, streamed=reply.streamed, arrival=arrival)
-            with self.dispatcher.running(job):
-                yield job, reply
+            collector = OutputCollector(reply.choices, streamed=reply.streamed, arrival=arrival)
+            with self.output_processor.running(collector):
+                yield collector, reply
 
     async def _generate(
         self, request: web.Request, schema: type[GenerationRequest], shape: type[Reply]
@@ -95,10 +95,10 @@ class Routes:
         if (role := self._model.info.role) != Role.both:
             message = f"this server has --role {role.name}; send requests to its router, `shunter route`"
             raise ApiError(400, message, code="wrong_role")
-        async with self.generating(request, schema, shape, tenant_of(request)) as (job, reply):
+        async with self.generating(request, schema, shape, tenant_of(request)) as (collector, reply):
             if reply.streamed:
-                return await _stream(request, job, reply)
-            body = await asyncio.to_thread(reply.whole, await job.read())
+                return await _stream(request, collector, reply)
+            body = await asyncio.to_thread(reply.whole, await collector.read())
             return await send(request, web.Response(body=body, content_type="application/json"))
 
     def _prepare(
@@ -109,14 +109,14 @@ class Routes:
         if request.model:
             self._check_model(request.model)
         params = request.sampling_params()
-        prompts, answer_shape = request.prompts(model)
+        prompts, output_spec = request.prompts(model)
         # More than the queue holds could never be admitted, so a 429 would invite useless retries.
         limit = min(MAX_CHOICES, model.queue_limit)
         if len(prompts) * params.n > limit:
             raise ApiError(
                 400, f"{len(prompts)} prompts with n = {params.n} pass the limit of {limit} choices"
             )
-        guide = request.guide(model, answer_shape)
+        guide = request.guide(model, output_spec)
         salt = cache_salt_for(tenant, request.cache_salt)
         choices, echoed = [], 0
         for prompt in prompts:
@@ -125,7 +125,9 @@ class Routes:
             if echoed > MAX_ECHOED:
                 raise ApiError(400, f"echo passes the limit of {MAX_ECHOED} tokens, top logprobs included")
             echo = request.echo_of(prompt, tokens, model)
-            choices += model.plan(tokens, params, answer_shape, guide=guide, echo=echo, cache_salt=salt)
+            choices += model.make_choices(
+                tokens, params, output_spec, matcher=guide, echo=echo, cache_salt=salt
+            )
         return shape(request, choices, self._name, model.tokenizer)
 
     def _convert(self, body: bytes, schema: type[TokenRequest]) -> bytes:
@@ -149,12 +151,12 @@ class Routes:
         }
 
 
-async def _stream(request: web.Request, job: Job, reply: Reply) -> web.StreamResponse:
+async def _stream(request: web.Request, collector: OutputCollector, reply: Reply) -> web.StreamResponse:
     response = web.StreamResponse(headers=STREAM_HEADERS)
     with suppress(ConnectionError):
         await response.prepare(request)
         try:
-            while deltas := await job.read():
+            while deltas := await collector.read():
                 await response.write(reply.events(deltas))
             ending = reply.last_events()
         except ConnectionError:

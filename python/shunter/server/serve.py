@@ -12,14 +12,14 @@ from aiohttp import web
 
 from shunter._core import Error, Role
 from shunter.generation.model import Model
-from shunter.server.errors import ApiError, engine_failure
-from shunter.server.lifecycle import Lifecycle
-from shunter.server.middleware import bears_one_of, require_api_key, require_cluster_secret
-from shunter.server.pump import Pump
-from shunter.server.roles.decoder import Decoder
-from shunter.server.roles.prefiller import Prefiller
+from shunter.http.app import serving_http, url_of
+from shunter.http.errors import ApiError, engine_failure
+from shunter.http.lifecycle import Lifecycle
+from shunter.http.middleware import has_bearer_token, require_api_key, require_cluster_secret
+from shunter.server.decoder import DecoderRoutes
+from shunter.server.engine_poller import EnginePoller
+from shunter.server.prefiller import PrefillerRoutes
 from shunter.server.routes import Routes
-from shunter.server.site import answering, url_of
 
 log = logging.getLogger(__name__)
 
@@ -43,37 +43,43 @@ def serve(model: Model, listener: socket.socket, options: ServerOptions) -> None
         raise EngineFailed(str(failure)) from failure
 
 
-def who_sees_experts(address: str, options: ServerOptions) -> Callable[[web.Request], bool]:
+def expert_metrics_access(address: str, options: ServerOptions) -> Callable[[web.Request], bool]:
     """On a quiet server the experts' counts are one prompt's routing, from which its text can be inferred."""
     if ip_address(address).is_loopback and len(options.api_keys) <= 1:
         return lambda _: True
-    return bears_one_of([options.cluster_secret] if options.cluster_secret else [])
+    return has_bearer_token([options.cluster_secret] if options.cluster_secret else [])
 
 
 async def _serve(model: Model, listener: socket.socket, options: ServerOptions) -> Exception | None:
     lifecycle = Lifecycle(options.shutdown_timeout)
-    shows_experts = who_sees_experts(listener.getsockname()[0], options)
-    routes = Routes(model, options.served_model_name, lifecycle, shows_experts)
+    may_see_experts = expert_metrics_access(listener.getsockname()[0], options)
+    routes = Routes(model, options.served_model_name, lifecycle, may_see_experts)
     guards = [require_api_key(options.api_keys)] if options.api_keys else []
     if options.cluster_secret is not None:
         guards.append(require_cluster_secret(options.cluster_secret))
-    kind = {Role.prefill: Prefiller, Role.decode: Decoder}.get(model.info.role)
+    kind = {Role.prefill: PrefillerRoutes, Role.decode: DecoderRoutes}.get(model.info.role)
     replica = None if kind is None else kind(model, options.served_model_name, lifecycle, routes)
-    async with answering(listener, routes.table() + (replica.table() if replica else []), guards, lifecycle):
-        pumps: list[Pump[Any]] = [Pump(model.engine.poll, routes.dispatcher.deliver, lifecycle.fail)]
+    async with serving_http(
+        listener, routes.table() + (replica.table() if replica else []), guards, lifecycle
+    ):
+        pollers: list[EnginePoller[Any]] = [
+            EnginePoller(model.engine.poll, routes.output_processor.process_outputs, lifecycle.fail)
+        ]
         if replica:
-            pumps.append(Pump(model.engine.poll_handoffs, replica.hear, lifecycle.fail))
+            pollers.append(
+                EnginePoller(model.engine.poll_handoffs, replica.on_handoff_events, lifecycle.fail)
+            )
         try:
             log.info("Serving %s at %s", options.served_model_name, url_of(listener))
             await lifecycle.ended.wait()
         finally:
-            cut_short = ApiError(
+            aborted = ApiError(
                 503, "the server shut down before the answer was complete", code="shutting_down"
             )
-            error = engine_failure(lifecycle.failure) if lifecycle.failure else cut_short
-            routes.dispatcher.close(error)
+            error = engine_failure(lifecycle.failure) if lifecycle.failure else aborted
+            routes.output_processor.close(error)
             if replica:
                 replica.close(error)
-            for pump in pumps:
-                pump.stop()
+            for poller in pollers:
+                poller.stop()
     return lifecycle.failure

@@ -3,7 +3,7 @@
 import msgspec
 
 from shunter.generation.model import Model
-from shunter.server.errors import ApiError
+from shunter.http.errors import ApiError
 from shunter.server.logprobs import token_name
 from shunter.text.detokenizer import Detokenizer
 from shunter.text.messages import JsonObject, Message

@@ -182,7 +182,7 @@ def test_masking_can_be_repeated_on_the_one_rank_where_it_was_refused(monkeypatc
     batches[1] = batches[1].first(0)
 
     # The last exchange refuses, as one does that awaits the results of a frozen rank.
-    last = everyone[0]._lanes.exchanges()[-1]
+    last = everyone[0]._pool.exchanges()[-1]
     with patch.object(last, "mask", side_effect=Error("end its process")), pytest.raises(Error):
         everyone[0].low_latency_update_mask_buffer(1, True)
 
@@ -237,7 +237,7 @@ def fail_under_a_graph(device):
             steps[0].wait()
         graph.replay()
     else:
-        steps[0].handle.lane.note_capture()
+        steps[0].handle.slot.note_capture()
         with suppress(ep.RankFailure):
             steps[0].dispatch()
             steps[0].wait()

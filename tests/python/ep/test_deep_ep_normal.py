@@ -52,7 +52,7 @@ def test_ranks_grow_together_and_otherwise_never_gather():
         for seed, most in enumerate([10, 256, 257, 30, 700, 700]):
             step = NormalStep(buffer, uneven_batches(seed, 4, most))
             step.run()
-            exchanges.append(step.handle.lane.exchange)
+            exchanges.append(step.handle.slot.exchange)
         assert [exchange.max_tokens for exchange in exchanges] == [256, 256, 512, 512, 768, 768]
         assert len(set(exchanges)) == 3
 
@@ -159,7 +159,7 @@ def test_growing_does_not_bring_back_the_start_up_timeout(monkeypatch):
     in_threads(lambda buffer: NormalStep(buffer, uneven_batches(0, 2, 10)).run(), everyone)
     steps = [NormalStep(buffer, uneven_batches(2, 2, 700)) for buffer in everyone]
     in_threads(NormalStep.dispatch, steps)
-    assert steps[0].handle.lane.exchange.max_tokens > 256
+    assert steps[0].handle.slot.exchange.max_tokens > 256
     steps[0].run_experts()
     start = time.monotonic()
     with pytest.raises(ep.RankFailure, match="rank 1 sent no results within 1 s"):

@@ -7,7 +7,7 @@ import transformers
 
 from checkpoints import write_json
 from shunter import LLM, InvalidInput, SamplingParams
-from shunter.checkpoint.generation_config import HARMLESS, UNSUPPORTED, GenerationConfig
+from shunter.checkpoint.generation_config import IGNORED, UNSUPPORTED, GenerationConfig
 
 PLAIN = {"max_tokens": 100, "seed": 1, "ignore_eos": True}
 
@@ -61,5 +61,5 @@ def test_only_unknown_keys_are_logged(load, caplog):
 
 
 def test_every_key_that_transformers_writes_is_known():
-    known = {*GenerationConfig.__struct_fields__, *UNSUPPORTED, *HARMLESS}
+    known = {*GenerationConfig.__struct_fields__, *UNSUPPORTED, *IGNORED}
     assert transformers.GenerationConfig().to_dict().keys() - known == set()

@@ -9,7 +9,7 @@ import pytest
 from checkpoints import write_checkpoint
 from commands import failure, run
 from serving import CHAT, COMPLETIONS, deploy, read_events, serve
-from shunter.server import protocol
+from shunter.http import protocol
 
 SECRET = {"Authorization": "Bearer s3cret"}
 FLOAT32 = ("--dtype", "float32")
@@ -93,7 +93,7 @@ def test_a_refused_order_can_be_made_anew_and_an_unfilled_one_ends_in_an_error(p
         first = next_frame(response)
         assert (first.tokens, len(first.prefixes)) == (90, 1)
         assert pair.prefiller.refusal(protocol.FILL_PATH, first.order[:-1], SECRET)[0] == 400
-        reorder = msgspec.msgpack.encode(protocol.Reorder(first.sequence))
+        reorder = msgspec.msgpack.encode(protocol.ReissueRequest(first.sequence))
         assert pair.decoder.fetch(protocol.REORDER_PATH, reorder, SECRET)[0] == 204
         assert next_frame(response).order != first.order
         last = next_frame(response)

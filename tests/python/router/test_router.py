@@ -8,7 +8,7 @@ from aiohttp import web
 
 from fake_replicas import FILLER, in_world, parse_events, until
 from serving import CHAT, COMPLETIONS
-from shunter.server.errors import ApiError
+from shunter.http.errors import ApiError
 
 ANSWER = (200, [1, 2, 3])
 STREAM = (200, [1, 2, 3, "[DONE]"])

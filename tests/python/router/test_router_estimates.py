@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from shunter.http.protocol import BLOCK_TOKENS, Status
 from shunter.router.load import Load
-from shunter.router.prefixes import PrefixCache
+from shunter.router.prefix_cache import PrefixCache
 from shunter.router.scaling import PrefillMeter, decoders_wanted, prefillers_wanted
-from shunter.server.protocol import BLOCK_TOKENS, Status
 
 
 @given(st.integers(0, 12), st.lists(st.lists(st.integers(1, 2), max_size=8), max_size=20))

@@ -13,8 +13,8 @@ import pytest
 from aiohttp import web
 
 from fake_replicas import in_world, parse_events, until
-from shunter.server.errors import ApiError
-from shunter.server.protocol import Failure
+from shunter.http.errors import ApiError
+from shunter.http.protocol import Failure
 
 ANSWER = (200, [1, 2, 3])
 STREAM = (200, [1, 2, 3, "[DONE]"])

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from serving import CHAT, COMPLETIONS, strict_json
 from shunter.generation.sampling import MAX_STOP_TOKENS
-from shunter.server.bodies import MAX_BODY_BYTES
+from shunter.http.bodies import MAX_BODY_BYTES
 from shunter.server.requests import ChatRequest, CompletionRequest
 
 HELLO = [{"role": "user", "content": "Hello"}]

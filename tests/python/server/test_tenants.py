@@ -8,9 +8,9 @@ from aiohttp.test_utils import make_mocked_request
 from serving import CHAT, COMPLETIONS, deploy, serve
 from shunter import LLM, InvalidInput, SamplingParams
 from shunter.cli.server_flags import read_cluster_secret
-from shunter.server.protocol import TENANT_HEADER
-from shunter.server.serve import ServerOptions, who_sees_experts
-from shunter.server.tenants import cache_salt_for
+from shunter.http.protocol import TENANT_HEADER
+from shunter.http.tenants import cache_salt_for
+from shunter.server.serve import ServerOptions, expert_metrics_access
 
 LENGTH, CACHED = 200, 192
 
@@ -83,7 +83,7 @@ def test_beyond_loopback_only_the_operator_sees_the_experts_counts(address, is_o
     options = ServerOptions(
         served_model_name="m", api_keys=["one"], cluster_secret="hush", shutdown_timeout=0
     )
-    sees = who_sees_experts(address, options)
+    sees = expert_metrics_access(address, options)
     scrapes = [
         make_mocked_request("GET", "/metrics", headers) for headers in ({}, bearer("one"), bearer("hush"))
     ]

@@ -14,16 +14,16 @@ import msgspec
 from aiohttp import web
 
 from serving import COMPLETIONS
+from shunter.http import protocol
+from shunter.http.app import listen
+from shunter.http.errors import ApiError
+from shunter.http.lifecycle import Lifecycle
+from shunter.http.middleware import openai_errors, require_cluster_secret
+from shunter.http.protocol import End, Events, Failure, PrefillRequest, PrefillResult, ReissueRequest, Status
 from shunter.router.options import RouterOptions
 from shunter.router.replica import NOUNS
 from shunter.router.serve import run
-from shunter.server import protocol
-from shunter.server.errors import ApiError
-from shunter.server.lifecycle import Lifecycle
-from shunter.server.middleware import openai_errors, require_cluster_secret
-from shunter.server.protocol import End, Events, Failure, Filled, Order, Reorder, Status
 from shunter.server.replies import event
-from shunter.server.site import listen
 
 PATIENCE = 20  # Seconds. Only a failing test waits this long.
 FILLER = "x" * 2**16
@@ -141,7 +141,7 @@ class Prefiller(Fake):
             request.transport.abort()
         else:
             error = f"{self.cause}{self.secret or ''}" if behaviour == "fail" else None
-            await response.write(msgspec.msgpack.encode(Filled(error)))
+            await response.write(msgspec.msgpack.encode(PrefillResult(error)))
 
 
 class Decoder(Fake):
@@ -170,7 +170,7 @@ class Decoder(Fake):
 
     async def _reorder(self, request):
         self.reorders += 1
-        sequence = msgspec.msgpack.decode(await request.read(), type=Reorder).sequence
+        sequence = msgspec.msgpack.decode(await request.read(), type=ReissueRequest).sequence
         if self.reorder_status == 204 and sequence in self._arrivals:
             self._arrivals[sequence].put_nowait("reorder")
         return web.Response(status=self.reorder_status)
@@ -211,7 +211,7 @@ class Decoder(Fake):
             while True:
                 order = json.dumps({"number": next(_numbers), "tokens": len(prompt)}).encode()
                 self.world.orders[order] = arrival
-                await send(Order(sequence, len(prompt), prefixes, order))
+                await send(PrefillRequest(sequence, len(prompt), prefixes, order))
                 if await arrival.get() == "filled":
                     return
                 self.world.orders.pop(order, None)

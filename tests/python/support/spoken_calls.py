@@ -2,10 +2,10 @@
 
 import json
 
-from shunter.text.answer_reader import AnswerReader, AnswerShape, Reasoning
+from shunter.text.chat.output_parser import OutputParser, OutputSpec, Reasoning
 from shunter.text.tool_calls.events import ArgumentText, CallClosed, CallOpened
-from shunter.text.tool_calls.formats import CALL_FORMATS, OTHER_NAMES
-from shunter.text.tools import read_tools
+from shunter.text.tool_calls.formats import CALL_FORMATS, FORMAT_ALIASES
+from shunter.text.tool_calls.tools import read_tools
 
 WEATHER = {
     "type": "function",
@@ -72,7 +72,7 @@ SPEAKERS = {one.__name__: one for one in (hermes, qwen3_coder, deepseek_v3, deep
 
 
 def format_of(speaker):
-    return CALL_FORMATS[OTHER_NAMES.get(speaker, speaker)]
+    return CALL_FORMATS[FORMAT_ALIASES.get(speaker, speaker)]
 
 
 def offer(schemas, strict=()):
@@ -84,9 +84,9 @@ def offer(schemas, strict=()):
     )
 
 
-def parts_of(pieces, name="hermes", *, guided=False, cut_short=False, **shape):
-    shape = AnswerShape(**{"may_reason": True, "calls": name and format_of(name)} | shape)
-    reader = AnswerReader(shape, guided=guided)
+def parts_of(pieces, name="hermes", *, constrained=False, cut_short=False, **shape):
+    shape = OutputSpec(**{"may_reason": True, "calls": name and format_of(name)} | shape)
+    reader = OutputParser(shape, constrained=constrained)
     return [part for piece in pieces for part in reader.push(piece)] + reader.flush(cut_short=cut_short)
 
 

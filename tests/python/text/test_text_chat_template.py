@@ -9,7 +9,7 @@ import transformers
 from checkpoints import write_tokenizer
 from shunter import InvalidInput
 from shunter.checkpoint.tokenizer_config import read_tokenizer_config
-from shunter.text.chat_template import ChatTemplate
+from shunter.text.chat.template import ChatTemplate
 from shunter.text.messages import Message
 
 CONVERSATION = [

@@ -143,5 +143,5 @@ def test_a_tag_call_in_doubt_is_content_and_so_is_what_it_quotes(inside):
 def test_what_follows_a_damaged_call_that_has_streamed_is_not_lost():
     rest = qwen3_coder([("rest", {})]) + "\nDone."
     text = qwen3_coder([("ship", {"town": "Turku\n<parameter=count>\n3"})]) + "\n" + rest
-    _, content, ((_, arguments),) = read(text, "qwen3_coder", tools=TOOLS, guided=True)
+    _, content, ((_, arguments),) = read(text, "qwen3_coder", tools=TOOLS, constrained=True)
     assert (content, arguments[-1]) == (rest, '"')

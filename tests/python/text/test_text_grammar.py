@@ -10,14 +10,14 @@ import tokenizers
 
 from checkpoints import END_TOKEN, write_tokenizer
 from shunter import InvalidInput
-from shunter.generation.guide import Guides
-from shunter.text.answer_grammar import Demand, answer_grammar
-from shunter.text.answer_reader import AnswerShape
+from shunter.generation.structured_output import GrammarCompiler
+from shunter.text.chat.output_parser import OutputSpec
 from shunter.text.detokenizer import Detokenizer
-from shunter.text.string_rules import FORMATS
+from shunter.text.grammar.output import OutputConstraint, output_grammar
+from shunter.text.json_schema.string_rules import FORMATS
 from shunter.text.tokenizer import Tokenizer
 from shunter.text.tool_calls.events import ArgumentText
-from shunter.text.tool_calls.formats import CALL_FORMATS, OTHER_NAMES, CallFormat, Spelling, Tags
+from shunter.text.tool_calls.formats import CALL_FORMATS, FORMAT_ALIASES, CallFormat, Spelling, Tags
 from spoken_calls import SPEAKERS, format_of, gather, offer, parts_of, qwen3_coder
 
 DISTANCE = {"type": "number", "minimum": 0, "maximum": 99}  # Babble would write one that no float holds.
@@ -58,7 +58,7 @@ def vocabulary(tmp_path_factory):
             (backend.add_tokens if markers == "tokens" else backend.add_special_tokens)(MARKERS)
         backend.save(str(folder / "tokenizer.json"))
         tokenizer = Tokenizer.find(folder)
-        return tokenizer, Guides(tokenizer, VOCAB_SIZE, {END_TOKEN})
+        return tokenizer, GrammarCompiler(tokenizer, VOCAB_SIZE, {END_TOKEN})
 
     return make
 
@@ -67,14 +67,14 @@ def allowed(mask):
     return [token for token in range(VOCAB_SIZE) if mask[token // 8] >> token % 8 & 1]
 
 
-def babble(guide, tokenizer, source):
+def babble(matcher, tokenizer, source):
     """Random tokens that lean towards endings, with random drafts, which must leave no trace."""
     texts = ('"', "}", "]", "</think>", "\n</parameter>\n", "</v>\n")
     endings = [*(tokenizer.encode(text, limit=99) for text in texts), [END_TOKEN]]
     tokens, plan = [], []
     while tokens[-1:] != [END_TOKEN]:
         assert len(tokens) < 20_000
-        options = allowed(guide.masks(tokens[-1:], source.choices(range(VOCAB_SIZE), k=3)))
+        options = allowed(matcher.bitmasks(tokens[-1:], source.choices(range(VOCAB_SIZE), k=3)))
         if not plan and source.random() < 0.4:
             plan = list(source.choice(endings))
         if plan and plan[0] not in options:
@@ -85,48 +85,48 @@ def babble(guide, tokenizer, source):
 
 def answer_of(tokens, tokenizer, shape):
     detokenizer = Detokenizer(tokenizer, kept=shape.markers)
-    return gather(parts_of(map(detokenizer.push, tokens), guided=True, **vars(shape)))
+    return gather(parts_of(map(detokenizer.push, tokens), constrained=True, **vars(shape)))
 
 
-def admits(guide, tokenizer, text):
+def admits(matcher, tokenizer, text):
     tokens = [*tokenizer.encode(text, limit=9999), END_TOKEN]
-    masks, size = guide.copy().masks([], tokens), VOCAB_SIZE // 8
+    masks, size = matcher.copy().bitmasks([], tokens), VOCAB_SIZE // 8
     return len(masks) == len(tokens) * size and END_TOKEN in allowed(masks[-size:])
 
 
 def start(vocabulary, name, tools, *, free_text=False, **shape):
-    tokenizer, guides = vocabulary
-    shape = AnswerShape(calls=format_of(name), tools=tools, forced=not free_text, **shape)
-    grammar = answer_grammar(
-        Demand(tools=tools, free_text=free_text), shape, OTHER_NAMES.get(name, name), tokenizer
+    tokenizer, grammars = vocabulary
+    shape = OutputSpec(calls=format_of(name), tools=tools, forced=not free_text, **shape)
+    grammar = output_grammar(
+        OutputConstraint(tools=tools, free_text=free_text), shape, FORMAT_ALIASES.get(name, name), tokenizer
     )
-    return guides.start(grammar), tokenizer, shape
+    return grammars.compile(grammar), tokenizer, shape
 
 
 @every_spelling
 @pytest.mark.parametrize("begun", [False, True])
 def test_content_fits_its_schema_after_any_reasoning(vocabulary, markers, begun):
-    tokenizer, guides = vocabulary(markers)
-    shape = AnswerShape(may_reason=True, reasoning_begun=begun)
-    guide = guides.start(answer_grammar(Demand(schema=TRIP), shape, None, tokenizer))
+    tokenizer, grammars = vocabulary(markers)
+    shape = OutputSpec(may_reason=True, reasoning_begun=begun)
+    matcher = grammars.compile(output_grammar(OutputConstraint(schema=TRIP), shape, None, tokenizer))
     for seed in range(15):
-        _, content, _ = answer_of(babble(guide.copy(), tokenizer, random.Random(seed)), tokenizer, shape)
+        _, content, _ = answer_of(babble(matcher.copy(), tokenizer, random.Random(seed)), tokenizer, shape)
         jsonschema.validate(json.loads(content), TRIP)
 
 
 @pytest.mark.parametrize("speaker", SPEAKERS)
 def test_markers_in_json_content_are_text(speaker):
     content = json.dumps({"a": SPEAKERS[speaker]([("trip_é", {})]).replace("\n", " ")}, ensure_ascii=False)
-    parts = parts_of(content, speaker, guided=True, forced=True, tools=offer(TOOLS))
+    parts = parts_of(content, speaker, constrained=True, forced=True, tools=offer(TOOLS))
     assert gather(parts) == ("", content, [])
 
 
 def check_forced_calls(vocabulary, name):
     names = set()
     for one_call in (False, True):
-        guide, tokenizer, shape = start(vocabulary, name, offer(TOOLS), may_reason=True, one_call=one_call)
+        matcher, tokenizer, shape = start(vocabulary, name, offer(TOOLS), may_reason=True, one_call=one_call)
         for seed in range(8):
-            tokens = babble(guide.copy(), tokenizer, random.Random(2 * seed + one_call))
+            tokens = babble(matcher.copy(), tokenizer, random.Random(2 * seed + one_call))
             _, content, calls = answer_of(tokens, tokenizer, shape)
             assert not content
             assert len(calls) == 1 if one_call else calls
@@ -148,11 +148,11 @@ def test_a_new_format_needs_only_its_description(vocabulary, monkeypatch):
         after_key="</k><v>",
         after_value="</v>",
         padding="",
-        joint="\n",
+        delimiter="\n",
         parent=("<tool_call>", "</tool_call>"),
     )
     pairs = CallFormat(
-        sign="<k>",
+        signature="<k>",
         openers=("<tool_call>",),
         closer="</tool_call>",
         spellings=(Spelling("", "\n"),),
@@ -170,11 +170,13 @@ def test_a_new_format_needs_only_its_description(vocabulary, monkeypatch):
 @pytest.mark.parametrize("free_text", [False, True])
 def test_a_models_own_spelling_is_allowed_even_as_drafts(vocabulary, markers, speaker, free_text):
     tools = offer(TOOLS, strict=["trip"])
-    guide, tokenizer, shape = start(vocabulary(markers), speaker, tools, may_reason=True, free_text=free_text)
+    matcher, tokenizer, shape = start(
+        vocabulary(markers), speaker, tools, may_reason=True, free_text=free_text
+    )
     text = f"<think>\nhm\n</think>\n\n{SPEAKERS[speaker](TRIPS)}"
     tokens = [*tokenizer.encode(text, limit=999), END_TOKEN]
-    ahead = guide.masks([], tokens)
-    one_by_one = [guide.masks(tokens[:place][-1:]) for place in range(len(tokens))]
+    ahead = matcher.bitmasks([], tokens)
+    one_by_one = [matcher.bitmasks(tokens[:place][-1:]) for place in range(len(tokens))]
     assert [token in allowed(mask) for token, mask in zip(tokens, one_by_one, strict=True)] == [True] * len(
         tokens
     )
@@ -187,34 +189,34 @@ def test_a_models_own_spelling_is_allowed_even_as_drafts(vocabulary, markers, sp
 @pytest.mark.parametrize("speaker", SPEAKERS)
 def test_strict_holds_only_its_own_calls(vocabulary, markers, speaker):
     tools = offer({"trip": TRIP, "loose": TRIP}, strict=["trip"])
-    guide, tokenizer, shape = start(vocabulary(markers), speaker, tools, may_reason=True, free_text=True)
+    matcher, tokenizer, shape = start(vocabulary(markers), speaker, tools, may_reason=True, free_text=True)
     good, bad, loose = (
         SPEAKERS[speaker]([it]) for it in (TRIPS[0], ("trip", {"days": 0}), ("loose", {"x": "y"}))
     )
     free = ["", "Just <words> <|im_start|> <think> é.", f"<think>{bad}", f"\n<think>{bad}</think>So:\n{good}"]
-    assert [admits(guide, tokenizer, text) for text in [*free, f"A {loose} b {good} c"]] == [True] * 5
+    assert [admits(matcher, tokenizer, text) for text in [*free, f"A {loose} b {good} c"]] == [True] * 5
     held = [bad, f"So: {bad}", f"<think>a</think>{bad}", good + bad, good[:-20], good.replace("trip", "trap")]
-    assert [admits(guide, tokenizer, text) for text in held] == [False] * 6
+    assert [admits(matcher, tokenizer, text) for text in held] == [False] * 6
     answer = answer_of(tokenizer.encode(f"A {loose} b {good} c", limit=999), tokenizer, shape)
     assert answer == ("", "A  b  c", [("loose", {"x": "y"}), TRIPS[0]])
 
 
 def test_free_text_may_name_special_tokens_that_the_model_lacks(vocabulary):
     tokenizer, _ = vocabulary("special tokens")
-    smaller = Guides(tokenizer, max(tokenizer.special_ids), {END_TOKEN})
-    guide, *_ = start((tokenizer, smaller), "hermes", offer({"trip": TRIP}, ["trip"]), free_text=True)
-    assert guide.masks()[END_TOKEN // 8] >> END_TOKEN % 8 & 1
+    smaller = GrammarCompiler(tokenizer, max(tokenizer.special_ids), {END_TOKEN})
+    matcher, *_ = start((tokenizer, smaller), "hermes", offer({"trip": TRIP}, ["trip"]), free_text=True)
+    assert matcher.bitmasks()[END_TOKEN // 8] >> END_TOKEN % 8 & 1
 
 
 @pytest.mark.parametrize("name", CALL_FORMATS)
 def test_strict_holds_from_an_opener_that_is_spelt_in_pieces(vocabulary, name):
-    guide, tokenizer, shape = start(
+    matcher, tokenizer, shape = start(
         vocabulary("tokens"), name, offer({"trip": TRIP}, ["trip"]), free_text=True
     )
     for opener in shape.calls.openers:
         opening = [token for letter in f"So {opener}" for token in tokenizer.encode(letter, limit=9)]
-        opened = guide.copy()
-        opened.masks(opening)
+        opened = matcher.copy()
+        opened.bitmasks(opening)
         tokens = opening + babble(opened, tokenizer, random.Random(0))
         jsonschema.validate(answer_of(tokens, tokenizer, shape)[2][0][1], TRIP)
 
@@ -225,11 +227,11 @@ def test_held_arguments_stream_and_are_whole_only_when_the_call_is(speaker):
     schema = {"properties": {"text": {"type": ["string", "null"]}, "lines": {"type": "array"}}}
     call, tools = ("write", {"text": text, "lines": list(range(30))}), offer({"write": schema}, ["write"])
     said = SPEAKERS[speaker]([call])
-    parts = parts_of(said, speaker, guided=True, tools=tools)
+    parts = parts_of(said, speaker, constrained=True, tools=tools)
     pieces = [part.text for part in parts if isinstance(part, ArgumentText)]
     assert (gather(parts)[2], max(map(len, pieces)) < 12) == ([call], True)
     for length in range(len(said)):
-        for _, arguments in gather(parts_of([said[:length]], speaker, guided=True, tools=tools))[2]:
+        for _, arguments in gather(parts_of([said[:length]], speaker, constrained=True, tools=tools))[2]:
             if arguments != call[1]:
                 assert 0 < len(arguments) < len("".join(pieces))
                 assert "".join(pieces).startswith(arguments)
@@ -262,16 +264,16 @@ def one_value(vocabulary, schema):
     ids=range(9),
 )
 def test_strict_holds_a_tags_string_to_its_whole_schema(vocabulary, schema, good, bad):
-    guide, tokenizer, shape, parameters = one_value(vocabulary, schema)
+    matcher, tokenizer, shape, parameters = one_value(vocabulary, schema)
     for value in good + bad:
         text = qwen3_coder([("f", {"a": "null" if value is None else value})])
-        assert admits(guide, tokenizer, text) == (value in good), value
+        assert admits(matcher, tokenizer, text) == (value in good), value
         if value in good:
             assert answer_of(tokenizer.encode(text, limit=999), tokenizer, shape)[2] == [("f", {"a": value})]
     for seed in range(3):
-        ((_, arguments),) = answer_of(babble(guide.copy(), tokenizer, random.Random(seed)), tokenizer, shape)[
-            2
-        ]
+        ((_, arguments),) = answer_of(
+            babble(matcher.copy(), tokenizer, random.Random(seed)), tokenizer, shape
+        )[2]
         jsonschema.validate(arguments, parameters)
 
 
@@ -289,9 +291,9 @@ def test_each_format_of_string_is_held_in_tags(vocabulary):
         "uuid": ("123e4567-e89b-12d3-a456-426614174000", "123e4567"),
     }
     for name in FORMATS:
-        guide, tokenizer, *_ = one_value(vocabulary, STRING | {"format": name})
+        matcher, tokenizer, *_ = one_value(vocabulary, STRING | {"format": name})
         texts = [qwen3_coder([("f", {"a": value})]) for value in examples[name]]
-        assert [admits(guide, tokenizer, text) for text in texts] == [True, False], name
+        assert [admits(matcher, tokenizer, text) for text in texts] == [True, False], name
 
 
 @pytest.mark.parametrize(
@@ -307,17 +309,17 @@ def test_each_format_of_string_is_held_in_tags(vocabulary):
 )
 def test_what_tags_cannot_hold_is_refused_by_name(vocabulary, schema, cause):
     with pytest.raises(InvalidInput, match=cause):
-        one_value(vocabulary, schema)[0].masks()
+        one_value(vocabulary, schema)[0].bitmasks()
 
 
 def test_a_held_call_that_loses_a_tag_is_never_completed(vocabulary):
-    guide, tokenizer, shape = start(vocabulary("bytes"), "qwen3_coder", offer({"trip": TRIP}))
+    matcher, tokenizer, shape = start(vocabulary("bytes"), "qwen3_coder", offer({"trip": TRIP}))
     text = qwen3_coder([("trip", {"city": "Oslo\n<parameter=class>\nfirst", "days": 2})])
-    assert admits(guide, tokenizer, text)
+    assert admits(matcher, tokenizer, text)
     ((_, arguments),) = answer_of(tokenizer.encode(text, limit=999), tokenizer, shape)[2]
     assert arguments.endswith('"days": 2')
     slip = qwen3_coder([("trip", {"city": "Oslo", "days": 2})]).replace("Oslo\n", "Oslo")
-    assert admits(guide, tokenizer, slip)
+    assert admits(matcher, tokenizer, slip)
     assert answer_of(tokenizer.encode(slip, limit=999), tokenizer, shape)[2] == [
         ("trip", {"city": "Oslo", "days": 2})
     ]
@@ -338,8 +340,8 @@ def test_a_held_call_that_loses_a_tag_is_never_completed(vocabulary):
     ],
 )
 def test_a_schema_that_cannot_be_enforced_is_refused(vocabulary, schema, cause):
-    tokenizer, guides = vocabulary("tokens")
-    shape = AnswerShape(may_reason=True)
+    tokenizer, grammars = vocabulary("tokens")
+    shape = OutputSpec(may_reason=True)
     with pytest.raises(InvalidInput, match=cause):
-        guides.start(answer_grammar(Demand(schema=schema), shape, None, tokenizer)).masks()
-    assert guides.start(answer_grammar(Demand(schema=TRIP), shape, None, tokenizer)).masks()
+        grammars.compile(output_grammar(OutputConstraint(schema=schema), shape, None, tokenizer)).bitmasks()
+    assert grammars.compile(output_grammar(OutputConstraint(schema=TRIP), shape, None, tokenizer)).bitmasks()

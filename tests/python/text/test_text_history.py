@@ -8,7 +8,7 @@ import msgspec
 import pytest
 
 from checkpoints import write_tokenizer
-from shunter.text.chat_template import ChatTemplate
+from shunter.text.chat.template import ChatTemplate
 from shunter.text.messages import Message
 from shunter.text.tokenizer import GuardedText, Tokenizer
 from spoken_calls import WEATHER, deepseek_v3, format_of, granite

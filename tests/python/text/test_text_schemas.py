@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from shunter.text.schemas import Schema
+from shunter.text.json_schema.schema import Schema
 
 SLOW_FOR_RE = {
     "$schema": "https://json-schema.org/draft/2020-12/schema",  # It selects jsonschema's own checks.

@@ -130,7 +130,7 @@ def test_the_template_shows_the_format(tmp_path, name):
 def test_the_vocabulary_shows_it_otherwise_and_its_special_markers_are_decoded(tmp_path):
     markers = ["<|tool_calls_section_begin|>", "<|tool_call_argument_begin|>", "</think>"]
     chat = chat_with(tmp_path, "<think>{{ '\\n' }}", markers)
-    shape = chat.answer_shape(render(chat, history({})), [WEATHER], one_call=False)
+    shape = chat.output_spec(render(chat, history({})), [WEATHER], one_call=False)
     assert (chat.call_format, shape.reasoning_begun) == ("kimi_k2", True)
     tokenizer = Tokenizer.find(tmp_path)
     detokenizer = Detokenizer(tokenizer, kept=shape.markers)

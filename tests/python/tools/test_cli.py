@@ -52,7 +52,8 @@ def test_a_terminal_gets_a_progress_bar(reciter_model):
 
 def test_every_flag_is_documented():
     manual = "".join(
-        (Path(__file__).parents[3] / "docs/operators" / page).read_text() for page in ("serving.md", "ranks.md")
+        (Path(__file__).parents[3] / "docs/operators" / page).read_text()
+        for page in ("serving.md", "ranks.md")
     )
     for option in fields(EngineOptions):
         assert f"`--{option.name.replace('_', '-')}`" in manual

@@ -6,7 +6,7 @@ import resource
 import pytest
 
 from commands import run
-from shunter.doctor.findings import examine
+from shunter.doctor.findings import run_checks
 from shunter.doctor.probe import Outcome, run_probe
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
@@ -38,8 +38,8 @@ def test_a_path_that_serving_would_take_and_that_fails_fails_the_command():
 
 
 def test_a_check_that_overruns_or_crashes_is_reported():
-    assert run_probe("kernels", 0.001, device="cpu").obstacle == "its check did not end within 0.001 s"
-    assert run_probe("kernels", 60).obstacle.startswith("its check ended with status 1: TypeError")
+    assert run_probe("kernels", 0.001, device="cpu").error == "its check did not end within 0.001 s"
+    assert run_probe("kernels", 60).error.startswith("its check ended with status 1: TypeError")
 
 
 @pytest.mark.gpu
@@ -72,7 +72,7 @@ TCP = Outcome({"provider": "tcp", "nics": ["lo"], "staged": True})
             "nvidia-peermem",
         ),
         (
-            {"write": Outcome(obstacle="the port is down")},
+            {"write": Outcome(error="the port is down")},
             resource.RLIM_INFINITY,
             {"NICs of GPU 0": "failed", "NICs of GPU 1": "failed"},
             "the NIC's link",
@@ -80,21 +80,21 @@ TCP = Outcome({"provider": "tcp", "nics": ["lo"], "staged": True})
         (
             {
                 "sum": Outcome({"peer_memory": "pointers", "multicast": False}),
-                "gdrcopy": Outcome(obstacle="no"),
+                "gdrcopy": Outcome(error="no"),
             },
             resource.RLIM_INFINITY,
             {"Multicast": "fallback", "GDRCopy": "fallback"},
             "gdrdrv",
         ),
         (
-            {"sum": Outcome(obstacle="no access")},
+            {"sum": Outcome(error="no access")},
             resource.RLIM_INFINITY,
             {"Peer access": "failed"},
             "topo -p2p",
         ),
-        ({"gpus": Outcome(obstacle="it hung")}, resource.RLIM_INFINITY, {"GPUs": "failed"}, "nvidia-smi"),
+        ({"gpus": Outcome(error="it hung")}, resource.RLIM_INFINITY, {"GPUs": "failed"}, "nvidia-smi"),
         (
-            {"kernels": Outcome(obstacle="wrong")},
+            {"kernels": Outcome(error="wrong")},
             resource.RLIM_INFINITY,
             {"Kernels": "failed"},
             "Do not serve",
@@ -103,6 +103,6 @@ TCP = Outcome({"provider": "tcp", "nics": ["lo"], "staged": True})
 )
 def test_each_fault_is_named_with_its_remedy(monkeypatch, changes, limit, unwell, advice):
     monkeypatch.setattr(resource, "getrlimit", lambda kind: (limit, limit))
-    findings = list(examine(lambda name, **arguments: (HEALTHY | changes)[name], "auto", []))
+    findings = list(run_checks(lambda name, **arguments: (HEALTHY | changes)[name], "auto", []))
     assert {finding.check: finding.status for finding in findings if finding.status != "ok"} == unwell
     assert advice in "".join(finding.advice for finding in findings)

@@ -97,7 +97,7 @@ def sources(tmp_path_factory):
 @pytest.mark.parametrize("target", Format)
 @pytest.mark.parametrize("kind", ["fused", "block_fp8", "fused_fp8", "granite", "dense"])
 def test_it_gives_the_values_that_quantising_while_loading_does(sources, kind, target, tmp_path, monkeypatch):
-    monkeypatch.setattr(plan, "RUN_VALUES", 1 << 15)
+    monkeypatch.setattr(plan, "CHUNK_VALUES", 1 << 15)
     folder, options = sources[kind]
     convert(str(folder), tmp_path, target, shard_bytes=1 << 20)
     assert claims_of(tmp_path, **options) == claims_of(folder, quantization=target.value, **options)
@@ -206,7 +206,7 @@ def test_the_command_reports_the_true_error_and_copies_small_files(source, tmp_p
 def test_stochastic_rounding_does_not_depend_on_how_the_work_is_cut(source, tmp_path, monkeypatch):
     flags = ("--format", "nvfp4", "--rounding", "stochastic", "--seed", 5)
     assert "model.layers.0" in run("quantize", source, tmp_path / "whole", *flags).stdout
-    monkeypatch.setattr(plan, "RUN_VALUES", 1)
+    monkeypatch.setattr(plan, "CHUNK_VALUES", 1)
     convert(str(source), tmp_path / "cut", Format.nvfp4, seed=5)
     whole, cut = (next((tmp_path / name).glob("*.safetensors")).read_bytes() for name in ("whole", "cut"))
     assert whole == cut

@@ -18,7 +18,7 @@ from serving import PATIENCE, SHUNTER
 from shunter import InvalidInput
 from shunter.quantize.convert import convert
 from shunter.quantize.formats import Format
-from shunter.quantize.tensors import Spec, create_shard
+from shunter.quantize.tensors import TensorSpec, create_shard
 from tensor_shapes import tensor_shapes
 
 DOWN = "model.layers.1.mlp.down_proj"
@@ -37,7 +37,7 @@ def large(tmp_path_factory):
         "llama", hidden_size=1536, num_attention_heads=12, intermediate_size=4096, num_hidden_layers=7
     )
     write_json(folder / "config.json", config)
-    specs = [Spec(name, "F32", tuple(shape)) for name, shape in tensor_shapes(config, False).items()]
+    specs = [TensorSpec(name, "F32", tuple(shape)) for name, shape in tensor_shapes(config, False).items()]
     last = create_shard(folder / "model.safetensors", specs)[-1]
     os.truncate(last.path, last.offset + last.nbytes)
     return folder

@@ -10,7 +10,7 @@ from shunter import ep
 from shunter._core import InvalidInput
 from shunter.compat.deep_ep.config import Config
 from shunter.compat.deep_ep.events import EventHandle, EventOverlap
-from shunter.compat.deep_ep.lanes import Lanes, options_from_environment
+from shunter.compat.deep_ep.exchange_pool import ExchangePool, options_from_environment
 from shunter.compat.deep_ep.low_latency import LowLatencyMode
 from shunter.compat.deep_ep.normal import NormalMode
 
@@ -44,16 +44,18 @@ class Buffer(NormalMode, LowLatencyMode):
         enable_shrink: bool = False,
         comm: Any = None,
     ) -> None:
-        options, lanes = options_from_environment(), partial(Lanes, watched=not enable_shrink)
+        options, make_pool = options_from_environment(), partial(ExchangePool, watched=not enable_shrink)
         if isinstance(group, ep.Group):
             rank, ranks = group.rank, group.ranks
-            self._lanes = lanes(lambda device: group)
+            self._pool = make_pool(lambda device: group)
         elif group is not None:
             rank, ranks = group.rank(), group.size()
-            self._lanes = lanes(lambda device: ep.Group.from_process_group(group, device=device, **options))
+            self._pool = make_pool(
+                lambda device: ep.Group.from_process_group(group, device=device, **options)
+            )
         elif comm is not None:
             rank, ranks = comm.Get_rank(), comm.Get_size()
-            self._lanes = lanes(
+            self._pool = make_pool(
                 lambda device: ep.Group(rank, ranks, comm.allgather, device=device, **options)
             )
         else:
@@ -66,7 +68,7 @@ class Buffer(NormalMode, LowLatencyMode):
         self.enable_shrink = enable_shrink
 
     def destroy(self) -> None:
-        self._lanes.close()
+        self._pool.close()
 
     @staticmethod
     def capture() -> EventOverlap:

@@ -7,8 +7,8 @@ import torch
 
 from shunter._core import InvalidInput
 from shunter.compat.deep_ep.events import EventOverlap, finish
-from shunter.compat.deep_ep.lanes import Lane, Shape
-from shunter.compat.deep_ep.masking import Masking
+from shunter.compat.deep_ep.exchange_pool import ExchangeShape, ExchangeSlot
+from shunter.compat.deep_ep.masking import RankMasking
 from shunter.ep.layout import Payload
 from shunter.ep.tensors import ROW_ALIGNMENT, address, require_matrix, require_tensor
 
@@ -26,8 +26,8 @@ class LowLatencyHandle(NamedTuple):
     hidden: int
     experts: int
     topk_idx: torch.Tensor
-    lane: Lane
-    ticket: int
+    slot: ExchangeSlot
+    dispatch_id: int
 
 
 def pack_exponents(scales: torch.Tensor, packed: torch.Tensor) -> None:
@@ -49,7 +49,7 @@ def hook_or_run(receive: Hook, return_recv_hook: bool) -> Hook | None:
     return None
 
 
-class LowLatencyMode(Masking):
+class LowLatencyMode(RankMasking):
     """A part of Buffer."""
 
     def low_latency_dispatch(
@@ -93,12 +93,12 @@ class LowLatencyMode(Masking):
         self._raise_reported_failure()
 
         payload: Payload = "plain" if not use_fp8 else "fp8_power_of_two" if round_scale else "fp8"
-        shape = Shape("decode", payload, hidden, num_experts, top_k, max_tokens)
-        lane = self._lanes.take(shape, x.device)
-        self._attempt(lane, lambda exchange: exchange.dispatch_send(x, topk_idx))
-        lane.state, ticket = "dispatching", lane.ticket
+        shape = ExchangeShape("decode", payload, hidden, num_experts, top_k, max_tokens)
+        slot = self._pool.take(shape, x.device)
+        self._attempt(slot, lambda exchange: exchange.dispatch_send(x, topk_idx))
+        slot.state, dispatch_id = "dispatching", slot.dispatch_id
 
-        rows = lane.exchange.empty_rows(expert_stride=stride, column_major_scales=True, sources=True)
+        rows = slot.exchange.empty_rows(expert_stride=stride, column_major_scales=True, sources=True)
         assert rows.counts is not None
         assert rows.spans is not None
         counts, spans, scales = rows.counts, rows.spans.view(torch.int64).squeeze(-1), rows.scales
@@ -106,17 +106,19 @@ class LowLatencyMode(Masking):
             scales = x.new_empty((local_experts, hidden // UE8M0_CHANNELS, stride), dtype=torch.int32).mT
 
         def receive() -> None:
-            lane.require(ticket, "dispatching")
-            if not self._attempt(lane, lambda exchange: exchange.dispatch_receive(rows)):
+            slot.require(dispatch_id, "dispatching")
+            if not self._attempt(slot, lambda exchange: exchange.dispatch_receive(rows)):
                 counts.zero_()
                 spans.zero_()
-            lane.state = "dispatched"
+            slot.state = "dispatched"
             if scales is not rows.scales:
                 pack_exponents(rows.scales, scales)
             if totals is not None:
                 totals.add_(counts)
 
-        handle = LowLatencyHandle(rows.tokens, spans, max_tokens, hidden, num_experts, topk_idx, lane, ticket)
+        handle = LowLatencyHandle(
+            rows.tokens, spans, max_tokens, hidden, num_experts, topk_idx, slot, dispatch_id
+        )
         hook = hook_or_run(receive, return_recv_hook)
         return (
             (rows.values, scales) if use_fp8 else rows.values,
@@ -128,10 +130,10 @@ class LowLatencyMode(Masking):
 
     def get_next_low_latency_combine_buffer(self, handle: LowLatencyHandle) -> torch.Tensor:
         """[L, R * M, H] of bfloat16, for the experts' output. With `zero_copy`, combine reads it for `x`."""
-        lane, tokens = handle.lane, handle.source_tokens
-        if lane.combine_buffer is None:  # `Exchange.results` will not do, as its rows are packed.
-            lane.combine_buffer = tokens.new_empty((*tokens.shape, handle.hidden), dtype=torch.bfloat16)
-        return lane.combine_buffer
+        slot, tokens = handle.slot, handle.source_tokens
+        if slot.combine_buffer is None:  # `Exchange.results` will not do, as its rows are packed.
+            slot.combine_buffer = tokens.new_empty((*tokens.shape, handle.hidden), dtype=torch.bfloat16)
+        return slot.combine_buffer
 
     def low_latency_combine(
         self,
@@ -154,8 +156,8 @@ class LowLatencyMode(Masking):
             topk_weights: [T, K] of float32.
             out: [T, H] of bfloat16.
         """
-        lane, routes = handle.lane, handle.topk_idx
-        lane.require(handle.ticket, "dispatched")
+        slot, routes = handle.slot, handle.topk_idx
+        slot.require(handle.dispatch_id, "dispatched")
         refuse_wait_statistics(combine_wait_recv_cost_stats)
         device, shape = routes.device, (routes.shape[0], handle.hidden)
         sums = torch.empty(shape, dtype=torch.bfloat16, device=device) if out is None else out
@@ -164,15 +166,15 @@ class LowLatencyMode(Masking):
         require_tensor("topk_weights", topk_weights, routes.shape, torch.float32, device)
         require_tensor("topk_idx", topk_idx, routes.shape, routes.dtype, device)
         weights = topk_weights.masked_fill(topk_idx < 0, 0).contiguous()
-        if zero_copy and lane.combine_buffer is None:
+        if zero_copy and slot.combine_buffer is None:
             raise InvalidInput("zero_copy needs the results in get_next_low_latency_combine_buffer's tensor")
-        self._attempt(lane, lambda exchange: exchange.combine_send(lane.combine_buffer if zero_copy else x))
-        lane.state = "combining"
+        self._attempt(slot, lambda exchange: exchange.combine_send(slot.combine_buffer if zero_copy else x))
+        slot.state = "combining"
 
         def receive() -> None:
-            lane.require(handle.ticket, "combining")
-            lane.state = "free"
-            if not self._attempt(lane, lambda exchange: exchange.combine_receive(out=sums, weights=weights)):
+            slot.require(handle.dispatch_id, "combining")
+            slot.state = "free"
+            if not self._attempt(slot, lambda exchange: exchange.combine_receive(out=sums, weights=weights)):
                 sums.fill_(torch.nan)
 
         hook = hook_or_run(receive, return_recv_hook)

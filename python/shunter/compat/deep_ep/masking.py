@@ -7,25 +7,25 @@ import torch
 
 from shunter import ep
 from shunter._core import InvalidInput
-from shunter.compat.deep_ep.lanes import Lane, Lanes
+from shunter.compat.deep_ep.exchange_pool import ExchangePool, ExchangeSlot
 from shunter.ep.tensors import require_tensor
 
 logger = logging.getLogger(__name__)
 
 
-class Masking:
+class RankMasking:
     """A part of Buffer."""
 
     group_size: int
     enable_shrink: bool
-    _lanes: Lanes
+    _pool: ExchangePool
     _reported_failure: ep.RankFailure | None = None
 
     def low_latency_query_mask_buffer(self, mask_status: torch.Tensor) -> None:
         """Waits for the stream, and sets `mask_status`, [R] of int32, to 1 for masked and failed ranks."""
         require_tensor("mask_status", mask_status, (self.group_size,), torch.int32, mask_status.device)
-        absent = set(self._lanes.masked)
-        for exchange in self._lanes.exchanges():
+        absent = set(self._pool.masked)
+        for exchange in self._pool.exchanges():
             if exchange.device.type == "cuda":
                 torch.cuda.current_stream(exchange.device).synchronize()
             try:
@@ -40,33 +40,33 @@ class Masking:
         if not 0 <= rank_to_mask < self.group_size:
             raise InvalidInput(f"there is no rank {rank_to_mask} in a group of {self.group_size}")
         if mask:
-            self._start_afresh({rank_to_mask})
-        elif rank_to_mask in self._lanes.masked:
+            self._restart({rank_to_mask})
+        elif rank_to_mask in self._pool.masked:
             raise InvalidInput(f"rank {rank_to_mask} cannot be unmasked; make a new Buffer on every rank")
 
     def low_latency_clean_mask_buffer(self) -> None:
         """Starts afresh with all ranks, after one was only late. Every rank calls it."""
-        if masked := sorted(self._lanes.masked):
+        if masked := sorted(self._pool.masked):
             raise InvalidInput(f"ranks {masked} cannot be unmasked; make a new Buffer on every rank")
-        self._start_afresh(set())
+        self._restart(set())
 
-    def _start_afresh(self, without: set[int]) -> None:
-        self._lanes.mask(without)
+    def _restart(self, without: set[int]) -> None:
+        self._pool.mask(without)
         self._reported_failure = None
 
-    def _attempt(self, lane: Lane, half: Callable[[ep.Exchange], object]) -> bool:
+    def _attempt(self, slot: ExchangeSlot, half: Callable[[ep.Exchange], object]) -> bool:
         """Whether it went well. With `enable_shrink`, an engine ends its forward pass and then asks."""
-        if lane.failed:
+        if slot.failed:
             return False
         try:
-            half(lane.on_current_stream())
+            half(slot.on_current_stream())
         except ep.RankFailure as failure:
             if not self.enable_shrink:
                 self._reported_failure = failure
                 raise
             logger.error("%s; no tokens are exchanged until the failed ranks are masked", failure)
-            lane.failed = True
-        return not lane.failed
+            slot.failed = True
+        return not slot.failed
 
     def _raise_reported_failure(self) -> None:
         """A caller that knows of a failure, and goes on without masking, gets an error in place of NaN."""

@@ -13,7 +13,7 @@ from shunter._core import InvalidInput
 from shunter.compat.deep_ep import routing
 from shunter.compat.deep_ep.config import Config
 from shunter.compat.deep_ep.events import EventOverlap, finish, wait_for
-from shunter.compat.deep_ep.lanes import Lane, Lanes, Shape
+from shunter.compat.deep_ep.exchange_pool import ExchangePool, ExchangeShape, ExchangeSlot
 from shunter.ep.layout import Payload
 from shunter.ep.tensors import ROW_ALIGNMENT, address, is_capturing, require_matrix, require_tensor
 
@@ -23,10 +23,10 @@ TOKEN_STEP = 256  # An exchange starts with room for this many tokens, and grows
 
 @dataclass(frozen=True)
 class NormalHandle:
-    lane: Lane
-    ticket: int
+    slot: ExchangeSlot
+    dispatch_id: int
     tokens: int
-    complaint: str | None  # Raised when the step is whole, so that the other ranks are not left waiting.
+    error: str | None  # Raised when the step is whole, so that the other ranks are not left waiting.
     # [T, 1] of bool, in a CUDA graph, which cannot raise: the tokens that have an expert id out of range.
     invalid_tokens: torch.Tensor | None
 
@@ -40,7 +40,7 @@ class NormalMode:
 
     rank: int
     group_size: int
-    _lanes: Lanes
+    _pool: ExchangePool
 
     def get_dispatch_layout(
         self,
@@ -58,7 +58,7 @@ class NormalMode:
             topk_idx: [T, K] of int64 or int32. -1 is no expert.
         """
         tokens, _ = require_matrix("topk_idx", topk_idx)
-        ranks, per_node = self.group_size, self._lanes.group(topk_idx.device).ranks_per_node
+        ranks, per_node = self.group_size, self._pool.group(topk_idx.device).ranks_per_node
         wait_for(previous_event)
         in_rank = routing.token_in_rank(topk_idx, num_experts, ranks)
         for_nodes = None
@@ -119,41 +119,43 @@ class NormalMode:
         choices = routing.rank_choices(is_token_in_rank, min(top_k, ranks))
         wire_scales = None if scales is None else routing.widen_scales(scales, values)
         payload: Payload = "plain" if scales is None else "fp8"
-        shape = Shape("prefill", payload, hidden, ranks, choices.shape[1], TOKEN_STEP, tags.shape[1], experts)
-        lane = self._lanes.take(shape, device)
-        if self._lanes.masked and (cut_off := sorted(set(lane.exchange.masked) - self._lanes.masked)):
+        shape = ExchangeShape(
+            "prefill", payload, hidden, ranks, choices.shape[1], TOKEN_STEP, tags.shape[1], experts
+        )
+        slot = self._pool.take(shape, device)
+        if self._pool.masked and (cut_off := sorted(set(slot.exchange.masked) - self._pool.masked)):
             raise InvalidInput(
-                f"masking ranks {sorted(self._lanes.masked)} cut ranks {cut_off} off too; "
+                f"masking ranks {sorted(self._pool.masked)} cut ranks {cut_off} off too; "
                 "in normal mode, mask whole nodes"
             )
-        rows = self._send_and_receive(lane, shape, (values, choices, wire_scales, tags), num_worst_tokens)
-        lane.state = "dispatched"
+        rows = self._send_and_receive(slot, shape, (values, choices, wire_scales, tags), num_worst_tokens)
+        slot.state = "dispatched"
 
         local_experts = -(-experts // ranks)
         ids, weights = routing.unpack_tags(rows.tags, self.rank * local_experts, local_experts)
-        complaint, invalid_tokens = None, None
+        error, invalid_tokens = None, None
         if is_capturing(device):
-            invalid_tokens = routing.stray_choices(topk_idx, experts).any(1, keepdim=True)
+            invalid_tokens = routing.invalid_choices(topk_idx, experts).any(1, keepdim=True)
         else:
-            complaint = routing.find_stray_expert(topk_idx, experts)
-            lane.exchange.check_ranks()  # That call has waited for the rows, so their failure is known.
+            error = routing.find_invalid_expert(topk_idx, experts)
+            slot.exchange.check_ranks()  # That call has waited for the rows, so their failure is known.
         counts = [] if num_worst_tokens else routing.count_choices(ids, local_experts).tolist()
         return (
             rows.values if scales is None else (rows.values, routing.narrow_scales(rows.scales, scales)),
             ids.to(topk_idx.dtype),
             None if topk_weights is None else weights,
             [round_up(count, expert_alignment) for count in counts],
-            NormalHandle(lane, lane.ticket, tokens, complaint, invalid_tokens),
+            NormalHandle(slot, slot.dispatch_id, tokens, error, invalid_tokens),
             finish(async_finish),
         )
 
     def _send_and_receive(
-        self, lane: Lane, shape: Shape, tensors: tuple[torch.Tensor, ...], fixed_rows: int
+        self, slot: ExchangeSlot, shape: ExchangeShape, tensors: tuple[torch.Tensor, ...], fixed_rows: int
     ) -> ep.ExpertRows:
         """Each rank votes its token count, so all learn together when the exchange has become too small."""
         tokens = len(tensors[0])
         while True:
-            exchange = lane.on_current_stream()
+            exchange = slot.on_current_stream()
             capturing = is_capturing(exchange.device)
             if capturing and tokens > exchange.max_tokens:
                 raise InvalidInput(f"dispatch {tokens} tokens once on every rank before capturing that many")
@@ -167,7 +169,7 @@ class NormalMode:
             exchange.combine(
                 exchange.results
             )  # A graph may still replay this exchange, so its step must end.
-            self._lanes.grow(lane, shape, round_up(max(most, exchange.max_tokens * 3 // 2), TOKEN_STEP))
+            self._pool.grow(slot, shape, round_up(max(most, exchange.max_tokens * 3 // 2), TOKEN_STEP))
         if not fixed_rows:
             return exchange.dispatch_receive()
         rows = exchange.empty_rows(fixed_rows)
@@ -194,20 +196,20 @@ class NormalMode:
         """
         if topk_weights is not None:
             raise InvalidInput("combining topk_weights, as in a backward pass, is not supported")
-        lane = handle.lane
-        lane.require(handle.ticket, "dispatched")
+        slot = handle.slot
+        slot.require(handle.dispatch_id, "dispatched")
         biases = [term for term in (bias if isinstance(bias, tuple) else (bias,)) if term is not None]
         for term in biases:
-            shape = (handle.tokens, lane.exchange.hidden)
-            address("bias", term, shape, torch.bfloat16, lane.exchange.device, ROW_ALIGNMENT)
+            shape = (handle.tokens, slot.exchange.hidden)
+            address("bias", term, shape, torch.bfloat16, slot.exchange.device, ROW_ALIGNMENT)
 
         wait_for(previous_event)
-        exchange = lane.on_current_stream()
+        exchange = slot.on_current_stream()
         exchange.combine_send(x)
-        lane.state = "free"
+        slot.state = "free"
         sums = exchange.combine_receive(add=sum(biases[1:], biases[0]) if biases else None)
-        if handle.complaint:
-            raise InvalidInput(handle.complaint)
+        if handle.error:
+            raise InvalidInput(handle.error)
         if handle.invalid_tokens is not None:
             sums.masked_fill_(handle.invalid_tokens, torch.nan)
         return sums, None, finish(async_finish)

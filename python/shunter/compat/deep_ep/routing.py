@@ -35,17 +35,17 @@ def rank_choices(in_rank: torch.Tensor, width: int) -> torch.Tensor:
     return ranks.expand_as(in_rank).masked_fill(~in_rank, -1).topk(width).values.contiguous()
 
 
-def stray_choices(ids: torch.Tensor, experts: int) -> torch.Tensor:
+def invalid_choices(ids: torch.Tensor, experts: int) -> torch.Tensor:
     """[T, K] of bool: which ids are out of range."""
     return (ids < -1) | (ids >= experts)
 
 
-def find_stray_expert(ids: torch.Tensor, experts: int) -> str | None:
+def find_invalid_expert(ids: torch.Tensor, experts: int) -> str | None:
     """Describes the first id that is out of range. It waits for the GPU."""
-    strays = stray_choices(ids, experts).nonzero()
-    if len(strays) == 0:
+    invalid = invalid_choices(ids, experts).nonzero()
+    if len(invalid) == 0:
         return None
-    token, choice = strays[0].tolist()
+    token, choice = invalid[0].tolist()
     return f"token {token} chose expert {int(ids[token, choice])} of {experts}, and that choice went nowhere"
 
 

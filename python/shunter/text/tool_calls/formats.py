@@ -14,7 +14,7 @@ class Spelling:
     before_name: str
     before_arguments: str
     after_arguments: str = ""
-    joint: str = ""  # Between two calls, where the format's spellings differ in that.
+    delimiter: str = ""  # Between two calls, where the format's spellings differ in that.
 
 
 # A reader takes this one as JSON, so its keys may come in any order.
@@ -29,7 +29,7 @@ class Tags:
     after_key: str
     after_value: str
     padding: str  # On both sides of a value.
-    joint: str  # After each element.
+    delimiter: str  # After each element.
     parent: tuple[str, str]  # How the element around all of a call's arguments begins and ends.
 
     @property
@@ -40,7 +40,7 @@ class Tags:
     def spell(self, key: str, value: Any) -> str:
         text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         padded = f"{self.padding}{text}{self.padding}"
-        return f"{self.before_key}{key}{self.after_key}{padded}{self.after_value}{self.joint}"
+        return f"{self.before_key}{key}{self.after_key}{padded}{self.after_value}{self.delimiter}"
 
 
 @dataclass(frozen=True)
@@ -56,14 +56,14 @@ class CallId:
 
 @dataclass(frozen=True, kw_only=True)
 class CallFormat:
-    sign: str  # A chat template or a vocabulary that has this speaks the format.
+    signature: str  # A chat template or a vocabulary that has this speaks the format.
     openers: tuple[str, ...]  # The first is the proper one.
     closer: str = ""
     padding: str = ""  # After the opener and before the closer.
     spellings: tuple[Spelling, ...]
     tags: Tags | None = None  # None: the arguments are a JSON object.
     call_id: CallId | None = None
-    joint: str = ""  # Between two calls.
+    delimiter: str = ""  # Between two calls.
     in_list: bool = False  # One opener comes before a JSON list of all the calls.
     section: tuple[str, ...] = ()  # The markers before and after all of an answer's calls.
     separators: tuple[str, ...] = ()  # The markers within a spelling.
@@ -93,16 +93,16 @@ class CallFormat:
             text = "".join(map(self.tags.spell, arguments, arguments.values())) if self.tags else arguments
             bodies.append(f"{self.head(spelling, name)}{text}{spelling.after_arguments}")
         if self.in_list:
-            return f"{self.openers[0]}[{self.joint.join(bodies)}]"
+            return f"{self.openers[0]}[{self.delimiter.join(bodies)}]"
         whole = [f"{self.openers[0]}{self.padding}{body}{self.padding}{self.closer}" for body in bodies]
         before, after = self.section or ("", "")
-        return f"{before}{(spelling.joint or self.joint).join(whole)}{after}"
+        return f"{before}{(spelling.delimiter or self.delimiter).join(whole)}{after}"
 
 
 # In the order in which their signs are sought: the last two share their markers.
 CALL_FORMATS = {
     "kimi_k2": CallFormat(
-        sign="<|tool_calls_section_begin|>",
+        signature="<|tool_calls_section_begin|>",
         section=("<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"),
         openers=("<|tool_call_begin|>",),
         closer="<|tool_call_end|>",
@@ -111,25 +111,25 @@ CALL_FORMATS = {
         call_id=CallId("functions.", ":"),
     ),
     "deepseek_v3": CallFormat(
-        sign="<｜tool▁calls▁begin｜>",
+        signature="<｜tool▁calls▁begin｜>",
         section=("<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"),
         openers=("<｜tool▁call▁begin｜>",),
         closer="<｜tool▁call▁end｜>",
         spellings=(
-            Spelling("function<｜tool▁sep｜>", "\n```json\n", "\n```", joint="\n"),  # V3 and R1
+            Spelling("function<｜tool▁sep｜>", "\n```json\n", "\n```", delimiter="\n"),  # V3 and R1
             Spelling("", "<｜tool▁sep｜>"),  # V3.1
         ),
         separators=("<｜tool▁sep｜>",),
     ),
     "granite": CallFormat(
-        sign="<|tool_call|>",
+        signature="<|tool_call|>",
         openers=("<|tool_call|>", "<tool_call>"),  # Granite 3.1 writes the second as often as the first.
         spellings=(JSON_OBJECT,),
-        joint=", ",
+        delimiter=", ",
         in_list=True,
     ),
     "qwen3_coder": CallFormat(
-        sign="<function=",
+        signature="<function=",
         openers=("<tool_call>",),
         closer="</tool_call>",
         padding="\n",
@@ -139,18 +139,18 @@ CALL_FORMATS = {
             after_key=">",
             after_value="</parameter>",
             padding="\n",
-            joint="\n",
+            delimiter="\n",
             parent=("<function=", "</function>"),
         ),
-        joint="\n",
+        delimiter="\n",
     ),
     "hermes": CallFormat(
-        sign="<tool_call>",
+        signature="<tool_call>",
         openers=("<tool_call>",),
         closer="</tool_call>",
         padding="\n",
         spellings=(JSON_OBJECT,),
-        joint="\n",
+        delimiter="\n",
     ),
 }
-OTHER_NAMES = {"deepseek_v31": "deepseek_v3", "qwen3_xml": "qwen3_coder"}
+FORMAT_ALIASES = {"deepseek_v31": "deepseek_v3", "qwen3_xml": "qwen3_coder"}

@@ -112,7 +112,7 @@ class JsonCallParser(CallParser):
                 return
             self._report(CallClosed())
             ending = spelling.after_arguments + ("]" if calls.in_list else calls.padding + calls.closer)
-            further = spelling.after_arguments + calls.joint if calls.in_list else ending
+            further = spelling.after_arguments + calls.delimiter if calls.in_list else ending
             found = yield from cursor.until((ending, further))
             cursor.skip(len(found or ""))
             if found in (ending, None):

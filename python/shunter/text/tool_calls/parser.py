@@ -8,7 +8,7 @@ from collections.abc import Callable
 from shunter.text.tool_calls.cursor import Cursor, Reading
 from shunter.text.tool_calls.events import ArgumentText, CallClosed, CallEvent, CallOpened
 from shunter.text.tool_calls.formats import CallFormat
-from shunter.text.tools import NAME, Tools
+from shunter.text.tool_calls.tools import NAME, Tools
 
 # What a slip in a tag leaves in a name or a key, as in `<parameter="city">` or `<function=f/>`.
 STRAY_PUNCTUATION = re.compile(r"""=|\A[\s"'/]|[\s"'/]\Z""")
@@ -19,7 +19,7 @@ class NotACall(Exception):
     """The text that the cursor has passed is content."""
 
 
-class LostInValue(NotACall):
+class BrokenCall(NotACall):
     """The cursor may be inside a value of a broken call. A value can quote whole calls, so the rest of the
     text is content too."""
 
@@ -27,7 +27,7 @@ class LostInValue(NotACall):
 class CallParser(ABC):
     """Reads the calls of one answer.
 
-    If a grammar holds them (`guided`), a call is reported as it is written. Otherwise any character could
+    If a grammar holds them (`constrained`), a call is reported as it is written. Otherwise any character could
     still spoil it, so it is reported once it is whole. `forced` says that the grammar holds every tool to
     its schema, and not only the strict ones. With `offered_only`, a name must be one of `tools`.
     """
@@ -38,16 +38,16 @@ class CallParser(ABC):
         tools: Tools,
         report: Callable[[CallEvent], None],
         *,
-        guided: bool,
+        constrained: bool,
         forced: bool,
         offered_only: bool,
     ) -> None:
         self._format = calls
         self._tools = tools
         self._report = report
-        self._guided = guided
+        self._guided = constrained
         self._forced = forced
-        self._offered_only = offered_only or guided
+        self._offered_only = offered_only or constrained
         self._counts: set[int] = set()  # In the ids so far.
         self._next_count = 0  # Above all of those.
 

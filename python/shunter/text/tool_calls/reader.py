@@ -7,9 +7,9 @@ from shunter.text.tool_calls.cursor import Cursor, Reading
 from shunter.text.tool_calls.events import ArgumentText, CallEvent
 from shunter.text.tool_calls.formats import CallFormat
 from shunter.text.tool_calls.json_parser import JsonCallParser
-from shunter.text.tool_calls.parser import LostInValue, NotACall
+from shunter.text.tool_calls.parser import BrokenCall, NotACall
 from shunter.text.tool_calls.tag_parser import TagCallParser
-from shunter.text.tools import Tools
+from shunter.text.tool_calls.tools import Tools
 
 
 class CallText(msgspec.Struct, gc=False):
@@ -21,7 +21,7 @@ class CallText(msgspec.Struct, gc=False):
 Piece = str | CallText | CallEvent  # A plain string is no part of a call.
 
 
-class CallReader:
+class CallExtractor:
     """The options are `CallParser`'s."""
 
     def __init__(
@@ -29,13 +29,13 @@ class CallReader:
         calls: CallFormat,
         tools: Tools,
         *,
-        guided: bool = False,
+        constrained: bool = False,
         forced: bool = False,
         offered_only: bool = False,
     ) -> None:
         parser = JsonCallParser if calls.tags is None else TagCallParser
         self._parser = parser(
-            calls, tools, self._report, guided=guided, forced=forced, offered_only=offered_only
+            calls, tools, self._report, constrained=constrained, forced=forced, offered_only=offered_only
         )
         self._section = calls.section
         self._forced = forced
@@ -85,7 +85,7 @@ class CallReader:
         try:
             yield from self._parser.read(self._cursor, self.before[-1:])
         except NotACall as failure:
-            if isinstance(failure, LostInValue):
+            if isinstance(failure, BrokenCall):
                 self._scanner = StopStrings(())
             # The client gets what the model wrote, unless it has had it as the start of a call.
             if not self._reported:

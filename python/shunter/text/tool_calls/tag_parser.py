@@ -3,11 +3,11 @@
 import json
 import re
 
-from shunter.text.schemas import Schema
+from shunter.text.json_schema.schema import Schema
 from shunter.text.tool_calls.cursor import SPACE, Cursor, Reading, Sink
 from shunter.text.tool_calls.events import CallClosed
 from shunter.text.tool_calls.formats import Tags
-from shunter.text.tool_calls.parser import STRAY_PUNCTUATION, CallParser, LostInValue, NotACall
+from shunter.text.tool_calls.parser import STRAY_PUNCTUATION, BrokenCall, CallParser, NotACall
 from shunter.text.tool_calls.tag_values import Markup, Value, judge_markup, runs_on
 
 _NAME = re.compile(r"[^\s<>]*")
@@ -35,7 +35,7 @@ class TagCallParser(CallParser):
         if not (yield from cursor.accept(self._tags.before_key)):
             return (yield from self._read_call(cursor))
         # Unless a sentence mentions the tag, it belongs to a call whose start was not recognised.
-        raise NotACall if before in _BEFORE_A_MENTION else LostInValue
+        raise NotACall if before in _BEFORE_A_MENTION else BrokenCall
 
     def _read_call(self, cursor: Cursor) -> Reading[None]:
         calls, (spelling,) = self._format, self._format.spellings
@@ -44,19 +44,19 @@ class TagCallParser(CallParser):
             opened = True
             yield from cursor.run(SPACE)
         if spelling.before_name and not (yield from cursor.accept(spelling.before_name)):
-            raise LostInValue if (yield from cursor.peek(spelling.before_name[0])) else NotACall
+            raise BrokenCall if (yield from cursor.peek(spelling.before_name[0])) else NotACall
         name = yield from cursor.run(_NAME)
         if (mark := spelling.before_arguments.strip()) and not (yield from cursor.accept(mark)):
-            raise LostInValue if opened else NotACall
+            raise BrokenCall if opened else NotACall
         gap = yield from cursor.run(SPACE)
         if not (yield from cursor.peek(self._tags.before_key, spelling.after_arguments, calls.closer)):
-            raise LostInValue if opened or "\n" in gap else NotACall
+            raise BrokenCall if opened or "\n" in gap else NotACall
 
         if self._guided and opened:  # The grammar takes hold at the opener.
             return (yield from self._stream(cursor, name))
         pieces: list[str] = []
-        if not (yield from self._read_arguments(cursor, name, pieces.append, guided=False)):
-            raise LostInValue
+        if not (yield from self._read_arguments(cursor, name, pieces.append, constrained=False)):
+            raise BrokenCall
         yield from self._read_ending(cursor)
         if not opened and name not in self._tools:
             raise NotACall
@@ -68,34 +68,34 @@ class TagCallParser(CallParser):
         if name not in self._tools:
             raise NotACall
         self._open(name, 0)
-        intact = yield from self._read_arguments(cursor, name, self._send, guided=True)
+        intact = yield from self._read_arguments(cursor, name, self._send, constrained=True)
         if intact and (yield from cursor.peek(calls.spellings[0].after_arguments or calls.closer)):
             self._send("}")
             self._report(CallClosed())
         cursor.skip(len((yield from cursor.until((calls.closer,))) or ""))
         if not intact:
-            raise LostInValue
+            raise BrokenCall
 
-    def _read_arguments(self, cursor: Cursor, name: str, send: Sink, *, guided: bool) -> Reading[bool]:
+    def _read_arguments(self, cursor: Cursor, name: str, send: Sink, *, constrained: bool) -> Reading[bool]:
         """Sends their JSON, all but the closing brace. Returns whether their values show no damage."""
         tags, tool = self._tags, self._tools.get(name)
         parameters = tool.parameters if tool else Schema({})
-        held = guided and tool is not None and (tool.strict or self._forced)
+        held = constrained and tool is not None and (tool.strict or self._forced)
         written: set[str] = set()
         verdicts = set()
         send("{")
         while (yield from cursor.accept(tags.before_key)):
             key = yield from cursor.run(_KEY)
             if not key or key in written or not (yield from cursor.accept(tags.after_key)):
-                raise LostInValue
+                raise BrokenCall
             if not held and key not in parameters.keys and STRAY_PUNCTUATION.search(key):
-                raise LostInValue
+                raise BrokenCall
             send(f"{', ' if written else ''}{json.dumps(key, ensure_ascii=False)}: ")
             written.add(key)
             schema = parameters.member(key)
             is_json = held and schema is not None and "string" not in schema.types
             value = Value(schema, tags.padding, send, is_json=is_json)
-            yield from self._read_value(cursor, value, guided=guided)
+            yield from self._read_value(cursor, value, constrained=constrained)
             if (text := value.finish()) is not None:
                 verdicts.add(judge_markup(text, tags, parameters.keys, padded=value.padded))
                 verdicts.add(Markup.DAMAGE if runs_on(text, schema) else Markup.TEXT)
@@ -103,7 +103,7 @@ class TagCallParser(CallParser):
         complete = bool(parameters.keys) and written == set(parameters.keys)
         return verdicts <= ({Markup.TEXT, Markup.TEXT_UNLESS_A_KEY_IS_MISSING} if complete else {Markup.TEXT})
 
-    def _read_value(self, cursor: Cursor, value: Value, *, guided: bool) -> Reading[None]:
+    def _read_value(self, cursor: Cursor, value: Value, *, constrained: bool) -> Reading[None]:
         """Finds the tag that ends a value. Under a grammar it must be the one that `tag_grammar` takes."""
         tags = self._tags
         begin, end = tags.parent
@@ -120,9 +120,9 @@ class TagCallParser(CallParser):
                 quoted |= quoting
             elif quoting:
                 pass
-            elif guided:
+            elif constrained:
                 after_words = not (unclosed or quoted or value.last in " \t")
-                if starts_line or (after_words and (yield from cursor.peek(tags.joint))):
+                if starts_line or (after_words and (yield from cursor.peek(tags.delimiter))):
                     return
             elif unclosed and not starts_line:
                 unclosed -= 1
@@ -131,7 +131,7 @@ class TagCallParser(CallParser):
                 if (yield from cursor.peek(*successors)):
                     return
             value.add(tag)
-        raise LostInValue
+        raise BrokenCall
 
     def _read_ending(self, cursor: Cursor) -> Reading[None]:
         """One of the call's closing tags may be missing, and either may be doubled."""
@@ -141,12 +141,12 @@ class TagCallParser(CallParser):
             seen.add(tag)
             gap = yield from cursor.run(SPACE)
         if not seen:
-            raise LostInValue
+            raise BrokenCall
         last = (yield from cursor.at_end()) or (yield from cursor.peek(*self._starts))
         if not (last or calls.closer in seen or "\n" in gap):
             raise NotACall  # A sentence goes on around it.
         # If an argument's tag turns up before the next call, then these closing tags were part of a value.
         length = len(cursor.passed()) - len(gap)
         if (yield from cursor.until((*self.triggers, tags.after_value))) not in (*self._starts, None):
-            raise LostInValue
+            raise BrokenCall
         cursor.back(len(cursor.passed()) - length)

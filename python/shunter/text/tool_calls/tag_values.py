@@ -9,7 +9,7 @@ from enum import Enum
 from functools import cache
 from typing import Any
 
-from shunter.text.schemas import Schema, type_of
+from shunter.text.json_schema.schema import Schema, type_of
 from shunter.text.tool_calls import strict_json
 from shunter.text.tool_calls.cursor import Sink
 from shunter.text.tool_calls.formats import Tags

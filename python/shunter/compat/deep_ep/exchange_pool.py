@@ -1,0 +1,188 @@
+"""The exchanges behind a Buffer. Each shape has two slots, so that two dispatches can be live."""
+
+import os
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+
+from shunter import ep
+from shunter._core import InvalidInput
+from shunter.compat.deep_ep.watchdog import Watchdog
+from shunter.ep.exchange import Mode
+from shunter.ep.group import GroupOptions
+from shunter.ep.layout import Payload
+from shunter.ep.tensors import is_capturing
+
+TIMEOUT = 100.0  # Seconds. Engines compile kernels between calls, and some ranks take longer than others.
+
+
+def options_from_environment() -> GroupOptions:
+    """An engine constructs its Buffer itself, so its operator can pass no arguments."""
+    return GroupOptions(
+        sms=int(os.environ.get("SHUNTER_EP_SMS", 0)),
+        ranks_per_node=int(os.environ.get("SHUNTER_EP_RANKS_PER_NODE", 0)),
+        transport=os.environ.get("SHUNTER_EP_TRANSPORT", "auto"),
+        nics=[nic for nic in os.environ.get("SHUNTER_EP_NICS", "").split(",") if nic],
+    )
+
+
+@dataclass(frozen=True)
+class ExchangeShape:
+    mode: Mode
+    payload: Payload
+    hidden: int
+    experts: int
+    top_k: int
+    max_tokens: int
+    tag_bytes: int = 0
+    tagged_experts: int = 0  # How many there really are, where the routes travel as tags.
+
+
+class ExchangeSlot:
+    def __init__(self, exchange: ep.Exchange, watchdog: Watchdog | None) -> None:
+        self.exchange = exchange
+        self._watchdog = watchdog
+        self.state: Literal["free", "dispatching", "dispatched", "combining"] = "free"
+        self.dispatch_id = 0  # Of the dispatch that has the slot.
+        self.captured = False
+        self.failed = False
+        self.combine_buffer: torch.Tensor | None = None  # For `zero_copy`.
+        self._stream: torch.cuda.Stream | None = None
+
+    def on_current_stream(self) -> ep.Exchange:
+        """The exchange, with this stream ordered after the one that ran its last half."""
+        device = self.exchange.device
+        if device.type == "cuda":
+            stream, capturing = torch.cuda.current_stream(device), is_capturing(device)
+            if capturing:
+                self.note_capture()
+            if self._stream is not None and self._stream != stream:
+                with torch.cuda.stream(self._stream):
+                    was_capturing = is_capturing(device)
+                if was_capturing == capturing:  # A graph cannot wait for work outside it.
+                    stream.wait_stream(self._stream)
+            self._stream = stream
+        return self.exchange
+
+    def note_capture(self) -> None:
+        if self._watchdog is not None and not self.captured:
+            self._watchdog.watch(self.exchange)
+        self.captured = True
+
+    def require(self, dispatch_id: int, state: str) -> None:
+        if dispatch_id != self.dispatch_id or self.state == "free":
+            raise InvalidInput(
+                "this handle is spent: a dispatch is combined once, and only two can await their combines"
+            )
+        if self.state != state:
+            raise InvalidInput(
+                f"this handle must be {state}, but is {self.state}; call each hook once, in turn"
+            )
+
+
+class ExchangePool:
+    """Ranks make the same calls in the same order, so they pick the same slots without conferring."""
+
+    def __init__(self, make_group: Callable[[torch.device], ep.Group], *, watched: bool) -> None:
+        self._make_group = make_group
+        self._watchdog = Watchdog() if watched else None
+        if self._watchdog is not None:
+            weakref.finalize(self, self._watchdog.stop)
+        self._group: ep.Group | None = None
+        self._by_shape: dict[ExchangeShape, list[ExchangeSlot]] = {}
+        self._retired: list[ep.Exchange] = []  # A captured graph still uses them.
+        self._dispatch_count = 0
+        self._closed = False
+        self.masked: set[int] = set()
+        self._restarted: dict[ep.Exchange, list[int]] = {}  # By a `mask` that threw, and without which ranks.
+
+    def group(self, device: torch.device) -> ep.Group:
+        if self._closed:
+            raise InvalidInput("the Buffer has been destroyed")
+        if self._group is None:
+            self._require_all_ranks(device)
+            self._group = self._make_group(device)
+        if device != self._group.device:
+            raise InvalidInput(f"the Buffer works on {self._group.device}, but this tensor is on {device}")
+        return self._group
+
+    def take(self, shape: ExchangeShape, device: torch.device) -> ExchangeSlot:
+        """The first free slot, or else that of the older dispatch, whose handle is then spent.
+
+        If slots took turns, a rank that replays a graph would fall out of step with one that does not.
+        """
+        group = self.group(device)
+        slots = self._by_shape.setdefault(shape, [])
+        # Decoding is captured, and perhaps with two batches in flight although it warmed up with one.
+        while len(slots) < 2 and (shape.mode == "decode" or all(slot.state != "free" for slot in slots)):
+            slots.append(ExchangeSlot(self._build(group, shape, first=not slots), self._watchdog))
+        slot = next((slot for slot in slots if slot.state == "free"), None)
+        if slot is None:
+            slot = min(slots, key=lambda slot: (slot.state != "dispatched", slot.dispatch_id))
+            if slot.state != "dispatched":
+                raise InvalidInput("two calls are in flight already; call one's hook before a third")
+        self._dispatch_count += 1
+        slot.dispatch_id, slot.state = self._dispatch_count, "free"
+        return slot
+
+    def grow(self, slot: ExchangeSlot, shape: ExchangeShape, max_tokens: int) -> None:
+        old = slot.exchange
+        if old.device.type == "cuda":
+            torch.cuda.current_stream(old.device).synchronize()
+        # Building is collective, so after it no rank reads the old buffers.
+        slot.exchange = self._build(old.group, replace(shape, max_tokens=max_tokens), first=False)
+        if slot.captured:
+            self._retired.append(old)
+            slot.captured = False
+        else:
+            old.close()
+
+    def exchanges(self) -> list[ep.Exchange]:
+        return [slot.exchange for slots in self._by_shape.values() for slot in slots] + self._retired
+
+    def mask(self, ranks: set[int]) -> None:
+        """If an exchange refuses, the next call resumes there: all ranks must restart each equally often."""
+        without = sorted(self.masked | ranks)
+        for exchange in self.exchanges():
+            if self._restarted.get(exchange) != without:
+                exchange.mask(without)
+                self._restarted[exchange] = without
+        self._restarted.clear()
+        self.masked |= ranks
+        for slots in self._by_shape.values():
+            for slot in slots:
+                slot.state, slot.failed = "free", False
+
+    def close(self) -> None:
+        if self._watchdog is not None:
+            self._watchdog.stop()
+        for exchange in self.exchanges():
+            exchange.close()
+        self._by_shape, self._retired, self._group, self._closed = {}, [], None, True
+
+    def _build(self, group: ep.Group, shape: ExchangeShape, *, first: bool) -> ep.Exchange:
+        """Only a shape's first step gets the start-up timeout: engines compile its kernels then."""
+        self._require_all_ranks(group.device)
+        options = dict(vars(shape))
+        counts = [int(blob) for blob in group.all_gather(b"%d" % options.pop("tagged_experts"))]
+        for rank, count in enumerate(counts):
+            if count and counts[0] and count != counts[0]:
+                raise InvalidInput(
+                    f"the ranks disagree: num_experts is {counts[0]} on rank 0, but {count} on rank {rank}"
+                )
+        timeout = float(os.environ.get("SHUNTER_EP_TIMEOUT", TIMEOUT))
+        return ep.Exchange(group, **options, timeout=timeout, startup_timeout=None if first else timeout)
+
+    def _require_all_ranks(self, device: torch.device) -> None:
+        if is_capturing(device):
+            raise InvalidInput(
+                "a Buffer allocates on first use, which a CUDA graph cannot capture; "
+                "make the same calls once on every rank before capturing"
+            )
+        if self.masked:
+            raise InvalidInput(
+                f"this call needs new buffers, which takes every rank, but {sorted(self.masked)} are masked"
+            )

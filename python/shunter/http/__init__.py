@@ -1,0 +1,1 @@
+"""The HTTP plumbing that the server and the router share."""

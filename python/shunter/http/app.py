@@ -1,0 +1,78 @@
+"""A listening socket, and the HTTP application behind it."""
+
+import asyncio
+import logging
+import signal
+import socket
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from aiohttp.typedefs import Middleware
+
+from shunter._core import InvalidInput
+from shunter.http.bodies import MAX_BODY_BYTES
+from shunter.http.lifecycle import Lifecycle
+from shunter.http.middleware import openai_errors
+
+BACKLOG = 4096
+STALLED_READER_SECONDS = 60
+CLOSE_GRACE_SECONDS = 1  # For the last errors to be written before connections are cut.
+
+log = logging.getLogger(__name__)
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """Call this before loading a model, so that a busy port is reported at once."""
+    try:
+        listener = socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=BACKLOG
+        )
+    except OSError as error:
+        reason = str(error.strerror or error).partition(" (while attempting")[0]
+        raise InvalidInput(f"cannot listen on {host} port {port}: {reason}") from error
+    # Connections inherit this: the kernel drops a client that stops taking data, which frees its answer.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STALLED_READER_SECONDS * 1000)
+    return listener
+
+
+@asynccontextmanager
+async def serving_http(
+    listener: socket.socket,
+    routes: Iterable[web.RouteDef],
+    guards: Iterable[Middleware],
+    lifecycle: Lifecycle,
+) -> AsyncIterator[None]:
+    """Answers requests until the block ends. SIGTERM and SIGINT drain `lifecycle`."""
+    app = web.Application(middlewares=[openai_errors, *guards], client_max_size=MAX_BODY_BYTES)
+    app.add_routes(routes)
+    logging.getLogger("aiohttp.server").addFilter(_is_server_fault)
+    # With handler_cancellation, a disconnect cancels a handler that is only waiting.
+    runner = web.AppRunner(
+        app, handler_cancellation=True, access_log=None, shutdown_timeout=CLOSE_GRACE_SECONDS
+    )
+
+    def on_signal() -> None:
+        log.info("Shutting down; requests in flight: %d", lifecycle.in_flight)
+        lifecycle.drain()
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, on_signal)
+    await runner.setup()
+    try:
+        await web.SockSite(runner, listener, backlog=BACKLOG).start()
+        yield
+    finally:
+        await runner.cleanup()
+
+
+def _is_server_fault(record: logging.LogRecord) -> bool:
+    """aiohttp answers invalid HTTP with a 400, and would also log a traceback that quotes the client."""
+    error = record.exc_info[1] if record.exc_info else None
+    return not isinstance(error, HttpProcessingError | web.RequestPayloadError)
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"

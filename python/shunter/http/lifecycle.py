@@ -1,0 +1,47 @@
+"""Whether the server takes work, and when it may exit."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from shunter.http.errors import ApiError
+
+
+class Lifecycle:
+    """Serving, then draining, then ended. An engine failure goes straight to the end."""
+
+    def __init__(self, shutdown_timeout: float) -> None:
+        self.in_flight = 0
+        self.draining = False
+        self.failure: Exception | None = None
+        self.ended = asyncio.Event()
+        self._shutdown_timeout = shutdown_timeout
+
+    def check_serving(self) -> None:
+        if self.failure is not None:
+            raise ApiError(503, str(self.failure), code="engine_failed")
+        if self.draining:
+            raise ApiError(503, "the server is shutting down", code="shutting_down")
+
+    @contextmanager
+    def admitted(self) -> Iterator[None]:
+        """A drain waits for this block."""
+        self.check_serving()
+        self.in_flight += 1
+        try:
+            yield
+        finally:
+            self.in_flight -= 1
+            if self.draining and not self.in_flight:
+                self.ended.set()
+
+    def drain(self) -> None:
+        """Ends once the requests in flight have, or at the deadline. A second call ends at once."""
+        if self.draining or not self.in_flight:
+            self.ended.set()
+        self.draining = True
+        asyncio.get_running_loop().call_later(self._shutdown_timeout, self.ended.set)
+
+    def fail(self, cause: Exception) -> None:
+        self.failure = self.failure or cause
+        self.ended.set()

@@ -1,0 +1,76 @@
+"""The answer to one client, whose status goes out only with its first data."""
+
+import asyncio
+from contextlib import suppress
+
+from aiohttp import web
+
+from shunter.http.bodies import STREAM_HEADERS, send
+from shunter.http.errors import ApiError
+from shunter.http.protocol import End
+from shunter.server.replies import event
+
+MAX_UNSENT_MIB = 16  # About what a server lets a stream's reader fall behind.
+
+
+class ClientDisconnected(Exception):
+    """Not a ConnectionError, which would be taken for the decoder's."""
+
+
+class ClientResponse:
+    """A task of its own writes a stream, so that a slow client never keeps the decoder's frames unread."""
+
+    def __init__(self, request: web.Request) -> None:
+        self.stream = web.StreamResponse(headers=STREAM_HEADERS)
+        self._request = request
+        self._unsent = bytearray()
+        self._ended = False
+        self._changed = asyncio.Event()
+        self._sending: asyncio.Task[None] | None = None
+
+    @property
+    def started(self) -> bool:
+        return self._sending is not None
+
+    def write(self, events: bytes) -> None:
+        if self._sending is not None and self._sending.done():
+            raise ClientDisconnected
+        if len(self._unsent) > MAX_UNSENT_MIB * 2**20:
+            self._unsent.clear()
+            raise ApiError(408, f"the client fell over {MAX_UNSENT_MIB} MiB behind")
+        self._queue(events)
+
+    def close(self) -> None:
+        if self._sending is not None:
+            self._sending.cancel()
+
+    async def finish(self, end: End) -> web.StreamResponse:
+        if end.streamed or self.started:
+            return await self._end_stream(end.data)
+        return await send(self._request, web.Response(body=end.data, content_type="application/json"))
+
+    async def fail(self, error: ApiError) -> web.StreamResponse:
+        if self.started:  # OpenAI's clients raise on this event.
+            return await self._end_stream(event(error.body))
+        return await send(self._request, error.response())
+
+    async def _end_stream(self, events: bytes) -> web.StreamResponse:
+        self._ended = True
+        await self._queue(events)
+        return self.stream
+
+    def _queue(self, events: bytes) -> asyncio.Task[None]:
+        """The task ends once the client has the whole stream, or has left."""
+        self._unsent += events
+        self._changed.set()
+        self._sending = self._sending or asyncio.create_task(self._send())
+        return self._sending
+
+    async def _send(self) -> None:
+        with suppress(ConnectionError):
+            await self.stream.prepare(self._request)
+            while await self._changed.wait() and not self._ended:
+                self._changed.clear()
+                events, self._unsent = self._unsent, bytearray()
+                await self.stream.write(events)
+            await self.stream.write_eof(bytes(self._unsent))

@@ -1,0 +1,116 @@
+"""A decoder answers a client's request through a router, which also carries its orders to prefillers."""
+
+import asyncio
+from contextlib import suppress
+from functools import partial
+
+import msgspec
+from aiohttp import web
+
+from shunter import _core
+from shunter.generation.model import Model
+from shunter.http import protocol
+from shunter.http.bodies import read_body
+from shunter.http.errors import ApiError, as_api_error
+from shunter.http.lifecycle import Lifecycle
+from shunter.http.protocol import encode_frame
+from shunter.http.tenants import tenant_of
+from shunter.server.output_processor import OutputCollector
+from shunter.server.replica import BINARY, ReplicaRoutes
+from shunter.server.replies import ChatReply, CompletionReply, Reply
+from shunter.server.requests import ChatRequest, CompletionRequest, GenerationRequest
+from shunter.server.routes import Routes
+from shunter.server.tokens import TOKEN_ROUTES
+
+
+class DecoderRoutes(ReplicaRoutes):
+    def __init__(self, model: Model, name: str, lifecycle: Lifecycle, routes: Routes) -> None:
+        super().__init__(model, name, lifecycle, routes)
+        self._prefill_requests: dict[OutputCollector, asyncio.Queue[protocol.PrefillRequest]] = {}
+
+    def table(self) -> list[web.RouteDef]:
+        return [
+            *super().table(),
+            web.post(
+                f"{protocol.PREFIX}/v1/completions",
+                partial(self._generate, CompletionRequest, CompletionReply),
+            ),
+            web.post(
+                f"{protocol.PREFIX}/v1/chat/completions", partial(self._generate, ChatRequest, ChatReply)
+            ),
+            *(
+                web.post(protocol.PREFIX + path, partial(self._routes.convert, schema))
+                for path, schema in TOKEN_ROUTES.items()
+            ),
+            web.post(protocol.REORDER_PATH, self._reissue),
+        ]
+
+    def on_handoff_events(self, events: list[_core.HandoffEvent]) -> None:
+        output_processor = self._routes.output_processor
+        for event in events:
+            if (collector := output_processor.collector_of(event.request)) is None:
+                continue
+            if event.kind == "ordered":
+                self._prefill_requests[collector].put_nowait(
+                    protocol.PrefillRequest(event.request, event.tokens, event.prefixes, event.order)
+                )
+            else:
+                output_processor.fail(collector, ApiError(504, event.cause, code="prefill_timeout"))
+
+    def close(self, error: ApiError) -> None:
+        """The output_processor holds all of its work."""
+
+    async def _generate(
+        self, schema: type[GenerationRequest], shape: type[Reply], request: web.Request
+    ) -> web.StreamResponse:
+        response = web.StreamResponse(headers=BINARY)
+        tenant = request.headers.get(protocol.TENANT_HEADER) or tenant_of(request)
+        async with self._routes.generating(request, schema, shape, tenant) as (collector, reply):
+            orders = self._prefill_requests[collector] = asyncio.Queue()
+            try:
+                with suppress(ConnectionError):
+                    await response.prepare(request)
+                    try:
+                        last: protocol.Frame = await _relay(response, collector, reply, orders)
+                    except ConnectionError:
+                        raise
+                    except Exception as error:
+                        failure = as_api_error(error, request)
+                        last = protocol.Failure(failure.status, failure.body)
+                    await response.write_eof(encode_frame(last))
+            finally:
+                del self._prefill_requests[collector]
+        return response
+
+    async def _reissue(self, request: web.Request) -> web.Response:
+        try:
+            sequence = msgspec.msgpack.decode(await read_body(request), type=protocol.ReissueRequest).sequence
+        except msgspec.DecodeError as error:
+            raise ApiError(400, f"the request is malformed: {error}") from error
+        if self._routes.output_processor.collector_of(sequence) is not None:
+            self._engine.reorder(sequence)
+        return web.Response(status=204)
+
+
+async def _relay(
+    response: web.StreamResponse,
+    collector: OutputCollector,
+    reply: Reply,
+    orders: asyncio.Queue[protocol.PrefillRequest],
+) -> protocol.End:
+    """Writes every frame but the last."""
+
+    async def pass_orders_on() -> None:
+        with suppress(ConnectionError):
+            while True:
+                await response.write(encode_frame(await orders.get()))
+
+    passing = asyncio.create_task(pass_orders_on())
+    try:
+        if not reply.streamed:
+            return protocol.End(await asyncio.to_thread(reply.whole, await collector.read()), streamed=False)
+        while deltas := await collector.read():
+            await response.write(encode_frame(protocol.Events(reply.events(deltas))))
+        return protocol.End(reply.last_events(), streamed=True)
+    finally:
+        passing.cancel()

@@ -1,1 +1,0 @@
-"""What `--role` adds to a server: the routes that a router calls."""

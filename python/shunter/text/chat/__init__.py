@@ -1,0 +1,1 @@
+"""Renders a conversation into a prompt, and parses the output into reasoning, content and tool calls."""

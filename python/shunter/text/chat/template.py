@@ -1,0 +1,125 @@
+"""A checkpoint's chat template, in the dialect of Jinja that transformers defines."""
+
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError, TemplateSyntaxError, nodes
+from jinja2.ext import Extension
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from shunter._core import InvalidInput
+from shunter.text.chat.history import History
+from shunter.text.chat.template_json import Arguments, BrokenArguments, to_json
+from shunter.text.chat.tool_listing import tool_listing
+from shunter.text.messages import JsonObject, Message
+from shunter.text.tool_calls.formats import CallFormat
+
+MAX_MESSAGES = 10_000
+MAX_VALUES = 200_000  # In the messages, tools and variables together, at any depth.
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's words for training. Here it only renders its body."""
+
+    tags = {"generation"}  # noqa: RUF012 (Jinja declares it as an instance variable)
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        parser.stream.skip()
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise TemplateError(reason)
+
+
+def _guarded(root: JsonObject, guard: Callable[[str], str]) -> JsonObject:
+    """A copy with `guard` applied to every string."""
+    count = 0
+
+    def copy(value: Any, *, name: bool = False) -> Any:
+        nonlocal count
+        if (count := count + 1) > MAX_VALUES:
+            raise InvalidInput(f"the messages and tools hold more than the limit of {MAX_VALUES} values")
+        if isinstance(value, dict):
+            return {copy(key, name=True): copy(member, name=key == "name") for key, member in value.items()}
+        if isinstance(value, list | tuple):
+            return [copy(member) for member in value]
+        if not isinstance(value, str):
+            return value
+        # Templates write keys and names into tags, whose brackets could complete a special token.
+        return guard(f"<{value}>")[1:-1] if name and not value.isidentifier() else guard(value)
+
+    try:
+        return {name: copy(value) for name, value in root.items()}
+    except RecursionError as error:
+        raise InvalidInput("a tool, a call or a template variable is nested too deeply") from error
+
+
+class ChatTemplate:
+    def __init__(
+        self, source: str, special_tokens: Mapping[str, str], calls: CallFormat | None = None
+    ) -> None:
+        # A template comes with the checkpoint, so it is not trusted.
+        sandbox = ImmutableSandboxedEnvironment(
+            extensions=["jinja2.ext.loopcontrols", _GenerationTag], lstrip_blocks=True, trim_blocks=True
+        )
+        sandbox.filters["tojson"] = to_json
+        names = {
+            **special_tokens,
+            "tools": None,
+            "documents": None,
+            "raise_exception": _refuse,
+            "strftime_now": lambda pattern: datetime.now().strftime(pattern),
+        }
+        try:
+            tree = sandbox.parse(source)
+            self._takes_tools = any(node.name == "tools" for node in tree.find_all(nodes.Name))
+            self._template = sandbox.from_string(tree, globals=names)
+        except TemplateSyntaxError as error:
+            raise InvalidInput(f"the chat template is malformed at line {error.lineno}: {error}") from error
+        self._reserved = {*names, *sandbox.globals, "messages", "add_generation_prompt"}
+        self._source, self._calls = source, calls
+        self._history = History(
+            lambda turns: self._render({"messages": turns, "add_generation_prompt": True}), calls, source
+        )
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        *,
+        tools: Sequence[JsonObject] = (),
+        variables: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool = True,
+        guard: Callable[[str], str] = str,
+    ) -> str:
+        """`guard` is applied to each of the caller's strings."""
+        if not 1 <= len(messages) <= MAX_MESSAGES:
+            raise InvalidInput(f"messages must have 1 to {MAX_MESSAGES} entries, but has {len(messages)}")
+        if taken := sorted(self._reserved.intersection(variables or ())):
+            raise InvalidInput(f"chat_template_kwargs cannot set {taken[0]!r}")
+        given = {
+            **(variables or {}),
+            "messages": [message.for_template() for message in messages],
+            "tools": list(tools) or None,
+            "add_generation_prompt": add_generation_prompt,
+        }
+        context = _guarded(given, guard)
+        turns = context["messages"]
+        for turn in turns:
+            for function in (call["function"] for call in turn.get("tool_calls", ())):
+                kind = BrokenArguments if isinstance(function["arguments"], str) else Arguments
+                function["arguments"] = kind(function["arguments"])
+        if tools and not self._takes_tools:
+            if turns[0]["role"] != "system":
+                turns.insert(0, {"role": "system", "content": ""})
+            listing = tool_listing(context["tools"], self._calls, self._source)
+            turns[0]["content"] = "\n\n".join(filter(None, [turns[0]["content"], listing]))
+        return self._render(context | {"messages": self._history.fit(turns)})
+
+    def _render(self, context: JsonObject) -> str:
+        try:
+            return self._template.render(context)
+        except Exception as error:  # A template can raise whatever a Python expression can.
+            raise InvalidInput(f"the chat template refused these messages: {error}") from error

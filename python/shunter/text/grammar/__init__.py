@@ -1,0 +1,1 @@
+"""Builds the llguidance grammars of structured output and tool calls."""

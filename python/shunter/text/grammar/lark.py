@@ -1,0 +1,117 @@
+"""Writes a grammar in llguidance's dialect of Lark. Whatever a client sent enters it as JSON."""
+
+import json
+import re
+from collections.abc import Collection
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from shunter._core import InvalidInput
+from shunter.text.chat.output_parser import END_THINK, THINK
+from shunter.text.json_schema.string_rules import ANY, check_length
+from shunter.text.messages import JsonObject
+from shunter.text.tokenizer import Tokenizer
+from shunter.text.tool_calls.formats import CALL_FORMATS
+
+MARKERS = {THINK, END_THINK, *(marker for calls in CALL_FORMATS.values() for marker in calls.markers)}
+# With free whitespace, a model that wants to say something else pads its answer until max_tokens.
+JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+
+_SOME_TEXT = "/(?s:.+)/"
+
+
+def _check_patterns(node: Any) -> None:
+    if isinstance(node, dict):
+        keyed = node.get("patternProperties")
+        for pattern in [node.get("pattern"), *(keyed if isinstance(keyed, dict) else ())]:
+            if isinstance(pattern, str):
+                check_length(pattern)
+    for member in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
+        _check_patterns(member)
+
+
+def marker_tokens(tokenizer: Tokenizer) -> dict[str, int]:
+    """Grammars name these by id, since a model has never seen one in pieces. llguidance must take them as
+    special, so that no text matches them."""
+    return {marker: token for marker in MARKERS if (token := tokenizer.token_id(marker)) is not None}
+
+
+class FreeText(NamedTuple):
+    start: str  # All but its last run of ordinary tokens, for `Lark.ending_with` to follow.
+    whole: str
+
+
+class Lark:
+    """Each method returns an expression. Expressions are joined with spaces."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._markers = marker_tokens(tokenizer)
+        self._special = {*tokenizer.special_ids, *self._markers.values()}
+        self._rules: list[str] = []
+
+    def source(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *self._rules, ""])
+
+    def text(self, text: str) -> str:
+        return json.dumps(text, ensure_ascii=False)
+
+    def marker(self, spelling: str) -> str:
+        token = self._markers.get(spelling)
+        return self.text(spelling) if token is None else f"<[{token}]>"
+
+    def spelled(self, text: str, markers: Collection[str]) -> str:
+        """`text`, in which `markers` are tokens if the vocabulary has them."""
+        pieces = re.split(f"({'|'.join(map(re.escape, markers))})", text)
+        return " ".join(
+            self.marker(piece) if piece in markers else self.text(piece) for piece in pieces if piece
+        )
+
+    def json(self, schema: JsonObject) -> str:
+        try:
+            _check_patterns(schema)
+            return self.rule(f"%json {json.dumps(schema | {'x-guidance': JSON_STYLE}, ensure_ascii=False)}")
+        except RecursionError as error:
+            raise InvalidInput("the schema is nested too deeply") from error
+
+    def through(self, ending: str) -> str:
+        """Any text up to the first `ending`, and that too."""
+        if ending not in self._markers:
+            return self.rule(f"{ANY} {self.text(ending)}", "[lazy]")
+        text = self.terminal(f"{_SOME_TEXT} & ~({ANY} {self.text(ending)} {ANY})")
+        return f"{text}? {self.marker(ending)}"
+
+    def free_text(self, stops: Collection[str]) -> FreeText:
+        """Any text and any special tokens, but for the markers in `stops`."""
+        tokens = sorted(self._special.difference(map(self._markers.get, stops)))
+        runs = [
+            [token for _, token in run] for _, run in groupby(enumerate(tokens), lambda it: it[1] - it[0])
+        ]
+        ranges = ",".join(f"{run[0]}-{run[-1]}" for run in runs)
+        start = self.rule(f"({_SOME_TEXT}? <[{ranges}]>)*") if runs else ""
+        return FreeText(start, f"{start} {_SOME_TEXT}?")
+
+    def ending_with(self, marker: str) -> str:
+        """Ordinary tokens up to `marker`, which the model may write as its token or in pieces."""
+        return self._either_way(ANY, f"{_SOME_TEXT}?", marker)
+
+    def after_newlines(self, marker: str) -> str:
+        return self._either_way(r"/\n*/", r"/\n+/?", marker)
+
+    def _either_way(self, before_pieces: str, before_token: str, marker: str) -> str:
+        in_pieces = self.rule(f"{before_pieces} {self.text(marker)}", "[lazy]")
+        return (
+            f"({in_pieces} | {before_token} {self.marker(marker)})" if marker in self._markers else in_pieces
+        )
+
+    def terminal(self, body: str) -> str:
+        name = f"TEXT_{len(self._rules)}"
+        self._rules.append(f"{name}: {body}")
+        return name
+
+    def one_of(self, *options: str) -> str:
+        return self.rule(" | ".join(options))
+
+    def rule(self, body: str, attributes: str = "") -> str:
+        name = f"rule_{len(self._rules)}"
+        self._rules.append(f"{name}{attributes}: {body}")
+        return name

@@ -1,0 +1,58 @@
+"""The grammar of an answer that is held to a schema. An OutputParser reads all that it allows."""
+
+from dataclasses import dataclass, field
+
+from shunter.text.chat.output_parser import END_THINK, THINK, OutputSpec
+from shunter.text.grammar.calls import CallGrammar
+from shunter.text.grammar.lark import Lark
+from shunter.text.messages import JsonObject
+from shunter.text.tokenizer import Tokenizer
+from shunter.text.tool_calls.formats import CALL_FORMATS
+from shunter.text.tool_calls.tools import Tools
+
+NEWLINES = r"/\n{1,2}/?"
+
+# Where one text must follow, llguidance allows only the tokenizer's cut of it. This allows the model's own.
+ANY_TOKENS = '%llguidance {"no_forcing": true}\n'
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputConstraint:
+    """After any reasoning, the answer is content that fits `schema`, or else calls to `tools`."""
+
+    schema: JsonObject | None = None
+    tools: Tools = field(default_factory=dict)
+    free_text: bool = False  # Any text may come instead, and only strict tools are held to their schemas.
+
+
+def output_grammar(
+    constraint: OutputConstraint, spec: OutputSpec, call_format: str | None, tokenizer: Tokenizer
+) -> str:
+    lark = Lark(tokenizer)
+    bodies = [] if constraint.schema is None else [lark.json(constraint.schema)]
+    if constraint.tools and call_format:
+        calls = CallGrammar(
+            lark, CALL_FORMATS[call_format], constraint.tools, strict_only=constraint.free_text
+        )
+        if constraint.free_text:
+            return ANY_TOKENS + lark.source(_free_output(lark, calls, spec))
+        bodies.append(calls.all_calls(several=not spec.one_call))
+    reasoning = ""
+    if spec.may_reason:
+        reasoning = f"{lark.through(END_THINK)} {NEWLINES}"
+        if not spec.reasoning_begun:
+            reasoning = f"({lark.marker(THINK)} {reasoning})?"
+    return lark.source(f"{reasoning} {lark.one_of(*bodies)}")
+
+
+def _free_output(lark: Lark, calls: CallGrammar, spec: OutputSpec) -> str:
+    """The answer may end anywhere but in a call, even in its reasoning."""
+    openings = calls.openings(several=not spec.one_call)
+    text = lark.free_text(openings)
+    called = " | ".join(f"{lark.ending_with(marker)} {rest}" for marker, rest in openings.items())
+    content = lark.rule(f"({text.start} ({called}))* {text.whole}")
+    if not spec.may_reason:
+        return content
+    thought = lark.free_text([END_THINK])
+    reasoning = lark.rule(f"{thought.whole} | {thought.start} {lark.ending_with(END_THINK)} {content}")
+    return reasoning if spec.reasoning_begun else f"{lark.after_newlines(THINK)} {reasoning} | {content}"

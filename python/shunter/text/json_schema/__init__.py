@@ -1,0 +1,1 @@
+"""Inspects and validates against the JSON schemas that clients send."""
