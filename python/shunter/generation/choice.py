@@ -13,7 +13,7 @@ from shunter.text.chat.output_parser import OutputParser, OutputSpec, Part, Reas
 from shunter.text.detokenizer import Detokenizer
 from shunter.text.stop_strings import StopStrings
 from shunter.text.tokenizer import Tokenizer
-from shunter.text.tool_calls.events import CallClosed, CallEvent
+from shunter.text.tool_calls.events import CallClosed
 
 FinishReason = Literal["stop", "length"]
 
@@ -30,8 +30,9 @@ class Delta(msgspec.Struct, gc=False):
     top_logprobs: list[tuple[int, float]] | None
     finish_reason: FinishReason | None
     stop_reason: str | int | None  # The caller's stop string or stop token, if one ended the choice.
-    reasoning: str = ""
-    call_events: tuple[CallEvent, ...] = ()
+    # The token's content, reasoning and tool-call events in the order written. It is empty if the token has
+    # only content, as nearly all do, so read `parts or [text]`.
+    parts: Sequence[Part] = ()
 
 
 class Choice:
@@ -91,6 +92,8 @@ class Choice:
             parts = self._parser.push(text)
             if finish:
                 parts += self._parser.flush(cut_short=finish == "length")
+            if self._stops is None and parts == [text]:  # Plain content is in `delta` already.
+                return delta
             self._apply(delta, parts)
         elif self._stops is not None:
             self._apply(delta, [text])
@@ -103,24 +106,32 @@ class Choice:
         return self._matcher.bitmasks(tokens, drafts)
 
     def _apply(self, delta: Delta, parts: list[Part]) -> None:
-        """Stop strings are sought in the content alone."""
-        delta.text, stops = "", self._stops
+        """Puts `parts` into `delta`, up to where the choice ends. Stop strings are sought in content alone."""
+        stops = self._stops
+        kept: list[Part] = []
+        text, only_content = "", True
         for part in parts:
             if isinstance(part, str):
-                delta.text += part if stops is None else stops.push(part)
+                if content := part if stops is None else stops.push(part):
+                    text += content
+                    kept.append(content)
                 if stops is not None and stops.match is not None:
                     delta.finish_reason, delta.stop_reason = "stop", stops.match
-                    return
-            elif isinstance(part, Reasoning):
-                delta.reasoning += part.text
-            else:
-                delta.call_events += (part,)
+                    break
+                continue
+            kept.append(part)
+            only_content = False
+            if not isinstance(part, Reasoning):
                 self.called = isinstance(part, CallClosed)
                 if self.called and self._one_call:
                     delta.finish_reason = "stop"
                     break
-        if stops is not None and delta.finish_reason is not None:
-            delta.text += stops.flush()
+        if stops is not None and delta.finish_reason and stops.match is None and (held := stops.flush()):
+            text += held
+            kept.append(held)
+        delta.text = text
+        if not only_content:
+            delta.parts = kept
 
     def _decode(self, token: int, finish: FinishReason | None) -> str:
         if self._detokenizer is None:

@@ -14,7 +14,6 @@ from aiohttp.typedefs import Middleware
 from shunter._core import InvalidInput
 from shunter.http.bodies import MAX_BODY_BYTES
 from shunter.http.lifecycle import Lifecycle
-from shunter.http.middleware import openai_errors
 
 BACKLOG = 4096
 STALLED_READER_SECONDS = 60
@@ -30,7 +29,9 @@ def listen(host: str, port: int) -> socket.socket:
             (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=BACKLOG
         )
     except OSError as error:
-        reason = str(error.strerror or error).partition(" (while attempting")[0]
+        # create_server wraps a failure of bind() in an error whose text repeats the address.
+        cause = error.__context__ if isinstance(error.__context__, OSError) else error
+        reason = cause.strerror or cause
         raise InvalidInput(f"cannot listen on {host} port {port}: {reason}") from error
     # Connections inherit this: the kernel drops a client that stops taking data, which frees its answer.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STALLED_READER_SECONDS * 1000)
@@ -41,11 +42,11 @@ def listen(host: str, port: int) -> socket.socket:
 async def serving_http(
     listener: socket.socket,
     routes: Iterable[web.RouteDef],
-    guards: Iterable[Middleware],
+    middlewares: Iterable[Middleware],
     lifecycle: Lifecycle,
 ) -> AsyncIterator[None]:
     """Answers requests until the block ends. SIGTERM and SIGINT drain `lifecycle`."""
-    app = web.Application(middlewares=[openai_errors, *guards], client_max_size=MAX_BODY_BYTES)
+    app = web.Application(middlewares=middlewares, client_max_size=MAX_BODY_BYTES)
     app.add_routes(routes)
     logging.getLogger("aiohttp.server").addFilter(_is_server_fault)
     # With handler_cancellation, a disconnect cancels a handler that is only waiting.

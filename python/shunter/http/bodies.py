@@ -1,8 +1,11 @@
-"""Reading a request's body and sending an answer's, within limits."""
+"""Reads and decodes a request's body within limits, and sends a response's."""
 
 import asyncio
+import codecs
 from contextlib import suppress
+from typing import TypeVar
 
+import msgspec
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
@@ -10,7 +13,8 @@ from shunter.http.errors import ApiError
 
 MAX_BODY_BYTES = 8 * 2**20
 BODY_SECONDS = 60
-STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+
+Body = TypeVar("Body")
 
 
 async def read_body(request: web.Request) -> bytes:
@@ -27,8 +31,21 @@ async def read_body(request: web.Request) -> bytes:
         raise ApiError(400, "the body does not match its length or encoding headers") from error
 
 
+def decode_json(body: bytes, schema: type[Body]) -> Body:
+    try:
+        return msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8), type=schema)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise ApiError(400, f"the request is malformed: {error}") from error
+    except RecursionError as error:
+        raise ApiError(400, "the request is nested too deeply") from error
+
+
+async def send_json(request: web.Request, body: bytes) -> web.Response:
+    return await send(request, web.Response(body=body, content_type="application/json"))
+
+
 async def send(request: web.Request, response: web.Response) -> web.Response:
-    """aiohttp would send it after the handler returns, but then a drain would not wait for it."""
+    """aiohttp would send the response after the handler returns, when a drain no longer waits for it."""
     with suppress(ConnectionError):
         await response.prepare(request)
         await response.write_eof()

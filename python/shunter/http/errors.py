@@ -1,43 +1,65 @@
-"""Every failure, in OpenAI's error shape."""
+"""A failed request, in terms that belong to no API, and the formats in which APIs report one."""
 
 import logging
 import re
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import msgspec
 from aiohttp import web
 
 from shunter import _core
+from shunter.http import sse
 
 MAX_MESSAGE_CHARACTERS = 500  # Some messages quote the request.
 REQUEST_FAILED = "request_failed"
 # libfabric ends an EFA error with both hosts' addresses and EC2 instance ids. Only the log may have those.
 EFA_HOSTS = re.compile(r" My EFA addr: [^)]*")
-ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+OPENAI_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 log = logging.getLogger(__name__)
 
 
 class ApiError(Exception):
+    """`param` names the field at fault. `code` names the cause, for programs to act on."""
+
     def __init__(
         self, status: int, message: str, *, param: str | None = None, code: str | None = None
     ) -> None:
         super().__init__(message)
         self.status = status
+        self.param = param
+        self.code = code
         self.headers = dict(HEADERS.get(status, {}))
         if status >= 500:
             message = EFA_HOSTS.sub("", message)
         if len(message) > MAX_MESSAGE_CHARACTERS:
             message = message[:MAX_MESSAGE_CHARACTERS] + "..."
-        kind = ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-        self.body = msgspec.json.encode(
-            {"error": {"message": message, "type": kind, "param": param, "code": code}}
+        self.message = message  # Safe to show to a client. str(error) is the full text.
+
+
+@dataclass(frozen=True, kw_only=True)
+class ErrorFormat:
+    body: Callable[[ApiError], bytes]  # Encodes the JSON body of an error response.
+    event: Callable[[ApiError], bytes]  # Encodes the server-sent events that end a stream that has failed.
+
+    def response(self, error: ApiError) -> web.Response:
+        return web.Response(
+            status=error.status, body=self.body(error), headers=error.headers, content_type="application/json"
         )
 
-    def response(self) -> web.Response:
-        return web.Response(
-            status=self.status, body=self.body, headers=self.headers, content_type="application/json"
-        )
+
+def _openai_body(error: ApiError) -> bytes:
+    fallback = "invalid_request_error" if error.status < 500 else "server_error"
+    kind = OPENAI_ERROR_TYPES.get(error.status, fallback)
+    return msgspec.json.encode(
+        {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
+    )
+
+
+# This is the default format. It keeps every field of an ApiError, so replicas use it towards a router too.
+OPENAI_ERRORS = ErrorFormat(body=_openai_body, event=lambda error: sse.event(_openai_body(error)))
 
 
 def engine_failure(cause: BaseException) -> ApiError:

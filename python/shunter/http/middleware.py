@@ -1,61 +1,77 @@
-"""What every request passes through."""
+"""Error responses and authentication, which every request passes through."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
 from shunter.http import protocol
-from shunter.http.errors import ApiError, as_api_error
-from shunter.http.tenants import bearer_token
+from shunter.http.errors import OPENAI_ERRORS, ApiError, ErrorFormat, as_api_error
+from shunter.http.tenants import CredentialHeader, bearer_token
 
 OPEN_PATHS = ("/health", "/metrics")  # Probes and scrapers carry no key.
 
 
-@web.middleware
-async def openai_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
-    try:
-        return await handler(request)
-    except Exception as error:
-        return as_api_error(error, request).response()
+def render_errors(formats: Mapping[str, ErrorFormat]) -> Middleware:
+    """Turns any exception into a response. A path that is not in `formats` gets OpenAI's format."""
+
+    @web.middleware
+    async def render(request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            return await handler(request)
+        except Exception as error:
+            return formats.get(request.path, OPENAI_ERRORS).response(as_api_error(error, request))
+
+    return render
 
 
-def require_api_key(keys: Sequence[str]) -> Middleware:
-    def is_guarded(path: str) -> bool:
-        return path not in OPEN_PATHS and not path.startswith(f"{protocol.PREFIX}/")
+def require_api_key(keys: Sequence[str], key_headers: Mapping[str, CredentialHeader]) -> Middleware:
+    """A key is a bearer token. On the paths in `key_headers`, it may be that header's value instead."""
+    is_known = _key_check(keys)
+
+    def is_allowed(request: web.Request) -> bool:
+        path = request.path
+        if path in OPEN_PATHS or path.startswith(f"{protocol.PREFIX}/") or is_known(_bearer_of(request)):
+            return True
+        return path in key_headers and is_known(request.headers.get(key_headers[path]))
 
     message = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
-    return _require_bearer(keys, is_guarded, message, "invalid_api_key")
+    return _require(is_allowed, message, "invalid_api_key")
 
 
 def require_cluster_secret(secret: str) -> Middleware:
+    has_secret = has_bearer_token([secret])
+
+    def is_allowed(request: web.Request) -> bool:
+        return not request.path.startswith(protocol.PREFIX) or has_secret(request)
+
     message = "the cluster secret is missing or wrong; give router and replicas the same --cluster-secret"
-    return _require_bearer([secret], lambda path: path.startswith(protocol.PREFIX), message, "invalid_secret")
+    return _require(is_allowed, message, "invalid_secret")
 
 
 def has_bearer_token(keys: Sequence[str]) -> Callable[[web.Request], bool]:
-    known = {_digest(key) for key in keys}
-
-    def check(request: web.Request) -> bool:
-        given = bearer_token(request.headers.get("Authorization", ""))
-        return given is not None and _digest(given) in known
-
-    return check
+    is_known = _key_check(keys)
+    return lambda request: is_known(_bearer_of(request))
 
 
-def _require_bearer(
-    keys: Sequence[str], is_guarded: Callable[[str], bool], message: str, code: str
-) -> Middleware:
-    is_known = has_bearer_token(keys)
-
+def _require(is_allowed: Callable[[web.Request], bool], message: str, code: str) -> Middleware:
     @web.middleware
     async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
-        if is_guarded(request.path) and not is_known(request):
+        if not is_allowed(request):
             raise ApiError(401, message, code=code)
         return await handler(request)
 
     return check
+
+
+def _bearer_of(request: web.Request) -> str | None:
+    return bearer_token(request.headers.get("Authorization", ""))
+
+
+def _key_check(keys: Sequence[str]) -> Callable[[str | None], bool]:
+    known = {_digest(key) for key in keys}
+    return lambda given: given is not None and _digest(given) in known
 
 
 def _digest(key: str) -> bytes:

@@ -1,12 +1,14 @@
 """Keeps clients' prefix caches apart. A hit would show one client what another has sent."""
 
 import hashlib
+from typing import Literal, get_args
 
 import msgspec
 from aiohttp import web
 
 # Without --api-key, a gateway in front checks these, and they still tell its clients apart.
-CREDENTIAL_HEADERS = ("Authorization", "X-Api-Key", "Api-Key")
+CredentialHeader = Literal["Authorization", "X-Api-Key", "Api-Key"]
+CREDENTIAL_HEADERS = get_args(CredentialHeader)
 
 
 def bearer_token(authorization: str) -> str | None:

@@ -5,10 +5,10 @@ from contextlib import suppress
 
 from aiohttp import web
 
-from shunter.http.bodies import STREAM_HEADERS, send
-from shunter.http.errors import ApiError
+from shunter.http.bodies import send, send_json
+from shunter.http.errors import ApiError, ErrorFormat
 from shunter.http.protocol import End
-from shunter.server.replies import event
+from shunter.http.sse import STREAM_HEADERS
 
 MAX_UNSENT_MIB = 16  # About what a server lets a stream's reader fall behind.
 
@@ -20,9 +20,10 @@ class ClientDisconnected(Exception):
 class ClientResponse:
     """A task of its own writes a stream, so that a slow client never keeps the decoder's frames unread."""
 
-    def __init__(self, request: web.Request) -> None:
+    def __init__(self, request: web.Request, errors: ErrorFormat) -> None:
         self.stream = web.StreamResponse(headers=STREAM_HEADERS)
         self._request = request
+        self._errors = errors
         self._unsent = bytearray()
         self._ended = False
         self._changed = asyncio.Event()
@@ -47,12 +48,12 @@ class ClientResponse:
     async def finish(self, end: End) -> web.StreamResponse:
         if end.streamed or self.started:
             return await self._end_stream(end.data)
-        return await send(self._request, web.Response(body=end.data, content_type="application/json"))
+        return await send_json(self._request, end.data)
 
     async def fail(self, error: ApiError) -> web.StreamResponse:
-        if self.started:  # OpenAI's clients raise on this event.
-            return await self._end_stream(event(error.body))
-        return await send(self._request, error.response())
+        if self.started:
+            return await self._end_stream(self._errors.event(error))
+        return await send(self._request, self._errors.response(error))
 
     async def _end_stream(self, events: bytes) -> web.StreamResponse:
         self._ended = True

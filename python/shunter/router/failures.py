@@ -27,7 +27,6 @@ class Refused(ReplicaError):
         self, replica: object, status: int, message: str, *, param: str | None = None, code: str | None = None
     ) -> None:
         super().__init__(replica, message)
-        self.code = code
         self.error = ApiError(status, message, param=param, code=code)
 
 

@@ -19,7 +19,7 @@ WORTH_RETRYING = (429, 500, 503)
 def _worth_retrying(failure: ReplicaError) -> ReplicaError:
     """Raises the decoder's own error if another would give the same."""
     if isinstance(failure, Refused) and (
-        failure.error.status not in WORTH_RETRYING or failure.code == REQUEST_FAILED
+        failure.error.status not in WORTH_RETRYING or failure.error.code == REQUEST_FAILED
     ):
         raise failure.error from None
     return failure
@@ -35,22 +35,22 @@ class Proxy:
         self._client = client
         self._metrics = metrics
 
-    async def run(self, path: str, body: bytes, tenant: str, answer: ClientResponse) -> End:
-        """Writes all but the end to `answer`. Raises ApiError or ClientDisconnected."""
+    async def generate(self, path: str, body: bytes, tenant: str, response: ClientResponse) -> End:
+        """Writes all but the end to `response`. Raises ApiError or ClientDisconnected."""
         failures: list[ReplicaError] = []
         tried: set[str] = set()
         while True:
             async with self._admission.slot(tried) as slot:
                 tried.add(slot.decoder.status.instance)
                 try:
-                    return await self._attempt(slot, path, body, tenant, answer)
+                    return await self._attempt(slot, path, body, tenant, response)
                 except ReplicaError as failure:
                     failures.append(_worth_retrying(failure))
-            if answer.started or out_of_attempts(failures) or not self._has_another(tried):
+            if response.started or out_of_attempts(failures) or not self._has_another(tried):
                 raise final_error("decode", failures)
             self._metrics.retries["decode"].inc()
 
-    async def ask(self, path: str, body: bytes) -> bytes:
+    async def query(self, path: str, body: bytes) -> bytes:
         """For a route that generates nothing, and so needs no slot in a batch. Raises ApiError."""
         self._pool.check_usable()
         failures: list[ReplicaError] = []
@@ -67,7 +67,9 @@ class Proxy:
     def _has_another(self, tried: set[str]) -> bool:
         return any(decoder.status.instance not in tried for decoder in self._pool.decoders)
 
-    async def _attempt(self, slot: Slot, path: str, body: bytes, tenant: str, answer: ClientResponse) -> End:
+    async def _attempt(
+        self, slot: Slot, path: str, body: bytes, tenant: str, response: ClientResponse
+    ) -> End:
         prefills = PrefillDispatcher(slot.decoder, self._pool, self._client, self._metrics)
         call = self._client.post(slot.decoder, PREFIX + path, body, {TENANT_HEADER: tenant})
         try:
@@ -75,7 +77,7 @@ class Proxy:
                 while not isinstance(frame := await read_frame(frames), End):
                     if isinstance(frame, Events):
                         if frame.data:
-                            answer.write(frame.data)
+                            response.write(frame.data)
                     elif isinstance(frame, PrefillRequest):
                         slot.add_sequence(frame.sequence)
                         prefills.start(frame)

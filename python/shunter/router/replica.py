@@ -7,7 +7,6 @@ from shunter.router.load import Load
 from shunter.router.prefix_cache import PrefixCache
 
 NOUNS = {"prefill": "prefiller", "decode": "decoder"}
-NOT_POLLED = "it has not answered yet"
 
 
 class Replica:
@@ -16,7 +15,8 @@ class Replica:
         self.role = address.role
         self.url = address.url
         self.listed = True
-        self.problem: str | None = NOT_POLLED  # Why it is down.
+        self.is_new = True  # It has neither answered a poll nor been marked down.
+        self.problem: str | None = "it has not answered yet"  # Why it is down.
         self.load = Load()
         self.calls = Interruptible()
         self.last_chosen = 0.0
@@ -52,5 +52,5 @@ class Replica:
             self.cache = PrefixCache(status.kv_cache_tokens)
         self.status = status
         self.settings = frozenset(status.settings)
-        self.problem = None
+        self.problem, self.is_new = None, False
         self.load.end_poll(status.queued_tokens if self.role == "prefill" else status.sequences)

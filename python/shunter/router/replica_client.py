@@ -75,7 +75,7 @@ class ReplicaClient:
             async with replica.calls.block(), self._call(replica, "POST", path, body, headers) as answer:
                 yield answer
         except (Unreachable, Refused) as failure:
-            if isinstance(failure, Unreachable) or failure.code in TERMINAL_CODES:
+            if isinstance(failure, Unreachable) or failure.error.code in TERMINAL_CODES:
                 self._pool.mark_down(replica, failure.cause)
             raise
 

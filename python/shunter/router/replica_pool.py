@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from shunter.http.errors import ApiError
 from shunter.router.addresses import ROLES, Address, Role
-from shunter.router.replica import NOT_POLLED, NOUNS, Replica
+from shunter.router.replica import NOUNS, Replica
 
 STATES = ("healthy", "unmatched", "draining", "down")
 
@@ -44,7 +44,7 @@ class ReplicaPool:
     def mark_down(self, replica: Replica, problem: str) -> None:
         """It gets no new work until it answers a poll."""
         if replica.problem != problem:
-            replica.problem = problem
+            replica.problem, replica.is_new = problem, False
             self.changed()
 
     def changed(self) -> None:
@@ -95,7 +95,7 @@ class ReplicaPool:
         self._logged = lines
 
     def _describe(self, replica: Replica, state: str) -> str:
-        if replica.problem == NOT_POLLED:
+        if replica.is_new:
             return "listed"
         if state == "unmatched":
             other = self._ready("decode" if replica.role == "prefill" else "prefill")[0]

@@ -7,10 +7,10 @@ import socket
 import uvloop
 
 from shunter._core import InvalidInput
+from shunter.api.registry import api_middlewares
 from shunter.http.app import CLOSE_GRACE_SECONDS, serving_http, url_of
 from shunter.http.errors import ApiError
 from shunter.http.lifecycle import Lifecycle
-from shunter.http.middleware import require_api_key
 from shunter.router.admission import Admission
 from shunter.router.discovery import Discovery
 from shunter.router.health_check import HealthChecker
@@ -35,7 +35,7 @@ async def run(listener: socket.socket, options: RouterOptions, lifecycle: Lifecy
     discovery, pool, meter = Discovery(options), ReplicaPool(), PrefillMeter()
     admission = Admission(pool, options)
     metrics = Metrics(pool, admission, meter, options.prefill_utilization)
-    guards = [require_api_key(options.api_keys)] if options.api_keys else []
+    middlewares = api_middlewares(options.api_keys)
     async with ReplicaClient(pool, options) as client, asyncio.TaskGroup() as tasks:
         checker = HealthChecker(discovery, pool, client, meter, options)
         checking = tasks.create_task(checker.run())
@@ -44,7 +44,7 @@ async def run(listener: socket.socket, options: RouterOptions, lifecycle: Lifecy
         if fatal_mismatch is None:
             proxy = Proxy(pool, admission, client, metrics)
             routes = Routes(pool, proxy, metrics, lifecycle)
-            async with serving_http(listener, routes.table(), guards, lifecycle):
+            async with serving_http(listener, routes.table(), middlewares, lifecycle):
                 log.info("Routing at %s", url_of(listener))
                 await lifecycle.ended.wait()
                 message = "the router shut down before the answer was complete"

@@ -2,25 +2,23 @@
 
 import asyncio
 from contextlib import suppress
-from functools import partial
 
 import msgspec
 from aiohttp import web
 
 from shunter import _core
+from shunter.api.neutral.adapter import GenerationRoute, Reply
+from shunter.api.registry import api_routes
 from shunter.generation.model import Model
 from shunter.http import protocol
 from shunter.http.bodies import read_body
-from shunter.http.errors import ApiError, as_api_error
+from shunter.http.errors import OPENAI_ERRORS, ApiError, ErrorFormat, as_api_error
 from shunter.http.lifecycle import Lifecycle
 from shunter.http.protocol import encode_frame
 from shunter.http.tenants import tenant_of
 from shunter.server.output_processor import OutputCollector
 from shunter.server.replica import BINARY, ReplicaRoutes
-from shunter.server.replies import ChatReply, CompletionReply, Reply
-from shunter.server.requests import ChatRequest, CompletionRequest, GenerationRequest
 from shunter.server.routes import Routes
-from shunter.server.tokens import TOKEN_ROUTES
 
 
 class DecoderRoutes(ReplicaRoutes):
@@ -31,17 +29,7 @@ class DecoderRoutes(ReplicaRoutes):
     def table(self) -> list[web.RouteDef]:
         return [
             *super().table(),
-            web.post(
-                f"{protocol.PREFIX}/v1/completions",
-                partial(self._generate, CompletionRequest, CompletionReply),
-            ),
-            web.post(
-                f"{protocol.PREFIX}/v1/chat/completions", partial(self._generate, ChatRequest, ChatReply)
-            ),
-            *(
-                web.post(protocol.PREFIX + path, partial(self._routes.convert, schema))
-                for path, schema in TOKEN_ROUTES.items()
-            ),
+            *api_routes(self._generate, self._routes.query, prefix=protocol.PREFIX),
             web.post(protocol.REORDER_PATH, self._reissue),
         ]
 
@@ -61,22 +49,25 @@ class DecoderRoutes(ReplicaRoutes):
         """The output_processor holds all of its work."""
 
     async def _generate(
-        self, schema: type[GenerationRequest], shape: type[Reply], request: web.Request
+        self, route: GenerationRoute, _errors: ErrorFormat, request: web.Request
     ) -> web.StreamResponse:
+        """Errors go out in the protocol's format, and the router puts them into the API's."""
         response = web.StreamResponse(headers=BINARY)
         tenant = request.headers.get(protocol.TENANT_HEADER) or tenant_of(request)
-        async with self._routes.generating(request, schema, shape, tenant) as (collector, reply):
-            orders = self._prefill_requests[collector] = asyncio.Queue()
+        async with self._routes.generating(route, request, tenant) as (collector, reply):
+            prefill_requests = self._prefill_requests[collector] = asyncio.Queue()
             try:
                 with suppress(ConnectionError):
                     await response.prepare(request)
                     try:
-                        last: protocol.Frame = await _relay(response, collector, reply, orders)
+                        last: protocol.Frame = await _write_frames(
+                            response, collector, reply, prefill_requests
+                        )
                     except ConnectionError:
                         raise
                     except Exception as error:
                         failure = as_api_error(error, request)
-                        last = protocol.Failure(failure.status, failure.body)
+                        last = protocol.Failure(failure.status, OPENAI_ERRORS.body(failure))
                     await response.write_eof(encode_frame(last))
             finally:
                 del self._prefill_requests[collector]
@@ -92,25 +83,25 @@ class DecoderRoutes(ReplicaRoutes):
         return web.Response(status=204)
 
 
-async def _relay(
+async def _write_frames(
     response: web.StreamResponse,
     collector: OutputCollector,
     reply: Reply,
-    orders: asyncio.Queue[protocol.PrefillRequest],
+    prefill_requests: asyncio.Queue[protocol.PrefillRequest],
 ) -> protocol.End:
     """Writes every frame but the last."""
 
-    async def pass_orders_on() -> None:
+    async def forward_prefill_requests() -> None:
         with suppress(ConnectionError):
             while True:
-                await response.write(encode_frame(await orders.get()))
+                await response.write(encode_frame(await prefill_requests.get()))
 
-    passing = asyncio.create_task(pass_orders_on())
+    forwarding = asyncio.create_task(forward_prefill_requests())
     try:
-        if not reply.streamed:
+        if not collector.streamed:
             return protocol.End(await asyncio.to_thread(reply.whole, await collector.read()), streamed=False)
         while deltas := await collector.read():
             await response.write(encode_frame(protocol.Events(reply.events(deltas))))
         return protocol.End(reply.last_events(), streamed=True)
     finally:
-        passing.cancel()
+        forwarding.cancel()

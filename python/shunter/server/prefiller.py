@@ -45,7 +45,7 @@ class PrefillerRoutes(ReplicaRoutes):
         )
 
     def on_handoff_events(self, events: list[_core.HandoffEvent]) -> None:
-        metrics = self._routes.stats.handoffs
+        metrics = self._routes.metrics.handoffs
         for event in events:
             if (pending := self._pending.get(event.request)) is None or pending.done():
                 continue

@@ -11,11 +11,12 @@ import uvloop
 from aiohttp import web
 
 from shunter._core import Error, Role
+from shunter.api.registry import api_middlewares
 from shunter.generation.model import Model
 from shunter.http.app import serving_http, url_of
 from shunter.http.errors import ApiError, engine_failure
 from shunter.http.lifecycle import Lifecycle
-from shunter.http.middleware import has_bearer_token, require_api_key, require_cluster_secret
+from shunter.http.middleware import has_bearer_token, require_cluster_secret
 from shunter.server.decoder import DecoderRoutes
 from shunter.server.engine_poller import EnginePoller
 from shunter.server.prefiller import PrefillerRoutes
@@ -54,13 +55,13 @@ async def _serve(model: Model, listener: socket.socket, options: ServerOptions) 
     lifecycle = Lifecycle(options.shutdown_timeout)
     may_see_experts = expert_metrics_access(listener.getsockname()[0], options)
     routes = Routes(model, options.served_model_name, lifecycle, may_see_experts)
-    guards = [require_api_key(options.api_keys)] if options.api_keys else []
+    middlewares = api_middlewares(options.api_keys)
     if options.cluster_secret is not None:
-        guards.append(require_cluster_secret(options.cluster_secret))
+        middlewares.append(require_cluster_secret(options.cluster_secret))
     kind = {Role.prefill: PrefillerRoutes, Role.decode: DecoderRoutes}.get(model.info.role)
     replica = None if kind is None else kind(model, options.served_model_name, lifecycle, routes)
     async with serving_http(
-        listener, routes.table() + (replica.table() if replica else []), guards, lifecycle
+        listener, routes.table() + (replica.table() if replica else []), middlewares, lifecycle
     ):
         pollers: list[EnginePoller[Any]] = [
             EnginePoller(model.engine.poll, routes.output_processor.process_outputs, lifecycle.fail)

@@ -8,7 +8,7 @@ from aiohttp import web
 
 from fake_replicas import FILLER, in_world, parse_events, until
 from serving import CHAT, COMPLETIONS
-from shunter.http.errors import ApiError
+from shunter.http.errors import OPENAI_ERRORS, ApiError
 
 ANSWER = (200, [1, 2, 3])
 STREAM = (200, [1, 2, 3, "[DONE]"])
@@ -89,7 +89,7 @@ async def test_a_decoders_verdict_on_a_request_is_passed_on(world):
     verdict = ApiError(400, "too long", param="prompt", code="context_length_exceeded")
     first, second = await world.decoder(verdict), await world.decoder()
     router = await world.router(await world.prefiller(), first, second)
-    assert await router.ask(stream=True) == (400, json.loads(verdict.body))
+    assert await router.ask(stream=True) == (400, json.loads(OPENAI_ERRORS.body(verdict)))
     assert second.requests == []
     assert await router.metric('router_requests_total{outcome="refused"}') == 1
 

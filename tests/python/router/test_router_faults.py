@@ -13,7 +13,7 @@ import pytest
 from aiohttp import web
 
 from fake_replicas import in_world, parse_events, until
-from shunter.http.errors import ApiError
+from shunter.http.errors import OPENAI_ERRORS, ApiError
 from shunter.http.protocol import Failure
 
 ANSWER = (200, [1, 2, 3])
@@ -22,7 +22,7 @@ NO_MORE_POLLS = {"poll_seconds": 60, "health_timeout": 600}
 
 
 def failure(status, message="broken"):
-    return Failure(status, ApiError(status, message).body)
+    return Failure(status, OPENAI_ERRORS.body(ApiError(status, message)))
 
 
 @pytest.mark.parametrize("status", [400, 429, 500, 503])

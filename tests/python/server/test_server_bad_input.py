@@ -9,9 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from serving import CHAT, COMPLETIONS, strict_json
+from shunter.api.chat.request import ChatRequest
+from shunter.api.completions.request import CompletionRequest
 from shunter.generation.sampling import MAX_STOP_TOKENS
 from shunter.http.bodies import MAX_BODY_BYTES
-from shunter.server.requests import ChatRequest, CompletionRequest
 
 HELLO = [{"role": "user", "content": "Hello"}]
 BODIES = {COMPLETIONS: {"prompt": "\n"}, CHAT: {"messages": HELLO}}

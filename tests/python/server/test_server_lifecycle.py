@@ -100,13 +100,13 @@ def has_data(connection):
 
 def shunter_with(setting):
     """The command, with one of its time limits changed."""
-    program = f"from shunter import cli; from shunter.server import bodies, site; {setting}; cli.main()"
+    program = f"from shunter import cli; from shunter.http import app, bodies; {setting}; cli.main()"
     return [sys.executable, "-c", program]
 
 
 def test_a_reader_that_falls_far_behind_is_dropped_and_stalls_nobody(endless_model):
     body = ENDLESS | {"stream": True, "n": 128, "logprobs": 5}
-    patient = shunter_with("site.STALLED_READER_SECONDS = 1000")
+    patient = shunter_with("app.STALLED_READER_SECONDS = 1000")
     with (
         serve(endless_model, "--max-num-seqs", 129, command=patient) as server,
         closing(server.begin(COMPLETIONS, body)) as slow,
@@ -120,7 +120,7 @@ def test_a_reader_that_falls_far_behind_is_dropped_and_stalls_nobody(endless_mod
 
 def test_a_reader_that_takes_nothing_is_dropped(endless_model):
     with (
-        serve(endless_model, command=shunter_with("site.STALLED_READER_SECONDS = 1")) as server,
+        serve(endless_model, command=shunter_with("app.STALLED_READER_SECONDS = 1")) as server,
         closing(server.begin(COMPLETIONS, ENDLESS | {"stream": True, "logprobs": 20})) as stalled,
     ):
         server.wait_until(request_success_total=1)

@@ -18,12 +18,12 @@ from shunter.http import protocol
 from shunter.http.app import listen
 from shunter.http.errors import ApiError
 from shunter.http.lifecycle import Lifecycle
-from shunter.http.middleware import openai_errors, require_cluster_secret
+from shunter.http.middleware import render_errors, require_cluster_secret
 from shunter.http.protocol import End, Events, Failure, PrefillRequest, PrefillResult, ReissueRequest, Status
+from shunter.http.sse import event
 from shunter.router.options import RouterOptions
 from shunter.router.replica import NOUNS
 from shunter.router.serve import run
-from shunter.server.replies import event
 
 PATIENCE = 20  # Seconds. Only a failing test waits this long.
 FILLER = "x" * 2**16
@@ -63,7 +63,7 @@ class Fake:
     async def start(self):
         self.status["instance"] = f"instance {next(_numbers)}"
         guards = [require_cluster_secret(self.secret)] if self.secret else []
-        app = web.Application(middlewares=[openai_errors, *guards])
+        app = web.Application(middlewares=[render_errors({}), *guards])
         app.add_routes([web.get(protocol.STATUS_PATH, self._status), *self.routes()])
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01)
         await self._runner.setup()

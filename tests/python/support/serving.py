@@ -154,9 +154,9 @@ def serve(model, *flags, **options):
 
 
 @contextmanager
-def route(*flags, env=None):
+def route(*flags, command=SHUNTER, env=None):
     """Runs a router until the block ends. It may have no healthy replica yet."""
-    with launch(*SHUNTER, "route", "--port", 0, *flags, env=env) as router:
+    with launch(*command, "route", "--port", 0, *flags, env=env) as router:
         yield router.wait_until_listening()
 
 
@@ -168,17 +168,17 @@ class Deployment:
 
 
 @contextmanager
-def deploy(model, prefill_flags=(), decode_flags=(), device="cpu", *, router_flags=(), env=None):
+def deploy(model, prefill_flags=(), decode_flags=(), device="cpu", *, router_flags=(), **options):
     """A prefiller, a decoder and a healthy router in front of them, until the block ends."""
     with ExitStack() as stack:
         prefiller, decoder = (
             stack.enter_context(
-                launch_server(model, "--role", role, "--transport", "tcp", *flags, device=device, env=env)
+                launch_server(model, "--role", role, "--transport", "tcp", *flags, device=device, **options)
             )
             for role, flags in (("prefill", prefill_flags), ("decode", decode_flags))
         )
         replicas = ["--prefill", prefiller.wait_until_listening().url]
         replicas += ["--decode", decoder.wait_until_listening().url]
-        router = stack.enter_context(route(*replicas, *router_flags, env=env))
+        router = stack.enter_context(route(*replicas, *router_flags, **options))
         wait_for(lambda: router.fetch("/health")[0] == 200, "the router to be healthy")
         yield Deployment(router, prefiller, decoder)

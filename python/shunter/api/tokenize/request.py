@@ -1,19 +1,18 @@
-"""The answers of /tokenize and /detokenize, in vLLM's shapes."""
+"""The bodies of /tokenize and /detokenize, and their replies."""
 
-import msgspec
-
+from shunter.api.neutral.request import Conversation
+from shunter.api.openai.logprobs import token_name
+from shunter.api.openai.request import OpenAIRequest
 from shunter.generation.model import Model
 from shunter.http.errors import ApiError
-from shunter.server.logprobs import token_name
 from shunter.text.detokenizer import Detokenizer
 from shunter.text.messages import JsonObject, Message
 from shunter.text.tokenizer import GuardedText
 
-MAX_TOKENS = 2**20  # Not the context length: clients count a text in order to learn whether it fits.
+MAX_TOKENS = 2**20  # This exceeds the context, since clients count a text to learn whether it fits.
 
 
-class TokenizeRequest(msgspec.Struct, kw_only=True):
-    model: str | None = None
+class TokenizeRequest(OpenAIRequest, kw_only=True):
     prompt: str | None = None
     messages: list[Message] | None = None
     tools: list[JsonObject] | None = None
@@ -29,12 +28,12 @@ class TokenizeRequest(msgspec.Struct, kw_only=True):
             text, special = self.prompt, self.add_special_tokens is not False
         elif self.messages is not None and self.prompt is None:
             special = bool(self.add_special_tokens)
-            text = model.chat.render(
-                self.messages,
+            text = Conversation(
+                messages=self.messages,
                 tools=self.tools or (),
-                variables=self.chat_template_kwargs,
+                template_variables=self.chat_template_kwargs,
                 add_generation_prompt=self.add_generation_prompt is not False,
-            )
+            ).render(model)
         else:
             raise ApiError(400, "give either prompt or messages", param="prompt")
         tokens = tokenizer.encode(text, limit=MAX_TOKENS, limit_name="the limit", add_special_tokens=special)
@@ -47,8 +46,7 @@ class TokenizeRequest(msgspec.Struct, kw_only=True):
         }
 
 
-class DetokenizeRequest(msgspec.Struct, kw_only=True):
-    model: str | None = None
+class DetokenizeRequest(OpenAIRequest, kw_only=True):
     tokens: list[int]
 
     def answer(self, model: Model) -> JsonObject:
@@ -56,10 +54,6 @@ class DetokenizeRequest(msgspec.Struct, kw_only=True):
         _check_count(self.tokens)
         model.check_ids("tokens", self.tokens)
         return {"prompt": "".join(map(detokenizer.push, self.tokens)) + detokenizer.flush()}
-
-
-TokenRequest = TokenizeRequest | DetokenizeRequest
-TOKEN_ROUTES: dict[str, type[TokenRequest]] = {"/tokenize": TokenizeRequest, "/detokenize": DetokenizeRequest}
 
 
 def _check_count(tokens: list[int]) -> None:

@@ -1,0 +1,58 @@
+"""A generation request, in terms that belong to no API."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from shunter.generation.model import Model, Prompt
+from shunter.generation.sampling import SamplingParams
+from shunter.http.errors import ApiError
+from shunter.text.messages import JsonObject, Message
+from shunter.text.tokenizer import GuardedText
+
+
+@dataclass(frozen=True)
+class NamedTool:
+    """The tool choice that forces one call of this tool."""
+
+    name: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conversation:
+    """Messages and tools have the form that chat templates expect. To forbid calls, leave the tools out."""
+
+    messages: Sequence[Message]
+    tools: Sequence[JsonObject] = ()
+    tool_choice: Literal["auto", "required"] | NamedTool = "auto"
+    parallel_tool_calls: bool = True
+    template_variables: Mapping[str, Any] | None = None
+    add_generation_prompt: bool = True
+
+    def render(self, model: Model) -> GuardedText:
+        return model.chat.render(
+            self.messages,
+            tools=self.tools,
+            variables=self.template_variables,
+            add_generation_prompt=self.add_generation_prompt,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationRequest:
+    # Each prompt gets `sampling.n` choices. Only a conversation's output is parsed for reasoning and calls.
+    input: Conversation | Sequence[Prompt]
+    sampling: SamplingParams
+    stream: bool = False
+    schema: JsonObject | None = None  # The JSON schema that the content must fit.
+    # The default adds them to a plain prompt only, since a chat template writes its own.
+    add_special_tokens: bool | None = None
+    echo: bool = False  # The prompt comes back in front of each choice, scored if `sampling.logprobs` is set.
+    echo_only: bool = False  # With `echo`: nothing is generated.
+    cache_salt: str | None = None
+
+
+def check_model_name(name: str, served: Collection[str]) -> None:
+    if name not in served:
+        message = f"the model {name[:100]!r} does not exist; this server has {', '.join(map(repr, served))}"
+        raise ApiError(404, message, param="model", code="model_not_found")

@@ -1,0 +1,1 @@
+"""What OpenAI's completions and chat completions have in common. It registers no route."""

@@ -1,0 +1,99 @@
+"""Turns a neutral request into choices for the engine: chat template, grammar, tokenizer and limits."""
+
+import logging
+from collections.abc import Sequence
+from functools import lru_cache
+
+from shunter._core import InvalidInput
+from shunter.api.neutral.request import Conversation, GenerationRequest, NamedTool
+from shunter.generation.choice import Choice
+from shunter.generation.echo import Echo
+from shunter.generation.model import Model, Prompt
+from shunter.generation.structured_output import GrammarMatcher
+from shunter.http.errors import ApiError
+from shunter.http.tenants import cache_salt_for
+from shunter.text.chat.output_parser import OutputSpec
+from shunter.text.grammar.output import OutputConstraint
+
+MAX_CHOICES = 1024
+MAX_ECHOED_TOKENS = 1 << 20
+
+log = logging.getLogger(__name__)
+
+
+def process_input(request: GenerationRequest, model: Model, tenant: str) -> list[Choice]:
+    """Returns each prompt's `n` choices in turn. Its work grows with the request, so call it on a thread."""
+    params = request.sampling
+    prompts, spec = _render(request, model)
+    # More than the queue holds could never be admitted, so a 429 would invite useless retries.
+    limit = min(MAX_CHOICES, model.queue_limit)
+    if len(prompts) * params.n > limit:
+        raise ApiError(400, f"{len(prompts)} prompts with n = {params.n} pass the limit of {limit} choices")
+    constraint = _constraint(request, spec)
+    matcher = None if constraint is None else _compile(constraint, spec, model)
+    salt = cache_salt_for(tenant, request.cache_salt)
+    special = request.add_special_tokens
+    if special is None:
+        special = not isinstance(request.input, Conversation)
+    choices, echoed = [], 0
+    for prompt in prompts:
+        tokens = model.encode(prompt, add_special_tokens=special)
+        echo = None
+        if request.echo:
+            echoed += len(tokens) * params.n * (1 + (params.logprobs or 0))
+            if echoed > MAX_ECHOED_TOKENS:
+                message = f"echo passes the limit of {MAX_ECHOED_TOKENS} tokens, top logprobs included"
+                raise ApiError(400, message)
+            model.check_ids("the prompt", tokens)
+            text = prompt if isinstance(prompt, str) else None
+            echo = Echo.of(tokens, text, model.tokenizer, alone=request.echo_only)
+        choices += model.make_choices(tokens, params, spec, matcher=matcher, echo=echo, cache_salt=salt)
+    return choices
+
+
+def _render(request: GenerationRequest, model: Model) -> tuple[Sequence[Prompt], OutputSpec | None]:
+    if not isinstance(chat := request.input, Conversation):
+        return chat, None
+    prompt = chat.render(model)
+    return [prompt], model.chat.output_spec(
+        prompt,
+        chat.tools,
+        one_call=isinstance(chat.tool_choice, NamedTool) or not chat.parallel_tool_calls,
+        forced=chat.tool_choice != "auto" or request.schema is not None,
+    )
+
+
+def _constraint(request: GenerationRequest, spec: OutputSpec | None) -> OutputConstraint | None:
+    tools = spec.tools if spec else {}
+    tool_choice = request.input.tool_choice if isinstance(request.input, Conversation) else "auto"
+    if isinstance(tool_choice, NamedTool):
+        if (name := tool_choice.name) not in tools:
+            raise ApiError(400, f"tool_choice names {name!r}, which is not in tools", param="tool_choice")
+        return OutputConstraint(tools={name: tools[name]})
+    if tool_choice == "required":
+        if not tools:
+            raise ApiError(400, "tool_choice is required, but there are no tools", param="tool_choice")
+        return OutputConstraint(tools=tools)
+    if request.schema is not None:
+        return OutputConstraint(schema=request.schema, tools=tools)
+    # No grammar can go on past an end token. Without a grammar, a strict call is validated once it is whole.
+    if any(tool.strict for tool in tools.values()) and not request.sampling.ignore_eos:
+        return OutputConstraint(tools=tools, free_text=True)
+    return None
+
+
+def _compile(constraint: OutputConstraint, spec: OutputSpec | None, model: Model) -> GrammarMatcher | None:
+    """Returns None if the grammar was only for strict tools, and their calls can be validated instead."""
+    try:
+        return model.compile_grammar(constraint, spec)
+    except InvalidInput as error:
+        strict = [tool.parameters for tool in constraint.tools.values() if tool.strict]
+        if not (constraint.free_text and all(schema.is_checkable() for schema in strict)):
+            raise
+        _log_unconstrained(str(error)[:300])
+        return None
+
+
+@lru_cache(maxsize=256)  # An agent sends the same tools on every turn, so each cause is logged once.
+def _log_unconstrained(cause: str) -> None:
+    log.warning("a request's strict calls will be checked once whole, as no grammar can hold them: %r", cause)
