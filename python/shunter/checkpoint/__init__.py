@@ -1,1 +1,1 @@
-"""Finding a checkpoint and reading its small files. The engine reads the weights."""
+"""Finds a checkpoint and reads its small files. The engine reads the weights."""

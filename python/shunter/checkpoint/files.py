@@ -1,4 +1,4 @@
-"""Reading a checkpoint's files, with errors that name the file."""
+"""Reads a checkpoint's files, with errors that name the file."""
 
 import json
 import os
@@ -12,7 +12,7 @@ import msgspec
 from shunter._core import InvalidInput
 
 Schema = TypeVar("Schema")
-MODEL_FILES = (".safetensors", ".safetensors.index.json", "config.json")  # The ends of their names.
+MODEL_FILES = (".safetensors", ".safetensors.index.json", "config.json")  # These are suffixes of file names.
 
 
 def read_text(path: Path) -> str:
@@ -32,16 +32,16 @@ def read_text(path: Path) -> str:
 def read_json(path: Path, schema: type[Schema]) -> Schema:
     """A missing file reads as an empty object."""
     try:
-        # Not msgspec's parser: transformers writes Infinity and NaN into these files.
+        # msgspec's parser will not do: transformers writes Infinity and NaN into these files.
         tree = json.loads(read_text(path)) if path.exists() else {}
-        json.dumps(tree, ensure_ascii=False).encode()  # Refuses half of a surrogate pair.
+        json.dumps(tree, ensure_ascii=False).encode()  # Encoding refuses half of a surrogate pair.
         return msgspec.convert(tree, schema, str_keys=True)
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
         raise InvalidInput(f"{path} is malformed: {error}") from error
 
 
 class FileVersions:
-    """Which version of each of the weights files and configs a folder has now."""
+    """Records the version of each weights file and config in a folder, so as to detect a change."""
 
     def __init__(self, folder: Path) -> None:
         paths = (path for path in folder.iterdir() if path.name.endswith(MODEL_FILES))
@@ -74,7 +74,7 @@ def _status_of(path: Path) -> os.stat_result | None:
 
 
 def _is_same_version(before: os.stat_result | None, now: os.stat_result | None) -> bool:
-    """The test that src/checkpoint/input_file.cpp makes, and explains."""
+    """Makes the same test as src/checkpoint/input_file.cpp, which explains it."""
     if before is None or now is None:
         return before is now
     return (before.st_ino, before.st_size, before.st_mtime_ns) == (

@@ -42,15 +42,15 @@ UNSUPPORTED: dict[str, object] = {
     "watermarking_config": None,
 }
 IGNORED = {
-    # Where the file came from.
+    # These say where the file came from.
     *("_commit_hash", "_from_model_config", "transformers_version", "trust_remote_code"),
     # The tokenizer and the chat template write a prompt's first token, and nothing is padded.
     *("bos_token_id", "decoder_start_token_id", "pad_token_id"),
     # The request and --max-model-len decide these.
     *("max_cache_len", "max_length", "num_return_sequences"),
-    # They matter only in beam search, which is refused.
+    # These matter only in beam search, which is refused.
     *("diversity_penalty", "early_stopping", "length_penalty", "low_memory", "renormalize_logits"),
-    # How transformers runs a model, and what it returns.
+    # These say how transformers runs a model, and what it returns.
     *(
         "cache_config",
         "cache_implementation",
@@ -60,7 +60,7 @@ IGNORED = {
     ),
     *("output_attentions", "output_hidden_states", "output_logits", "output_scores", "prefill_chunk_size"),
     *("remove_invalid_values", "return_dict_in_generate", "return_legacy_cache", "use_cache"),
-    # Its speculation, which changes no token.
+    # These configure transformers' speculative decoding, which changes no token.
     *("assistant_confidence_threshold", "assistant_early_exit", "assistant_lookbehind", "is_assistant"),
     *("max_matching_ngram_size", "num_assistant_tokens", "num_assistant_tokens_schedule"),
     *("prompt_lookup_num_tokens", "speculation_type", "target_lookbehind", "use_mtp"),
@@ -79,7 +79,7 @@ class _EndTokens(msgspec.Struct):
 
 
 class _ModelConfig(_EndTokens):
-    text_config: _EndTokens | None = None  # Where a model that also sees images keeps its language model's.
+    text_config: _EndTokens | None = None  # A multimodal model keeps its language model's config here.
 
 
 class GenerationConfig(_EndTokens):
@@ -96,7 +96,7 @@ class GenerationConfig(_EndTokens):
 
 
 def read_generation_config(folder: Path, *, sampling: bool = True) -> GenerationConfig:
-    """With config.json's end tokens added to its own. Without `sampling`, it has only the end tokens."""
+    """Adds config.json's end tokens to the file's. Without `sampling`, the result has only end tokens."""
     path = folder / "generation_config.json"
     config = read_json(path, GenerationConfig if sampling else _EndTokens)
     model = read_json(folder / "config.json", _ModelConfig)

@@ -1,4 +1,4 @@
-"""From what the user typed to a folder on disk."""
+"""Resolves a path or a hub name to a folder on disk."""
 
 import glob
 import os
@@ -45,7 +45,7 @@ def locate(model: str, *, weights: bool = True, extras: Sequence[str] = ()) -> P
 
 
 def locate_draft(model: str) -> Path:
-    """The same for a drafting layer, which needs only weights."""
+    """The folder of a draft model, which needs only weights."""
     if (folder := _local_folder(model, "draft model", "its safetensors files")) is None:
         folder = _download(model, [INDEX, "config.json", "hf_quant_config.json"], quiet=True)
         _download_weights(model, folder)
@@ -55,7 +55,7 @@ def locate_draft(model: str) -> Path:
 
 
 def _local_folder(model: str, role: str, contents: str) -> Path | None:
-    """None for a name on the hub."""
+    """Returns None for a name on the hub."""
     if not model:
         raise InvalidInput(f"the {role}'s name is empty; expected a folder or a hub name")
     folder = Path(os.path.expanduser(model))  # noqa: PTH111 (Path's method raises for an unknown user)
@@ -69,7 +69,7 @@ def _local_folder(model: str, role: str, contents: str) -> Path | None:
 
 
 def _refuse_broken_links(folder: Path) -> None:
-    """A snapshot copied or mounted out of the hub's cache has these, and they would pass for absent files."""
+    """A snapshot copied out of the hub's cache has broken links, which would pass for absent files."""
     for path in (folder / name for name in SMALL_FILES):
         if path.is_symlink() and not path.exists():
             raise InvalidInput(f"{path} is a link to {path.readlink()}, which does not exist")
@@ -95,7 +95,7 @@ def _download_weights(model: str, folder: Path) -> None:
 
 
 def _download(name: str, files: list[str], *, revision: str | None = None, quiet: bool = False) -> Path:
-    # Imported here because a local folder should not pay for an HTTP client at start-up.
+    # The import is here so that a local folder does not pay for an HTTP client at start-up.
     from huggingface_hub import errors, snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
 

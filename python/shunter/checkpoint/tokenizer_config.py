@@ -11,7 +11,7 @@ from shunter.checkpoint.files import read_json, read_text
 
 @dataclass(frozen=True)
 class TokenizerConfig:
-    special_tokens: dict[str, str]  # Such as {"eos_token": "<|im_end|>"}.
+    special_tokens: dict[str, str]  # An example is {"eos_token": "<|im_end|>"}.
     chat_template: str | None
 
 

@@ -24,7 +24,7 @@ def evaluate(
     ] = None,
     *,
     text: Annotated[Path, typer.Option(help="A UTF-8 text file.")],
-    max_tokens: Annotated[int, typer.Option(min=2, max=1 << 24, help="Of the text, from its start.")] = 4096,
+    max_tokens: Annotated[int, typer.Option(min=2, max=1 << 24, help="Tokens to read of the text.")] = 4096,
     context: Annotated[
         int, typer.Option(min=2, help="The text is read in windows of this many tokens.")
     ] = 512,

@@ -13,7 +13,7 @@ LOG_SECONDS = 10
 
 @contextmanager
 def progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
-    """It appears with the first report, so that it does not run into a download's or a load's own bar."""
+    """The bar appears at the first report, so that it does not run into a download's or a load's own."""
     bar = Progress(console=Console(stderr=True), transient=True)
     task = bar.add_task(title)
     logged = time.monotonic()

@@ -33,7 +33,7 @@ def quantize(
     ] = Rounding.nearest,
     seed: Annotated[
         int | None,
-        typer.Option(min=0, max=2**64 - 1, help="Of stochastic rounding. By default 0.", metavar="N"),
+        typer.Option(min=0, max=2**64 - 1, help="Seeds stochastic rounding. By default 0.", metavar="N"),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
 ) -> None:

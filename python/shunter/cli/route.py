@@ -54,7 +54,7 @@ def route(
     ] = DEFAULTS.prefill_utilization,
 ) -> None:
     """Serve OpenAI's HTTP API from separate prefillers and decoders."""
-    # Imported here so that the other commands do not wait for aiohttp.
+    # The imports are here so that the other commands do not wait for aiohttp.
     from shunter.http.app import listen
     from shunter.router.serve import serve
     from shunter.server.site import allow_many_connections

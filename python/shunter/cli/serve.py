@@ -65,7 +65,7 @@ def serve(
         str, _chat_flag(f"How calls are spelt: {', '.join(TOOL_CALL_PARSERS)}.")
     ] = "auto",
     reasoning_parser: Annotated[str, _chat_flag("`none` leaves reasoning in the content.")] = "auto",
-    # vLLM needs it beside --tool-call-parser, so commands that people bring along have it.
+    # vLLM needs this flag beside --tool-call-parser, so existing launch lines have it. It changes nothing.
     enable_auto_tool_choice: Annotated[bool, typer.Option("--enable-auto-tool-choice", hidden=True)] = False,
     role: Annotated[
         RoleFlag | None,
@@ -84,7 +84,7 @@ def serve(
     engine: EngineOptions,
 ) -> None:
     """Serve a model over OpenAI's HTTP API."""
-    # Imported here so that the other commands do not wait for aiohttp.
+    # The imports are here so that the other commands do not wait for aiohttp.
     from shunter.http.app import listen
     from shunter.server import serve as server
     from shunter.server.site import allow_many_connections
@@ -180,7 +180,7 @@ def _layout(info: EngineInfo) -> str:
     if info.transport:
         parts.append(f"the others are reached over {info.transport}")
     if info.dbo_decode_token_threshold:
-        parts.append(f"two micro-batches from {info.dbo_decode_token_threshold} tokens a replica")
+        parts.append(f"two micro-batches from {info.dbo_decode_token_threshold} tokens a DP rank")
     if info.device == "cuda" and info.ranks_per_device > 1:
         parts.append(f"there are too few GPUs, so {info.ranks_per_device} ranks share each")
     return "; ".join(parts)

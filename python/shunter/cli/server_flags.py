@@ -42,6 +42,6 @@ def _read_secret(given: str | None, name: str, flag: str, variable: str) -> str 
     if secret is None:
         return None
     if not secret.strip():
-        # Usually an unset shell variable. Serving without a secret is not what was meant.
+        # The usual cause is an unset shell variable, and serving without a secret is not what was meant.
         raise InvalidInput(f"the {name} is empty; to serve without one, omit {flag} and {variable}")
     return secret.strip()

@@ -9,9 +9,9 @@ from shunter.doctor.probe import FORMATS, Outcome
 
 # "fallback": serving takes a slower path. "failed": it would stop, or cannot be trusted.
 Status = Literal["ok", "fallback", "failed", "unused"]
-Probe = Callable[..., Outcome]  # As `run_probe`, with its timeout set.
+Probe = Callable[..., Outcome]  # This is `run_probe` with its timeout bound.
 
-RDMA_PROVIDERS = ("efa", "verbs")  # In the order in which `--transport auto` tries them.
+RDMA_PROVIDERS = ("efa", "verbs")  # `--transport auto` tries them in this order.
 
 
 @dataclass(frozen=True)

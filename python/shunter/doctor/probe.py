@@ -20,15 +20,15 @@ Facts = dict[str, Any]
 
 
 def _gpus() -> Facts:
-    if reason := _core.reason_for_cpu():  # It raises where serving would stop.
+    if reason := _core.reason_for_cpu():  # This call raises where serving would stop.
         return {"gpus": [], "reason": reason}
     found = [_core.probe_gpu(gpu) for gpu in range(_core.gpu_count())]
     return {"gpus": [f"{gpu.name}, {gpu.nbytes / 2**30:.0f} GiB, {gpu.sms} SMs" for gpu in found]}
 
 
 def _kernels(device: str) -> Facts:
-    """Each of these is held against plain arithmetic."""
-    tokens = 16 if device == "cuda" else 1  # They are also timed, which takes a CPU seconds.
+    """Runs the expert kernels in every format. Each run checks itself against plain arithmetic."""
+    tokens = 16 if device == "cuda" else 1  # The kernels are also timed, which takes a CPU seconds.
     for name in FORMATS:
         _core.measure_experts(device, experts=4, tokens_each=tokens, hidden=1024, inner=512, format=name)
     return {}
@@ -61,8 +61,8 @@ PROBES: dict[str, Callable[..., Facts]] = {
 @dataclass(frozen=True)
 class Outcome:
     facts: Facts = field(default_factory=dict)
-    error: str = ""  # Empty if it passed.
-    last_log_line: str = ""  # The last that the library stderr on stderr.
+    error: str = ""  # This is empty if the check passed.
+    last_log_line: str = ""  # This is the last line that the library wrote to stderr.
 
 
 def run_probe(name: str, timeout: float, **arguments: object) -> Outcome:
@@ -74,7 +74,7 @@ def run_probe(name: str, timeout: float, **arguments: object) -> Outcome:
         return Outcome(error=f"its check did not end within {timeout:g} s")
     finally:
         child.kill()
-        # One that is stuck in a driver outlives even this.
+        # A child that is stuck in a driver outlives even SIGKILL.
         with suppress(subprocess.TimeoutExpired):
             child.communicate(timeout=KILL_SECONDS)
     last_log_line = "".join(stderr.splitlines()[-1:]).removeprefix("shunter: ")

@@ -1,4 +1,5 @@
-"""Dispatch, combine and all-reduce for PyTorch tensors: docs/libraries/expert-exchange-python.md and all-reduce.md."""
+"""Dispatch, combine and all-reduce for PyTorch tensors. See expert-exchange-python.md and all-reduce.md in
+docs/libraries."""
 
 from shunter.ep._native import RankFailure, gather_between_threads
 from shunter.ep.all_reduce import AllReduce

@@ -19,7 +19,7 @@ Mode = Literal["decode", "prefill"]
 
 
 def _option_error(mode: Mode, payload: Payload, dtype: torch.dtype) -> str:
-    """About the options that C++ never sees as they were given. Empty if there is none."""
+    """Checks the options that C++ never sees as they were given. Returns the error, or ""."""
     for name, value, choices in (("mode", mode, get_args(Mode)), ("payload", payload, get_args(Payload))):
         if value not in choices:
             return f"{name} must be one of {', '.join(choices)}, but is {value!r}"
@@ -89,9 +89,9 @@ class Exchange:
         self._results: torch.Tensor | None = None
 
         self._tokens = 0
-        self._row_bound = self.max_rows  # That this step's dispatch can deliver.
+        self._row_bound = self.max_rows  # This step's dispatch delivers at most this many rows.
         self._received: tuple[int, ...] | None = None  # The `*rows` of this step's ExpertRows.
-        self._in_use: list[torch.Tensor | None] = []  # A later half may still read them.
+        self._in_use: list[torch.Tensor | None] = []  # A later half may still read these tensors.
 
     def empty_rows(
         self,
@@ -101,7 +101,8 @@ class Exchange:
         column_major_scales: bool = False,
         sources: bool = False,
     ) -> ExpertRows:
-        """For `dispatch_receive`: `capacity` rows, by default `max_rows`, or `expert_stride` for each expert.
+        """Allocates the output of `dispatch_receive`: `capacity` rows, by default `max_rows`, or
+        `expert_stride` for each expert.
 
         With `sources` it has `spans` and `tokens`.
         """
@@ -133,7 +134,7 @@ class Exchange:
         tags: torch.Tensor | None = None,
         vote: int = 0,
     ) -> None:
-        """In prefill mode, leave the tensors unchanged until `dispatch_receive`.
+        """Starts a dispatch. In prefill mode, leave the tensors unchanged until `dispatch_receive`.
 
         Args:
             values: [T, H] of `dtype`; or as in `ExpertRows`, if `scales` is given.
@@ -167,7 +168,8 @@ class Exchange:
         self._in_use = [values, experts, weights, scales, live, tags]
 
     def wait_for_counts(self) -> Arrivals:
-        """Optional, between the halves of dispatch, for sizing its output. It blocks."""
+        """Blocks until the row counts are known. Call it between the halves of dispatch to size the
+        output."""
         if is_capturing(self.device):
             raise InvalidInput("wait_for_counts blocks, so a CUDA graph cannot capture it")
         arrivals = Arrivals(*self._native.wait_for_counts(current_stream(self.device)))
@@ -183,7 +185,7 @@ class Exchange:
         return rows
 
     def combine_send(self, results: torch.Tensor) -> None:
-        """Leave `results` unchanged until `combine_receive`.
+        """Starts a combine. Leave `results` unchanged until `combine_receive`.
 
         Args:
             results: [*rows, H] of `dtype`: the experts' output, with the rows where dispatch put them.

@@ -25,7 +25,7 @@ class GroupOptions(TypedDict, total=False):
 
 
 def exact_device(device: torch.device | str) -> torch.device:
-    """As the tensors on it report it: a GPU has an index, and the CPU has none."""
+    """Normalises `device` to the form that its tensors report: a GPU has an index, and the CPU has none."""
     device = torch.device(device)
     if device.type == "cpu":
         return torch.device("cpu")
@@ -78,7 +78,7 @@ class Group:
         device: torch.device | str,
         **options: Unpack[GroupOptions],
     ) -> Self:
-        """From a group of any back end, or the default one. No token travels through it."""
+        """Builds on a process group of any back end, or the default one. No token travels through it."""
         if process_group is None:
             if not dist.is_initialized():
                 raise InvalidInput("pass a process group, or call torch.distributed.init_process_group first")
@@ -122,7 +122,7 @@ class Group:
 
     @property
     def transport(self) -> str:
-        """The provider between nodes. Empty if there is one node."""
+        """The provider between nodes. It is empty if there is one node."""
         return self._native.transport()
 
     def statistics(self) -> Statistics:

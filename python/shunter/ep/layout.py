@@ -10,7 +10,7 @@ from shunter._core import InvalidInput
 from shunter.ep.records import ExpertRows
 from shunter.ep.tensors import ROW_ALIGNMENT, address, describe, require_tensor
 
-SCALE_BLOCK = 128  # Channels that share an FP8 scale.
+SCALE_BLOCK = 128  # This many channels share an FP8 scale.
 
 Payload = Literal["plain", "fp8", "fp8_power_of_two", "mxfp8", "mxfp4", "nvfp4"]
 
@@ -40,7 +40,7 @@ class RowLayout:
 
     @property
     def blocks(self) -> int:
-        """A row's words of scales."""
+        """The number of 32-bit words of scales in a row."""
         return self.hidden // 64 + 1 if self.payload == "nvfp4" else -(-self.hidden // SCALE_BLOCK)
 
     @property
@@ -102,7 +102,7 @@ class RowLayout:
         )
 
     def _scales(self, scales: torch.Tensor | None, rows: tuple[int, ...]) -> tuple[int, bool]:
-        """Their address, and whether they are column-major."""
+        """Returns the scales' address, and whether they are column-major."""
         if not self.is_quantized:
             if scales is not None:
                 raise InvalidInput(f"rows.scales is {describe(scales)}, but the payload is plain")

@@ -41,22 +41,22 @@ class ExpertRows:
 class Arrivals:
     """What `dispatch_receive` will deliver."""
 
-    rows: int  # The capacity that it needs, padding included.
-    counts: list[int]  # For each local expert.
+    rows: int  # This is the capacity that the output needs, padding included.
+    counts: list[int]  # This has the rows of each local expert.
     largest_vote: int
 
 
 @dataclass(frozen=True)
 class BufferSizes:
-    wire_bytes: int  # Registered with the NICs.
-    node_bytes: int  # The tokens that this node's ranks read, and the tables.
+    wire_bytes: int  # This memory is registered with the NICs.
+    node_bytes: int  # This memory holds the tokens that this node's ranks read, and the tables.
     results_bytes: int
 
 
 class TimelineEvent(NamedTuple):
     track: str  # "device", "proxy" or "nic".
     name: str
-    begin_us: float  # Since 1970, by this host's clock.
+    begin_us: float  # Times are Unix times, by this host's clock.
     end_us: float
 
 

@@ -4,7 +4,7 @@ import torch
 
 from shunter._core import InvalidInput
 
-ROW_ALIGNMENT = 16  # Bytes: the kernels move values in vectors of this size.
+ROW_ALIGNMENT = 16  # The kernels move values in vectors of this many bytes.
 
 
 def describe(tensor: object) -> str:
@@ -26,7 +26,7 @@ def require_tensor(
 
 
 def require_matrix(name: str, tensor: torch.Tensor) -> tuple[int, int]:
-    """Returns its shape."""
+    """Returns the tensor's shape."""
     if not isinstance(tensor, torch.Tensor) or tensor.ndim != 2:
         raise InvalidInput(f"{name} must be a tensor of two dimensions, but is {describe(tensor)}")
     rows, columns = tensor.shape
@@ -41,7 +41,7 @@ def address(
     device: torch.device,
     alignment: int = 4,
 ) -> int:
-    """Of a contiguous tensor that is as described. That of None is 0."""
+    """Checks that `tensor` is contiguous and as described, and returns its address. None gives 0."""
     if tensor is None:
         return 0
     require_tensor(name, tensor, shape, dtype, device)

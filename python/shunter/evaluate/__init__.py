@@ -1,1 +1,1 @@
-"""Comparing the predictions of two checkpoints."""
+"""Compares the predictions of two checkpoints."""

@@ -19,7 +19,7 @@ from shunter.generation.options import EngineOptions
 from shunter.generation.progress import loading_bar
 
 LOGIT_BYTES = 4
-STEP_LOGITS = 256  # 156 MB with Qwen's vocabulary.
+STEP_LOGITS = 256  # A step returns this many rows of logits, which is 156 MB with Qwen's vocabulary.
 
 Progress = Callable[[str], AbstractContextManager[Callable[[int, int], None]]]
 
@@ -33,10 +33,10 @@ class Side:
 
 @dataclass(frozen=True)
 class Comparison:
-    tokens: int  # That were predicted.
+    tokens: int  # This counts the tokens that were predicted.
     reference_perplexity: float
     candidate_perplexity: float
-    kl_divergence: float  # The mean, in nats.
+    kl_divergence: float  # This is the mean, in nats.
     kl_divergence_p99: float
     top1_agreement: float
 
@@ -92,7 +92,8 @@ def _perplexity(model: Side, logprobs: tuple[float, ...]) -> float:
 def _predict(
     model: Side, windows: list[list[int]], progress: Progress
 ) -> Generator[_core.Output, None, None]:
-    """An output for each token of a window but the first. Only one window's can be waiting at a time."""
+    """Yields an output for each token of a window but the first. Windows run one at a time, to bound
+    memory."""
     settings = model.options.for_engine(model.folder)
     settings.max_prompt_logits = STEP_LOGITS
     with loading_bar() as on_progress:

@@ -1,4 +1,4 @@
-"""From a text file to the runs of tokens that both models read."""
+"""Cuts a text file into the windows of tokens that both models read."""
 
 from pathlib import Path
 from typing import Any
@@ -7,7 +7,7 @@ from shunter._core import InvalidInput
 from shunter.checkpoint.files import read_json
 from shunter.text.tokenizer import GuardedText, Tokenizer
 
-CHARACTERS_PER_TOKEN = 32  # Far above any text's mean. It bounds what is read of a large file.
+CHARACTERS_PER_TOKEN = 32  # This is far above any text's mean. It bounds what is read of a large file.
 
 
 def read_sample(path: Path, max_tokens: int) -> str:
@@ -26,7 +26,7 @@ def read_sample(path: Path, max_tokens: int) -> str:
 
 
 def vocabulary_size(folder: Path) -> int:
-    """Of a checkpoint that has passed `check_model`."""
+    """The checkpoint must have passed `check_model`."""
     config = read_json(folder / "config.json", dict[str, Any])
     return int((config.get("text_config") or config)["vocab_size"])
 
@@ -34,7 +34,7 @@ def vocabulary_size(folder: Path) -> int:
 def shared_windows(
     reference: Path, candidate: Path, text: str, context: int, max_tokens: int
 ) -> list[list[int]]:
-    """Each has up to `context` tokens, and starts as a prompt would."""
+    """Each window has up to `context` tokens, and starts as a prompt would."""
     tokenizers = first, second = _find_tokenizer(reference), _find_tokenizer(candidate)
     size, other_size = vocabulary_size(reference), vocabulary_size(candidate)
     if size != other_size:

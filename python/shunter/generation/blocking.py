@@ -1,4 +1,4 @@
-"""Running choices on the calling thread, for callers that have the engine to themselves."""
+"""Runs choices on the calling thread, for callers that have the engine to themselves."""
 
 from collections.abc import Generator, Sequence
 from contextlib import suppress

@@ -36,16 +36,20 @@ class ChatOptions:
 
 
 class Chat:
-    """Any thread may call it."""
+    """Any thread may call its methods."""
 
     def __init__(self, config: TokenizerConfig, tokenizer: Tokenizer | None, options: ChatOptions) -> None:
         source = config.chat_template if options.chat_template is None else read_text(options.chat_template)
         self._tokenizer = tokenizer
 
-        def first_known(signs: Sequence[str]) -> str | None:
+        def first_known(signatures: Sequence[str]) -> str | None:
             """The template goes first, since models that share a vocabulary differ in their formats."""
-            known = [sign for sign in signs if sign in (source or "")]
-            known += [sign for sign in signs if tokenizer and tokenizer.token_id(sign) is not None]
+            known = [signature for signature in signatures if signature in (source or "")]
+            known += [
+                signature
+                for signature in signatures
+                if tokenizer and tokenizer.token_id(signature) is not None
+            ]
             return known[0] if known else None
 
         self.call_format: str | None = FORMAT_ALIASES.get(options.tool_call_parser, options.tool_call_parser)
@@ -66,7 +70,7 @@ class Chat:
         variables: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
     ) -> GuardedText:
-        """Encode the result without special tokens: the template has written those it wants."""
+        """Returns the prompt. Encode it without special tokens: the template has written those it wants."""
         if self._template is None:
             raise InvalidInput("this checkpoint has no chat template, so it can only complete plain prompts")
         if self._tokenizer is None:
@@ -84,7 +88,7 @@ class Chat:
     def output_spec(
         self, prompt: GuardedText, tools: Sequence[JsonObject], *, one_call: bool, forced: bool = False
     ) -> OutputSpec | None:
-        """None if all of an answer is content."""
+        """Says how to parse the output. Returns None if all of it is content."""
         if tools and self.call_format is None:
             raise InvalidInput(
                 "tools need a format for calls, but the checkpoint shows none that Shunter knows; "

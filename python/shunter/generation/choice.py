@@ -22,10 +22,10 @@ class Delta(msgspec.Struct, gc=False):
     """What one token adds to a choice. A buffered result is the sum of these, so it equals the stream."""
 
     choice: "Choice"
-    position: int  # Tokens generated before this one.
+    position: int  # This counts the tokens generated before this one.
     token: int
     text: str
-    text_offset: int  # Characters decoded before this token, held back or not.
+    text_offset: int  # This counts the characters decoded before this token, held back or not.
     logprob: float
     top_logprobs: list[tuple[int, float]] | None
     finish_reason: FinishReason | None
@@ -48,11 +48,11 @@ class Choice:
     ) -> None:
         self.prompt = prompt
         self.echo = echo
-        self.prompt_scores: list[_core.Output] = []  # From its second token on.
+        self.prompt_scores: list[_core.Output] = []  # These score the prompt from its second token on.
         self.request = request
         self.token_count = 0
         self.cached_tokens = 0
-        self.called = False  # It has made calls, and has left none unfinished.
+        self.called = False  # The choice has made tool calls, and has left none unfinished.
         self._params = params
         self._parser = None if spec is None else OutputParser(spec, constrained=matcher is not None)
         self._one_call = spec is not None and spec.one_call
@@ -69,7 +69,8 @@ class Choice:
             self._stops = StopStrings(params.stop_strings, keep_match=params.include_stop_str_in_output)
 
     def advance(self, output: _core.Output) -> Delta:
-        """The engine knows nothing of text: cancel the request if this finishes before it does."""
+        """Takes the next token. The engine knows nothing of text, so if the delta has a finish reason and
+        `output` has none, the caller must cancel the request."""
         token, finish = output.token, output.finish
         assert finish != "error"  # A request that failed has no token, so its caller ends it.
         if self.token_count == 0:
@@ -100,13 +101,13 @@ class Choice:
         return delta
 
     def next_bitmasks(self, drafts: Sequence[int]) -> bytes:
-        """For a constrained choice. Any thread may call it while the engine waits for the result."""
+        """The grammar bitmasks of a constrained choice. Any thread may call it while the engine waits."""
         assert self._matcher is not None
         tokens, self._unmatched_tokens = self._unmatched_tokens, []
         return self._matcher.bitmasks(tokens, drafts)
 
     def _apply(self, delta: Delta, parts: list[Part]) -> None:
-        """Puts `parts` into `delta`, up to where the choice ends. Stop strings are sought in content alone."""
+        """Puts `parts` into `delta`, up to where the choice ends. Stop strings apply to content only."""
         stops = self._stops
         kept: list[Part] = []
         text, only_content = "", True

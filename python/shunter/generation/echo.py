@@ -11,8 +11,8 @@ from shunter.text.tokenizer import Tokenizer
 @dataclass(frozen=True)
 class Echo:
     text: str
-    offsets: list[int]  # Where each token starts in it.
-    alone: bool  # Nothing is to be generated.
+    offsets: list[int]  # These are the positions in `text` at which the tokens start.
+    alone: bool  # The client wants only the prompt, and no generated tokens.
 
     @classmethod
     def of(cls, tokens: list[int], text: str | None, tokenizer: Tokenizer | None, *, alone: bool) -> Self:
@@ -23,6 +23,6 @@ class Echo:
         pieces = [detokenizer.push(token) for token in tokens]
         spelled = "".join(pieces) + detokenizer.flush()
         text = spelled if text is None else text
-        added = max(spelled.find(text), 0)  # By the tokenizer, such as a start token.
+        added = max(spelled.find(text), 0)  # The tokenizer may have put text in front, such as a BOS token.
         starts = accumulate(map(len, pieces[:-1]), initial=-added)
         return cls(text, [min(max(start, 0), len(text)) for start in starts], alone)

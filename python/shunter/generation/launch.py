@@ -16,21 +16,21 @@ class Launch:
     node_rank: int = _DEFAULTS.node_rank
     master_addr: str = _DEFAULTS.master_addr
     master_port: int = _DEFAULTS.master_port
-    # What the nodes prove to each other: the user's secret, the launcher's name for the job, or both.
+    # The nodes prove to each other that they know this: the user's secret, the launcher's job name, or both.
     cluster_secret: str = field(default="", repr=False)
-    # The server's own place in a disaggregated deployment.
+    # The remaining fields are the server's part in a disaggregated deployment.
     role: _core.Role = _DEFAULTS.role
     prefill_timeout_seconds: float = _DEFAULTS.prefill_timeout_seconds
 
 
 @dataclass(frozen=True)
 class _Launcher:
-    """The names of its variables."""
+    """The names of a launcher's environment variables."""
 
     size: str
     rank: str
-    local_size: str = ""  # The processes on this host.
-    hosts: str = ""  # Its first is that of rank 0.
+    local_size: str = ""  # This variable counts the processes on this host.
+    hosts: str = ""  # This variable lists the hosts, with that of rank 0 first.
     job: tuple[str, ...] = ()  # These are the same on all nodes of a job, and differ between jobs.
 
 
@@ -45,7 +45,7 @@ _LAUNCHERS = (
     ),
     # MPICH and Intel MPI. Only Intel's names the job.
     _Launcher("PMI_SIZE", "PMI_RANK", "MPI_LOCALNRANKS", job=("I_MPI_HYDRA_UUID",)),
-    # Not SLURM_NTASKS, which a batch script has too.
+    # SLURM_NTASKS will not do, since a batch script has it too.
     _Launcher(
         "SLURM_STEP_NUM_TASKS",
         "SLURM_PROCID",
@@ -75,7 +75,7 @@ def find_launch(
             raise InvalidInput(f"{name} must be a whole number, but is {environment[name]!r}") from None
 
     present = [one for one in _LAUNCHERS if environment.get(one.size) and environment.get(one.rank)]
-    # One that started a single process, such as a lone srun around a pod's, has nothing to say.
+    # A launcher that started a single process, such as a lone srun around a pod's, is ignored.
     launcher = None if nnodes == 1 else next((one for one in present if number(one.size) != 1), None)
     if launcher is not None:
         nnodes = number(launcher.size) if nnodes is None else nnodes
@@ -103,7 +103,7 @@ def find_launch(
 
 
 def _job_name(environment: Mapping[str, str], launchers: list[_Launcher]) -> str:
-    """From the innermost launcher that gives one: an outer one may have started only some of the nodes."""
+    """The name from the innermost launcher that gives one: an outer one may have started only some nodes."""
     for launcher in launchers:
         if named := [name for name in launcher.job if environment.get(name, "") not in _UNNAMED]:
             return " ".join(f"{name}={environment[name]!a}" for name in named)
@@ -111,5 +111,5 @@ def _job_name(environment: Mapping[str, str], launchers: list[_Launcher]) -> str
 
 
 def _first_host(hosts: str) -> str:
-    """Of a list in Slurm's notation, such as gpu[08-11,15],login2."""
+    """The first host of a list in Slurm's notation, such as gpu[08-11,15],login2."""
     return re.sub(r"\[(\w+)[^]]*]", r"\1", hosts).split(",")[0]

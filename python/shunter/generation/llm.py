@@ -81,7 +81,7 @@ class LLM:
         return self._complete(prompts, sampling_params, [b""] * len(prompts), add_special_tokens=False)
 
     def info(self) -> EngineInfo:
-        """What the options came to: the device, the context length, the KV cache's size."""
+        """The resolved settings, such as the device, the context length and the KV cache's size."""
         return self._model.info
 
     def stats(self) -> EngineStats:

@@ -34,14 +34,14 @@ CHECKPOINT_DEFAULTS = (
     "presence_penalty",
 )
 SMALLEST_TOP_P = 1e-30  # OpenAI takes 0 to mean the best token alone; the engine wants more than 0.
-# Large and odd, so that the choices of seed 1 are not those of seed 0 shifted by one.
+# The stride is large and odd, so that the choices of seed 1 are not those of seed 0 shifted by one.
 SEED_STRIDE = 0xD1342543DE82EF95
 
 log = logging.getLogger(__name__)
 
 
 class Model:
-    """Any thread may call it."""
+    """Any thread may call its methods."""
 
     def __init__(
         self, name: str, options: EngineOptions, launch: Launch | None = None, chat: ChatOptions | None = None

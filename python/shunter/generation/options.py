@@ -24,7 +24,7 @@ class EngineOptions:
     """None leaves the choice to the engine."""
 
     device: str = _option(_DEFAULTS.device, "cpu, cuda, or auto: a supported GPU if there is one.")
-    dtype: str = _option(_DEFAULTS.dtype, "Of activations: bfloat16 (auto), or float32 on the CPU.")
+    dtype: str = _option(_DEFAULTS.dtype, "The activations' type: bfloat16 (auto), or float32 on the CPU.")
     kv_cache_dtype: str = _option(
         _DEFAULTS.kv_cache_dtype, "auto is that of activations; fp8 holds up to twice the tokens of bfloat16."
     )
@@ -69,7 +69,7 @@ class EngineOptions:
     )
     data_parallel_size: int = _option(
         _DEFAULTS.data_parallel_size,
-        "Such groups, each with its own requests. All ranks split the experts.",
+        "DP ranks, each with its own requests. All ranks split the experts.",
         "-dp",
     )
     ranks_per_node: int | None = _option(
@@ -86,10 +86,10 @@ class EngineOptions:
         _DEFAULTS.startup_timeout_seconds, "For each wait for other ranks and nodes while loading."
     )
     enable_dbo: bool | None = _option(
-        None, "Replicas decode in two micro-batches. By default, if some ranks need the transport."
+        None, "DP ranks decode in two micro-batches. By default, if some ranks need the transport."
     )
     dbo_decode_token_threshold: int = _option(
-        _DEFAULTS.dbo_decode_token_threshold, "Steps stay whole while every replica has fewer tokens."
+        _DEFAULTS.dbo_decode_token_threshold, "Steps stay whole while every DP rank has fewer tokens."
     )
 
     def __post_init__(self) -> None:

@@ -10,7 +10,7 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TimeElapsedColumn
 
 @contextmanager
 def loading_bar() -> Iterator[Callable[[int, int], None]]:
-    """Gives the engine's `on_progress`. Logs get no bar, but the callback still lets Ctrl-C end a load."""
+    """Yields the engine's `on_progress`. A log gets no bar, but the callback still lets Ctrl-C end a load."""
     columns = ("Loading weights", BarColumn(), DownloadColumn(binary_units=True), TimeElapsedColumn())
     bar = Progress(*columns, console=Console(stderr=True), transient=True)
     task = bar.add_task("weights", total=None)

@@ -19,14 +19,15 @@ class CompletionOutput:
     text: str
     token_ids: list[int]
     cumulative_logprob: float
-    logprobs: list[dict[int, Logprob]] | None  # At each position: the chosen token, then the likeliest.
+    # Each position has the chosen token, and then the likeliest ones.
+    logprobs: list[dict[int, Logprob]] | None
     finish_reason: FinishReason | None
     stop_reason: str | int | None
 
 
 @dataclass(frozen=True)
 class RequestOutput:
-    prompt: str | None  # None if it came as token ids.
+    prompt: str | None  # This is None if the prompt came as token ids.
     prompt_token_ids: list[int]
     outputs: list[CompletionOutput]
     num_cached_tokens: int

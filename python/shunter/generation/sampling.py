@@ -34,7 +34,8 @@ class SamplingParams:
     """The names are vLLM's. None in temperature, a filter, a penalty or stop is the checkpoint's default."""
 
     n: int = 1
-    max_tokens: int | None = 16  # None: the checkpoint's max_new_tokens, or until the context is full.
+    # None means the checkpoint's max_new_tokens, or else until the context is full.
+    max_tokens: int | None = 16
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None

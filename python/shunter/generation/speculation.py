@@ -14,7 +14,8 @@ MAX_DRAFTS = 7
 class SpeculativeConfig(msgspec.Struct, forbid_unknown_fields=True):
     method: str
     num_speculative_tokens: Annotated[int, msgspec.Meta(ge=1, le=MAX_DRAFTS)] = 1
-    model: str | None = None  # A folder or a hub name. None: the drafting layer is the served model's own.
+    # This is a folder or a hub name. With None, the served model's own MTP layer drafts.
+    model: str | None = None
     synthetic_acceptance_rate: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None
 
 

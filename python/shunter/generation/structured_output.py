@@ -1,4 +1,4 @@
-"""Holds a choice to a grammar. llguidance says which tokens may come next, and the engine picks one."""
+"""Structured output: llguidance computes a bitmask of the tokens that a grammar allows next."""
 
 import math
 import threading
@@ -21,7 +21,7 @@ def _raise_any_error(matcher: LLMatcher) -> None:
 
 
 class GrammarMatcher:
-    """One thread at a time may call it."""
+    """One choice's position in a grammar. Only one thread at a time may use it."""
 
     def __init__(self, matcher: LLMatcher, end_tokens: Collection[int], mask_bytes: int) -> None:
         self._matcher = matcher
@@ -32,7 +32,8 @@ class GrammarMatcher:
         return GrammarMatcher(self._matcher.deep_copy(), self._end_tokens, self._mask_bytes)
 
     def bitmasks(self, tokens: Sequence[int] = (), drafts: Sequence[int] = ()) -> bytes:
-        """Takes the `tokens` since the last call. Gives the next mask, and one after each draft that fits."""
+        """Consumes the `tokens` since the last call. Returns the next bitmask, and one after each draft token
+        that the grammar allows."""
         matcher = self._matcher
         matcher.consume_tokens(list(tokens))
         masks = [matcher.compute_bitmask()]
@@ -47,13 +48,14 @@ class GrammarMatcher:
 
 
 class GrammarCompiler:
-    """Any thread may call it."""
+    """Any thread may call `compile`."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_tokens: Collection[int]) -> None:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._end_tokens = end_tokens
-        self._indexed: LLTokenizer | None = None  # It takes a second, so it waits for its first use.
+        # Indexing the vocabulary takes a second, so it waits for the first grammar.
+        self._indexed: LLTokenizer | None = None
         self._lock = threading.Lock()
         self._trials = TrialCompiler()
 
@@ -76,7 +78,7 @@ class GrammarCompiler:
 
 
 class _Vocabulary:
-    """What a TokenizerWrapper reads."""
+    """The view of a tokenizer that llguidance's TokenizerWrapper reads."""
 
     bos_token_id = None
 

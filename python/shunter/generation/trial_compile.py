@@ -16,11 +16,11 @@ from contextlib import suppress
 from llguidance import LLMatcher
 
 CPU_SECONDS = 2
-STACK_BYTES = 1 << 20  # Half of the least that the server's own threads get.
+STACK_BYTES = 1 << 20  # This is half of the smallest stack that the server's own threads get.
 
 
 class TrialCompiler:
-    """Any thread may call it."""
+    """Any thread may call `survives`."""
 
     def __init__(self) -> None:
         self._child: subprocess.Popen[bytes] | None = None
@@ -29,7 +29,7 @@ class TrialCompiler:
     def survives(self, grammar: str) -> bool:
         with self._lock:
             if self._child is None or self._child.poll() is not None:
-                # Its own session keeps it from a Ctrl-C, after which requests still drain.
+                # A session of its own shields the child from Ctrl-C, after which requests still drain.
                 self._child = subprocess.Popen(
                     [sys.executable, "-P", __file__],
                     stdin=subprocess.PIPE,
@@ -50,7 +50,7 @@ class TrialCompiler:
 
 def _compile_each_line() -> None:
     for line in sys.stdin:
-        signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)  # Its signal ends the process.
+        signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)  # SIGPROF ends the process.
         LLMatcher.validate_grammar(json.loads(line))
         print(flush=True)
 

@@ -17,7 +17,7 @@ from shunter.http.lifecycle import Lifecycle
 
 BACKLOG = 4096
 STALLED_READER_SECONDS = 60
-CLOSE_GRACE_SECONDS = 1  # For the last errors to be written before connections are cut.
+CLOSE_GRACE_SECONDS = 1  # Handlers get this long to write their last errors before connections are cut.
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ def listen(host: str, port: int) -> socket.socket:
         cause = error.__context__ if isinstance(error.__context__, OSError) else error
         reason = cause.strerror or cause
         raise InvalidInput(f"cannot listen on {host} port {port}: {reason}") from error
-    # Connections inherit this: the kernel drops a client that stops taking data, which frees its answer.
+    # Connections inherit this: the kernel drops a client that stops reading, which frees its response.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STALLED_READER_SECONDS * 1000)
     return listener
 

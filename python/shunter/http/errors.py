@@ -67,7 +67,7 @@ def engine_failure(cause: BaseException) -> ApiError:
 
 
 def request_failure(cause: str) -> ApiError:
-    """The request itself is the cause, so the server goes on, and another would fail alike."""
+    """An error that the request itself caused: the server goes on, and any other server would fail alike."""
     return ApiError(500, cause, code=REQUEST_FAILED)
 
 

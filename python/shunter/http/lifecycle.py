@@ -8,7 +8,7 @@ from shunter.http.errors import ApiError
 
 
 class Lifecycle:
-    """Serving, then draining, then ended. An engine failure goes straight to the end."""
+    """The states are serving, draining and ended. An engine failure goes straight to ended."""
 
     def __init__(self, shutdown_timeout: float) -> None:
         self.in_flight = 0
@@ -25,7 +25,8 @@ class Lifecycle:
 
     @contextmanager
     def admitted(self) -> Iterator[None]:
-        """A drain waits for this block."""
+        """Counts a request as in flight, so that a drain waits for the block. Raises ApiError unless
+        serving."""
         self.check_serving()
         self.in_flight += 1
         try:
@@ -36,7 +37,7 @@ class Lifecycle:
                 self.ended.set()
 
     def drain(self) -> None:
-        """Ends once the requests in flight have, or at the deadline. A second call ends at once."""
+        """Sets `ended` once the requests in flight are done, at the deadline, or on a second call."""
         if self.draining or not self.in_flight:
             self.ended.set()
         self.draining = True

@@ -12,17 +12,19 @@ import msgspec
 from aiohttp import StreamReader
 
 PREFIX = "/internal"
-# GET, on both roles: a Status.
+# GET on either role returns a Status.
 STATUS_PATH = f"{PREFIX}/status"
-# POST a client's body to PREFIX + "/v1/completions" or "/v1/chat/completions" on a decoder. The answer is an
-# error, or 200 and frames up to an End or a Failure. Closing the connection cancels the request.
-# TENANT_HEADER says whose prefix cache to use: any text that differs between clients who must stay apart.
-# PREFIX + "/tokenize" and "/detokenize" on a decoder answer as the routes without the prefix do.
+# A decoder serves each route of each API under PREFIX too. POST a client's body there.
+# - A route that generates, such as "/v1/chat/completions", returns an error, or 200 and frames up to an End
+#   or a Failure. Closing the connection cancels the request. TENANT_HEADER says whose prefix cache to use:
+#   any text that differs between clients who must stay apart.
+# - Any other, such as "/tokenize", returns the body that it would without the prefix.
 #
-# POST a ReissueRequest to a decoder: 204. If the sequence still waits, a new PrefillRequest for it follows among the frames.
+# POST a ReissueRequest to a decoder, which returns 204. If the sequence still waits, a new PrefillRequest for
+# it follows among the frames.
 REORDER_PATH = f"{PREFIX}/reorder"
-# POST `PrefillRequest.order` to a prefiller. An error status means that the order is unused, and may go elsewhere.
-# Otherwise 200 comes at once and a PrefillResult later, and closing the connection cancels the work. An order that
+# POST `PrefillRequest.order` to a prefiller. An error status means that it is unused, and may go elsewhere.
+# Otherwise 200 comes at once and a PrefillResult later, and closing the connection cancels the work. One that
 # may have been accepted needs a ReissueRequest: if it is posted again, the decoder refuses the second claim.
 FILL_PATH = f"{PREFIX}/fill"
 
@@ -34,39 +36,40 @@ _LENGTH = struct.Struct("<I")
 
 class Status(msgspec.Struct, frozen=True, kw_only=True):
     role: Literal["prefill", "decode"]
-    instance: str  # New with each start.
-    draining: bool  # It finishes what it has, and takes nothing more.
-    model: str  # The name in the API.
+    instance: str  # This id is new with each start of the process.
+    draining: bool  # A draining replica finishes what it has, and takes nothing more.
+    model: str  # This is the served model's name.
     max_model_len: int
-    # A prefiller can serve a decoder if theirs are equal. Each is a phrase, such as "kv_cache_dtype fp8".
+    # A prefiller can serve a decoder with equal settings. Each is a phrase, such as "kv_cache_dtype fp8".
     settings: list[str]
-    kv_cache_tokens: int  # This and the next are summed over data-parallel groups.
+    kv_cache_tokens: int  # This and the next are summed over DP ranks.
     max_num_seqs: int
-    sequences: int  # Running or waiting, from all routers.
-    # Of a prefiller.
-    queued_tokens: int = 0  # Of the orders that it has accepted and not finished.
+    sequences: int  # This counts the running and waiting sequences of all routers.
+    # Only a prefiller reports the remaining fields.
+    queued_tokens: int = 0  # This counts the tokens of prefills that are accepted and not finished.
     accepted_tokens: int = 0  # This and the next two are totals since the start.
     filled_tokens: int = 0
-    busy_seconds: float = 0  # For which it had an order.
+    busy_seconds: float = 0  # A prefiller is busy while it has a prefill request.
 
 
 class PrefillRequest(msgspec.Struct, tag="Order", array_like=True):
-    """Pages are reserved for one sequence. Another comes for it after a ReissueRequest, or if it is preempted."""
+    """The decoder has reserved pages for one sequence, and asks for its KV cache. The user docs call this an
+    order. Another follows for the same sequence after a ReissueRequest or a preemption."""
 
     sequence: int
     tokens: int
-    prefixes: list[int]  # A hash of the cache salt and the tokens up to the end of each whole block.
+    prefixes: list[int]  # Each hashes the cache salt and the tokens up to the end of one whole block.
     order: bytes
 
 
 class Events(msgspec.Struct, tag=True, array_like=True):
-    """Server-sent events of a streamed answer."""
+    """The next server-sent events of a streamed reply."""
 
     data: bytes
 
 
 class End(msgspec.Struct, tag=True, array_like=True):
-    """The last events of a streamed answer, or the whole JSON body of any other."""
+    """The last events of a streamed reply, or the whole JSON body of any other."""
 
     data: bytes
     streamed: bool
@@ -74,7 +77,7 @@ class End(msgspec.Struct, tag=True, array_like=True):
 
 class Failure(msgspec.Struct, tag=True, array_like=True):
     status: int
-    body: bytes  # In OpenAI's shape.
+    body: bytes  # The error has OpenAI's shape, whichever API the client used.
 
 
 Frame = PrefillRequest | Events | End | Failure
@@ -87,7 +90,7 @@ class ReissueRequest(msgspec.Struct):
 
 class PrefillResult(msgspec.Struct):
     error: str | None = None
-    worth_retrying: bool = True  # False if the prompt itself is the cause.
+    worth_retrying: bool = True  # This is False if the prompt itself is the cause.
 
 
 def encode_frame(frame: Frame) -> bytes:

@@ -17,14 +17,14 @@ def bearer_token(authorization: str) -> str | None:
 
 
 def tenant_of(request: web.Request) -> str:
-    """A digest of the request's credentials, which may go where they must not."""
+    """The tenant is a digest of the request's credentials, so it can be passed on where they must not."""
     values = [value for name in CREDENTIAL_HEADERS for value in request.headers.getall(name, ())]
     credentials = sorted({bearer_token(value) or value for value in values})
     return _digest([text.encode(errors="surrogateescape") for text in credentials]).hex()
 
 
 def cache_salt_for(tenant: str, cache_salt: str | None) -> bytes:
-    """No `cache_salt` can lead into another tenant's cache."""
+    """Mixes the tenant into the client's `cache_salt`, so that no salt leads into another tenant's cache."""
     return _digest([tenant.encode(errors="surrogateescape"), (cache_salt or "").encode()])
 
 

@@ -1,1 +1,1 @@
-"""Converting a checkpoint to another number format."""
+"""Converts a checkpoint to another number format."""

@@ -17,9 +17,9 @@ from shunter.quantize.tensors import StoredTensor, TensorSpec, create_shard, lis
 from shunter.quantize.workers import LayerError, Workers
 
 SHARD_BYTES = 5 * 10**9
-ENTRY_BYTES = 512  # More than a tensor takes in a header and the index.
+ENTRY_BYTES = 512  # This exceeds what one tensor's entries take in a header and the index.
 LARGEST_SMALL_FILE = 100 << 20
-# Files that hold or describe the source's weights.
+# These files hold or describe the source's weights, so they are not copied.
 STALE = ("config.json", "hf_quant_config.json")
 STALE_ENDINGS = (".safetensors", ".index.json", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5", ".msgpack")
 # Shunter does not read these, but other programs and the output's users do.
@@ -40,7 +40,7 @@ HUB_EXTRAS = (
 @dataclass(frozen=True)
 class Report:
     format: Format
-    seed: int | None  # Of stochastic rounding.
+    seed: int | None  # This is the seed of stochastic rounding.
     source_bytes: int
     output_bytes: int
     layers: list[LayerError]
@@ -56,14 +56,15 @@ def convert(
     on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Report:
     """Rounds stochastically if there is a `seed`. Progress is in bytes of the source."""
-    require_unused(output)  # Before a download.
+    require_unused(output)  # This comes first, so that a bad output does not wait for a download.
     source = locate(model, extras=HUB_EXTRAS)
     require_outside(output, source)
     versions = FileVersions(source)
     with versions.unchanged():
         _core.check_files(source)
         jobs = plan_jobs(list_tensors(source), target)
-        _core.check_model(source)  # After the plan, which can say which tensor has an unknown scheme.
+        # This follows the plan, whose error can name the tensor that has an unknown scheme.
+        _core.check_model(source)
         config = _config(source, target, jobs)
     specs = [spec for job in jobs for spec in job.outputs]
     output_bytes = sum(spec.nbytes for spec in specs)

@@ -19,7 +19,7 @@ class Format(StrEnum):
 
 
 def tensors_for(target: Format, module: str, rows: int, columns: int) -> list[TensorSpec]:
-    """The values, the scales, and any global scale."""
+    """The tensors of one quantised module: its values, its scales, and any global scale."""
     if target is Format.fp8:
         blocks = (-(-rows // BLOCK), -(-columns // BLOCK))
         return [
@@ -70,7 +70,8 @@ def quantization_config(target: Format, plain_modules: Iterable[str]) -> dict[st
 
 
 def _pattern_for(module: str) -> str:
-    """Readers rename the start of a module's path, and a vision tower's modules too."""
+    """An `ignore` pattern. It skips the start of the path and a vision tower's names, which readers
+    change."""
     if "visual." in module:
         return r"re:.*visual\..*"
     return rf"re:.*\b{re.escape(module.rpartition('.')[2])}$"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from shunter._core import InvalidInput
 
-# Inside the output and not beside it, because an empty output may be a mount point.
+# The staging folder is inside the output and not beside it, because an empty output may be a mount point.
 UNFINISHED = "unfinished"
 PENDING_CONFIG = "config.json.pending"
 
@@ -25,7 +25,7 @@ def require_unused(output: Path) -> None:
 
 
 def require_outside(output: Path, source: Path) -> None:
-    # Not by name: a mount can give one folder two.
+    # Folders are compared by inode, since a mount can give one folder two names.
     if any(folder.samefile(source) for folder in _existing_folders(output)):
         raise InvalidInput(f"{output} is inside the model's folder, {source}, which must stay as it is")
 
@@ -43,10 +43,10 @@ def _existing_folders(output: Path) -> list[Path]:
 
 @contextmanager
 def staged_output(output: Path, config: str) -> Iterator[Path]:
-    """Gives a folder whose files become the output's at the end. An exception removes them."""
+    """Yields a staging folder whose files become the output's at the end. An exception removes them."""
     is_new = not output.exists()
     work = output / UNFINISHED
-    work.mkdir(parents=True)  # Fails if another conversion came first.
+    work.mkdir(parents=True)  # This fails if another conversion came first.
     moved: list[Path] = []
     try:
         yield work

@@ -22,8 +22,10 @@ class Job:
     source: StoredTensor
     rows: range
     outputs: list[TensorSpec]
-    scales: StoredTensor | None = None  # Of block FP8 that must be decoded.
-    scale_group: tuple[str, int] | None = None  # Set if it is quantised. Equal ones share a global scale.
+    # These are the source's scales, if it is block FP8 that must be decoded.
+    scales: StoredTensor | None = None
+    # This is set if the rows are quantised. Jobs of one group share a global scale.
+    scale_group: tuple[str, int] | None = None
 
     @property
     def layer(self) -> str:
@@ -31,7 +33,7 @@ class Job:
 
     @property
     def chunk_rows(self) -> int:
-        """Whole blocks, if either side has any."""
+        """The rows in one chunk of work: whole scale blocks, if the source or the output has scales."""
         rows = max(1, CHUNK_VALUES // self.source.columns)
         return max(1, rows // BLOCK) * BLOCK if self.scales or self.scale_group else rows
 
@@ -42,7 +44,7 @@ class Job:
 
 
 def plan_jobs(tensors: Mapping[str, StoredTensor], target: Format) -> list[Job]:
-    """In order of layers."""
+    """Returns the jobs in order of layers."""
     jobs: list[Job] = []
     for name in sorted(tensors, key=_natural_order):
         tensor, scales = tensors[name], tensors.get(f"{name}_scale_inv")
@@ -71,7 +73,7 @@ def plan_jobs(tensors: Mapping[str, StoredTensor], target: Format) -> list[Job]:
 
 
 def plain_modules(jobs: list[Job]) -> set[str]:
-    """Those left alone, but for norms that compressed-tensors knows by their names' ending."""
+    """The modules that stay unquantised, except for norms, which compressed-tensors knows by name."""
     outputs = (job.outputs[0] for job in jobs if not job.scale_group)
     return {
         spec.name.removesuffix(".weight")

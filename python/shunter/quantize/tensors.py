@@ -68,7 +68,7 @@ class _Index(msgspec.Struct):
 
 
 def list_tensors(folder: Path) -> dict[str, StoredTensor]:
-    """Of a checkpoint that has passed `check_files`, from the files that the engine would read."""
+    """Lists the tensors in the files that the engine would read. `check_files` must have passed."""
     single = folder / SINGLE_FILE
     files = {folder / name for name in read_json(folder / INDEX, _Index).weight_map.values()}
     if single.exists() and single not in files:

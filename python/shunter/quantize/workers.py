@@ -1,4 +1,4 @@
-"""Carries out jobs on all cores, a run of rows at a time."""
+"""Carries out jobs on all cores, a chunk of rows at a time."""
 
 import math
 import os
@@ -14,15 +14,15 @@ from shunter.quantize.formats import BLOCK, Format
 from shunter.quantize.plan import Job, scale_rows
 from shunter.quantize.tensors import StoredTensor
 
-WORKING_BYTES = 256 << 20  # Of all threads together.
-BYTES_PER_VALUE = 6  # At most: FP8, its F32 and the result.
+WORKING_BYTES = 256 << 20  # This is the memory budget of all threads together.
+BYTES_PER_VALUE = 6  # A value takes this much at most: as FP8, as F32 and as the result.
 
 
 @dataclass(frozen=True)
 class LayerError:
     layer: str
     weights: int
-    relative_error: float  # The norm of the errors over that of the weights.
+    relative_error: float  # This is the norm of the errors over that of the weights.
     worst_tensor: str
     worst_relative_error: float
 
@@ -41,7 +41,7 @@ class Workers:
     target: Format
     seed: int | None
     outputs: Mapping[str, StoredTensor]
-    advance: Callable[[int], None]  # By bytes of the source.
+    advance: Callable[[int], None]  # This reports progress, in bytes of the source.
 
     def run(self, jobs: list[Job]) -> list[LayerError]:
         largest = (
@@ -82,7 +82,7 @@ class Workers:
         place = (job.source.columns, job.source.name, rows.start)
         if not job.scale_group:
             data, dtype = _read(job, rows, decoded_as=outputs[0].dtype)
-            _core.peak_of(data, dtype, *place)  # Refuses NaN and infinity.
+            _core.peak_of(data, dtype, *place)  # The call refuses NaN and infinity.
             outputs[0].write(row, data)
             return None
         data, dtype = _read(job, rows)

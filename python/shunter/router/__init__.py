@@ -1,1 +1,1 @@
-"""One OpenAI endpoint in front of any number of prefillers and decoders. See docs/operators/router.md."""
+"""One endpoint in front of any number of prefillers and decoders. See docs/operators/router.md."""

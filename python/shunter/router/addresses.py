@@ -34,7 +34,7 @@ class _ReplicasFile(msgspec.Struct, forbid_unknown_fields=True):
 
 def parse_address(role: Role, url: str) -> Address:
     if "@" in url:
-        # Not quoted, because it holds a password.
+        # The message does not quote the URL, which may hold a password.
         raise InvalidInput(f"a {role} URL has a user name or password in it; use --cluster-secret")
     problem = f"the {role} URL {url!r} must look like http://HOST:PORT or {DNS_SCHEME}://NAME:PORT"
     try:

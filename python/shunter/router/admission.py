@@ -13,7 +13,7 @@ from shunter.router.replica_pool import ReplicaPool
 
 
 class Slot:
-    """A request counts as one sequence until its orders show that it has more."""
+    """A request's share of a decoder's batch: one sequence, until its prefill requests show more."""
 
     def __init__(self, decoder: Replica) -> None:
         self.decoder = decoder
@@ -50,7 +50,7 @@ class Admission:
 
     @asynccontextmanager
     async def slot(self, tried: Set[str]) -> AsyncIterator[Slot]:
-        """`tried` has the instances that failed this request. It has had its waiter, so it goes first."""
+        """`tried` holds the instances that failed this request. A retry goes ahead of new arrivals."""
         waiter: _Waiter = asyncio.get_running_loop().create_future()
         queue = self._retries if tried else self._arrivals
         queue[waiter] = tried

@@ -1,4 +1,4 @@
-"""The answer to one client, whose status goes out only with its first data."""
+"""The response to one client. Its status goes out only with its first data, so that retries stay unseen."""
 
 import asyncio
 from contextlib import suppress
@@ -10,15 +10,15 @@ from shunter.http.errors import ApiError, ErrorFormat
 from shunter.http.protocol import End
 from shunter.http.sse import STREAM_HEADERS
 
-MAX_UNSENT_MIB = 16  # About what a server lets a stream's reader fall behind.
+MAX_UNSENT_MIB = 16  # A client may fall this far behind its stream, which is about what a server allows.
 
 
 class ClientDisconnected(Exception):
-    """Not a ConnectionError, which would be taken for the decoder's."""
+    """This is not a ConnectionError, which would be blamed on the decoder."""
 
 
 class ClientResponse:
-    """A task of its own writes a stream, so that a slow client never keeps the decoder's frames unread."""
+    """A separate task writes the stream, so that a slow client never leaves the decoder's frames unread."""
 
     def __init__(self, request: web.Request, errors: ErrorFormat) -> None:
         self.stream = web.StreamResponse(headers=STREAM_HEADERS)
@@ -61,7 +61,7 @@ class ClientResponse:
         return self.stream
 
     def _queue(self, events: bytes) -> asyncio.Task[None]:
-        """The task ends once the client has the whole stream, or has left."""
+        """Returns the sending task, which ends once the client has the whole stream or has disconnected."""
         self._unsent += events
         self._changed.set()
         self._sending = self._sending or asyncio.create_task(self._send())

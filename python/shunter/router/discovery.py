@@ -1,4 +1,4 @@
-"""Which replicas are listed now: by flags, by a file and by DNS."""
+"""Service discovery: lists the replicas from flags, a file and DNS."""
 
 import asyncio
 import logging
@@ -18,7 +18,7 @@ class Discovery:
     """A source that fails keeps its last list, and its problem is logged once."""
 
     def __init__(self, options: RouterOptions) -> None:
-        """Raises InvalidInput."""
+        """Raises InvalidInput if a URL or the file is malformed, or a role has no source."""
         self._file = options.replicas_file
         self._from_flags = [parse_address(role, url) for role in ROLES for url in getattr(options, role)]
         self._from_file = read_replicas_file(self._file) if self._file else []

@@ -1,4 +1,4 @@
-"""How a call to a replica fails, and what the client hears when every attempt has."""
+"""The ways in which a call to a replica fails, and the client's error once every attempt has failed."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Keeps the pool up to date: who is listed, and how each of them is."""
+"""Keeps the replica pool up to date, by running discovery and polling each replica's status."""
 
 import asyncio
 import itertools
@@ -15,7 +15,9 @@ from shunter.router.replica_client import ReplicaClient
 from shunter.router.replica_pool import ReplicaPool
 from shunter.router.scaling import PrefillMeter
 
-FIRST_ANSWER_SECONDS = 2  # A replica that is loading its model accepts connections, and answers much later.
+# Start-up waits only this long for first polls: a replica that is loading its model accepts connections, but
+# answers much later.
+FIRST_ANSWER_SECONDS = 2
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +31,8 @@ class HealthChecker:
         meter: PrefillMeter,
         options: RouterOptions,
     ) -> None:
-        self.initial_check_done = asyncio.Event()  # The replicas listed at the start have had time to answer.
+        # This is set once the replicas listed at start-up have had time to answer.
+        self.initial_check_done = asyncio.Event()
         self._discovery = discovery
         self._pool = pool
         self._client = client
@@ -52,7 +55,7 @@ class HealthChecker:
                 await asyncio.sleep(self._discovery_seconds)
 
     def _update_listing(self, addresses: list[Address]) -> list[Address]:
-        """Returns the new ones."""
+        """Marks each replica as listed or not, and returns the addresses that are new."""
         replicas = self._pool.replicas
         listed = dict.fromkeys(addresses)
         new = [address for address in listed if address not in replicas]
@@ -64,7 +67,8 @@ class HealthChecker:
 
     async def _poll_replica(self, address: Address, first_poll: asyncio.Future[None]) -> None:
         replica = self._pool.replicas[address]
-        # Added up from deadlines, not read from the clock, so that a router that was suspended blames no one.
+        # Silence is summed from timeouts, not read from the clock, so a router that was suspended blames no
+        # replica.
         silence = 0.0
         while replica.listed or replica.load.own:
             pause = self._poll_seconds
@@ -95,7 +99,7 @@ class HealthChecker:
         before, was_down = replica.status, replica.problem is not None
         restarted = before.instance not in ("", status.instance)
         if restarted:
-            # A host that lost power has not closed its connections.
+            # Calls to the old process may still be open: a host that lost power closes no connections.
             replica.calls.interrupt(ReplicaError(replica, "it has restarted"))
         replica.update(status)
         if replica.role == "prefill":

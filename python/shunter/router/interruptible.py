@@ -1,4 +1,4 @@
-"""Ending other tasks' waits with an error, at no cost to a wait that is left alone."""
+"""Ends other tasks' waits with an error, at no cost to a wait that is left alone."""
 
 import asyncio
 from collections.abc import AsyncIterator

@@ -1,4 +1,4 @@
-"""Takes the orders of one request to prefillers, until each is filled or the request must fail."""
+"""Sends one client request's prefill requests to prefillers, retrying until each succeeds or cannot."""
 
 import asyncio
 import time
@@ -26,9 +26,9 @@ from shunter.router.replica_pool import ReplicaPool
 
 @dataclass
 class _Sequence:
-    order: PrefillRequest  # The latest.
+    order: PrefillRequest  # This is the latest one. It makes any earlier one void.
     failures: list[ReplicaError] = field(default_factory=list)
-    tried: set[str] = field(default_factory=set)  # Instances, as is the next.
+    tried: set[str] = field(default_factory=set)  # This and `refusing` hold prefillers' instance ids.
     refusing: set[str] = field(default_factory=set)
 
 
@@ -64,7 +64,7 @@ class PrefillDispatcher:
         task.add_done_callback(self.tasks.discard)
 
     def end(self, *, grace: float = 0) -> None:
-        """Nothing more is posted, and prefillers that are still answering get `grace` seconds."""
+        """Stops sending. Prefillers that are still answering get `grace` seconds to finish."""
         self._sequences.clear()
         for task in self.tasks:
             if grace:
@@ -95,13 +95,14 @@ class PrefillDispatcher:
                 sequence.failures.append(failure)
                 sequence.tried.add(instance)
                 if not isinstance(failure, Refused | Unreachable):
-                    # Even after the last attempt: the KV may have arrived, and only the decoder knows.
+                    # This follows the last attempt too: the KV may have arrived, and only the decoder knows.
                     await self._reissue(order)
                     return
                 sequence.refusing.add(instance)
             else:
                 if self._is_wanted(order):
-                    del self._sequences[order.sequence]  # After a preemption it has all its attempts again.
+                    # If the sequence is preempted later, it starts with all its attempts again.
+                    del self._sequences[order.sequence]
 
     def _next_prefiller(self, sequence: _Sequence) -> Replica:
         matching = self._pool.prefillers_for(self._decoder)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from shunter.http.protocol import BLOCK_TOKENS
 
-MAX_BLOCKS = 2**17  # 8 million tokens, in about 16 MiB.
+MAX_BLOCKS = 2**17  # This covers 8 million tokens, and takes about 16 MiB.
 
 
 class PrefixCache:
@@ -15,7 +15,7 @@ class PrefixCache:
         self._blocks: OrderedDict[int, None] = OrderedDict()
 
     def add(self, prefixes: Sequence[int]) -> None:
-        # Backwards, so that a prompt is forgotten from its end. That is what lets `cached_tokens` bisect.
+        # Adding backwards makes LRU evict a prompt from its end, which lets `cached_tokens` bisect.
         for prefix in reversed(prefixes):
             self._blocks[prefix] = None
             self._blocks.move_to_end(prefix)

@@ -1,4 +1,4 @@
-"""Takes a request to a decoder, and to another if that one fails before the client has heard anything."""
+"""Forwards a request to a decoder, and to another if that one fails before the client has got any data."""
 
 import asyncio
 
@@ -17,7 +17,7 @@ WORTH_RETRYING = (429, 500, 503)
 
 
 def _worth_retrying(failure: ReplicaError) -> ReplicaError:
-    """Raises the decoder's own error if another would give the same."""
+    """Returns `failure`, or raises the decoder's own error if another decoder would give the same."""
     if isinstance(failure, Refused) and (
         failure.error.status not in WORTH_RETRYING or failure.error.code == REQUEST_FAILED
     ):
@@ -29,14 +29,15 @@ class Proxy:
     def __init__(
         self, pool: ReplicaPool, admission: Admission, client: ReplicaClient, metrics: Metrics
     ) -> None:
-        self.lingering_prefills: set[asyncio.Task[None]] = set()  # Of requests that have ended.
+        # These are calls to prefillers that have outlived their client's request.
+        self.lingering_prefills: set[asyncio.Task[None]] = set()
         self._pool = pool
         self._admission = admission
         self._client = client
         self._metrics = metrics
 
     async def generate(self, path: str, body: bytes, tenant: str, response: ClientResponse) -> End:
-        """Writes all but the end to `response`. Raises ApiError or ClientDisconnected."""
+        """Writes the stream to `response` and returns its End. Raises ApiError or ClientDisconnected."""
         failures: list[ReplicaError] = []
         tried: set[str] = set()
         while True:
@@ -51,7 +52,7 @@ class Proxy:
             self._metrics.retries["decode"].inc()
 
     async def query(self, path: str, body: bytes) -> bytes:
-        """For a route that generates nothing, and so needs no slot in a batch. Raises ApiError."""
+        """Forwards a request that generates nothing, and so needs no slot in a batch. Raises ApiError."""
         self._pool.check_usable()
         failures: list[ReplicaError] = []
         for decoder in sorted(self._pool.decoders, key=lambda decoder: decoder.load.total):
@@ -86,7 +87,7 @@ class Proxy:
         except BaseException:
             prefills.end()
             raise
-        # A short answer can end before the prefiller has said that it is done. Hanging up would be a cancel.
+        # A short output can end before the prefiller has reported, and disconnecting would cancel its work.
         prefills.end(grace=self._client.timeout)
         for task in prefills.tasks:
             self.lingering_prefills.add(task)

@@ -16,11 +16,12 @@ class Replica:
         self.url = address.url
         self.listed = True
         self.is_new = True  # It has neither answered a poll nor been marked down.
-        self.problem: str | None = "it has not answered yet"  # Why it is down.
+        # This says why the replica is down, and is None while it is up.
+        self.problem: str | None = "it has not answered yet"
         self.load = Load()
         self.calls = Interruptible()
         self.last_chosen = 0.0
-        # The rest is of the last process that answered.
+        # The remaining fields describe the last process that answered a poll.
         self.status = Status(
             role=address.role,
             instance="",
@@ -36,11 +37,11 @@ class Replica:
         self.cache = PrefixCache(0)
 
     def __str__(self) -> str:
-        """For errors, which clients see. The log has each number beside its URL."""
+        """The name in errors, which clients see. The log has each number beside its URL."""
         return f"{NOUNS[self.role]} {self.number}"
 
     def with_url(self) -> str:
-        """For the operator."""
+        """The name in messages that only the operator sees."""
         return f"{self} at {self.url}"
 
     @property

@@ -19,7 +19,8 @@ from shunter.router.replica_pool import ReplicaPool
 
 MAX_SMALL_BODY_BYTES = 2**20
 KEEPALIVE_SECONDS = 10
-TERMINAL_CODES = ("shutting_down", "engine_failed")  # The next call would be refused too.
+# After these errors, the replica would refuse the next call too.
+TERMINAL_CODES = ("shutting_down", "engine_failed")
 WRONG_SECRET = "it refuses the router's cluster secret; give both the same --cluster-secret"
 
 
@@ -39,8 +40,8 @@ class ReplicaClient:
         self._secret = options.cluster_secret
         self.timeout = options.health_timeout
         self._session = aiohttp.ClientSession(
-            # A connection for each call. If a reused one were stale, nothing would tell whether an order
-            # had been accepted, and a sound replica would be blamed.
+            # Each call opens a connection. If a reused one were stale, nothing would tell whether a prefill
+            # request had been accepted, and a healthy replica would be blamed.
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
             timeout=aiohttp.ClientTimeout(connect=options.health_timeout),
             cookie_jar=aiohttp.DummyCookieJar(),
@@ -70,7 +71,8 @@ class ReplicaClient:
     async def post(
         self, replica: Replica, path: str, body: bytes, headers: Mapping[str, str] | None = None
     ) -> AsyncIterator[aiohttp.StreamReader]:
-        """The answer's body. The block is interrupted if the replica falls silent. Leaving it hangs up."""
+        """Yields the response's body. The block is interrupted if the replica falls silent, and leaving it
+        disconnects."""
         try:
             async with replica.calls.block(), self._call(replica, "POST", path, body, headers) as answer:
                 yield answer
@@ -88,7 +90,7 @@ class ReplicaClient:
         except (msgspec.DecodeError, UnicodeError):
             said = None
         if said is None or not 400 <= status < 600:
-            # It may come from a proxy that did pass the call on, so it is not a Refused.
+            # The response may come from a proxy that did pass the call on, so it is not a Refused.
             return ReplicaError(replica, f"it answered HTTP {status}, and not as a Shunter replica does")
         if status == 401:
             return Refused(replica, 503, WRONG_SECRET)
@@ -135,7 +137,7 @@ async def read_small(stream: aiohttp.StreamReader) -> bytes:
 
 
 def _reason(error: Exception) -> str:
-    """Never the error's own text, in which asyncio, aiohttp and OpenSSL put the address."""
+    """Describes `error` without its own text, in which asyncio, aiohttp and OpenSSL put the address."""
     if isinstance(error, ssl.SSLError):
         return f"TLS failed with {getattr(error, 'reason', None) or type(error).__name__}"
     if isinstance(error, socket.gaierror):
@@ -149,7 +151,7 @@ def _keep_alive(response: aiohttp.ClientResponse) -> None:
     """Polls show that a replica lives, but not that the network still carries this connection."""
     if response.connection and response.connection.transport:
         link = response.connection.transport.get_extra_info("socket")
-        with suppress(OSError):  # It has closed already.
+        with suppress(OSError):  # The socket may have closed already.
             link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, KEEPALIVE_SECONDS)
             link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, KEEPALIVE_SECONDS)

@@ -13,11 +13,11 @@ log = logging.getLogger(__name__)
 
 
 class ReplicaPool:
-    """Its lists are made when a replica changes, so that a request only reads them."""
+    """The lists are rebuilt when a replica changes, so that a request only reads them."""
 
     def __init__(self) -> None:
         self.replicas: dict[Address, Replica] = {}
-        self.decoders: list[Replica] = []  # Those that take work and have a prefiller.
+        self.decoders: list[Replica] = []  # These decoders take work and have a matching prefiller.
         self.on_capacity: Callable[[], None] = lambda: None
         self._prefillers: dict[frozenset[str], list[Replica]] = {}
         self._states: dict[Replica, str] = {}
@@ -27,11 +27,11 @@ class ReplicaPool:
         return self._prefillers.get(decoder.settings, [])
 
     def longest_prefill(self, decoder: Replica) -> int:
-        """The greatest `max_model_len` among its prefillers, of which there must be one."""
+        """The greatest `max_model_len` among the decoder's prefillers, of which there must be one."""
         return max(prefiller.status.max_model_len for prefiller in self.prefillers_for(decoder))
 
     def reachable(self, role: Role) -> list[Replica]:
-        """One for each process, though it may have several addresses. Includes those that drain."""
+        """The replicas that are up, draining or not. A process with several addresses appears once."""
         found: dict[str, Replica] = {}
         for replica in sorted(self.replicas.values(), key=lambda replica: replica.draining):
             if replica.role == role and replica.problem is None:
@@ -42,7 +42,7 @@ class ReplicaPool:
         return sum(replica.role == role and its == state for replica, its in self._states.items())
 
     def mark_down(self, replica: Replica, problem: str) -> None:
-        """It gets no new work until it answers a poll."""
+        """The replica gets no new work until it answers a poll."""
         if replica.problem != problem:
             replica.problem, replica.is_new = problem, False
             self.changed()
@@ -69,7 +69,7 @@ class ReplicaPool:
             raise self.unusable()
 
     def unusable(self, decoder: Replica | None = None) -> ApiError:
-        """Why there is no pair, or no prefiller for `decoder`."""
+        """The error that says why there is no matching pair, or no prefiller for `decoder`."""
         prefillers, decoders = self._ready("prefill"), [decoder] if decoder else self._ready("decode")
         if prefillers and decoders:
             return ApiError(503, mismatch(prefillers[0], decoders[0]), code="replicas_differ")

@@ -8,8 +8,9 @@ from typing import NamedTuple
 from shunter.http.protocol import Status
 
 INPUT_SECONDS = 60
-SPEED_SECONDS = 300  # Longer, because an order's tokens count only when it ends, and its time as it runs.
-BACKLOG_SECONDS = 30  # In which queued tokens should be worked off.
+# This window is longer, because a prefill's tokens count only when it ends, but its time counts as it runs.
+SPEED_SECONDS = 300
+BACKLOG_SECONDS = 30  # The autoscaling target is to work off the queued tokens within this time.
 
 
 class _Progress(NamedTuple):
@@ -25,7 +26,8 @@ class PrefillMeter:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self._began: float | None = None
-        self._totals: dict[str, _Progress] = {}  # By instance, the one heard longest ago first.
+        # The keys are instance ids, with the one polled longest ago first.
+        self._totals: dict[str, _Progress] = {}
         self._steps: deque[_Progress] = deque()
 
     def record(self, status: Status) -> None:
@@ -44,7 +46,7 @@ class PrefillMeter:
             del self._totals[oldest]
 
     def input_rate(self) -> float:
-        """Tokens a second, over all prefillers."""
+        """The tokens a second that all prefillers together have accepted."""
         if self._began is None:
             return 0
         now = self._clock()
@@ -52,7 +54,7 @@ class PrefillMeter:
         return accepted / min(max(now - self._began, 1), INPUT_SECONDS)
 
     def speed(self) -> float:
-        """Tokens a busy second of one prefiller: recently, or else since their start. 0 if unknown."""
+        """One prefiller's tokens per busy second: recently, or else since start-up. It is 0 if unknown."""
         for spans in (self._steps, self._totals.values()):
             filled = sum(span.filled_tokens for span in spans)
             busy = sum(span.busy_seconds for span in spans)

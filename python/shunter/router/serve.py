@@ -1,4 +1,4 @@
-"""The router's life: meet the replicas, answer, drain, end."""
+"""Starts the router once it has polled its replicas, and shuts it down after a signal."""
 
 import asyncio
 import logging
@@ -53,7 +53,7 @@ async def run(listener: socket.socket, options: RouterOptions, lifecycle: Lifecy
                 await asyncio.wait(proxy.lingering_prefills, timeout=CLOSE_GRACE_SECONDS)
         checking.cancel()
     if fatal_mismatch is not None:
-        raise InvalidInput(fatal_mismatch)  # Here, because a TaskGroup would wrap it.
+        raise InvalidInput(fatal_mismatch)  # Inside the TaskGroup, this would be wrapped in a group.
 
 
 def _lasting_mismatch(pool: ReplicaPool) -> str | None:

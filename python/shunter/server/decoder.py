@@ -1,4 +1,4 @@
-"""A decoder answers a client's request through a router, which also carries its orders to prefillers."""
+"""The routes of `--role decode`. A router brings the clients' requests, and carries prefill requests away."""
 
 import asyncio
 from contextlib import suppress
@@ -46,7 +46,7 @@ class DecoderRoutes(ReplicaRoutes):
                 output_processor.fail(collector, ApiError(504, event.cause, code="prefill_timeout"))
 
     def close(self, error: ApiError) -> None:
-        """The output_processor holds all of its work."""
+        """Does nothing, since the output processor holds all of a decoder's work."""
 
     async def _generate(
         self, route: GenerationRoute, _errors: ErrorFormat, request: web.Request
@@ -89,7 +89,7 @@ async def _write_frames(
     reply: Reply,
     prefill_requests: asyncio.Queue[protocol.PrefillRequest],
 ) -> protocol.End:
-    """Writes every frame but the last."""
+    """Writes every frame but the last, which it returns."""
 
     async def forward_prefill_requests() -> None:
         with suppress(ConnectionError):

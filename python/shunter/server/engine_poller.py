@@ -1,4 +1,4 @@
-"""A thread that carries what the engine makes to the event loop."""
+"""A thread that polls the engine and hands its outputs to the event loop."""
 
 import asyncio
 import logging
@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 
 from shunter import _core
 
-POLL_SECONDS = 0.1  # How long stopping may take.
+POLL_SECONDS = 0.1  # One poll blocks this long at most, which bounds the time that `stop` takes.
 
 log = logging.getLogger(__name__)
 
@@ -16,7 +16,7 @@ Item = TypeVar("Item")
 
 
 class EnginePoller(Generic[Item]):
-    """Calls back on the loop that made it."""
+    """Both callbacks run on the event loop that constructed the poller."""
 
     def __init__(
         self,
@@ -29,7 +29,7 @@ class EnginePoller(Generic[Item]):
         self._on_failure = on_failure
         self._loop = asyncio.get_running_loop()
         self._stopping = False
-        # One batch is on its way at a time, so a busy loop gets fewer, larger ones.
+        # Only one batch is in flight at a time, so a busy loop gets fewer, larger ones.
         self._delivered = threading.Semaphore()
         self._thread = threading.Thread(target=self._run, name="shunter-poller")
         self._thread.start()

@@ -1,4 +1,4 @@
-"""Computes guided choices' masks on other threads, since a hard schema can take milliseconds over one."""
+"""Computes grammar bitmasks on worker threads, since one can take milliseconds under a hard schema."""
 
 import asyncio
 import os
@@ -12,7 +12,7 @@ MAX_THREADS = 8
 
 
 class BitmaskWorkers:
-    """Calls back on the loop that made it, with a request's id and the cause of its failure."""
+    """`on_failure` gets a request's id and the cause, on the event loop that constructed the workers."""
 
     def __init__(self, engine: _core.Engine, on_failure: Callable[[int, Exception], None]) -> None:
         self._engine = engine
@@ -22,7 +22,7 @@ class BitmaskWorkers:
         self._pool = ThreadPoolExecutor(threads, thread_name_prefix="shunter-masks")
 
     def submit(self, request: int, choice: Choice, drafts: Sequence[int]) -> None:
-        """The engine gives the request no other token until it has them."""
+        """The engine samples no further token for the request until it has the bitmasks."""
         self._pool.submit(self._compute, request, choice, drafts)
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""The life of a node that takes no requests: it runs its ranks until node 0 shuts down."""
+"""A node that serves no HTTP: it runs its ranks until node 0 shuts down."""
 
 import logging
 import math
@@ -8,7 +8,7 @@ import time
 from shunter import _core
 
 POLL_SECONDS = 0.1
-MARGIN_SECONDS = 5  # For node 0 to end its drain and say so.
+MARGIN_SECONDS = 5  # Node 0 gets this long after its drain's deadline to announce its shutdown.
 
 log = logging.getLogger(__name__)
 

@@ -19,7 +19,7 @@ TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
 
 
 class _EngineCollector(Collector):
-    """The engine does its own counting, so these cost nothing until they are scraped."""
+    """The engine does its own counting, so these metrics cost nothing until they are scraped."""
 
     def __init__(self, engine: _core.Engine, model_name: str) -> None:
         self._engine = engine
@@ -76,7 +76,7 @@ class _DraftCollector(Collector):
 
 
 class _LoadCollector(Collector):
-    """How the work falls on experts, ranks and replicas."""
+    """Reports how the load is spread over experts, ranks and DP ranks."""
 
     def __init__(self, engine: _core.Engine, model_name: str, *, by_expert: bool) -> None:
         self._engine = engine
@@ -89,7 +89,7 @@ class _LoadCollector(Collector):
             "shunter:expert_tokens", "Tokens routed to an expert.", labels=["model_name", "layer", "expert"]
         )
         for layer, counts in enumerate(load.expert_tokens if self._by_expert else ()):
-            for expert, count in enumerate(counts if any(counts) else ()):  # A dense layer never has any.
+            for expert, count in enumerate(counts if any(counts) else ()):  # Dense layers are all zeros.
                 experts.add_metric([self._model_name, str(layer), str(expert)], count)
         yield experts
         for name, description, label, values in (
@@ -108,7 +108,7 @@ class _LoadCollector(Collector):
 
 
 class _Counter(Collector):
-    """For the event loop alone. The library's own takes a lock, at every token."""
+    """A counter for the event loop only. prometheus_client's would take a lock at every token."""
 
     def __init__(self, name: str, description: str, model_name: str) -> None:
         self._name = f"shunter:{name}"
@@ -123,7 +123,7 @@ class _Counter(Collector):
 
 
 class _Histogram(Collector):
-    """For the event loop alone. The library's own takes two locks and scans its buckets, at every token."""
+    """A histogram for the event loop only. prometheus_client's takes two locks and scans its buckets."""
 
     def __init__(self, name: str, description: str, bounds: Sequence[float], model_name: str) -> None:
         self._name = f"shunter:{name}"
@@ -145,7 +145,7 @@ class _Histogram(Collector):
 
 
 class HandoffMetrics:
-    """A prefiller's."""
+    """The metrics of a prefiller's KV transfers."""
 
     def __init__(self, registry: CollectorRegistry, model_name: str) -> None:
         self.bytes = _Counter("handoff_bytes", "Bytes written to decoders, in filled orders.", model_name)

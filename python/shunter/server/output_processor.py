@@ -13,26 +13,28 @@ from shunter.http.errors import ApiError, request_failure
 from shunter.server.grammar_bitmasks import BitmaskWorkers
 from shunter.server.metrics import Metrics
 
-MAX_UNREAD_TOKENS = 65_536  # A stream whose reader falls further behind is ended.
+MAX_UNREAD_TOKENS = 65_536  # A stream is ended if its client falls further behind than this.
 
 log = logging.getLogger(__name__)
 
 
 class OutputCollector:
-    """The choices of one HTTP request."""
+    """Collects the deltas of one HTTP request's choices until its handler reads them."""
 
     def __init__(self, choices: Sequence[Choice], *, streamed: bool, arrival: float) -> None:
         self.choices = choices
         self.streamed = streamed
-        self.arrival = arrival  # By time.monotonic.
-        self.unfinished: set[int] = set()  # The engine's ids.
+        self.arrival = arrival  # This is a reading of time.monotonic.
+        self.unfinished: set[int] = set()  # These are the engine's request ids.
         self.unread: list[Delta] = []
         self.error: ApiError | None = None
         self._loop = asyncio.get_running_loop()
-        self._reader: asyncio.Future[None] | None = None  # Cheaper than an Event, which counts at each token.
+        # A future is cheaper than an Event, and the difference is paid at every token.
+        self._reader: asyncio.Future[None] | None = None
 
     async def read(self) -> list[Delta]:
-        """What is new if streamed, else everything once it is complete. Empty after the end."""
+        """Returns the new deltas of a stream, or else all of them once complete. After the end, returns
+        []."""
         if self.unfinished and not (self.streamed and self.unread):
             self._reader = self._loop.create_future()
             await self._reader
@@ -63,7 +65,8 @@ class OutputProcessor:
 
     @contextmanager
     def running(self, collector: OutputCollector) -> Iterator[None]:
-        """Submits `collector`. However the block ends, a disconnect included, the engine stops working on it."""
+        """Submits the choices. However the block ends, even by a disconnect, the engine stops work on
+        them."""
         if self._closed is not None:
             raise self._closed
         requests = self._engine.submit([choice.request for choice in collector.choices])
@@ -109,7 +112,7 @@ class OutputProcessor:
                 self.fail(collector, ApiError(408, f"the client fell over {MAX_UNREAD_TOKENS} tokens behind"))
 
     def close(self, error: ApiError) -> None:
-        """Ends every collector with `error`, and any that comes later."""
+        """Fails every running request with `error`, and any that is submitted later."""
         self._closed = self._closed or error
         for collector in {live.collector for live in self._live.values()}:
             self.fail(collector, error)

@@ -1,4 +1,4 @@
-"""A prefiller takes decoders' orders from a router, and says how each one ended."""
+"""The routes of `--role prefill`. A router brings decoders' prefill requests, and learns how each ended."""
 
 import asyncio
 import logging
@@ -24,7 +24,8 @@ log = logging.getLogger(__name__)
 class PrefillerRoutes(ReplicaRoutes):
     def __init__(self, model: Model, name: str, lifecycle: Lifecycle, routes: Routes) -> None:
         super().__init__(model, name, lifecycle, routes)
-        self._pending: dict[int, asyncio.Future[protocol.PrefillResult]] = {}  # By the engine's id.
+        # The keys are the engine's request ids.
+        self._pending: dict[int, asyncio.Future[protocol.PrefillResult]] = {}
         self._queued_tokens = 0
         self._accepted_tokens = 0
         self._filled_tokens = 0
@@ -76,7 +77,7 @@ class PrefillerRoutes(ReplicaRoutes):
 
     @contextmanager
     def _prefilling(self, accepted: _core.AcceptedOrder) -> Iterator[asyncio.Future[protocol.PrefillResult]]:
-        """However the block ends, a disconnect included, the engine stops working on the order."""
+        """However the block ends, even by a disconnect, the engine stops work on the prefill."""
         self._count_time()
         self._pending[accepted.request] = asyncio.get_running_loop().create_future()
         self._accepted_tokens += accepted.tokens

@@ -1,4 +1,4 @@
-"""What both roles have."""
+"""The base of the prefiller's and the decoder's routes: the status that a router polls."""
 
 import uuid
 from abc import ABC, abstractmethod
@@ -18,7 +18,7 @@ BINARY = {"Content-Type": "application/octet-stream"}
 
 
 class ReplicaRoutes(ABC):
-    """Everything here runs on the event loop."""
+    """Every method runs on the event loop."""
 
     def __init__(self, model: Model, name: str, lifecycle: Lifecycle, routes: Routes) -> None:
         self._engine = model.engine
@@ -36,7 +36,7 @@ class ReplicaRoutes(ABC):
 
     @abstractmethod
     def close(self, error: ApiError) -> None:
-        """Ends the work in hand with `error`."""
+        """Fails the work in progress with `error`."""
 
     def status(self) -> protocol.Status:
         info, stats = self._info, self._engine.stats()

@@ -1,4 +1,4 @@
-"""The server's life: answer, drain, end."""
+"""Starts the server, and shuts it down after a signal or an engine failure."""
 
 import logging
 import socket
@@ -45,7 +45,8 @@ def serve(model: Model, listener: socket.socket, options: ServerOptions) -> None
 
 
 def expert_metrics_access(address: str, options: ServerOptions) -> Callable[[web.Request], bool]:
-    """On a quiet server the experts' counts are one prompt's routing, from which its text can be inferred."""
+    """Decides who may read the per-expert metrics. On a quiet server they show one prompt's routing, from
+    which its text can be inferred."""
     if ip_address(address).is_loopback and len(options.api_keys) <= 1:
         return lambda _: True
     return has_bearer_token([options.cluster_secret] if options.cluster_secret else [])
@@ -74,10 +75,10 @@ async def _serve(model: Model, listener: socket.socket, options: ServerOptions) 
             log.info("Serving %s at %s", options.served_model_name, url_of(listener))
             await lifecycle.ended.wait()
         finally:
-            aborted = ApiError(
+            unfinished = ApiError(
                 503, "the server shut down before the answer was complete", code="shutting_down"
             )
-            error = engine_failure(lifecycle.failure) if lifecycle.failure else aborted
+            error = engine_failure(lifecycle.failure) if lifecycle.failure else unfinished
             routes.output_processor.close(error)
             if replica:
                 replica.close(error)

@@ -1,1 +1,1 @@
-"""Between text and token ids."""
+"""Converts between text and token ids. Subfolders handle chats, tool calls and grammars."""

@@ -1,4 +1,4 @@
-"""Token ids to text, a token at a time."""
+"""Incremental detokenization: turns token ids into text, one token at a time."""
 
 import codecs
 from collections.abc import Iterable

@@ -46,7 +46,8 @@ class Message(msgspec.Struct, gc=False):
 
     def for_template(self) -> JsonObject:
         fields = {
-            # OpenAI's newer name for "system". Templates that do not know a role often drop its message.
+            # "developer" is OpenAI's newer name for "system". Templates often drop a role that they do not
+            # know.
             "role": "system" if self.role == "developer" else self.role,
             "content": self.text(),
             "name": self.name,

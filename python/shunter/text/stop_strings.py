@@ -1,4 +1,4 @@
-"""Ending a text at a stop string without ever letting a part of one out."""
+"""Ends a streamed text at a stop string, without ever emitting a part of one."""
 
 from bisect import bisect_left
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ class StopStrings:
         self.match: str | None = None
 
     def push(self, piece: str) -> str:
-        """The text that is now known to be final. Sets `match` if the text has ended."""
+        """Returns the text that is known to be final. Sets `match` if a stop string has ended the text."""
         if not self._held and self._initials.isdisjoint(piece):
             return piece
         text = self._held + piece
@@ -36,7 +36,7 @@ class StopStrings:
         return bool(self._held)
 
     def flush(self) -> str:
-        """What was held back, or what came after the match."""
+        """Returns the text that was held back, or that came after the match."""
         held, self._held = self._held, ""
         return held
 

@@ -9,18 +9,18 @@ from typing import Self
 from shunter._core import InvalidInput
 from shunter.text.vocabularies import JsonVocabulary, TiktokenVocabulary, Vocabulary
 
-# In order of preference.
+# The files are listed in order of preference.
 VOCABULARIES: dict[str, Callable[[Path], Vocabulary]] = {
     "tokenizer.json": JsonVocabulary,
     "tiktoken.model": TiktokenVocabulary,
 }
 # A long text is counted a slice at a time, so that refusing it costs no more than accepting one that fits.
 SLICE_CHARACTERS = 32_768
-# How many tokens a cut between slices is taken to add at worst. It splits one word or one added token.
+# A cut between slices is taken to add this many tokens at worst. It splits one word or one added token.
 TOKENS_PER_CUT = 64
 # DeepSeek does not flag its turn markers as special. Tags such as </think> must stay whole for templates.
 MARKER = re.compile(r"<[|\uff5c].+[|\uff5c]>")
-# Cuts the spelling of a special token in two. It is a lone surrogate, so no valid text holds it.
+# CUT splits the spelling of a special token in two. It is a lone surrogate, so no valid text holds it.
 CUT = "\udfff"
 
 
@@ -89,7 +89,7 @@ class Tokenizer:
         return self._vocabulary.token_id(text)
 
     def token_bytes(self, token: int) -> bytes:
-        """What `token` adds to a text. Nothing, for the ids that pad a model's vocabulary."""
+        """The bytes that `token` adds to a text. They are empty for the ids that pad a model's vocabulary."""
         return self._vocabulary.token_bytes(token)
 
     def _refuse_if_past(self, limit: int, limit_name: str, text: str) -> None:

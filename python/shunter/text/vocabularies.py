@@ -24,7 +24,7 @@ class Vocabulary(Protocol):
     def token_id(self, text: str) -> int | None: ...
 
     def token_bytes(self, token: int) -> bytes:
-        """Nothing, for an id that is not in the vocabulary."""
+        """Returns b"" for an id that is not in the vocabulary."""
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -38,7 +38,7 @@ BYTE_OF_LETTER = _byte_level_alphabet()
 
 
 class JsonVocabulary:
-    """tokenizer.json."""
+    """The vocabulary of a tokenizer.json."""
 
     def __init__(self, path: Path) -> None:
         source = read_text(path)
@@ -46,7 +46,7 @@ class JsonVocabulary:
             self._backend = tokenizers.Tokenizer.from_str(source)
         except Exception as error:  # The library raises nothing more specific.
             raise InvalidInput(f"{path} is malformed: {error}") from error
-        # Left over from training in some files, and would silently change prompts.
+        # Some files keep these settings from training, and they would silently change prompts.
         self._backend.no_truncation()
         self._backend.no_padding()
         added = self._backend.get_added_tokens_decoder()
@@ -115,7 +115,7 @@ class TiktokenVocabulary:
         self._ids = ranks | {text.encode(): token for text, token in spelled.items()}
         self._bytes = {token: piece for piece, token in ranks.items()}
         self._bytes |= {token: entry.content.encode() for token, entry in self.added.items()}
-        # Found here and not by tiktoken, so that no cut in a long run falls inside one.
+        # Added tokens are matched here and not by tiktoken, so that no cut in a long run falls inside one.
         self._added = re.compile(f"({'|'.join(map(re.escape, sorted(spelled, key=len, reverse=True)))})")
         self._backend = tiktoken.Encoding(
             path.name, pat_str=KIMI_WORDS, mergeable_ranks=ranks, special_tokens={}
@@ -144,7 +144,7 @@ def _cuts(text: str) -> Iterator[int]:
 
 
 def _read_ranks(path: Path) -> dict[bytes, int]:
-    # Not tiktoken's reader, which keeps a copy of the file and does not notice when it changes.
+    # tiktoken's own reader will not do: it caches the file and does not notice when it changes.
     ranks = {}
     for number, line in enumerate(read_text(path).splitlines(), 1):
         try:
@@ -153,7 +153,7 @@ def _read_ranks(path: Path) -> dict[bytes, int]:
                 ranks[base64.b64decode(piece, validate=True)] = int(rank)
         except ValueError as error:
             raise InvalidInput(f"{path}, line {number}: expected a token in base64 and its id") from error
-    # tiktoken panics on either.
+    # tiktoken would panic on either of these faults.
     if sorted(ranks.values()) != list(range(len(ranks))):
         raise InvalidInput(f"{path} is malformed: its ids must run from 0 without gaps or repeats")
     if any(bytes([byte]) not in ranks for byte in range(256)):

@@ -16,5 +16,5 @@ class Config:
         return num_ranks * self.num_max_nvl_chunked_recv_tokens * hidden_bytes
 
     def get_rdma_buffer_size_hint(self, hidden_bytes: int, num_ranks: int) -> int:
-        """The same, for the chunks between nodes."""
+        """The same as `get_nvl_buffer_size_hint`, for the chunks between nodes."""
         return num_ranks * self.num_max_rdma_chunked_recv_tokens * hidden_bytes

@@ -1,4 +1,4 @@
-"""The exchanges behind a Buffer. Each shape has two slots, so that two dispatches can be live."""
+"""The exchanges behind a Buffer. Each shape has two slots, so that two dispatches can be in flight."""
 
 import os
 import weakref
@@ -16,7 +16,8 @@ from shunter.ep.group import GroupOptions
 from shunter.ep.layout import Payload
 from shunter.ep.tensors import is_capturing
 
-TIMEOUT = 100.0  # Seconds. Engines compile kernels between calls, and some ranks take longer than others.
+# The timeout is in seconds, and long: engines compile kernels between calls, and some ranks take longer.
+TIMEOUT = 100.0
 
 
 def options_from_environment() -> GroupOptions:
@@ -38,7 +39,7 @@ class ExchangeShape:
     top_k: int
     max_tokens: int
     tag_bytes: int = 0
-    tagged_experts: int = 0  # How many there really are, where the routes travel as tags.
+    tagged_experts: int = 0  # This is the model's real number of experts, if the routes travel as tags.
 
 
 class ExchangeSlot:
@@ -46,10 +47,10 @@ class ExchangeSlot:
         self.exchange = exchange
         self._watchdog = watchdog
         self.state: Literal["free", "dispatching", "dispatched", "combining"] = "free"
-        self.dispatch_id = 0  # Of the dispatch that has the slot.
+        self.dispatch_id = 0  # This identifies the dispatch that holds the slot.
         self.captured = False
         self.failed = False
-        self.combine_buffer: torch.Tensor | None = None  # For `zero_copy`.
+        self.combine_buffer: torch.Tensor | None = None  # A combine with `zero_copy` reads this buffer.
         self._stream: torch.cuda.Stream | None = None
 
     def on_current_stream(self) -> ep.Exchange:
@@ -93,11 +94,14 @@ class ExchangePool:
             weakref.finalize(self, self._watchdog.stop)
         self._group: ep.Group | None = None
         self._by_shape: dict[ExchangeShape, list[ExchangeSlot]] = {}
-        self._retired: list[ep.Exchange] = []  # A captured graph still uses them.
+        # These exchanges were outgrown, but a captured graph still uses them.
+        self._retired: list[ep.Exchange] = []
         self._dispatch_count = 0
         self._closed = False
         self.masked: set[int] = set()
-        self._restarted: dict[ep.Exchange, list[int]] = {}  # By a `mask` that threw, and without which ranks.
+        # These are the exchanges that a `mask` restarted before it raised, each with the ranks that it left
+        # out.
+        self._restarted: dict[ep.Exchange, list[int]] = {}
 
     def group(self, device: torch.device) -> ep.Group:
         if self._closed:
@@ -110,7 +114,7 @@ class ExchangePool:
         return self._group
 
     def take(self, shape: ExchangeShape, device: torch.device) -> ExchangeSlot:
-        """The first free slot, or else that of the older dispatch, whose handle is then spent.
+        """Takes the first free slot, or else that of the older dispatch, whose handle is then spent.
 
         If slots took turns, a rank that replays a graph would fall out of step with one that does not.
         """

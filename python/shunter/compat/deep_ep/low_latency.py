@@ -31,7 +31,7 @@ class LowLatencyHandle(NamedTuple):
 
 
 def pack_exponents(scales: torch.Tensor, packed: torch.Tensor) -> None:
-    """From [L, rows, B] powers of two to [L, rows, B / 4] of int32, a byte each. Both are column-major."""
+    """Packs [L, rows, B] powers of two into [L, rows, B / 4] of int32, a byte each. Both are column-major."""
     experts, rows, words = packed.shape
     exponents = (scales.mT.view(torch.int32) >> 23).reshape(experts, words, 4, rows)
     packed.mT.view(-1).view(torch.uint8).view(experts, words, rows, 4).copy_(exponents.mT)
@@ -50,7 +50,7 @@ def hook_or_run(receive: Hook, return_recv_hook: bool) -> Hook | None:
 
 
 class LowLatencyMode(RankMasking):
-    """A part of Buffer."""
+    """The low-latency methods of Buffer."""
 
     def low_latency_dispatch(
         self,
@@ -161,7 +161,7 @@ class LowLatencyMode(RankMasking):
         refuse_wait_statistics(combine_wait_recv_cost_stats)
         device, shape = routes.device, (routes.shape[0], handle.hidden)
         sums = torch.empty(shape, dtype=torch.bfloat16, device=device) if out is None else out
-        # Checked before anything is sent, so that a refused call has no effect.
+        # Arguments are checked before anything is sent, so that a refused call has no effect.
         address("out", sums, shape, torch.bfloat16, device, ROW_ALIGNMENT)
         require_tensor("topk_weights", topk_weights, routes.shape, torch.float32, device)
         require_tensor("topk_idx", topk_idx, routes.shape, routes.dtype, device)

@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 
 
 class RankMasking:
-    """A part of Buffer."""
+    """The methods of Buffer that mask failed ranks."""
 
     group_size: int
     enable_shrink: bool
@@ -55,7 +55,8 @@ class RankMasking:
         self._reported_failure = None
 
     def _attempt(self, slot: ExchangeSlot, half: Callable[[ep.Exchange], object]) -> bool:
-        """Whether it went well. With `enable_shrink`, an engine ends its forward pass and then asks."""
+        """Runs `half`, and returns whether it succeeded. With `enable_shrink` a rank's failure raises
+        nothing, since an engine ends its forward pass and then queries the mask."""
         if slot.failed:
             return False
         try:

@@ -26,8 +26,10 @@ class NormalHandle:
     slot: ExchangeSlot
     dispatch_id: int
     tokens: int
-    error: str | None  # Raised when the step is whole, so that the other ranks are not left waiting.
-    # [T, 1] of bool, in a CUDA graph, which cannot raise: the tokens that have an expert id out of range.
+    # Combine raises this once the step is complete, so that the other ranks are not left waiting.
+    error: str | None
+    # [T, 1] of bool: the tokens with an expert id out of range. It is set in a CUDA graph, which cannot
+    # raise.
     invalid_tokens: torch.Tensor | None
 
 
@@ -36,7 +38,7 @@ def round_up(count: int, step: int) -> int:
 
 
 class NormalMode:
-    """A part of Buffer."""
+    """The normal-mode methods of Buffer."""
 
     rank: int
     group_size: int
@@ -138,7 +140,7 @@ class NormalMode:
             invalid_tokens = routing.invalid_choices(topk_idx, experts).any(1, keepdim=True)
         else:
             error = routing.find_invalid_expert(topk_idx, experts)
-            slot.exchange.check_ranks()  # That call has waited for the rows, so their failure is known.
+            slot.exchange.check_ranks()  # That call has waited for the rows, so a rank's failure is known.
         counts = [] if num_worst_tokens else routing.count_choices(ids, local_experts).tolist()
         return (
             rows.values if scales is None else (rows.values, routing.narrow_scales(rows.scales, scales)),
@@ -166,9 +168,8 @@ class NormalMode:
             if most <= exchange.max_tokens:
                 break
             exchange.dispatch_receive()
-            exchange.combine(
-                exchange.results
-            )  # A graph may still replay this exchange, so its step must end.
+            # A graph may still replay this exchange, so its step must end.
+            exchange.combine(exchange.results)
             self._pool.grow(slot, shape, round_up(max(most, exchange.max_tokens * 3 // 2), TOKEN_STEP))
         if not fixed_rows:
             return exchange.dispatch_receive()

@@ -8,21 +8,21 @@ from shunter.ep.tensors import describe, require_tensor
 
 
 def _bounded(ids: torch.Tensor, experts: int) -> torch.Tensor:
-    """As int64, with `experts` in place of -1 and of anything else out of range."""
+    """Returns the ids as int64, with `experts` in place of -1 and of anything else out of range."""
     if ids.dtype not in (torch.int64, torch.int32):
         raise InvalidInput(f"topk_idx must be of torch.int64 or torch.int32, but is {describe(ids)}")
     return ids.long().masked_fill((ids < 0) | (ids >= experts), experts)
 
 
 def count_choices(ids: torch.Tensor, experts: int) -> torch.Tensor:
-    """[experts] of int32. Unlike torch.bincount, it does not wait for the GPU."""
+    """[experts] of int32: how often each is chosen. Unlike torch.bincount, it does not wait for the GPU."""
     bins = _bounded(ids, experts).flatten()
     counts = bins.new_zeros(experts + 1, dtype=torch.int32)
     return counts.scatter_add_(0, bins, torch.ones_like(bins, dtype=torch.int32))[:experts]
 
 
 def token_in_rank(ids: torch.Tensor, experts: int, ranks: int) -> torch.Tensor:
-    """[T, ranks] of bool."""
+    """[T, ranks] of bool: which ranks hold one of a token's experts."""
     bounded = _bounded(ids, experts)
     owners = (bounded // -(-experts // ranks)).masked_fill_(bounded == experts, ranks)
     marks = ids.new_zeros((len(ids), ranks + 1), dtype=torch.bool)

@@ -7,7 +7,7 @@ import threading
 from shunter import ep
 
 logger = logging.getLogger(__name__)
-PERIOD = 0.02  # Seconds, for which a failed exchange may give NaN.
+PERIOD = 0.02  # The watchdog checks at this interval in seconds, during which a failed exchange may give NaN.
 
 
 class Watchdog:

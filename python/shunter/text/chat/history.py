@@ -19,13 +19,13 @@ from shunter.text.messages import JsonObject
 from shunter.text.tokenizer import CUT
 from shunter.text.tool_calls.formats import CALL_FORMATS, CallFormat, CallId
 
-Turn = JsonObject  # A message as a template gets it.
+Turn = JsonObject  # A turn is a message in the form that a template gets.
 # How an assistant's calls reach a template: beside the content as it came, beside a null or an empty content
 # in place of the other, or written out in the content.
 CallForm = Literal["as sent", "other blank", "in content"]
 
 _NUMBER = re.compile("0|[1-9][0-9]{0,5}")
-# A trial looks for these in the prompt.
+# A probe of the template looks for these words in the prompt.
 _WORDS, _RESULT = "Wordsprobe", "Resultprobe"
 _CITIES = ("Firstprobe", "Secondprobe")
 
@@ -35,7 +35,7 @@ def _turn(role: str, content: str | None = "Go on.") -> Turn:
 
 
 def _round(content: str | None, count: int, identifier: str = "") -> list[Turn]:
-    """A question, calls and their results. Mistral's templates insist on ids of nine characters."""
+    """Builds a question, calls and their results. Mistral's templates insist on ids of nine characters."""
     calls = [
         {
             "id": identifier or f"probe000{index}",
@@ -49,7 +49,7 @@ def _round(content: str | None, count: int, identifier: str = "") -> list[Turn]:
 
 
 def _keep_end_think(text: str) -> str:
-    """Many templates take whatever comes before this tag for reasoning, and drop it."""
+    """Hides </think>, since many templates take whatever comes before it for reasoning, and drop that."""
     return text.replace(END_THINK, END_THINK[0] + CUT + END_THINK[1:])
 
 
@@ -90,7 +90,8 @@ class History:
         self._numbers_calls = cache(self._try_numbering)
 
     def fit(self, turns: list[Turn]) -> list[Turn]:
-        """It may change `turns`. No turn's form depends on later rounds, so prompts keep their prefixes."""
+        """Rewrites `turns`, partly in place. No turn's form depends on later rounds, so prompts keep their
+        prefixes."""
         pairs, ordered = _pair_results(turns)
         if self._format.call_id is None:
             turns = ordered  # The prompt shows no ids, so only its place ties a result to its call.
@@ -135,8 +136,8 @@ class History:
         return rest | {"content": words + _keep_end_think(self._format.spell(self._spelling, calls))}
 
     def _fit_roles(self, turns: list[Turn]) -> list[Turn]:
-        """What has no place in its own role is said by the user, at the same point. Moving a late system
-        message to the top would change the whole prompt, and so empty its prefix cache."""
+        """A message whose role the template lacks becomes a user's, at the same position. Moving a late
+        system message to the top would change the whole prompt, and so miss the prefix cache."""
         rules = list(itertools.takewhile(lambda turn: turn["role"] == "system", turns))
         if len(rules) > 1 and not self._shows_roles("system", "system", "user"):
             turns, rules = [_joined(rules), *turns[len(rules) :]], rules[:1]
@@ -189,7 +190,7 @@ class History:
         return self._shows(turns, self._format.call_id.spell("weather", 0), *_CITIES[:1])
 
     def _find_call_form(self, content: str | None, count: int) -> CallForm:
-        """It takes two rounds to tell, since R1's template drops words and markers after the first."""
+        """Probes with two rounds, since R1's template drops words and markers after the first."""
         question, turn, *_ = _round(content, count)
         words = [*_CITIES[:count], *filter(None, [content])]
         blank: list[CallForm] = [] if content else ["other blank"]

@@ -22,7 +22,7 @@ Part = str | Reasoning | CallEvent  # A plain string is content.
 
 @dataclass(frozen=True, kw_only=True)
 class OutputSpec:
-    """What one request's answers may hold besides content."""
+    """Describes what a request's output may hold besides content."""
 
     may_reason: bool = False
     reasoning_begun: bool = False  # The prompt ends with the opening tag.
@@ -46,18 +46,19 @@ class OutputParser:
         self._spec = spec
         self._guided = constrained
         self._reasoning = spec.reasoning_begun
-        # While it is not known whether the answer starts with the opening tag, this is its text.
+        # This buffers the output until it is known whether it starts with <think>.
         self._start = "" if spec.may_reason and not spec.reasoning_begun else None
         self._reasoning_end = StopStrings([END_THINK])
         self._after_marker = spec.reasoning_begun
-        self._newlines = ""  # Held back until it is known what follows them.
+        self._newlines = ""  # Newlines are held back until it is known what follows them.
         self._calls = self._call_extractor()
         self._initials = {marker[0] for marker in (END_THINK, *(self._calls.markers if self._calls else ()))}
         self._idle = False  # No text is held back but newlines.
-        # The latest run of calls in the reasoning, and its text while nothing has followed it.
+        # These are the latest run of calls inside the reasoning, and its text while nothing has followed it.
         self._tentative_calls: list[CallEvent] = []
         self._tentative_text: list[str] = []
-        self._blank: list[str] = []  # What has followed the reasoning while those calls are in doubt.
+        # This is the whitespace after the reasoning, while those calls are tentative.
+        self._blank: list[str] = []
 
     def push(self, text: str) -> list[Part]:
         parts: list[Part] = []
@@ -72,7 +73,7 @@ class OutputParser:
         return parts
 
     def flush(self, *, cut_short: bool = False) -> list[Part]:
-        """At the end of the answer. If the model ended it, calls that it left in its reasoning are meant."""
+        """Call it at the end of the output. Unless that was cut short, calls left in the reasoning count."""
         parts: list[Part] = []
         if self._reasoning:
             self._read_reasoning(self._reasoning_end.flush(), parts, last=True)
@@ -135,7 +136,7 @@ class OutputParser:
                 self._take(piece, parts)
 
     def _close_reasoning(self, parts: list[Part]) -> None:
-        """Calls just before the closing tag stay in doubt, until it is known whether an answer follows."""
+        """Calls just before </think> stay tentative, until it is known whether content follows."""
         if not (self._tentative_text and self._tentative_calls):
             self._release_tentative_text(parts)
             self._tentative_calls = []

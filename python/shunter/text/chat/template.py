@@ -17,7 +17,7 @@ from shunter.text.messages import JsonObject, Message
 from shunter.text.tool_calls.formats import CallFormat
 
 MAX_MESSAGES = 10_000
-MAX_VALUES = 200_000  # In the messages, tools and variables together, at any depth.
+MAX_VALUES = 200_000  # This limit covers the messages, tools and variables together, at any depth.
 
 
 class _GenerationTag(Extension):
@@ -35,7 +35,7 @@ def _refuse(reason: str) -> NoReturn:
 
 
 def _guarded(root: JsonObject, guard: Callable[[str], str]) -> JsonObject:
-    """A copy with `guard` applied to every string."""
+    """Returns a copy with `guard` applied to every string."""
     count = 0
 
     def copy(value: Any, *, name: bool = False) -> Any:

@@ -32,7 +32,7 @@ class CallGrammar:
         self._body = lark.one_of(*bodies)
 
     def all_calls(self, *, several: bool) -> str:
-        """One or more calls, with nothing else."""
+        """Matches one or more calls, with nothing else."""
         calls, openings = self._format, self.openings(several=several)
         if calls.section or calls.in_list:
             first = (*calls.section, *calls.openers)[0]
@@ -40,7 +40,7 @@ class CallGrammar:
         return self._calls(several)
 
     def openings(self, *, several: bool) -> dict[str, str]:
-        """Each marker that opens a call, with what must follow it."""
+        """Maps each marker that opens a call to the expression that must follow it."""
         calls = self._format
         openings = dict.fromkeys(calls.openers, self._after_opener(several))
         if calls.section:

@@ -31,13 +31,14 @@ def _check_patterns(node: Any) -> None:
 
 
 def marker_tokens(tokenizer: Tokenizer) -> dict[str, int]:
-    """Grammars name these by id, since a model has never seen one in pieces. llguidance must take them as
-    special, so that no text matches them."""
+    """The markers that are single tokens. Grammars name them by id, since a model has never seen one in
+    pieces. llguidance must take them as special, so that no text matches them."""
     return {marker: token for marker in MARKERS if (token := tokenizer.token_id(marker)) is not None}
 
 
 class FreeText(NamedTuple):
-    start: str  # All but its last run of ordinary tokens, for `Lark.ending_with` to follow.
+    # This matches all but the text's last run of ordinary tokens, for `Lark.ending_with` to follow.
+    start: str
     whole: str
 
 
@@ -60,7 +61,7 @@ class Lark:
         return self.text(spelling) if token is None else f"<[{token}]>"
 
     def spelled(self, text: str, markers: Collection[str]) -> str:
-        """`text`, in which `markers` are tokens if the vocabulary has them."""
+        """Matches `text`, in which `markers` are single tokens if the vocabulary has them."""
         pieces = re.split(f"({'|'.join(map(re.escape, markers))})", text)
         return " ".join(
             self.marker(piece) if piece in markers else self.text(piece) for piece in pieces if piece
@@ -74,14 +75,14 @@ class Lark:
             raise InvalidInput("the schema is nested too deeply") from error
 
     def through(self, ending: str) -> str:
-        """Any text up to the first `ending`, and that too."""
+        """Matches any text up to and including the first `ending`."""
         if ending not in self._markers:
             return self.rule(f"{ANY} {self.text(ending)}", "[lazy]")
         text = self.terminal(f"{_SOME_TEXT} & ~({ANY} {self.text(ending)} {ANY})")
         return f"{text}? {self.marker(ending)}"
 
     def free_text(self, stops: Collection[str]) -> FreeText:
-        """Any text and any special tokens, but for the markers in `stops`."""
+        """Matches any text and any special tokens, except for the markers in `stops`."""
         tokens = sorted(self._special.difference(map(self._markers.get, stops)))
         runs = [
             [token for _, token in run] for _, run in groupby(enumerate(tokens), lambda it: it[1] - it[0])
@@ -91,7 +92,7 @@ class Lark:
         return FreeText(start, f"{start} {_SOME_TEXT}?")
 
     def ending_with(self, marker: str) -> str:
-        """Ordinary tokens up to `marker`, which the model may write as its token or in pieces."""
+        """Matches ordinary tokens and then `marker`, which the model may write as its token or in pieces."""
         return self._either_way(ANY, f"{_SOME_TEXT}?", marker)
 
     def after_newlines(self, marker: str) -> str:

@@ -1,4 +1,4 @@
-"""The grammar of an answer that is held to a schema. An OutputParser reads all that it allows."""
+"""The grammar of a whole constrained output. An OutputParser can parse all that it allows."""
 
 from dataclasses import dataclass, field
 

@@ -89,7 +89,7 @@ class TagGrammar:
         return schema.alternatives
 
     def _value(self, schema: Schema, strict: bool) -> str | None:
-        """From the end of the key's tag to the next tag. None if no value fits."""
+        """Matches from the end of the key's tag to the next tag. Returns None if no value fits."""
         lark, tags = self._lark, self._tags
         if time.thread_time() > self._deadline:
             raise InvalidInput(f"it takes over {CPU_SECONDS} s to compile")
@@ -100,7 +100,7 @@ class TagGrammar:
             raise InvalidInput("oneOf between strings is not supported in this model's format")
         rules = [self._string_rules(it, strict) for it in open_ended]
         if [] in rules:
-            return self._free_string  # It spells every other value too.
+            return self._free_string  # A free string can spell every other value too.
         options = [f"({' & '.join(own)})" for own in rules]
         listed = [value for it in strings for value in listed_values(it) or () if isinstance(value, str)]
         options += map(lark.text, schema.allowed_of(listed))
@@ -112,7 +112,7 @@ class TagGrammar:
         return lark.one_of(*values) if values else None
 
     def _string_rules(self, alternative: Alternative, strict: bool) -> list[str]:
-        """Terminals that a string must all match."""
+        """Returns the terminals that a string must all match."""
         _refuse_any(_ON_ANY_VALUE if strict else (), alternative)
         rules = []
         for part in alternative:
@@ -141,7 +141,7 @@ class TagGrammar:
         return lark.rule(f"{early} | ({begin} {end})* {close} {lark.text(tags.delimiter)}")
 
     def _string(self, allowed: str, schema: Schema) -> str:
-        """A value whose text matches the terminal `allowed`. It has no tag where `_any_string` heeds one."""
+        """Matches a value whose text fits the terminal `allowed`, and has no tag that `_any_string` heeds."""
         lark, tags = self._lark, self._tags
         padding, close, begin = map(lark.text, (tags.padding, tags.after_value, tags.parent[0]))
         excluded = [

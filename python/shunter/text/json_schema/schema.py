@@ -1,4 +1,4 @@
-"""Questions about a JSON schema. A client wrote it, so it may have any shape, and work on it is bounded."""
+"""Inspects a JSON schema. A client wrote it, so it may have any shape, and work on it is bounded."""
 
 import json
 import time
@@ -9,15 +9,15 @@ from urllib.parse import unquote
 from shunter.text.messages import JsonObject
 
 TYPES = frozenset({"array", "boolean", "integer", "null", "number", "object", "string"})
-# The work that one question may take. It is done on the loop that serves every stream.
+# These bound the work of one query, which runs on the event loop that serves every stream.
 MIN_STEPS, MAX_STEPS = 2000, 20_000
 MAX_CPU_SECONDS = 0.5  # One step can be slow, since jsonschema prints the schema and the value in each error.
-MAX_ENTRIES = 200_000  # Of the lists and objects in all of a schema's alternatives.
+MAX_ENTRIES = 200_000  # This limits the list and object entries in all of a schema's alternatives.
 # The keys of these are a client's names, and not keywords.
 _BY_NAME = ("properties", "patternProperties", "dependentSchemas", "dependentRequired", "dependencies")
 _TYPE_NAMES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
 
-# Schemas that all apply. Their `$ref`, `allOf`, `anyOf` and `oneOf` have been expanded.
+# An alternative is a list of schemas that all apply. Their `$ref`, `allOf`, `anyOf` and `oneOf` are expanded.
 Alternative = list[JsonObject]
 
 
@@ -42,7 +42,7 @@ def type_of(value: Any) -> str:
 
 
 def listed_values(alternative: Alternative) -> list[Any] | None:
-    """The candidates, if a `const` or an `enum` names them."""
+    """The allowed values, if a `const` or an `enum` lists them."""
     for part in alternative:
         if "const" in part:
             return [part["const"]]
@@ -67,13 +67,13 @@ class Schema:
     def __init__(self, node: Any, root: Any = None) -> None:
         self.node = node
         self._root = node if root is None else root
-        self.obstacle = ""  # Why `alternatives` is None, if it is.
+        self.obstacle = ""  # This says why `alternatives` is None, if it is.
         self._members: dict[str, Schema] = {}
-        self._budget = _Budget()  # For the validator's current question.
+        self._budget = _Budget()  # The validator spends this on its current query.
 
     @cached_property
     def alternatives(self) -> list[Alternative] | None:
-        """A value must fit one of these. None if they are too many, or a reference leads nowhere."""
+        """A value must fit one of these. It is None if they are too many, or a reference leads nowhere."""
         try:
             found = self._expand(self.node, _Budget())
             if sum(_entries(part) for alternative in found for part in alternative) > MAX_ENTRIES:
@@ -91,7 +91,7 @@ class Schema:
 
     @cached_property
     def keys(self) -> dict[str, list[Alternative]]:
-        """The properties that it declares, in order, each with the alternatives that do."""
+        """The declared properties in order, each with the alternatives that declare it."""
         keys: dict[str, list[Alternative]] = {}
         for alternative in self.alternatives or ():
             for key in declared_keys(alternative):
@@ -123,7 +123,7 @@ class Schema:
 
     @cached_property
     def standalone(self) -> JsonObject:
-        """A copy that carries all that it refers to."""
+        """A copy of the schema that includes everything that it refers to."""
         names: dict[str, str] = {}
         pending: list[str] = []
 
@@ -159,7 +159,7 @@ class Schema:
             return None
 
     def is_checkable(self) -> bool:
-        """Whether `allows` understands all of it."""
+        """Whether `allows` understands every keyword of the schema."""
         from shunter.text.json_schema.validator import require_checkable
 
         try:
@@ -169,7 +169,7 @@ class Schema:
         return True
 
     def allowed_of(self, values: list[Any]) -> list[Any]:
-        """Leaves out those that are known not to fit. The checks share one budget."""
+        """Leaves out the values that are known not to fit. The checks share one budget."""
         self._budget = _Budget()
         return [value for value in values if self._check(value) is not False]
 
@@ -182,7 +182,7 @@ class Schema:
     @cached_property
     def _validator(self) -> Any:
         from shunter.text.json_schema.validator import (
-            validator,  # It takes 0.1 s to load, and few requests need it.
+            validator,  # jsonschema takes 0.1 s to import, and few requests need it.
         )
 
         return validator(self.standalone, lambda steps: self._budget.spend(steps))

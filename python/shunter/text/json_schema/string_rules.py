@@ -24,7 +24,7 @@ _HEX = "[0-9a-fA-F]"
 
 
 def _groups(least: int, most: int) -> str:
-    """Of an IPv6 address."""
+    """A pattern for `least` to `most` groups of an IPv6 address."""
     if most == 0:
         return ""
     return f"({_HEX}{{1,4}}(:{_HEX}{{1,4}}){{{max(least - 1, 0)},{most - 1}}}){'' if least else '?'}"

@@ -11,9 +11,9 @@ from shunter._core import InvalidInput
 from shunter.text.json_schema.string_rules import FORMATS, format_terminal, matches, pattern_terminal
 from shunter.text.messages import JsonObject
 
-PATTERN_STEPS = 50  # What compiling a pattern counts for.
+PATTERN_STEPS = 50  # Compiling a pattern counts as this many steps.
 COMPARISONS_PER_STEP = 16
-# With these, jsonschema could come to match a client's pattern with `re`, which can take hours.
+# With these keywords, jsonschema could match a client's pattern with `re`, which can take hours.
 UNCHECKED = ("patternProperties", "unevaluatedProperties", "unevaluatedItems", "$dynamicRef")
 
 

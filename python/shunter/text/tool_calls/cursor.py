@@ -35,7 +35,7 @@ class Cursor:
         self._text, self._at = self._text[self._at :] + text, 0
 
     def passed(self) -> str:
-        """All the text before the cursor."""
+        """Returns all the text before the cursor."""
         return "".join(self._earlier) + self._text[: self._at]
 
     def rest(self) -> str:
@@ -47,7 +47,7 @@ class Cursor:
             self._at += count
 
     def back(self, count: int) -> None:
-        """Copies all the text, so a parser may do it only a few times."""
+        """Moves the cursor back. This copies all the text, so a parser may do it only a few times."""
         passed = self.passed()
         self._earlier, self._text, self._at = [], passed + self.rest(), len(passed) - count
 
@@ -57,7 +57,7 @@ class Cursor:
         return self._at == len(self._text)
 
     def peek(self, *options: str) -> Reading[str | None]:
-        """The first of `options` that comes next. Empty ones never do."""
+        """Returns the first of `options` that comes next, without consuming it. Empty ones never match."""
         for option in filter(None, options):
             while self._may_become(option) and not self.ended:
                 yield
@@ -71,7 +71,7 @@ class Cursor:
         return found
 
     def run(self, characters: re.Pattern[str]) -> Reading[str]:
-        """Passes a run of one class of characters, and returns it."""
+        """Consumes a run of one class of characters, and returns it."""
         pieces: list[str] = []
         while True:
             match = characters.match(self._text, self._at)

@@ -14,10 +14,10 @@ class Spelling:
     before_name: str
     before_arguments: str
     after_arguments: str = ""
-    delimiter: str = ""  # Between two calls, where the format's spellings differ in that.
+    delimiter: str = ""  # This goes between two calls, if the format's spellings differ in that.
 
 
-# A reader takes this one as JSON, so its keys may come in any order.
+# A parser reads this spelling as JSON, so its keys may come in any order.
 JSON_OBJECT = Spelling('{"name": "', '", "arguments": ', "}")
 
 
@@ -28,13 +28,13 @@ class Tags:
     before_key: str
     after_key: str
     after_value: str
-    padding: str  # On both sides of a value.
-    delimiter: str  # After each element.
-    parent: tuple[str, str]  # How the element around all of a call's arguments begins and ends.
+    padding: str  # This goes on both sides of a value.
+    delimiter: str  # This goes after each element.
+    parent: tuple[str, str]  # These begin and end the element around all of a call's arguments.
 
     @property
     def stem(self) -> str:
-        """How any element of this name begins, such as one in an XML file that a value holds."""
+        """The start of any element of this name, such as one in an XML file that a value holds."""
         return self.before_key.rstrip("=")
 
     def spell(self, key: str, value: Any) -> str:
@@ -57,16 +57,16 @@ class CallId:
 @dataclass(frozen=True, kw_only=True)
 class CallFormat:
     signature: str  # A chat template or a vocabulary that has this speaks the format.
-    openers: tuple[str, ...]  # The first is the proper one.
+    openers: tuple[str, ...]  # The first opener is the canonical one.
     closer: str = ""
-    padding: str = ""  # After the opener and before the closer.
+    padding: str = ""  # This goes after the opener and before the closer.
     spellings: tuple[Spelling, ...]
-    tags: Tags | None = None  # None: the arguments are a JSON object.
+    tags: Tags | None = None  # With None, the arguments are a JSON object.
     call_id: CallId | None = None
-    delimiter: str = ""  # Between two calls.
+    delimiter: str = ""  # This goes between two calls.
     in_list: bool = False  # One opener comes before a JSON list of all the calls.
-    section: tuple[str, ...] = ()  # The markers before and after all of an answer's calls.
-    separators: tuple[str, ...] = ()  # The markers within a spelling.
+    section: tuple[str, ...] = ()  # These markers go before and after all of an output's calls.
+    separators: tuple[str, ...] = ()  # These markers occur within a spelling.
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -81,7 +81,7 @@ class CallFormat:
         return self.spellings[-1]
 
     def head(self, spelling: Spelling, name: str) -> str:
-        """What a call says before its arguments."""
+        """The text of a call before its arguments."""
         written = json.dumps(name, ensure_ascii=False)[1:-1] if spelling is JSON_OBJECT else name
         return f"{spelling.before_name}{written}{spelling.before_arguments}"
 
@@ -99,7 +99,7 @@ class CallFormat:
         return f"{before}{(spelling.delimiter or self.delimiter).join(whole)}{after}"
 
 
-# In the order in which their signs are sought: the last two share their markers.
+# Formats are detected in this order, which matters because the last two share their markers.
 CALL_FORMATS = {
     "kimi_k2": CallFormat(
         signature="<|tool_calls_section_begin|>",

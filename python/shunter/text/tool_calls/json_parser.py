@@ -13,8 +13,8 @@ from shunter.text.tool_calls.parser import CallParser, NotACall
 
 # Models that were trained on several formats mix these up.
 ARGUMENT_KEYS = frozenset({"arguments", "parameters", "args", "input"})
-LABEL_KEYS = frozenset({"id", "type"})  # OpenAI's own fields, which say nothing of the arguments.
-MAX_HEAD_CHARACTERS = 2048  # Room for the longest name with every character escaped.
+LABEL_KEYS = frozenset({"id", "type"})  # These are OpenAI's own fields, and hold no arguments.
+MAX_HEAD_CHARACTERS = 2048  # This leaves room for the longest name with every character escaped.
 
 
 def _loosely(text: str) -> str:
@@ -43,7 +43,7 @@ def _arguments(value: Any) -> str:
 
 
 def _call_in_object(call: Any) -> tuple[str, str]:
-    """Any key that is not understood could be an argument, which must not be dropped."""
+    """Returns the name and the arguments. An unknown key could be an argument, so it voids the call."""
     if not isinstance(call, dict) or not isinstance(call.get("name"), str):
         raise NotACall
     keys = call.keys() - {"name"}

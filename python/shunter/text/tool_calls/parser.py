@@ -1,4 +1,4 @@
-"""What the parsers of JSON calls and of tag calls share."""
+"""The base of the parsers of JSON calls and of tag calls."""
 
 import re
 import uuid
@@ -10,7 +10,7 @@ from shunter.text.tool_calls.events import ArgumentText, CallClosed, CallEvent, 
 from shunter.text.tool_calls.formats import CallFormat
 from shunter.text.tool_calls.tools import NAME, Tools
 
-# What a slip in a tag leaves in a name or a key, as in `<parameter="city">` or `<function=f/>`.
+# This matches what a mistyped tag leaves in a name or a key, as in `<parameter="city">` or `<function=f/>`.
 STRAY_PUNCTUATION = re.compile(r"""=|\A[\s"'/]|[\s"'/]\Z""")
 _COUNTED = re.compile(r"(.+)[:_.-]([0-9]{1,9})")
 
@@ -27,7 +27,7 @@ class BrokenCall(NotACall):
 class CallParser(ABC):
     """Reads the calls of one answer.
 
-    If a grammar holds them (`constrained`), a call is reported as it is written. Otherwise any character could
+    Under a grammar (`constrained`), a call is reported as it is written. Otherwise any character could
     still spoil it, so it is reported once it is whole. `forced` says that the grammar holds every tool to
     its schema, and not only the strict ones. With `offered_only`, a name must be one of `tools`.
     """
@@ -48,12 +48,12 @@ class CallParser(ABC):
         self._guided = constrained
         self._forced = forced
         self._offered_only = offered_only or constrained
-        self._counts: set[int] = set()  # In the ids so far.
-        self._next_count = 0  # Above all of those.
+        self._counts: set[int] = set()  # These are the counts in the call ids so far.
+        self._next_count = 0  # This exceeds every count so far.
 
     @property
     def triggers(self) -> tuple[str, ...]:
-        """Where `read` takes over from the content."""
+        """The markers at which content ends and `read` takes over."""
         return self._format.openers
 
     @abstractmethod
@@ -91,7 +91,7 @@ class CallParser(ABC):
         self._report(ArgumentText(text))
 
     def _check(self, written: str, arguments: str) -> tuple[str, int]:
-        """For a call that no grammar has held."""
+        """Validates a call that no grammar has constrained, and returns its name and count."""
         if (found := self._identify(written)) is None:
             raise NotACall
         tool = self._tools.get(found[0])

@@ -42,10 +42,10 @@ class CallExtractor:
         self.markers = (*self._parser.triggers, *calls.section)
         self._scanner = StopStrings(self.markers)
         self._pieces: list[Piece] = []
-        self.before = ""  # The last piece of text outside a call.
+        self.before = ""  # This is the last piece of text outside a call.
         self._cursor = Cursor()
         self._reading: Reading[None] | None = None
-        self._reported = False  # Of the call in progress.
+        self._reported = False  # An event of the call in progress has been reported.
 
     @property
     def idle(self) -> bool:

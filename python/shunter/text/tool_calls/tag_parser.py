@@ -24,7 +24,7 @@ class TagCallParser(CallParser):
 
     @property
     def _starts(self) -> tuple[str, ...]:
-        """Qwen3-Coder often leaves the opener out."""
+        """The texts that can start a call. Qwen3-Coder often leaves the opener out."""
         return tuple(filter(None, (*self._format.openers, self._format.spellings[0].before_name)))
 
     @property
@@ -77,7 +77,7 @@ class TagCallParser(CallParser):
             raise BrokenCall
 
     def _read_arguments(self, cursor: Cursor, name: str, send: Sink, *, constrained: bool) -> Reading[bool]:
-        """Sends their JSON, all but the closing brace. Returns whether their values show no damage."""
+        """Sends the arguments' JSON, all but the closing brace. Returns whether the values are intact."""
         tags, tool = self._tags, self._tools.get(name)
         parameters = tool.parameters if tool else Schema({})
         held = constrained and tool is not None and (tool.strict or self._forced)
@@ -104,12 +104,12 @@ class TagCallParser(CallParser):
         return verdicts <= ({Markup.TEXT, Markup.TEXT_UNLESS_A_KEY_IS_MISSING} if complete else {Markup.TEXT})
 
     def _read_value(self, cursor: Cursor, value: Value, *, constrained: bool) -> Reading[None]:
-        """Finds the tag that ends a value. Under a grammar it must be the one that `tag_grammar` takes."""
+        """Finds the tag that ends a value. Under a grammar it must be the one that TagGrammar takes."""
         tags = self._tags
         begin, end = tags.parent
         successors = (tags.before_key, end, self._format.closer)
         quoting = quoted = False  # The value quotes a call, on lines of its own.
-        unclosed = 0  # Elements that the value has opened.
+        unclosed = 0  # This counts the elements that the value has opened.
         while tag := (yield from cursor.until((tags.stem, tags.after_value, begin, end), value.add)):
             cursor.skip(len(tag))
             starts_line = value.last.endswith(tags.padding)

@@ -89,7 +89,7 @@ class Value:
 
     def __init__(self, schema: Schema | None, padding: str, send: Sink, *, is_json: bool) -> None:
         self.padded = False
-        self.last = ""  # The last character so far, padding included.
+        self.last = ""  # This is the last character so far, padding included.
         self._schema = schema
         self._padding = padding
         self._send = send
@@ -97,7 +97,7 @@ class Value:
         self._is_string = False
         self._start = ""
         self._pieces: list[str] = []
-        self._withheld = ""  # It is padding if the value ends after it.
+        self._withheld = ""  # This text is padding if the value ends after it.
 
     def add(self, text: str) -> None:
         first, self.last = not self.last, text[-1]

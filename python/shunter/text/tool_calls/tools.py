@@ -34,11 +34,11 @@ class Tool:
     strict: bool
 
 
-Tools = Mapping[str, Tool]  # By name.
+Tools = Mapping[str, Tool]  # The keys are the tools' names.
 
 
 def read_tools(tools: Sequence[JsonObject]) -> Tools:
-    """Also checks them. A template gets them as they were sent, since it prints their fields in order."""
+    """Parses and checks `tools`. A template gets them as sent, since it prints their fields in order."""
     if len(tools) > MAX_TOOLS:
         raise InvalidInput(f"there are {len(tools)} tools, but the limit is {MAX_TOOLS}")
     found = {}
