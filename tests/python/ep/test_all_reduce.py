@@ -4,14 +4,14 @@ import pytest
 import torch
 
 import ep_scenarios
-from ep_ranks import PATIENCE, in_processes, in_threads, thread_groups
+from ep_ranks import WAIT_SECONDS, in_processes, in_threads, thread_groups
 from shunter import InvalidInput, ep
 
 HIDDEN = 200
 
 
 def all_reduces(ranks, device="cpu", **options):
-    options = {"hidden": HIDDEN, "max_tokens": 12, "one_shot_tokens": 4, "timeout": PATIENCE} | options
+    options = {"hidden": HIDDEN, "max_tokens": 12, "one_shot_tokens": 4, "timeout": WAIT_SECONDS} | options
     groups = thread_groups(ranks, device, **({"sms": 8} if device == "cuda" else {}))
     return in_threads(lambda group: ep.AllReduce(group, **options), groups)
 

@@ -32,7 +32,7 @@ def next_frame(response):
 
 
 def ask_decoder(pair, length):
-    """In the router's place."""
+    """Calls a replica as a router would."""
     body = SEEDED | {"prompt": [length % 200] * length}
     return closing(pair.decoder.begin(protocol.PREFIX + COMPLETIONS, body, SECRET))
 
@@ -87,7 +87,7 @@ def test_a_client_that_leaves_before_or_during_the_transfer_frees_both_sides(pai
     assert pair.decoder.metric("generation_tokens_total") == generated
 
 
-def test_a_refused_order_can_be_made_anew_and_an_unfilled_one_ends_in_an_error(pair):
+def test_a_refused_prefill_request_can_be_reissued_and_an_unserved_one_times_out(pair):
     with ask_decoder(pair, 90) as connection:
         response = connection.getresponse()
         first = next_frame(response)

@@ -6,7 +6,7 @@ import json
 import pytest
 from aiohttp import web
 
-from fake_replicas import FILLER, in_world, parse_events, until
+from fake_replicas import FILLER, in_cluster, parse_events, until
 from serving import CHAT, COMPLETIONS
 from shunter.http.errors import OPENAI_ERRORS, ApiError
 
@@ -14,10 +14,10 @@ ANSWER = (200, [1, 2, 3])
 STREAM = (200, [1, 2, 3, "[DONE]"])
 
 
-@in_world
-async def test_every_order_of_a_request_is_filled(world):
-    prefiller, decoder = await world.prefiller(), await world.decoder(None, None, "preempt")
-    router = await world.router(prefiller, decoder)
+@in_cluster
+async def test_every_sequence_of_a_request_is_prefilled(cluster):
+    prefiller, decoder = await cluster.prefiller(), await cluster.decoder(None, None, "preempt")
+    router = await cluster.router(prefiller, decoder)
     assert await router.ask() == ANSWER
     assert await router.ask(stream=True, n=3) == STREAM
     assert await router.ask(stream=True) == STREAM
@@ -27,10 +27,10 @@ async def test_every_order_of_a_request_is_filled(world):
     assert await router.metric('router_retries_total{role="prefill"}') == 0
 
 
-@in_world
-async def test_only_the_body_and_a_digest_of_the_key_reach_the_decoder(world):
-    prefiller, decoder = await world.prefiller(secret="inner"), await world.decoder(secret="inner")
-    router = await world.router(prefiller, decoder, api_keys=["outer"], cluster_secret="inner")
+@in_cluster
+async def test_only_the_body_and_a_digest_of_the_key_reach_the_decoder(cluster):
+    prefiller, decoder = await cluster.prefiller(secret="inner"), await cluster.decoder(secret="inner")
+    router = await cluster.router(prefiller, decoder, api_keys=["outer"], cluster_secret="inner")
     assert (await router.refusal())[0] == 401
     body = b'{ "prompt" : [7],"unknown":1e3}'
     headers = {"Authorization": "Bearer outer", "X-Mine": "mine", "Cookie": "mine=1"}
@@ -43,22 +43,22 @@ async def test_only_the_body_and_a_digest_of_the_key_reach_the_decoder(world):
         assert reply.status == 404
 
 
-@in_world
-async def test_redirects_and_proxy_variables_are_ignored(world, monkeypatch):
-    bystander = await world.decoder()
+@in_cluster
+async def test_redirects_and_proxy_variables_are_ignored(cluster, monkeypatch):
+    bystander = await cluster.decoder()
     monkeypatch.setenv("http_proxy", bystander.url)
     monkeypatch.setenv("no_proxy", "")
     redirect = web.Response(status=307, headers={"Location": f"{bystander.url}/internal{COMPLETIONS}"})
-    router = await world.router(await world.prefiller(), await world.decoder(redirect))
+    router = await cluster.router(await cluster.prefiller(), await cluster.decoder(redirect))
     status, message = await router.refusal()
     assert (status, "HTTP 307" in message) == (503, True)
     assert (bystander.polls, bystander.requests) == (0, [])
 
 
-@in_world
-async def test_models_come_from_the_decoders(world):
-    decoders = [await world.decoder(model="a/b", max_model_len=length) for length in (900, 700)]
-    router = await world.router(await world.prefiller(), *decoders)
+@in_cluster
+async def test_models_come_from_the_decoders(cluster):
+    decoders = [await cluster.decoder(model="a/b", max_model_len=length) for length in (900, 700)]
+    router = await cluster.router(await cluster.prefiller(), *decoders)
     async with router.session.get("/v1/models") as reply:
         (card,) = (await reply.json())["data"]
     assert (card["id"], card["max_model_len"]) == ("a/b", 700)
@@ -68,12 +68,12 @@ async def test_models_come_from_the_decoders(world):
         assert (reply.status, (await reply.json())["error"]["code"]) == (404, "model_not_found")
 
 
-@in_world
-async def test_the_context_is_no_longer_than_the_longest_prefillers(world):
-    prefillers = [await world.prefiller(max_model_len=length) for length in (3, 4)]
-    other_model = await world.prefiller(settings=["layers 9"])
-    decoder = await world.decoder()
-    router = await world.router(*prefillers, other_model, decoder)
+@in_cluster
+async def test_the_context_is_no_longer_than_the_longest_prefillers(cluster):
+    prefillers = [await cluster.prefiller(max_model_len=length) for length in (3, 4)]
+    other_model = await cluster.prefiller(settings=["layers 9"])
+    decoder = await cluster.decoder()
+    router = await cluster.router(*prefillers, other_model, decoder)
     async with router.session.get("/v1/models/m") as reply:
         assert (await reply.json())["max_model_len"] == 4
     status, body = await router.ask([1, 2, 3, 4])
@@ -81,25 +81,25 @@ async def test_the_context_is_no_longer_than_the_longest_prefillers(world):
         400,
         "there are 4 tokens to prefill, but the prefillers' maximum context length is 4, output included",
     )
-    assert world.accepted == []
+    assert cluster.accepted == []
 
 
-@in_world
-async def test_a_decoders_verdict_on_a_request_is_passed_on(world):
-    verdict = ApiError(400, "too long", param="prompt", code="context_length_exceeded")
-    first, second = await world.decoder(verdict), await world.decoder()
-    router = await world.router(await world.prefiller(), first, second)
-    assert await router.ask(stream=True) == (400, json.loads(OPENAI_ERRORS.body(verdict)))
+@in_cluster
+async def test_a_decoders_refusal_of_a_request_is_passed_on(cluster):
+    refusal_error = ApiError(400, "too long", param="prompt", code="context_length_exceeded")
+    first, second = await cluster.decoder(refusal_error), await cluster.decoder()
+    router = await cluster.router(await cluster.prefiller(), first, second)
+    assert await router.ask(stream=True) == (400, json.loads(OPENAI_ERRORS.body(refusal_error)))
     assert second.requests == []
     assert await router.metric('router_requests_total{outcome="refused"}') == 1
 
 
-@in_world
-async def test_a_client_that_leaves_closes_both_upstream_requests(world):
-    prefiller, decoder = await world.prefiller(asyncio.Event()), await world.decoder()
-    router = await world.router(prefiller, decoder)
+@in_cluster
+async def test_a_client_that_leaves_closes_both_upstream_requests(cluster):
+    prefiller, decoder = await cluster.prefiller(asyncio.Event()), await cluster.decoder()
+    router = await cluster.router(prefiller, decoder)
     asking = router.ask(stream=True)
-    await until(lambda: world.accepted)
+    await until(lambda: cluster.accepted)
     asking.cancel()
     await until(lambda: (prefiller.cancelled, decoder.cancelled) == (1, 1))
     assert decoder.reorders == 0
@@ -107,20 +107,20 @@ async def test_a_client_that_leaves_closes_both_upstream_requests(world):
     assert await router.metric("router_requests_running") == 0
 
 
-@in_world
-async def test_a_client_that_stops_reading_holds_up_no_order_and_no_place(world):
-    prefiller, decoder = await world.prefiller(), await world.decoder(15, max_num_seqs=1)
-    router = await world.router(prefiller, decoder)
+@in_cluster
+async def test_a_client_that_stops_reading_holds_up_no_prefill_and_no_slot(cluster):
+    prefiller, decoder = await cluster.prefiller(), await cluster.decoder(15, max_num_seqs=1)
+    router = await cluster.router(prefiller, decoder)
     async with router.post(stream=True) as stalled:
         await until(lambda: len(prefiller.bodies) == 2)
         assert await router.ask() == ANSWER
         assert parse_events(await stalled.read()) == [1, *[FILLER] * 15 * 16, 2, 3, "[DONE]"]
 
 
-@in_world
-async def test_a_client_that_falls_too_far_behind_loses_its_request(world):
-    decoder = await world.decoder(100)
-    router = await world.router(await world.prefiller(), decoder)
+@in_cluster
+async def test_a_client_that_falls_too_far_behind_loses_its_request(cluster):
+    decoder = await cluster.decoder(100)
+    router = await cluster.router(await cluster.prefiller(), decoder)
     async with router.post(stream=True) as stalled:
         await until(lambda: decoder.cancelled)
         await router.reaches("router_requests_running", 0)
@@ -129,21 +129,21 @@ async def test_a_client_that_falls_too_far_behind_loses_its_request(world):
     assert set(middle) <= {FILLER}
 
 
-@in_world
-async def test_a_fill_may_outlast_its_answer_but_not_for_ever(world):
-    prefiller = await world.prefiller()
+@in_cluster
+async def test_a_prefill_call_may_outlast_its_response_but_not_for_ever(cluster):
+    prefiller = await cluster.prefiller()
     prefiller.before_reporting = asyncio.Event()
-    router = await world.router(prefiller, await world.decoder(), health_timeout=1)
+    router = await cluster.router(prefiller, await cluster.decoder(), health_timeout=1)
     assert await router.ask() == ANSWER
     await prefiller.polled()
     assert (prefiller.load, prefiller.cancelled) == (3, 0)
     await until(lambda: prefiller.cancelled)
 
 
-@in_world
-async def test_a_cached_prefix_outweighs_a_shorter_queue_but_not_a_much_shorter_one(world):
-    warm, cold = await world.prefiller(), await world.prefiller()
-    router = await world.router(warm, cold, await world.decoder())
+@in_cluster
+async def test_a_cached_prefix_outweighs_a_shorter_queue_but_not_a_much_shorter_one(cluster):
+    warm, cold = await cluster.prefiller(), await cluster.prefiller()
+    router = await cluster.router(warm, cold, await cluster.decoder())
     prompt = list(range(640))
 
     async def chosen(queued):
@@ -162,37 +162,37 @@ async def test_a_cached_prefix_outweighs_a_shorter_queue_but_not_a_much_shorter_
     assert await chosen(0) is cold  # The new process has nothing cached.
 
 
-@in_world
-async def test_a_burst_between_polls_is_spread_by_tokens_and_by_sequences(world):
-    prefillers = [await world.prefiller(*[asyncio.Event()] * 9) for _ in range(2)]
-    decoders = [await world.decoder() for _ in range(2)]
-    router = await world.router(*prefillers, *decoders, poll_seconds=60, health_timeout=600)
+@in_cluster
+async def test_a_burst_between_polls_is_spread_by_tokens_and_by_sequences(cluster):
+    prefillers = [await cluster.prefiller(*[asyncio.Event()] * 9) for _ in range(2)]
+    decoders = [await cluster.decoder() for _ in range(2)]
+    router = await cluster.router(*prefillers, *decoders, poll_seconds=60, health_timeout=600)
     asking = []
     for length, n in ((60, 1), (10, 3), (10, 1), (10, 1)):
-        accepted = len(world.accepted) + n
+        accepted = len(cluster.accepted) + n
         asking.append(router.ask([1] * length, n=n))
-        await until(lambda accepted=accepted: len(world.accepted) == accepted)
+        await until(lambda accepted=accepted: len(cluster.accepted) == accepted)
     assert [prefiller.load for prefiller in prefillers] == [60, 50]
     assert [decoder.load for decoder in decoders] == [3, 3]
     for task in asking:
         task.cancel()
 
 
-@in_world
-async def test_a_prompt_goes_to_a_prefiller_that_is_long_enough(world):
-    short, long = await world.prefiller(max_model_len=3), await world.prefiller()
+@in_cluster
+async def test_a_prompt_goes_to_a_prefiller_that_is_long_enough(cluster):
+    short, long = await cluster.prefiller(max_model_len=3), await cluster.prefiller()
     long.foreign_load = 1000
-    router = await world.router(short, long, await world.decoder())
+    router = await cluster.router(short, long, await cluster.decoder())
     assert await router.ask() == ANSWER
     assert short.bodies == []
 
 
 @pytest.mark.parametrize(("status", "options"), [({"max_num_seqs": 1}, {}), ({}, {"max_batch_size": 1})])
-@in_world
-async def test_requests_over_the_cap_wait_in_order_in_a_bounded_queue(world, status, options):
+@in_cluster
+async def test_requests_over_the_cap_wait_in_order_in_a_bounded_queue(cluster, status, options):
     release = asyncio.Event()
-    decoder = await world.decoder(release, **status)
-    router = await world.router(await world.prefiller(), decoder, max_waiting_requests=3, **options)
+    decoder = await cluster.decoder(release, **status)
+    router = await cluster.router(await cluster.prefiller(), decoder, max_waiting_requests=3, **options)
     asking = [router.ask([0])]
     await until(lambda: decoder.load)
     for number in (1, 2, 3):
@@ -211,12 +211,14 @@ async def test_requests_over_the_cap_wait_in_order_in_a_bounded_queue(world, sta
     assert decoder.peak == 1
 
 
-@in_world
-async def test_another_routers_requests_count_towards_the_cap(world):
-    decoder = await world.decoder()
+@in_cluster
+async def test_another_routers_requests_count_towards_the_cap(cluster):
+    decoder = await cluster.decoder()
     decoder.foreign_load = 8
-    prefiller = await world.prefiller()
-    hasty, patient = [await world.router(prefiller, decoder, queue_timeout=seconds) for seconds in (0.05, 60)]
+    prefiller = await cluster.prefiller()
+    hasty, patient = [
+        await cluster.router(prefiller, decoder, queue_timeout=seconds) for seconds in (0.05, 60)
+    ]
     asking = patient.ask()
     assert await hasty.refusal() == (503, "every decoder stayed full for 0.05 s")
     await patient.reaches("router_requests_waiting", 1)
@@ -224,11 +226,11 @@ async def test_another_routers_requests_count_towards_the_cap(world):
     assert await asking == ANSWER
 
 
-@in_world
-async def test_routers_agree_on_the_replicas_wanted(world):
-    prefiller = await world.prefiller(filled_tokens=5000, busy_seconds=5)
-    decoders = [await world.decoder() for _ in range(2)]
-    routers = [await world.router(prefiller, *decoders, prefill_utilization=0.5) for _ in range(2)]
+@in_cluster
+async def test_routers_agree_on_the_replicas_wanted(cluster):
+    prefiller = await cluster.prefiller(filled_tokens=5000, busy_seconds=5)
+    decoders = [await cluster.decoder() for _ in range(2)]
+    routers = [await cluster.router(prefiller, *decoders, prefill_utilization=0.5) for _ in range(2)]
     assert [await routers[0].metric(f"{role}_wanted") for role in ("prefillers", "decoders")] == [1, 1]
     prefiller.foreign_load = 90_000
     decoders[0].foreign_load, decoders[1].foreign_load = 12, 8
@@ -242,11 +244,11 @@ async def test_routers_agree_on_the_replicas_wanted(world):
     await until(lambda: routers[0].metric("router_input_tokens_per_second"))
 
 
-@in_world
-async def test_a_drain_finishes_what_it_can_and_ends_the_rest_with_an_error(world):
+@in_cluster
+async def test_a_drain_finishes_what_it_can_and_ends_the_rest_with_an_error(cluster):
     release = asyncio.Event()
-    decoder = await world.decoder(release, asyncio.Event())
-    router = await world.router(await world.prefiller(), decoder)
+    decoder = await cluster.decoder(release, asyncio.Event())
+    router = await cluster.router(await cluster.prefiller(), decoder)
     async with router.post(stream=True) as quick, router.post(stream=True) as slow:
         router.lifecycle.drain()
         assert await router.refusal() == (503, "the server is shutting down")

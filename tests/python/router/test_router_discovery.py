@@ -12,8 +12,8 @@ import pytest
 from aiohttp import web
 
 from commands import failure, run
-from fake_replicas import Decoder, in_world, until
-from serving import COMPLETIONS, PATIENCE, read_events, route, wait_for
+from fake_replicas import Decoder, in_cluster, until
+from serving import COMPLETIONS, WAIT_SECONDS, read_events, route, wait_for
 from shunter import _core
 from shunter.router.addresses import parse_address, read_replicas_file
 
@@ -82,12 +82,12 @@ def test_a_bad_file_is_named_with_its_fault(tmp_path, content, cause):
     assert "hush" not in str(raised.value)
 
 
-@in_world
-async def test_replicas_join_and_leave_through_the_file(world, tmp_path, caplog):
+@in_cluster
+async def test_replicas_join_and_leave_through_the_file(cluster, tmp_path, caplog):
     release = asyncio.Event()
-    prefiller, old, new = await world.prefiller(), await world.decoder(release), await world.decoder()
+    prefiller, old, new = await cluster.prefiller(), await cluster.decoder(release), await cluster.decoder()
     path = write_list(tmp_path / "replicas.json")
-    router = await world.router(replicas_file=path)
+    router = await cluster.router(replicas_file=path)
     assert await router.refusal() == (
         503,
         "no prefiller is healthy (none is listed); no decoder is healthy (none is listed)",
@@ -115,9 +115,9 @@ async def test_replicas_join_and_leave_through_the_file(world, tmp_path, caplog)
     assert caplog.text.count("truncated") == 1
 
 
-@in_world
-async def test_a_name_stands_for_its_addresses_as_they_change(world, monkeypatch, caplog):
-    decoder = await world.decoder()
+@in_cluster
+async def test_a_name_stands_for_its_addresses_as_they_change(cluster, monkeypatch, caplog):
+    decoder = await cluster.decoder()
     answer, lookups = ["127.0.0.1"], []
 
     def resolve(host, port, *_, **__):
@@ -128,7 +128,9 @@ async def test_a_name_stands_for_its_addresses_as_they_change(world, monkeypatch
         return [(socket.AF_INET, socket.SOCK_STREAM, 6, "", (address, port)) for address in answer]
 
     monkeypatch.setattr(socket, "getaddrinfo", resolve)
-    router = await world.router(await world.prefiller(), decode=[f"dns+http://decoders.test:{decoder.port}"])
+    router = await cluster.router(
+        await cluster.prefiller(), decode=[f"dns+http://decoders.test:{decoder.port}"]
+    )
     assert await router.ask() == ANSWER
     answer = socket.EAI_AGAIN
     lookups.clear()
@@ -142,23 +144,23 @@ async def test_a_name_stands_for_its_addresses_as_they_change(world, monkeypatch
     await router.has(1, "decode", "down")
 
 
-@in_world
-async def test_a_process_with_two_addresses_counts_once(world):
-    decoder = await world.decoder()
+@in_cluster
+async def test_a_process_with_two_addresses_counts_once(cluster):
+    decoder = await cluster.decoder()
     decoder.foreign_load = 16
     urls = [decoder.url, f"{decoder.url}/v1", f"http://localhost:{decoder.port}"]
-    router = await world.router(await world.prefiller(), decode=urls)
+    router = await cluster.router(await cluster.prefiller(), decode=urls)
     await router.has(0, "decode", "down")
     assert await router.metric("decoders_wanted") == 2
 
 
-@in_world
-async def test_replicas_that_drain_finish_their_work_and_get_no_more(world):
+@in_cluster
+async def test_replicas_that_drain_finish_their_work_and_get_no_more(cluster):
     release = asyncio.Event()
-    prefiller, decoder = await world.prefiller(release), await world.decoder()
-    router = await world.router(prefiller, decoder)
+    prefiller, decoder = await cluster.prefiller(release), await cluster.decoder()
+    router = await cluster.router(prefiller, decoder)
     asking = router.ask()
-    await until(lambda: world.accepted)
+    await until(lambda: cluster.accepted)
     for fake in (prefiller, decoder):
         fake.status["draining"] = True
         await router.has(1, fake.ROLE, "draining")
@@ -178,17 +180,17 @@ class Stranger(Decoder):
         return web.Response(text=f"<html>{request.headers}")
 
 
-@in_world
-async def test_a_replica_that_is_not_what_it_should_be_is_named_once(world, caplog):
+@in_cluster
+async def test_a_replica_that_is_not_what_it_should_be_is_named_once(cluster, caplog):
     caplog.set_level(logging.INFO, "shunter")
-    prefiller = await world.prefiller()
+    prefiller = await cluster.prefiller()
     causes = {
         prefiller: "it has --role prefill, but is listed under decode",
-        await world.decoder(secret="other"): "it refuses the router's cluster secret",
-        await world.start(Combined(world)): "it was not started with --role decode",
-        await world.start(Stranger(world)): "its answer is not that of a Shunter replica",
+        await cluster.decoder(secret="other"): "it refuses the router's cluster secret",
+        await cluster.start(Combined(cluster)): "it was not started with --role decode",
+        await cluster.start(Stranger(cluster)): "its answer is not that of a Shunter replica",
     }
-    router = await world.router(prefiller, decode=[fake.url for fake in causes], cluster_secret="hush")
+    router = await cluster.router(prefiller, decode=[fake.url for fake in causes], cluster_secret="hush")
     for _ in range(3):
         await prefiller.polled()
     _, message = await router.refusal()
@@ -200,11 +202,11 @@ async def test_a_replica_that_is_not_what_it_should_be_is_named_once(world, capl
     assert await router.health() == NOT_READY
 
 
-@in_world
-async def test_only_replicas_with_equal_settings_are_paired(world):
-    odd, even = await world.prefiller(settings=BFLOAT16), await world.prefiller()
-    lonely, decoder = await world.decoder(settings=["layers 3"]), await world.decoder()
-    router = await world.router(odd, even, lonely, decoder)
+@in_cluster
+async def test_only_replicas_with_equal_settings_are_paired(cluster):
+    odd, even = await cluster.prefiller(settings=BFLOAT16), await cluster.prefiller()
+    lonely, decoder = await cluster.decoder(settings=["layers 3"]), await cluster.decoder()
+    router = await cluster.router(odd, even, lonely, decoder)
     assert [await router.ask(), await router.ask()] == [ANSWER, ANSWER]
     assert odd.bodies == lonely.bodies == []
     await router.has(1, "prefill", "unmatched")
@@ -220,19 +222,19 @@ async def test_only_replicas_with_equal_settings_are_paired(world):
     )
 
 
-@in_world
-async def test_a_mismatch_ends_the_command_unless_another_replica_may_come(world, tmp_path):
-    prefiller, decoder = await world.prefiller(settings=BFLOAT16), await world.decoder()
+@in_cluster
+async def test_a_mismatch_ends_the_command_unless_another_replica_may_come(cluster, tmp_path):
+    prefiller, decoder = await cluster.prefiller(settings=BFLOAT16), await cluster.decoder()
     flags = ["route", "--port", 0, "--prefill", prefiller.url, "--decode", decoder.url]
     result = await asyncio.to_thread(run, *flags)
     message = result.stderr.splitlines()[-1]
     assert (result.returncode, message[:7]) == (1, "error: ")
     assert all(part in message for part in (prefiller.url, decoder.url, "kv_cache_dtype bfloat16", "fp8"))
-    router = await world.router(prefiller, decoder, replicas_file=write_list(tmp_path / "empty.json"))
+    router = await cluster.router(prefiller, decoder, replicas_file=write_list(tmp_path / "empty.json"))
     assert "do not match" in (await router.refusal())[1]
-    late = await world.prefiller()
+    late = await cluster.prefiller()
     await late.kill()
-    router = await world.router(prefiller, late, decoder)
+    router = await cluster.router(prefiller, late, decoder)
     assert "do not match" in (await router.refusal())[1]
     await late.start()
     await router.has(1, "decode", "healthy")
@@ -251,10 +253,13 @@ def test_bad_flags_end_the_command(flags, message):
     assert message in failure("route", "--port", 0, *flags)
 
 
-@in_world
-async def test_the_command_reads_its_secrets_survives_a_suspension_and_drains(world):
+@in_cluster
+async def test_the_command_reads_its_secrets_survives_a_suspension_and_drains(cluster):
     release, loop = asyncio.Event(), asyncio.get_running_loop()
-    prefiller, decoder = await world.prefiller(secret="inner"), await world.decoder(release, secret="inner")
+    prefiller, decoder = (
+        await cluster.prefiller(secret="inner"),
+        await cluster.decoder(release, secret="inner"),
+    )
     flags = ["--prefill", prefiller.url, "--decode", decoder.url, "--health-timeout", 1]
 
     def use():
@@ -270,6 +275,6 @@ async def test_the_command_reads_its_secrets_survives_a_suspension_and_drains(wo
                 wait_for(lambda: router.fetch("/health")[0] == 503, "the drain")
                 loop.call_soon_threadsafe(release.set)
                 assert list(events) == [4, "[DONE]"]
-            assert router.process.wait(PATIENCE) == 0
+            assert router.process.wait(WAIT_SECONDS) == 0
 
     await asyncio.to_thread(use)

@@ -12,7 +12,7 @@ import ssl
 import pytest
 from aiohttp import web
 
-from fake_replicas import in_world, parse_events, until
+from fake_replicas import in_cluster, parse_events, until
 from shunter.http.errors import OPENAI_ERRORS, ApiError
 from shunter.http.protocol import Failure
 
@@ -26,21 +26,21 @@ def failure(status, message="broken"):
 
 
 @pytest.mark.parametrize("status", [400, 429, 500, 503])
-@in_world
-async def test_a_refused_order_goes_elsewhere_as_it_is(world, status):
-    refusing, willing = await world.prefiller(ApiError(status, "no")), await world.prefiller()
-    decoder = await world.decoder()
-    router = await world.router(refusing, willing, decoder)
+@in_cluster
+async def test_a_refused_prefill_request_goes_elsewhere_as_it_is(cluster, status):
+    refusing, willing = await cluster.prefiller(ApiError(status, "no")), await cluster.prefiller()
+    decoder = await cluster.decoder()
+    router = await cluster.router(refusing, willing, decoder)
     assert await router.ask() == ANSWER
     assert (refusing.bodies, decoder.reorders) == (willing.bodies, 0)
     assert await router.metric('router_retries_total{role="prefill"}') == 1
 
 
-@in_world
-async def test_replicas_that_refuse_connections_are_down_at_once_and_cost_no_attempt(world):
-    dead = [await start() for start in (world.prefiller, world.decoder) for _ in range(4)]
-    decoder = await world.decoder()
-    router = await world.router(*dead, await world.prefiller(), decoder, **NO_MORE_POLLS)
+@in_cluster
+async def test_replicas_that_refuse_connections_are_down_at_once_and_cost_no_attempt(cluster):
+    dead = [await start() for start in (cluster.prefiller, cluster.decoder) for _ in range(4)]
+    decoder = await cluster.decoder()
+    router = await cluster.router(*dead, await cluster.prefiller(), decoder, **NO_MORE_POLLS)
     for fake in dead:
         await fake.kill()
     assert await router.ask() == ANSWER
@@ -61,10 +61,10 @@ async def test_replicas_that_refuse_connections_are_down_at_once_and_cost_no_att
         ),
     ],
 )
-@in_world
-async def test_a_failed_connection_is_explained_without_its_address(world, monkeypatch, error, reason):
-    prefiller = await world.prefiller()
-    router = await world.router(prefiller, await world.decoder(), **NO_MORE_POLLS)
+@in_cluster
+async def test_a_failed_connection_is_explained_without_its_address(cluster, monkeypatch, error, reason):
+    prefiller = await cluster.prefiller()
+    router = await cluster.router(prefiller, await cluster.decoder(), **NO_MORE_POLLS)
     loop = asyncio.get_running_loop()
     connect = loop.sock_connect
 
@@ -77,33 +77,36 @@ async def test_a_failed_connection_is_explained_without_its_address(world, monke
     assert await router.refusal() == (503, f"prefill failed: {prefiller.name}: cannot connect: {reason}")
 
 
-@in_world
-async def test_the_addresses_in_an_efa_error_reach_no_client(world):
+@in_cluster
+async def test_the_addresses_in_an_efa_error_reach_no_client(cluster):
     hosts = "My EFA addr: [fe80::1]:0:7 My host id: i-01 Peer EFA addr: [fe80::2]:0:8 Peer host id: N/A"
-    prefiller = await world.prefiller("fail", "fail", "fail")
+    prefiller = await cluster.prefiller("fail", "fail", "fail")
     prefiller.cause = f"the fabric reported: No route (Unreachable remote {hosts})"
-    router = await world.router(prefiller, await world.decoder())
+    router = await cluster.router(prefiller, await cluster.decoder())
     message = f"prefill failed: {prefiller.name}: the fabric reported: No route (Unreachable remote)"
     assert await router.refusal() == (503, message)
 
 
 @pytest.mark.parametrize("fault", ["fail", "die", "a proxy's error"])
-@in_world
-async def test_an_order_that_may_have_been_accepted_is_renewed(world, fault):
-    faulty = await world.prefiller(fault if fault in ("fail", "die") else web.Response(status=504))
-    sound, decoder = await world.prefiller(), await world.decoder()
+@in_cluster
+async def test_a_prefill_request_that_may_have_been_accepted_is_reissued(cluster, fault):
+    faulty = await cluster.prefiller(fault if fault in ("fail", "die") else web.Response(status=504))
+    sound, decoder = await cluster.prefiller(), await cluster.decoder()
     sound.foreign_load = 1000
-    router = await world.router(faulty, sound, decoder)
+    router = await cluster.router(faulty, sound, decoder)
     assert await router.ask(stream=True) == STREAM
     assert (len(faulty.bodies), len(sound.bodies), decoder.reorders) == (1, 1, 1)
     assert faulty.bodies != sound.bodies
 
 
-@in_world
-async def test_the_last_attempt_succeeds_if_its_kv_arrived(world):
+@in_cluster
+async def test_the_last_attempt_succeeds_if_its_kv_arrived(cluster):
     release = asyncio.Event()
-    prefiller, decoder = await world.prefiller("fail", "die", "deliver and die"), await world.decoder(release)
-    router = await world.router(prefiller, decoder)
+    prefiller, decoder = (
+        await cluster.prefiller("fail", "die", "deliver and die"),
+        await cluster.decoder(release),
+    )
+    router = await cluster.router(prefiller, decoder)
     asking = router.ask()
     await until(lambda: decoder.reorders == 3)
     await decoder.polled()
@@ -111,13 +114,13 @@ async def test_the_last_attempt_succeeds_if_its_kv_arrived(world):
     assert await asking == ANSWER
 
 
-@in_world
-async def test_a_late_failure_does_not_spend_the_order_that_followed_it(world):
+@in_cluster
+async def test_a_late_failure_does_not_spend_the_prefill_request_that_followed_it(cluster):
     report, fill = asyncio.Event(), asyncio.Event()
-    late, sound = await world.prefiller("deliver and die"), await world.prefiller(fill)
+    late, sound = await cluster.prefiller("deliver and die"), await cluster.prefiller(fill)
     late.before_reporting = report
-    decoder = await world.decoder("preempt")
-    router = await world.router(late, sound, decoder)
+    decoder = await cluster.decoder("preempt")
+    router = await cluster.router(late, sound, decoder)
     asking = router.ask()
     await until(lambda: sound.load)
     report.set()
@@ -126,12 +129,12 @@ async def test_a_late_failure_does_not_spend_the_order_that_followed_it(world):
     assert (await asking, decoder.reorders) == (ANSWER, 0)
 
 
-@in_world
-async def test_a_retry_goes_ahead_of_the_queue(world):
-    doomed = await world.decoder(asyncio.Event(), max_num_seqs=1)
+@in_cluster
+async def test_a_retry_goes_ahead_of_the_queue(cluster):
+    doomed = await cluster.decoder(asyncio.Event(), max_num_seqs=1)
     release = asyncio.Event()
-    survivor = await world.decoder(release, max_num_seqs=1)
-    router = await world.router(await world.prefiller(), doomed, survivor)
+    survivor = await cluster.decoder(release, max_num_seqs=1)
+    router = await cluster.router(await cluster.prefiller(), doomed, survivor)
     asking = []
     for number, gauge, value in ((0, "running", 1), (1, "running", 2), (2, "waiting", 1)):
         asking.append(router.ask([number]))
@@ -145,11 +148,11 @@ async def test_a_retry_goes_ahead_of_the_queue(world):
     assert [json.loads(body)["prompt"] for body in survivor.bodies] == [[1], [0], [2]]
 
 
-@in_world
-async def test_the_final_error_has_every_cause_and_no_secret(world):
-    prefiller = await world.prefiller("fail", "die", "fail", secret="hush")
-    decoder = await world.decoder(secret="hush")
-    router = await world.router(prefiller, decoder, cluster_secret="hush")
+@in_cluster
+async def test_the_final_error_has_every_cause_and_no_secret(cluster):
+    prefiller = await cluster.prefiller("fail", "die", "fail", secret="hush")
+    decoder = await cluster.decoder(secret="hush")
+    router = await cluster.router(prefiller, decoder, cluster_secret="hush")
     name = prefiller.name
     message = f"prefill failed: {name}: the link failed[secret]; {name}: its answer broke off"
     assert await router.refusal(stream=True) == (503, message)
@@ -161,10 +164,10 @@ async def test_the_final_error_has_every_cause_and_no_secret(world):
 @pytest.mark.parametrize(
     ("statuses", "expected"), [((400, 400), 400), ((429, 429), 429), ((400, 429), 503), ((404, 404), 503)]
 )
-@in_world
-async def test_a_status_is_kept_when_all_prefillers_agree(world, statuses, expected):
-    prefillers = [await world.prefiller(ApiError(status, f"said {status}")) for status in statuses]
-    router = await world.router(*prefillers, await world.decoder())
+@in_cluster
+async def test_a_status_is_kept_when_all_prefillers_agree(cluster, statuses, expected):
+    prefillers = [await cluster.prefiller(ApiError(status, f"said {status}")) for status in statuses]
+    router = await cluster.router(*prefillers, await cluster.decoder())
     status, message = await router.refusal()
     assert status == expected
     assert all(
@@ -172,49 +175,51 @@ async def test_a_status_is_kept_when_all_prefillers_agree(world, statuses, expec
     )
 
 
-@in_world
-async def test_a_prefill_that_fails_after_a_preemption_ends_the_stream(world):
-    prefiller = await world.prefiller("fail", "fail", None, "fail", "fail", None, None, ApiError(429, "full"))
-    router = await world.router(prefiller, await world.decoder("preempt", "preempt"))
-    assert await router.ask(stream=True) == STREAM  # Each of the two fills has its own three attempts.
+@in_cluster
+async def test_a_prefill_that_fails_after_a_preemption_ends_the_stream(cluster):
+    prefiller = await cluster.prefiller(
+        "fail", "fail", None, "fail", "fail", None, None, ApiError(429, "full")
+    )
+    router = await cluster.router(prefiller, await cluster.decoder("preempt", "preempt"))
+    assert await router.ask(stream=True) == STREAM  # Each of the two prefills has its own three attempts.
     status, (first, last) = await router.ask(stream=True)
     assert (status, first, last["error"]["code"]) == (200, 1, "queue_full")
 
 
 @pytest.mark.parametrize("fault", [ApiError(429, "full"), ApiError(503, "ending"), failure(500), "die"])
-@in_world
-async def test_a_decoder_that_fails_before_the_first_byte_is_replaced(world, fault):
-    faulty, sound = await world.decoder(fault), await world.decoder()
+@in_cluster
+async def test_a_decoder_that_fails_before_the_first_byte_is_replaced(cluster, fault):
+    faulty, sound = await cluster.decoder(fault), await cluster.decoder()
     sound.foreign_load = 5
-    router = await world.router(await world.prefiller(), faulty, sound)
+    router = await cluster.router(await cluster.prefiller(), faulty, sound)
     assert await router.ask() == ANSWER
     assert len(faulty.bodies) == 1
     assert await router.metric('router_retries_total{role="decode"}') == 1
 
 
-@in_world
-async def test_a_decoder_that_will_not_renew_an_order_is_replaced(world):
-    stubborn = await world.decoder()
+@in_cluster
+async def test_a_decoder_that_will_not_reissue_a_prefill_request_is_replaced(cluster):
+    stubborn = await cluster.decoder()
     stubborn.reorder_status = 500
-    router = await world.router(await world.prefiller("fail"), stubborn, await world.decoder())
+    router = await cluster.router(await cluster.prefiller("fail"), stubborn, await cluster.decoder())
     assert await router.ask() == ANSWER
     await until(lambda: stubborn.cancelled)
 
 
-@in_world
-async def test_a_request_tries_three_decoders(world):
-    decoders = [await world.decoder(ApiError(429, "full")) for _ in range(4)]
-    router = await world.router(await world.prefiller(), *decoders)
+@in_cluster
+async def test_a_request_tries_three_decoders(cluster):
+    decoders = [await cluster.decoder(ApiError(429, "full")) for _ in range(4)]
+    router = await cluster.router(await cluster.prefiller(), *decoders)
     assert (await router.refusal())[0] == 429
     assert [len(decoder.bodies) for decoder in decoders] == [1, 1, 1, 0]
 
 
-@in_world
-async def test_a_retry_waits_for_a_full_decoder_when_its_own_is_shutting_down(world):
-    ending = await world.decoder(None, ApiError(503, "bye", code="shutting_down"))
+@in_cluster
+async def test_a_retry_waits_for_a_full_decoder_when_its_own_is_shutting_down(cluster):
+    ending = await cluster.decoder(None, ApiError(503, "bye", code="shutting_down"))
     release = asyncio.Event()
-    full = await world.decoder(release, max_num_seqs=1)
-    router = await world.router(await world.prefiller(), ending, full, **NO_MORE_POLLS)
+    full = await cluster.decoder(release, max_num_seqs=1)
+    router = await cluster.router(await cluster.prefiller(), ending, full, **NO_MORE_POLLS)
     assert await router.ask() == ANSWER
     first = router.ask()
     await until(lambda: full.load)
@@ -225,21 +230,21 @@ async def test_a_retry_waits_for_a_full_decoder_when_its_own_is_shutting_down(wo
 
 
 @pytest.mark.parametrize(("fault", "cause"), [(failure(500), "broken"), ("die", "its answer broke off")])
-@in_world
-async def test_a_decoder_that_fails_in_mid_stream_gives_an_error_event(world, fault, cause):
-    faulty, spare = await world.decoder(fault), await world.decoder()
-    router = await world.router(await world.prefiller(), faulty, spare)
+@in_cluster
+async def test_a_decoder_that_fails_in_mid_stream_gives_an_error_event(cluster, fault, cause):
+    faulty, spare = await cluster.decoder(fault), await cluster.decoder()
+    router = await cluster.router(await cluster.prefiller(), faulty, spare)
     status, (first, last) = await router.ask(stream=True)
     assert (status, first, spare.bodies) == (200, 1, [])
     assert last["error"]["message"] == f"decode failed: {faulty.name}: {cause}"
 
 
-@in_world
-async def test_frozen_replicas_lose_their_work_and_come_back(world):
-    prefiller, decoder = await world.prefiller(), await world.decoder(asyncio.Event())
-    spares = await world.prefiller(), await world.decoder()
+@in_cluster
+async def test_frozen_replicas_lose_their_work_and_come_back(cluster):
+    prefiller, decoder = await cluster.prefiller(), await cluster.decoder(asyncio.Event())
+    spares = await cluster.prefiller(), await cluster.decoder()
     spares[0].foreign_load = spares[1].foreign_load = 5
-    router = await world.router(prefiller, decoder, *spares, health_timeout=1)
+    router = await cluster.router(prefiller, decoder, *spares, health_timeout=1)
     async with router.post(stream=True) as begun:
         decoder.awake.clear()
         assert await router.ask(stream=True) == (200, [1, 2, 3, "[DONE]"])
@@ -254,21 +259,21 @@ async def test_frozen_replicas_lose_their_work_and_come_back(world):
         await router.has(2, fake.ROLE, "healthy")
 
 
-@in_world
-async def test_work_on_a_process_that_was_replaced_unnoticed_is_retried(world):
-    decoder = await world.decoder(asyncio.Event())
-    router = await world.router(await world.prefiller(), decoder)
+@in_cluster
+async def test_work_on_a_process_that_was_replaced_unnoticed_is_retried(cluster):
+    decoder = await cluster.decoder(asyncio.Event())
+    router = await cluster.router(await cluster.prefiller(), decoder)
     asking = router.ask()
-    await until(lambda: world.accepted)
+    await until(lambda: cluster.accepted)
     decoder.status["instance"] = "after a power cut"
     assert await asking == ANSWER
 
 
-@in_world
-async def test_the_queue_is_told_when_the_last_prefiller_dies(world):
-    prefiller, decoder = await world.prefiller(), await world.decoder()
+@in_cluster
+async def test_the_queue_is_told_when_the_last_prefiller_dies(cluster):
+    prefiller, decoder = await cluster.prefiller(), await cluster.decoder()
     decoder.foreign_load = 8
-    router = await world.router(prefiller, decoder)
+    router = await cluster.router(prefiller, decoder)
     asking = asyncio.create_task(router.refusal())
     await router.reaches("router_requests_waiting", 1)
     await prefiller.kill()
@@ -277,15 +282,17 @@ async def test_the_queue_is_told_when_the_last_prefiller_dies(world):
 
 
 @pytest.mark.parametrize("seed", range(3))
-@in_world
-async def test_under_random_faults_every_request_ends_properly_and_nothing_is_left(world, seed, caplog):
+@in_cluster
+async def test_under_random_faults_every_request_ends_properly_and_nothing_is_left(cluster, seed, caplog):
     source, tally = random.Random(seed), collections.Counter()
     prefill_faults = [None] * 12 + ["fail", "die", "deliver and die", ApiError(429, "full")]
     decode_faults = [None] * 12 + ["preempt", "preempt", "die", failure(500), ApiError(503, "no")]
-    prefillers = [await world.prefiller(*source.choices(prefill_faults, k=400)) for _ in range(3)]
-    decoders = [await world.decoder(*source.choices(decode_faults, k=200), max_num_seqs=4) for _ in range(3)]
+    prefillers = [await cluster.prefiller(*source.choices(prefill_faults, k=400)) for _ in range(3)]
+    decoders = [
+        await cluster.decoder(*source.choices(decode_faults, k=200), max_num_seqs=4) for _ in range(3)
+    ]
     fakes = prefillers + decoders
-    router = await world.router(*fakes)
+    router = await cluster.router(*fakes)
     requests = [
         (
             source.choices(range(99), k=source.randrange(3, 200)),
@@ -324,7 +331,7 @@ async def test_under_random_faults_every_request_ends_properly_and_nothing_is_le
     await router.reaches("router_requests_running", 0)
     assert await router.metric("router_requests_waiting") == 0
     assert not [record for record in caplog.records if record.exc_info and record.name.startswith("shunter")]
-    # No place has leaked: all twelve can be taken at once.
+    # No slot has leaked: all twelve can be taken at once.
     await router.has(3, "decode", "healthy")
     await router.has(3, "prefill", "healthy")
     release = asyncio.Event()

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from serving import COMPLETIONS, PATIENCE, launch, wait_for
+from serving import COMPLETIONS, WAIT_SECONDS, launch, wait_for
 
 SCRIPT = Path(__file__).parents[3] / "scripts" / "serve-disaggregated"
 STAND_IN = """
@@ -39,7 +39,7 @@ def script(folder, *flags, shunter="from shunter.cli import main; main()", gpus=
             yield running
         finally:
             running.process.terminate()
-            running.process.wait(PATIENCE)
+            running.process.wait(WAIT_SECONDS)
         assert not [pid for pid in children(running).values() if Path(f"/proc/{pid}").exists()]
 
 
@@ -62,7 +62,7 @@ def test_it_serves_the_tokens_of_a_combined_server_until_ctrl_c(tmp_path, random
         ours, theirs = (server.post(COMPLETIONS, request)["choices"] for server in (running, random_server))
         assert ours == theirs
         running.process.send_signal(signal.SIGINT)
-        assert running.process.wait(PATIENCE) == 0
+        assert running.process.wait(WAIT_SECONDS) == 0
         assert len(children(running)) == 3
 
 
@@ -85,7 +85,7 @@ def test_it_divides_the_gpus_and_the_flags_and_ends_when_one_process_does(tmp_pa
         assert len(secret) == 64
         assert started["router"][1]["SHUNTER_API_KEY"] == "key\nother"
         os.kill(children(running)["decode"], signal.SIGKILL)
-        assert running.process.wait(PATIENCE) == 1
+        assert running.process.wait(WAIT_SECONDS) == 1
         assert "error: the decode process ended with status 137" in running.log()
 
 
@@ -93,5 +93,5 @@ def test_a_busy_port_is_reported_before_anything_starts(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as busy:
         port = busy.getsockname()[1]
         with script(tmp_path, "--port", port, shunter=STAND_IN % VARIABLES) as running:
-            assert running.process.wait(PATIENCE) == 1
+            assert running.process.wait(WAIT_SECONDS) == 1
             assert running.log() == f"error: cannot listen on 127.0.0.1 port {port}: Address already in use\n"

@@ -14,7 +14,7 @@ import aiohttp
 import pytest
 
 from checkpoints import VOCAB_SIZE
-from serving import COMPLETIONS, PATIENCE, Server, launch_server, route, wait_for
+from serving import COMPLETIONS, WAIT_SECONDS, Server, launch_server, route, wait_for
 
 SEED = int(os.environ.get("SHUNTER_SOAK_SEED", 0))
 CLIENTS = 16
@@ -117,7 +117,7 @@ async def ask(session, request):
 async def check(session, request, expected, patience):
     """Names how the request ended."""
     try:
-        tokens, error = await asyncio.wait_for(ask(session, request), patience or PATIENCE)
+        tokens, error = await asyncio.wait_for(ask(session, request), patience or WAIT_SECONDS)
     except TimeoutError:
         assert patience is not None, f"a request hung: {request}"
         return "abandoned"

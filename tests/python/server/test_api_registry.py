@@ -12,7 +12,7 @@ import shunter
 from reciter import write_reciter
 from serving import CHAT, deploy, serve
 from shunter.api.registry import APIS
-from spoken_calls import hermes
+from tool_call_texts import hermes
 
 COMMAND = [sys.executable, Path(__file__).parents[1] / "support/toy_api.py"]
 ASK, SIZE = "/toy/ask", "/toy/size"

@@ -6,7 +6,7 @@ import pytest
 
 from reciter import write_reciter
 from serving import CHAT, deploy, serve
-from spoken_calls import WEATHER, hermes
+from tool_call_texts import WEATHER, hermes
 
 CALLS = [("weather", {"city": "Zürich", "days": 2}), ("weather", {"city": "Oslo"})]
 # A reciter cannot say a token twice, so these are its tokens. Markers straddle them.

@@ -11,7 +11,7 @@ from serving import serve
 from shunter import LLM, SamplingParams
 from shunter.checkpoint.locate import locate
 from shunter.cli.serve import DEFAULT_MODEL
-from spoken_calls import WEATHER
+from tool_call_texts import WEATHER
 
 QUESTION = [{"role": "user", "content": "What is the capital of France? Answer in one sentence."}]
 # Without a system message the template writes today's date, and the sampled tokens would change daily.

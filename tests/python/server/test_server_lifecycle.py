@@ -11,7 +11,7 @@ from pathlib import Path
 import openai
 import pytest
 
-from serving import COMPLETIONS, PATIENCE, read_events, serve, strict_json, wait_for
+from serving import COMPLETIONS, WAIT_SECONDS, read_events, serve, strict_json, wait_for
 
 ENDLESS = {"prompt": [1], "max_tokens": None, "ignore_eos": True}
 SHORT = {"prompt": [1], "max_tokens": 3, "ignore_eos": True}
@@ -86,7 +86,7 @@ def test_streams_flow_while_a_long_text_is_tokenised(server):
         while not has_data(long.sock):
             server.stream(COMPLETIONS, SHORT)
             answered_meanwhile += 1
-        long.sock.settimeout(PATIENCE)
+        long.sock.settimeout(WAIT_SECONDS)
         assert long.getresponse().status == 400
     assert answered_meanwhile > 5
 
@@ -172,7 +172,7 @@ def test_a_signal_refuses_new_requests_and_lets_the_others_finish(endless_model,
         assert "choices" in next(itertools.islice(read_events(running.getresponse()), so_far + 10, None))
         running.close()
         assert strict_json(queued.getresponse().read())["usage"]["completion_tokens"] == 3
-        assert server.process.wait(PATIENCE) == 0
+        assert server.process.wait(WAIT_SECONDS) == 0
 
 
 def assert_both_kinds_of_request_fail(server, trigger, status, message):
@@ -192,7 +192,7 @@ def assert_both_kinds_of_request_fail(server, trigger, status, message):
 def test_the_drain_has_a_deadline(endless_model):
     with serve(endless_model, "--shutdown-timeout", 0.2) as server:
         assert_both_kinds_of_request_fail(server, server.process.terminate, 503, "shut down")
-        assert server.process.wait(PATIENCE) == 0
+        assert server.process.wait(WAIT_SECONDS) == 0
 
 
 def test_a_second_signal_ends_the_drain(endless_model):
@@ -203,7 +203,7 @@ def test_a_second_signal_ends_the_drain(endless_model):
 
     with serve(endless_model, "--shutdown-timeout", 1000) as server:
         assert_both_kinds_of_request_fail(server, signal_twice, 503, "shut down")
-        assert server.process.wait(PATIENCE) == 0
+        assert server.process.wait(WAIT_SECONDS) == 0
 
 
 def test_a_fault_in_delivery_reaches_the_client_and_the_log(endless_model):
@@ -211,7 +211,7 @@ def test_a_fault_in_delivery_reaches_the_client_and_the_log(endless_model):
     with serve(endless_model, command=broken) as server:
         status, error = server.refusal(COMPLETIONS, SHORT)
         assert (status, error["message"]) == (500, "the engine's tokens could not be delivered: KeyError(7)")
-        assert server.process.wait(PATIENCE) == 1
+        assert server.process.wait(WAIT_SECONDS) == 1
         assert "Traceback" in server.log()
         server.log_file.write_text("")  # `serve` fails on any traceback.
 
@@ -222,5 +222,5 @@ def test_an_engine_failure_reaches_every_request_and_ends_the_process(endless_mo
         assert_both_kinds_of_request_fail(
             server, lambda: server.process.send_signal(signal.SIGUSR1), 500, "on fire"
         )
-        assert server.process.wait(PATIENCE) == 1
+        assert server.process.wait(WAIT_SECONDS) == 1
         assert server.log().endswith("error: the engine has failed: the device is on fire\n")

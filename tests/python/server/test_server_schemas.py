@@ -110,7 +110,7 @@ def test_strict_holds_a_call_once_it_opens_and_leaves_the_rest_free(server):
     assert not any("tool_calls" in message for message in messages(tools=strict, ignore_eos=True))
 
 
-def test_a_held_call_streams_and_says_if_it_is_cut_short(server):
+def test_a_constrained_call_streams_and_says_if_it_is_cut_short(server):
     body = REQUEST | {"tools": TOOLS, "tool_choice": {"function": {"name": "go"}}}
     body |= {"logit_bias": {THINK_END: 9}}
     length = server.post(CHAT, body)["usage"]["completion_tokens"]

@@ -11,7 +11,7 @@ import pytest
 
 from checkpoints import write_checkpoint
 from serving import CHAT, COMPLETIONS, serve
-from spoken_calls import WEATHER
+from tool_call_texts import WEATHER
 
 STREAMS = 1000
 REQUESTS = 20_000

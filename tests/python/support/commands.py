@@ -3,13 +3,15 @@
 import os
 import subprocess
 
-from serving import PATIENCE, SHUNTER
+from serving import SHUNTER, WAIT_SECONDS
 
 
 def run(*arguments, env=None):
     command = [*SHUNTER, *map(str, arguments)]
     environment = os.environ | (env or {})
-    return subprocess.run(command, capture_output=True, encoding="utf-8", timeout=PATIENCE, env=environment)
+    return subprocess.run(
+        command, capture_output=True, encoding="utf-8", timeout=WAIT_SECONDS, env=environment
+    )
 
 
 def failure(*arguments, env=None):

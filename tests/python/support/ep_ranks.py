@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from shunter import ep
 
-PATIENCE = 20  # Seconds.
+WAIT_SECONDS = 20  # Seconds.
 
 
 def in_threads(function, by_rank):
@@ -25,23 +25,23 @@ def in_threads(function, by_rank):
 
 
 def thread_groups(ranks, device="cpu", **options):
-    return ep.Group.of_threads(ranks, device=device, **{"startup_timeout": PATIENCE} | options)
+    return ep.Group.of_threads(ranks, device=device, **{"startup_timeout": WAIT_SECONDS} | options)
 
 
 def thread_exchanges(groups, **options):
-    return in_threads(lambda group: ep.Exchange(group, **{"timeout": PATIENCE} | options), groups)
+    return in_threads(lambda group: ep.Exchange(group, **{"timeout": WAIT_SECONDS} | options), groups)
 
 
 def _serve(rank, ranks, store, pipe, function, arguments):
-    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "SHUNTER_EP_TIMEOUT": str(PATIENCE)}
+    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "SHUNTER_EP_TIMEOUT": str(WAIT_SECONDS)}
     torch.set_num_threads(1)
     try:
-        timeout = timedelta(seconds=PATIENCE)
+        timeout = timedelta(seconds=WAIT_SECONDS)
         dist.init_process_group("gloo", f"file://{store}", timeout, world_size=ranks, rank=rank)
         pipe.send((function(*arguments), None))
     except BaseException:
         pipe.send((None, f"rank {rank}: {traceback.format_exc()}"))
-    pipe.poll(3 * PATIENCE)  # Its peers may still need it. The parent ends it.
+    pipe.poll(3 * WAIT_SECONDS)  # Its peers may still need it. The parent ends it.
 
 
 def start_fork_server():
@@ -50,7 +50,7 @@ def start_fork_server():
     multiprocessing.forkserver.ensure_running()
 
 
-def in_processes(ranks, function, *arguments, patience=3 * PATIENCE):
+def in_processes(ranks, function, *arguments, patience=3 * WAIT_SECONDS):
     """Each is a rank of the default gloo group. Returns their results, with "died" for one that did."""
     start_fork_server()
     context = multiprocessing.get_context("forkserver")

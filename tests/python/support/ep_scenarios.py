@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from deep_ep_callers import EXPERTS, HIDDEN, MAX_TOKENS, TOP_K, LowLatencyStep, NormalStep
-from ep_ranks import PATIENCE
+from ep_ranks import WAIT_SECONDS
 from ep_reference import assert_combined, check_rows_and_run_experts, checked_step, draw_batches
 from shunter import ep
 from shunter.compat import deep_ep
@@ -23,10 +23,10 @@ def uneven_batches(seed, ranks, most=MAX_TOKENS):
 
 def both_modes(device, options, timeline=None):
     with torch.inference_mode():
-        group = ep.Group.from_process_group(device=device, startup_timeout=PATIENCE, **options)
+        group = ep.Group.from_process_group(device=device, startup_timeout=WAIT_SECONDS, **options)
     for mode, payload in [("decode", "fp8"), ("prefill", "plain")]:
         settings = {"mode": mode, "payload": payload, "chunk_tokens": 3, "timeline_steps": 2}
-        with ep.Exchange(group, **SIZES, **settings, timeout=PATIENCE) as exchange:
+        with ep.Exchange(group, **SIZES, **settings, timeout=WAIT_SECONDS) as exchange:
             for seed in range(4):
                 checked_step(exchange, uneven_batches(seed, group.ranks), mode)
             if timeline and mode == "decode":
@@ -75,7 +75,7 @@ def subgroups():
 
 def lose_a_rank(victim):
     """Returns the failure that the others saw."""
-    group = ep.Group.from_process_group(device="cpu", startup_timeout=PATIENCE)
+    group = ep.Group.from_process_group(device="cpu", startup_timeout=WAIT_SECONDS)
     exchange = ep.Exchange(group, **SIZES, timeout=2)
     batches = draw_batches(0, [MAX_TOKENS] * group.ranks, HIDDEN, EXPERTS, TOP_K)
     checked_step(exchange, batches)

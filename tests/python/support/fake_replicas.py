@@ -25,15 +25,15 @@ from shunter.router.options import RouterOptions
 from shunter.router.replica import NOUNS
 from shunter.router.serve import run
 
-PATIENCE = 20  # Seconds. Only a failing test waits this long.
+WAIT_SECONDS = 20  # Seconds. Only a failing test waits this long.
 FILLER = "x" * 2**16
 _numbers = itertools.count()
 
 
 async def until(condition):
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + WAIT_SECONDS
     while not (await result if asyncio.iscoroutine(result := condition()) else result):
-        assert time.monotonic() < deadline, f"waited {PATIENCE} s"
+        assert time.monotonic() < deadline, f"waited {WAIT_SECONDS} s"
         await asyncio.sleep(0.005)
 
 
@@ -43,8 +43,8 @@ class Fake:
     A behaviour is an ApiError to refuse with, a Response, an Event to wait for, or one of the role's words.
     """
 
-    def __init__(self, world, script=(), secret=None, **status):
-        self.world = world
+    def __init__(self, cluster, script=(), secret=None, **status):
+        self.cluster = cluster
         self.script = list(script)
         self.secret = secret
         self.status = {"role": self.ROLE, "draining": False, "model": "m", "max_model_len": 4096}
@@ -130,10 +130,10 @@ class Prefiller(Fake):
         return json.loads(body)["tokens"]
 
     async def work(self, request, response, body, behaviour):
-        self.world.accepted.append(body)
+        self.cluster.accepted.append(body)
         if isinstance(behaviour, asyncio.Event):
             await behaviour.wait()
-        if behaviour not in ("fail", "die") and (arrival := self.world.orders.pop(body, None)):
+        if behaviour not in ("fail", "die") and (arrival := self.cluster.orders.pop(body, None)):
             arrival.put_nowait("filled")
         if self.before_reporting:
             await self.before_reporting.wait()
@@ -210,11 +210,11 @@ class Decoder(Fake):
         try:
             while True:
                 order = json.dumps({"number": next(_numbers), "tokens": len(prompt)}).encode()
-                self.world.orders[order] = arrival
+                self.cluster.orders[order] = arrival
                 await send(PrefillRequest(sequence, len(prompt), prefixes, order))
                 if await arrival.get() == "filled":
                     return
-                self.world.orders.pop(order, None)
+                self.cluster.orders.pop(order, None)
         finally:
             del self._arrivals[sequence]
 
@@ -245,7 +245,7 @@ class Router:
         return status, body["error"]["message"]
 
     async def health(self):
-        """Empty when healthy."""
+        """Returns the router's error message, or "" when it is healthy."""
         async with self.session.get("/health") as reply:
             return "" if reply.status == 200 else (await reply.json())["error"]["message"]
 
@@ -267,9 +267,9 @@ def parse_events(text):
     return [json.loads(line[6:].replace(b"[DONE]", b'"[DONE]"')) for line in text.split(b"\n\n") if line]
 
 
-class World:
+class Cluster:
     def __init__(self, stack):
-        self.orders = {}  # Those that a decoder waits for.
+        self.orders = {}  # These are the prefill requests that a decoder waits for.
         self.accepted = []
         self._stack = stack
 
@@ -293,30 +293,30 @@ class World:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         lifecycle = Lifecycle(options.shutdown_timeout)
         task = asyncio.create_task(run(listener, options, lifecycle))
-        self._stack.push_async_callback(asyncio.wait_for, task, PATIENCE)
+        self._stack.push_async_callback(asyncio.wait_for, task, WAIT_SECONDS)
         self._stack.callback(lifecycle.ended.set)
         session = aiohttp.ClientSession(
-            url, connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout(total=PATIENCE)
+            url, connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout(total=WAIT_SECONDS)
         )
         router = Router(await self._stack.enter_async_context(session), lifecycle, task)
         await router.metric("decoders_wanted")
         return router
 
 
-def in_world(test):
-    """Runs an async test, whose `world` argument is made here."""
+def in_cluster(test):
+    """Runs an async test, whose `cluster` argument is made here."""
 
     @functools.wraps(test)
     def run_test(**arguments):
         async def main():
             async with AsyncExitStack() as stack:
-                world = World(stack)
-                await test(**arguments | {"world": world})
-                assert len(set(world.accepted)) == len(world.accepted), "an order was accepted twice"
+                cluster = Cluster(stack)
+                await test(**arguments | {"cluster": cluster})
+                assert len(set(cluster.accepted)) == len(cluster.accepted), "an order was accepted twice"
 
         asyncio.run(main())
 
     signature = inspect.signature(test)
-    others = [parameter for name, parameter in signature.parameters.items() if name != "world"]
+    others = [parameter for name, parameter in signature.parameters.items() if name != "cluster"]
     run_test.__signature__ = signature.replace(parameters=others)
     return run_test

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from serving import COMPLETIONS, PATIENCE, SHUNTER, read_events, serve, wait_for
+from serving import COMPLETIONS, SHUNTER, WAIT_SECONDS, read_events, serve, wait_for
 
 TRAINED_MODEL = os.environ["SHUNTER_TEST_MODEL"]
 TIMEOUT = 3
@@ -138,7 +138,7 @@ def test_signalling_all_nodes_drains_them_and_all_exit_cleanly(dummy_model):
         worker.terminate()
         server.process.terminate()
         assert list(events)[-2]["choices"][0]["finish_reason"] == "length"
-        assert (server.process.wait(PATIENCE), worker.wait(PATIENCE)) == (0, 0)
+        assert (server.process.wait(WAIT_SECONDS), worker.wait(WAIT_SECONDS)) == (0, 0)
 
 
 def test_a_node_outlives_no_dead_node_0(dummy_model):
@@ -190,7 +190,7 @@ def test_two_hosts_serve_over_tcp_and_both_end_when_the_network_does(dummy_model
         assert len(server.complete([1] * 100, max_tokens=5, ignore_eos=True)["token_ids"]) == 5
         ip("link", "set", "eth0", "down")
         start = time.monotonic()
-        assert (server.process.wait(PATIENCE), worker.wait(PATIENCE)) == (1, 1)
+        assert (server.process.wait(WAIT_SECONDS), worker.wait(WAIT_SECONDS)) == (1, 1)
         assert time.monotonic() - start < TIMEOUT + 10
         assert f"node 1 (ranks 2 to 3) was silent for {TIMEOUT} s" in server.log()
 
@@ -211,7 +211,7 @@ def test_hosts_need_a_secret_and_a_tensor_parallel_group_cannot_span_them(dummy_
         return subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
 
     def error_of(node):
-        error = node.communicate(timeout=PATIENCE)[1]
+        error = node.communicate(timeout=WAIT_SECONDS)[1]
         assert node.returncode == 1
         return error
 

@@ -15,14 +15,14 @@ from pathlib import Path
 SHUNTER = [sys.executable, "-m", "shunter"]
 COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
-PATIENCE = 120  # Seconds. Only a failing test waits this long.
+WAIT_SECONDS = 120  # Seconds. Only a failing test waits this long.
 SECRETS = ("SHUNTER_API_KEY", "SHUNTER_CLUSTER_SECRET")
 
 
 def wait_for(condition, what):
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + WAIT_SECONDS
     while not (result := condition()):
-        assert time.monotonic() < deadline, f"waited {PATIENCE} s for {what}"
+        assert time.monotonic() < deadline, f"waited {WAIT_SECONDS} s for {what}"
         time.sleep(0.02)
     return result
 
@@ -65,7 +65,7 @@ class Server:
         return self
 
     def connect(self):
-        return http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
+        return http.client.HTTPConnection("127.0.0.1", self.port, timeout=WAIT_SECONDS)
 
     def begin(self, path, body=None, headers=None, method=None):
         """Sends a request and returns its connection. Closing that is a disconnect."""

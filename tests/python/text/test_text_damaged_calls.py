@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import pytest
 
-from spoken_calls import SPEAKERS, offer, qwen3_coder, read
+from tool_call_texts import SPEAKERS, offer, qwen3_coder, read
 
 STRING = {"type": "string"}
 TOOLS = offer(

@@ -18,9 +18,10 @@ from shunter.text.json_schema.string_rules import FORMATS
 from shunter.text.tokenizer import Tokenizer
 from shunter.text.tool_calls.events import ArgumentText
 from shunter.text.tool_calls.formats import CALL_FORMATS, FORMAT_ALIASES, CallFormat, Spelling, Tags
-from spoken_calls import SPEAKERS, format_of, gather, offer, parts_of, qwen3_coder
+from tool_call_texts import SPEAKERS, format_of, gather, offer, parts_of, qwen3_coder
 
-DISTANCE = {"type": "number", "minimum": 0, "maximum": 99}  # Babble would write one that no float holds.
+# Random sampling would write a number that no float holds.
+DISTANCE = {"type": "number", "minimum": 0, "maximum": 99}
 TRIP = {
     "type": "object",
     "$defs": {
@@ -67,7 +68,7 @@ def allowed(mask):
     return [token for token in range(VOCAB_SIZE) if mask[token // 8] >> token % 8 & 1]
 
 
-def babble(matcher, tokenizer, source):
+def sample_tokens(matcher, tokenizer, source):
     """Random tokens that lean towards endings, with random drafts, which must leave no trace."""
     texts = ('"', "}", "]", "</think>", "\n</parameter>\n", "</v>\n")
     endings = [*(tokenizer.encode(text, limit=99) for text in texts), [END_TOKEN]]
@@ -83,9 +84,9 @@ def babble(matcher, tokenizer, source):
     return tokens[:-1]
 
 
-def answer_of(tokens, tokenizer, shape):
-    detokenizer = Detokenizer(tokenizer, kept=shape.markers)
-    return gather(parts_of(map(detokenizer.push, tokens), constrained=True, **vars(shape)))
+def answer_of(tokens, tokenizer, spec):
+    detokenizer = Detokenizer(tokenizer, kept=spec.markers)
+    return gather(parts_of(map(detokenizer.push, tokens), constrained=True, **vars(spec)))
 
 
 def admits(matcher, tokenizer, text):
@@ -94,40 +95,42 @@ def admits(matcher, tokenizer, text):
     return len(masks) == len(tokens) * size and END_TOKEN in allowed(masks[-size:])
 
 
-def start(vocabulary, name, tools, *, free_text=False, **shape):
+def start(vocabulary, name, tools, *, free_text=False, **spec):
     tokenizer, grammars = vocabulary
-    shape = OutputSpec(calls=format_of(name), tools=tools, forced=not free_text, **shape)
+    spec = OutputSpec(calls=format_of(name), tools=tools, forced=not free_text, **spec)
     grammar = output_grammar(
-        OutputConstraint(tools=tools, free_text=free_text), shape, FORMAT_ALIASES.get(name, name), tokenizer
+        OutputConstraint(tools=tools, free_text=free_text), spec, FORMAT_ALIASES.get(name, name), tokenizer
     )
-    return grammars.compile(grammar), tokenizer, shape
+    return grammars.compile(grammar), tokenizer, spec
 
 
 @every_spelling
 @pytest.mark.parametrize("begun", [False, True])
 def test_content_fits_its_schema_after_any_reasoning(vocabulary, markers, begun):
     tokenizer, grammars = vocabulary(markers)
-    shape = OutputSpec(may_reason=True, reasoning_begun=begun)
-    matcher = grammars.compile(output_grammar(OutputConstraint(schema=TRIP), shape, None, tokenizer))
+    spec = OutputSpec(may_reason=True, reasoning_begun=begun)
+    matcher = grammars.compile(output_grammar(OutputConstraint(schema=TRIP), spec, None, tokenizer))
     for seed in range(15):
-        _, content, _ = answer_of(babble(matcher.copy(), tokenizer, random.Random(seed)), tokenizer, shape)
+        _, content, _ = answer_of(
+            sample_tokens(matcher.copy(), tokenizer, random.Random(seed)), tokenizer, spec
+        )
         jsonschema.validate(json.loads(content), TRIP)
 
 
-@pytest.mark.parametrize("speaker", SPEAKERS)
-def test_markers_in_json_content_are_text(speaker):
-    content = json.dumps({"a": SPEAKERS[speaker]([("trip_é", {})]).replace("\n", " ")}, ensure_ascii=False)
-    parts = parts_of(content, speaker, constrained=True, forced=True, tools=offer(TOOLS))
+@pytest.mark.parametrize("family", SPEAKERS)
+def test_markers_in_json_content_are_text(family):
+    content = json.dumps({"a": SPEAKERS[family]([("trip_é", {})]).replace("\n", " ")}, ensure_ascii=False)
+    parts = parts_of(content, family, constrained=True, forced=True, tools=offer(TOOLS))
     assert gather(parts) == ("", content, [])
 
 
 def check_forced_calls(vocabulary, name):
     names = set()
     for one_call in (False, True):
-        matcher, tokenizer, shape = start(vocabulary, name, offer(TOOLS), may_reason=True, one_call=one_call)
+        matcher, tokenizer, spec = start(vocabulary, name, offer(TOOLS), may_reason=True, one_call=one_call)
         for seed in range(8):
-            tokens = babble(matcher.copy(), tokenizer, random.Random(2 * seed + one_call))
-            _, content, calls = answer_of(tokens, tokenizer, shape)
+            tokens = sample_tokens(matcher.copy(), tokenizer, random.Random(2 * seed + one_call))
+            _, content, calls = answer_of(tokens, tokenizer, spec)
             assert not content
             assert len(calls) == 1 if one_call else calls
             for tool, arguments in calls:
@@ -166,14 +169,12 @@ def test_a_new_format_needs_only_its_description(vocabulary, monkeypatch):
 
 
 @every_spelling
-@pytest.mark.parametrize("speaker", SPEAKERS)
+@pytest.mark.parametrize("family", SPEAKERS)
 @pytest.mark.parametrize("free_text", [False, True])
-def test_a_models_own_spelling_is_allowed_even_as_drafts(vocabulary, markers, speaker, free_text):
+def test_a_models_own_spelling_is_allowed_even_as_drafts(vocabulary, markers, family, free_text):
     tools = offer(TOOLS, strict=["trip"])
-    matcher, tokenizer, shape = start(
-        vocabulary(markers), speaker, tools, may_reason=True, free_text=free_text
-    )
-    text = f"<think>\nhm\n</think>\n\n{SPEAKERS[speaker](TRIPS)}"
+    matcher, tokenizer, spec = start(vocabulary(markers), family, tools, may_reason=True, free_text=free_text)
+    text = f"<think>\nhm\n</think>\n\n{SPEAKERS[family](TRIPS)}"
     tokens = [*tokenizer.encode(text, limit=999), END_TOKEN]
     ahead = matcher.bitmasks([], tokens)
     one_by_one = [matcher.bitmasks(tokens[:place][-1:]) for place in range(len(tokens))]
@@ -182,22 +183,22 @@ def test_a_models_own_spelling_is_allowed_even_as_drafts(vocabulary, markers, sp
     )
     assert ahead == b"".join(one_by_one)
     assert len(ahead) == len(tokens) * VOCAB_SIZE // 8
-    assert answer_of(tokens[:-1], tokenizer, shape) == ("hm", "", TRIPS)
+    assert answer_of(tokens[:-1], tokenizer, spec) == ("hm", "", TRIPS)
 
 
 @every_spelling
-@pytest.mark.parametrize("speaker", SPEAKERS)
-def test_strict_holds_only_its_own_calls(vocabulary, markers, speaker):
+@pytest.mark.parametrize("family", SPEAKERS)
+def test_strict_holds_only_its_own_calls(vocabulary, markers, family):
     tools = offer({"trip": TRIP, "loose": TRIP}, strict=["trip"])
-    matcher, tokenizer, shape = start(vocabulary(markers), speaker, tools, may_reason=True, free_text=True)
+    matcher, tokenizer, spec = start(vocabulary(markers), family, tools, may_reason=True, free_text=True)
     good, bad, loose = (
-        SPEAKERS[speaker]([it]) for it in (TRIPS[0], ("trip", {"days": 0}), ("loose", {"x": "y"}))
+        SPEAKERS[family]([it]) for it in (TRIPS[0], ("trip", {"days": 0}), ("loose", {"x": "y"}))
     )
     free = ["", "Just <words> <|im_start|> <think> é.", f"<think>{bad}", f"\n<think>{bad}</think>So:\n{good}"]
     assert [admits(matcher, tokenizer, text) for text in [*free, f"A {loose} b {good} c"]] == [True] * 5
     held = [bad, f"So: {bad}", f"<think>a</think>{bad}", good + bad, good[:-20], good.replace("trip", "trap")]
     assert [admits(matcher, tokenizer, text) for text in held] == [False] * 6
-    answer = answer_of(tokenizer.encode(f"A {loose} b {good} c", limit=999), tokenizer, shape)
+    answer = answer_of(tokenizer.encode(f"A {loose} b {good} c", limit=999), tokenizer, spec)
     assert answer == ("", "A  b  c", [("loose", {"x": "y"}), TRIPS[0]])
 
 
@@ -210,28 +211,28 @@ def test_free_text_may_name_special_tokens_that_the_model_lacks(vocabulary):
 
 @pytest.mark.parametrize("name", CALL_FORMATS)
 def test_strict_holds_from_an_opener_that_is_spelt_in_pieces(vocabulary, name):
-    matcher, tokenizer, shape = start(
+    matcher, tokenizer, spec = start(
         vocabulary("tokens"), name, offer({"trip": TRIP}, ["trip"]), free_text=True
     )
-    for opener in shape.calls.openers:
+    for opener in spec.calls.openers:
         opening = [token for letter in f"So {opener}" for token in tokenizer.encode(letter, limit=9)]
         opened = matcher.copy()
         opened.bitmasks(opening)
-        tokens = opening + babble(opened, tokenizer, random.Random(0))
-        jsonschema.validate(answer_of(tokens, tokenizer, shape)[2][0][1], TRIP)
+        tokens = opening + sample_tokens(opened, tokenizer, random.Random(0))
+        jsonschema.validate(answer_of(tokens, tokenizer, spec)[2][0][1], TRIP)
 
 
-@pytest.mark.parametrize("speaker", SPEAKERS)
-def test_held_arguments_stream_and_are_whole_only_when_the_call_is(speaker):
+@pytest.mark.parametrize("family", SPEAKERS)
+def test_constrained_arguments_stream_and_are_whole_only_when_the_call_is(family):
     text = "def f():\n" + '    return "<é>\\"\n' * 10
     schema = {"properties": {"text": {"type": ["string", "null"]}, "lines": {"type": "array"}}}
     call, tools = ("write", {"text": text, "lines": list(range(30))}), offer({"write": schema}, ["write"])
-    said = SPEAKERS[speaker]([call])
-    parts = parts_of(said, speaker, constrained=True, tools=tools)
+    said = SPEAKERS[family]([call])
+    parts = parts_of(said, family, constrained=True, tools=tools)
     pieces = [part.text for part in parts if isinstance(part, ArgumentText)]
     assert (gather(parts)[2], max(map(len, pieces)) < 12) == ([call], True)
     for length in range(len(said)):
-        for _, arguments in gather(parts_of([said[:length]], speaker, constrained=True, tools=tools))[2]:
+        for _, arguments in gather(parts_of([said[:length]], family, constrained=True, tools=tools))[2]:
             if arguments != call[1]:
                 assert 0 < len(arguments) < len("".join(pieces))
                 assert "".join(pieces).startswith(arguments)
@@ -264,15 +265,15 @@ def one_value(vocabulary, schema):
     ids=range(9),
 )
 def test_strict_holds_a_tags_string_to_its_whole_schema(vocabulary, schema, good, bad):
-    matcher, tokenizer, shape, parameters = one_value(vocabulary, schema)
+    matcher, tokenizer, spec, parameters = one_value(vocabulary, schema)
     for value in good + bad:
         text = qwen3_coder([("f", {"a": "null" if value is None else value})])
         assert admits(matcher, tokenizer, text) == (value in good), value
         if value in good:
-            assert answer_of(tokenizer.encode(text, limit=999), tokenizer, shape)[2] == [("f", {"a": value})]
+            assert answer_of(tokenizer.encode(text, limit=999), tokenizer, spec)[2] == [("f", {"a": value})]
     for seed in range(3):
         ((_, arguments),) = answer_of(
-            babble(matcher.copy(), tokenizer, random.Random(seed)), tokenizer, shape
+            sample_tokens(matcher.copy(), tokenizer, random.Random(seed)), tokenizer, spec
         )[2]
         jsonschema.validate(arguments, parameters)
 
@@ -312,15 +313,15 @@ def test_what_tags_cannot_hold_is_refused_by_name(vocabulary, schema, cause):
         one_value(vocabulary, schema)[0].bitmasks()
 
 
-def test_a_held_call_that_loses_a_tag_is_never_completed(vocabulary):
-    matcher, tokenizer, shape = start(vocabulary("bytes"), "qwen3_coder", offer({"trip": TRIP}))
+def test_a_constrained_call_that_loses_a_tag_is_never_completed(vocabulary):
+    matcher, tokenizer, spec = start(vocabulary("bytes"), "qwen3_coder", offer({"trip": TRIP}))
     text = qwen3_coder([("trip", {"city": "Oslo\n<parameter=class>\nfirst", "days": 2})])
     assert admits(matcher, tokenizer, text)
-    ((_, arguments),) = answer_of(tokenizer.encode(text, limit=999), tokenizer, shape)[2]
+    ((_, arguments),) = answer_of(tokenizer.encode(text, limit=999), tokenizer, spec)[2]
     assert arguments.endswith('"days": 2')
     slip = qwen3_coder([("trip", {"city": "Oslo", "days": 2})]).replace("Oslo\n", "Oslo")
     assert admits(matcher, tokenizer, slip)
-    assert answer_of(tokenizer.encode(slip, limit=999), tokenizer, shape)[2] == [
+    assert answer_of(tokenizer.encode(slip, limit=999), tokenizer, spec)[2] == [
         ("trip", {"city": "Oslo", "days": 2})
     ]
 
@@ -341,7 +342,7 @@ def test_a_held_call_that_loses_a_tag_is_never_completed(vocabulary):
 )
 def test_a_schema_that_cannot_be_enforced_is_refused(vocabulary, schema, cause):
     tokenizer, grammars = vocabulary("tokens")
-    shape = OutputSpec(may_reason=True)
+    spec = OutputSpec(may_reason=True)
     with pytest.raises(InvalidInput, match=cause):
-        grammars.compile(output_grammar(OutputConstraint(schema=schema), shape, None, tokenizer)).bitmasks()
-    assert grammars.compile(output_grammar(OutputConstraint(schema=TRIP), shape, None, tokenizer)).bitmasks()
+        grammars.compile(output_grammar(OutputConstraint(schema=schema), spec, None, tokenizer)).bitmasks()
+    assert grammars.compile(output_grammar(OutputConstraint(schema=TRIP), spec, None, tokenizer)).bitmasks()

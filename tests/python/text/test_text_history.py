@@ -11,7 +11,7 @@ from checkpoints import write_tokenizer
 from shunter.text.chat.template import ChatTemplate
 from shunter.text.messages import Message
 from shunter.text.tokenizer import GuardedText, Tokenizer
-from spoken_calls import WEATHER, deepseek_v3, format_of, granite
+from tool_call_texts import WEATHER, deepseek_v3, format_of, granite
 
 CALLS = "{% for c in m.tool_calls %}({{ c.id }} {{ c.function.name }} {{ c.function.arguments }}){% endfor %}"
 PLAIN = "[{{ m.role }} {{ m.content or '' }}]"
@@ -57,8 +57,8 @@ TEMPLATES = {
 USER = {"role": "user", "content": "Go."}
 
 
-def render(template, messages, speaker="hermes"):
-    template = ChatTemplate(template, {}, format_of(speaker))
+def render(template, messages, family="hermes"):
+    template = ChatTemplate(template, {}, format_of(family))
     return str(GuardedText(template.render(msgspec.convert(messages, list[Message]))))
 
 
@@ -96,10 +96,10 @@ def agent_history(source):
     return messages, words
 
 
-@pytest.mark.parametrize("speaker", ["hermes", "qwen3_coder", "kimi_k2"])
+@pytest.mark.parametrize("family", ["hermes", "qwen3_coder", "kimi_k2"])
 @pytest.mark.parametrize("source", TEMPLATES.values(), ids=TEMPLATES)
-def test_nothing_is_lost_or_shown_twice(source, speaker):
-    template = ChatTemplate(source, {}, format_of(speaker))
+def test_nothing_is_lost_or_shown_twice(source, family):
+    template = ChatTemplate(source, {}, format_of(family))
     for seed in range(40):
         messages, words = agent_history(random.Random(seed))
         prompt = template.render(msgspec.convert(messages, list[Message]), tools=[WEATHER])
@@ -107,12 +107,12 @@ def test_nothing_is_lost_or_shown_twice(source, speaker):
 
 
 @pytest.mark.parametrize(
-    ("template", "speaker"), [("shows no calls", granite), ("shows calls only beside a null", deepseek_v3)]
+    ("template", "family"), [("shows no calls", granite), ("shows calls only beside a null", deepseek_v3)]
 )
-def test_a_call_that_would_be_dropped_is_written_as_the_model_wrote_it(template, speaker):
+def test_a_call_that_would_be_dropped_is_written_as_the_model_wrote_it(template, family):
     messages = [USER, called("a", "b", content="I look.", arguments='{"city": "Oslo"}')]
-    prompt = render("{# ```json #}" + TEMPLATES[template], messages, speaker.__name__)
-    assert prompt.endswith(f"I look.{speaker([('weather', {'city': 'Oslo'})] * 2)}]")
+    prompt = render("{# ```json #}" + TEMPLATES[template], messages, family.__name__)
+    assert prompt.endswith(f"I look.{family([('weather', {'city': 'Oslo'})] * 2)}]")
 
 
 def test_a_late_system_message_stays_in_its_place():

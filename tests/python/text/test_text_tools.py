@@ -15,7 +15,7 @@ from shunter.text.detokenizer import Detokenizer
 from shunter.text.messages import Message
 from shunter.text.tokenizer import Tokenizer
 from shunter.text.tool_calls.formats import CALL_FORMATS
-from spoken_calls import SPEAKERS, WEATHER, dump
+from tool_call_texts import SPEAKERS, WEATHER, dump
 
 ARGUMENTS = {"city": "Zürich 👋🏿", "days": [1, None]}
 EACH_CALL = "{{ tools | tojson }}{% for m in messages %}{% for c in m.tool_calls %}#{% endfor %}{% endfor %}"
@@ -106,15 +106,15 @@ def test_a_template_without_tools_gets_them_in_the_system_message(tmp_path, firs
     assert prompt.endswith(f"{dump(WEATHER['function']['parameters'])}][user Rain?]")
 
 
-@pytest.mark.parametrize("speaker", ["deepseek_v3", "deepseek_v31"])
-def test_the_listing_shows_a_call_in_the_templates_own_spelling(tmp_path, speaker):
+@pytest.mark.parametrize("family", ["deepseek_v3", "deepseek_v31"])
+def test_the_listing_shows_a_call_in_the_templates_own_spelling(tmp_path, family):
     markers = CALL_FORMATS["deepseek_v3"].markers
     template = "{# SPOKEN #}{% for m in messages %}{{ m.content }}{% endfor %}"
-    template = template.replace("SPOKEN", SPEAKERS[speaker]([("f", {})]))
+    template = template.replace("SPOKEN", SPEAKERS[family]([("f", {})]))
     tool = {"function": {"name": "f", "description": "".join(markers)}}
     prompt = render(chat_with(tmp_path, template, markers), history({})[:1], [tool])
     assert str(prompt).endswith(
-        SPEAKERS[speaker]([("tool_name", {})]).replace("{}", "arguments_as_json") + "Rain?"
+        SPEAKERS[family]([("tool_name", {})]).replace("{}", "arguments_as_json") + "Rain?"
     )
     tokenizer = Tokenizer.find(tmp_path)
     tokens = tokenizer.encode(prompt, limit=10_000)
@@ -130,10 +130,10 @@ def test_the_template_shows_the_format(tmp_path, name):
 def test_the_vocabulary_shows_it_otherwise_and_its_special_markers_are_decoded(tmp_path):
     markers = ["<|tool_calls_section_begin|>", "<|tool_call_argument_begin|>", "</think>"]
     chat = chat_with(tmp_path, "<think>{{ '\\n' }}", markers)
-    shape = chat.output_spec(render(chat, history({})), [WEATHER], one_call=False)
-    assert (chat.call_format, shape.reasoning_begun) == ("kimi_k2", True)
+    spec = chat.output_spec(render(chat, history({})), [WEATHER], one_call=False)
+    assert (chat.call_format, spec.reasoning_begun) == ("kimi_k2", True)
     tokenizer = Tokenizer.find(tmp_path)
-    detokenizer = Detokenizer(tokenizer, kept=shape.markers)
+    detokenizer = Detokenizer(tokenizer, kept=spec.markers)
     assert [detokenizer.push(tokenizer.token_id(text)) for text in [*markers, "<|im_end|>"]] == [*markers, ""]
 
 

@@ -15,7 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from checkpoints import write_checkpoint
 from manifests import build, find
-from serving import PATIENCE, deploy, wait_for
+from serving import WAIT_SECONDS, deploy, wait_for
 from shunter.cli.app import app
 from shunter.generation.speculation import parse_speculative_config
 from shunter.router.addresses import parse_address
@@ -170,7 +170,7 @@ def test_the_slurm_script_starts_the_layouts_of_the_manifests(submit, tmp_path, 
     routed = [(role, urlsplit(url)) for role in ROLES for url in parse(router)[role]]
     assert sorted((role, url.hostname, url.port) for role, url in routed) == sorted(set(leaders))
     job.terminate()
-    assert job.wait(PATIENCE) == 0
+    assert job.wait(WAIT_SECONDS) == 0
 
 
 @pytest.mark.parametrize(
@@ -184,5 +184,5 @@ def test_the_slurm_script_starts_the_layouts_of_the_manifests(submit, tmp_path, 
     ],
 )
 def test_the_slurm_script_refuses_bad_input(submit, capfd, nodes, arguments, api_key, message):
-    assert submit(nodes, *arguments.split(), api_key=api_key).wait(PATIENCE) == 1
+    assert submit(nodes, *arguments.split(), api_key=api_key).wait(WAIT_SECONDS) == 1
     assert message in capfd.readouterr().err

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from checkpoints import family_config, write_checkpoint, write_json
 from commands import failure
-from serving import PATIENCE, SHUNTER
+from serving import SHUNTER, WAIT_SECONDS
 from shunter import InvalidInput
 from shunter.quantize.convert import convert
 from shunter.quantize.formats import Format
@@ -158,7 +158,7 @@ def start(source, output):
 def test_an_interrupted_run_leaves_nothing_that_looks_complete(large, tmp_path, ending):
     output = tmp_path / "out"
     with start(large, output) as process:
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + WAIT_SECONDS
         while not any(output.rglob("*.safetensors")) and time.monotonic() < deadline:
             time.sleep(0.01)
         process.send_signal(ending)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from shunter.text.tool_calls.events import CallOpened
 from shunter.text.tool_calls.formats import CALL_FORMATS
-from spoken_calls import SPEAKERS, hermes, kimi_k2, offer, parts_of, qwen3_coder, read
+from tool_call_texts import SPEAKERS, hermes, kimi_k2, offer, parts_of, qwen3_coder, read
 
 SHIP = offer({"ship": {"properties": {"town": {"type": "string"}, "count": {"type": "integer"}}}})
 TURKU, OULU = ("ship", {"town": "Turku"}), ("ship", {"town": "Oulu"})

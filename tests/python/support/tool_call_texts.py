@@ -71,8 +71,8 @@ def granite(calls):
 SPEAKERS = {one.__name__: one for one in (hermes, qwen3_coder, deepseek_v3, deepseek_v31, kimi_k2, granite)}
 
 
-def format_of(speaker):
-    return CALL_FORMATS[FORMAT_ALIASES.get(speaker, speaker)]
+def format_of(family):
+    return CALL_FORMATS[FORMAT_ALIASES.get(family, family)]
 
 
 def offer(schemas, strict=()):
@@ -84,9 +84,9 @@ def offer(schemas, strict=()):
     )
 
 
-def parts_of(pieces, name="hermes", *, constrained=False, cut_short=False, **shape):
-    shape = OutputSpec(**{"may_reason": True, "calls": name and format_of(name)} | shape)
-    reader = OutputParser(shape, constrained=constrained)
+def parts_of(pieces, name="hermes", *, constrained=False, cut_short=False, **spec):
+    spec = OutputSpec(**{"may_reason": True, "calls": name and format_of(name)} | spec)
+    reader = OutputParser(spec, constrained=constrained)
     return [part for piece in pieces for part in reader.push(piece)] + reader.flush(cut_short=cut_short)
 
 
