@@ -17,30 +17,30 @@ constexpr Seconds kNoWait{0};
 Handshake::Handshake(Link& link, Side side, std::string secret)
     : link_(link), side_(side), secret_(std::move(secret)) {
   require(RAND_bytes(own_nonce_.data(), sizeof(Token)) == 1, "OpenSSL has no random bytes");
-  if (side_ == Side::kJoining) link_.send(Topic::kChallenge, pack(own_nonce_), kNoWait);
+  if (side_ == Side::kJoining) link_.send(MessageType::kChallenge, pack(own_nonce_), kNoWait);
 }
 
 void Handshake::advance(Seconds timeout) {
-  const std::optional<Message> message = link_.receive(timeout, kLargestGreeting);
+  const std::optional<Message> message = link_.receive(timeout, kLargestHandshakeMessage);
   if (message) their_nonce_ ? take_proof(*message) : take_challenge(*message);
 }
 
 void Handshake::take_challenge(const Message& message) {
-  require<NotAMember>(message.topic == Topic::kChallenge && message.body.size() == sizeof(Token),
+  require<NotAMember>(message.type == MessageType::kChallenge && message.body.size() == sizeof(Token),
                       "runs another version of Shunter");
   unpack(message.body, their_nonce_.emplace());
   // A socket that connects to a free port of its own host can be given that very port, and hear itself.
   require(their_nonce_ != own_nonce_, "nothing listens there");
   if (side_ == Side::kNode0) {
-    link_.send(Topic::kChallenge, pack(own_nonce_), kNoWait);
+    link_.send(MessageType::kChallenge, pack(own_nonce_), kNoWait);
   } else {
-    link_.send(Topic::kProof, pack(proof_by(side_)), kNoWait);
+    link_.send(MessageType::kProof, pack(proof_by(side_)), kNoWait);
   }
 }
 
 void Handshake::take_proof(const Message& message) {
   const Token expected = proof_by(side_ == Side::kNode0 ? Side::kJoining : Side::kNode0);
-  const bool matches = message.topic == Topic::kProof && message.body.size() == sizeof(Token) &&
+  const bool matches = message.type == MessageType::kProof && message.body.size() == sizeof(Token) &&
                        CRYPTO_memcmp(message.body.data(), expected.data(), sizeof(Token)) == 0;
   if (secret_.empty()) {
     require<NotAMember>(matches && peer_user(link_.socket()) == geteuid(),
@@ -49,7 +49,7 @@ void Handshake::take_proof(const Message& message) {
   } else {
     require<NotAMember>(matches, "belongs to another job, or does not have this node's cluster secret");
   }
-  if (side_ == Side::kNode0) link_.send(Topic::kProof, pack(proof_by(side_)), kNoWait);
+  if (side_ == Side::kNode0) link_.send(MessageType::kProof, pack(proof_by(side_)), kNoWait);
   done_ = true;
 }
 

@@ -20,24 +20,24 @@ Link::Link(Descriptor socket) : socket_(std::move(socket)) {
   setsockopt(socket_.number(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
 }
 
-void Link::send(Topic topic, ByteView body, Seconds timeout) {
+void Link::send(MessageType type, ByteView body, Seconds timeout) {
   const Deadline deadline(timeout);
   std::unique_lock lock(sending_, std::defer_lock);
   while (!lock.try_lock()) {
     require(!deadline.passed(), "took no message within ", timeout.count(), " s");
     std::this_thread::yield();
   }
-  write(topic, body, deadline);
+  write(type, body, deadline);
 }
 
-void Link::try_send(Topic topic) {
+void Link::try_send(MessageType type) {
   const std::unique_lock lock(sending_, std::try_to_lock);
-  if (lock && is_ready(POLLOUT, Seconds(0))) write(topic, {}, Deadline(Seconds(1)));
+  if (lock && is_ready(POLLOUT, Seconds(0))) write(type, {}, Deadline(Seconds(1)));
 }
 
-void Link::write(Topic topic, ByteView body, const Deadline& deadline) {
+void Link::write(MessageType type, ByteView body, const Deadline& deadline) {
   require(body.size() <= UINT32_MAX, "cannot be sent ", body.size(), " bytes at once");
-  Bytes frame = pack(Header{topic, static_cast<uint32_t>(body.size())});
+  Bytes frame = pack(Header{type, static_cast<uint32_t>(body.size())});
   frame.insert(frame.end(), body.begin(), body.end());
   for (ByteView rest = frame; !rest.empty();) {
     const ssize_t sent = ::send(socket_.number(), rest.data(), rest.size(), MSG_NOSIGNAL | MSG_DONTWAIT);
@@ -53,12 +53,13 @@ void Link::write(Topic topic, ByteView body, const Deadline& deadline) {
 std::optional<Message> Link::receive(Seconds timeout, size_t most_bytes) {
   if (!body_) {
     if (!read(std::as_writable_bytes(std::span(&header_, 1)), timeout)) return std::nullopt;
-    require(header_.topic >= Topic::kHello && header_.topic <= Topic::kProof && header_.bytes <= most_bytes,
+    require(header_.type >= MessageType::kHello && header_.type <= MessageType::kProof &&
+                header_.bytes <= most_bytes,
             "does not speak Shunter's protocol");
     body_.emplace(header_.bytes);
   }
   if (!read(*body_, timeout)) return std::nullopt;
-  return Message{header_.topic, *std::exchange(body_, std::nullopt)};
+  return Message{header_.type, *std::exchange(body_, std::nullopt)};
 }
 
 bool Link::read(std::span<std::byte> to, Seconds timeout) {
@@ -79,8 +80,8 @@ bool Link::is_ready(short event, Seconds timeout) const {
 
 void Link::hang_up() { shutdown(socket_.number(), SHUT_WR); }
 
-void tell(Link& link, Topic topic, ByteView body) try {
-  link.send(topic, body, kGreetingTime);
+void tell(Link& link, MessageType type, ByteView body) try {
+  link.send(type, body, kHandshakeTimeout);
 } catch (const Error&) {  // The caller reads next, or closes the link.
 }
 

@@ -5,20 +5,20 @@
 
 #include "base/deadline.h"
 #include "base/descriptor.h"
-#include "engine/nodes/fields.h"
+#include "engine/common/serialization.h"
 
 namespace shunter {
 
-enum class Topic : uint32_t {
+enum class MessageType : uint32_t {
   // "SHUN". From a node that joins, after the handshake: the protocol's version, its number and its settings.
   kHello = 0x4E554853,
-  kBeat,   // Nothing. It shows that a node is alive, and first that it was let in.
-  kBlob,   // A rank's part of an all-gather.
-  kBlobs,  // All the parts.
-  kOrder,
-  kReport,
-  kHandoffCommand,
-  kHandoffReport,
+  kHeartbeat,  // Nothing. It shows that a node is alive, and first that it was let in.
+  kBlob,       // A rank's part of an all-gather.
+  kBlobs,      // All the parts.
+  kSchedulerOutput,
+  kRunnerOutput,
+  kConnectorCommand,
+  kConnectorOutput,
   kFailure,  // Whether it was bad input, and the cause.
   kGoodbye,  // From node 0, when it shuts down.
   // The handshake. It comes before versions are compared, so these two keep their numbers and their bodies.
@@ -27,12 +27,12 @@ enum class Topic : uint32_t {
 };
 
 /// Upper bound on a message that comes before a node is let in.
-inline constexpr size_t kLargestGreeting = 64 << 10;
+inline constexpr size_t kLargestHandshakeMessage = 64 << 10;
 /// For a connection to open, and to say what it is.
-inline constexpr Seconds kGreetingTime{5};
+inline constexpr Seconds kHandshakeTimeout{5};
 
 struct Message {
-  Topic topic;
+  MessageType type;
   Bytes body;
 };
 
@@ -42,9 +42,9 @@ class Link {
   explicit Link(Descriptor socket);
 
   /// Any thread may call it.
-  void send(Topic topic, ByteView body, Seconds timeout);
+  void send(MessageType type, ByteView body, Seconds timeout);
   /// Sends an empty message if that takes no waiting.
-  void try_send(Topic topic);
+  void try_send(MessageType type);
   /// Nothing if no whole message came in time. One thread at a time.
   std::optional<Message> receive(Seconds timeout, size_t most_bytes);
   /// Lets the other end read what was sent, and then see the end.
@@ -53,12 +53,12 @@ class Link {
 
  private:
   struct Header {
-    Topic topic;
+    MessageType type;
     uint32_t bytes;
   };
 
   [[nodiscard]] bool is_ready(short event, Seconds timeout) const;
-  void write(Topic topic, ByteView body, const Deadline& deadline);
+  void write(MessageType type, ByteView body, const Deadline& deadline);
   /// Fills `to` from `received_` on. False if the rest has not come.
   bool read(std::span<std::byte> to, Seconds timeout);
 
@@ -70,6 +70,6 @@ class Link {
 };
 
 /// Sends a short message during the rendezvous. If the other end has gone, that shows at the next read.
-void tell(Link& link, Topic topic, ByteView body);
+void tell(Link& link, MessageType type, ByteView body);
 
 }  // namespace shunter

@@ -3,7 +3,7 @@
 #include <atomic>
 #include <thread>
 
-#include "engine/ending.h"
+#include "engine/common/shutdown_state.h"
 #include "engine/nodes/rendezvous.h"
 
 namespace shunter {
@@ -17,7 +17,7 @@ class Nodes {
   /// Called on a link's own thread. An exception from it ends the engine.
   using Handler = std::function<void(const Message& message)>;
 
-  Nodes(const EngineOptions& options, Links links, Ending& ending);
+  Nodes(const EngineOptions& options, Links links, ShutdownState& shutdown);
   ~Nodes() { close(); }
   Nodes(const Nodes&) = delete;
   Nodes& operator=(const Nodes&) = delete;
@@ -29,7 +29,7 @@ class Nodes {
 
   void listen(Handler handler);
   /// Any thread may call it. A failure ends the engine.
-  void send(int node, Topic topic, ByteView body);
+  void send(int node, MessageType type, ByteView body);
   /// Ends the engine, which is a failure unless this is node 0. On return the handler is not running.
   void close();
 
@@ -44,7 +44,7 @@ class Nodes {
   int ranks_each_;
   Seconds timeout_;
   Links links_;
-  Ending& ending_;
+  ShutdownState& shutdown_;
   Handler handler_;
   std::atomic<bool> closing_ = false;
   std::vector<std::jthread> watchers_;

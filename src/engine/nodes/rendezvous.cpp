@@ -7,7 +7,7 @@
 
 #include <thread>
 
-#include "engine/nodes/lobby.h"
+#include "engine/nodes/acceptor.h"
 
 namespace shunter {
 namespace {
@@ -80,7 +80,7 @@ Descriptor connect_to(const EngineOptions& options) {
       pollfd watched{.fd = socket.number(), .events = POLLOUT};
       socklen_t size = sizeof(cause);
       cause = ETIMEDOUT;
-      if (poll(&watched, 1, static_cast<int>(kGreetingTime.count() * 1e3)) > 0)
+      if (poll(&watched, 1, static_cast<int>(kHandshakeTimeout.count() * 1e3)) > 0)
         getsockopt(socket.number(), SOL_SOCKET, SO_ERROR, &cause, &size);
     }
     if (cause == 0) return socket;
@@ -118,7 +118,7 @@ int check_hello(ByteView body, const EngineOptions& options, const std::vector<s
 
 /// A node says nothing between its hello and the answer. One that is restarted meanwhile can come again.
 bool has_left(Link& link) try {
-  return link.receive(Seconds(0), kLargestGreeting).has_value();
+  return link.receive(Seconds(0), kLargestHandshakeMessage).has_value();
 } catch (const Error&) {
   return true;
 }
@@ -132,41 +132,42 @@ std::string absent_nodes(const EngineOptions& options, const Links& links) {
 }
 
 /// A failure may quote the settings, so a node that is halfway through its handshake must finish it first.
-void tell_late_arrivals(Lobby& lobby, ByteView failure) {
+void tell_late_arrivals(Acceptor& acceptor, ByteView failure) {
   for (const Deadline deadline(Seconds(1)); !deadline.passed(); std::this_thread::sleep_for(kPollInterval)) {
-    while (const std::optional<Lobby::Arrival> late = lobby.poll())
-      tell(*late->link, Topic::kFailure, failure);
-    if (lobby.empty()) return;
+    while (const std::optional<Acceptor::JoinedNode> late = acceptor.poll())
+      tell(*late->link, MessageType::kFailure, failure);
+    if (acceptor.empty()) return;
   }
 }
 
 Links gather_nodes(const EngineOptions& options, const std::vector<std::string>& settings,
                    const std::function<void()>& tick) {
   const Deadline deadline{Seconds(options.startup_timeout_seconds)};
-  Lobby lobby(listen_at(own_addresses(options, std::min(deadline.budget(), kNamingTime), tick), options),
-              options.cluster_secret);
+  Acceptor acceptor(
+      listen_at(own_addresses(options, std::min(deadline.budget(), kNamingTime), tick), options),
+      options.cluster_secret);
   Links links;
-  std::optional<Lobby::Arrival> arrival;
+  std::optional<Acceptor::JoinedNode> joined;
   try {
     while (std::ssize(links) < options.nnodes - 1) {
       require(!deadline.passed(), "start-up: ", absent_nodes(options, links), " did not come to ",
               place_of(options), " within ", deadline.budget().count(), " s");
       tick();
-      std::this_thread::sleep_for(lobby.empty() ? kSlice : kPollInterval);
+      std::this_thread::sleep_for(acceptor.empty() ? kSlice : kPollInterval);
       std::erase_if(links, [](const auto& entry) { return has_left(*entry.second); });
-      while ((arrival = lobby.poll())) {
-        const int node = check_hello(arrival->hello, options, settings, links);
-        links[node] = std::move(arrival->link);
+      while ((joined = acceptor.poll())) {
+        const int node = check_hello(joined->hello, options, settings, links);
+        links[node] = std::move(joined->link);
       }
     }
   } catch (const std::exception& error) {
     const Bytes failure = pack_failure(error);
-    for (const auto& [node, link] : links) tell(*link, Topic::kFailure, failure);
-    if (arrival) tell(*arrival->link, Topic::kFailure, failure);
-    tell_late_arrivals(lobby, failure);
+    for (const auto& [node, link] : links) tell(*link, MessageType::kFailure, failure);
+    if (joined) tell(*joined->link, MessageType::kFailure, failure);
+    tell_late_arrivals(acceptor, failure);
     throw;
   }
-  for (const auto& [node, link] : links) tell(*link, Topic::kBeat, {});
+  for (const auto& [node, link] : links) tell(*link, MessageType::kHeartbeat, {});
   return links;
 }
 
@@ -178,9 +179,9 @@ struct Attempt {
 
   /// Returns node 0's answer to `hello` once it has come. Until the handshake is done, that is not sent.
   std::optional<Message> advance(ByteView hello) {
-    if (handshake.done()) return link->receive(kSlice, kLargestGreeting);
+    if (handshake.done()) return link->receive(kSlice, kLargestHandshakeMessage);
     handshake.advance(kSlice);
-    if (handshake.done()) link->send(Topic::kHello, hello, kGreetingTime);
+    if (handshake.done()) link->send(MessageType::kHello, hello, kHandshakeTimeout);
     return std::nullopt;
   }
 
@@ -213,7 +214,7 @@ Links join_node_0(const EngineOptions& options, const std::vector<std::string>& 
       std::this_thread::sleep_for(4 * kSlice);
     }
   }
-  if (answer->topic == Topic::kFailure) std::rethrow_exception(unpack_failure(answer->body));
+  if (answer->type == MessageType::kFailure) std::rethrow_exception(unpack_failure(answer->body));
   Links links;
   links[0] = std::move(attempt->link);
   return links;
@@ -221,8 +222,8 @@ Links join_node_0(const EngineOptions& options, const std::vector<std::string>& 
 
 }  // namespace
 
-Links meet_nodes(const EngineOptions& options, const std::vector<std::string>& settings,
-                 const std::function<void()>& tick) {
+Links connect_nodes(const EngineOptions& options, const std::vector<std::string>& settings,
+                    const std::function<void()>& tick) {
   if (options.nnodes == 1) return {};
   return options.node_rank == 0 ? gather_nodes(options, settings, tick)
                                 : join_node_0(options, settings, tick);

@@ -14,8 +14,8 @@ using Links = std::map<int, std::unique_ptr<Link>>;
 /// Links node 0 with every other node. It listens only until all have come. It drops whatever cannot prove
 /// that it belongs to the job, and fails if a node that does has other `settings`. `tick` is called while
 /// waiting, and may throw.
-Links meet_nodes(const EngineOptions& options, const std::vector<std::string>& settings,
-                 const std::function<void()>& tick);
+Links connect_nodes(const EngineOptions& options, const std::vector<std::string>& settings,
+                    const std::function<void()>& tick);
 
 /// The body of a kFailure, and the exception that it stands for.
 Bytes pack_failure(const std::exception& cause);

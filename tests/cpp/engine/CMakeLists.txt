@@ -1,4 +1,5 @@
 shunter_test(engine USES shunter_engine)
+target_include_directories(engine_test PRIVATE ..)
 target_compile_options(engine_test PRIVATE -O0) # The library does the work.
 
 # A sanitized library links only into a sanitized program.

@@ -7,7 +7,7 @@
 #include <thread>
 
 #include "device/device.h"
-#include "fixtures.h"
+#include "engine/support/fixtures.h"
 
 namespace shunter {
 namespace {

@@ -4,7 +4,7 @@
 
 #include "base/check.h"
 #include "device/device.h"
-#include "fixtures.h"
+#include "engine/support/fixtures.h"
 
 namespace shunter {
 namespace {
@@ -102,7 +102,7 @@ TEST_P(FamilyTest, DraftsChangeNothingOverSeveralRanks) {
   }
 }
 
-// Replicas run out of requests at different times, and one with a single row or none must still alternate.
+// DpScheduler run out of requests at different times, and one with a single row or none must still alternate.
 TEST_P(FamilyTest, MicroBatchesChangeNothing) {
   options.data_parallel_size = 2;
   options.transport = "local";

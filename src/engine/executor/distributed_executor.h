@@ -1,0 +1,58 @@
+#pragma once
+
+#include "engine/executor/executor.h"
+#include "engine/executor/output_aggregator.h"
+#include "engine/executor/transfer_tracker.h"
+#include "engine/worker/worker_pool.h"
+
+namespace shunter {
+
+/// Runs steps on all ranks of all nodes. Every rank gets an order for every step, so they stay in step
+/// whether they prefill, decode or have no request, and all sleep while there is no step.
+///
+/// Only node 0 launches. On the others, this passes its orders to their ranks, and their reports back.
+class DistributedExecutor final : public Executor {
+ public:
+  /// Returns once every rank is ready. `options` have been resolved.
+  static std::unique_ptr<DistributedExecutor> start(const EngineOptions& options,
+                                                    std::shared_ptr<RequestQueue> queue);
+
+  DistributedExecutor(const EngineOptions& options, Links links, const ModelPlan& model,
+                      std::shared_ptr<RequestQueue> queue);
+  ~DistributedExecutor() override { nodes_.close(); }
+
+  [[nodiscard]] const EngineInfo& info() const { return info_; }
+  [[nodiscard]] const Capacity& capacity() const { return capacity_; }
+  [[nodiscard]] std::shared_ptr<const OutputAggregator> aggregator() const { return aggregator_; }
+  ShutdownState& shutdown() { return shutdown_; }
+
+  [[nodiscard]] int depth() const override { return depth_; }
+  void launch(std::span<const StepPlan* const> plans) override;
+  [[nodiscard]] bool oldest_is_done() const override { return aggregator_->oldest_is_complete(); }
+  StepResult collect() override;
+  void run_transfer_command(const TransferCommand& transfer_command) override;
+  void abort(const std::exception_ptr& cause) override { shutdown_.fail(cause); }
+
+ private:
+  void on_message(const Message& message);
+  /// Of a replica's ranks, those of this process and the nodes that have the others.
+  [[nodiscard]] std::vector<int> own_ranks(int dp_rank) const;
+  [[nodiscard]] std::vector<int> other_nodes(int dp_rank) const;
+  void send_to_own_ranks(int dp_rank, SchedulerOutput scheduled);
+  void send_to_own_ranks(const ConnectorCommand& command);
+  static void require_agreement(const RunnerOutput& first, const RunnerOutput& other);
+
+  Layout layout_;
+  int depth_;
+  Seconds step_timeout_;
+  EngineInfo info_;
+  Capacity capacity_;
+  ShutdownState shutdown_;
+  Nodes nodes_;
+  Bootstrap bootstrap_;
+  std::shared_ptr<OutputAggregator> aggregator_;
+  TransferTracker tracker_;
+  WorkerPool workers_;
+};
+
+}  // namespace shunter

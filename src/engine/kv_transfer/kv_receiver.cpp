@@ -1,0 +1,220 @@
+#include "engine/kv_transfer/kv_receiver.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/log.h"
+
+namespace shunter {
+namespace {
+
+/// For the prefiller of an abandoned hand-off to finish its step and its writes.
+constexpr Seconds kGrace{1};
+/// For prefillers to give up a registration. One that takes longer is dropped, and fails its other hand-offs.
+constexpr Seconds kRevokingTime{3};
+/// Between attempts to register, each of which holds up the polling thread.
+constexpr Seconds kRegistrationPause{1};
+/// Between questions to a sender that cannot be cut off.
+constexpr Seconds kRecallPause{0.5};
+/// A healthy sender stops well within this time of a hand-off's being abandoned, so that is not logged.
+constexpr Seconds kUnremarkableHold{3};
+
+}  // namespace
+
+KvReceiver::KvReceiver(Setup setup, ShutdownState& shutdown)
+    : setup_(std::move(setup)), engine_(setup_.transfer, std::move(setup_.hardware)) {
+  region_ = engine_.register_memory(setup_.cache.data, setup_.cache.bytes);
+  engine_.on_message([this](const transfer::Message& message) { take_control_message(message); });
+  watchdog_.emplace(setup_.transfer.name, engine_, shutdown, [this] { sweep(); });
+}
+
+KvReceiver::~KvReceiver() {
+  const std::scoped_lock lock(mutex_);
+  closed_ = true;
+}
+
+void KvReceiver::execute(const ConnectorCommand& command) {
+  std::unique_lock lock(mutex_);
+  if (command.abort) {
+    const auto found = transfers_.find(command.transfer_id);
+    if (found == transfers_.end()) return;
+    found->second.grace.emplace(kGrace);
+    return count_writes_if_quiet(command.transfer_id, found->second);
+  }
+  transfers_[command.transfer_id].pages = command.reservation.pages.size();
+  lock.unlock();
+  setup_.listener({.rank = setup_.cache.shard.rank,
+                   .transfer_id = command.transfer_id,
+                   .address = engine_.address(),
+                   .layouts = setup_.cache.layouts(),
+                   .settings = settings()});
+}
+
+void KvReceiver::take_control_message(const transfer::Message& message) {
+  const ControlMessage control = decode_control_message(message.bytes);
+  const std::scoped_lock lock(mutex_);
+  if (closed_) return;
+  if (const Claim* claim = std::get_if<Claim>(&control)) {
+    engine_.send(message.from, encode(answer_claim(message.from, *claim)));
+  } else if (const WritesDone* done = std::get_if<WritesDone>(&control)) {
+    take_writes_done(message.from, *done);
+  } else {
+    const Claim& ended = std::get<WritesStopped>(control).claim;
+    Grant* grant = find_grant(ended.transfer_id, message.from);
+    // A sender that fills one order twice also answers the refusal of its second claim.
+    if (grant != nullptr && grant->claim.sender_transfer_id == ended.sender_transfer_id)
+      grant->stopped = true;
+  }
+}
+
+KvReceiver::Grant* KvReceiver::find_grant(TransferId transfer_id, transfer::Peer sender) {
+  const auto found = transfers_.find(transfer_id);
+  if (found == transfers_.end() || !found->second.grants.contains(sender)) return nullptr;
+  return &found->second.grants.at(sender);
+}
+
+ClaimReply KvReceiver::answer_claim(transfer::Peer sender, const Claim& claim) {
+  const auto found = transfers_.find(claim.transfer_id);
+  if (found == transfers_.end() || found->second.grace) return {claim};
+  IncomingTransfer& incoming = found->second;
+  if (incoming.granted.empty()) {
+    incoming.region = region_;
+    incoming.senders = claim.senders;
+  }
+  // Prefillers of one layout cut the cache alike, so it does no harm if their ranks share the grants.
+  if (claim.senders != incoming.senders || !incoming.granted.insert(claim.sender).second) return {claim};
+  incoming.grants[sender] = {claim};
+  incoming.revocable = incoming.revocable && engine_.can_revoke(incoming.region, sender);
+  return {claim, incoming.region.descriptor()};
+}
+
+void KvReceiver::take_writes_done(transfer::Peer sender, const WritesDone& done) {
+  if (Grant* grant = find_grant(done.transfer_id, sender)) grant->stopped = true;
+  const auto found = transfers_.find(done.transfer_id);
+  if (found == transfers_.end()) return;
+  IncomingTransfer& incoming = found->second;
+  ++incoming.senders_done;
+  incoming.writes += done.writes;
+  incoming.complete = incoming.complete && done.complete != 0;
+  count_writes_if_quiet(done.transfer_id, incoming);
+}
+
+void KvReceiver::count_writes_if_quiet(TransferId transfer_id, IncomingTransfer& incoming) {
+  const int64_t due = incoming.grace ? std::ssize(incoming.granted) : incoming.senders;
+  if (incoming.senders_done != due || std::exchange(incoming.counting, true)) return;
+  // Should this fail, the delivery stays open until it is abandoned and swept.
+  engine_.expect(
+      {.immediate = transfer_id, .count = incoming.writes},
+      [this, transfer_id, complete = incoming.complete && !incoming.grace](const transfer::Status& status) {
+        if (status.ok()) finish_transfer(transfer_id, complete ? "" : "it was abandoned");
+      });
+}
+
+void KvReceiver::finish_transfer(TransferId transfer_id, const std::string& failure) {
+  {
+    const std::scoped_lock lock(mutex_);
+    const auto ended = transfers_.extract(transfer_id);
+    if (!ended) return;
+    if (ended.mapped().logged)
+      log_warning(setup_.transfer.name, " frees the memory of hand-off ", transfer_id,
+                  ": its prefiller has stopped");
+  }
+  setup_.listener(
+      {.rank = setup_.cache.shard.rank, .transfer_id = transfer_id, .finished = true, .failure = failure});
+}
+
+void KvReceiver::sweep() {
+  await_senders_that_cannot_be_cut_off();
+  if (!old_region_ && has_lost_transfer()) register_anew();
+  if (old_region_) close_old_region_if_unwanted();
+}
+
+void KvReceiver::await_senders_that_cannot_be_cut_off() {
+  const std::scoped_lock lock(mutex_);
+  for (auto& [transfer_id, incoming] : transfers_) {
+    if (incoming.revocable || !incoming.is_lost()) continue;
+    bool all_stopped = true;
+    for (auto& [sender, grant] : incoming.grants) {
+      grant.stopped = grant.stopped || engine_.has_stopped(sender);
+      if (grant.stopped) continue;
+      all_stopped = false;
+      recall(sender, grant);
+      log_held(transfer_id, incoming, sender);
+    }
+    if (!all_stopped) continue;
+    // Even a wait for nothing flushes the NICs' writes into GPU memory.
+    engine_.expect({.count = 0}, [this, transfer_id = transfer_id](const transfer::Status& status) {
+      if (!status.ok()) return;
+      engine_.reset_counter(transfer_id);
+      finish_transfer(transfer_id, "it was abandoned");
+    });
+  }
+}
+
+void KvReceiver::recall(transfer::Peer sender, Grant& grant) {
+  if (grant.recalling || (grant.next_recall && !grant.next_recall->passed())) return;
+  grant.next_recall.emplace(kRecallPause);
+  try {
+    // A sender that was silent for long has been dropped, and may have resumed since.
+    engine_.connect(engine_.peer_status(sender).address);
+    engine_.send(sender, encode(ClaimReply{grant.claim}),
+                 [this, sender, transfer_id = grant.claim.transfer_id](const transfer::Status& /*status*/) {
+                   const std::scoped_lock lock(mutex_);
+                   if (Grant* asked = find_grant(transfer_id, sender)) asked->recalling = false;
+                 });
+    grant.recalling = true;
+  } catch (const Error&) {  // It cannot be reached now, and is asked again after the pause.
+  }
+}
+
+void KvReceiver::log_held(TransferId transfer_id, IncomingTransfer& incoming, transfer::Peer sender) {
+  const Seconds held = kGrace - incoming.grace.value().left();
+  if (held < kUnremarkableHold || std::exchange(incoming.logged, true)) return;
+  log_warning(setup_.transfer.name, " holds the slot and ", incoming.pages, " pages of abandoned hand-off ",
+              transfer_id, " until ", engine_.peer_status(sender).name,
+              " answers or its process ends: ", engine_.provider(), " cannot stop a write that it has begun");
+}
+
+bool KvReceiver::has_lost_transfer() {
+  const std::scoped_lock lock(mutex_);
+  return std::ranges::any_of(transfers_, [&](const auto& entry) {
+    return entry.second.uses(region_) && entry.second.revocable && entry.second.is_lost();
+  });
+}
+
+void KvReceiver::register_anew() {
+  if (next_registration_ && !next_registration_->passed()) return;
+  try {
+    const transfer::Region fresh = engine_.register_memory(setup_.cache.data, setup_.cache.bytes);
+    next_registration_.reset();
+    const std::scoped_lock lock(mutex_);
+    old_region_ = std::exchange(region_, fresh);
+  } catch (const Error& error) {
+    if (!next_registration_) {
+      log_warning(setup_.transfer.name,
+                  " keeps a lost hand-off's pages until it can register its cache again (", error.what(),
+                  ")");
+    }
+    next_registration_.emplace(kRegistrationPause);
+  }
+}
+
+void KvReceiver::close_old_region_if_unwanted() {
+  std::vector<TransferId> lost;
+  {
+    const std::scoped_lock lock(mutex_);
+    for (const auto& [transfer_id, incoming] : transfers_) {
+      if (!incoming.uses(*old_region_)) continue;
+      if (!incoming.grace) return;
+      if (incoming.revocable) lost.push_back(transfer_id);
+    }
+  }
+  engine_.deregister(*old_region_, kRevokingTime);
+  old_region_.reset();
+  for (const TransferId transfer_id : lost) {
+    finish_transfer(transfer_id, "its prefiller was cut off");
+    engine_.reset_counter(transfer_id);
+  }
+}
+
+}  // namespace shunter

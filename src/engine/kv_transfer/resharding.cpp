@@ -1,0 +1,86 @@
+#include "engine/kv_transfer/resharding.h"
+
+#include <algorithm>
+
+#include "ops/gdn.h"
+
+namespace shunter {
+namespace {
+
+using Kind = CachePart::Kind;
+
+int64_t head_bytes(const CachePart& part) {
+  const Tensor& tensor = part.tensor;
+  const int64_t elements = part.kind == Kind::kRing ? tensor.size(2) / part.heads.count : tensor.stride(1);
+  return elements * size_of(tensor.dtype());
+}
+
+/// A slot's state, or the places of its ring that hold the positions before `length`.
+PageCopy::Side recurrent_side(Kind kind, const PartLayout& place, int32_t slot, int32_t length) {
+  if (kind == Kind::kState) return {{slot}, place.stride, place.offset};
+  PageCopy::Side side{.stride = place.ring_stride, .offset = place.offset + slot * place.stride};
+  for (int32_t position = std::max(length - (kConvWidth - 1), 0); position < length; ++position)
+    side.indices.push_back(static_cast<int32_t>(position % place.ring));
+  return side;
+}
+
+/// From each side's first head.
+PageCopy rows_of(Kind kind, const PartLayout& own, const PartLayout& theirs, const KvChunk& kv_chunk,
+                 const Reservation& reservation) {
+  if (kind != Kind::kPages) {
+    if (kv_chunk.final_length == 0) return {};
+    return {.from = recurrent_side(kind, own, kv_chunk.slot, kv_chunk.final_length),
+            .to = recurrent_side(kind, theirs, reservation.slot, kv_chunk.final_length)};
+  }
+  if (kv_chunk.pages.empty()) return {};
+  const auto first = reservation.pages.begin() + (kv_chunk.first_page - reservation.first_page);
+  return {.from = {kv_chunk.pages, own.stride, own.offset},
+          .to = {{first, first + std::ssize(kv_chunk.pages)}, theirs.stride, theirs.offset}};
+}
+
+}  // namespace
+
+PartLayout CacheMap::layout_of(const CachePart& part) const {
+  const Tensor& tensor = part.tensor;
+  const int64_t element = size_of(tensor.dtype());
+  const bool ring = part.kind == Kind::kRing;
+  return {.offset = tensor.data<std::byte>() - data,
+          .stride = tensor.stride(0) * element,
+          .ring = ring ? tensor.size(1) : 1,
+          .ring_stride = ring ? tensor.stride(1) * element : 0};
+}
+
+std::vector<PartLayout> CacheMap::layouts() const {
+  std::vector<PartLayout> all;
+  all.reserve(parts.size());
+  for (const CachePart& part : parts) all.push_back(layout_of(part));
+  return all;
+}
+
+std::vector<PageCopy> plan_layer_copies(const CacheMap& cache, int64_t layer, const KvChunk& kv_chunk,
+                                        const Reservation& reservation) {
+  const auto targets = static_cast<int>(reservation.addresses.size());
+  std::vector<PageCopy> copies;
+  const auto start_of = [&](int64_t wanted) {
+    return std::ranges::lower_bound(cache.parts, wanted, {}, &CachePart::layer);
+  };
+  for (const CachePart& part : std::span(start_of(layer), start_of(layer + 1))) {
+    const PageCopy rows = rows_of(part.kind, cache.layout_of(part),
+                                  reservation.layouts.at(&part - cache.parts.data()), kv_chunk, reservation);
+    const int64_t holders = std::max<int64_t>(cache.shard.layout.tensor / part.heads.total, 1);
+    for (int target = 0; !rows.from.indices.empty() && target < targets; ++target) {
+      const Share wanted = Shard{{.tensor = targets}, target}.heads(part.heads.total);
+      const int64_t first = std::max(part.heads.first, wanted.first);
+      const int64_t end = std::min(part.heads.first + part.heads.count, wanted.first + wanted.count);
+      if (first >= end || (layer + target) % holders != cache.shard.rank % holders) continue;
+      PageCopy& copy = copies.emplace_back(rows);
+      copy.target = target;
+      copy.from.offset += (first - part.heads.first) * head_bytes(part);
+      copy.to.offset += (first - wanted.first) * head_bytes(part);
+      copy.page_bytes = (end - first) * head_bytes(part);
+    }
+  }
+  return copies;
+}
+
+}  // namespace shunter

@@ -1,0 +1,48 @@
+#include "engine/kv_transfer/watchdog.h"
+
+#include <condition_variable>
+#include <mutex>
+
+#include "base/check.h"
+
+namespace shunter {
+namespace {
+
+constexpr Seconds kRoundInterval{0.1};
+/// A probe wakes the polling thread, which then spins for a while.
+constexpr int kRoundsPerProbe = 10;
+
+/// Throws if the engine has failed: it then cancels every operation, even a wait for nothing.
+void probe(transfer::TransferEngine& engine) {
+  transfer::Completion done;
+  engine.expect({.count = 0}, done.callback());
+  done.wait();
+}
+
+}  // namespace
+
+Watchdog::Watchdog(std::string name, transfer::TransferEngine& engine, ShutdownState& shutdown,
+                   std::function<void()> round)
+    : name_(std::move(name)),
+      engine_(engine),
+      shutdown_(shutdown),
+      round_(std::move(round)),
+      thread_([this](const std::stop_token& stop) { run(stop); }) {}
+
+void Watchdog::run(const std::stop_token& stop) {
+  std::mutex mutex;
+  std::unique_lock lock(mutex);
+  std::condition_variable_any stopped;
+  try {
+    for (int64_t rounds = 1;
+         !stopped.wait_for(lock, stop, kRoundInterval, [&] { return stop.stop_requested(); }); ++rounds) {
+      round_();
+      if (rounds % kRoundsPerProbe == 0) probe(engine_);
+    }
+  } catch (const std::exception& error) {
+    shutdown_.fail(
+        std::make_exception_ptr(Error(text(name_, " can make no more hand-offs: ", error.what()))));
+  }
+}
+
+}  // namespace shunter

@@ -1,0 +1,74 @@
+#include "engine/nodes/acceptor.h"
+
+#include <sys/socket.h>
+
+#include "base/log.h"
+#include "engine/nodes/rendezvous.h"
+#include "engine/nodes/socket_peer.h"
+
+namespace shunter {
+namespace {
+
+// Idle strangers must not use up the descriptors, so the oldest connection makes room. It has by then had
+// several times the polls that a handshake takes, and a true node connects again.
+constexpr size_t kMostConnections = 256;
+constexpr int kAcceptsPerPoll = 16;
+
+constexpr size_t kMostLogLines = 100;
+
+}  // namespace
+
+Acceptor::Connection::Connection(Descriptor socket, const std::string& secret)
+    : link(std::make_unique<Link>(std::move(socket))),
+      host(peer_host(link->socket())),
+      handshake(*link, Handshake::Side::kNode0, secret) {}
+
+std::optional<Acceptor::JoinedNode> Acceptor::poll() {
+  accept_some();
+  std::optional<JoinedNode> joined;
+  for (auto next = connections_.begin(); next != connections_.end() && !joined; ++next)
+    joined = advance(*next);
+  connections_.remove_if([](const Connection& connection) { return !connection.link; });
+  return joined;
+}
+
+void Acceptor::accept_some() {
+  for (int accepted = 0; accepted < kAcceptsPerPoll; ++accepted) {
+    Descriptor socket(accept4(listener_.number(), nullptr, nullptr, SOCK_CLOEXEC));
+    if (!socket) return;
+    connections_.emplace_back(std::move(socket), secret_);
+    if (connections_.size() <= kMostConnections) continue;
+    drop(connections_.front(), "was the oldest of too many");
+    connections_.pop_front();
+  }
+}
+
+std::optional<Acceptor::JoinedNode> Acceptor::advance(Connection& connection) {
+  try {
+    if (!connection.handshake.done()) {
+      connection.handshake.advance(Seconds(0));
+    } else if (std::optional<Message> hello =
+                   connection.link->receive(Seconds(0), kLargestHandshakeMessage)) {
+      return JoinedNode{std::move(connection.link), std::move(hello->body)};
+    }
+    require(!connection.deadline.passed(), "did not finish the handshake within ", kHandshakeTimeout.count(),
+            " s");
+  } catch (const NotAMember& stranger) {
+    const InvalidInput refusal("node 0 belongs to another job, or runs another version of Shunter");
+    tell(*connection.link, MessageType::kFailure, pack_failure(refusal));
+    drop(connection, stranger.what());
+  } catch (const Error& error) {
+    drop(connection, error.what());
+  }
+  return std::nullopt;
+}
+
+/// A stranger that keeps coming back is logged once.
+void Acceptor::drop(Connection& connection, const std::string& reason) {
+  connection.link.reset();
+  const std::string line =
+      text("node 0 dropped a connection from ", connection.host, ", and goes on waiting: it ", reason);
+  if (logged_.size() < kMostLogLines && logged_.insert(line).second) log_warning(line);
+}
+
+}  // namespace shunter

@@ -1,0 +1,133 @@
+#include "engine/scheduler/request_check.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <functional>
+#include <random>
+#include <utility>
+
+#include "base/check.h"
+#include "engine/common/capacity.h"
+
+namespace shunter {
+namespace {
+
+/// Dividing by less could overflow a score, and the draw would be the best token anyway.
+constexpr float kColdestTemperature = 1e-5F;
+constexpr size_t kMaxSaltBytes = 1024;
+
+template <typename Number>
+void check_range(const char* name, Number value, Number least, Number most) {
+  require<InvalidInput>(value >= least && value <= most, name, " is ", value, ", but must be from ", least,
+                        " to ", most);
+}
+
+void check_token(const char* owner, int32_t token, int vocabulary) {
+  require<InvalidInput>(token >= 0 && token < vocabulary, owner, " has token id ", token,
+                        ", but the model's ids run from 0 to ", vocabulary - 1);
+}
+
+void check_count(const char* name, size_t count, size_t most) {
+  require<InvalidInput>(count <= most, name, " has ", count, " entries, but the limit is ", most);
+}
+
+void check_lengths(int64_t prompt, std::optional<int> max_tokens, int max_model_len) {
+  require<InvalidInput>(prompt > 0, "the prompt is empty, but needs at least one token");
+  require<InvalidInput>(prompt < max_model_len, "the prompt has ", prompt,
+                        " tokens, but the maximum context length is ", max_model_len, ", output included");
+  if (!max_tokens) return;
+  require<InvalidInput>(*max_tokens > 0, "max_tokens is ", *max_tokens, ", but must be at least 1");
+  require<InvalidInput>(prompt + *max_tokens <= max_model_len, "the prompt's ", prompt,
+                        " tokens and max_tokens of ", *max_tokens, " come to ", prompt + *max_tokens,
+                        ", but the maximum context length is ", max_model_len);
+}
+
+void check_sampling(const SamplingParams& params, int vocabulary) {
+  require<InvalidInput>(params.temperature >= 0 && std::isfinite(params.temperature), "temperature is ",
+                        params.temperature, ", but must be finite and at least 0");
+  require<InvalidInput>(params.top_k >= -1, "top_k is ", params.top_k,
+                        ", but must be positive, or 0 or -1 for all");
+  require<InvalidInput>(params.top_p > 0 && params.top_p <= 1, "top_p is ", params.top_p,
+                        ", but must be above 0 and at most 1");
+  require<InvalidInput>(params.repetition_penalty > 0 && std::isfinite(params.repetition_penalty),
+                        "repetition_penalty is ", params.repetition_penalty,
+                        ", but must be finite and above 0");
+  check_range("min_p", params.min_p, 0.0F, 1.0F);
+  check_range("frequency_penalty", params.frequency_penalty, -2.0F, 2.0F);
+  check_range("presence_penalty", params.presence_penalty, -2.0F, 2.0F);
+  check_range("the number of top logprobs", params.top_logprobs, 0, kMaxTopLogprobs);
+
+  check_count("logit_bias", params.logit_bias.size(), kMaxLogitBiases);
+  for (const auto& [token, bias] : params.logit_bias) {
+    check_token("logit_bias", token, vocabulary);
+    check_range("a value of logit_bias", bias, -100.0F, 100.0F);
+  }
+  check_count("stop_token_ids", params.stop_token_ids.size(), kMaxStopTokens);
+  for (const int32_t token : params.stop_token_ids) check_token("stop_token_ids", token, vocabulary);
+}
+
+uint64_t fresh_seed() {
+  std::random_device entropy;
+  return std::uniform_int_distribution<uint64_t>()(entropy);
+}
+
+SamplingRow sampling_row(const SamplingParams& params, int prompt_length, int vocabulary) {
+  return {.seed = params.seed ? *params.seed : fresh_seed(),
+          .prompt_length = prompt_length,
+          .temperature = params.temperature < kColdestTemperature ? 0 : params.temperature,
+          .top_k = params.top_k < vocabulary ? std::max(params.top_k, 0) : 0,
+          .top_p = params.top_p,
+          .min_p = params.min_p,
+          .repetition_penalty = params.repetition_penalty,
+          .frequency_penalty = params.frequency_penalty,
+          .presence_penalty = params.presence_penalty,
+          .bias_count = static_cast<int32_t>(params.logit_bias.size()),
+          .top_logprobs = params.top_logprobs};
+}
+
+}  // namespace
+
+void check_masks(std::span<const uint32_t> masks, int vocabulary, int most) {
+  const size_t words = ceil_div(vocabulary, 32);
+  require<InvalidInput>(!masks.empty() && masks.size() % words == 0 && masks.size() <= most * words,
+                        "the masks have ", masks.size(), " words, but must be from 1 to ", most, " masks of ",
+                        words);
+  for (; !masks.empty(); masks = masks.subspan(words)) {
+    const auto word = std::ranges::find_if(masks.first(words), std::identity());
+    const auto index = static_cast<size_t>(word - masks.begin());
+    require<InvalidInput>(
+        index < words && static_cast<int>(index) * 32 + std::countr_zero(*word) < vocabulary,
+        "a mask allows no token");
+  }
+}
+
+std::unique_ptr<Sequence> check_request(Request request, const EngineInfo& engine) {
+  SamplingParams& params = request.sampling;
+  check_lengths(std::ssize(request.prompt), params.max_tokens, engine.max_model_len);
+  for (const int32_t token : request.prompt) check_token("the prompt", token, engine.vocab_size);
+  check_sampling(params, engine.vocab_size);
+  require<InvalidInput>(!request.prompt_logits || engine.max_prompt_logits > 0,
+                        "the request asks for prompt logits, but the engine's max_prompt_logits is 0");
+  require<InvalidInput>(!request.prompt_logits || !request.prompt_logprobs,
+                        "a request may ask for prompt logits or prompt logprobs, but not for both");
+  require<InvalidInput>(request.cache_salt.size() <= kMaxSaltBytes, "cache_salt has ",
+                        request.cache_salt.size(), " bytes, but the limit is ", kMaxSaltBytes);
+  if (!request.mask.empty()) check_masks(request.mask, engine.vocab_size, 1);
+
+  const auto prompt_length = static_cast<int>(request.prompt.size());
+  auto sequence = std::make_unique<Sequence>();
+  sequence->tokens = std::move(request.prompt);
+  sequence->cache_salt = std::move(request.cache_salt);
+  sequence->max_length = params.max_tokens ? prompt_length + *params.max_tokens : engine.max_model_len;
+  sequence->sampling = sampling_row(params, prompt_length, engine.vocab_size);
+  for (const auto& [token, bias] : params.logit_bias) sequence->biases.push_back({token, bias});
+  sequence->stop_tokens = std::move(params.stop_token_ids);
+  if (request.prompt_logits || request.prompt_logprobs) sequence->logits_end = prompt_length - 1;
+  sequence->scores_prompt = request.prompt_logprobs;
+  sequence->guided = !request.mask.empty();
+  sequence->masks = std::move(request.mask);
+  return sequence;
+}
+
+}  // namespace shunter

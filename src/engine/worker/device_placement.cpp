@@ -1,0 +1,37 @@
+#include "engine/worker/device_placement.h"
+
+#include <algorithm>
+#include <fstream>
+
+#include "base/integers.h"
+#include "device/cpu/host_limits.h"
+#include "engine/common/serialization.h"
+
+namespace shunter {
+
+DevicePlacement place_among(int index, int ranks, int gpus) {
+  if (gpus == 0) return {.sharers = ranks};
+  const int parts = ceil_div(ranks, gpus);
+  return {.gpu = index / parts, .share = {index % parts, parts}, .sharers = parts};
+}
+
+DevicePlacement place_rank(const EngineOptions& options, int rank, const comm::AllGather& all_gather) {
+  const bool on_gpu = options.device == "cuda";
+  if (on_gpu) require<InvalidInput>(cuda_obstacle().empty(), cuda_obstacle());
+  const std::vector<std::string> gpus = on_gpu ? visible_gpus() : std::vector<std::string>();
+  std::string hardware;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> hardware;
+  for (const std::string& gpu : gpus) hardware += gpu;
+
+  const std::vector<Bytes> all = all_gather(pack(hardware));
+  return place_among(static_cast<int>(std::count(all.begin(), all.begin() + rank, all[rank])),
+                     static_cast<int>(std::ranges::count(all, all[rank])), static_cast<int>(gpus.size()));
+}
+
+std::unique_ptr<Device> open_device(const EngineOptions& options, const DevicePlacement& placement) {
+  if (placement.gpu) return open_cuda(*placement.gpu, placement.share);
+  return open_cpu(options.cpu_threads > 0 ? options.cpu_threads
+                                          : std::max(cpu::usable_cores() / placement.sharers, 1));
+}
+
+}  // namespace shunter

@@ -1,0 +1,25 @@
+#pragma once
+
+#include "device/device.h"
+#include "shunter/engine.h"
+#include "shunter/group.h"
+
+namespace shunter {
+
+/// Where a rank runs.
+struct DevicePlacement {
+  std::optional<int> gpu;  // Unset: the CPU.
+  GpuShare share;
+  int sharers = 1;  // Ranks whose memory comes from the same place, this one included.
+};
+
+/// For the `index`th of `ranks` that see the same `gpus`, or if there are none, the same host. Neighbours
+/// share a GPU if they must, and then all get equal parts.
+DevicePlacement place_among(int index, int ranks, int gpus);
+
+/// All ranks call it together, so that processes on one host take different GPUs.
+DevicePlacement place_rank(const EngineOptions& options, int rank, const comm::AllGather& all_gather);
+
+std::unique_ptr<Device> open_device(const EngineOptions& options, const DevicePlacement& placement);
+
+}  // namespace shunter

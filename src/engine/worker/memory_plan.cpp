@@ -1,0 +1,113 @@
+#include "engine/worker/memory_plan.h"
+
+#include <algorithm>
+#include <iomanip>
+
+#include "engine/worker/step_buffers.h"
+
+namespace shunter {
+namespace {
+
+constexpr int64_t kMebibyte = int64_t{1} << 20;
+constexpr int64_t kGibibyte = int64_t{1} << 30;
+constexpr int64_t kGpuHeadroom = kGibibyte;  // For graphs, and for kernels that load on first use.
+constexpr int64_t kLargestCpuCache = 4 * kGibibyte;
+constexpr int64_t kMostPages = int64_t{1} << 18;  // 16 million tokens. Only a toy model has room for more.
+
+std::string readable(int64_t bytes) {
+  const bool large = bytes >= kGibibyte;
+  const double amount = static_cast<double>(bytes) / static_cast<double>(large ? kGibibyte : kMebibyte);
+  return text(std::fixed, std::setprecision(2), amount, large ? " GiB" : " MiB");
+}
+
+/// What the engine may use of a device's memory.
+struct Allowance {
+  int64_t bytes;
+  std::string origin;
+};
+
+Allowance allowance_of(const EngineOptions& options, const MemoryUse& memory) {
+  const std::string free =
+      text(readable(memory.free_bytes), " of ", readable(memory.total_bytes), " is free");
+  const auto share =
+      static_cast<int64_t>(options.gpu_memory_utilization * static_cast<double>(memory.total_bytes));
+  if (options.device == "cpu" || options.kv_cache_memory_bytes > 0 || share >= memory.free_bytes) {
+    return {memory.free_bytes, free};
+  }
+  return {share, text("gpu_memory_utilization ", options.gpu_memory_utilization, " allows ", readable(share),
+                      " (", free, ")")};
+}
+
+/// Given the bytes that the weights and working memory leave.
+int64_t choose_cache_bytes(const EngineOptions& options, int64_t spare_bytes) {
+  if (options.kv_cache_memory_bytes > 0) return options.kv_cache_memory_bytes;
+  // A CPU's memory is shared with everything else on the machine.
+  return options.device == "cpu" ? std::min(spare_bytes / 2, kLargestCpuCache) : spare_bytes;
+}
+
+/// A snapshot is as large as thousands of tokens' keys and values, so they get at most a quarter of the
+/// cache.
+int64_t choose_snapshots(const EngineOptions& options, int64_t cache_bytes, int64_t state_bytes) {
+  if (state_bytes == 0 || !options.enable_prefix_caching || options.role == EngineRole::kDecode) return 0;
+  return std::clamp<int64_t>(cache_bytes / 4 / state_bytes, 2, int64_t{4} * options.max_num_seqs);
+}
+
+}  // namespace
+
+Capacity plan_memory(const EngineOptions& options, const ModelPlan& model, const DeviceBudget& budget) {
+  require<InvalidInput>(options.max_model_len <= model.max_positions(), "max_model_len is ",
+                        options.max_model_len, ", but config.json allows at most ", model.max_positions());
+  Allowance allowance = allowance_of(options, budget.memory);
+  allowance.bytes /= budget.sharers;
+  if (budget.sharers > 1) allowance.origin += text(", for ", budget.sharers, " ranks to share");
+  const int64_t page_bytes = model.page_bytes();
+  Capacity capacity{.sequences = options.max_num_seqs,
+                    .step_tokens = options.max_num_batched_tokens,
+                    .drafts = options.num_speculative_tokens,
+                    .prompt_logits = std::min(options.max_prompt_logits, options.max_num_batched_tokens),
+                    .mask_words = static_cast<int>(ceil_div(model.shape().vocabulary, 32)),
+                    .recurrent = model.state_bytes() > 0,
+                    .role = options.role,
+                    .prefill_timeout = Seconds(options.prefill_timeout_seconds)};
+  const auto length_within = [&](int64_t pages) {
+    const int64_t wanted = options.max_model_len > 0 ? options.max_model_len : model.max_positions();
+    return static_cast<int>(std::clamp<int64_t>(pages * kPageTokens - capacity.slack(), 0, wanted));
+  };
+
+  // Working memory grows with the longest sequence, so it is measured for the longest that could ever fit.
+  capacity.sequence_length = length_within(allowance.bytes / page_bytes);
+  const ScratchBytes scratch = model.scratch_bytes(capacity.step_tokens, capacity.sequences);
+  const int64_t working_bytes = scratch.first + scratch.second +
+                                transfer_bytes(capacity, model.load_shape(), 1) + budget.peer_bytes +
+                                (options.device == "cpu" ? 0 : kGpuHeadroom / budget.sharers);
+  const int64_t cache_bytes =
+      choose_cache_bytes(options, allowance.bytes - model.weight_bytes() - working_bytes -
+                                      capacity.sequences * model.state_bytes());
+  capacity.snapshots = static_cast<int>(choose_snapshots(options, cache_bytes, model.state_bytes()));
+  const int64_t state_bytes = (capacity.sequences + capacity.snapshots) * model.state_bytes();
+  const int64_t fixed_bytes = model.weight_bytes() + working_bytes + state_bytes;
+
+  const int shortest = std::max(options.max_model_len + capacity.slack(), kPageTokens);
+  const int64_t left_pages = (cache_bytes - capacity.snapshots * model.state_bytes()) / page_bytes;
+  const int64_t pages =
+      options.kv_cache_memory_bytes > 0
+          ? std::min(cache_bytes / page_bytes, kMostPages)
+          : std::max<int64_t>(std::min(left_pages, kMostPages), ceil_div(shortest, kPageTokens));
+  require<InvalidInput>(pages * kPageTokens >= shortest, "kv_cache_memory_bytes is ",
+                        options.kv_cache_memory_bytes, ", but a sequence of ", shortest, " tokens needs ",
+                        ceil_div(shortest, kPageTokens) * page_bytes, ": raise it, or lower max_model_len");
+  require<InvalidInput>(
+      fixed_bytes + pages * page_bytes <= allowance.bytes, "the model does not fit in ",
+      options.device == "cpu" ? "host" : "GPU", " memory: it needs ",
+      readable(fixed_bytes + pages * page_bytes), " (", readable(model.weight_bytes()), " of weights, ",
+      state_bytes > 0
+          ? text(readable(state_bytes), " of recurrent state for max_num_seqs ", capacity.sequences, ", ")
+          : "",
+      readable(working_bytes), " of working memory and ", readable(pages * page_bytes), " of KV cache for ",
+      pages * kPageTokens, " tokens), but ", allowance.origin);
+  capacity.pages = static_cast<int>(pages);
+  capacity.sequence_length = length_within(pages);
+  return capacity;
+}
+
+}  // namespace shunter

@@ -1,0 +1,20 @@
+#pragma once
+
+#include "engine/common/capacity.h"
+#include "model/model.h"
+#include "shunter/engine.h"
+
+namespace shunter {
+
+/// What a rank finds on its device.
+struct DeviceBudget {
+  MemoryUse memory;  // Before any rank took its part.
+  int sharers = 1;
+  int64_t peer_bytes = 0;  // That this rank needs for reaching the others.
+};
+
+/// Shares a rank's part of a device's memory between weights, working memory and the KV cache, before any is
+/// allocated. `options` have been resolved. Throws InvalidInput, with the sizes, if they do not fit.
+Capacity plan_memory(const EngineOptions& options, const ModelPlan& model, const DeviceBudget& budget);
+
+}  // namespace shunter

@@ -1,0 +1,264 @@
+#include "engine/worker/model_runner.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <utility>
+
+namespace shunter {
+namespace {
+
+/// While steps follow each other closely. The last one before a pause always reports.
+constexpr Seconds kLoadReportInterval{0.25};
+
+/// 1, 2, 3, 4, 6, 8, 12, 16, 24, 32...: padding never takes more than a third of a graph's rows.
+int next_graph_rows(int rows) {
+  return rows + std::max(1, static_cast<int>(std::bit_floor<unsigned>(rows)) / 2);
+}
+
+void upload_row(Ops& ops, const auto& records, const Tensor& host, const Tensor& device) {
+  if (records.empty()) return;
+  const auto bytes = static_cast<int64_t>(std::span(records).size_bytes());
+  std::memcpy(host.data(), records.data(), bytes);
+  ops.copy_words({device.data(), host.data(), bytes});
+}
+
+}  // namespace
+
+ModelRunner::ModelRunner(std::unique_ptr<Rank> rank, const Shape& load_shape, const EngineOptions& options)
+    : rank_(std::move(rank)),
+      synthetic_rate_(static_cast<float>(options.synthetic_acceptance_rate.value_or(-1))),
+      device_memory_(rank_->device().allocate(transfer_bytes(rank_->capacity(), load_shape, 1))),
+      host_memory_(
+          rank_->device().allocate_host(transfer_bytes(rank_->capacity(), load_shape, kStepsInFlight))),
+      device_arena_(device_memory_.get(), transfer_bytes(rank_->capacity(), load_shape, 1)),
+      host_arena_(host_memory_.get(), transfer_bytes(rank_->capacity(), load_shape, kStepsInFlight)),
+      device_slots_(device_arena_, rank_->capacity()),
+      host_slots_(host_arena_, rank_->capacity()),
+      device_staging_(device_arena_, rank_->capacity(), load_shape),
+      slots_(rank_->capacity().sequences) {
+  for (int in_flight = 0; in_flight < kStepsInFlight; ++in_flight) {
+    in_flight_.push_back(
+        {Staging(host_arena_, rank_->capacity(), load_shape), rank_->stream().create_event()});
+  }
+  if (rank_->shard().rank % rank_->shard().layout.tensor == 0) {
+    const Shape shape{rank_->capacity().prompt_logits, rank_->info().vocab_size};
+    const Shape scores{rank_->capacity().step_tokens, kWords<Sampled>};
+    for (InFlightStep& in_flight : in_flight_) {
+      in_flight.score_memory = rank_->device().allocate_host(scores.elements() * size_of(DType::kI32));
+      in_flight.scores = {in_flight.score_memory.get(), DType::kI32, scores};
+      if (rank_->capacity().prompt_logits == 0) continue;
+      in_flight.logit_memory = rank_->device().allocate_host(shape.elements() * size_of(DType::kF32));
+      in_flight.logits = {in_flight.logit_memory.get(), DType::kF32, shape};
+    }
+  }
+  // A CPU has no launches to save, and would pay for the padding.
+  if (rank_->device().kind() == DeviceKind::kCpu || options.enforce_eager) return;
+  const int most = rank_->capacity().sequences;
+  for (int rows = 1; !graphs_.contains(most); rows = std::min(next_graph_rows(rows), most)) {
+    const DpMetadata dp_metadata =
+        decode_dp_metadata(std::vector(rank_->shard().layout.data, rows), rank_->capacity());
+    graphs_[rows] =
+        rank_->stream().capture([this, rows, dp_metadata] { compute(decoding_batch(rows), dp_metadata); });
+  }
+}
+
+void ModelRunner::warm_up(const Deadline& deadline) {
+  if (rank_->device().kind() == DeviceKind::kCpu) return;
+  const auto run = [&](int rows, const std::function<void()>& step) {
+    upload_inputs({}, decoding_batch(rows), in_flight_[0]);
+    step();
+    in_flight_[0].done->record();
+    in_flight_[0].done->wait(deadline);
+    rank_->check_peers();
+  };
+  run(1, [&] { compute(decoding_batch(1), {.tokens = 1, .spans = 1}); });
+  for (const auto& [rows, graph] : graphs_) run(rows, graph);
+  if (rank_->wait_counter() != nullptr) rank_->stream().zero(rank_->wait_counter(), sizeof(int64_t));
+}
+
+void ModelRunner::launch(const SchedulerOutput& scheduled) {
+  InFlightStep& in_flight = in_flight_[launched_++ % kStepsInFlight];
+  for (const NewSequence& sequence : scheduled.new_sequences) admit(sequence);
+  upload_masks(scheduled);
+
+  // Every replica replays the graph of the busiest, so all choose the same exchange.
+  const auto graph =
+      scheduled.most_decode_rows > 0 ? graphs_.lower_bound(scheduled.most_decode_rows) : graphs_.end();
+  const auto rows = static_cast<int>(scheduled.rows.size());
+  if (graph != graphs_.end()) {
+    upload_inputs(scheduled, decoding_batch(graph->first), in_flight);
+    graph->second();
+  } else {
+    // Even a replica with nothing to run serves the others' tokens, in each micro-batch.
+    const int least = scheduled.dp_metadata.micro_batch_tokens > 0 ? 2 : 1;
+    upload_inputs(
+        scheduled,
+        rows < least ? decoding_batch(least) : batch_of(rows, scheduled.decode_count, scheduled.token_count),
+        in_flight);
+    KvSender* sender = rank_->sender();
+    compute(in_flight.batch, scheduled.dp_metadata,
+            sender != nullptr ? sender->begin_step(scheduled.kv_chunks, rank_->stream()) : nullptr,
+            ask_about_prompts(scheduled, in_flight));
+  }
+
+  const StepOutputs& outputs = device_staging_.outputs();
+  rank_->ops().copy_words({in_flight.staging.outputs().load.touched.data(), outputs.load.touched.data(),
+                           outputs.bytes_with(Sampler::rows_for(in_flight.batch))});
+  if (rank_->wait_counter() != nullptr)
+    rank_->ops().copy_words({in_flight.staging.waited_ns().data(), rank_->wait_counter(), sizeof(int64_t)});
+  in_flight.done->record();
+}
+
+bool ModelRunner::oldest_is_done() const {
+  return steps_in_flight() > 0 && in_flight_[collected_ % kStepsInFlight].done->done();
+}
+
+RunnerOutput ModelRunner::collect() {
+  InFlightStep& in_flight = in_flight_[collected_++ % kStepsInFlight];
+  rank_->check_peers();
+  const StepOutputs& outputs = in_flight.staging.outputs();
+  RunnerOutput output{.rank = rank_->shard().rank,
+                      .sampled = samples_by_chunk(in_flight),
+                      .has_top_logprobs = in_flight.has_top_logprobs,
+                      .experts_touched = *outputs.load.touched.data<int64_t>()};
+  if (KvSender* sender = rank_->sender()) {  // Each row of a prefiller's step is a shipment.
+    const size_t each = rank_->capacity().samples_each();
+    sender->end_step([&](size_t row) { return std::isfinite(output.sampled[row * each].logprob); });
+  }
+  for (int row = 0, rows = std::exchange(in_flight.logit_count, 0); row < rows; ++row) {
+    const float* logits = in_flight.logits[row].data<float>();
+    output.prompts.logits.emplace_back(logits, logits + in_flight.logits.size(1));
+  }
+  if (const int rows = std::exchange(in_flight.score_count, 0); rows > 0)
+    output.prompts.scores.assign(in_flight.scores.data<Sampled>(), in_flight.scores.data<Sampled>() + rows);
+  if (steps_in_flight() > 0 && !next_load_report_.passed()) return output;
+  next_load_report_ = Deadline(kLoadReportInterval);
+  const auto* expert_rows = outputs.load.rows.data<int64_t>();
+  output.load = {static_cast<double>(*in_flight.staging.waited_ns().data<int64_t>()) / 1e9,
+                 {expert_rows, expert_rows + outputs.load.rows.shape().elements()}};
+  return output;
+}
+
+PromptRows ModelRunner::ask_about_prompts(const SchedulerOutput& scheduled, InFlightStep& in_flight) const {
+  if (!in_flight.scores) return {};
+  for (const TokenRun& run : scheduled.logit_runs) in_flight.logit_count += run.count;
+  for (const TokenRun& run : scheduled.score_runs) in_flight.score_count += run.count;
+  return {.logit_runs = scheduled.logit_runs,
+          .score_runs = scheduled.score_runs,
+          .at_once = rank_->capacity().sequences,
+          .logits = in_flight.logits,
+          .scores = in_flight.scores};
+}
+
+std::vector<Sampled> ModelRunner::samples_by_chunk(const InFlightStep& in_flight) const {
+  const Batch& batch = in_flight.batch;
+  const auto* checked = in_flight.staging.outputs().sampled.data<Sampled>();
+  const Sampled* drafted = checked + batch.scored_count();
+  std::vector<Sampled> samples;
+  samples.reserve(static_cast<size_t>(in_flight.rows) * rank_->capacity().samples_each());
+  for (int row = 0; row < in_flight.rows; ++row) {
+    for (int place = 0; place < batch.decode_width; ++place)
+      samples.push_back(place < batch.scored().count_of(row) ? *checked++ : Sampled{.token = -1});
+    for (int draft = 0; draft < batch.decode_width - 1; ++draft)
+      samples.push_back(drafted[draft * batch.span_count() + row]);
+  }
+  return samples;
+}
+
+void ModelRunner::admit(const NewSequence& sequence) {
+  const int slot = sequence.slot;
+  slots_.at(slot).sampling = sequence.sampling;
+  slots_[slot].pages.clear();
+  upload_row(rank_->ops(), sequence.tokens, host_slots_.history[slot], device_slots_.history[slot]);
+  upload_row(rank_->ops(), sequence.biases, host_slots_.biases[slot], device_slots_.biases[slot]);
+  // Such a sequence starts with a decoding span. Its first drafts repeat its last token, so that nothing of
+  // the slot's last request goes through the model with it.
+  if (const int drafts = rank_->capacity().drafts;
+      rank_->capacity().role == EngineRole::kDecode && drafts > 0) {
+    const auto length = static_cast<int32_t>(sequence.tokens.size());
+    upload_row(rank_->ops(), std::vector(drafts, sequence.tokens.back()),
+               host_slots_.history[slot].slice(0, length, drafts),
+               device_slots_.history[slot].slice(0, length, drafts));
+    upload_row(rank_->ops(), std::vector{SpeculationState{.length = length}},
+               host_slots_.speculation_states[slot], device_slots_.speculation_states[slot]);
+  }
+}
+
+/// A sequence's last step with masks has landed by now, so the host's copy is free.
+void ModelRunner::upload_masks(const SchedulerOutput& scheduled) {
+  std::span masks(scheduled.masks);
+  for (const ScheduledRow& row : scheduled.rows) {
+    if (row.mask_count == 0) continue;
+    const size_t words = static_cast<size_t>(row.mask_count) * rank_->capacity().mask_words;
+    upload_row(rank_->ops(), masks.first(words), host_slots_.masks[row.slot], device_slots_.masks[row.slot]);
+    masks = masks.subspan(words);
+  }
+}
+
+/// Rows beyond the order's are padding.
+void ModelRunner::upload_inputs(const SchedulerOutput& scheduled, const Batch& batch,
+                                InFlightStep& in_flight) {
+  const int rows = batch.span_count();
+  const StepInputs inputs = in_flight.staging.inputs(rows);
+  auto* spans = inputs.spans.data<Span>();
+  auto* settings = inputs.settings.data<SamplingRow>();
+  auto new_page = scheduled.new_pages.begin();
+  in_flight.rows = static_cast<int>(scheduled.rows.size());
+  in_flight.batch = batch;
+  in_flight.has_top_logprobs = false;
+  int row = 0;
+  int token = 0;
+  int page = 0;
+  for (const ScheduledRow& given : scheduled.rows) {
+    Slot& slot = slots_[given.slot];
+    spans[row] = {.slot = given.slot,
+                  .first_token = token,
+                  .token_count = given.token_count,
+                  .length = given.length,
+                  .first_page = page,
+                  .snapshots = given.snapshots};
+    settings[row] = slot.sampling;
+    settings[row].wanted = given.samples;
+    settings[row].mask_count = given.mask_count;
+    in_flight.has_top_logprobs = in_flight.has_top_logprobs || slot.sampling.top_logprobs > 0;
+    while (std::ssize(slot.pages) < given.page_count) slot.pages.push_back(*new_page++);
+    std::ranges::copy(slot.pages, inputs.pages.data<int32_t>() + page);
+    ++row;
+    token += given.token_count;
+    page += static_cast<int>(slot.pages.size());
+  }
+  for (; row < rows; ++row, token += batch.decode_width) {
+    spans[row] = {.first_token = token, .token_count = batch.decode_width};
+    settings[row] = {.wanted = 0};
+  }
+  rank_->ops().copy_words(
+      {device_staging_.inputs(rows).spans.data(), inputs.spans.data(), inputs.bytes_with(page)});
+}
+
+Batch ModelRunner::batch_of(int rows, int decode_count, int token_count) const {
+  const StepInputs inputs = device_staging_.inputs(rows);
+  return {inputs.spans, inputs.pages, decode_count, token_count, rank_->capacity().decode_width()};
+}
+
+Batch ModelRunner::decoding_batch(int rows) const {
+  return batch_of(rows, rows, rows * rank_->capacity().decode_width());
+}
+
+void ModelRunner::compute(const Batch& batch, const DpMetadata& dp_metadata,
+                          const std::function<void(int64_t)>& on_cached, const PromptRows& prompt) const {
+  const StepOutputs& outputs = device_staging_.outputs();
+  rank_->queue_step(batch, dp_metadata, outputs.load,
+                    {.settings = device_staging_.inputs(batch.span_count()).settings,
+                     .biases = device_slots_.biases,
+                     .masks = device_slots_.masks,
+                     .history = device_slots_.history,
+                     .speculation_states = device_slots_.speculation_states,
+                     .synthetic_rate = synthetic_rate_,
+                     .out = outputs.sampled,
+                     .prompt = prompt},
+                    on_cached);
+}
+
+}  // namespace shunter

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "engine/scheduler/scheduler_output.h"
+#include "engine/worker/rank.h"
+#include "engine/worker/runner_output.h"
+#include "engine/worker/step_buffers.h"
+
+namespace shunter {
+
+/// Runs steps on one rank, at most kStepsInFlight at a time. A step is one upload, the model and the sampler,
+/// and one download, all queued without waiting. On a GPU, the middle part of a step in which every replica
+/// only decodes is one captured graph.
+class ModelRunner {
+ public:
+  /// `load_shape` is as in ModelPlan. It runs no kernel that waits for another rank.
+  ModelRunner(std::unique_ptr<Rank> rank, const Shape& load_shape, const EngineOptions& options);
+
+  [[nodiscard]] const Rank& rank() const { return *rank_; }
+  /// First launches are slow, so this runs a step and each graph on nothing but padding. All ranks call it
+  /// together.
+  void warm_up(const Deadline& deadline);
+
+  void launch(const SchedulerOutput& scheduled);
+  [[nodiscard]] int steps_in_flight() const { return static_cast<int>(launched_ - collected_); }
+  /// False if there is none. Throws if the device has failed.
+  [[nodiscard]] bool oldest_is_done() const;
+  /// Once the oldest step is done. Throws if it gave up on another rank.
+  RunnerOutput collect();
+
+ private:
+  /// The host's side of a step in flight.
+  struct InFlightStep {
+    Staging staging;
+    std::unique_ptr<Event> done;
+    int rows = 0;  // Without the padding.
+    Batch batch;
+    bool has_top_logprobs = false;
+    // As in PromptRows. Absent unless this rank returns them.
+    Memory logit_memory;
+    Memory score_memory;
+    Tensor logits;
+    Tensor scores;
+    int logit_count = 0;
+    int score_count = 0;
+  };
+
+  /// What orders have said of the sequence in a slot.
+  struct Slot {
+    SamplingRow sampling;
+    std::vector<int32_t> pages;
+  };
+
+  void admit(const NewSequence& sequence);
+  void upload_masks(const SchedulerOutput& scheduled);
+  void upload_inputs(const SchedulerOutput& scheduled, const Batch& batch, InFlightStep& in_flight);
+  PromptRows ask_about_prompts(const SchedulerOutput& scheduled, InFlightStep& in_flight) const;
+  [[nodiscard]] std::vector<Sampled> samples_by_chunk(const InFlightStep& in_flight) const;
+  void compute(const Batch& batch, const DpMetadata& dp_metadata,
+               const std::function<void(int64_t)>& on_cached = {}, const PromptRows& prompt = {}) const;
+  [[nodiscard]] Batch batch_of(int rows, int decode_count, int token_count) const;
+  [[nodiscard]] Batch decoding_batch(int rows) const;
+
+  std::unique_ptr<Rank> rank_;
+  float synthetic_rate_;  // As in AcceptDrafts.
+  Memory device_memory_;
+  Memory host_memory_;
+  Arena device_arena_;
+  Arena host_arena_;
+  SlotTables device_slots_;
+  SlotTables host_slots_;  // A slot is not given away while a step refers to it, so uploads need no wait.
+  Staging device_staging_;
+  std::vector<Slot> slots_;
+  std::vector<InFlightStep> in_flight_;
+  std::map<int, std::function<void()>> graphs_;  // By their rows.
+  int64_t launched_ = 0;
+  int64_t collected_ = 0;
+  Deadline next_load_report_{Seconds(0)};
+};
+
+}  // namespace shunter

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <memory>
+
+#include "engine/common/capacity.h"
+#include "engine/common/shutdown_state.h"
+#include "engine/kv_transfer/kv_sender.h"
+#include "engine/worker/device_placement.h"
+#include "model/group_collectives.h"
+#include "model/next_tokens.h"
+
+namespace shunter {
+
+/// A device with its part of a model loaded on it, the memory that this runs in, and the way to its peers.
+class Rank {
+ public:
+  /// All ranks construct it together, and get the same capacity. `options` have been resolved. Everything is
+  /// checked before the first weight is copied.
+  Rank(const EngineOptions& options, ModelPlan& plan, const comm::AllGather& all_gather,
+       const Progress& progress);
+
+  /// Opens the cache to hand-offs, if the engine has a role.
+  void open_connector(const EngineOptions& options, const ModelPlan& plan, ConnectorListener listener,
+                      ShutdownState& shutdown);
+  // Null without the role.
+  [[nodiscard]] KvConnector* connector() const { return connector_.get(); }
+  [[nodiscard]] KvSender* sender() const { return dynamic_cast<KvSender*>(connector()); }
+
+  [[nodiscard]] Device& device() const { return *device_; }
+  [[nodiscard]] Stream& stream() const { return *stream_; }
+  [[nodiscard]] Ops& ops() const { return *ops_; }
+  [[nodiscard]] const Shard& shard() const { return shard_; }
+  [[nodiscard]] const Capacity& capacity() const { return capacity_; }
+  [[nodiscard]] const EngineInfo& info() const { return info_; }
+
+  /// As in `queue_next_tokens` and Step.
+  void queue_step(const Batch& batch, const DpMetadata& dp_metadata, const ExpertLoad& load,
+                  const Sampler& sampler, const std::function<void(int64_t)>& on_cached) const;
+  /// Throws if the work that has run so far gave up on another rank.
+  void check_peers() const;
+  /// I64 [1] on the device: the nanoseconds spent waiting for other ranks. Null if there are none.
+  [[nodiscard]] void* wait_counter() const { return wait_counter_.get(); }
+
+ private:
+  void join_peers(const EngineOptions& options, const ModelPlan& plan, const comm::AllGather& all_gather);
+  void agree_on_capacity(const comm::AllGather& all_gather);
+  /// Compares what the nodes have loaded, and sets `weights_checksum_`.
+  void agree_on_weights(const EngineOptions& options, const ModelFiles& files,
+                        const comm::AllGather& all_gather);
+
+  Shard shard_;
+  DType activations_;
+  bool overlaps_shared_experts_;
+  DevicePlacement placement_;
+  std::unique_ptr<Device> device_;
+  std::unique_ptr<Stream> stream_;
+  std::unique_ptr<Ops> ops_;
+  Capacity capacity_;
+  EngineInfo info_;
+  std::optional<Model> model_;
+  uint64_t weights_checksum_ = 0;  // It covers every tensor, and is the same in every layout.
+  ScratchBytes scratch_bytes_;
+  Memory scratch_;
+  int64_t cache_bytes_ = 0;
+  Memory cache_;
+  std::unique_ptr<KvConnector> connector_;
+  Memory wait_counter_;
+  std::unique_ptr<GroupCollectives> collectives_;  // Last, because its destructor waits for the kernels.
+};
+
+}  // namespace shunter

@@ -1,0 +1,162 @@
+#include "engine/worker/worker_pool.h"
+
+#include "base/format_names.h"
+
+#include <cmath>
+
+#include "shunter/exchange_types.h"
+
+namespace shunter {
+namespace {
+
+/// Says whose error it is, unless it names a rank already.
+std::exception_ptr attributed(const std::exception& error, int rank, const EngineOptions& options) {
+  const std::string cause = error.what();
+  if (options.tensor_parallel_size * options.data_parallel_size == 1 || cause.starts_with("rank ") ||
+      dynamic_cast<const comm::RankFailure*>(&error) != nullptr) {
+    return std::current_exception();
+  }
+  const std::string named = text("rank ", rank, ": ", cause);
+  return dynamic_cast<const InvalidInput*>(&error) != nullptr ? std::make_exception_ptr(InvalidInput(named))
+                                                              : std::make_exception_ptr(Error(named));
+}
+
+}  // namespace
+
+std::unique_ptr<ModelPlan> plan_model(const EngineOptions& options, int rank,
+                                      std::shared_ptr<const ModelFiles> files) {
+  const ModelPlan::Options wanted{
+      .folder = options.model,
+      .activations = options.dtype == "float32" ? DType::kF32 : DType::kBF16,
+      .fp8_cache = options.kv_cache_dtype == "fp8",
+      .random_weights = options.load_format == "dummy",
+      .quantization = options.quantization.empty() ? Format::kPlain : format_named(options.quantization),
+      .drafts = options.num_speculative_tokens,
+      .draft_folder = options.draft_model,
+      .shard = {{options.tensor_parallel_size, options.data_parallel_size}, rank},
+      // A process that works alone has nobody to compare its weights with.
+      .hashes_weights = options.nnodes > 1 || options.role != EngineRole::kBoth};
+  return std::make_unique<ModelPlan>(wanted, std::move(files));
+}
+
+WorkerPool::WorkerPool(const Nodes& nodes, Bootstrap& bootstrap, ShutdownState& shutdown, Listener listener,
+                       ConnectorListener connector_listener)
+    : first_rank_(nodes.first_rank()),
+      bootstrap_(bootstrap),
+      shutdown_(shutdown),
+      listener_(std::move(listener)),
+      connector_listener_(std::move(connector_listener)),
+      workers_(nodes.ranks_each()) {}
+
+WorkerPool::~WorkerPool() {
+  for (Worker& worker : workers_) {
+    const std::scoped_lock lock(worker.mutex);
+    worker.stopping = true;
+    worker.changed.notify_one();
+  }
+}
+
+std::pair<EngineInfo, Capacity> WorkerPool::load(const EngineOptions& options,
+                                                 std::unique_ptr<ModelPlan> plan) {
+  const int64_t each = plan->weight_bytes();  // The ranks' shares are all about the same size.
+  const auto report_progress = [&] {
+    int64_t done = 0;
+    for (const Worker& worker : workers_) done += std::llround(worker.loaded * static_cast<double>(each));
+    if (options.on_progress) options.on_progress(done, each * std::ssize(workers_));
+  };
+  report_progress();
+
+  EngineOptions for_ranks = options;
+  for_ranks.on_progress = nullptr;
+  const std::shared_ptr<const ModelFiles> files = plan->files();
+  for (int index = 0; index < std::ssize(workers_); ++index) {
+    Worker& worker = workers_[index];
+    worker.rank = first_rank_ + index;
+    worker.thread = std::jthread(&WorkerPool::work, this, std::ref(worker), for_ranks,
+                                 std::exchange(plan, nullptr), files);
+  }
+  for (bool all_ready = false; !all_ready;) {
+    {
+      std::unique_lock lock(mutex_);
+      all_ready = one_is_ready_.wait_for(lock, kShutdownCheckInterval,
+                                         [&] { return ready_ == std::ssize(workers_); });
+    }
+    if (!all_ready) shutdown_.check();
+    report_progress();
+  }
+  return figures_;
+}
+
+void WorkerPool::send(int rank, std::shared_ptr<const SchedulerOutput> scheduled) {
+  Worker& worker = workers_.at(rank - first_rank_);
+  const std::scoped_lock lock(worker.mutex);
+  worker.scheduler_outputs.push_back(std::move(scheduled));
+  worker.changed.notify_one();
+}
+
+void WorkerPool::send(int rank, const ConnectorCommand& command) {
+  Worker& worker = workers_.at(rank - first_rank_);
+  const std::scoped_lock lock(worker.connector_mutex);
+  if (worker.connector != nullptr) worker.connector->execute(command);
+}
+
+void WorkerPool::work(Worker& worker, const EngineOptions& options, std::unique_ptr<ModelPlan> plan,
+                      std::shared_ptr<const ModelFiles> files) {
+  const comm::AllGather all_gather = [this, rank = worker.rank](const Bytes& mine) {
+    return bootstrap_.gather(rank, mine);
+  };
+  const auto progress = [&](int64_t done, int64_t total) {
+    shutdown_.check();
+    worker.loaded = static_cast<double>(done) / static_cast<double>(total);
+  };
+  const auto set_connector = [&](KvConnector* connector) {
+    const std::scoped_lock lock(worker.connector_mutex);
+    worker.connector = connector;
+  };
+  std::optional<ModelRunner> runner;  // Freeing it can wait for the device, so a failure is told first.
+  try {
+    if (!plan) plan = plan_model(options, worker.rank, files);
+    files.reset();  // The files close with the last plan, so a deleted checkpoint frees its disk.
+    auto rank = std::make_unique<Rank>(options, *plan, all_gather, progress);
+    rank->open_connector(options, *plan, connector_listener_, shutdown_);
+    runner.emplace(std::move(rank), plan->load_shape(), options);
+    set_connector(runner->rank().connector());
+    plan.reset();
+    // On a shared GPU, allocating or capturing could wait for another rank's kernel, and that for this rank.
+    all_gather({});
+    runner->warm_up(Deadline(Seconds(options.startup_timeout_seconds)));
+    all_gather({});
+    {
+      const std::scoped_lock lock(mutex_);
+      if (worker.rank == first_rank_) figures_ = {runner->rank().info(), runner->rank().capacity()};
+      ++ready_;
+      one_is_ready_.notify_one();
+    }
+    run_steps(worker, *runner);
+  } catch (const std::exception& error) {
+    shutdown_.fail(attributed(error, worker.rank, options));
+  }
+  set_connector(nullptr);
+}
+
+void WorkerPool::run_steps(Worker& worker, ModelRunner& runner) {
+  while (true) {
+    if (runner.oldest_is_done()) listener_(runner.collect());
+    std::unique_lock lock(worker.mutex);
+    worker.changed.wait(lock, [&] {
+      return runner.steps_in_flight() > 0 || !worker.scheduler_outputs.empty() || worker.stopping;
+    });
+    if (worker.stopping) return;
+    if (worker.scheduler_outputs.empty()) {
+      lock.unlock();
+      std::this_thread::yield();
+      continue;
+    }
+    const std::shared_ptr<const SchedulerOutput> scheduled = std::move(worker.scheduler_outputs.front());
+    worker.scheduler_outputs.pop_front();
+    lock.unlock();
+    runner.launch(*scheduled);
+  }
+}
+
+}  // namespace shunter

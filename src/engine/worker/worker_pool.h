@@ -1,0 +1,68 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <deque>
+#include <thread>
+
+#include "engine/nodes/bootstrap.h"
+#include "engine/worker/model_runner.h"
+
+namespace shunter {
+
+/// The ranks of this process. Each is a thread that loads its part of the model and then carries out orders,
+/// sleeping while it has none. A failure in one ends the engine.
+class WorkerPool {
+ public:
+  /// Called on a rank's thread, once for each order and in their order.
+  using Listener = std::function<void(RunnerOutput output)>;
+
+  WorkerPool(const Nodes& nodes, Bootstrap& bootstrap, ShutdownState& shutdown, Listener listener,
+             ConnectorListener connector_listener);
+  /// End the engine first, so that no rank goes on waiting at start-up.
+  ~WorkerPool();
+  WorkerPool(const WorkerPool&) = delete;
+  WorkerPool& operator=(const WorkerPool&) = delete;
+
+  /// Returns once all ranks of this process are ready. `plan` is the first one's, whose figures it returns.
+  std::pair<EngineInfo, Capacity> load(const EngineOptions& options, std::unique_ptr<ModelPlan> plan);
+  /// Any thread may call it.
+  void send(int rank, std::shared_ptr<const SchedulerOutput> scheduled);
+  /// Any thread may call it. The rank's courier gets it at once, even in the middle of a step.
+  void send(int rank, const ConnectorCommand& command);
+
+ private:
+  struct Worker {
+    int rank = 0;
+    std::atomic<double> loaded = 0;  // From 0 to 1.
+    std::mutex mutex;
+    std::condition_variable changed;
+    std::deque<std::shared_ptr<const SchedulerOutput>> scheduler_outputs;
+    bool stopping = false;
+    std::mutex connector_mutex;
+    KvConnector* connector = nullptr;  // While the rank has one.
+    std::jthread thread;
+  };
+
+  /// Without a `plan`, it makes one from `files`.
+  void work(Worker& worker, const EngineOptions& options, std::unique_ptr<ModelPlan> plan,
+            std::shared_ptr<const ModelFiles> files);
+  void run_steps(Worker& worker, ModelRunner& runner);
+
+  int first_rank_;
+  Bootstrap& bootstrap_;
+  ShutdownState& shutdown_;
+  Listener listener_;
+  ConnectorListener connector_listener_;
+  std::mutex mutex_;
+  std::condition_variable one_is_ready_;
+  int ready_ = 0;
+  std::pair<EngineInfo, Capacity> figures_;
+  std::vector<Worker> workers_;
+};
+
+/// `options` have been resolved. Throws InvalidInput if the model is broken or cannot take their layout.
+std::unique_ptr<ModelPlan> plan_model(const EngineOptions& options, int rank,
+                                      std::shared_ptr<const ModelFiles> files = nullptr);
+
+}  // namespace shunter

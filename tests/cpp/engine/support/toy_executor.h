@@ -1,0 +1,234 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <vector>
+
+#include "base/check.h"
+#include "engine/common/capacity.h"
+#include "engine/executor/executor.h"
+
+namespace shunter {
+
+/// A device whose model is a hash. A token's cache entry is the hash of the text up to it, and the next token
+/// follows from every entry, so one wrong page or slot changes the output. Recurrent state and the drafting
+/// layer's cache are such hashes too, and are checked where they are read. Like a GPU at its slowest, it
+/// starts a step, uploads included, only when that step is collected.
+///
+/// A chunk that holds `kPoison` reports NaN, and spoils all that it writes. One that reads spoilt cache or
+/// state does not notice, as with an FP8 cache: it spoils its own in turn, and its log-probabilities are -1.
+class ToyDevice {
+ public:
+  static constexpr int kVocabulary = 1000;
+  static constexpr int32_t kPoison = 2 * kVocabulary;  // No sample and no draft is this.
+
+  explicit ToyDevice(const Capacity& capacity)
+      : capacity_(capacity),
+        cache_(static_cast<size_t>(capacity.pages) * kPageTokens),
+        states_(capacity.sequences + capacity.snapshots),
+        spoilt_states_(states_.size()),
+        uploads_(capacity.sequences),
+        history_(capacity.sequences) {}
+
+  /// What the model says after `tokens`, with no cache.
+  static int32_t next_token(const std::vector<int32_t>& tokens) {
+    uint64_t entry = 0;
+    uint64_t sum = 0;
+    for (const int32_t token : tokens) {
+      entry = scramble(entry + token);
+      sum += entry;
+    }
+    return static_cast<int32_t>(sum % kVocabulary);
+  }
+
+  void launch(const StepPlan& plan) {
+    require(std::ssize(queue_) < kStepsInFlight && plan.token_count <= capacity_.step_tokens,
+            "too much work");
+    std::vector<Row>& rows = queue_.emplace_back();
+    for (const Chunk& chunk : plan.chunks) {
+      const Sequence& sequence = *chunk.sequence;
+      const bool decodes = std::ssize(rows) < plan.decode_count;
+      const int drafts = decodes ? capacity_.drafts : 0;
+      require(!decodes || chunk.token_count == capacity_.decode_width(), "row ", rows.size(), " has ",
+              chunk.token_count, " tokens");
+      require(chunk.length - drafts < sequence.max_length, "a step starts past max_tokens");
+      if (chunk.new_slot) uploads_.at(sequence.slot) = sequence.tokens;
+      const auto pages = std::span(sequence.table.pages);
+      require(chunk.page_count <= std::ssize(pages), "a step reaches past its pages");
+      require((chunk.mask_count > 0) == (sequence.guided && chunk.samples), "a sample lacks its mask");
+      rows.push_back({chunk,
+                      sequence.slot,
+                      decodes,
+                      drafts,
+                      {pages.begin(), pages.begin() + chunk.page_count},
+                      {sequence.masks.begin(), sequence.masks.begin() + chunk.mask_count}});
+    }
+  }
+
+  std::vector<Sampled> collect() {
+    std::vector<Row>& rows = queue_.front();
+    for (Row& row : rows) resume(row);
+    // Snapshots are written first, so that reading one in the step that writes it goes wrong.
+    for (const Row& row : rows) keep_snapshot(row, 0);
+    for (const Row& row : rows) check_state(row);
+    for (const Row& row : rows) check_earlier_tokens(row);
+    for (const Row& row : rows) write_cache(row);
+    std::vector<Sampled> sampled(rows.size() * capacity_.samples_each(), {.token = -1});
+    for (size_t i = 0; i < rows.size(); ++i) sampled[i * capacity_.samples_each()].logprob = spoil(rows[i]);
+    for (size_t i = 0; i < rows.size(); ++i) sample(rows[i], &sampled[i * capacity_.samples_each()]);
+    for (size_t i = 0; i < rows.size(); ++i) draft(rows[i], &sampled[i * capacity_.samples_each()]);
+    queue_.pop_front();
+    return sampled;
+  }
+
+ private:
+  struct Row {
+    Chunk chunk;
+    int slot;
+    bool decodes;
+    int drafts;
+    std::vector<int32_t> pages;
+    TokenMasks masks;  // A word each, which must be the token that the model says there.
+
+    [[nodiscard]] int start() const { return chunk.length - chunk.token_count; }
+  };
+  struct Entry {
+    uint64_t hash = 0;
+    int32_t next_token = -1;  // The drafting layer's.
+    bool spoilt = false;
+  };
+
+  Entry& entry_of(const Row& row, int position) {
+    return cache_.at(row.pages.at(position / kPageTokens) * kPageTokens + position % kPageTokens);
+  }
+
+  [[nodiscard]] uint64_t hash_of(const Row& row, int length) const {
+    uint64_t hash = 0;
+    for (int position = 0; position < length; ++position)
+      hash = scramble(hash + history_[row.slot].at(position));
+    return hash;
+  }
+
+  void resume(Row& row) {
+    if (row.chunk.new_slot) history_[row.slot] = uploads_[row.slot];
+    if (row.drafts > 0) row.chunk.length = static_cast<int>(history_[row.slot].size());
+  }
+
+  void keep_snapshot(const Row& row, uint64_t state) {
+    if (row.chunk.snapshots.to_row != 0) states_.at(row.chunk.snapshots.to_row) = state;
+  }
+
+  void check_state(const Row& row) const {
+    const int from = row.chunk.snapshots.from_row != 0 ? row.chunk.snapshots.from_row : row.slot;
+    require(!capacity_.recurrent || row.start() == 0 || states_.at(from) == hash_of(row, row.start()),
+            "a span goes on from the wrong state");
+  }
+
+  /// `Gqa` may read them before the step has written anything.
+  void check_earlier_tokens(const Row& row) {
+    if (!row.decodes || row.start() == 0) return;
+    require(entry_of(row, row.start() - 1).hash == hash_of(row, row.start()),
+            "a decoding span follows a token that is not cached yet");
+  }
+
+  void write_cache(const Row& row) {
+    uint64_t hash = hash_of(row, row.start());
+    for (int position = row.start(); position < row.chunk.length; ++position) {
+      entry_of(row, position).hash = hash = scramble(hash + history_[row.slot].at(position));
+      if (position + 1 == row.chunk.snapshots.to_length) keep_snapshot(row, hash);
+    }
+  }
+
+  /// Returns the row's log-probability.
+  float spoil(const Row& row) {
+    const Snapshots& snapshots = row.chunk.snapshots;
+    const auto own = std::span(history_[row.slot]).subspan(row.start(), row.chunk.token_count);
+    const bool poisoned = std::ranges::count(own, kPoison) > 0;
+    bool spoilt = poisoned || (capacity_.recurrent && row.start() > 0 &&
+                               spoilt_states_[snapshots.from_row != 0 ? snapshots.from_row : row.slot]);
+    for (int position = 0; position < row.start(); ++position)
+      spoilt = spoilt || entry_of(row, position).spoilt;
+    for (int position = row.start(); position < row.chunk.length; ++position)
+      entry_of(row, position).spoilt = spoilt;
+    spoilt_states_[row.slot] = spoilt;
+    if (snapshots.to_row != 0) spoilt_states_[snapshots.to_row] = spoilt;
+    return poisoned ? NAN : spoilt ? -1 : 0;
+  }
+
+  /// Leaves the chunk's length at the tokens that were right.
+  void sample(Row& row, Sampled* out) {
+    std::vector<int32_t>& history = history_[row.slot];
+    int& length = row.chunk.length;
+    if (row.chunk.samples) {
+      require(std::ssize(history) == length, "a token is sampled in the middle of a text");
+      length -= row.drafts;
+      uint64_t sum = 0;
+      for (int position = 0; position < length; ++position) sum += entry_of(row, position).hash;
+      for (size_t place = 0;; ++length, ++place) {
+        require(row.masks.empty() || row.masks[place] == sum % kVocabulary, "a mask is for another text");
+        if (length == std::ssize(history) || place + 1 == row.masks.size()) break;
+        if (history[length] != static_cast<int32_t>(sum % kVocabulary)) break;
+        (out++)->token = history[length];
+        sum += entry_of(row, length).hash;
+        ++row.chunk.token_count;
+      }
+      row.chunk.token_count -= row.drafts;
+      history.resize(length);
+      out->token = history.emplace_back(sum % kVocabulary);
+    }
+    states_[row.slot] = hash_of(row, length);
+    for (int position = row.start(); position < length; ++position)
+      entry_of(row, position).next_token = history[position + 1];
+  }
+
+  /// Two in three are right.
+  void draft(const Row& row, Sampled* out) {
+    if (capacity_.drafts == 0 || !row.chunk.samples) return;
+    std::vector<int32_t>& history = history_[row.slot];
+    for (int position = 0; position < row.chunk.length; ++position)
+      require(entry_of(row, position).next_token == history[position + 1],
+              "a draft reads another text's cache");
+    for (int draft = 0; draft < capacity_.drafts; ++draft) {
+      if (draft > 0) entry_of(row, row.chunk.length + draft - 1).next_token = history.back();
+      const int32_t right = next_token(history);
+      out[capacity_.decode_width() + draft].token = history.emplace_back(right % 3 == 0 ? right + 1 : right);
+    }
+  }
+
+  Capacity capacity_;
+  std::vector<Entry> cache_;
+  std::vector<uint64_t> states_;
+  std::vector<bool> spoilt_states_;
+  std::vector<std::vector<int32_t>> uploads_;
+  std::vector<std::vector<int32_t>> history_;  // With the drafts last.
+  std::deque<std::vector<Row>> queue_;
+};
+
+/// One such device for each replica.
+class ToyExecutor : public Executor {
+ public:
+  explicit ToyExecutor(const Capacity& capacity, int dp_size = 1) : devices_(dp_size, ToyDevice(capacity)) {}
+
+  [[nodiscard]] int depth() const override { return kStepsInFlight; }
+  void launch(std::span<const StepPlan* const> plans) override {
+    for (size_t dp_rank = 0; dp_rank < devices_.size(); ++dp_rank)
+      devices_[dp_rank].launch(plans[dp_rank] != nullptr ? *plans[dp_rank] : StepPlan{});
+  }
+  [[nodiscard]] bool oldest_is_done() const override { return false; }
+  StepResult collect() override {
+    StepResult result;
+    for (ToyDevice& device : devices_) result.sampled.push_back(device.collect());
+    return result;
+  }
+
+ private:
+  std::vector<ToyDevice> devices_;
+};
+
+inline std::unique_ptr<Sequence> toy_sequence(RequestId id, const std::vector<int32_t>& prompt,
+                                              int max_tokens) {
+  return std::make_unique<Sequence>(
+      Sequence{.id = id, .tokens = prompt, .max_length = static_cast<int>(prompt.size()) + max_tokens});
+}
+
+}  // namespace shunter
