@@ -11,14 +11,14 @@ namespace shunter {
 
 class Engine::Impl {
  public:
-  explicit Impl(const EngineOptions& options)
-      : node(options.node_rank),
-        queue(std::make_shared<RequestQueue>(EngineStats(), options.max_waiting_requests)) {
-    std::unique_ptr<DistributedExecutor> executor = DistributedExecutor::start(options, queue);
+  Impl(const EngineSettings& settings, const Progress& on_progress)
+      : node(settings.nodes.rank),
+        queue(std::make_shared<RequestQueue>(EngineStats(), settings.scheduler.max_waiting_requests)) {
+    std::unique_ptr<DistributedExecutor> executor = DistributedExecutor::start(settings, queue, on_progress);
     info = executor->info();
     aggregator = executor->aggregator();
-    auto scheduler = std::make_unique<DpScheduler>(options.data_parallel_size, executor->capacity(),
-                                                   options.enable_prefix_caching);
+    auto scheduler = std::make_unique<DpScheduler>(settings.parallel.layout.data, executor->capacity(),
+                                                   settings.cache.prefix_caching);
     std::vector<Output> none;
     queue->publish(none, scheduler->stats());
     executor->shutdown().listen([queue = queue](const std::exception* cause) {
@@ -47,7 +47,8 @@ class Engine::Impl {
   std::optional<EngineLoop> loop_;
 };
 
-Engine::Engine(const EngineOptions& options) : impl_(std::make_unique<Impl>(resolve_options(options))) {}
+Engine::Engine(const EngineOptions& options)
+    : impl_(std::make_unique<Impl>(resolve_settings(options), options.on_progress)) {}
 
 Engine::~Engine() = default;
 

@@ -5,6 +5,7 @@
 #include <initializer_list>
 
 #include "base/check.h"
+#include "base/format_names.h"
 #include "device/device_choice.h"
 #include "ops/batch.h"
 #include "shunter/group.h"
@@ -30,7 +31,7 @@ void check_timeout(const char* name, double seconds) {
   require<InvalidInput>(seconds > 0, name, " is ", seconds, ", but must be above 0");
 }
 
-void check(const EngineOptions& options) {
+void check_basics(const EngineOptions& options) {
   check_choice("device", options.device, {"auto", "cpu", "cuda"});
   check_choice("dtype", options.dtype, {"auto", "bfloat16", "float32"});
   check_choice("kv_cache_dtype", options.kv_cache_dtype, {"auto", "fp8", "fp8_e4m3"});
@@ -99,42 +100,148 @@ void check_ranks(const EngineOptions& options) {
   check_timeout("startup_timeout_seconds", options.startup_timeout_seconds);
 }
 
-/// A rank's buffers must hold every replica's tokens, since all could choose its experts.
-int default_step_tokens(const EngineOptions& options) {
+/// For the options in which 0 stands for a default.
+template <typename Number>
+std::optional<Number> unless_zero(Number value) {
+  return value == 0 ? std::nullopt : std::optional(value);
+}
+
+ModelSettings resolve_model(const EngineOptions& options) {
+  return {.folder = options.model,
+          .activations = options.dtype == "float32" ? DType::kF32 : DType::kBF16,
+          .fp8_kv_cache = options.kv_cache_dtype != "auto",
+          .load_format = options.load_format == "dummy" ? LoadFormat::kDummy : LoadFormat::kSafetensors,
+          .quantization = options.quantization.empty() ? Format::kPlain : format_named(options.quantization),
+          .hashes_weights = options.nnodes > 1 || options.role != EngineRole::kBoth};
+}
+
+DeviceSettings resolve_device(const EngineOptions& options) {
+  // Ranks that share a GPU wait for each other's kernels, so their streams must not share a hardware queue.
+  // The driver reads this variable when it starts.
+  if (options.tensor_parallel_size * options.data_parallel_size > 1)
+    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
+  const bool on_gpu = choose_device(options.device) == "cuda";
+  require<InvalidInput>(!on_gpu || options.dtype != "float32",
+                        "dtype float32 runs only on the CPU: choose device cpu, or dtype bfloat16");
+  return {.kind = on_gpu ? DeviceKind::kCuda : DeviceKind::kCpu,
+          .cpu_threads = unless_zero(options.cpu_threads),
+          // CUDA graphs are for steps that only decode, and a prefiller has none.
+          .enforce_eager = options.enforce_eager || options.role == EngineRole::kPrefill,
+          // A CPU's step may be slow, but each wait within it has a deadline of its own.
+          .step_timeout = on_gpu ? Seconds(options.step_timeout_seconds) : Seconds::max()};
+}
+
+transfer::Options resolve_transport(const EngineOptions& options) {
+  return {.provider = options.transport,
+          .nics = options.nics,
+          .faults = {.latency = Seconds(options.link_delay_seconds)}};
+}
+
+ParallelSettings resolve_parallel(const EngineOptions& options) {
+  return {.layout = {options.tensor_parallel_size, options.data_parallel_size},
+          .ranks_per_node = unless_zero(options.ranks_per_node),
+          .transport = resolve_transport(options),
+          // Micro-batches are for steps that only decode too.
+          .enable_dbo = options.role == EngineRole::kPrefill ? false : options.enable_dbo,
+          .dbo_decode_token_threshold = options.dbo_decode_token_threshold,
+          .overlap_shared_experts = options.overlap_shared_experts,
+          .timeout = Seconds(options.distributed_timeout_seconds)};
+}
+
+int default_step_tokens(const EngineOptions& options, const DeviceSettings& device) {
   if (options.role == EngineRole::kDecode) return 0;  // Its steps hold no prompts.
-  if (options.device == "cpu") return 512;
+  // Decoding sequences wait for the prompts in their step, and a CPU takes seconds over a few hundred tokens.
+  if (!device.is_gpu()) return 512;
+  // A rank's buffers must hold every DP rank's tokens, since all of them could choose its experts.
   return std::clamp(16384 / options.data_parallel_size, 512, 8192);
 }
 
+SchedulerSettings resolve_scheduler(const EngineOptions& options, const DeviceSettings& device) {
+  const int width = options.num_speculative_tokens + 1;
+  const int sequences = unless_zero(options.max_num_seqs).value_or(device.is_gpu() ? 256 : 64);
+  const int tokens = unless_zero(options.max_num_batched_tokens)
+                         .value_or(std::max(sequences * width, default_step_tokens(options, device)));
+  return {.max_model_len = unless_zero(options.max_model_len),
+          .max_num_seqs = std::min(sequences, tokens / width),
+          .max_num_batched_tokens = tokens,
+          .max_waiting_requests = options.max_waiting_requests,
+          .max_prompt_logits = std::min(options.max_prompt_logits, tokens)};
+}
+
+KvTransferSettings resolve_kv_transfer(const EngineOptions& options) {
+  KvTransferSettings settings{options.role, Seconds(options.prefill_timeout_seconds),
+                              resolve_transport(options)};
+  settings.transport.timeout = Seconds(options.distributed_timeout_seconds);
+  return settings;
+}
+
+NodeSettings resolve_nodes(const EngineOptions& options) {
+  return {.count = options.nnodes,
+          .rank = options.node_rank,
+          .ranks_each = options.tensor_parallel_size * options.data_parallel_size / options.nnodes,
+          .master_addr = options.master_addr,
+          .master_port = options.master_port,
+          .cluster_secret = options.cluster_secret,
+          .timeout = Seconds(options.distributed_timeout_seconds),
+          .startup_timeout = Seconds(options.startup_timeout_seconds)};
+}
+
+const char* on_or_off(bool value) { return value ? "on" : "off"; }
+
 }  // namespace
 
-EngineOptions resolve_options(EngineOptions options) {
-  check(options);
+std::string ModelSettings::dtype_name() const { return activations == DType::kF32 ? "float32" : "bfloat16"; }
+
+std::string ModelSettings::kv_cache_dtype_name() const { return fp8_kv_cache ? "fp8" : dtype_name(); }
+
+std::string ModelSettings::quantization_name() const {
+  return quantization == Format::kPlain ? "unset" : text(quantization);
+}
+
+EngineSettings resolve_settings(const EngineOptions& options) {
+  check_basics(options);
   check_speculation(options);
   check_ranks(options);
-  // Ranks that share a GPU wait for each other's kernels, so their streams must not share a hardware queue.
-  // The driver reads this when it starts.
-  if (options.tensor_parallel_size * options.data_parallel_size > 1)
-    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
-  options.device = choose_device(options.device);
-  if (options.dtype == "auto") options.dtype = "bfloat16";
-  options.kv_cache_dtype = options.kv_cache_dtype == "auto" ? options.dtype : "fp8";
-  const bool on_gpu = options.device == "cuda";
-  require<InvalidInput>(!on_gpu || options.dtype == "bfloat16", "dtype ", options.dtype,
-                        " runs only on the CPU: choose device cpu, or dtype bfloat16");
+  const DeviceSettings device = resolve_device(options);
+  return {.model = resolve_model(options),
+          .device = device,
+          .parallel = resolve_parallel(options),
+          .cache = {.gpu_memory_utilization = options.gpu_memory_utilization,
+                    .bytes = unless_zero(options.kv_cache_memory_bytes),
+                    .prefix_caching = options.enable_prefix_caching,
+                    .state_snapshots = options.role != EngineRole::kDecode},
+          .scheduler = resolve_scheduler(options, device),
+          .speculation = {.drafts = options.num_speculative_tokens,
+                          .draft_folder = options.draft_model,
+                          .synthetic_acceptance_rate = options.synthetic_acceptance_rate},
+          .kv_transfer = resolve_kv_transfer(options),
+          .nodes = resolve_nodes(options)};
+}
 
-  if (options.role == EngineRole::kPrefill) {  // Graphs and micro-batches are for steps that only decode.
-    options.enforce_eager = true;
-    options.enable_dbo = false;
-  }
-  // Decoding sequences wait for the prompts in their step, and a CPU takes seconds over a few hundred tokens.
-  if (options.max_num_seqs == 0) options.max_num_seqs = on_gpu ? 256 : 64;
-  const int width = options.num_speculative_tokens + 1;
-  if (options.max_num_batched_tokens == 0) {
-    options.max_num_batched_tokens = std::max(options.max_num_seqs * width, default_step_tokens(options));
-  }
-  options.max_num_seqs = std::min(options.max_num_seqs, options.max_num_batched_tokens / width);
-  return options;
+std::vector<std::string> describe_shared_settings(const EngineSettings& settings) {
+  const auto& [model, device, parallel, cache, scheduler, speculation, kv_transfer, nodes] = settings;
+  const std::optional<double>& rate = speculation.synthetic_acceptance_rate;
+  return {text("nnodes ", nodes.count),
+          text("role ", kv_transfer.role == EngineRole::kBoth      ? "unset"
+                        : kv_transfer.role == EngineRole::kPrefill ? "prefill"
+                                                                   : "decode"),
+          text("tensor_parallel_size ", parallel.layout.tensor),
+          text("data_parallel_size ", parallel.layout.data),
+          text("ranks_per_node ", parallel.ranks_per_node.value_or(0)),
+          text("transport ", parallel.transport.provider),
+          text("device ", device.name()),
+          text("dtype ", model.dtype_name()),
+          text("kv_cache_dtype ", model.kv_cache_dtype_name()),
+          text("quantization ", model.quantization_name()),
+          text("num_speculative_tokens ", speculation.drafts),
+          text("synthetic_acceptance_rate ", rate ? text(*rate) : "unset"),
+          text("enable_dbo ", parallel.enable_dbo ? on_or_off(*parallel.enable_dbo) : "unset"),
+          text("dbo_decode_token_threshold ", parallel.dbo_decode_token_threshold),
+          text("load_format ", model.load_format == LoadFormat::kDummy ? "dummy" : "safetensors"),
+          text("max_model_len ", scheduler.max_model_len.value_or(0)),
+          text("max_num_seqs ", scheduler.max_num_seqs),
+          text("max_num_batched_tokens ", scheduler.max_num_batched_tokens),
+          text("enforce_eager ", on_or_off(device.enforce_eager))};
 }
 
 }  // namespace shunter

@@ -9,37 +9,15 @@ namespace shunter {
 namespace {
 
 /// What all nodes must have in common.
-std::vector<std::string> settings_of(const EngineOptions& options, const ModelPlan& model) {
+std::vector<std::string> settings_of(const EngineSettings& settings, const ModelPlan& model) {
   // The sample spares nodes a long load, and reaches experts that only one of them loads.
   uint64_t sample = 0;
   for (const WeightFiles* weights : model.files()->all_weights())
-    sample += options.nnodes > 1 ? sample_checksum(weights->tensors) : 0;
-  return {text("nnodes ", options.nnodes),
-          text("role ", options.role == EngineRole::kBoth      ? "unset"
-                        : options.role == EngineRole::kPrefill ? "prefill"
-                                                               : "decode"),
-          text("tensor_parallel_size ", options.tensor_parallel_size),
-          text("data_parallel_size ", options.data_parallel_size),
-          text("ranks_per_node ", options.ranks_per_node),
-          text("transport ", options.transport),
-          text("device ", options.device),
-          text("dtype ", options.dtype),
-          text("kv_cache_dtype ", options.kv_cache_dtype),
-          text("quantization ", options.quantization.empty() ? "unset" : options.quantization),
-          text("num_speculative_tokens ", options.num_speculative_tokens),
-          text("synthetic_acceptance_rate ",
-               options.synthetic_acceptance_rate ? text(*options.synthetic_acceptance_rate) : "unset"),
-          text("enable_dbo ", !options.enable_dbo   ? "unset"
-                              : *options.enable_dbo ? "on"
-                                                    : "off"),
-          text("dbo_decode_token_threshold ", options.dbo_decode_token_threshold),
-          text("load_format ", options.load_format),
-          text("max_model_len ", options.max_model_len),
-          text("max_num_seqs ", options.max_num_seqs),
-          text("max_num_batched_tokens ", options.max_num_batched_tokens),
-          text("enforce_eager ", options.enforce_eager ? "on" : "off"),
-          text("a config.json with checksum ", std::hex, model.files()->config_checksum()),
-          text("weights whose sample has checksum ", std::hex, sample)};
+    sample += settings.nodes.count > 1 ? sample_checksum(weights->tensors) : 0;
+  std::vector<std::string> shared = describe_shared_settings(settings);
+  shared.push_back(text("a config.json with checksum ", std::hex, model.files()->config_checksum()));
+  shared.push_back(text("weights whose sample has checksum ", std::hex, sample));
+  return shared;
 }
 
 std::vector<int> numbers(int first, int end) {
@@ -50,22 +28,24 @@ std::vector<int> numbers(int first, int end) {
 
 }  // namespace
 
-std::unique_ptr<DistributedExecutor> DistributedExecutor::start(const EngineOptions& options,
-                                                                std::shared_ptr<RequestQueue> queue) {
-  const int ranks_each = options.tensor_parallel_size * options.data_parallel_size / options.nnodes;
+std::unique_ptr<DistributedExecutor> DistributedExecutor::start(const EngineSettings& settings,
+                                                                std::shared_ptr<RequestQueue> queue,
+                                                                const Progress& on_progress) {
+  const int ranks_each = settings.nodes.ranks_each;
   // First, so that a broken checkpoint or a bad layout waits for no one.
-  std::unique_ptr<ModelPlan> plan = plan_model(options, options.node_rank * ranks_each);
+  std::unique_ptr<ModelPlan> plan = plan_model(settings, settings.nodes.rank * ranks_each);
   for (const std::string& warning : plan->files()->unknown_key_warnings()) log_warning(warning);
-  Links links = connect_nodes(options, settings_of(options, *plan), [&] {
-    if (options.on_progress) options.on_progress(0, plan->weight_bytes() * ranks_each);
+  Links links = connect_nodes(settings.nodes, settings_of(settings, *plan), [&] {
+    if (on_progress) on_progress(0, plan->weight_bytes() * ranks_each);
   });
-  auto executor = std::make_unique<DistributedExecutor>(options, std::move(links), *plan, std::move(queue));
+  auto executor = std::make_unique<DistributedExecutor>(settings, std::move(links), *plan, std::move(queue));
   try {
-    std::tie(executor->info_, executor->capacity_) = executor->workers_.load(options, std::move(plan));
+    std::tie(executor->info_, executor->capacity_) =
+        executor->workers_.load(settings, std::move(plan), on_progress);
   } catch (const std::exception&) {
     // Unless a rank failed first, the exception is the caller's own, which other threads must not touch.
     executor->shutdown_.fail(
-        std::make_exception_ptr(Error(text("node ", options.node_rank, " was interrupted"))));
+        std::make_exception_ptr(Error(text("node ", settings.nodes.rank, " was interrupted"))));
     const TimedJoinThread teardown(kShutdownTimeout,
                                    [owned = std::move(executor)]() mutable { owned.reset(); });
     throw;
@@ -73,18 +53,17 @@ std::unique_ptr<DistributedExecutor> DistributedExecutor::start(const EngineOpti
   return executor;
 }
 
-DistributedExecutor::DistributedExecutor(const EngineOptions& options, Links links, const ModelPlan& model,
+DistributedExecutor::DistributedExecutor(const EngineSettings& settings, Links links, const ModelPlan& model,
                                          std::shared_ptr<RequestQueue> queue)
-    : layout_{options.tensor_parallel_size, options.data_parallel_size},
+    : layout_(settings.parallel.layout),
       // A CPU's step is long beside planning one, and planning ahead would keep new requests out for longer.
-      depth_(options.device == "cpu" ? 1 : kStepsInFlight),
-      // A CPU's step may be slow, but each of its waits has a deadline.
-      step_timeout_(options.device == "cpu" ? Seconds::max() : Seconds(options.step_timeout_seconds)),
-      nodes_(options, std::move(links), shutdown_),
-      bootstrap_(nodes_, shutdown_, Seconds(options.startup_timeout_seconds)),
+      depth_(settings.device.is_gpu() ? kStepsInFlight : 1),
+      step_timeout_(settings.device.step_timeout),
+      nodes_(settings.nodes, std::move(links), shutdown_),
+      bootstrap_(nodes_, shutdown_, settings.nodes.startup_timeout),
       aggregator_(std::make_shared<OutputAggregator>(layout_, model.layers_with_draft(),
                                                      model.config().experts.count)),
-      tracker_(std::move(queue), options.role, layout_.tensor),
+      tracker_(std::move(queue), settings.kv_transfer.role, layout_.tensor),
       workers_(
           nodes_, bootstrap_, shutdown_,
           [this](RunnerOutput output) {

@@ -13,11 +13,12 @@ namespace shunter {
 /// Only node 0 launches. On the others, this passes its orders to their ranks, and their reports back.
 class DistributedExecutor final : public Executor {
  public:
-  /// Returns once every rank is ready. `options` have been resolved.
-  static std::unique_ptr<DistributedExecutor> start(const EngineOptions& options,
-                                                    std::shared_ptr<RequestQueue> queue);
+  /// Returns once every rank is ready.
+  static std::unique_ptr<DistributedExecutor> start(const EngineSettings& settings,
+                                                    std::shared_ptr<RequestQueue> queue,
+                                                    const Progress& on_progress);
 
-  DistributedExecutor(const EngineOptions& options, Links links, const ModelPlan& model,
+  DistributedExecutor(const EngineSettings& settings, Links links, const ModelPlan& model,
                       std::shared_ptr<RequestQueue> queue);
   ~DistributedExecutor() override { nodes_.close(); }
 

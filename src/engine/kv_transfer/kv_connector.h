@@ -1,5 +1,6 @@
 #pragma once
 
+#include "device/device.h"
 #include "engine/kv_transfer/resharding.h"
 #include "shunter/transfer.h"
 #include "transfer/hardware.h"
@@ -24,6 +25,16 @@ class KvConnector {
   virtual void execute(const ConnectorCommand& command) = 0;
   /// As in EngineInfo.
   [[nodiscard]] virtual std::vector<std::string> settings() const = 0;
+
+  // The model runner calls these two on the rank's thread. A connector that saves no cache ignores them.
+  /// Precedes each step that is not a CUDA graph. Unless the result is empty, the model calls it with each
+  /// layer's number, after queuing on `stream` the work that writes that layer's part of `kv_chunks`.
+  virtual std::function<void(int64_t layer)> begin_step(const std::vector<KvChunk>& /*kv_chunks*/,
+                                                        Stream& /*stream*/) {
+    return nullptr;
+  }
+  /// Follows the oldest step's end. `finite` tells whether a chunk of that step was free of NaNs.
+  virtual void end_step(const std::function<bool(size_t kv_chunk)>& /*finite*/) {}
 
  protected:
   static std::vector<std::string> settings_of(const Setup& setup, const transfer::TransferEngine& engine) {

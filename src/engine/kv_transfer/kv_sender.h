@@ -22,14 +22,12 @@ class KvSender final : public KvConnector {
   void execute(const ConnectorCommand& command) override;
   [[nodiscard]] std::vector<std::string> settings() const override { return settings_of(setup_, engine_); }
 
-  // For the rank's thread, once each for every step.
-  /// Call the result with each layer's number, after queuing on `stream` the work that caches it. It is empty
-  /// if there are no shipments.
-  std::function<void(int64_t layer)> begin_step(const std::vector<KvChunk>& kv_chunks, Stream& stream);
+  std::function<void(int64_t layer)> begin_step(const std::vector<KvChunk>& kv_chunks,
+                                                Stream& stream) override;
   /// The oldest step has ended well. Only now can a receipt go out: after a failure, kernels skip their work
   /// but the layers are still signalled. A shipment that was not `finite` never completes, and waits for the
   /// scheduler to abandon it.
-  void end_step(const std::function<bool(size_t kv_chunk)>& finite);
+  void end_step(const std::function<bool(size_t kv_chunk)>& finite) override;
 
  private:
   using Clock = std::chrono::steady_clock;

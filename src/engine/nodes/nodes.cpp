@@ -9,11 +9,11 @@ constexpr Seconds kMaxHeartbeatInterval{0.5};
 
 }  // namespace
 
-Nodes::Nodes(const EngineOptions& options, Links links, ShutdownState& shutdown)
-    : count_(options.nnodes),
-      own_(options.node_rank),
-      ranks_each_(options.tensor_parallel_size * options.data_parallel_size / options.nnodes),
-      timeout_(options.distributed_timeout_seconds),
+Nodes::Nodes(const NodeSettings& settings, Links links, ShutdownState& shutdown)
+    : count_(settings.count),
+      own_(settings.rank),
+      ranks_each_(settings.ranks_each),
+      timeout_(settings.timeout),
       links_(std::move(links)),
       shutdown_(shutdown) {
   shutdown_.listen([this](const std::exception* cause) { pass_on(cause); });

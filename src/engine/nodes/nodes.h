@@ -17,7 +17,7 @@ class Nodes {
   /// Called on a link's own thread. An exception from it ends the engine.
   using Handler = std::function<void(const Message& message)>;
 
-  Nodes(const EngineOptions& options, Links links, ShutdownState& shutdown);
+  Nodes(const NodeSettings& settings, Links links, ShutdownState& shutdown);
   ~Nodes() { close(); }
   Nodes(const Nodes&) = delete;
   Nodes& operator=(const Nodes&) = delete;

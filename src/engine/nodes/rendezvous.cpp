@@ -19,8 +19,8 @@ constexpr Seconds kNamingTime{120};
 
 using Addresses = std::unique_ptr<addrinfo, decltype(&freeaddrinfo)>;
 
-std::string place_of(const EngineOptions& options) {
-  return text(options.master_addr, " port ", options.master_port);
+std::string place_of(const NodeSettings& settings) {
+  return text(settings.master_addr, " port ", settings.master_port);
 }
 
 Addresses resolve(const std::string& host, int port) {
@@ -32,19 +32,19 @@ Addresses resolve(const std::string& host, int port) {
 }
 
 /// On Kubernetes a pod's name can take a while to appear.
-Addresses own_addresses(const EngineOptions& options, Seconds timeout, const std::function<void()>& tick) {
+Addresses own_addresses(const NodeSettings& settings, Seconds timeout, const std::function<void()>& tick) {
   for (const Deadline deadline(timeout);; std::this_thread::sleep_for(4 * kSlice)) {
     tick();
     try {
-      Addresses found = resolve(options.master_addr, options.master_port);
+      Addresses found = resolve(settings.master_addr, settings.master_port);
       // Debian gives a host's own name this address, which other hosts do not know it by.
       constexpr uint32_t kOwnName = 0x7F000101;
       const bool only_here =
-          found->ai_family == AF_INET && options.master_addr != "127.0.1.1" &&
+          found->ai_family == AF_INET && settings.master_addr != "127.0.1.1" &&
           reinterpret_cast<const sockaddr_in*>(found->ai_addr)->sin_addr.s_addr == htonl(kOwnName);
-      return only_here ? resolve("0.0.0.0", options.master_port) : std::move(found);
+      return only_here ? resolve("0.0.0.0", settings.master_port) : std::move(found);
     } catch (const Error& error) {
-      require<InvalidInput>(!deadline.passed(), "master_addr ", options.master_addr,
+      require<InvalidInput>(!deadline.passed(), "master_addr ", settings.master_addr,
                             " cannot be resolved: ", error.what());
     }
   }
@@ -55,7 +55,7 @@ Descriptor open_socket(const addrinfo& address) {
 }
 
 /// On the first of the addresses that is this host's.
-Descriptor listen_at(const Addresses& addresses, const EngineOptions& options) try {
+Descriptor listen_at(const Addresses& addresses, const NodeSettings& settings) try {
   for (const addrinfo* address = addresses.get();; address = address->ai_next) {
     Descriptor listener = open_socket(*address);
     const int on = 1;
@@ -67,12 +67,12 @@ Descriptor listen_at(const Addresses& addresses, const EngineOptions& options) t
     require(cause != EADDRINUSE && address->ai_next != nullptr, std::generic_category().message(cause));
   }
 } catch (const Error& error) {
-  throw InvalidInput(text("node 0 cannot listen for the other nodes on ", place_of(options), ": ",
+  throw InvalidInput(text("node 0 cannot listen for the other nodes on ", place_of(settings), ": ",
                           error.what(), "; set master_addr and master_port on all nodes"));
 }
 
-Descriptor connect_to(const EngineOptions& options) {
-  const Addresses addresses = resolve(options.master_addr, options.master_port);
+Descriptor connect_to(const NodeSettings& settings) {
+  const Addresses addresses = resolve(settings.master_addr, settings.master_port);
   for (const addrinfo* address = addresses.get();; address = address->ai_next) {
     Descriptor socket = open_socket(*address);
     int cause = connect(socket.number(), address->ai_addr, address->ai_addrlen) == 0 ? 0 : errno;
@@ -88,15 +88,15 @@ Descriptor connect_to(const EngineOptions& options) {
   }
 }
 
-Bytes hello(int32_t node, const std::vector<std::string>& settings) {
+Bytes hello(int32_t node, const std::vector<std::string>& shared) {
   Writer fields;
   fields(kProtocolVersion, node);
-  fields.each(settings, [&](const std::string& setting) { fields(setting); });
+  fields.each(shared, [&](const std::string& setting) { fields(setting); });
   return fields.take();
 }
 
 /// Returns the node that said it.
-int check_hello(ByteView body, const EngineOptions& options, const std::vector<std::string>& settings,
+int check_hello(ByteView body, const NodeSettings& settings, const std::vector<std::string>& shared,
                 const Links& links) {
   Reader fields(body);
   uint32_t version = 0;
@@ -106,12 +106,12 @@ int check_hello(ByteView body, const EngineOptions& options, const std::vector<s
                         " runs another version of Shunter than node 0");
   std::vector<std::string> theirs;
   fields.each(theirs, [&](std::string& setting) { fields(setting); });
-  theirs.resize(settings.size());
-  for (size_t i = 0; i < settings.size(); ++i) {
-    require<InvalidInput>(theirs[i] == settings[i], "the nodes disagree: node 0 has ", settings[i],
-                          ", but node ", node, " has ", theirs[i]);
+  theirs.resize(shared.size());
+  for (size_t i = 0; i < shared.size(); ++i) {
+    require<InvalidInput>(theirs[i] == shared[i], "the nodes disagree: node 0 has ", shared[i], ", but node ",
+                          node, " has ", theirs[i]);
   }
-  require<InvalidInput>(node > 0 && node < options.nnodes && !links.contains(node),
+  require<InvalidInput>(node > 0 && node < settings.count && !links.contains(node),
                         "two nodes have node_rank ", node);
   return node;
 }
@@ -123,9 +123,9 @@ bool has_left(Link& link) try {
   return true;
 }
 
-std::string absent_nodes(const EngineOptions& options, const Links& links) {
+std::string absent_nodes(const NodeSettings& settings, const Links& links) {
   std::string absent;
-  for (int node = 1; node < options.nnodes; ++node) {
+  for (int node = 1; node < settings.count; ++node) {
     if (!links.contains(node)) absent += text(absent.empty() ? "" : ", ", "node ", node);
   }
   return absent;
@@ -140,23 +140,23 @@ void tell_late_arrivals(Acceptor& acceptor, ByteView failure) {
   }
 }
 
-Links gather_nodes(const EngineOptions& options, const std::vector<std::string>& settings,
+Links gather_nodes(const NodeSettings& settings, const std::vector<std::string>& shared,
                    const std::function<void()>& tick) {
-  const Deadline deadline{Seconds(options.startup_timeout_seconds)};
+  const Deadline deadline{settings.startup_timeout};
   Acceptor acceptor(
-      listen_at(own_addresses(options, std::min(deadline.budget(), kNamingTime), tick), options),
-      options.cluster_secret);
+      listen_at(own_addresses(settings, std::min(deadline.budget(), kNamingTime), tick), settings),
+      settings.cluster_secret);
   Links links;
   std::optional<Acceptor::JoinedNode> joined;
   try {
-    while (std::ssize(links) < options.nnodes - 1) {
-      require(!deadline.passed(), "start-up: ", absent_nodes(options, links), " did not come to ",
-              place_of(options), " within ", deadline.budget().count(), " s");
+    while (std::ssize(links) < settings.count - 1) {
+      require(!deadline.passed(), "start-up: ", absent_nodes(settings, links), " did not come to ",
+              place_of(settings), " within ", deadline.budget().count(), " s");
       tick();
       std::this_thread::sleep_for(acceptor.empty() ? kSlice : kPollInterval);
       std::erase_if(links, [](const auto& entry) { return has_left(*entry.second); });
       while ((joined = acceptor.poll())) {
-        const int node = check_hello(joined->hello, options, settings, links);
+        const int node = check_hello(joined->hello, settings, shared, links);
         links[node] = std::move(joined->link);
       }
     }
@@ -173,9 +173,9 @@ Links gather_nodes(const EngineOptions& options, const std::vector<std::string>&
 
 /// One connection of a joining node to node 0.
 struct Attempt {
-  explicit Attempt(const EngineOptions& options)
-      : link(std::make_unique<Link>(connect_to(options))),
-        handshake(*link, Handshake::Side::kJoining, options.cluster_secret) {}
+  explicit Attempt(const NodeSettings& settings)
+      : link(std::make_unique<Link>(connect_to(settings))),
+        handshake(*link, Handshake::Side::kJoining, settings.cluster_secret) {}
 
   /// Returns node 0's answer to `hello` once it has come. Until the handshake is done, that is not sent.
   std::optional<Message> advance(ByteView hello) {
@@ -190,22 +190,22 @@ struct Attempt {
 };
 
 /// Node 0 may not be up yet, and on Kubernetes its name may not resolve yet.
-Links join_node_0(const EngineOptions& options, const std::vector<std::string>& settings,
+Links join_node_0(const NodeSettings& settings, const std::vector<std::string>& shared,
                   const std::function<void()>& tick) {
-  const Bytes own_hello = hello(options.node_rank, settings);
+  const Bytes own_hello = hello(settings.rank, shared);
   std::unique_ptr<Attempt> attempt;
   std::optional<Message> answer;
   std::string obstacle;
-  for (const Deadline deadline(Seconds(options.startup_timeout_seconds)); !answer;) {
-    require(!deadline.passed(), "start-up: node 0 at ", place_of(options),
+  for (const Deadline deadline(settings.startup_timeout); !answer;) {
+    require(!deadline.passed(), "start-up: node 0 at ", place_of(settings),
             " did not let this node in within ", deadline.budget().count(), " s: ", obstacle);
     tick();
     try {
-      if (!attempt) attempt = std::make_unique<Attempt>(options);
+      if (!attempt) attempt = std::make_unique<Attempt>(settings);
       answer = attempt->advance(own_hello);
       obstacle = attempt->handshake.done() ? "it may be waiting for other nodes" : "it did not answer";
     } catch (const NotAMember& stranger) {
-      throw InvalidInput(text("node 0 at ", place_of(options), ' ', stranger.what(),
+      throw InvalidInput(text("node 0 at ", place_of(settings), ' ', stranger.what(),
                               ": check master_addr and master_port, and give all nodes of the job the same "
                               "--cluster-secret or SHUNTER_CLUSTER_SECRET"));
     } catch (const Error& error) {
@@ -222,11 +222,10 @@ Links join_node_0(const EngineOptions& options, const std::vector<std::string>& 
 
 }  // namespace
 
-Links connect_nodes(const EngineOptions& options, const std::vector<std::string>& settings,
+Links connect_nodes(const NodeSettings& settings, const std::vector<std::string>& shared,
                     const std::function<void()>& tick) {
-  if (options.nnodes == 1) return {};
-  return options.node_rank == 0 ? gather_nodes(options, settings, tick)
-                                : join_node_0(options, settings, tick);
+  if (settings.count == 1) return {};
+  return settings.rank == 0 ? gather_nodes(settings, shared, tick) : join_node_0(settings, shared, tick);
 }
 
 Bytes pack_failure(const std::exception& cause) {

@@ -3,8 +3,8 @@
 #include <map>
 #include <memory>
 
+#include "engine/common/settings.h"
 #include "engine/nodes/link.h"
-#include "shunter/engine.h"
 
 namespace shunter {
 
@@ -12,9 +12,9 @@ namespace shunter {
 using Links = std::map<int, std::unique_ptr<Link>>;
 
 /// Links node 0 with every other node. It listens only until all have come. It drops whatever cannot prove
-/// that it belongs to the job, and fails if a node that does has other `settings`. `tick` is called while
+/// that it belongs to the job, and fails if a node that does has other `shared`. `tick` is called while
 /// waiting, and may throw.
-Links connect_nodes(const EngineOptions& options, const std::vector<std::string>& settings,
+Links connect_nodes(const NodeSettings& settings, const std::vector<std::string>& shared,
                     const std::function<void()>& tick);
 
 /// The body of a kFailure, and the exception that it stands for.

@@ -15,8 +15,8 @@ DevicePlacement place_among(int index, int ranks, int gpus) {
   return {.gpu = index / parts, .share = {index % parts, parts}, .sharers = parts};
 }
 
-DevicePlacement place_rank(const EngineOptions& options, int rank, const comm::AllGather& all_gather) {
-  const bool on_gpu = options.device == "cuda";
+DevicePlacement place_rank(const DeviceSettings& device, int rank, const comm::AllGather& all_gather) {
+  const bool on_gpu = device.is_gpu();
   if (on_gpu) require<InvalidInput>(cuda_obstacle().empty(), cuda_obstacle());
   const std::vector<std::string> gpus = on_gpu ? visible_gpus() : std::vector<std::string>();
   std::string hardware;
@@ -28,10 +28,9 @@ DevicePlacement place_rank(const EngineOptions& options, int rank, const comm::A
                      static_cast<int>(std::ranges::count(all, all[rank])), static_cast<int>(gpus.size()));
 }
 
-std::unique_ptr<Device> open_device(const EngineOptions& options, const DevicePlacement& placement) {
+std::unique_ptr<Device> open_device(const DeviceSettings& device, const DevicePlacement& placement) {
   if (placement.gpu) return open_cuda(*placement.gpu, placement.share);
-  return open_cpu(options.cpu_threads > 0 ? options.cpu_threads
-                                          : std::max(cpu::usable_cores() / placement.sharers, 1));
+  return open_cpu(device.cpu_threads.value_or(std::max(cpu::usable_cores() / placement.sharers, 1)));
 }
 
 }  // namespace shunter

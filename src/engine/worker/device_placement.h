@@ -1,7 +1,7 @@
 #pragma once
 
 #include "device/device.h"
-#include "shunter/engine.h"
+#include "engine/common/settings.h"
 #include "shunter/group.h"
 
 namespace shunter {
@@ -18,8 +18,8 @@ struct DevicePlacement {
 DevicePlacement place_among(int index, int ranks, int gpus);
 
 /// All ranks call it together, so that processes on one host take different GPUs.
-DevicePlacement place_rank(const EngineOptions& options, int rank, const comm::AllGather& all_gather);
+DevicePlacement place_rank(const DeviceSettings& device, int rank, const comm::AllGather& all_gather);
 
-std::unique_ptr<Device> open_device(const EngineOptions& options, const DevicePlacement& placement);
+std::unique_ptr<Device> open_device(const DeviceSettings& device, const DevicePlacement& placement);
 
 }  // namespace shunter

@@ -26,52 +26,56 @@ struct Allowance {
   std::string origin;
 };
 
-Allowance allowance_of(const EngineOptions& options, const MemoryUse& memory) {
+Allowance allowance_of(const CacheSettings& cache, bool on_gpu, const MemoryUse& memory) {
   const std::string free =
       text(readable(memory.free_bytes), " of ", readable(memory.total_bytes), " is free");
   const auto share =
-      static_cast<int64_t>(options.gpu_memory_utilization * static_cast<double>(memory.total_bytes));
-  if (options.device == "cpu" || options.kv_cache_memory_bytes > 0 || share >= memory.free_bytes) {
+      static_cast<int64_t>(cache.gpu_memory_utilization * static_cast<double>(memory.total_bytes));
+  if (!on_gpu || cache.bytes || share >= memory.free_bytes) {
     return {memory.free_bytes, free};
   }
-  return {share, text("gpu_memory_utilization ", options.gpu_memory_utilization, " allows ", readable(share),
+  return {share, text("gpu_memory_utilization ", cache.gpu_memory_utilization, " allows ", readable(share),
                       " (", free, ")")};
 }
 
 /// Given the bytes that the weights and working memory leave.
-int64_t choose_cache_bytes(const EngineOptions& options, int64_t spare_bytes) {
-  if (options.kv_cache_memory_bytes > 0) return options.kv_cache_memory_bytes;
+int64_t choose_cache_bytes(const CacheSettings& cache, bool on_gpu, int64_t spare_bytes) {
+  if (cache.bytes) return *cache.bytes;
   // A CPU's memory is shared with everything else on the machine.
-  return options.device == "cpu" ? std::min(spare_bytes / 2, kLargestCpuCache) : spare_bytes;
+  return on_gpu ? spare_bytes : std::min(spare_bytes / 2, kLargestCpuCache);
 }
 
 /// A snapshot is as large as thousands of tokens' keys and values, so they get at most a quarter of the
 /// cache.
-int64_t choose_snapshots(const EngineOptions& options, int64_t cache_bytes, int64_t state_bytes) {
-  if (state_bytes == 0 || !options.enable_prefix_caching || options.role == EngineRole::kDecode) return 0;
-  return std::clamp<int64_t>(cache_bytes / 4 / state_bytes, 2, int64_t{4} * options.max_num_seqs);
+int64_t choose_snapshots(const CacheSettings& cache, int sequences, int64_t cache_bytes,
+                         int64_t state_bytes) {
+  if (state_bytes == 0 || !cache.prefix_caching || !cache.state_snapshots) return 0;
+  return std::clamp<int64_t>(cache_bytes / 4 / state_bytes, 2, int64_t{4} * sequences);
 }
 
 }  // namespace
 
-Capacity plan_memory(const EngineOptions& options, const ModelPlan& model, const DeviceBudget& budget) {
-  require<InvalidInput>(options.max_model_len <= model.max_positions(), "max_model_len is ",
-                        options.max_model_len, ", but config.json allows at most ", model.max_positions());
-  Allowance allowance = allowance_of(options, budget.memory);
+Capacity plan_memory(const EngineSettings& settings, const ModelPlan& model, const DeviceBudget& budget) {
+  const CacheSettings& cache = settings.cache;
+  const SchedulerSettings& limits = settings.scheduler;
+  const bool on_gpu = settings.device.is_gpu();
+  const int64_t wanted_length = limits.max_model_len ? *limits.max_model_len : model.max_positions();
+  require<InvalidInput>(wanted_length <= model.max_positions(), "max_model_len is ", wanted_length,
+                        ", but config.json allows at most ", model.max_positions());
+  Allowance allowance = allowance_of(cache, on_gpu, budget.memory);
   allowance.bytes /= budget.sharers;
   if (budget.sharers > 1) allowance.origin += text(", for ", budget.sharers, " ranks to share");
   const int64_t page_bytes = model.page_bytes();
-  Capacity capacity{.sequences = options.max_num_seqs,
-                    .step_tokens = options.max_num_batched_tokens,
-                    .drafts = options.num_speculative_tokens,
-                    .prompt_logits = std::min(options.max_prompt_logits, options.max_num_batched_tokens),
+  Capacity capacity{.sequences = limits.max_num_seqs,
+                    .step_tokens = limits.max_num_batched_tokens,
+                    .drafts = settings.speculation.drafts,
+                    .prompt_logits = limits.max_prompt_logits,
                     .mask_words = static_cast<int>(ceil_div(model.shape().vocabulary, 32)),
                     .recurrent = model.state_bytes() > 0,
-                    .role = options.role,
-                    .prefill_timeout = Seconds(options.prefill_timeout_seconds)};
+                    .role = settings.kv_transfer.role,
+                    .prefill_timeout = settings.kv_transfer.prefill_timeout};
   const auto length_within = [&](int64_t pages) {
-    const int64_t wanted = options.max_model_len > 0 ? options.max_model_len : model.max_positions();
-    return static_cast<int>(std::clamp<int64_t>(pages * kPageTokens - capacity.slack(), 0, wanted));
+    return static_cast<int>(std::clamp<int64_t>(pages * kPageTokens - capacity.slack(), 0, wanted_length));
   };
 
   // Working memory grows with the longest sequence, so it is measured for the longest that could ever fit.
@@ -79,27 +83,27 @@ Capacity plan_memory(const EngineOptions& options, const ModelPlan& model, const
   const ScratchBytes scratch = model.scratch_bytes(capacity.step_tokens, capacity.sequences);
   const int64_t working_bytes = scratch.first + scratch.second +
                                 transfer_bytes(capacity, model.load_shape(), 1) + budget.peer_bytes +
-                                (options.device == "cpu" ? 0 : kGpuHeadroom / budget.sharers);
-  const int64_t cache_bytes =
-      choose_cache_bytes(options, allowance.bytes - model.weight_bytes() - working_bytes -
-                                      capacity.sequences * model.state_bytes());
-  capacity.snapshots = static_cast<int>(choose_snapshots(options, cache_bytes, model.state_bytes()));
+                                (on_gpu ? kGpuHeadroom / budget.sharers : 0);
+  const int64_t cache_bytes = choose_cache_bytes(
+      cache, on_gpu,
+      allowance.bytes - model.weight_bytes() - working_bytes - capacity.sequences * model.state_bytes());
+  capacity.snapshots =
+      static_cast<int>(choose_snapshots(cache, capacity.sequences, cache_bytes, model.state_bytes()));
   const int64_t state_bytes = (capacity.sequences + capacity.snapshots) * model.state_bytes();
   const int64_t fixed_bytes = model.weight_bytes() + working_bytes + state_bytes;
 
-  const int shortest = std::max(options.max_model_len + capacity.slack(), kPageTokens);
+  const int shortest = std::max(limits.max_model_len.value_or(0) + capacity.slack(), kPageTokens);
   const int64_t left_pages = (cache_bytes - capacity.snapshots * model.state_bytes()) / page_bytes;
   const int64_t pages =
-      options.kv_cache_memory_bytes > 0
-          ? std::min(cache_bytes / page_bytes, kMostPages)
-          : std::max<int64_t>(std::min(left_pages, kMostPages), ceil_div(shortest, kPageTokens));
-  require<InvalidInput>(pages * kPageTokens >= shortest, "kv_cache_memory_bytes is ",
-                        options.kv_cache_memory_bytes, ", but a sequence of ", shortest, " tokens needs ",
+      cache.bytes ? std::min(cache_bytes / page_bytes, kMostPages)
+                  : std::max<int64_t>(std::min(left_pages, kMostPages), ceil_div(shortest, kPageTokens));
+  require<InvalidInput>(pages * kPageTokens >= shortest, "kv_cache_memory_bytes is ", cache_bytes,
+                        ", but a sequence of ", shortest, " tokens needs ",
                         ceil_div(shortest, kPageTokens) * page_bytes, ": raise it, or lower max_model_len");
   require<InvalidInput>(
       fixed_bytes + pages * page_bytes <= allowance.bytes, "the model does not fit in ",
-      options.device == "cpu" ? "host" : "GPU", " memory: it needs ",
-      readable(fixed_bytes + pages * page_bytes), " (", readable(model.weight_bytes()), " of weights, ",
+      on_gpu ? "GPU" : "host", " memory: it needs ", readable(fixed_bytes + pages * page_bytes), " (",
+      readable(model.weight_bytes()), " of weights, ",
       state_bytes > 0
           ? text(readable(state_bytes), " of recurrent state for max_num_seqs ", capacity.sequences, ", ")
           : "",

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "engine/common/capacity.h"
+#include "engine/common/settings.h"
 #include "model/model.h"
-#include "shunter/engine.h"
 
 namespace shunter {
 
@@ -14,7 +14,7 @@ struct DeviceBudget {
 };
 
 /// Shares a rank's part of a device's memory between weights, working memory and the KV cache, before any is
-/// allocated. `options` have been resolved. Throws InvalidInput, with the sizes, if they do not fit.
-Capacity plan_memory(const EngineOptions& options, const ModelPlan& model, const DeviceBudget& budget);
+/// allocated.  Throws InvalidInput, with the sizes, if they do not fit.
+Capacity plan_memory(const EngineSettings& settings, const ModelPlan& model, const DeviceBudget& budget);
 
 }  // namespace shunter

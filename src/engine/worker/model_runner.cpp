@@ -26,9 +26,10 @@ void upload_row(Ops& ops, const auto& records, const Tensor& host, const Tensor&
 
 }  // namespace
 
-ModelRunner::ModelRunner(std::unique_ptr<Rank> rank, const Shape& load_shape, const EngineOptions& options)
+ModelRunner::ModelRunner(std::unique_ptr<Rank> rank, const Shape& load_shape, const DeviceSettings& device,
+                         const SpeculationSettings& speculation)
     : rank_(std::move(rank)),
-      synthetic_rate_(static_cast<float>(options.synthetic_acceptance_rate.value_or(-1))),
+      synthetic_rate_(static_cast<float>(speculation.synthetic_acceptance_rate.value_or(-1))),
       device_memory_(rank_->device().allocate(transfer_bytes(rank_->capacity(), load_shape, 1))),
       host_memory_(
           rank_->device().allocate_host(transfer_bytes(rank_->capacity(), load_shape, kStepsInFlight))),
@@ -54,7 +55,7 @@ ModelRunner::ModelRunner(std::unique_ptr<Rank> rank, const Shape& load_shape, co
     }
   }
   // A CPU has no launches to save, and would pay for the padding.
-  if (rank_->device().kind() == DeviceKind::kCpu || options.enforce_eager) return;
+  if (!device.is_gpu() || device.enforce_eager) return;
   const int most = rank_->capacity().sequences;
   for (int rows = 1; !graphs_.contains(most); rows = std::min(next_graph_rows(rows), most)) {
     const DpMetadata dp_metadata =
@@ -97,9 +98,9 @@ void ModelRunner::launch(const SchedulerOutput& scheduled) {
         scheduled,
         rows < least ? decoding_batch(least) : batch_of(rows, scheduled.decode_count, scheduled.token_count),
         in_flight);
-    KvSender* sender = rank_->sender();
+    KvConnector* connector = rank_->connector();
     compute(in_flight.batch, scheduled.dp_metadata,
-            sender != nullptr ? sender->begin_step(scheduled.kv_chunks, rank_->stream()) : nullptr,
+            connector != nullptr ? connector->begin_step(scheduled.kv_chunks, rank_->stream()) : nullptr,
             ask_about_prompts(scheduled, in_flight));
   }
 
@@ -123,9 +124,9 @@ RunnerOutput ModelRunner::collect() {
                       .sampled = samples_by_chunk(in_flight),
                       .has_top_logprobs = in_flight.has_top_logprobs,
                       .experts_touched = *outputs.load.touched.data<int64_t>()};
-  if (KvSender* sender = rank_->sender()) {  // Each row of a prefiller's step is a shipment.
+  if (KvConnector* connector = rank_->connector()) {  // Each row of a prefiller's step is a shipment.
     const size_t each = rank_->capacity().samples_each();
-    sender->end_step([&](size_t row) { return std::isfinite(output.sampled[row * each].logprob); });
+    connector->end_step([&](size_t row) { return std::isfinite(output.sampled[row * each].logprob); });
   }
   for (int row = 0, rows = std::exchange(in_flight.logit_count, 0); row < rows; ++row) {
     const float* logits = in_flight.logits[row].data<float>();

@@ -18,7 +18,8 @@ namespace shunter {
 class ModelRunner {
  public:
   /// `load_shape` is as in ModelPlan. It runs no kernel that waits for another rank.
-  ModelRunner(std::unique_ptr<Rank> rank, const Shape& load_shape, const EngineOptions& options);
+  ModelRunner(std::unique_ptr<Rank> rank, const Shape& load_shape, const DeviceSettings& device,
+              const SpeculationSettings& speculation);
 
   [[nodiscard]] const Rank& rank() const { return *rank_; }
   /// First launches are slow, so this runs a step and each graph on nothing but padding. All ranks call it

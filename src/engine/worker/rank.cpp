@@ -6,6 +6,7 @@
 #include "base/log.h"
 #include "engine/common/serialization.h"
 #include "engine/kv_transfer/kv_receiver.h"
+#include "engine/kv_transfer/kv_sender.h"
 #include "engine/worker/memory_plan.h"
 
 namespace shunter {
@@ -16,12 +17,6 @@ constexpr Seconds kLeastConnectingTime{30};
 
 /// Far more than the hand-offs of the most sequences can post, so that none fails for a full queue.
 constexpr int kHandoffOperations = 1 << 17;
-
-transfer::Options transfer_options(const EngineOptions& options) {
-  return {.provider = options.transport,
-          .nics = options.nics,
-          .faults = {.latency = Seconds(options.link_delay_seconds)}};
-}
 
 void warn_of_weight_only_gemms(const ModelPlan& plan, const Ops& ops) {
   std::optional<Matrix> weight = plan.first_weight_only();
@@ -35,13 +30,13 @@ void warn_of_weight_only_gemms(const ModelPlan& plan, const Ops& ops) {
 
 }  // namespace
 
-Rank::Rank(const EngineOptions& options, ModelPlan& plan, const comm::AllGather& all_gather,
+Rank::Rank(const EngineSettings& settings, ModelPlan& plan, const comm::AllGather& all_gather,
            const Progress& progress)
     : shard_(plan.shard()),
       activations_(plan.shape().activations),
-      overlaps_shared_experts_(options.overlap_shared_experts),
-      placement_(place_rank(options, shard_.rank, all_gather)),
-      device_(open_device(options, placement_)),
+      overlaps_shared_experts_(settings.parallel.overlap_shared_experts),
+      placement_(place_rank(settings.device, shard_.rank, all_gather)),
+      device_(open_device(settings.device, placement_)),
       stream_(device_->create_stream()),
       ops_(create_ops(*device_, *stream_)) {
   ops_->require_support(plan.shape());
@@ -49,14 +44,14 @@ Rank::Rank(const EngineOptions& options, ModelPlan& plan, const comm::AllGather&
   // Ranks that share memory all measure it before any takes its part.
   all_gather({});
   const MemoryUse memory = device_->memory();
-  if (shard_.layout.ranks() > 1) join_peers(options, plan, all_gather);
+  if (shard_.layout.ranks() > 1) join_peers(settings, plan, all_gather);
   capacity_ =
-      plan_memory(options, plan, {memory, placement_.sharers, collectives_ ? collectives_->bytes() : 0});
+      plan_memory(settings, plan, {memory, placement_.sharers, collectives_ ? collectives_->bytes() : 0});
   capacity_.micro_batch_threshold = info_.dbo_decode_token_threshold;
   agree_on_capacity(all_gather);
 
   model_.emplace(plan.load(*device_, *stream_, *ops_, progress));
-  agree_on_weights(options, *plan.files(), all_gather);
+  agree_on_weights(settings.nodes, *plan.files(), all_gather);
   scratch_bytes_ = plan.scratch_bytes(capacity_.step_tokens, capacity_.sequences);
   scratch_ = device_->allocate(scratch_bytes_.first + scratch_bytes_.second);
   const int64_t states = capacity_.sequences + capacity_.snapshots;
@@ -64,12 +59,12 @@ Rank::Rank(const EngineOptions& options, ModelPlan& plan, const comm::AllGather&
   cache_ = device_->allocate(cache_bytes_);
   Arena cache(cache_.get(), cache_bytes_);
   model_->decoder.place_cache(cache, plan.cache_size(capacity_.pages, states));
-  stream_->synchronize(Deadline(Seconds(options.startup_timeout_seconds)));
+  stream_->synchronize(Deadline(settings.nodes.startup_timeout));
 
-  info_.device = options.device;
+  info_.device = settings.device.name();
   info_.device_name = device_->name();
-  info_.dtype = options.dtype;
-  info_.kv_cache_dtype = options.kv_cache_dtype;
+  info_.dtype = settings.model.dtype_name();
+  info_.kv_cache_dtype = settings.model.kv_cache_dtype_name();
   info_.num_speculative_tokens = capacity_.drafts;
   info_.vocab_size = static_cast<int>(plan.shape().vocabulary);
   info_.max_model_len = capacity_.sequence_length;
@@ -81,29 +76,29 @@ Rank::Rank(const EngineOptions& options, ModelPlan& plan, const comm::AllGather&
   info_.tensor_parallel_size = shard_.layout.tensor;
   info_.data_parallel_size = shard_.layout.data;
   info_.ranks_per_device = placement_.sharers;
-  info_.role = options.role;
+  info_.role = settings.kv_transfer.role;
 }
 
-void Rank::open_connector(const EngineOptions& options, const ModelPlan& plan, ConnectorListener listener,
+void Rank::open_connector(const EngineSettings& settings, const ModelPlan& plan, ConnectorListener listener,
                           ShutdownState& shutdown) {
-  if (options.role == EngineRole::kBoth) return;
-  const bool sends = options.role == EngineRole::kPrefill;
+  if (settings.kv_transfer.role == EngineRole::kBoth) return;
+  const bool sends = settings.kv_transfer.role == EngineRole::kPrefill;
   KvConnector::Setup setup{
       .cache = {.data = static_cast<std::byte*>(cache_.get()),
                 .bytes = cache_bytes_,
                 .shard = shard_,
                 .layers = plan.layers_with_draft(),
                 .parts = model_->decoder.cache_parts()},
-      .transfer = transfer_options(options),
-      .model_settings = {text("dtype ", options.dtype), text("kv_cache_dtype ", options.kv_cache_dtype),
-                         text("quantization ", options.quantization.empty() ? "unset" : options.quantization),
+      .transfer = settings.kv_transfer.transport,
+      .model_settings = {text("dtype ", settings.model.dtype_name()),
+                         text("kv_cache_dtype ", settings.model.kv_cache_dtype_name()),
+                         text("quantization ", settings.model.quantization_name()),
                          capacity_.drafts > 0 ? "speculation on" : "speculation off",
                          text("a config.json with checksum ", std::hex, plan.files()->config_checksum()),
                          text("weights with checksum ", std::hex, weights_checksum_)},
       .listener = std::move(listener)};
   setup.transfer.name = text(sends ? "prefiller" : "decoder", " rank ", shard_.rank);
   setup.transfer.gpu = placement_.gpu;
-  setup.transfer.timeout = Seconds(options.distributed_timeout_seconds);
   setup.transfer.max_operations = setup.transfer.max_operations_per_peer = kHandoffOperations;
   setup.hardware = transfer::open_hardware(setup.transfer);
   if (sends) {
@@ -114,17 +109,18 @@ void Rank::open_connector(const EngineOptions& options, const ModelPlan& plan, C
   info_.handoff_settings = connector_->settings();
 }
 
-void Rank::join_peers(const EngineOptions& options, const ModelPlan& plan,
+void Rank::join_peers(const EngineSettings& settings, const ModelPlan& plan,
                       const comm::AllGather& all_gather) {
-  const Seconds timeout(options.distributed_timeout_seconds);
+  const ParallelSettings& parallel = settings.parallel;
+  const SchedulerSettings& limits = settings.scheduler;
   const comm::Group group({.rank = shard_.rank,
                            .ranks = shard_.layout.ranks(),
                            .all_gather = all_gather,
                            .gpu = placement_.gpu,
                            .sms = placement_.gpu ? device_->processors() : 0,
-                           .ranks_per_node = options.ranks_per_node,
-                           .transfer = transfer_options(options),
-                           .startup_timeout = std::max(timeout, kLeastConnectingTime)});
+                           .ranks_per_node = parallel.ranks_per_node.value_or(0),
+                           .transfer = parallel.transport,
+                           .startup_timeout = std::max(parallel.timeout, kLeastConnectingTime)});
   require<InvalidInput>(group.ranks_per_node() % shard_.layout.tensor == 0,
                         "the ranks of a tensor-parallel group must share peer memory, but only ",
                         group.ranks_per_node(), " at a time do, and tensor_parallel_size is ",
@@ -134,18 +130,18 @@ void Rank::join_peers(const EngineOptions& options, const ModelPlan& plan,
   info_.peer_memory = group.peer_memory();
   info_.transport = group.transport();
   // Without a wire there is nothing to hide, and two micro-batches would only read the weights twice.
-  const bool micro_batches = options.enable_dbo.value_or(!group.transport().empty()) &&
+  const bool micro_batches = parallel.enable_dbo.value_or(!group.transport().empty()) &&
                              shard_.layout.data > 1 && plan.shape().experts > 0;
-  if (micro_batches) info_.dbo_decode_token_threshold = options.dbo_decode_token_threshold;
-  const int width = options.num_speculative_tokens + 1;
+  if (micro_batches) info_.dbo_decode_token_threshold = parallel.dbo_decode_token_threshold;
+  const int width = settings.speculation.drafts + 1;
   wait_counter_ = device_->allocate(sizeof(int64_t));
   collectives_ = std::make_unique<GroupCollectives>(
       group, plan, *ops_, *stream_,
       GroupCollectives::Options{
-          .decode_tokens = options.max_num_seqs * width,
-          .prefill_tokens = options.max_num_batched_tokens,
-          .micro_batch_tokens = micro_batches ? ceil_div(options.max_num_seqs, 2) * width : 0,
-          .timeout = timeout,
+          .decode_tokens = limits.max_num_seqs * width,
+          .prefill_tokens = limits.max_num_batched_tokens,
+          .micro_batch_tokens = micro_batches ? ceil_div(limits.max_num_seqs, 2) * width : 0,
+          .timeout = parallel.timeout,
           .wait_counter = static_cast<int64_t*>(wait_counter())});
 }
 
@@ -166,16 +162,15 @@ void Rank::agree_on_capacity(const comm::AllGather& all_gather) {
   }
 }
 
-void Rank::agree_on_weights(const EngineOptions& options, const ModelFiles& files,
+void Rank::agree_on_weights(const NodeSettings& nodes, const ModelFiles& files,
                             const comm::AllGather& all_gather) {
-  const int ranks_each = shard_.layout.ranks() / options.nnodes;
   for (const WeightFiles* weights : files.all_weights()) {
     if (!weights->digests) continue;
     all_gather({});  // A node's ranks share its digests, which are whole once all of them have loaded.
     const std::vector<Bytes> all =
-        all_gather(shard_.rank % ranks_each == 0 ? pack(weights->digests->list()) : Bytes());
-    std::vector<std::vector<MatrixDigest>> by_node(options.nnodes);
-    for (size_t node = 0; node < by_node.size(); ++node) unpack(all[node * ranks_each], by_node[node]);
+        all_gather(shard_.rank % nodes.ranks_each == 0 ? pack(weights->digests->list()) : Bytes());
+    std::vector<std::vector<MatrixDigest>> by_node(nodes.count);
+    for (size_t node = 0; node < by_node.size(); ++node) unpack(all[node * nodes.ranks_each], by_node[node]);
     weights_checksum_ += weights->digests->combine(by_node);
   }
 }

@@ -4,7 +4,7 @@
 
 #include "engine/common/capacity.h"
 #include "engine/common/shutdown_state.h"
-#include "engine/kv_transfer/kv_sender.h"
+#include "engine/kv_transfer/kv_connector.h"
 #include "engine/worker/device_placement.h"
 #include "model/group_collectives.h"
 #include "model/next_tokens.h"
@@ -14,17 +14,16 @@ namespace shunter {
 /// A device with its part of a model loaded on it, the memory that this runs in, and the way to its peers.
 class Rank {
  public:
-  /// All ranks construct it together, and get the same capacity. `options` have been resolved. Everything is
+  /// All ranks construct it together, and get the same capacity.  Everything is
   /// checked before the first weight is copied.
-  Rank(const EngineOptions& options, ModelPlan& plan, const comm::AllGather& all_gather,
+  Rank(const EngineSettings& settings, ModelPlan& plan, const comm::AllGather& all_gather,
        const Progress& progress);
 
   /// Opens the cache to hand-offs, if the engine has a role.
-  void open_connector(const EngineOptions& options, const ModelPlan& plan, ConnectorListener listener,
+  void open_connector(const EngineSettings& settings, const ModelPlan& plan, ConnectorListener listener,
                       ShutdownState& shutdown);
   // Null without the role.
   [[nodiscard]] KvConnector* connector() const { return connector_.get(); }
-  [[nodiscard]] KvSender* sender() const { return dynamic_cast<KvSender*>(connector()); }
 
   [[nodiscard]] Device& device() const { return *device_; }
   [[nodiscard]] Stream& stream() const { return *stream_; }
@@ -42,10 +41,10 @@ class Rank {
   [[nodiscard]] void* wait_counter() const { return wait_counter_.get(); }
 
  private:
-  void join_peers(const EngineOptions& options, const ModelPlan& plan, const comm::AllGather& all_gather);
+  void join_peers(const EngineSettings& settings, const ModelPlan& plan, const comm::AllGather& all_gather);
   void agree_on_capacity(const comm::AllGather& all_gather);
   /// Compares what the nodes have loaded, and sets `weights_checksum_`.
-  void agree_on_weights(const EngineOptions& options, const ModelFiles& files,
+  void agree_on_weights(const NodeSettings& nodes, const ModelFiles& files,
                         const comm::AllGather& all_gather);
 
   Shard shard_;

@@ -1,7 +1,5 @@
 #include "engine/worker/worker_pool.h"
 
-#include "base/format_names.h"
-
 #include <cmath>
 
 #include "shunter/exchange_types.h"
@@ -10,9 +8,9 @@ namespace shunter {
 namespace {
 
 /// Says whose error it is, unless it names a rank already.
-std::exception_ptr attributed(const std::exception& error, int rank, const EngineOptions& options) {
+std::exception_ptr attributed(const std::exception& error, int rank, const Layout& layout) {
   const std::string cause = error.what();
-  if (options.tensor_parallel_size * options.data_parallel_size == 1 || cause.starts_with("rank ") ||
+  if (layout.ranks() == 1 || cause.starts_with("rank ") ||
       dynamic_cast<const comm::RankFailure*>(&error) != nullptr) {
     return std::current_exception();
   }
@@ -23,19 +21,18 @@ std::exception_ptr attributed(const std::exception& error, int rank, const Engin
 
 }  // namespace
 
-std::unique_ptr<ModelPlan> plan_model(const EngineOptions& options, int rank,
+std::unique_ptr<ModelPlan> plan_model(const EngineSettings& settings, int rank,
                                       std::shared_ptr<const ModelFiles> files) {
-  const ModelPlan::Options wanted{
-      .folder = options.model,
-      .activations = options.dtype == "float32" ? DType::kF32 : DType::kBF16,
-      .fp8_cache = options.kv_cache_dtype == "fp8",
-      .random_weights = options.load_format == "dummy",
-      .quantization = options.quantization.empty() ? Format::kPlain : format_named(options.quantization),
-      .drafts = options.num_speculative_tokens,
-      .draft_folder = options.draft_model,
-      .shard = {{options.tensor_parallel_size, options.data_parallel_size}, rank},
-      // A process that works alone has nobody to compare its weights with.
-      .hashes_weights = options.nnodes > 1 || options.role != EngineRole::kBoth};
+  const ModelSettings& model = settings.model;
+  const ModelPlan::Options wanted{.folder = model.folder,
+                                  .activations = model.activations,
+                                  .fp8_cache = model.fp8_kv_cache,
+                                  .random_weights = model.load_format == LoadFormat::kDummy,
+                                  .quantization = model.quantization,
+                                  .drafts = settings.speculation.drafts,
+                                  .draft_folder = settings.speculation.draft_folder,
+                                  .shard = {settings.parallel.layout, rank},
+                                  .hashes_weights = model.hashes_weights};
   return std::make_unique<ModelPlan>(wanted, std::move(files));
 }
 
@@ -56,23 +53,22 @@ WorkerPool::~WorkerPool() {
   }
 }
 
-std::pair<EngineInfo, Capacity> WorkerPool::load(const EngineOptions& options,
-                                                 std::unique_ptr<ModelPlan> plan) {
+std::pair<EngineInfo, Capacity> WorkerPool::load(const EngineSettings& settings,
+                                                 std::unique_ptr<ModelPlan> plan,
+                                                 const Progress& on_progress) {
   const int64_t each = plan->weight_bytes();  // The ranks' shares are all about the same size.
   const auto report_progress = [&] {
     int64_t done = 0;
     for (const Worker& worker : workers_) done += std::llround(worker.loaded * static_cast<double>(each));
-    if (options.on_progress) options.on_progress(done, each * std::ssize(workers_));
+    if (on_progress) on_progress(done, each * std::ssize(workers_));
   };
   report_progress();
 
-  EngineOptions for_ranks = options;
-  for_ranks.on_progress = nullptr;
   const std::shared_ptr<const ModelFiles> files = plan->files();
   for (int index = 0; index < std::ssize(workers_); ++index) {
     Worker& worker = workers_[index];
     worker.rank = first_rank_ + index;
-    worker.thread = std::jthread(&WorkerPool::work, this, std::ref(worker), for_ranks,
+    worker.thread = std::jthread(&WorkerPool::work, this, std::ref(worker), settings,
                                  std::exchange(plan, nullptr), files);
   }
   for (bool all_ready = false; !all_ready;) {
@@ -100,7 +96,7 @@ void WorkerPool::send(int rank, const ConnectorCommand& command) {
   if (worker.connector != nullptr) worker.connector->execute(command);
 }
 
-void WorkerPool::work(Worker& worker, const EngineOptions& options, std::unique_ptr<ModelPlan> plan,
+void WorkerPool::work(Worker& worker, const EngineSettings& settings, std::unique_ptr<ModelPlan> plan,
                       std::shared_ptr<const ModelFiles> files) {
   const comm::AllGather all_gather = [this, rank = worker.rank](const Bytes& mine) {
     return bootstrap_.gather(rank, mine);
@@ -115,16 +111,16 @@ void WorkerPool::work(Worker& worker, const EngineOptions& options, std::unique_
   };
   std::optional<ModelRunner> runner;  // Freeing it can wait for the device, so a failure is told first.
   try {
-    if (!plan) plan = plan_model(options, worker.rank, files);
+    if (!plan) plan = plan_model(settings, worker.rank, files);
     files.reset();  // The files close with the last plan, so a deleted checkpoint frees its disk.
-    auto rank = std::make_unique<Rank>(options, *plan, all_gather, progress);
-    rank->open_connector(options, *plan, connector_listener_, shutdown_);
-    runner.emplace(std::move(rank), plan->load_shape(), options);
+    auto rank = std::make_unique<Rank>(settings, *plan, all_gather, progress);
+    rank->open_connector(settings, *plan, connector_listener_, shutdown_);
+    runner.emplace(std::move(rank), plan->load_shape(), settings.device, settings.speculation);
     set_connector(runner->rank().connector());
     plan.reset();
     // On a shared GPU, allocating or capturing could wait for another rank's kernel, and that for this rank.
     all_gather({});
-    runner->warm_up(Deadline(Seconds(options.startup_timeout_seconds)));
+    runner->warm_up(Deadline(settings.nodes.startup_timeout));
     all_gather({});
     {
       const std::scoped_lock lock(mutex_);
@@ -134,7 +130,7 @@ void WorkerPool::work(Worker& worker, const EngineOptions& options, std::unique_
     }
     run_steps(worker, *runner);
   } catch (const std::exception& error) {
-    shutdown_.fail(attributed(error, worker.rank, options));
+    shutdown_.fail(attributed(error, worker.rank, settings.parallel.layout));
   }
   set_connector(nullptr);
 }

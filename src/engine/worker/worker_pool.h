@@ -25,7 +25,8 @@ class WorkerPool {
   WorkerPool& operator=(const WorkerPool&) = delete;
 
   /// Returns once all ranks of this process are ready. `plan` is the first one's, whose figures it returns.
-  std::pair<EngineInfo, Capacity> load(const EngineOptions& options, std::unique_ptr<ModelPlan> plan);
+  std::pair<EngineInfo, Capacity> load(const EngineSettings& settings, std::unique_ptr<ModelPlan> plan,
+                                       const Progress& on_progress);
   /// Any thread may call it.
   void send(int rank, std::shared_ptr<const SchedulerOutput> scheduled);
   /// Any thread may call it. The rank's courier gets it at once, even in the middle of a step.
@@ -45,7 +46,7 @@ class WorkerPool {
   };
 
   /// Without a `plan`, it makes one from `files`.
-  void work(Worker& worker, const EngineOptions& options, std::unique_ptr<ModelPlan> plan,
+  void work(Worker& worker, const EngineSettings& settings, std::unique_ptr<ModelPlan> plan,
             std::shared_ptr<const ModelFiles> files);
   void run_steps(Worker& worker, ModelRunner& runner);
 
@@ -61,8 +62,8 @@ class WorkerPool {
   std::vector<Worker> workers_;
 };
 
-/// `options` have been resolved. Throws InvalidInput if the model is broken or cannot take their layout.
-std::unique_ptr<ModelPlan> plan_model(const EngineOptions& options, int rank,
+/// Throws InvalidInput if the model is broken or cannot take the layout.
+std::unique_ptr<ModelPlan> plan_model(const EngineSettings& settings, int rank,
                                       std::shared_ptr<const ModelFiles> files = nullptr);
 
 }  // namespace shunter

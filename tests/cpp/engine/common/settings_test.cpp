@@ -77,7 +77,7 @@ class MemoryPlan : public testing::Test {
  protected:
   [[nodiscard]] Capacity plan(EngineOptions options, int64_t free, int64_t total) const {
     if (options.device == "auto") options.device = "cuda";
-    return plan_memory(resolve_options(options), model, {{free * kGibibyte, total * kGibibyte}});
+    return plan_memory(resolve_settings(options), model, {{free * kGibibyte, total * kGibibyte}});
   }
   [[nodiscard]] std::string refusal_of(const EngineOptions& options, int64_t free, int64_t total) const {
     return refusal([&] { std::ignore = plan(options, free, total); });

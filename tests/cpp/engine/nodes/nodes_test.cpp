@@ -86,11 +86,13 @@ TEST_F(NodesTest, OneThatLeavesIsNamedOnAllOthers) {
 
 TEST_F(NodesTest, ASilentOneIsNamedButAnIdleOneIsNot) {
   options.distributed_timeout_seconds = 1;
+  const NodeSettings node_0 = resolve_settings(options).nodes;
+  const NodeSettings node_1 = resolve_settings(options_of(1)).nodes;
   for (const bool listens : {true, false}) {
-    auto joining = std::async(std::launch::async, [&] { return connect_nodes(options_of(1), {}, [] {}); });
+    auto joining = std::async(std::launch::async, [&] { return connect_nodes(node_1, {}, [] {}); });
     std::array<ShutdownState, 2> shutdowns;
-    Nodes first(options, connect_nodes(options, {}, [] {}), shutdowns[0]);
-    Nodes second(options_of(1), joining.get(), shutdowns[1]);
+    Nodes first(node_0, connect_nodes(node_0, {}, [] {}), shutdowns[0]);
+    Nodes second(node_1, joining.get(), shutdowns[1]);
     first.listen([](const Message&) {});
     if (listens) second.listen([](const Message&) {});
     std::this_thread::sleep_for(Seconds(2.5));

@@ -29,12 +29,12 @@ std::string letters(const Bytes& bytes) {
 class Rendezvous : public testing::Test {
  protected:
   [[nodiscard]] Links meet(int node, const std::string& secret, const Settings& settings = {"ours"}) const {
-    return connect_nodes({.startup_timeout_seconds = kTimeout.count(),
-                          .nnodes = nodes,
-                          .node_rank = node,
+    return connect_nodes({.count = nodes,
+                          .rank = node,
                           .master_addr = node == 0 ? listening_address : "127.0.0.1",
                           .master_port = port.number,
-                          .cluster_secret = secret},
+                          .cluster_secret = secret,
+                          .startup_timeout = kTimeout},
                          settings, [] {});
   }
 

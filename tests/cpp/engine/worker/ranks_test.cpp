@@ -164,10 +164,11 @@ TEST(Ranks, EachHoldsOnlyItsShareOfTheWeights) {
   const ModelFolder folder(splittable_config({{"vocab_size", "8"}, {"num_experts", "32"}}));
   const auto bytes_with = [&](int tensor, int data) {
     const EngineOptions options{.model = folder.path(),
+                                .device = "cpu",
                                 .load_format = "dummy",
                                 .tensor_parallel_size = tensor,
                                 .data_parallel_size = data};
-    return static_cast<double>(plan_model(options, 1)->weight_bytes());
+    return static_cast<double>(plan_model(resolve_settings(options), 1)->weight_bytes());
   };
   const double experts = 2 * 32 * 3 * 128 * 144 * 2;
   EXPECT_EQ(bytes_with(1, 1) - bytes_with(1, 4), experts * 3 / 4);
