@@ -1,4 +1,4 @@
-"""Whole models on chosen kernels: a forced GEMM, or the set that Blackwell uses, with a stand-in for CUTLASS."""
+"""Whole models on chosen kernels: a forced GEMM, or Blackwell's set, with a stand-in for CUTLASS."""
 
 import re
 
