@@ -9,7 +9,8 @@
 // The checks that every collective makes of its options and arguments. They throw InvalidInput.
 namespace shunter::comm {
 
-/// All ranks call it together, with the same names.
+/// Throws InvalidInput unless each field has the same value on all ranks. It is collective, and every rank
+/// passes the same names.
 inline void require_agreement(const GroupState& group,
                               std::initializer_list<std::pair<const char*, int64_t>> fields) {
   const std::vector<Bytes> all = group.gather([&] {

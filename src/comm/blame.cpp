@@ -35,7 +35,8 @@ std::vector<int> culprits(const Reports& reports) {
     awaited.push_back(rank);
     if (!reports.contains(rank) || !waited(reports.at(rank))) at_fault.push_back(rank);
   }
-  return at_fault.empty() ? awaited : at_fault;  // With a broken link, its two ends wait for each other.
+  // The two ends of a broken link wait for each other, so both are named.
+  return at_fault.empty() ? awaited : at_fault;
 }
 
 std::string own_fault_of(const Report& report) {
@@ -54,7 +55,7 @@ std::string own_fault_of(const Report& report) {
 bool is_settled(const Reports& reports, int live_ranks) {
   const auto silent = live_ranks - std::ssize(reports);
   if (silent <= 0) return true;
-  // An alarm can overtake the report of the rank that raised it.
+  // An abort signal can overtake the report of the rank that raised it.
   if (std::ranges::all_of(reports,
                           [](const auto& entry) { return entry.second.cause == Report::Cause::kAlarm; }))
     return false;

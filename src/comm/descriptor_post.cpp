@@ -11,7 +11,7 @@
 namespace shunter::comm {
 namespace {
 
-/// One datagram: who it is from, and one descriptor.
+/// One datagram, with its sender's local rank and one descriptor.
 struct Letter {
   Letter() = default;
   Letter(const Letter&) = delete;
@@ -52,7 +52,7 @@ bool DescriptorPost::try_send(const Descriptor& mine, int mate, const Address& t
   const int number = mine.number();
   std::memcpy(CMSG_DATA(rights), &number, sizeof(number));
   const bool sent = sendmsg(socket_.number(), &letter.header, MSG_NOSIGNAL) >= 0;
-  // A socket queues ten datagrams, and a user only so many descriptors.
+  // Both errors pass: a socket queues only ten datagrams, and a user only so many descriptors.
   require_system(sent || errno == EAGAIN || errno == ETOOMANYREFS,
                  "cannot pass a descriptor to another rank");
   return sent;

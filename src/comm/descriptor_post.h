@@ -11,7 +11,7 @@
 
 namespace shunter::comm {
 
-/// Passes file descriptors between the processes of a node, through a socket that leaves no file behind.
+/// Passes file descriptors between the processes of a node, through an abstract Unix socket.
 class DescriptorPost {
  public:
   struct Address {
@@ -23,7 +23,8 @@ class DescriptorPost {
   DescriptorPost();
 
   [[nodiscard]] const Address& address() const { return address_; }
-  /// Gives `mine` to every other mate, and returns theirs, by mate. Those that missed the deadline are empty.
+  /// Sends `mine` to every other rank of `local_ranks`, and returns theirs by local rank. A descriptor that
+  /// missed the deadline is empty.
   std::vector<Descriptor> trade(const Descriptor& mine, int mate, std::span<const Address> mates,
                                 const Deadline& deadline);
 

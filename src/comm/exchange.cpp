@@ -1,4 +1,4 @@
-// Which stages each half queues, and what it asks of its arguments.
+// The stages that each of the exchange's four calls queues, and the checks of its arguments.
 
 #include "shunter/exchange.h"
 

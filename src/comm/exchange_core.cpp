@@ -9,10 +9,9 @@
 namespace shunter::comm {
 namespace {
 
-// Every epoch's counters start just short of 2^32, so that each run soon passes the place where one could
-// wrap.
+// Every epoch's counters start just short of 2^32, so that a bug in wrap-around shows in any run.
 constexpr uint32_t kFirstCount = UINT32_MAX - 20;
-// How long a rank that has given up listens for the others' reasons, which come within milliseconds.
+// How long a rank that has aborted waits for the others' reports, which come within milliseconds.
 constexpr Seconds kHearing{1};
 
 // What an epoch's first step adds to the timeout, because a restart may wait for silent nodes on some ranks
@@ -132,8 +131,9 @@ void ExchangeCore::mask(std::span<const int> ranks) {
   begin_epoch();
 }
 
-/// The next epoch reuses this rank's buffers. It waits neither for mates that are being masked, nor for any
-/// that still read the parcel of a dispatch that was not combined. A rank that gave up has told them already.
+/// The next epoch reuses this rank's buffers. It waits neither for local ranks that are being masked, nor for
+/// any that still read the tokens of a dispatch that was not combined, so those get an abort signal. A rank
+/// that aborted has sent them one already.
 void ExchangeCore::alarm_abandoned_mates(std::span<const int> masking) {
   State state{};
   backend().read(&state, &plan_.state(), sizeof(state));
@@ -163,7 +163,7 @@ void ExchangeCore::check_ranks() {
   const std::atomic_ref aborted(plan_.status().aborted);
   if (aborted.load(std::memory_order_acquire) == 0) return;
   const std::lock_guard lock(failure_mutex_);
-  if (aborted.load(std::memory_order_acquire) == 0) return;  // Another thread was masking.
+  if (aborted.load(std::memory_order_acquire) == 0) return;  // Another thread has just masked.
   if (!failure_) failure_ = investigate();
   throw RankFailure(*failure_);
 }
@@ -189,7 +189,7 @@ RankFailure ExchangeCore::investigate() {
     reports = collect_reports();
   }
   const std::vector<int> blamed = culprits(reports);
-  // The story is told from where the exchange first broke.
+  // The message describes the earliest failure, and prefers a cause to an abort that only followed one.
   Report first = plan_.status().report;
   for (const auto& [rank, report] : reports) {
     const auto order = [](const Report& one) {

@@ -6,10 +6,10 @@
 
 namespace shunter::comm {
 
-/// One rank's buffers and proxy, and their health. `Exchange` queues stages on it.
+/// One rank's buffers, proxy and failure state. `Exchange` queues stages on it.
 class ExchangeCore {
  public:
-  /// All ranks call it together.
+  /// The constructor is collective.
   ExchangeCore(std::shared_ptr<GroupState> group, const ExchangeOptions& options);
   ~ExchangeCore();
   ExchangeCore(const ExchangeCore&) = delete;
@@ -19,11 +19,11 @@ class ExchangeCore {
   [[nodiscard]] Backend& backend() const { return *group_->backend; }
   [[nodiscard]] const std::vector<int32_t>& masked() const { return masked_; }
 
-  /// Throws RankFailure if this rank has given up. Any thread may call it.
+  /// Throws RankFailure if this rank has aborted. Any thread may call it.
   void check_ranks();
   /// Throws InvalidInput for a fault that has not been thrown before.
   void check_input();
-  /// With the device idle.
+  /// Starts a new epoch without `ranks`. The device must be idle.
   void mask(std::span<const int> ranks);
   std::vector<TimelineEvent> timeline(StreamHandle stream);
 
@@ -40,12 +40,12 @@ class ExchangeCore {
   std::shared_ptr<void> board_;
   std::shared_ptr<void> stamps_;
   HostTimeline timeline_;
-  std::unique_ptr<Proxy> proxy_;  ///< Null if there is one node.
+  std::unique_ptr<Proxy> proxy_;  ///< Null if there is only one node.
 
   Seconds startup_timeout_;
   uint32_t faults_thrown_ = 0;
 
-  std::mutex failure_mutex_;  ///< For what follows.
+  std::mutex failure_mutex_;  ///< This guards the members below.
   int32_t epoch_ = 0;
   std::vector<int32_t> masked_;
   std::optional<RankFailure> failure_;

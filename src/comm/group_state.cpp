@@ -33,7 +33,7 @@ Bytes attempt(const std::function<Bytes()>& work) {
   }
 }
 
-/// Whether the NICs take this GPU's memory as it is.
+/// Whether the NICs can register this GPU's memory (GPUDirect RDMA).
 bool reaches_gpu(transfer::TransferEngine& engine, Backend& backend, Reach reach) {
   constexpr int64_t kBytes = 64 << 10;
   const Shareable probe = backend.device_memory().allocate(kBytes, reach);
@@ -65,7 +65,8 @@ GroupState::GroupState(const GroupOptions& options, Parts parts)
   if (node_size < options.ranks) open_engine(std::move(parts.hardware), nodes.several_hosts);
 }
 
-GroupState::~GroupState() { engine.reset(); }  // Before what its callbacks and its NICs use.
+// The engine must stop before its callbacks' state and its NICs' memory go.
+GroupState::~GroupState() { engine.reset(); }
 
 void GroupState::open_engine(std::optional<transfer::Hardware> hardware, bool several_hosts) {
   addresses_ = gather([&] {
@@ -88,7 +89,7 @@ void GroupState::open_engine(std::optional<transfer::Hardware> hardware, bool se
       if (rank / node_size != options.rank / node_size) peers[rank] = engine->connect(addresses_[rank]);
     }
     engine->on_message([this](const transfer::Message& message) { hear(message); });
-    // A relay's mates map its wire buffer, and on other hosts they can map only GPU memory.
+    // A relay's local ranks map its wire buffer, and from other hosts they can map only GPU memory.
     return to_bytes(!options.gpu || options.wire_buffers_on_gpu || reach == Reach::kFabric ||
                     reaches_gpu(*engine, *backend, reach));
   });

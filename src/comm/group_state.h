@@ -12,15 +12,15 @@
 
 namespace shunter::comm {
 
-/// A rank's place among the others, and what its exchanges share: the device and the TransferEngine.
+/// A rank's place in the group, and what its collectives share: the device and the TransferEngine.
 class GroupState {
  public:
-  /// Stand-ins for what the options would open. Either may be missing.
+  /// Replacements for the backend and the NICs that the options would open. Either may be missing.
   struct Parts {
     std::unique_ptr<Backend> backend;
     std::optional<transfer::Hardware> hardware;
   };
-  /// Called on the polling thread with a remote rank's reason for giving up.
+  /// This is called on the polling thread with a remote rank's reason for aborting.
   using Listener = std::function<void(int rank, const Report& report)>;
 
   static constexpr int kExchangeBits = 12;
@@ -30,33 +30,34 @@ class GroupState {
   GroupState(const GroupState&) = delete;
   GroupState& operator=(const GroupState&) = delete;
 
-  /// Runs `work` on every rank and returns what each made. If it throws on any, all throw, naming that rank.
+  /// The bootstrap all-gather: runs `work` on every rank and returns each rank's result. If `work` throws on
+  /// any rank, all throw, naming that rank.
   std::vector<Bytes> gather(const std::function<Bytes()>& work) const;
-  /// The same with nothing to pass on.
+  /// Like `gather`, for work that has no result. It is also a barrier.
   void together(const std::function<void()>& work) const;
 
   [[nodiscard]] int first_mate() const { return options.rank - options.rank % node_size; }
-  /// Such as "rank 5 (node 1, tcp)".
+  /// How errors name a rank, such as "rank 5 (node 1, tcp)".
   [[nodiscard]] std::string label(int rank) const;
 
-  /// Numbers an exchange, alike on all ranks.
+  /// Returns the id of a new exchange, which is the same on all ranks.
   int next_exchange() { return exchanges_++ % (1 << kExchangeBits); }
   void listen(int exchange, Listener listener);
   /// On return the listener is not running.
   void stop_listening(int exchange);
-  /// To a rank of another node. It does nothing unless that one has been dropped.
+  /// Reconnects to a rank of another node. It does nothing unless that rank has been dropped.
   void connect(int rank) const { engine->connect(addresses_[rank]); }
   void tell(int rank, int exchange, const Report& report);
-  /// For memory that a NIC has not let go of.
+  /// Keeps memory that a NIC may still access mapped until the TransferEngine has closed.
   void keep_until_closed(std::shared_ptr<void> memory);
 
   GroupOptions options;
   std::unique_ptr<Backend> backend;
   int node_size = 1;
-  Reach reach = Reach::kProcess;  ///< Of this rank's node.
+  Reach reach = Reach::kProcess;  ///< How the ranks of this node share memory.
   bool wire_on_device = true;
-  std::unique_ptr<transfer::TransferEngine> engine;  ///< Null if there is one node.
-  std::vector<transfer::Peer> peers;                 ///< By rank, for those of other nodes.
+  std::unique_ptr<transfer::TransferEngine> engine;  ///< Null if there is only one node.
+  std::vector<transfer::Peer> peers;  ///< Indexed by rank. Only the entries of other nodes' ranks are valid.
 
  private:
   void open_engine(std::optional<transfer::Hardware> hardware, bool several_hosts);
@@ -69,7 +70,7 @@ class GroupState {
   std::vector<std::shared_ptr<void>> kept_;
 };
 
-/// The bytes of a plain struct. Ranks run the same build, which the group checks before anything else.
+/// Serialises a plain struct. Ranks speak the same protocol version, which the group checks first.
 template <typename T>
 requires std::is_trivially_copyable_v<T> Bytes to_bytes(const T& value) {
   const auto bytes = std::as_bytes(std::span(&value, 1));

@@ -11,7 +11,7 @@ struct Offer {
   DescriptorPost::Address post;
 };
 
-/// How a rank comes to share the ownership of a buffer of another in its process.
+/// Lets a rank share the ownership of a buffer that another rank of its process allocated.
 class Noticeboard {
  public:
   void pin(const std::shared_ptr<void>& memory) {
@@ -20,7 +20,7 @@ class Noticeboard {
     buffers_[memory.get()] = memory;
   }
 
-  /// Null if its owner has given up meanwhile.
+  /// Returns null if the owner has freed the buffer meanwhile.
   std::shared_ptr<void> find(void* pointer) {
     const std::lock_guard lock(mutex_);
     return buffers_[pointer].lock();

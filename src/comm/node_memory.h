@@ -4,16 +4,16 @@
 
 namespace shunter::comm {
 
-/// One buffer for each rank of a node, and all of them mapped by each.
+/// Symmetric memory: each rank of a node allocates one buffer, and maps those of all the others.
 class NodeMemory {
  public:
   NodeMemory() = default;
-  /// All of the group's ranks call it together. Those of a node give the same size and kind of memory, and
-  /// the same reach, which is at least the group's.
+  /// The constructor is collective over the whole group. The ranks of a node give the same size and kind of
+  /// memory, and the same reach, which is at least the group's.
   NodeMemory(const GroupState& group, SharedAllocator& allocator, int64_t bytes, Reach reach);
 
   [[nodiscard]] const std::shared_ptr<void>& own() const { return buffers_[mate_]; }
-  /// By mate.
+  /// Returns the buffers' addresses in this process, by local rank.
   [[nodiscard]] std::vector<std::byte*> pointers() const;
 
  private:

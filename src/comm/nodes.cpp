@@ -20,7 +20,7 @@ struct Identity {
   uint64_t on_gpu;
 };
 
-/// One kernel and one network namespace, which is how far an abstract socket reaches.
+/// Identifies one kernel and one network namespace, which is how far an abstract socket reaches.
 std::string this_host() {
   std::string boot;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
@@ -28,7 +28,7 @@ std::string this_host() {
 }
 
 Identity identity_of(const GroupOptions& options) {
-  static const uint64_t salt = transfer::random_word();  // Containers' process ids repeat.
+  static const uint64_t salt = transfer::random_word();  // Process ids repeat across containers.
   return {.rank = options.rank,
           .ranks_per_node = options.ranks_per_node,
           .host = std::hash<std::string>()(options.host.empty() ? this_host() : options.host),
@@ -36,7 +36,7 @@ Identity identity_of(const GroupOptions& options) {
           .on_gpu = options.gpu.has_value()};
 }
 
-/// The most consecutive ranks, dividing all of them evenly, that all satisfy `joined` with each other.
+/// Returns the largest node size that divides `ranks` and in which every two ranks satisfy `joined`.
 int largest_nodes(int ranks, const std::function<bool(int, int)>& joined) {
   for (int size = ranks; size > 1; --size) {
     bool works = ranks % size == 0;

@@ -10,7 +10,7 @@ namespace shunter::comm {
 namespace {
 
 constexpr int kEpochBits = 7;
-constexpr Seconds kForever{1e9};  // The device has the deadline.
+constexpr Seconds kForever{1e9};  // The proxy's waits need no timeout, because the device's have one.
 
 constexpr std::array kPhases{Phase::kDispatch, Phase::kCombine};
 
@@ -48,7 +48,7 @@ void Proxy::connect() {
     group_.listen(exchange_, [this](int rank, const Report& report) { hear(rank, report); });
     listening_ = true;
     outbox_ = engine_.register_memory(plan_.wire, layout.parcels_in.offset);
-    // Each link has its own keys, so that one can be cut while the others go on.
+    // Each link has its own keys, so that one can be closed while the others go on.
     Bytes offer;
     transfer::Encoder encoder(offer);
     for (int link = 0; link < plan_.links; ++link) {
@@ -97,11 +97,12 @@ void Proxy::disconnect() {
   quiesce();
   drop_silent_peers();
   for (Link& link : links_) cut(link);
-  while (unfinished_ > 0) std::this_thread::sleep_for(Seconds(1e-4));  // Each has the engine's deadline.
+  while (unfinished_ > 0) std::this_thread::sleep_for(Seconds(1e-4));  // The engine's timeouts bound this.
   if (outbox_.state && !engine_.deregister(outbox_, kAnswerTime)) group_.keep_until_closed(wire_);
 }
 
-/// Asks all at once, so that it takes no longer for many. Dropping a peer also ends this rank's writes to it.
+/// All peers are asked at once, so that many take no longer than one. Dropping a peer also ends this rank's
+/// writes to it.
 bool Proxy::drop_silent_peers() {
   transfer::Completion answers;
   int asked = 0;
@@ -118,9 +119,8 @@ bool Proxy::drop_silent_peers() {
   return false;
 }
 
-/// A peer that has dropped this rank is silent too, so either end can mend a link without the other's help.
-/// A new link may still break on what was left of the old one, so it counts only once it has carried an
-/// answer.
+/// A peer that has dropped this rank is silent too, so either end can reconnect without the other's help. A
+/// new link may still break on what was left of the old one, so it counts only once it has carried an answer.
 void Proxy::mend_links(const std::vector<int32_t>& masked) {
   std::optional<Deadline> deadline;
   for (bool dropped = true; dropped && !(deadline && deadline->passed());) {
@@ -141,7 +141,7 @@ void Proxy::cut(Link& link) {
   }
 }
 
-/// In decode mode all links' results share one inbox. A rank writes its results after its parcel.
+/// In decode mode all links' results share one inbox. A rank writes its results after its tokens.
 void Proxy::require_no_late_results(int rank) {
   if (plan_.relays || plan_.in_node(rank)) return;
   const int link = plan_.link_to(rank);
@@ -165,7 +165,7 @@ void Proxy::require_no_late_results(int rank) {
   }
 }
 
-/// Makes the writes that the device has asked for, and expects no more.
+/// Posts the writes that the device has asked for, and cancels the expectations.
 void Proxy::quiesce() {
   if (!running_) return;
   engine_.unwatch(doorbell_);
@@ -175,8 +175,8 @@ void Proxy::quiesce() {
     running_ = false;
   }
   for (const Arrival& arrival : arrivals_) {
-    // Late writes of a failed epoch are counted for ever, so they are forgotten before its number comes
-    // again.
+    // Late writes of a failed epoch stay counted, so their counters are reset before the epoch's number
+    // recurs.
     for (const int32_t epoch : {epoch_, epoch_ + (1 << kEpochBits) / 2}) {
       engine_.reset_counter(immediate(epoch, arrival.phase, arrival.slot, plan_.peer_of(arrival.link)));
     }
@@ -232,7 +232,7 @@ void Proxy::write(const Post& post, const LinkWrite* writes) {
     const LinkWrite& one = writes[link];
     if (one.bytes >= 0) slices_.push_back({link, one.from_offset, one.to_offset, one.bytes});
   }
-  // Two words, so that storing it allocates nothing.
+  // The callback captures two words, so that storing it allocates nothing.
   const auto written = [this, mark = begin * 2 + index_of(post.phase)](const transfer::Status& /*status*/) {
     if (timeline_.enabled())
       timeline_.add({"nic", mark % 2 == 0 ? "write parcels" : "write results", -1, mark / 2, now_ns()});
@@ -252,12 +252,12 @@ void Proxy::write(const Post& post, const LinkWrite* writes) {
   }
 }
 
-/// Ahead of time, so that it is not on the way from the doorbell to the writes.
+/// Expectations are posted ahead of time, to keep them off the path from the doorbell to the writes.
 void Proxy::expect(Arrival& arrival) {
   const uint32_t value = immediate(epoch_, arrival.phase, arrival.slot, plan_.peer_of(arrival.link));
   engine_.expect({.immediate = value, .for_all_gpus = plan_.relays, .timeout = kForever},
                  [&arrival](const transfer::Status& status) { arrival.proxy->arrived(arrival, status); });
-  ++unfinished_;  // Its callback waits for the lock that the caller holds.
+  ++unfinished_;  // The callback cannot come first: it needs the lock that the caller holds.
 }
 
 void Proxy::arrived(Arrival& arrival, const transfer::Status& status) {

@@ -29,7 +29,7 @@ class Meeting {
       changed_.notify_all();
     }
     require(rounds_ != round, failure_);
-    return last_;  // The next round cannot end without this rank.
+    return last_;  // This is still this round's: the next cannot end without this rank.
   }
 
  private:

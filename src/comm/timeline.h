@@ -9,13 +9,13 @@
 
 namespace shunter::comm {
 
-/// The last events on the host, in `now_ns` times. Any thread may call it.
+/// A ring of the latest events on the host, in `now_ns` times. Any thread may call it.
 class HostTimeline {
  public:
   struct Event {
     const char* track = nullptr;
     const char* name = nullptr;
-    int rank = -1;  ///< If not -1, the name ends with it.
+    int rank = -1;  ///< Unless this is -1, it is appended to the name.
     int64_t begin_ns = 0;
     int64_t end_ns = 0;
   };
@@ -24,7 +24,7 @@ class HostTimeline {
 
   [[nodiscard]] bool enabled() const { return !events_.empty(); }
   void add(const Event& event);
-  /// These events and the device's, in order of their start.
+  /// Returns these events and the device's, in order of their start.
   std::vector<TimelineEvent> merged_with(std::span<const Stamp> stamps, int64_t device_to_host_ns);
 
  private:

@@ -3,10 +3,10 @@
 #include <deque>
 #include <utility>
 
-// Containers that stop allocating once warm.
+// Containers that stop allocating once they have reached their working size.
 namespace shunter::transfer {
 
-/// A queue threaded through its items' `next` pointers. It owns nothing.
+/// A FIFO linked through its items' `next` pointers. It does not own the items.
 template <typename Item>
 class Chain {
  public:
@@ -24,7 +24,7 @@ class Chain {
     first_ = &item;
   }
 
-  /// Null if it is empty.
+  /// Returns null if the queue is empty.
   Item* pop() {
     Item* item = first_;
     if (item != nullptr) first_ = item->next;
@@ -44,7 +44,7 @@ class Chain {
   Item* last_ = nullptr;
 };
 
-/// Items with fixed addresses. One that is taken again still has its old contents.
+/// A pool of items whose addresses never change. An item that is taken again still has its old contents.
 template <typename Item>
 class Recycler {
  public:
@@ -53,7 +53,7 @@ class Recycler {
     return item != nullptr ? *item : all_.emplace_back();
   }
   void give_back(Item& item) { free_.push_front(item); }
-  /// Taken or not.
+  /// Every item that was ever made, whether it is in use or not.
   [[nodiscard]] const std::deque<Item>& all() const { return all_; }
   std::deque<Item>& all() { return all_; }
 

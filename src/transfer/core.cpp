@@ -66,7 +66,7 @@ void Core::stop() {
   thread_.join();
   for (const auto& endpoint : hardware.endpoints) endpoint->stop();
   regions.close_all();
-  hardware.endpoints.clear();  // Before the buffers that they were given.
+  hardware.endpoints.clear();  // The endpoints must go before the buffers that are posted to them.
 }
 
 std::unique_lock<std::mutex> Core::lock() {
@@ -163,7 +163,7 @@ bool Core::run_callbacks(Chain<Operation> finished) {
   while (Operation* operation = finished.pop()) {
     const Callback done = std::move(operation->done);
     const Status status = std::move(operation->status);
-    recycle(*operation);  // First, so that the callback finds room for the next one.
+    recycle(*operation);  // This comes first, so that the callback has room to post again.
     call_back(done, status);
   }
   return any;

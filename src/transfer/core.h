@@ -17,11 +17,11 @@ namespace shunter::transfer {
 
 std::string no_answer_within(Seconds timeout);
 
-/// The polling thread and the parts that it drives.
+/// The progress engine: the polling thread and the parts that it drives.
 ///
-/// Each round takes the lock, moves everything that can move, and then runs callbacks without it. Posting
-/// goes through `submissions` and never needs the lock; set-up calls, such as registering, take it between
-/// rounds.
+/// Each round takes the lock, makes all the progress that it can, and then runs callbacks without the lock.
+/// Posting goes through `submissions` and never needs the lock. Set-up calls, such as registering memory,
+/// take it between rounds.
 class Core {
  public:
   Core(const Options& options, Hardware hardware);
@@ -34,15 +34,15 @@ class Core {
   [[nodiscard]] std::unique_lock<std::mutex> lock();
   [[nodiscard]] bool on_polling_thread() const { return std::this_thread::get_id() == polling_thread_; }
   [[nodiscard]] bool stopping() const { return stopping_; }
-  /// Returns an operation to the pool, and its share of the queue to its peer. Needs no lock.
+  /// Returns an operation to the pool, and frees its place in its peer's quota. This needs no lock.
   void recycle(Operation& operation);
 
-  // The rest needs the lock.
+  // The methods below need the lock.
 
   [[nodiscard]] int nic_count() const { return static_cast<int>(hardware.endpoints.size()); }
   [[nodiscard]] Endpoint& nic(int index) const { return *hardware.endpoints[index]; }
   bool take_submissions();
-  /// The peer has letters or jobs to post.
+  /// Notes that the peer has control messages or jobs to post.
   void schedule(PeerState& peer) {
     if (!std::exchange(peer.scheduled, true)) scheduled_.push_back(&peer);
   }
@@ -50,7 +50,7 @@ class Core {
   void serve(PeerState& peer, const Envelope& request);
   /// Records a failure, unless the operation has one already.
   static void blame(Operation& operation, Outcome outcome, const PeerState* peer, const std::string& reason);
-  /// Its callback runs at the end of the round.
+  /// Ends the operation. Its callback runs at the end of the round.
   void finish(Operation& operation);
   void fail_operations_of(PeerState& peer, Outcome outcome, const std::string& reason);
 
@@ -84,14 +84,15 @@ class Core {
   void say_goodbye();
 
   std::mutex
-      turnstile_;  ///< Held while waiting for `mutex_`, so that the polling thread cannot starve others.
+      /// A thread holds this while it waits for `mutex_`, so that the polling thread cannot starve it.
+      turnstile_;
   std::mutex mutex_;
   std::vector<Operation*> unfinished_;
   Chain<Operation> finished_;
   std::vector<PeerState*> scheduled_;
   std::array<NicEvent, 64> events_;
   Clock::time_point next_expiry_check_;
-  std::string stopped_because_;  ///< Once it is set, every operation is cancelled.
+  std::string stopped_because_;  ///< Once this is set, every operation is cancelled.
   std::atomic<bool> stopping_ = false;
   std::thread::id polling_thread_;
   std::thread thread_;

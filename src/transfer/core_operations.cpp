@@ -115,7 +115,7 @@ void Core::recycle(Operation& operation) {
 }
 
 void Core::fail_operations_of(PeerState& peer, Outcome outcome, const std::string& reason) {
-  counters.settle();  // What the peer has delivered still counts.
+  counters.settle();  // Immediates that the peer has already delivered still count.
   for (Operation* operation : std::vector(unfinished_)) {
     for (Job& job : operation->jobs) {
       if (!job.open || job.to->peer != &peer) continue;

@@ -9,7 +9,7 @@ namespace shunter::transfer {
 
 class Core;
 
-/// Counts immediates by value, and ends the expectations that they satisfy.
+/// Counts received immediates by value, and completes the expectations that they satisfy.
 class Counters {
  public:
   explicit Counters(Core& core) : core_(core) {}
@@ -18,9 +18,9 @@ class Counters {
   void expect(Operation& expectation);
   /// Fails an expectation that is waiting. Those behind it are served by the next `settle`.
   void fail(Operation& expectation, Outcome outcome, const std::string& reason);
-  /// Returns whether there was anything to look at.
+  /// Completes the expectations whose counts are reached. Returns whether any counter had changed.
   bool settle();
-  /// Returns the immediates that were unused.
+  /// Cancels the value's expectations, and returns how many of its immediates were unused.
   int64_t reset(uint32_t immediate);
   /// Forgets every count and expectation.
   void clear() { counters_.clear(); }
@@ -36,7 +36,7 @@ class Counters {
 
   Core& core_;
   std::pmr::unsynchronized_pool_resource nodes_;
-  std::pmr::unordered_map<uint32_t, Counter> counters_{&nodes_};  ///< Only those in use.
+  std::pmr::unordered_map<uint32_t, Counter> counters_{&nodes_};  ///< A counter is erased once it is idle.
   std::vector<uint32_t> changed_;
 };
 

@@ -19,7 +19,7 @@ std::unique_ptr<Provider> named_provider(const Options& options) {
   return libfabric_provider(options);
 }
 
-/// Replaces "auto" in `options` with its choice.
+/// Also replaces "auto" in `options` with the provider that it chose.
 std::unique_ptr<Provider> choose_provider(Options& options) {
   if (options.provider != "auto") return named_provider(options);
   std::string reasons;

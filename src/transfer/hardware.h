@@ -11,13 +11,13 @@ namespace shunter::transfer {
 
 inline constexpr int kMaxNics = 8;
 
-/// What an engine runs on.
+/// The NICs, GPU and cores that a TransferEngine runs on.
 struct Hardware {
   std::string provider;
   std::vector<std::string> nics;
-  std::unique_ptr<GpuMemory> gpu;                    ///< May be null.
-  std::vector<std::unique_ptr<Endpoint>> endpoints;  ///< One for each of `nics`.
-  std::vector<int> cpus;                             ///< For the polling thread. Empty: any.
+  std::unique_ptr<GpuMemory> gpu;                    ///< Null if the engine serves host memory only.
+  std::vector<std::unique_ptr<Endpoint>> endpoints;  ///< There is one for each of `nics`.
+  std::vector<int> cpus;  ///< The cores that the polling thread may use. Empty means any.
 };
 
 Hardware open_hardware(const Options& options);

@@ -8,7 +8,8 @@
 
 #include "shunter/transfer_types.h"
 
-// The caller's standing callbacks. They have locks of their own, because they run without the engine's.
+// The caller's flag watchers and message handler. They have locks of their own, because they run without the
+// engine's.
 namespace shunter::transfer {
 
 void report_callback_failure() noexcept;
@@ -38,7 +39,7 @@ class Watchers {
     bool removed = false;
   };
 
-  std::recursive_mutex mutex_;  ///< Held during callbacks, which may add and remove watchers.
+  std::recursive_mutex mutex_;  ///< This is held during callbacks, which may add and remove watchers.
   std::list<Watcher> watchers_;
   bool polling_ = false;
 };
@@ -48,7 +49,7 @@ class Inbox {
   static constexpr size_t kCapacity = 1024;
   using Handler = std::function<void(const Message&)>;
 
-  /// False if it is full.
+  /// Returns false if the inbox is full.
   bool put(Peer from, ByteView bytes);
   std::optional<Message> take(Seconds timeout);
   void set_handler(Handler handler);

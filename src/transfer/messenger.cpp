@@ -11,7 +11,8 @@ namespace {
 
 constexpr int kReceivesPerNic = 32;
 constexpr int kSendsPerBlock = 16;
-constexpr int kMaxLettersInFlight = 8;  // To one peer, which bounds the buffers that a dead one keeps.
+// A limit for each peer, which bounds the buffers that a dead one keeps.
+constexpr int kMaxLettersInFlight = 8;
 
 template <typename Map>
 void erase_peer(Map& map, Peer peer) {

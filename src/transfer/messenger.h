@@ -10,10 +10,10 @@ namespace shunter::transfer {
 
 class Core;
 
-/// Requests and replies between engines, over the NICs' send and receive.
+/// Requests and replies between engines, over two-sided send and receive.
 class Messenger {
  public:
-  /// Never called if the peer's epoch ends first. Throwing InvalidInput rejects the reply.
+  /// This is never called if the peer's epoch ends first. It rejects the reply by throwing InvalidInput.
   using OnReply = std::function<void(const Envelope& reply)>;
 
   explicit Messenger(Core& core) : core_(core) {}
@@ -22,24 +22,24 @@ class Messenger {
   void start();
   void request(PeerState& peer, MessageType type, ByteView body, OnReply on_reply, NicSet nics = 1);
   void reply(PeerState& peer, uint64_t token, bool accepted, ByteView body = {}, NicSet nics = 1);
-  /// Cleared, for building a body.
+  /// Returns a cleared encoder for a message's body, which `encoded` then gives.
   Encoder encoder() { return Encoder(body_); }
   [[nodiscard]] ByteView encoded() const { return body_; }
 
-  /// Hands the peer's letters to the NICs. Returns whether any was taken.
+  /// Posts the peer's queued messages. Returns whether a NIC took any.
   bool pump(PeerState& peer);
   void post_receives();
   void sent(Piece& piece);
   /// `bytes` is 0 if the receive failed.
   void received(Piece& piece, int64_t bytes);
-  /// At the end of the peer's epoch.
+  /// Discards the peer's queued messages and pending requests, at the end of its epoch.
   void forget(PeerState& peer);
 
  private:
-  using Key = std::pair<Peer, uint64_t>;  ///< A peer and a token.
+  using Key = std::pair<Peer, uint64_t>;  ///< The number is a request's token.
   struct Pending {
     OnReply on_reply;
-    int copies = 0;  ///< Of the reply, so far.
+    int copies = 0;  ///< How many copies of the reply have come.
   };
 
   void enqueue(PeerState& peer, Envelope envelope, NicSet nics);

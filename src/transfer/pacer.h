@@ -8,9 +8,8 @@
 
 namespace shunter::transfer {
 
-/// Decides whether the polling thread goes on, yields or sleeps. NICs cannot wake it, so it sleeps for a
-/// fraction of the time that it has been idle: the delay that this adds stays small beside the silence
-/// before.
+/// Decides whether the polling thread spins, yields or sleeps. NICs cannot wake it, so it sleeps for a
+/// fraction of the time that it has been idle. The latency that this adds is then small beside the idle time.
 class Pacer {
  public:
   explicit Pacer(const Options& options);
@@ -18,7 +17,7 @@ class Pacer {
   Pacer(const Pacer&) = delete;
   Pacer& operator=(const Pacer&) = delete;
 
-  /// Follows each round of polling, which began at `start`.
+  /// The polling thread calls this after each round, which began at `start`.
   void rest(bool worked, Clock::time_point start);
   /// Ends the present sleep or prevents the next. Any thread may call it, and it takes no lock.
   void wake();
@@ -34,7 +33,8 @@ class Pacer {
   sem_t alarm_{};
 };
 
-/// Saturates at about 30 years, so that infinity can be added to a time.
+/// Converts a timeout to clock ticks. It saturates at about 30 years, so that infinity can be added to a
+/// time.
 Clock::duration ticks(Seconds time);
 
 }  // namespace shunter::transfer

@@ -64,7 +64,7 @@ PeerState& Peers::connect(const Address& address) {
   if (peer.phase == Phase::kDropped) link(peer);
   if (peer.phase == Phase::kGreeting && !peer.drop_at) {
     peer.drop_at = Clock::now() + ticks(core_.options.timeout);
-    // Over every NIC, so that all the links are up before the first write.
+    // The hello goes over every NIC, so that all the links are up before the first write.
     core_.messenger.request(
         peer, MessageType::kHello, core_.address, [](const Envelope& /*welcome*/) {}, peer.all_nics());
   }
@@ -113,7 +113,7 @@ void Peers::drop_overdue(Clock::time_point now) {
     if (!peer->drop_at || now < *peer->drop_at) continue;
     if (peer->leaving) {
       drop(*peer, Outcome::kPeerFailed, "it has shut down");
-    } else if (peer->operations == 0 && peer->open_jobs == 0) {  // Otherwise their deadlines decide.
+    } else if (peer->operations == 0 && peer->open_jobs == 0) {  // Otherwise their own deadlines decide.
       drop(*peer, Outcome::kTimedOut, no_answer_within(core_.options.timeout));
     }
   }
@@ -125,7 +125,7 @@ void Peers::drop(PeerState& peer, Outcome outcome, const std::string& reason) {
   peer.failure = peer.leaving ? "it has shut down" : reason;
   peer.drop_at.reset();
   ++peer.our_generation;
-  cut(peer);  // First, because the epoch's end frees the slots that it writes to.
+  cut(peer);  // This comes first, because ending the epoch frees the staging slots that the peer writes to.
   end_epoch(peer, outcome, peer.failure);
 }
 

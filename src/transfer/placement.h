@@ -8,7 +8,8 @@
 // Which NICs and cores an engine uses, from the PCIe topology.
 namespace shunter::transfer {
 
-/// This GPU's share of `nics`, which is not empty: at least one. `gpu_pci_address` is empty without a GPU.
+/// Returns this GPU's share of `nics`, which must not be empty. The share has at least one NIC.
+/// `gpu_pci_address` is empty without a GPU.
 std::vector<Nic> nics_near(const std::string& gpu_pci_address, const std::vector<Nic>& nics);
 
 /// The cores near `nics` that this process may use. Empty if that is unknown.

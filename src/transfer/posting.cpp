@@ -11,7 +11,7 @@ namespace {
 
 using Kind = Operation::Kind;
 
-/// An operation that returns to the pool unless it is submitted.
+/// An operation that is being filled in. It returns to the pool unless it is submitted.
 class Draft {
  public:
   Draft(Core& core, Kind kind, PeerState* peer, std::optional<Seconds> timeout) : core_(core) {
@@ -63,7 +63,7 @@ const RegionState& readable(const Core& core, const Region& region) {
   return state;
 }
 
-/// One side of a write, for checking ranges against.
+/// The bounds of a write's source or target region.
 struct Side {
   explicit Side(const RegionState& source) : size(source.bytes) {}
   explicit Side(const ImportState& target) : size(target.bytes), owner(target.peer) {}

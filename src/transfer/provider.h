@@ -8,15 +8,16 @@
 
 #include "shunter/transfer_types.h"
 
-// What a fabric supplies. Splitting, bounds, deadlines, back-pressure and staging are the engine's.
+// The interface that a fabric implements. Splitting, bounds checks, deadlines, back-pressure and staging are
+// left to the engine.
 namespace shunter::transfer {
 
-/// No message is longer, and every receive buffer is this long. It fits one efa-direct packet.
+/// The size of every receive buffer, and so the longest message. It fits one efa-direct packet.
 inline constexpr int64_t kWireMessageBytes = 8192;
 
 struct DmaBuf {
-  int fd = -1;          ///< Closed by whoever asked for it, after registering.
-  uint64_t offset = 0;  ///< Of the memory's first byte, within the buffer.
+  int fd = -1;          ///< Whoever exported the buffer closes this after registering it.
+  uint64_t offset = 0;  ///< Where the memory's first byte lies in the buffer.
 };
 
 struct MemoryRange {
@@ -24,18 +25,19 @@ struct MemoryRange {
   int64_t bytes = 0;
   bool remote = true;  ///< Whether peers may write to it.
   std::optional<int> gpu;
-  std::optional<DmaBuf> dmabuf;  ///< For GPU memory, where the driver exports it.
+  std::optional<DmaBuf> dmabuf;  ///< Set for GPU memory that the driver can export.
 };
 
-/// How a peer's NIC names registered memory.
+/// The address and rkey by which a peer's NIC names a memory region.
 struct RemoteKey {
-  uint64_t address = 0;  ///< Of the first byte: a virtual address, or 0 where the fabric takes offsets.
+  uint64_t address = 0;  ///< The first byte's virtual address, or 0 where the fabric takes offsets.
   uint64_t key = 0;
 
   bool operator==(const RemoteKey&) const = default;
 };
 
-/// Once it is destroyed, writes that name its key are refused. It is destroyed before its endpoint.
+/// A memory region (ibv_mr or fid_mr) on one NIC. Once it is destroyed, writes that name its key are refused.
+/// It must be destroyed before its endpoint.
 struct Registration {
   virtual ~Registration() = default;
 
@@ -43,51 +45,52 @@ struct Registration {
   RemoteKey remote;
 };
 
-/// Registered local memory. It is valid even if `bytes` is 0.
+/// A range of registered local memory. `data` and `local` are valid even if `bytes` is 0.
 struct Buffer {
   std::byte* data = nullptr;
   int64_t bytes = 0;
-  uint64_t local = 0;  ///< `Registration::local`.
+  uint64_t local = 0;  ///< The `Registration::local` of its memory region.
 };
 
 struct WriteRequest {
   Peer peer{};
   Buffer from;
-  RemoteKey to;  ///< Of the first byte written. Inside a region even if the write is empty.
+  RemoteKey to;  ///< The first byte to write. It lies inside a region even if the write is empty.
   std::optional<uint32_t> immediate;
 };
 
 struct NicEvent {
   enum class Kind : uint8_t {
     kDone,       ///< A write is in the peer's memory, or a message has left its buffer.
-    kFailed,     ///< A write, send or receive ended without that. The NIC no longer uses its buffer.
+    kFailed,     ///< A write, send or receive has failed. The NIC no longer uses its buffer.
     kReceived,   ///< A message of `value` bytes is in the buffer posted with `context`.
     kImmediate,  ///< A write with the immediate `value` is in this side's memory.
   };
   Kind kind = Kind::kDone;
   uint32_t value = 0;
   void* context = nullptr;
-  const char* error = nullptr;  ///< For kFailed. Valid until the next poll.
+  const char* error = nullptr;  ///< The reason for kFailed. It is valid until the next poll.
 };
 
 /// One NIC. The engine calls it from one thread at a time, and no call may wait for a peer.
 ///
-/// A post returns false if it cannot be taken now, as when a queue is full or the link is not up yet, and the
-/// engine tries again until its deadline. It throws Error if it never can, which fails that peer. Each post
-/// that is taken ends in one event with its context. Nothing may be allocated once warm.
+/// A post (`write`, `send` or `receive`) returns false if it cannot be taken now, as when a queue is full or
+/// the link is not up yet, and the engine tries again until its deadline. It throws Error if it can never be
+/// taken, which fails that peer. Each post that is taken ends in one completion event with its context.
+/// Nothing may be allocated in the steady state.
 class Endpoint {
  public:
   /// Drops whatever is posted, without events.
   virtual ~Endpoint() = default;
-  /// Comes before the last registrations are destroyed, for a fabric that must let go of their buffers first.
-  /// Nothing else is called afterwards.
+  /// This is called before the last registrations are destroyed, for a fabric that must let go of their
+  /// buffers first. Nothing else is called afterwards.
   virtual void stop() {}
 
-  /// At most 256 bytes.
+  /// What a peer's endpoint passes to `connect`. It has at most 256 bytes.
   [[nodiscard]] virtual Bytes address() const = 0;
   /// The longest single write.
   [[nodiscard]] virtual int64_t max_write_bytes() const = 0;
-  /// Null for GPU memory that this NIC cannot reach. Any other failure throws.
+  /// Returns null for GPU memory that this NIC cannot reach. Any other failure throws.
   virtual std::unique_ptr<Registration> register_memory(const MemoryRange& range) = 0;
 
   /// Gives `address` the number `peer`; numbers are small and dense. Throws InvalidInput if it is malformed.
@@ -103,14 +106,15 @@ class Endpoint {
   [[nodiscard]] virtual bool revokes_writes() const { return true; }
   /// Whether the peer's process is known to have ended. Only a fabric that cannot revoke needs to know.
   [[nodiscard]] virtual bool knows_ended(Peer /*peer*/) const { return false; }
-  /// Copies into memory whatever has reached this side of the writes of peers that have stopped.
+  /// Copies into memory any data from stopped peers that has reached this host but not yet landed.
   virtual void drain() {}
 
   virtual bool write(const WriteRequest& request, void* context) = 0;
   virtual bool send(Peer peer, const Buffer& message, void* context) = 0;
-  /// For a message from anyone. The engine keeps up to 32 posted. Immediates must not use these up.
+  /// Posts a receive for a message from any peer. The engine keeps up to 32 posted. Immediates must not
+  /// consume them.
   virtual bool receive(const Buffer& buffer, void* context) = 0;
-  /// Follows every burst of posts. Until then they may be held back, to be chained.
+  /// This is called after every burst of posts. Until then they may be held back, to share one doorbell.
   virtual void flush() {}
   /// Makes progress, fills in some of `events` and returns how many. A message's event must not come before
   /// that of an immediate whose writer saw it complete before sending the message.
@@ -125,7 +129,7 @@ struct Nic {
 class Provider {
  public:
   virtual ~Provider() = default;
-  /// Those that are up.
+  /// Lists the NICs that are up.
   [[nodiscard]] virtual std::vector<Nic> nics() const = 0;
   /// The endpoint may outlive the provider.
   virtual std::unique_ptr<Endpoint> open(const std::string& nic) = 0;

@@ -24,7 +24,7 @@ Memory map_pages(int64_t bytes) {
 bool Regions::register_on_nics(RegionState& region, const MemoryRange& range) {
   for (int nic = 0; nic < core_.nic_count(); ++nic) {
     std::vector<std::unique_ptr<Registration>>
-        burnt;  // Kept meanwhile, so that the NIC must offer another key.
+        burnt;  // These stay registered during the loop, so that the NIC must offer another key.
     std::unique_ptr<Registration> registration = core_.nic(nic).register_memory(range);
     while (registration && range.remote && burnt_keys_.contains({nic, registration->remote.key})) {
       require(burnt.size() < burnt_keys_.size(), core_.self.provider,
@@ -101,7 +101,8 @@ void Regions::close(RegionState& region) {
   region.registrations.clear();
   const auto node = open_.extract(region.number);
   if (region.held_pieces == 0 && !(leased && region.owned)) return;
-  if (region.owned) madvise(region.data, region.bytes, MADV_DONTNEED);  // Only the addresses are kept.
+  // This frees the pages but keeps the addresses.
+  if (region.owned) madvise(region.data, region.bytes, MADV_DONTNEED);
   haunted_.push_back(node.mapped());
 }
 

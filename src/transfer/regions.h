@@ -9,7 +9,7 @@ namespace shunter::transfer {
 
 class Core;
 
-/// Registered memory, here and at peers.
+/// The memory regions of this engine, and those that it has imported from peers.
 ///
 /// Fabrics do not reliably refuse a bad key, so a writer holds a lease. The owner confirms a descriptor
 /// before its first use and revokes it before closing the key. A key whose lease was not given back is never
@@ -19,19 +19,19 @@ class Regions {
   explicit Regions(Core& core) : core_(core) {}
 
   std::shared_ptr<RegionState> add(void* data, int64_t bytes);
-  /// Host memory for the engine's own use. Peers cannot attach to it.
+  /// Allocates and registers host memory for the engine's own use. Peers cannot import it.
   RegionState& allocate(int64_t bytes, bool remote);
-  /// Null if there is no such region of the caller's.
+  /// Returns null unless `number` is an open region that the caller registered.
   [[nodiscard]] RegionState* find(uint64_t number) const;
-  /// Stops new writes from the region, and asks its holders to stop theirs to it.
+  /// Stops new writes from the region, and asks its lease holders to stop their writes to it.
   void retire(RegionState& region);
   /// Destroys the keys. A region of the engine's own is freed too, if nothing can touch it any more.
   void close(RegionState& region);
-  /// Closes it in a later `sweep`, once no piece reads it.
+  /// Closes the region in a later `sweep`, once no work request reads it.
   void close_when_unread(RegionState& region) { lingering_.push_back(&region); }
   void sweep();
   void close_all();
-  /// Before anyone is told that writes have landed.
+  /// This must be called before anyone is told that writes have landed.
   void flush_nic_writes(Readers readers);
 
   std::shared_ptr<ImportState> import(ByteView descriptor);
@@ -47,8 +47,10 @@ class Regions {
   uint64_t next_number_ = 1;
   std::map<uint64_t, std::shared_ptr<RegionState>> open_;
   std::vector<RegionState*> lingering_;
-  std::vector<std::shared_ptr<RegionState>> haunted_;  ///< Closed, but a NIC may still refer to them.
-  std::set<std::pair<int, uint64_t>> burnt_keys_;      ///< With their NICs.
+  /// These are closed, but a NIC may still refer to their memory.
+  std::vector<std::shared_ptr<RegionState>> haunted_;
+  /// Each is a NIC and a key on it that a lost peer may still hold.
+  std::set<std::pair<int, uint64_t>> burnt_keys_;
   bool nics_reach_gpu_ = false;
 };
 

@@ -10,8 +10,9 @@ namespace shunter::transfer {
 namespace {
 
 constexpr int64_t kSlotBytes = 512 << 10;
-constexpr int kSegmentsPerSlot = 512;  // At 12 bytes each, their list fits a message.
-// So that a healthy GPU is not blamed for an operation that was about to time out anyway.
+constexpr int kSegmentsPerSlot = 512;  // At 12 bytes a segment, their list fits one message.
+// A copy gets at least this long, so that a healthy GPU is not reported for an operation that was about to
+// time out anyway.
 constexpr Seconds kLeastCopyTime{0.05};
 
 }  // namespace

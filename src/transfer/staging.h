@@ -18,20 +18,20 @@ class Staging {
  public:
   explicit Staging(Core& core) : core_(core) {}
 
-  /// When GPU memory is registered.
+  /// Allocates the pinned buffer. It is called when GPU memory is registered.
   void prepare();
-  /// Posts a slot's worth of the job. False if it must wait.
+  /// Posts up to one slot of the job. Returns false if the job must wait.
   bool post_next(Job& job);
   void slot_written(const Piece& piece);
   void serve_open(PeerState& peer, const Envelope& request);
   void serve_unpack(PeerState& peer, const Envelope& request);
-  /// At the end of the peer's epoch.
+  /// Releases the peer's slots, at the end of its epoch.
   void forget(PeerState& peer);
 
  private:
   static constexpr int kSlots = 4;
   struct Slot {
-    Job* job = nullptr;  ///< Null if it is free.
+    Job* job = nullptr;  ///< Null while the slot is free.
     Bytes unpack;        ///< The request that follows the write.
   };
   struct Lane {

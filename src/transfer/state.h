@@ -18,25 +18,26 @@
 namespace shunter::transfer {
 
 using Clock = std::chrono::steady_clock;
-using NicSet = uint32_t;  ///< One bit a NIC.
+using NicSet = uint32_t;  ///< NIC i is bit i.
 
 struct Operation;
 struct PeerState;
 
 struct RegionState {
-  uint64_t session = 0;  ///< Of the engine that made it.
+  uint64_t session = 0;  ///< The session of the engine that registered it.
   uint64_t number = 0;
   std::byte* data = nullptr;
   int64_t bytes = 0;
   bool on_gpu = false;
   bool staged = false;
   Bytes descriptor;
-  Memory owned;  ///< If the memory is the engine's own.
+  Memory owned;  ///< Set if the engine allocated the memory.
 
-  std::vector<std::unique_ptr<Registration>> registrations;  ///< By NIC. None if staged or closed.
-  std::atomic<bool> retired = false;                         ///< No new piece may read it.
-  int64_t held_pieces = 0;                                   ///< That read it.
-  std::vector<PeerState*> holders;                           ///< Those who may think that it is valid.
+  /// One for each NIC, or none if the region is staged or closed.
+  std::vector<std::unique_ptr<Registration>> registrations;
+  std::atomic<bool> retired = false;  ///< Once this is set, no new work request may read the region.
+  int64_t held_pieces = 0;            ///< How many work requests in flight read the region.
+  std::vector<PeerState*> holders;    ///< The peers that hold a lease on the region.
 
   [[nodiscard]] Buffer buffer(int nic, int64_t offset, int64_t size) const {
     return {data + offset, size, registrations[nic]->local};
@@ -46,17 +47,18 @@ struct RegionState {
 struct ImportState {
   enum class Lease : uint8_t { kUnconfirmed, kAsked, kValid, kStale };
 
-  uint64_t session = 0;  ///< Of the engine that imported it.
+  uint64_t session = 0;  ///< The session of the engine that imported it.
   PeerState* peer = nullptr;
   Peer peer_number{};
   uint64_t number = 0;
   int64_t bytes = 0;
   Bytes descriptor;
-  std::vector<WriteRequest> templates;  ///< By NIC, for the region's first byte. None if it is staged.
+  /// For each NIC, a write to the region's first byte. A staged region has none.
+  std::vector<WriteRequest> templates;
   Lease lease = Lease::kUnconfirmed;
 };
 
-/// The part of an operation that goes to one peer and counts once there.
+/// The part of an operation that goes to one peer, and delivers at most one immediate there.
 struct Job {
   static constexpr int kAnyNic = -1;
 
@@ -65,12 +67,12 @@ struct Job {
   int nic = kAnyNic;
   int64_t from_offset = 0;
   int64_t to_offset = 0;
-  int64_t bytes = 0;  ///< Of all its pages.
+  int64_t bytes = 0;  ///< For a paged write, this covers all the pages.
 
   int64_t posted_bytes = 0;
-  uint64_t sequence = 0;  ///< Among the peer's jobs.
+  uint64_t sequence = 0;  ///< The job's place among those started for its peer.
   Job* next = nullptr;
-  int pieces = 0;  ///< Posted and not finished.
+  int pieces = 0;  ///< How many of its work requests have not completed.
   NicSet nics_used = 0;
   bool open = false;
   bool queued = false;
@@ -80,7 +82,7 @@ struct Job {
 struct GroupState {
   uint64_t session = 0;
   std::vector<std::shared_ptr<ImportState>> members;
-  std::vector<Job> templates;  ///< By member.
+  std::vector<Job> templates;  ///< A prepared job for each member.
 };
 
 struct Operation {
@@ -91,11 +93,11 @@ struct Operation {
   Seconds timeout{};
   Clock::time_point deadline;
   Status status;
-  PeerState* peer = nullptr;  ///< Null if there are several, or none.
+  PeerState* peer = nullptr;  ///< Null if the operation has several peers, or none.
   std::optional<uint32_t> immediate;
 
   std::shared_ptr<RegionState> source;
-  std::shared_ptr<const void> target;  ///< Keeps the jobs' imports alive.
+  std::shared_ptr<const void> target;  ///< This keeps the jobs' imported regions alive.
   std::vector<Job> jobs;
   size_t open_jobs = 0;
   std::vector<int32_t> from_pages;
@@ -112,11 +114,11 @@ struct Operation {
   Bytes message;
 
   Operation* next = nullptr;
-  uint32_t slot = 0;    ///< In the pool.
-  size_t position = 0;  ///< Among the unfinished.
+  uint32_t slot = 0;    ///< The index in the SubmissionQueue's pool.
+  size_t position = 0;  ///< The index in Core's list of unfinished operations.
 };
 
-/// One work request that a NIC holds.
+/// One write, send or receive that is posted to a NIC. The public interface calls a posted write a piece.
 struct Piece {
   enum class Kind : uint8_t { kWrite, kSend, kReceive };
   static constexpr int kNoSlot = -1;
@@ -125,22 +127,23 @@ struct Piece {
   int nic = 0;
   PeerState* peer = nullptr;
   uint64_t epoch = 0;
-  Job* job = nullptr;             ///< Dangles once the peer's epoch has moved on.
-  RegionState* region = nullptr;  ///< What it reads, or for a receive fills. Null in a write that has ended.
-  int64_t offset = 0;             ///< Of a message's buffer.
+  Job* job = nullptr;  ///< This dangles once the peer's epoch has moved on.
+  /// The memory that it reads, or that a receive fills. It is null once a write has completed.
+  RegionState* region = nullptr;
+  int64_t offset = 0;  ///< Where a message's buffer starts in `region`.
   int staging_slot = kNoSlot;
   Piece* next = nullptr;
 };
 
-/// A message that waits for a NIC.
+/// A control message that waits to be posted.
 struct Letter {
   Bytes bytes;
-  NicSet nics = 0;  ///< That have yet to take it.
+  NicSet nics = 0;  ///< The NICs that have yet to send a copy.
   bool is_hello = false;
   Letter* next = nullptr;
 };
 
-/// A peer's question that is answered once the jobs that were open when it came have ended.
+/// A peer's fence or revocation. It is answered once the jobs that were open when it came have ended.
 struct Drain {
   uint64_t token = 0;
   uint64_t before_sequence = 0;
@@ -152,26 +155,27 @@ struct PeerState {
 
   Peer number{};
   Address address;
-  std::string label;  ///< Such as "rank 5 (tcp)".
-  int nics = 0;       ///< As many as both sides have. NIC i talks to NIC i.
+  std::string label;  ///< How errors name the peer, such as "rank 5 (tcp)".
+  int nics = 0;       ///< How many NICs both sides have. NIC i talks to NIC i.
   std::atomic<int> operations = 0;
 
   Phase phase = Phase::kDropped;
   std::string failure;
-  std::optional<Clock::time_point> drop_at;  ///< The end of the handshake's time, or shortly after a goodbye.
+  /// When the peer is dropped: at the handshake's deadline, or shortly after its goodbye.
+  std::optional<Clock::time_point> drop_at;
   bool leaving = false;
   bool stopped = false;  ///< It is known that none of its writes can land any more.
-  uint64_t epoch = 0;    ///< Moves on whenever all that is in flight is given up.
+  uint64_t epoch = 0;    ///< This advances whenever everything in flight to the peer is abandoned.
   uint32_t our_generation = 0;
   uint32_t their_generation = 0;
   std::map<uint64_t, std::shared_ptr<ImportState>> imports;
 
-  Chain<Job> jobs;  ///< That have something to post.
+  Chain<Job> jobs;  ///< The jobs that have something left to post.
   uint64_t next_sequence = 0;
   int64_t open_jobs = 0;
   std::vector<Drain> drains;
-  std::array<int, kMaxNics> pieces{};  ///< Writes of this epoch that each NIC holds.
-  int64_t orphans = 0;                 ///< Writes of earlier epochs that the NICs still hold.
+  std::array<int, kMaxNics> pieces{};  ///< For each NIC, the writes of this epoch that have not completed.
+  int64_t orphans = 0;                 ///< The writes of earlier epochs that have not completed.
   int next_nic = 0;
 
   Chain<Letter> letters;

@@ -14,19 +14,19 @@ class Submissions {
  public:
   explicit Submissions(int capacity);
 
-  /// Null if all are in use. The one released last comes first, so few are ever warmed.
+  /// Returns null if all operations are in use. The last one released is reused first, so few are ever
+  /// allocated.
   Operation* acquire();
   void release(Operation& operation);
 
   void push(Operation& operation);
-  /// In the order pushed.
+  /// Returns the queued operations in the order in which they were pushed.
   Chain<Operation> take_all();
 
  private:
-  std::vector<std::unique_ptr<Operation>> operations_;  ///< Each is made on first use.
+  std::vector<std::unique_ptr<Operation>> operations_;  ///< Each is allocated on first use.
   std::vector<std::atomic<uint32_t>> next_free_;
-  /// The first free slot, and in the upper half a count of changes, which exposes a slot that left and
-  /// returned.
+  /// The lower half is the first free slot. The upper half counts changes, which guards against ABA.
   alignas(64) std::atomic<uint64_t> free_ = 0;
   alignas(64) std::atomic<Operation*> newest_ = nullptr;
 };

@@ -1,4 +1,4 @@
-// The calls that set an engine up and look into it, and the handles.
+// The TransferEngine's set-up and query calls, and the methods of its handles.
 
 #include "shunter/transfer.h"
 
@@ -10,7 +10,7 @@
 namespace shunter::transfer {
 namespace {
 
-// After a peer is dropped, its NIC takes a moment to give the pieces back.
+// After a peer is dropped, the NIC takes a moment to complete the work requests that were posted to it.
 constexpr Seconds kPieceGrace{0.5};
 
 const Options& checked(const Options& options) {

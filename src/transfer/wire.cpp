@@ -9,12 +9,12 @@
 namespace shunter::transfer {
 namespace {
 
-// "SHAD", "SHDE" and "SHME".
+// These spell "SHAD", "SHDE" and "SHME".
 constexpr uint32_t kAddressMark = 0x44414853;
 constexpr uint32_t kDescriptorMark = 0x45444853;
 constexpr uint32_t kEnvelopeMark = 0x454d4853;
 
-/// FNV-1a, which any change to a single byte alters. It finds accidents and authenticates nothing.
+/// This is FNV-1a, which any change to a single byte alters. It finds accidents and authenticates nothing.
 uint64_t checksum(ByteView bytes) {
   uint64_t hash = 0xcbf29ce484222325;
   for (const std::byte byte : bytes) hash = (hash ^ std::to_integer<uint64_t>(byte)) * 0x100000001b3;
@@ -41,7 +41,7 @@ Decoder open_record(ByteView bytes, uint32_t mark, const char* what) {
   return decoder;
 }
 
-/// Names end up in error messages and logs.
+/// Replaces control characters, because names end up in error messages and logs.
 std::string printable(ByteView bytes) {
   require<InvalidInput>(bytes.size() <= kMaxNameBytes, "an address holds a name of ", bytes.size(), " bytes");
   std::string name(reinterpret_cast<const char*>(bytes.data()), bytes.size());

@@ -20,9 +20,9 @@ class Encoder {
   explicit Encoder(Bytes& out) : out_(out) { out.clear(); }
 
   Encoder& number(uint64_t value, int bytes = 8);
-  /// With its length, which is below 65,536.
+  /// Appends the length, which must be below 65,536, and then the bytes.
   Encoder& blob(ByteView bytes);
-  /// Appends the checksum of everything before it.
+  /// Appends the checksum of all that has been encoded.
   void seal();
 
  private:
@@ -47,19 +47,19 @@ class Decoder {
 };
 
 struct Address {
-  uint64_t session = 0;  ///< Random, so an engine that restarts is another peer.
+  uint64_t session = 0;  ///< It is random, so an engine that restarts is another peer.
   std::string provider;
   std::string name;
-  std::vector<Bytes> endpoints;  ///< By NIC.
+  std::vector<Bytes> endpoints;  ///< One address for each NIC.
   /// Whether all its NICs revoke writes. EFA emulates a write if either side must, so both sides count.
   bool revokes_writes = true;
 };
 
 struct Descriptor {
   Address owner;
-  uint64_t region = 0;  ///< Never reused within a session.
+  uint64_t region = 0;  ///< The region's number, which a session never reuses.
   int64_t bytes = 0;
-  std::vector<RemoteKey> keys;  ///< By NIC. None if the region is staged.
+  std::vector<RemoteKey> keys;  ///< One for each NIC, or none if the region is staged.
 };
 
 /// The comments give each message's body. All but kReply and kGoodbye are answered with a kReply.
@@ -69,8 +69,8 @@ enum class MessageType : uint8_t {
   kReply,        ///< The descriptor of the slots for kOpenStaging, otherwise nothing.
   kUser,         ///< The caller's bytes.
   kAttach,       ///< A descriptor, which its owner confirms.
-  kRevoke,       ///< A region's number. Answered once the writes queued before it have ended.
-  kFence,        ///< Nothing. Answered in the same way.
+  kRevoke,       ///< A region's number. It is answered once the writes queued before it have ended.
+  kFence,        ///< Nothing. It is answered like kRevoke.
   kCount,        ///< The immediate of a write that took several NICs, or was staged.
   kOpenStaging,  ///< Nothing.
   kUnpack,       ///< The numbers of the slots' region, the slot and the target; then offsets and sizes.
@@ -78,14 +78,14 @@ enum class MessageType : uint8_t {
 
 struct Envelope {
   MessageType type = MessageType::kGoodbye;
-  uint64_t from = 0;  ///< Sessions.
+  uint64_t from = 0;  ///< This and `to` are the two engines' sessions.
   uint64_t to = 0;
   uint32_t generation = 0;  ///< How often the sender has dropped the receiver.
-  uint64_t token = 0;       ///< Pairs a reply with its request.
+  uint64_t token = 0;       ///< This pairs a reply with its request.
   /// The message goes over this many NICs and takes effect with the last copy, when each of those NICs has
   /// put its earlier writes in memory.
   int copies = 1;
-  bool accepted = true;  ///< In a reply.
+  bool accepted = true;  ///< Only a reply uses this.
   ByteView body;
 };
 

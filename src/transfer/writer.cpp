@@ -13,7 +13,7 @@ using Lease = ImportState::Lease;
 
 // Splitting delays the immediate by a round trip, and 256 KiB takes about as long at 200 Gb/s.
 constexpr int64_t kMinSplitBytes = 256 << 10;
-// tcp and shm copy a piece on the polling thread, which meanwhile serves no one else.
+// tcp and shm copy a write's bytes on the polling thread, which meanwhile serves no one else.
 constexpr int64_t kMaxPieceBytes = 4 << 20;
 
 bool is_staged(const Job& job) {
@@ -42,7 +42,7 @@ Writer::Writer(Core& core) : core_(core), max_piece_bytes_(kMaxPieceBytes) {
 }
 
 void Writer::start(Operation& operation) {
-  operation.open_jobs = 1;  // Keeps it open until every job has started.
+  operation.open_jobs = 1;  // This extra count keeps the operation open until every job has started.
   for (Job& job : operation.jobs) {
     PeerState& peer = *job.to->peer;
     if (peer.phase == PeerState::Phase::kDropped) {
@@ -85,7 +85,7 @@ bool Writer::advance(Job& job) {
   if (job.posted_bytes == job.bytes) {
     if (!job.owes_immediate || is_staged(job)) return true;
     const int nic = job.nics_used != 0 ? std::countr_zero(job.nics_used) : choose_nic(job);
-    WriteRequest request = job.to->templates[nic];  // EFA wants a valid address even here.
+    WriteRequest request = job.to->templates[nic];  // EFA wants a valid address even for an empty write.
     request.from = blank_->buffer(nic, 0, 0);
     request.immediate = job.operation->immediate;
     return post(job, nic, request, *blank_);
@@ -169,7 +169,7 @@ void Writer::landed(Job& job) {
   if (--job.pieces == 0 && !job.queued) conclude(job);
 }
 
-/// Everything that the job has posted has landed.
+/// Delivers the immediate or closes the job, once everything that it posted has landed.
 void Writer::conclude(Job& job) {
   PeerState& peer = *job.to->peer;
   if (!job.owes_immediate) {
@@ -205,7 +205,7 @@ void Writer::close(Job& job) {
 }
 
 void Writer::drain(PeerState& peer, uint64_t token) {
-  core_.take_submissions();  // Their callers may have been told that they are posted.
+  core_.take_submissions();  // The fence must cover every write whose posting call has returned.
   peer.drains.push_back({.token = token, .before_sequence = peer.next_sequence, .open_jobs = peer.open_jobs});
   answer_drains(peer);
 }

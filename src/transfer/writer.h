@@ -13,13 +13,13 @@ struct Segment {
   int64_t bytes = 0;
 };
 
-/// The run that begins `position` bytes into the job.
+/// Returns the segment that begins `position` bytes into the job.
 Segment segment_at(const Job& job, int64_t position);
 
-/// Cuts jobs into pieces and feeds them to the NICs.
+/// Splits jobs into work requests and posts them to the NICs.
 ///
-/// A job of one piece carries its immediate. Any other sends it once all its pieces have landed, so it counts
-/// once, and nothing depends on the order of two writes.
+/// A job of one work request carries its immediate. Any other sends it once all its work requests have
+/// completed, so it counts once, and nothing depends on the order of two writes.
 class Writer {
  public:
   explicit Writer(Core& core);
@@ -27,12 +27,12 @@ class Writer {
   void start(Operation& operation);
   /// Posts what the NICs and the peer's window take. Returns whether anything changed.
   bool pump(PeerState& peer);
-  /// Posts `request` as a piece of `job` that reads `source`. False if the NIC or the window is full.
+  /// Posts `request` for `job`, reading `source`. Returns false if the NIC or the peer's window is full.
   bool post(Job& job, int nic, const WriteRequest& request, RegionState& source,
             int staging_slot = Piece::kNoSlot);
-  /// A NIC has given a piece back. If it failed, the peer has been dropped already.
+  /// Handles a write's completion. If the write failed, the peer has been dropped already.
   void written(Piece& piece);
-  /// One of the job's pieces is where it belongs.
+  /// Notes that the bytes of one of the job's work requests are in the target region.
   void landed(Job& job);
   /// Gives up the rest of the job, and its immediate.
   static void abandon(Job& job, const char* reason);
@@ -40,10 +40,10 @@ class Writer {
 
   /// Replies to `token` once the peer's present jobs have ended.
   void drain(PeerState& peer, uint64_t token);
-  /// At the end of the peer's epoch.
+  /// Discards the peer's queued jobs and pending fences, at the end of its epoch.
   static void forget(PeerState& peer);
   [[nodiscard]] std::vector<PeerState*> peers_reading(const RegionState& region) const;
-  /// The NIC whose turn it is, preferring one with room.
+  /// Picks the next NIC in round-robin order, preferring one with room.
   [[nodiscard]] int choose_nic(const Job& job) const;
   [[nodiscard]] int64_t max_piece_bytes() const { return max_piece_bytes_; }
 

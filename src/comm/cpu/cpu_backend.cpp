@@ -1,4 +1,4 @@
-// Runs each stage on the calling thread.
+// The CPU's row movers for each stage of the exchange.
 
 #include <algorithm>
 #include <cmath>
@@ -15,7 +15,8 @@ namespace {
 
 DType activations(const Plan& plan) { return plan.float32 ? DType::kF32 : DType::kBF16; }
 
-/// The largest magnitude. NaN counts as infinity, as on the GPU, so that its scale is not finite either.
+/// Returns the largest magnitude. NaN counts as infinity, as on the GPU, so that its scale is not finite
+/// either.
 float peak_of(std::span<const float> values) {
   float peak = 0;
   for (const float value : values) peak = std::max(peak, std::isnan(value) ? INFINITY : std::abs(value));
@@ -143,7 +144,7 @@ class CpuBackend final : public Backend {
   }
 
   void read(void* to, const void* from, int64_t bytes) override {
-    if (bytes == sizeof(int64_t)) {  // A counter, which must not tear.
+    if (bytes == sizeof(int64_t)) {  // Eight bytes are a counter, which must not tear.
       const int64_t word = __atomic_load_n(static_cast<const int64_t*>(from), __ATOMIC_ACQUIRE);
       std::memcpy(to, &word, sizeof(word));
       return;
@@ -154,7 +155,7 @@ class CpuBackend final : public Backend {
     }
   }
   void write(void* to, const void* from, int64_t bytes) override {
-    if (bytes == sizeof(uint64_t)) {  // A signal, which another rank may be polling.
+    if (bytes == sizeof(uint64_t)) {  // Eight bytes are a signal, which another rank may be polling.
       uint64_t word = 0;
       std::memcpy(&word, from, sizeof(word));
       __atomic_exchange_n(static_cast<uint64_t*>(to), word, __ATOMIC_ACQ_REL);

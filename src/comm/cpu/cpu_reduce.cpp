@@ -88,7 +88,7 @@ class ReduceRows {
     convert(values.data(), DType::kF32, row, type_, plan_.hidden);
   }
 
-  /// Stores `values`, and leaves them as they were stored.
+  /// Stores `values` in `row`, and replaces them with what that rounded them to.
   void round_through(std::vector<float>& values, std::byte* row) const {
     store(values, row);
     convert(row, type_, values.data(), DType::kF32, plan_.hidden);

@@ -72,7 +72,8 @@ class CudaBackend final : public Backend {
     check(cudaDeviceSynchronize(), "waiting for the exchange's kernels");
   }
 
-  /// The host sees a reading a microsecond or so after it was taken, so the smallest difference is the best.
+  /// The host sees a reading about a microsecond after the GPU took it, so the smallest difference is the
+  /// best.
   int64_t clock_offset_ns(StreamHandle stream) override {
     const OnGpu on_gpu(gpu_);
     const std::lock_guard lock(clock_mutex_);

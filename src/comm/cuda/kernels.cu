@@ -1,4 +1,4 @@
-// One kernel for each stage. Only single blocks ever wait for other ranks.
+// The exchange has one kernel for each stage. Only single-block kernels ever wait for other ranks.
 
 #include <algorithm>
 
@@ -18,7 +18,7 @@ constexpr int kThreads = std::is_same_v<S, IndexTokens> ? 1024
 constexpr int kBlocksOnSm = 2;
 constexpr int kMostScratchBytes = 160 << 10;
 
-/// True in one block, once all of the others have written their rows.
+/// Returns true in the last block to finish, when all the others have written their rows.
 __device__ bool finishes_last(State& state) {
   __syncthreads();
   bool last = false;
@@ -83,7 +83,7 @@ void launch_stage(const Plan& plan, const S& stage, StageMark mark, int sms, cud
   if constexpr (ControlStage<S>) {
     config.dynamicSmemBytes = sizeof(int32_t) * S::scratch_words(plan);
   } else {
-    // A quarter of a block's warps are enough to make one more block worth its start.
+    // One more block is worth launching once there is work for a quarter of its warps.
     const int64_t units = int64_t{stage.most_rows(plan)} * pieces_in_row(plan, stage);
     config.gridDim.x =
         static_cast<unsigned>(std::clamp<int64_t>(ceil_div(units, kRowWarps / 4), 1, kBlocksOnSm * sms));

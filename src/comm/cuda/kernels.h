@@ -7,7 +7,7 @@
 
 namespace shunter::comm::kernels {
 
-// These load every kernel now. Loading one at its first launch would wait for any other that is running.
+// Loads every kernel ahead of use. Lazy loading at a first launch would wait for any kernel that is running.
 void load();
 void load_reduce();
 void launch(const Plan& plan, const Stage& stage, int serial, int sms, cudaStream_t stream);

@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(RowThreads::kMost, kVectors == 1 ? 2 : 1)
   }
 }
 
-// Tokens along x, runs of columns along y.
+// Writes this rank's terms to the buffer. The grid's x is the token, and its y a run of columns.
 __global__ void __launch_bounds__(kStagingThreads) stage_kernel(Partial partial, int hidden, Bf16* buffer) {
   cudaGridDependencySynchronize();
   cudaTriggerProgrammaticLaunchCompletion();

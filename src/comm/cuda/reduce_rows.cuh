@@ -32,7 +32,7 @@ __device__ uint4 sum_in_order(int count, AddressOf address_of) {
   return cuda::pack(sum);
 }
 
-/// The switch loads from every member and adds in float32.
+/// With NVLS the switch loads from every member, and adds in float32.
 __device__ inline uint4 load_sum_of_all(const std::byte* multicast) {
   uint4 v;
   asm volatile("multimem.ld_reduce.relaxed.sys.global.add.acc::f32.v4.bf16x2 {%0, %1, %2, %3}, [%4];"
@@ -48,7 +48,7 @@ __device__ inline void store_to_all(std::byte* multicast, uint4 v) {
                : "memory");
 }
 
-/// Eight channels of this rank's term for a token.
+/// Returns eight channels of this rank's term for a token.
 __device__ inline uint4 term_of(const Partial& partial, int hidden, int64_t token, int column) {
   const cuda::WeightedRows rows{static_cast<const Bf16*>(partial.rows), partial.weights, partial.top_k,
                                 hidden, static_cast<const Bf16*>(partial.add)};
@@ -80,7 +80,7 @@ class ReduceRows {
     });
   }
 
-  /// Orders accesses to the heaps by their own addresses with those by the multicast one.
+  /// Orders accesses through the heaps' unicast addresses with those through the multicast address.
   __device__ void cross_alias() const {
     if constexpr (kMulticast) asm volatile("fence.proxy.alias;" ::: "memory");
   }

@@ -3,7 +3,7 @@
 #include "comm/protocol/stages.h"
 #include "device/cuda/microscale.cuh"
 
-// How a grid moves each stage's rows. A warp takes a row or a piece of one, and a lane 16 bytes at a time.
+// How a grid moves each stage's rows. A warp takes a row or a fragment of one, and a lane 16 bytes at a time.
 namespace shunter::comm::kernels {
 
 using cuda::kAllLanes;
@@ -13,11 +13,12 @@ inline constexpr int kRowThreads = 512;
 inline constexpr int kRowWarps = kRowThreads / kWarp;
 inline constexpr int kWarpBytes = 16 * kWarp;
 inline constexpr int kPackLoads = 4;
-inline constexpr int kLoads = 8;  ///< That a lane has in flight: 128 KB for an SM.
+/// The 16-byte loads that a lane has in flight, which make 128 KB for an SM.
+inline constexpr int kLoads = 8;
 
 __device__ inline int lane() { return static_cast<int>(threadIdx.x % kWarp); }
 __device__ inline Team this_warp() { return {lane(), kWarp}; }
-/// Neighbours are in different blocks, so that a few rows spread over all SMs.
+/// Consecutive numbers go to different blocks, so that a few rows spread over all SMs.
 __device__ inline int warp_in_grid() {
   return static_cast<int>(threadIdx.x / kWarp * gridDim.x + blockIdx.x);
 }
@@ -33,7 +34,7 @@ __device__ void for_each_lane(unsigned lanes, Visit visit) {
   for (; lanes != 0; lanes &= lanes - 1) visit(__ffs(static_cast<int>(lanes)) - 1);
 }
 
-/// A lane's part of `kCount` * 512 bytes of a row.
+/// One lane's registers for `kCount` * 512 bytes of a row.
 template <int kCount>
 struct Piece {
   static constexpr int kBytes = kCount * kWarpBytes;
@@ -163,15 +164,16 @@ __device__ inline bool coprime(unsigned a, unsigned b) {
 inline int pieces_in_row(const Plan&, const PlaceRows&) { return 1; }
 
 __device__ inline void move_rows(const Plan& plan, const PlaceRows& stage) {
-  // With a stride that shares no factor with the number of sources, every warp serves them all, however
-  // uneven.
+  // With a stride that is coprime to the number of sources, every warp serves them all, however uneven they
+  // are.
   int stride = warps_in_grid();
   while (!coprime(stride, plan.ranks)) --stride;
   const int items = warp_in_grid() < stride ? PlaceRows::items(plan) : 0;
   for (int item = warp_in_grid(); item < items; item += stride) {
     const std::byte* record = stage.record_of(plan, item);
     if (record == nullptr) continue;
-    // The side words travel beside the choices, though a third of the records turn out to be for other ranks.
+    // The metadata loads overlap those of the choices, though a third of the records turn out to be for other
+    // ranks.
     const auto side_word = [&](int index) {
       return index < PlaceRows::side_words(plan)
                  ? reinterpret_cast<const int32_t*>(record + plan.scales_at)[index]
@@ -239,7 +241,7 @@ inline int pieces_in_row(const Plan& plan, const SumStage auto&) {
   return ceil_div(plan.result_bytes, kWarpBytes);
 }
 
-/// Each warp takes an equal run of all the rows' pieces, and finds a row's terms once.
+/// Each warp takes an equal run of all the rows' fragments, and finds a row's terms once.
 template <SumStage S>
 __device__ void move_rows(const Plan& plan, const S& stage) {
   __shared__ uint4 shared_terms[kRowWarps][kMaxTopK + 1];

@@ -2,17 +2,17 @@
 
 #include "comm/protocol/signals.h"
 
-// The stages that bring results back. A back end sees only two kinds: those that copy rows and those that sum
-// them. With `discard` they move no rows, and what is left of them is a barrier.
+// The stages of combine. A back end sees only two kinds: those that copy rows and those that sum them. With
+// `discard` they move no rows, and what is left of them is a barrier.
 namespace shunter::comm {
 
 struct RowCopy {
   const std::byte* from = nullptr;
-  std::byte* to = nullptr;  ///< Null: nothing.
+  std::byte* to = nullptr;  ///< Null means that there is nothing to copy.
 };
 
 struct Term {
-  const std::byte* row = nullptr;  ///< Null: there is none.
+  const std::byte* row = nullptr;  ///< Null means that there is no term.
   float weight = 0;
 };
 
@@ -21,7 +21,8 @@ struct RowSum {
   const std::byte* add;
 };
 
-/// Puts the experts' results where their sources will look, if they are not there already. Then it says so.
+/// Puts the experts' results where their source ranks will read them, unless they are there already, and then
+/// signals those ranks.
 struct ReturnResults {
   static constexpr const char* kName = "return";
 
@@ -44,7 +45,7 @@ struct ReturnResults {
 
   [[nodiscard]] SHUNTER_HOST_DEVICE RowCopy copy_of(const Plan& plan, int row) const {
     const Span* spans = plan.own(&HeapLayout::spans);
-    int index = 0;  // Of the last span that starts at or before the row.
+    int index = 0;  // A binary search finds the last span that starts at or before the row.
     for (int end = plan.padded_experts(); end - index > 1;) {
       const int middle = (index + end) / 2;
       (spans[middle].first_row <= row ? index : end) = middle;
@@ -80,7 +81,7 @@ struct ReturnResults {
   }
 };
 
-/// Waits for the mates' results, for the links', or for the other replicas' sums.
+/// Waits for the local ranks' results, for those that come over the links, or for the other TP ranks' sums.
 struct AwaitResults {
   static constexpr const char* kName = "await results";
 
@@ -103,7 +104,7 @@ struct AwaitResults {
     if (signal != Signal::kResults || discard) return;
     if (team.leads()) plan.state().uncombined = 0;
 
-    // One trip to each mate now saves one for every token later.
+    // Copying the local ranks' row offsets here saves a remote load for every token later.
     for (const int i : team.share((1 + (plan.relays ? plan.links : 0)) * plan.node_experts())) {
       const int link = i / plan.node_experts() - 1;
       const int mate = i % plan.node_experts() / plan.local_experts;
@@ -115,7 +116,8 @@ struct AwaitResults {
   }
 };
 
-/// The result of a choice, in a mate's memory, for this rank's token (`link` -1) or one that it relays.
+/// Finds a choice's result in a local rank's memory, for this rank's own token (`link` -1) or one that it
+/// relays.
 SHUNTER_HOST_DEVICE inline const std::byte* result_in_node(const Plan& plan, int link, const Choice& choice) {
   const int first_expert = plan.first_mate() * plan.local_experts;
   if (choice.expert < first_expert || choice.expert >= first_expert + plan.node_experts()) return nullptr;
@@ -183,7 +185,7 @@ struct SumTokens {
 
   int chunk = 0;
   Combined combined;
-  int count = 0;  ///< The caller's tokens, live or not.
+  int count = 0;  ///< How many tokens the caller passed, live or not.
 
   [[nodiscard]] SHUNTER_HOST_DEVICE int most_rows(const Plan& plan) const {
     return plan.in_chunk(plan.share_of(count), chunk);
@@ -221,14 +223,14 @@ struct SumTokens {
     return {inbox + plan.result_offset(plan.link_to(owner), plan.slot_of(chunk), choice.position), 1.0F};
   }
 
-  /// A failure lasts, so the last chunk's stage does this for all chunks. With replicas, GatherShares does.
+  /// A failure persists, so the last chunk's stage invalidates all chunks. Under TP, GatherTpSums does it.
   SHUNTER_HOST_DEVICE void invalidate(const Team& team, const Plan& plan) const {
     if (plan.replicas == 1 && chunk == plan.chunks - 1)
       fill_with_nan(team, combined.out, 0, int64_t{count} * plan.result_bytes);
   }
 };
 
-/// Tells the other replicas that this one's sums are ready.
+/// Tells the other TP ranks that this rank's sums are ready.
 struct OfferShare {
   static constexpr const char* kName = "offer share";
 
@@ -241,8 +243,7 @@ struct OfferShare {
   }
 };
 
-/// Gives a replica the sums of all its group's tokens. No one sent those of a masked replica, so they are
-/// NaN.
+/// All-gathers the sums within a TP group. No one sent a masked TP rank's tokens, so their sums are NaN.
 struct GatherShares {
   static constexpr const char* kName = "gather shares";
   static constexpr bool kOutlivesFailure = true;

@@ -5,17 +5,18 @@
 
 #include "comm/protocol/signals.h"
 
-// The stages that receive tokens. They trust no parcel: a rank that died may have left half of one.
+// The stages that receive tokens. They trust no dispatch buffer: a rank that died may have written half of
+// one.
 namespace shunter::comm {
 
-/// Waits for every rank's parcel of a chunk. The first chunk's counts decide where every row of the step
-/// goes.
+/// Waits for every rank's dispatch buffer of a chunk. The first chunk's counts decide where every row of the
+/// step goes.
 struct AwaitParcels {
   static constexpr const char* kName = "await parcels";
 
   int chunk = 0;
   ExpertRows out;
-  bool only_count = false;  ///< For the host, which has no `out` yet.
+  bool only_count = false;  ///< Set by `wait_for_counts`, whose caller has no `out` yet.
 
   static int scratch_words(const Plan& plan) {
     return kWaitScratch + 2 * plan.padded_experts() + 2 * plan.local_experts;
@@ -27,8 +28,8 @@ struct AwaitParcels {
 
     int32_t& most_records = team.scratch[0];
     int32_t& largest_vote = team.scratch[1];
-    int32_t& uneven_replica = team.scratch[4];      // Plus one.
-    int32_t* counts = team.scratch + kWaitScratch;  // [L, R]
+    int32_t& uneven_replica = team.scratch[4];      // The rank plus one, or 0 if there is none.
+    int32_t* counts = team.scratch + kWaitScratch;  // The shape is [L, R].
     if (team.leads()) largest_vote = INT_MIN;
     team.sync();
     for (const int i : team.share(chunk == 0 ? plan.padded_experts() : 0)) {
@@ -40,7 +41,7 @@ struct AwaitParcels {
               ? 0
               : clamped(sent[plan.mate() * plan.local_experts + expert], 0, plan.max_tokens);
     }
-    // From the last thread down, so that these loads travel beside the ones above.
+    // The last threads do this, so that these loads overlap the ones above.
     for (int source = team.size - 1 - team.id; source < plan.ranks; source += team.size) {
       const ParcelHeader header = plan.is_masked(source) ? ParcelHeader{0, INT_MIN, 0, plan.state().batch, 0}
                                                          : *header_from(plan, source);
@@ -107,7 +108,8 @@ struct AwaitParcels {
   }
 
   SHUNTER_HOST_DEVICE void lay_out(const Team& team, const Plan& plan, const int32_t* counts) const {
-    int32_t* before = team.scratch + kWaitScratch + plan.padded_experts();  // [L, R]: from lower sources
+    // [L, R]: the rows from lower source ranks.
+    int32_t* before = team.scratch + kWaitScratch + plan.padded_experts();
     int32_t* totals = before + plan.padded_experts();
     int32_t* starts = totals + plan.local_experts;
     int32_t& fullest = team.scratch[2];
@@ -160,7 +162,8 @@ struct AwaitParcels {
     if (only_count) plan.status().rows = rows;
   }
 
-  /// A division costs the GPU as much as the rest of that loop.
+  /// Rounds up to the row alignment. It avoids a division, which costs the GPU as much as the rest of its
+  /// loop.
   SHUNTER_HOST_DEVICE static int padded(const Plan& plan, int rows) {
     const int below = plan.row_alignment - 1;
     return (plan.row_alignment & below) == 0 ? (rows + below) & ~below : round_up(rows, plan.row_alignment);
@@ -188,19 +191,20 @@ struct PlaceRows {
   ExpertRows out;
 
   struct Spot {
-    int row = -1;  ///< -1 if the choice is not for this rank.
+    int row = -1;  ///< This is -1 if the choice is not for this rank.
     float* scales = nullptr;
   };
 
   [[nodiscard]] static int most_rows(const Plan& plan) { return plan.ranks * plan.chunk_tokens; }
-  /// Sources take turns, so that all of their memories are read at once.
+  /// An item is one record of one source. Sources are interleaved, so that all their memories are read at
+  /// once.
   [[nodiscard]] SHUNTER_HOST_DEVICE static int items(const Plan& plan) {
     return plan.ranks * plan.state().most_records;
   }
   [[nodiscard]] SHUNTER_HOST_DEVICE static int source_of(const Plan& plan, int item) {
     return item % plan.ranks;
   }
-  /// Null if that source has fewer.
+  /// Returns null if the item's source sent fewer records.
   [[nodiscard]] SHUNTER_HOST_DEVICE const std::byte* record_of(const Plan& plan, int item) const {
     const int source = source_of(plan, item);
     const int record = item / plan.ranks;
@@ -208,7 +212,8 @@ struct PlaceRows {
     return plan.parcel_from(source, chunk) + plan.record_offset(record);
   }
 
-  /// A relay also keeps the choice, because it sums after the parcel's slot has been reused.
+  /// Returns where a record's choice `j` goes. A relay also keeps the choice, because it sums after the
+  /// buffer's slot has been reused.
   [[nodiscard]] SHUNTER_HOST_DEVICE Spot take_choice(const Plan& plan, int item, const std::byte* record,
                                                      int j) const {
     const int source = source_of(plan, item);
@@ -237,7 +242,7 @@ struct PlaceRows {
     return static_cast<std::byte*>(out.values) + int64_t{row} * plan.value_bytes;
   }
 
-  /// What follows a record's choices, a word at a time: its scales, its token's number and its tag.
+  /// The number of words that follow a record's choices: its scales, its token's number and its tag.
   [[nodiscard]] SHUNTER_HOST_DEVICE static int side_words(const Plan& plan) {
     return plan.scale_blocks + 1 + plan.tag_words;
   }
@@ -256,12 +261,13 @@ struct PlaceRows {
     }
   }
 
-  /// Whether one of this thread's share of the other nodes' ranks has written a later epoch's parcel over the
-  /// one that was read. Their alarm may come too late to tell, since the proxy may have been frozen too.
+  /// Whether one of the remote ranks that this thread checks has overwritten the dispatch buffer that was
+  /// just read with a later epoch's. Their abort signal may come too late to tell, since the proxy may have
+  /// been frozen too.
   [[nodiscard]] SHUNTER_HOST_DEVICE bool lost_a_parcel(const Team& team, const Plan& plan) const {
     if (plan.links == 0) return false;
     bool lost = false;
-    // From the last thread down, so that these loads travel beside those of the alarms.
+    // The last threads do this, so that these loads overlap those of the abort signals.
     for (int source = team.size - 1 - team.id; source < plan.ranks; source += team.size) {
       if (plan.in_node(source)) continue;
       const int32_t epoch = epoch_of(plan.state().round);

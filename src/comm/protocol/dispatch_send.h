@@ -8,16 +8,16 @@
 // The stages that send tokens.
 namespace shunter::comm {
 
-/// Begins a step. It gives each choice its place among this rank's tokens for that expert, and in the parcel
-/// for that link. Both follow the order of the tokens, so nothing depends on timing.
+/// Begins a step. It gives each choice its place among this rank's tokens for that expert, and in the
+/// dispatch buffer for that link. Both follow the order of the tokens, so nothing depends on timing.
 struct IndexTokens {
   static constexpr const char* kName = "index";
-  static constexpr int kTile = 128;  ///< Tokens at a time.
+  static constexpr int kTile = 128;  ///< How many tokens are indexed at a time.
   static constexpr int kWords = kTile / 32;
 
   int chunk = 0;
   Tokens tokens;
-  bool after_barrier = false;  ///< An empty combine is queued just before it.
+  bool after_barrier = false;  ///< Whether an empty combine is queued just before this stage.
 
   /// For each key, which is an expert or a link: which of the tile's tokens use it, and how many before them
   /// did.
@@ -48,12 +48,12 @@ struct IndexTokens {
     team.admit_next_stage();
     State& state = plan.state();
     if (state.uncombined != 0 && !after_barrier) {
-      team.sync();  // Every thread has begun, so none mistakes this for an earlier failure.
+      team.sync();  // Every thread must have begun, or one could mistake this abort for an earlier failure.
       if (team.leads()) ++state.step;
       return give_up(team, plan, {.cause = Report::Cause::kUncombined});
     }
     const int keys = plan.padded_experts() + plan.links;
-    int32_t& last_bad_pair = team.scratch[0];  // Plus one.
+    int32_t& last_bad_pair = team.scratch[0];  // The pair's index plus one, or 0 if all are valid.
     int32_t* masked = team.scratch + 1;
     const Tally tally{masked + plan.ranks, masked + plan.ranks + keys * kWords};
     const int live = tokens.live != nullptr ? *tokens.live : tokens.count;
@@ -151,7 +151,7 @@ struct IndexTokens {
   /// Results from other nodes will lie in one inbox, by expert and then by ordinal.
   SHUNTER_HOST_DEVICE static void plan_returns(const Team& team, const Plan& plan, int32_t* counts) {
     if (plan.links == 0) return;
-    int32_t* link_rows = counts + plan.padded_experts();  // The links' tallies are spent.
+    int32_t* link_rows = counts + plan.padded_experts();  // The links' own counts are no longer needed.
     for (const int link : team.share(plan.links)) {
       for (int l = 0; l < plan.local_experts; ++l)
         link_rows[link] += counts[plan.peer_of(link) * plan.local_experts + l];
@@ -175,7 +175,8 @@ struct IndexTokens {
   }
 };
 
-/// Writes each token of a chunk once for this node, and once for each link that it takes. Then it says so.
+/// Writes each token of a chunk once for this node and once for each link that it takes, and then signals the
+/// receivers.
 struct PackTokens {
   static constexpr const char* kName = "pack";
 
@@ -197,7 +198,7 @@ struct PackTokens {
   [[nodiscard]] SHUNTER_HOST_DEVICE std::byte* node_record(const Plan& plan, int row) const {
     return plan.parcel_for_node(chunk) + plan.record_offset(row);
   }
-  /// Null if that choice calls for no further copy.
+  /// Returns the token's record in the send buffer of choice `j`'s link, or null if the choice needs no copy.
   [[nodiscard]] SHUNTER_HOST_DEVICE std::byte* link_record(const Plan& plan, int row, int j) const {
     if (plan.links == 0) return nullptr;
     const Choice choice = choices_of(plan, row)[j];
@@ -206,7 +207,7 @@ struct PackTokens {
            plan.record_offset(choice.position);
   }
 
-  /// All of a record but its values, and the scales that come from quantising them.
+  /// Writes all of a record except its values, and the scales that come from quantising them.
   SHUNTER_HOST_DEVICE void describe(const Team& team, const Plan& plan, int row, std::byte* record) const {
     const int64_t token = token_of(plan, row);
     for (const int j : team.share(plan.top_k)) {
@@ -229,7 +230,7 @@ struct PackTokens {
     const auto records_for = [&](int link) {
       return records == 0 ? 0 : plan.own(&HeapLayout::link_records)[chunk * plan.links + link];
     };
-    // Parcel -1 is this node's.
+    // Link -1 stands for this node's dispatch buffer.
     for (const int i : team.share((1 + plan.links) * plan.node_experts())) {
       const int link = i / plan.node_experts() - 1;
       const int expert = i % plan.node_experts();
@@ -251,7 +252,7 @@ struct PackTokens {
                        .to_offset = plan.parcel_offset(0, plan.slot_of(chunk)),
                        .bytes = plan.record_offset(records_for(link))};
     });
-    // A relay signals later, once its links' parcels are there too.
+    // A relay signals later, once its links' dispatch buffers have arrived too.
     if (!plan.relays) signal_mates(team, plan, Signal::kParcels, plan.state().round + chunk);
   }
 };

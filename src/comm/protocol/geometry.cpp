@@ -11,7 +11,7 @@
 namespace shunter::comm {
 namespace {
 
-constexpr int kLine = 128;  // Bytes that a GPU moves best at once.
+constexpr int kLine = 128;  // Records are aligned to the GPU's cache line, in bytes.
 
 // A rank packs chunk c + 2 after it has every rank's chunk c, and each packed that after placing chunk c - 2.
 // So with four slots, receiving is all the barrier that a slot's reuse needs.

@@ -23,20 +23,20 @@ SHUNTER_HOST_DEVICE constexpr Format format_of(Payload payload) {
   }
 }
 
-/// An exchange's sizes, and who reaches whom.
+/// An exchange's sizes, and which ranks talk to which.
 ///
-/// A mate is a rank of this node, numbered within it. A link joins this rank to one in another node. In
-/// decode mode there is a link to every such rank. In prefill mode there is one to each node, to the mate of
-/// the same number, which relays for that node. Links go both ways, and every link carries one write in every
-/// round.
+/// A local rank is a rank of this node, numbered within it. A link joins this rank to one in another node. In
+/// decode mode there is a link to every such rank. In prefill mode there is one to each node, to the rank
+/// with the same local rank, which relays for that node. Links go both ways, and every link carries one write
+/// in every round.
 struct Geometry {
   int rank;
   int ranks;
   int node_size;
   int links;
-  int link_span;  ///< The ranks that one link serves.
-  bool relays;    ///< Prefill mode between nodes.
-  int replicas;   ///< The tensor-parallel size. Replica i sends tokens i, i + replicas and so on.
+  int link_span;  ///< How many ranks one link serves.
+  bool relays;    ///< True in prefill mode with more than one node.
+  int replicas;   ///< TP rank i sends tokens i, i + tp_size and so on.
 
   int experts;
   int local_experts;
@@ -44,20 +44,20 @@ struct Geometry {
   int hidden;
   int row_alignment;
   int max_rows;
-  int max_tokens;  ///< That this rank sends.
+  int max_tokens;  ///< The most tokens that this rank sends in a step.
   int chunk_tokens;
   int chunks;
-  int slots;      ///< Chunks that a buffer holds.
+  int slots;      ///< How many chunks a ring buffer holds.
   int link_rows;  ///< The most results that go back over a link in one round.
 
   Payload payload;
   bool float32;
-  int scale_blocks;  ///< Words of scales. 0 for a plain payload.
+  int scale_blocks;  ///< The 32-bit words of a row's scales, or 0 for a plain payload.
   int tag_words;
-  int value_bytes;   ///< Of a dispatched row.
-  int result_bytes;  ///< Of a result row, and of an unquantised token.
+  int value_bytes;   ///< The size of a dispatched row's values.
+  int result_bytes;  ///< The size of a result row, and of an unquantised token.
 
-  // Bytes into a record, and into a parcel.
+  // The first two are byte offsets in a record, and `records_at` is one in a dispatch buffer.
   int scales_at;
   int token_at;
   int record_bytes;
@@ -71,10 +71,10 @@ struct Geometry {
   }
   [[nodiscard]] SHUNTER_HOST_DEVICE int owner(int expert) const { return expert / local_experts; }
   [[nodiscard]] SHUNTER_HOST_DEVICE int node_experts() const { return node_size * local_experts; }
-  /// With those that the last ranks lack.
+  /// The number of experts, counting the places that the last ranks leave empty.
   [[nodiscard]] SHUNTER_HOST_DEVICE int padded_experts() const { return ranks * local_experts; }
 
-  /// `other` is in another node.
+  /// Returns the link that leads to `other`, which must be in another node.
   [[nodiscard]] SHUNTER_HOST_DEVICE int link_to(int other) const {
     return (other < first_mate() ? other : other - node_size) / link_span;
   }

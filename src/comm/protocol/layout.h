@@ -7,7 +7,7 @@
 #include "base/deadline.h"
 #include "base/integers.h"
 
-// What plans are made of.
+// Tools for laying arrays out in a buffer that the host and kernels share.
 namespace shunter::comm {
 
 /// Where an array lies in a buffer. Every rank lays its buffers out alike.
@@ -29,7 +29,7 @@ struct Cursor {
   int64_t end = 0;
 };
 
-/// A deadline as the device counts it.
+/// Converts a timeout to the device's unit. It saturates at about 30 years.
 inline int64_t nanoseconds(Seconds time) { return static_cast<int64_t>(std::min(time.count(), 1e9) * 1e9); }
 
 }  // namespace shunter::comm

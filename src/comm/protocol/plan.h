@@ -8,33 +8,35 @@
 
 namespace shunter::comm {
 
-/// Device memory that the node's ranks map. Of another rank's, they write only the signals.
+/// The symmetric heap: device memory that all ranks of the node map. In another rank's heap, a rank writes
+/// only the signals. L is the experts of a rank, R the ranks and K top_k.
 struct HeapLayout {
   At<uint64_t> signals;  // [Signal, node_size]
   At<Report> report;
   At<Span> spans;         // [L, R]
-  At<std::byte> parcels;  // [slots]: all of this rank's tokens
+  At<std::byte> parcels;  // [slots]: all of this rank's tokens, for its node to read
   At<std::byte> results;  // [max_rows]
-  At<std::byte> shares;   // [max_tokens]: this replica's part of combine's output
-  At<State> state;        // From here on, only its own rank looks.
+  At<std::byte> shares;   // [max_tokens]: this TP rank's part of combine's output
+  At<State> state;        // Only the heap's own rank reads this field and those below.
   At<int64_t> waited_ns;
-  At<std::byte*> heaps;        // [node_size]
-  At<std::byte*> wires;        // [node_size]
-  At<int32_t> masked;          // [R]
-  At<Choice> choices;          // [max_tokens, K]
-  At<int32_t> counts;          // [padded experts]: of this rank's tokens
-  At<int32_t> return_rows;     // [padded experts]: where a remote expert's results start in the inbox
-  At<int32_t> link_records;    // [chunks, links]
-  At<int32_t> arrived;         // [R]: the records in each source's current parcel
-  At<LinkReturn> returns;      // [links]
-  At<int32_t> node_rows;       // [this rank and those it relays for, node's experts]: their first results
+  At<std::byte*> heaps;      // [node_size]: each local rank's heap
+  At<std::byte*> wires;      // [node_size]: each local rank's wire buffer
+  At<int32_t> masked;        // [R]: nonzero for a masked rank
+  At<Choice> choices;        // [max_tokens, K]
+  At<int32_t> counts;        // [padded experts]: how many of this rank's tokens chose each
+  At<int32_t> return_rows;   // [padded experts]: where a remote expert's results start in the inbox
+  At<int32_t> link_records;  // [chunks, links]
+  At<int32_t> arrived;       // [R]: the records in each source's current dispatch buffer
+  At<LinkReturn> returns;    // [links]
+  // [this rank and those that it relays for, the node's experts]: the row of their first result
+  At<int32_t> node_rows;
   At<Choice> relayed;          // [chunks, links, chunk_tokens, K]
   At<int32_t> relayed_before;  // [chunks, links + 1]: running sums of the records
-  At<std::byte> nan_row;       // Read in place of a result that was never computed.
+  At<std::byte> nan_row;       // This is read in place of a result that was never computed.
   int64_t bytes;
 };
 
-/// Memory that the NICs reach.
+/// The RDMA buffer: memory that is registered with the NICs.
 struct WireLayout {
   At<std::byte> parcels_out;  // [links, slots]
   At<std::byte> results_out;  // [links, slots, link_rows]
@@ -43,20 +45,20 @@ struct WireLayout {
   int64_t bytes;
 };
 
-/// Host memory that the device writes.
+/// Host memory that the device writes, for the proxy and the caller to read.
 struct BoardLayout {
-  /// Peers wait for these posts and the device waits for peers, so it is never more than five ahead of the
-  /// proxy.
+  /// The length of the command ring. Peers wait for these commands and the device waits for peers, so the
+  /// device is never more than five ahead of the proxy.
   static constexpr int kPosts = 8;
 
   At<Status> status;
   At<int32_t> counts;    // [L]
-  At<Post> posts;        // [kPosts]
-  At<LinkWrite> writes;  // [kPosts, links]
+  At<Post> posts;        // [kCommands]
+  At<LinkWrite> writes;  // [kCommands, links]
   int64_t bytes;
 };
 
-/// All that a stage needs to know. It does not change, so a graph can hold it.
+/// Everything that a stage needs to know. It never changes, so a CUDA graph can hold it by value.
 struct Plan : Geometry {
   HeapLayout heap_layout;
   WireLayout wire_layout;
@@ -70,8 +72,9 @@ struct Plan : Geometry {
   std::byte* board;
   Stamp* stamps;  ///< [timeline_steps, stages_in_step]
   int64_t* wait_counter;
-  uint32_t* doorbell;        ///< Counts the posts.
-  const uint64_t* arrivals;  ///< From the proxy: the last round of each [Phase, slot, link], then an alarm.
+  uint32_t* doorbell;  ///< The device counts its commands to the proxy here.
+  /// The proxy writes here the last round that arrived for each [Phase, slot, link], and then an abort word.
+  const uint64_t* arrivals;
 
   template <typename T>
   SHUNTER_HOST_DEVICE T* own(At<T> HeapLayout::*array) const {
@@ -96,7 +99,7 @@ struct Plan : Geometry {
   }
   [[nodiscard]] SHUNTER_HOST_DEVICE int alarm_word() const { return arrival_word(Phase::kNone, 0, 0); }
 
-  // Bytes into the wire's arrays.
+  // These return byte offsets within the wire buffer's arrays.
   [[nodiscard]] SHUNTER_HOST_DEVICE int64_t parcel_offset(int link, int slot) const {
     return (link * slots + slot) * parcel_bytes;
   }
@@ -110,7 +113,8 @@ struct Plan : Geometry {
   [[nodiscard]] SHUNTER_HOST_DEVICE std::byte* parcel_for_link(int link, int chunk) const {
     return wire_layout.parcels_out.in(wire) + parcel_offset(link, slot_of(chunk));
   }
-  /// In the source's own heap, in this rank's inbox, or in that of the mate that relays for the source.
+  /// Finds a source's dispatch buffer: in the source's own heap, in this rank's inbox, or in the inbox of the
+  /// local rank that relays for the source.
   [[nodiscard]] SHUNTER_HOST_DEVICE const std::byte* parcel_from(int source, int chunk) const {
     const int via = source % node_size;
     if (in_node(source)) return of_mate(via, &HeapLayout::parcels) + slot_of(chunk) * parcel_bytes;
@@ -122,7 +126,7 @@ struct Plan : Geometry {
   }
 };
 
-/// Everything but the pointers.
+/// Fills in every field of the plan except the pointers.
 Plan plan_for(const Geometry& geometry, const ExchangeOptions& options);
 
 }  // namespace shunter::comm

@@ -6,7 +6,7 @@
 #include "base/integers.h"
 #include "shunter/group.h"
 
-// What ranks, kernels and the proxy leave in memory for each other.
+// The structures that ranks, kernels and the proxy leave in memory for each other.
 //
 // A step has one round for each chunk. Rounds are numbered from the start of an epoch, which `mask` begins.
 namespace shunter::comm {
@@ -14,20 +14,20 @@ namespace shunter::comm {
 inline constexpr int kEpochShift =
     48;  ///< A round's number holds its epoch from this bit up. Epochs start at 1.
 
-/// Stands in a `Choice` for an expert id that was out of range. The token's output is then NaN.
+/// This stands in a `Choice` for an expert id that was out of range. The token's output is then NaN.
 inline constexpr int32_t kInvalidExpert = -2;
 
-/// One of a token's top-k.
+/// One of a token's top-k experts.
 struct alignas(16) Choice {
   int32_t expert = -1;
   int32_t ordinal = 0;  ///< How many earlier tokens of this rank chose the expert.
   float weight = 0;
-  /// The token's place in the parcel for the link that leads to the expert. -1 if the expert is in this node,
-  /// or an earlier choice takes the same link.
+  /// The token's place in the dispatch buffer for the link that leads to the expert. It is -1 if the expert
+  /// is in this node, or if an earlier choice takes the same link.
   int32_t position = -1;
 };
 
-/// What the caller passed to dispatch, which replicas must agree on.
+/// The token counts that the caller passed to dispatch, which the ranks of a TP group must agree on.
 struct Batch {
   [[nodiscard]] SHUNTER_HOST_DEVICE bool is_valid() const { return live >= 0 && live <= count; }
 
@@ -35,47 +35,49 @@ struct Batch {
   int32_t live;
 };
 
-/// A parcel is one chunk of one rank's tokens, for one destination: this header; for each expert of the
-/// destination's node, how many of the step's tokens chose it; and a record for each token. A record is the
-/// token's values, choices, scales, number and tag.
+/// A dispatch buffer holds one chunk of one rank's tokens, for one destination. It has this header; then, for
+/// each expert of the destination's node, how many of the step's tokens chose it; then a record for each
+/// token. A record is the token's values, choices, scales, number and tag.
 struct ParcelHeader {
   int32_t records;
   int32_t vote;
   int32_t return_row;  ///< In decode mode, where the sender wants these tokens' results.
   Batch batch;
-  int32_t epoch;  ///< The sender's. A reader that finds another one was too late for its own parcel.
+  /// The sender's epoch. A reader that finds another was too late: the buffer has been overwritten.
+  int32_t epoch;
 };
 
 /// The rows of one expert from one source.
 struct Span {
   int32_t first_row;
   int32_t count;
-  int32_t returned_before;  ///< Rows from this source for this rank's lower experts.
+  int32_t returned_before;  ///< How many rows this source sent to this rank's lower experts.
 };
 
-/// What goes back over a link in decode mode.
+/// How many result rows go back over a link in decode mode, and where they start in the peer's inbox.
 struct LinkReturn {
   int32_t rows;
   int32_t to_row;
 };
 
-/// Each rank has one word of each kind for each rank of its node, which writes a round's number there.
+/// A rank has one signal word of each kind for each local rank, which writes a round's number there.
 enum class Signal : uint8_t { kParcels, kResults, kShares, kAlarm, kNone };
 enum class Phase : uint8_t { kDispatch, kCombine, kNone };
 
-/// Why a rank gave up.
+/// Why a rank aborted.
 struct Report {
   enum class Cause : int32_t { kTimeout, kAlarm, kOverflow, kUnevenReplicas, kUncombined };
 
   /// Whether the rank stopped over its own input, and not because of another rank.
   [[nodiscard]] bool is_own_fault() const { return cause > Cause::kAlarm; }
 
-  int32_t epoch = 0;  ///< Written last.
+  int32_t epoch = 0;  ///< This is written last, so it marks the report as complete.
   Cause cause = Cause::kTimeout;
   int32_t in_combine = 0;
   int32_t step = 0;
-  int32_t found = 0;  ///< kOverflow: the rows that came. kUnevenReplicas: this rank's tokens.
-  int32_t limit = 0;  ///< The room for them; the other replica's tokens; or after a wait, its deadline in ms.
+  int32_t found = 0;  ///< For kOverflow, the rows that came. For kUnevenTpRanks, this rank's tokens.
+  /// For those two, the room and the other TP rank's tokens. After a wait, its timeout in ms.
+  int32_t limit = 0;
   std::array<int32_t, kMaxRanks / 32> missing{};  ///< A bit for each rank that it was still waiting for.
 };
 
@@ -87,22 +89,22 @@ struct Fault {
   int64_t value;
 };
 
-/// A rank's own progress. It is on the device, so that a replayed graph moves on.
+/// A rank's own progress. It is on the device, so that it advances when a CUDA graph is replayed.
 struct State {
-  uint64_t round;             ///< This step's first.
-  int64_t step;               ///< From 1.
-  int64_t first_step;         ///< Of this epoch. Ranks begin it at different times,
-  int64_t first_patience_ns;  ///< so its waits have this deadline.
+  uint64_t round;             ///< The first round of this step.
+  int64_t step;               ///< Steps are counted from 1.
+  int64_t first_step;         ///< The first step of this epoch.
+  int64_t first_patience_ns;  ///< Ranks begin an epoch at different times, so that step has its own timeout.
   int32_t aborted;
-  int32_t uncombined;  ///< 1 from a dispatch to its combine.
+  int32_t uncombined;  ///< This is 1 from a dispatch until its combine.
   int32_t live_links;
   uint32_t posts;
   uint32_t faults;
   uint32_t finished_blocks;
   Batch batch;
-  int32_t tokens;        ///< That this rank sends.
-  int32_t rows;          ///< That it receives, padding included.
-  int32_t most_records;  ///< In any parcel of the current chunk.
+  int32_t tokens;        ///< How many tokens this rank sends.
+  int32_t rows;          ///< How many rows it receives, padding included.
+  int32_t most_records;  ///< The most records in any dispatch buffer of the current chunk.
 };
 
 /// What the device tells the host.
@@ -115,16 +117,17 @@ struct Status {
   int32_t largest_vote;
 };
 
-/// An order to the proxy: a write for each link, or with Phase::kNone, to pass on `Status::report`.
+/// A command to the proxy: make one write for each link, or with Phase::kNone, send `Status::report` to the
+/// other nodes.
 struct Post {
   Phase phase;
   int32_t slot;
 };
 
 struct LinkWrite {
-  int64_t from_offset;  ///< In the wire buffer.
-  int64_t to_offset;    ///< In the peer's inbox for this link.
-  int64_t bytes;        ///< -1 if the peer is masked.
+  int64_t from_offset;  ///< The offset in this rank's wire buffer.
+  int64_t to_offset;    ///< The offset in the peer's inbox for this link.
+  int64_t bytes;        ///< This is -1 if the peer is masked.
 };
 
 /// When one stage ran.

@@ -3,10 +3,11 @@
 #include "comm/protocol/plan.h"
 #include "comm/protocol/team.h"
 
-// Telling other ranks that something is ready, waiting to be told, and giving up.
+// How a rank signals that data is ready, waits for such signals, and aborts.
 namespace shunter::comm {
 
-inline constexpr int kWaitScratch = 1 + kMaxRanks / 32;  ///< Words that `await` uses. Success leaves them 0.
+/// The scratch words that `await` uses. It leaves them 0 if it succeeds.
+inline constexpr int kWaitScratch = 1 + kMaxRanks / 32;
 
 SHUNTER_HOST_DEVICE inline int32_t epoch_of(uint64_t round) {
   return static_cast<int32_t>(round >> kEpochShift);
@@ -16,7 +17,7 @@ SHUNTER_HOST_DEVICE inline uint64_t& signal_from(const Plan& plan, Signal signal
   return plan.own(&HeapLayout::signals)[plan.signal_word(signal, mate)];
 }
 
-/// Call it after `Team::sync`.
+/// Writes `round` to this rank's signal word on every local rank. Call it after `ThreadGroup::sync`.
 SHUNTER_HOST_DEVICE inline void signal_mates(const Team& team, const Plan& plan, Signal signal,
                                              uint64_t round) {
   for (const int mate : team.share(plan.node_size)) {
@@ -26,7 +27,8 @@ SHUNTER_HOST_DEVICE inline void signal_mates(const Team& team, const Plan& plan,
   }
 }
 
-/// Has the proxy make the write that `write_for` gives for each link.
+/// Queues a command for the proxy, with the write that `write_for` gives for each link, and rings the
+/// doorbell.
 template <typename WriteFor>
 SHUNTER_HOST_DEVICE void post(const Team& team, const Plan& plan, Post order, WriteFor write_for) {
   State& state = plan.state();
@@ -39,13 +41,14 @@ SHUNTER_HOST_DEVICE void post(const Team& team, const Plan& plan, Post order, Wr
   }
   if (team.leads()) plan.board_layout.posts.in(plan.board)[place] = order;
   team.sync();
-  // The last thread, so that its fence runs beside those of the first ones, which signal the mates.
+  // The last thread rings, so that its fence overlaps those of the first threads, which signal the local
+  // ranks.
   if (team.id != team.size - 1) return;
   state.posts = number + 1;
   store_release(*plan.doorbell, number + 1);
 }
 
-/// Stops this rank's later stages, and raises the alarm on all ranks. Only the leader's `report` counts.
+/// Stops this rank's later stages, and sends an abort signal to all ranks. Only the leader's `report` counts.
 SHUNTER_HOST_DEVICE inline void give_up(const Team& team, const Plan& plan, Report report) {
   State& state = plan.state();
   if (team.leads()) {
@@ -64,7 +67,7 @@ SHUNTER_HOST_DEVICE inline void give_up(const Team& team, const Plan& plan, Repo
   post(team, plan, {Phase::kNone, 0}, [](int) { return LinkWrite{0, 0, -1}; });
 }
 
-/// What a rank waits for: a signal from some mates, a write over every link, or both.
+/// What a rank waits for: a signal from some local ranks, a write over every link, or both.
 struct Wait {
   int chunk = 0;
   bool in_combine = false;
@@ -74,7 +77,8 @@ struct Wait {
   Phase phase = Phase::kNone;
 };
 
-/// Source `node_size` is the proxy, which speaks for the other nodes.
+/// Whether a local rank has signalled an abort. Source `node_size` is the proxy, which speaks for other
+/// nodes.
 SHUNTER_HOST_DEVICE inline bool raised_alarm(const Plan& plan, int source, int32_t epoch) {
   if (source == plan.node_size)
     return plan.links > 0 && epoch_of(load_acquire(plan.arrivals[plan.alarm_word()])) == epoch;
@@ -82,12 +86,13 @@ SHUNTER_HOST_DEVICE inline bool raised_alarm(const Plan& plan, int source, int32
   return epoch_of(load_acquire(signal_from(plan, Signal::kAlarm, source))) >= epoch && !masked;
 }
 
-/// Whether this thread's share of the node, which includes this rank, raised the alarm before the team's last
-/// read of their memory. A rank raises it before it reuses a buffer that a mate may not have read yet.
+/// Whether one of the local ranks that this thread checks, which may be this rank, signalled an abort before
+/// the thread group's last read of their memory. A rank signals one before it reuses a buffer that another
+/// may not have read yet.
 SHUNTER_HOST_DEVICE inline bool alarmed_while_reading(const Team& team, const Plan& plan) {
   bool alarmed = false;
   for (const int mate : team.share(plan.node_size)) {
-    // The three loads do not depend on each other, so they travel together.
+    // The three loads do not depend on each other, so their latencies overlap.
     const int32_t epoch = epoch_of(plan.state().round);
     const bool masked = plan.is_masked(plan.first_mate() + mate);
     alarmed |= epoch_of(load_after_reads(signal_from(plan, Signal::kAlarm, mate))) >= epoch && !masked;
@@ -115,7 +120,7 @@ SHUNTER_HOST_DEVICE inline Awaited await_word(const Plan& plan, const uint64_t& 
   }
 }
 
-/// Returns whether it all came. If not, or if any rank has raised the alarm, this one has given up.
+/// Returns whether everything arrived. If it did not, or any rank signalled an abort, this rank has aborted.
 SHUNTER_HOST_DEVICE inline bool await(const Team& team, const Plan& plan, const Wait& wait) {
   const State& state = plan.state();
   const uint64_t round = state.round + wait.chunk;
@@ -139,7 +144,7 @@ SHUNTER_HOST_DEVICE inline bool await(const Team& team, const Plan& plan, const 
     raise_to(team.scratch[0], static_cast<int32_t>(outcome));
   }
   // A rank that was too late finds all that it waits for, and must still learn that the others have moved on.
-  // Threads that had nothing to wait for look, from the last one down, so that it costs no time.
+  // The last threads check, because they had nothing to wait for, so that it costs no time.
   for (int source = team.size - 1 - team.id; source <= plan.node_size; source += team.size) {
     if (raised_alarm(plan, source, epoch_of(round)))
       raise_to(team.scratch[0], static_cast<int32_t>(Awaited::kAlarm));

@@ -7,14 +7,14 @@
 #include "comm/protocol/dispatch_receive.h"
 #include "comm/protocol/dispatch_send.h"
 
-// A half of the exchange is a few stages, and on a GPU a stage is one kernel. Stages decide where every byte
-// goes and when. A back end only moves rows.
+// Each of the exchange's calls is a few stages, and on a GPU a stage is one kernel. Stages decide where every
+// byte goes and when. A back end only moves rows.
 namespace shunter::comm {
 
 using Stage = std::variant<IndexTokens, PackTokens, AwaitParcels, PlaceRows, ReturnResults, AwaitResults,
                            SumForLinks, SumTokens, OfferShare, GatherShares>;
 
-/// One team runs all of it.
+/// A stage that moves no rows. One thread group runs all of it.
 template <typename S>
 concept ControlStage = requires(const S& stage, const Plan& plan) {
   stage.run(Team{}, plan);
@@ -27,7 +27,7 @@ template <typename S>
 concept SumStage = requires(const S& stage, const Plan& plan) {
   stage.sum_of(plan, 0);
 };
-/// One team runs `finish` once all rows have been written.
+/// A stage whose `finish` is run by one thread group, once all rows have been written.
 template <typename S>
 concept Finishes = requires(const S& stage, const Plan& plan) {
   stage.finish(Team{}, plan);
@@ -43,7 +43,7 @@ concept MayDiscard = requires(const S& stage) {
 template <typename S>
 concept OutlivesFailure = S::kOutlivesFailure;
 
-/// Whether the stage has work to do. If not, it has left its outputs as a failed exchange must.
+/// Returns whether the stage has work to do. If not, it has left its outputs as a failed exchange must.
 template <typename S>
 SHUNTER_HOST_DEVICE bool begin_stage(const Team& team, const Plan& plan, const S& stage) {
   // The host cannot know whether an empty combine is due when a graph that holds one is replayed.
@@ -55,15 +55,16 @@ SHUNTER_HOST_DEVICE bool begin_stage(const Team& team, const Plan& plan, const S
   return false;
 }
 
-/// It reads rows that other ranks own or write, and `invalidate` leaves its output as a failed exchange must.
+/// A stage that reads rows which other ranks own or write. Its `invalidate` leaves its output as a failed
+/// exchange must.
 template <typename S>
 concept ReadsPeers = requires(const S& stage, const Plan& plan) {
   stage.invalidate(Team{}, plan);
 };
 
 /// A rank can be frozen between a wait and its reads for so long that the others go on without it, and reuse
-/// their buffers. So every team looks for that after its last read. If it finds it, or the exchange had
-/// failed before, it returns false: the stage's whole output is invalid, and the rank has given up.
+/// their buffers. So every thread group checks for that after its last read. If it happened, or the exchange
+/// had failed before, this returns false: the stage's whole output is invalid, and the rank has aborted.
 template <typename S>
 SHUNTER_HOST_DEVICE bool confirm_reads(const Team& team, const Plan& plan, const S& stage) {
   if constexpr (ReadsPeers<S>) {
@@ -81,13 +82,13 @@ SHUNTER_HOST_DEVICE bool confirm_reads(const Team& team, const Plan& plan, const
   return true;
 }
 
-/// Which stage this is, and which of its step.
+/// Identifies a stage in the timeline, by its index in `Stage` and its position in the step.
 struct StageMark {
   int kind;
   int serial;
 };
 
-/// Null unless a timeline is kept.
+/// Returns where the stage's times go, or null if no timeline is kept.
 SHUNTER_HOST_DEVICE inline Stamp* stamp_for(const Plan& plan, StageMark mark) {
   if (plan.timeline_steps == 0) return nullptr;
   return plan.stamps + plan.state().step % plan.timeline_steps * plan.stages_in_step + mark.serial;

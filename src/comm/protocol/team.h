@@ -8,10 +8,10 @@
 
 #include "base/integers.h"
 
-// All that differs between running the protocol on a thread block and on one CPU thread.
+// Everything that differs between running a protocol on a thread block and on one CPU thread.
 namespace shunter::comm {
 
-/// first, first + step... below end, for a range-for.
+/// The values at, at + step... below limit, for a range-based for loop.
 struct Strided {
   int at;
   int limit;
@@ -24,13 +24,13 @@ struct Strided {
   SHUNTER_HOST_DEVICE void operator++() { at += step; }
 };
 
-/// Threads that do one job together: a block or a warp, or a single thread on the CPU.
+/// Threads that do one job together, as in CUDA's cooperative groups: a block, a warp, or one CPU thread.
 struct Team {
   int id = 0;
   int size = 1;
-  int32_t* scratch = nullptr;  ///< Shared memory, for a block.
+  int32_t* scratch = nullptr;  ///< For a block, this is shared memory.
 
-  /// This thread's part of [0, count).
+  /// Returns this thread's part of [0, count).
   [[nodiscard]] SHUNTER_HOST_DEVICE Strided share(int count) const { return {id, count, size}; }
   [[nodiscard]] SHUNTER_HOST_DEVICE bool leads() const { return id == 0; }
 
@@ -40,7 +40,7 @@ struct Team {
 #endif
   }
 
-  /// Synchronises too.
+  /// Returns whether `mine` is true in any thread. It is also a barrier.
   [[nodiscard]] SHUNTER_HOST_DEVICE bool any(bool mine) const {
 #ifdef __CUDA_ARCH__
     return __syncthreads_or(mine) != 0;
@@ -49,7 +49,7 @@ struct Team {
 #endif
   }
 
-  /// Lets the next kernel take its place on the SMs. One that still waits for other ranks must not.
+  /// Lets the next kernel start on the SMs (PDL). A kernel that still waits for other ranks must not call it.
   SHUNTER_HOST_DEVICE void admit_next_stage() const {
 #ifdef __CUDA_ARCH__
     cudaTriggerProgrammaticLaunchCompletion();
@@ -69,7 +69,7 @@ SHUNTER_HOST_DEVICE inline void fill_with_nan(const Team& team, void* rows, int6
     static_cast<uint32_t*>(rows)[first_byte / 4 + word] = UINT32_MAX;
 }
 
-/// Sets a flag that all blocks of a grid share. True in the one thread that found it clear.
+/// Sets a flag that all blocks of a grid share. Returns true in the one thread that found it clear.
 SHUNTER_HOST_DEVICE inline bool sets_first(int32_t& flag) {
 #ifdef __CUDA_ARCH__
   return atomicExch(&flag, 1) == 0;
@@ -78,7 +78,7 @@ SHUNTER_HOST_DEVICE inline bool sets_first(int32_t& flag) {
 #endif
 }
 
-// Updates of scratch words that teammates make at the same time.
+// The next two update scratch words that several threads may write at once.
 
 SHUNTER_HOST_DEVICE inline void set_bit(int32_t* words, int bit) {
   const auto mask = static_cast<int32_t>(1U << (bit % 32));
@@ -105,7 +105,7 @@ SHUNTER_HOST_DEVICE inline int count_bits(uint32_t word) {
 #endif
 }
 
-// Words that another GPU, another process or the host reads and writes.
+// The next three access words that another GPU, another process or the host also uses.
 
 SHUNTER_HOST_DEVICE inline uint64_t load_acquire(const uint64_t& word) {
 #ifdef __CUDA_ARCH__
@@ -117,8 +117,8 @@ SHUNTER_HOST_DEVICE inline uint64_t load_acquire(const uint64_t& word) {
 #endif
 }
 
-/// After `Team::sync`, it gives a value no older than anything that the team has read and used. A GPU needs
-/// no fence for that: those loads have returned, and this one passes by the SM's cache.
+/// After `ThreadGroup::sync`, this gives a value no older than anything that the group has read and used. A
+/// GPU needs no fence for that: those loads have returned, and this one bypasses the SM's cache.
 SHUNTER_HOST_DEVICE inline uint64_t load_after_reads(uint64_t& word) {
 #ifdef __CUDA_ARCH__
   uint64_t value;
@@ -129,7 +129,7 @@ SHUNTER_HOST_DEVICE inline uint64_t load_after_reads(uint64_t& word) {
 #endif
 }
 
-/// After `Team::sync`, it publishes the whole team's writes.
+/// After `ThreadGroup::sync`, this publishes the whole group's writes.
 template <typename Word>
 SHUNTER_HOST_DEVICE void store_release(Word& word, Word value) {
 #ifdef __CUDA_ARCH__
@@ -140,7 +140,7 @@ SHUNTER_HOST_DEVICE void store_release(Word& word, Word value) {
 #endif
 }
 
-/// It does not wait for the old value.
+/// Adds atomically, without waiting for the old value.
 SHUNTER_HOST_DEVICE inline void add_to(int64_t& total, int64_t amount) {
 #ifdef __CUDA_ARCH__
   atomicAdd(reinterpret_cast<unsigned long long*>(&total), amount);
@@ -159,8 +159,8 @@ SHUNTER_HOST_DEVICE inline int64_t now_ns() {
 #endif
 }
 
-/// Times a wait. A long gap between two looks counts as a short one, so that a process that was suspended
-/// does not blame the ranks that were suspended with it.
+/// Times a wait. A long gap between two readings counts as a short one, so that a process that was suspended
+/// does not time out on the ranks that were suspended with it.
 class Stopwatch {
  public:
   SHUNTER_HOST_DEVICE int64_t elapsed_ns() {
@@ -170,7 +170,7 @@ class Stopwatch {
     last_ns_ = now;
     return elapsed_ns_;
   }
-  /// With every gap in full, for a thread that did not look while its teammates waited.
+  /// This counts every gap in full, for a thread that took no readings while the others of its group waited.
   [[nodiscard]] SHUNTER_HOST_DEVICE int64_t since_start_ns() const { return now_ns() - start_ns_; }
 
  private:
@@ -179,7 +179,7 @@ class Stopwatch {
   int64_t elapsed_ns_ = 0;
 };
 
-/// Between two polls. A CPU rank gives way, because the one that it waits for may need its core.
+/// Backs off between two polls. A CPU rank yields, because the rank that it waits for may need its core.
 SHUNTER_HOST_DEVICE inline void pause_after([[maybe_unused]] int64_t waited_ns) {
 #ifndef __CUDA_ARCH__
   if (waited_ns < 2'000'000) return std::this_thread::yield();

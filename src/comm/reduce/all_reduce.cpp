@@ -32,7 +32,7 @@ void check_options(const AllReduceOptions& options, const GroupState& group) {
   require_timeouts(options.timeout, options.startup_timeout);
 }
 
-/// As many as every rank can run at once.
+/// Checks the options, and returns the number of lanes that every rank can run at once.
 int agree_on_lanes(const GroupState& group, const AllReduceOptions& options) {
   const std::vector<Bytes> all = group.gather([&] {
     check_options(options, group);
@@ -47,7 +47,7 @@ int agree_on_lanes(const GroupState& group, const AllReduceOptions& options) {
   return from_bytes<int>(std::ranges::min(all, {}, from_bytes<int>));
 }
 
-/// Everything but the pointers.
+/// Fills in every field of the plan except the pointers.
 ReducePlan plan_for(const GroupState& group, const AllReduceOptions& options) {
   ReducePlan plan{
       .lanes = agree_on_lanes(group, options), .hidden = options.hidden, .float32 = options.float32};
@@ -99,7 +99,7 @@ class AllReduce::Impl {
     }
   }
 
-  /// False if there is nothing to do.
+  /// Throws for a bad argument, and returns false if there is nothing to do.
   bool accepts(const Partial& partial) const {
     require_within("the number of tokens", partial.tokens, 0, options.max_tokens);
     if (partial.tokens == 0) return false;

@@ -50,8 +50,8 @@ std::unique_ptr<Multicast> MulticastSetup::finish(int max_tokens) {
       require(found == expected, "its sums are wrong");
     });
   });
-  // The check leaves no trace, so a failure in it is not held against a rank, and the first call is still to
-  // come.
+  // The check's state is cleared, so that its failure is not held against a rank, and the caller's first call
+  // still gets the start-up timeout.
   group_.together([&] {
     const Bytes zeros(plan_.inboxes.offset);
     group_.backend->write(plan_.heap(), zeros.data(), std::ssize(zeros));
@@ -85,7 +85,8 @@ void MulticastSetup::bind() {
     if (post) {
       std::vector<DescriptorPost::Address> addresses;
       for (const Bytes& offer : offers) addresses.push_back(from_bytes<Offer>(offer).post);
-      if (plan_.member > 0) created.descriptor = Descriptor(eventfd(0, EFD_CLOEXEC));  // Something to trade.
+      // Every member must send some descriptor.
+      if (plan_.member > 0) created.descriptor = Descriptor(eventfd(0, EFD_CLOEXEC));
       std::vector<Descriptor> theirs =
           post->trade(created.descriptor, plan_.member, addresses, Deadline(group_.options.startup_timeout));
       if (plan_.member > 0) created.descriptor = std::move(theirs[0]);
@@ -95,7 +96,7 @@ void MulticastSetup::bind() {
   group_.together([&] { plan_.all_heaps = multicast_->bind(plan_.heap()); });
 }
 
-/// The values are small integers, so that no order of adding rounds.
+/// The values are small integers, so that the sums are exact in any order.
 Bytes MulticastSetup::sum_samples(ReduceForm form, int tokens) const {
   Backend& backend = *group_.backend;
   std::byte* buffer = plan_.buffer.in(plan_.heap());

@@ -5,22 +5,23 @@
 
 namespace shunter::comm {
 
-/// Gives an all-reduce's heaps a multicast address, if every rank of the group can have one that gives the
-/// right sums. Otherwise rank 0 says why in one line. All ranks make each call together.
+/// Gives an all-reduce's heaps an NVLink multicast (NVLS) address, if every rank of the group can have one
+/// that gives the right sums. Otherwise rank 0 logs why in one line. Every call is collective.
 class MulticastSetup {
  public:
   MulticastSetup(const GroupState& group, ReducePlan& plan, bool wanted);
 
-  /// In the way that multicast needs, while it is still to be had.
+  /// Allocates the heaps as multicast needs them, or in the plain way once multicast has been ruled out.
   NodeMemory allocate_heaps();
-  /// Once the plan has its pointers. Fills in `all_heaps` and returns what keeps it valid, or returns null.
+  /// Call this once the plan has its pointers. It fills in `all_heaps` and returns the object that keeps that
+  /// valid, or returns null.
   std::unique_ptr<Multicast> finish(int max_tokens);
 
  private:
   [[nodiscard]] Reach shareable_reach() const {
     return group_.reach == Reach::kProcess ? Reach::kHost : group_.reach;
   }
-  /// Gives multicast up if `work` throws, which it must do on all ranks or on none.
+  /// Turns multicast off if `work` throws, which it must do on all ranks or on none.
   void attempt(const std::function<void()>& work);
   void bind();
   [[nodiscard]] Bytes sum_samples(ReduceForm form, int tokens) const;

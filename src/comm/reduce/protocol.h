@@ -4,17 +4,18 @@
 #include "comm/protocol/team.h"
 #include "comm/reduce/plan.h"
 
-// The all-reduce's forms, for one lane. They decide which rows move and when. A back end supplies `Rows`:
+// The all-reduce's algorithms, for one lane. They decide which rows move and when. A back end supplies
+// `Rows`:
 //
-//   share(token, offset)                 writes this rank's term for the token to every member's heap
-//   reduce(offset)                       sums a row over all members' heaps, and writes the sum to each
-//   cross_alias()                        orders `reduce` with other accesses to the same rows
-//   deliver(token, first, count, stride) sums rows of this rank's heap into the call's output
+// - share(token, offset) writes this rank's term for the token to every member's heap.
+// - reduce(offset) sums a row over all members' heaps, and writes the sum to each.
+// - fence_alias() orders `reduce` with other accesses to the same rows.
+// - deliver(token, first, count, stride) sums rows of this rank's heap into the call's output.
 namespace shunter::comm {
 
 inline constexpr int64_t kGaveUp = -1;
 
-/// Why the members gave up: a bit for each that is to blame, and a cause.
+/// Why the members aborted: a bit for each faulty member, and a cause in the upper half.
 struct Alarm {
   static constexpr uint64_t kLate = uint64_t{1} << 32;
   static constexpr uint64_t kLateForFirst = uint64_t{2} << 32;
@@ -23,13 +24,14 @@ struct Alarm {
   static uint64_t cause(uint64_t alarm) { return alarm >> 32 << 32; }
 };
 
-/// What a lane tells its counterparts: its tokens, below its meeting's number. No value of the data means
-/// anything. Members are never more than one meeting apart, so eight bits will do, and every run wraps them.
+/// What a lane writes to its peers at a barrier: the barrier's number in the top byte, and its token count
+/// below. Members are never more than one barrier apart, so eight bits will do, and every run wraps them. No
+/// value of the data itself serves as a flag.
 struct Arrival {
   SHUNTER_HOST_DEVICE static uint64_t of(int64_t meeting, int tokens) {
     return static_cast<uint64_t>(meeting) << 56 | static_cast<uint64_t>(tokens);
   }
-  /// -1, 0 or 1.
+  /// Returns how many barriers `theirs` is ahead of `mine`: -1, 0 or 1.
   SHUNTER_HOST_DEVICE static int lead(uint64_t theirs, uint64_t mine) {
     return static_cast<int8_t>((theirs >> 56) - (mine >> 56));
   }
@@ -61,7 +63,7 @@ class Lane {
  private:
   static constexpr int64_t kAlarmPeriodNs = 500'000;
 
-  /// A member that has given up writes to no inbox again, so even one that is late gets the right sums.
+  /// A member that has aborted writes to no inbox again, so even one that is late gets the right sums.
   template <typename Rows>
   SHUNTER_HOST_DEVICE bool try_one_shot(Rows& rows) {
     if (met_ == kGaveUp) return false;
@@ -74,11 +76,12 @@ class Lane {
     return true;
   }
 
-  /// A member that has given up goes on to overwrite its buffer, though its arrival still stands. So a lane
-  /// looks for the alarm before it touches the others' buffers, and again before it vouches for its sums.
+  /// A member that has aborted goes on to overwrite its buffer, though its barrier flag still stands. So a
+  /// lane checks for an abort before it touches the others' buffers, and again before it publishes its sums.
   template <typename Rows>
   SHUNTER_HOST_DEVICE bool try_two_shot(Rows& rows) {
-    const bool alarmed = sees_alarm();  // Before `met_` is needed, so that the two loads travel together.
+    // This load comes before the count is needed, so that the two overlap.
+    const bool alarmed = sees_alarm();
     if (met_ == kGaveUp || !meet(alarmed)) return false;
     const int first = lane_ * plan_.members;
     const int stride = plan_.lanes * plan_.members;
@@ -100,7 +103,7 @@ class Lane {
 
   /// Makes every output of this lane's tokens NaN. The lanes take turns at runs of `length` tokens.
   SHUNTER_HOST_DEVICE void invalidate(int length) const {
-    team_.sync();  // The output may be the buffer, which must not change before the alarm is out.
+    team_.sync();  // The output may be the buffer, which must not change before the abort is published.
     for (const int first : Strided{lane_ * length, tokens_, plan_.lanes * length}) {
       const auto fill = [&](void* rows, int64_t row_bytes) {
         if (rows != nullptr)
@@ -114,7 +117,7 @@ class Lane {
     }
   }
 
-  /// Only the threads that tell a member of the arrival look.
+  /// Only the threads that write barrier flags check.
   [[nodiscard]] SHUNTER_HOST_DEVICE bool sees_alarm() const {
     return team_.id < plan_.members && load_after_reads(*plan_.alarm.in(plan_.heap())) != 0;
   }
@@ -123,8 +126,8 @@ class Lane {
     return plan_.flags.in(plan_.heaps[member]) + lane_ * kMaxReduceSize;
   }
 
-  /// Publishes the team's writes to its counterparts, and waits for theirs. False if it gave up, as it does
-  /// at once if any thread is `alarmed`.
+  /// Publishes the thread group's writes to its peers, and waits for theirs. Returns false if the lane
+  /// aborted, as it does at once if `abort_seen` is true in any thread.
   SHUNTER_HOST_DEVICE bool meet(bool alarmed) {
     const uint64_t mine = Arrival::of(++met_, tokens_);
     team_.sync();
@@ -145,7 +148,8 @@ class Lane {
     return *static_cast<volatile int64_t*>(plan_.meetings.in(plan_.heap())) == 0;
   }
 
-  /// A member that is ahead has compared the tokens itself.
+  /// Returns whether `member` reached the barrier with the same token count. One that is ahead has compared
+  /// the counts itself.
   [[nodiscard]] SHUNTER_HOST_DEVICE bool await(int member, uint64_t mine, Stopwatch& stopwatch) const {
     for (int64_t next_look = kAlarmPeriodNs;;) {
       const uint64_t theirs = load_acquire(flags_in(plan_.member)[member]);
@@ -160,7 +164,7 @@ class Lane {
     }
   }
 
-  /// The first to give up tells all members why, so that one that was late does not blame the others. The
+  /// The first member to abort tells all the others why, so that one that was late does not name them. The
   /// rest repeat it, since the first may be frozen before it has told all.
   SHUNTER_HOST_DEVICE void give_up(uint64_t mine) const {
     uint64_t alarm = load_acquire(*plan_.alarm.in(plan_.heap()));

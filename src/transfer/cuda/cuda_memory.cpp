@@ -46,7 +46,7 @@ class FlagPool {
 
  private:
   static constexpr int kFlagsInSlab = 512;
-  static constexpr int kSpacing = 128;  // Bytes: a cache line each, on the GPU and on any host.
+  static constexpr int kSpacing = 128;  // Bytes between flags: a cache line on the GPU and on any host.
 
   std::mutex mutex_;
   std::vector<Memory> slabs_;
@@ -72,7 +72,7 @@ class CudaMemory final : public GpuMemory {
   [[nodiscard]] std::string pci_address() const override {
     std::array<char, 32> address{};
     check(cudaDeviceGetPCIBusId(address.data(), address.size(), index_), "reading the PCI address");
-    for (char& letter : address) letter = static_cast<char>(std::tolower(letter));  // As in sysfs.
+    for (char& letter : address) letter = static_cast<char>(std::tolower(letter));  // sysfs uses lower case.
     return address.data();
   }
 
@@ -84,7 +84,7 @@ class CudaMemory final : public GpuMemory {
     require<InvalidInput>(first.device == index_, "the memory is on GPU ", first.device,
                           ", but this engine is for GPU ", index_);
 
-    // Of memory from cuMemMap this is the reserved range, whose end need not be mapped.
+    // For memory from cuMemMap this gives the reserved range, whose end need not be mapped.
     static const auto read = SHUNTER_DRIVER(cuPointerGetAttribute);
     const auto address = reinterpret_cast<CUdeviceptr>(data);
     CUdeviceptr start = 0;

@@ -14,7 +14,8 @@
 namespace shunter::transfer {
 namespace {
 
-// EFA does not guard its queue against overrun, and immediates need no receive that would limit them.
+// EFA does not guard its completion queue against overrun, and immediates consume no posted receive that
+// would limit their number.
 constexpr size_t kEfaImmediatesBetweenPolls = 16384;
 
 struct FabricRegistration final : Registration {
@@ -33,7 +34,7 @@ int switch_off(fid_ep* endpoint, int option) {
   return fi_setopt(&endpoint->fid, FI_OPT_ENDPOINT, option, &permitted, sizeof permitted);
 }
 
-/// `otherwise` if the provider does not know the option.
+/// Returns `otherwise` if the provider does not know the option.
 template <typename Value>
 Value read_option(fid_ep* endpoint, int option, Value otherwise) {
   Value value{};
@@ -80,8 +81,9 @@ fid_ep* Domain::open_endpoint(const std::string& name) {
 }
 
 void Domain::configure_efa(fid_ep* endpoint) {
-  // Its shm path and its cudaMemcpy fallback could both wait for a kernel that waits for this NIC. A version
-  // without the first option has only FI_EFA_ENABLE_SHM_TRANSFER. Refusing the second means no GPUDirect.
+  // EFA's shm path and its cudaMemcpy fallback could both wait for a kernel that waits for this NIC. A
+  // libfabric without the first option has only FI_EFA_ENABLE_SHM_TRANSFER. One that refuses the second has
+  // no GPUDirect RDMA.
   switch_off(endpoint, newer_abi::kSharedMemoryPermitted);
   if (reaches_gpu_) reaches_gpu_ = switch_off(endpoint, newer_abi::kCudaApiPermitted) == 0;
 }
@@ -114,7 +116,8 @@ std::unique_ptr<Registration> Domain::register_memory(const MemoryRange& range) 
   attributes.mr_iov = &pages;
   attributes.iov_count = 1;
   attributes.access = FI_WRITE | FI_SEND | FI_RECV | (range.remote ? FI_REMOTE_WRITE : 0);
-  // Where the key is ours to choose, a random one is unknown to whoever wrote to an earlier process here.
+  // Where the application chooses the key, a random one cannot be known to a peer that wrote to an earlier
+  // process at this address.
   if ((mode & FI_MR_PROV_KEY) == 0) {
     attributes.requested_key =
         random_word() >> (65 - 8 * std::clamp<size_t>(info_->domain_attr->mr_key_size, 1, 8));
@@ -133,7 +136,7 @@ std::unique_ptr<Registration> Domain::register_memory(const MemoryRange& range) 
     result = fi_mr_regattr(domain_.get(), &attributes, newer_abi::kDmaBufFlag, &region);
     attributes.mr_iov = &pages;
   }
-  // For GPU memory this is the way through the peer-memory kernel module.
+  // GPU memory without a DMA-BUF is registered through the nvidia-peermem kernel module.
   if (result != 0) result = fi_mr_regattr(domain_.get(), &attributes, 0, &region);
   if (result != 0 && range.gpu) return nullptr;
   check_fabric(result, text("registering ", range.bytes, " bytes").c_str());

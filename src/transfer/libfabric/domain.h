@@ -10,7 +10,7 @@
 
 namespace shunter::transfer {
 
-/// One NIC's libfabric objects, and what its provider allows.
+/// One NIC's libfabric objects (fabric, domain, address vector, completion queue) and its provider's limits.
 class Domain {
  public:
   explicit Domain(const fi_info& offer);
@@ -25,10 +25,11 @@ class Domain {
   /// Whether libfabric makes a write out of several messages, because the EFA device has no RDMA write.
   [[nodiscard]] bool emulates_writes() const { return emulates_writes_; }
 
-  /// All share the address vector and the completion queue. The first receives. `name` is for shm.
+  /// All endpoints share the address vector and the completion queue. Receives are posted to the first one.
+  /// Only shm needs a `name`.
   fid_ep* open_endpoint(const std::string& name = {});
   void close_endpoint(fid_ep* endpoint);
-  /// Registrations can only be destroyed afterwards.
+  /// This must come before the last registrations are destroyed.
   void close_endpoints() { endpoints_.clear(); }
   std::unique_ptr<Registration> register_memory(const MemoryRange& range);
 

@@ -14,8 +14,8 @@
 namespace shunter::transfer {
 namespace {
 
-/// EFA_IO_COMP_STATUS_REMOTE_ERROR_BAD_DEST_QPN. A frozen process keeps its queue pair, and a host that
-/// cannot be reached gives another status.
+/// This is EFA_IO_COMP_STATUS_REMOTE_ERROR_BAD_DEST_QPN, which shows that the peer has ended: a frozen
+/// process keeps its queue pair, and an unreachable host gives another status.
 constexpr int kEfaNoSuchQueuePair = 9;
 
 }  // namespace
@@ -48,8 +48,9 @@ void FabricEndpoint::connect(Peer peer, ByteView address) {
   link(peer).name.assign(address.begin(), address.end());
 }
 
-// Only tcp must be cut to stop a write; RDMA NICs check the key of every packet, and themselves report a peer
-// that is gone. A verbs connection that has failed is closed so that a new one can be made.
+// Only a tcp connection must be closed to stop a write. RDMA NICs check the key of every packet, and
+// themselves report a peer that is gone. A verbs connection that has failed is closed so that a new one can
+// be made.
 void FabricEndpoint::disconnect(Peer peer) {
   const bool tcp = provider().starts_with("tcp");
   // Removing an address is the only way to close a connection, even one that the peer made. But the port of a
@@ -76,8 +77,9 @@ void FabricEndpoint::stop() {
   domain_->close_endpoints();
 }
 
-/// A receive can still come between `catch_up` and the close, so the peers get time to read the engine's
-/// goodbye and fall silent. Pauses are counted, not timed: a machine that was suspended has given them none.
+/// A receive can still come between `make_progress` and the close, so the peers get time to read the engine's
+/// goodbye and fall silent. Pauses are counted, not timed, because a suspended machine gives the peers no
+/// time.
 void FabricEndpoint::wait_for_silence() {
   constexpr int kSilentPauses = 20;
   std::array<NicEvent, 64> unwanted;
@@ -92,13 +94,14 @@ void FabricEndpoint::wait_for_silence() {
   }
 }
 
-/// verbs;ofi_rxm 1.17 crashes if it closes a connection with a receive that it has not looked at. Reading no
-/// completions makes progress and consumes nothing.
+/// verbs;ofi_rxm 1.17 crashes if it closes a connection with a receive that it has not looked at. Reading
+/// zero completions drives progress and consumes nothing.
 void FabricEndpoint::catch_up() {
   for (int i = 0; i < 16; ++i) fi_cq_read(domain_->completions(), entries_.data(), 0);
 }
 
-/// A round of progress may end at the first request that fails, so it takes as many as the queue can hold.
+/// A round of progress may end at the first request that fails, so this runs as many rounds as the receive
+/// queue has entries.
 void FabricEndpoint::drain() {
   for (size_t i = 0; i < domain_->info().rx_attr->size; ++i)
     fi_cq_read(domain_->completions(), entries_.data(), 0);
@@ -132,7 +135,8 @@ bool FabricEndpoint::taken(Post& post, int64_t result, const char* action) {
   return false;
 }
 
-// No FI_INJECT, which EFA lacks for writes, and no FI_MORE, which holds a post back until another follows.
+// This uses neither FI_INJECT, which EFA lacks for writes, nor FI_MORE, which holds a post back until another
+// follows.
 bool FabricEndpoint::write(const WriteRequest& request, void* context) {
   if (!has_room()) return false;
   const Link& to = link(request.peer);
@@ -189,7 +193,7 @@ int FabricEndpoint::read_error(NicEvent& event) {
   // A peer's write that failed here is that peer's to report.
   if (entry.op_context == nullptr || (entry.flags & FI_REMOTE_WRITE) != 0) return 0;
   error_ = text("the fabric reported: ", libfabric().strerror(std::abs(entry.err)));
-  if (domain_->is_efa()) {  // Its detail tells a bad key from an unreachable host.
+  if (domain_->is_efa()) {  // EFA's detail tells a bad key from an unreachable host.
     std::array<char, 512> buffer{};
     const char* detail = fi_cq_strerror(domain_->completions(), entry.prov_errno, entry.err_data,
                                         buffer.data(), buffer.size());

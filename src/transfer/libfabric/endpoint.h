@@ -5,7 +5,7 @@
 
 namespace shunter::transfer {
 
-/// A reliable datagram endpoint of any libfabric provider.
+/// A reliable datagram (RDM) endpoint of any libfabric provider.
 class FabricEndpoint : public Endpoint {
  public:
   explicit FabricEndpoint(const fi_info& offer, const std::string& name = {});
@@ -31,16 +31,16 @@ class FabricEndpoint : public Endpoint {
  protected:
   struct Link {
     fi_addr_t address = FI_ADDR_NOTAVAIL;
-    fid_ep* endpoint = nullptr;  ///< That posts to it.
+    fid_ep* endpoint = nullptr;  ///< The local endpoint that posts to this peer.
     int posts = 0;
-    bool broken = false;  ///< A post has failed.
+    bool broken = false;  ///< A post to this peer has failed.
     bool ended = false;   ///< The peer's EFA device has said that its endpoint no longer exists.
-    Bytes name;           ///< What `address` was made from.
+    Bytes name;           ///< The raw address that was inserted into the address vector.
   };
   struct Post {
-    fi_context2 scratch{};     ///< The provider's, under FI_CONTEXT2. It must come first.
-    void* context = nullptr;   ///< Null once it has ended.
-    std::optional<Peer> peer;  ///< Unset in a receive.
+    fi_context2 scratch{};     ///< The provider owns this under FI_CONTEXT2, so it must be the first field.
+    void* context = nullptr;   ///< The engine's context, or null once the post has completed.
+    std::optional<Peer> peer;  ///< A receive has no peer.
     Post* next = nullptr;
   };
 
@@ -48,7 +48,7 @@ class FabricEndpoint : public Endpoint {
   void insert(Peer peer, ByteView address);
   NicEvent end(Post& post);
 
-  Recycler<Post> posts_;  // Outlives the endpoints.
+  Recycler<Post> posts_;  // This is declared before `domain_`, so that it outlives the endpoints.
   std::shared_ptr<Domain> domain_;
 
  private:
@@ -65,7 +65,7 @@ class FabricEndpoint : public Endpoint {
   size_t max_posts_;
   fid_ep* endpoint_;
   Bytes address_;
-  std::vector<Link> links_;  ///< By peer.
+  std::vector<Link> links_;  ///< Indexed by peer.
   size_t posts_in_flight_ = 0;
   std::array<fi_cq_data_entry, 64> entries_{};
   std::string error_;

@@ -1,4 +1,4 @@
-// What Shunter asks of libfabric, and which of its offers are NICs.
+// The hints that Shunter gives to fi_getinfo, and the NICs that it finds in the answers.
 
 #include <rdma/fi_errno.h>
 
@@ -16,8 +16,8 @@ Owned<fi_info> hints_for(const std::string& provider, bool gpu) {
   require(hints != nullptr, "libfabric is out of memory");
   hints->ep_attr->type = FI_EP_RDM;
   hints->caps = FI_MSG | FI_RMA | FI_SEND | FI_RECV | FI_WRITE | FI_REMOTE_WRITE | (gpu ? FI_HMEM : 0);
-  // Not FI_RX_CQ_DATA: with it, efa-direct's immediates would use up the receives that are meant for
-  // messages.
+  // FI_RX_CQ_DATA is left out, because efa-direct's immediates would then use up the receives that are meant
+  // for messages.
   hints->mode = FI_CONTEXT | FI_CONTEXT2;
   hints->domain_attr->mr_mode = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY |
                                 FI_MR_ENDPOINT | (gpu ? FI_MR_HMEM : 0);
@@ -27,7 +27,7 @@ Owned<fi_info> hints_for(const std::string& provider, bool gpu) {
   if (provider.starts_with("efa")) {
     hints->caps |= FI_LOCAL_COMM | FI_REMOTE_COMM;
     hints->fabric_attr->prov_name = strdup("efa");
-    hints->fabric_attr->name = strdup(provider.c_str());  // Unnamed, either fabric could come first.
+    hints->fabric_attr->name = strdup(provider.c_str());  // Without a name, either fabric could come first.
   } else {
     // Newer versions have a tcp that needs no ofi_rxm, but it cannot close one connection.
     hints->fabric_attr->prov_name = strdup(provider == "tcp" ? "tcp;ofi_rxm" : provider.c_str());

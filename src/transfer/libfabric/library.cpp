@@ -22,7 +22,8 @@ Libfabric load() {
   // libfabric reads its variables once, as it starts. For these two the user's own values win.
   setenv("IPATH_NO_BACKTRACE", "1", 0);        // Keeps PSM's signal handlers out of the process.
   setenv("FI_OFI_RXM_MSG_RX_SIZE", "128", 0);  // The default takes 50 MB more for each tcp endpoint.
-  // Only this stops a half-received tcp write, and a cached key would stay valid after it is closed.
+  // Only the first setting stops a half-received tcp write. Without the second, the memory registration cache
+  // would keep a closed key valid.
   const bool closed_connections = force_variable("FI_AV_REMOVE_CLEANUP", "1");
   const bool cached_no_keys = force_variable("FI_MR_CACHE_MAX_COUNT", "0");
   const bool loaded_by_another = dlopen(kFile, RTLD_NOW | RTLD_NOLOAD) != nullptr;

@@ -13,13 +13,14 @@ struct Libfabric {
   decltype(&fi_dupinfo) dupinfo;
   decltype(&fi_fabric) fabric;
   const char* (*strerror)(int);
-  /// What to ask for. It follows the loaded library, not the headers, since it switches features on.
+  /// The API version to ask for. It follows the loaded library, not the headers, since it switches features
+  /// on.
   uint32_t api_version;
-  /// False if another library may have started it with settings under which a closed key stays valid.
+  /// False if other code may have initialised libfabric with settings under which a closed key stays valid.
   bool honours_revocation;
 };
 
-/// Loads it on first use. Throws Error, with the reason, if that fails.
+/// Loads libfabric on first use. Throws Error, with the reason, if that fails.
 const Libfabric& libfabric();
 
 /// Throws Error if `result` is negative.

@@ -9,11 +9,11 @@
 // against those headers, as Debian and Ubuntu ship them, has every feature of a newer library at run time.
 namespace shunter::transfer::newer_abi {
 
-inline constexpr int kCudaApiPermitted = FI_OPT_XPU_TRIGGER + 1;       // bool, since 1.18.
-inline constexpr int kSharedMemoryPermitted = FI_OPT_XPU_TRIGGER + 2;  // bool.
-inline constexpr int kMaxMessageSize = FI_OPT_XPU_TRIGGER + 3;         // size_t.
-inline constexpr int kMaxRmaSize = FI_OPT_XPU_TRIGGER + 5;             // size_t.
-inline constexpr int kEfaEmulatedWrite = -(0xefa << 16) + 2;           // bool, since 1.18.
+inline constexpr int kCudaApiPermitted = FI_OPT_XPU_TRIGGER + 1;       // A bool, since 1.18.
+inline constexpr int kSharedMemoryPermitted = FI_OPT_XPU_TRIGGER + 2;  // A bool.
+inline constexpr int kMaxMessageSize = FI_OPT_XPU_TRIGGER + 3;         // A size_t.
+inline constexpr int kMaxRmaSize = FI_OPT_XPU_TRIGGER + 5;             // A size_t.
+inline constexpr int kEfaEmulatedWrite = -(0xefa << 16) + 2;           // A bool, since 1.18.
 
 inline constexpr uint32_t kDmaBufVersion = FI_VERSION(1, 20);
 inline constexpr uint64_t kDmaBufFlag = 1ULL << 40;

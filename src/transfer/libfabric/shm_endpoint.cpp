@@ -1,4 +1,4 @@
-// libfabric's shm provider assumes that peers outlive each other. This makes up for that.
+// libfabric's shm provider assumes that no peer dies or stalls. This endpoint copes with those that do.
 
 #include <sys/stat.h>
 #include <unistd.h>
@@ -15,7 +15,7 @@
 namespace shunter::transfer {
 namespace {
 
-/// Endpoints of one process use each other's mappings directly, so none is closed before the last has
+/// The shm endpoints of one process use each other's mappings directly, so none is closed before the last has
 /// stopped.
 struct Neighbours {
   std::mutex mutex;
@@ -31,10 +31,10 @@ struct Neighbours {
   }
 };
 
-/// It becomes a file in /dev/shm.
+/// The name becomes a file in /dev/shm.
 std::string fresh_name() { return text("fi_ns://shunter-", getpid(), "-", random_word()); }
 
-/// A process id means something only within this.
+/// A process id is meaningful only within its PID namespace.
 uint64_t pid_namespace() {
   struct stat status {};
   return stat("/proc/self/ns/pid", &status) == 0 ? status.st_ino : 0;
@@ -55,7 +55,7 @@ class ShmEndpoint final : public FabricEndpoint {
     const std::lock_guard lock(neighbours_->mutex);
     neighbours_->stopped.push_back(std::move(domain_));
   }
-  void stop() override {}  // Nothing moves unless it is polled.
+  void stop() override {}  // shm makes no progress unless it is polled.
 
   [[nodiscard]] Bytes address() const override {
     Bytes bytes;
@@ -103,8 +103,7 @@ class ShmEndpoint final : public FabricEndpoint {
   bool write(const WriteRequest& request, void* context) override {
     if (is_busy(request.peer)) return false;
     if (request.from.bytes > 0) return FabricEndpoint::write(request, context);
-    // In 1.17 an empty write that asks for delivery never completes, so it moves a byte of no meaning
-    // instead.
+    // In libfabric 1.17 an empty write with FI_DELIVERY_COMPLETE never completes, so a dummy byte is written.
     const Buffer byte{&scratch_[1], 1, scratch_key_->local};
     return FabricEndpoint::write({request.peer, byte, other(request.peer).scratch, request.immediate},
                                  context);
@@ -125,12 +124,12 @@ class ShmEndpoint final : public FabricEndpoint {
     pid_t process = 0;
     bool visible = false;  ///< Whether `process` is an id in this process's namespace.
     RemoteKey scratch;
-    std::shared_ptr<ShmLock> lock;  ///< May be null.
+    std::shared_ptr<ShmLock> lock;  ///< Null unless ShmLock::find found it.
   };
 
   Other& other(Peer peer) { return others_[static_cast<size_t>(peer)]; }
 
-  /// Posting now would spin until the peer lets go, which a frozen one does not.
+  /// While the peer's lock is held a post would spin on it, and a frozen peer never releases it.
   bool is_busy(Peer peer) { return other(peer).lock && other(peer).lock->held(); }
 
   int bury_the_dead(std::span<NicEvent> events) {
@@ -140,7 +139,7 @@ class ShmEndpoint final : public FabricEndpoint {
       if (!has_ended(other(peer).process)) return false;
       if (fid_ep* endpoint = std::exchange(link(peer).endpoint, nullptr)) {
         domain_->close_endpoint(endpoint);
-        return false;  // Its last completions are read first.
+        return false;  // The endpoint's last completions must be read first.
       }
       for (Post& post : posts_.all()) {
         if (post.context == nullptr || post.peer != peer || count == std::ssize(events)) continue;
@@ -153,11 +152,12 @@ class ShmEndpoint final : public FabricEndpoint {
   }
 
   std::shared_ptr<Neighbours> neighbours_ = Neighbours::join();
-  std::array<std::byte, 2> scratch_{};  ///< Peers write the first, and the second is sent.
+  /// Peers write their dummy byte to [0], and [1] is the source of ours.
+  std::array<std::byte, 2> scratch_{};
   std::unique_ptr<Registration> scratch_key_;
   std::shared_ptr<ShmLock> own_lock_;
   std::optional<LockBreaker> breaker_;
-  std::vector<Other> others_;  ///< By peer.
+  std::vector<Other> others_;  ///< Indexed by peer.
   std::vector<Peer> cut_;
   Deadline next_check_{Seconds(0.02)};
 };

@@ -24,7 +24,8 @@ struct Header {
 };
 
 constexpr auto kCheckInterval = std::chrono::milliseconds(50);
-// The endpoint's own lock does not say who holds it. No poll takes this many checks, which make a second.
+// The endpoint's own lock does not say who holds it. It counts as abandoned after this many checks (one
+// second) without a heartbeat, which is longer than any poll takes.
 constexpr int kChecksUntilStuck = 20;
 
 std::atomic_ref<int> lock_word(void* header) { return std::atomic_ref(static_cast<Header*>(header)->lock); }

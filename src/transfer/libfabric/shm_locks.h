@@ -16,12 +16,13 @@
 // effect.
 namespace shunter::transfer {
 
-/// A zombie has ended too.
+/// Whether the process is gone or is a zombie.
 bool has_ended(pid_t process);
 
 class ShmLock {
  public:
-  /// Null unless the library is 1.17 and the endpoint `name` exists, is `owner`'s and looks as expected.
+  /// Returns null unless libfabric is 1.17 and the endpoint `name` exists, is `owner`'s and has the known
+  /// layout.
   static std::shared_ptr<ShmLock> find(const std::string& name, pid_t owner);
 
   explicit ShmLock(void* header);
@@ -34,7 +35,7 @@ class ShmLock {
 
  private:
   void* header_;
-  int free_value_;  ///< It differs between processors.
+  int free_value_;  ///< An unlocked spin lock's value differs between processors.
 };
 
 /// A thread that releases the locks that dead peers have left held: their own, and this endpoint's.
@@ -46,7 +47,7 @@ class LockBreaker {
   LockBreaker& operator=(const LockBreaker&) = delete;
 
   void watch(pid_t process, std::shared_ptr<ShmLock> lock);
-  /// The endpoint is not stuck.
+  /// Each poll calls this, to show that the endpoint is not stuck.
   void beat() { beats_.fetch_add(1, std::memory_order_relaxed); }
 
  private:

@@ -122,7 +122,7 @@ class LocalEndpoint final : public Endpoint {
     std::erase_if(delayed_, [&](const Parcel& parcel) { return parcel.due <= now && deliver(parcel); });
   }
 
-  /// False if it must be tried again.
+  /// Returns false if the target has no receive posted, so that delivery must be tried again.
   bool deliver(const Parcel& parcel) {
     Port* target = link(parcel.request.peer).get();
     Delivery result = Delivery::kLost;
@@ -131,7 +131,7 @@ class LocalEndpoint final : public Endpoint {
                                  : target->write(port_->number(), parcel.request);
     }
     if (result == Delivery::kDone) events_.push_back({.context = parcel.context});
-    if (result == Delivery::kLost) lost_.push_back(parcel);  // As on a real fabric, nothing is heard.
+    if (result == Delivery::kLost) lost_.push_back(parcel);  // As on a real fabric, no completion comes.
     if (result == Delivery::kBadKey) fail(parcel, "its NIC refused the address or the key");
     if (result == Delivery::kUnknownWriter) fail(parcel, "its NIC does not know this writer");
     return result != Delivery::kNoReceive;
@@ -141,11 +141,11 @@ class LocalEndpoint final : public Endpoint {
   Seconds latency_;
   std::mt19937_64 random_;
   std::shared_ptr<Port> port_;
-  std::vector<std::shared_ptr<Port>> links_;  ///< By peer.
-  std::vector<Parcel> delayed_;               ///< The earliest first.
+  std::vector<std::shared_ptr<Port>> links_;  ///< Indexed by peer.
+  std::vector<Parcel> delayed_;               ///< Sorted by due time.
   std::vector<Parcel> lost_;
   std::vector<NicEvent> events_;
-  size_t taken_ = 0;  ///< Of `events_`.
+  size_t taken_ = 0;  ///< How many of `events_` the engine has polled.
 };
 
 class LocalProvider final : public Provider {

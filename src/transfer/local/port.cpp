@@ -16,7 +16,7 @@ struct Switch {
 };
 
 Switch& the_switch() {
-  static auto* const instance = new Switch;  // Never destroyed: engines may outlive static objects.
+  static auto* const instance = new Switch;  // It is never destroyed: engines may outlive static objects.
   return *instance;
 }
 

@@ -15,9 +15,9 @@ enum class Delivery : uint8_t { kDone, kLost, kNoReceive, kBadKey, kUnknownWrite
 /// The side of an in-process NIC that other endpoints reach. Any thread may call it.
 class Port {
  public:
-  /// Makes it known to `find` for as long as it lives.
+  /// `find` returns the new port for as long as it lives.
   static std::shared_ptr<Port> open(const Faults& faults);
-  /// Null if there is none.
+  /// Returns null if no port has that number.
   static std::shared_ptr<Port> find(uint64_t number);
 
   Port(uint64_t number, const Faults& faults) : number_(number), faults_(faults) {}
@@ -34,7 +34,7 @@ class Port {
 
   Delivery write(uint64_t writer, const WriteRequest& request);
   Delivery send(const Buffer& message);
-  /// Appends what has arrived.
+  /// Appends the completions of the messages and immediates that have arrived.
   void collect(std::vector<NicEvent>& events);
 
  private:
@@ -50,7 +50,7 @@ class Port {
   std::atomic<bool> silent_ = false;
   std::atomic<bool> has_events_ = false;
   std::mutex mutex_;
-  std::vector<MemoryRange> regions_;  ///< By key. A free one has no data.
+  std::vector<MemoryRange> regions_;  ///< Indexed by key. A free key's range has null data.
   std::set<uint64_t> known_writers_;
   std::vector<Receive> receives_;
   std::vector<NicEvent> events_;

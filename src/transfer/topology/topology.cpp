@@ -17,7 +17,7 @@ using Path = std::filesystem::path;
 
 /// A GPU or a NIC.
 struct Card {
-  Path path;  // Under /sys/devices, with a folder for each bridge above it. Empty off the PCI bus.
+  Path path;  // Its folder under /sys/devices, below one for each bridge. It is empty off the PCI bus.
   int numa_node = -1;
   double gigabits = 0;
 };
@@ -28,7 +28,7 @@ Value read(const Path& path, const Value& otherwise) {
   return std::ifstream(path) >> value ? value : otherwise;
 }
 
-/// In order, and empty if the folder is missing.
+/// Returns a folder's entries in order, or none if the folder is missing.
 std::set<Path> children_of(const Path& folder) {
   std::error_code missing;
   const std::filesystem::directory_iterator entries(folder, missing);
@@ -60,14 +60,14 @@ std::vector<Card> find_gpus(const Path& sysfs) {
   return gpus;
 }
 
-/// Greater is better: the bridges that the two share, then a shared NUMA node, then speed.
+/// Ranks a NIC for a GPU, greatest best: by the bridges that they share, then a shared NUMA node, then speed.
 auto merit(const Card& gpu, const Card& nic) {
   const auto parting = std::mismatch(gpu.path.begin(), gpu.path.end(), nic.path.begin(), nic.path.end());
   const bool same_node = gpu.numa_node >= 0 && gpu.numa_node == nic.numa_node;
   return std::tuple(std::distance(gpu.path.begin(), parting.first), same_node, nic.gigabits);
 }
 
-/// Positions in `nics`.
+/// Returns the positions in `nics` of those that tie for best.
 std::vector<size_t> best_for(const Card& gpu, const std::vector<Card>& nics) {
   std::vector<size_t> best{0};
   for (size_t nic = 1; nic < nics.size(); ++nic) {
@@ -100,7 +100,7 @@ std::vector<Nic> nics_near(const std::string& gpu_pci_address, const std::vector
     ++rivals;
     if (other.path.filename() < gpu.path.filename()) ++position;
   }
-  // Peers pair their NICs off, so rivals get the same number even if that leaves some unused.
+  // Peers pair their NICs off, so the GPUs get equal shares even if that leaves some NICs unused.
   std::vector<Nic> share(std::clamp<size_t>(best.size() / rivals, 1, kMaxNics));
   size_t next = position * best.size() / rivals;
   for (Nic& nic : share) nic = sorted[best[next++]];
@@ -110,7 +110,8 @@ std::vector<Nic> nics_near(const std::string& gpu_pci_address, const std::vector
 std::vector<int> cpus_near(const std::vector<Nic>& nics, const Path& sysfs) {
   std::set<int> cpus;
   for (const Nic& nic : nics) {
-    std::ifstream list(sysfs / "bus/pci/devices" / nic.pci_address / "local_cpulist");  // "0-47,96-143"
+    // For example "0-47,96-143".
+    std::ifstream list(sysfs / "bus/pci/devices" / nic.pci_address / "local_cpulist");
     for (int first = 0; list >> first; list.ignore()) {
       int last = first;
       if (list.peek() == '-') list.ignore() >> last;

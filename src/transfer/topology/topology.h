@@ -4,7 +4,7 @@
 
 #include "transfer/placement.h"
 
-// The functions of placement.h, on the machine whose sysfs is mounted at `sysfs`.
+// The overloads below read the sysfs that is mounted at `sysfs`, so that tests can describe any machine.
 namespace shunter::transfer {
 
 /// The fastest of the NICs nearest to the GPU in the PCIe tree. GPUs with the same nearest NICs divide them.
@@ -14,7 +14,7 @@ namespace shunter::transfer {
 std::vector<Nic> nics_near(const std::string& gpu_pci_address, const std::vector<Nic>& nics,
                            const std::filesystem::path& sysfs);
 
-/// Whether or not this process may use them.
+/// Returns the cores near `nics`, whether or not this process may use them.
 std::vector<int> cpus_near(const std::vector<Nic>& nics, const std::filesystem::path& sysfs);
 
 }  // namespace shunter::transfer

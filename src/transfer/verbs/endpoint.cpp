@@ -8,11 +8,12 @@ namespace shunter::transfer {
 namespace verbs {
 namespace {
 
-constexpr int kCompletions = 16383;  // Drivers add one, and round up to a power of two.
+// Drivers add one to the completion queue's depth, and round up to a power of two.
+constexpr int kCompletions = 16383;
 constexpr int kMessageReceives = 64;
 constexpr int kImmediateReceives = 2048;  // When they run out, writers pause until the next poll.
 constexpr int kPollBatch = 64;
-// A longer chain would save few doorbells, and keep the wire idle while it is built.
+// A longer list of work requests would save few doorbells, and keep the wire idle while it is built.
 constexpr size_t kLongestChain = 16;
 
 struct VerbsRegistration final : Registration {
@@ -91,7 +92,8 @@ class VerbsEndpoint final : public Endpoint {
     chained_.clear();
   }
 
-  // Everything ends in one completion queue, which keeps a message behind the immediates that preceded it.
+  // Everything completes in one completion queue, which keeps a message behind the immediates that preceded
+  // it.
   int poll(std::span<NicEvent> events) override {
     flush();
     size_t filled = 0;

@@ -5,7 +5,8 @@
 namespace shunter::transfer::verbs {
 namespace {
 
-constexpr uint32_t kQueueKey = 0x53485554;  // Any value will do whose top bit, kept for the kernel, is clear.
+// Any Q_Key will do whose top bit, which the kernel reserves, is clear.
+constexpr uint32_t kQueueKey = 0x53485554;
 constexpr uint32_t kReceiveBytes = sizeof(ibv_grh) + sizeof(Datagram);
 
 }  // namespace
@@ -68,7 +69,7 @@ std::optional<Datagram> Greeter::complete(const ibv_wc& completion) {
     ++sends_completed_;
     return std::nullopt;
   }
-  // Posted again it would be flushed again, for ever.
+  // A flushed receive that was posted again would be flushed again, for ever.
   if (completion.status == IBV_WC_WR_FLUSH_ERR) return std::nullopt;
   Slot& slot = *static_cast<Slot*>(ticket.context);
   const Datagram datagram = slot.datagram;

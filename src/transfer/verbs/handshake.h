@@ -5,38 +5,40 @@
 
 namespace shunter::transfer::verbs {
 
-/// One side's part in joining its queue pairs to a peer's, by datagrams that may be lost, repeated or late.
+/// One side of the handshake that connects two sets of RC queue pairs, by datagrams that may be lost,
+/// repeated or late.
 ///
-/// Both sides run the same rules, so either or both may start. A queue pair can be joined only once, so each
-/// fresh set of them is a numbered generation, and a peer's newer generation replaces ours as well.
+/// Both sides run the same rules, so either or both may start. A queue pair can be connected only once, so
+/// each fresh set of them is a numbered generation, and a peer's newer generation replaces ours as well.
 class Handshake {
  public:
   struct Greeting {
     uint32_t mine = 0;   ///< The sender's generation.
-    uint32_t yours = 0;  ///< The one that it is joined to, or 0.
-    uint32_t up = 0;     ///< Whether it knows that the receiver is joined to it.
+    uint32_t yours = 0;  ///< The receiver's generation that the sender is connected to, or 0.
+    uint32_t up = 0;     ///< Whether the sender knows that the receiver is connected to it.
   };
 
   /// What the owner must do, in this order.
   struct Steps {
     bool renew = false;  ///< Retire its queue pairs, if it has any, and make new ones.
-    bool join = false;   ///< Join them to those that the greeting came with.
-    bool reply = false;  ///< Send `greeting()`.
+    bool join = false;   ///< Connect them to the queue pairs that the hello names.
+    bool reply = false;  ///< Send `hello()`.
   };
 
   [[nodiscard]] bool open() const { return open_; }
-  /// Whether both sides are joined to each other. Until then, a side that wants to post repeats its greeting.
+  /// Whether both sides are connected to each other. Until then, a side that wants to post repeats its hello.
   [[nodiscard]] bool up() const { return up_; }
   [[nodiscard]] Greeting greeting() const { return {.mine = mine_, .yours = partner_, .up = up_}; }
 
-  /// The owner has made new queue pairs.
+  /// The owner calls this when it has made new queue pairs.
   void start() {
     close();
     open_ = true;
     ++mine_;
   }
 
-  /// The owner has retired its queue pairs. Only a generation of the peer's that is new can open it again.
+  /// The owner calls this when it has retired its queue pairs. Only a new generation of the peer's reopens
+  /// it.
   void close() {
     open_ = up_ = false;
     partner_ = 0;
@@ -52,7 +54,7 @@ class Handshake {
 
     const bool renew = is_new && (!open_ || partner_ != 0);
     if (renew) start();
-    // Theirs is joined to a generation that has been retired. Our greeting makes them renew.
+    // The peer is connected to a generation of ours that has been retired. Our hello makes it renew.
     if (theirs.yours != 0 && !answers_mine()) return {.renew = renew, .reply = true};
     const bool join = std::exchange(partner_, theirs.mine) == 0;
     up_ = up_ || answers_mine();
@@ -62,7 +64,7 @@ class Handshake {
  private:
   uint32_t mine_ = 0;
   uint32_t partner_ = 0;
-  uint32_t newest_ = 0;  // Of the peer's generations that have been seen.
+  uint32_t newest_ = 0;  // The newest of the peer's generations that has been seen.
   bool open_ = false;
   bool up_ = false;
 };

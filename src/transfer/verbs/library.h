@@ -36,7 +36,7 @@ struct Library {
   decltype(&ibv_wc_status_str) wc_status_str;
 };
 
-/// Loads it on first use. Throws Error if it is missing or too old.
+/// Loads libibverbs on first use. Throws Error if it is missing or too old.
 const Library& ibv();
 
 struct Release {
@@ -53,7 +53,7 @@ struct Release {
 template <typename Object>
 using Owned = std::unique_ptr<Object, Release>;
 
-/// `error` is 0 or an errno.
+/// Throws Error unless `error`, which is an errno, is 0.
 template <typename... Parts>
 void check(int error, const Parts&... action) {
   if (error == 0) return;

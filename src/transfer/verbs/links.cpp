@@ -9,7 +9,7 @@ namespace {
 constexpr int kMessageDepth = 32;
 constexpr Seconds kFirstGreetingPause{0.02};
 constexpr Seconds kLongestGreetingPause{0.5};
-// Ample for a NIC to hand back a shared receive that a cut connection had begun to fill.
+// This is ample for a NIC to flush a shared receive that a closed connection had begun to fill.
 constexpr Seconds kFlushTime{0.1};
 
 }  // namespace

@@ -7,8 +7,8 @@
 
 namespace shunter::transfer::verbs {
 
-/// Two reliable connections to a peer. A message and a write's immediate each use up a posted receive, but
-/// the first needs a buffer and the second none, so they draw on different receive queues.
+/// Two RC queue pairs to a peer. A message and a write's immediate each consume a posted receive, but the
+/// first needs a buffer and the second none, so they draw on different shared receive queues.
 struct Connection {
   QueuePair messages;
   QueuePair writes;
@@ -29,12 +29,14 @@ class Links {
   [[nodiscard]] Bytes address() const;
   void connect(Peer peer, ByteView address);
   void disconnect(Peer peer);
-  /// Null while it is coming up, which only these calls keep trying for.
+  /// Returns null until the handshake has finished. Only these calls resend a hello that was lost.
   Connection* connection_to(Peer peer);
 
-  /// Takes a completion of the datagram queue pair. It may retire a connection, so none may hold a chain.
+  /// Handles a completion of the UD queue pair. It may retire a connection, so no queue pair may have
+  /// unposted work requests.
   void complete_greeting(const ibv_wc& completion);
-  /// To be called when the completion queue is empty: destroying a queue pair discards its completions.
+  /// Call this only when the completion queue is empty, since destroying a queue pair discards its
+  /// completions.
   void destroy_retired();
 
  private:
@@ -58,7 +60,8 @@ class Links {
 
   const Port& port_;
   Queues queues_;
-  std::map<uint64_t, Link> links_;  // By identity. A link is kept, to tell its late greetings from new ones.
+  // Keyed by the remote identity. A link is never erased, so that late hellos can be told from new ones.
+  std::map<uint64_t, Link> links_;
   std::vector<Link*> peers_;
   std::vector<Retired> retired_;
   Greeter greeter_;

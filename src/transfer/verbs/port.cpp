@@ -17,7 +17,7 @@ void for_each_device(const Visit& visit) {
   }
 }
 
-/// `wanted` if it is active, or with none wanted the first that is. 0 if there is no such port.
+/// Returns `wanted` if that port is active, or with none wanted the first active port. Otherwise returns 0.
 uint8_t active_port(ibv_context* context, std::optional<int> wanted) {
   ibv_device_attr device{};
   check(ibv().query_device(context, &device), "querying ", context->device->name);
@@ -36,10 +36,11 @@ std::string pci_address_of(const ibv_device& device) {
                                                                     : "";
 }
 
-/// The entries that are in use.
+/// Returns the GID table's entries that are in use.
 std::vector<ibv_gid_entry> gid_table(ibv_context* context, uint8_t port, int length) {
   std::vector<ibv_gid_entry> table;
-  for (int index = 0; index < std::min(length, 256); ++index) {  // A route names its GID in 8 bits.
+  // An address handle has 8 bits for the index.
+  for (int index = 0; index < std::min(length, 256); ++index) {
     ibv_gid_entry entry{};
     if (ibv().query_gid(context, port, index, &entry, 0, sizeof(entry)) == 0) table.push_back(entry);
   }

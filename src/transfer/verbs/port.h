@@ -8,7 +8,7 @@
 
 namespace shunter::transfer::verbs {
 
-/// Where a port is on the fabric. It travels as it lies in memory.
+/// Where a port is on the fabric. It is sent as raw bytes.
 struct PortAddress {
   std::array<uint8_t, 16> gid{};
   uint16_t lid = 0;
@@ -16,7 +16,7 @@ struct PortAddress {
   uint8_t link_layer = 0;
 };
 
-/// The devices that have reliable connections, which EFA's do not, and an active port (`port`, if given).
+/// Lists the devices that have RC queue pairs, which EFA's do not, and an active port (`port`, if given).
 std::vector<Nic> find_nics(std::optional<int> port);
 
 /// The index of the GID most likely to reach other machines: RoCE v2 before v1, routable before link-local,
@@ -36,7 +36,7 @@ class Port {
   [[nodiscard]] const PortAddress& address() const { return address_; }
   [[nodiscard]] ibv_ah_attr route_to(const PortAddress& remote) const;
 
-  /// Null for GPU memory that this NIC cannot reach.
+  /// Returns null for GPU memory that this NIC cannot reach.
   [[nodiscard]] Owned<ibv_mr> register_memory(const MemoryRange& range) const;
 
  private:

@@ -10,13 +10,14 @@ namespace {
 // would never end on Soft-RoCE.
 constexpr uint8_t kAckTimeout = 17;
 constexpr uint8_t kRetries = 6;
-// A peer with no receive posted is asked again every 0.64 ms, until the engine's deadline cuts the link.
+// A peer with no receive posted (RNR) is retried every 0.64 ms, until the engine's deadline drops it.
 constexpr uint8_t kNotReadyPause = 12;
 constexpr uint8_t kForEver = 7;
 
 }  // namespace
 
-// The first packet's number is random so that strays, meant for an earlier pair of this number, do not fit.
+// The first packet sequence number is random, so that stray packets for an earlier queue pair with this
+// number are not accepted.
 QueuePair::QueuePair(const Port& port, ibv_cq* completions, ibv_srq* receives, int depth, int access)
     : first_packet_(std::random_device()() & 0xffffff), requests_(std::min(depth, port.limits().max_qp_wr)) {
   ibv_qp_init_attr shape{.send_cq = completions,
@@ -59,7 +60,7 @@ void QueuePair::join(const Port& port, const PortAddress& remote_port, const Pai
 
 void QueuePair::cut() {
   ibv_qp_attr failed{.qp_state = IBV_QPS_ERR};
-  // Allowed from any state. It fails only if the device is gone, and then nothing lands either.
+  // This transition is allowed from any state. It fails only if the device is gone, and then nothing lands.
   ibv().modify_qp(pair_.get(), &failed, IBV_QP_STATE);
 }
 
@@ -69,7 +70,7 @@ ibv_send_wr& QueuePair::add(ibv_wr_opcode opcode, const Buffer& from, void* cont
   request.source = {.addr = reinterpret_cast<uint64_t>(from.data),
                     .length = static_cast<uint32_t>(from.bytes),
                     .lkey = static_cast<uint32_t>(from.local)};
-  // To some NICs a piece of length 0 means 2 GiB.
+  // Some NICs read a scatter/gather entry of length 0 as 2 GiB, so an empty write has no entry.
   request.work = {.wr_id = request.ticket.id(),
                   .sg_list = &request.source,
                   .num_sge = from.bytes > 0 ? 1 : 0,

@@ -6,13 +6,13 @@ namespace shunter::transfer::verbs {
 
 class QueuePair;
 
-/// What a work request's id points to. A failed completion says nothing else about itself.
+/// What a work request's wr_id points to. A failed completion has no other valid field that identifies it.
 struct Ticket {
   enum class Kind : uint8_t { kOutgoing, kMessage, kImmediate, kGreetingSent, kGreetingReceived };
 
   Kind kind = Kind::kOutgoing;
   void* context = nullptr;
-  QueuePair* pair = nullptr;  ///< For kOutgoing.
+  QueuePair* pair = nullptr;  ///< Only kOutgoing sets this.
 
   [[nodiscard]] uint64_t id() const { return reinterpret_cast<uint64_t>(this); }
   static Ticket& of(const ibv_wc& completion) { return *reinterpret_cast<Ticket*>(completion.wr_id); }
@@ -24,7 +24,7 @@ struct PairAddress {
   uint32_t first_packet = 0;
 };
 
-/// A reliable connection. Its requests are gathered, and posted as one chain with one doorbell.
+/// A reliable connection (RC) queue pair. Its work requests are posted as one linked list, with one doorbell.
 class QueuePair {
  public:
   /// `access` is what the other end may do to registered memory.
@@ -32,18 +32,18 @@ class QueuePair {
 
   [[nodiscard]] PairAddress address() const { return {pair_->qp_num, first_packet_}; }
   void join(const Port& port, const PortAddress& remote_port, const PairAddress& remote);
-  /// Nothing more lands through it, and what is posted completes with an error.
+  /// Enters the error state: no more writes land through it, and posted requests complete with an error.
   void cut();
 
   [[nodiscard]] bool full() const { return added_ - completed_ == requests_.size(); }
   [[nodiscard]] bool idle() const { return added_ == completed_; }
   [[nodiscard]] size_t unposted() const { return added_ - posted_; }
 
-  /// Adds to the chain a request for the caller to finish. It must not be full.
+  /// Appends a work request to the unposted list, for the caller to finish. The queue must not be full.
   ibv_send_wr& add(ibv_wr_opcode opcode, const Buffer& from, void* context);
-  /// Posts the chain, and appends to `refused` the contexts of any requests that the driver does not take.
+  /// Posts the list, and appends to `refused` the contexts of any requests that the driver does not take.
   void post(std::vector<void*>& refused);
-  /// The oldest posted request has ended.
+  /// Notes that the oldest posted request has completed.
   void complete() { ++completed_; }
 
  private:
