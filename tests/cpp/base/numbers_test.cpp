@@ -21,7 +21,8 @@ struct Format {
   uint16_t largest;  // The code of the largest finite value.
   uint16_t sign;
 
-  /// From the format's definition. The code after the largest gives the value that it would have if finite.
+  /// Computes a code's value from the format's definition. The code after the largest gives the value that it
+  /// would have if it were finite.
   [[nodiscard]] double value(int code) const {
     const int exponent = code >> fraction_bits;
     const int fraction = code - (exponent << fraction_bits) + (exponent > 0 ? 1 << fraction_bits : 0);

@@ -8,7 +8,7 @@
 
 #include "shunter/error.h"
 
-// tests/python/tools/test_quantize_codes.py holds every code and boundary against ml_dtypes.
+// Every code and rounding boundary is compared with ml_dtypes in the Python tests.
 namespace shunter {
 namespace {
 

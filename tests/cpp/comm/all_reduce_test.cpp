@@ -20,7 +20,7 @@ using testing::ThrowsMessage;
 
 class AllReduceTest : public CommTest {
  protected:
-  /// All ranks outlive every `body`.
+  /// Runs `body` on every rank. No rank is destroyed until all have finished.
   static void run(const Layout& layout, AllReduceOptions options, const std::function<void(Reducer&)>& body) {
     SCOPED_TRACE(text(layout, ", hidden ", options.hidden));
     if (!on_cpu()) options.timeout = std::min(options.timeout, Seconds(5));
@@ -89,7 +89,7 @@ TEST_P(AllReduceTest, GroupsWithinNodesSumApart) {
 TEST_P(AllReduceTest, AGraphReplaysWhileItsCountersWrap) {
   std::barrier captured(3);
   run({3}, {.hidden = 128, .max_tokens = 20, .one_shot_tokens = 10}, [&](Reducer& rank) {
-    // Three one-shots, so that a replay starts with the other set of inboxes.
+    // The graph has an odd number of one-shots, so that each replay starts with the other set of inboxes.
     const std::vector<Call> calls{{.tokens = 10}, {.tokens = 1}, {.tokens = 20}, {.tokens = 7}};
     const auto replay = rank.stream().capture([&] {
       for (const Call& call : calls) rank.queue(call);

@@ -20,9 +20,9 @@ inline constexpr bool kSanitized = false;
 struct Layout {
   int ranks = 1;
   int per_node = 0;
-  std::string provider = "local";  ///< Which reorders writes, and keeps to EFA's rules.
+  std::string provider = "local";  ///< The local provider reorders writes, and keeps to EFA's rules.
   bool wire_on_gpu = false;
-  /// Optional: puts something between a rank and its back end.
+  /// If set, this wraps each rank's back end, so that a test can intercept its calls.
   std::function<std::unique_ptr<Backend>(int rank, std::unique_ptr<Backend>)> wrap;
 };
 
@@ -31,7 +31,7 @@ std::ostream& operator<<(std::ostream& out, const Layout& layout);
 /// Runs `body` for each rank on a thread of its own, and reports what any throws as a failure.
 void on_threads(int ranks, const std::function<void(int rank)>& body);
 
-/// A failed check on another thread must not hang the test.
+/// Waits for up to a minute, so that a failed check on another thread cannot hang the test.
 void wait_briefly_for(const std::latch& latch);
 
 /// Runs a test with its ranks on the CPU, and again with them sharing a GPU.
@@ -43,7 +43,8 @@ class CommTest : public testing::TestWithParam<DeviceKind> {
   static std::unique_ptr<Device> device_for(int rank, int ranks);
   static GroupOptions group_options(const Layout& layout, int rank, AllGather all_gather, uint64_t seed = 0);
 
-  /// `workload.ranks` is filled in, and `most_tokens` if it is 0. All ranks outlive every `body`.
+  /// Runs `body` on every rank, and destroys none until all have finished. It fills in `workload.ranks`, and
+  /// `most_tokens` if that is 0.
   static void run(const Layout& layout, Workload workload, const Usage& usage,
                   const std::function<void(TestRank&)>& body);
   static void run_steps(const Layout& layout, const Workload& workload, const Usage& usage, int steps);
@@ -53,7 +54,7 @@ class CommTest : public testing::TestWithParam<DeviceKind> {
   INSTANTIATE_TEST_SUITE_P(, Suite, testing::Values(DeviceKind::kCpu, DeviceKind::kCuda), \
                            [](const auto& info) { return info.param == DeviceKind::kCpu ? "cpu" : "cuda"; })
 
-/// The `Kind` that `call` must throw.
+/// Returns the `Kind` that `call` must throw.
 template <typename Kind>
 Kind thrown_by(const std::function<void()>& call) {
   try {

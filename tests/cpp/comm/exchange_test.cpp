@@ -1,4 +1,5 @@
-// Results against the reference. SHUNTER_TEST_SOAK=1 takes every layout, and many more steps.
+// Compares the exchange's results with the reference. SHUNTER_TEST_SOAK=1 takes every layout, and many more
+// steps.
 
 #include <gmock/gmock.h>
 
@@ -207,13 +208,13 @@ struct Traffic {
   int64_t bytes = 0;
 };
 
-/// Of all ranks, in one step.
+/// Returns the total traffic of all ranks in one step.
 Traffic traffic_of(const Layout& layout, const ExchangeOptions& options) {
   std::mutex mutex;
   Traffic total;
   CommTest::run(layout, {.options = options, .load = Load::kUniform}, {}, [&](TestRank& rank) {
     rank.step();
-    rank.mask({});  // Waits for this rank's last writes.
+    rank.mask({});  // This waits for the rank's last writes.
     const transfer::Statistics counted = rank.group.statistics();
     const std::lock_guard lock(mutex);
     total.writes += counted.writes[0];

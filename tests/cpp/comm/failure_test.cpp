@@ -70,7 +70,7 @@ TEST_P(FailureTest, AnExpertOutOfRangeIsReportedAndMakesOnlyItsTokenNaN) {
     int reported = 0;
     for (int step = 1; step <= 20; ++step) {
       rank.load_tokens();
-      // In place of -1, so that the reference stays as it is.
+      // The bad id replaces a -1, so that the reference stays as it is.
       auto* ids = static_cast<int64_t*>(const_cast<void*>(rank.tokens.experts));
       const int pair = static_cast<int>(std::find(ids, ids + 3 * rank.tokens.count, -1) - ids);
       const bool spoilt = pair < 3 * rank.tokens.count;
@@ -254,7 +254,7 @@ Report waiting_for(std::initializer_list<int> ranks) {
 }
 
 TEST(Blame, FallsOnWhoeverWaitsForNoOne) {
-  // Rank 63 died halfway through its writes, so rank 0 is a half ahead of rank 1.
+  // Rank 63 died halfway through its writes, so rank 0 is one phase ahead of rank 1.
   const Reports reports{{0, waiting_for({1, 63})}, {1, waiting_for({63})}};
   EXPECT_THAT(culprits(reports), ElementsAre(63));
   EXPECT_TRUE(is_settled(reports, 3));

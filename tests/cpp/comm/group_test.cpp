@@ -60,7 +60,7 @@ class RackBackend final : public Backend, SharedAllocator {
   std::list<std::shared_ptr<void>> exported_;
 };
 
-/// `make` gets each rank's options, with four ranks a host.
+/// Calls `make` on each rank's thread with that rank's options. There are four ranks to a host.
 void on_hosts_of_four(int ranks, const std::function<void(GroupOptions&)>& make) {
   const std::vector<AllGather> gathers = gather_between_threads(ranks, Seconds(60));
   on_threads(ranks, [&](int rank) {

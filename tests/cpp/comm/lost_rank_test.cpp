@@ -66,7 +66,8 @@ void dispatch(TestRank& rank) {
   rank.settle();
 }
 
-/// The lost rank's side: it is frozen before `stage` until `thawed`, and that half must then fail.
+/// Plays the lost rank, which is frozen before `stage` until `thawed`. The call that it was in must then
+/// fail.
 RankFailure failure_after_freezing(TestRank& rank, Recorder& recorder, const Stage& stage, std::latch& frozen,
                                    const std::latch& thawed) {
   recorder.pause_before(stage, [&] {
@@ -163,7 +164,7 @@ TEST_P(LostRankTest, AFrozenRankLearnsThatARestartReplacedItsParcel) {
       rank.mask({});
       rank.load_tokens();
       rank.send();
-      rank.mask({});  // It waits until the parcel has been written.
+      rank.mask({});  // This waits until the tokens have been written.
       moved_on.count_down();
     });
   }

@@ -1,4 +1,4 @@
-// No test machine has an NVLink switch, so these run the set-up and its check against a stand-in on the CPU.
+// These run multicast's set-up and self-check against a stand-in for an NVLink switch, on the CPU.
 
 #include <gmock/gmock.h>
 #include <sys/mman.h>
@@ -17,7 +17,7 @@ constexpr int64_t kPage = 1 << 21;
 
 enum class Flaw : uint8_t { kNone, kAbsent, kCannotJoin, kCannotBind, kWrongSums };
 
-/// The object is a file that holds the rank that created it.
+/// The multicast object is a file that holds its creator's rank.
 class FakeMulticast final : public Multicast {
  public:
   FakeMulticast(int rank, Flaw flaw) : rank_(rank), flaw_(flaw) {}
@@ -84,7 +84,7 @@ class SwitchBackend final : public Backend {
   Flaw flaw_;
 };
 
-/// One rank has the flaw. Returns what was logged.
+/// Gives one rank the flaw, checks that all ranks choose `form`, and returns what was logged.
 std::string expect_form(Flaw flaw, ReduceForm form, bool wanted = true) {
   testing::internal::CaptureStderr();
   const std::vector<AllGather> gathers = gather_between_threads(kRanks, Seconds(120));

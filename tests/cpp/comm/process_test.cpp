@@ -1,4 +1,4 @@
-// One process a rank. Each is this program again, running the same test.
+// These tests give each rank a process, which is this program again, running the same test.
 
 #include <gmock/gmock.h>
 #include <spawn.h>
@@ -44,16 +44,17 @@ AllGather gather_through(const fs::path& folder, int rank) {
   };
 }
 
-/// What befalls one rank. If it is for good, it comes between the halves of a dispatch.
+/// The signal that one rank gets. If the rank never resumes, it comes between dispatch_send and
+/// dispatch_receive.
 struct Mishap {
   int signal = SIGKILL;
-  std::optional<Seconds> resumes_after;  ///< From SIGSTOP.
-  bool before_combine = false;           ///< It comes once the dispatch is over instead.
+  std::optional<Seconds> resumes_after;  ///< How long after SIGSTOP the rank gets SIGCONT.
+  bool before_combine = false;           ///< The signal comes once the dispatch is over instead.
 };
 
 class ProcessTest : public CommTest {
  protected:
-  /// Four ranks work, and after the mishap `sequel` runs on each that is left.
+  /// Four ranks take steps, and after the fault `sequel` runs on each that is left.
   static void suffer(const Layout& layout, Mode mode, const Mishap& mishap,
                      const std::function<void(TestRank&, const AllGather&)>& sequel) {
     const char* given = std::getenv("SHUNTER_TEST_RANK");
@@ -88,7 +89,7 @@ class ProcessTest : public CommTest {
       }
       if (mishap.before_combine) {
         rank.receive();
-        std::this_thread::sleep_for(Seconds(0.5));  // Its proxy sends the parcels.
+        std::this_thread::sleep_for(Seconds(0.5));  // This lets its proxy send the tokens.
       }
       raise(mishap.signal);
     }

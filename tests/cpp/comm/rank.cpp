@@ -160,7 +160,7 @@ void TestRank::run_experts() {
     stream_->copy(staging_, static_cast<std::byte*>(rows.values) + start * value_bytes_,
                   count * value_bytes_);
     stream_->synchronize(Deadline(kPatience));
-    for (int i = count - 1; i >= 0; --i) {  // Downwards, because a result is wider than an FP8 row.
+    for (int i = count - 1; i >= 0; --i) {  // Results are wider than FP8 rows, so the last goes first.
       const Sent sent = workload.sent(origins[i]);
       bool same = std::memcmp(staging_ + i * value_bytes_, sent.values.data(), value_bytes_) == 0;
       for (int block = 0; block < scale_blocks_; ++block)

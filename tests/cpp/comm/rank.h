@@ -11,7 +11,7 @@ namespace shunter::comm {
 
 /// The ways in which a caller can use an exchange.
 struct Usage {
-  bool graph = false;  ///< Replays captured halves, with a live count and rubbish in the other tokens.
+  bool graph = false;  ///< Replays captured calls, with a live count and garbage in the other tokens.
   bool caller_quantizes = false;
   bool wide_experts = false;
   bool fixed_stride = false;
@@ -22,7 +22,7 @@ struct Usage {
   bool count_first = false;
 };
 
-/// One rank of a test: its exchange, its buffers, and the checks of each half. A failed check throws.
+/// One rank of a test: its exchange, its buffers, and the checks of each call. A failed check throws.
 class TestRank {
  public:
   TestRank(const Group& group, std::unique_ptr<Device> device, Workload workload, Usage usage);
@@ -34,7 +34,7 @@ class TestRank {
   /// Checks the rows that came, and computes their results.
   void run_experts();
   void combine();
-  /// `invalid_token`, if there is one, must be NaN.
+  /// Compares the output with the reference. `invalid_token`, if there is one, must be NaN.
   void check_output(int invalid_token = -1);
   void step();
 
@@ -54,7 +54,7 @@ class TestRank {
   void queue_combine();
   [[nodiscard]] float scale_at(int expert, int index, int block) const;
 
-  // Before the exchange, whose kernels use them until it is destroyed.
+  // These are declared before the exchange, whose kernels use them until it is destroyed.
   std::unique_ptr<Device> device_;
   std::unique_ptr<Stream> stream_;
   std::vector<Memory> memory_;
@@ -74,7 +74,7 @@ class TestRank {
   int scale_blocks_;
   float* weights_ = nullptr;
   Results results_;
-  std::byte* staging_ = nullptr;  ///< One expert's rows.
+  std::byte* staging_ = nullptr;  ///< This has room for one expert's rows.
   Arrivals promised_;
   std::function<void()> dispatch_graph_;
   std::function<void()> combine_graph_;

@@ -55,7 +55,7 @@ class Recorder final : public Backend {
   std::function<void()> pause_;
 };
 
-/// For `Layout::wrap`. It leaves each rank's recorder in `by_rank`.
+/// Returns a `Layout::wrap` that leaves each rank's recorder in `by_rank`.
 inline auto recording_into(std::span<Recorder*> by_rank) {
   return [by_rank](int rank, std::unique_ptr<Backend> real) {
     auto recorder = std::make_unique<Recorder>(std::move(real));

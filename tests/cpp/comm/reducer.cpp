@@ -13,10 +13,10 @@ namespace shunter::comm {
 namespace {
 
 constexpr Seconds kPatience{120};
-constexpr int kResidual = -1;  // In place of a rank.
-constexpr int kAdded = 100;    // On top of a rank.
+constexpr int kResidual = -1;  // As a rank, this makes `value_of` give the residual.
+constexpr int kAdded = 100;    // Added to a rank, this makes `value_of` give its rows to add.
 
-/// Exact in BF16, and of many sizes, so that sums round and their order shows.
+/// The values are exact in BF16, and of many sizes, so that sums round and their order shows.
 float value_of(const Call& call, int rank, int row, int column) {
   if (call.constant) return *call.constant;
   const uint64_t bits = mix(mix(call.seed, rank), int64_t{row} << 16 | column);
@@ -24,7 +24,8 @@ float value_of(const Call& call, int rank, int row, int column) {
          static_cast<float>(64 << (bits >> 32) % 20 / 2);
 }
 
-/// Powers of two, so that a fused multiply-add changes nothing. Half are 0, as for other ranks' experts.
+/// Weights are powers of two, so that a fused multiply-add changes nothing. Half are 0, as for other ranks'
+/// experts.
 float weight_of(const Call& call, int rank, int pair) {
   return std::array{0.0F, 0.5F, 0.0F, 2.0F}[mix(mix(call.seed + 1, rank), pair) % 4];
 }

@@ -15,11 +15,11 @@ enum class Output : uint8_t { kSum, kSumInBuffer, kNorm, kNormAndFp8 };
 /// One call of an all-reduce, from which every rank's input follows.
 struct Call {
   int tokens = 0;
-  int top_k = 0;  ///< 0: the rows have no weights.
+  int top_k = 0;  ///< With 0, the rows have no weights.
   bool from_buffer = false;
   Output output = Output::kSum;
   uint64_t seed = 0;
-  std::optional<float> constant;  ///< In place of random values.
+  std::optional<float> constant;  ///< If set, this replaces the random values.
 };
 
 /// One rank of a test of the all-reduce. A failed check throws.
@@ -29,14 +29,14 @@ class Reducer {
 
   void load(const Call& call);
   void queue(const Call& call);
-  /// Waits for the stream, and holds the output against plain arithmetic.
+  /// Waits for the stream, and compares the output with plain arithmetic.
   void check(const Call& call);
   void call_and_check(const Call& call);
   /// Whether all that the call writes is NaN, once the stream has run.
   [[nodiscard]] bool wrote_only_nan(const Call& call) const;
 
   [[nodiscard]] Stream& stream() const { return *stream_; }
-  /// Of the last check.
+  /// The output that the last `check` read.
   [[nodiscard]] const std::vector<float>& output() const { return output_; }
 
  private:
@@ -47,7 +47,7 @@ class Reducer {
   [[nodiscard]] float expected_sum(const Call& call, int token, int column) const;
   void check_norm(const Call& call) const;
 
-  // Before the all-reduce, whose kernels use them until it is destroyed.
+  // These are declared before the all-reduce, whose kernels use them until it is destroyed.
   std::unique_ptr<Device> device_;
   std::unique_ptr<Stream> stream_;
   std::vector<Memory> memory_;

@@ -46,7 +46,7 @@ TEST_P(ReplayTest, ACapturedBarrierRunsOnlyWhenItIsDue) {
       rank.run_experts();
       if (step % 3 == 2) continue;
       if (rank.rank() == 3)
-        std::this_thread::sleep_for(Seconds(0.02));  // So that a rank that does not wait reads old results.
+        std::this_thread::sleep_for(Seconds(0.02));  // A rank that did not wait would now read old results.
       replay_combine();
       rank.settle();
       rank.check_output();
@@ -69,7 +69,7 @@ TEST_P(ReplayTest, AReplayThatLacksItsBarrierSaysSo) {
   });
 }
 
-/// Of a number that BF16 holds exactly.
+/// `value` must be exact in BF16.
 uint16_t to_bf16(float value) { return std::bit_cast<uint32_t>(value) >> 16; }
 
 // The experts change nothing and a token's weights add up to 2, so each step doubles the last one's output.

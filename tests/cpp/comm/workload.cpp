@@ -8,7 +8,7 @@
 namespace shunter::comm {
 namespace {
 
-/// In [-1, 1).
+/// Returns a value in [-1, 1).
 float signed_unit(uint64_t bits) { return static_cast<float>(bits >> 40) / (1 << 23) - 1; }
 
 }  // namespace

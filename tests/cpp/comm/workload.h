@@ -25,7 +25,7 @@ struct Origin {
 
 struct Workload {
   enum class Load : uint8_t {
-    kUneven,   ///< Changes with the step: idle and full ranks, hot experts, repeated and absent choices.
+    kUneven,   ///< It varies by step: idle and full ranks, hot experts, repeated and absent choices.
     kUniform,  ///< Every rank is full, and each token has K different experts.
     kOneRank,  ///< Every rank is full, and every token chooses the last rank's experts.
   };
@@ -42,7 +42,7 @@ struct Workload {
   [[nodiscard]] DType activations() const { return options.float32 ? DType::kF32 : DType::kBF16; }
 
   [[nodiscard]] int live(int rank) const;
-  /// Numbered through all ranks, so that other numbers of ranks can have the same tokens.
+  /// Hashes a token's number across all ranks, so that other numbers of ranks can have the same tokens.
   [[nodiscard]] uint64_t identity(Origin origin) const;
   [[nodiscard]] int expert(Origin origin, int choice) const;
   [[nodiscard]] float weight(Origin origin, int choice) const;
@@ -55,7 +55,8 @@ struct Workload {
   [[nodiscard]] std::vector<std::vector<Origin>> arrivals(int rank) const;
   /// What the experts compute.
   [[nodiscard]] Row result(int expert, const Sent& token) const;
-  /// With `magnitudes`, also the sum of the terms' magnitudes, which bounds what another order can change.
+  /// Returns a token's expected output. `magnitudes` gets the sum of the terms' magnitudes, which bounds what
+  /// another order of adding can change.
   [[nodiscard]] Row combined(Origin origin, bool add, std::vector<float>* magnitudes = nullptr) const;
 
   [[nodiscard]] std::vector<float> widened(const Row& row) const;

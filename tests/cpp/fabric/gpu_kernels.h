@@ -19,7 +19,7 @@ enum WaitState : uint32_t { kWaiting = 1, kReleased, kGaveUp };
 struct Wait {
   const uint32_t* flag;
   double seconds;
-  uint32_t* state;  ///< A WaitState.
+  uint32_t* state;  ///< The kernel writes a WaitState here.
   const uint32_t* from;
   uint32_t* to;
   int words;

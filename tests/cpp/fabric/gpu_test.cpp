@@ -1,4 +1,4 @@
-// A KV hand-off in small, between two processes on one GPU. The program starts itself again as the sender.
+// A small KV transfer between two processes on one GPU. The program starts itself again as the sender.
 
 #include <cuda.h>
 #include <gmock/gmock.h>
@@ -24,7 +24,7 @@ using testing::ThrowsMessage;
 
 constexpr int kLayers = 8;
 constexpr int kReplays = 2;
-constexpr int kPages = 16;  // In a layer. The receiver has room for twice as many.
+constexpr int kPages = 16;  // The pages of one layer. The receiver has room for twice as many.
 constexpr int kPageWords = 4096;
 constexpr int kLayerWords = kPages * kPageWords;
 constexpr int64_t kPageBytes = kPageWords * 4;
@@ -181,7 +181,7 @@ TEST_F(Gpu, MemoryIsToldApartAndItsEndIsChecked) {
 
 template <typename... Arguments>
 CUresult call_driver(const char* name, Arguments... arguments) {
-  constexpr int kVersion = 11000;  // Later ones give cuCtxCreate more arguments.
+  constexpr int kVersion = 11000;  // Later versions give cuCtxCreate more arguments.
   void* function = nullptr;
   cuda::check(cudaGetDriverEntryPointByVersion(name, &function, kVersion, cudaEnableDefault), name);
   require(function != nullptr, "the driver has no ", name);

@@ -17,12 +17,12 @@ namespace {
 using testing::HasSubstr;
 using testing::ThrowsMessage;
 
-/// Two sides, and the datagrams between them.
+/// The two sides of a handshake, and the datagrams in flight between them.
 class Wire {
  public:
   explicit Wire(int seed) : random_(seed) {}
 
-  /// What a post does.
+  /// Does what a post to the peer does: starts the handshake, or repeats the hello.
   void want(int side) {
     if (sides_[side].up()) return;
     if (!sides_[side].open()) {
@@ -54,7 +54,7 @@ class Wire {
     if (choice >= 5) deliver_any(choice == 5);
   }
 
-  /// Whether the wire falls silent with the sides joined to each other, while `side` goes on wanting that.
+  /// Returns whether the datagrams stop with the sides connected to each other, while `side` keeps posting.
   bool settles(int side) {
     for (int round = 0; round < 3; ++round) {
       want(side);
@@ -125,7 +125,7 @@ class VerbsNic : public testing::Test {
 TEST_F(VerbsNic, PortAndGidAreDiscoveredAndCanBeOverridden) {
   EXPECT_EQ(find_nics(std::nullopt).size(), 2);
   EXPECT_EQ(find_nics(2).size(), 0);
-  EXPECT_EQ(Port("rxe1", {}).address().gid[12], 10);  // 10.0.0.2
+  EXPECT_EQ(Port("rxe1", {}).address().gid[12], 10);  // The address is 10.0.0.2.
   EXPECT_EQ(Port("rxe1", {.verbs_port = 1, .verbs_gid_index = 0}).address().gid[0], 0xfe);
   EXPECT_THAT([] { open("rxe0", {.verbs_port = 2}); },
               ThrowsMessage<InvalidInput>(HasSubstr("no active port 2")));

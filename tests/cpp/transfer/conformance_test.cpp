@@ -121,7 +121,7 @@ TEST_P(Conformance, PagesReshardAndCountOnlyWhenAllHaveLanded) {
 }
 
 TEST_P(Conformance, GpuMemoryIsStagedOnEitherSide) {
-  constexpr int kPages = 700;  // More than a slot takes.
+  constexpr int kPages = 700;  // These are more than one staging slot takes.
   for (const auto& [from_gpu, to_gpu] : {std::pair(true, true), {true, false}, {false, true}}) {
     Node a(options("a"), pattern(kPages * 2 * 1000, 1), from_gpu);
     Node b(options("b"), Bytes(kPages * 3 * 1000), to_gpu);

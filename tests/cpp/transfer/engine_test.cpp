@@ -167,7 +167,7 @@ TEST(Engine, AKeyThatALostPeerHoldsIsNotGivenOutAgain) {
 TEST(Engine, DirectGpuWritesAreFlushedBeforeTheFlagRises) {
   Bytes memory = pattern(5000, 1);
   Flag flag;
-  using Flushes = std::vector<std::pair<uint32_t, Readers>>;  // With the flag's value then.
+  using Flushes = std::vector<std::pair<uint32_t, Readers>>;  // Each has the flag's value at that time.
   Flushes flushes;
   Hardware hardware = open_hardware(local("a"));
   hardware.endpoints[0] = std::make_unique<DirectNic>(std::move(hardware.endpoints[0]));
@@ -183,7 +183,7 @@ TEST(Engine, DirectGpuWritesAreFlushedBeforeTheFlagRises) {
   engine.write({region, 0, engine.import_region(region.descriptor()), 2500, 2500, 1});
   ASSERT_TRUE(eventually([&] { return flag.load() == 1; }));
   EXPECT_TRUE(same(part(memory, 2500, 2500), part(memory, 0, 2500)));
-  EXPECT_EQ(engine.statistics().writes[0], 4);  // Three pieces, and the immediate.
+  EXPECT_EQ(engine.statistics().writes[0], 4);  // Three carry the bytes, and one the immediate.
 
   engine.expect({.immediate = 1, .flag = &flag, .flag_value = 2, .for_all_gpus = true});
   engine.write({region, 0, engine.import_region(region.descriptor()), 2500, 8, 1});
@@ -252,7 +252,7 @@ TEST(LocalProvider, ReordersAndKeepsEfaRules) {
   nic.connect(Peer{0}, nic.address());
   for (uint32_t i = 0; i < 20; ++i)
     nic.write({.from = {&byte}, .to = registration->remote, .immediate = i}, &byte);
-  nic.write({.from = {&byte}, .immediate = 99}, &byte);  // It has no address.
+  nic.write({.from = {&byte}, .immediate = 99}, &byte);  // This write has no remote address.
   std::vector<uint32_t> order;
   int failures = 0;
   ASSERT_TRUE(eventually([&] {

@@ -86,7 +86,7 @@ TEST_P(FailureConformance, ADescriptorFromBeforeARestartWritesNothing) {
   Node a(options("a"), pattern(64, 1));
   Node b(options("b"), Bytes(64));
   Descriptor earlier = decode_descriptor(b.region.descriptor());
-  ++earlier.owner.session;  // The same NIC addresses, region number and keys, but another life.
+  ++earlier.owner.session;  // A restarted engine may have the same NIC addresses, region number and keys.
   const Status status = a.write(
       {.from = a.region, .to = a.engine.import_region(encode(earlier)), .bytes = 64, .timeout = kShort});
   EXPECT_TRUE(has(status.message, "write to " + label("b")));
@@ -166,7 +166,7 @@ TEST_P(FailureConformance, AnEngineStopsWhileAPeerIsWritingToIt) {
     const Result ended;
     const Callback write_again = [&, end = static_cast<Callback>(ended)](const Status& status) {
       if (!status.ok())
-        return Callback(end)(status);  // A copy, since this function may be gone once it has run.
+        return Callback(end)(status);  // It is copied, since this lambda may be gone once it has run.
       a.engine.write({.from = a.region, .to = to, .bytes = 8, .immediate = 1, .timeout = kPatience / 3},
                      std::ref(write_again));
     };
@@ -177,7 +177,7 @@ TEST_P(FailureConformance, AnEngineStopsWhileAPeerIsWritingToIt) {
   }
 }
 
-/// A bare NIC that sends whatever it is given to an engine.
+/// A bare endpoint that sends whatever bytes it is given to an engine.
 class Garbler {
  public:
   Garbler(const Options& options, const Address& engine)
@@ -197,7 +197,7 @@ class Garbler {
            NicEvent::Kind::kDone;
   }
 
-  /// Polls until `post` has been taken and has ended, and says how.
+  /// Polls until `post` has been taken and has completed, and returns the completion's kind.
   std::optional<NicEvent::Kind> finish(const std::function<bool()>& post) {
     bool posted = false;
     NicEvent event;
@@ -209,7 +209,7 @@ class Garbler {
     return ended ? std::optional(event.kind) : std::nullopt;
   }
 
-  /// Does not wait for it to end.
+  /// Posts the last message again, without waiting for its completion.
   bool send_again(int64_t bytes) {
     const bool taken = nic_.send(Peer{0}, buffer(0, bytes), this);
     nic_.flush();
@@ -251,7 +251,7 @@ TEST(Engine, ALateHelloDoesNotReviveADroppedPeer) {
 }
 
 TEST(Tcp, DeregisteringStopsAWriteThatADroppedPeerBeganOnANewConnection) {
-  constexpr int64_t kLong = 64 << 20;  // Far more than the sockets hold.
+  constexpr int64_t kLong = 64 << 20;  // This is far more than the sockets hold.
   const Fabric fabric{"tcp"};
   Bytes source = pattern(kLong, 1);
   Node b(fabric.options("b"), Bytes(kLong));
@@ -301,7 +301,7 @@ TEST_P(FailureConformance, ANicClosesWithMessagesThatItHasNotRead) {
   }
   for (int i = 0; i < 4; ++i) EXPECT_TRUE(garbler.send_again(8));
   std::this_thread::sleep_for(kShort);
-  nic.stop();  // The failure is a crash here.
+  nic.stop();  // The test fails by crashing here.
 }
 
 TEST_P(FailureConformance, MalformedMessagesAreCountedAndHarmless) {
@@ -381,7 +381,7 @@ TEST_P(ProcessConformance, APeerKilledMidTransferFailsOnlyItsOwnOperations) {
   EXPECT_EQ(WTERMSIG(child.wait()), SIGKILL);
   EXPECT_TRUE(a.write({.from = a.region, .to = survivor, .bytes = kBytes, .immediate = 1}).ok());
 
-  const Deadline soon(kPatience / 3);  // The writes before it have all of kPatience.
+  const Deadline soon(kPatience / 3);  // The earlier writes have the whole of kTestTimeout.
   const Status last = a.write({.from = a.region, .to = child.region, .bytes = kBytes, .timeout = kShort});
   EXPECT_FALSE(soon.passed());
   EXPECT_EQ(last.peer, child.region.peer());

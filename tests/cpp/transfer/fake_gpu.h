@@ -39,7 +39,7 @@ class FakeGpu final : public GpuMemory {
   std::vector<std::function<void()>> copies_;
 };
 
-/// Makes a NIC accept that memory, as one with GPUDirect would.
+/// Makes a NIC accept a FakeGpu's memory, as one with GPUDirect RDMA would.
 class DirectNic final : public Endpoint {
  public:
   explicit DirectNic(std::unique_ptr<Endpoint> nic) : nic_(std::move(nic)) {}
@@ -50,7 +50,7 @@ class DirectNic final : public Endpoint {
   }
   void stop() override { nic_->stop(); }
   [[nodiscard]] Bytes address() const override { return nic_->address(); }
-  /// Small, so that writes must be cut to fit.
+  /// The limit is small, so that writes must be split to fit.
   [[nodiscard]] int64_t max_write_bytes() const override { return 1000; }
   void connect(Peer peer, ByteView address) override { nic_->connect(peer, address); }
   void disconnect(Peer peer) override {

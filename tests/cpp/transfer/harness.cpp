@@ -95,7 +95,7 @@ std::string fabric_name(const testing::TestParamInfo<Fabric>& info) {
 }
 
 Bytes pattern(int64_t bytes, uint64_t seed) {
-  constexpr int64_t kPeriod = 4093;  // A prime, so that no page or piece repeats its neighbour.
+  constexpr int64_t kPeriod = 4093;  // It is prime, so that no page or work request repeats its neighbour.
   Bytes out(bytes);
   std::byte* data = out.data();
   for (int64_t i = 0; i < std::min(bytes, kPeriod); ++i) {

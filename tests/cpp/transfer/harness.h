@@ -12,32 +12,33 @@
 
 namespace shunter::transfer {
 
-/// Long enough for a loaded or emulated machine. Only a failing test waits it out.
+/// This is long enough for a loaded or emulated machine. Only a failing test waits it out.
 inline constexpr Seconds kPatience{60};
-/// For an operation that is meant to time out.
+/// The timeout of an operation that is meant to time out.
 inline constexpr Seconds kShort{0.3};
 
 struct Fabric {
   std::string provider;
   int nics = 1;
-  std::vector<std::string> nic_names;  ///< Empty: the provider's default NIC, repeated.
+  std::vector<std::string> nic_names;  ///< If this is empty, the provider's default NIC is repeated.
 
   /// The in-process provider gets delays and EFA's rules.
   [[nodiscard]] Options options(const std::string& name) const;
   friend std::ostream& operator<<(std::ostream& out, const Fabric& fabric);
 };
 
-/// Each of SHUNTER_TEST_PROVIDERS ("local tcp shm") with one NIC and with two, named by SHUNTER_TEST_NICS.
+/// Lists each provider in SHUNTER_TEST_PROVIDERS (by default "local tcp shm") with one NIC and with two.
+/// SHUNTER_TEST_NICS names the NICs.
 std::vector<Fabric> fabrics(bool between_processes = false);
 std::string fabric_name(const testing::TestParamInfo<Fabric>& info);
 
-/// No byte is 0, so one that has not arrived shows.
+/// Returns pseudo-random bytes. None is 0, so one that has not arrived shows.
 Bytes pattern(int64_t bytes, uint64_t seed);
 /// Compares without printing megabytes.
 testing::AssertionResult same(ByteView actual, ByteView expected);
 inline ByteView part(ByteView bytes, int64_t offset, int64_t size) { return bytes.subspan(offset, size); }
 bool all_zero(ByteView bytes);
-/// Polls `condition` for up to kPatience.
+/// Polls `condition` for up to kTestTimeout.
 bool eventually(const std::function<bool()>& condition);
 /// The message of the `Kind` that `action` throws.
 template <typename Kind = InvalidInput, typename Action>
@@ -50,7 +51,7 @@ std::string thrown(Action action) {
   return "nothing was thrown";
 }
 testing::AssertionResult has(const std::string& text, const std::string& piece);
-/// Calls of operator new so far, by all threads.
+/// Counts the calls of operator new so far, by all threads.
 int64_t allocations();
 
 /// How one operation ended. It converts to that operation's callback, and may be destroyed first.
@@ -58,7 +59,7 @@ class Result {
  public:
   operator Callback() const;  // NOLINT(google-explicit-constructor)
   [[nodiscard]] bool ended() const { return shared_->ended; }
-  /// Waits.
+  /// Waits until the operation has ended.
   [[nodiscard]] const Status& status() const;
   [[nodiscard]] testing::AssertionResult ok() const;
 
@@ -77,7 +78,7 @@ struct Node {
   Node(const Options& options, Bytes contents, bool fake_gpu = false);
 
   RemoteRegion import(const Node& other) { return engine.import_region(other.region.descriptor()); }
-  /// Imports, and waits until a write has got through.
+  /// Imports the other's region, and waits until a write to it has got through.
   RemoteRegion reach(const Node& other);
   Status write(const Write& write);
   Status await(uint32_t immediate, int64_t count = 1, Seconds timeout = kPatience);
@@ -110,7 +111,7 @@ class PeerProcess {
   PeerProcess(const Fabric& fabric, Node& parent, const std::string& role);
   ~PeerProcess();
 
-  /// Waits until it has ended or stopped, and returns waitpid's status.
+  /// Waits until the process has ended or stopped, and returns waitpid's status.
   int wait();
   void signal(int number) const;
 

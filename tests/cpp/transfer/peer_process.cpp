@@ -18,7 +18,7 @@ namespace {
 constexpr int64_t kBytes = PeerProcess::kBytes;
 constexpr uint32_t kImmediate = PeerProcess::kImmediate;
 
-/// Two letters a byte.
+/// Encodes bytes for a command line, as two letters each.
 std::string spell(ByteView bytes) {
   std::string letters;
   for (const std::byte byte : bytes) {
@@ -109,7 +109,7 @@ void PeerProcess::signal(int number) const { kill(process_, number); }
 }  // namespace shunter::transfer
 
 int main(int count, char** arguments) try {
-  setenv("FI_UNIVERSE_SIZE", "8", 0);  // Or verbs;ofi_rxm asks for a longer queue than Soft-RoCE has.
+  setenv("FI_UNIVERSE_SIZE", "8", 0);  // Otherwise verbs;ofi_rxm asks for a longer queue than Soft-RoCE has.
   if (count > 5 && std::string(arguments[1]) == "--peer") {
     return shunter::transfer::act_as_peer({arguments + 2, arguments + count});
   }
