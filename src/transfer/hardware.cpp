@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/check.h"
-#include "transfer/placement.h"
+#include "transfer/topology/topology.h"
 
 namespace shunter::transfer {
 namespace {

@@ -4,12 +4,10 @@
 #include <string>
 #include <vector>
 
-#include "transfer/gpu_memory.h"
-#include "transfer/provider.h"
+#include "transfer/gpu/gpu_memory.h"
+#include "transfer/providers/provider.h"
 
 namespace shunter::transfer {
-
-inline constexpr int kMaxNics = 8;
 
 /// The NICs, GPU and cores that a TransferEngine runs on.
 struct Hardware {

@@ -2,7 +2,7 @@
 #include <thread>
 
 #include "bench/exchange/cluster.h"
-#include "comm/exchange_core.h"
+#include "comm/expert_parallel/exchange_core.h"
 
 namespace shunter::bench {
 namespace {

@@ -10,7 +10,7 @@
 #include "base/check.h"
 #include "base/deadline.h"
 #include "bench/transfer/contender.h"
-#include "transfer/libfabric/library.h"
+#include "transfer/providers/libfabric/library.h"
 
 namespace shunter::bench {
 namespace {

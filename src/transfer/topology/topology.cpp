@@ -8,7 +8,6 @@
 #include <tuple>
 
 #include "base/check.h"
-#include "transfer/hardware.h"
 
 namespace shunter::transfer {
 namespace {

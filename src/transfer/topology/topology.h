@@ -1,11 +1,25 @@
 #pragma once
 
 #include <filesystem>
+#include <string>
+#include <vector>
 
-#include "transfer/placement.h"
+#include "transfer/providers/provider.h"
+
+// Which NICs and cores an engine uses, from the PCIe topology.
+namespace shunter::transfer {
+
+/// Returns this GPU's share of `nics`, which must not be empty. The share has at least one NIC.
+/// `gpu_pci_address` is empty without a GPU.
+std::vector<Nic> nics_near(const std::string& gpu_pci_address, const std::vector<Nic>& nics);
+
+/// The cores near `nics` that this process may use. Empty if that is unknown.
+std::vector<int> cpus_near(const std::vector<Nic>& nics);
+
+/// Confines the calling thread to `cpus`, which is not empty. Throws InvalidInput if that is refused.
+void pin_this_thread(const std::vector<int>& cpus);
 
 // The overloads below read the sysfs that is mounted at `sysfs`, so that tests can describe any machine.
-namespace shunter::transfer {
 
 /// The fastest of the NICs nearest to the GPU in the PCIe tree. GPUs with the same nearest NICs divide them.
 /// Every process works out the same division, because it counts all of the machine's GPUs and not only the

@@ -4,7 +4,7 @@
 #include <thread>
 
 #include "base/check.h"
-#include "comm/group_state.h"
+#include "comm/group/group_state.h"
 
 namespace shunter::comm {
 namespace {

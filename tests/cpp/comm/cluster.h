@@ -5,7 +5,7 @@
 #include <latch>
 #include <ostream>
 
-#include "comm/backend.h"
+#include "comm/backend/backend.h"
 #include "rank.h"
 
 namespace shunter::comm {

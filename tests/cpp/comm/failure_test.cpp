@@ -7,7 +7,7 @@
 
 #include "base/check.h"
 #include "cluster.h"
-#include "comm/blame.h"
+#include "comm/expert_parallel/failure_diagnosis.h"
 
 namespace shunter::comm {
 namespace {

@@ -5,7 +5,7 @@
 #include <list>
 
 #include "cluster.h"
-#include "comm/group_state.h"
+#include "comm/group/group_state.h"
 
 namespace shunter::comm {
 namespace {

@@ -6,8 +6,8 @@
 #include <cmath>
 
 #include "cluster.h"
-#include "comm/cpu/cpu_rows.h"
-#include "comm/reduce/protocol.h"
+#include "comm/all_reduce/cpu/rows.h"
+#include "comm/all_reduce/protocol/lane.h"
 #include "recorder.h"
 
 namespace shunter::comm {

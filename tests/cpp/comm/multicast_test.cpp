@@ -4,7 +4,7 @@
 #include <sys/mman.h>
 
 #include "cluster.h"
-#include "comm/group_state.h"
+#include "comm/group/group_state.h"
 #include "reducer.h"
 
 namespace shunter::comm {

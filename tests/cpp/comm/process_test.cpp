@@ -12,7 +12,7 @@
 
 #include "base/check.h"
 #include "cluster.h"
-#include "comm/group_state.h"
+#include "comm/group/group_state.h"
 
 namespace shunter::comm {
 namespace {

@@ -4,7 +4,7 @@
 #include <optional>
 #include <utility>
 
-#include "comm/backend.h"
+#include "comm/backend/backend.h"
 
 namespace shunter::comm {
 

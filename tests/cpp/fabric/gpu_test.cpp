@@ -14,7 +14,7 @@
 #include "device/cuda/cuda_device.h"
 #include "gpu_kernels.h"
 #include "shunter/transfer.h"
-#include "transfer/gpu_memory.h"
+#include "transfer/gpu/gpu_memory.h"
 
 namespace shunter::transfer {
 namespace {

@@ -8,8 +8,8 @@
 #include <thread>
 
 #include "base/deadline.h"
-#include "transfer/verbs/handshake.h"
-#include "transfer/verbs/port.h"
+#include "transfer/providers/verbs/handshake.h"
+#include "transfer/providers/verbs/port.h"
 
 namespace shunter::transfer::verbs {
 namespace {

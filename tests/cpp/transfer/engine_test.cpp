@@ -14,10 +14,10 @@
 
 #include "fake_gpu.h"
 #include "harness.h"
+#include "transfer/core/wire.h"
 #include "transfer/hardware.h"
-#include "transfer/libfabric/library.h"
-#include "transfer/libfabric/shm_locks.h"
-#include "transfer/wire.h"
+#include "transfer/providers/libfabric/library.h"
+#include "transfer/providers/libfabric/shm_locks.h"
 
 namespace shunter::transfer {
 namespace {

@@ -7,8 +7,8 @@
 #include <thread>
 
 #include "harness.h"
+#include "transfer/core/wire.h"
 #include "transfer/hardware.h"
-#include "transfer/wire.h"
 
 namespace shunter::transfer {
 namespace {

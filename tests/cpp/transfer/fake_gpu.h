@@ -3,7 +3,7 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "transfer/gpu_memory.h"
+#include "transfer/gpu/gpu_memory.h"
 
 namespace shunter::transfer {
 

@@ -1,0 +1,118 @@
+#include "comm/all_reduce/multicast_setup.h"
+
+#include <sys/eventfd.h>
+
+#include <cstdio>
+
+#include "base/numbers.h"
+#include "comm/group/ipc_socket.h"
+
+namespace shunter::comm {
+namespace {
+
+struct Offer {
+  FabricHandle fabric;
+  DescriptorPost::Address post;
+};
+
+}  // namespace
+
+MulticastSetup::MulticastSetup(const GroupState& group, ReducePlan& plan, bool wanted)
+    : group_(group), plan_(plan), heap_bytes_(plan.heap_bytes) {
+  if (!wanted || plan.members == 1) return;
+  attempt([&] {
+    const std::vector<Bytes> pages = group.gather([&] {
+      multicast_ = group.backend->open_multicast(plan.members, shareable_reach());
+      return to_bytes(multicast_ ? multicast_->page_bytes() : 0);
+    });
+    const auto [least, most] = std::ranges::minmax(pages, {}, from_bytes<int64_t>);
+    if (from_bytes<int64_t>(least) == 0) return multicast_.reset();
+    heap_bytes_ = round_up(heap_bytes_, from_bytes<int64_t>(most));
+  });
+}
+
+NodeMemory MulticastSetup::allocate_heaps() {
+  SharedAllocator& memory = group_.backend->device_memory();
+  NodeMemory heaps;
+  if (multicast_) attempt([&] { heaps = NodeMemory(group_, memory, heap_bytes_, shareable_reach()); });
+  return multicast_ ? heaps : NodeMemory(group_, memory, plan_.heap_bytes, group_.reach);
+}
+
+std::unique_ptr<Multicast> MulticastSetup::finish(int max_tokens) {
+  if (!multicast_) return nullptr;
+  attempt([&] {
+    bind();
+    const int tokens = std::min(max_tokens, 2 * plan_.members + 1);
+    const Bytes expected = sum_samples(ReduceForm::kTwoShot, tokens);
+    const Bytes found = sum_samples(ReduceForm::kMulticast, tokens);
+    group_.together([&] {
+      require(*plan_.verdict == 0, "its check timed out");
+      require(found == expected, "its sums are wrong");
+    });
+  });
+  // The check's state is cleared, so that its failure is not held against a rank, and the caller's first call
+  // still gets the start-up timeout.
+  group_.together([&] {
+    const Bytes zeros(plan_.inboxes.offset);
+    group_.backend->write(plan_.heap(), zeros.data(), std::ssize(zeros));
+    *plan_.verdict = 0;
+  });
+  return std::move(multicast_);
+}
+
+void MulticastSetup::attempt(const std::function<void()>& work) {
+  try {
+    work();
+  } catch (const Error& error) {
+    multicast_.reset();
+    plan_.all_heaps = nullptr;
+    if (group_.options.rank == 0)
+      std::fprintf(stderr, "shunter: the all-reduce does without multicast (%s)\n", error.what());
+  }
+}
+
+void MulticastSetup::bind() {
+  Shareable created;
+  std::optional<DescriptorPost> post;
+  const std::vector<Bytes> blobs = group_.gather([&] {
+    if (plan_.member == 0) created = multicast_->create(heap_bytes_);
+    if (shareable_reach() == Reach::kHost) post.emplace();
+    return to_bytes(Offer{created.fabric, post ? post->address() : DescriptorPost::Address{}});
+  });
+  group_.together([&] {
+    const auto offers = std::span(blobs).subspan(group_.options.rank - plan_.member, plan_.members);
+    created.fabric = from_bytes<Offer>(offers[0]).fabric;
+    if (post) {
+      std::vector<DescriptorPost::Address> addresses;
+      for (const Bytes& offer : offers) addresses.push_back(from_bytes<Offer>(offer).post);
+      // Every member must send some descriptor.
+      if (plan_.member > 0) created.descriptor = Descriptor(eventfd(0, EFD_CLOEXEC));
+      std::vector<Descriptor> theirs =
+          post->trade(created.descriptor, plan_.member, addresses, Deadline(group_.options.startup_timeout));
+      if (plan_.member > 0) created.descriptor = std::move(theirs[0]);
+    }
+    multicast_->join(created, heap_bytes_);
+  });
+  group_.together([&] { plan_.all_heaps = multicast_->bind(plan_.heap()); });
+}
+
+/// The values are small integers, so that the sums are exact in any order.
+Bytes MulticastSetup::sum_samples(ReduceForm form, int tokens) const {
+  Backend& backend = *group_.backend;
+  std::byte* buffer = plan_.buffer.in(plan_.heap());
+  std::vector<float> values(int64_t{tokens} * plan_.hidden);
+  for (size_t i = 0; i < values.size(); ++i)
+    values[i] = static_cast<float>((i * (plan_.member + 1) + i / 7) % 7);
+  Bytes rows(int64_t{tokens} * plan_.row_bytes);
+  convert(values.data(), DType::kF32, rows.data(), plan_.float32 ? DType::kF32 : DType::kBF16,
+          std::ssize(values));
+  group_.together([&] {
+    backend.write(buffer, rows.data(), std::ssize(rows));
+    backend.reduce(plan_, {form, {.tokens = tokens, .rows = buffer}, buffer, {}}, nullptr);
+    backend.wait_for(nullptr);
+    backend.read(rows.data(), buffer, std::ssize(rows));
+  });
+  return rows;
+}
+
+}  // namespace shunter::comm

@@ -1,0 +1,86 @@
+#pragma once
+
+#include <array>
+
+#include "comm/common/layout.h"
+#include "shunter/all_reduce.h"
+
+namespace shunter::comm {
+
+/// Everything that an all-reduce's kernels need to know. It never changes, so a CUDA graph can hold it.
+///
+/// A member is one of the ranks that sum together. A lane, like a channel in NCCL, is a thread block or the
+/// one thread of a CPU rank. It always takes the same tokens, and its barriers are only with the lanes of the
+/// same number on other members, so a rank's lanes never wait for each other.
+struct ReducePlan {
+  int member;
+  int members;
+  int lanes;
+  int hidden;
+  int row_bytes;
+  int one_shot_tokens;
+  bool float32;
+  int64_t timeout_ns;
+  int64_t first_timeout_ns;
+
+  // Every member's heap is laid out alike.
+  At<uint64_t> flags;    // [lanes, kMaxReduceSize]: each member's latest BarrierFlag
+  At<uint64_t> alarm;    // An AbortWord from any member, or 0.
+  At<int64_t> meetings;  // [lanes]: how many barriers each has passed, or kAborted
+  At<int64_t> waited_ns;
+  At<std::byte> inboxes;  // [2, members, one_shot_tokens] rows
+  At<std::byte> buffer;   // [max_tokens] rows
+  int64_t heap_bytes;
+
+  std::array<std::byte*, kMaxReduceSize> heaps;  ///< Indexed by member.
+  std::byte* all_heaps;                          ///< The heaps' multicast address, or null.
+  int64_t* wait_counter;  ///< Lane 0 adds to this, since that lane takes part in every call.
+  uint64_t* verdict;      ///< A word of host memory, with the AbortWord that stopped this rank, or 0.
+
+  [[nodiscard]] SHUNTER_HOST_DEVICE std::byte* heap() const { return heaps[member]; }
+
+  // The next three return byte offsets and sizes within a heap.
+  [[nodiscard]] SHUNTER_HOST_DEVICE int64_t buffer_row(int token) const {
+    return buffer.offset + int64_t{token} * row_bytes;
+  }
+  [[nodiscard]] SHUNTER_HOST_DEVICE int64_t inbox_bytes() const {
+    return int64_t{one_shot_tokens} * row_bytes;
+  }
+  /// The inboxes are double-buffered. A member is at most one barrier ahead, so it never writes the set that
+  /// is being read.
+  [[nodiscard]] SHUNTER_HOST_DEVICE int64_t inbox_row(int64_t meeting, int from, int token) const {
+    return inboxes.offset + (meeting % 2 * members + from) * inbox_bytes() + int64_t{token} * row_bytes;
+  }
+};
+
+struct ReduceCall {
+  ReduceForm form;
+  Partial partial;
+  void* out;  ///< Null if the call ends in a norm.
+  AddNorm norm;
+
+  /// Whether a two-shot's terms must first be written to the buffer.
+  [[nodiscard]] bool needs_staging(const ReducePlan& plan) const {
+    return form != ReduceForm::kOneShot && partial.rows != plan.buffer.in(plan.heap());
+  }
+  [[nodiscard]] int lanes(const ReducePlan& plan) const {
+    const int rows = form == ReduceForm::kOneShot ? partial.tokens : ceil_div(partial.tokens, plan.members);
+    return rows < plan.lanes ? rows : plan.lanes;
+  }
+};
+
+/// The threads of a GPU's lane, each of which holds `vectors` runs of eight channels of a row.
+struct RowThreads {
+  static constexpr int kMost = 512;
+
+  explicit RowThreads(int hidden)
+      : vectors(ceil_div(hidden, 8 * kMost)), threads(round_up(ceil_div(hidden, 8 * vectors), 32)) {}
+
+  /// How many such blocks are sure to be resident on one SM.
+  [[nodiscard]] int blocks_on_sm() const { return vectors > 1 ? 1 : threads < 128 ? 8 : 2 * kMost / threads; }
+
+  int vectors;
+  int threads;
+};
+
+}  // namespace shunter::comm

@@ -1,0 +1,117 @@
+// The exchange has one kernel for each stage. Only single-block kernels ever wait for other ranks.
+
+#include <algorithm>
+
+#include "comm/expert_parallel/cuda/kernels.h"
+#include "comm/expert_parallel/cuda/rows.cuh"
+#include "device/cuda/cuda_device.h"
+
+namespace shunter::comm::kernels {
+namespace {
+
+using cuda::check;
+
+template <typename S>
+constexpr int kThreads = std::is_same_v<S, IndexTokens> ? 1024
+                         : ControlStage<S>              ? 256
+                                                        : kRowThreads;
+constexpr int kBlocksOnSm = 2;
+constexpr int kMostScratchBytes = 160 << 10;
+
+/// Returns true in the last block to finish, when all the others have written their rows.
+__device__ bool finishes_last(State& state) {
+  __syncthreads();
+  bool last = false;
+  if (threadIdx.x == 0) {
+    __threadfence();
+    last = atomicInc(&state.finished_blocks, gridDim.x - 1) == gridDim.x - 1;
+    __threadfence();
+  }
+  return __syncthreads_or(last) != 0;
+}
+
+template <typename S>
+__global__ void __launch_bounds__(kThreads<S>, ControlStage<S> ? 1 : kBlocksOnSm)
+    run_stage(const __grid_constant__ Plan plan, const __grid_constant__ S stage, StageMark mark) {
+  extern __shared__ int32_t scratch[];
+  const Team team{static_cast<int>(threadIdx.x), kThreads<S>, scratch};
+  cudaGridDependencySynchronize();
+  const int64_t begin = plan.timeline_steps > 0 ? now_ns() : 0;
+  if (!begin_stage(team, plan, stage)) return;
+  if constexpr (ControlStage<S>) {
+    stage.run(team, plan);
+  } else {
+    team.admit_next_stage();
+    move_rows(plan, stage);
+  }
+  if constexpr (Finishes<S>) {
+    if (gridDim.x == 1) team.sync();
+    if ((gridDim.x == 1 || finishes_last(plan.state())) && confirm_reads(team, plan, stage))
+      stage.finish(team, plan);
+  } else {
+    confirm_reads(team, plan, stage);
+  }
+
+  if (plan.timeline_steps == 0) return;
+  team.sync();
+  if (!team.leads()) return;
+  Stamp& stamp = *stamp_for(plan, mark);
+  atomicMax(reinterpret_cast<long long*>(&stamp.end_ns), now_ns());
+  if (blockIdx.x > 0) return;
+  stamp.begin_ns = begin;
+  stamp.kind = mark.kind;
+  stamp.chunk = stage.chunk;
+}
+
+__global__ void write_clock(int64_t* now) { *now = now_ns(); }
+
+template <typename S>
+void load_stage() {
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, run_stage<S>), "loading a kernel");
+  if (!ControlStage<S>) return;
+  check(cudaFuncSetAttribute(run_stage<S>, cudaFuncAttributeMaxDynamicSharedMemorySize, kMostScratchBytes),
+        "raising a kernel's shared memory");
+}
+
+template <typename S>
+void launch_stage(const Plan& plan, const S& stage, StageMark mark, int sms, cudaStream_t stream) {
+  cudaLaunchAttribute overlap{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchConfig_t config{
+      .gridDim = 1, .blockDim = kThreads<S>, .stream = stream, .attrs = &overlap, .numAttrs = 1};
+  if constexpr (ControlStage<S>) {
+    config.dynamicSmemBytes = sizeof(int32_t) * S::scratch_words(plan);
+  } else {
+    // One more block is worth launching once there is work for a quarter of its warps.
+    const int64_t units = int64_t{stage.most_rows(plan)} * pieces_in_row(plan, stage);
+    config.gridDim.x =
+        static_cast<unsigned>(std::clamp<int64_t>(ceil_div(units, kRowWarps / 4), 1, kBlocksOnSm * sms));
+  }
+  check(cudaLaunchKernelEx(&config, run_stage<S>, plan, stage, mark), "launching a kernel");
+}
+
+template <typename... Stages>
+void load_stages(const std::variant<Stages...>* /*list*/) {
+  (load_stage<Stages>(), ...);
+}
+
+}  // namespace
+
+void load() {
+  load_stages(static_cast<const Stage*>(nullptr));
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, write_clock), "loading a kernel");
+}
+
+void launch(const Plan& plan, const Stage& stage, int serial, int sms, cudaStream_t stream) {
+  const StageMark mark{static_cast<int>(stage.index()), serial};
+  std::visit([&](const auto& chosen) { launch_stage(plan, chosen, mark, sms, stream); }, stage);
+}
+
+void read_clock(int64_t* now, cudaStream_t stream) {
+  write_clock<<<1, 1, 0, stream>>>(now);
+  check(cudaGetLastError(), "launching a kernel");
+}
+
+}  // namespace shunter::comm::kernels

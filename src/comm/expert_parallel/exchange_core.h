@@ -1,0 +1,54 @@
+#pragma once
+
+#include "comm/expert_parallel/failure_diagnosis.h"
+#include "comm/expert_parallel/proxy.h"
+#include "comm/group/symmetric_memory.h"
+
+namespace shunter::comm {
+
+/// One rank's buffers, proxy and failure state. `Exchange` queues stages on it.
+class ExchangeCore {
+ public:
+  /// The constructor is collective.
+  ExchangeCore(std::shared_ptr<GroupState> group, const ExchangeOptions& options);
+  ~ExchangeCore();
+  ExchangeCore(const ExchangeCore&) = delete;
+  ExchangeCore& operator=(const ExchangeCore&) = delete;
+
+  [[nodiscard]] const Plan& plan() const { return plan_; }
+  [[nodiscard]] Backend& backend() const { return *group_->backend; }
+  [[nodiscard]] const std::vector<int32_t>& masked() const { return masked_; }
+
+  /// Throws RankFailure if this rank has aborted. Any thread may call it.
+  void check_ranks();
+  /// Throws InvalidInput for a fault that has not been thrown before.
+  void check_input();
+  /// Starts a new epoch without `ranks`. The device must be idle.
+  void mask(std::span<const int> ranks);
+  std::vector<TimelineEvent> timeline(StreamHandle stream);
+
+ private:
+  void begin_epoch();
+  void alarm_abandoned_mates(std::span<const int> masking);
+  Reports collect_reports();
+  RankFailure investigate();
+
+  std::shared_ptr<GroupState> group_;
+  Plan plan_;
+  NodeMemory heap_;
+  NodeMemory wire_;
+  std::shared_ptr<void> board_;
+  std::shared_ptr<void> stamps_;
+  HostTimeline timeline_;
+  std::unique_ptr<Proxy> proxy_;  ///< Null if there is only one node.
+
+  Seconds startup_timeout_;
+  uint32_t faults_thrown_ = 0;
+
+  std::mutex failure_mutex_;  ///< This guards the members below.
+  int32_t epoch_ = 0;
+  std::vector<int32_t> masked_;
+  std::optional<RankFailure> failure_;
+};
+
+}  // namespace shunter::comm

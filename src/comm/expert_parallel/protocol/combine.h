@@ -1,0 +1,272 @@
+#pragma once
+
+#include "comm/expert_parallel/protocol/signals.h"
+
+// The stages of combine. A back end sees only two kinds: those that copy rows and those that sum them. With
+// `discard` they move no rows, and what is left of them is a barrier.
+namespace shunter::comm {
+
+struct RowCopy {
+  const std::byte* from = nullptr;
+  std::byte* to = nullptr;  ///< Null means that there is nothing to copy.
+};
+
+struct Term {
+  const std::byte* row = nullptr;  ///< Null means that there is no term.
+  float weight = 0;
+};
+
+struct RowSum {
+  std::byte* out;
+  const std::byte* add;
+};
+
+/// Puts the experts' results where their source ranks will read them, unless they are there already, and then
+/// signals those ranks.
+struct ReturnResults {
+  static constexpr const char* kName = "return";
+
+  int chunk = 0;
+  Results results;
+  bool discard = false;
+
+  [[nodiscard]] SHUNTER_HOST_DEVICE bool in_place(const Plan& plan) const {
+    return results.values == plan.own(&HeapLayout::results) && results.expert_stride == 0;
+  }
+  [[nodiscard]] SHUNTER_HOST_DEVICE bool sends(const Plan& plan) const {
+    return plan.links > 0 && !plan.relays;
+  }
+  [[nodiscard]] SHUNTER_HOST_DEVICE int most_rows(const Plan& plan) const {
+    return discard || results.values == nullptr || (in_place(plan) && !sends(plan)) ? 0 : plan.max_rows;
+  }
+  [[nodiscard]] SHUNTER_HOST_DEVICE int rows(const Plan& plan) const {
+    return most_rows(plan) > 0 ? plan.state().rows : 0;
+  }
+
+  [[nodiscard]] SHUNTER_HOST_DEVICE RowCopy copy_of(const Plan& plan, int row) const {
+    const Span* spans = plan.own(&HeapLayout::spans);
+    int index = 0;  // A binary search finds the last span that starts at or before the row.
+    for (int end = plan.padded_experts(); end - index > 1;) {
+      const int middle = (index + end) / 2;
+      (spans[middle].first_row <= row ? index : end) = middle;
+    }
+    const int ordinal = row - spans[index].first_row;
+    if (ordinal >= spans[index].count) return {};
+    const int expert = index / plan.ranks;
+    const int source = index % plan.ranks;
+    const int64_t given = results.expert_stride > 0
+                              ? expert * results.expert_stride + row - spans[expert * plan.ranks].first_row
+                              : row;
+    const std::byte* from = static_cast<const std::byte*>(results.values) + given * plan.result_bytes;
+    if (plan.relays || plan.in_node(source)) {
+      return {from,
+              in_place(plan) ? nullptr : plan.own(&HeapLayout::results) + int64_t{row} * plan.result_bytes};
+    }
+    const int place = spans[index].returned_before + ordinal;
+    if (place >= plan.link_rows) return {};
+    return {from,
+            plan.wire_layout.results_out.in(plan.wire) + plan.result_offset(plan.link_to(source), 0, place)};
+  }
+
+  SHUNTER_HOST_DEVICE void finish(const Team& team, const Plan& plan) const {
+    if (sends(plan)) {
+      post(team, plan, {Phase::kCombine, 0}, [&](int link) {
+        const LinkReturn back = plan.own(&HeapLayout::returns)[link];
+        return LinkWrite{.from_offset = plan.wire_layout.results_out.offset + plan.result_offset(link, 0),
+                         .to_offset = int64_t{back.to_row} * plan.result_bytes,
+                         .bytes = discard ? 0 : int64_t{back.rows} * plan.result_bytes};
+      });
+    }
+    signal_mates(team, plan, Signal::kResults, plan.state().round);
+  }
+};
+
+/// Waits for the local ranks' results, for those that come over the links, or for the other TP ranks' sums.
+struct AwaitResults {
+  static constexpr const char* kName = "await results";
+
+  int chunk = 0;
+  Signal signal = Signal::kNone;
+  Phase phase = Phase::kNone;
+  bool discard = false;
+
+  static int scratch_words(const Plan& /*plan*/) { return kWaitScratch; }
+
+  SHUNTER_HOST_DEVICE void run(const Team& team, const Plan& plan) const {
+    Wait wait{.chunk = chunk, .in_combine = true, .signal = signal, .phase = phase};
+    if (signal == Signal::kResults) wait.mates = plan.node_size;
+    if (signal == Signal::kShares) {
+      wait.first_mate = plan.mate() - plan.rank % plan.replicas;
+      wait.mates = plan.replicas;
+    }
+    if (!await(team, plan, wait)) return;
+    team.admit_next_stage();
+    if (signal != Signal::kResults || discard) return;
+    if (team.leads()) plan.state().uncombined = 0;
+
+    // Copying the local ranks' row offsets here saves a remote load for every token later.
+    for (const int i : team.share((1 + (plan.relays ? plan.links : 0)) * plan.node_experts())) {
+      const int link = i / plan.node_experts() - 1;
+      const int mate = i % plan.node_experts() / plan.local_experts;
+      const int span = i % plan.local_experts * plan.ranks + (link < 0 ? plan.rank : plan.peer_of(link));
+      plan.own(&HeapLayout::node_rows)[i] = plan.is_masked(plan.first_mate() + mate)
+                                                ? -1
+                                                : plan.of_mate(mate, &HeapLayout::spans)[span].first_row;
+    }
+  }
+};
+
+/// Finds a choice's result in a local rank's memory, for this rank's own token (`link` -1) or one that it
+/// relays.
+SHUNTER_HOST_DEVICE inline const std::byte* result_in_node(const Plan& plan, int link, const Choice& choice) {
+  const int first_expert = plan.first_mate() * plan.local_experts;
+  if (choice.expert < first_expert || choice.expert >= first_expert + plan.node_experts()) return nullptr;
+  const int expert = choice.expert - first_expert;
+  const int64_t first = plan.own(&HeapLayout::node_rows)[(1 + link) * plan.node_experts() + expert];
+  if (first < 0 || choice.ordinal < 0 || first + choice.ordinal >= plan.max_rows) return nullptr;
+  return plan.of_mate(plan.owner(expert), &HeapLayout::results) +
+         (first + choice.ordinal) * plan.result_bytes;
+}
+
+/// A relay sums its node's results for each token of a chunk that came over its links, and sends the sums
+/// back.
+struct SumForLinks {
+  static constexpr const char* kName = "sum for links";
+
+  int chunk = 0;
+  bool discard = false;
+
+  [[nodiscard]] int most_rows(const Plan& plan) const { return discard ? 0 : plan.links * plan.chunk_tokens; }
+  [[nodiscard]] SHUNTER_HOST_DEVICE int rows(const Plan& plan) const {
+    return discard ? 0 : before(plan)[plan.links];
+  }
+
+  [[nodiscard]] SHUNTER_HOST_DEVICE RowSum sum_of(const Plan& plan, int row) const {
+    const int link = link_of(plan, row);
+    const int64_t offset = plan.result_offset(link, plan.slot_of(chunk), row - before(plan)[link]);
+    return {plan.wire_layout.results_out.in(plan.wire) + offset, nullptr};
+  }
+
+  [[nodiscard]] SHUNTER_HOST_DEVICE Term term_of(const Plan& plan, int row, int j) const {
+    const int link = link_of(plan, row);
+    const int64_t kept = int64_t{chunk * plan.links + link} * plan.chunk_tokens + row - before(plan)[link];
+    const Choice choice = plan.own(&HeapLayout::relayed)[kept * plan.top_k + j];
+    return {result_in_node(plan, link, choice), choice.weight};
+  }
+
+  SHUNTER_HOST_DEVICE void finish(const Team& team, const Plan& plan) const {
+    post(team, plan, {Phase::kCombine, plan.slot_of(chunk)}, [&](int link) {
+      const int64_t sums = discard ? 0 : before(plan)[link + 1] - before(plan)[link];
+      return LinkWrite{
+          .from_offset = plan.wire_layout.results_out.offset + plan.result_offset(link, plan.slot_of(chunk)),
+          .to_offset = plan.result_offset(0, plan.slot_of(chunk)),
+          .bytes = sums * plan.result_bytes};
+    });
+  }
+
+  /// Sums that are never posted reach no one.
+  SHUNTER_HOST_DEVICE static void invalidate(const Team& /*team*/, const Plan& /*plan*/) {}
+
+ private:
+  [[nodiscard]] SHUNTER_HOST_DEVICE const int32_t* before(const Plan& plan) const {
+    return plan.own(&HeapLayout::relayed_before) + chunk * (plan.links + 1);
+  }
+  [[nodiscard]] SHUNTER_HOST_DEVICE int link_of(const Plan& plan, int row) const {
+    int link = 0;
+    while (before(plan)[link + 1] <= row) ++link;
+    return link;
+  }
+};
+
+/// Sums the results of this rank's own tokens. After a failure it still writes them, as NaN.
+struct SumTokens {
+  static constexpr const char* kName = "sum";
+  static constexpr bool kOutlivesFailure = true;
+
+  int chunk = 0;
+  Combined combined;
+  int count = 0;  ///< How many tokens the caller passed, live or not.
+
+  [[nodiscard]] SHUNTER_HOST_DEVICE int most_rows(const Plan& plan) const {
+    return plan.in_chunk(plan.share_of(count), chunk);
+  }
+  [[nodiscard]] SHUNTER_HOST_DEVICE int rows(const Plan& plan) const { return most_rows(plan); }
+
+  [[nodiscard]] SHUNTER_HOST_DEVICE RowSum sum_of(const Plan& plan, int row) const {
+    const int i = chunk * plan.chunk_tokens + row;
+    const int64_t offset = int64_t{plan.token_number(i)} * plan.result_bytes;
+    return {plan.replicas > 1 ? plan.own(&HeapLayout::shares) + int64_t{i} * plan.result_bytes
+                              : static_cast<std::byte*>(combined.out) + offset,
+            combined.add != nullptr ? static_cast<const std::byte*>(combined.add) + offset : nullptr};
+  }
+
+  [[nodiscard]] SHUNTER_HOST_DEVICE Term term_of(const Plan& plan, int row, int j) const {
+    const int i = chunk * plan.chunk_tokens + row;
+    const Choice choice = plan.own(&HeapLayout::choices)[i * plan.top_k + j];
+    const State& state = plan.state();
+    if (state.aborted != 0 || i >= state.tokens || choice.expert < 0) {
+      const bool bad_input = i < state.tokens ? choice.expert == kInvalidExpert : !state.batch.is_valid();
+      return bad_input ? Term{plan.own(&HeapLayout::nan_row), 1.0F} : Term{};
+    }
+    const float weight =
+        combined.weights != nullptr ? combined.weights[plan.token_number(i) * plan.top_k + j] : choice.weight;
+    const int owner = plan.owner(choice.expert);
+    if (plan.in_node(owner)) return {result_in_node(plan, -1, choice), weight};
+
+    const std::byte* inbox = plan.wire_layout.results_in.in(plan.wire);
+    if (!plan.relays) {
+      return {inbox + int64_t{plan.own(&HeapLayout::return_rows)[choice.expert] + choice.ordinal} *
+                          plan.result_bytes,
+              weight};
+    }
+    if (choice.position < 0) return {};
+    return {inbox + plan.result_offset(plan.link_to(owner), plan.slot_of(chunk), choice.position), 1.0F};
+  }
+
+  /// A failure persists, so the last chunk's stage invalidates all chunks. Under TP, GatherTpSums does it.
+  SHUNTER_HOST_DEVICE void invalidate(const Team& team, const Plan& plan) const {
+    if (plan.replicas == 1 && chunk == plan.chunks - 1)
+      fill_with_nan(team, combined.out, 0, int64_t{count} * plan.result_bytes);
+  }
+};
+
+/// Tells the other TP ranks that this rank's sums are ready.
+struct OfferShare {
+  static constexpr const char* kName = "offer share";
+
+  int chunk = 0;
+
+  static int scratch_words(const Plan& /*plan*/) { return 0; }
+  SHUNTER_HOST_DEVICE static void run(const Team& team, const Plan& plan) {
+    team.admit_next_stage();
+    signal_mates(team, plan, Signal::kShares, plan.state().round);
+  }
+};
+
+/// All-gathers the sums within a TP group. No one sent a masked TP rank's tokens, so their sums are NaN.
+struct GatherShares {
+  static constexpr const char* kName = "gather shares";
+  static constexpr bool kOutlivesFailure = true;
+
+  int chunk = 0;
+  Combined combined;
+  int count = 0;
+
+  [[nodiscard]] SHUNTER_HOST_DEVICE int most_rows(const Plan& /*plan*/) const { return count; }
+  [[nodiscard]] SHUNTER_HOST_DEVICE int rows(const Plan& /*plan*/) const { return count; }
+
+  [[nodiscard]] SHUNTER_HOST_DEVICE RowCopy copy_of(const Plan& plan, int token) const {
+    const int64_t offset = int64_t{token} * plan.result_bytes;
+    const int replica = plan.rank - plan.rank % plan.replicas + token % plan.replicas;
+    std::byte* to = static_cast<std::byte*>(combined.out) + offset;
+    if (plan.state().aborted != 0 || plan.is_masked(replica)) return {plan.own(&HeapLayout::nan_row), to};
+    const std::byte* shares = plan.of_mate(replica % plan.node_size, &HeapLayout::shares);
+    return {shares + int64_t{token / plan.replicas} * plan.result_bytes, to};
+  }
+
+  SHUNTER_HOST_DEVICE void invalidate(const Team& team, const Plan& plan) const {
+    fill_with_nan(team, combined.out, 0, int64_t{count} * plan.result_bytes);
+  }
+};
+
+}  // namespace shunter::comm

@@ -1,0 +1,287 @@
+#pragma once
+
+#include <bit>
+#include <climits>
+
+#include "comm/expert_parallel/protocol/signals.h"
+
+// The stages that receive tokens. They trust no dispatch buffer: a rank that died may have written half of
+// one.
+namespace shunter::comm {
+
+/// Waits for every rank's dispatch buffer of a chunk. The first chunk's counts decide where every row of the
+/// step goes.
+struct AwaitParcels {
+  static constexpr const char* kName = "await parcels";
+
+  int chunk = 0;
+  ExpertRows out;
+  bool only_count = false;  ///< Set by `wait_for_counts`, whose caller has no `out` yet.
+
+  static int scratch_words(const Plan& plan) {
+    return kWaitScratch + 2 * plan.padded_experts() + 2 * plan.local_experts;
+  }
+
+  SHUNTER_HOST_DEVICE void run(const Team& team, const Plan& plan) const {
+    if (!arrive(team, plan)) return skip(team, plan);
+    team.admit_next_stage();
+
+    int32_t& most_records = team.scratch[0];
+    int32_t& largest_vote = team.scratch[1];
+    int32_t& uneven_replica = team.scratch[4];      // The rank plus one, or 0 if there is none.
+    int32_t* counts = team.scratch + kWaitScratch;  // The shape is [L, R].
+    if (team.leads()) largest_vote = INT_MIN;
+    team.sync();
+    for (const int i : team.share(chunk == 0 ? plan.padded_experts() : 0)) {
+      const int source = i / plan.local_experts;
+      const int expert = i % plan.local_experts;
+      const auto* sent = reinterpret_cast<const int32_t*>(header_from(plan, source) + 1);
+      counts[expert * plan.ranks + source] =
+          plan.is_masked(source)
+              ? 0
+              : clamped(sent[plan.mate() * plan.local_experts + expert], 0, plan.max_tokens);
+    }
+    // The last threads do this, so that these loads overlap the ones above.
+    for (int source = team.size - 1 - team.id; source < plan.ranks; source += team.size) {
+      const ParcelHeader header = plan.is_masked(source) ? ParcelHeader{0, INT_MIN, 0, plan.state().batch, 0}
+                                                         : *header_from(plan, source);
+      const int records = clamped(header.records, 0, plan.chunk_tokens);
+      plan.own(&HeapLayout::arrived)[source] = records;
+      raise_to(most_records, records);
+      raise_to(largest_vote, header.vote);
+      if (!plan.in_node(source) && !plan.relays)
+        plan.own(&HeapLayout::returns)[plan.link_to(source)].to_row = header.return_row;
+      if (is_uneven(plan, source, header.batch)) raise_to(uneven_replica, source + 1);
+    }
+    team.sync();
+    if (uneven_replica != 0) return refuse(team, plan, header_from(plan, uneven_replica - 1)->batch);
+    if (team.leads()) {
+      plan.state().most_records = most_records;
+      if (only_count) plan.status().largest_vote = largest_vote;
+      if (plan.relays) note_relayed(plan);
+    }
+    if (chunk == 0) lay_out(team, plan, counts);
+  }
+
+  SHUNTER_HOST_DEVICE void skip(const Team& team, const Plan& plan) const {
+    for (const int expert : team.share(plan.local_experts)) {
+      if (out.counts != nullptr) out.counts[expert] = 0;
+      if (out.starts != nullptr) out.starts[expert] = 0;
+    }
+    // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): the range is then empty.
+    for (const int i : team.share(out.spans != nullptr ? 2 * plan.padded_experts() : 0)) out.spans[i] = 0;
+  }
+
+ private:
+  [[nodiscard]] SHUNTER_HOST_DEVICE const ParcelHeader* header_from(const Plan& plan, int source) const {
+    return reinterpret_cast<const ParcelHeader*>(plan.parcel_from(source, chunk));
+  }
+
+  [[nodiscard]] SHUNTER_HOST_DEVICE static bool is_uneven(const Plan& plan, int source, Batch theirs) {
+    if (plan.replicas == 1 || source / plan.replicas != plan.rank / plan.replicas) return false;
+    return theirs.count != plan.state().batch.count || theirs.live != plan.state().batch.live;
+  }
+
+  SHUNTER_HOST_DEVICE void refuse(const Team& team, const Plan& plan, Batch theirs) const {
+    const Batch mine = plan.state().batch;
+    const auto tokens_in = [&](Batch batch) { return mine.live != theirs.live ? batch.live : batch.count; };
+    give_up(team, plan,
+            {.cause = Report::Cause::kUnevenReplicas, .found = tokens_in(mine), .limit = tokens_in(theirs)});
+    skip(team, plan);
+  }
+
+  [[nodiscard]] SHUNTER_HOST_DEVICE bool arrive(const Team& team, const Plan& plan) const {
+    Wait wait{.chunk = chunk, .signal = Signal::kParcels, .mates = plan.node_size, .phase = Phase::kDispatch};
+    if (plan.relays) {
+      if (!await(team, plan, {.chunk = chunk, .phase = Phase::kDispatch})) return false;
+      signal_mates(team, plan, Signal::kParcels, plan.state().round + chunk);
+      wait.phase = Phase::kNone;
+    }
+    return await(team, plan, wait);
+  }
+
+  SHUNTER_HOST_DEVICE void note_relayed(const Plan& plan) const {
+    int32_t* before = plan.own(&HeapLayout::relayed_before) + chunk * (plan.links + 1);
+    for (int link = 0; link < plan.links; ++link) {
+      before[link + 1] = before[link] + plan.own(&HeapLayout::arrived)[plan.peer_of(link)];
+    }
+  }
+
+  SHUNTER_HOST_DEVICE void lay_out(const Team& team, const Plan& plan, const int32_t* counts) const {
+    // [L, R]: the rows from lower source ranks.
+    int32_t* before = team.scratch + kWaitScratch + plan.padded_experts();
+    int32_t* totals = before + plan.padded_experts();
+    int32_t* starts = totals + plan.local_experts;
+    int32_t& fullest = team.scratch[2];
+    for (const int expert : team.share(plan.local_experts)) {
+      int sum = 0;
+      for (int i = expert * plan.ranks; i < (expert + 1) * plan.ranks; ++i) {
+        before[i] = sum;
+        sum += counts[i];
+      }
+      totals[expert] = sum;
+      raise_to(fullest, sum);
+    }
+    team.sync();
+    int32_t& rows = team.scratch[3];
+    for (const int expert : team.share(plan.local_experts)) {
+      int64_t start = 0;
+      for (int lower = 0; lower < expert; ++lower) start += padded(plan, totals[lower]);
+      starts[expert] = static_cast<int32_t>(start);
+      raise_to(rows,
+               static_cast<int32_t>(clamped<int64_t>(start + padded(plan, totals[expert]), 0, INT_MAX)));
+    }
+    team.sync();
+    if (!fits(team, plan, rows, fullest)) return skip(team, plan);
+
+    for (const int i : team.share(plan.padded_experts())) {
+      Span& span = plan.own(&HeapLayout::spans)[i];
+      span.first_row = starts[i / plan.ranks] + before[i];
+      span.count = counts[i];
+      if (out.spans == nullptr) continue;
+      out.spans[2 * i] = counts[i];
+      out.spans[2 * i + 1] = before[i];
+    }
+    for (const int expert : team.share(plan.local_experts)) {
+      if (only_count) plan.board_layout.counts.in(plan.board)[expert] = totals[expert];
+      if (out.counts != nullptr) out.counts[expert] = totals[expert];
+      if (out.starts == nullptr) continue;
+      out.starts[expert] =
+          out.expert_stride > 0 ? static_cast<int32_t>(expert * out.expert_stride) : starts[expert];
+    }
+    for (const int link : team.share(plan.relays ? 0 : plan.links)) {
+      int returned = 0;
+      for (int i = plan.peer_of(link); i < plan.padded_experts(); i += plan.ranks) {
+        plan.own(&HeapLayout::spans)[i].returned_before = returned;
+        returned = clamped(returned + counts[i], 0, plan.link_rows);
+      }
+      plan.own(&HeapLayout::returns)[link].rows = returned;
+    }
+    if (!team.leads()) return;
+    plan.state().rows = rows;
+    if (only_count) plan.status().rows = rows;
+  }
+
+  /// Rounds up to the row alignment. It avoids a division, which costs the GPU as much as the rest of its
+  /// loop.
+  SHUNTER_HOST_DEVICE static int padded(const Plan& plan, int rows) {
+    const int below = plan.row_alignment - 1;
+    return (plan.row_alignment & below) == 0 ? (rows + below) & ~below : round_up(rows, plan.row_alignment);
+  }
+
+  [[nodiscard]] SHUNTER_HOST_DEVICE bool fits(const Team& team, const Plan& plan, int rows,
+                                              int fullest) const {
+    int64_t room = plan.max_rows;
+    if (rows <= room && !only_count) {
+      room = out.expert_stride > 0 ? out.expert_stride : out.capacity;
+      if (out.expert_stride > 0) rows = fullest;
+    }
+    if (rows <= room) return true;
+    give_up(team, plan,
+            {.cause = Report::Cause::kOverflow, .found = rows, .limit = static_cast<int32_t>(room)});
+    return false;
+  }
+};
+
+/// Copies each record of a chunk to a row for each of its experts that lives here.
+struct PlaceRows {
+  static constexpr const char* kName = "place";
+
+  int chunk = 0;
+  ExpertRows out;
+
+  struct Spot {
+    int row = -1;  ///< This is -1 if the choice is not for this rank.
+    float* scales = nullptr;
+  };
+
+  [[nodiscard]] static int most_rows(const Plan& plan) { return plan.ranks * plan.chunk_tokens; }
+  /// An item is one record of one source. Sources are interleaved, so that all their memories are read at
+  /// once.
+  [[nodiscard]] SHUNTER_HOST_DEVICE static int items(const Plan& plan) {
+    return plan.ranks * plan.state().most_records;
+  }
+  [[nodiscard]] SHUNTER_HOST_DEVICE static int source_of(const Plan& plan, int item) {
+    return item % plan.ranks;
+  }
+  /// Returns null if the item's source sent fewer records.
+  [[nodiscard]] SHUNTER_HOST_DEVICE const std::byte* record_of(const Plan& plan, int item) const {
+    const int source = source_of(plan, item);
+    const int record = item / plan.ranks;
+    if (record >= plan.own(&HeapLayout::arrived)[source]) return nullptr;
+    return plan.parcel_from(source, chunk) + plan.record_offset(record);
+  }
+
+  /// Returns where a record's choice `j` goes. A relay also keeps the choice, because it sums after the
+  /// buffer's slot has been reused.
+  [[nodiscard]] SHUNTER_HOST_DEVICE Spot take_choice(const Plan& plan, int item, const std::byte* record,
+                                                     int j) const {
+    const int source = source_of(plan, item);
+    const Choice choice = reinterpret_cast<const Choice*>(record + plan.value_bytes)[j];
+    if (plan.relays && !plan.in_node(source) && source % plan.node_size == plan.mate()) {
+      const int64_t kept =
+          int64_t{chunk * plan.links + plan.link_to(source)} * plan.chunk_tokens + item / plan.ranks;
+      plan.own(&HeapLayout::relayed)[kept * plan.top_k + j] = choice;
+    }
+    const int first_expert = plan.rank * plan.local_experts;
+    if (choice.expert < first_expert || choice.expert >= first_expert + plan.local_experts) return {};
+    const int expert = choice.expert - first_expert;
+    const Span* spans = plan.own(&HeapLayout::spans) + expert * plan.ranks;
+    if (choice.ordinal < 0 || choice.ordinal >= spans[source].count) return {};
+
+    const int64_t packed = spans[source].first_row + choice.ordinal;
+    const int64_t within = packed - spans[0].first_row;
+    const int64_t start = out.expert_stride > 0 ? expert * out.expert_stride : spans[0].first_row;
+    const int64_t first_scale = !out.column_major_scales ? (start + within) * plan.scale_blocks
+                                : out.expert_stride > 0  ? start * plan.scale_blocks + within
+                                                         : packed;
+    return {static_cast<int>(start + within), plan.scale_blocks > 0 ? out.scales + first_scale : nullptr};
+  }
+
+  [[nodiscard]] SHUNTER_HOST_DEVICE std::byte* values_at(const Plan& plan, int row) const {
+    return static_cast<std::byte*>(out.values) + int64_t{row} * plan.value_bytes;
+  }
+
+  /// The number of words that follow a record's choices: its scales, its token's number and its tag.
+  [[nodiscard]] SHUNTER_HOST_DEVICE static int side_words(const Plan& plan) {
+    return plan.scale_blocks + 1 + plan.tag_words;
+  }
+  SHUNTER_HOST_DEVICE void put_side_word(const Plan& plan, const Spot& spot, int index, int32_t word) const {
+    const int tag_word = index - plan.scale_blocks - 1;
+    if (tag_word < -1) {
+      const int64_t stride = !out.column_major_scales ? 1
+                             : out.expert_stride > 0  ? out.expert_stride
+                                                      : out.capacity;
+      // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): dispatch_receive demands scales for FP8.
+      spot.scales[index * stride] = std::bit_cast<float>(word);
+    } else if (tag_word == -1) {
+      if (out.tokens != nullptr) out.tokens[spot.row] = word;
+    } else if (out.tags != nullptr) {
+      static_cast<int32_t*>(out.tags)[int64_t{spot.row} * plan.tag_words + tag_word] = word;
+    }
+  }
+
+  /// Whether one of the remote ranks that this thread checks has overwritten the dispatch buffer that was
+  /// just read with a later epoch's. Their abort signal may come too late to tell, since the proxy may have
+  /// been frozen too.
+  [[nodiscard]] SHUNTER_HOST_DEVICE bool lost_a_parcel(const Team& team, const Plan& plan) const {
+    if (plan.links == 0) return false;
+    bool lost = false;
+    // The last threads do this, so that these loads overlap those of the abort signals.
+    for (int source = team.size - 1 - team.id; source < plan.ranks; source += team.size) {
+      if (plan.in_node(source)) continue;
+      const int32_t epoch = epoch_of(plan.state().round);
+      const bool masked = plan.is_masked(source);
+      lost |=
+          reinterpret_cast<const volatile ParcelHeader*>(plan.parcel_from(source, chunk))->epoch != epoch &&
+          !masked;
+    }
+    return lost;
+  }
+
+  SHUNTER_HOST_DEVICE void invalidate(const Team& team, const Plan& plan) const {
+    AwaitParcels{chunk, out}.skip(team, plan);
+  }
+};
+
+}  // namespace shunter::comm

@@ -1,0 +1,132 @@
+#pragma once
+
+#include <cstddef>
+
+#include "comm/common/layout.h"
+#include "comm/expert_parallel/protocol/geometry.h"
+#include "comm/expert_parallel/protocol/records.h"
+
+namespace shunter::comm {
+
+/// The symmetric heap: device memory that all ranks of the node map. In another rank's heap, a rank writes
+/// only the signals. L is the experts of a rank, R the ranks and K top_k.
+struct HeapLayout {
+  At<uint64_t> signals;  // [Signal, node_size]
+  At<Report> report;
+  At<Span> spans;         // [L, R]
+  At<std::byte> parcels;  // [slots]: all of this rank's tokens, for its node to read
+  At<std::byte> results;  // [max_rows]
+  At<std::byte> shares;   // [max_tokens]: this TP rank's part of combine's output
+  At<State> state;        // Only the heap's own rank reads this field and those below.
+  At<int64_t> waited_ns;
+  At<std::byte*> heaps;      // [node_size]: each local rank's heap
+  At<std::byte*> wires;      // [node_size]: each local rank's wire buffer
+  At<int32_t> masked;        // [R]: nonzero for a masked rank
+  At<Choice> choices;        // [max_tokens, K]
+  At<int32_t> counts;        // [padded experts]: how many of this rank's tokens chose each
+  At<int32_t> return_rows;   // [padded experts]: where a remote expert's results start in the inbox
+  At<int32_t> link_records;  // [chunks, links]
+  At<int32_t> arrived;       // [R]: the records in each source's current dispatch buffer
+  At<LinkReturn> returns;    // [links]
+  // [this rank and those that it relays for, the node's experts]: the row of their first result
+  At<int32_t> node_rows;
+  At<Choice> relayed;          // [chunks, links, chunk_tokens, K]
+  At<int32_t> relayed_before;  // [chunks, links + 1]: running sums of the records
+  At<std::byte> nan_row;       // This is read in place of a result that was never computed.
+  int64_t bytes;
+};
+
+/// The RDMA buffer: memory that is registered with the NICs.
+struct WireLayout {
+  At<std::byte> parcels_out;  // [links, slots]
+  At<std::byte> results_out;  // [links, slots, link_rows]
+  At<std::byte> parcels_in;   // [links, slots]
+  At<std::byte> results_in;   // [links, slots, link_rows] from relays, or else [max_tokens * K] by expert
+  int64_t bytes;
+};
+
+/// Host memory that the device writes, for the proxy and the caller to read.
+struct BoardLayout {
+  /// The length of the command ring. Peers wait for these commands and the device waits for peers, so the
+  /// device is never more than five ahead of the proxy.
+  static constexpr int kPosts = 8;
+
+  At<Status> status;
+  At<int32_t> counts;    // [L]
+  At<Post> posts;        // [kCommands]
+  At<LinkWrite> writes;  // [kCommands, links]
+  int64_t bytes;
+};
+
+/// Everything that a stage needs to know. It never changes, so a CUDA graph can hold it by value.
+struct Plan : Geometry {
+  HeapLayout heap_layout;
+  WireLayout wire_layout;
+  BoardLayout board_layout;
+  int timeline_steps;
+  int stages_in_step;
+  int64_t timeout_ns;
+
+  std::byte* heap;
+  std::byte* wire;
+  std::byte* board;
+  Stamp* stamps;  ///< [timeline_steps, stages_in_step]
+  int64_t* wait_counter;
+  uint32_t* doorbell;  ///< The device counts its commands to the proxy here.
+  /// The proxy writes here the last round that arrived for each [Phase, slot, link], and then an abort word.
+  const uint64_t* arrivals;
+
+  template <typename T>
+  SHUNTER_HOST_DEVICE T* own(At<T> HeapLayout::*array) const {
+    return (heap_layout.*array).in(heap);
+  }
+  template <typename T>
+  SHUNTER_HOST_DEVICE T* of_mate(int mate, At<T> HeapLayout::*array) const {
+    return (heap_layout.*array).in(own(&HeapLayout::heaps)[mate]);
+  }
+  [[nodiscard]] SHUNTER_HOST_DEVICE State& state() const { return *own(&HeapLayout::state); }
+  [[nodiscard]] SHUNTER_HOST_DEVICE Status& status() const { return *board_layout.status.in(board); }
+  [[nodiscard]] SHUNTER_HOST_DEVICE bool is_masked(int other) const {
+    return own(&HeapLayout::masked)[other] != 0;
+  }
+
+  [[nodiscard]] SHUNTER_HOST_DEVICE int signal_word(Signal signal, int from_mate) const {
+    return static_cast<int>(signal) * node_size + from_mate;
+  }
+  [[nodiscard]] SHUNTER_HOST_DEVICE int slot_of(int chunk) const { return chunk % slots; }
+  [[nodiscard]] SHUNTER_HOST_DEVICE int arrival_word(Phase phase, int slot, int link) const {
+    return (static_cast<int>(phase) * slots + slot) * links + link;
+  }
+  [[nodiscard]] SHUNTER_HOST_DEVICE int alarm_word() const { return arrival_word(Phase::kNone, 0, 0); }
+
+  // These return byte offsets within the wire buffer's arrays.
+  [[nodiscard]] SHUNTER_HOST_DEVICE int64_t parcel_offset(int link, int slot) const {
+    return (link * slots + slot) * parcel_bytes;
+  }
+  [[nodiscard]] SHUNTER_HOST_DEVICE int64_t result_offset(int link, int slot, int row = 0) const {
+    return (int64_t{link * slots + slot} * link_rows + row) * result_bytes;
+  }
+
+  [[nodiscard]] SHUNTER_HOST_DEVICE std::byte* parcel_for_node(int chunk) const {
+    return own(&HeapLayout::parcels) + slot_of(chunk) * parcel_bytes;
+  }
+  [[nodiscard]] SHUNTER_HOST_DEVICE std::byte* parcel_for_link(int link, int chunk) const {
+    return wire_layout.parcels_out.in(wire) + parcel_offset(link, slot_of(chunk));
+  }
+  /// Finds a source's dispatch buffer: in the source's own heap, in this rank's inbox, or in the inbox of the
+  /// local rank that relays for the source.
+  [[nodiscard]] SHUNTER_HOST_DEVICE const std::byte* parcel_from(int source, int chunk) const {
+    const int via = source % node_size;
+    if (in_node(source)) return of_mate(via, &HeapLayout::parcels) + slot_of(chunk) * parcel_bytes;
+    std::byte* inbox = relays ? own(&HeapLayout::wires)[via] : wire;
+    return wire_layout.parcels_in.in(inbox) + parcel_offset(link_to(source), slot_of(chunk));
+  }
+  [[nodiscard]] SHUNTER_HOST_DEVICE int64_t record_offset(int record) const {
+    return records_at + int64_t{record} * record_bytes;
+  }
+};
+
+/// Fills in every field of the plan except the pointers.
+Plan plan_for(const Geometry& geometry, const ExchangeOptions& options);
+
+}  // namespace shunter::comm

@@ -1,0 +1,301 @@
+#include "comm/expert_parallel/proxy.h"
+
+#include <algorithm>
+#include <thread>
+
+#include "transfer/common/callbacks.h"
+#include "transfer/common/encoding.h"
+
+namespace shunter::comm {
+namespace {
+
+constexpr int kEpochBits = 7;
+constexpr Seconds kForever{1e9};  // The proxy's waits need no timeout, because the device's have one.
+
+constexpr std::array kPhases{Phase::kDispatch, Phase::kCombine};
+
+int index_of(Phase phase) { return static_cast<int>(phase); }
+
+}  // namespace
+
+Proxy::Proxy(GroupState& group, Plan& plan, std::shared_ptr<void> wire, HostTimeline& timeline)
+    : group_(group),
+      engine_(*group.engine),
+      plan_(plan),
+      wire_(std::move(wire)),
+      timeline_(timeline),
+      exchange_(group.next_exchange()),
+      write_timeout_(
+          std::max<Seconds>(group.options.transfer.timeout, std::chrono::nanoseconds(plan.timeout_ns))),
+      links_(plan.links) {
+  try {
+    connect();
+  } catch (...) {
+    disconnect();
+    throw;
+  }
+  plan.doorbell = doorbell_.device;
+  plan.arrivals = words_.device;
+}
+
+Proxy::~Proxy() { disconnect(); }
+
+void Proxy::connect() {
+  const WireLayout& layout = plan_.wire_layout;
+  const std::vector<Bytes> offers = group_.gather([&] {
+    doorbell_ = engine_.make_flag();
+    words_ = group_.backend->allocate_words(plan_.alarm_word() + 1);
+    group_.listen(exchange_, [this](int rank, const Report& report) { hear(rank, report); });
+    listening_ = true;
+    outbox_ = engine_.register_memory(plan_.wire, layout.parcels_in.offset);
+    // Each link has its own keys, so that one can be closed while the others go on.
+    Bytes offer;
+    transfer::Encoder encoder(offer);
+    for (int link = 0; link < plan_.links; ++link) {
+      auto& [parcels, results] = links_[link].inboxes;
+      parcels = engine_.register_memory(layout.parcels_in.in(plan_.wire) + plan_.parcel_offset(link, 0),
+                                        plan_.parcel_offset(1, 0));
+      results = plan_.relays
+                    ? engine_.register_memory(layout.results_in.in(plan_.wire) + plan_.result_offset(link, 0),
+                                              plan_.result_offset(1, 0))
+                    : engine_.register_memory(layout.results_in.in(plan_.wire),
+                                              layout.bytes - layout.results_in.offset);
+      encoder.number(plan_.peer_of(link), 4).blob(parcels.descriptor()).blob(results.descriptor());
+    }
+    return offer;
+  });
+
+  group_.together([&] {
+    std::array<std::vector<transfer::RemoteRegion>, 2> inboxes;
+    for (int link = 0; link < plan_.links; ++link) {
+      for (transfer::Decoder offer(offers[plan_.peer_of(link)], "list of inboxes"); !offer.empty();) {
+        const bool mine = static_cast<int>(offer.number(4)) == plan_.rank;
+        for (auto& of_phase : inboxes) {
+          const transfer::ByteView descriptor = offer.blob();
+          if (mine) of_phase.push_back(engine_.import_region(descriptor));
+        }
+      }
+      slices_.push_back({.member = link});
+      for (const Phase phase : kPhases) {
+        for (int slot = 0; slot < plan_.slots; ++slot) arrivals_.push_back({this, phase, slot, link});
+      }
+    }
+    // Empty writes get the handshakes done, so that no step pays for them.
+    for (const Phase phase : kPhases) {
+      targets_[index_of(phase)] = engine_.make_group(inboxes[index_of(phase)]);
+      transfer::Completion done;
+      engine_.scatter(
+          {outbox_, targets_[index_of(phase)], slices_, std::nullopt, group_.options.startup_timeout},
+          done.callback());
+      done.wait();
+    }
+  });
+}
+
+void Proxy::disconnect() {
+  if (listening_) group_.stop_listening(exchange_);
+  quiesce();
+  drop_silent_peers();
+  for (Link& link : links_) cut(link);
+  while (unfinished_ > 0) std::this_thread::sleep_for(Seconds(1e-4));  // The engine's timeouts bound this.
+  if (outbox_.state && !engine_.deregister(outbox_, kAnswerTime)) group_.keep_until_closed(wire_);
+}
+
+/// All peers are asked at once, so that many take no longer than one. Dropping a peer also ends this rank's
+/// writes to it.
+bool Proxy::drop_silent_peers() {
+  transfer::Completion answers;
+  int asked = 0;
+  for (int link = 0; link < plan_.links; ++link) {
+    if (!links_[link].inboxes.front().state) continue;
+    engine_.fence(group_.peers[plan_.peer_of(link)], answers.callback(), kAnswerTime);
+    ++asked;
+  }
+  try {
+    answers.wait(asked);
+  } catch (const transfer::TransferError&) {
+    return true;
+  }
+  return false;
+}
+
+/// A peer that has dropped this rank is silent too, so either end can reconnect without the other's help. A
+/// new link may still break on what was left of the old one, so it counts only once it has carried an answer.
+void Proxy::mend_links(const std::vector<int32_t>& masked) {
+  std::optional<Deadline> deadline;
+  for (bool dropped = true; dropped && !(deadline && deadline->passed());) {
+    if (deadline) std::this_thread::sleep_for(Seconds(5e-3));
+    dropped = drop_silent_peers();
+    for (int link = 0; link < plan_.links; ++link) {
+      const int rank = plan_.peer_of(link);
+      masked[rank] != 0 ? cut(links_[link]) : group_.connect(rank);
+    }
+    if (!deadline) deadline.emplace(kAnswerTime);
+  }
+}
+
+void Proxy::cut(Link& link) {
+  for (transfer::Region& inbox : link.inboxes) {
+    if (inbox.state && !engine_.deregister(std::exchange(inbox, {}), kAnswerTime))
+      group_.keep_until_closed(wire_);
+  }
+}
+
+/// In decode mode all links' results share one inbox. A rank writes its results after its tokens.
+void Proxy::require_no_late_results(int rank) {
+  if (plan_.relays || plan_.in_node(rank)) return;
+  const int link = plan_.link_to(rank);
+  const transfer::Region& inbox = links_[link].inboxes[index_of(Phase::kCombine)];
+  const transfer::Peer peer = group_.peers[rank];
+  if (!inbox.state || engine_.can_revoke(inbox, peer)) return;
+  const auto next_round = [&](Phase phase) {
+    return std::ranges::find_if(arrivals_,
+                                [&](const Arrival& one) { return one.link == link && one.phase == phase; })
+        ->step_round;
+  };
+  if (const std::lock_guard lock(mutex_); next_round(Phase::kDispatch) <= next_round(Phase::kCombine)) return;
+  try {
+    transfer::Completion answer;
+    engine_.fence(peer, answer.callback(), kAnswerTime);
+    answer.wait();
+  } catch (const transfer::TransferError&) {
+    require(engine_.has_stopped(peer), group_.label(rank),
+            " may be frozen in the middle of writing its results, and ",
+            "this fabric cannot stop such a write; end its process, and then mask it again");
+  }
+}
+
+/// Posts the writes that the device has asked for, and cancels the expectations.
+void Proxy::quiesce() {
+  if (!running_) return;
+  engine_.unwatch(doorbell_);
+  transfer::call_back(std::function([this] { take_posts(); }));
+  {
+    const std::lock_guard lock(mutex_);
+    running_ = false;
+  }
+  for (const Arrival& arrival : arrivals_) {
+    // Late writes of a failed epoch stay counted, so their counters are reset before the epoch's number
+    // recurs.
+    for (const int32_t epoch : {epoch_, epoch_ + (1 << kEpochBits) / 2}) {
+      engine_.reset_counter(immediate(epoch, arrival.phase, arrival.slot, plan_.peer_of(arrival.link)));
+    }
+  }
+}
+
+void Proxy::restart(uint64_t round, uint32_t posts, const std::vector<int32_t>& masked) {
+  quiesce();
+  if (epoch_ > 0) mend_links(masked);
+  while (unfinished_ > 0) std::this_thread::sleep_for(Seconds(1e-4));
+
+  posts_taken_ = posts;
+  doorbell_.store(posts);
+  {
+    const std::lock_guard lock(mutex_);
+    running_ = true;
+    epoch_ = epoch_of(round);
+    masked_ = masked;
+    sound_alarm();
+    for (Arrival& arrival : arrivals_) {
+      arrival.step_round = round;
+      arrival.chunk = arrival.slot;
+      if (masked[plan_.peer_of(arrival.link)] == 0) expect(arrival);
+    }
+  }
+  engine_.watch(doorbell_, [this](uint32_t /*before*/, uint32_t /*now*/) { take_posts(); });
+}
+
+uint32_t Proxy::immediate(int32_t epoch, Phase phase, int slot, int source) const {
+  static_assert(GroupState::kExchangeBits + kEpochBits + 1 + 2 + 10 == 32 && kMaxRanks <= 1 << 10);
+  const uint32_t series = exchange_ << kEpochBits | epoch % (1 << kEpochBits);
+  return series << 13 | index_of(phase) << 12 | slot << 10 | source;
+}
+
+void Proxy::take_posts() {
+  for (const uint32_t posts = doorbell_.load(); posts_taken_ != posts;) {
+    const int place = static_cast<int>(posts_taken_++ % BoardLayout::kPosts);
+    const Post post = plan_.board_layout.posts.in(plan_.board)[place];
+    if (post.phase != Phase::kNone) {
+      write(post, plan_.board_layout.writes.in(plan_.board) + place * plan_.links);
+      continue;
+    }
+    for (int rank = 0; rank < plan_.ranks; ++rank) {
+      if (!plan_.in_node(rank) && masked_[rank] == 0) group_.tell(rank, exchange_, plan_.status().report);
+    }
+  }
+}
+
+void Proxy::write(const Post& post, const LinkWrite* writes) {
+  const int64_t begin = timeline_.enabled() ? now_ns() : 0;
+  slices_.clear();
+  for (int link = 0; link < plan_.links; ++link) {
+    const LinkWrite& one = writes[link];
+    if (one.bytes >= 0) slices_.push_back({link, one.from_offset, one.to_offset, one.bytes});
+  }
+  // The callback captures two words, so that storing it allocates nothing.
+  const auto written = [this, mark = begin * 2 + index_of(post.phase)](const transfer::Status& /*status*/) {
+    if (timeline_.enabled())
+      timeline_.add({"nic", mark % 2 == 0 ? "write parcels" : "write results", -1, mark / 2, now_ns()});
+    --unfinished_;
+  };
+  const uint32_t value = immediate(epoch_, post.phase, post.slot, plan_.rank);
+  ++unfinished_;
+  try {
+    engine_.scatter({outbox_, targets_[index_of(post.phase)], slices_, value, write_timeout_}, written);
+  } catch (...) {
+    --unfinished_;
+    throw;
+  }
+  if (timeline_.enabled()) {
+    timeline_.add(
+        {"proxy", post.phase == Phase::kDispatch ? "post parcels" : "post results", -1, begin, now_ns()});
+  }
+}
+
+/// Expectations are posted ahead of time, to keep them off the path from the doorbell to the writes.
+void Proxy::expect(Arrival& arrival) {
+  const uint32_t value = immediate(epoch_, arrival.phase, arrival.slot, plan_.peer_of(arrival.link));
+  engine_.expect({.immediate = value, .for_all_gpus = plan_.relays, .timeout = kForever},
+                 [&arrival](const transfer::Status& status) { arrival.proxy->arrived(arrival, status); });
+  ++unfinished_;  // The callback cannot come first: it needs the lock that the caller holds.
+}
+
+void Proxy::arrived(Arrival& arrival, const transfer::Status& status) {
+  if (const std::lock_guard lock(mutex_); status.ok() && running_) {
+    words_.store(plan_.arrival_word(arrival.phase, arrival.slot, arrival.link),
+                 arrival.step_round + arrival.chunk);
+    if (timeline_.enabled()) {
+      const int64_t now = now_ns();
+      timeline_.add({"nic", arrival.phase == Phase::kDispatch ? "parcel from rank " : "results from rank ",
+                     plan_.peer_of(arrival.link), now, now});
+    }
+    arrival.chunk += plan_.slots;
+    if (arrival.chunk >= plan_.chunks) {
+      arrival.step_round += plan_.chunks;
+      arrival.chunk = arrival.slot;
+    }
+    transfer::call_back(std::function([&] { expect(arrival); }));
+  }
+  --unfinished_;
+}
+
+void Proxy::hear(int rank, const Report& report) {
+  const std::lock_guard lock(mutex_);
+  if (report.epoch > reports_[rank].epoch) reports_[rank] = report;
+  if (running_) sound_alarm();
+}
+
+void Proxy::sound_alarm() {
+  for (const auto& [rank, report] : reports_) {
+    if (report.epoch >= epoch_ && masked_[rank] == 0) {
+      words_.store(plan_.alarm_word(), static_cast<uint64_t>(epoch_) << kEpochShift);
+    }
+  }
+}
+
+std::map<int, Report> Proxy::reports() {
+  const std::lock_guard lock(mutex_);
+  return reports_;
+}
+
+}  // namespace shunter::comm

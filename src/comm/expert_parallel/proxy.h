@@ -1,0 +1,89 @@
+#pragma once
+
+#include <atomic>
+
+#include "comm/expert_parallel/timeline.h"
+#include "comm/group/group_state.h"
+
+namespace shunter::comm {
+
+/// The host proxy, which carries one exchange's bytes between nodes. It runs on the TransferEngine's polling
+/// thread, and knows nothing of tokens: the device says what to write, and is told which writes have come.
+class Proxy {
+ public:
+  /// A live rank's polling thread answers within milliseconds, whatever the rank itself is doing.
+  static constexpr Seconds kAnswerTime{2};
+
+  /// The constructor is collective. It fills in the plan's `doorbell` and `arrivals`.
+  Proxy(GroupState& group, Plan& plan, std::shared_ptr<void> wire, HostTimeline& timeline);
+  /// The device must have finished.
+  ~Proxy();
+  Proxy(const Proxy&) = delete;
+  Proxy& operator=(const Proxy&) = delete;
+
+  /// Begins the epoch of `round`, with the device idle. On return no earlier write of this rank's is in
+  /// flight, and none from a masked rank can land. Broken links to the other ranks are reconnected. The
+  /// device will count its commands on from `commands`.
+  void restart(uint64_t round, uint32_t posts, const std::vector<int32_t>& masked);
+  /// Throws if a write of `rank`, which is to be masked, could still land among other ranks' results.
+  void require_no_late_results(int rank);
+  /// Returns the latest abort report of each rank of another node, whichever its epoch.
+  std::map<int, Report> reports();
+
+ private:
+  /// The next write that is expected on one link, phase and slot. At most one is ever in flight.
+  struct Arrival {
+    Proxy* proxy;
+    Phase phase;
+    int slot;
+    int link;
+    uint64_t step_round = 0;
+    int chunk = 0;
+  };
+
+  struct Link {
+    std::array<transfer::Region, 2> inboxes;  ///< Indexed by phase. They are empty once the link is closed.
+  };
+
+  void connect();
+  void disconnect();
+  /// Drops the peers that do not answer a fence, and returns whether there were any.
+  bool drop_silent_peers();
+  void mend_links(const std::vector<int32_t>& masked);
+  void cut(Link& link);
+  void quiesce();
+  void take_posts();
+  void write(const Post& post, const LinkWrite* writes);
+  void expect(Arrival& arrival);
+  void arrived(Arrival& arrival, const transfer::Status& status);
+  void hear(int rank, const Report& report);
+  void sound_alarm();
+  [[nodiscard]] uint32_t immediate(int32_t epoch, Phase phase, int slot, int source) const;
+
+  GroupState& group_;
+  transfer::TransferEngine& engine_;
+  const Plan& plan_;
+  std::shared_ptr<void> wire_;
+  HostTimeline& timeline_;
+  int exchange_;
+  Seconds write_timeout_;
+
+  transfer::Flag doorbell_;
+  HostWrittenWords words_;
+  transfer::Region outbox_;
+  std::vector<Link> links_;
+  std::array<transfer::PeerGroup, 2> targets_;  ///< Indexed by phase.
+  std::vector<transfer::Slice> slices_;
+  std::vector<Arrival> arrivals_;
+  uint32_t posts_taken_ = 0;
+  bool listening_ = false;
+  std::atomic<int> unfinished_ = 0;  ///< How many operations have callbacks still to come.
+
+  std::mutex mutex_;  ///< This guards the members below.
+  bool running_ = false;
+  int32_t epoch_ = 0;
+  std::vector<int32_t> masked_;
+  std::map<int, Report> reports_;
+};
+
+}  // namespace shunter::comm

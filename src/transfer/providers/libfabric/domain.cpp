@@ -1,0 +1,157 @@
+#include "transfer/providers/libfabric/domain.h"
+
+#include <rdma/fi_cm.h>
+#include <rdma/fi_errno.h>
+#include <sys/uio.h>
+
+#include <algorithm>
+#include <string_view>
+
+#include "base/check.h"
+#include "transfer/common/encoding.h"
+#include "transfer/providers/libfabric/newer_abi.h"
+
+namespace shunter::transfer {
+namespace {
+
+// EFA does not guard its completion queue against overrun, and immediates consume no posted receive that
+// would limit their number.
+constexpr size_t kEfaImmediatesBetweenPolls = 16384;
+
+struct FabricRegistration final : Registration {
+  Owned<fid_mr> region;
+};
+
+template <typename Object, typename Open>
+Owned<Object> make(const char* action, Open open) {
+  Object* object = nullptr;
+  check_fabric(open(&object), action);
+  return Owned<Object>(object);
+}
+
+int switch_off(fid_ep* endpoint, int option) {
+  const bool permitted = false;
+  return fi_setopt(&endpoint->fid, FI_OPT_ENDPOINT, option, &permitted, sizeof permitted);
+}
+
+/// Returns `otherwise` if the provider does not know the option.
+template <typename Value>
+Value read_option(fid_ep* endpoint, int option, Value otherwise) {
+  Value value{};
+  size_t length = sizeof value;
+  return fi_getopt(&endpoint->fid, FI_OPT_ENDPOINT, option, &value, &length) == 0 ? value : otherwise;
+}
+
+}  // namespace
+
+Domain::Domain(const fi_info& offer)
+    : info_(libfabric().dupinfo(&offer)),
+      reaches_gpu_((offer.caps & FI_HMEM) != 0),
+      max_write_bytes_(static_cast<int64_t>(std::min<size_t>(offer.ep_attr->max_msg_size, INT32_MAX))) {
+  require(info_ != nullptr, "libfabric is out of memory");
+  fabric_ = make<fid_fabric>("opening the fabric",
+                             [&](auto out) { return libfabric().fabric(info_->fabric_attr, out, nullptr); });
+  domain_ = make<fid_domain>("opening the NIC",
+                             [&](auto out) { return fi_domain(fabric_.get(), info_.get(), out, nullptr); });
+  fi_av_attr table{.type = FI_AV_TABLE};
+  addresses_ = make<fid_av>("opening an address vector",
+                            [&](auto out) { return fi_av_open(domain_.get(), &table, out, nullptr); });
+  fi_cq_attr queue{.size = max_posts() + (is_efa() ? kEfaImmediatesBetweenPolls : info_->rx_attr->size),
+                   .format = FI_CQ_FORMAT_DATA,
+                   .wait_obj = FI_WAIT_NONE};
+  completions_ = make<fid_cq>("opening a completion queue",
+                              [&](auto out) { return fi_cq_open(domain_.get(), &queue, out, nullptr); });
+}
+
+bool Domain::is_efa() const { return std::string_view(info_->fabric_attr->prov_name) == "efa"; }
+
+fid_ep* Domain::open_endpoint(const std::string& name) {
+  auto endpoint = make<fid_ep>(
+      "opening an endpoint", [&](auto out) { return fi_endpoint(domain_.get(), info_.get(), out, nullptr); });
+  if (std::string copy = name; !copy.empty()) {
+    check_fabric(fi_setname(&endpoint->fid, copy.data(), copy.size() + 1), "naming an endpoint");
+  }
+  check_fabric(fi_ep_bind(endpoint.get(), &addresses_->fid, 0), "binding the address vector");
+  check_fabric(fi_ep_bind(endpoint.get(), &completions_->fid, FI_TRANSMIT | FI_RECV),
+               "binding the completion queue");
+  if (is_efa()) configure_efa(endpoint.get());
+  check_fabric(fi_enable(endpoint.get()), "enabling an endpoint");
+  if (is_efa()) read_limits(endpoint.get());
+  return endpoints_.emplace_back(std::move(endpoint)).get();
+}
+
+void Domain::configure_efa(fid_ep* endpoint) {
+  // EFA's shm path and its cudaMemcpy fallback could both wait for a kernel that waits for this NIC. A
+  // libfabric without the first option has only FI_EFA_ENABLE_SHM_TRANSFER. One that refuses the second has
+  // no GPUDirect RDMA.
+  switch_off(endpoint, newer_abi::kSharedMemoryPermitted);
+  if (reaches_gpu_) reaches_gpu_ = switch_off(endpoint, newer_abi::kCudaApiPermitted) == 0;
+}
+
+/// efa-direct has one limit for messages and another for writes, and `max_msg_size` tells only one.
+void Domain::read_limits(fid_ep* endpoint) {
+  const size_t message_bytes =
+      read_option(endpoint, newer_abi::kMaxMessageSize, info_->ep_attr->max_msg_size);
+  require(message_bytes >= kWireMessageBytes, info_->domain_attr->name, " sends at most ", message_bytes,
+          " bytes, but messages have up to ", kWireMessageBytes);
+  const size_t write_bytes = read_option<size_t>(endpoint, newer_abi::kMaxRmaSize, max_write_bytes_);
+  require(write_bytes > 0, info_->domain_attr->name,
+          " has no RDMA write; use the provider efa, which emulates it");
+  max_write_bytes_ = static_cast<int64_t>(std::min<size_t>(write_bytes, INT32_MAX));
+  // efa-direct emulates nothing, and a version without the option emulates every write.
+  emulates_writes_ = std::string_view(info_->fabric_attr->name) != "efa-direct" &&
+                     read_option(endpoint, newer_abi::kEfaEmulatedWrite, true);
+}
+
+void Domain::close_endpoint(fid_ep* endpoint) {
+  std::erase_if(endpoints_, [&](const Owned<fid_ep>& open) { return open.get() == endpoint; });
+}
+
+std::unique_ptr<Registration> Domain::register_memory(const MemoryRange& range) {
+  if (range.gpu && !reaches_gpu_) return nullptr;
+  const int mode = info_->domain_attr->mr_mode;
+  const iovec pages{range.data, static_cast<size_t>(range.bytes)};
+  newer_abi::Padded<fi_mr_attr> padded;
+  fi_mr_attr& attributes = padded.fields;
+  attributes.mr_iov = &pages;
+  attributes.iov_count = 1;
+  attributes.access = FI_WRITE | FI_SEND | FI_RECV | (range.remote ? FI_REMOTE_WRITE : 0);
+  // Where the application chooses the key, a random one cannot be known to a peer that wrote to an earlier
+  // process at this address.
+  if ((mode & FI_MR_PROV_KEY) == 0) {
+    attributes.requested_key =
+        random_word() >> (65 - 8 * std::clamp<size_t>(info_->domain_attr->mr_key_size, 1, 8));
+  }
+  if (range.gpu) {
+    attributes.iface = FI_HMEM_CUDA;
+    attributes.device.cuda = *range.gpu;
+  }
+
+  fid_mr* region = nullptr;
+  int result = -FI_ENOSYS;
+  if (range.dmabuf && libfabric().api_version >= newer_abi::kDmaBufVersion) {
+    const newer_abi::DmaBufRange dmabuf{range.dmabuf->fd, range.dmabuf->offset, pages.iov_len,
+                                        static_cast<std::byte*>(range.data) - range.dmabuf->offset};
+    attributes.mr_iov = reinterpret_cast<const iovec*>(&dmabuf);
+    result = fi_mr_regattr(domain_.get(), &attributes, newer_abi::kDmaBufFlag, &region);
+    attributes.mr_iov = &pages;
+  }
+  // GPU memory without a DMA-BUF is registered through the nvidia-peermem kernel module.
+  if (result != 0) result = fi_mr_regattr(domain_.get(), &attributes, 0, &region);
+  if (result != 0 && range.gpu) return nullptr;
+  check_fabric(result, text("registering ", range.bytes, " bytes").c_str());
+
+  auto registration = std::make_unique<FabricRegistration>();
+  registration->region.reset(region);
+  if ((mode & FI_MR_ENDPOINT) != 0) {
+    check_fabric(fi_mr_bind(region, &endpoints_.front()->fid, 0), "binding memory to the endpoint");
+    check_fabric(fi_mr_enable(region), "enabling memory");
+  }
+  registration->local = reinterpret_cast<uintptr_t>(fi_mr_desc(region));
+  registration->remote = {
+      .address = (mode & FI_MR_VIRT_ADDR) != 0 ? reinterpret_cast<uintptr_t>(range.data) : 0,
+      .key = fi_mr_key(region)};
+  return registration;
+}
+
+}  // namespace shunter::transfer

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <rdma/fi_domain.h>
+#include <rdma/fi_endpoint.h>
+
+#include <vector>
+
+#include "transfer/providers/libfabric/library.h"
+#include "transfer/providers/provider.h"
+
+namespace shunter::transfer {
+
+/// One NIC's libfabric objects (fabric, domain, address vector, completion queue) and its provider's limits.
+class Domain {
+ public:
+  explicit Domain(const fi_info& offer);
+
+  [[nodiscard]] const fi_info& info() const { return *info_; }
+  [[nodiscard]] bool is_efa() const;
+  [[nodiscard]] fid_av* addresses() const { return addresses_.get(); }
+  [[nodiscard]] fid_cq* completions() const { return completions_.get(); }
+  /// How many writes and sends may be posted at once.
+  [[nodiscard]] size_t max_posts() const { return info_->tx_attr->size; }
+  [[nodiscard]] int64_t max_write_bytes() const { return max_write_bytes_; }
+  /// Whether libfabric makes a write out of several messages, because the EFA device has no RDMA write.
+  [[nodiscard]] bool emulates_writes() const { return emulates_writes_; }
+
+  /// All endpoints share the address vector and the completion queue. Receives are posted to the first one.
+  /// Only shm needs a `name`.
+  fid_ep* open_endpoint(const std::string& name = {});
+  void close_endpoint(fid_ep* endpoint);
+  /// This must come before the last registrations are destroyed.
+  void close_endpoints() { endpoints_.clear(); }
+  std::unique_ptr<Registration> register_memory(const MemoryRange& range);
+
+ private:
+  void configure_efa(fid_ep* endpoint);
+  void read_limits(fid_ep* endpoint);
+
+  Owned<fi_info> info_;
+  Owned<fid_fabric> fabric_;
+  Owned<fid_domain> domain_;
+  Owned<fid_av> addresses_;
+  Owned<fid_cq> completions_;
+  std::vector<Owned<fid_ep>> endpoints_;
+  bool reaches_gpu_;
+  bool emulates_writes_ = false;
+  int64_t max_write_bytes_;
+};
+
+}  // namespace shunter::transfer
