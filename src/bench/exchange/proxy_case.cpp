@@ -9,7 +9,7 @@ namespace {
 
 using namespace std::chrono_literals;
 using transfer::Buffer;
-using transfer::NicEvent;
+using transfer::CompletionEvent;
 using transfer::Peer;
 
 struct Count {
@@ -34,7 +34,7 @@ class CountingEndpoint final : public transfer::Endpoint {
     count_.bytes += std::exchange(bytes_, 0);
   }
 
-  int poll(std::span<NicEvent> events) override {
+  int poll(std::span<CompletionEvent> events) override {
     int count = inner_->poll(events);
     for (; count < std::ssize(events) && !posted_.empty(); posted_.pop_back())
       events[count++] = {.context = posted_.back()};
@@ -84,10 +84,10 @@ std::vector<comm::LinkWrite> pack(const ExchangeCase& shape, comm::ExchangeCore&
   const std::vector<int32_t> routes = draw_routes(shape, 0, 0);
   const std::vector<std::byte> values(int64_t{shape.tokens} * plan.result_bytes);
   const comm::Tokens tokens{.count = shape.tokens, .values = values.data(), .experts = routes.data()};
-  const uint32_t place = plan.state().posts % comm::BoardLayout::kPosts;
+  const uint32_t place = plan.state().commands % comm::HostLayout::kCommands;
   core.backend().run(plan, comm::IndexTokens{0, tokens}, 0, nullptr);
   core.backend().run(plan, comm::PackTokens{0, tokens}, 1, nullptr);
-  const comm::LinkWrite* writes = plan.board_layout.writes.in(plan.board) + place * plan.links;
+  const comm::LinkWrite* writes = plan.host_layout.writes.in(plan.host_buffer) + place * plan.links;
   return {writes, writes + plan.links};
 }
 
@@ -116,7 +116,7 @@ double measure_proxy(const ExchangeCase& shape) {
   for (int done = 0; done < kDispatches; ++done) {
     for (const Deadline pause(100us); !pause.passed();) std::this_thread::yield();  // The rest of a layer.
     const int64_t start = comm::now_ns();
-    comm::post({}, plan, {comm::Phase::kDispatch, 0}, [&](int link) { return writes[link]; });
+    comm::post_to_proxy({}, plan, {comm::Phase::kDispatch, 0}, [&](int link) { return writes[link]; });
     await_dispatches(done + 2);
     times[done] = static_cast<double>(count.last_ns - start) / 1e9;
   }

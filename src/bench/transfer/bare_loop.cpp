@@ -19,7 +19,7 @@ using transfer::check_fabric;
 using transfer::libfabric;
 using transfer::Owned;
 
-constexpr Seconds kPatience{30};
+constexpr Seconds kTestTimeout{30};
 
 /// Owns what `call` opens.
 template <typename Object, typename Call>
@@ -108,7 +108,7 @@ class BareLoop {
   }
 
   void run(int64_t operations) {
-    const Deadline deadline(kPatience);
+    const Deadline deadline(kTestTimeout);
     std::atomic<bool> sent = false;
     std::atomic<bool> received = false;
     // Each side polls until both have finished, since progress is manual.
@@ -125,7 +125,7 @@ class BareLoop {
       if (completed == writes) sent = true;
     }
     receiving.get();
-    require(sent && received, "the bare loop did not finish within ", kPatience.count(), " s");
+    require(sent && received, "the bare loop did not finish within ", kTestTimeout.count(), " s");
   }
 
  private:

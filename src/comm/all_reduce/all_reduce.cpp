@@ -63,8 +63,8 @@ ReducePlan plan_for(const GroupState& group, const AllReduceOptions& options) {
 
   Cursor cursor;
   cursor.place(plan.flags, plan.lanes * kMaxReduceSize);
-  cursor.place(plan.alarm, 1);
-  cursor.place(plan.meetings, plan.lanes);
+  cursor.place(plan.abort_word, 1);
+  cursor.place(plan.barrier_counts, plan.lanes);
   cursor.place(plan.waited_ns, 1);
   cursor.place(plan.inboxes, 2 * plan.members * plan.inbox_bytes());
   cursor.place(plan.buffer, int64_t{options.max_tokens} * plan.row_bytes);
@@ -80,12 +80,12 @@ class AllReduce::Impl {
       : options(options), group(std::move(state)), backend(*group->backend), plan(plan_for(*group, options)) {
     MulticastSetup setup(*group, plan, options.multicast && options.max_tokens > plan.one_shot_tokens);
     heaps = setup.allocate_heaps();
-    const int first_mate = group->options.rank % group->node_size - plan.member;
-    std::copy_n(heaps.pointers().begin() + first_mate, plan.members, plan.heaps.begin());
+    const int first_local_rank = group->options.rank % group->node_size - plan.member;
+    std::copy_n(heaps.pointers().begin() + first_local_rank, plan.members, plan.heaps.begin());
     // No rank leaves before all have allocated, which on a shared GPU could wait for a waiting kernel.
-    group->together([&] {
-      verdict = backend.host_memory().allocate(sizeof(uint64_t), Reach::kProcess).memory;
-      plan.verdict = static_cast<uint64_t*>(verdict.get());
+    group->run_collectively([&] {
+      host_abort_word = backend.host_memory().allocate(sizeof(uint64_t), Reach::kProcess).memory;
+      plan.host_abort_word = static_cast<uint64_t*>(host_abort_word.get());
     });
     plan.wait_counter = plan.waited_ns.in(plan.heap());
     multicast = setup.finish(options.max_tokens);
@@ -126,8 +126,8 @@ class AllReduce::Impl {
   std::shared_ptr<GroupState> group;
   Backend& backend;
   ReducePlan plan;
-  NodeMemory heaps;
-  std::shared_ptr<void> verdict;
+  SymmetricMemory heaps;
+  std::shared_ptr<void> host_abort_word;
   std::unique_ptr<Multicast> multicast;
 };
 
@@ -170,21 +170,22 @@ void AllReduce::sum_add_norm(const Partial& partial, const AddNorm& norm, Stream
 
 void AllReduce::check() const {
   const ReducePlan& plan = impl_->plan;
-  const uint64_t alarm = std::atomic_ref(*plan.verdict).load(std::memory_order_acquire);
-  if (alarm == 0) return;
-  std::vector<int> blamed;
+  const uint64_t abort_word = std::atomic_ref(*plan.host_abort_word).load(std::memory_order_acquire);
+  if (abort_word == 0) return;
+  std::vector<int> faulty;
   std::string names;
   for (int member = 0; member < plan.members; ++member) {
-    if ((alarm >> member & 1) == 0) continue;
-    blamed.push_back(impl_->group->options.rank - plan.member + member);
-    names += text(names.empty() ? "" : ", ", impl_->group->label(blamed.back()));
+    if ((abort_word >> member & 1) == 0) continue;
+    faulty.push_back(impl_->group->options.rank - plan.member + member);
+    names += text(names.empty() ? "" : ", ", impl_->group->label(faulty.back()));
   }
-  if (Alarm::cause(alarm) == Alarm::kUneven)
-    throw RankFailure("all-reduce: " + names + " passed different numbers of tokens", blamed);
-  const int64_t limit = Alarm::cause(alarm) == Alarm::kLate ? plan.timeout_ns : plan.first_timeout_ns;
+  if (AbortWord::cause(abort_word) == AbortWord::kUneven)
+    throw RankFailure("all-reduce: " + names + " passed different numbers of tokens", faulty);
+  const int64_t limit =
+      AbortWord::cause(abort_word) == AbortWord::kLate ? plan.timeout_ns : plan.first_timeout_ns;
   throw RankFailure(text("all-reduce: ", names.empty() ? "another rank" : names, " sent no rows within ",
                          static_cast<double>(limit) / 1e9, " s"),
-                    blamed);
+                    faulty);
 }
 
 Seconds AllReduce::waited() const {

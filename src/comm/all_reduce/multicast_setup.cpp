@@ -10,9 +10,9 @@
 namespace shunter::comm {
 namespace {
 
-struct Offer {
+struct ExportedMulticast {
   FabricHandle fabric;
-  DescriptorPost::Address post;
+  IpcSocket::Address socket;
 };
 
 }  // namespace
@@ -31,11 +31,11 @@ MulticastSetup::MulticastSetup(const GroupState& group, ReducePlan& plan, bool w
   });
 }
 
-NodeMemory MulticastSetup::allocate_heaps() {
+SymmetricMemory MulticastSetup::allocate_heaps() {
   SharedAllocator& memory = group_.backend->device_memory();
-  NodeMemory heaps;
-  if (multicast_) attempt([&] { heaps = NodeMemory(group_, memory, heap_bytes_, shareable_reach()); });
-  return multicast_ ? heaps : NodeMemory(group_, memory, plan_.heap_bytes, group_.reach);
+  SymmetricMemory heaps;
+  if (multicast_) attempt([&] { heaps = SymmetricMemory(group_, memory, heap_bytes_, shareable_reach()); });
+  return multicast_ ? heaps : SymmetricMemory(group_, memory, plan_.heap_bytes, group_.reach);
 }
 
 std::unique_ptr<Multicast> MulticastSetup::finish(int max_tokens) {
@@ -45,17 +45,17 @@ std::unique_ptr<Multicast> MulticastSetup::finish(int max_tokens) {
     const int tokens = std::min(max_tokens, 2 * plan_.members + 1);
     const Bytes expected = sum_samples(ReduceForm::kTwoShot, tokens);
     const Bytes found = sum_samples(ReduceForm::kMulticast, tokens);
-    group_.together([&] {
-      require(*plan_.verdict == 0, "its check timed out");
+    group_.run_collectively([&] {
+      require(*plan_.host_abort_word == 0, "its check timed out");
       require(found == expected, "its sums are wrong");
     });
   });
   // The check's state is cleared, so that its failure is not held against a rank, and the caller's first call
   // still gets the start-up timeout.
-  group_.together([&] {
+  group_.run_collectively([&] {
     const Bytes zeros(plan_.inboxes.offset);
     group_.backend->write(plan_.heap(), zeros.data(), std::ssize(zeros));
-    *plan_.verdict = 0;
+    *plan_.host_abort_word = 0;
   });
   return std::move(multicast_);
 }
@@ -73,27 +73,27 @@ void MulticastSetup::attempt(const std::function<void()>& work) {
 
 void MulticastSetup::bind() {
   Shareable created;
-  std::optional<DescriptorPost> post;
+  std::optional<IpcSocket> socket;
   const std::vector<Bytes> blobs = group_.gather([&] {
     if (plan_.member == 0) created = multicast_->create(heap_bytes_);
-    if (shareable_reach() == Reach::kHost) post.emplace();
-    return to_bytes(Offer{created.fabric, post ? post->address() : DescriptorPost::Address{}});
+    if (shareable_reach() == Reach::kHost) socket.emplace();
+    return to_bytes(ExportedMulticast{created.fabric, socket ? socket->address() : IpcSocket::Address{}});
   });
-  group_.together([&] {
+  group_.run_collectively([&] {
     const auto offers = std::span(blobs).subspan(group_.options.rank - plan_.member, plan_.members);
-    created.fabric = from_bytes<Offer>(offers[0]).fabric;
-    if (post) {
-      std::vector<DescriptorPost::Address> addresses;
-      for (const Bytes& offer : offers) addresses.push_back(from_bytes<Offer>(offer).post);
+    created.fabric = from_bytes<ExportedMulticast>(offers[0]).fabric;
+    if (socket) {
+      std::vector<IpcSocket::Address> addresses;
+      for (const Bytes& offer : offers) addresses.push_back(from_bytes<ExportedMulticast>(offer).socket);
       // Every member must send some descriptor.
       if (plan_.member > 0) created.descriptor = Descriptor(eventfd(0, EFD_CLOEXEC));
-      std::vector<Descriptor> theirs =
-          post->trade(created.descriptor, plan_.member, addresses, Deadline(group_.options.startup_timeout));
+      std::vector<Descriptor> theirs = socket->exchange_descriptors(
+          created.descriptor, plan_.member, addresses, Deadline(group_.options.startup_timeout));
       if (plan_.member > 0) created.descriptor = std::move(theirs[0]);
     }
     multicast_->join(created, heap_bytes_);
   });
-  group_.together([&] { plan_.all_heaps = multicast_->bind(plan_.heap()); });
+  group_.run_collectively([&] { plan_.all_heaps = multicast_->bind(plan_.heap()); });
 }
 
 /// The values are small integers, so that the sums are exact in any order.
@@ -106,7 +106,7 @@ Bytes MulticastSetup::sum_samples(ReduceForm form, int tokens) const {
   Bytes rows(int64_t{tokens} * plan_.row_bytes);
   convert(values.data(), DType::kF32, rows.data(), plan_.float32 ? DType::kF32 : DType::kBF16,
           std::ssize(values));
-  group_.together([&] {
+  group_.run_collectively([&] {
     backend.write(buffer, rows.data(), std::ssize(rows));
     backend.reduce(plan_, {form, {.tokens = tokens, .rows = buffer}, buffer, {}}, nullptr);
     backend.wait_for(nullptr);

@@ -12,7 +12,7 @@ class MulticastSetup {
   MulticastSetup(const GroupState& group, ReducePlan& plan, bool wanted);
 
   /// Allocates the heaps as multicast needs them, or in the plain way once multicast has been ruled out.
-  NodeMemory allocate_heaps();
+  SymmetricMemory allocate_heaps();
   /// Call this once the plan has its pointers. It fills in `all_heaps` and returns the object that keeps that
   /// valid, or returns null.
   std::unique_ptr<Multicast> finish(int max_tokens);

@@ -25,14 +25,14 @@ struct Strided {
 };
 
 /// Threads that do one job together, as in CUDA's cooperative groups: a block, a warp, or one CPU thread.
-struct Team {
+struct ThreadGroup {
   int id = 0;
   int size = 1;
   int32_t* scratch = nullptr;  ///< For a block, this is shared memory.
 
   /// Returns this thread's part of [0, count).
-  [[nodiscard]] SHUNTER_HOST_DEVICE Strided share(int count) const { return {id, count, size}; }
-  [[nodiscard]] SHUNTER_HOST_DEVICE bool leads() const { return id == 0; }
+  [[nodiscard]] SHUNTER_HOST_DEVICE Strided strided(int count) const { return {id, count, size}; }
+  [[nodiscard]] SHUNTER_HOST_DEVICE bool is_leader() const { return id == 0; }
 
   SHUNTER_HOST_DEVICE void sync() const {
 #ifdef __CUDA_ARCH__
@@ -50,7 +50,7 @@ struct Team {
   }
 
   /// Lets the next kernel start on the SMs (PDL). A kernel that still waits for other ranks must not call it.
-  SHUNTER_HOST_DEVICE void admit_next_stage() const {
+  SHUNTER_HOST_DEVICE void launch_dependents() const {
 #ifdef __CUDA_ARCH__
     cudaTriggerProgrammaticLaunchCompletion();
 #endif
@@ -63,9 +63,9 @@ SHUNTER_HOST_DEVICE constexpr T clamped(T value, T low, T high) {
 }
 
 /// Sets every bit, which is NaN in float32, BF16 and E4M3 alike. `bytes` is a multiple of 4.
-SHUNTER_HOST_DEVICE inline void fill_with_nan(const Team& team, void* rows, int64_t first_byte,
+SHUNTER_HOST_DEVICE inline void fill_with_nan(const ThreadGroup& threads, void* rows, int64_t first_byte,
                                               int64_t bytes) {
-  for (int64_t word = team.id; word < bytes / 4; word += team.size)
+  for (int64_t word = threads.id; word < bytes / 4; word += threads.size)
     static_cast<uint32_t*>(rows)[first_byte / 4 + word] = UINT32_MAX;
 }
 

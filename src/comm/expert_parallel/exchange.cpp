@@ -8,11 +8,11 @@
 namespace shunter::comm {
 namespace {
 
-enum class Half : uint8_t { kDispatchSend, kDispatchReceive, kCombineSend, kCombineReceive };
+enum class Call : uint8_t { kDispatchSend, kDispatchReceive, kCombineSend, kCombineReceive };
 
-const char* name_of(Half half) {
+const char* name_of(Call call) {
   constexpr std::array kNames{"dispatch_send", "dispatch_receive", "combine_send", "combine_receive"};
-  return kNames[static_cast<int>(half)];
+  return kNames[static_cast<int>(call)];
 }
 
 void check_tokens(const Tokens& tokens, const ExchangeOptions& options) {
@@ -46,9 +46,9 @@ class Exchange::Impl {
   Impl(std::shared_ptr<GroupState> group, const ExchangeOptions& options)
       : options(options), core(std::move(group), options), plan(core.plan()) {}
 
-  void enter(Half half) {
+  void enter(Call call) {
     core.check_ranks();
-    require<InvalidInput>(half == next, name_of(half), " was called, but ", name_of(next), " comes next");
+    require<InvalidInput>(call == next, name_of(call), " was called, but ", name_of(next), " comes next");
   }
 
   void run(const Stage& stage, StreamHandle stream) { core.backend().run(plan, stage, serial++, stream); }
@@ -70,16 +70,16 @@ class Exchange::Impl {
       if (!discard) run(SumTokens{chunk, combined, tokens.count}, stream);
       sum_for_links(chunk + 2);
     }
-    if (plan.replicas == 1 || discard) return;
-    run(OfferShare{}, stream);
-    run(AwaitResults{0, Signal::kShares}, stream);
-    run(GatherShares{0, combined, tokens.count}, stream);
+    if (plan.tp_size == 1 || discard) return;
+    run(SignalTpSums{}, stream);
+    run(AwaitResults{0, Signal::kTpSums}, stream);
+    run(GatherTpSums{0, combined, tokens.count}, stream);
   }
 
   const ExchangeOptions options;
   ExchangeCore core;
   const Plan& plan;
-  Half next = Half::kDispatchSend;
+  Call next = Call::kDispatchSend;
   int serial = 0;
   Tokens tokens;
   ExpertRows rows;
@@ -104,51 +104,51 @@ BufferSizes Exchange::buffer_sizes() const {
 void Exchange::dispatch_send(const Tokens& tokens, StreamHandle stream) {
   Impl& self = *impl_;
   check_tokens(tokens, self.options);
-  const bool uncombined = self.next == Half::kCombineSend;
+  const bool uncombined = self.next == Call::kCombineSend;
   if (uncombined) {
     self.run(ReturnResults{.discard = true}, stream);
     self.sum({}, /*discard=*/true, stream);
-    self.next = Half::kDispatchSend;
+    self.next = Call::kDispatchSend;
   }
-  self.enter(Half::kDispatchSend);
+  self.enter(Call::kDispatchSend);
   self.tokens = tokens;
   self.serial = 0;
   self.run(IndexTokens{0, tokens, uncombined}, stream);
   self.pack(0, stream);
   self.pack(1, stream);
-  self.next = Half::kDispatchReceive;
+  self.next = Call::kDispatchReceive;
 }
 
 Arrivals Exchange::wait_for_counts(StreamHandle stream) {
   Impl& self = *impl_;
   self.core.check_ranks();
-  require<InvalidInput>(self.next == Half::kDispatchReceive, "wait_for_counts was called, but ",
+  require<InvalidInput>(self.next == Call::kDispatchReceive, "wait_for_counts was called, but ",
                         name_of(self.next), " comes next");
-  self.core.backend().run(self.plan, AwaitParcels{.only_count = true}, self.plan.stages_in_step - 1, stream);
+  self.core.backend().run(self.plan, AwaitTokens{.only_count = true}, self.plan.stages_in_step - 1, stream);
   self.core.backend().wait_for(stream);
   self.core.check_ranks();
-  const int32_t* counts = self.plan.board_layout.counts.in(self.plan.board);
+  const int32_t* counts = self.plan.host_layout.counts.in(self.plan.host_buffer);
   return {
       self.plan.status().rows, {counts, counts + self.plan.local_experts}, self.plan.status().largest_vote};
 }
 
 void Exchange::dispatch_receive(const ExpertRows& rows, StreamHandle stream) {
   Impl& self = *impl_;
-  self.enter(Half::kDispatchReceive);
+  self.enter(Call::kDispatchReceive);
   check_rows(rows, self.plan);
   self.rows = rows;
   for (int chunk = 0; chunk < self.plan.chunks; ++chunk) {
-    self.run(AwaitParcels{chunk, rows}, stream);
+    self.run(AwaitTokens{chunk, rows}, stream);
     self.run(PlaceRows{chunk, rows}, stream);
     self.pack(chunk + 2, stream);
   }
-  self.next = Half::kCombineSend;
+  self.next = Call::kCombineSend;
   self.core.check_ranks();
 }
 
 void Exchange::combine_send(const Results& results, StreamHandle stream) {
   Impl& self = *impl_;
-  self.enter(Half::kCombineSend);
+  self.enter(Call::kCombineSend);
   if (self.rows.capacity > 0) require_rows(results.values, "the results");
   require<InvalidInput>(results.expert_stride == self.rows.expert_stride, "the results' experts are ",
                         results.expert_stride, " rows apart, but dispatch put them ", self.rows.expert_stride,
@@ -160,18 +160,18 @@ void Exchange::combine_send(const Results& results, StreamHandle stream) {
           (offset == 0 && results.expert_stride == 0),
       "in the exchange's own buffer, results start at the first row and have no expert_stride");
   self.run(ReturnResults{0, results}, stream);
-  self.next = Half::kCombineReceive;
+  self.next = Call::kCombineReceive;
 }
 
 void Exchange::combine_receive(const Combined& combined, StreamHandle stream) {
   Impl& self = *impl_;
-  self.enter(Half::kCombineReceive);
+  self.enter(Call::kCombineReceive);
   if (self.tokens.count > 0) require_rows(combined.out, "the combined tokens");
   if (combined.add != nullptr) require_rows(combined.add, "the rows to add");
   require<InvalidInput>(combined.weights == nullptr || self.options.mode == Mode::kDecode,
                         "in prefill mode the weights are given to dispatch");
   self.sum(combined, /*discard=*/false, stream);
-  self.next = Half::kDispatchSend;
+  self.next = Call::kDispatchSend;
   check();
 }
 
@@ -185,7 +185,7 @@ void Exchange::check_ranks() { impl_->core.check_ranks(); }
 void Exchange::mask(std::span<const int> ranks, StreamHandle stream) {
   impl_->core.backend().wait_for(stream);
   impl_->core.mask(ranks);
-  impl_->next = Half::kDispatchSend;
+  impl_->next = Call::kDispatchSend;
 }
 
 std::vector<int> Exchange::masked() const {

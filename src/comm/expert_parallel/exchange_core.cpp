@@ -12,7 +12,7 @@ namespace {
 // Every epoch's counters start just short of 2^32, so that a bug in wrap-around shows in any run.
 constexpr uint32_t kFirstCount = UINT32_MAX - 20;
 // How long a rank that has aborted waits for the others' reports, which come within milliseconds.
-constexpr Seconds kHearing{1};
+constexpr Seconds kReportWindow{1};
 
 // What an epoch's first step adds to the timeout, because a restart may wait for silent nodes on some ranks
 // only.
@@ -20,7 +20,7 @@ constexpr Seconds kRestartTime = 3 * Proxy::kAnswerTime;
 
 Plan agree_on_plan(const GroupState& group, const ExchangeOptions& options) {
   Geometry geometry{};
-  group.together([&] {
+  group.run_collectively([&] {
     require<InvalidInput>(!options.float32 || !group.options.gpu, "float32 rows are for the CPU only");
     geometry = geometry_of(options, group.options.rank, group.options.ranks, group.node_size);
   });
@@ -39,7 +39,7 @@ Plan agree_on_plan(const GroupState& group, const ExchangeOptions& options) {
   return plan_for(geometry, options);
 }
 
-int64_t stamp_count(const Plan& plan) { return int64_t{plan.timeline_steps} * plan.stages_in_step; }
+int64_t stage_times_count(const Plan& plan) { return int64_t{plan.timeline_steps} * plan.stages_in_step; }
 
 }  // namespace
 
@@ -54,20 +54,23 @@ ExchangeCore::ExchangeCore(std::shared_ptr<GroupState> group, const ExchangeOpti
   plan_.wait_counter =
       options.wait_counter != nullptr ? options.wait_counter : plan_.own(&HeapLayout::waited_ns);
   if (plan_.links > 0) {
-    wire_ = NodeMemory(*group_, group_->wire_on_device ? backend().device_memory() : backend().host_memory(),
-                       plan_.wire_layout.bytes, group_->reach);
+    wire_ =
+        SymmetricMemory(*group_, group_->wire_on_device ? backend().device_memory() : backend().host_memory(),
+                        plan_.wire_layout.bytes, group_->reach);
     plan_.wire = static_cast<std::byte*>(wire_.own().get());
     proxy_ = std::make_unique<Proxy>(*group_, plan_, wire_.own(), timeline_);
   }
   // No rank leaves before all have allocated, which on a shared GPU could wait for a kernel that waits for
   // them.
-  group_->together([&] {
-    board_ = backend().host_memory().allocate(plan_.board_layout.bytes, Reach::kProcess).memory;
-    plan_.board = static_cast<std::byte*>(board_.get());
+  group_->run_collectively([&] {
+    host_buffer_ = backend().host_memory().allocate(plan_.host_layout.bytes, Reach::kProcess).memory;
+    plan_.host_buffer = static_cast<std::byte*>(host_buffer_.get());
     if (plan_.timeline_steps > 0) {
-      stamps_ =
-          backend().device_memory().allocate(stamp_count(plan_) * sizeof(Stamp), Reach::kProcess).memory;
-      plan_.stamps = static_cast<Stamp*>(stamps_.get());
+      stage_times_ = backend()
+                         .device_memory()
+                         .allocate(stage_times_count(plan_) * sizeof(StageTimes), Reach::kProcess)
+                         .memory;
+      plan_.stage_times = static_cast<StageTimes*>(stage_times_.get());
     }
     const int64_t table_bytes = plan_.node_size * sizeof(std::byte*);
     backend().write(plan_.own(&HeapLayout::heaps), heap_.pointers().data(), table_bytes);
@@ -98,8 +101,8 @@ void ExchangeCore::begin_epoch() {
   state = {.round = round - plan_.chunks,
            .step = state.step,
            .first_step = state.step + 1,
-           .first_patience_ns = std::max(plan_.timeout_ns + restart_ns, startup_ns),
-           .posts = kFirstCount,
+           .first_timeout_ns = std::max(plan_.timeout_ns + restart_ns, startup_ns),
+           .commands = kFirstCount,
            .faults = state.faults};
   for (int link = 0; link < plan_.links; ++link)
     state.live_links += masked_[plan_.peer_of(link)] == 0 ? 1 : 0;
@@ -119,7 +122,7 @@ void ExchangeCore::mask(std::span<const int> ranks) {
   if (proxy_) {
     for (const int rank : ranks) proxy_->require_no_late_results(rank);
   }
-  alarm_abandoned_mates(ranks);
+  abort_abandoned_local_ranks(ranks);
   for (const int rank : ranks) {
     if (masked_[rank] != 0) continue;
     masked_[rank] = 1;
@@ -134,16 +137,16 @@ void ExchangeCore::mask(std::span<const int> ranks) {
 /// The next epoch reuses this rank's buffers. It waits neither for local ranks that are being masked, nor for
 /// any that still read the tokens of a dispatch that was not combined, so those get an abort signal. A rank
 /// that aborted has sent them one already.
-void ExchangeCore::alarm_abandoned_mates(std::span<const int> masking) {
+void ExchangeCore::abort_abandoned_local_ranks(std::span<const int> masking) {
   State state{};
   backend().read(&state, &plan_.state(), sizeof(state));
   if (state.aborted != 0) return;
   const std::vector<std::byte*> heaps = heap_.pointers();
-  for (int mate = 0; mate < plan_.node_size; ++mate) {
-    const int rank = plan_.first_mate() + mate;
+  for (int local_rank = 0; local_rank < plan_.node_size; ++local_rank) {
+    const int rank = plan_.first_in_node() + local_rank;
     if (masked_[rank] != 0 || (state.uncombined == 0 && std::ranges::count(masking, rank) == 0)) continue;
-    uint64_t* signals = plan_.heap_layout.signals.in(heaps[mate]);
-    backend().write(signals + plan_.signal_word(Signal::kAlarm, plan_.mate()), &state.round,
+    uint64_t* signals = plan_.heap_layout.signals.in(heaps[local_rank]);
+    backend().write(signals + plan_.signal_word(Signal::kAbort, plan_.local_rank()), &state.round,
                     sizeof(state.round));
   }
 }
@@ -164,60 +167,60 @@ void ExchangeCore::check_ranks() {
   if (aborted.load(std::memory_order_acquire) == 0) return;
   const std::lock_guard lock(failure_mutex_);
   if (aborted.load(std::memory_order_acquire) == 0) return;  // Another thread has just masked.
-  if (!failure_) failure_ = investigate();
+  if (!failure_) failure_ = diagnose();
   throw RankFailure(*failure_);
 }
 
-Reports ExchangeCore::collect_reports() {
-  Reports reports = proxy_ ? proxy_->reports() : Reports();
+AbortReports ExchangeCore::collect_reports() {
+  AbortReports reports = proxy_ ? proxy_->reports() : AbortReports();
   const std::vector<std::byte*> heaps = heap_.pointers();
-  for (int mate = 0; mate < plan_.node_size; ++mate) {
-    const int rank = plan_.first_mate() + mate;
+  for (int local_rank = 0; local_rank < plan_.node_size; ++local_rank) {
+    const int rank = plan_.first_in_node() + local_rank;
     if (masked_[rank] == 0)
-      backend().read(&reports[rank], plan_.heap_layout.report.in(heaps[mate]), sizeof(Report));
+      backend().read(&reports[rank], plan_.heap_layout.report.in(heaps[local_rank]), sizeof(AbortReport));
   }
   std::erase_if(reports,
                 [&](const auto& entry) { return entry.second.epoch != epoch_ || masked_[entry.first] != 0; });
   return reports;
 }
 
-RankFailure ExchangeCore::investigate() {
+RankFailure ExchangeCore::diagnose() {
   const int live_ranks = static_cast<int>(std::ranges::count(masked_, 0));
-  Reports reports = collect_reports();
-  for (const Deadline hearing(kHearing); !is_settled(reports, live_ranks) && !hearing.passed();) {
+  AbortReports reports = collect_reports();
+  for (const Deadline window(kReportWindow); !is_settled(reports, live_ranks) && !window.passed();) {
     std::this_thread::sleep_for(Seconds(2e-3));
     reports = collect_reports();
   }
-  const std::vector<int> blamed = culprits(reports);
+  const std::vector<int> faulty = faulty_ranks(reports);
   // The message describes the earliest failure, and prefers a cause to an abort that only followed one.
-  Report first = plan_.status().report;
+  AbortReport first = plan_.status().report;
   for (const auto& [rank, report] : reports) {
-    const auto order = [](const Report& one) {
-      return std::tuple(one.cause == Report::Cause::kAlarm, one.step, one.in_combine);
+    const auto order = [](const AbortReport& one) {
+      return std::tuple(one.cause == AbortReport::Cause::kAbort, one.step, one.in_combine);
     };
     if (order(report) < order(first)) first = report;
   }
 
   std::string message = text(first.in_combine != 0 ? "combine" : "dispatch", ", step ", first.step, ": ");
-  for (const int rank : blamed) {
-    message += text(rank == blamed.front() ? "" : ", ", group_->label(rank));
+  for (const int rank : faulty) {
+    message += text(rank == faulty.front() ? "" : ", ", group_->label(rank));
     if (reports.contains(rank)) message += own_fault_of(reports[rank]);
   }
-  if (blamed.empty()) message += "another rank gave up, or went on without this one";
-  if (!blamed.empty() && !reports[blamed.front()].is_own_fault()) {
+  if (faulty.empty()) message += "another rank gave up, or went on without this one";
+  if (!faulty.empty() && !reports[faulty.front()].is_own_fault()) {
     message +=
         text(" sent no ", first.in_combine != 0 ? "results" : "tokens", " within ", first.limit / 1e3, " s");
   }
-  return {message, blamed};
+  return {message, faulty};
 }
 
 std::vector<TimelineEvent> ExchangeCore::timeline(StreamHandle stream) {
   require<InvalidInput>(plan_.timeline_steps > 0,
                         "the exchange keeps no timeline, because timeline_steps is 0");
   backend().wait_for(stream);
-  std::vector<Stamp> stamps(stamp_count(plan_));
-  backend().read(stamps.data(), plan_.stamps, stamp_count(plan_) * sizeof(Stamp));
-  return timeline_.merged_with(stamps, backend().clock_offset_ns(stream));
+  std::vector<StageTimes> stage_times(stage_times_count(plan_));
+  backend().read(stage_times.data(), plan_.stage_times, stage_times_count(plan_) * sizeof(StageTimes));
+  return timeline_.merged_with(stage_times, backend().clock_offset_ns(stream));
 }
 
 }  // namespace shunter::comm

@@ -29,16 +29,16 @@ class ExchangeCore {
 
  private:
   void begin_epoch();
-  void alarm_abandoned_mates(std::span<const int> masking);
-  Reports collect_reports();
-  RankFailure investigate();
+  void abort_abandoned_local_ranks(std::span<const int> masking);
+  AbortReports collect_reports();
+  RankFailure diagnose();
 
   std::shared_ptr<GroupState> group_;
   Plan plan_;
-  NodeMemory heap_;
-  NodeMemory wire_;
-  std::shared_ptr<void> board_;
-  std::shared_ptr<void> stamps_;
+  SymmetricMemory heap_;
+  SymmetricMemory wire_;
+  std::shared_ptr<void> host_buffer_;
+  std::shared_ptr<void> stage_times_;
   HostTimeline timeline_;
   std::unique_ptr<Proxy> proxy_;  ///< Null if there is only one node.
 

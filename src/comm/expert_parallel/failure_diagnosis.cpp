@@ -7,15 +7,15 @@
 namespace shunter::comm {
 namespace {
 
-bool waited_for(const Report& report, int rank) {
+bool waited_for(const AbortReport& report, int rank) {
   return ((report.missing[rank / 32] >> (rank % 32)) & 1) != 0;
 }
 
-bool waited(const Report& report) {
+bool waited(const AbortReport& report) {
   return std::ranges::any_of(report.missing, [](int32_t word) { return word != 0; });
 }
 
-std::vector<int> at_own_fault(const Reports& reports) {
+std::vector<int> at_own_fault(const AbortReports& reports) {
   std::vector<int> ranks;
   for (const auto& [rank, report] : reports) {
     if (report.is_own_fault()) ranks.push_back(rank);
@@ -25,7 +25,7 @@ std::vector<int> at_own_fault(const Reports& reports) {
 
 }  // namespace
 
-std::vector<int> culprits(const Reports& reports) {
+std::vector<int> faulty_ranks(const AbortReports& reports) {
   if (std::vector<int> stopped = at_own_fault(reports); !stopped.empty()) return stopped;
   std::vector<int> awaited;
   std::vector<int> at_fault;
@@ -39,28 +39,28 @@ std::vector<int> culprits(const Reports& reports) {
   return at_fault.empty() ? awaited : at_fault;
 }
 
-std::string own_fault_of(const Report& report) {
+std::string own_fault_of(const AbortReport& report) {
   switch (report.cause) {
-    case Report::Cause::kOverflow:
+    case AbortReport::Cause::kOverflow:
       return text(" was sent ", report.found, " rows where it has room for ", report.limit);
-    case Report::Cause::kUnevenReplicas:
+    case AbortReport::Cause::kUnevenTpRanks:
       return text(" passed ", report.found, " tokens where a replica passed ", report.limit);
-    case Report::Cause::kUncombined:
+    case AbortReport::Cause::kUncombined:
       return " replayed a dispatch although its last one was not combined";
     default:
       return "";
   }
 }
 
-bool is_settled(const Reports& reports, int live_ranks) {
+bool is_settled(const AbortReports& reports, int live_ranks) {
   const auto silent = live_ranks - std::ssize(reports);
   if (silent <= 0) return true;
   // An abort signal can overtake the report of the rank that raised it.
   if (std::ranges::all_of(reports,
-                          [](const auto& entry) { return entry.second.cause == Report::Cause::kAlarm; }))
+                          [](const auto& entry) { return entry.second.cause == AbortReport::Cause::kAbort; }))
     return false;
-  const std::vector<int> blamed = culprits(reports);
-  return silent == 1 && blamed.size() == 1 && !reports.contains(blamed[0]);
+  const std::vector<int> faulty = faulty_ranks(reports);
+  return silent == 1 && faulty.size() == 1 && !reports.contains(faulty[0]);
 }
 
 }  // namespace shunter::comm

@@ -13,15 +13,15 @@
 namespace shunter::comm {
 
 /// The reports of the ranks that have aborted in this epoch, by rank.
-using Reports = std::map<int, Report>;
+using AbortReports = std::map<int, AbortReport>;
 
 /// Returns the faulty ranks in ascending order. It is empty only if no report names anyone.
-std::vector<int> culprits(const Reports& reports);
+std::vector<int> faulty_ranks(const AbortReports& reports);
 
 /// Returns the words that follow the rank's name in an error, or none if it stopped because of another rank.
-std::string own_fault_of(const Report& report);
+std::string own_fault_of(const AbortReport& report);
 
 /// Whether no report that is still to come can change the answer.
-bool is_settled(const Reports& reports, int live_ranks);
+bool is_settled(const AbortReports& reports, int live_ranks);
 
 }  // namespace shunter::comm

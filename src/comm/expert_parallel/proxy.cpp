@@ -44,28 +44,28 @@ void Proxy::connect() {
   const WireLayout& layout = plan_.wire_layout;
   const std::vector<Bytes> offers = group_.gather([&] {
     doorbell_ = engine_.make_flag();
-    words_ = group_.backend->allocate_words(plan_.alarm_word() + 1);
-    group_.listen(exchange_, [this](int rank, const Report& report) { hear(rank, report); });
+    words_ = group_.backend->allocate_words(plan_.abort_word() + 1);
+    group_.listen(exchange_, [this](int rank, const AbortReport& report) { on_abort(rank, report); });
     listening_ = true;
-    outbox_ = engine_.register_memory(plan_.wire, layout.parcels_in.offset);
+    outbox_ = engine_.register_memory(plan_.wire, layout.dispatch_recv.offset);
     // Each link has its own keys, so that one can be closed while the others go on.
     Bytes offer;
     transfer::Encoder encoder(offer);
     for (int link = 0; link < plan_.links; ++link) {
-      auto& [parcels, results] = links_[link].inboxes;
-      parcels = engine_.register_memory(layout.parcels_in.in(plan_.wire) + plan_.parcel_offset(link, 0),
-                                        plan_.parcel_offset(1, 0));
-      results = plan_.relays
-                    ? engine_.register_memory(layout.results_in.in(plan_.wire) + plan_.result_offset(link, 0),
-                                              plan_.result_offset(1, 0))
-                    : engine_.register_memory(layout.results_in.in(plan_.wire),
-                                              layout.bytes - layout.results_in.offset);
-      encoder.number(plan_.peer_of(link), 4).blob(parcels.descriptor()).blob(results.descriptor());
+      auto& [dispatch_buffers, results] = links_[link].inboxes;
+      dispatch_buffers = engine_.register_memory(
+          layout.dispatch_recv.in(plan_.wire) + plan_.dispatch_offset(link, 0), plan_.dispatch_offset(1, 0));
+      results = plan_.relays ? engine_.register_memory(
+                                   layout.combine_recv.in(plan_.wire) + plan_.result_offset(link, 0),
+                                   plan_.result_offset(1, 0))
+                             : engine_.register_memory(layout.combine_recv.in(plan_.wire),
+                                                       layout.bytes - layout.combine_recv.offset);
+      encoder.number(plan_.peer_of(link), 4).blob(dispatch_buffers.descriptor()).blob(results.descriptor());
     }
     return offer;
   });
 
-  group_.together([&] {
+  group_.run_collectively([&] {
     std::array<std::vector<transfer::RemoteRegion>, 2> inboxes;
     for (int link = 0; link < plan_.links; ++link) {
       for (transfer::Decoder offer(offers[plan_.peer_of(link)], "list of inboxes"); !offer.empty();) {
@@ -96,7 +96,7 @@ void Proxy::disconnect() {
   if (listening_) group_.stop_listening(exchange_);
   quiesce();
   drop_silent_peers();
-  for (Link& link : links_) cut(link);
+  for (Link& link : links_) close_link(link);
   while (unfinished_ > 0) std::this_thread::sleep_for(Seconds(1e-4));  // The engine's timeouts bound this.
   if (outbox_.state && !engine_.deregister(outbox_, kAnswerTime)) group_.keep_until_closed(wire_);
 }
@@ -121,20 +121,20 @@ bool Proxy::drop_silent_peers() {
 
 /// A peer that has dropped this rank is silent too, so either end can reconnect without the other's help. A
 /// new link may still break on what was left of the old one, so it counts only once it has carried an answer.
-void Proxy::mend_links(const std::vector<int32_t>& masked) {
+void Proxy::reconnect_links(const std::vector<int32_t>& masked) {
   std::optional<Deadline> deadline;
   for (bool dropped = true; dropped && !(deadline && deadline->passed());) {
     if (deadline) std::this_thread::sleep_for(Seconds(5e-3));
     dropped = drop_silent_peers();
     for (int link = 0; link < plan_.links; ++link) {
       const int rank = plan_.peer_of(link);
-      masked[rank] != 0 ? cut(links_[link]) : group_.connect(rank);
+      masked[rank] != 0 ? close_link(links_[link]) : group_.connect(rank);
     }
     if (!deadline) deadline.emplace(kAnswerTime);
   }
 }
 
-void Proxy::cut(Link& link) {
+void Proxy::close_link(Link& link) {
   for (transfer::Region& inbox : link.inboxes) {
     if (inbox.state && !engine_.deregister(std::exchange(inbox, {}), kAnswerTime))
       group_.keep_until_closed(wire_);
@@ -169,7 +169,7 @@ void Proxy::require_no_late_results(int rank) {
 void Proxy::quiesce() {
   if (!running_) return;
   engine_.unwatch(doorbell_);
-  transfer::call_back(std::function([this] { take_posts(); }));
+  transfer::call_back(std::function([this] { take_commands(); }));
   {
     const std::lock_guard lock(mutex_);
     running_ = false;
@@ -183,26 +183,26 @@ void Proxy::quiesce() {
   }
 }
 
-void Proxy::restart(uint64_t round, uint32_t posts, const std::vector<int32_t>& masked) {
+void Proxy::restart(uint64_t round, uint32_t commands, const std::vector<int32_t>& masked) {
   quiesce();
-  if (epoch_ > 0) mend_links(masked);
+  if (epoch_ > 0) reconnect_links(masked);
   while (unfinished_ > 0) std::this_thread::sleep_for(Seconds(1e-4));
 
-  posts_taken_ = posts;
-  doorbell_.store(posts);
+  commands_taken_ = commands;
+  doorbell_.store(commands);
   {
     const std::lock_guard lock(mutex_);
     running_ = true;
     epoch_ = epoch_of(round);
     masked_ = masked;
-    sound_alarm();
+    forward_aborts();
     for (Arrival& arrival : arrivals_) {
       arrival.step_round = round;
       arrival.chunk = arrival.slot;
       if (masked[plan_.peer_of(arrival.link)] == 0) expect(arrival);
     }
   }
-  engine_.watch(doorbell_, [this](uint32_t /*before*/, uint32_t /*now*/) { take_posts(); });
+  engine_.watch(doorbell_, [this](uint32_t /*before*/, uint32_t /*now*/) { take_commands(); });
 }
 
 uint32_t Proxy::immediate(int32_t epoch, Phase phase, int slot, int source) const {
@@ -211,21 +211,22 @@ uint32_t Proxy::immediate(int32_t epoch, Phase phase, int slot, int source) cons
   return series << 13 | index_of(phase) << 12 | slot << 10 | source;
 }
 
-void Proxy::take_posts() {
-  for (const uint32_t posts = doorbell_.load(); posts_taken_ != posts;) {
-    const int place = static_cast<int>(posts_taken_++ % BoardLayout::kPosts);
-    const Post post = plan_.board_layout.posts.in(plan_.board)[place];
-    if (post.phase != Phase::kNone) {
-      write(post, plan_.board_layout.writes.in(plan_.board) + place * plan_.links);
+void Proxy::take_commands() {
+  for (const uint32_t commands = doorbell_.load(); commands_taken_ != commands;) {
+    const int place = static_cast<int>(commands_taken_++ % HostLayout::kCommands);
+    const ProxyCommand command = plan_.host_layout.commands.in(plan_.host_buffer)[place];
+    if (command.phase != Phase::kNone) {
+      write(command, plan_.host_layout.writes.in(plan_.host_buffer) + place * plan_.links);
       continue;
     }
     for (int rank = 0; rank < plan_.ranks; ++rank) {
-      if (!plan_.in_node(rank) && masked_[rank] == 0) group_.tell(rank, exchange_, plan_.status().report);
+      if (!plan_.in_node(rank) && masked_[rank] == 0)
+        group_.send_abort(rank, exchange_, plan_.status().report);
     }
   }
 }
 
-void Proxy::write(const Post& post, const LinkWrite* writes) {
+void Proxy::write(const ProxyCommand& command, const LinkWrite* writes) {
   const int64_t begin = timeline_.enabled() ? now_ns() : 0;
   slices_.clear();
   for (int link = 0; link < plan_.links; ++link) {
@@ -233,22 +234,23 @@ void Proxy::write(const Post& post, const LinkWrite* writes) {
     if (one.bytes >= 0) slices_.push_back({link, one.from_offset, one.to_offset, one.bytes});
   }
   // The callback captures two words, so that storing it allocates nothing.
-  const auto written = [this, mark = begin * 2 + index_of(post.phase)](const transfer::Status& /*status*/) {
+  const auto written = [this,
+                        mark = begin * 2 + index_of(command.phase)](const transfer::Status& /*status*/) {
     if (timeline_.enabled())
       timeline_.add({"nic", mark % 2 == 0 ? "write parcels" : "write results", -1, mark / 2, now_ns()});
     --unfinished_;
   };
-  const uint32_t value = immediate(epoch_, post.phase, post.slot, plan_.rank);
+  const uint32_t value = immediate(epoch_, command.phase, command.slot, plan_.rank);
   ++unfinished_;
   try {
-    engine_.scatter({outbox_, targets_[index_of(post.phase)], slices_, value, write_timeout_}, written);
+    engine_.scatter({outbox_, targets_[index_of(command.phase)], slices_, value, write_timeout_}, written);
   } catch (...) {
     --unfinished_;
     throw;
   }
   if (timeline_.enabled()) {
     timeline_.add(
-        {"proxy", post.phase == Phase::kDispatch ? "post parcels" : "post results", -1, begin, now_ns()});
+        {"proxy", command.phase == Phase::kDispatch ? "post parcels" : "post results", -1, begin, now_ns()});
   }
 }
 
@@ -279,21 +281,21 @@ void Proxy::arrived(Arrival& arrival, const transfer::Status& status) {
   --unfinished_;
 }
 
-void Proxy::hear(int rank, const Report& report) {
+void Proxy::on_abort(int rank, const AbortReport& report) {
   const std::lock_guard lock(mutex_);
   if (report.epoch > reports_[rank].epoch) reports_[rank] = report;
-  if (running_) sound_alarm();
+  if (running_) forward_aborts();
 }
 
-void Proxy::sound_alarm() {
+void Proxy::forward_aborts() {
   for (const auto& [rank, report] : reports_) {
     if (report.epoch >= epoch_ && masked_[rank] == 0) {
-      words_.store(plan_.alarm_word(), static_cast<uint64_t>(epoch_) << kEpochShift);
+      words_.store(plan_.abort_word(), static_cast<uint64_t>(epoch_) << kEpochShift);
     }
   }
 }
 
-std::map<int, Report> Proxy::reports() {
+std::map<int, AbortReport> Proxy::reports() {
   const std::lock_guard lock(mutex_);
   return reports_;
 }

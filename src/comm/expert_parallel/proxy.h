@@ -24,11 +24,11 @@ class Proxy {
   /// Begins the epoch of `round`, with the device idle. On return no earlier write of this rank's is in
   /// flight, and none from a masked rank can land. Broken links to the other ranks are reconnected. The
   /// device will count its commands on from `commands`.
-  void restart(uint64_t round, uint32_t posts, const std::vector<int32_t>& masked);
+  void restart(uint64_t round, uint32_t commands, const std::vector<int32_t>& masked);
   /// Throws if a write of `rank`, which is to be masked, could still land among other ranks' results.
   void require_no_late_results(int rank);
   /// Returns the latest abort report of each rank of another node, whichever its epoch.
-  std::map<int, Report> reports();
+  std::map<int, AbortReport> reports();
 
  private:
   /// The next write that is expected on one link, phase and slot. At most one is ever in flight.
@@ -49,15 +49,15 @@ class Proxy {
   void disconnect();
   /// Drops the peers that do not answer a fence, and returns whether there were any.
   bool drop_silent_peers();
-  void mend_links(const std::vector<int32_t>& masked);
-  void cut(Link& link);
+  void reconnect_links(const std::vector<int32_t>& masked);
+  void close_link(Link& link);
   void quiesce();
-  void take_posts();
-  void write(const Post& post, const LinkWrite* writes);
+  void take_commands();
+  void write(const ProxyCommand& command, const LinkWrite* writes);
   void expect(Arrival& arrival);
   void arrived(Arrival& arrival, const transfer::Status& status);
-  void hear(int rank, const Report& report);
-  void sound_alarm();
+  void on_abort(int rank, const AbortReport& report);
+  void forward_aborts();
   [[nodiscard]] uint32_t immediate(int32_t epoch, Phase phase, int slot, int source) const;
 
   GroupState& group_;
@@ -75,7 +75,7 @@ class Proxy {
   std::array<transfer::PeerGroup, 2> targets_;  ///< Indexed by phase.
   std::vector<transfer::Slice> slices_;
   std::vector<Arrival> arrivals_;
-  uint32_t posts_taken_ = 0;
+  uint32_t commands_taken_ = 0;
   bool listening_ = false;
   std::atomic<int> unfinished_ = 0;  ///< How many operations have callbacks still to come.
 
@@ -83,7 +83,7 @@ class Proxy {
   bool running_ = false;
   int32_t epoch_ = 0;
   std::vector<int32_t> masked_;
-  std::map<int, Report> reports_;
+  std::map<int, AbortReport> reports_;
 };
 
 }  // namespace shunter::comm

@@ -26,7 +26,7 @@ void HostTimeline::add(const Event& event) {
   events_[added_++ % events_.size()] = event;
 }
 
-std::vector<TimelineEvent> HostTimeline::merged_with(std::span<const Stamp> stamps,
+std::vector<TimelineEvent> HostTimeline::merged_with(std::span<const StageTimes> stage_times,
                                                      int64_t device_to_host_ns) {
   const int64_t to_calendar =
       std::chrono::system_clock::now().time_since_epoch() / std::chrono::nanoseconds(1) - now_ns();
@@ -35,11 +35,11 @@ std::vector<TimelineEvent> HostTimeline::merged_with(std::span<const Stamp> stam
     merged.push_back({track, std::move(name), static_cast<double>(begin_ns + to_calendar) / 1e3,
                       static_cast<double>(end_ns + to_calendar) / 1e3});
   };
-  for (const Stamp& stamp : stamps) {
-    if (stamp.end_ns == 0) continue;
-    const char* name = kStageNames.at(stamp.kind);
-    append("device", stamp.chunk > 0 ? text(name, ", chunk ", stamp.chunk) : name,
-           stamp.begin_ns + device_to_host_ns, stamp.end_ns + device_to_host_ns);
+  for (const StageTimes& times : stage_times) {
+    if (times.end_ns == 0) continue;
+    const char* name = kStageNames.at(times.kind);
+    append("device", times.chunk > 0 ? text(name, ", chunk ", times.chunk) : name,
+           times.begin_ns + device_to_host_ns, times.end_ns + device_to_host_ns);
   }
   const std::lock_guard lock(mutex_);
   for (const Event& event : events_) {

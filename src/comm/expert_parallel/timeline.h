@@ -25,7 +25,7 @@ class HostTimeline {
   [[nodiscard]] bool enabled() const { return !events_.empty(); }
   void add(const Event& event);
   /// Returns these events and the device's, in order of their start.
-  std::vector<TimelineEvent> merged_with(std::span<const Stamp> stamps, int64_t device_to_host_ns);
+  std::vector<TimelineEvent> merged_with(std::span<const StageTimes> stage_times, int64_t device_to_host_ns);
 
  private:
   std::mutex mutex_;

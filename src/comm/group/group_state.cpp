@@ -8,27 +8,27 @@ namespace shunter::comm {
 namespace {
 
 /// The first byte of what a rank gives to the all-gather. The second is the protocol's version.
-enum class Verdict : uint8_t { kMade, kInvalidInput, kFailed };
+enum class GatherStatus : uint8_t { kOk, kInvalidInput, kFailed };
 constexpr std::byte kVersion{1};
 
-struct Alarm {
+struct AbortMessage {
   int32_t exchange;
-  Report report;
+  AbortReport report;
 };
 
-Bytes framed(Verdict verdict, transfer::ByteView body) {
+Bytes framed(GatherStatus status, transfer::ByteView body) {
   Bytes frame(2 + body.size(), kVersion);
-  frame[0] = static_cast<std::byte>(verdict);
+  frame[0] = static_cast<std::byte>(status);
   std::ranges::copy(body, frame.begin() + 2);
   return frame;
 }
 
 Bytes attempt(const std::function<Bytes()>& work) {
   try {
-    return framed(Verdict::kMade, work());
+    return framed(GatherStatus::kOk, work());
   } catch (const std::exception& error) {
     const bool invalid = dynamic_cast<const InvalidInput*>(&error) != nullptr;
-    return framed(invalid ? Verdict::kInvalidInput : Verdict::kFailed,
+    return framed(invalid ? GatherStatus::kInvalidInput : GatherStatus::kFailed,
                   std::as_bytes(std::span(std::string_view(error.what()))));
   }
 }
@@ -53,7 +53,7 @@ GroupState::GroupState(const GroupOptions& options, Parts parts)
                         " ranks has no rank ", options.rank);
   require<InvalidInput>(options.ranks == 1 || options.all_gather, "a group of ", options.ranks,
                         " ranks needs an all_gather");
-  together([&] {
+  run_collectively([&] {
     require<InvalidInput>(options.sms >= 0, "sms must not be negative, but is ", options.sms);
     require<InvalidInput>(options.startup_timeout.count() > 0, "startup_timeout must be positive, but is ",
                           options.startup_timeout.count(), " s");
@@ -88,13 +88,13 @@ void GroupState::open_engine(std::optional<transfer::Hardware> hardware, bool se
     for (int rank = 0; rank < options.ranks; ++rank) {
       if (rank / node_size != options.rank / node_size) peers[rank] = engine->connect(addresses_[rank]);
     }
-    engine->on_message([this](const transfer::Message& message) { hear(message); });
+    engine->on_message([this](const transfer::Message& message) { on_abort(message); });
     // A relay's local ranks map its wire buffer, and from other hosts they can map only GPU memory.
     return to_bytes(!options.gpu || options.wire_buffers_on_gpu || reach == Reach::kFabric ||
                     reaches_gpu(*engine, *backend, reach));
   });
   wire_on_device =
-      std::ranges::any_of(std::span(on_device).subspan(first_mate(), node_size), from_bytes<bool>);
+      std::ranges::any_of(std::span(on_device).subspan(first_in_node(), node_size), from_bytes<bool>);
 }
 
 std::vector<Bytes> GroupState::gather(const std::function<Bytes()>& work) const {
@@ -106,16 +106,16 @@ std::vector<Bytes> GroupState::gather(const std::function<Bytes()>& work) const 
     Bytes& frame = all[rank];
     require<InvalidInput>(frame.size() >= 2 && frame[1] == kVersion, "rank ", rank,
                           " runs another version of Shunter than rank ", options.rank);
-    const auto verdict = static_cast<Verdict>(frame[0]);
+    const auto status = static_cast<GatherStatus>(frame[0]);
     frame.erase(frame.begin(), frame.begin() + 2);
     const std::string_view reason(reinterpret_cast<const char*>(frame.data()), frame.size());
-    require<InvalidInput>(verdict != Verdict::kInvalidInput, "rank ", rank, ": ", reason);
-    require(verdict == Verdict::kMade, "rank ", rank, ": ", reason);
+    require<InvalidInput>(status != GatherStatus::kInvalidInput, "rank ", rank, ": ", reason);
+    require(status == GatherStatus::kOk, "rank ", rank, ": ", reason);
   }
   return all;
 }
 
-void GroupState::together(const std::function<void()>& work) const {
+void GroupState::run_collectively(const std::function<void()>& work) const {
   gather([&] {
     work();
     return Bytes();
@@ -139,18 +139,18 @@ void GroupState::stop_listening(int exchange) {
   listeners_.erase(exchange);
 }
 
-void GroupState::tell(int rank, int exchange, const Report& report) {
-  engine->send(peers[rank], to_bytes(Alarm{exchange, report}));
+void GroupState::send_abort(int rank, int exchange, const AbortReport& report) {
+  engine->send(peers[rank], to_bytes(AbortMessage{exchange, report}));
 }
 
-void GroupState::hear(const transfer::Message& message) {
-  if (message.bytes.size() != sizeof(Alarm)) return;
-  const auto alarm = from_bytes<Alarm>(message.bytes);
+void GroupState::on_abort(const transfer::Message& message) {
+  if (message.bytes.size() != sizeof(AbortMessage)) return;
+  const auto aborted = from_bytes<AbortMessage>(message.bytes);
   const std::lock_guard lock(mutex_);
-  const auto listener = listeners_.find(alarm.exchange);
+  const auto listener = listeners_.find(aborted.exchange);
   for (int rank = 0; listener != listeners_.end() && rank < options.ranks; ++rank) {
     if (rank / node_size != options.rank / node_size && peers[rank] == message.from)
-      listener->second(rank, alarm.report);
+      listener->second(rank, aborted.report);
   }
 }
 

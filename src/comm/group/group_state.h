@@ -21,7 +21,7 @@ class GroupState {
     std::optional<transfer::Hardware> hardware;
   };
   /// This is called on the polling thread with a remote rank's reason for aborting.
-  using Listener = std::function<void(int rank, const Report& report)>;
+  using Listener = std::function<void(int rank, const AbortReport& report)>;
 
   static constexpr int kExchangeBits = 12;
 
@@ -34,9 +34,9 @@ class GroupState {
   /// any rank, all throw, naming that rank.
   std::vector<Bytes> gather(const std::function<Bytes()>& work) const;
   /// Like `gather`, for work that has no result. It is also a barrier.
-  void together(const std::function<void()>& work) const;
+  void run_collectively(const std::function<void()>& work) const;
 
-  [[nodiscard]] int first_mate() const { return options.rank - options.rank % node_size; }
+  [[nodiscard]] int first_in_node() const { return options.rank - options.rank % node_size; }
   /// How errors name a rank, such as "rank 5 (node 1, tcp)".
   [[nodiscard]] std::string label(int rank) const;
 
@@ -47,7 +47,7 @@ class GroupState {
   void stop_listening(int exchange);
   /// Reconnects to a rank of another node. It does nothing unless that rank has been dropped.
   void connect(int rank) const { engine->connect(addresses_[rank]); }
-  void tell(int rank, int exchange, const Report& report);
+  void send_abort(int rank, int exchange, const AbortReport& report);
   /// Keeps memory that a NIC may still access mapped until the TransferEngine has closed.
   void keep_until_closed(std::shared_ptr<void> memory);
 
@@ -61,7 +61,7 @@ class GroupState {
 
  private:
   void open_engine(std::optional<transfer::Hardware> hardware, bool several_hosts);
-  void hear(const transfer::Message& message);
+  void on_abort(const transfer::Message& message);
 
   std::vector<Bytes> addresses_;
   int exchanges_ = 0;

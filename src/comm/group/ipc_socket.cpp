@@ -12,14 +12,14 @@ namespace shunter::comm {
 namespace {
 
 /// One datagram, with its sender's local rank and one descriptor.
-struct Letter {
-  Letter() = default;
-  Letter(const Letter&) = delete;
-  Letter& operator=(const Letter&) = delete;
+struct FdMessage {
+  FdMessage() = default;
+  FdMessage(const FdMessage&) = delete;
+  FdMessage& operator=(const FdMessage&) = delete;
 
   struct {
     uint64_t secret;
-    int64_t mate;
+    int64_t local_rank;
   } body{};
   iovec part{&body, sizeof(body)};
   alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
@@ -31,7 +31,7 @@ struct Letter {
 
 }  // namespace
 
-DescriptorPost::DescriptorPost() : socket_(socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0)) {
+IpcSocket::IpcSocket() : socket_(socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0)) {
   address_ = {
       .name = {.sun_family = AF_UNIX}, .length = sizeof(sockaddr_un), .secret = transfer::random_word()};
   auto* name = reinterpret_cast<sockaddr*>(&address_.name);
@@ -41,48 +41,49 @@ DescriptorPost::DescriptorPost() : socket_(socket(AF_UNIX, SOCK_DGRAM | SOCK_CLO
                  "cannot open a socket for passing descriptors");
 }
 
-bool DescriptorPost::try_send(const Descriptor& mine, int mate, const Address& to) {
-  Letter letter;
+bool IpcSocket::try_send(const Descriptor& mine, int local_rank, const Address& to) {
+  FdMessage message;
   sockaddr_un name = to.name;
-  letter.body = {to.secret, mate};
-  letter.header.msg_name = &name;
-  letter.header.msg_namelen = std::min<uint32_t>(to.length, sizeof(name));
-  cmsghdr* rights = CMSG_FIRSTHDR(&letter.header);
+  message.body = {to.secret, local_rank};
+  message.header.msg_name = &name;
+  message.header.msg_namelen = std::min<uint32_t>(to.length, sizeof(name));
+  cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
   *rights = {.cmsg_len = CMSG_LEN(sizeof(int)), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
   const int number = mine.number();
   std::memcpy(CMSG_DATA(rights), &number, sizeof(number));
-  const bool sent = sendmsg(socket_.number(), &letter.header, MSG_NOSIGNAL) >= 0;
+  const bool sent = sendmsg(socket_.number(), &message.header, MSG_NOSIGNAL) >= 0;
   // Both errors pass: a socket queues only ten datagrams, and a user only so many descriptors.
   require_system(sent || errno == EAGAIN || errno == ETOOMANYREFS,
                  "cannot pass a descriptor to another rank");
   return sent;
 }
 
-bool DescriptorPost::try_receive(std::vector<Descriptor>& theirs) {
-  Letter letter;
-  const ssize_t bytes = recvmsg(socket_.number(), &letter.header, MSG_CMSG_CLOEXEC);
+bool IpcSocket::try_receive(std::vector<Descriptor>& theirs) {
+  FdMessage message;
+  const ssize_t bytes = recvmsg(socket_.number(), &message.header, MSG_CMSG_CLOEXEC);
   if (bytes < 0) return false;
   int number = -1;
-  const cmsghdr* rights = CMSG_FIRSTHDR(&letter.header);
+  const cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
   if (rights != nullptr && rights->cmsg_type == SCM_RIGHTS)
     std::memcpy(&number, CMSG_DATA(rights), sizeof(number));
   Descriptor received(number);
-  if (bytes != sizeof(letter.body) || letter.body.secret != address_.secret) return true;
+  if (bytes != sizeof(message.body) || message.body.secret != address_.secret) return true;
   require(static_cast<bool>(received),
           "cannot take another rank's descriptor; raise the limit on open files");
-  theirs.at(letter.body.mate) = std::move(received);
+  theirs.at(message.body.local_rank) = std::move(received);
   return true;
 }
 
-std::vector<Descriptor> DescriptorPost::trade(const Descriptor& mine, int mate,
-                                              std::span<const Address> mates, const Deadline& deadline) {
-  const int count = static_cast<int>(mates.size());
+std::vector<Descriptor> IpcSocket::exchange_descriptors(const Descriptor& mine, int local_rank,
+                                                        std::span<const Address> local_ranks,
+                                                        const Deadline& deadline) {
+  const int count = static_cast<int>(local_ranks.size());
   std::vector<Descriptor> theirs(count);
   const auto received = [&] {
     return std::ranges::count_if(theirs, [](const auto& one) { return static_cast<bool>(one); });
   };
   for (int sent = 1; (sent < count || received() < count - 1) && !deadline.passed();) {
-    if (sent < count && try_send(mine, mate, mates[(mate + sent) % count])) {
+    if (sent < count && try_send(mine, local_rank, local_ranks[(local_rank + sent) % count])) {
       ++sent;
     } else if (!try_receive(theirs)) {
       pollfd waiting{.fd = socket_.number(), .events = POLLIN};

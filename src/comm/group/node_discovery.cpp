@@ -41,7 +41,8 @@ int largest_nodes(int ranks, const std::function<bool(int, int)>& joined) {
   for (int size = ranks; size > 1; --size) {
     bool works = ranks % size == 0;
     for (int rank = 0; works && rank < ranks; ++rank) {
-      for (int mate = 0; works && mate < size; ++mate) works = joined(rank, rank - rank % size + mate);
+      for (int local_rank = 0; works && local_rank < size; ++local_rank)
+        works = joined(rank, rank - rank % size + local_rank);
     }
     if (works) return size;
   }
@@ -133,9 +134,9 @@ Nodes find_nodes(const GroupState& group) {
                    nodes.size, obstacle.c_str());
     }
   }
-  const auto mates = std::span(all).subspan(options.rank - options.rank % nodes.size, nodes.size);
-  const bool one_process =
-      std::ranges::all_of(mates, [&](const Identity& one) { return one.process == mates[0].process; });
+  const auto local_ranks = std::span(all).subspan(options.rank - options.rank % nodes.size, nodes.size);
+  const bool one_process = std::ranges::all_of(
+      local_ranks, [&](const Identity& one) { return one.process == local_ranks[0].process; });
   nodes.reach = one_process ? Reach::kProcess : Reach::kHost;
   return nodes;
 }

@@ -5,14 +5,14 @@
 namespace shunter::comm {
 namespace {
 
-struct Offer {
+struct ExportedBuffer {
   void* pointer;
   FabricHandle fabric;
-  DescriptorPost::Address post;
+  IpcSocket::Address socket;
 };
 
 /// Lets a rank share the ownership of a buffer that another rank of its process allocated.
-class Noticeboard {
+class BufferRegistry {
  public:
   void pin(const std::shared_ptr<void>& memory) {
     const std::lock_guard lock(mutex_);
@@ -31,48 +31,52 @@ class Noticeboard {
   std::map<void*, std::weak_ptr<void>> buffers_;
 };
 
-Noticeboard& noticeboard() {
-  static Noticeboard board;
-  return board;
+BufferRegistry& buffer_registry() {
+  static BufferRegistry registry;
+  return registry;
 }
 
 }  // namespace
 
-NodeMemory::NodeMemory(const GroupState& group, SharedAllocator& allocator, int64_t bytes, Reach reach)
-    : buffers_(group.node_size), mate_(group.options.rank % group.node_size) {
+SymmetricMemory::SymmetricMemory(const GroupState& group, SharedAllocator& allocator, int64_t bytes,
+                                 Reach reach)
+    : buffers_(group.node_size), local_rank_(group.options.rank % group.node_size) {
   Shareable mine;
-  std::optional<DescriptorPost> post;
+  std::optional<IpcSocket> socket;
   const std::vector<Bytes> blobs = group.gather([&] {
     mine = allocator.allocate(bytes, reach);
-    if (reach == Reach::kProcess) noticeboard().pin(mine.memory);
-    if (reach == Reach::kHost) post.emplace();
+    if (reach == Reach::kProcess) buffer_registry().pin(mine.memory);
+    if (reach == Reach::kHost) socket.emplace();
     return to_bytes(
-        Offer{mine.memory.get(), mine.fabric, post ? post->address() : DescriptorPost::Address{}});
+        ExportedBuffer{mine.memory.get(), mine.fabric, socket ? socket->address() : IpcSocket::Address{}});
   });
-  buffers_[mate_] = mine.memory;
+  buffers_[local_rank_] = mine.memory;
 
-  group.together([&] {
-    std::vector<Offer> offers;
-    std::vector<DescriptorPost::Address> addresses(group.node_size);
-    for (int mate = 0; mate < group.node_size; ++mate) {
-      addresses[mate] = offers.emplace_back(from_bytes<Offer>(blobs[group.first_mate() + mate])).post;
+  group.run_collectively([&] {
+    std::vector<ExportedBuffer> offers;
+    std::vector<IpcSocket::Address> addresses(group.node_size);
+    for (int local_rank = 0; local_rank < group.node_size; ++local_rank) {
+      addresses[local_rank] =
+          offers.emplace_back(from_bytes<ExportedBuffer>(blobs[group.first_in_node() + local_rank])).socket;
     }
     const Deadline deadline(group.options.startup_timeout);
     const auto descriptors =
-        post ? post->trade(mine.descriptor, mate_, addresses, deadline) : std::vector<Descriptor>();
-    for (int mate = 0; mate < group.node_size; ++mate) {
-      if (mate == mate_) continue;
-      std::shared_ptr<void>& buffer = buffers_[mate];
-      if (reach == Reach::kProcess) buffer = noticeboard().find(offers[mate].pointer);
-      if (reach == Reach::kFabric) buffer = allocator.map_fabric(offers[mate].fabric, bytes);
-      if (post && descriptors[mate]) buffer = allocator.map(descriptors[mate], bytes);
-      require(buffer != nullptr, "start-up: rank ", group.first_mate() + mate, " did not share its memory");
+        socket ? socket->exchange_descriptors(mine.descriptor, local_rank_, addresses, deadline)
+               : std::vector<Descriptor>();
+    for (int local_rank = 0; local_rank < group.node_size; ++local_rank) {
+      if (local_rank == local_rank_) continue;
+      std::shared_ptr<void>& buffer = buffers_[local_rank];
+      if (reach == Reach::kProcess) buffer = buffer_registry().find(offers[local_rank].pointer);
+      if (reach == Reach::kFabric) buffer = allocator.map_fabric(offers[local_rank].fabric, bytes);
+      if (socket && descriptors[local_rank]) buffer = allocator.map(descriptors[local_rank], bytes);
+      require(buffer != nullptr, "start-up: rank ", group.first_in_node() + local_rank,
+              " did not share its memory");
       if (reach == Reach::kProcess) allocator.admit(buffer.get());
     }
   });
 }
 
-std::vector<std::byte*> NodeMemory::pointers() const {
+std::vector<std::byte*> SymmetricMemory::pointers() const {
   std::vector<std::byte*> pointers;
   pointers.reserve(buffers_.size());
   for (const auto& buffer : buffers_) pointers.push_back(static_cast<std::byte*>(buffer.get()));

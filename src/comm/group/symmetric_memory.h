@@ -5,20 +5,20 @@
 namespace shunter::comm {
 
 /// Symmetric memory: each rank of a node allocates one buffer, and maps those of all the others.
-class NodeMemory {
+class SymmetricMemory {
  public:
-  NodeMemory() = default;
+  SymmetricMemory() = default;
   /// The constructor is collective over the whole group. The ranks of a node give the same size and kind of
   /// memory, and the same reach, which is at least the group's.
-  NodeMemory(const GroupState& group, SharedAllocator& allocator, int64_t bytes, Reach reach);
+  SymmetricMemory(const GroupState& group, SharedAllocator& allocator, int64_t bytes, Reach reach);
 
-  [[nodiscard]] const std::shared_ptr<void>& own() const { return buffers_[mate_]; }
+  [[nodiscard]] const std::shared_ptr<void>& own() const { return buffers_[local_rank_]; }
   /// Returns the buffers' addresses in this process, by local rank.
   [[nodiscard]] std::vector<std::byte*> pointers() const;
 
  private:
   std::vector<std::shared_ptr<void>> buffers_;
-  int mate_ = 0;
+  int local_rank_ = 0;
 };
 
 }  // namespace shunter::comm

@@ -9,18 +9,18 @@
 namespace shunter::comm {
 namespace {
 
-class Meeting {
+class ThreadAllGather {
  public:
-  Meeting(int ranks, Seconds timeout) : timeout_(timeout), brought_(ranks) {}
+  ThreadAllGather(int ranks, Seconds timeout) : timeout_(timeout), blobs_(ranks) {}
 
-  std::vector<Bytes> attend(int rank, const Bytes& mine) {
+  std::vector<Bytes> gather(int rank, const Bytes& mine) {
     std::unique_lock lock(mutex_);
     require(failure_.empty(), failure_);
-    brought_[rank] = mine;
+    blobs_[rank] = mine;
     const int64_t round = rounds_;
-    if (std::ranges::all_of(brought_, [](const auto& blob) { return blob.has_value(); })) {
+    if (std::ranges::all_of(blobs_, [](const auto& blob) { return blob.has_value(); })) {
       last_.clear();
-      for (std::optional<Bytes>& blob : brought_) last_.push_back(*std::exchange(blob, std::nullopt));
+      for (std::optional<Bytes>& blob : blobs_) last_.push_back(*std::exchange(blob, std::nullopt));
       ++rounds_;
       changed_.notify_all();
     }
@@ -35,8 +35,8 @@ class Meeting {
  private:
   [[nodiscard]] std::string absent() const {
     std::string names;
-    for (size_t rank = 0; rank < brought_.size(); ++rank) {
-      if (!brought_[rank]) names += text(names.empty() ? "" : ", ", "rank ", rank);
+    for (size_t rank = 0; rank < blobs_.size(); ++rank) {
+      if (!blobs_[rank]) names += text(names.empty() ? "" : ", ", "rank ", rank);
     }
     return names;
   }
@@ -44,7 +44,7 @@ class Meeting {
   Seconds timeout_;
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::vector<std::optional<Bytes>> brought_;
+  std::vector<std::optional<Bytes>> blobs_;
   std::vector<Bytes> last_;
   int64_t rounds_ = 0;
   std::string failure_;
@@ -56,11 +56,11 @@ std::vector<AllGather> gather_between_threads(int ranks, Seconds timeout) {
   require<InvalidInput>(ranks >= 1 && ranks <= kMaxRanks, "a group has 1 to ", kMaxRanks, " ranks, but got ",
                         ranks);
   require<InvalidInput>(timeout.count() > 0, "timeout must be positive, but is ", timeout.count(), " s");
-  const auto meeting = std::make_shared<Meeting>(ranks, std::min(timeout, Seconds(1e9)));
+  const auto all_gather = std::make_shared<ThreadAllGather>(ranks, std::min(timeout, Seconds(1e9)));
   std::vector<AllGather> gathers;
   gathers.reserve(ranks);
   for (int rank = 0; rank < ranks; ++rank) {
-    gathers.emplace_back([meeting, rank](const Bytes& mine) { return meeting->attend(rank, mine); });
+    gathers.emplace_back([all_gather, rank](const Bytes& mine) { return all_gather->gather(rank, mine); });
   }
   return gathers;
 }

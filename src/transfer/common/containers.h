@@ -8,7 +8,7 @@ namespace shunter::transfer {
 
 /// A FIFO linked through its items' `next` pointers. It does not own the items.
 template <typename Item>
-class Chain {
+class IntrusiveQueue {
  public:
   [[nodiscard]] Item* front() const { return first_; }
 
@@ -32,7 +32,7 @@ class Chain {
   }
 
   void remove(const Item& item) {
-    Chain kept;
+    IntrusiveQueue kept;
     while (Item* other = pop()) {
       if (other != &item) kept.push_back(*other);
     }
@@ -46,7 +46,7 @@ class Chain {
 
 /// A pool of items whose addresses never change. An item that is taken again still has its old contents.
 template <typename Item>
-class Recycler {
+class ObjectPool {
  public:
   Item& take() {
     Item* item = free_.pop();
@@ -59,7 +59,7 @@ class Recycler {
 
  private:
   std::deque<Item> all_;
-  Chain<Item> free_;
+  IntrusiveQueue<Item> free_;
 };
 
 }  // namespace shunter::transfer

@@ -8,13 +8,14 @@ namespace shunter::transfer {
 
 using std::chrono::microseconds;
 
-Pacer::Pacer(const Options& options) : spin_(ticks(options.spin)), max_sleep_(ticks(options.max_sleep)) {
-  sem_init(&alarm_, 0, 0);
+IdleBackoff::IdleBackoff(const Options& options)
+    : spin_(ticks(options.spin)), max_sleep_(ticks(options.max_sleep)) {
+  sem_init(&wakeup_, 0, 0);
 }
 
-Pacer::~Pacer() { sem_destroy(&alarm_); }
+IdleBackoff::~IdleBackoff() { sem_destroy(&wakeup_); }
 
-void Pacer::rest(bool worked, Clock::time_point start) {
+void IdleBackoff::after_round(bool worked, Clock::time_point start) {
   if (worked) {
     awake_until_ = start + spin_;
     return;
@@ -30,20 +31,20 @@ void Pacer::rest(bool worked, Clock::time_point start) {
   }
 }
 
-void Pacer::sleep(Clock::duration time) {
+void IdleBackoff::sleep(Clock::duration time) {
   if (state_.exchange(State::kAsleep) != State::kWoken) {
     timespec until{};
     clock_gettime(CLOCK_MONOTONIC, &until);
     const int64_t nanoseconds = until.tv_nsec + std::chrono::nanoseconds(time).count();
     until.tv_sec += nanoseconds / 1'000'000'000;
     until.tv_nsec = nanoseconds % 1'000'000'000;
-    sem_clockwait(&alarm_, CLOCK_MONOTONIC, &until);
+    sem_clockwait(&wakeup_, CLOCK_MONOTONIC, &until);
   }
   state_.store(State::kAwake);
 }
 
-void Pacer::wake() {
-  if (state_.load() != State::kWoken && state_.exchange(State::kWoken) == State::kAsleep) sem_post(&alarm_);
+void IdleBackoff::wake() {
+  if (state_.load() != State::kWoken && state_.exchange(State::kWoken) == State::kAsleep) sem_post(&wakeup_);
 }
 
 }  // namespace shunter::transfer

@@ -10,15 +10,15 @@ namespace shunter::transfer {
 
 /// Decides whether the polling thread spins, yields or sleeps. NICs cannot wake it, so it sleeps for a
 /// fraction of the time that it has been idle. The latency that this adds is then small beside the idle time.
-class Pacer {
+class IdleBackoff {
  public:
-  explicit Pacer(const Options& options);
-  ~Pacer();
-  Pacer(const Pacer&) = delete;
-  Pacer& operator=(const Pacer&) = delete;
+  explicit IdleBackoff(const Options& options);
+  ~IdleBackoff();
+  IdleBackoff(const IdleBackoff&) = delete;
+  IdleBackoff& operator=(const IdleBackoff&) = delete;
 
   /// The polling thread calls this after each round, which began at `start`.
-  void rest(bool worked, Clock::time_point start);
+  void after_round(bool worked, Clock::time_point start);
   /// Ends the present sleep or prevents the next. Any thread may call it, and it takes no lock.
   void wake();
 
@@ -30,7 +30,7 @@ class Pacer {
   Clock::time_point awake_until_ = Clock::now();
   enum class State : uint8_t { kAwake, kWoken, kAsleep };
   alignas(64) std::atomic<State> state_ = State::kAwake;
-  sem_t alarm_{};
+  sem_t wakeup_{};
 };
 
 }  // namespace shunter::transfer

@@ -12,7 +12,7 @@ namespace {
 constexpr int kReceivesPerNic = 32;
 constexpr int kSendsPerBlock = 16;
 // A limit for each peer, which bounds the buffers that a dead one keeps.
-constexpr int kMaxLettersInFlight = 8;
+constexpr int kMaxSendsInFlight = 8;
 
 template <typename Map>
 void erase_peer(Map& map, Peer peer) {
@@ -21,107 +21,108 @@ void erase_peer(Map& map, Peer peer) {
 
 }  // namespace
 
-void Messenger::start() {
+void ControlChannel::start() {
   const int count = core_.nic_count() * kReceivesPerNic;
   RegionState& block = core_.regions.allocate(count * kWireMessageBytes, /*remote=*/false);
   for (int i = 0; i < count; ++i) {
-    idle_receives_.push_back(buffers_.emplace_back(Piece{.kind = Piece::Kind::kReceive,
-                                                         .nic = i / kReceivesPerNic,
-                                                         .region = &block,
-                                                         .offset = i * kWireMessageBytes}));
+    idle_receives_.push_back(buffers_.emplace_back(WorkRequest{.kind = WorkRequest::Kind::kReceive,
+                                                               .nic = i / kReceivesPerNic,
+                                                               .region = &block,
+                                                               .offset = i * kWireMessageBytes}));
   }
   post_receives();
 }
 
-void Messenger::post_receives() {
-  Chain<Piece> idle = std::exchange(idle_receives_, {});
-  while (Piece* piece = idle.pop()) {
-    const Buffer buffer = piece->region->buffer(piece->nic, piece->offset, kWireMessageBytes);
-    if (!core_.nic(piece->nic).receive(buffer, piece)) idle_receives_.push_back(*piece);
+void ControlChannel::post_receives() {
+  IntrusiveQueue<WorkRequest> idle = std::exchange(idle_receives_, {});
+  while (WorkRequest* work = idle.pop()) {
+    const Buffer buffer = work->region->buffer(work->nic, work->offset, kWireMessageBytes);
+    if (!core_.nic(work->nic).receive(buffer, work)) idle_receives_.push_back(*work);
   }
 }
 
-void Messenger::request(PeerState& peer, MessageType type, ByteView body, OnReply on_reply, NicSet nics) {
+void ControlChannel::request(PeerState& peer, MessageType type, ByteView body, OnReply on_reply,
+                             NicSet nics) {
   const uint64_t token = next_token_++;
   if (on_reply) pending_[{peer.number, token}].on_reply = std::move(on_reply);
   enqueue(peer, {.type = type, .token = token, .body = body}, nics);
 }
 
-void Messenger::reply(PeerState& peer, uint64_t token, bool accepted, ByteView body, NicSet nics) {
+void ControlChannel::reply(PeerState& peer, uint64_t token, bool accepted, ByteView body, NicSet nics) {
   enqueue(peer, {.type = MessageType::kReply, .token = token, .accepted = accepted, .body = body}, nics);
 }
 
-void Messenger::enqueue(PeerState& peer, Envelope envelope, NicSet nics) {
-  envelope.from = core_.self.session;
-  envelope.to = peer.address.session;
-  envelope.generation = peer.our_generation;
-  envelope.copies = std::popcount(nics);
-  Letter& letter = letters_.take();
-  encode(envelope, letter.bytes);
-  letter.nics = nics;
-  letter.is_hello = envelope.type == MessageType::kHello;
-  peer.letters.push_back(letter);
+void ControlChannel::enqueue(PeerState& peer, ControlMessage message, NicSet nics) {
+  message.from = core_.self.session;
+  message.to = peer.address.session;
+  message.generation = peer.our_generation;
+  message.copies = std::popcount(nics);
+  OutgoingMessage& outgoing = outgoing_pool_.take();
+  encode(message, outgoing.bytes);
+  outgoing.nics = nics;
+  outgoing.is_hello = message.type == MessageType::kHello;
+  peer.send_queue.push_back(outgoing);
   core_.schedule(peer);
 }
 
-Piece& Messenger::take_send_buffer() {
+WorkRequest& ControlChannel::take_send_buffer() {
   if (free_sends_.front() == nullptr) {
     RegionState& block = core_.regions.allocate(kSendsPerBlock * kWireMessageBytes, /*remote=*/false);
     for (int i = 0; i < kSendsPerBlock; ++i) {
       free_sends_.push_back(buffers_.emplace_back(
-          Piece{.kind = Piece::Kind::kSend, .region = &block, .offset = i * kWireMessageBytes}));
+          WorkRequest{.kind = WorkRequest::Kind::kSend, .region = &block, .offset = i * kWireMessageBytes}));
     }
   }
   return *free_sends_.front();
 }
 
-bool Messenger::pump(PeerState& peer) {
+bool ControlChannel::pump(PeerState& peer) {
   bool any = false;
-  while (Letter* letter = peer.letters.front()) {
-    if (peer.phase != PeerState::Phase::kReady && !letter->is_hello) break;
-    if (peer.letters_in_flight == kMaxLettersInFlight) break;
-    Piece& piece = take_send_buffer();
-    piece.nic = std::countr_zero(letter->nics);
-    piece.peer = &peer;
-    piece.epoch = peer.epoch;
-    const Buffer buffer = piece.region->buffer(piece.nic, piece.offset, std::ssize(letter->bytes));
-    std::memcpy(buffer.data, letter->bytes.data(), buffer.bytes);
-    if (!core_.nic(piece.nic).send(peer.number, buffer, &piece)) break;
+  while (OutgoingMessage* outgoing = peer.send_queue.front()) {
+    if (peer.phase != PeerState::Phase::kReady && !outgoing->is_hello) break;
+    if (peer.sends_in_flight == kMaxSendsInFlight) break;
+    WorkRequest& work = take_send_buffer();
+    work.nic = std::countr_zero(outgoing->nics);
+    work.peer = &peer;
+    work.epoch = peer.epoch;
+    const Buffer buffer = work.region->buffer(work.nic, work.offset, std::ssize(outgoing->bytes));
+    std::memcpy(buffer.data, outgoing->bytes.data(), buffer.bytes);
+    if (!core_.nic(work.nic).send(peer.number, buffer, &work)) break;
     free_sends_.pop();
-    ++peer.letters_in_flight;
+    ++peer.sends_in_flight;
     any = true;
-    letter->nics &= letter->nics - 1;
-    if (letter->nics == 0) letters_.give_back(*peer.letters.pop());
+    outgoing->nics &= outgoing->nics - 1;
+    if (outgoing->nics == 0) outgoing_pool_.give_back(*peer.send_queue.pop());
   }
   return any;
 }
 
-void Messenger::sent(Piece& piece) {
-  if (piece.epoch == piece.peer->epoch) --piece.peer->letters_in_flight;
-  free_sends_.push_front(piece);
+void ControlChannel::sent(WorkRequest& work) {
+  if (work.epoch == work.peer->epoch) --work.peer->sends_in_flight;
+  free_sends_.push_front(work);
 }
 
-void Messenger::received(Piece& piece, int64_t bytes) {
-  idle_receives_.push_back(piece);
+void ControlChannel::received(WorkRequest& work, int64_t bytes) {
+  idle_receives_.push_back(work);
   try {
-    open({piece.region->data + piece.offset, static_cast<size_t>(std::min(bytes, kWireMessageBytes))});
+    open({work.region->data + work.offset, static_cast<size_t>(std::min(bytes, kWireMessageBytes))});
   } catch (const InvalidInput&) {
     ++core_.statistics.rejected_messages;
   }
 }
 
-void Messenger::open(ByteView bytes) {
-  const Envelope envelope = decode_envelope(bytes);
-  require<InvalidInput>(envelope.to == core_.self.session, "the message is for another engine");
-  PeerState& peer = core_.peers.sender_of(envelope);
-  if (envelope.type == MessageType::kReply) {
-    take_reply(peer, envelope);
-  } else if (is_last_copy(peer, envelope)) {
-    core_.serve(peer, envelope);
+void ControlChannel::open(ByteView bytes) {
+  const ControlMessage message = decode_message(bytes);
+  require<InvalidInput>(message.to == core_.self.session, "the message is for another engine");
+  PeerState& peer = core_.peers.sender_of(message);
+  if (message.type == MessageType::kReply) {
+    take_reply(peer, message);
+  } else if (is_last_copy(peer, message)) {
+    core_.serve(peer, message);
   }
 }
 
-void Messenger::take_reply(PeerState& peer, const Envelope& reply) {
+void ControlChannel::take_reply(PeerState& peer, const ControlMessage& reply) {
   const auto found = pending_.find({peer.number, reply.token});
   require<InvalidInput>(found != pending_.end(), "the reply answers nothing");
   if (++found->second.copies < reply.copies) return;
@@ -130,7 +131,7 @@ void Messenger::take_reply(PeerState& peer, const Envelope& reply) {
   on_reply(reply);
 }
 
-bool Messenger::is_last_copy(PeerState& peer, const Envelope& request) {
+bool ControlChannel::is_last_copy(PeerState& peer, const ControlMessage& request) {
   if (request.copies == 1) return true;
   const Key key{peer.number, request.token};
   if (++copies_seen_[key] < request.copies) return false;
@@ -138,9 +139,9 @@ bool Messenger::is_last_copy(PeerState& peer, const Envelope& request) {
   return true;
 }
 
-void Messenger::forget(PeerState& peer) {
-  while (Letter* letter = peer.letters.pop()) letters_.give_back(*letter);
-  peer.letters_in_flight = 0;
+void ControlChannel::forget(PeerState& peer) {
+  while (OutgoingMessage* outgoing = peer.send_queue.pop()) outgoing_pool_.give_back(*outgoing);
+  peer.sends_in_flight = 0;
   erase_peer(pending_, peer.number);
   erase_peer(copies_seen_, peer.number);
 }

@@ -11,12 +11,12 @@ namespace shunter::transfer {
 class Core;
 
 /// Requests and replies between engines, over two-sided send and receive.
-class Messenger {
+class ControlChannel {
  public:
   /// This is never called if the peer's epoch ends first. It rejects the reply by throwing InvalidInput.
-  using OnReply = std::function<void(const Envelope& reply)>;
+  using OnReply = std::function<void(const ControlMessage& reply)>;
 
-  explicit Messenger(Core& core) : core_(core) {}
+  explicit ControlChannel(Core& core) : core_(core) {}
 
   /// Posts the receives.
   void start();
@@ -29,9 +29,9 @@ class Messenger {
   /// Posts the peer's queued messages. Returns whether a NIC took any.
   bool pump(PeerState& peer);
   void post_receives();
-  void sent(Piece& piece);
+  void sent(WorkRequest& work);
   /// `bytes` is 0 if the receive failed.
-  void received(Piece& piece, int64_t bytes);
+  void received(WorkRequest& work, int64_t bytes);
   /// Discards the peer's queued messages and pending requests, at the end of its epoch.
   void forget(PeerState& peer);
 
@@ -42,11 +42,11 @@ class Messenger {
     int copies = 0;  ///< How many copies of the reply have come.
   };
 
-  void enqueue(PeerState& peer, Envelope envelope, NicSet nics);
-  Piece& take_send_buffer();
+  void enqueue(PeerState& peer, ControlMessage message, NicSet nics);
+  WorkRequest& take_send_buffer();
   void open(ByteView bytes);
-  void take_reply(PeerState& peer, const Envelope& reply);
-  bool is_last_copy(PeerState& peer, const Envelope& request);
+  void take_reply(PeerState& peer, const ControlMessage& reply);
+  bool is_last_copy(PeerState& peer, const ControlMessage& request);
 
   Core& core_;
   std::pmr::unsynchronized_pool_resource nodes_;
@@ -54,10 +54,10 @@ class Messenger {
   std::pmr::map<Key, int> copies_seen_{&nodes_};
   uint64_t next_token_ = 0;
   Bytes body_;
-  Recycler<Letter> letters_;
-  std::deque<Piece> buffers_;
-  Chain<Piece> free_sends_;
-  Chain<Piece> idle_receives_;
+  ObjectPool<OutgoingMessage> outgoing_pool_;
+  std::deque<WorkRequest> buffers_;
+  IntrusiveQueue<WorkRequest> free_sends_;
+  IntrusiveQueue<WorkRequest> idle_receives_;
 };
 
 }  // namespace shunter::transfer

@@ -36,7 +36,7 @@ Core::Core(const Options& options, Hardware hardware)
       statistics{.writes = std::vector<int64_t>(nic_count()), .bytes = std::vector<int64_t>(nic_count())},
       submissions(options.max_operations) {
   unfinished_.reserve(options.max_operations);
-  messenger.start();
+  control.start();
   std::promise<void> started;
   std::future<void> outcome = started.get_future();
   thread_ = std::thread([this, started = std::move(started)]() mutable {
@@ -62,7 +62,7 @@ Core::~Core() = default;
 
 void Core::stop() {
   stopping_ = true;
-  pacer.wake();
+  backoff.wake();
   thread_.join();
   for (const auto& endpoint : hardware.endpoints) endpoint->stop();
   regions.close_all();
@@ -79,7 +79,7 @@ void Core::run() {
     const bool last = stopping_;
     const Clock::time_point now = Clock::now();
     bool worked = false;
-    Chain<Operation> finished;
+    IntrusiveQueue<Operation> finished;
     {
       const auto held = lock();
       try {
@@ -95,7 +95,7 @@ void Core::run() {
     if (last) continue;
     worked |= inbox.deliver();
     worked |= watchers.poll();
-    pacer.rest(worked, now);
+    backoff.after_round(worked, now);
   }
 }
 
@@ -124,20 +124,20 @@ bool Core::poll_nics() {
     for (int i = 0; i < count; ++i) handle(events_[i]);
     any |= count > 0;
   }
-  messenger.post_receives();
+  control.post_receives();
   return any;
 }
 
-void Core::handle(const NicEvent& event) {
-  if (event.kind == NicEvent::Kind::kImmediate) return counters.arrive(event.value);
-  Piece& piece = *static_cast<Piece*>(event.context);
-  const bool failed = event.kind == NicEvent::Kind::kFailed;
-  if (piece.kind == Piece::Kind::kReceive) return messenger.received(piece, failed ? 0 : event.value);
-  if (failed && piece.epoch == piece.peer->epoch) {
-    peers.drop(*piece.peer, Outcome::kPeerFailed, event.error != nullptr ? event.error : "the fabric failed");
+void Core::handle(const CompletionEvent& event) {
+  if (event.kind == CompletionEvent::Kind::kImmediate) return counters.arrive(event.value);
+  WorkRequest& work = *static_cast<WorkRequest*>(event.context);
+  const bool failed = event.kind == CompletionEvent::Kind::kFailed;
+  if (work.kind == WorkRequest::Kind::kReceive) return control.received(work, failed ? 0 : event.value);
+  if (failed && work.epoch == work.peer->epoch) {
+    peers.drop(*work.peer, Outcome::kPeerFailed, event.error != nullptr ? event.error : "the fabric failed");
   }
-  if (piece.kind == Piece::Kind::kSend) return messenger.sent(piece);
-  writer.written(piece);
+  if (work.kind == WorkRequest::Kind::kSend) return control.sent(work);
+  writer.written(work);
 }
 
 bool Core::pump_peers() {
@@ -147,18 +147,18 @@ bool Core::pump_peers() {
   std::erase_if(scheduled_, [&](PeerState* peer) {
     try {
       any |= !peer->leaving && writer.pump(*peer);
-      any |= !peer->leaving && messenger.pump(*peer);
+      any |= !peer->leaving && control.pump(*peer);
     } catch (const Error& error) {
       peers.drop(*peer, Outcome::kPeerFailed, error.what());
     }
-    peer->scheduled = peer->jobs.front() != nullptr || peer->letters.front() != nullptr;
+    peer->scheduled = peer->jobs.front() != nullptr || peer->send_queue.front() != nullptr;
     return !peer->scheduled;
   });
   for (const auto& endpoint : hardware.endpoints) endpoint->flush();
   return any;
 }
 
-bool Core::run_callbacks(Chain<Operation> finished) {
+bool Core::run_callbacks(IntrusiveQueue<Operation> finished) {
   const bool any = finished.front() != nullptr;
   while (Operation* operation = finished.pop()) {
     const Callback done = std::move(operation->done);
@@ -176,11 +176,11 @@ void Core::say_goodbye() {
   for (const auto& peer : peers.all()) {
     if (!present(peer)) continue;
     peer->jobs = {};
-    messenger.encoder().number(peer->has_writes_in_flight() ? 1 : 0, 1);
-    messenger.request(*peer, MessageType::kGoodbye, messenger.encoded(), {});
+    control.encoder().number(peer->has_writes_in_flight() ? 1 : 0, 1);
+    control.request(*peer, MessageType::kGoodbye, control.encoded(), {});
   }
   const auto waiting = [&](const auto& peer) {
-    return present(peer) && (peer->letters.front() != nullptr || peer->letters_in_flight > 0);
+    return present(peer) && (peer->send_queue.front() != nullptr || peer->sends_in_flight > 0);
   };
   for (const Deadline deadline(kGoodbyeBudget);
        std::ranges::any_of(peers.all(), waiting) && !deadline.passed();) {

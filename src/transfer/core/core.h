@@ -47,9 +47,10 @@ class Core {
     if (!std::exchange(peer.scheduled, true)) scheduled_.push_back(&peer);
   }
   /// Acts on a peer's request. Throws InvalidInput if it is malformed.
-  void serve(PeerState& peer, const Envelope& request);
+  void serve(PeerState& peer, const ControlMessage& request);
   /// Records a failure, unless the operation has one already.
-  static void blame(Operation& operation, Outcome outcome, const PeerState* peer, const std::string& reason);
+  static void record_failure(Operation& operation, Outcome outcome, const PeerState* peer,
+                             const std::string& reason);
   /// Ends the operation. Its callback runs at the end of the round.
   void finish(Operation& operation);
   void fail_operations_of(PeerState& peer, Outcome outcome, const std::string& reason);
@@ -60,24 +61,24 @@ class Core {
   const Bytes address;
   Statistics statistics;
 
-  Submissions submissions;
-  Pacer pacer{options};
+  SubmissionQueue submissions;
+  IdleBackoff backoff{options};
   Watchers watchers;
   Inbox inbox;
   Peers peers{*this};
   Staging staging{*this};
-  Regions regions{*this};
-  Messenger messenger{*this};
+  MemoryRegions regions{*this};
+  ControlChannel control{*this};
   Writer writer{*this};
-  Counters counters{*this};
+  ImmediateCounters counters{*this};
 
  private:
   void run();
   bool round(Clock::time_point now);
   bool poll_nics();
-  void handle(const NicEvent& event);
+  void handle(const CompletionEvent& event);
   bool pump_peers();
-  bool run_callbacks(Chain<Operation> finished);
+  bool run_callbacks(IntrusiveQueue<Operation> finished);
   void start(Operation& operation);
   void expire(Clock::time_point now);
   void cancel_all(const std::string& reason);
@@ -88,9 +89,9 @@ class Core {
       turnstile_;
   std::mutex mutex_;
   std::vector<Operation*> unfinished_;
-  Chain<Operation> finished_;
+  IntrusiveQueue<Operation> finished_;
   std::vector<PeerState*> scheduled_;
-  std::array<NicEvent, 64> events_;
+  std::array<CompletionEvent, 64> events_;
   Clock::time_point next_expiry_check_;
   std::string stopped_because_;  ///< Once this is set, every operation is cancelled.
   std::atomic<bool> stopping_ = false;

@@ -27,7 +27,7 @@ bool is_write(const Operation& operation) { return operation.kind < Kind::kExpec
 std::string no_answer_within(Seconds timeout) { return text("no answer within ", timeout.count(), " s"); }
 
 bool Core::take_submissions() {
-  Chain<Operation> taken = submissions.take_all();
+  IntrusiveQueue<Operation> taken = submissions.take_all();
   const bool any = taken.front() != nullptr;
   while (Operation* operation = taken.pop()) {
     operation->position = unfinished_.size();
@@ -40,36 +40,36 @@ bool Core::take_submissions() {
 void Core::start(Operation& operation) {
   PeerState* peer = operation.peer;
   if (!stopped_because_.empty()) {
-    blame(operation, Outcome::kCancelled, peer, stopped_because_);
+    record_failure(operation, Outcome::kCancelled, peer, stopped_because_);
     return finish(operation);
   }
   if (is_write(operation)) return writer.start(operation);
   // What a dropped peer sent earlier may satisfy an expectation. Otherwise `expire` fails it.
   if (operation.kind == Kind::kExpect) return counters.expect(operation);
   if (peer->phase == PeerState::Phase::kDropped) {
-    blame(operation, Outcome::kPeerFailed, peer, peer->failure);
+    record_failure(operation, Outcome::kPeerFailed, peer, peer->failure);
     return finish(operation);
   }
   const bool fence = operation.kind == Kind::kFence;
-  messenger.request(*peer, fence ? MessageType::kFence : MessageType::kUser, operation.message,
-                    [this, &operation](const Envelope& reply) {
-                      if (operation.kind == Kind::kFence) regions.flush_nic_writes(Readers::kAllGpus);
-                      if (!reply.accepted) {
-                        blame(operation, Outcome::kRefused, operation.peer,
-                              text("it has ", Inbox::kCapacity, " messages that it has not received"));
-                      }
-                      finish(operation);
-                    });
+  control.request(*peer, fence ? MessageType::kFence : MessageType::kUser, operation.message,
+                  [this, &operation](const ControlMessage& reply) {
+                    if (operation.kind == Kind::kFence) regions.flush_nic_writes(Readers::kAllGpus);
+                    if (!reply.accepted) {
+                      record_failure(operation, Outcome::kRefused, operation.peer,
+                                     text("it has ", Inbox::kCapacity, " messages that it has not received"));
+                    }
+                    finish(operation);
+                  });
 }
 
-void Core::serve(PeerState& peer, const Envelope& request) {
+void Core::serve(PeerState& peer, const ControlMessage& request) {
   switch (request.type) {
     case MessageType::kHello:
-      return messenger.reply(peer, request.token, true);
+      return control.reply(peer, request.token, true);
     case MessageType::kGoodbye:
       return peers.note_goodbye(peer, Decoder(request.body, "goodbye").number(1) != 0);
     case MessageType::kUser:
-      return messenger.reply(peer, request.token, inbox.put(peer.number, request.body));
+      return control.reply(peer, request.token, inbox.put(peer.number, request.body));
     case MessageType::kAttach:
       return regions.serve_attach(peer, request);
     case MessageType::kRevoke:
@@ -78,7 +78,7 @@ void Core::serve(PeerState& peer, const Envelope& request) {
       return writer.drain(peer, request.token);
     case MessageType::kCount:
       counters.arrive(static_cast<uint32_t>(Decoder(request.body, "count").number(4)));
-      return messenger.reply(peer, request.token, true);
+      return control.reply(peer, request.token, true);
     case MessageType::kOpenStaging:
       return staging.serve_open(peer, request);
     case MessageType::kUnpack:
@@ -88,7 +88,8 @@ void Core::serve(PeerState& peer, const Envelope& request) {
   }
 }
 
-void Core::blame(Operation& operation, Outcome outcome, const PeerState* peer, const std::string& reason) {
+void Core::record_failure(Operation& operation, Outcome outcome, const PeerState* peer,
+                          const std::string& reason) {
   if (!operation.status.ok()) return;
   operation.status = {.outcome = outcome, .message = text(describe(operation, peer), ": ", reason)};
   if (peer != nullptr) operation.status.peer = peer->number;
@@ -119,14 +120,14 @@ void Core::fail_operations_of(PeerState& peer, Outcome outcome, const std::strin
   for (Operation* operation : std::vector(unfinished_)) {
     for (Job& job : operation->jobs) {
       if (!job.open || job.to->peer != &peer) continue;
-      blame(*operation, outcome, &peer, reason);
+      record_failure(*operation, outcome, &peer, reason);
       writer.close(job);
     }
     if (is_write(*operation) || operation->peer != &peer) continue;
     if (operation->kind == Kind::kExpect) {
       counters.fail(*operation, outcome, "then: " + reason);
     } else {
-      blame(*operation, outcome, &peer, reason);
+      record_failure(*operation, outcome, &peer, reason);
       finish(*operation);
     }
   }
@@ -159,7 +160,7 @@ void Core::cancel_all(const std::string& reason) {
   counters.clear();
   while (!unfinished_.empty()) {
     Operation& operation = *unfinished_.back();
-    blame(operation, Outcome::kCancelled, operation.peer, reason);
+    record_failure(operation, Outcome::kCancelled, operation.peer, reason);
     finish(operation);
   }
   for (const auto& peer : peers.all()) peers.drop(*peer, Outcome::kCancelled, reason);

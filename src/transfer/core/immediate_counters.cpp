@@ -5,33 +5,33 @@
 
 namespace shunter::transfer {
 
-void Counters::mark_changed(uint32_t immediate, Counter& counter) {
+void ImmediateCounters::mark_changed(uint32_t immediate, Counter& counter) {
   if (!std::exchange(counter.changed, true)) changed_.push_back(immediate);
 }
 
-void Counters::arrive(uint32_t immediate) {
+void ImmediateCounters::arrive(uint32_t immediate) {
   Counter& counter = counters_[immediate];
   ++counter.unused;
   ++core_.statistics.immediates;
   if (counter.waiting.front() != nullptr) mark_changed(immediate, counter);
 }
 
-void Counters::expect(Operation& expectation) {
+void ImmediateCounters::expect(Operation& expectation) {
   Counter& counter = counters_[*expectation.immediate];
   counter.waiting.push_back(expectation);
   mark_changed(*expectation.immediate, counter);
 }
 
-void Counters::fail(Operation& expectation, Outcome outcome, const std::string& reason) {
+void ImmediateCounters::fail(Operation& expectation, Outcome outcome, const std::string& reason) {
   Counter& counter = counters_[*expectation.immediate];
   counter.waiting.remove(expectation);
   mark_changed(*expectation.immediate, counter);
-  Core::blame(expectation, outcome, expectation.peer,
-              text(counter.unused, " of ", expectation.count, " came, and ", reason));
+  Core::record_failure(expectation, outcome, expectation.peer,
+                       text(counter.unused, " of ", expectation.count, " came, and ", reason));
   core_.finish(expectation);
 }
 
-bool Counters::settle() {
+bool ImmediateCounters::settle() {
   if (changed_.empty()) return false;
   std::optional<Readers> flushed;
   for (const uint32_t immediate : changed_) {
@@ -50,7 +50,7 @@ bool Counters::settle() {
   return true;
 }
 
-int64_t Counters::reset(uint32_t immediate) {
+int64_t ImmediateCounters::reset(uint32_t immediate) {
   Counter& counter = counters_[immediate];
   while (Operation* expectation = counter.waiting.front()) {
     fail(*expectation, Outcome::kCancelled, "the counter was reset");

@@ -10,9 +10,9 @@ namespace shunter::transfer {
 class Core;
 
 /// Counts received immediates by value, and completes the expectations that they satisfy.
-class Counters {
+class ImmediateCounters {
  public:
-  explicit Counters(Core& core) : core_(core) {}
+  explicit ImmediateCounters(Core& core) : core_(core) {}
 
   void arrive(uint32_t immediate);
   void expect(Operation& expectation);
@@ -28,7 +28,7 @@ class Counters {
  private:
   struct Counter {
     int64_t unused = 0;
-    Chain<Operation> waiting;
+    IntrusiveQueue<Operation> waiting;
     bool changed = false;
   };
 

@@ -21,15 +21,15 @@ Memory map_pages(int64_t bytes) {
 
 }  // namespace
 
-bool Regions::register_on_nics(RegionState& region, const MemoryRange& range) {
+bool MemoryRegions::register_on_nics(RegionState& region, const MemoryRange& range) {
   for (int nic = 0; nic < core_.nic_count(); ++nic) {
     std::vector<std::unique_ptr<Registration>>
-        burnt;  // These stay registered during the loop, so that the NIC must offer another key.
+        skipped;  // These stay registered during the loop, so that the NIC must offer another key.
     std::unique_ptr<Registration> registration = core_.nic(nic).register_memory(range);
-    while (registration && range.remote && burnt_keys_.contains({nic, registration->remote.key})) {
-      require(burnt.size() < burnt_keys_.size(), core_.self.provider,
+    while (registration && range.remote && quarantined_keys_.contains({nic, registration->remote.key})) {
+      require(skipped.size() < quarantined_keys_.size(), core_.self.provider,
               " offers only a key that a lost peer holds");
-      burnt.push_back(std::exchange(registration, core_.nic(nic).register_memory(range)));
+      skipped.push_back(std::exchange(registration, core_.nic(nic).register_memory(range)));
     }
     if (!registration) {
       region.registrations.clear();
@@ -40,7 +40,7 @@ bool Regions::register_on_nics(RegionState& region, const MemoryRange& range) {
   return true;
 }
 
-std::shared_ptr<RegionState> Regions::make(const MemoryRange& range) {
+std::shared_ptr<RegionState> MemoryRegions::make(const MemoryRange& range) {
   auto region = std::make_shared<RegionState>();
   region->session = core_.self.session;
   region->number = next_number_++;
@@ -56,7 +56,7 @@ std::shared_ptr<RegionState> Regions::make(const MemoryRange& range) {
   return open_[region->number] = region;
 }
 
-std::shared_ptr<RegionState> Regions::add(void* data, int64_t bytes) {
+std::shared_ptr<RegionState> MemoryRegions::add(void* data, int64_t bytes) {
   MemoryRange range{.data = data, .bytes = bytes};
   GpuMemory* gpu = core_.hardware.gpu.get();
   if (gpu != nullptr && gpu->holds(data, bytes)) {
@@ -68,61 +68,61 @@ std::shared_ptr<RegionState> Regions::add(void* data, int64_t bytes) {
   return make(range);
 }
 
-RegionState& Regions::allocate(int64_t bytes, bool remote) {
+RegionState& MemoryRegions::allocate(int64_t bytes, bool remote) {
   Memory memory = map_pages(bytes);
   RegionState& region = *make({.data = memory.get(), .bytes = bytes, .remote = remote});
   region.owned = std::move(memory);
   return region;
 }
 
-RegionState* Regions::find(uint64_t number) const {
+RegionState* MemoryRegions::find(uint64_t number) const {
   const auto found = open_.find(number);
   return found == open_.end() || found->second->owned ? nullptr : found->second.get();
 }
 
-void Regions::retire(RegionState& region) {
+void MemoryRegions::retire(RegionState& region) {
   region.retired = true;
-  core_.messenger.encoder().number(region.number);
+  core_.control.encoder().number(region.number);
   for (PeerState* holder : region.holders) {
     if (holder->phase == PeerState::Phase::kDropped) continue;
-    core_.messenger.request(*holder, MessageType::kRevoke, core_.messenger.encoded(),
-                            [this, number = region.number, holder](const Envelope& /*reply*/) {
-                              if (RegionState* open = find(number)) std::erase(open->holders, holder);
-                            });
+    core_.control.request(*holder, MessageType::kRevoke, core_.control.encoded(),
+                          [this, number = region.number, holder](const ControlMessage& /*reply*/) {
+                            if (RegionState* open = find(number)) std::erase(open->holders, holder);
+                          });
   }
 }
 
-void Regions::close(RegionState& region) {
+void MemoryRegions::close(RegionState& region) {
   std::erase_if(region.holders, [](const PeerState* holder) { return holder->leaving; });
   const bool leased = !region.holders.empty();
   for (int nic = 0; leased && nic < std::ssize(region.registrations); ++nic) {
-    burnt_keys_.emplace(nic, region.registrations[nic]->remote.key);
+    quarantined_keys_.emplace(nic, region.registrations[nic]->remote.key);
   }
   region.registrations.clear();
   const auto node = open_.extract(region.number);
   if (region.held_pieces == 0 && !(leased && region.owned)) return;
   // This frees the pages but keeps the addresses.
   if (region.owned) madvise(region.data, region.bytes, MADV_DONTNEED);
-  haunted_.push_back(node.mapped());
+  quarantined_.push_back(node.mapped());
 }
 
-void Regions::sweep() {
-  std::erase_if(lingering_, [&](RegionState* region) {
+void MemoryRegions::sweep() {
+  std::erase_if(closing_, [&](RegionState* region) {
     if (region->held_pieces > 0) return false;
     close(*region);
     return true;
   });
 }
 
-void Regions::close_all() {
+void MemoryRegions::close_all() {
   for (const auto& [number, region] : open_) region->registrations.clear();
 }
 
-void Regions::flush_nic_writes(Readers readers) {
+void MemoryRegions::flush_nic_writes(Readers readers) {
   if (nics_reach_gpu_) core_.hardware.gpu->flush_nic_writes(readers);
 }
 
-std::shared_ptr<ImportState> Regions::import(ByteView descriptor) {
+std::shared_ptr<ImportState> MemoryRegions::import(ByteView descriptor) {
   const Descriptor decoded = decode_descriptor(descriptor);
   PeerState& peer = core_.peers.connect(decoded.owner);
   std::shared_ptr<ImportState>& import = peer.imports[decoded.region];
@@ -145,26 +145,26 @@ std::shared_ptr<ImportState> Regions::import(ByteView descriptor) {
   return import;
 }
 
-void Regions::confirm(ImportState& import) {
+void MemoryRegions::confirm(ImportState& import) {
   import.lease = Lease::kAsked;
   PeerState& peer = *import.peer;
-  core_.messenger.request(peer, MessageType::kAttach, import.descriptor,
-                          [import = peer.imports.at(import.number)](const Envelope& reply) {
-                            if (import->lease == Lease::kStale) return;  // The revocation came first.
-                            import->lease = reply.accepted ? Lease::kValid : Lease::kStale;
-                            if (!reply.accepted) import->peer->imports.erase(import->number);
-                          });
+  core_.control.request(peer, MessageType::kAttach, import.descriptor,
+                        [import = peer.imports.at(import.number)](const ControlMessage& reply) {
+                          if (import->lease == Lease::kStale) return;  // The revocation came first.
+                          import->lease = reply.accepted ? Lease::kValid : Lease::kStale;
+                          if (!reply.accepted) import->peer->imports.erase(import->number);
+                        });
 }
 
-void Regions::serve_attach(PeerState& peer, const Envelope& request) {
+void MemoryRegions::serve_attach(PeerState& peer, const ControlMessage& request) {
   RegionState* region = find(decode_descriptor(request.body).region);
   const bool valid =
       region != nullptr && !region->retired && std::ranges::equal(region->descriptor, request.body);
   if (valid && std::ranges::count(region->holders, &peer) == 0) region->holders.push_back(&peer);
-  core_.messenger.reply(peer, request.token, valid);
+  core_.control.reply(peer, request.token, valid);
 }
 
-void Regions::serve_revoke(PeerState& peer, const Envelope& request) {
+void MemoryRegions::serve_revoke(PeerState& peer, const ControlMessage& request) {
   if (auto node = peer.imports.extract(Decoder(request.body, "revocation").number())) {
     node.mapped()->lease = Lease::kStale;
   }

@@ -14,9 +14,9 @@ class Core;
 /// Fabrics do not reliably refuse a bad key, so a writer holds a lease. The owner confirms a descriptor
 /// before its first use and revokes it before closing the key. A key whose lease was not given back is never
 /// used again.
-class Regions {
+class MemoryRegions {
  public:
-  explicit Regions(Core& core) : core_(core) {}
+  explicit MemoryRegions(Core& core) : core_(core) {}
 
   std::shared_ptr<RegionState> add(void* data, int64_t bytes);
   /// Allocates and registers host memory for the engine's own use. Peers cannot import it.
@@ -28,7 +28,7 @@ class Regions {
   /// Destroys the keys. A region of the engine's own is freed too, if nothing can touch it any more.
   void close(RegionState& region);
   /// Closes the region in a later `sweep`, once no work request reads it.
-  void close_when_unread(RegionState& region) { lingering_.push_back(&region); }
+  void close_when_unread(RegionState& region) { closing_.push_back(&region); }
   void sweep();
   void close_all();
   /// This must be called before anyone is told that writes have landed.
@@ -36,8 +36,8 @@ class Regions {
 
   std::shared_ptr<ImportState> import(ByteView descriptor);
   void confirm(ImportState& import);
-  void serve_attach(PeerState& peer, const Envelope& request);
-  void serve_revoke(PeerState& peer, const Envelope& request);
+  void serve_attach(PeerState& peer, const ControlMessage& request);
+  void serve_revoke(PeerState& peer, const ControlMessage& request);
 
  private:
   std::shared_ptr<RegionState> make(const MemoryRange& range);
@@ -46,11 +46,11 @@ class Regions {
   Core& core_;
   uint64_t next_number_ = 1;
   std::map<uint64_t, std::shared_ptr<RegionState>> open_;
-  std::vector<RegionState*> lingering_;
+  std::vector<RegionState*> closing_;
   /// These are closed, but a NIC may still refer to their memory.
-  std::vector<std::shared_ptr<RegionState>> haunted_;
+  std::vector<std::shared_ptr<RegionState>> quarantined_;
   /// Each is a NIC and a key on it that a lost peer may still hold.
-  std::set<std::pair<int, uint64_t>> burnt_keys_;
+  std::set<std::pair<int, uint64_t>> quarantined_keys_;
   bool nics_reach_gpu_ = false;
 };
 

@@ -31,7 +31,7 @@ PeerState& Peers::find_or_add(const Address& address) {
   if (const auto found = by_session_.find(address.session); found != by_session_.end()) return *found->second;
   require<InvalidInput>(address.provider == core_.self.provider, address.name, " uses the provider ",
                         address.provider, ", but this engine uses ", core_.self.provider);
-  require<InvalidInput>(peers_.size() < kMaxPeers, "an engine can meet at most ", kMaxPeers, " peers");
+  require<InvalidInput>(peers_.size() < kMaxPeers, "an engine can connect to at most ", kMaxPeers, " peers");
   auto peer = std::make_unique<PeerState>();
   peer->number = static_cast<Peer>(peers_.size());
   peer->address = address;
@@ -53,7 +53,7 @@ void Peers::link(PeerState& peer) {
       throw InvalidInput(text("cannot connect to ", peer.label, ": ", error.what()));
     }
   }
-  peer.phase = Phase::kGreeting;
+  peer.phase = Phase::kConnecting;
   peer.failure.clear();
   peer.leaving = false;
   peer.drop_at.reset();
@@ -62,32 +62,32 @@ void Peers::link(PeerState& peer) {
 PeerState& Peers::connect(const Address& address) {
   PeerState& peer = find_or_add(address);
   if (peer.phase == Phase::kDropped) link(peer);
-  if (peer.phase == Phase::kGreeting && !peer.drop_at) {
+  if (peer.phase == Phase::kConnecting && !peer.drop_at) {
     peer.drop_at = Clock::now() + ticks(core_.options.timeout);
     // The hello goes over every NIC, so that all the links are up before the first write.
-    core_.messenger.request(
-        peer, MessageType::kHello, core_.address, [](const Envelope& /*welcome*/) {}, peer.all_nics());
+    core_.control.request(
+        peer, MessageType::kHello, core_.address, [](const ControlMessage& /*welcome*/) {}, peer.all_nics());
   }
   return peer;
 }
 
-PeerState& Peers::sender_of(const Envelope& envelope) {
-  if (envelope.type == MessageType::kHello) {
-    const Address address = decode_address(envelope.body);
-    require<InvalidInput>(address.session == envelope.from, "the hello holds another engine's address");
+PeerState& Peers::sender_of(const ControlMessage& message) {
+  if (message.type == MessageType::kHello) {
+    const Address address = decode_address(message.body);
+    require<InvalidInput>(address.session == message.from, "the hello holds another engine's address");
     PeerState& peer = find_or_add(address);
-    if (peer.phase == Phase::kDropped && envelope.generation >= peer.their_generation) link(peer);
+    if (peer.phase == Phase::kDropped && message.generation >= peer.their_generation) link(peer);
   }
-  const auto found = by_session_.find(envelope.from);
+  const auto found = by_session_.find(message.from);
   require<InvalidInput>(found != by_session_.end(), "the message is from a stranger");
   PeerState& peer = *found->second;
-  require<InvalidInput>(peer.phase != Phase::kDropped && envelope.generation >= peer.their_generation,
+  require<InvalidInput>(peer.phase != Phase::kDropped && message.generation >= peer.their_generation,
                         "the message is from a connection that has ended");
-  if (envelope.generation > peer.their_generation && peer.phase == Phase::kReady) {
+  if (message.generation > peer.their_generation && peer.phase == Phase::kReady) {
     end_epoch(peer, Outcome::kPeerFailed, "it dropped this engine and connected again");
   }
-  peer.their_generation = envelope.generation;
-  if (peer.phase == Phase::kGreeting) {
+  peer.their_generation = message.generation;
+  if (peer.phase == Phase::kConnecting) {
     peer.phase = Phase::kReady;
     peer.drop_at.reset();
   }
@@ -135,7 +135,7 @@ void Peers::cut(const PeerState& peer) {
 
 void Peers::end_epoch(PeerState& peer, Outcome outcome, const std::string& reason) {
   ++peer.epoch;
-  core_.messenger.forget(peer);
+  core_.control.forget(peer);
   core_.staging.forget(peer);
   core_.writer.forget(peer);
   // A revocation may have been lost, so the owner must confirm each region again.

@@ -21,7 +21,7 @@ class Peers {
   PeerState& connect(const Address& address);
   /// Finds a message's sender, and admits it if the message is a hello. Throws InvalidInput for any other
   /// message from an unknown or dropped peer.
-  PeerState& sender_of(const Envelope& envelope);
+  PeerState& sender_of(const ControlMessage& message);
   void note_goodbye(PeerState& peer, bool still_writing);
   /// Implements TransferEngine::has_stopped.
   bool has_stopped(PeerState& peer);

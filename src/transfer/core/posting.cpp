@@ -12,9 +12,9 @@ namespace {
 using Kind = Operation::Kind;
 
 /// An operation that is being filled in. It returns to the pool unless it is submitted.
-class Draft {
+class OperationBuilder {
  public:
-  Draft(Core& core, Kind kind, PeerState* peer, std::optional<Seconds> timeout) : core_(core) {
+  OperationBuilder(Core& core, Kind kind, PeerState* peer, std::optional<Seconds> timeout) : core_(core) {
     const Seconds budget = timeout.value_or(core.options.timeout);
     require<InvalidInput>(budget.count() > 0, "a timeout must be positive, but is ", budget.count(), " s");
     require(!core.stopping(), "the transfer engine is stopping");
@@ -32,18 +32,18 @@ class Draft {
                             " unfinished operations, which is the limit for one peer"));
     }
   }
-  ~Draft() {
+  ~OperationBuilder() {
     if (operation_ != nullptr) core_.recycle(*operation_);
   }
-  Draft(const Draft&) = delete;
-  Draft& operator=(const Draft&) = delete;
+  OperationBuilder(const OperationBuilder&) = delete;
+  OperationBuilder& operator=(const OperationBuilder&) = delete;
 
   Operation* operator->() const { return operation_; }
 
   void submit(Callback& done) {
     operation_->done = std::move(done);
     core_.submissions.push(*std::exchange(operation_, nullptr));
-    core_.pacer.wake();
+    core_.backoff.wake();
   }
 
  private:
@@ -64,9 +64,9 @@ const RegionState& readable(const Core& core, const Region& region) {
 }
 
 /// The bounds of a write's source or target region.
-struct Side {
-  explicit Side(const RegionState& source) : size(source.bytes) {}
-  explicit Side(const ImportState& target) : size(target.bytes), owner(target.peer) {}
+struct Bounds {
+  explicit Bounds(const RegionState& source) : size(source.bytes) {}
+  explicit Bounds(const ImportState& target) : size(target.bytes), owner(target.peer) {}
 
   void check(int64_t offset, int64_t bytes) const {
     if (offset < 0 || bytes < 0 || offset > size || bytes > size - offset) {
@@ -101,15 +101,15 @@ struct Side {
 
 void TransferEngine::write(const Write& write, Callback done) {
   ImportState& to = owned(*core_, write.to.state, "remote region");
-  Side(readable(*core_, write.from)).check(write.from_offset, write.bytes);
-  Side(to).check(write.to_offset, write.bytes);
-  Draft draft(*core_, Kind::kWrite, to.peer, write.timeout);
-  draft->source = write.from.state;
-  draft->target = write.to.state;
-  draft->immediate = write.immediate;
-  draft->jobs.push_back(
+  Bounds(readable(*core_, write.from)).check(write.from_offset, write.bytes);
+  Bounds(to).check(write.to_offset, write.bytes);
+  OperationBuilder operation(*core_, Kind::kWrite, to.peer, write.timeout);
+  operation->source = write.from.state;
+  operation->target = write.to.state;
+  operation->immediate = write.immediate;
+  operation->jobs.push_back(
       {.to = &to, .from_offset = write.from_offset, .to_offset = write.to_offset, .bytes = write.bytes});
-  draft.submit(done);
+  operation.submit(done);
 }
 
 void TransferEngine::write_pages(const PagedWrite& write, Callback done) {
@@ -119,77 +119,77 @@ void TransferEngine::write_pages(const PagedWrite& write, Callback done) {
                         " source pages but ", write.to_pages.indices.size(), " target pages");
   require<InvalidInput>(write.page_bytes > 0 && pages <= INT64_MAX / write.page_bytes,
                         "a paged write cannot have ", pages, " pages of ", write.page_bytes, " bytes");
-  Side(readable(*core_, write.from)).check(write.from_pages, write.page_bytes);
-  Side(to).check(write.to_pages, write.page_bytes);
-  Draft draft(*core_, Kind::kPagedWrite, to.peer, write.timeout);
-  draft->source = write.from.state;
-  draft->target = write.to.state;
-  draft->immediate = write.immediate;
-  draft->from_pages.assign(write.from_pages.indices.begin(), write.from_pages.indices.end());
-  draft->to_pages.assign(write.to_pages.indices.begin(), write.to_pages.indices.end());
-  draft->from_stride = write.from_pages.stride;
-  draft->to_stride = write.to_pages.stride;
-  draft->page_bytes = write.page_bytes;
-  draft->jobs.push_back({.to = &to,
-                         .from_offset = write.from_pages.offset,
-                         .to_offset = write.to_pages.offset,
-                         .bytes = pages * write.page_bytes});
-  draft.submit(done);
+  Bounds(readable(*core_, write.from)).check(write.from_pages, write.page_bytes);
+  Bounds(to).check(write.to_pages, write.page_bytes);
+  OperationBuilder operation(*core_, Kind::kPagedWrite, to.peer, write.timeout);
+  operation->source = write.from.state;
+  operation->target = write.to.state;
+  operation->immediate = write.immediate;
+  operation->from_pages.assign(write.from_pages.indices.begin(), write.from_pages.indices.end());
+  operation->to_pages.assign(write.to_pages.indices.begin(), write.to_pages.indices.end());
+  operation->from_stride = write.from_pages.stride;
+  operation->to_stride = write.to_pages.stride;
+  operation->page_bytes = write.page_bytes;
+  operation->jobs.push_back({.to = &to,
+                             .from_offset = write.from_pages.offset,
+                             .to_offset = write.to_pages.offset,
+                             .bytes = pages * write.page_bytes});
+  operation.submit(done);
 }
 
 void TransferEngine::scatter(const Scatter& scatter, Callback done) {
   const GroupState& group = owned(*core_, scatter.to.state, "peer group");
-  const Side source(readable(*core_, scatter.from));
-  Draft draft(*core_, Kind::kScatter, nullptr, scatter.timeout);
+  const Bounds source(readable(*core_, scatter.from));
+  OperationBuilder operation(*core_, Kind::kScatter, nullptr, scatter.timeout);
   for (const Slice& slice : scatter.slices) {
     require<InvalidInput>(slice.member >= 0 && slice.member < std::ssize(group.templates),
                           "a slice is for member ", slice.member, ", but the group has ",
                           group.templates.size());
-    Job& job = draft->jobs.emplace_back(group.templates[slice.member]);
+    Job& job = operation->jobs.emplace_back(group.templates[slice.member]);
     source.check(slice.from_offset, slice.bytes);
-    Side(*job.to).check(slice.to_offset, slice.bytes);
+    Bounds(*job.to).check(slice.to_offset, slice.bytes);
     job.from_offset = slice.from_offset;
     job.to_offset = slice.to_offset;
     job.bytes = slice.bytes;
   }
-  draft->source = scatter.from.state;
-  draft->target = scatter.to.state;
-  draft->immediate = scatter.immediate;
-  draft.submit(done);
+  operation->source = scatter.from.state;
+  operation->target = scatter.to.state;
+  operation->immediate = scatter.immediate;
+  operation.submit(done);
 }
 
 void TransferEngine::barrier(const Barrier& barrier, Callback done) {
   const GroupState& group = owned(*core_, barrier.to.state, "peer group");
-  Draft draft(*core_, Kind::kBarrier, nullptr, barrier.timeout);
-  draft->jobs = group.templates;
-  draft->target = barrier.to.state;
-  draft->immediate = barrier.immediate;
-  draft.submit(done);
+  OperationBuilder operation(*core_, Kind::kBarrier, nullptr, barrier.timeout);
+  operation->jobs = group.templates;
+  operation->target = barrier.to.state;
+  operation->immediate = barrier.immediate;
+  operation.submit(done);
 }
 
 void TransferEngine::expect(const Expectation& expectation, Callback done) {
   require<InvalidInput>(expectation.count >= 0, "cannot expect ", expectation.count, " immediates");
   require<InvalidInput>(expectation.flag == nullptr || expectation.flag->host, "the flag is empty");
   PeerState* from = expectation.from ? &core_->peers.at(*expectation.from) : nullptr;
-  Draft draft(*core_, Kind::kExpect, from, expectation.timeout);
-  draft->immediate = expectation.immediate;
-  draft->count = expectation.count;
-  if (expectation.flag != nullptr) draft->flag = *expectation.flag;
-  draft->flag_value = expectation.flag_value;
-  draft->readers = expectation.for_all_gpus ? Readers::kAllGpus : Readers::kOwner;
-  draft.submit(done);
+  OperationBuilder operation(*core_, Kind::kExpect, from, expectation.timeout);
+  operation->immediate = expectation.immediate;
+  operation->count = expectation.count;
+  if (expectation.flag != nullptr) operation->flag = *expectation.flag;
+  operation->flag_value = expectation.flag_value;
+  operation->readers = expectation.for_all_gpus ? Readers::kAllGpus : Readers::kOwner;
+  operation.submit(done);
 }
 
 void TransferEngine::fence(Peer peer, Callback done, std::optional<Seconds> timeout) {
-  Draft(*core_, Kind::kFence, &core_->peers.at(peer), timeout).submit(done);
+  OperationBuilder(*core_, Kind::kFence, &core_->peers.at(peer), timeout).submit(done);
 }
 
 void TransferEngine::send(Peer peer, ByteView message, Callback done, std::optional<Seconds> timeout) {
   require<InvalidInput>(std::ssize(message) <= kMaxMessageBytes, "the message has ", message.size(),
                         " bytes, but the limit is ", kMaxMessageBytes);
-  Draft draft(*core_, Kind::kSend, &core_->peers.at(peer), timeout);
-  draft->message.assign(message.begin(), message.end());
-  draft.submit(done);
+  OperationBuilder operation(*core_, Kind::kSend, &core_->peers.at(peer), timeout);
+  operation->message.assign(message.begin(), message.end());
+  operation.submit(done);
 }
 
 }  // namespace shunter::transfer

@@ -21,29 +21,30 @@ void Staging::prepare() {
   if (!pinned_) pinned_ = core_.hardware.gpu->allocate_pinned(kSlotBytes);
 }
 
-void Staging::open(PeerState& peer, Lane& lane) {
-  lane.outbound = &core_.regions.allocate(kSlots * kSlotBytes, /*remote=*/false);
-  core_.messenger.request(peer, MessageType::kOpenStaging, {}, [&lane, &peer](const Envelope& reply) {
-    Descriptor slots = decode_descriptor(reply.body);
-    require<InvalidInput>(slots.bytes == kSlots * kSlotBytes && std::ssize(slots.keys) >= peer.nics,
-                          "the staging slots have another shape");
-    lane.remote = std::move(slots);
-  });
+void Staging::open(PeerState& peer, PeerSlots& slots_of_peer) {
+  slots_of_peer.outbound = &core_.regions.allocate(kSlots * kSlotBytes, /*remote=*/false);
+  core_.control.request(
+      peer, MessageType::kOpenStaging, {}, [&slots_of_peer, &peer](const ControlMessage& reply) {
+        Descriptor slots = decode_descriptor(reply.body);
+        require<InvalidInput>(slots.bytes == kSlots * kSlotBytes && std::ssize(slots.keys) >= peer.nics,
+                              "the staging slots have another shape");
+        slots_of_peer.remote = std::move(slots);
+      });
 }
 
-void Staging::serve_open(PeerState& peer, const Envelope& request) {
-  Lane& lane = lanes_[peer.number];
-  if (lane.inbound == nullptr) {
-    lane.inbound = &core_.regions.allocate(kSlots * kSlotBytes, /*remote=*/true);
-    lane.inbound->holders = {&peer};
+void Staging::serve_open(PeerState& peer, const ControlMessage& request) {
+  PeerSlots& slots_of_peer = peer_slots_[peer.number];
+  if (slots_of_peer.inbound == nullptr) {
+    slots_of_peer.inbound = &core_.regions.allocate(kSlots * kSlotBytes, /*remote=*/true);
+    slots_of_peer.inbound->holders = {&peer};
   }
-  core_.messenger.reply(peer, request.token, true, lane.inbound->descriptor);
+  core_.control.reply(peer, request.token, true, slots_of_peer.inbound->descriptor);
 }
 
 /// Returns the bytes packed.
 int64_t Staging::pack(const Job& job, std::byte* slot, Encoder& unpack) {
   const RegionState& source = *job.operation->source;
-  const int64_t limit = std::min({kSlotBytes, core_.writer.max_piece_bytes(), job.bytes - job.posted_bytes});
+  const int64_t limit = std::min({kSlotBytes, core_.writer.max_write_bytes(), job.bytes - job.posted_bytes});
   int64_t packed = 0;
   for (int count = 0; count < kSegmentsPerSlot && packed < limit; ++count) {
     const Segment segment = segment_at(job, job.posted_bytes + packed);
@@ -67,38 +68,39 @@ int64_t Staging::pack(const Job& job, std::byte* slot, Encoder& unpack) {
 
 bool Staging::post_next(Job& job) {
   PeerState& peer = *job.to->peer;
-  Lane& lane = lanes_[peer.number];
-  if (lane.outbound == nullptr) open(peer, lane);
-  const auto slot = std::ranges::find(lane.slots, nullptr, &Slot::job);
+  PeerSlots& slots_of_peer = peer_slots_[peer.number];
+  if (slots_of_peer.outbound == nullptr) open(peer, slots_of_peer);
+  const auto slot = std::ranges::find(slots_of_peer.slots, nullptr, &Slot::job);
   const int nic = core_.writer.choose_nic(job);
-  if (!lane.remote || slot == lane.slots.end() || peer.pieces[nic] == core_.options.max_pieces_per_peer)
+  if (!slots_of_peer.remote || slot == slots_of_peer.slots.end() ||
+      peer.in_flight[nic] == core_.options.max_pieces_per_peer)
     return false;
 
-  const int index = static_cast<int>(slot - lane.slots.begin());
+  const int index = static_cast<int>(slot - slots_of_peer.slots.begin());
   Encoder unpack(slot->unpack);
-  unpack.number(lane.remote->region).number(index, 1).number(job.to->number);
-  const int64_t bytes = pack(job, lane.outbound->data + index * kSlotBytes, unpack);
+  unpack.number(slots_of_peer.remote->region).number(index, 1).number(job.to->number);
+  const int64_t bytes = pack(job, slots_of_peer.outbound->data + index * kSlotBytes, unpack);
   WriteRequest request{.peer = peer.number,
-                       .from = lane.outbound->buffer(nic, index * kSlotBytes, bytes),
-                       .to = lane.remote->keys[nic]};
+                       .from = slots_of_peer.outbound->buffer(nic, index * kSlotBytes, bytes),
+                       .to = slots_of_peer.remote->keys[nic]};
   request.to.address += index * kSlotBytes;
-  if (!core_.writer.post(job, nic, request, *lane.outbound, index)) return false;
+  if (!core_.writer.post(job, nic, request, *slots_of_peer.outbound, index)) return false;
   slot->job = &job;
   return true;
 }
 
-void Staging::slot_written(const Piece& piece) {
-  Slot& slot = lanes_[piece.peer->number].slots[piece.staging_slot];
-  const auto on_reply = [this, &slot](const Envelope& reply) {
+void Staging::slot_written(const WorkRequest& work) {
+  Slot& slot = peer_slots_[work.peer->number].slots[work.staging_slot];
+  const auto on_reply = [this, &slot](const ControlMessage& reply) {
     Job& job = *std::exchange(slot.job, nullptr);
     if (!reply.accepted) Writer::abandon(job, "its region has been deregistered");
     core_.writer.landed(job);
   };
-  core_.messenger.request(*piece.peer, MessageType::kUnpack, slot.unpack, on_reply, 1U << piece.nic);
+  core_.control.request(*work.peer, MessageType::kUnpack, slot.unpack, on_reply, 1U << work.nic);
 }
 
-void Staging::serve_unpack(PeerState& peer, const Envelope& request) {
-  const RegionState* slots = lanes_[peer.number].inbound;
+void Staging::serve_unpack(PeerState& peer, const ControlMessage& request) {
+  const RegionState* slots = peer_slots_[peer.number].inbound;
   Decoder decoder(request.body, "request to unpack");
   const uint64_t slots_number = decoder.number();
   const uint64_t index = decoder.number(1);
@@ -106,7 +108,7 @@ void Staging::serve_unpack(PeerState& peer, const Envelope& request) {
                         "there is no such slot");
   const RegionState* target = core_.regions.find(decoder.number());
   if (target == nullptr || std::ranges::count(target->holders, &peer) == 0) {
-    return core_.messenger.reply(peer, request.token, false);
+    return core_.control.reply(peer, request.token, false);
   }
 
   // Every segment is checked before any is copied.
@@ -136,11 +138,11 @@ void Staging::serve_unpack(PeerState& peer, const Envelope& request) {
     from += bytes;
   }
   if (target->on_gpu) core_.hardware.gpu->finish_copies(Deadline(core_.options.timeout));
-  core_.messenger.reply(peer, request.token, true);
+  core_.control.reply(peer, request.token, true);
 }
 
 void Staging::forget(PeerState& peer) {
-  const auto node = lanes_.extract(peer.number);
+  const auto node = peer_slots_.extract(peer.number);
   if (!node) return;
   if (node.mapped().inbound != nullptr) core_.regions.close(*node.mapped().inbound);
   if (node.mapped().outbound != nullptr) core_.regions.close_when_unread(*node.mapped().outbound);

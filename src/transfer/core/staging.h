@@ -22,9 +22,9 @@ class Staging {
   void prepare();
   /// Posts up to one slot of the job. Returns false if the job must wait.
   bool post_next(Job& job);
-  void slot_written(const Piece& piece);
-  void serve_open(PeerState& peer, const Envelope& request);
-  void serve_unpack(PeerState& peer, const Envelope& request);
+  void slot_written(const WorkRequest& work);
+  void serve_open(PeerState& peer, const ControlMessage& request);
+  void serve_unpack(PeerState& peer, const ControlMessage& request);
   /// Releases the peer's slots, at the end of its epoch.
   void forget(PeerState& peer);
 
@@ -34,19 +34,19 @@ class Staging {
     Job* job = nullptr;  ///< Null while the slot is free.
     Bytes unpack;        ///< The request that follows the write.
   };
-  struct Lane {
+  struct PeerSlots {
     RegionState* inbound = nullptr;
     RegionState* outbound = nullptr;
     std::optional<Descriptor> remote;  ///< The peer's inbound slots.
     std::array<Slot, kSlots> slots;
   };
 
-  void open(PeerState& peer, Lane& lane);
+  void open(PeerState& peer, PeerSlots& slots_of_peer);
   int64_t pack(const Job& job, std::byte* slot, Encoder& unpack);
 
   Core& core_;
   Memory pinned_;
-  std::map<Peer, Lane> lanes_;
+  std::map<Peer, PeerSlots> peer_slots_;
 };
 
 }  // namespace shunter::transfer

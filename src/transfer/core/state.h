@@ -72,7 +72,7 @@ struct Job {
   int64_t posted_bytes = 0;
   uint64_t sequence = 0;  ///< The job's place among those started for its peer.
   Job* next = nullptr;
-  int pieces = 0;  ///< How many of its work requests have not completed.
+  int in_flight = 0;  ///< How many of its work requests have not completed.
   NicSet nics_used = 0;
   bool open = false;
   bool queued = false;
@@ -119,7 +119,7 @@ struct Operation {
 };
 
 /// One write, send or receive that is posted to a NIC. The public interface calls a posted write a piece.
-struct Piece {
+struct WorkRequest {
   enum class Kind : uint8_t { kWrite, kSend, kReceive };
   static constexpr int kNoSlot = -1;
 
@@ -132,15 +132,15 @@ struct Piece {
   RegionState* region = nullptr;
   int64_t offset = 0;  ///< Where a message's buffer starts in `region`.
   int staging_slot = kNoSlot;
-  Piece* next = nullptr;
+  WorkRequest* next = nullptr;
 };
 
 /// A control message that waits to be posted.
-struct Letter {
+struct OutgoingMessage {
   Bytes bytes;
   NicSet nics = 0;  ///< The NICs that have yet to send a copy.
   bool is_hello = false;
-  Letter* next = nullptr;
+  OutgoingMessage* next = nullptr;
 };
 
 /// A peer's fence or revocation. It is answered once the jobs that were open when it came have ended.
@@ -151,7 +151,7 @@ struct Drain {
 };
 
 struct PeerState {
-  enum class Phase : uint8_t { kGreeting, kReady, kDropped };
+  enum class Phase : uint8_t { kConnecting, kReady, kDropped };
 
   Peer number{};
   Address address;
@@ -170,21 +170,21 @@ struct PeerState {
   uint32_t their_generation = 0;
   std::map<uint64_t, std::shared_ptr<ImportState>> imports;
 
-  Chain<Job> jobs;  ///< The jobs that have something left to post.
+  IntrusiveQueue<Job> jobs;  ///< The jobs that have something left to post.
   uint64_t next_sequence = 0;
   int64_t open_jobs = 0;
   std::vector<Drain> drains;
-  std::array<int, kMaxNics> pieces{};  ///< For each NIC, the writes of this epoch that have not completed.
-  int64_t orphans = 0;                 ///< The writes of earlier epochs that have not completed.
+  std::array<int, kMaxNics> in_flight{};  ///< For each NIC, the writes of this epoch that have not completed.
+  int64_t orphans = 0;                    ///< The writes of earlier epochs that have not completed.
   int next_nic = 0;
 
-  Chain<Letter> letters;
-  int letters_in_flight = 0;
+  IntrusiveQueue<OutgoingMessage> send_queue;
+  int sends_in_flight = 0;
   bool scheduled = false;
 
   [[nodiscard]] NicSet all_nics() const { return (1U << nics) - 1; }
   [[nodiscard]] bool has_writes_in_flight() const {
-    return orphans > 0 || std::ranges::any_of(pieces, [](int held) { return held > 0; });
+    return orphans > 0 || std::ranges::any_of(in_flight, [](int held) { return held > 0; });
   }
 };
 

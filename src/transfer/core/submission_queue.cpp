@@ -7,11 +7,11 @@ uint64_t with_slot(uint64_t head, uint32_t slot) { return ((head >> 32) + 1) << 
 
 }  // namespace
 
-Submissions::Submissions(int capacity) : operations_(capacity), next_free_(capacity) {
+SubmissionQueue::SubmissionQueue(int capacity) : operations_(capacity), next_free_(capacity) {
   for (int slot = 0; slot < capacity; ++slot) next_free_[slot].store(slot + 1, std::memory_order_relaxed);
 }
 
-Operation* Submissions::acquire() {
+Operation* SubmissionQueue::acquire() {
   uint64_t head = free_.load(std::memory_order_acquire);
   uint32_t slot = 0;
   do {
@@ -26,7 +26,7 @@ Operation* Submissions::acquire() {
   return operations_[slot].get();
 }
 
-void Submissions::release(Operation& operation) {
+void SubmissionQueue::release(Operation& operation) {
   const uint32_t slot = operation.slot;
   uint64_t head = free_.load(std::memory_order_relaxed);
   do {
@@ -35,14 +35,14 @@ void Submissions::release(Operation& operation) {
                                         std::memory_order_relaxed));
 }
 
-void Submissions::push(Operation& operation) {
+void SubmissionQueue::push(Operation& operation) {
   operation.next = newest_.load(std::memory_order_relaxed);
   while (!newest_.compare_exchange_weak(operation.next, &operation)) {
   }
 }
 
-Chain<Operation> Submissions::take_all() {
-  Chain<Operation> taken;
+IntrusiveQueue<Operation> SubmissionQueue::take_all() {
+  IntrusiveQueue<Operation> taken;
   if (newest_.load() == nullptr) return taken;
   for (Operation* operation = newest_.exchange(nullptr); operation != nullptr;) {
     Operation* older = operation->next;

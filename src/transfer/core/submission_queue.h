@@ -10,9 +10,9 @@ namespace shunter::transfer {
 
 /// A bounded pool of operations, and the queue that takes them from any thread to the polling thread.
 /// Both are lock-free.
-class Submissions {
+class SubmissionQueue {
  public:
-  explicit Submissions(int capacity);
+  explicit SubmissionQueue(int capacity);
 
   /// Returns null if all operations are in use. The last one released is reused first, so few are ever
   /// allocated.
@@ -21,7 +21,7 @@ class Submissions {
 
   void push(Operation& operation);
   /// Returns the queued operations in the order in which they were pushed.
-  Chain<Operation> take_all();
+  IntrusiveQueue<Operation> take_all();
 
  private:
   std::vector<std::unique_ptr<Operation>> operations_;  ///< Each is allocated on first use.

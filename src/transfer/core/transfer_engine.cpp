@@ -11,7 +11,7 @@ namespace shunter::transfer {
 namespace {
 
 // After a peer is dropped, the NIC takes a moment to complete the work requests that were posted to it.
-constexpr Seconds kPieceGrace{0.5};
+constexpr Seconds kCompletionGrace{0.5};
 
 const Options& checked(const Options& options) {
   require<InvalidInput>(options.name.size() <= kMaxNameBytes, "the engine's name has ", options.name.size(),
@@ -44,7 +44,7 @@ void wait_unlocked(Core& core, std::unique_lock<std::mutex>& lock, Seconds budge
   const Deadline deadline(budget);
   for (Seconds pause(20e-6); !done() && !deadline.passed(); pause = std::min(pause * 2, Seconds(2e-3))) {
     lock.unlock();
-    core.pacer.wake();
+    core.backoff.wake();
     std::this_thread::sleep_for(pause);
     lock = core.lock();
   }
@@ -73,7 +73,7 @@ Peer TransferEngine::connect(ByteView address) {
   const Address decoded = decode_address(address);
   const auto lock = core_->lock();
   core_->take_submissions();  // What was posted to a dropped peer must not reach its next connection.
-  core_->pacer.wake();
+  core_->backoff.wake();
   return core_->peers.connect(decoded).number;
 }
 
@@ -81,7 +81,7 @@ void TransferEngine::disconnect(Peer peer) {
   const auto lock = core_->lock();
   core_->take_submissions();
   core_->peers.drop(core_->peers.at(peer), Outcome::kPeerFailed, "it was disconnected");
-  core_->pacer.wake();
+  core_->backoff.wake();
 }
 
 PeerStatus TransferEngine::peer_status(Peer peer) const {
@@ -128,7 +128,7 @@ bool TransferEngine::deregister(const Region& region, std::optional<Seconds> tim
   };
   wait_unlocked(*core_, lock, budget, [&] { return involved().empty(); });
   for (PeerState* peer : involved()) core_->peers.drop(*peer, Outcome::kTimedOut, no_answer_within(budget));
-  wait_unlocked(*core_, lock, kPieceGrace, [&] { return state.held_pieces == 0; });
+  wait_unlocked(*core_, lock, kCompletionGrace, [&] { return state.held_pieces == 0; });
   // A peer that was dropped earlier may not know it, and libfabric lets it connect again unasked.
   for (const PeerState* holder : state.holders) {
     if (holder->phase == PeerState::Phase::kDropped) core_->peers.cut(*holder);
@@ -143,7 +143,7 @@ bool TransferEngine::deregister(const Region& region, std::optional<Seconds> tim
 RemoteRegion TransferEngine::import_region(ByteView descriptor) {
   const auto lock = core_->lock();
   core_->take_submissions();
-  core_->pacer.wake();
+  core_->backoff.wake();
   return {core_->regions.import(descriptor)};
 }
 
@@ -163,7 +163,7 @@ int64_t TransferEngine::reset_counter(uint32_t immediate) {
   const auto lock = core_->lock();
   core_->take_submissions();
   core_->counters.settle();
-  core_->pacer.wake();
+  core_->backoff.wake();
   return core_->counters.reset(immediate);
 }
 
@@ -175,7 +175,7 @@ std::optional<Message> TransferEngine::receive(Seconds timeout) {
 
 void TransferEngine::on_message(std::function<void(const Message&)> handler) {
   core_->inbox.set_handler(std::move(handler));
-  core_->pacer.wake();
+  core_->backoff.wake();
 }
 
 Flag TransferEngine::make_flag() {

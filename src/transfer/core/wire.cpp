@@ -8,22 +8,22 @@ namespace shunter::transfer {
 namespace {
 
 // These spell "SHAD", "SHDE" and "SHME".
-constexpr uint32_t kAddressMark = 0x44414853;
-constexpr uint32_t kDescriptorMark = 0x45444853;
-constexpr uint32_t kEnvelopeMark = 0x454d4853;
+constexpr uint32_t kAddressMagic = 0x44414853;
+constexpr uint32_t kDescriptorMagic = 0x45444853;
+constexpr uint32_t kMessageMagic = 0x454d4853;
 
-Encoder begin_record(Bytes& out, uint32_t mark) {
+Encoder begin_record(Bytes& out, uint32_t magic) {
   Encoder encoder(out);
-  encoder.number(mark, 4).number(kWireVersion, 4);
+  encoder.number(magic, 4).number(kWireVersion, 4);
   return encoder;
 }
 
-Decoder open_record(ByteView bytes, uint32_t mark, const char* what) {
+Decoder open_record(ByteView bytes, uint32_t magic, const char* what) {
   require<InvalidInput>(bytes.size() >= 16 && bytes.size() <= kWireMessageBytes, "the ", what, " has ",
                         bytes.size(), " bytes, but one has 16 to ", kWireMessageBytes);
   const ByteView content = bytes.first(bytes.size() - 8);
   Decoder decoder(content, what);
-  require<InvalidInput>(decoder.number(4) == mark, "these ", bytes.size(), " bytes are no ", what);
+  require<InvalidInput>(decoder.number(4) == magic, "these ", bytes.size(), " bytes are no ", what);
   const uint64_t version = decoder.number(4);
   require<InvalidInput>(version == kWireVersion, "the ", what, " is of protocol version ", version,
                         ", but this engine speaks ", kWireVersion);
@@ -45,7 +45,7 @@ std::string printable(ByteView bytes) {
 
 Bytes encode(const Address& address) {
   Bytes out;
-  Encoder encoder = begin_record(out, kAddressMark);
+  Encoder encoder = begin_record(out, kAddressMagic);
   encoder.number(address.session).blob(std::as_bytes(std::span(address.provider)));
   encoder.blob(std::as_bytes(std::span(address.name))).number(address.revokes_writes ? 1 : 0, 1);
   for (const Bytes& endpoint : address.endpoints) encoder.blob(endpoint);
@@ -54,7 +54,7 @@ Bytes encode(const Address& address) {
 }
 
 Address decode_address(ByteView bytes) {
-  Decoder decoder = open_record(bytes, kAddressMark, "engine address");
+  Decoder decoder = open_record(bytes, kAddressMagic, "engine address");
   Address address{.session = decoder.number(),
                   .provider = printable(decoder.blob()),
                   .name = printable(decoder.blob()),
@@ -70,7 +70,7 @@ Address decode_address(ByteView bytes) {
 
 Bytes encode(const Descriptor& descriptor) {
   Bytes out;
-  Encoder encoder = begin_record(out, kDescriptorMark);
+  Encoder encoder = begin_record(out, kDescriptorMagic);
   encoder.blob(encode(descriptor.owner)).number(descriptor.region).number(descriptor.bytes);
   for (const RemoteKey& key : descriptor.keys) encoder.number(key.address).number(key.key);
   encoder.seal();
@@ -78,7 +78,7 @@ Bytes encode(const Descriptor& descriptor) {
 }
 
 Descriptor decode_descriptor(ByteView bytes) {
-  Decoder decoder = open_record(bytes, kDescriptorMark, "region descriptor");
+  Decoder decoder = open_record(bytes, kDescriptorMagic, "region descriptor");
   Descriptor descriptor{.owner = decode_address(decoder.blob()),
                         .region = decoder.number(),
                         .bytes = static_cast<int64_t>(decoder.number())};
@@ -91,29 +91,29 @@ Descriptor decode_descriptor(ByteView bytes) {
   return descriptor;
 }
 
-void encode(const Envelope& envelope, Bytes& out) {
-  Encoder encoder = begin_record(out, kEnvelopeMark);
-  encoder.number(static_cast<uint8_t>(envelope.type), 1).number(envelope.from).number(envelope.to);
-  encoder.number(envelope.generation, 4).number(envelope.token).number(envelope.copies, 1);
-  encoder.number(envelope.accepted ? 1 : 0, 1).blob(envelope.body).seal();
+void encode(const ControlMessage& message, Bytes& out) {
+  Encoder encoder = begin_record(out, kMessageMagic);
+  encoder.number(static_cast<uint8_t>(message.type), 1).number(message.from).number(message.to);
+  encoder.number(message.generation, 4).number(message.token).number(message.copies, 1);
+  encoder.number(message.accepted ? 1 : 0, 1).blob(message.body).seal();
 }
 
-Envelope decode_envelope(ByteView bytes) {
-  Decoder decoder = open_record(bytes, kEnvelopeMark, "message");
-  const Envelope envelope{.type = static_cast<MessageType>(decoder.number(1)),
-                          .from = decoder.number(),
-                          .to = decoder.number(),
-                          .generation = static_cast<uint32_t>(decoder.number(4)),
-                          .token = decoder.number(),
-                          .copies = static_cast<int>(decoder.number(1)),
-                          .accepted = decoder.number(1) != 0,
-                          .body = decoder.blob()};
+ControlMessage decode_message(ByteView bytes) {
+  Decoder decoder = open_record(bytes, kMessageMagic, "message");
+  const ControlMessage message{.type = static_cast<MessageType>(decoder.number(1)),
+                               .from = decoder.number(),
+                               .to = decoder.number(),
+                               .generation = static_cast<uint32_t>(decoder.number(4)),
+                               .token = decoder.number(),
+                               .copies = static_cast<int>(decoder.number(1)),
+                               .accepted = decoder.number(1) != 0,
+                               .body = decoder.blob()};
   decoder.expect_end();
-  require<InvalidInput>(envelope.type <= MessageType::kUnpack, "the message has the unknown type ",
-                        static_cast<int>(envelope.type));
-  require<InvalidInput>(envelope.copies >= 1 && envelope.copies <= kMaxNics, "the message claims ",
-                        envelope.copies, " copies");
-  return envelope;
+  require<InvalidInput>(message.type <= MessageType::kUnpack, "the message has the unknown type ",
+                        static_cast<int>(message.type));
+  require<InvalidInput>(message.copies >= 1 && message.copies <= kMaxNics, "the message claims ",
+                        message.copies, " copies");
+  return message;
 }
 
 }  // namespace shunter::transfer

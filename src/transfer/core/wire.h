@@ -45,7 +45,7 @@ enum class MessageType : uint8_t {
   kUnpack,       ///< The numbers of the slots' region, the slot and the target; then offsets and sizes.
 };
 
-struct Envelope {
+struct ControlMessage {
   MessageType type = MessageType::kGoodbye;
   uint64_t from = 0;  ///< This and `to` are the two engines' sessions.
   uint64_t to = 0;
@@ -60,11 +60,11 @@ struct Envelope {
 
 Bytes encode(const Address& address);
 Bytes encode(const Descriptor& descriptor);
-void encode(const Envelope& envelope, Bytes& out);
+void encode(const ControlMessage& message, Bytes& out);
 
 Address decode_address(ByteView bytes);
 Descriptor decode_descriptor(ByteView bytes);
 /// The body points into `bytes`.
-Envelope decode_envelope(ByteView bytes);
+ControlMessage decode_message(ByteView bytes);
 
 }  // namespace shunter::transfer

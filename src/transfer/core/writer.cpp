@@ -14,7 +14,7 @@ using Lease = ImportState::Lease;
 // Splitting delays the immediate by a round trip, and 256 KiB takes about as long at 200 Gb/s.
 constexpr int64_t kMinSplitBytes = 256 << 10;
 // tcp and shm copy a write's bytes on the polling thread, which meanwhile serves no one else.
-constexpr int64_t kMaxPieceBytes = 4 << 20;
+constexpr int64_t kMaxWriteBytes = 4 << 20;
 
 bool is_staged(const Job& job) {
   return job.to->templates.empty() || (job.bytes > 0 && job.operation->source->staged);
@@ -34,9 +34,9 @@ Segment segment_at(const Job& job, int64_t position) {
           operation.page_bytes - within};
 }
 
-Writer::Writer(Core& core) : core_(core), max_piece_bytes_(kMaxPieceBytes) {
+Writer::Writer(Core& core) : core_(core), max_write_bytes_(kMaxWriteBytes) {
   for (const auto& nic : core.hardware.endpoints) {
-    max_piece_bytes_ = std::min(max_piece_bytes_, nic->max_write_bytes());
+    max_write_bytes_ = std::min(max_write_bytes_, nic->max_write_bytes());
   }
   blank_ = &core.regions.allocate(1, /*remote=*/false);
 }
@@ -46,7 +46,7 @@ void Writer::start(Operation& operation) {
   for (Job& job : operation.jobs) {
     PeerState& peer = *job.to->peer;
     if (peer.phase == PeerState::Phase::kDropped) {
-      Core::blame(operation, Outcome::kPeerFailed, &peer, peer.failure);
+      Core::record_failure(operation, Outcome::kPeerFailed, &peer, peer.failure);
       continue;
     }
     job.operation = &operation;
@@ -68,7 +68,7 @@ bool Writer::pump(PeerState& peer) {
     if (!advance(*job)) break;
     peer.jobs.pop();
     job->queued = false;
-    if (job->pieces == 0) conclude(*job);
+    if (job->in_flight == 0) conclude(*job);
   }
   return posted_ != posted_before;
 }
@@ -101,14 +101,14 @@ int Writer::choose_nic(const Job& job) const {
   PeerState& peer = *job.to->peer;
   for (int tried = 0; tried < peer.nics; ++tried) {
     peer.next_nic = peer.next_nic + 1 == peer.nics ? 0 : peer.next_nic + 1;
-    if (peer.pieces[peer.next_nic] < core_.options.max_pieces_per_peer) break;
+    if (peer.in_flight[peer.next_nic] < core_.options.max_pieces_per_peer) break;
   }
   return peer.next_nic;
 }
 
 bool Writer::post_next(Job& job) {
   const Segment segment = segment_at(job, job.posted_bytes);
-  int64_t bytes = std::min(segment.bytes, max_piece_bytes_);
+  int64_t bytes = std::min(segment.bytes, max_write_bytes_);
   if (job.nic == Job::kAnyNic && bytes > kMinSplitBytes) {
     bytes =
         std::min(bytes, std::max(kMinSplitBytes, round_up(ceil_div(job.bytes, job.to->peer->nics), 4096)));
@@ -124,21 +124,21 @@ bool Writer::post_next(Job& job) {
 
 bool Writer::post(Job& job, int nic, const WriteRequest& request, RegionState& source, int staging_slot) {
   PeerState& peer = *job.to->peer;
-  if (peer.pieces[nic] == core_.options.max_pieces_per_peer) return false;
-  Piece& piece = pieces_.take();
-  if (!core_.nic(nic).write(request, &piece)) {
-    pieces_.give_back(piece);
+  if (peer.in_flight[nic] == core_.options.max_pieces_per_peer) return false;
+  WorkRequest& work = work_requests_.take();
+  if (!core_.nic(nic).write(request, &work)) {
+    work_requests_.give_back(work);
     return false;
   }
-  piece = {.nic = nic,
-           .peer = &peer,
-           .epoch = peer.epoch,
-           .job = &job,
-           .region = &source,
-           .staging_slot = staging_slot};
-  ++peer.pieces[nic];
+  work = {.nic = nic,
+          .peer = &peer,
+          .epoch = peer.epoch,
+          .job = &job,
+          .region = &source,
+          .staging_slot = staging_slot};
+  ++peer.in_flight[nic];
   ++source.held_pieces;
-  ++job.pieces;
+  ++job.in_flight;
   job.nics_used |= 1U << nic;
   job.posted_bytes += request.from.bytes;
   if (request.immediate) job.owes_immediate = false;
@@ -148,25 +148,25 @@ bool Writer::post(Job& job, int nic, const WriteRequest& request, RegionState& s
   return true;
 }
 
-void Writer::written(Piece& piece) {
-  PeerState& peer = *piece.peer;
-  --std::exchange(piece.region, nullptr)->held_pieces;
-  if (piece.epoch != peer.epoch) {
+void Writer::written(WorkRequest& work) {
+  PeerState& peer = *work.peer;
+  --std::exchange(work.region, nullptr)->held_pieces;
+  if (work.epoch != peer.epoch) {
     --peer.orphans;
     answer_drains(peer);
   } else {
-    --peer.pieces[piece.nic];
-    if (piece.staging_slot == Piece::kNoSlot) {
-      landed(*piece.job);
+    --peer.in_flight[work.nic];
+    if (work.staging_slot == WorkRequest::kNoSlot) {
+      landed(*work.job);
     } else {
-      core_.staging.slot_written(piece);
+      core_.staging.slot_written(work);
     }
   }
-  pieces_.give_back(piece);
+  work_requests_.give_back(work);
 }
 
 void Writer::landed(Job& job) {
-  if (--job.pieces == 0 && !job.queued) conclude(job);
+  if (--job.in_flight == 0 && !job.queued) conclude(job);
 }
 
 /// Delivers the immediate or closes the job, once everything that it posted has landed.
@@ -176,10 +176,10 @@ void Writer::conclude(Job& job) {
     close(job);
   } else if (is_staged(job) || std::popcount(job.nics_used) > 1) {
     job.owes_immediate = false;
-    core_.messenger.encoder().number(*job.operation->immediate, 4);
-    core_.messenger.request(
-        peer, MessageType::kCount, core_.messenger.encoded(),
-        [this, &job](const Envelope& /*reply*/) { close(job); }, is_staged(job) ? 1 : job.nics_used);
+    core_.control.encoder().number(*job.operation->immediate, 4);
+    core_.control.request(
+        peer, MessageType::kCount, core_.control.encoded(),
+        [this, &job](const ControlMessage& /*reply*/) { close(job); }, is_staged(job) ? 1 : job.nics_used);
   } else {
     job.queued = true;
     peer.jobs.push_front(job);
@@ -188,7 +188,7 @@ void Writer::conclude(Job& job) {
 }
 
 void Writer::abandon(Job& job, const char* reason) {
-  Core::blame(*job.operation, Outcome::kStale, job.to->peer, reason);
+  Core::record_failure(*job.operation, Outcome::kStale, job.to->peer, reason);
   job.posted_bytes = job.bytes;
   job.owes_immediate = false;
 }
@@ -213,7 +213,7 @@ void Writer::drain(PeerState& peer, uint64_t token) {
 void Writer::answer_drains(PeerState& peer) {
   if (peer.orphans > 0) return;
   std::erase_if(peer.drains, [&](const Drain& drain) {
-    if (drain.open_jobs == 0) core_.messenger.reply(peer, drain.token, true, {}, peer.all_nics());
+    if (drain.open_jobs == 0) core_.control.reply(peer, drain.token, true, {}, peer.all_nics());
     return drain.open_jobs == 0;
   });
 }
@@ -221,13 +221,13 @@ void Writer::answer_drains(PeerState& peer) {
 void Writer::forget(PeerState& peer) {
   peer.jobs = {};
   peer.drains.clear();
-  for (int& pieces : peer.pieces) peer.orphans += std::exchange(pieces, 0);
+  for (int& in_flight : peer.in_flight) peer.orphans += std::exchange(in_flight, 0);
 }
 
 std::vector<PeerState*> Writer::peers_reading(const RegionState& region) const {
   std::vector<PeerState*> peers;
-  for (const Piece& piece : pieces_.all()) {
-    if (piece.region == &region) peers.push_back(piece.peer);
+  for (const WorkRequest& work : work_requests_.all()) {
+    if (work.region == &region) peers.push_back(work.peer);
   }
   return peers;
 }

@@ -29,9 +29,9 @@ class Writer {
   bool pump(PeerState& peer);
   /// Posts `request` for `job`, reading `source`. Returns false if the NIC or the peer's window is full.
   bool post(Job& job, int nic, const WriteRequest& request, RegionState& source,
-            int staging_slot = Piece::kNoSlot);
+            int staging_slot = WorkRequest::kNoSlot);
   /// Handles a write's completion. If the write failed, the peer has been dropped already.
-  void written(Piece& piece);
+  void written(WorkRequest& work);
   /// Notes that the bytes of one of the job's work requests are in the target region.
   void landed(Job& job);
   /// Gives up the rest of the job, and its immediate.
@@ -45,7 +45,7 @@ class Writer {
   [[nodiscard]] std::vector<PeerState*> peers_reading(const RegionState& region) const;
   /// Picks the next NIC in round-robin order, preferring one with room.
   [[nodiscard]] int choose_nic(const Job& job) const;
-  [[nodiscard]] int64_t max_piece_bytes() const { return max_piece_bytes_; }
+  [[nodiscard]] int64_t max_write_bytes() const { return max_write_bytes_; }
 
  private:
   bool advance(Job& job);
@@ -54,8 +54,8 @@ class Writer {
   void answer_drains(PeerState& peer);
 
   Core& core_;
-  int64_t max_piece_bytes_;
-  Recycler<Piece> pieces_;
+  int64_t max_write_bytes_;
+  ObjectPool<WorkRequest> work_requests_;
   RegionState* blank_ = nullptr;  ///< The source of empty writes, which some providers want registered.
   uint64_t posted_ = 0;
 };

@@ -62,7 +62,7 @@ struct WriteRequest {
   std::optional<uint32_t> immediate;
 };
 
-struct NicEvent {
+struct CompletionEvent {
   enum class Kind : uint8_t {
     kDone,       ///< A write is in the peer's memory, or a message has left its buffer.
     kFailed,     ///< A write, send or receive has failed. The NIC no longer uses its buffer.
@@ -100,7 +100,7 @@ class Endpoint {
   /// Messages must get through when only the sender has called this. The other side calls it later, or at the
   /// same moment, and both have called it before any write. The address may be this endpoint's own.
   virtual void connect(Peer peer, ByteView address) = 0;
-  /// Cuts the link: a write from the peer that has half landed goes no further, and what is posted to the
+  /// Closes the link: a write from the peer that has half landed goes no further, and what is posted to the
   /// peer ends in events as soon as the fabric allows. `connect` may follow, with the same number and
   /// address. So may another `disconnect`, for a link that the peer has made again from its side.
   virtual void disconnect(Peer peer) = 0;
@@ -121,7 +121,7 @@ class Endpoint {
   virtual void flush() {}
   /// Makes progress, fills in some of `events` and returns how many. A message's event must not come before
   /// that of an immediate whose writer saw it complete before sending the message.
-  virtual int poll(std::span<NicEvent> events) = 0;
+  virtual int poll(std::span<CompletionEvent> events) = 0;
 };
 
 struct Nic {

@@ -103,7 +103,7 @@ TEST_P(AllReduceTest, AGraphReplaysWhileItsCountersWrap) {
   });
 }
 
-TEST_P(AllReduceTest, EveryRankBlamesTheLateOne) {
+TEST_P(AllReduceTest, EveryRankNamesTheLateOne) {
   for (const int tokens : {2, 9}) {
     std::barrier others_gave_up(4);
     const AllReduceOptions options{

@@ -27,8 +27,8 @@ std::pair<Workload, Usage> random_case(const Layout& layout, Mode mode, uint64_t
   std::mt19937_64 random(seed);
   const auto up_to = [&](int most) { return 1 + static_cast<int>(random() % most); };
   const auto coin = [&] { return random() % 2 == 0; };
-  int replicas = coin() ? 1 : up_to(4);
-  while (layout.per_node % replicas != 0) --replicas;
+  int tp_size = coin() ? 1 : up_to(4);
+  while (layout.per_node % tp_size != 0) --tp_size;
   const ExchangeOptions options{.mode = mode,
                                 .hidden = 16 * up_to(layout.ranks > 8 ? 4 : 20),
                                 .experts = up_to(3 * layout.ranks + 8),
@@ -37,7 +37,7 @@ std::pair<Workload, Usage> random_case(const Layout& layout, Mode mode, uint64_t
                                 .payload = static_cast<Payload>(random() % 3),
                                 .float32 = on_cpu && random() % 4 == 0,
                                 .row_alignment = coin() ? 1 : up_to(16),
-                                .tensor_parallel_size = replicas,
+                                .tensor_parallel_size = tp_size,
                                 .tag_bytes = coin() ? 0 : 4 * up_to(20),
                                 .chunk_tokens = up_to(4)};
   Usage usage{coin(), coin(), coin(), coin(), coin(), coin(), coin(), coin(), coin()};
@@ -188,13 +188,13 @@ TEST_P(ExchangeTest, ADispatchNeedNotBeCombined) {
   }
 }
 
-TEST_P(ExchangeTest, TheSendHalvesWaitForNoOne) {
+TEST_P(ExchangeTest, TheSendCallsWaitForNoOne) {
   const ExchangeOptions options{.hidden = 32, .experts = 8, .top_k = 3, .max_tokens = 4};
   std::atomic<int> turn = 0;
   run({4, 2}, {.options = options}, {}, [&](TestRank& rank) {
     rank.load_tokens();
     for (const Deadline deadline(Seconds(30)); turn < rank.rank();)
-      require(!deadline.passed(), "a send half waited");
+      require(!deadline.passed(), "a send call waited");
     rank.send();
     rank.settle();  // The device is idle, though later ranks have sent nothing.
     ++turn;
@@ -223,7 +223,7 @@ Traffic traffic_of(const Layout& layout, const ExchangeOptions& options) {
   return total;
 }
 
-TEST_P(ExchangeTest, APeerGetsOneWriteEachWayAndReplicasSendATokenOnce) {
+TEST_P(ExchangeTest, APeerGetsOneWriteEachWayAndATpGroupSendsATokenOnce) {
   ExchangeOptions options{.hidden = 1024, .experts = 32, .top_k = 4, .max_tokens = 32};
   const Traffic apart = traffic_of({8, 4}, options);
   EXPECT_EQ(apart.writes, 8 * 4 * 2);

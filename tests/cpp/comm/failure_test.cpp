@@ -135,7 +135,7 @@ TEST_P(FailureTest, ARankWithTooLittleRoomIsNamedByAllWhoThenGoOn) {
   }
 }
 
-TEST_P(FailureTest, ReplicasWithDifferentNumbersOfTokensAreNamedByAll) {
+TEST_P(FailureTest, TpRanksWithDifferentNumbersOfTokensAreNamedByAll) {
   Workload workload = small();
   workload.options.tensor_parallel_size = 2;
   for (const bool graph : {false, true}) {
@@ -156,7 +156,7 @@ TEST_P(FailureTest, ReplicasWithDifferentNumbersOfTokensAreNamedByAll) {
   }
 }
 
-TEST_P(FailureTest, ALateRankBlamesItselfAfterItsMatesHaveStartedAfresh) {
+TEST_P(FailureTest, ALateRankNamesItselfAfterItsNodeHasRestarted) {
   std::latch restarted(2);
   run({3}, small(), {}, [&](TestRank& rank) {
     rank.step();
@@ -185,7 +185,7 @@ struct Stall {
   Mode mode;
   bool before_combine;
   Usage usage;
-  int replicas = 1;
+  int tp_size = 1;
 };
 
 TEST_P(FailureTest, AStalledRankIsNamedByAllAndCanBeMaskedOut) {
@@ -195,7 +195,7 @@ TEST_P(FailureTest, AStalledRankIsNamedByAllAndCanBeMaskedOut) {
         Stall{{6, 2}, Mode::kDecode, true}, Stall{{4, 1, "tcp"}, Mode::kDecode, false, {.graph = true}},
         Stall{{6, 2}, Mode::kPrefill, false}, Stall{{6, 2, "tcp"}, Mode::kPrefill, true}}) {
     Workload workload = small(stall.mode);
-    workload.options.tensor_parallel_size = stall.replicas;
+    workload.options.tensor_parallel_size = stall.tp_size;
     std::latch stalled(1);  // The others will overwrite what it reads, so its last read must be over.
     std::latch moved_on(stall.layout.ranks - 1);
     run(stall.layout, workload, stall.usage, [&](TestRank& rank) {
@@ -247,24 +247,24 @@ TEST_P(FailureTest, StartUpHasItsOwnLongerDeadline) {
 
 SHUNTER_ON_BOTH_BACK_ENDS(FailureTest);
 
-Report waiting_for(std::initializer_list<int> ranks) {
-  Report report;
+AbortReport waiting_for(std::initializer_list<int> ranks) {
+  AbortReport report;
   for (const int rank : ranks) report.missing[rank / 32] |= static_cast<int32_t>(1U << (rank % 32));
   return report;
 }
 
-TEST(Blame, FallsOnWhoeverWaitsForNoOne) {
+TEST(FailureDiagnosis, NamesWhoeverWaitsForNoOne) {
   // Rank 63 died halfway through its writes, so rank 0 is one phase ahead of rank 1.
-  const Reports reports{{0, waiting_for({1, 63})}, {1, waiting_for({63})}};
-  EXPECT_THAT(culprits(reports), ElementsAre(63));
+  const AbortReports reports{{0, waiting_for({1, 63})}, {1, waiting_for({63})}};
+  EXPECT_THAT(faulty_ranks(reports), ElementsAre(63));
   EXPECT_TRUE(is_settled(reports, 3));
   EXPECT_FALSE(is_settled({{0, waiting_for({1, 63})}}, 3));
-  Report alarmed = waiting_for({1});
-  EXPECT_TRUE(is_settled({{0, alarmed}}, 2));
-  alarmed.cause = Report::Cause::kAlarm;
-  EXPECT_FALSE(is_settled({{0, alarmed}}, 2));
-  EXPECT_THAT(culprits({{0, waiting_for({1})}, {1, waiting_for({})}}), ElementsAre(1));
-  EXPECT_THAT(culprits({{0, waiting_for({1})}, {1, waiting_for({0})}}), ElementsAre(0, 1));
+  AbortReport abort_seen = waiting_for({1});
+  EXPECT_TRUE(is_settled({{0, abort_seen}}, 2));
+  abort_seen.cause = AbortReport::Cause::kAbort;
+  EXPECT_FALSE(is_settled({{0, abort_seen}}, 2));
+  EXPECT_THAT(faulty_ranks({{0, waiting_for({1})}, {1, waiting_for({})}}), ElementsAre(1));
+  EXPECT_THAT(faulty_ranks({{0, waiting_for({1})}, {1, waiting_for({0})}}), ElementsAre(0, 1));
 }
 
 }  // namespace

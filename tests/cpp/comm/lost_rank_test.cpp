@@ -22,7 +22,7 @@ struct Cluster {
   int ranks;
   int per_node;
   Mode mode = Mode::kDecode;
-  int replicas = 1;
+  int tp_size = 1;
 };
 
 class LostRankTest : public CommTest {
@@ -34,7 +34,7 @@ class LostRankTest : public CommTest {
                                         .experts = 12,
                                         .top_k = 3,
                                         .max_tokens = 6,
-                                        .tensor_parallel_size = cluster.replicas,
+                                        .tensor_parallel_size = cluster.tp_size,
                                         .chunk_tokens = 2,
                                         .timeout = Seconds(kSanitized ? 2 : 1)},
                             .load = Workload::Load::kUniform};
@@ -105,10 +105,10 @@ TEST_P(LostRankTest, ReplaysGiveNaNOnceARankHasDied) {
   }
 }
 
-TEST_P(LostRankTest, AFrozenRankFailsTheHalfInWhichItReadReusedBuffers) {
+TEST_P(LostRankTest, AFrozenRankFailsTheCallInWhichItReadReusedBuffers) {
   const std::vector<std::pair<Cluster, Stage>> cases{{{2, 2}, PlaceRows{}},
                                                      {{2, 2}, SumTokens{}},
-                                                     {{2, 2, Mode::kDecode, 2}, GatherShares{}},
+                                                     {{2, 2, Mode::kDecode, 2}, GatherTpSums{}},
                                                      {{4, 2, Mode::kPrefill}, SumForLinks{}}};
   for (const auto& one : cases) {
     const Cluster& cluster = one.first;
@@ -150,7 +150,7 @@ TEST_P(LostRankTest, AFrozenRankLearnsThatItWasMaskedThoughNoWaitFailed) {
   });
 }
 
-TEST_P(LostRankTest, AFrozenRankLearnsThatARestartReplacedItsParcel) {
+TEST_P(LostRankTest, AFrozenRankLearnsThatARestartOverwroteItsTokens) {
   for (const int per_node : {2, 1}) {
     std::latch frozen(1);
     std::latch moved_on(1);
@@ -174,7 +174,7 @@ SHUNTER_ON_BOTH_BACK_ENDS(LostRankTest);
 
 /// Stands for a back end whose thread is frozen just before it reads the others' buffers.
 struct FrozenRows {
-  void cross_alias() const {}
+  void fence_alias() const {}
   void reduce(int64_t /*offset*/) const { wait_briefly_for(thawed); }
   void deliver(int /*token*/, int64_t /*offset*/, int /*count*/, int64_t /*stride*/) { ++delivered; }
 
@@ -182,7 +182,7 @@ struct FrozenRows {
   int delivered = 0;
 };
 
-TEST(LostMember, OfTwoShotsDeliversNothingAfterTheOthersGaveUp) {
+TEST(LostMember, OfTwoShotsDeliversNothingAfterTheOthersAborted) {
   constexpr int kHidden = 8;
   constexpr int kTokens = 2;
   ReducePlan shared{.members = 2,
@@ -194,8 +194,8 @@ TEST(LostMember, OfTwoShotsDeliversNothingAfterTheOthersGaveUp) {
                     .first_timeout_ns = nanoseconds(Seconds(60))};
   Cursor cursor;
   cursor.place(shared.flags, kMaxReduceSize);
-  cursor.place(shared.alarm, 1);
-  cursor.place(shared.meetings, 1);
+  cursor.place(shared.abort_word, 1);
+  cursor.place(shared.barrier_counts, 1);
   cursor.place(shared.buffer, int64_t{kTokens} * shared.row_bytes);
   Bytes heaps(2 * cursor.end);
   shared.heaps = {heaps.data(), heaps.data() + cursor.end};
@@ -203,11 +203,11 @@ TEST(LostMember, OfTwoShotsDeliversNothingAfterTheOthersGaveUp) {
   std::latch gave_up(1);
   on_threads(2, [&](int member) {
     int64_t waited_ns = 0;
-    uint64_t verdict = 0;
+    uint64_t host_abort_word = 0;
     ReducePlan plan = shared;
     plan.member = member;
     plan.wait_counter = &waited_ns;
-    plan.verdict = &verdict;
+    plan.host_abort_word = &host_abort_word;
     std::vector<float> out(size_t{kTokens} * kHidden);
     const ReduceCall call{ReduceForm::kTwoShot, {kTokens, plan.buffer.in(plan.heap())}, out.data(), {}};
     if (member == kLost) {
@@ -218,7 +218,7 @@ TEST(LostMember, OfTwoShotsDeliversNothingAfterTheOthersGaveUp) {
       reduce_on_cpu(plan, call);
       gave_up.count_down();
     }
-    EXPECT_EQ(verdict, Alarm::kLate | 1U << kLost);
+    EXPECT_EQ(host_abort_word, AbortWord::kLate | 1U << kLost);
     EXPECT_THAT(out, Each(testing::IsNan()));
   });
 }

@@ -46,7 +46,7 @@ AllGather gather_through(const fs::path& folder, int rank) {
 
 /// The signal that one rank gets. If the rank never resumes, it comes between dispatch_send and
 /// dispatch_receive.
-struct Mishap {
+struct InjectedFault {
   int signal = SIGKILL;
   std::optional<Seconds> resumes_after;  ///< How long after SIGSTOP the rank gets SIGCONT.
   bool before_combine = false;           ///< The signal comes once the dispatch is over instead.
@@ -55,16 +55,16 @@ struct Mishap {
 class ProcessTest : public CommTest {
  protected:
   /// Four ranks take steps, and after the fault `sequel` runs on each that is left.
-  static void suffer(const Layout& layout, Mode mode, const Mishap& mishap,
-                     const std::function<void(TestRank&, const AllGather&)>& sequel) {
+  static void run_with_fault(const Layout& layout, Mode mode, const InjectedFault& fault,
+                             const std::function<void(TestRank&, const AllGather&)>& sequel) {
     const char* given = std::getenv("SHUNTER_TEST_RANK");
-    if (given == nullptr) return start_ranks(mishap);
+    if (given == nullptr) return start_ranks(fault);
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     const int number = std::atoi(given);
     const AllGather gather = gather_through(std::getenv("SHUNTER_TEST_FOLDER"), number);
     GroupOptions options = group_options(layout, number, std::cref(gather));
     options.startup_timeout = Seconds(20);
-    if (mishap.resumes_after) options.transfer.timeout = kTimeout / 3;
+    if (fault.resumes_after) options.transfer.timeout = kTimeout / 3;
     const Group group(options);
     EXPECT_EQ(group.peer_memory(), on_cpu() ? "shared memory" : "cuMem descriptors");
     EXPECT_EQ(group.transport(), layout.per_node == 0 ? "" : layout.provider);
@@ -76,28 +76,28 @@ class ProcessTest : public CommTest {
         .max_tokens = 8,
         .payload = Payload::kFp8,
         .chunk_tokens = 3,
-        .timeout = mishap.signal == SIGSTOP && !mishap.resumes_after ? kTimeout / 2 : kTimeout};
+        .timeout = fault.signal == SIGSTOP && !fault.resumes_after ? kTimeout / 2 : kTimeout};
     TestRank rank(group, device_for(0, 1), {.options = shape, .ranks = kRanks, .most_tokens = 8}, {});
     for (int step = 0; step < 10; ++step) rank.step();
     ASSERT_FALSE(HasFailure());
     // Without a gather here, the victim's last results might not have left it.
     victim_process = from_bytes<pid_t>(gather(to_bytes(getpid()))[kVictim]);
     if (number == kVictim) {
-      if (!mishap.resumes_after) {
+      if (!fault.resumes_after) {
         rank.load_tokens();
         rank.send();
       }
-      if (mishap.before_combine) {
+      if (fault.before_combine) {
         rank.receive();
         std::this_thread::sleep_for(Seconds(0.5));  // This lets its proxy send the tokens.
       }
-      raise(mishap.signal);
+      raise(fault.signal);
     }
     sequel(rank, gather);
     for (int step = 0; step < 10; ++step) rank.step();
   }
 
-  static RankFailure expect_blame(TestRank& rank) {
+  static RankFailure expect_victim_is_named(TestRank& rank) {
     auto failure = thrown_by<RankFailure>([&] { rank.step(); });
     EXPECT_THAT(failure.ranks, testing::ElementsAre(kVictim));
     EXPECT_THAT(failure.what(), testing::HasSubstr(": rank 2 "));
@@ -105,14 +105,15 @@ class ProcessTest : public CommTest {
   }
 
   static void survive(const Layout& layout, Mode mode, int signal) {
-    suffer(layout, mode, {signal},
-           [](TestRank& rank, const AllGather& /*gather*/) { rank.mask(expect_blame(rank).ranks); });
+    run_with_fault(layout, mode, {signal}, [](TestRank& rank, const AllGather& /*gather*/) {
+      rank.mask(expect_victim_is_named(rank).ranks);
+    });
   }
 
   static inline pid_t victim_process = 0;
 
  private:
-  static void start_ranks(const Mishap& mishap) {
+  static void start_ranks(const InjectedFault& fault) {
     std::string folder = testing::TempDir() + "shunter-ranks-XXXXXX";
     ASSERT_NE(mkdtemp(folder.data()), nullptr);
     const testing::TestInfo& test = *testing::UnitTest::GetInstance()->current_test_info();
@@ -135,17 +136,17 @@ class ProcessTest : public CommTest {
       waitpid(processes[rank], &status, flags);
       return status;
     };
-    if (mishap.signal == SIGSTOP) {
+    if (fault.signal == SIGSTOP) {
       const int status = status_of(kVictim, WUNTRACED);
       ASSERT_TRUE(WIFSTOPPED(status));
     }
-    if (mishap.resumes_after) {
-      std::this_thread::sleep_for(*mishap.resumes_after);
+    if (fault.resumes_after) {
+      std::this_thread::sleep_for(*fault.resumes_after);
       kill(processes[kVictim], SIGCONT);
     }
     for (const int rank : {0, 1, 3}) EXPECT_EQ(status_of(rank), 0) << "of rank " << rank;
-    if (mishap.signal == SIGSTOP && !mishap.resumes_after) kill(processes[kVictim], SIGKILL);
-    EXPECT_EQ(status_of(kVictim), mishap.resumes_after ? 0 : SIGKILL);
+    if (fault.signal == SIGSTOP && !fault.resumes_after) kill(processes[kVictim], SIGKILL);
+    EXPECT_EQ(status_of(kVictim), fault.resumes_after ? 0 : SIGKILL);
     fs::remove_all(folder);
   }
 };
@@ -160,37 +161,37 @@ SHUNTER_ON_BOTH_BACK_ENDS(ProcessTest);
 // GPU.
 using FrozenProcessTest = ProcessTest;
 
-TEST_P(FrozenProcessTest, ItsMateWaitsForTheNodesThatAreStillMaskingIt) {
+TEST_P(FrozenProcessTest, ItsNodeWaitsForTheNodesThatAreStillMaskingIt) {
   survive({kRanks, 2, "tcp"}, Mode::kDecode, SIGSTOP);
 }
 
 TEST_P(FrozenProcessTest, ItIsNotMaskedWhileItsResultsCouldStillLand) {
-  suffer({kRanks, 2, "shm"}, Mode::kDecode, {.signal = SIGSTOP, .before_combine = true},
-         [](TestRank& rank, const AllGather& /*gather*/) {
-           expect_blame(rank);
-           if (rank.rank() == 0) {
-             EXPECT_THAT(thrown_by<Error>([&] { rank.mask({kVictim}); }).what(),
-                         testing::HasSubstr("end its process"));
-             kill(victim_process, SIGKILL);
-           }
-           for (const Deadline deadline(Seconds(20)); rank.exchange.masked().empty();) {
-             try {
-               rank.mask({kVictim});
-             } catch (const Error&) {
-               if (deadline.passed()) throw;
-               std::this_thread::sleep_for(Seconds(0.05));
-             }
-           }
-         });
+  run_with_fault({kRanks, 2, "shm"}, Mode::kDecode, {.signal = SIGSTOP, .before_combine = true},
+                 [](TestRank& rank, const AllGather& /*gather*/) {
+                   expect_victim_is_named(rank);
+                   if (rank.rank() == 0) {
+                     EXPECT_THAT(thrown_by<Error>([&] { rank.mask({kVictim}); }).what(),
+                                 testing::HasSubstr("end its process"));
+                     kill(victim_process, SIGKILL);
+                   }
+                   for (const Deadline deadline(Seconds(20)); rank.exchange.masked().empty();) {
+                     try {
+                       rank.mask({kVictim});
+                     } catch (const Error&) {
+                       if (deadline.passed()) throw;
+                       std::this_thread::sleep_for(Seconds(0.05));
+                     }
+                   }
+                 });
 }
 
 TEST_P(FrozenProcessTest, APauseWithinTheTimeoutBreaksNoLink) {
-  suffer({kRanks, 2, "tcp"}, Mode::kDecode, {SIGSTOP, kTimeout / 2},
-         [](TestRank& /*rank*/, const AllGather& /*gather*/) {});
+  run_with_fault({kRanks, 2, "tcp"}, Mode::kDecode, {SIGSTOP, kTimeout / 2},
+                 [](TestRank& /*rank*/, const AllGather& /*gather*/) {});
 }
 
-TEST_P(FrozenProcessTest, StartingAfreshMendsTheLinksThatALongerPauseBroke) {
-  suffer(
+TEST_P(FrozenProcessTest, RestartingReconnectsTheLinksThatALongerPauseBroke) {
+  run_with_fault(
       {kRanks, 2, "tcp"}, Mode::kDecode, {SIGSTOP, 1.5 * kTimeout},
       [](TestRank& rank, const AllGather& gather) {
         thrown_by<RankFailure>([&] { rank.step(); });

@@ -12,7 +12,7 @@ namespace shunter::comm {
 namespace {
 
 constexpr int32_t kUnwritten = -77;
-constexpr Seconds kPatience{120};
+constexpr Seconds kTestTimeout{120};
 
 template <typename T>
 T* writable(const T* pointer) {
@@ -123,7 +123,7 @@ void TestRank::queue_receive() {
 
 void TestRank::receive() {
   usage.graph ? dispatch_graph_() : queue_receive();
-  stream_->synchronize(Deadline(kPatience));
+  stream_->synchronize(Deadline(kTestTimeout));
 }
 
 float TestRank::scale_at(int expert, int index, int block) const {
@@ -159,7 +159,7 @@ void TestRank::run_experts() {
 
     stream_->copy(staging_, static_cast<std::byte*>(rows.values) + start * value_bytes_,
                   count * value_bytes_);
-    stream_->synchronize(Deadline(kPatience));
+    stream_->synchronize(Deadline(kTestTimeout));
     for (int i = count - 1; i >= 0; --i) {  // Results are wider than FP8 rows, so the last goes first.
       const Sent sent = workload.sent(origins[i]);
       bool same = std::memcmp(staging_ + i * value_bytes_, sent.values.data(), value_bytes_) == 0;
@@ -239,7 +239,7 @@ void TestRank::step() {
 }
 
 void TestRank::settle() {
-  stream_->synchronize(Deadline(kPatience));
+  stream_->synchronize(Deadline(kTestTimeout));
   exchange.check();
 }
 

@@ -12,7 +12,7 @@
 namespace shunter::comm {
 namespace {
 
-constexpr Seconds kPatience{120};
+constexpr Seconds kTestTimeout{120};
 constexpr int kResidual = -1;  // As a rank, this makes `value_of` give the residual.
 constexpr int kAdded = 100;    // Added to a rank, this makes `value_of` give its rows to add.
 
@@ -91,7 +91,7 @@ void Reducer::queue(const Call& call) {
 }
 
 void Reducer::check(const Call& call) {
-  stream_->synchronize(Deadline(kPatience));
+  stream_->synchronize(Deadline(kTestTimeout));
   all_reduce.check();
   output_ = read(norm_.out, type_, call.tokens);
   if (has_norm(call)) return check_norm(call);

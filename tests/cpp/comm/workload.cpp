@@ -85,8 +85,8 @@ Sent Workload::sent(Origin origin) const {
 }
 
 int Workload::sender_of(Origin origin) const {
-  const int replicas = options.tensor_parallel_size;
-  return origin.rank / replicas * replicas + origin.token % replicas;
+  const int tp_size = options.tensor_parallel_size;
+  return origin.rank / tp_size * tp_size + origin.token % tp_size;
 }
 
 bool Workload::is_sent(Origin origin) const {
@@ -96,8 +96,8 @@ bool Workload::is_sent(Origin origin) const {
 std::vector<std::vector<Origin>> Workload::arrivals(int rank) const {
   std::vector<std::vector<Origin>> rows(local_experts());
   for (int source = 0; source < ranks; ++source) {
-    const int replicas = options.tensor_parallel_size;
-    for (Origin origin{source, source % replicas}; is_sent(origin); origin.token += replicas) {
+    const int tp_size = options.tensor_parallel_size;
+    for (Origin origin{source, source % tp_size}; is_sent(origin); origin.token += tp_size) {
       std::set<int> chosen;
       for (int choice = 0; choice < options.top_k; ++choice) chosen.insert(expert(origin, choice));
       for (const int id : chosen) {

@@ -30,7 +30,7 @@ constexpr int kLayerWords = kPages * kPageWords;
 constexpr int64_t kPageBytes = kPageWords * 4;
 constexpr int64_t kLayerBytes = kLayerWords * 4;
 constexpr uint32_t kImmediate = 7;
-constexpr Seconds kPatience{20};
+constexpr Seconds kTestTimeout{20};
 
 int32_t place_of(int page) { return (page * 7 + 3) % (2 * kPages); }
 uint32_t* words(const Memory& memory) { return static_cast<uint32_t*>(memory.get()); }
@@ -60,7 +60,7 @@ void send_layers(const std::string& provider, ByteView descriptor) {
   std::transform(pages.begin(), pages.end(), places.begin(), place_of);
 
   Completion sent;
-  TransferEngine engine({.provider = provider, .name = "the sender", .gpu = 0, .timeout = kPatience});
+  TransferEngine engine({.provider = provider, .name = "the sender", .gpu = 0, .timeout = kTestTimeout});
   const Region from = engine.register_memory(cache.get(), kLayers * kLayerBytes);
   const RemoteRegion to = engine.import_region(descriptor);
   const Flag progress = engine.make_flag();
@@ -110,21 +110,21 @@ class Gpu : public testing::Test {
     constexpr int kWords = kLayers * 2 * kLayerWords;
     const Memory cache = gpu_->allocate(kWords * 4);
     const Memory seen = gpu_->allocate_host(kWords * 4);
-    TransferEngine engine({.provider = provider, .name = "the receiver", .gpu = 0, .timeout = kPatience});
+    TransferEngine engine({.provider = provider, .name = "the receiver", .gpu = 0, .timeout = kTestTimeout});
     const Region region = engine.register_memory(cache.get(), kWords * 4);
     const Flag arrived = engine.make_flag();
     const Flag state = engine.make_flag();
     engine.expect({.immediate = kImmediate, .count = kLayers, .flag = &arrived});
 
-    copy_once_released(*stream_,
-                       {arrived.device, kPatience.count(), state.device, words(cache), words(seen), kWords});
-    for (const Deadline deadline(kPatience); state.load() == 0 && !deadline.passed();)
+    copy_once_released(
+        *stream_, {arrived.device, kTestTimeout.count(), state.device, words(cache), words(seen), kWords});
+    for (const Deadline deadline(kTestTimeout); state.load() == 0 && !deadline.passed();)
       std::this_thread::yield();
     ASSERT_EQ(state.load(), kWaiting);
     int status = -1;
     waitpid(start_sender(provider, region.descriptor()), &status, 0);
     EXPECT_EQ(status, 0);
-    stream_->synchronize(Deadline(2 * kPatience));
+    stream_->synchronize(Deadline(2 * kTestTimeout));
     ASSERT_EQ(state.load(), kReleased);
 
     std::vector<uint32_t> expected(kWords);
@@ -155,7 +155,7 @@ TEST_F(Gpu, ACounterThatTimesOutReleasesNoKernel) {
   engine.expect({.immediate = kImmediate, .flag = &arrived, .timeout = Seconds(0.01)}, counted.callback());
   copy_once_released(*stream_, {.flag = arrived.device, .seconds = 0.2, .state = state.device});
   EXPECT_THROW(counted.wait(), TransferError);
-  stream_->synchronize(Deadline(kPatience));
+  stream_->synchronize(Deadline(kTestTimeout));
   EXPECT_EQ(state.load(), kGaveUp);
 }
 

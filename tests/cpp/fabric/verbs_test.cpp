@@ -27,29 +27,29 @@ class Wire {
     if (sides_[side].up()) return;
     if (!sides_[side].open()) {
       sides_[side].start();
-      joined_to_[side] = 0;
+      connected_to_[side] = 0;
     }
-    under_way_.emplace_back(1 - side, sides_[side].greeting());
+    in_flight_.emplace_back(1 - side, sides_[side].hello());
   }
 
   void deliver_any(bool keep_a_copy) {
-    if (under_way_.empty()) return;
-    std::swap(under_way_[random_() % under_way_.size()], under_way_.back());
-    const auto [side, greeting] = under_way_.back();
-    if (!keep_a_copy) under_way_.pop_back();
-    const Handshake::Steps steps = sides_[side].receive(greeting);
-    if (steps.renew) joined_to_[side] = 0;
-    if (steps.join) {
-      EXPECT_EQ(std::exchange(joined_to_[side], greeting.mine), 0) << "a queue pair was joined twice";
+    if (in_flight_.empty()) return;
+    std::swap(in_flight_[random_() % in_flight_.size()], in_flight_.back());
+    const auto [side, hello] = in_flight_.back();
+    if (!keep_a_copy) in_flight_.pop_back();
+    const Handshake::Steps steps = sides_[side].receive(hello);
+    if (steps.renew) connected_to_[side] = 0;
+    if (steps.connect) {
+      EXPECT_EQ(std::exchange(connected_to_[side], hello.mine), 0) << "a queue pair was connected twice";
     }
-    if (steps.reply) under_way_.emplace_back(1 - side, sides_[side].greeting());
+    if (steps.reply) in_flight_.emplace_back(1 - side, sides_[side].hello());
   }
 
   void misbehave() {
     const int side = random_() % 2;
     const int choice = random_() % 10;
     if (choice == 0) sides_[side].close();
-    if (choice == 1 && !under_way_.empty()) under_way_.pop_back();
+    if (choice == 1 && !in_flight_.empty()) in_flight_.pop_back();
     if (choice >= 2 && choice < 5) want(side);
     if (choice >= 5) deliver_any(choice == 5);
   }
@@ -60,8 +60,8 @@ class Wire {
       want(side);
       for (int turn = 0; turn < 1000; ++turn) deliver_any(false);
     }
-    return under_way_.empty() && sides_[side].up() && joined_to_[0] == sides_[1].greeting().mine &&
-           joined_to_[1] == sides_[0].greeting().mine;
+    return in_flight_.empty() && sides_[side].up() && connected_to_[0] == sides_[1].hello().mine &&
+           connected_to_[1] == sides_[0].hello().mine;
   }
 
   void close(int side) { sides_[side].close(); }
@@ -69,11 +69,11 @@ class Wire {
  private:
   std::mt19937 random_;
   std::array<Handshake, 2> sides_;
-  std::array<uint32_t, 2> joined_to_{};
-  std::vector<std::pair<int, Handshake::Greeting>> under_way_;
+  std::array<uint32_t, 2> connected_to_{};
+  std::vector<std::pair<int, Handshake::Hello>> in_flight_;
 };
 
-TEST(Handshake, AFreshStartSucceedsWhateverWasLostRepeatedOrCutBefore) {
+TEST(Handshake, AFreshStartSucceedsWhateverWasLostRepeatedOrClosedBefore) {
   for (int seed = 0; seed < 3000; ++seed) {
     Wire wire(seed);
     for (int step = 0; step < seed % 60; ++step) wire.misbehave();
@@ -83,12 +83,12 @@ TEST(Handshake, AFreshStartSucceedsWhateverWasLostRepeatedOrCutBefore) {
   }
 }
 
-TEST(Handshake, ALateGreetingDoesNotReopenACutLink) {
+TEST(Handshake, ALateHelloDoesNotReopenAClosedLink) {
   Handshake side;
-  const Handshake::Greeting hello{.mine = 1};
-  EXPECT_TRUE(side.receive(hello).join);
+  const Handshake::Hello first{.mine = 1};
+  EXPECT_TRUE(side.receive(first).connect);
   side.close();
-  EXPECT_FALSE(side.receive(hello).reply);
+  EXPECT_FALSE(side.receive(first).reply);
   EXPECT_FALSE(side.open());
 }
 
@@ -150,7 +150,7 @@ TEST_F(VerbsNic, GpuMemoryThatTheNicCannotReachIsLeftToStaging) {
   EXPECT_THROW(endpoint->register_memory({.data = unmapped, .bytes = 4096}), Error);
 }
 
-TEST_F(VerbsNic, ChainsCrossTheCableAndAgainAfterEitherSideCutsIt) {
+TEST_F(VerbsNic, WriteListsArriveAndAgainAfterEitherSideDisconnects) {
   const std::array ends{open("rxe0"), open("rxe1")};
   std::vector<std::byte> source(64);
   std::vector<std::byte> target(64);
@@ -171,10 +171,10 @@ TEST_F(VerbsNic, ChainsCrossTheCableAndAgainAfterEitherSideCutsIt) {
     for (const Deadline deadline(Seconds(60)); seen != std::array{64U, 64U}; std::this_thread::yield()) {
       ASSERT_FALSE(deadline.passed()) << "round " << round;
       while (posted < 64 && write_byte(posted)) ++posted;
-      std::array<NicEvent, 16> events;
+      std::array<CompletionEvent, 16> events;
       for (const int end : {0, 1}) {
-        for (const NicEvent& event : std::span(events).first(ends[end]->poll(events))) {
-          ASSERT_EQ(event.kind, end == 0 ? NicEvent::Kind::kDone : NicEvent::Kind::kImmediate);
+        for (const CompletionEvent& event : std::span(events).first(ends[end]->poll(events))) {
+          ASSERT_EQ(event.kind, end == 0 ? CompletionEvent::Kind::kDone : CompletionEvent::Kind::kImmediate);
           EXPECT_EQ(event.value, end == 0 ? 0 : 0xfedcba00 + seen[end]);
           ++seen[end];
         }

@@ -203,7 +203,7 @@ TEST_P(Conformance, MessagesOfEverySizeCrossBothWays) {
   for (int i = 0; i <= 50; ++i)
     a.engine.send(peer, messages.emplace_back(pattern(i * kMaxMessageBytes / 50, i)));
   while (!messages.empty()) {
-    const std::optional<Message> echo = a.engine.receive(kPatience);
+    const std::optional<Message> echo = a.engine.receive(kTestTimeout);
     ASSERT_TRUE(echo);
     EXPECT_EQ(echo->from, peer);
     ASSERT_EQ(std::erase(messages, echo->bytes), 1);
@@ -236,7 +236,7 @@ TEST_P(Conformance, AWatcherDrivesWritesEvenToItsOwnEngine) {
   a.engine.unwatch(layers);
 }
 
-TEST_P(Conformance, EnginesWithUnlikeNicCountsMeetFromBothSides) {
+TEST_P(Conformance, EnginesWithDifferentNicCountsConnectFromBothSides) {
   Options one_nic = options("b");
   one_nic.nics.resize(1);
   Node a(options("a"), pattern(600000, 1));

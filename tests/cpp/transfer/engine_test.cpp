@@ -134,7 +134,7 @@ TEST(Engine, CallbacksMayUnwatchAndThrowButNotWait) {
   EXPECT_EQ(steps, 2);
 }
 
-TEST(Engine, ADroppedNicTimesOutAndGivesItsPiecesBack) {
+TEST(Engine, ADroppedNicTimesOutAndCompletesItsWorkRequests) {
   Options doomed = local("b");
   doomed.faults.drop_after_writes = 5;
   Node a(local("a"), pattern(100, 1));
@@ -199,7 +199,7 @@ TEST(Engine, AStagingCopyThatMissesItsDeadlineSpoilsNoLaterWrite) {
   auto gpu = std::make_unique<FakeGpu>(memory);
   gpu->on_finish = [first = true](const Deadline& deadline) mutable {
     if (!std::exchange(first, false)) return;
-    EXPECT_LT(deadline.budget(), kPatience) << "the operation has used up some of its time";
+    EXPECT_LT(deadline.budget(), kTestTimeout) << "the operation has used up some of its time";
     throw Error("the GPU is busy");
   };
   hardware.gpu = std::move(gpu);
@@ -256,9 +256,9 @@ TEST(LocalProvider, ReordersAndKeepsEfaRules) {
   std::vector<uint32_t> order;
   int failures = 0;
   ASSERT_TRUE(eventually([&] {
-    for (NicEvent event; nic.poll({&event, 1}) == 1;) {
-      if (event.kind == NicEvent::Kind::kImmediate) order.push_back(event.value);
-      if (event.kind == NicEvent::Kind::kFailed) ++failures;
+    for (CompletionEvent event; nic.poll({&event, 1}) == 1;) {
+      if (event.kind == CompletionEvent::Kind::kImmediate) order.push_back(event.value);
+      if (event.kind == CompletionEvent::Kind::kFailed) ++failures;
     }
     return order.size() == 20 && failures == 1;
   }));

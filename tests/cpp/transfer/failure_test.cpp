@@ -110,7 +110,7 @@ TEST_P(FailureConformance, NothingLandsAfterDeregisteringUnderTraffic) {
   EXPECT_TRUE(all_zero(b.memory));
 }
 
-TEST_P(FailureConformance, AStalledPeerIsDroppedAloneAndCanBeMetAgain) {
+TEST_P(FailureConformance, AStalledPeerIsDroppedAloneAndCanReconnect) {
   Node a(options("a"), pattern(64, 1));
   Node b(options("b"), Bytes(64));
   Node c(options("c"), Bytes(64));
@@ -167,7 +167,7 @@ TEST_P(FailureConformance, AnEngineStopsWhileAPeerIsWritingToIt) {
     const Callback write_again = [&, end = static_cast<Callback>(ended)](const Status& status) {
       if (!status.ok())
         return Callback(end)(status);  // It is copied, since this lambda may be gone once it has run.
-      a.engine.write({.from = a.region, .to = to, .bytes = 8, .immediate = 1, .timeout = kPatience / 3},
+      a.engine.write({.from = a.region, .to = to, .bytes = 8, .immediate = 1, .timeout = kTestTimeout / 3},
                      std::ref(write_again));
     };
     write_again({});
@@ -178,29 +178,29 @@ TEST_P(FailureConformance, AnEngineStopsWhileAPeerIsWritingToIt) {
 }
 
 /// A bare endpoint that sends whatever bytes it is given to an engine.
-class Garbler {
+class RawSender {
  public:
-  Garbler(const Options& options, const Address& engine)
+  RawSender(const Options& options, const Address& engine)
       : hardware_(open_hardware(options)), nic_(*hardware_.endpoints[0]) {
     registration_ =
         nic_.register_memory({.data = memory_.data(), .bytes = std::ssize(memory_), .remote = false});
     for (int i = 1; i < 16; ++i) nic_.receive(buffer(i, kWireMessageBytes), &memory_[i]);
     nic_.connect(Peer{0}, engine.endpoints[0]);
   }
-  ~Garbler() { nic_.stop(); }
+  ~RawSender() { nic_.stop(); }
 
-  [[nodiscard]] Address address() const { return {1234, hardware_.provider, "garbler", {nic_.address()}}; }
+  [[nodiscard]] Address address() const { return {1234, hardware_.provider, "raw sender", {nic_.address()}}; }
 
   bool send(ByteView message) {
     std::copy(message.begin(), message.end(), memory_.begin());
     return finish([&] { return nic_.send(Peer{0}, buffer(0, std::ssize(message)), this); }) ==
-           NicEvent::Kind::kDone;
+           CompletionEvent::Kind::kDone;
   }
 
   /// Polls until `post` has been taken and has completed, and returns the completion's kind.
-  std::optional<NicEvent::Kind> finish(const std::function<bool()>& post) {
+  std::optional<CompletionEvent::Kind> finish(const std::function<bool()>& post) {
     bool posted = false;
-    NicEvent event;
+    CompletionEvent event;
     const bool ended = eventually([&] {
       posted = posted || post();
       nic_.flush();
@@ -229,7 +229,7 @@ class Garbler {
   std::unique_ptr<Registration> registration_;
 };
 
-Bytes from_garbler(const Address& to, MessageType type, ByteView body, uint32_t generation = 0) {
+Bytes from_raw_sender(const Address& to, MessageType type, ByteView body, uint32_t generation = 0) {
   Bytes bytes;
   encode({.type = type, .from = 1234, .to = to.session, .generation = generation, .body = body}, bytes);
   return bytes;
@@ -239,13 +239,13 @@ TEST(Engine, ALateHelloDoesNotReviveADroppedPeer) {
   const Fabric fabric{"local"};
   TransferEngine engine(fabric.options("a"));
   const Address address = decode_address(engine.address());
-  Garbler garbler(fabric.options("garbler"), address);
-  const Bytes hello = encode(garbler.address());
-  ASSERT_TRUE(garbler.send(from_garbler(address, MessageType::kHello, hello, /*generation=*/1)));
-  ASSERT_TRUE(garbler.send(from_garbler(address, MessageType::kUser, {}, /*generation=*/1)));
-  const Peer peer = engine.receive(kPatience).value().from;
+  RawSender sender(fabric.options("raw sender"), address);
+  const Bytes hello = encode(sender.address());
+  ASSERT_TRUE(sender.send(from_raw_sender(address, MessageType::kHello, hello, /*generation=*/1)));
+  ASSERT_TRUE(sender.send(from_raw_sender(address, MessageType::kUser, {}, /*generation=*/1)));
+  const Peer peer = engine.receive(kTestTimeout).value().from;
   engine.disconnect(peer);
-  ASSERT_TRUE(garbler.send(from_garbler(address, MessageType::kHello, hello, /*generation=*/0)));
+  ASSERT_TRUE(sender.send(from_raw_sender(address, MessageType::kHello, hello, /*generation=*/0)));
   ASSERT_TRUE(eventually([&] { return engine.statistics().rejected_messages == 1; }));
   EXPECT_EQ(engine.peer_status(peer).failure, "it was disconnected");
 }
@@ -256,21 +256,22 @@ TEST(Tcp, DeregisteringStopsAWriteThatADroppedPeerBeganOnANewConnection) {
   Bytes source = pattern(kLong, 1);
   Node b(fabric.options("b"), Bytes(kLong));
   const Descriptor target = decode_descriptor(b.region.descriptor());
-  Garbler writer(fabric.options("garbler"), target.owner);
+  RawSender writer(fabric.options("raw sender"), target.owner);
   const auto key = writer.nic().register_memory({.data = source.data(), .bytes = kLong, .remote = false});
   const auto post = [&](int64_t bytes) {
     return writer.nic().write({Peer{0}, {source.data(), bytes, key->local}, target.keys[0]}, &writer);
   };
-  ASSERT_TRUE(writer.send(from_garbler(target.owner, MessageType::kHello, encode(writer.address()))));
-  ASSERT_TRUE(writer.send(from_garbler(target.owner, MessageType::kAttach, b.region.descriptor())));
-  ASSERT_TRUE(writer.send(from_garbler(target.owner, MessageType::kUser, {})));
-  b.engine.disconnect(b.engine.receive(kPatience).value().from);
-  ASSERT_TRUE(eventually([&] { return writer.finish([&] { return post(1); }) == NicEvent::Kind::kDone; }));
+  ASSERT_TRUE(writer.send(from_raw_sender(target.owner, MessageType::kHello, encode(writer.address()))));
+  ASSERT_TRUE(writer.send(from_raw_sender(target.owner, MessageType::kAttach, b.region.descriptor())));
+  ASSERT_TRUE(writer.send(from_raw_sender(target.owner, MessageType::kUser, {})));
+  b.engine.disconnect(b.engine.receive(kTestTimeout).value().from);
+  ASSERT_TRUE(
+      eventually([&] { return writer.finish([&] { return post(1); }) == CompletionEvent::Kind::kDone; }));
 
   {
     const Stall stall(b.engine);
     ASSERT_TRUE(post(kLong));
-    NicEvent event;
+    CompletionEvent event;
     ASSERT_EQ(writer.nic().poll({&event, 1}), 0);
   }
   ASSERT_TRUE(eventually([&] {
@@ -279,7 +280,7 @@ TEST(Tcp, DeregisteringStopsAWriteThatADroppedPeerBeganOnANewConnection) {
   }));
   EXPECT_TRUE(b.engine.deregister(b.region));
   std::memset(b.memory.data(), 0, kLong);
-  EXPECT_EQ(writer.finish([] { return true; }), NicEvent::Kind::kFailed);
+  EXPECT_EQ(writer.finish([] { return true; }), CompletionEvent::Kind::kFailed);
   EXPECT_TRUE(all_zero(b.memory));
 }
 
@@ -288,18 +289,18 @@ TEST_P(FailureConformance, ANicClosesWithMessagesThatItHasNotRead) {
   Endpoint& nic = *hardware.endpoints[0];
   Bytes inbox(kWireMessageBytes);
   const auto key = nic.register_memory({.data = inbox.data(), .bytes = kWireMessageBytes, .remote = false});
-  Garbler garbler(options("garbler"), {.endpoints = {nic.address()}});
+  RawSender sender(options("raw sender"), {.endpoints = {nic.address()}});
   ASSERT_TRUE(nic.receive({inbox.data(), kWireMessageBytes, key->local}, &inbox));
   {
     const std::jthread receiver([&] {
       EXPECT_TRUE(eventually([&] {
-        NicEvent event;
-        return nic.poll({&event, 1}) == 1 && event.kind == NicEvent::Kind::kReceived;
+        CompletionEvent event;
+        return nic.poll({&event, 1}) == 1 && event.kind == CompletionEvent::Kind::kReceived;
       }));
     });
-    EXPECT_TRUE(garbler.send(pattern(8, 1)));
+    EXPECT_TRUE(sender.send(pattern(8, 1)));
   }
-  for (int i = 0; i < 4; ++i) EXPECT_TRUE(garbler.send_again(8));
+  for (int i = 0; i < 4; ++i) EXPECT_TRUE(sender.send_again(8));
   std::this_thread::sleep_for(kShort);
   nic.stop();  // The test fails by crashing here.
 }
@@ -308,7 +309,7 @@ TEST_P(FailureConformance, MalformedMessagesAreCountedAndHarmless) {
   Node a(options("a"), pattern(64, 1));
   Node b(options("b"), Bytes(64));
   const Descriptor target = decode_descriptor(b.region.descriptor());
-  Garbler garbler(options("garbler"), target.owner);
+  RawSender sender(options("raw sender"), target.owner);
   const auto message = [&](MessageType type, ByteView body, int copies = 1) {
     Bytes bytes;
     encode({.type = type, .from = 1234, .to = target.owner.session, .copies = copies, .body = body}, bytes);
@@ -317,20 +318,20 @@ TEST_P(FailureConformance, MalformedMessagesAreCountedAndHarmless) {
   int64_t rejected = 0;
   const auto is_rejected = [&](ByteView bytes) {
     ++rejected;
-    return garbler.send(bytes) &&
+    return sender.send(bytes) &&
            eventually([&] { return b.engine.statistics().rejected_messages == rejected; });
   };
   ASSERT_TRUE(is_rejected(pattern(1, 1)));
   ASSERT_TRUE(is_rejected(pattern(kWireMessageBytes, 2)));
   ASSERT_TRUE(is_rejected(message(MessageType::kUser, {}))) << "from a stranger";
   ASSERT_TRUE(is_rejected(message(MessageType::kHello, pattern(50, 3))));
-  Address unreachable = garbler.address();
+  Address unreachable = sender.address();
   unreachable.endpoints[0].resize(3);
   ASSERT_TRUE(is_rejected(message(MessageType::kHello, encode(unreachable))));
 
-  ASSERT_TRUE(garbler.send(message(MessageType::kHello, encode(garbler.address()))));
-  ASSERT_TRUE(garbler.send(message(MessageType::kAttach, b.region.descriptor())));
-  ASSERT_TRUE(garbler.send(message(MessageType::kOpenStaging, {})));
+  ASSERT_TRUE(sender.send(message(MessageType::kHello, encode(sender.address()))));
+  ASSERT_TRUE(sender.send(message(MessageType::kAttach, b.region.descriptor())));
+  ASSERT_TRUE(sender.send(message(MessageType::kOpenStaging, {})));
   ASSERT_TRUE(is_rejected(part(message(MessageType::kUser, pattern(9, 4)), 0, 50)));
   ASSERT_TRUE(is_rejected(message(static_cast<MessageType>(200), {})));
   ASSERT_TRUE(is_rejected(message(MessageType::kUser, {}, 0)));
@@ -381,7 +382,7 @@ TEST_P(ProcessConformance, APeerKilledMidTransferFailsOnlyItsOwnOperations) {
   EXPECT_EQ(WTERMSIG(child.wait()), SIGKILL);
   EXPECT_TRUE(a.write({.from = a.region, .to = survivor, .bytes = kBytes, .immediate = 1}).ok());
 
-  const Deadline soon(kPatience / 3);  // The earlier writes have the whole of kTestTimeout.
+  const Deadline soon(kTestTimeout / 3);  // The earlier writes have the whole of kTestTimeout.
   const Status last = a.write({.from = a.region, .to = child.region, .bytes = kBytes, .timeout = kShort});
   EXPECT_FALSE(soon.passed());
   EXPECT_EQ(last.peer, child.region.peer());

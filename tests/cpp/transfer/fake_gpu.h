@@ -62,7 +62,7 @@ class DirectNic final : public Endpoint {
     return nic_->send(peer, message, context);
   }
   bool receive(const Buffer& buffer, void* context) override { return nic_->receive(buffer, context); }
-  int poll(std::span<NicEvent> events) override { return nic_->poll(events); }
+  int poll(std::span<CompletionEvent> events) override { return nic_->poll(events); }
 
   std::function<void(const MemoryRange&)> on_register = [](const MemoryRange& /*range*/) {};
   std::function<void()> on_disconnect = [] {};

@@ -62,7 +62,7 @@ Options staging_if(bool fake_gpu, Options options) {
 }  // namespace
 
 Options Fabric::options(const std::string& name) const {
-  Options options{.provider = provider, .nics = nic_names, .name = name, .timeout = kPatience};
+  Options options{.provider = provider, .nics = nic_names, .name = name, .timeout = kTestTimeout};
   if (options.nics.empty()) {
     static std::map<std::string, std::string> defaults;
     if (!defaults.contains(provider)) defaults[provider] = open_hardware(options).nics.front();
@@ -124,7 +124,7 @@ bool all_zero(ByteView bytes) {
 }
 
 bool eventually(const std::function<bool()>& condition) {
-  for (const Deadline deadline(kPatience + Seconds(5)); !condition();) {
+  for (const Deadline deadline(kTestTimeout + Seconds(5)); !condition();) {
     if (deadline.passed()) return false;
     std::this_thread::sleep_for(std::chrono::microseconds(200));
   }

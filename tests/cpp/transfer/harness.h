@@ -13,7 +13,7 @@
 namespace shunter::transfer {
 
 /// This is long enough for a loaded or emulated machine. Only a failing test waits it out.
-inline constexpr Seconds kPatience{60};
+inline constexpr Seconds kTestTimeout{60};
 /// The timeout of an operation that is meant to time out.
 inline constexpr Seconds kShort{0.3};
 
@@ -81,7 +81,7 @@ struct Node {
   /// Imports the other's region, and waits until a write to it has got through.
   RemoteRegion reach(const Node& other);
   Status write(const Write& write);
-  Status await(uint32_t immediate, int64_t count = 1, Seconds timeout = kPatience);
+  Status await(uint32_t immediate, int64_t count = 1, Seconds timeout = kTestTimeout);
 
   Bytes memory;
   TransferEngine engine;

@@ -19,7 +19,7 @@ constexpr int64_t kBytes = PeerProcess::kBytes;
 constexpr uint32_t kImmediate = PeerProcess::kImmediate;
 
 /// Encodes bytes for a command line, as two letters each.
-std::string spell(ByteView bytes) {
+std::string to_letters(ByteView bytes) {
   std::string letters;
   for (const std::byte byte : bytes) {
     letters += static_cast<char>('a' + std::to_integer<int>(byte) / 16);
@@ -28,7 +28,7 @@ std::string spell(ByteView bytes) {
   return letters;
 }
 
-Bytes unspell(const std::string& letters) {
+Bytes from_letters(const std::string& letters) {
   Bytes bytes;
   for (size_t i = 0; i + 1 < letters.size(); i += 2) {
     bytes.push_back(static_cast<std::byte>((letters[i] - 'a') * 16 + letters[i + 1] - 'a'));
@@ -45,7 +45,7 @@ int act_as_peer(const std::vector<std::string>& arguments) {
       arguments[2], static_cast<int>(arguments.size()) - 3, {arguments.begin() + 3, arguments.end()}};
   std::atomic<int> completed = 0;
   Node node(fabric.options("child"), role == "flood" ? pattern(kBytes, 5) : Bytes(kBytes));
-  const RemoteRegion parent = node.engine.import_region(unspell(arguments[1]));
+  const RemoteRegion parent = node.engine.import_region(from_letters(arguments[1]));
   const Result sent;
   node.engine.send(parent.peer(), node.region.descriptor(), sent);
   if (!sent.ok()) return 1;
@@ -56,7 +56,7 @@ int act_as_peer(const std::vector<std::string>& arguments) {
       return 3;
   }
   if (role == "flood") {
-    if (!node.engine.receive(kPatience)) return 4;
+    if (!node.engine.receive(kTestTimeout)) return 4;
     {
       const Stall queue_them_all(node.engine);
       for (int i = 0; i < 200; ++i) {
@@ -67,20 +67,20 @@ int act_as_peer(const std::vector<std::string>& arguments) {
       }
     }
   }
-  return node.engine.receive(kPatience) ? 0 : 5;
+  return node.engine.receive(kTestTimeout) ? 0 : 5;
 }
 
 }  // namespace
 
 PeerProcess::PeerProcess(const Fabric& fabric, Node& parent, const std::string& role) {
-  std::vector<std::string> arguments{"transfer_test", "--peer", role, spell(parent.region.descriptor()),
+  std::vector<std::string> arguments{"transfer_test", "--peer", role, to_letters(parent.region.descriptor()),
                                      fabric.provider};
   arguments.insert(arguments.end(), parent.engine.nics().begin(), parent.engine.nics().end());
   std::vector<char*> pointers(arguments.size() + 1);
   for (size_t i = 0; i < arguments.size(); ++i) pointers[i] = arguments[i].data();
   require(posix_spawn(&process_, "/proc/self/exe", nullptr, nullptr, pointers.data(), environ) == 0,
           "cannot start a peer");
-  const std::optional<Message> descriptor = parent.engine.receive(kPatience);
+  const std::optional<Message> descriptor = parent.engine.receive(kTestTimeout);
   require(descriptor.has_value(), "the peer process sent no descriptor");
   region = parent.engine.import_region(descriptor->bytes);
 }

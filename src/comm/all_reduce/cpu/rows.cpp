@@ -48,7 +48,7 @@ class ReduceRows {
     copy_to_others(offset);
   }
 
-  void cross_alias() const {}
+  void fence_alias() const {}
 
   void deliver(int token, int64_t offset, int count, int64_t stride) {
     std::ranges::fill(sum_, -0.0F);

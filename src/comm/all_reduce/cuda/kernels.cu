@@ -18,8 +18,8 @@ template <int kVectors, ReduceForm kForm>
 __global__ void __launch_bounds__(RowThreads::kMost, kVectors == 1 ? 2 : 1)
     reduce_kernel(const __grid_constant__ ReducePlan plan, const __grid_constant__ ReduceCall call) {
   cudaGridDependencySynchronize();
-  const Team team{static_cast<int>(threadIdx.x), static_cast<int>(blockDim.x)};
-  Lane lane(team, plan, call, static_cast<int>(blockIdx.x));
+  const ThreadGroup threads{static_cast<int>(threadIdx.x), static_cast<int>(blockDim.x)};
+  Lane lane(threads, plan, call, static_cast<int>(blockIdx.x));
   const ReduceRows<kVectors, kForm == ReduceForm::kMulticast> rows(plan, call);
   if constexpr (kForm == ReduceForm::kOneShot) {
     lane.one_shot(rows);

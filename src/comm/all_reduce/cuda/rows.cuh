@@ -81,7 +81,7 @@ class ReduceRows {
   }
 
   /// Orders accesses through the heaps' unicast addresses with those through the multicast address.
-  __device__ void cross_alias() const {
+  __device__ void fence_alias() const {
     if constexpr (kMulticast) asm volatile("fence.proxy.alias;" ::: "memory");
   }
 

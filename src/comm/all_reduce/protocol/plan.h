@@ -24,9 +24,9 @@ struct ReducePlan {
   int64_t first_timeout_ns;
 
   // Every member's heap is laid out alike.
-  At<uint64_t> flags;    // [lanes, kMaxReduceSize]: each member's latest BarrierFlag
-  At<uint64_t> alarm;    // An AbortWord from any member, or 0.
-  At<int64_t> meetings;  // [lanes]: how many barriers each has passed, or kAborted
+  At<uint64_t> flags;          // [lanes, kMaxReduceSize]: each member's latest BarrierFlag
+  At<uint64_t> abort_word;     // An AbortWord from any member, or 0.
+  At<int64_t> barrier_counts;  // [lanes]: how many barriers each has passed, or kAborted
   At<int64_t> waited_ns;
   At<std::byte> inboxes;  // [2, members, one_shot_tokens] rows
   At<std::byte> buffer;   // [max_tokens] rows
@@ -34,8 +34,8 @@ struct ReducePlan {
 
   std::array<std::byte*, kMaxReduceSize> heaps;  ///< Indexed by member.
   std::byte* all_heaps;                          ///< The heaps' multicast address, or null.
-  int64_t* wait_counter;  ///< Lane 0 adds to this, since that lane takes part in every call.
-  uint64_t* verdict;      ///< A word of host memory, with the AbortWord that stopped this rank, or 0.
+  int64_t* wait_counter;      ///< Lane 0 adds to this, since that lane takes part in every call.
+  uint64_t* host_abort_word;  ///< A word of host memory, with the AbortWord that stopped this rank, or 0.
 
   [[nodiscard]] SHUNTER_HOST_DEVICE std::byte* heap() const { return heaps[member]; }
 
@@ -48,8 +48,8 @@ struct ReducePlan {
   }
   /// The inboxes are double-buffered. A member is at most one barrier ahead, so it never writes the set that
   /// is being read.
-  [[nodiscard]] SHUNTER_HOST_DEVICE int64_t inbox_row(int64_t meeting, int from, int token) const {
-    return inboxes.offset + (meeting % 2 * members + from) * inbox_bytes() + int64_t{token} * row_bytes;
+  [[nodiscard]] SHUNTER_HOST_DEVICE int64_t inbox_row(int64_t barrier, int from, int token) const {
+    return inboxes.offset + (barrier % 2 * members + from) * inbox_bytes() + int64_t{token} * row_bytes;
   }
 };
 

@@ -68,11 +68,12 @@ void move_rows(const Plan& plan, const PlaceRows& stage) {
   for (int item = 0; item < PlaceRows::items(plan); ++item) {
     const std::byte* record = stage.record_of(plan, item);
     for (int j = 0; record != nullptr && j < plan.top_k; ++j) {
-      const PlaceRows::Spot spot = stage.take_choice(plan, item, record, j);
-      if (spot.row < 0) continue;
-      std::memcpy(stage.values_at(plan, spot.row), record, plan.value_bytes);
-      for (int i = 0; i < PlaceRows::side_words(plan); ++i) {
-        stage.put_side_word(plan, spot, i, reinterpret_cast<const int32_t*>(record + plan.scales_at)[i]);
+      const PlaceRows::Destination destination = stage.take_choice(plan, item, record, j);
+      if (destination.row < 0) continue;
+      std::memcpy(stage.values_at(plan, destination.row), record, plan.value_bytes);
+      for (int i = 0; i < PlaceRows::metadata_words(plan); ++i) {
+        stage.put_metadata_word(plan, destination, i,
+                                reinterpret_cast<const int32_t*>(record + plan.scales_at)[i]);
       }
     }
   }
@@ -127,7 +128,7 @@ void run_stage(const Plan& plan, const S& stage, StageMark mark) {
   if (confirm_reads({}, plan, stage)) {
     if constexpr (Finishes<S>) stage.finish({}, plan);
   }
-  if (Stamp* stamp = stamp_for(plan, mark)) *stamp = {begin, now_ns(), mark.kind, stage.chunk};
+  if (StageTimes* times = stage_times_for(plan, mark)) *times = {begin, now_ns(), mark.kind, stage.chunk};
 }
 
 }  // namespace

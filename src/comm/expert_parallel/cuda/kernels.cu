@@ -34,33 +34,33 @@ template <typename S>
 __global__ void __launch_bounds__(kThreads<S>, ControlStage<S> ? 1 : kBlocksOnSm)
     run_stage(const __grid_constant__ Plan plan, const __grid_constant__ S stage, StageMark mark) {
   extern __shared__ int32_t scratch[];
-  const Team team{static_cast<int>(threadIdx.x), kThreads<S>, scratch};
+  const ThreadGroup threads{static_cast<int>(threadIdx.x), kThreads<S>, scratch};
   cudaGridDependencySynchronize();
   const int64_t begin = plan.timeline_steps > 0 ? now_ns() : 0;
-  if (!begin_stage(team, plan, stage)) return;
+  if (!begin_stage(threads, plan, stage)) return;
   if constexpr (ControlStage<S>) {
-    stage.run(team, plan);
+    stage.run(threads, plan);
   } else {
-    team.admit_next_stage();
+    threads.launch_dependents();
     move_rows(plan, stage);
   }
   if constexpr (Finishes<S>) {
-    if (gridDim.x == 1) team.sync();
-    if ((gridDim.x == 1 || finishes_last(plan.state())) && confirm_reads(team, plan, stage))
-      stage.finish(team, plan);
+    if (gridDim.x == 1) threads.sync();
+    if ((gridDim.x == 1 || finishes_last(plan.state())) && confirm_reads(threads, plan, stage))
+      stage.finish(threads, plan);
   } else {
-    confirm_reads(team, plan, stage);
+    confirm_reads(threads, plan, stage);
   }
 
   if (plan.timeline_steps == 0) return;
-  team.sync();
-  if (!team.leads()) return;
-  Stamp& stamp = *stamp_for(plan, mark);
-  atomicMax(reinterpret_cast<long long*>(&stamp.end_ns), now_ns());
+  threads.sync();
+  if (!threads.is_leader()) return;
+  StageTimes& times = *stage_times_for(plan, mark);
+  atomicMax(reinterpret_cast<long long*>(&times.end_ns), now_ns());
   if (blockIdx.x > 0) return;
-  stamp.begin_ns = begin;
-  stamp.kind = mark.kind;
-  stamp.chunk = stage.chunk;
+  times.begin_ns = begin;
+  times.kind = mark.kind;
+  times.chunk = stage.chunk;
 }
 
 __global__ void write_clock(int64_t* now) { *now = now_ns(); }
@@ -84,7 +84,7 @@ void launch_stage(const Plan& plan, const S& stage, StageMark mark, int sms, cud
     config.dynamicSmemBytes = sizeof(int32_t) * S::scratch_words(plan);
   } else {
     // One more block is worth launching once there is work for a quarter of its warps.
-    const int64_t units = int64_t{stage.most_rows(plan)} * pieces_in_row(plan, stage);
+    const int64_t units = int64_t{stage.most_rows(plan)} * fragments_in_row(plan, stage);
     config.gridDim.x =
         static_cast<unsigned>(std::clamp<int64_t>(ceil_div(units, kRowWarps / 4), 1, kBlocksOnSm * sms));
   }

@@ -17,7 +17,7 @@ inline constexpr int kPackLoads = 4;
 inline constexpr int kLoads = 8;
 
 __device__ inline int lane() { return static_cast<int>(threadIdx.x % kWarp); }
-__device__ inline Team this_warp() { return {lane(), kWarp}; }
+__device__ inline ThreadGroup this_warp() { return {lane(), kWarp}; }
 /// Consecutive numbers go to different blocks, so that a few rows spread over all SMs.
 __device__ inline int warp_in_grid() {
   return static_cast<int>(threadIdx.x / kWarp * gridDim.x + blockIdx.x);
@@ -36,10 +36,10 @@ __device__ void for_each_lane(unsigned lanes, Visit visit) {
 
 /// One lane's registers for `kCount` * 512 bytes of a row.
 template <int kCount>
-struct Piece {
+struct Fragment {
   static constexpr int kBytes = kCount * kWarpBytes;
 
-  __device__ Piece(const std::byte* row, int first_byte, int row_bytes)
+  __device__ Fragment(const std::byte* row, int first_byte, int row_bytes)
       : first(first_byte + 16 * lane()), end(row_bytes) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
@@ -72,18 +72,19 @@ __device__ inline uint4 quantize(uint4 packed, Payload payload) {
   return {four(0), four(4), __float_as_uint(scale), 0};
 }
 
-__device__ inline void store_quantized(const Plan& plan, const Piece<kPackLoads>& piece, std::byte* record) {
+__device__ inline void store_quantized(const Plan& plan, const Fragment<kPackLoads>& fragment,
+                                       std::byte* record) {
 #pragma unroll
   for (int i = 0; i < kPackLoads; ++i) {
-    if (!piece.has(i)) continue;
-    const int channel = piece.offset(i) / 2;
-    *reinterpret_cast<uint2*>(record + channel) = {piece.vectors[i].x, piece.vectors[i].y};
+    if (!fragment.has(i)) continue;
+    const int channel = fragment.offset(i) / 2;
+    *reinterpret_cast<uint2*>(record + channel) = {fragment.vectors[i].x, fragment.vectors[i].y};
     if (channel % kScaleBlock != 0) continue;
-    reinterpret_cast<uint32_t*>(record + plan.scales_at)[channel / kScaleBlock] = piece.vectors[i].z;
+    reinterpret_cast<uint32_t*>(record + plan.scales_at)[channel / kScaleBlock] = fragment.vectors[i].z;
   }
 }
 
-inline int pieces_in_row(const Plan& plan, const PackTokens&) {
+inline int fragments_in_row(const Plan& plan, const PackTokens&) {
   return ceil_div(plan.result_bytes, kPackLoads * kWarpBytes);
 }
 
@@ -97,28 +98,28 @@ __device__ void for_each_record(const Plan& plan, const PackTokens& stage, int r
 }
 
 __device__ inline void pack_microscaled(const Plan& plan, const PackTokens& stage, Format format) {
-  const int pieces = ceil_div(plan.result_bytes, Piece<kPackLoads>::kBytes);
-  for (int unit = warp_in_grid(); unit < stage.rows(plan) * pieces; unit += warps_in_grid()) {
-    const int row = unit / pieces;
+  const int fragments = ceil_div(plan.result_bytes, Fragment<kPackLoads>::kBytes);
+  for (int unit = warp_in_grid(); unit < stage.rows(plan) * fragments; unit += warps_in_grid()) {
+    const int row = unit / fragments;
     const auto* token = static_cast<const cuda::Bf16*>(stage.tokens.values) +
                         int64_t{stage.token_of(plan, row)} * plan.hidden;
-    const Piece<kPackLoads> piece(reinterpret_cast<const std::byte*>(token),
-                                  unit % pieces * Piece<kPackLoads>::kBytes, plan.result_bytes);
+    const Fragment<kPackLoads> fragment(reinterpret_cast<const std::byte*>(token),
+                                        unit % fragments * Fragment<kPackLoads>::kBytes, plan.result_bytes);
     std::byte* const link_record = lane() < plan.top_k ? stage.link_record(plan, row, lane()) : nullptr;
     const float row_scale = cuda::row_scale_of(format, token, plan.hidden);
     cuda::MicroscaledEight eights[kPackLoads];
 #pragma unroll
-    for (int i = 0; i < kPackLoads; ++i) eights[i] = {format, cuda::unpack(piece.vectors[i]), row_scale};
+    for (int i = 0; i < kPackLoads; ++i) eights[i] = {format, cuda::unpack(fragment.vectors[i]), row_scale};
     for_each_record(plan, stage, row, link_record, [&](std::byte* record) {
 #pragma unroll
       for (int i = 0; i < kPackLoads; ++i) {
-        if (!piece.has(i)) continue;
-        const int channel = piece.offset(i) / 2;
+        if (!fragment.has(i)) continue;
+        const int channel = fragment.offset(i) / 2;
         eights[i].store_codes(format, record, channel);
         if (channel % group_size(format) == 0)
           record[plan.scales_at + channel / group_size(format)] = std::byte{eights[i].scale};
       }
-      if (unit % pieces > 0) return;
+      if (unit % fragments > 0) return;
       if (format == Format::kNvFp4 && lane() == 0)
         reinterpret_cast<float*>(record + plan.scales_at)[plan.scale_blocks - 1] = row_scale;
       stage.describe(this_warp(), plan, row, record);
@@ -131,21 +132,21 @@ __device__ inline void move_rows(const Plan& plan, const PackTokens& stage) {
   if (!as_given && is_microscaled(format_of(plan.payload)))
     return pack_microscaled(plan, stage, format_of(plan.payload));
   const int row_bytes = as_given ? plan.value_bytes : plan.result_bytes;
-  const int pieces = ceil_div(row_bytes, Piece<kPackLoads>::kBytes);
-  const int units = stage.rows(plan) * pieces;
+  const int fragments = ceil_div(row_bytes, Fragment<kPackLoads>::kBytes);
+  const int units = stage.rows(plan) * fragments;
   for (int unit = warp_in_grid(); unit < units; unit += warps_in_grid()) {
-    const int row = unit / pieces;
-    const int first_byte = unit % pieces * Piece<kPackLoads>::kBytes;
+    const int row = unit / fragments;
+    const int first_byte = unit % fragments * Fragment<kPackLoads>::kBytes;
     const auto* token =
         static_cast<const std::byte*>(stage.tokens.values) + int64_t{stage.token_of(plan, row)} * row_bytes;
-    Piece<kPackLoads> piece(token, first_byte, row_bytes);
+    Fragment<kPackLoads> fragment(token, first_byte, row_bytes);
     std::byte* const link_record = lane() < plan.top_k ? stage.link_record(plan, row, lane()) : nullptr;
     if (!as_given) {
 #pragma unroll
-      for (uint4& vector : piece.vectors) vector = quantize(vector, plan.payload);
+      for (uint4& vector : fragment.vectors) vector = quantize(vector, plan.payload);
     }
     for_each_record(plan, stage, row, link_record, [&](std::byte* record) {
-      as_given ? piece.store(record) : store_quantized(plan, piece, record);
+      as_given ? fragment.store(record) : store_quantized(plan, fragment, record);
       if (first_byte == 0) stage.describe(this_warp(), plan, row, record);
     });
   }
@@ -161,7 +162,7 @@ __device__ inline bool coprime(unsigned a, unsigned b) {
   return b == 1;
 }
 
-inline int pieces_in_row(const Plan&, const PlaceRows&) { return 1; }
+inline int fragments_in_row(const Plan&, const PlaceRows&) { return 1; }
 
 __device__ inline void move_rows(const Plan& plan, const PlaceRows& stage) {
   // With a stride that is coprime to the number of sources, every warp serves them all, however uneven they
@@ -174,34 +175,38 @@ __device__ inline void move_rows(const Plan& plan, const PlaceRows& stage) {
     if (record == nullptr) continue;
     // The metadata loads overlap those of the choices, though a third of the records turn out to be for other
     // ranks.
-    const auto side_word = [&](int index) {
-      return index < PlaceRows::side_words(plan)
+    const auto metadata_word = [&](int index) {
+      return index < PlaceRows::metadata_words(plan)
                  ? reinterpret_cast<const int32_t*>(record + plan.scales_at)[index]
                  : 0;
     };
-    const int32_t early_words[2] = {side_word(lane()), side_word(lane() + kWarp)};
-    const PlaceRows::Spot spot =
-        lane() < plan.top_k ? stage.take_choice(plan, item, record, lane()) : PlaceRows::Spot{};
-    const unsigned hits = __ballot_sync(kAllLanes, spot.row >= 0);
+    const int32_t early_words[2] = {metadata_word(lane()), metadata_word(lane() + kWarp)};
+    const PlaceRows::Destination destination =
+        lane() < plan.top_k ? stage.take_choice(plan, item, record, lane()) : PlaceRows::Destination{};
+    const unsigned hits = __ballot_sync(kAllLanes, destination.row >= 0);
     if (hits == 0) continue;
 
-    for (int first_byte = 0; first_byte < plan.value_bytes; first_byte += Piece<kLoads>::kBytes) {
-      const Piece<kLoads> piece(record, first_byte, plan.value_bytes);
-      for_each_lane(hits,
-                    [&](int j) { piece.store(stage.values_at(plan, __shfl_sync(kAllLanes, spot.row, j))); });
-    }
-    for (int first = 0; first < PlaceRows::side_words(plan); first += kWarp) {
-      const int index = first + lane();
-      const int32_t word = first == 0 ? early_words[0] : first == kWarp ? early_words[1] : side_word(index);
+    for (int first_byte = 0; first_byte < plan.value_bytes; first_byte += Fragment<kLoads>::kBytes) {
+      const Fragment<kLoads> fragment(record, first_byte, plan.value_bytes);
       for_each_lane(hits, [&](int j) {
-        const PlaceRows::Spot theirs{__shfl_sync(kAllLanes, spot.row, j), from_lane(spot.scales, j)};
-        if (index < PlaceRows::side_words(plan)) stage.put_side_word(plan, theirs, index, word);
+        fragment.store(stage.values_at(plan, __shfl_sync(kAllLanes, destination.row, j)));
+      });
+    }
+    for (int first = 0; first < PlaceRows::metadata_words(plan); first += kWarp) {
+      const int index = first + lane();
+      const int32_t word = first == 0       ? early_words[0]
+                           : first == kWarp ? early_words[1]
+                                            : metadata_word(index);
+      for_each_lane(hits, [&](int j) {
+        const PlaceRows::Destination theirs{__shfl_sync(kAllLanes, destination.row, j),
+                                            from_lane(destination.scales, j)};
+        if (index < PlaceRows::metadata_words(plan)) stage.put_metadata_word(plan, theirs, index, word);
       });
     }
   }
 }
 
-inline int pieces_in_row(const Plan&, const CopyStage auto&) { return 1; }
+inline int fragments_in_row(const Plan&, const CopyStage auto&) { return 1; }
 
 template <CopyStage S>
 __device__ void move_rows(const Plan& plan, const S& stage) {
@@ -209,8 +214,8 @@ __device__ void move_rows(const Plan& plan, const S& stage) {
   for (int row = warp_in_grid(); row < rows; row += warps_in_grid()) {
     const RowCopy copy = stage.copy_of(plan, row);
     for (int first_byte = 0; copy.to != nullptr && first_byte < plan.result_bytes;
-         first_byte += Piece<kLoads>::kBytes) {
-      Piece<kLoads>(copy.from, first_byte, plan.result_bytes).store(copy.to);
+         first_byte += Fragment<kLoads>::kBytes) {
+      Fragment<kLoads>(copy.from, first_byte, plan.result_bytes).store(copy.to);
     }
   }
 }
@@ -237,7 +242,7 @@ __device__ inline uint4 sum_terms(const Term* terms, int count, int offset) {
   return cuda::pack(sum);
 }
 
-inline int pieces_in_row(const Plan& plan, const SumStage auto&) {
+inline int fragments_in_row(const Plan& plan, const SumStage auto&) {
   return ceil_div(plan.result_bytes, kWarpBytes);
 }
 
@@ -248,13 +253,13 @@ __device__ void move_rows(const Plan& plan, const S& stage) {
   static_assert(sizeof(Term) == sizeof(uint4));
   Term* terms = reinterpret_cast<Term*>(shared_terms[threadIdx.x / kWarp]);
 
-  const int pieces = ceil_div(plan.result_bytes, kWarpBytes);
-  const int64_t units = int64_t{stage.rows(plan)} * pieces;
+  const int fragments = ceil_div(plan.result_bytes, kWarpBytes);
+  const int64_t units = int64_t{stage.rows(plan)} * fragments;
   const int64_t each = ceil_div(units, warps_in_grid());
   const int64_t first = each * warp_in_grid();
   int64_t left = clamped<int64_t>(units - first, 0, each);
-  for (int row = static_cast<int>(first / pieces), piece = static_cast<int>(first % pieces); left > 0;
-       ++row, piece = 0) {
+  for (int row = static_cast<int>(first / fragments), fragment = static_cast<int>(first % fragments);
+       left > 0; ++row, fragment = 0) {
     const RowSum target = stage.sum_of(plan, row);
     const Term term = lane() < plan.top_k ? stage.term_of(plan, row, lane()) : Term{};
     const unsigned present = __ballot_sync(kAllLanes, term.row != nullptr);
@@ -263,8 +268,8 @@ __device__ void move_rows(const Plan& plan, const S& stage) {
     if (lane() == 0) terms[__popc(present)] = {target.add, 1.0F};
     __syncwarp();
     const int count = __popc(present) + (target.add != nullptr ? 1 : 0);
-    for (; piece < pieces && left > 0; ++piece, --left) {
-      const int offset = piece * kWarpBytes + 16 * lane();
+    for (; fragment < fragments && left > 0; ++fragment, --left) {
+      const int offset = fragment * kWarpBytes + 16 * lane();
       if (offset < plan.result_bytes)
         cuda::store_16_bytes(target.out + offset, sum_terms(terms, count, offset));
     }

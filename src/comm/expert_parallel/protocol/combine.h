@@ -65,19 +65,19 @@ struct ReturnResults {
     const int place = spans[index].returned_before + ordinal;
     if (place >= plan.link_rows) return {};
     return {from,
-            plan.wire_layout.results_out.in(plan.wire) + plan.result_offset(plan.link_to(source), 0, place)};
+            plan.wire_layout.combine_send.in(plan.wire) + plan.result_offset(plan.link_to(source), 0, place)};
   }
 
-  SHUNTER_HOST_DEVICE void finish(const Team& team, const Plan& plan) const {
+  SHUNTER_HOST_DEVICE void finish(const ThreadGroup& threads, const Plan& plan) const {
     if (sends(plan)) {
-      post(team, plan, {Phase::kCombine, 0}, [&](int link) {
+      post_to_proxy(threads, plan, {Phase::kCombine, 0}, [&](int link) {
         const LinkReturn back = plan.own(&HeapLayout::returns)[link];
-        return LinkWrite{.from_offset = plan.wire_layout.results_out.offset + plan.result_offset(link, 0),
+        return LinkWrite{.from_offset = plan.wire_layout.combine_send.offset + plan.result_offset(link, 0),
                          .to_offset = int64_t{back.to_row} * plan.result_bytes,
                          .bytes = discard ? 0 : int64_t{back.rows} * plan.result_bytes};
       });
     }
-    signal_mates(team, plan, Signal::kResults, plan.state().round);
+    signal_local_ranks(threads, plan, Signal::kResults, plan.state().round);
   }
 };
 
@@ -92,26 +92,27 @@ struct AwaitResults {
 
   static int scratch_words(const Plan& /*plan*/) { return kWaitScratch; }
 
-  SHUNTER_HOST_DEVICE void run(const Team& team, const Plan& plan) const {
+  SHUNTER_HOST_DEVICE void run(const ThreadGroup& threads, const Plan& plan) const {
     Wait wait{.chunk = chunk, .in_combine = true, .signal = signal, .phase = phase};
-    if (signal == Signal::kResults) wait.mates = plan.node_size;
-    if (signal == Signal::kShares) {
-      wait.first_mate = plan.mate() - plan.rank % plan.replicas;
-      wait.mates = plan.replicas;
+    if (signal == Signal::kResults) wait.local_ranks = plan.node_size;
+    if (signal == Signal::kTpSums) {
+      wait.first_local_rank = plan.local_rank() - plan.rank % plan.tp_size;
+      wait.local_ranks = plan.tp_size;
     }
-    if (!await(team, plan, wait)) return;
-    team.admit_next_stage();
+    if (!await(threads, plan, wait)) return;
+    threads.launch_dependents();
     if (signal != Signal::kResults || discard) return;
-    if (team.leads()) plan.state().uncombined = 0;
+    if (threads.is_leader()) plan.state().uncombined = 0;
 
     // Copying the local ranks' row offsets here saves a remote load for every token later.
-    for (const int i : team.share((1 + (plan.relays ? plan.links : 0)) * plan.node_experts())) {
+    for (const int i : threads.strided((1 + (plan.relays ? plan.links : 0)) * plan.node_experts())) {
       const int link = i / plan.node_experts() - 1;
-      const int mate = i % plan.node_experts() / plan.local_experts;
+      const int local_rank = i % plan.node_experts() / plan.local_experts;
       const int span = i % plan.local_experts * plan.ranks + (link < 0 ? plan.rank : plan.peer_of(link));
-      plan.own(&HeapLayout::node_rows)[i] = plan.is_masked(plan.first_mate() + mate)
-                                                ? -1
-                                                : plan.of_mate(mate, &HeapLayout::spans)[span].first_row;
+      plan.own(&HeapLayout::node_rows)[i] =
+          plan.is_masked(plan.first_in_node() + local_rank)
+              ? -1
+              : plan.of_local_rank(local_rank, &HeapLayout::spans)[span].first_row;
     }
   }
 };
@@ -119,12 +120,12 @@ struct AwaitResults {
 /// Finds a choice's result in a local rank's memory, for this rank's own token (`link` -1) or one that it
 /// relays.
 SHUNTER_HOST_DEVICE inline const std::byte* result_in_node(const Plan& plan, int link, const Choice& choice) {
-  const int first_expert = plan.first_mate() * plan.local_experts;
+  const int first_expert = plan.first_in_node() * plan.local_experts;
   if (choice.expert < first_expert || choice.expert >= first_expert + plan.node_experts()) return nullptr;
   const int expert = choice.expert - first_expert;
   const int64_t first = plan.own(&HeapLayout::node_rows)[(1 + link) * plan.node_experts() + expert];
   if (first < 0 || choice.ordinal < 0 || first + choice.ordinal >= plan.max_rows) return nullptr;
-  return plan.of_mate(plan.owner(expert), &HeapLayout::results) +
+  return plan.of_local_rank(plan.owner(expert), &HeapLayout::results) +
          (first + choice.ordinal) * plan.result_bytes;
 }
 
@@ -144,7 +145,7 @@ struct SumForLinks {
   [[nodiscard]] SHUNTER_HOST_DEVICE RowSum sum_of(const Plan& plan, int row) const {
     const int link = link_of(plan, row);
     const int64_t offset = plan.result_offset(link, plan.slot_of(chunk), row - before(plan)[link]);
-    return {plan.wire_layout.results_out.in(plan.wire) + offset, nullptr};
+    return {plan.wire_layout.combine_send.in(plan.wire) + offset, nullptr};
   }
 
   [[nodiscard]] SHUNTER_HOST_DEVICE Term term_of(const Plan& plan, int row, int j) const {
@@ -154,18 +155,18 @@ struct SumForLinks {
     return {result_in_node(plan, link, choice), choice.weight};
   }
 
-  SHUNTER_HOST_DEVICE void finish(const Team& team, const Plan& plan) const {
-    post(team, plan, {Phase::kCombine, plan.slot_of(chunk)}, [&](int link) {
+  SHUNTER_HOST_DEVICE void finish(const ThreadGroup& threads, const Plan& plan) const {
+    post_to_proxy(threads, plan, {Phase::kCombine, plan.slot_of(chunk)}, [&](int link) {
       const int64_t sums = discard ? 0 : before(plan)[link + 1] - before(plan)[link];
       return LinkWrite{
-          .from_offset = plan.wire_layout.results_out.offset + plan.result_offset(link, plan.slot_of(chunk)),
+          .from_offset = plan.wire_layout.combine_send.offset + plan.result_offset(link, plan.slot_of(chunk)),
           .to_offset = plan.result_offset(0, plan.slot_of(chunk)),
           .bytes = sums * plan.result_bytes};
     });
   }
 
   /// Sums that are never posted reach no one.
-  SHUNTER_HOST_DEVICE static void invalidate(const Team& /*team*/, const Plan& /*plan*/) {}
+  SHUNTER_HOST_DEVICE static void invalidate(const ThreadGroup& /*threads*/, const Plan& /*plan*/) {}
 
  private:
   [[nodiscard]] SHUNTER_HOST_DEVICE const int32_t* before(const Plan& plan) const {
@@ -195,8 +196,8 @@ struct SumTokens {
   [[nodiscard]] SHUNTER_HOST_DEVICE RowSum sum_of(const Plan& plan, int row) const {
     const int i = chunk * plan.chunk_tokens + row;
     const int64_t offset = int64_t{plan.token_number(i)} * plan.result_bytes;
-    return {plan.replicas > 1 ? plan.own(&HeapLayout::shares) + int64_t{i} * plan.result_bytes
-                              : static_cast<std::byte*>(combined.out) + offset,
+    return {plan.tp_size > 1 ? plan.own(&HeapLayout::tp_sums) + int64_t{i} * plan.result_bytes
+                             : static_cast<std::byte*>(combined.out) + offset,
             combined.add != nullptr ? static_cast<const std::byte*>(combined.add) + offset : nullptr};
   }
 
@@ -213,7 +214,7 @@ struct SumTokens {
     const int owner = plan.owner(choice.expert);
     if (plan.in_node(owner)) return {result_in_node(plan, -1, choice), weight};
 
-    const std::byte* inbox = plan.wire_layout.results_in.in(plan.wire);
+    const std::byte* inbox = plan.wire_layout.combine_recv.in(plan.wire);
     if (!plan.relays) {
       return {inbox + int64_t{plan.own(&HeapLayout::return_rows)[choice.expert] + choice.ordinal} *
                           plan.result_bytes,
@@ -224,27 +225,27 @@ struct SumTokens {
   }
 
   /// A failure persists, so the last chunk's stage invalidates all chunks. Under TP, GatherTpSums does it.
-  SHUNTER_HOST_DEVICE void invalidate(const Team& team, const Plan& plan) const {
-    if (plan.replicas == 1 && chunk == plan.chunks - 1)
-      fill_with_nan(team, combined.out, 0, int64_t{count} * plan.result_bytes);
+  SHUNTER_HOST_DEVICE void invalidate(const ThreadGroup& threads, const Plan& plan) const {
+    if (plan.tp_size == 1 && chunk == plan.chunks - 1)
+      fill_with_nan(threads, combined.out, 0, int64_t{count} * plan.result_bytes);
   }
 };
 
 /// Tells the other TP ranks that this rank's sums are ready.
-struct OfferShare {
+struct SignalTpSums {
   static constexpr const char* kName = "offer share";
 
   int chunk = 0;
 
   static int scratch_words(const Plan& /*plan*/) { return 0; }
-  SHUNTER_HOST_DEVICE static void run(const Team& team, const Plan& plan) {
-    team.admit_next_stage();
-    signal_mates(team, plan, Signal::kShares, plan.state().round);
+  SHUNTER_HOST_DEVICE static void run(const ThreadGroup& threads, const Plan& plan) {
+    threads.launch_dependents();
+    signal_local_ranks(threads, plan, Signal::kTpSums, plan.state().round);
   }
 };
 
 /// All-gathers the sums within a TP group. No one sent a masked TP rank's tokens, so their sums are NaN.
-struct GatherShares {
+struct GatherTpSums {
   static constexpr const char* kName = "gather shares";
   static constexpr bool kOutlivesFailure = true;
 
@@ -257,15 +258,15 @@ struct GatherShares {
 
   [[nodiscard]] SHUNTER_HOST_DEVICE RowCopy copy_of(const Plan& plan, int token) const {
     const int64_t offset = int64_t{token} * plan.result_bytes;
-    const int replica = plan.rank - plan.rank % plan.replicas + token % plan.replicas;
+    const int tp_peer = plan.rank - plan.rank % plan.tp_size + token % plan.tp_size;
     std::byte* to = static_cast<std::byte*>(combined.out) + offset;
-    if (plan.state().aborted != 0 || plan.is_masked(replica)) return {plan.own(&HeapLayout::nan_row), to};
-    const std::byte* shares = plan.of_mate(replica % plan.node_size, &HeapLayout::shares);
-    return {shares + int64_t{token / plan.replicas} * plan.result_bytes, to};
+    if (plan.state().aborted != 0 || plan.is_masked(tp_peer)) return {plan.own(&HeapLayout::nan_row), to};
+    const std::byte* tp_sums = plan.of_local_rank(tp_peer % plan.node_size, &HeapLayout::tp_sums);
+    return {tp_sums + int64_t{token / plan.tp_size} * plan.result_bytes, to};
   }
 
-  SHUNTER_HOST_DEVICE void invalidate(const Team& team, const Plan& plan) const {
-    fill_with_nan(team, combined.out, 0, int64_t{count} * plan.result_bytes);
+  SHUNTER_HOST_DEVICE void invalidate(const ThreadGroup& threads, const Plan& plan) const {
+    fill_with_nan(threads, combined.out, 0, int64_t{count} * plan.result_bytes);
   }
 };
 

@@ -11,7 +11,7 @@ namespace shunter::comm {
 
 /// Waits for every rank's dispatch buffer of a chunk. The first chunk's counts decide where every row of the
 /// step goes.
-struct AwaitParcels {
+struct AwaitTokens {
   static constexpr const char* kName = "await parcels";
 
   int chunk = 0;
@@ -22,82 +22,86 @@ struct AwaitParcels {
     return kWaitScratch + 2 * plan.padded_experts() + 2 * plan.local_experts;
   }
 
-  SHUNTER_HOST_DEVICE void run(const Team& team, const Plan& plan) const {
-    if (!arrive(team, plan)) return skip(team, plan);
-    team.admit_next_stage();
+  SHUNTER_HOST_DEVICE void run(const ThreadGroup& threads, const Plan& plan) const {
+    if (!arrive(threads, plan)) return skip(threads, plan);
+    threads.launch_dependents();
 
-    int32_t& most_records = team.scratch[0];
-    int32_t& largest_vote = team.scratch[1];
-    int32_t& uneven_replica = team.scratch[4];      // The rank plus one, or 0 if there is none.
-    int32_t* counts = team.scratch + kWaitScratch;  // The shape is [L, R].
-    if (team.leads()) largest_vote = INT_MIN;
-    team.sync();
-    for (const int i : team.share(chunk == 0 ? plan.padded_experts() : 0)) {
+    int32_t& most_records = threads.scratch[0];
+    int32_t& largest_vote = threads.scratch[1];
+    int32_t& uneven_tp_rank = threads.scratch[4];      // The rank plus one, or 0 if there is none.
+    int32_t* counts = threads.scratch + kWaitScratch;  // The shape is [L, R].
+    if (threads.is_leader()) largest_vote = INT_MIN;
+    threads.sync();
+    for (const int i : threads.strided(chunk == 0 ? plan.padded_experts() : 0)) {
       const int source = i / plan.local_experts;
       const int expert = i % plan.local_experts;
       const auto* sent = reinterpret_cast<const int32_t*>(header_from(plan, source) + 1);
       counts[expert * plan.ranks + source] =
           plan.is_masked(source)
               ? 0
-              : clamped(sent[plan.mate() * plan.local_experts + expert], 0, plan.max_tokens);
+              : clamped(sent[plan.local_rank() * plan.local_experts + expert], 0, plan.max_tokens);
     }
     // The last threads do this, so that these loads overlap the ones above.
-    for (int source = team.size - 1 - team.id; source < plan.ranks; source += team.size) {
-      const ParcelHeader header = plan.is_masked(source) ? ParcelHeader{0, INT_MIN, 0, plan.state().batch, 0}
-                                                         : *header_from(plan, source);
+    for (int source = threads.size - 1 - threads.id; source < plan.ranks; source += threads.size) {
+      const DispatchHeader header = plan.is_masked(source)
+                                        ? DispatchHeader{0, INT_MIN, 0, plan.state().batch, 0}
+                                        : *header_from(plan, source);
       const int records = clamped(header.records, 0, plan.chunk_tokens);
       plan.own(&HeapLayout::arrived)[source] = records;
       raise_to(most_records, records);
       raise_to(largest_vote, header.vote);
       if (!plan.in_node(source) && !plan.relays)
         plan.own(&HeapLayout::returns)[plan.link_to(source)].to_row = header.return_row;
-      if (is_uneven(plan, source, header.batch)) raise_to(uneven_replica, source + 1);
+      if (is_uneven(plan, source, header.batch)) raise_to(uneven_tp_rank, source + 1);
     }
-    team.sync();
-    if (uneven_replica != 0) return refuse(team, plan, header_from(plan, uneven_replica - 1)->batch);
-    if (team.leads()) {
+    threads.sync();
+    if (uneven_tp_rank != 0) return refuse(threads, plan, header_from(plan, uneven_tp_rank - 1)->batch);
+    if (threads.is_leader()) {
       plan.state().most_records = most_records;
       if (only_count) plan.status().largest_vote = largest_vote;
       if (plan.relays) note_relayed(plan);
     }
-    if (chunk == 0) lay_out(team, plan, counts);
+    if (chunk == 0) lay_out(threads, plan, counts);
   }
 
-  SHUNTER_HOST_DEVICE void skip(const Team& team, const Plan& plan) const {
-    for (const int expert : team.share(plan.local_experts)) {
+  SHUNTER_HOST_DEVICE void skip(const ThreadGroup& threads, const Plan& plan) const {
+    for (const int expert : threads.strided(plan.local_experts)) {
       if (out.counts != nullptr) out.counts[expert] = 0;
       if (out.starts != nullptr) out.starts[expert] = 0;
     }
     // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): the range is then empty.
-    for (const int i : team.share(out.spans != nullptr ? 2 * plan.padded_experts() : 0)) out.spans[i] = 0;
+    for (const int i : threads.strided(out.spans != nullptr ? 2 * plan.padded_experts() : 0))
+      out.spans[i] = 0;
   }
 
  private:
-  [[nodiscard]] SHUNTER_HOST_DEVICE const ParcelHeader* header_from(const Plan& plan, int source) const {
-    return reinterpret_cast<const ParcelHeader*>(plan.parcel_from(source, chunk));
+  [[nodiscard]] SHUNTER_HOST_DEVICE const DispatchHeader* header_from(const Plan& plan, int source) const {
+    return reinterpret_cast<const DispatchHeader*>(plan.buffer_from(source, chunk));
   }
 
   [[nodiscard]] SHUNTER_HOST_DEVICE static bool is_uneven(const Plan& plan, int source, Batch theirs) {
-    if (plan.replicas == 1 || source / plan.replicas != plan.rank / plan.replicas) return false;
+    if (plan.tp_size == 1 || source / plan.tp_size != plan.rank / plan.tp_size) return false;
     return theirs.count != plan.state().batch.count || theirs.live != plan.state().batch.live;
   }
 
-  SHUNTER_HOST_DEVICE void refuse(const Team& team, const Plan& plan, Batch theirs) const {
+  SHUNTER_HOST_DEVICE void refuse(const ThreadGroup& threads, const Plan& plan, Batch theirs) const {
     const Batch mine = plan.state().batch;
     const auto tokens_in = [&](Batch batch) { return mine.live != theirs.live ? batch.live : batch.count; };
-    give_up(team, plan,
-            {.cause = Report::Cause::kUnevenReplicas, .found = tokens_in(mine), .limit = tokens_in(theirs)});
-    skip(team, plan);
+    raise_abort(
+        threads, plan,
+        {.cause = AbortReport::Cause::kUnevenTpRanks, .found = tokens_in(mine), .limit = tokens_in(theirs)});
+    skip(threads, plan);
   }
 
-  [[nodiscard]] SHUNTER_HOST_DEVICE bool arrive(const Team& team, const Plan& plan) const {
-    Wait wait{.chunk = chunk, .signal = Signal::kParcels, .mates = plan.node_size, .phase = Phase::kDispatch};
+  [[nodiscard]] SHUNTER_HOST_DEVICE bool arrive(const ThreadGroup& threads, const Plan& plan) const {
+    Wait wait{
+        .chunk = chunk, .signal = Signal::kTokens, .local_ranks = plan.node_size, .phase = Phase::kDispatch};
     if (plan.relays) {
-      if (!await(team, plan, {.chunk = chunk, .phase = Phase::kDispatch})) return false;
-      signal_mates(team, plan, Signal::kParcels, plan.state().round + chunk);
+      if (!await(threads, plan, {.chunk = chunk, .phase = Phase::kDispatch})) return false;
+      signal_local_ranks(threads, plan, Signal::kTokens, plan.state().round + chunk);
       wait.phase = Phase::kNone;
     }
-    return await(team, plan, wait);
+    return await(threads, plan, wait);
   }
 
   SHUNTER_HOST_DEVICE void note_relayed(const Plan& plan) const {
@@ -107,13 +111,14 @@ struct AwaitParcels {
     }
   }
 
-  SHUNTER_HOST_DEVICE void lay_out(const Team& team, const Plan& plan, const int32_t* counts) const {
+  SHUNTER_HOST_DEVICE void lay_out(const ThreadGroup& threads, const Plan& plan,
+                                   const int32_t* counts) const {
     // [L, R]: the rows from lower source ranks.
-    int32_t* before = team.scratch + kWaitScratch + plan.padded_experts();
+    int32_t* before = threads.scratch + kWaitScratch + plan.padded_experts();
     int32_t* totals = before + plan.padded_experts();
     int32_t* starts = totals + plan.local_experts;
-    int32_t& fullest = team.scratch[2];
-    for (const int expert : team.share(plan.local_experts)) {
+    int32_t& fullest = threads.scratch[2];
+    for (const int expert : threads.strided(plan.local_experts)) {
       int sum = 0;
       for (int i = expert * plan.ranks; i < (expert + 1) * plan.ranks; ++i) {
         before[i] = sum;
@@ -122,19 +127,19 @@ struct AwaitParcels {
       totals[expert] = sum;
       raise_to(fullest, sum);
     }
-    team.sync();
-    int32_t& rows = team.scratch[3];
-    for (const int expert : team.share(plan.local_experts)) {
+    threads.sync();
+    int32_t& rows = threads.scratch[3];
+    for (const int expert : threads.strided(plan.local_experts)) {
       int64_t start = 0;
       for (int lower = 0; lower < expert; ++lower) start += padded(plan, totals[lower]);
       starts[expert] = static_cast<int32_t>(start);
       raise_to(rows,
                static_cast<int32_t>(clamped<int64_t>(start + padded(plan, totals[expert]), 0, INT_MAX)));
     }
-    team.sync();
-    if (!fits(team, plan, rows, fullest)) return skip(team, plan);
+    threads.sync();
+    if (!fits(threads, plan, rows, fullest)) return skip(threads, plan);
 
-    for (const int i : team.share(plan.padded_experts())) {
+    for (const int i : threads.strided(plan.padded_experts())) {
       Span& span = plan.own(&HeapLayout::spans)[i];
       span.first_row = starts[i / plan.ranks] + before[i];
       span.count = counts[i];
@@ -142,14 +147,14 @@ struct AwaitParcels {
       out.spans[2 * i] = counts[i];
       out.spans[2 * i + 1] = before[i];
     }
-    for (const int expert : team.share(plan.local_experts)) {
-      if (only_count) plan.board_layout.counts.in(plan.board)[expert] = totals[expert];
+    for (const int expert : threads.strided(plan.local_experts)) {
+      if (only_count) plan.host_layout.counts.in(plan.host_buffer)[expert] = totals[expert];
       if (out.counts != nullptr) out.counts[expert] = totals[expert];
       if (out.starts == nullptr) continue;
       out.starts[expert] =
           out.expert_stride > 0 ? static_cast<int32_t>(expert * out.expert_stride) : starts[expert];
     }
-    for (const int link : team.share(plan.relays ? 0 : plan.links)) {
+    for (const int link : threads.strided(plan.relays ? 0 : plan.links)) {
       int returned = 0;
       for (int i = plan.peer_of(link); i < plan.padded_experts(); i += plan.ranks) {
         plan.own(&HeapLayout::spans)[i].returned_before = returned;
@@ -157,7 +162,7 @@ struct AwaitParcels {
       }
       plan.own(&HeapLayout::returns)[link].rows = returned;
     }
-    if (!team.leads()) return;
+    if (!threads.is_leader()) return;
     plan.state().rows = rows;
     if (only_count) plan.status().rows = rows;
   }
@@ -169,7 +174,7 @@ struct AwaitParcels {
     return (plan.row_alignment & below) == 0 ? (rows + below) & ~below : round_up(rows, plan.row_alignment);
   }
 
-  [[nodiscard]] SHUNTER_HOST_DEVICE bool fits(const Team& team, const Plan& plan, int rows,
+  [[nodiscard]] SHUNTER_HOST_DEVICE bool fits(const ThreadGroup& threads, const Plan& plan, int rows,
                                               int fullest) const {
     int64_t room = plan.max_rows;
     if (rows <= room && !only_count) {
@@ -177,8 +182,8 @@ struct AwaitParcels {
       if (out.expert_stride > 0) rows = fullest;
     }
     if (rows <= room) return true;
-    give_up(team, plan,
-            {.cause = Report::Cause::kOverflow, .found = rows, .limit = static_cast<int32_t>(room)});
+    raise_abort(threads, plan,
+                {.cause = AbortReport::Cause::kOverflow, .found = rows, .limit = static_cast<int32_t>(room)});
     return false;
   }
 };
@@ -190,7 +195,7 @@ struct PlaceRows {
   int chunk = 0;
   ExpertRows out;
 
-  struct Spot {
+  struct Destination {
     int row = -1;  ///< This is -1 if the choice is not for this rank.
     float* scales = nullptr;
   };
@@ -209,16 +214,16 @@ struct PlaceRows {
     const int source = source_of(plan, item);
     const int record = item / plan.ranks;
     if (record >= plan.own(&HeapLayout::arrived)[source]) return nullptr;
-    return plan.parcel_from(source, chunk) + plan.record_offset(record);
+    return plan.buffer_from(source, chunk) + plan.record_offset(record);
   }
 
   /// Returns where a record's choice `j` goes. A relay also keeps the choice, because it sums after the
   /// buffer's slot has been reused.
-  [[nodiscard]] SHUNTER_HOST_DEVICE Spot take_choice(const Plan& plan, int item, const std::byte* record,
-                                                     int j) const {
+  [[nodiscard]] SHUNTER_HOST_DEVICE Destination take_choice(const Plan& plan, int item,
+                                                            const std::byte* record, int j) const {
     const int source = source_of(plan, item);
     const Choice choice = reinterpret_cast<const Choice*>(record + plan.value_bytes)[j];
-    if (plan.relays && !plan.in_node(source) && source % plan.node_size == plan.mate()) {
+    if (plan.relays && !plan.in_node(source) && source % plan.node_size == plan.local_rank()) {
       const int64_t kept =
           int64_t{chunk * plan.links + plan.link_to(source)} * plan.chunk_tokens + item / plan.ranks;
       plan.own(&HeapLayout::relayed)[kept * plan.top_k + j] = choice;
@@ -243,44 +248,46 @@ struct PlaceRows {
   }
 
   /// The number of words that follow a record's choices: its scales, its token's number and its tag.
-  [[nodiscard]] SHUNTER_HOST_DEVICE static int side_words(const Plan& plan) {
+  [[nodiscard]] SHUNTER_HOST_DEVICE static int metadata_words(const Plan& plan) {
     return plan.scale_blocks + 1 + plan.tag_words;
   }
-  SHUNTER_HOST_DEVICE void put_side_word(const Plan& plan, const Spot& spot, int index, int32_t word) const {
+  SHUNTER_HOST_DEVICE void put_metadata_word(const Plan& plan, const Destination& destination, int index,
+                                             int32_t word) const {
     const int tag_word = index - plan.scale_blocks - 1;
     if (tag_word < -1) {
       const int64_t stride = !out.column_major_scales ? 1
                              : out.expert_stride > 0  ? out.expert_stride
                                                       : out.capacity;
       // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): dispatch_receive demands scales for FP8.
-      spot.scales[index * stride] = std::bit_cast<float>(word);
+      destination.scales[index * stride] = std::bit_cast<float>(word);
     } else if (tag_word == -1) {
-      if (out.tokens != nullptr) out.tokens[spot.row] = word;
+      if (out.tokens != nullptr) out.tokens[destination.row] = word;
     } else if (out.tags != nullptr) {
-      static_cast<int32_t*>(out.tags)[int64_t{spot.row} * plan.tag_words + tag_word] = word;
+      static_cast<int32_t*>(out.tags)[int64_t{destination.row} * plan.tag_words + tag_word] = word;
     }
   }
 
   /// Whether one of the remote ranks that this thread checks has overwritten the dispatch buffer that was
   /// just read with a later epoch's. Their abort signal may come too late to tell, since the proxy may have
   /// been frozen too.
-  [[nodiscard]] SHUNTER_HOST_DEVICE bool lost_a_parcel(const Team& team, const Plan& plan) const {
+  [[nodiscard]] SHUNTER_HOST_DEVICE bool buffer_was_overwritten(const ThreadGroup& threads,
+                                                                const Plan& plan) const {
     if (plan.links == 0) return false;
     bool lost = false;
     // The last threads do this, so that these loads overlap those of the abort signals.
-    for (int source = team.size - 1 - team.id; source < plan.ranks; source += team.size) {
+    for (int source = threads.size - 1 - threads.id; source < plan.ranks; source += threads.size) {
       if (plan.in_node(source)) continue;
       const int32_t epoch = epoch_of(plan.state().round);
       const bool masked = plan.is_masked(source);
       lost |=
-          reinterpret_cast<const volatile ParcelHeader*>(plan.parcel_from(source, chunk))->epoch != epoch &&
+          reinterpret_cast<const volatile DispatchHeader*>(plan.buffer_from(source, chunk))->epoch != epoch &&
           !masked;
     }
     return lost;
   }
 
-  SHUNTER_HOST_DEVICE void invalidate(const Team& team, const Plan& plan) const {
-    AwaitParcels{chunk, out}.skip(team, plan);
+  SHUNTER_HOST_DEVICE void invalidate(const ThreadGroup& threads, const Plan& plan) const {
+    AwaitTokens{chunk, out}.skip(threads, plan);
   }
 };
 

@@ -21,7 +21,7 @@ struct IndexTokens {
 
   /// For each key, which is an expert or a link: which of the tile's tokens use it, and how many before them
   /// did.
-  struct Tally {
+  struct Histogram {
     int32_t* bits;
     int32_t* before;
 
@@ -44,49 +44,50 @@ struct IndexTokens {
     return 1 + plan.ranks + (plan.padded_experts() + plan.links) * (kWords + 1);
   }
 
-  SHUNTER_HOST_DEVICE void run(const Team& team, const Plan& plan) const {
-    team.admit_next_stage();
+  SHUNTER_HOST_DEVICE void run(const ThreadGroup& threads, const Plan& plan) const {
+    threads.launch_dependents();
     State& state = plan.state();
     if (state.uncombined != 0 && !after_barrier) {
-      team.sync();  // Every thread must have begun, or one could mistake this abort for an earlier failure.
-      if (team.leads()) ++state.step;
-      return give_up(team, plan, {.cause = Report::Cause::kUncombined});
+      threads
+          .sync();  // Every thread must have begun, or one could mistake this abort for an earlier failure.
+      if (threads.is_leader()) ++state.step;
+      return raise_abort(threads, plan, {.cause = AbortReport::Cause::kUncombined});
     }
     const int keys = plan.padded_experts() + plan.links;
-    int32_t& last_bad_pair = team.scratch[0];  // The pair's index plus one, or 0 if all are valid.
-    int32_t* masked = team.scratch + 1;
-    const Tally tally{masked + plan.ranks, masked + plan.ranks + keys * kWords};
+    int32_t& last_bad_pair = threads.scratch[0];  // The pair's index plus one, or 0 if all are valid.
+    int32_t* masked = threads.scratch + 1;
+    const Histogram histogram{masked + plan.ranks, masked + plan.ranks + keys * kWords};
     const int live = tokens.live != nullptr ? *tokens.live : tokens.count;
     const bool live_fits = Batch{tokens.count, live}.is_valid();
     const int mine = live_fits ? plan.share_of(live) : 0;
-    for (const int rank : team.share(plan.ranks)) masked[rank] = plan.is_masked(rank);
-    for (const int word : team.share(keys * (kWords + 1))) tally.bits[word] = 0;
-    if (team.leads()) last_bad_pair = 0;
-    team.sync();
+    for (const int rank : threads.strided(plan.ranks)) masked[rank] = plan.is_masked(rank);
+    for (const int word : threads.strided(keys * (kWords + 1))) histogram.bits[word] = 0;
+    if (threads.is_leader()) last_bad_pair = 0;
+    threads.sync();
 
     for (int first = 0; first < mine;) {
       const int tile_chunk = first / plan.chunk_tokens;
       const int chunk_end = tile_chunk * plan.chunk_tokens + plan.in_chunk(mine, tile_chunk);
       const int count = clamped(chunk_end - first, 0, int{kTile});
-      mark_tile(team, plan, tally, first, count);
-      team.sync();
-      number_tile(team, plan, tally, first, count);
-      team.sync();
+      mark_tile(threads, plan, histogram, first, count);
+      threads.sync();
+      number_tile(threads, plan, histogram, first, count);
+      threads.sync();
       first += count;
-      for (const int key : team.share(keys)) {
-        tally.next_tile(key);
+      for (const int key : threads.strided(keys)) {
+        histogram.next_tile(key);
         const int link = key - plan.padded_experts();
         if (link < 0 || first < chunk_end) continue;
-        plan.own(&HeapLayout::link_records)[tile_chunk * plan.links + link] = tally.before[key];
-        tally.before[key] = 0;
+        plan.own(&HeapLayout::link_records)[tile_chunk * plan.links + link] = histogram.before[key];
+        histogram.before[key] = 0;
       }
-      team.sync();
+      threads.sync();
     }
 
-    for (const int expert : team.share(plan.padded_experts()))
-      plan.own(&HeapLayout::counts)[expert] = tally.before[expert];
-    if (!plan.relays) plan_returns(team, plan, tally.before);
-    if (!team.leads()) return;
+    for (const int expert : threads.strided(plan.padded_experts()))
+      plan.own(&HeapLayout::counts)[expert] = histogram.before[expert];
+    if (!plan.relays) plan_returns(threads, plan, histogram.before);
+    if (!threads.is_leader()) return;
     state.round += plan.chunks;
     ++state.step;
     state.uncombined = 1;
@@ -108,34 +109,34 @@ struct IndexTokens {
     return expert < 0 || plan.in_node(plan.owner(expert)) ? -1 : plan.link_to(plan.owner(expert));
   }
 
-  SHUNTER_HOST_DEVICE void mark_tile(const Team& team, const Plan& plan, const Tally& tally, int first,
-                                     int count) const {
-    for (const int i : team.share(count * plan.top_k)) {
+  SHUNTER_HOST_DEVICE void mark_tile(const ThreadGroup& threads, const Plan& plan, const Histogram& histogram,
+                                     int first, int count) const {
+    for (const int i : threads.strided(count * plan.top_k)) {
       const int token = i / plan.top_k;
       const int pair = plan.token_number(first + token) * plan.top_k + i % plan.top_k;
       const int64_t id = expert_at(pair);
       Choice choice{.weight = tokens.weights != nullptr ? tokens.weights[pair] : 1.0F};
       if (id < -1 || id >= plan.experts) {
-        raise_to(team.scratch[0], pair + 1);
+        raise_to(threads.scratch[0], pair + 1);
         choice.expert = kInvalidExpert;
-      } else if (id >= 0 && team.scratch[1 + plan.owner(static_cast<int>(id))] == 0) {
+      } else if (id >= 0 && threads.scratch[1 + plan.owner(static_cast<int>(id))] == 0) {
         choice.expert = static_cast<int32_t>(id);
-        tally.mark(choice.expert, token);
+        histogram.mark(choice.expert, token);
         if (const int link = link_of(plan, choice.expert); link >= 0)
-          tally.mark(plan.padded_experts() + link, token);
+          histogram.mark(plan.padded_experts() + link, token);
       }
       plan.own(&HeapLayout::choices)[first * plan.top_k + i] = choice;
     }
   }
 
-  SHUNTER_HOST_DEVICE static void number_tile(const Team& team, const Plan& plan, const Tally& tally,
-                                              int first, int count) {
+  SHUNTER_HOST_DEVICE static void number_tile(const ThreadGroup& threads, const Plan& plan,
+                                              const Histogram& histogram, int first, int count) {
     Choice* choices = plan.own(&HeapLayout::choices) + first * plan.top_k;
-    for (const int i : team.share(count * plan.top_k)) {
+    for (const int i : threads.strided(count * plan.top_k)) {
       const int token = i / plan.top_k;
       const int expert = choices[i].expert;
       if (expert < 0) continue;
-      choices[i].ordinal = tally.below(expert, token);
+      choices[i].ordinal = histogram.below(expert, token);
       const int link = link_of(plan, expert);
       if (link < 0) continue;
       const int link_experts = plan.link_span * plan.local_experts;
@@ -144,20 +145,21 @@ struct IndexTokens {
       for (int earlier = token * plan.top_k; earlier < i; ++earlier) {
         first_on_link &= choices[earlier].expert < lowest || choices[earlier].expert >= lowest + link_experts;
       }
-      if (first_on_link) choices[i].position = tally.below(plan.padded_experts() + link, token);
+      if (first_on_link) choices[i].position = histogram.below(plan.padded_experts() + link, token);
     }
   }
 
   /// Results from other nodes will lie in one inbox, by expert and then by ordinal.
-  SHUNTER_HOST_DEVICE static void plan_returns(const Team& team, const Plan& plan, int32_t* counts) {
+  SHUNTER_HOST_DEVICE static void plan_returns(const ThreadGroup& threads, const Plan& plan,
+                                               int32_t* counts) {
     if (plan.links == 0) return;
     int32_t* link_rows = counts + plan.padded_experts();  // The links' own counts are no longer needed.
-    for (const int link : team.share(plan.links)) {
+    for (const int link : threads.strided(plan.links)) {
       for (int l = 0; l < plan.local_experts; ++l)
         link_rows[link] += counts[plan.peer_of(link) * plan.local_experts + l];
     }
-    team.sync();
-    for (const int link : team.share(plan.links)) {
+    threads.sync();
+    for (const int link : threads.strided(plan.links)) {
       int row = 0;
       for (int lower = 0; lower < link; ++lower) row += link_rows[lower];
       const int first = plan.peer_of(link) * plan.local_experts;
@@ -196,47 +198,48 @@ struct PackTokens {
     return plan.own(&HeapLayout::choices) + (chunk * plan.chunk_tokens + row) * plan.top_k;
   }
   [[nodiscard]] SHUNTER_HOST_DEVICE std::byte* node_record(const Plan& plan, int row) const {
-    return plan.parcel_for_node(chunk) + plan.record_offset(row);
+    return plan.buffer_for_node(chunk) + plan.record_offset(row);
   }
   /// Returns the token's record in the send buffer of choice `j`'s link, or null if the choice needs no copy.
   [[nodiscard]] SHUNTER_HOST_DEVICE std::byte* link_record(const Plan& plan, int row, int j) const {
     if (plan.links == 0) return nullptr;
     const Choice choice = choices_of(plan, row)[j];
     if (choice.position < 0) return nullptr;
-    return plan.parcel_for_link(plan.link_to(plan.owner(choice.expert)), chunk) +
+    return plan.buffer_for_link(plan.link_to(plan.owner(choice.expert)), chunk) +
            plan.record_offset(choice.position);
   }
 
   /// Writes all of a record except its values, and the scales that come from quantising them.
-  SHUNTER_HOST_DEVICE void describe(const Team& team, const Plan& plan, int row, std::byte* record) const {
+  SHUNTER_HOST_DEVICE void describe(const ThreadGroup& threads, const Plan& plan, int row,
+                                    std::byte* record) const {
     const int64_t token = token_of(plan, row);
-    for (const int j : team.share(plan.top_k)) {
+    for (const int j : threads.strided(plan.top_k)) {
       reinterpret_cast<Choice*>(record + plan.value_bytes)[j] = choices_of(plan, row)[j];
     }
-    for (const int block : team.share(tokens.scales != nullptr ? plan.scale_blocks : 0)) {
+    for (const int block : threads.strided(tokens.scales != nullptr ? plan.scale_blocks : 0)) {
       reinterpret_cast<float*>(record + plan.scales_at)[block] =
           // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): the range is then empty.
           tokens.scales[token * plan.scale_blocks + block];
     }
-    for (const int word : team.share(1 + plan.tag_words)) {
+    for (const int word : threads.strided(1 + plan.tag_words)) {
       reinterpret_cast<int32_t*>(record + plan.token_at)[word] =
           word == 0 ? static_cast<int32_t>(token)
                     : static_cast<const int32_t*>(tokens.tags)[token * plan.tag_words + word - 1];
     }
   }
 
-  SHUNTER_HOST_DEVICE void finish(const Team& team, const Plan& plan) const {
+  SHUNTER_HOST_DEVICE void finish(const ThreadGroup& threads, const Plan& plan) const {
     const int records = rows(plan);
     const auto records_for = [&](int link) {
       return records == 0 ? 0 : plan.own(&HeapLayout::link_records)[chunk * plan.links + link];
     };
     // Link -1 stands for this node's dispatch buffer.
-    for (const int i : team.share((1 + plan.links) * plan.node_experts())) {
+    for (const int i : threads.strided((1 + plan.links) * plan.node_experts())) {
       const int link = i / plan.node_experts() - 1;
       const int expert = i % plan.node_experts();
       const int peer = link < 0 ? plan.rank : plan.peer_of(link);
-      auto* header = reinterpret_cast<ParcelHeader*>(link < 0 ? plan.parcel_for_node(chunk)
-                                                              : plan.parcel_for_link(link, chunk));
+      auto* header = reinterpret_cast<DispatchHeader*>(link < 0 ? plan.buffer_for_node(chunk)
+                                                                : plan.buffer_for_link(link, chunk));
       reinterpret_cast<int32_t*>(header + 1)[expert] =
           plan.own(&HeapLayout::counts)[peer / plan.node_size * plan.node_experts() + expert];
       if (expert > 0) continue;
@@ -246,14 +249,14 @@ struct PackTokens {
                  .batch = plan.state().batch,
                  .epoch = epoch_of(plan.state().round)};
     }
-    team.sync();
-    post(team, plan, {Phase::kDispatch, plan.slot_of(chunk)}, [&](int link) {
-      return LinkWrite{.from_offset = plan.parcel_for_link(link, chunk) - plan.wire,
-                       .to_offset = plan.parcel_offset(0, plan.slot_of(chunk)),
+    threads.sync();
+    post_to_proxy(threads, plan, {Phase::kDispatch, plan.slot_of(chunk)}, [&](int link) {
+      return LinkWrite{.from_offset = plan.buffer_for_link(link, chunk) - plan.wire,
+                       .to_offset = plan.dispatch_offset(0, plan.slot_of(chunk)),
                        .bytes = plan.record_offset(records_for(link))};
     });
     // A relay signals later, once its links' dispatch buffers have arrived too.
-    if (!plan.relays) signal_mates(team, plan, Signal::kParcels, plan.state().round + chunk);
+    if (!plan.relays) signal_local_ranks(threads, plan, Signal::kTokens, plan.state().round + chunk);
   }
 };
 

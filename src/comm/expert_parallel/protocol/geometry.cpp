@@ -49,8 +49,8 @@ void size_records(const ExchangeOptions& options, Geometry& g) {
   g.scales_at = g.value_bytes + g.top_k * static_cast<int>(sizeof(Choice));
   g.token_at = g.scales_at + 4 * g.scale_blocks;
   g.record_bytes = round_up(g.token_at + 4 + options.tag_bytes, kLine);
-  g.records_at = round_up(static_cast<int>(sizeof(ParcelHeader)) + 4 * g.node_experts(), kLine);
-  g.parcel_bytes = g.records_at + int64_t{g.chunk_tokens} * g.record_bytes;
+  g.records_at = round_up(static_cast<int>(sizeof(DispatchHeader)) + 4 * g.node_experts(), kLine);
+  g.dispatch_bytes = g.records_at + int64_t{g.chunk_tokens} * g.record_bytes;
 }
 
 }  // namespace
@@ -64,7 +64,7 @@ Geometry geometry_of(const ExchangeOptions& options, int rank, int ranks, int no
              .links = (ranks - node_size) / (relays ? node_size : 1),
              .link_span = relays ? node_size : 1,
              .relays = relays,
-             .replicas = options.tensor_parallel_size,
+             .tp_size = options.tensor_parallel_size,
              .experts = options.experts,
              .local_experts = ceil_div(options.experts, ranks),
              .top_k = options.top_k,

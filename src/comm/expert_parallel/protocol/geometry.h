@@ -36,7 +36,7 @@ struct Geometry {
   int links;
   int link_span;  ///< How many ranks one link serves.
   bool relays;    ///< True in prefill mode with more than one node.
-  int replicas;   ///< TP rank i sends tokens i, i + tp_size and so on.
+  int tp_size;    ///< TP rank i sends tokens i, i + tp_size and so on.
 
   int experts;
   int local_experts;
@@ -62,12 +62,12 @@ struct Geometry {
   int token_at;
   int record_bytes;
   int records_at;
-  int64_t parcel_bytes;
+  int64_t dispatch_bytes;
 
-  [[nodiscard]] SHUNTER_HOST_DEVICE int mate() const { return rank % node_size; }
-  [[nodiscard]] SHUNTER_HOST_DEVICE int first_mate() const { return rank - mate(); }
+  [[nodiscard]] SHUNTER_HOST_DEVICE int local_rank() const { return rank % node_size; }
+  [[nodiscard]] SHUNTER_HOST_DEVICE int first_in_node() const { return rank - local_rank(); }
   [[nodiscard]] SHUNTER_HOST_DEVICE bool in_node(int other) const {
-    return other >= first_mate() && other < first_mate() + node_size;
+    return other >= first_in_node() && other < first_in_node() + node_size;
   }
   [[nodiscard]] SHUNTER_HOST_DEVICE int owner(int expert) const { return expert / local_experts; }
   [[nodiscard]] SHUNTER_HOST_DEVICE int node_experts() const { return node_size * local_experts; }
@@ -76,18 +76,18 @@ struct Geometry {
 
   /// Returns the link that leads to `other`, which must be in another node.
   [[nodiscard]] SHUNTER_HOST_DEVICE int link_to(int other) const {
-    return (other < first_mate() ? other : other - node_size) / link_span;
+    return (other < first_in_node() ? other : other - node_size) / link_span;
   }
   [[nodiscard]] SHUNTER_HOST_DEVICE int peer_of(int link) const {
     const int other = link * link_span + rank % link_span;
-    return other < first_mate() ? other : other + node_size;
+    return other < first_in_node() ? other : other + node_size;
   }
 
   /// How many of `tokens` this rank sends, and the caller's number for the i-th of those.
   [[nodiscard]] SHUNTER_HOST_DEVICE int share_of(int tokens) const {
-    return (tokens + replicas - 1 - rank % replicas) / replicas;
+    return (tokens + tp_size - 1 - rank % tp_size) / tp_size;
   }
-  [[nodiscard]] SHUNTER_HOST_DEVICE int token_number(int i) const { return i * replicas + rank % replicas; }
+  [[nodiscard]] SHUNTER_HOST_DEVICE int token_number(int i) const { return i * tp_size + rank % tp_size; }
   [[nodiscard]] SHUNTER_HOST_DEVICE int in_chunk(int tokens, int chunk) const {
     const int rest = tokens - chunk * chunk_tokens;
     return rest < 0 ? 0 : rest < chunk_tokens ? rest : chunk_tokens;

@@ -25,8 +25,8 @@ HeapLayout heap_layout_of(const Plan& p) {
   cursor.place(heap.relayed, int64_t{p.chunks} * relayed_links * p.chunk_tokens * p.top_k);
   cursor.place(heap.relayed_before, int64_t{p.chunks} * (relayed_links + 1));
   cursor.place(heap.nan_row, p.result_bytes);
-  cursor.place(heap.parcels, p.slots * p.parcel_bytes);
-  cursor.place(heap.shares, p.replicas > 1 ? int64_t{p.max_tokens} * p.result_bytes : 0);
+  cursor.place(heap.dispatch_buffers, p.slots * p.dispatch_bytes);
+  cursor.place(heap.tp_sums, p.tp_size > 1 ? int64_t{p.max_tokens} * p.result_bytes : 0);
   cursor.place(heap.results, int64_t{p.max_rows} * p.result_bytes);
   heap.bytes = cursor.end;
   return heap;
@@ -36,24 +36,24 @@ WireLayout wire_layout_of(const Plan& p) {
   WireLayout wire{};
   if (p.links == 0) return wire;
   Cursor cursor;
-  cursor.place(wire.parcels_out, p.parcel_offset(p.links, 0));
-  cursor.place(wire.results_out, p.result_offset(p.links, 0));
-  cursor.place(wire.parcels_in, p.parcel_offset(p.links, 0));
-  cursor.place(wire.results_in,
+  cursor.place(wire.dispatch_send, p.dispatch_offset(p.links, 0));
+  cursor.place(wire.combine_send, p.result_offset(p.links, 0));
+  cursor.place(wire.dispatch_recv, p.dispatch_offset(p.links, 0));
+  cursor.place(wire.combine_recv,
                p.relays ? p.result_offset(p.links, 0) : int64_t{p.max_tokens} * p.top_k * p.result_bytes);
   wire.bytes = cursor.end;
   return wire;
 }
 
-BoardLayout board_layout_of(const Plan& p) {
-  BoardLayout board{};
+HostLayout host_layout_of(const Plan& p) {
+  HostLayout host_buffer{};
   Cursor cursor;
-  cursor.place(board.status, 1);
-  cursor.place(board.counts, p.local_experts);
-  cursor.place(board.posts, BoardLayout::kPosts);
-  cursor.place(board.writes, BoardLayout::kPosts * p.links);
-  board.bytes = cursor.end;
-  return board;
+  cursor.place(host_buffer.status, 1);
+  cursor.place(host_buffer.counts, p.local_experts);
+  cursor.place(host_buffer.commands, HostLayout::kCommands);
+  cursor.place(host_buffer.writes, HostLayout::kCommands * p.links);
+  host_buffer.bytes = cursor.end;
+  return host_buffer;
 }
 
 }  // namespace
@@ -65,7 +65,7 @@ Plan plan_for(const Geometry& geometry, const ExchangeOptions& options) {
   plan.timeout_ns = nanoseconds(options.timeout);
   plan.heap_layout = heap_layout_of(plan);
   plan.wire_layout = wire_layout_of(plan);
-  plan.board_layout = board_layout_of(plan);
+  plan.host_layout = host_layout_of(plan);
   return plan;
 }
 

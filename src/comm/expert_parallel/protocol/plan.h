@@ -12,12 +12,12 @@ namespace shunter::comm {
 /// only the signals. L is the experts of a rank, R the ranks and K top_k.
 struct HeapLayout {
   At<uint64_t> signals;  // [Signal, node_size]
-  At<Report> report;
-  At<Span> spans;         // [L, R]
-  At<std::byte> parcels;  // [slots]: all of this rank's tokens, for its node to read
-  At<std::byte> results;  // [max_rows]
-  At<std::byte> shares;   // [max_tokens]: this TP rank's part of combine's output
-  At<State> state;        // Only the heap's own rank reads this field and those below.
+  At<AbortReport> report;
+  At<Span> spans;                  // [L, R]
+  At<std::byte> dispatch_buffers;  // [slots]: all of this rank's tokens, for its node to read
+  At<std::byte> results;           // [max_rows]
+  At<std::byte> tp_sums;           // [max_tokens]: this TP rank's part of combine's output
+  At<State> state;                 // Only the heap's own rank reads this field and those below.
   At<int64_t> waited_ns;
   At<std::byte*> heaps;      // [node_size]: each local rank's heap
   At<std::byte*> wires;      // [node_size]: each local rank's wire buffer
@@ -38,23 +38,23 @@ struct HeapLayout {
 
 /// The RDMA buffer: memory that is registered with the NICs.
 struct WireLayout {
-  At<std::byte> parcels_out;  // [links, slots]
-  At<std::byte> results_out;  // [links, slots, link_rows]
-  At<std::byte> parcels_in;   // [links, slots]
-  At<std::byte> results_in;   // [links, slots, link_rows] from relays, or else [max_tokens * K] by expert
+  At<std::byte> dispatch_send;  // [links, slots]
+  At<std::byte> combine_send;   // [links, slots, link_rows]
+  At<std::byte> dispatch_recv;  // [links, slots]
+  At<std::byte> combine_recv;   // [links, slots, link_rows] from relays, or else [max_tokens * K] by expert
   int64_t bytes;
 };
 
 /// Host memory that the device writes, for the proxy and the caller to read.
-struct BoardLayout {
+struct HostLayout {
   /// The length of the command ring. Peers wait for these commands and the device waits for peers, so the
   /// device is never more than five ahead of the proxy.
-  static constexpr int kPosts = 8;
+  static constexpr int kCommands = 8;
 
   At<Status> status;
-  At<int32_t> counts;    // [L]
-  At<Post> posts;        // [kCommands]
-  At<LinkWrite> writes;  // [kCommands, links]
+  At<int32_t> counts;         // [L]
+  At<ProxyCommand> commands;  // [kCommands]
+  At<LinkWrite> writes;       // [kCommands, links]
   int64_t bytes;
 };
 
@@ -62,15 +62,15 @@ struct BoardLayout {
 struct Plan : Geometry {
   HeapLayout heap_layout;
   WireLayout wire_layout;
-  BoardLayout board_layout;
+  HostLayout host_layout;
   int timeline_steps;
   int stages_in_step;
   int64_t timeout_ns;
 
   std::byte* heap;
   std::byte* wire;
-  std::byte* board;
-  Stamp* stamps;  ///< [timeline_steps, stages_in_step]
+  std::byte* host_buffer;
+  StageTimes* stage_times;  ///< [timeline_steps, stages_in_step]
   int64_t* wait_counter;
   uint32_t* doorbell;  ///< The device counts its commands to the proxy here.
   /// The proxy writes here the last round that arrived for each [Phase, slot, link], and then an abort word.
@@ -81,45 +81,46 @@ struct Plan : Geometry {
     return (heap_layout.*array).in(heap);
   }
   template <typename T>
-  SHUNTER_HOST_DEVICE T* of_mate(int mate, At<T> HeapLayout::*array) const {
-    return (heap_layout.*array).in(own(&HeapLayout::heaps)[mate]);
+  SHUNTER_HOST_DEVICE T* of_local_rank(int local_rank, At<T> HeapLayout::*array) const {
+    return (heap_layout.*array).in(own(&HeapLayout::heaps)[local_rank]);
   }
   [[nodiscard]] SHUNTER_HOST_DEVICE State& state() const { return *own(&HeapLayout::state); }
-  [[nodiscard]] SHUNTER_HOST_DEVICE Status& status() const { return *board_layout.status.in(board); }
+  [[nodiscard]] SHUNTER_HOST_DEVICE Status& status() const { return *host_layout.status.in(host_buffer); }
   [[nodiscard]] SHUNTER_HOST_DEVICE bool is_masked(int other) const {
     return own(&HeapLayout::masked)[other] != 0;
   }
 
-  [[nodiscard]] SHUNTER_HOST_DEVICE int signal_word(Signal signal, int from_mate) const {
-    return static_cast<int>(signal) * node_size + from_mate;
+  [[nodiscard]] SHUNTER_HOST_DEVICE int signal_word(Signal signal, int from_local_rank) const {
+    return static_cast<int>(signal) * node_size + from_local_rank;
   }
   [[nodiscard]] SHUNTER_HOST_DEVICE int slot_of(int chunk) const { return chunk % slots; }
   [[nodiscard]] SHUNTER_HOST_DEVICE int arrival_word(Phase phase, int slot, int link) const {
     return (static_cast<int>(phase) * slots + slot) * links + link;
   }
-  [[nodiscard]] SHUNTER_HOST_DEVICE int alarm_word() const { return arrival_word(Phase::kNone, 0, 0); }
+  [[nodiscard]] SHUNTER_HOST_DEVICE int abort_word() const { return arrival_word(Phase::kNone, 0, 0); }
 
   // These return byte offsets within the wire buffer's arrays.
-  [[nodiscard]] SHUNTER_HOST_DEVICE int64_t parcel_offset(int link, int slot) const {
-    return (link * slots + slot) * parcel_bytes;
+  [[nodiscard]] SHUNTER_HOST_DEVICE int64_t dispatch_offset(int link, int slot) const {
+    return (link * slots + slot) * dispatch_bytes;
   }
   [[nodiscard]] SHUNTER_HOST_DEVICE int64_t result_offset(int link, int slot, int row = 0) const {
     return (int64_t{link * slots + slot} * link_rows + row) * result_bytes;
   }
 
-  [[nodiscard]] SHUNTER_HOST_DEVICE std::byte* parcel_for_node(int chunk) const {
-    return own(&HeapLayout::parcels) + slot_of(chunk) * parcel_bytes;
+  [[nodiscard]] SHUNTER_HOST_DEVICE std::byte* buffer_for_node(int chunk) const {
+    return own(&HeapLayout::dispatch_buffers) + slot_of(chunk) * dispatch_bytes;
   }
-  [[nodiscard]] SHUNTER_HOST_DEVICE std::byte* parcel_for_link(int link, int chunk) const {
-    return wire_layout.parcels_out.in(wire) + parcel_offset(link, slot_of(chunk));
+  [[nodiscard]] SHUNTER_HOST_DEVICE std::byte* buffer_for_link(int link, int chunk) const {
+    return wire_layout.dispatch_send.in(wire) + dispatch_offset(link, slot_of(chunk));
   }
   /// Finds a source's dispatch buffer: in the source's own heap, in this rank's inbox, or in the inbox of the
   /// local rank that relays for the source.
-  [[nodiscard]] SHUNTER_HOST_DEVICE const std::byte* parcel_from(int source, int chunk) const {
+  [[nodiscard]] SHUNTER_HOST_DEVICE const std::byte* buffer_from(int source, int chunk) const {
     const int via = source % node_size;
-    if (in_node(source)) return of_mate(via, &HeapLayout::parcels) + slot_of(chunk) * parcel_bytes;
+    if (in_node(source))
+      return of_local_rank(via, &HeapLayout::dispatch_buffers) + slot_of(chunk) * dispatch_bytes;
     std::byte* inbox = relays ? own(&HeapLayout::wires)[via] : wire;
-    return wire_layout.parcels_in.in(inbox) + parcel_offset(link_to(source), slot_of(chunk));
+    return wire_layout.dispatch_recv.in(inbox) + dispatch_offset(link_to(source), slot_of(chunk));
   }
   [[nodiscard]] SHUNTER_HOST_DEVICE int64_t record_offset(int record) const {
     return records_at + int64_t{record} * record_bytes;

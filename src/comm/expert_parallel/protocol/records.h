@@ -35,10 +35,10 @@ struct Batch {
   int32_t live;
 };
 
-/// A dispatch buffer holds one chunk of one rank's tokens, for one destination. It has this header; then, for
-/// each expert of the destination's node, how many of the step's tokens chose it; then a record for each
-/// token. A record is the token's values, choices, scales, number and tag.
-struct ParcelHeader {
+/// A dispatch buffer, or "parcel" in timelines, holds one chunk of one rank's tokens, for one destination. It
+/// has this header; then, for each expert of the destination's node, how many of the step's tokens chose it;
+/// then a record for each token. A record is the token's values, choices, scales, number and tag.
+struct DispatchHeader {
   int32_t records;
   int32_t vote;
   int32_t return_row;  ///< In decode mode, where the sender wants these tokens' results.
@@ -61,15 +61,15 @@ struct LinkReturn {
 };
 
 /// A rank has one signal word of each kind for each local rank, which writes a round's number there.
-enum class Signal : uint8_t { kParcels, kResults, kShares, kAlarm, kNone };
+enum class Signal : uint8_t { kTokens, kResults, kTpSums, kAbort, kNone };
 enum class Phase : uint8_t { kDispatch, kCombine, kNone };
 
 /// Why a rank aborted.
-struct Report {
-  enum class Cause : int32_t { kTimeout, kAlarm, kOverflow, kUnevenReplicas, kUncombined };
+struct AbortReport {
+  enum class Cause : int32_t { kTimeout, kAbort, kOverflow, kUnevenTpRanks, kUncombined };
 
   /// Whether the rank stopped over its own input, and not because of another rank.
-  [[nodiscard]] bool is_own_fault() const { return cause > Cause::kAlarm; }
+  [[nodiscard]] bool is_own_fault() const { return cause > Cause::kAbort; }
 
   int32_t epoch = 0;  ///< This is written last, so it marks the report as complete.
   Cause cause = Cause::kTimeout;
@@ -91,14 +91,14 @@ struct Fault {
 
 /// A rank's own progress. It is on the device, so that it advances when a CUDA graph is replayed.
 struct State {
-  uint64_t round;             ///< The first round of this step.
-  int64_t step;               ///< Steps are counted from 1.
-  int64_t first_step;         ///< The first step of this epoch.
-  int64_t first_patience_ns;  ///< Ranks begin an epoch at different times, so that step has its own timeout.
+  uint64_t round;            ///< The first round of this step.
+  int64_t step;              ///< Steps are counted from 1.
+  int64_t first_step;        ///< The first step of this epoch.
+  int64_t first_timeout_ns;  ///< Ranks begin an epoch at different times, so that step has its own timeout.
   int32_t aborted;
   int32_t uncombined;  ///< This is 1 from a dispatch until its combine.
   int32_t live_links;
-  uint32_t posts;
+  uint32_t commands;
   uint32_t faults;
   uint32_t finished_blocks;
   Batch batch;
@@ -112,14 +112,14 @@ struct Status {
   uint32_t aborted;
   uint32_t faults;
   Fault fault;
-  Report report;
+  AbortReport report;
   int32_t rows;
   int32_t largest_vote;
 };
 
 /// A command to the proxy: make one write for each link, or with Phase::kNone, send `Status::report` to the
 /// other nodes.
-struct Post {
+struct ProxyCommand {
   Phase phase;
   int32_t slot;
 };
@@ -131,7 +131,7 @@ struct LinkWrite {
 };
 
 /// When one stage ran.
-struct Stamp {
+struct StageTimes {
   int64_t begin_ns;
   int64_t end_ns;
   int32_t kind;

@@ -11,13 +11,13 @@
 // byte goes and when. A back end only moves rows.
 namespace shunter::comm {
 
-using Stage = std::variant<IndexTokens, PackTokens, AwaitParcels, PlaceRows, ReturnResults, AwaitResults,
-                           SumForLinks, SumTokens, OfferShare, GatherShares>;
+using Stage = std::variant<IndexTokens, PackTokens, AwaitTokens, PlaceRows, ReturnResults, AwaitResults,
+                           SumForLinks, SumTokens, SignalTpSums, GatherTpSums>;
 
 /// A stage that moves no rows. One thread group runs all of it.
 template <typename S>
 concept ControlStage = requires(const S& stage, const Plan& plan) {
-  stage.run(Team{}, plan);
+  stage.run(ThreadGroup{}, plan);
 };
 template <typename S>
 concept CopyStage = requires(const S& stage, const Plan& plan) {
@@ -30,11 +30,11 @@ concept SumStage = requires(const S& stage, const Plan& plan) {
 /// A stage whose `finish` is run by one thread group, once all rows have been written.
 template <typename S>
 concept Finishes = requires(const S& stage, const Plan& plan) {
-  stage.finish(Team{}, plan);
+  stage.finish(ThreadGroup{}, plan);
 };
 template <typename S>
 concept ClearsOnFailure = requires(const S& stage, const Plan& plan) {
-  stage.skip(Team{}, plan);
+  stage.skip(ThreadGroup{}, plan);
 };
 template <typename S>
 concept MayDiscard = requires(const S& stage) {
@@ -45,13 +45,13 @@ concept OutlivesFailure = S::kOutlivesFailure;
 
 /// Returns whether the stage has work to do. If not, it has left its outputs as a failed exchange must.
 template <typename S>
-SHUNTER_HOST_DEVICE bool begin_stage(const Team& team, const Plan& plan, const S& stage) {
+SHUNTER_HOST_DEVICE bool begin_stage(const ThreadGroup& threads, const Plan& plan, const S& stage) {
   // The host cannot know whether an empty combine is due when a graph that holds one is replayed.
   if constexpr (MayDiscard<S>) {
     if (stage.discard && plan.state().uncombined == 0) return false;
   }
   if (OutlivesFailure<S> || plan.state().aborted == 0) return true;
-  if constexpr (ClearsOnFailure<S>) stage.skip(team, plan);
+  if constexpr (ClearsOnFailure<S>) stage.skip(threads, plan);
   return false;
 }
 
@@ -59,23 +59,23 @@ SHUNTER_HOST_DEVICE bool begin_stage(const Team& team, const Plan& plan, const S
 /// exchange must.
 template <typename S>
 concept ReadsPeers = requires(const S& stage, const Plan& plan) {
-  stage.invalidate(Team{}, plan);
+  stage.invalidate(ThreadGroup{}, plan);
 };
 
 /// A rank can be frozen between a wait and its reads for so long that the others go on without it, and reuse
 /// their buffers. So every thread group checks for that after its last read. If it happened, or the exchange
 /// had failed before, this returns false: the stage's whole output is invalid, and the rank has aborted.
 template <typename S>
-SHUNTER_HOST_DEVICE bool confirm_reads(const Team& team, const Plan& plan, const S& stage) {
+SHUNTER_HOST_DEVICE bool confirm_reads(const ThreadGroup& threads, const Plan& plan, const S& stage) {
   if constexpr (ReadsPeers<S>) {
     constexpr bool kInDispatch = std::same_as<S, PlaceRows>;
-    team.sync();
-    bool stale = alarmed_while_reading(team, plan);
-    if constexpr (kInDispatch) stale |= stage.lost_a_parcel(team, plan);
-    if (team.any(stale)) [[unlikely]] {
-      stage.invalidate(team, plan);
-      if (team.any(team.leads() && sets_first(plan.state().aborted)))
-        give_up(team, plan, {.cause = Report::Cause::kAlarm, .in_combine = !kInDispatch});
+    threads.sync();
+    bool stale = aborted_while_reading(threads, plan);
+    if constexpr (kInDispatch) stale |= stage.buffer_was_overwritten(threads, plan);
+    if (threads.any(stale)) [[unlikely]] {
+      stage.invalidate(threads, plan);
+      if (threads.any(threads.is_leader() && sets_first(plan.state().aborted)))
+        raise_abort(threads, plan, {.cause = AbortReport::Cause::kAbort, .in_combine = !kInDispatch});
       return false;
     }
   }
@@ -89,9 +89,9 @@ struct StageMark {
 };
 
 /// Returns where the stage's times go, or null if no timeline is kept.
-SHUNTER_HOST_DEVICE inline Stamp* stamp_for(const Plan& plan, StageMark mark) {
+SHUNTER_HOST_DEVICE inline StageTimes* stage_times_for(const Plan& plan, StageMark mark) {
   if (plan.timeline_steps == 0) return nullptr;
-  return plan.stamps + plan.state().step % plan.timeline_steps * plan.stages_in_step + mark.serial;
+  return plan.stage_times + plan.state().step % plan.timeline_steps * plan.stages_in_step + mark.serial;
 }
 
 }  // namespace shunter::comm

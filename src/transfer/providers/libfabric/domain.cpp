@@ -54,13 +54,13 @@ Domain::Domain(const fi_info& offer)
   domain_ = make<fid_domain>("opening the NIC",
                              [&](auto out) { return fi_domain(fabric_.get(), info_.get(), out, nullptr); });
   fi_av_attr table{.type = FI_AV_TABLE};
-  addresses_ = make<fid_av>("opening an address vector",
-                            [&](auto out) { return fi_av_open(domain_.get(), &table, out, nullptr); });
+  address_vector_ = make<fid_av>("opening an address vector",
+                                 [&](auto out) { return fi_av_open(domain_.get(), &table, out, nullptr); });
   fi_cq_attr queue{.size = max_posts() + (is_efa() ? kEfaImmediatesBetweenPolls : info_->rx_attr->size),
                    .format = FI_CQ_FORMAT_DATA,
                    .wait_obj = FI_WAIT_NONE};
-  completions_ = make<fid_cq>("opening a completion queue",
-                              [&](auto out) { return fi_cq_open(domain_.get(), &queue, out, nullptr); });
+  completion_queue_ = make<fid_cq>("opening a completion queue",
+                                   [&](auto out) { return fi_cq_open(domain_.get(), &queue, out, nullptr); });
 }
 
 bool Domain::is_efa() const { return std::string_view(info_->fabric_attr->prov_name) == "efa"; }
@@ -71,8 +71,8 @@ fid_ep* Domain::open_endpoint(const std::string& name) {
   if (std::string copy = name; !copy.empty()) {
     check_fabric(fi_setname(&endpoint->fid, copy.data(), copy.size() + 1), "naming an endpoint");
   }
-  check_fabric(fi_ep_bind(endpoint.get(), &addresses_->fid, 0), "binding the address vector");
-  check_fabric(fi_ep_bind(endpoint.get(), &completions_->fid, FI_TRANSMIT | FI_RECV),
+  check_fabric(fi_ep_bind(endpoint.get(), &address_vector_->fid, 0), "binding the address vector");
+  check_fabric(fi_ep_bind(endpoint.get(), &completion_queue_->fid, FI_TRANSMIT | FI_RECV),
                "binding the completion queue");
   if (is_efa()) configure_efa(endpoint.get());
   check_fabric(fi_enable(endpoint.get()), "enabling an endpoint");

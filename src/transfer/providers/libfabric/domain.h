@@ -17,8 +17,8 @@ class Domain {
 
   [[nodiscard]] const fi_info& info() const { return *info_; }
   [[nodiscard]] bool is_efa() const;
-  [[nodiscard]] fid_av* addresses() const { return addresses_.get(); }
-  [[nodiscard]] fid_cq* completions() const { return completions_.get(); }
+  [[nodiscard]] fid_av* address_vector() const { return address_vector_.get(); }
+  [[nodiscard]] fid_cq* completion_queue() const { return completion_queue_.get(); }
   /// How many writes and sends may be posted at once.
   [[nodiscard]] size_t max_posts() const { return info_->tx_attr->size; }
   [[nodiscard]] int64_t max_write_bytes() const { return max_write_bytes_; }
@@ -40,8 +40,8 @@ class Domain {
   Owned<fi_info> info_;
   Owned<fid_fabric> fabric_;
   Owned<fid_domain> domain_;
-  Owned<fid_av> addresses_;
-  Owned<fid_cq> completions_;
+  Owned<fid_av> address_vector_;
+  Owned<fid_cq> completion_queue_;
   std::vector<Owned<fid_ep>> endpoints_;
   bool reaches_gpu_;
   bool emulates_writes_ = false;

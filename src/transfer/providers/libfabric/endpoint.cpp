@@ -34,7 +34,7 @@ void FabricEndpoint::insert(Peer peer, ByteView address) {
   links_.resize(std::max(links_.size(), static_cast<size_t>(peer) + 1), {.endpoint = endpoint_});
   if (link(peer).address != FI_ADDR_NOTAVAIL) return;
   fi_addr_t inserted = FI_ADDR_NOTAVAIL;
-  const int count = fi_av_insert(domain_->addresses(), address.data(), 1, &inserted, 0, nullptr);
+  const int count = fi_av_insert(domain_->address_vector(), address.data(), 1, &inserted, 0, nullptr);
   require<InvalidInput>(count == 1 && inserted != FI_ADDR_NOTAVAIL, "libfabric refused the NIC address");
   link(peer).address = inserted;
 }
@@ -65,15 +65,15 @@ void FabricEndpoint::disconnect(Peer peer) {
 void FabricEndpoint::remove(Peer peer) {
   // EFA has no connection to close, and would discard what is posted without events.
   if (domain_->is_efa() || link(peer).address == FI_ADDR_NOTAVAIL) return;
-  catch_up();
+  make_progress();
   fi_addr_t address = std::exchange(link(peer).address, FI_ADDR_NOTAVAIL);
-  fi_av_remove(domain_->addresses(), &address, 1, 0);
+  fi_av_remove(domain_->address_vector(), &address, 1, 0);
   link(peer).broken = false;
 }
 
 void FabricEndpoint::stop() {
   if (provider().starts_with("verbs")) wait_for_silence();
-  catch_up();
+  make_progress();
   domain_->close_endpoints();
 }
 
@@ -82,7 +82,7 @@ void FabricEndpoint::stop() {
 /// time.
 void FabricEndpoint::wait_for_silence() {
   constexpr int kSilentPauses = 20;
-  std::array<NicEvent, 64> unwanted;
+  std::array<CompletionEvent, 64> unwanted;
   const Deadline deadline(Seconds(1));
   try {
     for (int pauses = 0; pauses < kSilentPauses; ++pauses) {
@@ -96,15 +96,15 @@ void FabricEndpoint::wait_for_silence() {
 
 /// verbs;ofi_rxm 1.17 crashes if it closes a connection with a receive that it has not looked at. Reading
 /// zero completions drives progress and consumes nothing.
-void FabricEndpoint::catch_up() {
-  for (int i = 0; i < 16; ++i) fi_cq_read(domain_->completions(), entries_.data(), 0);
+void FabricEndpoint::make_progress() {
+  for (int i = 0; i < 16; ++i) fi_cq_read(domain_->completion_queue(), entries_.data(), 0);
 }
 
 /// A round of progress may end at the first request that fails, so this runs as many rounds as the receive
 /// queue has entries.
 void FabricEndpoint::drain() {
   for (size_t i = 0; i < domain_->info().rx_attr->size; ++i)
-    fi_cq_read(domain_->completions(), entries_.data(), 0);
+    fi_cq_read(domain_->completion_queue(), entries_.data(), 0);
 }
 
 FabricEndpoint::Post& FabricEndpoint::begin(void* context, std::optional<Peer> peer) {
@@ -118,13 +118,13 @@ FabricEndpoint::Post& FabricEndpoint::begin(void* context, std::optional<Peer> p
   return post;
 }
 
-NicEvent FabricEndpoint::end(Post& post) {
+CompletionEvent FabricEndpoint::end(Post& post) {
   if (post.peer) {
     --posts_in_flight_;
     --link(*post.peer).posts;
   }
   posts_.give_back(post);
-  return {.kind = post.peer ? NicEvent::Kind::kDone : NicEvent::Kind::kReceived,
+  return {.kind = post.peer ? CompletionEvent::Kind::kDone : CompletionEvent::Kind::kReceived,
           .context = std::exchange(post.context, nullptr)};
 }
 
@@ -166,9 +166,9 @@ bool FabricEndpoint::receive(const Buffer& buffer, void* context) {
                "posting a receive");
 }
 
-int FabricEndpoint::poll(std::span<NicEvent> events) {
+int FabricEndpoint::poll(std::span<CompletionEvent> events) {
   const int64_t read =
-      fi_cq_read(domain_->completions(), entries_.data(), std::min(events.size(), entries_.size()));
+      fi_cq_read(domain_->completion_queue(), entries_.data(), std::min(events.size(), entries_.size()));
   if (read == -FI_EAGAIN) return 0;
   if (read == -FI_EAVAIL) return read_error(events[0]);
   check_fabric(read, "reading completions");
@@ -177,7 +177,8 @@ int FabricEndpoint::poll(std::span<NicEvent> events) {
     // Some providers repeat FI_REMOTE_CQ_DATA in the writer's own completion.
     if ((entry.flags & FI_REMOTE_WRITE) != 0) {
       if ((entry.flags & FI_REMOTE_CQ_DATA) == 0) continue;
-      events[count++] = {.kind = NicEvent::Kind::kImmediate, .value = static_cast<uint32_t>(entry.data)};
+      events[count++] = {.kind = CompletionEvent::Kind::kImmediate,
+                         .value = static_cast<uint32_t>(entry.data)};
     } else if (entry.op_context != nullptr) {
       events[count] = end(*static_cast<Post*>(entry.op_context));
       events[count++].value = static_cast<uint32_t>(entry.len);
@@ -186,16 +187,16 @@ int FabricEndpoint::poll(std::span<NicEvent> events) {
   return count;
 }
 
-int FabricEndpoint::read_error(NicEvent& event) {
+int FabricEndpoint::read_error(CompletionEvent& event) {
   newer_abi::Padded<fi_cq_err_entry> padded;
   const fi_cq_err_entry& entry = padded.fields;
-  if (fi_cq_readerr(domain_->completions(), &padded.fields, 0) != 1) return 0;
+  if (fi_cq_readerr(domain_->completion_queue(), &padded.fields, 0) != 1) return 0;
   // A peer's write that failed here is that peer's to report.
   if (entry.op_context == nullptr || (entry.flags & FI_REMOTE_WRITE) != 0) return 0;
   error_ = text("the fabric reported: ", libfabric().strerror(std::abs(entry.err)));
   if (domain_->is_efa()) {  // EFA's detail tells a bad key from an unreachable host.
     std::array<char, 512> buffer{};
-    const char* detail = fi_cq_strerror(domain_->completions(), entry.prov_errno, entry.err_data,
+    const char* detail = fi_cq_strerror(domain_->completion_queue(), entry.prov_errno, entry.err_data,
                                         buffer.data(), buffer.size());
     if (detail != nullptr) error_ += text(" (", detail, ")");
   }
@@ -203,7 +204,7 @@ int FabricEndpoint::read_error(NicEvent& event) {
   if (post.peer && link(*post.peer).address != FI_ADDR_NOTAVAIL) link(*post.peer).broken = true;
   if (post.peer && domain_->is_efa() && entry.prov_errno == kEfaNoSuchQueuePair)
     link(*post.peer).ended = true;
-  event = {.kind = NicEvent::Kind::kFailed, .context = end(post).context, .error = error_.c_str()};
+  event = {.kind = CompletionEvent::Kind::kFailed, .context = end(post).context, .error = error_.c_str()};
   return 1;
 }
 

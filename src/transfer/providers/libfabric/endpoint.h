@@ -26,7 +26,7 @@ class FabricEndpoint : public Endpoint {
   bool write(const WriteRequest& request, void* context) override;
   bool send(Peer peer, const Buffer& message, void* context) override;
   bool receive(const Buffer& buffer, void* context) override;
-  int poll(std::span<NicEvent> events) override;
+  int poll(std::span<CompletionEvent> events) override;
 
  protected:
   struct Link {
@@ -46,9 +46,9 @@ class FabricEndpoint : public Endpoint {
 
   Link& link(Peer peer) { return links_[static_cast<size_t>(peer)]; }
   void insert(Peer peer, ByteView address);
-  NicEvent end(Post& post);
+  CompletionEvent end(Post& post);
 
-  Recycler<Post> posts_;  // This is declared before `domain_`, so that it outlives the endpoints.
+  ObjectPool<Post> posts_;  // This is declared before `domain_`, so that it outlives the endpoints.
   std::shared_ptr<Domain> domain_;
 
  private:
@@ -59,8 +59,8 @@ class FabricEndpoint : public Endpoint {
   bool taken(Post& post, int64_t result, const char* action);
   void remove(Peer peer);
   void wait_for_silence();
-  void catch_up();
-  int read_error(NicEvent& event);
+  void make_progress();
+  int read_error(CompletionEvent& event);
 
   size_t max_posts_;
   fid_ep* endpoint_;

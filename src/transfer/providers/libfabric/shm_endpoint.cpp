@@ -17,17 +17,17 @@ namespace {
 
 /// The shm endpoints of one process use each other's mappings directly, so none is closed before the last has
 /// stopped.
-struct Neighbours {
+struct ProcessEndpoints {
   std::mutex mutex;
   std::vector<std::shared_ptr<Domain>> stopped;
 
-  static std::shared_ptr<Neighbours> join() {
+  static std::shared_ptr<ProcessEndpoints> join() {
     static std::mutex joining;
-    static std::weak_ptr<Neighbours> present;
+    static std::weak_ptr<ProcessEndpoints> present;
     const std::lock_guard lock(joining);
-    std::shared_ptr<Neighbours> neighbours = present.lock();
-    if (!neighbours) present = neighbours = std::make_shared<Neighbours>();
-    return neighbours;
+    std::shared_ptr<ProcessEndpoints> shared = present.lock();
+    if (!shared) present = shared = std::make_shared<ProcessEndpoints>();
+    return shared;
   }
 };
 
@@ -40,7 +40,7 @@ uint64_t pid_namespace() {
   return stat("/proc/self/ns/pid", &status) == 0 ? status.st_ino : 0;
 }
 
-const char* letters(ByteView name) { return reinterpret_cast<const char*>(name.data()); }
+const char* as_c_string(ByteView name) { return reinterpret_cast<const char*>(name.data()); }
 
 /// One endpoint's posts complete in order, so a silent peer would hold up all the others. Each peer therefore
 /// gets an endpoint of its own to be posted from.
@@ -49,11 +49,11 @@ class ShmEndpoint final : public FabricEndpoint {
   explicit ShmEndpoint(const fi_info& offer)
       : FabricEndpoint(offer, fresh_name()),
         scratch_key_(domain_->register_memory({.data = scratch_.data(), .bytes = std::ssize(scratch_)})),
-        own_lock_(ShmLock::find(letters(FabricEndpoint::address()), getpid())) {}
+        own_lock_(ShmLock::find(as_c_string(FabricEndpoint::address()), getpid())) {}
 
   ~ShmEndpoint() override {
-    const std::lock_guard lock(neighbours_->mutex);
-    neighbours_->stopped.push_back(std::move(domain_));
+    const std::lock_guard lock(process_endpoints_->mutex);
+    process_endpoints_->stopped.push_back(std::move(domain_));
   }
   void stop() override {}  // shm makes no progress unless it is polled.
 
@@ -72,23 +72,23 @@ class ShmEndpoint final : public FabricEndpoint {
     const bool visible = decoder.number() == pid_namespace();
     const ByteView name = decoder.blob();
     require<InvalidInput>(process > 0 && !name.empty() && name.size() < 64 && name.back() == std::byte{0} &&
-                              std::string_view(letters(name)).starts_with("fi_ns://shunter-"),
+                              std::string_view(as_c_string(name)).starts_with("fi_ns://shunter-"),
                           "the NIC address is not an shm name");
     insert(peer, name);
-    others_.resize(std::max(others_.size(), static_cast<size_t>(peer) + 1));
-    std::erase(cut_, peer);
-    if (other(peer).process != 0 && link(peer).endpoint != nullptr) return;
+    processes_.resize(std::max(processes_.size(), static_cast<size_t>(peer) + 1));
+    std::erase(disconnected_, peer);
+    if (process_of(peer).process != 0 && link(peer).endpoint != nullptr) return;
     link(peer).endpoint = domain_->open_endpoint(fresh_name());
-    other(peer) = {process, visible, scratch,
-                   process != getpid() ? ShmLock::find(letters(name), process) : nullptr};
-    if (!own_lock_ || !other(peer).lock) return;
+    process_of(peer) = {process, visible, scratch,
+                        process != getpid() ? ShmLock::find(as_c_string(name), process) : nullptr};
+    if (!own_lock_ || !process_of(peer).lock) return;
     if (!breaker_) breaker_.emplace(own_lock_);
-    breaker_->watch(process, other(peer).lock);
+    breaker_->watch(process, process_of(peer).lock);
   }
 
   /// The peer itself copies from the source, so its posts can only be given up once its process has ended.
   void disconnect(Peer peer) override {
-    if (std::ranges::count(cut_, peer) == 0) cut_.push_back(peer);
+    if (std::ranges::count(disconnected_, peer) == 0) disconnected_.push_back(peer);
   }
 
   /// Where process_vm_readv is forbidden, as between siblings on Ubuntu, libfabric copies a write in steps
@@ -96,7 +96,7 @@ class ShmEndpoint final : public FabricEndpoint {
   [[nodiscard]] bool revokes_writes() const override { return false; }
 
   [[nodiscard]] bool knows_ended(Peer peer) const override {
-    const Other& process = others_[static_cast<size_t>(peer)];
+    const PeerProcess& process = processes_[static_cast<size_t>(peer)];
     return process.visible && has_ended(process.process);
   }
 
@@ -105,7 +105,7 @@ class ShmEndpoint final : public FabricEndpoint {
     if (request.from.bytes > 0) return FabricEndpoint::write(request, context);
     // In libfabric 1.17 an empty write with FI_DELIVERY_COMPLETE never completes, so a dummy byte is written.
     const Buffer byte{&scratch_[1], 1, scratch_key_->local};
-    return FabricEndpoint::write({request.peer, byte, other(request.peer).scratch, request.immediate},
+    return FabricEndpoint::write({request.peer, byte, process_of(request.peer).scratch, request.immediate},
                                  context);
   }
 
@@ -113,52 +113,54 @@ class ShmEndpoint final : public FabricEndpoint {
     return !is_busy(peer) && FabricEndpoint::send(peer, message, context);
   }
 
-  int poll(std::span<NicEvent> events) override {
-    if (breaker_) breaker_->beat();
+  int poll(std::span<CompletionEvent> events) override {
+    if (breaker_) breaker_->heartbeat();
     const int count = FabricEndpoint::poll(events);
-    return count == 0 && !cut_.empty() && next_check_.passed() ? bury_the_dead(events) : count;
+    return count == 0 && !disconnected_.empty() && next_check_.passed() ? fail_posts_to_dead_peers(events)
+                                                                        : count;
   }
 
  private:
-  struct Other {
+  struct PeerProcess {
     pid_t process = 0;
     bool visible = false;  ///< Whether `process` is an id in this process's namespace.
     RemoteKey scratch;
     std::shared_ptr<ShmLock> lock;  ///< Null unless ShmLock::find found it.
   };
 
-  Other& other(Peer peer) { return others_[static_cast<size_t>(peer)]; }
+  PeerProcess& process_of(Peer peer) { return processes_[static_cast<size_t>(peer)]; }
 
   /// While the peer's lock is held a post would spin on it, and a frozen peer never releases it.
-  bool is_busy(Peer peer) { return other(peer).lock && other(peer).lock->held(); }
+  bool is_busy(Peer peer) { return process_of(peer).lock && process_of(peer).lock->held(); }
 
-  int bury_the_dead(std::span<NicEvent> events) {
+  int fail_posts_to_dead_peers(std::span<CompletionEvent> events) {
     next_check_ = Deadline(next_check_.budget());
     int count = 0;
-    std::erase_if(cut_, [&](Peer peer) {
-      if (!has_ended(other(peer).process)) return false;
+    std::erase_if(disconnected_, [&](Peer peer) {
+      if (!has_ended(process_of(peer).process)) return false;
       if (fid_ep* endpoint = std::exchange(link(peer).endpoint, nullptr)) {
         domain_->close_endpoint(endpoint);
         return false;  // The endpoint's last completions must be read first.
       }
       for (Post& post : posts_.all()) {
         if (post.context == nullptr || post.peer != peer || count == std::ssize(events)) continue;
-        events[count++] = {
-            .kind = NicEvent::Kind::kFailed, .context = end(post).context, .error = "its process has ended"};
+        events[count++] = {.kind = CompletionEvent::Kind::kFailed,
+                           .context = end(post).context,
+                           .error = "its process has ended"};
       }
       return link(peer).posts == 0;
     });
     return count;
   }
 
-  std::shared_ptr<Neighbours> neighbours_ = Neighbours::join();
+  std::shared_ptr<ProcessEndpoints> process_endpoints_ = ProcessEndpoints::join();
   /// Peers write their dummy byte to [0], and [1] is the source of ours.
   std::array<std::byte, 2> scratch_{};
   std::unique_ptr<Registration> scratch_key_;
   std::shared_ptr<ShmLock> own_lock_;
   std::optional<LockBreaker> breaker_;
-  std::vector<Other> others_;  ///< Indexed by peer.
-  std::vector<Peer> cut_;
+  std::vector<PeerProcess> processes_;  ///< Indexed by peer.
+  std::vector<Peer> disconnected_;
   Deadline next_check_{Seconds(0.02)};
 };
 

@@ -48,7 +48,7 @@ class LockBreaker {
 
   void watch(pid_t process, std::shared_ptr<ShmLock> lock);
   /// Each poll calls this, to show that the endpoint is not stuck.
-  void beat() { beats_.fetch_add(1, std::memory_order_relaxed); }
+  void heartbeat() { beats_.fetch_add(1, std::memory_order_relaxed); }
 
  private:
   struct Watched {

@@ -61,10 +61,10 @@ class LocalEndpoint final : public Endpoint {
   void disconnect(Peer peer) override {
     if (link(peer)) port_->set_known(link(peer)->number(), false);
     link(peer) = nullptr;
-    for (std::vector<Parcel>* parcels : {&delayed_, &lost_}) {
-      std::erase_if(*parcels, [&](const Parcel& parcel) {
-        if (parcel.request.peer == peer) fail(parcel, "the link was cut");
-        return parcel.request.peer == peer;
+    for (std::vector<Packet>* packets : {&delayed_, &lost_}) {
+      std::erase_if(*packets, [&](const Packet& packet) {
+        if (packet.request.peer == peer) fail(packet, "the link was cut");
+        return packet.request.peer == peer;
       });
     }
   }
@@ -80,7 +80,7 @@ class LocalEndpoint final : public Endpoint {
     return true;
   }
 
-  int poll(std::span<NicEvent> events) override {
+  int poll(std::span<CompletionEvent> events) override {
     if (!delayed_.empty()) deliver_due();
     if (taken_ == events_.size()) {
       events_.clear();
@@ -96,7 +96,7 @@ class LocalEndpoint final : public Endpoint {
   }
 
  private:
-  struct Parcel {
+  struct Packet {
     WriteRequest request;
     void* context = nullptr;
     bool is_message = false;
@@ -105,35 +105,35 @@ class LocalEndpoint final : public Endpoint {
 
   std::shared_ptr<Port>& link(Peer peer) { return links_[static_cast<size_t>(peer)]; }
 
-  void fail(const Parcel& parcel, const char* reason) {
-    events_.push_back({.kind = NicEvent::Kind::kFailed, .context = parcel.context, .error = reason});
+  void fail(const Packet& packet, const char* reason) {
+    events_.push_back({.kind = CompletionEvent::Kind::kFailed, .context = packet.context, .error = reason});
   }
 
-  bool post(Parcel parcel) {
-    if ((max_delay_ + latency_).count() <= 0) return deliver(parcel);
+  bool post(Packet packet) {
+    if ((max_delay_ + latency_).count() <= 0) return deliver(packet);
     const Seconds delay = latency_ + max_delay_ * std::uniform_real_distribution<>()(random_);
-    parcel.due = Clock::now() + std::chrono::duration_cast<Clock::duration>(delay);
-    delayed_.insert(std::ranges::upper_bound(delayed_, parcel.due, {}, &Parcel::due), parcel);
+    packet.due = Clock::now() + std::chrono::duration_cast<Clock::duration>(delay);
+    delayed_.insert(std::ranges::upper_bound(delayed_, packet.due, {}, &Packet::due), packet);
     return true;
   }
 
   void deliver_due() {
     const Clock::time_point now = Clock::now();
-    std::erase_if(delayed_, [&](const Parcel& parcel) { return parcel.due <= now && deliver(parcel); });
+    std::erase_if(delayed_, [&](const Packet& packet) { return packet.due <= now && deliver(packet); });
   }
 
   /// Returns false if the target has no receive posted, so that delivery must be tried again.
-  bool deliver(const Parcel& parcel) {
-    Port* target = link(parcel.request.peer).get();
+  bool deliver(const Packet& packet) {
+    Port* target = link(packet.request.peer).get();
     Delivery result = Delivery::kLost;
     if (target != nullptr && !port_->silent()) {
-      result = parcel.is_message ? target->send(parcel.request.from)
-                                 : target->write(port_->number(), parcel.request);
+      result = packet.is_message ? target->send(packet.request.from)
+                                 : target->write(port_->number(), packet.request);
     }
-    if (result == Delivery::kDone) events_.push_back({.context = parcel.context});
-    if (result == Delivery::kLost) lost_.push_back(parcel);  // As on a real fabric, no completion comes.
-    if (result == Delivery::kBadKey) fail(parcel, "its NIC refused the address or the key");
-    if (result == Delivery::kUnknownWriter) fail(parcel, "its NIC does not know this writer");
+    if (result == Delivery::kDone) events_.push_back({.context = packet.context});
+    if (result == Delivery::kLost) lost_.push_back(packet);  // As on a real fabric, no completion comes.
+    if (result == Delivery::kBadKey) fail(packet, "its NIC refused the address or the key");
+    if (result == Delivery::kUnknownWriter) fail(packet, "its NIC does not know this writer");
     return result != Delivery::kNoReceive;
   }
 
@@ -142,9 +142,9 @@ class LocalEndpoint final : public Endpoint {
   std::mt19937_64 random_;
   std::shared_ptr<Port> port_;
   std::vector<std::shared_ptr<Port>> links_;  ///< Indexed by peer.
-  std::vector<Parcel> delayed_;               ///< Sorted by due time.
-  std::vector<Parcel> lost_;
-  std::vector<NicEvent> events_;
+  std::vector<Packet> delayed_;               ///< Sorted by due time.
+  std::vector<Packet> lost_;
+  std::vector<CompletionEvent> events_;
   size_t taken_ = 0;  ///< How many of `events_` the engine has polled.
 };
 

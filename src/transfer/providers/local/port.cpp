@@ -69,7 +69,7 @@ void Port::post_receive(const Buffer& buffer, void* context) {
   receives_.push_back({buffer, context});
 }
 
-void Port::announce(const NicEvent& event) {
+void Port::announce(const CompletionEvent& event) {
   events_.push_back(event);
   has_events_.store(true, std::memory_order_relaxed);
 }
@@ -89,7 +89,7 @@ Delivery Port::write(uint64_t writer, const WriteRequest& request) {
     }
     std::memmove(static_cast<std::byte*>(region.data) + offset, request.from.data, request.from.bytes);
   }
-  if (request.immediate) announce({.kind = NicEvent::Kind::kImmediate, .value = *request.immediate});
+  if (request.immediate) announce({.kind = CompletionEvent::Kind::kImmediate, .value = *request.immediate});
   return Delivery::kDone;
 }
 
@@ -101,12 +101,13 @@ Delivery Port::send(const Buffer& message) {
   receives_.pop_back();
   const int64_t bytes = std::min(message.bytes, receive.buffer.bytes);
   std::memcpy(receive.buffer.data, message.data, bytes);
-  announce(
-      {.kind = NicEvent::Kind::kReceived, .value = static_cast<uint32_t>(bytes), .context = receive.context});
+  announce({.kind = CompletionEvent::Kind::kReceived,
+            .value = static_cast<uint32_t>(bytes),
+            .context = receive.context});
   return Delivery::kDone;
 }
 
-void Port::collect(std::vector<NicEvent>& events) {
+void Port::collect(std::vector<CompletionEvent>& events) {
   if (!has_events_.load(std::memory_order_relaxed)) return;
   const std::lock_guard lock(mutex_);
   events.insert(events.end(), events_.begin(), events_.end());

@@ -35,7 +35,7 @@ class Port {
   Delivery write(uint64_t writer, const WriteRequest& request);
   Delivery send(const Buffer& message);
   /// Appends the completions of the messages and immediates that have arrived.
-  void collect(std::vector<NicEvent>& events);
+  void collect(std::vector<CompletionEvent>& events);
 
  private:
   struct Receive {
@@ -43,7 +43,7 @@ class Port {
     void* context;
   };
 
-  void announce(const NicEvent& event);
+  void announce(const CompletionEvent& event);
 
   const uint64_t number_;
   const Faults faults_;
@@ -53,7 +53,7 @@ class Port {
   std::vector<MemoryRange> regions_;  ///< Indexed by key. A free key's range has null data.
   std::set<uint64_t> known_writers_;
   std::vector<Receive> receives_;
-  std::vector<NicEvent> events_;
+  std::vector<CompletionEvent> events_;
   int64_t writes_ = 0;
 };
 

@@ -12,34 +12,34 @@ struct Address {
   uint32_t format = kFormat;
   PortAddress port;
   uint64_t identity = 0;  ///< It is random, since a restarted peer may get the same queue pair number.
-  uint64_t pair_number = 0;
+  uint64_t qp_number = 0;
 };
 
 struct Datagram {
   Address from;
   uint64_t to = 0;  ///< The receiver's identity.
-  Handshake::Greeting greeting;
-  PairAddress messages;
-  PairAddress writes;
+  Handshake::Hello hello;
+  QueuePairAddress messages;
+  QueuePairAddress writes;
   uint32_t unused = 0;
 };
 static_assert(std::has_unique_object_representations_v<Datagram>, "padding would go on the wire");
 
 /// The unreliable datagram (UD) queue pair that carries the handshakes of the reliable (RC) ones.
-class Greeter {
+class BootstrapQueuePair {
  public:
   // A whole cluster may connect at once. A lost datagram is sent again.
   static constexpr int kReceives = 256;
   static constexpr int kSends = 64;
 
-  Greeter(const Port& port, ibv_cq* completions);
+  BootstrapQueuePair(const Port& port, ibv_cq* completion_queue);
 
   [[nodiscard]] const Address& address() const { return address_; }
   /// Returns why `remote` cannot be reached from here, or an empty string if nothing rules it out.
-  [[nodiscard]] std::string fault_in(const Address& remote) const;
+  [[nodiscard]] std::string why_unreachable(const Address& remote) const;
 
-  /// Drops the datagram if the send queue is full. `route` must outlive this object's queue pair.
-  void send(const Datagram& datagram, ibv_ah* route, const Address& to);
+  /// Drops the datagram if the send queue is full. `address_handle` must outlive this object's queue pair.
+  void send(const Datagram& datagram, ibv_ah* address_handle, const Address& to);
   /// Handles any completion of this queue pair. Returns a received datagram that is well formed and for us.
   std::optional<Datagram> complete(const ibv_wc& completion);
 
@@ -47,7 +47,7 @@ class Greeter {
   struct Slot {
     ibv_grh header;  // The NIC writes this in front of every datagram that it receives.
     Datagram datagram;
-    Ticket ticket;
+    WorkTag tag;
   };
 
   void post_receive(Slot& slot);

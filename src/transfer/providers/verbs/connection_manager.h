@@ -15,16 +15,16 @@ struct Connection {
 };
 
 /// Makes, replaces and retires an endpoint's connections.
-class Links {
+class ConnectionManager {
  public:
   struct Queues {
-    ibv_cq* completions;
+    ibv_cq* completion_queue;
     ibv_srq* messages;
     ibv_srq* immediates;
     int write_depth;
   };
 
-  Links(const Port& port, const Queues& queues);
+  ConnectionManager(const Port& port, const Queues& queues);
 
   [[nodiscard]] Bytes address() const;
   void connect(Peer peer, ByteView address);
@@ -34,7 +34,7 @@ class Links {
 
   /// Handles a completion of the UD queue pair. It may retire a connection, so no queue pair may have
   /// unposted work requests.
-  void complete_greeting(const ibv_wc& completion);
+  void complete_hello(const ibv_wc& completion);
   /// Call this only when the completion queue is empty, since destroying a queue pair discards its
   /// completions.
   void destroy_retired();
@@ -42,10 +42,10 @@ class Links {
  private:
   struct Link {
     Address remote;
-    Owned<ibv_ah> route;
+    Owned<ibv_ah> address_handle;
     Handshake handshake;
     std::unique_ptr<Connection> connection;
-    Deadline next_greeting{Seconds(0)};
+    Deadline next_hello{Seconds(0)};
   };
 
   struct Retired {
@@ -56,7 +56,7 @@ class Links {
   Link& link_to(const Address& remote);
   void retire(Link& link);
   void renew(Link& link);
-  void greet(Link& link);
+  void send_hello(Link& link);
 
   const Port& port_;
   Queues queues_;
@@ -64,7 +64,7 @@ class Links {
   std::map<uint64_t, Link> links_;
   std::vector<Link*> peers_;
   std::vector<Retired> retired_;
-  Greeter greeter_;
+  BootstrapQueuePair bootstrap_;
 };
 
 }  // namespace shunter::transfer::verbs

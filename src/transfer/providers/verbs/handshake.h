@@ -12,7 +12,7 @@ namespace shunter::transfer::verbs {
 /// each fresh set of them is a numbered generation, and a peer's newer generation replaces ours as well.
 class Handshake {
  public:
-  struct Greeting {
+  struct Hello {
     uint32_t mine = 0;   ///< The sender's generation.
     uint32_t yours = 0;  ///< The receiver's generation that the sender is connected to, or 0.
     uint32_t up = 0;     ///< Whether the sender knows that the receiver is connected to it.
@@ -20,15 +20,15 @@ class Handshake {
 
   /// What the owner must do, in this order.
   struct Steps {
-    bool renew = false;  ///< Retire its queue pairs, if it has any, and make new ones.
-    bool join = false;   ///< Connect them to the queue pairs that the hello names.
-    bool reply = false;  ///< Send `hello()`.
+    bool renew = false;    ///< Retire its queue pairs, if it has any, and make new ones.
+    bool connect = false;  ///< Connect them to the queue pairs that the hello names.
+    bool reply = false;    ///< Send `hello()`.
   };
 
   [[nodiscard]] bool open() const { return open_; }
   /// Whether both sides are connected to each other. Until then, a side that wants to post repeats its hello.
   [[nodiscard]] bool up() const { return up_; }
-  [[nodiscard]] Greeting greeting() const { return {.mine = mine_, .yours = partner_, .up = up_}; }
+  [[nodiscard]] Hello hello() const { return {.mine = mine_, .yours = partner_, .up = up_}; }
 
   /// The owner calls this when it has made new queue pairs.
   void start() {
@@ -44,7 +44,7 @@ class Handshake {
     partner_ = 0;
   }
 
-  Steps receive(const Greeting& theirs) {
+  Steps receive(const Hello& theirs) {
     const auto answers_mine = [&] { return open_ && theirs.yours == mine_; };
     const bool is_new = theirs.mine > newest_;
     const bool is_current =
@@ -56,9 +56,9 @@ class Handshake {
     if (renew) start();
     // The peer is connected to a generation of ours that has been retired. Our hello makes it renew.
     if (theirs.yours != 0 && !answers_mine()) return {.renew = renew, .reply = true};
-    const bool join = std::exchange(partner_, theirs.mine) == 0;
+    const bool connect = std::exchange(partner_, theirs.mine) == 0;
     up_ = up_ || answers_mine();
-    return {.renew = renew, .join = join, .reply = theirs.up == 0};
+    return {.renew = renew, .connect = connect, .reply = theirs.up == 0};
   }
 
  private:

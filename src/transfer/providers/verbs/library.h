@@ -47,7 +47,7 @@ struct Release {
   void operator()(ibv_cq* queue) const { ibv().destroy_cq(queue); }
   void operator()(ibv_srq* queue) const { ibv().destroy_srq(queue); }
   void operator()(ibv_qp* pair) const { ibv().destroy_qp(pair); }
-  void operator()(ibv_ah* route) const { ibv().destroy_ah(route); }
+  void operator()(ibv_ah* address_handle) const { ibv().destroy_ah(address_handle); }
 };
 
 template <typename Object>

@@ -104,16 +104,16 @@ Port::Port(const std::string& nic, const Options& options) {
       text("port ", +number_, " of ", nic, " has no GID at index ", index, "; it has", indices));
 }
 
-ibv_ah_attr Port::route_to(const PortAddress& remote) const {
-  ibv_ah_attr route{.dlid = remote.lid, .port_num = number_};
+ibv_ah_attr Port::address_attributes(const PortAddress& remote) const {
+  ibv_ah_attr address_handle{.dlid = remote.lid, .port_num = number_};
   const bool same_subnet = std::equal(remote.gid.begin(), remote.gid.begin() + 8, address_.gid.begin());
   if (attributes_.link_layer == IBV_LINK_LAYER_ETHERNET || (attributes_.flags & IBV_QPF_GRH_REQUIRED) != 0 ||
       !same_subnet) {
-    route.is_global = 1;
-    route.grh = {.sgid_index = gid_index_, .hop_limit = 255};
-    std::copy(remote.gid.begin(), remote.gid.end(), route.grh.dgid.raw);
+    address_handle.is_global = 1;
+    address_handle.grh = {.sgid_index = gid_index_, .hop_limit = 255};
+    std::copy(remote.gid.begin(), remote.gid.end(), address_handle.grh.dgid.raw);
   }
-  return route;
+  return address_handle;
 }
 
 Owned<ibv_mr> Port::register_memory(const MemoryRange& range) const {

@@ -34,7 +34,7 @@ class Port {
   [[nodiscard]] const ibv_device_attr& limits() const { return limits_; }
   [[nodiscard]] int64_t max_write_bytes() const { return attributes_.max_msg_sz; }
   [[nodiscard]] const PortAddress& address() const { return address_; }
-  [[nodiscard]] ibv_ah_attr route_to(const PortAddress& remote) const;
+  [[nodiscard]] ibv_ah_attr address_attributes(const PortAddress& remote) const;
 
   /// Returns null for GPU memory that this NIC cannot reach.
   [[nodiscard]] Owned<ibv_mr> register_memory(const MemoryRange& range) const;

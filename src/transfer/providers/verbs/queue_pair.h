@@ -7,33 +7,33 @@ namespace shunter::transfer::verbs {
 class QueuePair;
 
 /// What a work request's wr_id points to. A failed completion has no other valid field that identifies it.
-struct Ticket {
-  enum class Kind : uint8_t { kOutgoing, kMessage, kImmediate, kGreetingSent, kGreetingReceived };
+struct WorkTag {
+  enum class Kind : uint8_t { kOutgoing, kMessage, kImmediate, kHelloSent, kHelloReceived };
 
   Kind kind = Kind::kOutgoing;
   void* context = nullptr;
   QueuePair* pair = nullptr;  ///< Only kOutgoing sets this.
 
   [[nodiscard]] uint64_t id() const { return reinterpret_cast<uint64_t>(this); }
-  static Ticket& of(const ibv_wc& completion) { return *reinterpret_cast<Ticket*>(completion.wr_id); }
+  static WorkTag& of(const ibv_wc& completion) { return *reinterpret_cast<WorkTag*>(completion.wr_id); }
 };
 
 /// What the other end of a reliable connection must know of this one.
-struct PairAddress {
+struct QueuePairAddress {
   uint32_t number = 0;
-  uint32_t first_packet = 0;
+  uint32_t psn = 0;
 };
 
 /// A reliable connection (RC) queue pair. Its work requests are posted as one linked list, with one doorbell.
 class QueuePair {
  public:
   /// `access` is what the other end may do to registered memory.
-  QueuePair(const Port& port, ibv_cq* completions, ibv_srq* receives, int depth, int access);
+  QueuePair(const Port& port, ibv_cq* completion_queue, ibv_srq* receives, int depth, int access);
 
-  [[nodiscard]] PairAddress address() const { return {pair_->qp_num, first_packet_}; }
-  void join(const Port& port, const PortAddress& remote_port, const PairAddress& remote);
+  [[nodiscard]] QueuePairAddress address() const { return {pair_->qp_num, psn_}; }
+  void connect(const Port& port, const PortAddress& remote_port, const QueuePairAddress& remote);
   /// Enters the error state: no more writes land through it, and posted requests complete with an error.
-  void cut();
+  void enter_error_state();
 
   [[nodiscard]] bool full() const { return added_ - completed_ == requests_.size(); }
   [[nodiscard]] bool idle() const { return added_ == completed_; }
@@ -50,13 +50,13 @@ class QueuePair {
   struct Request {
     ibv_send_wr work{};
     ibv_sge source{};
-    Ticket ticket;
+    WorkTag tag;
   };
 
   Request& at(size_t count) { return requests_[count % requests_.size()]; }
 
   Owned<ibv_qp> pair_;
-  uint32_t first_packet_;
+  uint32_t psn_;
   std::vector<Request> requests_;  // A ring, indexed by the counts below.
   size_t added_ = 0;
   size_t posted_ = 0;

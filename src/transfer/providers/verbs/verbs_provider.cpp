@@ -9,7 +9,7 @@ namespace verbs {
 namespace {
 
 // Drivers add one to the completion queue's depth, and round up to a power of two.
-constexpr int kCompletions = 16383;
+constexpr int kCompletionQueueDepth = 16383;
 constexpr int kMessageReceives = 64;
 constexpr int kImmediateReceives = 2048;  // When they run out, writers pause until the next poll.
 constexpr int kPollBatch = 64;
@@ -21,20 +21,21 @@ struct VerbsRegistration final : Registration {
 };
 
 Owned<ibv_srq> make_receive_queue(const Port& port, uint32_t depth) {
-  ibv_srq_init_attr shape{.attr = {.max_wr = depth, .max_sge = 1}};
-  return own(ibv().create_srq(port.domain(), &shape), "creating a shared receive queue");
+  ibv_srq_init_attr init_attributes{.attr = {.max_wr = depth, .max_sge = 1}};
+  return own(ibv().create_srq(port.domain(), &init_attributes), "creating a shared receive queue");
 }
 
 class VerbsEndpoint final : public Endpoint {
  public:
   VerbsEndpoint(const std::string& nic, const Options& options)
       : port_(nic, options),
-        completions_(own(ibv().create_cq(port_.context(), kCompletions, nullptr, nullptr, 0),
-                         "creating a completion queue")),
+        completion_queue_(own(ibv().create_cq(port_.context(), kCompletionQueueDepth, nullptr, nullptr, 0),
+                              "creating a completion queue")),
         messages_(make_receive_queue(port_, kMessageReceives)),
         immediates_(make_receive_queue(port_, kImmediateReceives)),
-        links_(port_, {completions_.get(), messages_.get(), immediates_.get(), options.max_pieces_per_peer}) {
-    for (Ticket& ticket : message_tickets_) free_message_tickets_.push_back(&ticket);
+        links_(port_,
+               {completion_queue_.get(), messages_.get(), immediates_.get(), options.max_pieces_per_peer}) {
+    for (WorkTag& tag : message_tags_) free_message_tags_.push_back(&tag);
     for (int posted = 0; posted < kImmediateReceives; ++posted) receive_immediate();
   }
 
@@ -76,14 +77,14 @@ class VerbsEndpoint final : public Endpoint {
   }
 
   bool receive(const Buffer& buffer, void* context) override {
-    if (free_message_tickets_.empty()) return false;
-    Ticket& ticket = *free_message_tickets_.back();
-    ticket = {.kind = Ticket::Kind::kMessage, .context = context};
+    if (free_message_tags_.empty()) return false;
+    WorkTag& tag = *free_message_tags_.back();
+    tag = {.kind = WorkTag::Kind::kMessage, .context = context};
     ibv_sge target{.addr = reinterpret_cast<uint64_t>(buffer.data),
                    .length = static_cast<uint32_t>(buffer.bytes),
                    .lkey = static_cast<uint32_t>(buffer.local)};
-    post_receive(messages_.get(), {.wr_id = ticket.id(), .sg_list = &target, .num_sge = 1});
-    free_message_tickets_.pop_back();
+    post_receive(messages_.get(), {.wr_id = tag.id(), .sg_list = &target, .num_sge = 1});
+    free_message_tags_.pop_back();
     return true;
   }
 
@@ -94,19 +95,19 @@ class VerbsEndpoint final : public Endpoint {
 
   // Everything completes in one completion queue, which keeps a message behind the immediates that preceded
   // it.
-  int poll(std::span<NicEvent> events) override {
+  int poll(std::span<CompletionEvent> events) override {
     flush();
     size_t filled = 0;
     for (; filled < events.size() && !refused_.empty(); refused_.pop_back(), ++room_) {
-      events[filled++] = {.kind = NicEvent::Kind::kFailed,
+      events[filled++] = {.kind = CompletionEvent::Kind::kFailed,
                           .context = refused_.back(),
                           .error = "the driver refused the request"};
     }
     const int wanted = static_cast<int>(std::min(events.size() - filled, polled_.size()));
-    const int count = ibv_poll_cq(completions_.get(), wanted, polled_.data());
+    const int count = ibv_poll_cq(completion_queue_.get(), wanted, polled_.data());
     require(count >= 0, "the completion queue of ", port_.context()->device->name, " has failed");
     for (const ibv_wc& completion : std::span(polled_).first(count)) {
-      if (const std::optional<NicEvent> event = complete(completion)) events[filled++] = *event;
+      if (const std::optional<CompletionEvent> event = complete(completion)) events[filled++] = *event;
     }
     if (count < wanted) links_.destroy_retired();
     return static_cast<int>(filled);
@@ -122,36 +123,37 @@ class VerbsEndpoint final : public Endpoint {
     return true;
   }
 
-  std::optional<NicEvent> complete(const ibv_wc& completion) {
-    Ticket& ticket = Ticket::of(completion);
+  std::optional<CompletionEvent> complete(const ibv_wc& completion) {
+    WorkTag& tag = WorkTag::of(completion);
     const bool succeeded = completion.status == IBV_WC_SUCCESS;
-    NicEvent event{.context = ticket.context};
-    switch (ticket.kind) {
-      case Ticket::Kind::kOutgoing:
-        ticket.pair->complete();
+    CompletionEvent event{.context = tag.context};
+    switch (tag.kind) {
+      case WorkTag::Kind::kOutgoing:
+        tag.pair->complete();
         ++room_;
         break;
-      case Ticket::Kind::kMessage:
-        free_message_tickets_.push_back(&ticket);
-        event.kind = NicEvent::Kind::kReceived;
+      case WorkTag::Kind::kMessage:
+        free_message_tags_.push_back(&tag);
+        event.kind = CompletionEvent::Kind::kReceived;
         event.value = completion.byte_len;
         break;
-      case Ticket::Kind::kImmediate:
+      case WorkTag::Kind::kImmediate:
         receive_immediate();
         if (!succeeded || completion.opcode != IBV_WC_RECV_RDMA_WITH_IMM) return std::nullopt;
-        return NicEvent{.kind = NicEvent::Kind::kImmediate, .value = be32toh(completion.imm_data)};
-      case Ticket::Kind::kGreetingSent:
-      case Ticket::Kind::kGreetingReceived:
-        links_.complete_greeting(completion);
+        return CompletionEvent{.kind = CompletionEvent::Kind::kImmediate,
+                               .value = be32toh(completion.imm_data)};
+      case WorkTag::Kind::kHelloSent:
+      case WorkTag::Kind::kHelloReceived:
+        links_.complete_hello(completion);
         return std::nullopt;
     }
     if (succeeded) return event;
-    return NicEvent{.kind = NicEvent::Kind::kFailed,
-                    .context = event.context,
-                    .error = ibv().wc_status_str(completion.status)};
+    return CompletionEvent{.kind = CompletionEvent::Kind::kFailed,
+                           .context = event.context,
+                           .error = ibv().wc_status_str(completion.status)};
   }
 
-  void receive_immediate() { post_receive(immediates_.get(), {.wr_id = immediate_ticket_.id()}); }
+  void receive_immediate() { post_receive(immediates_.get(), {.wr_id = immediate_tag_.id()}); }
 
   static void post_receive(ibv_srq* queue, ibv_recv_wr work) {
     ibv_recv_wr* refused = nullptr;
@@ -159,15 +161,16 @@ class VerbsEndpoint final : public Endpoint {
   }
 
   Port port_;
-  Owned<ibv_cq> completions_;
+  Owned<ibv_cq> completion_queue_;
   Owned<ibv_srq> messages_;
   Owned<ibv_srq> immediates_;
-  Links links_;
+  ConnectionManager links_;
 
-  int room_ = kCompletions - kMessageReceives - kImmediateReceives - Greeter::kReceives - Greeter::kSends;
-  Ticket immediate_ticket_{.kind = Ticket::Kind::kImmediate};
-  std::array<Ticket, kMessageReceives> message_tickets_;
-  std::vector<Ticket*> free_message_tickets_;
+  int room_ = kCompletionQueueDepth - kMessageReceives - kImmediateReceives - BootstrapQueuePair::kReceives -
+              BootstrapQueuePair::kSends;
+  WorkTag immediate_tag_{.kind = WorkTag::Kind::kImmediate};
+  std::array<WorkTag, kMessageReceives> message_tags_;
+  std::vector<WorkTag*> free_message_tags_;
   std::vector<QueuePair*> chained_;
   std::vector<void*> refused_;
   std::array<ibv_wc, kPollBatch> polled_{};
