@@ -8,6 +8,7 @@
 #include "comm/common/argument_checks.h"
 #include "comm/group/agreement.h"
 #include "comm/group/symmetric_memory.h"
+#include "device/trace_range.h"
 
 namespace shunter::comm {
 namespace {
@@ -146,6 +147,7 @@ ReduceForm AllReduce::form_for(int tokens) const {
 }
 
 void AllReduce::sum(const Partial& partial, void* out, StreamHandle stream) {
+  const TraceRange range("all_reduce");
   check();
   if (!impl_->accepts(partial)) return;
   impl_->require_apart("the sums", out, /*may_be_buffer=*/true);
@@ -156,6 +158,7 @@ void AllReduce::sum(const Partial& partial, void* out, StreamHandle stream) {
 }
 
 void AllReduce::sum_add_norm(const Partial& partial, const AddNorm& norm, StreamHandle stream) {
+  const TraceRange range("all_reduce_add_norm");
   check();
   if (!impl_->accepts(partial)) return;
   impl_->require_apart("the residual's rows", norm.residual, /*may_be_buffer=*/false);

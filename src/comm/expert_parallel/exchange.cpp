@@ -4,6 +4,7 @@
 
 #include "comm/common/argument_checks.h"
 #include "comm/expert_parallel/exchange_core.h"
+#include "device/trace_range.h"
 
 namespace shunter::comm {
 namespace {
@@ -102,6 +103,7 @@ BufferSizes Exchange::buffer_sizes() const {
 }
 
 void Exchange::dispatch_send(const Tokens& tokens, StreamHandle stream) {
+  const TraceRange range("dispatch_send");
   Impl& self = *impl_;
   check_tokens(tokens, self.options);
   const bool uncombined = self.next == Call::kCombineSend;
@@ -120,6 +122,7 @@ void Exchange::dispatch_send(const Tokens& tokens, StreamHandle stream) {
 }
 
 Arrivals Exchange::wait_for_counts(StreamHandle stream) {
+  const TraceRange range("wait_for_counts");
   Impl& self = *impl_;
   self.core.check_ranks();
   require<InvalidInput>(self.next == Call::kDispatchReceive, "wait_for_counts was called, but ",
@@ -133,6 +136,7 @@ Arrivals Exchange::wait_for_counts(StreamHandle stream) {
 }
 
 void Exchange::dispatch_receive(const ExpertRows& rows, StreamHandle stream) {
+  const TraceRange range("dispatch_receive");
   Impl& self = *impl_;
   self.enter(Call::kDispatchReceive);
   check_rows(rows, self.plan);
@@ -147,6 +151,7 @@ void Exchange::dispatch_receive(const ExpertRows& rows, StreamHandle stream) {
 }
 
 void Exchange::combine_send(const Results& results, StreamHandle stream) {
+  const TraceRange range("combine_send");
   Impl& self = *impl_;
   self.enter(Call::kCombineSend);
   if (self.rows.capacity > 0) require_rows(results.values, "the results");
@@ -164,6 +169,7 @@ void Exchange::combine_send(const Results& results, StreamHandle stream) {
 }
 
 void Exchange::combine_receive(const Combined& combined, StreamHandle stream) {
+  const TraceRange range("combine_receive");
   Impl& self = *impl_;
   self.enter(Call::kCombineReceive);
   if (self.tokens.count > 0) require_rows(combined.out, "the combined tokens");
