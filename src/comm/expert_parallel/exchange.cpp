@@ -7,11 +7,12 @@
 #include "device/trace_range.h"
 
 namespace shunter::comm {
+
+enum class ExchangeCall : uint8_t { kDispatchSend, kDispatchReceive, kCombineSend, kCombineReceive };
+
 namespace {
 
-enum class Call : uint8_t { kDispatchSend, kDispatchReceive, kCombineSend, kCombineReceive };
-
-const char* name_of(Call call) {
+const char* name_of(ExchangeCall call) {
   constexpr std::array kNames{"dispatch_send", "dispatch_receive", "combine_send", "combine_receive"};
   return kNames[static_cast<int>(call)];
 }
@@ -47,7 +48,7 @@ class Exchange::Impl {
   Impl(std::shared_ptr<GroupState> group, const ExchangeOptions& options)
       : options(options), core(std::move(group), options), plan(core.plan()) {}
 
-  void enter(Call call) {
+  void enter(ExchangeCall call) {
     core.check_ranks();
     require<InvalidInput>(call == next, name_of(call), " was called, but ", name_of(next), " comes next");
   }
@@ -80,7 +81,7 @@ class Exchange::Impl {
   const ExchangeOptions options;
   ExchangeCore core;
   const Plan& plan;
-  Call next = Call::kDispatchSend;
+  ExchangeCall next = ExchangeCall::kDispatchSend;
   int serial = 0;
   Tokens tokens;
   ExpertRows rows;
@@ -106,26 +107,26 @@ void Exchange::dispatch_send(const Tokens& tokens, StreamHandle stream) {
   const TraceRange range("dispatch_send");
   Impl& self = *impl_;
   check_tokens(tokens, self.options);
-  const bool uncombined = self.next == Call::kCombineSend;
+  const bool uncombined = self.next == ExchangeCall::kCombineSend;
   if (uncombined) {
     self.run(ReturnResults{.discard = true}, stream);
     self.sum({}, /*discard=*/true, stream);
-    self.next = Call::kDispatchSend;
+    self.next = ExchangeCall::kDispatchSend;
   }
-  self.enter(Call::kDispatchSend);
+  self.enter(ExchangeCall::kDispatchSend);
   self.tokens = tokens;
   self.serial = 0;
   self.run(IndexTokens{0, tokens, uncombined}, stream);
   self.pack(0, stream);
   self.pack(1, stream);
-  self.next = Call::kDispatchReceive;
+  self.next = ExchangeCall::kDispatchReceive;
 }
 
 Arrivals Exchange::wait_for_counts(StreamHandle stream) {
   const TraceRange range("wait_for_counts");
   Impl& self = *impl_;
   self.core.check_ranks();
-  require<InvalidInput>(self.next == Call::kDispatchReceive, "wait_for_counts was called, but ",
+  require<InvalidInput>(self.next == ExchangeCall::kDispatchReceive, "wait_for_counts was called, but ",
                         name_of(self.next), " comes next");
   self.core.backend().run(self.plan, AwaitTokens{.only_count = true}, self.plan.stages_in_step - 1, stream);
   self.core.backend().wait_for(stream);
@@ -138,7 +139,7 @@ Arrivals Exchange::wait_for_counts(StreamHandle stream) {
 void Exchange::dispatch_receive(const ExpertRows& rows, StreamHandle stream) {
   const TraceRange range("dispatch_receive");
   Impl& self = *impl_;
-  self.enter(Call::kDispatchReceive);
+  self.enter(ExchangeCall::kDispatchReceive);
   check_rows(rows, self.plan);
   self.rows = rows;
   for (int chunk = 0; chunk < self.plan.chunks; ++chunk) {
@@ -146,14 +147,14 @@ void Exchange::dispatch_receive(const ExpertRows& rows, StreamHandle stream) {
     self.run(PlaceRows{chunk, rows}, stream);
     self.pack(chunk + 2, stream);
   }
-  self.next = Call::kCombineSend;
+  self.next = ExchangeCall::kCombineSend;
   self.core.check_ranks();
 }
 
 void Exchange::combine_send(const Results& results, StreamHandle stream) {
   const TraceRange range("combine_send");
   Impl& self = *impl_;
-  self.enter(Call::kCombineSend);
+  self.enter(ExchangeCall::kCombineSend);
   if (self.rows.capacity > 0) require_rows(results.values, "the results");
   require<InvalidInput>(results.expert_stride == self.rows.expert_stride, "the results' experts are ",
                         results.expert_stride, " rows apart, but dispatch put them ", self.rows.expert_stride,
@@ -165,19 +166,19 @@ void Exchange::combine_send(const Results& results, StreamHandle stream) {
           (offset == 0 && results.expert_stride == 0),
       "in the exchange's own buffer, results start at the first row and have no expert_stride");
   self.run(ReturnResults{0, results}, stream);
-  self.next = Call::kCombineReceive;
+  self.next = ExchangeCall::kCombineReceive;
 }
 
 void Exchange::combine_receive(const Combined& combined, StreamHandle stream) {
   const TraceRange range("combine_receive");
   Impl& self = *impl_;
-  self.enter(Call::kCombineReceive);
+  self.enter(ExchangeCall::kCombineReceive);
   if (self.tokens.count > 0) require_rows(combined.out, "the combined tokens");
   if (combined.add != nullptr) require_rows(combined.add, "the rows to add");
   require<InvalidInput>(combined.weights == nullptr || self.options.mode == Mode::kDecode,
                         "in prefill mode the weights are given to dispatch");
   self.sum(combined, /*discard=*/false, stream);
-  self.next = Call::kDispatchSend;
+  self.next = ExchangeCall::kDispatchSend;
   check();
 }
 
@@ -191,7 +192,7 @@ void Exchange::check_ranks() { impl_->core.check_ranks(); }
 void Exchange::mask(std::span<const int> ranks, StreamHandle stream) {
   impl_->core.backend().wait_for(stream);
   impl_->core.mask(ranks);
-  impl_->next = Call::kDispatchSend;
+  impl_->next = ExchangeCall::kDispatchSend;
 }
 
 std::vector<int> Exchange::masked() const {

@@ -1,6 +1,7 @@
 #include "transfer/common/callbacks.h"
 
 #include <cstdio>
+#include <utility>
 
 #include "base/check.h"
 #include "transfer/common/clock.h"

@@ -1,8 +1,12 @@
-shunter_test(comm USES shunter_comm)
-# The reference must round each product. The rest only drives the library, and compiles faster unoptimised.
-set_source_files_properties(workload.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
-set_source_files_properties(all_reduce_test.cpp cluster.cpp exchange_test.cpp failure_test.cpp group_test.cpp
-  lost_rank_test.cpp multicast_test.cpp process_test.cpp replay_test.cpp PROPERTIES COMPILE_OPTIONS -O0)
+# The references and the checks of every row are optimised, and must round each product.
+add_library(comm_test_ranks OBJECT rank.cpp reducer.cpp workload.cpp)
+target_link_libraries(comm_test_ranks PUBLIC shunter_comm)
+target_compile_options(comm_test_ranks PRIVATE -ffp-contract=off)
+
+# The rest only drives the library, and compiles faster unoptimised.
+file(GLOB cases CONFIGURE_DEPENDS *_test.cpp)
+shunter_test(comm SOURCES cluster.cpp ${cases} USES comm_test_ranks)
+target_compile_options(comm_test PRIVATE -O0)
 set_tests_properties(comm PROPERTIES TIMEOUT 1800)
 
 if(SHUNTER_CUDA)

@@ -59,7 +59,7 @@ void expect_only_nan(const TestRank& rank) {
     EXPECT_TRUE(rank.output_is_nan(token)) << "token " << token << " of rank " << rank.rank();
 }
 
-void dispatch(TestRank& rank) {
+void load_and_dispatch(TestRank& rank) {
   rank.load_tokens();
   rank.send();
   rank.receive();
@@ -75,11 +75,11 @@ RankFailure failure_after_freezing(TestRank& rank, Recorder& recorder, const Sta
     wait_briefly_for(thawed);
   });
   if (std::holds_alternative<PlaceRows>(stage)) {
-    auto failure = thrown_by<RankFailure>([&] { dispatch(rank); });
+    auto failure = thrown_by<RankFailure>([&] { load_and_dispatch(rank); });
     expect_no_rows(rank);
     return failure;
   }
-  dispatch(rank);
+  load_and_dispatch(rank);
   rank.run_experts();
   auto failure = thrown_by<RankFailure>([&] { rank.combine(); });
   expect_only_nan(rank);
@@ -91,7 +91,7 @@ TEST_P(LostRankTest, ReplaysGiveNaNOnceARankHasDied) {
     run_recorded(cluster, [](TestRank& rank, Recorder& recorder) {
       if (rank.rank() == kLost) return;
       const auto replay = recorder.record([&] {
-        dispatch(rank);
+        load_and_dispatch(rank);
         rank.combine();
       });
       for (int step = 0; step < 2; ++step) {
@@ -159,7 +159,7 @@ TEST_P(LostRankTest, AFrozenRankLearnsThatARestartOverwroteItsTokens) {
         failure_after_freezing(rank, recorder, PlaceRows{}, frozen, moved_on);
         return;
       }
-      dispatch(rank);
+      load_and_dispatch(rank);
       wait_briefly_for(frozen);
       rank.mask({});
       rank.load_tokens();

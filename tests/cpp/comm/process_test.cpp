@@ -19,9 +19,9 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int kRanks = 4;
+constexpr int kProcesses = 4;
 constexpr int kVictim = 2;
-constexpr Seconds kTimeout{3};
+constexpr Seconds kStepTimeout{3};
 
 AllGather gather_through(const fs::path& folder, int rank) {
   return [folder, rank, round = 0](const Bytes& mine) mutable {
@@ -31,7 +31,7 @@ AllGather gather_through(const fs::path& folder, int rank) {
         .write(reinterpret_cast<const char*>(mine.data()), std::ssize(mine));
     fs::rename(draft, file_of(rank));
     std::vector<Bytes> all;
-    for (int other = 0; other < kRanks; ++other) {
+    for (int other = 0; other < kProcesses; ++other) {
       for (const Deadline deadline(Seconds(60)); !fs::exists(file_of(other));
            std::this_thread::sleep_for(Seconds(1e-3))) {
         require(!deadline.passed(), "rank ", other, " did not start");
@@ -64,7 +64,7 @@ class ProcessTest : public CommTest {
     const AllGather gather = gather_through(std::getenv("SHUNTER_TEST_FOLDER"), number);
     GroupOptions options = group_options(layout, number, std::cref(gather));
     options.startup_timeout = Seconds(20);
-    if (fault.resumes_after) options.transfer.timeout = kTimeout / 3;
+    if (fault.resumes_after) options.transfer.timeout = kStepTimeout / 3;
     const Group group(options);
     EXPECT_EQ(group.peer_memory(), on_cpu() ? "shared memory" : "cuMem descriptors");
     EXPECT_EQ(group.transport(), layout.per_node == 0 ? "" : layout.provider);
@@ -76,8 +76,8 @@ class ProcessTest : public CommTest {
         .max_tokens = 8,
         .payload = Payload::kFp8,
         .chunk_tokens = 3,
-        .timeout = fault.signal == SIGSTOP && !fault.resumes_after ? kTimeout / 2 : kTimeout};
-    TestRank rank(group, device_for(0, 1), {.options = shape, .ranks = kRanks, .most_tokens = 8}, {});
+        .timeout = fault.signal == SIGSTOP && !fault.resumes_after ? kStepTimeout / 2 : kStepTimeout};
+    TestRank rank(group, device_for(0, 1), {.options = shape, .ranks = kProcesses, .most_tokens = 8}, {});
     for (int step = 0; step < 10; ++step) rank.step();
     ASSERT_FALSE(HasFailure());
     // Without a gather here, the victim's last results might not have left it.
@@ -121,8 +121,8 @@ class ProcessTest : public CommTest {
     std::string filter = text("--gtest_filter=", test.test_suite_name(), ".", test.name());
     std::string brief = "--gtest_brief=1";
     const std::array<char*, 4> arguments{program.data(), filter.data(), brief.data(), nullptr};
-    std::array<pid_t, kRanks> processes{};
-    for (int rank = 0; rank < kRanks; ++rank) {
+    std::array<pid_t, kProcesses> processes{};
+    for (int rank = 0; rank < kProcesses; ++rank) {
       std::array<std::string, 2> added{text("SHUNTER_TEST_RANK=", rank), "SHUNTER_TEST_FOLDER=" + folder};
       std::vector<char*> environment{added[0].data(), added[1].data()};
       for (char** variable = environ; environment.back() != nullptr; ++variable)
@@ -151,9 +151,9 @@ class ProcessTest : public CommTest {
   }
 };
 
-TEST_P(ProcessTest, OneNodeNeedsNoProxyAndNamesAKilledRank) { survive({kRanks}, Mode::kDecode, SIGKILL); }
-TEST_P(ProcessTest, TwoNodesNameAKilledRank) { survive({kRanks, 2, "tcp"}, Mode::kDecode, SIGKILL); }
-TEST_P(ProcessTest, TwoNodesNameAKilledRelay) { survive({kRanks, 2, "tcp"}, Mode::kPrefill, SIGKILL); }
+TEST_P(ProcessTest, OneNodeNeedsNoProxyAndNamesAKilledRank) { survive({kProcesses}, Mode::kDecode, SIGKILL); }
+TEST_P(ProcessTest, TwoNodesNameAKilledRank) { survive({kProcesses, 2, "tcp"}, Mode::kDecode, SIGKILL); }
+TEST_P(ProcessTest, TwoNodesNameAKilledRelay) { survive({kProcesses, 2, "tcp"}, Mode::kPrefill, SIGKILL); }
 
 SHUNTER_ON_BOTH_BACK_ENDS(ProcessTest);
 
@@ -162,11 +162,11 @@ SHUNTER_ON_BOTH_BACK_ENDS(ProcessTest);
 using FrozenProcessTest = ProcessTest;
 
 TEST_P(FrozenProcessTest, ItsNodeWaitsForTheNodesThatAreStillMaskingIt) {
-  survive({kRanks, 2, "tcp"}, Mode::kDecode, SIGSTOP);
+  survive({kProcesses, 2, "tcp"}, Mode::kDecode, SIGSTOP);
 }
 
 TEST_P(FrozenProcessTest, ItIsNotMaskedWhileItsResultsCouldStillLand) {
-  run_with_fault({kRanks, 2, "shm"}, Mode::kDecode, {.signal = SIGSTOP, .before_combine = true},
+  run_with_fault({kProcesses, 2, "shm"}, Mode::kDecode, {.signal = SIGSTOP, .before_combine = true},
                  [](TestRank& rank, const AllGather& /*gather*/) {
                    expect_victim_is_named(rank);
                    if (rank.rank() == 0) {
@@ -186,13 +186,13 @@ TEST_P(FrozenProcessTest, ItIsNotMaskedWhileItsResultsCouldStillLand) {
 }
 
 TEST_P(FrozenProcessTest, APauseWithinTheTimeoutBreaksNoLink) {
-  run_with_fault({kRanks, 2, "tcp"}, Mode::kDecode, {SIGSTOP, kTimeout / 2},
+  run_with_fault({kProcesses, 2, "tcp"}, Mode::kDecode, {SIGSTOP, kStepTimeout / 2},
                  [](TestRank& /*rank*/, const AllGather& /*gather*/) {});
 }
 
 TEST_P(FrozenProcessTest, RestartingReconnectsTheLinksThatALongerPauseBroke) {
   run_with_fault(
-      {kRanks, 2, "tcp"}, Mode::kDecode, {SIGSTOP, 1.5 * kTimeout},
+      {kProcesses, 2, "tcp"}, Mode::kDecode, {SIGSTOP, 1.5 * kStepTimeout},
       [](TestRank& rank, const AllGather& gather) {
         thrown_by<RankFailure>([&] { rank.step(); });
         gather({});  // Until it has failed too, the late rank may drop a link that the others have just made.

@@ -12,7 +12,6 @@ namespace shunter::comm {
 namespace {
 
 constexpr int32_t kUnwritten = -77;
-constexpr Seconds kTestTimeout{120};
 
 template <typename T>
 T* writable(const T* pointer) {

@@ -12,7 +12,6 @@
 namespace shunter::comm {
 namespace {
 
-constexpr Seconds kTestTimeout{120};
 constexpr int kResidual = -1;  // As a rank, this makes `value_of` give the residual.
 constexpr int kAdded = 100;    // Added to a rank, this makes `value_of` give its rows to add.
 

@@ -4,11 +4,15 @@
 #include <set>
 #include <vector>
 
+#include "base/deadline.h"
 #include "base/tensor.h"
 #include "shunter/exchange_types.h"
 
 // Every rank's tokens as a function of a seed, and a plain reference for what must become of them.
 namespace shunter::comm {
+
+/// How long a test waits for a stream. Only a failing test waits it out.
+inline constexpr Seconds kTestTimeout{120};
 
 using Row = std::vector<std::byte>;
 

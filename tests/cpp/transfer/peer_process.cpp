@@ -15,9 +15,6 @@
 namespace shunter::transfer {
 namespace {
 
-constexpr int64_t kBytes = PeerProcess::kBytes;
-constexpr uint32_t kImmediate = PeerProcess::kImmediate;
-
 /// Encodes bytes for a command line, as two letters each.
 std::string to_letters(ByteView bytes) {
   std::string letters;
@@ -39,6 +36,8 @@ Bytes from_letters(const std::string& letters) {
 /// The arguments are the role, the parent's descriptor, the provider and the NICs. The signals are raised
 /// from callbacks, which puts them in the middle of the traffic on any machine.
 int act_as_peer(const std::vector<std::string>& arguments) {
+  constexpr int64_t kBytes = PeerProcess::kBytes;
+  constexpr uint32_t kImmediate = PeerProcess::kImmediate;
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   const std::string& role = arguments[0];
   const Fabric fabric{
