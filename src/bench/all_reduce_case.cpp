@@ -10,10 +10,10 @@
 namespace shunter::bench {
 namespace {
 
-constexpr Seconds kPatience{60};
-constexpr int kReplays = 11;
+constexpr Seconds kReduceTimeout{60};
+constexpr int kReduceReplays = 11;
 constexpr int kCheckedTokens = 16;
-constexpr int kMostRounds = 12;  // Sums that are summed again in place stay finite for this many.
+constexpr int kMostRounds = 12;  // Sums that are summed again in place stay finite for this many rounds.
 constexpr float kEpsilon = 1e-6F;
 
 /// One call's operands. Two shots work in the all-reduce's own buffer, as in a model, so each copy has one.
@@ -37,7 +37,7 @@ class ReduceRank {
                 .all_gather = std::move(gather),
                 .gpu = device == "cuda" ? std::optional(0) : std::nullopt,
                 .sms = rig_.device().processors(),
-                .startup_timeout = kPatience}),
+                .startup_timeout = kReduceTimeout}),
         gains_(rig_.random(DType::kF32, {shape.hidden}, 0, 1)) {
     const Shape rows{shape.tokens, shape.hidden};
     const auto two_shots = [&] {
@@ -77,7 +77,7 @@ class ReduceRank {
   }
 
   void settle() {
-    stream().synchronize(Deadline(kPatience));
+    stream().synchronize(Deadline(kReduceTimeout));
     for (const auto& all_reduce : owned_) all_reduce->check();
   }
 
@@ -107,7 +107,7 @@ std::vector<float> expected_row(const Ranks& ranks, const AllReduceCase& shape, 
   return sum;
 }
 
-/// One call on the first copy.
+/// Makes one call on the first copy, checks it, and returns its relative error.
 double checked_call(const Ranks& ranks, const AllReduceCase& shape) {
   std::vector<std::pair<int64_t, std::vector<float>>> expected;
   for (const int64_t token : spread_over(shape.tokens, kCheckedTokens))
@@ -135,7 +135,7 @@ Measurement measure_all_reduce(const std::string& device, const AllReduceCase& s
   const int copies = device == "cuda" ? std::min(Rig::copies_to_defeat_caches(row_bytes), 256) : 1;
   const int calls = device == "cuda" ? copies * std::clamp(1024 / copies, 1, kMostRounds) : 1;
 
-  const std::vector<comm::AllGather> gathers = comm::gather_between_threads(shape.ranks, kPatience);
+  const std::vector<comm::AllGather> gathers = comm::gather_between_threads(shape.ranks, kReduceTimeout);
   Ranks ranks(shape.ranks);
   on_ranks(shape.ranks, [&](int rank) {
     ranks[rank] = std::make_unique<ReduceRank>(device, shape, rank, gathers[rank], copies);
@@ -148,7 +148,7 @@ Measurement measure_all_reduce(const std::string& device, const AllReduceCase& s
       for (int call = 0; call < calls; ++call) one.queue(call);
     });
   });
-  std::vector<Seconds> times(kReplays);
+  std::vector<Seconds> times(kReduceReplays);
   for (Seconds& time : times) {
     on_ranks(shape.ranks, [&](int rank) { ranks[rank]->refill(); });
     time = time_on_ranks(shape.ranks, [&](int rank) {
@@ -157,7 +157,7 @@ Measurement measure_all_reduce(const std::string& device, const AllReduceCase& s
     });
   }
   std::ranges::sort(times);
-  return {.seconds = times[kReplays / 2].count() / calls,
+  return {.seconds = times[kReduceReplays / 2].count() / calls,
           .error = error,
           .bytes = (shape.norm ? 4 : 2) * row_bytes};
 }

@@ -10,9 +10,9 @@
 namespace shunter::bench {
 
 struct Measurement {
-  double seconds = 0;  // The median.
-  double error = 0;    // The worst sampled row's, relative to its length.
-  int64_t bytes = 0;   // The least that must go through memory.
+  double seconds = 0;  // The median time of one call.
+  double error = 0;    // The largest relative error of a sampled row, in the L2 norm.
+  int64_t bytes = 0;   // The fewest bytes that must go through memory.
   double flops = 0;
 };
 
@@ -61,7 +61,7 @@ struct AllReduceCase {
   int ranks = 0;
   int tokens = 0;
   int hidden = 0;
-  bool norm = false;  // Fused with the residual and the norm.
+  bool norm = false;  // Whether the call is fused with the residual add and RMS norm.
 };
 
 Measurement measure_all_reduce(const std::string& device, const AllReduceCase& shape);

@@ -12,7 +12,7 @@
 namespace shunter::bench {
 namespace {
 
-constexpr Seconds kPatience{20};
+constexpr Seconds kProbeTimeout{20};
 constexpr int kTokens = 64;
 constexpr int kHidden = 4096;
 
@@ -33,7 +33,7 @@ void probe_gdrcopy(int gpu) { cuda::gdrcopy_words(gpu, 64); }
 
 SumPath probe_sum(const std::vector<int>& gpus, bool multicast, bool as_hosts) {
   const int ranks = gpus.empty() ? 2 : static_cast<int>(gpus.size());
-  const std::vector<comm::AllGather> gathers = comm::gather_between_threads(ranks, kPatience);
+  const std::vector<comm::AllGather> gathers = comm::gather_between_threads(ranks, kProbeTimeout);
   std::vector<std::vector<float>> sums(ranks);
   std::vector<float> expected(int64_t{kTokens} * kHidden);
   std::vector<std::unique_ptr<Rig>> rigs;
@@ -57,12 +57,12 @@ SumPath probe_sum(const std::vector<int>& gpus, bool multicast, bool as_hosts) {
                              .sms = gpus.empty() ? 0 : rig.device().processors(),
                              .ranks_per_node = ranks,
                              .host = as_hosts ? text("host ", rank) : "",
-                             .startup_timeout = kPatience});
+                             .startup_timeout = kProbeTimeout});
     comm::AllReduce all_reduce(group, {.hidden = kHidden,
                                        .max_tokens = kTokens,
                                        .one_shot_tokens = 0,
                                        .multicast = multicast,
-                                       .timeout = kPatience});
+                                       .timeout = kProbeTimeout});
     all_reduce.sum({.tokens = kTokens, .rows = rows[rank].data()}, outs[rank].data(),
                    rig.stream().native_handle());
     sums[rank] = rig.download(outs[rank]);
@@ -83,7 +83,7 @@ WritePath probe_write(const std::string& provider, const std::vector<std::string
   const std::vector<std::byte> expected = rig.download_bytes(source);
 
   transfer::Completion written;  // It must outlive the engines.
-  const transfer::Options options{.provider = provider, .nics = nics, .gpu = gpu, .timeout = kPatience};
+  const transfer::Options options{.provider = provider, .nics = nics, .gpu = gpu, .timeout = kProbeTimeout};
   transfer::TransferEngine sender(options);
   transfer::TransferEngine receiver(options);
   const transfer::Region from = sender.register_memory(source.data(), source.bytes());

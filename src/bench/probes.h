@@ -5,7 +5,8 @@
 #include <string>
 #include <vector>
 
-// For `shunter doctor`. Each tries one path with a little data, checks the result, and otherwise throws why.
+// The probes of `shunter doctor`. Each tries one path with a little data, and throws the reason if it fails
+// or gives a wrong result.
 namespace shunter::bench {
 
 struct GpuFacts {
@@ -19,12 +20,12 @@ GpuFacts probe_gpu(int gpu);
 void probe_gdrcopy(int gpu);
 
 struct SumPath {
-  std::string peer_memory;  // As in comm::Group.
+  std::string peer_memory;  // What comm::Group::peer_memory returned.
   bool multicast = false;   // If it was wanted and is not used, the all-reduce has said why on stderr.
 };
 
-/// An all-reduce with a rank on each of `gpus`, which may repeat one, or with two on the CPU if it is empty.
-/// With `as_hosts` the ranks act as if each had a host of its own, so they need fabric handles.
+/// Runs an all-reduce with a rank on each of `gpus`, which may repeat one, or with two on the CPU if it is
+/// empty. With `as_hosts` the ranks act as if each had a host of its own, so they need fabric handles.
 SumPath probe_sum(const std::vector<int>& gpus, bool multicast, bool as_hosts);
 
 struct WritePath {
@@ -33,7 +34,7 @@ struct WritePath {
   bool staged = false;
 };
 
-/// A write between two engines of this process, from and to `gpu`'s memory or else the host's.
+/// Makes a write between two engines of this process, from and to `gpu`'s memory or else the host's.
 WritePath probe_write(const std::string& provider, const std::vector<std::string>& nics,
                       std::optional<int> gpu);
 

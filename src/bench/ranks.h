@@ -4,7 +4,7 @@
 
 #include "base/deadline.h"
 
-// For benchmarks whose ranks are threads of this process.
+// Helpers for benchmarks whose ranks are threads of this process.
 namespace shunter::bench {
 
 /// Runs `body` for each rank on a thread of its own, and throws the lowest rank's error.

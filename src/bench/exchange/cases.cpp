@@ -20,7 +20,7 @@ double median(std::vector<double> values) {
   return values[values.size() / 2];
 }
 
-/// One step of all ranks with batch 0.
+/// Runs one step of all ranks with batch 0, checks it, and returns its relative error.
 double checked_step(Cluster& cluster) {
   cluster.each([](BenchRank& rank) {
     rank.queue_step(0);
@@ -29,8 +29,8 @@ double checked_step(Cluster& cluster) {
   return cluster.check();
 }
 
-/// From the start of the first stage of each half to the end of its last.
-std::array<double, 4> halves_in(const std::vector<comm::TimelineEvent>& timeline) {
+/// Returns the seconds of each of the exchange's four calls, from its first stage's start to its last's end.
+std::array<double, 4> call_times_in(const std::vector<comm::TimelineEvent>& timeline) {
   const auto event = [&](const char* name) {
     return *std::ranges::find(timeline, name, &comm::TimelineEvent::name);
   };
@@ -52,7 +52,7 @@ Measurement measure_exchange(const std::string& device, const ExchangeCase& shap
   Cluster cluster(shape, {.gpu_ranks = gpu_ranks(device, shape.ranks), .batches = batches});
   const double error = checked_step(cluster);
 
-  // Enough to hide the start of the graphs.
+  // A graph has enough steps to hide the time that it takes to launch.
   const int steps =
       on_gpu ? batches * static_cast<int>(std::clamp<int64_t>((int64_t{16} << 30) / bytes / batches, 1, 4))
              : 1;
@@ -83,26 +83,26 @@ std::array<double, 4> measure_halves(const std::string& device, const ExchangeCa
       {.gpu_ranks = gpu_ranks(device, node), .share_sms = false, .wire_on_gpu = true, .timeline_steps = 1});
   BenchRank& timed = cluster[0];
   std::array<std::function<void()>, 4> graphs;
-  for (int half = 0; half < 4; ++half)
-    graphs[half] = timed.rig->stream().capture([&timed, half] { timed.queue_half(half, 0); });
+  for (int call = 0; call < 4; ++call)
+    graphs[call] = timed.rig->stream().capture([&timed, call] { timed.queue_call(call, 0); });
 
   std::array<std::vector<double>, 4> times;
   for (int step = 0; step < kReplays; ++step) {
-    for (int half = 0; half < 4; ++half) {
+    for (int call = 0; call < 4; ++call) {
       cluster.each([&](BenchRank& rank) {
         if (&rank == &timed) return;
-        rank.queue_half(half, 0);
+        rank.queue_call(call, 0);
         rank.settle();
       });
       std::this_thread::sleep_for(
-          Seconds(0.02));  // For the last writes, which nothing but a kernel waits for.
-      graphs[half]();
+          Seconds(0.02));  // This lets the last writes land. Only a kernel would wait for them.
+      graphs[call]();
       timed.settle();
     }
     if (step == 0) cluster.check();
-    const std::array<double, 4> halves =
-        halves_in(timed.exchange->timeline(timed.rig->stream().native_handle()));
-    for (int half = 0; half < 4; ++half) times[half].push_back(halves[half]);
+    const std::array<double, 4> calls =
+        call_times_in(timed.exchange->timeline(timed.rig->stream().native_handle()));
+    for (int call = 0; call < 4; ++call) times[call].push_back(calls[call]);
   }
   return {median(times[0]), median(times[1]), median(times[2]), median(times[3])};
 }

@@ -14,29 +14,32 @@ struct ExchangeCase {
   int ranks = 0;
   int ranks_per_node = 0;
   std::string transport;
-  int tokens = 0;  ///< Of each rank.
+  int tokens = 0;  ///< How many tokens each rank sends.
   int hidden = 0;
   int experts = 0;
   int top_k = 0;
   bool prefill = false;
 };
 
-/// A whole step of all ranks, which share `device`.
+/// Times a whole step of all ranks, which share `device`.
 Measurement measure_exchange(const std::string& device, const ExchangeCase& shape);
 
-/// One rank's four halves, each with the whole of `device` and with its input already there. The wire buffers
-/// are on the device, and the ranks of other nodes run on the CPU. Decode mode only.
+/// Times one rank's dispatch_send, dispatch_receive, combine_send and combine_receive, each with the whole of
+/// `device` and with its input already there. The wire buffers are on the device, and the ranks of other
+/// nodes run on the CPU. It takes decode mode only.
 std::array<double, 4> measure_halves(const std::string& device, const ExchangeCase& shape);
 
-/// From a store to the doorbell until the last write of a dispatch reaches a provider that only counts.
+/// Times the proxy, from a store to the doorbell until the last write of a dispatch reaches a provider that
+/// only counts.
 double measure_proxy(const ExchangeCase& shape);
 
 struct Traffic {
-  double writes =
-      0;  ///< Of one rank in one step, as its TransferEngine counted them, averaged over the ranks.
+  /// This and `bytes` are for one rank in one step, as its TransferEngine counted them, averaged over the
+  /// ranks.
+  double writes = 0;
   double bytes = 0;
   int64_t wire_buffer_bytes = 0;
-  double error = 0;  ///< Of combine's output against double precision, relative to its size.
+  double error = 0;  ///< The relative error of combine's output, against double precision.
 };
 
 /// Runs one step on the CPU.

@@ -10,7 +10,7 @@
 namespace shunter::bench {
 namespace {
 
-constexpr Seconds kPatience{60};
+constexpr Seconds kClusterTimeout{60};
 constexpr int kCheckedTokens = 16;
 
 }  // namespace
@@ -39,34 +39,34 @@ std::vector<int32_t> draw_routes(const ExchangeCase& shape, int rank, int batch)
   return routes;
 }
 
-void BenchRank::queue_half(int half, int batch) {
+void BenchRank::queue_call(int call, int batch) {
   const Batch& given = batches[batch];
   void* stream = rig->stream().native_handle();
-  if (half == 0) {
+  if (call == 0) {
     exchange->dispatch_send({.count = static_cast<int>(given.values.size(0)),
                              .values = given.values.data(),
                              .experts = given.experts.data(),
                              .weights = weights.data<float>()},
                             stream);
   }
-  if (half == 1)
+  if (call == 1)
     exchange->dispatch_receive(
         {.values = rows.data(), .capacity = rows.size(0), .scales = scales.data<float>()}, stream);
-  if (half == 2) exchange->combine_send({results.data()}, stream);
-  if (half == 3) exchange->combine_receive({given.out.data()}, stream);
+  if (call == 2) exchange->combine_send({results.data()}, stream);
+  if (call == 3) exchange->combine_receive({given.out.data()}, stream);
 }
 
 void BenchRank::queue_step(int batch) {
-  for (int half = 0; half < 4; ++half) queue_half(half, batch);
+  for (int call = 0; call < 4; ++call) queue_call(call, batch);
 }
 
 void BenchRank::settle() {
-  rig->stream().synchronize(Deadline(kPatience));
+  rig->stream().synchronize(Deadline(kClusterTimeout));
   exchange->check();
 }
 
 Cluster::Cluster(const ExchangeCase& shape, const Placement& placement) : shape_(shape) {
-  const std::vector<comm::AllGather> gathers = comm::gather_between_threads(shape.ranks, kPatience);
+  const std::vector<comm::AllGather> gathers = comm::gather_between_threads(shape.ranks, kClusterTimeout);
   local_experts_ = ceil_div(shape.experts, shape.ranks);
   int64_t most_rows = 0;
   for (int batch = 0; batch < placement.batches; ++batch) {
@@ -100,7 +100,7 @@ void Cluster::set_up(int rank, const Placement& placement, const comm::AllGather
                                         .ranks_per_node = shape_.ranks_per_node,
                                         .transfer = {.provider = shape_.transport},
                                         .wire_buffers_on_gpu = placement.wire_on_gpu,
-                                        .startup_timeout = kPatience});
+                                        .startup_timeout = kClusterTimeout});
   comm::ExchangeOptions options = options_of(shape_);
   options.max_rows = rows;
   options.timeline_steps = placement.timeline_steps;

@@ -9,7 +9,7 @@ namespace shunter::bench {
 
 comm::ExchangeOptions options_of(const ExchangeCase& shape);
 
-/// [tokens, top_k] experts.
+/// Returns random expert ids, of shape [tokens, top_k].
 std::vector<int32_t> draw_routes(const ExchangeCase& shape, int rank, int batch);
 
 /// One rank, with random tokens and random results.
@@ -21,8 +21,8 @@ struct BenchRank {
     Tensor out;
   };
 
-  /// Half 0 to 3, in order.
-  void queue_half(int half, int batch);
+  /// Queues one of the exchange's four calls, which are numbered from 0 in their order.
+  void queue_call(int call, int batch);
   void queue_step(int batch);
   /// Waits for the stream, and throws what the exchange found.
   void settle();
@@ -40,7 +40,7 @@ struct BenchRank {
 class Cluster {
  public:
   struct Placement {
-    int gpu_ranks = 0;  ///< The first ones. The rest are on the CPU.
+    int gpu_ranks = 0;  ///< How many of the first ranks are on the GPU. The rest are on the CPU.
     bool share_sms = true;
     bool wire_on_gpu = false;
     int batches = 1;
@@ -61,7 +61,7 @@ class Cluster {
 
  private:
   void set_up(int rank, const Placement& placement, const comm::AllGather& all_gather, int64_t rows);
-  /// Where batch 0's choices must have gone: [rank][token * top_k + choice].
+  /// Returns the row that each of batch 0's choices must have gone to: [rank][token * top_k + choice].
   [[nodiscard]] std::vector<std::vector<int32_t>> expected_rows() const;
 
   ExchangeCase shape_;

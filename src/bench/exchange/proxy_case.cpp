@@ -114,7 +114,8 @@ double measure_proxy(const ExchangeCase& shape) {
 
   std::vector<double> times(kDispatches);
   for (int done = 0; done < kDispatches; ++done) {
-    for (const Deadline pause(100us); !pause.passed();) std::this_thread::yield();  // The rest of a layer.
+    // The pause stands for the rest of a layer.
+    for (const Deadline pause(100us); !pause.passed();) std::this_thread::yield();
     const int64_t start = comm::now_ns();
     comm::post_to_proxy({}, plan, {comm::Phase::kDispatch, 0}, [&](int link) { return writes[link]; });
     await_dispatches(done + 2);

@@ -9,7 +9,7 @@
 
 #include "base/check.h"
 #include "base/deadline.h"
-#include "bench/transfer/contender.h"
+#include "bench/transfer/write_load.h"
 #include "transfer/providers/libfabric/library.h"
 
 namespace shunter::bench {
@@ -19,7 +19,7 @@ using transfer::check_fabric;
 using transfer::libfabric;
 using transfer::Owned;
 
-constexpr Seconds kTestTimeout{30};
+constexpr Seconds kLoopTimeout{30};
 
 /// Owns what `call` opens.
 template <typename Object, typename Call>
@@ -66,7 +66,7 @@ struct Side {
     if ((info->domain_attr->mr_mode & FI_MR_VIRT_ADDR) != 0) base = reinterpret_cast<uint64_t>(memory.data());
   }
 
-  void meet(const Side& other) {
+  void connect(const Side& other) {
     std::array<char, 256> name{};
     size_t length = name.size();
     check_fabric(fi_getname(&other.endpoint->fid, name.data(), &length), "calling fi_getname");
@@ -103,12 +103,12 @@ class BareLoop {
         completion_(completion),
         sender_(load.shape.provider, load.source),
         receiver_(load.shape.provider, load.target) {
-    sender_.meet(receiver_);
-    receiver_.meet(sender_);
+    sender_.connect(receiver_);
+    receiver_.connect(sender_);
   }
 
   void run(int64_t operations) {
-    const Deadline deadline(kTestTimeout);
+    const Deadline deadline(kLoopTimeout);
     std::atomic<bool> sent = false;
     std::atomic<bool> received = false;
     // Each side polls until both have finished, since progress is manual.
@@ -125,7 +125,7 @@ class BareLoop {
       if (completed == writes) sent = true;
     }
     receiving.get();
-    require(sent && received, "the bare loop did not finish within ", kTestTimeout.count(), " s");
+    require(sent && received, "the bare loop did not finish within ", kLoopTimeout.count(), " s");
   }
 
  private:
@@ -161,7 +161,7 @@ class BareLoop {
 
 }  // namespace
 
-Contender bare_libfabric_loop(WriteLoad& load, bool delivery) {
+TimedLoop bare_libfabric_loop(WriteLoad& load, bool delivery) {
   const auto loop = std::make_shared<BareLoop>(load, delivery ? FI_DELIVERY_COMPLETE : FI_TRANSMIT_COMPLETE);
   return [loop](int64_t operations) { loop->run(operations); };
 }

@@ -8,7 +8,7 @@
 
 #include "base/check.h"
 #include "base/integers.h"
-#include "bench/transfer/contender.h"
+#include "bench/transfer/write_load.h"
 #include "shunter/transfer.h"
 
 namespace shunter::bench {
@@ -19,7 +19,8 @@ using transfer::Seconds;
 using transfer::TransferEngine;
 
 constexpr uint32_t kImmediate = 1;
-constexpr int64_t kScattersInFlight = 16;  // So that the time is not mostly that of waking the caller.
+// A batch is large enough that waking the caller is not most of its time.
+constexpr int64_t kScattersInFlight = 16;
 constexpr int kTurns = 41;
 constexpr Seconds kTurnTime{0.015};
 constexpr int64_t kMostBytes = int64_t{1} << 30;
@@ -27,30 +28,29 @@ constexpr int64_t kMostBytes = int64_t{1} << 30;
 std::vector<std::byte> random_bytes(int64_t count) {
   std::vector<std::byte> bytes(count);
   std::minstd_rand random;
-  // Never 0, which is what a target holds at first.
+  // No byte is 0, which is what a target holds at first.
   for (std::byte& byte : bytes) byte = static_cast<std::byte>(random() % 255 + 1);
   return bytes;
 }
 
-Seconds time_of(const Contender& contender, int64_t operations) {
+Seconds time_of(const TimedLoop& loop, int64_t operations) {
   const auto start = std::chrono::steady_clock::now();
-  contender(operations);
+  loop(operations);
   return std::chrono::steady_clock::now() - start;
 }
 
-/// Each one's median seconds for an operation. A turn has at least `least` operations.
-std::vector<double> race(const std::vector<Contender>& contenders, int64_t least) {
+/// Returns each loop's median seconds for an operation. The loops take turns of at least `least` operations.
+std::vector<double> time_in_turns(const std::vector<TimedLoop>& loops, int64_t least) {
   int64_t operations = least;
-  while (std::min(time_of(contenders[0], operations), time_of(contenders[0], operations)) < kTurnTime)
-    operations *= 2;
-  std::vector<std::vector<double>> times(contenders.size());
+  while (std::min(time_of(loops[0], operations), time_of(loops[0], operations)) < kTurnTime) operations *= 2;
+  std::vector<std::vector<double>> times(loops.size());
   for (int turn = 0; turn < kTurns; ++turn) {
-    for (size_t i = 0; i < contenders.size(); ++i) {
-      // Lets the last contender's polling threads go to sleep.
+    for (size_t i = 0; i < loops.size(); ++i) {
+      // This lets the last loop's polling threads go to sleep.
       std::this_thread::sleep_for(std::chrono::milliseconds(5));
-      // Untimed. It wakes this one's, which can take 2 ms: a tenth of a turn, and no part of its throughput.
-      contenders[i](1);
-      times[i].push_back(time_of(contenders[i], operations).count() / operations);
+      // An untimed operation wakes this loop's threads, which can take 2 ms: a tenth of a turn.
+      loops[i](1);
+      times[i].push_back(time_of(loops[i], operations).count() / operations);
     }
   }
   std::vector<double> medians;
@@ -133,23 +133,23 @@ WriteLoad::WriteLoad(const WriteCase& shape) : shape(shape), slots_in_operation(
 TransferTimes measure_writes(const WriteCase& shape) {
   WriteLoad load(shape);
   EngineLoop engine(load);
-  std::vector<Contender> contenders{[&](int64_t operations) { engine.run(operations); }};
+  std::vector<TimedLoop> loops{[&](int64_t operations) { engine.run(operations); }};
   const bool has_peer = shape.provider == "tcp" || shape.provider == "shm";
   if (has_peer) {
-    for (const bool delivery : {true, false}) contenders.push_back(bare_libfabric_loop(load, delivery));
+    for (const bool delivery : {true, false}) loops.push_back(bare_libfabric_loop(load, delivery));
   }
   const int64_t lap = std::ssize(load.slots) / load.slots_in_operation;
-  for (const Contender& contender : contenders) {
+  for (const TimedLoop& loop : loops) {
     std::fill(load.target.begin(), load.target.end(), std::byte{0});
-    contender(lap);
+    loop(lap);
     for (const int32_t slot : load.slots) {
       require(std::memcmp(&load.source[slot * shape.bytes], &load.target[load.places[slot] * shape.bytes],
                           shape.bytes) == 0,
-              &contender == contenders.data() ? "the engine" : "the bare loop",
-              " delivered wrong bytes for slot ", slot);
+              &loop == loops.data() ? "the engine" : "the bare loop", " delivered wrong bytes for slot ",
+              slot);
     }
   }
-  const std::vector<double> times = race(contenders, 2 * lap);
+  const std::vector<double> times = time_in_turns(loops, 2 * lap);
   if (!has_peer) return {.engine = times[0]};
   return {.engine = times[0], .peer = times[1], .peer_without_delivery = times[2]};
 }
@@ -175,9 +175,9 @@ TransferTimes measure_scatter(const std::string& provider, int peers, int64_t by
   }
   const transfer::PeerGroup group = sender.make_group(members);
 
-  // No immediates: they would wake the receivers, which stand for other machines, and the time would be that
-  // of all their threads taking turns on this one's cores.
-  const auto in_batches = [&](int posts, const std::function<void()>& post) -> Contender {
+  // The writes have no immediates. Those would wake the receivers, which stand for other machines, and the
+  // time would be that of all their threads taking turns on this one's cores.
+  const auto in_batches = [&](int posts, const std::function<void()>& post) -> TimedLoop {
     return [&done, posts, post](int64_t operations) {
       for (int64_t left = operations; left > 0; left -= kScattersInFlight) {
         const int64_t batch = std::min(left, kScattersInFlight);
@@ -186,17 +186,17 @@ TransferTimes measure_scatter(const std::string& provider, int peers, int64_t by
       }
     };
   };
-  const Contender scatters = in_batches(1, [&] { sender.scatter({from, group, slices}, done.callback()); });
-  const Contender writes = in_batches(peers, [&] {
+  const TimedLoop scatters = in_batches(1, [&] { sender.scatter({from, group, slices}, done.callback()); });
+  const TimedLoop writes = in_batches(peers, [&] {
     for (int peer = 0; peer < peers; ++peer)
       sender.write({from, peer * bytes, members[peer], 0, bytes}, done.callback());
   });
-  for (const Contender& contender : {scatters, writes}) {
+  for (const TimedLoop& loop : {scatters, writes}) {
     std::fill(target.begin(), target.end(), std::byte{0});
-    contender(1);
+    loop(1);
     require(target == source, "the engine delivered wrong bytes");
   }
-  const std::vector<double> times = race({scatters, writes}, 1);
+  const std::vector<double> times = time_in_turns({scatters, writes}, 1);
   return {.engine = times[0], .peer = times[1]};
 }
 

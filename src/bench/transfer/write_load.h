@@ -15,17 +15,17 @@ struct WriteLoad {
 
   WriteCase shape;
   int slots_in_operation;
-  std::vector<int32_t> slots;   ///< 0, 1, 2 and so on.
-  std::vector<int32_t> places;  ///< Shuffled, so that neighbours cannot be merged.
+  std::vector<int32_t> slots;   ///< The source's slots: 0, 1, 2 and so on.
+  std::vector<int32_t> places;  ///< The target's slots, shuffled so that neighbours cannot be merged.
   std::vector<std::byte> source;
   std::vector<std::byte> target;
 };
 
 /// Runs this many operations, and returns when the receiver has them all.
-using Contender = std::function<void(int64_t operations)>;
+using TimedLoop = std::function<void(int64_t operations)>;
 
-/// fi_writemsg and fi_cq_read and nothing else, on one thread for each side. It asks for
-/// FI_DELIVERY_COMPLETE, as in the engine, if `delivery`, and FI_TRANSMIT_COMPLETE if not.
-Contender bare_libfabric_loop(WriteLoad& load, bool delivery);
+/// Returns a loop of fi_writemsg and fi_cq_read and nothing else, on one thread for each side. It asks for
+/// FI_DELIVERY_COMPLETE, as the engine does, if `delivery`, and for FI_TRANSMIT_COMPLETE if not.
+TimedLoop bare_libfabric_loop(WriteLoad& load, bool delivery);
 
 }  // namespace shunter::bench
