@@ -88,7 +88,7 @@ void convert(const void* from, DType from_type, void* to, DType to_type, int64_t
   } else if (from_type == DType::kF32) {
     codec_of(to_type).from_f32(from, to, count);
   } else {
-    constexpr int64_t kPiece = 2048;  // Stays in the L1 cache.
+    constexpr int64_t kPiece = 2048;  // This many floats stay in the L1 cache.
     std::array<float, kPiece> wide;
     for (int64_t done = 0; done < count; done += kPiece) {
       const int64_t size = std::min(kPiece, count - done);

@@ -7,9 +7,9 @@ namespace {
 
 constexpr std::string_view kSuffix = ".weight";
 
-/// The modules of a line read the same input.
+/// The quantised modules, in groups that each read the same input.
 const auto& projections() {
-  static const std::vector<std::vector<std::string_view>> lines{
+  static const std::vector<std::vector<std::string_view>> groups{
       {"q_proj", "k_proj", "v_proj", "q_a_proj", "kv_a_proj_with_mqa"},
       {"gate_proj", "up_proj"},
       {"in_proj_qkv", "in_proj_z"},
@@ -22,7 +22,7 @@ const auto& projections() {
       {"input_linear"},
       {"output_linear"},
   };
-  return lines;
+  return groups;
 }
 
 std::string_view module_of(std::string_view name) {
@@ -30,9 +30,9 @@ std::string_view module_of(std::string_view name) {
   return name.substr(name.rfind('.') + 1);
 }
 
-std::vector<std::string_view> line_of(std::string_view name) {
-  for (const auto& line : projections()) {
-    if (std::count(line.begin(), line.end(), module_of(name)) > 0) return line;
+std::vector<std::string_view> group_of(std::string_view name) {
+  for (const auto& group : projections()) {
+    if (std::count(group.begin(), group.end(), module_of(name)) > 0) return group;
   }
   return {};
 }
@@ -40,13 +40,13 @@ std::vector<std::string_view> line_of(std::string_view name) {
 }  // namespace
 
 bool is_projection(std::string_view name) {
-  return name.find("visual.") == std::string_view::npos && !line_of(name).empty();
+  return name.find("visual.") == std::string_view::npos && !group_of(name).empty();
 }
 
 std::vector<std::string> sharing_global_scale(const std::string& name) {
   const std::string_view own = module_of(name);
   std::vector<std::string> names;
-  for (const std::string_view module : line_of(name))
+  for (const std::string_view module : group_of(name))
     names.push_back(std::string(name).replace(own.data() - name.data(), own.size(), module));
   return names.empty() ? std::vector{name} : names;
 }

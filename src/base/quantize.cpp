@@ -15,7 +15,7 @@ namespace {
 
 using namespace float_bits;  // NOLINT(google-build-using-namespace)
 
-/// The values that share a scale.
+/// The shape of the values that share a scale.
 struct Block {
   explicit Block(Format format)
       : rows(is_microscaled(format) ? 1 : kScaleBlock),
@@ -33,7 +33,7 @@ void widen(const Tensor& matrix, int64_t row, std::vector<float>& out) {
   convert(row_of(matrix, row), matrix.dtype(), out.data(), DType::kF32, matrix.size(1));
 }
 
-/// As bits, whose order puts NaN last.
+/// Returns the largest magnitude as a float's bits, whose order puts NaN above infinity.
 int32_t largest_magnitude(const float* values, int64_t count) {
   int32_t largest = 0;
   for (int64_t i = 0; i < count; ++i) largest = std::max(largest, bits_of(values[i]) & kMagnitude);
@@ -49,7 +49,7 @@ int32_t largest_magnitude(const float* values, int64_t count) {
                           std::isfinite(*worst) ? "is too large for an MX scale" : "cannot be quantised"));
 }
 
-/// As bits.
+/// Returns the largest magnitude that `format` can take, as a float's bits.
 int32_t largest_weight(Format format) {
   if (format != Format::kMxFp8 && format != Format::kMxFp4) return kInfinity - 1;
   return bits_of(std::ldexp(is_fp4(format) ? kFp4Max : kFp8Max, kLargestMxScale - kMxBias));
@@ -99,7 +99,7 @@ uint64_t key_of(uint64_t seed, std::string_view name) {
   return key;
 }
 
-/// In 32 bits, so that it vectorises.
+/// Hashes a position to random bits. It works in 32 bits, so that it vectorises.
 uint32_t draw(uint64_t row_key, uint32_t column) {
   uint32_t bits = static_cast<uint32_t>(row_key) + column * 0x9E3779B9;
   bits = (bits ^ (bits >> 16)) * 0x85EBCA6B;
@@ -107,7 +107,7 @@ uint32_t draw(uint64_t row_key, uint32_t column) {
   return bits ^ (bits >> 16);
 }
 
-/// One code a byte.
+/// Writes one code to each byte, even for FP4.
 template <typename Code, int kSignBit>
 void encode_row(std::span<const float> scaled, float largest, std::optional<uint64_t> row_key,
                 uint32_t first_column, uint8_t* __restrict codes) {

@@ -37,7 +37,7 @@ uint64_t header_checksum(const TensorFiles& files) {
   return checksum;
 }
 
-/// Whether this thread is the one that must hash the block.
+/// Claims a block, and returns whether this thread is the one that must hash it.
 bool take(std::atomic<uint64_t>& block) {
   uint64_t state = block.load();
   while (state < kTaken) {

@@ -10,8 +10,8 @@ namespace {
 
 constexpr std::string_view kLfsPointer = "version https://git-lfs";
 
-/// Opening makes NFS ask its server for the status, where `stat` alone could answer from a cache. Without
-/// O_NONBLOCK, opening a pipe would wait for a writer.
+/// Opening the file makes NFS ask its server for the status, where `stat` alone could answer from a cache.
+/// Without O_NONBLOCK, opening a pipe would wait for a writer.
 Descriptor open_with_status(const std::filesystem::path& path, struct stat& status) {
   Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
   return file && fstat(file.number(), &status) == 0 ? std::move(file) : Descriptor();

@@ -21,10 +21,11 @@ std::string shortened(const std::string& quote) {
   return quote.size() > kLongestQuote ? quote.substr(0, kLongestQuote) + "..." : quote;
 }
 
-/// Refuses bad syntax, and what the parser would let through: repeated keys and endless nesting.
-class Proofreader {
+/// A SAX handler that refuses bad syntax, and what the parser would let through: repeated keys and deep
+/// nesting.
+class SaxValidator {
  public:
-  explicit Proofreader(std::string file) : file_(std::move(file)) {}
+  explicit SaxValidator(std::string file) : file_(std::move(file)) {}
 
   bool start_object(size_t /*size*/) {
     require<InvalidInput>(keys_.size() < kDeepestNesting, file_, " is nested more than ", kDeepestNesting,
@@ -58,12 +59,12 @@ class Proofreader {
 
  private:
   std::string file_;
-  std::vector<std::set<std::string>> keys_;  // Of each object or list that is open.
+  std::vector<std::set<std::string>> keys_;  // The keys so far in each object or list that is open.
 };
 
 nlohmann::json parse_object(std::string_view source, const std::string& file) {
-  Proofreader proofreader(file);
-  nlohmann::json::sax_parse(source, &proofreader);
+  SaxValidator validator(file);
+  nlohmann::json::sax_parse(source, &validator);
   nlohmann::json root = nlohmann::json::parse(source);
   require<InvalidInput>(root.is_object(), file, " holds a JSON ", root.type_name(),
                         ", but must hold an object");

@@ -10,7 +10,7 @@ namespace {
 constexpr int64_t kMostPositions = int64_t{1} << 24;  // Beyond this a float cannot hold a position.
 constexpr double kFullTurn = 2 * std::numbers::pi;
 
-/// The settings under either spelling.
+/// RoPE's settings, whether they stand in `rope_parameters` or in `rope_scaling`.
 struct Settings {
   const Json& config;
 
@@ -21,7 +21,7 @@ struct Settings {
     return (*this)[key].boolean_or(config["rope_parameters"].true_by_default(key) &&
                                    config["rope_scaling"].true_by_default(key));
   }
-  /// For those that may also stand at the top of the file.
+  /// Looks up a setting that may also stand at the top level of the file.
   [[nodiscard]] Json anywhere(const std::string& key) const { return config[key].or_else((*this)[key]); }
   /// The context that the model was trained on before it was stretched.
   [[nodiscard]] double trained_positions() const {
@@ -32,14 +32,14 @@ struct Settings {
 };
 
 /// Every scaling moves a frequency some `share` of the way, from 0 to 1, towards frequency / factor.
-void slow_down(float& frequency, double factor, double share) {
+void interpolate_frequency(float& frequency, double factor, double share) {
   frequency =
       static_cast<float>(std::lerp(double{frequency}, frequency / factor, std::clamp(share, 0.0, 1.0)));
 }
 
 void scale_linearly(Rope& rope, const Settings& settings) {
   const double factor = settings["factor"].positive();
-  for (float& frequency : rope.frequencies) slow_down(frequency, factor, 1);
+  for (float& frequency : rope.frequencies) interpolate_frequency(frequency, factor, 1);
 }
 
 /// Channels that turn few times in the trained context slow down fully, and those that turn often not at all.
@@ -51,20 +51,22 @@ void scale_like_llama3(Rope& rope, const Settings& settings) {
   const double positions = settings.trained_positions();
   for (float& frequency : rope.frequencies) {
     const double turns = positions * frequency / kFullTurn;
-    slow_down(frequency, factor, (many - turns) / (many - few));
+    interpolate_frequency(frequency, factor, (many - turns) / (many - few));
   }
 }
 
-double sharpening(double factor, double weight) { return 1 + 0.1 * weight * std::log(std::max(factor, 1.0)); }
+double yarn_mscale(double factor, double weight) {
+  return 1 + 0.1 * weight * std::log(std::max(factor, 1.0));
+}
 
 double yarn_amplitude(const Settings& settings, double factor) {
   const Json all_dim = settings["mscale_all_dim"];
   // transformers applies `mscale` only beside that key. Alone it is not looked up, so it is logged.
   const Json mscale = all_dim ? settings["mscale"] : all_dim;
   const Json multiplier = settings["attn_factor"];
-  const double derived = multiplier.positive_or(1) * (mscale ? sharpening(factor, mscale.positive()) /
-                                                                   sharpening(factor, all_dim.positive())
-                                                             : sharpening(factor, 1));
+  const double derived = multiplier.positive_or(1) * (mscale ? yarn_mscale(factor, mscale.positive()) /
+                                                                   yarn_mscale(factor, all_dim.positive())
+                                                             : yarn_mscale(factor, 1));
   const double amplitude = settings["attention_factor"].positive_or(derived);
   multiplier.expect(multiplier.positive_or(1) == 1 || std::abs(derived / amplitude - 1) < 1e-4,
                     "that makes the amplitude ", derived, ", and attention_factor is ", amplitude);
@@ -79,7 +81,8 @@ void refuse_variants_of_yarn(const Settings& settings) {
   sharpens.expect(sharpens.boolean_or(true), "Shunter supports only true: set attention_factor to 1 instead");
 }
 
-/// As for Llama 3, but the share rises evenly with the channel's number, and attention is sharpened.
+/// YaRN scales like Llama 3, but the share rises evenly with the channel's number, and attention is
+/// sharpened.
 void scale_by_yarn(Rope& rope, const Settings& settings, double theta) {
   refuse_variants_of_yarn(settings);
   const double factor = settings["factor"].positive();
@@ -96,7 +99,7 @@ void scale_by_yarn(Rope& rope, const Settings& settings, double theta) {
   }
   const double ramp = last == first ? 1e-3 : last - first;
   for (size_t channel = 0; channel < rope.frequencies.size(); ++channel) {
-    slow_down(rope.frequencies[channel], factor, (static_cast<double>(channel) - first) / ramp);
+    interpolate_frequency(rope.frequencies[channel], factor, (static_cast<double>(channel) - first) / ramp);
   }
   rope.scale = static_cast<float>(yarn_amplitude(settings, factor));
   // Qwen's instructions add YaRN to a config and leave max_position_embeddings as it was.
@@ -153,7 +156,7 @@ Rope read_rope(const Json& config, int64_t head_dim, const RopeDefaults& default
   }
   if (scaling != "default") {
     const double weight = settings["mscale_all_dim"].positive_or(0);
-    rope.score_scale = static_cast<float>(std::pow(sharpening(settings["factor"].positive(), weight), 2));
+    rope.score_scale = static_cast<float>(std::pow(yarn_mscale(settings["factor"].positive(), weight), 2));
   }
   return rope;
 }

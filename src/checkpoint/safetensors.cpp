@@ -5,7 +5,7 @@
 namespace shunter {
 namespace {
 
-constexpr uint64_t kLargestHeader = 100'000'000;  // The format's own limit.
+constexpr uint64_t kLargestHeader = 100'000'000;  // This is the format's own limit.
 constexpr int64_t kLargestFile = int64_t{1} << 48;
 
 /// A tensor, and its range of the bytes that follow the header.

@@ -8,14 +8,14 @@
 namespace shunter {
 namespace {
 
-constexpr int64_t kLargestFile = int64_t{16} << 20;
+constexpr int64_t kLargestQuantConfig = int64_t{16} << 20;
 constexpr int64_t kLargestSize = int64_t{1} << 17;
 constexpr int64_t kFp8Block = 128;
 
 /// For each format of the weights, whether all of them are declared to take their input in it too.
 using Schemes = std::map<Format, bool>;
 
-DType read_dtype(const Json& dtype) {
+DType read_config_dtype(const Json& dtype) {
   if (!dtype || dtype.string() == "bfloat16") return DType::kBF16;
   if (dtype.string() == "float16") return DType::kF16;
   if (dtype.string() == "float32") return DType::kF32;
@@ -98,7 +98,8 @@ void pass_over_module_lists(const Json& settings) {
                       "modules_to_convert", "kv_cache_scheme", "kv_cache_quant_algo"});
 }
 
-/// Says whether inputs are rounded to NVFP4. hf_quant_config.json nests its settings, and config.json may.
+/// Checks ModelOpt's settings, and returns whether inputs are rounded to NVFP4. hf_quant_config.json nests
+/// its settings, and config.json may.
 bool read_modelopt(const Json& declaration) {
   const Json settings = declaration["quantization"] ? declaration["quantization"] : declaration;
   const Json algorithm = settings["quant_algo"];
@@ -145,12 +146,12 @@ Storage read_storage(const std::filesystem::path& folder, const Json& config) {
   std::error_code ignored;
   Storage storage;
   if (std::filesystem::exists(std::filesystem::symlink_status(path, ignored)))
-    storage.modelopt_file = Json::read(path, kLargestFile);
+    storage.modelopt_file = Json::read(path, kLargestQuantConfig);
   const Json outer = config["quantization_config"];
   const Json inner = config["text_config"]["quantization_config"];
   const bool outer_overrules = outer && (!inner || outer.checksum() != inner.checksum());
   const Schemes schemes = read_schemes(outer_overrules ? outer : inner, storage.modelopt_file);
-  storage.dtype = read_dtype(config["dtype"].or_else(config["torch_dtype"]));
+  storage.dtype = read_config_dtype(config["dtype"].or_else(config["torch_dtype"]));
   storage.format = schemes.begin()->first;
   storage.mixed = schemes.size() > 1;
   for (const auto& [format, rounds_inputs] : schemes) {

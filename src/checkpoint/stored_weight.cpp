@@ -32,7 +32,7 @@ Shape divided(const Shape& shape, int64_t rows, int64_t columns) {
   return Shape(sizes);
 }
 
-/// Some whole rows of a tensor in `buffer`, which is not filled.
+/// Returns a view in `buffer` with room for `rows` whole rows of the tensor. It reads nothing.
 Tensor rows_in(std::vector<char>& buffer, const StoredTensor& tensor, int64_t rows) {
   buffer.resize(std::max<size_t>(buffer.size(), rows * tensor.row_bytes()));
   return {buffer.data(), tensor.dtype, {rows, tensor.columns()}};
@@ -62,7 +62,7 @@ std::string describe(float value) { return std::isnan(value) ? "NaN" : text(valu
                           ", but ", reason));
 }
 
-/// The first byte whose bits under `mask` exceed `most`, or null.
+/// Returns the first byte whose bits under `mask` exceed `most`, or null.
 const uint8_t* find_above(const Tensor& bytes, uint8_t mask, uint8_t most) {
   const int64_t width = bytes.size(1);
   for (int64_t row = 0; row < bytes.size(0); ++row) {
@@ -170,7 +170,7 @@ void StoredWeight::claim_global_scale(Checkpoint& checkpoint, const std::string&
                           (!checkpoint.has(name + "_scale_2") && values_->name.ends_with("_packed"));
   const std::string own = name + (global_scale_divides_ ? "_global_scale" : "_scale_2");
   std::vector<Shape> shapes{{}, {1}};
-  if (shape_.rank() == 3) {  // One for each expert, or for its gate and for its up.
+  if (shape_.rank() == 3) {  // Fused experts may have a scale for each expert, or for each one's gate and up.
     shapes.insert(shapes.end(), {{shape_[0]}, {shape_[0], 1}});
     if (name.find("gate_up_proj") != std::string::npos)
       shapes.insert(shapes.end(), {{shape_[0], 2}, {shape_[0], 2, 1}});

@@ -85,7 +85,7 @@ Gpus from_nvml(const std::string& file) try {
   return {};
 }
 
-/// 0 if the file is missing.
+/// Returns 0 if the file is missing.
 unsigned read_hex(const Path& file) {
   unsigned value = 0;
   std::ifstream(file) >> std::hex >> value;
@@ -119,7 +119,7 @@ std::string why_device_files_are_withheld(const Path& root) {
 
 Gpus from_pci_bus(const Path& root) {
   constexpr unsigned kNvidia = 0x10de;
-  constexpr unsigned kDisplayController = 0x03;  // An NVSwitch is a bridge.
+  constexpr unsigned kDisplayController = 0x03;  // This leaves out NVSwitches, which are bridges.
   Gpus gpus;
   std::error_code missing;
   for (const Path& card : std::filesystem::directory_iterator(root / "sys/bus/pci/devices", missing)) {

@@ -34,7 +34,7 @@ class CpuDevice final : public Device {
   [[nodiscard]] MemoryUse memory() const override { return host_memory(); }
 
   Memory allocate(int64_t bytes) override {
-    // The kernel would promise more than it has, and kill the process on first touch.
+    // Linux would overcommit, and kill the process on first touch.
     const MemoryUse use = memory();
     require<InvalidInput>(bytes >= 0 && bytes <= use.free_bytes, "cannot allocate ", bytes,
                           " bytes of host memory: ", use.free_bytes, " of ", use.total_bytes, " are free");
@@ -49,7 +49,7 @@ class CpuDevice final : public Device {
     void* data = start;
     size_t space = mapped;
     std::align(alignment, size, data, space);
-    madvise(data, size, MADV_HUGEPAGE);  // Only advice: small pages work too.
+    madvise(data, size, MADV_HUGEPAGE);  // This is only advice: small pages work too.
     return {data, [start, mapped](void*) { munmap(start, mapped); }};
   }
 

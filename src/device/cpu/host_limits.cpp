@@ -17,7 +17,8 @@ namespace {
 
 using Path = std::filesystem::path;
 
-/// The number after the word `key`, or with no key the first word. Empty if that is missing or says "max".
+/// Reads the number after the word `key`, or with no key the first word. Returns nothing if that is missing
+/// or says "max".
 std::optional<int64_t> read_number(const Path& path, const std::string& key = "") {
   std::ifstream file(path);
   for (std::string word; word != key && file >> word;) {

@@ -17,7 +17,7 @@ using std::chrono::microseconds;
 constexpr microseconds kSpin{30};
 constexpr microseconds kStayAwake{500};
 
-/// Whether `ready` came true before it was time to sleep.
+/// Returns whether `ready` came true before it was time to sleep.
 template <typename Condition>
 bool poll(const Condition& ready) {
   const Deadline spin(kSpin);

@@ -5,7 +5,7 @@
 namespace shunter::cuda {
 
 void* driver_function(const char* name) {
-  constexpr int kVersion = 12050;  // The first with green contexts' streams.
+  constexpr int kVersion = 12050;  // CUDA 12.5 is the first with streams in green contexts.
   void* function = nullptr;
   check(cudaGetDriverEntryPointByVersion(name, &function, kVersion, cudaEnableDefault), "loading the driver");
   require(function != nullptr, "the NVIDIA driver has no ", name);

@@ -8,7 +8,7 @@
 namespace shunter::cuda {
 namespace {
 
-constexpr size_t kGpuPage = 64 << 10;  // GDRCopy maps whole ones.
+constexpr size_t kGpuPage = 64 << 10;  // GDRCopy maps whole GPU pages.
 
 /// libgdrapi 2's interface. Its handle of a pinned range is a struct of one word.
 struct GdrCopy {
@@ -35,7 +35,7 @@ struct GdrCopy {
   int (*unmap)(void* driver, Pinned, void* host, size_t bytes) = nullptr;
 };
 
-/// GPU pages mapped into the host's address space. It undoes as much as was done.
+/// GPU pages mapped into the host's address space. The destructor undoes whichever steps succeeded.
 struct Window {
   Window() = default;
   Window(const Window&) = delete;

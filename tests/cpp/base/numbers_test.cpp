@@ -14,7 +14,7 @@
 namespace shunter {
 namespace {
 
-struct Format {
+struct FloatFormat {
   DType dtype;
   int fraction_bits;
   int bias;
@@ -40,18 +40,18 @@ struct Format {
   }
 };
 
-std::ostream& operator<<(std::ostream& out, const Format& format) { return out << format.dtype; }
+std::ostream& operator<<(std::ostream& out, const FloatFormat& format) { return out << format.dtype; }
 
-class Numbers : public testing::TestWithParam<Format> {};
+class Numbers : public testing::TestWithParam<FloatFormat> {};
 
 INSTANTIATE_TEST_SUITE_P(, Numbers,
-                         testing::Values(Format{DType::kBF16, 7, 127, 0x7F7F, 0x8000},
-                                         Format{DType::kF16, 10, 15, 0x7BFF, 0x8000},
-                                         Format{DType::kFP8, 3, 7, 0x7E, 0x80}),
+                         testing::Values(FloatFormat{DType::kBF16, 7, 127, 0x7F7F, 0x8000},
+                                         FloatFormat{DType::kF16, 10, 15, 0x7BFF, 0x8000},
+                                         FloatFormat{DType::kFP8, 3, 7, 0x7E, 0x80}),
                          testing::PrintToStringParamName());
 
 TEST_P(Numbers, EveryFiniteCodeHasItsDefinedValueAndComesBack) {
-  const Format& format = GetParam();
+  const FloatFormat& format = GetParam();
   for (int code = 0; code <= format.largest; ++code) {
     ASSERT_EQ(format.decode(code), format.value(code)) << code;
     ASSERT_EQ(format.decode(code | format.sign), -format.value(code)) << code;
@@ -61,7 +61,7 @@ TEST_P(Numbers, EveryFiniteCodeHasItsDefinedValueAndComesBack) {
 }
 
 TEST_P(Numbers, RoundToNearestAndTiesToEven) {
-  const Format& format = GetParam();
+  const FloatFormat& format = GetParam();
   // E4M3 has no infinity to round up to.
   for (int code = 0; code < format.largest + (format.dtype == DType::kFP8 ? 0 : 1); ++code) {
     const auto middle = static_cast<float>((format.value(code) + format.value(code + 1)) / 2);
@@ -72,7 +72,7 @@ TEST_P(Numbers, RoundToNearestAndTiesToEven) {
 }
 
 TEST_P(Numbers, NanStaysNanAndOnlyFp8Saturates) {
-  const Format& format = GetParam();
+  const FloatFormat& format = GetParam();
   for (const uint32_t bits : {0x7F800001U, 0x7FC00000U, 0xFFFFFFFFU}) {
     float nan = 0;
     std::memcpy(&nan, &bits, sizeof(nan));
@@ -91,15 +91,15 @@ TEST_P(Numbers, LongUnalignedRunsConvertLikeSingleElements) {
   for (uint8_t& byte : source) byte = static_cast<uint8_t>(random());
   for (const DType to : {DType::kF32, DType::kBF16, DType::kF16, DType::kFP8}) {
     if (to == from) continue;
-    std::vector<uint8_t> bulk(2 + kCount * size_of(to));
-    std::vector<uint8_t> single = bulk;
-    convert(&source[1], from, &bulk[1], to, kCount);
+    std::vector<uint8_t> batched(2 + kCount * size_of(to));
+    std::vector<uint8_t> single = batched;
+    convert(&source[1], from, &batched[1], to, kCount);
     for (int64_t i = 0; i < kCount; ++i) {
       float wide = 0;
       convert(&source[1 + i * size_of(from)], from, &wide, DType::kF32, 1);
       convert(&wide, DType::kF32, &single[1 + i * size_of(to)], to, 1);
     }
-    EXPECT_TRUE(bulk == single) << to;
+    EXPECT_TRUE(batched == single) << to;
   }
 }
 
