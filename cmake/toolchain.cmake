@@ -1,5 +1,8 @@
 # Compiler settings for every target, and the function that declares a layer.
 
+cmake_path(GET CMAKE_CURRENT_LIST_DIR PARENT_PATH SHUNTER_ROOT)
+include(${CMAKE_CURRENT_LIST_DIR}/unity.cmake)
+
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
@@ -41,29 +44,35 @@ if(SHUNTER_CUDA)
   list(TRANSFORM SHUNTER_CUDA_ARCHITECTURES PREPEND SHUNTER_SM OUTPUT_VARIABLE SHUNTER_BUILT_FOR)
 endif()
 
-# Every .cu file under a folder is compiled for all chosen architectures. A file named sm90_* or sm100_* is
-# compiled for its own alone, or not at all if that was not chosen.
-function(shunter_assign_architectures folder)
+# Calls `command` with each target that is declared in or below `folder`.
+function(shunter_for_each_target command folder)
   get_directory_property(targets DIRECTORY ${folder} BUILDSYSTEM_TARGETS)
   foreach(target IN LISTS targets)
-    get_property(sources TARGET ${target} PROPERTY SOURCES)
-    foreach(source IN LISTS sources)
-      cmake_path(ABSOLUTE_PATH source BASE_DIRECTORY ${folder})
-      set(architectures ${SHUNTER_CUDA_ARCHITECTURES})
-      if(source MATCHES "/sm([0-9]+)_[^/]*$")
-        list(FILTER architectures INCLUDE REGEX "^${CMAKE_MATCH_1}$")
-      endif()
-      if(NOT architectures)
-        set_property(SOURCE ${source} TARGET_DIRECTORY ${target} PROPERTY HEADER_FILE_ONLY ON)
-      elseif(source MATCHES "\\.cu$")
-        list(TRANSFORM architectures REPLACE "(.+)" "-gencode=arch=compute_\\1a,code=sm_\\1a")
-        set_property(SOURCE ${source} TARGET_DIRECTORY ${target} APPEND PROPERTY COMPILE_OPTIONS ${architectures})
-      endif()
-    endforeach()
+    cmake_language(CALL ${command} ${target})
   endforeach()
   get_directory_property(children DIRECTORY ${folder} SUBDIRECTORIES)
   foreach(child IN LISTS children)
-    shunter_assign_architectures(${child})
+    shunter_for_each_target(${command} ${child})
+  endforeach()
+endfunction()
+
+# A .cu file is compiled for all chosen architectures. A file named sm90_* or sm100_* is compiled for its own
+# alone, or not at all if that was not chosen.
+function(shunter_assign_architectures target)
+  get_target_property(folder ${target} SOURCE_DIR)
+  get_property(sources TARGET ${target} PROPERTY SOURCES)
+  foreach(source IN LISTS sources)
+    cmake_path(ABSOLUTE_PATH source BASE_DIRECTORY ${folder})
+    set(architectures ${SHUNTER_CUDA_ARCHITECTURES})
+    if(source MATCHES "/sm([0-9]+)_[^/]*$")
+      list(FILTER architectures INCLUDE REGEX "^${CMAKE_MATCH_1}$")
+    endif()
+    if(NOT architectures)
+      set_property(SOURCE ${source} TARGET_DIRECTORY ${target} PROPERTY HEADER_FILE_ONLY ON)
+    elseif(source MATCHES "\\.cu$")
+      list(TRANSFORM architectures REPLACE "(.+)" "-gencode=arch=compute_\\1a,code=sm_\\1a")
+      set_property(SOURCE ${source} TARGET_DIRECTORY ${target} APPEND PROPERTY COMPILE_OPTIONS ${architectures})
+    endif()
   endforeach()
 endfunction()
 

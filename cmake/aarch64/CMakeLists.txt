@@ -5,11 +5,11 @@ project(shunter_aarch64 LANGUAGES CXX)
 
 set(SHUNTER_WERROR ON)
 include(../toolchain.cmake)
-cmake_path(SET root NORMALIZE ${PROJECT_SOURCE_DIR}/../..)
+set(root ${SHUNTER_ROOT}/)
 
-file(GLOB_RECURSE sources RELATIVE ${root} CONFIGURE_DEPENDS ${root}/src/*.cpp ${root}/examples/*.cpp)
+file(GLOB_RECURSE sources RELATIVE ${root} CONFIGURE_DEPENDS ${root}src/*.cpp)
 add_library(host_code OBJECT)
-target_include_directories(host_code PRIVATE ${root}/include ${root}/src)
+target_include_directories(host_code PRIVATE ${root}include ${root}src)
 
 target_compile_options(host_code PRIVATE -O0)
 target_precompile_headers(host_code PRIVATE ${SHUNTER_STANDARD_HEADERS})
@@ -44,3 +44,8 @@ list(TRANSFORM sources PREPEND ${root})
 target_sources(host_code PRIVATE ${sources})
 list(FILTER sources INCLUDE REGEX /src/python/)
 set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS -fvisibility=hidden) # As nanobind's own types are.
+shunter_join_sources(host_code)
+
+# Each example is a program with its own main(), so they cannot be joined.
+file(GLOB_RECURSE examples CONFIGURE_DEPENDS ${root}examples/*.cpp)
+target_sources(host_code PRIVATE ${examples})
