@@ -38,6 +38,13 @@ install_packages() {
   "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "${missing[@]}"
 }
 
+# install_requirements EXPRESSION installs a list out of pyproject.toml, which the Python expression calls `toml`.
+# Bytecode is left to the first import: most modules of these packages are never imported.
+install_requirements() {
+  "$venv/bin/python" -c "import sys, tomllib; toml = tomllib.load(sys.stdin.buffer); print(*$1, sep='\n')" \
+    <"$root/pyproject.toml" | xargs -d '\n' "$venv/bin/pip" install --quiet --no-compile
+}
+
 # Makes the virtual environment, and gives it pyproject.toml's build requirements.
 make_venv() {
   if [[ ! -x $venv/bin/pip ]]; then
@@ -50,15 +57,14 @@ make_venv() {
     say "Creating $venv"
     "$python" -m venv "$venv"
   fi
-  "$venv/bin/python" -c 'import sys, tomllib
-print(*tomllib.load(sys.stdin.buffer)["build-system"]["requires"], sep="\n")' <"$root/pyproject.toml" |
-    xargs -d '\n' "$venv/bin/pip" install --quiet
+  install_requirements 'toml["build-system"]["requires"]'
 }
 
-# install_shunter FOLDER [EXTRAS] builds in build/FOLDER, where the next call compiles only what changed.
-install_shunter() {
-  say "Building and installing Shunter; the first time takes some minutes"
-  SKBUILD_BUILD_DIR=build/$1 "$venv/bin/pip" install --quiet --no-compile --no-build-isolation "$root${2:+[$2]}"
+# pip_with_build FOLDER COMMAND... runs a pip command on Shunter. It builds in build/FOLDER, where the next call
+# compiles only what changed.
+pip_with_build() {
+  say "Building Shunter; the first time takes some minutes"
+  SKBUILD_BUILD_DIR=build/$1 "$venv/bin/pip" "${@:2}" --quiet --no-build-isolation "$root"
 }
 
 # Does nothing unless Shunter is missing or older than its sources.
@@ -69,9 +75,15 @@ install_for_serving() {
     make_venv
     local gpus # Such as 90 or 100. Each kind takes minutes to compile.
     gpus=$(nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | tr -d . | grep -xm1 '90\|100') || gpus=90
-    SKBUILD_CMAKE_DEFINE="SHUNTER_CUDA_ARCHITECTURES=$gpus" install_shunter serve
+    SKBUILD_CMAKE_DEFINE="SHUNTER_CUDA_ARCHITECTURES=$gpus" pip_with_build serve install --no-compile
     touch "$stamp"
   fi
+}
+
+compile_for_tests() {
+  rm -rf "$root/build/test/wheel"
+  pip_with_build test wheel --no-deps --wheel-dir "$root/build/test/wheel"
+  cmake --build "$root/build/test"
 }
 
 # Leaves the package in the virtual environment and the C++ tests in build/test.
@@ -80,21 +92,21 @@ build_for_tests() {
     libgmock-dev libgtest-dev openmpi-bin
   make_venv
   unset PYTHONDONTWRITEBYTECODE # The tests start hundreds of interpreters, and each would compile all its imports.
+  # ccache takes precompiled headers only with this sloppiness. The other two spare it work on each file.
+  export CCACHE_SLOPPINESS=pch_defines,time_macros CCACHE_DEPEND=1 CCACHE_INODECACHE=1
   # Exported, so that the wheels that the packaging tests build find their objects in ccache.
   export SKBUILD_CMAKE_DEFINE="SHUNTER_TESTS=ON;SHUNTER_WERROR=ON"
-  install_shunter test test
-  cmake --build "$root/build/test"
+  # No data flows here: a pipeline runs both at once, waits for both, and fails if either does.
+  install_requirements 'toml["project"]["dependencies"] + toml["project"]["optional-dependencies"]["test"]' >&2 |
+    compile_for_tests
+  "$venv/bin/pip" install --quiet --no-compile --no-deps --force-reinstall "$root"/build/test/wheel/*.whl
 }
-
-# ccache takes precompiled headers only with this sloppiness. The other two spare it work on each file.
-cache_precompiled_headers() { export CCACHE_SLOPPINESS=pch_defines,time_macros CCACHE_DEPEND=1 CCACHE_INODECACHE=1; }
 
 # build_sanitized LIST builds the C++ tests in build/LIST. The CUDA runtime does not run under sanitizers.
 build_sanitized() {
   local folder=$root/build/${1//,/-}
   (
     flock 9 # scripts/test may be building it in the background.
-    cache_precompiled_headers
     cmake -S "$root" -B "$folder" -G Ninja --log-level=WARNING \
       -DSHUNTER_CUDA=OFF -DSHUNTER_TESTS=ON -DSHUNTER_SANITIZE="$1"
     cmake --build "$folder"

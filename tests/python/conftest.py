@@ -1,4 +1,6 @@
-"""Fixtures that several test files share. Each checkpoint is written, and each server started, once."""
+"""Fixtures that several test files share. A worker writes each checkpoint, and starts each server, once."""
+
+import os
 
 import hypothesis
 import pytest
@@ -19,6 +21,9 @@ hypothesis.settings.load_profile("repeatable")
 def pytest_configure(config):
     # The openai client says this of its completions call, which is a route that we serve and must test.
     config.addinivalue_line("filterwarnings", "ignore:deprecated$:DeprecationWarning")
+    # torch's threads spin while they wait for each other, which is several times slower on a shared core.
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 def pytest_runtest_setup(item):

@@ -25,7 +25,9 @@ def home(tmp_path_factory):
 def environment(home):
     # The sources land in TMPDIR. Building at the depth that scripts/test does reuses its ccache entries.
     build = {"TMPDIR": str(home), "CCACHE_BASEDIR": str(home), "SKBUILD_BUILD_DIR": "build/test"}
-    return os.environ | build | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": ""}
+    # This reaches the pip that fills each isolated build environment too, where most modules go unused.
+    no_bytecode = {"PIP_COMPILE": "0"}
+    return os.environ | build | no_bytecode | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": ""}
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +68,7 @@ def from_git(home, run, sdist):
 def venv(request, home, run, sdist):
     folder = home / request.param.__name__
     run(sys.executable, "-m", "venv", folder)
-    run(folder / "bin/pip", "install", "--no-compile", request.param(home, run, sdist))
+    run(folder / "bin/pip", "install", request.param(home, run, sdist))
     yield folder
     shutil.rmtree(folder)
 
