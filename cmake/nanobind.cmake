@@ -1,5 +1,5 @@
-# Points find_package(nanobind) at a copy in the build folder. An isolated build has the package in a new place
-# each time, which would defeat ccache for nanobind and for all the bindings.
+# Points find_package(nanobind) at a copy in the build folder. An isolated build has the package in a new
+# place each time, which would defeat ccache for nanobind and for all the bindings.
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir

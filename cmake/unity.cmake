@@ -1,8 +1,8 @@
-# Unity builds. Most of a file's compile time goes to its headers, so the builds that only check the code compile
-# each folder as one unit. The plain build does not, so that it finds a missing include.
+# Unity builds. Most of a file's compile time goes to its headers, so the builds that only check the code
+# compile each folder as one unit. The plain build does not, so that it finds a missing include.
 #
-# CMake's own UNITY_BUILD is not used: it writes absolute paths, so that another clone misses ccache, and it leaves
-# out every file that has options of its own.
+# CMake's own UNITY_BUILD is not used: it writes absolute paths, so that another clone misses ccache, and it
+# leaves out every file that has options of its own.
 
 # Replaces a target's .cpp files with one unit for each folder and set of options.
 function(shunter_join_sources target)
@@ -14,7 +14,8 @@ function(shunter_join_sources target)
   set(separate "")
   foreach(source IN LISTS sources)
     cmake_path(ABSOLUTE_PATH source BASE_DIRECTORY ${source_folder} NORMALIZE)
-    # Highway includes such a file again for each instruction set. A stand-in defines the same names as its folder.
+    # Highway includes such a file again for each instruction set. A stand-in defines the same names as its
+    # folder.
     file(STRINGS ${source} includes_itself REGEX "hwy/foreach_target\\.h")
     if(includes_itself OR source MATCHES "without_cuda" OR NOT source MATCHES "\\.cpp$")
       list(APPEND separate ${source})
