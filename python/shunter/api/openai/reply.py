@@ -24,6 +24,7 @@ class OpenAIReply(ABC):
     def __init__(self, body: OpenAIGenerationRequest, generation: Generation) -> None:
         self._generation = generation
         self._index = {choice: index for index, choice in enumerate(generation.choices)}
+        self._choices_opened = 0
         self._with_logprobs = generation.request.sampling.logprobs is not None
         self._with_ids = bool(body.return_token_ids)
         self._with_usage = bool(body.stream_options and body.stream_options.include_usage)
@@ -52,7 +53,10 @@ class OpenAIReply(ABC):
         for delta in deltas:
             index = self._index[delta.choice]
             if delta.position == 0:
-                chunks += map(encode, self._opening(index))
+                # OpenAI's client needs the choices to open in order, but their first tokens can come in any.
+                while self._choices_opened <= index:
+                    chunks += map(encode, self._opening(self._choices_opened))
+                    self._choices_opened += 1
             if (
                 delta.finish_reason
                 or delta.parts
@@ -70,7 +74,7 @@ class OpenAIReply(ABC):
         return (event(encode(usage)) if self._with_usage else b"") + event(b"[DONE]")
 
     def _opening(self, index: int) -> list[JsonObject]:
-        """The chunks that a stream sends for a choice just before its first token."""
+        """The chunks that a stream sends for a choice before its first token."""
         return []
 
     @abstractmethod
