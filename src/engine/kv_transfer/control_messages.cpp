@@ -16,7 +16,7 @@ ControlMessage decode_control_message(ByteView bytes) {
   uint8_t index = 0;
   fields(index);
   ControlMessage control = index == 0   ? ControlMessage(Claim{})
-                           : index == 1 ? ControlMessage(WritesDone{})
+                           : index == 1 ? ControlMessage(CompletionMessage{})
                                         : ControlMessage(WritesStopped{});
   std::visit(fields, control);
   return control;

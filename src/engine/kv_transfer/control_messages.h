@@ -22,7 +22,7 @@ struct ClaimReply {
 };
 
 /// Gives a grant back, once all the sender's writes have succeeded.
-struct WritesDone {
+struct CompletionMessage {
   TransferId transfer_id = 0;
   int32_t writes = 0;    // To this rank, each with the ticket as its immediate.
   int32_t complete = 0;  // 0 if the hand-off was abandoned halfway.
@@ -35,7 +35,7 @@ struct WritesStopped {
 };
 
 /// For a decoder.
-using ControlMessage = std::variant<Claim, WritesDone, WritesStopped>;
+using ControlMessage = std::variant<Claim, CompletionMessage, WritesStopped>;
 
 transfer::Bytes encode(const ControlMessage& control);
 transfer::Bytes encode(const ClaimReply& reply);

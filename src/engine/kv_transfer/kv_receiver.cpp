@@ -9,22 +9,22 @@ namespace shunter {
 namespace {
 
 /// For the prefiller of an abandoned hand-off to finish its step and its writes.
-constexpr Seconds kGrace{1};
+constexpr Seconds kGracePeriod{1};
 /// For prefillers to give up a registration. One that takes longer is dropped, and fails its other hand-offs.
-constexpr Seconds kRevokingTime{3};
+constexpr Seconds kDeregisterTimeout{3};
 /// Between attempts to register, each of which holds up the polling thread.
-constexpr Seconds kRegistrationPause{1};
+constexpr Seconds kRegistrationRetryInterval{1};
 /// Between questions to a sender that cannot be cut off.
-constexpr Seconds kRecallPause{0.5};
+constexpr Seconds kStopRequestInterval{0.5};
 /// A healthy sender stops well within this time of a hand-off's being abandoned, so that is not logged.
-constexpr Seconds kUnremarkableHold{3};
+constexpr Seconds kHoldWarningThreshold{3};
 
 }  // namespace
 
 KvReceiver::KvReceiver(Setup setup, ShutdownState& shutdown)
     : setup_(std::move(setup)), engine_(setup_.transfer, std::move(setup_.hardware)) {
   region_ = engine_.register_memory(setup_.cache.data, setup_.cache.bytes);
-  engine_.on_message([this](const transfer::Message& message) { take_control_message(message); });
+  engine_.on_message([this](const transfer::Message& message) { on_control_message(message); });
   watchdog_.emplace(setup_.transfer.name, engine_, shutdown, [this] { sweep(); });
 }
 
@@ -38,8 +38,8 @@ void KvReceiver::execute(const ConnectorCommand& command) {
   if (command.abort) {
     const auto found = transfers_.find(command.transfer_id);
     if (found == transfers_.end()) return;
-    found->second.grace.emplace(kGrace);
-    return count_writes_if_quiet(command.transfer_id, found->second);
+    found->second.grace.emplace(kGracePeriod);
+    return await_writes_if_senders_done(command.transfer_id, found->second);
   }
   transfers_[command.transfer_id].pages = command.reservation.pages.size();
   lock.unlock();
@@ -50,14 +50,14 @@ void KvReceiver::execute(const ConnectorCommand& command) {
                    .settings = settings()});
 }
 
-void KvReceiver::take_control_message(const transfer::Message& message) {
+void KvReceiver::on_control_message(const transfer::Message& message) {
   const ControlMessage control = decode_control_message(message.bytes);
   const std::scoped_lock lock(mutex_);
   if (closed_) return;
   if (const Claim* claim = std::get_if<Claim>(&control)) {
     engine_.send(message.from, encode(answer_claim(message.from, *claim)));
-  } else if (const WritesDone* done = std::get_if<WritesDone>(&control)) {
-    take_writes_done(message.from, *done);
+  } else if (const CompletionMessage* done = std::get_if<CompletionMessage>(&control)) {
+    on_completion_message(message.from, *done);
   } else {
     const Claim& ended = std::get<WritesStopped>(control).claim;
     Grant* grant = find_grant(ended.transfer_id, message.from);
@@ -88,7 +88,7 @@ ClaimReply KvReceiver::answer_claim(transfer::Peer sender, const Claim& claim) {
   return {claim, incoming.region.descriptor()};
 }
 
-void KvReceiver::take_writes_done(transfer::Peer sender, const WritesDone& done) {
+void KvReceiver::on_completion_message(transfer::Peer sender, const CompletionMessage& done) {
   if (Grant* grant = find_grant(done.transfer_id, sender)) grant->stopped = true;
   const auto found = transfers_.find(done.transfer_id);
   if (found == transfers_.end()) return;
@@ -96,10 +96,10 @@ void KvReceiver::take_writes_done(transfer::Peer sender, const WritesDone& done)
   ++incoming.senders_done;
   incoming.writes += done.writes;
   incoming.complete = incoming.complete && done.complete != 0;
-  count_writes_if_quiet(done.transfer_id, incoming);
+  await_writes_if_senders_done(done.transfer_id, incoming);
 }
 
-void KvReceiver::count_writes_if_quiet(TransferId transfer_id, IncomingTransfer& incoming) {
+void KvReceiver::await_writes_if_senders_done(TransferId transfer_id, IncomingTransfer& incoming) {
   const int64_t due = incoming.grace ? std::ssize(incoming.granted) : incoming.senders;
   if (incoming.senders_done != due || std::exchange(incoming.counting, true)) return;
   // Should this fail, the delivery stays open until it is abandoned and swept.
@@ -124,12 +124,12 @@ void KvReceiver::finish_transfer(TransferId transfer_id, const std::string& fail
 }
 
 void KvReceiver::sweep() {
-  await_senders_that_cannot_be_cut_off();
-  if (!old_region_ && has_lost_transfer()) register_anew();
-  if (old_region_) close_old_region_if_unwanted();
+  poll_irrevocable_senders();
+  if (!old_region_ && has_lost_transfer()) reregister_cache();
+  if (old_region_) close_old_region_if_unused();
 }
 
-void KvReceiver::await_senders_that_cannot_be_cut_off() {
+void KvReceiver::poll_irrevocable_senders() {
   const std::scoped_lock lock(mutex_);
   for (auto& [transfer_id, incoming] : transfers_) {
     if (incoming.revocable || !incoming.is_lost()) continue;
@@ -138,7 +138,7 @@ void KvReceiver::await_senders_that_cannot_be_cut_off() {
       grant.stopped = grant.stopped || engine_.has_stopped(sender);
       if (grant.stopped) continue;
       all_stopped = false;
-      recall(sender, grant);
+      request_stop(sender, grant);
       log_held(transfer_id, incoming, sender);
     }
     if (!all_stopped) continue;
@@ -151,25 +151,25 @@ void KvReceiver::await_senders_that_cannot_be_cut_off() {
   }
 }
 
-void KvReceiver::recall(transfer::Peer sender, Grant& grant) {
-  if (grant.recalling || (grant.next_recall && !grant.next_recall->passed())) return;
-  grant.next_recall.emplace(kRecallPause);
+void KvReceiver::request_stop(transfer::Peer sender, Grant& grant) {
+  if (grant.stop_request_in_flight || (grant.next_stop_request && !grant.next_stop_request->passed())) return;
+  grant.next_stop_request.emplace(kStopRequestInterval);
   try {
     // A sender that was silent for long has been dropped, and may have resumed since.
     engine_.connect(engine_.peer_status(sender).address);
     engine_.send(sender, encode(ClaimReply{grant.claim}),
                  [this, sender, transfer_id = grant.claim.transfer_id](const transfer::Status& /*status*/) {
                    const std::scoped_lock lock(mutex_);
-                   if (Grant* asked = find_grant(transfer_id, sender)) asked->recalling = false;
+                   if (Grant* asked = find_grant(transfer_id, sender)) asked->stop_request_in_flight = false;
                  });
-    grant.recalling = true;
+    grant.stop_request_in_flight = true;
   } catch (const Error&) {  // It cannot be reached now, and is asked again after the pause.
   }
 }
 
 void KvReceiver::log_held(TransferId transfer_id, IncomingTransfer& incoming, transfer::Peer sender) {
-  const Seconds held = kGrace - incoming.grace.value().left();
-  if (held < kUnremarkableHold || std::exchange(incoming.logged, true)) return;
+  const Seconds held = kGracePeriod - incoming.grace.value().left();
+  if (held < kHoldWarningThreshold || std::exchange(incoming.logged, true)) return;
   log_warning(setup_.transfer.name, " holds the slot and ", incoming.pages, " pages of abandoned hand-off ",
               transfer_id, " until ", engine_.peer_status(sender).name,
               " answers or its process ends: ", engine_.provider(), " cannot stop a write that it has begun");
@@ -182,7 +182,7 @@ bool KvReceiver::has_lost_transfer() {
   });
 }
 
-void KvReceiver::register_anew() {
+void KvReceiver::reregister_cache() {
   if (next_registration_ && !next_registration_->passed()) return;
   try {
     const transfer::Region fresh = engine_.register_memory(setup_.cache.data, setup_.cache.bytes);
@@ -195,11 +195,11 @@ void KvReceiver::register_anew() {
                   " keeps a lost hand-off's pages until it can register its cache again (", error.what(),
                   ")");
     }
-    next_registration_.emplace(kRegistrationPause);
+    next_registration_.emplace(kRegistrationRetryInterval);
   }
 }
 
-void KvReceiver::close_old_region_if_unwanted() {
+void KvReceiver::close_old_region_if_unused() {
   std::vector<TransferId> lost;
   {
     const std::scoped_lock lock(mutex_);
@@ -209,7 +209,7 @@ void KvReceiver::close_old_region_if_unwanted() {
       if (incoming.revocable) lost.push_back(transfer_id);
     }
   }
-  engine_.deregister(*old_region_, kRevokingTime);
+  engine_.deregister(*old_region_, kDeregisterTimeout);
   old_region_.reset();
   for (const TransferId transfer_id : lost) {
     finish_transfer(transfer_id, "its prefiller was cut off");

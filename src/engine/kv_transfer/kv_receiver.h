@@ -34,9 +34,9 @@ class KvReceiver final : public KvConnector {
   /// A prefiller's rank that was granted its claim.
   struct Grant {
     Claim claim;
-    bool stopped = false;    // It is known to write no more.
-    bool recalling = false;  // A refusal is on its way to it.
-    std::optional<Deadline> next_recall;
+    bool stopped = false;                 // It is known to write no more.
+    bool stop_request_in_flight = false;  // A refusal is on its way to it.
+    std::optional<Deadline> next_stop_request;
   };
   struct IncomingTransfer {
     size_t pages = 0;
@@ -57,22 +57,22 @@ class KvReceiver final : public KvConnector {
     [[nodiscard]] bool is_lost() const { return grace && grace->passed(); }
   };
 
-  void take_control_message(const transfer::Message& message);
+  void on_control_message(const transfer::Message& message);
   // These need the lock.
   ClaimReply answer_claim(transfer::Peer sender, const Claim& claim);
-  void take_writes_done(transfer::Peer sender, const WritesDone& done);
+  void on_completion_message(transfer::Peer sender, const CompletionMessage& done);
   Grant* find_grant(TransferId transfer_id, transfer::Peer sender);
-  void recall(transfer::Peer sender, Grant& grant);
+  void request_stop(transfer::Peer sender, Grant& grant);
   void log_held(TransferId transfer_id, IncomingTransfer& incoming, transfer::Peer sender);
-  void count_writes_if_quiet(TransferId transfer_id, IncomingTransfer& incoming);
+  void await_writes_if_senders_done(TransferId transfer_id, IncomingTransfer& incoming);
 
   void finish_transfer(TransferId transfer_id, const std::string& failure);
   // For the patrol. Only it changes the regions, so it may read them without the lock.
   void sweep();
-  void await_senders_that_cannot_be_cut_off();
+  void poll_irrevocable_senders();
   bool has_lost_transfer();
-  void register_anew();
-  void close_old_region_if_unwanted();
+  void reregister_cache();
+  void close_old_region_if_unused();
 
   Setup setup_;
   std::mutex mutex_;

@@ -9,7 +9,7 @@ namespace shunter {
 namespace {
 
 /// For each hand-off. A write's deadline runs from its posting, and only the unposted can be called off.
-constexpr int kWritesInFlight = 8;
+constexpr int kMaxWritesInFlight = 8;
 
 }  // namespace
 
@@ -18,13 +18,12 @@ KvSender::KvSender(Setup setup, ShutdownState& shutdown)
   source_ = engine_.register_memory(setup_.cache.data, setup_.cache.bytes);
   flag_ = engine_.make_flag();
   engine_.watch(flag_, [this](uint32_t /*before*/, uint32_t now) { update([&] { queue_layers(now); }); });
-  engine_.on_message(
-      [this](const transfer::Message& message) { update([&] { take_claim_reply(message); }); });
+  engine_.on_message([this](const transfer::Message& message) { update([&] { on_claim_reply(message); }); });
   watchdog_.emplace(setup_.transfer.name, engine_, shutdown,
                     [this] { update([&] { fail_overdue_claims(); }); });
 }
 
-const KvSender::Target* KvSender::OutgoingTransfer::awaited_target() const {
+const KvSender::Target* KvSender::OutgoingTransfer::first_ungranted_target() const {
   const auto found = std::ranges::find_if(targets, [](const Target& target) { return !target.cache; });
   return found == targets.end() ? nullptr : &*found;
 }
@@ -83,13 +82,13 @@ void KvSender::claim(TransferId transfer_id) {
   }
 }
 
-void KvSender::take_claim_reply(const transfer::Message& message) {
+void KvSender::on_claim_reply(const transfer::Message& message) {
   const auto [claim, descriptor] = decode_claim_reply(message.bytes);
-  if (descriptor.empty()) return take_refusal(message.from, claim);
+  if (descriptor.empty()) return on_refusal(message.from, claim);
   const auto found = transfers_.find(claim.sender_transfer_id);
   if (found == transfers_.end()) {
     // It ended while this was on its way, so it wrote nothing.
-    engine_.send(message.from, encode(WritesDone{.transfer_id = claim.transfer_id}));
+    engine_.send(message.from, encode(CompletionMessage{.transfer_id = claim.transfer_id}));
     return;
   }
   std::vector<Target>& targets = found->second.targets;
@@ -103,7 +102,7 @@ void KvSender::take_claim_reply(const transfer::Message& message) {
   advance(claim.sender_transfer_id);
 }
 
-void KvSender::take_refusal(transfer::Peer decoder, const Claim& claim) {
+void KvSender::on_refusal(transfer::Peer decoder, const Claim& claim) {
   const transfer::PeerStatus status = engine_.peer_status(decoder);
   const bool had_ended = !transfers_.contains(claim.sender_transfer_id);
   fail(claim.sender_transfer_id, status.name + " has withdrawn the order, or it is filled already");
@@ -114,7 +113,7 @@ void KvSender::take_refusal(transfer::Peer decoder, const Claim& claim) {
 void KvSender::fail_overdue_claims() {
   for (auto next = transfers_.begin(); next != transfers_.end();) {
     const auto& [transfer_id, outgoing] = *next++;  // Failing erases it.
-    const Target* silent = outgoing.awaited_target();
+    const Target* silent = outgoing.first_ungranted_target();
     if (silent == nullptr || !outgoing.reply_deadline || !outgoing.reply_deadline->passed()) continue;
     fail(transfer_id, text(engine_.peer_status(silent->peer).name, " did not answer a claim within ",
                            setup_.transfer.timeout.count(), " s"));
@@ -184,16 +183,16 @@ void KvSender::queue_layers(uint32_t flag) {
 
 void KvSender::advance(TransferId transfer_id) {
   OutgoingTransfer& outgoing = transfers_.at(transfer_id);
-  const bool granted = outgoing.awaited_target() == nullptr;
+  const bool granted = outgoing.first_ungranted_target() == nullptr;
   if (!granted && !outgoing.is_stopped()) return;
   try {
     if (outgoing.is_stopped()) outgoing.queued.clear();
     post_writes(transfer_id, outgoing);
     if (outgoing.operations > 0) return;
     // After a failed write bytes may still land, so the decoder must get no word that all is quiet.
-    if ((outgoing.failure.empty() || !granted) && !outgoing.writes_done_sent) {
+    if ((outgoing.failure.empty() || !granted) && !outgoing.completion_sent) {
       if (!outgoing.computed && !outgoing.is_stopped()) return;
-      send_writes_done(transfer_id, outgoing);
+      send_completion_messages(transfer_id, outgoing);
     }
   } catch (const Error& error) {
     outgoing.failure = error.what();
@@ -210,7 +209,7 @@ void KvSender::advance(TransferId transfer_id) {
 }
 
 void KvSender::post_writes(TransferId transfer_id, OutgoingTransfer& outgoing) {
-  for (; !outgoing.queued.empty() && outgoing.operations < kWritesInFlight; outgoing.queued.pop_front()) {
+  for (; !outgoing.queued.empty() && outgoing.operations < kMaxWritesInFlight; outgoing.queued.pop_front()) {
     const auto& [copy, row] = outgoing.queued.front();
     engine_.write_pages({.from = source_,
                          .from_pages = copy.from.pages(),
@@ -218,27 +217,28 @@ void KvSender::post_writes(TransferId transfer_id, OutgoingTransfer& outgoing) {
                          .to_pages = copy.to.pages(),
                          .page_bytes = copy.page_bytes,
                          .immediate = outgoing.reservation.transfer_id},
-                        when_done(transfer_id, row));
+                        completion_callback(transfer_id, row));
     ++outgoing.operations;
     ++outgoing.targets[copy.target].writes;
   }
 }
 
-void KvSender::send_writes_done(TransferId transfer_id, OutgoingTransfer& outgoing) {
-  outgoing.writes_done_sent = true;
+void KvSender::send_completion_messages(TransferId transfer_id, OutgoingTransfer& outgoing) {
+  outgoing.completion_sent = true;
   const bool complete = !outgoing.is_stopped();
   for (const Target& target : outgoing.targets) {
     if (!target.cache) continue;
-    const WritesDone done{.transfer_id = outgoing.reservation.transfer_id,
-                          .writes = target.writes,
-                          .complete = complete ? 1 : 0};
+    const CompletionMessage done{.transfer_id = outgoing.reservation.transfer_id,
+                                 .writes = target.writes,
+                                 .complete = complete ? 1 : 0};
     // The usual reason to abandon a hand-off is that its decoder has gone, so that answer is not waited for.
-    engine_.send(target.peer, encode(done), complete ? when_done(transfer_id, std::nullopt) : nullptr);
+    engine_.send(target.peer, encode(done),
+                 complete ? completion_callback(transfer_id, std::nullopt) : nullptr);
     if (complete) ++outgoing.operations;
   }
 }
 
-transfer::Callback KvSender::when_done(TransferId transfer_id, std::optional<size_t> timeline_row) {
+transfer::Callback KvSender::completion_callback(TransferId transfer_id, std::optional<size_t> timeline_row) {
   return [this, transfer_id, timeline_row](const transfer::Status& status) {
     update([&] {
       OutgoingTransfer& outgoing = transfers_.at(transfer_id);

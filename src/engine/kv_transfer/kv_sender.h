@@ -47,14 +47,14 @@ class KvSender final : public KvConnector {
     bool finite = true;                              // Of all its steps so far.
     bool computed = false;
     bool aborted = false;
-    bool writes_done_sent = false;
+    bool completion_sent = false;
     std::string failure;
     Clock::time_point opened = Clock::now();
     HandoffTimeline timeline;
 
     [[nodiscard]] bool is_stopped() const { return aborted || !failure.empty(); }
     /// The first that has not granted the claim, or null.
-    [[nodiscard]] const Target* awaited_target() const;
+    [[nodiscard]] const Target* first_ungranted_target() const;
     [[nodiscard]] double age() const { return Seconds(Clock::now() - opened).count(); }
   };
   struct InFlightStep {
@@ -68,15 +68,15 @@ class KvSender final : public KvConnector {
   // These need the lock.
   void open(TransferId transfer_id, const Reservation& reservation);
   void claim(TransferId transfer_id);
-  void take_claim_reply(const transfer::Message& message);
-  void take_refusal(transfer::Peer decoder, const Claim& claim);
+  void on_claim_reply(const transfer::Message& message);
+  void on_refusal(transfer::Peer decoder, const Claim& claim);
   void fail_overdue_claims();
   void fail(TransferId transfer_id, const std::string& cause);
   void queue_layers(uint32_t flag);
   void advance(TransferId transfer_id);
   void post_writes(TransferId transfer_id, OutgoingTransfer& outgoing);
-  void send_writes_done(TransferId transfer_id, OutgoingTransfer& outgoing);
-  transfer::Callback when_done(TransferId transfer_id, std::optional<size_t> timeline_row);
+  void send_completion_messages(TransferId transfer_id, OutgoingTransfer& outgoing);
+  transfer::Callback completion_callback(TransferId transfer_id, std::optional<size_t> timeline_row);
 
   Setup setup_;
   std::mutex mutex_;

@@ -8,57 +8,57 @@ namespace shunter {
 namespace {
 
 // Within these, no offset that a prefiller works out can overflow. The TransferEngine checks the rest.
-constexpr int64_t kMostBytes = int64_t{1} << 44;
-constexpr int64_t kMostRows = int64_t{1} << 16;
+constexpr int64_t kMaxBytes = int64_t{1} << 44;
+constexpr int64_t kMaxRows = int64_t{1} << 16;
 
 bool within(int64_t value, int64_t least, int64_t most) { return value >= least && value <= most; }
 
-bool is_plausible(const PartLayout& place) {
-  return within(place.offset, 0, kMostBytes) && within(place.stride, 0, kMostBytes) &&
-         within(place.ring, 1, kMostRows) && within(place.ring_stride, 0, kMostBytes);
+bool is_plausible(const PartLayout& layout) {
+  return within(layout.offset, 0, kMaxBytes) && within(layout.stride, 0, kMaxBytes) &&
+         within(layout.ring, 1, kMaxRows) && within(layout.ring_stride, 0, kMaxBytes);
 }
 
-bool is_plausible(const PrefillRequest& order) {
-  const Reservation& to = order.reservation;
-  return order.tokens.size() > 1 && within(to.slot, 0, kMostRows) && to.first_page >= 0 &&
-         to.first_page + std::ssize(to.pages) == ceil_div(std::ssize(order.tokens) - 1, kPageTokens) &&
+bool is_plausible(const PrefillRequest& request) {
+  const Reservation& to = request.reservation;
+  return request.tokens.size() > 1 && within(to.slot, 0, kMaxRows) && to.first_page >= 0 &&
+         to.first_page + std::ssize(to.pages) == ceil_div(std::ssize(request.tokens) - 1, kPageTokens) &&
          within(std::ssize(to.addresses), 1, comm::kMaxReduceSize) &&
-         std::ranges::all_of(to.layouts, [](const PartLayout& place) { return is_plausible(place); });
+         std::ranges::all_of(to.layouts, [](const PartLayout& layout) { return is_plausible(layout); });
 }
 
-void visit_settings(auto& fields, auto& order) {
-  fields.each(order.settings, [&](auto& setting) { fields(setting); });
+void visit_settings(auto& fields, auto& request) {
+  fields.each(request.settings, [&](auto& setting) { fields(setting); });
 }
 
-void visit_rest(auto& fields, auto& order) {
-  fields(order.tokens, order.cache_salt);
-  visit_reservation(fields, order.reservation);
+void visit_rest(auto& fields, auto& request) {
+  fields(request.tokens, request.cache_salt);
+  visit_reservation(fields, request.reservation);
 }
 
 }  // namespace
 
-Bytes encode(const PrefillRequest& order) {
+Bytes encode(const PrefillRequest& request) {
   Writer fields;
-  visit_settings(fields, order);
-  visit_rest(fields, order);
+  visit_settings(fields, request);
+  visit_rest(fields, request);
   return fields.take();
 }
 
 PrefillRequest decode_prefill_request(ByteView bytes, const std::vector<std::string>& settings) {
   Reader fields(bytes);
-  PrefillRequest order;
+  PrefillRequest request;
   try {
     // The settings come first, and say how to read the rest.
-    visit_settings(fields, order);
-    if (order.settings == settings) visit_rest(fields, order);
+    visit_settings(fields, request);
+    if (request.settings == settings) visit_rest(fields, request);
   } catch (const Error&) {
     throw InvalidInput("the order is cut short");
   }
-  const auto [theirs, ours] = std::ranges::mismatch(order.settings, settings);
-  if (theirs != order.settings.end() && ours != settings.end())
+  const auto [theirs, ours] = std::ranges::mismatch(request.settings, settings);
+  if (theirs != request.settings.end() && ours != settings.end())
     throw InvalidInput(text("the decoder has ", *theirs, ", but this prefiller has ", *ours));
-  require<InvalidInput>(is_plausible(order), "the order is malformed");
-  return order;
+  require<InvalidInput>(is_plausible(request), "the order is malformed");
+  return request;
 }
 
 }  // namespace shunter

@@ -43,7 +43,7 @@ void visit_reservation(auto& fields, auto& reservation) {
   fields.each(reservation.addresses, [&](auto& address) { fields(address); });
 }
 
-transfer::Bytes encode(const PrefillRequest& order);
+transfer::Bytes encode(const PrefillRequest& request);
 /// Throws InvalidInput if it is malformed, or if its decoder's settings are not `settings`.
 PrefillRequest decode_prefill_request(transfer::ByteView bytes, const std::vector<std::string>& settings);
 

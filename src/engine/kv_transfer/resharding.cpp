@@ -16,11 +16,11 @@ int64_t head_bytes(const CachePart& part) {
 }
 
 /// A slot's state, or the places of its ring that hold the positions before `length`.
-PageCopy::Side recurrent_side(Kind kind, const PartLayout& place, int32_t slot, int32_t length) {
-  if (kind == Kind::kState) return {{slot}, place.stride, place.offset};
-  PageCopy::Side side{.stride = place.ring_stride, .offset = place.offset + slot * place.stride};
+PageCopy::Side recurrent_side(Kind kind, const PartLayout& layout, int32_t slot, int32_t length) {
+  if (kind == Kind::kState) return {{slot}, layout.stride, layout.offset};
+  PageCopy::Side side{.stride = layout.ring_stride, .offset = layout.offset + slot * layout.stride};
   for (int32_t position = std::max(length - (kConvWidth - 1), 0); position < length; ++position)
-    side.indices.push_back(static_cast<int32_t>(position % place.ring));
+    side.indices.push_back(static_cast<int32_t>(position % layout.ring));
   return side;
 }
 

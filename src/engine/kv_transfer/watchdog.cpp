@@ -8,9 +8,9 @@
 namespace shunter {
 namespace {
 
-constexpr Seconds kRoundInterval{0.1};
+constexpr Seconds kTickInterval{0.1};
 /// A probe wakes the polling thread, which then spins for a while.
-constexpr int kRoundsPerProbe = 10;
+constexpr int kTicksPerProbe = 10;
 
 /// Throws if the engine has failed: it then cancels every operation, even a wait for nothing.
 void probe(transfer::TransferEngine& engine) {
@@ -22,11 +22,11 @@ void probe(transfer::TransferEngine& engine) {
 }  // namespace
 
 Watchdog::Watchdog(std::string name, transfer::TransferEngine& engine, ShutdownState& shutdown,
-                   std::function<void()> round)
+                   std::function<void()> tick)
     : name_(std::move(name)),
       engine_(engine),
       shutdown_(shutdown),
-      round_(std::move(round)),
+      tick_(std::move(tick)),
       thread_([this](const std::stop_token& stop) { run(stop); }) {}
 
 void Watchdog::run(const std::stop_token& stop) {
@@ -34,10 +34,10 @@ void Watchdog::run(const std::stop_token& stop) {
   std::unique_lock lock(mutex);
   std::condition_variable_any stopped;
   try {
-    for (int64_t rounds = 1;
-         !stopped.wait_for(lock, stop, kRoundInterval, [&] { return stop.stop_requested(); }); ++rounds) {
-      round_();
-      if (rounds % kRoundsPerProbe == 0) probe(engine_);
+    for (int64_t ticks = 1;
+         !stopped.wait_for(lock, stop, kTickInterval, [&] { return stop.stop_requested(); }); ++ticks) {
+      tick_();
+      if (ticks % kTicksPerProbe == 0) probe(engine_);
     }
   } catch (const std::exception& error) {
     shutdown_.fail(

@@ -7,13 +7,13 @@
 
 namespace shunter {
 
-/// A courier's thread for what no message prompts. It runs `round` ten times a second. If that throws or the
+/// A courier's thread for what no message prompts. It runs `tick` ten times a second. If that throws or the
 /// TransferEngine fails, it ends the engine, which would otherwise go on taking work that it cannot hand off.
 class Watchdog {
  public:
   /// `name` is for the error.
   Watchdog(std::string name, transfer::TransferEngine& engine, ShutdownState& shutdown,
-           std::function<void()> round);
+           std::function<void()> tick);
 
  private:
   void run(const std::stop_token& stop);
@@ -21,7 +21,7 @@ class Watchdog {
   std::string name_;
   transfer::TransferEngine& engine_;
   ShutdownState& shutdown_;
-  std::function<void()> round_;
+  std::function<void()> tick_;
   std::jthread thread_;
 };
 

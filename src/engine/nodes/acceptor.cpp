@@ -11,10 +11,10 @@ namespace {
 
 // Idle strangers must not use up the descriptors, so the oldest connection makes room. It has by then had
 // several times the polls that a handshake takes, and a true node connects again.
-constexpr size_t kMostConnections = 256;
+constexpr size_t kMaxPendingConnections = 256;
 constexpr int kAcceptsPerPoll = 16;
 
-constexpr size_t kMostLogLines = 100;
+constexpr size_t kMaxLogLines = 100;
 
 }  // namespace
 
@@ -37,7 +37,7 @@ void Acceptor::accept_some() {
     Descriptor socket(accept4(listener_.number(), nullptr, nullptr, SOCK_CLOEXEC));
     if (!socket) return;
     connections_.emplace_back(std::move(socket), secret_);
-    if (connections_.size() <= kMostConnections) continue;
+    if (connections_.size() <= kMaxPendingConnections) continue;
     drop(connections_.front(), "was the oldest of too many");
     connections_.pop_front();
   }
@@ -48,15 +48,15 @@ std::optional<Acceptor::JoinedNode> Acceptor::advance(Connection& connection) {
     if (!connection.handshake.done()) {
       connection.handshake.advance(Seconds(0));
     } else if (std::optional<Message> hello =
-                   connection.link->receive(Seconds(0), kLargestHandshakeMessage)) {
+                   connection.link->receive(Seconds(0), kMaxHandshakeMessageBytes)) {
       return JoinedNode{std::move(connection.link), std::move(hello->body)};
     }
     require(!connection.deadline.passed(), "did not finish the handshake within ", kHandshakeTimeout.count(),
             " s");
-  } catch (const NotAMember& stranger) {
+  } catch (const AuthenticationError& error) {
     const InvalidInput refusal("node 0 belongs to another job, or runs another version of Shunter");
-    tell(*connection.link, MessageType::kFailure, pack_failure(refusal));
-    drop(connection, stranger.what());
+    send_best_effort(*connection.link, MessageType::kFailure, pack_failure(refusal));
+    drop(connection, error.what());
   } catch (const Error& error) {
     drop(connection, error.what());
   }
@@ -68,7 +68,7 @@ void Acceptor::drop(Connection& connection, const std::string& reason) {
   connection.link.reset();
   const std::string line =
       text("node 0 dropped a connection from ", connection.host, ", and goes on waiting: it ", reason);
-  if (logged_.size() < kMostLogLines && logged_.insert(line).second) log_warning(line);
+  if (logged_.size() < kMaxLogLines && logged_.insert(line).second) log_warning(line);
 }
 
 }  // namespace shunter

@@ -11,27 +11,28 @@ Bootstrap::Bootstrap(Nodes& nodes, ShutdownState& shutdown, Seconds timeout)
 std::vector<Bytes> Bootstrap::gather(int rank, const Bytes& mine) {
   std::unique_lock lock(mutex_);
   const int64_t round = rounds_;
-  nodes_.leads() ? contribute(rank, mine) : nodes_.send(0, MessageType::kBlob, pack(int32_t{rank}, mine));
+  nodes_.leads() ? contribute(rank, mine)
+                 : nodes_.send(0, MessageType::kAllGatherInput, pack(int32_t{rank}, mine));
   // Only node 0 knows who is late, so the others leave it time to say.
   const Deadline deadline(nodes_.leads() ? timeout_ : 2 * timeout_);
   while (!round_ended_.wait_for(lock, kShutdownCheckInterval, [&] { return rounds_ != round; })) {
     shutdown_.check();
-    require(!deadline.passed(), "start-up: ", absent(), " did not come within ", deadline.budget().count(),
-            " s");
+    require(!deadline.passed(), "start-up: ", missing_ranks(), " did not come within ",
+            deadline.budget().count(), " s");
   }
-  return last_;  // The next round cannot end without this rank.
+  return result_;  // The next round cannot end without this rank.
 }
 
 void Bootstrap::on_message(const Message& message) {
   const std::scoped_lock lock(mutex_);
   Reader fields(message.body);
-  if (message.type == MessageType::kBlob) {
+  if (message.type == MessageType::kAllGatherInput) {
     int32_t rank = 0;
     Bytes blob;
     fields(rank, blob);
     return contribute(rank, std::move(blob));
   }
-  fields.each(last_, [&](Bytes& blob) { fields(blob); });
+  fields.each(result_, [&](Bytes& blob) { fields(blob); });
   ++rounds_;
   round_ended_.notify_all();
 }
@@ -39,17 +40,17 @@ void Bootstrap::on_message(const Message& message) {
 void Bootstrap::contribute(int rank, Bytes blob) {
   contributions_.at(rank) = std::move(blob);
   if (!std::ranges::all_of(contributions_, &std::optional<Bytes>::has_value)) return;
-  last_.clear();
-  for (std::optional<Bytes>& one : contributions_) last_.push_back(*std::exchange(one, std::nullopt));
+  result_.clear();
+  for (std::optional<Bytes>& one : contributions_) result_.push_back(*std::exchange(one, std::nullopt));
   Writer fields;
-  fields.each(last_, [&](const Bytes& one) { fields(one); });
+  fields.each(result_, [&](const Bytes& one) { fields(one); });
   const Bytes all = fields.take();
-  for (int node = 1; node < nodes_.count(); ++node) nodes_.send(node, MessageType::kBlobs, all);
+  for (int node = 1; node < nodes_.count(); ++node) nodes_.send(node, MessageType::kAllGatherOutput, all);
   ++rounds_;
   round_ended_.notify_all();
 }
 
-std::string Bootstrap::absent() const {
+std::string Bootstrap::missing_ranks() const {
   if (!nodes_.leads()) return "node 0";
   std::string names;
   for (size_t rank = 0; rank < contributions_.size(); ++rank) {

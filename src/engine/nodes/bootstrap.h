@@ -13,12 +13,12 @@ class Bootstrap {
 
   /// On the rank's own thread. Throws if the engine ends meanwhile, or names the ranks that are late.
   std::vector<Bytes> gather(int rank, const Bytes& mine);
-  /// Takes a kBlob or a kBlobs.
+  /// Takes a kAllGatherInput or a kAllGatherOutput.
   void on_message(const Message& message);
 
  private:
   void contribute(int rank, Bytes blob);
-  [[nodiscard]] std::string absent() const;
+  [[nodiscard]] std::string missing_ranks() const;
 
   Nodes& nodes_;
   ShutdownState& shutdown_;
@@ -26,7 +26,7 @@ class Bootstrap {
   std::mutex mutex_;
   std::condition_variable round_ended_;
   std::vector<std::optional<Bytes>> contributions_;  // On node 0, by rank.
-  std::vector<Bytes> last_;
+  std::vector<Bytes> result_;
   int64_t rounds_ = 0;
 };
 

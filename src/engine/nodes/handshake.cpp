@@ -21,13 +21,14 @@ Handshake::Handshake(Link& link, Side side, std::string secret)
 }
 
 void Handshake::advance(Seconds timeout) {
-  const std::optional<Message> message = link_.receive(timeout, kLargestHandshakeMessage);
-  if (message) their_nonce_ ? take_proof(*message) : take_challenge(*message);
+  const std::optional<Message> message = link_.receive(timeout, kMaxHandshakeMessageBytes);
+  if (message) their_nonce_ ? on_proof(*message) : on_challenge(*message);
 }
 
-void Handshake::take_challenge(const Message& message) {
-  require<NotAMember>(message.type == MessageType::kChallenge && message.body.size() == sizeof(Token),
-                      "runs another version of Shunter");
+void Handshake::on_challenge(const Message& message) {
+  require<AuthenticationError>(
+      message.type == MessageType::kChallenge && message.body.size() == sizeof(Token),
+      "runs another version of Shunter");
   unpack(message.body, their_nonce_.emplace());
   // A socket that connects to a free port of its own host can be given that very port, and hear itself.
   require(their_nonce_ != own_nonce_, "nothing listens there");
@@ -38,16 +39,18 @@ void Handshake::take_challenge(const Message& message) {
   }
 }
 
-void Handshake::take_proof(const Message& message) {
+void Handshake::on_proof(const Message& message) {
   const Token expected = proof_by(side_ == Side::kNode0 ? Side::kJoining : Side::kNode0);
   const bool matches = message.type == MessageType::kProof && message.body.size() == sizeof(Token) &&
                        CRYPTO_memcmp(message.body.data(), expected.data(), sizeof(Token)) == 0;
   if (secret_.empty()) {
-    require<NotAMember>(matches && peer_user(link_.socket()) == geteuid(),
-                        "has a cluster secret, or runs on another host or as another user, and this node has "
-                        "no cluster secret");
+    require<AuthenticationError>(
+        matches && peer_user(link_.socket()) == geteuid(),
+        "has a cluster secret, or runs on another host or as another user, and this node has "
+        "no cluster secret");
   } else {
-    require<NotAMember>(matches, "belongs to another job, or does not have this node's cluster secret");
+    require<AuthenticationError>(matches,
+                                 "belongs to another job, or does not have this node's cluster secret");
   }
   if (side_ == Side::kNode0) link_.send(MessageType::kProof, pack(proof_by(side_)), kNoWait);
   done_ = true;

@@ -7,7 +7,7 @@
 namespace shunter {
 
 /// The other end of a link is not a node of this job. The message completes a sentence about it.
-class NotAMember : public Error {
+class AuthenticationError : public Error {
  public:
   using Error::Error;
 };
@@ -24,7 +24,8 @@ class Handshake {
   /// `link` must outlive it.
   Handshake(Link& link, Side side, std::string secret);
 
-  /// Takes the next message, if it comes within `timeout`. Throws NotAMember, or Error if the link fails.
+  /// Takes the next message, if it comes within `timeout`. Throws AuthenticationError, or Error if the link
+  /// fails.
   void advance(Seconds timeout);
   /// Whether the other end has proved that it belongs to the job.
   [[nodiscard]] bool done() const { return done_; }
@@ -32,8 +33,8 @@ class Handshake {
  private:
   using Token = std::array<unsigned char, 32>;
 
-  void take_challenge(const Message& message);
-  void take_proof(const Message& message);
+  void on_challenge(const Message& message);
+  void on_proof(const Message& message);
   [[nodiscard]] Token proof_by(Side prover) const;
 
   Link& link_;

@@ -11,7 +11,7 @@
 namespace shunter {
 namespace {
 
-constexpr Seconds kSlice{0.05};
+constexpr Seconds kWritePollInterval{0.05};
 
 }  // namespace
 
@@ -44,17 +44,17 @@ void Link::write(MessageType type, ByteView body, const Deadline& deadline) {
     require(sent >= 0 || errno == EAGAIN, "closed its connection");
     if (sent > 0) {
       rest = rest.subspan(sent);
-    } else if (!is_ready(POLLOUT, kSlice)) {
+    } else if (!is_ready(POLLOUT, kWritePollInterval)) {
       require(!deadline.passed(), "took no message within ", deadline.budget().count(), " s");
     }
   }
 }
 
-std::optional<Message> Link::receive(Seconds timeout, size_t most_bytes) {
+std::optional<Message> Link::receive(Seconds timeout, size_t max_bytes) {
   if (!body_) {
     if (!read(std::as_writable_bytes(std::span(&header_, 1)), timeout)) return std::nullopt;
     require(header_.type >= MessageType::kHello && header_.type <= MessageType::kProof &&
-                header_.bytes <= most_bytes,
+                header_.bytes <= max_bytes,
             "does not speak Shunter's protocol");
     body_.emplace(header_.bytes);
   }
@@ -78,9 +78,9 @@ bool Link::is_ready(short event, Seconds timeout) const {
   return poll(&watched, 1, static_cast<int>(std::ceil(timeout.count() * 1e3))) > 0;
 }
 
-void Link::hang_up() { shutdown(socket_.number(), SHUT_WR); }
+void Link::shutdown_write() { shutdown(socket_.number(), SHUT_WR); }
 
-void tell(Link& link, MessageType type, ByteView body) try {
+void send_best_effort(Link& link, MessageType type, ByteView body) try {
   link.send(type, body, kHandshakeTimeout);
 } catch (const Error&) {  // The caller reads next, or closes the link.
 }

@@ -12,9 +12,9 @@ namespace shunter {
 enum class MessageType : uint32_t {
   // "SHUN". From a node that joins, after the handshake: the protocol's version, its number and its settings.
   kHello = 0x4E554853,
-  kHeartbeat,  // Nothing. It shows that a node is alive, and first that it was let in.
-  kBlob,       // A rank's part of an all-gather.
-  kBlobs,      // All the parts.
+  kHeartbeat,        // Nothing. It shows that a node is alive, and first that it was let in.
+  kAllGatherInput,   // A rank's part of an all-gather.
+  kAllGatherOutput,  // All the parts.
   kSchedulerOutput,
   kRunnerOutput,
   kConnectorCommand,
@@ -27,7 +27,7 @@ enum class MessageType : uint32_t {
 };
 
 /// Upper bound on a message that comes before a node is let in.
-inline constexpr size_t kLargestHandshakeMessage = 64 << 10;
+inline constexpr size_t kMaxHandshakeMessageBytes = 64 << 10;
 /// For a connection to open, and to say what it is.
 inline constexpr Seconds kHandshakeTimeout{5};
 
@@ -46,9 +46,9 @@ class Link {
   /// Sends an empty message if that takes no waiting.
   void try_send(MessageType type);
   /// Nothing if no whole message came in time. One thread at a time.
-  std::optional<Message> receive(Seconds timeout, size_t most_bytes);
+  std::optional<Message> receive(Seconds timeout, size_t max_bytes);
   /// Lets the other end read what was sent, and then see the end.
-  void hang_up();
+  void shutdown_write();
   [[nodiscard]] const Descriptor& socket() const { return socket_; }
 
  private:
@@ -70,6 +70,6 @@ class Link {
 };
 
 /// Sends a short message during the rendezvous. If the other end has gone, that shows at the next read.
-void tell(Link& link, MessageType type, ByteView body);
+void send_best_effort(Link& link, MessageType type, ByteView body);
 
 }  // namespace shunter

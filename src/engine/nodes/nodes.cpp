@@ -3,25 +3,26 @@
 namespace shunter {
 namespace {
 
-constexpr size_t kLargestMessage = size_t{1} << 30;
-constexpr Seconds kFarewellTimeout{0.2};
+constexpr size_t kMaxMessageBytes = size_t{1} << 30;
+constexpr Seconds kShutdownMessageTimeout{0.2};
 constexpr Seconds kMaxHeartbeatInterval{0.5};
 
 }  // namespace
 
 Nodes::Nodes(const NodeSettings& settings, Links links, ShutdownState& shutdown)
     : count_(settings.count),
-      own_(settings.rank),
+      node_rank_(settings.rank),
       ranks_each_(settings.ranks_each),
       timeout_(settings.timeout),
       links_(std::move(links)),
       shutdown_(shutdown) {
-  shutdown_.listen([this](const std::exception* cause) { pass_on(cause); });
+  shutdown_.listen([this](const std::exception* cause) { broadcast_shutdown(cause); });
 }
 
 void Nodes::listen(Handler handler) {
   handler_ = std::move(handler);
-  for (const auto& [node, link] : links_) watchers_.emplace_back(&Nodes::watch, this, node, std::ref(*link));
+  for (const auto& [node, link] : links_)
+    receive_threads_.emplace_back(&Nodes::receive_loop, this, node, std::ref(*link));
 }
 
 std::string Nodes::label(int node) const {
@@ -34,19 +35,19 @@ void Nodes::send(int node, MessageType type, ByteView body) {
     links_.at(node)->send(type, body, timeout_);
   } catch (const Error& error) {
     // A node that went with a reason has sent it, and the link's watcher is about to read that.
-    std::this_thread::sleep_for(kFarewellTimeout);
+    std::this_thread::sleep_for(kShutdownMessageTimeout);
     shutdown_.fail(std::make_exception_ptr(Error(text(label(node), ' ', error.what()))));
   }
 }
 
-void Nodes::watch(int node, Link& link) {
+void Nodes::receive_loop(int node, Link& link) {
   const Seconds heartbeat = std::min(kMaxHeartbeatInterval, timeout_ / 4);
   try {
     for (Deadline next_heartbeat(heartbeat), silence_deadline(timeout_); !closing_;) {
       // Looked at before reading, so that time for which this process was stopped is not held against
       // another.
       const bool last_chance = silence_deadline.passed();
-      const std::optional<Message> message = link.receive(heartbeat, kLargestMessage);
+      const std::optional<Message> message = link.receive(heartbeat, kMaxMessageBytes);
       require(message || !last_chance, "was silent for ", timeout_.count(), " s");
       if (message) silence_deadline = Deadline(timeout_);
       if (message && message->type == MessageType::kGoodbye) return shutdown_.finish();
@@ -62,22 +63,22 @@ void Nodes::watch(int node, Link& link) {
   }
 }
 
-void Nodes::pass_on(const std::exception* cause) {
+void Nodes::broadcast_shutdown(const std::exception* cause) {
   for (const auto& [node, link] : links_) {
     try {
-      if (cause != nullptr) link->send(MessageType::kFailure, pack_failure(*cause), kFarewellTimeout);
-      if (cause == nullptr && leads()) link->send(MessageType::kGoodbye, {}, kFarewellTimeout);
+      if (cause != nullptr) link->send(MessageType::kFailure, pack_failure(*cause), kShutdownMessageTimeout);
+      if (cause == nullptr && leads()) link->send(MessageType::kGoodbye, {}, kShutdownMessageTimeout);
     } catch (const Error&) {  // It has gone, or it will see the link close.
     }
-    link->hang_up();
+    link->shutdown_write();
   }
 }
 
 void Nodes::close() {
   leads() ? shutdown_.finish()
-          : shutdown_.fail(std::make_exception_ptr(Error(label(own_) + " was shut down")));
+          : shutdown_.fail(std::make_exception_ptr(Error(label(node_rank_) + " was shut down")));
   closing_ = true;
-  watchers_.clear();
+  receive_threads_.clear();
 }
 
 }  // namespace shunter

@@ -24,8 +24,8 @@ class Nodes {
 
   [[nodiscard]] int count() const { return count_; }
   [[nodiscard]] int ranks_each() const { return ranks_each_; }
-  [[nodiscard]] int first_rank() const { return own_ * ranks_each_; }
-  [[nodiscard]] bool leads() const { return own_ == 0; }
+  [[nodiscard]] int first_rank() const { return node_rank_ * ranks_each_; }
+  [[nodiscard]] bool leads() const { return node_rank_ == 0; }
 
   void listen(Handler handler);
   /// Any thread may call it. A failure ends the engine.
@@ -36,18 +36,18 @@ class Nodes {
  private:
   /// Such as "node 1 (ranks 4 to 7)".
   [[nodiscard]] std::string label(int node) const;
-  void watch(int node, Link& link);
-  void pass_on(const std::exception* cause);
+  void receive_loop(int node, Link& link);
+  void broadcast_shutdown(const std::exception* cause);
 
   int count_;
-  int own_;
+  int node_rank_;
   int ranks_each_;
   Seconds timeout_;
   Links links_;
   ShutdownState& shutdown_;
   Handler handler_;
   std::atomic<bool> closing_ = false;
-  std::vector<std::jthread> watchers_;
+  std::vector<std::jthread> receive_threads_;
 };
 
 }  // namespace shunter

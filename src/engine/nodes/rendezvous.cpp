@@ -13,13 +13,14 @@ namespace shunter {
 namespace {
 
 constexpr uint32_t kProtocolVersion = 5;
-constexpr Seconds kSlice{0.05};
-constexpr Seconds kPollInterval{0.01};  // While a handshake is under way.
-constexpr Seconds kNamingTime{120};
+constexpr Seconds kPollInterval{0.05};
+constexpr Seconds kHandshakePollInterval{0.01};  // While a handshake is under way.
+constexpr Seconds kRetryInterval{0.2};
+constexpr Seconds kResolveTimeout{120};
 
 using Addresses = std::unique_ptr<addrinfo, decltype(&freeaddrinfo)>;
 
-std::string place_of(const NodeSettings& settings) {
+std::string master_endpoint(const NodeSettings& settings) {
   return text(settings.master_addr, " port ", settings.master_port);
 }
 
@@ -33,16 +34,16 @@ Addresses resolve(const std::string& host, int port) {
 
 /// On Kubernetes a pod's name can take a while to appear.
 Addresses own_addresses(const NodeSettings& settings, Seconds timeout, const std::function<void()>& tick) {
-  for (const Deadline deadline(timeout);; std::this_thread::sleep_for(4 * kSlice)) {
+  for (const Deadline deadline(timeout);; std::this_thread::sleep_for(kRetryInterval)) {
     tick();
     try {
       Addresses found = resolve(settings.master_addr, settings.master_port);
       // Debian gives a host's own name this address, which other hosts do not know it by.
-      constexpr uint32_t kOwnName = 0x7F000101;
-      const bool only_here =
+      constexpr uint32_t kHostnameAlias = 0x7F000101;
+      const bool is_loopback_alias =
           found->ai_family == AF_INET && settings.master_addr != "127.0.1.1" &&
-          reinterpret_cast<const sockaddr_in*>(found->ai_addr)->sin_addr.s_addr == htonl(kOwnName);
-      return only_here ? resolve("0.0.0.0", settings.master_port) : std::move(found);
+          reinterpret_cast<const sockaddr_in*>(found->ai_addr)->sin_addr.s_addr == htonl(kHostnameAlias);
+      return is_loopback_alias ? resolve("0.0.0.0", settings.master_port) : std::move(found);
     } catch (const Error& error) {
       require<InvalidInput>(!deadline.passed(), "master_addr ", settings.master_addr,
                             " cannot be resolved: ", error.what());
@@ -67,7 +68,7 @@ Descriptor listen_at(const Addresses& addresses, const NodeSettings& settings) t
     require(cause != EADDRINUSE && address->ai_next != nullptr, std::generic_category().message(cause));
   }
 } catch (const Error& error) {
-  throw InvalidInput(text("node 0 cannot listen for the other nodes on ", place_of(settings), ": ",
+  throw InvalidInput(text("node 0 cannot listen for the other nodes on ", master_endpoint(settings), ": ",
                           error.what(), "; set master_addr and master_port on all nodes"));
 }
 
@@ -117,25 +118,26 @@ int check_hello(ByteView body, const NodeSettings& settings, const std::vector<s
 }
 
 /// A node says nothing between its hello and the answer. One that is restarted meanwhile can come again.
-bool has_left(Link& link) try {
-  return link.receive(Seconds(0), kLargestHandshakeMessage).has_value();
+bool has_disconnected(Link& link) try {
+  return link.receive(Seconds(0), kMaxHandshakeMessageBytes).has_value();
 } catch (const Error&) {
   return true;
 }
 
-std::string absent_nodes(const NodeSettings& settings, const Links& links) {
-  std::string absent;
+std::string missing_nodes(const NodeSettings& settings, const Links& links) {
+  std::string missing;
   for (int node = 1; node < settings.count; ++node) {
-    if (!links.contains(node)) absent += text(absent.empty() ? "" : ", ", "node ", node);
+    if (!links.contains(node)) missing += text(missing.empty() ? "" : ", ", "node ", node);
   }
-  return absent;
+  return missing;
 }
 
 /// A failure may quote the settings, so a node that is halfway through its handshake must finish it first.
-void tell_late_arrivals(Acceptor& acceptor, ByteView failure) {
-  for (const Deadline deadline(Seconds(1)); !deadline.passed(); std::this_thread::sleep_for(kPollInterval)) {
+void notify_late_nodes(Acceptor& acceptor, ByteView failure) {
+  for (const Deadline deadline(Seconds(1)); !deadline.passed();
+       std::this_thread::sleep_for(kHandshakePollInterval)) {
     while (const std::optional<Acceptor::JoinedNode> late = acceptor.poll())
-      tell(*late->link, MessageType::kFailure, failure);
+      send_best_effort(*late->link, MessageType::kFailure, failure);
     if (acceptor.empty()) return;
   }
 }
@@ -144,17 +146,17 @@ Links gather_nodes(const NodeSettings& settings, const std::vector<std::string>&
                    const std::function<void()>& tick) {
   const Deadline deadline{settings.startup_timeout};
   Acceptor acceptor(
-      listen_at(own_addresses(settings, std::min(deadline.budget(), kNamingTime), tick), settings),
+      listen_at(own_addresses(settings, std::min(deadline.budget(), kResolveTimeout), tick), settings),
       settings.cluster_secret);
   Links links;
   std::optional<Acceptor::JoinedNode> joined;
   try {
     while (std::ssize(links) < settings.count - 1) {
-      require(!deadline.passed(), "start-up: ", absent_nodes(settings, links), " did not come to ",
-              place_of(settings), " within ", deadline.budget().count(), " s");
+      require(!deadline.passed(), "start-up: ", missing_nodes(settings, links), " did not come to ",
+              master_endpoint(settings), " within ", deadline.budget().count(), " s");
       tick();
-      std::this_thread::sleep_for(acceptor.empty() ? kSlice : kPollInterval);
-      std::erase_if(links, [](const auto& entry) { return has_left(*entry.second); });
+      std::this_thread::sleep_for(acceptor.empty() ? kPollInterval : kHandshakePollInterval);
+      std::erase_if(links, [](const auto& entry) { return has_disconnected(*entry.second); });
       while ((joined = acceptor.poll())) {
         const int node = check_hello(joined->hello, settings, shared, links);
         links[node] = std::move(joined->link);
@@ -162,12 +164,12 @@ Links gather_nodes(const NodeSettings& settings, const std::vector<std::string>&
     }
   } catch (const std::exception& error) {
     const Bytes failure = pack_failure(error);
-    for (const auto& [node, link] : links) tell(*link, MessageType::kFailure, failure);
-    if (joined) tell(*joined->link, MessageType::kFailure, failure);
-    tell_late_arrivals(acceptor, failure);
+    for (const auto& [node, link] : links) send_best_effort(*link, MessageType::kFailure, failure);
+    if (joined) send_best_effort(*joined->link, MessageType::kFailure, failure);
+    notify_late_nodes(acceptor, failure);
     throw;
   }
-  for (const auto& [node, link] : links) tell(*link, MessageType::kHeartbeat, {});
+  for (const auto& [node, link] : links) send_best_effort(*link, MessageType::kHeartbeat, {});
   return links;
 }
 
@@ -179,8 +181,8 @@ struct Attempt {
 
   /// Returns node 0's answer to `hello` once it has come. Until the handshake is done, that is not sent.
   std::optional<Message> advance(ByteView hello) {
-    if (handshake.done()) return link->receive(kSlice, kLargestHandshakeMessage);
-    handshake.advance(kSlice);
+    if (handshake.done()) return link->receive(kPollInterval, kMaxHandshakeMessageBytes);
+    handshake.advance(kPollInterval);
     if (handshake.done()) link->send(MessageType::kHello, hello, kHandshakeTimeout);
     return std::nullopt;
   }
@@ -195,23 +197,23 @@ Links join_node_0(const NodeSettings& settings, const std::vector<std::string>& 
   const Bytes own_hello = hello(settings.rank, shared);
   std::unique_ptr<Attempt> attempt;
   std::optional<Message> answer;
-  std::string obstacle;
+  std::string last_error;
   for (const Deadline deadline(settings.startup_timeout); !answer;) {
-    require(!deadline.passed(), "start-up: node 0 at ", place_of(settings),
-            " did not let this node in within ", deadline.budget().count(), " s: ", obstacle);
+    require(!deadline.passed(), "start-up: node 0 at ", master_endpoint(settings),
+            " did not let this node in within ", deadline.budget().count(), " s: ", last_error);
     tick();
     try {
       if (!attempt) attempt = std::make_unique<Attempt>(settings);
       answer = attempt->advance(own_hello);
-      obstacle = attempt->handshake.done() ? "it may be waiting for other nodes" : "it did not answer";
-    } catch (const NotAMember& stranger) {
-      throw InvalidInput(text("node 0 at ", place_of(settings), ' ', stranger.what(),
+      last_error = attempt->handshake.done() ? "it may be waiting for other nodes" : "it did not answer";
+    } catch (const AuthenticationError& error) {
+      throw InvalidInput(text("node 0 at ", master_endpoint(settings), ' ', error.what(),
                               ": check master_addr and master_port, and give all nodes of the job the same "
                               "--cluster-secret or SHUNTER_CLUSTER_SECRET"));
     } catch (const Error& error) {
-      obstacle = error.what();
+      last_error = error.what();
       attempt.reset();
-      std::this_thread::sleep_for(4 * kSlice);
+      std::this_thread::sleep_for(kRetryInterval);
     }
   }
   if (answer->type == MessageType::kFailure) std::rethrow_exception(unpack_failure(answer->body));

@@ -100,7 +100,7 @@ class KvConnectorTest : public testing::Test {
     return eventually([&] { return latest(transfer_id).finished; });
   }
 
-  std::string why_it_ended() {
+  std::string shutdown_cause() {
     try {
       shutdown.check();
       return "";
@@ -123,7 +123,7 @@ class KvConnectorTest : public testing::Test {
   }
 
   /// Its prefiller claims it, and is not heard from again.
-  Bytes lose(KvReceiver& receiver, TransferId transfer_id) {
+  Bytes claim_and_abort(KvReceiver& receiver, TransferId transfer_id) {
     open(receiver, transfer_id);
     Bytes descriptor = claim(transfer_id);
     receiver.execute({.transfer_id = transfer_id, .abort = true});
@@ -160,7 +160,7 @@ TEST_F(KvConnectorTest, EachRankOfOneLayoutIsGrantedATransferOnce) {
   receiver.execute({.transfer_id = 1, .abort = true});
   EXPECT_TRUE(claim(1, 2, 3).empty());
   for (int sender = 0; sender < 2; ++sender)
-    other.send(decoder, encode(WritesDone{.transfer_id = 1, .complete = 1}));
+    other.send(decoder, encode(CompletionMessage{.transfer_id = 1, .complete = 1}));
   ASSERT_TRUE(finishes(1));
   EXPECT_EQ(latest(1).failure, "it was abandoned");
   EXPECT_EQ(nic.registrations, 1);
@@ -170,10 +170,10 @@ TEST_F(KvConnectorTest, TheCacheIsRegisteredTwiceAtMost) {
   KvReceiver receiver(setup(), shutdown);
   open(receiver, 1);
   const Bytes first = claim(1);
-  lose(receiver, 2);
+  claim_and_abort(receiver, 2);
   ASSERT_TRUE(eventually([&] { return nic.registrations == 2; }));
   TransferId last = 2;
-  ASSERT_TRUE(eventually([&] { return lose(receiver, ++last) != first; }));
+  ASSERT_TRUE(eventually([&] { return claim_and_abort(receiver, ++last) != first; }));
   std::this_thread::sleep_for(Seconds(1.5));  // Past its grace.
   EXPECT_EQ(nic.registrations, 2);
   EXPECT_FALSE(latest(2).finished);
@@ -182,10 +182,10 @@ TEST_F(KvConnectorTest, TheCacheIsRegisteredTwiceAtMost) {
   EXPECT_TRUE(finishes(1) && finishes(2) && finishes(last));
 }
 
-TEST_F(KvConnectorTest, AnOrderThatIsNotClaimedYetKeepsNoRegistrationOpen) {
+TEST_F(KvConnectorTest, AnUnclaimedTransferKeepsNoRegistrationOpen) {
   KvReceiver receiver(setup(), shutdown);
   open(receiver, 1);
-  lose(receiver, 2);
+  claim_and_abort(receiver, 2);
   ASSERT_TRUE(finishes(2));
   EXPECT_FALSE(claim(1).empty());
 }
@@ -193,12 +193,12 @@ TEST_F(KvConnectorTest, AnOrderThatIsNotClaimedYetKeepsNoRegistrationOpen) {
 TEST_F(KvConnectorTest, ARefusedRegistrationIsTriedAgain) {
   KvReceiver receiver(setup(), shutdown);
   nic.full = true;
-  lose(receiver, 1);
+  claim_and_abort(receiver, 1);
   ASSERT_TRUE(eventually([&] { return nic.refusals > 0; }));
   EXPECT_FALSE(latest(1).finished);
   nic.full = false;
-  EXPECT_TRUE(eventually([&] { return latest(1).finished || !why_it_ended().empty(); }));
-  EXPECT_EQ(why_it_ended(), "");
+  EXPECT_TRUE(eventually([&] { return latest(1).finished || !shutdown_cause().empty(); }));
+  EXPECT_EQ(shutdown_cause(), "");
 }
 
 TEST_F(KvConnectorTest, MemoryThatCannotBeCutOffIsHeldUntilEverySenderHasStopped) {
@@ -217,7 +217,7 @@ TEST_F(KvConnectorTest, MemoryThatCannotBeCutOffIsHeldUntilEverySenderHasStopped
   EXPECT_TRUE(decode_claim_reply(next_message().bytes).descriptor.empty());
 
   other.send(decoder, encode(WritesStopped{{.transfer_id = 1}}));
-  other.send(decoder, encode(WritesDone{.transfer_id = 2}));
+  other.send(decoder, encode(CompletionMessage{.transfer_id = 2}));
   EXPECT_TRUE(finishes(1) && finishes(2));
   EXPECT_FALSE(latest(3).finished);
   nic.peers_ended = true;
@@ -263,18 +263,18 @@ TEST_F(KvConnectorTest, AWriteThatOutlivesItsDeadlineLandsBeforeItsMemoryIsFreed
   EXPECT_EQ(pages, source);
 }
 
-TEST_F(KvConnectorTest, AFailedNicEndsAnIdleDecoder) {
+TEST_F(KvConnectorTest, AFailedNicShutsDownAnIdleDecoder) {
   const KvReceiver receiver(setup(), shutdown);
   nic.broken = true;
-  ASSERT_TRUE(eventually([&] { return !why_it_ended().empty(); }));
-  EXPECT_THAT(why_it_ended(), testing::AllOf(HasSubstr("the connector"), HasSubstr("the NIC is on fire")));
+  ASSERT_TRUE(eventually([&] { return !shutdown_cause().empty(); }));
+  EXPECT_THAT(shutdown_cause(), testing::AllOf(HasSubstr("the connector"), HasSubstr("the NIC is on fire")));
 }
 
-TEST_F(KvConnectorTest, AFailedNicEndsAnIdlePrefiller) {
+TEST_F(KvConnectorTest, AFailedNicShutsDownAnIdlePrefiller) {
   const KvSender sender(setup(), shutdown);
   nic.broken = true;
-  ASSERT_TRUE(eventually([&] { return !why_it_ended().empty(); }));
-  EXPECT_THAT(why_it_ended(), HasSubstr("the NIC is on fire"));
+  ASSERT_TRUE(eventually([&] { return !shutdown_cause().empty(); }));
+  EXPECT_THAT(shutdown_cause(), HasSubstr("the NIC is on fire"));
 }
 
 TEST_F(KvConnectorTest, AClaimThatIsNeverAnsweredFailsByItsDeadline) {
@@ -284,7 +284,7 @@ TEST_F(KvConnectorTest, AClaimThatIsNeverAnsweredFailsByItsDeadline) {
   EXPECT_EQ(latest(1).failure, "the other did not answer a claim within 1 s");
 }
 
-TEST_F(KvConnectorTest, AGrantThatComesTooLateIsGivenBack) {
+TEST_F(KvConnectorTest, ALateGrantIsReleasedWithACompletionMessage) {
   KvSender sender(setup(), shutdown);
   begin(sender, 1);
   const transfer::Message message = next_message();
@@ -294,7 +294,7 @@ TEST_F(KvConnectorTest, AGrantThatComesTooLateIsGivenBack) {
   const transfer::Region region = other.register_memory(cache.data(), std::ssize(cache));
   other.send(message.from,
              encode(ClaimReply{std::get<Claim>(decode_control_message(message.bytes)), region.descriptor()}));
-  const auto done = std::get<WritesDone>(decode_control_message(next_message().bytes));
+  const auto done = std::get<CompletionMessage>(decode_control_message(next_message().bytes));
   EXPECT_EQ(std::tuple(done.transfer_id, done.writes, done.complete), std::tuple(7U, 0, 0));
 }
 

@@ -15,25 +15,26 @@ constexpr int kRows = 3;  // Pages, and slots.
 constexpr int kWidth = 2;
 constexpr int kLength = 70;
 
-/// One layer with pages of `heads`, a state of twice as many, and a ring of queries, keys and values. Each
-/// element is a word that can say which part, head and row it is of.
+/// One layer with pages of `heads`, a state of twice as value_heads, and a ring of queries, keys and values.
+/// Each element is a word that can say which part, head and row it is of.
 struct ToyCache {
   ToyCache(int tensor, int rank, int heads, int ring) : memory(1 << 12) {
     Arena arena(memory.data(), std::ssize(memory) * 4);
     const Shard shard{{.tensor = tensor}, rank};
-    const Share few = shard.heads(heads);
-    const Share many = shard.heads(int64_t{2} * heads);
-    const Tensor inputs = arena.take(DType::kI32, {kRows, ring, (2 * few.count + many.count) * kWidth});
-    const int64_t keys = few.count * kWidth;
+    const Share key_heads = shard.heads(heads);
+    const Share value_heads = shard.heads(int64_t{2} * heads);
+    const Tensor inputs =
+        arena.take(DType::kI32, {kRows, ring, (2 * key_heads.count + value_heads.count) * kWidth});
+    const int64_t keys = key_heads.count * kWidth;
     map = {reinterpret_cast<std::byte*>(memory.data()),
            arena.used(),
            shard,
            1,
-           {{Kind::kPages, arena.take(DType::kI32, {kRows, few.count, kWidth}), few},
-            {Kind::kState, arena.take(DType::kI32, {kRows, many.count, kWidth}), many},
-            {Kind::kRing, inputs.slice(2, 0, keys), few},
-            {Kind::kRing, inputs.slice(2, keys, keys), few},
-            {Kind::kRing, inputs.slice(2, 2 * keys, many.count * kWidth), many}}};
+           {{Kind::kPages, arena.take(DType::kI32, {kRows, key_heads.count, kWidth}), key_heads},
+            {Kind::kState, arena.take(DType::kI32, {kRows, value_heads.count, kWidth}), value_heads},
+            {Kind::kRing, inputs.slice(2, 0, keys), key_heads},
+            {Kind::kRing, inputs.slice(2, keys, keys), key_heads},
+            {Kind::kRing, inputs.slice(2, 2 * keys, value_heads.count * kWidth), value_heads}}};
   }
 
   void label(const std::vector<int32_t>& pages, int slot) {
@@ -57,7 +58,7 @@ struct ToyCache {
 };
 
 /// Adds where a write would store, so that a second one shows.
-std::deque<ToyCache> hand_off(int from, int to, int heads) {
+std::deque<ToyCache> reshard(int from, int to, int heads) {
   std::deque<ToyCache> targets;
   for (int rank = 0; rank < to; ++rank) targets.emplace_back(to, rank, heads, 6);
   const Reservation reservation{.slot = 2,
@@ -82,8 +83,8 @@ std::deque<ToyCache> hand_off(int from, int to, int heads) {
   return targets;
 }
 
-TEST(Resharding, OneRankGivesFourTheHeadsZeroZeroOneOne) {
-  const auto first_heads = [targets = hand_off(1, 4, 2)](int part) {
+TEST(Resharding, FromTp1ToTp4EachOfTwoKvHeadsGoesToTwoRanks) {
+  const auto first_heads = [targets = reshard(1, 4, 2)](int part) {
     std::vector<int> heads;
     for (const ToyCache& target : targets) {
       const Tensor tensor = target.map.parts[part].tensor;
@@ -101,7 +102,7 @@ TEST(Resharding, BetweenAnyLayoutsEachWantedByteIsWrittenOnceAndNoOther) {
     for (int from = 1; from <= 12; ++from) {
       for (int to = 1; to <= 12; ++to) {
         if (!fits(from, heads) || !fits(to, heads)) continue;
-        const std::deque<ToyCache> targets = hand_off(from, to, heads);
+        const std::deque<ToyCache> targets = reshard(from, to, heads);
         for (int rank = 0; rank < to; ++rank) {
           ToyCache wanted(to, rank, heads, 6);
           wanted.label({1, 0}, 2);

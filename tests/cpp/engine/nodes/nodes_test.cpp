@@ -51,7 +51,7 @@ class NodesTest : public testing::Test {
   EngineOptions options = folder.options("dummy");
 };
 
-TEST_F(NodesTest, GiveTheAnswersOfOneRankAndCloseWithNode0) {
+TEST_F(NodesTest, NodesMatchOneRankAndShutDownWithNode0) {
   Engine alone(folder.options("dummy"));
   std::vector<Request> requests = mixed_requests(6);
   requests[1].sampling.top_logprobs = 3;
@@ -74,7 +74,7 @@ TEST_F(NodesTest, GiveTheAnswersOfOneRankAndCloseWithNode0) {
   }
 }
 
-TEST_F(NodesTest, OneThatLeavesIsNamedOnAllOthers) {
+TEST_F(NodesTest, ANodeThatShutsDownIsNamedOnAllOthers) {
   options.nnodes = 3;
   options.data_parallel_size = 6;
   const auto engines = start_all();
@@ -84,7 +84,7 @@ TEST_F(NodesTest, OneThatLeavesIsNamedOnAllOthers) {
   EXPECT_THAT([&] { engines[1]->wait_until_closed(kTimeout); }, named);
 }
 
-TEST_F(NodesTest, ASilentOneIsNamedButAnIdleOneIsNot) {
+TEST_F(NodesTest, ASilentNodeTimesOutButAnIdleNodeDoesNot) {
   options.distributed_timeout_seconds = 1;
   const NodeSettings node_0 = resolve_settings(options).nodes;
   const NodeSettings node_1 = resolve_settings(options_of(1)).nodes;
@@ -105,7 +105,7 @@ TEST_F(NodesTest, ASilentOneIsNamedButAnIdleOneIsNot) {
   }
 }
 
-TEST_F(NodesTest, BothHearThatTheirOptionsDiffer) {
+TEST_F(NodesTest, AnOptionMismatchFailsBothNodes) {
   EngineOptions other = options_of(1);
   other.max_num_seqs = 5;
   auto joining = start(other);
@@ -123,7 +123,7 @@ TEST_F(NodesTest, QuantizationMustAgree) {
   EXPECT_THROW(joining.get(), InvalidInput);
 }
 
-TEST_F(NodesTest, BothHearThatTheirModelsDiffer) {
+TEST_F(NodesTest, AModelMismatchFailsBothNodes) {
   const auto cause_with = [&](const Members& changes, float shift) {
     const ModelFolder own;
     const ModelFolder others(small_config(changes));
@@ -143,18 +143,18 @@ TEST_F(NodesTest, BothHearThatTheirModelsDiffer) {
   EXPECT_THAT(cause_with({}, 1), HasSubstr("node 0 has weights whose sample has checksum"));
 }
 
-TEST_F(NodesTest, OneThatIsRestartedWhileOthersAreAwaitedCanComeAgain) {
+TEST_F(NodesTest, ANodeThatRestartsDuringTheRendezvousCanRejoin) {
   options.nnodes = options.data_parallel_size = 3;
-  auto leading = start(options);
-  EngineOptions impatient = options_of(1);
-  impatient.startup_timeout_seconds = 1;
-  EXPECT_THROW(Engine{impatient}, Error);
+  auto node_0 = start(options);
+  EngineOptions short_timeout = options_of(1);
+  short_timeout.startup_timeout_seconds = 1;
+  EXPECT_THROW(Engine{short_timeout}, Error);
   auto again = start(options_of(1));
   const Engine last(options_of(2));
-  EXPECT_EQ(complete(*leading.get(), {{{1}, {.max_tokens = 2}}})[0].tokens.size(), 2);
+  EXPECT_EQ(complete(*node_0.get(), {{{1}, {.max_tokens = 2}}})[0].tokens.size(), 2);
 }
 
-TEST_F(NodesTest, BothHearThatOneCannotLoad) {
+TEST_F(NodesTest, ALoadFailureOnOneNodeFailsBoth) {
   EngineOptions other = options_of(1);
   other.kv_cache_memory_bytes = 1;
   auto joining = start(other);
@@ -163,7 +163,7 @@ TEST_F(NodesTest, BothHearThatOneCannotLoad) {
   EXPECT_THAT(refusal([&] { joining.get(); }), named);
 }
 
-TEST_F(NodesTest, OneThatNeverComesIsNamed) {
+TEST_F(NodesTest, ANodeThatNeverJoinsIsNamed) {
   options.startup_timeout_seconds = 0.3;
   EXPECT_THAT([&] { Engine{options}; },
               ThrowsMessage<Error>(HasSubstr("start-up: node 1 did not come to 127.0.0.1 port")));
@@ -177,17 +177,17 @@ TEST_F(NodesTest, ABusyPortIsRefused) {
 }
 
 TEST_F(NodesTest, OtherConnectionsAreIgnored) {
-  auto leading = start(options);
-  std::vector<Descriptor> strangers;
+  auto node_0 = start(options);
+  std::vector<Descriptor> outsiders;
   for (const std::string words : {"GET /health HTTP/1.1\r\n\r\n", "SH", ""}) {
     sockaddr_in address = loopback(options.master_port);
-    const int stranger = strangers.emplace_back(socket(AF_INET, SOCK_STREAM, 0)).number();
+    const int outsider = outsiders.emplace_back(socket(AF_INET, SOCK_STREAM, 0)).number();
     ASSERT_TRUE(eventually(
-        [&] { return connect(stranger, reinterpret_cast<sockaddr*>(&address), sizeof(address)) == 0; }));
-    ASSERT_EQ(write(stranger, words.data(), words.size()), words.size());
+        [&] { return connect(outsider, reinterpret_cast<sockaddr*>(&address), sizeof(address)) == 0; }));
+    ASSERT_EQ(write(outsider, words.data(), words.size()), words.size());
   }
   const Engine other(options_of(1));
-  EXPECT_EQ(complete(*leading.get(), {{{1}, {.max_tokens = 2}}})[0].tokens.size(), 2);
+  EXPECT_EQ(complete(*node_0.get(), {{{1}, {.max_tokens = 2}}})[0].tokens.size(), 2);
 }
 
 }  // namespace

@@ -5,22 +5,22 @@
 #include <random>
 
 #include "engine/kv_transfer/control_messages.h"
-#include "engine/kv_transfer/relay.h"
+#include "engine/kv_transfer/fake_router.h"
 #include "shunter/transfer.h"
 
 namespace shunter {
 namespace {
 
 using testing::HasSubstr;
-using Kind = HandoffEvent::Kind;
+using EventKind = HandoffEvent::Kind;
 
-class HandoffFailureTest : public testing::Test {
+class KvTransferFailureTest : public testing::Test {
  protected:
   static Request request(uint64_t seed, int length = 150) {
     return {random_prompt(length, seed), {.max_tokens = 6, .seed = seed}};
   }
 
-  [[nodiscard]] std::vector<Completion> alone(const std::vector<Request>& requests) const {
+  [[nodiscard]] std::vector<Completion> on_combined_engine(const std::vector<Request>& requests) const {
     Engine engine(folder.options("dummy"));
     return complete(engine, requests);
   }
@@ -31,7 +31,7 @@ class HandoffFailureTest : public testing::Test {
 };
 
 // The next request takes the same slot and pages as soon as they are free, and a late write would spoil it.
-TEST_F(HandoffFailureTest, MemoryIsReusedOnlyAfterTheLastWrite) {
+TEST_F(KvTransferFailureTest, MemoryIsReusedOnlyAfterTheLastWrite) {
   decode.max_num_seqs = 1;
   Engine quick(prefill);
   prefill.link_delay_seconds = 0.05;
@@ -48,13 +48,13 @@ TEST_F(HandoffFailureTest, MemoryIsReusedOnlyAfterTheLastWrite) {
 
     Request next = request(seed + 1);
     next.sampling.max_tokens = 300;
-    const Relay relay(quick, decoder);
-    expect_alike(complete(decoder, {next}), alone({next}), true);
-    EXPECT_TRUE(comes_to_rest(slow) && comes_to_rest(decoder));
+    const FakeRouter router(quick, decoder);
+    expect_alike(complete(decoder, {next}), on_combined_engine({next}), true);
+    EXPECT_TRUE(becomes_idle(slow) && becomes_idle(decoder));
   }
 }
 
-TEST_F(HandoffFailureTest, AnOrderFilledAgainSpoilsNoLaterRequest) {
+TEST_F(KvTransferFailureTest, ADuplicatePrefillRequestCorruptsNoLaterRequest) {
   decode.max_num_seqs = 1;
   Engine first(prefill);
   Engine second(prefill);
@@ -62,7 +62,7 @@ TEST_F(HandoffFailureTest, AnOrderFilledAgainSpoilsNoLaterRequest) {
   const std::vector<RequestId> ids = decoder.submit({request(1), request(2)});
   const std::vector<std::byte> spent = next_event(decoder).order;
   first.fill(spent);
-  EXPECT_EQ(next_event(first).kind, Kind::kSent);
+  EXPECT_EQ(next_event(first).kind, EventKind::kSent);
   const HandoffEvent next = next_event(decoder);  // For the same slot.
   for (Engine* prefiller : {&first, &second}) {
     prefiller->fill(spent);
@@ -70,11 +70,11 @@ TEST_F(HandoffFailureTest, AnOrderFilledAgainSpoilsNoLaterRequest) {
               "decoder rank 0 has withdrawn the order, or it is filled already");
   }
   second.fill(next.order);
-  expect_alike(finish(decoder, ids), alone({request(1), request(2)}), true);
-  EXPECT_TRUE(comes_to_rest(first) && comes_to_rest(second) && comes_to_rest(decoder));
+  expect_alike(finish(decoder, ids), on_combined_engine({request(1), request(2)}), true);
+  EXPECT_TRUE(becomes_idle(first) && becomes_idle(second) && becomes_idle(decoder));
 }
 
-TEST_F(HandoffFailureTest, OfTwoPrefillersThatRaceForAnOrderOneAtMostFillsIt) {
+TEST_F(KvTransferFailureTest, AtMostOneOfTwoRacingPrefillersCompletesATransfer) {
   prefill.tensor_parallel_size = decode.tensor_parallel_size = 2;
   Engine first(prefill);
   Engine second(prefill);
@@ -85,16 +85,16 @@ TEST_F(HandoffFailureTest, OfTwoPrefillersThatRaceForAnOrderOneAtMostFillsIt) {
     first.fill(event.order);
     second.fill(event.order);
     const std::array kinds{next_event(first).kind, next_event(second).kind};
-    ASSERT_LE(std::ranges::count(kinds, Kind::kSent), 1);
+    ASSERT_LE(std::ranges::count(kinds, EventKind::kSent), 1);
     decoder.reorder(ids[0]);  // Their ranks may have shared the grants, so that both failed.
-    const Relay relay(first, decoder);
-    expect_alike(finish(decoder, ids), alone({request(seed, 20)}), true);
-    if (relay.orders() > 0) next_event(first);
+    const FakeRouter router(first, decoder);
+    expect_alike(finish(decoder, ids), on_combined_engine({request(seed, 20)}), true);
+    if (router.forwarded() > 0) next_event(first);
   }
-  EXPECT_TRUE(comes_to_rest(first) && comes_to_rest(second) && comes_to_rest(decoder));
+  EXPECT_TRUE(becomes_idle(first) && becomes_idle(second) && becomes_idle(decoder));
 }
 
-TEST_F(HandoffFailureTest, AnOrderThatNoPrefillerBeganIsFreedWhileOthersWait) {
+TEST_F(KvTransferFailureTest, AnUnclaimedTransferIsFreedWhileOthersWait) {
   decode.max_num_seqs = 2;
   Engine decoder(decode);
   const std::vector<RequestId> ids = decoder.submit({request(1), request(2), request(3)});
@@ -105,24 +105,24 @@ TEST_F(HandoffFailureTest, AnOrderThatNoPrefillerBeganIsFreedWhileOthersWait) {
   EXPECT_EQ(events[0].request, ids[2]);
 }
 
-TEST_F(HandoffFailureTest, AnUnfilledOrderFailsByItsDeadlineAndCannotBeFilledLater) {
+TEST_F(KvTransferFailureTest, AnUnservedPrefillRequestTimesOutAndCannotBeServedLater) {
   decode.prefill_timeout_seconds = 0.2;
   Engine prefiller(prefill);
   Engine decoder(decode);
   const RequestId id = decoder.submit({request(1)})[0];
   const std::vector<HandoffEvent> events = next_events(decoder, 2);
-  EXPECT_EQ(events[1].kind, Kind::kFailed);
+  EXPECT_EQ(events[1].kind, EventKind::kFailed);
   EXPECT_EQ(events[1].request, id);
   EXPECT_EQ(events[1].cause, "no prefiller sent the prompt's KV cache within 0.2 s");
-  EXPECT_TRUE(comes_to_rest(decoder));
+  EXPECT_TRUE(becomes_idle(decoder));
 
   prefiller.fill(events[0].order);
   EXPECT_THAT(next_event(prefiller).cause, HasSubstr("has withdrawn the order"));
-  EXPECT_TRUE(comes_to_rest(prefiller));
+  EXPECT_TRUE(becomes_idle(prefiller));
   EXPECT_EQ(decoder.stats().steps, 0);
 }
 
-TEST_F(HandoffFailureTest, APartialCacheIsNeverDecodedAndOtherOrdersSurviveTheCutOff) {
+TEST_F(KvTransferFailureTest, APartialCacheIsNeverDecodedAndOtherTransfersSurviveTheCutOff) {
   Engine prefiller(prefill);
   Engine decoder(decode);
   const std::vector<Request> requests{request(1, 1000), request(2)};
@@ -141,11 +141,11 @@ TEST_F(HandoffFailureTest, APartialCacheIsNeverDecodedAndOtherOrdersSurviveTheCu
   EXPECT_TRUE(decoder.poll(Seconds(1.3)).empty());  // Past the grace that the dead prefiller gets.
   prefiller.fill(orders[1].order);
   prefiller.fill(again.order);
-  expect_alike(finish(decoder, ids), alone(requests), true);
-  EXPECT_TRUE(comes_to_rest(decoder));
+  expect_alike(finish(decoder, ids), on_combined_engine(requests), true);
+  EXPECT_TRUE(becomes_idle(decoder));
 }
 
-TEST_F(HandoffFailureTest, OnShmADecoderServesOthersWhileItHoldsAStalledPrefillersPages) {
+TEST_F(KvTransferFailureTest, OnShmADecoderServesOthersWhileItHoldsAStalledPrefillersPages) {
   prefill.transport = decode.transport = "shm";
   decode.max_num_seqs = 2;
   Engine prefiller(prefill);
@@ -160,9 +160,9 @@ TEST_F(HandoffFailureTest, OnShmADecoderServesOthersWhileItHoldsAStalledPrefille
       stalled.import_region(decode_claim_reply(stalled.receive(Seconds(60)).value().bytes).descriptor);
   decoder.cancel(left);
 
-  const Relay relay(prefiller, decoder);
+  const FakeRouter router(prefiller, decoder);
   const std::vector<Request> others{request(2), request(3)};
-  expect_alike(complete(decoder, others), alone(others), true);
+  expect_alike(complete(decoder, others), on_combined_engine(others), true);
   std::this_thread::sleep_for(Seconds(2));  // A fabric that can revoke has freed the pages by now.
   EXPECT_EQ(decoder.stats().pages_in_use, std::ssize(held.pages));
 
@@ -172,11 +172,11 @@ TEST_F(HandoffFailureTest, OnShmADecoderServesOthersWhileItHoldsAStalledPrefille
       {.from = stalled.register_memory(late.data(), 64), .to = cache, .immediate = held.transfer_id},
       landed.callback());
   landed.wait();
-  stalled.send(rank, encode(WritesDone{.transfer_id = held.transfer_id, .writes = 1}));
-  EXPECT_TRUE(comes_to_rest(decoder));
+  stalled.send(rank, encode(CompletionMessage{.transfer_id = held.transfer_id, .writes = 1}));
+  EXPECT_TRUE(becomes_idle(decoder));
 }
 
-TEST_F(HandoffFailureTest, APrefillerFreesItsPagesWhenTheDecoderHasGone) {
+TEST_F(KvTransferFailureTest, APrefillerFreesItsPagesWhenTheDecoderHasGone) {
   prefill.distributed_timeout_seconds = 0.3;
   prefill.tensor_parallel_size = 2;
   Engine prefiller(prefill);
@@ -186,10 +186,10 @@ TEST_F(HandoffFailureTest, APrefillerFreesItsPagesWhenTheDecoderHasGone) {
   decoder.reset();
   prefiller.fill(event.order);
   EXPECT_THAT(next_event(prefiller).cause, HasSubstr("decoder rank 0"));
-  EXPECT_TRUE(comes_to_rest(prefiller));
+  EXPECT_TRUE(becomes_idle(prefiller));
 }
 
-TEST_F(HandoffFailureTest, OtherModelsAndCachesAreRefused) {
+TEST_F(KvTransferFailureTest, OtherModelsAndCachesAreRefused) {
   Engine decoder(decode);
   decoder.submit({request(1)});
   const HandoffEvent event = next_event(decoder);
@@ -218,7 +218,7 @@ TEST_F(HandoffFailureTest, OtherModelsAndCachesAreRefused) {
               HasSubstr("takes only decoders' orders"));
 }
 
-TEST_F(HandoffFailureTest, ADamagedOrderIsRefusedOrEnds) {
+TEST_F(KvTransferFailureTest, ACorruptPrefillRequestIsRefusedOrEnds) {
   prefill.distributed_timeout_seconds = 1;
   Engine prefiller(prefill);
   Engine decoder(decode);
@@ -234,10 +234,10 @@ TEST_F(HandoffFailureTest, ADamagedOrderIsRefusedOrEnds) {
     accepted += refusal([&] { prefiller.fill(damaged); }) == "accepted" ? 1 : 0;
   }
   EXPECT_EQ(next_events(prefiller, accepted).size(), accepted);
-  EXPECT_TRUE(comes_to_rest(prefiller));
+  EXPECT_TRUE(becomes_idle(prefiller));
 }
 
-TEST_F(HandoffFailureTest, RandomCancellationsAndNewOrdersChangeNoAnswer) {
+TEST_F(KvTransferFailureTest, RandomCancellationsAndRetriesChangeNoOutput) {
   prefill.tensor_parallel_size = decode.data_parallel_size = 2;
   prefill.max_num_batched_tokens = 70;
   prefill.max_num_seqs = decode.max_num_seqs = 3;
@@ -260,8 +260,8 @@ TEST_F(HandoffFailureTest, RandomCancellationsAndNewOrdersChangeNoAnswer) {
     }
   });
   requests.resize(20);
-  expect_alike(finish(decoder, {ids.begin(), ids.begin() + 20}), alone(requests), true);
-  EXPECT_TRUE(comes_to_rest(decoder) && comes_to_rest(prefiller));
+  expect_alike(finish(decoder, {ids.begin(), ids.begin() + 20}), on_combined_engine(requests), true);
+  EXPECT_TRUE(becomes_idle(decoder) && becomes_idle(prefiller));
 }
 
 }  // namespace

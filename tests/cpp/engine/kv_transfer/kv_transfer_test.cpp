@@ -5,14 +5,14 @@
 #include <future>
 
 #include "device/device.h"
-#include "engine/kv_transfer/relay.h"
+#include "engine/kv_transfer/fake_router.h"
 
 namespace shunter {
 namespace {
 
 using Case = std::tuple<std::string, std::string>;  // A device and a family.
 
-class HandoffTest : public testing::TestWithParam<Case> {
+class KvTransferTest : public testing::TestWithParam<Case> {
  protected:
   void SetUp() override {
     if (on_gpu() && !cuda_obstacle().empty()) GTEST_SKIP() << cuda_obstacle();
@@ -37,7 +37,7 @@ class HandoffTest : public testing::TestWithParam<Case> {
     return requests;
   }
 
-  [[nodiscard]] std::vector<Completion> alone(const std::vector<Request>& requests) const {
+  [[nodiscard]] std::vector<Completion> on_combined_engine(const std::vector<Request>& requests) const {
     EngineOptions options = folder.options("dummy");
     options.kv_cache_dtype = decode.kv_cache_dtype;
     Engine engine(options);
@@ -46,10 +46,10 @@ class HandoffTest : public testing::TestWithParam<Case> {
 
   void expect_alike_through(Engine& prefiller, Engine& decoder, const std::vector<Request>& requests,
                             const std::vector<Completion>& expected) const {
-    const Relay relay(prefiller, decoder);
+    const FakeRouter router(prefiller, decoder);
     expect_alike(complete(decoder, requests), expected, !on_gpu(),
                  decode.kv_cache_dtype == "fp8" ? 0.1F : 0.05F);
-    EXPECT_TRUE(comes_to_rest(prefiller) && comes_to_rest(decoder));
+    EXPECT_TRUE(becomes_idle(prefiller) && becomes_idle(decoder));
   }
 
   ModelFolder folder{family_config(std::get<1>(GetParam()), on_gpu(),
@@ -61,13 +61,13 @@ class HandoffTest : public testing::TestWithParam<Case> {
   EngineOptions decode = with_role(folder.options("dummy"), EngineRole::kDecode);
 };
 
-TEST_P(HandoffTest, HeadsAreSplitJoinedAndReplicated) {
-  const std::vector<Completion> expected = alone(workload());
-  for (const auto& [from, from_replicas, to, to_replicas] : {std::array{1, 2, 4, 1}, {4, 1, 1, 2}}) {
+TEST_P(KvTransferTest, HeadsAreSplitJoinedAndReplicated) {
+  const std::vector<Completion> expected = on_combined_engine(workload());
+  for (const auto& [from, from_dp, to, to_dp] : {std::array{1, 2, 4, 1}, {4, 1, 1, 2}}) {
     prefill.tensor_parallel_size = from;
-    prefill.data_parallel_size = from_replicas;
+    prefill.data_parallel_size = from_dp;
     decode.tensor_parallel_size = to;
-    decode.data_parallel_size = to_replicas;
+    decode.data_parallel_size = to_dp;
     // One process cannot give two engines' ranks separate parts of a GPU.
     if (on_gpu()) prefill.data_parallel_size = decode.data_parallel_size = 1;
     Engine prefiller(prefill);
@@ -76,13 +76,13 @@ TEST_P(HandoffTest, HeadsAreSplitJoinedAndReplicated) {
   }
 }
 
-TEST_P(HandoffTest, DraftsAreAsGoodAsInOneEngine) {
+TEST_P(KvTransferTest, DraftsAreAsGoodAsInOneEngine) {
   prefill.kv_cache_dtype = decode.kv_cache_dtype = "fp8";
   prefill.num_speculative_tokens = 1;  // So the convolutions' rings differ in length.
   decode.num_speculative_tokens = 3;
   Engine prefiller(prefill);
   Engine decoder(decode);
-  expect_alike_through(prefiller, decoder, workload(), alone(workload()));
+  expect_alike_through(prefiller, decoder, workload(), on_combined_engine(workload()));
 
   const auto first_draft = [](Engine& engine) {
     engine.submit({{random_prompt(140, 5), {.max_tokens = 6, .seed = 0}}});
@@ -96,7 +96,7 @@ TEST_P(HandoffTest, DraftsAreAsGoodAsInOneEngine) {
   EngineOptions both = decode;
   both.role = EngineRole::kBoth;
   Engine combined(both);
-  const Relay relay(prefiller, decoder);
+  const FakeRouter router(prefiller, decoder);
   const auto [token, logprob] = first_draft(decoder);
   const auto [wanted_token, wanted_logprob] = first_draft(combined);
   ASSERT_TRUE(on_gpu() || token == wanted_token);
@@ -104,12 +104,12 @@ TEST_P(HandoffTest, DraftsAreAsGoodAsInOneEngine) {
   EXPECT_NEAR(logprob, wanted_logprob, on_gpu() ? 0.1 : 1e-3);
 }
 
-TEST_P(HandoffTest, WhatEitherSideHasCachedIsNotDoneAgain) {
+TEST_P(KvTransferTest, CachedPrefixesAreNeitherRecomputedNorResent) {
   Engine prefiller(prefill);
   // With its tokens forced, rounding cannot change a draw, and all ten log-probabilities are compared.
   std::vector<Request> request{{random_prompt(200, 0), {.max_tokens = 10, .seed = 0}}};
   request[0].sampling.logit_bias = {{7, 100}};
-  const std::vector<Completion> expected = alone(request);
+  const std::vector<Completion> expected = on_combined_engine(request);
   const auto bytes_sent_to = [&](Engine& decoder) {
     expect_alike_through(prefiller, decoder, request, expected);
     return next_event(prefiller).bytes;
@@ -124,7 +124,7 @@ TEST_P(HandoffTest, WhatEitherSideHasCachedIsNotDoneAgain) {
   EXPECT_EQ(prefiller.stats().cached_prompt_tokens, 2 * 192);
 }
 
-TEST_P(HandoffTest, APreemptedRequestIsPrefilledElsewhereAgain) {
+TEST_P(KvTransferTest, APreemptedRequestIsPrefilledElsewhereAgain) {
   decode.kv_cache_memory_bytes = decode.kv_cache_memory_bytes * 7 / 2 / Engine(decode).stats().pages_total;
   Engine prefiller(prefill);
   Engine decoder(decode);
@@ -135,22 +135,22 @@ TEST_P(HandoffTest, APreemptedRequestIsPrefilledElsewhereAgain) {
     requests.push_back({random_prompt(60, seed), {.max_tokens = 120, .seed = seed}});
   const std::vector<RequestId> ids = decoder.submit(requests);
   for (const HandoffEvent& event : next_events(decoder, 2)) prefiller.fill(event.order);
-  const Relay relay(prefiller, decoder);
+  const FakeRouter router(prefiller, decoder);
   const std::vector<Completion> completions = finish(decoder, ids);
-  if (!on_gpu()) expect_alike(completions, alone(requests), true);
+  if (!on_gpu()) expect_alike(completions, on_combined_engine(requests), true);
   EXPECT_EQ(decoder.stats().generation_tokens, 240);
-  EXPECT_EQ(relay.orders(), decoder.stats().preemptions);
+  EXPECT_EQ(router.forwarded(), decoder.stats().preemptions);
   EXPECT_GT(decoder.stats().preemptions, 0);
 }
 
-INSTANTIATE_TEST_SUITE_P(On, HandoffTest,
+INSTANTIATE_TEST_SUITE_P(On, KvTransferTest,
                          testing::Combine(testing::Values("cpu", "cuda"),
                                           testing::Values("qwen3_moe", "deepseek_v3", "qwen3_5_moe_text")),
                          [](const auto& test) {
                            return std::get<0>(test.param) + "_" + std::get<1>(test.param);
                          });
 
-TEST(HandoffBetweenNodes, DpRanksThatSpanNodesHandOffOverTcp) {
+TEST(KvTransferBetweenNodes, DpRanksOnSeveralNodesTransferOverTcp) {
   const ModelFolder folder(family_config("qwen3_5_moe_text", false));
   const std::array<ReservedPort, 2> ports;
   std::vector<std::future<std::unique_ptr<Engine>>> starting;
@@ -167,11 +167,11 @@ TEST(HandoffBetweenNodes, DpRanksThatSpanNodesHandOffOverTcp) {
   std::vector<std::unique_ptr<Engine>> engines(4);
   for (int index = 0; index < 4; ++index) engines[index] = starting[index].get();
   Engine combined(folder.options("dummy"));
-  const Relay relay(*engines[0], *engines[2]);
+  const FakeRouter router(*engines[0], *engines[2]);
   expect_alike(complete(*engines[2], mixed_requests(4)), complete(combined, mixed_requests(4)), true);
   for (const int leader : {0, 2}) {
     EXPECT_GT(engines[leader]->stats().requests_by_replica[1], 0);
-    EXPECT_TRUE(comes_to_rest(*engines[leader]));
+    EXPECT_TRUE(becomes_idle(*engines[leader]));
   }
 }
 

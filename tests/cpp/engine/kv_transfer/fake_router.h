@@ -15,22 +15,22 @@ inline EngineOptions with_role(EngineOptions options, EngineRole role) {
 }
 
 /// In place of a router, it takes each of a decoder's orders to a prefiller for as long as it lives.
-class Relay {
+class FakeRouter {
  public:
-  Relay(Engine& prefiller, Engine& decoder)
+  FakeRouter(Engine& prefiller, Engine& decoder)
       : thread_([&](const std::stop_token& stop) {
           while (!stop.stop_requested()) {
             for (const HandoffEvent& event : decoder.poll_handoffs(Seconds(0.01))) {
-              ++orders_;
+              ++forwarded_;
               prefiller.fill(event.order);
             }
           }
         }) {}
 
-  [[nodiscard]] int orders() const { return orders_; }
+  [[nodiscard]] int forwarded() const { return forwarded_; }
 
  private:
-  std::atomic<int> orders_ = 0;
+  std::atomic<int> forwarded_ = 0;
   std::jthread thread_;
 };
 
@@ -46,7 +46,7 @@ inline std::vector<HandoffEvent> next_events(Engine& engine, size_t count) {
 
 inline HandoffEvent next_event(Engine& engine) { return next_events(engine, 1).front(); }
 
-inline bool comes_to_rest(const Engine& engine) {
+inline bool becomes_idle(const Engine& engine) {
   return eventually([&] {
     const EngineStats stats = engine.stats();
     return stats.pages_in_use == 0 && stats.running == 0 && stats.waiting == 0;
