@@ -5,40 +5,42 @@
 #include "engine/kv_transfer/prefill_request.h"
 #include "shunter/engine.h"
 
-// What an engine's thread and its ranks tell each other about a hand-off. Unlike steps, these do not queue
-// behind the device's work.
+// The messages between the engine loop and the ranks' KV connectors. Unlike steps, they do not queue behind
+// the device's work.
 namespace shunter {
 
-/// For all ranks of a replica. Each answers an opening with one settlement, abandoned or not.
+/// Opens or aborts a KV transfer on every TP rank of `dp_rank`. Each rank answers an opening command with
+/// exactly one `finished` output, even if the transfer is aborted.
 struct ConnectorCommand {
   int32_t dp_rank = 0;
   TransferId transfer_id = 0;
   bool abort = false;
-  Reservation reservation;  // Of an opening.
+  Reservation reservation;  // Set only when the command opens a transfer.
 };
 
-/// What a step computes of a prefiller's hand-off.
+/// The part of an outgoing transfer that one step of a prefiller computes.
 struct KvChunk {
   TransferId transfer_id = 0;
   int32_t slot = 0;
-  int32_t first_page = 0;      // Its place among the sequence's.
-  std::vector<int32_t> pages;  // The prefiller's own.
-  int32_t final_length = 0;    // In the last one, the tokens computed in all. Otherwise 0.
+  int32_t first_page = 0;      // The index of pages[0] in the sequence's page table.
+  std::vector<int32_t> pages;  // Page numbers in the prefiller's cache.
+  int32_t final_length = 0;    // The total of computed tokens in the last chunk, and 0 in the others.
 };
 
+/// One rank's report on a transfer.
 struct ConnectorOutput {
   int32_t rank = 0;
   TransferId transfer_id = 0;
-  bool finished = false;  // No transfer will touch this rank's memory for the hand-off again.
-  std::string failure;    // Of a settlement, unless everything arrived.
-  // A decoder's rank first says how to reach it.
+  bool finished = false;  // The transfer will not touch this rank's memory again.
+  std::string failure;    // Why a finished transfer is incomplete. Empty on success.
+  // A decoder's rank answers the opening command with these three, which go into the prefill request.
   transfer::Bytes address;
   std::vector<PartLayout> layouts;
   std::vector<std::string> settings;
-  HandoffTimeline timeline;  // From a prefiller's rank.
+  HandoffTimeline timeline;  // Set by a prefiller's rank when it finishes.
 };
 
-/// Called on any thread.
+/// Receives a connector's outputs, on any thread.
 using ConnectorListener = std::function<void(ConnectorOutput output)>;
 
 transfer::Bytes encode(const ConnectorCommand& command);

@@ -4,42 +4,43 @@
 
 #include "engine/kv_transfer/prefill_request.h"
 
-// What each rank of a prefiller and each rank of a decoder send each other about a hand-off, in this order.
+// The control messages between each rank of a prefiller and each rank of a decoder, in the order in which a
+// KV transfer sends them.
 namespace shunter {
 
-/// Asks for leave to write.
+/// A prefiller's rank asks for permission to write the pages of the decoder's `transfer_id`.
 struct Claim {
   TransferId transfer_id = 0;
-  TransferId sender_transfer_id = 0;  // The prefiller's own ticket.
-  int32_t sender = 0;                 // Its rank within its replica.
-  int32_t senders = 0;
+  TransferId sender_transfer_id = 0;  // The prefiller's id for the same transfer.
+  int32_t sender = 0;                 // The sender's TP rank.
+  int32_t senders = 0;                // The sender's TP size.
 };
 
-/// A refusal may also follow a grant, and then takes it back.
+/// The decoder grants or refuses a claim. A refusal that follows a grant asks the sender to stop writing.
 struct ClaimReply {
   Claim claim;
-  transfer::Bytes descriptor;  // Of the rank's cache if the claim is granted, and otherwise empty.
+  transfer::Bytes descriptor;  // Describes the decoder rank's cache. Empty in a refusal.
 };
 
-/// Gives a grant back, once all the sender's writes have succeeded.
+/// The sender releases its grant. It sends this only when all the writes that it posted have succeeded.
 struct CompletionMessage {
   TransferId transfer_id = 0;
-  int32_t writes = 0;    // To this rank, each with the ticket as its immediate.
-  int32_t complete = 0;  // 0 if the hand-off was abandoned halfway.
+  int32_t writes = 0;    // The number of writes to this rank. Each carries `transfer_id` as its immediate.
+  int32_t complete = 0;  // 0 if the sender stopped before it had written everything.
 };
 
-/// Answers a refusal, once no write under the claim is in flight and none will be posted. Unlike a receipt,
-/// it can follow writes that failed.
+/// The sender answers a refusal, once no write under the claim is in flight and none will be posted. Unlike a
+/// completion message, this can follow failed writes.
 struct WritesStopped {
   Claim claim;
 };
 
-/// For a decoder.
+/// Any message that a decoder receives.
 using ControlMessage = std::variant<Claim, CompletionMessage, WritesStopped>;
 
 transfer::Bytes encode(const ControlMessage& control);
 transfer::Bytes encode(const ClaimReply& reply);
-// These throw if the message is cut short.
+// The decode functions throw if the message is truncated.
 ControlMessage decode_control_message(transfer::ByteView bytes);
 ClaimReply decode_claim_reply(transfer::ByteView bytes);
 

@@ -7,8 +7,8 @@
 
 namespace shunter {
 
-/// One rank's end of hand-offs: a KvSender or a KvReceiver. Each has a TransferEngine of its own, so that
-/// pages never queue ahead of the tokens that go to experts.
+/// One rank's end of KV transfers: a KvSender or a KvReceiver. Each has its own TransferEngine, so that pages
+/// never queue ahead of the tokens of the MoE dispatch and combine.
 class KvConnector {
  public:
   struct Setup {
@@ -21,19 +21,21 @@ class KvConnector {
 
   virtual ~KvConnector() = default;
 
-  /// Any thread may call it. It may report before it returns.
+  /// Opens or aborts a transfer. Thread-safe. It may call the listener before it returns.
   virtual void execute(const ConnectorCommand& command) = 0;
-  /// As in EngineInfo.
+  /// The settings that a prefiller and a decoder must share, as in EngineInfo::handoff_settings.
   [[nodiscard]] virtual std::vector<std::string> settings() const = 0;
 
   // The model runner calls these two on the rank's thread. A connector that saves no cache ignores them.
-  /// Precedes each step that is not a CUDA graph. Unless the result is empty, the model calls it with each
-  /// layer's number, after queuing on `stream` the work that writes that layer's part of `kv_chunks`.
+  /// Called before each step that does not replay a CUDA graph. If it returns a function, the model calls
+  /// that with each layer's index, after queuing on `stream` the work that writes the layer's part of
+  /// `kv_chunks`.
   virtual std::function<void(int64_t layer)> begin_step(const std::vector<KvChunk>& /*kv_chunks*/,
                                                         Stream& /*stream*/) {
     return nullptr;
   }
-  /// Follows the oldest step's end. `finite` tells whether a chunk of that step was free of NaNs.
+  /// Called when the oldest step in flight has ended. `finite(i)` says whether the activations of that step's
+  /// chunk i were finite.
   virtual void end_step(const std::function<bool(size_t kv_chunk)>& /*finite*/) {}
 
  protected:

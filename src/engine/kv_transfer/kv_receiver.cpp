@@ -8,15 +8,16 @@
 namespace shunter {
 namespace {
 
-/// For the prefiller of an abandoned hand-off to finish its step and its writes.
+/// How long the prefiller of an aborted transfer gets to finish its step and its writes.
 constexpr Seconds kGracePeriod{1};
-/// For prefillers to give up a registration. One that takes longer is dropped, and fails its other hand-offs.
+/// How long prefillers get to release a registration. A slower one is disconnected, which also fails its
+/// other transfers.
 constexpr Seconds kDeregisterTimeout{3};
-/// Between attempts to register, each of which holds up the polling thread.
+/// Retries are spaced out because each registration blocks the TransferEngine's polling thread.
 constexpr Seconds kRegistrationRetryInterval{1};
-/// Between questions to a sender that cannot be cut off.
+/// How often a sender that cannot be cut off is asked to stop.
 constexpr Seconds kStopRequestInterval{0.5};
-/// A healthy sender stops well within this time of a hand-off's being abandoned, so that is not logged.
+/// A healthy sender stops well within this time after an abort, so only a longer hold is logged.
 constexpr Seconds kHoldWarningThreshold{3};
 
 }  // namespace
@@ -61,7 +62,8 @@ void KvReceiver::on_control_message(const transfer::Message& message) {
   } else {
     const Claim& ended = std::get<WritesStopped>(control).claim;
     Grant* grant = find_grant(ended.transfer_id, message.from);
-    // A sender that fills one order twice also answers the refusal of its second claim.
+    // A sender that got the same prefill request twice also answers the refusal of its second claim, which
+    // says nothing about the writes under the first.
     if (grant != nullptr && grant->claim.sender_transfer_id == ended.sender_transfer_id)
       grant->stopped = true;
   }
@@ -81,7 +83,8 @@ ClaimReply KvReceiver::answer_claim(transfer::Peer sender, const Claim& claim) {
     incoming.region = region_;
     incoming.senders = claim.senders;
   }
-  // Prefillers of one layout cut the cache alike, so it does no harm if their ranks share the grants.
+  // Prefillers of the same TP size shard the cache alike, so it is harmless if the grants go to ranks of
+  // different prefillers.
   if (claim.senders != incoming.senders || !incoming.granted.insert(claim.sender).second) return {claim};
   incoming.grants[sender] = {claim};
   incoming.revocable = incoming.revocable && engine_.can_revoke(incoming.region, sender);
@@ -102,7 +105,7 @@ void KvReceiver::on_completion_message(transfer::Peer sender, const CompletionMe
 void KvReceiver::await_writes_if_senders_done(TransferId transfer_id, IncomingTransfer& incoming) {
   const int64_t due = incoming.grace ? std::ssize(incoming.granted) : incoming.senders;
   if (incoming.senders_done != due || std::exchange(incoming.counting, true)) return;
-  // Should this fail, the delivery stays open until it is abandoned and swept.
+  // If this wait fails, the transfer stays open until it is aborted and sweep() frees it.
   engine_.expect(
       {.immediate = transfer_id, .count = incoming.writes},
       [this, transfer_id, complete = incoming.complete && !incoming.grace](const transfer::Status& status) {
@@ -142,7 +145,7 @@ void KvReceiver::poll_irrevocable_senders() {
       log_held(transfer_id, incoming, sender);
     }
     if (!all_stopped) continue;
-    // Even a wait for nothing flushes the NICs' writes into GPU memory.
+    // Even a wait for zero writes flushes the NICs' writes into GPU memory.
     engine_.expect({.count = 0}, [this, transfer_id = transfer_id](const transfer::Status& status) {
       if (!status.ok()) return;
       engine_.reset_counter(transfer_id);
@@ -155,7 +158,7 @@ void KvReceiver::request_stop(transfer::Peer sender, Grant& grant) {
   if (grant.stop_request_in_flight || (grant.next_stop_request && !grant.next_stop_request->passed())) return;
   grant.next_stop_request.emplace(kStopRequestInterval);
   try {
-    // A sender that was silent for long has been dropped, and may have resumed since.
+    // The TransferEngine disconnects a sender that stays silent, but the sender may have resumed since.
     engine_.connect(engine_.peer_status(sender).address);
     engine_.send(sender, encode(ClaimReply{grant.claim}),
                  [this, sender, transfer_id = grant.claim.transfer_id](const transfer::Status& /*status*/) {
@@ -163,7 +166,7 @@ void KvReceiver::request_stop(transfer::Peer sender, Grant& grant) {
                    if (Grant* asked = find_grant(transfer_id, sender)) asked->stop_request_in_flight = false;
                  });
     grant.stop_request_in_flight = true;
-  } catch (const Error&) {  // It cannot be reached now, and is asked again after the pause.
+  } catch (const Error&) {  // The sender is unreachable, and is asked again after the interval.
   }
 }
 

@@ -10,16 +10,17 @@
 
 namespace shunter {
 
-/// Lets prefillers write into a decoder's cache, and says when a hand-off's memory is the decoder's again.
+/// Lets prefillers write into a decoder's cache, and reports when a transfer's memory is safe to use again.
 ///
-/// A sender must claim a ticket before it writes. Each rank's claim is granted once, and none after the
-/// hand-off is abandoned. So the memory is free when every grant's receipt has come, and the immediates that
-/// they announce. If an abandoned hand-off lacks one, its prefiller may be dead, or only stalled and about to
-/// write. Then the cache is registered anew for later claims. Once no wanted hand-off uses the old
-/// registration, it is closed, which needs no help from the prefiller.
+/// A sender must claim a transfer before it writes. Each TP rank's claim is granted once, and none is granted
+/// after an abort. So the memory is safe once every grant's completion message has arrived, along with the
+/// writes that those messages count. An aborted transfer that still lacks a completion message after a grace
+/// period is *lost*: its prefiller may be dead, or only stalled and about to write. The receiver then
+/// registers the cache again for later claims, and closes the old registration once only aborted transfers
+/// use it. That needs no help from the prefiller.
 ///
-/// Some fabrics cannot stop a write that has half landed. There the registration stays open, so that the
-/// writes can finish, and the memory is held until each sender has said that it has stopped, or has ended.
+/// Some fabrics cannot stop a write that has begun. There the registration stays open, so that the writes can
+/// finish, and the memory is held until each sender has confirmed that it has stopped, or has exited.
 class KvReceiver final : public KvConnector {
  public:
   KvReceiver(Setup setup, ShutdownState& shutdown);
@@ -34,31 +35,31 @@ class KvReceiver final : public KvConnector {
   /// A prefiller's rank that was granted its claim.
   struct Grant {
     Claim claim;
-    bool stopped = false;                 // It is known to write no more.
-    bool stop_request_in_flight = false;  // A refusal is on its way to it.
+    bool stopped = false;  // The sender is known to write no more.
+    bool stop_request_in_flight = false;
     std::optional<Deadline> next_stop_request;
   };
   struct IncomingTransfer {
     size_t pages = 0;
-    // The first claim sets these two.
+    // The first claim sets `region` and `senders`.
     transfer::Region region;
     int senders = 0;
-    std::set<int32_t> granted;  // Ranks.
+    std::set<int32_t> granted;  // The TP ranks whose claims were granted.
     std::map<transfer::Peer, Grant> grants;
     bool revocable = true;  // Closing `region` stops the writes of all of `grants`.
-    bool logged = false;    // The operator has been told that its memory is held.
+    bool logged = false;    // The warning that its memory is held has been logged.
     int senders_done = 0;
     int64_t writes = 0;
     bool complete = true;
-    bool counting = false;          // Only its immediates are still awaited.
-    std::optional<Deadline> grace;  // Once it is abandoned.
+    bool counting = false;          // All completion messages are in, and only writes are awaited.
+    std::optional<Deadline> grace;  // The end of the grace period. Set by an abort.
 
     [[nodiscard]] bool uses(const transfer::Region& other) const { return region.state == other.state; }
     [[nodiscard]] bool is_lost() const { return grace && grace->passed(); }
   };
 
   void on_control_message(const transfer::Message& message);
-  // These need the lock.
+  // The caller of this group of functions must hold `mutex_`.
   ClaimReply answer_claim(transfer::Peer sender, const Claim& claim);
   void on_completion_message(transfer::Peer sender, const CompletionMessage& done);
   Grant* find_grant(TransferId transfer_id, transfer::Peer sender);
@@ -67,7 +68,8 @@ class KvReceiver final : public KvConnector {
   void await_writes_if_senders_done(TransferId transfer_id, IncomingTransfer& incoming);
 
   void finish_transfer(TransferId transfer_id, const std::string& failure);
-  // For the patrol. Only it changes the regions, so it may read them without the lock.
+  // These run on the watchdog's thread. No other thread changes the regions, so they read them without the
+  // lock.
   void sweep();
   void poll_irrevocable_senders();
   bool has_lost_transfer();
@@ -79,8 +81,9 @@ class KvReceiver final : public KvConnector {
   bool closed_ = false;
   std::map<TransferId, IncomingTransfer> transfers_;
   transfer::Region region_;
-  std::optional<transfer::Region> old_region_;  // One at most, because each takes room on the NIC.
-  std::optional<Deadline> next_registration_;   // After one has failed.
+  /// There is at most one, because each registration takes room on the NIC.
+  std::optional<transfer::Region> old_region_;
+  std::optional<Deadline> next_registration_;  // When to retry a failed registration.
   transfer::TransferEngine engine_;
   std::optional<Watchdog> watchdog_;
 };

@@ -4,11 +4,13 @@
 #include <utility>
 
 #include "base/check.h"
+#include "device/trace_range.h"
 
 namespace shunter {
 namespace {
 
-/// For each hand-off. A write's deadline runs from its posting, and only the unposted can be called off.
+/// The limit is per transfer. It is low because a write's timeout starts when it is posted, and only unposted
+/// writes can be cancelled.
 constexpr int kMaxWritesInFlight = 8;
 
 }  // namespace
@@ -53,7 +55,7 @@ void KvSender::open(TransferId transfer_id, const Reservation& reservation) {
   outgoing.reservation = reservation;
   try {
     require(reservation.layouts.size() == setup_.cache.parts.size(),
-            "the order is for another kind of cache");
+            "the prefill request is for another kind of cache");
     for (const transfer::Bytes& address : reservation.addresses)
       outgoing.targets.push_back({engine_.connect(address)});
   } catch (const Error& error) {
@@ -87,7 +89,7 @@ void KvSender::on_claim_reply(const transfer::Message& message) {
   if (descriptor.empty()) return on_refusal(message.from, claim);
   const auto found = transfers_.find(claim.sender_transfer_id);
   if (found == transfers_.end()) {
-    // It ended while this was on its way, so it wrote nothing.
+    // The transfer ended while this grant was in flight, so it wrote nothing.
     engine_.send(message.from, encode(CompletionMessage{.transfer_id = claim.transfer_id}));
     return;
   }
@@ -112,7 +114,7 @@ void KvSender::on_refusal(transfer::Peer decoder, const Claim& claim) {
 
 void KvSender::fail_overdue_claims() {
   for (auto next = transfers_.begin(); next != transfers_.end();) {
-    const auto& [transfer_id, outgoing] = *next++;  // Failing erases it.
+    const auto& [transfer_id, outgoing] = *next++;  // fail() may erase this entry.
     const Target* silent = outgoing.first_ungranted_target();
     if (silent == nullptr || !outgoing.reply_deadline || !outgoing.reply_deadline->passed()) continue;
     fail(transfer_id, text(engine_.peer_status(silent->peer).name, " did not answer a claim within ",
@@ -189,7 +191,7 @@ void KvSender::advance(TransferId transfer_id) {
     if (outgoing.is_stopped()) outgoing.queued.clear();
     post_writes(transfer_id, outgoing);
     if (outgoing.operations > 0) return;
-    // After a failed write bytes may still land, so the decoder must get no word that all is quiet.
+    // After a failed write, bytes may still land, so the decoder must get no completion message.
     if ((outgoing.failure.empty() || !granted) && !outgoing.completion_sent) {
       if (!outgoing.computed && !outgoing.is_stopped()) return;
       send_completion_messages(transfer_id, outgoing);
@@ -209,6 +211,8 @@ void KvSender::advance(TransferId transfer_id) {
 }
 
 void KvSender::post_writes(TransferId transfer_id, OutgoingTransfer& outgoing) {
+  if (outgoing.queued.empty()) return;  // An empty range would only clutter a profile.
+  const TraceRange range("post KV writes");
   for (; !outgoing.queued.empty() && outgoing.operations < kMaxWritesInFlight; outgoing.queued.pop_front()) {
     const auto& [copy, row] = outgoing.queued.front();
     engine_.write_pages({.from = source_,
@@ -231,7 +235,8 @@ void KvSender::send_completion_messages(TransferId transfer_id, OutgoingTransfer
     const CompletionMessage done{.transfer_id = outgoing.reservation.transfer_id,
                                  .writes = target.writes,
                                  .complete = complete ? 1 : 0};
-    // The usual reason to abandon a hand-off is that its decoder has gone, so that answer is not waited for.
+    // A transfer is usually aborted because its decoder has gone, so the delivery of an incomplete transfer's
+    // message is not awaited.
     engine_.send(target.peer, encode(done),
                  complete ? completion_callback(transfer_id, std::nullopt) : nullptr);
     if (complete) ++outgoing.operations;

@@ -11,10 +11,11 @@
 
 namespace shunter {
 
-/// Writes a prefiller's cache into decoders', each layer as soon as the device says that it is cached.
+/// Writes a prefiller's KV cache into decoders' caches, each layer as soon as the device has computed it.
 ///
-/// It writes nothing until every rank of the decoder has granted its claim. The claims go out with an order's
-/// first step: they travel while a layer is computed, and an order that is only queued binds no decoder.
+/// It writes nothing until every rank of the decoder has granted its claim. The claims go out with a
+/// request's first step, so they travel while the first layer is computed, and a request that is still queued
+/// holds no grant.
 class KvSender final : public KvConnector {
  public:
   KvSender(Setup setup, ShutdownState& shutdown);
@@ -24,9 +25,9 @@ class KvSender final : public KvConnector {
 
   std::function<void(int64_t layer)> begin_step(const std::vector<KvChunk>& kv_chunks,
                                                 Stream& stream) override;
-  /// The oldest step has ended well. Only now can a receipt go out: after a failure, kernels skip their work
-  /// but the layers are still signalled. A shipment that was not `finite` never completes, and waits for the
-  /// scheduler to abandon it.
+  /// Completion messages go out only after the step has succeeded, because after a failure the kernels skip
+  /// their work but the layers are still signalled. A transfer with a chunk that was not `finite` never
+  /// completes, and waits for the scheduler to abort it.
   void end_step(const std::function<bool(size_t kv_chunk)>& finite) override;
 
  private:
@@ -35,16 +36,16 @@ class KvSender final : public KvConnector {
   /// A rank of the decoder.
   struct Target {
     transfer::Peer peer{};
-    std::optional<transfer::RemoteRegion> cache;  // Once it has granted the claim.
-    int32_t writes = 0;                           // Posted.
+    std::optional<transfer::RemoteRegion> cache;  // Set when the rank grants the claim.
+    int32_t writes = 0;                           // The number of writes posted to this rank.
   };
   struct OutgoingTransfer {
     Reservation reservation;
     std::vector<Target> targets;
-    std::optional<Deadline> reply_deadline;          // Once it is claimed.
-    std::deque<std::pair<PageCopy, size_t>> queued;  // With its row of the timeline.
-    int operations = 0;                              // Posted, and unfinished.
-    bool finite = true;                              // Of all its steps so far.
+    std::optional<Deadline> reply_deadline;          // Set when the claims are sent.
+    std::deque<std::pair<PageCopy, size_t>> queued;  // Unposted writes, each with its row of `timeline`.
+    int operations = 0;                              // Writes and completion messages in flight.
+    bool finite = true;                              // All its chunks so far were finite.
     bool computed = false;
     bool aborted = false;
     bool completion_sent = false;
@@ -53,19 +54,19 @@ class KvSender final : public KvConnector {
     HandoffTimeline timeline;
 
     [[nodiscard]] bool is_stopped() const { return aborted || !failure.empty(); }
-    /// The first that has not granted the claim, or null.
+    /// Returns null if every target has granted the claim.
     [[nodiscard]] const Target* first_ungranted_target() const;
     [[nodiscard]] double age() const { return Seconds(Clock::now() - opened).count(); }
   };
   struct InFlightStep {
     std::vector<KvChunk> kv_chunks;
-    uint32_t start = 0;  // The flag's value before its first layer.
+    uint32_t start = 0;  // The value of `flag_` before the step's first layer.
     int64_t layers_queued = 0;
   };
 
-  /// Runs `change` under the lock, and then gives the reports that came of it.
+  /// Runs `change` under `mutex_`, and passes the outputs that it produced to the listener after unlocking.
   void update(const std::function<void()>& change);
-  // These need the lock.
+  // The caller of this group of functions must hold `mutex_`.
   void open(TransferId transfer_id, const Reservation& reservation);
   void claim(TransferId transfer_id);
   void on_claim_reply(const transfer::Message& message);
@@ -73,6 +74,7 @@ class KvSender final : public KvConnector {
   void fail_overdue_claims();
   void fail(TransferId transfer_id, const std::string& cause);
   void queue_layers(uint32_t flag);
+  /// Posts what the transfer can post. If the transfer has ended, reports it and erases it.
   void advance(TransferId transfer_id);
   void post_writes(TransferId transfer_id, OutgoingTransfer& outgoing);
   void send_completion_messages(TransferId transfer_id, OutgoingTransfer& outgoing);
@@ -82,11 +84,12 @@ class KvSender final : public KvConnector {
   std::mutex mutex_;
   std::map<TransferId, OutgoingTransfer> transfers_;
   std::deque<InFlightStep> in_flight_;
-  uint32_t next_start_ = 0;  // Only the rank's thread uses it.
+  uint32_t next_start_ = 0;  // The next step's `start`. Only the rank's thread uses it.
   std::vector<ConnectorOutput> outputs_;
   transfer::Region source_;
   transfer::Flag flag_;
-  transfer::TransferEngine engine_;  // After what its callbacks use, because its destructor still runs some.
+  /// Declared after everything that its callbacks use, because its destructor still runs callbacks.
+  transfer::TransferEngine engine_;
   std::optional<Watchdog> watchdog_;
 };
 

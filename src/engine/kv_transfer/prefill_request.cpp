@@ -7,7 +7,8 @@
 namespace shunter {
 namespace {
 
-// Within these, no offset that a prefiller works out can overflow. The TransferEngine checks the rest.
+// Within these bounds, no offset that a prefiller computes can overflow. The TransferEngine checks that each
+// write lies inside its region.
 constexpr int64_t kMaxBytes = int64_t{1} << 44;
 constexpr int64_t kMaxRows = int64_t{1} << 16;
 
@@ -48,16 +49,16 @@ PrefillRequest decode_prefill_request(ByteView bytes, const std::vector<std::str
   Reader fields(bytes);
   PrefillRequest request;
   try {
-    // The settings come first, and say how to read the rest.
+    // The settings come first, because they include the protocol version that the rest depends on.
     visit_settings(fields, request);
     if (request.settings == settings) visit_rest(fields, request);
   } catch (const Error&) {
-    throw InvalidInput("the order is cut short");
+    throw InvalidInput("the prefill request is truncated");
   }
   const auto [theirs, ours] = std::ranges::mismatch(request.settings, settings);
   if (theirs != request.settings.end() && ours != settings.end())
     throw InvalidInput(text("the decoder has ", *theirs, ", but this prefiller has ", *ours));
-  require<InvalidInput>(is_plausible(request), "the order is malformed");
+  require<InvalidInput>(is_plausible(request), "the prefill request is malformed");
   return request;
 }
 

@@ -5,33 +5,34 @@
 
 #include "shunter/transfer_types.h"
 
-// What a decoder asks of a prefiller. It does not depend on which prefiller gets it.
+// A decoder's request for a prompt's KV cache. Any prefiller with the same settings can serve it.
 namespace shunter {
 
-/// Numbers a replica's hand-offs, from 1. A decoder's is also the immediate of their writes.
+/// Identifies a KV transfer within a DP rank, counting from 1. The decoder's id is also the immediate of the
+/// transfer's writes.
 using TransferId = uint32_t;
 
 /// Where a CachePart lies in a rank's cache, in bytes. It is the same on all ranks of an engine.
 struct PartLayout {
   int64_t offset = 0;
-  int64_t stride = 0;  // Between pages, or slots.
+  int64_t stride = 0;  // The distance between pages, or between slots.
   int64_t ring = 1;
   int64_t ring_stride = 0;
 };
 
-/// The memory that a decoder has reserved.
+/// The slot and the pages that a decoder has reserved for a transfer.
 struct Reservation {
   TransferId transfer_id = 0;
   int32_t slot = 0;
-  int32_t first_page = 0;      // The decoder has the pages before it.
-  std::vector<int32_t> pages;  // From there on.
+  int32_t first_page = 0;      // The decoder's prefix cache has the sequence's pages before this index.
+  std::vector<int32_t> pages;  // The decoder's page numbers, from `first_page` on.
   std::vector<PartLayout> layouts;
-  std::vector<transfer::Bytes> addresses;  // Of each rank of the replica.
+  std::vector<transfer::Bytes> addresses;  // The TransferEngine address of each of the decoder's TP ranks.
 };
 
 struct PrefillRequest {
-  std::vector<std::string> settings;  // As in EngineInfo.
-  std::vector<int32_t> tokens;        // All but the last are to be computed.
+  std::vector<std::string> settings;  // The decoder's EngineInfo::handoff_settings.
+  std::vector<int32_t> tokens;        // The prefiller computes all but the last.
   std::string cache_salt;
   Reservation reservation;
 };
@@ -44,10 +45,10 @@ void visit_reservation(auto& fields, auto& reservation) {
 }
 
 transfer::Bytes encode(const PrefillRequest& request);
-/// Throws InvalidInput if it is malformed, or if its decoder's settings are not `settings`.
+/// Throws InvalidInput if `bytes` is malformed, or if the decoder's settings differ from `settings`.
 PrefillRequest decode_prefill_request(transfer::ByteView bytes, const std::vector<std::string>& settings);
 
-/// The first of an engine's hand-off settings.
+/// The protocol's version, which is the first entry of EngineInfo::handoff_settings.
 inline constexpr const char* kHandoffProtocol = "hand-off protocol 3";
 
 }  // namespace shunter

@@ -15,7 +15,8 @@ int64_t head_bytes(const CachePart& part) {
   return elements * size_of(tensor.dtype());
 }
 
-/// A slot's state, or the places of its ring that hold the positions before `length`.
+/// Selects a slot's recurrent state, or the ring entries of the last kConvWidth - 1 positions before
+/// `length`.
 PageCopy::Side recurrent_side(Kind kind, const PartLayout& layout, int32_t slot, int32_t length) {
   if (kind == Kind::kState) return {{slot}, layout.stride, layout.offset};
   PageCopy::Side side{.stride = layout.ring_stride, .offset = layout.offset + slot * layout.stride};
@@ -24,7 +25,8 @@ PageCopy::Side recurrent_side(Kind kind, const PartLayout& layout, int32_t slot,
   return side;
 }
 
-/// From each side's first head.
+/// Selects the rows to copy, with each side's offset at its first head. Recurrent state goes only with the
+/// last chunk.
 PageCopy rows_of(Kind kind, const PartLayout& own, const PartLayout& theirs, const KvChunk& kv_chunk,
                  const Reservation& reservation) {
   if (kind != Kind::kPages) {

@@ -2,18 +2,18 @@
 
 #include "engine/kv_transfer/connector_messages.h"
 
-// What a scheduler, which touches no thread, asks for and is told about hand-offs.
+// The scheduler's interface to KV transfers. It is plain data, so the scheduler needs no threads or locks.
 namespace shunter {
 
 struct TransferCommand {
-  ConnectorCommand command;  // For the ranks, unless its ticket is 0.
+  ConnectorCommand command;  // The ranks get it unless its transfer_id is 0.
   RequestId request = 0;
-  std::vector<int32_t> tokens;  // This and the salt are set in a decoder's opening.
+  std::vector<int32_t> tokens;  // `tokens` and `cache_salt` are set when a decoder opens a transfer.
   std::string cache_salt;
-  std::string failure;  // For the caller, if the scheduler has ended the request.
+  std::string failure;  // The cause to report to the caller, if the scheduler has failed the request.
 };
 
-/// No transfer will touch the hand-off's memory again, on any rank.
+/// Tells the scheduler that a transfer will not touch its memory again, on any rank.
 struct FinishedTransfer {
   int32_t dp_rank = 0;
   TransferId transfer_id = 0;

@@ -9,10 +9,11 @@ namespace shunter {
 namespace {
 
 constexpr Seconds kTickInterval{0.1};
-/// A probe wakes the polling thread, which then spins for a while.
+/// Probes are rare because each wakes the polling thread, which then spins for a while.
 constexpr int kTicksPerProbe = 10;
 
-/// Throws if the engine has failed: it then cancels every operation, even a wait for nothing.
+/// Throws if the TransferEngine has failed, since it then cancels every operation, even a wait for zero
+/// writes.
 void probe(transfer::TransferEngine& engine) {
   transfer::Completion done;
   engine.expect({.count = 0}, done.callback());

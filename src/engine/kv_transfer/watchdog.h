@@ -7,11 +7,12 @@
 
 namespace shunter {
 
-/// A courier's thread for what no message prompts. It runs `tick` ten times a second. If that throws or the
-/// TransferEngine fails, it ends the engine, which would otherwise go on taking work that it cannot hand off.
+/// A KV connector's timer thread, which calls `tick` ten times a second. If `tick` throws or the
+/// TransferEngine fails, it shuts the engine down, which would otherwise keep accepting requests that it
+/// cannot transfer.
 class Watchdog {
  public:
-  /// `name` is for the error.
+  /// `name` identifies the rank in the error message.
   Watchdog(std::string name, transfer::TransferEngine& engine, ShutdownState& shutdown,
            std::function<void()> tick);
 

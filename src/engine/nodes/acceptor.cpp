@@ -9,8 +9,8 @@
 namespace shunter {
 namespace {
 
-// Idle strangers must not use up the descriptors, so the oldest connection makes room. It has by then had
-// several times the polls that a handshake takes, and a true node connects again.
+// Idle connections must not use up the file descriptors, so past this limit the oldest is dropped. By then it
+// has had several times the polls that a handshake takes, and a real node reconnects.
 constexpr size_t kMaxPendingConnections = 256;
 constexpr int kAcceptsPerPoll = 16;
 
@@ -63,7 +63,7 @@ std::optional<Acceptor::JoinedNode> Acceptor::advance(Connection& connection) {
   return std::nullopt;
 }
 
-/// A stranger that keeps coming back is logged once.
+/// Each pair of a host and a reason is logged once, however often the host reconnects.
 void Acceptor::drop(Connection& connection, const std::string& reason) {
   connection.link.reset();
   const std::string line =

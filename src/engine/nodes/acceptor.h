@@ -10,10 +10,11 @@ namespace shunter {
 
 /// Node 0's listening socket, and the connections that have yet to prove that they belong to the job.
 ///
-/// Anything can connect to a port. So no call waits for a connection, and a stranger is logged and dropped.
+/// Anything can connect to a port. So no call blocks on a connection, and one that fails the handshake is
+/// logged and dropped.
 class Acceptor {
  public:
-  /// A node of this job.
+  /// An authenticated node, with the body of its kHello.
   struct JoinedNode {
     std::unique_ptr<Link> link;
     Bytes hello;
@@ -22,7 +23,8 @@ class Acceptor {
   Acceptor(Descriptor listener, std::string secret)
       : listener_(std::move(listener)), secret_(std::move(secret)) {}
 
-  /// Accepts new connections, and takes a message from each until one has both proved itself and said hello.
+  /// Accepts new connections and reads at most one message from each. Returns the first node that has both
+  /// authenticated and sent its kHello.
   std::optional<JoinedNode> poll();
   [[nodiscard]] bool empty() const { return connections_.empty(); }
 
@@ -30,7 +32,7 @@ class Acceptor {
   struct Connection {
     Connection(Descriptor socket, const std::string& secret);
 
-    std::unique_ptr<Link> link;  // Null once it has arrived or been dropped.
+    std::unique_ptr<Link> link;  // Null once the node has joined or been dropped.
     std::string host;
     Handshake handshake;
     Deadline deadline{kHandshakeTimeout};
@@ -42,7 +44,7 @@ class Acceptor {
 
   Descriptor listener_;
   std::string secret_;
-  std::list<Connection> connections_;  // The oldest first.
+  std::list<Connection> connections_;  // Oldest first.
   std::set<std::string> logged_;
 };
 

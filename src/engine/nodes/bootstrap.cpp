@@ -13,14 +13,14 @@ std::vector<Bytes> Bootstrap::gather(int rank, const Bytes& mine) {
   const int64_t round = rounds_;
   nodes_.leads() ? contribute(rank, mine)
                  : nodes_.send(0, MessageType::kAllGatherInput, pack(int32_t{rank}, mine));
-  // Only node 0 knows who is late, so the others leave it time to say.
+  // Only node 0 knows which ranks are missing, so the other nodes wait long enough to get its error.
   const Deadline deadline(nodes_.leads() ? timeout_ : 2 * timeout_);
   while (!round_ended_.wait_for(lock, kShutdownCheckInterval, [&] { return rounds_ != round; })) {
     shutdown_.check();
     require(!deadline.passed(), "start-up: ", missing_ranks(), " did not come within ",
             deadline.budget().count(), " s");
   }
-  return result_;  // The next round cannot end without this rank.
+  return result_;  // The next round cannot overwrite it before this rank contributes again.
 }
 
 void Bootstrap::on_message(const Message& message) {

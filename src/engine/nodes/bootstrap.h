@@ -6,14 +6,16 @@
 
 namespace shunter {
 
-/// The all-gather of start-up, between the threads of all nodes. Node 0 collects the blobs.
+/// The start-up all-gather between the ranks of all nodes. Node 0 collects the inputs and broadcasts the
+/// result.
 class Bootstrap {
  public:
   Bootstrap(Nodes& nodes, ShutdownState& shutdown, Seconds timeout);
 
-  /// On the rank's own thread. Throws if the engine ends meanwhile, or names the ranks that are late.
+  /// Each rank calls this on its own thread, and blocks until all have. Throws if the engine shuts down
+  /// meanwhile, or on a timeout, with the names of the missing ranks.
   std::vector<Bytes> gather(int rank, const Bytes& mine);
-  /// Takes a kAllGatherInput or a kAllGatherOutput.
+  /// Handles a kAllGatherInput or a kAllGatherOutput.
   void on_message(const Message& message);
 
  private:
@@ -25,7 +27,7 @@ class Bootstrap {
   Seconds timeout_;
   std::mutex mutex_;
   std::condition_variable round_ended_;
-  std::vector<std::optional<Bytes>> contributions_;  // On node 0, by rank.
+  std::vector<std::optional<Bytes>> contributions_;  // Indexed by rank. Only node 0 fills it.
   std::vector<Bytes> result_;
   int64_t rounds_ = 0;
 };

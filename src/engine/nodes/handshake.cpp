@@ -30,7 +30,8 @@ void Handshake::on_challenge(const Message& message) {
       message.type == MessageType::kChallenge && message.body.size() == sizeof(Token),
       "runs another version of Shunter");
   unpack(message.body, their_nonce_.emplace());
-  // A socket that connects to a free port of its own host can be given that very port, and hear itself.
+  // A socket that connects to a free port of its own host can be given that very port, and so read its own
+  // challenge (a TCP self-connect).
   require(their_nonce_ != own_nonce_, "nothing listens there");
   if (side_ == Side::kNode0) {
     link_.send(MessageType::kChallenge, pack(own_nonce_), kNoWait);
@@ -56,7 +57,7 @@ void Handshake::on_proof(const Message& message) {
   done_ = true;
 }
 
-/// It covers the prover's side, so that a proof is of no use to an end that sends it back.
+/// The HMAC covers the prover's side, so that a peer cannot reflect a proof back as its own.
 Handshake::Token Handshake::proof_by(Side prover) const {
   const Token& theirs = their_nonce_.value();
   const Bytes covered = prover == side_ ? pack(prover, own_nonce_, theirs) : pack(prover, theirs, own_nonce_);

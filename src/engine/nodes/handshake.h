@@ -6,13 +6,13 @@
 
 namespace shunter {
 
-/// The other end of a link is not a node of this job. The message completes a sentence about it.
+/// The peer is not a node of this job. The message is a predicate, to which the catcher adds the peer's name.
 class AuthenticationError : public Error {
  public:
   using Error::Error;
 };
 
-/// A mutual challenge and response, which comes before anything else on a link.
+/// Mutual challenge-response authentication, which precedes every other message on a link.
 ///
 /// The ends swap random nonces, and each answers with an HMAC-SHA-256 of both under the secret. Node 0
 /// answers last, so that merely connecting to it yields nothing to test guesses against. An empty secret
@@ -21,11 +21,11 @@ class Handshake {
  public:
   enum class Side : uint8_t { kNode0, kJoining };
 
-  /// `link` must outlive it.
+  /// `link` must outlive the Handshake.
   Handshake(Link& link, Side side, std::string secret);
 
-  /// Takes the next message, if it comes within `timeout`. Throws AuthenticationError, or Error if the link
-  /// fails.
+  /// Handles the next message, if it arrives within `timeout`. Throws AuthenticationError, or Error if the
+  /// link fails.
   void advance(Seconds timeout);
   /// Whether the other end has proved that it belongs to the job.
   [[nodiscard]] bool done() const { return done_; }

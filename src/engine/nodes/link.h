@@ -10,25 +10,26 @@
 namespace shunter {
 
 enum class MessageType : uint32_t {
-  // "SHUN". From a node that joins, after the handshake: the protocol's version, its number and its settings.
+  // A joining node sends this after the handshake, with the protocol version, its node rank and its settings.
+  // The value spells "SHUN".
   kHello = 0x4E554853,
-  kHeartbeat,        // Nothing. It shows that a node is alive, and first that it was let in.
-  kAllGatherInput,   // A rank's part of an all-gather.
-  kAllGatherOutput,  // All the parts.
+  kHeartbeat,        // Has no body. Node 0's first heartbeat also tells a node that it has joined.
+  kAllGatherInput,   // One rank's input to a start-up all-gather.
+  kAllGatherOutput,  // Every rank's input, from node 0.
   kSchedulerOutput,
   kRunnerOutput,
   kConnectorCommand,
   kConnectorOutput,
-  kFailure,  // Whether it was bad input, and the cause.
-  kGoodbye,  // From node 0, when it shuts down.
-  // The handshake. It comes before versions are compared, so these two keep their numbers and their bodies.
+  kFailure,  // The body comes from pack_failure().
+  kGoodbye,  // Node 0 sends it on a clean shutdown.
+  // The handshake precedes the version check, so its two messages must never change their numbers or bodies.
   kChallenge,
   kProof,
 };
 
-/// Upper bound on a message that comes before a node is let in.
+/// Upper bound on a message's body until the node has joined.
 inline constexpr size_t kMaxHandshakeMessageBytes = 64 << 10;
-/// For a connection to open, and to say what it is.
+/// The time limit for connecting, and again for the handshake and the kHello.
 inline constexpr Seconds kHandshakeTimeout{5};
 
 struct Message {
@@ -36,18 +37,20 @@ struct Message {
   Bytes body;
 };
 
-/// A TCP connection that carries whole messages. Its errors complete a sentence about the other end.
+/// A TCP connection that carries length-prefixed messages. Its error messages are predicates, such as "closed
+/// its connection", to which the catcher adds the peer's name.
 class Link {
  public:
   explicit Link(Descriptor socket);
 
-  /// Any thread may call it.
+  /// Thread-safe. Throws if the peer has closed the link, or does not take the message within `timeout`.
   void send(MessageType type, ByteView body, Seconds timeout);
-  /// Sends an empty message if that takes no waiting.
+  /// Sends a message without a body, unless that would block.
   void try_send(MessageType type);
-  /// Nothing if no whole message came in time. One thread at a time.
+  /// Returns nullopt if no byte arrives for `timeout`, and keeps a partial message for the next call. Only
+  /// one thread may receive at a time.
   std::optional<Message> receive(Seconds timeout, size_t max_bytes);
-  /// Lets the other end read what was sent, and then see the end.
+  /// Half-closes the socket: the peer reads what was sent, and then end-of-file.
   void shutdown_write();
   [[nodiscard]] const Descriptor& socket() const { return socket_; }
 
@@ -59,17 +62,17 @@ class Link {
 
   [[nodiscard]] bool is_ready(short event, Seconds timeout) const;
   void write(MessageType type, ByteView body, const Deadline& deadline);
-  /// Fills `to` from `received_` on. False if the rest has not come.
+  /// Fills `to`, starting at offset `received_`. Returns false if the rest has not arrived.
   bool read(std::span<std::byte> to, Seconds timeout);
 
   Descriptor socket_;
   std::mutex sending_;
   Header header_{};
-  std::optional<Bytes> body_;  // Once the header is whole.
+  std::optional<Bytes> body_;  // Set once the whole header has arrived.
   size_t received_ = 0;
 };
 
-/// Sends a short message during the rendezvous. If the other end has gone, that shows at the next read.
+/// Sends a short message during the rendezvous, and ignores errors. A closed link shows at the next read.
 void send_best_effort(Link& link, MessageType type, ByteView body);
 
 }  // namespace shunter

@@ -34,7 +34,7 @@ void Nodes::send(int node, MessageType type, ByteView body) {
   try {
     links_.at(node)->send(type, body, timeout_);
   } catch (const Error& error) {
-    // A node that went with a reason has sent it, and the link's watcher is about to read that.
+    // A node that failed has sent its cause. The pause lets the receive thread report that first.
     std::this_thread::sleep_for(kShutdownMessageTimeout);
     shutdown_.fail(std::make_exception_ptr(Error(text(label(node), ' ', error.what()))));
   }
@@ -44,8 +44,8 @@ void Nodes::receive_loop(int node, Link& link) {
   const Seconds heartbeat = std::min(kMaxHeartbeatInterval, timeout_ / 4);
   try {
     for (Deadline next_heartbeat(heartbeat), silence_deadline(timeout_); !closing_;) {
-      // Looked at before reading, so that time for which this process was stopped is not held against
-      // another.
+      // The deadline is checked before the read, so that a peer is not blamed for time during which this
+      // process was suspended.
       const bool last_chance = silence_deadline.passed();
       const std::optional<Message> message = link.receive(heartbeat, kMaxMessageBytes);
       require(message || !last_chance, "was silent for ", timeout_.count(), " s");
@@ -68,7 +68,7 @@ void Nodes::broadcast_shutdown(const std::exception* cause) {
     try {
       if (cause != nullptr) link->send(MessageType::kFailure, pack_failure(*cause), kShutdownMessageTimeout);
       if (cause == nullptr && leads()) link->send(MessageType::kGoodbye, {}, kShutdownMessageTimeout);
-    } catch (const Error&) {  // It has gone, or it will see the link close.
+    } catch (const Error&) {  // The peer has exited, or will see the link close.
     }
     link->shutdown_write();
   }

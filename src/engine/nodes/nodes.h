@@ -8,13 +8,14 @@
 
 namespace shunter {
 
-/// This process's place among those that serve one model, and its links: node 0 has one to each of the
-/// others. They carry no activations.
+/// This process's position among the nodes that serve one model, and its control links. Node 0 has a link to
+/// each other node. The links carry no activations.
 ///
-/// A node that closes its link or falls silent ends the engine, and an ending is passed on to all nodes.
+/// A node that closes its link or misses its heartbeats shuts the engine down, and every shutdown is passed
+/// on to all nodes.
 class Nodes {
  public:
-  /// Called on a link's own thread. An exception from it ends the engine.
+  /// Runs on the link's receive thread. If it throws, the engine shuts down.
   using Handler = std::function<void(const Message& message)>;
 
   Nodes(const NodeSettings& settings, Links links, ShutdownState& shutdown);
@@ -27,14 +28,16 @@ class Nodes {
   [[nodiscard]] int first_rank() const { return node_rank_ * ranks_each_; }
   [[nodiscard]] bool leads() const { return node_rank_ == 0; }
 
+  /// Starts a thread for each link, which receives messages and sends heartbeats.
   void listen(Handler handler);
-  /// Any thread may call it. A failure ends the engine.
+  /// Thread-safe. A failure shuts the engine down instead of throwing.
   void send(int node, MessageType type, ByteView body);
-  /// Ends the engine, which is a failure unless this is node 0. On return the handler is not running.
+  /// Shuts the engine down, which counts as a failure on every node but node 0. When it returns, no handler
+  /// is running.
   void close();
 
  private:
-  /// Such as "node 1 (ranks 4 to 7)".
+  /// Names a node for error messages, such as "node 1 (ranks 4 to 7)".
   [[nodiscard]] std::string label(int node) const;
   void receive_loop(int node, Link& link);
   void broadcast_shutdown(const std::exception* cause);

@@ -14,7 +14,7 @@ namespace {
 
 constexpr uint32_t kProtocolVersion = 5;
 constexpr Seconds kPollInterval{0.05};
-constexpr Seconds kHandshakePollInterval{0.01};  // While a handshake is under way.
+constexpr Seconds kHandshakePollInterval{0.01};
 constexpr Seconds kRetryInterval{0.2};
 constexpr Seconds kResolveTimeout{120};
 
@@ -32,13 +32,14 @@ Addresses resolve(const std::string& host, int port) {
   return {found, freeaddrinfo};
 }
 
-/// On Kubernetes a pod's name can take a while to appear.
+/// Resolves the addresses that node 0 listens on. It retries because a Kubernetes pod's DNS name can take a
+/// while to appear.
 Addresses own_addresses(const NodeSettings& settings, Seconds timeout, const std::function<void()>& tick) {
   for (const Deadline deadline(timeout);; std::this_thread::sleep_for(kRetryInterval)) {
     tick();
     try {
       Addresses found = resolve(settings.master_addr, settings.master_port);
-      // Debian gives a host's own name this address, which other hosts do not know it by.
+      // Debian maps a host's own name to 127.0.1.1, which other hosts cannot reach.
       constexpr uint32_t kHostnameAlias = 0x7F000101;
       const bool is_loopback_alias =
           found->ai_family == AF_INET && settings.master_addr != "127.0.1.1" &&
@@ -55,7 +56,7 @@ Descriptor open_socket(const addrinfo& address) {
   return Descriptor(socket(address.ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
 }
 
-/// On the first of the addresses that is this host's.
+/// Listens on the first of `addresses` that belongs to this host.
 Descriptor listen_at(const Addresses& addresses, const NodeSettings& settings) try {
   for (const addrinfo* address = addresses.get();; address = address->ai_next) {
     Descriptor listener = open_socket(*address);
@@ -96,7 +97,8 @@ Bytes hello(int32_t node, const std::vector<std::string>& shared) {
   return fields.take();
 }
 
-/// Returns the node that said it.
+/// Returns the sender's node rank. Throws InvalidInput if its version, settings or rank conflict with the
+/// job's.
 int check_hello(ByteView body, const NodeSettings& settings, const std::vector<std::string>& shared,
                 const Links& links) {
   Reader fields(body);
@@ -117,7 +119,8 @@ int check_hello(ByteView body, const NodeSettings& settings, const std::vector<s
   return node;
 }
 
-/// A node says nothing between its hello and the answer. One that is restarted meanwhile can come again.
+/// A node sends nothing between its kHello and node 0's answer, so anything readable means that it has gone.
+/// Dropping its link lets it rejoin after a restart.
 bool has_disconnected(Link& link) try {
   return link.receive(Seconds(0), kMaxHandshakeMessageBytes).has_value();
 } catch (const Error&) {
@@ -132,7 +135,8 @@ std::string missing_nodes(const NodeSettings& settings, const Links& links) {
   return missing;
 }
 
-/// A failure may quote the settings, so a node that is halfway through its handshake must finish it first.
+/// Sends `failure` to the nodes that are still connecting. It may quote the settings, so each node must
+/// finish its handshake first.
 void notify_late_nodes(Acceptor& acceptor, ByteView failure) {
   for (const Deadline deadline(Seconds(1)); !deadline.passed();
        std::this_thread::sleep_for(kHandshakePollInterval)) {
@@ -179,7 +183,7 @@ struct Attempt {
       : link(std::make_unique<Link>(connect_to(settings))),
         handshake(*link, Handshake::Side::kJoining, settings.cluster_secret) {}
 
-  /// Returns node 0's answer to `hello` once it has come. Until the handshake is done, that is not sent.
+  /// Returns node 0's answer to `hello` once it has arrived. `hello` is sent only after the handshake.
   std::optional<Message> advance(ByteView hello) {
     if (handshake.done()) return link->receive(kPollInterval, kMaxHandshakeMessageBytes);
     handshake.advance(kPollInterval);
@@ -191,7 +195,8 @@ struct Attempt {
   Handshake handshake;
 };
 
-/// Node 0 may not be up yet, and on Kubernetes its name may not resolve yet.
+/// Retries until the start-up timeout, because node 0 may not be up yet, and on Kubernetes its name may not
+/// resolve yet.
 Links join_node_0(const NodeSettings& settings, const std::vector<std::string>& shared,
                   const std::function<void()>& tick) {
   const Bytes own_hello = hello(settings.rank, shared);
@@ -231,7 +236,7 @@ Links connect_nodes(const NodeSettings& settings, const std::vector<std::string>
 }
 
 Bytes pack_failure(const std::exception& cause) {
-  // What a caller's own callback threw would mean nothing on another node.
+  // An exception from the caller's own callback would mean nothing on another node.
   const bool ours = dynamic_cast<const Error*>(&cause) != nullptr;
   return pack(dynamic_cast<const InvalidInput*>(&cause) != nullptr,
               std::string(ours ? cause.what() : "another node was interrupted"));

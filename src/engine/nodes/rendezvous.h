@@ -8,16 +8,16 @@
 
 namespace shunter {
 
-/// By the node at the other end.
+/// The key is the peer's node rank.
 using Links = std::map<int, std::unique_ptr<Link>>;
 
-/// Links node 0 with every other node. It listens only until all have come. It drops whatever cannot prove
-/// that it belongs to the job, and fails if a node that does has other `shared`. `tick` is called while
-/// waiting, and may throw.
+/// Connects node 0 with every other node. Node 0 listens only until all have joined. It drops connections
+/// that fail to authenticate, and fails if an authenticated node's `shared` settings differ from its own.
+/// `tick` is called while waiting, and may throw.
 Links connect_nodes(const NodeSettings& settings, const std::vector<std::string>& shared,
                     const std::function<void()>& tick);
 
-/// The body of a kFailure, and the exception that it stands for.
+/// These convert between an exception and the body of a kFailure.
 Bytes pack_failure(const std::exception& cause);
 std::exception_ptr unpack_failure(ByteView body);
 

@@ -25,13 +25,14 @@ std::string hex(uint32_t value, int digits) {
   return text(std::hex, std::uppercase, std::setfill('0'), std::setw(digits), value);
 }
 
-/// A connection can have an IPv6 socket at one end and an IPv4 socket at the other.
+/// Strips the prefix of an IPv4-mapped address, because a connection can have an IPv6 socket at one end and
+/// an IPv4 socket at the other.
 std::string unmapped(const std::string& entry) {
   const std::string ipv4_in_ipv6 = hex(0, 16) + hex(htonl(0xFFFF), 8);
   return entry.starts_with(ipv4_in_ipv6) ? entry.substr(ipv4_in_ipv6.size()) : entry;
 }
 
-/// As /proc/net/tcp spells it: the address's words as they lie in memory, and the port.
+/// Formats `address` as /proc/net/tcp does: the address's words as they lie in memory, and then the port.
 std::string table_entry(const SocketAddress& address) {
   if (address.storage.ss_family == AF_INET) {
     const auto& ipv4 = reinterpret_cast<const sockaddr_in&>(address.storage);
@@ -71,7 +72,7 @@ std::string peer_host(const Descriptor& socket) {
 std::optional<uid_t> peer_user(const Descriptor& socket) {
   const std::string theirs = table_entry({socket, getpeername});
   const std::string ours = table_entry({socket, getsockname});
-  // A table is not a snapshot, so a reading can miss a row while other sockets close.
+  // The kernel's table is not a snapshot, so one read can miss a row while other sockets close.
   for (int reading = 0; reading < 3; ++reading) {
     for (const char* table : {"/proc/net/tcp", "/proc/net/tcp6"}) {
       if (const std::optional<uid_t> user = owner_in(table, theirs, ours)) return user;

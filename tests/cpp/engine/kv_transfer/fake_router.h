@@ -14,7 +14,7 @@ inline EngineOptions with_role(EngineOptions options, EngineRole role) {
   return options;
 }
 
-/// In place of a router, it takes each of a decoder's orders to a prefiller for as long as it lives.
+/// Forwards each of a decoder's prefill requests to a prefiller, until it is destroyed.
 class FakeRouter {
  public:
   FakeRouter(Engine& prefiller, Engine& decoder)

@@ -1,4 +1,4 @@
-// One rank's end of hand-offs, on a NIC that fails, against a bare TransferEngine in the other role.
+// Tests one KV connector on a NIC that injects faults. A bare TransferEngine plays the other role.
 
 #include <gmock/gmock.h>
 
@@ -19,13 +19,13 @@ using transfer::Peer;
 constexpr Seconds kTimeout{30};
 
 struct NicState {
-  std::atomic<int> registrations = 0;  // Of the cache, in all.
+  std::atomic<int> registrations = 0;  // Counts every registration of the cache.
   std::atomic<int> refusals = 0;
   std::atomic<bool> full = false;
   std::atomic<bool> broken = false;
   std::atomic<bool> revokes = true;
   std::atomic<bool> peers_ended = false;
-  std::atomic<bool> stalled = false;  // It takes writes, and makes them only once this is cleared.
+  std::atomic<bool> stalled = false;  // The NIC accepts writes, but holds them until this is cleared.
   std::atomic<int> stalled_writes = 0;
 };
 
@@ -111,7 +111,7 @@ class KvConnectorTest : public testing::Test {
 
   transfer::Message next_message() { return other.receive(kTimeout).value(); }
 
-  /// In a prefiller's place. Empty if it is refused.
+  /// Sends a claim as a prefiller would. Returns the granted descriptor, or nothing if the claim is refused.
   Bytes claim(TransferId transfer_id, int32_t sender = 0, int32_t senders = 1) {
     other.send(decoder, encode(Claim{.transfer_id = transfer_id, .sender = sender, .senders = senders}));
     return decode_claim_reply(next_message().bytes).descriptor;
@@ -122,7 +122,7 @@ class KvConnectorTest : public testing::Test {
     decoder = other.connect(latest(transfer_id).address);
   }
 
-  /// Its prefiller claims it, and is not heard from again.
+  /// Makes a transfer that will be lost: its prefiller claims it, and never sends a completion message.
   Bytes claim_and_abort(KvReceiver& receiver, TransferId transfer_id) {
     open(receiver, transfer_id);
     Bytes descriptor = claim(transfer_id);
@@ -130,7 +130,7 @@ class KvConnectorTest : public testing::Test {
     return descriptor;
   }
 
-  /// Up to its claim, which goes to `other`.
+  /// Runs a transfer until `sender` has sent its claim to `other`.
   void begin(KvSender& sender, TransferId transfer_id) {
     sender.execute(
         {.transfer_id = transfer_id, .reservation = {.transfer_id = 7, .addresses = {other.address()}}});
@@ -174,7 +174,7 @@ TEST_F(KvConnectorTest, TheCacheIsRegisteredTwiceAtMost) {
   ASSERT_TRUE(eventually([&] { return nic.registrations == 2; }));
   TransferId last = 2;
   ASSERT_TRUE(eventually([&] { return claim_and_abort(receiver, ++last) != first; }));
-  std::this_thread::sleep_for(Seconds(1.5));  // Past its grace.
+  std::this_thread::sleep_for(Seconds(1.5));  // This outlasts the grace period.
   EXPECT_EQ(nic.registrations, 2);
   EXPECT_FALSE(latest(2).finished);
 
@@ -209,10 +209,10 @@ TEST_F(KvConnectorTest, MemoryThatCannotBeCutOffIsHeldUntilEverySenderHasStopped
   for (const TransferId transfer_id : {1, 2, 3}) claim(transfer_id);
   for (const TransferId transfer_id : {1, 2, 3})
     receiver.execute({.transfer_id = transfer_id, .abort = true});
-  other.send(
-      decoder,
-      encode(WritesStopped{{.transfer_id = 1, .sender_transfer_id = 9}}));  // It is about another claim.
-  std::this_thread::sleep_for(Seconds(3.5));                                // Until it is logged.
+  other.send(decoder,
+             // This message is about another claim.
+             encode(WritesStopped{{.transfer_id = 1, .sender_transfer_id = 9}}));
+  std::this_thread::sleep_for(Seconds(3.5));  // This outlasts the threshold for the warning.
   EXPECT_FALSE(latest(1).finished || latest(2).finished || latest(3).finished);
   EXPECT_TRUE(decode_claim_reply(next_message().bytes).descriptor.empty());
 
@@ -229,7 +229,7 @@ TEST_F(KvConnectorTest, MemoryThatCannotBeCutOffIsHeldUntilEverySenderHasStopped
                      HasSubstr("frees the memory of hand-off 3")));
 }
 
-// The sender's write times out, so it sends no receipt, and it drops the decoder.
+// The sender's write times out, so it sends no completion message and disconnects from the decoder.
 TEST_F(KvConnectorTest, AWriteThatOutlivesItsDeadlineLandsBeforeItsMemoryIsFreed) {
   constexpr TransferId kSenderId = 7;
   nic.revokes = false;
@@ -256,7 +256,7 @@ TEST_F(KvConnectorTest, AWriteThatOutlivesItsDeadlineLandsBeforeItsMemoryIsFreed
   ASSERT_GT(nic.stalled_writes, 0) << latest(kSenderId).failure;
 
   receiver.execute({.transfer_id = 1, .abort = true});
-  std::this_thread::sleep_for(Seconds(5));  // Longer than it takes to cut a sender off where that works.
+  std::this_thread::sleep_for(Seconds(5));  // A fabric that can revoke writes would need less time.
   EXPECT_FALSE(latest(1).finished);
   nic.stalled = false;
   ASSERT_TRUE(finishes(1));

@@ -1,4 +1,4 @@
-// Hand-offs that are cancelled, lost, late or refused.
+// Tests of KV transfers that are cancelled, lost, late or refused.
 
 #include <gmock/gmock.h>
 
@@ -30,7 +30,7 @@ class KvTransferFailureTest : public testing::Test {
   EngineOptions decode = with_role(folder.options("dummy"), EngineRole::kDecode);
 };
 
-// The next request takes the same slot and pages as soon as they are free, and a late write would spoil it.
+// The next request takes the same slot and pages as soon as they are free, so a late write would corrupt it.
 TEST_F(KvTransferFailureTest, MemoryIsReusedOnlyAfterTheLastWrite) {
   decode.max_num_seqs = 1;
   Engine quick(prefill);
@@ -63,7 +63,7 @@ TEST_F(KvTransferFailureTest, ADuplicatePrefillRequestCorruptsNoLaterRequest) {
   const std::vector<std::byte> spent = next_event(decoder).order;
   first.fill(spent);
   EXPECT_EQ(next_event(first).kind, EventKind::kSent);
-  const HandoffEvent next = next_event(decoder);  // For the same slot.
+  const HandoffEvent next = next_event(decoder);  // This transfer reuses the first one's slot.
   for (Engine* prefiller : {&first, &second}) {
     prefiller->fill(spent);
     EXPECT_EQ(next_event(*prefiller).cause,
@@ -86,7 +86,7 @@ TEST_F(KvTransferFailureTest, AtMostOneOfTwoRacingPrefillersCompletesATransfer) 
     second.fill(event.order);
     const std::array kinds{next_event(first).kind, next_event(second).kind};
     ASSERT_LE(std::ranges::count(kinds, EventKind::kSent), 1);
-    decoder.reorder(ids[0]);  // Their ranks may have shared the grants, so that both failed.
+    decoder.reorder(ids[0]);  // Both fail if the grants were split between them.
     const FakeRouter router(first, decoder);
     expect_alike(finish(decoder, ids), on_combined_engine({request(seed, 20)}), true);
     if (router.forwarded() > 0) next_event(first);
@@ -138,7 +138,7 @@ TEST_F(KvTransferFailureTest, APartialCacheIsNeverDecodedAndOtherTransfersSurviv
   decoder.reorder(ids[0]);
   const HandoffEvent again = next_event(decoder);
   EXPECT_EQ(again.request, ids[0]);
-  EXPECT_TRUE(decoder.poll(Seconds(1.3)).empty());  // Past the grace that the dead prefiller gets.
+  EXPECT_TRUE(decoder.poll(Seconds(1.3)).empty());  // This outlasts the dead prefiller's grace period.
   prefiller.fill(orders[1].order);
   prefiller.fill(again.order);
   expect_alike(finish(decoder, ids), on_combined_engine(requests), true);
@@ -163,7 +163,7 @@ TEST_F(KvTransferFailureTest, OnShmADecoderServesOthersWhileItHoldsAStalledPrefi
   const FakeRouter router(prefiller, decoder);
   const std::vector<Request> others{request(2), request(3)};
   expect_alike(complete(decoder, others), on_combined_engine(others), true);
-  std::this_thread::sleep_for(Seconds(2));  // A fabric that can revoke has freed the pages by now.
+  std::this_thread::sleep_for(Seconds(2));  // A fabric that can revoke writes would have freed the pages.
   EXPECT_EQ(decoder.stats().pages_in_use, std::ssize(held.pages));
 
   transfer::Bytes late(64);

@@ -1,4 +1,5 @@
-// Each kind of cache from a prefiller to a decoder, against one engine that does both.
+// Transfers each kind of cache from a prefiller to a decoder, and compares the output with a combined
+// engine's.
 
 #include <gmock/gmock.h>
 
@@ -10,7 +11,7 @@
 namespace shunter {
 namespace {
 
-using Case = std::tuple<std::string, std::string>;  // A device and a family.
+using Case = std::tuple<std::string, std::string>;  // The device and the model family.
 
 class KvTransferTest : public testing::TestWithParam<Case> {
  protected:
@@ -31,7 +32,7 @@ class KvTransferTest : public testing::TestWithParam<Case> {
 
   static std::vector<Request> workload() {
     std::vector<Request> requests = mixed_requests(10);
-    // Shorter than the convolution, and one past two whole pages.
+    // Two prompts are shorter than the convolution, and one is a token longer than two pages.
     for (const int length : {2, 3, 129})
       requests.push_back({random_prompt(length, 9), {.max_tokens = 10, .seed = 1}});
     return requests;
@@ -78,7 +79,7 @@ TEST_P(KvTransferTest, HeadsAreSplitJoinedAndReplicated) {
 
 TEST_P(KvTransferTest, DraftsAreAsGoodAsInOneEngine) {
   prefill.kv_cache_dtype = decode.kv_cache_dtype = "fp8";
-  prefill.num_speculative_tokens = 1;  // So the convolutions' rings differ in length.
+  prefill.num_speculative_tokens = 1;  // The two sides' convolution rings then differ in length.
   decode.num_speculative_tokens = 3;
   Engine prefiller(prefill);
   Engine decoder(decode);
@@ -100,13 +101,13 @@ TEST_P(KvTransferTest, DraftsAreAsGoodAsInOneEngine) {
   const auto [token, logprob] = first_draft(decoder);
   const auto [wanted_token, wanted_logprob] = first_draft(combined);
   ASSERT_TRUE(on_gpu() || token == wanted_token);
-  if (token != wanted_token) return;  // BF16 now and then draws another.
+  if (token != wanted_token) return;  // BF16 rounding sometimes samples another token.
   EXPECT_NEAR(logprob, wanted_logprob, on_gpu() ? 0.1 : 1e-3);
 }
 
 TEST_P(KvTransferTest, CachedPrefixesAreNeitherRecomputedNorResent) {
   Engine prefiller(prefill);
-  // With its tokens forced, rounding cannot change a draw, and all ten log-probabilities are compared.
+  // The tokens are forced, so rounding cannot change a sample, and all ten log-probabilities are compared.
   std::vector<Request> request{{random_prompt(200, 0), {.max_tokens = 10, .seed = 0}}};
   request[0].sampling.logit_bias = {{7, 100}};
   const std::vector<Completion> expected = on_combined_engine(request);
@@ -129,7 +130,7 @@ TEST_P(KvTransferTest, APreemptedRequestIsPrefilledElsewhereAgain) {
   Engine prefiller(prefill);
   Engine decoder(decode);
   ASSERT_EQ(decoder.stats().pages_total, 3);
-  // Two are let in with a page each, and soon both need a second.
+  // Two requests are admitted with a page each, and soon both need a second.
   std::vector<Request> requests;
   for (uint64_t seed = 0; seed < 2; ++seed)
     requests.push_back({random_prompt(60, seed), {.max_tokens = 120, .seed = seed}});

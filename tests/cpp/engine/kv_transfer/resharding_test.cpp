@@ -11,12 +11,12 @@ namespace {
 
 using Kind = CachePart::Kind;
 
-constexpr int kRows = 3;  // Pages, and slots.
+constexpr int kRows = 3;  // The number of pages, and also of slots.
 constexpr int kWidth = 2;
 constexpr int kLength = 70;
 
-/// One layer with pages of `heads`, a state of twice as value_heads, and a ring of queries, keys and values.
-/// Each element is a word that can say which part, head and row it is of.
+/// One layer's cache: pages with `heads` heads, a recurrent state with twice as many, and a ring of queries,
+/// keys and values. label() gives each element a value that encodes its part, row and head.
 struct ToyCache {
   ToyCache(int tensor, int rank, int heads, int ring) : memory(1 << 12) {
     Arena arena(memory.data(), std::ssize(memory) * 4);
@@ -57,7 +57,8 @@ struct ToyCache {
   CacheMap map;
 };
 
-/// Adds where a write would store, so that a second one shows.
+/// Reshards from TP size `from` to `to`. It adds where a real write would store, so that a duplicate write
+/// shows.
 std::deque<ToyCache> reshard(int from, int to, int heads) {
   std::deque<ToyCache> targets;
   for (int rank = 0; rank < to; ++rank) targets.emplace_back(to, rank, heads, 6);

@@ -1,4 +1,5 @@
-// Each node is an Engine of its own here. tests/python/test_nodes.py has them as processes.
+// Each node here is an Engine in this process. tests/python/server/test_server_ranks.py runs nodes as
+// processes.
 
 #include <arpa/inet.h>
 #include <gmock/gmock.h>
@@ -56,7 +57,7 @@ TEST_F(NodesTest, NodesMatchOneRankAndShutDownWithNode0) {
   std::vector<Request> requests = mixed_requests(6);
   requests[1].sampling.top_logprobs = 3;
   const std::vector<Completion> expected = complete(alone, requests);
-  // A replica may lie within a node or span several.
+  // A DP rank may lie within a node or span several.
   for (const auto& [tensor, data, nodes] : {std::tuple{1, 4, 2}, {2, 1, 2}, {2, 3, 2}}) {
     options.tensor_parallel_size = tensor;
     options.data_parallel_size = data;

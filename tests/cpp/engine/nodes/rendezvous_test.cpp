@@ -1,4 +1,4 @@
-// Who is let in at the master port. No model is loaded.
+// Tests which connections node 0 accepts at the master port. No model is loaded.
 
 #include <arpa/inet.h>
 #include <gmock/gmock.h>
@@ -44,7 +44,7 @@ class Rendezvous : public testing::Test {
     return std::async(std::launch::async, [=, this] { return join(node, secret, settings); });
   }
 
-  /// Waits until node 0 listens.
+  /// Retries until node 0 listens.
   [[nodiscard]] std::unique_ptr<Link> connect_to_port(
       Descriptor socket = Descriptor(::socket(AF_INET, SOCK_STREAM, 0))) const {
     const sockaddr_in address{AF_INET, htons(port.number), {htonl(INADDR_LOOPBACK)}};
@@ -56,7 +56,7 @@ class Rendezvous : public testing::Test {
     return std::make_unique<Link>(std::move(socket));
   }
 
-  /// In node 0's place.
+  /// Accepts a connection as node 0 would.
   [[nodiscard]] std::unique_ptr<Link> accept_at_port() const {
     listen(port.socket.number(), 1);
     pollfd waiting{.fd = port.socket.number(), .events = POLLIN};
@@ -113,7 +113,7 @@ TEST_F(Rendezvous, ASettingsMismatchIsReportedOnlyToAuthenticatedNodes) {
 }
 
 TEST_F(Rendezvous, AProofCannotBeReflectedOrReplayed) {
-  // A node meets something that is not its node 0, which sends its proof back.
+  // A node connects to an impostor, which reflects the node's proof back.
   auto joining = start(1, "the secret", {"a setting"});
   const auto false_node_0 = accept_at_port();
   const Message nonce = next_message(*false_node_0);
@@ -146,7 +146,7 @@ TEST_F(Rendezvous, ANodeThatSkipsTheHandshakeIsToldAndDropped) {
 
 TEST_F(Rendezvous, SilentAndSlowConnectionsDelayNoNode) {
   auto node_0 = start(0, "ours");
-  std::vector<std::unique_ptr<Link>> outsiders(300);  // More than node 0 keeps open.
+  std::vector<std::unique_ptr<Link>> outsiders(300);  // This is more than node 0 keeps open.
   for (auto& outsider : outsiders) outsider = connect_to_port();
   challenge(*outsiders.back());
   const Deadline first_stranger_times_out(kHandshakeTimeout);
