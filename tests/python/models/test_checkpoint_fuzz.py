@@ -28,7 +28,7 @@ def checkpoint(tmp_path_factory):
 
 
 def mutate(data, node):
-    """Replaces or removes one member, at any depth."""
+    """Replaces or removes one member of a JSON tree, at any depth."""
     key = data.draw(st.sampled_from(list(node) if isinstance(node, dict) else range(len(node))))
     if isinstance(node[key], dict | list) and node[key] and data.draw(st.integers(0, 4)):
         mutate(data, node[key])

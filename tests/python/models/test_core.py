@@ -1,4 +1,4 @@
-"""What the extension module adds to the C++ engine: errors, signals and the GIL."""
+"""Tests what the extension module adds to the C++ engine: exceptions, callbacks and GIL handling."""
 
 import os
 import subprocess
@@ -38,7 +38,7 @@ def test_an_exception_from_the_progress_callback_ends_the_load(folder):
         _core.Engine(options_for(folder), interrupt)
 
 
-def test_other_threads_run_while_one_polls(folder):
+def test_poll_releases_the_gil(folder):
     engine = _core.Engine(options_for(folder))
     sampling = _core.SamplingParams()
     sampling.max_tokens = 1

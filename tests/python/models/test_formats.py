@@ -1,4 +1,4 @@
-"""Microscaled checkpoints, against transformers on weights that were decoded apart from Shunter."""
+"""Compares MXFP8, MXFP4 and NVFP4 checkpoints with transformers, on independently dequantised weights."""
 
 import pytest
 import torch
@@ -13,7 +13,7 @@ from shunter import _core
 from shunter.bench import driver
 
 TP2, TP4 = {"tensor_parallel_size": 2}, {"tensor_parallel_size": 4}
-# A rank's share of o_proj is then 48 columns, and of the dense layer 96 or 112: inside groups.
+# At TP 4 a rank has 48 columns of o_proj and 96 or 112 of the dense MLP, so shards split scale groups.
 NARROW = {
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
@@ -21,21 +21,21 @@ NARROW = {
     "mlp_only_layers": [1],
     "intermediate_size": 416,
 }
-# Widths that fill neither a tile of scales nor a vector.
+# These widths are not multiples of a scale tile or of a vector load.
 RAGGED = {"hidden_size": 160, "moe_intermediate_size": 96}
 CASES = {
     **{f"{scheme}-ragged": ("qwen3_moe", scheme, RAGGED, {}) for scheme in SCHEMES},
-    "latent": ("deepseek_v3", "mxfp4", {}, {}),
-    "latent-4x1": ("deepseek_v3", "modelopt", {}, TP4),
-    "latent-2x2": ("deepseek_v3", "mxfp8", {}, TP2 | {"data_parallel_size": 2}),
-    "linear-4x1": ("qwen3_5_moe", "nvfp4", {"fused_experts": False}, TP4),
+    "mla": ("deepseek_v3", "mxfp4", {}, {}),
+    "mla-4x1": ("deepseek_v3", "modelopt", {}, TP4),
+    "mla-2x2": ("deepseek_v3", "mxfp8", {}, TP2 | {"data_parallel_size": 2}),
+    "gdn-4x1": ("qwen3_5_moe", "nvfp4", {"fused_experts": False}, TP4),
     "fused-experts": ("qwen3_5_moe", "modelopt", {"moe_intermediate_size": 96}, {"data_parallel_size": 2}),
     "granite": ("granitemoe", "mxfp4", {}, TP2),
     "llama": ("llama", "mxfp8", {}, {"tensor_parallel_size": 3}),
 }
 CPU_CASES = CASES | {
-    "cut-groups": ("qwen3_moe", "mxfp4", NARROW, TP4),
-    "cut-nvfp4": ("qwen3_moe", "modelopt", NARROW, TP4),
+    "split-groups": ("qwen3_moe", "mxfp4", NARROW, TP4),
+    "split-nvfp4": ("qwen3_moe", "modelopt", NARROW, TP4),
     "width-16": ("qwen3_moe", "nvfp4", {"moe_intermediate_size": 48}, {}),
 }
 
@@ -60,7 +60,7 @@ def test_float32_is_exact(tmp_path, case):
 
 @pytest.mark.parametrize(
     ("case", "device"),
-    [("latent-4x1", "cpu"), *(pytest.param(case, "cuda", marks=pytest.mark.gpu) for case in CASES)],
+    [("mla-4x1", "cpu"), *(pytest.param(case, "cuda", marks=pytest.mark.gpu) for case in CASES)],
 )
 def test_bfloat16_is_as_close_as_transformers(tmp_path, case, device):
     family, scheme, sizes, layout = CASES[case]
@@ -101,7 +101,7 @@ def respell_scales(name, tensor):
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
-def test_other_spellings_give_the_same_values(tmp_path, scheme):
+def test_other_scale_shapes_and_dtypes_give_the_same_values(tmp_path, scheme):
     folder = write_checkpoint(tmp_path / "model", num_hidden_layers=1, **RAGGED)
     rewrite(folder, scheme)
     expected = answers_of(folder)
@@ -114,7 +114,7 @@ def test_other_spellings_give_the_same_values(tmp_path, scheme):
 
 
 @pytest.mark.parametrize(("family", "scheme"), [("deepseek_v3", "modelopt"), ("qwen3_5_moe", "mxfp4")])
-def test_a_quantised_drafting_layer_drafts_as_its_decoded_weights_do(tmp_path, family, scheme):
+def test_a_quantised_mtp_layer_drafts_like_its_dequantised_weights(tmp_path, family, scheme):
     folder = write_speculator(tmp_path / "model", family).folder
     accepted = []
     for model in (rewrite(folder, scheme), folder):
@@ -127,7 +127,7 @@ def test_a_quantised_drafting_layer_drafts_as_its_decoded_weights_do(tmp_path, f
 
 @pytest.mark.parametrize("quantization", ["fp8", *COMPRESSED_TENSORS])
 def test_quantising_while_loading_gives_the_same_values_in_every_layout(tmp_path, quantization):
-    # The dense layer is large enough for one rank to share it among threads.
+    # The dense layer is large enough that one rank quantises it on several threads.
     sizes = NARROW | {"num_hidden_layers": 1, "mlp_only_layers": [0], "intermediate_size": 2080}
     folder = write_checkpoint(tmp_path, **sizes)
     whole = answers_of(folder, quantization=quantization)
@@ -135,7 +135,7 @@ def test_quantising_while_loading_gives_the_same_values_in_every_layout(tmp_path
     assert 1e-3 < (whole[0].claims()[1][0, 1:] - answers_of(folder)[0].claims()[1][0, 1:]).abs().mean() < 0.3
 
 
-def test_a_checkpoint_in_the_format_asked_for_is_left_alone(tmp_path):
+def test_a_checkpoint_in_the_requested_format_is_not_requantised(tmp_path):
     folder = write_checkpoint(tmp_path / "model", num_hidden_layers=1, **RAGGED)
     rewrite(folder, "modelopt", exceptions={"self_attn": None})
     assert_same_tokens(answers_of(folder, quantization="nvfp4"), answers_of(folder))
@@ -147,7 +147,7 @@ def test_weights_stay_packed(tmp_path, scheme):
     kept = [load(folder, quantization=scheme).info().weight_bytes]
     rewrite(folder, scheme)
     kept += [load(folder, load_format=source).info().weight_bytes for source in ("auto", "dummy")]
-    # NVFP4's scale for each row adds 2% at these widths.
+    # NVFP4's per-row scale adds 2% at these widths.
     assert kept == pytest.approx([(folder / "model.safetensors").stat().st_size] * 3, rel=0.03)
 
 

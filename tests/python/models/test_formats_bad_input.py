@@ -1,4 +1,4 @@
-"""What is wrong with a microscaled checkpoint is named, with its file and its tensor."""
+"""The error for a bad MXFP8, MXFP4 or NVFP4 checkpoint names the fault, the file and the tensor."""
 
 import functools
 import math
@@ -131,7 +131,7 @@ def test_an_unknown_scheme_is_named(copy_of, quantization, message):
     assert_refused(folder, f"config.json: quantization_config.{message}")
 
 
-def test_an_unknown_scheme_beside_the_config_is_named(copy_of):
+def test_an_unknown_scheme_in_hf_quant_config_is_named(copy_of):
     folder = copy_of("modelopt")
     write_json(folder / "hf_quant_config.json", {"quantization": MODELOPT | {"quant_algo": "INT4_AWQ"}})
     assert_refused(folder, 'hf_quant_config.json: quantization.quant_algo is "INT4_AWQ"')

@@ -1,4 +1,4 @@
-"""A KV cache in FP8, against transformers with its cache rounded likewise."""
+"""Compares an FP8 KV cache with transformers, whose cache is rounded in the same way."""
 
 from functools import cache, partial
 
@@ -43,14 +43,14 @@ def test_in_float32_only_the_cache_is_rounded(folder, family):
     answers = answers_of(load(folder(family), dtype="float32"))
     model = load_reference(folder(family))
     unrounded, rounded = (errors(answers, scores(model, answers, fp8_cache)) for fp8_cache in (False, True))
-    # A value near the middle of two codes may round either way, so this is not exact.
+    # A value near the midpoint of two FP8 values may round either way, so this is not exact.
     assert torch.cat(rounded).median() < torch.cat(unrounded).median() / 10
     assert high_percentile(torch.cat(rounded).mean(1)) < torch.cat(unrounded).mean(1).median()
 
 
 @every_device
 @every_family
-def test_in_bfloat16_it_is_as_close_as_transformers(folder, family, device):
+def test_bfloat16_with_an_fp8_cache_is_as_close_as_transformers(folder, family, device):
     answers = answers_of(load(folder(family), device=device))
     Oracle(folder(family), device).assert_close(answers, f"{family} {device}", fp8_cache=True)
 
@@ -58,7 +58,7 @@ def test_in_bfloat16_it_is_as_close_as_transformers(folder, family, device):
 @every_device
 @pytest.mark.parametrize("schedule", [chunked, with_reused_prefixes])
 @pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_5_moe"])
-def test_it_serves_drafts_on_several_ranks(tmp_path, family, schedule, device):
+def test_an_fp8_cache_works_with_speculation_and_tp(tmp_path, family, schedule, device):
     model = write_speculator(tmp_path, family)
     options = {"dtype": "bfloat16", "kv_cache_dtype": "fp8", "tensor_parallel_size": 2}
     answers = schedule(partial(model.engine, 2, device, **options))
@@ -66,7 +66,7 @@ def test_it_serves_drafts_on_several_ranks(tmp_path, family, schedule, device):
     Oracle(model.folder, device).assert_close(answers, f"{family} with drafts {device}", fp8_cache=True)
 
 
-# The 64 rotary channels beside a latent's 512 keep two bytes each.
+# MLA gains less: its 512 latent channels shrink to one byte each, but its 64 rope channels keep two.
 @pytest.mark.parametrize(("family", "gain"), [("qwen3", 2), ("qwen3_5_moe", 2), ("deepseek_v3", 1152 / 640)])
 def test_the_same_bytes_hold_up_to_twice_the_tokens(folder, family, gain):
     wide, narrow = (load(folder(family), kv_cache_dtype=dtype).info() for dtype in ("auto", "fp8_e4m3"))
@@ -81,5 +81,5 @@ def test_chunking_changes_nothing_in_float32(folder, family):
     assert pieces.stats().steps > whole.stats().steps + 4
     assert [answer.tokens for answer in answers] == [answer.tokens for answer in expected]
     changes = [one.claims()[1] - other.claims()[1] for one, other in zip(answers, expected, strict=True)]
-    # The order of sums can move a value across the middle of two codes, and one request with it.
+    # The order of summation can flip a value's FP8 rounding, so one request may exceed the tolerance.
     assert sorted(change.abs().max() for change in changes)[-2] <= FLOAT32_TOLERANCE

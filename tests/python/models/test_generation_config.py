@@ -36,13 +36,13 @@ def tokens(llm, **params):
         ({"stop_strings": list("aeiou")}, {"stop": list("aeiou")}, {"stop": []}),
     ],
 )
-def test_a_default_acts_as_its_request_field_and_yields_to_it(load, settings, same_as, neutral):
+def test_a_default_applies_unless_the_request_overrides_it(load, settings, same_as, neutral):
     plain, tuned = load({}), load(settings)
     assert tokens(tuned) == tokens(plain, **same_as) != tokens(plain)
     assert tokens(tuned, **neutral) == tokens(plain)
 
 
-def test_what_cannot_be_applied_is_refused_by_name_unless_the_file_is_set_aside(load):
+def test_unsupported_keys_are_refused_by_name_unless_the_file_is_ignored(load):
     settings = {"num_beams": 4, "suppress_tokens": [3], "typical_p": 1.0, "top_k": 1}
     with pytest.raises(InvalidInput, match=r"generation_config\.json sets num_beams, suppress_tokens, which"):
         load(settings)

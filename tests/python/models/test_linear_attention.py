@@ -1,4 +1,7 @@
-"""Qwen3.5: its settings, and its recurrent state under every schedule. test_parity.py has its formats."""
+"""Tests Qwen3.5's settings, and its Gated DeltaNet state under every schedule.
+
+test_parity.py covers its weight formats.
+"""
 
 from functools import partial
 
@@ -56,7 +59,7 @@ def test_settings_are_obeyed(tmp_path, settings):
         {"layer_types": ["linear_attention", "sliding_attention", "full_attention"]},
         {"layer_types": ["linear_attention", "full_attention"]},
         {"full_attention_interval": 0, "layer_types": None},
-        {"linear_num_value_heads": 7},  # The 2 key heads cannot share them.
+        {"linear_num_value_heads": 7},  # This is not a multiple of the 2 key heads.
         {"linear_key_head_dim": None},
         {"linear_conv_kernel_dim": 3},
         {"attn_output_gate": False},
@@ -71,7 +74,7 @@ def test_a_setting_that_would_be_misread_is_refused(fault):
 
 
 @pytest.mark.parametrize(("setting", "heads"), [("linear_num_value_heads", 6), ("linear_num_key_heads", 3)])
-def test_heads_that_the_ranks_cannot_share_are_refused(setting, heads):
+def test_head_counts_that_do_not_fit_the_tp_size_are_refused(setting, heads):
     with pytest.raises(InvalidInput, match=rf"tensor_parallel_size is 4, .*\b{heads} (linear|key)"):
         load(family_config("qwen3_5_moe") | {setting: heads}, tensor_parallel_size=4)
 
@@ -96,6 +99,6 @@ def test_a_prefix_is_reused_only_where_its_state_was_kept(folder, reference):
     assert_exact(answers, reference)
 
 
-def test_a_request_finds_nothing_of_the_last_one_in_its_slot(folder, reference):
+def test_a_reused_slot_keeps_no_state_from_its_previous_request(folder, reference):
     engine = load(folder, max_num_seqs=1)
     assert_exact(generate(engine, random_prompts(engine, (20, 1, 2)), 4), reference)

@@ -1,4 +1,4 @@
-"""shunter.LLM, and what a checkpoint's small files decide."""
+"""Tests shunter.LLM, and how it reads a checkpoint's config, tokenizer and chat template."""
 
 import json
 import shutil
@@ -72,12 +72,12 @@ def test_more_prompts_than_the_queue_holds_come_back_in_order(llm):
     assert texts(llm.generate([CUE] * 30, params)) == (["H"] * 4 + ["Hi"] * 8) * 10
 
 
-def test_threads_may_share_it(llm):
+def test_threads_may_share_an_llm(llm):
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(lambda _: texts(llm.generate(CUE, WHOLE)), range(8))) == [[RECITAL]] * 8
 
 
-def test_it_gives_the_tokens_and_logprobs_of_the_server(random_model, random_server):
+def test_llm_gives_the_tokens_and_logprobs_of_the_server(random_model, random_server):
     fields = {"seed": 4, "top_k": 30, "logprobs": 3, "max_tokens": 20}
     served = random_server.complete("Signal", **fields)
     with LLM(random_model, device="cpu", dtype="float32") as llm:
@@ -105,7 +105,7 @@ def test_bad_input_names_its_cause_and_harms_nothing(llm, call, cause):
     assert texts(llm.generate(CUE, WHOLE)) == [RECITAL]
 
 
-def test_options_reach_the_engine_and_closing_ends_its_use(reciter_model):
+def test_options_reach_the_engine_and_a_closed_llm_raises(reciter_model):
     with LLM(reciter_model, device="cpu", max_model_len=77) as llm:
         assert llm.info().max_model_len == 77
     with pytest.raises(Error, match="closed"):
@@ -113,7 +113,7 @@ def test_options_reach_the_engine_and_closing_ends_its_use(reciter_model):
 
 
 @pytest.mark.parametrize("source", ["config.json", "generation_config.json", "tokenizer_config.json"])
-def test_each_file_may_name_the_end_token(folder, source):
+def test_each_file_may_name_the_eos_token(folder, source):
     edit(folder / "config.json", eos_token_id=END_TOKEN if source == "config.json" else None)
     edit(folder / "generation_config.json", eos_token_id=[0, END_TOKEN] if source.startswith("gen") else 0)
     edit(
@@ -124,12 +124,12 @@ def test_each_file_may_name_the_end_token(folder, source):
         assert texts(llm.generate(CUE, WHOLE)) == [RECITAL]
 
 
-def test_the_end_token_may_be_under_text_config(tmp_path):
+def test_the_eos_token_may_be_under_text_config(tmp_path):
     write_json(tmp_path / "config.json", {"eos_token_id": 3, "text_config": {"eos_token_id": [5, 7]}})
     assert read_generation_config(tmp_path).end_tokens == {3, 5, 7}
 
 
-def test_text_and_chat_prompts_each_get_one_beginning_token(folder):
+def test_text_and_chat_prompts_each_get_one_bos_token(folder):
     library = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     library.post_processor = tokenizers.processors.TemplateProcessing(
         single="<|endoftext|> $A", special_tokens=[("<|endoftext|>", 256)]
@@ -170,7 +170,7 @@ def test_a_broken_file_is_named(folder, name, content):
 
 
 @pytest.mark.parametrize("name", ["config.json", "generation_config.json", "tokenizer.json"])
-def test_a_broken_link_is_not_taken_for_an_absent_file(folder, name):
+def test_a_broken_symlink_is_not_treated_as_a_missing_file(folder, name):
     (folder / name).unlink()
     (folder / name).symlink_to("../blobs/0a1b")
     with pytest.raises(InvalidInput, match=f"{name} is a link to ../blobs/0a1b"):

@@ -1,4 +1,4 @@
-"""The engine's two services to the API: sampling under a caller's masks, and a prompt's log-probabilities."""
+"""Tests the engine's token masks for guided decoding, and its prompt log-probabilities."""
 
 from functools import cache
 
@@ -40,7 +40,7 @@ def masks_after(engine, tokens):
 
 
 def guided_answers(engine):
-    """The last request is not guided."""
+    """Runs three requests with masks and a fourth without, and checks that only the three obey them."""
     prompts = random_prompts(engine, [50, 54, 1, 47])
     requests = [
         _core.Request(
@@ -87,7 +87,7 @@ def test_masks_hold_on_a_gpu(speculator, family, drafts, layout):
     assert not drafts or engine.stats().accepted_by_position[0] > 0
 
 
-def test_a_request_that_gets_no_masks_holds_up_no_other(speculator):
+def test_a_request_that_waits_for_its_mask_blocks_no_other(speculator):
     engine = speculator("deepseek_v3").engine(0)
     (forgotten,) = engine.submit([_core.Request([1], sampling(), mask=masks_after(engine, [1]))])
     assert driver.next_outputs(engine)[0].next_drafts == []
@@ -112,7 +112,7 @@ def test_bad_masks_are_refused(speculator):
 
 
 def score_errors(engine, reference):
-    """The last prompt repeats the first, whose pages are then cached."""
+    """Returns the log-probabilities' errors. The first prompt runs twice, to cover the prefix cache."""
     prompts = random_prompts(engine, [150, 1, 2, 38])
     errors = []
     for batch in (prompts, prompts[:1]):
@@ -141,7 +141,7 @@ WAYS = {
 
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_prompts_logprobs_are_those_of_transformers(speculator, family, way):
+def test_prompt_logprobs_match_transformers(speculator, family, way):
     model, (drafts, options) = speculator(family), WAYS[way]
     errors = score_errors(model.engine(drafts, **options), load_reference(model.folder))
     assert errors.max() < FLOAT32_TOLERANCE
@@ -150,7 +150,7 @@ def test_a_prompts_logprobs_are_those_of_transformers(speculator, family, way):
 @pytest.mark.gpu
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("family", FAMILIES)
-def test_on_a_gpu_they_are_as_close_as_the_cpus_in_bfloat16(speculator, family, way):
+def test_prompt_logprobs_on_a_gpu_are_as_close_as_the_cpus_in_bfloat16(speculator, family, way):
     model, (drafts, options) = speculator(family), WAYS[way]
     reference = load_reference(model.folder)
     yardstick = score_errors(model.engine(0, dtype="bfloat16"), reference)

@@ -1,4 +1,4 @@
-"""Work that replicas do while their tokens travel must not change the output."""
+"""Overlapping compute with the MoE dispatch and combine must not change the output."""
 
 from functools import cache
 
@@ -14,16 +14,16 @@ LENGTHS = (1, 7, 62, 20, 3, 9, 30)
 TWO_NODES = {"data_parallel_size": 2, "ranks_per_node": 1, "transport": "local"}
 MICRO_BATCHES = {"enable_dbo": True, "dbo_decode_token_threshold": 2}
 CASES = {
-    "latent": ("deepseek_v3", 0, TWO_NODES | MICRO_BATCHES),
-    "latent-drafts-2x2": (
+    "mla": ("deepseek_v3", 0, TWO_NODES | MICRO_BATCHES),
+    "mla-drafts-2x2": (
         "deepseek_v3",
         2,
         TWO_NODES | MICRO_BATCHES | {"tensor_parallel_size": 2, "ranks_per_node": 2},
     ),
-    "linear-slow-link": ("qwen3_5_moe", 0, TWO_NODES | MICRO_BATCHES | {"link_delay_seconds": 1e-3}),
-    "linear-drafts": ("qwen3_5_moe", 3, TWO_NODES | MICRO_BATCHES),
+    "gdn-slow-link": ("qwen3_5_moe", 0, TWO_NODES | MICRO_BATCHES | {"link_delay_seconds": 1e-3}),
+    "gdn-drafts": ("qwen3_5_moe", 3, TWO_NODES | MICRO_BATCHES),
     "one-node": ("qwen3_moe", 0, MICRO_BATCHES | {"data_parallel_size": 3}),
-    "shared-experts-in-turn": (
+    "shared-experts-not-overlapped": (
         "deepseek_v3",
         0,
         TWO_NODES | {"enable_dbo": False, "overlap_shared_experts": False},
@@ -42,7 +42,7 @@ def on_one_rank(model):
 
 
 def answers_of(engine):
-    """They end at different steps, so batches are odd and even, and one replica is at last idle."""
+    """The requests end at different steps, so batch sizes are odd and even, and one DP rank ends up idle."""
     prompts = random_prompts(engine, LENGTHS)
     requests = [
         driver.request(prompt, max_tokens=6 + 2 * index, seed=index, top_logprobs=TOP)
@@ -52,7 +52,7 @@ def answers_of(engine):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_the_tokens_are_those_of_one_rank(model, on_one_rank, case):
+def test_the_tokens_match_a_single_rank(model, on_one_rank, case):
     family, drafts, options = CASES[case]
     engine = model(family).engine(drafts, **options)
     assert engine.info().dbo_decode_token_threshold == options.get("dbo_decode_token_threshold", 0)
@@ -76,7 +76,7 @@ def test_a_gpu_is_as_close_as_transformers(model, case):
         ({"enable_dbo": True}, 0),
     ],
 )
-def test_they_are_for_replicas_and_by_default_only_across_nodes(random_model, options, threshold):
+def test_micro_batches_need_dp_and_are_on_by_default_only_across_nodes(random_model, options, threshold):
     with LLM(random_model, device="cpu", dbo_decode_token_threshold=16, **options) as llm:
         assert llm.info().dbo_decode_token_threshold == threshold
 

@@ -30,7 +30,7 @@ every_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", ma
 
 
 def stored_tensors(folder):
-    """Views of the files' own bytes, so that a test can change a weight without saving the rest."""
+    """Returns memory-mapped views of the files, so that a test can change one weight in place."""
     tensors = {}
     for path in folder.glob("*.safetensors"):
         data = torch.from_file(str(path), shared=True, size=path.stat().st_size, dtype=torch.uint8)
@@ -97,11 +97,12 @@ def folder(tmp_path_factory):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_one_nan_in_any_weight_is_refused_or_fails_the_request(folder, family, storage, cache_type, device):
     model = folder(family, storage)
-    kinds = {}  # A weight goes with its like in all layers and experts, since a token uses only some.
+    # A weight gets its NaN in every layer and expert at once, since a token uses only some experts.
+    kinds = {}
     for name, tensor in stored_tensors(model).items():
         if "visual" not in name and "embed_tokens" not in name:
             kinds.setdefault(re.sub(r"\d+", r"\\d+", name), []).append(tensor)
-    if cache_type == "fp8":  # The first case has covered the others.
+    if cache_type == "fp8":  # The case with an unquantised cache covers the other weights.
         narrowed = storage == "fp8"
         kinds = {
             kind: like
@@ -122,7 +123,7 @@ def test_one_nan_in_any_weight_is_refused_or_fails_the_request(folder, family, s
         except InvalidInput as refusal:
             return bool(re.search(f"{kind} has NaN", str(refusal)))
         with closing(engine):
-            # Each of these lengths has kernels of its own.
+            # Each of these lengths runs different kernels.
             return all(has_failed(run(engine, [text(length, 0)])[0]) for length in (1, 9, 70))
 
     missed = []
@@ -137,7 +138,7 @@ def test_one_nan_in_any_weight_is_refused_or_fails_the_request(folder, family, s
     ("family", "weight", "factor", "cache_type"),
     [
         ("qwen3_moe", "0.self_attn.o_proj", 1e30, "auto"),  # Only a norm's sum of squares overflows.
-        ("qwen3_moe", "1.mlp.experts", 1e10, "auto"),  # Only the last norm's does.
+        ("qwen3_moe", "1.mlp.experts", 1e10, "auto"),  # Only the final norm's sum of squares overflows.
         ("qwen3_moe", "0.self_attn.k_proj", 1e30, "fp8"),
         ("qwen3_moe", "0.self_attn.v_proj", 3e38, "fp8"),
         ("deepseek_v3", "0.self_attn.kv_a_proj", 1e30, "fp8"),
@@ -203,7 +204,7 @@ def test_a_request_fails_alone_and_leaves_nothing_behind(
         answers = run(engine, [bad[0], *good[:2], bad[1], good[2], bad[2], *good[3:]])
         assert all(has_failed(answers.pop(place)) for place in (5, 3, 0))
         assert_right(answers)
-        assert_right(run(engine, good))  # They now get the slots and the pages that the others had.
+        assert_right(run(engine, good))  # These reuse the failed requests' slots and pages.
         lone, poisoned = run(engine, [good[-1], bad[-1]], top_k=5, temperature=1)
         assert (lone[-1].finish, has_failed(poisoned)) == ("length", True)
 
@@ -239,7 +240,7 @@ def test_eval_reports_no_figure_for_a_text_that_a_model_failed_on(folder, poison
 
 def assert_fails_alone(front):
     shared = text(150, 0)
-    # They fail in an early chunk, in the last chunk, in the last token, in decoding and in scoring.
+    # These requests fail in an early chunk, the last chunk, the last token, decoding and prompt scoring.
     for body in (
         {"prompt": [*shared[:70], POISON, *shared]},
         {"prompt": [*shared[:20], POISON, 9]},
@@ -251,14 +252,14 @@ def assert_fails_alone(front):
         assert (status, error["code"], CAUSE in error["message"]) == (500, "request_failed", True), body
     body = {"prompt": [9, 9], "logit_bias": {POISON: 100}, "stream": True}
     with closing(front.begin(COMPLETIONS, body)) as connection:
-        response = connection.getresponse()  # A router has a real status until it has sent a token.
+        response = connection.getresponse()  # A router can send an error status until the first token.
         *_, last = read_events(response) if response.status == 200 else [json.load(response)]
     assert CAUSE in last["error"]["message"]
     assert front.complete(shared, **GREEDY, ignore_eos=True)["finish_reason"] == "length"
     assert front.fetch("/health")[0] == 200
 
 
-def test_a_server_answers_500_and_goes_on(poisoned_model):
+def test_a_server_answers_500_and_keeps_serving(poisoned_model):
     with serve(poisoned_model) as server:
         assert_fails_alone(server)
         assert re.search(r'finished_reason="error".* 6\.0', server.fetch("/metrics")[1].decode())
@@ -266,7 +267,7 @@ def test_a_server_answers_500_and_goes_on(poisoned_model):
 
 
 @every_device
-def test_so_does_a_router_and_it_does_not_retry(poisoned_model, device):
+def test_a_router_answers_500_and_does_not_retry(poisoned_model, device):
     flags = ("--kv-cache-dtype", "fp8", "--kv-cache-memory-bytes", 32 << 20, "--max-num-seqs", 8)
     with deploy(poisoned_model, (*flags, "--max-num-batched-tokens", 100, "-tp", 2), flags, device) as pair:
         assert_fails_alone(pair.router)

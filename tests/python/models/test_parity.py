@@ -1,4 +1,4 @@
-"""Every family and format against transformers, on small random checkpoints."""
+"""Compares every model family and weight format with transformers, on small random checkpoints."""
 
 import json
 
@@ -12,7 +12,8 @@ from reference import load_reference
 from shunter import InvalidInput
 from shunter.bench import driver
 
-LENGTHS = (1, 7, 58, 64, 65, 200)  # On both sides of a page's end, and crossing one while decoding.
+# The prompts end on both sides of a page boundary, and one crosses it while decoding.
+LENGTHS = (1, 7, 58, 64, 65, 200)
 NEW_TOKENS = 12
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 ORIGINAL = {"original_max_position_embeddings": 256}
@@ -51,7 +52,8 @@ def test_float32_is_exact(tmp_path, family, storage):
 )
 def test_bfloat16_is_as_close_as_transformers(tmp_path, family, storage, device):
     folder = write_checkpoint(tmp_path, family, storage=storage)
-    answers = answers_of(folder, device, "bfloat16", new_tokens=PAGE)  # Each passes every slot of a page.
+    # With PAGE new tokens, each request decodes at every offset within a page.
+    answers = answers_of(folder, device, "bfloat16", new_tokens=PAGE)
     fp8_inputs = storage == "fp8" and device == "cuda"
     Oracle(folder, device).assert_close(answers, f"{family} {storage} {device}", fp8_inputs)
 
@@ -80,7 +82,7 @@ def test_qwen3_moe_settings_are_obeyed(tmp_path, settings):
         {"q_lora_rank": None},
         {"norm_topk_prob": False, "first_k_dense_replace": 0},
         {"rope_scaling": None, "rms_norm_eps": 0.1},
-        # Heads then start inside FP8 blocks.
+        # With these sizes, heads start inside FP8 scale blocks.
         {"kv_lora_rank": 80, "qk_nope_head_dim": 48, "qk_rope_head_dim": 16, "v_head_dim": 32},
     ],
     ids=lambda settings: "-".join(settings),
@@ -97,7 +99,7 @@ def test_deepseek_settings_are_obeyed(tmp_path, settings):
         {"topk_method": "greedy"},
         {"moe_layer_freq": 2},
         {"n_group": 5},
-        {"topk_group": 1},  # Its 4 experts are fewer than a token takes.
+        {"topk_group": 1},  # One group has 4 experts, which is fewer than a token's top-k.
         {"rope_interleave": False},
         {"kv_lora_rank": None},
     ],
@@ -108,7 +110,7 @@ def test_a_deepseek_setting_that_would_be_misread_is_refused(fault):
         driver.load(COMMON | FAMILIES["deepseek_v3"] | {"model_type": "deepseek_v3"} | fault, device="cpu")
 
 
-def test_deepseeks_drafting_layer_is_passed_over_only_if_the_config_names_it(tmp_path):
+def test_deepseeks_mtp_layer_is_skipped_only_if_the_config_names_it(tmp_path):
     folder = write_checkpoint(tmp_path, "deepseek_v3", num_hidden_layers=3)
     model = load_reference(folder)
     del model.model.layers[2]
@@ -128,7 +130,7 @@ def test_scaled_rope_is_exact(tmp_path, scaling, spelling):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_both_spellings_give_the_same_output(tmp_path, family):
+def test_both_config_spellings_give_the_same_output(tmp_path, family):
     old, new = (
         answers_of(write_checkpoint(tmp_path / spelling, family, spelling=spelling))
         for spelling in ("publisher", "transformers5")
@@ -188,7 +190,7 @@ def test_the_high_percentile_catches_a_fault_in_one_token_of_each_page(
     folder = write_checkpoint(tmp_path, family, storage=storage)
     answers = answers_of(folder, device, "bfloat16", new_tokens=PAGE, kv_cache_dtype=cache)
     oracle = Oracle(folder, device)
-    # The CPU does not round inputs, but is held to the same wide yardstick as a GPU that does.
+    # The CPU does not quantise activations, but gets the same wide yardstick as a GPU, which does.
     precision = {"rounds_inputs": storage == "fp8", "fp8_cache": cache == "fp8"}
     for fault in FAULTS:
         with planted(fault, oracle.exact, oracle.rounded), pytest.raises(AssertionError, match="percentile"):
@@ -197,7 +199,7 @@ def test_the_high_percentile_catches_a_fault_in_one_token_of_each_page(
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
 def test_the_high_percentile_catches_a_stale_key_at_the_end_of_each_page(tmp_path, family):
-    """That key is always one among 64 or more, while a page's first may be all that a token attends to."""
+    """A page's last key is the hardest case: it is one of 64 or more, while the first may be the only one."""
     folder = write_checkpoint(tmp_path, family)
     answers, oracle = answers_of(folder, dtype="bfloat16", new_tokens=PAGE), Oracle(folder)
     with (

@@ -1,4 +1,4 @@
-"""Two layers of the real models, at the shapes that are benchmarked: small shapes miss the tuned kernels.
+"""Tests two layers of the real models at the benchmarked shapes, since small shapes miss the tuned kernels.
 
 The same tests run on the CPU on a small model, with fewer and shorter requests.
 """
@@ -27,10 +27,11 @@ class Load:
 
 FULL = Load(batch=64, context=1024, prefill=6000)
 SMALL = Load(batch=6, context=192, prefill=700)
-# One dense layer and one sparse. With all their experts, transformers' two copies would not fit beside ours.
+# These have one dense and one MoE layer. They keep only some experts, so that the two reference copies fit on
+# the GPU beside the engine's.
 DEEPSEEK = DEEPSEEK_V3 | {"first_k_dense_replace": 1, "n_routed_experts": 32}
 KIMI = KIMI_K2 | {"n_routed_experts": 24}
-QWEN3_5 = QWEN3_5_35B | {"num_experts": 64}  # transformers loops over them.
+QWEN3_5 = QWEN3_5_35B | {"num_experts": 64}  # transformers loops over the experts, which is slow.
 SUBJECTS = [
     pytest.param(("cuda", DEEPSEEK, "fp8"), id="deepseek-v3-fp8", marks=pytest.mark.gpu),
     pytest.param(("cuda", KIMI, "bf16"), id="kimi-k2-bf16", marks=pytest.mark.gpu),
@@ -82,7 +83,7 @@ def subject(request, tmp_path_factory):
     config = first_layers(config, 2) | (NARROW if device == "cpu" else {})
     family = config["model_type"]
     if family == "granitemoe":
-        # Granite's own would leave random weights with no favourites among the keys or the tokens.
+        # With random weights, Granite's own multipliers would make attention and logits nearly uniform.
         config |= {"attention_multiplier": 0.2, "embedding_multiplier": 8.0, "logits_scaling": 1.5}
     folder = write_checkpoint(
         tmp_path_factory.mktemp(family),
@@ -96,7 +97,7 @@ def subject(request, tmp_path_factory):
     subject = Subject(label, folder, device, storage == "fp8", Sizes.of(config), load, Oracle(folder, device))
     yield subject
     del subject.oracle
-    shutil.rmtree(folder)  # Gigabytes.
+    shutil.rmtree(folder)  # A checkpoint can take gigabytes.
     torch.cuda.empty_cache()
 
 

@@ -1,4 +1,4 @@
-"""Checkpoints that are split over ranks, against transformers."""
+"""Compares tensor- and data-parallel layouts with transformers."""
 
 import pytest
 
@@ -8,7 +8,7 @@ from reference import load_reference
 from shunter.bench import driver
 
 LENGTHS = (1, 7, 58, 64, 65, 200)
-# A share of the heads is then 64 or 192 channels wide, and of the dense layer 96 or 112: inside FP8 blocks.
+# At TP 4 a rank has 64 or 192 attention channels and 96 or 112 of the dense MLP, so shards split FP8 blocks.
 NARROW = {
     "num_attention_heads": 12,
     "num_key_value_heads": 2,
@@ -16,18 +16,18 @@ NARROW = {
     "mlp_only_layers": [1],
     "intermediate_size": 400,
 }
-MORE_KEY_HEADS = {"linear_num_key_heads": 6}  # Each rank then has several.
+MORE_KEY_HEADS = {"linear_num_key_heads": 6}  # Each TP rank then has several key heads.
 CASES = {
     "4x1": ("qwen3_moe", "fp8", {}, {"tensor_parallel_size": 4}),
     "1x8-tcp": ("qwen3_moe", "fp8", {}, {"data_parallel_size": 8, "ranks_per_node": 4, "transport": "tcp"}),
     "2x2": ("qwen3_moe", "bf16", {}, {"tensor_parallel_size": 2, "data_parallel_size": 2}),
-    "cut-blocks": ("qwen3_moe", "fp8", NARROW, {"tensor_parallel_size": 4}),
+    "split-blocks": ("qwen3_moe", "fp8", NARROW, {"tensor_parallel_size": 4}),
     "uneven-channels": ("qwen3", "fp8", {}, {"tensor_parallel_size": 3}),
-    "latent-4x1": ("deepseek_v3", "fp8", {}, {"tensor_parallel_size": 4}),
-    "latent-2x2": ("deepseek_v3", "bf16", {}, {"tensor_parallel_size": 2, "data_parallel_size": 2}),
-    "linear-4x1": ("qwen3_5_moe", "fp8", {}, {"tensor_parallel_size": 4}),
-    "linear-1x4": ("qwen3_5_moe", "bf16", {}, {"data_parallel_size": 4}),
-    "linear-2x2": (
+    "mla-4x1": ("deepseek_v3", "fp8", {}, {"tensor_parallel_size": 4}),
+    "mla-2x2": ("deepseek_v3", "bf16", {}, {"tensor_parallel_size": 2, "data_parallel_size": 2}),
+    "gdn-4x1": ("qwen3_5_moe", "fp8", {}, {"tensor_parallel_size": 4}),
+    "gdn-1x4": ("qwen3_5_moe", "bf16", {}, {"data_parallel_size": 4}),
+    "gdn-2x2": (
         "qwen3_5_moe",
         "bf16",
         MORE_KEY_HEADS,

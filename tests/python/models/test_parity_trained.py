@@ -1,4 +1,4 @@
-"""A trained Llama, whose weights and activations have the outliers that random ones lack."""
+"""Tests a trained Llama, whose weights and activations have the outliers that random ones lack."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Checkpoints as transformers saves them again, which is how a fine-tune or a pruning arrives."""
+"""Tests checkpoints that transformers has saved again, as it does for a fine-tuned or pruned model."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""Drafts against a reference in PyTorch, and output that is the same as without them."""
+"""Speculative decoding must draft as a PyTorch reference does, and must not change the output."""
 
 from collections import Counter
 from functools import cache, partial
@@ -24,7 +24,7 @@ from shunter import InvalidInput
 from shunter.bench import driver
 
 FAMILIES = ["deepseek_v3", "qwen3_5_moe", "qwen3"]
-LENGTHS = (1, 7, 58, 64)  # Drafts cross the end of a page.
+LENGTHS = (1, 7, 58, 64)  # With these lengths, drafts cross a page boundary.
 NEW_TOKENS = 20
 LAYOUTS = {
     "2x1": {"tensor_parallel_size": 2},
@@ -61,7 +61,7 @@ def complete(engine, prompts, settings):
 
 
 def drafts_of(answer):
-    """Tokens and log-probabilities, both [drafts]."""
+    """Returns the draft tokens and their log-probabilities, both of shape [drafts]."""
     tokens, logprobs = zip(*(output.draft for output in answer.outputs if output.draft), strict=True)
     return torch.tensor(tokens), torch.tensor(logprobs)
 
@@ -123,7 +123,7 @@ def test_drafts_are_exact_on_several_ranks(speculator, reference, undrafted, fam
     assert_some_accepted_and_some_rejected(answers)
 
 
-def test_a_separate_drafting_layer_is_split_over_ranks(speculator, reference):
+def test_a_separate_mtp_layer_is_sharded_over_ranks(speculator, reference):
     assert_exact_drafts(answers_of(speculator("qwen3").engine(2, tensor_parallel_size=3)), reference("qwen3"))
 
 
@@ -157,7 +157,7 @@ def test_drafts_in_bfloat16_are_as_close_as_transformers(speculator, family, dra
     ids="-".join,
 )
 def test_penalties_count_accepted_drafts_and_no_others(speculator, settings):
-    few_tokens = dict.fromkeys(range(6), 12.0)  # They then come again within a draft.
+    few_tokens = dict.fromkeys(range(6), 12.0)  # The bias makes tokens repeat within a draft.
     each = [settings | {"seed": seed, "max_tokens": 40, "logit_bias": few_tokens} for seed in range(4)]
     plain, drafted = (complete(speculator("qwen3").engine(n), [[9, 8, 7]] * 4, each) for n in (0, 3))
     assert_same_tokens(drafted, plain)
@@ -166,7 +166,7 @@ def test_penalties_count_accepted_drafts_and_no_others(speculator, settings):
 
 @torch.inference_mode()
 def likelihoods(model, prompt, top_k, length):
-    """Of every answer that top-k sampling can give."""
+    """Returns the probability of every output that top-k sampling can give."""
     chances = {(): 1.0}
     for _ in range(length):
         best = model(torch.tensor([[*prompt, *answer] for answer in chances])).logits[:, -1].topk(top_k)
@@ -190,11 +190,11 @@ def test_sampled_answers_follow_the_models_distribution(tmp_path):
     counts = Counter(tuple(answer.tokens) for answer in answers)
     assert counts.keys() <= expected.keys()
     chi_square = sum((counts[answer] - samples * p) ** 2 / (samples * p) for answer, p in expected.items())
-    assert chi_square < 54.1  # With 26 degrees of freedom, chance passes this once in 1,000.
+    assert chi_square < 54.1  # With 26 degrees of freedom, this is the critical value for p = 0.001.
 
 
 @pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_5_moe"])
-def test_no_replica_waits_for_one_whose_request_has_reached_its_limit(speculator, family):
+def test_no_dp_rank_waits_for_one_whose_request_has_reached_its_limit(speculator, family):
     limit = 70
     options = {"max_model_len": limit, "distributed_timeout_seconds": 10}
     plain = speculator(family).engine(0, **options)
@@ -211,7 +211,7 @@ def test_no_replica_waits_for_one_whose_request_has_reached_its_limit(speculator
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_linear_attention_rolls_back_a_draft_rejected_at_any_place(speculator, reference, device):
+def test_linear_attention_rolls_back_a_draft_rejected_at_any_position(speculator, reference, device):
     model = speculator("qwen3_5_moe")
     engine = model.engine(3, device)
     answers = generate(engine, random_prompts(engine, [2, 40, 40, 40], 1), 40)
@@ -222,18 +222,18 @@ def test_linear_attention_rolls_back_a_draft_rejected_at_any_place(speculator, r
         Oracle(model.folder, device).assert_close(answers, "rejected drafts")
 
 
-def test_a_forced_acceptance_rate_is_met(tmp_path):
+def test_a_synthetic_acceptance_rate_is_met(tmp_path):
     engine = write_speculator(tmp_path, "qwen3", **TINY).engine(1, synthetic_acceptance_rate=0.3)
     generate(engine, random_prompts(engine, [4] * 8), 200)
     stats = engine.stats()
     assert stats.accepted_by_position[0] / stats.drafts == pytest.approx(0.3, abs=0.05)
 
 
-def test_a_model_without_a_drafting_layer_cannot_draft(speculator):
+def test_a_model_without_an_mtp_layer_cannot_draft(speculator):
     with pytest.raises(InvalidInput, match="draft"):
         speculator("qwen3").engine(1, draft_model="")
 
 
-def test_a_drafting_layer_of_other_sizes_is_refused_by_name(speculator, prompter_model):
+def test_an_mtp_layer_of_other_sizes_is_refused_by_name(speculator, prompter_model):
     with pytest.raises(InvalidInput, match=r"mtp\.\S+ has shape"):
         speculator("qwen3").engine(1, draft_model=str(prompter_model))

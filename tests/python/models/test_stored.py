@@ -1,4 +1,4 @@
-"""What earlier releases of `shunter quantize` wrote still loads, to the same values."""
+"""Checkpoints from earlier releases of `shunter quantize` still load, and give the same output."""
 
 import json
 from pathlib import Path
