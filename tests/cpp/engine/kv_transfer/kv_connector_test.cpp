@@ -41,7 +41,7 @@ class FaultyNic final : public transfer::Endpoint {
     }
     return nic_->register_memory(range);
   }
-  int poll(std::span<transfer::NicEvent> events) override {
+  int poll(std::span<transfer::CompletionEvent> events) override {
     require(!state_.broken, "the NIC is on fire");
     if (!state_.stalled) {
       for (const auto& [write, context] : std::exchange(stalled_, {})) nic_->write(write, context);
