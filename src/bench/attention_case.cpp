@@ -32,8 +32,7 @@ class HostPages {
   std::vector<std::vector<float>> pages_;
 };
 
-/// One token's query and its sequence's cache. In latent attention, `keys` are the latents and `values` the
-/// rotated channels.
+/// One token's query and its sequence's cache. In MLA, `keys` are the latents and `values` the rope channels.
 struct HostOperands {
   std::vector<float> query;
   std::vector<float> rotated_query;
@@ -41,7 +40,7 @@ struct HostOperands {
   HostPages values;
 };
 
-/// What all heads of one token get from the first `visible` tokens of its sequence.
+/// Returns one token's reference output for all heads, from the first `visible` tokens of its sequence.
 std::vector<float> attend_plainly(const AttentionCase& shape, const HostOperands& given, int64_t visible) {
   const int64_t width = shape.head_dim;
   std::vector<float> out(given.query.size());

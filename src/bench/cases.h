@@ -51,7 +51,7 @@ struct AttentionCase {
   int64_t heads = 0;
   int64_t kv_heads = 0;
   int64_t head_dim = 0;
-  int64_t rotated = 0;  // If not 0, the attention is latent, with one KV head of `head_dim` more channels.
+  int64_t rotated = 0;  // MLA's rope channels, beside a latent of `head_dim`. 0 means GQA.
 };
 
 Measurement measure_attention(const std::string& device, const AttentionCase& shape);

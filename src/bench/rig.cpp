@@ -14,11 +14,12 @@
 namespace shunter::bench {
 namespace {
 
-constexpr int64_t kBeyondCaches = int64_t{512} << 20;  // Hopper's L2 holds 50 MB; a large CPU's L3, 300.
-constexpr int kMostLaunches = 1024;                    // In one graph.
-constexpr Seconds kShortestReplay{0.004};              // Hides the 10 us of launching it and hearing back.
+// Hopper's L2 holds 50 MB, and a large CPU's L3 300 MB.
+constexpr int64_t kBeyondCaches = int64_t{512} << 20;
+constexpr int kMostLaunches = 1024;        // The most launches in one graph.
+constexpr Seconds kShortestReplay{0.004};  // This hides the 10 us that a graph's launch and completion take.
 constexpr int kReplays = 11;
-constexpr Seconds kPatience{60};
+constexpr Seconds kDeviceTimeout{60};
 
 std::unique_ptr<Device> open(const std::string& device) {
   require<InvalidInput>(device == "cpu" || device == "cuda", "the device is cpu or cuda, not '", device, "'");
@@ -60,7 +61,7 @@ Tensor Rig::clone(const Tensor& tensor) {
 std::vector<std::byte> Rig::download_bytes(const Tensor& tensor) {
   std::vector<std::byte> stored(tensor.bytes());
   stream_->copy(stored.data(), tensor.data(), tensor.bytes());
-  stream_->synchronize(Deadline(kPatience));
+  stream_->synchronize(Deadline(kDeviceTimeout));
   return stored;
 }
 
@@ -76,12 +77,12 @@ int Rig::copies_to_defeat_caches(int64_t bytes) {
 }
 
 Seconds Rig::time_once(const std::function<void()>& launch) {
-  stream_->synchronize(Deadline(kPatience));
+  stream_->synchronize(Deadline(kDeviceTimeout));
   const auto end = stream_->create_event();
   const auto start = std::chrono::steady_clock::now();
   launch();
   end->record();
-  end->wait(Deadline(kPatience));
+  end->wait(Deadline(kDeviceTimeout));
   return std::chrono::steady_clock::now() - start;
 }
 
@@ -91,7 +92,7 @@ Timing Rig::time(int copies, const std::function<void(int copy)>& work) {
       for (int launch = 0; launch < count; ++launch) work(launch % copies);
     };
   };
-  time_once(launches(1));  // Loads the kernels, which a capture cannot do.
+  time_once(launches(1));  // The first launch loads the kernels, which a capture cannot do.
   const double rounds = std::ceil(kShortestReplay / time_once(launches(copies)));
   const int most_rounds = kMostLaunches / copies;
   const int count = copies * static_cast<int>(std::clamp<double>(rounds, 1, most_rounds));
@@ -130,7 +131,7 @@ Bandwidth measure_bandwidth(const std::string& device) {
   // A GPU needs a long read to hide the ramp at each end of the kernel.
   const int64_t bytes = (device == "cuda" ? 8 : 2) * kBeyondCaches;
   const Tensor memory = rig.random(DType::kF32, {bytes / size_of(DType::kF32)}, 1);
-  // The best time, because other work on the machine would otherwise raise the floor.
+  // The best time is taken, because other work on the machine would otherwise raise the floor.
   const Seconds time = rig.time(1, [&](int /*copy*/) { rig.ops().read_through(memory); }).best;
   return {.device_name = rig.device_name(), .bytes_per_second = static_cast<double>(bytes) / time.count()};
 }

@@ -34,7 +34,7 @@ class Rig {
   Tensor zeros(DType dtype, Shape shape);
   Tensor random(DType dtype, Shape shape, float deviation, float mean = 0);
   Tensor clone(const Tensor& tensor);
-  /// An I32 tensor with one `Record` a row, or with one axis for plain integers.
+  /// Uploads an I32 tensor with one `Record` a row, or with one axis for plain integers.
   template <typename Record>
   Tensor upload(const std::vector<Record>& records) {
     const auto count = static_cast<int64_t>(records.size());
@@ -50,7 +50,7 @@ class Rig {
   /// How many copies of an operand of `bytes` to use in turn, so that each has left the caches by its next
   /// use.
   static int copies_to_defeat_caches(int64_t bytes);
-  /// The time of `work(copy)`, captured and replayed over all `copies`.
+  /// Times `work(copy)`, captured and replayed over all `copies`.
   Timing time(int copies, const std::function<void(int copy)>& work);
 
  private:
@@ -63,10 +63,10 @@ class Rig {
   std::unique_ptr<Ops> ops_;
 };
 
-/// The length of `actual - expected` over the length of `expected`. Infinite if either holds a NaN.
+/// Returns the L2 norm of `actual - expected` over that of `expected`. It is infinite if either holds a NaN.
 double relative_error(std::span<const float> actual, std::span<const float> expected);
 
-/// Up to `most` positions in [0, count), evenly spread, with the first and the last among them.
+/// Returns up to `most` positions in [0, count), evenly spread, with the first and the last among them.
 std::vector<int64_t> spread_over(int64_t count, int64_t most);
 
 /// Throws unless `error` is within `tolerance`, so that a wrong kernel is never timed.

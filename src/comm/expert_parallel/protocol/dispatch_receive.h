@@ -69,9 +69,9 @@ struct AwaitTokens {
       if (out.counts != nullptr) out.counts[expert] = 0;
       if (out.starts != nullptr) out.starts[expert] = 0;
     }
+    const int span_words = out.spans != nullptr ? 2 * plan.padded_experts() : 0;
     // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): the range is then empty.
-    for (const int i : threads.strided(out.spans != nullptr ? 2 * plan.padded_experts() : 0))
-      out.spans[i] = 0;
+    for (const int i : threads.strided(span_words)) out.spans[i] = 0;
   }
 
  private:
