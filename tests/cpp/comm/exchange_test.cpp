@@ -188,7 +188,7 @@ TEST_P(ExchangeTest, ADispatchNeedNotBeCombined) {
   }
 }
 
-TEST_P(ExchangeTest, TheSendCallsWaitForNoOne) {
+TEST_P(ExchangeTest, TheSendHalvesWaitForNoOne) {
   const ExchangeOptions options{.hidden = 32, .experts = 8, .top_k = 3, .max_tokens = 4};
   std::atomic<int> turn = 0;
   run({4, 2}, {.options = options}, {}, [&](TestRank& rank) {
