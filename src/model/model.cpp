@@ -9,14 +9,14 @@
 namespace shunter {
 namespace {
 
-/// Converting to MXFP8 rounds activations to 8 bits, as block FP8 does. Only a checkpoint can ask for 4.
+/// Converting to MXFP8 rounds activations to 8 bits, as block FP8 does. Only a checkpoint can ask for FP4.
 std::set<Format> quantized_inputs(const ModelPlan::Options& options, const Storage& storage) {
   const bool converts_to_mxfp8 = options.quantization == Format::kMxFp8 && storage.format != Format::kMxFp8;
   return converts_to_mxfp8 ? std::set{Format::kMxFp8} : storage.quantized_inputs;
 }
 
 /// `declared` is the Storage of the weights that are read, which are the model's or a drafting layer's.
-Reading reading_of(const ModelPlan::Options& options, const Storage& storage, const Storage& declared) {
+ReadOptions read_options(const ModelPlan::Options& options, const Storage& storage, const Storage& declared) {
   const Format wanted = options.quantization;
   const bool is_met = wanted == Format::kPlain || (wanted == storage.format && !storage.mixed);
   require<InvalidInput>(is_met || !is_microscaled(storage.format), "quantization is ", wanted,
@@ -41,7 +41,7 @@ std::shared_ptr<const ModelFiles> open_files(const ModelPlan::Options& options) 
 std::unique_ptr<WeightSource> open_weights(const ModelPlan::Options& options, const ModelFiles& files) {
   if (files.weights) {
     return stored_weights(files.weights->tensors, files.weights->digests.get(),
-                          reading_of(options, files.storage, files.storage));
+                          read_options(options, files.storage, files.storage));
   }
   Storage storage = files.storage;
   storage.quantized_inputs = quantized_inputs(options, storage);
@@ -54,7 +54,7 @@ std::unique_ptr<WeightSource> open_draft_weights(const ModelPlan::Options& optio
   if (options.drafts > 0 && options.random_weights) return open_weights(options, files);
   if (!files.draft_weights) return nullptr;
   return stored_weights(files.draft_weights->tensors, files.draft_weights->digests.get(),
-                        reading_of(options, files.storage, files.draft_storage));
+                        read_options(options, files.storage, files.draft_storage));
 }
 
 }  // namespace

@@ -16,10 +16,10 @@ struct Model {
   Decoder decoder;
 };
 
-/// Of a step's two arenas.
+/// The sizes of a step's two scratch arenas.
 struct ScratchBytes {
   int64_t first = 0;
-  int64_t second = 0;  // For the second micro-batch.
+  int64_t second = 0;  // Only the second micro-batch uses this one.
 };
 
 /// One rank's part of a model that has been checked and measured, but not yet loaded.
@@ -33,9 +33,9 @@ class ModelPlan {
     DType activations = DType::kBF16;
     bool fp8_cache = false;
     bool random_weights = false;
-    Format quantization = Format::kPlain;  // kPlain: weights stay as they are stored.
+    Format quantization = Format::kPlain;  // With kPlain, weights stay as they are stored.
     int drafts = 0;
-    std::filesystem::path draft_folder;  // Empty: the model's own layer drafts.
+    std::filesystem::path draft_folder;  // If it is empty, the model's own MTP layer drafts.
     Shard shard;
     bool hashes_weights = false;  // Whether `load` fills the files' digests.
   };
@@ -51,22 +51,22 @@ class ModelPlan {
   [[nodiscard]] ModelShape shape() const;
   [[nodiscard]] const DecoderConfig& config() const { return outline_.config(); }
   [[nodiscard]] int64_t layers_with_draft() const { return outline_.layers_with_draft(); }
-  /// Of the rows in a step's ExpertLoad.
+  /// The shape of a step's ExpertLoad rows: [layers, local experts].
   [[nodiscard]] Shape load_shape() const {
     return {layers_with_draft(), shard_.experts(config().experts.count).count};
   }
-  /// They have types and shapes, but no memory.
+  /// Each MoE layer's gate projection, with its type and shape but no memory.
   [[nodiscard]] std::vector<Matrix> expert_weights() const { return outline_.expert_weights(); }
-  /// As in WeightPlan. It has no memory either.
+  /// The first microscaled weight whose input must stay in BF16. It has no memory either.
   [[nodiscard]] const std::optional<Matrix>& first_weight_only() const { return first_weight_only_; }
   [[nodiscard]] int64_t max_positions() const { return outline_.config().rope.max_positions; }
   [[nodiscard]] int64_t weight_bytes() const { return weight_bytes_; }
-  // Of the cache, over all layers.
+  /// The bytes of one page of the KV cache, over all layers.
   [[nodiscard]] int64_t page_bytes() const { return page_bytes_; }
-  /// Of one sequence's recurrent state. 0 in most models.
+  /// The bytes of one sequence's recurrent state, or 0 in a model without linear attention.
   [[nodiscard]] int64_t state_bytes() const { return state_bytes_; }
   [[nodiscard]] CacheSize cache_size(int64_t pages, int64_t states) const;
-  /// Enough for any step of up to `tokens` tokens in up to `spans` spans, on every replica.
+  /// The scratch memory for any step in which each DP rank has up to `tokens` tokens in `spans` sequences.
   [[nodiscard]] ScratchBytes scratch_bytes(int tokens, int spans) const;
 
   /// The values may still be on their way, in `stream`, when this returns. Throws InvalidInput if a file has

@@ -27,11 +27,11 @@ struct ModelFiles {
   /// Opens a separate drafting layer.
   void open_draft(const std::filesystem::path& folder, bool hashed);
 
-  /// The model's and the drafting layer's, where they are open.
+  /// The weights files of the model and of the drafting layer, where they are open.
   [[nodiscard]] std::vector<const WeightFiles*> all_weights() const;
   /// A checksum of config.json and hf_quant_config.json, whatever their spacing and the order of their keys.
   [[nodiscard]] size_t config_checksum() const;
-  /// A line for each config with keys that are neither applied nor harmless. Build the decoder first.
+  /// One warning for each config with keys that are neither applied nor harmless. Build the decoder first.
   [[nodiscard]] std::vector<std::string> unknown_key_warnings() const;
   /// Throws InvalidInput, naming the file, if one has changed since it was opened.
   void require_unchanged() const;

@@ -42,7 +42,7 @@ class Latest {
     state_->changed.notify_all();
   }
 
-  /// Nothing if there is none after `timeout` seconds.
+  /// Returns nothing if no value has come after `timeout` seconds.
   [[nodiscard]] std::optional<Value> wait(double timeout, bool use_up = false) const {
     return wait_in_slices(timeout, [&](Seconds slice) {
       std::unique_lock lock(state_->mutex);
@@ -97,7 +97,7 @@ class Engine {
   }
 
   Region register_buffer(nb::handle object) {
-    nb::ndarray<> buffer;  // Converting would register a copy.
+    nb::ndarray<> buffer;  // A converted array would be a copy, and the copy would be registered.
     require<InvalidInput>(nb::try_cast(object, buffer, /*convert=*/false),
                           "expected a writable array or tensor, but this ", nb::inst_name(object).c_str(),
                           " is not one");

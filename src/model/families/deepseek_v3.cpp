@@ -30,8 +30,8 @@ ExpertsConfig read_routing(const Json& json) {
   return experts;
 }
 
-/// The layers that draft tokens follow the model's own. The first is used for every draft, and its embeddings
-/// and head are copies of the model's.
+/// The drafting (MTP) layers are stored after the model's own. The first makes every draft. Its embeddings
+/// and head are copies of the model's, and are not read.
 Tree with_own_draft(Tree tree, const Json& count, int64_t layers) {
   for (int64_t index = 0; count && index < count.integer(0, kMostLayers); ++index) {
     const Module layer = tree.model["layers"][layers + index];

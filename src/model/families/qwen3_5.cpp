@@ -6,7 +6,7 @@
 namespace shunter {
 namespace {
 
-/// One for each layer, and a last one for the drafting layer.
+/// Whether each layer is a Gated DeltaNet. The last entry is the drafting layer's, which never is.
 std::vector<bool> read_linear_layers(const Json& json, int64_t layers) {
   const std::vector<Json> types = json["layer_types"].items();
   json["layer_types"].expect(!json["layer_types"] || std::ssize(types) == layers, "must name all ", layers,

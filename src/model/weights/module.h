@@ -20,7 +20,7 @@ struct FusedProjection {
   Matrix weight;
   std::vector<Part> parts;
 
-  /// One projection's columns of the result.
+  /// Slices one projection's columns out of the result.
   [[nodiscard]] Tensor part(const Tensor& result, int index) const {
     return result.slice(1, parts[index].first, parts[index].width);
   }
@@ -29,7 +29,7 @@ struct FusedProjection {
 /// One part of a FusedProjection: rows of CHILD.weight, in one run or in several.
 struct Rows {
   Rows(std::string name, const Share& run) : child(std::move(name)), runs{run} {}
-  /// The same `rows` of each of these `heads`.
+  /// Takes the same `rows` of each of these `heads`.
   Rows(std::string name, const Share& heads, const Share& rows);
 
   std::string child;
@@ -51,20 +51,20 @@ class Module {
 
   /// Lets the checkpoint hold tensors under this name that the model does not read.
   void pass_over() const { source_->pass_over(path_ + "."); }
-  /// The same, as if this rank were the only one.
+  /// This module without tensor parallelism, so that its weights are read whole.
   [[nodiscard]] Module unsplit() const { return Module(*plan_, *source_, {})[path_]; }
-  /// Reads PATH itself.
+  /// Reads the tensor PATH, where PATH is `path()`.
   [[nodiscard]] Tensor bias(const Share& part) const;
 
   // These read PATH.weight.
   [[nodiscard]] Tensor norm(int64_t size, float offset = 0, float multiplier = 1) const;
-  /// These `runs` of the first axis of a small tensor, in F32: [rows, the last axis].
+  /// Joins these `runs` of a small tensor's first axis, in F32: [rows, the last axis].
   [[nodiscard]] Tensor filters(const Shape& stored, const std::vector<Share>& runs) const;
   [[nodiscard]] Matrix matrix(int64_t rows, int64_t columns, Role role = Role::kProjection) const;
   [[nodiscard]] Matrix part_of_matrix(const Share& rows, const Share& columns,
                                       Role role = Role::kProjection) const;
-  /// Of a matrix with `rows.total` rows for each head, those `rows` of these `heads`: [heads, rows, columns],
-  /// or [heads, columns, rows].
+  /// Takes `rows` of each of these `heads`, from a matrix with `rows.total` rows a head. The result is
+  /// [heads, rows, columns], or [heads, columns, rows] if `transposed`.
   [[nodiscard]] Matrix split_heads(const Share& heads, const Share& rows, int64_t columns,
                                    bool transposed) const;
 
@@ -74,8 +74,7 @@ class Module {
   // These take this rank's experts.
   /// Gathers PATH.0.CHILD.weight, PATH.1.CHILD.weight and so on. `shape` is [experts, rows, columns].
   [[nodiscard]] Matrix gather_experts(const std::string& child, const Shape& shape) const;
-  /// Takes part `index` of each expert's rows from the tensor PATH, which is [experts, parts * rows,
-  /// columns].
+  /// Takes part `index` of each expert's rows from PATH, a tensor of [experts, parts * rows, columns].
   [[nodiscard]] Matrix split_experts(const Shape& shape, int index, int parts) const;
 
   [[nodiscard]] Tensor constant(std::vector<float> values) const {

@@ -11,7 +11,7 @@
 namespace shunter {
 namespace {
 
-constexpr int64_t kValuesWorthAThread = 1 << 18;  // They take about half a millisecond.
+constexpr int64_t kMinValuesPerThread = 1 << 18;  // This many take about half a millisecond.
 
 }  // namespace
 
@@ -41,19 +41,19 @@ Excerpt Quantizer::read(const StoredWeight& weight, const Window& part, const Wi
     excerpt.matrix.global_scale = global_scale_for(shared_peak);
     excerpt.row_scale = 1 / excerpt.matrix.global_scale;
   }
-  share_out(weight, blocks, [&](const Tensor& values, const Origin& origin) {
+  parallel_for_rows(weight, blocks, [&](const Tensor& values, const Origin& origin) {
     const Excerpt run{excerpt.matrix, {origin.row - blocks.first_row, values.size(0), 0, blocks.columns}};
     quantize(values, origin, {format_, run.values(), run.scales(), excerpt.matrix.global_scale});
   });
   return excerpt;
 }
 
-void Quantizer::share_out(const StoredWeight& weight, const Window& window, const Task& task) {
+void Quantizer::parallel_for_rows(const StoredWeight& weight, const Window& window, const Task& task) {
   const std::string label = weight.values().label();
   const bool is_plain = weight.format() == Format::kPlain;
   decoded_.resize(is_plain ? 0 : window.rows * window.columns);
   const int64_t each = round_up(
-      std::max(ceil_div(window.rows, cores_), ceil_div(kValuesWorthAThread, window.columns)), kScaleBlock);
+      std::max(ceil_div(window.rows, cores_), ceil_div(kMinValuesPerThread, window.columns)), kScaleBlock);
   const auto run_from = [&](int64_t done) {
     const int64_t rows = std::min(each, window.rows - done);
     const Excerpt stored = weight.read({window.first_row + done, rows, window.first_column, window.columns},
@@ -80,9 +80,9 @@ float Quantizer::peak(const std::string& name, int64_t expert) {
   const int64_t end = (expert + 1) * weight.height();
   float largest = 0;
   std::mutex mutex;
-  for (int64_t row = expert * weight.height(); row < end; row += rows_at_once(columns)) {
-    const Window window{row, std::min(rows_at_once(columns), end - row), 0, columns};
-    share_out(weight, window, [&](const Tensor& values, const Origin& origin) {
+  for (int64_t row = expert * weight.height(); row < end; row += chunk_rows(columns)) {
+    const Window window{row, std::min(chunk_rows(columns), end - row), 0, columns};
+    parallel_for_rows(weight, window, [&](const Tensor& values, const Origin& origin) {
       const float own = peak_of(values, origin);
       const std::scoped_lock lock(mutex);
       largest = std::max(largest, own);

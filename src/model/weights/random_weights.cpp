@@ -9,7 +9,7 @@ namespace shunter {
 namespace {
 
 constexpr float kFp8Deviation = 128;  // Uniform values then reach 222, of the 448 that E4M3 can hold.
-constexpr float kSpread = 0.1F;       // Of norms and scales, as a share of their mean.
+constexpr float kSpread = 0.1F;       // The deviation of norms and scales, over their mean.
 constexpr float kNvFp4Scale = 64;
 constexpr float kMxBias = 127;
 
@@ -25,13 +25,12 @@ class RandomWeights final : public WeightSource {
       : storage_(std::move(storage)), layers_(layers), activations_(activations) {}
 
   [[nodiscard]] bool has(const std::string& /*name*/) const override { return false; }
-  void require_all_used() const override {}
 
-  Kept inspect(const Weight& weight) override {
+  ResidentType inspect(const Weight& weight) override {
     const Format format = weight.role == Role::kProjection ? storage_.format : Format::kPlain;
     require_whole_groups(weight.pieces.front().name, weight.pieces.front().stored_shape[-1], format);
     if (!weight.can_be_kept_in(format)) return {.dtype = activations_};
-    return kept_as(weight.role, format, storage_.dtype, activations_, storage_.quantized_inputs);
+    return resident_type(weight.role, format, storage_.dtype, activations_, storage_.quantized_inputs);
   }
 
   void fill(const Weight& weight, const Piece& piece, const Matrix& out,
@@ -70,7 +69,7 @@ class RandomWeights final : public WeightSource {
       destination.ops.fill_random({.out = out.row_scales, .mean = scale / kNvFp4Scale, .deviation = 0});
   }
 
-  /// `value` is as `FillRandom` takes it.
+  /// Sets every scale to `value`, which is a biased exponent in the MX formats.
   void fill_scales(float value, int64_t first_row, const Matrix& out, const Destination& destination) {
     const Shape shape{out.values.size(0), out.columns() / group_size(out.format())};
     if (first_row == 0 && shape.elements() == out.scales.bytes())
@@ -82,7 +81,7 @@ class RandomWeights final : public WeightSource {
     tiler_.write({codes.data(), DType::kU8, shape}, first_row, out.scales, destination.stream);
   }
 
-  /// `out` stands for the part, from element `first` on, of a matrix with so many `columns`.
+  /// Fills `out` as the part, from element `first` on, of a stored matrix that is `columns` wide.
   static FillRandom part(const Piece& piece, const Tensor& out, int64_t first, int64_t columns,
                          uint64_t seed) {
     const int64_t step = piece.transposed ? columns : 1;
@@ -99,7 +98,7 @@ class RandomWeights final : public WeightSource {
   /// Projections keep the size of their input. The embedding weighs as much as all the layers' updates:
   /// otherwise attention averages a sequence's tokens into one vector, and they all pick the same experts.
   [[nodiscard]] float deviation_of(const Weight& weight) const {
-    if (weight.role == Role::kBias) return 0;  // Any other would give routing favourites.
+    if (weight.role == Role::kBias) return 0;  // A nonzero bias would make the router favour some experts.
     if (weight.role == Role::kEmbedding) return std::sqrt(static_cast<float>(layers_));
     return 1 / std::sqrt(static_cast<float>(weight.pieces.front().stored_shape[-1]));
   }

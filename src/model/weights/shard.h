@@ -6,8 +6,8 @@
 
 namespace shunter {
 
-/// A replica is `tensor` consecutive ranks that hold the same requests. There are `data` replicas, and the
-/// experts are split over all their ranks.
+/// The tensor-parallel (TP) and data-parallel (DP) sizes. A DP rank is `tensor` consecutive TP ranks that
+/// hold the same requests. The experts are split over all ranks.
 struct Layout {
   int tensor = 1;
   int data = 1;
@@ -22,7 +22,7 @@ struct Share {
   int64_t total = 0;
 
   static Share all(int64_t total) { return {0, total, total}; }
-  /// From heads to their channels.
+  /// Converts a share of heads to a share of their channels.
   Share operator*(int64_t width) const { return {first * width, count * width, total * width}; }
   [[nodiscard]] bool holds(int64_t position) const { return position >= first && position < first + count; }
 };
@@ -32,15 +32,15 @@ struct Shard {
   Layout layout;
   int rank = 0;
 
-  /// Where the replica has more ranks than there are heads, several hold the same one.
+  /// With more TP ranks than heads, several ranks hold the same head.
   [[nodiscard]] Share heads(int64_t total) const;
-  /// Of a dense feed-forward network. Shares differ in width if that keeps FP8 blocks whole.
+  /// This rank's channels of a dense MLP. Shares differ in width if that keeps FP8 blocks whole.
   [[nodiscard]] Share channels(int64_t total) const;
   /// Every rank has room for the same count. The last ranks' shares may reach past the total.
   [[nodiscard]] Share experts(int64_t total) const;
 };
 
-/// Throws InvalidInput, with the sizes that would work, unless the model can be split so.
+/// Throws InvalidInput, with the sizes that would work, unless the model can be split by `layout`.
 void require_fit(const Layout& layout, const DecoderConfig& config);
 
 }  // namespace shunter

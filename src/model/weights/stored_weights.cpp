@@ -7,15 +7,15 @@
 namespace shunter {
 namespace {
 
-/// Runs this short are still in the processor's cache when they are hashed and copied.
-constexpr int64_t kValuesToCopyAtOnce = int64_t{1} << 19;
+/// Chunks this small are still in the processor's cache when they are hashed and copied.
+constexpr int64_t kCopyChunkValues = int64_t{1} << 19;
 
 class StoredWeights final : public WeightSource {
  public:
-  StoredWeights(const TensorFiles& files, Digests* digests, Reading reading)
+  StoredWeights(const TensorFiles& files, Digests* digests, ReadOptions options)
       : checkpoint_(files, digests),
-        reading_(std::move(reading)),
-        quantizer_(checkpoint_, reading_.quantization) {}
+        options_(std::move(options)),
+        quantizer_(checkpoint_, options_.quantization) {}
 
   [[nodiscard]] bool has(const std::string& name) const override {
     return StoredWeight::exists(checkpoint_, name);
@@ -26,28 +26,28 @@ class StoredWeights final : public WeightSource {
     checkpoint_.complete_digests(rank, ranks, between_reads);
   }
 
-  Kept inspect(const Weight& weight) override {
+  ResidentType inspect(const Weight& weight) override {
     const StoredWeight first = open(weight.pieces.front());
-    const Kept kept = kept_alone(weight, first);
+    const ResidentType kept = resident_type_alone(weight, first);
     bool has_groups = false;
-    const StoredTensor* odd_one = nullptr;
+    const StoredTensor* mismatch = nullptr;
     for (const Piece& piece : weight.pieces) {
       const StoredWeight stored = open(piece);
       inspect_piece(weight.role, piece, stored);
       has_groups = has_groups || is_microscaled(format_of(stored));
-      if (odd_one == nullptr && kept_alone(weight, stored) != kept) odd_one = &stored.values();
+      if (mismatch == nullptr && resident_type_alone(weight, stored) != kept) mismatch = &stored.values();
     }
-    if (odd_one != nullptr && !has_groups) {
-      throw InvalidInput(text(odd_one->label(), " has type ", odd_one->dtype,
+    if (mismatch != nullptr && !has_groups) {
+      throw InvalidInput(text(mismatch->label(), " has type ", mismatch->dtype,
                               ", but is multiplied together with ", first.values().name, ", which has type ",
                               first.values().dtype));
     }
     // Each part of fused experts is quantised by itself, so none starts inside a block.
     const bool has_own_blocks =
         converts(first) && first.shape().rank() == 3 && kept.format == Format::kBlockFp8;
-    return odd_one == nullptr && (has_own_blocks || weight.can_be_kept_in(kept.format))
+    return mismatch == nullptr && (has_own_blocks || weight.can_be_kept_in(kept.format))
                ? kept
-               : Kept{.dtype = reading_.activations};
+               : ResidentType{.dtype = options_.activations};
   }
 
   void fill(const Weight& weight, const Piece& piece, const Matrix& out,
@@ -58,8 +58,8 @@ class StoredWeights final : public WeightSource {
                              : Window{piece.from_row, piece.rows, piece.from_column, out.columns()};
     const int64_t width = stored.shape()[-1];
     const Window part = stored.shape().rank() == 3 ? whole : Window{0, stored.height(), 0, width};
-    const int64_t run = converts(stored) ? rows_at_once(width) : rows_at_once(width, kValuesToCopyAtOnce);
-    const int64_t at_once = piece.transposed ? whole.rows : run;  // It is one head's, so small.
+    const int64_t run = converts(stored) ? chunk_rows(width) : chunk_rows(width, kCopyChunkValues);
+    const int64_t at_once = piece.transposed ? whole.rows : run;  // A transposed piece is only one head.
     for (int64_t done = 0; done < whole.rows; done += at_once) {
       const Window window{whole.first_row + done, std::min(at_once, whole.rows - done), whole.first_column,
                           whole.columns};
@@ -72,24 +72,24 @@ class StoredWeights final : public WeightSource {
 
  private:
   StoredWeight open(const Piece& piece) {
-    return {checkpoint_, piece.name, piece.stored_shape, reading_.declared};
+    return {checkpoint_, piece.name, piece.stored_shape, options_.declared};
   }
 
   [[nodiscard]] bool converts(const StoredWeight& stored) const {
-    if (reading_.quantization == Format::kPlain || reading_.quantization == stored.format()) return false;
+    if (options_.quantization == Format::kPlain || options_.quantization == stored.format()) return false;
     return is_microscaled(stored.format()) || is_projection(stored.values().name);
   }
 
   [[nodiscard]] Format format_of(const StoredWeight& stored) const {
-    return converts(stored) ? reading_.quantization : stored.format();
+    return converts(stored) ? options_.quantization : stored.format();
   }
 
-  [[nodiscard]] Kept kept_alone(const Weight& weight, const StoredWeight& stored) const {
+  [[nodiscard]] ResidentType resident_type_alone(const Weight& weight, const StoredWeight& stored) const {
     // `shunter quantize` writes such a head or router in BF16.
-    if (is_microscaled(reading_.quantization) && format_of(stored) == Format::kBlockFp8)
+    if (is_microscaled(options_.quantization) && format_of(stored) == Format::kBlockFp8)
       return {.dtype = DType::kBF16};
-    return kept_as(weight.role, format_of(stored), stored.values().dtype, reading_.activations,
-                   reading_.quantized_inputs);
+    return resident_type(weight.role, format_of(stored), stored.values().dtype, options_.activations,
+                         options_.quantized_inputs);
   }
 
   void inspect_piece(Role role, const Piece& piece, const StoredWeight& stored) const {
@@ -102,9 +102,9 @@ class StoredWeights final : public WeightSource {
                           " has type ", stored.values().dtype, ", but must be BF16, F16 or F32");
     if (converts(stored)) {
       require<InvalidInput>(!is_microscaled(format), label, " is in ", format,
-                            ", which cannot be quantised again to ", reading_.quantization,
+                            ", which cannot be quantised again to ", options_.quantization,
                             ": start from BF16 or block FP8");
-      require_whole_groups(label, stored.shape()[-1], reading_.quantization);
+      require_whole_groups(label, stored.shape()[-1], options_.quantization);
     } else if (format == Format::kBlockFp8 && stored.shape().rank() == 3) {
       const int64_t first_row = piece.from_row % stored.height();
       require<InvalidInput>(first_row % kScaleBlock == 0, label, " must be split at row ", first_row,
@@ -113,7 +113,7 @@ class StoredWeights final : public WeightSource {
   }
 
   Checkpoint checkpoint_;
-  Reading reading_;
+  ReadOptions options_;
   Quantizer quantizer_;
   ReadBuffers buffers_;
   Uploader uploader_;
@@ -122,8 +122,8 @@ class StoredWeights final : public WeightSource {
 }  // namespace
 
 std::unique_ptr<WeightSource> stored_weights(const TensorFiles& files, Digests* digests,
-                                             const Reading& reading) {
-  return std::make_unique<StoredWeights>(files, digests, reading);
+                                             const ReadOptions& options) {
+  return std::make_unique<StoredWeights>(files, digests, options);
 }
 
 }  // namespace shunter

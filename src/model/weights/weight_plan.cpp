@@ -23,7 +23,7 @@ Matrix place_of(const Weight& weight, const Piece& piece, const Matrix& whole) {
 }  // namespace
 
 Matrix WeightPlan::add(WeightSource& source, Weight weight) {
-  const Kept kept = source.inspect(weight);
+  const ResidentType kept = source.inspect(weight);
   const auto take = [&](DType dtype, const Shape& shape) { return arena_.take(dtype, shape); };
   Matrix place = kept.format == Format::kPlain ? Matrix{take(kept.dtype, weight.shape)}
                                                : quantized_weight(kept.format, weight.shape, take);

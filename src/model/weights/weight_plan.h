@@ -21,7 +21,7 @@ class WeightPlan {
   explicit WeightPlan(Arena arena) : arena_(arena) {}
 
   Matrix add(WeightSource& source, Weight weight);
-  /// For values that are computed rather than stored.
+  /// Places values that are computed rather than stored.
   Tensor add_constant(std::vector<float> values);
 
   [[nodiscard]] int64_t bytes() const { return arena_.used(); }
