@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from enum import Enum
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 class Error(RuntimeError): ...
 class InvalidInput(Error): ...
@@ -89,7 +89,7 @@ class Output:
     cached_tokens: int
     draft: tuple[int, float] | None
     in_prompt: bool
-    logits: bytes  # Of float32.
+    logits: bytes  # The values are float32.
     next_drafts: list[int] | None
 
 class AcceptedOrder:
@@ -180,14 +180,25 @@ def cuda_obstacle() -> str: ...
 def choose_device(device: str) -> str: ...
 def reason_for_cpu() -> str: ...
 
+# For shunter.model_info, which documents the description.
+
+class ModelPlan:
+    """One rank's part of a model, built from its config alone and without memory."""
+
+    def __init__(self, folder: Path, quantization: str | None, fp8_cache: bool, drafts: int) -> None: ...
+    def fits(self, tensor_parallel_size: int, data_parallel_size: int) -> bool: ...
+    def shard(self, tensor_parallel_size: int, data_parallel_size: int) -> ModelPlan: ...
+    def describe(self) -> dict[str, Any]: ...
+    def scratch_bytes(self, tokens: int, sequences: int) -> int: ...
+
 # For `shunter quantize` and `shunter eval`. Rows are dense bytes, and types have safetensors' names.
 # src/base/quantize.h documents the rest.
 
 def check_files(folder: Path) -> None:
-    """That its safetensors files are whole."""
+    """Raises InvalidInput unless the folder's safetensors files are whole."""
 
 def check_model(folder: Path) -> None:
-    """That the engine can load it, as far as its config and its files' headers tell."""
+    """Raises InvalidInput if the config or the files' headers show that the engine cannot load the model."""
 
 def is_projection(name: str) -> bool: ...
 def sharing_global_scale(name: str) -> list[str]: ...
@@ -203,7 +214,7 @@ def quantize_rows(
     global_scale: float = 1,
     seed: int | None = None,
 ) -> tuple[bytes, bytes, float, float]:
-    """The values, the scales, and the sums of the squares of the errors and of the weights."""
+    """Returns the values, the scales, and the sums of the squares of the errors and of the weights."""
 
 def decode_rows(
     values: bytes,
@@ -215,7 +226,7 @@ def decode_rows(
     dtype: str = "F32",
 ) -> bytes: ...
 def compare_logits(reference: bytes, candidate: bytes, token: int) -> tuple[float, float, float, bool]:
-    """Each one's log-probability of `token`, KL(reference, candidate), and if their best tokens agree."""
+    """Returns both log-probabilities of `token`, KL(reference, candidate), and whether the argmaxes agree."""
 
 # The benchmarks of single ops, which src/bench/cases.h documents.
 

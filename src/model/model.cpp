@@ -67,11 +67,11 @@ ModelPlan::ModelPlan(const Options& options, std::shared_ptr<const ModelFiles> f
       files_(files ? std::move(files) : open_files(options)),
       source_(open_weights(options, *files_)),
       draft_source_(open_draft_weights(options, *files_)),
-      outline_(build_outline({})) {
+      outline_(build_outline(options.is_checked ? shard_ : Shard{})) {
   source_->require_all_used();
   if (draft_source_) draft_source_->require_all_used();
   require_fit(shard_.layout, outline_.config());
-  if (shard_.layout.ranks() > 1) outline_ = build_outline(shard_);
+  if (shard_.layout.ranks() > 1 && !options.is_checked) outline_ = build_outline(shard_);
   const auto measure = [&](int64_t pages, int64_t states) {
     Arena cache;
     outline_.place_cache(cache, cache_size(pages, states));
@@ -86,15 +86,20 @@ Decoder ModelPlan::build(WeightPlan& weights, const Shard& shard) const {
   const Module root(weights, *source_, shard);
   Tree tree{.root = root, .model = root["model"], .wants_drafts = decode_width_ > 1};
   if (draft_source_) tree.draft = DraftModules::of_mtp({weights, *draft_source_, shard});
-  return find_family(files_->config)(files_->config, tree);
+  return find_family(files_->config).build(files_->config, tree);
 }
 
 Decoder ModelPlan::build_outline(const Shard& shard) {
   WeightPlan weights{Arena()};
   Decoder outline = build(weights, shard);
   weight_bytes_ = weights.bytes();
-  first_weight_only_ = weights.first_weight_only();
+  weights_ = weights.list();
   return outline;
+}
+
+std::optional<Matrix> ModelPlan::first_weight_only() const {
+  const auto found = std::ranges::find_if(weights_, [](const auto& one) { return one.place.weight_only; });
+  return found == weights_.end() ? std::nullopt : std::optional(found->place);
 }
 
 ModelShape ModelPlan::shape() const {

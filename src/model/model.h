@@ -38,6 +38,7 @@ class ModelPlan {
     std::filesystem::path draft_folder;  // If it is empty, the model's own MTP layer drafts.
     Shard shard;
     bool hashes_weights = false;  // Whether `load` fills the files' digests.
+    bool is_checked = false;  // Whether the caller has built the whole model already, and the layout fits it.
   };
 
   /// Throws InvalidInput if the config or the checkpoint is broken or unsupported, or cannot take the layout.
@@ -46,7 +47,7 @@ class ModelPlan {
 
   [[nodiscard]] const std::shared_ptr<const ModelFiles>& files() const { return files_; }
 
-  // The sizes are those of the shard.
+  // These describe the shard. Their tensors have types and shapes, but no memory.
   [[nodiscard]] const Shard& shard() const { return shard_; }
   [[nodiscard]] ModelShape shape() const;
   [[nodiscard]] const DecoderConfig& config() const { return outline_.config(); }
@@ -55,10 +56,12 @@ class ModelPlan {
   [[nodiscard]] Shape load_shape() const {
     return {layers_with_draft(), shard_.experts(config().experts.count).count};
   }
-  /// Each MoE layer's gate projection, with its type and shape but no memory.
+  /// The gate projections of each MoE layer's experts.
   [[nodiscard]] std::vector<Matrix> expert_weights() const { return outline_.expert_weights(); }
-  /// The first microscaled weight whose input must stay in BF16. It has no memory either.
-  [[nodiscard]] const std::optional<Matrix>& first_weight_only() const { return first_weight_only_; }
+  /// The first microscaled weight whose input must stay in BF16.
+  [[nodiscard]] std::optional<Matrix> first_weight_only() const;
+  [[nodiscard]] const std::vector<WeightInfo>& weights() const { return weights_; }
+  [[nodiscard]] std::vector<CachePart> cache_parts() const { return outline_.cache_parts(); }
   [[nodiscard]] int64_t max_positions() const { return outline_.config().rope.max_positions; }
   [[nodiscard]] int64_t weight_bytes() const { return weight_bytes_; }
   /// The bytes of one page of the KV cache, over all layers.
@@ -85,7 +88,7 @@ class ModelPlan {
   std::shared_ptr<const ModelFiles> files_;
   std::unique_ptr<WeightSource> source_;
   std::unique_ptr<WeightSource> draft_source_;  // Null unless the drafting layer is apart from the model.
-  std::optional<Matrix> first_weight_only_;
+  std::vector<WeightInfo> weights_;
   int64_t weight_bytes_ = 0;
   int64_t page_bytes_ = 0;
   int64_t state_bytes_ = 0;

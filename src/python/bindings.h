@@ -7,6 +7,7 @@ namespace shunter {
 
 void bind_records(nanobind::module_& module);
 void bind_engine(nanobind::module_& module);
+void bind_model_info(nanobind::module_& module);
 void bind_quantize(nanobind::module_& module);
 void bind_eval(nanobind::module_& module);
 void bind_bench(nanobind::module_& module);

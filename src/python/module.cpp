@@ -41,6 +41,7 @@ NB_MODULE(_core, module) {
   shunter::bind_error<shunter::Overloaded>(module, "Overloaded", error);
   shunter::bind_records(module);
   shunter::bind_engine(module);
+  shunter::bind_model_info(module);
   shunter::bind_quantize(module);
   shunter::bind_eval(module);
   shunter::bind_bench(module);

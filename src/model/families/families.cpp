@@ -5,23 +5,25 @@
 
 namespace shunter {
 
-Family& find_family(const Json& json) {
-  const std::map<std::string, Family*> families{
-      {"deepseek_v3", deepseek_v3},
-      {"granitemoe", granitemoe},
-      {"kimi_k2", deepseek_v3},
-      {"llama", llama},
-      {"qwen3", qwen3},
-      {"qwen3_5", qwen3_5},
-      {"qwen3_5_moe", qwen3_5},
-      {"qwen3_5_moe_text", qwen3_5},
-      {"qwen3_5_text", qwen3_5},
-      {"qwen3_moe", qwen3_moe},
+Family find_family(const Json& json) {
+  const Family deepseek{deepseek_v3, "num_nextn_predict_layers"};
+  const Family qwen_hybrid{qwen3_5, "mtp_num_hidden_layers"};
+  const std::map<std::string, Family> families{
+      {"deepseek_v3", deepseek},
+      {"granitemoe", {granitemoe}},
+      {"kimi_k2", deepseek},
+      {"llama", {llama}},
+      {"qwen3", {qwen3}},
+      {"qwen3_5", qwen_hybrid},
+      {"qwen3_5_moe", qwen_hybrid},
+      {"qwen3_5_moe_text", qwen_hybrid},
+      {"qwen3_5_text", qwen_hybrid},
+      {"qwen3_moe", {qwen3_moe}},
   };
   const Json type = json["model_type"];
   std::string known;
   for (const auto& [name, family] : families) {
-    if (name == type.string()) return *family;
+    if (name == type.string()) return family;
     known += (known.empty() ? "" : ", ") + name;
   }
   type.refuse("Shunter supports only " + known);

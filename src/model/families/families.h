@@ -6,16 +6,15 @@
 namespace shunter {
 
 /// Builds the model that config.json describes.
-using Family = Decoder(const Json& json, const Tree& tree);
+using ModelBuilder = Decoder(const Json& json, const Tree& tree);
+ModelBuilder deepseek_v3, granitemoe, llama, qwen3, qwen3_5, qwen3_moe;
 
-Family deepseek_v3;
-Family granitemoe;
-Family llama;
-Family qwen3;
-Family qwen3_5;
-Family qwen3_moe;
+struct Family {
+  ModelBuilder* build;
+  const char* draft_layers_key = "";  // The key of config.json that counts the checkpoint's own MTP layers.
+};
 
-/// Goes by `model_type`. Throws InvalidInput, listing those that are supported.
-Family& find_family(const Json& json);
+/// Looks up `model_type`. Throws InvalidInput, listing the types that are supported.
+Family find_family(const Json& json);
 
 }  // namespace shunter

@@ -51,10 +51,6 @@ Tensor Module::filters(const Shape& stored, const std::vector<Share>& runs) cons
   return add({.role = Role::kFilter, .shape = {end, stored[-1]}, .pieces = std::move(pieces)}).values;
 }
 
-Matrix Module::matrix(int64_t rows, int64_t columns, Role role) const {
-  return part_of_matrix(Share::all(rows), Share::all(columns), role);
-}
-
 Matrix Module::part_of_matrix(const Share& rows, const Share& columns, Role role) const {
   return add({.role = role, .shape = {rows.count, columns.count}, .pieces = {piece(rows, columns)}});
 }

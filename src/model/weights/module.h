@@ -60,7 +60,9 @@ class Module {
   [[nodiscard]] Tensor norm(int64_t size, float offset = 0, float multiplier = 1) const;
   /// Joins these `runs` of a small tensor's first axis, in F32: [rows, the last axis].
   [[nodiscard]] Tensor filters(const Shape& stored, const std::vector<Share>& runs) const;
-  [[nodiscard]] Matrix matrix(int64_t rows, int64_t columns, Role role = Role::kProjection) const;
+  [[nodiscard]] Matrix matrix(int64_t rows, int64_t columns, Role role = Role::kProjection) const {
+    return part_of_matrix(Share::all(rows), Share::all(columns), role);
+  }
   [[nodiscard]] Matrix part_of_matrix(const Share& rows, const Share& columns,
                                       Role role = Role::kProjection) const;
   /// Takes `rows` of each of these `heads`, from a matrix with `rows.total` rows a head. The result is

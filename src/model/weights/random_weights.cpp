@@ -2,8 +2,7 @@
 #include <vector>
 
 #include "checkpoint/stored_weight.h"
-#include "model/weights/scale_tiler.h"
-#include "model/weights/weight_source.h"
+#include "model/weights/uploader.h"
 
 namespace shunter {
 namespace {

@@ -4,10 +4,21 @@
 #include <vector>
 
 #include "checkpoint/stored_weight.h"
-#include "model/weights/scale_tiler.h"
+#include "device/device.h"
 #include "model/weights/weight_source.h"
 
 namespace shunter {
+
+/// Lays a microscaled weight's scales out in tiles. A band is the tiles of 128 rows. Runs of rows may start
+/// and end inside one, if they come in order.
+class ScaleTiler {
+ public:
+  /// `scales` is [rows, groups] bytes on the host, strided. Its first row is `first_row` of `bands`.
+  void write(const Tensor& scales, int64_t first_row, const Tensor& bands, Stream& stream);
+
+ private:
+  std::vector<uint8_t> staged_;
+};
 
 /// Copies a checkpoint's values to their place on the device, in the form that is kept there.
 class Uploader {

@@ -38,10 +38,15 @@ Tensor WeightPlan::add_constant(std::vector<float> values) {
   return place;
 }
 
-std::optional<Matrix> WeightPlan::first_weight_only() const {
-  const auto found =
-      std::ranges::find_if(weights_, [](const Placed& placed) { return placed.place.weight_only; });
-  return found == weights_.end() ? std::nullopt : std::optional(found->place);
+std::vector<WeightInfo> WeightPlan::list() const {
+  std::vector<WeightInfo> all;
+  for (const auto& [source, weight, place] : weights_) {
+    int64_t rows = 0;
+    for (const Piece& piece : weight.pieces) rows += piece.rows;
+    all.push_back(
+        {weight.pieces[0].name, weight.role, place, weight.shape.rank() == 3 ? weight.shape[1] : rows});
+  }
+  return all;
 }
 
 void WeightPlan::load(Stream& stream, Ops& ops, const Progress& progress) {

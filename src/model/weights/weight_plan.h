@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <functional>
-#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -13,6 +12,14 @@
 namespace shunter {
 
 using Progress = std::function<void(int64_t done_bytes, int64_t total_bytes)>;
+
+/// A weight of a built model, without the pieces that say where its values come from.
+struct WeightInfo {
+  std::string name;  // The first of the checkpoint's tensors that it is made of.
+  Role role;
+  Matrix place;
+  int64_t rows;  // The rows of one matrix, without the padding between fused projections.
+};
 
 /// The weights that a model's layers ask for as they are built. Each is checked and given its place at once,
 /// and its values follow in `load`.
@@ -25,8 +32,8 @@ class WeightPlan {
   Tensor add_constant(std::vector<float> values);
 
   [[nodiscard]] int64_t bytes() const { return arena_.used(); }
-  /// The first weight whose input must not be quantised, as `Matrix::weight_only` says.
-  [[nodiscard]] std::optional<Matrix> first_weight_only() const;
+  /// Lists the weights in the order in which they were added.
+  [[nodiscard]] std::vector<WeightInfo> list() const;
   void load(Stream& stream, Ops& ops, const Progress& progress);
 
  private:
