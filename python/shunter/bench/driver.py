@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from shunter import _core
-from shunter.bench.presets import Config
 from shunter.bench.report import CheckFailed
+from shunter.model_info.presets import Config
 
 PATIENCE_SECONDS = 600
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from shunter import _core
-from shunter.bench.sizes import Work
+from shunter.bench.floors import Work
 
 # Dense GEMM rates in FLOP/s, recorded on an H200. An H100 SXM has the same tensor cores.
 HOPPER_FP8_RATE = 1427e12

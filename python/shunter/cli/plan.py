@@ -9,13 +9,13 @@ import typer
 from shunter._core import InvalidInput
 from shunter.bench.plot_files import check_plot_file
 from shunter.generation.speculation import EXAMPLE, parse_speculative_config
-from shunter.plan.hardware import FABRICS, GPUS, Cluster
-from shunter.plan.model import Model
-from shunter.plan.planner import make_plan
-from shunter.plan.question import Question, Settings
-from shunter.plan.report import as_record
-from shunter.plan.text import as_text
-from shunter.plan.traffic import Goals, Kind, Mode, Traffic
+from shunter.plan.cost.hardware import FABRICS, GPUS, Cluster
+from shunter.plan.output.report import as_record
+from shunter.plan.output.text import as_text
+from shunter.plan.search.model import Model
+from shunter.plan.search.planner import make_plan
+from shunter.plan.search.scenario import Question, Settings
+from shunter.plan.search.traffic import Goals, Kind, Mode, Traffic
 
 DEFAULT_TRAFFIC = "2000:500"
 
@@ -83,6 +83,6 @@ def plan(
     result = make_plan(question)
     print(json.dumps(as_record(result), indent=2) if as_json else as_text(result))
     if plot:
-        from shunter.plan.plot import draw
+        from shunter.plan.output.plot import draw
 
         draw(result, plot)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 
-from shunter.plan.efficiencies import MEASURED, Efficiencies
+from shunter.plan.cost.efficiencies import MEASURED, Efficiencies
 from shunter.plan.measured import CASES, Case, Use
 
 

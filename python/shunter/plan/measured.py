@@ -4,16 +4,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
-from shunter.bench.presets import ONE_RANK, PRESETS, Features, Format, Layout, first_layers
-from shunter.bench.sizes import Sizes
-from shunter.plan.efficiencies import Efficiencies
-from shunter.plan.hardware import H200, Cluster
-from shunter.plan.kernels import Kernels
-from shunter.plan.layouts import ranks_of
-from shunter.plan.links import COMBINE, DISPATCH, Routes
-from shunter.plan.model import spelled_out
+from shunter.bench.floors import Sizes
+from shunter.model_info.presets import ONE_RANK, PRESETS, Features, Format, Layout, first_layers
+from shunter.plan.cost.efficiencies import Efficiencies
+from shunter.plan.cost.hardware import H200, Cluster
+from shunter.plan.cost.kernels import Kernels
+from shunter.plan.cost.links import COMBINE, DISPATCH, Routes
+from shunter.plan.cost.step import Step, StepTimer
+from shunter.plan.search.layouts import ranks_of
+from shunter.plan.search.model import spelled_out
 from shunter.plan.share import Share
-from shunter.plan.step import Step, StepTimer
 
 Predictor = Callable[[Efficiencies], float]  # In seconds.
 

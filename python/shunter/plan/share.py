@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
-from shunter.bench.presets import Config, Features, Format, Layout
-from shunter.bench.sizes import BF16_BYTES, BYTES_A_WEIGHT, STATE_BYTES, Sizes
-from shunter.plan.layouts import ranks_of
-from shunter.plan.model import quantizes_activations
+from shunter.bench.floors import BF16_BYTES, BYTES_A_WEIGHT, STATE_BYTES, Sizes
+from shunter.model_info.presets import Config, Features, Format, Layout
+from shunter.plan.search.layouts import ranks_of
+from shunter.plan.search.model import quantizes_activations
 
 _HEADS = ("num_attention_heads", "num_key_value_heads", "linear_num_value_heads", "linear_num_key_heads")
 

@@ -14,8 +14,8 @@ from checkpoints import write_checkpoint
 from page_faults import planted
 from parity import Oracle, generate, random_prompts
 from shunter.bench import driver
-from shunter.bench.presets import DEEPSEEK_V3, GRANITE_1B, KIMI_K2, QWEN3_5_35B, QWEN3_30B, first_layers
-from shunter.bench.sizes import Sizes
+from shunter.bench.floors import Sizes
+from shunter.model_info.presets import DEEPSEEK_V3, GRANITE_1B, KIMI_K2, QWEN3_5_35B, QWEN3_30B, first_layers
 
 
 @dataclass(frozen=True)

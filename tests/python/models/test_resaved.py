@@ -9,7 +9,7 @@ from safetensors import safe_open
 from checkpoints import FAMILIES, write_checkpoint
 from parity import assert_same_tokens, generate, random_prompts
 from shunter.bench import driver
-from shunter.plan.model import Model
+from shunter.plan.search.model import Model
 from shunter.quantize.convert import convert
 from shunter.quantize.formats import Format
 

@@ -7,8 +7,8 @@ import json
 
 import typer
 
-from shunter.bench.presets import QWEN3_MOE
 from shunter.cli.app import app
+from shunter.model_info.presets import QWEN3_MOE
 
 COMMANDS = typer.main.get_command(app).commands  # Once, because it is slow.
 TINY = QWEN3_MOE | {

@@ -8,16 +8,17 @@ import pytest
 from checkpoints import write_checkpoint
 from commands import run
 from shunter import InvalidInput, _core
-from shunter.bench import driver, suite
-from shunter.bench.engine_cases import EngineBench
-from shunter.bench.engine_check import EngineCheck
-from shunter.bench.http_case import Streams
-from shunter.bench.op_cases import Attention, Experts, Projection
+from shunter.bench import driver
+from shunter.bench.cli import suite
+from shunter.bench.engine.check import EngineCheck
+from shunter.bench.engine.http import Streams
+from shunter.bench.engine.steps import EngineBench
+from shunter.bench.floors import Sizes, Work
+from shunter.bench.ops.kernels import Attention, Experts, Projection
 from shunter.bench.peers import beside_peers
-from shunter.bench.presets import PRESETS, Format
 from shunter.bench.report import CheckFailed, Machine, Peer, Result, as_json, as_text
-from shunter.bench.sizes import Sizes, Work
 from shunter.bench.workloads import Decode
+from shunter.model_info.presets import PRESETS, Format
 
 H200 = Machine("cuda", "NVIDIA H200", 4670e9)
 LAPTOP = Machine("cpu", "a CPU", 20e9)

@@ -7,12 +7,13 @@ import pytest
 
 from checkpoints import write_checkpoint
 from commands import run
-from shunter.bench import driver, suite
-from shunter.bench.engine_check import EngineCheck
-from shunter.bench.overlap_cases import MODES, Overlap, OverlapResult, StepTimes
-from shunter.bench.presets import FULL, LINEAR, PRESETS, Features, each_kind_of_layer, first_layers
+from shunter.bench import driver
+from shunter.bench.cli import suite
+from shunter.bench.engine.check import EngineCheck
+from shunter.bench.engine.overlap import MODES, Overlap, OverlapResult, StepTimes
+from shunter.bench.floors import Sizes
 from shunter.bench.report import CheckFailed, Machine, as_json
-from shunter.bench.sizes import Sizes
+from shunter.model_info.presets import FULL, LINEAR, PRESETS, Features, each_kind_of_layer, first_layers
 
 H200 = Machine("cuda", "NVIDIA H200", 4670e9)
 LAPTOP = Machine("cpu", "a CPU", 20e9)

@@ -15,14 +15,14 @@ from commands import failure
 from plans import COMMANDS, TINY, layout_of, planned, printed, write_config
 from shunter import _core
 from shunter._core import InvalidInput
-from shunter.bench.presets import PRESETS, QWEN3_5_35B, QWEN3_235B, Features, Layout
 from shunter.generation.options import EngineOptions
-from shunter.plan.hardware import Cluster
-from shunter.plan.kernels import Kernels
-from shunter.plan.model import spelled_out
+from shunter.model_info.presets import PRESETS, QWEN3_5_35B, QWEN3_235B, Features, Layout
+from shunter.plan.cost.hardware import Cluster
+from shunter.plan.cost.kernels import Kernels
+from shunter.plan.cost.step import Step, StepTimer
+from shunter.plan.search.model import spelled_out
+from shunter.plan.search.traffic import Kind, Traffic
 from shunter.plan.share import Share
-from shunter.plan.step import Step, StepTimer
-from shunter.plan.traffic import Kind, Traffic
 
 MTP = '{"method": "mtp", "num_speculative_tokens": 2}'
 QWEN = "qwen3-235b-fp8"

@@ -11,18 +11,18 @@ from hypothesis import strategies as st
 from plans import TINY
 from shunter._core import InvalidInput, Role
 from shunter.bench import driver
-from shunter.bench.presets import PRESETS, QWEN3_5_35B, Features, Format, Layout
+from shunter.model_info.presets import PRESETS, QWEN3_5_35B, Features, Format, Layout
 from shunter.plan.calibration import fit, table_rows
-from shunter.plan.efficiencies import MEASURED, Efficiencies
-from shunter.plan.hardware import CONNECTX_7, EFA, GIB, Cluster
-from shunter.plan.kernels import Kernels
-from shunter.plan.layouts import accepts
-from shunter.plan.links import COMBINE, DISPATCH, Routes, published_kernel_seconds
+from shunter.plan.cost.efficiencies import MEASURED, Efficiencies
+from shunter.plan.cost.hardware import CONNECTX_7, EFA, GIB, Cluster
+from shunter.plan.cost.kernels import Kernels
+from shunter.plan.cost.links import COMBINE, DISPATCH, Routes, published_kernel_seconds
+from shunter.plan.cost.memory import GRAPH_BYTES, MOST_KV_TOKENS, Limits, divide, wire_bytes
+from shunter.plan.cost.step import Step, StepTimer
 from shunter.plan.measured import CASES, Use
-from shunter.plan.memory import GRAPH_BYTES, MOST_KV_TOKENS, Limits, divide, wire_bytes
-from shunter.plan.model import spelled_out
+from shunter.plan.search.layouts import accepts
+from shunter.plan.search.model import spelled_out
 from shunter.plan.share import Share
-from shunter.plan.step import Step, StepTimer
 
 DEEPSEEK = spelled_out(PRESETS["deepseek-v3-fp8"])
 

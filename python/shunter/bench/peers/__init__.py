@@ -5,11 +5,11 @@ from dataclasses import replace
 from importlib.util import find_spec
 
 from shunter._core import InvalidInput
-from shunter.bench.exchange_cases import Exchange, Figures
-from shunter.bench.op_cases import Attention, Experts
-from shunter.bench.presets import Config
+from shunter.bench.ops.exchange import Exchange, Figures
+from shunter.bench.ops.kernels import Attention, Experts
 from shunter.bench.report import Machine, Peer, Result
 from shunter.bench.workloads import Workload
+from shunter.model_info.presets import Config
 
 
 def require(package: str) -> None:

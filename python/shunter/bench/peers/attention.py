@@ -3,7 +3,7 @@
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from shunter.bench.op_cases import Attention
+from shunter.bench.ops.kernels import Attention
 from shunter.bench.peers.timing import BEYOND_CACHES, LAUNCHES, median_us, replayed_us
 from shunter.bench.report import Peer
 

@@ -10,9 +10,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from shunter.bench.peers.timing import median_us
-from shunter.bench.presets import Config
 from shunter.bench.report import Peer
 from shunter.bench.workloads import Decode, Workload
+from shunter.model_info.presets import Config
 
 NAME = "transformers in BF16"
 REPEATS = 5

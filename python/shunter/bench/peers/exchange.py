@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from shunter.bench.exchange_cases import Exchange
+from shunter.bench.ops.exchange import Exchange
 from shunter.bench.peers.timing import BEYOND_CACHES, LAUNCHES, median_us, replayed_us
 from shunter.bench.report import Peer
 

@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 import torch
 
-from shunter.bench.op_cases import Experts
+from shunter.bench.ops.kernels import Experts
 from shunter.bench.peers.timing import BEYOND_CACHES, LAUNCHES, median_us, replayed_us
-from shunter.bench.presets import Format
 from shunter.bench.report import Peer
+from shunter.model_info.presets import Format
 
 BLOCK = 128
 

@@ -3,14 +3,14 @@
 from dataclasses import dataclass, field
 
 from shunter._core import InvalidInput
-from shunter.bench.presets import Features, Format, Layout, format_of
 from shunter.generation.options import EngineOptions
 from shunter.generation.sampling import check_range
 from shunter.generation.speculation import SpeculativeConfig
-from shunter.plan.hardware import Cluster
-from shunter.plan.model import Model
+from shunter.model_info.presets import Features, Format, Layout, format_of
+from shunter.plan.cost.hardware import Cluster
+from shunter.plan.search.model import Model
+from shunter.plan.search.traffic import Goals, Traffic
 from shunter.plan.share import Share
-from shunter.plan.traffic import Goals, Traffic
 
 KV_CACHE_DTYPES = ("auto", "fp8", "fp8_e4m3")
 

@@ -6,12 +6,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from shunter._core import Role
-from shunter.bench.presets import Layout
-from shunter.plan.kernels import Kernels
-from shunter.plan.layouts import ranks_of
-from shunter.plan.memory import PAGE_TOKENS, Limits, Memory, divide
-from shunter.plan.question import Question
-from shunter.plan.step import Step, StepTimer
+from shunter.model_info.presets import Layout
+from shunter.plan.cost.kernels import Kernels
+from shunter.plan.cost.memory import PAGE_TOKENS, Limits, Memory, divide
+from shunter.plan.cost.step import Step, StepTimer
+from shunter.plan.search.layouts import ranks_of
+from shunter.plan.search.scenario import Question
 
 MOST_SEQUENCES = 4096
 STEP_TOKENS = (512, 1024, 2048, 4096, 8192)

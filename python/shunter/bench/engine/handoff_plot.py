@@ -4,7 +4,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from shunter.bench.handoff_case import HandoffResult
+from shunter.bench.engine.handoff import HandoffResult
 
 
 def draw(result: HandoffResult, title: str, file: Path) -> None:

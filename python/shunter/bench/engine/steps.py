@@ -11,13 +11,13 @@ from pathlib import Path
 
 from shunter import _core
 from shunter.bench import driver
-from shunter.bench.decode_timing import WARM_TOKENS, time_decode
-from shunter.bench.engine_check import EngineCheck
+from shunter.bench.engine.check import EngineCheck
+from shunter.bench.engine.decode_timing import WARM_TOKENS, time_decode
+from shunter.bench.floors import Sizes
 from shunter.bench.peers import model_peers
-from shunter.bench.presets import ONE_RANK, PLAIN, Config, Features, Layout
 from shunter.bench.report import CheckFailed, Machine, Peer, Result
-from shunter.bench.sizes import Sizes
 from shunter.bench.workloads import Decode, Prefill, Workload
+from shunter.model_info.presets import ONE_RANK, PLAIN, Config, Features, Layout
 
 TIMED_STEPS = 48
 TIMED_DRAFTS = 256  # At least. Chance then moves the tokens a step by under 2%.

@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass
 
-from shunter.bench.presets import Format
-from shunter.bench.sizes import BF16_BYTES, BYTES_A_WEIGHT
-from shunter.plan.efficiencies import MEASURED, Efficiencies
-from shunter.plan.hardware import Gpu
+from shunter.bench.floors import BF16_BYTES, BYTES_A_WEIGHT
+from shunter.model_info.presets import Format
+from shunter.plan.cost.efficiencies import MEASURED, Efficiencies
+from shunter.plan.cost.hardware import Gpu
 
 # On Blackwell, a weight-only GEMM of more rows than this first dequantises its weights to BF16.
 MOST_SKINNY_ROWS = 64

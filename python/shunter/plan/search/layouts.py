@@ -1,8 +1,8 @@
 """The layouts that are worth listing, among those that the engine accepts."""
 
-from shunter.bench.presets import Config, Layout
-from shunter.bench.sizes import Sizes
-from shunter.plan.hardware import Cluster
+from shunter.bench.floors import Sizes
+from shunter.model_info.presets import Config, Layout
+from shunter.plan.cost.hardware import Cluster
 
 MOST_TENSOR_RANKS = 32
 WIDTH_MULTIPLE = 16

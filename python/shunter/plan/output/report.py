@@ -4,11 +4,11 @@ from dataclasses import asdict
 from typing import Any
 
 from shunter._core import Role
-from shunter.bench.presets import Format
-from shunter.plan.commands import commands_for
-from shunter.plan.hardware import GIB
-from shunter.plan.planner import ROLES, Deployment, Option, Plan
-from shunter.plan.server import Point
+from shunter.model_info.presets import Format
+from shunter.plan.cost.hardware import GIB
+from shunter.plan.output.commands import commands_for
+from shunter.plan.search.planner import ROLES, Deployment, Option, Plan
+from shunter.plan.search.server import Point
 
 ROLE_NAMES = {Role.decode: "decode", Role.prefill: "prefill", Role.both: "combined"}
 NARROW_FIT_BYTES = 2 * GIB  # Cards differ by about 1 GiB, and working memory is an estimate.

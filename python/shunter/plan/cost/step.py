@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import NormalDist
 
-from shunter.bench.presets import Format
-from shunter.bench.sizes import BF16_BYTES, STATE_BYTES, Sizes
-from shunter.plan.hardware import Cluster
-from shunter.plan.kernels import Kernels
-from shunter.plan.links import COMBINE, DISPATCH, Routes, Trip, all_gather, all_reduce, trip
+from shunter.bench.floors import BF16_BYTES, STATE_BYTES, Sizes
+from shunter.model_info.presets import Format
+from shunter.plan.cost.hardware import Cluster
+from shunter.plan.cost.kernels import Kernels
+from shunter.plan.cost.links import COMBINE, DISPATCH, Routes, Trip, all_gather, all_reduce, trip
 from shunter.plan.share import Share
 
 # When tokens travel quantised, as `has_many_rows` and `fills_slim_blocks` decide it.

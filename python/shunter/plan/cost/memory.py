@@ -4,11 +4,11 @@ import math
 from dataclasses import dataclass
 
 from shunter._core import Role
-from shunter.bench.presets import Format
-from shunter.bench.sizes import BF16_BYTES
-from shunter.plan.hardware import GIB, Cluster
-from shunter.plan.kernels import Kernels
-from shunter.plan.links import row_bytes
+from shunter.bench.floors import BF16_BYTES
+from shunter.model_info.presets import Format
+from shunter.plan.cost.hardware import GIB, Cluster
+from shunter.plan.cost.kernels import Kernels
+from shunter.plan.cost.links import row_bytes
 from shunter.plan.share import Share
 
 PAGE_TOKENS = 64

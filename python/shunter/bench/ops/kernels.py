@@ -3,9 +3,9 @@
 from dataclasses import asdict, dataclass
 
 from shunter import _core
-from shunter.bench.presets import Format
+from shunter.bench.floors import Work
 from shunter.bench.report import Machine, Result
-from shunter.bench.sizes import Work
+from shunter.model_info.presets import Format
 
 
 @dataclass(frozen=True)

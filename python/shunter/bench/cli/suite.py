@@ -7,16 +7,16 @@ from functools import cache, partial
 from itertools import groupby
 from operator import attrgetter
 
-from shunter.bench.engine_cases import EngineBench, runs_like_peer
-from shunter.bench.exchange_cases import Exchange, Figures, Measure
-from shunter.bench.http_case import Streams
-from shunter.bench.op_cases import AllReduce, Attention, Experts
-from shunter.bench.overlap_cases import Overlap, OverlapResult
+from shunter.bench.engine.http import Streams
+from shunter.bench.engine.overlap import Overlap, OverlapResult
+from shunter.bench.engine.steps import EngineBench, runs_like_peer
+from shunter.bench.ops.exchange import Exchange, Figures, Measure
+from shunter.bench.ops.kernels import AllReduce, Attention, Experts
+from shunter.bench.ops.transfer import Scatter, TransferResult, Writes
 from shunter.bench.peers import beside_peers
-from shunter.bench.presets import ONE_RANK, PLAIN, PRESETS, Features, Format, Layout
 from shunter.bench.report import Machine, Peer, Result
-from shunter.bench.transfer_cases import Scatter, TransferResult, Writes
 from shunter.bench.workloads import Decode, Prefill, Workload
+from shunter.model_info.presets import ONE_RANK, PLAIN, PRESETS, Features, Format, Layout
 
 Outcome = Result | TransferResult | Figures | OverlapResult
 

@@ -3,11 +3,11 @@
 from itertools import groupby
 from typing import Any
 
-from shunter.plan.commands import PRESET_PLACEHOLDER
-from shunter.plan.hardware import GIB
-from shunter.plan.planner import Plan
-from shunter.plan.report import as_record
-from shunter.plan.traffic import Mode
+from shunter.plan.cost.hardware import GIB
+from shunter.plan.output.commands import PRESET_PLACEHOLDER
+from shunter.plan.output.report import as_record
+from shunter.plan.search.planner import Plan
+from shunter.plan.search.traffic import Mode
 
 Record = dict[str, Any]
 # Each group of columns has a title, and the figures that it takes from a role.

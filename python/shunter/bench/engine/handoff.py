@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 from shunter import _core
 from shunter.bench import driver
-from shunter.bench.engine_check import PAIR_TOLERANCE
-from shunter.bench.presets import Config
+from shunter.bench.engine.check import PAIR_TOLERANCE
+from shunter.bench.floors import Sizes
 from shunter.bench.report import CheckFailed
-from shunter.bench.sizes import Sizes
+from shunter.model_info.presets import Config
 
 CHECKED_TOKENS = 16
 TEXT_ROWS = 12

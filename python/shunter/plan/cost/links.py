@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass
 
-from shunter.bench.presets import Format
-from shunter.bench.sizes import BF16_BYTES, BYTES_A_WEIGHT
-from shunter.plan.hardware import H200, Cluster, Network
-from shunter.plan.kernels import Kernels
+from shunter.bench.floors import BF16_BYTES, BYTES_A_WEIGHT
+from shunter.model_info.presets import Format
+from shunter.plan.cost.hardware import H200, Cluster, Network
+from shunter.plan.cost.kernels import Kernels
 
 # The published cases have DeepSeek-V3's rows, 8 for each token: FP8 out and BF16 back.
 PUBLISHED_ROW_BYTES = (7392, 14336)

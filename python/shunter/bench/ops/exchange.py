@@ -5,8 +5,8 @@ from dataclasses import asdict, dataclass
 from enum import StrEnum
 
 from shunter import _core
+from shunter.bench.floors import Work
 from shunter.bench.report import Machine, Result
-from shunter.bench.sizes import Work
 
 HALVES = ("dispatch_send", "dispatch_receive", "combine_send", "combine_receive")
 

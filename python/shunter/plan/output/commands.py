@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 import msgspec
 
 from shunter._core import Role
-from shunter.plan.planner import Deployment, Plan
-from shunter.plan.question import Settings
-from shunter.plan.server import Point
+from shunter.plan.search.planner import Deployment, Plan
+from shunter.plan.search.scenario import Settings
+from shunter.plan.search.server import Point
 
 FIRST_PORT = 8000
 FIRST_REPLICA_PORT = 8100

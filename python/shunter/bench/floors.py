@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
-from shunter.bench.presets import (
+from shunter.model_info.presets import (
     LINEAR,
     ONE_RANK,
     PLAIN,

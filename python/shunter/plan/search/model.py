@@ -7,7 +7,8 @@ from typing import Self
 
 from shunter._core import InvalidInput
 from shunter.bench import driver
-from shunter.bench.presets import (
+from shunter.checkpoint.locate import locate
+from shunter.model_info.presets import (
     COMPRESSED_TENSORS,
     PRESETS,
     Config,
@@ -16,7 +17,6 @@ from shunter.bench.presets import (
     format_of,
     microscaled_scheme,
 )
-from shunter.checkpoint.locate import locate
 
 # By the name in config.json, the prefixes of the keys that the family's code does not read.
 _EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_")

@@ -6,9 +6,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from shunter._core import Role
-from shunter.plan.planner import Plan
-from shunter.plan.report import caveats
-from shunter.plan.server import Point
+from shunter.plan.output.report import caveats
+from shunter.plan.search.planner import Plan
+from shunter.plan.search.server import Point
 
 MOST_CURVES = 10  # As many as there are colours.
 PANELS = {Role.decode: "Decoders", Role.both: "Combined servers"}

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from itertools import product
 
 from shunter._core import Role
-from shunter.plan.layouts import layouts_for
-from shunter.plan.question import Question
-from shunter.plan.server import Point, Server
-from shunter.plan.traffic import Mode
+from shunter.plan.search.layouts import layouts_for
+from shunter.plan.search.scenario import Question
+from shunter.plan.search.server import Point, Server
+from shunter.plan.search.traffic import Mode
 
 ROLES = (Role.decode, Role.prefill, Role.both)
 

@@ -12,11 +12,11 @@ from typing import Self
 
 from shunter import _core
 from shunter.bench import driver
-from shunter.bench.decode_timing import WARM_TOKENS, DecodeTiming, time_decode
-from shunter.bench.engine_check import PAIR_TOLERANCE
-from shunter.bench.presets import PRESETS, Config, first_layers
+from shunter.bench.engine.check import PAIR_TOLERANCE
+from shunter.bench.engine.decode_timing import WARM_TOKENS, DecodeTiming, time_decode
+from shunter.bench.floors import Sizes
 from shunter.bench.report import CheckFailed, Machine
-from shunter.bench.sizes import Sizes
+from shunter.model_info.presets import PRESETS, Config, first_layers
 
 NO_OVERLAP = "no overlap"
 MODES: dict[str, dict[str, object]] = {

@@ -17,14 +17,14 @@ from pathlib import Path
 import tokenizers
 
 from shunter.bench.driver import PATIENCE_SECONDS
-from shunter.bench.engine_cases import routing_details
-from shunter.bench.engine_check import EngineCheck
-from shunter.bench.presets import Config
+from shunter.bench.engine.check import EngineCheck
+from shunter.bench.engine.steps import routing_details
+from shunter.bench.floors import Sizes
 from shunter.bench.report import CheckFailed, Machine, Result
 from shunter.bench.serve.endpoint import Endpoint
 from shunter.bench.serve.summary import GroupSummary, summarize
 from shunter.bench.serve.workload import PromptFormat, Workload
-from shunter.bench.sizes import Sizes
+from shunter.model_info.presets import Config
 
 
 @dataclass(frozen=True)

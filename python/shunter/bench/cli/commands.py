@@ -11,15 +11,20 @@ from typing import Annotated
 import typer
 
 from shunter import _core
-from shunter.bench import suite as named
-from shunter.bench.engine_cases import EngineBench, runs_like_peer
-from shunter.bench.exchange_cases import Exchange, Measure
-from shunter.bench.handoff_case import Handoff
-from shunter.bench.op_cases import AllReduce, Attention, Experts, Projection
-from shunter.bench.overlap_cases import Overlap
+from shunter.bench.cli import suite as named
+from shunter.bench.engine.handoff import Handoff
+from shunter.bench.engine.overlap import Overlap
+from shunter.bench.engine.steps import EngineBench, runs_like_peer
+from shunter.bench.ops.exchange import Exchange, Measure
+from shunter.bench.ops.kernels import AllReduce, Attention, Experts, Projection
+from shunter.bench.ops.transfer import Writes
 from shunter.bench.peers import beside_peers
 from shunter.bench.plot_files import check_plot_file
-from shunter.bench.presets import (
+from shunter.bench.report import Machine, Peer, Result, as_json, as_text
+from shunter.bench.serve.command import serve
+from shunter.bench.workloads import Decode, Prefill, Workload
+from shunter.checkpoint.locate import locate
+from shunter.model_info.presets import (
     ONE_RANK,
     PRESETS,
     Features,
@@ -28,11 +33,6 @@ from shunter.bench.presets import (
     config_in,
     first_layers,
 )
-from shunter.bench.report import Machine, Peer, Result, as_json, as_text
-from shunter.bench.serve.command import serve
-from shunter.bench.transfer_cases import Writes
-from shunter.bench.workloads import Decode, Prefill, Workload
-from shunter.checkpoint.locate import locate
 
 app = typer.Typer(
     help="Check an op or a model, then time it beside its floor and its peer. Or put load on a server.",
@@ -182,7 +182,7 @@ def engine(
         report(cases, json_lines)
     finally:  # One failed point must not cost the others their plot.
         if plot and decodes:
-            from shunter.bench.engine_plot import draw
+            from shunter.bench.engine.steps_plot import draw
 
             draw(decodes, f"{prefix.removeprefix('engine/')}{suffix} on {machine.name}", plot)
 
@@ -244,7 +244,7 @@ def handoff(
     result = Handoff(config, tokens, transport, kv_cache_dtype, rounds, device.value, cpu_threads).measure()
     typer.echo(result.as_json(name) if json_lines else result.as_text(name))
     if plot:
-        from shunter.bench.handoff_plot import draw
+        from shunter.bench.engine.handoff_plot import draw
 
         draw(result, name, plot)
 

@@ -11,7 +11,8 @@ from dataclasses import asdict, replace
 
 from shunter import _core
 from shunter.bench import driver
-from shunter.bench.presets import (
+from shunter.bench.report import CheckFailed
+from shunter.model_info.presets import (
     ONE_RANK,
     PLAIN,
     Config,
@@ -21,7 +22,6 @@ from shunter.bench.presets import (
     each_kind_of_layer,
     format_of,
 )
-from shunter.bench.report import CheckFailed
 
 SAMPLES = 32
 SHORT_PROMPT = 8

@@ -1,0 +1,5 @@
+"""The command line of `shunter bench`, and the named cases of its suite."""
+
+from shunter.bench.cli.commands import app
+
+__all__ = ["app"]

@@ -1,0 +1,1 @@
+"""Benchmarks that load a whole model in the engine."""

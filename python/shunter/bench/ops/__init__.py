@@ -1,0 +1,1 @@
+"""Benchmarks of single kernels, of dispatch and combine, and of the TransferEngine."""

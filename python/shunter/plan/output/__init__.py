@@ -1,0 +1,1 @@
+"""A plan as text, JSON, a plot and launch commands."""

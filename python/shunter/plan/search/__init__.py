@@ -1,0 +1,1 @@
+"""The search over layouts, roles and batch sizes for the best deployment."""
