@@ -1,27 +1,23 @@
 """Loads engines and runs token ids through them."""
 
-import json
 import random
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from shunter import _core
 from shunter.bench.report import CheckFailed
-from shunter.model_info.presets import Config
+from shunter.model_info.facts import Config, as_folder
 
-PATIENCE_SECONDS = 600
+TIMEOUT_SECONDS = 600
 
 
 def load(model: Path | Config, **settings: object) -> _core.Engine:
     """A folder is loaded with its weights, and a bare config gets random ones."""
-    with tempfile.TemporaryDirectory() as scratch:
+    with as_folder(model) as folder:
         options = _core.EngineOptions()
-        if isinstance(model, Path):
-            options.model = str(model)
-        else:
-            Path(scratch, "config.json").write_text(json.dumps(model))
-            options.model, options.load_format = scratch, "dummy"
+        options.model = str(folder)
+        if not isinstance(model, Path):
+            options.load_format = "dummy"
         for name, value in settings.items():
             setattr(options, name, value)
         return _core.Engine(options)
@@ -39,23 +35,23 @@ def random_prompt(engine: _core.Engine, length: int, source: random.Random) -> l
 
 
 def next_outputs(engine: _core.Engine) -> list[_core.Output]:
-    for _ in range(PATIENCE_SECONDS):  # Short waits let Ctrl-C through.
+    for _ in range(TIMEOUT_SECONDS):  # Short waits let Ctrl-C through.
         if outputs := engine.poll(1):
             for output in outputs:
                 if output.finish == "error":
                     raise CheckFailed(f"a request failed: {output.error}")
             return outputs
-    raise CheckFailed(f"the engine gave no token within {PATIENCE_SECONDS} s")
+    raise CheckFailed(f"the engine gave no token within {TIMEOUT_SECONDS} s")
 
 
 def next_handoff(engine: _core.Engine) -> _core.HandoffEvent:
-    """Of an engine that has one request."""
-    for _ in range(PATIENCE_SECONDS):
+    """Waits for the next KV transfer event of an engine that has one request."""
+    for _ in range(TIMEOUT_SECONDS):
         for event in engine.poll_handoffs(1):
             if event.kind == "failed":
                 raise CheckFailed(f"the hand-off failed: {event.cause}")
             return event
-    raise CheckFailed(f"a hand-off took over {PATIENCE_SECONDS} s")
+    raise CheckFailed(f"a hand-off took over {TIMEOUT_SECONDS} s")
 
 
 def complete(engine: _core.Engine, requests: Sequence[_core.Request]) -> list[list[_core.Output]]:

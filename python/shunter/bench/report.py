@@ -6,10 +6,11 @@ from typing import Self
 
 from shunter import _core
 from shunter.bench.floors import Work
+from shunter.results import RECORDED
 
-# Dense GEMM rates in FLOP/s, recorded on an H200. An H100 SXM has the same tensor cores.
-HOPPER_FP8_RATE = 1427e12
-HOPPER_BF16_RATE = 790e12
+# These are dense GEMM rates in FLOP/s, recorded on an H200. An H100 SXM has the same tensor cores.
+HOPPER_FP8_RATE: float = RECORDED["rates/h200"]["fp8_tflops"] * 1e12
+HOPPER_BF16_RATE: float = RECORDED["rates/h200"]["bf16_tflops"] * 1e12
 
 
 class CheckFailed(_core.Error):
@@ -29,7 +30,7 @@ class Machine:
         return cls(device, bandwidth.device_name, bandwidth.bytes_per_second)
 
     def floor(self, work: Work) -> tuple[float, str]:
-        """The least time in seconds, and what sets it. No GEMM rate is known for a CPU."""
+        """Returns the least time in seconds, and what sets it. No GEMM rate is known for a CPU."""
         memory = work.bytes / self.bytes_per_second, "memory"
         arithmetic = work.fp8_flops / HOPPER_FP8_RATE + work.bf16_flops / HOPPER_BF16_RATE, "arithmetic"
         return max(memory, arithmetic) if self.device == "cuda" else memory
@@ -37,8 +38,11 @@ class Machine:
 
 @dataclass(frozen=True)
 class Peer:
+    """Another library's time for the same work, in the same run."""
+
     name: str
     us: float
+    version: str
 
 
 @dataclass(frozen=True)
@@ -47,12 +51,12 @@ class Result:
     seconds: float
     work: Work
     check_error: float
-    tokens: int = 0  # Of a whole model's step.
-    live_peers: tuple[Peer, ...] = ()
+    tokens: int = 0  # The tokens that a whole model's step handles. An op has none.
+    peers: tuple[Peer, ...] = ()
     details: dict[str, float] = field(default_factory=dict)
 
 
-def as_json(case: str, result: Result, recorded_peer: Peer | None) -> str:
+def as_json(case: str, result: Result) -> str:
     floor, bound = result.machine.floor(result.work)
     row: dict[str, object] = {
         "case": case,
@@ -67,16 +71,15 @@ def as_json(case: str, result: Result, recorded_peer: Peer | None) -> str:
     if result.tokens:
         row["tokens_per_second"] = round(result.tokens / result.seconds, 1)
     row |= {name: round(value, 3) for name, value in result.details.items()}
-    if result.live_peers:
-        fastest = min(result.live_peers, key=lambda peer: peer.us)
+    if result.peers:
+        fastest = min(result.peers, key=lambda peer: peer.us)
         row |= {"peer": fastest.name, "peer_us": round(fastest.us, 2)}
-        row["peers"] = {peer.name: round(peer.us, 2) for peer in result.live_peers}
-    if recorded_peer:
-        row["recorded_peer"] = {"name": recorded_peer.name, "us": recorded_peer.us, "device": "H200"}
+        row["peers"] = {peer.name: round(peer.us, 2) for peer in result.peers}
+        row["peer_versions"] = {peer.name: peer.version for peer in result.peers}
     return json.dumps(row)
 
 
-def as_text(case: str, result: Result, recorded_peer: Peer | None) -> str:
+def as_text(case: str, result: Result) -> str:
     floor, bound = result.machine.floor(result.work)
     limit = (
         f"{result.machine.bytes_per_second / 1e9:,.1f} GB/s measured" if bound == "memory" else "GEMM rate"
@@ -87,9 +90,7 @@ def as_text(case: str, result: Result, recorded_peer: Peer | None) -> str:
         + (f"  {result.tokens / result.seconds:,.1f} tokens/s" if result.tokens else ""),
         f"  floor  {floor * 1e6:12,.1f} us  reached {floor / result.seconds:.0%} of the {limit}",
     ]
-    lines += [f"  peer   {peer.us:12,.1f} us  {peer.name}, measured now" for peer in result.live_peers]
-    if recorded_peer:
-        lines.append(f"  peer   {recorded_peer.us:12,.1f} us  {recorded_peer.name}, recorded on an H200")
+    lines += [f"  peer   {peer.us:12,.1f} us  {peer.name} ({peer.version})" for peer in result.peers]
     notes = [f"error {result.check_error:.2%}"]
     notes += [f"{name.replace('_', ' ')} {value:,.6g}" for name, value in result.details.items()]
     return "\n".join([*lines, "  check  " + ", ".join(notes)])

@@ -14,8 +14,8 @@ from shunter.plan.output.report import as_record
 from shunter.plan.output.text import as_text
 from shunter.plan.search.model import Model
 from shunter.plan.search.planner import make_plan
-from shunter.plan.search.scenario import Question, Settings
-from shunter.plan.search.traffic import Goals, Kind, Mode, Traffic
+from shunter.plan.search.scenario import Scenario, Settings
+from shunter.plan.search.traffic import Goals, Mode, RequestClass, Traffic
 
 DEFAULT_TRAFFIC = "2000:500"
 
@@ -28,7 +28,7 @@ def plan(
     model: Annotated[str, typer.Argument(help="A folder with config.json, a hub name, or a bench preset.")],
     *,
     gpu: Annotated[str, typer.Option(help=f"One of {', '.join(GPUS)}.")] = "h200",
-    gpus: Annotated[int, typer.Option(help="How many there are.")] = 8,
+    gpus: Annotated[int, typer.Option(help="The number of GPUs.")] = 8,
     fabric: Annotated[
         str | None,
         typer.Option(help=f"One of {', '.join(FABRICS)}. By default connectx-7, or nvl72 for gb200."),
@@ -57,7 +57,8 @@ def plan(
     ] = Settings.gpu_memory_utilization,
     speculative_config: Annotated[str | None, _serve_flag(f"As in {EXAMPLE}.")] = None,
     acceptance_rate: Annotated[
-        float | None, typer.Option(help=f"Of drafts. By default {Settings.acceptance_rate}.")
+        float | None,
+        typer.Option(help=f"The share of drafts accepted. By default {Settings.acceptance_rate}."),
     ] = None,
     plot: Annotated[
         Path | None, typer.Option(help="Draw throughput against a user's speed in this file.")
@@ -68,7 +69,7 @@ def plan(
     if acceptance_rate is not None and speculative_config is None:
         raise InvalidInput("--acceptance-rate has no effect without --speculative-config")
     cluster = Cluster.named(gpu, gpus, fabric)
-    requests = Traffic([Kind.parse(kind) for kind in traffic or [DEFAULT_TRAFFIC]])
+    requests = Traffic([RequestClass.parse(kind) for kind in traffic or [DEFAULT_TRAFFIC]])
     goals = Goals(min_decode_speed, max_prefill_seconds, request_rate, mode)
     settings = Settings(
         quantization=quantization,
@@ -77,10 +78,12 @@ def plan(
         speculation=None if speculative_config is None else parse_speculative_config(speculative_config),
         acceptance_rate=Settings.acceptance_rate if acceptance_rate is None else acceptance_rate,
     )
-    question = Question(Model.read(model, quantization), cluster, requests, goals, settings)
+    scenario = Scenario(
+        Model.read(model, settings.features, quantization), cluster, requests, goals, settings
+    )
     if plot:
         check_plot_file(plot)
-    result = make_plan(question)
+    result = make_plan(scenario)
     print(json.dumps(as_record(result), indent=2) if as_json else as_text(result))
     if plot:
         from shunter.plan.output.plot import draw

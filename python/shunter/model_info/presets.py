@@ -1,32 +1,18 @@
-"""The shapes of real models, and the ways to run one."""
+"""The published configs of some real models, so that benchmarks and plans need no files."""
 
-from dataclasses import dataclass
-from enum import StrEnum
-from pathlib import Path
-from typing import Any
+import math
 
-from shunter.checkpoint.files import read_json
+from shunter.model_info.configs import first_layers
+from shunter.model_info.facts import Config
+from shunter.model_info.formats import Format
 
-Config = dict[str, Any]
-
-
-class Format(StrEnum):
-    """Of the projections' weights."""
-
-    BF16 = "bf16"
-    FP8 = "fp8"
-    MXFP8 = "mxfp8"
-    MXFP4 = "mxfp4"
-    NVFP4 = "nvfp4"
-
-
-LINEAR, FULL = "linear_attention", "full_attention"
+FP8_BLOCK = 128
 BLOCK_FP8: Config = {
     "quantization_config": {
         "quant_method": "fp8",
         "fmt": "e4m3",
         "activation_scheme": "dynamic",
-        "weight_block_size": [128, 128],
+        "weight_block_size": [FP8_BLOCK, FP8_BLOCK],
     }
 }
 COMPRESSED_TENSORS = {
@@ -176,18 +162,14 @@ KIMI_K2: Config = DEEPSEEK_V3 | {
 }
 
 
-def microscaled_scheme(form: Format) -> Config:
-    """How compressed-tensors describes weights or activations in that format."""
-    return {
+def microscaled(form: Format) -> Config:
+    """Declares the format for activations too, so that Blackwell uses its FP8 and FP4 tensor cores."""
+    scheme = {
         "type": "float",
         "num_bits": 8 if form == Format.MXFP8 else 4,
         "group_size": 16 if form == Format.NVFP4 else 32,
     }
-
-
-def microscaled(form: Format) -> Config:
-    """It declares activations too, so that Blackwell uses its narrow tensor cores."""
-    group = {"weights": microscaled_scheme(form), "input_activations": microscaled_scheme(form)}
+    group = {"weights": scheme, "input_activations": scheme}
     declared = {"quant_method": "compressed-tensors", "format": COMPRESSED_TENSORS[form]}
     return {"quantization_config": declared | {"config_groups": {"group_0": group}}}
 
@@ -205,108 +187,19 @@ PRESETS = {
     "qwen3.5-35b-bf16": QWEN3_5_35B,
     "qwen3.5-122b-fp8": QWEN3_5_122B | BLOCK_FP8,
     "qwen3.5-397b-fp8": QWEN3_5_397B | BLOCK_FP8,
-    "deepseek-v3-fp8": DEEPSEEK_V3 | BLOCK_FP8,
+    "deepseek-v3-fp8": DEEPSEEK_V3 | BLOCK_FP8 | {"num_nextn_predict_layers": 1},
     "kimi-k2-fp8": KIMI_K2 | BLOCK_FP8,
     "granite-1b-bf16": GRANITE_1B,
 }
 
 
-def language_model(config: Config) -> Config:
-    """A flat config, also of a model that keeps its language model's values under `text_config`."""
-    if not isinstance(text := config.get("text_config"), dict):
-        return config
-    outer = {name: config[name] for name in ("quantization_config", "tie_word_embeddings") if name in config}
-    return text | outer | {"model_type": f"{config.get('model_type')}_text"}
-
-
-def config_in(folder: Path) -> Config:
-    """Flat, and with the format that ModelOpt declares in a file of its own."""
-    config = language_model(read_json(folder / "config.json", Config))
-    declared = config.get("quantization_config") or {"quant_method": "modelopt"}
-    if (beside := folder / "hf_quant_config.json").exists() and isinstance(declared, dict):
-        config["quantization_config"] = read_json(beside, Config) | declared
-    return config
-
-
-def format_of(config: Config) -> Format:
-    """Of a config that the engine has accepted. Of several formats, the one that random weights take."""
-    if not (quantization := config.get("quantization_config")):
-        return Format.BF16
-    if (method := quantization.get("quant_method")) != "compressed-tensors":
-        return Format.FP8 if method == "fp8" else Format.NVFP4
-    overall = quantization.get("format")
-    groups = [group or {} for group in (quantization.get("config_groups") or {}).values()]
-    named = {group.get("format") or overall for group in groups if group.get("weights")} or {overall}
-    return next((short for short, long in COMPRESSED_TENSORS.items() if long in named), Format.NVFP4)
-
-
-def layer_types(config: Config) -> list[str]:
-    interval = config.get("full_attention_interval", 4 if "linear_num_value_heads" in config else 1)
-    regular = [LINEAR if (index + 1) % interval else FULL for index in range(config["num_hidden_layers"])]
-    return config.get("layer_types") or regular
-
-
-def expert_count(config: Config) -> int:
-    count: int = (
-        config.get("num_experts") or config.get("num_local_experts") or config.get("n_routed_experts", 0)
-    )
-    return count
-
-
-def sparse_layers(config: Config) -> set[int]:
-    """The layers that have experts."""
-    step = config.get("decoder_sparse_step", 1)
-    layers = range(step - 1, config["num_hidden_layers"] if expert_count(config) else 0, step)
-    dense = {*range(config.get("first_k_dense_replace", 0)), *(config.get("mlp_only_layers") or [])}
-    return set(layers) - dense
-
-
-def first_layers(config: Config, count: int) -> Config:
-    """The same model, cut short if it has more than `count` layers. Full attention is never cut out."""
-    layers = config.get("num_hidden_layers")
-    if not isinstance(layers, int) or layers <= count:
-        return config
-    cut = config | {"num_hidden_layers": count}
-    kinds = layer_types(config)[:count]
-    if LINEAR in kinds or config.get("layer_types"):
-        cut["layer_types"] = kinds if FULL in kinds else [*kinds[:-1], FULL]
-    return cut
-
-
-def each_kind_of_layer(config: Config) -> Config:
-    """Two layers that have all of the model's kinds: dense and sparse, linear and full attention."""
-    if (cut := first_layers(config, 2)) is config:
-        return config
-    if LINEAR in layer_types(config):
-        cut["layer_types"] = [LINEAR, FULL]
-    if 0 < len(sparse_layers(config)) < config["num_hidden_layers"]:
-        is_deepseek = "first_k_dense_replace" in config
-        cut |= (
-            {"first_k_dense_replace": 1}
-            if is_deepseek
-            else {"decoder_sparse_step": 1, "mlp_only_layers": [0]}
-        )
-    return cut
-
-
-@dataclass(frozen=True)
-class Layout:
-    tensor_parallel_size: int = 1
-    data_parallel_size: int = 1
-
-
-@dataclass(frozen=True)
-class Features:
-    """The engine's options that change what a step must do."""
-
-    kv_cache_dtype: str = "auto"
-    num_speculative_tokens: int = 0
-    synthetic_acceptance_rate: float | None = None
-
-    @property
-    def fp8_cache(self) -> bool:
-        return self.kv_cache_dtype.startswith("fp8")
-
-
-ONE_RANK = Layout()
-PLAIN = Features()
+def scaled_down(preset: str, *, layers: int, experts: int, shrink: int, vocabulary: int) -> Config:
+    """A few MoE layers of a preset, with its widths and its numbers of heads divided by `shrink`."""
+    config = first_layers(PRESETS[preset], layers) | {"vocab_size": vocabulary}
+    widths = ("hidden_size", "q_lora_rank", "moe_intermediate_size", "shared_expert_intermediate_size")
+    heads = ("num_attention_heads", "num_key_value_heads", "linear_num_key_heads", "linear_num_value_heads")
+    for keys, unit in ((widths, FP8_BLOCK), (heads, 1)):
+        config |= {key: math.ceil(config[key] / shrink / unit) * unit for key in keys if key in config}
+    routing = {"num_experts": experts, "n_routed_experts": experts, "first_k_dense_replace": 0}
+    routing |= {"n_group": 1, "topk_group": 1}
+    return config | {key: value for key, value in routing.items() if key in config}

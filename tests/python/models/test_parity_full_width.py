@@ -14,8 +14,9 @@ from checkpoints import write_checkpoint
 from page_faults import planted
 from parity import Oracle, generate, random_prompts
 from shunter.bench import driver
-from shunter.bench.floors import Sizes
-from shunter.model_info.presets import DEEPSEEK_V3, GRANITE_1B, KIMI_K2, QWEN3_5_35B, QWEN3_30B, first_layers
+from shunter.model_info.configs import first_layers
+from shunter.model_info.facts import ModelInfo
+from shunter.model_info.presets import DEEPSEEK_V3, GRANITE_1B, KIMI_K2, QWEN3_5_35B, QWEN3_30B
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Subject:
     folder: Path
     device: str
     fp8: bool
-    sizes: Sizes
+    model: ModelInfo
     load: Load
     oracle: Oracle
 
@@ -68,7 +69,7 @@ class Subject:
             self.folder,
             device=self.device,
             max_num_seqs=self.load.batch,
-            kv_cache_memory_bytes=kv_tokens * self.sizes.kv_bytes_per_token,
+            kv_cache_memory_bytes=kv_tokens * self.model.kv_bytes_per_token,
             **settings,
         )
 
@@ -94,7 +95,9 @@ def subject(request, tmp_path_factory):
     )
     load = FULL if device == "cuda" else SMALL
     label = f"{family} {storage} {device}"
-    subject = Subject(label, folder, device, storage == "fp8", Sizes.of(config), load, Oracle(folder, device))
+    subject = Subject(
+        label, folder, device, storage == "fp8", ModelInfo.of(folder), load, Oracle(folder, device)
+    )
     yield subject
     del subject.oracle
     shutil.rmtree(folder)  # A checkpoint can take gigabytes.

@@ -40,4 +40,4 @@ def test_qwen3_5_saved_as_a_causal_model_loads_converts_and_plans(tmp_path, fami
     assert_same_tokens(answers_of(saved), answers_of(original))
     convert(str(saved), tmp_path / "converted", Format.mxfp8)
     assert_same_tokens(answers_of(tmp_path / "converted"), answers_of(original, quantization="mxfp8"))
-    assert Model.read(str(saved)).config["layer_types"] == Model.read(str(original)).config["layer_types"]
+    assert Model.read(str(saved)).info.layers == Model.read(str(original)).info.layers

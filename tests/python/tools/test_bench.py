@@ -4,6 +4,7 @@ import json
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from checkpoints import write_checkpoint
 from commands import run
@@ -13,12 +14,14 @@ from shunter.bench.cli import suite
 from shunter.bench.engine.check import EngineCheck
 from shunter.bench.engine.http import Streams
 from shunter.bench.engine.steps import EngineBench
-from shunter.bench.floors import Sizes, Work
+from shunter.bench.floors import Work, step_work, uniformly_touched
 from shunter.bench.ops.kernels import Attention, Experts, Projection
 from shunter.bench.peers import beside_peers
 from shunter.bench.report import CheckFailed, Machine, Peer, Result, as_json, as_text
 from shunter.bench.workloads import Decode
-from shunter.model_info.presets import PRESETS, Format
+from shunter.model_info.facts import ModelInfo
+from shunter.model_info.formats import Format
+from shunter.model_info.presets import PRESETS
 
 H200 = Machine("cuda", "NVIDIA H200", 4670e9)
 LAPTOP = Machine("cpu", "a CPU", 20e9)
@@ -79,35 +82,40 @@ def test_an_impossible_shape_is_refused(case, cause):
 
 
 def test_floors_of_qwen3_30b_on_an_h200():
-    sizes = Sizes.of(PRESETS["qwen3-30b-fp8"])
+    model = ModelInfo.of(PRESETS["qwen3-30b-fp8"])
     for batch, us in ((1, 743), (64, 7800)):
-        work = sizes.work(batch, 1, 1024, sizes.uniformly_touched(batch))
+        work = step_work(model, batch, 1, 1024, uniformly_touched(model, batch))
         assert H200.floor(work) == (pytest.approx(us * 1e-6, rel=0.02), "memory")
-    assert H200.floor(sizes.work(1, 6000, 6000, 48 * 128)) == (pytest.approx(0.041, rel=0.02), "arithmetic")
+    assert H200.floor(step_work(model, 1, 6000, 6000, 48 * 128)) == (
+        pytest.approx(0.041, rel=0.02),
+        "arithmetic",
+    )
 
 
-def test_a_recorded_peer_is_never_shown_as_measured():
-    result = Result(H200, 50e-6, Work(4670e9 * 25e-6), check_error=0.003)
-    row = json.loads(as_json("a/case", result, Peer("other", 47.1)))
-    assert (row["case"], row["us"], row["floor_us"], row["device"]) == ("a/case", 50, 25, "NVIDIA H200")
-    assert "peer_us" not in row
-    assert "47.1 us  other, recorded on an H200" in as_text("a/case", result, Peer("other", 47.1))
+def test_a_row_has_its_floor_and_its_hardware_and_no_peer_that_did_not_run():
+    row = json.loads(as_json("a/case", Result(H200, 50e-6, Work(4670e9 * 25e-6), check_error=0.003)))
+    assert (row["case"], row["us"], row["floor_us"]) == ("a/case", 50, 25)
+    assert (row["device"], row["bandwidth_gb_s"]) == ("NVIDIA H200", 4670)
+    assert not [key for key in row if "peer" in key]
 
 
 @pytest.mark.parametrize("case", [Attention(1, 64, 64, 4, 2, 64), Experts(2, 3, 64, 32, Format.BF16)])
 def test_a_live_peer_is_timed(case):
-    assert json.loads(as_json("a/case", beside_peers(case, LAPTOP), None))["peer_us"] > 0
+    row = json.loads(as_json("a/case", beside_peers(case, LAPTOP)))
+    assert row["peer_us"] > 0
+    assert row["peer_versions"] == {row["peer"]: f"torch {torch.__version__}"}
 
 
 def test_the_fastest_of_several_peers_is_the_one_to_beat():
-    result = Result(H200, 50e-6, Work(1), 0, live_peers=(Peer("slow", 90), Peer("fast", 60)))
-    row = json.loads(as_json("a/case", result, None))
+    result = Result(H200, 50e-6, Work(1), 0, peers=(Peer("slow", 90, "1.0"), Peer("fast", 60, "2.0")))
+    row = json.loads(as_json("a/case", result))
     assert (row["peer"], row["peer_us"], row["peers"]) == ("fast", 60, {"slow": 90, "fast": 60})
+    assert "60.0 us  fast (2.0)" in as_text("a/case", result)
 
 
 def test_transformers_is_timed_beside_a_model(config):
     work = Decode(2, 40)
-    (peer,) = EngineBench(LAPTOP, config, [work], peers=True).measure(work).live_peers
+    (peer,) = EngineBench(LAPTOP, config, [work], peers=True).measure(work).peers
     assert peer.name == "transformers in BF16"
     assert peer.us > 100
 
@@ -116,7 +124,10 @@ def test_streams_over_http_are_timed_for_each_output_token(config):
     result = Streams(4, 30, 50).measure(LAPTOP, config)
     assert result.details["share_of_uniform_routing"] == pytest.approx(1, abs=0.15)
     assert result.seconds * 4 >= result.details["median_ms_between_tokens"] / 1e3 / 2 > 0
-    assert result.work.bytes < Sizes.of(config).work(4, 1, 80, result.details["experts_touched"]).bytes / 2
+    assert (
+        result.work.bytes
+        < step_work(ModelInfo.of(config), 4, 1, 80, result.details["experts_touched"]).bytes / 2
+    )
 
 
 def test_a_server_that_cannot_start_says_why(config):

@@ -11,12 +11,16 @@ from shunter.bench import driver
 from shunter.bench.cli import suite
 from shunter.bench.engine.check import EngineCheck
 from shunter.bench.engine.overlap import MODES, Overlap, OverlapResult, StepTimes
-from shunter.bench.floors import Sizes
+from shunter.bench.floors import step_work, uniformly_touched
 from shunter.bench.report import CheckFailed, Machine, as_json
-from shunter.model_info.presets import FULL, LINEAR, PRESETS, Features, each_kind_of_layer, first_layers
+from shunter.model_info.configs import each_kind_of_layer, first_layers
+from shunter.model_info.facts import ModelInfo
+from shunter.model_info.presets import PRESETS
+from shunter.model_info.settings import Features
 
 H200 = Machine("cuda", "NVIDIA H200", 4670e9)
 LAPTOP = Machine("cpu", "a CPU", 20e9)
+LINEAR, FULL = "linear_attention", "full_attention"
 QWEN3_5 = "qwen3.5-35b-fp8"
 NARROW = {
     "vocab_size": 2000,
@@ -35,8 +39,8 @@ SMALL_OVERLAP = Overlap("deepseek-v3-fp8", (3,), 1000, layers=1, shrink=64, cont
 
 
 def floor_us(features, batch=1, context=1024):
-    sizes = Sizes.of(PRESETS[QWEN3_5], features)
-    return H200.floor(sizes.work(batch, 1, context, sizes.uniformly_touched(batch)))[0] * 1e6
+    model = ModelInfo.of(PRESETS[QWEN3_5], features)
+    return H200.floor(step_work(model, batch, 1, context, uniformly_touched(model, batch)))[0] * 1e6
 
 
 def test_floors_of_qwen3_5_on_an_h200():
@@ -51,15 +55,13 @@ def test_only_full_attention_reads_more_as_the_context_grows():
 
 
 def test_each_sequence_reads_and_writes_its_state():
-    sizes = Sizes.of(PRESETS[QWEN3_5])
-    one, two = (sizes.work(batch, 1, context=0, experts_touched=0).bytes for batch in (1, 2))
+    model = ModelInfo.of(PRESETS[QWEN3_5])
+    one, two = (step_work(model, batch, 1, context=0, experts_touched=0).bytes for batch in (1, 2))
     assert two - one == 2 * 30 * 32 * 128 * 128 * 4
 
 
-def kinds_of_layer(config):
-    sizes = Sizes.of(config)
-    dense = sizes.full_layers + sizes.linear_layers - sizes.sparse_layers
-    return [count > 0 for count in (dense, sizes.sparse_layers, sizes.linear_layers, sizes.full_layers)]
+def attention_kinds(config):
+    return [layer.attention.kind for layer in ModelInfo.of(config).layers]
 
 
 UNUSUAL = {
@@ -72,9 +74,14 @@ UNUSUAL = {
 @pytest.mark.parametrize("name", PRESETS | UNUSUAL)
 def test_the_check_has_every_kind_of_layer(name):
     config = (PRESETS | UNUSUAL)[name]
-    checked = each_kind_of_layer(config)
-    assert kinds_of_layer(checked) == kinds_of_layer(config)
-    assert (checked["num_hidden_layers"], Sizes.of(checked).experts) == (2, Sizes.of(config).experts)
+    whole, checked = ModelInfo.of(config), ModelInfo.of(each_kind_of_layer(config))
+    assert set(checked.blocks) == set(whole.blocks)
+    assert (len(checked.layers), checked.shape) == (2, whole.shape)
+
+
+def test_the_check_keeps_more_layers_if_no_setting_brings_a_kind_forward():
+    config = {key: value for key, value in PRESETS[QWEN3_5].items() if key != "full_attention_interval"}
+    assert attention_kinds(each_kind_of_layer(config)) == ["gdn"] * 3 + ["gqa"]
 
 
 @pytest.mark.parametrize(
@@ -102,8 +109,8 @@ def test_the_check_catches_another_model(monkeypatch, preset, fault):
 
 
 def test_a_model_that_is_cut_short_keeps_full_attention():
-    assert first_layers(PRESETS[QWEN3_5], 2)["layer_types"] == [LINEAR, FULL]
-    assert first_layers(PRESETS[QWEN3_5], 5)["layer_types"] == [LINEAR] * 3 + [FULL, LINEAR]
+    assert attention_kinds(first_layers(PRESETS[QWEN3_5], 2)) == ["gdn", "gqa"]
+    assert attention_kinds(first_layers(PRESETS[QWEN3_5], 5)) == ["gdn"] * 3 + ["gqa", "gdn"]
 
 
 def test_the_suites_cases_run_on_a_narrow_model(monkeypatch):
@@ -116,9 +123,7 @@ def test_the_suites_cases_run_on_a_narrow_model(monkeypatch):
 
     monkeypatch.setattr(driver, "load", watched_load)
     cases = [replace(case, device="cpu") for case in suite.matching(f"engine/{QWEN3_5}/decode-1")]
-    plain, drafted = (
-        json.loads(as_json("", measure(), None)) for _, measure in suite.plan(cases, peers=False)
-    )
+    plain, drafted = (json.loads(as_json("", measure())) for _, measure in suite.plan(cases, peers=False))
     assert forced == [None] * 5 + [0.8], "only the timed engine may accept drafts at random"
     assert "acceptance_rate" not in plain
     assert drafted["acceptance_rate"] == pytest.approx(0.8, abs=0.08)

@@ -16,13 +16,13 @@ from plans import COMMANDS, TINY, layout_of, planned, printed, write_config
 from shunter import _core
 from shunter._core import InvalidInput
 from shunter.generation.options import EngineOptions
-from shunter.model_info.presets import PRESETS, QWEN3_5_35B, QWEN3_235B, Features, Layout
+from shunter.model_info.facts import ModelInfo
+from shunter.model_info.presets import PRESETS, QWEN3_5_35B, QWEN3_235B
+from shunter.model_info.settings import Layout
 from shunter.plan.cost.hardware import Cluster
 from shunter.plan.cost.kernels import Kernels
 from shunter.plan.cost.step import Step, StepTimer
-from shunter.plan.search.model import spelled_out
-from shunter.plan.search.traffic import Kind, Traffic
-from shunter.plan.share import Share
+from shunter.plan.search.traffic import RequestClass, Traffic
 
 MTP = '{"method": "mtp", "num_speculative_tokens": 2}'
 QWEN = "qwen3-235b-fp8"
@@ -94,12 +94,11 @@ def test_the_fabric_matters_only_between_hosts():
 
 def test_micro_batches_pay_only_where_the_link_outlasts_the_weights():
     cluster = Cluster.named("h200", 32, "efa")
-    share = Share.of(spelled_out(PRESETS["deepseek-v3-fp8"]), Layout(1, 32), Features())
-    seconds = StepTimer(share, cluster, Kernels(cluster.gpu)).seconds
-    assert seconds(Step(256, 1024, halved=True)) < 0.8 * seconds(Step(256, 1024))
-    share = Share.of(spelled_out(PRESETS["deepseek-v3-fp8"]), Layout(1, 8), Features())
-    seconds = StepTimer(share, cluster, Kernels(cluster.gpu)).seconds
-    assert seconds(Step(256, 1024, halved=True)) > 1.1 * seconds(Step(256, 1024))
+    model = ModelInfo.of(PRESETS["deepseek-v3-fp8"])
+    seconds = StepTimer(model.shard(Layout(1, 32)), cluster, Kernels(cluster.gpu)).seconds
+    assert seconds(Step(256, 1024, micro_batched=True)) < 0.8 * seconds(Step(256, 1024))
+    seconds = StepTimer(model.shard(Layout(1, 8)), cluster, Kernels(cluster.gpu)).seconds
+    assert seconds(Step(256, 1024, micro_batched=True)) > 1.1 * seconds(Step(256, 1024))
 
 
 def test_serving_flags_change_the_prediction():
@@ -141,7 +140,7 @@ def test_a_limit_on_prefill_time_moves_prefillers_to_tensor_parallelism():
 
 
 def test_a_mix_is_weighted_by_where_its_tokens_are():
-    traffic = Traffic([Kind.parse("1000:100:3"), Kind.parse("9000:900")])
+    traffic = Traffic([RequestClass.parse("1000:100:3"), RequestClass.parse("9000:900")])
     assert (traffic.input_tokens, traffic.output_tokens, traffic.longest) == (3000, 300, 9900)
     assert traffic.decode_context == pytest.approx((300 * 1050 + 900 * 9450) / 1200)
     assert traffic.prompt_context == pytest.approx((3000 * 500 + 9000 * 4500) / 12000)
@@ -262,7 +261,7 @@ def test_the_engine_starts_with_a_printed_command(tmp_path):
     engine.close()
     layout = layout_of(plan, info.tensor_parallel_size, info.data_parallel_size)
     assert info.max_num_seqs == layout["combined"]["max_num_seqs"]
-    assert info.weight_bytes == pytest.approx(layout["weight_bytes"], rel=0.01)
+    assert info.weight_bytes == layout["weight_bytes"]
 
 
 def test_the_text_is_labelled_and_has_every_layout_and_command():
@@ -335,6 +334,7 @@ def test_a_dense_model_is_only_split_by_tensor(tmp_path):
         (["--gpu-memory-utilization", 90], "--gpu-memory-utilization"),
         (["--kv-cache-dtype", "int4"], "'int4'"),
         (["--quantization", "awq"], '"awq"'),
+        (["--quantization", "bf16"], "must be one of fp8, mxfp8, mxfp4, nvfp4"),
         (["--quantization", ""], "--quantization is empty"),
         (["--speculative-config", MTP], "no drafting layer"),
         (["--speculative-config", '{"method": "mtp", "synthetic_acceptance_rate": 1}'], "--acceptance-rate"),
@@ -356,8 +356,8 @@ def test_a_bad_flag_is_named(flags, cause, tmp_path):
         ({"num_attention_heads": "4"}, "num_attention_heads"),
         ({"num_experts_per_tok": 9}, "num_experts_per_tok"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quant_method"),
-        ({"head_dim": 96}, "head_dim is 96, but on a GPU"),
-        ({"num_experts": 1024}, "num_experts is 1024, but on a GPU"),
+        ({"head_dim": 96}, "the head size is 96, but on a GPU"),
+        ({"num_experts": 1024}, "the number of experts is 1024, but on a GPU"),
         ({"num_attention_heads": 128}, "ratio of heads to KV heads is 32"),
     ],
 )

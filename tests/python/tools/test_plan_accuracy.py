@@ -1,8 +1,7 @@
 """The planner against measurements, published figures and the engine itself."""
 
 import re
-from dataclasses import asdict, replace
-from pathlib import Path
+from dataclasses import asdict
 
 import pytest
 from hypothesis import given, settings
@@ -11,20 +10,33 @@ from hypothesis import strategies as st
 from plans import TINY
 from shunter._core import InvalidInput, Role
 from shunter.bench import driver
-from shunter.model_info.presets import PRESETS, QWEN3_5_35B, Features, Format, Layout
-from shunter.plan.calibration import fit, table_rows
-from shunter.plan.cost.efficiencies import MEASURED, Efficiencies
-from shunter.plan.cost.hardware import CONNECTX_7, EFA, GIB, Cluster
+from shunter.model_info.facts import ModelInfo
+from shunter.model_info.formats import Format
+from shunter.model_info.presets import BLOCK_FP8, PRESETS, QWEN3_5_35B, microscaled
+from shunter.model_info.settings import Features, Layout
+from shunter.plan.calibration import CASES, Use, fit
+from shunter.plan.cost.efficiencies import Efficiencies
+from shunter.plan.cost.hardware import CONNECTX_7, EFA, GIB, GPUS, Cluster
 from shunter.plan.cost.kernels import Kernels
-from shunter.plan.cost.links import COMBINE, DISPATCH, Routes, published_kernel_seconds
-from shunter.plan.cost.memory import GRAPH_BYTES, MOST_KV_TOKENS, Limits, divide, wire_bytes
+from shunter.plan.cost.links import (
+    COMBINE,
+    DISPATCH,
+    Direction,
+    Routing,
+    dispatch_format,
+    predicted_pplx_seconds,
+    published_seconds,
+)
+from shunter.plan.cost.memory import GRAPH_BYTES, MAX_KV_TOKENS, Limits, divide, wire_bytes
 from shunter.plan.cost.step import Step, StepTimer
-from shunter.plan.measured import CASES, Use
-from shunter.plan.search.layouts import accepts
-from shunter.plan.search.model import spelled_out
-from shunter.plan.share import Share
+from shunter.results import RECORDED
 
-DEEPSEEK = spelled_out(PRESETS["deepseek-v3-fp8"])
+MEASURED = Efficiencies.recorded()
+
+
+@pytest.fixture(scope="module")
+def deepseek():
+    return ModelInfo.of(PRESETS["deepseek-v3-fp8"])
 
 
 @pytest.mark.parametrize("case", [c for c in CASES if c.use is not Use.SHARED_GPU], ids=lambda c: c.name)
@@ -33,59 +45,65 @@ def test_a_one_gpu_case_is_predicted_within_a_fifth(case):
 
 
 def test_ranks_that_share_a_gpu_are_predicted_within_a_fifth_when_all_are_busy():
-    # A lone busy replica gets more than its part of the bandwidth.
-    cases = [case for case in CASES if case.use is Use.SHARED_GPU and "1 x 8, prefill" not in case.name]
+    # A lone busy DP rank gets more than its part of the bandwidth.
+    cases = [case for case in CASES if case.use is Use.SHARED_GPU and "1x8/prefill" not in case.name]
     assert max(abs(case.error(MEASURED)) for case in cases) <= 0.2
 
 
-def test_the_table_is_the_fit_and_owes_nothing_to_held_out_cases():
-    spoiled = [case if case.use is Use.FITTED else replace(case, us=1) for case in CASES]
-    fitted = fit(spoiled, Efficiencies(0.7, 0.5, 0.7, 0.5, 2, 5))
-    assert asdict(fitted) == pytest.approx(asdict(MEASURED), rel=0.01)
+def test_the_recorded_efficiencies_are_the_fit_and_owe_nothing_to_held_out_cases(monkeypatch):
+    for case in CASES:
+        if case.use is not Use.FITTED:
+            monkeypatch.setitem(RECORDED, case.name, {"us": 1})
+    assert asdict(fit(CASES)) == pytest.approx(asdict(MEASURED), rel=0.01)
 
 
-def test_the_manual_shows_the_present_errors():
-    manual = (Path(__file__).parents[3] / "docs/operators/plan.md").read_text()
-    assert [row for row in table_rows(MEASURED) if row not in manual] == []
+@pytest.mark.parametrize("network", [EFA, CONNECTX_7], ids=lambda network: network.name)
+@pytest.mark.parametrize("ranks", [32, 64])
+def test_wider_exchanges_follow_from_ep16(deepseek, network, ranks):
+    published = [published_seconds(network.name, direction, ranks) for direction in Direction]
+    predicted = [predicted_pplx_seconds(network, direction, ranks) for direction in Direction]
+    assert predicted == pytest.approx(published, rel=0.25)
+    # Shunter's own exchange, as a step counts it, is near those times too.
+    cluster = Cluster.named("h200", ranks, network.name)
+    timer = StepTimer(deepseek.shard(Layout(1, ranks)), cluster, Kernels(cluster.gpu))
+    own = [time.busy + time.waiting for time in timer.exchange(Step(128, 1024))]
+    assert own == pytest.approx(published, rel=0.25)
 
 
 @pytest.mark.parametrize(
-    ("network", "ranks", "published_us"),
+    ("case", "ranks", "tokens"),
     [
-        (EFA, 32, (229, 335)),
-        (EFA, 64, (267, 391)),
-        (CONNECTX_7, 32, (154, 266)),
-        (CONNECTX_7, 64, (188, 309)),
+        ("ep/traffic-16", 16, 128),
+        ("ep/traffic-32", 32, 128),
+        ("ep/traffic-64", 64, 128),
+        ("ep/decode-traffic/16x4096", 16, 4096),
+        ("ep/prefill-traffic/16x4096", 16, 4096),
     ],
 )
-def test_wider_exchanges_follow_from_ep16(network, ranks, published_us):
-    predicted_us = [published_kernel_seconds(network, way, ranks) * 1e6 for way in (DISPATCH, COMBINE)]
-    assert predicted_us == pytest.approx(published_us, rel=0.25)
-    # Shunter's own exchange, as a step counts it.
-    cluster = Cluster.named("h200", ranks, "efa" if network is EFA else "connectx-7")
-    timer = StepTimer(Share.of(DEEPSEEK, Layout(1, ranks), Features()), cluster, Kernels(cluster.gpu))
-    own_us = [(trip.busy + trip.waiting) * 1e6 for trip in timer.trips(Step(128, 1024))]
-    assert own_us == pytest.approx(published_us, rel=0.25)
+def test_the_exchange_moves_and_holds_the_bytes_that_were_counted(deepseek, case, ranks, tokens):
+    counted, prefill_mode = RECORDED[case], "prefill" in case
+    routing = Routing(tokens, 7168, 256, 8, ranks, 8, Format.FP8, prefill_mode)
+    written = routing.network_bytes(DISPATCH) + routing.network_bytes(COMBINE)
+    assert written / 1e6 == pytest.approx(counted["written_mb"], rel=0.02)
+    held = wire_bytes(deepseek.shard(Layout(1, ranks)), 8, tokens, Format.FP8, prefill_mode=prefill_mode)
+    assert held / 1e6 == pytest.approx(counted["wire_buffers_mb"], rel=0.02)
 
 
 @pytest.mark.parametrize(
-    ("ranks", "tokens", "bulk", "written_mb", "buffers_mb"),
-    [  # From docs/libraries/expert-exchange.md.
-        (16, 128, False, 10.4, 148),
-        (32, 128, False, 16.2, 413),
-        (64, 128, False, 19.3, 534),
-        (16, 4096, False, 336, 4723),
-        (16, 4096, True, 89.4, 90),
+    ("change", "gpu", "expected"),
+    [
+        ({}, "b200", Format.BF16),
+        (BLOCK_FP8, "h200", Format.FP8),
+        (BLOCK_FP8, "b200", Format.FP8),
+        (microscaled(Format.NVFP4), "h200", Format.BF16),
+        (microscaled(Format.NVFP4), "b200", Format.NVFP4),
+        (microscaled(Format.NVFP4) | {"hidden_size": 192}, "b200", Format.BF16),
+        ({"quantization_config": {"quant_algo": "W4A16_NVFP4"}}, "b200", Format.BF16),
     ],
 )
-def test_the_exchange_moves_and_holds_the_bytes_that_were_counted(
-    ranks, tokens, bulk, written_mb, buffers_mb
-):
-    routes = Routes(tokens, 7168, 256, 8, ranks, 8, Format.FP8, bulk)
-    written = routes.network_bytes(DISPATCH) + routes.network_bytes(COMBINE)
-    assert written / 1e6 == pytest.approx(written_mb, rel=0.02)
-    share = Share.of(DEEPSEEK, Layout(1, ranks), Features())
-    assert wire_bytes(share, 8, tokens, Format.FP8, bulk=bulk) / 1e6 == pytest.approx(buffers_mb, rel=0.02)
+def test_tokens_travel_in_the_format_that_the_experts_multiply(change, gpu, expected):
+    shard = ModelInfo.of(TINY | change).shard(Layout(1, 2))
+    assert dispatch_format(shard, Kernels(GPUS[gpu], weight_only=shard.weight_only)) == expected
 
 
 @pytest.mark.parametrize(
@@ -106,11 +124,13 @@ def test_memory_is_what_the_engine_asks_for(preset, layout, features):
     found = re.findall(r"([\d.]+) ([GM])iB of (\w+)", str(refusal.value))
     needs = {part: float(amount) * (GIB if unit == "G" else 2**20) for amount, unit, part in found}
 
-    share = Share.of(spelled_out(PRESETS[preset]), layout, features)
-    memory = divide(0, share, Cluster.named("h200", 8), Limits(Role.decode, 64, 1024))
-    assert memory.weights == pytest.approx(needs["weights"], rel=0.003)
-    assert share.kv_bytes_per_token * MOST_KV_TOKENS == pytest.approx(needs["KV"], rel=0.001)
-    assert memory.state == pytest.approx(needs.get("recurrent", 0), rel=0.04)
+    shard = ModelInfo.of(PRESETS[preset], features).shard(layout)
+    memory = divide(
+        0, shard, Cluster.named("h200", 8), Limits(Role.decode, 64, 1024), shard.scratch_bytes(1024, 64)
+    )
+    assert memory.weights == pytest.approx(needs["weights"], rel=0.001)
+    assert shard.kv_bytes_per_token * MAX_KV_TOKENS == pytest.approx(needs["KV"], rel=0.001)
+    assert memory.state == pytest.approx(needs.get("recurrent", 0), rel=0.005)
     assert memory.working - GRAPH_BYTES == pytest.approx(needs["working"], abs=0.25 * GIB)
 
 
@@ -141,4 +161,4 @@ def test_it_accepts_the_layouts_that_the_engine_does(kv_heads, ratio, experts, h
             max_model_len=2**30,
             **asdict(layout),
         )
-    assert accepts(spelled_out(config), layout) == ("max_model_len" in str(refusal.value)), refusal.value
+    assert ModelInfo.of(config).fits(layout) == ("max_model_len" in str(refusal.value)), refusal.value

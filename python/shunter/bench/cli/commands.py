@@ -20,19 +20,14 @@ from shunter.bench.ops.kernels import AllReduce, Attention, Experts, Projection
 from shunter.bench.ops.transfer import Writes
 from shunter.bench.peers import beside_peers
 from shunter.bench.plot_files import check_plot_file
-from shunter.bench.report import Machine, Peer, Result, as_json, as_text
+from shunter.bench.report import Machine, Result, as_json, as_text
 from shunter.bench.serve.command import serve
 from shunter.bench.workloads import Decode, Prefill, Workload
 from shunter.checkpoint.locate import locate
-from shunter.model_info.presets import (
-    ONE_RANK,
-    PRESETS,
-    Features,
-    Format,
-    Layout,
-    config_in,
-    first_layers,
-)
+from shunter.model_info.configs import first_layers, read_config
+from shunter.model_info.formats import Format
+from shunter.model_info.presets import PRESETS
+from shunter.model_info.settings import ONE_RANK, Features, Layout
 
 app = typer.Typer(
     help="Check an op or a model, then time it beside its floor and its peer. Or put load on a server.",
@@ -40,7 +35,7 @@ app = typer.Typer(
 )
 app.command()(serve)
 
-LARGEST_SIZE = 1 << 20
+MAX_SIZE = 1 << 20
 
 
 class Device(StrEnum):
@@ -50,7 +45,7 @@ class Device(StrEnum):
 
 
 def size(description: str, least: int = 1) -> object:
-    return typer.Option(min=least, max=LARGEST_SIZE, help=description)
+    return typer.Option(min=least, max=MAX_SIZE, help=description)
 
 
 OnDevice = Annotated[Device, typer.Option(help="auto takes the GPU if there is one.")]
@@ -59,14 +54,14 @@ Weights = Annotated[Format, typer.Option("--format", help="The format of the wei
 Peers = Annotated[bool, typer.Option("--peers", help="Also time other libraries doing the same work.")]
 
 
-def report(cases: Iterable[tuple[str, Callable[[], named.Outcome], Peer | None]], json_lines: bool) -> None:
+def report(cases: Iterable[tuple[str, Callable[[], named.Outcome]]], json_lines: bool) -> None:
     """A case that fails prints its cause and no time, and the others still run."""
     failed = False
-    for name, measure, recorded_peer in cases:
+    for name, measure in cases:
         try:
             result = measure()
             if isinstance(result, Result):
-                typer.echo((as_json if json_lines else as_text)(name, result, recorded_peer))
+                typer.echo((as_json if json_lines else as_text)(name, result))
             else:
                 typer.echo(result.as_json(name) if json_lines else result.as_text(name))
         except _core.Error as error:
@@ -99,7 +94,7 @@ def suite(
     if len(runnable) < len(cases):
         typer.echo(f"Leaving out {len(cases) - len(runnable)} GPU cases: {_core.cuda_obstacle()}", err=True)
     report(
-        ((case.name, measure, case.recorded_peer) for case, measure in named.plan(runnable, peers)),
+        ((case.name, measure) for case, measure in named.plan(runnable, peers)),
         json_lines,
     )
 
@@ -118,7 +113,7 @@ def engine(
     layers: Annotated[int | None, size("Keep only this many layers, with random weights.")] = None,
     dummy: Annotated[bool, typer.Option("--dummy", help="Use random weights, as a preset does.")] = False,
     tensor_parallel_size: Annotated[int, size("Ranks that split the heads.")] = 1,
-    data_parallel_size: Annotated[int, size("Such groups, which share the batch.")] = 1,
+    data_parallel_size: Annotated[int, size("Tensor-parallel groups, which share the batch.")] = 1,
     kv_cache_dtype: Annotated[str, typer.Option(help="auto, or fp8.")] = "auto",
     num_speculative_tokens: Annotated[
         int, size("Drafts a step. Decode is then timed for each token of a request.", 0)
@@ -144,7 +139,7 @@ def engine(
     else:
         random_weights = dummy or layers is not None
         source = locate(model, weights=not random_weights)
-        config = config_in(source)
+        config = read_config(source)
         folder = None if random_weights else source
     if layers is not None:
         config = first_layers(config, layers)
@@ -177,7 +172,7 @@ def engine(
             decodes[work] = result
         return result
 
-    cases = ((f"{prefix}/{name}{suffix}", partial(measure, work), None) for name, work in workloads.items())
+    cases = ((f"{prefix}/{name}{suffix}", partial(measure, work)) for name, work in workloads.items())
     try:
         report(cases, json_lines)
     finally:  # One failed point must not cost the others their plot.
@@ -190,7 +185,7 @@ def engine(
 @app.command()
 def overlap(
     model: Annotated[str, typer.Argument(help="A preset with shared experts.")] = "deepseek-v3-fp8",
-    batch: Annotated[list[int] | None, size("Requests of each replica; may repeat.", 2)] = None,
+    batch: Annotated[list[int] | None, size("Requests of each DP rank; may repeat.", 2)] = None,
     delay_us: Annotated[int | None, size("Microseconds for which the link holds each write.")] = None,
     replicas: Annotated[int | None, size("Data-parallel ranks, each a node of its own.", 2)] = None,
     layers: Annotated[int | None, size("Layers, all with experts.")] = None,
@@ -210,7 +205,7 @@ def overlap(
         usual,
         batches=tuple(batch or usual.batches),
         delay_us=delay_us or usual.delay_us,
-        replicas=replicas or usual.replicas,
+        dp_ranks=replicas or usual.dp_ranks,
         layers=layers or usual.layers,
         experts=experts or usual.experts,
         shrink=shrink or usual.shrink,
@@ -219,26 +214,26 @@ def overlap(
         rounds=rounds or usual.rounds,
         dtype=dtype or usual.dtype,
     )
-    report([(f"overlap/{model}", partial(case.measure, machine), None)], json_lines)
+    report([(f"overlap/{model}", partial(case.measure, machine))], json_lines)
 
 
 @app.command()
 def handoff(
-    model: Annotated[str, typer.Argument(help="As for `engine`. The weights are always random.")],
+    model: Annotated[str, typer.Argument(help="A folder, a hub name or a preset. The weights are random.")],
     tokens: Annotated[int, size("Tokens in the prompt.", 2)] = Handoff.tokens,
     layers: Annotated[int | None, size("Keep only this many layers.")] = None,
     transport: Annotated[str, typer.Option(help="Such as tcp, shm, verbs or efa.")] = Handoff.transport,
     kv_cache_dtype: Annotated[str, typer.Option(help="auto, or fp8.")] = "auto",
     rounds: Annotated[int, size("Prompts to time. The median counts.")] = Handoff.rounds,
-    cpu_threads: Annotated[int, size("Of each CPU engine. 0: all cores.", 0)] = 0,
+    cpu_threads: Annotated[int, size("Threads of each CPU engine, or 0 for all cores.", 0)] = 0,
     plot: Annotated[Path | None, typer.Option(help="Draw the timeline in this file.")] = None,
     device: OnDevice = Device.AUTO,
     json_lines: AsJson = False,
 ) -> None:
     """Show how a prompt's KV cache travels to a decoder during its prefill, and what is left exposed."""
-    config = PRESETS.get(model) or config_in(locate(model, weights=False))
+    config = PRESETS.get(model) or read_config(locate(model, weights=False))
     config = config if layers is None else first_layers(config, layers)
-    name = f"handoff/{model}" + (f"/{layers}-layers" if layers else "") + f"/{tokens}"
+    name = f"handoff/{model}" + (f"/{layers}-layers" if layers else "") + f"/{tokens}/{transport}"
     if plot:
         check_plot_file(plot)
     result = Handoff(config, tokens, transport, kv_cache_dtype, rounds, device.value, cpu_threads).measure()
@@ -264,7 +259,7 @@ def experts(
     name = f"experts/{hidden}x{inner}-{weights}/{experts}x{tokens}"
     case = Experts(experts, tokens, hidden, inner, weights)
     measure = partial(beside_peers, case) if peers else case.measure
-    report([(name, partial(measure, Machine.measure(device)), None)], json_lines)
+    report([(name, partial(measure, Machine.measure(device)))], json_lines)
 
 
 @app.command()
@@ -283,7 +278,7 @@ def attention(
     name = f"attention/{heads}-{kv_heads}x{head_dim}/{batch}x{tokens}-of-{context}"
     case = Attention(batch, context, tokens, heads, kv_heads, head_dim)
     measure = partial(beside_peers, case) if peers else case.measure
-    report([(name, partial(measure, Machine.measure(device)), None)], json_lines)
+    report([(name, partial(measure, Machine.measure(device)))], json_lines)
 
 
 @app.command()
@@ -298,7 +293,7 @@ def projection(
     """Time a dense projection. The default sizes are those of Qwen3-30B-A3B's queries, keys and values."""
     name = f"projection/{inputs}x{outputs}-{weights}/{rows}"
     case = Projection(rows, inputs, outputs, weights)
-    report([(name, partial(case.measure, Machine.measure(device)), None)], json_lines)
+    report([(name, partial(case.measure, Machine.measure(device)))], json_lines)
 
 
 @app.command()
@@ -325,7 +320,7 @@ def exchange(
     )
     run = partial(beside_peers, case) if peers else case.measure
     name = f"ep/{'prefill' if prefill else 'decode'}-{measure}/{ranks}x{tokens}"
-    report([(name, partial(run, Machine.measure(device)), None)], json_lines)
+    report([(name, partial(run, Machine.measure(device)))], json_lines)
 
 
 @app.command()
@@ -340,7 +335,7 @@ def all_reduce(
     """Time an all-reduce in BF16."""
     name = f"all-reduce/{ranks}x{tokens}x{hidden}{'-norm' * norm}"
     case = AllReduce(ranks, tokens, hidden, norm)
-    report([(name, partial(case.measure, Machine.measure(device)), None)], json_lines)
+    report([(name, partial(case.measure, Machine.measure(device)))], json_lines)
 
 
 @app.command()
@@ -360,7 +355,7 @@ def transfer(
     kind = f"paged-{pages}x" if pages else "write-"
     report(
         (
-            (f"transfer/{provider}/{kind}{nbytes}B", Writes(provider, nbytes, pages, depth).measure, None)
+            (f"transfer/{provider}/{kind}{nbytes}B", Writes(provider, nbytes, pages, depth).measure)
             for nbytes in sizes or [64, 1 << 10, 16 << 10, 64 << 10, 256 << 10, 1 << 20, 4 << 20]
         ),
         json_lines,

@@ -1,4 +1,4 @@
-"""The named cases whose figures the documentation reports."""
+"""The named cases whose times the results file holds."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -14,9 +14,11 @@ from shunter.bench.ops.exchange import Exchange, Figures, Measure
 from shunter.bench.ops.kernels import AllReduce, Attention, Experts
 from shunter.bench.ops.transfer import Scatter, TransferResult, Writes
 from shunter.bench.peers import beside_peers
-from shunter.bench.report import Machine, Peer, Result
+from shunter.bench.report import Machine, Result
 from shunter.bench.workloads import Decode, Prefill, Workload
-from shunter.model_info.presets import ONE_RANK, PLAIN, PRESETS, Features, Format, Layout
+from shunter.model_info.formats import Format
+from shunter.model_info.presets import PRESETS
+from shunter.model_info.settings import NO_FEATURES, ONE_RANK, Features, Layout
 
 Outcome = Result | TransferResult | Figures | OverlapResult
 
@@ -25,15 +27,10 @@ Outcome = Result | TransferResult | Figures | OverlapResult
 class Case:
     name: str
     shape: Experts | Attention | Workload | Streams | Writes | Scatter | Exchange | AllReduce | Overlap
-    recorded_peer: Peer | None = None  # Its time on an H200.
     preset: str = ""  # The model that a workload runs on.
     device: str = "cuda"
     layout: Layout = ONE_RANK
-    features: Features = PLAIN
-
-
-def deep_gemm(us: float) -> Peer:
-    return Peer("DeepGEMM 2.6.1, without the activation", us)
+    features: Features = NO_FEATURES
 
 
 qwen3_235b_experts = partial(Experts, hidden=4096, inner=1536, format=Format.FP8)
@@ -42,24 +39,19 @@ deepseek_v3_attention = partial(Attention, heads=128, kv_heads=1, head_dim=512, 
 qwen3_30b_attention = partial(Attention, heads=32, kv_heads=4, head_dim=128)
 
 CASES = (
-    Case("experts/qwen3-235b-fp8/8x1", qwen3_235b_experts(8, 1), deep_gemm(47.1)),
-    Case("experts/qwen3-235b-fp8/32x16", qwen3_235b_experts(32, 16), deep_gemm(165.9)),
-    Case("experts/qwen3-235b-fp8/32x384", qwen3_235b_experts(32, 384), deep_gemm(440.4)),
+    Case("experts/qwen3-235b-fp8/8x1", qwen3_235b_experts(8, 1)),
+    Case("experts/qwen3-235b-fp8/32x16", qwen3_235b_experts(32, 16)),
+    Case("experts/qwen3-235b-fp8/32x384", qwen3_235b_experts(32, 384)),
     Case("experts/qwen3-235b-mxfp8/32x16", qwen3_235b_experts(32, 16, format=Format.MXFP8)),
     Case("experts/qwen3-235b-nvfp4/32x16", qwen3_235b_experts(32, 16, format=Format.NVFP4)),
-    Case("experts/deepseek-v3-fp8/8x16", deepseek_v3_experts(8, 16), deep_gemm(98.2)),
-    Case("attention/gqa/decode-64x4096", qwen3_30b_attention(64, 4096, 1), Peer("cuDNN, unpaged", 135)),
-    Case("attention/gqa/prefill-6000", qwen3_30b_attention(1, 6000, 6000), Peer("cuDNN, unpaged", 497)),
+    Case("experts/deepseek-v3-fp8/8x16", deepseek_v3_experts(8, 16)),
+    Case("attention/gqa/decode-64x4096", qwen3_30b_attention(64, 4096, 1)),
+    Case("attention/gqa/prefill-6000", qwen3_30b_attention(1, 6000, 6000)),
     Case("attention/mla/decode-64x4096", deepseek_v3_attention(64, 4096, 1)),
     Case("attention/mla/prefill-4096", deepseek_v3_attention(1, 4096, 4096)),
     Case("engine/qwen3-30b-fp8/decode-1", Decode(1, 1024), preset="qwen3-30b-fp8"),
     Case("engine/qwen3-30b-fp8/decode-64", Decode(64, 1024), preset="qwen3-30b-fp8"),
-    Case(
-        "engine/qwen3-30b-fp8/prefill-6000",
-        Prefill(6000),
-        Peer("transformers, BF16", 224500),
-        "qwen3-30b-fp8",
-    ),
+    Case("engine/qwen3-30b-fp8/prefill-6000", Prefill(6000), preset="qwen3-30b-fp8"),
     Case("engine/qwen3-30b-fp8/decode-64-dp8", Decode(64, 1024), preset="qwen3-30b-fp8", layout=Layout(1, 8)),
     Case("engine/qwen3.5-35b-fp8/decode-1", Decode(1, 1024), preset="qwen3.5-35b-fp8"),
     Case("engine/qwen3.5-35b-fp8/decode-64", Decode(64, 1024), preset="qwen3.5-35b-fp8"),
@@ -70,13 +62,9 @@ CASES = (
         preset="qwen3.5-35b-fp8",
         features=Features(num_speculative_tokens=1, synthetic_acceptance_rate=0.8),
     ),
-    Case(
-        "http/qwen3.5-35b-fp8/1000-in-2000-out",
-        Streams(256, 1000, 2000),
-        Peer("vLLM 0.17, as GPUStack published", 122.8),
-        "qwen3.5-35b-fp8",
-    ),
-    Case("overlap/deepseek-v3-fp8", Overlap.usual("deepseek-v3-fp8", "cuda")),
+    Case("http/qwen3.5-35b-fp8/1000-in-2000-out", Streams(256, 1000, 2000), preset="qwen3.5-35b-fp8"),
+    # The planner reads this case. At larger batches the link's copies vary by more than the delay adds.
+    Case("overlap/deepseek-v3-fp8", Overlap("deepseek-v3-fp8", batches=(8, 32), rounds=2)),
     Case("overlap/qwen3.5-397b-fp8", Overlap.usual("qwen3.5-397b-fp8", "cuda")),
     Case("overlap/narrow-deepseek-v3-fp8", Overlap.usual("deepseek-v3-fp8", "cpu"), device="cpu"),
     Case("ep/8x128", Exchange(8, 128)),
@@ -109,12 +97,12 @@ def has_peer(shape: Attention | Experts | Exchange) -> bool:
 
 
 def plan(cases: list[Case], peers: bool) -> Iterator[tuple[Case, Callable[[], Outcome]]]:
-    """Each case with the call that measures it. Neighbours that run one preset alike share one load."""
+    """Pairs each case with the call that measures it. Neighbours that run one preset alike share one load."""
     machine_of = cache(Machine.measure)
     load_of = attrgetter("device", "preset", "layout", "features")
     for (device, preset, layout, features), neighbours in groupby(cases, load_of):
         group = list(neighbours)
-        bench = None  # Frees the last group's model.
+        bench = None  # This frees the last group's model.
         workloads = [case.shape for case in group if isinstance(case.shape, Workload)]
         for case in group:
             if isinstance(case.shape, Writes | Scatter):

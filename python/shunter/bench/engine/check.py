@@ -1,4 +1,4 @@
-"""Holds each kind of layer of a model, at full width and with random weights, against the CPU in float32.
+"""Checks each kind of layer of a model, at full width and with random weights, against the CPU in float32.
 
 The CPU keeps the weights in their own format, so two layers of Kimi-K2 with all their experts take 22 GB.
 """
@@ -12,26 +12,19 @@ from dataclasses import asdict, replace
 from shunter import _core
 from shunter.bench import driver
 from shunter.bench.report import CheckFailed
-from shunter.model_info.presets import (
-    ONE_RANK,
-    PLAIN,
-    Config,
-    Features,
-    Format,
-    Layout,
-    each_kind_of_layer,
-    format_of,
-)
+from shunter.model_info.configs import each_kind_of_layer, undamped
+from shunter.model_info.facts import Config, ModelInfo
+from shunter.model_info.formats import Format
+from shunter.model_info.settings import NO_FEATURES, ONE_RANK, Features, Layout
 
 SAMPLES = 32
 SHORT_PROMPT = 8
-LONG_PROMPT = 1024  # Enough rows for the prefill kernels, and few enough for the reference.
-# Of the spread of the log-probabilities. Unrelated weights give about 1, and unrelated experts 0.17 or more.
+LONG_PROMPT = 1024  # This is enough rows for the prefill kernels, and few enough for the reference.
+# A tolerance is a share of the log-probabilities' standard deviation. Unrelated weights give about 1, and
+# unrelated experts 0.17 or more.
 BF16_TOLERANCE = 0.05
 FP8_TOLERANCE = 0.1
-PAIR_TOLERANCE = 0.15  # Between two runs that both round to FP8.
-# With random weights these, like tied embeddings, let the last token's embedding drown what the layers do.
-DAMPERS = ("embedding_multiplier", "residual_multiplier")
+PAIR_TOLERANCE = 0.15  # This applies between two runs that both round to FP8.
 
 
 class EngineCheck:
@@ -39,18 +32,18 @@ class EngineCheck:
         self,
         config: Config,
         device: str,
-        most_sequences: int,
+        max_num_seqs: int,
         layout: Layout = ONE_RANK,
-        features: Features = PLAIN,
+        features: Features = NO_FEATURES,
     ) -> None:
-        config = each_kind_of_layer(config) | {"tie_word_embeddings": False}
-        config |= {name: 1.0 for name in DAMPERS if name in config}
-        self._length = min(LONG_PROMPT + 2 * SAMPLES, config.get("max_position_embeddings", math.inf))
+        config = undamped(each_kind_of_layer(config))
+        model = ModelInfo.of(config)
+        self._length = min(LONG_PROMPT + 2 * SAMPLES, model.max_positions)
         limits = {"max_model_len": self._length, "kv_cache_memory_bytes": 1 << 30}
         settings = asdict(layout) | asdict(replace(features, synthetic_acceptance_rate=None))
-        self._tested = driver.load(config, device=device, max_num_seqs=most_sequences, **limits, **settings)
+        self._tested = driver.load(config, device=device, max_num_seqs=max_num_seqs, **limits, **settings)
         self._exact = driver.load(config, device="cpu", dtype="float32", **limits)
-        rounds_to_fp8 = format_of(config) == Format.FP8 or features.fp8_cache
+        rounds_to_fp8 = model.format == Format.FP8 or features.fp8_cache
         self._tolerance = FP8_TOLERANCE if rounds_to_fp8 else BF16_TOLERANCE
         self._source = random.Random(0)
 
@@ -61,7 +54,7 @@ class EngineCheck:
         return self._compare([min(tokens, self._length - 2 * SAMPLES)])
 
     def _compare(self, lengths: Sequence[int]) -> float:
-        """The median error over the spread. Not the worst, since rounding can change an expert."""
+        """Takes the median error and not the worst, since rounding can change a token's expert."""
         prompts = [driver.random_prompt(self._tested, length, self._source) for length in lengths]
         steps = 1 + math.ceil(SAMPLES / len(prompts))
         requests = [driver.request(p, max_tokens=steps, seed=i) for i, p in enumerate(prompts)]

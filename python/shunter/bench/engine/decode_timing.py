@@ -14,14 +14,14 @@ WARM_TOKENS = 4
 
 @dataclass(frozen=True)
 class DecodeTiming:
-    seconds: float  # Of the median step.
+    seconds: float  # The median step's time.
     start: _core.EngineStats
     end: _core.EngineStats
-    mean_generated: float  # Tokens that a request had made, halfway through the timed steps.
-    answers: list[list[_core.Output]]  # From each request's first token on.
+    mean_generated: float  # The tokens that a request had made, halfway through the timed steps.
+    answers: list[list[_core.Output]]  # These start at each request's first token.
 
     def per_step(self, total: str) -> float:
-        """The growth of one of EngineStats' totals."""
+        """How much one of EngineStats' totals grew in a step."""
         growth: int = getattr(self.end, total) - getattr(self.start, total)
         return growth / (self.end.steps - self.start.steps)
 
@@ -52,8 +52,8 @@ def time_decode(engine: _core.Engine, requests: Sequence[_core.Request], steps: 
             receive()
             # With drafts, the tokens do not tell how many steps made them.
             before, end, now = end, engine.stats(), time.perf_counter()
-            if landed := end.steps - before.steps:
-                times += [(now - last) / landed] * landed
+            if finished := end.steps - before.steps:
+                times += [(now - last) / finished] * finished
                 last = now
     finally:
         for number in answers:

@@ -10,9 +10,8 @@ from dataclasses import dataclass
 from shunter import _core
 from shunter.bench import driver
 from shunter.bench.engine.check import PAIR_TOLERANCE
-from shunter.bench.floors import Sizes
 from shunter.bench.report import CheckFailed
-from shunter.model_info.presets import Config
+from shunter.model_info.facts import Config, ModelInfo
 
 CHECKED_TOKENS = 16
 TEXT_ROWS = 12
@@ -20,8 +19,8 @@ TEXT_COLUMNS = 60
 
 
 @dataclass(frozen=True)
-class Trip:
-    first_token: float  # Seconds from submitting.
+class Generation:
+    first_token: float  # The seconds from submitting the request.
     logprobs: list[float]
 
 
@@ -41,7 +40,7 @@ class HandoffResult:
 
     @property
     def share_hidden(self) -> float:
-        """Of the bytes: those that had landed when the prefill ended."""
+        """The share of the bytes that had arrived when the prefill ended."""
         layers, end = self.timeline.layers, self.timeline.prefilled
         return sum(layer.bytes for layer in layers if layer.landed <= end) / sum(
             layer.bytes for layer in layers
@@ -97,7 +96,7 @@ def _ms(seconds: float) -> float:
 
 @dataclass(frozen=True)
 class Handoff:
-    """With random weights. The round with the median time to the first token counts."""
+    """The weights are random. The round with the median time to the first token counts."""
 
     config: Config
     tokens: int = 6000
@@ -110,18 +109,18 @@ class Handoff:
     def measure(self) -> HandoffResult:
         seeds = range(self.rounds + 1)  # The first warms up.
         with closing(self._load(_core.Role.both)) as engine:
-            combined = [self._trip(engine, seed)[0] for seed in seeds]
+            combined = [self._generate(engine, seed)[0] for seed in seeds]
         with (
             closing(self._load(_core.Role.prefill)) as prefiller,
             closing(self._load(_core.Role.decode)) as decoder,
         ):
-            trips = [self._trip(decoder, seed, prefiller) for seed in seeds]
+            runs = [self._generate(decoder, seed, prefiller) for seed in seeds]
             device = decoder.info().device_name
-        error = _compare([trip for trip, _ in trips], combined)
-        trip, (sent,) = sorted(trips[1:], key=lambda pair: pair[0].first_token)[self.rounds // 2]
+        error = _compare([run for run, _ in runs], combined)
+        run, (sent,) = sorted(runs[1:], key=lambda pair: pair[0].first_token)[self.rounds // 2]
         alone = statistics.median(one.first_token for one in combined[1:])
         return HandoffResult(
-            device, self.transport, sent.timeline, sent.bytes_sent, trip.first_token, alone, error
+            device, self.transport, sent.timeline, sent.bytes_sent, run.first_token, alone, error
         )
 
     def _load(self, role: _core.Role) -> _core.Engine:
@@ -135,13 +134,13 @@ class Handoff:
             cpu_threads=self.cpu_threads,
             max_num_seqs=1,
             max_model_len=length,
-            kv_cache_memory_bytes=(length + 1024) * max(Sizes.of(self.config).kv_bytes_per_token, 1024),
+            kv_cache_memory_bytes=(length + 1024) * max(ModelInfo.of(self.config).kv_bytes_per_token, 1024),
             enable_prefix_caching=False,
         )
 
-    def _trip(
+    def _generate(
         self, engine: _core.Engine, seed: int, prefiller: _core.Engine | None = None
-    ) -> tuple[Trip, list[_core.HandoffEvent]]:
+    ) -> tuple[Generation, list[_core.HandoffEvent]]:
         *prompt, token = driver.random_prompt(engine, self.tokens + 1, random.Random(seed))
         # The tokens are dictated, so that rounding cannot send two runs down different paths.
         request = driver.request(prompt, max_tokens=CHECKED_TOKENS, logit_bias={token: 100})
@@ -155,12 +154,12 @@ class Handoff:
         first_token = time.perf_counter() - start
         while outputs[-1].finish is None:
             outputs += driver.next_outputs(engine)
-        return Trip(first_token, [output.logprob for output in outputs]), sent
+        return Generation(first_token, [output.logprob for output in outputs]), sent
 
 
-def _compare(trips: list[Trip], expected: list[Trip]) -> float:
-    """The median error, over the spread of the log-probabilities."""
-    found, wanted = ([logprob for trip in side for logprob in trip.logprobs] for side in (trips, expected))
+def _compare(runs: list[Generation], expected: list[Generation]) -> float:
+    """Returns the median error over the log-probabilities' standard deviation."""
+    found, wanted = ([logprob for run in side for logprob in run.logprobs] for side in (runs, expected))
     error = statistics.median(abs(a - b) for a, b in zip(found, wanted, strict=True)) / statistics.stdev(
         wanted
     )

@@ -1,13 +1,10 @@
 """A server with random weights in a process of its own, under the load generator."""
 
-import json
 import os
-import queue
-import re
+import socket
 import subprocess
 import sys
-import tempfile
-import threading
+import time
 import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,20 +13,20 @@ from pathlib import Path
 
 import tokenizers
 
-from shunter.bench.driver import PATIENCE_SECONDS
+from shunter.bench.driver import TIMEOUT_SECONDS
 from shunter.bench.engine.check import EngineCheck
 from shunter.bench.engine.steps import routing_details
-from shunter.bench.floors import Sizes
+from shunter.bench.floors import step_work, uniformly_touched
 from shunter.bench.report import CheckFailed, Machine, Result
 from shunter.bench.serve.endpoint import Endpoint
 from shunter.bench.serve.summary import GroupSummary, summarize
 from shunter.bench.serve.workload import PromptFormat, Workload
-from shunter.model_info.presets import Config
+from shunter.model_info.facts import Config, ModelInfo, as_folder
 
 
 @dataclass(frozen=True)
 class Streams:
-    """All start at once. The time and the work are those of one output token, with prefill's share."""
+    """All streams start at once. The time and the work are per output token, prefill included."""
 
     count: int
     input_len: int
@@ -37,24 +34,25 @@ class Streams:
 
     def measure(self, machine: Machine, config: Config) -> Result:
         check_error = EngineCheck(config, machine.device, self.count).decode(self.count)
+        model = ModelInfo.of(config)
         flags = {
             "device": machine.device,
             "max-num-seqs": self.count,
             "max-model-len": self.input_len + self.output_len,
         }
-        with _serving(config, flags) as url:
-            summary = self._load(url, config["vocab_size"])
+        with _serving(config, model.shape.vocabulary, flags) as url:
+            summary = self._load(url, model.shape.vocabulary)
             touched = _metric(url, "experts_touched_total") / _metric(url, "steps_total")
         tokens = self.count * self.output_len
         if summary.output_tokens != tokens:
             raise CheckFailed(f"{summary.output_tokens:,} of {tokens:,} tokens came: {summary.failures}")
 
-        sizes, seconds = Sizes.of(config), summary.duration_s / tokens
-        details = routing_details(touched, sizes.uniformly_touched(self.count), seconds)
+        seconds = summary.duration_s / tokens
+        details = routing_details(touched, uniformly_touched(model, self.count), seconds)
         if between := summary.latency_ms["itl"]:
             details |= {"median_ms_between_tokens": between.p50}
-        step = sizes.work(self.count, 1, self.input_len + self.output_len / 2, touched)
-        prompts = sizes.work(self.count, self.input_len, self.input_len, touched)
+        step = step_work(model, self.count, 1, self.input_len + self.output_len / 2, touched)
+        prompts = step_work(model, self.count, self.input_len, self.input_len, touched)
         work = step / self.count + prompts / tokens
         return Result(machine, seconds, work, check_error, tokens=1, details=details)
 
@@ -69,7 +67,7 @@ class Streams:
             base_url=url,
             path="/v1/completions",
             api_key=None,
-            timeout=PATIENCE_SECONDS,
+            timeout=TIMEOUT_SECONDS,
             extra_body={"ignore_eos": True},
         )
         workload = Workload(
@@ -84,44 +82,45 @@ class Streams:
 
 
 @contextmanager
-def _serving(config: Config, flags: dict[str, object]) -> Iterator[str]:
+def _serving(config: Config, vocab_size: int, flags: dict[str, object]) -> Iterator[str]:
     """Yields the URL. Every token has a word, so that the server has text to stream."""
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(config))
-        words = tokenizers.models.WordLevel(
-            {f" w{token}": token for token in range(config["vocab_size"])}, " w0"
-        )
+    with as_folder(config) as folder, (folder / "server.log").open("w+") as log:
+        words = tokenizers.models.WordLevel({f" w{token}": token for token in range(vocab_size)}, " w0")
         tokenizers.Tokenizer(words).save(f"{folder}/tokenizer.json")
-        command = [sys.executable, "-m", "shunter", "serve", folder, "--load-format=dummy", "--port=0"]
-        command += [f"--{name}={value}" for name, value in flags.items()]
+        with socket.create_server(("127.0.0.1", 0)) as unused:
+            port = unused.getsockname()[1]
+        command = [sys.executable, "-m", "shunter", "serve", str(folder), "--load-format=dummy"]
+        command += [f"--{name}={value}" for name, value in (flags | {"port": port}).items()]
         environment = {name: value for name, value in os.environ.items() if name != "SHUNTER_API_KEY"}
-        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as server:
+        with subprocess.Popen(command, stderr=log, env=environment) as server:
             try:
-                yield _await_url(server)
+                if not _becomes_healthy(server, url := f"http://127.0.0.1:{port}"):
+                    lines = Path(log.name).read_text(errors="replace").splitlines()
+                    raise CheckFailed(
+                        f"the server did not start: {lines[-1] if lines else 'it said nothing'}"
+                    )
+                yield url
             finally:
                 server.kill()
 
 
-def _await_url(server: subprocess.Popen[str]) -> str:
-    lines: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+def _becomes_healthy(server: subprocess.Popen[bytes], url: str) -> bool:
+    deadline = time.monotonic() + TIMEOUT_SECONDS
+    while server.poll() is None and time.monotonic() < deadline:
+        with suppress(OSError):
+            _get(f"{url}/health")
+            return True
+        time.sleep(0.1)
+    return False
 
-    def read() -> None:
-        for line in server.stderr or ():
-            lines.put(line)
-        lines.put(None)
 
-    threading.Thread(target=read, daemon=True).start()
-    last = "it said nothing"
-    with suppress(queue.Empty):
-        while line := lines.get(timeout=PATIENCE_SECONDS):
-            if found := re.search(r"Serving .* at (http://\S+)/v1", line):
-                return found[1]
-            last = line.strip()
-    raise CheckFailed(f"the server did not start: {last}")
+def _get(url: str) -> str:
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with direct.open(url, timeout=TIMEOUT_SECONDS) as answer:
+        body: bytes = answer.read()
+    return body.decode()
 
 
 def _metric(url: str, name: str) -> float:
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(f"{url}/metrics", timeout=PATIENCE_SECONDS) as answer:
-        lines: list[str] = answer.read().decode().splitlines()
+    lines = _get(f"{url}/metrics").splitlines()
     return next(float(line.split()[-1]) for line in lines if line.startswith(f"shunter:{name}{{"))

@@ -1,4 +1,4 @@
-"""What replicas gain by working while their tokens travel, over a link that is made slow on purpose."""
+"""What DP ranks gain by working while their tokens travel, over a link that is made slow on purpose."""
 
 import json
 import math
@@ -14,9 +14,9 @@ from shunter import _core
 from shunter.bench import driver
 from shunter.bench.engine.check import PAIR_TOLERANCE
 from shunter.bench.engine.decode_timing import WARM_TOKENS, DecodeTiming, time_decode
-from shunter.bench.floors import Sizes
 from shunter.bench.report import CheckFailed, Machine
-from shunter.model_info.presets import PRESETS, Config, first_layers
+from shunter.model_info.facts import Config, ModelInfo
+from shunter.model_info.presets import PRESETS, scaled_down
 
 NO_OVERLAP = "no overlap"
 MODES: dict[str, dict[str, object]] = {
@@ -25,9 +25,6 @@ MODES: dict[str, dict[str, object]] = {
     "micro-batches": {"overlap_shared_experts": True, "enable_dbo": True, "dbo_decode_token_threshold": 2},
 }
 VOCABULARY = 1024  # The real head would outweigh a few layers, and nothing travels while it runs.
-WIDTHS = ("hidden_size", "q_lora_rank", "moe_intermediate_size", "shared_expert_intermediate_size")
-HEADS = ("num_attention_heads", "num_key_value_heads", "linear_num_key_heads", "linear_num_value_heads")
-BLOCK = 128  # Of FP8 scales.
 SPARE_TOKENS = 512  # The engine runs on while this thread is late.
 
 Answers = Sequence[Sequence[_core.Output]]
@@ -35,7 +32,7 @@ Answers = Sequence[Sequence[_core.Output]]
 
 @dataclass(frozen=True)
 class StepTimes:
-    """In seconds."""
+    """A step's seconds without and with the delay."""
 
     fast_link: float
     slow_link: float
@@ -49,11 +46,11 @@ class StepTimes:
 class OverlapResult:
     device: str
     delay_us: int
-    times: dict[int, dict[str, StepTimes]]  # By batch and mode.
+    times: dict[int, dict[str, StepTimes]]  # The keys are the batch and the mode.
     check_error: float
 
     def rows(self) -> Iterator[tuple[int, str, StepTimes, float | None, float]]:
-        """With the share of the delay's cost that is hidden, and the speed-up over the slow link."""
+        """Yields each time with the share of the delay's cost that is hidden, and the speed-up."""
         for batch, modes in self.times.items():
             plain = modes[NO_OVERLAP]
             for mode, times in modes.items():
@@ -89,14 +86,19 @@ class OverlapResult:
         return "\n".join([*lines, f"  check  error {self.check_error:.2%}"])
 
 
+def _has_shared_expert(preset: str) -> bool:
+    moe = ModelInfo.of(PRESETS[preset]).moe
+    return moe is not None and bool(moe.projections)
+
+
 @dataclass(frozen=True)
 class Overlap:
     """A few layers of a preset, with random weights. The defaults are for a GPU."""
 
     preset: str
-    batches: tuple[int, ...] = (8, 32, 128, 256)  # Requests of each replica.
+    batches: tuple[int, ...] = (8, 32, 128, 256)  # The requests of each DP rank.
     delay_us: int = 100
-    replicas: int = 2
+    dp_ranks: int = 2
     layers: int = 4
     experts: int = 16
     shrink: int = 1
@@ -114,30 +116,20 @@ class Overlap:
         return replace(narrow, delay_us=10_000, steps=8, rounds=5)
 
     def config(self) -> Config:
-        suitable = [name for name, config in PRESETS.items() if Sizes.of(config).shared_inner]
-        if self.preset not in suitable:
-            raise _core.InvalidInput(
-                f"the model is {self.preset!r}, but must be one of {', '.join(suitable)}"
-            )
-        config = first_layers(PRESETS[self.preset], self.layers) | {"vocab_size": VOCABULARY}
-        for names, unit in ((WIDTHS, BLOCK), (HEADS, 1)):
-            config |= {n: math.ceil(config[n] / self.shrink / unit) * unit for n in names if n in config}
-        if "n_routed_experts" not in config:
-            return config | {"num_experts": self.experts}
-        return config | {
-            "n_routed_experts": self.experts,
-            "first_k_dense_replace": 0,
-            "n_group": 1,
-            "topk_group": 1,
-        }
+        if self.preset not in PRESETS or not _has_shared_expert(self.preset):
+            suitable = ", ".join(filter(_has_shared_expert, PRESETS))
+            raise _core.InvalidInput(f"the model is {self.preset!r}, but must be one of {suitable}")
+        return scaled_down(
+            self.preset, layers=self.layers, experts=self.experts, shrink=self.shrink, vocabulary=VOCABULARY
+        )
 
     def measure(self, machine: Machine) -> OverlapResult:
         """The modes take turns, and each keeps its best round: a busy machine only ever adds time."""
         best: dict[tuple[int, str, int], float] = defaultdict(lambda: math.inf)
         expected: dict[int, Answers] = {}
-        error = 0.0
+        config, error = self.config(), 0.0
         for _, mode, delay in product(range(self.rounds), MODES, (0, self.delay_us)):
-            for batch, timing in self._run(machine.device, mode, delay).items():
+            for batch, timing in self._run(config, machine.device, mode, delay).items():
                 best[batch, mode, delay] = min(best[batch, mode, delay], timing.seconds)
                 expected.setdefault(batch, timing.answers)
                 what = f"{mode}, at a batch of {batch},"
@@ -148,21 +140,22 @@ class Overlap:
         }
         return OverlapResult(machine.name, self.delay_us, times, error)
 
-    def _run(self, device: str, mode: str, delay_us: int) -> dict[int, DecodeTiming]:
-        config, most = self.config(), max(self.batches)
+    def _run(self, config: Config, device: str, mode: str, delay_us: int) -> dict[int, DecodeTiming]:
+        most = max(self.batches)
         length = self.context + WARM_TOKENS + self.steps + SPARE_TOKENS
+        float32_kv_bytes = 2 * ModelInfo.of(config).kv_bytes_per_token
         engine = driver.load(
             config,
             device=device,
             dtype=self.dtype,
-            data_parallel_size=self.replicas,
+            data_parallel_size=self.dp_ranks,
             ranks_per_node=1,
             transport="local",
             link_delay_seconds=delay_us / 1e6,
             max_num_seqs=most,
             max_num_batched_tokens=4 * most,  # Buffers for long prompts would only slow each load.
             max_model_len=length,
-            kv_cache_memory_bytes=2 * most * length * Sizes.of(config).kv_bytes_per_token,  # For float32.
+            kv_cache_memory_bytes=most * length * float32_kv_bytes,
             enable_prefix_caching=False,
             **MODES[mode],
         )
@@ -174,7 +167,7 @@ class Overlap:
     def _requests(self, batch: int) -> list[_core.Request]:
         source = random.Random(batch)
         requests = []
-        for seed in range(batch * self.replicas):
+        for seed in range(batch * self.dp_ranks):
             *prompt, token = source.choices(range(VOCABULARY), k=self.context + 1)
             # Rounding would send two runs down different paths, so below float32 the tokens are dictated.
             bias = {} if self.dtype == "float32" else {token: 100}
@@ -182,7 +175,7 @@ class Overlap:
         return requests
 
     def _compare(self, answers: Answers, expected: Answers, what: str) -> float:
-        """The upper quartile of the requests' median errors, over the spread: half a batch cannot hide."""
+        """Takes the upper quartile of the requests' median errors, so that one wrong micro-batch shows."""
         pairs = [list(zip(one, other, strict=False)) for one, other in zip(answers, expected, strict=True)]
         if any(own.token != other.token for request in pairs for own, other in request):
             raise CheckFailed(f"{what} changed the tokens")

@@ -13,16 +13,17 @@ from shunter import _core
 from shunter.bench import driver
 from shunter.bench.engine.check import EngineCheck
 from shunter.bench.engine.decode_timing import WARM_TOKENS, time_decode
-from shunter.bench.floors import Sizes
+from shunter.bench.floors import step_work, uniformly_touched
 from shunter.bench.peers import model_peers
 from shunter.bench.report import CheckFailed, Machine, Peer, Result
 from shunter.bench.workloads import Decode, Prefill, Workload
-from shunter.model_info.presets import ONE_RANK, PLAIN, Config, Features, Layout
+from shunter.model_info.facts import Config, ModelInfo
+from shunter.model_info.settings import NO_FEATURES, ONE_RANK, Features, Layout
 
 TIMED_STEPS = 48
-TIMED_DRAFTS = 256  # At least. Chance then moves the tokens a step by under 2%.
+TIMED_DRAFTS = 256  # With at least this many, chance moves the tokens a step by under 2%.
 TIMED_PREFILLS = 5
-LEAST_ROUTING_SHARE = 0.9
+MIN_ROUTING_SHARE = 0.9
 
 
 def routing_details(
@@ -31,16 +32,16 @@ def routing_details(
     """Random weights that all pick the same few experts would flatter the time."""
     if not uniform:
         return {}
-    if is_random and touched < LEAST_ROUTING_SHARE * uniform:
+    if is_random and touched < MIN_ROUTING_SHARE * uniform:
         raise CheckFailed(
-            f"a step touched {touched:.0f} experts, under {LEAST_ROUTING_SHARE:.0%} of uniform routing's"
+            f"a step touched {touched:.0f} experts, under {MIN_ROUTING_SHARE:.0%} of uniform routing's"
             f" {uniform:.0f}, so its {seconds * 1e6:.0f} us does not count"
         )
     return {"experts_touched": touched, "share_of_uniform_routing": touched / uniform}
 
 
 def runs_like_peer(layout: Layout, features: Features) -> bool:
-    return layout == ONE_RANK and features == PLAIN
+    return layout == ONE_RANK and features == NO_FEATURES
 
 
 class EngineBench:
@@ -53,59 +54,59 @@ class EngineBench:
         workloads: Sequence[Workload],
         folder: Path | None = None,
         layout: Layout = ONE_RANK,
-        features: Features = PLAIN,
+        features: Features = NO_FEATURES,
         peers: bool = False,
     ) -> None:
         self._wants_peers = peers
         self._layout, self._features = layout, features
         self._machine, self._config, self._workloads, self._folder = machine, config, workloads, folder
-        self._most_sequences = max(w.batch if isinstance(w, Decode) else 1 for w in workloads)
-        self._most_sequences = math.ceil(self._most_sequences / layout.data_parallel_size)  # Of a replica.
+        largest_batch = max(work.batch if isinstance(work, Decode) else 1 for work in workloads)
+        self._max_num_seqs = math.ceil(largest_batch / layout.data_parallel_size)
         self._source = random.Random(1)
 
     def measure(self, workload: Workload) -> Result:
         error = self._check_errors[workload]
-        if isinstance(error, str):
-            raise CheckFailed(error)
+        if isinstance(error, CheckFailed):
+            raise error
         peer = self._peers.get(workload)
         result = (
             self._decode(workload, error) if isinstance(workload, Decode) else self._prefill(workload, error)
         )
-        return replace(result, live_peers=(peer,) if peer else ())
+        return replace(result, peers=(peer,) if peer else ())
 
     @cached_property
     def _peers(self) -> dict[Workload, Peer]:
-        """Before the model loads, which takes all of the device's memory."""
+        """The peers run before the model loads, since that takes all of the device's memory."""
         return model_peers(self._config, self._workloads, self._machine.device) if self._wants_peers else {}
 
     @cached_property
-    def _check_errors(self) -> dict[Workload, float | str]:
-        """An error, or why the check failed. All at once, so that its engines go before the model loads."""
+    def _check_errors(self) -> dict[Workload, float | CheckFailed]:
+        """Checks all workloads at once, so that the check's engines are freed before the model loads."""
         check = EngineCheck(
-            self._config, self._machine.device, self._most_sequences, self._layout, self._features
+            self._config, self._machine.device, self._max_num_seqs, self._layout, self._features
         )
-        errors: dict[Workload, float | str] = {}
-        check_decode = cache(check.decode)  # Its prompts are short at any context.
+        errors: dict[Workload, float | CheckFailed] = {}
+        check_decode = cache(check.decode)  # The check's prompts are short at any context.
         for work in self._workloads:
             try:
                 errors[work] = (
                     check_decode(work.batch) if isinstance(work, Decode) else check.prefill(work.tokens)
                 )
             except CheckFailed as failure:
-                errors[work] = str(failure)
+                errors[work] = failure.with_traceback(None)  # Its frames would keep the engines alive.
         return errors
 
     @cached_property
-    def _sizes(self) -> Sizes:
-        return Sizes.of(self._config, self._features)
+    def _model(self) -> ModelInfo:
+        return ModelInfo.of(self._config, self._features)
 
     @cached_property
     def _engine(self) -> _core.Engine:
-        """Its other settings are those that `shunter serve` would choose."""
+        """The engine's other settings are those that `shunter serve` would choose."""
         return driver.load(
             self._folder or self._config,
             device=self._machine.device,
-            max_num_seqs=self._most_sequences,
+            max_num_seqs=self._max_num_seqs,
             enable_prefix_caching=False,
             gpu_memory_utilization=0.98,  # Qwen3-235B in 4 bits takes 89% of an H200.
             **asdict(self._layout),
@@ -130,7 +131,7 @@ class EngineBench:
 
         context = length + timing.mean_generated
         touched = timing.per_step("experts_touched")
-        uniform = self._sizes.uniformly_touched(batch)
+        uniform = uniformly_touched(self._model, batch)
         details = {"mean_context": context} | routing_details(
             touched, uniform, timing.seconds, self._folder is None
         )
@@ -140,7 +141,7 @@ class EngineBench:
             details["step_us"] = timing.seconds * 1e6
             details["tokens_a_step"] = tokens_a_step
             details["acceptance_rate"] = timing.accepted_per_step() / (batch * drafts)
-        work = self._sizes.work(batch, 1, context, touched, self._layout) / tokens_a_step
+        work = step_work(self._model, batch, 1, context, touched, self._layout) / tokens_a_step
         seconds = timing.seconds / tokens_a_step
         return Result(self._machine, seconds, work, check_error, tokens=batch, details=details)
 
@@ -160,7 +161,7 @@ class EngineBench:
         seconds = statistics.median(once() for _ in range(TIMED_PREFILLS))
         chunks = math.ceil(workload.tokens / engine.info().max_num_batched_tokens)
         touched = (engine.stats().experts_touched - start.experts_touched) / (TIMED_PREFILLS * chunks)
-        uniform = self._sizes.uniformly_touched(1, workload.tokens / chunks)
+        uniform = uniformly_touched(self._model, 1, workload.tokens / chunks)
         details = {"steps": chunks} | routing_details(touched, uniform, seconds, self._folder is None)
-        work = self._sizes.work(1, workload.tokens, workload.tokens, touched, self._layout)
+        work = step_work(self._model, 1, workload.tokens, workload.tokens, touched, self._layout)
         return Result(self._machine, seconds, work, check_error, tokens=workload.tokens, details=details)

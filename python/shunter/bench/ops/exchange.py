@@ -20,7 +20,7 @@ class Measure(StrEnum):
 
 @dataclass(frozen=True)
 class Figures:
-    """What has no floor. Names end with their unit."""
+    """A result that has no floor. The name of each value ends with its unit."""
 
     device: str
     values: dict[str, float]

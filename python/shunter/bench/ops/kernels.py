@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from shunter import _core
 from shunter.bench.floors import Work
 from shunter.bench.report import Machine, Result
-from shunter.model_info.presets import Format
+from shunter.model_info.formats import Format
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Attention:
     heads: int
     kv_heads: int
     head_dim: int
-    rotated: int = 0  # If not 0, the attention is latent, and `head_dim` is the latent's width.
+    rotated: int = 0  # If this is not 0, the attention is MLA, and `head_dim` is the latent's width.
 
     def measure(self, machine: Machine) -> Result:
         return result_of(machine, _core.measure_attention(machine.device, **asdict(self)))

@@ -9,10 +9,10 @@ from shunter import _core
 
 @dataclass(frozen=True)
 class TransferResult:
-    """It has no floor: on one machine the limit is the cores that copy, not a link."""
+    """A transfer has no floor: on one machine the limit is the cores that copy, not a link."""
 
     times: _core.TransferTimes
-    nbytes: int  # Of one operation.
+    nbytes: int  # The bytes of one operation.
     peer: str
 
     @property
@@ -47,7 +47,7 @@ class TransferResult:
 class Writes:
     provider: str
     nbytes: int
-    pages: int  # In one paged write; 0 means plain writes.
+    pages: int  # The pages in one paged write, or 0 for plain writes.
     depth: int
 
     def measure(self) -> TransferResult:

@@ -9,7 +9,7 @@ from shunter.bench.ops.exchange import Exchange, Figures
 from shunter.bench.ops.kernels import Attention, Experts
 from shunter.bench.report import Machine, Peer, Result
 from shunter.bench.workloads import Workload
-from shunter.model_info.presets import Config
+from shunter.model_info.facts import Config
 
 
 def require(package: str) -> None:
@@ -35,7 +35,7 @@ def beside_peers(case: Attention | Experts | Exchange, machine: Machine) -> Resu
             peers = experts.time_peers(case, machine.device)
         case Exchange():
             peers = exchange.time_peers(case, machine.device)
-    return replace(result, live_peers=tuple(peers))
+    return replace(result, peers=tuple(peers))
 
 
 def model_peers(config: Config, workloads: Sequence[Workload], device: str) -> dict[Workload, Peer]:

@@ -4,7 +4,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from shunter.bench.ops.kernels import Attention
-from shunter.bench.peers.timing import BEYOND_CACHES, LAUNCHES, median_us, replayed_us
+from shunter.bench.peers.timing import BEYOND_CACHES, LAUNCHES, TORCH, median_us, replayed_us
 from shunter.bench.report import Peer
 
 
@@ -24,6 +24,7 @@ def time_peers(case: Attention, device: str) -> list[Peer]:
             )
 
     if device == "cpu":
-        return [Peer("PyTorch, unpaged", median_us(launch_all) / LAUNCHES)]
+        return [Peer("PyTorch, unpaged", median_us(launch_all) / LAUNCHES, TORCH)]
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        return [Peer("cuDNN, unpaged", replayed_us(launch_all) / LAUNCHES)]
+        version = f"cuDNN {torch.backends.cudnn.version()} in {TORCH}"
+        return [Peer("cuDNN, unpaged", replayed_us(launch_all) / LAUNCHES, version)]

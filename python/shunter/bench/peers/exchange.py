@@ -5,7 +5,7 @@ import math
 import torch
 
 from shunter.bench.ops.exchange import Exchange
-from shunter.bench.peers.timing import BEYOND_CACHES, LAUNCHES, median_us, replayed_us
+from shunter.bench.peers.timing import BEYOND_CACHES, LAUNCHES, TORCH, median_us, replayed_us
 from shunter.bench.report import Peer
 
 
@@ -30,4 +30,4 @@ def time_peers(case: Exchange, device: str) -> list[Peer]:
             torch.bmm(weights.to(torch.bfloat16).unsqueeze(1), gathered)
 
     us = median_us(launch_all) if device == "cpu" else replayed_us(launch_all)
-    return [Peer("a PyTorch permutation", us / steps)]
+    return [Peer("a PyTorch permutation", us / steps, TORCH)]

@@ -1,28 +1,35 @@
 """The two grouped GEMMs of an experts case. Peers leave out the activation between them."""
 
+import importlib.metadata
 import importlib.util
 from collections.abc import Callable
 
 import torch
 
 from shunter.bench.ops.kernels import Experts
-from shunter.bench.peers.timing import BEYOND_CACHES, LAUNCHES, median_us, replayed_us
+from shunter.bench.peers.timing import BEYOND_CACHES, LAUNCHES, TORCH, median_us, replayed_us
 from shunter.bench.report import Peer
-from shunter.model_info.presets import Format
+from shunter.model_info.formats import Format
 
 BLOCK = 128
 
 Launch = Callable[[], object]
-Gemm = Callable[[Experts, int, int, str], Launch]  # Makes operands with so many inputs and outputs.
+Gemm = Callable[[Experts, int, int, str], Launch]  # It makes operands with so many inputs and outputs.
 
 
 def time_peers(case: Experts, device: str) -> list[Peer]:
     if device == "cpu" or case.format != Format.FP8:
-        return [Peer("PyTorch's batched GEMM in BF16", _time(_torch_bf16, case, device))]
-    peers = [Peer("PyTorch's grouped GEMM, scaled by rows", _time(_torch_fp8, case, device))]
+        return [Peer("PyTorch's batched GEMM in BF16", _time(_torch_bf16, case, device), TORCH)]
+    peers = [Peer("PyTorch's grouped GEMM, scaled by rows", _time(_torch_fp8, case, device), TORCH)]
     if importlib.util.find_spec("deep_gemm") is not None:
-        peers.append(Peer("DeepGEMM", _time(_deep_gemm, case, device)))
+        peers.append(Peer("DeepGEMM", _time(_deep_gemm, case, device), _version_of("deep_gemm")))
     return peers
+
+
+def _version_of(module: str) -> str:
+    """Names the distribution too, since DeepGEMM is published under several names."""
+    names = importlib.metadata.packages_distributions().get(module, [])
+    return ", ".join(f"{name} {importlib.metadata.version(name)}" for name in names) or "version unknown"
 
 
 def _time(gemm: Gemm, case: Experts, device: str) -> float:
@@ -63,7 +70,7 @@ def _torch_fp8(case: Experts, inputs: int, outputs: int, device: str) -> Launch:
 
 
 def _deep_gemm(case: Experts, inputs: int, outputs: int, device: str) -> Launch:
-    """In its masked layout, with dependent launches on and the scales already as it wants them."""
+    """DeepGEMM runs in its masked layout, with PDL on and the scales already as it wants them."""
     import deep_gemm
 
     deep_gemm.set_pdl(True)

@@ -1,4 +1,4 @@
-"""Times PyTorch code as `Rig` times an op."""
+"""Times PyTorch code in the way that src/bench times an op."""
 
 import statistics
 import time
@@ -9,6 +9,7 @@ import torch
 BEYOND_CACHES = 512 << 20
 LAUNCHES = 32
 REPLAYS = 11
+TORCH = f"torch {torch.__version__}"
 
 
 def replayed_us(launch: Callable[[], None]) -> float:

@@ -13,7 +13,7 @@ from shunter.bench.serve.outcome import Failure, Outcome
 from shunter.bench.serve.stream import Stream, error_message
 from shunter.bench.serve.workload import Request, Workload
 
-KEEP_ALIVE_SECONDS = 2  # Below uvicorn's 5, so that no request races a server that closes an idle connection.
+KEEP_ALIVE_SECONDS = 2  # This is below uvicorn's 5, so no request races the closing of an idle connection.
 CLOSING_SECONDS = 1
 
 
@@ -29,7 +29,7 @@ def open_session(endpoint: Endpoint) -> aiohttp.ClientSession:
 
 
 class Client:
-    """Its clock starts when it is made."""
+    """The client's clock starts when it is made."""
 
     def __init__(
         self, session: aiohttp.ClientSession, endpoint: Endpoint, model: str, workload: Workload

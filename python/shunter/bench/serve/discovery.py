@@ -39,7 +39,7 @@ class Server:
     # Its list of models has `max_model_len`. Such servers follow vLLM's API, and so know `ignore_eos`.
     extends_openai: bool = False
     vocab_size: int | None = None
-    words: tuple[str, ...] = ()  # Those that are one token each.
+    words: tuple[str, ...] = ()  # Each of these words is one token.
 
 
 async def discover(endpoint: Endpoint, model: str | None, *, vocabulary: bool, words: bool) -> Server:
@@ -111,7 +111,7 @@ class _Probe:
         return tuple([word for run in runs for word in _REPEATED_WORD.findall(await self._text(run))])
 
     async def _text(self, ids: range) -> str:
-        """Of each id twice, since a lone space may be stripped. Empty if the server refuses an id."""
+        """Decodes each id twice, since a lone space may be stripped. A refused id gives no text."""
         answer = await self._post(self.endpoint.detokenize_url, tokens=sorted([*ids, *ids]))
         return "" if answer is None else msgspec.json.decode(answer, type=_Text).prompt
 

@@ -20,7 +20,7 @@ class Outcome:
     group: Group
     sent: float
     ended: float
-    arrivals: list[float] = field(default_factory=list)  # Of the chunks that carried tokens.
+    arrivals: list[float] = field(default_factory=list)  # When each chunk with tokens came.
     input_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0
@@ -29,7 +29,7 @@ class Outcome:
 
     @property
     def gaps(self) -> list[float]:
-        """One for each token but the first. Tokens that share a chunk are no time apart."""
+        """Gives a gap for each token but the first. Tokens that share a chunk are no time apart."""
         together = self.output_tokens - len(self.arrivals)
         return [later - earlier for earlier, later in pairwise(self.arrivals)] + [0.0] * together
 

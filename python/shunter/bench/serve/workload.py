@@ -32,7 +32,7 @@ class Request:
     group: Group
     number: int
     arrival: float  # Seconds from the start.
-    input_len: int  # Without the shared prefix.
+    input_len: int  # This leaves out the shared prefix.
     output_len: int
 
 
@@ -66,7 +66,7 @@ class Workload:
             arrival += arrivals.expovariate(self.request_rate)
 
     def long(self) -> Iterator[Request]:
-        """Endless, if there are any."""
+        """Yields long prompts without end, if the workload has any."""
         if self.long_prompt_len is None:
             return
         arrivals = self._random("long arrivals")
@@ -95,5 +95,5 @@ class Workload:
         return random.randint(length - spread, length + spread)
 
     def _random(self, purpose: str) -> Random:
-        """One for each purpose, so that adding long prompts or changing a rate leaves the rest as it was."""
+        """Each purpose has its own, so that adding long prompts or changing a rate changes nothing else."""
         return Random(f"{self.seed} {purpose}")

@@ -1,17 +1,18 @@
 """GPUs, and the links between them."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 from shunter._core import InvalidInput
-from shunter.bench.report import HOPPER_BF16_RATE, HOPPER_FP8_RATE
 from shunter.generation.sampling import check_range
+from shunter.results import RECORDED
 
 GIB = 2**30
-H200_BYTES_PER_SECOND = 4670e9  # Measured.
+H200_RATES = RECORDED["rates/h200"]
 RACK = "nvl72"
 RACK_GPUS = 72
-MOST_GPUS = 1024
+MAX_GPUS = 1024
 
 
 @dataclass(frozen=True)
@@ -22,21 +23,21 @@ class Gpu:
     bf16_rate: float
     fp8_rate: float
     attention_rate: float
-    nvlink_bytes_per_second: float  # Each way.
+    nvlink_bytes_per_second: float  # This is the rate in each direction.
     per_host: int
     blackwell: bool
 
 
 def _like_h200(name: str, *, gib: int, tb_s: float, tflops: float, nvlink_gb_s: float, per_host: int) -> Gpu:
-    """The H200's measured rates, scaled by the ratios of the data sheets. `tflops` is dense BF16."""
-    speedup = tflops / 989
+    """Scales the H200's measured rates by the ratios of the data sheets. `tflops` is dense BF16."""
+    speedup, bf16_rate = tflops / 989, H200_RATES["bf16_tflops"] * 1e12
     return Gpu(
         name=name,
         memory_bytes=gib * GIB,
-        bytes_per_second=H200_BYTES_PER_SECOND * tb_s / 4.8,
-        bf16_rate=HOPPER_BF16_RATE * speedup,
-        fp8_rate=HOPPER_FP8_RATE * speedup,
-        attention_rate=HOPPER_BF16_RATE,  # Shunter's attention leaves Blackwell's new tensor cores unused.
+        bytes_per_second=H200_RATES["bandwidth_gb_s"] * 1e9 * tb_s / 4.8,
+        bf16_rate=bf16_rate * speedup,
+        fp8_rate=H200_RATES["fp8_tflops"] * 1e12 * speedup,
+        attention_rate=bf16_rate,  # Shunter's attention leaves Blackwell's new tensor cores unused.
         nvlink_bytes_per_second=nvlink_gb_s * 1e9 / 2,
         per_host=per_host,
         blackwell="b200" in name,
@@ -59,14 +60,18 @@ GPUS = {
 class Network:
     """A GPU's NICs, by published figures."""
 
-    transport: str  # As `shunter serve` names it.
-    bytes_per_second: float  # Of large writes.
-    ep16_us: tuple[float, float]  # pplx-garden's dispatch and combine of 128 tokens, on two hosts.
+    name: str  # The name that --fabric and the results file use.
+    transport: str  # The name that `shunter serve --transport` uses.
+
+    @cached_property
+    def bytes_per_second(self) -> float:
+        gbit_s: float = RECORDED[f"published/large-writes/{self.name}"]["gbit_s"]
+        return gbit_s * 1e9 / 8
 
 
-EFA = Network("efa", 336e9 / 8, ep16_us=(215, 242))
-CONNECTX_7 = Network("verbs", 378e9 / 8, ep16_us=(110, 186))
-FABRICS = {"efa": EFA, "connectx-7": CONNECTX_7, RACK: CONNECTX_7}  # A rack's NICs carry only hand-offs.
+EFA = Network("efa", "efa")
+CONNECTX_7 = Network("connectx-7", "verbs")
+FABRICS = {"efa": EFA, "connectx-7": CONNECTX_7, RACK: CONNECTX_7}  # A rack's NICs carry only KV caches.
 
 
 @dataclass(frozen=True)
@@ -87,7 +92,7 @@ class Cluster:
             raise InvalidInput(f"--fabric {RACK} needs --gpu gb200, but that is {kind.name}")
         if chosen == RACK and gpus > RACK_GPUS:
             raise InvalidInput(f"--gpus is {gpus}, but an NVL72 rack has {RACK_GPUS}: plan one at a time")
-        check_range("--gpus", gpus, 1, MOST_GPUS)
+        check_range("--gpus", gpus, 1, MAX_GPUS)
         return cls(kind, gpus, chosen)
 
     @property

@@ -1,59 +1,66 @@
 """The time of one kernel, from its bytes and its arithmetic."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 
-from shunter.bench.floors import BF16_BYTES, BYTES_A_WEIGHT
-from shunter.model_info.presets import Format
-from shunter.plan.cost.efficiencies import MEASURED, Efficiencies
+from shunter.model_info.facts import Gemms, Weight
+from shunter.model_info.formats import BF16_BYTES, BYTES_PER_WEIGHT, Format
+from shunter.plan.cost.efficiencies import Efficiencies
 from shunter.plan.cost.hardware import Gpu
 
 # On Blackwell, a weight-only GEMM of more rows than this first dequantises its weights to BF16.
-MOST_SKINNY_ROWS = 64
+MAX_WEIGHT_ONLY_ROWS = 64
 
 
 @dataclass(frozen=True)
 class Kernels:
-    """Every time is in seconds."""
+    """Every time is in seconds, and a MAC is one multiply-add."""
 
     gpu: Gpu
-    table: Efficiencies = MEASURED
+    efficiencies: Efficiencies = field(default_factory=Efficiencies.recorded)
     weight_only: bool = False  # Whether the input of microscaled weights stays in BF16 on Blackwell too.
 
-    def gemm(
-        self, weights: Format, *, read: float, products: float, channels: float, count: int = 1
-    ) -> float:
-        """`count` GEMMs that between them read `read` weights, and take in and put out `channels` values."""
-        nbytes = read * BYTES_A_WEIGHT[weights] + channels * BF16_BYTES
-        seconds = self._bounded(nbytes, 2 * products / (self._rate(weights) * self.table.gemm), count)
-        is_wide = weights != Format.BF16 and not self.quantizes_input(weights)
-        if self.gpu.blackwell and is_wide and products > MOST_SKINNY_ROWS * read:
-            seconds += self._bounded(2 * read * BF16_BYTES, 0, count)  # They are written and read again.
+    def gemm(self, weights: Format, *, read: float, macs: float, channels: float, count: int = 1) -> float:
+        """Times `count` GEMMs that together read `read` weights and move `channels` activations."""
+        nbytes = read * BYTES_PER_WEIGHT[weights] + channels * BF16_BYTES
+        seconds = self._roofline(nbytes, 2 * macs / (self._rate(weights) * self.efficiencies.gemm), count)
+        is_weight_only = weights != Format.BF16 and not self.quantizes_input(weights)
+        if self.gpu.blackwell and is_weight_only and macs > MAX_WEIGHT_ONLY_ROWS * read:
+            seconds += self._roofline(2 * read * BF16_BYTES, 0, count)  # The BF16 copy is written and read.
         return seconds
 
-    def gated_mlp(self, weights: Format, hidden: int, inner: int, rows: float, experts: float = 1) -> float:
-        """Gate, up and down for `rows` in all, which reach that many `experts`."""
-        each = 3 * hidden * inner
-        channels = 2 * rows * (hidden + inner)
-        return self.gemm(weights, read=experts * each, products=rows * each, channels=channels, count=2)
-
-    def attend(self, nbytes: float, products: float) -> float:
-        return self._bounded(nbytes, 2 * products / (self.gpu.attention_rate * self.table.attention), 1)
-
-    def rows(self, channels: float) -> float:
-        """A norm or the like, which reads and writes `channels` values in all."""
-        return self.table.kernel_us * 1e-6 + channels * BF16_BYTES / (
-            self.gpu.bytes_per_second * self.table.rows
+    def linears(self, gemms: Iterable[Gemms], rows: float) -> float:
+        return sum(
+            self.gemm(
+                one.format,
+                read=one.elements,
+                macs=rows * one.elements,
+                channels=rows * one.channels,
+                count=one.count,
+            )
+            for one in gemms
         )
 
-    def stages(self, count: int, nbytes: float = 0) -> float:
-        """Kernels that copy rows and signal other ranks."""
-        return count * self.table.stage_us * 1e-6 + nbytes / (
-            self.gpu.bytes_per_second * self.table.streaming
-        )
+    def gated_mlp(self, gate: Weight, rows: float, experts: float = 1) -> float:
+        """Times gate, up and down projections shaped like `gate`, for `rows` that reach so many `experts`."""
+        each, channels = 3 * gate.inputs * gate.outputs, 2 * rows * (gate.inputs + gate.outputs)
+        return self.gemm(gate.format, read=experts * each, macs=rows * each, channels=channels, count=2)
+
+    def attention(self, nbytes: float, macs: float) -> float:
+        return self._roofline(nbytes, 2 * macs / (self.gpu.attention_rate * self.efficiencies.attention), 1)
+
+    def elementwise(self, channels: float, count: int = 1) -> float:
+        """Times `count` norms or the like, which together read and write `channels` activations."""
+        bandwidth = self.gpu.bytes_per_second * self.efficiencies.elementwise
+        return count * self.efficiencies.kernel_us * 1e-6 + channels * BF16_BYTES / bandwidth
+
+    def signalling(self, count: int, nbytes: float = 0) -> float:
+        """Times `count` kernels that copy `nbytes` in all and signal other ranks."""
+        return count * self.efficiencies.signal_us * 1e-6 + self._streaming(nbytes)
 
     def quantizes_input(self, weights: Format) -> bool:
-        """When there are many rows."""
+        """Whether a large GEMM rounds its input to the weights' format."""
         return weights == Format.FP8 or (
             self.gpu.blackwell and weights != Format.BF16 and not self.weight_only
         )
@@ -63,7 +70,9 @@ class Kernels:
             return self.gpu.bf16_rate
         return self.gpu.fp8_rate * (2 if weights in (Format.MXFP4, Format.NVFP4) else 1)
 
-    def _bounded(self, nbytes: float, arithmetic: float, count: int) -> float:
+    def _streaming(self, nbytes: float) -> float:
+        return nbytes / (self.gpu.bytes_per_second * self.efficiencies.streaming)
+
+    def _roofline(self, nbytes: float, arithmetic: float, count: int) -> float:
         """Loads and arithmetic overlap, but least well where they take equally long."""
-        memory = nbytes / (self.gpu.bytes_per_second * self.table.streaming)
-        return count * self.table.kernel_us * 1e-6 + math.hypot(memory, arithmetic)
+        return count * self.efficiencies.kernel_us * 1e-6 + math.hypot(self._streaming(nbytes), arithmetic)

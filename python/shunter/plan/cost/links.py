@@ -2,50 +2,75 @@
 
 import math
 from dataclasses import dataclass
+from enum import StrEnum
 
-from shunter.bench.floors import BF16_BYTES, BYTES_A_WEIGHT
-from shunter.model_info.presets import Format
+from shunter.model_info.facts import ModelInfo
+from shunter.model_info.formats import BF16_BYTES, BYTES_PER_WEIGHT, Format
 from shunter.plan.cost.hardware import H200, Cluster, Network
 from shunter.plan.cost.kernels import Kernels
+from shunter.results import RECORDED
 
-# The published cases have DeepSeek-V3's rows, 8 for each token: FP8 out and BF16 back.
-PUBLISHED_ROW_BYTES = (7392, 14336)
-PUBLISHED_HOST = 8
-EP8_US = (50, 64)
-# At EP8, pplx-garden's combine takes 1,333 us more for 4,096 tokens than for 128: 299 of NVLink's 450 GB/s.
+
+class Direction(StrEnum):
+    DISPATCH = "dispatch"
+    COMBINE = "combine"
+
+
+DISPATCH, COMBINE = Direction
+# The published cases send DeepSeek-V3's rows, 8 for each of 128 tokens: FP8 out and BF16 back.
+PUBLISHED_ROWS = 128 * 8
+PUBLISHED_ROW_BYTES = {DISPATCH: 7392, COMBINE: 14336}
+PUBLISHED_GPUS_PER_HOST = 8
+# pplx-garden's published combine at EP8 grows with its tokens at this share of NVLink's nominal rate.
 NVLINK_SHARE = 2 / 3
-RACK_DOUBLING_SECONDS = 5e-6  # What Perplexity measured from EP8 to EP16, for dispatch and combine together.
-ONE_SHOT_BYTES = 2 << 20
-DISPATCH, COMBINE = 0, 1
+# Each doubling of the ranks within an NVLink rack adds this to dispatch and combine together.
+RACK_DOUBLING_SECONDS: float = RECORDED["published/perplexity/nvl72/ep8-to-ep16"]["added_us"] * 1e-6
+ONE_SHOT_BYTES = 2 << 20  # The all-reduce takes two shots if one would read more than this from its peers.
 
 
-def _published_bytes(way: int, ranks: int, tokens: int = 128) -> float:
-    """That leave a rank by its slowest link. Those kernels send a token once for each of its experts."""
-    near = PUBLISHED_HOST if ranks > PUBLISHED_HOST else 1
-    return tokens * 8 * (1 - near / ranks) * PUBLISHED_ROW_BYTES[way]
+def published_seconds(link: str, direction: Direction, ranks: int) -> float:
+    """The time that pplx-garden published for 128 tokens."""
+    us: float = RECORDED[f"published/pplx-garden/{link}/{ranks}x128"][f"{direction}_us"]
+    return us * 1e-6
 
 
-def network_latency(network: Network, way: int) -> float:
+def _published_bytes(direction: Direction, ranks: int) -> float:
+    """The bytes that leave a rank by its slowest link. pplx-garden sends a token once for each expert."""
+    near = PUBLISHED_GPUS_PER_HOST if ranks > PUBLISHED_GPUS_PER_HOST else 1
+    return PUBLISHED_ROWS * (1 - near / ranks) * PUBLISHED_ROW_BYTES[direction]
+
+
+def network_latency(network: Network, direction: Direction) -> float:
     """The part of the published time at EP16 that the bytes do not explain."""
-    return network.ep16_us[way] * 1e-6 - _published_bytes(way, 16) / network.bytes_per_second
+    on_wire = _published_bytes(direction, 16) / network.bytes_per_second
+    return published_seconds(network.name, direction, 16) - on_wire
 
 
-def nvlink_latency(way: int) -> float:
-    """The same at EP8."""
-    return EP8_US[way] * 1e-6 - _published_bytes(way, 8) / (H200.nvlink_bytes_per_second * NVLINK_SHARE)
+def nvlink_latency(direction: Direction) -> float:
+    """The part of the published time at EP8 that the bytes do not explain."""
+    on_wire = _published_bytes(direction, 8) / (H200.nvlink_bytes_per_second * NVLINK_SHARE)
+    return published_seconds("nvlink", direction, 8) - on_wire
 
 
-def published_kernel_seconds(network: Network, way: int, ranks: int) -> float:
-    """What the model predicts for pplx-garden's kernels, at 128 tokens on several hosts."""
-    return network_latency(network, way) + _published_bytes(way, ranks) / network.bytes_per_second
+def predicted_pplx_seconds(network: Network, direction: Direction, ranks: int) -> float:
+    """What this model predicts for pplx-garden's kernels, at 128 tokens on several hosts."""
+    return network_latency(network, direction) + _published_bytes(direction, ranks) / network.bytes_per_second
+
+
+def dispatch_format(model: ModelInfo, kernels: Kernels) -> Format:
+    """Tokens travel between DP ranks in the format that the experts multiply, whatever the batch size."""
+    weights = model.moe.experts[0].format if model.moe else Format.BF16
+    can_send = weights == Format.FP8 or model.can_dispatch_microscaled
+    return weights if can_send and kernels.quantizes_input(weights) else Format.BF16
 
 
 def row_bytes(hidden: int, payload: Format) -> float:
-    return hidden * BYTES_A_WEIGHT[Format.MXFP8 if payload == Format.FP8 else payload]  # With the scales.
+    """A row of FP8 activations has a float32 scale for each 128 values, which is as many bytes as MXFP8's."""
+    return hidden * BYTES_PER_WEIGHT[Format.MXFP8 if payload == Format.FP8 else payload]
 
 
 @dataclass(frozen=True)
-class Routes:
+class Routing:
     """One rank's tokens in one layer, if they choose their experts evenly."""
 
     tokens: float
@@ -55,37 +80,37 @@ class Routes:
     ranks: int
     node_size: int
     payload: Format
-    bulk: bool = False  # The exchange's prefill mode.
+    prefill_mode: bool = False
 
-    def network_bytes(self, way: int) -> float:
-        if self.bulk:  # A token crosses to a node once, and one sum returns.
+    def network_bytes(self, direction: Direction) -> float:
+        if self.prefill_mode:  # A token crosses to a node once, and one sum returns.
             rows = (self.ranks // self.node_size - 1) * self._chance(self.node_size)
-            return self.tokens * rows * self._row(way)
-        return self.bytes_to(self.ranks - self.node_size, way)
+            return self.tokens * rows * self._row(direction)
+        return self.bytes_to(self.ranks - self.node_size, direction)
 
-    def nvlink_bytes(self, way: int) -> float:
-        """In prefill mode, the rows of other nodes pass between a relay and its mates too."""
-        nodes = self.ranks // self.node_size if self.bulk else 1
-        return self.bytes_to(nodes * (self.node_size - 1), way)
+    def nvlink_bytes(self, direction: Direction) -> float:
+        """In prefill mode, the rows of other nodes also pass between a relay and its node's other ranks."""
+        nodes = self.ranks // self.node_size if self.prefill_mode else 1
+        return self.bytes_to(nodes * (self.node_size - 1), direction)
 
-    def bytes_to(self, peers: int, way: int) -> float:
+    def bytes_to(self, peers: int, direction: Direction) -> float:
         """A token goes to a rank once, and each expert's result comes back."""
-        rows = self._chance(1) if way == DISPATCH else self.top_k / self.ranks
-        return self.tokens * peers * rows * self._row(way)
+        rows = self._chance(1) if direction is DISPATCH else self.top_k / self.ranks
+        return self.tokens * peers * rows * self._row(direction)
 
-    def kernel_seconds(self, kernels: Kernels, way: int) -> float:
-        """Of the stages in docs/libraries/expert-exchange.md, with what they move in the rank's own memory."""
-        own, rows = self.tokens * self.hidden * BF16_BYTES, self.tokens * self.top_k * self._row(way)
-        crossing = self.network_bytes(way)
-        if way == DISPATCH:
-            return kernels.stages(4, own + crossing + self.bytes_to(self.ranks, way) + rows)
-        return kernels.stages(3, 2 * crossing + rows + own)
+    def kernel_seconds(self, kernels: Kernels, direction: Direction) -> float:
+        """Times the exchange's kernels, with the bytes that they move in the rank's own memory."""
+        own, rows = self.tokens * self.hidden * BF16_BYTES, self.tokens * self.top_k * self._row(direction)
+        crossing = self.network_bytes(direction)
+        if direction is DISPATCH:
+            return kernels.signalling(4, own + crossing + self.bytes_to(self.ranks, direction) + rows)
+        return kernels.signalling(3, 2 * crossing + rows + own)
 
-    def _row(self, way: int) -> float:
-        return row_bytes(self.hidden, self.payload if way == DISPATCH else Format.BF16)
+    def _row(self, direction: Direction) -> float:
+        return row_bytes(self.hidden, self.payload if direction is DISPATCH else Format.BF16)
 
     def _chance(self, ranks: int) -> float:
-        """That a token has an expert on given ranks."""
+        """The probability that a token has an expert on one of so many given ranks."""
         elsewhere = self.experts * (1 - ranks / self.ranks)
         return 1 - math.prod(
             max(elsewhere - chosen, 0) / (self.experts - chosen) for chosen in range(self.top_k)
@@ -93,37 +118,38 @@ class Routes:
 
 
 @dataclass(frozen=True)
-class Trip:
-    """A dispatch or a combine, in seconds."""
+class ExchangeTime:
+    """The seconds of one dispatch or one combine."""
 
-    busy: float  # The GPU runs its kernels, which also do the copies over NVLink.
-    waiting: float  # It is free for other work.
+    busy: float  # The GPU runs the exchange's kernels, which also do the copies over NVLink.
+    waiting: float  # The GPU is free for other work.
     on_wire: float  # The NIC sends bytes.
 
 
-def trip(routes: Routes, way: int, cluster: Cluster, kernels: Kernels) -> Trip:
+def exchange_time(routing: Routing, direction: Direction, cluster: Cluster, kernels: Kernels) -> ExchangeTime:
     """The published latencies include kernels. Where Shunter's own take longer, those count instead."""
-    own = routes.kernel_seconds(kernels, way)
-    copying = routes.nvlink_bytes(way) / _nvlink_rate(kernels)
-    doublings = max(math.log2(routes.node_size / PUBLISHED_HOST), 0)
-    busy = max(own, nvlink_latency(way)) + copying + doublings * RACK_DOUBLING_SECONDS / 2
-    if routes.node_size == routes.ranks:
-        return Trip(busy, 0, 0)
-    on_wire = routes.network_bytes(way) / cluster.network.bytes_per_second
-    return Trip(busy, max(max(own, network_latency(cluster.network, way)) + on_wire - busy, 0), on_wire)
+    own = routing.kernel_seconds(kernels, direction)
+    copying = routing.nvlink_bytes(direction) / _nvlink_rate(kernels)
+    doublings = max(math.log2(routing.node_size / PUBLISHED_GPUS_PER_HOST), 0)
+    busy = max(own, nvlink_latency(direction)) + copying + doublings * RACK_DOUBLING_SECONDS / 2
+    if routing.node_size == routing.ranks:
+        return ExchangeTime(busy, 0, 0)
+    on_wire = routing.network_bytes(direction) / cluster.network.bytes_per_second
+    total = max(own, network_latency(cluster.network, direction)) + on_wire
+    return ExchangeTime(busy, max(total - busy, 0), on_wire)
 
 
 def all_reduce(nbytes: float, ranks: int, kernels: Kernels) -> float:
-    """What it adds to the norm that it is fused with."""
+    """The time that an all-reduce adds to the norm that it is fused with."""
     if ranks == 1:
         return 0
     if (ranks - 1) * nbytes <= ONE_SHOT_BYTES:
-        return kernels.stages(1) + (ranks - 1) * nbytes / _nvlink_rate(kernels)
+        return kernels.signalling(1) + (ranks - 1) * nbytes / _nvlink_rate(kernels)
     return 2 * all_gather(nbytes, ranks, kernels)
 
 
 def all_gather(nbytes: float, ranks: int, kernels: Kernels) -> float:
-    return 0 if ranks == 1 else kernels.stages(1) + nbytes * (1 - 1 / ranks) / _nvlink_rate(kernels)
+    return 0 if ranks == 1 else kernels.signalling(1) + nbytes * (1 - 1 / ranks) / _nvlink_rate(kernels)
 
 
 def _nvlink_rate(kernels: Kernels) -> float:

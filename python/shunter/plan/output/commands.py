@@ -8,7 +8,7 @@ import msgspec
 from shunter._core import Role
 from shunter.plan.search.planner import Deployment, Plan
 from shunter.plan.search.scenario import Settings
-from shunter.plan.search.server import Point
+from shunter.plan.search.server import OperatingPoint
 
 FIRST_PORT = 8000
 FIRST_REPLICA_PORT = 8100
@@ -26,12 +26,12 @@ class Command:
 
 
 def hosts_of(plan: Plan, deployment: Deployment) -> int:
-    return -(-deployment.gpus // plan.question.cluster.gpu.per_host)
+    return -(-deployment.gpus // plan.scenario.cluster.gpu.per_host)
 
 
 def commands_for(plan: Plan, deployment: Deployment) -> list[Command]:
-    """One for each process. The largest servers go first, so that no small one straddles two hosts."""
-    per_host, remote = plan.question.cluster.gpu.per_host, hosts_of(plan, deployment) > 1
+    """Gives each process a command. The largest servers go first, so no small one straddles two hosts."""
+    per_host, remote = plan.scenario.cluster.gpu.per_host, hosts_of(plan, deployment) > 1
     commands: list[Command] = []
     urls: list[str] = []
     first_gpu = 0
@@ -65,8 +65,8 @@ def _processes(arguments: list[str], first_gpu: int, gpus: int, per_host: int) -
     ]
 
 
-def _serve(plan: Plan, point: Point) -> list[str]:
-    model, cluster, limits = plan.question.model, plan.question.cluster, point.limits
+def _serve(plan: Plan, point: OperatingPoint) -> list[str]:
+    model, cluster, limits = plan.scenario.model, plan.scenario.cluster, point.limits
     server, has_role = plan.server_of(point), limits.role != Role.both
     flags: dict[str, object] = {
         "--role": limits.role.name if has_role else None,
@@ -76,20 +76,22 @@ def _serve(plan: Plan, point: Point) -> list[str]:
         "--max-num-batched-tokens": None if limits.role == Role.decode else limits.step_tokens,
         "--transport": cluster.network.transport if has_role or server.uses_network else None,
         "--ranks-per-node": cluster.node_size(point.gpus) if server.uses_network else None,
-        "--dbo-decode-token-threshold": server.halving_tokens(limits.sequences) if limits.halved else None,
+        "--dbo-decode-token-threshold": server.dbo_threshold(limits.sequences)
+        if limits.micro_batched
+        else None,
     }
-    flags |= _chosen(plan.question.settings)
+    flags |= _chosen(plan.scenario.settings)
     # A name that starts with a dash would pass for a flag.
     name = f"./{model.name}" if model.name.startswith("-") else model.name
     arguments = ["shunter", "serve", PRESET_PLACEHOLDER if model.is_preset else name]
     arguments += [word for flag, value in flags.items() if value is not None for word in (flag, str(value))]
     if server.uses_network and limits.role != Role.prefill:
-        arguments.append("--enable-dbo" if limits.halved else "--no-enable-dbo")
+        arguments.append("--enable-dbo" if limits.micro_batched else "--no-enable-dbo")
     return arguments
 
 
 def _chosen(settings: Settings) -> dict[str, object]:
-    """Those that differ from the defaults."""
+    """The flags for the settings that differ from the defaults."""
     names = ("quantization", "kv_cache_dtype", "gpu_memory_utilization")
     flags: dict[str, object] = {
         f"--{name.replace('_', '-')}": getattr(settings, name)

@@ -8,20 +8,20 @@ from matplotlib.figure import Figure
 from shunter._core import Role
 from shunter.plan.output.report import caveats
 from shunter.plan.search.planner import Plan
-from shunter.plan.search.server import Point
+from shunter.plan.search.server import OperatingPoint
 
-MOST_CURVES = 10  # As many as there are colours.
+MAX_CURVES = 10  # matplotlib has this many colours.
 PANELS = {Role.decode: "Decoders", Role.both: "Combined servers"}
 
 
 def draw(plan: Plan, file: Path) -> None:
-    question = plan.question
+    scenario = plan.scenario
     figure = Figure(figsize=(11, 5), layout="constrained")
     for axes, (role, title) in zip(figure.subplots(1, 2, sharey=True), PANELS.items(), strict=True):
         axes.set(title=title, xlabel="Tokens a second per user")
         _draw_role(plan, role, axes)
     figure.axes[0].set(ylabel="Output tokens a second per GPU", ylim=(0, None))
-    figure.suptitle(question.title, parse_math=False)
+    figure.suptitle(scenario.title, parse_math=False)
     figure.supxlabel("\n".join(caveats(plan)), fontsize="small")
     figure.savefig(file, dpi=100)
 
@@ -33,20 +33,20 @@ def _draw_role(plan: Plan, role: Role, axes: Axes) -> None:
         return
     chosen = [point for point, _ in plan.best.groups if point.limits.role == role] if plan.best else []
     curves = {point.layout: plan.server_of(point).curve(point) for point in points}
-    # The chosen layout, the one that is fastest for a lone user, and then those with the most throughput.
+    # The chosen layout comes first, then the fastest for a lone user, then those with the most throughput.
     fastest = max(points, key=lambda point: curves[point.layout][0].decode_speed or 0)
     ranked = [*chosen, fastest, *sorted(points, key=plan.tokens_per_second_per_gpu, reverse=True)]
-    for layout in list(dict.fromkeys(point.layout for point in ranked))[:MOST_CURVES]:
+    for layout in list(dict.fromkeys(point.layout for point in ranked))[:MAX_CURVES]:
         label = f"TP {layout.tensor_parallel_size}, DP {layout.data_parallel_size}"
         axes.plot(*_coordinates(plan, curves[layout]), label=label)
     if chosen:
         axes.plot(*_coordinates(plan, chosen), "k*", markersize=12, label="Best")
     axes.axvline(
-        plan.question.goals.min_decode_speed, color="grey", linestyle=":", label="--min-decode-speed"
+        plan.scenario.goals.min_decode_speed, color="grey", linestyle=":", label="--min-decode-speed"
     )
     axes.set_xlim(left=0)
     axes.legend(fontsize="small")
 
 
-def _coordinates(plan: Plan, points: list[Point]) -> tuple[list[float], list[float]]:
+def _coordinates(plan: Plan, points: list[OperatingPoint]) -> tuple[list[float], list[float]]:
     return [point.decode_speed or 0 for point in points], [*map(plan.tokens_per_second_per_gpu, points)]

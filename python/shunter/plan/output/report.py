@@ -4,20 +4,20 @@ from dataclasses import asdict
 from typing import Any
 
 from shunter._core import Role
-from shunter.model_info.presets import Format
+from shunter.model_info.formats import Format
 from shunter.plan.cost.hardware import GIB
 from shunter.plan.output.commands import commands_for
 from shunter.plan.search.planner import ROLES, Deployment, Option, Plan
-from shunter.plan.search.server import Point
+from shunter.plan.search.server import OperatingPoint
 
 ROLE_NAMES = {Role.decode: "decode", Role.prefill: "prefill", Role.both: "combined"}
-NARROW_FIT_BYTES = 2 * GIB  # Cards differ by about 1 GiB, and working memory is an estimate.
+NARROW_FIT_BYTES = 2 * GIB  # Cards differ by about 1 GiB, and the exchange's buffers are an estimate.
 
 
 def caveats(plan: Plan) -> list[str]:
     """What the prediction rests on."""
-    question = plan.question
-    gpu, settings = question.cluster.gpu, question.settings
+    scenario = plan.scenario
+    gpu, settings = scenario.cluster.gpu, scenario.settings
     notes = ["Every figure is a prediction, from kernels timed on one H200 and from published link figures."]
     if gpu.blackwell:
         notes.append("Shunter has never run on Blackwell: these figures are scaled from Hopper's.")
@@ -25,12 +25,12 @@ def caveats(plan: Plan) -> list[str]:
         notes.append(
             f"Shunter has not been timed on an {gpu.name.upper()}: its figures are scaled from an H200's."
         )
-    if question.weights != Format.FP8:
-        notes.append(f"The efficiencies were fitted on fp8 weights, and these are {question.weights}.")
+    if scenario.weights != Format.FP8:
+        notes.append(f"The efficiencies were fitted on fp8 weights, and these are {scenario.weights}.")
     if settings.drafts:
         notes.append(f"Drafts are assumed to be accepted at a rate of {settings.acceptance_rate:.0%}.")
     for point, _ in plan.best.groups if plan.best else ():
-        cache = point.memory.kv_tokens * plan.server_of(point).share.kv_bytes_per_token
+        cache = point.memory.kv_tokens * plan.server_of(point).shard.kv_bytes_per_token
         if cache < NARROW_FIT_BYTES:
             notes.append(
                 f"The best {ROLE_NAMES[point.limits.role]} server has only {cache / GIB:.1f} GiB a GPU "
@@ -40,18 +40,18 @@ def caveats(plan: Plan) -> list[str]:
 
 
 def as_record(plan: Plan) -> dict[str, Any]:
-    question = plan.question
+    scenario = plan.scenario
     return {
         "prediction": True,
         "caveats": caveats(plan),
-        "model": question.model.name,
-        "weights": question.weights,
-        "gpu": question.cluster.gpu.name,
-        "gpus": question.cluster.gpus,
-        "fabric": question.cluster.fabric,
-        "traffic": [asdict(kind) for kind in question.traffic.kinds],
+        "model": scenario.model.name,
+        "weights": scenario.weights,
+        "gpu": scenario.cluster.gpu.name,
+        "gpus": scenario.cluster.gpus,
+        "fabric": scenario.cluster.fabric,
+        "traffic": [asdict(kind) for kind in scenario.traffic.kinds],
         "request_rate": _rounded(plan.request_rate),
-        "allowed_bytes": round(question.allowed_bytes),
+        "allowed_bytes": round(scenario.allowed_bytes),
         "layouts": [_layout(plan, option) for option in plan.options],
         "best": _deployment(plan, plan.best) if plan.best else None,
     }
@@ -62,16 +62,16 @@ def _layout(plan: Plan, option: Option) -> dict[str, Any]:
     points = {ROLE_NAMES[role]: _point(plan, option.points[role]) for role in option.points}
     return {
         **asdict(server.layout),
-        "gpus": server.share.ranks,
+        "gpus": server.layout.ranks,
         "fits": option.fits,
-        "weight_bytes": round(server.share.weight_bytes),
+        "weight_bytes": server.shard.weight_bytes,
         "least_bytes": round(server.least_bytes()),
         "kv_cache_tokens": points["decode"]["kv_cache_tokens"] if option.fits else 0,
         **{ROLE_NAMES[role]: points.get(ROLE_NAMES[role]) for role in ROLES},
     }
 
 
-def _point(plan: Plan, point: Point) -> dict[str, Any]:
+def _point(plan: Plan, point: OperatingPoint) -> dict[str, Any]:
     return {
         "tokens_per_second_per_gpu": _rounded(plan.tokens_per_second_per_gpu(point)),
         "tokens_per_second_per_user": _rounded(point.decode_speed),
@@ -82,12 +82,12 @@ def _point(plan: Plan, point: Point) -> dict[str, Any]:
         "kv_cache_tokens": point.memory.kv_tokens * point.layout.data_parallel_size,
         "max_num_seqs": point.limits.sequences,
         "max_num_batched_tokens": point.limits.step_tokens,
-        "enable_dbo": point.limits.halved,
+        "enable_dbo": point.limits.micro_batched,
     }
 
 
 def _deployment(plan: Plan, deployment: Deployment) -> dict[str, Any]:
-    rate, output_tokens = deployment.requests_per_second, plan.question.traffic.output_tokens
+    rate, output_tokens = deployment.requests_per_second, plan.scenario.traffic.output_tokens
     return {
         "gpus": deployment.gpus,
         "requests_per_second": _rounded(rate),

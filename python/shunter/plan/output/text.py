@@ -28,12 +28,12 @@ def as_text(plan: Plan) -> str:
 
 
 def _heading(plan: Plan) -> list[str]:
-    question = plan.question
-    traffic = question.traffic
+    scenario = plan.scenario
+    traffic = scenario.traffic
     return [
-        question.title,
+        scenario.title,
         f"Requests average {traffic.input_tokens:,.0f} tokens in and {traffic.output_tokens:,.0f} out, "
-        f"and each user needs {question.goals.min_decode_speed:g} tokens a second.",
+        f"and each user needs {scenario.goals.min_decode_speed:g} tokens a second.",
     ]
 
 
@@ -90,7 +90,7 @@ def _why_none(plan: Plan, record: Record) -> str:
     advice = ["more GPUs"]
     if not all(point["meets_goals"] for point in points):
         advice.append("easier goals")
-    if plan.question.goals.mode != Mode.AUTO:
+    if plan.scenario.goals.mode != Mode.AUTO:
         advice.append("--mode auto")
     return f"No deployment can both prefill and decode within the goals. Try {' or '.join(advice)}."
 
@@ -116,7 +116,7 @@ def _best(plan: Plan, best: Record) -> list[str]:
 
 def _notes(plan: Plan, best: Record) -> list[str]:
     notes = []
-    if plan.question.model.is_preset:
+    if plan.scenario.model.is_preset:
         notes.append(f"A preset has no weights: put a checkpoint in place of {PRESET_PLACEHOLDER}.")
     if len({one["host"] for one in best["commands"]}) > 1:
         notes.append("First export the same SHUNTER_CLUSTER_SECRET on every host.")

@@ -8,8 +8,8 @@ from itertools import product
 
 from shunter._core import Role
 from shunter.plan.search.layouts import layouts_for
-from shunter.plan.search.scenario import Question
-from shunter.plan.search.server import Point, Server
+from shunter.plan.search.scenario import Scenario
+from shunter.plan.search.server import OperatingPoint, Server
 from shunter.plan.search.traffic import Mode
 
 ROLES = (Role.decode, Role.prefill, Role.both)
@@ -17,10 +17,10 @@ ROLES = (Role.decode, Role.prefill, Role.both)
 
 @dataclass(frozen=True)
 class Option:
-    """A layout, and its best in each role that it fits in."""
+    """A layout, with its best operating point in each role that it fits in."""
 
     server: Server
-    points: dict[Role, Point]
+    points: dict[Role, OperatingPoint]
 
     @property
     def fits(self) -> bool:
@@ -31,7 +31,7 @@ class Option:
 class Deployment:
     """Combined servers, or prefillers and decoders, each with its number of replicas."""
 
-    groups: tuple[tuple[Point, int], ...]
+    groups: tuple[tuple[OperatingPoint, int], ...]
 
     @property
     def gpus(self) -> int:
@@ -48,68 +48,69 @@ class Deployment:
 
 @dataclass(frozen=True)
 class Plan:
-    question: Question
+    scenario: Scenario
     options: list[Option]
     best: Deployment | None
 
     @property
     def request_rate(self) -> float | None:
-        """That replicas are counted for."""
-        return self.question.goals.request_rate or (self.best.requests_per_second if self.best else None)
+        """The rate that replicas are counted for."""
+        return self.scenario.goals.request_rate or (self.best.requests_per_second if self.best else None)
 
-    def replicas(self, point: Point) -> int | None:
+    def replicas(self, point: OperatingPoint) -> int | None:
         return replicas_for(self.request_rate, point) if self.request_rate and point.meets_goals else None
 
-    def server_of(self, point: Point) -> Server:
+    def server_of(self, point: OperatingPoint) -> Server:
         return next(option.server for option in self.options if option.server.layout == point.layout)
 
-    def tokens_per_second_per_gpu(self, point: Point) -> float:
-        """A prefiller's are input tokens, and the others' output tokens."""
-        traffic = self.question.traffic
+    def tokens_per_second_per_gpu(self, point: OperatingPoint) -> float:
+        """Counts input tokens for a prefiller, and output tokens for the other roles."""
+        traffic = self.scenario.traffic
         tokens = traffic.input_tokens if point.limits.role == Role.prefill else traffic.output_tokens
         return point.requests_per_second * tokens / point.gpus
 
 
-def make_plan(question: Question) -> Plan:
-    servers = [Server(question, layout) for layout in layouts_for(question.model.config, question.cluster)]
+def make_plan(scenario: Scenario) -> Plan:
+    servers = [Server(scenario, layout) for layout in layouts_for(scenario.model.info, scenario.cluster)]
     options = [
         Option(server, {role: point for role in ROLES if (point := server.best(role))}) for server in servers
     ]
-    return Plan(question, options, _best(question, options))
+    return Plan(scenario, options, _best(scenario, options))
 
 
-def replicas_for(rate: float, point: Point) -> int:
+def replicas_for(rate: float, point: OperatingPoint) -> int:
     return max(math.ceil(rate / point.requests_per_second - 1e-9), 1)  # Rounding must not add one.
 
 
-def _best(question: Question, options: list[Option]) -> Deployment | None:
-    """The fewest GPUs that serve the request rate. Failing that or a rate, the most requests."""
-    gpus, rate = question.cluster.gpus, question.goals.request_rate
-    teams = [team for team in _teams(question.goals.mode, options) if sum(one.gpus for one in team) <= gpus]
-    if rate and (enough := [sized for team in teams if (sized := _sized(team, rate)).gpus <= gpus]):
+def _best(scenario: Scenario, options: list[Option]) -> Deployment | None:
+    """Picks the fewest GPUs that serve the request rate. If none do, or no rate is given, the fastest."""
+    gpus, rate = scenario.cluster.gpus, scenario.goals.request_rate
+    every = _combinations(scenario.goals.mode, options)
+    feasible = [points for points in every if sum(one.gpus for one in points) <= gpus]
+    if rate and (enough := [sized for points in feasible if (sized := _sized(points, rate)).gpus <= gpus]):
         return min(enough, key=lambda one: (one.gpus, -one.requests_per_second))
-    fullest = (_sized(team, _most_requests(team, gpus)) for team in teams)
-    return max(fullest, key=lambda one: (one.requests_per_second, -one.gpus), default=None)
+    largest = (_sized(points, _most_requests(points, gpus)) for points in feasible)
+    return max(largest, key=lambda one: (one.requests_per_second, -one.gpus), default=None)
 
 
-def _teams(mode: Mode, options: list[Option]) -> Iterator[tuple[Point, ...]]:
-    def able(role: Role) -> list[Point]:
+def _combinations(mode: Mode, options: list[Option]) -> Iterator[tuple[OperatingPoint, ...]]:
+    def eligible(role: Role) -> list[OperatingPoint]:
         return [point for option in options if (point := option.points.get(role)) and point.meets_goals]
 
     if mode != Mode.DISAGGREGATED:
-        yield from product(able(Role.both))
+        yield from product(eligible(Role.both))
     if mode != Mode.COMBINED:
-        yield from product(able(Role.prefill), able(Role.decode))
+        yield from product(eligible(Role.prefill), eligible(Role.decode))
 
 
-def _sized(team: tuple[Point, ...], rate: float) -> Deployment:
-    return Deployment(tuple((point, replicas_for(rate, point)) for point in team))
+def _sized(combination: tuple[OperatingPoint, ...], rate: float) -> Deployment:
+    return Deployment(tuple((point, replicas_for(rate, point)) for point in combination))
 
 
-def _most_requests(team: tuple[Point, ...], gpus: int) -> float:
-    if len(team) == 1:
-        return gpus // team[0].gpus * team[0].requests_per_second
-    prefiller, decoder = team
+def _most_requests(combination: tuple[OperatingPoint, ...], gpus: int) -> float:
+    if len(combination) == 1:
+        return gpus // combination[0].gpus * combination[0].requests_per_second
+    prefiller, decoder = combination
 
     def rates(prefillers: int) -> tuple[float, float]:
         decoders = (gpus - prefillers * prefiller.gpus) // decoder.gpus

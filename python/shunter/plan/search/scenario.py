@@ -6,18 +6,19 @@ from shunter._core import InvalidInput
 from shunter.generation.options import EngineOptions
 from shunter.generation.sampling import check_range
 from shunter.generation.speculation import SpeculativeConfig
-from shunter.model_info.presets import Features, Format, Layout, format_of
+from shunter.model_info.formats import Format
+from shunter.model_info.settings import Features
 from shunter.plan.cost.hardware import Cluster
 from shunter.plan.search.model import Model
 from shunter.plan.search.traffic import Goals, Traffic
-from shunter.plan.share import Share
 
 KV_CACHE_DTYPES = ("auto", "fp8", "fp8_e4m3")
+QUANTIZATIONS = [form for form in Format if form is not Format.BF16]
 
 
 @dataclass(frozen=True)
 class Settings:
-    """Those of `shunter serve` that the user chooses, and the planner passes on."""
+    """The options of `shunter serve` that the user chooses, and that the planner passes on."""
 
     quantization: str | None = None
     kv_cache_dtype: str = EngineOptions.kv_cache_dtype
@@ -28,6 +29,9 @@ class Settings:
     def __post_init__(self) -> None:
         if self.quantization == "":
             raise InvalidInput("--quantization is empty; to keep the weights as they are stored, omit it")
+        if self.quantization is not None and self.quantization not in QUANTIZATIONS:
+            known = ", ".join(QUANTIZATIONS)
+            raise InvalidInput(f'--quantization is "{self.quantization}", but must be one of {known}')
         if self.kv_cache_dtype not in KV_CACHE_DTYPES:
             known = ", ".join(KV_CACHE_DTYPES)
             raise InvalidInput(f"--kv-cache-dtype is {self.kv_cache_dtype!r}, but must be one of {known}")
@@ -41,26 +45,30 @@ class Settings:
         return self.speculation.num_speculative_tokens if self.speculation else 0
 
     @property
-    def tokens_a_step(self) -> float:
+    def features(self) -> Features:
+        return Features(self.kv_cache_dtype, self.drafts)
+
+    @property
+    def tokens_per_step(self) -> float:
         return sum(self.acceptance_rate**accepted for accepted in range(self.drafts + 1))
 
 
 @dataclass(frozen=True)
-class Question:
-    model: Model
+class Scenario:
+    model: Model  # It must have been read with the features and the quantization of `settings`.
     cluster: Cluster
     traffic: Traffic
     goals: Goals = field(default_factory=Goals)
     settings: Settings = field(default_factory=Settings)
 
     def __post_init__(self) -> None:
-        if self.traffic.longest > self.model.max_positions:
+        if self.traffic.longest > self.model.info.max_positions:
             raise InvalidInput(
                 f"--traffic has requests of {self.traffic.longest:,} tokens, "
-                f"but config.json allows at most {self.model.max_positions:,}"
+                f"but config.json allows at most {self.model.info.max_positions:,}"
             )
         speculation = self.settings.speculation
-        if speculation and speculation.model is None and not self.model.has_drafting_layer:
+        if speculation and speculation.model is None and not self.model.info.has_own_draft_layer:
             raise InvalidInput(
                 f'{self.model.name} has no drafting layer: name one as "model" in --speculative-config'
             )
@@ -73,12 +81,8 @@ class Question:
 
     @property
     def weights(self) -> Format:
-        return Format(self.settings.quantization or format_of(self.model.config))
+        return self.model.info.format
 
     @property
     def allowed_bytes(self) -> float:
         return self.settings.gpu_memory_utilization * self.cluster.gpu.memory_bytes
-
-    def share(self, layout: Layout) -> Share:
-        features = Features(self.settings.kv_cache_dtype, self.settings.drafts)
-        return Share.of(self.model.config, layout, features, self.weights)

@@ -9,11 +9,11 @@ from typing import Self
 from shunter._core import InvalidInput
 from shunter.generation.sampling import check_range
 
-MOST_TOKENS = 2**24
+MAX_TOKENS = 2**24
 
 
 @dataclass(frozen=True)
-class Kind:
+class RequestClass:
     input_tokens: int
     output_tokens: int
     weight: float = 1
@@ -27,15 +27,15 @@ class Kind:
             raise InvalidInput(
                 f"--traffic must be INPUT:OUTPUT or INPUT:OUTPUT:WEIGHT, as in 2000:500, but is {text!r}"
             ) from None
-        check_range("--traffic's input tokens", kind.input_tokens, 1, MOST_TOKENS)
-        check_range("--traffic's output tokens", kind.output_tokens, 1, MOST_TOKENS)
+        check_range("--traffic's input tokens", kind.input_tokens, 1, MAX_TOKENS)
+        check_range("--traffic's output tokens", kind.output_tokens, 1, MAX_TOKENS)
         check_range("--traffic's weight", kind.weight, 1e-6, 10**9)
         return kind
 
 
 @dataclass(frozen=True)
 class Traffic:
-    kinds: Sequence[Kind]
+    kinds: Sequence[RequestClass]
 
     @cached_property
     def input_tokens(self) -> float:
@@ -51,7 +51,7 @@ class Traffic:
 
     @cached_property
     def decode_context(self) -> float:
-        """Of the average sequence in a batch. Long answers stay longer, so they count for more."""
+        """The tokens of the average sequence in a batch. Long answers stay longer, so they count for more."""
         held = [kind.output_tokens * (kind.input_tokens + kind.output_tokens / 2) for kind in self.kinds]
         return self._mean(held) / self.output_tokens
 
@@ -75,7 +75,7 @@ class Mode(StrEnum):
 class Goals:
     min_decode_speed: float = 20  # Tokens a second for each user.
     max_prefill_seconds: float | None = None
-    request_rate: float | None = None  # None: as many as the GPUs can serve.
+    request_rate: float | None = None  # None means as many as the GPUs can serve.
     mode: Mode = Mode.AUTO
 
     def __post_init__(self) -> None:
