@@ -18,7 +18,7 @@ class Engine::Impl {
     info = executor->info();
     aggregator = executor->aggregator();
     auto scheduler = std::make_unique<DpScheduler>(settings.parallel.layout.data, executor->capacity(),
-                                                   settings.cache.prefix_caching);
+                                                   settings.cache, settings.kv_transfer);
     std::vector<Output> none;
     queue->publish(none, scheduler->stats());
     executor->shutdown().listen([queue = queue](const std::exception* cause) {
@@ -27,7 +27,7 @@ class Engine::Impl {
     loop_.emplace(queue, std::move(scheduler), std::move(executor), kShutdownTimeout);
   }
 
-  std::vector<RequestId> submit(std::vector<std::unique_ptr<Sequence>> sequences) const {
+  std::vector<RequestId> submit(std::vector<Sequence> sequences) const {
     require<InvalidInput>(node == 0, "requests go to node 0, but this is node ", node);
     return queue->submit(std::move(sequences));
   }
@@ -54,7 +54,7 @@ Engine::~Engine() = default;
 
 std::vector<RequestId> Engine::submit(std::vector<Request> requests) {
   require<InvalidInput>(info().role != EngineRole::kPrefill, "a prefiller takes only decoders' orders");
-  std::vector<std::unique_ptr<Sequence>> sequences;
+  std::vector<Sequence> sequences;
   sequences.reserve(requests.size());
   for (Request& request : requests) sequences.push_back(check_request(std::move(request), info()));
   return impl_->submit(std::move(sequences));
@@ -63,11 +63,11 @@ std::vector<RequestId> Engine::submit(std::vector<Request> requests) {
 AcceptedOrder Engine::fill(std::span<const std::byte> order) {
   require<InvalidInput>(info().role == EngineRole::kPrefill, "only a prefiller takes orders");
   PrefillRequest decoded = decode_prefill_request(order, info().handoff_settings);
-  std::vector<std::unique_ptr<Sequence>> sequences;
+  std::vector<Sequence> sequences;
   sequences.push_back(check_request(
       {.prompt = std::move(decoded.tokens), .cache_salt = std::move(decoded.cache_salt)}, info()));
-  sequences.front()->reservation = std::move(decoded.reservation);
-  const int tokens = sequences.front()->known_length();
+  sequences.front().reservation = std::move(decoded.reservation);
+  const int tokens = sequences.front().known_length();
   return {impl_->submit(std::move(sequences)).front(), tokens};
 }
 

@@ -1,7 +1,6 @@
 #pragma once
 
 #include "base/deadline.h"
-#include "shunter/engine.h"
 
 namespace shunter {
 
@@ -14,30 +13,26 @@ inline constexpr int kMaxStopTokens = 1024;
 /// How long all other sequences wait for a guided one's masks.
 inline constexpr Seconds kMaskTimeout{0.005};
 
-/// The sizes that the scheduler keeps to and that buffers are made for.
+/// The sizes that one DP rank's scheduler keeps to, and that its workers' buffers are made for.
 struct Capacity {
-  int sequence_length = 0;  // Prompt and output together. The pages always hold one such sequence.
-  int sequences = 0;        // Running at once. All can decode within `step_tokens`.
+  int sequence_length = 0;  // It counts prompt and output. The pages always hold one such sequence.
+  int sequences = 0;        // This many run at once, and all of them can decode within `step_tokens`.
   int step_tokens = 0;
   int pages = 0;
   int drafts = 0;
-  int prompt_logits = 0;   // Rows in one step.
-  int mask_words = 0;      // Of one token's mask.
+  int prompt_logits = 0;   // The rows of prompt logits that one step can return.
+  int mask_words = 0;      // The size of one token's mask, in 32-bit words.
   bool recurrent = false;  // Each slot has a row of recurrent state.
-  int snapshots = 0;       // Further such rows, for prefixes.
-  // From this many in one replica, a step of decoding is two micro-batches. 0: never.
+  int snapshots = 0;       // The further rows of recurrent state that stand for prefixes.
+  // A step of decoding is two micro-batches once a DP rank has this many tokens. 0 means never.
   int micro_batch_threshold = 0;
-  EngineRole role = EngineRole::kBoth;
-  Seconds prefill_timeout{300};
 
-  /// Whether pages are of no use without the state that follows them. A decoder is always sent that state.
-  [[nodiscard]] bool needs_snapshots() const { return recurrent && role != EngineRole::kDecode; }
+  /// The tokens that a decoding sequence brings to a step.
   [[nodiscard]] int decode_width() const { return drafts + 1; }
   /// How far the device may write past the length that the host is sure of: the drafts of each step in
   /// flight, and those that the last of them makes.
   [[nodiscard]] int slack() const { return (kStepsInFlight + 1) * drafts; }
-  /// A step's result has this many for each chunk: the kept tokens, filled up with -1, and then the new
-  /// drafts.
+  /// A step returns this many samples for each chunk: the kept tokens, padded with -1, then the new drafts.
   [[nodiscard]] int samples_each() const { return decode_width() + drafts; }
 };
 

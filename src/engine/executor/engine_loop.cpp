@@ -5,15 +5,15 @@
 namespace shunter {
 namespace {
 
-/// While all requests wait for masks, or for hand-offs, whose deadlines the schedulers keep.
+/// How often the loop wakes while all requests wait for masks or KV transfers, to check their deadlines.
 constexpr Seconds kDeadlineCheckInterval{0.1};
 
-/// Each turn either queues a step or lands one.
+/// Each turn either launches a step or collects one.
 void run_steps(RequestQueue& queue, DpScheduler& scheduler, Executor& executor) {
   EngineInputs inputs;
   std::vector<Output> outputs;
   for (Seconds pause{0}; queue.receive(inputs, scheduler.idle() ? Seconds::max() : pause);) {
-    for (auto& sequence : inputs.arrivals) scheduler.add(std::move(sequence));
+    for (Sequence& sequence : inputs.arrivals) scheduler.add(std::move(sequence));
     for (const FinishedTransfer& finished : inputs.finished_transfers) scheduler.finish_transfer(finished);
     for (const RequestId request : inputs.reorders) scheduler.reorder(request);
     for (const RequestId request : inputs.cancellations) scheduler.cancel(request);

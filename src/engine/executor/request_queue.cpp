@@ -9,11 +9,11 @@
 namespace shunter {
 namespace {
 
-constexpr Seconds kLongestWait{1e9};  // Any more would overflow the clock.
+constexpr Seconds kLongestWait{1e9};  // A longer wait would overflow the clock.
 
 }  // namespace
 
-std::vector<RequestId> RequestQueue::submit(std::vector<std::unique_ptr<Sequence>> sequences) {
+std::vector<RequestId> RequestQueue::submit(std::vector<Sequence> sequences) {
   require<InvalidInput>(std::ssize(sequences) <= max_waiting_, sequences.size(),
                         " requests came at once, but the queue holds at most ", max_waiting_);
   const std::scoped_lock lock(mutex_);
@@ -23,9 +23,9 @@ std::vector<RequestId> RequestQueue::submit(std::vector<std::unique_ptr<Sequence
                       sequences.size(), " more: ", waiting, " requests are waiting, and the limit is ",
                       max_waiting_);
   std::vector<RequestId> ids;
-  for (auto& sequence : sequences) {
-    sequence->id = next_id_++;
-    ids.push_back(sequence->id);
+  for (Sequence& sequence : sequences) {
+    sequence.id = next_id_++;
+    ids.push_back(sequence.id);
     inputs_.arrivals.push_back(std::move(sequence));
   }
   inputs_came_.notify_one();
@@ -89,7 +89,7 @@ bool RequestQueue::wait_until_closed(Seconds timeout) {
 
 void RequestQueue::await(std::condition_variable& change, std::unique_lock<std::mutex>& lock, Seconds timeout,
                          const std::function<bool()>& happened) {
-  if (!(timeout > Seconds(0))) return;  // Written so that a NaN ends the wait too.
+  if (!(timeout > Seconds(0))) return;  // The negation makes a NaN end the wait too.
   change.wait_for(lock, std::min(timeout, kLongestWait), [&] { return happened() || failure_ || closed_; });
 }
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <condition_variable>
-#include <memory>
+#include <functional>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -13,8 +13,9 @@
 
 namespace shunter {
 
+/// What has come for the engine loop since its last turn.
 struct EngineInputs {
-  std::vector<std::unique_ptr<Sequence>> arrivals;
+  std::vector<Sequence> arrivals;
   std::vector<RequestId> cancellations;
   std::vector<RequestId> reorders;
   std::vector<FinishedTransfer> finished_transfers;
@@ -26,13 +27,13 @@ struct EngineInputs {
   }
 };
 
-/// All that the engine's thread shares with its callers.
+/// All that the engine loop shares with other threads: incoming requests and outgoing results.
 class RequestQueue {
  public:
   RequestQueue(EngineStats stats, int max_waiting) : max_waiting_(max_waiting), stats_(std::move(stats)) {}
 
-  // For callers, as in Engine.
-  std::vector<RequestId> submit(std::vector<std::unique_ptr<Sequence>> sequences);
+  // These implement Engine's methods.
+  std::vector<RequestId> submit(std::vector<Sequence> sequences);
   void cancel(RequestId request);
   void reorder(RequestId request);
   void guide(Guidance guidance);
@@ -42,19 +43,20 @@ class RequestQueue {
   bool wait_until_closed(Seconds timeout);
   void close();
 
-  // For the TransferTracker.
+  // The TransferTracker calls these.
   void announce(HandoffEvent event);
   void finish_transfer(const FinishedTransfer& finished);
 
-  // For the engine's thread.
-  /// Replaces `inputs` with those that have come, waiting up to `timeout` for some. False means stop.
+  // The engine loop calls these.
+  /// Replaces `inputs` with those that have come, waiting up to `timeout` for some. Returns false if the loop
+  /// must stop.
   bool receive(EngineInputs& inputs, Seconds timeout);
-  /// Empties `outputs`.
+  /// Passes `outputs` to the callers of `poll`, and leaves it empty.
   void publish(std::vector<Output>& outputs, const EngineStats& stats);
   void fail(const std::string& cause);
 
  private:
-  /// Waits until `happened` or the end, or for `timeout`.
+  /// Waits until `happened` is true, the engine has stopped, or `timeout` has passed.
   void await(std::condition_variable& change, std::unique_lock<std::mutex>& lock, Seconds timeout,
              const std::function<bool()>& happened);
   void wake_all();

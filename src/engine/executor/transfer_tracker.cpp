@@ -1,21 +1,6 @@
 #include "engine/executor/transfer_tracker.h"
 
 namespace shunter {
-namespace {
-
-std::vector<uint64_t> prefix_hashes(const PrefillRequest& prefill) {
-  const std::vector<int32_t>& tokens = prefill.tokens;
-  std::vector<uint64_t> hashes;
-  uint64_t hash = 0;
-  for (const unsigned char byte : prefill.cache_salt) hash = scramble(hash + byte);
-  for (size_t position = 0; position < tokens.size(); ++position) {
-    hash = scramble(hash + static_cast<uint64_t>(tokens[position]));
-    if ((position + 1) % kPageTokens == 0) hashes.push_back(hash);
-  }
-  return hashes;
-}
-
-}  // namespace
 
 void TransferTracker::on_command(const TransferCommand& transfer_command) {
   const ConnectorCommand& command = transfer_command.command;
@@ -25,7 +10,7 @@ void TransferTracker::on_command(const TransferCommand& transfer_command) {
                       .request = transfer_command.request,
                       .cause = transfer_command.failure,
                       .worth_retrying = false});
-    // The ranks will report it as cancelled, which the caller need not hear too.
+    // The ranks will report the transfer as cancelled, which the caller need not hear too.
     if (const auto found = transfers_.find({command.dp_rank, command.transfer_id}); found != transfers_.end())
       found->second.failed = true;
   }
@@ -34,7 +19,8 @@ void TransferTracker::on_command(const TransferCommand& transfer_command) {
   entry = {.request = transfer_command.request,
            .prefill = {.tokens = transfer_command.tokens,
                        .cache_salt = transfer_command.cache_salt,
-                       .reservation = command.reservation}};
+                       .reservation = command.reservation},
+           .page_hashes = transfer_command.page_hashes};
   entry.prefill.reservation.addresses.resize(ranks_);
 }
 
@@ -62,7 +48,7 @@ void TransferTracker::complete_prefill_request(Transfer& entry, ConnectorOutput 
                     .request = entry.request,
                     .order = encode(entry.prefill),
                     .tokens = static_cast<int>(entry.prefill.tokens.size()),
-                    .prefixes = prefix_hashes(entry.prefill)});
+                    .prefixes = std::move(entry.page_hashes)});
 }
 
 void TransferTracker::count_sent(Transfer& entry, ConnectorOutput output) {

@@ -10,6 +10,7 @@ struct TransferCommand {
   RequestId request = 0;
   std::vector<int32_t> tokens;  // `tokens` and `cache_salt` are set when a decoder opens a transfer.
   std::string cache_salt;
+  std::vector<uint64_t> page_hashes;  // They go with `tokens`, and tell a router which prefixes it has.
   std::string failure;  // The cause to report to the caller, if the scheduler has failed the request.
 };
 

@@ -2,27 +2,31 @@
 
 #include <algorithm>
 
+#include "device/trace_range.h"
+
 namespace shunter {
 namespace {
 
-/// What a request adds to a replica's load, in prompt tokens. So a prefix of 2,048 cached tokens is worth
-/// joining a replica that has up to 8 more requests than the least loaded.
+/// What a request adds to a DP rank's load, in prompt tokens. So a prefix of 2,048 cached tokens is worth
+/// joining a DP rank that has up to 8 more requests than the least loaded.
 constexpr int64_t kRequestTokens = 256;
 
 }  // namespace
 
-DpScheduler::DpScheduler(int count, const Capacity& capacity, bool reuse_prefixes) : requests_(count) {
-  for (int dp_rank = 0; dp_rank < count; ++dp_rank) schedulers_.emplace_back(capacity, reuse_prefixes);
+DpScheduler::DpScheduler(int count, const Capacity& capacity, const CacheSettings& cache,
+                         const KvTransferSettings& kv_transfer)
+    : requests_(count) {
+  for (int dp_rank = 0; dp_rank < count; ++dp_rank) schedulers_.emplace_back(capacity, cache, kv_transfer);
 }
 
-void DpScheduler::add(std::unique_ptr<Sequence> sequence) {
+void DpScheduler::add(Sequence sequence) {
   size_t best = 0;
   std::pair<int64_t, int64_t> least{INT64_MAX, 0};
   for (size_t dp_rank = 0; schedulers_.size() > 1 && dp_rank < schedulers_.size(); ++dp_rank) {
     const Scheduler& scheduler = schedulers_[dp_rank];
     const int64_t load = scheduler.requests() * kRequestTokens + scheduler.prompt_backlog();
-    // Among equals they take turns, so that a light load still fills every cache.
-    const std::pair cost{load - scheduler.cached_tokens(sequence->salted()), requests_[dp_rank]};
+    // DP ranks of equal cost take turns, so that a light load still fills every cache.
+    const std::pair cost{load - scheduler.cached_tokens(sequence.text.view()), requests_[dp_rank]};
     if (cost < least) std::tie(least, best) = std::tie(cost, dp_rank);
   }
   ++requests_[best];
@@ -65,6 +69,7 @@ std::vector<TransferCommand> DpScheduler::take_transfer_commands() {
 }
 
 std::span<const StepPlan* const> DpScheduler::schedule() {
+  const TraceRange range("schedule");
   std::vector<const StepPlan*> plans;
   plans.reserve(schedulers_.size());
   for (Scheduler& scheduler : schedulers_) plans.push_back(scheduler.schedule());
@@ -73,6 +78,7 @@ std::span<const StepPlan* const> DpScheduler::schedule() {
 }
 
 void DpScheduler::update_from_output(StepResult result, std::vector<Output>& outputs) {
+  const TraceRange range("update_from_output");
   result.prompts.resize(schedulers_.size());
   for (size_t dp_rank = 0; dp_rank < schedulers_.size(); ++dp_rank) {
     if (in_flight_.front()[dp_rank] != nullptr)

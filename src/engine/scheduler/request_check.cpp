@@ -13,8 +13,8 @@
 namespace shunter {
 namespace {
 
-/// Dividing by less could overflow a score, and the draw would be the best token anyway.
-constexpr float kColdestTemperature = 1e-5F;
+/// A lower temperature counts as 0: dividing by it could overflow, and the best token would be drawn anyway.
+constexpr float kMinTemperature = 1e-5F;
 constexpr size_t kMaxSaltBytes = 1024;
 
 template <typename Number>
@@ -75,7 +75,7 @@ uint64_t fresh_seed() {
 SamplingRow sampling_row(const SamplingParams& params, int prompt_length, int vocabulary) {
   return {.seed = params.seed ? *params.seed : fresh_seed(),
           .prompt_length = prompt_length,
-          .temperature = params.temperature < kColdestTemperature ? 0 : params.temperature,
+          .temperature = params.temperature < kMinTemperature ? 0 : params.temperature,
           .top_k = params.top_k < vocabulary ? std::max(params.top_k, 0) : 0,
           .top_p = params.top_p,
           .min_p = params.min_p,
@@ -102,7 +102,7 @@ void check_masks(std::span<const uint32_t> masks, int vocabulary, int most) {
   }
 }
 
-std::unique_ptr<Sequence> check_request(Request request, const EngineInfo& engine) {
+Sequence check_request(Request request, const EngineInfo& engine) {
   SamplingParams& params = request.sampling;
   check_lengths(std::ssize(request.prompt), params.max_tokens, engine.max_model_len);
   for (const int32_t token : request.prompt) check_token("the prompt", token, engine.vocab_size);
@@ -116,17 +116,15 @@ std::unique_ptr<Sequence> check_request(Request request, const EngineInfo& engin
   if (!request.mask.empty()) check_masks(request.mask, engine.vocab_size, 1);
 
   const auto prompt_length = static_cast<int>(request.prompt.size());
-  auto sequence = std::make_unique<Sequence>();
-  sequence->tokens = std::move(request.prompt);
-  sequence->cache_salt = std::move(request.cache_salt);
-  sequence->max_length = params.max_tokens ? prompt_length + *params.max_tokens : engine.max_model_len;
-  sequence->sampling = sampling_row(params, prompt_length, engine.vocab_size);
-  for (const auto& [token, bias] : params.logit_bias) sequence->biases.push_back({token, bias});
-  sequence->stop_tokens = std::move(params.stop_token_ids);
-  if (request.prompt_logits || request.prompt_logprobs) sequence->logits_end = prompt_length - 1;
-  sequence->scores_prompt = request.prompt_logprobs;
-  sequence->guided = !request.mask.empty();
-  sequence->masks = std::move(request.mask);
+  Sequence sequence(HashedTokens(std::move(request.prompt), std::move(request.cache_salt)));
+  sequence.max_length = params.max_tokens ? prompt_length + *params.max_tokens : engine.max_model_len;
+  sequence.sampling = sampling_row(params, prompt_length, engine.vocab_size);
+  for (const auto& [token, bias] : params.logit_bias) sequence.biases.push_back({token, bias});
+  sequence.stop_tokens = std::move(params.stop_token_ids);
+  if (request.prompt_logits || request.prompt_logprobs) sequence.logits_end = prompt_length - 1;
+  sequence.scores_prompt = request.prompt_logprobs;
+  sequence.guided = !request.mask.empty();
+  sequence.masks = std::move(request.mask);
   return sequence;
 }
 

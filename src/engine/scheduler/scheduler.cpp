@@ -4,6 +4,9 @@
 #include <cmath>
 #include <utility>
 
+#include "base/check.h"
+#include "base/integers.h"
+
 namespace shunter {
 namespace {
 
@@ -22,7 +25,7 @@ Output output_of(const Sequence& sequence, const Sampled& sampled) {
   return output;
 }
 
-/// The first row always counts. A later one with a token of -1 followed a rejected draft.
+/// The first row always counts. A later row whose token is -1 followed a rejected draft, and does not.
 bool all_finite(std::span<const Sampled> rows) {
   return std::ranges::all_of(rows, [&](const Sampled& row) {
     return std::isfinite(row.logprob) || (row.token < 0 && &row != rows.data());
@@ -31,57 +34,77 @@ bool all_finite(std::span<const Sampled> rows) {
 
 }  // namespace
 
-Scheduler::Scheduler(const Capacity& capacity, bool reuse_prefixes)
-    : capacity_(capacity), pool_(capacity, reuse_prefixes) {
+Scheduler::Scheduler(const Capacity& capacity, const CacheSettings& cache,
+                     const KvTransferSettings& kv_transfer)
+    : capacity_(capacity),
+      cache_(capacity, cache),
+      policy_(make_role_policy(kv_transfer, capacity.recurrent, cache_, connector_)) {
   totals_.accepted_by_position.resize(capacity.drafts);
-  for (int slot = capacity.sequences - 1; slot >= 0; --slot) free_slots_.push_back(slot);
   for (StepPlan& plan : plans_) plan.chunks.reserve(capacity.sequences);
 }
 
-void Scheduler::add(std::unique_ptr<Sequence> sequence) {
-  if (sequence->reservation) open_handoff(*sequence, *sequence->reservation);
-  waiting_.push_back(std::move(sequence));
-}
+void Scheduler::add(Sequence sequence) { policy_->on_arrival(sequences_.add(std::move(sequence))); }
 
 void Scheduler::cancel(RequestId id) {
-  const auto end_if_named = [&](const auto& sequence) {
-    if (sequence->id == id) end(*sequence);
-    return sequence->id == id;
-  };
-  std::erase_if(waiting_, end_if_named);
-  std::ranges::for_each(running_, end_if_named);
-  retire_ended();
+  Sequence* sequence = sequences_.find(id);
+  if (sequence == nullptr) return;
+  connector_.abort(*sequence);
+  end(*sequence);
+  release_unused();
+}
+
+void Scheduler::reorder(RequestId id) {
+  Sequence* sequence = sequences_.find(id);
+  if (sequence == nullptr || sequence->state() != SequenceState::kWaitingForRemoteKv) return;
+  // The old transfer may still write, so the request starts again in other memory.
+  connector_.abort(*sequence);
+  sequences_.restart(*sequence);
+  release_unused();
 }
 
 void Scheduler::guide(Guidance& guidance) {
-  const auto give_if_named = [&](const auto& sequence) {
-    if (sequence->id != guidance.request || !sequence->masks_due) return;
-    sequence->masks.swap(guidance.masks);
-    sequence->masks_due.reset();
-  };
-  std::ranges::for_each(running_, give_if_named);
-  // Only a sequence that has run can wait for masks, and preemption puts those at the front.
-  for (auto next = waiting_.begin(); next != waiting_.end() && (*next)->cached_prompt_tokens; ++next)
-    give_if_named(*next);
+  Sequence* sequence = sequences_.find(guidance.request);
+  if (sequence == nullptr || !sequence->masks_due) return;
+  sequence->masks.swap(guidance.masks);
+  sequence->masks_due.reset();
+}
+
+void Scheduler::finish_transfer(TransferId transfer_id, bool complete) {
+  Sequence* sequence = connector_.close(transfer_id);
+  if (sequence == nullptr) return;
+  if (!has_ended(sequence->state())) {
+    const SequenceState next = policy_->after_transfer(*sequence, complete);
+    if (has_ended(next)) {
+      end(*sequence);
+    } else if (next != sequence->state()) {
+      sequences_.set_state(*sequence, next);
+    }
+  }
+  release_unused();
 }
 
 bool Scheduler::needs_output_first() const {
-  return std::ranges::any_of(running_, [](const auto& sequence) {
-    return sequence->guided && sequence->tokens_in_flight > 0 && !sequence->ended;
+  return std::ranges::any_of(sequences_.admitted(), [](const Sequence& sequence) {
+    return sequence.guided && sequence.tokens_in_flight > 0 && !has_ended(sequence.state());
   });
 }
 
 Seconds Scheduler::wait_for_masks() const {
   Seconds longest{0};
-  for (const auto& sequence : running_) {
-    if (sequence->masks_due && !sequence->ended) longest = std::max(longest, sequence->masks_due->left());
+  for (const Sequence& sequence : sequences_.admitted()) {
+    if (sequence.masks_due && !has_ended(sequence.state()))
+      longest = std::max(longest, sequence.masks_due->left());
   }
   return longest;
 }
 
 const StepPlan* Scheduler::schedule() {
-  if (steps_in_flight() == kStepsInFlight || !grow_tables()) return nullptr;
-  if (capacity_.role == EngineRole::kDecode) order_prefills();
+  if (steps_in_flight() == kStepsInFlight || !grow_running()) return nullptr;
+  fail_overdue_transfers();
+  const bool admits_first = policy_->admits_before_step();
+  while (admits_first && admit_next() != nullptr) {
+  }
+
   StepPlan& plan = plans_[launched_ % kStepsInFlight];
   plan.chunks.clear();
   plan.token_count = plan.logit_count = 0;
@@ -89,23 +112,24 @@ const StepPlan* Scheduler::schedule() {
     return plan.token_count < capacity_.step_tokens &&
            (plan.logit_count == 0 || plan.logit_count < capacity_.prompt_logits);
   };
-
-  for (const auto& sequence : running_) {
-    if (decodes(*sequence)) add_chunk(plan, *sequence);
+  for (Sequence& sequence : sequences_.admitted()) {
+    if (decodes(sequence)) add_chunk(plan, sequence);
   }
-  // A later chunk of one token does not count. It may share a page that this very step fills, and decode
-  // attention reads earlier tokens without waiting for the step's writes.
+  // A later chunk of one token does not count as decoding. It may share a page that this very step fills, and
+  // decode attention reads earlier tokens without waiting for the step's writes.
   plan.decode_count = static_cast<int>(plan.chunks.size());
-  for (const auto& sequence : running_) {
-    if (sequence->backlog() > 0 && !decodes(*sequence) && has_room()) add_chunk(plan, *sequence);
+  for (Sequence& sequence : sequences_.admitted()) {
+    if (sequence.backlog() > 0 && !decodes(sequence) && has_room()) add_chunk(plan, sequence);
   }
-  while (capacity_.role != EngineRole::kDecode && has_room() && admit_next()) {
-    if (running_.back()->backlog() > 0) add_chunk(plan, *running_.back());
+  while (!admits_first && has_room()) {
+    Sequence* sequence = admit_next();
+    if (sequence == nullptr) break;
+    if (sequence->backlog() > 0) add_chunk(plan, *sequence);
   }
 
   if (plan.chunks.empty()) return nullptr;
   ++launched_;
-  pool_.start_step();
+  cache_.advance_step();
   return &plan;
 }
 
@@ -121,17 +145,20 @@ void Scheduler::update_from_output(std::span<const Sampled> sampled, std::vector
     const size_t each = capacity_.samples_each();
     const std::span<const Sampled> own = sampled.subspan(row * each, each);
     const std::span<const Sampled> scores(next_score, sequence.scores_prompt ? chunk.logit_count : 0);
-    if (!sequence.suspect &&
+    // A sequence whose cache is withdrawn may owe its NaNs to another, and has nothing left to spoil.
+    if (!sequence.kv.withdrawn &&
         !(all_finite(own.first(chunk.samples ? capacity_.decode_width() : 1)) && all_finite(scores)))
       fail(sequence, outputs);
-    const bool counts = !sequence.ended && !sequence.suspect;
-    if (sequence.suspect) sequence.logits_begin = std::min(sequence.logits_begin, chunk.first_logit);
+    const bool counts = sequence.state() == SequenceState::kRunning;
+    if (sequence.state() == SequenceState::kSuspect)
+      sequence.logits_begin = std::min(sequence.logits_begin, chunk.first_logit);
 
     for (int index = 0; index < chunk.logit_count; ++index) {
-      Output output = sequence.scores_prompt ? output_of(sequence, *next_score++)
-                                             : Output{.request = sequence.id,
-                                                      .token = sequence.tokens[chunk.first_logit + index + 1],
-                                                      .logits = std::move(*next_logits++)};
+      Output output = sequence.scores_prompt
+                          ? output_of(sequence, *next_score++)
+                          : Output{.request = sequence.id,
+                                   .token = sequence.text.tokens()[chunk.first_logit + index + 1],
+                                   .logits = std::move(*next_logits++)};
       output.in_prompt = true;
       if (counts) outputs.push_back(std::move(output));
     }
@@ -139,97 +166,100 @@ void Scheduler::update_from_output(std::span<const Sampled> sampled, std::vector
     --sequence.tokens_in_flight;
     if (counts) keep_tokens(sequence, own, outputs);
   }
-  retire_ended();
+  release_unused();
 }
 
 EngineStats Scheduler::stats() const {
   EngineStats stats = totals_;
-  stats.waiting = static_cast<int>(waiting_.size());
-  // An abandoned order counts too, because it still holds a slot.
-  for (const auto& sequence : running_) ++(sequence->awaited ? stats.waiting : stats.running);
-  stats.pages_in_use = pool_.held();
+  // An aborted transfer counts as waiting too, because it still holds a slot.
+  stats.waiting = static_cast<int>(sequences_.queued().size()) +
+                  sequences_.count(SequenceState::kWaitingForRemoteKv) +
+                  sequences_.count(SequenceState::kAbortingRemoteKv);
+  stats.running = sequences_.size() - stats.waiting;
+  stats.pages_in_use = cache_.pages_in_use();
   stats.pages_total = capacity_.pages;
   return stats;
 }
 
 int64_t Scheduler::prompt_backlog() const {
   int64_t tokens = 0;
-  for (const auto& sequence : running_) tokens += std::max(sequence->backlog() - 1, 0);
-  for (const auto& sequence : waiting_) tokens += sequence->known_length();
+  for (const Sequence& sequence : sequences_.admitted()) tokens += std::max(sequence.backlog() - 1, 0);
+  for (const Sequence& sequence : sequences_.queued()) tokens += sequence.known_length();
   return tokens;
 }
 
-/// Gives every running sequence room for its next token. False if that must wait for a step to land.
-bool Scheduler::grow_tables() {
-  for (size_t index = 0; index < running_.size();) {
-    Sequence& sequence = *running_[index];
-    const bool has_room = sequence.backlog() == 0 || sequence.reservation ||
-                          sequence.length() + capacity_.slack() <= sequence.table.capacity();
-    if (has_room) {
-      ++index;
-    } else if (!pool_.extend(sequence.table)) {
-      if (steps_in_flight() > 0) return false;
-      preempt_newest();
-    }
+/// Gives every running sequence room for its next token. Returns false if that must wait for a step to end.
+bool Scheduler::grow_running() {
+  const auto has_room = [&](Sequence& sequence) {
+    return sequence.backlog() == 0 || cache_.grow(sequence.kv, sequence.cache_length());
+  };
+  while (!std::ranges::all_of(sequences_.admitted(), has_room)) {
+    if (steps_in_flight() > 0) return false;
+    preempt_newest();
   }
   return true;
 }
 
+/// There is always a victim, because the sequence that needs room is running.
 void Scheduler::preempt_newest() {
-  auto newest = running_.end() - 1;
-  while ((*newest)->awaited) --newest;  // Their pages are being written. The one that needs room is not such.
-  release(**newest);
-  waiting_.push_front(std::move(*newest));
-  running_.erase(newest);
+  std::list<Sequence>& admitted = sequences_.admitted();
+  Sequence& newest =
+      *std::ranges::find(admitted.rbegin(), admitted.rend(), SequenceState::kRunning, &Sequence::state);
+  cache_.free(newest.kv);
+  sequences_.set_state(newest, SequenceState::kWaiting);
   ++totals_.preemptions;
 }
 
-/// A prefiller's pages leave while they are computed, and it could not call back those of a suspect sequence.
-/// So there a prompt that would share pages of a step in flight lets others pass until that step has landed.
-std::deque<std::unique_ptr<Sequence>>::iterator Scheduler::next_to_admit() {
-  if (capacity_.role != EngineRole::kPrefill) return waiting_.begin();
-  return std::ranges::find_if(waiting_, [&](const auto& sequence) {
-    if (sequence->awaited_step <= totals_.steps)
-      sequence->awaited_step = pool_.found_step(sequence->salted().first(sequence->tokens.size() - 1));
-    return sequence->awaited_step <= totals_.steps;
-  });
+void Scheduler::fail_overdue_transfers() {
+  if (sequences_.count(SequenceState::kWaitingForRemoteKv) == 0) return;
+  for (Sequence& sequence : sequences_.admitted()) {
+    if (sequence.state() != SequenceState::kWaitingForRemoteKv || !sequence.remote_kv_due.passed()) continue;
+    connector_.abort(sequence, text("no prefiller sent the prompt's KV cache within ",
+                                    sequence.remote_kv_due.budget().count(), " s"));
+    end(sequence);
+  }
+  release_unused();
 }
 
-/// Starts the next waiting sequence if there are pages for its whole prompt, so no prefill stalls halfway.
-bool Scheduler::admit_next() {
-  if (free_slots_.empty()) return false;
-  const auto next = next_to_admit();
-  if (next == waiting_.end()) return false;
-  Sequence& sequence = **next;
-  const SaltedTokens tokens =
-      sequence.salted().first(sequence.tokens.size() - (sequence.reservation ? 1 : 0));
-  // A decoder cannot take back pages that it has ordered, so it leaves each sequence one to grow into.
-  const int spare = capacity_.role == EngineRole::kDecode ? static_cast<int>(running_.size()) : 0;
-  const std::optional<int> cached = pool_.open(sequence.table, tokens, spare, most_cached(sequence));
-  if (!cached) return false;
+/// Admits the next queued sequence if its whole prompt has room, so that no prefill stalls halfway.
+Sequence* Scheduler::admit_next() {
+  if (!cache_.has_free_slot()) return nullptr;
+  std::list<Sequence>& queued = sequences_.queued();
+  const auto next = std::ranges::find_if(
+      queued, [&](Sequence& sequence) { return policy_->may_admit(sequence, totals_.steps); });
+  if (next == queued.end()) return nullptr;
+  Sequence& sequence = *next;
+  std::optional<KvAllocation> allocation =
+      cache_.allocate(sequence.text.view().first(sequence.cache_length()), limits_for(sequence));
+  if (!allocation) return nullptr;
 
-  sequence.scheduled = *cached;
-  sequence.reached_pages = 0;
+  sequence.kv = std::move(*allocation);
+  const int cached = sequence.kv.reused_pages * kPageTokens;
+  sequence.scheduled = cached;
+  sequence.sent_pages = 0;
   sequence.has_sampled = sequence.on_device = false;
   sequence.drafts.clear();
-  sequence.slot = free_slots_.back();
-  free_slots_.pop_back();
   if (!sequence.cached_prompt_tokens) {
     sequence.cached_prompt_tokens = cached;
     totals_.prompt_tokens += sequence.known_length();
-    totals_.cached_prompt_tokens += *cached;
+    totals_.cached_prompt_tokens += cached;
+  } else if (sequence.state() == SequenceState::kWaitingToRetry) {
+    sequence.cached_prompt_tokens = std::min(*sequence.cached_prompt_tokens, cached);
   }
-  if (std::exchange(sequence.suspect, false))
-    sequence.cached_prompt_tokens = std::min(sequence.cached_prompt_tokens, cached);
-  running_.push_back(std::move(*next));
-  waiting_.erase(next);
-  return true;
+  sequences_.set_state(sequence, policy_->on_admitted(sequence));
+  return &sequence;
 }
 
-std::optional<int> Scheduler::most_cached(const Sequence& sequence) const {
-  if (!sequence.wants_logits()) return std::nullopt;
-  // A decoder's pages have no snapshots of the state that follows them.
-  return capacity_.role == EngineRole::kDecode && capacity_.recurrent ? 0 : sequence.logits_begin;
+AllocationLimits Scheduler::limits_for(const Sequence& sequence) const {
+  AllocationLimits limits;
+  if (sequence.wants_logits()) {
+    limits.max_cached_tokens = sequence.logits_begin;
+  } else if (sequence.masks_due && cache_.needs_snapshots()) {
+    // Its last token must wait for masks, but a snapshot must be read in this step. So one more must run.
+    limits.max_cached_tokens = sequence.known_length() - 2;
+  }
+  policy_->tighten_limits(limits, sequence, static_cast<int>(sequences_.admitted().size()));
+  return limits;
 }
 
 bool Scheduler::decodes(const Sequence& sequence) const {
@@ -237,7 +267,6 @@ bool Scheduler::decodes(const Sequence& sequence) const {
 }
 
 void Scheduler::add_chunk(StepPlan& plan, Sequence& sequence) {
-  const bool new_slot = !std::exchange(sequence.on_device, true);
   const int drafts = decodes(sequence) ? capacity_.drafts : 0;
   int count = std::min(sequence.backlog(), capacity_.step_tokens - plan.token_count);
   const int logits_limit = sequence.logits_begin + capacity_.prompt_logits - plan.logit_count;
@@ -249,7 +278,7 @@ void Scheduler::add_chunk(StepPlan& plan, Sequence& sequence) {
   sequence.scheduled += count;
   ++sequence.steps_in_flight;
   if (samples) ++sequence.tokens_in_flight;
-  publish_pages(sequence);
+  commit_pages(sequence);
   sequence.has_sampled = samples;
   const int first_logit = sequence.logits_begin;
   sequence.logits_begin = std::clamp(sequence.scheduled, first_logit, sequence.logits_end);
@@ -259,10 +288,11 @@ void Scheduler::add_chunk(StepPlan& plan, Sequence& sequence) {
                          .token_count = count + drafts,
                          .length = sequence.scheduled + drafts,
                          .samples = samples,
-                         .new_slot = new_slot,
-                         .known_pages = std::exchange(sequence.reached_pages, pages),
+                         .new_slot = !std::exchange(sequence.on_device, true),
+                         .known_pages = std::exchange(sequence.sent_pages, pages),
                          .page_count = pages,
-                         .snapshots = plan_snapshots(sequence, count, new_slot),
+                         .snapshots = cache_.plan_snapshots(sequence.kv, sequence.text.view(),
+                                                            sequence.scheduled - count, sequence.scheduled),
                          .first_logit = first_logit,
                          .logit_count = sequence.logits_begin - first_logit,
                          .mask_count = static_cast<int>(std::min(masks, std::ssize(sequence.drafts) + 1))});
@@ -270,27 +300,13 @@ void Scheduler::add_chunk(StepPlan& plan, Sequence& sequence) {
   plan.token_count += count + drafts;
 }
 
-/// For a chunk of `count` tokens that has just been scheduled. It can keep one state. The best is where its
-/// prompt parts from an earlier one, as more are likely to. Otherwise a next turn will want the prompt's end.
-Snapshots Scheduler::plan_snapshots(Sequence& sequence, int count, bool new_slot) {
-  Snapshots snapshots{.from_row = new_slot ? sequence.table.snapshot : 0};
-  if (!capacity_.needs_snapshots() || count == 1) return snapshots;
-  for (const int length :
-       {sequence.table.seen_before, (sequence.known_length() - 1) / kPageTokens * kPageTokens}) {
-    if (snapshots.to_row != 0 || length <= sequence.scheduled - count || length > sequence.scheduled)
-      continue;
-    snapshots.to_row = pool_.take_snapshot(sequence.table, sequence.salted(), length);
-    snapshots.to_length = length;
-  }
-  return snapshots;
-}
-
 void Scheduler::keep_tokens(Sequence& sequence, std::span<const Sampled> sampled,
                             std::vector<Output>& outputs) {
   if (!sequence.drafts.empty()) ++totals_.drafts;
-  for (int place = 0; place <= capacity_.drafts && sampled[place].token >= 0 && !sequence.ended; ++place) {
+  for (int place = 0; place <= capacity_.drafts && sampled[place].token >= 0 && !has_ended(sequence.state());
+       ++place) {
     if (place > 0) ++sequence.scheduled;  // The token before was a draft, and is in the cache.
-    Output& output = outputs.emplace_back(accept(sequence, sampled[place]));
+    Output& output = outputs.emplace_back(append_token(sequence, sampled[place]));
     if (place >= std::ssize(sequence.drafts)) continue;
     output.draft = sequence.drafts[place];
     if (sampled[place + 1].token >= 0) ++totals_.accepted_by_position[place];
@@ -298,16 +314,16 @@ void Scheduler::keep_tokens(Sequence& sequence, std::span<const Sampled> sampled
   sequence.drafts.clear();
   for (const Sampled& draft : sampled.last(capacity_.drafts))
     sequence.drafts.emplace_back(draft.token, draft.logprob);
-  if (!sequence.guided || sequence.ended) return;
+  if (!sequence.guided || has_ended(sequence.state())) return;
   sequence.masks.clear();
   sequence.masks_due.emplace(kMaskTimeout);
   std::vector<int32_t>& next_drafts = outputs.back().next_drafts.emplace();
   for (const auto& [token, logprob] : sequence.drafts) next_drafts.push_back(token);
 }
 
-Output Scheduler::accept(Sequence& sequence, const Sampled& sampled) {
-  sequence.tokens.push_back(sampled.token);
-  publish_pages(sequence);
+Output Scheduler::append_token(Sequence& sequence, const Sampled& sampled) {
+  sequence.text.append(sampled.token);
+  commit_pages(sequence);
   ++totals_.generation_tokens;
 
   Output output = output_of(sequence, sampled);
@@ -316,49 +332,59 @@ Output Scheduler::accept(Sequence& sequence, const Sampled& sampled) {
   } else if (sequence.known_length() == sequence.max_length) {
     output.finish = FinishReason::kLength;
   }
-  sequence.ended = output.finish != FinishReason::kNone;
+  if (output.finish != FinishReason::kNone) end(sequence);
   return output;
 }
 
-/// For the step that is landing. Even a cancelled sequence has offered its pages to others.
-void Scheduler::fail(Sequence& sequence, std::vector<Output>& outputs) {
-  for (const auto& other : running_) {
-    if (other.get() != &sequence && other->table.found_step < totals_.steps) continue;
-    other->suspect = true;
-    pool_.withdraw(other->table);
-  }
-  if (std::exchange(sequence.ended, true)) return;
-  if (sequence.reservation) {
-    transfer_commands_.push_back({.command = {.transfer_id = sequence.transfer_id, .abort = true},
-                                  .request = sequence.id,
-                                  .failure = kNotFinite});
-  } else {
-    outputs.push_back(
-        {.request = sequence.id, .token = -1, .finish = FinishReason::kError, .error = kNotFinite});
-  }
-}
-
-void Scheduler::publish_pages(Sequence& sequence) {
+void Scheduler::commit_pages(Sequence& sequence) {
   // Decoding takes no snapshots, and without one its pages are of no use to others.
-  if (capacity_.needs_snapshots() && sequence.has_sampled) return;
-  pool_.publish(sequence.table, sequence.salted(), sequence.scheduled);
+  if (cache_.needs_snapshots() && sequence.has_sampled) return;
+  cache_.commit(sequence.kv, sequence.text.view(), sequence.scheduled);
 }
 
-void Scheduler::release(Sequence& sequence) {
-  pool_.close(sequence.table);
-  free_slots_.push_back(sequence.slot);
-}
-
-void Scheduler::retire_ended() {
-  std::ptrdiff_t requeued = 0;
-  for (auto& sequence : running_) {
-    const bool leaves = sequence->ended || (sequence->suspect && !sequence->awaited);
-    if (!leaves || sequence->steps_in_flight > 0 || sequence->transfer_id != 0) continue;
-    release(*sequence);
-    if (!sequence->ended) waiting_.insert(waiting_.begin() + requeued++, std::move(sequence));
-    sequence.reset();
+/// Handles NaNs in the step that has just ended. Even a cancelled sequence has offered its pages to others.
+void Scheduler::fail(Sequence& sequence, std::vector<Output>& outputs) {
+  cache_.withdraw(sequence.kv);
+  if (!has_ended(sequence.state())) {
+    policy_->report_failure(sequence, kNotFinite, outputs);
+    end(sequence);
   }
-  std::erase(running_, nullptr);
+  for (Sequence& other : sequences_.admitted()) {
+    if (other.kv.ready_step < totals_.steps) continue;
+    cache_.withdraw(other.kv);
+    // One that waits for remote KV becomes suspect when that has arrived.
+    if (other.state() == SequenceState::kRunning) sequences_.set_state(other, SequenceState::kSuspect);
+  }
+}
+
+/// A queued sequence is destroyed at once. Any other is left to `release_unused`.
+void Scheduler::end(Sequence& sequence) {
+  if (is_queued(sequence.state())) {
+    connector_.close(sequence.transfer_id);
+    return sequences_.erase(sequence);
+  }
+  const bool loading = sequence.state() == SequenceState::kWaitingForRemoteKv;
+  sequences_.set_state(sequence, loading ? SequenceState::kAbortingRemoteKv : SequenceState::kEnded);
+}
+
+/// Frees the cache of ended and suspect sequences that no step or transfer uses, and queues the latter again.
+void Scheduler::release_unused() {
+  const int staying =
+      sequences_.count(SequenceState::kRunning) + sequences_.count(SequenceState::kWaitingForRemoteKv);
+  if (staying == std::ssize(sequences_.admitted())) return;
+  std::vector<Sequence*> released;
+  for (Sequence& sequence : sequences_.admitted()) {
+    const bool leaves = has_ended(sequence.state()) || sequence.state() == SequenceState::kSuspect;
+    if (!leaves || sequence.steps_in_flight > 0 || sequence.transfer_id != 0) continue;
+    cache_.free(sequence.kv);
+    released.push_back(&sequence);
+  }
+  // Each goes to the front of the queue, so going backwards keeps their order.
+  for (auto next = released.rbegin(); next != released.rend(); ++next) {
+    Sequence& sequence = **next;
+    has_ended(sequence.state()) ? sequences_.erase(sequence)
+                                : sequences_.set_state(sequence, SequenceState::kWaitingToRetry);
+  }
 }
 
 }  // namespace shunter

@@ -1,26 +1,25 @@
 #pragma once
 
 #include <array>
-#include <deque>
 #include <memory>
-#include <utility>
 #include <vector>
 
 #include "engine/common/capacity.h"
-#include "engine/kv_cache/page_pool.h"
-#include "engine/kv_transfer/transfer_command.h"
+#include "engine/kv_cache/kv_cache_manager.h"
+#include "engine/scheduler/role_policy.h"
+#include "engine/scheduler/sequence_table.h"
 #include "engine/scheduler/step_plan.h"
 
 namespace shunter {
 
-/// Decides what each step of one replica runs. It touches no device and no thread.
+/// Decides what each step of one DP rank runs. It touches no device and no thread.
 ///
 /// Decoding sequences go first, then prompts in order of arrival, in chunks that fill the step. When pages
-/// run out, the newest sequence gives up its own and is computed again later. The oldest never has to, so
-/// some sequence always advances.
+/// run out, the newest sequence is preempted and is computed again later. The oldest never is, so some
+/// sequence always advances.
 ///
-/// A step is planned before the one ahead of it has landed. Three rules keep that safe:
-/// - A sequence keeps its slot and its pages until every step that includes it has landed.
+/// A step is planned before the one ahead of it has ended. Three rules keep that safe:
+/// - A sequence keeps its cache until every step and every KV transfer that includes it has ended.
 /// - Preemption waits until nothing is in flight, so the host knows every token of its victim.
 /// - A page is offered for reuse once its tokens are known and its writing is planned. Steps run in order,
 ///   and each layer writes its cache before it attends, so even prompts in one step can share pages.
@@ -32,75 +31,66 @@ namespace shunter {
 /// cache. Those that took pages from steps still in flight may have read some of it, so they start again.
 ///
 /// A guided sequence samples only once the host has seen all its tokens and has answered with masks.
-///
-/// A prefiller computes all tokens of a sequence but the last, and never samples. A decoder computes only the
-/// last, unless the prompt is to be scored: it reserves pages, orders their contents, and does so again after
-/// a preemption. Both keep a sequence's slot and pages until its hand-off is settled.
 class Scheduler {
  public:
-  Scheduler(const Capacity& capacity, bool reuse_prefixes);
+  explicit Scheduler(const Capacity& capacity, const CacheSettings& cache = {},
+                     const KvTransferSettings& kv_transfer = {});
 
-  void add(std::unique_ptr<Sequence> sequence);
+  void add(Sequence sequence);
+  // These three do what Engine's methods do, and ignore a request that is not here.
   void cancel(RequestId id);
-  /// As in Engine.
   void reorder(RequestId id);
-  void finish_transfer(TransferId transfer_id, bool complete);
-  /// They must be run before the next launch. Their commands do not name the replica.
-  std::vector<TransferCommand> take_transfer_commands() { return std::exchange(transfer_commands_, {}); }
-
-  /// Takes the masks, if their sequence is here and waits for them.
   void guide(Guidance& guidance);
-  /// Whether a guided sequence would miss a step that was planned before those in flight have landed.
+
+  /// No rank will touch the transfer's memory again. If it is `complete`, all of the cache has arrived.
+  void finish_transfer(TransferId transfer_id, bool complete);
+  /// The caller must fill in their DP rank, and run them before it launches the next step.
+  std::vector<TransferCommand> take_transfer_commands() { return connector_.take_commands(); }
+
+  /// Whether a guided sequence would miss a step that was planned before those in flight have ended.
   [[nodiscard]] bool needs_output_first() const;
   /// How much longer the next step should wait for masks, if at all.
   [[nodiscard]] Seconds wait_for_masks() const;
 
-  /// The next step, which the caller must launch. Null if nothing can run until a step lands or work arrives.
+  /// Plans the next step, which the caller must launch. Returns null if nothing can run until a step ends or
+  /// work arrives.
   const StepPlan* schedule();
   /// Takes the result of the oldest step in flight, and appends the tokens that it made to `outputs`.
   void update_from_output(std::span<const Sampled> sampled, std::vector<Output>& outputs,
                           PromptPredictions prompts = {});
 
   [[nodiscard]] int steps_in_flight() const { return static_cast<int>(launched_ - totals_.steps); }
-  [[nodiscard]] bool idle() const { return running_.empty() && waiting_.empty(); }
+  [[nodiscard]] bool idle() const { return sequences_.size() == 0; }
   [[nodiscard]] EngineStats stats() const;
 
-  // What a new request would find here.
-  [[nodiscard]] int64_t requests() const { return std::ssize(running_) + std::ssize(waiting_); }
-  /// Tokens that are still to be prefilled. Those of a waiting request count even if they are cached.
+  // A new request is routed by these three.
+  [[nodiscard]] int64_t requests() const { return sequences_.size(); }
+  /// The tokens that are still to be prefilled. Those of a queued request count even if they are cached.
   [[nodiscard]] int64_t prompt_backlog() const;
-  [[nodiscard]] int cached_tokens(SaltedTokens prompt) const { return pool_.cached(prompt); }
+  [[nodiscard]] int cached_tokens(TokenView prompt) const { return cache_.find_cached_prefix(prompt).tokens; }
 
  private:
-  bool grow_tables();
+  bool grow_running();
   void preempt_newest();
-  bool admit_next();
-  std::deque<std::unique_ptr<Sequence>>::iterator next_to_admit();
-  [[nodiscard]] std::optional<int> most_cached(const Sequence& sequence) const;
-  void add_chunk(StepPlan& plan, Sequence& sequence);
+  void fail_overdue_transfers();
+  Sequence* admit_next();
+  [[nodiscard]] AllocationLimits limits_for(const Sequence& sequence) const;
   [[nodiscard]] bool decodes(const Sequence& sequence) const;
-  Snapshots plan_snapshots(Sequence& sequence, int count, bool new_slot);
+  void add_chunk(StepPlan& plan, Sequence& sequence);
   void keep_tokens(Sequence& sequence, std::span<const Sampled> sampled, std::vector<Output>& outputs);
-  Output accept(Sequence& sequence, const Sampled& sampled);
+  Output append_token(Sequence& sequence, const Sampled& sampled);
+  void commit_pages(Sequence& sequence);
   void fail(Sequence& sequence, std::vector<Output>& outputs);
-  void publish_pages(Sequence& sequence);
-  void release(Sequence& sequence);
-  /// Frees the sequences that have ended, and queues the suspect ones again, once nothing uses their memory.
-  void retire_ended();
   void end(Sequence& sequence);
-  void open_handoff(Sequence& sequence, Reservation reservation);
-  void order_prefills();
+  void release_unused();
 
   Capacity capacity_;
-  PagePool pool_;
-  std::vector<int> free_slots_;
-  // Both are in order of arrival, and all that run arrived before all that wait, hand-offs aside.
-  std::vector<std::unique_ptr<Sequence>> running_;
-  std::deque<std::unique_ptr<Sequence>> waiting_;
+  KvCacheManager cache_;
+  SequenceTable sequences_;
+  SchedulerConnector connector_;
+  std::unique_ptr<RolePolicy> policy_;
   std::array<StepPlan, kStepsInFlight> plans_;
   int64_t launched_ = 0;
-  TransferId last_transfer_id_ = 0;
-  std::vector<TransferCommand> transfer_commands_;
   EngineStats totals_;
 };
 

@@ -8,15 +8,16 @@
 namespace shunter {
 namespace {
 
-/// The pages that `chunk` completes, and with the first chunk those that were cached here.
+/// A prefiller sends the pages that `chunk` completes, and with the first chunk those that it had cached.
 KvChunk kv_chunk_of(const Chunk& chunk, int first_wanted) {
   const Sequence& sequence = *chunk.sequence;
   const bool last = chunk.length == sequence.known_length() - 1;
   const int first =
       std::max(first_wanted, chunk.new_slot ? 0 : (chunk.length - chunk.token_count) / kPageTokens);
   const int end = std::max(first, last ? ceil_div(chunk.length, kPageTokens) : chunk.length / kPageTokens);
-  const auto pages = sequence.table.pages.begin();
-  return {sequence.transfer_id, sequence.slot, first, {pages + first, pages + end}, last ? chunk.length : 0};
+  const auto pages = sequence.kv.pages.begin();
+  return {
+      sequence.transfer_id, sequence.kv.slot, first, {pages + first, pages + end}, last ? chunk.length : 0};
 }
 
 void add_row(SchedulerOutput& scheduled, const Chunk& chunk, const Capacity& capacity) {
@@ -34,17 +35,17 @@ void add_row(SchedulerOutput& scheduled, const Chunk& chunk, const Capacity& cap
   scheduled.masks.insert(scheduled.masks.end(), masks,
                          masks + int64_t{chunk.mask_count} * capacity.mask_words);
   if (chunk.new_slot)
-    scheduled.new_sequences.push_back({sequence.slot, sequence.sampling, sequence.tokens, sequence.biases});
-  scheduled.rows.push_back({sequence.slot, chunk.token_count, chunk.length, chunk.samples, chunk.page_count,
-                            chunk.snapshots, chunk.mask_count});
-  const auto pages = sequence.table.pages.begin();
+    scheduled.new_sequences.push_back(
+        {sequence.kv.slot, sequence.sampling, sequence.text.tokens(), sequence.biases});
+  scheduled.rows.push_back({sequence.kv.slot, chunk.token_count, chunk.length, chunk.samples,
+                            chunk.page_count, chunk.snapshots, chunk.mask_count});
+  const auto pages = sequence.kv.pages.begin();
   scheduled.new_pages.insert(scheduled.new_pages.end(), pages + chunk.known_pages, pages + chunk.page_count);
   if (sequence.reservation)
     scheduled.kv_chunks.push_back(kv_chunk_of(chunk, sequence.reservation->first_page));
 }
 
-// Each of these lists a record's fields once, for a Writer or a Reader.
-
+/// Lists the fields once, for a Writer or a Reader.
 void visit_scheduler_output(auto& fields, auto& scheduled) {
   fields(scheduled.rows, scheduled.new_pages, scheduled.masks, scheduled.score_runs, scheduled.decode_count,
          scheduled.token_count, scheduled.most_decode_rows, scheduled.dp_metadata.tokens,

@@ -10,11 +10,10 @@
 #include "ops/collectives.h"
 #include "shunter/transfer_types.h"
 
-// What the engine's thread and the ranks tell each other about a step. It points at nothing, so it can go to
-// another node.
+// What the engine loop tells the workers about a step. It holds no pointers, so it can go to another node.
 namespace shunter {
 
-/// A sequence that takes a slot.
+/// A sequence that takes a slot in this step.
 struct NewSequence {
   int32_t slot = 0;
   SamplingRow sampling;
@@ -22,7 +21,7 @@ struct NewSequence {
   std::vector<LogitBias> biases;
 };
 
-/// As in Chunk.
+/// The part of a Chunk that the workers need.
 struct ScheduledRow {
   int32_t slot;
   int32_t token_count;
@@ -33,26 +32,26 @@ struct ScheduledRow {
   int32_t mask_count;
 };
 
-/// For all ranks of one replica. It has no rows if that replica only serves the others' tokens.
+/// One DP rank's step, for all its TP ranks. It has no rows if their experts only serve others' tokens.
 struct SchedulerOutput {
   std::vector<NewSequence> new_sequences;
   std::vector<ScheduledRow> rows;
-  std::vector<int32_t> new_pages;  // Those that the rows reach for the first time, in order.
-  TokenMasks masks;                // Of the rows, in order.
+  std::vector<int32_t> new_pages;  // The pages that the rows reach for the first time, in order.
+  TokenMasks masks;                // The rows' masks, in order.
   std::vector<KvChunk> kv_chunks;
   std::vector<TokenRun> score_runs;
-  std::vector<TokenRun> logit_runs;  // This and the logits themselves stay within one process.
+  std::vector<TokenRun> logit_runs;  // These are not encoded: prompt logits need a single process.
   int32_t decode_count = 0;
   int32_t token_count = 0;
-  // These are the same for every replica.
-  int32_t most_decode_rows = 0;  // Of any replica, or 0 unless all only decode and sample.
+  // These are the same for every DP rank.
+  int32_t most_decode_rows = 0;  // The most rows of any DP rank, or 0 unless all only decode and sample.
   DpMetadata dp_metadata;
 };
 
-/// Of a step in which every replica only decodes, with these numbers of rows.
+/// Describes a step in which every DP rank only decodes. `rows` has the number of sequences of each.
 DpMetadata decode_dp_metadata(std::span<const int> rows, const Capacity& capacity);
 
-/// One order for each of `plans`, which are by replica and may be null.
+/// Returns one output for each of `plans`, which are by DP rank and may be null.
 std::vector<SchedulerOutput> make_scheduler_outputs(std::span<const StepPlan* const> plans,
                                                     const Capacity& capacity);
 

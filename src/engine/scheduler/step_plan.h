@@ -11,34 +11,36 @@ namespace shunter {
 struct Chunk {
   Sequence* sequence;
   int token_count;
-  int length;       // As in Span, if no draft in flight is accepted.
-  bool samples;     // It reaches the sequence's last token.
+  int length;       // The sequence's length with this chunk, if no draft in flight is accepted.
+  bool samples;     // The chunk reaches the sequence's last token, and a token is drawn.
   bool new_slot;    // The device does not have the sequence's tokens and biases yet.
-  int known_pages;  // Of the sequence's table: those that earlier steps reached, and those that this may.
-  int page_count;
+  int known_pages;  // How many of the sequence's pages earlier steps reached.
+  int page_count;   // How many this step may reach.
   Snapshots snapshots;
   int first_logit;  // The first position that returns prompt logits.
   int logit_count;
-  int mask_count;  // Of the sequence's masks: those that this step uses.
+  int mask_count;  // How many of the sequence's masks this step uses.
 };
 
+/// One DP rank's step. It points at the scheduler's sequences, so the workers get a SchedulerOutput instead.
 struct StepPlan {
   std::vector<Chunk> chunks;
-  int decode_count = 0;  // As in Batch.
+  int decode_count = 0;  // This many leading chunks decode.
   int token_count = 0;
-  int logit_count = 0;  // Without those that are only scored.
+  int logit_count = 0;  // The rows of prompt logits, without the positions that are only scored.
 };
 
-/// An entry in one list or the other for each position that a plan's chunks ask for, in order.
+/// Each prompt position that a plan's chunks ask about has an entry in one of these lists, in order.
 struct PromptPredictions {
   std::vector<std::vector<float>> logits;
   std::vector<Sampled> scores;
 };
 
+/// What all DP ranks made in one step.
 struct StepResult {
-  std::vector<std::vector<Sampled>> sampled;  // By replica: `samples_each` for each chunk of its plan.
-  int64_t experts_touched = 0;                // Since the start.
-  std::vector<PromptPredictions> prompts;     // By replica. An executor without any may leave it empty.
+  std::vector<std::vector<Sampled>> sampled;  // [DP rank][chunks x Capacity::samples_each]
+  int64_t experts_touched = 0;                // It is a total since the start.
+  std::vector<PromptPredictions> prompts;     // [DP rank], or empty if there are none.
 };
 
 }  // namespace shunter

@@ -10,9 +10,9 @@ namespace {
 
 constexpr int64_t kMebibyte = int64_t{1} << 20;
 constexpr int64_t kGibibyte = int64_t{1} << 30;
-constexpr int64_t kGpuHeadroom = kGibibyte;  // For graphs, and for kernels that load on first use.
+constexpr int64_t kGpuHeadroom = kGibibyte;  // CUDA graphs and kernel code take some of this.
 constexpr int64_t kLargestCpuCache = 4 * kGibibyte;
-constexpr int64_t kMostPages = int64_t{1} << 18;  // 16 million tokens. Only a toy model has room for more.
+constexpr int64_t kMostPages = int64_t{1} << 18;  // Only a toy model has room for more than 16M tokens.
 
 std::string readable(int64_t bytes) {
   const bool large = bytes >= kGibibyte;
@@ -38,14 +38,14 @@ Allowance allowance_of(const CacheSettings& cache, bool on_gpu, const MemoryUse&
                       " (", free, ")")};
 }
 
-/// Given the bytes that the weights and working memory leave.
+/// `spare_bytes` is what the weights and the working memory leave.
 int64_t choose_cache_bytes(const CacheSettings& cache, bool on_gpu, int64_t spare_bytes) {
   if (cache.bytes) return *cache.bytes;
   // A CPU's memory is shared with everything else on the machine.
   return on_gpu ? spare_bytes : std::min(spare_bytes / 2, kLargestCpuCache);
 }
 
-/// A snapshot is as large as thousands of tokens' keys and values, so they get at most a quarter of the
+/// A snapshot is as large as thousands of tokens' keys and values, so snapshots get at most a quarter of the
 /// cache.
 int64_t choose_snapshots(const CacheSettings& cache, int sequences, int64_t cache_bytes,
                          int64_t state_bytes) {
@@ -71,9 +71,7 @@ Capacity plan_memory(const EngineSettings& settings, const ModelPlan& model, con
                     .drafts = settings.speculation.drafts,
                     .prompt_logits = limits.max_prompt_logits,
                     .mask_words = static_cast<int>(ceil_div(model.shape().vocabulary, 32)),
-                    .recurrent = model.state_bytes() > 0,
-                    .role = settings.kv_transfer.role,
-                    .prefill_timeout = settings.kv_transfer.prefill_timeout};
+                    .recurrent = model.state_bytes() > 0};
   const auto length_within = [&](int64_t pages) {
     return static_cast<int>(std::clamp<int64_t>(pages * kPageTokens - capacity.slack(), 0, wanted_length));
   };

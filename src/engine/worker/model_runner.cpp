@@ -6,13 +6,15 @@
 #include <cstring>
 #include <utility>
 
+#include "device/trace_range.h"
+
 namespace shunter {
 namespace {
 
-/// While steps follow each other closely. The last one before a pause always reports.
+/// How often a rank reports its load while steps follow closely. The last step before a pause always does.
 constexpr Seconds kLoadReportInterval{0.25};
 
-/// 1, 2, 3, 4, 6, 8, 12, 16, 24, 32...: padding never takes more than a third of a graph's rows.
+/// Graphs have 1, 2, 3, 4, 6, 8, 12, 16... rows, so padding never takes more than a third of a graph's rows.
 int next_graph_rows(int rows) {
   return rows + std::max(1, static_cast<int>(std::bit_floor<unsigned>(rows)) / 2);
 }
@@ -56,6 +58,7 @@ ModelRunner::ModelRunner(std::unique_ptr<Rank> rank, const Shape& load_shape, co
   }
   // A CPU has no launches to save, and would pay for the padding.
   if (!device.is_gpu() || device.enforce_eager) return;
+  const TraceRange range("capture_graphs");
   const int most = rank_->capacity().sequences;
   for (int rows = 1; !graphs_.contains(most); rows = std::min(next_graph_rows(rows), most)) {
     const DpMetadata dp_metadata =
@@ -67,6 +70,7 @@ ModelRunner::ModelRunner(std::unique_ptr<Rank> rank, const Shape& load_shape, co
 
 void ModelRunner::warm_up(const Deadline& deadline) {
   if (rank_->device().kind() == DeviceKind::kCpu) return;
+  const TraceRange range("warm_up");
   const auto run = [&](int rows, const std::function<void()>& step) {
     upload_inputs({}, decoding_batch(rows), in_flight_[0]);
     step();
@@ -81,27 +85,20 @@ void ModelRunner::warm_up(const Deadline& deadline) {
 
 void ModelRunner::launch(const SchedulerOutput& scheduled) {
   InFlightStep& in_flight = in_flight_[launched_++ % kStepsInFlight];
-  for (const NewSequence& sequence : scheduled.new_sequences) admit(sequence);
-  upload_masks(scheduled);
-
-  // Every replica replays the graph of the busiest, so all choose the same exchange.
+  // Every DP rank replays the graph of the busiest, so all choose the same exchange.
   const auto graph =
       scheduled.most_decode_rows > 0 ? graphs_.lower_bound(scheduled.most_decode_rows) : graphs_.end();
-  const auto rows = static_cast<int>(scheduled.rows.size());
+  prepare_inputs(scheduled, graph != graphs_.end() ? decoding_batch(graph->first) : eager_batch(scheduled),
+                 in_flight);
+
+  const TraceRange range("run_model");
   if (graph != graphs_.end()) {
-    upload_inputs(scheduled, decoding_batch(graph->first), in_flight);
     graph->second();
   } else {
-    // Even a replica with nothing to run serves the others' tokens, in each micro-batch.
-    const int least = scheduled.dp_metadata.micro_batch_tokens > 0 ? 2 : 1;
-    upload_inputs(
-        scheduled,
-        rows < least ? decoding_batch(least) : batch_of(rows, scheduled.decode_count, scheduled.token_count),
-        in_flight);
     KvConnector* connector = rank_->connector();
     compute(in_flight.batch, scheduled.dp_metadata,
             connector != nullptr ? connector->begin_step(scheduled.kv_chunks, rank_->stream()) : nullptr,
-            ask_about_prompts(scheduled, in_flight));
+            prompt_rows(scheduled, in_flight));
   }
 
   const StepOutputs& outputs = device_staging_.outputs();
@@ -117,6 +114,7 @@ bool ModelRunner::oldest_is_done() const {
 }
 
 RunnerOutput ModelRunner::collect() {
+  const TraceRange range("read_output");
   InFlightStep& in_flight = in_flight_[collected_++ % kStepsInFlight];
   rank_->check_peers();
   const StepOutputs& outputs = in_flight.staging.outputs();
@@ -124,7 +122,7 @@ RunnerOutput ModelRunner::collect() {
                       .sampled = samples_by_chunk(in_flight),
                       .has_top_logprobs = in_flight.has_top_logprobs,
                       .experts_touched = *outputs.load.touched.data<int64_t>()};
-  if (KvConnector* connector = rank_->connector()) {  // Each row of a prefiller's step is a shipment.
+  if (KvConnector* connector = rank_->connector()) {  // Each row of a prefiller's step is a KV chunk.
     const size_t each = rank_->capacity().samples_each();
     connector->end_step([&](size_t row) { return std::isfinite(output.sampled[row * each].logprob); });
   }
@@ -142,7 +140,7 @@ RunnerOutput ModelRunner::collect() {
   return output;
 }
 
-PromptRows ModelRunner::ask_about_prompts(const SchedulerOutput& scheduled, InFlightStep& in_flight) const {
+PromptRows ModelRunner::prompt_rows(const SchedulerOutput& scheduled, InFlightStep& in_flight) const {
   if (!in_flight.scores) return {};
   for (const TokenRun& run : scheduled.logit_runs) in_flight.logit_count += run.count;
   for (const TokenRun& run : scheduled.score_runs) in_flight.score_count += run.count;
@@ -168,16 +166,23 @@ std::vector<Sampled> ModelRunner::samples_by_chunk(const InFlightStep& in_flight
   return samples;
 }
 
-void ModelRunner::admit(const NewSequence& sequence) {
+void ModelRunner::prepare_inputs(const SchedulerOutput& scheduled, const Batch& batch,
+                                 InFlightStep& in_flight) {
+  const TraceRange range("prepare_inputs");
+  for (const NewSequence& sequence : scheduled.new_sequences) upload_new_sequence(sequence);
+  upload_masks(scheduled);
+  upload_inputs(scheduled, batch, in_flight);
+}
+
+void ModelRunner::upload_new_sequence(const NewSequence& sequence) {
   const int slot = sequence.slot;
   slots_.at(slot).sampling = sequence.sampling;
   slots_[slot].pages.clear();
   upload_row(rank_->ops(), sequence.tokens, host_slots_.history[slot], device_slots_.history[slot]);
   upload_row(rank_->ops(), sequence.biases, host_slots_.biases[slot], device_slots_.biases[slot]);
-  // Such a sequence starts with a decoding span. Its first drafts repeat its last token, so that nothing of
-  // the slot's last request goes through the model with it.
-  if (const int drafts = rank_->capacity().drafts;
-      rank_->capacity().role == EngineRole::kDecode && drafts > 0) {
+  // A decoder's sequence starts with a decoding span. Its first drafts repeat its last token, so that nothing
+  // of the slot's last request goes through the model with it.
+  if (const int drafts = rank_->capacity().drafts; rank_->info().role == EngineRole::kDecode && drafts > 0) {
     const auto length = static_cast<int32_t>(sequence.tokens.size());
     upload_row(rank_->ops(), std::vector(drafts, sequence.tokens.back()),
                host_slots_.history[slot].slice(0, length, drafts),
@@ -187,7 +192,7 @@ void ModelRunner::admit(const NewSequence& sequence) {
   }
 }
 
-/// A sequence's last step with masks has landed by now, so the host's copy is free.
+/// A sequence's last step with masks has ended by now, so the host's copy is free.
 void ModelRunner::upload_masks(const SchedulerOutput& scheduled) {
   std::span masks(scheduled.masks);
   for (const ScheduledRow& row : scheduled.rows) {
@@ -198,7 +203,7 @@ void ModelRunner::upload_masks(const SchedulerOutput& scheduled) {
   }
 }
 
-/// Rows beyond the order's are padding.
+/// Rows of `batch` beyond the scheduled ones are padding.
 void ModelRunner::upload_inputs(const SchedulerOutput& scheduled, const Batch& batch,
                                 InFlightStep& in_flight) {
   const int rows = batch.span_count();
@@ -245,6 +250,13 @@ Batch ModelRunner::batch_of(int rows, int decode_count, int token_count) const {
 
 Batch ModelRunner::decoding_batch(int rows) const {
   return batch_of(rows, rows, rows * rank_->capacity().decode_width());
+}
+
+Batch ModelRunner::eager_batch(const SchedulerOutput& scheduled) const {
+  // Even a DP rank with nothing to run serves the others' tokens, in each micro-batch.
+  const int least = scheduled.dp_metadata.micro_batch_tokens > 0 ? 2 : 1;
+  const auto rows = static_cast<int>(scheduled.rows.size());
+  return rows < least ? decoding_batch(least) : batch_of(rows, scheduled.decode_count, scheduled.token_count);
 }
 
 void ModelRunner::compute(const Batch& batch, const DpMetadata& dp_metadata,

@@ -13,11 +13,11 @@
 namespace shunter {
 
 /// Runs steps on one rank, at most kStepsInFlight at a time. A step is one upload, the model and the sampler,
-/// and one download, all queued without waiting. On a GPU, the middle part of a step in which every replica
+/// and one download, all queued without waiting. On a GPU, the middle part of a step in which every DP rank
 /// only decodes is one captured graph.
 class ModelRunner {
  public:
-  /// `load_shape` is as in ModelPlan. It runs no kernel that waits for another rank.
+  /// `load_shape` is `ModelPlan::load_shape`. The constructor runs no kernel that waits for another rank.
   ModelRunner(std::unique_ptr<Rank> rank, const Shape& load_shape, const DeviceSettings& device,
               const SpeculationSettings& speculation);
 
@@ -28,9 +28,9 @@ class ModelRunner {
 
   void launch(const SchedulerOutput& scheduled);
   [[nodiscard]] int steps_in_flight() const { return static_cast<int>(launched_ - collected_); }
-  /// False if there is none. Throws if the device has failed.
+  /// Returns false if no step is in flight. Throws if the device has failed.
   [[nodiscard]] bool oldest_is_done() const;
-  /// Once the oldest step is done. Throws if it gave up on another rank.
+  /// The oldest step must be done. Throws if it gave up waiting for another rank.
   RunnerOutput collect();
 
  private:
@@ -38,10 +38,10 @@ class ModelRunner {
   struct InFlightStep {
     Staging staging;
     std::unique_ptr<Event> done;
-    int rows = 0;  // Without the padding.
+    int rows = 0;  // It does not count the padding.
     Batch batch;
     bool has_top_logprobs = false;
-    // As in PromptRows. Absent unless this rank returns them.
+    // These back the tensors of PromptRows. Only TP rank 0 has them.
     Memory logit_memory;
     Memory score_memory;
     Tensor logits;
@@ -50,24 +50,26 @@ class ModelRunner {
     int score_count = 0;
   };
 
-  /// What orders have said of the sequence in a slot.
+  /// What the scheduler has said of the sequence in a slot.
   struct Slot {
     SamplingRow sampling;
     std::vector<int32_t> pages;
   };
 
-  void admit(const NewSequence& sequence);
+  void prepare_inputs(const SchedulerOutput& scheduled, const Batch& batch, InFlightStep& in_flight);
+  void upload_new_sequence(const NewSequence& sequence);
   void upload_masks(const SchedulerOutput& scheduled);
   void upload_inputs(const SchedulerOutput& scheduled, const Batch& batch, InFlightStep& in_flight);
-  PromptRows ask_about_prompts(const SchedulerOutput& scheduled, InFlightStep& in_flight) const;
+  PromptRows prompt_rows(const SchedulerOutput& scheduled, InFlightStep& in_flight) const;
   [[nodiscard]] std::vector<Sampled> samples_by_chunk(const InFlightStep& in_flight) const;
   void compute(const Batch& batch, const DpMetadata& dp_metadata,
                const std::function<void(int64_t)>& on_cached = {}, const PromptRows& prompt = {}) const;
   [[nodiscard]] Batch batch_of(int rows, int decode_count, int token_count) const;
   [[nodiscard]] Batch decoding_batch(int rows) const;
+  [[nodiscard]] Batch eager_batch(const SchedulerOutput& scheduled) const;
 
   std::unique_ptr<Rank> rank_;
-  float synthetic_rate_;  // As in AcceptDrafts.
+  float synthetic_rate_;  // It is negative unless drafts are accepted at random.
   Memory device_memory_;
   Memory host_memory_;
   Arena device_arena_;
@@ -77,7 +79,7 @@ class ModelRunner {
   Staging device_staging_;
   std::vector<Slot> slots_;
   std::vector<InFlightStep> in_flight_;
-  std::map<int, std::function<void()>> graphs_;  // By their rows.
+  std::map<int, std::function<void()>> graphs_;  // The key is the number of rows.
   int64_t launched_ = 0;
   int64_t collected_ = 0;
   Deadline next_load_report_{Seconds(0)};

@@ -43,6 +43,23 @@ TEST(Options, NamesTheOneThatIsWrong) {
   for (const auto& [options, message] : cases) EXPECT_THAT(refusal(options), HasSubstr(message));
 }
 
+TEST(Options, DefaultsFollowTheDeviceAndTheRole) {
+  const EngineSettings gpu = resolve_settings({.device = "cuda", .kv_cache_dtype = "fp8_e4m3"});
+  EXPECT_EQ(std::pair(gpu.scheduler.max_num_seqs, gpu.scheduler.max_num_batched_tokens),
+            std::pair(256, 8192));
+  EXPECT_EQ(gpu.model.dtype_name() + " " + gpu.model.kv_cache_dtype_name(), "bfloat16 fp8");
+  EXPECT_FALSE(gpu.scheduler.max_model_len || gpu.cache.bytes || gpu.device.cpu_threads);
+
+  const EngineSettings decoder =
+      resolve_settings({.device = "cpu", .num_speculative_tokens = 1, .role = EngineRole::kDecode});
+  EXPECT_EQ(decoder.scheduler.max_num_batched_tokens, 2 * 64);
+  EXPECT_FALSE(decoder.cache.state_snapshots);
+
+  const EngineSettings prefiller =
+      resolve_settings({.device = "cpu", .enable_dbo = true, .role = EngineRole::kPrefill});
+  EXPECT_TRUE(prefiller.device.enforce_eager && prefiller.parallel.enable_dbo == false);
+}
+
 TEST(Requests, ABadOneIsNamedAndNoneBesideItIsQueued) {
   const std::vector<std::pair<Request, std::string>> cases{
       {{}, "the prompt is empty"},

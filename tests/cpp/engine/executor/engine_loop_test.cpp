@@ -17,7 +17,7 @@ using testing::ThrowsMessage;
 
 constexpr Capacity kCapacity{.sequence_length = 64, .sequences = 1, .step_tokens = 64, .pages = 1};
 
-/// Calls `before_launch` on the engine's thread, and tells when it is destroyed.
+/// Calls `before_launch` on the engine loop's thread. `life` expires when it is destroyed.
 class HookedExecutor final : public ToyExecutor {
  public:
   HookedExecutor(std::function<void()> before_launch, std::shared_ptr<void> life)
@@ -39,16 +39,12 @@ class EngineLoopTest : public testing::Test {
     const auto life = std::make_shared<int>();
     executor_life = life;
     queue = std::make_shared<RequestQueue>(EngineStats{}, 2);
-    loop = std::make_unique<EngineLoop>(queue, std::make_unique<DpScheduler>(1, kCapacity, true),
+    loop = std::make_unique<EngineLoop>(queue, std::make_unique<DpScheduler>(1, kCapacity),
                                         std::make_unique<HookedExecutor>(std::move(before_launch), life),
                                         timeout);
   }
 
-  void submit(int count) const {
-    std::vector<std::unique_ptr<Sequence>> sequences(count);
-    for (auto& sequence : sequences) sequence = toy_sequence(0, {1, 2, 3}, 5);
-    queue->submit(std::move(sequences));
-  }
+  void submit(int count) const { queue->submit(std::vector(count, toy_sequence(0, {1, 2, 3}, 5))); }
 
   std::shared_ptr<std::latch> gate = std::make_shared<std::latch>(1);
   std::weak_ptr<void> executor_life;

@@ -4,7 +4,6 @@
 
 #include <random>
 
-#include "engine/executor/output_aggregator.h"
 #include "engine/scheduler/scheduler_output.h"
 #include "engine/support/fixtures.h"
 #include "engine/support/toy_executor.h"
@@ -14,10 +13,10 @@ namespace {
 
 using testing::ElementsAre;
 
-constexpr Capacity kRoomy{.sequence_length = 4096, .sequences = 32, .step_tokens = 4096, .pages = 512};
+constexpr Capacity kLarge{.sequence_length = 4096, .sequences = 32, .step_tokens = 4096, .pages = 512};
 
-struct Rig {
-  Rig(int count, const Capacity& capacity) : scheduler(count, capacity, true), executor(capacity, count) {}
+struct DpRig {
+  DpRig(int count, const Capacity& capacity) : scheduler(count, capacity), executor(capacity, count) {}
 
   void add(const std::vector<int32_t>& prompt, int max_tokens) {
     scheduler.add(toy_sequence(std::ssize(texts), prompt, max_tokens));
@@ -54,7 +53,7 @@ struct Rig {
 };
 
 TEST(DpScheduler, RequestsGoToTheLeastLoaded) {
-  Rig rig(3, kRoomy);
+  DpRig rig(3, kLarge);
   rig.add(random_prompt(2000, 0), 1);
   for (int seed = 1; seed <= 6; ++seed) rig.add(random_prompt(10, seed), 50);
   EXPECT_THAT(rig.given(), ElementsAre(1, 3, 3));
@@ -65,7 +64,7 @@ TEST(DpScheduler, RequestsGoToTheLeastLoaded) {
 }
 
 TEST(DpScheduler, ACachedPrefixDrawsRequestsUntilItsDpRankIsTooBusy) {
-  Rig rig(2, kRoomy);
+  DpRig rig(2, kLarge);
   rig.add(random_prompt(5, 1), 1);
   rig.add(random_prompt(1025, 0), 1);
   rig.finish();
@@ -85,7 +84,8 @@ TEST(DpScheduler, NoScheduleChangesOrLosesAToken) {
   int64_t preemptions = 0;
   for (int seed = 0; seed < 40; ++seed) {
     std::mt19937 random(seed);
-    Rig rig(2 + seed % 3, {.sequence_length = 256, .sequences = 3, .step_tokens = 3 + seed * 3, .pages = 4});
+    DpRig rig(2 + seed % 3,
+              {.sequence_length = 256, .sequences = 3, .step_tokens = 3 + seed * 3, .pages = 4});
     int64_t wanted = 0;
     for (int turn = 0; turn < 300; ++turn) {
       if (random() % 12 == 0) {
@@ -104,10 +104,10 @@ TEST(DpScheduler, NoScheduleChangesOrLosesAToken) {
 }
 
 TEST(SchedulerOutputs, CarryOnlyWhatIsNewAndAreRefusedIfCutShort) {
-  DpScheduler scheduler(2, kRoomy, true);
+  DpScheduler scheduler(2, kLarge);
   scheduler.add(toy_sequence(0, random_prompt(128, 0), 9));
-  const std::vector<SchedulerOutput> prefill = make_scheduler_outputs(scheduler.schedule(), kRoomy);
-  const std::vector<SchedulerOutput> decode = make_scheduler_outputs(scheduler.schedule(), kRoomy);
+  const std::vector<SchedulerOutput> prefill = make_scheduler_outputs(scheduler.schedule(), kLarge);
+  const std::vector<SchedulerOutput> decode = make_scheduler_outputs(scheduler.schedule(), kLarge);
   EXPECT_THAT(prefill[0].new_pages, ElementsAre(0, 1));
   EXPECT_THAT(decode[0].new_pages, ElementsAre(2));
   EXPECT_TRUE(decode[0].new_sequences.empty() && prefill[1].rows.empty());
@@ -120,14 +120,6 @@ TEST(SchedulerOutputs, CarryOnlyWhatIsNewAndAreRefusedIfCutShort) {
   EXPECT_EQ(encode(dp_rank, order), bytes);
   for (size_t size = 0; size < bytes.size(); size += 7)
     EXPECT_THROW(decode_scheduler_output(std::span(bytes).first(size)), Error);
-}
-
-TEST(OutputAggregator, NameTheRanksThatDidNotFinishAStep) {
-  OutputAggregator aggregator({2, 2}, 1, 0);
-  for (const int rank : {0, 2, 2}) aggregator.add({.rank = rank});
-  EXPECT_THAT(
-      [&] { aggregator.take(ShutdownState(), Seconds(0.1)); },
-      testing::ThrowsMessage<Error>(testing::StrEq("a step did not finish within 0.1 s on rank 1, rank 3")));
 }
 
 }  // namespace

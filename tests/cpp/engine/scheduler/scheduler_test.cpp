@@ -15,9 +15,10 @@ constexpr Capacity kRoomy{.sequence_length = 512, .sequences = 8, .step_tokens =
 
 /// A scheduler with its device.
 struct Rig {
-  explicit Rig(const Capacity& capacity, bool reuse = true) : scheduler(capacity, reuse), device(capacity) {}
+  explicit Rig(const Capacity& capacity, bool reuse = true, EngineRole role = EngineRole::kBoth)
+      : scheduler(capacity, {.prefix_caching = reuse}, {.role = role}), device(capacity) {}
 
-  /// The token counts of the step that it launched, if any.
+  /// Returns the token counts of the step that it launched, if any.
   std::vector<int> launch() {
     const StepPlan* plan = scheduler.schedule();
     if (plan == nullptr) return {};
@@ -52,9 +53,7 @@ TEST(Scheduler, DecodesGoFirstAndPromptsFillTheStep) {
 }
 
 TEST(Scheduler, AnAbortedPrefillRequestCountsUntilItsTransferFinishes) {
-  Capacity capacity = kRoomy;
-  capacity.role = EngineRole::kDecode;
-  Scheduler scheduler(capacity, true);
+  Scheduler scheduler(kRoomy, {}, {.role = EngineRole::kDecode});
   scheduler.add(toy_sequence(0, random_prompt(10, 0), 9));
   scheduler.schedule();
   const TransferId transfer_id = scheduler.take_transfer_commands().at(0).command.transfer_id;
@@ -62,6 +61,41 @@ TEST(Scheduler, AnAbortedPrefillRequestCountsUntilItsTransferFinishes) {
   EXPECT_EQ(scheduler.stats().waiting, 1);
   scheduler.finish_transfer(transfer_id, false);
   EXPECT_EQ(scheduler.stats().waiting, 0);
+}
+
+TEST(Scheduler, AReorderedRequestGetsOtherMemoryWhileTheOldTransferIsOpen) {
+  Scheduler scheduler(kRoomy, {}, {.role = EngineRole::kDecode});
+  scheduler.add(toy_sequence(0, random_prompt(10, 0), 9));
+  scheduler.schedule();
+  scheduler.reorder(0);
+  scheduler.schedule();
+  const std::vector<TransferCommand> commands = scheduler.take_transfer_commands();
+  ASSERT_EQ(commands.size(), 3);
+  const ConnectorCommand& old = commands[0].command;
+  const ConnectorCommand& fresh = commands[2].command;
+  EXPECT_TRUE(commands[1].command.abort && commands[1].command.transfer_id == old.transfer_id);
+  EXPECT_TRUE(fresh.reservation.pages != old.reservation.pages &&
+              fresh.reservation.slot != old.reservation.slot);
+
+  scheduler.finish_transfer(old.transfer_id, true);
+  EXPECT_EQ(scheduler.schedule(), nullptr);
+  EXPECT_EQ(scheduler.stats().pages_in_use, 1);
+  scheduler.finish_transfer(fresh.transfer_id, true);
+  EXPECT_NE(scheduler.schedule(), nullptr);
+}
+
+TEST(Scheduler, APrefillerForgetsAQueuedRequestThatIsCancelledOrWhoseTransferFails) {
+  Scheduler scheduler(kRoomy, {}, {.role = EngineRole::kPrefill});
+  for (const RequestId id : {0, 1}) {
+    Sequence sequence = toy_sequence(id, random_prompt(10, id), 1);
+    sequence.reservation.emplace();
+    scheduler.add(std::move(sequence));
+  }
+  const std::vector<TransferCommand> opened = scheduler.take_transfer_commands();
+  scheduler.cancel(0);
+  EXPECT_TRUE(scheduler.take_transfer_commands().at(0).command.abort);
+  for (const TransferCommand& one : opened) scheduler.finish_transfer(one.command.transfer_id, false);
+  EXPECT_TRUE(scheduler.idle());
 }
 
 TEST(Scheduler, IdenticalPromptsShareOnePrefill) {
@@ -98,9 +132,35 @@ TEST(Scheduler, RecurrentStateIsReusedWhereASnapshotWasKept) {
   };
   const std::vector<int32_t> system = random_prompt(140, 0);
   EXPECT_EQ(cached(system, random_prompt(100, 1)), 0);
-  EXPECT_EQ(cached(system, random_prompt(150, 1)), 192);  // A next turn.
+  EXPECT_EQ(cached(system, random_prompt(150, 1)), 192);  // This is a next turn.
   EXPECT_EQ(cached(system, random_prompt(100, 2)), 0);  // It parts where there is no snapshot, and keeps one.
   EXPECT_EQ(cached(system, random_prompt(100, 3)), 128);
+}
+
+TEST(Scheduler, ASequenceThatWaitsForMasksDoesNotResumeFromAStaleSnapshot) {
+  Capacity capacity = kRoomy;
+  capacity.mask_words = 1;
+  capacity.recurrent = true;
+  capacity.snapshots = 1;
+  Rig rig(capacity);
+  const auto run = [&](Sequence sequence) {
+    rig.scheduler.add(std::move(sequence));
+    rig.launch();
+    rig.collect();
+  };
+  const std::vector<int32_t> tokens = random_prompt(kPageTokens + 1, 0);
+  run(toy_sequence(0, tokens, 1));
+  // A preempted guided sequence comes back like this, with a snapshot of all but its last token.
+  Sequence guided = toy_sequence(1, tokens, 1);
+  guided.guided = true;
+  guided.masks_due.emplace(Seconds(0));
+  run(guided);
+  for (const RequestId id : {2, 3}) run(toy_sequence(id, random_prompt(kPageTokens + 1, id), 1));
+
+  Guidance guidance{1, TokenMasks(1, ToyDevice::next_token(tokens))};
+  rig.scheduler.guide(guidance);
+  rig.launch();
+  EXPECT_EQ(rig.collect().at(0).token, ToyDevice::next_token(tokens));
 }
 
 TEST(Scheduler, ACancelledSequenceKeepsItsPagesUntilItsStepsFinish) {
@@ -135,12 +195,11 @@ TEST(Scheduler, AFailedSequenceTakesNoOtherWithIt) {
 }
 
 TEST(Scheduler, APrefillerSharesOnlyPagesWhoseStepHasFinished) {
-  Capacity capacity = kRoomy;
-  capacity.role = EngineRole::kPrefill;
-  Rig rig(capacity);
+  Rig rig(kRoomy, true, EngineRole::kPrefill);
+  RequestId id = 0;
   for (const int length : {71, 71, 11}) {
-    auto sequence = toy_sequence(0, random_prompt(length, length), 1);
-    sequence->reservation.emplace();
+    Sequence sequence = toy_sequence(id++, random_prompt(length, length), 1);
+    sequence.reservation.emplace();
     rig.scheduler.add(std::move(sequence));
   }
   EXPECT_EQ(rig.launch(), (Counts{70, 10}));
@@ -150,9 +209,7 @@ TEST(Scheduler, APrefillerSharesOnlyPagesWhoseStepHasFinished) {
 }
 
 TEST(Scheduler, ADecoderOrdersAgainWhatItTookFromAFailedSequence) {
-  Capacity capacity = kRoomy;
-  capacity.role = EngineRole::kDecode;
-  Scheduler scheduler(capacity, true);
+  Scheduler scheduler(kRoomy, {}, {.role = EngineRole::kDecode});
   const auto next_order = [&] {
     scheduler.schedule();
     return scheduler.take_transfer_commands().at(0).command;
@@ -228,12 +285,12 @@ class Trial {
     std::ranges::replace(prompt, ToyDevice::kPoison, 0);
     if (below(8) == 0) prompt[below(length)] = ToyDevice::kPoison;
     const int max_tokens = 1 + below(capacity_.sequence_length - length);
-    auto sequence = toy_sequence(std::ssize(clients_), prompt, max_tokens);
+    Sequence sequence = toy_sequence(std::ssize(clients_), prompt, max_tokens);
     for (int count = below(30); count > 0; --count)
-      sequence->stop_tokens.push_back(below(ToyDevice::kVocabulary));
-    sequence->guided = below(4) == 0;
-    if (sequence->guided) sequence->masks = masks_after(prompt, {});
-    clients_.push_back({prompt, sequence->max_length, sequence->stop_tokens});
+      sequence.stop_tokens.push_back(below(ToyDevice::kVocabulary));
+    sequence.guided = below(4) == 0;
+    if (sequence.guided) sequence.masks = masks_after(prompt, {});
+    clients_.push_back({prompt, sequence.max_length, sequence.stop_tokens});
     rig_.scheduler.add(std::move(sequence));
   }
 

@@ -1,7 +1,8 @@
 #pragma once
 
+#include <algorithm>
+#include <cmath>
 #include <deque>
-#include <memory>
 #include <vector>
 
 #include "base/check.h"
@@ -52,12 +53,12 @@ class ToyDevice {
       require(!decodes || chunk.token_count == capacity_.decode_width(), "row ", rows.size(), " has ",
               chunk.token_count, " tokens");
       require(chunk.length - drafts < sequence.max_length, "a step starts past max_tokens");
-      if (chunk.new_slot) uploads_.at(sequence.slot) = sequence.tokens;
-      const auto pages = std::span(sequence.table.pages);
+      if (chunk.new_slot) uploads_.at(sequence.kv.slot) = sequence.text.tokens();
+      const auto pages = std::span(sequence.kv.pages);
       require(chunk.page_count <= std::ssize(pages), "a step reaches past its pages");
       require((chunk.mask_count > 0) == (sequence.guided && chunk.samples), "a sample lacks its mask");
       rows.push_back({chunk,
-                      sequence.slot,
+                      sequence.kv.slot,
                       decodes,
                       drafts,
                       {pages.begin(), pages.begin() + chunk.page_count},
@@ -88,13 +89,13 @@ class ToyDevice {
     bool decodes;
     int drafts;
     std::vector<int32_t> pages;
-    TokenMasks masks;  // A word each, which must be the token that the model says there.
+    TokenMasks masks;  // Each mask is one word, which must be the token that the model says there.
 
     [[nodiscard]] int start() const { return chunk.length - chunk.token_count; }
   };
   struct Entry {
     uint64_t hash = 0;
-    int32_t next_token = -1;  // The drafting layer's.
+    int32_t next_token = -1;  // The drafting layer caches this.
     bool spoilt = false;
   };
 
@@ -124,7 +125,7 @@ class ToyDevice {
             "a span goes on from the wrong state");
   }
 
-  /// `Gqa` may read them before the step has written anything.
+  /// Decode attention may read earlier tokens before the step has written anything.
   void check_earlier_tokens(const Row& row) {
     if (!row.decodes || row.start() == 0) return;
     require(entry_of(row, row.start() - 1).hash == hash_of(row, row.start()),
@@ -181,7 +182,7 @@ class ToyDevice {
       entry_of(row, position).next_token = history[position + 1];
   }
 
-  /// Two in three are right.
+  /// Two drafts in three are right.
   void draft(const Row& row, Sampled* out) {
     if (capacity_.drafts == 0 || !row.chunk.samples) return;
     std::vector<int32_t>& history = history_[row.slot];
@@ -200,11 +201,11 @@ class ToyDevice {
   std::vector<uint64_t> states_;
   std::vector<bool> spoilt_states_;
   std::vector<std::vector<int32_t>> uploads_;
-  std::vector<std::vector<int32_t>> history_;  // With the drafts last.
+  std::vector<std::vector<int32_t>> history_;  // Each slot's tokens end with its drafts.
   std::deque<std::vector<Row>> queue_;
 };
 
-/// One such device for each replica.
+/// Runs one ToyDevice for each DP rank.
 class ToyExecutor : public Executor {
  public:
   explicit ToyExecutor(const Capacity& capacity, int dp_size = 1) : devices_(dp_size, ToyDevice(capacity)) {}
@@ -225,10 +226,11 @@ class ToyExecutor : public Executor {
   std::vector<ToyDevice> devices_;
 };
 
-inline std::unique_ptr<Sequence> toy_sequence(RequestId id, const std::vector<int32_t>& prompt,
-                                              int max_tokens) {
-  return std::make_unique<Sequence>(
-      Sequence{.id = id, .tokens = prompt, .max_length = static_cast<int>(prompt.size()) + max_tokens});
+inline Sequence toy_sequence(RequestId id, const std::vector<int32_t>& prompt, int max_tokens) {
+  Sequence sequence{HashedTokens(prompt)};
+  sequence.id = id;
+  sequence.max_length = sequence.known_length() + max_tokens;
+  return sequence;
 }
 
 }  // namespace shunter

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "engine/kv_cache/prefix_index.h"
+
+namespace shunter {
+
+/// What one sequence holds of the cache. Only the KvCacheManager and its groups change it.
+struct KvAllocation {
+  int slot = 0;            // The sequence's row of token history, and of recurrent state.
+  int reused_pages = 0;    // How many leading pages came from the prefix cache.
+  int64_t ready_step = 0;  // The last step that writes what was reused. It may still be in flight.
+  bool withdrawn = false;  // Nothing that this sequence computes is offered to others.
+
+  // These belong to the full-attention group.
+  std::vector<int32_t> pages;
+  int committed_pages = 0;        // How many leading pages the index has been told of.
+  PrefixId committed_prefix = 0;  // The prefix that those pages hold.
+
+  // These belong to the recurrent-state group.
+  int resume_row = 0;      // The snapshot of the state after the reused pages, or 0.
+  int matched_tokens = 0;  // The tokens whose pages were cached, with or without a snapshot.
+  std::vector<std::pair<int, PrefixId>> snapshots_taken;  // Each row, and the prefix that it was taken for.
+};
+
+/// What a sequence that starts asks of each group.
+struct AllocationRequest {
+  std::span<const CachedPage> reused;  // The cached prefix from which every group can resume.
+  int matched_pages = 0;               // The length of the prefix in the index, which may be longer.
+  int tokens = 0;                      // The room to make, counting the reused tokens.
+  int spare_pages = 0;                 // The pages that must stay free afterwards.
+};
+
+/// The cache of all layers of one kind. The defaults suit a group whose memory is the sequence's slot.
+class CacheGroup {
+ public:
+  virtual ~CacheGroup() = default;
+
+  /// The length, in pages, of the longest start of `prefix` from which these layers can resume.
+  [[nodiscard]] virtual size_t resumable_pages(std::span<const CachedPage> prefix) const = 0;
+  /// The last step that writes what these layers read when they resume after `prefix`, which is not empty.
+  [[nodiscard]] virtual int64_t ready_step(std::span<const CachedPage> prefix) const = 0;
+
+  [[nodiscard]] virtual bool has_room(const AllocationRequest& /*request*/) const { return true; }
+  /// Every group has room for `request`.
+  virtual void allocate(KvAllocation& allocation, const AllocationRequest& request) = 0;
+  /// Makes room for `tokens` in all. If it cannot, it keeps what it got and returns false.
+  virtual bool grow(KvAllocation& /*allocation*/, int /*tokens*/) { return true; }
+
+  // These three are described in KvCacheManager.
+  virtual void commit(KvAllocation& /*allocation*/, TokenView /*text*/, int /*written*/) {}
+  virtual void withdraw(const KvAllocation& allocation) = 0;
+  virtual void free(const KvAllocation& /*allocation*/) {}
+};
+
+}  // namespace shunter

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <list>
+
+#include "engine/kv_cache/cache_group.h"
+
+namespace shunter {
+
+/// The pool of pages for layers that attend to every earlier token. Sequences that start alike share pages.
+/// A committed page stays in the index after its last holder has gone, until its memory is needed.
+class FullAttentionGroup final : public CacheGroup {
+ public:
+  /// `index` and `step`, the number of the step that is being planned, must outlive it.
+  FullAttentionGroup(int pages, PrefixIndex& index, const int64_t& step);
+
+  [[nodiscard]] size_t resumable_pages(std::span<const CachedPage> prefix) const override {
+    return prefix.size();
+  }
+  [[nodiscard]] int64_t ready_step(std::span<const CachedPage> prefix) const override;
+  [[nodiscard]] bool has_room(const AllocationRequest& request) const override;
+  void allocate(KvAllocation& allocation, const AllocationRequest& request) override;
+  bool grow(KvAllocation& allocation, int tokens) override;
+  void commit(KvAllocation& allocation, TokenView text, int written) override;
+  void withdraw(const KvAllocation& allocation) override;
+  void free(const KvAllocation& allocation) override;
+
+  [[nodiscard]] int pages_in_use() const { return static_cast<int>(held_.size()); }
+
+ private:
+  struct Page {
+    int holders = 0;
+    std::list<int32_t>::iterator node;  // It is in `held_` or `free_`. Splicing it across allocates nothing.
+  };
+
+  void hold(KvAllocation& allocation, int32_t page);
+
+  PrefixIndex& index_;
+  const int64_t& step_;
+  std::vector<Page> pages_;
+  std::list<int32_t> held_;
+  std::list<int32_t> free_;  // Blank pages come first, and then cached ones from the least recently used.
+};
+
+}  // namespace shunter

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace shunter {
+
+/// A hash of a request's cache salt and of its tokens up to the end of one page.
+using PageHash = uint64_t;
+
+/// The start of a sequence, as the prefix cache reads it.
+struct TokenView {
+  std::span<const int32_t> tokens;
+  std::string_view salt;
+  std::span<const PageHash> page_hashes;  // There is one for each full page of `tokens`, at least.
+
+  [[nodiscard]] int size() const { return static_cast<int>(tokens.size()); }
+  [[nodiscard]] TokenView first(int count) const { return {tokens.first(count), salt, page_hashes}; }
+};
+
+/// A sequence's tokens. Each page is hashed once, when it fills, however many caches are searched for it.
+class HashedTokens {
+ public:
+  /// `salt` is `Request::cache_salt`.
+  explicit HashedTokens(std::vector<int32_t> tokens, std::string salt = "");
+
+  void append(int32_t token);
+
+  [[nodiscard]] const std::vector<int32_t>& tokens() const { return tokens_; }
+  [[nodiscard]] const std::string& salt() const { return salt_; }
+  [[nodiscard]] const std::vector<PageHash>& page_hashes() const { return page_hashes_; }
+  [[nodiscard]] TokenView view() const { return {tokens_, salt_, page_hashes_}; }
+
+ private:
+  void hash_full_pages();
+
+  std::vector<int32_t> tokens_;
+  std::string salt_;
+  std::vector<PageHash> page_hashes_;
+};
+
+}  // namespace shunter

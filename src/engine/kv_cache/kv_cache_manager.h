@@ -1,0 +1,74 @@
+#pragma once
+
+#include <optional>
+
+#include "engine/common/capacity.h"
+#include "engine/common/settings.h"
+#include "engine/kv_cache/full_attention_group.h"
+#include "engine/kv_cache/recurrent_state_group.h"
+
+namespace shunter {
+
+/// The part of a text that need not be computed again. It never includes the last token, which gives logits.
+struct CachedPrefix {
+  int tokens = 0;
+  int64_t ready_step = 0;  // The last step that writes it, which may still be in flight.
+};
+
+struct AllocationLimits {
+  int spare_pages = 0;                   // The pages that must stay free afterwards.
+  std::optional<int> max_cached_tokens;  // No longer prefix is reused.
+};
+
+/// Keeps the books of one DP rank's KV cache: its slots, its prefix index, and a group for each kind of
+/// layer. It touches no device memory. A prefix is reused only as far as every group can resume from it.
+///
+/// To add a kind of layer, implement CacheGroup and list it in `groups_`.
+class KvCacheManager {
+ public:
+  KvCacheManager(const Capacity& capacity, const CacheSettings& settings);
+  KvCacheManager(const KvCacheManager&) = delete;
+  KvCacheManager& operator=(const KvCacheManager&) = delete;
+
+  [[nodiscard]] CachedPrefix find_cached_prefix(TokenView text) const;
+  /// Takes a slot, and room for all of `text` and for `Capacity::slack`, reusing its cached prefix. If there
+  /// is no room it changes nothing.
+  std::optional<KvAllocation> allocate(TokenView text, const AllocationLimits& limits = {});
+  /// Makes room for a sequence of `length` tokens and the slack. Returns false if the cache runs out first.
+  bool grow(KvAllocation& allocation, int length);
+  /// Offers other sequences the full pages among the first `written` tokens of `text`. The step that is being
+  /// planned, or an earlier one, must write them.
+  void commit(KvAllocation& allocation, TokenView text, int written);
+  /// The snapshots that this step reads and writes for tokens [begin, end) of `text`, which are committed. A
+  /// sequence that reuses a snapshot must run in the step in which it was allocated.
+  Snapshots plan_snapshots(KvAllocation& allocation, TokenView text, int begin, int end);
+  /// Takes back all that a sequence has offered, and ignores its later commits. What it reused stays cached.
+  void withdraw(KvAllocation& allocation);
+  /// Leaves `allocation` empty. What it committed stays cached until the memory is needed.
+  void free(KvAllocation& allocation);
+  /// Ends the planning of a step. Steps are numbered from 1.
+  void advance_step() { ++step_; }
+
+  /// `listener` hears of each cached page that is given to another sequence, but not of withdrawn ones.
+  void add_eviction_listener(EvictionListener listener) { index_.add_eviction_listener(std::move(listener)); }
+
+  [[nodiscard]] bool has_free_slot() const { return !free_slots_.empty(); }
+  /// Whether a prefix can be reused only together with a snapshot of the state after it.
+  [[nodiscard]] bool needs_snapshots() const { return recurrent_state_.has_value(); }
+  [[nodiscard]] int pages_in_use() const { return full_attention_.pages_in_use(); }
+
+ private:
+  [[nodiscard]] std::span<const CachedPage> resumable_part(std::span<const CachedPage> prefix) const;
+  [[nodiscard]] int64_t ready_step(std::span<const CachedPage> prefix) const;
+
+  int slack_;
+  bool prefix_caching_;
+  int64_t step_ = 1;
+  std::vector<int> free_slots_;
+  PrefixIndex index_;
+  FullAttentionGroup full_attention_;
+  std::optional<RecurrentStateGroup> recurrent_state_;
+  std::vector<CacheGroup*> groups_;
+};
+
+}  // namespace shunter

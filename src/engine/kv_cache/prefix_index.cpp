@@ -1,0 +1,68 @@
+#include "engine/kv_cache/prefix_index.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace shunter {
+
+PrefixIndex::PrefixIndex(int pages, bool matches_next_token)
+    : lookahead_(matches_next_token ? 1 : 0), entry_of_page_(pages) {
+  entries_.reserve(pages + 1);
+}
+
+std::vector<CachedPage> PrefixIndex::match(TokenView text) const {
+  std::vector<CachedPage> pages;
+  for (int position = 0; (position + 1) * kPageTokens < text.size(); ++position) {
+    const Entry* entry = find(pages.empty() ? 0 : pages.back().prefix, text, position);
+    if (entry == nullptr) break;
+    pages.push_back(entry->cached);
+  }
+  return pages;
+}
+
+int PrefixIndex::insertable_pages(int known, int written) const {
+  return std::min(written, known - lookahead_) / kPageTokens;
+}
+
+PrefixId PrefixIndex::insert(PrefixId parent, TokenView text, int position, int32_t page, int64_t step) {
+  if (const Entry* equal = find(parent, text, position)) return equal->cached.prefix;
+  Entry entry{.cached = {page, ++last_prefix_, step},
+              .parent = parent,
+              .salt = std::string(position == 0 ? text.salt : "")};
+  std::ranges::copy(tokens_of(text, position), entry.tokens.begin());
+  entry_of_page_[page] = entries_.emplace(key_of(parent, text, position), std::move(entry));
+  return last_prefix_;
+}
+
+void PrefixIndex::erase(int32_t page) {
+  if (const auto entry = std::exchange(entry_of_page_[page], std::nullopt)) entries_.erase(*entry);
+}
+
+void PrefixIndex::evict(int32_t page) {
+  const auto& entry = entry_of_page_[page];
+  if (!entry) return;
+  for (const EvictionListener& listener : listeners_) listener((*entry)->second.cached);
+  erase(page);
+}
+
+std::span<const int32_t> PrefixIndex::tokens_of(TokenView text, int position) const {
+  return text.tokens.subspan(static_cast<size_t>(position) * kPageTokens, kPageTokens + lookahead_);
+}
+
+/// The parent and the last compared token spread out pages that have the same hash but cannot be shared.
+uint64_t PrefixIndex::key_of(PrefixId parent, TokenView text, int position) const {
+  return text.page_hashes[position] + (parent << 32) + tokens_of(text, position).back();
+}
+
+const PrefixIndex::Entry* PrefixIndex::find(PrefixId parent, TokenView text, int position) const {
+  const std::span<const int32_t> tokens = tokens_of(text, position);
+  for (auto [next, end] = entries_.equal_range(key_of(parent, text, position)); next != end; ++next) {
+    const Entry& entry = next->second;
+    if (entry.parent == parent && (position > 0 || entry.salt == text.salt) &&
+        std::equal(tokens.begin(), tokens.end(), entry.tokens.begin()))
+      return &entry;
+  }
+  return nullptr;
+}
+
+}  // namespace shunter

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <array>
+#include <functional>
+#include <optional>
+#include <unordered_map>
+
+#include "engine/kv_cache/hashed_tokens.h"
+#include "ops/batch.h"
+
+namespace shunter {
+
+/// Names a run of whole pages from the start of a sequence. 0 is the empty run, and no id is given out twice.
+using PrefixId = uint64_t;
+
+/// A page that later requests can reuse.
+struct CachedPage {
+  int32_t page = 0;
+  PrefixId prefix = 0;       // The prefix that ends with this page.
+  int64_t written_step = 0;  // The page is complete when this step ends, which may not have happened yet.
+};
+
+/// Is told of a page that is about to be overwritten. It must not call the cache.
+using EvictionListener = std::function<void(const CachedPage& evicted)>;
+
+/// Finds the cached pages with which a sequence starts.
+///
+/// A hash only picks the bucket. A page matches if the prefix before it and its own tokens are equal, so no
+/// collision can make two texts share a page. A first page must match the salt too, which gives each salt a
+/// tree of prefixes to itself.
+class PrefixIndex {
+ public:
+  /// With `matches_next_token`, the token after a page must be equal too. A drafting layer needs that,
+  /// because it caches each position under the token that follows it.
+  PrefixIndex(int pages, bool matches_next_token);
+
+  /// The longest run of cached pages that leaves out the last token of `text`.
+  [[nodiscard]] std::vector<CachedPage> match(TokenView text) const;
+  /// How many pages can be inserted for a text of `known` tokens, of which the first `written` are cached.
+  [[nodiscard]] int insertable_pages(int known, int written) const;
+  /// Lists `page` as the page of `text` at `position`, which follows the prefix `parent`, and returns the
+  /// prefix that ends there. If an equal page is listed already, that one stays and `page` remains private.
+  PrefixId insert(PrefixId parent, TokenView text, int position, int32_t page, int64_t step);
+  [[nodiscard]] bool contains(int32_t page) const { return entry_of_page_[page].has_value(); }
+  /// Unlists a page, if it is listed, without telling the listeners.
+  void erase(int32_t page);
+  /// Tells the listeners, and then unlists the page. It does nothing for a page that is not listed.
+  void evict(int32_t page);
+  void add_eviction_listener(EvictionListener listener) { listeners_.push_back(std::move(listener)); }
+
+ private:
+  struct Entry {
+    CachedPage cached;
+    PrefixId parent = 0;
+    std::array<int32_t, kPageTokens + 1> tokens{};
+    std::string salt;  // Only a first page has one.
+  };
+  using Entries = std::unordered_multimap<uint64_t, Entry>;
+
+  [[nodiscard]] std::span<const int32_t> tokens_of(TokenView text, int position) const;
+  [[nodiscard]] uint64_t key_of(PrefixId parent, TokenView text, int position) const;
+  [[nodiscard]] const Entry* find(PrefixId parent, TokenView text, int position) const;
+
+  int lookahead_;    // How many tokens after a page must match: 0 or 1.
+  Entries entries_;  // It is reserved for every page, so no rehash invalidates the iterators below.
+  std::vector<std::optional<Entries::iterator>> entry_of_page_;
+  std::vector<EvictionListener> listeners_;
+  PrefixId last_prefix_ = 0;
+};
+
+}  // namespace shunter

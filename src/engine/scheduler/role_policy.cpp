@@ -1,0 +1,99 @@
+#include "engine/scheduler/role_policy.h"
+
+#include <utility>
+
+#include "base/integers.h"
+
+namespace shunter {
+namespace {
+
+/// A prefiller computes all but the last token of a prompt, sends the cache to a decoder, and never
+/// samples.
+class PrefillerPolicy final : public RolePolicy {
+ public:
+  PrefillerPolicy(const KvCacheManager& cache, SchedulerConnector& connector)
+      : cache_(cache), connector_(connector) {}
+
+  void on_arrival(Sequence& sequence) override {
+    connector_.start_save(sequence, sequence.reservation.value());
+  }
+
+  /// Pages leave while they are computed, and those of a suspect sequence could not be called back. So a
+  /// prompt that would share pages of a step in flight waits until that step has ended.
+  bool may_admit(Sequence& sequence, int64_t finished_steps) override {
+    if (sequence.admit_after_step > finished_steps) return false;
+    sequence.admit_after_step =
+        cache_.find_cached_prefix(sequence.text.view().first(sequence.cache_length())).ready_step;
+    return sequence.admit_after_step <= finished_steps;
+  }
+
+  [[nodiscard]] SequenceState after_transfer(const Sequence& /*sequence*/, bool /*complete*/) const override {
+    return SequenceState::kEnded;
+  }
+
+  void report_failure(const Sequence& sequence, const char* cause,
+                      std::vector<Output>& /*outputs*/) override {
+    connector_.abort(sequence, cause);
+  }
+
+ private:
+  const KvCacheManager& cache_;
+  SchedulerConnector& connector_;
+};
+
+/// A decoder reserves pages for a prompt and has a prefiller fill them, and does so again after a preemption.
+/// It computes only the last token, unless the request wants the prompt's log-probabilities.
+class DecoderPolicy final : public RolePolicy {
+ public:
+  DecoderPolicy(Seconds prefill_timeout, bool recurrent, SchedulerConnector& connector)
+      : prefill_timeout_(prefill_timeout), recurrent_(recurrent), connector_(connector) {}
+
+  [[nodiscard]] bool admits_before_step() const override { return true; }
+
+  void tighten_limits(AllocationLimits& limits, const Sequence& sequence, int admitted) const override {
+    // Pages that a prefiller is filling cannot be preempted, so each other sequence is left one to grow into.
+    limits.spare_pages = admitted;
+    // A prompt that runs here has no snapshot to resume from.
+    if (sequence.wants_logits() && recurrent_) limits.max_cached_tokens = 0;
+  }
+
+  SequenceState on_admitted(Sequence& sequence) override {
+    if (sequence.wants_logits()) return SequenceState::kRunning;
+    // The last token runs here as a step of decoding, with made-up drafts. So sampling never leaves the
+    // decoder, and every step can replay a graph.
+    const int length = sequence.known_length() - 1;
+    const int cached = std::exchange(sequence.scheduled, length);
+    sequence.has_sampled = true;
+    if (length == 0 || (cached == length && !recurrent_)) return SequenceState::kRunning;
+    const auto pages = sequence.kv.pages.begin();
+    sequence.remote_kv_due = Deadline(prefill_timeout_);
+    connector_.start_load(sequence,
+                          {.slot = sequence.kv.slot,
+                           .first_page = cached / kPageTokens,
+                           .pages = {pages + cached / kPageTokens, pages + ceil_div(length, kPageTokens)}});
+    return SequenceState::kWaitingForRemoteKv;
+  }
+
+  /// After an incomplete transfer the sequence goes on waiting, for `Engine::reorder` or its deadline.
+  [[nodiscard]] SequenceState after_transfer(const Sequence& sequence, bool complete) const override {
+    if (!complete) return SequenceState::kWaitingForRemoteKv;
+    return sequence.kv.withdrawn ? SequenceState::kSuspect : SequenceState::kRunning;
+  }
+
+ private:
+  Seconds prefill_timeout_;
+  bool recurrent_;
+  SchedulerConnector& connector_;
+};
+
+}  // namespace
+
+std::unique_ptr<RolePolicy> make_role_policy(const KvTransferSettings& settings, bool recurrent,
+                                             const KvCacheManager& cache, SchedulerConnector& connector) {
+  if (settings.role == EngineRole::kPrefill) return std::make_unique<PrefillerPolicy>(cache, connector);
+  if (settings.role == EngineRole::kDecode)
+    return std::make_unique<DecoderPolicy>(settings.prefill_timeout, recurrent, connector);
+  return std::make_unique<RolePolicy>();
+}
+
+}  // namespace shunter
