@@ -22,7 +22,7 @@ enum class EngineRole : uint8_t { kBoth, kPrefill, kDecode };
 struct EngineOptions {
   std::string model;                    ///< A folder with config.json and, unless dummy, safetensors files.
   std::string device = "auto";          ///< "cpu", "cuda", or "auto": a Hopper or Blackwell, which must work.
-  std::string dtype = "auto";           ///< Of activations: "bfloat16" ("auto"), or "float32" on the CPU.
+  std::string dtype = "auto";           ///< Activations: "bfloat16" ("auto"), or "float32" on the CPU.
   std::string kv_cache_dtype = "auto";  ///< "auto" is `dtype`. "fp8", or "fp8_e4m3", halves the cache.
   std::string load_format = "auto";     ///< "auto" reads safetensors; "dummy" makes random weights.
   std::string quantization;  ///< "fp8", "mxfp8", "mxfp4" or "nvfp4" quantises projections as they load.
@@ -34,7 +34,7 @@ struct EngineOptions {
   double gpu_memory_utilization = 0.9;
   int64_t kv_cache_memory_bytes = 0;  ///< 0: what the utilization leaves on a GPU; at most 4 GiB on the CPU.
   bool enable_prefix_caching = true;
-  bool enforce_eager = false;         ///< Launch each kernel itself instead of replaying CUDA graphs.
+  bool enforce_eager = false;         ///< Launches each kernel, and replays no CUDA graphs.
   int cpu_threads = 0;                ///< 0: the cores, divided among the ranks.
   double step_timeout_seconds = 120;  ///< A GPU step that takes longer fails the engine.
   /// The most prompt tokens that get logits in one step, each a row of host memory. 0: no request may ask.
@@ -46,24 +46,24 @@ struct EngineOptions {
   /// For benchmarks, since the output is then wrong: drafts are accepted at random, with this probability.
   std::optional<double> synthetic_acceptance_rate;
 
-  // A replica is `tensor_parallel_size` ranks that hold the same requests and split the heads. The sizes
-  // above are each replica's, and memory and threads each rank's. The experts are split over all ranks.
+  // A DP rank is `tensor_parallel_size` ranks that hold the same requests and split the heads. The sizes
+  // above are each DP rank's, and memory and threads each rank's. The experts are split over all ranks.
   int tensor_parallel_size = 1;
-  int data_parallel_size = 1;      ///< The replicas.
-  int ranks_per_node = 0;          ///< That map each other's memory. 0: as many as can.
+  int data_parallel_size = 1;      ///< The number of DP ranks.
+  int ranks_per_node = 0;          ///< Ranks that map each other's memory. 0: as many as can.
   std::string transport = "auto";  ///< The TransferEngine's provider between all other ranks.
   std::vector<std::string> nics;   ///< Empty: those nearest each GPU, and for tcp the loopback interface.
   double distributed_timeout_seconds = 30;  ///< A rank or a node that is silent for longer fails the engine.
-  double startup_timeout_seconds = 1800;    ///< For each wait for other ranks and nodes while loading.
+  double startup_timeout_seconds = 1800;    ///< Bounds each wait for other ranks while loading.
 
-  // Work that replicas do while their tokens travel.
+  // These overlap computation with the expert exchange.
   /// Steps that only decode alternate two micro-batches. Unset: if some ranks need the transport.
   std::optional<bool> enable_dbo;
-  int dbo_decode_token_threshold = 128;  ///< But not while every replica has fewer tokens than this.
-  bool overlap_shared_experts = true;    ///< Off only to measure what it gains.
+  int dbo_decode_token_threshold = 128;  ///< Micro-batches start once a DP rank has this many tokens.
+  bool overlap_shared_experts = true;    ///< Turn it off only to measure what it gains.
   double link_delay_seconds = 0;         ///< For benchmarks: the "local" transport delays each write.
 
-  // Prefill and decode in separate engines. Pages travel over `transport` and `nics`.
+  // Prefill and decode can run in separate engines. Pages travel over `transport` and `nics`.
   EngineRole role = EngineRole::kBoth;
   double prefill_timeout_seconds = 300;  ///< A decoder's request fails if an order is not filled by then.
 
@@ -72,7 +72,7 @@ struct EngineOptions {
   int node_rank = 0;                      ///< Node 0 takes the requests.
   std::string master_addr = "127.0.0.1";  ///< Where node 0 listens for the others, until all have come.
   int master_port = 29501;
-  /// What each node proves to the others that it knows. It never travels.
+  /// Each node proves to the others that it knows this secret, without sending it.
   std::string cluster_secret;
 
   /// Called now and then while weights load, on the constructing thread. An exception from it ends the load.
@@ -104,11 +104,11 @@ struct Request {
   /// Each prompt token but the first gets an Output too, ahead of the generated ones. They wait for `poll`
   /// with their logits, so ask for no more at once than memory holds.
   bool prompt_logits = false;
-  /// The same Outputs with log-probabilities in place of logits. Any engine but a prefiller gives them.
+  /// Asks for the same Outputs with log-probabilities in place of logits. A prefiller gives none.
   bool prompt_logprobs = false;
   /// If not empty, the request is guided: this is its first token's mask, and `Engine::guide` takes the rest.
   TokenMasks mask;
-  /// Requests share cached prefixes only if their salts are equal. Any bytes, at most 1,024.
+  /// Requests share cached prefixes only if their salts are equal. A salt is any bytes, at most 1,024.
   std::string cache_salt;
 };
 
@@ -125,21 +125,22 @@ struct Output {
   std::vector<std::pair<int32_t, float>> top_logprobs;
   FinishReason finish = FinishReason::kNone;
   int cached_tokens = 0;  ///< Prompt tokens that came from the prefix cache when the request first ran.
-  /// What had been drafted for this place, if anything, and the drafting layer's log-probability of it.
+  /// The token that was drafted for this position, if any, and the drafting layer's log-probability of it.
   std::optional<std::pair<int32_t, float>> draft;
   bool in_prompt = false;
-  std::vector<float> logits;  ///< For `Request::prompt_logits`: [vocab_size], given the tokens before it.
+  std::vector<float> logits;  ///< [vocab_size]: the logits that predict this prompt token, if asked for.
   /// Set if a guided request now waits for `Engine::guide`: the drafts for the places after this one.
   std::optional<std::vector<int32_t>> next_drafts;
   std::string error;  ///< Why the request failed, if `finish` is `kError`.
 };
 
+/// A prefill request that a prefiller has queued. This header calls its bytes an order.
 struct AcceptedOrder {
   RequestId request = 0;
   int tokens = 0;
 };
 
-/// One layer of one step. Times are seconds since the prefiller took the order.
+/// The KV transfer of one layer in one step. Times are seconds since the prefiller took the order.
 struct LayerTransfer {
   int64_t layer = 0;
   int64_t bytes = 0;
@@ -147,7 +148,7 @@ struct LayerTransfer {
   double landed = 0;
 };
 
-/// Of one rank.
+/// One prefiller rank's times for a KV transfer, in seconds since it took the order.
 struct HandoffTimeline {
   std::vector<LayerTransfer> layers;
   double prefilled = 0;  ///< The last step has ended.
@@ -165,16 +166,16 @@ struct HandoffEvent {
   RequestId request = 0;
   std::string cause;
   bool worth_retrying = true;  ///< False if the request itself is the cause, or has run out of time.
-  // Of kOrdered.
+  // These three are set in a kOrdered event.
   std::vector<std::byte> order;  ///< Whoever has it can write to the decoder's cache.
   int tokens = 0;
   std::vector<uint64_t> prefixes;  ///< For a router: a hash of the salt and the tokens up to each page's end.
-  // Of kSent.
+  // These two are set in a kSent event.
   int64_t bytes = 0;
-  HandoffTimeline timeline;  ///< Of the rank that finished last.
+  HandoffTimeline timeline;  ///< It comes from the rank that finished last.
 };
 
-/// What the options came to.
+/// The settings in effect, with every default filled in.
 struct EngineInfo {
   std::string device;       ///< "cpu" or "cuda"
   std::string device_name;  ///< Such as "NVIDIA H200".
@@ -187,13 +188,13 @@ struct EngineInfo {
   int max_num_seqs = 0;
   int max_num_batched_tokens = 0;
   int max_prompt_logits = 0;
-  int64_t weight_bytes = 0;     ///< Of one rank.
-  int64_t kv_cache_tokens = 0;  ///< Of one replica.
+  int64_t weight_bytes = 0;     ///< The weights that one rank holds.
+  int64_t kv_cache_tokens = 0;  ///< The size of one DP rank's KV cache.
   int tensor_parallel_size = 1;
   int data_parallel_size = 1;
-  int ranks_per_device = 1;  ///< That share a GPU, or a host's CPU.
+  int ranks_per_device = 1;  ///< The ranks that share a GPU, or a host's CPU.
   int ranks_per_node = 1;
-  std::string peer_memory;  ///< As in comm::Group. Empty if there is one rank.
+  std::string peer_memory;  ///< See comm::Group::peer_memory. Empty if there is one rank.
   std::string transport;    ///< Empty if all ranks map each other's memory.
   EngineRole role = EngineRole::kBoth;
   /// What a prefiller and a decoder must have in common, as phrases such as "kv_cache_dtype fp8".
@@ -202,8 +203,8 @@ struct EngineInfo {
 
 struct EngineStats {
   int running = 0;
-  int waiting = 0;           ///< On a decoder, also those that wait for a prefiller.
-  int64_t pages_in_use = 0;  ///< Held by live requests; pages kept only for reuse count as free.
+  int waiting = 0;           ///< A decoder also counts the requests that wait for a prefiller.
+  int64_t pages_in_use = 0;  ///< Live requests hold these. Pages kept only for reuse count as free.
   int64_t pages_total = 0;
   // Totals since the start.
   int64_t steps = 0;
@@ -213,14 +214,15 @@ struct EngineStats {
   int64_t preemptions = 0;
   int64_t experts_touched = 0;  ///< Experts that got a token, summed over layers and steps.
   int64_t drafts = 0;           ///< Times that a sequence's `num_speculative_tokens` drafts were checked.
-  std::vector<int64_t> accepted_by_position;  ///< Of those drafts. Tokens past a request's end do not count.
-  std::vector<int64_t> requests_by_replica;
+  /// How often each of those drafts was accepted. Tokens past a request's end do not count.
+  std::vector<int64_t> accepted_by_position;
+  std::vector<int64_t> requests_by_replica;  ///< The requests that each DP rank was given.
 };
 
 /// Totals since the start. While steps run they may be a quarter of a second old.
 struct EngineLoad {
-  std::vector<std::vector<int64_t>> expert_tokens;  ///< By layer and expert. Empty for a dense model.
-  std::vector<double> peer_wait_seconds;            ///< By rank: in all-reduces and expert exchanges.
+  std::vector<std::vector<int64_t>> expert_tokens;  ///< [layer][expert]. Empty for a dense model.
+  std::vector<double> peer_wait_seconds;            ///< Each rank's waits in all-reduces and exchanges.
 };
 
 /// Turns token ids into token ids on threads of its own. Every method may be called from any thread.
@@ -233,7 +235,7 @@ class Engine {
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
 
-  /// Queues all of `requests` in one move, or none: throws InvalidInput or Overloaded.
+  /// Queues all of `requests` at once, or none of them: throws InvalidInput or Overloaded.
   std::vector<RequestId> submit(std::vector<Request> requests);
   /// Stops a request and frees its pages. Outputs already made may still arrive. Unknown ids are ignored.
   void cancel(RequestId request);
@@ -241,15 +243,15 @@ class Engine {
   /// that token, and so on. A draft is kept only if a mask follows it. A step waits 5 ms for masks, and then
   /// goes without their request. Throws InvalidInput if one is empty. Ignored if the request waits for none.
   void guide(RequestId request, TokenMasks masks);
-  /// Every output made since the last call, in order; waits up to `timeout` for the first.
+  /// Returns every output made since the last call, in order. It waits up to `timeout` for the first.
   /// Once the engine has failed, this and `submit` throw the cause.
   std::vector<Output> poll(std::chrono::duration<double> timeout);
 
-  // With a role. docs/operators/disaggregation.md describes the exchange.
-  /// As `poll`, for hand-offs. A decoder orders each prompt that it lacks, and again if it preempts the
-  /// request.
+  // These are for an engine with a role. docs/operators/disaggregation.md describes the exchange.
+  /// Works like `poll`, for KV transfers. A decoder orders each prompt that it lacks, and again if it
+  /// preempts the request.
   std::vector<HandoffEvent> poll_handoffs(std::chrono::duration<double> timeout);
-  /// A prefiller's `submit`. Throws InvalidInput or Overloaded, and the order is then unused.
+  /// Queues a decoder's order on a prefiller. If it throws InvalidInput or Overloaded, the order is unused.
   AcceptedOrder fill(std::span<const std::byte> order);
   /// Makes a decoder give up a request's order and make a new one. Ignored if the request waits for none.
   void reorder(RequestId request);
@@ -257,7 +259,7 @@ class Engine {
   /// Stops the ranks and frees their memory, as the destructor does. After it, `submit` and `poll` throw. On
   /// node 0 it closes every node's engine. On another node it fails them, unless they have closed.
   void close();
-  /// What the other nodes do while node 0 serves. False after `timeout`. Throws if the engine has failed.
+  /// The other nodes wait here while node 0 serves. Returns false after `timeout`, and throws on a failure.
   bool wait_until_closed(std::chrono::duration<double> timeout);
 
   [[nodiscard]] const EngineInfo& info() const;

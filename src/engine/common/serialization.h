@@ -9,8 +9,8 @@
 #include "base/check.h"
 #include "shunter/transfer_types.h"
 
-// The fields of a message between nodes: plain values as they lie in memory, and lists of them after their
-// length. Nodes check that they speak the same protocol when they meet.
+// Messages between nodes hold plain values as they lie in memory, and lists of them after their length. Nodes
+// check that they speak the same protocol when they connect.
 namespace shunter {
 
 using transfer::Bytes;
@@ -47,7 +47,7 @@ class Writer {
   Bytes bytes_;
 };
 
-/// Throws if the message is too short.
+/// Reads what a Writer wrote. It throws if the message is too short.
 class Reader {
  public:
   explicit Reader(ByteView bytes) : rest_(bytes) {}
@@ -89,7 +89,7 @@ class Reader {
   ByteView rest_;
 };
 
-/// A message with these fields.
+/// Returns a message with these fields.
 Bytes pack(const auto&... fields) {
   Writer writer;
   writer(fields...);

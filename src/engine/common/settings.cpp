@@ -100,7 +100,7 @@ void check_ranks(const EngineOptions& options) {
   check_timeout("startup_timeout_seconds", options.startup_timeout_seconds);
 }
 
-/// For the options in which 0 stands for a default.
+/// Reads an option in which 0 stands for a default.
 template <typename Number>
 std::optional<Number> unless_zero(Number value) {
   return value == 0 ? std::nullopt : std::optional(value);
@@ -141,7 +141,7 @@ ParallelSettings resolve_parallel(const EngineOptions& options) {
   return {.layout = {options.tensor_parallel_size, options.data_parallel_size},
           .ranks_per_node = unless_zero(options.ranks_per_node),
           .transport = resolve_transport(options),
-          // Micro-batches are for steps that only decode too.
+          // Micro-batches are for steps that only decode, and a prefiller has none.
           .enable_dbo = options.role == EngineRole::kPrefill ? false : options.enable_dbo,
           .dbo_decode_token_threshold = options.dbo_decode_token_threshold,
           .overlap_shared_experts = options.overlap_shared_experts,

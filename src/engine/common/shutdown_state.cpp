@@ -10,7 +10,7 @@ void ShutdownState::fail(std::exception_ptr cause) {
   const std::scoped_lock lock(mutex_);
   if (std::exchange(ended_, true)) return;
   cause_ = std::move(cause);
-  for (const Listener& listener : listeners_) tell(listener);
+  for (const Listener& listener : listeners_) notify(listener);
 }
 
 void ShutdownState::check() const {
@@ -21,11 +21,11 @@ void ShutdownState::check() const {
 
 void ShutdownState::listen(Listener listener) {
   const std::scoped_lock lock(mutex_);
-  if (ended_) tell(listener);
+  if (ended_) notify(listener);
   listeners_.push_back(std::move(listener));
 }
 
-void ShutdownState::tell(const Listener& listener) const {
+void ShutdownState::notify(const Listener& listener) const {
   if (!cause_) return listener(nullptr);
   try {
     std::rethrow_exception(cause_);

@@ -9,10 +9,11 @@
 
 namespace shunter {
 
-/// How often a thread that waits for others looks whether the engine has ended.
+/// How often a thread that waits for others checks whether the engine has shut down.
 inline constexpr Seconds kShutdownCheckInterval{0.05};
 
-/// How an engine's ranks came to stop. The first word counts: later failures are only its consequences.
+/// Records whether an engine has shut down, and why. Only the first cause is kept, because later failures are
+/// its consequences.
 class ShutdownState {
  public:
   /// `cause` is null after `finish`. A listener must not call the ShutdownState.
@@ -21,13 +22,13 @@ class ShutdownState {
   void fail(std::exception_ptr cause);
   void finish() { fail(nullptr); }
 
-  /// Throws if it has ended, and not before the listeners have heard.
+  /// Throws if the engine has shut down. By then the listeners have been called.
   void check() const;
-  /// Calls `listener` once, at once if it has ended.
+  /// Calls `listener` once: at shutdown, or now if that has happened.
   void listen(Listener listener);
 
  private:
-  void tell(const Listener& listener) const;
+  void notify(const Listener& listener) const;
 
   mutable std::mutex mutex_;
   bool ended_ = false;

@@ -7,11 +7,11 @@
 
 namespace shunter {
 
-/// How long an engine that is ending waits for its ranks.
+/// How long an engine that is shutting down waits for its ranks.
 inline constexpr Seconds kShutdownTimeout{30};
 
-/// A thread whose destructor waits for it only so long. Should a device or a file system hang, the thread is
-/// left behind, so it must own all that it uses.
+/// A thread whose destructor waits for it no longer than a timeout. Should a device or a file system hang,
+/// the thread is left behind, so it must own all that it uses.
 class TimedJoinThread {
  public:
   template <typename Work>

@@ -3,14 +3,15 @@
 #include <numeric>
 
 #include "base/log.h"
+#include "device/trace_range.h"
 #include "engine/common/timed_join_thread.h"
 
 namespace shunter {
 namespace {
 
-/// What all nodes must have in common.
+/// Lists what all nodes must have in common.
 std::vector<std::string> settings_of(const EngineSettings& settings, const ModelPlan& model) {
-  // The sample spares nodes a long load, and reaches experts that only one of them loads.
+  // A sample finds a mismatch before the long load, and covers experts that only one node loads.
   uint64_t sample = 0;
   for (const WeightFiles* weights : model.files()->all_weights())
     sample += settings.nodes.count > 1 ? sample_checksum(weights->tensors) : 0;
@@ -32,7 +33,7 @@ std::unique_ptr<DistributedExecutor> DistributedExecutor::start(const EngineSett
                                                                 std::shared_ptr<RequestQueue> queue,
                                                                 const Progress& on_progress) {
   const int ranks_each = settings.nodes.ranks_each;
-  // First, so that a broken checkpoint or a bad layout waits for no one.
+  // The model is planned first, so that a broken checkpoint or a bad layout waits for no other node.
   std::unique_ptr<ModelPlan> plan = plan_model(settings, settings.nodes.rank * ranks_each);
   for (const std::string& warning : plan->files()->unknown_key_warnings()) log_warning(warning);
   Links links = connect_nodes(settings.nodes, settings_of(settings, *plan), [&] {
@@ -89,8 +90,9 @@ void DistributedExecutor::on_message(const Message& message) {
 }
 
 void DistributedExecutor::launch(std::span<const StepPlan* const> plans) {
+  const TraceRange range("send_scheduler_output");
   std::vector<SchedulerOutput> scheduler_outputs = make_scheduler_outputs(plans, capacity_);
-  // From the last, because other nodes' orders have further to go.
+  // The last DP rank goes first, because messages to other nodes have further to go.
   for (int dp_rank = layout_.data - 1; dp_rank >= 0; --dp_rank) {
     for (const int node : other_nodes(dp_rank))
       nodes_.send(node, MessageType::kSchedulerOutput, encode(dp_rank, scheduler_outputs[dp_rank]));
@@ -127,6 +129,7 @@ void DistributedExecutor::send_to_own_ranks(int dp_rank, SchedulerOutput schedul
 }
 
 StepResult DistributedExecutor::collect() {
+  const TraceRange range("wait_for_output");
   std::vector<RunnerOutput> outputs = aggregator_->take(shutdown_, step_timeout_);
   StepResult result;
   for (const RunnerOutput& output : outputs) {
@@ -140,8 +143,7 @@ StepResult DistributedExecutor::collect() {
   return result;
 }
 
-/// Each rank of a replica samples for itself. Should they ever part, the answers would be wrong from there
-/// on.
+/// Each TP rank samples for itself. If two ever differed, the answers would be wrong from there on.
 void DistributedExecutor::require_agreement(const RunnerOutput& first, const RunnerOutput& other) {
   require(std::ranges::equal(first.sampled, other.sampled, {}, &Sampled::token, &Sampled::token), "rank ",
           other.rank, " sampled other tokens than rank ", first.rank, ", which holds the same requests");

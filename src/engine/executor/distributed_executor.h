@@ -7,10 +7,10 @@
 
 namespace shunter {
 
-/// Runs steps on all ranks of all nodes. Every rank gets an order for every step, so they stay in step
-/// whether they prefill, decode or have no request, and all sleep while there is no step.
+/// Runs steps on all ranks of all nodes. Every rank gets a SchedulerOutput for every step, so they stay in
+/// lockstep whether they prefill, decode or have no request, and all sleep while there is no step.
 ///
-/// Only node 0 launches. On the others, this passes its orders to their ranks, and their reports back.
+/// Only node 0 launches steps. On the other nodes this class passes messages between node 0 and the workers.
 class DistributedExecutor final : public Executor {
  public:
   /// Returns once every rank is ready.
@@ -36,8 +36,9 @@ class DistributedExecutor final : public Executor {
 
  private:
   void on_message(const Message& message);
-  /// Of a replica's ranks, those of this process and the nodes that have the others.
+  /// The ranks of `dp_rank` that run in this process.
   [[nodiscard]] std::vector<int> own_ranks(int dp_rank) const;
+  /// The nodes other than node 0 that run ranks of `dp_rank`.
   [[nodiscard]] std::vector<int> other_nodes(int dp_rank) const;
   void send_to_own_ranks(int dp_rank, SchedulerOutput scheduled);
   void send_to_own_ranks(const ConnectorCommand& command);

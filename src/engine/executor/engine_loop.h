@@ -9,7 +9,8 @@
 
 namespace shunter {
 
-/// The engine's thread. It owns the schedulers and the executor, and frees them itself.
+/// The thread that plans steps and collects their results. It owns the scheduler and the executor, and frees
+/// them itself.
 class EngineLoop {
  public:
   /// The destructor waits for the thread no longer than `timeout`.

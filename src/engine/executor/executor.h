@@ -13,14 +13,14 @@ class Executor {
  public:
   virtual ~Executor() = default;
 
-  /// How many may be launched and not yet collected. At most kStepsInFlight.
+  /// How many steps may be launched and not yet collected. It is at most kStepsInFlight.
   [[nodiscard]] virtual int depth() const = 0;
-  /// One plan for each replica, or null for one that has nothing. Reads all it needs before it returns.
+  /// Takes one plan for each DP rank, or null for one that is idle. It reads all it needs before it returns.
   virtual void launch(std::span<const StepPlan* const> plans) = 0;
   [[nodiscard]] virtual bool oldest_is_done() const = 0;
   /// Waits for the oldest step. Throws if a rank fails or takes too long.
   virtual StepResult collect() = 0;
-  /// Its settlement, if it opens a hand-off, comes through the mailbox.
+  /// If the command opens a KV transfer, a FinishedTransfer later comes through the request queue.
   virtual void run_transfer_command(const TransferCommand& /*transfer_command*/) {}
   /// No more steps will come, because of `cause`.
   virtual void abort(const std::exception_ptr& /*cause*/) {}

@@ -9,7 +9,7 @@
 
 namespace shunter {
 
-/// The ranks' reports on their way to the engine's thread, and the load that they add up to.
+/// Gathers each step's RunnerOutputs from all ranks for the engine loop, and adds up their load.
 class OutputAggregator {
  public:
   OutputAggregator(const Layout& layout, int64_t layers, int64_t experts);
@@ -18,9 +18,10 @@ class OutputAggregator {
   void add(RunnerOutput output);
   [[nodiscard]] EngineLoad load() const;
 
-  // For the engine's thread.
+  // The engine loop calls these.
   [[nodiscard]] bool oldest_is_complete() const;
-  /// Every rank's report on the oldest step, by rank. Throws if the engine ends, or names the late ranks.
+  /// Waits for every rank's output of the oldest step. Throws if the engine shuts down, or after `timeout`
+  /// with the names of the late ranks.
   std::vector<RunnerOutput> take(const ShutdownState& shutdown, Seconds timeout);
 
  private:
@@ -31,7 +32,7 @@ class OutputAggregator {
   int64_t experts_;
   mutable std::mutex mutex_;
   std::condition_variable completed_;
-  std::vector<std::deque<RunnerOutput>> queues_;  // By rank.
+  std::vector<std::deque<RunnerOutput>> queues_;  // There is one for each rank.
   std::vector<RankLoad> loads_;
 };
 

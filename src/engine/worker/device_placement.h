@@ -8,12 +8,12 @@ namespace shunter {
 
 /// Where a rank runs.
 struct DevicePlacement {
-  std::optional<int> gpu;  // Unset: the CPU.
+  std::optional<int> gpu;  // It is unset on the CPU.
   GpuShare share;
-  int sharers = 1;  // Ranks whose memory comes from the same place, this one included.
+  int sharers = 1;  // The ranks that share this memory, this one included.
 };
 
-/// For the `index`th of `ranks` that see the same `gpus`, or if there are none, the same host. Neighbours
+/// Places the `index`th of `ranks` that see the same `gpus`, or the same host if there are none. Neighbours
 /// share a GPU if they must, and then all get equal parts.
 DevicePlacement place_among(int index, int ranks, int gpus);
 

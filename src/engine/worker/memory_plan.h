@@ -8,9 +8,9 @@ namespace shunter {
 
 /// What a rank finds on its device.
 struct DeviceBudget {
-  MemoryUse memory;  // Before any rank took its part.
+  MemoryUse memory;  // It was measured before any rank took its part.
   int sharers = 1;
-  int64_t peer_bytes = 0;  // That this rank needs for reaching the others.
+  int64_t peer_bytes = 0;  // The size of this rank's communication buffers.
 };
 
 /// Shares a rank's part of a device's memory between weights, working memory and the KV cache, before any is

@@ -15,7 +15,7 @@ namespace {
 /// The group's own waits each follow an all-gather, so they need not allow for a rank that is slow to load.
 constexpr Seconds kLeastConnectingTime{30};
 
-/// Far more than the hand-offs of the most sequences can post, so that none fails for a full queue.
+/// This is far more than all sequences' KV transfers can post, so that none fails for a full queue.
 constexpr int kHandoffOperations = 1 << 17;
 
 void warn_of_weight_only_gemms(const ModelPlan& plan, const Ops& ops) {

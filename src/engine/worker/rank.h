@@ -11,7 +11,7 @@
 
 namespace shunter {
 
-/// A device with its part of a model loaded on it, the memory that this runs in, and the way to its peers.
+/// One device with its shard of the model, its KV cache and working memory, and its collectives.
 class Rank {
  public:
   /// All ranks construct it together, and get the same capacity.  Everything is
@@ -19,10 +19,10 @@ class Rank {
   Rank(const EngineSettings& settings, ModelPlan& plan, const comm::AllGather& all_gather,
        const Progress& progress);
 
-  /// Opens the cache to hand-offs, if the engine has a role.
+  /// Opens the cache to KV transfers, if the engine has a role.
   void open_connector(const EngineSettings& settings, const ModelPlan& plan, ConnectorListener listener,
                       ShutdownState& shutdown);
-  // Null without the role.
+  /// It is null in an engine without a role.
   [[nodiscard]] KvConnector* connector() const { return connector_.get(); }
 
   [[nodiscard]] Device& device() const { return *device_; }
@@ -32,12 +32,12 @@ class Rank {
   [[nodiscard]] const Capacity& capacity() const { return capacity_; }
   [[nodiscard]] const EngineInfo& info() const { return info_; }
 
-  /// As in `queue_next_tokens` and Step.
+  /// Queues the model and the sampler on the stream. `on_cached` follows each layer's cache write.
   void queue_step(const Batch& batch, const DpMetadata& dp_metadata, const ExpertLoad& load,
                   const Sampler& sampler, const std::function<void(int64_t)>& on_cached) const;
   /// Throws if the work that has run so far gave up on another rank.
   void check_peers() const;
-  /// I64 [1] on the device: the nanoseconds spent waiting for other ranks. Null if there are none.
+  /// I64 [1] on the device: the nanoseconds spent waiting for other ranks. It is null if there are none.
   [[nodiscard]] void* wait_counter() const { return wait_counter_.get(); }
 
  private:
@@ -64,7 +64,8 @@ class Rank {
   Memory cache_;
   std::unique_ptr<KvConnector> connector_;
   Memory wait_counter_;
-  std::unique_ptr<GroupCollectives> collectives_;  // Last, because its destructor waits for the kernels.
+  // It is declared last, because its destructor waits for the kernels.
+  std::unique_ptr<GroupCollectives> collectives_;
 };
 
 }  // namespace shunter

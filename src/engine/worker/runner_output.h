@@ -14,13 +14,14 @@ struct RankLoad {
   std::vector<int64_t> expert_rows;  // [layers, local experts]
 };
 
+/// What one rank made in one step.
 struct RunnerOutput {
   int32_t rank = 0;
-  std::vector<Sampled> sampled;  // As in StepResult.
-  bool has_top_logprobs = false;
-  int64_t experts_touched = 0;  // Since the start.
+  std::vector<Sampled> sampled;   // [rows x Capacity::samples_each]
+  bool has_top_logprobs = false;  // Without them, only tokens and log-probabilities are encoded.
+  int64_t experts_touched = 0;    // It is a total since the start.
   std::optional<RankLoad> load;
-  PromptPredictions prompts;  // Only from a replica's first rank.
+  PromptPredictions prompts;  // Only TP rank 0 fills it.
 };
 
 transfer::Bytes encode(const RunnerOutput& output);

@@ -5,24 +5,25 @@
 #include "engine/common/capacity.h"
 #include "ops/arena.h"
 
-// What host and device exchange. Each layout is made on both sides, so that one copy moves all of it.
+// The buffers that host and device exchange. Each has the same layout on both sides, so one copy moves it.
 namespace shunter {
 
-/// One row for each running sequence, uploaded when it starts.
+/// These tables have one row for each slot, which is uploaded when a sequence takes the slot.
 struct SlotTables {
   SlotTables(Arena& arena, const Capacity& capacity);
 
-  Tensor history;  // As in Sample, which adds each new token on the device.
+  Tensor history;  // The sampler appends each new token on the device.
   Tensor biases;
   Tensor speculation_states;
-  Tensor masks;  // Uploaded for each step in which a guided sequence samples.
+  Tensor masks;  // They are uploaded for each step in which a guided sequence samples.
 };
 
-/// What goes up before a step. It is packed for the step's own number of rows, to keep the copy small.
+/// The inputs that are uploaded before a step. They are packed for the step's own number of rows, to keep the
+/// copy small.
 struct StepInputs {
   StepInputs(Arena& arena, const Capacity& capacity, int rows);
 
-  /// From the start to the end of the first `page_count` pages.
+  /// The bytes to upload if the page tables have `page_count` entries in all.
   [[nodiscard]] int64_t bytes_with(int64_t page_count) const;
 
   Tensor spans;
@@ -30,15 +31,15 @@ struct StepInputs {
   Tensor pages;
 };
 
-/// What comes down after a step.
+/// The outputs that are downloaded after a step.
 struct StepOutputs {
   StepOutputs(Arena& arena, const Capacity& capacity, const Shape& load_shape);
 
-  /// From the start to the end of the first `rows` samples.
+  /// The bytes to download if there are `rows` samples.
   [[nodiscard]] int64_t bytes_with(int64_t rows) const;
 
   ExpertLoad load;
-  Tensor sampled;  // As in Sampler.
+  Tensor sampled;  // It is `Sampler::out`.
 };
 
 /// DeviceBudget for one step's inputs and outputs.
@@ -54,7 +55,7 @@ class Staging {
   Capacity capacity_;
   StepOutputs outputs_;
   Tensor waited_ns_;
-  Arena inputs_;  // Stands at the start of the inputs, and every step lays its own out from there.
+  Arena inputs_;  // It stays at the start of the inputs, and each step lays its own out from there.
 };
 
 /// The bytes of one SlotTables and `stagings` Stagings.

@@ -2,12 +2,13 @@
 
 #include <cmath>
 
+#include "device/trace_range.h"
 #include "shunter/exchange_types.h"
 
 namespace shunter {
 namespace {
 
-/// Says whose error it is, unless it names a rank already.
+/// Puts the rank before an error's message, unless that names a rank already.
 std::exception_ptr attributed(const std::exception& error, int rank, const Layout& layout) {
   const std::string cause = error.what();
   if (layout.ranks() == 1 || cause.starts_with("rank ") ||
@@ -80,7 +81,7 @@ std::pair<EngineInfo, Capacity> WorkerPool::load(const EngineSettings& settings,
     if (!all_ready) shutdown_.check();
     report_progress();
   }
-  return figures_;
+  return first_rank_info_;
 }
 
 void WorkerPool::send(int rank, std::shared_ptr<const SchedulerOutput> scheduled) {
@@ -109,22 +110,26 @@ void WorkerPool::work(Worker& worker, const EngineSettings& settings, std::uniqu
     const std::scoped_lock lock(worker.connector_mutex);
     worker.connector = connector;
   };
-  std::optional<ModelRunner> runner;  // Freeing it can wait for the device, so a failure is told first.
+  // Freeing the runner can wait for the device, so it outlives the catch that reports a failure.
+  std::optional<ModelRunner> runner;
   try {
     if (!plan) plan = plan_model(settings, worker.rank, files);
     files.reset();  // The files close with the last plan, so a deleted checkpoint frees its disk.
-    auto rank = std::make_unique<Rank>(settings, *plan, all_gather, progress);
+    auto rank = [&] {
+      const TraceRange range("load_model");
+      return std::make_unique<Rank>(settings, *plan, all_gather, progress);
+    }();
     rank->open_connector(settings, *plan, connector_listener_, shutdown_);
     runner.emplace(std::move(rank), plan->load_shape(), settings.device, settings.speculation);
     set_connector(runner->rank().connector());
     plan.reset();
-    // On a shared GPU, allocating or capturing could wait for another rank's kernel, and that for this rank.
+    // On a shared GPU, allocating or capturing could deadlock with a kernel that waits for this rank.
     all_gather({});
     runner->warm_up(Deadline(settings.nodes.startup_timeout));
     all_gather({});
     {
       const std::scoped_lock lock(mutex_);
-      if (worker.rank == first_rank_) figures_ = {runner->rank().info(), runner->rank().capacity()};
+      if (worker.rank == first_rank_) first_rank_info_ = {runner->rank().info(), runner->rank().capacity()};
       ++ready_;
       one_is_ready_.notify_one();
     }

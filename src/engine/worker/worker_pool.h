@@ -10,38 +10,38 @@
 
 namespace shunter {
 
-/// The ranks of this process. Each is a thread that loads its part of the model and then carries out orders,
-/// sleeping while it has none. A failure in one ends the engine.
+/// The ranks of this process. Each has a worker thread that loads its part of the model and then runs steps,
+/// sleeping while it has none. A failure in one shuts the engine down.
 class WorkerPool {
  public:
-  /// Called on a rank's thread, once for each order and in their order.
+  /// It is called on a worker's thread, once for each step and in order.
   using Listener = std::function<void(RunnerOutput output)>;
 
   WorkerPool(const Nodes& nodes, Bootstrap& bootstrap, ShutdownState& shutdown, Listener listener,
              ConnectorListener connector_listener);
-  /// End the engine first, so that no rank goes on waiting at start-up.
+  /// Shut the engine down first, so that no rank goes on waiting at start-up.
   ~WorkerPool();
   WorkerPool(const WorkerPool&) = delete;
   WorkerPool& operator=(const WorkerPool&) = delete;
 
-  /// Returns once all ranks of this process are ready. `plan` is the first one's, whose figures it returns.
+  /// Returns once all ranks of this process are ready. `plan` and the result are the first rank's.
   std::pair<EngineInfo, Capacity> load(const EngineSettings& settings, std::unique_ptr<ModelPlan> plan,
                                        const Progress& on_progress);
   /// Any thread may call it.
   void send(int rank, std::shared_ptr<const SchedulerOutput> scheduled);
-  /// Any thread may call it. The rank's courier gets it at once, even in the middle of a step.
+  /// Any thread may call it. The rank's KV connector gets the command at once, even in the middle of a step.
   void send(int rank, const ConnectorCommand& command);
 
  private:
   struct Worker {
     int rank = 0;
-    std::atomic<double> loaded = 0;  // From 0 to 1.
+    std::atomic<double> loaded = 0;  // The fraction of its weights that it has loaded.
     std::mutex mutex;
     std::condition_variable changed;
     std::deque<std::shared_ptr<const SchedulerOutput>> scheduler_outputs;
     bool stopping = false;
     std::mutex connector_mutex;
-    KvConnector* connector = nullptr;  // While the rank has one.
+    KvConnector* connector = nullptr;  // It is set while the rank has one.
     std::jthread thread;
   };
 
@@ -58,7 +58,7 @@ class WorkerPool {
   std::mutex mutex_;
   std::condition_variable one_is_ready_;
   int ready_ = 0;
-  std::pair<EngineInfo, Capacity> figures_;
+  std::pair<EngineInfo, Capacity> first_rank_info_;
   std::vector<Worker> workers_;
 };
 

@@ -26,7 +26,7 @@ class EngineTest : public testing::TestWithParam<std::string> {
   static bool exact() { return GetParam() == "cpu_float32"; }
   void limit_pages(int pages) { options.kv_cache_memory_bytes = int64_t{pages} * (exact() ? 64 : 32) * 1024; }
 
-  /// Each request alone, in one piece, in float32 on the CPU.
+  /// The reference runs each request alone, in one piece, in float32 on the CPU.
   [[nodiscard]] const std::vector<Completion>& reference() const {
     static const std::vector<Completion> completions = [&] {
       EngineOptions alone = folder.options("dummy");
@@ -73,7 +73,7 @@ TEST_P(EngineTest, PrefixReuseChangesNothing) {
   const std::vector<Completion> first = complete(engine, workload());
   expect_reference(first);
   EXPECT_EQ(first[0].cached_tokens, 0);
-  EXPECT_EQ(first[4].cached_tokens, 64);  // From the first request, in the same step.
+  EXPECT_EQ(first[4].cached_tokens, 64);  // The first request fills them in the same step.
 
   const std::vector<Completion> again = complete(engine, workload());
   expect_reference(again);
@@ -136,13 +136,13 @@ TEST_P(EngineTest, CancellingInAnyStateStopsTheWorkAndFreesThePages) {
     return eventually([&] { return engine.stats().waiting == waiting; });
   };
   ASSERT_TRUE(reaches(2));
-  engine.cancel(ids[2]);  // Queued.
+  engine.cancel(ids[2]);  // It is queued.
   ASSERT_TRUE(reaches(1));
-  engine.cancel(ids[0]);  // In prefill.
+  engine.cancel(ids[0]);  // It is in prefill.
   const std::vector<Output> outputs = engine.poll(Seconds(60));
   ASSERT_FALSE(outputs.empty());
   EXPECT_EQ(outputs[0].request, ids[1]);
-  engine.cancel(ids[1]);  // In decode.
+  engine.cancel(ids[1]);  // It is decoding.
   engine.cancel(ids[1]);
   engine.cancel(1000);
   expect_idle(engine);

@@ -26,7 +26,7 @@ class FamilyTest : public testing::TestWithParam<Case> {
   static bool on_gpu() { return std::get<0>(GetParam()) == "cuda"; }
   static std::vector<Request> workload() { return mixed_requests(24); }
 
-  /// In one piece, without drafts, in float32 on the CPU.
+  /// The reference prefills in one piece, without drafts, in float32 on the CPU.
   [[nodiscard]] const std::vector<Completion>& reference() const {
     static std::map<std::pair<Case, std::string>, std::vector<Completion>> known;
     std::vector<Completion>& completions = known[{GetParam(), options.kv_cache_dtype}];
@@ -81,7 +81,7 @@ TEST_P(FamilyTest, PreemptionChangesNothing) {
         options.kv_cache_memory_bytes * 7 / 2 / Engine(options).stats().pages_total;
     Engine engine(options);
     ASSERT_EQ(engine.stats().pages_total, 3);
-    // Each starts in one page and soon needs a second.
+    // Each request starts in one page and soon needs a second.
     std::vector<Request> requests;
     for (uint64_t seed = 0; seed < 5; ++seed)
       requests.push_back(
@@ -102,7 +102,7 @@ TEST_P(FamilyTest, DraftsChangeNothingOverSeveralRanks) {
   }
 }
 
-// DpScheduler run out of requests at different times, and one with a single row or none must still alternate.
+// DP ranks run out of requests at different times, and one with a single row or none must still alternate.
 TEST_P(FamilyTest, MicroBatchesChangeNothing) {
   options.data_parallel_size = 2;
   options.transport = "local";

@@ -52,7 +52,7 @@ class ModelFolder {
 
   void write(const std::string& name, const std::string& bytes) const;
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
-  /// For float32 on the CPU.
+  /// The options run the model in float32 on the CPU.
   [[nodiscard]] EngineOptions options(const std::string& load_format = "auto") const;
 
  private:
@@ -75,7 +75,7 @@ std::string refusal(const EngineOptions& options);
 struct Completion {
   std::vector<int32_t> tokens;
   std::vector<float> logprobs;
-  std::vector<int32_t> top_tokens;  // Of all positions.
+  std::vector<int32_t> top_tokens;  // It joins the top tokens of all positions.
   FinishReason finish = FinishReason::kNone;
   int cached_tokens = 0;
 };

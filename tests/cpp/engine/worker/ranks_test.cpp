@@ -15,7 +15,7 @@ namespace {
 using testing::Each;
 using testing::HasSubstr;
 
-// Before the driver starts, which an earlier test may make it do.
+// The variable must be set before the driver starts, and an earlier test may start it.
 const int kEnoughQueues = setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
 
 class RanksTest : public testing::TestWithParam<std::string> {
@@ -81,7 +81,7 @@ TEST_P(RanksTest, SoDoDpRanksThatPrefillDecodeAndPreemptAtDifferentTimes) {
   options.enable_prefix_caching = false;
   Engine engine(options);
   ASSERT_EQ(engine.info().kv_cache_tokens, 3 * 64);
-  // Each starts in one page and soon needs a second.
+  // Each request starts in one page and soon needs a second.
   std::vector<Request> requests;
   for (uint64_t seed = 0; seed < 7; ++seed)
     requests.push_back({random_prompt(55 + static_cast<int>(seed), seed), {.max_tokens = 20, .seed = seed}});
@@ -96,7 +96,7 @@ TEST_P(RanksTest, SoDoesAModelWithoutExperts) {
   expect_same_answers(options_for(dense, 2, 2), answers_of_one_rank(dense));
 }
 
-// Enough sequences and few enough experts that, on a GPU, tokens travel in FP8 while they decode too.
+// There are enough sequences and few enough experts that a GPU sends decoding tokens in FP8 too.
 TEST_P(RanksTest, SoDoFp8Weights) {
   const ModelFolder fp8(splittable_config({{"head_dim", "128"},
                                            {"num_attention_heads", "2"},
