@@ -3,22 +3,124 @@
 #include "device/cuda/numbers.cuh"
 #include "ops/cuda/gemm/kernels.h"
 
-namespace shunter::cuda {
+// The epilogue of every GEMM, GEMV and fused MoE kernel. An accumulator goes through its `Channel`, then with
+// its partner through `activate` if the op is gated, and then through a store. A kernel decides only which
+// thread holds which element.
+namespace shunter::cuda::epilogue {
 
-/// For a read before `pdl_wait`, when L1 may still hold an earlier layer's groups.
-__device__ inline ExpertGroup fresh_group(const GemmArgs& g, int index) {
-  if (g.groups == nullptr) return g.group(index);
-  const ExpertGroup& group = g.groups[index];
-  return {__ldcg(&group.expert), __ldcg(&group.first_row), __ldcg(&group.row_count)};
+/// Turns an accumulator into the linear layer's result for one output channel, which is one weight row.
+struct Channel {
+  float scale = 1;
+
+  /// `scale` is the caller's own factor. `kRowScales` says whether the weights may be NVFP4.
+  template <bool kRowScales>
+  __device__ static Channel of(const GemmArgs& g, bool is_up, int expert, int column, float scale = 1) {
+    return {kRowScales ? scale * g.row_scale(is_up, expert, column) : scale};
+  }
+  __device__ float operator()(float accumulator) const { return accumulator * scale; }
+};
+
+__device__ inline float activate(float gate, float up) { return swiglu(gate, up); }
+
+/// The output row that a grouped row is scattered to, or -1 if the row does not exist.
+__device__ inline int scatter_row(const GemmArgs& g, int row, bool exists) {
+  return exists ? g.output_row(row) : -1;
 }
 
-/// Stores one result of a projection whose output is F32 or BF16.
-__device__ inline void store_element(const GemmArgs& g, int64_t index, float value) {
-  if (g.out_type == DType::kF32) {
-    static_cast<float*>(g.out)[index] = value;
+/// An F32 or BF16 output. With `adds` it is the BF16 residual stream.
+struct Output {
+  void* rows;
+  int width = 0;
+  bool is_f32 = false;
+  bool adds = false;
+  float scale = 1;
+
+  static Output of(const GemvOutput& out) {
+    return {out.rows.data(), out.rows ? static_cast<int>(out.rows.size(1)) : 0,
+            out.rows.dtype() == DType::kF32, out.adds, out.scale};
+  }
+
+  /// An element has one writer, so the atomic only saves waiting for its old value. Its neighbour gains -0.
+  __device__ void store(auto index, float result) const {
+    const float value = result * scale;
+    if (is_f32) {
+      static_cast<float*>(rows)[index] = value;
+    } else if (adds) {
+      asm volatile("red.global.add.noftz.bf16x2 [%0], %1;" ::"l"(static_cast<uint32_t*>(rows) + index / 2),
+                   "r"(index % 2 == 0 ? pack_bf16(value, -0.0F) : pack_bf16(-0.0F, value))
+                   : "memory");
+    } else {
+      static_cast<Bf16*>(rows)[index] = __float2bfloat16(value);
+    }
+  }
+};
+
+/// Stores one result as F32 or BF16. `index` is row * N + column.
+__device__ inline void store(const GemmArgs& g, int64_t index, float result) {
+  Output{.rows = g.out, .is_f32 = g.out_type == DType::kF32}.store(index, result);
+}
+
+/// Stores the results from `column`, a multiple of `kCount`, as F32 or BF16. N may be any size.
+template <int kCount>
+__device__ void store(const GemmArgs& g, int64_t index, int column, const float (&results)[kCount]) {
+  if (g.out_type == DType::kBF16 && g.n % kCount == 0) {
+    if (column >= g.n) return;
+    if constexpr (kCount == 2) {
+      static_cast<uint32_t*>(g.out)[index / 2] = pack_bf16(results[0], results[1]);
+    } else {
+      static_assert(kCount == 4);
+      static_cast<uint2*>(g.out)[index / 4] = {pack_bf16(results[0], results[1]),
+                                               pack_bf16(results[2], results[3])};
+    }
   } else {
-    static_cast<Bf16*>(g.out)[index] = __float2bfloat16(value);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (column + i < g.n) store(g, index + i, results[i]);
+    }
   }
 }
 
-}  // namespace shunter::cuda
+/// The FP8 quantisation of kScaleBlock results of one row, which `kLanes` neighbouring lanes hold.
+template <int kLanes>
+struct Fp8Block {
+  float scale;
+
+  /// Whole warps call it, each lane with the largest magnitude among its results.
+  __device__ explicit Fp8Block(float lane_peak) : scale(fp8_scale_for(lanes_max<kLanes>(lane_peak))) {}
+  __device__ uint16_t quantize(float low, float high) const {
+    const float inverse = __frcp_rn(scale);
+    return pack_fp8(low * inverse, high * inverse);
+  }
+  __device__ void store_scale(const GemmArgs& g, int64_t row, int column) const {
+    g.out_scales[row * ceil_div(g.n, kScaleBlock) + column / kScaleBlock] = scale;
+  }
+};
+
+template <int kCount>
+__device__ float peak_of(const float (&results)[kCount]) {
+  float peak = 0;
+  for (const float result : results) peak = fmaxf(peak, fabsf(result));
+  return peak;
+}
+
+/// Stores eight results in any type. N is a multiple of 8. Whole warps call it, with consecutive columns.
+__device__ inline void store(const GemmArgs& g, int64_t row, int column, const Float8& results) {
+  const float* at = results.at;
+  if (g.out_type == DType::kFP8) {
+    const Fp8Block<kScaleBlock / Float8::kSize> block(peak_of(results.at));
+    if (column >= g.n) return;
+    const auto four = [&](int i) {
+      return block.quantize(at[i], at[i + 1]) | uint32_t{block.quantize(at[i + 2], at[i + 3])} << 16;
+    };
+    *reinterpret_cast<uint2*>(static_cast<Fp8*>(g.out) + row * g.n + column) = {four(0), four(4)};
+    if (column % kScaleBlock == 0) block.store_scale(g, row, column);
+  } else if (column < g.n && g.out_type == DType::kBF16) {
+    store_rounded(static_cast<Bf16*>(g.out) + row * g.n + column, results);
+  } else if (column < g.n) {
+    auto* out = reinterpret_cast<float4*>(static_cast<float*>(g.out) + row * g.n + column);
+    out[0] = {at[0], at[1], at[2], at[3]};
+    out[1] = {at[4], at[5], at[6], at[7]};
+  }
+}
+
+}  // namespace shunter::cuda::epilogue

@@ -6,6 +6,7 @@
 #include <array>
 
 #include "ops/cuda/gemm/epilogue.cuh"
+#include "ops/cuda/gemm/tile_scheduler.cuh"
 #include "ops/cuda/launch/launch.cuh"
 #include "ops/cuda/ptx/dequantize.cuh"
 
@@ -182,19 +183,20 @@ __device__ void multiply(float (&sums)[kTiles][kTiles][4],
   }
 }
 
-/// What the sums of a tile's half are still to be multiplied by.
 template <Format kFormat>
-__device__ float gain_of(const GemmArgs& g, int expert, int column, int half) {
-  if (!is_microscaled(kFormat)) return kFormat == Format::kBlockFp8 ? kHalfOfWideningLoss : 1;
-  return Microscaled<kFormat>::kGain *
-         g.row_scale(half == 1 && g.gated(), expert, column + (g.gated() ? 0 : 8 * half));
+__device__ epilogue::Channel channel_of(const GemmArgs& g, int expert, int column, int half) {
+  constexpr float kGain = is_microscaled(kFormat)        ? Microscaled<kFormat>::kGain
+                          : kFormat == Format::kBlockFp8 ? kHalfOfWideningLoss
+                                                         : 1;
+  return epilogue::Channel::of<is_microscaled(kFormat)>(g, half == 1 && g.gated(), expert,
+                                                        column + (g.gated() ? 0 : 8 * half), kGain);
 }
 
 // Writes one input row's results from the lower and upper half of a tile.
 __device__ void store_results(const GemmArgs& g, int row, int column, float lower, float upper) {
   const int64_t index = int64_t{row} * g.n + column;
-  if (column < g.n) store_element(g, index, g.gated() ? swiglu(lower, upper) : lower);
-  if (column + 8 < g.n && !g.gated()) store_element(g, index + 8, upper);
+  if (column < g.n) epilogue::store(g, index, g.gated() ? epilogue::activate(lower, upper) : lower);
+  if (column + 8 < g.n && !g.gated()) epilogue::store(g, index + 8, upper);
 }
 
 // Blocks: x over weight rows, y over groups, z over runs of input rows. Threads: y along K, z along N.
@@ -227,7 +229,7 @@ __global__ void __launch_bounds__(mma_warps_per_block(kTiles) * kWarp,
       const int row = first_row + token * kTileTokens + lane / 4;
       inputs[token] =
           row < end_row ? static_cast<const Bf16*>(g.input) + int64_t{g.input_row(row)} * g.k : nullptr;
-      out_rows[token] = row < end_row ? g.output_row(row) : -1;
+      out_rows[token] = epilogue::scatter_row(g, row, row < end_row);
     }
 
     float sums[kTiles][kTiles][4] = {};
@@ -254,12 +256,12 @@ __global__ void __launch_bounds__(mma_warps_per_block(kTiles) * kWarp,
         total = {total.x + sum.x, total.y + sum.y, total.z + sum.z, total.w + sum.w};
       }
       const int column = first_column + fragment / kTiles * Weights::tile_columns(g) + lane / 4;
-      const float lower = gain_of<kFormat>(g, group.expert, column, 0);
-      const float upper = gain_of<kFormat>(g, group.expert, column, 1);
+      const auto lower = channel_of<kFormat>(g, group.expert, column, 0);
+      const auto upper = channel_of<kFormat>(g, group.expert, column, 1);
       const int even_row = __shfl_sync(kAllLanes, out_rows[fragment % kTiles], lane % 4 * 8);
       const int odd_row = __shfl_sync(kAllLanes, out_rows[fragment % kTiles], lane % 4 * 8 + 4);
-      if (even_row >= 0) store_results(g, even_row, column, total.x * lower, total.z * upper);
-      if (odd_row >= 0) store_results(g, odd_row, column, total.y * lower, total.w * upper);
+      if (even_row >= 0) store_results(g, even_row, column, lower(total.x), upper(total.z));
+      if (odd_row >= 0) store_results(g, odd_row, column, lower(total.y), upper(total.w));
     }
 
     first_row += gridDim.z * kRun;

@@ -3,6 +3,7 @@
 // then.
 
 #include "device/cuda/rows.cuh"
+#include "ops/cuda/gemm/epilogue.cuh"
 #include "ops/cuda/launch/launch.cuh"
 
 namespace shunter::cuda {
@@ -63,7 +64,9 @@ __global__ void __launch_bounds__(kMostRowThreads) narrow_kernel(Arguments a) {
   float2 total{};
 #pragma unroll 4
   for (unsigned i = 0; i < warps; ++i) total = {total.x + parts[i].x, total.y + parts[i].y};
-  *out = total.x * a.scale * (a.norm == nullptr ? 1 : norm_factor(__fdividef(total.y, a.width) + a.epsilon));
+  const float sum = total.x * a.scale;
+  const float factor = a.norm == nullptr ? 1 : norm_factor(__fdividef(total.y, a.width) + a.epsilon);
+  epilogue::Output{.rows = out, .is_f32 = true}.store(0, epilogue::Channel{factor}(sum));
 }
 
 }  // namespace

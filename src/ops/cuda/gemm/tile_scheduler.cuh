@@ -12,6 +12,13 @@ struct Tile {
   int column;
 };
 
+/// Reads past L1, which before `pdl_wait` may still hold an earlier layer's groups.
+__device__ inline ExpertGroup fresh_group(const GemmArgs& g, int index) {
+  if (g.groups == nullptr) return g.group(index);
+  const ExpertGroup& group = g.groups[index];
+  return {__ldcg(&group.expert), __ldcg(&group.first_row), __ldcg(&group.row_count)};
+}
+
 /// Walks this block's tiles. Neighbouring blocks take the same weights, so memory delivers them once.
 template <int kTileRows>
 class TileWalk {

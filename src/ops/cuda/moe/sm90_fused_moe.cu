@@ -34,7 +34,7 @@ struct DownArguments : Common {
   Weights weights[2];  // Routed, shared.
   Divisor by_steps_of_expert;
   int block_tiles;
-  Results out;
+  epilogue::Output out;
 };
 
 /// A lane's one of its token's experts. The shared expert counts as the one after the last local one.
@@ -157,15 +157,16 @@ __global__ void __launch_bounds__(kThreads, 2) gate_up_kernel(const __grid_const
   if (blockIdx.x == 0 && threadIdx.x < Slots::kMost) slots.report(a.routing);
 
   stream.run([&](const Sum& sum) {
-    const float factor = input.factor(sum.token);
+    const epilogue::Channel channel{input.factor(sum.token)};
     const float up = __shfl_xor_sync(kAllLanes, sum.value, kTileRows);
     if (!sum.exists || sum.tile % 2 != 0) return;
     const int slot = a.by_tiles_of_expert.into(sum.tile);
     const int place = slots.place(slot, sum.token);
     if (place == Slots::kNone) return;
     const int column = (sum.tile - slot * tiles_of_expert) * (kTileRows / 2) + sum.row;
-    a.inner[(sum.token * a.choices + place) * a.width + column] =
-        __float2bfloat16(router_weights[sum.token][place] * swiglu(sum.value * factor, up * factor));
+    const epilogue::Output inner{.rows = a.inner, .scale = router_weights[sum.token][place]};
+    inner.store((sum.token * a.choices + place) * a.width + column,
+                epilogue::activate(channel(sum.value), channel(up)));
   });
 }
 
@@ -205,7 +206,7 @@ __global__ void __launch_bounds__(kThreads, 2) down_kernel(const __grid_constant
   pdl_wait();
   stage_as_they_are<kFp8>(a.layout, a.inner + token * a.choices * a.width, 1, picked * a.width,
                           [&] { stream.await_full_ring(); });
-  stream.run([&](const Sum& sum) { a.out.store(token, sum, 1); });
+  stream.run([&](const Sum& sum) { sum.store(a.out, token); });
 }
 
 template <int kExpertsPerLane>
@@ -234,7 +235,11 @@ void launch_down(const Queue& queue, const FusedMoe& op, const Common& common) {
       queue,
       op.experts.down.scales ? down_kernel<true, kExpertsPerLane> : down_kernel<false, kExpertsPerLane>,
       dim3(ceil_div(all_tiles, tiles), tokens), {1, common.choices * routed.steps, tiles, kSmallBlockBytes},
-      {common, {routed, Weights::of(op.shared.down)}, Divisor(routed.steps), tiles, Results::of(op.out)});
+      {common,
+       {routed, Weights::of(op.shared.down)},
+       Divisor(routed.steps),
+       tiles,
+       epilogue::Output::of(op.out)});
 }
 
 }  // namespace

@@ -94,24 +94,12 @@ __global__ void __launch_bounds__(kWarps* kWarp) stage_kernel(Pass pass) {
 __device__ void store_block(const GemmArgs& g, int64_t row, int column,
                             const float (&results)[kLaneColumns]) {
   const int64_t index = row * g.n + column;
-  if (g.out_type == DType::kFP8) {
-    float peak = 0;
-    for (const float result : results) peak = fmaxf(peak, fabsf(result));
-    const float scale = fp8_scale_for(lanes_max(peak));
-    if (lane() == 0) g.out_scales[row * ceil_div(g.n, kScaleBlock) + column / kScaleBlock] = scale;
+  if (g.out_type != DType::kFP8) return epilogue::store(g, index, column, results);
+  const epilogue::Fp8Block<kWarp> block(epilogue::peak_of(results));
+  if (lane() == 0) block.store_scale(g, row, column);
 #pragma unroll
-    for (int i = 0; i < kLaneColumns; ++i) {
-      if (column + i < g.n) static_cast<Fp8*>(g.out)[index + i] = pack_fp8(results[i] / scale, 0);
-    }
-  } else if (g.out_type == DType::kBF16 && g.n % kLaneColumns == 0) {
-    if (column >= g.n) return;
-    static_cast<uint2*>(g.out)[index / kLaneColumns] = {pack_bf16(results[0], results[1]),
-                                                        pack_bf16(results[2], results[3])};
-  } else {
-#pragma unroll
-    for (int i = 0; i < kLaneColumns; ++i) {
-      if (column + i < g.n) store_element(g, index + i, results[i]);
-    }
+  for (int i = 0; i < kLaneColumns; ++i) {
+    if (column + i < g.n) static_cast<Fp8*>(g.out)[index + i] = pack_fp8(results[i] / block.scale, 0);
   }
 }
 
@@ -132,7 +120,8 @@ __global__ void __launch_bounds__(kWarps* kWarp) finish_kernel(Pass pass) {
       const uint2 pairs = column < g.n ? *reinterpret_cast<const uint2*>(from + column) : uint2{};
       Float8 sums = unpack({pairs.x, pairs.y, 0, 0});
 #pragma unroll
-      for (int i = 0; i < kLaneColumns; ++i) sums.at[i] *= row_scale * g.row_scale(of_up, expert, column + i);
+      for (int i = 0; i < kLaneColumns; ++i)
+        sums.at[i] = epilogue::Channel::of<true>(g, of_up, expert, column + i, row_scale)(sums.at[i]);
       return sums;
     };
     const int begin = unit % pieces * kPieceColumns;
@@ -143,7 +132,9 @@ __global__ void __launch_bounds__(kWarps* kWarp) finish_kernel(Pass pass) {
       float results[kLaneColumns];
 #pragma unroll
       for (int i = 0; i < kLaneColumns; ++i)
-        results[i] = column + i >= g.n ? 0 : g.gated() ? swiglu(sums.at[i], ups.at[i]) : sums.at[i];
+        results[i] = column + i >= g.n ? 0
+                     : g.gated()       ? epilogue::activate(sums.at[i], ups.at[i])
+                                       : sums.at[i];
       store_block(g, g.output_row(pass.first_row + row), column, results);
     }
   }

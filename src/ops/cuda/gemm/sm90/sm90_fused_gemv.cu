@@ -10,7 +10,7 @@ namespace {
 /// The main projection or the side one, and the blocks that take it.
 struct Part {
   Weights weights;
-  Results out;
+  epilogue::Output out;
   int first_block;
   int block_tiles;
 };
@@ -46,7 +46,7 @@ __device__ void project_part(const Arguments& a, const Part& part) {
   } else {
     stage_as_they_are<kFp8>(layout, a.input.values, tokens, a.input.width, [&] { stream.await_full_ring(); });
   }
-  stream.run([&](const Sum& sum) { part.out.store(sum.token, sum, kNormed ? normed.factor(sum.token) : 1); });
+  stream.run([&](const Sum& sum) { sum.store(part.out, sum.token, kNormed ? normed.factor(sum.token) : 1); });
 }
 
 template <bool kFp8, bool kNormed, int kMostTokens>
@@ -85,8 +85,8 @@ void fused_gemv(const Queue& queue, const FusedGemv& op) {
                     .block_bytes = 2 * blocks > queue.sm_count ? kLargeBlockBytes : kSmallBlockBytes};
   launch_blocks(queue, op.weight.scales ? kernel_for<true>(op) : kernel_for<false>(op),
                 blocks + ceil_div(side_tiles, side_block_tiles), needs,
-                {.main = {main, Results::of(op.out), 0, block_tiles},
-                 .side = {side, Results::of({op.side_out}), blocks, side_block_tiles},
+                {.main = {main, epilogue::Output::of(op.out), 0, block_tiles},
+                 .side = {side, epilogue::Output::of({op.side_out}), blocks, side_block_tiles},
                  .input = Rows::of(op.input),
                  .fits_ring = block_tiles * ceil_div(main.steps, kWarps) <= kMostRounds,
                  .abort_flag = queue.abort_flag});

@@ -161,16 +161,12 @@ __device__ void store_panel(const GemmArgs& g, const float (&sums)[64], int lane
 #pragma unroll
       for (int j = 0; j < 16; ++j)
         peak = fmaxf(peak, fmaxf(fabsf(sums[4 * j + 2 * half]), fabsf(sums[4 * j + 2 * half + 1])));
-      const float scale = fp8_scale_for(lanes_max<4>(peak));
-      const float inverse = __frcp_rn(scale);
+      const epilogue::Fp8Block<4> block(peak);
 #pragma unroll
-      for (int j = 0; j < 16; ++j) {
-        staging.pair<uint16_t>(half, j) =
-            pack_fp8(sums[4 * j + 2 * half] * inverse, sums[4 * j + 2 * half + 1] * inverse);
-      }
+      for (int j = 0; j < 16; ++j)
+        staging.pair<uint16_t>(half, j) = block.quantize(sums[4 * j + 2 * half], sums[4 * j + 2 * half + 1]);
       const int64_t to = out_row(lane / 4 + 8 * half);
-      if (to >= 0 && lane % 4 == 0)
-        g.out_scales[to * ceil_div(g.n, kScaleBlock) + column / kScaleBlock] = scale;
+      if (to >= 0 && lane % 4 == 0) block.store_scale(g, to, column);
     }
     if (g.n % 16 == 0) return flush(column, 1);
     staging.flush([&](int row, int byte, const uint4& vector) {  // Unaligned rows leave a byte at a time.
@@ -199,7 +195,7 @@ __device__ void store_panel(const GemmArgs& g, const float (&sums)[64], int lane
       for (int i = 0; i < 32; ++i) {
         const int offset = i / 2 * 8 + i % 2;
         if (to >= 0 && first + offset < g.n)
-          store_element(g, to * g.n + first + offset, sums[i / 2 * 4 + 2 * half + i % 2]);
+          epilogue::store(g, to * g.n + first + offset, sums[i / 2 * 4 + 2 * half + i % 2]);
       }
     }
   }
@@ -223,20 +219,24 @@ __device__ void compute_tiles(const Arguments& a, Shared<kPanels>& shared, int f
     }
 
     const int row = warp * 16 + threadIdx.x % 16;
-    const int lane_row = row < tile.row_count ? g.output_row(tile.first_row + row) : -1;
+    const int lane_row = epilogue::scatter_row(g, tile.first_row + row, row < tile.row_count);
     float sums[kPanels][64] = {};
     for (; turn != end; ++turn) {
       shared.ring.await(turn, a.abort_flag);
       multiply<kFp8>(sums, shared, turn, first_row);
     }
 
-    if constexpr (kGated) {
-#pragma unroll
-      for (int i = 0; i < 64; ++i) sums[0][i] = swiglu(sums[0][i], sums[1][i]);
-    }
 #pragma unroll
     for (int panel = 0; panel < (kGated ? 1 : kPanels); ++panel) {
-      store_panel(g, sums[panel], lane_row, tile.column + panel * kPanelColumns, shared.staging[warp]);
+      const int column = tile.column + panel * kPanelColumns;
+      const auto result = [&](bool is_up, int i) {
+        const int own_column = column + i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
+        return epilogue::Channel::of<false>(g, is_up, tile.expert, own_column)(sums[panel + is_up][i]);
+      };
+#pragma unroll
+      for (int i = 0; i < 64; ++i)
+        sums[panel][i] = kGated ? epilogue::activate(result(false, i), result(true, i)) : result(false, i);
+      store_panel(g, sums[panel], lane_row, column, shared.staging[warp]);
     }
   }
 }

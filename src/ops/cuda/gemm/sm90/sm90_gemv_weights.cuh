@@ -1,5 +1,6 @@
 #pragma once
 
+#include "ops/cuda/gemm/epilogue.cuh"
 #include "ops/cuda/gemm/sm90/sm90_gemv_layout.cuh"
 #include "ops/cuda/ptx/sm90_wgmma.cuh"
 
@@ -56,36 +57,11 @@ struct Sum {
   int token;
   int row;
   float value;
-};
 
-/// `GemvOutput`, as kernels take them.
-struct Results {
-  void* rows;
-  int width;
-  bool is_f32;
-  bool adds;
-  float scale;
-
-  static Results of(const GemvOutput& out) {
-    return {out.rows.data(), out.rows ? extent(out.rows, 1) : 0, out.rows.dtype() == DType::kF32, out.adds,
-            out.scale};
-  }
-
-  /// An element has one writer, so the atomic only saves waiting for its old value. Its neighbour gains -0.
-  __device__ void store(int token, const Sum& sum, float factor) const {
-    const int column = kTileRows * sum.tile + sum.row;
-    if (!sum.exists || column >= width) return;
-    const uint32_t index = token * width + column;
-    const float value = sum.value * factor * scale;
-    if (is_f32) {
-      static_cast<float*>(rows)[index] = value;
-    } else if (adds) {
-      asm volatile("red.global.add.noftz.bf16x2 [%0], %1;" ::"l"(static_cast<uint32_t*>(rows) + index / 2),
-                   "r"(index % 2 == 0 ? pack_bf16(value, -0.0F) : pack_bf16(-0.0F, value))
-                   : "memory");
-    } else {
-      static_cast<Bf16*>(rows)[index] = __float2bfloat16(value);
-    }
+  __device__ void store(const epilogue::Output& out, int out_row, float factor = 1) const {
+    const int column = kTileRows * tile + row;
+    if (!exists || column >= out.width) return;
+    out.store(static_cast<uint32_t>(out_row * out.width + column), epilogue::Channel{factor}(value));
   }
 };
 

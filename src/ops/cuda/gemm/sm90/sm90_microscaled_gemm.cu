@@ -120,7 +120,7 @@ struct Outlet {
     for (int half = 0; half < 2; ++half) {
       const QuadRow own(g, threadIdx.x % kWarp / 4, half);
       columns[half] = tile.column + (g.gated() ? 0 : own.panel * kPanelRows) + own.row;
-      row_scales[half] = g.row_scale(half == 1 && g.gated(), tile.expert, columns[half]);
+      channels[half] = epilogue::Channel::of<true>(g, half == 1 && g.gated(), tile.expert, columns[half]);
     }
   }
 
@@ -133,24 +133,20 @@ struct Outlet {
     for (int i = 0; i < kCount / 2; ++i) {
       const int token = i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;
       if (token >= tile.row_count) break;
-      const float lower = sums[i / 2 * 4 + i % 2] * Microscaled<kFormat>::kGain * row_scales[0];
-      const float upper = sums[i / 2 * 4 + i % 2 + 2] * Microscaled<kFormat>::kGain * row_scales[1];
-      const float first = swapped ? upper : lower;
-      const float second = swapped ? lower : upper;
+      const float lower = channels[0](sums[i / 2 * 4 + i % 2] * Microscaled<kFormat>::kGain);
+      const float upper = channels[1](sums[i / 2 * 4 + i % 2 + 2] * Microscaled<kFormat>::kGain);
+      const float in_order[] = {swapped ? upper : lower, swapped ? lower : upper};
       const int64_t index = int64_t{g.output_row(tile.first_row + token)} * g.n + column;
       if (g.gated()) {
-        store_element(g, index, swiglu(lower, upper));
-      } else if (g.out_type == DType::kBF16 && g.n % 2 == 0) {
-        static_cast<uint32_t*>(g.out)[index / 2] = pack_bf16(first, second);
+        epilogue::store(g, index, epilogue::activate(lower, upper));
       } else {
-        store_element(g, index, first);
-        if (column + 1 < g.n) store_element(g, index + 1, second);
+        epilogue::store(g, index, column, in_order);
       }
     }
   }
 
   int columns[2];
-  float row_scales[2];
+  epilogue::Channel channels[2];
 };
 
 // One step along K, of which `left` values remain. `places` are this lane's in a stage: of the row whose

@@ -10,7 +10,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "device/cuda/rows.cuh"
 #include "ops/cuda/gemm/epilogue.cuh"
 #include "ops/cuda/gemm/tile_scheduler.cuh"
 #include "ops/cuda/launch/launch.cuh"
@@ -290,20 +289,6 @@ __device__ bool join_parts(const Arguments& a, Shared& shared, const Tile& tile,
   return true;
 }
 
-// Eight results of one row. Half a warp calls it, for a row of the tile; `row` is -1 if there is none.
-__device__ void store_results(const GemmArgs& g, int64_t row, int column, const Float8& values) {
-  if (row < 0) column = g.n;
-  if (g.out_type == DType::kFP8) {
-    Fp8Rows{static_cast<Fp8*>(g.out), g.out_scales, g.n}.store(row, column, values);
-  } else if (column < g.n && g.out_type == DType::kBF16) {
-    store_rounded(static_cast<Bf16*>(g.out) + row * g.n + column, values);
-  } else if (column < g.n) {
-    auto* out = reinterpret_cast<float4*>(static_cast<float*>(g.out) + row * g.n + column);
-    out[0] = {values.at[0], values.at[1], values.at[2], values.at[3]};
-    out[1] = {values.at[4], values.at[5], values.at[6], values.at[7]};
-  }
-}
-
 template <bool kFp8>
 __device__ void compute_tile(const Arguments& a, Shared& shared, const Tile& tile, Turn& turn) {
   constexpr int kRowLanes = kColumns / Float8::kSize;
@@ -311,15 +296,20 @@ __device__ void compute_tile(const Arguments& a, Shared& shared, const Tile& til
   const GemmArgs& g = a.gemm;
   const int lane = threadIdx.x % kWarp;
   const int row_count = uniform(tile.row_count);
-  const int lane_row = lane < row_count ? g.output_row(tile.first_row + lane) : -1;
+  const int lane_row = epilogue::scatter_row(g, tile.first_row + lane, lane < row_count);
   const Steps steps(a, tile);
+  const auto column_of = [&](int i) { return threadIdx.x / kWarp * 16 + lane / 4 + i / 2 % 2 * 8; };
+  const auto result = [&](bool is_up, int i, float sum) {
+    return epilogue::Channel::of<false>(g, is_up, steps.matrix, tile.column + column_of(i))(sum);
+  };
   float sums[kTokens / 2];
   multiply<kFp8>(sums, a, shared, steps, turn);
   if (g.gated()) {
     float ups[kTokens / 2];
     multiply<kFp8>(ups, a, shared, steps, turn);
 #pragma unroll
-    for (int i = 0; i < kTokens / 2; ++i) sums[i] = swiglu(sums[i], ups[i]);
+    for (int i = 0; i < kTokens / 2; ++i)
+      sums[i] = epilogue::activate(result(false, i, sums[i]), result(true, i, ups[i]));
   }
 
   if (a.parts > 1 && !join_parts(a, shared, tile, sums)) return;
@@ -332,12 +322,15 @@ __device__ void compute_tile(const Arguments& a, Shared& shared, const Tile& til
     meet();  // The last results have been read.
 #pragma unroll
     for (int i = 0; i < kPartSums; ++i) {
-      shared.results[i / 4 * 8 + lane % 4 * 2 + i % 2][threadIdx.x / kWarp * 16 + lane / 4 + i / 2 % 2 * 8] =
-          sums[part * kPartSums + i];
+      const float sum = sums[part * kPartSums + i];
+      shared.results[i / 4 * 8 + lane % 4 * 2 + i % 2][column_of(i)] =
+          g.gated() ? sum : result(false, i, sum);
     }
     meet();
-    store_results(g, __shfl_sync(kAllLanes, lane_row, part * kStoredRows + row), tile.column + offset,
-                  load8(&shared.results[row][offset]));
+    const int out_row = __shfl_sync(kAllLanes, lane_row, part * kStoredRows + row);
+    const int column = tile.column + offset;
+    const Float8 results = load8(&shared.results[row][offset]);
+    epilogue::store(g, out_row, out_row < 0 ? g.n : column, results);
   }
 }
 
