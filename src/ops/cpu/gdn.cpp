@@ -14,7 +14,6 @@ namespace {
 
 constexpr int kPastTaps = kConvWidth - 1;
 
-float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
 float softplus(float x) { return std::max(x, 0.0F) + std::log1p(std::exp(-std::abs(x))); }
 
 void l2_normalize(float* values, int64_t count, float scale) {

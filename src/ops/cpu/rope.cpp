@@ -6,14 +6,26 @@
 namespace shunter::cpu {
 namespace {
 
-/// `rotary` is one row of the table: `half` cosines, then as many sines.
-void rotate(float* head, const float* rotary, int64_t half) {
-  for (int64_t i = 0; i < half; ++i) {
-    const float low = head[i];
-    const float high = head[half + i];
-    head[i] = low * rotary[i] - high * rotary[half + i];
-    head[half + i] = high * rotary[i] + low * rotary[half + i];
+/// Pair i is channels 2i and 2i + 1 if `kInterleaved`, and otherwise i and i + half of the rope channels.
+template <bool kInterleaved>
+void rotate(float* values, const Tensor& rotary, int64_t token) {
+  const int64_t pairs = rotary.size(1) / 2;
+  const float* cosines = rotary.data<float>() + token * rotary.size(1);
+  const float* sines = cosines + pairs;
+  for (int64_t i = 0; i < pairs; ++i) {
+    float* const pair = values + (kInterleaved ? 2 * i : i);
+    const int64_t second = kInterleaved ? 1 : pairs;
+    const float x = pair[0];
+    const float y = pair[second];
+    pair[0] = x * cosines[i] - y * sines[i];
+    pair[second] = y * cosines[i] + x * sines[i];
   }
+}
+
+void store_in_cache(const float* values, const Tensor& cache, int32_t cache_row, int64_t kv_head = 0) {
+  const int64_t width = cache.size(3);
+  store(values, cache,
+        {cache_row / kPageTokens, (kv_head * kPageTokens + cache_row % kPageTokens) * width, width});
 }
 
 }  // namespace
@@ -33,13 +45,12 @@ void rotary_table(Workers& workers, const RotaryTable& op) {
 
 void rope_and_cache(Workers& workers, const RopeAndCache& op) {
   const int64_t head_dim = op.cache.keys.size(3);
-  const int64_t rotated = op.rotary.size(1);
   workers.for_rows(op.queries.size(0), op.queries.size(1), [&](int64_t token, Scratch& scratch) {
     float* const head = scratch.floats(head_dim)[0];
     const auto load_rotated = [&](const Tensor& from, const Run& run, const Tensor& norm) {
       load(from, run, head);
       if (norm) rms_normalize(head, norm, op.epsilon);
-      rotate(head, op.rotary.data<float>() + token * rotated, rotated / 2);
+      rotate<false>(head, op.rotary, token);
     };
 
     for (Run run{token, 0, head_dim}; run.column < op.queries.size(1); run.column += head_dim) {
@@ -52,16 +63,54 @@ void rope_and_cache(Workers& workers, const RopeAndCache& op) {
     float fault = 0;
     for (int64_t kv_head = 0; kv_head < op.cache.keys.size(1); ++kv_head) {
       const Run from{token, kv_head * head_dim, head_dim};
-      const Run to{cache_row / kPageTokens, (kv_head * kPageTokens + cache_row % kPageTokens) * head_dim,
-                   head_dim};
       load_rotated(op.keys, from, op.key_norm);
       fault += nan_unless_all_finite(head, head_dim);
-      store(head, op.cache.keys, to);
+      store_in_cache(head, op.cache.keys, cache_row, kv_head);
       load(op.values, from, head);
       fault += nan_unless_all_finite(head, head_dim);
-      store(head, op.cache.values, to);
+      store_in_cache(head, op.cache.values, cache_row, kv_head);
     }
     if (std::isnan(fault)) store(&fault, op.queries, {token, 0, 1});
+  });
+}
+
+void mla_rope_and_cache(Workers& workers, const MlaRopeAndCache& op) {
+  const int64_t query_width = op.queries ? op.queries.size(1) : 0;
+  const int64_t key_width = op.keys.size(1);
+  workers.for_rows(op.keys.size(0), query_width + key_width, [&](int64_t token, Scratch& scratch) {
+    const auto [query, key] = scratch.floats(query_width, key_width);
+    if (op.queries) {
+      load(op.queries, {token, 0, query_width}, query);
+      rms_normalize(query, op.query_norm, op.epsilon);
+      store(query, op.normed_queries, {token, 0, query_width});
+    }
+    const int32_t cache_row = op.cache_rows.data<int32_t>()[token];
+    if (cache_row < 0) return;
+    float* const rotated = key + op.key_norm.size(0);
+    load(op.keys, {token, 0, key_width}, key);
+    rms_normalize(key, op.key_norm, op.epsilon);
+    rotate<true>(rotated, op.rotary, token);
+    rotated[0] += nan_unless_all_finite(key, op.key_norm.size(0));
+    store_in_cache(key, op.cache.latents, cache_row);
+    store_in_cache(rotated, op.cache.rope_keys, cache_row);
+  });
+}
+
+void split_queries(Workers& workers, const SplitQueries& op) {
+  const auto tokens = static_cast<int32_t>(op.queries.size(0));
+  const auto heads = static_cast<int32_t>(op.groups.size(0));
+  const int64_t plain = op.nope.size(1);
+  const int64_t width = plain + op.rope.size(1);
+  for (int32_t head = 0; head < heads; ++head)
+    op.groups.data<ExpertGroup>()[head] = {head, head * tokens, tokens};
+  workers.for_rows(op.rows.size(0), width, [&](int64_t row, Scratch& scratch) {
+    const auto [values] = scratch.floats(width);
+    const int64_t token = row / heads;
+    op.rows.data<int32_t>()[row % heads * tokens + token] = static_cast<int32_t>(row);
+    load(op.queries, {token, row % heads * width, width}, values);
+    rotate<true>(values + plain, op.rotary, token);
+    store(values, op.nope, {row, 0, plain});
+    store(values + plain, op.rope, {row, 0, width - plain});
   });
 }
 

@@ -8,8 +8,6 @@
 namespace shunter::cpu {
 namespace {
 
-float sigmoid(float logit) { return 1 / (1 + std::exp(-logit)); }
-
 void drop_worst_groups(const SigmoidScores& rule, std::span<float> scores) {
   if (rule.kept_groups == rule.groups) return;
   const size_t size = scores.size() / rule.groups;

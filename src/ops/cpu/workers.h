@@ -45,14 +45,12 @@ class Workers {
   [[nodiscard]] int size() const { return pool_.size(); }
 
   /// Calls `task(index, scratch)` for each index below `count`.
-  template <typename Task>
-  void for_each(int64_t count, const Task& task) {
+  void for_each(int64_t count, const auto& task) {
     pool_.run(count, [&](int64_t index, int thread) { task(index, scratch_[thread]); });
   }
 
   /// The same for light work on rows of `width` elements, which is handed out several rows at a time.
-  template <typename Task>
-  void for_rows(int64_t rows, int64_t width, const Task& task) {
+  void for_rows(int64_t rows, int64_t width, const auto& task) {
     constexpr int64_t kElementsWorthSharing = 16384;
     const int64_t run = ceil_div(kElementsWorthSharing, std::max<int64_t>(width, 1));
     for_each(ceil_div(rows, run), [&](int64_t index, Scratch& scratch) {

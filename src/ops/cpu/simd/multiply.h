@@ -3,7 +3,7 @@
 #include <cstdint>
 
 #include "base/tensor.h"
-#include "ops/cpu/simd/prefetch.h"
+#include "ops/cpu/simd/vectors.h"
 
 // Products of float rows with a matrix in its stored format. Every output element is summed in one fixed
 // order, so its bits do not depend on how many rows or columns a call covers.

@@ -4,7 +4,6 @@
 #include <array>
 #include <limits>
 
-#include "ops/cpu/simd/prefetch.h"
 #include "ops/cpu/simd/targets.h"
 
 #undef HWY_TARGET_INCLUDE

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <type_traits>
+
 #include "device/cuda/numbers.cuh"
 #include "ops/cuda/launch/launch.cuh"
 
@@ -17,18 +19,56 @@ struct Attention {
   float log2_scale;  // Scores are in base 2, where the exponential is one instruction.
   Bf16* out;
 
-  /// For spans [first, first + count). It leaves `span_tasks` to the caller.
-  static Attention of(const Gqa& op, int first, int count) {
-    return {.spans = op.batch.spans.data<Span>() + first,
-            .span_count = count,
+  /// Describes the decode spans. A task is up to `task_rows` rows of (token, query head) of one KV head.
+  static Attention of(const Gqa& op, int task_rows) {
+    const int heads = extent(op.queries, 1) / extent(op.cache.keys, 3);
+    const int kv_heads = extent(op.cache.keys, 1);
+    return {.spans = op.batch.spans.data<Span>(),
+            .span_count = op.batch.decode_count,
             .pages = op.batch.pages.data<int>(),
-            .heads = extent(op.queries, 1) / extent(op.cache.keys, 3),
-            .kv_heads = extent(op.cache.keys, 1),
+            .heads = heads,
+            .kv_heads = kv_heads,
+            .span_tasks = kv_heads * ceil_div(op.batch.decode_width * heads / kv_heads, task_rows),
             .skipped_tokens = op.batch.skipped_tokens,
             .log2_scale = op.scale * kLog2E,
             .out = op.out.data<Bf16>()};
   }
+
+  Attention prefill_spans(const Batch& batch) const {
+    Attention rest = *this;
+    rest.spans += span_count;
+    rest.span_count = batch.span_count() - span_count;
+    return rest;
+  }
 };
+
+/// The arguments of the kernels that read queries and the cache without TMA.
+struct AttentionInputs {
+  Attention attention;
+  const Bf16* queries;
+  int64_t query_stride;
+  const void* keys;
+  const void* values;
+
+  static AttentionInputs of(const Gqa& op, int task_rows) {
+    return {Attention::of(op, task_rows), op.queries.data<Bf16>(), op.queries.stride(0), op.cache.keys.data(),
+            op.cache.values.data()};
+  }
+};
+
+template <typename Element>
+inline constexpr bool kIsFp8 = std::is_same_v<Element, Fp8>;
+
+/// Calls body<kHeadDim, Element>(), since GQA kernels are compiled for each head size and cache type.
+void with_format_of(const KvCache& cache, auto body) {
+  const auto with_head_dim = [&]<int kHeadDim>() {
+    if (cache.keys.dtype() == DType::kFP8) return body.template operator()<kHeadDim, Fp8>();
+    body.template operator()<kHeadDim, Bf16>();
+  };
+  if (cache.keys.size(3) == 64) return with_head_dim.template operator()<64>();
+  if (cache.keys.size(3) == 128) return with_head_dim.template operator()<128>();
+  with_head_dim.template operator()<256>();
+}
 
 /// The running softmax of the two rows of scores that a lane shares with its three neighbours.
 /// Element i of an array belongs to row i / 2 % 2, as the tensor cores lay sums out.
@@ -120,6 +160,12 @@ struct Merged {
 __device__ inline uint4 as_operand(const float* weights) {
   return {pack_bf16(weights[0], weights[1]), pack_bf16(weights[2], weights[3]),
           pack_bf16(weights[4], weights[5]), pack_bf16(weights[6], weights[7])};
+}
+
+template <int kSteps>
+__device__ void pack_weights(const float (&scores)[8 * kSteps], uint4 (&weights)[kSteps]) {
+#pragma unroll
+  for (int i = 0; i < kSteps; ++i) weights[i] = as_operand(scores + 8 * i);
 }
 
 }  // namespace shunter::cuda

@@ -219,8 +219,7 @@ class MatrixRows {
     }
   }
 
-  template <typename Visit>
-  __device__ void for_pairs(const Visit& visit) {
+  __device__ void for_pairs(const auto& visit) {
 #pragma unroll
     for (int c = 0; c < kChannelBlocks; ++c) {
       blocks_[c].for_each([&](float& element, int half, int i) {

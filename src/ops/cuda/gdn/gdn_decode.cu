@@ -81,8 +81,7 @@ class MatrixShare {
   __device__ static int offset(int row, int column) { return (row_quad() * kRows + row) * kDim + 4 * column; }
 
   /// `row` counts from the thread's first, and `column` counts fours from the matrix's first.
-  template <typename Visit>
-  __device__ void for_each(const Visit& visit) {
+  __device__ void for_each(const auto& visit) {
 #pragma unroll
     for (int i = 0; i < kColumns; ++i) {
 #pragma unroll
@@ -95,8 +94,7 @@ class MatrixShare {
 };
 
 /// Calls `visit(staged, position, part, vector)` for this thread's vectors of the inputs from `first` on.
-template <typename Visit>
-__device__ void for_inputs(Shared& shared, const Span& span, int first, const Visit& visit) {
+__device__ void for_inputs(Shared& shared, const Span& span, int first, const auto& visit) {
   constexpr int kPositionsAtOnce = kThreads / kInputVectors;
   if (threadIdx.x >= kPositionsAtOnce * kInputVectors) return;
   const int column = threadIdx.x % kInputVectors;

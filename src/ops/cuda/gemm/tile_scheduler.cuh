@@ -1,9 +1,33 @@
 #pragma once
 
+#include <algorithm>
+
 #include "ops/cuda/gemm/kernels.h"
+#include "ops/cuda/ptx/tma_descriptor.h"
 
 // How the persistent blocks of a GEMM share its tiles.
 namespace shunter::cuda {
+
+/// The arguments of a persistent GEMM whose weights arrive by TMA.
+struct TmaGemmArgs {
+  CUtensorMap weights[2];  // The second is `up` if the op is gated, and otherwise the same as the first.
+  GemmArgs gemm;
+  volatile int* abort_flag;
+
+  static TmaGemmArgs of(const Queue& queue, const GemmArgs& g) {
+    const auto map_of = [&](const void* matrix) {
+      return tile_map({matrix, g.row_bytes(), g.row_bytes(), g.n, g.expert_count}, kScaleBlock);
+    };
+    const CUtensorMap weight = map_of(g.weight);
+    return {{weight, g.gated() ? map_of(g.up) : weight}, g, queue.abort_flag};
+  }
+};
+
+/// One block an SM, or fewer if no grouping of the rows could give each a tile.
+inline dim3 persistent_blocks(const Queue& queue, const GemmArgs& g, int tile_rows, int splits = 1) {
+  const int row_tiles = ceil_div(g.rows, tile_rows) + g.group_count - 1;
+  return dim3(std::min(row_tiles * ceil_div(g.n, kScaleBlock) * splits, queue.sm_count));
+}
 
 struct Tile {
   int expert;

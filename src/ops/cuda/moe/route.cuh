@@ -61,8 +61,7 @@ struct Routing {
 };
 
 /// Calls `visit.operator()<kExpertsPerLane>()`.
-template <typename Visit>
-auto with_experts_per_lane(const Routing& routing, const Visit& visit) {
+auto with_experts_per_lane(const Routing& routing, const auto& visit) {
   if (routing.expert_count <= 4 * kWarp) return visit.template operator()<4>();
   if (routing.expert_count <= 8 * kWarp) return visit.template operator()<8>();
   return visit.template operator()<kMaxExperts / kWarp>();

@@ -21,8 +21,7 @@ struct Sums {
   __device__ static int column(int half, int i) { return 8 * half + threadIdx.x % 4 * 2 + i % 2; }
 
   /// Calls `visit(sum, half, i)`.
-  template <typename Visit>
-  __device__ void for_each(const Visit& visit) {
+  __device__ void for_each(const auto& visit) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) visit(at[i / 4][i % 4], i / 4, i % 4);
   }
@@ -65,7 +64,7 @@ class Tile {
     return {by_rows.x, by_rows.z, by_rows.y, by_rows.w};
   }
   __device__ uint4 transposed_operand(int row, int column) {
-    return load_matrices_transposed(lane_address(row, column));
+    return load_matrices<true>(lane_address(row, column));
   }
   __device__ void store_transposed(int row, int column, uint4 operand) {
     store_matrices_transposed(lane_address(row, column), operand);

@@ -28,6 +28,12 @@ __device__ inline bool is_elected() {
   return elected != 0;
 }
 
+/// Synchronises `kThreads` threads on a named barrier. Barrier 0 is that of `__syncthreads`.
+template <int kThreads>
+__device__ void named_barrier_sync(uint32_t id) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
+}
+
 template <int kRegisters>
 __device__ void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
@@ -187,21 +193,20 @@ __device__ inline void load_bytes(void* to, const void* from, int bytes, Barrier
 // Each moves four 8 x 8 matrices, one a word. Lanes 8m to 8m + 7 give the addresses of matrix m's rows. With
 // g = lane / 4 and t = lane % 4, a word holds columns 2t and 2t + 1 of row g, or if transposed, rows 2t and
 // 2t + 1 of column g.
-__device__ inline uint4 load_matrices(uint32_t row_address) {
+template <bool kTransposed = false>
+__device__ uint4 load_matrices(uint32_t row_address) {
   uint4 v;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-               : "r"(row_address)
-               : "memory");
-  return v;
-}
-
-__device__ inline uint4 load_matrices_transposed(uint32_t row_address) {
-  uint4 v;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-               : "r"(row_address)
-               : "memory");
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                 : "r"(row_address)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                 : "r"(row_address)
+                 : "memory");
+  }
   return v;
 }
 

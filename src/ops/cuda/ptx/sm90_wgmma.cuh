@@ -49,124 +49,57 @@ __device__ void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-#define SHUNTER_SUMS_4(s, i) "+f"(s[i]), "+f"(s[i + 1]), "+f"(s[i + 2]), "+f"(s[i + 3])
-#define SHUNTER_SUMS_16(s, i) \
-  SHUNTER_SUMS_4(s, i), SHUNTER_SUMS_4(s, i + 4), SHUNTER_SUMS_4(s, i + 8), SHUNTER_SUMS_4(s, i + 12)
-#define SHUNTER_SUMS_32(s, i) SHUNTER_SUMS_16(s, i), SHUNTER_SUMS_16(s, i + 16)
-#define SHUNTER_SUMS_64(s) SHUNTER_SUMS_32(s, 0), SHUNTER_SUMS_32(s, 32)
-#define SHUNTER_NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+// The accumulators of an instruction, as asm operands and as the numbers by which its text names them.
+#define SHUNTER_SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
+#define SHUNTER_SUMS_8(i) SHUNTER_SUMS_4(i), SHUNTER_SUMS_4(i + 4)
+#define SHUNTER_SUMS_16(i) SHUNTER_SUMS_8(i), SHUNTER_SUMS_8(i + 8)
+#define SHUNTER_SUMS_32(i) SHUNTER_SUMS_16(i), SHUNTER_SUMS_16(i + 16)
+#define SHUNTER_SUMS_64(i) SHUNTER_SUMS_32(i), SHUNTER_SUMS_32(i + 32)
+#define SHUNTER_NAMES_4 "%0, %1, %2, %3"
+#define SHUNTER_NAMES_8 SHUNTER_NAMES_4 ", %4, %5, %6, %7"
+#define SHUNTER_NAMES_16 SHUNTER_NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define SHUNTER_NAMES_32 \
   SHUNTER_NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define SHUNTER_NAMES_64                                                               \
   SHUNTER_NAMES_32                                                                     \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
   "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define SHUNTER_WGMMA(n, k_and_types, count) \
+  "wgmma.mma_async.sync.aligned.m64n" #n k_and_types " {" SHUNTER_NAMES_##count "}, "
 
-/// sums (+)= a x b^T, for 128 rows of b.
-template <bool kFp8>
-__device__ void wgmma(float (&sums)[64], uint64_t a, uint64_t b, bool accumulate) {
-  if constexpr (kFp8) {
-    asm volatile(
-        "{ .reg .pred p; setp.ne.b32 p, %66, 0; wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 "
-        "{" SHUNTER_NAMES_64 "}, %64, %65, p, 1, 1; }"
-        : SHUNTER_SUMS_64(sums)
-        : "l"(a), "l"(b), "r"(int{accumulate}));
-  } else {
-    asm volatile(
-        "{ .reg .pred p; setp.ne.b32 p, %66, 0; wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 "
-        "{" SHUNTER_NAMES_64 "}, %64, %65, p, 1, 1, 0, 0; }"
-        : SHUNTER_SUMS_64(sums)
-        : "l"(a), "l"(b), "r"(int{accumulate}));
+/// sums (+)= a x b^T in BF16 or FP8, with both operands in shared memory and `n` rows of b.
+#define SHUNTER_DEFINE_WGMMA_SS(n, count, a_and_b, accumulates)                                      \
+  template <bool kFp8>                                                                               \
+  __device__ void wgmma_ss(float(&sums)[count], uint64_t a, uint64_t b, bool accumulate) {           \
+    if constexpr (kFp8) {                                                                            \
+      asm volatile("{ .reg .pred p; setp.ne.b32 p, " accumulates                                     \
+                   ", 0; " SHUNTER_WGMMA(n, "k32.f32.e4m3.e4m3", count) a_and_b ", p, 1, 1; }"       \
+                   : SHUNTER_SUMS_##count(0)                                                         \
+                   : "l"(a), "l"(b), "r"(int{accumulate}));                                          \
+    } else {                                                                                         \
+      asm volatile("{ .reg .pred p; setp.ne.b32 p, " accumulates                                     \
+                   ", 0; " SHUNTER_WGMMA(n, "k16.f32.bf16.bf16", count) a_and_b ", p, 1, 1, 0, 0; }" \
+                   : SHUNTER_SUMS_##count(0)                                                         \
+                   : "l"(a), "l"(b), "r"(int{accumulate}));                                          \
+    }                                                                                                \
   }
-}
+SHUNTER_DEFINE_WGMMA_SS(8, 4, "%4, %5", "%6")
+SHUNTER_DEFINE_WGMMA_SS(32, 16, "%16, %17", "%18")
+SHUNTER_DEFINE_WGMMA_SS(64, 32, "%32, %33", "%34")
+SHUNTER_DEFINE_WGMMA_SS(128, 64, "%64, %65", "%66")
 
-/// For 32 rows of b.
-template <bool kFp8>
-__device__ void wgmma(float (&sums)[16], uint64_t a, uint64_t b, bool accumulate) {
-  if constexpr (kFp8) {
-    asm volatile(
-        "{ .reg .pred p; setp.ne.b32 p, %18, 0; wgmma.mma_async.sync.aligned.m64n32k32.f32.e4m3.e4m3 "
-        "{" SHUNTER_NAMES_16 "}, %16, %17, p, 1, 1; }"
-        : SHUNTER_SUMS_16(sums, 0)
-        : "l"(a), "l"(b), "r"(int{accumulate}));
-  } else {
-    asm volatile(
-        "{ .reg .pred p; setp.ne.b32 p, %18, 0; wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16 "
-        "{" SHUNTER_NAMES_16 "}, %16, %17, p, 1, 1, 0, 0; }"
-        : SHUNTER_SUMS_16(sums, 0)
-        : "l"(a), "l"(b), "r"(int{accumulate}));
+/// sums += a x b^T in BF16, or a x b if `kNMajor`. `a` is in registers, laid out as for `mma_bf16`.
+#define SHUNTER_DEFINE_WGMMA_RS(n, count, a_and_b, n_major)                                     \
+  template <bool kNMajor>                                                                       \
+  __device__ void wgmma_rs(float(&sums)[count], const uint4& a, uint64_t b) {                   \
+    asm volatile(SHUNTER_WGMMA(n, "k16.f32.bf16.bf16", count) a_and_b ", 1, 1, 1, " n_major ";" \
+                 : SHUNTER_SUMS_##count(0)                                                      \
+                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "n"(int{kNMajor}));          \
   }
-}
-
-/// For 8 rows of b.
-template <bool kFp8>
-__device__ void wgmma(float (&sums)[4], uint64_t a, uint64_t b, bool accumulate) {
-  if constexpr (kFp8) {
-    asm volatile(
-        "{ .reg .pred p; setp.ne.b32 p, %6, 0; wgmma.mma_async.sync.aligned.m64n8k32.f32.e4m3.e4m3 {%0, %1, "
-        "%2, %3}, %4, %5, p, 1, 1; }"
-        : SHUNTER_SUMS_4(sums, 0)
-        : "l"(a), "l"(b), "r"(int{accumulate}));
-  } else {
-    asm volatile(
-        "{ .reg .pred p; setp.ne.b32 p, %6, 0; wgmma.mma_async.sync.aligned.m64n8k16.f32.bf16.bf16 {%0, %1, "
-        "%2, %3}, %4, %5, p, 1, 1, 0, 0; }"
-        : SHUNTER_SUMS_4(sums, 0)
-        : "l"(a), "l"(b), "r"(int{accumulate}));
-  }
-}
-
-/// In BF16, for 64 rows of b.
-__device__ inline void wgmma(float (&sums)[32], uint64_t a, uint64_t b, bool accumulate) {
-  asm volatile(
-      "{ .reg .pred p; setp.ne.b32 p, %34, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 "
-      "{" SHUNTER_NAMES_32 "}, %32, %33, p, 1, 1, 0, 0; }"
-      : SHUNTER_SUMS_32(sums, 0)
-      : "l"(a), "l"(b), "r"(int{accumulate}));
-}
-
-/// sums += a x b in BF16, for 16 rows of b. `a` is in registers, laid out as for `mma_bf16`.
-__device__ inline void wgmma_from_registers(float (&sums)[64], const uint4& a, uint64_t b) {
-  asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" SHUNTER_NAMES_64
-               "}, {%64, %65, %66, %67}, %68, 1, 1, 1, 1;"
-               : SHUNTER_SUMS_64(sums)
-               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b));
-}
-
-__device__ inline void wgmma_from_registers(float (&sums)[32], const uint4& a, uint64_t b) {
-  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" SHUNTER_NAMES_32
-               "}, {%32, %33, %34, %35}, %36, 1, 1, 1, 1;"
-               : SHUNTER_SUMS_32(sums, 0)
-               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b));
-}
-
-/// sums += a x b^T in BF16, for 16, 32, 64 or 128 rows of b. `a` is in registers, laid out as for `mma_bf16`.
-template <int kCount>
-__device__ void wgmma_by_rows(float (&sums)[kCount], const uint4& a, uint64_t b) {
-  if constexpr (kCount == 8) {
-    asm volatile(
-        "wgmma.mma_async.sync.aligned.m64n16k16.f32.bf16.bf16 {%0, %1, %2, %3, %4, %5, %6, %7}, {%8, %9, "
-        "%10, %11}, "
-        "%12, 1, 1, 1, 0;"
-        : SHUNTER_SUMS_4(sums, 0), SHUNTER_SUMS_4(sums, 4)
-        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b));
-  } else if constexpr (kCount == 16) {
-    asm volatile("wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16 {" SHUNTER_NAMES_16
-                 "}, {%16, %17, %18, %19}, %20, 1, 1, 1, 0;"
-                 : SHUNTER_SUMS_16(sums, 0)
-                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b));
-  } else if constexpr (kCount == 32) {
-    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" SHUNTER_NAMES_32
-                 "}, {%32, %33, %34, %35}, %36, 1, 1, 1, 0;"
-                 : SHUNTER_SUMS_32(sums, 0)
-                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b));
-  } else {
-    asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" SHUNTER_NAMES_64
-                 "}, {%64, %65, %66, %67}, %68, 1, 1, 1, 0;"
-                 : SHUNTER_SUMS_64(sums)
-                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b));
-  }
-}
+SHUNTER_DEFINE_WGMMA_RS(16, 8, "{%8, %9, %10, %11}, %12", "%13")
+SHUNTER_DEFINE_WGMMA_RS(32, 16, "{%16, %17, %18, %19}, %20", "%21")
+SHUNTER_DEFINE_WGMMA_RS(64, 32, "{%32, %33, %34, %35}, %36", "%37")
+SHUNTER_DEFINE_WGMMA_RS(128, 64, "{%64, %65, %66, %67}, %68", "%69")
 
 /// Passes a warp's 16 rows through shared memory, so that each leaves as one line of 128 bytes.
 class RowStaging {
@@ -179,8 +112,7 @@ class RowStaging {
   }
 
   /// Calls write(row, byte, vector) for each 16 bytes.
-  template <typename Write>
-  __device__ void flush(Write write) {
+  __device__ void flush(auto write) {
     const int lane = threadIdx.x % kWarp;
     __syncwarp();
 #pragma unroll

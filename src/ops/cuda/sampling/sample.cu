@@ -38,15 +38,13 @@ class Scores {
   }
 
   /// Calls visit(score, token) for this thread's share.
-  template <typename Visit>
-  __device__ void for_each(Visit visit) {
+  __device__ void for_each(auto visit) {
 #pragma unroll 8
     for (int i = threadIdx.x; i < count_; i += kThreads) visit(slice_[i], first_ + i);
   }
 
   /// The largest term(score, token), which is a float.
-  template <typename Term>
-  __device__ Ranked best(Term term) {
+  __device__ Ranked best(auto term) {
     float largest = -INFINITY;
     int best_token = first_ + threadIdx.x;
     for_each([&](float score, int token) {
@@ -66,8 +64,7 @@ class Scores {
     return highest(largest);
   }
 
-  template <typename Term>
-  __device__ float sum(Term term, float total = 0) {
+  __device__ float sum(auto term, float total = 0) {
     for_each([&](float score, int /*token*/) { total += term(score); });
     return reduce(total, [](float a, float b) { return a + b; });
   }

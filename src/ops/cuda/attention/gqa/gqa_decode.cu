@@ -4,9 +4,8 @@
 
 #include <algorithm>
 
-#include "ops/cuda/attention/attention.cuh"
-#include "ops/cuda/attention/cache_format.cuh"
 #include "ops/cuda/attention/split_kv.cuh"
+#include "ops/cuda/ptx/pipeline.cuh"
 
 namespace shunter::cuda {
 namespace {
@@ -45,12 +44,7 @@ struct Layout {
   __device__ static int first_channel() { return threadIdx.x / kWarp % kTeamWarps * kWarpChannels; }
 };
 
-struct Arguments {
-  Attention attention;
-  const Bf16* queries;
-  int64_t query_stride;
-  const void* keys;
-  const void* values;
+struct Arguments : AttentionInputs {
   int width;  // A span's tokens.
   int blocks;
   void* partials;  // [blocks][2]: of the stretches that the start and the end of a block's share cut.
@@ -86,9 +80,7 @@ struct Rows {
 template <int kCount>
 __device__ void add_other_channels(float (&products)[kCount][4]) {
   __shared__ float4 of_threads[kCount][kThreads];
-  const auto meet = [] {
-    asm volatile("bar.sync %0, %1;" ::"r"(1 + threadIdx.x / (2 * kWarp)), "n"(2 * kWarp) : "memory");
-  };
+  const auto meet = [] { named_barrier_sync<2 * kWarp>(1 + threadIdx.x / (2 * kWarp)); };
   meet();  // The other warp may still be reading the last ones.
 #pragma unroll
   for (int i = 0; i < kCount; ++i)
@@ -373,19 +365,10 @@ int64_t gqa_decode_scratch_bytes(int sm_count) {
 
 void gqa_decode(const Queue& queue, const Gqa& op, void* scratch) {
   const int width = op.batch.decode_width;
-  Attention attention = Attention::of(op, 0, op.batch.decode_count);
-  attention.span_tasks =
-      attention.kv_heads * ceil_div(width * attention.heads / attention.kv_heads, kTaskRows);
   // A lone token's blocks all start beside the kernel before, and leave half as many partials to join.
   const int blocks_per_sm = op.batch.decode_count * width == 1 ? 1 : kBlocksPerSm;
-  const Arguments a{.attention = attention,
-                    .queries = op.queries.data<Bf16>(),
-                    .query_stride = op.queries.stride(0),
-                    .keys = op.cache.keys.data(),
-                    .values = op.cache.values.data(),
-                    .width = width,
-                    .blocks = blocks_per_sm * queue.sm_count,
-                    .partials = scratch};
+  const Arguments a{AttentionInputs::of(op, kTaskRows), width, blocks_per_sm * queue.sm_count, scratch};
+  const Attention& attention = a.attention;
   // Lengths are known only on the device, so this goes by the usual number of cuts.
   const bool has_many_cuts = a.blocks >= 4 * attention.span_count * attention.span_tasks;
   with_format_of(op.cache, [&]<int kHeadDim, typename Element>() {

@@ -1,7 +1,6 @@
 // The per-head norms, RoPE and the cache write, in one pass over the fused projection.
 
-#include "ops/cuda/attention/cache_format.cuh"
-#include "ops/cuda/launch/launch.cuh"
+#include "ops/cuda/attention/attention.cuh"
 
 namespace shunter::cuda {
 namespace {

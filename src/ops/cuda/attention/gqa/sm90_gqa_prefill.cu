@@ -4,10 +4,7 @@
 
 #include <algorithm>
 
-#include "ops/cuda/attention/attention.cuh"
-#include "ops/cuda/attention/cache_format.cuh"
-#include "ops/cuda/attention/fp8_page.cuh"
-#include "ops/cuda/ptx/sm90_wgmma.cuh"
+#include "ops/cuda/attention/sm90_attention.cuh"
 
 namespace shunter::cuda {
 namespace {
@@ -208,7 +205,7 @@ class Worker {
     start_scores(scores, turn_);
     wgmma_wait<0>();
     finish_scores(scores, softmax, task, 0);
-    narrow(scores, weights);
+    pack_weights(scores, weights);
 
     for (int tile = 1; tile < tiles; ++tile, ++turn_) {
       shared_.key_ring.await(turn_ + 1, a_.abort_flag);
@@ -221,7 +218,7 @@ class Worker {
       wgmma_wait<1>();
       finish_scores(scores, softmax, task, tile);
       finish_sums(sums);
-      narrow(scores, weights);
+      pack_weights(scores, weights);
     }
 
     shared_.query_ring.release(query_turn_);
@@ -237,19 +234,7 @@ class Worker {
   __device__ void start_scores(Scores& scores, uint32_t turn) {
     const TileOperand queries(shared_.queries + index_ * 64 * kTileRowBytes);
     const TileOperand keys(shared_.keys[Ring<kStages>::stage(turn)]);
-    pin(scores);
-    wgmma_begin();
-#pragma unroll
-    for (int byte = 0; byte < kPanels * kTileRowBytes; byte += kWgmmaBytes) {
-      const uint64_t query = queries.at(byte / kTileRowBytes * kQueryPanelBytes + byte % kTileRowBytes);
-      const uint64_t key = keys.at(byte / kTileRowBytes * kPanelBytes + byte % kTileRowBytes);
-      if constexpr (kKeys == 128) {
-        wgmma<false>(scores, query, key, byte > 0);
-      } else {
-        wgmma(scores, query, key, byte > 0);
-      }
-    }
-    wgmma_commit();
+    issue_qk<kPanels, kQueryPanelBytes, kPanelBytes>(scores, queries, keys);
   }
 
   __device__ void finish_scores(Scores& scores, RunningSoftmax& softmax, const Task& task, int tile) {
@@ -269,11 +254,6 @@ class Worker {
     pin(scores);
   }
 
-  __device__ static void narrow(const Scores& scores, Weights& weights) {
-#pragma unroll
-    for (int i = 0; i < kKeys / 16; ++i) weights[i] = as_operand(scores + 8 * i);
-  }
-
   __device__ static void correct(Sums& sums, const RunningSoftmax& softmax) {
 #pragma unroll
     for (auto& run : sums) softmax.correct(run);
@@ -283,15 +263,7 @@ class Worker {
     const TileOperand values(shared_.values[Ring<kStages>::stage(turn_)], kPanelBytes);
 #pragma unroll
     for (auto& run : sums) pin(run);
-    wgmma_begin();
-#pragma unroll
-    for (int i = 0; i < kKeys / 16; ++i) {
-#pragma unroll
-      for (int run = 0; run < kPanels / kRunPanels; ++run)
-        wgmma_from_registers(sums[run], weights[i],
-                             values.at(run * kRunPanels * kPanelBytes + i * 16 * kTileRowBytes));
-    }
-    wgmma_commit();
+    issue_pv<kPanelBytes>(sums, weights, values);
   }
 
   __device__ void finish_sums(Sums& sums) {
@@ -301,17 +273,11 @@ class Worker {
     shared_.value_ring.release(turn_);
   }
 
-  // What a page holds past a sequence's end is another's, and may be NaN, which a weight of 0 would not hide.
   // The two warpgroups write the same zeros, so neither waits for the other.
   __device__ void clear_values_from(int first_row) {
     if (first_row >= kKeys) return;
-    uint8_t* tile = shared_.values[Ring<kStages>::stage(turn_)];
-    for (int byte = first_row * kTileRowBytes + threadIdx.x % kWarpgroup * 16; byte < kPanelBytes;
-         byte += kWarpgroup * 16) {
-      for (int panel = 0; panel < kPanels; ++panel) store_16_bytes(tile + panel * kPanelBytes + byte, {});
-    }
-    fence_for_async_units();
-    asm volatile("bar.sync %0, %1;" ::"r"(3 + index_), "n"(kWarpgroup) : "memory");
+    zero_rows_from<kPanels, kPanelBytes>(shared_.values[Ring<kStages>::stage(turn_)], first_row);
+    named_barrier_sync<kWarpgroup>(3 + index_);
   }
 
   __device__ void store(const Task& task, const Sums& sums, const RunningSoftmax& softmax) {
@@ -335,9 +301,7 @@ class Worker {
     }
   }
 
-  __device__ void take_turn() const {
-    asm volatile("bar.sync %0, %1;" ::"r"(1 + index_), "n"(2 * kWarpgroup) : "memory");
-  }
+  __device__ void take_turn() const { named_barrier_sync<2 * kWarpgroup>(1 + index_); }
   __device__ void pass_turn() const {
     asm volatile("bar.arrive %0, %1;" ::"r"(2 - index_), "n"(2 * kWarpgroup) : "memory");
   }
@@ -383,8 +347,7 @@ Source source_of(const Tensor& cache) {
 
 void gqa_prefill(const Queue& queue, const Gqa& op) {
   const Batch& batch = op.batch;
-  const Attention attention =
-      Attention::of(op, batch.decode_count, extent(batch.spans, 0) - batch.decode_count);
+  const Attention attention = Attention::of(op, kQueryTokens).prefill_spans(batch);
   const Tensor& queries = op.queries;
   const int tokens = batch.token_count - batch.decode_count * batch.decode_width;
   const int most_tiles = attention.span_count + tokens / kQueryTokens;

@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(kMlaLatentDim / 4)
 int64_t mla_scratch_bytes(int sm_count) { return 2 * sizeof(Partial) * sm_count; }
 
 void mla_combine(const Queue& queue, const Mla& op, const void* scratch) {
-  const Attention a = latent::decoding_spans(op);
+  const Attention a = Attention::of(latent::as_gqa(op), kTaskRows);
   launch(queue, join_kernel,
          {.blocks = dim3(a.span_count, op.batch.decode_width * a.heads), .threads = kMlaLatentDim / 4}, a,
          static_cast<const Partial*>(scratch), queue.sm_count);

@@ -22,25 +22,9 @@ struct Task {
   Partial* partial;  // Null if the task has all the pages that its rows see.
 };
 
-inline Attention decoding_spans(const Mla& op) {
-  const Batch& batch = op.batch;
-  const int heads = extent(op.queries, 1) / kMlaLatentDim;
-  return {.spans = batch.spans.data<Span>(),
-          .span_count = batch.decode_count,
-          .pages = batch.pages.data<int>(),
-          .heads = heads,
-          .kv_heads = 1,
-          .span_tasks = ceil_div(batch.decode_width * heads, kTaskRows),
-          .skipped_tokens = batch.skipped_tokens,
-          .log2_scale = op.scale * kLog2E,
-          .out = op.out.data<Bf16>()};
-}
-
-inline Attention other_spans(const Mla& op) {
-  Attention a = decoding_spans(op);
-  a.spans += a.span_count;
-  a.span_count = op.batch.span_count() - a.span_count;
-  return a;
+/// MLA reads its pages as GQA with one KV head does. The rope keys take the place of the values.
+inline Gqa as_gqa(const Mla& op) {
+  return {op.batch, op.queries, {op.cache.latents, op.cache.rope_keys}, op.scale, op.out};
 }
 
 /// A block's share of the line of pages. Whole warps walk.

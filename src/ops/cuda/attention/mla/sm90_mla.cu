@@ -2,9 +2,8 @@
 // (token, head). One persistent block an SM: a thread, or for FP8 a warpgroup, streams pages into shared
 // memory, one warpgroup scores them, and it and a second each sum half of the channels.
 
-#include "ops/cuda/attention/fp8_page.cuh"
 #include "ops/cuda/attention/mla/mla_tasks.cuh"
-#include "ops/cuda/ptx/sm90_wgmma.cuh"
+#include "ops/cuda/attention/sm90_attention.cuh"
 
 namespace shunter::cuda {
 namespace {
@@ -155,14 +154,7 @@ class Worker {
     const TileOperand queries(shared_.queries);
     const TileOperand keys(shared_.pages[turn_ % kStages]);
     float scores[kPageTokens / 2];
-    pin(scores);
-    wgmma_begin();
-#pragma unroll
-    for (int byte = 0; byte < kPanels * kTileRowBytes; byte += kWgmmaBytes) {
-      const int offset = byte / kTileRowBytes * kPanelBytes + byte % kTileRowBytes;
-      wgmma(scores, queries.at(offset), keys.at(offset), byte > 0);
-    }
-    wgmma_commit();
+    issue_qk<kPanels, kPanelBytes, kPanelBytes>(scores, queries, keys);
     wgmma_wait<0>();
     pin(scores);
 
@@ -179,8 +171,7 @@ class Worker {
       }
     }
     softmax.absorb(scores, a_.attention.log2_scale);
-#pragma unroll
-    for (int i = 0; i < kPageTokens / 16; ++i) weights[i] = as_operand(scores + 8 * i);
+    pack_weights(scores, weights);
   }
 
   __device__ void hand_over(const Weights& weights, const RunningSoftmax& softmax, float2 totals) {
@@ -207,17 +198,11 @@ class Worker {
     return shared_.pages[turn_ % kStages] + kHalf * kLatentPanels / 2 * kPanelBytes;
   }
 
-  // What a page holds past a sequence's end may be NaN, which a weight of 0 would not hide.
   __device__ void clear_values_from(int first_row) const {
     if (first_row >= kPageTokens) return;
-    const auto meet = [] { asm volatile("bar.sync %0, %1;" ::"n"(1 + kHalf), "n"(kWarpgroup) : "memory"); };
-    meet();  // The other warps may still be scoring from the page.
-    for (int byte = first_row * kTileRowBytes + thread() * 16; byte < kPanelBytes; byte += kWarpgroup * 16) {
-      for (int panel = 0; panel < kLatentPanels / 2; ++panel)
-        store_16_bytes(own_panels() + panel * kPanelBytes + byte, {});
-    }
-    fence_for_async_units();
-    meet();
+    named_barrier_sync<kWarpgroup>(1 + kHalf);  // The other warps may still be reading the page as keys.
+    zero_rows_from<kLatentPanels / 2, kPanelBytes>(own_panels(), first_row);
+    named_barrier_sync<kWarpgroup>(1 + kHalf);
   }
 
   __device__ void add_values(Sums& sums, const Weights& weights, const RunningSoftmax& softmax) {
@@ -226,15 +211,7 @@ class Worker {
       softmax.correct(run);
       pin(run);
     }
-    wgmma_begin();
-#pragma unroll
-    for (int i = 0; i < kPageTokens / 16; ++i) {
-#pragma unroll
-      for (int run = 0; run < 2; ++run)
-        wgmma_from_registers(sums[run], weights[i],
-                             values.at(2 * run * kPanelBytes + i * 16 * kTileRowBytes));
-    }
-    wgmma_commit();
+    issue_pv<kPanelBytes>(sums, weights, values);
     wgmma_wait<0>();
     for (auto& run : sums) pin(run);
     shared_.page_ring.release(turn_);
@@ -316,15 +293,14 @@ CUtensorMap map_of(const Tensor& tensor, int64_t rows, int64_t width) {
 
 void mla(const Queue& queue, const Mla& op, void* scratch) {
   const Batch& batch = op.batch;
-  const int heads = extent(op.queries, 1) / kMlaLatentDim;
-  const int64_t rows = op.queries.size(0) * heads;
+  const int64_t rows = op.queries.shape().elements() / kMlaLatentDim;
   const bool fp8 = op.cache.latents.dtype() == DType::kFP8;
   Arguments a{
       .queries = {map_of(op.queries, rows, kMlaLatentDim), map_of(op.rope_queries, rows, kMlaRopeDim)},
       .cache = {fp8 ? CUtensorMap{} : map_of(op.cache.latents, kPageTokens, kMlaLatentDim),
                 map_of(op.cache.rope_keys, kPageTokens, kMlaRopeDim)},
       .latent_codes = op.cache.latents.data<Fp8>(),
-      .attention = latent::decoding_spans(op),
+      .attention = Attention::of(as_gqa(op), kTaskRows),
       .partials = static_cast<Partial*>(scratch),
       .abort_flag = queue.abort_flag};
   const Grid grid{.blocks = dim3(queue.sm_count), .threads = 3 * kWarpgroup, .shared_bytes = sizeof(Shared)};
@@ -332,7 +308,7 @@ void mla(const Queue& queue, const Mla& op, void* scratch) {
     launch(queue, fp8 ? latent_kernel<DecodeWalk, true> : latent_kernel<DecodeWalk, false>, grid, a);
     mla_combine(queue, op, scratch);
   }
-  a.attention = latent::other_spans(op);
+  a.attention = a.attention.prefill_spans(batch);
   if (a.attention.span_count > 0)
     launch(queue, fp8 ? latent_kernel<PrefillWalk, true> : latent_kernel<PrefillWalk, false>, grid, a);
 }

@@ -1,7 +1,6 @@
 // Attention for prefill, and over latents, with only the instructions that every supported GPU has. A block
 // takes 64 rows of (token, query head) of one KV head through its pages, one at a time in shared memory.
 
-#include "ops/cuda/attention/cache_format.cuh"
 #include "ops/cuda/attention/mla/mla_tasks.cuh"
 #include "ops/cuda/ptx/mma_tiles.cuh"
 
@@ -14,13 +13,9 @@ using latent::Task;
 constexpr int kRowWarps = kTaskRows / kBlock;
 constexpr int kMostWarpChannels = 256;  // As many sums as a warp has registers for.
 
-struct Arguments {
-  Attention attention;
-  const Bf16* queries;
-  int64_t query_stride;
-  const void* keys;
-  const void* values;        // Or with latents, the keys' rotated channels.
-  const Bf16* rope_queries;  // With latents.
+/// In MLA, `keys` are the latents and `values` the rope keys. The other two fields are only for MLA.
+struct Arguments : AttentionInputs {
+  const Bf16* rope_queries;
   latent::Partial* partials;
 };
 
@@ -221,18 +216,13 @@ int prefill_blocks(const Attention& a, const Batch& batch) {
 template <typename Element>
 void attend_latent_in(const Queue& queue, const Mla& op, void* scratch) {
   using L = Layout<kMlaLatentDim, Element>;
-  Arguments a{.attention = latent::decoding_spans(op),
-              .queries = op.queries.data<Bf16>(),
-              .query_stride = op.queries.size(1),
-              .keys = op.cache.latents.data(),
-              .values = op.cache.rope_keys.data(),
-              .rope_queries = op.rope_queries.data<Bf16>(),
-              .partials = static_cast<latent::Partial*>(scratch)};
+  Arguments a{AttentionInputs::of(latent::as_gqa(op), kTaskRows), op.rope_queries.data<Bf16>(),
+              static_cast<latent::Partial*>(scratch)};
   if (op.batch.decode_count > 0) {
     attend_in<L, latent::DecodeWalk>(queue, queue.sm_count, a);
     mla_combine(queue, op, scratch);
   }
-  a.attention = latent::other_spans(op);
+  a.attention = a.attention.prefill_spans(op.batch);
   if (a.attention.span_count > 0)
     attend_in<L, latent::PrefillWalk>(queue, prefill_blocks(a.attention, op.batch), a);
 }
@@ -240,15 +230,11 @@ void attend_latent_in(const Queue& queue, const Mla& op, void* scratch) {
 }  // namespace
 
 void gqa_prefill_portable(const Queue& queue, const Gqa& op) {
-  const Batch& batch = op.batch;
-  const Arguments a{
-      .attention = Attention::of(op, batch.decode_count, batch.span_count() - batch.decode_count),
-      .queries = op.queries.data<Bf16>(),
-      .query_stride = op.queries.stride(0),
-      .keys = op.cache.keys.data(),
-      .values = op.cache.values.data()};
+  Arguments a{AttentionInputs::of(op, kTaskRows)};
+  a.attention = a.attention.prefill_spans(op.batch);
   with_format_of(op.cache, [&]<int kHeadDim, typename Element>() {
-    attend_in<Layout<kHeadDim, Element>, latent::PrefillWalk>(queue, prefill_blocks(a.attention, batch), a);
+    attend_in<Layout<kHeadDim, Element>, latent::PrefillWalk>(queue, prefill_blocks(a.attention, op.batch),
+                                                              a);
   });
 }
 

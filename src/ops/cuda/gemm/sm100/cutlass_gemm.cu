@@ -213,9 +213,8 @@ Grid warps_over(int64_t units, const Queue& queue) {
 
 /// Runs the passes of a projection, and `multiply(pass)` for the products of each. The rows are staged in
 /// `row_format`, which is the weights' or plain.
-template <typename Multiply>
 void run_passes(const Queue& queue, const GemmArgs& projection, Format row_format, const Tensor& workspace,
-                const Multiply& multiply) {
+                const auto& multiply) {
   GemmArgs g = projection;
   g.format = row_format;
   const bool reads_values_in_place = g.input_format == g.format && g.input_rows == nullptr;

@@ -9,6 +9,7 @@
 #include <cutlass/gemm/collective/collective_builder.hpp>
 #include <cutlass/gemm/group_array_problem_shape.hpp>
 #include <cutlass/gemm/kernel/gemm_universal.hpp>
+#include <tuple>
 
 #include "ops/cuda/gemm/sm100/cutlass_gemm.h"
 #include "ops/cuda/launch/launch.cuh"
@@ -18,9 +19,27 @@
 namespace shunter::cuda {
 namespace sm100 {
 
-/// A file gives its format's `Element`, `Schedule`, and the `Tile` of input rows, weight rows and K.
+/// A tile is 128 input rows by `kTileN` weight rows, with `kTileK` values of K in a stage.
+template <typename ElementType, typename ScheduleType, int kTileN, int kTileK>
+struct Config {
+  using Element = ElementType;
+  using Schedule = ScheduleType;
+  using Tile = cute::Shape<cute::_128, cute::Int<kTileN>, cute::Int<kTileK>>;
+};
+
+/// The configurations are in the order of `Format`.
 template <Format kFormat>
-struct Recipe;
+using Recipe = std::tuple_element_t<
+    static_cast<size_t>(kFormat),
+    std::tuple<Config<cutlass::bfloat16_t, cutlass::gemm::KernelPtrArrayTmaWarpSpecialized1SmSm100, 256, 64>,
+               Config<cutlass::float_e4m3_t, cutlass::gemm::KernelPtrArrayTmaWarpSpecializedBlockwise1SmSm100,
+                      128, 128>,
+               Config<cutlass::mx_float8_t<cutlass::float_e4m3_t>,
+                      cutlass::gemm::KernelPtrArrayTmaWarpSpecialized1SmMxf8f6f4Sm100, 128, 128>,
+               Config<cutlass::mx_float4_t<cutlass::float_e2m1_t>,
+                      cutlass::gemm::KernelPtrArrayTmaWarpSpecialized1SmMxf4Sm100, 128, 256>,
+               Config<cutlass::nv_float4_t<cutlass::float_e2m1_t>,
+                      cutlass::gemm::KernelPtrArrayTmaWarpSpecialized1SmNvf4Sm100, 128, 256>>>;
 
 template <Format kFormat>
 struct Grouped {

@@ -4,8 +4,9 @@
 #include "ops/cuda/gemm/sm90/sm90_gemv_weights.cuh"
 
 namespace shunter::cuda {
-namespace few {
 namespace {
+
+using namespace few;
 
 /// The main projection or the side one, and the blocks that take it.
 struct Part {
@@ -64,10 +65,8 @@ auto kernel_for(const FusedGemv& op) {
 }
 
 }  // namespace
-}  // namespace few
 
 void fused_gemv(const Queue& queue, const FusedGemv& op) {
-  using namespace few;
   require(!op.out.adds || op.out.rows.size(1) % 2 == 0, "results are added in pairs, but a row has ",
           op.out.rows.size(1));
   const Weights main = Weights::of(op.weight);

@@ -2,8 +2,6 @@
 // input rows and streams weight panels into shared memory, and two multiply, 64 rows each. The gather, the
 // activation, its quantisation and the scatter all happen here, so groups need no padding and no copies.
 
-#include <algorithm>
-
 #include "ops/cuda/gemm/epilogue.cuh"
 #include "ops/cuda/gemm/tile_scheduler.cuh"
 #include "ops/cuda/launch/launch.cuh"
@@ -17,13 +15,6 @@ constexpr int kPanelColumns = kScaleBlock;
 constexpr int kTileBytes = kTileRows * kTileRowBytes;
 constexpr int kComputingWarps = 8;
 static_assert(kStepBytes == kTileRowBytes);
-
-struct Arguments {
-  CUtensorMap weight;
-  CUtensorMap second_panel;  // `up` when gated, else `weight` again.
-  GemmArgs gemm;
-  volatile int* abort_flag;
-};
 
 template <int kPanels>
 struct Shared {
@@ -43,7 +34,7 @@ constexpr int kTileColumns = kGated ? kPanelColumns : kPanels* kPanelColumns;
 // The loaders' instructions run one after another, and a step's must take less time than its products do.
 // So all that can be is worked out once a tile, and the odd jobs go to different warps.
 template <bool kFp8, int kPanels, bool kGated>
-__device__ void load_tiles(const Arguments& a, Shared<kPanels>& shared) {
+__device__ void load_tiles(const TmaGemmArgs& a, Shared<kPanels>& shared) {
   constexpr int kRowsAtOnce = kWarpgroup / 8;
   const GemmArgs& g = a.gemm;
   const unsigned thread = threadIdx.x;
@@ -74,7 +65,7 @@ __device__ void load_tiles(const Arguments& a, Shared<kPanels>& shared) {
         filled.arrive_expecting(kPanels * kTileBytes);
 #pragma unroll
         for (int panel = 0; panel < kPanels; ++panel) {
-          load_tile(shared.weights[stage][panel], panel == 0 ? a.weight : a.second_panel,
+          load_tile(shared.weights[stage][panel], a.weights[panel],
                     {step * kStepBytes, column_of(panel), tile.expert}, filled);
         }
       }
@@ -106,7 +97,7 @@ __device__ void multiply(float (&sums)[kPanels][64], Shared<kPanels>& shared, ui
   const auto issue = [&](float(&into)[64], int panel) {
 #pragma unroll
     for (int byte = 0; byte < kStepBytes; byte += kWgmmaBytes) {
-      wgmma<kFp8>(into, input.at(byte), weights.at(panel * kTileBytes + byte), !kFp8 || byte > 0);
+      wgmma_ss<kFp8>(into, input.at(byte), weights.at(panel * kTileBytes + byte), !kFp8 || byte > 0);
     }
   };
 
@@ -202,7 +193,7 @@ __device__ void store_panel(const GemmArgs& g, const float (&sums)[64], int lane
 }
 
 template <bool kFp8, int kPanels, bool kGated>
-__device__ void compute_tiles(const Arguments& a, Shared<kPanels>& shared, int first_row) {
+__device__ void compute_tiles(const TmaGemmArgs& a, Shared<kPanels>& shared, int first_row) {
   const GemmArgs& g = a.gemm;
   const int warp = threadIdx.x / kWarp - kWarpgroup / kWarp;
   const int steps = ceil_div(g.row_bytes(), kStepBytes);
@@ -242,7 +233,7 @@ __device__ void compute_tiles(const Arguments& a, Shared<kPanels>& shared, int f
 }
 
 template <bool kFp8, int kPanels, bool kGated>
-__global__ void __launch_bounds__(3 * kWarpgroup, 1) tiled_kernel(const __grid_constant__ Arguments a) {
+__global__ void __launch_bounds__(3 * kWarpgroup, 1) tiled_kernel(const __grid_constant__ TmaGemmArgs a) {
   extern __shared__ __align__(1024) uint8_t memory[];
   auto& shared = *reinterpret_cast<Shared<kPanels>*>(memory);
   if (threadIdx.x == 0) shared.ring.init(kWarpgroup + 1, kComputingWarps);
@@ -269,18 +260,12 @@ auto kernel_for(bool gated, int panels) {
 }  // namespace
 
 void sm90_gemm(const Queue& queue, const GemmArgs& gemm, int panels) {
-  const auto map_of = [&](const void* matrix) {
-    return tile_map({matrix, gemm.row_bytes(), gemm.row_bytes(), gemm.n, gemm.expert_count}, kPanelColumns);
-  };
-  const CUtensorMap weight = map_of(gemm.weight);
-  const int most_tiles =
-      (ceil_div(gemm.rows, kTileRows) + gemm.group_count - 1) * ceil_div(gemm.n, kPanelColumns);
   const bool fp8 = gemm.format == Format::kBlockFp8;
   launch(queue, fp8 ? kernel_for<true>(gemm.gated(), panels) : kernel_for<false>(gemm.gated(), panels),
-         {.blocks = dim3(std::min(most_tiles, queue.sm_count)),
+         {.blocks = persistent_blocks(queue, gemm, kTileRows),
           .threads = 3 * kWarpgroup,
           .shared_bytes = static_cast<int>(panels == 2 ? sizeof(Shared<2>) : sizeof(Shared<1>))},
-         Arguments{weight, gemm.gated() ? map_of(gemm.up) : weight, gemm, queue.abort_flag});
+         TmaGemmArgs::of(queue, gemm));
 }
 
 }  // namespace shunter::cuda

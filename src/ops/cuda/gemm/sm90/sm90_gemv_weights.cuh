@@ -117,8 +117,7 @@ class WeightStream {
   }
 
   /// Once this thread has staged its part of the input. With several tokens, whole warps call `finish(sum)`.
-  template <typename Finish>
-  __device__ void run(const Finish& finish) {
+  __device__ void run(const auto& finish) {
     if constexpr (kMostTokens == 1) {
       if (has_full_ring()) {
         if (is_one_tile() ? tiles_.steps > 2 * kWarps : count() > 2) return run_from_full_ring<3>(finish);
@@ -171,8 +170,7 @@ class WeightStream {
     if (tile < count()) finish(add_up(0, tiles_.first, tile, true));
   }
 
-  template <typename Finish>
-  __device__ void run_while_fetching(const Finish& finish) {
+  __device__ void run_while_fetching(const auto& finish) {
     await_staging();
     int round = 0;
 #pragma unroll 1
@@ -234,7 +232,7 @@ class WeightStream {
     const TileOperand input(layout_.input(step, 0));
 #pragma unroll
     for (int byte = 0; byte < kStepBytes; byte += kWgmmaBytes)
-      wgmma<kFp8>(products, weights.at(byte), input.at(byte), byte > 0);
+      wgmma_ss<kFp8>(products, weights.at(byte), input.at(byte), byte > 0);
   }
 
   /// A token's four products are those of two weight rows with the input's two codes.
@@ -274,8 +272,7 @@ class WeightStream {
       reinterpret_cast<float2*>(layout_.sums(token, tile))[threadIdx.x / 4] = sums;
   }
 
-  template <typename Finish>
-  __device__ void finish_batch(int first_tile, int count, const Finish& finish) const {
+  __device__ void finish_batch(int first_tile, int count, const auto& finish) const {
     constexpr unsigned kTokenWarps = kMostBatch / 2;
     __syncthreads();
     const int tile = threadIdx.x / kTileRows % kMostBatch;

@@ -3,8 +3,6 @@
 // and are the instruction's first operand. One persistent block an SM: a warpgroup loads, and four take 64
 // weight rows each, so that some widen while others multiply.
 
-#include <algorithm>
-
 #include "ops/cuda/gemm/epilogue.cuh"
 #include "ops/cuda/gemm/tile_scheduler.cuh"
 #include "ops/cuda/launch/launch.cuh"
@@ -14,17 +12,12 @@
 namespace shunter::cuda {
 namespace {
 
-constexpr int kPanelRows =
-    kScaleTileRows;  // A tile has two panels of weights: when gated, one of each matrix.
+// A tile has two slabs of weight rows: when gated, one of each matrix.
+constexpr int kPanelRows = kScaleBlock;
+static_assert(kPanelRows == kScaleTileRows);
 constexpr int kPanelBytes = kPanelRows * kTileRowBytes;
 constexpr int kComputingWarps = 16;
 constexpr int kChunk = kTileRowBytes / 2;  // Of K: one row of an input tile.
-
-struct Arguments {
-  CUtensorMap panels[2];
-  GemmArgs gemm;
-  volatile int* abort_flag;
-};
 
 template <Format kFormat, int kTokens>
 struct Shared {
@@ -48,7 +41,7 @@ struct Shared {
 __device__ int tile_columns(const GemmArgs& g) { return g.gated() ? kPanelRows : 2 * kPanelRows; }
 
 template <Format kFormat, int kTokens>
-__device__ void load_tiles(const Arguments& a, Shared<kFormat, kTokens>& shared) {
+__device__ void load_tiles(const TmaGemmArgs& a, Shared<kFormat, kTokens>& shared) {
   using Layout = Shared<kFormat, kTokens>;
   constexpr int kRowsAtOnce = kWarpgroup / 8;
   const GemmArgs& g = a.gemm;
@@ -76,7 +69,7 @@ __device__ void load_tiles(const Arguments& a, Shared<kFormat, kTokens>& shared)
         const int first_tile = step * Layout::kScaleTiles;
         const int scale_bytes = min(int{Layout::kScaleTiles}, tiles_across - first_tile) * kScaleTileBytes;
         filled.arrive_expecting(kPanelBytes + scale_bytes);
-        load_tile(stage.weights[panel], a.panels[panel], {step * kStepBytes, column, tile.expert}, filled);
+        load_tile(stage.weights[panel], a.weights[panel], {step * kStepBytes, column, tile.expert}, filled);
         load_bytes(stage.scales[panel], scales + first_tile * kScaleTileBytes, scale_bytes, filled);
       }
       // Rows past the tile's last keep what they held. They only reach sums that are not stored.
@@ -182,8 +175,8 @@ __device__ void multiply(float (&sums)[kUsed / 2], const typename Shared<kFormat
     wgmma_begin();
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      wgmma_by_rows(sums, {pairs[4 * i], pairs[4 * i + 1], pairs[4 * i + 2], pairs[4 * i + 3]},
-                    inputs.at((first + i) / 4 * sizeof(stage.inputs[0]) + (first + i) % 4 * kWgmmaBytes));
+      wgmma_rs<false>(sums, {pairs[4 * i], pairs[4 * i + 1], pairs[4 * i + 2], pairs[4 * i + 3]},
+                      inputs.at((first + i) / 4 * sizeof(stage.inputs[0]) + (first + i) % 4 * kWgmmaBytes));
     }
     wgmma_commit();
     wgmma_wait<0>();
@@ -192,7 +185,7 @@ __device__ void multiply(float (&sums)[kUsed / 2], const typename Shared<kFormat
 }
 
 template <Format kFormat, int kTokens, int kUsed>
-__device__ void compute_tile(const Arguments& a, Shared<kFormat, kTokens>& shared, const Tile& tile,
+__device__ void compute_tile(const TmaGemmArgs& a, Shared<kFormat, kTokens>& shared, const Tile& tile,
                              const uint32_t (&places)[3], uint32_t& turn) {
   const GemmArgs& g = a.gemm;
   // Its loads are hidden if they start now, but the largest tiles have no registers to hold them.
@@ -207,7 +200,7 @@ __device__ void compute_tile(const Arguments& a, Shared<kFormat, kTokens>& share
 }
 
 template <Format kFormat, int kTokens>
-__device__ void compute_tiles(const Arguments& a, Shared<kFormat, kTokens>& shared) {
+__device__ void compute_tiles(const TmaGemmArgs& a, Shared<kFormat, kTokens>& shared) {
   using Layout = Shared<kFormat, kTokens>;
   const GemmArgs& g = a.gemm;
   const int lane = threadIdx.x % kWarp;
@@ -236,7 +229,8 @@ __device__ void compute_tiles(const Arguments& a, Shared<kFormat, kTokens>& shar
 }
 
 template <Format kFormat, int kTokens>
-__global__ void __launch_bounds__(5 * kWarpgroup, 1) microscaled_kernel(const __grid_constant__ Arguments a) {
+__global__ void __launch_bounds__(5 * kWarpgroup, 1)
+    microscaled_kernel(const __grid_constant__ TmaGemmArgs a) {
   extern __shared__ __align__(1024) uint8_t memory[];
   auto& shared = *reinterpret_cast<Shared<kFormat, kTokens>*>(memory);
   if (threadIdx.x == 0) shared.ring.init(kWarpgroup + 2, kComputingWarps);
@@ -254,14 +248,12 @@ __global__ void __launch_bounds__(5 * kWarpgroup, 1) microscaled_kernel(const __
 }
 
 template <Format kFormat, int kTokens>
-void launch_tiles(const Queue& queue, const Arguments& arguments) {
-  const GemmArgs& gemm = arguments.gemm;
-  const int most_tiles = (ceil_div(gemm.rows, kTokens) + gemm.group_count - 1) * ceil_div(gemm.n, kPanelRows);
+void launch_tiles(const Queue& queue, const GemmArgs& gemm) {
   launch(queue, microscaled_kernel<kFormat, kTokens>,
-         {.blocks = dim3(std::min(most_tiles, queue.sm_count)),
+         {.blocks = persistent_blocks(queue, gemm, kTokens),
           .threads = 5 * kWarpgroup,
           .shared_bytes = sizeof(Shared<kFormat, kTokens>)},
-         arguments);
+         TmaGemmArgs::of(queue, gemm));
 }
 
 template <Format kFormat>
@@ -274,14 +266,10 @@ auto launcher_for(int tokens) {
 }  // namespace
 
 void microscaled_gemm(const Queue& queue, const GemmArgs& gemm, int tile_tokens) {
-  const auto map_of = [&](const void* matrix) {
-    return tile_map({matrix, gemm.row_bytes(), gemm.row_bytes(), gemm.n, gemm.expert_count}, kPanelRows);
-  };
-  const CUtensorMap weight = map_of(gemm.weight);
   const auto launcher = gemm.format == Format::kMxFp8   ? launcher_for<Format::kMxFp8>(tile_tokens)
                         : gemm.format == Format::kMxFp4 ? launcher_for<Format::kMxFp4>(tile_tokens)
                                                         : launcher_for<Format::kNvFp4>(tile_tokens);
-  launcher(queue, {{weight, gemm.gated() ? map_of(gemm.up) : weight}, gemm, queue.abort_flag});
+  launcher(queue, gemm);
 }
 
 }  // namespace shunter::cuda

@@ -7,7 +7,6 @@
 // A gated block reads all of its gate rows and then its up rows: memory delivers 128 long runs 5% faster than
 // 256 short ones.
 
-#include <algorithm>
 #include <utility>
 
 #include "ops/cuda/gemm/epilogue.cuh"
@@ -230,7 +229,7 @@ __device__ void multiply(float (&sums)[kTokens / 2], const Arguments& a, Shared&
     wgmma_begin();
 #pragma unroll
     for (int byte = 0; byte < kStepBytes; byte += kWgmmaBytes) {
-      wgmma<kFp8>(products, weights.at(byte), inputs.at(byte), !kFp8 || byte > 0);
+      wgmma_ss<kFp8>(products, weights.at(byte), inputs.at(byte), !kFp8 || byte > 0);
     }
     wgmma_commit();
     float2 scales[kTokens / 8];
@@ -253,7 +252,7 @@ __device__ void multiply(float (&sums)[kTokens / 2], const Arguments& a, Shared&
   }
 }
 
-__device__ void meet() { asm volatile("bar.sync 1, %0;" ::"n"(kComputingThreads) : "memory"); }
+__device__ void meet() { named_barrier_sync<kComputingThreads>(1); }
 
 // The last of a tile's parts to finish adds them up, always in the same order. The others get false.
 __device__ bool join_parts(const Arguments& a, Shared& shared, const Tile& tile, float (&sums)[kTokens / 2]) {
@@ -400,18 +399,15 @@ void swap_ab_gemm(const Queue& queue, const GemmArgs& gemm, int most_parts, void
   auto* const cues = static_cast<Cue*>(workspace);
   auto* const partial_sums = reinterpret_cast<float4*>(cues + kCues);
   auto* const arrivals = reinterpret_cast<int*>(partial_sums + queue.sm_count * kColumns * kTokens / 4);
-  const auto map_of = [&](const void* matrix) {
-    return tile_map({matrix, gemm.row_bytes(), gemm.row_bytes(), gemm.n, gemm.expert_count}, kColumns);
-  };
-  const int most_tiles = ((gemm.rows - 1) / kTokens + gemm.group_count) * ceil_div(gemm.n, kColumns) * parts;
+  const TmaGemmArgs tma = TmaGemmArgs::of(queue, gemm);
   static_assert(sizeof(Shared) <= kSmallBlockBytes);
   const bool is_second = gemm.groups != nullptr && gemm.is_settled;
   launch(queue, gemm.format == Format::kBlockFp8 ? slim_kernel<true> : slim_kernel<false>,
-         {.blocks = dim3(std::min(most_tiles, queue.sm_count)),
+         {.blocks = persistent_blocks(queue, gemm, kTokens, parts),
           .threads = kComputingThreads + 2 * kWarp,
           .shared_bytes = is_second ? kSmallBlockBytes : kLargeBlockBytes,
           .leaves_room = true},
-         Arguments{{map_of(gemm.weight), map_of(gemm.gated() ? gemm.up : gemm.weight)},
+         Arguments{{tma.weights[0], tma.weights[1]},
                    gemm,
                    queue.abort_flag,
                    part_steps,
