@@ -1,6 +1,6 @@
 #pragma once
 
-#include "device/cuda/numbers.cuh"
+#include "device/cuda/rows.cuh"
 #include "ops/cuda/gemm/kernels.h"
 
 // The epilogue of every GEMM, GEMV and fused MoE kernel. An accumulator goes through its `Channel`, then with
@@ -22,12 +22,27 @@ struct Channel {
 
 __device__ inline float activate(float gate, float up) { return swiglu(gate, up); }
 
-/// The output row that a grouped row is scattered to, or -1 if the row does not exist.
-__device__ inline int scatter_row(const GemmArgs& g, int row, bool exists) {
-  return exists ? g.output_row(row) : -1;
+/// The output row that grouped row `first_row + row` is scattered to, or -1 if `row` is past `row_count`.
+__device__ inline int scatter_row(const GemmArgs& g, int row, int row_count, int first_row = 0) {
+  return row < row_count ? g.output_row(first_row + row) : -1;
 }
 
-/// An F32 or BF16 output. With `adds` it is the BF16 residual stream.
+/// Stores a value as F32 or BF16, or adds it to the BF16 residual stream. The references keep kernel
+/// parameters from being loaded before the branch that needs them.
+__device__ void store_value(void* const& rows, bool is_f32, const bool& adds, auto index, float value) {
+  if (is_f32) {
+    static_cast<float*>(rows)[index] = value;
+  } else if (adds) {
+    // An element has one writer, so the atomic only saves waiting for its old value. Its neighbour gains -0.
+    asm volatile("red.global.add.noftz.bf16x2 [%0], %1;" ::"l"(static_cast<uint32_t*>(rows) + index / 2),
+                 "r"(index % 2 == 0 ? pack_bf16(value, -0.0F) : pack_bf16(-0.0F, value))
+                 : "memory");
+  } else {
+    static_cast<Bf16*>(rows)[index] = __float2bfloat16(value);
+  }
+}
+
+/// `GemvOutput`, as kernels take it.
 struct Output {
   void* rows;
   int width = 0;
@@ -39,25 +54,14 @@ struct Output {
     return {out.rows.data(), out.rows ? static_cast<int>(out.rows.size(1)) : 0,
             out.rows.dtype() == DType::kF32, out.adds, out.scale};
   }
-
-  /// An element has one writer, so the atomic only saves waiting for its old value. Its neighbour gains -0.
   __device__ void store(auto index, float result) const {
-    const float value = result * scale;
-    if (is_f32) {
-      static_cast<float*>(rows)[index] = value;
-    } else if (adds) {
-      asm volatile("red.global.add.noftz.bf16x2 [%0], %1;" ::"l"(static_cast<uint32_t*>(rows) + index / 2),
-                   "r"(index % 2 == 0 ? pack_bf16(value, -0.0F) : pack_bf16(-0.0F, value))
-                   : "memory");
-    } else {
-      static_cast<Bf16*>(rows)[index] = __float2bfloat16(value);
-    }
+    store_value(rows, is_f32, adds, index, result * scale);
   }
 };
 
 /// Stores one result as F32 or BF16. `index` is row * N + column.
 __device__ inline void store(const GemmArgs& g, int64_t index, float result) {
-  Output{.rows = g.out, .is_f32 = g.out_type == DType::kF32}.store(index, result);
+  store_value(g.out, g.out_type == DType::kF32, /*adds=*/false, index, result);
 }
 
 /// Stores the results from `column`, a multiple of `kCount`, as F32 or BF16. N may be any size.
@@ -96,30 +100,18 @@ struct Fp8Block {
   }
 };
 
-template <int kCount>
-__device__ float peak_of(const float (&results)[kCount]) {
-  float peak = 0;
-  for (const float result : results) peak = fmaxf(peak, fabsf(result));
-  return peak;
-}
-
-/// Stores eight results in any type. N is a multiple of 8. Whole warps call it, with consecutive columns.
+/// Stores eight results in any type, or nothing if `row` is -1. N is a multiple of 8. Whole warps call it,
+/// with consecutive columns.
 __device__ inline void store(const GemmArgs& g, int64_t row, int column, const Float8& results) {
-  const float* at = results.at;
+  if (row < 0) column = g.n;
   if (g.out_type == DType::kFP8) {
-    const Fp8Block<kScaleBlock / Float8::kSize> block(peak_of(results.at));
-    if (column >= g.n) return;
-    const auto four = [&](int i) {
-      return block.quantize(at[i], at[i + 1]) | uint32_t{block.quantize(at[i + 2], at[i + 3])} << 16;
-    };
-    *reinterpret_cast<uint2*>(static_cast<Fp8*>(g.out) + row * g.n + column) = {four(0), four(4)};
-    if (column % kScaleBlock == 0) block.store_scale(g, row, column);
+    Fp8Rows{static_cast<Fp8*>(g.out), g.out_scales, g.n}.store(row, column, results);
   } else if (column < g.n && g.out_type == DType::kBF16) {
     store_rounded(static_cast<Bf16*>(g.out) + row * g.n + column, results);
   } else if (column < g.n) {
     auto* out = reinterpret_cast<float4*>(static_cast<float*>(g.out) + row * g.n + column);
-    out[0] = {at[0], at[1], at[2], at[3]};
-    out[1] = {at[4], at[5], at[6], at[7]};
+    out[0] = {results.at[0], results.at[1], results.at[2], results.at[3]};
+    out[1] = {results.at[4], results.at[5], results.at[6], results.at[7]};
   }
 }
 

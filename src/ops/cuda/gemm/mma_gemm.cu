@@ -229,7 +229,7 @@ __global__ void __launch_bounds__(mma_warps_per_block(kTiles) * kWarp,
       const int row = first_row + token * kTileTokens + lane / 4;
       inputs[token] =
           row < end_row ? static_cast<const Bf16*>(g.input) + int64_t{g.input_row(row)} * g.k : nullptr;
-      out_rows[token] = epilogue::scatter_row(g, row, row < end_row);
+      out_rows[token] = epilogue::scatter_row(g, row, end_row);
     }
 
     float sums[kTiles][kTiles][4] = {};

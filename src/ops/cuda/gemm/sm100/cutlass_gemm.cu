@@ -95,7 +95,9 @@ __device__ void store_block(const GemmArgs& g, int64_t row, int column,
                             const float (&results)[kLaneColumns]) {
   const int64_t index = row * g.n + column;
   if (g.out_type != DType::kFP8) return epilogue::store(g, index, column, results);
-  const epilogue::Fp8Block<kWarp> block(epilogue::peak_of(results));
+  float peak = 0;
+  for (const float result : results) peak = fmaxf(peak, fabsf(result));
+  const epilogue::Fp8Block<kWarp> block(peak);
   if (lane() == 0) block.store_scale(g, row, column);
 #pragma unroll
   for (int i = 0; i < kLaneColumns; ++i) {

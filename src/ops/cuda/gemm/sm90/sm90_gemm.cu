@@ -210,7 +210,7 @@ __device__ void compute_tiles(const TmaGemmArgs& a, Shared<kPanels>& shared, int
     }
 
     const int row = warp * 16 + threadIdx.x % 16;
-    const int lane_row = epilogue::scatter_row(g, tile.first_row + row, row < tile.row_count);
+    const int lane_row = epilogue::scatter_row(g, row, tile.row_count, tile.first_row);
     float sums[kPanels][64] = {};
     for (; turn != end; ++turn) {
       shared.ring.await(turn, a.abort_flag);

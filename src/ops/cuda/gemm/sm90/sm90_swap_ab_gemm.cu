@@ -295,7 +295,7 @@ __device__ void compute_tile(const Arguments& a, Shared& shared, const Tile& til
   const GemmArgs& g = a.gemm;
   const int lane = threadIdx.x % kWarp;
   const int row_count = uniform(tile.row_count);
-  const int lane_row = epilogue::scatter_row(g, tile.first_row + lane, lane < row_count);
+  const int lane_row = epilogue::scatter_row(g, lane, row_count, tile.first_row);
   const Steps steps(a, tile);
   const auto column_of = [&](int i) { return threadIdx.x / kWarp * 16 + lane / 4 + i / 2 % 2 * 8; };
   const auto result = [&](bool is_up, int i, float sum) {
@@ -326,10 +326,8 @@ __device__ void compute_tile(const Arguments& a, Shared& shared, const Tile& til
           g.gated() ? sum : result(false, i, sum);
     }
     meet();
-    const int out_row = __shfl_sync(kAllLanes, lane_row, part * kStoredRows + row);
-    const int column = tile.column + offset;
-    const Float8 results = load8(&shared.results[row][offset]);
-    epilogue::store(g, out_row, out_row < 0 ? g.n : column, results);
+    epilogue::store(g, __shfl_sync(kAllLanes, lane_row, part * kStoredRows + row), tile.column + offset,
+                    load8(&shared.results[row][offset]));
   }
 }
 
