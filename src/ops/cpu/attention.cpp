@@ -30,20 +30,20 @@ std::vector<Span> chunks_of(const Batch& batch, int32_t most_tokens) {
   return chunks;
 }
 
-/// Channels of queries and keys that count in the scores beside those of `Gqa`. They have one KV head.
-struct MoreChannels {
+/// MLA's rope channels, which count in the scores beside those of `Gqa`. They have one KV head.
+struct RopeChannels {
   Tensor queries;
   Tensor keys;
 };
 
-void attend_chunk(const Gqa& op, const MoreChannels& more, const Span& span, int64_t kv_head, int64_t group,
+void attend_chunk(const Gqa& op, const RopeChannels& rope, const Span& span, int64_t kv_head, int64_t group,
                   Scratch& scratch) {
   const int64_t head_dim = op.cache.keys.size(3);
-  const int64_t more_width = more.keys ? more.keys.size(3) : 0;
+  const int64_t rope_dim = rope.keys ? rope.keys.size(3) : 0;
   const int64_t count = span.token_count * group;
   const int64_t stride = round_up(span.length, kPageTokens) + Scratch::kLineFloats;
-  const auto [queries, more_queries, more_scores, sums, totals, scores] = scratch.floats(
-      count * head_dim, count * more_width, count * kPageTokens, count * head_dim, count, count * stride);
+  const auto [queries, rope_queries, rope_scores, sums, totals, scores] = scratch.floats(
+      count * head_dim, count * rope_dim, count * kPageTokens, count * head_dim, count, count * stride);
   const auto run_of = [&](int64_t query, int64_t width) {
     return Run{span.first_token + query / group, (kv_head * group + query % group) * width, width};
   };
@@ -60,20 +60,20 @@ void attend_chunk(const Gqa& op, const MoreChannels& more, const Span& span, int
     for (int64_t query = 0; query < count; ++query) {
       load(from, run_of(query, to.stride), to[query]);
       for (int64_t i = 0; i < to.stride; ++i) to[query][i] *= op.scale;
-      arrange_for(keys.dtype(), to[query], to.stride);
+      reorder_for(keys.dtype(), to[query], to.stride);
     }
   };
 
   load_queries(op.queries, op.cache.keys, {queries, head_dim});
-  if (more.keys) load_queries(more.queries, more.keys, {more_queries, more_width});
+  if (rope.keys) load_queries(rope.queries, rope.keys, {rope_queries, rope_dim});
   for (int64_t position = 0; position < span.length; position += kPageTokens) {
     multiply({queries, head_dim}, count, page_at(op.cache.keys, position), {scores + position, stride});
-    if (!more.keys) continue;
-    const Panel page = page_at(more.keys, position);
-    multiply({more_queries, more_width}, count, page, {more_scores, kPageTokens});
+    if (!rope.keys) continue;
+    const Panel page = page_at(rope.keys, position);
+    multiply({rope_queries, rope_dim}, count, page, {rope_scores, kPageTokens});
     for (int64_t query = 0; query < count; ++query) {
       for (int64_t i = 0; i < page.rows; ++i)
-        scores[query * stride + position + i] += more_scores[query * kPageTokens + i];
+        scores[query * stride + position + i] += rope_scores[query * kPageTokens + i];
     }
   }
 
@@ -96,13 +96,13 @@ void attend_chunk(const Gqa& op, const MoreChannels& more, const Span& span, int
   }
 }
 
-void attend_chunks(Workers& workers, const Gqa& op, const MoreChannels& more) {
+void attend_chunks(Workers& workers, const Gqa& op, const RopeChannels& rope) {
   const int64_t kv_heads = op.cache.keys.size(1);
   const int64_t group = op.queries.size(1) / op.cache.keys.size(3) / kv_heads;
   const std::vector<Span> chunks = chunks_of(op.batch, static_cast<int32_t>(ceil_div(kTaskQueries, group)));
   const int64_t count = std::ssize(chunks);
   workers.for_each(kv_heads * count, [&](int64_t task, Scratch& scratch) {
-    attend_chunk(op, more, chunks[task % count], task / count, group, scratch);
+    attend_chunk(op, rope, chunks[task % count], task / count, group, scratch);
   });
 }
 

@@ -73,7 +73,7 @@ inline float nan_unless_all_finite(const float* values, int64_t count) {
 
 inline float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
 
-/// A norm's factor. If the squares have overflowed it is NaN, where the quotient alone would be 0.
+/// An RMS norm's factor. If the squares have overflowed it is NaN, where the quotient alone would be 0.
 inline float norm_factor(float squares) { return 1 / std::sqrt(squares) + nan_unless_finite(squares); }
 
 /// values = weight * values / sqrt(mean(values^2) + epsilon)

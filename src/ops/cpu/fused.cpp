@@ -1,4 +1,4 @@
-// The ops that fuse a block for a few tokens. A CPU has no launches to save, so it runs their parts in turn.
+// The fused GEMV and fused MoE. A CPU has no launches to save, so it runs their parts in turn.
 
 #include <algorithm>
 #include <vector>
@@ -25,8 +25,8 @@ Tensor normalized(Workers& workers, const GemvInput& input, Temporaries& tempora
   return out;
 }
 
-/// Writes `op.out` from `project.input`, whose grouping is for the whole network.
-void run_network(Workers& workers, const GatedWeights& weights, const Gemm& op, const Tensor& inner) {
+/// Writes `op.out` from `op.input`. The grouping's gather applies before the MLP, and its scatter after.
+void run_mlp(Workers& workers, const GatedWeights& weights, const Gemm& op, const Tensor& inner) {
   const Grouping& grouping = op.grouping;
   cpu::gemm(workers, {.input = op.input,
                       .weight = weights.gate,
@@ -63,14 +63,14 @@ void fused_moe(Workers& workers, const FusedMoe& op) {
   route(workers, routes);
 
   Update update{.rows = temporaries.take(input.dtype(), {pairs, input.size(1)}), .weights = routes.weights};
-  run_network(workers, op.experts,
-              {.input = {input},
-               .grouping = {routes.groups, routes.row_tokens, routes.row_pairs},
-               .out = {update.rows}},
-              op.inner.first(pairs));
+  run_mlp(workers, op.experts,
+          {.input = {input},
+           .grouping = {routes.groups, routes.row_tokens, routes.row_pairs},
+           .out = {update.rows}},
+          op.inner.first(pairs));
   if (op.shared.gate) {
     update.shared = temporaries.take(input.dtype(), input.shape());
-    run_network(workers, op.shared, {.input = {input}, .out = {update.shared}}, op.inner.first(tokens));
+    run_mlp(workers, op.shared, {.input = {input}, .out = {update.shared}}, op.inner.first(tokens));
     if (op.shared_gate) gate_rows(workers, {.rows = update.shared, .gates = input, .weight = op.shared_gate});
   }
   store_update(workers, update, op.out);

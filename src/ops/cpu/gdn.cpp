@@ -1,5 +1,5 @@
-// The gated delta rule, one token after another. Every token takes the same path, whether it is prefilled,
-// decoded or replayed, so the bits do not depend on how a sequence is cut.
+// Gated DeltaNet, one token after another. Every token takes the same path, whether it is prefilled, decoded
+// or replayed, so the bits do not depend on how a sequence is chunked.
 
 #include <array>
 #include <cmath>
@@ -25,7 +25,7 @@ void l2_normalize(float* values, int64_t count, float scale) {
 /// A run of the queries, the keys or the values.
 struct Channels {
   const Tensor& tensor;
-  int64_t offset;  // Of the tensor's first column among all C channels.
+  int64_t offset;  // The index of the tensor's first column among all C channels.
   int64_t column;
   int64_t count;
 };
@@ -44,8 +44,9 @@ struct Place {
   }
 
   [[nodiscard]] std::byte* in_ring(int row, int position, const Channels& channels) const {
-    const Tensor& rings = op.state.conv;
-    return address(rings, row, position % rings.size(1) * rings.size(2) + channels.offset + channels.column);
+    const Tensor& conv_state = op.state.conv;
+    return address(conv_state, row,
+                   position % conv_state.size(1) * conv_state.size(2) + channels.offset + channels.column);
   }
 
   /// The convolution's input, in the activation type.
@@ -115,10 +116,10 @@ class Recurrence {
     }
   }
 
-  /// Leaves the token's key, correction and decay in `update`.
+  /// Leaves the token's key, delta and decay in `update`.
   void absorb(int position, float* update) {
     float* const key = update;
-    float* const correction = update + key_dim_;
+    float* const delta = update + key_dim_;
     const int64_t key_width = op_.keys.size(1);
     const int64_t key_column = head_ / (op_.state.recurrent.size(1) / (key_width / key_dim_)) * key_dim_;
     convolve(position, {op_.queries, 0, key_column, key_dim_}, query_);
@@ -134,21 +135,21 @@ class Recurrence {
     const float log_decay = -std::exp(op_.a_log.data<float>()[head_]) *
                             softplus(of_token(op_.a) + op_.dt_bias.data<float>()[head_]);
     const float factor = update[key_dim_ + value_dim_] = log_decay < kNegligible ? 0 : std::exp(log_decay);
-    const float strength = sigmoid(of_token(op_.b));
+    const float beta = sigmoid(of_token(op_.b));
 
     decay(factor);
-    recall(key, correction);
-    for (int64_t i = 0; i < value_dim_; ++i) correction[i] = strength * (value_[i] - correction[i]);
-    add_outer_product(correction, key);
+    read_out(key, delta);
+    for (int64_t i = 0; i < value_dim_; ++i) delta[i] = beta * (value_[i] - delta[i]);
+    add_outer_product(delta, key);
   }
 
   void convolve(int position, const Channels& channels, float* out) const {
-    const float* filters = op_.conv_weight.data<float>() + (channels.offset + channels.column) * kConvWidth;
+    const float* weights = op_.conv_weight.data<float>() + (channels.offset + channels.column) * kConvWidth;
     std::fill_n(out, channels.count, 0.0F);
     for (int tap = std::max(kPastTaps - position, 0); tap < kConvWidth; ++tap) {
       convert(place_.input(position - kPastTaps + tap, channels), channels.tensor.dtype(), row_, DType::kF32,
               channels.count);
-      for (int64_t i = 0; i < channels.count; ++i) out[i] += filters[i * kConvWidth + tap] * row_[i];
+      for (int64_t i = 0; i < channels.count; ++i) out[i] += weights[i * kConvWidth + tap] * row_[i];
     }
     gate(out, ones_, channels.count);
   }
@@ -158,20 +159,20 @@ class Recurrence {
   }
 
   /// out = S key
-  void recall(const float* key, float* out) const {
+  void read_out(const float* key, float* out) const {
     std::copy_n(key, key_dim_, row_);
-    arrange_for(DType::kF32, row_, key_dim_);
+    reorder_for(DType::kF32, row_, key_dim_);
     multiply({row_, 0}, 1, {.data = matrix_, .rows = value_dim_, .width = key_dim_}, {out, 0});
   }
 
-  void add_outer_product(float* correction, const float* key) {
-    add_weighted({correction, 1}, value_dim_, {.data = key, .rows = 1, .width = key_dim_, .lookahead = 0},
+  void add_outer_product(float* delta, const float* key) {
+    add_weighted({delta, 1}, value_dim_, {.data = key, .rows = 1, .width = key_dim_, .lookahead = 0},
                  {matrix_, key_dim_});
   }
 
   void write_output(int64_t token) const {
     const Run run{token, head_ * value_dim_, value_dim_};
-    recall(query_, value_);
+    read_out(query_, value_);
     rms_normalize(value_, op_.norm, op_.epsilon);
     load(op_.gates, run, row_);
     gate(row_, value_, value_dim_);
@@ -183,7 +184,7 @@ class Recurrence {
   int64_t head_;
   int64_t key_dim_;
   int64_t value_dim_;
-  float* matrix_;  // The slot's, until the drafts begin.
+  float* matrix_;  // It points to the slot's state until the drafts begin, and then to a copy.
   float* query_ = nullptr;
   float* update_ = nullptr;
   float* value_ = nullptr;
@@ -193,7 +194,7 @@ class Recurrence {
 };
 
 /// Gives `row` the inputs at the positions from kPastTaps before `length` up to `end`.
-void keep_inputs(const Place& place, int row, int length, int end) {
+void save_conv_state(const Place& place, int row, int length, int end) {
   const GatedDeltaRule& op = place.op;
   const int64_t key_width = op.keys.size(1);
   const std::array<Channels, 3> parts{{{op.queries, 0, 0, key_width},
@@ -218,7 +219,7 @@ void gated_delta_rule(Workers& workers, const GatedDeltaRule& op) {
     if (place.span.length > 0) Recurrence(place, task % heads, scratch).run();
   });
 
-  // Heads share the rings' queries and keys, so these change only now.
+  // Value heads share the conv state's queries and keys, so it changes only after all have run.
   workers.for_rows(span_count, kPastTaps * op.state.conv.size(2), [&](int64_t index, Scratch& /*scratch*/) {
     const Place place(op, index);
     const Span& span = place.span;
@@ -228,8 +229,9 @@ void gated_delta_rule(Workers& workers, const GatedDeltaRule& op) {
       return;
     }
     const Snapshots& snapshots = span.snapshots;
-    if (snapshots.to_row != 0) keep_inputs(place, snapshots.to_row, snapshots.to_length, snapshots.to_length);
-    keep_inputs(place, span.slot, place.certain_length, span.length);
+    if (snapshots.to_row != 0)
+      save_conv_state(place, snapshots.to_row, snapshots.to_length, snapshots.to_length);
+    save_conv_state(place, span.slot, place.certain_length, span.length);
   });
 }
 

@@ -9,12 +9,12 @@
 namespace shunter::cpu {
 namespace {
 
-/// A task widens its rows once and keeps them in the L2 cache, beside a panel of the weights.
+/// A task converts its rows to float once and keeps them in the L2 cache, beside a panel of the weights.
 constexpr int64_t kTaskRows = 60;
 constexpr int64_t kFewestTaskColumns = 16;
 constexpr int64_t kTasksPerThread = 4;
 
-/// Cuts the groups into runs of nearly equal size that fit a task. A dense product is one group.
+/// Cuts the groups into runs of nearly equal size that fit a task. A dense GEMM is one group.
 std::vector<ExpertGroup> row_blocks(const Gemm& op) {
   std::vector<ExpertGroup> blocks;
   const auto cut = [&](const ExpertGroup& group) {
@@ -74,27 +74,27 @@ MicroscaledPanel microscaled_panel_of(const Matrix& weight, int64_t expert, int6
 
 int64_t mapped_row(const Tensor& map, int64_t row) { return map ? map.data<int32_t>()[row] : row; }
 
-void project_block(const Gemm& op, const ExpertGroup& block, int64_t first_column, int64_t columns,
-                   Scratch& scratch) {
+void multiply_block(const Gemm& op, const ExpertGroup& block, int64_t first_column, int64_t columns,
+                    Scratch& scratch) {
   const int64_t rows = block.row_count;
   const int64_t depth = op.weight.columns();
   const Format format = op.weight.format();
-  // The extra line keeps rows whose size is a power of two out of each other's cache sets.
+  // The extra cache line keeps rows whose size is a power of two out of each other's cache sets.
   const int64_t stride = round_up(depth, kLongestUnpackedRun) + Scratch::kLineFloats;
   const auto [inputs, sums, ups] = scratch.floats(rows * stride, rows * columns, rows * columns);
 
   for (int64_t row = 0; row < rows; ++row) {
     load(op.input, {mapped_row(op.grouping.input_rows, block.first_row + row), 0, depth},
          inputs + row * stride);
-    is_microscaled(format) ? arrange_for_microscaled(format, inputs + row * stride, depth)
-                           : arrange_for(op.weight.values.dtype(), inputs + row * stride, depth);
+    is_microscaled(format) ? reorder_for_microscaled(format, inputs + row * stride, depth)
+                           : reorder_for(op.weight.values.dtype(), inputs + row * stride, depth);
   }
-  const FloatRows arranged{inputs, stride};
+  const FloatRows reordered{inputs, stride};
   const auto multiply_by = [&](const Matrix& weight, const FloatRows& out) {
     is_microscaled(format)
-        ? multiply_microscaled(arranged, rows,
+        ? multiply_microscaled(reordered, rows,
                                microscaled_panel_of(weight, block.expert, first_column, columns), out)
-        : multiply(arranged, rows, panel_of(weight, block.expert, first_column, columns), out);
+        : multiply(reordered, rows, panel_of(weight, block.expert, first_column, columns), out);
   };
   multiply_by(op.weight, {sums, columns});
   if (op.up) {
@@ -112,8 +112,8 @@ void project_block(const Gemm& op, const ExpertGroup& block, int64_t first_colum
 void gemm(Workers& workers, const Gemm& op) {
   const Tensor& weight = op.weight.values;
   const int64_t width = op.out.values.size(1);
-  require(op.weight.columns() == op.input.values.size(1) && weight.size(-2) == width, "cannot project ",
-          op.input.values.shape(), " through ", weight.shape(), " into ", op.out.values.shape());
+  require(op.weight.columns() == op.input.values.size(1) && weight.size(-2) == width, "cannot multiply ",
+          op.input.values.shape(), " by ", weight.shape(), " into ", op.out.values.shape());
   if (is_microscaled(op.weight.format())) {
     require(op.weight.columns() % kMicroscaledWidth == 0,
             "a microscaled weight's width must be a multiple of ", kMicroscaledWidth, ", but is ",
@@ -128,7 +128,7 @@ void gemm(Workers& workers, const Gemm& op) {
   const int64_t panels = ceil_div(width, columns);
   workers.for_each(std::ssize(blocks) * panels, [&](int64_t task, Scratch& scratch) {
     const int64_t first_column = task % panels * columns;
-    project_block(op, blocks[task / panels], first_column, std::min(columns, width - first_column), scratch);
+    multiply_block(op, blocks[task / panels], first_column, std::min(columns, width - first_column), scratch);
   });
 }
 

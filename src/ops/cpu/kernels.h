@@ -14,7 +14,7 @@ void quantize(Workers& workers, const Quantize& op);
 void gemm(Workers& workers, const Gemm& op);
 void fused_gemv(Workers& workers, const FusedGemv& op);
 void fused_moe(Workers& workers, const FusedMoe& op);
-/// How those two end. `update.scale` is not used.
+/// The epilogue of the two fused ops. `update.scale` is not used.
 void store_update(Workers& workers, const Update& update, const GemvOutput& out);
 void route(Workers& workers, const Route& op);
 void list_groups(const ListGroups& op);

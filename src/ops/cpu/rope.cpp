@@ -86,21 +86,21 @@ void mla_rope_and_cache(Workers& workers, const MlaRopeAndCache& op) {
     }
     const int32_t cache_row = op.cache_rows.data<int32_t>()[token];
     if (cache_row < 0) return;
-    float* const rotated = key + op.key_norm.size(0);
+    float* const rope_key = key + op.key_norm.size(0);
     load(op.keys, {token, 0, key_width}, key);
     rms_normalize(key, op.key_norm, op.epsilon);
-    rotate<true>(rotated, op.rotary, token);
-    rotated[0] += nan_unless_all_finite(key, op.key_norm.size(0));
+    rotate<true>(rope_key, op.rotary, token);
+    rope_key[0] += nan_unless_all_finite(key, op.key_norm.size(0));
     store_in_cache(key, op.cache.latents, cache_row);
-    store_in_cache(rotated, op.cache.rope_keys, cache_row);
+    store_in_cache(rope_key, op.cache.rope_keys, cache_row);
   });
 }
 
 void split_queries(Workers& workers, const SplitQueries& op) {
   const auto tokens = static_cast<int32_t>(op.queries.size(0));
   const auto heads = static_cast<int32_t>(op.groups.size(0));
-  const int64_t plain = op.nope.size(1);
-  const int64_t width = plain + op.rope.size(1);
+  const int64_t nope_dim = op.nope.size(1);
+  const int64_t width = nope_dim + op.rope.size(1);
   for (int32_t head = 0; head < heads; ++head)
     op.groups.data<ExpertGroup>()[head] = {head, head * tokens, tokens};
   workers.for_rows(op.rows.size(0), width, [&](int64_t row, Scratch& scratch) {
@@ -108,9 +108,9 @@ void split_queries(Workers& workers, const SplitQueries& op) {
     const int64_t token = row / heads;
     op.rows.data<int32_t>()[row % heads * tokens + token] = static_cast<int32_t>(row);
     load(op.queries, {token, row % heads * width, width}, values);
-    rotate<true>(values + plain, op.rotary, token);
-    store(values, op.nope, {row, 0, plain});
-    store(values + plain, op.rope, {row, 0, width - plain});
+    rotate<true>(values + nope_dim, op.rotary, token);
+    store(values, op.nope, {row, 0, nope_dim});
+    store(values + nope_dim, op.rope, {row, 0, width - nope_dim});
   });
 }
 

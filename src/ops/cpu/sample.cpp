@@ -37,7 +37,7 @@ void apply_mask(std::span<float> scores, const uint32_t* mask) {
   }
 }
 
-/// The lowest of the fewest best `scores` that hold `share` of their weight. Bisects; overwrites `scores`.
+/// Finds top-p's cutoff by bisection: the best `scores` down to it hold `share`. It overwrites `scores`.
 float nucleus_cutoff(std::span<float> scores, const Softmax& softmax, float share, float* spare) {
   const double total = exponentiate(scores.data(), std::ssize(scores), softmax, spare);
   // Scores this light hold under half of the rest even together. They are usually nearly all.

@@ -50,7 +50,7 @@ HWY_INLINE void split_in_four(const float* from, float* to) {
   hn::StoreU(fourth, kFloats, to + 3 * kLanes);
 }
 
-void arrange_for_microscaled(Format format, float* row, int64_t width) {
+void reorder_for_microscaled(Format format, float* row, int64_t width) {
   std::fill(row + width, row + round_up(width, run_values(format)), 0.0F);
   for (float* run = row; run < row + width; run += run_values(format)) {
     if (!is_fp4(format)) {
@@ -139,7 +139,7 @@ class MicroscaledTile {
     return hn::Set(kWords, word);
   }
 
-  /// Each lane's, for the run that starts at value `k`.
+  /// Each lane's scale, for the run that starts at value `k`.
   HWY_INLINE Vector scales_of(int column, int64_t k) const {
     const int64_t tile = k / kTileValues;
     prefetch(scale_bytes_[column] + tile * kScaleTileBytes, kCacheLine);  // Those of the next four rows.
@@ -236,11 +236,11 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace shunter::cpu {
 
-HWY_EXPORT(arrange_for_microscaled);
+HWY_EXPORT(reorder_for_microscaled);
 HWY_EXPORT(multiply_microscaled);
 
-void arrange_for_microscaled(Format format, float* row, int64_t width) {
-  HWY_DYNAMIC_DISPATCH(arrange_for_microscaled)(format, row, width);
+void reorder_for_microscaled(Format format, float* row, int64_t width) {
+  HWY_DYNAMIC_DISPATCH(reorder_for_microscaled)(format, row, width);
 }
 
 void multiply_microscaled(FloatRows inputs, int64_t count, const MicroscaledPanel& panel, FloatRows out) {

@@ -23,7 +23,7 @@ struct MicroscaledPanel {
 };
 
 /// Pads an input row with zeros, and reorders it in place into the order in which `format` is unpacked.
-void arrange_for_microscaled(Format format, float* row, int64_t width);
+void reorder_for_microscaled(Format format, float* row, int64_t width);
 
 void multiply_microscaled(FloatRows inputs, int64_t count, const MicroscaledPanel& panel, FloatRows out);
 

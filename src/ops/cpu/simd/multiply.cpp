@@ -19,7 +19,7 @@ namespace shunter::cpu::HWY_NAMESPACE {
 constexpr float kFp8ScaleBoost = 0x1p100F;
 constexpr float kFp8SumBoost = 0x1p20F;
 
-void arrange_for(DType dtype, float* row, int64_t width) {
+void reorder_for(DType dtype, float* row, int64_t width) {
   if (dtype != DType::kBF16) return;
   for (int64_t k = 0; k + 2 * kLanes <= width; k += 2 * kLanes) {
     Vector even;
@@ -165,11 +165,11 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace shunter::cpu {
 
-HWY_EXPORT(arrange_for);
+HWY_EXPORT(reorder_for);
 HWY_EXPORT(multiply);
 
-void arrange_for(DType dtype, float* row, int64_t width) {
-  HWY_DYNAMIC_DISPATCH(arrange_for)(dtype, row, width);
+void reorder_for(DType dtype, float* row, int64_t width) {
+  HWY_DYNAMIC_DISPATCH(reorder_for)(dtype, row, width);
 }
 
 void multiply(FloatRows inputs, int64_t count, const Panel& panel, FloatRows out) {

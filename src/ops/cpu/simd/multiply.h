@@ -9,7 +9,7 @@
 // order, so its bits do not depend on how many rows or columns a call covers.
 namespace shunter::cpu {
 
-/// Input rows that share each load of the matrix. Multiples of it run fastest.
+/// The number of input rows that share each load of the matrix. Multiples of it run fastest.
 inline constexpr int kTileRows = 6;
 
 struct FloatRows {
@@ -31,9 +31,9 @@ struct Panel {
 };
 
 /// Reorders an input row in place into the order in which `multiply` unpacks a panel of `dtype`.
-void arrange_for(DType dtype, float* row, int64_t width);
+void reorder_for(DType dtype, float* row, int64_t width);
 
-/// out[r][n] = the sum over k of inputs[r][k] * panel[n][k], for `count` inputs that have been arranged
+/// out[r][n] = the sum over k of inputs[r][k] * panel[n][k], for `count` inputs that have been reordered
 void multiply(FloatRows inputs, int64_t count, const Panel& panel, FloatRows out);
 
 /// sums[r][k] += weights[r][n] * panel[n][k] for each n in turn, for `count` rows. The panel has no scales.

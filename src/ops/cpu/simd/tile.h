@@ -27,8 +27,7 @@ using Bf16 = uint16_t;
 using Fp8 = int8_t;
 using UnscaledFp8 = uint8_t;
 
-/// Exact, but for NaN. Small codes are common without a scale, so this avoids subnormal floats, which are
-/// slow.
+/// This is exact, but for NaN. Small codes are common without a scale, so it avoids slow subnormal floats.
 template <typename Tag, typename Words>
 HWY_INLINE hn::Vec<Tag> from_fp8(Tag tag, Words codes) {
   const hn::RebindToSigned<Tag> words;
@@ -39,8 +38,7 @@ HWY_INLINE hn::Vec<Tag> from_fp8(Tag tag, Words codes) {
   return hn::CopySignToAbs(hn::Min(if_normal, if_subnormal), hn::BitCast(tag, hn::ShiftLeft<24>(codes)));
 }
 
-/// One vector's worth of elements as floats. `Fp8` comes out as 2^-120 times its value, and its NaN as a
-/// number.
+/// Loads a vector of elements as floats. `Fp8` comes out as 2^-120 times its value, and its NaN as a number.
 template <typename Tag, typename Code>
 HWY_INLINE hn::Vec<Tag> widen(Tag tag, const Code* from) {
   if constexpr (std::is_same_v<Code, float>) {
@@ -60,8 +58,7 @@ inline constexpr bool kHas32Registers = HWY_TARGET == HWY_AVX3 || HWY_TARGET == 
 /// Its loops have constant bounds. The compiler unrolls them, and keeps the arrays in registers.
 template <int kRows, int kColumns, typename Tag = Floats>
 struct Tile {
-  // The constructors of std::array, and implicit ones, are not compiled for the target. NEON's vectors need
-  // that.
+  // NEON's vectors need constructors compiled for the target, which std::array's and implicit ones are not.
   hn::Vec<Tag> sums[kRows][kColumns];  // NOLINT(modernize-avoid-c-arrays)
   hn::Vec<Tag> elements[kColumns];     // NOLINT(modernize-avoid-c-arrays): the panel's.
 

@@ -6,7 +6,7 @@
 // Vectorised passes over one array. Results depend on the values and their count, never on their address.
 namespace shunter::cpu {
 
-/// Bytes, for a loop that reads straight on. On Zen 3 it adds a tenth to what the hardware's prefetcher gets.
+/// The prefetch distance in bytes. On Zen 3 it makes a sequential read a tenth faster.
 inline constexpr int64_t kStreamLookahead = 512;
 
 /// A prefetch past the end of the data is harmless.

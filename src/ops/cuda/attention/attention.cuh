@@ -7,14 +7,14 @@
 
 namespace shunter::cuda {
 
-/// An `Gqa`, as the attention kernels take it.
+/// What every attention kernel needs to know of its op.
 struct Attention {
   const Span* spans;
   int span_count;
   const int* pages;
   int heads;
   int kv_heads;
-  int span_tasks;  // That the rows of (token, head) of a decoding span are dealt into.
+  int span_tasks;  // The number of tasks in a decode span.
   int skipped_tokens;
   float log2_scale;  // Scores are in base 2, where the exponential is one instruction.
   Bf16* out;
@@ -70,18 +70,18 @@ void with_format_of(const KvCache& cache, auto body) {
   with_head_dim.template operator()<256>();
 }
 
-/// The running softmax of the two rows of scores that a lane shares with its three neighbours.
-/// Element i of an array belongs to row i / 2 % 2, as the tensor cores lay sums out.
-struct RunningSoftmax {
+/// The online softmax of the two rows of scores that a lane shares with its three neighbours. Element i of an
+/// array belongs to row i / 2 % 2, as the tensor cores lay accumulators out.
+struct OnlineSoftmax {
   static constexpr float kNothingSeen = -1e30F;  // Finite, so that differences of peaks are never NaN.
 
-  float peak[2] = {kNothingSeen, kNothingSeen};  // Already scaled.
+  float peak[2] = {kNothingSeen, kNothingSeen};  // These include the softmax scale.
   float lane_total[2] = {};
   float correction[2] = {};
 
-  /// Turns scores into weights relative to the new peak. Earlier sums must then go through `correct`.
+  /// Turns scores into probabilities relative to the new peak. Earlier sums must then go through `rescale`.
   template <int kCount>
-  __device__ void absorb(float (&scores)[kCount], float log2_scale) {
+  __device__ void update(float (&scores)[kCount], float log2_scale) {
     float best[2] = {-INFINITY, -INFINITY};
 #pragma unroll
     for (int i = 0; i < kCount; ++i) best[i / 2 % 2] = fmaxf(best[i / 2 % 2], scores[i]);
@@ -100,7 +100,7 @@ struct RunningSoftmax {
   }
 
   template <int kCount>
-  __device__ void correct(float (&sums)[kCount]) const {
+  __device__ void rescale(float (&sums)[kCount]) const {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) sums[i] *= correction[i / 2 % 2];
   }
@@ -108,10 +108,10 @@ struct RunningSoftmax {
   __device__ float total(int row) const { return lanes_sum<4>(lane_total[row]); }
 };
 
-/// Four channels of one head, gathered from partials.
-struct Merged {
+/// Combines split-KV partial results, for four channels of one head.
+struct Combined {
   float4 sums{};
-  float peak = RunningSoftmax::kNothingSeen;
+  float peak = OnlineSoftmax::kNothingSeen;
   float total = 0;
 
   /// `higher` is at least the peak.
@@ -134,9 +134,9 @@ struct Merged {
     add_below_peak(more, peak_and_total);
   }
 
-  /// Gathers those of the lanes that are a multiple of `kLanes` apart.
+  /// Combines the results of the lanes that are a multiple of `kLanes` apart.
   template <int kLanes>
-  __device__ void join_ways() {
+  __device__ void combine_ways() {
     float highest = peak;
 #pragma unroll
     for (int apart = kLanes; apart < kWarp; apart *= 2)
@@ -156,16 +156,16 @@ struct Merged {
   }
 };
 
-/// Sixteen columns of weights, as the A operand of the product with the values.
-__device__ inline uint4 as_operand(const float* weights) {
-  return {pack_bf16(weights[0], weights[1]), pack_bf16(weights[2], weights[3]),
-          pack_bf16(weights[4], weights[5]), pack_bf16(weights[6], weights[7])};
+/// Packs sixteen columns of probabilities as the A operand of P V.
+__device__ inline uint4 as_operand(const float* probs) {
+  return {pack_bf16(probs[0], probs[1]), pack_bf16(probs[2], probs[3]), pack_bf16(probs[4], probs[5]),
+          pack_bf16(probs[6], probs[7])};
 }
 
 template <int kSteps>
-__device__ void pack_weights(const float (&scores)[8 * kSteps], uint4 (&weights)[kSteps]) {
+__device__ void pack_probs(const float (&scores)[8 * kSteps], uint4 (&probs)[kSteps]) {
 #pragma unroll
-  for (int i = 0; i < kSteps; ++i) weights[i] = as_operand(scores + 8 * i);
+  for (int i = 0; i < kSteps; ++i) probs[i] = as_operand(scores + 8 * i);
 }
 
 }  // namespace shunter::cuda

@@ -15,7 +15,7 @@ struct Arguments {
 };
 
 // One block a token.
-__global__ void __launch_bounds__(kMostRowThreads) gate_kernel(Arguments a) {
+__global__ void __launch_bounds__(kMostRowThreads) gate_rows_kernel(Arguments a) {
   pdl_wait();
   Bf16* row = a.rows + int64_t{blockIdx.x} * a.width;
   const Bf16* gates = a.gates + blockIdx.x * a.gate_stride;
@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(kMostRowThreads) gate_kernel(Arguments a) {
 void gate_rows(const Queue& queue, const GateRows& op) {
   const int width = extent(op.rows, 1);
   const int threads = min(round_up(width / Float8::kSize, kWarp), kMostRowThreads);
-  launch(queue, gate_kernel, {.blocks = dim3(extent(op.rows, 0)), .threads = dim3(threads)},
+  launch(queue, gate_rows_kernel, {.blocks = dim3(extent(op.rows, 0)), .threads = dim3(threads)},
          Arguments{op.rows.data<Bf16>(), op.gates.data<Bf16>(), op.gates.stride(0), op.weight.data<float>(),
                    width});
 }

@@ -11,7 +11,7 @@ Grid resident_grid(const Queue& queue) { return {.blocks = dim3(queue.sm_count *
 __device__ int64_t grid_threads() { return int64_t{gridDim.x} * blockDim.x; }
 
 template <typename T>
-__global__ void fill_kernel(T* out, int64_t count, int64_t width, FillRandom op, bool random_bytes) {
+__global__ void fill_random_kernel(T* out, int64_t count, int64_t width, FillRandom op, bool random_bytes) {
   // This one writes weights, which later kernels read early, so it does not let them start.
   cudaGridDependencySynchronize();
   for (int64_t i = thread_in_grid(); i < count; i += grid_threads()) {
@@ -22,7 +22,7 @@ __global__ void fill_kernel(T* out, int64_t count, int64_t width, FillRandom op,
   }
 }
 
-__global__ void read_kernel(const uint4* memory, int64_t count) {
+__global__ void read_through_kernel(const uint4* memory, int64_t count) {
   constexpr int kInFlight = 4;
   pdl_wait();
   uint32_t digest = 0;
@@ -40,8 +40,8 @@ __global__ void read_kernel(const uint4* memory, int64_t count) {
 
 void fill_random(const Queue& queue, const FillRandom& op) {
   const auto fill = [&]<typename T>(T* out) {
-    launch(queue, fill_kernel<T>, resident_grid(queue), out, op.out.shape().elements(), op.out.size(-1), op,
-           op.out.dtype() == DType::kFP4Pair);
+    launch(queue, fill_random_kernel<T>, resident_grid(queue), out, op.out.shape().elements(),
+           op.out.size(-1), op, op.out.dtype() == DType::kFP4Pair);
   };
   switch (op.out.dtype()) {
     case DType::kF32:
@@ -59,7 +59,7 @@ void fill_random(const Queue& queue, const FillRandom& op) {
 }
 
 void read_through(const Queue& queue, const Tensor& memory) {
-  launch(queue, read_kernel, resident_grid(queue), memory.data<uint4>(), memory.bytes() / 16);
+  launch(queue, read_through_kernel, resident_grid(queue), memory.data<uint4>(), memory.bytes() / 16);
 }
 
 }  // namespace shunter::cuda

@@ -8,7 +8,8 @@ namespace {
 
 // One block a token.
 template <int kVectors, int kBatch>
-__global__ void __launch_bounds__(kMostRowThreads) norm_kernel(ResidualNorm norm, WeightedRows update) {
+__global__ void __launch_bounds__(kMostRowThreads)
+    add_rms_norm_kernel(ResidualNorm norm, WeightedRows update) {
   const int64_t token = blockIdx.x;
   Float8 gains[kVectors];
   norm.load_gains(gains);
@@ -19,7 +20,7 @@ __global__ void __launch_bounds__(kMostRowThreads) norm_kernel(ResidualNorm norm
   });
 }
 
-// Half a warp for each run that shares a scale, so that narrow rows fill a block too.
+// Half a warp takes each run that shares a scale, so that short rows fill a block too.
 __global__ void quantize_kernel(const Bf16* input, int rows, Fp8Rows out) {
   constexpr unsigned kRunLanes = kScaleBlock / Float8::kSize;
   pdl_trigger();
@@ -38,9 +39,9 @@ Fp8Rows fp8_rows(const Matrix& matrix) {
 
 template <int kBatch>
 auto norm_kernel_for(int vectors) {
-  return vectors == 1   ? norm_kernel<1, kBatch>
-         : vectors == 2 ? norm_kernel<2, kBatch>
-                        : norm_kernel<4, kBatch>;
+  return vectors == 1   ? add_rms_norm_kernel<1, kBatch>
+         : vectors == 2 ? add_rms_norm_kernel<2, kBatch>
+                        : add_rms_norm_kernel<4, kBatch>;
 }
 
 }  // namespace
@@ -69,7 +70,7 @@ void add_rms_norm(const Queue& queue, const AddRmsNorm& op) {
 void quantize(const Queue& queue, const Quantize& op) {
   constexpr int kThreads = 256;
   const int64_t blocks = ceil_div(op.out.scales.shape().elements() * kScaleBlock, kThreads * Float8::kSize);
-  launch(queue, quantize_kernel, {.blocks = dim3(blocks), .threads = kThreads, .leaves_room = true},
+  launch(queue, quantize_kernel, {.blocks = dim3(blocks), .threads = kThreads, .max_carveout = true},
          op.input.data<Bf16>(), extent(op.input, 0), fp8_rows(op.out));
 }
 

@@ -19,13 +19,13 @@ struct LocateArguments {
   int ahead;
 };
 
-__global__ void copy_kernel(uint32_t* to, const uint32_t* from, int64_t count) {
+__global__ void copy_words_kernel(uint32_t* to, const uint32_t* from, int64_t count) {
   pdl_wait();
   if (thread_in_grid() < count) to[thread_in_grid()] = __ldcv(from + thread_in_grid());
 }
 
-// One block a span. It is a pass's first kernel, so the batch has landed before any later one starts.
-__global__ void locate_kernel(LocateArguments a) {
+// One block a span. It is a pass's first kernel, so the batch has arrived before any later one starts.
+__global__ void locate_tokens_kernel(LocateArguments a) {
   pdl_wait();
   const Span span = a.spans[blockIdx.x];
   if (const int scored = a.scored.count_of(blockIdx.x); static_cast<int>(threadIdx.x) < scored) {
@@ -43,18 +43,18 @@ __global__ void locate_kernel(LocateArguments a) {
   }
 }
 
-__global__ void resume_kernel(Span* spans, int count, const SpeculationState* speculation_states) {
+__global__ void resume_spans_kernel(Span* spans, int count, const SpeculationState* speculation_states) {
   pdl_wait();
   if (thread_in_grid() < count) resume(spans[thread_in_grid()], speculation_states);
 }
 
-__global__ void accept_kernel(Acceptance acceptance) {
+__global__ void accept_drafts_kernel(Acceptance acceptance) {
   pdl_wait();
   if (thread_in_grid() < acceptance.span_count()) acceptance.accept(static_cast<int>(thread_in_grid()));
 }
 
 // One block a row.
-__global__ void gather_kernel(const Bf16* table, const int* indices, int width, float scale, Bf16* out) {
+__global__ void gather_rows_kernel(const Bf16* table, const int* indices, int width, float scale, Bf16* out) {
   pdl_wait();
   const Bf16* row = table + int64_t{indices[blockIdx.x]} * width;
   for (int column = threadIdx.x * Float8::kSize; column < width; column += blockDim.x * Float8::kSize) {
@@ -65,7 +65,7 @@ __global__ void gather_kernel(const Bf16* table, const int* indices, int width, 
 }
 
 // One block a token, one thread a frequency.
-__global__ void rotary_kernel(const int* positions, const float* frequencies, float scale, float* out) {
+__global__ void rotary_table_kernel(const int* positions, const float* frequencies, float scale, float* out) {
   pdl_wait();
   float sine;
   float cosine;
@@ -78,12 +78,12 @@ __global__ void rotary_kernel(const int* positions, const float* frequencies, fl
 }  // namespace
 
 void copy_words(const Queue& queue, const CopyWords& op) {
-  launch(queue, copy_kernel, grid_over(op.bytes / 4), static_cast<uint32_t*>(op.to),
+  launch(queue, copy_words_kernel, grid_over(op.bytes / 4), static_cast<uint32_t*>(op.to),
          static_cast<const uint32_t*>(op.from), op.bytes / 4);
 }
 
 void locate_tokens(const Queue& queue, const LocateTokens& op) {
-  launch(queue, locate_kernel, {.blocks = dim3(extent(op.batch.spans, 0)), .threads = 256},
+  launch(queue, locate_tokens_kernel, {.blocks = dim3(extent(op.batch.spans, 0)), .threads = 256},
          LocateArguments{.spans = op.batch.spans.data<Span>(),
                          .pages = op.batch.pages.data<int>(),
                          .history = op.history.data<int>(),
@@ -97,21 +97,21 @@ void locate_tokens(const Queue& queue, const LocateTokens& op) {
 }
 
 void resume_spans(const Queue& queue, const ResumeSpans& op) {
-  launch(queue, resume_kernel, grid_over(op.batch.decode_count, kWarp), op.batch.spans.data<Span>(),
+  launch(queue, resume_spans_kernel, grid_over(op.batch.decode_count, kWarp), op.batch.spans.data<Span>(),
          op.batch.decode_count, op.speculation_states.data<SpeculationState>());
 }
 
 void accept_drafts(const Queue& queue, const AcceptDrafts& op) {
-  launch(queue, accept_kernel, grid_over(op.batch.span_count(), kWarp), Acceptance(op));
+  launch(queue, accept_drafts_kernel, grid_over(op.batch.span_count(), kWarp), Acceptance(op));
 }
 
 void gather_rows(const Queue& queue, const GatherRows& op) {
-  launch(queue, gather_kernel, {.blocks = dim3(extent(op.out, 0)), .threads = 256}, op.table.data<Bf16>(),
-         op.indices.data<int>(), extent(op.out, 1), op.scale, op.out.data<Bf16>());
+  launch(queue, gather_rows_kernel, {.blocks = dim3(extent(op.out, 0)), .threads = 256},
+         op.table.data<Bf16>(), op.indices.data<int>(), extent(op.out, 1), op.scale, op.out.data<Bf16>());
 }
 
 void rotary_table(const Queue& queue, const RotaryTable& op) {
-  launch(queue, rotary_kernel,
+  launch(queue, rotary_table_kernel,
          {.blocks = dim3(extent(op.out, 0)), .threads = dim3(extent(op.frequencies, 0))},
          op.positions.data<int>(), op.frequencies.data<float>(), op.scale, op.out.data<float>());
 }

@@ -1,7 +1,7 @@
-// The decode GEMM. Weights go from memory straight to registers and sit on the M side of the tensor-core
-// instruction, so a few input rows cost no more than one. Quantised weights widen to BF16, and the input is
-// not quantised. The warps of a block split K, so that even a small matrix has all its bytes in flight at
-// once.
+// The decode GEMM for every GPU, on mma.sync. Weights go from memory straight to registers and are the M side
+// of the instruction (swap-AB), so up to 8 input rows cost no more than one. Weights are dequantised to BF16,
+// and the input is not quantised. A block's warps split K, so that even a small matrix has all its bytes in
+// flight at once.
 
 #include <array>
 
@@ -16,14 +16,14 @@ namespace {
 constexpr int kTileTokens = 8;
 constexpr int kChunks = 2;  // A step of a row is two 16-byte loads for each of four lanes.
 
-// Half of what widening loses in block FP8 is made up with the block scale and half at the end, so that
-// neither product leaves float32's range.
-constexpr float kHalfOfWideningLoss = 0x1p60F;
+// Dequantising block FP8 loses 2^120. The block scale and the epilogue each restore 2^60, so that neither
+// product leaves float32's range.
+constexpr float kFp8HalfGain = 0x1p60F;
 
-/// One warp's strip of weight rows. A tile's lower and upper eight rows are its halves; when gated, the
-/// halves are the same rows of the two matrices, so that gate and up meet in one thread.
+/// Loads one warp's weight rows. A tile's lower and upper eight rows are its halves; when gated, the halves
+/// are the same rows of the two matrices, so that gate and up meet in one thread.
 template <Format kFormat, int kTiles>
-class Strip {
+class WeightLoader {
  public:
   struct Step {
     uint4 bytes[kTiles][2][kChunks];
@@ -33,7 +33,7 @@ class Strip {
 
   __device__ static int tile_columns(const GemmArgs& g) { return g.gated() ? 8 : 16; }
 
-  __device__ Strip(const GemmArgs& g, int expert, int first_column) : row_bytes_(g.row_bytes()) {
+  __device__ WeightLoader(const GemmArgs& g, int expert, int first_column) : row_bytes_(g.row_bytes()) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const bool is_up = half == 1 && g.gated();
@@ -78,7 +78,7 @@ class Strip {
   }
 
  private:
-  /// Of the 16 bytes from `at`: two in NVFP4, and otherwise one.
+  /// The scales of the 16 bytes from `at`: two in NVFP4, and otherwise one.
   __device__ uint32_t micro_scales_of(int tile, int half, unsigned at) const {
     const unsigned group = at * Microscaled<kFormat>::kValuesInByte / group_size(kFormat);
     const uint8_t* scale =
@@ -93,19 +93,19 @@ class Strip {
 };
 
 // Adds one step along K. `inputs` holds this lane's row of each token tile, or null past the last.
-template <Format kFormat, bool kArranged, int kTiles>
+template <Format kFormat, bool kRepacked, int kTiles>
 __device__ void multiply(float (&sums)[kTiles][kTiles][4],
-                         const typename Strip<kFormat, kTiles>::Step& weights,
+                         const typename WeightLoader<kFormat, kTiles>::Step& weights,
                          const Bf16* const (&inputs)[kTiles], int step,
                          int k) requires(!is_microscaled(kFormat)) {
   constexpr bool kFp8 = kFormat == Format::kBlockFp8;
-  constexpr int kVectors = kFp8 ? 2 : 1;  // Of the input, for each chunk of weights.
+  constexpr int kVectors = kFp8 ? 2 : 1;  // Input vectors for each chunk of weights.
   uint4 x[kTiles][kChunks][kVectors] = {};
 #pragma unroll
   for (int token = 0; token < kTiles; ++token) {
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
-      const int column = Strip<kFormat, kTiles>::offset(step, chunk) / (kFp8 ? 1 : 2);
+      const int column = WeightLoader<kFormat, kTiles>::offset(step, chunk) / (kFp8 ? 1 : 2);
       if (inputs[token] == nullptr || column >= k) continue;
 #pragma unroll
       for (int v = 0; v < kVectors; ++v) x[token][chunk][v] = load_16_bytes(inputs[token] + column + 8 * v);
@@ -122,7 +122,7 @@ __device__ void multiply(float (&sums)[kTiles][kTiles][4],
 #pragma unroll
       for (int i = 0; i < 2 * kVectors; ++i) {
         const auto pair = [&](const uint4& row, int which) {
-          return kFp8 ? widen_fp8_pair(word_of(row, i), which) : word_of(row, 2 * i + which);
+          return kFp8 ? dequantize_fp8_pair(word_of(row, i), which) : word_of(row, 2 * i + which);
         };
         const uint4 a = {pair(lower, 0), pair(upper, 0), pair(lower, 1), pair(upper, 1)};
 #pragma unroll
@@ -138,23 +138,23 @@ __device__ void multiply(float (&sums)[kTiles][kTiles][4],
       for (int token = 0; token < kTiles; ++token) {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          sums[tile][token][i] += unscaled[token][i] * (weights.scales[i / 2] * kHalfOfWideningLoss);
+          sums[tile][token][i] += unscaled[token][i] * (weights.scales[i / 2] * kFp8HalfGain);
         }
       }
     }
   }
 }
 
-template <Format kFormat, bool kArranged, int kTiles>
+template <Format kFormat, bool kRepacked, int kTiles>
 __device__ void multiply(float (&sums)[kTiles][kTiles][4],
-                         const typename Strip<kFormat, kTiles>::Step& weights,
+                         const typename WeightLoader<kFormat, kTiles>::Step& weights,
                          const Bf16* const (&inputs)[kTiles], int step,
                          int k) requires(is_microscaled(kFormat)) {
   using Weights = Microscaled<kFormat>;
   constexpr int kVectors = 2 * Weights::kValuesInByte;
 #pragma unroll
   for (int chunk = 0; chunk < kChunks; ++chunk) {
-    const int column = Strip<kFormat, kTiles>::offset(step, chunk) * Weights::kValuesInByte;
+    const int column = WeightLoader<kFormat, kTiles>::offset(step, chunk) * Weights::kValuesInByte;
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
       uint4 x[kTiles] = {};
@@ -168,7 +168,7 @@ __device__ void multiply(float (&sums)[kTiles][kTiles][4],
           const uint4& bytes = weights.bytes[tile][half][chunk];
           const auto factor =
               Weights::factor(weights.micro_scales[tile][half][chunk], 8 * v / group_size(kFormat));
-          return kArranged ? Weights::pair(word_of(bytes, which), v, factor)
+          return kRepacked ? Weights::pair(word_of(bytes, which), v, factor)
                            : Weights::stored_pair(bytes, which, v, factor);
         };
 #pragma unroll
@@ -186,7 +186,7 @@ __device__ void multiply(float (&sums)[kTiles][kTiles][4],
 template <Format kFormat>
 __device__ epilogue::Channel channel_of(const GemmArgs& g, int expert, int column, int half) {
   constexpr float kGain = is_microscaled(kFormat)        ? Microscaled<kFormat>::kGain
-                          : kFormat == Format::kBlockFp8 ? kHalfOfWideningLoss
+                          : kFormat == Format::kBlockFp8 ? kFp8HalfGain
                                                          : 1;
   return epilogue::Channel::of<is_microscaled(kFormat)>(g, half == 1 && g.gated(), expert,
                                                         column + (g.gated() ? 0 : 8 * half), kGain);
@@ -200,27 +200,27 @@ __device__ void store_results(const GemmArgs& g, int row, int column, float lowe
 }
 
 // Blocks: x over weight rows, y over groups, z over runs of input rows. Threads: y along K, z along N.
-template <Format kFormat, bool kArranged, int kTiles>
+template <Format kFormat, bool kRepacked, int kTiles>
 __global__ void __launch_bounds__(mma_warps_per_block(kTiles) * kWarp,
                                   mma_warps_per_sm(kTiles) / mma_warps_per_block(kTiles))
-    skinny_kernel(GemmArgs g) {
+    mma_gemm_kernel(GemmArgs g) {
   constexpr int kFragments = kTiles * kTiles;
   constexpr int kRun = kTiles * kTileTokens;
   extern __shared__ float4 shared_sums[];  // [n_warps][k_warps][kFragments][kWarp]
-  using Weights = Strip<kFormat, kTiles>;
+  using Weights = WeightLoader<kFormat, kTiles>;
 
-  // Weights that are known in advance load while the kernel before this one runs.
+  // If the groups are known in advance, weights load while the previous kernel runs.
   if (!g.is_settled) pdl_wait();
-  const ExpertGroup group = fresh_group(g, blockIdx.y);
+  const ExpertGroup group = load_group(g, blockIdx.y);
   if (group.row_count == 0) return pdl_wait();
   const int first_column = (blockIdx.x * blockDim.z + threadIdx.z) * kTiles * Weights::tile_columns(g);
-  const Weights strip(g, group.expert, first_column);
-  auto weights = strip.load(threadIdx.y);
+  const Weights loader(g, group.expert, first_column);
+  auto weights = loader.load(threadIdx.y);
   if (g.is_settled) pdl_wait();
 
   const int lane = threadIdx.x;
   const int end_row = group.first_row + group.row_count;
-  float4* strip_sums = shared_sums + threadIdx.z * blockDim.y * kFragments * kWarp + lane;
+  float4* warp_sums = shared_sums + threadIdx.z * blockDim.y * kFragments * kWarp + lane;
   for (int first_row = group.first_row + blockIdx.z * kRun;;) {
     const Bf16* inputs[kTiles];
     int out_rows[kTiles];
@@ -234,16 +234,16 @@ __global__ void __launch_bounds__(mma_warps_per_block(kTiles) * kWarp,
 
     float sums[kTiles][kTiles][4] = {};
     for (int step = threadIdx.y;;) {
-      multiply<kFormat, kArranged>(sums, weights, inputs, step, g.k);
+      multiply<kFormat, kRepacked>(sums, weights, inputs, step, g.k);
       step += blockDim.y;
       if (step * kStepBytes >= g.row_bytes()) break;
-      weights = strip.load(step);
+      weights = loader.load(step);
     }
 
 #pragma unroll
     for (int fragment = 0; fragment < kFragments; ++fragment) {
       const auto& sum = sums[fragment / kTiles][fragment % kTiles];
-      strip_sums[(threadIdx.y * kFragments + fragment) * kWarp] = {sum[0], sum[1], sum[2], sum[3]};
+      warp_sums[(threadIdx.y * kFragments + fragment) * kWarp] = {sum[0], sum[1], sum[2], sum[3]};
     }
     __syncthreads();
 #pragma unroll
@@ -252,7 +252,7 @@ __global__ void __launch_bounds__(mma_warps_per_block(kTiles) * kWarp,
       float4 total{};
 #pragma unroll 2
       for (unsigned part = 0; part < blockDim.y; ++part) {
-        const float4 sum = strip_sums[(part * kFragments + fragment) * kWarp];
+        const float4 sum = warp_sums[(part * kFragments + fragment) * kWarp];
         total = {total.x + sum.x, total.y + sum.y, total.z + sum.z, total.w + sum.w};
       }
       const int column = first_column + fragment / kTiles * Weights::tile_columns(g) + lane / 4;
@@ -266,32 +266,34 @@ __global__ void __launch_bounds__(mma_warps_per_block(kTiles) * kWarp,
 
     first_row += gridDim.z * kRun;
     if (first_row >= end_row) return;
-    weights = strip.load(threadIdx.y);
+    weights = loader.load(threadIdx.y);
     __syncthreads();
   }
 }
 
 template <Format kFormat>
-auto kernel_for(const GemmArgs& gemm, const MmaConfig& plan) {
-  constexpr bool kArranged = is_microscaled(kFormat);
+auto kernel_for(const GemmArgs& gemm, const MmaConfig& config) {
+  constexpr bool kRepacked = is_microscaled(kFormat);
   if (gemm.is_repacked)
-    return plan.tiles == 1 ? skinny_kernel<kFormat, kArranged, 1> : skinny_kernel<kFormat, kArranged, 2>;
-  return plan.tiles == 1 ? skinny_kernel<kFormat, false, 1> : skinny_kernel<kFormat, false, 2>;
+    return config.tiles == 1 ? mma_gemm_kernel<kFormat, kRepacked, 1>
+                             : mma_gemm_kernel<kFormat, kRepacked, 2>;
+  return config.tiles == 1 ? mma_gemm_kernel<kFormat, false, 1> : mma_gemm_kernel<kFormat, false, 2>;
 }
 
 }  // namespace
 
-void mma_gemm(const Queue& queue, const GemmArgs& gemm, const MmaConfig& plan) {
-  const int block_columns = plan.n_warps * plan.tiles * (gemm.gated() ? 8 : 16);
+void mma_gemm(const Queue& queue, const GemmArgs& gemm, const MmaConfig& config) {
+  const int block_columns = config.n_warps * config.tiles * (gemm.gated() ? 8 : 16);
   // A group's size is known only on the device, so its block loops over the runs instead.
-  const int runs = gemm.groups != nullptr ? 1 : ceil_div(gemm.rows, plan.tiles * kTileTokens);
-  const int fragments = plan.n_warps * plan.k_warps * plan.tiles * plan.tiles;
-  const std::array kernels{kernel_for<Format::kPlain>(gemm, plan), kernel_for<Format::kBlockFp8>(gemm, plan),
-                           kernel_for<Format::kMxFp8>(gemm, plan), kernel_for<Format::kMxFp4>(gemm, plan),
-                           kernel_for<Format::kNvFp4>(gemm, plan)};
+  const int runs = gemm.groups != nullptr ? 1 : ceil_div(gemm.rows, config.tiles * kTileTokens);
+  const int fragments = config.n_warps * config.k_warps * config.tiles * config.tiles;
+  const std::array kernels{kernel_for<Format::kPlain>(gemm, config),
+                           kernel_for<Format::kBlockFp8>(gemm, config),
+                           kernel_for<Format::kMxFp8>(gemm, config), kernel_for<Format::kMxFp4>(gemm, config),
+                           kernel_for<Format::kNvFp4>(gemm, config)};
   launch(queue, kernels.at(static_cast<size_t>(gemm.format)),
          {.blocks = dim3(ceil_div(gemm.n, block_columns), gemm.group_count, runs),
-          .threads = dim3(kWarp, plan.k_warps, plan.n_warps),
+          .threads = dim3(kWarp, config.k_warps, config.n_warps),
           .shared_bytes = fragments * kWarp * static_cast<int>(sizeof(float4))},
          gemm);
 }

@@ -1,6 +1,5 @@
-// A few tokens through a few BF16 weight rows, as a router has. All that counts is how many instructions
-// follow the input's arrival, so some warps take one row, and have multiplied it by the norm's weight before
-// then.
+// The GEMV of a MoE router: a few tokens times a few hundred BF16 weight rows. Only the instructions after
+// the input's arrival count, so a row's warps fold the norm's weight into it before the PDL wait.
 
 #include "device/cuda/rows.cuh"
 #include "ops/cuda/gemm/epilogue.cuh"
@@ -22,7 +21,7 @@ struct Arguments {
 
 // Blocks: x over weight rows, y over tokens. Threads: x along a row, y over rows.
 template <int kVectors>
-__global__ void __launch_bounds__(kMostRowThreads) narrow_kernel(Arguments a) {
+__global__ void __launch_bounds__(kMostRowThreads) router_gemv_kernel(Arguments a) {
   __shared__ float2 of_warps[kMostRowThreads / kWarp];
   const int row = min(blockIdx.x * blockDim.y + threadIdx.y, a.rows - 1);
   Float8 weights[kVectors] = {};
@@ -78,10 +77,10 @@ void router_gemv(const Queue& queue, const FusedGemv& op) {
   const int threads = round_up(ceil_div(width, vectors * Float8::kSize), kWarp);
   // Many small blocks on one SM would break up the shared memory that the next two kernels need whole.
   const int block_rows = kMostRowThreads / threads;
-  launch(queue, vectors == 2 ? narrow_kernel<2> : narrow_kernel<4>,
+  launch(queue, vectors == 2 ? router_gemv_kernel<2> : router_gemv_kernel<4>,
          {.blocks = dim3(ceil_div(rows, block_rows), extent(op.input.rows, 0)),
           .threads = dim3(threads, block_rows),
-          .leaves_room = true},
+          .max_carveout = true},
          Arguments{.input = op.input.rows.data<Bf16>(),
                    .norm = op.input.norm.data<float>(),
                    .weight = op.weight.values.data<Bf16>(),

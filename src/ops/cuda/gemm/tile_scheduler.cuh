@@ -5,7 +5,6 @@
 #include "ops/cuda/gemm/kernels.h"
 #include "ops/cuda/ptx/tma_descriptor.h"
 
-// How the persistent blocks of a GEMM share its tiles.
 namespace shunter::cuda {
 
 /// The arguments of a persistent GEMM whose weights arrive by TMA.
@@ -16,7 +15,7 @@ struct TmaGemmArgs {
 
   static TmaGemmArgs of(const Queue& queue, const GemmArgs& g) {
     const auto map_of = [&](const void* matrix) {
-      return tile_map({matrix, g.row_bytes(), g.row_bytes(), g.n, g.expert_count}, kScaleBlock);
+      return tma_descriptor({matrix, g.row_bytes(), g.row_bytes(), g.n, g.expert_count}, kScaleBlock);
     };
     const CUtensorMap weight = map_of(g.weight);
     return {{weight, g.gated() ? map_of(g.up) : weight}, g, queue.abort_flag};
@@ -37,15 +36,15 @@ struct Tile {
 };
 
 /// Reads past L1, which before `pdl_wait` may still hold an earlier layer's groups.
-__device__ inline ExpertGroup fresh_group(const GemmArgs& g, int index) {
+__device__ inline ExpertGroup load_group(const GemmArgs& g, int index) {
   if (g.groups == nullptr) return g.group(index);
   const ExpertGroup& group = g.groups[index];
   return {__ldcg(&group.expert), __ldcg(&group.first_row), __ldcg(&group.row_count)};
 }
 
-/// Walks this block's tiles. Neighbouring blocks take the same weights, so memory delivers them once.
+/// Gives a persistent block its tiles. Neighbouring blocks take the same weights, so HBM delivers them once.
 template <int kTileRows>
-class TileWalk {
+class TileScheduler {
  public:
   __device__ bool next(const GemmArgs& g, const ExpertGroup* groups, int tile_columns, Tile& tile) {
     for (; group_ < g.group_count; ++group_) {
@@ -66,7 +65,7 @@ class TileWalk {
 
  private:
   int group_ = 0;
-  int index_ = blockIdx.x;  // Within the group.
+  int index_ = blockIdx.x;  // The next tile's index within the group.
 };
 
 }  // namespace shunter::cuda

@@ -8,7 +8,7 @@ namespace shunter::cuda {
 namespace {
 
 constexpr int kMaxThreads = 1024;
-constexpr int kMostFusedTokens = 24;
+constexpr int kMaxFusedTokens = 24;
 
 struct Arguments : Routing {
   int* experts;
@@ -19,7 +19,7 @@ struct Arguments : Routing {
   int* row_pairs;
 };
 
-// One warp a token.
+// One warp takes a token.
 template <int kExpertsPerLane>
 __device__ void select_experts(const Arguments& a, int token) {
   const int lane = threadIdx.x % kWarp;
@@ -34,7 +34,7 @@ __device__ void select_experts(const Arguments& a, int token) {
 
 // Turns the counts into first rows, with a thread for each expert. Block 0 also writes the groups.
 __device__ void lay_out_groups(const Arguments& a, int* counts) {
-  __shared__ int2 of_warps[kMaxExperts / kWarp];  // Their rows and their groups.
+  __shared__ int2 of_warps[kMaxExperts / kWarp];  // Each warp's number of rows and of groups.
   const int expert = threadIdx.x;
   const int lane = threadIdx.x % kWarp;
   const int warp = threadIdx.x / kWarp;
@@ -62,7 +62,8 @@ __device__ void lay_out_groups(const Arguments& a, int* counts) {
 __device__ void group_rows(const Arguments& a) {
   __shared__ int next_row[kMaxExperts];
   const int pairs = a.tokens * a.top_k;
-  const int only = threadIdx.x < pairs ? a.experts[threadIdx.x] : -1;  // Of a thread, at decode sizes.
+  // At decode sizes a thread has one pair.
+  const int only = threadIdx.x < pairs ? a.experts[threadIdx.x] : -1;
   const auto for_each_pair = [&](auto visit) {
     if (pairs <= blockDim.x) {
       if (a.local(only) >= 0) visit(threadIdx.x, a.local(only));
@@ -100,7 +101,7 @@ __device__ void group_rows(const Arguments& a) {
 }
 
 template <int kExpertsPerLane>
-__global__ void __launch_bounds__(kMaxThreads) select_kernel(Arguments a, bool also_group) {
+__global__ void __launch_bounds__(kMaxThreads) route_top_k_kernel(Arguments a, bool also_group) {
   pdl_wait();
   const int warps = gridDim.x * blockDim.x / kWarp;
   for (int token = static_cast<int>(thread_in_grid() / kWarp); token < a.tokens; token += warps) {
@@ -111,13 +112,13 @@ __global__ void __launch_bounds__(kMaxThreads) select_kernel(Arguments a, bool a
   group_rows(a);
 }
 
-__global__ void __launch_bounds__(kMaxThreads) group_kernel(Arguments a) {
+__global__ void __launch_bounds__(kMaxThreads) route_sort_kernel(Arguments a) {
   pdl_wait();
   group_rows(a);
 }
 
-__global__ void list_kernel(const int* counts, const int* starts, int experts, ExpertGroup* groups,
-                            Load load) {
+__global__ void list_groups_kernel(const int* counts, const int* starts, int experts, ExpertGroup* groups,
+                                   Load load) {
   pdl_wait();
   const auto expert = static_cast<int>(thread_in_grid());
   const int count = expert < experts ? counts[expert] : 0;
@@ -128,7 +129,7 @@ __global__ void list_kernel(const int* counts, const int* starts, int experts, E
 }  // namespace
 
 void list_groups(const Queue& queue, const ListGroups& op) {
-  launch(queue, list_kernel, grid_over(op.counts.size(0), kWarp), op.counts.data<int>(),
+  launch(queue, list_groups_kernel, grid_over(op.counts.size(0), kWarp), op.counts.data<int>(),
          op.starts.data<int>(), extent(op.counts, 0), op.groups.data<ExpertGroup>(), Load::of(op.load));
 }
 
@@ -140,15 +141,15 @@ void route(const Queue& queue, const Route& op) {
                     op.groups ? extent(op.groups, 0) : 0,
                     op.row_tokens.data<int>(),
                     op.row_pairs.data<int>()};
-  const auto select = with_experts_per_lane(a, [&]<int kEach>() { return select_kernel<kEach>; });
-  if (op.groups && a.tokens <= kMostFusedTokens) {
+  const auto select = with_experts_per_lane(a, [&]<int kEach>() { return route_top_k_kernel<kEach>; });
+  if (op.groups && a.tokens <= kMaxFusedTokens) {
     const int threads = std::clamp(a.tokens * kWarp, round_up(a.local_experts, kWarp), kMaxThreads);
     launch(queue, select, {.blocks = 1, .threads = dim3(threads)}, a, true);
   } else {
     launch(queue, select, grid_over(int64_t{a.tokens} * kWarp, 128), a, false);
     if (!op.groups) return;
     const int blocks = std::min({ceil_div(a.tokens * a.top_k, kMaxThreads), a.local_experts, queue.sm_count});
-    launch(queue, group_kernel, {.blocks = dim3(blocks), .threads = kMaxThreads}, a);
+    launch(queue, route_sort_kernel, {.blocks = dim3(blocks), .threads = kMaxThreads}, a);
   }
 }
 

@@ -54,7 +54,7 @@ struct Routing {
             .scale = op.scale};
   }
 
-  /// -1 for another rank's expert, and for none.
+  /// The expert's local index, or -1 if it is another rank's or is itself -1.
   __device__ int local(int expert) const {
     return expert >= first_expert && expert < first_expert + local_experts ? expert - first_expert : -1;
   }
@@ -77,7 +77,7 @@ __device__ void drop_worst_groups(const Routing& a, uint32_t (&keys)[kExpertsPer
   for (int i = 0; i < kExpertsPerLane; ++i)
     groups[i] = (i * kWarp + lane) / (a.expert_count / a.expert_groups);
 
-  uint32_t my_sum = 0;  // Lane g has that of group g.
+  uint32_t my_sum = 0;  // Lane g has the score of group g.
   for (int group = 0; group < a.expert_groups; ++group) {
     uint32_t first = 0;
     uint32_t second = 0;
@@ -103,7 +103,7 @@ __device__ void drop_worst_groups(const Routing& a, uint32_t (&keys)[kExpertsPer
   for (int i = 0; i < kExpertsPerLane; ++i) keys[i] = (kept >> groups[i] % kWarp & 1) != 0 ? keys[i] : 0;
 }
 
-/// Lane j has a token's choice j. Whole warps call its methods.
+/// A token's top-k selection, with choice j in lane j. Whole warps call its methods.
 template <int kExpertsPerLane>
 struct Choice {
   int expert = -1;
@@ -115,7 +115,7 @@ struct Choice {
   __device__ Choice(const Routing& a, int token) {
     const int lane = threadIdx.x % kWarp;
     const float* logits = a.logits + token * a.expert_count + lane;
-    uint32_t keys[kExpertsPerLane];  // 0 if it cannot be chosen.
+    uint32_t keys[kExpertsPerLane];  // A key is 0 if its expert cannot be chosen.
     float loaded[kExpertsPerLane];
 #pragma unroll
     for (int i = 0; i < kExpertsPerLane; ++i)

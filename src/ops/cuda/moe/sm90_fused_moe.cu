@@ -1,21 +1,21 @@
-// The expert block for a few tokens, in two kernels. Every block routes for itself, which is quicker than
-// hearing from another.
+// The fused MoE for up to four tokens, in two kernels. Every block routes for itself, which is quicker than
+// waiting for another's result.
 //
-// The first kernel reads each chosen expert's gate and up once, and multiplies by the router's weight. For
-// each token the second is then one product, whose K runs through all of that token's experts. It needs only
-// the logits to know its weights, so they load during the first.
+// The first kernel reads each chosen expert's gate and up once, and multiplies by the routing weight. The
+// second is then one GEMV a token, whose K runs through all of that token's experts. It needs only the logits
+// to know its weights, so they load during the first.
 
 #include "ops/cuda/gemm/sm90/sm90_gemv_inputs.cuh"
 #include "ops/cuda/gemm/sm90/sm90_gemv_weights.cuh"
 #include "ops/cuda/moe/route.cuh"
 
 namespace shunter::cuda {
-namespace few {
+namespace gemv {
 namespace {
 
 struct Common {
   Routing routing;
-  int choices;  // Of a token: its top k, and the shared expert if there is one.
+  int choices;  // A token's top k, plus one if there is a shared expert.
   Bf16* inner;  // [tokens, choices, width]. A token's rows are in order of `Pick::place`.
   int width;
   volatile int* abort_flag;
@@ -24,26 +24,26 @@ struct Common {
 
 struct GateUpArguments : Common {
   Weights weights[2][2];  // [routed, shared][gate, up]
-  Rows input;
+  InputRows input;
   const float* shared_gate;
-  Divisor by_tiles_of_expert;
-  Divisor by_blocks;
+  FastDivisor by_tiles_of_expert;
+  FastDivisor by_blocks;
 };
 
 struct DownArguments : Common {
   Weights weights[2];  // Routed, shared.
-  Divisor by_steps_of_expert;
+  FastDivisor by_steps_of_expert;
   int block_tiles;
   epilogue::Output out;
 };
 
-/// A lane's one of its token's experts. The shared expert counts as the one after the last local one.
+/// One of a token's experts, held by one lane. The shared expert is numbered after the last local one.
 template <int kExpertsPerLane>
 struct Pick {
   Choice<kExpertsPerLane> choice;
-  int expert = -1;  // Also if it is another rank's, or the token is padding.
-  int place = 0;    // Among the token's that are not -1,
-  int count = 0;    // of which there are so many.
+  int expert = -1;  // It stays -1 for another rank's expert, and for padding.
+  int place = 0;    // The index among the token's picks that are not -1.
+  int count = 0;    // The number of such picks.
 
   Pick() = default;
   __device__ Pick(const Common& a, int token) {
@@ -58,7 +58,7 @@ struct Pick {
   }
 };
 
-/// In shared memory: the experts that any token picked, each once.
+/// The distinct experts that any token picked, in shared memory.
 class Slots {
  public:
   static constexpr uint8_t kNone = UINT8_MAX;
@@ -85,13 +85,13 @@ class Slots {
     if (lane == 0) count_ = count + __popc(fresh);
   }
 
-  // These hold once the block has synchronised.
+  // These are valid once the block has synchronised.
   __device__ int count() const { return count_; }
   __device__ int expert(int slot) const { return experts_[slot]; }
-  /// kNone if the token did not pick it.
+  /// The token's `Pick::place` for the slot's expert, or kNone if it did not pick it.
   __device__ int place(int slot, int token) const { return places_[slot][token]; }
 
-  /// Whole warps call it, with a thread for each slot.
+  /// Adds to the expert load. Whole warps call it, with a thread for each slot.
   __device__ void report(const Routing& routing) const {
     const int slot = threadIdx.x;
     const bool is_routed = slot < count() && expert(slot) != routing.local_experts;
@@ -100,29 +100,30 @@ class Slots {
     routing.load.add(is_routed ? expert(slot) : 0, rows);
   }
 
-  static constexpr int kMost = kMaxGemvTokens * kMaxTopK;
+  static constexpr int kCapacity = kMaxGemvTokens * kMaxTopK;
 
  private:
-  uint8_t places_[kMost][kMaxGemvTokens];
+  uint8_t places_[kCapacity][kMaxGemvTokens];
   uint8_t slots_[kMaxExperts + 4];
-  int16_t experts_[kMost];
+  int16_t experts_[kCapacity];
   int count_;
 };
 
 // Tiles of gate and of up alternate.
 template <bool kFp8, int kExpertsPerLane>
-__global__ void __launch_bounds__(kThreads, 2) gate_up_kernel(const __grid_constant__ GateUpArguments a) {
+__global__ void __launch_bounds__(kThreads, 2)
+    sm90_fused_moe_gate_up_kernel(const __grid_constant__ GateUpArguments a) {
   __shared__ Slots slots;
   __shared__ float router_weights[kMaxGemvTokens][kMaxTopK];
   const Layout& layout = a.layout;
-  touch(a);
+  prefetch_arguments(a);
   if (threadIdx.x < 4) a.weights[threadIdx.x / 2][threadIdx.x % 2].prefetch_map();
-  Feeds::init(kFp8);
+  WarpPipelines::init(kFp8);
   NormedInput<kFp8, true> input(a.input, a.shared_gate);
   slots.clear();
   pdl_wait();
 
-  // The last warps choose, since the first are those that stage a narrow input.
+  // The last warps route, since a short input is staged by the first ones alone.
   const int token = kWarps - 1 - uniform(threadIdx.x / kWarp);
   Pick<kExpertsPerLane> pick;
   if (token < layout.tokens) pick = {a, token};
@@ -137,30 +138,31 @@ __global__ void __launch_bounds__(kThreads, 2) gate_up_kernel(const __grid_const
 
   const int tiles_of_expert = 2 * a.width / kTileRows;
   const auto piece_at = [&](int tile, int step) {
-    const int slot = a.by_tiles_of_expert.into(tile);
+    const int slot = a.by_tiles_of_expert.divide(tile);
     const int expert = uniform(slots.expert(slot));
     const bool is_shared = expert == a.routing.local_experts;
     return Piece{a.weights[is_shared][tile & 1], is_shared ? 0 : expert,
                  static_cast<uint32_t>(tile - slot * tiles_of_expert) / 2, step};
   };
   const int pairs = uniform(slots.count()) * (tiles_of_expert >> 1);
-  const Tiles tiles{2 * a.by_blocks.into(pairs * blockIdx.x), 2 * a.by_blocks.into(pairs * (blockIdx.x + 1)),
-                    a.weights[0][0].steps};
+  const Tiles tiles{2 * a.by_blocks.divide(pairs * blockIdx.x),
+                    2 * a.by_blocks.divide(pairs * (blockIdx.x + 1)), a.weights[0][0].steps};
   WeightStream<kFp8, kMaxGemvTokens, decltype(piece_at)> stream(layout, tiles, piece_at, a.abort_flag);
 
   if (token < layout.tokens) {
     const float routed = pick.choice.weight(a.routing, token);
-    const float shared = a.shared_gate == nullptr ? 1 : sigmoid(input.probed(token) * input.factor(token));
+    const float shared =
+        a.shared_gate == nullptr ? 1 : sigmoid(input.gate_logit(token) * input.factor(token));
     if (pick.expert >= 0)
       router_weights[token][pick.place] = pick.expert == a.routing.local_experts ? shared : routed;
   }
-  if (blockIdx.x == 0 && threadIdx.x < Slots::kMost) slots.report(a.routing);
+  if (blockIdx.x == 0 && threadIdx.x < Slots::kCapacity) slots.report(a.routing);
 
   stream.run([&](const Sum& sum) {
     const epilogue::Channel channel{input.factor(sum.token)};
     const float up = __shfl_xor_sync(kAllLanes, sum.value, kTileRows);
     if (!sum.exists || sum.tile % 2 != 0) return;
-    const int slot = a.by_tiles_of_expert.into(sum.tile);
+    const int slot = a.by_tiles_of_expert.divide(sum.tile);
     const int place = slots.place(slot, sum.token);
     if (place == Slots::kNone) return;
     const int column = (sum.tile - slot * tiles_of_expert) * (kTileRows / 2) + sum.row;
@@ -170,30 +172,29 @@ __global__ void __launch_bounds__(kThreads, 2) gate_up_kernel(const __grid_const
   });
 }
 
-// Blocks: x over tiles, y over tokens. The first kernel lets this one start only after it has awaited the
-// logits.
+// Blocks: x over tiles, y over tokens. The first kernel triggers this one only once the logits are ready.
 template <bool kFp8, int kExpertsPerLane>
-__global__ void __launch_bounds__(kThreads, 2) down_kernel(const __grid_constant__ DownArguments a) {
+__global__ void __launch_bounds__(kThreads, 2)
+    sm90_fused_moe_down_kernel(const __grid_constant__ DownArguments a) {
   __shared__ int experts[kMaxTopK];
   __shared__ int count;
   const int token = blockIdx.y;
   pdl_trigger();
-  // While the first kernel streams, every miss takes microseconds, so the warp that chooses waits for no
-  // other.
+  // While the first kernel streams, every miss takes microseconds, so the routing warp waits for no other.
   if (uniform(threadIdx.x / kWarp) == 1) {
     const Pick<kExpertsPerLane> pick(a, token);
     if (pick.expert >= 0) experts[pick.place] = pick.expert;
     if (threadIdx.x % kWarp == 0) count = pick.count;
   } else {
-    touch(a);
+    prefetch_arguments(a);
     if (threadIdx.x < 2) a.weights[threadIdx.x].prefetch_map();
   }
-  Feeds::init(kFp8);
+  WarpPipelines::init(kFp8);
   __syncthreads();
 
   const int steps_of_expert = a.weights[0].steps;
   const auto piece_at = [&](uint32_t tile, int step) {
-    const int place = a.by_steps_of_expert.into(step);
+    const int place = a.by_steps_of_expert.divide(step);
     const int expert = uniform(experts[place]);
     const bool is_shared = expert == a.routing.local_experts;
     return Piece{a.weights[is_shared], is_shared ? 0 : expert, tile, step - place * steps_of_expert};
@@ -204,8 +205,8 @@ __global__ void __launch_bounds__(kThreads, 2) down_kernel(const __grid_constant
                     picked * steps_of_expert};
   WeightStream<kFp8, 1, decltype(piece_at)> stream(a.layout, tiles, piece_at, a.abort_flag);
   pdl_wait();
-  stage_as_they_are<kFp8>(a.layout, a.inner + token * a.choices * a.width, 1, picked * a.width,
-                          [&] { stream.await_full_ring(); });
+  stage_input<kFp8>(a.layout, a.inner + token * a.choices * a.width, 1, picked * a.width,
+                    [&] { stream.await_full_ring(); });
   stream.run([&](const Sum& sum) { sum.store(a.out, token); });
 }
 
@@ -214,15 +215,15 @@ void launch_gate_up(const Queue& queue, const FusedMoe& op, const Common& common
   const GateUpArguments a{common,
                           {{Weights::of(op.experts.gate), Weights::of(op.experts.up)},
                            {Weights::of(op.shared.gate), Weights::of(op.shared.up)}},
-                          Rows::of(op.input),
+                          InputRows::of(op.input),
                           op.shared_gate.data<float>(),
-                          Divisor(2 * common.width / kTileRows),
-                          Divisor(queue.sm_count)};
+                          FastDivisor(2 * common.width / kTileRows),
+                          FastDivisor(queue.sm_count)};
   const int tiles = 2 * ceil_div(extent(op.inner, 0) * common.width / kTileRows, queue.sm_count);
-  launch_blocks(
-      queue,
-      op.experts.gate.scales ? gate_up_kernel<true, kExpertsPerLane> : gate_up_kernel<false, kExpertsPerLane>,
-      queue.sm_count, {common.routing.tokens, a.weights[0][0].steps, tiles, kLargeBlockBytes}, a);
+  launch_blocks(queue,
+                op.experts.gate.scales ? sm90_fused_moe_gate_up_kernel<true, kExpertsPerLane>
+                                       : sm90_fused_moe_gate_up_kernel<false, kExpertsPerLane>,
+                queue.sm_count, {common.routing.tokens, a.weights[0][0].steps, tiles, kLargeBlockBytes}, a);
 }
 
 template <int kExpertsPerLane>
@@ -231,29 +232,30 @@ void launch_down(const Queue& queue, const FusedMoe& op, const Common& common) {
   const int tokens = common.routing.tokens;
   const int all_tiles = ceil_div(routed.rows, kTileRows);
   const int tiles = ceil_div(all_tiles, std::max(queue.sm_count / tokens, 1));
-  launch_blocks(
-      queue,
-      op.experts.down.scales ? down_kernel<true, kExpertsPerLane> : down_kernel<false, kExpertsPerLane>,
-      dim3(ceil_div(all_tiles, tiles), tokens), {1, common.choices * routed.steps, tiles, kSmallBlockBytes},
-      {common,
-       {routed, Weights::of(op.shared.down)},
-       Divisor(routed.steps),
-       tiles,
-       epilogue::Output::of(op.out)});
+  launch_blocks(queue,
+                op.experts.down.scales ? sm90_fused_moe_down_kernel<true, kExpertsPerLane>
+                                       : sm90_fused_moe_down_kernel<false, kExpertsPerLane>,
+                dim3(ceil_div(all_tiles, tiles), tokens),
+                {1, common.choices * routed.steps, tiles, kSmallBlockBytes},
+                {common,
+                 {routed, Weights::of(op.shared.down)},
+                 FastDivisor(routed.steps),
+                 tiles,
+                 epilogue::Output::of(op.out)});
 }
 
 }  // namespace
-}  // namespace few
+}  // namespace gemv
 
 void fused_moe(const Queue& queue, const FusedMoe& op) {
-  const few::Common common{.routing = Routing::of(op.route),
-                           .choices = extent(op.inner, 0) / extent(op.input.rows, 0),
-                           .inner = op.inner.data<Bf16>(),
-                           .width = extent(op.inner, 1),
-                           .abort_flag = queue.abort_flag};
+  const gemv::Common common{.routing = Routing::of(op.route),
+                            .choices = extent(op.inner, 0) / extent(op.input.rows, 0),
+                            .inner = op.inner.data<Bf16>(),
+                            .width = extent(op.inner, 1),
+                            .abort_flag = queue.abort_flag};
   with_experts_per_lane(common.routing, [&]<int kEach>() {
-    few::launch_gate_up<kEach>(queue, op, common);
-    few::launch_down<kEach>(queue, op, common);
+    gemv::launch_gate_up<kEach>(queue, op, common);
+    gemv::launch_down<kEach>(queue, op, common);
   });
 }
 

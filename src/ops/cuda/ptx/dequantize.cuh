@@ -3,31 +3,31 @@
 #include "base/formats.h"
 #include "device/cuda/numbers.cuh"
 
-// Narrow weights become BF16 pairs in registers. Moving a code's fields into BF16's is exact, subnormals too,
-// but leaves E4M3 2^120 and E2M1 2^126 times too small. A scale and a last gain make up for that.
+// Dequantises weights to BF16 pairs in registers. Moving a code's fields into BF16's is exact, subnormals
+// too, but leaves E4M3 2^120 and E2M1 2^126 times too small. A scale and a final gain make up for that.
 namespace shunter::cuda {
 
-/// The two E4M3 bytes of `codes` that make its `pair`th half.
-__device__ inline uint32_t widen_fp8_pair(uint32_t codes, int pair) {
+/// Converts the low (`pair` 0) or the high two E4M3 bytes of `codes`.
+__device__ inline uint32_t dequantize_fp8_pair(uint32_t codes, int pair) {
   uint32_t sign_extended;
   asm("prmt.b32 %0, %1, 0, %2;" : "=r"(sign_extended) : "r"(codes), "r"(pair == 0 ? 0x9180 : 0xB3A2));
   return (sign_extended << 4) & 0x87F087F0U;
 }
 
-/// With these formats it is widening that takes the time, so on Hopper `Ops::repack` has moved the bits of
-/// each 16 bytes. Word t has pairs t, t + 4 and so on, which is what lane t of a quad gives the tensor cores.
-/// A pair has a value in each half of the word, with its bits as near as can be to their places in BF16.
+/// Dequantisation bounds these formats' speed, so on Hopper `Ops::repack` has moved the bits of each 16
+/// bytes. Word t has pairs t, t + 4 and so on, which is what lane t of a quad gives the tensor cores. A pair
+/// has a value in each half of the word, with its bits as near as can be to their places in BF16.
 template <Format kFormat>
 struct Microscaled {
   static constexpr int kValuesInByte = is_fp4(kFormat) ? 2 : 1;
   static constexpr int kPairsInWord = 2 * kValuesInByte;
-  /// For sums of products with `pair`'s results.
+  /// A sum of products with `pair`'s results must still be multiplied by this.
   static constexpr float kGain = kFormat == Format::kNvFp4   ? 0x1p119F
                                  : kFormat == Format::kMxFp4 ? 0x1p32F
                                                              : 0x1p26F;
 
   /// The bits of a half word that stand for `code` in its `slot`th pair.
-  __device__ static uint32_t arranged(uint32_t code, int slot) {
+  __device__ static uint32_t repacked(uint32_t code, int slot) {
     if constexpr (is_fp4(kFormat)) {
       const uint32_t wide = (code & 8) << 12 | (code & 7) << 6;
       return slot < 3 ? wide >> 3 * slot : (wide & 0x8000) >> 1 | (wide & 0x0100) << 5 | (wide & 0x00C0) << 4;
@@ -37,7 +37,7 @@ struct Microscaled {
     }
   }
 
-  /// Byte `index` of `scales`, made large.
+  /// Byte `index` of `scales` in BF16, times a power of two that makes up for most of the codes' deficit.
   __device__ static __nv_bfloat162 factor(uint32_t scales, int index) {
     if constexpr (kFormat == Format::kNvFp4) {
       const uint32_t both = (index % 2 == 0 ? scales << 4 : scales >> 4) & 0x07F007F0U;
@@ -63,14 +63,14 @@ struct Microscaled {
     return reinterpret_cast<const uint32_t&>(scaled);
   }
 
-  /// The same from 16 bytes that lie as they are stored: values 8 * slot + 2 * word and the next.
+  /// As `pair`, for 16 bytes that were not repacked. It gives values 8 * slot + 2 * word and the next.
   __device__ static uint32_t stored_pair(const uint4& bytes, int word, int slot, __nv_bfloat162 factor) {
     if constexpr (is_fp4(kFormat)) {
       const uint32_t byte = __byte_perm(word_of(bytes, slot), 0, 0x4440 + word);
       const uint32_t apart = (byte | byte << 12) & 0x000F000FU;
       return pair(apart << 12 & 0x80008000U | apart << 6 & 0x01C001C0U, 0, factor);
     } else {
-      return pair(widen_fp8_pair(word_of(bytes, 2 * slot + word / 2), word % 2), 0, factor);
+      return pair(dequantize_fp8_pair(word_of(bytes, 2 * slot + word / 2), word % 2), 0, factor);
     }
   }
 

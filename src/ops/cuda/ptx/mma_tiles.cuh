@@ -7,14 +7,14 @@ namespace shunter::cuda {
 
 inline constexpr int kBlock = 16;
 
-__device__ inline void store_matrices_transposed(uint32_t row_address, uint4 v) {
+__device__ inline void stmatrix_transposed(uint32_t row_address, uint4 v) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),
                "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
                : "memory");
 }
 
-/// A warp's 16 x 16 sums. A lane holds rows g (i < 2) and g + 8, at columns 8 * half + 2t + i % 2.
-struct Sums {
+/// A warp's 16 x 16 accumulators. A lane holds rows g (i < 2) and g + 8, at columns 8 * half + 2t + i % 2.
+struct Fragment {
   float at[2][4] = {};  // [half][i]
 
   __device__ static int row(int i) { return threadIdx.x % kWarp / 4 + i / 2 * 8; }
@@ -26,7 +26,7 @@ struct Sums {
     for (int i = 0; i < 8; ++i) visit(at[i / 4][i % 4], i / 4, i % 4);
   }
 
-  /// As the left side of a product. Word 2 * half + i / 2 holds at[half][i].
+  /// Packs the fragment as an A operand. Word 2 * half + i / 2 holds at[half][i].
   __device__ uint4 operand() const {
     return {pack_bf16(at[0][0], at[0][1]), pack_bf16(at[0][2], at[0][3]), pack_bf16(at[1][0], at[1][1]),
             pack_bf16(at[1][2], at[1][3])};
@@ -40,7 +40,7 @@ struct Sums {
 };
 
 template <int kRows, int kColumns>
-class Tile {
+class SharedTile {
  public:
   /// All the block's threads start to copy `count` rows that lie `stride` bytes apart. The rest become zero.
   template <int kThreads>
@@ -50,24 +50,24 @@ class Tile {
 #pragma unroll
     for (int i = 0; i < kRows / kRowsAtOnce; ++i) {
       const int row = i * kRowsAtOnce + threadIdx.x / kVectors;
-      copy_async(shared_address(&vector(row, column)), reinterpret_cast<const uint4*>(first_row),
-                 min(row, count - 1) * (stride / 16) + column, row < count);
+      cp_async(shared_address(&vector(row, column)), reinterpret_cast<const uint4*>(first_row),
+               min(row, count - 1) * (stride / 16) + column, row < count);
     }
   }
 
-  /// Eight elements. Each row has its own order, which spreads a column over all the banks.
+  /// A vector is eight elements. The swizzle spreads a column over all the banks.
   __device__ uint4& vector(int row, int column) { return vectors_[row][column ^ (row & 7)]; }
 
   // Rows and columns count blocks from here on.
   __device__ uint4 operand(int row, int column) {
-    const uint4 by_rows = load_matrices(lane_address(row, column));
+    const uint4 by_rows = ldmatrix(lane_address(row, column));
     return {by_rows.x, by_rows.z, by_rows.y, by_rows.w};
   }
   __device__ uint4 transposed_operand(int row, int column) {
-    return load_matrices<true>(lane_address(row, column));
+    return ldmatrix<true>(lane_address(row, column));
   }
   __device__ void store_transposed(int row, int column, uint4 operand) {
-    store_matrices_transposed(lane_address(row, column), operand);
+    stmatrix_transposed(lane_address(row, column), operand);
   }
 
  private:

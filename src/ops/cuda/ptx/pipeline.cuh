@@ -3,8 +3,7 @@
 #include "device/cuda/numbers.cuh"
 #include "ops/cuda/ptx/tma_descriptor.h"
 
-// Asynchronous copies into shared memory, and the barriers between the warps that load and those that
-// compute.
+// TMA and cp.async loads into shared memory, and the mbarriers between producer and consumer warps.
 namespace shunter::cuda {
 
 inline constexpr int kWarpgroup = 4 * kWarp;
@@ -13,16 +12,18 @@ __device__ inline uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-/// Whole warps call it. The assembler cannot see through it, and so keeps the value in a register. It would
-/// otherwise work addresses out afresh in each turn of a loop, from special registers that are slow to read.
-__device__ inline uint32_t held(uint32_t value) { return __shfl_sync(kAllLanes, value, threadIdx.x % kWarp); }
+/// Whole warps call it. ptxas cannot see through the shuffle, so it keeps the value in a register. It would
+/// otherwise recompute addresses in each iteration of a loop, from special registers that are slow to read.
+__device__ inline uint32_t keep_in_register(uint32_t value) {
+  return __shfl_sync(kAllLanes, value, threadIdx.x % kWarp);
+}
 
-/// The same in every lane, in a way that the compiler can see.
+/// Broadcasts lane 0's value, so that the compiler knows it to be uniform in the warp.
 __device__ inline int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 __device__ inline int warpgroup_index() { return uniform(threadIdx.x / kWarpgroup); }
 
 /// True in one lane of the warp, which calls it together.
-__device__ inline bool is_elected() {
+__device__ inline bool elect_one() {
   uint32_t elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
   return elected != 0;
@@ -44,12 +45,10 @@ __device__ void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-/// Orders this thread's ordinary shared-memory accesses with those of the copy engine and the tensor cores.
-__device__ inline void fence_for_async_units() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
+/// Orders this thread's ordinary shared-memory accesses with those of TMA and WGMMA.
+__device__ inline void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-class Barrier {
+class Mbarrier {
  public:
   __device__ void init(int arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals)
@@ -60,14 +59,14 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
-  /// Arrives, and holds the phase open until `load_tile` has delivered this many bytes.
-  __device__ void arrive_expecting(int bytes) {
+  /// Arrives, and holds the phase open until `tma_load` has delivered this many bytes.
+  __device__ void arrive_expect_tx(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
                  "r"(bytes)
                  : "memory");
   }
 
-  /// Arrives once this thread's `copy_async` calls so far have landed.
+  /// Arrives once this thread's `cp_async` calls so far have landed.
   __device__ void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this))
                  : "memory");
@@ -75,7 +74,7 @@ class Barrier {
 
   /// Gives up at the deadline and sets `abort_flag`, after which every wait that has to spin gives up too.
   __device__ void wait(uint32_t parity, volatile int* abort_flag) {
-    constexpr uint32_t kDeadlineMs = 20'000;  // Room for a debugger's or a sanitizer's slowdown.
+    constexpr uint32_t kDeadlineMs = 20'000;  // This allows for a debugger's or a sanitizer's slowdown.
     if (has_passed(parity)) return;
     const uint32_t start = milliseconds();
     while (!has_passed(parity)) {
@@ -86,7 +85,7 @@ class Barrier {
     }
   }
 
-  /// Whether its first phase is over. It does not wait.
+  /// Whether the first phase has completed. It does not wait.
   __device__ bool has_completed() {
     uint32_t passed;
     asm volatile(
@@ -117,35 +116,34 @@ class Barrier {
   uint64_t state_;
 };
 
-/// A ring of buffers between loading and computing warps. Each side counts its own turns from 0.
+/// The mbarriers of a multi-stage pipeline. Producers and consumers each count their iterations from 0.
 template <int kStages>
-class Ring {
+class Pipeline {
  public:
-  __device__ void init(int loader_arrivals, int computing_warps) {
-    for (Barrier& barrier : filled_) barrier.init(loader_arrivals);
-    for (Barrier& barrier : drained_) barrier.init(computing_warps * kWarp);
-    fence_for_async_units();
+  __device__ void init(int producer_arrivals, int consumer_warps) {
+    for (Mbarrier& barrier : full_) barrier.init(producer_arrivals);
+    for (Mbarrier& barrier : empty_) barrier.init(consumer_warps * kWarp);
+    fence_proxy_async();
   }
 
-  __device__ static uint32_t stage(uint32_t turn) { return turn % kStages; }
+  __device__ static uint32_t stage(uint32_t iter) { return iter % kStages; }
 
-  /// Waits until the turn's buffer is free, and returns the barrier that its loads must signal.
-  __device__ Barrier& claim(uint32_t turn, volatile int* abort_flag) {
-    drained_[stage(turn)].wait((turn / kStages & 1) ^ 1, abort_flag);
-    return filled_[stage(turn)];
+  /// Waits until the iteration's stage is empty, and returns the mbarrier that its loads must signal.
+  __device__ Mbarrier& producer_acquire(uint32_t iter, volatile int* abort_flag) {
+    empty_[stage(iter)].wait((iter / kStages & 1) ^ 1, abort_flag);
+    return full_[stage(iter)];
   }
 
-  __device__ void await(uint32_t turn, volatile int* abort_flag) {
-    filled_[stage(turn)].wait(turn / kStages & 1, abort_flag);
+  __device__ void consumer_wait(uint32_t iter, volatile int* abort_flag) {
+    full_[stage(iter)].wait(iter / kStages & 1, abort_flag);
   }
 
-  /// Every computing thread arrives. One lane a warp would be a little faster, but racecheck cannot follow
-  /// it.
-  __device__ void release(uint32_t turn) { drained_[stage(turn)].arrive(); }
+  /// Every consumer thread arrives. One lane a warp is a little faster, but racecheck cannot follow that.
+  __device__ void consumer_release(uint32_t iter) { empty_[stage(iter)].arrive(); }
 
  private:
-  Barrier filled_[kStages];
-  Barrier drained_[kStages];
+  Mbarrier full_[kStages];
+  Mbarrier empty_[kStages];
 };
 
 /// An L2 policy for what is read once. Long runs of weights then arrive up to 20% faster.
@@ -168,8 +166,8 @@ struct TileOrigin {
 };
 
 /// `map` is a __grid_constant__ parameter, and `tile` is aligned to 1,024 bytes.
-__device__ inline void load_tile(void* tile, const CUtensorMap& map, TileOrigin from, Barrier& barrier,
-                                 uint64_t policy = evict_normally()) {
+__device__ inline void tma_load(void* tile, const CUtensorMap& map, TileOrigin from, Mbarrier& barrier,
+                                uint64_t policy = evict_normally()) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], "
       "[%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(tile)),
@@ -177,12 +175,12 @@ __device__ inline void load_tile(void* tile, const CUtensorMap& map, TileOrigin 
       : "memory");
 }
 
-__device__ inline void prefetch_tile_map(const CUtensorMap& map) {
+__device__ inline void prefetch_tma_descriptor(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
 /// The addresses and the size are multiples of 16.
-__device__ inline void load_bytes(void* to, const void* from, int bytes, Barrier& barrier) {
+__device__ inline void tma_load_1d(void* to, const void* from, int bytes, Mbarrier& barrier) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
           shared_address(to)),
@@ -190,11 +188,10 @@ __device__ inline void load_bytes(void* to, const void* from, int bytes, Barrier
       : "memory");
 }
 
-// Each moves four 8 x 8 matrices, one a word. Lanes 8m to 8m + 7 give the addresses of matrix m's rows. With
-// g = lane / 4 and t = lane % 4, a word holds columns 2t and 2t + 1 of row g, or if transposed, rows 2t and
-// 2t + 1 of column g.
+// Loads four 8 x 8 matrices, one a word. Lanes 8m to 8m + 7 give the addresses of matrix m's rows. A lane
+// gets columns 2t and 2t + 1 of row lane / 4, where t = lane % 4, of each matrix or of its transpose.
 template <bool kTransposed = false>
-__device__ uint4 load_matrices(uint32_t row_address) {
+__device__ uint4 ldmatrix(uint32_t row_address) {
   uint4 v;
   if constexpr (kTransposed) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -215,7 +212,7 @@ __device__ inline int swizzled(int row, int chunk) { return row * kTileRowBytes 
 
 /// Copies from[index], or writes zeros if `valid` is false. The address is formed here, in one instruction,
 /// because the compiler would rather keep a 64-bit pointer for each call than a 32-bit index.
-__device__ inline void copy_async(uint32_t to, const uint4* from, uint32_t index, bool valid) {
+__device__ inline void cp_async(uint32_t to, const uint4* from, uint32_t index, bool valid) {
   asm volatile(
       "{ .reg .u64 at; mad.wide.u32 at, %2, 16, %1; cp.async.cg.shared.global [%0], [at], 16, %3; }" ::"r"(
           to),
@@ -223,10 +220,10 @@ __device__ inline void copy_async(uint32_t to, const uint4* from, uint32_t index
       : "memory");
 }
 
-__device__ inline void copy_async(uint32_t to, const float* from) {
+__device__ inline void cp_async(uint32_t to, const float* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
 
-__device__ inline void await_async_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+__device__ inline void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 }  // namespace shunter::cuda

@@ -2,16 +2,16 @@
 
 #include "ops/cuda/ptx/pipeline.cuh"
 
-// Hopper's asynchronous matrix instructions. A warpgroup computes 64 rows, 16 to a warp. With g = lane / 4
-// and t = lane % 4, sums[4j + i] is at row g + 8 * (i / 2) and column 8j + 2t + i % 2.
+// WGMMA, Hopper's asynchronous matrix instruction. A warpgroup computes 64 rows, 16 to a warp. With g = lane
+// / 4 and t = lane % 4, sums[4j + i] is at row g + 8 * (i / 2) and column 8j + 2t + i % 2.
 namespace shunter::cuda {
 
-/// An operand in shared memory: a swizzled tile, as `load_tile` writes it.
-class TileOperand {
+/// An operand in shared memory: a swizzled tile, as `tma_load` writes it.
+class WgmmaOperand {
  public:
-  /// `panel_bytes` is for an operand whose rows run along K: the distance to its next 64 columns.
-  __device__ explicit TileOperand(const void* tile, uint32_t panel_bytes = 16)
-      : low_((shared_address(tile) & 0x3FFFFU) >> 4 | panel_bytes >> 4 << 16) {}
+  /// `subtile_bytes` is for an N-major operand: the distance to its next 64 columns.
+  __device__ explicit WgmmaOperand(const void* tile, uint32_t subtile_bytes = 16)
+      : low_((shared_address(tile) & 0x3FFFFU) >> 4 | subtile_bytes >> 4 << 16) {}
 
   /// The descriptor of the part that starts `bytes` further on.
   __device__ uint64_t at(int bytes) const {
@@ -24,23 +24,23 @@ class TileOperand {
   uint32_t low_;
 };
 
-/// One instruction takes this much of K from each row.
+/// The bytes of K that one instruction takes from each row.
 inline constexpr int kWgmmaBytes = 32;
 
 /// Keeps the compiler from moving uses of registers across the instructions that own them.
 template <int kCount>
-__device__ void pin(float (&sums)[kCount]) {
+__device__ void fence_registers(float (&sums)[kCount]) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(sums[i])::"memory");
 }
 
 template <int kCount>
-__device__ void pin(uint32_t (&operands)[kCount]) {
+__device__ void fence_registers(uint32_t (&operands)[kCount]) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i) asm volatile("" : "+r"(operands[i])::"memory");
 }
 
-__device__ inline void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 /// Waits until at most `kPending` committed batches are unfinished.
@@ -101,7 +101,7 @@ SHUNTER_DEFINE_WGMMA_RS(32, 16, "{%16, %17, %18, %19}, %20", "%21")
 SHUNTER_DEFINE_WGMMA_RS(64, 32, "{%32, %33, %34, %35}, %36", "%37")
 SHUNTER_DEFINE_WGMMA_RS(128, 64, "{%64, %65, %66, %67}, %68", "%69")
 
-/// Passes a warp's 16 rows through shared memory, so that each leaves as one line of 128 bytes.
+/// Passes a warp's 16 rows through shared memory, so that each is stored as one coalesced 128 bytes.
 class RowStaging {
  public:
   /// This lane's place for the pair of elements in columns 8j + 2t and 8j + 2t + 1 of row g + 8 * half.
@@ -121,7 +121,7 @@ class RowStaging {
   }
 
  private:
-  uint4 rows_[16][8 + 1];  // The spare vector spreads the rows over the banks.
+  uint4 rows_[16][8 + 1];  // The padding avoids bank conflicts.
 };
 
 }  // namespace shunter::cuda

@@ -6,7 +6,7 @@
 
 namespace shunter::cuda {
 
-CUtensorMap tile_map(const MatrixStack& stack, int tile_rows) {
+CUtensorMap tma_descriptor(const MatrixStack& stack, int tile_rows) {
   static auto* const encode = SHUNTER_DRIVER(cuTensorMapEncodeTiled);
   const auto wide = [](int64_t value) { return static_cast<cuuint64_t>(value); };
   const std::array sizes{wide(stack.row_bytes), wide(stack.rows), wide(stack.matrices)};

@@ -18,7 +18,7 @@ struct MatrixStack {
   int64_t matrices = 1;
 };
 
-/// Lets the copy engine load tiles of `tile_rows` rows. What lies outside a matrix arrives as zeros.
-CUtensorMap tile_map(const MatrixStack& stack, int tile_rows);
+/// Describes `stack` to TMA, for tiles of `tile_rows` rows. What lies outside a matrix arrives as zeros.
+CUtensorMap tma_descriptor(const MatrixStack& stack, int tile_rows);
 
 }  // namespace shunter::cuda

@@ -1,6 +1,6 @@
 // Sampling. A cluster of blocks takes one row and keeps its scores in shared memory, a slice to a block.
-// Nothing is sorted: top-k finds its threshold by bisection, and top-p draws again if it rejects a draw.
-// A row without filters has been tallied by then, and only its tallies are left to merge.
+// Nothing is sorted: top-k finds its threshold by bisection, and top-p is rejection sampling. For a row
+// without filters, sample_unfiltered.cu has left partial samples, which only need merging.
 //
 // A part of a GPU cannot run such clusters. There one block takes a row, and keeps its scores in L2.
 
@@ -16,7 +16,8 @@ namespace {
 constexpr int kClusterBlocks = 8;
 constexpr int kThreads = 1024;
 constexpr int kPenaltyWindow = 4096;  // Tokens whose uses are counted in one pass over the history.
-constexpr int64_t kTallyBytes = sizeof(Tally) * kMostTalliedRows * ceil_div(kMaxVocabulary, kTallyTokens);
+constexpr int64_t kPartialBytes =
+    sizeof(PartialSample) * kMaxUnfilteredRows * ceil_div(kMaxVocabulary, kPartialTokens);
 
 /// A row of scores spread over the cluster. Every thread of the cluster makes the same calls.
 template <int kBlocks>
@@ -30,8 +31,7 @@ class Scores {
         first_(blockIdx.x * share_),
         count_(min(share_, vocabulary - first_)) {}
 
-  /// Call it between two reductions, so that the block which holds the token has neither yet to write it nor
-  /// ended.
+  /// Call it between two reductions, when the block that holds the token has written it and not yet exited.
   __device__ float at(int token) const {
     if (kBlocks == 1) return slice_[token];
     return cooperative_groups::this_cluster().map_shared_rank(slice_, token / share_)[token % share_];
@@ -55,7 +55,7 @@ class Scores {
     return highest(static_cast<int>(threadIdx.x) < count_ ? rank_of(largest, best_token) : 0);
   }
 
-  /// 0 if there is none.
+  /// The best below `bound`, or 0 if there is none.
   __device__ Ranked best_below(Ranked bound) {
     Ranked largest = 0;
     for_each([&](float score, int token) {
@@ -105,10 +105,10 @@ class Scores {
     return reduce(mine, [](Ranked a, Ranked b) { return max(a, b); });
   }
 
-  // Each warp posts its part to every block. Two mailboxes take turns, so one barrier a call is enough.
+  // Each warp writes its part to every block. Two buffers alternate, so one barrier a call is enough.
   template <typename T, typename Combine>
   __device__ T reduce(T value, Combine combine) {
-    __shared__ T mailboxes[2][kClusterWarps];
+    __shared__ T buffers[2][kClusterWarps];
     const auto across_lanes = [&](T part) {
       for (int distance = kWarp / 2; distance > 0; distance /= 2) {
         part = combine(part, __shfl_xor_sync(kAllLanes, part, distance));
@@ -117,12 +117,12 @@ class Scores {
     };
     const auto cluster = cooperative_groups::this_cluster();
     const int lane = threadIdx.x % kWarp;
-    T* mailbox = mailboxes[turn_ ^= 1];
+    T* buffer = buffers[phase_ ^= 1];
     value = across_lanes(value);
-    if (lane < kBlocks) cluster.map_shared_rank(mailbox, lane)[thread_in_grid() / kWarp] = value;
+    if (lane < kBlocks) cluster.map_shared_rank(buffer, lane)[thread_in_grid() / kWarp] = value;
     cluster.sync();
-    value = mailbox[lane];
-    for (int warp = lane + kWarp; warp < kClusterWarps; warp += kWarp) value = combine(value, mailbox[warp]);
+    value = buffer[lane];
+    for (int warp = lane + kWarp; warp < kClusterWarps; warp += kWarp) value = combine(value, buffer[warp]);
     return across_lanes(value);
   }
 
@@ -130,11 +130,11 @@ class Scores {
   int share_;
   int first_;
   int count_;
-  int turn_ = 0;
+  int phase_ = 0;
 };
 
-// A bound, up to `limit`, within which are the `count` least gaps and those that tie with them.
-// Floats that are not negative sort as their bits do.
+// Finds a bound, up to `limit`, that admits the `count` least gaps and those that tie with them. Floats that
+// are not negative sort as their bits do.
 __device__ float bound_of_least(auto& gaps, int count, float limit) {
   uint32_t low = 0;
   uint32_t high = __float_as_uint(limit);
@@ -154,8 +154,8 @@ __device__ float bound_of_least(auto& gaps, int count, float limit) {
 
 __device__ int draw(auto& scores, float peak, const SamplingRow& row, int position) {
   // From here each score is its gap below the best, in nats, and each filter is a bound on the gap.
-  const float coldness = 1 / row.temperature;
-  scores.for_each([&](float& score, int /*token*/) { score = gap_below(peak, score, coldness); });
+  const float inv_temp = 1 / row.temperature;
+  scores.for_each([&](float& score, int /*token*/) { score = gap_below(peak, score, inv_temp); });
   const auto odds_within = [&](float bound) {
     return scores.sum([&](float gap) { return gap <= bound ? __expf(-gap) : 0; });
   };
@@ -192,21 +192,21 @@ __device__ float fault_in_span(const Sampling& a, const Span& span) {
   return __syncthreads_or(fault != 0) != 0 ? NAN : 0;
 }
 
-// One warp.
-__device__ void merge_tallies(const Sampling& a, int index, const SamplingRow& row, float fault) {
+// One warp calls this.
+__device__ void merge_partials(const Sampling& a, int index, const SamplingRow& row, float fault) {
   constexpr int kAtOnce = 4;
-  const float coldness = row.temperature > 0 ? 1 / row.temperature : INFINITY;
-  const Tally* tallies = a.tallies + index * a.tallies_each();
-  Tally whole;
-  for (int first = threadIdx.x; first < a.tallies_each(); first += kAtOnce * kWarp) {
-    Tally parts[kAtOnce];
+  const float inv_temp = row.temperature > 0 ? 1 / row.temperature : INFINITY;
+  const PartialSample* partials = a.partials + index * a.partials_each();
+  PartialSample whole;
+  for (int first = threadIdx.x; first < a.partials_each(); first += kAtOnce * kWarp) {
+    PartialSample parts[kAtOnce];
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
-      if (first + i * kWarp < a.tallies_each()) parts[i] = tallies[first + i * kWarp];
+      if (first + i * kWarp < a.partials_each()) parts[i] = partials[first + i * kWarp];
     }
-    for (const Tally& part : parts) whole.merge(part, coldness);
+    for (const PartialSample& part : parts) whole.merge(part, inv_temp);
   }
-  whole.merge_lanes(coldness);
+  whole.merge_lanes(inv_temp);
   if (threadIdx.x == 0) report(a, index, whole.winner, whole.peak, logf(whole.total + fault));
 }
 
@@ -221,8 +221,8 @@ __device__ void sample_row(const Sampling& a, int index, float* slice) {
     if (reads_hidden && threadIdx.x == 0) a.out[index].logprob = fault;
     return;
   }
-  if (a.is_tallied(index, row)) {
-    if (thread_in_grid() < kWarp) merge_tallies(a, index, row, fault);
+  if (a.is_unfiltered(index, row)) {
+    if (thread_in_grid() < kWarp) merge_partials(a, index, row, fault);
     return;
   }
   const Span span = a.spans[span_index];
@@ -272,13 +272,13 @@ __device__ void sample_row(const Sampling& a, int index, float* slice) {
 }
 
 __global__ void __cluster_dims__(kClusterBlocks, 1, 1) __launch_bounds__(kThreads)
-    cluster_kernel(Sampling a) {
+    sample_cluster_kernel(Sampling a) {
   extern __shared__ float slice[];
   pdl_wait();
   sample_row<kClusterBlocks>(a, blockIdx.y, slice);
 }
 
-__global__ void __launch_bounds__(kThreads) lone_block_kernel(Sampling a) {
+__global__ void __launch_bounds__(kThreads) sample_block_kernel(Sampling a) {
   pdl_wait();
   for (int index = blockIdx.y; index < a.rows; index += gridDim.y)
     sample_row<1>(a, index, a.scores + int64_t{blockIdx.y} * a.vocabulary);
@@ -287,7 +287,7 @@ __global__ void __launch_bounds__(kThreads) lone_block_kernel(Sampling a) {
 }  // namespace
 
 int64_t sample_scratch_bytes(int sm_count, bool is_shared) {
-  return kTallyBytes + (is_shared ? int64_t{sizeof(float)} * kMaxVocabulary * sm_count : 0);
+  return kPartialBytes + (is_shared ? int64_t{sizeof(float)} * kMaxVocabulary * sm_count : 0);
 }
 
 void sample(const Queue& queue, const Sample& op, void* scratch, bool is_shared) {
@@ -311,14 +311,14 @@ void sample(const Queue& queue, const Sample& op, void* scratch, bool is_shared)
                    .given = op.given,
                    .hidden = op.hidden.data<Bf16>(),
                    .hidden_stride = op.hidden ? op.hidden.stride(0) : 0,
-                   .tallies = static_cast<Tally*>(scratch),
-                   .scores = static_cast<float*>(scratch) + kTallyBytes / sizeof(float)};
-  tally_rows(queue, a);
+                   .partials = static_cast<PartialSample*>(scratch),
+                   .scores = static_cast<float*>(scratch) + kPartialBytes / sizeof(float)};
+  sample_unfiltered(queue, a);
   if (is_shared) {
-    return launch(queue, lone_block_kernel,
+    return launch(queue, sample_block_kernel,
                   {.blocks = dim3(1, std::min(a.rows, queue.sm_count)), .threads = kThreads}, a);
   }
-  launch(queue, cluster_kernel,
+  launch(queue, sample_cluster_kernel,
          {.blocks = dim3(kClusterBlocks, a.rows),
           .threads = kThreads,
           .shared_bytes = ceil_div(vocabulary, kClusterBlocks) * static_cast<int>(sizeof(float))},

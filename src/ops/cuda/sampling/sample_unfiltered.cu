@@ -9,18 +9,18 @@ namespace {
 
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarp;
-constexpr int kTokensEach = kTallyTokens / kThreads;
+constexpr int kTokensEach = kPartialTokens / kThreads;
 
 // Blocks: x over the vocabulary, y over rows.
-__global__ void __launch_bounds__(kThreads) tally_kernel(Sampling a) {
-  __shared__ Tally of_warps[kWarps];
+__global__ void __launch_bounds__(kThreads) sample_unfiltered_kernel(Sampling a) {
+  __shared__ PartialSample of_warps[kWarps];
   const int index = blockIdx.y;
   const SamplingRow row = a.settings[a.scored.span_of(index)];
-  if (!a.is_tallied(index, row)) return pdl_wait();
+  if (!a.is_unfiltered(index, row)) return pdl_wait();
 
-  const int first = blockIdx.x * kTallyTokens + threadIdx.x;
+  const int first = blockIdx.x * kPartialTokens + threadIdx.x;
   const uint64_t key = noise_key(row.seed, a.position_of(index));
-  const float coldness = row.temperature > 0 ? 1 / row.temperature : INFINITY;
+  const float inv_temp = row.temperature > 0 ? 1 / row.temperature : INFINITY;
   float noise[kTokensEach] = {};
   if (row.temperature > 0) {
 #pragma unroll
@@ -32,36 +32,36 @@ __global__ void __launch_bounds__(kThreads) tally_kernel(Sampling a) {
 #pragma unroll
   for (int i = 0; i < kTokensEach; ++i)
     logits[i] = __ldcg(a.logits_of(index) + min(first + i * kThreads, a.vocabulary - 1));
-  Tally tally;
-  for (float logit : logits) tally.peak = fmaxf(tally.peak, logit);
+  PartialSample partial;
+  for (float logit : logits) partial.peak = fmaxf(partial.peak, logit);
 #pragma unroll
   for (int i = 0; i < kTokensEach; ++i) {
     const int token = first + i * kThreads;
     const float logit = fmaxf(logits[i], -INFINITY);
-    const float lead = noise[i] - gap_below(tally.peak, logit, coldness);
-    tally.total += token < a.vocabulary ? __expf(-gap_below(tally.peak, logit)) : 0;
-    tally.total += nan_unless_finite(logits[i]);
-    if (token < a.vocabulary && lead > tally.lead) {
-      tally.lead = lead;
-      tally.winner = token;
+    const float lead = noise[i] - gap_below(partial.peak, logit, inv_temp);
+    partial.total += token < a.vocabulary ? __expf(-gap_below(partial.peak, logit)) : 0;
+    partial.total += nan_unless_finite(logits[i]);
+    if (token < a.vocabulary && lead > partial.lead) {
+      partial.lead = lead;
+      partial.winner = token;
     }
   }
-  tally.merge_lanes(coldness);
-  if (threadIdx.x % kWarp == 0) of_warps[threadIdx.x / kWarp] = tally;
+  partial.merge_lanes(inv_temp);
+  if (threadIdx.x % kWarp == 0) of_warps[threadIdx.x / kWarp] = partial;
   __syncthreads();
   if (threadIdx.x >= kWarp) return;
-  tally = of_warps[threadIdx.x % kWarps];
-  tally.merge_lanes<kWarps>(coldness);
-  if (threadIdx.x == 0) a.tallies[index * a.tallies_each() + blockIdx.x] = tally;
+  partial = of_warps[threadIdx.x % kWarps];
+  partial.merge_lanes<kWarps>(inv_temp);
+  if (threadIdx.x == 0) a.partials[index * a.partials_each() + blockIdx.x] = partial;
 }
 
 }  // namespace
 
-void tally_rows(const Queue& queue, const Sampling& sampling) {
-  launch(queue, tally_kernel,
-         {.blocks = dim3(sampling.tallies_each(), std::min(sampling.rows, kMostTalliedRows)),
+void sample_unfiltered(const Queue& queue, const Sampling& sampling) {
+  launch(queue, sample_unfiltered_kernel,
+         {.blocks = dim3(sampling.partials_each(), std::min(sampling.rows, kMaxUnfilteredRows)),
           .threads = kThreads,
-          .leaves_room = true},
+          .max_carveout = true},
          sampling);
 }
 

@@ -1,6 +1,5 @@
-// Decode attention over the paged cache. Keys and values go from memory straight to registers, and up to 16
-// rows of (token, query head) of a KV head share one tensor-core instruction. A second kernel joins the
-// sequences that were cut between blocks.
+// GQA decode over the paged cache. Keys and values go from memory straight to registers, and up to 16 rows of
+// (token, query head) of a KV head share one MMA. A second kernel combines the split-KV partials.
 
 #include <algorithm>
 
@@ -12,18 +11,18 @@ namespace {
 
 constexpr int kTaskRows = 16;
 constexpr int kTileTokens = 16;
-constexpr int kMostWarpChannels = 128;  // As many as a warp has registers for.
+constexpr int kMaxWarpChannels = 128;  // A warp has registers for no more.
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarp;
 constexpr int kBlocksPerSm = 2;
-constexpr int kJoiningWarps = 4;
+constexpr int kCombineWarps = 4;
 static_assert(kMaxHeadsPerKvHead <= kTaskRows);
 
-/// Softmax-weighted sums over some of the keys, not yet divided by the total weight.
+/// A split-KV partial: softmax-weighted sums over some of the keys, not yet divided by the total weight.
 template <int kHeadDim>
 struct Partial {
-  // The spare vector spreads rows over the banks.
-  float4 sums[kTaskRows][std::max(kHeadDim, kMostWarpChannels) / 4 + 1];
+  // The padding avoids bank conflicts.
+  float4 sums[kTaskRows][std::max(kHeadDim, kMaxWarpChannels) / 4 + 1];
   float2 peak_and_total[kTaskRows];
 };
 
@@ -33,10 +32,10 @@ template <int kDim, typename CacheElement>
 struct Layout {
   using Element = CacheElement;
   static constexpr int kHeadDim = kDim;
-  static constexpr int kWarpChannels = std::min(kHeadDim, kMostWarpChannels);
+  static constexpr int kWarpChannels = std::min(kHeadDim, kMaxWarpChannels);
   static constexpr int kTeamWarps = kHeadDim / kWarpChannels;
   static constexpr int kTeams = kWarps / kTeamWarps;
-  static constexpr int kTiles = kIsFp8<Element> ? 2 : 1;  // Of a run, which keeps as many bytes in flight.
+  static constexpr int kTiles = kIsFp8<Element> ? 2 : 1;  // FP8 takes two, to keep as many bytes in flight.
   static constexpr int kRunTokens = kTiles * kTileTokens;
   static constexpr int kStepTokens = kTeams * kRunTokens;
 
@@ -45,9 +44,9 @@ struct Layout {
 };
 
 struct Arguments : AttentionInputs {
-  int width;  // A span's tokens.
+  int width;  // The tokens in a span.
   int blocks;
-  void* partials;  // [blocks][2]: of the stretches that the start and the end of a block's share cut.
+  void* partials;  // [blocks][2]: for the ranges that the start and the end of a block's share split.
 
   __device__ int group() const { return attention.heads / attention.kv_heads; }
   __device__ int tasks_of_kv_head() const { return attention.span_tasks / attention.kv_heads; }
@@ -71,7 +70,7 @@ struct Rows {
         first(kDrafts ? task % a.tasks_of_kv_head() * kTaskRows : 0),
         count(kDrafts ? min(a.width * group - first, kTaskRows) : group) {}
 
-  /// Among the span's.
+  /// The row's token, counted from the span's first.
   __device__ int token(int row) const { return kDrafts ? (first + row) / group : 0; }
   __device__ int head(int row) const { return kv_head * group + first + row - token(row) * group; }
 };
@@ -80,12 +79,12 @@ struct Rows {
 template <int kCount>
 __device__ void add_other_channels(float (&products)[kCount][4]) {
   __shared__ float4 of_threads[kCount][kThreads];
-  const auto meet = [] { named_barrier_sync<2 * kWarp>(1 + threadIdx.x / (2 * kWarp)); };
-  meet();  // The other warp may still be reading the last ones.
+  const auto sync_warps = [] { named_barrier_sync<2 * kWarp>(1 + threadIdx.x / (2 * kWarp)); };
+  sync_warps();  // The other warp may still be reading the last ones.
 #pragma unroll
   for (int i = 0; i < kCount; ++i)
     of_threads[i][threadIdx.x] = {products[i][0], products[i][1], products[i][2], products[i][3]};
-  meet();
+  sync_warps();
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
     const float4 other = of_threads[i][threadIdx.x ^ kWarp];
@@ -105,7 +104,7 @@ __device__ uint32_t channel_of(const uint2& first, const uint2& second, int j) {
   return bf16_pair_of(j < 4 ? uint2{first.x, second.x} : uint2{first.y, second.y}, j % 4, 4 + j % 4);
 }
 
-/// Where one has a value, the other has zeros.
+/// Merges two loads, each of which is zero where the other has a value.
 __device__ void overlay(uint2& a, uint2 b) { a = {a.x | b.x, a.y | b.y}; }
 __device__ void overlay(uint4& a, uint4 b) { a = {a.x | b.x, a.y | b.y, a.z | b.z, a.w | b.w}; }
 template <typename Element, int kCount>
@@ -172,8 +171,8 @@ __device__ void attend_pages(const Arguments& a, const Span& span, const Rows<kD
     }
   };
 
-  // Only the span's own tokens have to wait for the kernel before. They go to registers of their own, since
-  // a second load to a register would wait for the first.
+  // Only the span's own tokens need the PDL wait. They go to registers of their own, since a second load to a
+  // register would wait for the first.
   const int first_step = first_page * kPageTokens;
   const int64_t first_row = page_row(first_step);
   int64_t next_row = page_row(first_step + L::kStepTokens);
@@ -185,7 +184,7 @@ __device__ void attend_pages(const Arguments& a, const Span& span, const Rows<kD
   pdl_wait();
 
   uint4 queries[2][kQueryVectors] = {};
-  int later_tokens[2] = {};  // Of the span, which the row must not see.
+  int later_tokens[2] = {};  // The number of the span's tokens that the causal mask hides from the row.
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = g + 8 * half;
@@ -203,7 +202,7 @@ __device__ void attend_pages(const Arguments& a, const Span& span, const Rows<kD
   overlay(keys, new_keys);
   overlay(values, new_values);
 
-  RunningSoftmax softmax;
+  OnlineSoftmax softmax;
   float sums[kValueVectors][8][4] = {};  // [v][j][i]: the warp's channel 64v + 16t + 8 * (i % 2) + j
   const auto attend_step = [&](int step, bool is_last) {
     const int64_t row_after_next = is_last ? 0 : page_row(step + 2 * L::kStepTokens);
@@ -229,10 +228,10 @@ __device__ void attend_pages(const Arguments& a, const Span& span, const Rows<kD
       const bool visible = token_of(i / 4 * 2 + i % 2) < live_tokens(step) - later_tokens[i / 2 % 2];
       scores[i] = visible ? products[i / 4][i % 4] : -INFINITY;
     }
-    softmax.absorb(scores, a.attention.log2_scale);
+    softmax.update(scores, a.attention.log2_scale);
 #pragma unroll
     for (int tile = 0; tile < L::kTiles; ++tile) {
-      const uint4 weights = as_operand(scores + 8 * tile);
+      const uint4 probs = as_operand(scores + 8 * tile);
 #pragma unroll
       for (int v = 0; v < kValueVectors; ++v) {
 #pragma unroll
@@ -240,8 +239,8 @@ __device__ void attend_pages(const Arguments& a, const Span& span, const Rows<kD
           const auto of_pair = [&](int i) {
             return channel_of(values[4 * tile + i][v], values[4 * tile + i + 1][v], j);
           };
-          if (tile == 0) softmax.correct(sums[v][j]);
-          mma_bf16(sums[v][j], weights, of_pair(0), of_pair(2));
+          if (tile == 0) softmax.rescale(sums[v][j]);
+          mma_bf16(sums[v][j], probs, of_pair(0), of_pair(2));
         }
       }
     }
@@ -268,38 +267,39 @@ __device__ void attend_pages(const Arguments& a, const Span& span, const Rows<kD
 }
 
 template <typename L, bool kDrafts>
-__global__ void __launch_bounds__(kThreads, kBlocksPerSm) decode_kernel(Arguments a) {
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm) gqa_decode_kernel(Arguments a) {
   constexpr int kQuads = L::kHeadDim / 4;
   __shared__ Partial<L::kHeadDim> of_teams[L::kTeams];
   if (a.attention.span_count * a.width <= kMaxGemvTokens) pdl_trigger();
-  const int length = line_length(a.attention, a.attention.span_count);
+  const int length = total_pages(a.attention, a.attention.span_count);
   const int share = ceil_div(length, a.blocks);
-  // A short line goes to the last blocks, since the first go in pairs to SMs that the kernel before left
-  // idle.
+  // Little work goes to the last blocks, since the first go in pairs to SMs that the last kernel left idle.
   const int block = a.blocks - 1 - blockIdx.x;
   const int end = min((block + 1) * share, length);
-  // Block 0 always has work, so the kernel as a whole awaits its inputs.
+  // Block 0 always has work, so the kernel as a whole does a PDL wait.
   for (int place = block * share; place < end;) {
-    const Stretch stretch = stretch_at(a.attention, place);
-    const Rows<kDrafts> rows(a, stretch.task);
-    const int stop = min(end, stretch.end);
-    attend_pages<L>(a, stretch.span, rows, place - stretch.begin, stop - stretch.begin, of_teams[L::team()]);
+    const PageRange range = range_at(a.attention, place);
+    const Rows<kDrafts> rows(a, range.task);
+    const int stop = min(end, range.end);
+    attend_pages<L>(a, range.span, rows, place - range.begin, stop - range.begin, of_teams[L::team()]);
     __syncthreads();
 
-    auto& of_block = a.partial<L::kHeadDim>(block, place == stretch.begin);
+    auto& of_block = a.partial<L::kHeadDim>(block, place == range.begin);
 #pragma unroll 2
     for (unsigned i = threadIdx.x; i < rows.count * kQuads; i += kThreads) {
       const int row = i / kQuads;
       const int quad = i % kQuads;
-      Merged merged;
-      for (const auto& part : of_teams) merged.peak = fmaxf(merged.peak, part.peak_and_total[row].x);
-      for (const auto& part : of_teams) merged.add_below_peak(part.sums[row][quad], part.peak_and_total[row]);
-      if (place == stretch.begin && stop == stretch.end) {
-        const int64_t token = stretch.span.first_token + rows.token(row);
-        merged.store(a.attention.out + (token * a.attention.heads + rows.head(row)) * L::kHeadDim + 4 * quad);
+      Combined combined;
+      for (const auto& part : of_teams) combined.peak = fmaxf(combined.peak, part.peak_and_total[row].x);
+      for (const auto& part : of_teams)
+        combined.add_below_peak(part.sums[row][quad], part.peak_and_total[row]);
+      if (place == range.begin && stop == range.end) {
+        const int64_t token = range.span.first_token + rows.token(row);
+        combined.store(a.attention.out + (token * a.attention.heads + rows.head(row)) * L::kHeadDim +
+                       4 * quad);
       } else {
-        of_block.sums[row][quad] = merged.sums;
-        if (quad == 0) of_block.peak_and_total[row] = {merged.peak, merged.total};
+        of_block.sums[row][quad] = combined.sums;
+        if (quad == 0) of_block.peak_and_total[row] = {combined.peak, combined.total};
       }
     }
     __syncthreads();
@@ -307,33 +307,33 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) decode_kernel(Argument
   }
 }
 
-// Blocks: x over spans, y over a span's (token, head) and their channels. A warp deals the partials of its
+// Blocks: x over spans, y over a span's (token, head) and their channels. A warp divides the partials of its
 // channels among `kWays` sets of lanes, and each lane holds four channels.
 template <int kHeadDim, int kWays>
-__global__ void __launch_bounds__(kJoiningWarps* kWarp) join_kernel(Arguments a) {
-  constexpr unsigned kLanes = kWarp / kWays;  // Of a way.
+__global__ void __launch_bounds__(kCombineWarps* kWarp) gqa_combine_kernel(Arguments a) {
+  constexpr unsigned kLanes = kWarp / kWays;
   constexpr unsigned kRowWarps = ceil_div(kHeadDim / 4, kLanes);
   constexpr int kAtOnce = kWays == 1 ? 3 : 5;
   pdl_trigger();
-  const unsigned warp = blockIdx.y * kJoiningWarps + threadIdx.x / kWarp;
+  const unsigned warp = blockIdx.y * kCombineWarps + threadIdx.x / kWarp;
   const int span_row = min(static_cast<int>(warp / kRowWarps), a.width * a.attention.heads - 1);
   const int quad = min(warp % kRowWarps * kLanes + threadIdx.x % kLanes, kHeadDim / 4 - 1);
-  const int share = ceil_div(line_length(a.attention, a.attention.span_count), a.blocks);
+  const int share = ceil_div(total_pages(a.attention, a.attention.span_count), a.blocks);
   const int head = span_row % a.attention.heads;
   const int row_of_kv_head = span_row / a.attention.heads * a.group() + head % a.group();
-  const Stretch stretch =
-      stretch_of(a.attention, a.attention.spans[blockIdx.x], line_length(a.attention, blockIdx.x),
-                 head / a.group() * a.tasks_of_kv_head() + row_of_kv_head / kTaskRows);
+  const PageRange range =
+      range_of(a.attention, a.attention.spans[blockIdx.x], total_pages(a.attention, blockIdx.x),
+               head / a.group() * a.tasks_of_kv_head() + row_of_kv_head / kTaskRows);
   const int row = row_of_kv_head % kTaskRows;
-  const int first_block = stretch.begin / share;
-  const int last_block = (stretch.end - 1) / share;
+  const int first_block = range.begin / share;
+  const int last_block = (range.end - 1) / share;
   Bf16* const out = a.attention.out +
-                    (int64_t{stretch.span.first_token} * a.attention.heads + span_row) * kHeadDim + 4 * quad;
+                    (int64_t{range.span.first_token} * a.attention.heads + span_row) * kHeadDim + 4 * quad;
   const int way = threadIdx.x % kWarp / kLanes;
   pdl_wait();
   if (first_block == last_block) return;
 
-  Merged merged;
+  Combined combined;
 #pragma unroll 1
   for (int first = first_block + way; first <= last_block; first += kAtOnce * kWays) {
     float4 sums[kAtOnce];
@@ -345,16 +345,16 @@ __global__ void __launch_bounds__(kJoiningWarps* kWarp) join_kernel(Arguments a)
       sums[i] = part.sums[row][quad];
       peaks_and_totals[i] = part.peak_and_total[row];
     }
-    float peak = merged.peak;
+    float peak = combined.peak;
     for (const float2& part : peaks_and_totals) peak = fmaxf(peak, part.x);
-    merged.raise_peak(peak);
+    combined.raise_peak(peak);
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
-      if (first + i * kWays <= last_block) merged.add_below_peak(sums[i], peaks_and_totals[i]);
+      if (first + i * kWays <= last_block) combined.add_below_peak(sums[i], peaks_and_totals[i]);
     }
   }
-  if constexpr (kWays > 1) merged.join_ways<kLanes>();
-  if (way == 0) merged.store(out);  // Lanes and warps past the end repeat the last one's work.
+  if constexpr (kWays > 1) combined.combine_ways<kLanes>();
+  if (way == 0) combined.store(out);  // Lanes and warps past the end repeat the last one's work.
 }
 
 }  // namespace
@@ -365,21 +365,21 @@ int64_t gqa_decode_scratch_bytes(int sm_count) {
 
 void gqa_decode(const Queue& queue, const Gqa& op, void* scratch) {
   const int width = op.batch.decode_width;
-  // A lone token's blocks all start beside the kernel before, and leave half as many partials to join.
+  // A single token's blocks all start beside the previous kernel, and leave half as many partials.
   const int blocks_per_sm = op.batch.decode_count * width == 1 ? 1 : kBlocksPerSm;
   const Arguments a{AttentionInputs::of(op, kTaskRows), width, blocks_per_sm * queue.sm_count, scratch};
   const Attention& attention = a.attention;
-  // Lengths are known only on the device, so this goes by the usual number of cuts.
-  const bool has_many_cuts = a.blocks >= 4 * attention.span_count * attention.span_tasks;
+  // Lengths are known only on the device, so this goes by the usual number of splits.
+  const bool has_many_splits = a.blocks >= 4 * attention.span_count * attention.span_tasks;
   with_format_of(op.cache, [&]<int kHeadDim, typename Element>() {
     using L = Layout<kHeadDim, Element>;
-    launch(queue, width > 1 ? decode_kernel<L, true> : decode_kernel<L, false>,
+    launch(queue, width > 1 ? gqa_decode_kernel<L, true> : gqa_decode_kernel<L, false>,
            {.blocks = dim3(a.blocks), .threads = kThreads}, a);
-    const int warps = width * attention.heads * ceil_div(kHeadDim / 4, has_many_cuts ? kWarp / 4 : kWarp);
-    launch(queue, has_many_cuts ? join_kernel<kHeadDim, 4> : join_kernel<kHeadDim, 1>,
-           {.blocks = dim3(attention.span_count, ceil_div(warps, kJoiningWarps)),
-            .threads = kJoiningWarps * kWarp,
-            .leaves_room = true},
+    const int warps = width * attention.heads * ceil_div(kHeadDim / 4, has_many_splits ? kWarp / 4 : kWarp);
+    launch(queue, has_many_splits ? gqa_combine_kernel<kHeadDim, 4> : gqa_combine_kernel<kHeadDim, 1>,
+           {.blocks = dim3(attention.span_count, ceil_div(warps, kCombineWarps)),
+            .threads = kCombineWarps * kWarp,
+            .max_carveout = true},
            a);
   });
 }

@@ -1,4 +1,4 @@
-// The per-head norms, RoPE and the cache write, in one pass over the fused projection.
+// GQA's per-head norms, RoPE and the cache write, in one pass over the fused QKV.
 
 #include "ops/cuda/attention/attention.cuh"
 
@@ -20,14 +20,13 @@ struct Arguments {
   int tokens;
   int heads;
   int kv_heads;
-  int rotated;  // Of a head's channels.
+  int rope_dim;
   float epsilon;
   const float* rotary;
   const int* cache_rows;
 };
 
-/// NaN if any of a key's and a value's eight channels from `channel` is not finite, or would not be once
-/// normed.
+/// Returns NaN if a key's or value's 8 channels from `channel` are not all finite, or would overflow a norm.
 __device__ float fault_in(const Arguments& a, int64_t token, int head_start, int channel) {
   const Float8 key = load8(a.keys.rows + token * a.keys.stride + head_start + channel);
   const Float8 value = load8(a.values.rows + token * a.values.stride + head_start + channel);
@@ -39,22 +38,22 @@ __device__ float fault_in(const Arguments& a, int64_t token, int head_start, int
   return fault;
 }
 
-// A lane holds eight channels from each half of a head's rotated part, so every pair is in one thread, or
-// else eight from each half of the rest.
+// A lane holds eight channels from each half of a head's rope part, so that every pair is in one thread, or
+// else eight from each half of the nope part.
 template <int kHeadDim, typename Element, bool kPartial>
-__global__ void rotate_kernel(Arguments a) {
+__global__ void rope_and_cache_kernel(Arguments a) {
   if (a.tokens <= kMaxGemvTokens) pdl_trigger();
   constexpr int kHalf = kHeadDim / 2;
   constexpr int kLanes = kHalf / Float8::kSize;
   const int all_heads = a.heads + 2 * a.kv_heads;
   const int item = static_cast<int>(thread_in_grid() / kLanes);
-  const bool in_range = item < a.tokens * all_heads;  // The others stay for the shuffles.
+  const bool in_range = item < a.tokens * all_heads;  // Other lanes stay for the shuffles.
   const int64_t token = in_range ? item / all_heads : 0;
   const int channel = threadIdx.x % kLanes * Float8::kSize;
-  const int rotated = kPartial ? a.rotated : kHeadDim;
-  const bool turns = !kPartial || channel < rotated / 2;
-  const int low_channel = turns ? channel : channel + rotated / 2;
-  const int high_channel = channel + (turns ? rotated / 2 : kHalf);
+  const int rope_dim = kPartial ? a.rope_dim : kHeadDim;
+  const bool is_rope = !kPartial || channel < rope_dim / 2;
+  const int low_channel = is_rope ? channel : channel + rope_dim / 2;
+  const int high_channel = channel + (is_rope ? rope_dim / 2 : kHalf);
 
   const int index = item % all_heads;
   const bool is_value = index >= a.heads + a.kv_heads;
@@ -70,11 +69,11 @@ __global__ void rotate_kernel(Arguments a) {
   Bf16* place = part.rows + token * part.stride + head * kHeadDim;
   Float8 low = in_range ? load8(place + low_channel) : Float8{};
   Float8 high = in_range ? load8(place + high_channel) : Float8{};
-  const Float8 cosine = turns ? load8(a.rotary + token * rotated + low_channel) : Float8{};
-  const Float8 sine = turns ? load8(a.rotary + token * rotated + high_channel) : Float8{};
+  const Float8 cosine = is_rope ? load8(a.rotary + token * rope_dim + low_channel) : Float8{};
+  const Float8 sine = is_rope ? load8(a.rotary + token * rope_dim + high_channel) : Float8{};
   const int cache_row = a.cache_rows[token];
 
-  // One query of each group answers for its key and value, since attention reads FP8's NaN as a number.
+  // Attention reads FP8's NaN as a number, so one query of each group takes on its key's and value's NaN.
   if (const int group = a.heads / a.kv_heads; kIsFp8<Element> && index < a.heads && index % group == 0) {
     const int head_start = index / group * kHeadDim;
     low.at[0] += fault_in(a, token, head_start, low_channel) + fault_in(a, token, head_start, high_channel);
@@ -89,8 +88,8 @@ __global__ void rotate_kernel(Arguments a) {
     for (int i = 0; i < Float8::kSize; ++i) {
       const float x = part.norm != nullptr ? low.at[i] * inverse_rms * gains[0].at[i] : low.at[i];
       const float y = part.norm != nullptr ? high.at[i] * inverse_rms * gains[1].at[i] : high.at[i];
-      low.at[i] = turns ? x * cosine.at[i] - y * sine.at[i] : x;
-      high.at[i] = turns ? y * cosine.at[i] + x * sine.at[i] : y;
+      low.at[i] = is_rope ? x * cosine.at[i] - y * sine.at[i] : x;
+      high.at[i] = is_rope ? y * cosine.at[i] + x * sine.at[i] : y;
     }
   }
 
@@ -119,15 +118,15 @@ void rope_and_cache(const Queue& queue, const RopeAndCache& op) {
                             .tokens = extent(op.queries, 0),
                             .heads = extent(op.queries, 1) / head_dim,
                             .kv_heads = extent(op.cache.keys, 1),
-                            .rotated = extent(op.rotary, 1),
+                            .rope_dim = extent(op.rotary, 1),
                             .epsilon = op.epsilon,
                             .rotary = op.rotary.data<float>(),
                             .cache_rows = op.cache_rows.data<int>()};
   const int64_t elements = op.queries.shape().elements() + 2 * op.keys.shape().elements();
   with_format_of(op.cache, [&]<int kHeadDim, typename Element>() {
     launch(queue,
-           arguments.rotated < kHeadDim ? rotate_kernel<kHeadDim, Element, true>
-                                        : rotate_kernel<kHeadDim, Element, false>,
+           arguments.rope_dim < kHeadDim ? rope_and_cache_kernel<kHeadDim, Element, true>
+                                         : rope_and_cache_kernel<kHeadDim, Element, false>,
            grid_over(elements / (2 * Float8::kSize), 128), arguments);
   });
 }

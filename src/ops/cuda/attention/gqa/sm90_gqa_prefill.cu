@@ -1,6 +1,6 @@
-// Prefill attention over the paged cache. One persistent block an SM: a thread, or for FP8 a warpgroup,
-// streams pages into shared memory, and two warpgroups take 64 queries of one head each. A warpgroup's
-// softmax runs beside its own product with the values, and the two take turns at the tensor cores.
+// GQA prefill over the paged cache, scheduled like FlashAttention-3. Each SM has one persistent block: a
+// producer thread, or for FP8 a warpgroup, loads pages, and two consumer warpgroups take 64 queries of one
+// head each. A consumer's softmax overlaps its own P V, and the two ping-pong on the tensor cores.
 
 #include <algorithm>
 
@@ -9,20 +9,20 @@
 namespace shunter::cuda {
 namespace {
 
-// A panel is 64 channels of a tile. With four, shared memory and registers have room for only 64 keys.
+// With four subtiles of 64 channels, shared memory and registers have room for only 64 keys.
 constexpr int kQueryTokens = 128;
-constexpr int kQueryPanelBytes = kQueryTokens * kTileRowBytes;
-template <int kPanels>
-constexpr int kKeyTokens = kPanels < 4 ? 128 : 64;
-template <int kPanels>
-constexpr int kKeyPanelBytes = (kKeyTokens<kPanels> * kTileRowBytes);
+constexpr int kQuerySubtileBytes = kQueryTokens * kTileRowBytes;
+template <int kSubtiles>
+constexpr int kKeyTokens = kSubtiles < 4 ? 128 : 64;
+template <int kSubtiles>
+constexpr int kKeySubtileBytes = (kKeyTokens<kSubtiles> * kTileRowBytes);
 constexpr int kStages = 2;
-constexpr int kComputingWarps = 8;
+constexpr int kConsumerWarps = 8;
 
 /// The keys or the values.
 struct Source {
-  CUtensorMap map;   // If they are BF16.
-  const Fp8* codes;  // If not.
+  CUtensorMap map;   // For a BF16 cache.
+  const Fp8* codes;  // For an FP8 cache.
 };
 
 struct Arguments {
@@ -33,24 +33,24 @@ struct Arguments {
   volatile int* abort_flag;
 };
 
-template <int kPanels>
-using Tiles = uint8_t[kStages][kPanels * kKeyPanelBytes<kPanels>];
+template <int kSubtiles>
+using Tiles = uint8_t[kStages][kSubtiles * kKeySubtileBytes<kSubtiles>];
 
-template <int kPanels>
-struct TileRing {
-  Ring<kStages>& ring;
-  Tiles<kPanels>& tiles;
+template <int kSubtiles>
+struct TilePipe {
+  Pipeline<kStages>& pipe;
+  Tiles<kSubtiles>& tiles;
 };
 
-template <int kPanels>
+template <int kSubtiles>
 struct Shared {
-  uint8_t queries[kPanels * kQueryPanelBytes];
-  Tiles<kPanels> keys;
-  Tiles<kPanels> values;
-  RowStaging staging[kComputingWarps];
-  Ring<1> query_ring;
-  Ring<kStages> key_ring;
-  Ring<kStages> value_ring;
+  uint8_t queries[kSubtiles * kQuerySubtileBytes];
+  Tiles<kSubtiles> keys;
+  Tiles<kSubtiles> values;
+  RowStaging staging[kConsumerWarps];
+  Pipeline<1> query_pipe;
+  Pipeline<kStages> key_pipe;
+  Pipeline<kStages> value_pipe;
 };
 
 /// One head of one tile of queries.
@@ -65,8 +65,8 @@ struct Task {
   __device__ int key_tiles(int tile_tokens) const { return max(1, ceil_div(key_count(), tile_tokens)); }
 };
 
-/// Deals a span's tasks longest first, and to the blocks back and forth, which evens out the causal triangle.
-class TaskWalk {
+/// Hands out a span's tasks longest first, in zigzag order over the blocks, to balance the causal triangle.
+class TaskScheduler {
  public:
   __device__ bool next(const Attention& a, Task& task) {
     const int index = round_ * gridDim.x + (round_ % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
@@ -99,147 +99,148 @@ __device__ int matrix_of(const Attention& a, const Task& task, int index) {
   return page * a.kv_heads + task.head / (a.heads / a.kv_heads);
 }
 
-/// One thread has the copy engine bring a tile.
-template <int kPanels>
+/// One thread loads a BF16 tile by TMA.
+template <int kSubtiles>
 __device__ void copy_tile(const Arguments& a, const Task& task, const Source& source, int tile,
-                          TileRing<kPanels> to, uint32_t turn) {
-  constexpr int kPages = kKeyTokens<kPanels> / kPageTokens;
+                          TilePipe<kSubtiles> to, uint32_t iter) {
+  constexpr int kPages = kKeyTokens<kSubtiles> / kPageTokens;
   int matrices[kPages];
 #pragma unroll
   for (int i = 0; i < kPages; ++i) matrices[i] = matrix_of(a.attention, task, tile * kPages + i);
-  Barrier& filled = to.ring.claim(turn, a.abort_flag);
-  filled.arrive_expecting(kPanels * kKeyPanelBytes<kPanels>);
+  Mbarrier& full = to.pipe.producer_acquire(iter, a.abort_flag);
+  full.arrive_expect_tx(kSubtiles * kKeySubtileBytes<kSubtiles>);
 #pragma unroll
-  for (int i = 0; i < kPanels * kPages; ++i) {
-    load_tile(to.tiles[to.ring.stage(turn)] + i * kPageTokens * kTileRowBytes, source.map,
-              {i / kPages * kTileRowBytes, 0, matrices[i % kPages]}, filled);
+  for (int i = 0; i < kSubtiles * kPages; ++i) {
+    tma_load(to.tiles[to.pipe.stage(iter)] + i * kPageTokens * kTileRowBytes, source.map,
+             {i / kPages * kTileRowBytes, 0, matrices[i % kPages]}, full);
   }
 }
 
-/// A warpgroup brings a tile of FP8.
-template <int kPanels>
-__device__ void widen_tile(const Arguments& a, const Task& task, const Source& source, int tile,
-                           TileRing<kPanels> to, uint32_t turn) {
-  constexpr int kPages = kKeyTokens<kPanels> / kPageTokens;
-  constexpr int kPageBytes = kPageTokens * 64 * kPanels;
+/// A warpgroup loads an FP8 tile and dequantises it.
+template <int kSubtiles>
+__device__ void dequantize_tile(const Arguments& a, const Task& task, const Source& source, int tile,
+                                TilePipe<kSubtiles> to, uint32_t iter) {
+  constexpr int kPages = kKeyTokens<kSubtiles> / kPageTokens;
+  constexpr int kPageBytes = kPageTokens * 64 * kSubtiles;
   const auto page_at = [&](int index) {
     return source.codes + int64_t{matrix_of(a.attention, task, index)} * kPageBytes;
   };
-  Fp8Page<kPanels> pages[kPages];
+  Fp8Page<kSubtiles> pages[kPages];
 #pragma unroll
-  for (int i = 0; i < kPages; ++i) pages[i].load(page_at(tile * kPages + i), 64 * kPanels);
+  for (int i = 0; i < kPages; ++i) pages[i].load(page_at(tile * kPages + i), 64 * kSubtiles);
   if (threadIdx.x < kPages) prefetch_to_l2(page_at((tile + 1) * kPages + threadIdx.x), kPageBytes);
-  Barrier& filled = to.ring.claim(turn, a.abort_flag);
+  Mbarrier& full = to.pipe.producer_acquire(iter, a.abort_flag);
 #pragma unroll
   for (int i = 0; i < kPages; ++i)
-    pages[i].store(to.tiles[to.ring.stage(turn)] + i * kPageTokens * kTileRowBytes, kKeyPanelBytes<kPanels>);
-  fence_for_async_units();
-  filled.arrive();
+    pages[i].store(to.tiles[to.pipe.stage(iter)] + i * kPageTokens * kTileRowBytes,
+                   kKeySubtileBytes<kSubtiles>);
+  fence_proxy_async();
+  full.arrive();
 }
 
-template <int kPanels, bool kFp8>
-__device__ void load_tasks(const Arguments& a, Shared<kPanels>& shared) {
-  uint32_t query_turn = 0;
-  uint32_t turn = 0;
-  TaskWalk walk;
-  for (Task task; walk.next(a.attention, task); ++query_turn) {
-    const auto load_cache = [&](const Source& source, TileRing<kPanels> to, int tile) {
+template <int kSubtiles, bool kFp8>
+__device__ void load_tasks(const Arguments& a, Shared<kSubtiles>& shared) {
+  uint32_t query_iter = 0;
+  uint32_t iter = 0;
+  TaskScheduler scheduler;
+  for (Task task; scheduler.next(a.attention, task); ++query_iter) {
+    const auto load_cache = [&](const Source& source, TilePipe<kSubtiles> to, int tile) {
       if constexpr (kFp8) {
-        widen_tile(a, task, source, tile, to, turn + tile);
+        dequantize_tile(a, task, source, tile, to, iter + tile);
       } else {
-        copy_tile(a, task, source, tile, to, turn + tile);
+        copy_tile(a, task, source, tile, to, iter + tile);
       }
     };
 
-    load_cache(a.keys, {shared.key_ring, shared.keys}, 0);
+    load_cache(a.keys, {shared.key_pipe, shared.keys}, 0);
     if (threadIdx.x == 0) {
-      Barrier& filled = shared.query_ring.claim(query_turn, a.abort_flag);
-      filled.arrive_expecting(kPanels * kQueryPanelBytes);
-      for (int panel = 0; panel < kPanels; ++panel) {
-        load_tile(shared.queries + panel * kQueryPanelBytes, a.queries,
-                  {(task.head * kPanels + panel) * kTileRowBytes, task.first_token, 0}, filled);
+      Mbarrier& full = shared.query_pipe.producer_acquire(query_iter, a.abort_flag);
+      full.arrive_expect_tx(kSubtiles * kQuerySubtileBytes);
+      for (int subtile = 0; subtile < kSubtiles; ++subtile) {
+        tma_load(shared.queries + subtile * kQuerySubtileBytes, a.queries,
+                 {(task.head * kSubtiles + subtile) * kTileRowBytes, task.first_token, 0}, full);
       }
     }
     if constexpr (kFp8) __syncwarp();
-    const int tiles = task.key_tiles(kKeyTokens<kPanels>);
+    const int tiles = task.key_tiles(kKeyTokens<kSubtiles>);
     for (int tile = 0; tile < tiles; ++tile) {
-      if (tile + 1 < tiles) load_cache(a.keys, {shared.key_ring, shared.keys}, tile + 1);
-      load_cache(a.values, {shared.value_ring, shared.values}, tile);
+      if (tile + 1 < tiles) load_cache(a.keys, {shared.key_pipe, shared.keys}, tile + 1);
+      load_cache(a.values, {shared.value_pipe, shared.values}, tile);
     }
-    turn += tiles;
+    iter += tiles;
   }
 }
 
-/// One computing warpgroup, numbered 0 or 1.
-template <int kPanels>
-class Worker {
+/// One consumer warpgroup, numbered 0 or 1.
+template <int kSubtiles>
+class Consumer {
  public:
-  __device__ Worker(const Arguments& a, Shared<kPanels>& shared, int index)
+  __device__ Consumer(const Arguments& a, Shared<kSubtiles>& shared, int index)
       : a_(a), shared_(shared), index_(index) {}
 
   __device__ void run() {
     if (index_ == 1) pass_turn();
-    TaskWalk walk;
-    for (Task task; walk.next(a_.attention, task); ++query_turn_) attend(task);
+    TaskScheduler scheduler;
+    for (Task task; scheduler.next(a_.attention, task); ++query_iter_) attend(task);
     if (index_ == 0) take_turn();
   }
 
  private:
-  static constexpr int kHeadDim = 64 * kPanels;
-  static constexpr int kKeys = kKeyTokens<kPanels>;
-  static constexpr int kPanelBytes = kKeyPanelBytes<kPanels>;
-  static constexpr int kRunPanels = std::min(kPanels, 2);  // That one instruction sums.
+  static constexpr int kHeadDim = 64 * kSubtiles;
+  static constexpr int kKeys = kKeyTokens<kSubtiles>;
+  static constexpr int kSubtileBytes = kKeySubtileBytes<kSubtiles>;
+  static constexpr int kRunSubtiles = std::min(kSubtiles, 2);  // The subtiles in one WGMMA of P V.
   using Scores = float[kKeys / 2];
-  using Weights = uint4[kKeys / 16];
-  using Sums = float[kPanels / kRunPanels][32 * kRunPanels];
+  using Probs = uint4[kKeys / 16];
+  using Sums = float[kSubtiles / kRunSubtiles][32 * kRunSubtiles];
 
   __device__ void attend(const Task& task) {
     const int tiles = __shfl_sync(kAllLanes, task.key_tiles(kKeys), 0);
-    RunningSoftmax softmax;
+    OnlineSoftmax softmax;
     Scores scores;
-    Weights weights;
+    Probs probs;
     Sums sums = {};
 
-    shared_.query_ring.await(query_turn_, a_.abort_flag);
-    shared_.key_ring.await(turn_, a_.abort_flag);
-    start_scores(scores, turn_);
+    shared_.query_pipe.consumer_wait(query_iter_, a_.abort_flag);
+    shared_.key_pipe.consumer_wait(iter_, a_.abort_flag);
+    start_qk(scores, iter_);
     wgmma_wait<0>();
-    finish_scores(scores, softmax, task, 0);
-    pack_weights(scores, weights);
+    finish_qk(scores, softmax, task, 0);
+    pack_probs(scores, probs);
 
-    for (int tile = 1; tile < tiles; ++tile, ++turn_) {
-      shared_.key_ring.await(turn_ + 1, a_.abort_flag);
-      shared_.value_ring.await(turn_, a_.abort_flag);
+    for (int tile = 1; tile < tiles; ++tile, ++iter_) {
+      shared_.key_pipe.consumer_wait(iter_ + 1, a_.abort_flag);
+      shared_.value_pipe.consumer_wait(iter_, a_.abort_flag);
       take_turn();
-      start_scores(scores, turn_ + 1);
-      correct(sums, softmax);
-      start_sums(sums, weights);
+      start_qk(scores, iter_ + 1);
+      rescale(sums, softmax);
+      start_pv(sums, probs);
       pass_turn();
       wgmma_wait<1>();
-      finish_scores(scores, softmax, task, tile);
-      finish_sums(sums);
-      pack_weights(scores, weights);
+      finish_qk(scores, softmax, task, tile);
+      finish_pv(sums);
+      pack_probs(scores, probs);
     }
 
-    shared_.query_ring.release(query_turn_);
-    correct(sums, softmax);
-    shared_.value_ring.await(turn_, a_.abort_flag);
+    shared_.query_pipe.consumer_release(query_iter_);
+    rescale(sums, softmax);
+    shared_.value_pipe.consumer_wait(iter_, a_.abort_flag);
     clear_values_from(task.key_count() - (tiles - 1) * kKeys);
-    start_sums(sums, weights);
-    finish_sums(sums);
-    ++turn_;
+    start_pv(sums, probs);
+    finish_pv(sums);
+    ++iter_;
     store(task, sums, softmax);
   }
 
-  __device__ void start_scores(Scores& scores, uint32_t turn) {
-    const TileOperand queries(shared_.queries + index_ * 64 * kTileRowBytes);
-    const TileOperand keys(shared_.keys[Ring<kStages>::stage(turn)]);
-    issue_qk<kPanels, kQueryPanelBytes, kPanelBytes>(scores, queries, keys);
+  __device__ void start_qk(Scores& scores, uint32_t iter) {
+    const WgmmaOperand queries(shared_.queries + index_ * 64 * kTileRowBytes);
+    const WgmmaOperand keys(shared_.keys[Pipeline<kStages>::stage(iter)]);
+    issue_qk<kSubtiles, kQuerySubtileBytes, kSubtileBytes>(scores, queries, keys);
   }
 
-  __device__ void finish_scores(Scores& scores, RunningSoftmax& softmax, const Task& task, int tile) {
-    pin(scores);
-    shared_.key_ring.release(tile == 0 ? turn_ : turn_ + 1);
+  __device__ void finish_qk(Scores& scores, OnlineSoftmax& softmax, const Task& task, int tile) {
+    fence_registers(scores);
+    shared_.key_pipe.consumer_release(tile == 0 ? iter_ : iter_ + 1);
     // The last key of the tile that the warpgroup's first query may see.
     const int diagonal = task.first_position + index_ * 64 - tile * kKeys;
     if (diagonal < kKeys - 1) {
@@ -250,53 +251,54 @@ class Worker {
         if (i / 4 * 8 + i % 2 - i / 2 % 2 * 8 > last_visible) scores[i] = -INFINITY;
       }
     }
-    softmax.absorb(scores, a_.attention.log2_scale);
-    pin(scores);
+    softmax.update(scores, a_.attention.log2_scale);
+    fence_registers(scores);
   }
 
-  __device__ static void correct(Sums& sums, const RunningSoftmax& softmax) {
+  __device__ static void rescale(Sums& sums, const OnlineSoftmax& softmax) {
 #pragma unroll
-    for (auto& run : sums) softmax.correct(run);
+    for (auto& run : sums) softmax.rescale(run);
   }
 
-  __device__ void start_sums(Sums& sums, const Weights& weights) {
-    const TileOperand values(shared_.values[Ring<kStages>::stage(turn_)], kPanelBytes);
+  __device__ void start_pv(Sums& sums, const Probs& probs) {
+    const WgmmaOperand values(shared_.values[Pipeline<kStages>::stage(iter_)], kSubtileBytes);
 #pragma unroll
-    for (auto& run : sums) pin(run);
-    issue_pv<kPanelBytes>(sums, weights, values);
+    for (auto& run : sums) fence_registers(run);
+    issue_pv<kSubtileBytes>(sums, probs, values);
   }
 
-  __device__ void finish_sums(Sums& sums) {
+  __device__ void finish_pv(Sums& sums) {
     wgmma_wait<0>();
 #pragma unroll
-    for (auto& run : sums) pin(run);
-    shared_.value_ring.release(turn_);
+    for (auto& run : sums) fence_registers(run);
+    shared_.value_pipe.consumer_release(iter_);
   }
 
   // The two warpgroups write the same zeros, so neither waits for the other.
   __device__ void clear_values_from(int first_row) {
     if (first_row >= kKeys) return;
-    zero_rows_from<kPanels, kPanelBytes>(shared_.values[Ring<kStages>::stage(turn_)], first_row);
+    zero_rows_from<kSubtiles, kSubtileBytes>(shared_.values[Pipeline<kStages>::stage(iter_)], first_row);
     named_barrier_sync<kWarpgroup>(3 + index_);
   }
 
-  __device__ void store(const Task& task, const Sums& sums, const RunningSoftmax& softmax) {
+  __device__ void store(const Task& task, const Sums& sums, const OnlineSoftmax& softmax) {
     const int warp = threadIdx.x / kWarp - kWarpgroup / kWarp;
     RowStaging& staging = shared_.staging[warp];
     const float inverse[] = {__frcp_rn(fmaxf(softmax.total(0), 1e-30F)),
                              __frcp_rn(fmaxf(softmax.total(1), 1e-30F))};
 #pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel) {
-      const float* of_panel = sums[panel / kRunPanels] + panel % kRunPanels * 32;
+    for (int subtile = 0; subtile < kSubtiles; ++subtile) {
+      const float* of_subtile = sums[subtile / kRunSubtiles] + subtile % kRunSubtiles * 32;
 #pragma unroll
       for (int i = 0; i < 32; i += 2) {
         const float scale = inverse[i / 2 % 2];
-        staging.pair<uint32_t>(i / 2 % 2, i / 4) = pack_bf16(of_panel[i] * scale, of_panel[i + 1] * scale);
+        staging.pair<uint32_t>(i / 2 % 2, i / 4) =
+            pack_bf16(of_subtile[i] * scale, of_subtile[i + 1] * scale);
       }
       staging.flush([&](int row, int byte, const uint4& vector) {
         if (warp * 16 + row >= task.token_count) return;
         const int64_t head_row = int64_t{task.first_token + warp * 16 + row} * a_.attention.heads + task.head;
-        store_16_bytes(a_.attention.out + head_row * kHeadDim + panel * 64 + byte / 2, vector);
+        store_16_bytes(a_.attention.out + head_row * kHeadDim + subtile * 64 + byte / 2, vector);
       });
     }
   }
@@ -307,21 +309,22 @@ class Worker {
   }
 
   const Arguments& a_;
-  Shared<kPanels>& shared_;
+  Shared<kSubtiles>& shared_;
   int index_;
-  uint32_t query_turn_ = 0;
-  uint32_t turn_ = 0;  // Of the values. Keys are one ahead, except at a task's first tile.
+  uint32_t query_iter_ = 0;
+  uint32_t iter_ = 0;  // It counts value tiles. Keys are one ahead, except at a task's first tile.
 };
 
-template <int kPanels, bool kFp8>
-__global__ void __launch_bounds__(3 * kWarpgroup, 1) prefill_kernel(const __grid_constant__ Arguments a) {
-  constexpr int kLoadingThreads = kFp8 ? kWarpgroup : 1;
+template <int kSubtiles, bool kFp8>
+__global__ void __launch_bounds__(3 * kWarpgroup, 1)
+    sm90_gqa_prefill_kernel(const __grid_constant__ Arguments a) {
+  constexpr int kProducerThreads = kFp8 ? kWarpgroup : 1;
   extern __shared__ __align__(1024) uint8_t memory[];
-  auto& shared = *reinterpret_cast<Shared<kPanels>*>(memory);
+  auto& shared = *reinterpret_cast<Shared<kSubtiles>*>(memory);
   if (threadIdx.x == 0) {
-    shared.query_ring.init(1, kComputingWarps);
-    shared.key_ring.init(kLoadingThreads, kComputingWarps);
-    shared.value_ring.init(kLoadingThreads, kComputingWarps);
+    shared.query_pipe.init(1, kConsumerWarps);
+    shared.key_pipe.init(kProducerThreads, kConsumerWarps);
+    shared.value_pipe.init(kProducerThreads, kConsumerWarps);
   }
   __syncthreads();
   pdl_wait();
@@ -329,18 +332,18 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1) prefill_kernel(const __grid
   const int warpgroup = warpgroup_index();
   if (warpgroup == 0) {
     shrink_registers<kFp8 ? 72 : 40>();
-    if (threadIdx.x < kLoadingThreads) load_tasks<kPanels, kFp8>(a, shared);
+    if (threadIdx.x < kProducerThreads) load_tasks<kSubtiles, kFp8>(a, shared);
   } else {
     grow_registers<kFp8 ? 216 : 232>();
-    Worker<kPanels>(a, shared, warpgroup - 1).run();
+    Consumer<kSubtiles>(a, shared, warpgroup - 1).run();
   }
 }
 
 Source source_of(const Tensor& cache) {
   if (cache.dtype() == DType::kFP8) return {.codes = cache.data<Fp8>()};
   const int64_t row_bytes = cache.size(3) * 2;
-  return {.map = tile_map({cache.data(), row_bytes, row_bytes, kPageTokens, cache.size(0) * cache.size(1)},
-                          kPageTokens)};
+  return {.map = tma_descriptor(
+              {cache.data(), row_bytes, row_bytes, kPageTokens, cache.size(0) * cache.size(1)}, kPageTokens)};
 }
 
 }  // namespace
@@ -350,17 +353,17 @@ void gqa_prefill(const Queue& queue, const Gqa& op) {
   const Attention attention = Attention::of(op, kQueryTokens).prefill_spans(batch);
   const Tensor& queries = op.queries;
   const int tokens = batch.token_count - batch.decode_count * batch.decode_width;
-  const int most_tiles = attention.span_count + tokens / kQueryTokens;
+  const int max_tiles = attention.span_count + tokens / kQueryTokens;
   const Arguments a{
-      .queries = tile_map({queries.data(), queries.size(1) * 2, queries.stride(0) * 2, queries.size(0)},
-                          kQueryTokens),
+      .queries = tma_descriptor({queries.data(), queries.size(1) * 2, queries.stride(0) * 2, queries.size(0)},
+                                kQueryTokens),
       .keys = source_of(op.cache.keys),
       .values = source_of(op.cache.values),
       .attention = attention,
       .abort_flag = queue.abort_flag};
   with_format_of(op.cache, [&]<int kHeadDim, typename Element>() {
-    launch(queue, prefill_kernel<kHeadDim / 64, kIsFp8<Element>>,
-           {.blocks = dim3(std::min(most_tiles * attention.heads, queue.sm_count)),
+    launch(queue, sm90_gqa_prefill_kernel<kHeadDim / 64, kIsFp8<Element>>,
+           {.blocks = dim3(std::min(max_tiles * attention.heads, queue.sm_count)),
             .threads = 3 * kWarpgroup,
             .shared_bytes = sizeof(Shared<kHeadDim / 64>)},
            a);

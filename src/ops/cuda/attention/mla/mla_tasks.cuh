@@ -2,13 +2,13 @@
 
 #include "ops/cuda/attention/split_kv.cuh"
 
-// How attention over latents deals its work to the blocks. A task is 64 rows of (token, head) of one span.
-// The portable prefill kernel deals out each KV head's rows in the same way.
-namespace shunter::cuda::latent {
+// MLA's tile schedulers. A task is 64 rows of (token, head) of one span. The portable GQA prefill kernel
+// schedules each KV head's rows in the same way.
+namespace shunter::cuda::mla_tasks {
 
 inline constexpr int kTaskRows = 64;
 
-/// What a block leaves of a sequence that was cut between blocks: sums not yet divided by their total.
+/// A block's split-KV partial: sums not yet divided by their total.
 struct Partial {
   float sums[kTaskRows][kMlaLatentDim];
   float2 peak_and_total[kTaskRows];
@@ -16,7 +16,7 @@ struct Partial {
 
 struct Task {
   Span span;
-  int first_row;  // Among the span's.
+  int first_row;  // It counts from the span's first row.
   int first_page;
   int end_page;
   Partial* partial;  // Null if the task has all the pages that its rows see.
@@ -27,11 +27,11 @@ inline Gqa as_gqa(const Mla& op) {
   return {op.batch, op.queries, {op.cache.latents, op.cache.rope_keys}, op.scale, op.out};
 }
 
-/// A block's share of the line of pages. Whole warps walk.
-class DecodeWalk {
+/// Gives a block its split-KV share of the pages. Whole warps call it.
+class DecodeScheduler {
  public:
-  __device__ DecodeWalk(const Attention& a, Partial* partials) : partials_(partials) {
-    const int length = line_length(a, a.span_count);
+  __device__ DecodeScheduler(const Attention& a, Partial* partials) : partials_(partials) {
+    const int length = total_pages(a, a.span_count);
     const int share = ceil_div(length, static_cast<int>(gridDim.x));
     place_ = blockIdx.x * share;
     end_ = min(place_ + share, length);
@@ -39,11 +39,11 @@ class DecodeWalk {
 
   __device__ bool next(const Attention& a, Task& task) {
     if (place_ >= end_) return false;
-    const Stretch stretch = stretch_at(a, place_);
-    const int stop = min(end_, stretch.end);
-    const bool starts = place_ == stretch.begin;
-    task = {stretch.span, stretch.task * kTaskRows, place_ - stretch.begin, stop - stretch.begin,
-            starts && stop == stretch.end ? nullptr : partials_ + 2 * blockIdx.x + starts};
+    const PageRange range = range_at(a, place_);
+    const int stop = min(end_, range.end);
+    const bool starts = place_ == range.begin;
+    task = {range.span, range.task * kTaskRows, place_ - range.begin, stop - range.begin,
+            starts && stop == range.end ? nullptr : partials_ + 2 * blockIdx.x + starts};
     place_ = stop;
     return true;
   }
@@ -54,10 +54,10 @@ class DecodeWalk {
   int end_;
 };
 
-/// A span's tasks longest first. Neighbouring blocks read the same pages, so memory delivers them once.
-class PrefillWalk {
+/// Gives a span's tasks longest first. Neighbouring blocks read the same pages, so HBM delivers them once.
+class PrefillScheduler {
  public:
-  __device__ PrefillWalk(const Attention& /*a*/, Partial* /*partials*/) {}
+  __device__ PrefillScheduler(const Attention& /*a*/, Partial* /*partials*/) {}
 
   __device__ bool next(const Attention& a, Task& task) {
     for (const int heads = a.heads / a.kv_heads; span_ < a.span_count; ++span_) {
@@ -80,4 +80,4 @@ class PrefillWalk {
   int index_ = blockIdx.x;
 };
 
-}  // namespace shunter::cuda::latent
+}  // namespace shunter::cuda::mla_tasks

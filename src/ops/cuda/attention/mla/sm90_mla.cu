@@ -1,6 +1,6 @@
-// Attention over latents, for decode and for prefill. All heads read the same cache, so a task is 64 rows of
-// (token, head). One persistent block an SM: a thread, or for FP8 a warpgroup, streams pages into shared
-// memory, one warpgroup scores them, and it and a second each sum half of the channels.
+// MLA for decode and prefill. All heads read the same cache, so a task is 64 rows of (token, head). Each SM
+// has one persistent block: a producer thread, or for FP8 a warpgroup, loads pages, one consumer warpgroup
+// computes the softmax, and it and a second each do P V for half of the channels.
 
 #include "ops/cuda/attention/mla/mla_tasks.cuh"
 #include "ops/cuda/attention/sm90_attention.cuh"
@@ -8,48 +8,48 @@
 namespace shunter::cuda {
 namespace {
 
-using namespace latent;
+using namespace mla_tasks;
 
-constexpr int kPanelBytes = kPageTokens * kTileRowBytes;  // 64 channels of a page, or of a task's queries.
-constexpr int kLatentPanels = kMlaLatentDim / 64;
-constexpr int kPanels = kLatentPanels + 1;  // The last has the rotated channels.
+constexpr int kSubtileBytes = kPageTokens * kTileRowBytes;  // 64 channels of a page, or of a task's queries.
+constexpr int kLatentSubtiles = kMlaLatentDim / 64;
+constexpr int kSubtiles = kLatentSubtiles + 1;  // The last has the rope channels.
 constexpr int kStages = 2;
 static_assert(kTaskRows == kPageTokens && kMlaRopeDim == 64);
 
 struct Arguments {
-  CUtensorMap queries[2];  // Latent, then rotated.
+  CUtensorMap queries[2];  // The latent part, then the rope part.
   CUtensorMap cache[2];
-  const Fp8* latent_codes;  // In place of the cache's first map, if the latents are FP8.
+  const Fp8* latent_codes;  // It replaces the cache's first map if the latents are FP8.
   Attention attention;
-  Partial* partials;  // [blocks][2]: of the stretches that the start and the end of a block's share cut.
+  Partial* partials;  // [blocks][2]: for the ranges that the start and the end of a block's share split.
   volatile int* abort_flag;
 };
 
-/// A page's weights as the scoring threads hold them, for the same threads of the other warpgroup.
+/// A page's probabilities, as the first consumer's threads hand them to the same threads of the second.
 struct Handover {
-  uint4 weights[kPageTokens / 16][kWarpgroup];
+  uint4 probs[kPageTokens / 16][kWarpgroup];
   float4 corrections_and_totals[kWarpgroup];
 };
 
 struct Shared {
-  uint8_t queries[kPanels * kPanelBytes];
-  uint8_t pages[kStages][kPanels * kPanelBytes];
+  uint8_t queries[kSubtiles * kSubtileBytes];
+  uint8_t pages[kStages][kSubtiles * kSubtileBytes];
   Handover handover;
-  Ring<1> query_ring;
-  Ring<kStages> page_ring;
-  Ring<1> handover_ring;
+  Pipeline<1> query_pipe;
+  Pipeline<kStages> page_pipe;
+  Pipeline<1> handover_pipe;
 };
 
-__device__ void load_rows(uint8_t* to, const CUtensorMap (&maps)[2], int row, int matrix, Barrier& filled) {
-  filled.arrive_expecting(kPanels * kPanelBytes);
-  for (int panel = 0; panel < kLatentPanels; ++panel)
-    load_tile(to + panel * kPanelBytes, maps[0], {panel * kTileRowBytes, row, matrix}, filled);
-  load_tile(to + kLatentPanels * kPanelBytes, maps[1], {0, row, matrix}, filled);
+__device__ void load_rows(uint8_t* to, const CUtensorMap (&maps)[2], int row, int matrix, Mbarrier& full) {
+  full.arrive_expect_tx(kSubtiles * kSubtileBytes);
+  for (int subtile = 0; subtile < kLatentSubtiles; ++subtile)
+    tma_load(to + subtile * kSubtileBytes, maps[0], {subtile * kTileRowBytes, row, matrix}, full);
+  tma_load(to + kLatentSubtiles * kSubtileBytes, maps[1], {0, row, matrix}, full);
 }
 
-__device__ void load_queries(const Arguments& a, Shared& shared, const Task& task, uint32_t query_turn) {
+__device__ void load_queries(const Arguments& a, Shared& shared, const Task& task, uint32_t query_iter) {
   load_rows(shared.queries, a.queries, task.span.first_token * a.attention.heads + task.first_row, 0,
-            shared.query_ring.claim(query_turn, a.abort_flag));
+            shared.query_pipe.producer_acquire(query_iter, a.abort_flag));
 }
 
 /// Padding has no page, and all of whichever it is given is masked.
@@ -57,106 +57,107 @@ __device__ int page_number(const Arguments& a, const Task& task, int page) {
   return task.span.length == 0 ? 0 : a.attention.pages[task.span.first_page + page];
 }
 
-template <typename Walk>
+template <typename Scheduler>
 __device__ void load_tasks(const Arguments& a, Shared& shared) {
-  uint32_t query_turn = 0;
-  uint32_t turn = 0;
-  Walk walk(a.attention, a.partials);
-  for (Task task; walk.next(a.attention, task); __syncwarp()) {
-    for (int page = task.first_page; threadIdx.x == 0 && page < task.end_page; ++page, ++turn) {
+  uint32_t query_iter = 0;
+  uint32_t iter = 0;
+  Scheduler scheduler(a.attention, a.partials);
+  for (Task task; scheduler.next(a.attention, task); __syncwarp()) {
+    for (int page = task.first_page; threadIdx.x == 0 && page < task.end_page; ++page, ++iter) {
       const int number = page_number(a, task, page);
-      load_rows(shared.pages[turn % kStages], a.cache, 0, number, shared.page_ring.claim(turn, a.abort_flag));
-      if (page == task.first_page) load_queries(a, shared, task, query_turn++);
+      load_rows(shared.pages[iter % kStages], a.cache, 0, number,
+                shared.page_pipe.producer_acquire(iter, a.abort_flag));
+      if (page == task.first_page) load_queries(a, shared, task, query_iter++);
     }
   }
 }
 
-/// As `load_tasks`, but the whole warpgroup widens the latents. The copy engine still brings the rest.
-template <typename Walk>
-__device__ void widen_tasks(const Arguments& a, Shared& shared) {
+/// As `load_tasks`, but the whole warpgroup dequantises the latents. TMA still loads the rest.
+template <typename Scheduler>
+__device__ void dequantize_tasks(const Arguments& a, Shared& shared) {
   constexpr int kPageBytes = kPageTokens * kMlaLatentDim;
   constexpr int kPagesAhead = 2;
-  uint32_t query_turn = 0;
-  uint32_t turn = 0;
-  Walk walk(a.attention, a.partials);
-  for (Task task; walk.next(a.attention, task);) {
+  uint32_t query_iter = 0;
+  uint32_t iter = 0;
+  Scheduler scheduler(a.attention, a.partials);
+  for (Task task; scheduler.next(a.attention, task);) {
     const auto codes_of = [&](int page) {
       return a.latent_codes + int64_t{page_number(a, task, page)} * kPageBytes;
     };
-    for (int page = task.first_page; page < task.end_page; ++page, ++turn) {
-      Fp8Page<kLatentPanels> latents;
+    for (int page = task.first_page; page < task.end_page; ++page, ++iter) {
+      Fp8Page<kLatentSubtiles> latents;
       latents.load(codes_of(page), kMlaLatentDim);
       if (threadIdx.x == kWarp && page + kPagesAhead < task.end_page)
         prefetch_to_l2(codes_of(page + kPagesAhead), kPageBytes);
-      uint8_t* to = shared.pages[turn % kStages];
-      Barrier& filled = shared.page_ring.claim(turn, a.abort_flag);
+      uint8_t* to = shared.pages[iter % kStages];
+      Mbarrier& full = shared.page_pipe.producer_acquire(iter, a.abort_flag);
       if (threadIdx.x == 0) {
-        filled.arrive_expecting(kPanelBytes);
-        load_tile(to + kLatentPanels * kPanelBytes, a.cache[1], {0, 0, page_number(a, task, page)}, filled);
+        full.arrive_expect_tx(kSubtileBytes);
+        tma_load(to + kLatentSubtiles * kSubtileBytes, a.cache[1], {0, 0, page_number(a, task, page)}, full);
       }
       __syncwarp();
-      latents.store(to, kPanelBytes);
-      fence_for_async_units();
-      filled.arrive();
-      if (threadIdx.x == 0 && page == task.first_page) load_queries(a, shared, task, query_turn++);
+      latents.store(to, kSubtileBytes);
+      fence_proxy_async();
+      full.arrive();
+      if (threadIdx.x == 0 && page == task.first_page) load_queries(a, shared, task, query_iter++);
       __syncwarp();
     }
   }
 }
 
-/// One computing warpgroup. That of half 0 also scores.
+/// One consumer warpgroup. That of half 0 also computes the softmax.
 template <int kHalf>
-class Worker {
+class Consumer {
  public:
-  __device__ Worker(const Arguments& a, Shared& shared) : a_(a), shared_(shared) {}
+  __device__ Consumer(const Arguments& a, Shared& shared) : a_(a), shared_(shared) {}
 
-  template <typename Walk>
+  template <typename Scheduler>
   __device__ void run() {
-    Walk walk(a_.attention, a_.partials);
-    for (Task task; __all_sync(kAllLanes, walk.next(a_.attention, task)); ++query_turn_) attend(task);
+    Scheduler scheduler(a_.attention, a_.partials);
+    for (Task task; __all_sync(kAllLanes, scheduler.next(a_.attention, task)); ++query_iter_) attend(task);
   }
 
  private:
-  using Weights = uint4[kPageTokens / 16];
+  using Probs = uint4[kPageTokens / 16];
   using Sums = float[2][64];  // Two runs of 128 channels.
 
   __device__ static int thread() { return threadIdx.x % kWarpgroup; }
-  /// Of this thread's two, among the task's.
+  /// One of this thread's two rows, counted from the task's first.
   __device__ static int row_of(int which) { return thread() / kWarp * 16 + thread() % kWarp / 4 + 8 * which; }
 
   __device__ void attend(const Task& task) {
     const int pages = __shfl_sync(kAllLanes, task.end_page - task.first_page, 0);
-    RunningSoftmax softmax;
+    OnlineSoftmax softmax;
     float2 totals{};
     Sums sums = {};
-    if (kHalf == 0) shared_.query_ring.await(query_turn_, a_.abort_flag);
-    for (int i = 0; i < pages; ++i, ++turn_) {
+    if (kHalf == 0) shared_.query_pipe.consumer_wait(query_iter_, a_.abort_flag);
+    for (int i = 0; i < pages; ++i, ++iter_) {
       const int first_key = (task.first_page + i) * kPageTokens;
-      Weights weights;
-      shared_.page_ring.await(turn_, a_.abort_flag);
+      Probs probs;
+      shared_.page_pipe.consumer_wait(iter_, a_.abort_flag);
       if constexpr (kHalf == 0) {
-        score(task, first_key, softmax, weights);
+        score(task, first_key, softmax, probs);
         if (i == pages - 1) {
-          shared_.query_ring.release(query_turn_);
+          shared_.query_pipe.consumer_release(query_iter_);
           totals = {softmax.total(0), softmax.total(1)};
         }
-        hand_over(weights, softmax, totals);
+        hand_over(probs, softmax, totals);
       } else {
-        take_over(weights, softmax, totals);
+        take_over(probs, softmax, totals);
       }
       clear_values_from(task.span.length - first_key);
-      add_values(sums, weights, softmax);
+      add_values(sums, probs, softmax);
     }
     store(task, sums, softmax, totals);
   }
 
-  __device__ void score(const Task& task, int first_key, RunningSoftmax& softmax, Weights& weights) {
-    const TileOperand queries(shared_.queries);
-    const TileOperand keys(shared_.pages[turn_ % kStages]);
+  __device__ void score(const Task& task, int first_key, OnlineSoftmax& softmax, Probs& probs) {
+    const WgmmaOperand queries(shared_.queries);
+    const WgmmaOperand keys(shared_.pages[iter_ % kStages]);
     float scores[kPageTokens / 2];
-    issue_qk<kPanels, kPanelBytes, kPanelBytes>(scores, queries, keys);
+    issue_qk<kSubtiles, kSubtileBytes, kSubtileBytes>(scores, queries, keys);
     wgmma_wait<0>();
-    pin(scores);
+    fence_registers(scores);
 
     const int first_position = task.span.length - task.span.token_count;
     if (first_key + kPageTokens - 1 > first_position + task.first_row / a_.attention.heads) {
@@ -170,54 +171,54 @@ class Worker {
         if (i / 4 * 8 + i % 2 > limits[i / 2 % 2]) scores[i] = -INFINITY;
       }
     }
-    softmax.absorb(scores, a_.attention.log2_scale);
-    pack_weights(scores, weights);
+    softmax.update(scores, a_.attention.log2_scale);
+    pack_probs(scores, probs);
   }
 
-  __device__ void hand_over(const Weights& weights, const RunningSoftmax& softmax, float2 totals) {
-    Barrier& filled = shared_.handover_ring.claim(turn_, a_.abort_flag);
+  __device__ void hand_over(const Probs& probs, const OnlineSoftmax& softmax, float2 totals) {
+    Mbarrier& full = shared_.handover_pipe.producer_acquire(iter_, a_.abort_flag);
 #pragma unroll
-    for (int i = 0; i < kPageTokens / 16; ++i) shared_.handover.weights[i][thread()] = weights[i];
+    for (int i = 0; i < kPageTokens / 16; ++i) shared_.handover.probs[i][thread()] = probs[i];
     shared_.handover.corrections_and_totals[thread()] = {softmax.correction[0], softmax.correction[1],
                                                          totals.x, totals.y};
-    filled.arrive();
+    full.arrive();
   }
 
-  __device__ void take_over(Weights& weights, RunningSoftmax& softmax, float2& totals) {
-    shared_.handover_ring.await(turn_, a_.abort_flag);
+  __device__ void take_over(Probs& probs, OnlineSoftmax& softmax, float2& totals) {
+    shared_.handover_pipe.consumer_wait(iter_, a_.abort_flag);
 #pragma unroll
-    for (int i = 0; i < kPageTokens / 16; ++i) weights[i] = shared_.handover.weights[i][thread()];
+    for (int i = 0; i < kPageTokens / 16; ++i) probs[i] = shared_.handover.probs[i][thread()];
     const float4 given = shared_.handover.corrections_and_totals[thread()];
-    shared_.handover_ring.release(turn_);
+    shared_.handover_pipe.consumer_release(iter_);
     softmax.correction[0] = given.x;
     softmax.correction[1] = given.y;
     totals = {given.z, given.w};
   }
 
-  __device__ uint8_t* own_panels() const {
-    return shared_.pages[turn_ % kStages] + kHalf * kLatentPanels / 2 * kPanelBytes;
+  __device__ uint8_t* own_subtiles() const {
+    return shared_.pages[iter_ % kStages] + kHalf * kLatentSubtiles / 2 * kSubtileBytes;
   }
 
   __device__ void clear_values_from(int first_row) const {
     if (first_row >= kPageTokens) return;
     named_barrier_sync<kWarpgroup>(1 + kHalf);  // The other warps may still be reading the page as keys.
-    zero_rows_from<kLatentPanels / 2, kPanelBytes>(own_panels(), first_row);
+    zero_rows_from<kLatentSubtiles / 2, kSubtileBytes>(own_subtiles(), first_row);
     named_barrier_sync<kWarpgroup>(1 + kHalf);
   }
 
-  __device__ void add_values(Sums& sums, const Weights& weights, const RunningSoftmax& softmax) {
-    const TileOperand values(own_panels(), kPanelBytes);
+  __device__ void add_values(Sums& sums, const Probs& probs, const OnlineSoftmax& softmax) {
+    const WgmmaOperand values(own_subtiles(), kSubtileBytes);
     for (auto& run : sums) {
-      softmax.correct(run);
-      pin(run);
+      softmax.rescale(run);
+      fence_registers(run);
     }
-    issue_pv<kPanelBytes>(sums, weights, values);
+    issue_pv<kSubtileBytes>(sums, probs, values);
     wgmma_wait<0>();
-    for (auto& run : sums) pin(run);
-    shared_.page_ring.release(turn_);
+    for (auto& run : sums) fence_registers(run);
+    shared_.page_pipe.consumer_release(iter_);
   }
 
-  __device__ void store(const Task& task, const Sums& sums, const RunningSoftmax& softmax,
+  __device__ void store(const Task& task, const Sums& sums, const OnlineSoftmax& softmax,
                         float2 totals) const {
     const int heads = a_.attention.heads;
     const int first_column = kHalf * kMlaLatentDim / 2 + thread() % 4 * 2;
@@ -248,20 +249,20 @@ class Worker {
 
   const Arguments& a_;
   Shared& shared_;
-  uint32_t query_turn_ = 0;
-  uint32_t turn_ = 0;
+  uint32_t query_iter_ = 0;
+  uint32_t iter_ = 0;
 };
 
-template <typename Walk, bool kFp8>
-__global__ void __launch_bounds__(3 * kWarpgroup, 1) latent_kernel(const __grid_constant__ Arguments a) {
-  constexpr int kComputingRegisters = kFp8 ? 208 : 232;
+template <typename Scheduler, bool kFp8>
+__global__ void __launch_bounds__(3 * kWarpgroup, 1) sm90_mla_kernel(const __grid_constant__ Arguments a) {
+  constexpr int kConsumerRegisters = kFp8 ? 208 : 232;
   extern __shared__ __align__(1024) uint8_t memory[];
   auto& shared = *reinterpret_cast<Shared*>(memory);
   if (threadIdx.x == 0) {
     constexpr int kWarps = kWarpgroup / kWarp;
-    shared.query_ring.init(1, kWarps);
-    shared.page_ring.init(kFp8 ? 1 + kWarpgroup : 1, 2 * kWarps);
-    shared.handover_ring.init(kWarpgroup, kWarps);
+    shared.query_pipe.init(1, kWarps);
+    shared.page_pipe.init(kFp8 ? 1 + kWarpgroup : 1, 2 * kWarps);
+    shared.handover_pipe.init(kWarpgroup, kWarps);
   }
   __syncthreads();
   pdl_wait();
@@ -270,23 +271,23 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1) latent_kernel(const __grid_
   if (warpgroup == 0) {
     shrink_registers<kFp8 ? 88 : 40>();
     if constexpr (kFp8) {
-      widen_tasks<Walk>(a, shared);
+      dequantize_tasks<Scheduler>(a, shared);
     } else if (threadIdx.x < kWarp) {
-      load_tasks<Walk>(a, shared);
+      load_tasks<Scheduler>(a, shared);
     }
   } else if (warpgroup == 1) {
-    grow_registers<kComputingRegisters>();
-    Worker<0>(a, shared).run<Walk>();
+    grow_registers<kConsumerRegisters>();
+    Consumer<0>(a, shared).run<Scheduler>();
   } else {
-    grow_registers<kComputingRegisters>();
-    Worker<1>(a, shared).run<Walk>();
+    grow_registers<kConsumerRegisters>();
+    Consumer<1>(a, shared).run<Scheduler>();
   }
 }
 
-/// Of a dense tensor, as matrices of `rows` rows of `width` channels.
+/// Describes a dense tensor as matrices of `rows` rows of `width` channels.
 CUtensorMap map_of(const Tensor& tensor, int64_t rows, int64_t width) {
-  return tile_map({tensor.data(), 2 * width, 2 * width, rows, tensor.shape().elements() / width / rows},
-                  kTaskRows);
+  return tma_descriptor({tensor.data(), 2 * width, 2 * width, rows, tensor.shape().elements() / width / rows},
+                        kTaskRows);
 }
 
 }  // namespace
@@ -305,12 +306,14 @@ void mla(const Queue& queue, const Mla& op, void* scratch) {
       .abort_flag = queue.abort_flag};
   const Grid grid{.blocks = dim3(queue.sm_count), .threads = 3 * kWarpgroup, .shared_bytes = sizeof(Shared)};
   if (batch.decode_count > 0) {
-    launch(queue, fp8 ? latent_kernel<DecodeWalk, true> : latent_kernel<DecodeWalk, false>, grid, a);
+    launch(queue, fp8 ? sm90_mla_kernel<DecodeScheduler, true> : sm90_mla_kernel<DecodeScheduler, false>,
+           grid, a);
     mla_combine(queue, op, scratch);
   }
   a.attention = a.attention.prefill_spans(batch);
   if (a.attention.span_count > 0)
-    launch(queue, fp8 ? latent_kernel<PrefillWalk, true> : latent_kernel<PrefillWalk, false>, grid, a);
+    launch(queue, fp8 ? sm90_mla_kernel<PrefillScheduler, true> : sm90_mla_kernel<PrefillScheduler, false>,
+           grid, a);
 }
 
 }  // namespace shunter::cuda

@@ -1,5 +1,5 @@
-// Attention for prefill, and over latents, with only the instructions that every supported GPU has. A block
-// takes 64 rows of (token, query head) of one KV head through its pages, one at a time in shared memory.
+// GQA prefill and MLA on mma.sync, which every supported GPU has. A block takes 64 rows of (token, query
+// head) of one KV head through its pages, one at a time in shared memory.
 
 #include "ops/cuda/attention/mla/mla_tasks.cuh"
 #include "ops/cuda/ptx/mma_tiles.cuh"
@@ -7,33 +7,33 @@
 namespace shunter::cuda {
 namespace {
 
-using latent::kTaskRows;
-using latent::Task;
+using mla_tasks::kTaskRows;
+using mla_tasks::Task;
 
 constexpr int kRowWarps = kTaskRows / kBlock;
-constexpr int kMostWarpChannels = 256;  // As many sums as a warp has registers for.
+constexpr int kMaxWarpChannels = 256;  // A warp has registers for no more accumulators.
 
 /// In MLA, `keys` are the latents and `values` the rope keys. The other two fields are only for MLA.
 struct Arguments : AttentionInputs {
   const Bf16* rope_queries;
-  latent::Partial* partials;
+  mla_tasks::Partial* partials;
 };
 
 template <int kDim, typename CacheElement>
 struct Layout {
   using Element = CacheElement;
   static constexpr int kChannels = kDim;
-  static constexpr bool kLatent = kDim == kMlaLatentDim;
-  static constexpr int kWarpChannels = std::min(kChannels, kMostWarpChannels);
+  static constexpr bool kMla = kDim == kMlaLatentDim;
+  static constexpr int kWarpChannels = std::min(kChannels, kMaxWarpChannels);
   /// Warps that share rows each compute all their scores, and sum a part of the channels.
   static constexpr int kThreads = kRowWarps * kChannels / kWarpChannels * kWarp;
-  static constexpr int kOtherChannels = kLatent ? kMlaRopeDim : kChannels;
+  static constexpr int kOtherChannels = kMla ? kMlaRopeDim : kChannels;
 
   struct Shared {
-    Tile<kTaskRows, kChannels> queries;
-    Tile<kPageTokens, kChannels> keys;
-    Tile<kPageTokens, kOtherChannels> values;  // As in Arguments.
-    Tile<kLatent ? kTaskRows : 1, kMlaRopeDim> rope_queries;
+    SharedTile<kTaskRows, kChannels> queries;
+    SharedTile<kPageTokens, kChannels> keys;
+    SharedTile<kPageTokens, kOtherChannels> values;  // In MLA, the rope keys.
+    SharedTile<kMla ? kTaskRows : 1, kMlaRopeDim> rope_queries;
   };
 };
 
@@ -45,7 +45,7 @@ __device__ uint4 load_as_bf16(const Fp8* from) {
 
 /// Rows from `count` on become zero.
 template <int kThreads, int kRows, int kColumns, typename RowAt>
-__device__ void fill(Tile<kRows, kColumns>& tile, int count, const RowAt& row_at) {
+__device__ void fill(SharedTile<kRows, kColumns>& tile, int count, const RowAt& row_at) {
   constexpr int kVectors = kColumns / Float8::kSize;
 #pragma unroll 4
   for (int i = threadIdx.x; i < kRows * kVectors; i += kThreads) {
@@ -56,8 +56,8 @@ __device__ void fill(Tile<kRows, kColumns>& tile, int count, const RowAt& row_at
 }
 
 template <int kColumns>
-__device__ void add_scores(Sums (&scores)[kPageTokens / kBlock], Tile<kTaskRows, kColumns>& queries,
-                           Tile<kPageTokens, kColumns>& keys) {
+__device__ void add_scores(Fragment (&scores)[kPageTokens / kBlock], SharedTile<kTaskRows, kColumns>& queries,
+                           SharedTile<kPageTokens, kColumns>& keys) {
 #pragma unroll 2
   for (int column = 0; column < kColumns / kBlock; ++column) {
     const uint4 query = queries.operand(threadIdx.x / kWarp % kRowWarps, column);
@@ -87,17 +87,17 @@ class Block {
 
  private:
   [[nodiscard]] __device__ int row_count() const { return task_.span.token_count * group_ - task_.first_row; }
-  /// One of a lane's two.
+  /// One of a lane's two rows.
   __device__ static int row_of(int which) {
-    return threadIdx.x / kWarp % kRowWarps * kBlock + Sums::row(2 * which);
+    return threadIdx.x / kWarp % kRowWarps * kBlock + Fragment::row(2 * which);
   }
   __device__ static int first_channel() { return threadIdx.x / kWarp / kRowWarps * L::kWarpChannels; }
-  /// Among the span's.
+  /// The row's token, counted from the span's first.
   [[nodiscard]] __device__ int token_of(int row) const { return (task_.first_row + row) / group_; }
   [[nodiscard]] __device__ int head_of(int row) const {
     return blockIdx.y * group_ + (task_.first_row + row) % group_;
   }
-  /// Among all (token, head).
+  /// The row's index among all (token, head) of the step.
   [[nodiscard]] __device__ int64_t index_of(int row) const {
     return int64_t{task_.span.first_token + token_of(row)} * a_.attention.heads + head_of(row);
   }
@@ -107,14 +107,14 @@ class Block {
       return a_.queries + (task_.span.first_token + token_of(row)) * a_.query_stride +
              head_of(row) * L::kChannels;
     });
-    if constexpr (L::kLatent) {
+    if constexpr (L::kMla) {
       fill<L::kThreads>(shared_.rope_queries, row_count(),
                         [&](int row) { return a_.rope_queries + index_of(row) * kMlaRopeDim; });
     }
   }
 
   __device__ void fetch_page(int page) {
-    using Other = std::conditional_t<L::kLatent, Bf16, typename L::Element>;
+    using Other = std::conditional_t<L::kMla, Bf16, typename L::Element>;
     const int64_t first = cache_row(a_.attention, task_.span, blockIdx.y, page);
     const int count = task_.span.length - page * kPageTokens;
     fill<L::kThreads>(shared_.keys, count, [&](int row) {
@@ -126,9 +126,9 @@ class Block {
   }
 
   __device__ void add_page(int page) {
-    Sums products[kPageTokens / kBlock];
+    Fragment products[kPageTokens / kBlock];
     add_scores(products, shared_.queries, shared_.keys);
-    if constexpr (L::kLatent) add_scores(products, shared_.rope_queries, shared_.values);
+    if constexpr (L::kMla) add_scores(products, shared_.rope_queries, shared_.values);
 
     const int before = task_.span.length - task_.span.token_count - page * kPageTokens;
     const int last_seen[2] = {before + token_of(row_of(0)), before + token_of(row_of(1))};
@@ -137,21 +137,21 @@ class Block {
     for (int block = 0; block < kPageTokens / kBlock; ++block) {
       products[block].for_each([&](float product, int half, int i) {
         const bool visible =
-            block * kBlock + Sums::column(half, i) <= last_seen[i / 2] && task_.span.length > 0;
+            block * kBlock + Fragment::column(half, i) <= last_seen[i / 2] && task_.span.length > 0;
         scores[8 * block + 4 * half + i] = visible ? product : -INFINITY;
       });
     }
-    softmax_.absorb(scores, a_.attention.log2_scale);
+    softmax_.update(scores, a_.attention.log2_scale);
 
 #pragma unroll
     for (int column = 0; column < L::kWarpChannels / kBlock; ++column) {
-      for (auto& half : sums_[column].at) softmax_.correct(half);
+      for (auto& half : sums_[column].at) softmax_.rescale(half);
 #pragma unroll
       for (int block = 0; block < kPageTokens / kBlock; ++block) {
         const int at = first_channel() / kBlock + column;
         sums_[column].add_product(as_operand(scores + 8 * block),
-                                  L::kLatent ? shared_.keys.transposed_operand(block, at)
-                                             : shared_.values.transposed_operand(block, at));
+                                  L::kMla ? shared_.keys.transposed_operand(block, at)
+                                          : shared_.values.transposed_operand(block, at));
       }
     }
   }
@@ -162,16 +162,16 @@ class Block {
       const int row = row_of(which);
       const float total = softmax_.total(which);
       if (row >= row_count()) continue;
-      const bool is_cut = L::kLatent && task_.partial != nullptr;
-      if (is_cut && first_channel() + Sums::column(0, 0) == 0)
+      const bool is_split = L::kMla && task_.partial != nullptr;
+      if (is_split && first_channel() + Fragment::column(0, 0) == 0)
         task_.partial->peak_and_total[row] = {softmax_.peak[which], total};
       const float inverse = total == 0 ? 0 : 1 / total;
       Bf16* const out = a_.attention.out + index_of(row) * L::kChannels;
 #pragma unroll
       for (int i = 0; i < L::kWarpChannels / 8; ++i) {
-        const int channel = first_channel() + i / 2 * kBlock + Sums::column(i % 2, 0);
+        const int channel = first_channel() + i / 2 * kBlock + Fragment::column(i % 2, 0);
         const float2 pair{sums_[i / 2].at[i % 2][2 * which], sums_[i / 2].at[i % 2][2 * which + 1]};
-        if (is_cut) {
+        if (is_split) {
           *reinterpret_cast<float2*>(&task_.partial->sums[row][channel]) = pair;
         } else {
           *reinterpret_cast<uint32_t*>(out + channel) = pack_bf16(pair.x * inverse, pair.y * inverse);
@@ -184,47 +184,47 @@ class Block {
   const Task& task_;
   typename L::Shared& shared_;
   int group_;
-  RunningSoftmax softmax_;
-  Sums sums_[L::kWarpChannels / kBlock];
+  OnlineSoftmax softmax_;
+  Fragment sums_[L::kWarpChannels / kBlock];
 };
 
 // Blocks: x over tasks, y over KV heads.
-template <typename L, typename Walk>
-__global__ void __launch_bounds__(L::kThreads) attend_kernel(Arguments a) {
+template <typename L, typename Scheduler>
+__global__ void __launch_bounds__(L::kThreads) mma_attention_kernel(Arguments a) {
   extern __shared__ uint4 memory[];
   pdl_wait();
-  Walk walk(a.attention, a.partials);
-  for (Task task; walk.next(a.attention, task);)
+  Scheduler scheduler(a.attention, a.partials);
+  for (Task task; scheduler.next(a.attention, task);)
     Block<L>(a, task, *reinterpret_cast<typename L::Shared*>(memory)).attend();
 }
 
-template <typename L, typename Walk>
-void attend_in(const Queue& queue, int blocks, const Arguments& a) {
-  launch(queue, attend_kernel<L, Walk>,
+template <typename L, typename Scheduler>
+void launch_attention(const Queue& queue, int blocks, const Arguments& a) {
+  launch(queue, mma_attention_kernel<L, Scheduler>,
          {.blocks = dim3(blocks, a.attention.kv_heads),
           .threads = L::kThreads,
           .shared_bytes = sizeof(typename L::Shared)},
          a);
 }
 
-/// One for each task.
+/// Enough blocks for one task each.
 int prefill_blocks(const Attention& a, const Batch& batch) {
   const int tokens = batch.token_count - batch.decode_count * batch.decode_width;
   return a.span_count + tokens * (a.heads / a.kv_heads) / kTaskRows;
 }
 
 template <typename Element>
-void attend_latent_in(const Queue& queue, const Mla& op, void* scratch) {
+void launch_mla(const Queue& queue, const Mla& op, void* scratch) {
   using L = Layout<kMlaLatentDim, Element>;
-  Arguments a{AttentionInputs::of(latent::as_gqa(op), kTaskRows), op.rope_queries.data<Bf16>(),
-              static_cast<latent::Partial*>(scratch)};
+  Arguments a{AttentionInputs::of(mla_tasks::as_gqa(op), kTaskRows), op.rope_queries.data<Bf16>(),
+              static_cast<mla_tasks::Partial*>(scratch)};
   if (op.batch.decode_count > 0) {
-    attend_in<L, latent::DecodeWalk>(queue, queue.sm_count, a);
+    launch_attention<L, mla_tasks::DecodeScheduler>(queue, queue.sm_count, a);
     mla_combine(queue, op, scratch);
   }
   a.attention = a.attention.prefill_spans(op.batch);
   if (a.attention.span_count > 0)
-    attend_in<L, latent::PrefillWalk>(queue, prefill_blocks(a.attention, op.batch), a);
+    launch_attention<L, mla_tasks::PrefillScheduler>(queue, prefill_blocks(a.attention, op.batch), a);
 }
 
 }  // namespace
@@ -233,14 +233,14 @@ void gqa_prefill_portable(const Queue& queue, const Gqa& op) {
   Arguments a{AttentionInputs::of(op, kTaskRows)};
   a.attention = a.attention.prefill_spans(op.batch);
   with_format_of(op.cache, [&]<int kHeadDim, typename Element>() {
-    attend_in<Layout<kHeadDim, Element>, latent::PrefillWalk>(queue, prefill_blocks(a.attention, op.batch),
-                                                              a);
+    launch_attention<Layout<kHeadDim, Element>, mla_tasks::PrefillScheduler>(
+        queue, prefill_blocks(a.attention, op.batch), a);
   });
 }
 
 void mla_portable(const Queue& queue, const Mla& op, void* scratch) {
-  op.cache.latents.dtype() == DType::kFP8 ? attend_latent_in<Fp8>(queue, op, scratch)
-                                          : attend_latent_in<Bf16>(queue, op, scratch);
+  op.cache.latents.dtype() == DType::kFP8 ? launch_mla<Fp8>(queue, op, scratch)
+                                          : launch_mla<Bf16>(queue, op, scratch);
 }
 
 }  // namespace shunter::cuda

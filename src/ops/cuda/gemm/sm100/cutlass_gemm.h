@@ -4,14 +4,14 @@
 
 #include "ops/cuda/gemm/kernels.h"
 
-// Blackwell's way to project many rows. One kernel gathers the input and puts it in the weight's format. A
-// second multiplies it, as a list of plain products. A third applies what is left, and scatters. Only the
+// Blackwell's GEMM for many rows. A prologue kernel gathers the input and quantises it to the weight's
+// format, a CUTLASS grouped GEMM multiplies, and an epilogue kernel scales, activates and scatters. Only the
 // second needs Blackwell.
 namespace shunter::cuda {
 
 /// out = input x weight^T, where N and K are the `GemmArgs`'s. Microscaled operands have tiles of scales, and
 /// those in block FP8 have them as `Matrix` says.
-struct Product {
+struct Problem {
   int rows;  // May be 0.
   const void* input;
   const void* input_scales;
@@ -20,14 +20,14 @@ struct Product {
   void* out;  // BF16, with rows `Pass::product_stride` apart.
 };
 
-/// As many of a projection's grouped rows as the workspace holds. Its arrays start at `first_row`.
+/// As many of a GEMM's grouped rows as the workspace holds. Its arrays start at `first_row`.
 struct Pass {
   GemmArgs gemm;
   int first_row;
   int rows;
   uint8_t* values;
   uint8_t* scales;
-  float* row_scales;   // NVFP4's.
+  float* row_scales;   // Only NVFP4 has these.
   uint16_t* products;  // [rows, product_stride]: the gate's half, and then up's.
   int product_stride;
 
@@ -48,11 +48,11 @@ struct Pass {
            (first / kScaleTileRows + index) * scale_tiles_across(gemm.format, gemm.k) * kScaleTileBytes;
   }
 
-  [[nodiscard]] SHUNTER_HOST_DEVICE int product_count() const {
+  [[nodiscard]] SHUNTER_HOST_DEVICE int problem_count() const {
     return gemm.group_count * (gemm.gated() ? 2 : 1);
   }
 
-  [[nodiscard]] SHUNTER_HOST_DEVICE Product product(int index) const {
+  [[nodiscard]] SHUNTER_HOST_DEVICE Problem problem(int index) const {
     const bool of_up = gemm.gated() && index % 2 == 1;
     const int group_index = gemm.gated() ? index / 2 : index;
     const ExpertGroup part = group(group_index);
@@ -70,20 +70,19 @@ struct Pass {
   }
 };
 
-/// The start of the workspace is the multiplying kernel's own.
+/// The start of the workspace belongs to the grouped GEMM.
 inline constexpr int64_t kGroupedGemmBytes = 1 << 20;
 
-/// Computes all the products of a pass.
+/// Computes all the problems of a pass.
 using GroupedGemm = void (*)(const Queue& queue, const Pass& pass, void* workspace);
 
-/// Through CUTLASS.
 template <Format kFormat>
 void sm100_grouped_gemm(const Queue& queue, const Pass& pass, void* workspace);
 
-/// A thread for each sum, on any GPU. It checks the others, and stands in for them on Hopper.
+/// A thread for each sum, on any GPU. It checks CUTLASS's kernels, and stands in for them on Hopper.
 void reference_grouped_gemm(const Queue& queue, const Pass& pass, void* workspace);
 
-/// Sums are rounded to BF16 before the third kernel, whatever the output's type.
+/// Sums are rounded to BF16 before the epilogue kernel, whatever the output's type.
 void cutlass_gemm(const Queue& queue, const GemmArgs& gemm, GroupedGemm multiply, const Tensor& workspace);
 
 }  // namespace shunter::cuda

@@ -4,8 +4,8 @@
 
 namespace shunter::cuda {
 
-/// A staged projection of BF16 rows by microscaled weights that does not round the rows. It dequantises the
-/// weights into the workspace, a part at a time, and `multiply` is the one for BF16.
+/// Multiplies BF16 rows by microscaled weights without quantising the rows. It dequantises the weights into
+/// the workspace, a part at a time, so `multiply` must be the grouped GEMM for BF16.
 void cutlass_weight_only_gemm(const Queue& queue, const GemmArgs& gemm, GroupedGemm multiply,
                               const Tensor& workspace);
 

@@ -1,4 +1,4 @@
-// The products of a staged projection, written to be read.
+// A plain grouped GEMM, against which CUTLASS's is checked.
 
 #include "device/cuda/numbers.cuh"
 #include "ops/cuda/gemm/sm100/cutlass_gemm.h"
@@ -14,7 +14,7 @@ __device__ float e4m3(uint8_t code) {
 struct Operand {
   const void* values;
   const void* scales;
-  int block_rows;  // That share a scale in block FP8.
+  int block_rows;  // The number of rows that share a scale in block FP8.
 
   /// Values past K are 0, but have scales, as on the tensor cores.
   __device__ float at(const GemmArgs& g, int64_t row, int column) const {
@@ -34,28 +34,28 @@ struct Operand {
   }
 };
 
-// Blocks: y over products.
-__global__ void multiply_kernel(Pass pass) {
+// Blocks: y over problems.
+__global__ void reference_gemm_kernel(Pass pass) {
   pdl_wait();
   const GemmArgs& g = pass.gemm;
-  const Product product = pass.product(blockIdx.y);
-  const Operand input{product.input, product.input_scales, 1};
-  const Operand weight{product.weight, product.weight_scales, kScaleBlock};
+  const Problem problem = pass.problem(blockIdx.y);
+  const Operand input{problem.input, problem.input_scales, 1};
+  const Operand weight{problem.weight, problem.weight_scales, kScaleBlock};
   const int columns = is_microscaled(g.format) ? round_up(g.k, group_size(g.format) * kScaleTileGroups) : g.k;
-  for (int64_t i = thread_in_grid(); i < int64_t{product.rows} * g.n; i += gridDim.x * blockDim.x) {
-    const int64_t row = i % product.rows;
-    const int64_t column = i / product.rows;
+  for (int64_t i = thread_in_grid(); i < int64_t{problem.rows} * g.n; i += gridDim.x * blockDim.x) {
+    const int64_t row = i % problem.rows;
+    const int64_t column = i / problem.rows;
     float sum = 0;
     for (int k = 0; k < columns; ++k) sum += input.at(g, row, k) * weight.at(g, column, k);
-    static_cast<Bf16*>(product.out)[row * pass.product_stride + column] = __float2bfloat16(sum);
+    static_cast<Bf16*>(problem.out)[row * pass.product_stride + column] = __float2bfloat16(sum);
   }
 }
 
 }  // namespace
 
 void reference_grouped_gemm(const Queue& queue, const Pass& pass, void* /*workspace*/) {
-  launch(queue, multiply_kernel, {.blocks = dim3(2 * queue.sm_count, pass.product_count()), .threads = 512},
-         pass);
+  launch(queue, reference_gemm_kernel,
+         {.blocks = dim3(2 * queue.sm_count, pass.problem_count()), .threads = 512}, pass);
 }
 
 }  // namespace shunter::cuda

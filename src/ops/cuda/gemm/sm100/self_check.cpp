@@ -9,13 +9,13 @@
 namespace shunter::cuda {
 namespace {
 
-// More than one tile each way, with part of one at every edge that ops allow.
+// These sizes give more than one tile each way, and a partial tile at every edge that ops allow.
 constexpr std::array<ExpertGroup, 3> kGroups{{{0, 0, 130}, {1, 130, 0}, {2, 130, 5}}};
 constexpr int64_t kRows = 135;
 constexpr int64_t kOutputs = 328;
 constexpr int64_t kInputs = 544;
-constexpr double kTolerance = 0.01;  // Of a row's length. Rounding to BF16 moves it by 0.2%.
-constexpr Seconds kPatience{30};
+constexpr double kTolerance = 0.01;  // Relative to a row's L2 norm. Rounding to BF16 moves it by 0.2%.
+constexpr Seconds kTimeout{30};
 
 class RandomTensors {
  public:
@@ -24,24 +24,24 @@ class RandomTensors {
   Tensor zeros(DType dtype, const Shape& shape) {
     return {memory_.emplace_back(device_.allocate(shape.elements() * size_of(dtype))).get(), dtype, shape};
   }
-  Tensor filled(const Tensor& tensor, float mean, float deviation) {
+  Tensor full(const Tensor& tensor, float mean, float deviation) {
     if (tensor) fill_random(queue_, {.out = tensor, .seed = ++seed_, .mean = mean, .deviation = deviation});
     return tensor;
   }
 
   Matrix weight(Format format) {
     const Shape shape{std::ssize(kGroups), kOutputs, kInputs};
-    if (format == Format::kPlain) return {filled(zeros(DType::kBF16, shape), 0, 1)};
+    if (format == Format::kPlain) return {full(zeros(DType::kBF16, shape), 0, 1)};
     const Matrix made =
         quantized_weight(format, shape, [&](DType dtype, const Shape& sizes) { return zeros(dtype, sizes); });
     const float scale = made.scales.dtype() == DType::kE8M0 ? float_bits::kMxBias : 5;
-    return {filled(made.values, 0, 1), filled(made.scales, scale, 1), filled(made.row_scales, 5, 1)};
+    return {full(made.values, 0, 1), full(made.scales, scale, 1), full(made.row_scales, 5, 1)};
   }
 
   Matrix input(Format format) {
-    if (format != Format::kBlockFp8) return {filled(zeros(DType::kBF16, {kRows, kInputs}), 0, 1)};
-    return {filled(zeros(DType::kFP8, {kRows, kInputs}), 0, 1),
-            filled(zeros(DType::kF32, {kRows, row_scale_words(format, kInputs)}), 5, 1)};
+    if (format != Format::kBlockFp8) return {full(zeros(DType::kBF16, {kRows, kInputs}), 0, 1)};
+    return {full(zeros(DType::kFP8, {kRows, kInputs}), 0, 1),
+            full(zeros(DType::kF32, {kRows, row_scale_words(format, kInputs)}), 5, 1)};
   }
 
  private:
@@ -64,16 +64,16 @@ bool passes_self_check(GroupedGemm multiply, Format format, Device& device, Stre
                                   .out = {tensors.zeros(DType::kF32, {kRows, kOutputs})}});
   const auto result_of = [&](GroupedGemm chosen) {
     // Kernels read weights before earlier ones have finished.
-    stream.synchronize(Deadline(kPatience));
+    stream.synchronize(Deadline(kTimeout));
     cutlass_gemm(queue, gemm, chosen, workspace);
-    stream.synchronize(Deadline(kPatience));
+    stream.synchronize(Deadline(kTimeout));
     std::vector<float> out(kRows * kOutputs);
     stream.copy(out.data(), gemm.out, std::ssize(out) * size_of(DType::kF32));
-    stream.synchronize(Deadline(kPatience));
+    stream.synchronize(Deadline(kTimeout));
     return out;
   };
-  const std::vector<float> got =
-      result_of(multiply);  // First, so that it cannot pass on the other's products.
+  // The kernel under test goes first, so that it cannot pass on what the reference left in the workspace.
+  const std::vector<float> got = result_of(multiply);
   const std::vector<float> wanted = result_of(reference_grouped_gemm);
 
   for (int64_t row = 0; row < kRows; ++row) {

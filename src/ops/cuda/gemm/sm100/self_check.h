@@ -4,8 +4,7 @@
 
 namespace shunter::cuda {
 
-/// Whether `multiply` gives what `reference_grouped_gemm` does for a few groups of random rows. Throws if the
-/// GPU fails or takes too long.
+/// Whether `multiply` matches `reference_grouped_gemm` on random groups. Throws if the GPU fails or hangs.
 bool passes_self_check(GroupedGemm multiply, Format format, Device& device, Stream& stream,
                        const Queue& queue, const Tensor& workspace);
 

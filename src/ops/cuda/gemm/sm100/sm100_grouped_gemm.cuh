@@ -1,6 +1,6 @@
 #pragma once
 
-// First, because it undoes a pragma of CuTe's that would break the headers below.
+// This comes first, because it undoes a pragma of CuTe's that would break the headers below.
 #include "ops/cuda/gemm/sm100/sm100_scale_layouts.cuh"
 // The rest of CUTLASS.
 #include <cutlass/gemm/device/gemm_universal_adapter.h>
@@ -14,8 +14,8 @@
 #include "ops/cuda/gemm/sm100/cutlass_gemm.h"
 #include "ops/cuda/launch/launch.cuh"
 
-// The products of a staged projection as one grouped GEMM of CUTLASS's. A dense projection is one group. Each
-// format is compiled in a file of its own, because it takes a minute and gigabytes.
+// The problems of a pass as one CUTLASS grouped GEMM. A dense GEMM is one group. Each format is compiled in a
+// file of its own, because it takes a minute and gigabytes.
 namespace shunter::cuda {
 namespace sm100 {
 
@@ -29,7 +29,7 @@ struct Config {
 
 /// The configurations are in the order of `Format`.
 template <Format kFormat>
-using Recipe = std::tuple_element_t<
+using ConfigOf = std::tuple_element_t<
     static_cast<size_t>(kFormat),
     std::tuple<Config<cutlass::bfloat16_t, cutlass::gemm::KernelPtrArrayTmaWarpSpecialized1SmSm100, 256, 64>,
                Config<cutlass::float_e4m3_t, cutlass::gemm::KernelPtrArrayTmaWarpSpecializedBlockwise1SmSm100,
@@ -43,8 +43,8 @@ using Recipe = std::tuple_element_t<
 
 template <Format kFormat>
 struct Grouped {
-  using Element = typename Recipe<kFormat>::Element;
-  using Tile = typename Recipe<kFormat>::Tile;
+  using Element = typename ConfigOf<kFormat>::Element;
+  using Tile = typename ConfigOf<kFormat>::Tile;
   using Scales = ScaleLayouts<kFormat>;
   using Cluster = cute::Shape<cute::_1, cute::_1, cute::_1>;  // A part of a GPU has no clusters.
   using Rows = cutlass::layout::RowMajor*;
@@ -65,49 +65,49 @@ struct Grouped {
       float, Tile, Cluster,
       cutlass::gemm::collective::StageCountAutoCarveout<static_cast<int>(
           sizeof(typename Epilogue::SharedStorage))>,
-      typename Recipe<kFormat>::Schedule>::CollectiveOp;
+      typename ConfigOf<kFormat>::Schedule>::CollectiveOp;
   using Kernel =
       cutlass::gemm::kernel::GemmUniversal<cutlass::gemm::GroupProblemShape<cute::Shape<int, int, int>>,
                                            Mainloop, Epilogue>;
 };
 
-/// The products, as the arrays that CUTLASS reads. Only the device knows their sizes.
+/// The problems, as the arrays that CUTLASS reads. Only the device knows their sizes.
 template <Format kFormat>
-struct Lists {
+struct ProblemArrays {
   using Kernel = typename Grouped<kFormat>::Kernel;
-  static constexpr int kMost = 2 * kMaxExperts;
+  static constexpr int kCapacity = 2 * kMaxExperts;
 
-  cute::Shape<int, int, int> shapes[kMost];
-  const void* inputs[kMost];
-  const void* weights[kMost];
-  const void* input_scales[kMost];
-  const void* weight_scales[kMost];
-  cutlass::bfloat16_t* outs[kMost];
-  typename Kernel::InternalStrideA input_strides[kMost];
-  typename Kernel::InternalStrideB weight_strides[kMost];
-  typename Kernel::InternalStrideD out_strides[kMost];
-  typename ScaleLayouts<kFormat>::Input input_scale_layouts[kMost];
-  typename ScaleLayouts<kFormat>::Weight weight_scale_layouts[kMost];
+  cute::Shape<int, int, int> shapes[kCapacity];
+  const void* inputs[kCapacity];
+  const void* weights[kCapacity];
+  const void* input_scales[kCapacity];
+  const void* weight_scales[kCapacity];
+  cutlass::bfloat16_t* outs[kCapacity];
+  typename Kernel::InternalStrideA input_strides[kCapacity];
+  typename Kernel::InternalStrideB weight_strides[kCapacity];
+  typename Kernel::InternalStrideD out_strides[kCapacity];
+  typename ScaleLayouts<kFormat>::Input input_scale_layouts[kCapacity];
+  typename ScaleLayouts<kFormat>::Weight weight_scale_layouts[kCapacity];
 };
 
 template <Format kFormat>
-__global__ void list_products(Pass pass, Lists<kFormat>* lists) {
+__global__ void sm100_list_problems_kernel(Pass pass, ProblemArrays<kFormat>* lists) {
   pdl_wait();
   const auto i = static_cast<int>(thread_in_grid());
-  if (i >= pass.product_count()) return;
+  if (i >= pass.problem_count()) return;
   const GemmArgs& g = pass.gemm;
-  const Product product = pass.product(i);
-  lists->shapes[i] = {product.rows, g.n, g.k};
-  lists->inputs[i] = product.input;
-  lists->weights[i] = product.weight;
-  lists->input_scales[i] = product.input_scales;
-  lists->weight_scales[i] = product.weight_scales;
-  lists->outs[i] = static_cast<cutlass::bfloat16_t*>(product.out);
+  const Problem problem = pass.problem(i);
+  lists->shapes[i] = {problem.rows, g.n, g.k};
+  lists->inputs[i] = problem.input;
+  lists->weights[i] = problem.weight;
+  lists->input_scales[i] = problem.input_scales;
+  lists->weight_scales[i] = problem.weight_scales;
+  lists->outs[i] = static_cast<cutlass::bfloat16_t*>(problem.out);
   cute::get<0>(lists->input_strides[i]) = g.k;
   cute::get<0>(lists->weight_strides[i]) = g.k;
   cute::get<0>(lists->out_strides[i]) = pass.product_stride;
-  lists->input_scale_layouts[i] = ScaleLayouts<kFormat>::of_input(product.rows, g.n, g.k);
-  lists->weight_scale_layouts[i] = ScaleLayouts<kFormat>::of_weight(product.rows, g.n, g.k);
+  lists->input_scale_layouts[i] = ScaleLayouts<kFormat>::of_input(problem.rows, g.n, g.k);
+  lists->weight_scale_layouts[i] = ScaleLayouts<kFormat>::of_weight(problem.rows, g.n, g.k);
 }
 
 /// CUTLASS gives each array of pointers the type of its format.
@@ -125,13 +125,13 @@ inline void check_status(cutlass::Status status) {
 template <Format kFormat>
 void sm100_grouped_gemm(const Queue& queue, const Pass& pass, void* workspace) {
   using Adapter = cutlass::gemm::device::GemmUniversalAdapter<typename sm100::Grouped<kFormat>::Kernel>;
-  constexpr int64_t kListBytes = round_up(int64_t{sizeof(sm100::Lists<kFormat>)}, 1024);
-  auto* lists = static_cast<sm100::Lists<kFormat>*>(workspace);
-  launch(queue, sm100::list_products<kFormat>, grid_over(pass.product_count()), pass, lists);
+  constexpr int64_t kListBytes = round_up(int64_t{sizeof(sm100::ProblemArrays<kFormat>)}, 1024);
+  auto* lists = static_cast<sm100::ProblemArrays<kFormat>*>(workspace);
+  launch(queue, sm100::sm100_list_problems_kernel<kFormat>, grid_over(pass.problem_count()), pass, lists);
 
   typename Adapter::Arguments arguments{};
   arguments.mode = cutlass::gemm::GemmUniversalMode::kGrouped;
-  arguments.problem_shape = {pass.product_count(), lists->shapes, nullptr};
+  arguments.problem_shape = {pass.problem_count(), lists->shapes, nullptr};
   auto& mainloop = arguments.mainloop;
   sm100::point(mainloop.ptr_A, lists->inputs);
   sm100::point(mainloop.ptr_B, lists->weights);

@@ -12,7 +12,7 @@
 
 namespace shunter::cuda {
 
-/// Where CUTLASS looks for a product's scales. A test holds these to where Shunter puts them.
+/// Where CUTLASS looks for a problem's scales. A test checks that Shunter puts them there.
 template <Format kFormat>
 struct ScaleLayouts {
   using Config = std::conditional_t<

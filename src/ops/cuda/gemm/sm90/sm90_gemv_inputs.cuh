@@ -2,15 +2,16 @@
 
 #include "ops/cuda/gemm/sm90/sm90_gemv_layout.cuh"
 
-// How the kernels for a few tokens bring their input into shared memory.
-namespace shunter::cuda::few {
+// How the fused GEMV and MoE kernels stage their input in shared memory.
+namespace shunter::cuda::gemv {
 
 /// Stages eight values, if they are within the `width`. Whole warps call it, with consecutive columns.
 ///
 /// For FP8 weights a value becomes two codes, the nearest one and what that misses by. Together they are
 /// about as precise as BF16, and the tensor cores have the columns to spare.
 template <bool kFp8>
-__device__ void put(const Layout& layout, int token, uint32_t column, int width, const Float8& values) {
+__device__ void stage_vector(const Layout& layout, int token, uint32_t column, int width,
+                             const Float8& values) {
   const uint32_t byte = kFp8 ? column : column * sizeof(Bf16);
   const uint32_t step = byte / kStepBytes;
   uint8_t* const quad = layout.input(step, token) + byte % 16;
@@ -21,7 +22,7 @@ __device__ void put(const Layout& layout, int token, uint32_t column, int width,
     constexpr uint32_t kExponent = 1U << 23;
     float peak = 0x1p-100F;
     for (float value : values.at) peak = fmaxf(peak, fabsf(value));
-    // A power of two, which leaves the peak between 128 and 256.
+    // The scale is a power of two, which leaves the peak between 128 and 256.
     const uint32_t scale = (__float_as_uint(peak) & 0xFF * kExponent) - 7 * kExponent;
     const bool is_low = threadIdx.x % kWarp < kScaleBlock / Float8::kSize;
     const uint32_t of_halves[] = {__reduce_max_sync(kAllLanes, is_low ? scale : 0),
@@ -50,20 +51,20 @@ __device__ void put(const Layout& layout, int token, uint32_t column, int width,
   }
 }
 
-/// `GemvInput`, as kernels take them.
-struct Rows {
+/// `GemvInput`, as kernels take it.
+struct InputRows {
   const Bf16* values;
   const float* norm;
   float epsilon;
   int width;
 
-  static Rows of(const GemvInput& input) {
+  static InputRows of(const GemvInput& input) {
     return {input.rows.data<Bf16>(), input.norm.data<float>(), input.epsilon, extent(input.rows, 1)};
   }
 };
 
-/// Calls `visit(token, column, values)` for this thread's share of the rows, each load a turn ahead. Whole
-/// warps call it, and lanes past the rows' end get zeros. `meanwhile()` runs during the first load.
+/// Calls `visit(token, column, values)` for this thread's share of the rows, loading one iteration ahead.
+/// Whole warps call it, and lanes past the rows' end get zeros. `meanwhile()` runs during the first load.
 __device__ void for_vectors(const Bf16* rows, int tokens, int width, const auto& meanwhile,
                             const auto& visit) {
   constexpr int kPass = kThreads * Float8::kSize;
@@ -89,21 +90,21 @@ __device__ void for_vectors(const Bf16* rows, int tokens, int width, const auto&
 }
 
 template <bool kFp8>
-__device__ void stage_as_they_are(const Layout& layout, const Bf16* rows, int tokens, int width,
-                                  const auto& meanwhile) {
+__device__ void stage_input(const Layout& layout, const Bf16* rows, int tokens, int width,
+                            const auto& meanwhile) {
   for_vectors(rows, tokens, width, meanwhile, [&](int token, int column, const Float8& values) {
-    put<kFp8>(layout, token, column, width, values);
+    stage_vector<kFp8>(layout, token, column, width, values);
   });
 }
 
-/// Stages each row times the norm's weight. The rest of the norm is one factor, which can wait for the
-/// products. With `kProbed` it also finds each row's product with a `probe`.
-template <bool kFp8, bool kProbed = false>
+/// Stages each row times the norm's weight. The rest of the norm is one factor, which the epilogue applies.
+/// With `kGated` it also finds each row's dot product with the shared expert's `gate`.
+template <bool kFp8, bool kGated = false>
 class NormedInput {
  public:
-  /// Reads only weights.
-  __device__ explicit NormedInput(const Rows& rows, const float* probe = nullptr)
-      : rows_(rows), probe_(probe) {
+  /// It reads only weights, so it may run before the PDL wait.
+  __device__ explicit NormedInput(const InputRows& rows, const float* gate = nullptr)
+      : rows_(rows), gate_(gate) {
     if (threadIdx.x % kWarp < kMaxGemvTokens) {
       for (auto& totals : shared()) totals[threadIdx.x % kWarp][threadIdx.x / kWarp] = 0;
     }
@@ -120,27 +121,26 @@ class NormedInput {
       for (int i = 0; i < Float8::kSize; ++i) {
         sums[0] += values.at[i] * values.at[i];
         values.at[i] *= gains_.at[i];
-        sums[1] += values.at[i] * probes_.at[i];
+        sums[1] += values.at[i] * gate_weights_.at[i];
       }
-      put<kFp8>(layout, token, column, rows_.width, values);
+      stage_vector<kFp8>(layout, token, column, rows_.width, values);
 #pragma unroll
-      for (int which = 0; which < (kProbed ? 2 : 1); ++which) {
+      for (int which = 0; which < (kGated ? 2 : 1); ++which) {
         const float sum = lanes_sum(sums[which]);
         if (threadIdx.x % kWarp == 0) shared()[which][token][threadIdx.x / kWarp] += sum;
       }
     });
   }
 
-  // These hold once the block has synchronised.
-  /// What a token's products are still to be multiplied by.
+  /// The norm's factor for a token. This and `gate_logit` are valid once the block has synchronised.
   __device__ float factor(int token) const {
     return rows_.norm == nullptr ? 1 : norm_factor(__fdividef(total(0, token), rows_.width) + rows_.epsilon);
   }
-  /// It too lacks the factor.
-  __device__ float probed(int token) const { return total(1, token); }
+  /// The result must still be multiplied by `factor`.
+  __device__ float gate_logit(int token) const { return total(1, token); }
 
  private:
-  using Totals = float[kProbed ? 2 : 1][kMaxGemvTokens][kWarps];
+  using Totals = float[kGated ? 2 : 1][kMaxGemvTokens][kWarps];
   __device__ static Totals& shared() {
     __shared__ __align__(16) Totals totals;
     return totals;
@@ -158,13 +158,13 @@ class NormedInput {
 
   __device__ void load_weights(int column) {
     if (rows_.norm != nullptr && column < rows_.width) gains_ = load8(rows_.norm + column);
-    if (kProbed && probe_ != nullptr && column < rows_.width) probes_ = load8(probe_ + column);
+    if (kGated && gate_ != nullptr && column < rows_.width) gate_weights_ = load8(gate_ + column);
   }
 
-  const Rows& rows_;
-  const float* probe_;
+  const InputRows& rows_;
+  const float* gate_;
   Float8 gains_{{1, 1, 1, 1, 1, 1, 1, 1}};
-  Float8 probes_{};
+  Float8 gate_weights_{};
 };
 
-}  // namespace shunter::cuda::few
+}  // namespace shunter::cuda::gemv

@@ -6,60 +6,59 @@
 #include "ops/cuda/launch/launch.cuh"
 #include "ops/cuda/ptx/pipeline.cuh"
 
-// The kernels for a few tokens have one block an SM, beside which the next kernel's already loads its
+// The fused GEMV and MoE kernels have one block an SM, beside which the next kernel's already loads its
 // weights. A block takes tiles of 16 weight rows, so that even a small matrix gives every SM some, and its
-// warps take turns along K. A round is one step for each warp.
-namespace shunter::cuda::few {
+// warps split K. A round is one K step for each warp, and fills one stage of a ring in shared memory.
+namespace shunter::cuda::gemv {
 
 inline constexpr int kWarps = 16;
 inline constexpr int kThreads = kWarps * kWarp;
 inline constexpr int kTileRows = 16;
 inline constexpr int kPieceBytes = kTileRows * kStepBytes;
 inline constexpr int kRoundBytes = kWarps * kPieceBytes;
-inline constexpr int kMostRounds = 3;
-inline constexpr int kMostBatch = 8;
-/// A token's input for a warpgroup's four steps: two rows for each.
+inline constexpr int kMaxRounds = 3;
+inline constexpr int kMaxBatch = 8;
+/// The size of a token's input for a warpgroup's four steps, which take two rows each.
 inline constexpr int kQuadBytes = 8 * kStepBytes;
 
 /// Divides in two instructions. The product of the two numbers must be below 2^31.
-class Divisor {
+class FastDivisor {
  public:
-  Divisor() = default;
-  explicit Divisor(int value) : inverse_(ceil_div(1U << 31, static_cast<unsigned>(value))) {}
-  __device__ int into(int number) const { return __umulhi(2 * number, inverse_); }
+  FastDivisor() = default;
+  explicit FastDivisor(int value) : inverse_(ceil_div(1U << 31, static_cast<unsigned>(value))) {}
+  __device__ int divide(int number) const { return __umulhi(2 * number, inverse_); }
 
  private:
   uint32_t inverse_;
 };
 
-/// What a kernel's blocks have to hold.
-struct Needs {
+struct Requirements {
   int tokens;
-  int steps;        // Of a token's input.
-  int tiles;        // Of a block, at most.
-  int block_bytes;  // kSmallBlockBytes or kLargeBlockBytes. It takes more if it must.
+  int steps;        // The K steps in a token's input.
+  int tiles;        // Upper bound on the tiles that one block takes.
+  int block_bytes;  // kSmallBlockBytes or kLargeBlockBytes. The layout exceeds it if it must.
 };
 
 /// A block's dynamic shared memory: the input, the ring of weights, the warps' sums and the input's scales.
 struct Layout {
-  static constexpr int kSumsStride = kTileRows * kWarps + 16;  // Floats, of a tile and a token.
+  static constexpr int kSumsStride = kTileRows * kWarps + 16;  // Floats for each tile and token.
 
   int tokens;
-  int rounds;  // That the ring holds.
-  int batch;   // Tiles whose sums it holds.
+  int rounds;  // The ring's capacity.
+  int batch;   // The number of tiles whose sums fit.
   int ring_offset;
   int sums_offset;
   int scales_offset;
   int bytes;
 
-  static Layout of(const Needs& needs, int static_bytes) {
+  static Layout of(const Requirements& needs, int static_bytes) {
     const int room = needs.block_bytes - static_bytes;
     const int batch = std::min(needs.tiles, needs.tokens <= 2 ? 6 : 4);
     const int input = ceil_div(needs.steps, 4) * needs.tokens * kQuadBytes;
     const int sums = batch * needs.tokens * kSumsStride * sizeof(float);
     const int scales = round_up(needs.steps, 4) * needs.tokens * sizeof(float);
     const int fitting = (room - input - sums - scales) / kRoundBytes;
-    const int rounds = fitting == kMostRounds - 1 ? fitting : kMostRounds;
+    const int rounds = fitting == kMaxRounds - 1 ? fitting : kMaxRounds;
     const int end = input + rounds * kRoundBytes;
     return {needs.tokens,
             rounds,
@@ -86,16 +85,17 @@ struct Layout {
   }
 };
 
-/// With `arguments.layout` worked out for the kernel.
+/// Fills in `arguments.layout` for the kernel, and launches it.
 template <typename Arguments>
-void launch_blocks(const Queue& queue, void (*kernel)(Arguments), dim3 blocks, const Needs& needs,
+void launch_blocks(const Queue& queue, void (*kernel)(Arguments), dim3 blocks, const Requirements& needs,
                    Arguments arguments) {
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
   arguments.layout = Layout::of(needs, round_up(static_cast<int>(attributes.sharedSizeBytes), 1024));
-  launch(queue, kernel,
-         {.blocks = blocks, .threads = kThreads, .shared_bytes = arguments.layout.bytes, .leaves_room = true},
-         arguments);
+  launch(
+      queue, kernel,
+      {.blocks = blocks, .threads = kThreads, .shared_bytes = arguments.layout.bytes, .max_carveout = true},
+      arguments);
 }
 
-}  // namespace shunter::cuda::few
+}  // namespace shunter::cuda::gemv

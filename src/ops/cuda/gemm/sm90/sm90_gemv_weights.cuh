@@ -4,12 +4,12 @@
 #include "ops/cuda/gemm/sm90/sm90_gemv_layout.cuh"
 #include "ops/cuda/ptx/sm90_wgmma.cuh"
 
-// How the kernels for a few tokens multiply. Widening FP8 weights in registers takes an SM as long as memory
-// takes to bring them, so here they go from the copy engine straight to the tensor cores.
+// The main loop of the fused GEMV and MoE kernels. Dequantising FP8 weights in registers takes an SM as long
+// as HBM takes to bring them, so here they go by TMA straight to WGMMA.
 //
-// Those want 64 rows. A warpgroup gives them four steps of its 16, and the input's four steps as columns of
-// their own. Each warp keeps the columns of its step.
-namespace shunter::cuda::few {
+// WGMMA needs 64 rows. A warpgroup gives it four K steps of its 16 rows, and the input's four steps as
+// columns of their own. Each warp keeps the columns of its step.
+namespace shunter::cuda::gemv {
 
 /// A weight in BF16 or block FP8, or a stack of them.
 struct Weights {
@@ -24,14 +24,14 @@ struct Weights {
     const Tensor& values = matrix.values;
     const int rows = extent(values, -2);
     const int64_t row_bytes = row_value_bytes(matrix.format(), matrix.columns());
-    return {
-        tile_map({values.data(), row_bytes, row_bytes, rows, values.bytes() / row_bytes / rows}, kTileRows),
-        matrix.scales.data<float>(), rows, static_cast<int>(row_bytes / kStepBytes),
-        ceil_div(rows, kScaleBlock)};
+    return {tma_descriptor({values.data(), row_bytes, row_bytes, rows, values.bytes() / row_bytes / rows},
+                           kTileRows),
+            matrix.scales.data<float>(), rows, static_cast<int>(row_bytes / kStepBytes),
+            ceil_div(rows, kScaleBlock)};
   }
 
   __device__ void prefetch_map() const {
-    if (rows > 0) prefetch_tile_map(map);
+    if (rows > 0) prefetch_tma_descriptor(map);
   }
 };
 
@@ -43,14 +43,13 @@ struct Piece {
   int step;
 };
 
-/// The tiles that a block takes.
 struct Tiles {
   int first;
   int end;
   int steps;
 };
 
-/// A lane's one result. The lane 16 away has the same of the neighbouring tile.
+/// A lane's accumulator. The lane 16 away has the same row of the neighbouring tile.
 struct Sum {
   bool exists;
   int tile;
@@ -65,33 +64,33 @@ struct Sum {
   }
 };
 
-/// Each warp feeds its own part of the ring, so no warp waits for another to drain it.
-struct Feeds {
-  Barrier filled[kMostRounds][kWarps];
-  float scales[kMostRounds][kWarps];
+/// Each warp is the producer of its own part of the ring, so no warp waits for another to empty it.
+struct WarpPipelines {
+  Mbarrier full[kMaxRounds][kWarps];
+  float scales[kMaxRounds][kWarps];
 
-  __device__ static Feeds& shared() {
-    __shared__ Feeds feeds;
+  __device__ static WarpPipelines& shared() {
+    __shared__ WarpPipelines feeds;
     return feeds;
   }
 
   /// Every warp calls it, before it makes a `WeightStream`.
   __device__ static void init(bool has_scales) {
-    if (threadIdx.x % kWarp < kMostRounds)
-      shared().filled[threadIdx.x % kWarp][threadIdx.x / kWarp].init(has_scales ? 2 : 1);
-    fence_for_async_units();
+    if (threadIdx.x % kWarp < kMaxRounds)
+      shared().full[threadIdx.x % kWarp][threadIdx.x / kWarp].init(has_scales ? 2 : 1);
+    fence_proxy_async();
     __syncwarp();
   }
 };
 
-/// `piece_at(tile, step)` gives a `Piece`. `kMostTokens` is 1 or kMaxGemvTokens.
-template <bool kFp8, int kMostTokens, typename PieceAt>
+/// `piece_at(tile, step)` gives a `Piece`. `kMaxTokens` is 1 or kMaxGemvTokens.
+template <bool kFp8, int kMaxTokens, typename PieceAt>
 class WeightStream {
  public:
-  /// Starts to fill the ring. If `is_gentle` it asks for one round at a time, since the loads and stores of
-  /// the kernel that is still running queue behind all that has been asked for.
+  /// Starts to fill the ring. If `is_throttled` it requests one round at a time, since the loads and stores
+  /// of the kernel that is still running queue behind all that has been requested.
   __device__ WeightStream(const Layout& layout, const Tiles& tiles, const PieceAt& piece_at,
-                          volatile int* abort_flag, bool is_gentle = false)
+                          volatile int* abort_flag, bool is_throttled = false)
       : layout_(layout),
         tiles_(tiles),
         piece_at_(piece_at),
@@ -101,24 +100,24 @@ class WeightStream {
     for (int round = 0; round < layout.rounds; ++round) {
       const bool has_piece = next_tile_ < tiles.end && next_step_ < tiles.steps;
       fetch(round);
-      if (is_gentle && has_piece && round + 1 < layout.rounds && next_tile_ < tiles.end)
-        Feeds::shared().filled[round][warp_].wait(0, abort_flag);
+      if (is_throttled && has_piece && round + 1 < layout.rounds && next_tile_ < tiles.end)
+        WarpPipelines::shared().full[round][warp_].wait(0, abort_flag);
     }
   }
 
-  /// With one token it must come before `run`, at best while the input is on its way.
+  /// With one token, call it before `run`, ideally while the input is loading.
   __device__ void await_full_ring() {
     if (!has_full_ring()) return;
 #pragma unroll
-    for (int round = 0; round < kMostRounds; ++round) {
-      if (has_step(round)) Feeds::shared().filled[round][warp_].wait(0, abort_flag_);
-      scales_[round] = kFp8 && has_step(round) ? Feeds::shared().scales[round][warp_] : 1;
+    for (int round = 0; round < kMaxRounds; ++round) {
+      if (has_step(round)) WarpPipelines::shared().full[round][warp_].wait(0, abort_flag_);
+      scales_[round] = kFp8 && has_step(round) ? WarpPipelines::shared().scales[round][warp_] : 1;
     }
   }
 
-  /// Once this thread has staged its part of the input. With several tokens, whole warps call `finish(sum)`.
+  /// Call it after staging this thread's input. With several tokens, whole warps call `finish(sum)`.
   __device__ void run(const auto& finish) {
-    if constexpr (kMostTokens == 1) {
+    if constexpr (kMaxTokens == 1) {
       if (has_full_ring()) {
         if (is_one_tile() ? tiles_.steps > 2 * kWarps : count() > 2) return run_from_full_ring<3>(finish);
         return run_from_full_ring<2>(finish);
@@ -128,12 +127,12 @@ class WeightStream {
   }
 
  private:
-  __device__ int tokens() const { return kMostTokens == 1 ? 1 : layout_.tokens; }
+  __device__ int tokens() const { return kMaxTokens == 1 ? 1 : layout_.tokens; }
   __device__ int count() const { return tiles_.end - tiles_.first; }
 
   // A full ring holds all of the block's weights: one tile's rounds, or one round of each tile.
   __device__ bool has_full_ring() const {
-    return kMostTokens == 1 && next_tile_ >= tiles_.end && count() <= layout_.batch;
+    return kMaxTokens == 1 && next_tile_ >= tiles_.end && count() <= layout_.batch;
   }
   __device__ bool is_one_tile() const { return tiles_.steps > kWarps; }
   __device__ int step_of(int round) const { return is_one_tile() ? warp_ + round * kWarps : warp_; }
@@ -141,13 +140,13 @@ class WeightStream {
     return step_of(round) < tiles_.steps && (is_one_tile() || round < count());
   }
 
-  // The rounds go to the tensor cores together, which takes a third of the time.
+  // All rounds go in one WGMMA batch, which takes a third of the time.
   template <int kRounds, typename Finish>
   __device__ void run_from_full_ring(const Finish& finish) {
     await_staging();
     float products[kRounds][4];
-    for (auto& one : products) pin(one);
-    wgmma_begin();
+    for (auto& one : products) fence_registers(one);
+    wgmma_fence();
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) issue(products[round], round, step_of(round));
     wgmma_commit();
@@ -156,7 +155,7 @@ class WeightStream {
       if (kFp8 && has_step(round)) scales_[round] *= *layout_.input_scales(step_of(round));
     }
     wgmma_wait<0>();
-    for (auto& one : products) pin(one);
+    for (auto& one : products) fence_registers(one);
 
     float2 sums{};
 #pragma unroll
@@ -178,7 +177,7 @@ class WeightStream {
       const int count = min(layout_.batch, tiles_.end - first_tile);
 #pragma unroll 1
       for (int tile = 0; tile < count; ++tile) {
-        float2 sums[kMostTokens] = {};
+        float2 sums[kMaxTokens] = {};
 #pragma unroll 1
         for (int step = warp_; step - warp_ < tiles_.steps; step += kWarps) {
           if ((step & ~3) < tiles_.steps) multiply(sums, round, step);
@@ -186,7 +185,7 @@ class WeightStream {
           round = round + 1 == layout_.rounds ? 0 : round + 1;
         }
 #pragma unroll
-        for (int token = 0; token < kMostTokens; ++token) {
+        for (int token = 0; token < kMaxTokens; ++token) {
           if (token >= tokens()) break;
           keep(sums[token], token, tile);
         }
@@ -197,7 +196,7 @@ class WeightStream {
   }
 
   __device__ static void await_staging() {
-    fence_for_async_units();
+    fence_proxy_async();
     __syncthreads();
   }
 
@@ -205,17 +204,17 @@ class WeightStream {
     if (next_tile_ >= tiles_.end) return;
     if (next_step_ < tiles_.steps) {
       const auto [weights, matrix, tile, step] = piece_at_(next_tile_, next_step_);
-      Barrier& filled = Feeds::shared().filled[round][warp_];
-      __syncwarp();  // All have read the scale that was here.
-      if (is_elected()) {
-        filled.arrive_expecting(kPieceBytes);
-        load_tile(layout_.round(round) + warp_ * kPieceBytes, weights.map,
-                  {step * kStepBytes, static_cast<int>(tile * kTileRows), matrix}, filled, evict_first());
+      Mbarrier& full = WarpPipelines::shared().full[round][warp_];
+      __syncwarp();  // All lanes have read the scale that was here.
+      if (elect_one()) {
+        full.arrive_expect_tx(kPieceBytes);
+        tma_load(layout_.round(round) + warp_ * kPieceBytes, weights.map,
+                 {step * kStepBytes, static_cast<int>(tile * kTileRows), matrix}, full, evict_first());
         if constexpr (kFp8) {
           const uint32_t index =
               (matrix * weights.scale_rows + tile * kTileRows / kScaleBlock) * weights.steps + step;
-          copy_async(shared_address(&Feeds::shared().scales[round][warp_]), weights.scales + index);
-          filled.arrive_after_copies();
+          cp_async(shared_address(&WarpPipelines::shared().scales[round][warp_]), weights.scales + index);
+          full.arrive_after_copies();
         }
       }
     }
@@ -227,9 +226,9 @@ class WeightStream {
   }
 
   // A warp past the last step multiplies whatever is there, and drops the result.
-  __device__ void issue(float (&products)[4 * kMostTokens], int round, int step) const {
-    const TileOperand weights(layout_.round(round) + (warp_ & ~3) * kPieceBytes);
-    const TileOperand input(layout_.input(step, 0));
+  __device__ void issue(float (&products)[4 * kMaxTokens], int round, int step) const {
+    const WgmmaOperand weights(layout_.round(round) + (warp_ & ~3) * kPieceBytes);
+    const WgmmaOperand input(layout_.input(step, 0));
 #pragma unroll
     for (int byte = 0; byte < kStepBytes; byte += kWgmmaBytes)
       wgmma_ss<kFp8>(products, weights.at(byte), input.at(byte), byte > 0);
@@ -241,25 +240,25 @@ class WeightStream {
     sums.y += (kFp8 ? products[2] + products[3] : products[2]) * scale;
   }
 
-  __device__ void multiply(float2 (&sums)[kMostTokens], int round, int step) {
+  __device__ void multiply(float2 (&sums)[kMaxTokens], int round, int step) {
     const bool has_step = step < tiles_.steps;
     if (has_step) {
-      Feeds::shared().filled[round][warp_].wait(parities_ >> round & 1, abort_flag_);
+      WarpPipelines::shared().full[round][warp_].wait(parities_ >> round & 1, abort_flag_);
       parities_ ^= 1 << round;
     }
-    float products[4 * kMostTokens];
-    pin(products);
-    wgmma_begin();
+    float products[4 * kMaxTokens];
+    fence_registers(products);
+    wgmma_fence();
     issue(products, round, step);
     wgmma_commit();
-    const float weight_scale = kFp8 ? Feeds::shared().scales[round][warp_] : 1;
+    const float weight_scale = kFp8 ? WarpPipelines::shared().scales[round][warp_] : 1;
     const float* input_scales = layout_.input_scales(step);
     float scale = kFp8 ? weight_scale * input_scales[0] : 1;
     wgmma_wait<0>();
-    pin(products);
+    fence_registers(products);
     if (!has_step) return;
 #pragma unroll
-    for (int token = 0; token < kMostTokens; ++token) {
+    for (int token = 0; token < kMaxTokens; ++token) {
       if (token >= tokens()) break;
       if (kFp8 && token > 0) scale = weight_scale * input_scales[token];
       add_scaled(sums[token], products + 4 * token, scale);
@@ -273,9 +272,9 @@ class WeightStream {
   }
 
   __device__ void finish_batch(int first_tile, int count, const auto& finish) const {
-    constexpr unsigned kTokenWarps = kMostBatch / 2;
+    constexpr unsigned kTokenWarps = kMaxBatch / 2;
     __syncthreads();
-    const int tile = threadIdx.x / kTileRows % kMostBatch;
+    const int tile = threadIdx.x / kTileRows % kMaxBatch;
     if (warp_ / kTokenWarps < tokens() && static_cast<int>(warp_ % kTokenWarps * 2) < count)
       finish(add_up(warp_ / kTokenWarps, first_tile, tile, tile < count));
   }
@@ -300,8 +299,8 @@ class WeightStream {
   int warp_ = uniform(threadIdx.x / kWarp);
   int next_tile_;
   int next_step_ = warp_;
-  uint32_t parities_ = 0;      // A bit for each round of the ring.
-  float scales_[kMostRounds];  // Of a full ring.
+  uint32_t parities_ = 0;     // A bit for each round of the ring.
+  float scales_[kMaxRounds];  // Valid only with a full ring.
 };
 
-}  // namespace shunter::cuda::few
+}  // namespace shunter::cuda::gemv

@@ -1,7 +1,7 @@
-// The GEMM for microscaled weights and more than a few rows, dense or grouped. Hopper's tensor cores know
-// none of these formats. So the weights travel packed as far as shared memory, widen to BF16 in registers,
-// and are the instruction's first operand. One persistent block an SM: a warpgroup loads, and four take 64
-// weight rows each, so that some widen while others multiply.
+// The weight-only GEMM for microscaled formats, dense or grouped. Hopper's tensor cores know none of them. So
+// weights stay packed as far as shared memory, are dequantised to BF16 in registers, and are WGMMA's A
+// operand (swap-AB). Each SM has one persistent block: a producer warpgroup, and four consumers of 64 weight
+// rows each, so that some dequantise while others multiply.
 
 #include "ops/cuda/gemm/epilogue.cuh"
 #include "ops/cuda/gemm/tile_scheduler.cuh"
@@ -12,12 +12,12 @@
 namespace shunter::cuda {
 namespace {
 
-// A tile has two slabs of weight rows: when gated, one of each matrix.
-constexpr int kPanelRows = kScaleBlock;
-static_assert(kPanelRows == kScaleTileRows);
-constexpr int kPanelBytes = kPanelRows * kTileRowBytes;
-constexpr int kComputingWarps = 16;
-constexpr int kChunk = kTileRowBytes / 2;  // Of K: one row of an input tile.
+// A tile has two subtiles of weight rows: when gated, one of each matrix.
+constexpr int kSubtileRows = kScaleBlock;
+static_assert(kSubtileRows == kScaleTileRows);
+constexpr int kSubtileBytes = kSubtileRows * kTileRowBytes;
+constexpr int kConsumerWarps = 16;
+constexpr int kChunk = kTileRowBytes / 2;  // The values of K in one row of an input tile.
 
 template <Format kFormat, int kTokens>
 struct Shared {
@@ -26,7 +26,7 @@ struct Shared {
   static constexpr int kScaleTiles = kStepValues / (group_size(kFormat) * kScaleTileGroups);
 
   struct Stage {
-    uint8_t weights[2][kPanelBytes];
+    uint8_t weights[2][kSubtileBytes];
     uint8_t inputs[kChunks][kTokens * kTileRowBytes];
     uint8_t scales[2][kScaleTiles][kScaleTileBytes];
   };
@@ -34,43 +34,43 @@ struct Shared {
   static constexpr int kStages = (226 * 1024 - kMaxExperts * sizeof(ExpertGroup)) / sizeof(Stage);
 
   Stage stages[kStages];
-  Ring<kStages> ring;
+  Pipeline<kStages> pipe;
   ExpertGroup groups[kMaxExperts];
 };
 
-__device__ int tile_columns(const GemmArgs& g) { return g.gated() ? kPanelRows : 2 * kPanelRows; }
+__device__ int tile_columns(const GemmArgs& g) { return g.gated() ? kSubtileRows : 2 * kSubtileRows; }
 
 template <Format kFormat, int kTokens>
-__device__ void load_tiles(const TmaGemmArgs& a, Shared<kFormat, kTokens>& shared) {
+__device__ void run_producer(const TmaGemmArgs& a, Shared<kFormat, kTokens>& shared) {
   using Layout = Shared<kFormat, kTokens>;
   constexpr int kRowsAtOnce = kWarpgroup / 8;
   const GemmArgs& g = a.gemm;
   const int thread = threadIdx.x;
   const int row_vectors = g.k / 8;
   const auto tiles_across = static_cast<int>(scale_tiles_across(kFormat, g.k));
-  uint32_t turn = 0;
-  TileWalk<kTokens> walk;
-  for (Tile tile; walk.next(g, shared.groups, tile_columns(g), tile);) {
+  uint32_t iter = 0;
+  TileScheduler<kTokens> scheduler;
+  for (Tile tile; scheduler.next(g, shared.groups, tile_columns(g), tile);) {
     uint32_t sources[kTokens / kRowsAtOnce];
 #pragma unroll
     for (int i = 0; i < kTokens / kRowsAtOnce; ++i)
       sources[i] =
           g.input_row(tile.first_row + min(i * kRowsAtOnce + thread / 8, tile.row_count - 1)) * row_vectors;
-    // The first lanes of two warps take a panel each.
-    const int panel = thread / kWarp % 2;
-    const int column = tile.column + (g.gated() ? 0 : panel * kPanelRows);
-    const uint8_t* scales = g.micro_scales_at(panel == 1 && g.gated(), tile.expert,
-                                              min(column, g.n - 1) / kPanelRows * kPanelRows);
+    // The first lanes of two warps load a subtile each.
+    const int subtile = thread / kWarp % 2;
+    const int column = tile.column + (g.gated() ? 0 : subtile * kSubtileRows);
+    const uint8_t* scales = g.micro_scales_at(subtile == 1 && g.gated(), tile.expert,
+                                              min(column, g.n - 1) / kSubtileRows * kSubtileRows);
 
-    for (int step = 0; step * Layout::kStepValues < g.k; ++step, ++turn) {
-      Barrier& filled = shared.ring.claim(turn, a.abort_flag);
-      auto& stage = shared.stages[shared.ring.stage(turn)];
+    for (int step = 0; step * Layout::kStepValues < g.k; ++step, ++iter) {
+      Mbarrier& full = shared.pipe.producer_acquire(iter, a.abort_flag);
+      auto& stage = shared.stages[shared.pipe.stage(iter)];
       if (thread % kWarp == 0 && thread < 2 * kWarp) {
         const int first_tile = step * Layout::kScaleTiles;
         const int scale_bytes = min(int{Layout::kScaleTiles}, tiles_across - first_tile) * kScaleTileBytes;
-        filled.arrive_expecting(kPanelBytes + scale_bytes);
-        load_tile(stage.weights[panel], a.weights[panel], {step * kStepBytes, column, tile.expert}, filled);
-        load_bytes(stage.scales[panel], scales + first_tile * kScaleTileBytes, scale_bytes, filled);
+        full.arrive_expect_tx(kSubtileBytes + scale_bytes);
+        tma_load(stage.weights[subtile], a.weights[subtile], {step * kStepBytes, column, tile.expert}, full);
+        tma_load_1d(stage.scales[subtile], scales + first_tile * kScaleTileBytes, scale_bytes, full);
       }
       // Rows past the tile's last keep what they held. They only reach sums that are not stored.
       const uint32_t place = shared_address(stage.inputs[0] + swizzled(thread / 8, thread % 8));
@@ -81,14 +81,14 @@ __device__ void load_tiles(const TmaGemmArgs& a, Shared<kFormat, kTokens>& share
 #pragma unroll
         for (int i = 0; i < kTokens / kRowsAtOnce; ++i) {
           if (i * kRowsAtOnce + thread / 8 < tile.row_count)
-            copy_async(place + (chunk * kTokens + i * kRowsAtOnce) * kTileRowBytes, input, sources[i],
-                       vector < row_vectors);
+            cp_async(place + (chunk * kTokens + i * kRowsAtOnce) * kTileRowBytes, input, sources[i],
+                     vector < row_vectors);
         }
       }
-      filled.arrive_after_copies();
+      full.arrive_after_copies();
     }
   }
-  await_async_copies();
+  cp_async_wait_all();
 }
 
 /// One of the two weight rows of a quad of lanes. When gated they are the same row of both matrices, so that
@@ -97,22 +97,22 @@ __device__ void load_tiles(const TmaGemmArgs& a, Shared<kFormat, kTokens>& share
 struct QuadRow {
   __device__ QuadRow(const GemmArgs& g, int quad, int half) {
     const int warp = threadIdx.x / kWarp - kWarpgroup / kWarp;
-    panel = g.gated() ? half : warp / 8;
+    subtile = g.gated() ? half : warp / 8;
     row = g.gated() ? warp * 8 + quad : warp % 8 * 16 + 2 * quad + (half ^ (quad / 4));
   }
 
-  int panel;
+  int subtile;
   int row;
 };
 
-/// Where a lane's two results for each token go, and what they are still to be multiplied by.
+/// The epilogue of a lane, which has two results for each token.
 template <Format kFormat>
-struct Outlet {
-  __device__ Outlet(const GemmArgs& g, const Tile& tile) {
+struct LaneEpilogue {
+  __device__ LaneEpilogue(const GemmArgs& g, const Tile& tile) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const QuadRow own(g, threadIdx.x % kWarp / 4, half);
-      columns[half] = tile.column + (g.gated() ? 0 : own.panel * kPanelRows) + own.row;
+      columns[half] = tile.column + (g.gated() ? 0 : own.subtile * kSubtileRows) + own.row;
       channels[half] = epilogue::Channel::of<true>(g, half == 1 && g.gated(), tile.expert, columns[half]);
     }
   }
@@ -142,16 +142,15 @@ struct Outlet {
   epilogue::Channel channels[2];
 };
 
-// One step along K, of which `left` values remain. `places` are this lane's in a stage: of the row whose
-// address it gives to `load_matrices`, and of its own two rows' scales.
+// Adds one step along K, of which `left` values remain. `places` are this lane's offsets in a stage: those of
+// its own two rows' scales, and that of the row whose address it gives to `ldmatrix`.
 template <Format kFormat, int kTokens, int kUsed>
 __device__ void multiply(float (&sums)[kUsed / 2], const typename Shared<kFormat, kTokens>::Stage& stage,
                          const uint32_t (&places)[3], int left) {
   using Weights = Microscaled<kFormat>;
-  constexpr int kBatch =
-      kTokens == 128 ? 2 : 4;  // Instructions at a time: what the sums leave registers for.
+  constexpr int kBatch = kTokens == 128 ? 2 : 4;  // The accumulators leave registers for this many WGMMAs.
   constexpr int kInstructionsInLoad = Weights::kPairsInWord;
-  const TileOperand inputs(stage.inputs);
+  const WgmmaOperand inputs(stage.inputs);
   uint4 words;
 #pragma unroll
   for (int first = 0; first < Shared<kFormat, kTokens>::kStepValues / 16; first += kBatch) {
@@ -161,18 +160,19 @@ __device__ void multiply(float (&sums)[kUsed / 2], const typename Shared<kFormat
     for (int i = 0; i < 4 * kBatch; ++i) {
       const int instruction = first + i / 4;
       const int half = i % 2;
-      const int slot = 2 * (instruction % kInstructionsInLoad) + i / 2 % 2;  // Over the two words of a row.
+      // It counts over a row's two words.
+      const int slot = 2 * (instruction % kInstructionsInLoad) + i / 2 % 2;
       const int group = 16 * instruction / group_size(kFormat);
       if (slot == 0 && half == 0)
-        words = load_matrices(shared_address(&stage) + (places[2] ^ instruction / kInstructionsInLoad * 32));
+        words = ldmatrix(shared_address(&stage) + (places[2] ^ instruction / kInstructionsInLoad * 32));
       const uint8_t* scales = stage.scales[0][group / kScaleTileGroups] + places[half];
       pairs[i] = Weights::pair(
           word_of(words, slot / Weights::kPairsInWord * 2 + half), slot % Weights::kPairsInWord,
           Weights::factor(*reinterpret_cast<const uint32_t*>(scales), group % kScaleTileGroups));
     }
-    pin(pairs);
-    pin(sums);
-    wgmma_begin();
+    fence_registers(pairs);
+    fence_registers(sums);
+    wgmma_fence();
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       wgmma_rs<false>(sums, {pairs[4 * i], pairs[4 * i + 1], pairs[4 * i + 2], pairs[4 * i + 3]},
@@ -180,27 +180,27 @@ __device__ void multiply(float (&sums)[kUsed / 2], const typename Shared<kFormat
     }
     wgmma_commit();
     wgmma_wait<0>();
-    pin(sums);
+    fence_registers(sums);
   }
 }
 
 template <Format kFormat, int kTokens, int kUsed>
-__device__ void compute_tile(const TmaGemmArgs& a, Shared<kFormat, kTokens>& shared, const Tile& tile,
-                             const uint32_t (&places)[3], uint32_t& turn) {
+__device__ void consume_tile(const TmaGemmArgs& a, Shared<kFormat, kTokens>& shared, const Tile& tile,
+                             const uint32_t (&places)[3], uint32_t& iter) {
   const GemmArgs& g = a.gemm;
-  // Its loads are hidden if they start now, but the largest tiles have no registers to hold them.
-  const Outlet<kFormat> early(g, tile);
+  // The epilogue's loads are hidden if they start here, but the largest tiles have no registers for them.
+  const LaneEpilogue<kFormat> early(g, tile);
   float sums[kUsed / 2] = {};
-  for (int left = g.k; left > 0; left -= Shared<kFormat, kTokens>::kStepValues, ++turn) {
-    shared.ring.await(turn, a.abort_flag);
-    multiply<kFormat, kTokens, kUsed>(sums, shared.stages[shared.ring.stage(turn)], places, left);
-    shared.ring.release(turn);
+  for (int left = g.k; left > 0; left -= Shared<kFormat, kTokens>::kStepValues, ++iter) {
+    shared.pipe.consumer_wait(iter, a.abort_flag);
+    multiply<kFormat, kTokens, kUsed>(sums, shared.stages[shared.pipe.stage(iter)], places, left);
+    shared.pipe.consumer_release(iter);
   }
-  (kUsed < 128 ? early : Outlet<kFormat>(g, tile)).store(g, tile, sums);
+  (kUsed < 128 ? early : LaneEpilogue<kFormat>(g, tile)).store(g, tile, sums);
 }
 
 template <Format kFormat, int kTokens>
-__device__ void compute_tiles(const TmaGemmArgs& a, Shared<kFormat, kTokens>& shared) {
+__device__ void run_consumer(const TmaGemmArgs& a, Shared<kFormat, kTokens>& shared) {
   using Layout = Shared<kFormat, kTokens>;
   const GemmArgs& g = a.gemm;
   const int lane = threadIdx.x % kWarp;
@@ -208,48 +208,48 @@ __device__ void compute_tiles(const TmaGemmArgs& a, Shared<kFormat, kTokens>& sh
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const QuadRow own(g, lane / 4, half);
-    // Through a shuffle, so that the compiler keeps them and does not work them out again in every step.
+    // The shuffle makes the compiler keep these, instead of recomputing them in every step.
     places[half] = __shfl_sync(
-        kAllLanes, static_cast<int>(scale_offset(own.panel * kPanelRows + own.row, 0, Layout::kScaleTiles)),
-        lane);
+        kAllLanes,
+        static_cast<int>(scale_offset(own.subtile * kSubtileRows + own.row, 0, Layout::kScaleTiles)), lane);
   }
   const QuadRow given(g, lane % 8, lane / 8 % 2);
-  places[2] = __shfl_sync(kAllLanes, given.panel * kPanelBytes + swizzled(given.row, lane / 16), lane);
+  places[2] = __shfl_sync(kAllLanes, given.subtile * kSubtileBytes + swizzled(given.row, lane / 16), lane);
 
-  uint32_t turn = 0;
-  TileWalk<kTokens> walk;
-  for (Tile tile; walk.next(g, shared.groups, tile_columns(g), tile);) {
-    // Groups differ in size, and a narrower instruction takes less time and power.
+  uint32_t iter = 0;
+  TileScheduler<kTokens> scheduler;
+  for (Tile tile; scheduler.next(g, shared.groups, tile_columns(g), tile);) {
+    // Groups differ in size, and a WGMMA with a smaller N takes less time and power.
     if (__shfl_sync(kAllLanes, tile.row_count, 0) > kTokens / 2) {
-      compute_tile<kFormat, kTokens, kTokens>(a, shared, tile, places, turn);
+      consume_tile<kFormat, kTokens, kTokens>(a, shared, tile, places, iter);
     } else {
-      compute_tile<kFormat, kTokens, kTokens / 2>(a, shared, tile, places, turn);
+      consume_tile<kFormat, kTokens, kTokens / 2>(a, shared, tile, places, iter);
     }
   }
 }
 
 template <Format kFormat, int kTokens>
 __global__ void __launch_bounds__(5 * kWarpgroup, 1)
-    microscaled_kernel(const __grid_constant__ TmaGemmArgs a) {
+    sm90_microscaled_gemm_kernel(const __grid_constant__ TmaGemmArgs a) {
   extern __shared__ __align__(1024) uint8_t memory[];
   auto& shared = *reinterpret_cast<Shared<kFormat, kTokens>*>(memory);
-  if (threadIdx.x == 0) shared.ring.init(kWarpgroup + 2, kComputingWarps);
+  if (threadIdx.x == 0) shared.pipe.init(kWarpgroup + 2, kConsumerWarps);
   pdl_wait();
   for (int i = threadIdx.x; i < a.gemm.group_count; i += blockDim.x) shared.groups[i] = a.gemm.group(i);
   __syncthreads();
 
   if (warpgroup_index() == 0) {
     shrink_registers<64>();
-    load_tiles(a, shared);
+    run_producer(a, shared);
   } else {
     grow_registers<104>();
-    compute_tiles(a, shared);
+    run_consumer(a, shared);
   }
 }
 
 template <Format kFormat, int kTokens>
 void launch_tiles(const Queue& queue, const GemmArgs& gemm) {
-  launch(queue, microscaled_kernel<kFormat, kTokens>,
+  launch(queue, sm90_microscaled_gemm_kernel<kFormat, kTokens>,
          {.blocks = persistent_blocks(queue, gemm, kTokens),
           .threads = 5 * kWarpgroup,
           .shared_bytes = sizeof(Shared<kFormat, kTokens>)},

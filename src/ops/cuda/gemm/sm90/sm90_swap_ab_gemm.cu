@@ -1,8 +1,8 @@
-// The GEMM for tens of rows a group, dense or grouped, in BF16 or block FP8. Weights sit on the M side of the
-// tensor-core instruction and never pass through registers. One persistent block an SM takes tiles of 128
-// weight rows: a warp streams the weights, another gathers the input, and two warpgroups multiply. The next
-// kernel's block fits beside it, so a second projection's weights are on their way as the first ends: see
-// `cue_of_sm`.
+// The GEMM for tens of rows a group, dense or grouped, in BF16 or block FP8. Weights are the M side of WGMMA
+// (swap-AB) and never pass through registers. Each SM has one persistent block, with tiles of 128 weight
+// rows: a producer warp loads weights by TMA, another gathers the input, and two consumer warpgroups
+// multiply. The next kernel's block fits beside it, so a second GEMM prefetches as the first ends: see
+// `signal_of_sm`.
 //
 // A gated block reads all of its gate rows and then its up rows: memory delivers 128 long runs 5% faster than
 // 256 short ones.
@@ -20,57 +20,56 @@ namespace {
 constexpr int kColumns = kScaleBlock;
 constexpr int kTokens = kSwapAbRows;
 constexpr int kStages = 5;
-constexpr int kComputingThreads = 2 * kWarpgroup;
+constexpr int kConsumerThreads = 2 * kWarpgroup;
 constexpr int kListedTiles = 64;
-constexpr int kStoredRows = 16;  // At once.
-constexpr int kCues = 256;
+constexpr int kStoredRows = 16;  // The rows that the epilogue stages at a time.
+constexpr int kSignals = 256;
 
-struct alignas(32) Cue {
-  volatile int is_given;
+struct alignas(32) Signal {
+  volatile int is_set;
 };
 
 struct Arguments {
   CUtensorMap weights[2];  // The second is `up`.
   GemmArgs gemm;
   volatile int* abort_flag;
-  int part_steps;  // A dense product with few tiles cuts K into parts. A tile's `expert` is then its part.
-  int parts;
-  float4* partial_sums;  // [tiles][parts][kTokens / 8][kComputingThreads]
+  int split_steps;  // The K steps of a split. Under split-K, a tile's `expert` is its split.
+  int splits;
+  float4* partial_sums;  // [tiles][splits][kTokens / 8][kConsumerThreads]
   int* arrivals;         // [tiles], which are 0 between kernels.
-  Cue* cues;             // [kCues]
-  bool is_second;        // Of two grouped projections.
+  Signal* signals;       // [kSignals]
+  bool is_second;        // Whether this is the second of two grouped GEMMs.
 };
 
-/// The steps along K that a tile takes.
-struct Steps {
+struct KSteps {
   int first;
   int end;
   int matrix;
 
-  __device__ Steps(const Arguments& a, const Tile& tile) {
+  __device__ KSteps(const Arguments& a, const Tile& tile) {
     const int index = uniform(tile.expert);
-    first = a.parts > 1 ? index * a.part_steps : 0;
-    end = min(first + a.part_steps, ceil_div(a.gemm.row_bytes(), kStepBytes));
-    matrix = a.parts > 1 ? 0 : index;
+    first = a.splits > 1 ? index * a.split_steps : 0;
+    end = min(first + a.split_steps, ceil_div(a.gemm.row_bytes(), kStepBytes));
+    matrix = a.splits > 1 ? 0 : index;
   }
 };
 
 struct Shared {
   uint8_t weights[kStages][kColumns * kStepBytes];
   uint8_t inputs[kStages][kTokens * kStepBytes];
-  float scales[kStages][kTokens + 4];        // Of each input row, and then of the weights.
-  float results[kStoredRows][kColumns + 4];  // The spare vector spreads the rows over the banks.
-  bool is_last_part;
+  float scales[kStages][kTokens + 4];        // Each input row's, and then the weights'.
+  float results[kStoredRows][kColumns + 4];  // The padding avoids bank conflicts.
+  bool is_last_split;
   Tile tiles[kListedTiles];
-  int tiles_of_warps[kComputingThreads / kWarp];
-  Barrier filled[kStages];
-  Barrier drained[kStages];
-  Barrier has_inputs;
+  int tiles_of_warps[kConsumerThreads / kWarp];
+  Mbarrier full[kStages];
+  Mbarrier empty[kStages];
+  Mbarrier has_inputs;
 };
 
-/// A place in the ring. Each loop here is one warp's chain of instructions, which `Ring`'s division would
-/// lengthen.
-struct Turn {
+/// A stage and its phase. Each loop here is one warp's chain of instructions, which `Pipeline`'s division
+/// would lengthen.
+struct PipelineState {
   uint32_t stage = 0;
   uint32_t parity = 0;
 
@@ -80,29 +79,29 @@ struct Turn {
   }
 };
 
-/// The whole block calls it. It lists the block's tiles from its `first`, and returns how many it has left.
-/// Each computing thread looks at two groups, since a walk through them would hold up the first load.
+/// The tile scheduler, which the whole block calls. It lists the block's tiles from its `first`, and returns
+/// how many are left. Each consumer thread takes two groups, since a serial scan would delay the first load.
 __device__ int list_tiles(const Arguments& a, Shared& shared, int first) {
   const GemmArgs& g = a.gemm;
-  static_assert(kMaxExperts <= 2 * kComputingThreads);
+  static_assert(kMaxExperts <= 2 * kConsumerThreads);
   const uint32_t across = ceil_div(g.n, kColumns);
   ExpertGroup groups[2];
   uint32_t runs[2];
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    const int index = threadIdx.x < kComputingThreads ? 2 * threadIdx.x + i : kMaxExperts;
-    groups[i] = index < g.group_count ? fresh_group(g, index) : ExpertGroup{};
-    if (a.parts > 1 && index < a.parts) groups[i] = {index, 0, g.rows};
+    const int index = threadIdx.x < kConsumerThreads ? 2 * threadIdx.x + i : kMaxExperts;
+    groups[i] = index < g.group_count ? load_group(g, index) : ExpertGroup{};
+    if (a.splits > 1 && index < a.splits) groups[i] = {index, 0, g.rows};
   }
 #pragma unroll
   for (int i = 0; i < 2; ++i) runs[i] = ceil_div(static_cast<uint32_t>(groups[i].row_count), kTokens);
   const uint32_t within_warp = running_sum((runs[0] + runs[1]) * across);
-  if (threadIdx.x < kComputingThreads && threadIdx.x % kWarp == kWarp - 1)
+  if (threadIdx.x < kConsumerThreads && threadIdx.x % kWarp == kWarp - 1)
     shared.tiles_of_warps[threadIdx.x / kWarp] = within_warp;
   __syncthreads();
 
   const int lane = threadIdx.x % kWarp;
-  const uint32_t of_warp = lane < kComputingThreads / kWarp ? shared.tiles_of_warps[lane] : 0;
+  const uint32_t of_warp = lane < kConsumerThreads / kWarp ? shared.tiles_of_warps[lane] : 0;
   uint32_t begin = __reduce_add_sync(kAllLanes, lane < threadIdx.x / kWarp ? of_warp : 0) + within_warp -
                    (runs[0] + runs[1]) * across;
   const auto taken_before = [](uint32_t tile) {
@@ -112,7 +111,7 @@ __device__ int list_tiles(const Arguments& a, Shared& shared, int first) {
   for (int i = 0; i < 2; ++i) {
     if (runs[i] == 0) continue;
     const uint32_t end = begin + runs[i] * across;
-    // Neighbouring blocks take the same weights, so memory delivers them once.
+    // Neighbouring blocks take the same weights, so HBM delivers them once.
     for (int own = max(taken_before(begin), first); own < first + kListedTiles; ++own) {
       const uint32_t tile = own * gridDim.x + blockIdx.x;
       if (tile >= end) break;
@@ -128,48 +127,46 @@ __device__ int list_tiles(const Arguments& a, Shared& shared, int first) {
   return left;
 }
 
-/// Memory would idle from a first projection's last load until the second has its input. So the second fills
-/// its ring just then, when the first one's block on its SM gives this cue. Filling it any sooner only delays
-/// the first. A cue that is stale or missing costs nothing but that time.
-__device__ volatile int& cue_of_sm(const Arguments& a) {
+/// HBM would idle from a first GEMM's last load until the second has its input. So the second fills its
+/// pipeline just then, when the first one's block on its SM sets this signal. Filling it any sooner only
+/// delays the first. A signal that is stale or missing costs nothing but that time.
+__device__ volatile int& signal_of_sm(const Arguments& a) {
   uint32_t sm;
   asm("mov.u32 %0, %%smid;" : "=r"(sm));
-  return a.cues[sm % kCues].is_given;
+  return a.signals[sm % kSignals].is_set;
 }
 
-// One warp.
-__device__ void await_cue(const Arguments& a, Shared& shared) {
-  while (uniform(cue_of_sm(a) == 0 && !shared.has_inputs.has_completed())) __nanosleep(100);
+// One producer warp calls each of the next four functions.
+__device__ void await_signal(const Arguments& a, Shared& shared) {
+  while (uniform(signal_of_sm(a) == 0 && !shared.has_inputs.has_completed())) __nanosleep(100);
 }
 
-// One warp.
-__device__ void cue_once_drained(const Arguments& a, Shared& shared, Turn turn) {
-  for (int i = 0; i < kStages; ++i, turn.advance())
-    shared.drained[turn.stage].wait(turn.parity ^ 1, a.abort_flag);
-  cue_of_sm(a) = 1;
+__device__ void signal_once_empty(const Arguments& a, Shared& shared, PipelineState state) {
+  for (int i = 0; i < kStages; ++i, state.advance())
+    shared.empty[state.stage].wait(state.parity ^ 1, a.abort_flag);
+  signal_of_sm(a) = 1;
 }
 
-// One warp.
-__device__ void load_weights(const Arguments& a, Shared& shared, const Tile& tile, Turn& turn) {
+__device__ void load_weights(const Arguments& a, Shared& shared, const Tile& tile, PipelineState& state) {
   const int column = uniform(tile.column);
-  const Steps steps(a, tile);
+  const KSteps steps(a, tile);
   for (int matrix = 0; matrix <= int{a.gemm.gated()}; ++matrix) {
 #pragma unroll 1
-    for (int step = steps.first; step < steps.end; ++step, turn.advance()) {
-      if (turn.parity == 1 && turn.stage == 0) pdl_wait();  // The ring is full by now.
-      shared.drained[turn.stage].wait(turn.parity ^ 1, a.abort_flag);
-      if (!is_elected()) continue;
-      shared.filled[turn.stage].arrive_expecting(kColumns * kStepBytes);
-      load_tile(shared.weights[turn.stage], a.weights[matrix], {step * kStepBytes, column, steps.matrix},
-                shared.filled[turn.stage], evict_first());
+    for (int step = steps.first; step < steps.end; ++step, state.advance()) {
+      if (state.parity == 1 && state.stage == 0) pdl_wait();  // The pipeline is full here.
+      shared.empty[state.stage].wait(state.parity ^ 1, a.abort_flag);
+      if (!elect_one()) continue;
+      shared.full[state.stage].arrive_expect_tx(kColumns * kStepBytes);
+      tma_load(shared.weights[state.stage], a.weights[matrix], {step * kStepBytes, column, steps.matrix},
+               shared.full[state.stage], evict_first());
     }
   }
 }
 
-// One warp. Rows past the tile's last keep what they had, which reaches only results that are dropped.
+// Rows past the tile's last keep what they had, which reaches only results that are dropped.
 template <bool kFp8>
 __device__ void load_inputs(const Arguments& a, Shared& shared, const Tile& tile, uint32_t source,
-                            Turn& turn) {
+                            PipelineState& state) {
   const int row_count = uniform(tile.row_count);
   constexpr int kRowsAtOnce = kWarp / 8;
   const GemmArgs& g = a.gemm;
@@ -179,54 +176,55 @@ __device__ void load_inputs(const Arguments& a, Shared& shared, const Tile& tile
 #pragma unroll
   for (int i = 0; i < kTokens / kRowsAtOnce; ++i)
     sources[i] = __shfl_sync(kAllLanes, source * row_vectors, i * kRowsAtOnce + lane / 8);
-  const uint32_t places[] = {held(shared_address(shared.inputs[0] + swizzled(lane / 8, lane % 8))),
-                             held(shared_address(shared.inputs[0] + swizzled(lane / 8 + 4, lane % 8)))};
-  const uint32_t scale_place = held(shared_address(&shared.scales[0][lane]));
-  const int rows_left = static_cast<int>(held(row_count - lane / 8));
-  const Steps steps(a, tile);
+  const uint32_t places[] = {
+      keep_in_register(shared_address(shared.inputs[0] + swizzled(lane / 8, lane % 8))),
+      keep_in_register(shared_address(shared.inputs[0] + swizzled(lane / 8 + 4, lane % 8)))};
+  const uint32_t scale_place = keep_in_register(shared_address(&shared.scales[0][lane]));
+  const int rows_left = static_cast<int>(keep_in_register(row_count - lane / 8));
+  const KSteps steps(a, tile);
 
   for (int matrix = 0; matrix <= int{g.gated()}; ++matrix) {
     const float* input_scale = g.input_scales + source * ceil_div(g.k, kScaleBlock);
     const float* weight_scale =
         (matrix == 0 ? g.weight_scales : g.up_scales) + g.scale_offset(steps.matrix, tile.column);
 #pragma unroll 1
-    for (uint32_t step = steps.first; step < steps.end; ++step, turn.advance()) {
+    for (uint32_t step = steps.first; step < steps.end; ++step, state.advance()) {
       const uint32_t vector = 8 * step + lane % 8;
       const uint4* input = static_cast<const uint4*>(g.input) + min(vector, row_vectors - 1);
-      shared.drained[turn.stage].wait(turn.parity ^ 1, a.abort_flag);
+      shared.empty[state.stage].wait(state.parity ^ 1, a.abort_flag);
 #pragma unroll
       for (int i = 0; i < kTokens / kRowsAtOnce; ++i) {
         if (i % 4 == 0 && i * kRowsAtOnce >= row_count) break;
         if (i * kRowsAtOnce < rows_left) {
-          copy_async(places[i % 2] + (turn.stage * kTokens + i / 2 * 8) * kStepBytes, input, sources[i],
-                     vector < row_vectors);
+          cp_async(places[i % 2] + (state.stage * kTokens + i / 2 * 8) * kStepBytes, input, sources[i],
+                   vector < row_vectors);
         }
       }
       if constexpr (kFp8) {
-        const uint32_t place = scale_place + turn.stage * sizeof(shared.scales[0]);
-        if (lane < row_count) copy_async(place, input_scale + step);
-        if (lane == 0) copy_async(place + kTokens * sizeof(float), weight_scale + step);
+        const uint32_t place = scale_place + state.stage * sizeof(shared.scales[0]);
+        if (lane < row_count) cp_async(place, input_scale + step);
+        if (lane == 0) cp_async(place + kTokens * sizeof(float), weight_scale + step);
       }
-      shared.filled[turn.stage].arrive_after_copies();
+      shared.full[state.stage].arrive_after_copies();
     }
   }
 }
 
-// One matrix's products, for a warpgroup's 64 weight rows.
+// The main loop over one matrix, for a warpgroup's 64 weight rows.
 template <bool kFp8>
-__device__ void multiply(float (&sums)[kTokens / 2], const Arguments& a, Shared& shared, const Steps& steps,
-                         Turn& turn) {
+__device__ void multiply(float (&sums)[kTokens / 2], const Arguments& a, Shared& shared, const KSteps& steps,
+                         PipelineState& state) {
   const int half = warpgroup_index() * kColumns / 2 * kStepBytes;
   for (float& sum : sums) sum = 0;
 #pragma unroll 1
-  for (int left = steps.end - steps.first; left > 0; --left, turn.advance()) {
-    const TileOperand weights(shared.weights[turn.stage] + half);
-    const TileOperand inputs(shared.inputs[turn.stage]);
+  for (int left = steps.end - steps.first; left > 0; --left, state.advance()) {
+    const WgmmaOperand weights(shared.weights[state.stage] + half);
+    const WgmmaOperand inputs(shared.inputs[state.stage]);
     float unscaled[kTokens / 2];
     auto& products = kFp8 ? unscaled : sums;
-    shared.filled[turn.stage].wait(turn.parity, a.abort_flag);
-    pin(products);
-    wgmma_begin();
+    shared.full[state.stage].wait(state.parity, a.abort_flag);
+    fence_registers(products);
+    wgmma_fence();
 #pragma unroll
     for (int byte = 0; byte < kStepBytes; byte += kWgmmaBytes) {
       wgmma_ss<kFp8>(products, weights.at(byte), inputs.at(byte), !kFp8 || byte > 0);
@@ -234,7 +232,7 @@ __device__ void multiply(float (&sums)[kTokens / 2], const Arguments& a, Shared&
     wgmma_commit();
     float2 scales[kTokens / 8];
     if constexpr (kFp8) {
-      const float* staged = shared.scales[turn.stage];
+      const float* staged = shared.scales[state.stage];
 #pragma unroll
       for (int j = 0; j < kTokens / 8; ++j) {
         const float2 pair = reinterpret_cast<const float2*>(staged)[4 * j + threadIdx.x % 4];
@@ -242,8 +240,8 @@ __device__ void multiply(float (&sums)[kTokens / 2], const Arguments& a, Shared&
       }
     }
     wgmma_wait<0>();
-    pin(products);
-    shared.drained[turn.stage].arrive();
+    fence_registers(products);
+    shared.empty[state.stage].arrive();
     if constexpr (kFp8) {
 #pragma unroll
       for (int i = 0; i < kTokens / 2; ++i)
@@ -252,36 +250,37 @@ __device__ void multiply(float (&sums)[kTokens / 2], const Arguments& a, Shared&
   }
 }
 
-__device__ void meet() { named_barrier_sync<kComputingThreads>(1); }
+__device__ void sync_consumers() { named_barrier_sync<kConsumerThreads>(1); }
 
-// The last of a tile's parts to finish adds them up, always in the same order. The others get false.
-__device__ bool join_parts(const Arguments& a, Shared& shared, const Tile& tile, float (&sums)[kTokens / 2]) {
+// The last of a tile's splits to finish adds them up, always in the same order. The others get false.
+__device__ bool reduce_split_k(const Arguments& a, Shared& shared, const Tile& tile,
+                               float (&sums)[kTokens / 2]) {
   constexpr int kVectors = kTokens / 8;
   const int index = tile.first_row / kTokens * ceil_div(a.gemm.n, kColumns) + tile.column / kColumns;
-  const auto place = [&](int part, int i) {
-    return a.partial_sums + ((index * a.parts + part) * kVectors + i) * kComputingThreads + threadIdx.x;
+  const auto place = [&](int split, int i) {
+    return a.partial_sums + ((index * a.splits + split) * kVectors + i) * kConsumerThreads + threadIdx.x;
   };
 #pragma unroll
   for (int i = 0; i < kVectors; ++i)
     *place(tile.expert, i) = {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]};
-  meet();
+  sync_consumers();
   if (threadIdx.x == 0) {
     int earlier;  // The count wraps to 0 with the last.
     asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
                  : "=r"(earlier)
-                 : "l"(a.arrivals + index), "r"(a.parts - 1)
+                 : "l"(a.arrivals + index), "r"(a.splits - 1)
                  : "memory");
-    shared.is_last_part = earlier == a.parts - 1;
+    shared.is_last_split = earlier == a.splits - 1;
   }
-  meet();
-  if (!uniform(shared.is_last_part)) return false;
+  sync_consumers();
+  if (!uniform(shared.is_last_split)) return false;
 
   for (float& sum : sums) sum = 0;
 #pragma unroll 2
-  for (int part = 0; part < a.parts; ++part) {
+  for (int split = 0; split < a.splits; ++split) {
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
-      const float4 more = __ldcg(place(part, i));
+      const float4 more = __ldcg(place(split, i));
       sums[4 * i] += more.x, sums[4 * i + 1] += more.y, sums[4 * i + 2] += more.z, sums[4 * i + 3] += more.w;
     }
   }
@@ -289,78 +288,78 @@ __device__ bool join_parts(const Arguments& a, Shared& shared, const Tile& tile,
 }
 
 template <bool kFp8>
-__device__ void compute_tile(const Arguments& a, Shared& shared, const Tile& tile, Turn& turn) {
+__device__ void consume_tile(const Arguments& a, Shared& shared, const Tile& tile, PipelineState& state) {
   constexpr int kRowLanes = kColumns / Float8::kSize;
   constexpr int kPartSums = kStoredRows / 2;
   const GemmArgs& g = a.gemm;
   const int lane = threadIdx.x % kWarp;
   const int row_count = uniform(tile.row_count);
   const int lane_row = epilogue::scatter_row(g, lane, row_count, tile.first_row);
-  const Steps steps(a, tile);
+  const KSteps steps(a, tile);
   const auto column_of = [&](int i) { return threadIdx.x / kWarp * 16 + lane / 4 + i / 2 % 2 * 8; };
   const auto result = [&](bool is_up, int i, float sum) {
     return epilogue::Channel::of<false>(g, is_up, steps.matrix, tile.column + column_of(i))(sum);
   };
   float sums[kTokens / 2];
-  multiply<kFp8>(sums, a, shared, steps, turn);
+  multiply<kFp8>(sums, a, shared, steps, state);
   if (g.gated()) {
     float ups[kTokens / 2];
-    multiply<kFp8>(ups, a, shared, steps, turn);
+    multiply<kFp8>(ups, a, shared, steps, state);
 #pragma unroll
     for (int i = 0; i < kTokens / 2; ++i)
       sums[i] = epilogue::activate(result(false, i, sums[i]), result(true, i, ups[i]));
   }
 
-  if (a.parts > 1 && !join_parts(a, shared, tile, sums)) return;
+  if (a.splits > 1 && !reduce_split_k(a, shared, tile, sums)) return;
 
   const int row = threadIdx.x / kRowLanes;
   const int offset = threadIdx.x % kRowLanes * Float8::kSize;
 #pragma unroll
   for (int part = 0; part < kTokens / kStoredRows; ++part) {
     if (part * kStoredRows >= row_count) break;
-    meet();  // The last results have been read.
+    sync_consumers();  // The last results have been read.
 #pragma unroll
     for (int i = 0; i < kPartSums; ++i) {
       const float sum = sums[part * kPartSums + i];
       shared.results[i / 4 * 8 + lane % 4 * 2 + i % 2][column_of(i)] =
           g.gated() ? sum : result(false, i, sum);
     }
-    meet();
+    sync_consumers();
     epilogue::store(g, __shfl_sync(kAllLanes, lane_row, part * kStoredRows + row), tile.column + offset,
                     load8(&shared.results[row][offset]));
   }
 }
 
 template <bool kFp8>
-__global__ void __launch_bounds__(kComputingThreads + 2 * kWarp, 2)
-    slim_kernel(const __grid_constant__ Arguments a) {
+__global__ void __launch_bounds__(kConsumerThreads + 2 * kWarp, 2)
+    sm90_swap_ab_gemm_kernel(const __grid_constant__ Arguments a) {
   extern __shared__ __align__(1024) uint8_t memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const GemmArgs& g = a.gemm;
-  const int loader = uniform(threadIdx.x / kWarp) - kComputingThreads / kWarp;
-  touch(a);
+  const int producer = uniform(threadIdx.x / kWarp) - kConsumerThreads / kWarp;
+  prefetch_arguments(a);
   if (threadIdx.x < kStages) {
-    shared.filled[threadIdx.x].init(kWarp + 1);
-    shared.drained[threadIdx.x].init(kComputingThreads);
+    shared.full[threadIdx.x].init(kWarp + 1);
+    shared.empty[threadIdx.x].init(kConsumerThreads);
     if (threadIdx.x == 0) shared.has_inputs.init(1);
-    fence_for_async_units();
+    fence_proxy_async();
   }
-  if (threadIdx.x == kComputingThreads) {
-    for (const CUtensorMap& map : a.weights) prefetch_tile_map(map);
+  if (threadIdx.x == kConsumerThreads) {
+    for (const CUtensorMap& map : a.weights) prefetch_tma_descriptor(map);
   }
   __syncthreads();
   if (!g.is_settled) pdl_wait();
 
-  Turn turn;
+  PipelineState state;
   for (int first = 0;; first += kListedTiles) {
     const int left = uniform(list_tiles(a, shared, first));
     const int count = min(left, kListedTiles);
-    if (loader == 0) {
-      if (a.is_second && first == 0) await_cue(a, shared);
-      for (int i = 0; i < count; ++i) load_weights(a, shared, shared.tiles[i], turn);
-      if (!g.is_settled && left <= kListedTiles) cue_once_drained(a, shared, turn);
-    } else if (loader == 1) {
-      // A load waits behind all that the SM has asked for, so the next tile's rows are looked up ahead.
+    if (producer == 0) {
+      if (a.is_second && first == 0) await_signal(a, shared);
+      for (int i = 0; i < count; ++i) load_weights(a, shared, shared.tiles[i], state);
+      if (!g.is_settled && left <= kListedTiles) signal_once_empty(a, shared, state);
+    } else if (producer == 1) {
+      // A load queues behind all of the SM's earlier ones, so the next tile's rows are looked up ahead.
       const auto source_of = [&](int i) {
         const Tile& tile = shared.tiles[i];
         return i < count ? g.input_row(tile.first_row +
@@ -369,16 +368,16 @@ __global__ void __launch_bounds__(kComputingThreads + 2 * kWarp, 2)
       };
       int next = source_of(0);
       pdl_wait();
-      if (a.is_second && first == 0 && is_elected()) {
+      if (a.is_second && first == 0 && elect_one()) {
         shared.has_inputs.arrive();
-        cue_of_sm(a) = 0;
+        signal_of_sm(a) = 0;
       }
       for (int i = 0; i < count; ++i)
-        load_inputs<kFp8>(a, shared, shared.tiles[i], std::exchange(next, source_of(i + 1)), turn);
-      await_async_copies();
+        load_inputs<kFp8>(a, shared, shared.tiles[i], std::exchange(next, source_of(i + 1)), state);
+      cp_async_wait_all();
     } else {
       pdl_wait();
-      for (int i = 0; i < count; ++i) compute_tile<kFp8>(a, shared, shared.tiles[i], turn);
+      for (int i = 0; i < count; ++i) consume_tile<kFp8>(a, shared, shared.tiles[i], state);
     }
     if (left <= kListedTiles) return;
   }
@@ -387,32 +386,33 @@ __global__ void __launch_bounds__(kComputingThreads + 2 * kWarp, 2)
 }  // namespace
 
 int64_t swap_ab_workspace_bytes(int sm_count) {
-  return kCues * sizeof(Cue) + int64_t{sm_count} * (kColumns * kTokens * sizeof(float) + sizeof(int));
+  return kSignals * sizeof(Signal) + int64_t{sm_count} * (kColumns * kTokens * sizeof(float) + sizeof(int));
 }
 
-void swap_ab_gemm(const Queue& queue, const GemmArgs& gemm, int most_parts, void* workspace) {
+void swap_ab_gemm(const Queue& queue, const GemmArgs& gemm, int max_splits, void* workspace) {
   const int steps = ceil_div(gemm.row_bytes(), kStepBytes);
-  const int part_steps = ceil_div(steps, most_parts);
-  const int parts = ceil_div(steps, part_steps);
-  auto* const cues = static_cast<Cue*>(workspace);
-  auto* const partial_sums = reinterpret_cast<float4*>(cues + kCues);
+  const int split_steps = ceil_div(steps, max_splits);
+  const int splits = ceil_div(steps, split_steps);
+  auto* const signals = static_cast<Signal*>(workspace);
+  auto* const partial_sums = reinterpret_cast<float4*>(signals + kSignals);
   auto* const arrivals = reinterpret_cast<int*>(partial_sums + queue.sm_count * kColumns * kTokens / 4);
   const TmaGemmArgs tma = TmaGemmArgs::of(queue, gemm);
   static_assert(sizeof(Shared) <= kSmallBlockBytes);
   const bool is_second = gemm.groups != nullptr && gemm.is_settled;
-  launch(queue, gemm.format == Format::kBlockFp8 ? slim_kernel<true> : slim_kernel<false>,
-         {.blocks = persistent_blocks(queue, gemm, kTokens, parts),
-          .threads = kComputingThreads + 2 * kWarp,
+  launch(queue,
+         gemm.format == Format::kBlockFp8 ? sm90_swap_ab_gemm_kernel<true> : sm90_swap_ab_gemm_kernel<false>,
+         {.blocks = persistent_blocks(queue, gemm, kTokens, splits),
+          .threads = kConsumerThreads + 2 * kWarp,
           .shared_bytes = is_second ? kSmallBlockBytes : kLargeBlockBytes,
-          .leaves_room = true},
+          .max_carveout = true},
          Arguments{{tma.weights[0], tma.weights[1]},
                    gemm,
                    queue.abort_flag,
-                   part_steps,
-                   parts,
+                   split_steps,
+                   splits,
                    partial_sums,
                    arrivals,
-                   cues,
+                   signals,
                    is_second});
 }
 

@@ -1,4 +1,5 @@
-// The kernels before and after the products of a staged projection.
+// The kernels that run before and after CUTLASS's grouped GEMM. ptxas compiles a kernel differently if its
+// mangled name, which includes this file's, contains "cutlass".
 
 #include <algorithm>
 
@@ -12,14 +13,14 @@ namespace {
 
 constexpr int kWarps = 8;
 constexpr int kBlocksPerSm = 8;
-constexpr int kPieceColumns = 1024;  // That a warp finishes at a time.
+constexpr int kPieceColumns = 1024;  // The columns that an epilogue warp takes at a time.
 constexpr int kLaneColumns = kScaleBlock / kWarp;
-constexpr int kProductAlignment = 8;  // The copy engine takes rows that are a multiple of 16 bytes apart.
+constexpr int kProductAlignment = 8;  // TMA needs rows that are a multiple of 16 bytes apart.
 
 __device__ int lane() { return threadIdx.x % kWarp; }
 __device__ int warp_in_grid() { return threadIdx.x / kWarp * gridDim.x + blockIdx.x; }
 
-/// -1 if the row is in none.
+/// The group that has `row`, or -1.
 __device__ int group_with(const Pass& pass, int row) {
   for (int first = 0; first < pass.gemm.group_count; first += kWarp) {
     const int index = first + lane();
@@ -31,7 +32,7 @@ __device__ int group_with(const Pass& pass, int row) {
   return -1;
 }
 
-/// Where one row's scales go. Four groups' are a word.
+/// Where one row's scales go. A word holds those of four groups.
 struct ScaleRow {
   __device__ ScaleRow(const Pass& pass, int group, int row) : start(pass.scales_of(group)) {
     const GemmArgs& g = pass.gemm;
@@ -79,7 +80,7 @@ __device__ void copy_row(const Pass& pass, int row, const ScaleRow& scales) {
   }
 }
 
-__global__ void __launch_bounds__(kWarps* kWarp) stage_kernel(Pass pass) {
+__global__ void __launch_bounds__(kWarps* kWarp) gemm_prologue_kernel(Pass pass) {
   pdl_wait();
   for (int row = warp_in_grid(); row < pass.rows; row += gridDim.x * kWarps) {
     const int group = group_with(pass, row);
@@ -99,13 +100,14 @@ __device__ void store_block(const GemmArgs& g, int64_t row, int column,
   for (const float result : results) peak = fmaxf(peak, fabsf(result));
   const epilogue::Fp8Block<kWarp> block(peak);
   if (lane() == 0) block.store_scale(g, row, column);
+    // Dividing by the scale rounds as the CPU does, where `block.quantize` would use its reciprocal.
 #pragma unroll
   for (int i = 0; i < kLaneColumns; ++i) {
     if (column + i < g.n) static_cast<Fp8*>(g.out)[index + i] = pack_fp8(results[i] / block.scale, 0);
   }
 }
 
-__global__ void __launch_bounds__(kWarps* kWarp) finish_kernel(Pass pass) {
+__global__ void __launch_bounds__(kWarps* kWarp) gemm_epilogue_kernel(Pass pass) {
   pdl_wait();
   const GemmArgs& g = pass.gemm;
   const int pieces = ceil_div(g.n, kPieceColumns);
@@ -176,10 +178,10 @@ __device__ Float8 code_values(const uint8_t* row, int column) {
   }
 }
 
-/// A code times its group's scale is exact in BF16. NVFP4's F32 scales are not, so `finish_kernel` applies
-/// them. A warp takes a weight row, and blocks go along y over the groups and along z over gate and up.
+/// A code times its group's scale is exact in BF16. NVFP4's F32 scales are not, so the epilogue applies them.
+/// A warp takes a weight row. Blocks: y over the groups, z over gate and up.
 template <Format kFormat>
-__global__ void __launch_bounds__(kWarps* kWarp) dequantize_kernel(Pass pass, WeightPart part) {
+__global__ void __launch_bounds__(kWarps* kWarp) dequantize_weights_kernel(Pass pass, WeightPart part) {
   pdl_wait();
   const GemmArgs& g = pass.gemm;
   const int slot = blockIdx.y;
@@ -213,17 +215,16 @@ Grid warps_over(int64_t units, const Queue& queue) {
           .threads = kWarps * kWarp};
 }
 
-/// Runs the passes of a projection, and `multiply(pass)` for the products of each. The rows are staged in
-/// `row_format`, which is the weights' or plain.
-void run_passes(const Queue& queue, const GemmArgs& projection, Format row_format, const Tensor& workspace,
+/// Runs a GEMM's passes, with `multiply(pass)` in the middle of each. The input is converted to `row_format`,
+/// which is the weights' or plain. The prologue and the epilogue are skipped where they would only copy.
+void run_passes(const Queue& queue, const GemmArgs& gemm, Format row_format, const Tensor& workspace,
                 const auto& multiply) {
-  GemmArgs g = projection;
+  GemmArgs g = gemm;
   g.format = row_format;
   const bool reads_values_in_place = g.input_format == g.format && g.input_rows == nullptr;
   const bool reads_in_place = reads_values_in_place && !is_microscaled(g.format);
-  const bool writes_in_place = !g.gated() && g.output_rows == nullptr &&
-                               projection.format != Format::kNvFp4 && g.out_type == DType::kBF16 &&
-                               g.n % kProductAlignment == 0;
+  const bool writes_in_place = !g.gated() && g.output_rows == nullptr && gemm.format != Format::kNvFp4 &&
+                               g.out_type == DType::kBF16 && g.n % kProductAlignment == 0;
   const int stride = round_up(g.n, kProductAlignment) * (g.gated() ? 2 : 1);
 
   // What a row takes of the workspace.
@@ -233,34 +234,34 @@ void run_passes(const Queue& queue, const GemmArgs& projection, Format row_forma
   const int64_t spare_scale_rows = is_microscaled(g.format) ? (g.group_count + 1) * kScaleTileRows : 0;
   const int64_t room = workspace.bytes() - kGroupedGemmBytes - spare_scale_rows * scale_bytes;
   const auto rows_that_fit = room / (value_bytes + scale_bytes + product_bytes + int64_t{sizeof(float)});
-  require(rows_that_fit > 0, "a workspace of ", workspace.bytes(), " bytes is too small for a projection of ",
-          g.k, " to ", g.n, " channels in ", g.group_count, " groups");
-  const int most_rows = static_cast<int>(std::min<int64_t>(rows_that_fit, g.rows));
+  require(rows_that_fit > 0, "a workspace of ", workspace.bytes(), " bytes is too small for a GEMM of ", g.k,
+          " to ", g.n, " channels in ", g.group_count, " groups");
+  const int max_rows = static_cast<int>(std::min<int64_t>(rows_that_fit, g.rows));
 
   // Each array's rows are a multiple of 16 bytes, until the scales.
   uint8_t* const values = workspace.data<uint8_t>() + kGroupedGemmBytes;
-  uint8_t* const products = values + most_rows * value_bytes;
-  uint8_t* const scales = products + most_rows * product_bytes;
-  uint8_t* const row_scales = scales + (most_rows + spare_scale_rows) * scale_bytes;
+  uint8_t* const products = values + max_rows * value_bytes;
+  uint8_t* const scales = products + max_rows * product_bytes;
+  uint8_t* const row_scales = scales + (max_rows + spare_scale_rows) * scale_bytes;
   const auto row_of = [](const void* rows, int64_t row, int64_t bytes) {
     return static_cast<uint8_t*>(const_cast<void*>(rows)) + row * bytes;
   };
-  for (int first = 0; first < g.rows; first += most_rows) {
+  for (int first = 0; first < g.rows; first += max_rows) {
     Pass pass{.gemm = g,
               .first_row = first,
-              .rows = std::min(most_rows, g.rows - first),
+              .rows = std::min(max_rows, g.rows - first),
               .values = reads_values_in_place ? row_of(g.input, first, g.row_bytes()) : values,
               .scales = reads_in_place ? row_of(g.input_scales, first, scale_bytes) : scales,
               .row_scales = row_format == Format::kPlain ? nullptr : reinterpret_cast<float*>(row_scales),
               .products =
                   reinterpret_cast<uint16_t*>(writes_in_place ? row_of(g.out, first, 2 * stride) : products),
               .product_stride = stride};
-    if (!reads_in_place) launch(queue, stage_kernel, warps_over(pass.rows, queue), pass);
-    pass.gemm = projection;
+    if (!reads_in_place) launch(queue, gemm_prologue_kernel, warps_over(pass.rows, queue), pass);
+    pass.gemm = gemm;
     multiply(pass);
     if (!writes_in_place)
-      launch(queue, finish_kernel, warps_over(int64_t{pass.rows} * ceil_div(g.n, kPieceColumns), queue),
-             pass);
+      launch(queue, gemm_epilogue_kernel,
+             warps_over(int64_t{pass.rows} * ceil_div(g.n, kPieceColumns), queue), pass);
   }
 }
 
@@ -279,15 +280,15 @@ void cutlass_weight_only_gemm(const Queue& queue, const GemmArgs& g, GroupedGemm
   const int64_t columns_that_fit = (workspace.bytes() - kGroupedGemmBytes) / 2 / column_bytes;
   require(columns_that_fit >= kProductAlignment, "a workspace of ", workspace.bytes(),
           " bytes is too small for weight rows of ", g.k, " values");
-  const int most_columns = std::min<int64_t>(g.n, columns_that_fit / kProductAlignment * kProductAlignment);
-  const int most_groups = std::min<int64_t>(g.group_count, columns_that_fit / most_columns);
-  const int64_t weight_bytes = most_groups * (most_columns * column_bytes);
-  const int64_t part_bytes = round_up(weight_bytes + most_groups * int64_t{sizeof(ExpertGroup)}, 256);
+  const int max_columns = std::min<int64_t>(g.n, columns_that_fit / kProductAlignment * kProductAlignment);
+  const int max_groups = std::min<int64_t>(g.group_count, columns_that_fit / max_columns);
+  const int64_t weight_bytes = max_groups * (max_columns * column_bytes);
+  const int64_t part_bytes = round_up(weight_bytes + max_groups * int64_t{sizeof(ExpertGroup)}, 256);
   const Tensor rest = workspace.first(workspace.bytes() - part_bytes);
   uint8_t* const weights = workspace.data<uint8_t>() + rest.bytes();
-  const auto dequantize = g.format == Format::kNvFp4   ? dequantize_kernel<Format::kNvFp4>
-                          : g.format == Format::kMxFp4 ? dequantize_kernel<Format::kMxFp4>
-                                                       : dequantize_kernel<Format::kMxFp8>;
+  const auto dequantize = g.format == Format::kNvFp4   ? dequantize_weights_kernel<Format::kNvFp4>
+                          : g.format == Format::kMxFp4 ? dequantize_weights_kernel<Format::kMxFp4>
+                                                       : dequantize_weights_kernel<Format::kMxFp8>;
 
   const auto multiply_part = [&](Pass pass, const WeightPart& part) {
     Grid grid = warps_over(part.columns, queue);
@@ -304,12 +305,12 @@ void cutlass_weight_only_gemm(const Queue& queue, const GemmArgs& g, GroupedGemm
     multiply(queue, pass, workspace.data());
   };
   run_passes(queue, g, Format::kPlain, rest, [&](const Pass& pass) {
-    for (int group = 0; group < g.group_count; group += most_groups) {
-      for (int column = 0; column < g.n; column += most_columns) {
+    for (int group = 0; group < g.group_count; group += max_groups) {
+      for (int column = 0; column < g.n; column += max_columns) {
         multiply_part(pass, {.first_group = group,
-                             .group_count = std::min(most_groups, g.group_count - group),
+                             .group_count = std::min(max_groups, g.group_count - group),
                              .first_column = column,
-                             .columns = std::min(most_columns, g.n - column),
+                             .columns = std::min(max_columns, g.n - column),
                              .groups = reinterpret_cast<ExpertGroup*>(weights + weight_bytes),
                              .weights = reinterpret_cast<Bf16*>(weights)});
       }
