@@ -29,6 +29,16 @@ void sum_update(const Update& update, int64_t token, float* total, float* row) {
   for (int64_t i = 0; i < hidden; ++i) total[i] += row[i];
 }
 
+/// Stores `out.scale` times one token's update in `out`, or adds it there.
+void store_token_update(const Update& update, const GemvOutput& out, int64_t token, Scratch& scratch) {
+  const Run run{token, 0, out.rows.size(1)};
+  const auto [values, sum] = scratch.floats(run.count, run.count);
+  sum_update(update, token, sum, values);
+  if (out.adds) load(out.rows, run, values);
+  for (int64_t i = 0; i < run.count; ++i) values[i] = (out.adds ? values[i] : 0) + out.scale * sum[i];
+  store(values, out.rows, run);
+}
+
 }  // namespace
 
 void locate_tokens(const LocateTokens& op) {
@@ -64,28 +74,16 @@ void gather_rows(Workers& workers, const GatherRows& op) {
 }
 
 void store_update(Workers& workers, const Update& update, const GemvOutput& out) {
-  const int64_t width = out.rows.size(1);
-  workers.for_rows(out.rows.size(0), width, [&](int64_t token, Scratch& scratch) {
-    const Run run{token, 0, width};
-    const auto [values, sum] = scratch.floats(width, width);
-    sum_update(update, token, sum, values);
-    if (out.adds) load(out.rows, run, values);
-    for (int64_t i = 0; i < width; ++i) values[i] = (out.adds ? values[i] : 0) + out.scale * sum[i];
-    store(values, out.rows, run);
-  });
+  workers.for_rows(out.rows.size(0), out.rows.size(1),
+                   [&](int64_t token, Scratch& scratch) { store_token_update(update, out, token, scratch); });
 }
 
 void add_rms_norm(Workers& workers, const AddRmsNorm& op) {
   const int64_t hidden = op.residual.size(1);
   workers.for_rows(op.residual.size(0), hidden, [&](int64_t token, Scratch& scratch) {
     const Run run{token, 0, hidden};
-    const auto [values, update] = scratch.floats(hidden, hidden);
-    if (op.update.rows) {
-      sum_update(op.update, token, update, values);
-      load(op.residual, run, values);
-      for (int64_t i = 0; i < hidden; ++i) values[i] += op.update.scale * update[i];
-      store(values, op.residual, run);
-    }
+    if (op.update.rows) store_token_update(op.update, {op.residual, true, op.update.scale}, token, scratch);
+    const auto [values] = scratch.floats(hidden);
     load(op.residual, run, values);
     rms_normalize(values, op.weight, op.epsilon);
     store(values, op.out, run);

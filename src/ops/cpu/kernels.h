@@ -3,7 +3,6 @@
 #include "ops/cpu/workers.h"
 #include "ops/ops.h"
 
-// The CPU's implementation of each op.
 namespace shunter::cpu {
 
 void locate_tokens(const LocateTokens& op);

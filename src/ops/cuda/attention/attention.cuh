@@ -7,7 +7,6 @@
 
 namespace shunter::cuda {
 
-/// What every attention kernel needs to know of its op.
 struct Attention {
   const Span* spans;
   int span_count;

@@ -28,7 +28,6 @@ struct Strided {
 
 __device__ inline int start_of(const Span& span) { return span.length - span.token_count; }
 
-/// The row of state that a span resumes from.
 __device__ inline int source_row(const Span& span) {
   return span.snapshots.from_row != 0 ? span.snapshots.from_row : span.slot;
 }
@@ -129,7 +128,6 @@ struct Arguments {
   __device__ Gating gating(int head) const { return {expf(a_log[head]), dt_bias[head]}; }
 };
 
-/// Loads this lane's channels of a head.
 __device__ inline uint2 load_lane(const Bf16* head) {
   return reinterpret_cast<const uint2*>(head)[threadIdx.x % kWarp];
 }
@@ -139,13 +137,13 @@ __device__ inline void store_lane(Bf16* head, float4 values) {
                                                          pack_bf16(values.z, values.w)};
 }
 
-__device__ inline float2 to_floats(uint32_t pair) {
+__device__ inline float2 to_f32(uint32_t pair) {
   return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000U)};
 }
 
-__device__ inline float4 to_floats(uint2 pairs) {
-  const float2 low = to_floats(pairs.x);
-  const float2 high = to_floats(pairs.y);
+__device__ inline float4 to_f32(uint2 pairs) {
+  const float2 low = to_f32(pairs.x);
+  const float2 high = to_f32(pairs.y);
   return {low.x, low.y, high.x, high.y};
 }
 
@@ -168,8 +166,7 @@ class Convolution {
 
   /// A token's query, key or value, from kConvWidth inputs that end with its own.
   __device__ float4 operator()(const uint2* inputs) const {
-    const float4 in[] = {to_floats(inputs[0]), to_floats(inputs[1]), to_floats(inputs[2]),
-                         to_floats(inputs[3])};
+    const float4 in[] = {to_f32(inputs[0]), to_f32(inputs[1]), to_f32(inputs[2]), to_f32(inputs[3])};
     const float4 out{swiglu(dot(taps_[0], {in[0].x, in[1].x, in[2].x, in[3].x}), 1),
                      swiglu(dot(taps_[1], {in[0].y, in[1].y, in[2].y, in[3].y}), 1),
                      swiglu(dot(taps_[2], {in[0].z, in[1].z, in[2].z, in[3].z}), 1),
@@ -186,7 +183,7 @@ class Convolution {
 /// A warp's output for one token and head, from S q.
 __device__ inline float4 gated_norm(float4 readout, uint2 packed_gates, float4 weights, float epsilon) {
   const float4 unit = scaled(readout, norm_factor(lanes_sum(dot(readout, readout)) / kDim + epsilon));
-  const float4 gates = to_floats(packed_gates);
+  const float4 gates = to_f32(packed_gates);
   return {swiglu(gates.x, unit.x * weights.x), swiglu(gates.y, unit.y * weights.y),
           swiglu(gates.z, unit.z * weights.z), swiglu(gates.w, unit.w * weights.w)};
 }

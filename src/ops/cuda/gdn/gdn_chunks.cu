@@ -177,7 +177,7 @@ class MatrixRows {
       const uint4 values = stage.values.transposed_operand(block, warp);
       errors[block].for_each([&](float& error, int half, int i) {
         const float decay = fast_exp2(log2_decay(block, half, i));
-        const float2 pair = to_floats(word_of(values, 2 * half + i / 2));
+        const float2 pair = to_f32(word_of(values, 2 * half + i / 2));
         error = (i % 2 == 0 ? pair.x : pair.y) - decay * error;
         outputs[block].at[half][i] *= decay;
       });

@@ -5,8 +5,9 @@
 #include "ops/cuda/ptx/pipeline.cuh"
 
 namespace shunter::cuda {
-namespace gdn {
 namespace {
+
+using namespace gdn;
 
 constexpr int kMaxTokens = kMaxDrafts + 1;
 constexpr int kWarps = kMaxTokens;  // Each writes one token's output.
@@ -219,14 +220,12 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
 }
 
 }  // namespace
-}  // namespace gdn
 
 void gdn_decode(const Queue& queue, const GatedDeltaRule& op) {
-  const auto a = gdn::Arguments::of(op, 0, op.batch.decode_count);
+  const auto a = Arguments::of(op, 0, op.batch.decode_count);
   const Tensor& pending = op.state.pending;
-  launch(queue, gdn::gdn_decode_kernel,
-         {.blocks = dim3(a.value_heads, a.span_count), .threads = gdn::kThreads}, a,
-         pending.data<gdn::Pending>(), pending ? extent(pending, 2) : 0);
+  launch(queue, gdn_decode_kernel, {.blocks = dim3(a.value_heads, a.span_count), .threads = kThreads}, a,
+         pending.data<Pending>(), pending ? extent(pending, 2) : 0);
 }
 
 }  // namespace shunter::cuda

@@ -3,8 +3,9 @@
 #include "ops/cuda/gdn/gdn_chunks.cuh"
 
 namespace shunter::cuda {
-namespace gdn {
 namespace {
+
+using namespace gdn;
 
 constexpr int kWarpTokens = 8;
 constexpr int kThreads = kChunk / kWarpTokens * kWarp;
@@ -87,24 +88,22 @@ __global__ void __launch_bounds__(kThreads) gdn_norm_kernel(Arguments a) {
   }
 #pragma unroll
   for (int i = 0; i < kWarpTokens; ++i) {
-    const float4 out = gated_norm(to_floats(readout[i]), gates[i], norm, a.epsilon);
+    const float4 out = gated_norm(to_f32(readout[i]), gates[i], norm, a.epsilon);
     if (i < own.count) store_lane(a.out[first_token + i] + column, out);
   }
 }
 
 }  // namespace
-}  // namespace gdn
 
 void gdn_prefill(const Queue& queue, const GatedDeltaRule& op) {
   const Batch& batch = op.batch;
-  const auto a = gdn::Arguments::of(op, batch.decode_count, extent(batch.spans, 0) - batch.decode_count);
-  const gdn::Workspace workspace{gdn::Strided<float>::of(op.workspace), a.qkv_heads(), a.value_heads};
-  const int room = gdn::chunk_room(a.span_count, batch.token_count - batch.decode_count * batch.decode_width);
-  launch(queue, gdn::gdn_conv_kernel, {.blocks = dim3(a.qkv_heads(), room), .threads = gdn::kThreads}, a,
-         workspace);
-  gdn::solve_chunks(queue, a, workspace, room);
-  gdn::scan_chunks(queue, a, workspace);
-  launch(queue, gdn::gdn_norm_kernel, {.blocks = dim3(a.value_heads, room), .threads = gdn::kThreads}, a);
+  const auto a = Arguments::of(op, batch.decode_count, extent(batch.spans, 0) - batch.decode_count);
+  const Workspace workspace{Strided<float>::of(op.workspace), a.qkv_heads(), a.value_heads};
+  const int room = chunk_room(a.span_count, batch.token_count - batch.decode_count * batch.decode_width);
+  launch(queue, gdn_conv_kernel, {.blocks = dim3(a.qkv_heads(), room), .threads = kThreads}, a, workspace);
+  solve_chunks(queue, a, workspace, room);
+  scan_chunks(queue, a, workspace);
+  launch(queue, gdn_norm_kernel, {.blocks = dim3(a.value_heads, room), .threads = kThreads}, a);
 }
 
 }  // namespace shunter::cuda

@@ -64,23 +64,13 @@ __device__ inline void store(const GemmArgs& g, int64_t index, float result) {
   store_value(g.out, g.out_type == DType::kF32, /*adds=*/false, index, result);
 }
 
-/// Stores the results from `column`, a multiple of `kCount`, as F32 or BF16. N may be any size.
-template <int kCount>
-__device__ void store(const GemmArgs& g, int64_t index, int column, const float (&results)[kCount]) {
-  if (g.out_type == DType::kBF16 && g.n % kCount == 0) {
-    if (column >= g.n) return;
-    if constexpr (kCount == 2) {
-      static_cast<uint32_t*>(g.out)[index / 2] = pack_bf16(results[0], results[1]);
-    } else {
-      static_assert(kCount == 4);
-      static_cast<uint2*>(g.out)[index / 4] = {pack_bf16(results[0], results[1]),
-                                               pack_bf16(results[2], results[3])};
-    }
+/// Stores the results of an even `column` below N and of the next, as F32 or BF16.
+__device__ inline void store(const GemmArgs& g, int64_t index, int column, float first, float second) {
+  if (g.out_type == DType::kBF16 && g.n % 2 == 0) {
+    static_cast<uint32_t*>(g.out)[index / 2] = pack_bf16(first, second);
   } else {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      if (column + i < g.n) store(g, index + i, results[i]);
-    }
+    store(g, index, first);
+    if (column + 1 < g.n) store(g, index + 1, second);
   }
 }
 
@@ -99,6 +89,30 @@ struct Fp8Block {
     g.out_scales[row * ceil_div(g.n, kScaleBlock) + column / kScaleBlock] = scale;
   }
 };
+
+/// Stores four results in any type, for any N. A whole warp calls it, with a block of kScaleBlock columns.
+__device__ inline void store(const GemmArgs& g, int64_t row, int column, const float (&results)[4]) {
+  const int64_t index = row * g.n + column;
+  if (g.out_type == DType::kFP8) {
+    float peak = 0;
+    for (const float result : results) peak = fmaxf(peak, fabsf(result));
+    const Fp8Block<kWarp> block(peak);
+    if (threadIdx.x % kWarp == 0) block.store_scale(g, row, column);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {  // Dividing rounds as the CPU does, where `quantize` uses the reciprocal.
+      if (column + i < g.n) static_cast<Fp8*>(g.out)[index + i] = pack_fp8(results[i] / block.scale, 0);
+    }
+  } else if (g.out_type == DType::kBF16 && g.n % 4 == 0) {
+    if (column >= g.n) return;
+    static_cast<uint2*>(g.out)[index / 4] = {pack_bf16(results[0], results[1]),
+                                             pack_bf16(results[2], results[3])};
+  } else {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (column + i < g.n) store(g, index + i, results[i]);
+    }
+  }
+}
 
 /// Stores eight results in any type, or nothing if `row` is -1. N is a multiple of 8. Whole warps call it,
 /// with consecutive columns.

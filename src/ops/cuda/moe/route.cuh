@@ -22,7 +22,6 @@ struct Load {
   }
 };
 
-/// The inputs of a `Route`.
 struct Routing {
   const float* logits;
   const int* positions;

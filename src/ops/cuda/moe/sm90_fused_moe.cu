@@ -10,8 +10,9 @@
 #include "ops/cuda/moe/route.cuh"
 
 namespace shunter::cuda {
-namespace gemv {
 namespace {
+
+using namespace gemv;
 
 struct Common {
   Routing routing;
@@ -31,7 +32,7 @@ struct GateUpArguments : Common {
 };
 
 struct DownArguments : Common {
-  Weights weights[2];  // Routed, shared.
+  Weights weights[2];  // [routed, shared]
   FastDivisor by_steps_of_expert;
   int block_tiles;
   epilogue::Output out;
@@ -166,9 +167,9 @@ __global__ void __launch_bounds__(kThreads, 2)
     const int place = slots.place(slot, sum.token);
     if (place == Slots::kNone) return;
     const int column = (sum.tile - slot * tiles_of_expert) * (kTileRows / 2) + sum.row;
-    const epilogue::Output inner{.rows = a.inner, .scale = router_weights[sum.token][place]};
-    inner.store((sum.token * a.choices + place) * a.width + column,
-                epilogue::activate(channel(sum.value), channel(up)));
+    const float result =
+        router_weights[sum.token][place] * epilogue::activate(channel(sum.value), channel(up));
+    epilogue::Output{a.inner}.store((sum.token * a.choices + place) * a.width + column, result);
   });
 }
 
@@ -245,17 +246,16 @@ void launch_down(const Queue& queue, const FusedMoe& op, const Common& common) {
 }
 
 }  // namespace
-}  // namespace gemv
 
 void fused_moe(const Queue& queue, const FusedMoe& op) {
-  const gemv::Common common{.routing = Routing::of(op.route),
-                            .choices = extent(op.inner, 0) / extent(op.input.rows, 0),
-                            .inner = op.inner.data<Bf16>(),
-                            .width = extent(op.inner, 1),
-                            .abort_flag = queue.abort_flag};
+  const Common common{.routing = Routing::of(op.route),
+                      .choices = extent(op.inner, 0) / extent(op.input.rows, 0),
+                      .inner = op.inner.data<Bf16>(),
+                      .width = extent(op.inner, 1),
+                      .abort_flag = queue.abort_flag};
   with_experts_per_lane(common.routing, [&]<int kEach>() {
-    gemv::launch_gate_up<kEach>(queue, op, common);
-    gemv::launch_down<kEach>(queue, op, common);
+    launch_gate_up<kEach>(queue, op, common);
+    launch_down<kEach>(queue, op, common);
   });
 }
 

@@ -3,7 +3,6 @@
 #include "device/cuda/numbers.cuh"
 #include "ops/cuda/launch/launch.cuh"
 
-// What filtered and unfiltered sampling share.
 namespace shunter::cuda {
 
 /// A score and a token in one integer: the larger has the better score, or else the lower token.
@@ -57,7 +56,6 @@ struct __align__(16) PartialSample {
 inline constexpr int kPartialTokens = 2048;
 inline constexpr int kMaxUnfilteredRows = 1024;
 
-/// A `Sample`, as kernels take it.
 struct Sampling {
   const float* logits;
   int vocabulary;

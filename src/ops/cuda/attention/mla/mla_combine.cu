@@ -5,8 +5,7 @@
 namespace shunter::cuda {
 namespace {
 
-using mla_tasks::kTaskRows;
-using mla_tasks::Partial;
+using namespace mla_tasks;
 
 // Blocks: x over spans, y over a span's (token, head). A thread takes four channels.
 __global__ void __launch_bounds__(kMlaLatentDim / 4)
@@ -35,7 +34,7 @@ __global__ void __launch_bounds__(kMlaLatentDim / 4)
 int64_t mla_scratch_bytes(int sm_count) { return 2 * sizeof(Partial) * sm_count; }
 
 void mla_combine(const Queue& queue, const Mla& op, const void* scratch) {
-  const Attention a = Attention::of(mla_tasks::as_gqa(op), kTaskRows);
+  const Attention a = Attention::of(as_gqa(op), kTaskRows);
   launch(queue, mla_combine_kernel,
          {.blocks = dim3(a.span_count, op.batch.decode_width * a.heads), .threads = kMlaLatentDim / 4}, a,
          static_cast<const Partial*>(scratch), queue.sm_count);

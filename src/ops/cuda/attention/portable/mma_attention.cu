@@ -7,8 +7,7 @@
 namespace shunter::cuda {
 namespace {
 
-using mla_tasks::kTaskRows;
-using mla_tasks::Task;
+using namespace mla_tasks;
 
 constexpr int kRowWarps = kTaskRows / kBlock;
 constexpr int kMaxWarpChannels = 256;  // A warp has registers for no more accumulators.
@@ -16,7 +15,7 @@ constexpr int kMaxWarpChannels = 256;  // A warp has registers for no more accum
 /// In MLA, `keys` are the latents and `values` the rope keys. The other two fields are only for MLA.
 struct Arguments : AttentionInputs {
   const Bf16* rope_queries;
-  mla_tasks::Partial* partials;
+  Partial* partials;
 };
 
 template <int kDim, typename CacheElement>
@@ -216,15 +215,15 @@ int prefill_blocks(const Attention& a, const Batch& batch) {
 template <typename Element>
 void launch_mla(const Queue& queue, const Mla& op, void* scratch) {
   using L = Layout<kMlaLatentDim, Element>;
-  Arguments a{AttentionInputs::of(mla_tasks::as_gqa(op), kTaskRows), op.rope_queries.data<Bf16>(),
-              static_cast<mla_tasks::Partial*>(scratch)};
+  Arguments a{AttentionInputs::of(as_gqa(op), kTaskRows), op.rope_queries.data<Bf16>(),
+              static_cast<Partial*>(scratch)};
   if (op.batch.decode_count > 0) {
-    launch_attention<L, mla_tasks::DecodeScheduler>(queue, queue.sm_count, a);
+    launch_attention<L, DecodeScheduler>(queue, queue.sm_count, a);
     mla_combine(queue, op, scratch);
   }
   a.attention = a.attention.prefill_spans(op.batch);
   if (a.attention.span_count > 0)
-    launch_attention<L, mla_tasks::PrefillScheduler>(queue, prefill_blocks(a.attention, op.batch), a);
+    launch_attention<L, PrefillScheduler>(queue, prefill_blocks(a.attention, op.batch), a);
 }
 
 }  // namespace
@@ -233,8 +232,8 @@ void gqa_prefill_portable(const Queue& queue, const Gqa& op) {
   Arguments a{AttentionInputs::of(op, kTaskRows)};
   a.attention = a.attention.prefill_spans(op.batch);
   with_format_of(op.cache, [&]<int kHeadDim, typename Element>() {
-    launch_attention<Layout<kHeadDim, Element>, mla_tasks::PrefillScheduler>(
-        queue, prefill_blocks(a.attention, op.batch), a);
+    launch_attention<Layout<kHeadDim, Element>, PrefillScheduler>(queue,
+                                                                  prefill_blocks(a.attention, op.batch), a);
   });
 }
 

@@ -91,22 +91,6 @@ __global__ void __launch_bounds__(kWarps* kWarp) gemm_prologue_kernel(Pass pass)
   }
 }
 
-/// A warp stores 128 columns.
-__device__ void store_block(const GemmArgs& g, int64_t row, int column,
-                            const float (&results)[kLaneColumns]) {
-  const int64_t index = row * g.n + column;
-  if (g.out_type != DType::kFP8) return epilogue::store(g, index, column, results);
-  float peak = 0;
-  for (const float result : results) peak = fmaxf(peak, fabsf(result));
-  const epilogue::Fp8Block<kWarp> block(peak);
-  if (lane() == 0) block.store_scale(g, row, column);
-    // Dividing by the scale rounds as the CPU does, where `block.quantize` would use its reciprocal.
-#pragma unroll
-  for (int i = 0; i < kLaneColumns; ++i) {
-    if (column + i < g.n) static_cast<Fp8*>(g.out)[index + i] = pack_fp8(results[i] / block.scale, 0);
-  }
-}
-
 __global__ void __launch_bounds__(kWarps* kWarp) gemm_epilogue_kernel(Pass pass) {
   pdl_wait();
   const GemmArgs& g = pass.gemm;
@@ -139,7 +123,7 @@ __global__ void __launch_bounds__(kWarps* kWarp) gemm_epilogue_kernel(Pass pass)
         results[i] = column + i >= g.n ? 0
                      : g.gated()       ? epilogue::activate(sums.at[i], ups.at[i])
                                        : sums.at[i];
-      store_block(g, g.output_row(pass.first_row + row), column, results);
+      epilogue::store(g, g.output_row(pass.first_row + row), column, results);
     }
   }
 }

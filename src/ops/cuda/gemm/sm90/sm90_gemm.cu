@@ -256,19 +256,19 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1) sm90_gemm_kernel(const __gr
 }
 
 template <bool kFp8>
-auto kernel_for(bool gated, int subtiles) {
+auto kernel_for(bool gated, int width) {
   if (gated) return sm90_gemm_kernel<kFp8, 2, true>;
-  return subtiles == 2 ? sm90_gemm_kernel<kFp8, 2, false> : sm90_gemm_kernel<kFp8, 1, false>;
+  return width == 2 ? sm90_gemm_kernel<kFp8, 2, false> : sm90_gemm_kernel<kFp8, 1, false>;
 }
 
 }  // namespace
 
-void sm90_gemm(const Queue& queue, const GemmArgs& gemm, int subtiles) {
+void sm90_gemm(const Queue& queue, const GemmArgs& gemm, int width) {
   const bool fp8 = gemm.format == Format::kBlockFp8;
-  launch(queue, fp8 ? kernel_for<true>(gemm.gated(), subtiles) : kernel_for<false>(gemm.gated(), subtiles),
+  launch(queue, fp8 ? kernel_for<true>(gemm.gated(), width) : kernel_for<false>(gemm.gated(), width),
          {.blocks = persistent_blocks(queue, gemm, kTileRows),
           .threads = 3 * kWarpgroup,
-          .shared_bytes = static_cast<int>(subtiles == 2 ? sizeof(Shared<2>) : sizeof(Shared<1>))},
+          .shared_bytes = static_cast<int>(width == 2 ? sizeof(Shared<2>) : sizeof(Shared<1>))},
          TmaGemmArgs::of(queue, gemm));
 }
 

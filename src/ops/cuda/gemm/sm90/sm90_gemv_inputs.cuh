@@ -51,7 +51,6 @@ __device__ void stage_vector(const Layout& layout, int token, uint32_t column, i
   }
 }
 
-/// `GemvInput`, as kernels take it.
 struct InputRows {
   const Bf16* values;
   const float* norm;

@@ -128,12 +128,11 @@ struct LaneEpilogue {
       if (token >= tile.row_count) break;
       const float lower = channels[0](sums[i / 2 * 4 + i % 2] * Microscaled<kFormat>::kGain);
       const float upper = channels[1](sums[i / 2 * 4 + i % 2 + 2] * Microscaled<kFormat>::kGain);
-      const float in_order[] = {swapped ? upper : lower, swapped ? lower : upper};
       const int64_t index = int64_t{g.output_row(tile.first_row + token)} * g.n + column;
       if (g.gated()) {
         epilogue::store(g, index, epilogue::activate(lower, upper));
       } else {
-        epilogue::store(g, index, column, in_order);
+        epilogue::store(g, index, column, swapped ? upper : lower, swapped ? lower : upper);
       }
     }
   }
@@ -257,19 +256,17 @@ void launch_tiles(const Queue& queue, const GemmArgs& gemm) {
 }
 
 template <Format kFormat>
-auto launcher_for(int tokens) {
-  return tokens == 32   ? launch_tiles<kFormat, 32>
-         : tokens == 64 ? launch_tiles<kFormat, 64>
-                        : launch_tiles<kFormat, 128>;
+void launch_format(const Queue& queue, const GemmArgs& gemm, int tile_rows) {
+  if (tile_rows == 32) return launch_tiles<kFormat, 32>(queue, gemm);
+  tile_rows == 64 ? launch_tiles<kFormat, 64>(queue, gemm) : launch_tiles<kFormat, 128>(queue, gemm);
 }
 
 }  // namespace
 
-void microscaled_gemm(const Queue& queue, const GemmArgs& gemm, int tile_tokens) {
-  const auto launcher = gemm.format == Format::kMxFp8   ? launcher_for<Format::kMxFp8>(tile_tokens)
-                        : gemm.format == Format::kMxFp4 ? launcher_for<Format::kMxFp4>(tile_tokens)
-                                                        : launcher_for<Format::kNvFp4>(tile_tokens);
-  launcher(queue, gemm);
+void microscaled_gemm(const Queue& queue, const GemmArgs& gemm, int tile_rows) {
+  if (gemm.format == Format::kMxFp8) return launch_format<Format::kMxFp8>(queue, gemm, tile_rows);
+  if (gemm.format == Format::kMxFp4) return launch_format<Format::kMxFp4>(queue, gemm, tile_rows);
+  launch_format<Format::kNvFp4>(queue, gemm, tile_rows);
 }
 
 }  // namespace shunter::cuda

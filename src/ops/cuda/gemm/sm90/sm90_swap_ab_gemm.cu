@@ -4,8 +4,7 @@
 // multiply. The next kernel's block fits beside it, so a second GEMM prefetches as the first ends: see
 // `signal_of_sm`.
 //
-// A gated block reads all of its gate rows and then its up rows: memory delivers 128 long runs 5% faster than
-// 256 short ones.
+// A gated block reads all its gate rows, then its up rows: 128 long runs load 5% faster than 256 short ones.
 
 #include <utility>
 
@@ -30,7 +29,7 @@ struct alignas(32) Signal {
 };
 
 struct Arguments {
-  CUtensorMap weights[2];  // The second is `up`.
+  CUtensorMap weights[2];  // As in TmaGemmArgs.
   GemmArgs gemm;
   volatile int* abort_flag;
   int split_steps;  // The K steps of a split. Under split-K, a tile's `expert` is its split.
@@ -67,8 +66,7 @@ struct Shared {
   Mbarrier has_inputs;
 };
 
-/// A stage and its phase. Each loop here is one warp's chain of instructions, which `Pipeline`'s division
-/// would lengthen.
+/// A stage and its phase. It avoids `Pipeline`'s division, since each loop here is one warp's serial chain.
 struct PipelineState {
   uint32_t stage = 0;
   uint32_t parity = 0;
@@ -389,9 +387,9 @@ int64_t swap_ab_workspace_bytes(int sm_count) {
   return kSignals * sizeof(Signal) + int64_t{sm_count} * (kColumns * kTokens * sizeof(float) + sizeof(int));
 }
 
-void swap_ab_gemm(const Queue& queue, const GemmArgs& gemm, int max_splits, void* workspace) {
+void swap_ab_gemm(const Queue& queue, const GemmArgs& gemm, int max_k_splits, void* workspace) {
   const int steps = ceil_div(gemm.row_bytes(), kStepBytes);
-  const int split_steps = ceil_div(steps, max_splits);
+  const int split_steps = ceil_div(steps, max_k_splits);
   const int splits = ceil_div(steps, split_steps);
   auto* const signals = static_cast<Signal*>(workspace);
   auto* const partial_sums = reinterpret_cast<float4*>(signals + kSignals);
