@@ -1,16 +1,16 @@
 #include <algorithm>
 
-#include "attend_trial.h"
+#include "support/attention_trial.h"
 
 namespace shunter::test {
 namespace {
 
-/// Narrow where the CPU would take long.
-Heads latent_heads(int64_t count) {
+/// The heads are small where the CPU would take long.
+Heads mla_heads(int64_t count) {
   return OpTest::on_cpu() && count > 3 ? Heads{1, count, 40, 8} : Heads{1, count, 512, 64};
 }
 
-TEST_P(OpTest, AttendDecode) {
+TEST_P(OpTest, GqaDecode) {
   for (const Heads heads : std::vector<Heads>{{2, 1, 64},
                                               {8, 2, 64},
                                               {3, 3, 64},
@@ -32,7 +32,7 @@ TEST_P(OpTest, AttendDecode) {
   }
 }
 
-TEST_P(OpTest, AttendPrefill) {
+TEST_P(OpTest, GqaPrefill) {
   for (const Heads heads : std::vector<Heads>{{2, 1, 64},
                                               {4, 2, 64},
                                               {3, 3, 64},
@@ -47,20 +47,20 @@ TEST_P(OpTest, AttendPrefill) {
   run_attention(*this, {{2, 8, 128}, {{1300, 1300}}});
   run_attention(*this, {{2, 2, 64}, {{140, 5000}}});
   run_attention(*this, {{1, 8, 128}, {{300, 300}, {70, 1025}}, 0, 30});
-  Attention crowd{.heads = {2, 3, 64}};
+  AttentionCase crowd{.heads = {2, 3, 64}};
   for (int i = 0; i < 300; ++i) crowd.sequences.push_back({i % 9 + 1, i % 9 + 1 + i % 4 * 31});
   run_attention(*this, crowd);
 }
 
-TEST_P(OpTest, AttendRandomMixedBatches) {
+TEST_P(OpTest, GqaRandomMixedBatches) {
   std::vector<int64_t> dims{64, 128, 256};
   if (on_cpu()) dims.insert(dims.end(), {6, 16, 24, 80});
   for (int round = 0; round < 30; ++round) {
-    Attention attention{.heads = {random().between(1, 3), random().pick<int64_t>({1, 2, 3, 4, 5, 8, 16}),
-                                  random().pick(dims)},
-                        .decode_count = random().between(1, 5),
-                        .sharpness = random().pick<float>({1, 3}),
-                        .fp8_cache = round % 2 == 1};
+    AttentionCase attention{.heads = {random().between(1, 3), random().pick<int64_t>({1, 2, 3, 4, 5, 8, 16}),
+                                      random().pick(dims)},
+                            .decode_count = random().between(1, 5),
+                            .sharpness = random().pick<float>({1, 3}),
+                            .fp8_cache = round % 2 == 1};
     for (int i = 0; i < attention.decode_count; ++i)
       attention.sequences.push_back({1, random().between(1, 600)});
     if (round % 3 == 0) attention.sequences.back() = kPadding;
@@ -77,7 +77,7 @@ TEST_P(OpTest, AttendRandomMixedBatches) {
 TEST_P(OpTest, Mla) {
   // A task on the GPU has 64 rows of (token, head).
   for (const int64_t count : {1, 3, 16, 64, 72, 128}) {
-    const Heads heads = latent_heads(count);
+    const Heads heads = mla_heads(count);
     run_attention(*this, decode(heads, {1, 2, 63, 0, 64, 65, 128, 257, 700, 0}));
     run_attention(*this, {heads, {{1, 1}, {2, 2}, {63, 63}, {65, 65}, {5, 66}, {1, 200}, {30, 137}}});
     run_attention(*this, {heads, {{1, 300}, kPadding, {9, 70}, kPadding}, 2, 10});
@@ -90,7 +90,7 @@ TEST_P(OpTest, Mla) {
   run_attention(*this, {{1, 32, 512, 64}, {{700, 700}, {20, 3000}}});
 }
 
-TEST_P(OpTest, AttendWideHeads) {
+TEST_P(OpTest, GqaWideHeads) {
   for (const Heads heads : std::vector<Heads>{{2, 8, 256}, {1, 16, 256}, {1, 3, 256}}) {
     run_with_each_cache(*this, decode(heads, {1, 2, 63, 0, 64, 65, 129, 700, 0}));
     run_with_each_cache(*this, {heads, {{1, 1}, {2, 2}, {64, 64}, {65, 65}, {5, 66}, {1, 200}, kPadding}});
@@ -100,17 +100,17 @@ TEST_P(OpTest, AttendWideHeads) {
   run_with_each_cache(*this, {{2, 8, 256}, {{300, 300}, {70, 1025}}, 0, 30});
 }
 
-TEST_P(OpTest, AttendFp8Cache) {
-  for (const Heads heads : std::vector<Heads>{
-           {3, 3, 64}, {1, 16, 64}, {2, 1, 128}, {2, 8, 128}, latent_heads(3), latent_heads(72)}) {
-    Attention decoding = decode(heads, {1, 2, 63, 0, 64, 65, 128, 257, 700, 0});
+TEST_P(OpTest, AttentionWithFp8Cache) {
+  for (const Heads heads :
+       std::vector<Heads>{{3, 3, 64}, {1, 16, 64}, {2, 1, 128}, {2, 8, 128}, mla_heads(3), mla_heads(72)}) {
+    AttentionCase decoding = decode(heads, {1, 2, 63, 0, 64, 65, 128, 257, 700, 0});
     decoding.fp8_cache = true;
     run_attention(*this, decoding);
     run_attention(*this, {.heads = heads,
                           .sequences = {{1, 1}, {2, 2}, {65, 65}, {5, 66}, {1, 200}, kPadding},
                           .fp8_cache = true});
   }
-  for (const Heads heads : std::vector<Heads>{{2, 8, 128}, {4, 4, 64}, latent_heads(4)})
+  for (const Heads heads : std::vector<Heads>{{2, 8, 128}, {4, 4, 64}, mla_heads(4)})
     run_attention(*this, {.heads = heads,
                           .sequences = {{1, 2000}, {300, 300}, {130, 700}},
                           .decode_count = 1,
@@ -119,11 +119,11 @@ TEST_P(OpTest, AttendFp8Cache) {
 }
 
 // With one key, the result is its value, so this sees a wrong code that the slack of a long sum would hide.
-TEST_P(OpTest, AttendWidensEveryFp8CodeExactly) {
+TEST_P(OpTest, AttentionDequantizesEveryFp8CodeExactly) {
   constexpr int64_t kDim = 256;
   const Shape cache{3, 1, kPageTokens, kDim};
   std::vector<uint8_t> codes(cache.elements());
-  for (size_t i = 0; i < codes.size(); ++i) codes[i] = i % 128 == 127 ? 0 : i % kDim;  // Not the NaNs.
+  for (size_t i = 0; i < codes.size(); ++i) codes[i] = i % 128 == 127 ? 0 : i % kDim;  // This skips the NaNs.
   std::vector<float> values(codes.size());
   convert(codes.data(), DType::kFP8, values.data(), DType::kF32, cache.elements());
   with_each_instruction_set([&] {
@@ -143,9 +143,9 @@ TEST_P(OpTest, AttendWidensEveryFp8CodeExactly) {
   });
 }
 
-TEST_P(OpTest, AttendDrafts) {
-  // On the GPU a task has 16 rows of (token, head), or 64 over latents. A sequence's first tokens see nothing
-  // of its last page if that has fewer keys than there are tokens.
+TEST_P(OpTest, AttentionWithDrafts) {
+  // On the GPU a task has 16 rows of (token, head), or 64 in MLA. A sequence's first tokens see nothing of
+  // its last page if that has fewer keys than there are tokens.
   const std::vector<int32_t> lengths{1, 0, 63, 64, 65, 67, 130, 321, 0};
   for (const auto& [heads, width] : std::vector<std::pair<Heads, int32_t>>{{{2, 1, 64}, 8},
                                                                            {{3, 3, 64}, 7},
@@ -153,13 +153,13 @@ TEST_P(OpTest, AttendDrafts) {
                                                                            {{1, 5, 128}, 4},
                                                                            {{2, 8, 256}, 3},
                                                                            {{1, 16, 256}, 8},
-                                                                           {latent_heads(3), 5},
-                                                                           {latent_heads(16), 4},
-                                                                           {latent_heads(24), 7},
-                                                                           {latent_heads(128), 2}}) {
+                                                                           {mla_heads(3), 5},
+                                                                           {mla_heads(16), 4},
+                                                                           {mla_heads(24), 7},
+                                                                           {mla_heads(128), 2}}) {
     run_with_each_cache(*this, with_drafts(decode(heads, lengths), width));
   }
-  for (const Heads heads : std::vector<Heads>{{2, 6, 128}, latent_heads(24)}) {
+  for (const Heads heads : std::vector<Heads>{{2, 6, 128}, mla_heads(24)}) {
     run_with_each_cache(*this, with_drafts(decode(heads, {2049}, 30), 3));
     run_with_each_cache(*this, {heads, {{3, 129}, {3, 0}, {1, 70}, {9, 70}, kPadding}, 2});
     std::vector<int32_t> crowd(on_cpu() ? 10 : 40);
@@ -168,10 +168,10 @@ TEST_P(OpTest, AttendDrafts) {
   }
 }
 
-TEST_P(OpTest, AttendSecondHalfOfAStep) {
-  for (const Heads heads : std::vector<Heads>{{2, 8, 128}, {1, 4, 256}, latent_heads(24)}) {
+TEST_P(OpTest, AttentionInASecondMicroBatch) {
+  for (const Heads heads : std::vector<Heads>{{2, 8, 128}, {1, 4, 256}, mla_heads(24)}) {
     for (const int32_t width : {1, 3}) {
-      Attention attention = with_drafts(decode(heads, {5, 0, 65, 300}), width);
+      AttentionCase attention = with_drafts(decode(heads, {5, 0, 65, 300}), width);
       attention.skipped_tokens = 5 * width;
       run_with_each_cache(*this, attention);
     }
@@ -179,12 +179,13 @@ TEST_P(OpTest, AttendSecondHalfOfAStep) {
 }
 
 // The CPU promises the same bits.
-TEST_P(OpTest, AttendGivesATokenTheSameResultInAnyChunk) {
+TEST_P(OpTest, AttentionGivesATokenTheSameResultInAnyChunk) {
   constexpr int32_t kLength = 150;
   for (const int32_t chunk : {1, 3, 7, 64}) {
     for (const bool fp8_cache : {false, true}) {
       run_case(text("chunks of ", chunk, fp8_cache ? " FP8" : ""), [&] {
-        Trial trial(*this, {.heads = {2, 3, 64}, .sequences = {{kLength, kLength}}, .fp8_cache = fp8_cache});
+        AttentionTrial trial(
+            *this, {.heads = {2, 3, 64}, .sequences = {{kLength, kLength}}, .fp8_cache = fp8_cache});
         const Gqa whole = trial.op();
         ops().gqa(whole);
         std::vector<Span> spans;

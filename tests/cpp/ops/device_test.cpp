@@ -2,12 +2,12 @@
 #include <cstring>
 #include <thread>
 
-#include "backend.h"
+#include "support/backend.h"
 
 namespace shunter::test {
 namespace {
 
-constexpr Seconds kPatience{60};
+constexpr Seconds kTimeout{60};
 
 TEST_P(OpTest, DeviceDescribesItself) {
   EXPECT_EQ(device().kind(), GetParam().kind);
@@ -56,7 +56,7 @@ TEST_P(OpTest, DeviceCopiesAndZeroesInOrderFromAnyThread) {
       stream().copy(host.get(), second.data(), first.bytes());
       event->record();
     }).join();
-    event->wait(Deadline(kPatience));
+    event->wait(Deadline(kTimeout));
     EXPECT_TRUE(event->done());
     std::fill_n(words.begin() + 1, zeroed, 0);
     EXPECT_EQ(std::memcmp(host.get(), words.data(), first.bytes()), 0);

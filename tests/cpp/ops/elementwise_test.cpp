@@ -1,8 +1,8 @@
 #include <algorithm>
 
-#include "backend.h"
 #include "base/numbers.h"
-#include "reference.h"
+#include "support/backend.h"
+#include "support/reference.h"
 
 namespace shunter::test {
 namespace {

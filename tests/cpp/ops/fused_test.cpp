@@ -1,8 +1,8 @@
 #include <algorithm>
 
-#include "backend.h"
-#include "operands.h"
-#include "reference.h"
+#include "support/backend.h"
+#include "support/operands.h"
+#include "support/reference.h"
 
 namespace shunter::test {
 namespace {
@@ -12,10 +12,10 @@ constexpr float kAddedScale = 0.5F;
 
 constexpr const char* kOnlyOnHopper = "other GPUs have no kernels for these ops";
 
-/// The most that a GPU's shared memory holds for each of four tokens.
+/// The longest input that a GPU's shared memory holds for each of four tokens.
 constexpr int64_t kWidest = 6656;
 
-using Row = std::vector<float>;
+using FloatRow = std::vector<float>;
 
 bool fuses(OpTest& test, int64_t tokens, int64_t width) {
   return test.ops()
@@ -26,20 +26,20 @@ bool fuses(OpTest& test, int64_t tokens, int64_t width) {
 /// Some rows, and what an op must make of them before it multiplies.
 struct Source {
   Input stored;
-  GemvInput few;
-  std::vector<Row> rows;
+  GemvInput input;
+  std::vector<FloatRow> rows;
 
   Source(OpTest& test, int64_t tokens, int64_t width, bool normed) {
-    Row values = test.random().bells(tokens * width);
+    FloatRow values = test.random().bells(tokens * width);
     for (int64_t i = 0; normed && i < tokens * width; ++i)
       values[i] *= 0.05F * static_cast<float>(1 << i / width);
     stored = test.input(values, OpTest::act(), {tokens, width});
     const Input norm = test.random_input(DType::kF32, {width}, 0.3F, 1);
-    few = {stored.tensor, normed ? norm.tensor : Tensor(), kEpsilon};
+    input = {stored.tensor, normed ? norm.tensor : Tensor(), kEpsilon};
     for (int64_t token = 0; token < tokens; ++token) {
       const float* row = &stored.values[token * width];
       const std::vector<double> result = rms_normalized(row, norm.values, kEpsilon);
-      rows.push_back(normed ? Row(result.begin(), result.end()) : Row(row, row + width));
+      rows.push_back(normed ? FloatRow(result.begin(), result.end()) : FloatRow(row, row + width));
     }
   }
 };
@@ -48,8 +48,8 @@ Operand random_weight(OpTest& test, DType dtype, const Shape& shape) {
   return random_operand(test, dtype, shape, kScaleBlock, 1 / std::sqrt(static_cast<float>(shape[2])));
 }
 
-Row times(const Operand& weight, int64_t expert, const Row& input) {
-  Row out(weight.matrix.values.size(1));
+FloatRow times(const Operand& weight, int64_t expert, const FloatRow& input) {
+  FloatRow out(weight.matrix.values.size(1));
   for (int64_t n = 0; n < std::ssize(out); ++n) {
     const float* row = &weight.values[(expert * std::ssize(out) + n) * std::ssize(input)];
     out[n] = static_cast<float>(dot(input.data(), row, std::ssize(input)));
@@ -58,18 +58,18 @@ Row times(const Operand& weight, int64_t expert, const Row& input) {
 }
 
 /// Results have a deviation of about 1, and pass through the activation type up to three times.
-void compare(Check& check, int64_t token, const Row& all, const Row& wanted) {
+void compare(Check& check, int64_t token, const FloatRow& all, const FloatRow& wanted) {
   for (int64_t n = 0; n < std::ssize(wanted); ++n) {
     check.near(token, n, all[token * std::ssize(wanted) + n], wanted[n],
                1e-4 + 2 * precision_of(OpTest::act()) * (1 + std::abs(wanted[n])));
   }
 }
 
-void add_to(Row& result, const float* before) {
+void add_to(FloatRow& result, const float* before) {
   for (size_t n = 0; n < result.size(); ++n) result[n] = before[n] + kAddedScale * result[n];
 }
 
-struct Projection {
+struct GemvCase {
   int64_t tokens;
   int64_t n;
   int64_t k;
@@ -79,7 +79,7 @@ struct Projection {
   bool f32 = false;
 };
 
-void run_projection(OpTest& test, DType dtype, const Projection& p) {
+void run_gemv(OpTest& test, DType dtype, const GemvCase& p) {
   if (p.tokens * p.n * p.k > kMostProducts) return;
   const std::string label = text("T=", p.tokens, " N=", p.n, " K=", p.k, ' ', dtype,
                                  p.normed ? " normed" : "", p.adds ? " adds" : "", " side=", p.side);
@@ -89,7 +89,7 @@ void run_projection(OpTest& test, DType dtype, const Projection& p) {
     const Operand side = p.side > 0 ? random_weight(test, DType::kBF16, {1, p.side, p.k}) : Operand();
     const Input before = test.random_input(OpTest::act(), {p.tokens, p.n});
     const Tensor fresh = test.poisoned(p.f32 ? DType::kF32 : OpTest::act(), {p.tokens, p.n});
-    const FusedGemv op{.input = source.few,
+    const FusedGemv op{.input = source.input,
                        .weight = only_expert(weight.matrix),
                        .out = p.adds ? GemvOutput{before.tensor, true, kAddedScale} : GemvOutput{fresh},
                        .side = only_expert(side.matrix),
@@ -97,9 +97,9 @@ void run_projection(OpTest& test, DType dtype, const Projection& p) {
     ASSERT_TRUE(test.ops().select_gemm({op.weight, p.tokens, true}).fused) << label;
     test.ops().fused_gemv(op);
 
-    const Row out = test.floats(op.out.rows);
+    const FloatRow out = test.floats(op.out.rows);
     for (int64_t token = 0; token < p.tokens; ++token) {
-      Row wanted = times(weight, 0, source.rows[token]);
+      FloatRow wanted = times(weight, 0, source.rows[token]);
       if (p.adds) add_to(wanted, &before.values[token * p.n]);
       compare(test.check("out"), token, out, wanted);
       if (p.side > 0)
@@ -110,73 +110,73 @@ void run_projection(OpTest& test, DType dtype, const Projection& p) {
 
 TEST_P(OpTest, FusedGemv) {
   if (!fuses(*this, 1, 128)) GTEST_SKIP() << kOnlyOnHopper;
-  const std::vector<Projection> cases{{1, 5120, 2048, true},
-                                      {1, 2048, 4096, false, true},
-                                      {2, 9000, 384, true, false, 256},
-                                      {3, 333, 7168, true, false, 0, true},
-                                      {1, 48, 16384, false, true},
-                                      {4, 2200, 2176, true, false, 5},
-                                      {1, 128, 2048, true, false, 0, true},
-                                      {2, 7, 384, false, false, 0, true},
-                                      {2, 520, 256, true, false, 0, true},
-                                      {4, 100, kWidest, true, false, 8},
-                                      {3, 1, 128}};
+  const std::vector<GemvCase> cases{{1, 5120, 2048, true},
+                                    {1, 2048, 4096, false, true},
+                                    {2, 9000, 384, true, false, 256},
+                                    {3, 333, 7168, true, false, 0, true},
+                                    {1, 48, 16384, false, true},
+                                    {4, 2200, 2176, true, false, 5},
+                                    {1, 128, 2048, true, false, 0, true},
+                                    {2, 7, 384, false, false, 0, true},
+                                    {2, 520, 256, true, false, 0, true},
+                                    {4, 100, kWidest, true, false, 8},
+                                    {3, 1, 128}};
   for (const DType dtype : {DType::kBF16, DType::kFP8}) {
-    for (const Projection& projection : cases) run_projection(*this, dtype, projection);
+    for (const GemvCase& gemv_case : cases) run_gemv(*this, dtype, gemv_case);
   }
   EXPECT_EQ(fuses(*this, kMaxGemvTokens, kWidest + 128), on_cpu());
 }
 
-TEST_P(OpTest, ProjectFewRandomShapes) {
+TEST_P(OpTest, FusedGemvRandomShapes) {
   if (!fuses(*this, 1, 128)) GTEST_SKIP() << kOnlyOnHopper;
   for (int round = 0; round < 30; ++round) {
     const bool adds = random().between(0, 1) == 1;
-    run_projection(*this, random().pick<DType>({DType::kBF16, DType::kFP8}),
-                   {.tokens = random().between(1, kMaxGemvTokens),
-                    .n = round_up(random().between(1, 400), adds ? 2 : 1),
-                    .k = int64_t{128} * random().between(1, 20),
-                    .normed = random().between(0, 1) == 1,
-                    .adds = adds,
-                    .side = random().pick<int64_t>({0, 0, 7, 64})});
+    run_gemv(*this, random().pick<DType>({DType::kBF16, DType::kFP8}),
+             {.tokens = random().between(1, kMaxGemvTokens),
+              .n = round_up(random().between(1, 400), adds ? 2 : 1),
+              .k = int64_t{128} * random().between(1, 20),
+              .normed = random().between(0, 1) == 1,
+              .adds = adds,
+              .side = random().pick<int64_t>({0, 0, 7, 64})});
   }
 }
 
-struct Network {
+struct GatedMlp {
   Operand gate;
   Operand up;
   Operand down;
 
-  Network(OpTest& test, DType dtype, int64_t experts, int64_t width, int64_t hidden)
+  GatedMlp(OpTest& test, DType dtype, int64_t experts, int64_t width, int64_t hidden)
       : gate(random_weight(test, dtype, {experts, width, hidden})),
         up(random_weight(test, dtype, {experts, width, hidden})),
         down(random_weight(test, dtype, {experts, hidden, width})) {}
 
-  void add(Row& total, int64_t expert, double weight, const Row& input) const {
-    Row inner = times(up, expert, input);
-    const Row gates = times(gate, expert, input);
+  void add(FloatRow& total, int64_t expert, double weight, const FloatRow& input) const {
+    FloatRow inner = times(up, expert, input);
+    const FloatRow gates = times(gate, expert, input);
     for (size_t i = 0; i < inner.size(); ++i) inner[i] *= gates[i] / (1 + std::exp(-gates[i]));
-    const Row result = times(down, expert, inner);
+    const FloatRow result = times(down, expert, inner);
     for (size_t i = 0; i < total.size(); ++i) total[i] += static_cast<float>(weight * result[i]);
   }
 };
 
 enum class Shared : uint8_t { kNone, kPlain, kGated };
 
-struct Mixture {
+struct MoeCase {
   int64_t tokens;
   int experts;
   int64_t top_k;
   int64_t hidden;
   int64_t width;
   Shared shared = Shared::kNone;
-  bool in_place = true;  // From the residual stream, and back to it.
+  bool in_place = true;  // The op reads the residual stream, and adds back to it.
   int first_expert = 0;
   int local_experts = 0;
   bool sigmoid = false;
   int padding = 0;
 };
 
-Route route_of(OpTest& test, const Mixture& m) {
+Route route_of(OpTest& test, const MoeCase& m) {
   std::vector<int32_t> positions(m.tokens, 5);
   std::fill(positions.end() - m.padding, positions.end(), -1);
   return {.logits = test.poisoned(DType::kF32, {m.tokens, m.experts}),
@@ -192,7 +192,7 @@ Route route_of(OpTest& test, const Mixture& m) {
 }
 
 // `Route` has tests of its own, so its choices serve as the reference's.
-void run_mixture(OpTest& test, DType dtype, const Mixture& m) {
+void run_moe(OpTest& test, DType dtype, const MoeCase& m) {
   const int local = m.local_experts > 0 ? m.local_experts : m.experts;
   if (local * m.hidden * m.width > kMostProducts / 8) return;
   const std::string label =
@@ -200,17 +200,17 @@ void run_mixture(OpTest& test, DType dtype, const Mixture& m) {
            ' ', dtype, " shared=", static_cast<int>(m.shared));
   test.run_case(label, [&] {
     const Source source(test, m.tokens, m.hidden, m.in_place);
-    const Network experts(test, dtype, local, m.width, m.hidden);
-    const Network shared(test, dtype, 1, m.width, m.hidden);
+    const GatedMlp experts(test, dtype, local, m.width, m.hidden);
+    const GatedMlp shared(test, dtype, 1, m.width, m.hidden);
     const Input gate =
         test.random_input(DType::kF32, {m.hidden}, 1 / std::sqrt(static_cast<float>(m.hidden)));
     const int64_t choices = m.top_k + (m.shared == Shared::kNone ? 0 : 1);
-    FusedMoe op{.input = source.few,
+    FusedMoe op{.input = source.input,
                 .route = route_of(test, m),
                 .experts = {experts.gate.matrix, experts.up.matrix, experts.down.matrix},
                 .shared_gate = m.shared == Shared::kGated ? gate.tensor : Tensor(),
                 .inner = test.poisoned(OpTest::act(), {m.tokens * choices, m.width}),
-                .out = m.in_place ? GemvOutput{source.few.rows, true, kAddedScale}
+                .out = m.in_place ? GemvOutput{source.input.rows, true, kAddedScale}
                                   : GemvOutput{test.poisoned(OpTest::act(), {m.tokens, m.hidden})}};
     if (m.shared != Shared::kNone)
       op.shared = {only_expert(shared.gate.matrix), only_expert(shared.up.matrix),
@@ -233,12 +233,12 @@ void run_mixture(OpTest& test, DType dtype, const Mixture& m) {
 
     test.ops().route(uncounted);
     const std::vector<int32_t> chosen = test.download(op.route.experts);
-    const Row weights = test.floats(op.route.weights);
-    const Row out = test.floats(op.out.rows);
+    const FloatRow weights = test.floats(op.route.weights);
+    const FloatRow out = test.floats(op.out.rows);
     std::vector<int64_t> load(1 + local);
     for (int64_t token = 0; token < m.tokens - m.padding; ++token) {
-      const Row& input = source.rows[token];
-      Row wanted(m.hidden);
+      const FloatRow& input = source.rows[token];
+      FloatRow wanted(m.hidden);
       for (int64_t pair = token * m.top_k; pair < (token + 1) * m.top_k; ++pair) {
         const int expert = chosen[pair] - m.first_expert;
         if (expert < 0 || expert >= local) continue;
@@ -256,7 +256,7 @@ void run_mixture(OpTest& test, DType dtype, const Mixture& m) {
 
 TEST_P(OpTest, FusedMoe) {
   if (!fuses(*this, 1, 128)) GTEST_SKIP() << kOnlyOnHopper;
-  const std::vector<Mixture> cases{{1, 9, 8, 2048, 256},
+  const std::vector<MoeCase> cases{{1, 9, 8, 2048, 256},
                                    {2, 200, 8, 128, 128, Shared::kGated},
                                    {4, 512, 10, 128, 128, Shared::kGated, false, 384, 128},
                                    {3, 8, 3, 4224, 128, Shared::kPlain, true, 0, 0, true, 1},
@@ -265,14 +265,14 @@ TEST_P(OpTest, FusedMoe) {
                                    {1, 256, 1, 128, 128, Shared::kNone, false, 7, 1},  // Nothing is local.
                                    {2, 4, 2, 128, 128, Shared::kPlain, true, 0, 0, false, 2}};
   for (const DType dtype : {DType::kBF16, DType::kFP8}) {
-    for (const Mixture& mixture : cases) run_mixture(*this, dtype, mixture);
+    for (const MoeCase& moe_case : cases) run_moe(*this, dtype, moe_case);
   }
 }
 
-TEST_P(OpTest, MixExpertsRandomShapes) {
+TEST_P(OpTest, FusedMoeRandomShapes) {
   if (!fuses(*this, 1, 128)) GTEST_SKIP() << kOnlyOnHopper;
   for (int round = 0; round < 20; ++round) {
-    Mixture m{.tokens = random().between(1, kMaxGemvTokens),
+    MoeCase m{.tokens = random().between(1, kMaxGemvTokens),
               .experts = 8 * random().between(1, 4),
               .top_k = random().between(1, 4),
               .hidden = int64_t{128} * random().between(1, 3),
@@ -283,7 +283,7 @@ TEST_P(OpTest, MixExpertsRandomShapes) {
     m.first_expert = random().between(0, m.experts - 1);
     m.local_experts = random().between(1, m.experts - m.first_expert);
     m.padding = random().between(0, static_cast<int32_t>(m.tokens) / 3);
-    run_mixture(*this, random().pick<DType>({DType::kBF16, DType::kFP8}), m);
+    run_moe(*this, random().pick<DType>({DType::kBF16, DType::kFP8}), m);
   }
 }
 

@@ -2,37 +2,40 @@
 #include <tuple>
 #include <utility>
 
-#include "backend.h"
-#include "delta_reference.h"
+#include "support/backend.h"
+#include "support/gdn_reference.h"
 
 namespace shunter::test {
 namespace {
 
 /// What one sequence does in a step.
-struct Move {
+struct GdnSpan {
   int slot;  // Negative for padding.
   int token_count = 1;
-  int right_drafts = 0;  // Of a decoding span. The others are noise, which its next step rejects.
+  int right_drafts = 0;  // The drafts of a decode span that its next step accepts. The others are noise.
   Snapshots snapshots{};
   int new_text = -1;  // If not negative, the slot starts over with this text.
 };
 
-constexpr Move kPad{-1};
+constexpr GdnSpan kPad{-1};
 
-Move begin(int slot, int token_count) { return {.slot = slot, .token_count = token_count, .new_text = slot}; }
+GdnSpan begin(int slot, int token_count) {
+  return {.slot = slot, .token_count = token_count, .new_text = slot};
+}
 
-struct Layer {
-  DeltaHeads heads;
+struct GdnLayer {
+  GdnHeads heads;
   int rows = 1;
   int most_width = 1;
-  float rate = 0.004F;  // Of the first head's decay. So slow that a chunk's state matters in later ones.
-  float likeness = 0;   // The share of a token that all have in common.
+  // The first head's decay rate. It is so slow that a chunk's state matters in later ones.
+  float rate = 0.004F;
+  float likeness = 0;  // The share of a token that all have in common.
 };
 
 /// A layer whose state starts as NaN, and the reference that follows it from step to step.
-class Trial {
+class GdnTrial {
  public:
-  Trial(OpTest& test, const Layer& layer)
+  GdnTrial(OpTest& test, const GdnLayer& layer)
       : test_(test),
         heads_(layer.heads),
         likeness_(layer.likeness),
@@ -47,7 +50,7 @@ class Trial {
                    1e-6F},
         rows_(layer.rows) {
     const auto [key_heads, value_heads, key_dim, value_dim] = heads_;
-    op_.conv_weight = test.input(reference_.filters, DType::kF32, {heads_.channels(), kConvWidth}).tensor;
+    op_.conv_weight = test.input(reference_.conv_weight, DType::kF32, {heads_.channels(), kConvWidth}).tensor;
     op_.a_log = test.input(reference_.a_log, DType::kF32, {value_heads}).tensor;
     op_.dt_bias = test.input(reference_.dt_bias, DType::kF32, {value_heads}).tensor;
     op_.norm = test.input(reference_.norm, DType::kF32, {value_dim}).tensor;
@@ -61,7 +64,7 @@ class Trial {
   }
 
   /// Runs one step, and checks its outputs and every row of the state.
-  void step(const std::vector<Move>& decodes, const std::vector<Move>& prefills = {}, int width = 1,
+  void step(const std::vector<GdnSpan>& decodes, const std::vector<GdnSpan>& prefills = {}, int width = 1,
             int skipped_tokens = 0) {
     ++steps_;
     spans_.clear();
@@ -70,8 +73,8 @@ class Trial {
     op_.batch = {.decode_count = static_cast<int>(decodes.size()),
                  .decode_width = width,
                  .skipped_tokens = skipped_tokens};
-    for (const Move& move : decodes) add_span(move, width, 1 + move.right_drafts);
-    for (const Move& move : prefills) add_span(move, move.token_count, move.token_count);
+    for (const GdnSpan& move : decodes) add_span(move, width, 1 + move.right_drafts);
+    for (const GdnSpan& move : prefills) add_span(move, move.token_count, move.token_count);
     run();
 
     const auto out = test_.floats(op_.out);
@@ -89,22 +92,22 @@ class Trial {
     int text = -1;  // Negative until something writes the row.
     int length = 0;
     int accepted = 0;
-    bool chunked = false;  // Whether prefill has had a part in it.
-    DeltaMemory certain;   // Without the drafts.
+    bool chunked = false;       // Whether prefill has had a part in it.
+    GdnReferenceState certain;  // The state without the drafts.
     int certain_length = 0;
-    DeltaMemory current;  // With the right ones.
+    GdnReferenceState current;  // The state with the accepted drafts.
   };
   using Place = std::pair<int, int>;  // A text and a position.
   static constexpr Place kNoise{-1, -1};
 
-  static std::vector<float> a_log(const Layer& layer) {
+  static std::vector<float> a_log(const GdnLayer& layer) {
     std::vector<float> logs(layer.heads.value_heads);
     for (size_t head = 0; head < logs.size(); ++head)
       logs[head] = std::log(layer.rate * static_cast<float>(1 + head % 4 * 9));
     return logs;
   }
 
-  /// Relative to an element's scale. Tensor cores take their operands in BF16.
+  /// The tolerance, relative to an element's scale. Tensor cores take their operands in BF16.
   static double slack(const Row& row) { return row.chunked && !OpTest::on_cpu() ? 4e-2 : 2e-4; }
 
   Check& check(const char* name) { return test_.check(text("step ", steps_, ' ', name)); }
@@ -120,7 +123,7 @@ class Trial {
     texts_.push_back(place);
   }
 
-  void add_span(const Move& move, int token_count, int right_tokens) {
+  void add_span(const GdnSpan& move, int token_count, int right_tokens) {
     Span span{.first_token = op_.batch.skipped_tokens + op_.batch.token_count, .token_count = token_count};
     op_.batch.token_count += token_count;
     if (move.slot < 0) {
@@ -169,7 +172,7 @@ class Trial {
     Row& row = rows_[span.slot];
     row.chunked |= !decodes;
     const int certain_count = decodes ? 1 : span.token_count;
-    DeltaMemory memory = row.current;
+    GdnReferenceState memory = row.current;
     for (int i = 0; i < span.token_count; ++i) {
       const int64_t token = first_token + i;
       const float* activations = &activations_.values[token * activation_stride_];
@@ -232,12 +235,12 @@ class Trial {
   }
 
   OpTest& test_;
-  DeltaHeads heads_;
+  GdnHeads heads_;
   float likeness_;
   int64_t activation_stride_;  // Queries, keys, values, gates and a gap.
-  int64_t scalar_stride_;      // Strengths, steps and a gap.
+  int64_t scalar_stride_;      // b, a and a gap.
   std::vector<float> common_;
-  DeltaReference reference_;
+  GdnReference reference_;
   std::vector<Row> rows_;
   GatedDeltaRule op_;
   std::map<Place, std::vector<float>> tokens_;
@@ -245,44 +248,44 @@ class Trial {
   int steps_ = 0;
   int repeats_ = 0;
 
-  // Of the current step.
+  // These belong to the current step.
   std::vector<Span> spans_;
   std::vector<Place> texts_;
   Input activations_;
   Input scalars_;
 };
 
-/// Small and uneven on the CPU, which takes any size by the same path.
-DeltaHeads heads(int64_t key_heads, int64_t value_heads) {
-  return OpTest::on_cpu() ? DeltaHeads{key_heads, value_heads, 22, 13} : DeltaHeads{key_heads, value_heads};
+/// The heads are small and uneven on the CPU, which takes any size by the same path.
+GdnHeads heads(int64_t key_heads, int64_t value_heads) {
+  return OpTest::on_cpu() ? GdnHeads{key_heads, value_heads, 22, 13} : GdnHeads{key_heads, value_heads};
 }
 
-void run_layer(OpTest& test, const Layer& layer, const std::function<void(Trial&)>& steps) {
+void run_layer(OpTest& test, const GdnLayer& layer, const std::function<void(GdnTrial&)>& steps) {
   const auto [key_heads, value_heads, key_dim, value_dim] = layer.heads;
   const std::string label =
       text("heads=", key_heads, '/', value_heads, 'x', key_dim, '/', value_dim, " width=", layer.most_width,
            " rate=", layer.rate, " likeness=", layer.likeness);
   test.run_case(label, [&] {
-    Trial trial(test, layer);
+    GdnTrial trial(test, layer);
     steps(trial);
   });
 }
 
-TEST_P(OpTest, DeltaPrefill) {
-  for (const DeltaHeads sizes : {heads(1, 1), heads(2, 4)}) {
-    run_layer(*this, {sizes, 9}, [](Trial& trial) {
+TEST_P(OpTest, GdnPrefill) {
+  for (const GdnHeads sizes : {heads(1, 1), heads(2, 4)}) {
+    run_layer(*this, {sizes, 9}, [](GdnTrial& trial) {
       trial.step({}, {begin(3, 1), begin(0, 2), begin(7, 63), begin(1, 64), begin(5, 65), begin(2, 129),
                       begin(6, 17)});
       trial.step({}, {{0, 1}, {7, 66}, {3, 3}, {1, 64}, {5, 62}, {6, 130}});
       trial.step({}, {{5, 1}, begin(7, 3), {0, 2}, kPad});
     });
   }
-  run_layer(*this, {heads(1, 2)}, [](Trial& trial) { trial.step({}, {begin(0, 700)}); });
+  run_layer(*this, {heads(1, 2)}, [](GdnTrial& trial) { trial.step({}, {begin(0, 700)}); });
 }
 
-TEST_P(OpTest, DeltaWithStrongDecayOrLikeTokens) {
+TEST_P(OpTest, GdnWithStrongDecayOrSimilarTokens) {
   for (const auto& [rate, likeness] : {std::pair{0.3F, 0.0F}, {16.0F, 0.0F}, {0.004F, 0.9F}}) {
-    run_layer(*this, {heads(1, 2), 1, 3, rate, likeness}, [](Trial& trial) {
+    run_layer(*this, {heads(1, 2), 1, 3, rate, likeness}, [](GdnTrial& trial) {
       trial.step({}, {begin(0, 150)});
       trial.step({}, {{0, 50}});
       trial.step({{.slot = 0, .right_drafts = 2}}, {}, 3);
@@ -291,9 +294,9 @@ TEST_P(OpTest, DeltaWithStrongDecayOrLikeTokens) {
   }
 }
 
-TEST_P(OpTest, DeltaDecode) {
-  for (const DeltaHeads sizes : {heads(1, 1), heads(1, 2), heads(2, 4)}) {
-    run_layer(*this, {sizes, 4}, [](Trial& trial) {
+TEST_P(OpTest, GdnDecode) {
+  for (const GdnHeads sizes : {heads(1, 1), heads(1, 2), heads(2, 4)}) {
+    run_layer(*this, {sizes, 4}, [](GdnTrial& trial) {
       trial.step({begin(2, 1)});
       trial.step({{2}, kPad, begin(0, 1)}, {begin(3, 5)});
       for (int i = 0; i < 6; ++i) trial.step({{3}, {0}, {2}, kPad}, {}, 1, i % 2 * 5);
@@ -302,9 +305,9 @@ TEST_P(OpTest, DeltaDecode) {
   }
 }
 
-TEST_P(OpTest, DeltaDrafts) {
+TEST_P(OpTest, GdnDrafts) {
   for (const int width : {2, 3, 4, 8}) {
-    run_layer(*this, {width == 4 ? heads(2, 4) : heads(1, 2), 4, width}, [&](Trial& trial) {
+    run_layer(*this, {width == 4 ? heads(2, 4) : heads(1, 2), 4, width}, [&](GdnTrial& trial) {
       trial.step({{.slot = 1, .right_drafts = width - 1, .new_text = 1}, begin(3, 1)}, {begin(0, 61)}, width);
       for (int i = 0; i < width + 2; ++i) {
         trial.step({{.slot = 0, .right_drafts = i % width},
@@ -319,14 +322,14 @@ TEST_P(OpTest, DeltaDrafts) {
   }
 }
 
-TEST_P(OpTest, DeltaSnapshots) {
+TEST_P(OpTest, GdnSnapshots) {
   const auto resume = [](int slot, int token_count, Snapshots snapshots) {
-    return Move{.slot = slot, .token_count = token_count, .snapshots = snapshots};
+    return GdnSpan{.slot = slot, .token_count = token_count, .snapshots = snapshots};
   };
   for (const int width : {1, 3}) {
-    run_layer(*this, {heads(width == 1 ? 1 : 2, 2), 9, width}, [&](Trial& trial) {
+    run_layer(*this, {heads(width == 1 ? 1 : 2, 2), 9, width}, [&](GdnTrial& trial) {
       trial.step({}, {{0, 150, 0, {0, 4, 128}, 0}, {1, 64, 0, {0, 5, 64}, 1}, begin(2, 63), begin(3, 62)});
-      // These snapshots need inputs from the rings that the same spans overwrite.
+      // These snapshots need conv state that the same spans overwrite.
       trial.step({resume(0, 1, {5})},
                  {resume(2, 9, {0, 6, 64}), resume(3, 2, {0, 7, 64}), resume(1, 1, {4})});
       trial.step({{0}, {1}, resume(2, 1, {7})}, {resume(3, 70, {6, 8, 128})}, width);
@@ -336,13 +339,13 @@ TEST_P(OpTest, DeltaSnapshots) {
   }
 }
 
-TEST_P(OpTest, DeltaManySpans) {
+TEST_P(OpTest, GdnManySpans) {
   constexpr int kCount = 70;
-  run_layer(*this, {heads(1, 1), 2 * kCount}, [&](Trial& trial) {
+  run_layer(*this, {heads(1, 1), 2 * kCount}, [&](GdnTrial& trial) {
     const auto slots = random().permutation(2 * kCount);
-    std::vector<Move> first;
-    std::vector<Move> decodes;
-    std::vector<Move> later;
+    std::vector<GdnSpan> first;
+    std::vector<GdnSpan> decodes;
+    std::vector<GdnSpan> later;
     for (int i = 0; i < kCount; ++i) {
       first.push_back(begin(slots[i], i % 23 == 5 ? 67 : i % 5 + 1));
       decodes.push_back({slots[i]});
@@ -353,20 +356,20 @@ TEST_P(OpTest, DeltaManySpans) {
   });
 }
 
-TEST_P(OpTest, DeltaAtFullSize) {
+TEST_P(OpTest, GdnAtFullSize) {
   constexpr int kTokens = 74;
-  for (const DeltaHeads sizes : {DeltaHeads{1, 2}, {16, 32}, {16, 64}}) {
+  for (const GdnHeads sizes : {GdnHeads{1, 2}, {16, 32}, {16, 64}}) {
     if (4 * kTokens * sizes.value_heads * sizes.matrix() > kMostProducts) continue;
-    run_layer(*this, {sizes, 2, 2}, [](Trial& trial) {
+    run_layer(*this, {sizes, 2, 2}, [](GdnTrial& trial) {
       trial.step({{.slot = 0, .right_drafts = 1, .new_text = 0}}, {begin(1, kTokens - 6)}, 2);
       trial.step({{1}, {0}}, {}, 2);
     });
   }
 }
 
-TEST_P(OpTest, DeltaGivesATokenTheSameResultInAnySpan) {
+TEST_P(OpTest, GdnGivesATokenTheSameResultInAnySpan) {
   with_each_instruction_set([&] {
-    run_layer(*this, {heads(1, 2), 4, 4}, [&](Trial& trial) {
+    run_layer(*this, {heads(1, 2), 4, 4}, [&](GdnTrial& trial) {
       trial.step({}, {{0, 100, 0, {0, 3, 64}, 0}});
       trial.step({}, {{.slot = 1, .token_count = 7, .new_text = 0}, {2, 5, 0, {3}}});
       trial.step({{2}}, {{1, 60}});

@@ -1,10 +1,10 @@
 #include <algorithm>
 #include <numeric>
 
-#include "backend.h"
 #include "base/narrow_rows.h"
-#include "microscaled.h"
-#include "reference.h"
+#include "support/backend.h"
+#include "support/microscaled.h"
+#include "support/reference.h"
 
 namespace shunter::test {
 namespace {
@@ -27,8 +27,8 @@ constexpr std::array kMicroscaled{Formats{DType::kFP8, false, Format::kMxFp8},
                                   Formats{DType::kFP4Pair, false, Format::kMxFp4},
                                   Formats{DType::kFP4Pair, false, Format::kNvFp4}};
 
-struct Product {
-  std::vector<int32_t> rows;  // For each expert; a dense product has one entry.
+struct GemmCase {
+  std::vector<int32_t> rows;  // The rows of each expert. A dense GEMM has one entry.
   int64_t n = 0;
   int64_t k = 0;
   bool gated = false;
@@ -37,70 +37,70 @@ struct Product {
   bool scatter = false;
 };
 
-/// One product with random operands, and its reference.
-class Trial {
+/// One GEMM with random operands, and its reference.
+class GemmTrial {
  public:
-  Trial(OpTest& test, const Formats& formats, const Product& product) : test_(test), product_(product) {
-    const int64_t experts = std::ssize(product.rows);
+  GemmTrial(OpTest& test, const Formats& formats, const GemmCase& gemm_case) : test_(test), case_(gemm_case) {
+    const int64_t experts = std::ssize(gemm_case.rows);
     for (int32_t expert = 0; expert < experts; ++expert) {
-      const int32_t count = product.rows[expert];
+      const int32_t count = gemm_case.rows[expert];
       if (count > 0) groups_.push_back({expert, static_cast<int32_t>(experts_.size()), count});
       experts_.insert(experts_.end(), count, expert);
     }
     groups_.resize(experts);
-    // As when some tokens are padding, a grouped product has rows that belong to no group.
+    // As when some tokens are padding, a grouped GEMM has rows that belong to no group.
     const auto rows = static_cast<int32_t>(experts_.size()) + (experts > 1 ? 3 : 0);
-    const int32_t inputs = product.gather ? rows / 2 + 1 : rows;
+    const int32_t inputs = gemm_case.gather ? rows / 2 + 1 : rows;
     for (int32_t row = 0; row < rows; ++row) {
-      input_rows_.push_back(product.gather ? test.random().between(0, inputs - 1) : row);
+      input_rows_.push_back(gemm_case.gather ? test.random().between(0, inputs - 1) : row);
     }
     output_rows_ = test.random().permutation(rows);
-    if (!product.scatter) std::ranges::sort(output_rows_);
+    if (!gemm_case.scatter) std::ranges::sort(output_rows_);
 
     const bool micro = is_microscaled(formats.micro);
-    const Shape input_shape{1, inputs, product.k};
+    const Shape input_shape{1, inputs, gemm_case.k};
     input_ =
-        micro && is_staged(test) && !formats.weight_only
+        micro && uses_cutlass_path(test) && !formats.weight_only
             ? representable_rows(test, formats.micro, input_shape, formats.quantized_input)
             : random_operand(test, formats.quantized_input ? DType::kFP8 : OpTest::act(), input_shape, 1, 1);
-    const Shape shape{experts, product.n, product.k};
-    const float deviation = 1 / std::sqrt(static_cast<float>(product.k));
+    const Shape shape{experts, gemm_case.n, gemm_case.k};
+    const float deviation = 1 / std::sqrt(static_cast<float>(gemm_case.k));
     const auto random_weight = [&] {
       return micro ? microscaled_operand(test, formats.micro, shape, deviation)
                    : random_operand(test, formats.weight, shape, kScaleBlock, deviation);
     };
     weight_ = random_weight();
-    if (product.gated) up_ = random_weight();
+    if (gemm_case.gated) up_ = random_weight();
     weight_.matrix.weight_only = up_.matrix.weight_only = formats.weight_only;
 
     // FP8 tensor cores keep about 14 bits of a running sum, and FP8 weights may be scaled into BF16.
     sum_error_ = OpTest::on_cpu() ? 1e-4 : (formats.weight == DType::kFP8 && !micro ? 2e-2 : 2e-3);
-    if (is_staged(test)) sum_error_ = 2e-2;
-    out_type_ = std::array{OpTest::act(), DType::kF32, DType::kFP8}[static_cast<int>(product.out)];
+    if (uses_cutlass_path(test)) sum_error_ = 2e-2;
+    out_type_ = std::array{OpTest::act(), DType::kF32, DType::kFP8}[static_cast<int>(gemm_case.out)];
   }
 
-  /// With a fresh output.
+  /// Makes the op, with a poisoned output.
   Gemm op() {
     Gemm op{.input = only_expert(input_.matrix),
             .weight = only_expert(weight_.matrix),
             .up = only_expert(up_.matrix),
-            .out = test_.poisoned_matrix(out_type_, std::ssize(output_rows_), product_.n)};
-    if (product_.rows.size() == 1) return op;
+            .out = test_.poisoned_matrix(out_type_, std::ssize(output_rows_), case_.n)};
+    if (case_.rows.size() == 1) return op;
     op.weight = weight_.matrix;
     op.up = up_.matrix;
     op.grouping = {.groups = test_.upload(groups_),
-                   .input_rows = product_.gather ? test_.upload(input_rows_) : Tensor(),
-                   .output_rows = product_.scatter ? test_.upload(output_rows_) : Tensor()};
-    op.grouping.is_settled = !product_.gated;
+                   .input_rows = case_.gather ? test_.upload(input_rows_) : Tensor(),
+                   .output_rows = case_.scatter ? test_.upload(output_rows_) : Tensor()};
+    op.grouping.is_settled = !case_.gated;
     return op;
   }
 
-  /// Every element must be written. Large products compare an even sample of each row's columns.
+  /// Every element must be written. Large GEMMs compare an even sample of each row's columns.
   void verify(const Matrix& out) {
     constexpr int64_t kReferenceProducts = 20'000'000;
-    const int64_t n = product_.n;
+    const int64_t n = case_.n;
     const int64_t used = std::ssize(experts_);
-    const int64_t step = std::min(used * n * product_.k / kReferenceProducts, n / 8) | 1;
+    const int64_t step = std::min(used * n * case_.k / kReferenceProducts, n / 8) | 1;
     const auto values = test_.floats(out.values);
     const auto scales = out.scales ? test_.floats(out.scales) : std::vector<float>();
     Check& written = test_.check("written");
@@ -125,9 +125,9 @@ class Trial {
 
  private:
   void verify_peaks(int64_t row, const float* codes) {
-    for (int64_t first = 0; first < product_.n; first += kScaleBlock) {
+    for (int64_t first = 0; first < case_.n; first += kScaleBlock) {
       float peak = 0;
-      for (int64_t i = first; i < std::min(product_.n, first + kScaleBlock); ++i) {
+      for (int64_t i = first; i < std::min(case_.n, first + kScaleBlock); ++i) {
         peak = std::max(peak, std::abs(codes[i]));
       }
       test_.check("largest code of a block").equal(row, first, peak, kFp8Max);
@@ -136,22 +136,22 @@ class Trial {
 
   /// The element, and the error allowed in it. Operands are scaled so that a sum's deviation is about 1.
   [[nodiscard]] std::pair<double, double> expected(int64_t row, int64_t column) const {
-    const float* input = &input_.values[input_rows_[row] * product_.k];
-    const int64_t offset = (experts_[row] * product_.n + column) * product_.k;
-    const double sum = dot(input, &weight_.values[offset], product_.k);
-    // Staged sums pass through BF16, whatever the output's type.
-    const bool narrowed = is_staged(test_) && out_type_ == DType::kF32;
+    const float* input = &input_.values[input_rows_[row] * case_.k];
+    const int64_t offset = (experts_[row] * case_.n + column) * case_.k;
+    const double sum = dot(input, &weight_.values[offset], case_.k);
+    // The CUTLASS path rounds sums to BF16, whatever the output's type.
+    const bool narrowed = uses_cutlass_path(test_) && out_type_ == DType::kF32;
     const double rounding = 0.6 * precision_of(narrowed ? DType::kBF16 : out_type_);
-    if (!product_.gated) return {sum, sum_error_ + rounding * std::abs(sum)};
-    const double up = dot(input, &up_.values[offset], product_.k);
+    if (!case_.gated) return {sum, sum_error_ + rounding * std::abs(sum)};
+    const double up = dot(input, &up_.values[offset], case_.k);
     const double silu = sum / (1 + std::exp(-sum));
     return {silu * up, sum_error_ * (0.1 + std::abs(up) + std::abs(silu)) + rounding * std::abs(silu * up)};
   }
 
   OpTest& test_;
-  Product product_;
+  GemmCase case_;
   std::vector<ExpertGroup> groups_;
-  std::vector<int32_t> experts_;  // Of each row that is in a group.
+  std::vector<int32_t> experts_;  // The expert of each row that is in a group.
   std::vector<int32_t> input_rows_;
   std::vector<int32_t> output_rows_;
   Operand input_;
@@ -161,26 +161,29 @@ class Trial {
   double sum_error_;
 };
 
-std::string describe(const Formats& formats, const Product& product) {
+std::string describe(const Formats& formats, const GemmCase& gemm_case) {
   std::string rows;
-  for (size_t i = 0; i < std::min<size_t>(product.rows.size(), 8); ++i) rows += text(product.rows[i], ',');
-  return text("E=", product.rows.size(), " rows=", rows, " N=", product.n, " K=", product.k,
+  for (size_t i = 0; i < std::min<size_t>(gemm_case.rows.size(), 8); ++i)
+    rows += text(gemm_case.rows[i], ',');
+  return text("E=", gemm_case.rows.size(), " rows=", rows, " N=", gemm_case.n, " K=", gemm_case.k,
               formats.quantized_input ? " quantised" : " ACT", " x ", formats.weight,
               std::array{"", "", " MX", " MX", " NV"}[static_cast<int>(formats.micro)], " -> ",
-              std::array{"ACT", "F32", "FP8"}[static_cast<int>(product.out)], product.gated ? " gated" : "",
-              product.gather ? " gather" : "", product.scatter ? " scatter" : "");
+              std::array{"ACT", "F32", "FP8"}[static_cast<int>(gemm_case.out)],
+              gemm_case.gated ? " gated" : "", gemm_case.gather ? " gather" : "",
+              gemm_case.scatter ? " scatter" : "");
 }
 
-void run_products(OpTest& test, const Formats& formats, const std::vector<Product>& products) {
-  for (Product product : products) {
+void run_cases(OpTest& test, const Formats& formats, const std::vector<GemmCase>& cases) {
+  for (GemmCase gemm_case : cases) {
     if (is_microscaled(formats.micro))
-      product.k = round_up(product.k, formats.quantized_input ? kNarrowRowWidth : kMicroscaledWidth);
-    const int64_t rows = std::reduce(product.rows.begin(), product.rows.end()) + std::ssize(product.rows);
-    if (rows * product.n * product.k > kMostProducts) continue;
-    if (product.out == Out::kFP8 && (!formats.quantized_input || is_microscaled(formats.micro)))
-      product.out = Out::kAct;
-    test.run_case(describe(formats, product), [&] {
-      Trial trial(test, formats, product);
+      gemm_case.k = round_up(gemm_case.k, formats.quantized_input ? kNarrowRowWidth : kMicroscaledWidth);
+    const int64_t rows =
+        std::reduce(gemm_case.rows.begin(), gemm_case.rows.end()) + std::ssize(gemm_case.rows);
+    if (rows * gemm_case.n * gemm_case.k > kMostProducts) continue;
+    if (gemm_case.out == Out::kFP8 && (!formats.quantized_input || is_microscaled(formats.micro)))
+      gemm_case.out = Out::kAct;
+    test.run_case(describe(formats, gemm_case), [&] {
+      GemmTrial trial(test, formats, gemm_case);
       const Gemm op = trial.op();
       test.ops().gemm(op);
       trial.verify(op.out);
@@ -188,7 +191,7 @@ void run_products(OpTest& test, const Formats& formats, const std::vector<Produc
   }
 }
 
-std::vector<Product> dense_products() {
+std::vector<GemmCase> dense_cases() {
   return {{{1}, 16, 64},
           {{1}, 5120, 2048},
           {{1}, 333, 144, false, Out::kF32},
@@ -201,7 +204,7 @@ std::vector<Product> dense_products() {
           {{9}, 5120, 64, false, Out::kF32},
           {{17}, 128, 576, true, Out::kF32},
           {{33}, 333, 768},
-          {{40}, 1160, 4496},  // K is cut into unequal parts.
+          {{40}, 1160, 4496},  // Split-K with unequal splits.
           {{64}, 768, 2048},
           {{64}, 333, 144, false, Out::kF32},
           {{64}, 768, 576, true, Out::kFP8},
@@ -212,11 +215,11 @@ std::vector<Product> dense_products() {
           {{300}, 768, 2048, true},
           {{300}, 333, 768, false, Out::kF32},
           {{1531}, 128, 2048, false, Out::kF32},
-          {{1531}, 5120, 144},  // More tiles than a GPU has processors.
+          {{1531}, 5120, 144},  // More tiles than a GPU has SMs.
           {{3100}, 768, 576, true, Out::kFP8}};
 }
 
-std::vector<Product> grouped_products() {
+std::vector<GemmCase> grouped_cases() {
   const std::vector<int32_t> one_token{0, 1, 0, 1, 1, 0, 0, 1};
   const std::vector<int32_t> light{7, 0, 1, 20, 0, 8, 9, 2};
   const std::vector<int32_t> heavy{200, 0, 129, 1, 64, 385, 7, 128};
@@ -246,44 +249,44 @@ std::vector<Product> grouped_products() {
           {many_heavy, 768, 256, false, Out::kAct, false, true}};
 }
 
-TEST_P(OpTest, ProjectDenseBf16) { run_products(*this, kBf16Weights, dense_products()); }
-TEST_P(OpTest, ProjectDenseFp8Weights) { run_products(*this, kFp8Weights, dense_products()); }
-TEST_P(OpTest, ProjectDenseAllFp8) { run_products(*this, kAllFp8, dense_products()); }
-TEST_P(OpTest, ProjectGroupedBf16) { run_products(*this, kBf16Weights, grouped_products()); }
-TEST_P(OpTest, ProjectGroupedFp8Weights) { run_products(*this, kFp8Weights, grouped_products()); }
-TEST_P(OpTest, ProjectGroupedAllFp8) { run_products(*this, kAllFp8, grouped_products()); }
+TEST_P(OpTest, GemmDenseBf16) { run_cases(*this, kBf16Weights, dense_cases()); }
+TEST_P(OpTest, GemmDenseFp8Weights) { run_cases(*this, kFp8Weights, dense_cases()); }
+TEST_P(OpTest, GemmDenseAllFp8) { run_cases(*this, kAllFp8, dense_cases()); }
+TEST_P(OpTest, GemmGroupedBf16) { run_cases(*this, kBf16Weights, grouped_cases()); }
+TEST_P(OpTest, GemmGroupedFp8Weights) { run_cases(*this, kFp8Weights, grouped_cases()); }
+TEST_P(OpTest, GemmGroupedAllFp8) { run_cases(*this, kAllFp8, grouped_cases()); }
 
-// The formats share all but their widening, so on the CPU each takes a third of the cases.
-TEST_P(OpTest, ProjectMicroscaled) {
+// The formats share all but their dequantisation, so on the CPU each takes a third of the cases.
+TEST_P(OpTest, GemmMicroscaled) {
   size_t turn = 0;
-  for (const auto& products : {dense_products(), grouped_products()}) {
-    for (const Product& product : products) {
+  for (const auto& cases : {dense_cases(), grouped_cases()}) {
+    for (const GemmCase& gemm_case : cases) {
       for (int round = 0; round < (on_cpu() ? 1 : 3); ++round) {
         Formats formats = kMicroscaled.at(turn++ % 3);
-        run_products(*this, formats, {product});
+        run_cases(*this, formats, {gemm_case});
         formats.quantized_input = true;
-        if (is_staged(*this)) run_products(*this, formats, {product});
+        if (uses_cutlass_path(*this)) run_cases(*this, formats, {gemm_case});
       }
     }
   }
 }
 
 // The inputs are not representable in the weights' format, so rounding them to it would fail.
-TEST_P(OpTest, ProjectWeightOnlyKeepsItsInputWide) {
-  if (!is_staged(*this))
-    return run_products(*this, {DType::kFP4Pair, false, Format::kNvFp4, true}, {{{70}, 200, 64}});
+TEST_P(OpTest, GemmWeightOnlyDoesNotQuantizeItsInput) {
+  if (!uses_cutlass_path(*this))
+    return run_cases(*this, {DType::kFP4Pair, false, Format::kNvFp4, true}, {{{70}, 200, 64}});
   // These need several parts of the stand-in's workspace: by experts, by columns, and in several passes.
-  const std::vector<Product> large{{std::vector<int32_t>(24, 70), 512, 1024, true, Out::kAct, true},
-                                   {{66}, 4500, 2048},
-                                   {{66}, 4504, 2048},  // With MX weights, its parts are written in place.
-                                   {{70, 0, 130}, 2300, 2048, true, Out::kAct, true, true},
-                                   {{2000, 3000}, 4096, 64, true, Out::kAct, true}};
+  const std::vector<GemmCase> large{{std::vector<int32_t>(24, 70), 512, 1024, true, Out::kAct, true},
+                                    {{66}, 4500, 2048},
+                                    {{66}, 4504, 2048},  // With MX weights, its parts are written in place.
+                                    {{70, 0, 130}, 2300, 2048, true, Out::kAct, true, true},
+                                    {{2000, 3000}, 4096, 64, true, Out::kAct, true}};
   size_t turn = 0;
-  for (const auto& products : {dense_products(), grouped_products(), large, large, large}) {
-    for (const Product& product : products) {
+  for (const auto& cases : {dense_cases(), grouped_cases(), large, large, large}) {
+    for (const GemmCase& gemm_case : cases) {
       Formats formats = kMicroscaled.at(turn++ % 3);
       formats.weight_only = true;
-      run_products(*this, formats, {product});
+      run_cases(*this, formats, {gemm_case});
     }
   }
   Matrix weight = microscaled_operand(*this, Format::kNvFp4, {2, 128, 128}, 1).matrix;
@@ -292,7 +295,7 @@ TEST_P(OpTest, ProjectWeightOnlyKeepsItsInputWide) {
 }
 
 // Each input row picks one column, so the output is the weight itself.
-TEST_P(OpTest, ProjectDecodesEveryMicroscaledCodeUnderEveryScaleExactly) {
+TEST_P(OpTest, GemmDecodesEveryMicroscaledCodeUnderEveryScaleExactly) {
   for (const Formats& formats : kMicroscaled) {
     for (const int64_t rows_at_once : {8, 256}) {
       run_case(text(describe(formats, {}), ", rows at once ", rows_at_once), [&] {
@@ -309,7 +312,7 @@ TEST_P(OpTest, ProjectDecodesEveryMicroscaledCodeUnderEveryScaleExactly) {
                       .out = {out.slice(0, first, rows_at_once)}});
         }
         const std::vector<float> got = floats(out);
-        const double rounding = rows_at_once > 8 && is_staged(*this) ? precision_of(DType::kBF16) : 0;
+        const double rounding = rows_at_once > 8 && uses_cutlass_path(*this) ? precision_of(DType::kBF16) : 0;
         Check& same = check("out");
         for (int64_t i = 0; i < n * k; ++i)
           same.near(i / k, i % k, got[i % k * n + i / k], weight.values[i],
@@ -319,38 +322,38 @@ TEST_P(OpTest, ProjectDecodesEveryMicroscaledCodeUnderEveryScaleExactly) {
   }
 }
 
-TEST_P(OpTest, ProjectRandomShapes) {
+TEST_P(OpTest, GemmRandomShapes) {
   std::vector<Formats> formats{kBf16Weights, kFp8Weights, kAllFp8};
   formats.insert(formats.end(), kMicroscaled.begin(), kMicroscaled.end());
   if (on_cpu()) formats.push_back(kF32Weights);
   for (int round = 0; round < 90; ++round) {
-    Product product{.rows = std::vector<int32_t>(random().pick<size_t>({1, 2, 5})),
-                    .n = random().between(1, 300),
-                    .k = int64_t{16} * random().between(1, 24),
-                    .gated = random().between(0, 1) == 1};
+    GemmCase gemm_case{.rows = std::vector<int32_t>(random().pick<size_t>({1, 2, 5})),
+                       .n = random().between(1, 300),
+                       .k = int64_t{16} * random().between(1, 24),
+                       .gated = random().between(0, 1) == 1};
     const auto most_rows = random().pick<int32_t>({4, 40, 200});
-    for (int32_t& rows : product.rows) rows = random().between(1, most_rows);
-    product.out = static_cast<Out>(random().between(0, product.gated ? 2 : 1));
-    product.gather = product.rows.size() > 1 && random().between(0, 1) == 1;
-    product.scatter = product.rows.size() > 1 && random().between(0, 1) == 1;
+    for (int32_t& rows : gemm_case.rows) rows = random().between(1, most_rows);
+    gemm_case.out = static_cast<Out>(random().between(0, gemm_case.gated ? 2 : 1));
+    gemm_case.gather = gemm_case.rows.size() > 1 && random().between(0, 1) == 1;
+    gemm_case.scatter = gemm_case.rows.size() > 1 && random().between(0, 1) == 1;
     const Formats chosen = random().pick(formats);
-    with_each_instruction_set([&] { run_products(*this, chosen, {product}); });
+    with_each_instruction_set([&] { run_cases(*this, chosen, {gemm_case}); });
   }
 }
 
 // The CPU promises the same bits. Its one-thread device stands in for another thread count.
-TEST_P(OpTest, ProjectGivesARowTheSameResultAloneAsInABatch) {
+TEST_P(OpTest, GemmGivesARowTheSameResultAloneAsInABatch) {
   const auto serial_stream = open_cpu(1)->create_stream();
   const auto serial_ops = create_ops(*open_cpu(1), *serial_stream);
   for (const Formats& formats : {kBf16Weights, kFp8Weights, on_cpu() ? kF32Weights : kAllFp8}) {
-    const Product product{{71}, 203, 400, true, Out::kF32};
-    run_case(describe(formats, product), [&] {
-      Trial trial(*this, formats, product);
+    const GemmCase gemm_case{{71}, 203, 400, true, Out::kF32};
+    run_case(describe(formats, gemm_case), [&] {
+      GemmTrial trial(*this, formats, gemm_case);
       const Gemm whole = trial.op();
       const Gemm cut = trial.op();
       ops().gemm(whole);
-      for (int64_t first = 0, count = 1; first < product.rows[0]; first += count, count = count % 6 + 1) {
-        count = std::min(count, product.rows[0] - first);
+      for (int64_t first = 0, count = 1; first < gemm_case.rows[0]; first += count, count = count % 6 + 1) {
+        count = std::min(count, gemm_case.rows[0] - first);
         Gemm part = cut;
         for (Tensor* rows : {&part.input.values, &part.input.scales, &part.out.values}) {
           if (*rows) *rows = rows->slice(0, first, count);
@@ -361,7 +364,7 @@ TEST_P(OpTest, ProjectGivesARowTheSameResultAloneAsInABatch) {
       const auto apart = floats(cut.out.values);
       Check& same = check("out");
       for (int64_t i = 0; i < std::ssize(apart); ++i) {
-        same.near(i / product.n, i % product.n, apart[i], together[i], on_cpu() ? 0 : 0.1);
+        same.near(i / gemm_case.n, i % gemm_case.n, apart[i], together[i], on_cpu() ? 0 : 0.1);
       }
     });
   }

@@ -8,7 +8,7 @@
 #include "base/check.h"
 #include "device/cpu/host_limits.h"
 #include "device/cpu/thread_pool.h"
-#include "random.h"
+#include "support/random.h"
 
 namespace shunter::cpu {
 namespace {

@@ -1,7 +1,7 @@
 #include "ops/linear.h"
 
-#include "operands.h"
-#include "reference.h"
+#include "support/operands.h"
+#include "support/reference.h"
 
 namespace shunter::test {
 namespace {

@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <complex>
 
-#include "backend.h"
-#include "reference.h"
+#include "support/backend.h"
+#include "support/reference.h"
 
 namespace shunter::test {
 namespace {
@@ -38,7 +38,7 @@ struct Rotation {
   int64_t heads;
   int64_t kv_heads;
   int64_t dim;
-  int64_t turned;  // Of a head's channels.
+  int64_t rope_dim;
 };
 
 /// What a cache of `dtype` should hold for `values`, before rounding.
@@ -61,7 +61,7 @@ std::vector<double> rotated(const float* head, const Input& norm, double epsilon
   const auto source =
       norm.tensor ? rms_normalized(head, norm.values, epsilon) : std::vector<double>(head, head + sizes.dim);
   std::vector<double> result = source;
-  for (int64_t low = 0, high = sizes.turned / 2; high < sizes.turned; ++low, ++high) {
+  for (int64_t low = 0, high = sizes.rope_dim / 2; high < sizes.rope_dim; ++low, ++high) {
     result[low] = source[low] * rotary[low] - source[high] * rotary[high];
     result[high] = source[high] * rotary[low] + source[low] * rotary[high];
   }
@@ -69,17 +69,17 @@ std::vector<double> rotated(const float* head, const Input& norm, double epsilon
 }
 
 void run_rotation(OpTest& test, const Rotation& sizes, bool normalize, DType cache_type) {
-  const auto [tokens, heads, kv_heads, dim, turned] = sizes;
+  const auto [tokens, heads, kv_heads, dim, rope_dim] = sizes;
   const DType act = OpTest::act();
   const int64_t width = (heads + 2 * kv_heads) * dim;
   const Shape cache{ceil_div(tokens, kPageTokens) + 2, kv_heads, kPageTokens, dim};
   auto cache_rows = test.random().permutation(cache[0] * kPageTokens);
   cache_rows.resize(tokens);
   for (int64_t token = 2; token < tokens; token += 7) cache_rows[token] = -1;
-  auto projected = test.random().bells(tokens * width, 2);
-  projected[width - 1] = -1000;  // A value beyond FP8.
-  const Input fused = test.input(std::move(projected), act, {tokens, width});
-  const Input rotary = test.random_input(DType::kF32, {tokens, turned}, 0.5F);
+  auto qkv = test.random().bells(tokens * width, 2);
+  qkv[width - 1] = -1000;  // A value beyond FP8.
+  const Input fused = test.input(std::move(qkv), act, {tokens, width});
+  const Input rotary = test.random_input(DType::kF32, {tokens, rope_dim}, 0.5F);
   const Input query_norm = normalize ? test.random_input(DType::kF32, {dim}, 0.3F, 1) : Input();
   const Input key_norm = normalize ? random_norm(test, dim, cache_type) : Input();
   const RopeAndCache op{.queries = fused.tensor.slice(1, 0, heads * dim),
@@ -107,7 +107,7 @@ void run_rotation(OpTest& test, const Rotation& sizes, bool normalize, DType cac
   for (int64_t token = 0; token < tokens; ++token) {
     if (cache_rows[token] < 0) continue;
     const float* row = &fused.values[token * width];
-    const float* angles = &rotary.values[token * turned];
+    const float* angles = &rotary.values[token * rope_dim];
     for (int64_t head = 0; head < heads; ++head) {
       compare(test.check("queries"), token, head, &queries[token * width + head * dim],
               rotated(row + head * dim, query_norm, op.epsilon, angles, sizes), precision_of(act));
@@ -142,7 +142,7 @@ TEST_P(OpTest, RopeAndCache) {
     for (const bool normalize : {false, true}) {
       for (const DType cache_type : {act(), DType::kFP8}) {
         run_case(text("T=", sizes.tokens, " heads=", sizes.heads, '/', sizes.kv_heads, 'x', sizes.dim,
-                      " R=", sizes.turned, normalize ? " normalized" : "", " cache=", cache_type),
+                      " R=", sizes.rope_dim, normalize ? " normalized" : "", " cache=", cache_type),
                  [&] { run_rotation(*this, sizes, normalize, cache_type); });
       }
     }
@@ -152,10 +152,10 @@ TEST_P(OpTest, RopeAndCache) {
 std::vector<double> rotated_pairs(const float* values, const float* rotary, int64_t width) {
   std::vector<double> result(width);
   for (int64_t i = 0; i < width / 2; ++i) {
-    const auto turned = std::complex<double>(values[2 * i], values[2 * i + 1]) *
-                        std::complex<double>(rotary[i], rotary[width / 2 + i]);
-    result[2 * i] = turned.real();
-    result[2 * i + 1] = turned.imag();
+    const auto roped = std::complex<double>(values[2 * i], values[2 * i + 1]) *
+                       std::complex<double>(rotary[i], rotary[width / 2 + i]);
+    result[2 * i] = roped.real();
+    result[2 * i + 1] = roped.imag();
   }
   return result;
 }
@@ -167,20 +167,20 @@ void compare_row(Check& check, int64_t row, const float* got, const std::vector<
 }
 
 constexpr int64_t kLatent = 512;
-constexpr int64_t kRotated = 64;
+constexpr int64_t kRopeDim = 64;
 
-void run_cache_latents(OpTest& test, int64_t tokens, int64_t rank, DType cache_type) {
+void run_mla_rope_and_cache(OpTest& test, int64_t tokens, int64_t rank, DType cache_type) {
   const DType act = OpTest::act();
-  const int64_t width = rank + kLatent + kRotated;
+  const int64_t width = rank + kLatent + kRopeDim;
   const int64_t pages = ceil_div(tokens, kPageTokens) + 1;
   auto cache_rows = test.random().permutation(pages * kPageTokens);
   cache_rows.resize(tokens);
   for (int64_t token = 2; token < tokens; token += 7) cache_rows[token] = -1;
   const Input fused = test.random_input(act, {tokens, width}, 2);
-  const Input rotary = test.random_input(DType::kF32, {tokens, kRotated}, 0.5F);
+  const Input rotary = test.random_input(DType::kF32, {tokens, kRopeDim}, 0.5F);
   const Input key_norm = random_norm(test, kLatent, cache_type);
   const Input query_norm = rank > 0 ? test.random_input(DType::kF32, {rank}, 0.3F, 1) : Input();
-  const MlaRopeAndCache op{.keys = fused.tensor.slice(1, rank, kLatent + kRotated),
+  const MlaRopeAndCache op{.keys = fused.tensor.slice(1, rank, kLatent + kRopeDim),
                            .key_norm = key_norm.tensor,
                            .queries = rank > 0 ? fused.tensor.slice(1, 0, rank) : Tensor(),
                            .query_norm = query_norm.tensor,
@@ -188,7 +188,7 @@ void run_cache_latents(OpTest& test, int64_t tokens, int64_t rank, DType cache_t
                            .rotary = rotary.tensor,
                            .cache_rows = test.upload(cache_rows),
                            .cache = {test.poisoned(cache_type, {pages, 1, kPageTokens, kLatent}),
-                                     test.poisoned(act, {pages, 1, kPageTokens, kRotated})},
+                                     test.poisoned(act, {pages, 1, kPageTokens, kRopeDim})},
                            .normed_queries = test.poisoned(act, {tokens, std::max<int64_t>(rank, 1)})};
   test.ops().mla_rope_and_cache(op);
 
@@ -204,12 +204,12 @@ void run_cache_latents(OpTest& test, int64_t tokens, int64_t rank, DType cache_t
     ++cached;
     compare_row(test.check("latents"), token, &latents[cache_rows[token] * kLatent],
                 saturated(rms_normalized(row + rank, key_norm.values, op.epsilon), cache_type), cache_type);
-    compare_row(test.check("rotated"), token, &keys[cache_rows[token] * kRotated],
-                rotated_pairs(row + rank + kLatent, &rotary.values[token * kRotated], kRotated));
+    compare_row(test.check("rotated"), token, &keys[cache_rows[token] * kRopeDim],
+                rotated_pairs(row + rank + kLatent, &rotary.values[token * kRopeDim], kRopeDim));
   }
   const auto written = [](float value) { return !std::isnan(value); };
   EXPECT_EQ(std::ranges::count_if(latents, written), cached * kLatent);
-  EXPECT_EQ(std::ranges::count_if(keys, written), cached * kRotated);
+  EXPECT_EQ(std::ranges::count_if(keys, written), cached * kRopeDim);
 }
 
 TEST_P(OpTest, MlaRopeAndCache) {
@@ -217,37 +217,37 @@ TEST_P(OpTest, MlaRopeAndCache) {
     for (const int64_t rank : {0, 144, 1536}) {
       for (const DType cache_type : {act(), DType::kFP8}) {
         run_case(text("T=", tokens, " rank=", rank, " cache=", cache_type),
-                 [&] { run_cache_latents(*this, tokens, rank, cache_type); });
+                 [&] { run_mla_rope_and_cache(*this, tokens, rank, cache_type); });
       }
     }
   }
 }
 
-void run_split_queries(OpTest& test, int32_t tokens, int32_t heads, int64_t plain) {
-  const int64_t width = plain + kRotated;
+void run_split_queries(OpTest& test, int32_t tokens, int32_t heads, int64_t nope_dim) {
+  const int64_t width = nope_dim + kRopeDim;
   const int64_t stride = heads * width + 576;
   const int32_t rows = tokens * heads;
   const Input queries = test.random_input(OpTest::act(), {tokens, stride});
-  const Input rotary = test.random_input(DType::kF32, {tokens, kRotated}, 0.5F);
+  const Input rotary = test.random_input(DType::kF32, {tokens, kRopeDim}, 0.5F);
   const SplitQueries op{.queries = queries.tensor.slice(1, 0, heads * width),
                         .rotary = rotary.tensor,
-                        .nope = test.poisoned(OpTest::act(), {rows, plain}),
-                        .rope = test.poisoned(OpTest::act(), {rows, kRotated}),
+                        .nope = test.poisoned(OpTest::act(), {rows, nope_dim}),
+                        .rope = test.poisoned(OpTest::act(), {rows, kRopeDim}),
                         .groups = test.poisoned(DType::kI32, {heads, kWords<ExpertGroup>}),
                         .rows = test.poisoned(DType::kI32, {rows})};
   test.ops().split_queries(op);
 
-  const auto plains = test.floats(op.nope);
-  const auto turned = test.floats(op.rope);
+  const auto nope = test.floats(op.nope);
+  const auto roped = test.floats(op.rope);
   const auto groups = test.download<ExpertGroup>(op.groups);
   const auto order = test.download(op.rows);
   for (int32_t row = 0; row < rows; ++row) {
     const int32_t token = row / heads;
     const int32_t head = row % heads;
     const float* query = &queries.values[token * stride + head * width];
-    compare_row(test.check("plain"), row, &plains[row * plain], {query, query + plain});
-    compare_row(test.check("rotated"), row, &turned[row * kRotated],
-                rotated_pairs(query + plain, &rotary.values[token * kRotated], kRotated));
+    compare_row(test.check("plain"), row, &nope[row * nope_dim], {query, query + nope_dim});
+    compare_row(test.check("rotated"), row, &roped[row * kRopeDim],
+                rotated_pairs(query + nope_dim, &rotary.values[token * kRopeDim], kRopeDim));
     const ExpertGroup& group = groups[head];
     ASSERT_EQ(std::tuple(group.expert, group.first_row, group.row_count),
               std::tuple(head, head * tokens, tokens));

@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "backend.h"
+#include "support/backend.h"
 
 namespace shunter::test {
 namespace {
@@ -77,7 +77,7 @@ void verify_choices(OpTest& test, const Route& op, const std::vector<float>& log
   }
 }
 
-/// Holds the groups against the op's own choices.
+/// Checks the groups against the op's own choices.
 void verify_groups(OpTest& test, const Route& op) {
   const int64_t top_k = op.experts.size(1);
   const auto experts = test.download(op.experts);

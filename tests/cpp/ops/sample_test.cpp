@@ -2,7 +2,7 @@
 #include <cstring>
 #include <numeric>
 
-#include "backend.h"
+#include "support/backend.h"
 
 namespace shunter::test {
 namespace {
@@ -222,7 +222,8 @@ TEST_P(OpTest, SampleOneRowThroughEveryStep) {
 TEST_P(OpTest, SampleRowsWithDifferentSettings) {
   for (const int32_t vocabulary : {64, 5001}) {
     run_case(text("vocabulary=", vocabulary), [&] {
-      std::vector<Row> rows(vocabulary < 1000 ? 1500 : 256);  // A GPU tallies only the first 1,024.
+      // A GPU's unfiltered path takes the first 1,024.
+      std::vector<Row> rows(vocabulary < 1000 ? 1500 : 256);
       for (Row& row : rows) {
         const SamplingRow settings{.wanted = random().pick<int32_t>({0, 1, 1, 1}),
                                    .temperature = random().pick<float>({0, 0.3F, 1, 5}),

@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "backend.h"
+#include "support/backend.h"
 
 namespace shunter::test {
 namespace {
@@ -9,7 +9,7 @@ constexpr int32_t kDrafts = 2;
 constexpr int64_t kHistory = 64;
 constexpr int64_t kVocabulary = 500;
 
-/// Three decoding spans, padding among them, and two prompts. Position p of every history holds p.
+/// Three decode spans, padding among them, and two prompts. Position p of every history holds p.
 struct MixedStep {
   explicit MixedStep(OpTest& test)
       : made(test.batch_of({{3, 20}, {3, 30}, {3, 40}, {3, 0}, {5, 9}, {4, 4}}, 4)), texts(6 * kHistory) {

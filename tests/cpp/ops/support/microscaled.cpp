@@ -18,7 +18,7 @@ float e4m3(int code) {
   return code < 128 ? magnitude : -magnitude;
 }
 
-/// Given a row, counted over all experts, and a column or a group.
+/// Picks a code, given a row, counted over all experts, and a column or a group.
 using Choice = std::function<int(int64_t row, int64_t index)>;
 
 Operand assemble(OpTest& test, Format format, const Shape& shape, const Choice& code_of,
@@ -94,7 +94,7 @@ Operand every_code_and_scale(OpTest& test, Format format) {
       std::vector(shape[1], 0.25F));
 }
 
-bool is_staged(OpTest& test) {
+bool uses_cutlass_path(OpTest& test) {
   const auto nowhere = [&](DType dtype, const Shape& shape) { return Tensor(&test, dtype, shape); };
   return test.ops().select_gemm({quantized_weight(Format::kMxFp8, {4096, 128}, nowhere), 4096}).input !=
          Format::kPlain;

@@ -5,11 +5,11 @@
 #include <algorithm>
 #include <vector>
 
+#include "../support/random.h"
 #include "device/cuda/cuda_device.h"
 #include "ops/cuda/gemm/sm100/self_check.h"
 #include "ops/cuda/gemm/sm100/sm100_scale_layouts.cuh"
 #include "ops/weight_layout.h"
-#include "random.h"
 
 namespace shunter::cuda {
 namespace {

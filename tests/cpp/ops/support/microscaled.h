@@ -8,7 +8,7 @@ namespace shunter::test {
 Operand microscaled_operand(OpTest& test, Format format, const Shape& shape, float deviation);
 
 /// Whether the back end multiplies as Blackwell does: it may quantise the input, and rounds sums to BF16.
-bool is_staged(OpTest& test);
+bool uses_cutlass_path(OpTest& test);
 
 /// Activations of [1, rows, K] that `format` holds exactly. They are BF16, unless `quantized`.
 Operand representable_rows(OpTest& test, Format format, const Shape& shape, bool quantized);

@@ -5,18 +5,17 @@
 #include "backend.h"
 #include "reference.h"
 
-// Runs attention of either kind on random inputs, and holds it against a reference in double precision.
+// Runs GQA or MLA on random inputs, and compares it with a reference in double precision.
 namespace shunter::test {
 
 struct Heads {
   int64_t kv_heads;
   int64_t group;
   int64_t dim;
-  int64_t rotated =
-      0;  // If not 0, this is latent attention: there is one KV head, whose keys are its values.
+  int64_t rope_dim = 0;  // If not 0, this is MLA: there is one KV head, whose keys are its values.
 };
 
-struct Attention {
+struct AttentionCase {
   Heads heads;
   std::vector<Sequence> sequences;
   int decode_count = 0;
@@ -25,35 +24,35 @@ struct Attention {
   int skipped_tokens = 0;
 };
 
-inline int64_t products_in(const Attention& attention) {
+inline int64_t products_in(const AttentionCase& attention) {
   int64_t pairs = 0;
   for (const auto [token_count, length] : attention.sequences) pairs += int64_t{token_count} * length;
   return pairs * attention.heads.kv_heads * attention.heads.group * attention.heads.dim;
 }
 
 /// One attention step over a random cache, in which whatever no sequence holds is NaN.
-class Trial {
+class AttentionTrial {
  public:
-  Trial(OpTest& test, const Attention& attention)
+  AttentionTrial(OpTest& test, const AttentionCase& attention)
       : test_(test),
         heads_(attention.heads),
         batch_(test.batch_of(attention.sequences, attention.decode_count)),
         cache_{batch_.page_count, heads_.kv_heads, kPageTokens, heads_.dim},
         width_(heads_.kv_heads * heads_.group * heads_.dim),
-        stride_(width_ + (latent() ? 0 : 2 * heads_.kv_heads * heads_.dim)),
+        stride_(width_ + (is_mla() ? 0 : 2 * heads_.kv_heads * heads_.dim)),
         scale_(1 / std::sqrt(static_cast<float>(heads_.dim))),
         keys_(random_cache(heads_.dim, attention.fp8_cache ? DType::kFP8 : OpTest::act())),
-        values_(latent() ? keys_ : random_cache(heads_.dim, keys_.tensor.dtype())),
+        values_(is_mla() ? keys_ : random_cache(heads_.dim, keys_.tensor.dtype())),
         queries_(random_queries(attention.sharpness)) {
     if (attention.decode_count > 0) batch_.batch.decode_width = attention.sequences[0].token_count;
     if (attention.skipped_tokens > 0) skip(attention.skipped_tokens);
-    if (!latent()) return;
-    rotated_keys_ = random_cache(heads_.rotated, OpTest::act());
+    if (!is_mla()) return;
+    rope_keys_ = random_cache(heads_.rope_dim, OpTest::act());
     rope_queries_ =
-        test.random_input(OpTest::act(), {batch_.batch.token_count, heads_.group * heads_.rotated}, 3);
+        test.random_input(OpTest::act(), {batch_.batch.token_count, heads_.group * heads_.rope_dim}, 3);
   }
 
-  /// With a fresh output.
+  /// Makes the op, with a poisoned output.
   Gqa op() {
     return {.batch = batch_.batch,
             .queries = queries_.tensor.slice(1, 0, width_),
@@ -63,9 +62,9 @@ class Trial {
   }
 
   void run(const Gqa& op) {
-    if (!latent()) return test_.ops().gqa(op);
+    if (!is_mla()) return test_.ops().gqa(op);
     test_.ops().mla(
-        {op.batch, op.queries, rope_queries_.tensor, {keys_.tensor, rotated_keys_.tensor}, op.scale, op.out});
+        {op.batch, op.queries, rope_queries_.tensor, {keys_.tensor, rope_keys_.tensor}, op.scale, op.out});
   }
 
   /// Every element must be written. Large steps compare only some of each token's heads.
@@ -88,7 +87,7 @@ class Trial {
   }
 
  private:
-  [[nodiscard]] bool latent() const { return heads_.rotated > 0; }
+  [[nodiscard]] bool is_mla() const { return heads_.rope_dim > 0; }
 
   [[nodiscard]] int64_t offset(const Span& span, int position, int64_t kv_head) const {
     return cache_offset(cache_, batch_.cache_row(span, position), kv_head);
@@ -143,11 +142,11 @@ class Trial {
     for (int position = 0; position < visible; ++position) {
       scores[position] = scale_ * dot(&queries_.values[token * stride_ + head * heads_.dim],
                                       &keys_.values[offset(span, position, kv_head)], heads_.dim);
-      if (latent()) {
+      if (is_mla()) {
         scores[position] +=
-            scale_ * dot(&rope_queries_.values[(token * heads_.group + head) * heads_.rotated],
-                         &rotated_keys_.values[batch_.cache_row(span, position) * heads_.rotated],
-                         heads_.rotated);
+            scale_ * dot(&rope_queries_.values[(token * heads_.group + head) * heads_.rope_dim],
+                         &rope_keys_.values[batch_.cache_row(span, position) * heads_.rope_dim],
+                         heads_.rope_dim);
       }
       peak = std::max(peak, scores[position]);
     }
@@ -183,26 +182,26 @@ class Trial {
   Input keys_;
   Input values_;
   Input queries_;
-  Input rotated_keys_;
+  Input rope_keys_;
   Input rope_queries_;
 };
 
-inline std::string describe(const Attention& attention) {
+inline std::string describe(const AttentionCase& attention) {
   std::string spans;
   for (size_t i = 0; i < std::min<size_t>(attention.sequences.size(), 10); ++i) {
     spans += text(' ', attention.sequences[i].token_count, '/', attention.sequences[i].length);
   }
-  const auto [kv_heads, group, dim, rotated] = attention.heads;
-  return text("heads=", kv_heads * group, '/', kv_heads, 'x', dim, '+', rotated,
+  const auto [kv_heads, group, dim, rope_dim] = attention.heads;
+  return text("heads=", kv_heads * group, '/', kv_heads, 'x', dim, '+', rope_dim,
               " S=", attention.sequences.size(), " decode=", attention.decode_count,
               " sharpness=", attention.sharpness, attention.fp8_cache ? " FP8" : "",
               " skipped=", attention.skipped_tokens, " tokens/length:", spans);
 }
 
-inline void run_attention(OpTest& test, const Attention& attention) {
+inline void run_attention(OpTest& test, const AttentionCase& attention) {
   if (products_in(attention) > kMostProducts) return;
   test.run_case(describe(attention), [&] {
-    Trial trial(test, attention);
+    AttentionTrial trial(test, attention);
     const Gqa op = trial.op();
     trial.run(op);
     trial.verify(op.out, products_in(attention));
@@ -219,23 +218,23 @@ inline void run_attention(OpTest& test, const Attention& attention) {
   });
 }
 
-/// Runs it once with each type of cache.
-inline void run_with_each_cache(OpTest& test, Attention attention) {
+/// Runs the case once with each type of cache.
+inline void run_with_each_cache(OpTest& test, AttentionCase attention) {
   for (const bool fp8_cache : {false, true}) {
     attention.fp8_cache = fp8_cache;
     run_attention(test, attention);
   }
 }
 
-inline Attention decode(Heads heads, const std::vector<int32_t>& lengths, float sharpness = 1) {
-  Attention attention{
+inline AttentionCase decode(Heads heads, const std::vector<int32_t>& lengths, float sharpness = 1) {
+  AttentionCase attention{
       .heads = heads, .decode_count = static_cast<int>(lengths.size()), .sharpness = sharpness};
   for (const int32_t length : lengths) attention.sequences.push_back({1, length});
   return attention;
 }
 
 /// Sequences of `width` tokens each. Those that are not padding are made long enough to hold them.
-inline Attention with_drafts(Attention attention, int32_t width) {
+inline AttentionCase with_drafts(AttentionCase attention, int32_t width) {
   for (Sequence& sequence : attention.sequences)
     sequence = {width, sequence.length == 0 ? 0 : std::max(sequence.length, width)};
   return attention;

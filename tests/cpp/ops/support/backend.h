@@ -37,7 +37,7 @@ struct TestBatch {
   Batch batch;
   std::vector<Span> spans;
   std::vector<int32_t> pages;
-  int64_t page_count = 0;  // In the cache, a few unused ones included.
+  int64_t page_count = 0;  // The pages in the cache, a few unused ones included.
 
   [[nodiscard]] int64_t cache_row(const Span& span, int position) const {
     return int64_t{pages[span.first_page + position / kPageTokens]} * kPageTokens + position % kPageTokens;
@@ -88,7 +88,7 @@ class OpTest : public testing::TestWithParam<Backend> {
 
   /// Every bit is set: NaN in all float formats, and -1 in integers. Writing past its end fails the case.
   Tensor poisoned(DType dtype, Shape shape);
-  /// With scales, if `dtype` is FP8.
+  /// The matrix has scales if `dtype` is FP8.
   Matrix poisoned_matrix(DType dtype, int64_t rows, int64_t width);
   /// Rounds `values` to `dtype`.
   Input input(std::vector<float> values, DType dtype, Shape shape);

@@ -10,7 +10,7 @@
 // The gated delta rule in plain double arithmetic.
 namespace shunter::test {
 
-struct DeltaHeads {
+struct GdnHeads {
   int64_t key_heads;
   int64_t value_heads;
   int64_t key_dim = 128;
@@ -22,20 +22,20 @@ struct DeltaHeads {
   [[nodiscard]] int64_t matrix() const { return value_dim * key_dim; }
 };
 
-/// What a sequence remembers.
-struct DeltaMemory {
+/// One sequence's recurrent and conv state.
+struct GdnReferenceState {
   std::vector<double> matrices;  // [Hv, Dv, Dk]
   std::vector<float> inputs;     // [kConvWidth - 1, C], the oldest first
 };
 
-struct DeltaToken {
+struct GdnToken {
   const float* inputs;  // [C]
   const float* gates;
-  const float* strengths;
-  const float* steps;
+  const float* b;
+  const float* a;
 };
 
-struct DeltaOutput {
+struct GdnOutput {
   double value;
   double scale;  // What it would typically be if no terms of S q cancelled. Errors go with this.
 };
@@ -44,51 +44,51 @@ inline double root_mean_square(const double* values, int64_t count) {
   return std::sqrt(std::inner_product(values, values + count, values, 0.0) / static_cast<double>(count));
 }
 
-struct DeltaReference {
-  DeltaHeads heads;
-  std::vector<float> filters;
+struct GdnReference {
+  GdnHeads heads;
+  std::vector<float> conv_weight;
   std::vector<float> a_log;
   std::vector<float> dt_bias;
   std::vector<float> norm;
   float epsilon;
 
-  [[nodiscard]] DeltaMemory blank() const {
+  [[nodiscard]] GdnReferenceState blank() const {
     return {std::vector<double>(heads.value_heads * heads.matrix()),
             std::vector<float>((kConvWidth - 1) * heads.channels())};
   }
 
-  std::vector<DeltaOutput> absorb(DeltaMemory& memory, const DeltaToken& token) const {
+  std::vector<GdnOutput> absorb(GdnReferenceState& memory, const GdnToken& token) const {
     const std::vector<double> convolved = convolve(memory, token.inputs);
     const auto [key_heads, value_heads, key_dim, value_dim] = heads;
-    std::vector<DeltaOutput> outputs;
+    std::vector<GdnOutput> outputs;
     for (int64_t head = 0; head < value_heads; ++head) {
       const double* query = &convolved[head / (value_heads / key_heads) * key_dim];
       const double* key = query + heads.key_width();
       const double* value = &convolved[2 * heads.key_width() + head * value_dim];
       const double decay = std::exp(-std::exp(double{a_log[head]}) *
-                                    std::log1p(std::exp(double{token.steps[head]} + dt_bias[head])));
-      std::vector<double> recalled(value_dim);
+                                    std::log1p(std::exp(double{token.a[head]} + dt_bias[head])));
+      std::vector<double> readout(value_dim);
       std::vector<double> row_sizes(value_dim);
       for (int64_t i = 0; i < value_dim; ++i) {
         double* const row = &memory.matrices[head * heads.matrix() + i * key_dim];
         const double known = decay * std::inner_product(row, row + key_dim, key, 0.0);
-        const double correction = sigmoid(token.strengths[head]) * (value[i] - known);
+        const double delta = sigmoid(token.b[head]) * (value[i] - known);
         double sum = 0;
         double squares = 0;
         for (int64_t j = 0; j < key_dim; ++j) {
-          row[j] = decay * row[j] + correction * key[j];
+          row[j] = decay * row[j] + delta * key[j];
           sum += row[j] * query[j];
           squares += row[j] * row[j];
         }
-        recalled[i] = sum / std::sqrt(key_dim);
+        readout[i] = sum / std::sqrt(key_dim);
         row_sizes[i] = std::sqrt(squares) / static_cast<double>(key_dim);
       }
-      const double rms = std::hypot(root_mean_square(recalled.data(), value_dim), std::sqrt(epsilon));
+      const double rms = std::hypot(root_mean_square(readout.data(), value_dim), std::sqrt(epsilon));
       const double usual_size = root_mean_square(row_sizes.data(), value_dim);
       for (int64_t i = 0; i < value_dim; ++i) {
         const double factor = norm[i] * silu(token.gates[head * value_dim + i]) / rms;
         outputs.push_back(
-            {factor * recalled[i], std::abs(factor) * (std::abs(recalled[i]) + row_sizes[i] + usual_size)});
+            {factor * readout[i], std::abs(factor) * (std::abs(readout[i]) + row_sizes[i] + usual_size)});
       }
     }
     return outputs;
@@ -99,13 +99,13 @@ struct DeltaReference {
   static double silu(double x) { return x * sigmoid(x); }
 
   /// Queries and keys come out with a length of 1.
-  std::vector<double> convolve(DeltaMemory& memory, const float* inputs) const {
+  std::vector<double> convolve(GdnReferenceState& memory, const float* inputs) const {
     const int64_t channels = heads.channels();
     memory.inputs.insert(memory.inputs.end(), inputs, inputs + channels);
     std::vector<double> convolved(channels);
     for (int64_t c = 0; c < channels; ++c) {
       for (int tap = 0; tap < kConvWidth; ++tap)
-        convolved[c] += double{filters[c * kConvWidth + tap]} * memory.inputs[tap * channels + c];
+        convolved[c] += double{conv_weight[c * kConvWidth + tap]} * memory.inputs[tap * channels + c];
       convolved[c] = silu(convolved[c]);
     }
     memory.inputs.erase(memory.inputs.begin(), memory.inputs.begin() + channels);

@@ -91,10 +91,10 @@ void* OpTest::allocate(int64_t bytes) {
 
 void OpTest::copy_and_wait(void* to, const void* from, int64_t bytes) {
   // Under compute-sanitizer's racecheck, sampling one row takes over a minute.
-  const Seconds patience(std::getenv("SHUNTER_TEST_SOAK") != nullptr ? 600 : 60);
-  stream_->synchronize(Deadline(patience));  // A copy would block for ever behind a kernel that hangs.
+  const Seconds timeout(std::getenv("SHUNTER_TEST_SOAK") != nullptr ? 600 : 60);
+  stream_->synchronize(Deadline(timeout));  // A copy would block for ever behind a kernel that hangs.
   stream_->copy(to, from, bytes);
-  stream_->synchronize(Deadline(patience));
+  stream_->synchronize(Deadline(timeout));
 }
 
 Tensor OpTest::upload(const void* data, DType dtype, Shape shape) {
