@@ -128,11 +128,13 @@ struct LaneEpilogue {
       if (token >= tile.row_count) break;
       const float lower = channels[0](sums[i / 2 * 4 + i % 2] * Microscaled<kFormat>::kGain);
       const float upper = channels[1](sums[i / 2 * 4 + i % 2 + 2] * Microscaled<kFormat>::kGain);
+      const float first = swapped ? upper : lower;
+      const float second = swapped ? lower : upper;
       const int64_t index = int64_t{g.output_row(tile.first_row + token)} * g.n + column;
       if (g.gated()) {
         epilogue::store(g, index, epilogue::activate(lower, upper));
       } else {
-        epilogue::store(g, index, column, swapped ? upper : lower, swapped ? lower : upper);
+        epilogue::store(g, index, column, first, second);
       }
     }
   }
