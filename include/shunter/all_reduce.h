@@ -3,47 +3,49 @@
 #include "shunter/exchange_types.h"
 #include "shunter/group.h"
 
-// In shapes, T is the tokens and H hidden. "ACT" is BF16, or float32 with `AllReduceOptions::float32`. Arrays
-// are dense, on the group's device, and aligned to 16 bytes unless they hold weights or scales of rows.
+// In shapes, T is the number of tokens and H the hidden size. "ACT" is the activation type: BF16, or float32
+// with `AllReduceOptions::float32`. Arrays are dense, on the group's device, and aligned to 16 bytes unless
+// they hold weights or scales of rows.
 namespace shunter::comm {
 
 inline constexpr int kMaxReduceSize = 32;
 inline constexpr int kMaxReduceHidden = 16384;
 
 enum class ReduceForm : uint8_t {
-  kOneShot,    ///< Every rank gives all its rows to every other. It waits once.
-  kTwoShot,    ///< Each rank sums a share of the rows and gives those to the others. It waits twice.
-  kMulticast,  ///< The same, with the NVLink switch doing the sums and the copies.
+  kOneShot,    ///< Every rank writes all its rows to every other, with one barrier.
+  kTwoShot,    ///< A reduce-scatter and then an all-gather, with two barriers.
+  kMulticast,  ///< Two shots, with the NVLink switch (NVLS) doing the sums and the copies.
 };
 
-/// All ranks must give the same values, but for the timeouts and `wait_counter`.
+/// All ranks must give the same values, except for the timeouts and `wait_counter`.
 struct AllReduceOptions {
-  int hidden = 0;  ///< A multiple of 8.
+  int hidden = 0;  ///< It must be a multiple of 8.
   int max_tokens = 0;
-  /// This many consecutive ranks sum together, and must be in one node. 0: the whole group.
+  /// This many consecutive ranks sum together, and must be in one node. 0 means the whole group.
   int size = 0;
-  bool float32 = false;  ///< On the CPU only.
-  /// Up to this many tokens go in one shot. Unset: as many as make 2 MiB leave a rank.
+  bool float32 = false;  ///< Only the CPU supports this.
+  /// Calls of up to this many tokens go in one shot. By default, that is as many as make a rank send 2 MiB.
   std::optional<int> one_shot_tokens;
-  bool multicast = true;  ///< Takes the place of two shots, where it exists and passes its check at start-up.
+  bool multicast = true;  ///< Multicast replaces two shots where it exists and passes its check at start-up.
 
-  Seconds timeout{30};  ///< For each wait for other ranks.
-  /// For the first call, if it is longer. Unset: the group's.
+  Seconds timeout{30};  ///< The limit on each wait for other ranks.
+  /// The limit in the first call, if it is longer than `timeout`. The default is the group's.
   std::optional<Seconds> startup_timeout;
-  /// Optional, on the device: each wait for other ranks adds its nanoseconds here, in place of the library's
-  /// own counter. A caller can then fetch it within its stream.
+  /// An optional counter on the device, in place of the library's own. Each wait for other ranks adds its
+  /// nanoseconds here, so a caller can read it within its stream.
   int64_t* wait_counter = nullptr;
 };
 
 /// One rank's term: for token t, the sum over j of weights[t, j] * rows[t * top_k + j], plus add[t],
 /// rounded to ACT.
 struct Partial {
-  int tokens = 0;              ///< T, the same on all ranks that sum together.
-  const void* rows = nullptr;  ///< [T * top_k, H] of ACT. Those whose weight is 0 are not read.
-  /// [T, top_k]. Null: each token's row is the term as it is, and `top_k` is 1.
+  int tokens = 0;              ///< T, which must be the same on all ranks that sum together.
+  const void* rows = nullptr;  ///< [T * top_k, H] of ACT. A row whose weight is 0 is not read.
+  /// [T, top_k]. If it is null, each token's row is its term as it is, and `top_k` is 1.
   const float* weights = nullptr;
   int top_k = 1;
-  const void* add = nullptr;  ///< [T, H] of ACT, such as a shared expert's output. Optional, with weights.
+  /// [T, H] of ACT, such as a shared expert's output. It is optional, and needs `weights`.
+  const void* add = nullptr;
 };
 
 /// residual += scale * sum; out = weight * residual / sqrt(mean(residual^2) + epsilon)
@@ -74,18 +76,19 @@ class AllReduce {
 
   [[nodiscard]] const AllReduceOptions& options() const;
   [[nodiscard]] ReduceForm form_for(int tokens) const;
-  /// [max_tokens, H] of ACT. Using it for a call's unweighted rows, or for `sum`'s output, saves a copy. A
-  /// call may overwrite it.
+  /// The all-reduce's own [max_tokens, H] of ACT. Using it for a call's unweighted rows, or for `sum`'s
+  /// output, saves a copy. Any call may overwrite it.
   [[nodiscard]] void* buffer() const;
-  /// All the device memory that this rank holds for it.
+  /// Returns all the device memory that this rank holds for the all-reduce.
   [[nodiscard]] int64_t bytes() const;
 
-  /// `out` is [T, H] of ACT, and may be unweighted `rows`. A bad argument throws InvalidInput, to no effect.
+  /// `out` is [T, H] of ACT, and may be unweighted `rows`. A bad argument throws InvalidInput, and the call
+  /// has no effect.
   void sum(const Partial& partial, void* out, StreamHandle stream = nullptr);
   void sum_add_norm(const Partial& partial, const AddNorm& norm, StreamHandle stream = nullptr);
 
-  /// Throws RankFailure, for good, once a rank was late or passed another T. A call that fails makes
-  /// its outputs and the residual NaN. Any thread may call it, and it waits for no stream.
+  /// Throws RankFailure, from then on, once a rank has timed out or passed another T. A call that fails makes
+  /// its outputs and the residual NaN. Any thread may call this, and it waits for no stream.
   void check() const;
   /// How long the calls that have run so far waited for other ranks. It blocks for one small copy.
   [[nodiscard]] Seconds waited() const;

@@ -30,8 +30,8 @@ class TransferEngine {
 
   /// What a peer passes to `connect`.
   [[nodiscard]] const Bytes& address() const;
-  /// Returns at once; operations wait for the handshake. One side's call is enough. The same address gives
-  /// the same peer, and starts afresh with one that was dropped.
+  /// Returns at once, and operations wait for the handshake. One side's call is enough. The same address
+  /// gives the same peer, and reconnects one that was dropped.
   Peer connect(ByteView address);
   /// Drops a peer, as a write, send or fence that times out does: its operations fail, now and later.
   void disconnect(Peer peer);
@@ -40,12 +40,12 @@ class TransferEngine {
   /// or its process has ended. shm sees that by itself, and EFA once a message to the peer has failed.
   [[nodiscard]] bool has_stopped(Peer peer);
 
-  /// Host or GPU memory. The same memory may be registered several times.
+  /// Registers host or GPU memory with every NIC. The same memory may be registered several times.
   Region register_memory(void* data, int64_t bytes);
-  /// Waits until the peers that imported the region have stopped writing, and drops any that do not answer
-  /// in time. The result is false if a NIC still holds a piece that reads the memory, or if a write that
-  /// cannot be revoked may still land. The memory must then stay mapped while the engine lives. Otherwise
-  /// nothing more can land through the region. Not for callbacks.
+  /// Waits until the peers that imported the region have stopped writing, and drops any that do not answer in
+  /// time. The result is false if a posted work request still reads the memory, or if a write that cannot be
+  /// revoked may still land. The memory must then stay mapped while the engine lives. Otherwise nothing more
+  /// can land through the region. A callback must not call this.
   bool deregister(const Region& region, std::optional<Seconds> timeout = {});
   /// Whether `deregister` stops a write of `peer` that has half landed, without that peer's help.
   [[nodiscard]] bool can_revoke(const Region& region, Peer peer) const;
@@ -63,8 +63,8 @@ class TransferEngine {
   void scatter(const Scatter& scatter, Callback done = {});
   void barrier(const Barrier& barrier, Callback done = {});
 
-  /// Succeeds once `count` immediates of the value have come, before or after this call, and uses them up.
-  /// Expectations of one value are served in order. One that fails uses up none.
+  /// Succeeds once `count` immediates of the value have come, before or after this call, and consumes them.
+  /// Expectations of one value are served in order. One that fails consumes none.
   void expect(const Expectation& expectation, Callback done = {});
   /// Cancels the value's expectations. Returns how many immediates were unused, and forgets them.
   int64_t reset_counter(uint32_t immediate);
@@ -75,7 +75,7 @@ class TransferEngine {
 
   /// Copies the message. Success means that the peer's engine has it. Messages may overtake each other.
   void send(Peer peer, ByteView message, Callback done = {}, std::optional<Seconds> timeout = {});
-  /// The next message, or nothing after `timeout`. Once 1,024 are waiting, further sends are refused.
+  /// Returns the next message, or nothing after `timeout`. Once 1,024 are waiting, further sends are refused.
   std::optional<Message> receive(Seconds timeout);
   /// Hands messages, those waiting too, to `handler` on the polling thread instead. An empty one undoes this.
   void on_message(std::function<void(const Message&)> handler);

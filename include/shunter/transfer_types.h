@@ -25,15 +25,15 @@ enum class Peer : int32_t {};
 enum class Outcome : uint8_t {
   kOk,
   kTimedOut,
-  kPeerFailed,  ///< The peer died, left or was dropped, or the fabric refused a piece.
+  kPeerFailed,  ///< The peer died, left or was dropped, or a work request failed.
   kStale,       ///< The region has been deregistered.
-  kRefused,     ///< The peer is well, but did not accept this.
-  kCancelled,   ///< By `reset_counter`, or because the engine stopped.
+  kRefused,     ///< The peer is healthy, but did not accept this.
+  kCancelled,   ///< `reset_counter` was called, or the engine stopped.
 };
 
 struct Status {
   Outcome outcome = Outcome::kOk;
-  std::optional<Peer> peer;  ///< Whose failure it was; in a group, the first to fail.
+  std::optional<Peer> peer;  ///< The peer that failed. In a group, it is the first to fail.
   std::string message;
 
   [[nodiscard]] bool ok() const { return outcome == Outcome::kOk; }
@@ -48,8 +48,8 @@ class TransferError : public Error {
   std::optional<Peer> peer;
 };
 
-/// Called exactly once, on the polling thread. It may call the engine, but must not wait or throw.
-/// One that captures at most two pointers is stored without allocating.
+/// It is called exactly once, on the polling thread. It may call the engine, but must not wait or throw. One
+/// that captures at most two pointers is stored without allocating.
 using Callback = std::function<void(const Status&)>;
 
 /// Lets a thread wait for any number of operations: `engine.write({...}, done.callback()); done.wait();`
@@ -75,7 +75,7 @@ struct GroupState;
 
 // Handles are cheap to copy, and belong to the engine that made them.
 
-/// Registered memory of this engine.
+/// A memory region that is registered with this engine.
 struct Region {
   std::shared_ptr<RegionState> state;
 
@@ -86,7 +86,7 @@ struct Region {
   [[nodiscard]] bool staged() const;
 };
 
-/// Registered memory of a peer.
+/// A memory region of a peer, which this engine can write to.
 struct RemoteRegion {
   std::shared_ptr<ImportState> state;
 
@@ -104,10 +104,10 @@ struct PeerGroup {
 /// A 32-bit word, at first 0, that both the host and kernels can read and write.
 struct Flag {
   std::shared_ptr<uint32_t> host;
-  uint32_t* device = nullptr;  ///< For kernels. Without a GPU it equals `host`.
+  uint32_t* device = nullptr;  ///< The address for kernels. Without a GPU it equals `host`.
 
-  [[nodiscard]] uint32_t load() const;  ///< Acquires.
-  void store(uint32_t value) const;     ///< Releases.
+  [[nodiscard]] uint32_t load() const;  ///< It has acquire order.
+  void store(uint32_t value) const;     ///< It has release order.
 };
 
 // Offsets, strides and sizes are in bytes. Spans are copied before the call returns.
@@ -135,7 +135,7 @@ struct PagedWrite {
   const RemoteRegion& to;
   Pages to_pages;
   int64_t page_bytes = 0;
-  std::optional<uint32_t> immediate;  ///< Counts once, for all the pages.
+  std::optional<uint32_t> immediate;  ///< It counts once, for all the pages.
   std::optional<Seconds> timeout;
 };
 
@@ -150,7 +150,7 @@ struct Scatter {
   const Region& from;
   const PeerGroup& to;
   std::span<const Slice> slices;      ///< A member may have none, or several.
-  std::optional<uint32_t> immediate;  ///< Counts once for each slice, even an empty one.
+  std::optional<uint32_t> immediate;  ///< It counts once for each slice, even an empty one.
   std::optional<Seconds> timeout;
 };
 
@@ -165,8 +165,9 @@ struct Expectation {
   int64_t count = 1;
   const Flag* flag = nullptr;  ///< On success it is set to `flag_value`, once kernels can see the bytes.
   uint32_t flag_value = 1;
-  bool for_all_gpus = false;  ///< Kernels of other GPUs read the bytes too, which takes a wider flush.
-  /// Who is to blame: the error names this peer, and comes as soon as it fails. Anyone's immediates count.
+  bool for_all_gpus = false;  ///< Set this if other GPUs' kernels read the bytes too. It takes a wider flush.
+  /// The expected sender. The error names this peer, and comes as soon as it fails, but anyone's immediates
+  /// count.
   std::optional<Peer> from;
   std::optional<Seconds> timeout;
 };
@@ -178,16 +179,16 @@ struct Message {
 
 struct PeerStatus {
   std::string name;
-  std::string failure;      ///< Why it was dropped. Empty if it is in use.
-  int64_t held_pieces = 0;  ///< Of failed operations, that a NIC has not given back.
-  Bytes address;            ///< For `connect`, to start afresh with a peer that made the first contact.
+  std::string failure;      ///< Why the peer was dropped, or empty if it was not.
+  int64_t held_pieces = 0;  ///< How many work requests of failed operations have not yet completed.
+  Bytes address;            ///< `connect` takes this, to reconnect to a peer that made the first contact.
 };
 
 /// Totals since the engine started.
 struct Statistics {
-  std::vector<int64_t> writes;  ///< Work requests, by NIC.
-  std::vector<int64_t> bytes;   ///< Their payload, by NIC.
-  int64_t immediates = 0;       ///< Counted here.
+  std::vector<int64_t> writes;  ///< The RDMA writes posted on each NIC.
+  std::vector<int64_t> bytes;   ///< Their payload on each NIC.
+  int64_t immediates = 0;       ///< The immediates that this engine has received.
   int64_t rejected_messages = 0;
 };
 

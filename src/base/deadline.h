@@ -12,7 +12,7 @@ class Deadline {
   explicit Deadline(Seconds budget) : budget_(budget) {}
 
   [[nodiscard]] bool passed() const { return std::chrono::steady_clock::now() - start_ > budget_; }
-  /// Negative once it has passed.
+  /// Returns the time left, which is negative once the deadline has passed.
   [[nodiscard]] Seconds left() const { return budget_ - (std::chrono::steady_clock::now() - start_); }
   [[nodiscard]] Seconds budget() const { return budget_; }
 

@@ -3,15 +3,15 @@
 #include <bit>
 #include <cstdint>
 
-// What narrow formats are made of. It has no branches, so that the compiler vectorises the loops over it, and
-// it is constexpr, so that kernels can call it.
+// Bit-level building blocks of the narrow float formats. They have no branches, so that the compiler
+// vectorises loops over them, and are constexpr, so that kernels can call them.
 namespace shunter::float_bits {
 
 inline constexpr int32_t kMagnitude = 0x7FFFFFFF;
 inline constexpr int32_t kInfinity = 0x7F800000;
 inline constexpr int32_t kQuietNan = 0x7FC00000;
 inline constexpr int kMxBias = 127;
-/// Half a step above the largest E2M1: clipping anything less costs no more than rounding does.
+/// This is half a step above the largest E2M1, so clipping anything less costs no more than rounding does.
 inline constexpr float kFp4Reach = 7;
 
 constexpr int32_t bits_of(float value) { return std::bit_cast<int32_t>(value); }
@@ -60,7 +60,7 @@ struct Narrow {
 using E4M3 = Narrow<3, 7>;
 using E2M1 = Narrow<1, 1>;
 
-/// The smallest power of two that brings `peak` down to `limit`, as an MX scale.
+/// Returns the MX scale of the smallest power of two that brings `peak` down to `limit`.
 constexpr uint8_t mx_scale(float peak, float limit) {
   return kMxBias + ((bits_of(peak) - bits_of(limit) + (1 << 23) - 1) >> 23);
 }

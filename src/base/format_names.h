@@ -9,7 +9,7 @@
 
 namespace shunter {
 
-/// As flags spell them, in the order of `Format`.
+/// The formats' names as flags spell them, in the order of `Format`.
 inline constexpr std::array<std::string_view, 5> kFormatNames{"bf16", "fp8", "mxfp8", "mxfp4", "nvfp4"};
 
 inline std::ostream& operator<<(std::ostream& out, Format format) {

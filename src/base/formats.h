@@ -8,7 +8,7 @@
 namespace shunter {
 
 enum class Format : uint8_t {
-  kPlain,     // No scales.
+  kPlain,     // Unquantised values, with no scales.
   kBlockFp8,  // E4M3, with an F32 scale for each 128 x 128.
   // The microscaled formats have a one-byte scale for each group of a row's values.
   kMxFp8,  // E4M3, times 2^(scale - 127).
@@ -18,7 +18,7 @@ enum class Format : uint8_t {
 
 SHUNTER_HOST_DEVICE constexpr bool is_microscaled(Format format) { return format >= Format::kMxFp8; }
 SHUNTER_HOST_DEVICE constexpr bool is_fp4(Format format) { return format >= Format::kMxFp4; }
-/// The values that share a scale in a microscaled format.
+/// How many values share a scale in a microscaled format.
 SHUNTER_HOST_DEVICE constexpr int group_size(Format format) { return format == Format::kNvFp4 ? 16 : 32; }
 
 inline constexpr float kFp4Max = 6;
@@ -34,7 +34,7 @@ inline constexpr int kScaleTileRows = 128;
 inline constexpr int kScaleTileGroups = 4;
 inline constexpr int kScaleTileBytes = kScaleTileRows * kScaleTileGroups;
 
-/// Of a matrix whose rows have `columns` values.
+/// How many scale tiles span a row of `columns` values.
 SHUNTER_HOST_DEVICE constexpr int64_t scale_tiles_across(Format format, int64_t columns) {
   return ceil_div(columns, group_size(format) * kScaleTileGroups);
 }

@@ -28,7 +28,7 @@ SHUNTER_HOST_DEVICE constexpr int64_t row_scale_words(Format format, int64_t col
   return scale_tiles_across(format, columns) + (format == Format::kNvFp4 ? 1 : 0);
 }
 
-/// NVFP4's F32, which gives the row's largest group the largest scale.
+/// Returns NVFP4's per-row F32 scale, which gives the row's largest group the largest E4M3 scale.
 SHUNTER_HOST_DEVICE constexpr float whole_row_scale(float peak) {
   return (peak < kSmallestPeak ? kSmallestPeak : peak) / (kFp4Max * kFp8Max);
 }
@@ -38,7 +38,8 @@ struct GroupScale {
   float inverse;  // What the group's values are multiplied by.
 };
 
-/// Only NVFP4 reads `row_scale`. FP4 has no NaN, so a `peak` that is not finite makes the scale NaN.
+/// Returns the scale of a group whose largest magnitude is `peak`. Only NVFP4 reads `row_scale`. FP4 has no
+/// NaN, so a `peak` that is not finite makes the scale NaN.
 SHUNTER_HOST_DEVICE constexpr GroupScale group_scale(Format format, float peak, float row_scale) {
   using namespace float_bits;  // NOLINT(google-build-using-namespace)
   if ((bits_of(peak) & kMagnitude) >= kInfinity)

@@ -15,8 +15,8 @@ inline constexpr int kScaleBlock = 128;
 /// A run's scale is never less than this over kFp8Max, so a run of zeros has one too.
 inline constexpr float kSmallestPeak = 1e-10F;
 
-/// 0 for a finite value, and NaN for any other. Where arithmetic would turn a NaN or an overflow into a
-/// plausible number, a kernel adds this to its result. The fault then reaches the logits, and its request
+/// Returns 0 for a finite value, and NaN for any other. Where arithmetic would turn a NaN or an overflow into
+/// a plausible number, a kernel adds this to its result. The fault then reaches the logits, and its request
 /// fails.
 SHUNTER_HOST_DEVICE constexpr float nan_unless_finite(float value) { return value * 0; }
 

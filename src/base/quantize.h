@@ -22,10 +22,10 @@
 // No tensor's data need be aligned, and rows may have any stride.
 namespace shunter {
 
-/// By the name of a stored tensor, such as model.layers.0.mlp.experts.7.up_proj.weight.
+/// Whether a stored tensor, such as model.layers.0.mlp.experts.7.up_proj.weight, is one to quantise.
 bool is_projection(std::string_view name);
-/// `name` and its siblings, of which a checkpoint may lack some. The two halves of an expert's fused gate and
-/// up are one matrix, so they share a scale as well.
+/// Returns `name` and the tensors that share its global scale, of which a checkpoint may lack some. The two
+/// halves of an expert's fused gate and up are one matrix, so they share a scale as well.
 std::vector<std::string> sharing_global_scale(const std::string& name);
 
 ///              values                         scales
@@ -36,9 +36,9 @@ std::vector<std::string> sharing_global_scale(const std::string& name);
 ///
 /// `decode` also takes block FP8's scales in BF16 or F16. Any one-byte type may stand for another.
 struct Quantized {
-  /// Dense, and with no data yet.
+  /// Returns the dense shapes and types of such a matrix, with null data.
   static Quantized layout(Format format, int64_t rows, int64_t columns);
-  /// The same in `storage`, which is resized.
+  /// Lays such a matrix out in `storage`, which is resized.
   static Quantized in(std::vector<char>& storage, Format format, int64_t rows, int64_t columns);
 
   Format format = Format::kBlockFp8;
@@ -55,8 +55,8 @@ struct Origin {
   int64_t column = 0;
 };
 
-/// The largest magnitude in `weights`: [rows, columns] in F32, BF16 or F16. Throws InvalidInput, with the
-/// name and the position, for NaN or infinity.
+/// Returns the largest magnitude in `weights`, which is [rows, columns] in F32, BF16 or F16. Throws
+/// InvalidInput, with the name and the position, for NaN or infinity.
 float peak_of(const Tensor& weights, const Origin& origin);
 float global_scale_for(float peak);
 
@@ -67,7 +67,8 @@ float global_scale_for(float peak);
 void quantize(const Tensor& weights, const Origin& origin, const Quantized& out,
               std::optional<uint64_t> seed = {});
 
-/// Fills `out`, which is [rows, columns] in F32, BF16 or F16, from any corner of `matrix` on.
+/// Dequantises the part of `matrix` that starts at (`first_row`, `first_column`) into `out`, which is [rows,
+/// columns] in F32, BF16 or F16.
 void decode(const Quantized& matrix, const Tensor& out, int64_t first_row = 0, int64_t first_column = 0);
 
 }  // namespace shunter

@@ -51,17 +51,17 @@ class Tensor {
   [[nodiscard]] DType dtype() const { return dtype_; }
   [[nodiscard]] const Shape& shape() const { return shape_; }
   [[nodiscard]] int64_t size(int axis) const { return shape_[axis]; }
-  /// In elements.
+  /// Strides are in elements.
   [[nodiscard]] int64_t stride(int axis) const { return strides_[axis < 0 ? axis + shape_.rank() : axis]; }
   [[nodiscard]] int64_t bytes() const { return shape_.elements() * size_of(dtype_); }
   [[nodiscard]] bool is_dense() const;
 
-  /// Positions [begin, begin + count) of one axis.
+  /// Returns positions [begin, begin + count) of one axis.
   [[nodiscard]] Tensor slice(int axis, int64_t begin, int64_t count) const;
   [[nodiscard]] Tensor first(int64_t count) const { return slice(0, 0, count); }
-  /// One position of the first axis, which is dropped.
+  /// Returns one position of the first axis, and drops that axis.
   Tensor operator[](int64_t index) const;
-  /// The same elements under another shape. The tensor must be dense.
+  /// Returns the same elements under another shape. The tensor must be dense.
   [[nodiscard]] Tensor reshape(Shape shape) const;
 
  private:

@@ -10,20 +10,21 @@
 
 namespace shunter {
 
-/// One rank's use of the tensors in some files. Whatever is wrong with them throws InvalidInput.
+/// One rank's view of a checkpoint's tensors, which tracks those that the model uses. Whatever is wrong with
+/// them throws InvalidInput.
 class Checkpoint {
  public:
   /// What is read goes into `digests`, unless that is null. Both arguments must outlive this.
   Checkpoint(const TensorFiles& files, Digests* digests) : files_(files), digests_(digests) {}
 
   [[nodiscard]] bool has(const std::string& name) const { return files_.tensors().contains(name); }
-  /// Null if there is none.
+  /// Returns null if no tensor has that name.
   [[nodiscard]] const StoredTensor* find(const std::string& name) const;
-  /// The tensor called `name`, which must have `shape`.
+  /// Returns the tensor called `name`, which must have `shape`, and marks it as used.
   const StoredTensor& claim(const std::string& name, const Shape& shape);
-  /// Lets tensors whose name starts so go unclaimed.
+  /// Lets the tensors whose names start with `prefix` go unclaimed.
   void pass_over(const std::string& prefix) { passed_over_.insert(prefix); }
-  /// A tensor that nothing claimed means that the model is not the one that was saved.
+  /// Throws for a tensor that nothing claimed, which means that the model is not the one that was saved.
   void require_all_claimed() const;
 
   /// Reads whole rows, even for a rank that needs only some columns: a read for each row would defeat the

@@ -9,7 +9,7 @@ namespace shunter {
 /// Throws InvalidInput for a key that asks for arithmetic which Shunter does not have.
 void refuse_unsupported_keys(const Json& config);
 
-/// Passes over the keys that cannot change the logits of a text.
+/// Marks as read the keys that cannot change the logits of a text.
 void pass_over_harmless_keys(const Json& config);
 
 }  // namespace shunter

@@ -13,7 +13,8 @@ namespace shunter {
 
 /// The hash of all the bytes of one matrix, which is a tensor, or one expert's part of a fused tensor.
 struct MatrixDigest {
-  int64_t matrix;  // Counts through the tensors in order of their names, so files play no part in it.
+  // Matrices are numbered in order of their tensors' names, so the split into files plays no part.
+  int64_t matrix;
   uint64_t digest;
 };
 
@@ -34,8 +35,9 @@ class Digests {
 
   /// The digests of the required matrices. Call it once every thread has returned from `complete`.
   [[nodiscard]] std::vector<MatrixDigest> list() const;
-  /// One checksum of every tensor's name, type, shape and bytes, from each node's `list`. It is the same
-  /// however the nodes share the matrices. Throws InvalidInput, naming the tensor, if two nodes disagree.
+  /// Returns one checksum of every tensor's name, type, shape and bytes, from each node's `list`. It is the
+  /// same however the nodes share the matrices. Throws InvalidInput, naming the tensor, if two nodes
+  /// disagree.
   [[nodiscard]] uint64_t combine(const std::vector<std::vector<MatrixDigest>>& by_node) const;
 
  private:

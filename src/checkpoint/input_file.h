@@ -18,7 +18,7 @@ class InputFile {
   /// Refuses a Git LFS pointer in place of the real file.
   explicit InputFile(const std::filesystem::path& path);
 
-  /// The name has no folder.
+  /// The file's name, without its folder.
   [[nodiscard]] const std::string& name() const { return name_; }
   /// The size when the file was opened.
   [[nodiscard]] int64_t size() const { return opened_.st_size; }

@@ -14,7 +14,8 @@
 
 namespace shunter {
 
-/// A name from a file, shortened and escaped as in JSON, so that it is one line of text in a log.
+/// Shortens a name that was read from a file and escapes it as in JSON, so that it is one line of text in a
+/// log.
 std::string printable(const std::string& name);
 
 /// A JSON value that knows its file and its key, so that every complaint about it names both. A value that is
@@ -29,37 +30,38 @@ class Json {
   static Json parse(std::string_view source, const std::string& file);
 
   explicit operator bool() const { return value_ != nullptr; }
-  /// A member of this object. Every member of an absent object is absent.
+  /// Returns a member of this object. Every member of an absent object is absent.
   Json operator[](const std::string& key) const;
-  /// A member that is true unless stated. transformers takes a stated null for false.
+  /// Reads a boolean member that is true if missing. A stated null is false, as in transformers.
   [[nodiscard]] bool true_by_default(const std::string& key) const;
-  /// For a setting with two spellings: whichever is present. If both are, they must agree.
+  /// Returns whichever of a setting's two spellings is present. If both are, they must agree.
   [[nodiscard]] Json or_else(const Json& other) const;
 
   [[nodiscard]] int64_t integer(int64_t least, int64_t most) const;
-  /// Above zero, and within the range of a float.
+  /// The value must be above zero, and within the range of a float.
   [[nodiscard]] double positive() const;
   [[nodiscard]] double positive_or(double fallback) const { return *this ? positive() : fallback; }
   [[nodiscard]] bool boolean() const;
   [[nodiscard]] bool boolean_or(bool fallback) const { return *this ? boolean() : fallback; }
   [[nodiscard]] std::string string() const;
-  /// An absent list has none.
+  /// An absent list has no items.
   [[nodiscard]] std::vector<Json> items() const;
   [[nodiscard]] std::vector<std::pair<std::string, Json>> members() const;
 
   /// Counts these members, with all that is inside them, as looked up.
   void pass_over(std::initializer_list<const char*> keys) const;
-  /// Does the same for each member that has the same value in `other`.
+  /// Passes over each member that has the same value in `other`.
   void pass_over_same_as(const Json& other) const;
-  /// The keys in this object, at any depth, that have a value and were never looked up. They are printable.
+  /// Returns the keys in this object, at any depth, that have a value and were never looked up. They are
+  /// printable.
   [[nodiscard]] std::vector<std::string> unread_keys() const;
 
   /// The name of the document's file.
   [[nodiscard]] const std::string& file() const;
-  /// As in InputFile. A document that was parsed from memory never changes.
+  /// Throws if the file has changed since it was read. A document that was parsed from memory never changes.
   void require_unchanged() const;
 
-  /// The same for values that differ only in spacing and in the order of their keys.
+  /// The checksum is the same for values that differ only in spacing and in the order of their keys.
   [[nodiscard]] size_t checksum() const;
 
   /// Unless `condition` holds, throws "FILE: KEY is VALUE, but " and then `reason`.
@@ -79,7 +81,7 @@ class Json {
 
   std::shared_ptr<const Document> document_;
   const nlohmann::json* value_;
-  std::string key_;  // From the root, such as "rope_scaling.factor".
+  std::string key_;  // The path from the root, such as "rope_scaling.factor".
 };
 
 }  // namespace shunter

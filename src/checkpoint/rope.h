@@ -10,15 +10,17 @@ namespace shunter {
 
 /// Rotary position embedding, with the config's scaling applied.
 struct Rope {
-  std::vector<float> frequencies;  // One for each pair of rotated channels, in radians a position.
-  float scale = 1;                 // Of the cosines and sines.
-  float score_scale = 1;           // What `mscale_all_dim` does to whole scores, in latent attention only.
+  // The inverse frequencies: one for each pair of rotated channels, in radians a position.
+  std::vector<float> frequencies;
+  float scale = 1;        // The factor on the cosines and sines.
+  float score_scale = 1;  // The factor that `mscale_all_dim` puts on whole scores, in MLA only.
   int64_t max_positions = 0;
 };
 
 struct RopeDefaults {
   std::optional<double> theta;
-  std::optional<double> rotated_share;  // Of a head's channels. Unset in families that always rotate all.
+  // The default partial_rotary_factor. It is unset in families that always rotate every channel.
+  std::optional<double> rotated_share;
 };
 
 /// Reads `rope_parameters`, or the older `rope_theta` with `rope_scaling`.

@@ -15,7 +15,7 @@ struct StoredTensor {
   std::string name;
   DType dtype;
   Shape shape;
-  int64_t offset;  // Of its first byte in `file`.
+  int64_t offset;  // Where its first byte lies in `file`.
   const InputFile* file;
 
   [[nodiscard]] int64_t columns() const { return shape.rank() == 0 ? 1 : shape[-1]; }
@@ -26,7 +26,7 @@ struct StoredTensor {
   /// The rows of one matrix.
   [[nodiscard]] int64_t height() const { return rows() / matrices(); }
 
-  /// "FILE: NAME", to start a message with.
+  /// Returns "FILE: NAME", to start a message with.
   [[nodiscard]] std::string label() const { return file->name() + ": " + printable(name); }
 };
 

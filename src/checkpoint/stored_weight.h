@@ -23,9 +23,9 @@ struct Excerpt {
   Window window;
   float row_scale = 1;  // NVFP4's global scale, as a factor.
 
-  /// The window's own.
+  /// Returns the window's values.
   [[nodiscard]] Tensor values() const;
-  /// Those that cover the window.
+  /// Returns the scales that cover the window.
   [[nodiscard]] Tensor scales() const;
 };
 
@@ -39,8 +39,8 @@ struct ReadBuffers {
 /// wrong with them throws InvalidInput.
 class StoredWeight {
  public:
-  /// Claims them, and checks their types and shapes. `name` and `shape` are those that the weight has when it
-  /// is not quantised. `declared` only chooses which missing scale to complain of.
+  /// Claims the tensors, and checks their types and shapes. `name` and `shape` are those that the weight has
+  /// when it is not quantised. `declared` only chooses which missing scale to complain of.
   StoredWeight(Checkpoint& checkpoint, const std::string& name, const Shape& shape, Format declared);
 
   static bool exists(const Checkpoint& checkpoint, const std::string& name);
@@ -48,7 +48,7 @@ class StoredWeight {
   [[nodiscard]] Format format() const { return format_; }
   [[nodiscard]] const Shape& shape() const { return shape_; }
   [[nodiscard]] const StoredTensor& values() const { return *values_; }
-  /// Of one expert, or of the whole.
+  /// The rows of one expert, or of the whole weight if it has no experts.
   [[nodiscard]] int64_t height() const { return shape_.elements() / shape_[-1] / experts(); }
 
   /// Reads a window that lies inside one expert, and checks its scales and codes. The excerpt lasts until

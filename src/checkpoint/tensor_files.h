@@ -22,7 +22,7 @@ class TensorFiles {
   [[nodiscard]] const std::map<std::string, StoredTensor>& tensors() const { return tensors_; }
   /// The file, or the folder, in which a missing tensor should have been named.
   [[nodiscard]] const std::string& catalogue() const { return catalogue_; }
-  /// As in InputFile, for each of the files.
+  /// Throws if any of the files has changed since it was opened.
   void require_unchanged() const;
 
  private:

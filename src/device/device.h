@@ -60,14 +60,16 @@ class Device {
  public:
   virtual ~Device() = default;
   [[nodiscard]] virtual DeviceKind kind() const = 0;
-  /// Such as "NVIDIA H200".
+  /// The device's name, such as "NVIDIA H200".
   [[nodiscard]] virtual std::string name() const = 0;
-  /// Its threads or SMs. Work is sized from this, never from the card.
+  /// How many threads or SMs the device has. Work is sized from this, because a rank may have only part of a
+  /// GPU.
   [[nodiscard]] virtual int processors() const = 0;
   [[nodiscard]] virtual MemoryUse memory() const = 0;
-  /// Zero-filled. Throws, with the sizes, if it does not fit. The CPU commits pages on first touch.
+  /// Returns zero-filled memory, or throws with the sizes if it does not fit. The CPU commits pages on first
+  /// touch.
   virtual Memory allocate(int64_t bytes) = 0;
-  /// Zero-filled host memory that a stream can copy without blocking.
+  /// Returns zero-filled host memory that a stream can copy without blocking. For a GPU it is pinned.
   virtual Memory allocate_host(int64_t bytes) = 0;
   virtual std::unique_ptr<Stream> create_stream() = 0;
 };
@@ -84,10 +86,11 @@ struct GpuShare {
 /// Throws the reason that `cuda_obstacle` gives, if there is one.
 std::unique_ptr<Device> open_cuda(int index = 0, GpuShare share = {});
 
-/// A name for each GPU that this process sees, by index, which is the same in every process.
+/// Returns the UUID of each GPU that this process sees, by index. A GPU's UUID is the same in every process.
 std::vector<std::string> visible_gpus();
 
-/// Why GPU `index` cannot be used: no CUDA in this build, no driver, an unsupported card. Empty if it can.
+/// Returns why GPU `index` cannot be used (no CUDA in this build, no driver, an unsupported card), or an
+/// empty string if it can.
 std::string cuda_obstacle(int index = 0);
 
 }  // namespace shunter

@@ -5,9 +5,9 @@
 // What the device "auto" stands for.
 namespace shunter {
 
-/// Why "auto" is the CPU, given what `cuda_obstacle` says. Empty if it is the GPU. Throws InvalidInput if
-/// this process was given a Hopper or a Blackwell that it cannot use, since the CPU is far slower than was
-/// meant.
+/// Returns why "auto" is the CPU, given what `cuda_obstacle` says, or an empty string if it is the GPU.
+/// Throws InvalidInput if this process was given a Hopper or a Blackwell that it cannot use, since the CPU is
+/// far slower than was meant.
 std::string reason_for_cpu(const std::string& obstacle, const GpuSources& sources = {});
 
 /// Replaces "auto" with "cuda" or "cpu", and logs the reason for the latter once. Throws as `reason_for_cpu`.

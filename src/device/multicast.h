@@ -13,18 +13,19 @@ class Multicast {
  public:
   virtual ~Multicast() = default;
 
-  /// Sizes are multiples of this.
+  /// Sizes must be multiples of this.
   [[nodiscard]] virtual int64_t page_bytes() const = 0;
-  /// On one rank only. The result has a descriptor or a fabric handle, and no memory.
+  /// Only one rank calls this. The result has a descriptor or a fabric handle, and no memory.
   virtual Shareable create(int64_t bytes) = 0;
   virtual void join(const Shareable& created, int64_t bytes) = 0;
-  /// `memory` was allocated with the same size and reach. The result lasts as long as this object.
+  /// Returns the multicast address, which lasts as long as this object. `memory` must have been allocated
+  /// with the same size and reach.
   virtual std::byte* bind(void* memory) = 0;
 };
 
 namespace cuda {
 
-/// `reach` is not kProcess. Throws the reason if this GPU has no multicast.
+/// `reach` must not be kProcess. Throws the reason if this GPU has no multicast.
 std::unique_ptr<Multicast> open_multicast(int gpu, int members, Reach reach);
 
 }  // namespace cuda

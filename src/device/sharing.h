@@ -10,7 +10,7 @@
 // Memory that other ranks map. Each mapping keeps it alive, even after its owner's process has died.
 namespace shunter {
 
-/// How far away the ranks that map it may be.
+/// How far away the ranks that map an allocation may be.
 enum class Reach : uint8_t {
   kProcess,  ///< They use the owner's pointer.
   kHost,     ///< They are passed a file descriptor.
@@ -21,17 +21,17 @@ using FabricHandle = std::array<std::byte, 64>;
 
 struct Shareable {
   std::shared_ptr<void> memory;
-  Descriptor descriptor;  ///< For kHost.
-  FabricHandle fabric{};  ///< For kFabric.
+  Descriptor descriptor;  ///< Only kHost sets this.
+  FabricHandle fabric{};  ///< Only kFabric sets this.
 };
 
 class SharedAllocator {
  public:
   virtual ~SharedAllocator() = default;
 
-  /// Zero-filled, and aligned to at least 256 bytes.
+  /// The memory is zero-filled, and aligned to at least 256 bytes.
   virtual Shareable allocate(int64_t bytes, Reach reach) = 0;
-  /// Lets this device use what another rank of this process allocated.
+  /// Enables peer access to what another rank of this process allocated.
   virtual void admit(const void* /*memory*/) {}
   virtual std::shared_ptr<void> map(const Descriptor& descriptor, int64_t bytes) = 0;
   virtual std::shared_ptr<void> map_fabric(const FabricHandle& /*handle*/, int64_t /*bytes*/) {
@@ -39,13 +39,13 @@ class SharedAllocator {
   }
 };
 
-/// Host memory, committed on first touch.
+/// Its host memory is committed on first touch.
 std::unique_ptr<SharedAllocator> shared_host_memory();
 
 namespace cuda {
 
 std::unique_ptr<SharedAllocator> shared_gpu_memory(int gpu);
-/// Host memory that kernels reach at its host address.
+/// Its host memory is pinned, and kernels reach it at its host address.
 std::unique_ptr<SharedAllocator> shared_pinned_memory(int gpu);
 
 }  // namespace cuda

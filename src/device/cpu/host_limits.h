@@ -8,10 +8,10 @@
 // `root` is the folder that holds proc/ and sys/.
 namespace shunter::cpu {
 
-/// Page cache that the kernel can drop counts as free.
+/// Returns the free and total memory. Page cache that the kernel can drop counts as free.
 MemoryUse host_memory(const std::filesystem::path& root = "/");
 
-/// The cores in the affinity mask, or the CPU quota rounded up if that is less.
+/// Counts the cores in the affinity mask, or the CPU quota rounded up if that is less.
 int usable_cores(const std::filesystem::path& root = "/");
 
 }  // namespace shunter::cpu

@@ -34,7 +34,7 @@ class ThreadPool {
   static constexpr size_t kCacheLine = 64;
 
   void take_tasks(int thread);
-  /// False once the pool is stopping.
+  /// Waits for a job, and returns false once the pool is stopping.
   bool await_tasks();
   void stop();
 

@@ -4,7 +4,7 @@
 
 namespace shunter::cuda {
 
-/// Numbered as __CUDA_ARCH__ is.
+/// The values are those of __CUDA_ARCH__.
 enum class Architecture : uint16_t { kHopper = 900, kBlackwell = 1000 };
 
 }  // namespace shunter::cuda

@@ -1,7 +1,7 @@
 #pragma once
 
-// What SHUNTER_CUDA_ARCHITECTURES chose. The `sm90_*` or `sm100_*` files of an architecture that it left out
-// are not linked, so every call into one stands under `if constexpr`.
+// The architectures that SHUNTER_CUDA_ARCHITECTURES chose. The `sm90_*` or `sm100_*` files of one that it
+// left out are not linked, so every call into them stands under `if constexpr`.
 namespace shunter::cuda {
 
 #ifdef SHUNTER_SM90

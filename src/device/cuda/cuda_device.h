@@ -14,7 +14,7 @@ namespace shunter::cuda {
 
 inline void check(cudaError_t status, const char* action) {
   if (status == cudaSuccess) return;
-  cudaGetLastError();  // Clears the errors that the context survives.
+  cudaGetLastError();  // This clears an error that is not sticky.
   throw Error(text("CUDA failed while ", action, ": ", cudaGetErrorString(status)));
 }
 
@@ -35,7 +35,7 @@ class CudaDevice final : public Device {
   std::unique_ptr<Stream> create_stream() override;
 
   [[nodiscard]] Architecture architecture() const { return architecture_; }
-  /// Whether it is only a part of its GPU, where kernels cannot use clusters of blocks.
+  /// Whether the device is a green context on part of a GPU, where kernels cannot use thread block clusters.
   [[nodiscard]] bool is_shared() const { return share_.has_value(); }
   /// Points the calling thread's CUDA calls at this device.
   void make_current() const { check(cudaSetDevice(index_), "selecting the device"); }
@@ -63,7 +63,7 @@ class CudaStream final : public Stream {
   std::function<void()> capture(std::function<void()> work) override;
   [[nodiscard]] void* native_handle() const override { return handle(); }
 
-  /// Also makes the stream's device current.
+  /// This also makes the stream's device current.
   [[nodiscard]] cudaStream_t handle() const {
     device_.make_current();
     return handle_;

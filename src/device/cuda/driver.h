@@ -4,12 +4,12 @@
 
 #include "device/cuda/cuda_device.h"
 
-/// A function of the driver API, as in SHUNTER_DRIVER(cuMemMap)(address, ...).
+/// Looks up a function of the driver API, as in SHUNTER_DRIVER(cuMemMap)(address, ...).
 #define SHUNTER_DRIVER(name) (reinterpret_cast<decltype(name)*>(::shunter::cuda::driver_function(#name)))
 
 namespace shunter::cuda {
 
-/// Looked up through the runtime, so that the library links and starts without a driver.
+/// Functions are looked up through the runtime, so that the library links and starts without a driver.
 void* driver_function(const char* name);
 
 void check(CUresult status, const char* action);

@@ -11,7 +11,8 @@ inline CUmemAllocationHandleType handle_type(Reach reach) {
   return reach == Reach::kHost ? CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR : CU_MEM_HANDLE_TYPE_FABRIC;
 }
 
-/// A cuMem allocation or multicast object, and where this process maps it. It undoes as much as was done.
+/// A cuMem allocation or multicast object, and where this process maps it. The destructor undoes whichever
+/// steps succeeded.
 struct Mapping {
   Mapping() = default;
   Mapping(const Mapping&) = delete;
@@ -22,7 +23,7 @@ struct Mapping {
   void export_to(Shareable& shareable, Reach reach) const;
   void import(const Descriptor& descriptor);
   void import(FabricHandle fabric);
-  /// Gives it an address that `gpu` can read and write. An `alignment` of 0 is the driver's default.
+  /// Maps it at an address that `gpu` can read and write. An `alignment` of 0 is the driver's default.
   void* place(int gpu, size_t alignment = 0);
 
   CUmemGenericAllocationHandle handle = 0;
@@ -31,7 +32,7 @@ struct Mapping {
  private:
   CUdeviceptr address_ = 0;
   bool mapped_ = false;
-  // Looked up ahead, because a destructor cannot throw.
+  // These are looked up ahead, because a destructor cannot throw.
   decltype(cuMemUnmap)* unmap_ = SHUNTER_DRIVER(cuMemUnmap);
   decltype(cuMemAddressFree)* free_address_ = SHUNTER_DRIVER(cuMemAddressFree);
   decltype(cuMemRelease)* release_ = SHUNTER_DRIVER(cuMemRelease);

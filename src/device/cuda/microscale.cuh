@@ -6,7 +6,7 @@
 // Quantises activations to a microscaled format. Whole warps call these functions.
 namespace shunter::cuda {
 
-/// The largest magnitude. NaN counts as infinity, since `fmaxf` would pass over it.
+/// Returns the largest magnitude. NaN counts as infinity, since `fmaxf` would ignore it.
 __device__ inline float peak_of(const Float8& values) {
   float peak = 0;
 #pragma unroll
@@ -14,7 +14,7 @@ __device__ inline float peak_of(const Float8& values) {
   return peak;
 }
 
-/// NVFP4's F32 for a row, and 1 in the other formats.
+/// Returns a row's F32 scale in NVFP4, and 1 in the other formats.
 __device__ inline float row_scale_of(Format format, const Bf16* row, int columns) {
   if (format != Format::kNvFp4) return 1;
   float peak = 0;

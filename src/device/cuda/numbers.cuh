@@ -25,10 +25,11 @@ __device__ inline uint16_t pack_fp8(float low, float high) {
   return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, __NV_E4M3);
 }
 
-/// Two of the eight FP8 codes in `codes`, as a pair of BF16. It is exact, but that NaN comes out as 480.
+/// Converts two of the eight FP8 codes in `codes` to a pair of BF16. It is exact, except that NaN becomes
+/// 480.
 __device__ inline uint32_t bf16_pair_of(uint2 codes, int low_byte, int high_byte) {
   constexpr uint32_t kCopySigns = 0x8080;
-  constexpr uint32_t kBiasGap = 0x7B807B80;  // 2^120, twice.
+  constexpr uint32_t kBiasGap = 0x7B807B80;  // This is a pair of BF16 values of 2^120.
   uint32_t pair;
   asm("prmt.b32 %0, %1, %2, %3;"
       : "=r"(pair)
@@ -37,7 +38,7 @@ __device__ inline uint32_t bf16_pair_of(uint2 codes, int low_byte, int high_byte
   return pair;
 }
 
-/// The first or the second half of 16 FP8 codes.
+/// Converts the first or the second half of 16 FP8 codes to BF16.
 __device__ inline uint4 bf16_half_of(const uint4& codes, int half) {
   const uint2 eight = half == 0 ? uint2{codes.x, codes.y} : uint2{codes.z, codes.w};
   return {bf16_pair_of(eight, 0, 1), bf16_pair_of(eight, 2, 3), bf16_pair_of(eight, 4, 5),
@@ -87,7 +88,7 @@ __device__ inline void store_rounded(Fp8* to, const Float8& values) {
   *reinterpret_cast<uint2*>(to) = {four(0), four(4)};
 }
 
-/// For bytes that are read once: they stay out of L1.
+/// Loads bytes that are read once, without keeping them in L1.
 __device__ inline uint4 stream_16_bytes(const void* from) {
   uint4 v;
   asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
@@ -111,7 +112,7 @@ __device__ inline void prefetch_to_l2(const void* from, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
-/// Over each aligned run of `kLanes` lanes.
+/// Sums over each aligned run of `kLanes` lanes.
 template <int kLanes = kWarp>
 __device__ float lanes_sum(float value) {
 #pragma unroll
@@ -129,7 +130,7 @@ __device__ float lanes_max(float value) {
   return value;
 }
 
-/// The sum over this lane and those below it.
+/// Returns the inclusive prefix sum over the warp's lanes.
 __device__ inline int running_sum(int value) {
 #pragma unroll
   for (int distance = 1; distance < kWarp; distance *= 2) {
@@ -139,7 +140,7 @@ __device__ inline int running_sum(int value) {
   return value;
 }
 
-/// Unsigned integers that sort as the floats do, with NaN counted as minus infinity. Never 0.
+/// Maps floats to unsigned integers that sort alike, with NaN counted as minus infinity. A key is never 0.
 __device__ inline uint32_t sort_key(float value) {
   const uint32_t bits = __float_as_uint(fmaxf(value, -INFINITY) + 0.0F);
   return (bits >> 31) != 0 ? ~bits : bits | 0x80000000U;
@@ -159,8 +160,8 @@ __device__ inline float swiglu(float gate, float up) {
   return __fdividef(gate, 1 + fast_exp2(-kLog2E * gate)) * up;
 }
 
-/// A norm's factor. If the squares have overflowed it is NaN, where `rsqrtf` alone would make the row all
-/// zeros.
+/// Returns an RMS norm's factor. If the squares have overflowed it is NaN, where `rsqrtf` alone would make
+/// the row all zeros.
 __device__ inline float norm_factor(float squares) { return rsqrtf(squares) + nan_unless_finite(squares); }
 
 __device__ inline float fp8_scale_for(float peak) { return fmaxf(peak, kSmallestPeak) / kFp8Max; }
@@ -175,7 +176,7 @@ __device__ inline void mma_bf16(float (&sum)[4], uint4 a, uint32_t b0, uint32_t 
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
 }
 
-/// Word `index` of a vector. The index must be known at compile time.
+/// Returns word `index` of a vector. The index must be known at compile time.
 __device__ inline uint32_t word_of(const uint4& vector, int index) {
   return index == 0 ? vector.x : index == 1 ? vector.y : index == 2 ? vector.z : vector.w;
 }

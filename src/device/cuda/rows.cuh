@@ -19,7 +19,7 @@ struct Fp8Rows {
   float* scales;
   int width;
 
-  // Whole warps call this, with consecutive columns. Lanes past the row's end bring zeros.
+  // Whole warps call this, with consecutive columns. Lanes past the row's end pass zeros.
   __device__ void store(int64_t row, int column, const Float8& values) const {
     float peak = 0;
     for (float value : values.at) peak = fmaxf(peak, fabsf(value));
@@ -37,10 +37,10 @@ struct Fp8Rows {
 
 struct WeightedRows {
   const Bf16* rows;      // [tokens * count, hidden]
-  const float* weights;  // [tokens, count]; if null, 1
+  const float* weights;  // [tokens, count]. If it is null, all weights are 1.
   int count;
   int hidden;
-  const Bf16* shared;  // [tokens, hidden], added last; may be null
+  const Bf16* shared;  // [tokens, hidden], added last. It may be null.
 
   /// Rows are loaded a batch at a time, so that a decode step waits for memory once. `kSparse` waits for the
   /// weights first, and does not load rows whose weight is 0.
@@ -71,7 +71,7 @@ struct WeightedRows {
   }
 };
 
-/// A block that calls it again must synchronise in between.
+/// Sums over the block. A block that calls it again must synchronise in between.
 __device__ inline float block_sum(float value) {
   __shared__ float of_warp[kMostRowThreads / kWarp];
   const unsigned lane = threadIdx.x % kWarp;
