@@ -42,7 +42,7 @@ struct EngineOptions {
 
   // Speculation. It changes how many tokens a step makes, and not which.
   int num_speculative_tokens = 0;  ///< Drafts for each sequence and step, up to 7. 0: none.
-  std::string draft_model;         ///< A folder with the drafting layer. Empty: the model's own.
+  std::string draft_model;         ///< A folder with the MTP layer. Empty: the model's own.
   /// For benchmarks, since the output is then wrong: drafts are accepted at random, with this probability.
   std::optional<double> synthetic_acceptance_rate;
 
@@ -125,7 +125,7 @@ struct Output {
   std::vector<std::pair<int32_t, float>> top_logprobs;
   FinishReason finish = FinishReason::kNone;
   int cached_tokens = 0;  ///< Prompt tokens that came from the prefix cache when the request first ran.
-  /// The token that was drafted for this position, if any, and the drafting layer's log-probability of it.
+  /// The token that was drafted for this position, if any, and the MTP layer's log-probability of it.
   std::optional<std::pair<int32_t, float>> draft;
   bool in_prompt = false;
   std::vector<float> logits;  ///< [vocab_size]: the logits that predict this prompt token, if asked for.

@@ -12,7 +12,7 @@
 // Quantises and decodes weights on the host, in the layouts that checkpoints have. `shunter quantize` and
 // `--quantization` give the same values, because both keep to these rules:
 //
-// 1. The projections of attention, MLPs and experts are quantised, in drafting layers too: `is_projection`.
+// 1. The projections of attention, MLPs and experts are quantised, in MTP layers too: `is_projection`.
 // 2. A matrix is what one module stores, or one expert's part of a fused tensor. Blocks count from its first
 //    row, and again from the first row of the up half of a fused gate and up.
 // 3. NVFP4's global scale is `global_scale_for` the peak of a whole matrix, whatever part of it a rank holds,

@@ -23,14 +23,14 @@ struct Bandwidth {
 
 Bandwidth measure_bandwidth(const std::string& device);
 
-struct ProjectionCase {
+struct GemmCase {
   int64_t rows = 0;
   int64_t inputs = 0;
   int64_t outputs = 0;
   Format format = Format::kPlain;
 };
 
-Measurement measure_projection(const std::string& device, const ProjectionCase& shape);
+Measurement measure_gemm(const std::string& device, const GemmCase& shape);
 
 /// Gate and up, the activation, and down, over rows that are already grouped by expert.
 struct ExpertsCase {

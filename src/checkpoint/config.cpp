@@ -11,7 +11,7 @@ constexpr int64_t kMostTokens = int64_t{1} << 22;
 constexpr int64_t kMostChannels = int64_t{1} << 17;
 constexpr int64_t kMostHeads = 1024;
 
-void refuse_unsupported_layers(const Json& config, bool has_delta_layers) {
+void refuse_unsupported_layers(const Json& config, bool has_gdn_layers) {
   for (const Json& bias : {config["attention_bias"], config["mlp_bias"]}) {
     bias.expect(!bias.boolean_or(false), "Shunter's projections have no biases");
   }
@@ -19,9 +19,8 @@ void refuse_unsupported_layers(const Json& config, bool has_delta_layers) {
   activation.expect(activation.string() == "silu" || activation.string() == "swish",
                     "Shunter supports only silu");
   for (const Json& type : config["layer_types"].items()) {
-    type.expect(
-        type.string() == "full_attention" || (has_delta_layers && type.string() == "linear_attention"),
-        "Shunter supports only full_attention", has_delta_layers ? " and linear_attention" : "");
+    type.expect(type.string() == "full_attention" || (has_gdn_layers && type.string() == "linear_attention"),
+                "Shunter supports only full_attention", has_gdn_layers ? " and linear_attention" : "");
   }
 }
 
@@ -66,7 +65,7 @@ int64_t read_width(const Json& width) {
 }
 
 DecoderConfig read_decoder_config(const Json& config, const Defaults& defaults) {
-  refuse_unsupported_layers(config, defaults.has_delta_layers);
+  refuse_unsupported_layers(config, defaults.has_gdn_layers);
   const AttentionConfig attention = read_attention(config, defaults);
   return {.vocabulary = config["vocab_size"].integer(1, kMostTokens),
           .hidden = read_width(config["hidden_size"]),
@@ -78,22 +77,22 @@ DecoderConfig read_decoder_config(const Json& config, const Defaults& defaults) 
           .rope = read_rope(config, attention.head_dim, defaults.rope)};
 }
 
-LatentConfig read_latent_config(const Json& config) {
+MlaConfig read_mla_config(const Json& config) {
   config["rope_interleave"].expect(config.true_by_default("rope_interleave"),
                                    "Shunter's latent attention rotates neighbouring channels");
   return {.rank = read_width(config["kv_lora_rank"]),
           .query_rank = config["q_lora_rank"] ? read_width(config["q_lora_rank"]) : 0,
-          .plain = read_width(config["qk_nope_head_dim"]),
-          .rotary = read_width(config["qk_rope_head_dim"]),
+          .nope = read_width(config["qk_nope_head_dim"]),
+          .rope = read_width(config["qk_rope_head_dim"]),
           .value = read_width(config["v_head_dim"])};
 }
 
-DeltaConfig read_delta_config(const Json& config) {
+GdnConfig read_gdn_config(const Json& config) {
   const Json value_heads = config["linear_num_value_heads"];
-  const DeltaConfig delta{.key_heads = config["linear_num_key_heads"].integer(1, kMostHeads),
-                          .value_heads = value_heads.integer(1, kMostHeads),
-                          .key_dim = config["linear_key_head_dim"].integer(1, 1024),
-                          .value_dim = config["linear_value_head_dim"].integer(1, 1024)};
+  const GdnConfig delta{.key_heads = config["linear_num_key_heads"].integer(1, kMostHeads),
+                        .value_heads = value_heads.integer(1, kMostHeads),
+                        .key_dim = config["linear_key_head_dim"].integer(1, 1024),
+                        .value_dim = config["linear_value_head_dim"].integer(1, 1024)};
   value_heads.expect(delta.value_heads % delta.key_heads == 0,
                      "must be a multiple of linear_num_key_heads, which is ", delta.key_heads);
   value_heads.expect(delta.value_heads * delta.value_dim % kWidthMultiple == 0,

@@ -28,7 +28,7 @@ struct Defaults {
   RopeDefaults rope;
   std::optional<int64_t> head_dim;  // If it is unset, the default is hidden_size / num_attention_heads.
   bool kv_heads_match_heads = false;
-  bool has_delta_layers = false;  // Whether `layer_types` may name linear attention.
+  bool has_gdn_layers = false;  // Whether `layer_types` may name linear attention.
 };
 
 struct AttentionConfig {
@@ -41,7 +41,7 @@ struct AttentionConfig {
 };
 
 /// The sizes of Gated DeltaNet's linear attention. All are 0 in a model without it.
-struct DeltaConfig {
+struct GdnConfig {
   int64_t key_heads = 0;
   int64_t value_heads = 0;
   int64_t key_dim = 0;
@@ -49,11 +49,11 @@ struct DeltaConfig {
 };
 
 /// The widths of multi-head latent attention (MLA).
-struct LatentConfig {
+struct MlaConfig {
   int64_t rank = 0;        // kv_lora_rank, the width of a token's latent. It is 0 in a model without MLA.
   int64_t query_rank = 0;  // q_lora_rank, or 0 if the queries are not compressed.
-  int64_t plain = 0;       // The nope channels of a head's query and key, which do not rotate.
-  int64_t rotary = 0;
+  int64_t nope = 0;        // The channels of a head's query and key that RoPE leaves alone.
+  int64_t rope = 0;
   int64_t value = 0;
 };
 
@@ -79,8 +79,8 @@ struct DecoderConfig {
   AttentionConfig attention;
   Rope rope;
   // A family fills in whichever of the fields below it has.
-  LatentConfig latent;
-  DeltaConfig delta;
+  MlaConfig mla;
+  GdnConfig gdn;
   ExpertsConfig experts;
   int64_t dense_width = 0;  // The width of the dense MLPs.
   float norm_offset = 0;    // This is added to the stored weights of the norms.
@@ -91,9 +91,9 @@ struct DecoderConfig {
 
 DecoderConfig read_decoder_config(const Json& config, const Defaults& defaults = {});
 
-LatentConfig read_latent_config(const Json& config);
+MlaConfig read_mla_config(const Json& config);
 
-DeltaConfig read_delta_config(const Json& config);
+GdnConfig read_gdn_config(const Json& config);
 
 /// Families keep the width of an expert under different keys.
 ExpertsConfig read_experts_config(const Json& config, const Json& width);

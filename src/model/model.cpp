@@ -15,7 +15,7 @@ std::set<Format> quantized_inputs(const ModelPlan::Options& options, const Stora
   return converts_to_mxfp8 ? std::set{Format::kMxFp8} : storage.quantized_inputs;
 }
 
-/// `declared` is the Storage of the weights that are read, which are the model's or a drafting layer's.
+/// `declared` is the Storage of the weights that are read, which are the model's or an MTP layer's.
 ReadOptions read_options(const ModelPlan::Options& options, const Storage& storage, const Storage& declared) {
   const Format wanted = options.quantization;
   const bool is_met = wanted == Format::kPlain || (wanted == storage.format && !storage.mixed);
@@ -112,11 +112,11 @@ ModelShape ModelPlan::shape() const {
           .experts = config.experts.count,
           .top_k = config.experts.top_k,
           .vocabulary = config.vocabulary,
-          .latent = config.latent.rank,
-          .query_rank = config.latent.query_rank,
+          .latent = config.mla.rank,
+          .query_rank = config.mla.query_rank,
           .rotated = 2 * std::ssize(config.rope.frequencies),
-          .delta_key_dim = config.delta.key_dim,
-          .delta_value_dim = config.delta.value_dim};
+          .gdn_key_dim = config.gdn.key_dim,
+          .gdn_value_dim = config.gdn.value_dim};
 }
 
 CacheSize ModelPlan::cache_size(int64_t pages, int64_t states) const {

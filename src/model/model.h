@@ -87,7 +87,7 @@ class ModelPlan {
   Shard shard_;
   std::shared_ptr<const ModelFiles> files_;
   std::unique_ptr<WeightSource> source_;
-  std::unique_ptr<WeightSource> draft_source_;  // Null unless the drafting layer is apart from the model.
+  std::unique_ptr<WeightSource> draft_source_;  // Null unless the MTP layer is apart from the model.
   std::vector<WeightInfo> weights_;
   int64_t weight_bytes_ = 0;
   int64_t page_bytes_ = 0;

@@ -62,7 +62,7 @@ std::vector<const WeightFiles*> ModelFiles::all_weights() const {
 
 size_t ModelFiles::config_checksum() const {
   size_t checksum = config.checksum() + (storage.modelopt_file ? storage.modelopt_file->checksum() : 0);
-  // These formats are all that a drafting layer's own config changes.
+  // These formats are all that an MTP layer's own config changes.
   for (const Format format : draft_storage.quantized_inputs)
     checksum += size_t{1} << static_cast<int>(format);
   return checksum;

@@ -24,10 +24,10 @@ struct WeightFiles {
 struct ModelFiles {
   /// Reads the configs, and opens no weights.
   explicit ModelFiles(const std::filesystem::path& folder);
-  /// Opens a separate drafting layer.
+  /// Opens a separate MTP layer.
   void open_draft(const std::filesystem::path& folder, bool hashed);
 
-  /// The weights files of the model and of the drafting layer, where they are open.
+  /// The weights files of the model and of the MTP layer, where they are open.
   [[nodiscard]] std::vector<const WeightFiles*> all_weights() const;
   /// A checksum of config.json and hf_quant_config.json, whatever their spacing and the order of their keys.
   [[nodiscard]] size_t config_checksum() const;
@@ -39,7 +39,7 @@ struct ModelFiles {
   Json config;
   Storage storage;
   std::unique_ptr<WeightFiles> weights;        // Null if the weights are random.
-  std::unique_ptr<WeightFiles> draft_weights;  // Null unless the drafting layer has a folder of its own.
+  std::unique_ptr<WeightFiles> draft_weights;  // Null unless the MTP layer has a folder of its own.
   std::optional<Json> draft_config;            // That folder need not have one.
   Storage draft_storage;
 };

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <climits>
 
-#include "base/narrow_rows.h"
+#include "base/quantized_rows.h"
 #include "ops/linear.h"
 
 namespace shunter {
@@ -151,7 +151,7 @@ void moe(const Step& step, const Moe& op, ResidualStream& residual) {
 
 Format dispatch_format(const Ops& ops, const Matrix& gate) {
   const Format format = ops.select_gemm({gate, INT_MAX}).input;
-  return is_microscaled(format) && gate.columns() % kNarrowRowWidth != 0 ? Format::kPlain : format;
+  return is_microscaled(format) && gate.columns() % kQuantizedRowWidth != 0 ? Format::kPlain : format;
 }
 
 }  // namespace shunter

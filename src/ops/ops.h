@@ -29,7 +29,7 @@ namespace shunter {
 ///
 /// A weight may be microscaled instead. Its values are FP8, or FP4 pairs of [..., N, K / 2]. Its scales are
 /// E8M0, or FP8 in NVFP4: [ceil(N / 128), scale_tiles_across * kScaleTileBytes] or [E, ...].
-/// So may activations, whose scales are then the bytes of base/narrow_rows.h: [rows, 4 * row_scale_words].
+/// So may activations, whose scales are then the bytes of base/quantized_rows.h: [rows, 4 * row_scale_words].
 struct Matrix {
   Tensor values;
   Tensor scales;
@@ -323,9 +323,9 @@ struct ModelShape {
   int64_t vocabulary = 0;
   int64_t latent = 0;  // MLA's latent rank. Its `head_dim` is then its rope channels.
   int64_t query_rank = 0;
-  int64_t rotated = 0;        // The channels of a head that RoPE turns.
-  int64_t delta_key_dim = 0;  // Gated DeltaNet's head sizes, if the model has such layers.
-  int64_t delta_value_dim = 0;
+  int64_t rotated = 0;      // The channels of a head that RoPE turns.
+  int64_t gdn_key_dim = 0;  // Gated DeltaNet's head sizes, if the model has such layers.
+  int64_t gdn_value_dim = 0;
 };
 
 /// Queues ops on one stream. No op allocates device memory or waits, so all of them can be captured.

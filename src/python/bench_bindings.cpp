@@ -28,9 +28,9 @@ void bind_bench(nb::module_& module) {
 
   module.def("measure_bandwidth", &bench::measure_bandwidth, "device"_a, without_gil);
   module.def(
-      "measure_projection",
+      "measure_gemm",
       [](const std::string& device, int rows, int inputs, int outputs, const std::string& format) {
-        return bench::measure_projection(device, {rows, inputs, outputs, format_named(format)});
+        return bench::measure_gemm(device, {rows, inputs, outputs, format_named(format)});
       },
       "device"_a, "rows"_a, "inputs"_a, "outputs"_a, "format"_a, without_gil);
   module.def(

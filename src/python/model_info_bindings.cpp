@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "base/format_names.h"
-#include "base/narrow_rows.h"
+#include "base/quantized_rows.h"
 #include "model/model.h"
 #include "python/bindings.h"
 
@@ -97,7 +97,7 @@ nb::dict describe_attention(const ModelPlan& plan, const Weights& weights,
   }
 
   const ModelShape shape = plan.shape();
-  const LatentConfig& mla = plan.config().latent;
+  const MlaConfig& mla = plan.config().mla;
   nb::dict out;
   out["weights"] = describe_weights(weights, false);
   out["kv_channels"] = kv_channels;
@@ -107,8 +107,8 @@ nb::dict describe_attention(const ModelPlan& plan, const Weights& weights,
     out["kind"] = "gdn";
   } else if (mla.rank > 0) {
     out["kind"] = "mla";
-    out["macs_per_pair"] = shape.heads * (2 * mla.rank + mla.rotary);
-    out["expanded_macs_per_pair"] = shape.heads * (mla.plain + mla.rotary + mla.value);
+    out["macs_per_pair"] = shape.heads * (2 * mla.rank + mla.rope);
+    out["expanded_macs_per_pair"] = shape.heads * (mla.nope + mla.rope + mla.value);
   } else {
     out["kind"] = "gqa";
     out["macs_per_pair"] = 2 * shape.heads * shape.head_dim;
@@ -137,8 +137,8 @@ nb::dict describe_shape(const ModelShape& shape) {
   out["top_k"] = shape.top_k;
   out["mla_kv_rank"] = shape.latent;
   out["mla_query_rank"] = shape.query_rank;
-  out["gdn_key_dim"] = shape.delta_key_dim;
-  out["gdn_value_dim"] = shape.delta_value_dim;
+  out["gdn_key_dim"] = shape.gdn_key_dim;
+  out["gdn_value_dim"] = shape.gdn_value_dim;
   return out;
 }
 
@@ -207,7 +207,7 @@ class PythonModelPlan {
         text(options_.quantization == Format::kPlain ? files.storage.format : options_.quantization);
     out["max_positions"] = plan_.max_positions();
     out["has_own_draft_layer"] = own_drafts && own_drafts.integer(0, kMostLayers) > 0;
-    out["can_dispatch_microscaled"] = plan_.config().hidden % kNarrowRowWidth == 0;
+    out["can_dispatch_microscaled"] = plan_.config().hidden % kQuantizedRowWidth == 0;
     out["weight_bytes"] = plan_.weight_bytes();
     out["page_tokens"] = kPageTokens;
     out["page_bytes"] = plan_.page_bytes();

@@ -55,9 +55,8 @@ def route(
 ) -> None:
     """Serve OpenAI's HTTP API from separate prefillers and decoders."""
     # The imports are here so that the other commands do not wait for aiohttp.
-    from shunter.http.app import listen
+    from shunter.http.app import allow_many_connections, listen
     from shunter.router.serve import serve
-    from shunter.server.site import allow_many_connections
 
     check_range("--port", port, 0, 65535)
     check_range("--shutdown-timeout", shutdown_timeout, 0, 86400)

@@ -85,9 +85,8 @@ def serve(
 ) -> None:
     """Serve a model over OpenAI's HTTP API."""
     # The imports are here so that the other commands do not wait for aiohttp.
-    from shunter.http.app import listen
+    from shunter.http.app import allow_many_connections, listen
     from shunter.server import serve as server
-    from shunter.server.site import allow_many_connections
 
     check_range("--port", port, 0, 65535)
     check_range("--shutdown-timeout", shutdown_timeout, 0, 86400)

@@ -61,7 +61,7 @@ class EngineOptions:
     )
     speculative_config: str | Mapping[str, Any] | None = _option(
         None,
-        f'Draft tokens ahead, as in {EXAMPLE}. "model" names a separate drafting layer.',
+        f'Draft tokens ahead, as in {EXAMPLE}. "model" names a separate MTP layer.',
         flag_type=str | None,
     )
     tensor_parallel_size: int = _option(

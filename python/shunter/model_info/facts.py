@@ -128,7 +128,7 @@ class Stack:
     layers: int
     attention: list[tuple[Block, int]]
     mlps: list[tuple[Block, int]]
-    input_weights: Sequence[Weight]  # A drafting layer projects an embedding and a hidden state to its input.
+    input_weights: Sequence[Weight]  # An MTP layer projects an embedding and a hidden state to its input.
 
     @classmethod
     def of(cls, layers: Sequence[Layer], input_weights: Sequence[Weight] = ()) -> Self:

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "base/narrow_rows.h"
+#include "base/quantized_rows.h"
 #include "device/cuda/numbers.cuh"
 
 // Quantises activations to a microscaled format. Whole warps call these functions.

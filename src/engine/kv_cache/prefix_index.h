@@ -30,7 +30,7 @@ using EvictionListener = std::function<void(const CachedPage& evicted)>;
 /// tree of prefixes to itself.
 class PrefixIndex {
  public:
-  /// With `matches_next_token`, the token after a page must be equal too. A drafting layer needs that,
+  /// With `matches_next_token`, the token after a page must be equal too. An MTP layer needs that,
   /// because it caches each position under the token that follows it.
   PrefixIndex(int pages, bool matches_next_token);
 

@@ -45,14 +45,13 @@ Tree with_own_draft(Tree tree, const Json& count, int64_t layers) {
 }  // namespace
 
 Decoder deepseek_v3(const Json& json, const Tree& tree) {
-  const LatentConfig latent = read_latent_config(json);
-  DecoderConfig config = read_decoder_config(json, {.head_dim = latent.rotary});
-  json["head_dim"].expect(config.attention.head_dim == latent.rotary, "must equal qk_rope_head_dim");
+  const MlaConfig latent = read_mla_config(json);
+  DecoderConfig config = read_decoder_config(json, {.head_dim = latent.rope});
+  json["head_dim"].expect(config.attention.head_dim == latent.rope, "must equal qk_rope_head_dim");
   json.pass_over({"qk_head_dim"});  // transformers writes the sum of a head's two widths here.
-  config.latent = latent;
+  config.mla = latent;
   config.attention.kv_heads = 1;
-  config.attention.scale =
-      config.rope.score_scale / std::sqrt(static_cast<float>(latent.plain + latent.rotary));
+  config.attention.scale = config.rope.score_scale / std::sqrt(static_cast<float>(latent.nope + latent.rope));
   config.experts = read_routing(json);
   const int64_t dense_layers = json["first_k_dense_replace"].integer(0, kMostLayers);
   if (dense_layers > 0) config.dense_width = read_width(json["intermediate_size"]);

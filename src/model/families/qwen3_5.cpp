@@ -6,7 +6,7 @@
 namespace shunter {
 namespace {
 
-/// Whether each layer is a Gated DeltaNet. The last entry is the drafting layer's, which never is.
+/// Whether each layer is a Gated DeltaNet. The last entry is the MTP layer's, which never is.
 std::vector<bool> read_linear_layers(const Json& json, int64_t layers) {
   const std::vector<Json> types = json["layer_types"].items();
   json["layer_types"].expect(!json["layer_types"] || std::ssize(types) == layers, "must name all ", layers,
@@ -21,7 +21,7 @@ std::vector<bool> read_linear_layers(const Json& json, int64_t layers) {
 
 DecoderConfig read_sizes(const Json& json, bool sparse) {
   DecoderConfig config =
-      read_decoder_config(json, {.rope = {.rotated_share = 0.25}, .head_dim = 256, .has_delta_layers = true});
+      read_decoder_config(json, {.rope = {.rotated_share = 0.25}, .head_dim = 256, .has_gdn_layers = true});
   const Json taps = json["linear_conv_kernel_dim"];
   taps.expect(taps.integer(1, 64) == kConvWidth, "Shunter supports only ", kConvWidth);
   json["attn_output_gate"].expect(json["attn_output_gate"].boolean_or(true),
@@ -31,7 +31,7 @@ DecoderConfig read_sizes(const Json& json, bool sparse) {
               "Shunter gates linear attention only by swish");
   json.pass_over({"mamba_ssm_dtype"});  // The state is float32, which is the most that it can ask for.
   config.attention.head_norms = config.attention.gated = true;
-  config.delta = read_delta_config(json);
+  config.gdn = read_gdn_config(json);
   config.norm_offset = 1;
   if (sparse) {
     json["mlp_only_layers"].expect(json["mlp_only_layers"].items().empty(),

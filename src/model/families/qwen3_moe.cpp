@@ -31,7 +31,7 @@ Decoder qwen3_moe(const Json& json, const Tree& tree) {
     config.dense_width = read_width(json["intermediate_size"]);
 
   const auto feed_forward = [&](const Module& mlp, int64_t index) -> std::unique_ptr<Block> {
-    // A drafting layer has the same kind of MLP as the model's last layer.
+    // An MTP layer has the same kind of MLP as the model's last layer.
     if (dense_layers.contains(std::min(index, config.layers - 1))) return std::make_unique<Mlp>(mlp, config);
     return std::make_unique<MoeLayer>(read_moe(mlp["gate"], mlp["experts"], config));
   };

@@ -3,7 +3,7 @@
 namespace shunter {
 
 GatedDeltaNet::GatedDeltaNet(const Module& linear_attn, const DecoderConfig& config)
-    : config_(config.delta),
+    : config_(config.gdn),
       key_heads_(linear_attn.shard().heads(config_.key_heads)),
       heads_(linear_attn.shard().heads(config_.value_heads)),
       norm_epsilon_(config.norm_epsilon) {

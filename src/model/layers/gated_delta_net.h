@@ -17,7 +17,7 @@ class GatedDeltaNet final : public Block {
   void forward(const Step& step, ResidualStream& residual) const override;
 
  private:
-  DeltaConfig config_;  // Its head counts are this rank's.
+  GdnConfig config_;  // Its head counts are this rank's.
   Share key_heads_;
   Share heads_;
   float norm_epsilon_;

@@ -9,14 +9,14 @@ constexpr float kNormEpsilon = 1e-6F;
 }  // namespace
 
 MlaAttention::MlaAttention(const Module& self_attn, const DecoderConfig& config)
-    : config_(config.latent), scale_(config.attention.scale) {
+    : config_(config.mla), scale_(config.attention.scale) {
   const Share heads = self_attn.shard().heads(config.attention.heads);
   heads_ = heads.count;
-  const Share queries = heads * (config_.plain + config_.rotary);
+  const Share queries = heads * (config_.nope + config_.rope);
   const bool compressed = config_.query_rank > 0;
   down_proj_ = self_attn.fuse(
       {{compressed ? "q_a_proj" : "q_proj", compressed ? Share::all(config_.query_rank) : queries},
-       {"kv_a_proj_with_mqa", Share::all(config_.rank + config_.rotary)}},
+       {"kv_a_proj_with_mqa", Share::all(config_.rank + config_.rope)}},
       config.hidden);
   if (compressed) {
     q_a_layernorm_ = self_attn["q_a_layernorm"].norm(config_.query_rank);
@@ -24,15 +24,15 @@ MlaAttention::MlaAttention(const Module& self_attn, const DecoderConfig& config)
   }
   kv_a_layernorm_ = self_attn["kv_a_layernorm"].norm(config_.rank);
   const Module kv_b_proj = self_attn["kv_b_proj"];
-  const int64_t head_rows = config_.plain + config_.value;
-  key_proj_ = kv_b_proj.split_heads(heads, {0, config_.plain, head_rows}, config_.rank, /*transposed=*/true);
-  value_proj_ = kv_b_proj.split_heads(heads, {config_.plain, config_.value, head_rows}, config_.rank, false);
+  const int64_t head_rows = config_.nope + config_.value;
+  key_proj_ = kv_b_proj.split_heads(heads, {0, config_.nope, head_rows}, config_.rank, /*transposed=*/true);
+  value_proj_ = kv_b_proj.split_heads(heads, {config_.nope, config_.value, head_rows}, config_.rank, false);
   o_proj_ = self_attn["o_proj"].part_of_matrix(Share::all(config.hidden), heads * config_.value);
 }
 
 void MlaAttention::place_cache(Arena& arena, const CacheSize& size) {
   cache_ = {.latents = arena.take(size.keys_and_values, {size.pages, 1, kPageTokens, config_.rank}),
-            .rope_keys = arena.take(size.activations, {size.pages, 1, kPageTokens, config_.rotary})};
+            .rope_keys = arena.take(size.activations, {size.pages, 1, kPageTokens, config_.rope})};
 }
 
 std::vector<CachePart> MlaAttention::cache_parts() const {
@@ -62,8 +62,8 @@ void MlaAttention::forward(const Step& step, ResidualStream& residual) const {
   };
   const SplitQueries split{.queries = compress(step, residual.normed()),
                            .rotary = step.rotary,
-                           .nope = step.buffer(rows, config_.plain),
-                           .rope = step.buffer(rows, config_.rotary),
+                           .nope = step.buffer(rows, config_.nope),
+                           .rope = step.buffer(rows, config_.rope),
                            .groups = step.scratch->take_records<ExpertGroup>(heads_),
                            .rows = step.scratch->take(DType::kI32, {rows})};
   step.ops.split_queries(split);

@@ -22,7 +22,7 @@ class MlaAttention final : public Block {
   /// Writes the cache, and returns the queries: [tokens, heads * (nope + rope)].
   [[nodiscard]] Tensor compress(const Step& step, const LinearInput& hidden) const;
 
-  LatentConfig config_;
+  MlaConfig config_;
   int64_t heads_;  // The heads of this rank.
   float scale_;
   FusedProjection down_proj_;  // Gives the queries, compressed or not, and the latent.

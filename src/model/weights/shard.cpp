@@ -19,7 +19,7 @@ bool heads_split(int64_t heads, int64_t shared, int64_t head_dim, int64_t ways) 
 bool splits(const DecoderConfig& config, int64_t ways) {
   const AttentionConfig& attention = config.attention;
   return heads_split(attention.heads, attention.kv_heads, attention.head_dim, ways) &&
-         heads_split(config.delta.value_heads, config.delta.key_heads, config.delta.value_dim, ways) &&
+         heads_split(config.gdn.value_heads, config.gdn.key_heads, config.gdn.value_dim, ways) &&
          (config.dense_width == 0 || config.dense_width >= ways * kWidthMultiple) &&
          (config.experts.shared_width == 0 || config.experts.shared_width >= ways * kWidthMultiple) &&
          (config.experts.count == 0 || config.experts.count >= ways) &&
@@ -55,11 +55,11 @@ void require_fit(const Layout& layout, const DecoderConfig& config) {
   require<InvalidInput>(
       splits(config, layout.tensor), "tensor_parallel_size is ", layout.tensor, ", but for this model, with ",
       config.attention.heads, " heads",
-      config.delta.value_heads > 0 ? text(", ", config.delta.value_heads, " linear-attention heads on ",
-                                          config.delta.key_heads, " key heads")
-                                   : "",
+      config.gdn.value_heads > 0 ? text(", ", config.gdn.value_heads, " linear-attention heads on ",
+                                        config.gdn.key_heads, " key heads")
+                                 : "",
       experts > 0 ? text(", ", experts, " experts") : "", " and ",
-      config.latent.rank > 0 ? "latent attention" : text(config.attention.kv_heads, " KV heads"),
+      config.mla.rank > 0 ? "latent attention" : text(config.attention.kv_heads, " KV heads"),
       ", it must be one of ", sizes);
   require<InvalidInput>(experts == 0 || layout.ranks() <= experts, layout.ranks(), " ranks cannot share ",
                         experts, " experts: with tensor_parallel_size ", layout.tensor,

@@ -42,7 +42,7 @@ class CudaOps final : public Ops {
     require<InvalidInput>(shape.rotated % 16 == 0,
                           "the CUDA back end rotates a multiple of 16 channels, but this model rotates ",
                           shape.rotated, "; use --device cpu");
-    for (const int64_t size : {shape.delta_key_dim, shape.delta_value_dim}) {
+    for (const int64_t size : {shape.gdn_key_dim, shape.gdn_value_dim}) {
       require<InvalidInput>(size == 0 || size == kGdnHeadDim,
                             "the CUDA back end takes linear-attention heads of ", kGdnHeadDim,
                             " channels, but this model has ", size, "; use --device cpu");

@@ -49,7 +49,7 @@ class FamilyTest : public testing::TestWithParam<Case> {
   EngineOptions options = folder.options("dummy");
 };
 
-// Shared noise makes even a random drafting layer right now and then.
+// Shared noise makes even a random MTP layer right now and then.
 TEST_P(FamilyTest, DraftsAreAcceptedAndRejectedAndChangeNothing) {
   for (const int drafts : {1, 3}) {
     options.num_speculative_tokens = drafts;

@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "base/narrow_rows.h"
+#include "base/quantized_rows.h"
 #include "support/backend.h"
 #include "support/microscaled.h"
 #include "support/reference.h"
@@ -176,7 +176,7 @@ std::string describe(const Formats& formats, const GemmCase& gemm_case) {
 void run_cases(OpTest& test, const Formats& formats, const std::vector<GemmCase>& cases) {
   for (GemmCase gemm_case : cases) {
     if (is_microscaled(formats.micro))
-      gemm_case.k = round_up(gemm_case.k, formats.quantized_input ? kNarrowRowWidth : kMicroscaledWidth);
+      gemm_case.k = round_up(gemm_case.k, formats.quantized_input ? kQuantizedRowWidth : kMicroscaledWidth);
     const int64_t rows =
         std::reduce(gemm_case.rows.begin(), gemm_case.rows.end()) + std::ssize(gemm_case.rows);
     if (rows * gemm_case.n * gemm_case.k > kMostProducts) continue;

@@ -203,7 +203,7 @@ def test_the_normal_buffer_in_a_graph():
 
 
 def test_two_processes_share_the_gpu():
-    outcomes = in_processes(2, ep_scenarios.share_a_gpu, patience=30)
+    outcomes = in_processes(2, ep_scenarios.share_a_gpu, timeout=30)
     for (peer_memory, *rest), for_nodes in outcomes:
         assert peer_memory in ("cuMem descriptors", "fabric handles")
         assert (rest, for_nodes) == (["", 2, False], None)

@@ -5,7 +5,7 @@ import torch
 
 from ep_ranks import in_threads, thread_exchanges, thread_groups
 from ep_reference import assert_same
-from narrow_rows import FORMATS, decode, encode
+from quantized_rows import FORMATS, decode, encode
 from shunter import InvalidInput, ep
 
 EXPERTS, TOP_K, TOKENS = 8, 3, 9

@@ -306,15 +306,15 @@ async def test_under_random_faults_every_request_ends_properly_and_nothing_is_le
 
     async def client():
         while requests:
-            prompt, fields, patience, victim = requests.pop()
+            prompt, fields, timeout, victim = requests.pop()
             if victim:
                 async with restarting:
                     await victim.kill()
                     await victim.start()
             try:
-                status, body = await asyncio.wait_for(router.ask(prompt, **fields), patience)
+                status, body = await asyncio.wait_for(router.ask(prompt, **fields), timeout)
             except TimeoutError:
-                assert patience is not None, "a request hung"
+                assert timeout is not None, "a request hung"
                 tally["left"] += 1
                 continue
             if status == 200 and body == prompt[:3] + ["[DONE]"] * fields["stream"]:

@@ -62,12 +62,12 @@ async def client(session, source, known, end, tally):
                 assert reply.status == 400
             tally["refused"] += 1
             continue
-        patience = 10 ** source.uniform(-3, 0.5) if source.random() < 0.4 else None
+        timeout = 10 ** source.uniform(-3, 0.5) if source.random() < 0.4 else None
         try:
-            assert await asyncio.wait_for(tokens_of(session, request), patience) == expected[:length]
+            assert await asyncio.wait_for(tokens_of(session, request), timeout) == expected[:length]
             tally["answered"] += 1
         except TimeoutError:
-            assert patience is not None
+            assert timeout is not None
             tally["abandoned"] += 1
 
 

@@ -1,4 +1,4 @@
-"""Checkpoints with a drafting layer that is often right, and what that layer should say, in PyTorch."""
+"""Checkpoints with an MTP layer that is often right, and what that layer should say, in PyTorch."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +16,7 @@ DAMPING = 0.15  # The layers then matter, but the last token says most about the
 
 @dataclass(frozen=True)
 class DraftNames:
-    """Where a publisher keeps the parts of a drafting layer."""
+    """Where a publisher keeps the parts of an MTP layer."""
 
     embedding_norm: str
     hidden_norm: str
@@ -37,7 +37,7 @@ class DraftNames:
 @dataclass(frozen=True)
 class Speculator:
     folder: Path
-    draft_folder: Path | None = None  # If the drafting layer is a checkpoint of its own.
+    draft_folder: Path | None = None  # If the MTP layer is a checkpoint of its own.
 
     def engine(self, drafts, device="cpu", **options):
         settings = {
@@ -51,7 +51,7 @@ class Speculator:
 
 
 def write_speculator(folder, family, storage="bf16", **sizes):
-    """DeepSeek and Qwen3.5 hold their drafting layer. Other families get a separate one."""
+    """DeepSeek and Qwen3.5 hold their MTP layer. Other families get a separate one."""
     config = family_config(family, tie_word_embeddings=False, **sizes)
     generator = torch.Generator().manual_seed(0)
     shapes = tensor_shapes(config, fused_experts=is_qwen3_5(config) and storage != "fp8")
@@ -96,7 +96,7 @@ def draw_drafting_layer(config, model_weights, generator):
 
 
 class DraftReference:
-    """The drafting layer is run as transformers' model of one layer, and keeps no cache."""
+    """The MTP layer is run as transformers' model of one layer, and keeps no cache."""
 
     def __init__(self, speculator, dtype=torch.float32, device="cpu"):
         self.target = load_reference(speculator.folder, dtype, device)

@@ -50,7 +50,7 @@ def start_fork_server():
     multiprocessing.forkserver.ensure_running()
 
 
-def in_processes(ranks, function, *arguments, patience=3 * WAIT_SECONDS):
+def in_processes(ranks, function, *arguments, timeout=3 * WAIT_SECONDS):
     """Each is a rank of the default gloo group. Returns their results, with "died" for one that did."""
     start_fork_server()
     context = multiprocessing.get_context("forkserver")
@@ -65,7 +65,7 @@ def in_processes(ranks, function, *arguments, patience=3 * WAIT_SECONDS):
                 processes.append(process)
                 theirs.close()
                 pipes.append(ours)
-            outcomes = [_outcome(rank, pipe, patience) for rank, pipe in enumerate(pipes)]
+            outcomes = [_outcome(rank, pipe, timeout) for rank, pipe in enumerate(pipes)]
         finally:
             for process in processes:
                 process.kill()
@@ -75,8 +75,8 @@ def in_processes(ranks, function, *arguments, patience=3 * WAIT_SECONDS):
     return [result for result, _ in outcomes]
 
 
-def _outcome(rank, pipe, patience):
+def _outcome(rank, pipe, timeout):
     try:
-        return pipe.recv() if pipe.poll(patience) else (None, f"rank {rank} is still running")
+        return pipe.recv() if pipe.poll(timeout) else (None, f"rank {rank} is still running")
     except (EOFError, ConnectionResetError):
         return "died", None

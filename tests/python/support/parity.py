@@ -13,7 +13,7 @@ import pytest
 import torch
 from torch import topk  # `near_ties` replaces the module's.
 
-import narrow_rows
+import quantized_rows
 from checkpoints import BLOCK
 from near_ties import recorded_routing, swapped_near_ties
 from reference import load_reference
@@ -135,7 +135,7 @@ def rounded_activations(model, form):
 
     def round_run(run):
         if form != "fp8":
-            return narrow_rows.decode(*narrow_rows.encode(run, form), form)
+            return quantized_rows.decode(*quantized_rows.encode(run, form), form)
         scale = run.abs().amax(-1, keepdim=True).clamp(min=1e-10) / 448
         return (run / scale).to(torch.float8_e4m3fn).float() * scale
 

@@ -34,7 +34,7 @@ def write_reciter(folder, recital=RECITAL, added_tokens=()):
 
 
 def write_prompter(folder):
-    """A drafting layer that is always right about any reciter, since it passes on the last token alone."""
+    """An MTP layer that is always right about any reciter, since it passes on the last token alone."""
     config = family_config("llama")
     hidden = config["hidden_size"]
     tensors = {f"mtp.layers.0.{name}": torch.zeros(shape) for name, shape in layer_shapes(config, 0).items()}

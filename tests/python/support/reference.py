@@ -10,7 +10,7 @@ from checkpoints import spread
 
 
 def load_reference(folder, dtype=torch.float32, device="cpu"):
-    """The language model, without any drafting layer."""
+    """The language model, without any MTP layer."""
     settings = read_settings(folder)
     skipped = ("model.visual.", "mtp.", f"model.layers.{settings['num_hidden_layers']}.")
     tensors = {name: t for name, t in read_tensors(folder, device).items() if not name.startswith(skipped)}

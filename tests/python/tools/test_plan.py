@@ -336,7 +336,7 @@ def test_a_dense_model_is_only_split_by_tensor(tmp_path):
         (["--quantization", "awq"], '"awq"'),
         (["--quantization", "bf16"], "must be one of fp8, mxfp8, mxfp4, nvfp4"),
         (["--quantization", ""], "--quantization is empty"),
-        (["--speculative-config", MTP], "no drafting layer"),
+        (["--speculative-config", MTP], "no MTP layer"),
         (["--speculative-config", '{"method": "mtp", "synthetic_acceptance_rate": 1}'], "--acceptance-rate"),
         (["--acceptance-rate", 0.5], "without --speculative-config"),
         (["--plot", "plan.doc"], "--plot must end in"),

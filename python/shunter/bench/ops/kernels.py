@@ -16,7 +16,7 @@ class Projection:
     format: Format
 
     def measure(self, machine: Machine) -> Result:
-        return result_of(machine, _core.measure_projection(machine.device, **asdict(self)), self.format)
+        return result_of(machine, _core.measure_gemm(machine.device, **asdict(self)), self.format)
 
 
 @dataclass(frozen=True)

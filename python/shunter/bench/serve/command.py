@@ -62,7 +62,7 @@ def serve(
 
     from shunter.bench.serve.discovery import discover
     from shunter.bench.serve.load import apply_load
-    from shunter.server.site import allow_many_connections
+    from shunter.http.app import allow_many_connections
 
     _require(request_rate > 0, f"--request-rate must be above 0, but is {request_rate}")
     _require(

@@ -70,7 +70,7 @@ class Scenario:
         speculation = self.settings.speculation
         if speculation and speculation.model is None and not self.model.info.has_own_draft_layer:
             raise InvalidInput(
-                f'{self.model.name} has no drafting layer: name one as "model" in --speculative-config'
+                f'{self.model.name} has no MTP layer: name one as "model" in --speculative-config'
             )
 
     @property

@@ -5,8 +5,8 @@
 #include <cstring>
 #include <vector>
 
-#include "base/narrow_rows.h"
 #include "base/numbers.h"
+#include "base/quantized_rows.h"
 
 namespace shunter::comm {
 namespace {

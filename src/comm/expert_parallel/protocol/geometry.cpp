@@ -4,7 +4,7 @@
 #include <climits>
 
 #include "base/check.h"
-#include "base/narrow_rows.h"
+#include "base/quantized_rows.h"
 #include "comm/common/argument_checks.h"
 #include "comm/expert_parallel/protocol/records.h"
 
@@ -20,9 +20,10 @@ constexpr int kSlots = 4;
 void check_options(const ExchangeOptions& options, int node_size) {
   require_within("hidden", options.hidden, 16, 1 << 20);
   require<InvalidInput>(options.hidden % 16 == 0, "hidden must be a multiple of 16, but is ", options.hidden);
-  require<InvalidInput>(!is_microscaled(format_of(options.payload)) || options.hidden % kNarrowRowWidth == 0,
-                        "with a microscaled payload, hidden must be a multiple of ", kNarrowRowWidth,
-                        ", but is ", options.hidden);
+  require<InvalidInput>(
+      !is_microscaled(format_of(options.payload)) || options.hidden % kQuantizedRowWidth == 0,
+      "with a microscaled payload, hidden must be a multiple of ", kQuantizedRowWidth, ", but is ",
+      options.hidden);
   require_within("experts", options.experts, 1, kMaxExperts);
   require_within("top_k", options.top_k, 1, kMaxTopK);
   require_within("max_tokens", options.max_tokens, 1, 1 << 20);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "base/narrow_rows.h"
+#include "base/quantized_rows.h"
 #include "ops/cuda/launch/kernels.h"
 
 // The launchers of the GEMM kernels. selector/kernel_table.cpp chooses between them, and their tiles.

@@ -64,7 +64,7 @@ Tensors with_fused_experts(Tensors tensors) {
   return tensors;
 }
 
-/// A drafting layer for `small_weights`.
+/// An MTP layer for `small_weights`.
 Tensors draft_weights(const Tensors& model) {
   const TestTensor& norm = model.at("model.norm.weight");
   Tensors draft{{"mtp.pre_fc_norm_embedding.weight", norm},

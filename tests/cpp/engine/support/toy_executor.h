@@ -95,7 +95,7 @@ class ToyDevice {
   };
   struct Entry {
     uint64_t hash = 0;
-    int32_t next_token = -1;  // The drafting layer caches this.
+    int32_t next_token = -1;  // The MTP layer caches this.
     bool spoilt = false;
   };
 

@@ -3,7 +3,7 @@
 #include <array>
 #include <cstring>
 
-#include "base/narrow_rows.h"
+#include "base/quantized_rows.h"
 #include "ops/weight_layout.h"
 
 namespace shunter::test {

@@ -17,7 +17,7 @@
 namespace shunter {
 
 /// Rows that are kept or sent in a microscaled format have a multiple of this many values.
-inline constexpr int kNarrowRowWidth = 128;
+inline constexpr int kQuantizedRowWidth = 128;
 
 SHUNTER_HOST_DEVICE constexpr int64_t row_value_bytes(Format format, int64_t columns) {
   return format == Format::kPlain ? 2 * columns : is_fp4(format) ? columns / 2 : columns;

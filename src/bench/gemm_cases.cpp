@@ -26,7 +26,7 @@ Matrix expert_of(const Matrix& stack, int64_t expert) {
 }
 
 /// The original stays as it is stored, for the reference.
-Matrix arranged(Rig& rig, const Matrix& matrix) {
+Matrix repacked(Rig& rig, const Matrix& matrix) {
   const Matrix copy{rig.clone(matrix.values), rig.clone(matrix.scales), rig.clone(matrix.row_scales)};
   rig.ops().repack(copy);
   return copy;
@@ -42,7 +42,7 @@ int64_t bytes_to_read(const Matrix& weight) {
 /// [experts, outputs, inputs], sized to about keep a row's magnitude. Scales differ, so a wrong one shows.
 Matrix random_weights(Rig& rig, const Shape& shape, Format format) {
   const int64_t multiple = is_microscaled(format) ? kMicroscaledWidth : 16;
-  require<InvalidInput>(shape[2] % multiple == 0, "a projection's input width is a multiple of ", multiple,
+  require<InvalidInput>(shape[2] % multiple == 0, "a GEMM's input width is a multiple of ", multiple,
                         ", not ", shape[2]);
   const float deviation = 1 / std::sqrt(static_cast<float>(shape[2]));
   if (format == Format::kPlain) return {rig.random(DType::kBF16, shape, deviation)};
@@ -146,14 +146,14 @@ double experts_error(Rig& rig, const ExpertsCase& shape, const ExpertWeights& we
 
 }  // namespace
 
-Measurement measure_projection(const std::string& device, const ProjectionCase& shape) {
+Measurement measure_gemm(const std::string& device, const GemmCase& shape) {
   Rig rig(device);
   const Matrix first = expert_of(random_weights(rig, {1, shape.outputs, shape.inputs}, shape.format), 0);
   Measurement result{.bytes = bytes_to_read(first)};
   result.flops = 2.0 * shape.rows * shape.inputs * shape.outputs;
   const int copies = Rig::copies_to_defeat_caches(result.bytes);
   std::vector<Matrix> weights;
-  while (std::ssize(weights) < copies) weights.push_back(arranged(rig, first));
+  while (std::ssize(weights) < copies) weights.push_back(repacked(rig, first));
 
   const Tensor input = rig.random(DType::kBF16, {shape.rows, shape.inputs}, 1);
   const Matrix prepared = as_preferred(rig, input, weights[0]);
@@ -168,7 +168,7 @@ Measurement measure_projection(const std::string& device, const ProjectionCase& 
     const Row expected = reference.times(rig.download(input[row]));
     result.error = std::max(result.error, relative_error(rig.download(out.values[row]), expected));
   }
-  require_agreement("the projection", result.error, prepared.scales ? kFp8Tolerance : kBf16Tolerance);
+  require_agreement("the GEMM", result.error, prepared.scales ? kFp8Tolerance : kBf16Tolerance);
   result.seconds = rig.time(copies, run).median.count();
   return result;
 }
@@ -186,7 +186,7 @@ Measurement measure_experts(const std::string& device, const ExpertsCase& shape)
   const int copies = Rig::copies_to_defeat_caches(result.bytes);
   std::vector<ExpertWeights> weights;
   while (std::ssize(weights) < copies) {
-    weights.push_back({arranged(rig, first.gate), arranged(rig, first.up), arranged(rig, first.down)});
+    weights.push_back({repacked(rig, first.gate), repacked(rig, first.up), repacked(rig, first.down)});
   }
 
   const Tensor input = rig.random(DType::kBF16, {rows, shape.hidden}, 1);
