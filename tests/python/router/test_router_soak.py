@@ -114,12 +114,12 @@ async def ask(session, request):
     return tokens, parts[-1].get("error", {}).get("message")
 
 
-async def check(session, request, expected, timeout):
+async def check(session, request, expected, cancel_after):
     """Names how the request ended."""
     try:
-        tokens, error = await asyncio.wait_for(ask(session, request), timeout or WAIT_SECONDS)
+        tokens, error = await asyncio.wait_for(ask(session, request), cancel_after or WAIT_SECONDS)
     except TimeoutError:
-        assert timeout is not None, f"a request hung: {request}"
+        assert cancel_after is not None, f"a request hung: {request}"
         return "abandoned"
     if error is None:
         assert tokens == [choice[: request["max_tokens"]] for choice in expected], request
@@ -153,8 +153,8 @@ async def soak(cluster, known, source, count, faults):
                     tally[f"{member.role} {fault}"] += 1
                 request, expected = source.choice(known)
                 varied = {"max_tokens": source.randint(1, LONGEST_OUTPUT), "stream": source.random() < 0.5}
-                timeout = 10 ** source.uniform(-2.5, 0.5) if source.random() < 0.2 else None
-                tasks.create_task(client(session, request | varied, expected, timeout))
+                cancel_after = 10 ** source.uniform(-2.5, 0.5) if source.random() < 0.2 else None
+                tasks.create_task(client(session, request | varied, expected, cancel_after))
         await cluster.whole(*ROLES)
         for request, expected in known[:CLIENTS]:
             assert await check(session, request, expected, None) == "right"
