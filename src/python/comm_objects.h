@@ -30,18 +30,18 @@ std::shared_ptr<Object> make_without_gil(const Arguments&... arguments) {
 }
 
 struct BoundGroup {
-  /// The C++ side only borrows it, and calls it only from a constructor that was given this object.
+  /// The group only borrows this callback, and calls it only from a constructor that was given this object.
   nb::callable all_gather;
   std::optional<int> gpu;
   std::shared_ptr<Group> group;
 };
 
-/// An Exchange or an AllReduce.
+/// Holds an Exchange or an AllReduce for Python.
 template <typename Object>
 struct Closable {
   const char* name;
   std::optional<int> gpu;
-  std::shared_ptr<Object> object;  ///< Guarded by the GIL.
+  std::shared_ptr<Object> object;  // The GIL guards this pointer.
 
   [[nodiscard]] std::shared_ptr<Object> borrow() const {
     require(object != nullptr, "the ", name, " is closed");
@@ -56,7 +56,7 @@ struct Closable {
     return ((*borrowed).*Method)(arguments...);
   }
 
-  /// Rows in the object's own memory, which keep it alive.
+  /// Views rows in the object's own memory. The view keeps the object alive.
   [[nodiscard]] nb::ndarray<> rows_at(void* data, int64_t count) const {
     using Owner = std::shared_ptr<Object>;
     const nb::capsule owner(new Owner(borrow()),

@@ -13,7 +13,7 @@ namespace nb = nanobind;
 namespace shunter {
 namespace {
 
-/// In double precision: a good format's divergence is near float's rounding of a sum over the vocabulary.
+/// Sums in double precision, since a good format's divergence is near float's rounding of such a sum.
 struct Softmax {
   explicit Softmax(const nb::bytes& bytes) : logits(bytes.size() / sizeof(float)) {
     std::memcpy(logits.data(), bytes.data(), logits.size() * sizeof(float));

@@ -46,7 +46,7 @@ std::pair<double, double> squares_of_errors_and_weights(const Tensor& weights, c
   const int64_t columns = weights.size(1);
   std::vector<float> exact(columns);
   std::vector<float> rounded(columns);
-  // By column, so that the compiler may vectorise the sums.
+  // Each column has its own sums, so that the compiler can vectorise the loop.
   std::vector<double> errors(columns);
   std::vector<double> sizes(columns);
   for (int64_t row = 0; row < weights.size(0); ++row) {

@@ -82,7 +82,7 @@ class Engine {
     return action(*borrow());
   }
 
-  /// Runs `start(engine, callback)`.
+  /// Runs `start(engine, callback)`, and returns the Operation that the callback completes.
   template <typename Start>
   Operation post(const Start& start) {
     Operation operation;
@@ -153,7 +153,7 @@ class Engine {
   }
 
   bool has_gpu_;
-  std::map<std::shared_ptr<RegionState>, nb::ndarray<>> buffers_;  // Guarded by the GIL.
+  std::map<std::shared_ptr<RegionState>, nb::ndarray<>> buffers_;  // The GIL guards this map.
   std::mutex closing_;
   std::mutex mutex_;
   std::shared_ptr<TransferEngine> engine_;

@@ -24,7 +24,7 @@ def open_session(endpoint: Endpoint) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_SECONDS),
         headers=headers,
-        timeout=aiohttp.ClientTimeout(),  # Its default would end every request at five minutes.
+        timeout=aiohttp.ClientTimeout(),  # aiohttp's default would end a request at five minutes.
     )
 
 

@@ -36,7 +36,7 @@ class _Text(msgspec.Struct):
 @dataclass(frozen=True)
 class Server:
     model: str
-    # Its list of models has `max_model_len`. Such servers follow vLLM's API, and so know `ignore_eos`.
+    # A server whose list of models has `max_model_len` follows vLLM's API, and so knows `ignore_eos`.
     extends_openai: bool = False
     vocab_size: int | None = None
     words: tuple[str, ...] = ()  # Each of these words is one token.
@@ -60,7 +60,7 @@ async def discover(endpoint: Endpoint, model: str | None, *, vocabulary: bool, w
         try:
             size = await _count_ids(probe.has_text)
             whole_words = await probe.words(size) if words else ()
-            if not size and not words and first.owned_by == "shunter":  # It serves without a tokenizer too.
+            if not size and not words and first.owned_by == "shunter":  # Shunter may have no tokenizer.
                 size = await _count_ids(probe.is_accepted)
             return Server(model, extends_openai=True, vocab_size=size or None, words=whole_words)
         except (TimeoutError, aiohttp.ClientError, msgspec.DecodeError):

@@ -44,7 +44,7 @@ class _Load:
                 tasks.create_task(self._send(request)).add_done_callback(lambda _: slots.release())
 
     async def _send_long(self, tasks: asyncio.TaskGroup) -> None:
-        """They take no slot: in one, a long prompt would replace a stream that it is meant to disturb."""
+        """Long prompts take no slot, since each would replace a stream that it is meant to disturb."""
         for request in self._workload.long():
             await self._wait_for(request)
             tasks.create_task(self._send(request))

@@ -1,4 +1,4 @@
-"""From the name that the user typed to a model that Shunter can serve on a GPU."""
+"""Finds the model that the user named, and checks that Shunter can serve it on a GPU."""
 
 from dataclasses import dataclass
 from pathlib import Path
