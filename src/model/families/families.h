@@ -7,7 +7,6 @@ namespace shunter {
 
 /// Builds the model that config.json describes.
 using ModelBuilder = Decoder(const Json& json, const Tree& tree);
-ModelBuilder deepseek_v3, granitemoe, llama, qwen3, qwen3_5, qwen3_moe;
 
 struct Family {
   ModelBuilder* build;
