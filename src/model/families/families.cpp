@@ -6,6 +6,7 @@
 namespace shunter {
 
 ModelBuilder deepseek_v3, granitemoe, llama, qwen3, qwen3_5, qwen3_moe;
+
 Family find_family(const Json& json) {
   const Family deepseek{deepseek_v3, "num_nextn_predict_layers"};
   const Family qwen_hybrid{qwen3_5, "mtp_num_hidden_layers"};
