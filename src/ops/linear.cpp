@@ -24,7 +24,7 @@ GemmChoice choose(const Step& step, const Linear& op) {
 LinearInput prepare(const Step& step, const Linear& op, Format format) {
   const bool fp8 = format == Format::kBlockFp8;
   LinearInput input = op.input.stream ? op.input.stream->normalize(fp8) : op.input;
-  if (!input.quantized && op.weight.format() == Format::kBlockFp8 && (fp8 || !op.input.stream)) {
+  if (!input.quantized && op.weight.format() == Format::kBlockFp8) {
     // The buffer is taken whatever the format, so that a dry run finds the most memory that a step needs.
     input.quantized = step.fp8_buffer(input.values.size(0), input.values.size(1));
     if (fp8) step.ops.quantize({.input = input.values, .out = input.quantized});

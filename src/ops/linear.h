@@ -13,7 +13,7 @@ struct Linear {
   Grouping grouping;  // Optional.
   Matrix side;        // Optional: a second, small weight for the same input.
   Tensor side_out;    // F32 [rows, the side's N]
-  // Where the result goes; by default to a new buffer. For F32 logits the input is never quantised.
+  // Where the result goes; by default to a new buffer. F32 logits never get a block FP8 input.
   Tensor out;
   ResidualStream* residual = nullptr;  // The result, summed over the TP ranks, is added to this instead.
 };

@@ -223,7 +223,7 @@ struct GemmQuery {
   const Matrix& weight;
   int64_t rows;                // Over all of the weight's experts.
   bool may_fuse = false;       // The caller could run it as a `FusedGemv` or a `FusedMoe`.
-  bool logits = false;         // The result is F32, and the input must not be quantised.
+  bool logits = false;         // The result is F32, so the caller will not quantise the input.
   int64_t inputs_per_row = 1;  // For a `FusedMoe`'s down weight: the experts that a token goes through.
 };
 

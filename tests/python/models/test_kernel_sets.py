@@ -77,13 +77,14 @@ def test_a_forced_gemm_is_logged_and_as_close_as_transformers(tmp_path, monkeypa
     if torch.cuda.get_device_capability()[0] != 9 and kernel != "mma":
         pytest.skip("this kernel needs a Hopper GPU")
     monkeypatch.setenv("SHUNTER_GEMM", kernel)
-    monkeypatch.setenv("SHUNTER_LOG_GEMMS", "1")
     folder = write_checkpoint(tmp_path / "model", "qwen3_moe", storage="fp8" if form == "fp8" else "bf16")
     decoded = folder if form in ("bf16", "fp8") else rewrite(folder, form)
     engine = driver.load(folder, device="cuda", max_num_seqs=8, kv_cache_memory_bytes=16 << 20)
     answers = generate(engine, random_prompts(engine, (1, 7, 58, 200)), 6)
-    # Left to itself, the selector gives one row to none of these kernels but for the output head.
-    assert len(re.findall(rf"GEMM of 1 .*: {kernel}$", capfd.readouterr().err, re.MULTILINE)) > 1
+    used = set(re.findall(r"GEMM of .*: (\w+)$", capfd.readouterr().err, re.MULTILINE))
+    # Left to itself, the selector gives a few tokens to the fused GEMV, unless the weights are microscaled.
+    assert kernel in used
+    assert form == "mxfp4" or "fused_gemv" not in used
     Oracle(decoded, "cuda").assert_close(answers, f"{kernel} {form}", form == "fp8" and kernel != "mma")
 
 

@@ -93,7 +93,7 @@ constexpr GemmKernel kMicroscaled{
     .is_fastest = [](Problem p) { return microscaled_tile_rows(p) > 0; },
     .launch =
         [](const GemmCall& call) {
-          const int tile_rows = std::max(microscaled_tile_rows(call.problem), 32);
+          const int tile_rows = std::max(microscaled_tile_rows(call.problem), 32);  // It is 0 if forced.
           if constexpr (kBuiltForHopper) microscaled_gemm(call.queue, call.args, tile_rows);
         }};
 

@@ -37,7 +37,7 @@ struct GemmCall {
 
 struct GemmKernel {
   std::string_view name;
-  enum class Input : uint8_t { kFused, kPlain, kQuantized } prefers;
+  enum class Input : uint8_t { kPlain, kQuantized, kFused } prefers;  // The form that `Linear` prepares.
   bool (*supports)(const GemmProblem&);
   bool (*is_fastest)(const GemmProblem&);  // Of this kernel and those after it in the table.
   void (*launch)(const GemmCall&);

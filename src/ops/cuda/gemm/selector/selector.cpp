@@ -33,7 +33,7 @@ GemmSelector::GemmSelector(CudaDevice& device, Stream& stream, const Queue& queu
       target_{queue.sm_count,
               device.architecture() == Architecture::kHopper && kernels == KernelSet::kNative},
       forced_(forced_kernel()),
-      logs_(environment("SHUNTER_LOG_GEMMS") == "1") {
+      logs_(environment("SHUNTER_LOG_GEMMS") == "1" || !forced_.empty()) {
   if (kernels == KernelSet::kPortable) return;
   const bool is_blackwell = device.architecture() == Architecture::kBlackwell;
   int64_t bytes =
@@ -110,10 +110,8 @@ void GemmSelector::launch(const GemmCall& call) {
   const GemmProblem& p = call.problem;
   const GemmKernel& kernel = select_gemm_kernel(p, forced_);
   if (logs_) {
-    const std::string line =
-        text("GEMM of ", p.rows, p.quantized ? " quantised" : "", " rows by ", p.gated ? "two " : "",
-             p.weight.values.dtype(), ' ', p.weight.values.shape(), ": ", kernel.name);
-    if (logged_.insert(line).second) log_warning(line);
+    const std::string choice = text(p.weight.values.dtype(), ' ', p.weight.values.shape(), ": ", kernel.name);
+    if (logged_.insert(choice).second) log_warning("GEMM of ", p.rows, " rows by ", choice);
   }
   kernel.launch(call);
 }

@@ -8,8 +8,8 @@
 
 namespace shunter::cuda {
 
-/// Runs each GEMM of one stream on the kernel that the table picks. SHUNTER_GEMM=NAME forces a kernel
-/// wherever it supports the problem, and SHUNTER_LOG_GEMMS=1 prints each different choice once.
+/// Runs each GEMM of one stream on the kernel that the table picks. SHUNTER_LOG_GEMMS=1 prints the first use
+/// of each kernel for each weight shape. SHUNTER_GEMM=NAME does too, and forces that kernel where it can.
 class GemmSelector {
  public:
   /// Checks each of Blackwell's kernels that it will use, and leaves out those that fail.
