@@ -51,9 +51,10 @@ void FullAttentionGroup::withdraw(const KvAllocation& allocation) {
 
 void FullAttentionGroup::free(const KvAllocation& allocation) {
   // The last page goes first, so that a prefix is evicted only after the pages that continue it.
-  for (auto page = allocation.pages.rbegin(); page != allocation.pages.rend(); ++page) {
-    if (--pages_[*page].holders > 0) continue;
-    free_.splice(index_.contains(*page) ? free_.end() : free_.begin(), held_, pages_[*page].node);
+  for (size_t count = allocation.pages.size(); count > 0; --count) {
+    const int32_t page = allocation.pages[count - 1];
+    if (--pages_[page].holders > 0) continue;
+    free_.splice(index_.contains(page) ? free_.end() : free_.begin(), held_, pages_[page].node);
   }
 }
 

@@ -380,8 +380,8 @@ void Scheduler::release_unused() {
     released.push_back(&sequence);
   }
   // Each goes to the front of the queue, so going backwards keeps their order.
-  for (auto next = released.rbegin(); next != released.rend(); ++next) {
-    Sequence& sequence = **next;
+  for (; !released.empty(); released.pop_back()) {
+    Sequence& sequence = *released.back();
     has_ended(sequence.state()) ? sequences_.erase(sequence)
                                 : sequences_.set_state(sequence, SequenceState::kWaitingToRetry);
   }
