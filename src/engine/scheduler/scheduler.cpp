@@ -84,6 +84,7 @@ void Scheduler::finish_transfer(TransferId transfer_id, bool complete) {
 }
 
 bool Scheduler::needs_output_first() const {
+  if (!sequences_.has_guided()) return false;
   return std::ranges::any_of(sequences_.admitted(), [](const Sequence& sequence) {
     return sequence.guided && sequence.tokens_in_flight > 0 && !has_ended(sequence.state());
   });
@@ -91,6 +92,7 @@ bool Scheduler::needs_output_first() const {
 
 Seconds Scheduler::wait_for_masks() const {
   Seconds longest{0};
+  if (!sequences_.has_guided()) return longest;
   for (const Sequence& sequence : sequences_.admitted()) {
     if (sequence.masks_due && !has_ended(sequence.state()))
       longest = std::max(longest, sequence.masks_due->left());
@@ -112,14 +114,19 @@ const StepPlan* Scheduler::schedule() {
     return plan.token_count < capacity_.step_tokens &&
            (plan.logit_count == 0 || plan.logit_count < capacity_.prompt_logits);
   };
+  std::vector<Sequence*> prefilling;
   for (Sequence& sequence : sequences_.admitted()) {
-    if (decodes(sequence)) add_chunk(plan, sequence);
+    if (decodes(sequence)) {
+      add_chunk(plan, sequence);
+    } else if (sequence.backlog() > 0) {
+      prefilling.push_back(&sequence);
+    }
   }
   // A later chunk of one token does not count as decoding. It may share a page that this very step fills, and
   // decode attention reads earlier tokens without waiting for the step's writes.
   plan.decode_count = static_cast<int>(plan.chunks.size());
-  for (Sequence& sequence : sequences_.admitted()) {
-    if (sequence.backlog() > 0 && !decodes(sequence) && has_room()) add_chunk(plan, sequence);
+  for (Sequence* sequence : prefilling) {
+    if (has_room()) add_chunk(plan, *sequence);
   }
   while (!admits_first && has_room()) {
     Sequence* sequence = admit_next();

@@ -42,6 +42,7 @@ void SequenceTable::erase(Sequence& sequence) {
           state);
   if (is_queued(state)) by_id_.erase(sequence.id);
   --count_of(state);
+  if (sequence.guided) --guided_;
   list_for(state).erase(sequence.node_);
 }
 
@@ -53,6 +54,7 @@ Sequence& SequenceTable::enqueue(Sequence sequence, SequenceState state,
   node->state_ = state;
   by_id_[node->id] = &*node;
   ++count_of(state);
+  if (node->guided) ++guided_;
   return *node;
 }
 

@@ -34,6 +34,7 @@ class SequenceTable {
   [[nodiscard]] std::list<Sequence>& admitted() { return admitted_; }
   [[nodiscard]] const std::list<Sequence>& admitted() const { return admitted_; }
   [[nodiscard]] int count(SequenceState state) const { return counts_[static_cast<size_t>(state)]; }
+  [[nodiscard]] bool has_guided() const { return guided_ > 0; }
   [[nodiscard]] int size() const { return static_cast<int>(queued_.size() + admitted_.size()); }
 
  private:
@@ -45,6 +46,7 @@ class SequenceTable {
   std::list<Sequence> admitted_;
   std::unordered_map<RequestId, Sequence*> by_id_;
   std::array<int, kSequenceStates> counts_{};
+  int guided_ = 0;
 };
 
 }  // namespace shunter
