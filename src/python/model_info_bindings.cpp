@@ -10,6 +10,7 @@
 #include "base/format_names.h"
 #include "base/quantized_rows.h"
 #include "model/model.h"
+#include "ops/cuda_limits.h"
 #include "python/bindings.h"
 
 namespace nb = nanobind;
@@ -129,16 +130,8 @@ nb::dict describe_shape(const ModelShape& shape) {
   nb::dict out;
   out["hidden"] = shape.hidden;
   out["vocabulary"] = shape.vocabulary;
-  out["heads"] = shape.heads;
-  out["kv_heads"] = shape.kv_heads;
-  out["head_dim"] = shape.head_dim;
-  out["rope_dim"] = shape.rotated;
   out["experts"] = shape.experts;
   out["top_k"] = shape.top_k;
-  out["mla_kv_rank"] = shape.latent;
-  out["mla_query_rank"] = shape.query_rank;
-  out["gdn_key_dim"] = shape.gdn_key_dim;
-  out["gdn_value_dim"] = shape.gdn_value_dim;
   return out;
 }
 
@@ -175,6 +168,8 @@ class PythonModelPlan {
     options.is_checked = true;
     return std::make_unique<PythonModelPlan>(options, plan_.files());
   }
+
+  void require_gpu_support() const { cuda::require_within_limits(plan_.shape()); }
 
   [[nodiscard]] int64_t scratch_bytes(int tokens, int sequences) const {
     require<InvalidInput>(sequences >= 1 && tokens >= int64_t{sequences} * (options_.drafts + 1),
@@ -235,6 +230,7 @@ void bind_model_info(nb::module_& module) {
            nb::arg("quantization").none(), nb::arg("fp8_cache"), nb::arg("drafts"))
       .def("fits", &PythonModelPlan::fits, nb::arg("tensor_parallel_size"), nb::arg("data_parallel_size"))
       .def("shard", &PythonModelPlan::shard, nb::arg("tensor_parallel_size"), nb::arg("data_parallel_size"))
+      .def("require_gpu_support", &PythonModelPlan::require_gpu_support)
       .def("describe", &PythonModelPlan::describe)
       .def("scratch_bytes", &PythonModelPlan::scratch_bytes, nb::arg("tokens"), nb::arg("sequences"));
 }

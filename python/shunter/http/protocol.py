@@ -53,7 +53,7 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class PrefillRequest(msgspec.Struct, tag="Order", array_like=True):
-    """The decoder has reserved pages for one sequence, and asks for its KV cache. The user docs call this an
+    """The decoder has reserved pages for one sequence, and asks for its KV cache. The C++ API calls this an
     order. Another follows for the same sequence after a ReissueRequest or a preemption."""
 
     sequence: int

@@ -146,20 +146,12 @@ class Stack:
 
 @dataclass(frozen=True)
 class Shape:
-    """The sizes that kernels are specialised for. Those of a kind of block that the model lacks are 0."""
+    """The sizes that all layers share. A dense model has 0 experts."""
 
     hidden: int
     vocabulary: int
-    heads: int  # This rank's query heads.
-    kv_heads: int
-    head_dim: int  # With MLA, this is only the rotated part of a head.
-    rope_dim: int
     experts: int  # The routed experts of all ranks together.
     top_k: int
-    mla_kv_rank: int
-    mla_query_rank: int
-    gdn_key_dim: int
-    gdn_value_dim: int
 
 
 @dataclass(frozen=True, eq=False)

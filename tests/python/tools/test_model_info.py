@@ -132,7 +132,7 @@ def test_impossible_questions_are_refused():
     assert model.scratch_bytes(512, 8) > model.scratch_bytes(8, 8) > 0
 
 
-@pytest.mark.gpu
+@pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
     ("family", "change"),
     [
@@ -145,12 +145,10 @@ def test_impossible_questions_are_refused():
         ("qwen3_5", {"linear_key_head_dim": 64}),
     ],
 )
-def test_the_planner_and_the_gpu_refuse_the_same_shapes(family, change, tmp_path):
+def test_the_planner_and_the_gpu_refuse_the_same_shapes(family, change, on_gpu, tmp_path):
     config = family_config(family, **change)
-    with pytest.raises(InvalidInput, match="on a GPU"):
-        Model.read(str(write_config(tmp_path, config)))
     with pytest.raises(InvalidInput, match="CUDA back end"):
-        driver.load(config, device="cuda")
+        driver.load(config, device="cuda") if on_gpu else Model.read(str(write_config(tmp_path, config)))
 
 
 def strings_in(file):

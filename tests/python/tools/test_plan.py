@@ -356,7 +356,7 @@ def test_a_bad_flag_is_named(flags, cause, tmp_path):
         ({"num_attention_heads": "4"}, "num_attention_heads"),
         ({"num_experts_per_tok": 9}, "num_experts_per_tok"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quant_method"),
-        ({"head_dim": 96}, "the head size is 96, but on a GPU"),
+        ({"head_dim": 96}, "head_dim of 64, 128 or 256, but this model has 96"),
         ({"num_experts": 1024}, "the number of experts is 1024, but on a GPU"),
         ({"num_attention_heads": 128}, "ratio of heads to KV heads is 32"),
     ],

@@ -4,21 +4,10 @@
 
 #include <vector>
 
-#include "ops/ops.h"
+#include "ops/cuda_limits.h"
 
-// The launchers behind the CUDA ops, and the limits of their kernels.
+// The launchers behind the CUDA ops.
 namespace shunter::cuda {
-
-inline constexpr int kMaxHidden = 16384;
-inline constexpr int kMaxExperts = 512;
-inline constexpr int kMaxTopK = 32;
-inline constexpr int kMaxHeadDim = 256;
-inline constexpr int kMaxHeadsPerKvHead = 16;
-inline constexpr int kMaxVocabulary = 400'000;
-inline constexpr int kMlaLatentDim = 512;
-inline constexpr int kMlaRopeDim = 64;
-inline constexpr int kMaxQueryRank = 4096;
-inline constexpr int kGdnHeadDim = 128;
 
 /// The stream that a kernel is launched on, and what every kernel needs to know of it.
 struct Queue {

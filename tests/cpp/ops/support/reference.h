@@ -15,7 +15,7 @@ inline double dot(const float* left, const float* right, int64_t count) {
   for (; i + 4 <= count; i += 4) {
     for (int lane = 0; lane < 4; ++lane) sums[lane] += double{left[i + lane]} * right[i + lane];
   }
-  for (; i < count; ++i) sums[0] += double{left[i]} * right[i];
+  for (int64_t rest = 0; rest < count % 4; ++rest) sums[0] += double{left[i + rest]} * right[i + rest];
   return sums[0] + sums[1] + sums[2] + sums[3];
 }
 
