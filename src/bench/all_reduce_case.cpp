@@ -3,8 +3,8 @@
 
 #include "base/check.h"
 #include "bench/cases.h"
+#include "bench/harness.h"
 #include "bench/ranks.h"
-#include "bench/rig.h"
 #include "shunter/all_reduce.h"
 
 namespace shunter::bench {
@@ -30,15 +30,15 @@ class ReduceRank {
              int copies)
       : shape_(shape),
         rank_(rank),
-        rig_(device == "cuda" ? open_cuda(0, {rank, shape.ranks}) : open_cpu(1),
-             uint64_t{1} << 32 | rank << 16),
+        harness_(device == "cuda" ? open_cuda(0, {rank, shape.ranks}) : open_cpu(1),
+                 uint64_t{1} << 32 | rank << 16),
         group_({.rank = rank,
                 .ranks = shape.ranks,
                 .all_gather = std::move(gather),
                 .gpu = device == "cuda" ? std::optional(0) : std::nullopt,
-                .sms = rig_.device().processors(),
+                .sms = harness_.device().processors(),
                 .startup_timeout = kReduceTimeout}),
-        gains_(rig_.random(DType::kF32, {shape.hidden}, 0, 1)) {
+        gains_(harness_.random(DType::kF32, {shape.hidden}, 0, 1)) {
     const Shape rows{shape.tokens, shape.hidden};
     const auto two_shots = [&] {
       return owned_.back()->form_for(shape.tokens) != comm::ReduceForm::kOneShot;
@@ -51,16 +51,16 @@ class ReduceRank {
       }
       Operands& made = copies_.emplace_back(Operands{owned_.back().get()});
       made.rows = two_shots() ? Tensor(made.all_reduce->buffer(), DType::kBF16, rows)
-                              : rig_.zeros(DType::kBF16, rows);
-      made.out = two_shots() && !shape.norm ? made.rows : rig_.zeros(DType::kBF16, rows);
-      if (shape.norm) made.residual = rig_.zeros(DType::kBF16, rows);
+                              : harness_.zeros(DType::kBF16, rows);
+      made.out = two_shots() && !shape.norm ? made.rows : harness_.zeros(DType::kBF16, rows);
+      if (shape.norm) made.residual = harness_.zeros(DType::kBF16, rows);
     }
     refill();
   }
 
   void refill() {
     for (const Operands& copy : copies_)
-      rig_.ops().fill_random({.out = copy.rows, .seed = uint64_t{1} + rank_});
+      harness_.ops().fill_random({.out = copy.rows, .seed = uint64_t{1} + rank_});
     settle();
   }
 
@@ -81,14 +81,14 @@ class ReduceRank {
     for (const auto& all_reduce : owned_) all_reduce->check();
   }
 
-  Stream& stream() { return rig_.stream(); }
-  std::vector<float> input(int64_t token) { return rig_.download(copies_[0].rows[token]); }
-  std::vector<float> output(int64_t token) { return rig_.download(copies_[0].out[token]); }
+  Stream& stream() { return harness_.stream(); }
+  std::vector<float> input(int64_t token) { return harness_.download(copies_[0].rows[token]); }
+  std::vector<float> output(int64_t token) { return harness_.download(copies_[0].out[token]); }
 
  private:
   AllReduceCase shape_;
   int rank_;
-  Rig rig_;
+  Harness harness_;
   comm::Group group_;
   Tensor gains_;
   std::vector<std::unique_ptr<comm::AllReduce>> owned_;
@@ -132,7 +132,7 @@ Measurement measure_all_reduce(const std::string& device, const AllReduceCase& s
   require<InvalidInput>(shape.ranks <= comm::kMaxReduceSize, "at most ", comm::kMaxReduceSize,
                         " ranks sum together, not ", shape.ranks);
   const int64_t row_bytes = int64_t{2} * shape.ranks * shape.tokens * shape.hidden;
-  const int copies = device == "cuda" ? std::min(Rig::copies_to_defeat_caches(row_bytes), 256) : 1;
+  const int copies = device == "cuda" ? std::min(Harness::copies_to_defeat_caches(row_bytes), 256) : 1;
   const int calls = device == "cuda" ? copies * std::clamp(1024 / copies, 1, kMostRounds) : 1;
 
   const std::vector<comm::AllGather> gathers = comm::gather_between_threads(shape.ranks, kReduceTimeout);

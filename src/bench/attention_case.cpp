@@ -7,7 +7,7 @@
 #include "base/check.h"
 #include "base/integers.h"
 #include "bench/cases.h"
-#include "bench/rig.h"
+#include "bench/harness.h"
 
 namespace shunter::bench {
 namespace {
@@ -19,8 +19,9 @@ constexpr int64_t kSampledTokens = 5;
 /// One sequence's keys or values on the host, a page at a time.
 class HostPages {
  public:
-  HostPages(Rig& rig, const Tensor& cache, std::span<const int32_t> pages) : head_dim_(cache.size(-1)) {
-    for (const int32_t page : pages) pages_.push_back(rig.download(cache[page]));
+  HostPages(Harness& harness, const Tensor& cache, std::span<const int32_t> pages)
+      : head_dim_(cache.size(-1)) {
+    for (const int32_t page : pages) pages_.push_back(harness.download(cache[page]));
   }
 
   [[nodiscard]] const float* at(int64_t head, int64_t token) const {
@@ -65,26 +66,27 @@ std::vector<float> attend_plainly(const AttentionCase& shape, const HostOperands
   return out;
 }
 
-double attention_error(Rig& rig, const AttentionCase& shape, const Gqa& op, const Tensor& rope_queries,
-                       std::span<const int32_t> pages) {
+double attention_error(Harness& harness, const AttentionCase& shape, const Gqa& op,
+                       const Tensor& rope_queries, std::span<const int32_t> pages) {
   const int64_t pages_each = ceil_div(shape.context, kPageTokens);
   double error = 0;
   for (const int64_t sequence : spread_over(shape.sequences, kSampledSequences)) {
     const auto own_pages = pages.subspan(sequence * pages_each, pages_each);
-    HostOperands given{.keys = {rig, op.cache.keys, own_pages}, .values = {rig, op.cache.values, own_pages}};
+    HostOperands given{.keys = {harness, op.cache.keys, own_pages},
+                       .values = {harness, op.cache.values, own_pages}};
     for (const int64_t token : spread_over(shape.new_tokens, kSampledTokens)) {
       const int64_t row = sequence * shape.new_tokens + token;
       const int64_t visible = shape.context - shape.new_tokens + token + 1;
-      given.query = rig.download(op.queries[row]);
-      if (rope_queries) given.rotated_query = rig.download(rope_queries[row]);
-      error =
-          std::max(error, relative_error(rig.download(op.out[row]), attend_plainly(shape, given, visible)));
+      given.query = harness.download(op.queries[row]);
+      if (rope_queries) given.rotated_query = harness.download(rope_queries[row]);
+      error = std::max(error,
+                       relative_error(harness.download(op.out[row]), attend_plainly(shape, given, visible)));
     }
   }
   return error;
 }
 
-Batch upload_batch(Rig& rig, const AttentionCase& shape, const std::vector<int32_t>& pages) {
+Batch upload_batch(Harness& harness, const AttentionCase& shape, const std::vector<int32_t>& pages) {
   const auto sequences = static_cast<int32_t>(shape.sequences);
   const auto tokens = static_cast<int32_t>(shape.new_tokens);
   std::vector<Span> spans(sequences);
@@ -95,8 +97,8 @@ Batch upload_batch(Rig& rig, const AttentionCase& shape, const std::vector<int32
                 .length = static_cast<int32_t>(shape.context),
                 .first_page = i * static_cast<int32_t>(pages.size() / sequences)};
   }
-  return {.spans = rig.upload(spans),
-          .pages = rig.upload(pages),
+  return {.spans = harness.upload(spans),
+          .pages = harness.upload(pages),
           .decode_count = tokens == 1 ? sequences : 0,
           .token_count = sequences * tokens};
 }
@@ -111,46 +113,46 @@ Measurement measure_attention(const std::string& device, const AttentionCase& sh
   const bool latent = shape.rotated > 0;
   require<InvalidInput>(!latent || shape.kv_heads == 1, "latent attention has 1 KV head, not ",
                         shape.kv_heads);
-  Rig rig(device);
+  Harness harness(device);
   const int64_t width = shape.heads * shape.head_dim;
-  rig.ops().require_support({.hidden = kScaleBlock,
-                             .heads = shape.heads,
-                             .kv_heads = shape.kv_heads,
-                             .head_dim = latent ? shape.rotated : shape.head_dim,
-                             .vocabulary = 1,
-                             .latent = latent ? shape.head_dim : 0});
+  harness.ops().require_support({.hidden = kScaleBlock,
+                                 .heads = shape.heads,
+                                 .kv_heads = shape.kv_heads,
+                                 .head_dim = latent ? shape.rotated : shape.head_dim,
+                                 .vocabulary = 1,
+                                 .latent = latent ? shape.head_dim : 0});
   const int64_t page_count = shape.sequences * ceil_div(shape.context, kPageTokens);
   const auto cache_of = [&](int64_t channels) {
-    return rig.random(DType::kBF16, {page_count, shape.kv_heads, kPageTokens, channels}, 1);
+    return harness.random(DType::kBF16, {page_count, shape.kv_heads, kPageTokens, channels}, 1);
   };
   const int64_t other_width = latent ? shape.rotated : shape.head_dim;
   std::vector<KvCache> caches{{cache_of(shape.head_dim), cache_of(other_width)}};
-  const int copies = Rig::copies_to_defeat_caches(caches[0].keys.bytes() + caches[0].values.bytes());
+  const int copies = Harness::copies_to_defeat_caches(caches[0].keys.bytes() + caches[0].values.bytes());
   while (std::ssize(caches) < copies)
-    caches.push_back({rig.clone(caches[0].keys), rig.clone(caches[0].values)});
+    caches.push_back({harness.clone(caches[0].keys), harness.clone(caches[0].values)});
 
   std::vector<int32_t> pages(page_count);
   std::iota(pages.begin(), pages.end(), 0);
   std::shuffle(pages.begin(), pages.end(), std::mt19937());
   const Shape rows{shape.sequences * shape.new_tokens, width};
   // Scores with a deviation of 2 favour a few keys, so a lost page shows in the output.
-  Gqa op{.batch = upload_batch(rig, shape, pages),
-         .queries = rig.random(DType::kBF16, rows, 2),
+  Gqa op{.batch = upload_batch(harness, shape, pages),
+         .queries = harness.random(DType::kBF16, rows, 2),
          .scale = 1 / std::sqrt(static_cast<float>(shape.head_dim)),
-         .out = rig.zeros(DType::kBF16, rows)};
+         .out = harness.zeros(DType::kBF16, rows)};
   const Tensor rotated =
-      latent ? rig.random(DType::kBF16, {rows[0], shape.heads * shape.rotated}, 2) : Tensor();
+      latent ? harness.random(DType::kBF16, {rows[0], shape.heads * shape.rotated}, 2) : Tensor();
   const auto run = [&](int copy) {
     op.cache = caches[copy];
-    if (!latent) return rig.ops().gqa(op);
-    rig.ops().mla({op.batch, op.queries, rotated, {op.cache.keys, op.cache.values}, op.scale, op.out});
+    if (!latent) return harness.ops().gqa(op);
+    harness.ops().mla({op.batch, op.queries, rotated, {op.cache.keys, op.cache.values}, op.scale, op.out});
   };
 
   run(copies - 1);
-  const double error = attention_error(rig, shape, op, rotated, pages);
+  const double error = attention_error(harness, shape, op, rotated, pages);
   require_agreement("attention", error, kTolerance);
   const double mean_visible = shape.context - (shape.new_tokens - 1) / 2.0;
-  return {.seconds = rig.time(copies, run).median.count(),
+  return {.seconds = harness.time(copies, run).median.count(),
           .error = error,
           .bytes = shape.sequences * shape.context * shape.kv_heads * (shape.head_dim + other_width) *
                    size_of(DType::kBF16),

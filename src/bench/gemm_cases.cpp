@@ -6,7 +6,7 @@
 #include "base/integers.h"
 #include "base/quantize.h"
 #include "bench/cases.h"
-#include "bench/rig.h"
+#include "bench/harness.h"
 #include "ops/weight_layout.h"
 
 namespace shunter::bench {
@@ -26,9 +26,10 @@ Matrix expert_of(const Matrix& stack, int64_t expert) {
 }
 
 /// The original stays as it is stored, for the reference.
-Matrix repacked(Rig& rig, const Matrix& matrix) {
-  const Matrix copy{rig.clone(matrix.values), rig.clone(matrix.scales), rig.clone(matrix.row_scales)};
-  rig.ops().repack(copy);
+Matrix repacked(Harness& harness, const Matrix& matrix) {
+  const Matrix copy{harness.clone(matrix.values), harness.clone(matrix.scales),
+                    harness.clone(matrix.row_scales)};
+  harness.ops().repack(copy);
   return copy;
 }
 
@@ -40,52 +41,53 @@ int64_t bytes_to_read(const Matrix& weight) {
 }
 
 /// [experts, outputs, inputs], sized to about keep a row's magnitude. Scales differ, so a wrong one shows.
-Matrix random_weights(Rig& rig, const Shape& shape, Format format) {
+Matrix random_weights(Harness& harness, const Shape& shape, Format format) {
   const int64_t multiple = is_microscaled(format) ? kMicroscaledWidth : 16;
   require<InvalidInput>(shape[2] % multiple == 0, "a GEMM's input width is a multiple of ", multiple,
                         ", not ", shape[2]);
   const float deviation = 1 / std::sqrt(static_cast<float>(shape[2]));
-  if (format == Format::kPlain) return {rig.random(DType::kBF16, shape, deviation)};
+  if (format == Format::kPlain) return {harness.random(DType::kBF16, shape, deviation)};
   constexpr float kCodeDeviation = 128;
   constexpr float kNvFp4Scale = 64;
   constexpr float kMxBias = 127;
   const float scale = deviation / (is_fp4(format) ? kRandomFp4Deviation : kCodeDeviation);
   const auto around = [&](const Tensor& like, float mean) {
-    return rig.random(like.dtype(), like.shape(), mean / 3, mean);
+    return harness.random(like.dtype(), like.shape(), mean / 3, mean);
   };
   const Matrix layout = quantized_weight(
       format, shape, [](DType dtype, const Shape& sizes) { return Tensor(nullptr, dtype, sizes); });
-  const Tensor values = rig.random(layout.values.dtype(), layout.values.shape(), kCodeDeviation);
+  const Tensor values = harness.random(layout.values.dtype(), layout.values.shape(), kCodeDeviation);
   if (format == Format::kBlockFp8) return {values, around(layout.scales, scale)};
   if (format == Format::kNvFp4)
     return {values, around(layout.scales, kNvFp4Scale), around(layout.row_scales, scale / kNvFp4Scale)};
-  return {values, rig.random(DType::kE8M0, layout.scales.shape(), 1, kMxBias + std::log2(scale))};
+  return {values, harness.random(DType::kE8M0, layout.scales.shape(), 1, kMxBias + std::log2(scale))};
 }
 
-bool takes_fp8_input(Rig& rig, const Matrix& weight, int64_t rows) {
-  return rig.ops().select_gemm({weight, rows}).input == Format::kBlockFp8;
+bool takes_fp8_input(Harness& harness, const Matrix& weight, int64_t rows) {
+  return harness.ops().select_gemm({weight, rows}).input == Format::kBlockFp8;
 }
 
-Matrix empty_activations(Rig& rig, int64_t rows, int64_t width, bool fp8) {
-  if (!fp8) return {rig.zeros(DType::kBF16, {rows, width})};
-  return {rig.zeros(DType::kFP8, {rows, width}),
-          rig.zeros(DType::kF32, {rows, ceil_div(width, kScaleBlock)})};
+Matrix empty_activations(Harness& harness, int64_t rows, int64_t width, bool fp8) {
+  if (!fp8) return {harness.zeros(DType::kBF16, {rows, width})};
+  return {harness.zeros(DType::kFP8, {rows, width}),
+          harness.zeros(DType::kF32, {rows, ceil_div(width, kScaleBlock)})};
 }
 
 /// `input` in the form that the back end would be given by a model, whose norm quantises as it goes.
-Matrix as_preferred(Rig& rig, const Tensor& input, const Matrix& weight) {
-  if (!takes_fp8_input(rig, weight, input.size(0))) return {input};
-  const Matrix quantized = empty_activations(rig, input.size(0), input.size(1), true);
-  rig.ops().quantize({.input = input, .out = quantized});
+Matrix as_preferred(Harness& harness, const Tensor& input, const Matrix& weight) {
+  if (!takes_fp8_input(harness, weight, input.size(0))) return {input};
+  const Matrix quantized = empty_activations(harness, input.size(0), input.size(1), true);
+  harness.ops().quantize({.input = input, .out = quantized});
   return quantized;
 }
 
 /// One [outputs, inputs] weight on the host, for the reference.
 class HostWeight {
  public:
-  HostWeight(Rig& rig, const Matrix& weight)
-      : values_(weight.scales ? decoded(rig, weight) : rig.download(weight.values)),
-        row_scales_(weight.row_scales ? rig.download(weight.row_scales) : Row(weight.values.size(0), 1)) {}
+  HostWeight(Harness& harness, const Matrix& weight)
+      : values_(weight.scales ? decoded(harness, weight) : harness.download(weight.values)),
+        row_scales_(weight.row_scales ? harness.download(weight.row_scales) : Row(weight.values.size(0), 1)) {
+  }
 
   [[nodiscard]] Row times(const Row& input) const {
     const size_t width = input.size();
@@ -98,12 +100,12 @@ class HostWeight {
   }
 
  private:
-  static Row decoded(Rig& rig, const Matrix& weight) {
+  static Row decoded(Harness& harness, const Matrix& weight) {
     const Shape shape{weight.values.size(0), weight.columns()};
     std::vector<char> storage;
     const Quantized stored = Quantized::in(storage, weight.format(), shape[0], shape[1]);
-    std::ranges::copy(rig.download_bytes(weight.values), stored.values.data<std::byte>());
-    const std::vector<std::byte> scales = rig.download_bytes(weight.scales);
+    std::ranges::copy(harness.download_bytes(weight.values), stored.values.data<std::byte>());
+    const std::vector<std::byte> scales = harness.download_bytes(weight.scales);
     const int64_t groups = stored.scales.size(1);
     const int64_t tiles_across = weight.scales.size(1) / kScaleTileBytes;
     for (int64_t i = 0; i < stored.scales.bytes(); ++i) {
@@ -125,20 +127,20 @@ struct ExpertWeights {
   Matrix down;
 };
 
-double experts_error(Rig& rig, const ExpertsCase& shape, const ExpertWeights& weights, const Tensor& input,
-                     const Tensor& out) {
+double experts_error(Harness& harness, const ExpertsCase& shape, const ExpertWeights& weights,
+                     const Tensor& input, const Tensor& out) {
   double error = 0;
   for (const int64_t expert : spread_over(shape.experts, kSampledExperts)) {
-    const HostWeight gate(rig, expert_of(weights.gate, expert));
-    const HostWeight up(rig, expert_of(weights.up, expert));
-    const HostWeight down(rig, expert_of(weights.down, expert));
+    const HostWeight gate(harness, expert_of(weights.gate, expert));
+    const HostWeight up(harness, expert_of(weights.up, expert));
+    const HostWeight down(harness, expert_of(weights.down, expert));
     for (const int64_t token : spread_over(shape.tokens_each, kSampledRows / kSampledExperts)) {
       const int64_t row = expert * shape.tokens_each + token;
-      const Row values = rig.download(input[row]);
+      const Row values = harness.download(input[row]);
       const Row gates = gate.times(values);
       Row inner = up.times(values);
       for (size_t i = 0; i < inner.size(); ++i) inner[i] *= gates[i] / (1 + std::exp(-gates[i]));
-      error = std::max(error, relative_error(rig.download(out[row]), down.times(inner)));
+      error = std::max(error, relative_error(harness.download(out[row]), down.times(inner)));
     }
   }
   return error;
@@ -147,70 +149,72 @@ double experts_error(Rig& rig, const ExpertsCase& shape, const ExpertWeights& we
 }  // namespace
 
 Measurement measure_gemm(const std::string& device, const GemmCase& shape) {
-  Rig rig(device);
-  const Matrix first = expert_of(random_weights(rig, {1, shape.outputs, shape.inputs}, shape.format), 0);
+  Harness harness(device);
+  const Matrix first = expert_of(random_weights(harness, {1, shape.outputs, shape.inputs}, shape.format), 0);
   Measurement result{.bytes = bytes_to_read(first)};
   result.flops = 2.0 * shape.rows * shape.inputs * shape.outputs;
-  const int copies = Rig::copies_to_defeat_caches(result.bytes);
+  const int copies = Harness::copies_to_defeat_caches(result.bytes);
   std::vector<Matrix> weights;
-  while (std::ssize(weights) < copies) weights.push_back(repacked(rig, first));
+  while (std::ssize(weights) < copies) weights.push_back(repacked(harness, first));
 
-  const Tensor input = rig.random(DType::kBF16, {shape.rows, shape.inputs}, 1);
-  const Matrix prepared = as_preferred(rig, input, weights[0]);
-  const Matrix out = empty_activations(rig, shape.rows, shape.outputs, false);
+  const Tensor input = harness.random(DType::kBF16, {shape.rows, shape.inputs}, 1);
+  const Matrix prepared = as_preferred(harness, input, weights[0]);
+  const Matrix out = empty_activations(harness, shape.rows, shape.outputs, false);
   const auto run = [&](int copy) {
-    rig.ops().gemm({.input = prepared, .weight = weights[copy], .out = out});
+    harness.ops().gemm({.input = prepared, .weight = weights[copy], .out = out});
   };
 
   run(copies - 1);
-  const HostWeight reference(rig, first);
+  const HostWeight reference(harness, first);
   for (const int64_t row : spread_over(shape.rows, kSampledRows)) {
-    const Row expected = reference.times(rig.download(input[row]));
-    result.error = std::max(result.error, relative_error(rig.download(out.values[row]), expected));
+    const Row expected = reference.times(harness.download(input[row]));
+    result.error = std::max(result.error, relative_error(harness.download(out.values[row]), expected));
   }
   require_agreement("the GEMM", result.error, prepared.scales ? kFp8Tolerance : kBf16Tolerance);
-  result.seconds = rig.time(copies, run).median.count();
+  result.seconds = harness.time(copies, run).median.count();
   return result;
 }
 
 Measurement measure_experts(const std::string& device, const ExpertsCase& shape) {
-  Rig rig(device);
+  Harness harness(device);
   const Shape inward{shape.experts, shape.inner, shape.hidden};
   const ExpertWeights first{
-      .gate = random_weights(rig, inward, shape.format),
-      .up = random_weights(rig, inward, shape.format),
-      .down = random_weights(rig, {shape.experts, shape.hidden, shape.inner}, shape.format)};
+      .gate = random_weights(harness, inward, shape.format),
+      .up = random_weights(harness, inward, shape.format),
+      .down = random_weights(harness, {shape.experts, shape.hidden, shape.inner}, shape.format)};
   const int64_t rows = shape.experts * shape.tokens_each;
   Measurement result{.bytes = 3 * bytes_to_read(first.gate),
                      .flops = 6.0 * rows * shape.hidden * shape.inner};
-  const int copies = Rig::copies_to_defeat_caches(result.bytes);
+  const int copies = Harness::copies_to_defeat_caches(result.bytes);
   std::vector<ExpertWeights> weights;
   while (std::ssize(weights) < copies) {
-    weights.push_back({repacked(rig, first.gate), repacked(rig, first.up), repacked(rig, first.down)});
+    weights.push_back(
+        {repacked(harness, first.gate), repacked(harness, first.up), repacked(harness, first.down)});
   }
 
-  const Tensor input = rig.random(DType::kBF16, {rows, shape.hidden}, 1);
-  const Matrix prepared = as_preferred(rig, input, first.gate);
-  const bool fp8_inner = prepared.scales && takes_fp8_input(rig, first.down, rows);
-  const Matrix inner = empty_activations(rig, rows, shape.inner, fp8_inner);
-  const Matrix out = empty_activations(rig, rows, shape.hidden, false);
+  const Tensor input = harness.random(DType::kBF16, {rows, shape.hidden}, 1);
+  const Matrix prepared = as_preferred(harness, input, first.gate);
+  const bool fp8_inner = prepared.scales && takes_fp8_input(harness, first.down, rows);
+  const Matrix inner = empty_activations(harness, rows, shape.inner, fp8_inner);
+  const Matrix out = empty_activations(harness, rows, shape.hidden, false);
   std::vector<ExpertGroup> groups(shape.experts);
   const auto each = static_cast<int32_t>(shape.tokens_each);
   for (int32_t expert = 0; expert < shape.experts; ++expert) groups[expert] = {expert, expert * each, each};
-  const Grouping grouping{.groups = rig.upload(groups)};
+  const Grouping grouping{.groups = harness.upload(groups)};
   const auto run = [&](int copy) {
     const ExpertWeights& own = weights[copy];
-    rig.ops().gemm({.input = prepared, .weight = own.gate, .up = own.up, .grouping = grouping, .out = inner});
-    rig.ops().gemm({.input = inner,
-                    .weight = own.down,
-                    .grouping = {.groups = grouping.groups, .is_settled = true},
-                    .out = out});
+    harness.ops().gemm(
+        {.input = prepared, .weight = own.gate, .up = own.up, .grouping = grouping, .out = inner});
+    harness.ops().gemm({.input = inner,
+                        .weight = own.down,
+                        .grouping = {.groups = grouping.groups, .is_settled = true},
+                        .out = out});
   };
 
   run(copies - 1);
-  result.error = experts_error(rig, shape, first, input, out.values);
+  result.error = experts_error(harness, shape, first, input, out.values);
   require_agreement("the experts' output", result.error, prepared.scales ? kFp8Tolerance : kBf16Tolerance);
-  result.seconds = rig.time(copies, run).median.count();
+  result.seconds = harness.time(copies, run).median.count();
   return result;
 }
 

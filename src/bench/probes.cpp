@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "base/check.h"
+#include "bench/harness.h"
 #include "bench/ranks.h"
-#include "bench/rig.h"
 #include "device/host_written.h"
 #include "shunter/all_reduce.h"
 #include "shunter/transfer.h"
@@ -36,25 +36,25 @@ SumPath probe_sum(const std::vector<int>& gpus, bool multicast, bool as_hosts) {
   const std::vector<comm::AllGather> gathers = comm::gather_between_threads(ranks, kProbeTimeout);
   std::vector<std::vector<float>> sums(ranks);
   std::vector<float> expected(int64_t{kTokens} * kHidden);
-  std::vector<std::unique_ptr<Rig>> rigs;
+  std::vector<std::unique_ptr<Harness>> rigs;
   std::vector<Tensor> rows;
   std::vector<Tensor> outs;
   for (int rank = 0; rank < ranks; ++rank) {
-    Rig& rig =
-        *rigs.emplace_back(std::make_unique<Rig>(device_of_rank(gpus, rank), (uint64_t{1} + rank) << 32U));
-    rows.push_back(rig.random(DType::kBF16, {kTokens, kHidden}, 1));
-    outs.push_back(rig.zeros(DType::kBF16, {kTokens, kHidden}));
-    std::ranges::transform(expected, rig.download(rows.back()), expected.begin(), std::plus());
+    Harness& harness = *rigs.emplace_back(
+        std::make_unique<Harness>(device_of_rank(gpus, rank), (uint64_t{1} + rank) << 32U));
+    rows.push_back(harness.random(DType::kBF16, {kTokens, kHidden}, 1));
+    outs.push_back(harness.zeros(DType::kBF16, {kTokens, kHidden}));
+    std::ranges::transform(expected, harness.download(rows.back()), expected.begin(), std::plus());
   }
 
   SumPath path;
   on_ranks(ranks, [&](int rank) {
-    Rig& rig = *rigs[rank];
+    Harness& harness = *rigs[rank];
     const comm::Group group({.rank = rank,
                              .ranks = ranks,
                              .all_gather = gathers[rank],
                              .gpu = gpus.empty() ? std::nullopt : std::optional(gpus[rank]),
-                             .sms = gpus.empty() ? 0 : rig.device().processors(),
+                             .sms = gpus.empty() ? 0 : harness.device().processors(),
                              .ranks_per_node = ranks,
                              .host = as_hosts ? text("host ", rank) : "",
                              .startup_timeout = kProbeTimeout});
@@ -64,8 +64,8 @@ SumPath probe_sum(const std::vector<int>& gpus, bool multicast, bool as_hosts) {
                                        .multicast = multicast,
                                        .timeout = kProbeTimeout});
     all_reduce.sum({.tokens = kTokens, .rows = rows[rank].data()}, outs[rank].data(),
-                   rig.stream().native_handle());
-    sums[rank] = rig.download(outs[rank]);
+                   harness.stream().native_handle());
+    sums[rank] = harness.download(outs[rank]);
     all_reduce.check();
     if (rank == 0) path = {group.peer_memory(), all_reduce.form_for(kTokens) == comm::ReduceForm::kMulticast};
     gathers[rank]({});  // Freeing memory waits for the whole GPU, so all finish first.
@@ -77,10 +77,10 @@ SumPath probe_sum(const std::vector<int>& gpus, bool multicast, bool as_hosts) {
 
 WritePath probe_write(const std::string& provider, const std::vector<std::string>& nics,
                       std::optional<int> gpu) {
-  Rig rig(gpu ? open_cuda(*gpu) : open_cpu(1), 1);
-  const Tensor source = rig.random(DType::kF32, {kTokens, kHidden}, 1);
-  const Tensor target = rig.zeros(DType::kF32, {kTokens, kHidden});
-  const std::vector<std::byte> expected = rig.download_bytes(source);
+  Harness harness(gpu ? open_cuda(*gpu) : open_cpu(1), 1);
+  const Tensor source = harness.random(DType::kF32, {kTokens, kHidden}, 1);
+  const Tensor target = harness.zeros(DType::kF32, {kTokens, kHidden});
+  const std::vector<std::byte> expected = harness.download_bytes(source);
 
   transfer::Completion written;  // It must outlive the engines.
   const transfer::Options options{.provider = provider, .nics = nics, .gpu = gpu, .timeout = kProbeTimeout};
@@ -91,7 +91,7 @@ WritePath probe_write(const std::string& provider, const std::vector<std::string
   sender.write({.from = from, .to = sender.import_region(to.descriptor()), .bytes = source.bytes()},
                written.callback());
   written.wait();
-  require(rig.download_bytes(target) == expected, "the write arrived with other bytes than were sent");
+  require(harness.download_bytes(target) == expected, "the write arrived with other bytes than were sent");
   return {sender.provider(), sender.nics(), from.staged() || to.staged()};
 }
 

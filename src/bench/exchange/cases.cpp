@@ -48,7 +48,8 @@ Measurement measure_exchange(const std::string& device, const ExchangeCase& shap
   const int64_t row_bytes = shape.hidden + 4 * ceil_div(shape.hidden, kScaleBlock);
   const int64_t bytes = tokens * (2 * 2 * shape.hidden + shape.top_k * (row_bytes + 2 * shape.hidden));
   const bool on_gpu = gpu_ranks(device, 1) > 0;
-  const int batches = on_gpu ? std::min(Rig::copies_to_defeat_caches(tokens * 2 * 2 * shape.hidden), 32) : 1;
+  const int batches =
+      on_gpu ? std::min(Harness::copies_to_defeat_caches(tokens * 2 * 2 * shape.hidden), 32) : 1;
   Cluster cluster(shape, {.gpu_ranks = gpu_ranks(device, shape.ranks), .batches = batches});
   const double error = checked_step(cluster);
 
@@ -58,7 +59,7 @@ Measurement measure_exchange(const std::string& device, const ExchangeCase& shap
              : 1;
   std::vector<std::function<void()>> graphs(shape.ranks);
   cluster.each([&](BenchRank& rank) {
-    graphs[rank.group->rank()] = rank.rig->stream().capture([&rank, steps, batches] {
+    graphs[rank.group->rank()] = rank.harness->stream().capture([&rank, steps, batches] {
       for (int step = 0; step < steps; ++step) rank.queue_step(step % batches);
     });
     rank.settle();
@@ -84,7 +85,7 @@ std::array<double, 4> measure_halves(const std::string& device, const ExchangeCa
   BenchRank& timed = cluster[0];
   std::array<std::function<void()>, 4> graphs;
   for (int call = 0; call < 4; ++call)
-    graphs[call] = timed.rig->stream().capture([&timed, call] { timed.queue_call(call, 0); });
+    graphs[call] = timed.harness->stream().capture([&timed, call] { timed.queue_call(call, 0); });
 
   std::array<std::vector<double>, 4> times;
   for (int step = 0; step < kReplays; ++step) {
@@ -101,7 +102,7 @@ std::array<double, 4> measure_halves(const std::string& device, const ExchangeCa
     }
     if (step == 0) cluster.check();
     const std::array<double, 4> calls =
-        call_times_in(timed.exchange->timeline(timed.rig->stream().native_handle()));
+        call_times_in(timed.exchange->timeline(timed.harness->stream().native_handle()));
     for (int call = 0; call < 4; ++call) times[call].push_back(calls[call]);
   }
   return {median(times[0]), median(times[1]), median(times[2]), median(times[3])};

@@ -41,7 +41,7 @@ std::vector<int32_t> draw_routes(const ExchangeCase& shape, int rank, int batch)
 
 void BenchRank::queue_call(int call, int batch) {
   const Batch& given = batches[batch];
-  void* stream = rig->stream().native_handle();
+  void* stream = harness->stream().native_handle();
   if (call == 0) {
     exchange->dispatch_send({.count = static_cast<int>(given.values.size(0)),
                              .values = given.values.data(),
@@ -61,7 +61,7 @@ void BenchRank::queue_step(int batch) {
 }
 
 void BenchRank::settle() {
-  rig->stream().synchronize(Deadline(kClusterTimeout));
+  harness->stream().synchronize(Deadline(kClusterTimeout));
   exchange->check();
 }
 
@@ -89,14 +89,14 @@ void Cluster::set_up(int rank, const Placement& placement, const comm::AllGather
   BenchRank& self = ranks_[rank];
   const bool on_gpu = rank < placement.gpu_ranks;
   const GpuShare share = placement.share_sms ? GpuShare{rank, placement.gpu_ranks} : GpuShare{};
-  self.rig = std::make_unique<Rig>(on_gpu ? open_cuda(0, share) : open_cpu(1),
-                                   /*seed=*/uint64_t{1} << 32 | rank << 16);
-  Rig& rig = *self.rig;
+  self.harness = std::make_unique<Harness>(on_gpu ? open_cuda(0, share) : open_cpu(1),
+                                           /*seed=*/uint64_t{1} << 32 | rank << 16);
+  Harness& harness = *self.harness;
   self.group.emplace(comm::GroupOptions{.rank = rank,
                                         .ranks = shape_.ranks,
                                         .all_gather = all_gather,
                                         .gpu = on_gpu ? std::optional(0) : std::nullopt,
-                                        .sms = rig.device().processors(),
+                                        .sms = harness.device().processors(),
                                         .ranks_per_node = shape_.ranks_per_node,
                                         .transfer = {.provider = shape_.transport},
                                         .wire_buffers_on_gpu = placement.wire_on_gpu,
@@ -108,15 +108,16 @@ void Cluster::set_up(int rank, const Placement& placement, const comm::AllGather
 
   for (int batch = 0; batch < placement.batches; ++batch) {
     const std::vector<int32_t> routes = draw_routes(shape_, rank, batch);
-    self.batches.push_back({routes, rig.random(DType::kBF16, {shape_.tokens, shape_.hidden}, 1),
-                            rig.upload(routes), rig.zeros(DType::kBF16, {shape_.tokens, shape_.hidden})});
+    self.batches.push_back({routes, harness.random(DType::kBF16, {shape_.tokens, shape_.hidden}, 1),
+                            harness.upload(routes),
+                            harness.zeros(DType::kBF16, {shape_.tokens, shape_.hidden})});
   }
   self.weights =
-      rig.random(DType::kF32, {shape_.tokens, shape_.top_k}, 0.3F / shape_.top_k, 1.0F / shape_.top_k);
-  self.rows = rig.zeros(DType::kFP8, {rows, shape_.hidden});
-  self.scales = rig.zeros(DType::kF32, {rows, ceil_div(shape_.hidden, kScaleBlock)});
+      harness.random(DType::kF32, {shape_.tokens, shape_.top_k}, 0.3F / shape_.top_k, 1.0F / shape_.top_k);
+  self.rows = harness.zeros(DType::kFP8, {rows, shape_.hidden});
+  self.scales = harness.zeros(DType::kF32, {rows, ceil_div(shape_.hidden, kScaleBlock)});
   self.results = Tensor(self.exchange->results(), DType::kBF16, {rows, shape_.hidden});
-  rig.ops().fill_random({.out = self.results, .seed = static_cast<uint64_t>(rank)});
+  harness.ops().fill_random({.out = self.results, .seed = static_cast<uint64_t>(rank)});
 }
 
 void Cluster::each(const std::function<void(BenchRank&)>& body) {
@@ -145,14 +146,14 @@ double Cluster::check() {
   for (int rank = 0; rank < shape_.ranks; ++rank) {
     BenchRank& source = ranks_[rank];
     for (const int64_t token : spread_over(shape_.tokens, kCheckedTokens)) {
-      const std::vector<float> sent = source.rig->download(source.batches[0].values[token]);
-      const std::vector<float> weights = source.rig->download(source.weights[token]);
+      const std::vector<float> sent = source.harness->download(source.batches[0].values[token]);
+      const std::vector<float> weights = source.harness->download(source.weights[token]);
       std::vector<double> sum(shape_.hidden);
       for (int64_t j = 0, pair = token * shape_.top_k; j < shape_.top_k; ++j, ++pair) {
         BenchRank& owner = ranks_[source.batches[0].routes[pair] / local_experts_];
-        std::vector<float> received = owner.rig->download(owner.rows[rows[rank][pair]]);
-        const std::vector<float> scales = owner.rig->download(owner.scales[rows[rank][pair]]);
-        const std::vector<float> result = owner.rig->download(owner.results[rows[rank][pair]]);
+        std::vector<float> received = owner.harness->download(owner.rows[rows[rank][pair]]);
+        const std::vector<float> scales = owner.harness->download(owner.scales[rows[rank][pair]]);
+        const std::vector<float> result = owner.harness->download(owner.results[rows[rank][pair]]);
         for (int c = 0; c < shape_.hidden; ++c) {
           received[c] *= scales[c / kScaleBlock];
           sum[c] += double{weights[j]} * result[c];
@@ -160,7 +161,7 @@ double Cluster::check() {
         require_agreement("a dispatched row", relative_error(received, sent), 1.0 / 16);
       }
       sums.insert(sums.end(), sum.begin(), sum.end());
-      std::ranges::copy(source.rig->download(source.batches[0].out[token]), std::back_inserter(outputs));
+      std::ranges::copy(source.harness->download(source.batches[0].out[token]), std::back_inserter(outputs));
     }
   }
   const double error = relative_error(outputs, sums);

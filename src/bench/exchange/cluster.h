@@ -1,8 +1,8 @@
 #pragma once
 
 #include "bench/exchange/cases.h"
+#include "bench/harness.h"
 #include "bench/ranks.h"
-#include "bench/rig.h"
 #include "shunter/exchange.h"
 
 namespace shunter::bench {
@@ -27,7 +27,7 @@ struct BenchRank {
   /// Waits for the stream, and throws what the exchange found.
   void settle();
 
-  std::unique_ptr<Rig> rig;
+  std::unique_ptr<Harness> harness;
   std::vector<Batch> batches;
   Tensor weights;
   Tensor rows;

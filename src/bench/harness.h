@@ -19,12 +19,12 @@ struct Timing {
 };
 
 /// A device, the tensors of one benchmark case, and a stopwatch.
-class Rig {
+class Harness {
  public:
   /// `device` is "cpu" or "cuda".
-  explicit Rig(const std::string& device);
+  explicit Harness(const std::string& device);
   /// Rigs whose seeds are far apart draw different tensors.
-  Rig(std::unique_ptr<Device> device, uint64_t seed);
+  Harness(std::unique_ptr<Device> device, uint64_t seed);
 
   [[nodiscard]] std::string device_name() const { return device_->name(); }
   Device& device() { return *device_; }

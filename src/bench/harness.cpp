@@ -1,4 +1,4 @@
-#include "bench/rig.h"
+#include "bench/harness.h"
 
 #include <algorithm>
 #include <chrono>
@@ -28,15 +28,15 @@ std::unique_ptr<Device> open(const std::string& device) {
 
 }  // namespace
 
-Rig::Rig(const std::string& device) : Rig(open(device), 0) {}
+Harness::Harness(const std::string& device) : Harness(open(device), 0) {}
 
-Rig::Rig(std::unique_ptr<Device> device, uint64_t seed)
+Harness::Harness(std::unique_ptr<Device> device, uint64_t seed)
     : seed_(seed),
       device_(std::move(device)),
       stream_(device_->create_stream()),
       ops_(create_ops(*device_, *stream_)) {}
 
-Tensor Rig::zeros(DType dtype, Shape shape) {
+Tensor Harness::zeros(DType dtype, Shape shape) {
   const int64_t bytes = shape.elements() * size_of(dtype);
   const int64_t free_bytes = device_->memory().free_bytes;
   require<InvalidInput>(bytes <= free_bytes, "a ", dtype, " tensor of shape ", shape, " needs ", bytes,
@@ -45,38 +45,38 @@ Tensor Rig::zeros(DType dtype, Shape shape) {
   return {memory_.back().get(), dtype, shape};
 }
 
-Tensor Rig::random(DType dtype, Shape shape, float deviation, float mean) {
+Tensor Harness::random(DType dtype, Shape shape, float deviation, float mean) {
   const Tensor tensor = zeros(dtype, shape);
   ops_->fill_random({.out = tensor, .seed = seed_ + memory_.size(), .mean = mean, .deviation = deviation});
   return tensor;
 }
 
-Tensor Rig::clone(const Tensor& tensor) {
+Tensor Harness::clone(const Tensor& tensor) {
   if (!tensor) return {};
   const Tensor copy = zeros(tensor.dtype(), tensor.shape());
   stream_->copy(copy.data(), tensor.data(), tensor.bytes());
   return copy;
 }
 
-std::vector<std::byte> Rig::download_bytes(const Tensor& tensor) {
+std::vector<std::byte> Harness::download_bytes(const Tensor& tensor) {
   std::vector<std::byte> stored(tensor.bytes());
   stream_->copy(stored.data(), tensor.data(), tensor.bytes());
   stream_->synchronize(Deadline(kDeviceTimeout));
   return stored;
 }
 
-std::vector<float> Rig::download(const Tensor& tensor) {
+std::vector<float> Harness::download(const Tensor& tensor) {
   const std::vector<std::byte> stored = download_bytes(tensor);
   std::vector<float> values(tensor.shape().elements());
   convert(stored.data(), tensor.dtype(), values.data(), DType::kF32, tensor.shape().elements());
   return values;
 }
 
-int Rig::copies_to_defeat_caches(int64_t bytes) {
+int Harness::copies_to_defeat_caches(int64_t bytes) {
   return static_cast<int>(std::min<int64_t>(ceil_div(kBeyondCaches, bytes), kMostLaunches));
 }
 
-Seconds Rig::time_once(const std::function<void()>& launch) {
+Seconds Harness::time_once(const std::function<void()>& launch) {
   stream_->synchronize(Deadline(kDeviceTimeout));
   const auto end = stream_->create_event();
   const auto start = std::chrono::steady_clock::now();
@@ -86,7 +86,7 @@ Seconds Rig::time_once(const std::function<void()>& launch) {
   return std::chrono::steady_clock::now() - start;
 }
 
-Timing Rig::time(int copies, const std::function<void(int copy)>& work) {
+Timing Harness::time(int copies, const std::function<void(int copy)>& work) {
   const auto launches = [&](int count) {
     return [&work, copies, count] {
       for (int launch = 0; launch < count; ++launch) work(launch % copies);
@@ -127,13 +127,14 @@ void require_agreement(const char* what, double error, double tolerance) {
 }
 
 Bandwidth measure_bandwidth(const std::string& device) {
-  Rig rig(device);
+  Harness harness(device);
   // A GPU needs a long read to hide the ramp at each end of the kernel.
   const int64_t bytes = (device == "cuda" ? 8 : 2) * kBeyondCaches;
-  const Tensor memory = rig.random(DType::kF32, {bytes / size_of(DType::kF32)}, 1);
+  const Tensor memory = harness.random(DType::kF32, {bytes / size_of(DType::kF32)}, 1);
   // The best time is taken, because other work on the machine would otherwise raise the floor.
-  const Seconds time = rig.time(1, [&](int /*copy*/) { rig.ops().read_through(memory); }).best;
-  return {.device_name = rig.device_name(), .bytes_per_second = static_cast<double>(bytes) / time.count()};
+  const Seconds time = harness.time(1, [&](int /*copy*/) { harness.ops().read_through(memory); }).best;
+  return {.device_name = harness.device_name(),
+          .bytes_per_second = static_cast<double>(bytes) / time.count()};
 }
 
 }  // namespace shunter::bench
