@@ -24,7 +24,7 @@ from shunter.results import RECORDED
 
 MEANINGS = {
     "streaming": "The share of the memory bandwidth at which weights and caches are read",
-    "elementwise": "The same for norms and the like. It also absorbs what narrow GEMMs lose in a prefill.",
+    "elementwise": "The same for norms and the like. It also absorbs what small GEMMs lose in a prefill.",
     "gemm": "The share of the [peak GEMM rate](performance.md#method) that GEMMs reach",
     "attention": "The share of the peak BF16 rate that attention reaches",
     "kernel_us": "The fixed time of a kernel, in µs",

@@ -137,7 +137,7 @@ ScratchBytes ModelPlan::dry_run_step(int tokens, int spans, bool halved) const {
   DryRun dry_run;
   Arena first;
   Arena second;
-  const int64_t replicas = shard_.layout.data;
+  const int64_t dp_size = shard_.layout.data;
   const Batch batch{.spans = Arena().take_records<Span>(spans),
                     .decode_count = spans,
                     .token_count = tokens,
@@ -149,9 +149,9 @@ ScratchBytes ModelPlan::dry_run_step(int tokens, int spans, bool halved) const {
        .second_scratch = &second,
        .activations = activations_,
        .batch = batch,
-       .dp_metadata = {.tokens = replicas * tokens,
-                       .spans = replicas * spans,
-                       .micro_batch_tokens = halved ? replicas * ceil_div(spans, 2) * decode_width_ : 0},
+       .dp_metadata = {.tokens = dp_size * tokens,
+                       .spans = dp_size * spans,
+                       .micro_batch_tokens = halved ? dp_size * ceil_div(spans, 2) * decode_width_ : 0},
        .collectives = &dry_run},
       {.out = Arena().take_records<Sampled>(Sampler::rows_for(batch))});
   return {first.peak(), second.peak()};

@@ -44,7 +44,7 @@ std::string own_fault_of(const AbortReport& report) {
     case AbortReport::Cause::kOverflow:
       return text(" was sent ", report.found, " rows where it has room for ", report.limit);
     case AbortReport::Cause::kUnevenTpRanks:
-      return text(" passed ", report.found, " tokens where a replica passed ", report.limit);
+      return text(" passed ", report.found, " tokens where another TP rank passed ", report.limit);
     case AbortReport::Cause::kUncombined:
       return " replayed a dispatch although its last one was not combined";
     default:

@@ -55,7 +55,7 @@ void GatedDeltaNet::forward(const Step& step, ResidualStream& residual) const {
                                     .side_out = ba});
 
   const int64_t workspace = GatedDeltaRule::workspace_floats(conv1d_.size(0), config_.value_heads);
-  const Tensor mixed = step.buffer(step.tokens(), config_.value_heads * config_.value_dim);
+  const Tensor attended = step.buffer(step.tokens(), config_.value_heads * config_.value_dim);
   step.ops.gated_delta_rule({.batch = step.batch,
                              .queries = in_proj_qkvz_.part(qkvz, 0),
                              .keys = in_proj_qkvz_.part(qkvz, 1),
@@ -70,8 +70,8 @@ void GatedDeltaNet::forward(const Step& step, ResidualStream& residual) const {
                              .epsilon = norm_epsilon_,
                              .state = state_,
                              .workspace = step.scratch->take(DType::kF32, {step.tokens(), workspace}),
-                             .out = mixed});
-  linear(step, {.input = {mixed}, .weight = out_proj_, .residual = &residual});
+                             .out = attended});
+  linear(step, {.input = {attended}, .weight = out_proj_, .residual = &residual});
 }
 
 }  // namespace shunter

@@ -49,12 +49,12 @@ void GqaAttention::forward(const Step& step, ResidualStream& residual) const {
                            .cache_rows = step.cache_rows,
                            .cache = cache_});
 
-  const Tensor mixed = step.buffer(step.tokens(), queries.size(1));
+  const Tensor attended = step.buffer(step.tokens(), queries.size(1));
   step.ops.gqa(
-      {.batch = step.batch, .queries = queries, .cache = cache_, .scale = config_.scale, .out = mixed});
-  if (config_.gated) step.ops.gate_rows({.rows = mixed, .gates = qkv_proj_.part(qkv, 3)});
+      {.batch = step.batch, .queries = queries, .cache = cache_, .scale = config_.scale, .out = attended});
+  if (config_.gated) step.ops.gate_rows({.rows = attended, .gates = qkv_proj_.part(qkv, 3)});
 
-  linear(step, {.input = {mixed}, .weight = o_proj_, .residual = &residual});
+  linear(step, {.input = {attended}, .weight = o_proj_, .residual = &residual});
 }
 
 }  // namespace shunter

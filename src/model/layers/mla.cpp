@@ -72,14 +72,14 @@ void MlaAttention::forward(const Step& step, ResidualStream& residual) const {
   const auto absorb = [&](const Tensor& input, const Matrix& weight) {
     return by_token(linear(step, {.input = {input}, .weight = weight, .grouping = by_head}));
   };
-  const Tensor mixed = step.buffer(rows, config_.rank);
+  const Tensor attended = step.buffer(rows, config_.rank);
   step.ops.mla({.batch = step.batch,
                 .queries = absorb(split.nope, key_proj_),
                 .rope_queries = by_token(split.rope),
                 .cache = cache_,
                 .scale = scale_,
-                .out = by_token(mixed)});
-  linear(step, {.input = {absorb(mixed, value_proj_)}, .weight = o_proj_, .residual = &residual});
+                .out = by_token(attended)});
+  linear(step, {.input = {absorb(attended, value_proj_)}, .weight = o_proj_, .residual = &residual});
 }
 
 }  // namespace shunter

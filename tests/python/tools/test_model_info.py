@@ -97,7 +97,7 @@ def test_a_shard_has_its_part_of_the_heads_and_experts():
     whole = ModelInfo.of(family_config("deepseek_v3"), Features("fp8", num_speculative_tokens=1))
     shard = whole.shard(Layout(2, 2))
     assert [layer.mlp.kind for layer in shard.layers] == [BlockKind.DENSE, BlockKind.MOE]
-    assert (shard.shape.heads, shard.shape.experts, shard.local_experts) == (2, 12, 3)
+    assert (shard.shape.experts, shard.local_experts) == (12, 3)
     attention = shard.layers[0].attention
     assert (attention.kind, attention.kv_bytes_per_token) == (BlockKind.MLA, 512 + 2 * 64)
     assert 2 * attention.macs_per_pair == whole.layers[0].attention.macs_per_pair

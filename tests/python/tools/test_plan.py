@@ -357,8 +357,8 @@ def test_a_bad_flag_is_named(flags, cause, tmp_path):
         ({"num_experts_per_tok": 9}, "num_experts_per_tok"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quant_method"),
         ({"head_dim": 96}, "head_dim of 64, 128 or 256, but this model has 96"),
-        ({"num_experts": 1024}, "the number of experts is 1024, but on a GPU"),
-        ({"num_attention_heads": 128}, "ratio of heads to KV heads is 32"),
+        ({"num_experts": 1024}, "expert count of at most 512, but this model has 1024"),
+        ({"num_attention_heads": 128}, "KV heads of at most 16, but this model has 32"),
     ],
 )
 def test_a_bad_config_is_named(change, cause, tmp_path):
