@@ -93,6 +93,8 @@ def matching(pattern: str) -> list[Case]:
 
 
 def has_peer(shape: Attention | Experts | Exchange) -> bool:
+    if isinstance(shape, Exchange):  # A permutation within one GPU says nothing about a fabric.
+        return shape.transport == "local"
     return not (isinstance(shape, Attention) and shape.rotated)
 
 
