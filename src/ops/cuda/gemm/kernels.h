@@ -3,7 +3,7 @@
 #include "base/quantized_rows.h"
 #include "ops/cuda/launch/kernels.h"
 
-// The launchers of the GEMM kernels. selector/kernel_table.cpp chooses between them, and their tiles.
+// The launchers of the GEMM kernels. selector/ chooses between them, and their tiles.
 namespace shunter::cuda {
 
 /// A `Gemm`, as kernels take it. Absent tensors are null.
@@ -87,13 +87,6 @@ void router_gemv(const Queue& queue, const FusedGemv& op);
 
 void fused_gemv(const Queue& queue, const FusedGemv& op);
 
-inline constexpr int kSwapAbRows = 32;
-/// The workspace must start as zeros.
-int64_t swap_ab_workspace_bytes(int sm_count);
-/// Tiles are 128 weight rows by `kSwapAbRows` input rows, and the input has the type of the weights.
-void swap_ab_gemm(const Queue& queue, const GemmArgs& gemm, int max_k_splits, void* workspace);
-/// Tiles are 128 input rows by `width` (1 or 2) times 128 weight rows, and the input has the weights' type.
-void sm90_gemm(const Queue& queue, const GemmArgs& gemm, int width);
 /// For BF16 rows and microscaled weights. Tiles are 32, 64 or 128 input rows by 256 weight rows.
 void microscaled_gemm(const Queue& queue, const GemmArgs& gemm, int tile_rows);
 void repack(const Queue& queue, const Matrix& weight);

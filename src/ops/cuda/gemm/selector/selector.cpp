@@ -7,6 +7,7 @@
 #include "base/log.h"
 #include "device/cuda/built_for.h"
 #include "ops/cuda/gemm/sm100/self_check.h"
+#include "ops/cuda/gemm/sm90/sm90_gemm.h"
 
 namespace shunter::cuda {
 namespace {

@@ -3,6 +3,7 @@
 // gather, the activation, its quantisation and the scatter are fused, so groups need no padding or copies.
 
 #include "ops/cuda/gemm/epilogue.cuh"
+#include "ops/cuda/gemm/sm90/sm90_gemm.h"
 #include "ops/cuda/gemm/tile_scheduler.cuh"
 #include "ops/cuda/launch/launch.cuh"
 #include "ops/cuda/ptx/sm90_wgmma.cuh"
