@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 #include "base/integers.h"
 #include "base/tensor.h"
@@ -68,6 +69,9 @@ struct Batch {
   // The tokens of a decode step's first micro-batch, if this is its second. `Span::first_token` counts them,
   // but the activations start after them.
   int skipped_tokens = 0;
+  // The host's copy of `spans`, by which a layer may choose each prefill span's kernels. A CUDA graph has
+  // none.
+  std::span<const Span> host_spans;
 
   [[nodiscard]] int span_count() const { return static_cast<int>(spans.size(0)); }
   [[nodiscard]] ScoredRows scored() const { return {decode_count, decode_width}; }

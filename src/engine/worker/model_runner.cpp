@@ -96,6 +96,9 @@ void ModelRunner::launch(const SchedulerOutput& scheduled) {
     graph->second();
   } else {
     KvConnector* connector = rank_->connector();
+    const int rows = in_flight.batch.span_count();
+    in_flight.batch.host_spans = {in_flight.staging.inputs(rows).spans.data<Span>(),
+                                  static_cast<size_t>(rows)};
     compute(in_flight.batch, scheduled.dp_metadata,
             connector != nullptr ? connector->begin_step(scheduled.kv_chunks, rank_->stream()) : nullptr,
             prompt_rows(scheduled, in_flight));
