@@ -178,6 +178,14 @@ TEST_P(OpTest, AttentionInASecondMicroBatch) {
   }
 }
 
+TEST_P(OpTest, MlaOnALaterRunOfPrefillSpans) {
+  for (const int64_t count : {3, 24}) {
+    run_with_each_cache(*this, {.heads = mla_heads(count),
+                                .sequences = {{1, 1}, {9, 70}, kPadding, {5, 600}},
+                                .skipped_tokens = 77});
+  }
+}
+
 // The CPU promises the same bits.
 TEST_P(OpTest, AttentionGivesATokenTheSameResultInAnyChunk) {
   constexpr int32_t kLength = 150;

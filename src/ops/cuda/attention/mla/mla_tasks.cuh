@@ -61,7 +61,8 @@ class PrefillScheduler {
 
   __device__ bool next(const Attention& a, Task& task) {
     for (const int heads = a.heads / a.kv_heads; span_ < a.span_count; ++span_) {
-      const Span span = a.spans[span_];
+      Span span = a.spans[span_];
+      span.first_token -= a.skipped_tokens;
       const int tasks = ceil_div(span.token_count * heads, kTaskRows);
       if (index_ < tasks) {
         const int first_row = (tasks - 1 - index_) * kTaskRows;
