@@ -59,6 +59,13 @@ Tensor linear(const Step& step, const Linear& op) {
   return out;
 }
 
+LinearInput input_buffer(const Step& step, const Matrix& weight) {
+  const GemmChoice choice = step.ops.select_gemm({.weight = weight, .rows = step.tokens(), .may_fuse = true});
+  if (choice.fused || choice.input != Format::kBlockFp8)
+    return {step.buffer(step.tokens(), weight.columns())};
+  return {.quantized = step.fp8_buffer(step.tokens(), weight.columns())};
+}
+
 Tensor gated_mlp(const Step& step, const GatedWeights& weights, const Linear& op) {
   const Grouping& grouping = op.grouping;
   const Linear first{.input = op.input, .weight = weights.gate, .up = weights.up};

@@ -21,6 +21,10 @@ struct Linear {
 /// Returns the result, unless it goes to a residual stream.
 Tensor linear(const Step& step, const Linear& op);
 
+/// A buffer for the step's input to `weight`, for an op that can quantise as it writes. It is block FP8 if
+/// the GEMM would quantise it anyway.
+LinearInput input_buffer(const Step& step, const Matrix& weight);
+
 /// down(silu(gate(x)) * up(x)), with the input, the grouping and the destination of `op`. The input of
 /// experts, which have a grouping, is multiplied in the format that it comes in.
 Tensor gated_mlp(const Step& step, const GatedWeights& weights, const Linear& op);

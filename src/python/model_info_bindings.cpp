@@ -91,7 +91,9 @@ nb::dict describe_attention(const ModelPlan& plan, const Weights& weights,
     if (part.layer != layer) continue;
     int64_t elements = 1;  // In one page, or in one sequence's state.
     for (int axis = 1; axis < part.tensor.shape().rank(); ++axis) elements *= part.tensor.size(axis);
-    if (part.kind == CachePart::Kind::kState) state_elements += elements;
+    // The matrices are F32. Any other state is records, which are kept beside them.
+    if (part.kind == CachePart::Kind::kState && part.tensor.dtype() == DType::kF32)
+      state_elements += elements;
     if (part.kind != CachePart::Kind::kPages) continue;
     kv_channels += elements / kPageTokens;
     kv_bytes += elements / kPageTokens * size_of(part.tensor.dtype());

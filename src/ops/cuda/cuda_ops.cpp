@@ -79,7 +79,7 @@ class CudaOps final : public Ops {
 
   void gated_delta_rule(const GatedDeltaRule& op) override {
     if (op.batch.decode_count > 0) gdn_decode(queue(), op);
-    if (op.batch.decode_count < op.batch.spans.size(0)) gdn_prefill(queue(), op);
+    if (op.batch.decode_count < op.batch.spans.size(0)) gdn_prefill(queue(), op, gemms_.has_sm90_kernels());
   }
 
  private:

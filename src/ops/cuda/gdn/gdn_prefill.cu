@@ -95,7 +95,7 @@ __global__ void __launch_bounds__(kThreads) gdn_norm_kernel(Arguments a) {
 
 }  // namespace
 
-void gdn_prefill(const Queue& queue, const GatedDeltaRule& op) {
+void gdn_prefill(const Queue& queue, const GatedDeltaRule& op, bool /*has_wgmma*/) {
   const Batch& batch = op.batch;
   const auto a = Arguments::of(op, batch.decode_count, extent(batch.spans, 0) - batch.decode_count);
   const Workspace workspace{Strided<float>::of(op.workspace), a.qkv_heads(), a.value_heads};

@@ -65,6 +65,6 @@ void mla_combine(const Queue& queue, const Mla& op, const void* scratch);
 /// Covers the first `decode_count` spans.
 void gdn_decode(const Queue& queue, const GatedDeltaRule& op);
 /// Covers the other spans.
-void gdn_prefill(const Queue& queue, const GatedDeltaRule& op);
+void gdn_prefill(const Queue& queue, const GatedDeltaRule& op, bool has_wgmma);
 
 }  // namespace shunter::cuda
