@@ -1,5 +1,7 @@
 #include <algorithm>
 #include <cmath>
+#include <complex>
+#include <cstring>
 #include <numeric>
 #include <random>
 #include <vector>
@@ -8,6 +10,7 @@
 #include "base/integers.h"
 #include "bench/cases.h"
 #include "bench/harness.h"
+#include "ops/mla_attention.h"
 
 namespace shunter::bench {
 namespace {
@@ -66,41 +69,150 @@ std::vector<float> attend_plainly(const AttentionCase& shape, const HostOperands
   return out;
 }
 
-double attention_error(Harness& harness, const AttentionCase& shape, const Gqa& op,
-                       const Tensor& rope_queries, std::span<const int32_t> pages) {
+/// Compares a sample of the rows of `out` with expected(row, the sequence's cache, the tokens that it sees).
+double attention_error(Harness& harness, const AttentionCase& shape, const KvCache& cache,
+                       std::span<const int32_t> pages, const Tensor& out, const auto& expected) {
   const int64_t pages_each = ceil_div(shape.context, kPageTokens);
   double error = 0;
   for (const int64_t sequence : spread_over(shape.sequences, kSampledSequences)) {
     const auto own_pages = pages.subspan(sequence * pages_each, pages_each);
-    HostOperands given{.keys = {harness, op.cache.keys, own_pages},
-                       .values = {harness, op.cache.values, own_pages}};
+    HostOperands given{.keys = {harness, cache.keys, own_pages},
+                       .values = {harness, cache.values, own_pages}};
     for (const int64_t token : spread_over(shape.new_tokens, kSampledTokens)) {
       const int64_t row = sequence * shape.new_tokens + token;
       const int64_t visible = shape.context - shape.new_tokens + token + 1;
-      given.query = harness.download(op.queries[row]);
-      if (rope_queries) given.rotated_query = harness.download(rope_queries[row]);
-      error = std::max(error,
-                       relative_error(harness.download(op.out[row]), attend_plainly(shape, given, visible)));
+      error = std::max(error, relative_error(harness.download(out[row]), expected(row, given, visible)));
     }
   }
+  require_agreement("attention", error, kTolerance);
   return error;
 }
 
-Batch upload_batch(Harness& harness, const AttentionCase& shape, const std::vector<int32_t>& pages) {
-  const auto sequences = static_cast<int32_t>(shape.sequences);
+std::vector<Span> spans_of(const AttentionCase& shape) {
   const auto tokens = static_cast<int32_t>(shape.new_tokens);
-  std::vector<Span> spans(sequences);
-  for (int32_t i = 0; i < sequences; ++i) {
+  const auto length = static_cast<int32_t>(shape.context);
+  std::vector<Span> spans(shape.sequences);
+  for (int32_t i = 0; i < shape.sequences; ++i) {
     spans[i] = {.slot = i,
                 .first_token = i * tokens,
                 .token_count = tokens,
-                .length = static_cast<int32_t>(shape.context),
-                .first_page = i * static_cast<int32_t>(pages.size() / sequences)};
+                .length = length,
+                .first_page = i * ceil_div(length, kPageTokens)};
   }
-  return {.spans = harness.upload(spans),
-          .pages = harness.upload(pages),
-          .decode_count = tokens == 1 ? sequences : 0,
-          .token_count = sequences * tokens};
+  return spans;
+}
+
+/// What every form of attention reads.
+struct Context {
+  Batch batch;
+  std::vector<KvCache> caches;  // Copies of one cache.
+  std::vector<int32_t> pages;
+
+  [[nodiscard]] int copies() const { return static_cast<int>(caches.size()); }
+};
+
+/// Times GQA, or the kernel of MLA's absorbed form.
+Measurement measure_kernel(Harness& harness, const AttentionCase& shape, const Context& context) {
+  const Shape rows{context.batch.token_count, shape.heads * shape.head_dim};
+  // Scores with a deviation of 2 favour a few keys, so a lost page shows in the output.
+  const Tensor queries = harness.random(DType::kBF16, rows, 2);
+  const Tensor out = harness.zeros(DType::kBF16, rows);
+  const Tensor rotated =
+      shape.rotated > 0 ? harness.random(DType::kBF16, {rows[0], shape.heads * shape.rotated}, 2) : Tensor();
+  const float scale = 1 / std::sqrt(static_cast<float>(shape.head_dim));
+  const auto run = [&](int copy) {
+    const KvCache& cache = context.caches[copy];
+    if (!rotated) return harness.ops().gqa({context.batch, queries, cache, scale, out});
+    harness.ops().mla({context.batch, queries, rotated, {cache.keys, cache.values}, scale, out});
+  };
+  run(context.copies() - 1);
+  const double error = attention_error(harness, shape, context.caches[0], context.pages, out,
+                                       [&](int64_t row, HostOperands& given, int64_t visible) {
+                                         given.query = harness.download(queries[row]);
+                                         if (rotated) given.rotated_query = harness.download(rotated[row]);
+                                         return attend_plainly(shape, given, visible);
+                                       });
+  return {.seconds = harness.time(context.copies(), run).median.count(), .error = error};
+}
+
+/// A head's nope channels, and its value channels, are a quarter of the latent's, as in DeepSeek-V3.
+int64_t expanded_dim(const AttentionCase& shape) { return shape.head_dim / 4; }
+
+/// Multiplies each head's `inputs` channels, which lie `stride` apart, by its matrix of [outputs, inputs].
+std::vector<float> project_heads(const float* row, int64_t stride, const std::vector<float>& matrices,
+                                 const Shape& shape) {
+  std::vector<float> out(shape[0] * shape[1]);
+  for (int64_t i = 0; i < std::ssize(out); ++i) {
+    const float* input = row + i / shape[1] * stride;
+    out[i] = static_cast<float>(std::inner_product(input, input + shape[2], &matrices[i * shape[2]], 0.0));
+  }
+  return out;
+}
+
+/// Times MLA for a prompt, in the form that the back end chooses, with RoPE and the BF16 projections that
+/// expand or absorb. The reference absorbs.
+Measurement measure_mla_prefill(Harness& harness, const AttentionCase& shape, const Context& context) {
+  const int64_t dim = expanded_dim(shape);
+  const int64_t tokens = context.batch.token_count;
+  const float deviation = 1 / std::sqrt(static_cast<float>(shape.head_dim));
+  const auto transposed = [&](const Tensor& stack) {
+    const std::vector<std::byte> from = harness.download_bytes(stack);
+    std::vector<std::byte> to(from.size());
+    for (int64_t i = 0; i < stack.shape().elements(); ++i) {
+      const int64_t head = i / dim / shape.head_dim;
+      std::memcpy(&to[2 * ((head * dim + i % dim) * shape.head_dim + i / dim % shape.head_dim)], &from[2 * i],
+                  2);
+    }
+    const Tensor rows = harness.zeros(DType::kBF16, {shape.heads * dim, shape.head_dim});
+    harness.stream().copy(rows.data(), to.data(), rows.bytes());
+    return rows;
+  };
+  // The scores again have a deviation of about 2.
+  MlaAttend op{
+      .queries = harness.random(DType::kBF16, {tokens, shape.heads * (dim + shape.rotated)}, 3.25F),
+      .key_absorption = {harness.random(DType::kBF16, {shape.heads, shape.head_dim, dim}, deviation)},
+      .value_proj = {harness.random(DType::kBF16, {shape.heads, dim, shape.head_dim}, deviation)},
+      .scale = deviation,
+      .out = {harness.zeros(DType::kBF16, {tokens, shape.heads * dim})}};
+  op.key_expansion = {transposed(op.key_absorption.values)};
+  const Tensor rotary = harness.random(DType::kF32, {tokens, shape.rotated}, std::sqrt(0.5F));
+  // This is room for the absorbed form, which is what the engine would have.
+  const Tensor memory =
+      harness.zeros(DType::kBF16, {tokens + kContextAlignment, shape.heads, 3 * shape.head_dim});
+  const auto run = [&](int copy) {
+    Arena scratch(memory.data(), memory.bytes());
+    const Step step{.ops = harness.ops(),
+                    .scratch = &scratch,
+                    .activations = DType::kBF16,
+                    .batch = context.batch,
+                    .rotary = rotary};
+    op.cache = {context.caches[copy].keys, context.caches[copy].values};
+    mla_attend(step, op, plan_mla(step, op));
+  };
+
+  const std::vector<float> key_weights = harness.download(op.key_absorption.values);
+  const std::vector<float> value_weights = harness.download(op.value_proj.values);
+  const auto expected = [&](int64_t row, HostOperands& given, int64_t visible) {
+    const std::vector<float> query = harness.download(op.queries[row]);
+    const std::vector<float> turns = harness.download(rotary[row]);
+    given.query =
+        project_heads(query.data(), dim + shape.rotated, key_weights, op.key_absorption.values.shape());
+    given.rotated_query.clear();
+    for (int64_t head = 0; head < shape.heads; ++head) {
+      const float* pair = &query[head * (dim + shape.rotated) + dim];
+      for (int64_t i = 0; i < shape.rotated / 2; ++i, pair += 2) {
+        const auto turned =
+            std::complex(pair[0], pair[1]) * std::complex(turns[i], turns[shape.rotated / 2 + i]);
+        given.rotated_query.insert(given.rotated_query.end(), {turned.real(), turned.imag()});
+      }
+    }
+    return project_heads(attend_plainly(shape, given, visible).data(), shape.head_dim, value_weights,
+                         op.value_proj.values.shape());
+  };
+  run(context.copies() - 1);
+  const double error =
+      attention_error(harness, shape, context.caches[0], context.pages, op.out.values, expected);
+  return {.seconds = harness.time(context.copies(), run).median.count(), .error = error};
 }
 
 }  // namespace
@@ -114,7 +226,6 @@ Measurement measure_attention(const std::string& device, const AttentionCase& sh
   require<InvalidInput>(!latent || shape.kv_heads == 1, "latent attention has 1 KV head, not ",
                         shape.kv_heads);
   Harness harness(device);
-  const int64_t width = shape.heads * shape.head_dim;
   harness.ops().require_support({.hidden = kScaleBlock,
                                  .heads = shape.heads,
                                  .kv_heads = shape.kv_heads,
@@ -134,29 +245,23 @@ Measurement measure_attention(const std::string& device, const AttentionCase& sh
   std::vector<int32_t> pages(page_count);
   std::iota(pages.begin(), pages.end(), 0);
   std::shuffle(pages.begin(), pages.end(), std::mt19937());
-  const Shape rows{shape.sequences * shape.new_tokens, width};
-  // Scores with a deviation of 2 favour a few keys, so a lost page shows in the output.
-  Gqa op{.batch = upload_batch(harness, shape, pages),
-         .queries = harness.random(DType::kBF16, rows, 2),
-         .scale = 1 / std::sqrt(static_cast<float>(shape.head_dim)),
-         .out = harness.zeros(DType::kBF16, rows)};
-  const Tensor rotated =
-      latent ? harness.random(DType::kBF16, {rows[0], shape.heads * shape.rotated}, 2) : Tensor();
-  const auto run = [&](int copy) {
-    op.cache = caches[copy];
-    if (!latent) return harness.ops().gqa(op);
-    harness.ops().mla({op.batch, op.queries, rotated, {op.cache.keys, op.cache.values}, op.scale, op.out});
-  };
+  const std::vector<Span> spans = spans_of(shape);
+  const Batch batch{.spans = harness.upload(spans),
+                    .pages = harness.upload(pages),
+                    .decode_count = shape.new_tokens == 1 ? static_cast<int>(shape.sequences) : 0,
+                    .token_count = static_cast<int>(shape.sequences * shape.new_tokens),
+                    .host_spans = spans};
+  const bool projects = latent && shape.new_tokens > 1;
+  Measurement measured =
+      (projects ? measure_mla_prefill : measure_kernel)(harness, shape, {batch, caches, pages});
 
-  run(copies - 1);
-  const double error = attention_error(harness, shape, op, rotated, pages);
-  require_agreement("attention", error, kTolerance);
-  const double mean_visible = shape.context - (shape.new_tokens - 1) / 2.0;
-  return {.seconds = harness.time(copies, run).median.count(),
-          .error = error,
-          .bytes = shape.sequences * shape.context * shape.kv_heads * (shape.head_dim + other_width) *
-                   size_of(DType::kBF16),
-          .flops = 2 * mean_visible * rows[0] * shape.heads * (2 * shape.head_dim + shape.rotated)};
+  const double pairs = (shape.context - (shape.new_tokens - 1) / 2.0) * batch.token_count;
+  measured.bytes = shape.sequences * shape.context * shape.kv_heads * (shape.head_dim + other_width) *
+                   size_of(DType::kBF16);
+  // A prompt's floor is that of the expanded form's attention alone.
+  measured.flops =
+      2 * pairs * shape.heads * (2 * (projects ? expanded_dim(shape) : shape.head_dim) + shape.rotated);
+  return measured;
 }
 
 }  // namespace shunter::bench

@@ -10,6 +10,8 @@ class DryRun final : public Ops, public Collectives {
   void require_support(const ModelShape& /*shape*/) const override {}
   /// Unfused ops with plain inputs take the most memory.
   [[nodiscard]] GemmChoice select_gemm(const GemmQuery& /*query*/) const override { return {}; }
+  /// The expanded form takes only the memory that it finds free.
+  [[nodiscard]] bool expands_mla(const MlaQuery& /*query*/) const override { return false; }
   void copy_words(const CopyWords& /*op*/) override {}
   void locate_tokens(const LocateTokens& /*op*/) override {}
   void gather_rows(const GatherRows& /*op*/) override {}
@@ -27,6 +29,8 @@ class DryRun final : public Ops, public Collectives {
   void mla_rope_and_cache(const MlaRopeAndCache& /*op*/) override {}
   void split_queries(const SplitQueries& /*op*/) override {}
   void mla(const Mla& /*op*/) override {}
+  void gather_latents(const GatherLatents& /*op*/) override {}
+  void expanded_mla(const ExpandedMla& /*op*/) override {}
   void gated_delta_rule(const GatedDeltaRule& /*op*/) override {}
   void sample(const Sample& /*op*/) override {}
   void resume_spans(const ResumeSpans& /*op*/) override {}

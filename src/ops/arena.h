@@ -40,6 +40,7 @@ class Arena {
   void rewind(int64_t mark) { used_ = mark; }
 
   [[nodiscard]] int64_t used() const { return used_; }
+  [[nodiscard]] int64_t remaining() const { return capacity_ - used_; }
   [[nodiscard]] int64_t peak() const { return peak_; }
 
  private:

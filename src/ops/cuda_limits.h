@@ -14,6 +14,7 @@ inline constexpr int kMaxHeadsPerKvHead = 16;
 inline constexpr int kMaxVocabulary = 400'000;
 inline constexpr int kMlaLatentDim = 512;
 inline constexpr int kMlaRopeDim = 64;
+inline constexpr int kMlaExpandedDim = 128;  // The nope and value channels of a head, for expanded prefill.
 inline constexpr int kMaxQueryRank = 4096;
 inline constexpr int kGdnHeadDim = 128;
 

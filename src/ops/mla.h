@@ -37,7 +37,8 @@ struct SplitQueries {
   Tensor rows;    // out, I32 [H * T]
 };
 
-/// As `Gqa`, with a token's latent and rope key as every head's key, and its latent as the value.
+/// The absorbed form: as `Gqa`, with a token's latent and rope key as every head's key, and its latent as the
+/// value.
 struct Mla {
   Batch batch;
   Tensor queries;       // ACT [T, H * C]
@@ -45,6 +46,50 @@ struct Mla {
   MlaCache cache;
   float scale = 1;
   Tensor out;  // ACT [T, H * C]
+};
+
+inline constexpr int kContextAlignment = 128;
+
+/// The part of some prefill spans' contexts that is expanded at one time. The contexts lie end to end, each
+/// padded to a multiple of kContextAlignment rows, as are the two counts here.
+struct ContextChunk {
+  Batch batch;        // The spans that have rows in it.
+  int first_key = 0;  // The rows of the first span that were in earlier chunks.
+  int rows = 0;
+};
+
+/// Copies a chunk out of the cache. Its padding becomes 0.
+struct GatherLatents {
+  ContextChunk chunk;
+  MlaCache cache;
+  Tensor latents;    // out, ACT [rows, C]
+  Tensor rope_keys;  // out, ACT [rows, R]
+};
+
+/// The expanded form: causal attention to one chunk, in which each head has keys of P nope channels and
+/// values of V. It applies RoPE to the queries. A token has its result once all of its span's chunks have run
+/// in order.
+struct ExpandedMla {
+  ContextChunk chunk;
+  Tensor queries;  // ACT [T, H * (P + R)], strided
+  Tensor rotary;
+  Tensor keys;       // ACT [rows, H * P]
+  Tensor rope_keys;  // ACT [rows, R]
+  Tensor values;     // ACT [rows, H * V]
+  float scale = 1;
+  Tensor partial_sums;     // Workspace that lasts from chunk to chunk, F32 [T, H * V]
+  Tensor partial_softmax;  // The same, F32 [T, H * 2]
+  Tensor out;              // ACT or FP8 [T, H * V]
+  Tensor out_scales;       // For FP8, F32 [T, H]. V is then kScaleBlock.
+};
+
+/// What a back end is told when it chooses the form of a prefill span.
+struct MlaQuery {
+  Span span;
+  int64_t heads;
+  int64_t nope_dim;
+  int64_t value_dim;
+  bool follows_expanded;  // The form of the span before. Spans of one form share their launches.
 };
 
 }  // namespace shunter

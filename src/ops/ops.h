@@ -271,7 +271,8 @@ struct Gqa {
   Tensor queries;  // ACT [T, heads * head_dim], strided
   KvCache cache;
   float scale = 1;
-  Tensor out;  // ACT [T, heads * head_dim]
+  Tensor out;        // ACT [T, heads * head_dim]
+  Matrix quantized;  // out, optional: the result in FP8. `out` is then only workspace.
 };
 
 /// For each wanted row: bias, then penalties, the mask, temperature, min-p, top-k, top-p, and the draw, whose
@@ -336,6 +337,7 @@ class Ops {
   /// Throws InvalidInput, naming the size and the limit, if this back end cannot run such a model.
   virtual void require_support(const ModelShape& shape) const = 0;
   [[nodiscard]] virtual GemmChoice select_gemm(const GemmQuery& query) const = 0;
+  [[nodiscard]] virtual bool expands_mla(const MlaQuery& query) const = 0;
 
   /// Call it once on each weight, when all its values are in place. A back end may reorder them, and then
   /// only the ops that multiply by a weight can read them.
@@ -358,6 +360,8 @@ class Ops {
   virtual void mla_rope_and_cache(const MlaRopeAndCache& op) = 0;
   virtual void split_queries(const SplitQueries& op) = 0;
   virtual void mla(const Mla& op) = 0;
+  virtual void gather_latents(const GatherLatents& op) = 0;
+  virtual void expanded_mla(const ExpandedMla& op) = 0;
   virtual void gated_delta_rule(const GatedDeltaRule& op) = 0;
   virtual void sample(const Sample& op) = 0;
   virtual void resume_spans(const ResumeSpans& op) = 0;

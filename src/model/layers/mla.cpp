@@ -1,5 +1,7 @@
 #include "model/layers/mla.h"
 
+#include "ops/mla_attention.h"
+
 namespace shunter {
 namespace {
 
@@ -25,7 +27,10 @@ MlaAttention::MlaAttention(const Module& self_attn, const DecoderConfig& config)
   kv_a_layernorm_ = self_attn["kv_a_layernorm"].norm(config_.rank);
   const Module kv_b_proj = self_attn["kv_b_proj"];
   const int64_t head_rows = config_.nope + config_.value;
-  key_proj_ = kv_b_proj.split_heads(heads, {0, config_.nope, head_rows}, config_.rank, /*transposed=*/true);
+  const Share key_rows{0, config_.nope, head_rows};
+  key_absorption_ = kv_b_proj.split_heads(heads, key_rows, config_.rank, /*transposed=*/true);
+  if (config_.nope % kScaleBlock == 0 && config_.value % kScaleBlock == 0)
+    key_expansion_ = self_attn.again().fuse({{"kv_b_proj", heads, key_rows}}, config_.rank).weight;
   value_proj_ = kv_b_proj.split_heads(heads, {config_.nope, config_.value, head_rows}, config_.rank, false);
   o_proj_ = self_attn["o_proj"].part_of_matrix(Share::all(config.hidden), heads * config_.value);
 }
@@ -56,30 +61,15 @@ Tensor MlaAttention::compress(const Step& step, const LinearInput& hidden) const
 }
 
 void MlaAttention::forward(const Step& step, ResidualStream& residual) const {
-  const int64_t rows = step.tokens() * heads_;
-  const auto by_token = [&](const Tensor& tensor) {
-    return tensor.reshape({step.tokens(), heads_ * tensor.size(1)});
-  };
-  const SplitQueries split{.queries = compress(step, residual.normed()),
-                           .rotary = step.rotary,
-                           .nope = step.buffer(rows, config_.nope),
-                           .rope = step.buffer(rows, config_.rope),
-                           .groups = step.scratch->take_records<ExpertGroup>(heads_),
-                           .rows = step.scratch->take(DType::kI32, {rows})};
-  step.ops.split_queries(split);
-
-  const Grouping by_head{.groups = split.groups, .input_rows = split.rows, .output_rows = split.rows};
-  const auto absorb = [&](const Tensor& input, const Matrix& weight) {
-    return by_token(linear(step, {.input = {input}, .weight = weight, .grouping = by_head}));
-  };
-  const Tensor attended = step.buffer(rows, config_.rank);
-  step.ops.mla({.batch = step.batch,
-                .queries = absorb(split.nope, key_proj_),
-                .rope_queries = by_token(split.rope),
-                .cache = cache_,
-                .scale = scale_,
-                .out = by_token(attended)});
-  linear(step, {.input = {absorb(attended, value_proj_)}, .weight = o_proj_, .residual = &residual});
+  const MlaAttend op{.queries = compress(step, residual.normed()),
+                     .cache = cache_,
+                     .key_absorption = key_absorption_,
+                     .key_expansion = key_expansion_,
+                     .value_proj = value_proj_,
+                     .scale = scale_,
+                     .out = input_buffer(step, o_proj_)};
+  mla_attend(step, op, plan_mla(step, op));
+  linear(step, {.input = op.out, .weight = o_proj_, .residual = &residual});
 }
 
 }  // namespace shunter

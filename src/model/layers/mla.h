@@ -6,10 +6,7 @@
 
 namespace shunter {
 
-/// Multi-head latent attention (MLA). No key or value is ever expanded: the matrix that would make a head's
-/// keys is absorbed into its query, and the one for its values is applied to its result.
-///
-/// Every TP rank holds the whole cache, and a share of the heads.
+/// Multi-head latent attention (MLA). Every TP rank holds the whole cache, and a share of the heads.
 class MlaAttention final : public Block {
  public:
   MlaAttention(const Module& self_attn, const DecoderConfig& config);
@@ -29,8 +26,10 @@ class MlaAttention final : public Block {
   Tensor q_a_layernorm_;
   Matrix q_b_proj_;
   Tensor kv_a_layernorm_;
-  Matrix key_proj_;    // [heads, latent, nope]
-  Matrix value_proj_;  // [heads, value, latent]
+  // The parts of kv_b_proj, as `MlaAttend` takes them.
+  Matrix key_absorption_;
+  Matrix key_expansion_;
+  Matrix value_proj_;
   Matrix o_proj_;
   MlaCache cache_;
 };

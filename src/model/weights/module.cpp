@@ -13,6 +13,17 @@ Module Module::operator[](const std::string& child) const {
   return module;
 }
 
+Module Module::again() const {
+  Module module = *this;
+  module.gives_duplicates_ = true;
+  return module;
+}
+
+Matrix Module::add(Weight weight) const {
+  weight.is_duplicate = gives_duplicates_;
+  return plan_->add(*source_, std::move(weight));
+}
+
 Piece Module::piece(const Share& rows, const Share& columns, int64_t to_row) const {
   return {.name = path_ + ".weight",
           .stored_shape = {rows.total, columns.total},

@@ -53,6 +53,8 @@ class Module {
   void pass_over() const { source_->pass_over(path_ + "."); }
   /// This module without tensor parallelism, so that its weights are read whole.
   [[nodiscard]] Module unsplit() const { return Module(*plan_, *source_, {})[path_]; }
+  /// This module, for weights that it has given already in another layout.
+  [[nodiscard]] Module again() const;
   /// Reads the tensor PATH, where PATH is `path()`.
   [[nodiscard]] Tensor bias(const Share& part) const;
 
@@ -84,7 +86,7 @@ class Module {
   }
 
  private:
-  [[nodiscard]] Matrix add(Weight weight) const { return plan_->add(*source_, std::move(weight)); }
+  [[nodiscard]] Matrix add(Weight weight) const;
   [[nodiscard]] Piece piece(const Share& rows, const Share& columns, int64_t to_row = 0) const;
   [[nodiscard]] Matrix stack_experts(const Shape& shape,
                                      const std::function<Piece(int64_t expert)>& piece_of) const;
@@ -93,6 +95,7 @@ class Module {
   WeightSource* source_;
   Shard shard_;
   std::string path_;
+  bool gives_duplicates_ = false;
 };
 
 }  // namespace shunter

@@ -41,6 +41,7 @@ Tensor WeightPlan::add_constant(std::vector<float> values) {
 std::vector<WeightInfo> WeightPlan::list() const {
   std::vector<WeightInfo> all;
   for (const auto& [source, weight, place] : weights_) {
+    if (weight.is_duplicate) continue;
     int64_t rows = 0;
     for (const Piece& piece : weight.pieces) rows += piece.rows;
     all.push_back(

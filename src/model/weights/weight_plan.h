@@ -32,7 +32,7 @@ class WeightPlan {
   Tensor add_constant(std::vector<float> values);
 
   [[nodiscard]] int64_t bytes() const { return arena_.used(); }
-  /// Lists the weights in the order in which they were added.
+  /// Lists the weights in the order in which they were added, without duplicates.
   [[nodiscard]] std::vector<WeightInfo> list() const;
   void load(Stream& stream, Ops& ops, const Progress& progress);
 

@@ -45,6 +45,7 @@ struct Weight {
   // A norm is (what is stored + offset) * multiplier.
   float offset = 0;
   float multiplier = 1;
+  bool is_duplicate = false;  // Another weight has the same values in another layout, and a token uses one.
 
   /// Whether the pieces respect `format`'s scale blocks. If not, the weight is dequantised as it loads.
   [[nodiscard]] bool can_be_kept_in(Format format) const {

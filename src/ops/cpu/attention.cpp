@@ -108,7 +108,10 @@ void attend_chunks(Workers& workers, const Gqa& op, const RopeChannels& rope) {
 
 }  // namespace
 
-void gqa(Workers& workers, const Gqa& op) { attend_chunks(workers, op, {}); }
+void gqa(Workers& workers, const Gqa& op) {
+  attend_chunks(workers, op, {});
+  if (op.quantized) quantize(workers, {op.out, op.quantized});
+}
 
 void mla(Workers& workers, const Mla& op) {
   attend_chunks(workers, {op.batch, op.queries, {op.cache.latents, op.cache.latents}, op.scale, op.out},

@@ -25,6 +25,9 @@ class CpuOps final : public Ops {
     return {.fused = query.may_fuse && query.rows <= kMaxGemvTokens};
   }
 
+  // The two forms round differently, so a token's result would depend on how its prompt was chunked.
+  [[nodiscard]] bool expands_mla(const MlaQuery& /*query*/) const override { return false; }
+
   void copy_words(const CopyWords& op) override { std::memcpy(op.to, op.from, op.bytes); }
   void locate_tokens(const LocateTokens& op) override { cpu::locate_tokens(op); }
   void gather_rows(const GatherRows& op) override { cpu::gather_rows(workers_, op); }
@@ -42,6 +45,8 @@ class CpuOps final : public Ops {
   void mla_rope_and_cache(const MlaRopeAndCache& op) override { cpu::mla_rope_and_cache(workers_, op); }
   void split_queries(const SplitQueries& op) override { cpu::split_queries(workers_, op); }
   void mla(const Mla& op) override { cpu::mla(workers_, op); }
+  void gather_latents(const GatherLatents& op) override { cpu::gather_latents(workers_, op); }
+  void expanded_mla(const ExpandedMla& op) override { cpu::expanded_mla(workers_, op); }
   void gated_delta_rule(const GatedDeltaRule& op) override { cpu::gated_delta_rule(workers_, op); }
   void sample(const Sample& op) override { cpu::sample(workers_, op); }
   void fill_random(const FillRandom& op) override { cpu::fill_random(workers_, op); }

@@ -23,6 +23,8 @@ void gqa(Workers& workers, const Gqa& op);
 void mla_rope_and_cache(Workers& workers, const MlaRopeAndCache& op);
 void split_queries(Workers& workers, const SplitQueries& op);
 void mla(Workers& workers, const Mla& op);
+void gather_latents(Workers& workers, const GatherLatents& op);
+void expanded_mla(Workers& workers, const ExpandedMla& op);
 void gated_delta_rule(Workers& workers, const GatedDeltaRule& op);
 void sample(Workers& workers, const Sample& op);
 void fill_random(Workers& workers, const FillRandom& op);

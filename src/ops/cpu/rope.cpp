@@ -1,3 +1,5 @@
+#include "ops/cpu/rope.h"
+
 #include <cmath>
 
 #include "ops/cpu/elements.h"
@@ -5,22 +7,6 @@
 
 namespace shunter::cpu {
 namespace {
-
-/// Pair i is channels 2i and 2i + 1 if `kInterleaved`, and otherwise i and i + half of the rope channels.
-template <bool kInterleaved>
-void rotate(float* values, const Tensor& rotary, int64_t token) {
-  const int64_t pairs = rotary.size(1) / 2;
-  const float* cosines = rotary.data<float>() + token * rotary.size(1);
-  const float* sines = cosines + pairs;
-  for (int64_t i = 0; i < pairs; ++i) {
-    float* const pair = values + (kInterleaved ? 2 * i : i);
-    const int64_t second = kInterleaved ? 1 : pairs;
-    const float x = pair[0];
-    const float y = pair[second];
-    pair[0] = x * cosines[i] - y * sines[i];
-    pair[second] = y * cosines[i] + x * sines[i];
-  }
-}
 
 void store_in_cache(const float* values, const Tensor& cache, int32_t cache_row, int64_t kv_head = 0) {
   const int64_t width = cache.size(3);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "device/cuda/built_for.h"
+#include "ops/cuda/attention/mla/mla_form.h"
 #include "ops/cuda/gemm/selector/selector.h"
 
 namespace shunter::cuda {
@@ -27,6 +28,9 @@ class CudaOps final : public Ops {
   void require_support(const ModelShape& shape) const override { require_within_limits(shape); }
 
   [[nodiscard]] GemmChoice select_gemm(const GemmQuery& query) const override { return gemms_.select(query); }
+  [[nodiscard]] bool expands_mla(const MlaQuery& query) const override {
+    return gemms_.has_sm90_kernels() && expanding_is_faster(query, sm_count_);
+  }
 
   // Blackwell's tensor cores read weights as they are stored.
   void repack(const Matrix& weight) override {
@@ -64,17 +68,27 @@ class CudaOps final : public Ops {
     }
     mla_portable(queue(), op, attention_scratch_.get());
   }
+  void gather_latents(const GatherLatents& op) override { cuda::gather_latents(queue(), op); }
+  void expanded_mla(const ExpandedMla& op) override {
+    if constexpr (kBuiltForHopper) cuda::expanded_mla(queue(), op);
+  }
   void sample(const Sample& op) override { cuda::sample(queue(), op, sample_scratch_.get(), shared_); }
   void fill_random(const FillRandom& op) override { cuda::fill_random(queue(), op); }
   void read_through(const Tensor& memory) override { cuda::read_through(queue(), memory); }
 
   void gqa(const Gqa& op) override {
-    if (op.batch.decode_count > 0) gqa_decode(queue(), op, attention_scratch_.get());
-    if (op.batch.decode_count == op.batch.spans.size(0)) return;
-    if constexpr (kBuiltForHopper) {
-      if (gemms_.has_sm90_kernels()) return gqa_prefill(queue(), op);
+    const Batch& batch = op.batch;
+    if (batch.decode_count > 0) gqa_decode(queue(), op, attention_scratch_.get());
+    int64_t plain_rows = batch.token_count;  // The rows that are left in `out`.
+    if (batch.decode_count < batch.span_count()) {
+      if (!gemms_.has_sm90_kernels()) {
+        gqa_prefill_portable(queue(), op);
+      } else if constexpr (kBuiltForHopper) {
+        if (gqa_prefill(queue(), op)) plain_rows = int64_t{batch.decode_count} * batch.decode_width;
+      }
     }
-    gqa_prefill_portable(queue(), op);
+    if (const Matrix& fp8 = op.quantized; fp8 && plain_rows > 0)
+      quantize({op.out.first(plain_rows), {fp8.values.first(plain_rows), fp8.scales.first(plain_rows)}});
   }
 
   void gated_delta_rule(const GatedDeltaRule& op) override {

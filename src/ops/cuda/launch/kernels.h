@@ -49,8 +49,8 @@ void sample(const Queue& queue, const Sample& op, void* scratch, bool is_shared)
 int64_t gqa_decode_scratch_bytes(int sm_count);
 /// Covers the first `decode_count` spans.
 void gqa_decode(const Queue& queue, const Gqa& op, void* scratch);
-/// Covers the other spans, and needs Hopper.
-void gqa_prefill(const Queue& queue, const Gqa& op);
+/// Covers the other spans, and needs Hopper. Returns whether it wrote to `quantized` instead of `out`.
+bool gqa_prefill(const Queue& queue, const Gqa& op);
 void gqa_prefill_portable(const Queue& queue, const Gqa& op);
 
 void mla_rope_and_cache(const Queue& queue, const MlaRopeAndCache& op);
@@ -61,6 +61,9 @@ void mla(const Queue& queue, const Mla& op, void* scratch);
 void mla_portable(const Queue& queue, const Mla& op, void* scratch);
 /// Reduces the split-KV partial results that either MLA kernel left for the decoding spans.
 void mla_combine(const Queue& queue, const Mla& op, const void* scratch);
+void gather_latents(const Queue& queue, const GatherLatents& op);
+/// Needs Hopper.
+void expanded_mla(const Queue& queue, const ExpandedMla& op);
 
 /// Covers the first `decode_count` spans.
 void gdn_decode(const Queue& queue, const GatedDeltaRule& op);

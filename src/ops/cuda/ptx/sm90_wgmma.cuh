@@ -88,18 +88,19 @@ SHUNTER_DEFINE_WGMMA_SS(32, 16, "%16, %17", "%18")
 SHUNTER_DEFINE_WGMMA_SS(64, 32, "%32, %33", "%34")
 SHUNTER_DEFINE_WGMMA_SS(128, 64, "%64, %65", "%66")
 
-/// sums += a x b^T in BF16, or a x b if `kNMajor`. `a` is in registers, laid out as for `mma_bf16`.
-#define SHUNTER_DEFINE_WGMMA_RS(n, count, a_and_b, n_major)                                     \
-  template <bool kNMajor>                                                                       \
-  __device__ void wgmma_rs(float(&sums)[count], const uint4& a, uint64_t b) {                   \
-    asm volatile(SHUNTER_WGMMA(n, "k16.f32.bf16.bf16", count) a_and_b ", 1, 1, 1, " n_major ";" \
-                 : SHUNTER_SUMS_##count(0)                                                      \
-                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "n"(int{kNMajor}));          \
+/// sums (+)= a x b^T in BF16, or a x b if `kNMajor`. `a` is in registers, laid out as for `mma_bf16`.
+#define SHUNTER_DEFINE_WGMMA_RS(n, count, a_and_b, n_major, accumulates)                              \
+  template <bool kNMajor, bool kAccumulates = true>                                                   \
+  __device__ void wgmma_rs(float(&sums)[count], const uint4& a, uint64_t b) {                         \
+    asm volatile(                                                                                     \
+        SHUNTER_WGMMA(n, "k16.f32.bf16.bf16", count) a_and_b ", " accumulates ", 1, 1, " n_major ";"  \
+        : SHUNTER_SUMS_##count(0)                                                                     \
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "n"(int{kNMajor}), "n"(int{kAccumulates})); \
   }
-SHUNTER_DEFINE_WGMMA_RS(16, 8, "{%8, %9, %10, %11}, %12", "%13")
-SHUNTER_DEFINE_WGMMA_RS(32, 16, "{%16, %17, %18, %19}, %20", "%21")
-SHUNTER_DEFINE_WGMMA_RS(64, 32, "{%32, %33, %34, %35}, %36", "%37")
-SHUNTER_DEFINE_WGMMA_RS(128, 64, "{%64, %65, %66, %67}, %68", "%69")
+SHUNTER_DEFINE_WGMMA_RS(16, 8, "{%8, %9, %10, %11}, %12", "%13", "%14")
+SHUNTER_DEFINE_WGMMA_RS(32, 16, "{%16, %17, %18, %19}, %20", "%21", "%22")
+SHUNTER_DEFINE_WGMMA_RS(64, 32, "{%32, %33, %34, %35}, %36", "%37", "%38")
+SHUNTER_DEFINE_WGMMA_RS(128, 64, "{%64, %65, %66, %67}, %68", "%69", "%70")
 
 /// Passes a warp's 16 rows through shared memory, so that each is stored as one coalesced 128 bytes.
 class RowStaging {

@@ -1,25 +1,11 @@
 // What MLA does before attention: the norms, RoPE, the cache write and the split of the queries.
 
 #include "device/cuda/rows.cuh"
+#include "ops/cuda/attention/mla/mla_rope.cuh"
 #include "ops/cuda/launch/launch.cuh"
 
 namespace shunter::cuda {
 namespace {
-
-/// Rotates the four pairs of neighbours that start at `channel`. `rotary` is a token's row of the table.
-__device__ uint4 rotate_pairs(uint4 packed, const float* rotary, int channel) {
-  Float8 values = unpack(packed);
-#pragma unroll
-  for (int i = 0; i < Float8::kSize; i += 2) {
-    const float cosine = rotary[(channel + i) / 2];
-    const float sine = rotary[(kMlaRopeDim + channel + i) / 2];
-    const float x = values.at[i];
-    const float y = values.at[i + 1];
-    values.at[i] = x * cosine - y * sine;
-    values.at[i + 1] = y * cosine + x * sine;
-  }
-  return pack(values);
-}
 
 struct Compressed {
   const Bf16* rows;

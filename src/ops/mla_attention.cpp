@@ -1,0 +1,174 @@
+#include "ops/mla_attention.h"
+
+#include "ops/linear.h"
+
+namespace shunter {
+namespace {
+
+/// Longer chunks would save under 1%, which is what carrying the partial results costs.
+constexpr int64_t kMostChunkRows = 16384;
+
+int64_t heads_of(const MlaAttend& op) { return op.value_proj.values.size(0); }
+int64_t out_width(const MlaAttend& op) { return heads_of(op) * op.value_proj.values.size(1); }
+
+Batch spans_of(const Batch& batch, int first, int count) {
+  if (count == batch.span_count()) return batch;
+  Batch part = batch;
+  part.spans = batch.spans.slice(0, first, count);
+  part.host_spans = batch.host_spans.subspan(first, count);
+  part.decode_count = std::clamp(batch.decode_count - first, 0, count);
+  part.skipped_tokens = part.host_spans.front().first_token;
+  part.token_count =
+      part.host_spans.back().first_token + part.host_spans.back().token_count - part.skipped_tokens;
+  return part;
+}
+
+/// The rows of a step's tensor that belong to some of its spans.
+Tensor rows_of(const Step& step, const Batch& part, const Tensor& all) {
+  return !all ? all : all.slice(0, part.skipped_tokens - step.batch.skipped_tokens, part.token_count);
+}
+
+void attend_absorbed(const Step& step, const MlaAttend& op, const Batch& batch) {
+  const int64_t heads = heads_of(op);
+  const int64_t rows = batch.token_count * heads;
+  const auto by_token = [&](const Tensor& tensor) {
+    return tensor.reshape({batch.token_count, heads * tensor.size(1)});
+  };
+  const SplitQueries split{.queries = rows_of(step, batch, op.queries),
+                           .rotary = rows_of(step, batch, step.rotary),
+                           .nope = step.buffer(rows, op.key_absorption.columns()),
+                           .rope = step.buffer(rows, op.cache.rope_keys.size(3)),
+                           .groups = step.scratch->take_records<ExpertGroup>(heads),
+                           .rows = step.scratch->take(DType::kI32, {rows})};
+  step.ops.split_queries(split);
+
+  const Grouping by_head{.groups = split.groups, .input_rows = split.rows, .output_rows = split.rows};
+  const Tensor attended = step.buffer(rows, op.cache.latents.size(3));
+  step.ops.mla({.batch = batch,
+                .queries = by_token(
+                    linear(step, {.input = {split.nope}, .weight = op.key_absorption, .grouping = by_head})),
+                .rope_queries = by_token(split.rope),
+                .cache = op.cache,
+                .scale = op.scale,
+                .out = by_token(attended)});
+  const Tensor out =
+      op.out.values ? rows_of(step, batch, op.out.values) : step.buffer(batch.token_count, out_width(op));
+  linear(step, {.input = {attended},
+                .weight = op.value_proj,
+                .grouping = by_head,
+                .out = out.reshape({rows, out_width(op) / heads})});
+  if (const Matrix& fp8 = op.out.quantized)
+    step.ops.quantize({out, {rows_of(step, batch, fp8.values), rows_of(step, batch, fp8.scales)}});
+}
+
+/// Views a stack of matrices as one matrix.
+Matrix joined(const Matrix& stack) {
+  const auto join = [](const Tensor& tensor) {
+    if (!tensor) return tensor;
+    const int64_t rows = tensor.size(0) * tensor.size(1);
+    return tensor.reshape(tensor.shape().rank() == 2 ? Shape{rows} : Shape{rows, tensor.size(2)});
+  };
+  return {join(stack.values), join(stack.scales), join(stack.row_scales), stack.weight_only};
+}
+
+/// The workspace of `ExpandedMla`, for all of a step's tokens.
+struct Partials {
+  Partials(Arena& arena, const Step& step, const MlaAttend& op)
+      : sums(arena.take(DType::kF32, {step.tokens(), out_width(op)})),
+        softmax(arena.take(DType::kF32, {step.tokens(), heads_of(op) * 2})) {}
+
+  Tensor sums;
+  Tensor softmax;
+};
+
+/// The rows of the longest chunk that fits in `bytes` of scratch memory.
+int chunk_rows_within(const Step& step, const MlaAttend& op, int64_t bytes) {
+  // The latents count three times, since each GEMM may take a quantised copy.
+  const int64_t row_elements = 3 * op.cache.latents.size(3) + op.cache.rope_keys.size(3) +
+                               op.key_expansion.values.size(0) + out_width(op);
+  const int64_t rows = (bytes - 16 * Arena::kAlignment) / (row_elements * size_of(step.activations));
+  return static_cast<int>(std::min(rows, kMostChunkRows) / kContextAlignment * kContextAlignment);
+}
+
+void attend_chunk(const Step& step, const MlaAttend& op, const ContextChunk& chunk,
+                  const Partials& partials) {
+  const int64_t mark = step.scratch->used();
+  const GatherLatents gather{.chunk = chunk,
+                             .cache = op.cache,
+                             .latents = step.buffer(chunk.rows, op.cache.latents.size(3)),
+                             .rope_keys = step.buffer(chunk.rows, op.cache.rope_keys.size(3))};
+  step.ops.gather_latents(gather);
+  step.ops.expanded_mla(
+      {.chunk = chunk,
+       .queries = rows_of(step, chunk.batch, op.queries),
+       .rotary = rows_of(step, chunk.batch, step.rotary),
+       .keys = linear(step, {.input = {gather.latents}, .weight = op.key_expansion}),
+       .rope_keys = gather.rope_keys,
+       .values = linear(step, {.input = {gather.latents}, .weight = joined(op.value_proj)}),
+       .scale = op.scale,
+       .partial_sums = rows_of(step, chunk.batch, partials.sums),
+       .partial_softmax = rows_of(step, chunk.batch, partials.softmax),
+       .out = rows_of(step, chunk.batch, op.out.values ? op.out.values : op.out.quantized.values),
+       .out_scales = rows_of(step, chunk.batch, op.out.quantized.scales)});
+  step.scratch->rewind(mark);
+}
+
+void attend_expanded(const Step& step, const MlaAttend& op, const MlaRun& run) {
+  const Partials partials(*step.scratch, step, op);
+  const int most_rows = chunk_rows_within(step, op, step.scratch->remaining());
+  require(most_rows > 0, "no chunk of MLA's context fits in ", step.scratch->remaining(), " bytes");
+  const int end = run.first_span + run.span_count;
+  for (int span = run.first_span, keys_done = 0; span < end;) {
+    const int first_span = span;
+    ContextChunk chunk{.first_key = keys_done};
+    while (span < end && chunk.rows < most_rows) {
+      const int keys = round_up(step.batch.host_spans[span].length, kContextAlignment);
+      const int taken = std::min(keys - keys_done, most_rows - chunk.rows);
+      chunk.rows += taken;
+      keys_done = (keys_done + taken) % keys;
+      if (keys_done == 0) ++span;
+    }
+    chunk.batch = spans_of(step.batch, first_span, span - first_span + (keys_done > 0 ? 1 : 0));
+    attend_chunk(step, op, chunk, partials);
+  }
+}
+
+}  // namespace
+
+std::vector<MlaRun> plan_mla(const Step& step, const MlaAttend& op) {
+  const Batch& batch = step.batch;
+  if (batch.host_spans.empty() || batch.decode_count == batch.span_count() || !op.key_expansion)
+    return {{0, batch.span_count(), false}};
+  Arena needed;
+  const Partials partials(needed, step, op);
+  const bool has_room = chunk_rows_within(step, op, step.scratch->remaining() - needed.used()) > 0;
+
+  std::vector<MlaRun> runs;
+  for (int index = 0; index < batch.span_count(); ++index) {
+    const Span& span = batch.host_spans[index];
+    const bool expands = has_room && index >= batch.decode_count && span.length > 0 &&
+                         step.ops.expands_mla({.span = span,
+                                               .heads = heads_of(op),
+                                               .nope_dim = op.key_absorption.columns(),
+                                               .value_dim = op.value_proj.values.size(1),
+                                               .follows_expanded = runs.empty() || runs.back().is_expanded});
+    if (runs.empty() || runs.back().is_expanded != expands) runs.push_back({index, 0, expands});
+    ++runs.back().span_count;
+  }
+  return runs;
+}
+
+void mla_attend(const Step& step, const MlaAttend& op, std::span<const MlaRun> runs) {
+  for (const MlaRun& run : runs) {
+    // A kernel writes nothing until those before it have finished, so the runs can use the same memory.
+    const int64_t mark = step.scratch->used();
+    if (run.is_expanded) {
+      attend_expanded(step, op, run);
+    } else {
+      attend_absorbed(step, op, spans_of(step.batch, run.first_span, run.span_count));
+    }
+    step.scratch->rewind(mark);
+  }
+}
+
+}  // namespace shunter
