@@ -64,7 +64,9 @@ struct Batch {
   Tensor spans;          // [sequences] of Span
   Tensor pages;          // I32 [any]: each sequence's page numbers, one sequence after another
   int decode_count = 0;  // Decode spans come first, with `decode_width` tokens each. The rest are prefill.
-  int token_count = 0;   // The sum over all spans.
+  // At least the sum over all spans. Tokens after the last span, which must then be a prefill span, are
+  // padding whose activations may hold anything.
+  int token_count = 0;
   int decode_width = 1;  // One verified token, and then its drafts.
   // The tokens of a decode step's first micro-batch, if this is its second. `Span::first_token` counts them,
   // but the activations start after them.

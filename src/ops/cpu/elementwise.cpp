@@ -61,6 +61,11 @@ void locate_tokens(const LocateTokens& op) {
       op.cache_rows.data<int32_t>()[span.first_token + i] = cache_row;
     }
   }
+  const Span& last = op.batch.spans.data<Span>()[op.batch.span_count() - 1];
+  for (int token = last.first_token + last.token_count; token < op.batch.token_count; ++token) {
+    op.token_ids.data<int32_t>()[token] = 0;
+    op.positions.data<int32_t>()[token] = op.cache_rows.data<int32_t>()[token] = -1;
+  }
 }
 
 void gather_rows(Workers& workers, const GatherRows& op) {

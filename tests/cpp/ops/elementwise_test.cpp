@@ -39,7 +39,9 @@ TEST_P(OpTest, LocateTokens) {
         const int32_t tokens = i < count / 2 ? 1 : random().between(1, count < 10 ? 2500 : 70);
         sequences.push_back(i % 4 == 3 ? kPadding : Sequence{tokens, tokens + random().between(0, 500)});
       }
-      const TestBatch made = batch_of(sequences, count / 2);
+      TestBatch made = batch_of(sequences, count / 2);
+      const int in_spans = made.batch.token_count;
+      made.batch.token_count += count / 2 * 3;
       const auto history = random().permutation(count * kHistory);
       const Shape tokens{made.batch.token_count};
       const LocateTokens op{.batch = made.batch,
@@ -65,6 +67,11 @@ TEST_P(OpTest, LocateTokens) {
           check("token_ids").equal(s, i, ids[token], live ? history[span.slot * kHistory + position] : 0);
           check("cache_rows").equal(s, i, cache_rows[token], static_cast<double>(cache_row));
         }
+      }
+      for (int token = in_spans; token < made.batch.token_count; ++token) {
+        check("positions").equal(count, token, positions[token], -1);
+        check("token_ids").equal(count, token, ids[token], 0);
+        check("cache_rows").equal(count, token, cache_rows[token], -1);
       }
     });
   }

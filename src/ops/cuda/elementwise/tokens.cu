@@ -17,6 +17,7 @@ struct LocateArguments {
   int* last_tokens;
   ScoredRows scored;
   int ahead;
+  int token_count;
 };
 
 __global__ void copy_words_kernel(uint32_t* to, const uint32_t* from, int64_t count) {
@@ -32,9 +33,11 @@ __global__ void locate_tokens_kernel(LocateArguments a) {
     a.last_tokens[a.scored.first_of(blockIdx.x) + threadIdx.x] =
         span.first_token + span.token_count - scored + threadIdx.x;
   }
-  for (int i = threadIdx.x; i < span.token_count; i += blockDim.x) {
+  // The last block also takes the padding after its span.
+  const int count = blockIdx.x == gridDim.x - 1 ? a.token_count - span.first_token : span.token_count;
+  for (int i = threadIdx.x; i < count; i += blockDim.x) {
     const int token = span.first_token + i;
-    const int position = max(span.length - span.token_count + i, -1);
+    const int position = i < span.token_count ? max(span.length - span.token_count + i, -1) : -1;
     const bool live = position >= 0;
     a.positions[token] = position;
     a.token_ids[token] = live ? a.history[int64_t{span.slot} * a.history_stride + position + a.ahead] : 0;
@@ -93,7 +96,8 @@ void locate_tokens(const Queue& queue, const LocateTokens& op) {
                          .cache_rows = op.cache_rows.data<int>(),
                          .last_tokens = op.last_tokens.data<int>(),
                          .scored = op.batch.scored(),
-                         .ahead = op.ahead});
+                         .ahead = op.ahead,
+                         .token_count = op.batch.token_count});
 }
 
 void resume_spans(const Queue& queue, const ResumeSpans& op) {
