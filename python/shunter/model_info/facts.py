@@ -92,7 +92,7 @@ class Block:
     kv_bytes_per_token: int = 0
     state_elements: int = 0  # The recurrent matrices of one sequence.
     macs_per_pair: int = 0  # Multiply-adds, over all heads, for one query token and one cached token.
-    expanded_macs_per_pair: int = 0  # The same if MLA expanded its keys and values, as a prefill could.
+    expanded_macs_per_pair: int = 0  # The same where MLA expands its keys and values, as a prefill does.
 
     def with_role(self, role: WeightRole) -> list[Weight]:
         return [weight for weight in self.weights if weight.role is role]
@@ -100,6 +100,11 @@ class Block:
     @cached_property
     def projections(self) -> list[Weight]:
         return self.with_role(WeightRole.PROJECTION)
+
+    @cached_property
+    def per_head(self) -> list[Weight]:
+        """MLA's key and value projections, which have one matrix for each head."""
+        return [weight for weight in self.projections if weight.groups > 1]
 
     @cached_property
     def experts(self) -> list[Weight]:

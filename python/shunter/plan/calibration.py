@@ -80,8 +80,13 @@ def _experts(preset: str, experts: int, tokens: int) -> Predictor:
 def _attention(preset: str, sequences: int, context: int, new_tokens: int) -> Predictor:
     def predict(efficiencies: Efficiencies) -> float:
         block = _model(preset).layers[-1].attention
-        macs = sequences * new_tokens * (context - (new_tokens - 1) / 2) * block.macs_per_pair
-        return Kernels(H200, efficiencies).attention(sequences * context * block.kv_bytes_per_token, macs)
+        pairs = sequences * new_tokens * (context - (new_tokens - 1) / 2)
+        kernels, nbytes = Kernels(H200, efficiencies), sequences * context * block.kv_bytes_per_token
+        if new_tokens == 1:
+            return kernels.attention(nbytes, pairs * block.macs_per_pair)
+        # The benchmark's MLA expands with BF16 weights.
+        expansion = sum(kernels.expansion(replace(one, format=Format.BF16), context) for one in block.per_head)
+        return expansion + kernels.attention(nbytes, pairs * block.expanded_macs_per_pair)
 
     return predict
 

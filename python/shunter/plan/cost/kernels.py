@@ -47,6 +47,11 @@ class Kernels:
         each, channels = 3 * gate.inputs * gate.outputs, 2 * rows * (gate.inputs + gate.outputs)
         return self.gemm(gate.format, read=experts * each, macs=rows * each, channels=channels, count=2)
 
+    def expansion(self, weight: Weight, rows: float) -> float:
+        """Times the GEMM that turns `rows` of MLA's latents into every head's keys, or values."""
+        channels = rows * weight.groups * min(weight.inputs, weight.outputs)
+        return self.gemm(weight.format, read=weight.elements, macs=rows * weight.elements, channels=channels)
+
     def attention(self, nbytes: float, macs: float) -> float:
         return self._roofline(nbytes, 2 * macs / (self.gpu.attention_rate * self.efficiencies.attention), 1)
 

@@ -133,9 +133,18 @@ class StepTimer:
         total = kernels.elementwise(channels, count=2 if block.kind is BlockKind.MLA else 1)
         if cached := step.decoding * step.context:
             total += kernels.attention(cached * token_bytes, cached * step.width * block.macs_per_pair)
-        if pairs := step.prompt_tokens * step.prompt_context:
-            total += kernels.attention(2 * step.prompt_context * token_bytes, pairs * block.macs_per_pair)
-        return total
+        return total + (self._prompt_attention(block, step) if step.prompt_tokens else 0)
+
+    def _prompt_attention(self, block: Block, step: Step) -> float:
+        kernels, pairs = self.kernels, step.prompt_tokens * step.prompt_context
+        nbytes = 2 * step.prompt_context * block.kv_bytes_per_token
+        on_cache = kernels.attention(nbytes, pairs * block.macs_per_pair)
+        if block.kind is not BlockKind.MLA or kernels.gpu.blackwell:
+            return on_cache
+        # Hopper can expand MLA's keys and values. The new tokens' share of that is among the block's GEMMs.
+        cached = max(step.prompt_context - step.prompt_tokens / 2, 0)
+        expansion = sum(kernels.expansion(weight, cached) for weight in block.per_head)
+        return min(on_cache, expansion + kernels.attention(nbytes, pairs * block.expanded_macs_per_pair))
 
     def _delta_rule(self, block: Block, step: Step) -> float:
         kernels, total = self.kernels, 0.0
