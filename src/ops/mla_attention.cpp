@@ -34,16 +34,19 @@ void attend_absorbed(const Step& step, const MlaAttend& op, const Batch& batch) 
   const auto by_token = [&](const Tensor& tensor) {
     return tensor.reshape({batch.token_count, heads * tensor.size(1)});
   };
+  const Tensor head_rows = step.scratch->take(DType::kI32, {rows});
+  const Grouping by_head{.groups = step.scratch->take_records<ExpertGroup>(heads),
+                         .input_rows = head_rows,
+                         .output_rows = head_rows};
+  const Tensor attended = step.buffer(rows, op.cache.latents.size(3));
+  const int64_t before_queries = step.scratch->used();
   const SplitQueries split{.queries = rows_of(step, batch, op.queries),
                            .rotary = rows_of(step, batch, step.rotary),
                            .nope = step.buffer(rows, op.key_absorption.columns()),
                            .rope = step.buffer(rows, op.cache.rope_keys.size(3)),
-                           .groups = step.scratch->take_records<ExpertGroup>(heads),
-                           .rows = step.scratch->take(DType::kI32, {rows})};
+                           .groups = by_head.groups,
+                           .rows = head_rows};
   step.ops.split_queries(split);
-
-  const Grouping by_head{.groups = split.groups, .input_rows = split.rows, .output_rows = split.rows};
-  const Tensor attended = step.buffer(rows, op.cache.latents.size(3));
   step.ops.mla({.batch = batch,
                 .queries = by_token(
                     linear(step, {.input = {split.nope}, .weight = op.key_absorption, .grouping = by_head})),
@@ -51,6 +54,9 @@ void attend_absorbed(const Step& step, const MlaAttend& op, const Batch& batch) 
                 .cache = op.cache,
                 .scale = op.scale,
                 .out = by_token(attended)});
+
+  // The queries' memory has room for what follows, including the buffer that a dry run does not take.
+  step.scratch->rewind(before_queries);
   const Tensor out =
       op.out.values ? rows_of(step, batch, op.out.values) : step.buffer(batch.token_count, out_width(op));
   linear(step, {.input = {attended},

@@ -85,7 +85,9 @@ def _attention(preset: str, sequences: int, context: int, new_tokens: int) -> Pr
         if new_tokens == 1:
             return kernels.attention(nbytes, pairs * block.macs_per_pair)
         # The benchmark's MLA expands with BF16 weights.
-        expansion = sum(kernels.expansion(replace(one, format=Format.BF16), context) for one in block.per_head)
+        expansion = sum(
+            kernels.expansion(replace(one, format=Format.BF16), context) for one in block.per_head
+        )
         return expansion + kernels.attention(nbytes, pairs * block.expanded_macs_per_pair)
 
     return predict

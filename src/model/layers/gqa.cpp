@@ -50,19 +50,18 @@ void GqaAttention::forward(const Step& step, ResidualStream& residual) const {
                            .cache = cache_});
 
   // A gate comes between attention and the quantisation.
-  const Matrix quantized = config_.gated ? Matrix{} : input_buffer(step, o_proj_).quantized;
-  const Tensor attended = step.buffer(step.tokens(), queries.size(1));
+  const LinearInput out = config_.gated ? LinearInput{} : input_buffer(step, o_proj_);
+  const Tensor attended = out.values ? out.values : step.buffer(step.tokens(), queries.size(1));
   step.ops.gqa({.batch = step.batch,
                 .queries = queries,
                 .cache = cache_,
                 .scale = config_.scale,
                 .out = attended,
-                .quantized = quantized});
+                .quantized = out.quantized});
   if (config_.gated) step.ops.gate_rows({.rows = attended, .gates = qkv_proj_.part(qkv, 3)});
 
-  linear(step, {.input = quantized ? LinearInput{.quantized = quantized} : LinearInput{attended},
-                .weight = o_proj_,
-                .residual = &residual});
+  linear(step,
+         {.input = out.quantized ? out : LinearInput{attended}, .weight = o_proj_, .residual = &residual});
 }
 
 }  // namespace shunter
