@@ -8,6 +8,14 @@
 
 #include "base/integers.h"
 
+// A protocol's kernel runs its code once, and fetches it from HBM because the weights have flushed the
+// caches. Short code is therefore faster than unrolled code.
+#ifdef __CUDA_ARCH__
+#define SHUNTER_NO_UNROLL _Pragma("unroll 1")
+#else
+#define SHUNTER_NO_UNROLL
+#endif
+
 // Everything that differs between running a protocol on a thread block and on one CPU thread.
 namespace shunter::comm {
 
@@ -21,7 +29,12 @@ struct Strided {
   [[nodiscard]] SHUNTER_HOST_DEVICE int end() const { return limit; }
   SHUNTER_HOST_DEVICE bool operator!=(int end) const { return at < end; }
   SHUNTER_HOST_DEVICE int operator*() const { return at; }
-  SHUNTER_HOST_DEVICE void operator++() { at += step; }
+  SHUNTER_HOST_DEVICE void operator++() {
+    at += step;
+#ifdef __CUDA_ARCH__
+    asm volatile(".pragma \"nounroll\";" : "+r"(at));  // It is SHUNTER_NO_UNROLL for every such loop.
+#endif
+  }
 };
 
 /// Threads that do one job together, as in CUDA's cooperative groups: a block, a warp, or one CPU thread.
@@ -65,6 +78,7 @@ SHUNTER_HOST_DEVICE constexpr T clamped(T value, T low, T high) {
 /// Sets every bit, which is NaN in float32, BF16 and E4M3 alike. `bytes` is a multiple of 4.
 SHUNTER_HOST_DEVICE inline void fill_with_nan(const ThreadGroup& threads, void* rows, int64_t first_byte,
                                               int64_t bytes) {
+  SHUNTER_NO_UNROLL
   for (int64_t word = threads.id; word < bytes / 4; word += threads.size)
     static_cast<uint32_t*>(rows)[first_byte / 4 + word] = UINT32_MAX;
 }

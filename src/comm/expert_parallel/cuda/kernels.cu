@@ -30,11 +30,20 @@ __device__ bool finishes_last(State& state) {
   return __syncthreads_or(last) != 0;
 }
 
+__device__ void load_block_tables(const ThreadGroup& threads, const Plan& plan) {
+  for (const int rank : threads.strided(plan.ranks)) {
+    block_tables().masked[rank] = plan.own(&HeapLayout::masked)[rank] != 0;
+    if (rank < plan.node_size) block_tables().heaps[rank] = plan.own(&HeapLayout::heaps)[rank];
+  }
+  threads.sync();
+}
+
 template <typename S>
 __global__ void __launch_bounds__(kThreads<S>, ControlStage<S> ? 1 : kBlocksOnSm)
     run_stage(const __grid_constant__ Plan plan, const __grid_constant__ S stage, StageMark mark) {
   extern __shared__ int32_t scratch[];
-  const ThreadGroup threads{static_cast<int>(threadIdx.x), kThreads<S>, scratch};
+  const ThreadGroup threads{static_cast<int>(threadIdx.x), static_cast<int>(blockDim.x), scratch};
+  load_block_tables(threads, plan);
   cudaGridDependencySynchronize();
   const int64_t begin = plan.timeline_steps > 0 ? now_ns() : 0;
   if (!begin_stage(threads, plan, stage)) return;
@@ -82,11 +91,18 @@ void launch_stage(const Plan& plan, const S& stage, StageMark mark, int sms, cud
       .gridDim = 1, .blockDim = kThreads<S>, .stream = stream, .attrs = &overlap, .numAttrs = 1};
   if constexpr (ControlStage<S>) {
     config.dynamicSmemBytes = sizeof(int32_t) * S::scratch_words(plan);
+    if constexpr (std::is_same_v<S, IndexTokens>) {
+      // Warps without a choice to index would only take turns from the others.
+      const int choices = plan.share_of(stage.tokens.count) * plan.top_k;
+      config.blockDim.x = std::clamp(round_up(choices, kWarp), kThreads<AwaitTokens>, kThreads<S>);
+    }
   } else {
     // One more block is worth launching once there is work for a quarter of its warps.
     const int64_t units = int64_t{stage.most_rows(plan)} * fragments_in_row(plan, stage);
     config.gridDim.x =
         static_cast<unsigned>(std::clamp<int64_t>(ceil_div(units, kRowWarps / 4), 1, kBlocksOnSm * sms));
+    // A lone block need not count finished blocks before it signals.
+    if (Finishes<S> && units <= kRowWarps) config.gridDim.x = 1;
   }
   check(cudaLaunchKernelEx(&config, run_stage<S>, plan, stage, mark), "launching a kernel");
 }

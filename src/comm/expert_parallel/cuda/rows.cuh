@@ -84,17 +84,21 @@ __device__ inline void store_quantized(const Plan& plan, const Fragment<kPackLoa
   }
 }
 
-inline int fragments_in_row(const Plan& plan, const PackTokens&) {
-  return ceil_div(plan.result_bytes, kPackLoads * kWarpBytes);
+inline int fragments_in_row(const Plan& plan, const PackTokens& stage) {
+  return ceil_div(stage.tokens.scales != nullptr ? plan.value_bytes : plan.result_bytes,
+                  kPackLoads * kWarpBytes);
 }
 
 /// Calls `write` with each record that a token's row goes into.
 template <typename Write>
 __device__ void for_each_record(const Plan& plan, const PackTokens& stage, int row, std::byte* link_record,
                                 Write write) {
-  write(stage.node_record(plan, row));
-  for_each_lane(__ballot_sync(kAllLanes, link_record != nullptr),
-                [&](int j) { write(from_lane(link_record, j)); });
+  std::byte* record = stage.node_record(plan, row);
+  for (unsigned lanes = __ballot_sync(kAllLanes, link_record != nullptr);; lanes &= lanes - 1) {
+    write(record);  // There is one call, so that its code is there once.
+    if (lanes == 0) return;
+    record = from_lane(link_record, __ffs(static_cast<int>(lanes)) - 1);
+  }
 }
 
 __device__ inline void pack_microscaled(const Plan& plan, const PackTokens& stage, Format format) {

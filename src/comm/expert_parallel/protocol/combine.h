@@ -96,7 +96,7 @@ struct AwaitResults {
     Wait wait{.chunk = chunk, .in_combine = true, .signal = signal, .phase = phase};
     if (signal == Signal::kResults) wait.local_ranks = plan.node_size;
     if (signal == Signal::kTpSums) {
-      wait.first_local_rank = plan.local_rank() - plan.rank % plan.tp_size;
+      wait.first_local_rank = plan.local_rank() - plan.tp_rank;
       wait.local_ranks = plan.tp_size;
     }
     if (!await(threads, plan, wait)) return;
@@ -258,7 +258,7 @@ struct GatherTpSums {
 
   [[nodiscard]] SHUNTER_HOST_DEVICE RowCopy copy_of(const Plan& plan, int token) const {
     const int64_t offset = int64_t{token} * plan.result_bytes;
-    const int tp_peer = plan.rank - plan.rank % plan.tp_size + token % plan.tp_size;
+    const int tp_peer = plan.rank - plan.tp_rank + token % plan.tp_size;
     std::byte* to = static_cast<std::byte*>(combined.out) + offset;
     if (plan.state().aborted != 0 || plan.is_masked(tp_peer)) return {plan.own(&HeapLayout::nan_row), to};
     const std::byte* tp_sums = plan.of_local_rank(tp_peer % plan.node_size, &HeapLayout::tp_sums);

@@ -19,11 +19,12 @@ struct AwaitTokens {
   bool only_count = false;  ///< Set by `wait_for_counts`, whose caller has no `out` yet.
 
   static int scratch_words(const Plan& plan) {
-    return kWaitScratch + 2 * plan.padded_experts() + 2 * plan.local_experts;
+    return kWaitScratch + 2 * plan.padded_experts() + 3 * plan.local_experts;
   }
 
   SHUNTER_HOST_DEVICE void run(const ThreadGroup& threads, const Plan& plan) const {
-    if (!arrive(threads, plan)) return skip(threads, plan);
+    if (!arrive(threads, plan)) [[unlikely]]
+      return skip(threads, plan);
     threads.launch_dependents();
 
     int32_t& most_records = threads.scratch[0];
@@ -42,6 +43,7 @@ struct AwaitTokens {
               : clamped(sent[plan.local_rank() * plan.local_experts + expert], 0, plan.max_tokens);
     }
     // The last threads do this, so that these loads overlap the ones above.
+    SHUNTER_NO_UNROLL
     for (int source = threads.size - 1 - threads.id; source < plan.ranks; source += threads.size) {
       const DispatchHeader header = plan.is_masked(source)
                                         ? DispatchHeader{0, INT_MIN, 0, plan.state().batch, 0}
@@ -55,7 +57,8 @@ struct AwaitTokens {
       if (is_uneven(plan, source, header.batch)) raise_to(uneven_tp_rank, source + 1);
     }
     threads.sync();
-    if (uneven_tp_rank != 0) return refuse(threads, plan, header_from(plan, uneven_tp_rank - 1)->batch);
+    if (uneven_tp_rank != 0) [[unlikely]]
+      return refuse(threads, plan, header_from(plan, uneven_tp_rank - 1)->batch);
     if (threads.is_leader()) {
       plan.state().most_records = most_records;
       if (only_count) plan.status().largest_vote = largest_vote;
@@ -94,18 +97,20 @@ struct AwaitTokens {
   }
 
   [[nodiscard]] SHUNTER_HOST_DEVICE bool arrive(const ThreadGroup& threads, const Plan& plan) const {
-    Wait wait{
-        .chunk = chunk, .signal = Signal::kTokens, .local_ranks = plan.node_size, .phase = Phase::kDispatch};
-    if (plan.relays) {
+    if (plan.relays) [[unlikely]] {
       if (!await(threads, plan, {.chunk = chunk, .phase = Phase::kDispatch})) return false;
       signal_local_ranks(threads, plan, Signal::kTokens, plan.state().round + chunk);
-      wait.phase = Phase::kNone;
     }
-    return await(threads, plan, wait);
+    return await(threads, plan,
+                 {.chunk = chunk,
+                  .signal = Signal::kTokens,
+                  .local_ranks = plan.node_size,
+                  .phase = plan.relays ? Phase::kNone : Phase::kDispatch});
   }
 
   SHUNTER_HOST_DEVICE void note_relayed(const Plan& plan) const {
     int32_t* before = plan.own(&HeapLayout::relayed_before) + chunk * (plan.links + 1);
+    SHUNTER_NO_UNROLL
     for (int link = 0; link < plan.links; ++link) {
       before[link + 1] = before[link] + plan.own(&HeapLayout::arrived)[plan.peer_of(link)];
     }
@@ -116,25 +121,27 @@ struct AwaitTokens {
     // [L, R]: the rows from lower source ranks.
     int32_t* before = threads.scratch + kWaitScratch + plan.padded_experts();
     int32_t* totals = before + plan.padded_experts();
-    int32_t* starts = totals + plan.local_experts;
+    int32_t* padded_totals = totals + plan.local_experts;
+    int32_t* starts = padded_totals + plan.local_experts;
     int32_t& fullest = threads.scratch[2];
     for (const int expert : threads.strided(plan.local_experts)) {
       int sum = 0;
+      SHUNTER_NO_UNROLL
       for (int i = expert * plan.ranks; i < (expert + 1) * plan.ranks; ++i) {
         before[i] = sum;
         sum += counts[i];
       }
       totals[expert] = sum;
+      padded_totals[expert] = padded(plan, sum);
       raise_to(fullest, sum);
     }
     threads.sync();
     int32_t& rows = threads.scratch[3];
     for (const int expert : threads.strided(plan.local_experts)) {
       int64_t start = 0;
-      for (int lower = 0; lower < expert; ++lower) start += padded(plan, totals[lower]);
+      for (int lower = 0; lower < expert; ++lower) start += padded_totals[lower];
       starts[expert] = static_cast<int32_t>(start);
-      raise_to(rows,
-               static_cast<int32_t>(clamped<int64_t>(start + padded(plan, totals[expert]), 0, INT_MAX)));
+      raise_to(rows, static_cast<int32_t>(clamped<int64_t>(start + padded_totals[expert], 0, INT_MAX)));
     }
     threads.sync();
     if (!fits(threads, plan, rows, fullest)) return skip(threads, plan);
@@ -156,6 +163,7 @@ struct AwaitTokens {
     }
     for (const int link : threads.strided(plan.relays ? 0 : plan.links)) {
       int returned = 0;
+      SHUNTER_NO_UNROLL
       for (int i = plan.peer_of(link); i < plan.padded_experts(); i += plan.ranks) {
         plan.own(&HeapLayout::spans)[i].returned_before = returned;
         returned = clamped(returned + counts[i], 0, plan.link_rows);
@@ -181,7 +189,8 @@ struct AwaitTokens {
       room = out.expert_stride > 0 ? out.expert_stride : out.capacity;
       if (out.expert_stride > 0) rows = fullest;
     }
-    if (rows <= room) return true;
+    if (rows <= room) [[likely]]
+      return true;
     raise_abort(threads, plan,
                 {.cause = AbortReport::Cause::kOverflow, .found = rows, .limit = static_cast<int32_t>(room)});
     return false;
@@ -275,6 +284,7 @@ struct PlaceRows {
     if (plan.links == 0) return false;
     bool lost = false;
     // The last threads do this, so that these loads overlap those of the abort signals.
+    SHUNTER_NO_UNROLL
     for (int source = threads.size - 1 - threads.id; source < plan.ranks; source += threads.size) {
       if (plan.in_node(source)) continue;
       const int32_t epoch = epoch_of(plan.state().round);

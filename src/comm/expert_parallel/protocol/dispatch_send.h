@@ -41,13 +41,13 @@ struct IndexTokens {
   };
 
   static int scratch_words(const Plan& plan) {
-    return 1 + plan.ranks + (plan.padded_experts() + plan.links) * (kWords + 1);
+    return 1 + (plan.padded_experts() + plan.links) * (kWords + 1);
   }
 
   SHUNTER_HOST_DEVICE void run(const ThreadGroup& threads, const Plan& plan) const {
     threads.launch_dependents();
     State& state = plan.state();
-    if (state.uncombined != 0 && !after_barrier) {
+    if (state.uncombined != 0 && !after_barrier) [[unlikely]] {
       threads
           .sync();  // Every thread must have begun, or one could mistake this abort for an earlier failure.
       if (threads.is_leader()) ++state.step;
@@ -55,12 +55,10 @@ struct IndexTokens {
     }
     const int keys = plan.padded_experts() + plan.links;
     int32_t& last_bad_pair = threads.scratch[0];  // The pair's index plus one, or 0 if all are valid.
-    int32_t* masked = threads.scratch + 1;
-    const Histogram histogram{masked + plan.ranks, masked + plan.ranks + keys * kWords};
+    const Histogram histogram{threads.scratch + 1, threads.scratch + 1 + keys * kWords};
     const int live = tokens.live != nullptr ? *tokens.live : tokens.count;
     const bool live_fits = Batch{tokens.count, live}.is_valid();
     const int mine = live_fits ? plan.share_of(live) : 0;
-    for (const int rank : threads.strided(plan.ranks)) masked[rank] = plan.is_masked(rank);
     for (const int word : threads.strided(keys * (kWords + 1))) histogram.bits[word] = 0;
     if (threads.is_leader()) last_bad_pair = 0;
     threads.sync();
@@ -93,8 +91,9 @@ struct IndexTokens {
     state.uncombined = 1;
     state.batch = {tokens.count, live};
     state.tokens = mine;
-    if (!live_fits) report(plan, {.token = -1, .choice = tokens.count, .value = live});
-    if (const int pair = last_bad_pair - 1; pair >= 0) {
+    if (!live_fits) [[unlikely]]
+      report(plan, {.token = -1, .choice = tokens.count, .value = live});
+    if (const int pair = last_bad_pair - 1; pair >= 0) [[unlikely]] {
       report(plan, {.token = pair / plan.top_k, .choice = pair % plan.top_k, .value = expert_at(pair)});
     }
   }
@@ -106,7 +105,7 @@ struct IndexTokens {
   }
 
   SHUNTER_HOST_DEVICE static int link_of(const Plan& plan, int expert) {
-    return expert < 0 || plan.in_node(plan.owner(expert)) ? -1 : plan.link_to(plan.owner(expert));
+    return plan.links == 0 || plan.in_node(plan.owner(expert)) ? -1 : plan.link_to(plan.owner(expert));
   }
 
   SHUNTER_HOST_DEVICE void mark_tile(const ThreadGroup& threads, const Plan& plan, const Histogram& histogram,
@@ -119,7 +118,7 @@ struct IndexTokens {
       if (id < -1 || id >= plan.experts) {
         raise_to(threads.scratch[0], pair + 1);
         choice.expert = kInvalidExpert;
-      } else if (id >= 0 && threads.scratch[1 + plan.owner(static_cast<int>(id))] == 0) {
+      } else if (id >= 0 && !plan.is_masked(plan.owner(static_cast<int>(id)))) {
         choice.expert = static_cast<int32_t>(id);
         histogram.mark(choice.expert, token);
         if (const int link = link_of(plan, choice.expert); link >= 0)

@@ -33,10 +33,12 @@ struct Geometry {
   int rank;
   int ranks;
   int node_size;
+  int node_start;  ///< The lowest rank of this node.
   int links;
   int link_span;  ///< How many ranks one link serves.
   bool relays;    ///< True in prefill mode with more than one node.
   int tp_size;    ///< TP rank i sends tokens i, i + tp_size and so on.
+  int tp_rank;
 
   int experts;
   int local_experts;
@@ -64,8 +66,8 @@ struct Geometry {
   int records_at;
   int64_t dispatch_bytes;
 
-  [[nodiscard]] SHUNTER_HOST_DEVICE int local_rank() const { return rank % node_size; }
-  [[nodiscard]] SHUNTER_HOST_DEVICE int first_in_node() const { return rank - local_rank(); }
+  [[nodiscard]] SHUNTER_HOST_DEVICE int local_rank() const { return rank - node_start; }
+  [[nodiscard]] SHUNTER_HOST_DEVICE int first_in_node() const { return node_start; }
   [[nodiscard]] SHUNTER_HOST_DEVICE bool in_node(int other) const {
     return other >= first_in_node() && other < first_in_node() + node_size;
   }
@@ -79,15 +81,15 @@ struct Geometry {
     return (other < first_in_node() ? other : other - node_size) / link_span;
   }
   [[nodiscard]] SHUNTER_HOST_DEVICE int peer_of(int link) const {
-    const int other = link * link_span + rank % link_span;
+    const int other = relays ? link * link_span + local_rank() : link;
     return other < first_in_node() ? other : other + node_size;
   }
 
   /// How many of `tokens` this rank sends, and the caller's number for the i-th of those.
   [[nodiscard]] SHUNTER_HOST_DEVICE int share_of(int tokens) const {
-    return (tokens + tp_size - 1 - rank % tp_size) / tp_size;
+    return (tokens + tp_size - 1 - tp_rank) / tp_size;
   }
-  [[nodiscard]] SHUNTER_HOST_DEVICE int token_number(int i) const { return i * tp_size + rank % tp_size; }
+  [[nodiscard]] SHUNTER_HOST_DEVICE int token_number(int i) const { return i * tp_size + tp_rank; }
   [[nodiscard]] SHUNTER_HOST_DEVICE int in_chunk(int tokens, int chunk) const {
     const int rest = tokens - chunk * chunk_tokens;
     return rest < 0 ? 0 : rest < chunk_tokens ? rest : chunk_tokens;

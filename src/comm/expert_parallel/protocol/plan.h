@@ -58,6 +58,20 @@ struct HostLayout {
   int64_t bytes;
 };
 
+#ifdef __CUDACC__
+/// A thread block's copy of the heap's tables that only the host writes. A kernel fills it before its PDL
+/// wait, which takes a load from memory out of most of a stage's chains of dependent loads.
+struct BlockTables {
+  std::byte* heaps[kMaxRanks];
+  bool masked[kMaxRanks];
+};
+
+__device__ inline BlockTables& block_tables() {
+  __shared__ BlockTables tables;
+  return tables;
+}
+#endif
+
 /// Everything that a stage needs to know. It never changes, so a CUDA graph can hold it by value.
 struct Plan : Geometry {
   HeapLayout heap_layout;
@@ -82,18 +96,28 @@ struct Plan : Geometry {
   }
   template <typename T>
   SHUNTER_HOST_DEVICE T* of_local_rank(int local_rank, At<T> HeapLayout::*array) const {
+#ifdef __CUDA_ARCH__
+    return (heap_layout.*array).in(block_tables().heaps[local_rank]);
+#else
     return (heap_layout.*array).in(own(&HeapLayout::heaps)[local_rank]);
+#endif
   }
   [[nodiscard]] SHUNTER_HOST_DEVICE State& state() const { return *own(&HeapLayout::state); }
   [[nodiscard]] SHUNTER_HOST_DEVICE Status& status() const { return *host_layout.status.in(host_buffer); }
   [[nodiscard]] SHUNTER_HOST_DEVICE bool is_masked(int other) const {
+#ifdef __CUDA_ARCH__
+    return block_tables().masked[other];
+#else
     return own(&HeapLayout::masked)[other] != 0;
+#endif
   }
 
   [[nodiscard]] SHUNTER_HOST_DEVICE int signal_word(Signal signal, int from_local_rank) const {
     return static_cast<int>(signal) * node_size + from_local_rank;
   }
-  [[nodiscard]] SHUNTER_HOST_DEVICE int slot_of(int chunk) const { return chunk % slots; }
+  [[nodiscard]] SHUNTER_HOST_DEVICE int slot_of(int chunk) const {
+    return chunk < slots ? chunk : chunk % slots;
+  }
   [[nodiscard]] SHUNTER_HOST_DEVICE int arrival_word(Phase phase, int slot, int link) const {
     return (static_cast<int>(phase) * slots + slot) * links + link;
   }
@@ -116,10 +140,10 @@ struct Plan : Geometry {
   /// Finds a source's dispatch buffer: in the source's own heap, in this rank's inbox, or in the inbox of the
   /// local rank that relays for the source.
   [[nodiscard]] SHUNTER_HOST_DEVICE const std::byte* buffer_from(int source, int chunk) const {
-    const int via = source % node_size;
     if (in_node(source))
-      return of_local_rank(via, &HeapLayout::dispatch_buffers) + slot_of(chunk) * dispatch_bytes;
-    std::byte* inbox = relays ? own(&HeapLayout::wires)[via] : wire;
+      return of_local_rank(source - node_start, &HeapLayout::dispatch_buffers) +
+             slot_of(chunk) * dispatch_bytes;
+    std::byte* inbox = relays ? own(&HeapLayout::wires)[source % node_size] : wire;
     return wire_layout.dispatch_recv.in(inbox) + dispatch_offset(link_to(source), slot_of(chunk));
   }
   [[nodiscard]] SHUNTER_HOST_DEVICE int64_t record_offset(int record) const {

@@ -91,20 +91,22 @@ struct Fault {
 
 /// A rank's own progress. It is on the device, so that it advances when a CUDA graph is replayed.
 struct State {
-  uint64_t round;            ///< The first round of this step.
+  // Most stages read only these first 32 bytes, which a GPU loads as one sector.
+  uint64_t round;  ///< The first round of this step.
+  int32_t aborted;
+  int32_t uncombined;    ///< This is 1 from a dispatch until its combine.
+  int32_t tokens;        ///< How many tokens this rank sends.
+  int32_t most_records;  ///< The most records in any dispatch buffer of the current chunk.
+  Batch batch;
+
   int64_t step;              ///< Steps are counted from 1.
   int64_t first_step;        ///< The first step of this epoch.
   int64_t first_timeout_ns;  ///< Ranks begin an epoch at different times, so that step has its own timeout.
-  int32_t aborted;
-  int32_t uncombined;  ///< This is 1 from a dispatch until its combine.
   int32_t live_links;
   uint32_t commands;
   uint32_t faults;
   uint32_t finished_blocks;
-  Batch batch;
-  int32_t tokens;        ///< How many tokens this rank sends.
-  int32_t rows;          ///< How many rows it receives, padding included.
-  int32_t most_records;  ///< The most records in any dispatch buffer of the current chunk.
+  int32_t rows;  ///< How many rows this rank receives, padding included.
 };
 
 /// What the device tells the host.

@@ -59,6 +59,7 @@ SHUNTER_HOST_DEVICE inline void raise_abort(const ThreadGroup& threads, const Pl
     report.step = static_cast<int32_t>(state.step);
     plan.status().report = report;
     auto* shared = reinterpret_cast<int32_t*>(plan.own(&HeapLayout::report));
+    SHUNTER_NO_UNROLL
     for (int word = sizeof(AbortReport) / 4 - 1; word >= 0; --word) {
       store_release(shared[word], reinterpret_cast<const int32_t*>(&report)[word]);
     }
@@ -108,13 +109,15 @@ enum class Awaited : int32_t { kCame, kMovedOn, kAbort, kTimeout };
 SHUNTER_HOST_DEVICE inline Awaited await_word(const Plan& plan, const uint64_t& word, uint64_t round,
                                               Stopwatch& stopwatch, int64_t timeout_ns) {
   constexpr int64_t kAbortPollNs = 500'000;
+  SHUNTER_NO_UNROLL
   for (int64_t next_look = kAbortPollNs;;) {
     const uint64_t seen = load_acquire(word);
     if (seen >= round) return epoch_of(seen) == epoch_of(round) ? Awaited::kCame : Awaited::kMovedOn;
     const int64_t waited = stopwatch.elapsed_ns();
     if (waited > timeout_ns) return Awaited::kTimeout;
-    if (waited > next_look) {
+    if (waited > next_look) [[unlikely]] {
       next_look = waited + kAbortPollNs;
+      SHUNTER_NO_UNROLL
       for (int source = 0; source <= plan.node_size; ++source) {
         if (signalled_abort(plan, source, epoch_of(round))) return Awaited::kAbort;
       }
@@ -148,6 +151,7 @@ SHUNTER_HOST_DEVICE inline bool await(const ThreadGroup& threads, const Plan& pl
   }
   // A rank that was too late finds all that it waits for, and must still learn that the others have moved on.
   // The last threads check, because they had nothing to wait for, so that it costs no time.
+  SHUNTER_NO_UNROLL
   for (int source = threads.size - 1 - threads.id; source <= plan.node_size; source += threads.size) {
     if (signalled_abort(plan, source, epoch_of(round)))
       raise_to(threads.scratch[0], static_cast<int32_t>(Awaited::kAbort));
@@ -156,11 +160,12 @@ SHUNTER_HOST_DEVICE inline bool await(const ThreadGroup& threads, const Plan& pl
   if (threads.is_leader()) add_to(*plan.wait_counter, stopwatch.since_start_ns());
 
   const auto outcome = static_cast<Awaited>(threads.scratch[0]);
-  if (outcome != Awaited::kCame) {
+  if (outcome != Awaited::kCame) [[unlikely]] {
     AbortReport report{
         .cause = outcome == Awaited::kTimeout ? AbortReport::Cause::kTimeout : AbortReport::Cause::kAbort,
         .in_combine = wait.in_combine,
         .limit = static_cast<int32_t>(clamped<int64_t>(timeout_ns / 1'000'000, 0, INT32_MAX))};
+    SHUNTER_NO_UNROLL
     for (int word = 0; word < kMaxRanks / 32; ++word) report.missing[word] = missing[word];
     raise_abort(threads, plan, report);
   }
