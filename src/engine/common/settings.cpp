@@ -123,10 +123,12 @@ DeviceSettings resolve_device(const EngineOptions& options) {
   const bool on_gpu = choose_device(options.device) == "cuda";
   require<InvalidInput>(!on_gpu || options.dtype != "float32",
                         "dtype float32 runs only on the CPU: choose device cpu, or dtype bfloat16");
+  // A prefiller signals each layer's KV transfer with a value that differs from step to step.
+  const bool enforce_eager = options.enforce_eager || options.role == EngineRole::kPrefill;
   return {.kind = on_gpu ? DeviceKind::kCuda : DeviceKind::kCpu,
           .cpu_threads = unless_zero(options.cpu_threads),
-          // CUDA graphs are for steps that only decode, and a prefiller has none.
-          .enforce_eager = options.enforce_eager || options.role == EngineRole::kPrefill,
+          .enforce_eager = enforce_eager,
+          .replays_graphs = on_gpu && !enforce_eager,
           // A CPU's step may be slow, but each wait within it has a deadline of its own.
           .step_timeout = on_gpu ? Seconds(options.step_timeout_seconds) : Seconds::max()};
 }

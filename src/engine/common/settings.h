@@ -35,6 +35,7 @@ struct DeviceSettings {
   DeviceKind kind = DeviceKind::kCpu;
   std::optional<int> cpu_threads;  // Unset: the host's cores, divided among its ranks.
   bool enforce_eager = false;
+  bool replays_graphs = false;  // A CPU can, but it has no launches to save and would pay for the padding.
   Seconds step_timeout{0};
 
   [[nodiscard]] bool is_gpu() const { return kind == DeviceKind::kCuda; }

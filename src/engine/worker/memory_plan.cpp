@@ -10,7 +10,8 @@ namespace {
 
 constexpr int64_t kMebibyte = int64_t{1} << 20;
 constexpr int64_t kGibibyte = int64_t{1} << 30;
-constexpr int64_t kGpuHeadroom = kGibibyte;  // CUDA graphs and kernel code take some of this.
+constexpr int64_t kGpuHeadroom = kGibibyte;             // CUDA graphs and kernel code take some of this.
+constexpr int64_t kLeastGpuHeadroom = 256 * kMebibyte;  // Ranks that share a GPU each have their own graphs.
 constexpr int64_t kLargestCpuCache = 4 * kGibibyte;
 constexpr int64_t kMostPages = int64_t{1} << 18;  // Only a toy model has room for more than 16M tokens.
 
@@ -53,6 +54,13 @@ int64_t choose_snapshots(const CacheSettings& cache, int sequences, int64_t cach
   return std::clamp<int64_t>(cache_bytes / 4 / state_bytes, 2, int64_t{4} * sequences);
 }
 
+int graph_chunk_tokens(const EngineSettings& settings, const ModelPlan& model) {
+  // A graph runs MLA in the absorbed form, which for a longer chunk is slower than the expanded one.
+  constexpr int kLongestAbsorbedChunk = 192;
+  if (settings.kv_transfer.role != EngineRole::kBoth) return 0;
+  return model.shape().latent > 0 ? kLongestAbsorbedChunk : settings.scheduler.max_num_batched_tokens;
+}
+
 }  // namespace
 
 Capacity plan_memory(const EngineSettings& settings, const ModelPlan& model, const DeviceBudget& budget) {
@@ -71,7 +79,8 @@ Capacity plan_memory(const EngineSettings& settings, const ModelPlan& model, con
                     .drafts = settings.speculation.drafts,
                     .prompt_logits = limits.max_prompt_logits,
                     .mask_words = static_cast<int>(ceil_div(model.shape().vocabulary, 32)),
-                    .recurrent = model.state_bytes() > 0};
+                    .recurrent = model.state_bytes() > 0,
+                    .graph_chunk_tokens = graph_chunk_tokens(settings, model)};
   const auto length_within = [&](int64_t pages) {
     return static_cast<int>(std::clamp<int64_t>(pages * kPageTokens - capacity.slack(), 0, wanted_length));
   };
@@ -81,7 +90,7 @@ Capacity plan_memory(const EngineSettings& settings, const ModelPlan& model, con
   const ScratchBytes scratch = model.scratch_bytes(capacity.step_tokens, capacity.sequences);
   const int64_t working_bytes = scratch.first + scratch.second +
                                 transfer_bytes(capacity, model.load_shape(), 1) + budget.peer_bytes +
-                                (on_gpu ? kGpuHeadroom / budget.sharers : 0);
+                                (on_gpu ? std::max(kGpuHeadroom / budget.sharers, kLeastGpuHeadroom) : 0);
   const int64_t cache_bytes = choose_cache_bytes(
       cache, on_gpu,
       allowance.bytes - model.weight_bytes() - working_bytes - capacity.sequences * model.state_bytes());

@@ -1,7 +1,6 @@
 #include "engine/worker/model_runner.h"
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 #include <cstring>
 #include <utility>
@@ -13,11 +12,6 @@ namespace {
 
 /// How often a rank reports its load while steps follow closely. The last step before a pause always does.
 constexpr Seconds kLoadReportInterval{0.25};
-
-/// Graphs have 1, 2, 3, 4, 6, 8, 12, 16... rows, so padding never takes more than a third of a graph's rows.
-int next_graph_rows(int rows) {
-  return rows + std::max(1, static_cast<int>(std::bit_floor<unsigned>(rows)) / 2);
-}
 
 void upload_row(Ops& ops, const auto& records, const Tensor& host, const Tensor& device) {
   if (records.empty()) return;
@@ -56,44 +50,37 @@ ModelRunner::ModelRunner(std::unique_ptr<Rank> rank, const Shape& load_shape, co
       in_flight.logits = {in_flight.logit_memory.get(), DType::kF32, shape};
     }
   }
-  // A CPU has no launches to save, and would pay for the padding.
-  if (!device.is_gpu() || device.enforce_eager) return;
+  if (!device.replays_graphs) return;
   const TraceRange range("capture_graphs");
-  const int most = rank_->capacity().sequences;
-  for (int rows = 1; !graphs_.contains(most); rows = std::min(next_graph_rows(rows), most)) {
-    const DpMetadata dp_metadata =
-        decode_dp_metadata(std::vector(rank_->shard().layout.data, rows), rank_->capacity());
-    graphs_[rows] =
-        rank_->stream().capture([this, rows, dp_metadata] { compute(decoding_batch(rows), dp_metadata); });
-  }
+  graph_shapes_ = graph_shapes(rank_->capacity(), rank_->shard().layout.data);
+  for (const GraphShape& shape : graph_shapes_)
+    graphs_.push_back(
+        rank_->stream().capture([this, shape] { compute(batch_of(shape), shape.dp_metadata); }));
 }
 
 void ModelRunner::warm_up(const Deadline& deadline) {
   if (rank_->device().kind() == DeviceKind::kCpu) return;
   const TraceRange range("warm_up");
-  const auto run = [&](int rows, const std::function<void()>& step) {
-    upload_inputs({}, decoding_batch(rows), in_flight_[0]);
+  const auto run = [&](const Batch& batch, const std::function<void()>& step) {
+    upload_inputs({}, batch, in_flight_[0]);
     step();
     in_flight_[0].done->record();
     in_flight_[0].done->wait(deadline);
     rank_->check_peers();
   };
-  run(1, [&] { compute(decoding_batch(1), {.tokens = 1, .spans = 1}); });
-  for (const auto& [rows, graph] : graphs_) run(rows, graph);
+  run(decoding_batch(1), [&] { compute(decoding_batch(1), {.tokens = 1, .spans = 1}); });
+  for (size_t index = 0; index < graphs_.size(); ++index) run(batch_of(graph_shapes_[index]), graphs_[index]);
   if (rank_->wait_counter() != nullptr) rank_->stream().zero(rank_->wait_counter(), sizeof(int64_t));
 }
 
 void ModelRunner::launch(const SchedulerOutput& scheduled) {
   InFlightStep& in_flight = in_flight_[launched_++ % kStepsInFlight];
-  // Every DP rank replays the graph of the busiest, so all choose the same exchange.
-  const auto graph =
-      scheduled.most_decode_rows > 0 ? graphs_.lower_bound(scheduled.most_decode_rows) : graphs_.end();
-  prepare_inputs(scheduled, graph != graphs_.end() ? decoding_batch(graph->first) : eager_batch(scheduled),
-                 in_flight);
+  const std::optional<size_t> graph = choose_graph(graph_shapes_, scheduled, rank_->capacity());
+  prepare_inputs(scheduled, graph ? batch_of(graph_shapes_[*graph]) : eager_batch(scheduled), in_flight);
 
   const TraceRange range("run_model");
-  if (graph != graphs_.end()) {
-    graph->second();
+  if (graph) {
+    graphs_[*graph]();
   } else {
     KvConnector* connector = rank_->connector();
     const int rows = in_flight.batch.span_count();
@@ -158,11 +145,16 @@ std::vector<Sampled> ModelRunner::samples_by_chunk(const InFlightStep& in_flight
   const Batch& batch = in_flight.batch;
   const auto* checked = in_flight.staging.outputs().sampled.data<Sampled>();
   const Sampled* drafted = checked + batch.scored_count();
+  const ScoredRows scored = batch.scored();
+  const int chunks = in_flight.decode_rows + in_flight.prefill_rows;
   std::vector<Sampled> samples;
-  samples.reserve(static_cast<size_t>(in_flight.rows) * rank_->capacity().samples_each());
-  for (int row = 0; row < in_flight.rows; ++row) {
+  samples.reserve(static_cast<size_t>(chunks) * rank_->capacity().samples_each());
+  for (int chunk = 0; chunk < chunks; ++chunk) {
+    const int row =
+        chunk < in_flight.decode_rows ? chunk : batch.decode_count + chunk - in_flight.decode_rows;
     for (int place = 0; place < batch.decode_width; ++place)
-      samples.push_back(place < batch.scored().count_of(row) ? *checked++ : Sampled{.token = -1});
+      samples.push_back(place < scored.count_of(row) ? checked[scored.first_of(row) + place]
+                                                     : Sampled{.token = -1});
     for (int draft = 0; draft < batch.decode_width - 1; ++draft)
       samples.push_back(drafted[draft * batch.span_count() + row]);
   }
@@ -206,7 +198,7 @@ void ModelRunner::upload_masks(const SchedulerOutput& scheduled) {
   }
 }
 
-/// Rows of `batch` beyond the scheduled ones are padding.
+/// Padding fills up the decode spans of `batch`, and then its prefill spans.
 void ModelRunner::upload_inputs(const SchedulerOutput& scheduled, const Batch& batch,
                                 InFlightStep& in_flight) {
   const int rows = batch.span_count();
@@ -214,13 +206,21 @@ void ModelRunner::upload_inputs(const SchedulerOutput& scheduled, const Batch& b
   auto* spans = inputs.spans.data<Span>();
   auto* settings = inputs.settings.data<SamplingRow>();
   auto new_page = scheduled.new_pages.begin();
-  in_flight.rows = static_cast<int>(scheduled.rows.size());
+  in_flight.decode_rows = scheduled.decode_count;
+  in_flight.prefill_rows = static_cast<int>(scheduled.rows.size()) - scheduled.decode_count;
   in_flight.batch = batch;
   in_flight.has_top_logprobs = false;
   int row = 0;
   int token = 0;
   int page = 0;
+  const auto pad_up_to = [&](int end, int tokens_each) {
+    for (; row < end; ++row, token += tokens_each) {
+      spans[row] = {.first_token = token, .token_count = tokens_each};
+      settings[row] = {.wanted = 0};
+    }
+  };
   for (const ScheduledRow& given : scheduled.rows) {
+    if (row == scheduled.decode_count) pad_up_to(batch.decode_count, batch.decode_width);
     Slot& slot = slots_[given.slot];
     spans[row] = {.slot = given.slot,
                   .first_token = token,
@@ -238,10 +238,8 @@ void ModelRunner::upload_inputs(const SchedulerOutput& scheduled, const Batch& b
     token += given.token_count;
     page += static_cast<int>(slot.pages.size());
   }
-  for (; row < rows; ++row, token += batch.decode_width) {
-    spans[row] = {.first_token = token, .token_count = batch.decode_width};
-    settings[row] = {.wanted = 0};
-  }
+  pad_up_to(batch.decode_count, batch.decode_width);
+  pad_up_to(rows, 1);
   rank_->ops().copy_words(
       {device_staging_.inputs(rows).spans.data(), inputs.spans.data(), inputs.bytes_with(page)});
 }
@@ -249,6 +247,10 @@ void ModelRunner::upload_inputs(const SchedulerOutput& scheduled, const Batch& b
 Batch ModelRunner::batch_of(int rows, int decode_count, int token_count) const {
   const StepInputs inputs = device_staging_.inputs(rows);
   return {inputs.spans, inputs.pages, decode_count, token_count, rank_->capacity().decode_width()};
+}
+
+Batch ModelRunner::batch_of(const GraphShape& shape) const {
+  return batch_of(shape.decode_rows + shape.prefill_rows, shape.decode_rows, shape.tokens);
 }
 
 Batch ModelRunner::decoding_batch(int rows) const {

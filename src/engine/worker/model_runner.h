@@ -1,11 +1,10 @@
 #pragma once
 
 #include <functional>
-#include <map>
 #include <memory>
 #include <vector>
 
-#include "engine/scheduler/scheduler_output.h"
+#include "engine/scheduler/graph_shapes.h"
 #include "engine/worker/rank.h"
 #include "engine/worker/runner_output.h"
 #include "engine/worker/step_buffers.h"
@@ -13,8 +12,8 @@
 namespace shunter {
 
 /// Runs steps on one rank, at most kStepsInFlight at a time. A step is one upload, the model and the sampler,
-/// and one download, all queued without waiting. On a GPU, the middle part of a step in which every DP rank
-/// only decodes is one captured graph.
+/// and one download, all queued without waiting. On a GPU, the middle part is one captured graph, if
+/// `choose_graph` finds one.
 class ModelRunner {
  public:
   /// `load_shape` is `ModelPlan::load_shape`. The constructor runs no kernel that waits for another rank.
@@ -38,7 +37,8 @@ class ModelRunner {
   struct InFlightStep {
     Staging staging;
     std::unique_ptr<Event> done;
-    int rows = 0;  // It does not count the padding.
+    int decode_rows = 0;  // These two do not count the padding.
+    int prefill_rows = 0;
     Batch batch;
     bool has_top_logprobs = false;
     // These back the tensors of PromptRows. Only TP rank 0 has them.
@@ -65,6 +65,7 @@ class ModelRunner {
   void compute(const Batch& batch, const DpMetadata& dp_metadata,
                const std::function<void(int64_t)>& on_cached = {}, const PromptRows& prompt = {}) const;
   [[nodiscard]] Batch batch_of(int rows, int decode_count, int token_count) const;
+  [[nodiscard]] Batch batch_of(const GraphShape& shape) const;
   [[nodiscard]] Batch decoding_batch(int rows) const;
   [[nodiscard]] Batch eager_batch(const SchedulerOutput& scheduled) const;
 
@@ -79,7 +80,8 @@ class ModelRunner {
   Staging device_staging_;
   std::vector<Slot> slots_;
   std::vector<InFlightStep> in_flight_;
-  std::map<int, std::function<void()>> graphs_;  // The key is the number of rows.
+  std::vector<GraphShape> graph_shapes_;
+  std::vector<std::function<void()>> graphs_;  // One for each shape.
   int64_t launched_ = 0;
   int64_t collected_ = 0;
   Deadline next_load_report_{Seconds(0)};
