@@ -15,7 +15,7 @@ constexpr int64_t kRequestTokens = 256;
 
 DpScheduler::DpScheduler(int count, const Capacity& capacity, const CacheSettings& cache,
                          const KvTransferSettings& kv_transfer)
-    : requests_(count) {
+    : capacity_(capacity), requests_(count) {
   for (int dp_rank = 0; dp_rank < count; ++dp_rank) schedulers_.emplace_back(capacity, cache, kv_transfer);
 }
 
@@ -25,11 +25,13 @@ void DpScheduler::add(Sequence sequence) {
   for (size_t dp_rank = 0; schedulers_.size() > 1 && dp_rank < schedulers_.size(); ++dp_rank) {
     const Scheduler& scheduler = schedulers_[dp_rank];
     const int64_t load = scheduler.requests() * kRequestTokens + scheduler.prompt_backlog();
+    const int cached = scheduler.cached_tokens(sequence.text.view());
     // DP ranks of equal cost take turns, so that a light load still fills every cache.
-    const std::pair cost{load - scheduler.cached_tokens(sequence.text.view()), requests_[dp_rank]};
-    if (cost < least) std::tie(least, best) = std::tie(cost, dp_rank);
+    const std::pair cost{load - cached, requests_[dp_rank]};
+    if (cost < least) std::tie(least, best, sequence.cached_on_arrival) = std::tie(cost, dp_rank, cached);
   }
   ++requests_[best];
+  sequence.arrival_step = steps_ + steps_in_flight();
   schedulers_[best].add(std::move(sequence));
 }
 
@@ -70,9 +72,11 @@ std::vector<TransferCommand> DpScheduler::take_transfer_commands() {
 
 std::span<const StepPlan* const> DpScheduler::schedule() {
   const TraceRange range("schedule");
-  std::vector<const StepPlan*> plans;
-  plans.reserve(schedulers_.size());
-  for (Scheduler& scheduler : schedulers_) plans.push_back(scheduler.schedule());
+  std::vector<Demand> demands(schedulers_.size());
+  if (schedulers_.size() > 1) std::ranges::transform(schedulers_, demands.begin(), &Scheduler::demand);
+  const std::vector<int> budgets = prompt_budgets(demands, steps_ + steps_in_flight(), capacity_);
+  std::vector<const StepPlan*> plans(schedulers_.size());
+  std::ranges::transform(schedulers_, budgets, plans.begin(), &Scheduler::schedule);
   if (std::ranges::count(plans, nullptr) == std::ssize(plans)) return {};
   return in_flight_.emplace_back(std::move(plans));
 }

@@ -35,6 +35,7 @@ class DpScheduler {
   [[nodiscard]] EngineStats stats() const;
 
  private:
+  Capacity capacity_;
   std::deque<Scheduler> schedulers_;
   std::vector<int64_t> requests_;  // How many requests each has been given.
   std::deque<std::vector<const StepPlan*>> in_flight_;

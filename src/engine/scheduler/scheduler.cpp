@@ -100,7 +100,33 @@ Seconds Scheduler::wait_for_masks() const {
   return longest;
 }
 
-const StepPlan* Scheduler::schedule() {
+Demand Scheduler::demand() const {
+  Demand demand;
+  const auto add_prompt = [&](const Sequence& sequence, int tokens) {
+    ++demand.prompts;
+    demand.prompt_tokens += tokens;
+    demand.first_arrival = std::min(demand.first_arrival, sequence.arrival_step);
+  };
+  for (const Sequence& sequence : sequences_.admitted()) {
+    if (decodes(sequence)) {
+      ++demand.decoding;
+    } else if (sequence.backlog() > 0) {
+      add_prompt(sequence, sequence.backlog());
+    }
+  }
+  // A request that waits for a slot or for pages would gain nothing from longer chunks.
+  int64_t slots = capacity_.sequences - std::ssize(sequences_.admitted());
+  int pages = capacity_.pages - cache_.pages_in_use();
+  for (const Sequence& sequence : sequences_.queued()) {
+    const int tokens = sequence.known_length() - sequence.cached_on_arrival;
+    pages -= ceil_div(tokens, kPageTokens);
+    if (--slots < 0 || pages < 0) break;
+    add_prompt(sequence, tokens);
+  }
+  return demand;
+}
+
+const StepPlan* Scheduler::schedule(int prompt_budget) {
   if (steps_in_flight() == kStepsInFlight || !grow_running()) return nullptr;
   fail_overdue_transfers();
   const bool admits_first = policy_->admits_before_step();
@@ -110,14 +136,10 @@ const StepPlan* Scheduler::schedule() {
   StepPlan& plan = plans_[launched_ % kStepsInFlight];
   plan.chunks.clear();
   plan.token_count = plan.logit_count = 0;
-  const auto has_room = [&] {
-    return plan.token_count < capacity_.step_tokens &&
-           (plan.logit_count == 0 || plan.logit_count < capacity_.prompt_logits);
-  };
   std::vector<Sequence*> prefilling;
   for (Sequence& sequence : sequences_.admitted()) {
     if (decodes(sequence)) {
-      add_chunk(plan, sequence);
+      add_chunk(plan, sequence, capacity_.step_tokens);
     } else if (sequence.backlog() > 0) {
       prefilling.push_back(&sequence);
     }
@@ -125,13 +147,19 @@ const StepPlan* Scheduler::schedule() {
   // A later chunk of one token does not count as decoding. It may share a page that this very step fills, and
   // decode attention reads earlier tokens without waiting for the step's writes.
   plan.decode_count = static_cast<int>(plan.chunks.size());
+  const int step_tokens =
+      plan.token_count + std::min(prompt_budget, capacity_.step_tokens - plan.token_count);
+  const auto has_room = [&] {
+    return plan.token_count < step_tokens &&
+           (plan.logit_count == 0 || plan.logit_count < capacity_.prompt_logits);
+  };
   for (Sequence* sequence : prefilling) {
-    if (has_room()) add_chunk(plan, *sequence);
+    if (has_room()) add_chunk(plan, *sequence, step_tokens);
   }
   while (!admits_first && has_room()) {
     Sequence* sequence = admit_next();
     if (sequence == nullptr) break;
-    if (sequence->backlog() > 0) add_chunk(plan, *sequence);
+    if (sequence->backlog() > 0) add_chunk(plan, *sequence, step_tokens);
   }
 
   if (plan.chunks.empty()) return nullptr;
@@ -273,9 +301,9 @@ bool Scheduler::decodes(const Sequence& sequence) const {
   return sequence.backlog() == 1 && (capacity_.drafts == 0 || sequence.has_sampled);
 }
 
-void Scheduler::add_chunk(StepPlan& plan, Sequence& sequence) {
+void Scheduler::add_chunk(StepPlan& plan, Sequence& sequence, int step_tokens) {
   const int drafts = decodes(sequence) ? capacity_.drafts : 0;
-  int count = std::min(sequence.backlog(), capacity_.step_tokens - plan.token_count);
+  int count = std::min(sequence.backlog(), step_tokens - plan.token_count);
   const int logits_limit = sequence.logits_begin + capacity_.prompt_logits - plan.logit_count;
   if (sequence.wants_logits() && !sequence.scores_prompt && logits_limit < sequence.logits_end)
     count = std::min(count, logits_limit - sequence.scheduled);

@@ -1,11 +1,13 @@
 #pragma once
 
 #include <array>
+#include <climits>
 #include <memory>
 #include <vector>
 
 #include "engine/common/capacity.h"
 #include "engine/kv_cache/kv_cache_manager.h"
+#include "engine/scheduler/prompt_budget.h"
 #include "engine/scheduler/role_policy.h"
 #include "engine/scheduler/sequence_table.h"
 #include "engine/scheduler/step_plan.h"
@@ -52,9 +54,10 @@ class Scheduler {
   /// How much longer the next step should wait for masks, if at all.
   [[nodiscard]] Seconds wait_for_masks() const;
 
-  /// Plans the next step, which the caller must launch. Returns null if nothing can run until a step ends or
-  /// work arrives.
-  const StepPlan* schedule();
+  [[nodiscard]] Demand demand() const;
+  /// Plans the next step, which the caller must launch. Its chunks of prompts have at most `prompt_budget`
+  /// tokens in all. Returns null if nothing can run until a step ends or work arrives.
+  const StepPlan* schedule(int prompt_budget = INT_MAX);
   /// Takes the result of the oldest step in flight, and appends the tokens that it made to `outputs`.
   void update_from_output(std::span<const Sampled> sampled, std::vector<Output>& outputs,
                           PromptPredictions prompts = {});
@@ -76,7 +79,7 @@ class Scheduler {
   Sequence* admit_next();
   [[nodiscard]] AllocationLimits limits_for(const Sequence& sequence) const;
   [[nodiscard]] bool decodes(const Sequence& sequence) const;
-  void add_chunk(StepPlan& plan, Sequence& sequence);
+  void add_chunk(StepPlan& plan, Sequence& sequence, int step_tokens);
   void keep_tokens(Sequence& sequence, std::span<const Sampled> sampled, std::vector<Output>& outputs);
   Output append_token(Sequence& sequence, const Sampled& sampled);
   void commit_pages(Sequence& sequence);

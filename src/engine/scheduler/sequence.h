@@ -47,6 +47,8 @@ class Sequence {
   SamplingRow sampling;
   std::vector<LogitBias> biases;
   std::vector<int32_t> stop_tokens;
+  int64_t arrival_step = 0;   // It counts the steps of all DP ranks together.
+  int cached_on_arrival = 0;  // What its DP rank had of the prompt when it was chosen from several.
   std::optional<int> cached_prompt_tokens;  // It is set when the sequence is first admitted.
   // These bound the prompt positions whose logits are wanted, and that no step has taken yet.
   int logits_begin = 0;
