@@ -10,18 +10,29 @@ inline constexpr int kConvWidth = 4;
 
 /// One layer's state. It has a row for each slot, and then one for each snapshot.
 ///
-/// A draft token never enters `recurrent`. Its update waits in `pending`, and the sequence's next step
-/// applies as many updates as `Span::accepted` says. Rejected drafts leave `conv` by being overwritten.
+/// A head's S is its matrix in `recurrent`, after the first `count` of its updates in `pending`. So decode
+/// can read the matrix in every step, and write it only in some. Prefill leaves no update pending, and a
+/// snapshot has none, whatever its row of `pending` holds.
+///
+/// A draft token never enters `recurrent`. Its update waits after those that `count` covers, and the
+/// sequence's next step applies as many more as `Span::accepted` says. Rejected drafts leave `conv` by being
+/// overwritten.
 struct GdnState {
   Tensor recurrent;  // F32 [rows, Hv, Dv, Dk]
   Tensor conv;       // ACT [rows, ring, C]: a ring of the convolution's inputs, with position p at p % ring
-  Tensor pending;    // F32 [rows, Hv, drafts, pending_floats]. It may be empty.
+  Tensor pending;    // I32 [rows, Hv, pending_words]: `count`, padded to 16 bytes, and then the updates
+
+  static constexpr int kMaxPending = kMaxDrafts + 1;
+  static constexpr int kCountWords = 4;
 
   /// The ring is long enough that a decode span never overwrites an entry that it reads.
   static constexpr int64_t ring(int64_t decode_width) { return kConvWidth - 1 + decode_width; }
-  /// A pending update is a key, a delta and a decay, padded to 16 bytes.
-  static constexpr int64_t pending_floats(int64_t key_dim, int64_t value_dim) {
+  /// An update is a key, a delta and a decay in F32, padded to 16 bytes: S = decay * S + delta * key^T
+  static constexpr int64_t update_floats(int64_t key_dim, int64_t value_dim) {
     return key_dim + value_dim + 4;
+  }
+  static constexpr int64_t pending_words(int64_t key_dim, int64_t value_dim) {
+    return kCountWords + kMaxPending * update_floats(key_dim, value_dim);
   }
 };
 
@@ -31,7 +42,8 @@ struct GdnState {
 ///   S      *= exp(-exp(a_log) * softplus(a + dt_bias))
 ///   S      += sigmoid(b) * (v - S k) k^T
 ///   out     = norm * S q / sqrt(mean((S q)^2) + epsilon) * silu(gates)
-/// Padding gives 0 and changes no state. Only a decode span can follow one that had drafts.
+/// Padding gives 0 and changes no state. Only a decode span can follow one that had drafts. No other op of
+/// the step may write the state, since this one can start to read it before they end.
 struct GatedDeltaRule {
   Batch batch;
   Tensor queries;      // ACT [T, Hk * Dk], strided
@@ -46,13 +58,14 @@ struct GatedDeltaRule {
   Tensor norm;         // F32 [Dv]
   float epsilon = 0;
   GdnState state;
-  Tensor workspace;  // F32 [T, workspace_floats]
-  Tensor out;        // ACT [T, Hv * Dv]
+  Tensor workspace;   // F32 [T, workspace_floats]
+  Tensor out;         // ACT [T, Hv * Dv], or FP8 if it has scales
+  Tensor out_scales;  // Optional: F32 [T, Hv], as in `Matrix`. Dv must then be kScaleBlock.
 
-  /// A token needs its convolved channels in BF16, and for each head a decay and two BF16 rows of its chunk's
-  /// matrices.
+  /// A token needs its convolved channels in BF16, and for each head two BF16 rows of its chunk's matrices,
+  /// two decays and a counter.
   static constexpr int64_t workspace_floats(int64_t channels, int64_t value_heads) {
-    return round_up(channels / 2 + value_heads * (kPageTokens + 1), 4);
+    return channels / 2 + value_heads * (kPageTokens + 3);
   }
 };
 

@@ -33,15 +33,14 @@ void GatedDeltaNet::place_cache(Arena& arena, const CacheSize& size) {
   state_ = {
       .recurrent = arena.take(DType::kF32, {size.states, heads, value_dim, key_dim}),
       .conv = arena.take(size.activations, {size.states, GdnState::ring(size.decode_width), conv1d_.size(0)}),
-      .pending = arena.take(DType::kF32, {size.states, heads, size.decode_width - 1,
-                                          GdnState::pending_floats(key_dim, value_dim)})};
+      .pending = arena.take(DType::kI32, {size.states, heads, GdnState::pending_words(key_dim, value_dim)})};
 }
 
-// `pending` is left out, since a prompt leaves no drafts.
 std::vector<CachePart> GatedDeltaNet::cache_parts() const {
   const int64_t keys = config_.key_heads * config_.key_dim;
   const int64_t values = config_.value_heads * config_.value_dim;
   return {{CachePart::Kind::kState, state_.recurrent, heads_},
+          {CachePart::Kind::kState, state_.pending, heads_},
           {CachePart::Kind::kRing, state_.conv.slice(2, 0, keys), key_heads_},
           {CachePart::Kind::kRing, state_.conv.slice(2, keys, keys), key_heads_},
           {CachePart::Kind::kRing, state_.conv.slice(2, 2 * keys, values), heads_}};
@@ -55,7 +54,10 @@ void GatedDeltaNet::forward(const Step& step, ResidualStream& residual) const {
                                     .side_out = ba});
 
   const int64_t workspace = GatedDeltaRule::workspace_floats(conv1d_.size(0), config_.value_heads);
-  const Tensor attended = step.buffer(step.tokens(), config_.value_heads * config_.value_dim);
+  // The op can quantise only heads that have one scale each.
+  const LinearInput attended = config_.value_dim == kScaleBlock
+                                   ? input_buffer(step, out_proj_)
+                                   : LinearInput{step.buffer(step.tokens(), out_proj_.columns())};
   step.ops.gated_delta_rule({.batch = step.batch,
                              .queries = in_proj_qkvz_.part(qkvz, 0),
                              .keys = in_proj_qkvz_.part(qkvz, 1),
@@ -70,8 +72,9 @@ void GatedDeltaNet::forward(const Step& step, ResidualStream& residual) const {
                              .epsilon = norm_epsilon_,
                              .state = state_,
                              .workspace = step.scratch->take(DType::kF32, {step.tokens(), workspace}),
-                             .out = attended});
-  linear(step, {.input = {attended}, .weight = out_proj_, .residual = &residual});
+                             .out = attended.quantized ? attended.quantized.values : attended.values,
+                             .out_scales = attended.quantized.scales});
+  linear(step, {.input = attended, .weight = out_proj_, .residual = &residual});
 }
 
 }  // namespace shunter

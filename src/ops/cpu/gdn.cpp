@@ -1,5 +1,5 @@
 // Gated DeltaNet, one token after another. Every token takes the same path, whether it is prefilled, decoded
-// or replayed, so the bits do not depend on how a sequence is chunked.
+// or replayed, so the bits do not depend on how a sequence is chunked. Only drafts are left pending.
 
 #include <array>
 #include <cmath>
@@ -74,7 +74,7 @@ class Recurrence {
         matrix_(matrix_in(place.span.slot)) {
     const int64_t widest = std::max(key_dim_, value_dim_);
     std::tie(query_, update_, value_, row_, ones_, draft_matrix_) = std::tuple_cat(scratch.floats(
-        key_dim_, GdnState::pending_floats(key_dim_, value_dim_), value_dim_, widest, widest, elements()));
+        key_dim_, GdnState::update_floats(key_dim_, value_dim_), value_dim_, widest, widest, elements()));
     std::fill_n(ones_, widest, 1.0F);
   }
 
@@ -98,8 +98,11 @@ class Recurrence {
  private:
   [[nodiscard]] int64_t elements() const { return value_dim_ * key_dim_; }
   [[nodiscard]] float* matrix_in(int row) const { return op_.state.recurrent[row][head_].data<float>(); }
-  [[nodiscard]] float* pending(int draft) const {
-    return op_.state.pending[place_.span.slot][head_][draft].data<float>();
+  [[nodiscard]] Tensor pending_record() const { return op_.state.pending[place_.span.slot][head_]; }
+  [[nodiscard]] int32_t& pending_count() const { return *pending_record().data<int32_t>(); }
+  [[nodiscard]] float* pending(int index) const {
+    return pending_record().data<float>() + GdnState::kCountWords +
+           index * GdnState::update_floats(key_dim_, value_dim_);
   }
 
   void resume() {
@@ -108,12 +111,13 @@ class Recurrence {
     } else if (place_.source_row != place_.span.slot) {
       std::copy_n(matrix_in(place_.source_row), elements(), matrix_);
     } else {
-      for (int draft = 0; draft < place_.span.accepted; ++draft) {
-        float* const key = pending(draft);
+      for (int index = 0; index < pending_count() + place_.span.accepted; ++index) {
+        float* const key = pending(index);
         decay(key[key_dim_ + value_dim_]);
         add_outer_product(key + key_dim_, key);
       }
     }
+    pending_count() = 0;
   }
 
   /// Leaves the token's key, delta and decay in `update`.
@@ -176,7 +180,7 @@ class Recurrence {
     rms_normalize(value_, op_.norm, op_.epsilon);
     load(op_.gates, run, row_);
     gate(row_, value_, value_dim_);
-    store(row_, op_.out, run);
+    store(row_, Matrix{op_.out, op_.out_scales}, run);
   }
 
   const GatedDeltaRule& op_;
@@ -220,12 +224,15 @@ void gated_delta_rule(Workers& workers, const GatedDeltaRule& op) {
   });
 
   // Value heads share the conv state's queries and keys, so it changes only after all have run.
-  workers.for_rows(span_count, kPastTaps * op.state.conv.size(2), [&](int64_t index, Scratch& /*scratch*/) {
+  workers.for_rows(span_count, kPastTaps * op.state.conv.size(2), [&](int64_t index, Scratch& scratch) {
     const Place place(op, index);
     const Span& span = place.span;
     if (span.length == 0) {
-      const Tensor out = op.out.slice(0, place.token(place.start), span.token_count);
-      std::fill_n(out.data<std::byte>(), out.bytes(), std::byte{0});
+      const int64_t width = op.out.size(1);
+      const auto [zeros] = scratch.floats(width);
+      std::fill_n(zeros, width, 0.0F);
+      for (int position = place.start; position < 0; ++position)
+        store(zeros, Matrix{op.out, op.out_scales}, {place.token(position), 0, width});
       return;
     }
     const Snapshots& snapshots = span.snapshots;

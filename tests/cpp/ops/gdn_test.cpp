@@ -1,4 +1,7 @@
 #include <algorithm>
+#include <bit>
+#include <climits>
+#include <set>
 #include <tuple>
 #include <utility>
 
@@ -30,6 +33,7 @@ struct GdnLayer {
   // The first head's decay rate. It is so slow that a chunk's state matters in later ones.
   float rate = 0.004F;
   float likeness = 0;  // The share of a token that all have in common.
+  bool fp8_out = false;
 };
 
 /// A layer whose state starts as NaN, and the reference that follows it from step to step.
@@ -39,6 +43,7 @@ class GdnTrial {
       : test_(test),
         heads_(layer.heads),
         likeness_(layer.likeness),
+        fp8_out_(layer.fp8_out),
         activation_stride_(heads_.channels() + heads_.value_width() + 8),
         scalar_stride_(2 * heads_.value_heads + 1),
         common_(test.random().bells(activation_stride_ + scalar_stride_)),
@@ -58,9 +63,8 @@ class GdnTrial {
     op_.state.recurrent = test.poisoned(DType::kF32, {layer.rows, value_heads, value_dim, key_dim});
     op_.state.conv =
         test.poisoned(OpTest::act(), {layer.rows, GdnState::ring(layer.most_width), heads_.channels()});
-    if (layer.most_width == 1) return;
-    op_.state.pending = test.poisoned(DType::kF32, {layer.rows, value_heads, layer.most_width - 1,
-                                                    GdnState::pending_floats(key_dim, value_dim)});
+    op_.state.pending =
+        test.poisoned(DType::kI32, {layer.rows, value_heads, GdnState::pending_words(key_dim, value_dim)});
   }
 
   /// Runs one step, and checks its outputs and every row of the state.
@@ -77,15 +81,19 @@ class GdnTrial {
     for (const GdnSpan& move : prefills) add_span(move, move.token_count, move.token_count);
     run();
 
-    const auto out = test_.floats(op_.out);
+    const auto out = outputs();
     for (int i = 0; i < std::ssize(spans_); ++i) follow(spans_[i], i < std::ssize(decodes), out);
-    const auto matrices = test_.floats(op_.state.recurrent);
+    const auto matrices = current_matrices();
     const auto rings = test_.floats(op_.state.conv);
     for (int row = 0; row < std::ssize(rows_); ++row) verify_row(row, matrices, rings);
   }
 
   /// How many outputs had been seen before, from the same text at the same position.
   [[nodiscard]] int repeats() const { return repeats_; }
+  /// The most updates that any head has had pending, without its drafts.
+  [[nodiscard]] int most_pending() const { return most_pending_; }
+  /// From here on this text is NaN, and so must its outputs be.
+  void spoil(int text) { spoilt_text_ = text; }
 
  private:
   struct Row {
@@ -96,6 +104,7 @@ class GdnTrial {
     GdnReferenceState certain;  // The state without the drafts.
     int certain_length = 0;
     GdnReferenceState current;  // The state with the accepted drafts.
+    bool is_snapshot = false;
   };
   using Place = std::pair<int, int>;  // A text and a position.
   static constexpr Place kNoise{-1, -1};
@@ -118,6 +127,7 @@ class GdnTrial {
       token = test_.random().bells(std::ssize(common_), 1 - likeness_);
       for (size_t i = 0; i < token.size(); ++i) token[i] += likeness_ * common_[i];
     }
+    if (place.first == spoilt_text_) std::ranges::fill(token, NAN);
     activations_.values.insert(activations_.values.end(), token.begin(), token.begin() + activation_stride_);
     for (int64_t i = 0; i < scalar_stride_; ++i) scalars_.values.push_back(2 * token[activation_stride_ + i]);
     texts_.push_back(place);
@@ -133,6 +143,7 @@ class GdnTrial {
     Row& row = rows_[move.slot];
     if (move.new_text >= 0) row = {.text = move.new_text, .current = reference_.blank()};
     if (move.snapshots.from_row != 0) row = rows_[move.snapshots.from_row];
+    row.is_snapshot = false;
     for (int i = 0; i < token_count; ++i)
       add_token(i < right_tokens ? Place{row.text, row.length + i} : kNoise);
     span.slot = move.slot;
@@ -155,8 +166,56 @@ class GdnTrial {
     op_.a = scalars_.tensor.slice(1, heads_.value_heads, heads_.value_heads);
     op_.workspace = test_.poisoned(
         DType::kF32, {tokens, GatedDeltaRule::workspace_floats(heads_.channels(), heads_.value_heads)});
-    op_.out = test_.poisoned(OpTest::act(), {tokens, heads_.value_width()});
+    const Matrix out =
+        test_.poisoned_matrix(fp8_out_ ? DType::kFP8 : OpTest::act(), tokens, heads_.value_width());
+    op_.out = out.values;
+    op_.out_scales = out.scales;
     test_.ops().gated_delta_rule(op_);
+  }
+
+  std::vector<float> outputs() {
+    std::vector<float> out = test_.floats(op_.out);
+    if (!fp8_out_) return out;
+    out_scales_ = test_.floats(op_.out_scales);
+    for (int64_t run = 0; run < std::ssize(out_scales_); ++run) {
+      float peak = 0;
+      for (float& value : std::span(&out[run * kScaleBlock], kScaleBlock)) {
+        peak = std::max(peak, std::abs(value));
+        value *= out_scales_[run];
+      }
+      check("the largest code").that(run, 0, peak, peak == kFp8Max || peak == 0);
+    }
+    return out;
+  }
+
+  /// How far rounding may move an element of `outputs()`.
+  [[nodiscard]] double rounding(int64_t index, double wanted) const {
+    if (!fp8_out_) return precision_of(OpTest::act()) * std::abs(wanted);
+    return 0x1p-4 * std::abs(wanted) + 0x1p-10 * out_scales_[index / kScaleBlock];
+  }
+
+  /// Every row's matrices, with the updates that its counts cover.
+  std::vector<float> current_matrices() {
+    std::vector<float> matrices = test_.floats(op_.state.recurrent);
+    const auto records = test_.download<float>(op_.state.pending);
+    const auto [key_heads, value_heads, key_dim, value_dim] = heads_;
+    for (int64_t head = 0; head < std::ssize(rows_) * value_heads; ++head) {
+      if (const Row& row = rows_[head / value_heads]; row.text < 0 || row.is_snapshot) continue;
+      const float* const record = &records[head * GdnState::pending_words(key_dim, value_dim)];
+      const auto count = std::bit_cast<int32_t>(*record);
+      check("pending counts").that(head, 0, count, count >= 0 && count <= GdnState::kMaxPending);
+      most_pending_ = std::max(most_pending_, count);
+      for (int index = 0; index < std::min(count, GdnState::kMaxPending); ++index) {
+        const float* const key =
+            record + GdnState::kCountWords + index * GdnState::update_floats(key_dim, value_dim);
+        const float* const delta = key + key_dim;
+        for (int64_t i = 0; i < value_dim; ++i) {
+          float* const row = &matrices[(head * value_dim + i) * key_dim];
+          for (int64_t j = 0; j < key_dim; ++j) row[j] = delta[value_dim] * row[j] + delta[i] * key[j];
+        }
+      }
+    }
+    return matrices;
   }
 
   /// Takes the reference through a span, and compares the outputs.
@@ -170,6 +229,13 @@ class GdnTrial {
       return;
     }
     Row& row = rows_[span.slot];
+    if (row.text == spoilt_text_) {
+      Check& spoilt = check("NaN rows");
+      for (int64_t i = first_token * width; i < (first_token + span.token_count) * width; ++i)
+        spoilt.that(i / width, i % width, out[i], std::isnan(out[i]));
+      row.length = span.length;
+      return;
+    }
     row.chunked |= !decodes;
     const int certain_count = decodes ? 1 : span.token_count;
     GdnReferenceState memory = row.current;
@@ -182,30 +248,32 @@ class GdnTrial {
       Check& near = check(decodes ? "decode rows" : "prefill rows");
       for (int64_t c = 0; c < width; ++c) {
         near.near(token, c, out[token * width + c], wanted[c].value,
-                  slack(row) * wanted[c].scale + precision_of(OpTest::act()) * std::abs(wanted[c].value));
+                  slack(row) * wanted[c].scale + rounding(token * width + c, wanted[c].value));
       }
       if (texts_[token] == kNoise) continue;
-      verify_repeat(token, std::span(&out[token * width], width));
+      verify_repeat(token, std::span(&out[token * width], width), row.chunked);
       ++row.length;
       if (i + 1 >= certain_count) row.current = memory;
       if (i + 1 == certain_count) std::tie(row.certain, row.certain_length) = std::tie(memory, row.length);
       if (span.snapshots.to_row != 0 && row.length == span.snapshots.to_length)
-        rows_[span.snapshots.to_row] = {row.text, row.length, 0, true, memory, row.length, memory};
+        rows_[span.snapshots.to_row] = {row.text, row.length, 0, true, memory, row.length, memory, true};
     }
   }
 
-  /// The CPU promises the same bits, however a text is cut.
-  void verify_repeat(int64_t token, std::span<const float> out) {
+  /// The CPU promises the same bits, however a text is cut. So does the GPU, for a text that it only decodes.
+  void verify_repeat(int64_t token, std::span<const float> out, bool chunked) {
+    if (chunked) chunked_texts_.insert(texts_[token].first);
     const auto [first, is_new] = first_outputs_.try_emplace(texts_[token], out.begin(), out.end());
     if (is_new) return;
     ++repeats_;
-    if (!OpTest::on_cpu()) return;
+    if (!OpTest::on_cpu() && chunked_texts_.contains(texts_[token].first)) return;
     Check& same = check("the same bits");
     for (int64_t c = 0; c < std::ssize(out); ++c) same.equal(token, c, out[c], first->second[c]);
   }
 
   void verify_row(int index, const std::vector<float>& matrices, const std::vector<float>& rings) {
     const Row& row = rows_[index];
+    if (row.text == spoilt_text_) return;
     const int64_t elements = op_.state.recurrent.stride(0);
     const float* got = &matrices[index * elements];
     const float* ring = &rings[index * op_.state.conv.stride(0)];
@@ -237,6 +305,7 @@ class GdnTrial {
   OpTest& test_;
   GdnHeads heads_;
   float likeness_;
+  bool fp8_out_;
   int64_t activation_stride_;  // Queries, keys, values, gates and a gap.
   int64_t scalar_stride_;      // b, a and a gap.
   std::vector<float> common_;
@@ -245,6 +314,9 @@ class GdnTrial {
   GatedDeltaRule op_;
   std::map<Place, std::vector<float>> tokens_;
   std::map<Place, std::vector<float>> first_outputs_;
+  std::set<int> chunked_texts_;
+  int spoilt_text_ = INT_MIN;
+  int most_pending_ = 0;
   int steps_ = 0;
   int repeats_ = 0;
 
@@ -253,6 +325,7 @@ class GdnTrial {
   std::vector<Place> texts_;
   Input activations_;
   Input scalars_;
+  std::vector<float> out_scales_;
 };
 
 /// The heads are small and uneven on the CPU, which takes any size by the same path.
@@ -354,6 +427,85 @@ TEST_P(OpTest, GdnManySpans) {
     trial.step({}, first);
     trial.step(decodes, later);
   });
+}
+
+TEST_P(OpTest, GdnWithManyValueHeadsToAKeyHead) {
+  run_layer(*this, {heads(2, 10), 2}, [](GdnTrial& trial) {
+    trial.step({}, {begin(0, 70), begin(1, 19)});
+    trial.step({{0}}, {{1, 3}});
+  });
+}
+
+TEST_P(OpTest, GdnQuantizesItsOutput) {
+  run_layer(*this, {.heads = {1, 3}, .rows = 3, .most_width = 2, .fp8_out = true}, [](GdnTrial& trial) {
+    trial.step({begin(2, 1), kPad}, {begin(0, 67), kPad, begin(1, 5)}, 2);
+    trial.step({{0}, kPad, {2}}, {}, 2, 4);
+  });
+}
+
+TEST_P(OpTest, GdnKeepsANanToItsSequence) {
+  run_layer(*this, {heads(1, 2), 3}, [](GdnTrial& trial) {
+    trial.spoil(1);
+    trial.step({}, {begin(0, 70), begin(1, 80), begin(2, 3)});
+    trial.step({{0}, {1}, {2}});
+    trial.step({}, {{2, 5}, {1, 64}, {0, 2}});
+    trial.step({{.slot = 1, .new_text = 3}});
+    trial.step({{1}});
+  });
+}
+
+/// On a part of a GPU, there are enough heads and slots for decode to choose its small blocks.
+GdnLayer crowded_layer(int width) { return {heads(2, 8), OpTest::on_cpu() ? 4 : 7, width}; }
+
+TEST_P(OpTest, GdnDecodesTheSameBitsInAnyBatch) {
+  const GdnLayer layer = crowded_layer(1);
+  run_layer(*this, layer, [&](GdnTrial& trial) {
+    constexpr int kSteps = 2 * GdnState::kMaxPending + 3;
+    for (const int slots : {1, layer.rows}) {
+      for (int step = 0; step < kSteps; ++step) {
+        std::vector<GdnSpan> decodes(slots);
+        for (int slot = 0; slot < slots; ++slot)
+          decodes[slot] = {.slot = slot, .new_text = step == 0 ? 0 : -1};
+        trial.step(decodes);
+      }
+    }
+    check("repeated tokens").equal(0, 0, trial.repeats(), kSteps * layer.rows);
+    check("most pending").equal(0, 0, trial.most_pending(), on_cpu() ? 0 : GdnState::kMaxPending);
+  });
+}
+
+// Sequences decode in large and small batches, pause, prefill, start over and resume from a snapshot.
+TEST_P(OpTest, GdnUnderARandomSchedule) {
+  for (const int width : {1, 2, 4}) {
+    GdnLayer layer = crowded_layer(width);
+    const int snapshot = layer.rows++;
+    run_layer(*this, layer, [&](GdnTrial& trial) {
+      trial.step({}, {{0, kPageTokens, 0, {0, snapshot, kPageTokens}, 0}});
+      std::vector<int> accepted(snapshot, -1);  // It is negative until the slot has a text.
+      for (int step = 0; step < 14; ++step) {
+        std::vector<GdnSpan> decodes;
+        std::vector<GdnSpan> prefills;
+        for (int slot = 0; slot < snapshot; ++slot) {
+          const int move = random().between(0, 15);
+          if (move == 0 || (step % 7 == 6 && slot > 0)) continue;
+          GdnSpan span{slot};
+          if (move == 1 || accepted[slot] < 0) span.new_text = 1 + step * snapshot + slot;
+          if (move == 2) span = {.slot = slot, .snapshots = {snapshot}};
+          if (move == 3 && accepted[slot] <= 0) {
+            span.token_count = random().between(1, 5);
+            prefills.push_back(span);
+          } else {
+            span.right_drafts = random().between(0, width - 1);
+            decodes.push_back(span);
+          }
+          accepted[slot] = span.right_drafts;
+        }
+        decodes.push_back(kPad);
+        trial.step(decodes, prefills, width);
+      }
+      check("some were pending").that(0, 0, trial.most_pending(), on_cpu() || trial.most_pending() > 1);
+    });
+  }
 }
 
 TEST_P(OpTest, GdnAtFullSize) {

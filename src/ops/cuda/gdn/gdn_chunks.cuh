@@ -1,12 +1,21 @@
 #pragma once
 
 #include "ops/cuda/gdn/gdn.cuh"
+#include "ops/cuda/ptx/mma_tiles.cuh"
 
 // How prefill cuts spans into chunks, and what its kernels hand each other. Chunks end where pages do, so
 // snapshots fall on their ends. A span's first and last may be short.
 namespace shunter::cuda::gdn {
 
 inline constexpr int kChunk = kPageTokens;
+inline constexpr int kTokenBlocks = kChunk / kBlock;
+inline constexpr int kChannelBlocks = kDim / kBlock;
+
+/// A chunk's rows of half a head, of W or of P, swizzled as `ldmatrix` and WGMMA want them.
+using Tile = SharedTile<kChunk, kChunk>;
+inline constexpr int kHeadTiles = kDim / kChunk;
+inline constexpr int kRowVectors = kTileRowBytes / sizeof(uint4);
+static_assert(sizeof(Tile) == kChunk * kTileRowBytes);
 
 /// Positions [begin, begin + count) of a span.
 struct Chunk {
@@ -43,33 +52,45 @@ __device__ inline ChunkOfSpan find_chunk(const Arguments& a, int place) {
   return {a.spans[low], place - first_place(low)};
 }
 
-/// The workspace has a row for each token. With i for the token, j for each token of its chunk, and g for the
-/// sum of the log decays from the chunk's first token on:
+/// With i and j for tokens of one chunk, and g for the sum of the log decays from its first token on:
 ///   A[i, j] = beta[i] * k[i].k[j] * exp(g[i] - g[j]) for j < i
 ///   W       = (I + A)^-1 diag(beta), which turns what the chunk's first S gets wrong into deltas
 ///   P[i, j] = q[i].k[j] * exp(g[i] - g[j]) for j <= i, which turns deltas into outputs
+///
+/// The workspace is a stack of planes, each with one row of a `Tile` for every token. A chunk's rows are
+/// swizzled already, so one bulk copy loads a tile.
 struct Workspace {
-  Strided<float> rows;
+  uint4* planes;
+  int tokens;
   int qkv_heads;
   int value_heads;
 
-  /// One head of queries, keys or values.
-  __device__ Bf16* convolved(int token, int qkv_head) const {
-    return reinterpret_cast<Bf16*>(rows[token]) + qkv_head * kDim;
+  __device__ uint4* row(int plane, int token) const {
+    return planes + (int64_t{plane} * tokens + token) * kRowVectors;
   }
-  /// The token's row of W and then that of P, which together are as wide as a head.
-  __device__ Bf16* w_and_p(int token, int head) const { return convolved(token, qkv_heads + head); }
-  /// g, to the base 2.
-  __device__ float& log2_decay(int token, int head) const {
-    return rows[token][(qkv_heads + value_heads) * kDim / 2 + head];
+  /// Half a head of queries, keys or values.
+  __device__ uint4* convolved(int token, int qkv_head, int half) const {
+    return row(qkv_head * kHeadTiles + half, token);
+  }
+  /// Half a head of S q, not swizzled. The scan leaves it in place of the values.
+  __device__ uint4* readout(int token, int head, int half) const {
+    return convolved(token, qkv_heads - value_heads + head, half);
+  }
+  __device__ uint4* w(int token, int head) const { return convolved(token, qkv_heads + head, 0); }
+  __device__ uint4* p(int token, int head) const { return convolved(token, qkv_heads + head, 1); }
+  /// exp(g[i]), the decay from the chunk's start to the token, and exp(last g - g[i]), that from there to its
+  /// end.
+  __device__ float2* decays(int token, int head) const {
+    return reinterpret_cast<float2*>(w(0, value_heads)) + head * tokens + token;
   }
 };
-static_assert(2 * kChunk == kDim);
 
-/// Fills in the rest of the workspace from the convolved heads.
-void solve_chunks(const Queue& queue, const Arguments& a, const Workspace& workspace, int room);
+/// Fills in the workspace. None of it depends on the recurrent state, so all chunks get theirs at once.
+void prepare_chunks(const Queue& queue, const Arguments& a, const Workspace& workspace, int room);
 
-/// Takes the recurrent state through the chunks, and leaves S q in `out`.
+/// Each takes the recurrent state through the chunks, and leaves S q in the workspace. The first needs
+/// Hopper.
 void scan_chunks(const Queue& queue, const Arguments& a, const Workspace& workspace);
+void scan_chunks_portable(const Queue& queue, const Arguments& a, const Workspace& workspace);
 
 }  // namespace shunter::cuda::gdn

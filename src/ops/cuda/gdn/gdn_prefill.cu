@@ -1,5 +1,6 @@
-// Gated DeltaNet's prefill: the convolution before the chunked rule, and the norm and conv state after it.
+// Gated DeltaNet's prefill: its three kernels in order, and the last of them, which is the gated norm.
 
+#include "device/cuda/built_for.h"
 #include "ops/cuda/gdn/gdn_chunks.cuh"
 
 namespace shunter::cuda {
@@ -7,103 +8,109 @@ namespace {
 
 using namespace gdn;
 
-constexpr int kWarpTokens = 8;
-constexpr int kThreads = kChunk / kWarpTokens * kWarp;
-
-/// This warp's tokens of a chunk.
-__device__ Chunk share_of_warp(Chunk chunk) {
-  const int skipped = threadIdx.x / kWarp * kWarpTokens;
-  return {chunk.begin + skipped, min(chunk.count - skipped, kWarpTokens)};
-}
-
-// Blocks: x over query, key and value heads, y over the room for chunks.
-__global__ void __launch_bounds__(kThreads) gdn_conv_kernel(Arguments a, Workspace workspace) {
-  const auto [span, index] = find_chunk(a, blockIdx.y);
-  const Chunk own = share_of_warp(Chunk::of(span, index));
-  const int first_token = a.token(span, own.begin);
-  const int qkv_head = blockIdx.x;
-  const Convolution convolve(a, qkv_head);
-  pdl_wait();
-  if (own.count <= 0) return;
-
-  uint2 inputs[kPastTaps + kWarpTokens] = {};
-#pragma unroll
-  for (int i = 0; i < kPastTaps; ++i) {
-    const int position = own.begin - kPastTaps + i;
-    if (position >= 0) inputs[i] = load_lane(a.input(span, position, qkv_head));
-  }
-  const Bf16* const first_row = a.in_step(first_token, qkv_head);
-  const int64_t stride = a.in_step(first_token + 1, qkv_head) - first_row;
-#pragma unroll
-  for (int i = 0; i < kWarpTokens; ++i) {
-    if (i < own.count) inputs[kPastTaps + i] = load_lane(first_row + i * stride);
-  }
-#pragma unroll
-  for (int i = 0; i < kWarpTokens; ++i) {
-    const float4 convolved = convolve(inputs + i);
-    if (i < own.count) store_lane(workspace.convolved(first_token + i, qkv_head), convolved);
-  }
-}
+constexpr int kThreads = 256;
+constexpr int kTokensAtOnce = kThreads / kHeadVectors;
+constexpr int kRounds = kChunk / kTokensAtOnce;
 
 /// Gives `row` one vector of each input that the token at position `length` will need.
 __device__ void save_conv_state(const Arguments& a, const Span& span, int row, int length, int vector) {
   const int qkv_head = vector / kHeadVectors;
   const int channel = vector % kHeadVectors * Float8::kSize;
   const int first_missing = row == source_row(span) ? start_of(span) : 0;
-  for (int position = max(length - kPastTaps, first_missing); position < length; ++position)
-    store_16_bytes(a.in_ring(row, position, qkv_head) + channel,
-                   load_16_bytes(a.input(span, position, qkv_head) + channel));
+  const int part = min(qkv_head / a.key_heads, int{kValue});
+  for (int position = max(length - kPastTaps, first_missing); position < length; ++position) {
+    const int entry = position % a.ring_size;
+    const Bf16* const from = position < start_of(span) ? a.in_ring(source_row(span), entry, qkv_head)
+                                                       : a.inputs[part][a.token(span, position)] +
+                                                             (qkv_head - a.qkv_head(part, 0)) * kDim;
+    store_16_bytes(a.in_ring(row, entry, qkv_head) + channel, load_16_bytes(from + channel));
+  }
 }
 
-// Blocks: x over value heads, y over the room for chunks. A span's first chunk also writes its conv state.
-__global__ void __launch_bounds__(kThreads) gdn_norm_kernel(Arguments a) {
+/// Half a warp has a head, with eight channels in each lane.
+__device__ Float8 gated_norm(Float8 readout, const Float8& gates, const Float8& weights, float epsilon) {
+  float squares = 0;
+  for (const float value : readout.at) squares = fmaf(value, value, squares);
+  const float factor = norm_factor(lanes_sum<kHeadVectors>(squares) / kDim + epsilon);
+#pragma unroll
+  for (int i = 0; i < Float8::kSize; ++i) readout.at[i] *= factor * weights.at[i] * silu(gates.at[i]);
+  return readout;
+}
+
+/// Whole warps call it. Those lanes store nothing that have no token.
+__device__ void store_output(const Arguments& a, bool has_token, int token, int column,
+                             const Float8& values) {
+  if (a.fp8_out.scales != nullptr) {
+    a.fp8_out.store(token, has_token ? column : a.fp8_out.width, values);
+  } else if (has_token) {
+    store_rounded(a.out[token] + column, values);
+  }
+}
+
+// Blocks: x over value heads, y over the room for chunks, from its end, which is what L2 still has. A span's
+// first chunk also writes its conv state, and drops the pending updates that the scan has applied.
+__global__ void __launch_bounds__(kThreads)
+    gdn_norm_kernel(const __grid_constant__ Arguments a, Workspace workspace) {
   static_assert(kThreads >= kParts * kHeadVectors);
-  const auto [span, index] = find_chunk(a, blockIdx.y);
-  const Chunk own = share_of_warp(Chunk::of(span, index));
-  const int first_token = a.token(span, own.begin);
-  const int column = blockIdx.x * kDim;
-  const float4 norm = a.norm[threadIdx.x % kWarp];
+  const auto [span, index] = find_chunk(a, gridDim.y - 1 - blockIdx.y);
+  const Chunk chunk = Chunk::of(span, index);
+  const int first_token = a.token(span, chunk.begin);
+  const int head = blockIdx.x;
+  const int first_row = threadIdx.x / kHeadVectors;
+  const int vector = threadIdx.x % kHeadVectors;
+  const int column = head * kDim + vector * Float8::kSize;
+  const Float8 weights = load8(reinterpret_cast<const float*>(a.norm) + vector * Float8::kSize);
   pdl_wait();
   if (span.length == 0) {
-    if (index == 0 && threadIdx.x < kWarp) store_lane(a.out[span.first_token] + column, {});
+    if (index == 0) store_output(a, first_row == 0, span.first_token, column, {});
     return;
   }
+  if (chunk.count <= 0) return;
 
-  const int vector = blockIdx.x * kThreads + threadIdx.x;
-  if (index == 0 && vector < a.qkv_heads() * kHeadVectors) {
-    // The snapshot goes first, because it may need what the slot's ring holds now.
-    if (span.snapshots.to_row != 0)
-      save_conv_state(a, span, span.snapshots.to_row, span.snapshots.to_length, vector);
-    save_conv_state(a, span, span.slot, span.length, vector);
+  if (index == 0) {
+    if (threadIdx.x == 0) a.pending(span.slot, head).count = 0;
+    if (const int input = head * kThreads + threadIdx.x; input < a.qkv_heads() * kHeadVectors) {
+      // The snapshot goes first, because it may need what the slot's ring holds now.
+      if (span.snapshots.to_row != 0)
+        save_conv_state(a, span, span.snapshots.to_row, span.snapshots.to_length, input);
+      save_conv_state(a, span, span.slot, span.length, input);
+    }
   }
-  if (own.count <= 0) return;
 
-  uint2 readout[kWarpTokens] = {};
-  uint2 gates[kWarpTokens] = {};
+  uint4 readout[kRounds];
+  uint4 gates[kRounds];
 #pragma unroll
-  for (int i = 0; i < kWarpTokens; ++i) {
-    if (i >= own.count) continue;
-    readout[i] = load_lane(a.out[first_token + i] + column);
-    gates[i] = load_lane(a.gates[first_token + i] + column);
+  for (int i = 0; i < kRounds; ++i) {
+    const int token = first_token + min(i * kTokensAtOnce + first_row, chunk.count - 1);
+    readout[i] = stream_16_bytes(workspace.readout(token, head, vector / kRowVectors) + vector % kRowVectors);
+    gates[i] = stream_16_bytes(a.gates[token] + column);
   }
 #pragma unroll
-  for (int i = 0; i < kWarpTokens; ++i) {
-    const float4 out = gated_norm(to_f32(readout[i]), gates[i], norm, a.epsilon);
-    if (i < own.count) store_lane(a.out[first_token + i] + column, out);
+  for (int i = 0; i < kRounds; ++i) {
+    const int row = i * kTokensAtOnce + first_row;
+    store_output(a, row < chunk.count, first_token + row, column,
+                 gated_norm(unpack(readout[i]), unpack(gates[i]), weights, a.epsilon));
   }
+}
+
+void scan(const Queue& queue, const Arguments& a, const Workspace& workspace, bool has_wgmma) {
+  if constexpr (kBuiltForHopper) {
+    if (has_wgmma) return scan_chunks(queue, a, workspace);
+  }
+  scan_chunks_portable(queue, a, workspace);
 }
 
 }  // namespace
 
-void gdn_prefill(const Queue& queue, const GatedDeltaRule& op, bool /*has_wgmma*/) {
+void gdn_prefill(const Queue& queue, const GatedDeltaRule& op, bool has_wgmma) {
   const Batch& batch = op.batch;
   const auto a = Arguments::of(op, batch.decode_count, extent(batch.spans, 0) - batch.decode_count);
-  const Workspace workspace{Strided<float>::of(op.workspace), a.qkv_heads(), a.value_heads};
+  const Workspace workspace{op.workspace.data<uint4>(), extent(op.workspace, 0), a.qkv_heads(),
+                            a.value_heads};
   const int room = chunk_room(a.span_count, batch.token_count - batch.decode_count * batch.decode_width);
-  launch(queue, gdn_conv_kernel, {.blocks = dim3(a.qkv_heads(), room), .threads = kThreads}, a, workspace);
-  solve_chunks(queue, a, workspace, room);
-  scan_chunks(queue, a, workspace);
-  launch(queue, gdn_norm_kernel, {.blocks = dim3(a.value_heads, room), .threads = kThreads}, a);
+  prepare_chunks(queue, a, workspace, room);
+  scan(queue, a, workspace, has_wgmma);
+  launch(queue, gdn_norm_kernel, {.blocks = dim3(a.value_heads, room), .threads = kThreads}, a, workspace);
 }
 
 }  // namespace shunter::cuda
