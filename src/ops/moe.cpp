@@ -24,20 +24,22 @@ ExpertLoad layer_load(const Step& step) {
 }
 
 /// Queues the router's logits, and returns the op that picks from them.
-Route score(const Step& step, const Moe& op, const LinearInput& input) {
+Route score(const Step& step, const Moe& op, const LinearInput& input, const SharedChoice& shared = {}) {
   const Router& router = op.router;
+  const int64_t choices = router.top_k + (shared.input ? 1 : 0);
   const Tensor logits = step.scratch->take(DType::kF32, {step.tokens(), router.weight.values.size(0)});
   const bool is_local = step.dp_size == 1;
   return {.logits = linear(step, {.input = input, .weight = router.weight, .out = logits}),
           .positions = step.positions,
           .renormalize = router.renormalize,
-          .experts = step.scratch->take(DType::kI32, {step.tokens(), router.top_k}),
-          .weights = step.scratch->take(DType::kF32, {step.tokens(), router.top_k}),
+          .experts = step.scratch->take(DType::kI32, {step.tokens(), choices}),
+          .weights = step.scratch->take(DType::kF32, {step.tokens(), choices}),
           .first_expert = is_local ? op.first_expert : 0,
           .local_experts = is_local ? static_cast<int>(local_experts(op)) : 0,
           .load = is_local ? layer_load(step) : ExpertLoad{},
           .sigmoid = router.sigmoid,
-          .scale = router.scale};
+          .scale = router.scale,
+          .shared = shared};
 }
 
 Tensor shared_expert(const Step& step, const SharedExpert& shared, const LinearInput& input) {
@@ -73,22 +75,27 @@ void run_fused(const Step& step, const Moe& op, ResidualStream& residual) {
 /// Every rank has all the tokens, so nothing is dispatched. Its experts read each token where it lies, and
 /// write their results in (token, choice) order. The next norm sums them, over the TP ranks too.
 void run_grouped(const Step& step, const Moe& op, ResidualStream& residual) {
-  const int64_t expected = expected_rows(step, op);
+  const bool is_stacked = static_cast<bool>(op.stacked.gate);
+  const GatedWeights& weights = is_stacked ? op.stacked : op.experts;
+  const int64_t experts = weights.gate.values.size(0);
+  const int64_t expected = expected_rows(step, op) + (is_stacked ? step.tokens() : 0);
   const LinearInput input =
-      residual.normalize(step.ops.select_gemm({op.experts.gate, expected}).input == Format::kBlockFp8);
-  const int64_t pairs = step.tokens() * op.router.top_k;
-  Route routes = score(step, op, input);
-  routes.groups = step.scratch->take_records<ExpertGroup>(std::min(local_experts(op), pairs));
+      residual.normalize(step.ops.select_gemm({weights.gate, expected}).input == Format::kBlockFp8);
+  Route routes =
+      score(step, op, input, is_stacked ? SharedChoice{input.values, op.shared.gate} : SharedChoice{});
+  const int64_t pairs = routes.experts.shape().elements();
+  routes.groups = step.scratch->take_records<ExpertGroup>(std::min(experts, pairs));
   routes.row_tokens = step.scratch->take(DType::kI32, {pairs});
   routes.row_pairs = step.scratch->take(DType::kI32, {pairs});
+  routes.counts = step.scratch->take(DType::kI32, {ceil_div(pairs, kPairsPerCount), experts});
   step.ops.route(routes);
   const Tensor results =
-      gated_mlp(step, op.experts,
+      gated_mlp(step, weights,
                 {.input = input,
                  .grouping = {routes.groups, routes.row_tokens, routes.row_pairs, expected},
                  .out = step.buffer(pairs, input.values.size(1))});
-  residual.add({.rows = results, .weights = routes.weights, .shared = shared_expert(step, op.shared, input)},
-               step.tp_size > 1);
+  const Tensor shared = is_stacked ? Tensor() : shared_expert(step, op.shared, input);
+  residual.add({.rows = results, .weights = routes.weights, .shared = shared}, step.tp_size > 1);
 }
 
 /// It takes the same memory in every format, so a dry run need not know which.

@@ -25,6 +25,9 @@ struct Moe {
   GatedWeights experts;  // This rank's, each [local experts, ...]
   int first_expert = 0;
   SharedExpert shared;  // Optional.
+  // Optional: [local experts + 1, ...], of which `experts` and then the shared expert are parts. The shared
+  // expert is then one more group of the experts' GEMMs.
+  GatedWeights stacked;
 };
 
 /// Adds the block's result for `residual.normed()` to `residual`. Between DP ranks it stops at each

@@ -98,9 +98,10 @@ struct AddRmsNorm {
 
 /// rows *= sigmoid(gates); or with a weight, rows[t] *= sigmoid(the sum of gates[t] * weight)
 struct GateRows {
-  Tensor rows;    // ACT [T, width]
-  Tensor gates;   // ACT [T, width], strided
-  Tensor weight;  // F32 [width], optional
+  Tensor rows;       // ACT [T, width]
+  Tensor gates;      // ACT [T, width], strided
+  Tensor weight;     // F32 [width], optional
+  Matrix quantized;  // out, optional: takes the result in FP8, and `rows` is left alone
 };
 
 struct Quantize {
@@ -151,6 +152,16 @@ struct SigmoidScores {
   int kept_groups = 1;
 };
 
+/// A shared expert, which every token chooses after its top k. Its id is E, and its group's expert is L. Its
+/// weight is 1, or the sigmoid of the input's product with `gate`, and is neither renormalised nor scaled.
+struct SharedChoice {
+  Tensor input;  // ACT [T, hidden]: the router's input. If absent, there is no such choice.
+  Tensor gate;   // F32 [hidden], optional
+};
+
+/// `Route` counts this many (token, choice) pairs into each row of its workspace.
+inline constexpr int kPairsPerCount = 4096;
+
 /// Picks each token's top-k experts, best first and the lowest id among equals. Given
 /// `groups`, it also orders the (token, choice) pairs of the L local experts by expert. Groups number those
 /// from 0, and the order of a group's rows is not defined. Choices of other experts then get a weight of 0.
@@ -167,8 +178,12 @@ struct Route {
   int local_experts = 0;  // L. 0: all.
   ExpertLoad load;
   SigmoidScores sigmoid;
-  float scale = 1;  // Multiplies the weights, last of all.
+  float scale = 1;      // Multiplies the weights, last of all.
+  SharedChoice shared;  // Only with `groups`. It adds 1 to k and to L in the shapes, but nothing to `load`.
+  Tensor counts;        // Workspace for `groups`, I32 [ceil(T * k / kPairsPerCount), L]
 
+  [[nodiscard]] int shared_count() const { return shared.input ? 1 : 0; }
+  [[nodiscard]] int top_k() const { return static_cast<int>(experts.size(1)) - shared_count(); }
   [[nodiscard]] int local_count() const {
     return local_experts > 0 ? local_experts : static_cast<int>(logits.size(1));
   }

@@ -110,7 +110,7 @@ void gate_rows(Workers& workers, const GateRows& op) {
     } else {
       for (int64_t i = 0; i < width; ++i) values[i] /= 1 + std::exp(-gates[i]);
     }
-    store(values, op.rows, run);
+    op.quantized ? store(values, op.quantized, run) : store(values, op.rows, run);
   });
 }
 

@@ -1,3 +1,4 @@
+#include <numeric>
 #include <utility>
 #include <vector>
 
@@ -23,17 +24,31 @@ void drop_worst_groups(const SigmoidScores& rule, std::span<float> scores) {
     std::ranges::fill(scores.subspan(order[place] * size, size), -INFINITY);
 }
 
+float shared_weight(const SharedChoice& shared, int64_t token, Scratch& scratch) {
+  if (!shared.gate) return 1;
+  const int64_t hidden = shared.input.size(1);
+  const auto [row] = scratch.floats(hidden);
+  load(shared.input, {token, 0, hidden}, row);
+  return sigmoid(std::inner_product(row, row + hidden, shared.gate.data<float>(), 0.0F));
+}
+
 void choose_experts(const Route& op, int64_t token, Scratch& scratch) {
   const int64_t expert_count = op.logits.size(1);
-  const int64_t top_k = op.experts.size(1);
-  const std::span experts(op.experts.data<int32_t>() + token * top_k, top_k);
-  const std::span weights(op.weights.data<float>() + token * top_k, top_k);
+  const int64_t choices = op.experts.size(1);
+  const int64_t top_k = op.top_k();
+  const std::span chosen_ids(op.experts.data<int32_t>() + token * choices, choices);
+  const std::span weights(op.weights.data<float>() + token * choices, choices);
   if (op.positions.data<int32_t>()[token] < 0) {
-    std::ranges::fill(experts, -1);
+    std::ranges::fill(chosen_ids, -1);
     std::ranges::fill(weights, 0.0F);
     return;
   }
+  if (op.shared.input) {
+    chosen_ids.back() = static_cast<int32_t>(expert_count);
+    weights.back() = shared_weight(op.shared, token, scratch);
+  }
 
+  const std::span experts = chosen_ids.first(top_k);
   const auto [scores] = scratch.floats(expert_count);
   const float* logits = op.logits.data<float>() + token * expert_count;
   float total = 1;
@@ -65,10 +80,11 @@ void count_load(const ExpertLoad& load, const ExpertGroup& group) {
 /// A counting sort of the (token, choice) pairs.
 void group_by_expert(const Route& op) {
   const auto experts = records<const int32_t>(op.experts);
-  std::vector<int32_t> cursors(op.local_count());
+  std::vector<int32_t> cursors(op.local_count() + op.shared_count());
   const auto cursor_of = [&](int32_t expert) {
+    if (expert == op.logits.size(1)) return &cursors.back();
     const int32_t local = expert - op.first_expert;
-    return local >= 0 && local < std::ssize(cursors) ? &cursors[local] : nullptr;
+    return local >= 0 && local < op.local_count() ? &cursors[local] : nullptr;
   };
   for (const int32_t expert : experts) {
     if (int32_t* cursor = cursor_of(expert)) ++*cursor;
@@ -79,11 +95,11 @@ void group_by_expert(const Route& op) {
   for (int32_t expert = 0, first_row = 0, used = 0; expert < std::ssize(cursors); ++expert) {
     const ExpertGroup group{expert, first_row, std::exchange(cursors[expert], first_row)};
     if (group.row_count > 0) groups[used++] = group;
-    count_load(op.load, group);
+    if (expert < op.local_count()) count_load(op.load, group);
     first_row += group.row_count;
   }
 
-  const auto top_k = static_cast<int32_t>(op.experts.size(1));
+  const auto choices = static_cast<int32_t>(op.experts.size(1));
   for (int32_t pair = 0; pair < std::ssize(experts); ++pair) {
     int32_t* cursor = cursor_of(experts[pair]);
     if (cursor == nullptr) {
@@ -91,7 +107,7 @@ void group_by_expert(const Route& op) {
       continue;
     }
     const int32_t row = (*cursor)++;
-    op.row_tokens.data<int32_t>()[row] = pair / top_k;
+    op.row_tokens.data<int32_t>()[row] = pair / choices;
     op.row_pairs.data<int32_t>()[row] = pair;
   }
 }

@@ -101,6 +101,22 @@ TEST_P(OpTest, GateRows) {
   }
 }
 
+TEST_P(OpTest, GateRowsIntoFp8) {
+  for (const Shape shape : {Shape{1, 16}, Shape{7, 144}, Shape{40, 4096}, Shape{3, 4240}}) {
+    run_case(text(shape), [&] {
+      const Input rows = random_input(act(), shape);
+      const Input gates = random_input(act(), shape, 3);
+      const Matrix out = poisoned_matrix(DType::kFP8, shape[0], shape[1]);
+      ops().gate_rows({.rows = rows.tensor, .gates = gates.tensor, .quantized = out});
+      std::vector<double> wanted(shape.elements());
+      for (size_t i = 0; i < wanted.size(); ++i)
+        wanted[i] = rows.values[i] / (1 + std::exp(-double{gates.values[i]}));
+      verify_quantized(*this, out, wanted, 1e-4);
+      EXPECT_EQ(floats(rows.tensor), rows.values);
+    });
+  }
+}
+
 TEST_P(OpTest, GatherRows) {
   constexpr int32_t kTableRows = 50;
   for (const Shape shape : {Shape{1, 16}, Shape{7, 144}, Shape{700, 2048}, Shape{3, 16384}}) {
@@ -183,7 +199,7 @@ void run_add_rms_norm(OpTest& test, Shape shape, int64_t count, bool quantize) {
 TEST_P(OpTest, AddRmsNorm) {
   for (const Shape shape : {Shape{1, 16}, Shape{5, 144}, Shape{1, 2048}, Shape{9, 576}, Shape{300, 1024},
                             Shape{4, 7168}, Shape{3, 16384}}) {
-    for (const int64_t count : {0, 1, 3, 8}) {
+    for (const int64_t count : {0, 1, 3, 8, 9}) {
       for (const bool quantize : {false, true}) {
         run_case(text(shape, " updates=", count, quantize ? " quantized" : ""),
                  [&] { run_add_rms_norm(*this, shape, count, quantize); });

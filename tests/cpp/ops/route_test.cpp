@@ -2,6 +2,7 @@
 #include <numeric>
 
 #include "support/backend.h"
+#include "support/reference.h"
 
 namespace shunter::test {
 namespace {
@@ -46,14 +47,15 @@ void verify_load(OpTest& test, const ExpertLoad& load, std::span<const ExpertGro
 void verify_choices(OpTest& test, const Route& op, const std::vector<float>& logits,
                     const std::vector<int32_t>& positions) {
   const int64_t count = op.logits.size(1);
-  const int64_t top_k = op.experts.size(1);
+  const int64_t top_k = op.top_k();
+  const int64_t choices = op.experts.size(1);
   const auto experts = test.download(op.experts);
   const auto weights = test.floats(op.weights);
   Check& expert_check = test.check("experts");
   Check& weight_check = test.check("weights");
   for (int64_t token = 0; token < std::ssize(positions); ++token) {
     const std::span row(&logits[token * count], count);
-    const std::span got(&experts[token * top_k], top_k);
+    const std::span got(&experts[token * choices], top_k);
     const bool padding = positions[token] < 0;
     if (!padding && std::ranges::any_of(row, [](float logit) { return std::isnan(logit); })) {
       for (int64_t i = 0; i < top_k; ++i) {
@@ -72,21 +74,25 @@ void verify_choices(OpTest& test, const Route& op, const std::vector<float>& log
     for (int64_t i = 0; i < top_k; ++i) {
       const double weight = padding || (op.groups && !is_local(op, order[i])) ? 0 : share(i) / total;
       expert_check.equal(token, i, got[i], padding ? -1 : order[i]);
-      weight_check.near(token, i, weights[token * top_k + i], weight, 1e-4 * weight);
+      weight_check.near(token, i, weights[token * choices + i], weight, 1e-4 * weight);
     }
   }
 }
 
 /// Checks the groups against the op's own choices.
 void verify_groups(OpTest& test, const Route& op) {
-  const int64_t top_k = op.experts.size(1);
+  const int64_t choices = op.experts.size(1);
   const auto experts = test.download(op.experts);
   const auto groups = test.download<ExpertGroup>(op.groups);
   const auto row_tokens = test.download(op.row_tokens);
   auto row_pairs = test.download(op.row_pairs);
   std::map<int32_t, std::vector<int32_t>> pairs_of;
   for (int32_t pair = 0; pair < std::ssize(experts); ++pair) {
-    if (is_local(op, experts[pair])) pairs_of[experts[pair] - op.first_expert].push_back(pair);
+    if (experts[pair] == op.logits.size(1)) {
+      pairs_of[op.local_count()].push_back(pair);
+    } else if (is_local(op, experts[pair])) {
+      pairs_of[experts[pair] - op.first_expert].push_back(pair);
+    }
   }
   std::vector<ExpertGroup> wanted;
   int32_t row = 0;
@@ -96,7 +102,7 @@ void verify_groups(OpTest& test, const Route& op) {
     const auto count = static_cast<int32_t>(pairs.size());
     wanted.push_back({expert, row, count});
     for (int32_t at = row; at < row + count; ++at) {
-      token_check.that(at, 0, row_tokens[at], row_tokens[at] == row_pairs[at] / top_k);
+      token_check.that(at, 0, row_tokens[at], row_tokens[at] == row_pairs[at] / choices);
     }
     std::sort(row_pairs.begin() + row, row_pairs.begin() + row + count);
     for (int32_t i = 0; i < count; ++i, ++row) pair_check.equal(row, 0, row_pairs[row], pairs[i]);
@@ -108,7 +114,21 @@ void verify_groups(OpTest& test, const Route& op) {
     group_check.equal(i, 1, groups[i].first_row, wanted[i].first_row);
     group_check.equal(i, 2, groups[i].row_count, wanted[i].row_count);
   }
+  std::erase_if(wanted, [&](const ExpertGroup& group) { return group.expert == op.local_count(); });
   verify_load(test, op.load, wanted);
+}
+
+/// Poisons what `op` writes when it groups rows.
+void add_outputs(OpTest& test, Route& op, int64_t top_k) {
+  const Shape choices{op.logits.size(0), top_k + op.shared_count()};
+  const int64_t pairs = choices.elements();
+  const int64_t experts = op.local_count() + op.shared_count();
+  op.experts = test.poisoned(DType::kI32, choices);
+  op.weights = test.poisoned(DType::kF32, choices);
+  op.groups = test.poisoned(DType::kI32, {std::min(experts, pairs), kWords<ExpertGroup>});
+  op.row_tokens = test.poisoned(DType::kI32, {pairs});
+  op.row_pairs = test.poisoned(DType::kI32, {pairs});
+  op.counts = test.poisoned(DType::kI32, {ceil_div(pairs, kPairsPerCount), experts});
 }
 
 void run_routing(OpTest& test, const Routing& sizes, Logits kind, int padding_period, int ranks = 1,
@@ -119,17 +139,12 @@ void run_routing(OpTest& test, const Routing& sizes, Logits kind, int padding_pe
   for (int32_t token = 0; token < tokens; ++token)
     positions[token] = (token + 1) % padding_period == 0 ? -1 : token;
   const auto local = static_cast<int>(ceil_div(experts, ranks));
-  Route op{
-      .logits = test.input(logits, DType::kF32, {tokens, experts}).tensor,
-      .positions = test.upload(positions),
-      .renormalize = test.random().between(0, 1) == 1,
-      .experts = test.poisoned(DType::kI32, {tokens, top_k}),
-      .weights = test.poisoned(DType::kF32, {tokens, top_k}),
-      .groups = test.poisoned(DType::kI32, {std::min<int64_t>(local, tokens * top_k), kWords<ExpertGroup>}),
-      .row_tokens = test.poisoned(DType::kI32, {tokens * top_k}),
-      .row_pairs = test.poisoned(DType::kI32, {tokens * top_k}),
-      .first_expert = rank * local,
-      .local_experts = ranks > 1 ? local : 0};
+  Route op{.logits = test.input(logits, DType::kF32, {tokens, experts}).tensor,
+           .positions = test.upload(positions),
+           .renormalize = test.random().between(0, 1) == 1,
+           .first_expert = rank * local,
+           .local_experts = ranks > 1 ? local : 0};
+  add_outputs(test, op, top_k);
   if (kind != Logits::kTied) op.load = {test.poisoned(DType::kI64, {1}), test.poisoned(DType::kI64, {local})};
   test.stream().zero(op.experts.data(), op.experts.bytes());  // The poison is also padding's answer.
   test.ops().route(op);
@@ -171,6 +186,49 @@ TEST_P(OpTest, RouteGroupsOnlyTheLocalExperts) {
   }
 }
 
+void run_shared_choice(OpTest& test, const Routing& sizes, int64_t hidden, bool is_gated, int ranks) {
+  const auto [tokens, experts, top_k] = sizes;
+  const auto logits = random_logits(test.random(), sizes, Logits::kSkewed);
+  std::vector<int32_t> positions(tokens);
+  for (int32_t& position : positions) position = test.random().between(-1, 5);
+  const Input rows = test.random_input(OpTest::act(), {tokens, hidden});
+  const Input gate = test.random_input(DType::kF32, {hidden}, 2 / std::sqrt(static_cast<float>(hidden)));
+  const auto local = static_cast<int>(ceil_div(experts, ranks));
+  Route op{.logits = test.input(logits, DType::kF32, {tokens, experts}).tensor,
+           .positions = test.upload(positions),
+           .first_expert = (ranks - 1) * local,
+           .local_experts = local,
+           .load = {test.poisoned(DType::kI64, {1}), test.poisoned(DType::kI64, {local})},
+           .shared = {rows.tensor, is_gated ? gate.tensor : Tensor()}};
+  add_outputs(test, op, top_k);
+  test.ops().route(op);
+  verify_choices(test, op, logits, positions);
+  verify_groups(test, op);
+  const auto ids = test.download(op.experts);
+  const auto weights = test.floats(op.weights);
+  for (int64_t token = 0; token < tokens; ++token) {
+    const int64_t pair = token * (top_k + 1) + top_k;
+    const bool live = positions[token] >= 0;
+    const double product = dot(&rows.values[token * hidden], gate.values.data(), hidden);
+    const double weight = is_gated ? 1 / (1 + std::exp(-product)) : 1;
+    test.check("shared id").equal(token, 0, ids[pair], live ? static_cast<double>(experts) : -1);
+    test.check("shared weight").near(token, 0, weights[pair], live ? weight : 0, 1e-4 * weight);
+  }
+}
+
+TEST_P(OpTest, RouteMakesTheSharedExpertEveryTokensLastChoice) {
+  for (const int64_t tokens : {1, 24, 25, 455, 456, 2500}) {
+    for (const int64_t experts : {10, 256, 511}) {
+      const Routing sizes{tokens, experts, experts > 256 ? 32 : 8};
+      const int ranks = random().pick<int>({1, 1, 4});
+      const int64_t hidden = random().pick<int64_t>({16, 144, 2048});
+      const bool is_gated = random().between(0, 3) > 0;
+      run_case(text("T=", tokens, " E=", experts, " ranks=", ranks, " hidden=", hidden, " gated=", is_gated),
+               [&] { run_shared_choice(*this, sizes, hidden, is_gated, ranks); });
+    }
+  }
+}
+
 /// A token's experts under `rule`, best first. Empty if rounding could change them.
 std::vector<int32_t> best_by_sigmoid(std::vector<double> scores, const SigmoidScores& rule, int64_t top_k) {
   bool close = false;
@@ -202,16 +260,12 @@ void run_sigmoid_routing(OpTest& test, const Routing& sizes, int groups, int kep
   const Input logits = test.random_input(DType::kF32, {tokens, count}, 2);
   // Negative, so that an expert of a dropped group would win if its score were set to 0.
   const Input bias = test.random_input(DType::kF32, {count}, 0.3F, -2);
-  const Route op{.logits = logits.tensor,
-                 .positions = test.upload(std::vector<int32_t>(tokens)),
-                 .renormalize = groups != 4,
-                 .experts = test.poisoned(DType::kI32, {tokens, top_k}),
-                 .weights = test.poisoned(DType::kF32, {tokens, top_k}),
-                 .groups = test.poisoned(DType::kI32, {std::min(count, tokens * top_k), kWords<ExpertGroup>}),
-                 .row_tokens = test.poisoned(DType::kI32, {tokens * top_k}),
-                 .row_pairs = test.poisoned(DType::kI32, {tokens * top_k}),
-                 .sigmoid = {bias.tensor, groups, kept_groups},
-                 .scale = 2.5F};
+  Route op{.logits = logits.tensor,
+           .positions = test.upload(std::vector<int32_t>(tokens)),
+           .renormalize = groups != 4,
+           .sigmoid = {bias.tensor, groups, kept_groups},
+           .scale = 2.5F};
+  add_outputs(test, op, top_k);
   test.ops().route(op);
   verify_groups(test, op);
   const auto experts = test.download(op.experts);
@@ -240,6 +294,7 @@ void run_sigmoid_routing(OpTest& test, const Routing& sizes, int groups, int kep
 TEST_P(OpTest, RouteBySigmoidWithinTheBestGroups) {
   for (const int64_t tokens : {1, 40, 700}) {
     run_case(text("DeepSeek T=", tokens), [&] { run_sigmoid_routing(*this, {tokens, 256, 8}, 8, 4); });
+    run_case(text("5 warps T=", tokens), [&] { run_sigmoid_routing(*this, {tokens, 160, 6}, 5, 2); });
     run_case(text("Kimi T=", tokens), [&] { run_sigmoid_routing(*this, {tokens, 384, 8}, 1, 1); });
     run_case(text("groups of 3 T=", tokens), [&] { run_sigmoid_routing(*this, {tokens, 12, 6}, 4, 2); });
     run_case(text("32 groups T=", tokens), [&] { run_sigmoid_routing(*this, {tokens, 480, 5}, 32, 3); });

@@ -12,6 +12,7 @@ struct Arguments {
   int64_t gate_stride;
   const float* weight;
   int width;
+  Fp8Rows quantized;  // Its codes may be null.
 };
 
 // One block a token.
@@ -29,12 +30,18 @@ __global__ void __launch_bounds__(kMostRowThreads) gate_rows_kernel(Arguments a)
     }
     row_gate = block_sum(row_gate);
   }
-  for (int v = 0; column_of(v) < a.width; ++v) {
-    Float8 values = load8(row + column_of(v));
-    const Float8 own = a.weight == nullptr ? load8(gates + column_of(v)) : Float8{};
+  for (int v = 0; v * blockDim.x * Float8::kSize < a.width; ++v) {
+    const bool is_inside = column_of(v) < a.width;
+    Float8 values = is_inside ? load8(row + column_of(v)) : Float8{};
+    const Float8 own = is_inside && a.weight == nullptr ? load8(gates + column_of(v)) : Float8{};
 #pragma unroll
-    for (int i = 0; i < Float8::kSize; ++i) values.at[i] /= 1 + __expf(-own.at[i] - row_gate);
-    store_16_bytes(row + column_of(v), pack(values));
+    for (int i = 0; i < Float8::kSize; ++i)
+      values.at[i] = __fdividef(values.at[i], 1 + __expf(-own.at[i] - row_gate));
+    if (a.quantized.codes != nullptr) {
+      a.quantized.store(blockIdx.x, column_of(v), values);
+    } else if (is_inside) {
+      store_rounded(row + column_of(v), values);
+    }
   }
 }
 
@@ -44,8 +51,12 @@ void gate_rows(const Queue& queue, const GateRows& op) {
   const int width = extent(op.rows, 1);
   const int threads = min(round_up(width / Float8::kSize, kWarp), kMostRowThreads);
   launch(queue, gate_rows_kernel, {.blocks = dim3(extent(op.rows, 0)), .threads = dim3(threads)},
-         Arguments{op.rows.data<Bf16>(), op.gates.data<Bf16>(), op.gates.stride(0), op.weight.data<float>(),
-                   width});
+         Arguments{op.rows.data<Bf16>(),
+                   op.gates.data<Bf16>(),
+                   op.gates.stride(0),
+                   op.weight.data<float>(),
+                   width,
+                   {op.quantized.values.data<Fp8>(), op.quantized.scales.data<float>(), width}});
 }
 
 }  // namespace shunter::cuda

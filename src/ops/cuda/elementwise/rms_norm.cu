@@ -51,7 +51,12 @@ void add_rms_norm(const Queue& queue, const AddRmsNorm& op) {
   const int hidden = extent(op.residual, 1);
   const int vectors = ceil_div(hidden, kMostRowThreads * Float8::kSize);
   const int threads = round_up(ceil_div(hidden, vectors * Float8::kSize), kWarp);
-  launch(queue, op.update.weights ? norm_kernel_for<8>(vectors) : norm_kernel_for<1>(vectors),
+  // A batch of nine takes the usual top 8 and a shared expert.
+  const int count = op.update.weights ? extent(op.update.weights, 1) : 1;
+  launch(queue,
+         count == 1       ? norm_kernel_for<1>(vectors)
+         : count % 8 == 1 ? norm_kernel_for<9>(vectors)
+                          : norm_kernel_for<8>(vectors),
          {.blocks = dim3(extent(op.residual, 0)), .threads = dim3(threads)},
          ResidualNorm{.residual = op.residual.data<Bf16>(),
                       .update_scale = op.update.scale,
@@ -62,7 +67,7 @@ void add_rms_norm(const Queue& queue, const AddRmsNorm& op) {
                       .quantized = fp8_rows(op.quantized)},
          WeightedRows{.rows = op.update.rows.data<Bf16>(),
                       .weights = op.update.weights.data<float>(),
-                      .count = op.update.weights ? extent(op.update.weights, 1) : 1,
+                      .count = count,
                       .hidden = hidden,
                       .shared = op.update.shared.data<Bf16>()});
 }

@@ -42,7 +42,7 @@ struct Routing {
             .positions = op.positions.data<int>(),
             .tokens = extent(op.logits, 0),
             .expert_count = extent(op.logits, 1),
-            .top_k = extent(op.experts, 1),
+            .top_k = op.top_k(),
             .renormalize = op.renormalize,
             .first_expert = op.first_expert,
             .local_experts = op.local_count(),
@@ -66,10 +66,41 @@ auto with_experts_per_lane(const Routing& routing, const auto& visit) {
   return visit.template operator()<kMaxExperts / kWarp>();
 }
 
-__device__ inline float sigmoid(float logit) { return 1 / (1 + __expf(-logit)); }
+__device__ inline float sigmoid(float logit) { return __fdividef(1, 1 + __expf(-logit)); }
+
+/// The sum of the warp's best two scores, as a key. Each lane gives its own best two.
+__device__ inline uint32_t sum_of_best_two(uint32_t first, uint32_t second) {
+  const uint32_t best = __reduce_max_sync(kAllLanes, first);
+  const bool gave_best = threadIdx.x % kWarp == __ffs(__ballot_sync(kAllLanes, first == best)) - 1;
+  const uint32_t next = __reduce_max_sync(kAllLanes, gave_best ? second : first);
+  return sort_key(from_sort_key(best) + from_sort_key(next));
+}
+
+/// Where groups are a warp wide, as DeepSeek's are, a lane has one key of each.
+template <int kExpertsPerLane>
+__device__ void drop_worst_warp_wide_groups(const Routing& a, uint32_t (&keys)[kExpertsPerLane]) {
+  const int lane = threadIdx.x % kWarp;
+  uint32_t sums[kExpertsPerLane];
+  uint32_t my_sum = 0;  // Lane g has the score of group g.
+#pragma unroll
+  for (int group = 0; group < kExpertsPerLane; ++group) {
+    const uint32_t sum = sum_of_best_two(keys[group], 0);
+    sums[group] = group < a.expert_groups ? sum : 0;
+    if (lane == group) my_sum = sums[group];
+  }
+  int ahead = 0;
+#pragma unroll
+  for (int group = 0; group < kExpertsPerLane; ++group)
+    ahead += sums[group] > my_sum || (sums[group] == my_sum && group < lane);
+  const unsigned kept = __ballot_sync(kAllLanes, ahead < a.kept_groups);
+#pragma unroll
+  for (int group = 0; group < kExpertsPerLane; ++group)
+    keys[group] = (kept >> group & 1) != 0 ? keys[group] : 0;
+}
 
 template <int kExpertsPerLane>
 __device__ void drop_worst_groups(const Routing& a, uint32_t (&keys)[kExpertsPerLane]) {
+  if (a.expert_count == a.expert_groups * kWarp) return drop_worst_warp_wide_groups(a, keys);
   const int lane = threadIdx.x % kWarp;
   int groups[kExpertsPerLane];
 #pragma unroll
@@ -77,6 +108,7 @@ __device__ void drop_worst_groups(const Routing& a, uint32_t (&keys)[kExpertsPer
     groups[i] = (i * kWarp + lane) / (a.expert_count / a.expert_groups);
 
   uint32_t my_sum = 0;  // Lane g has the score of group g.
+#pragma unroll 1
   for (int group = 0; group < a.expert_groups; ++group) {
     uint32_t first = 0;
     uint32_t second = 0;
@@ -86,13 +118,12 @@ __device__ void drop_worst_groups(const Routing& a, uint32_t (&keys)[kExpertsPer
       second = max(second, min(first, key));
       first = max(first, key);
     }
-    const uint32_t best = __reduce_max_sync(kAllLanes, first);
-    const bool gave_best = lane == __ffs(__ballot_sync(kAllLanes, first == best)) - 1;
-    const uint32_t next = __reduce_max_sync(kAllLanes, gave_best ? second : first);
-    if (lane == group) my_sum = sort_key(from_sort_key(best) + from_sort_key(next));
+    const uint32_t sum = sum_of_best_two(first, second);
+    if (lane == group) my_sum = sum;
   }
 
   int ahead = 0;
+#pragma unroll 1
   for (int group = 0; group < a.expert_groups; ++group) {
     const uint32_t sum = __shfl_sync(kAllLanes, my_sum, group);
     ahead += sum > my_sum || (sum == my_sum && group < lane);
@@ -125,11 +156,13 @@ struct Choice {
       fault += nan_unless_finite(loaded[i]);
     }
     if (__builtin_expect(a.bias != nullptr, 0)) {
+      float biases[kExpertsPerLane];
+#pragma unroll
+      for (int i = 0; i < kExpertsPerLane; ++i) biases[i] = a.bias[min(i * kWarp + lane, a.expert_count - 1)];
 #pragma unroll
       for (int i = 0; i < kExpertsPerLane; ++i) {
-        if (keys[i] == 0) continue;
-        const float score = sigmoid(loaded[i]) + a.bias[i * kWarp + lane];
-        keys[i] = sort_key(score);
+        const float score = sigmoid(loaded[i]) + biases[i];
+        keys[i] = keys[i] != 0 ? sort_key(score) : 0;
         fault += nan_unless_finite(score);
       }
       if (a.kept_groups < a.expert_groups) drop_worst_groups(a, keys);
