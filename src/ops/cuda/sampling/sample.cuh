@@ -18,11 +18,20 @@ __device__ inline float gap_below(float peak, float score, float inv_temp = 1) {
   return score == peak ? 0 : (peak - score) * inv_temp;
 }
 
+/// `__logf` without its care for subnormal numbers, and in base 2.
+__device__ inline float fast_log2(float x) {
+  float logarithm;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(logarithm) : "f"(x));
+  return logarithm;
+}
+
 /// `gumbel_noise` from the special-function unit, whose logarithm is poor near 1. There a series takes over.
 __device__ inline float quick_gumbel_noise(uint64_t key, int token) {
+  constexpr float kLn2 = 1 / kLog2E;
   const auto series = [](float x) { return x * (1 + x * (1.0F / 2 + x * (1.0F / 3 + x / 4))); };
   const float uniform = noise_uniform(key, token);
-  return -__logf(uniform < 1.0F / 16 ? series(uniform) : -__logf(1 - uniform));
+  const float far_from_one = -kLn2 * fast_log2(1 - uniform);
+  return -kLn2 * fast_log2(uniform < 1.0F / 16 ? series(uniform) : far_from_one);
 }
 
 /// A Gumbel-max draw from some of a row's tokens, which merges with those from the others.

@@ -28,25 +28,49 @@ __global__ void __launch_bounds__(kThreads) sample_unfiltered_kernel(Sampling a)
   }
   pdl_wait();
 
+  // Tokens past the end repeat the last, and then count for nothing.
   float logits[kTokensEach];
-#pragma unroll
-  for (int i = 0; i < kTokensEach; ++i)
-    logits[i] = __ldcg(a.logits_of(index) + min(first + i * kThreads, a.vocabulary - 1));
-  PartialSample partial;
-  for (float logit : logits) partial.peak = fmaxf(partial.peak, logit);
+  const float* row_logits = a.logits_of(index);
+  const bool is_whole = (blockIdx.x + 1) * kPartialTokens <= a.vocabulary;
+  float fault = 0;
 #pragma unroll
   for (int i = 0; i < kTokensEach; ++i) {
-    const int token = first + i * kThreads;
-    const float logit = fmaxf(logits[i], -INFINITY);
-    const float lead = noise[i] - gap_below(partial.peak, logit, inv_temp);
-    partial.total += token < a.vocabulary ? __expf(-gap_below(partial.peak, logit)) : 0;
-    partial.total += nan_unless_finite(logits[i]);
-    if (token < a.vocabulary && lead > partial.lead) {
-      partial.lead = lead;
-      partial.winner = token;
+    logits[i] = is_whole ? __ldcg(row_logits + first + i * kThreads)
+                         : __ldcg(row_logits + min(first + i * kThreads, a.vocabulary - 1));
+  }
+  float peak = -INFINITY;
+#pragma unroll
+  for (float& logit : logits) {
+    fault += nan_unless_finite(logit);
+    logit = fmaxf(logit, -INFINITY);
+    peak = fmaxf(peak, logit);
+  }
+  // With one peak for the warp, its lanes merge by plain sums and maxima.
+  peak = from_sort_key(__reduce_max_sync(kAllLanes, sort_key(peak)));
+  float total = fault;
+  float lead = -INFINITY;
+  int best = 0;
+  const auto visit = [&](int i) {
+    const bool is_peak = logits[i] == peak;
+    const float below = is_peak ? 0 : logits[i] - peak;
+    const float own = is_peak ? noise[i] : noise[i] + below * inv_temp;
+    total += fast_exp2(kLog2E * below);
+    best = own > lead ? i : best;
+    lead = fmaxf(lead, own);
+  };
+  if (is_whole) {
+#pragma unroll
+    for (int i = 0; i < kTokensEach; ++i) visit(i);
+  } else {
+#pragma unroll
+    for (int i = 0; i < kTokensEach; ++i) {
+      if (first + i * kThreads < a.vocabulary) visit(i);
     }
   }
-  partial.merge_lanes(inv_temp);
+  const uint32_t best_key = __reduce_max_sync(kAllLanes, sort_key(lead));
+  const int winner = lead > -INFINITY && sort_key(lead) == best_key ? first + best * kThreads : INT_MAX;
+  PartialSample partial{peak, lanes_sum(total), from_sort_key(best_key),
+                        __reduce_min_sync(kAllLanes, winner)};
   if (threadIdx.x % kWarp == 0) of_warps[threadIdx.x / kWarp] = partial;
   __syncthreads();
   if (threadIdx.x >= kWarp) return;
