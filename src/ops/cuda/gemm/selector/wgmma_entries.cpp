@@ -39,12 +39,18 @@ int k_splits(const GemmArgs& g, int sm_count) {
   return std::clamp(sm_count / (ceil_div(g.rows, kSwapAbRows) * ceil_div(g.n, 128)), 1, steps / 8);
 }
 
-/// A tile's weight rows, in units of 128. A gated tile has one unit of each matrix.
-int sm90_tile_width(const GemmArgs& g, int sm_count) {
-  const int row_tiles = std::max(ceil_div(g.expected_rows, 128), g.group_count);
-  const auto waves = [&](int width) { return ceil_div(row_tiles * ceil_div(g.n, 128 * width), sm_count); };
-  // The wider tile takes about 1.7 times as long.
-  return !g.gated() && 10 * waves(1) <= 17 * waves(2) ? 1 : 2;
+/// The height of a tile that takes the least time.
+int sm90_slabs(const GemmArgs& g, int sm_count) {
+  // Short groups are bound by memory, and shorter tiles have more stages.
+  if (g.groups != nullptr) return g.expected_rows <= 96 * g.group_count ? 2 : kMaxSlabs;
+  // A step's cycles. One or two consumers cannot keep the tensor cores busy.
+  constexpr std::array<int64_t, kMaxSlabs> kCycles{500, 650, 850};
+  const auto time = [&](int slabs) {
+    const int row_tiles = ceil_div(g.rows, slabs * kSlabRows);
+    const int tallest = ceil_div(ceil_div(g.rows, kSlabRows), row_tiles);
+    return ceil_div(int64_t{row_tiles} * ceil_div(g.n, 128), sm_count) * kCycles.at(tallest - 1);
+  };
+  return std::ranges::min({1, 2, 3}, {}, time);
 }
 
 }  // namespace
@@ -74,8 +80,9 @@ const GemmKernel kSm90{.name = "sm90",
                        .supports = wgmma_supports,
                        .is_fastest = wgmma_is_faster,
                        .launch = [](const GemmCall& call) {
-                         const int width = sm90_tile_width(call.args, call.queue.sm_count);
-                         if constexpr (kBuiltForHopper) sm90_gemm(call.queue, call.args, width);
+                         const int slabs = sm90_slabs(call.args, call.queue.sm_count);
+                         if constexpr (kBuiltForHopper)
+                           sm90_gemm(call.queue, call.args, slabs, call.workspace.data());
                        }};
 
 }  // namespace shunter::cuda

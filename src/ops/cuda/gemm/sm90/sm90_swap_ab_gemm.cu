@@ -385,14 +385,15 @@ __global__ void __launch_bounds__(kConsumerThreads + 2 * kWarp, 2)
 }  // namespace
 
 int64_t swap_ab_workspace_bytes(int sm_count) {
-  return kSignals * sizeof(Signal) + int64_t{sm_count} * (kColumns * kTokens * sizeof(float) + sizeof(int));
+  return kTileCounterBytes + kSignals * sizeof(Signal) +
+         int64_t{sm_count} * (kColumns * kTokens * sizeof(float) + sizeof(int));
 }
 
 void swap_ab_gemm(const Queue& queue, const GemmArgs& gemm, int max_k_splits, void* workspace) {
   const int steps = ceil_div(gemm.row_bytes(), kStepBytes);
   const int split_steps = ceil_div(steps, max_k_splits);
   const int splits = ceil_div(steps, split_steps);
-  auto* const signals = static_cast<Signal*>(workspace);
+  auto* const signals = reinterpret_cast<Signal*>(static_cast<uint8_t*>(workspace) + kTileCounterBytes);
   auto* const partial_sums = reinterpret_cast<float4*>(signals + kSignals);
   auto* const arrivals = reinterpret_cast<int*>(partial_sums + queue.sm_count * kColumns * kTokens / 4);
   const TmaGemmArgs tma = TmaGemmArgs::of(queue, gemm);
