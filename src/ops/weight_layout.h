@@ -36,6 +36,15 @@ Matrix quantized_weight(Format format, const Shape& shape, const Take& take) {
   return weight;
 }
 
+/// Applies `view` to each of a weight's tensors, as to pick some of its experts.
+template <typename View>
+Matrix view_of(Matrix weight, const View& view) {
+  for (Tensor* tensor : {&weight.values, &weight.scales, &weight.row_scales}) {
+    if (*tensor) *tensor = view(*tensor);
+  }
+  return weight;
+}
+
 /// The standard deviation of E2M1 values whose codes are all equally likely, as `FillRandom` makes them.
 inline constexpr float kRandomFp4Deviation = 2.926175F;
 

@@ -59,7 +59,7 @@ Decoder deepseek_v3(const Json& json, const Tree& tree) {
   const auto feed_forward = [&](const Module& mlp, int64_t index) -> std::unique_ptr<Block> {
     if (index < dense_layers) return std::make_unique<Mlp>(mlp, config);
     Moe moe = read_moe(mlp["gate"], mlp["experts"], config);
-    if (config.experts.shared_width > 0) moe.shared = read_shared_expert(mlp["shared_experts"], config);
+    if (config.experts.shared_width > 0) add_shared_expert(moe, mlp["shared_experts"], config);
     return std::make_unique<MoeLayer>(moe);
   };
   // transformers writes its own name, with a default of 1, beside the publishers'.

@@ -80,7 +80,7 @@ Decoder qwen3_5(const Json& json, const Tree& tree) {
   const auto feed_forward = [&](const Module& mlp) -> std::unique_ptr<Block> {
     if (config.experts.count == 0) return std::make_unique<Mlp>(mlp, config);
     Moe moe = read_moe(mlp["gate"], mlp["experts"], config);
-    moe.shared = read_shared_expert(mlp["shared_expert"], config, mlp["shared_expert_gate"]);
+    add_shared_expert(moe, mlp["shared_expert"], config, mlp["shared_expert_gate"]);
     return std::make_unique<MoeLayer>(moe);
   };
   return {language_model_of(tree, text_only), config, [&](const Module& layer, int64_t index) {

@@ -49,16 +49,17 @@ void GqaAttention::forward(const Step& step, ResidualStream& residual) const {
                            .cache_rows = step.cache_rows,
                            .cache = cache_});
 
-  // A gate comes between attention and the quantisation.
-  const LinearInput out = config_.gated ? LinearInput{} : input_buffer(step, o_proj_);
+  // If there is a gate, it quantises in attention's place.
+  const LinearInput out = input_buffer(step, o_proj_);
   const Tensor attended = out.values ? out.values : step.buffer(step.tokens(), queries.size(1));
   step.ops.gqa({.batch = step.batch,
                 .queries = queries,
                 .cache = cache_,
                 .scale = config_.scale,
                 .out = attended,
-                .quantized = out.quantized});
-  if (config_.gated) step.ops.gate_rows({.rows = attended, .gates = qkv_proj_.part(qkv, 3)});
+                .quantized = config_.gated ? Matrix{} : out.quantized});
+  if (config_.gated)
+    step.ops.gate_rows({.rows = attended, .gates = qkv_proj_.part(qkv, 3), .quantized = out.quantized});
 
   linear(step,
          {.input = out.quantized ? out : LinearInput{attended}, .weight = o_proj_, .residual = &residual});

@@ -14,11 +14,11 @@ GatedWeights checked_mlp(const Module& module, const GatedWeights& weights) {
   return weights;
 }
 
-GatedWeights read_mlp(const Module& mlp, int64_t hidden, int64_t width) {
+GatedWeights read_mlp(const Module& mlp, int64_t hidden, int64_t width, const GatedWeights& room) {
   const Share channels = mlp.shard().channels(width);
-  return checked_mlp(mlp, {mlp["gate_proj"].part_of_matrix(channels, Share::all(hidden)),
-                           mlp["up_proj"].part_of_matrix(channels, Share::all(hidden)),
-                           mlp["down_proj"].part_of_matrix(Share::all(hidden), channels)});
+  return checked_mlp(mlp, {mlp["gate_proj"].part_of_matrix(channels, Share::all(hidden), room.gate),
+                           mlp["up_proj"].part_of_matrix(channels, Share::all(hidden), room.up),
+                           mlp["down_proj"].part_of_matrix(Share::all(hidden), channels, room.down)});
 }
 
 }  // namespace shunter

@@ -10,8 +10,8 @@ namespace shunter {
 /// Throws InvalidInput, naming `module`, if gate and up differ in type, since one GEMM multiplies by both.
 GatedWeights checked_mlp(const Module& module, const GatedWeights& weights);
 
-/// Reads this TP rank's channels of a dense network.
-GatedWeights read_mlp(const Module& mlp, int64_t hidden, int64_t width);
+/// Reads this TP rank's channels of a dense network. Each matrix lies in its part of `room`, if it fits.
+GatedWeights read_mlp(const Module& mlp, int64_t hidden, int64_t width, const GatedWeights& room = {});
 
 /// The feed-forward block of a dense layer.
 class Mlp final : public Block {

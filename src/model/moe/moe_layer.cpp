@@ -1,5 +1,7 @@
 #include "model/moe/moe_layer.h"
 
+#include "ops/cuda_limits.h"
+
 namespace shunter {
 namespace {
 
@@ -20,32 +22,62 @@ Moe read_router(const Module& gate, const DecoderConfig& config) {
 Shape up_shape(const DecoderConfig& c) { return {c.experts.count, c.experts.width, c.hidden}; }
 Shape down_shape(const DecoderConfig& c) { return {c.experts.count, c.hidden, c.experts.width}; }
 
+/// 1 if the shared expert can be one more group of the experts' GEMMs, and otherwise 0. Between DP ranks it
+/// runs apart, while tokens are on the wire.
+int spare_experts(const Shard& shard, const ExpertsConfig& experts) {
+  return experts.shared_width > 0 && shard.layout.data == 1 &&
+                 shard.channels(experts.shared_width).count == experts.width &&
+                 shard.experts(experts.count).count < cuda::kMaxExperts
+             ? 1
+             : 0;
+}
+
+GatedWeights view_of_each(const GatedWeights& weights, const auto& view) {
+  return {view_of(weights.gate, view), view_of(weights.up, view), view_of(weights.down, view)};
+}
+
+Moe with_experts(Moe op, const GatedWeights& all, int spare) {
+  op.experts = view_of_each(all, [&](const Tensor& tensor) { return tensor.first(tensor.size(0) - spare); });
+  if (spare > 0) op.stacked = all;
+  return op;
+}
+
 }  // namespace
 
 Moe read_moe(const Module& gate, const Module& experts, const DecoderConfig& config) {
   if (experts["gate_up_proj"].is_stored())
     return read_moe(gate, experts["gate_up_proj"], experts["down_proj"], config);
-  Moe op = read_router(gate, config);
-  op.experts = checked_mlp(experts, {experts.gather_experts("gate_proj", up_shape(config)),
-                                     experts.gather_experts("up_proj", up_shape(config)),
-                                     experts.gather_experts("down_proj", down_shape(config))});
-  return op;
+  const Moe op = read_router(gate, config);
+  const int spare = spare_experts(gate.shard(), config.experts);
+  const GatedWeights all{experts.gather_experts("gate_proj", up_shape(config), spare),
+                         experts.gather_experts("up_proj", up_shape(config), spare),
+                         experts.gather_experts("down_proj", down_shape(config), spare)};
+  return with_experts(op, checked_mlp(experts, all), spare);
 }
 
 Moe read_moe(const Module& gate, const Module& gate_up, const Module& down, const DecoderConfig& config) {
-  Moe op = read_router(gate, config);
-  op.experts = checked_mlp(
-      gate_up, {gate_up.split_experts(up_shape(config), 0, 2), gate_up.split_experts(up_shape(config), 1, 2),
-                down.split_experts(down_shape(config), 0, 1)});
-  return op;
+  const Moe op = read_router(gate, config);
+  const int spare = spare_experts(gate.shard(), config.experts);
+  const GatedWeights all{gate_up.split_experts(up_shape(config), 0, 2, spare),
+                         gate_up.split_experts(up_shape(config), 1, 2, spare),
+                         down.split_experts(down_shape(config), 0, 1, spare)};
+  return with_experts(op, checked_mlp(gate_up, all), spare);
 }
 
 // With several DP ranks no all-reduce follows that could sum its parts, so there every rank holds it whole.
-SharedExpert read_shared_expert(const Module& mlp, const DecoderConfig& config,
-                                const std::optional<Module>& gate) {
+void add_shared_expert(Moe& op, const Module& mlp, const DecoderConfig& config,
+                       const std::optional<Module>& gate) {
   const Module source = mlp.shard().layout.data > 1 ? mlp.unsplit() : mlp;
-  return {read_mlp(source, config.hidden, config.experts.shared_width),
-          gate ? gate->filters({1, config.hidden}, {Share::all(1)})[0] : Tensor()};
+  const GatedWeights room = view_of_each(op.stacked, [](const Tensor& all) { return all[all.size(0) - 1]; });
+  op.shared = {read_mlp(source, config.hidden, config.experts.shared_width, room),
+               gate ? gate->filters({1, config.hidden}, {Share::all(1)})[0] : Tensor()};
+  // A checkpoint may hold the shared expert in another format than the others.
+  const auto lies_in_room = [&](Matrix GatedWeights::*part) {
+    return (op.shared.weights.*part).values.data() == (room.*part).values.data();
+  };
+  if (!lies_in_room(&GatedWeights::gate) || !lies_in_room(&GatedWeights::up) ||
+      !lies_in_room(&GatedWeights::down))
+    op.stacked = {};
 }
 
 }  // namespace shunter

@@ -15,8 +15,9 @@ Moe read_moe(const Module& gate, const Module& experts, const DecoderConfig& con
 /// The same from two tensors that hold all experts. `gate_up` has each one's gate rows, then its up rows.
 Moe read_moe(const Module& gate, const Module& gate_up, const Module& down, const DecoderConfig& config);
 
-SharedExpert read_shared_expert(const Module& mlp, const DecoderConfig& config,
-                                const std::optional<Module>& gate = {});
+/// Gives `op` its shared expert. A `config` with a shared width needs this after `read_moe`.
+void add_shared_expert(Moe& op, const Module& mlp, const DecoderConfig& config,
+                       const std::optional<Module>& gate = {});
 
 /// The feed-forward block of a sparse layer.
 class MoeLayer final : public Block {

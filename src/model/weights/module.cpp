@@ -66,6 +66,10 @@ Matrix Module::part_of_matrix(const Share& rows, const Share& columns, Role role
   return add({.role = role, .shape = {rows.count, columns.count}, .pieces = {piece(rows, columns)}});
 }
 
+Matrix Module::part_of_matrix(const Share& rows, const Share& columns, const Matrix& room) const {
+  return add({.shape = {rows.count, columns.count}, .pieces = {piece(rows, columns)}, .room = room});
+}
+
 Matrix Module::split_heads(const Share& heads, const Share& rows, int64_t columns, bool transposed) const {
   Weight weight{.shape = transposed ? Shape{heads.count, columns, rows.count}
                                     : Shape{heads.count, rows.count, columns}};
@@ -96,9 +100,10 @@ FusedProjection Module::fuse(const std::vector<Rows>& parts, int64_t columns, Ro
   return fused;
 }
 
-Matrix Module::stack_experts(const Shape& shape, const std::function<Piece(int64_t expert)>& piece_of) const {
+Matrix Module::stack_experts(const Shape& shape, int spare,
+                             const std::function<Piece(int64_t expert)>& piece_of) const {
   const Share mine = shard_.experts(shape[0]);
-  Weight weight{.shape = {mine.count, shape[1], shape[2]}};
+  Weight weight{.shape = {mine.count, shape[1], shape[2]}, .spare_experts = spare};
   for (int64_t expert = 0; expert < shape[0]; ++expert) {
     Piece& piece = weight.pieces.emplace_back(piece_of(expert));
     piece.rows = mine.holds(expert) ? shape[1] : 0;
@@ -107,14 +112,14 @@ Matrix Module::stack_experts(const Shape& shape, const std::function<Piece(int64
   return add(std::move(weight));
 }
 
-Matrix Module::gather_experts(const std::string& child, const Shape& shape) const {
-  return stack_experts(shape, [&](int64_t expert) {
+Matrix Module::gather_experts(const std::string& child, const Shape& shape, int spare) const {
+  return stack_experts(shape, spare, [&](int64_t expert) {
     return (*this)[expert][child].piece(Share::all(shape[1]), Share::all(shape[2]));
   });
 }
 
-Matrix Module::split_experts(const Shape& shape, int index, int parts) const {
-  return stack_experts(shape, [&](int64_t expert) {
+Matrix Module::split_experts(const Shape& shape, int index, int parts, int spare) const {
+  return stack_experts(shape, spare, [&](int64_t expert) {
     return Piece{.name = path_,
                  .stored_shape = {shape[0], parts * shape[1], shape[2]},
                  .from_row = (expert * parts + index) * shape[1]};

@@ -67,6 +67,8 @@ class Module {
   }
   [[nodiscard]] Matrix part_of_matrix(const Share& rows, const Share& columns,
                                       Role role = Role::kProjection) const;
+  /// The same, but it lies in `room`, a spare expert, if that has its type and shape.
+  [[nodiscard]] Matrix part_of_matrix(const Share& rows, const Share& columns, const Matrix& room) const;
   /// Takes `rows` of each of these `heads`, from a matrix with `rows.total` rows a head. The result is
   /// [heads, rows, columns], or [heads, columns, rows] if `transposed`.
   [[nodiscard]] Matrix split_heads(const Share& heads, const Share& rows, int64_t columns,
@@ -75,11 +77,11 @@ class Module {
   [[nodiscard]] FusedProjection fuse(const std::vector<Rows>& parts, int64_t columns,
                                      Role role = Role::kProjection) const;
 
-  // These take this rank's experts.
+  // These take this rank's experts, and leave room for `spare` more after them.
   /// Gathers PATH.0.CHILD.weight, PATH.1.CHILD.weight and so on. `shape` is [experts, rows, columns].
-  [[nodiscard]] Matrix gather_experts(const std::string& child, const Shape& shape) const;
+  [[nodiscard]] Matrix gather_experts(const std::string& child, const Shape& shape, int spare) const;
   /// Takes part `index` of each expert's rows from PATH, a tensor of [experts, parts * rows, columns].
-  [[nodiscard]] Matrix split_experts(const Shape& shape, int index, int parts) const;
+  [[nodiscard]] Matrix split_experts(const Shape& shape, int index, int parts, int spare) const;
 
   [[nodiscard]] Tensor constant(std::vector<float> values) const {
     return plan_->add_constant(std::move(values));
@@ -88,7 +90,7 @@ class Module {
  private:
   [[nodiscard]] Matrix add(Weight weight) const;
   [[nodiscard]] Piece piece(const Share& rows, const Share& columns, int64_t to_row = 0) const;
-  [[nodiscard]] Matrix stack_experts(const Shape& shape,
+  [[nodiscard]] Matrix stack_experts(const Shape& shape, int spare,
                                      const std::function<Piece(int64_t expert)>& piece_of) const;
 
   WeightPlan* plan_;

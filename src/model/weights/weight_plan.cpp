@@ -20,16 +20,32 @@ Matrix place_of(const Weight& weight, const Piece& piece, const Matrix& whole) {
   return place;
 }
 
+Matrix allocate(Arena& arena, const ResidentType& kept, const Shape& shape) {
+  const auto take = [&](DType dtype, const Shape& sizes) { return arena.take(dtype, sizes); };
+  Matrix place = kept.format == Format::kPlain ? Matrix{take(kept.dtype, shape)}
+                                               : quantized_weight(kept.format, shape, take);
+  place.weight_only = kept.weight_only;
+  return place;
+}
+
+bool fits_its_room(const Weight& weight, const ResidentType& kept) {
+  const Matrix& room = weight.room;
+  return room && room.format() == kept.format && room.weight_only == kept.weight_only &&
+         (room.scales || room.values.dtype() == kept.dtype) && room.values.size(0) == weight.shape[0] &&
+         room.columns() == weight.shape[1];
+}
+
 }  // namespace
 
 Matrix WeightPlan::add(WeightSource& source, Weight weight) {
   const ResidentType kept = source.inspect(weight);
-  const auto take = [&](DType dtype, const Shape& shape) { return arena_.take(dtype, shape); };
-  Matrix place = kept.format == Format::kPlain ? Matrix{take(kept.dtype, weight.shape)}
-                                               : quantized_weight(kept.format, weight.shape, take);
-  place.weight_only = kept.weight_only;
+  const Shape own = weight.shape;
+  const Shape shape = weight.spare_experts > 0 ? Shape{own[0] + weight.spare_experts, own[1], own[2]} : own;
+  const Matrix whole = fits_its_room(weight, kept) ? weight.room : allocate(arena_, kept, shape);
+  const auto own_part = [&](const Tensor& tensor) { return tensor.first(own[0]); };
+  const Matrix place = weight.spare_experts > 0 ? view_of(whole, own_part) : whole;
   weights_.push_back({&source, std::move(weight), place});
-  return place;
+  return whole;
 }
 
 Tensor WeightPlan::add_constant(std::vector<float> values) {

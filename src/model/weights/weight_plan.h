@@ -27,6 +27,7 @@ class WeightPlan {
  public:
   explicit WeightPlan(Arena arena) : arena_(arena) {}
 
+  /// The result includes any spare experts.
   Matrix add(WeightSource& source, Weight weight);
   /// Places values that are computed rather than stored.
   Tensor add_constant(std::vector<float> values);

@@ -46,6 +46,8 @@ struct Weight {
   float offset = 0;
   float multiplier = 1;
   bool is_duplicate = false;  // Another weight has the same values in another layout, and a token uses one.
+  int64_t spare_experts = 0;  // Leaves room for this many more matrices after a stack of experts.
+  Matrix room;                // Optional: such room. The weight lies there, if that has its type and shape.
 
   /// Whether the pieces respect `format`'s scale blocks. If not, the weight is dequantised as it loads.
   [[nodiscard]] bool can_be_kept_in(Format format) const {
