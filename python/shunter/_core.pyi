@@ -244,7 +244,13 @@ class Bandwidth:
 def measure_bandwidth(device: str) -> Bandwidth: ...
 def measure_gemm(device: str, rows: int, inputs: int, outputs: int, format: str) -> Measurement: ...
 def measure_experts(
-    device: str, experts: int, tokens_each: int, hidden: int, inner: int, format: str
+    device: str,
+    experts: int,
+    tokens_each: int,
+    hidden: int,
+    inner: int,
+    format: str,
+    extra_rows: Sequence[int] = (),
 ) -> Measurement: ...
 def measure_attention(
     device: str,

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "base/formats.h"
 
@@ -34,8 +35,7 @@ Measurement measure_gemm(const std::string& device, const GemmCase& shape);
 
 /// Gate and up, the activation, and down, over rows that are already grouped by expert.
 struct ExpertsCase {
-  int64_t experts = 0;
-  int64_t tokens_each = 0;
+  std::vector<int64_t> rows;  // Of each expert.
   int64_t hidden = 0;
   int64_t inner = 0;
   Format format = Format::kPlain;

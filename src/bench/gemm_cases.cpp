@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <vector>
 
 #include "base/check.h"
@@ -127,15 +128,33 @@ struct ExpertWeights {
   Matrix down;
 };
 
+std::vector<ExpertGroup> groups_of(const ExpertsCase& shape) {
+  std::vector<ExpertGroup> groups;
+  int64_t first = 0;
+  for (const int64_t rows : shape.rows) {
+    require<InvalidInput>(rows > 0, "every expert needs a row, but one has ", rows);
+    require<InvalidInput>(rows <= INT32_MAX - first, "the experts have more than ", INT32_MAX,
+                          " rows in all");
+    groups.push_back(
+        {static_cast<int32_t>(groups.size()), static_cast<int32_t>(first), static_cast<int32_t>(rows)});
+    first += rows;
+  }
+  return groups;
+}
+
 double experts_error(Harness& harness, const ExpertsCase& shape, const ExpertWeights& weights,
                      const Tensor& input, const Tensor& out) {
+  std::vector<int64_t> experts = spread_over(std::ssize(shape.rows), kSampledExperts);
+  const int64_t busiest = std::ranges::max_element(shape.rows) - shape.rows.begin();
+  if (std::ranges::count(experts, busiest) == 0) experts.push_back(busiest);
   double error = 0;
-  for (const int64_t expert : spread_over(shape.experts, kSampledExperts)) {
+  for (const int64_t expert : experts) {
+    const int64_t first_row = std::reduce(shape.rows.begin(), shape.rows.begin() + expert);
     const HostWeight gate(harness, expert_of(weights.gate, expert));
     const HostWeight up(harness, expert_of(weights.up, expert));
     const HostWeight down(harness, expert_of(weights.down, expert));
-    for (const int64_t token : spread_over(shape.tokens_each, kSampledRows / kSampledExperts)) {
-      const int64_t row = expert * shape.tokens_each + token;
+    for (const int64_t token : spread_over(shape.rows[expert], kSampledRows / kSampledExperts)) {
+      const int64_t row = first_row + token;
       const Row values = harness.download(input[row]);
       const Row gates = gate.times(values);
       Row inner = up.times(values);
@@ -176,13 +195,16 @@ Measurement measure_gemm(const std::string& device, const GemmCase& shape) {
 }
 
 Measurement measure_experts(const std::string& device, const ExpertsCase& shape) {
+  require<InvalidInput>(!shape.rows.empty(), "there must be at least one expert");
+  const std::vector<ExpertGroup> groups = groups_of(shape);
+  const int64_t experts = std::ssize(groups);
   Harness harness(device);
-  const Shape inward{shape.experts, shape.inner, shape.hidden};
+  const Shape inward{experts, shape.inner, shape.hidden};
   const ExpertWeights first{
       .gate = random_weights(harness, inward, shape.format),
       .up = random_weights(harness, inward, shape.format),
-      .down = random_weights(harness, {shape.experts, shape.hidden, shape.inner}, shape.format)};
-  const int64_t rows = shape.experts * shape.tokens_each;
+      .down = random_weights(harness, {experts, shape.hidden, shape.inner}, shape.format)};
+  const int64_t rows = std::reduce(shape.rows.begin(), shape.rows.end());
   Measurement result{.bytes = 3 * bytes_to_read(first.gate),
                      .flops = 6.0 * rows * shape.hidden * shape.inner};
   const int copies = Harness::copies_to_defeat_caches(result.bytes);
@@ -197,9 +219,6 @@ Measurement measure_experts(const std::string& device, const ExpertsCase& shape)
   const bool fp8_inner = prepared.scales && takes_fp8_input(harness, first.down, rows);
   const Matrix inner = empty_activations(harness, rows, shape.inner, fp8_inner);
   const Matrix out = empty_activations(harness, rows, shape.hidden, false);
-  std::vector<ExpertGroup> groups(shape.experts);
-  const auto each = static_cast<int32_t>(shape.tokens_each);
-  for (int32_t expert = 0; expert < shape.experts; ++expert) groups[expert] = {expert, expert * each, each};
   const Grouping grouping{.groups = harness.upload(groups)};
   const auto run = [&](int copy) {
     const ExpertWeights& own = weights[copy];

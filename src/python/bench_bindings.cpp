@@ -2,6 +2,7 @@
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include "base/format_names.h"
 #include "bench/cases.h"
@@ -36,10 +37,13 @@ void bind_bench(nb::module_& module) {
   module.def(
       "measure_experts",
       [](const std::string& device, int experts, int tokens_each, int hidden, int inner,
-         const std::string& format) {
-        return bench::measure_experts(device, {experts, tokens_each, hidden, inner, format_named(format)});
+         const std::string& format, const std::vector<int64_t>& extra_rows) {
+        std::vector<int64_t> rows(std::max(experts, 0), tokens_each);
+        for (size_t i = 0; i < std::min(rows.size(), extra_rows.size()); ++i) rows[i] += extra_rows[i];
+        return bench::measure_experts(device, {rows, hidden, inner, format_named(format)});
       },
-      "device"_a, "experts"_a, "tokens_each"_a, "hidden"_a, "inner"_a, "format"_a, without_gil);
+      "device"_a, "experts"_a, "tokens_each"_a, "hidden"_a, "inner"_a, "format"_a,
+      "extra_rows"_a = std::vector<int64_t>(), without_gil);
   module.def(
       "measure_attention",
       [](const std::string& device, int sequences, int context, int new_tokens, int heads, int kv_heads,

@@ -1,6 +1,7 @@
 """`shunter bench`, on shapes small enough for any machine."""
 
 import json
+import random
 from types import SimpleNamespace
 
 import pytest
@@ -54,10 +55,14 @@ def config(folder):
         (Projection(7, 1056, 1001, Format.MXFP8), Work(1089 * 1001, bf16_flops=2 * 7 * 1056 * 1001)),
         (Projection(2, 2080, 1000, Format.MXFP4), Work(1105 * 1000, bf16_flops=2 * 2 * 2080 * 1000)),
         (Experts(5, 2, 1024, 416, Format.NVFP4), Work(5 * 3 * 576 * 416, bf16_flops=10 * 6 * 1024 * 416)),
+        (
+            Experts(6, 9, 512, 384, Format.BF16, skew=2),
+            Work(6 * 3 * 512 * 384 * 2, bf16_flops=54 * 6 * 512 * 384),
+        ),
         (Attention(3, 900, 1, 4, 2, 128), Work(3 * 900 * 1024, bf16_flops=3 * 900 * 4 * 512)),
         (Attention(1, 4000, 2, 4, 4, 128), Work(4000 * 2048, bf16_flops=(3999 + 4000) * 4 * 512)),
     ],
-    ids=["projection", "experts", "mxfp8", "mxfp4", "nvfp4", "decode", "two-tokens"],
+    ids=["projection", "experts", "mxfp8", "mxfp4", "nvfp4", "skewed", "decode", "two-tokens"],
 )
 def test_an_op_is_checked_and_its_work_counted(case, work, device):
     result = case.measure(Machine(device, "any", 1))
@@ -71,6 +76,7 @@ def test_an_op_is_checked_and_its_work_counted(case, work, device):
     [
         (Projection(1, 100, 8, Format.BF16), "multiple of 16, not 100"),
         (Projection(1, 48, 8, Format.NVFP4), "multiple of 32, not 48"),
+        (Experts(2, 3, 64, 32, Format.BF16, skew=float("nan")), "skew must be from 0 to 8, but is nan"),
         (Attention(1, 8, 9, 4, 2, 64), "9 new tokens do not fit in a context of 8"),
         (Attention(1, 8, 1, 4, 3, 64), "4 heads cannot share 3"),
         (Experts(1 << 20, 1, 1 << 20, 1 << 10, Format.FP8), "needs .* bytes, but .* free"),
@@ -79,6 +85,17 @@ def test_an_op_is_checked_and_its_work_counted(case, work, device):
 def test_an_impossible_shape_is_refused(case, cause):
     with pytest.raises(InvalidInput, match=cause):
         case.measure(LAPTOP)
+
+
+def test_skew_moves_rows_between_experts_and_leaves_none_idle():
+    source = random.Random(0)
+    for _ in range(200):
+        experts, each = source.randint(1, 300), source.randint(1, 500)
+        assert Experts(experts, each, 16, 16, Format.BF16).rows() == [each] * experts
+        rows = Experts(experts, each, 16, 16, Format.BF16, skew=source.uniform(0, 8)).rows()
+        assert (len(rows), sum(rows)) == (experts, experts * each)
+        assert min(rows) > 0
+    assert sorted(Experts(3, 23, 16, 16, Format.BF16, skew=1).rows()) == [1 + 12, 1 + 18, 1 + 36]
 
 
 def test_floors_of_qwen3_30b_on_an_h200():

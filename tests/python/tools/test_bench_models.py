@@ -11,8 +11,10 @@ from shunter.bench import driver
 from shunter.bench.cli import suite
 from shunter.bench.engine.check import EngineCheck
 from shunter.bench.engine.overlap import MODES, Overlap, OverlapResult, StepTimes
+from shunter.bench.engine.steps import EngineBench
 from shunter.bench.floors import step_work, uniformly_touched
 from shunter.bench.report import CheckFailed, Machine, as_json
+from shunter.bench.workloads import QWEN_SAMPLING, Decode, Prefill
 from shunter.model_info.configs import each_kind_of_layer, first_layers
 from shunter.model_info.facts import ModelInfo
 from shunter.model_info.presets import PRESETS
@@ -130,6 +132,32 @@ def test_the_suites_cases_run_on_a_narrow_model(monkeypatch):
     assert drafted["tokens_a_step"] == pytest.approx(1 + drafted["acceptance_rate"], abs=0.01)
     assert drafted["us"] == pytest.approx(drafted["step_us"] / drafted["tokens_a_step"], rel=0.01)
     assert drafted["share_of_uniform_routing"] == pytest.approx(1, abs=0.1)
+
+
+def test_skewed_steps_reach_fewer_experts_and_filters_reach_the_sampler(monkeypatch):
+    sampled, request = set(), driver.request
+
+    def watched_request(prompt, **settings):
+        sampled.add((settings.get("temperature"), settings.get("top_k"), settings.get("top_p")))
+        return request(prompt, **settings)
+
+    monkeypatch.setattr(driver, "request", watched_request)
+    even = [Decode(6, 40, QWEN_SAMPLING), Prefill(6)]
+    skewed = [Decode(6, 40, skew=3), Prefill(6, skew=3)]
+    bench = EngineBench(LAPTOP, PRESETS[QWEN3_5] | NARROW, even + skewed)
+    shares = [bench.measure(work).details["share_of_uniform_routing"] for work in even + skewed]
+    assert min(shares[:2]) > 0.9
+    assert max(shares[2:]) < 0.8
+    assert (0.6, 20, 0.95) in sampled
+
+
+def test_a_suite_case_can_cut_its_preset_short(monkeypatch):
+    monkeypatch.setitem(PRESETS, QWEN3_5, PRESETS[QWEN3_5] | NARROW)
+    cases = [suite.Case("", Decode(1, 40), QWEN3_5, "cpu", layers=layers) for layers in (2, None)]
+    touched = [
+        json.loads(as_json("", measure()))["experts_touched"] for _, measure in suite.plan(cases, peers=False)
+    ]
+    assert touched == pytest.approx([2 * 8, 4 * 8], rel=0.1)
 
 
 def test_a_published_config_is_timed_with_drafts_and_an_fp8_cache(tmp_path):

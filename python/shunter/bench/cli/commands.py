@@ -22,7 +22,8 @@ from shunter.bench.peers import beside_peers
 from shunter.bench.plot_files import check_plot_file
 from shunter.bench.report import Machine, Result, as_json, as_text
 from shunter.bench.serve.command import serve
-from shunter.bench.workloads import Decode, Prefill, Workload
+from shunter.bench.skew import MAX_SKEW
+from shunter.bench.workloads import UNFILTERED, Decode, Prefill, Sampling, Workload
 from shunter.checkpoint.locate import locate
 from shunter.model_info.configs import first_layers, read_config
 from shunter.model_info.formats import Format
@@ -52,6 +53,9 @@ OnDevice = Annotated[Device, typer.Option(help="auto takes the GPU if there is o
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object a case.")]
 Weights = Annotated[Format, typer.Option("--format", help="The format of the weights.")]
 Peers = Annotated[bool, typer.Option("--peers", help="Also time other libraries doing the same work.")]
+Skew = Annotated[
+    float, typer.Option(min=0, max=MAX_SKEW, help="Favour some experts, by Zipf's law with this exponent.")
+]
 
 
 def report(cases: Iterable[tuple[str, Callable[[], named.Outcome]]], json_lines: bool) -> None:
@@ -121,6 +125,12 @@ def engine(
     synthetic_acceptance_rate: Annotated[
         float | None, typer.Option(min=0, max=1, help="Accept each draft with this probability.")
     ] = None,
+    temperature: Annotated[float, typer.Option(min=0, help="Decode samples at this temperature.")] = 1,
+    top_k: Annotated[int, size("Decode samples from this many tokens, or all if 0.", 0)] = 0,
+    top_p: Annotated[
+        float, typer.Option(min=0, max=1, help="Decode samples from this share of the mass.")
+    ] = 1,
+    skew: Skew = 0,
     peers: Peers = False,
     plot: Annotated[
         Path | None, typer.Option(help="Draw throughput against speed per request in this file.")
@@ -144,32 +154,38 @@ def engine(
     if layers is not None:
         config = first_layers(config, layers)
     contexts = context or [1024]
+    sampling = Sampling(temperature, top_k, top_p)
+    filtered = "-filtered" * (sampling != UNFILTERED)
     workloads: dict[str, Workload] = {
-        f"decode-{count}" + f"-at-{held}" * (len(contexts) > 1): Decode(count, held)
+        f"decode-{count}" + f"-at-{held}" * (len(contexts) > 1) + filtered: Decode(
+            count, held, sampling, skew
+        )
         for held in contexts
         for count in batch or [1]
         if most_tokens is None or count * held <= most_tokens
     }
-    workloads |= {f"prefill-{tokens}": Prefill(tokens) for tokens in prefill or []}
+    workloads |= {f"prefill-{tokens}": Prefill(tokens, skew) for tokens in prefill or []}
     if not workloads:
         raise _core.InvalidInput(f"every batch would hold more than --most-tokens {most_tokens}")
     layout = Layout(tensor_parallel_size, data_parallel_size)
     features = Features(kv_cache_dtype, num_speculative_tokens, synthetic_acceptance_rate)
     if plot and not any(isinstance(work, Decode) for work in workloads.values()):
         raise _core.InvalidInput(f"--plot draws decode steps, but each is above --most-tokens {most_tokens}")
+    if peers and not all(work.is_plain for work in workloads.values()):
+        raise _core.InvalidInput("--peers runs transformers with no skew and no sampling options")
     if peers and not runs_like_peer(layout, features):
         raise _core.InvalidInput("--peers runs transformers on one rank, with no drafts and no FP8 cache")
     machine = Machine.measure(device)
     bench = EngineBench(machine, config, list(workloads.values()), folder, layout, features, peers)
     prefix = f"engine/{model}" + (f"/{layers}-layers" if layers else "")
     prefix += "" if layout == ONE_RANK else f"/{tensor_parallel_size}x{data_parallel_size}"
-    suffix = "-fp8-kv" * features.fp8_cache + "-mtp" * bool(num_speculative_tokens)
+    suffix = "-skewed" * bool(skew) + "-fp8-kv" * features.fp8_cache + "-mtp" * bool(num_speculative_tokens)
     decodes: dict[Decode, Result] = {}
 
     def measure(work: Workload) -> Result:
         result = bench.measure(work)
         if isinstance(work, Decode):
-            decodes[work] = result
+            decodes[Decode(work.batch, work.context)] = result
         return result
 
     cases = ((f"{prefix}/{name}{suffix}", partial(measure, work)) for name, work in workloads.items())
@@ -247,17 +263,18 @@ def handoff(
 @app.command()
 def experts(
     experts: Annotated[int, size("Experts that get tokens.")] = 8,
-    tokens: Annotated[int, size("Tokens for each.")] = 1,
+    tokens: Annotated[int, size("Tokens for each, on average.")] = 1,
     hidden: Annotated[int, size("The model's width.")] = 2048,
     inner: Annotated[int, size("An expert's width.")] = 768,
     weights: Weights = Format.FP8,
+    skew: Skew = 0,
     peers: Peers = False,
     device: OnDevice = Device.AUTO,
     json_lines: AsJson = False,
 ) -> None:
     """Time the gate, up and down projections of grouped rows. The default sizes are Qwen3-30B-A3B's."""
-    name = f"experts/{hidden}x{inner}-{weights}/{experts}x{tokens}"
-    case = Experts(experts, tokens, hidden, inner, weights)
+    name = f"experts/{hidden}x{inner}-{weights}/{experts}x{tokens}" + "-skewed" * bool(skew)
+    case = Experts(experts, tokens, hidden, inner, weights, skew)
     measure = partial(beside_peers, case) if peers else case.measure
     report([(name, partial(measure, Machine.measure(device)))], json_lines)
 

@@ -15,7 +15,8 @@ from shunter.bench.ops.kernels import AllReduce, Attention, Experts
 from shunter.bench.ops.transfer import Scatter, TransferResult, Writes
 from shunter.bench.peers import beside_peers
 from shunter.bench.report import Machine, Result
-from shunter.bench.workloads import Decode, Prefill, Workload
+from shunter.bench.workloads import QWEN_SAMPLING, Decode, Prefill, Workload
+from shunter.model_info.configs import first_layers
 from shunter.model_info.formats import Format
 from shunter.model_info.presets import PRESETS
 from shunter.model_info.settings import NO_FEATURES, ONE_RANK, Features, Layout
@@ -31,6 +32,7 @@ class Case:
     device: str = "cuda"
     layout: Layout = ONE_RANK
     features: Features = NO_FEATURES
+    layers: int | None = None  # The preset is cut to this many.
 
 
 qwen3_235b_experts = partial(Experts, hidden=4096, inner=1536, format=Format.FP8)
@@ -45,6 +47,9 @@ CASES = (
     Case("experts/qwen3-235b-mxfp8/32x16", qwen3_235b_experts(32, 16, format=Format.MXFP8)),
     Case("experts/qwen3-235b-nvfp4/32x16", qwen3_235b_experts(32, 16, format=Format.NVFP4)),
     Case("experts/deepseek-v3-fp8/8x16", deepseek_v3_experts(8, 16)),
+    Case("experts/qwen3-235b-fp8/32x16-skewed", qwen3_235b_experts(32, 16, skew=1)),
+    Case("experts/qwen3-235b-fp8/32x384-skewed", qwen3_235b_experts(32, 384, skew=1)),
+    Case("experts/qwen3-235b-nvfp4/32x16-skewed", qwen3_235b_experts(32, 16, format=Format.NVFP4, skew=1)),
     Case("attention/gqa/decode-64x4096", qwen3_30b_attention(64, 4096, 1)),
     Case("attention/gqa/prefill-6000", qwen3_30b_attention(1, 6000, 6000)),
     Case("attention/mla/decode-64x4096", deepseek_v3_attention(64, 4096, 1)),
@@ -52,7 +57,14 @@ CASES = (
     Case("engine/qwen3-30b-fp8/decode-1", Decode(1, 1024), preset="qwen3-30b-fp8"),
     Case("engine/qwen3-30b-fp8/decode-64", Decode(64, 1024), preset="qwen3-30b-fp8"),
     Case("engine/qwen3-30b-fp8/prefill-6000", Prefill(6000), preset="qwen3-30b-fp8"),
+    Case("engine/qwen3-30b-fp8/decode-1-filtered", Decode(1, 1024, QWEN_SAMPLING), preset="qwen3-30b-fp8"),
+    Case("engine/qwen3-30b-fp8/decode-64-filtered", Decode(64, 1024, QWEN_SAMPLING), preset="qwen3-30b-fp8"),
+    Case("engine/qwen3-30b-fp8/decode-64-skewed", Decode(64, 1024, skew=1), preset="qwen3-30b-fp8"),
+    Case("engine/qwen3-30b-fp8/prefill-6000-skewed", Prefill(6000, skew=1), preset="qwen3-30b-fp8"),
     Case("engine/qwen3-30b-fp8/decode-64-dp8", Decode(64, 1024), preset="qwen3-30b-fp8", layout=Layout(1, 8)),
+    Case("engine/qwen3-30b-nvfp4/decode-1", Decode(1, 1024), preset="qwen3-30b-nvfp4"),
+    Case("engine/qwen3-30b-nvfp4/decode-64", Decode(64, 1024), preset="qwen3-30b-nvfp4"),
+    Case("engine/kimi-k2-fp8/6-layers/prefill-16000", Prefill(16000), preset="kimi-k2-fp8", layers=6),
     Case("engine/qwen3.5-35b-fp8/decode-1", Decode(1, 1024), preset="qwen3.5-35b-fp8"),
     Case("engine/qwen3.5-35b-fp8/decode-64", Decode(64, 1024), preset="qwen3.5-35b-fp8"),
     Case("engine/qwen3.5-35b-fp8/prefill-6000", Prefill(6000), preset="qwen3.5-35b-fp8"),
@@ -95,14 +107,14 @@ def matching(pattern: str) -> list[Case]:
 def has_peer(shape: Attention | Experts | Exchange) -> bool:
     if isinstance(shape, Exchange):  # A permutation within one GPU says nothing about a fabric.
         return shape.transport == "local"
-    return not (isinstance(shape, Attention) and shape.rotated)
+    return not (shape.rotated if isinstance(shape, Attention) else shape.skew)
 
 
 def plan(cases: list[Case], peers: bool) -> Iterator[tuple[Case, Callable[[], Outcome]]]:
     """Pairs each case with the call that measures it. Neighbours that run one preset alike share one load."""
     machine_of = cache(Machine.measure)
-    load_of = attrgetter("device", "preset", "layout", "features")
-    for (device, preset, layout, features), neighbours in groupby(cases, load_of):
+    load_of = attrgetter("device", "preset", "layers", "layout", "features")
+    for (device, preset, layers, layout, features), neighbours in groupby(cases, load_of):
         group = list(neighbours)
         bench = None  # This frees the last group's model.
         workloads = [case.shape for case in group if isinstance(case.shape, Workload)]
@@ -114,9 +126,8 @@ def plan(cases: list[Case], peers: bool) -> Iterator[tuple[Case, Callable[[], Ou
             if isinstance(case.shape, Workload):
                 if bench is None:
                     alike = runs_like_peer(layout, features)
-                    bench = EngineBench(
-                        machine, PRESETS[preset], workloads, None, layout, features, peers and alike
-                    )
+                    config = PRESETS[preset] if layers is None else first_layers(PRESETS[preset], layers)
+                    bench = EngineBench(machine, config, workloads, None, layout, features, peers and alike)
                 yield case, partial(bench.measure, case.shape)
             elif isinstance(case.shape, Streams):
                 bench = None  # The server needs its memory.

@@ -16,6 +16,7 @@ from shunter.bench.engine.decode_timing import WARM_TOKENS, time_decode
 from shunter.bench.floors import step_work, uniformly_touched
 from shunter.bench.peers import model_peers
 from shunter.bench.report import CheckFailed, Machine, Peer, Result
+from shunter.bench.skew import zipf_counts, zipf_sample
 from shunter.bench.workloads import Decode, Prefill, Workload
 from shunter.model_info.facts import Config, ModelInfo
 from shunter.model_info.settings import NO_FEATURES, ONE_RANK, Features, Layout
@@ -27,12 +28,12 @@ MIN_ROUTING_SHARE = 0.9
 
 
 def routing_details(
-    touched: float, uniform: float, seconds: float, is_random: bool = True
+    touched: float, uniform: float, seconds: float, should_be_even: bool = True
 ) -> dict[str, float]:
     """Random weights that all pick the same few experts would flatter the time."""
     if not uniform:
         return {}
-    if is_random and touched < MIN_ROUTING_SHARE * uniform:
+    if should_be_even and touched < MIN_ROUTING_SHARE * uniform:
         raise CheckFailed(
             f"a step touched {touched:.0f} experts, under {MIN_ROUTING_SHARE:.0%} of uniform routing's"
             f" {uniform:.0f}, so its {seconds * 1e6:.0f} us does not count"
@@ -77,7 +78,8 @@ class EngineBench:
     @cached_property
     def _peers(self) -> dict[Workload, Peer]:
         """The peers run before the model loads, since that takes all of the device's memory."""
-        return model_peers(self._config, self._workloads, self._machine.device) if self._wants_peers else {}
+        plain = [work for work in self._workloads if work.is_plain]
+        return model_peers(self._config, plain, self._machine.device) if self._wants_peers and plain else {}
 
     @cached_property
     def _check_errors(self) -> dict[Workload, float | CheckFailed]:
@@ -113,6 +115,11 @@ class EngineBench:
             **asdict(self._features),
         )
 
+    def _routing(
+        self, workload: Workload, touched: float, uniform: float, seconds: float
+    ) -> dict[str, float]:
+        return routing_details(touched, uniform, seconds, self._folder is None and not workload.skew)
+
     def _decode(self, workload: Decode, check_error: float) -> Result:
         """With drafts, the time and the work are those of one token for each request, not of a step."""
         drafts, batch = self._features.num_speculative_tokens, workload.batch
@@ -125,16 +132,16 @@ class EngineBench:
             raise CheckFailed(f"{batch * workload.context:,} tokens do not fit in a KV cache of {room:,}")
         # The timed steps are centred on the context that was asked for.
         length = max(1, workload.context - WARM_TOKENS - round(steps * expected_tokens_a_step / 2))
-        prompts = [driver.random_prompt(self._engine, length, self._source) for _ in range(batch)]
-        requests = [driver.request(prompt, seed=seed) for seed, prompt in enumerate(prompts)]
+        requests = []
+        for seed, copies in enumerate(zipf_counts(batch, batch, workload.skew)):
+            prompt = driver.random_prompt(self._engine, length, self._source)
+            requests += [driver.request(prompt, seed=seed, **asdict(workload.sampling))] * copies
         timing = time_decode(self._engine, requests, steps)
 
         context = length + timing.mean_generated
         touched = timing.per_step("experts_touched")
         uniform = uniformly_touched(self._model, batch)
-        details = {"mean_context": context} | routing_details(
-            touched, uniform, timing.seconds, self._folder is None
-        )
+        details = {"mean_context": context} | self._routing(workload, touched, uniform, timing.seconds)
         tokens_a_step = 1.0
         if drafts:
             tokens_a_step = timing.per_step("generation_tokens") / batch
@@ -149,9 +156,8 @@ class EngineBench:
         engine = self._engine
 
         def once() -> float:
-            request = driver.request(
-                driver.random_prompt(engine, workload.tokens, self._source), max_tokens=1
-            )
+            prompt = zipf_sample(workload.tokens, engine.info().vocab_size, workload.skew, self._source)
+            request = driver.request(prompt, max_tokens=1)
             begin = time.perf_counter()
             driver.complete(engine, [request])
             return time.perf_counter() - begin
@@ -162,6 +168,6 @@ class EngineBench:
         chunks = math.ceil(workload.tokens / engine.info().max_num_batched_tokens)
         touched = (engine.stats().experts_touched - start.experts_touched) / (TIMED_PREFILLS * chunks)
         uniform = uniformly_touched(self._model, 1, workload.tokens / chunks)
-        details = {"steps": chunks} | routing_details(touched, uniform, seconds, self._folder is None)
+        details = {"steps": chunks} | self._routing(workload, touched, uniform, seconds)
         work = step_work(self._model, 1, workload.tokens, workload.tokens, touched, self._layout)
         return Result(self._machine, seconds, work, check_error, tokens=workload.tokens, details=details)

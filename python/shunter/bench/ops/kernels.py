@@ -1,10 +1,12 @@
 """Single ops. src/bench checks and times them."""
 
+import random
 from dataclasses import asdict, dataclass
 
 from shunter import _core
 from shunter.bench.floors import Work
 from shunter.bench.report import Machine, Result
+from shunter.bench.skew import zipf_counts
 from shunter.model_info.formats import Format
 
 
@@ -26,9 +28,21 @@ class Experts:
     hidden: int
     inner: int
     format: Format
+    skew: float = 0  # If this is not 0, `tokens_each` is the mean.
+
+    def rows(self) -> list[int]:
+        """Every expert gets a row, and the busy ones lie scattered among the rest."""
+        extra = zipf_counts(self.experts * (self.tokens_each - 1), self.experts, self.skew)
+        return [1 + count for count in random.Random(0).sample(extra, self.experts)]
 
     def measure(self, machine: Machine) -> Result:
-        return result_of(machine, _core.measure_experts(machine.device, **asdict(self)), self.format)
+        rows = self.rows()
+        fewest = min(rows)
+        extra = [count - fewest for count in rows]
+        measured = _core.measure_experts(
+            machine.device, self.experts, fewest, self.hidden, self.inner, self.format, extra
+        )
+        return result_of(machine, measured, self.format)
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,8 @@ def beside_peers(case: Attention | Experts | Exchange, machine: Machine) -> Resu
         raise InvalidInput(
             f"the peer takes 1 new token or the whole context of {case.context}, not {case.new_tokens}"
         )
+    if isinstance(case, Experts) and case.skew:
+        raise InvalidInput("the peers give every expert the same number of rows, so leave out --skew")
     result = case.measure(machine)
     if isinstance(result, Figures):
         return result
