@@ -17,6 +17,8 @@ Results = dict[str, Row]  # The rows by case, in the file's order.
 
 FILE = Path(__file__).with_name("results.jsonl")
 REFERENCE_GPU = "H200"  # The planner scales every other GPU from this one.
+SIDE_BY_SIDE = "side/"  # These cases are timed by a client over HTTP, so that other servers can be too.
+SIDE_BY_SIDE_SOURCE = "the load over HTTP that docs/operators/performance.md describes"
 
 
 def parse(lines: Iterable[str], origin: object) -> Results:
@@ -53,6 +55,10 @@ def peers_of(row: Row) -> dict[str, float]:
 
 def merged(old: Results, fresh: Results) -> Results:
     """Replaces each case that was measured again, and keeps the others."""
+    fresh = {
+        case: row | {"source": SIDE_BY_SIDE_SOURCE} if case.startswith(SIDE_BY_SIDE) else row
+        for case, row in fresh.items()
+    }
     return old | {case: _updated(old[case], row) if case in old else row for case, row in fresh.items()}
 
 

@@ -71,6 +71,35 @@ def test_a_partial_run_changes_the_file_the_fit_and_the_pages(checkout):
     assert "† marks a peer's time from an earlier run" in page
 
 
+@pytest.mark.parametrize(
+    ("speed_up", "verdict"),
+    [
+        (0.8, "**vLLM is still faster** for Qwen3-30B-A3B at decode of 64 streams (0.80). Shunter is"),
+        (1.249, "under 1.25 times as fast, for Qwen3-30B-A3B at decode of 64 streams (1.24)."),
+        (1.25, "vLLM is faster in no measured case. Shunter is at least 1.25 times as fast in all."),
+    ],
+    ids=["lost", "close", "ahead"],
+)
+def test_a_run_over_http_is_set_beside_vllms_recorded_times(checkout, speed_up, verdict):
+    vllm = {
+        case: row["earlier_peers"]
+        for case, row in results.RECORDED.items()
+        if "vLLM" in row.get("earlier_peers", {})
+    }
+    times = {case: peers["vLLM"]["us"] / 2 for case, peers in vllm.items()}
+    times["side/qwen3-30b/decode-64"] *= 2 / speed_up
+    times["side/another/load"] = 1
+    lines = [json.dumps({"case": case, "device": H200.name, "us": us}) for case, us in times.items()]
+    (run := checkout / "run.jsonl").write_text("\n".join(lines))
+    assert update(checkout, run).returncode == 0
+
+    after = results.read(checkout / FILE)
+    assert {case: after[case]["earlier_peers"] for case in vllm} == vllm
+    assert all("source" in after[case] for case in times)
+    for page in ("README.md", "docs/operators/performance.md"):
+        assert verdict in " ".join((checkout / page).read_text().split())
+
+
 def test_a_figure_that_was_edited_by_hand_fails_the_check(checkout):
     readme = checkout / "README.md"
     readme.write_text(edited := readme.read_text().replace("context 1,024 | ", "context 1,024 | 1", 1))
