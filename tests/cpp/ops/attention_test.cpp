@@ -32,6 +32,14 @@ TEST_P(OpTest, GqaDecode) {
   }
 }
 
+// The scheduler's lanes each sum a run of spans, which here is longer than a warp can search at once.
+TEST_P(OpTest, GqaDecodeOfOverAThousandSequences) {
+  std::vector<int32_t> lengths(1100);
+  for (int32_t& length : lengths) length = std::max(random().between(-5, 80), 0);
+  lengths[1050] = 2200;
+  run_with_each_cache(*this, decode({1, 2, 64}, lengths));
+}
+
 TEST_P(OpTest, GqaPrefill) {
   for (const Heads heads : std::vector<Heads>{{2, 1, 64},
                                               {4, 2, 64},
@@ -88,6 +96,34 @@ TEST_P(OpTest, Mla) {
   for (int32_t& length : lengths) length = std::max(random().between(-15, 300), 0);
   run_attention(*this, decode({1, 128, 512, 64}, lengths));
   run_attention(*this, {{1, 32, 512, 64}, {{700, 700}, {20, 3000}}});
+}
+
+// A task's pages may be shared among any number of blocks, and a block may have many tasks.
+TEST_P(OpTest, MlaSplitsPrefillSpansOnLongContexts) {
+  if (on_cpu()) GTEST_SKIP() << "this is about how SMs share the work";
+  run_with_each_cache(*this, {mla_heads(16), {{3, 9000}}});
+  run_with_each_cache(*this, {mla_heads(16), {{37, 1500}, kPadding, {2, 131}, {70, 70}}});
+  run_with_each_cache(*this, {mla_heads(128), {{1, 900}, {17, 700}}, 1, 10});
+  AttentionCase crowd{.heads = mla_heads(5)};
+  for (int i = 0; i < 400; ++i) crowd.sequences.push_back({i % 14 + 1, i % 14 + 1 + i % 3 * 31});
+  run_with_each_cache(*this, crowd);
+}
+
+TEST_P(OpTest, MlaRandomMixedBatches) {
+  for (int round = 0; round < 16; ++round) {
+    AttentionCase attention{.heads = mla_heads(random().pick<int64_t>({2, 16, 40, 64, 128})),
+                            .decode_count = random().between(1, 6),
+                            .sharpness = random().pick<float>({1, 5}),
+                            .fp8_cache = round % 2 == 1};
+    for (int i = 0; i < attention.decode_count; ++i)
+      attention.sequences.push_back({1, random().between(0, random().pick<int32_t>({3, 200, 1200}))});
+    attention = with_drafts(attention, random().pick<int32_t>({1, 1, 2, 3, 5}));
+    for (int left = random().between(0, 3); left > 0; --left) {
+      const int32_t tokens = random().between(1, random().pick<int32_t>({1, 8, 40}));
+      attention.sequences.push_back({tokens, tokens + random().between(0, 500)});
+    }
+    run_attention(*this, attention);
+  }
 }
 
 TEST_P(OpTest, GqaWideHeads) {

@@ -1,4 +1,5 @@
-// Combines the split-KV partials of MLA decode.
+// Combines MLA's split-KV partials. For each of a task's N partials, some blocks sum 1 / N of the task's
+// output over all N. Every block therefore reads about as much, however the tasks were split.
 
 #include "ops/cuda/attention/mla/mla_tasks.cuh"
 
@@ -7,37 +8,105 @@ namespace {
 
 using namespace mla_tasks;
 
-// Blocks: x over spans, y over a span's (token, head). A thread takes four channels.
-__global__ void __launch_bounds__(kMlaLatentDim / 4)
-    mla_combine_kernel(Attention a, const Partial* partials, int blocks) {
-  const int share = ceil_div(total_pages(a, a.span_count), blocks);
-  const PageRange range =
-      range_of(a, a.spans[blockIdx.x], total_pages(a, blockIdx.x), blockIdx.y / kTaskRows);
-  const int first_block = range.begin / share;
-  const int last_block = (range.end - 1) / share;
-  pdl_wait();
-  if (first_block == last_block) return;
+constexpr int kWarps = 8;
+constexpr int kBlocksPerSm = 4;
+constexpr int kRowVectors = kMlaLatentDim / 4;
+constexpr int kLoadsAtOnce = 8;
 
-  const int row = blockIdx.y % kTaskRows;
-  Combined combined;
-#pragma unroll 4
-  for (int block = first_block; block <= last_block; ++block) {
-    const Partial& part = partials[2 * block + (block == first_block)];
-    combined.add(reinterpret_cast<const float4*>(part.sums[row])[threadIdx.x], part.peak_and_total[row]);
+__device__ void store(const Combined& combined, Bf16* rows, int vector) {
+  const float inverse = combined.total == 0 ? 0 : __fdividef(1, combined.total);
+  auto* pairs = reinterpret_cast<uint32_t*>(rows) + vector / 4 * 8 + vector % 4;
+  pairs[0] = pack_bf16(combined.sums.x * inverse, combined.sums.y * inverse);
+  pairs[4] = pack_bf16(combined.sums.z * inverse, combined.sums.w * inverse);
+}
+
+/// A warp divides the partials among `kWays` sets of lanes, and each lane holds `kVectors` vectors of a row.
+template <int kWays, int kVectors>
+__device__ void combine_share(const Schedule& schedule, const Split& split) {
+  constexpr int kLanes = kWarp / kWays;
+  constexpr int kAtOnce = kLoadsAtOnce / kVectors;
+  constexpr int kWarpVectors = kLanes * kVectors;
+  const int way = threadIdx.x % kWarp / kLanes;
+  const int own = blockIdx.z - split.first_team;
+  const int warp = (threadIdx.x / kWarp * kBlocksPerSm + blockIdx.y) * split.count + own;
+  const Partial* const partials =
+      schedule.partials + 2 * (split.first_team * schedule.team_blocks + blockIdx.x);
+  for (int first_vector = warp * kWarpVectors; first_vector < split.rows * kRowVectors;
+       first_vector += split.count * kBlocksPerSm * kWarps * kWarpVectors) {
+    const int row = first_vector / kRowVectors;
+    const int column = first_vector % kRowVectors + threadIdx.x % kLanes;
+    Combined combined[kVectors];
+#pragma unroll 1
+    for (int first = way; first < split.count; first += kAtOnce * kWays) {
+      float4 sums[kAtOnce][kVectors];
+      float2 peaks_and_totals[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        const int index = min(first + i * kWays, split.count - 1);
+        const Partial& partial = partials[index == 0 ? 1 : 2 * index * schedule.team_blocks];
+        peaks_and_totals[i] = partial.peak_and_total[row];
+#pragma unroll
+        for (int v = 0; v < kVectors; ++v) sums[i][v] = partial.sums[row][column + v * kLanes];
+      }
+      float peak = combined[0].peak;
+      for (const float2& part : peaks_and_totals) peak = fmaxf(peak, part.x);
+#pragma unroll
+      for (int v = 0; v < kVectors; ++v) {
+        if constexpr (kVectors == 1) {
+          combined[v].raise_peak(peak);
+        } else {
+          combined[v] = {.peak = peak};
+        }
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) {
+          if (first + i * kWays < split.count) combined[v].add_below_peak(sums[i][v], peaks_and_totals[i]);
+        }
+      }
+      if constexpr (kVectors > 1) break;  // Callers ask for several vectors only if one round covers all.
+    }
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) {
+      if constexpr (kWays > 1) combined[v].template combine_ways<kLanes>();
+      if (way == 0) store(combined[v], split.out + row * kMlaLatentDim, column + v * kLanes);
+    }
   }
-  combined.store(a.out + (int64_t{range.span.first_token} * a.heads + blockIdx.y) * kMlaLatentDim +
-                 4 * threadIdx.x);
+}
+
+// Blocks: x and z as in the MLA kernel, y over parts of their work.
+__global__ void __launch_bounds__(kWarps* kWarp, kBlocksPerSm) mla_combine_kernel(Schedule schedule) {
+  __shared__ Split splits[2];
+  pdl_wait();
+  if (threadIdx.x < 2)
+    splits[threadIdx.x] =
+        schedule.partials[2 * (blockIdx.z * schedule.team_blocks + blockIdx.x) + threadIdx.x].split;
+  __syncthreads();
+#pragma unroll 1
+  for (const Split& split : splits) {
+    if (split.count == 0) continue;
+    if (split.count <= 2) {
+      combine_share<1, 4>(schedule, split);
+    } else if (split.count <= 4) {
+      combine_share<1, 2>(schedule, split);
+    } else if (split.count <= 8) {
+      combine_share<1, 1>(schedule, split);
+    } else if (split.count <= 16) {
+      combine_share<2, 1>(schedule, split);
+    } else if (split.count <= 32) {
+      combine_share<4, 1>(schedule, split);
+    } else {
+      combine_share<8, 1>(schedule, split);
+    }
+  }
 }
 
 }  // namespace
 
 int64_t mla_scratch_bytes(int sm_count) { return 2 * sizeof(Partial) * sm_count; }
 
-void mla_combine(const Queue& queue, const Mla& op, const void* scratch) {
-  const Attention a = Attention::of(as_gqa(op), kTaskRows);
+void mla_tasks::combine(const Queue& queue, const Schedule& schedule) {
   launch(queue, mla_combine_kernel,
-         {.blocks = dim3(a.span_count, op.batch.decode_width * a.heads), .threads = kMlaLatentDim / 4}, a,
-         static_cast<const Partial*>(scratch), queue.sm_count);
+         {.blocks = schedule.blocks(kBlocksPerSm), .threads = kWarps * kWarp, .max_carveout = true},
+         schedule);
 }
 
 }  // namespace shunter::cuda

@@ -1,319 +1,381 @@
-// MLA for decode and prefill. All heads read the same cache, so a task is 64 rows of (token, head). Each SM
-// has one persistent block: a producer thread, or for FP8 a warpgroup, loads pages, one consumer warpgroup
-// computes the softmax, and it and a second each do P V for half of the channels.
+// MLA on the latent cache. All heads read the same pages, so a task is 64 rows of (token, head). Each SM has
+// one persistent block of three warpgroups. The first computes the scores and their softmax. It keeps the
+// queries in its registers, which leaves shared memory room for three pages. The other two each do P V for
+// half of the channels, while the first is already at the next page. No registers are left for a producer
+// warpgroup, so those two also load the pages.
 
-#include "ops/cuda/attention/mla/mla_tasks.cuh"
-#include "ops/cuda/attention/sm90_attention.cuh"
+#include "ops/cuda/attention/mla/sm90_mla_stages.cuh"
+#include "ops/cuda/attention/subtile_descriptor.h"
 
 namespace shunter::cuda {
 namespace {
 
-using namespace mla_tasks;
+using namespace mla_stages;
 
-constexpr int kSubtileBytes = kPageTokens * kTileRowBytes;  // 64 channels of a page, or of a task's queries.
-constexpr int kLatentSubtiles = kMlaLatentDim / 64;
-constexpr int kSubtiles = kLatentSubtiles + 1;  // The last has the rope channels.
-constexpr int kStages = 2;
-static_assert(kTaskRows == kPageTokens && kMlaRopeDim == 64);
+constexpr int kSubtileSteps = kTileRowBytes / kWgmmaBytes;
+// WGMMA cannot use a thread's first 24 registers, so the queries' last step does not fit in the scorer's.
+constexpr int kRegisterSteps = kLatentSubtiles * kSubtileSteps - 1;
+constexpr int kScorerRegisters = 184;
+constexpr int kAccumulatorRegisters = 160;
+constexpr int kLoadingWarp = kWarpgroup / kWarp;
+constexpr int kSchedulingThread = 2 * kWarpgroup;
 
-struct Arguments {
-  CUtensorMap queries[2];  // The latent part, then the rope part.
-  CUtensorMap cache[2];
-  const Fp8* latent_codes;  // It replaces the cache's first map if the latents are FP8.
-  Attention attention;
-  Partial* partials;  // [blocks][2]: for the ranges that the start and the end of a block's share split.
-  volatile int* abort_flag;
-};
-
-/// A page's probabilities, as the first consumer's threads hand them to the same threads of the second.
-struct Handover {
-  uint4 probs[kPageTokens / 16][kWarpgroup];
-  float4 corrections_and_totals[kWarpgroup];
-};
-
-struct Shared {
-  uint8_t queries[kSubtiles * kSubtileBytes];
-  uint8_t pages[kStages][kSubtiles * kSubtileBytes];
-  Handover handover;
-  Pipeline<1> query_pipe;
-  Pipeline<kStages> page_pipe;
-  Pipeline<1> handover_pipe;
-};
-
-__device__ void load_rows(uint8_t* to, const CUtensorMap (&maps)[2], int row, int matrix, Mbarrier& full) {
-  full.arrive_expect_tx(kSubtiles * kSubtileBytes);
-  for (int subtile = 0; subtile < kLatentSubtiles; ++subtile)
-    tma_load(to + subtile * kSubtileBytes, maps[0], {subtile * kTileRowBytes, row, matrix}, full);
-  tma_load(to + kLatentSubtiles * kSubtileBytes, maps[1], {0, row, matrix}, full);
+/// Where a lane points `ldmatrix` or `stmatrix` for 16 channels of its warp's 16 rows of a subtile.
+__device__ uint32_t operand_address(const uint8_t* subtile, int step) {
+  return shared_address(subtile) + (swizzled(thread() / kWarp * 16 + lane() % 16, lane() / 16) ^ step * 32);
 }
 
-__device__ void load_queries(const Arguments& a, Shared& shared, const Task& task, uint32_t query_iter) {
-  load_rows(shared.queries, a.queries, task.span.first_token * a.attention.heads + task.first_row, 0,
-            shared.query_pipe.producer_acquire(query_iter, a.abort_flag));
+__device__ void stmatrix(uint32_t row_address, uint4 v) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),
+               "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
+               : "memory");
 }
 
-/// Padding has no page, and all of whichever it is given is masked.
-__device__ int page_number(const Arguments& a, const Task& task, int page) {
-  return task.span.length == 0 ? 0 : a.attention.pages[task.span.first_page + page];
+/// The WGMMA descriptor of 16 channels that are not swizzled: each eight are a column of vectors.
+__device__ uint64_t descriptor_of(const uint4 (&columns)[2][kTaskRows]) {
+  constexpr uint64_t kEightRowsApart = 8;  // Distances are in vectors.
+  return kEightRowsApart << 32 | kTaskRows << 16 | (shared_address(columns) & 0x3FFFFU) >> 4;
 }
 
-template <typename Scheduler>
-__device__ void load_tasks(const Arguments& a, Shared& shared) {
-  uint32_t query_iter = 0;
-  uint32_t iter = 0;
-  Scheduler scheduler(a.attention, a.partials);
-  for (Task task; scheduler.next(a.attention, task); __syncwarp()) {
-    for (int page = task.first_page; threadIdx.x == 0 && page < task.end_page; ++page, ++iter) {
-      const int number = page_number(a, task, page);
-      load_rows(shared.pages[iter % kStages], a.cache, 0, number,
-                shared.page_pipe.producer_acquire(iter, a.abort_flag));
-      if (page == task.first_page) load_queries(a, shared, task, query_iter++);
-    }
-  }
-}
-
-/// As `load_tasks`, but the whole warpgroup dequantises the latents. TMA still loads the rest.
-template <typename Scheduler>
-__device__ void dequantize_tasks(const Arguments& a, Shared& shared) {
-  constexpr int kPageBytes = kPageTokens * kMlaLatentDim;
-  constexpr int kPagesAhead = 2;
-  uint32_t query_iter = 0;
-  uint32_t iter = 0;
-  Scheduler scheduler(a.attention, a.partials);
-  for (Task task; scheduler.next(a.attention, task);) {
-    const auto codes_of = [&](int page) {
-      return a.latent_codes + int64_t{page_number(a, task, page)} * kPageBytes;
-    };
-    for (int page = task.first_page; page < task.end_page; ++page, ++iter) {
-      Fp8Page<kLatentSubtiles> latents;
-      latents.load(codes_of(page), kMlaLatentDim);
-      if (threadIdx.x == kWarp && page + kPagesAhead < task.end_page)
-        prefetch_to_l2(codes_of(page + kPagesAhead), kPageBytes);
-      uint8_t* to = shared.pages[iter % kStages];
-      Mbarrier& full = shared.page_pipe.producer_acquire(iter, a.abort_flag);
-      if (threadIdx.x == 0) {
-        full.arrive_expect_tx(kSubtileBytes);
-        tma_load(to + kLatentSubtiles * kSubtileBytes, a.cache[1], {0, 0, page_number(a, task, page)}, full);
-      }
-      __syncwarp();
-      latents.store(to, kSubtileBytes);
-      fence_proxy_async();
-      full.arrive();
-      if (threadIdx.x == 0 && page == task.first_page) load_queries(a, shared, task, query_iter++);
-      __syncwarp();
-    }
-  }
-}
-
-/// One consumer warpgroup. That of half 0 also computes the softmax.
-template <int kHalf>
-class Consumer {
+/// The warpgroup that turns a page into probabilities.
+template <bool kFp8>
+class Scorer {
  public:
-  __device__ Consumer(const Arguments& a, Shared& shared) : a_(a), shared_(shared) {}
+  __device__ Scorer(const Arguments& a, Shared& shared) : a_(a), shared_(shared) {}
 
-  template <typename Scheduler>
   __device__ void run() {
-    Scheduler scheduler(a_.attention, a_.partials);
-    for (Task task; __all_sync(kAllLanes, scheduler.next(a_.attention, task)); ++query_iter_) attend(task);
+    for (uint32_t count = 0;; ++count) {
+      const TaskInfo& task = shared_.tasks[count % kTaskSlots];
+      if (uniform(task.pages) == 0) return;
+      wait_for_stage();
+      take_queries();
+      shared_.scored[at_.stage].arrive();
+      at_.advance();
+      attend(task);
+    }
   }
 
  private:
-  using Probs = uint4[kPageTokens / 16];
-  using Sums = float[2][64];  // Two runs of 128 channels.
+  // A page's P V starts only once the next page's Q K has been issued, so that it keeps the tensor cores busy
+  // during that page's softmax. With FP8 the other warpgroups are the slower side, and must not wait.
+  static constexpr bool kDefers = !kFp8;
+  static constexpr int kLastColumn = kPageTokens - 7;  // Of a thread's, counted from its first.
+  using Scores = float[kPageTokens / 2];
 
-  __device__ static int thread() { return threadIdx.x % kWarpgroup; }
-  /// One of this thread's two rows, counted from the task's first.
-  __device__ static int row_of(int which) { return thread() / kWarp * 16 + thread() % kWarp / 4 + 8 * which; }
+  __device__ void wait_for_stage() const { at_.wait(kFp8 ? shared_.dequantized : shared_.loaded, a_); }
 
-  __device__ void attend(const Task& task) {
-    const int pages = __shfl_sync(kAllLanes, task.end_page - task.first_page, 0);
+  __device__ void take_queries() {
+    const Stage& stage = shared_.stages[at_.stage];
+#pragma unroll
+    for (int step = 0; step < kSubtileSteps; ++step)
+      stmatrix(operand_address(shared_.rope_queries, step), ldmatrix(operand_address(stage.rope, step)));
+    const auto latent_step = [&, first = operand_address(stage.latent, 0)](int i) {
+      return ldmatrix((first ^ i % kSubtileSteps * kWgmmaBytes) + i / kSubtileSteps * kSubtileBytes);
+    };
+    stmatrix(shared_address(&shared_.last_queries[lane() / 16][thread() / kWarp * 16 + lane() % 16]),
+             latent_step(kRegisterSteps));
+#pragma unroll
+    for (int i = 0; i < kRegisterSteps; ++i) queries_[i] = latent_step(i);
+    fence_proxy_async();
+    named_barrier_sync<kWarpgroup>(1);
+  }
+
+  __device__ void attend(const TaskInfo& task) {
+    const int pages = uniform(task.pages);
     OnlineSoftmax softmax;
-    float2 totals{};
-    Sums sums = {};
-    if (kHalf == 0) shared_.query_pipe.consumer_wait(query_iter_, a_.abort_flag);
-    for (int i = 0; i < pages; ++i, ++iter_) {
-      const int first_key = (task.first_page + i) * kPageTokens;
-      Probs probs;
-      shared_.page_pipe.consumer_wait(iter_, a_.abort_flag);
-      if constexpr (kHalf == 0) {
-        score(task, first_key, softmax, probs);
-        if (i == pages - 1) {
-          shared_.query_pipe.consumer_release(query_iter_);
-          totals = {softmax.total(0), softmax.total(1)};
+    // The last key that each row sees, counted from this thread's first column of the page.
+    int last_visible[2];
+    for (int which = 0; which < 2; ++which) {
+      last_visible[which] =
+          task.span_position + (task.row_in_span + row_of(which)) / a_.attention.heads - lane() % 4 * 2;
+      last_visible[which] = keep_in_register(last_visible[which]);
+    }
+    for (int left = pages; left > 0; --left) {
+      Scores scores;
+      wait_for_stage();
+      issue_scores(scores);
+      if (kDefers && left < pages) shared_.scored[at_.stage == 0 ? kStages - 1 : at_.stage - 1].arrive();
+      // The stage before the last has this one's turn at the corrections.
+      Cursor earlier{at_.stage, at_.parity ^ 1};
+      earlier.advance();
+      earlier.wait(shared_.emptied, a_);
+      wgmma_wait<0>();
+      fence_registers(scores);
+      if (__any_sync(kAllLanes, last_visible[0] < kLastColumn)) {
+#pragma unroll
+        for (int i = 0; i < kPageTokens / 2; ++i) {
+          if (i / 4 * 8 + i % 2 > last_visible[i / 2 % 2]) scores[i] = -INFINITY;
         }
-        hand_over(probs, softmax, totals);
-      } else {
-        take_over(probs, softmax, totals);
       }
-      clear_values_from(task.span.length - first_key);
-      add_values(sums, probs, softmax);
+      for (int& key : last_visible) key -= kPageTokens;
+      softmax.update(scores, a_.attention.log2_scale);
+      if (left == 1) finish(task, scores, softmax);
+      store_probabilities(scores, softmax);
+      if (!kDefers || left == 1) shared_.scored[at_.stage].arrive();
+      at_.advance();
     }
-    store(task, sums, softmax, totals);
   }
 
-  __device__ void score(const Task& task, int first_key, OnlineSoftmax& softmax, Probs& probs) {
-    const WgmmaOperand queries(shared_.queries);
-    const WgmmaOperand keys(shared_.pages[iter_ % kStages]);
-    float scores[kPageTokens / 2];
-    issue_qk<kSubtiles, kSubtileBytes, kSubtileBytes>(scores, queries, keys);
-    wgmma_wait<0>();
-    fence_registers(scores);
-
-    const int first_position = task.span.length - task.span.token_count;
-    if (first_key + kPageTokens - 1 > first_position + task.first_row / a_.attention.heads) {
-      const auto last_visible = [&](int which) {
-        return first_position + (task.first_row + row_of(which)) / a_.attention.heads - first_key -
-               thread() % 4 * 2;
-      };
-      const int limits[] = {last_visible(0), last_visible(1)};
+  __device__ void issue_scores(Scores& scores) const {
+    const WgmmaOperand rope_queries(shared_.rope_queries);
+    const WgmmaOperand keys(shared_.stages[at_.stage].latent);
+    wgmma_fence();
 #pragma unroll
-      for (int i = 0; i < kPageTokens / 2; ++i) {
-        if (i / 4 * 8 + i % 2 > limits[i / 2 % 2]) scores[i] = -INFINITY;
-      }
-    }
-    softmax.update(scores, a_.attention.log2_scale);
-    pack_probs(scores, probs);
-  }
-
-  __device__ void hand_over(const Probs& probs, const OnlineSoftmax& softmax, float2 totals) {
-    Mbarrier& full = shared_.handover_pipe.producer_acquire(iter_, a_.abort_flag);
+    for (int byte = 0; byte < kTileRowBytes; byte += kWgmmaBytes)
+      wgmma_ss<false>(scores, rope_queries.at(byte), keys.at(kLatentBytes + byte), byte > 0);
+    const auto keys_of = [&](int i) {
+      return keys.at(i / kSubtileSteps * kSubtileBytes + i % kSubtileSteps * kWgmmaBytes);
+    };
+    wgmma_ss<false>(scores, descriptor_of(shared_.last_queries), keys_of(kRegisterSteps), true);
 #pragma unroll
-    for (int i = 0; i < kPageTokens / 16; ++i) shared_.handover.probs[i][thread()] = probs[i];
-    shared_.handover.corrections_and_totals[thread()] = {softmax.correction[0], softmax.correction[1],
-                                                         totals.x, totals.y};
-    full.arrive();
+    for (int i = 0; i < kRegisterSteps; ++i) wgmma_rs<false>(scores, queries_[i], keys_of(i));
+    wgmma_commit();
   }
 
-  __device__ void take_over(Probs& probs, OnlineSoftmax& softmax, float2& totals) {
-    shared_.handover_pipe.consumer_wait(iter_, a_.abort_flag);
+  __device__ void store_probabilities(const Scores& scores, const OnlineSoftmax& softmax) const {
+    if (lane() % 4 == 0)
+      shared_.corrections[at_.turn()][thread() / 4] = {softmax.correction[0], softmax.correction[1]};
+    named_barrier_sync<kWarpgroup>(1);  // The other warps may still be reading the rope keys.
 #pragma unroll
-    for (int i = 0; i < kPageTokens / 16; ++i) probs[i] = shared_.handover.probs[i][thread()];
-    const float4 given = shared_.handover.corrections_and_totals[thread()];
-    shared_.handover_pipe.consumer_release(iter_);
-    softmax.correction[0] = given.x;
-    softmax.correction[1] = given.y;
-    totals = {given.z, given.w};
+    for (int step = 0; step < kSubtileSteps; ++step)
+      stmatrix(operand_address(shared_.stages[at_.stage].rope, step), as_operand(scores + 8 * step));
   }
 
-  __device__ uint8_t* own_subtiles() const {
-    return shared_.pages[iter_ % kStages] + kHalf * kLatentSubtiles / 2 * kSubtileBytes;
-  }
-
-  __device__ void clear_values_from(int first_row) const {
-    if (first_row >= kPageTokens) return;
-    named_barrier_sync<kWarpgroup>(1 + kHalf);  // The other warps may still be reading the page as keys.
-    zero_rows_from<kLatentSubtiles / 2, kSubtileBytes>(own_subtiles(), first_row);
-    named_barrier_sync<kWarpgroup>(1 + kHalf);
-  }
-
-  __device__ void add_values(Sums& sums, const Probs& probs, const OnlineSoftmax& softmax) {
-    const WgmmaOperand values(own_subtiles(), kSubtileBytes);
-    for (auto& run : sums) {
-      softmax.rescale(run);
-      fence_registers(run);
-    }
-    issue_pv<kSubtileBytes>(sums, probs, values);
-    wgmma_wait<0>();
-    for (auto& run : sums) fence_registers(run);
-    shared_.page_pipe.consumer_release(iter_);
-  }
-
-  __device__ void store(const Task& task, const Sums& sums, const OnlineSoftmax& softmax,
-                        float2 totals) const {
-    const int heads = a_.attention.heads;
-    const int first_column = kHalf * kMlaLatentDim / 2 + thread() % 4 * 2;
+  /// A whole task is divided by its totals through its last page's probabilities and corrections.
+  __device__ static void finish(const TaskInfo& task, Scores& probabilities, OnlineSoftmax& softmax) {
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
-      const int row = row_of(which);
-      if (task.first_row + row >= task.span.token_count * heads) continue;
-      const float total = which == 0 ? totals.x : totals.y;
-      const auto pair = [&](int j) {
-        return float2{sums[j / 16][j % 16 * 4 + 2 * which], sums[j / 16][j % 16 * 4 + 2 * which + 1]};
-      };
-      if (task.partial != nullptr) {
-        if (first_column == 0) task.partial->peak_and_total[row] = {softmax.peak[which], total};
+      const float total = softmax.total(which);
+      if (task.partial != nullptr && lane() % 4 == 0)
+        task.partial->peak_and_total[row_of(which)] = {softmax.peak[which], total};
+      const float factor = task.partial != nullptr || total == 0 ? 1 : __fdividef(1, total);
+      softmax.correction[which] *= factor;
 #pragma unroll
-        for (int j = 0; j < 32; ++j)
-          *reinterpret_cast<float2*>(&task.partial->sums[row][first_column + 8 * j]) = pair(j);
-        continue;
-      }
-      const float inverse = __frcp_rn(fmaxf(total, 1e-30F));
-      Bf16* out =
-          a_.attention.out + (int64_t{task.span.first_token} * heads + task.first_row + row) * kMlaLatentDim;
-#pragma unroll
-      for (int j = 0; j < 32; ++j)
-        *reinterpret_cast<uint32_t*>(out + first_column + 8 * j) =
-            pack_bf16(pair(j).x * inverse, pair(j).y * inverse);
+      for (int i = 0; i < kPageTokens / 4; ++i) probabilities[i / 2 * 4 + 2 * which + i % 2] *= factor;
     }
   }
 
   const Arguments& a_;
   Shared& shared_;
-  uint32_t query_iter_ = 0;
-  uint32_t iter_ = 0;
+  Cursor at_;
+  uint4 queries_[kRegisterSteps];
 };
 
-template <typename Scheduler, bool kFp8>
+/// sums += a x b for 256 columns, with both operands in shared memory.
+__device__ void wgmma_ss_n_major(float (&sums)[128], uint64_t a, uint64_t b) {
+  asm volatile(
+      "wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16 {" SHUNTER_NAMES_64
+      ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
+      ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+      ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111"
+      ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+      "}, %128, %129, 1, 1, 1, 0, 1;"
+      : SHUNTER_SUMS_64(0), SHUNTER_SUMS_64(64)
+      : "l"(a), "l"(b));
+}
+
+/// Word j of lane t becomes word t of lane j, in each four lanes.
+__device__ uint4 transpose_in_quad(uint4 v) {
+  const auto trade = [](uint32_t& first, uint32_t& second, int apart) {
+    const bool is_second = (threadIdx.x & apart) != 0;
+    const uint32_t got = __shfl_xor_sync(kAllLanes, is_second ? first : second, apart);
+    first = is_second ? got : first;
+    second = is_second ? second : got;
+  };
+  trade(v.x, v.y, 1), trade(v.z, v.w, 1);
+  trade(v.x, v.z, 2), trade(v.y, v.w, 2);
+  return v;
+}
+
+/// A warpgroup that sums half of the channels of the values.
+template <bool kFp8>
+class Accumulator {
+ public:
+  __device__ Accumulator(const Arguments& a, Shared& shared, int half)
+      : a_(a), shared_(shared), half_(half) {}
+
+  __device__ void run() {
+#pragma unroll 1
+    for (uint32_t stage = 0; stage < kStages; ++stage) load({stage, 1});
+#pragma unroll 1
+    for (uint32_t stage = 0; kFp8 && stage < kStages - 1; ++stage) dequantize_stage({stage, 0});
+    for (uint32_t count = 0;; ++count) {
+      const TaskInfo& task = shared_.tasks[count % kTaskSlots];
+      const int pages = uniform(task.pages);
+      if (pages == 0) return;
+      if (threadIdx.x == kSchedulingThread) schedule_task(a_, shared_, count + kTasksAhead);
+      __syncwarp();
+      Sums sums = {};
+      for (int page = kQueries; page < pages; ++page) {
+        at_.wait(shared_.scored, a_);
+        if (page == pages - 1) clear_values_from(task.length - page * kPageTokens);
+        if (page != kQueries) {
+          add_values(sums);
+        } else {
+          dequantize_ahead();
+        }
+        shared_.emptied[at_.stage].arrive();
+        load(at_);
+        at_.advance();
+      }
+      task.partial != nullptr ? store_partial(task, sums) : store(task, sums);
+    }
+  }
+
+ private:
+  using Sums = float[kMlaLatentDim / 4];
+
+  __device__ void load(Cursor at) {
+    if (uniform(threadIdx.x / kWarp) == kLoadingWarp && elect_one()) loader_.load_next(a_, shared_, at);
+    __syncwarp();
+  }
+
+  __device__ void dequantize_stage(Cursor at) const {
+    at.wait(shared_.loaded, a_);
+    if (uniform(shared_.holds_fp8[at.stage])) dequantize(own_subtiles(at));
+    shared_.dequantized[at.stage].arrive();
+  }
+
+  /// Takes the stage whose load began last.
+  __device__ void dequantize_ahead() const {
+    if constexpr (!kFp8) return;
+    Cursor last = at_;
+    for (int i = 0; i < kStages - 1; ++i) last.advance();
+    dequantize_stage(last);
+  }
+
+  __device__ uint8_t* own_subtiles(Cursor at) const {
+    return shared_.stages[at.stage].latent + half_ * kLatentBytes / 2;
+  }
+
+  __device__ void clear_values_from(int first_row) const {
+    if (first_row >= kPageTokens) return;
+    zero_rows_from<kLatentSubtiles / 2, kSubtileBytes>(own_subtiles(at_), first_row);
+    named_barrier_sync<kWarpgroup>(2 + half_);
+  }
+
+  __device__ void add_values(Sums& sums) const {
+    const float2 correction = shared_.corrections[at_.turn()][thread() / 4];
+    if (__any_sync(kAllLanes, correction.x != 1 || correction.y != 1)) {
+#pragma unroll
+      for (int i = 0; i < 128; ++i) sums[i] *= i / 2 % 2 == 0 ? correction.x : correction.y;
+    }
+    const WgmmaOperand probabilities(shared_.stages[at_.stage].rope);
+    const WgmmaOperand values(own_subtiles(at_), kSubtileBytes);
+    fence_proxy_async();  // For the probabilities. This warpgroup has more time to spare than their writer.
+    fence_registers(sums);
+    wgmma_fence();
+#pragma unroll
+    for (int i = 0; i < kSubtileSteps; ++i)
+      wgmma_ss_n_major(sums, probabilities.at(i * kWgmmaBytes), values.at(i * 16 * kTileRowBytes));
+    wgmma_commit();
+    dequantize_ahead();
+    wgmma_wait<0>();
+    fence_registers(sums);
+  }
+
+  /// Columns 8j + 2t and 8j + 2t + 1 of one of the thread's rows.
+  __device__ static float2 pair_of(const Sums& sums, int which, int j) {
+    return {sums[4 * j + 2 * which], sums[4 * j + 2 * which + 1]};
+  }
+
+  __device__ void store_partial(const TaskInfo& task, const Sums& sums) const {
+#pragma unroll
+    for (int which = 0; which < 2; ++which) {
+      if (row_of(which) >= task.rows) continue;
+      float4* to = &task.partial->sums[row_of(which)][half_ * kMlaLatentDim / 8 + lane() % 4];
+#pragma unroll
+      for (int j = 0; j < 32; j += 2) {
+        const float2 low = pair_of(sums, which, j);
+        const float2 high = pair_of(sums, which, j + 1);
+        __stcg(to + 2 * j, {low.x, low.y, high.x, high.y});
+      }
+    }
+  }
+
+  __device__ void store(const TaskInfo& task, const Sums& sums) const {
+#pragma unroll
+    for (int which = 0; which < 2; ++which) {
+      const bool is_real = row_of(which) < task.rows;
+      auto* to = reinterpret_cast<uint4*>(a_.attention.out +
+                                          int64_t{task.query_row + row_of(which)} * kMlaLatentDim +
+                                          half_ * kMlaLatentDim / 2) +
+                 lane() % 4;
+      const auto packed = [&](int j) {
+        return pack_bf16(pair_of(sums, which, j).x, pair_of(sums, which, j).y);
+      };
+#pragma unroll
+      for (int j = 0; j < 32; j += 4) {
+        const uint4 vector = transpose_in_quad({packed(j), packed(j + 1), packed(j + 2), packed(j + 3)});
+        if (is_real) __stcg(to + j, vector);
+      }
+    }
+  }
+
+  const Arguments& a_;
+  Shared& shared_;
+  int half_;
+  Cursor at_;
+  Loader<kFp8> loader_;
+};
+
+template <bool kFp8>
 __global__ void __launch_bounds__(3 * kWarpgroup, 1) sm90_mla_kernel(const __grid_constant__ Arguments a) {
-  constexpr int kConsumerRegisters = kFp8 ? 208 : 232;
   extern __shared__ __align__(1024) uint8_t memory[];
   auto& shared = *reinterpret_cast<Shared*>(memory);
-  if (threadIdx.x == 0) {
-    constexpr int kWarps = kWarpgroup / kWarp;
-    shared.query_pipe.init(1, kWarps);
-    shared.page_pipe.init(kFp8 ? 1 + kWarpgroup : 1, 2 * kWarps);
-    shared.handover_pipe.init(kWarpgroup, kWarps);
+  if (uniform(threadIdx.x / kWarp) == 0) {
+    SplitKvScheduler scheduler;
+    scheduler.start(a.attention, a.schedule);
+    if (threadIdx.x == 0) {
+      shared.scheduler = scheduler;
+#pragma unroll 1
+      for (int task = 0; task < kTasksAhead; ++task) schedule_task(a, shared, task);
+    }
+  } else {
+    if (const int stage = threadIdx.x - kWarp; stage < kStages) {
+      shared.loaded[stage].init(1);
+      shared.dequantized[stage].init(2 * kWarpgroup);
+      shared.scored[stage].init(kWarpgroup);
+      shared.emptied[stage].init(2 * kWarpgroup);
+      fence_proxy_async();
+    }
+    if (threadIdx.x == 2 * kWarp) {
+      for (int i = 0; i < 2; ++i) prefetch_tma_descriptor(a.queries[i]), prefetch_tma_descriptor(a.cache[i]);
+    }
+    pdl_wait();
   }
   __syncthreads();
-  pdl_wait();
 
-  const int warpgroup = warpgroup_index();
-  if (warpgroup == 0) {
-    shrink_registers<kFp8 ? 88 : 40>();
-    if constexpr (kFp8) {
-      dequantize_tasks<Scheduler>(a, shared);
-    } else if (threadIdx.x < kWarp) {
-      load_tasks<Scheduler>(a, shared);
-    }
-  } else if (warpgroup == 1) {
-    grow_registers<kConsumerRegisters>();
-    Consumer<0>(a, shared).run<Scheduler>();
+  if (const int warpgroup = warpgroup_index(); warpgroup == 0) {
+    grow_registers<kScorerRegisters>();
+    Scorer<kFp8>(a, shared).run();
   } else {
-    grow_registers<kConsumerRegisters>();
-    Consumer<1>(a, shared).run<Scheduler>();
+    shrink_registers<kAccumulatorRegisters>();
+    Accumulator<kFp8>(a, shared, warpgroup - 1).run();
   }
 }
 
-/// Describes a dense tensor as matrices of `rows` rows of `width` channels.
-CUtensorMap map_of(const Tensor& tensor, int64_t rows, int64_t width) {
-  return tma_descriptor({tensor.data(), 2 * width, 2 * width, rows, tensor.shape().elements() / width / rows},
-                        kTaskRows);
+/// Describes a dense tensor's rows of `width` channels, so that one copy brings `1 / copies` of a stage's.
+CUtensorMap map_of(const Tensor& tensor, int64_t width, int copies) {
+  const int64_t row_bytes = width * size_of(tensor.dtype());
+  return subtile_descriptor(tensor.data(), tensor.bytes() / row_bytes, row_bytes, kTaskRows,
+                            row_bytes / kTileRowBytes / copies);
 }
 
 }  // namespace
 
 void mla(const Queue& queue, const Mla& op, void* scratch) {
-  const Batch& batch = op.batch;
-  const int64_t rows = op.queries.shape().elements() / kMlaLatentDim;
-  const bool fp8 = op.cache.latents.dtype() == DType::kFP8;
   Arguments a{
-      .queries = {map_of(op.queries, rows, kMlaLatentDim), map_of(op.rope_queries, rows, kMlaRopeDim)},
-      .cache = {fp8 ? CUtensorMap{} : map_of(op.cache.latents, kPageTokens, kMlaLatentDim),
-                map_of(op.cache.rope_keys, kPageTokens, kMlaRopeDim)},
-      .latent_codes = op.cache.latents.data<Fp8>(),
-      .attention = Attention::of(as_gqa(op), kTaskRows),
-      .partials = static_cast<Partial*>(scratch),
+      .queries = {map_of(op.queries, kMlaLatentDim, 2), map_of(op.rope_queries, kMlaRopeDim, 1)},
+      .cache = {map_of(op.cache.latents, kMlaLatentDim, 2), map_of(op.cache.rope_keys, kMlaRopeDim, 1)},
       .abort_flag = queue.abort_flag};
-  const Grid grid{.blocks = dim3(queue.sm_count), .threads = 3 * kWarpgroup, .shared_bytes = sizeof(Shared)};
-  if (batch.decode_count > 0) {
-    launch(queue, fp8 ? sm90_mla_kernel<DecodeScheduler, true> : sm90_mla_kernel<DecodeScheduler, false>,
-           grid, a);
-    mla_combine(queue, op, scratch);
-  }
-  a.attention = a.attention.prefill_spans(batch);
-  if (a.attention.span_count > 0)
-    launch(queue, fp8 ? sm90_mla_kernel<PrefillScheduler, true> : sm90_mla_kernel<PrefillScheduler, false>,
-           grid, a);
+  for_each_schedule(op, queue.sm_count, scratch, [&](const Attention& attention, const Schedule& schedule) {
+    a.attention = attention;
+    a.schedule = schedule;
+    launch(queue, op.cache.latents.dtype() == DType::kFP8 ? sm90_mla_kernel<true> : sm90_mla_kernel<false>,
+           {.blocks = schedule.blocks(), .threads = 3 * kWarpgroup, .shared_bytes = sizeof(Shared)}, a);
+    combine(queue, schedule);
+  });
 }
 
 }  // namespace shunter::cuda

@@ -15,7 +15,7 @@ constexpr int kMaxWarpChannels = 256;  // A warp has registers for no more accum
 /// In MLA, `keys` are the latents and `values` the rope keys. The other two fields are only for MLA.
 struct Arguments : AttentionInputs {
   const Bf16* rope_queries;
-  Partial* partials;
+  Schedule schedule;
 };
 
 template <int kDim, typename CacheElement>
@@ -167,13 +167,16 @@ class Block {
       const float inverse = total == 0 ? 0 : 1 / total;
       Bf16* const out = a_.attention.out + index_of(row) * L::kChannels;
 #pragma unroll
-      for (int i = 0; i < L::kWarpChannels / 8; ++i) {
-        const int channel = first_channel() + i / 2 * kBlock + Fragment::column(i % 2, 0);
-        const float2 pair{sums_[i / 2].at[i % 2][2 * which], sums_[i / 2].at[i % 2][2 * which + 1]};
+      for (int i = 0; i < L::kWarpChannels / kBlock; ++i) {
+        const int channel = first_channel() + i * kBlock;
+        const float* low = sums_[i].at[0] + 2 * which;
+        const float* high = sums_[i].at[1] + 2 * which;
         if (is_split) {
-          *reinterpret_cast<float2*>(&task_.partial->sums[row][channel]) = pair;
+          task_.partial->sums[row][channel / 4 + threadIdx.x % 4] = {low[0], low[1], high[0], high[1]};
         } else {
-          *reinterpret_cast<uint32_t*>(out + channel) = pack_bf16(pair.x * inverse, pair.y * inverse);
+          auto* pairs = reinterpret_cast<uint32_t*>(out + channel) + threadIdx.x % 4;
+          pairs[0] = pack_bf16(low[0] * inverse, low[1] * inverse);
+          pairs[4] = pack_bf16(high[0] * inverse, high[1] * inverse);
         }
       }
     }
@@ -187,43 +190,38 @@ class Block {
   Fragment sums_[L::kWarpChannels / kBlock];
 };
 
-// Blocks: x over tasks, y over KV heads.
+// Blocks: y over KV heads, and the rest as the scheduler has them.
 template <typename L, typename Scheduler>
-__global__ void __launch_bounds__(L::kThreads) mma_attention_kernel(Arguments a) {
+__global__ void __launch_bounds__(L::kThreads) mma_attention_kernel(const __grid_constant__ Arguments a) {
   extern __shared__ uint4 memory[];
-  pdl_wait();
-  Scheduler scheduler(a.attention, a.partials);
-  for (Task task; scheduler.next(a.attention, task);)
+  Scheduler scheduler;
+  scheduler.start(a.attention, a.schedule);
+  for (Task task; scheduler.next(a.attention, a.schedule, task);)
     Block<L>(a, task, *reinterpret_cast<typename L::Shared*>(memory)).attend();
 }
 
 template <typename L, typename Scheduler>
-void launch_attention(const Queue& queue, int blocks, const Arguments& a) {
+void launch_attention(const Queue& queue, dim3 blocks, const Arguments& a) {
   launch(queue, mma_attention_kernel<L, Scheduler>,
-         {.blocks = dim3(blocks, a.attention.kv_heads),
-          .threads = L::kThreads,
-          .shared_bytes = sizeof(typename L::Shared)},
-         a);
+         {.blocks = blocks, .threads = L::kThreads, .shared_bytes = sizeof(typename L::Shared)}, a);
 }
 
 /// Enough blocks for one task each.
-int prefill_blocks(const Attention& a, const Batch& batch) {
+dim3 prefill_blocks(const Attention& a, const Batch& batch) {
   const int tokens = batch.token_count - batch.decode_count * batch.decode_width;
-  return a.span_count + tokens * (a.heads / a.kv_heads) / kTaskRows;
+  return dim3(a.span_count + tokens * (a.heads / a.kv_heads) / kTaskRows, a.kv_heads);
 }
 
 template <typename Element>
 void launch_mla(const Queue& queue, const Mla& op, void* scratch) {
   using L = Layout<kMlaLatentDim, Element>;
-  Arguments a{AttentionInputs::of(as_gqa(op), kTaskRows), op.rope_queries.data<Bf16>(),
-              static_cast<Partial*>(scratch)};
-  if (op.batch.decode_count > 0) {
-    launch_attention<L, DecodeScheduler>(queue, queue.sm_count, a);
-    mla_combine(queue, op, scratch);
-  }
-  a.attention = a.attention.prefill_spans(op.batch);
-  if (a.attention.span_count > 0)
-    launch_attention<L, PrefillScheduler>(queue, prefill_blocks(a.attention, op.batch), a);
+  Arguments a{AttentionInputs::of(as_gqa(op), kTaskRows), op.rope_queries.data<Bf16>()};
+  for_each_schedule(op, queue.sm_count, scratch, [&](const Attention& attention, const Schedule& schedule) {
+    a.attention = attention;
+    a.schedule = schedule;
+    launch_attention<L, SplitKvScheduler>(queue, schedule.blocks(), a);
+    combine(queue, schedule);
+  });
 }
 
 }  // namespace
