@@ -1,387 +1,405 @@
-// GQA decode over the paged cache. Keys and values go from memory straight to registers, and up to 16 rows of
-// (token, query head) of a KV head share one MMA. A second kernel combines the split-KV partials.
+// GQA decode over the paged cache. One warp of a block streams its pages into shared memory with TMA, without
+// a pause between sequences. Four more attend to them, with up to 16 rows of (token, query head) of a KV head
+// in one MMA. A second kernel combines the split-KV partials.
 
 #include <algorithm>
 
-#include "ops/cuda/attention/split_kv.cuh"
+#include "ops/cuda/attention/gqa/gqa_tasks.cuh"
 #include "ops/cuda/ptx/pipeline.cuh"
 
 namespace shunter::cuda {
 namespace {
 
-constexpr int kTaskRows = 16;
-constexpr int kTileTokens = 16;
-constexpr int kMaxWarpChannels = 128;  // A warp has registers for no more.
-constexpr int kWarps = 4;
-constexpr int kThreads = kWarps * kWarp;
-constexpr int kBlocksPerSm = 2;
-constexpr int kCombineWarps = 4;
-static_assert(kMaxHeadsPerKvHead <= kTaskRows);
+using namespace gqa_tasks;
 
-/// A split-KV partial: softmax-weighted sums over some of the keys, not yet divided by the total weight.
-template <int kHeadDim>
-struct Partial {
-  // The padding avoids bank conflicts.
-  float4 sums[kTaskRows][std::max(kHeadDim, kMaxWarpChannels) / 4 + 1];
-  float2 peak_and_total[kTaskRows];
-};
+constexpr int kWarps =
+    4;  // That attend. Each scores a quarter of a page, and sums a quarter of the channels.
+constexpr int kWarpTokens = kPageTokens / kWarps;
+constexpr int kMostTokensToTriggerEarly = 16;
+constexpr int kRingBytes = 96 << 10;  // So that two blocks fit an SM, or one beside a GEMM's.
 
-/// How a block's warps share a step along the sequence. A team takes a run of tokens, and each of its warps a
-/// part of the channels.
+/// A stage holds one KV head's keys or values of a page, in swizzled rows of 128 bytes. A token is one row of
+/// each of several subtiles, or half a row.
 template <int kDim, typename CacheElement>
 struct Layout {
   using Element = CacheElement;
   static constexpr int kHeadDim = kDim;
-  static constexpr int kWarpChannels = std::min(kHeadDim, kMaxWarpChannels);
-  static constexpr int kTeamWarps = kHeadDim / kWarpChannels;
-  static constexpr int kTeams = kWarps / kTeamWarps;
-  static constexpr int kTiles = kIsFp8<Element> ? 2 : 1;  // FP8 takes two, to keep as many bytes in flight.
-  static constexpr int kRunTokens = kTiles * kTileTokens;
-  static constexpr int kStepTokens = kTeams * kRunTokens;
+  static constexpr int kTokenBytes = kHeadDim * sizeof(Element);
+  static constexpr int kStageBytes = kPageTokens * kTokenBytes;
+  static constexpr int kStages = kRingBytes / kStageBytes;
+  static constexpr int kMaxBlocksPerSm = kHeadDim < kMaxHeadDim ? 2 : 1;  // Registers set this.
+  static constexpr int kSubtiles = std::max(kTokenBytes / kTileRowBytes, 1);
+  static constexpr int kSubtileBytes = kStageBytes / kSubtiles;
+  static constexpr int kSubtileRows = kSubtileBytes / kTileRowBytes;
 
-  __device__ static int team() { return threadIdx.x / kWarp / kTeamWarps; }
-  __device__ static int first_channel() { return threadIdx.x / kWarp % kTeamWarps * kWarpChannels; }
-};
-
-struct Arguments : AttentionInputs {
-  int width;  // The tokens in a span.
-  int blocks;
-  void* partials;  // [blocks][2]: for the ranges that the start and the end of a block's share split.
-
-  __device__ int group() const { return attention.heads / attention.kv_heads; }
-  __device__ int tasks_of_kv_head() const { return attention.span_tasks / attention.kv_heads; }
-  template <int kHeadDim>
-  __device__ Partial<kHeadDim>& partial(int block, bool starts_there) const {
-    return static_cast<Partial<kHeadDim>*>(partials)[2 * block + starts_there];
+  /// Where a chunk of 16 bytes of a token lies in the stage.
+  __device__ static int offset(int token, int chunk) {
+    if (kTokenBytes < kTileRowBytes) return swizzled(token / 2, token % 2 * 4 + chunk);
+    return chunk / 8 * kSubtileBytes + swizzled(token, chunk % 8);
   }
 };
 
-/// A task's rows, which are some of a KV head's pairs of (token, query head). Without drafts they are all.
-template <bool kDrafts>
-struct Rows {
-  int group;
+/// Each has the keys' map and then the values'.
+struct CacheMaps {
+  CUtensorMap pages[2];
+  CUtensorMap quarters[2];  // For a sequence's last page, which is seldom full.
+};
+
+template <typename L>
+struct Shared {
+  uint8_t stages[L::kStages][L::kStageBytes];
+  uint4 probs[kWarps][kWarp];  // Each warp's tokens, as the A operand of P V.
+  float4 peaks[kTaskRows];     // Each warp's highest score.
+  Mbarrier full[L::kStages];
+  Mbarrier empty[L::kStages];
+};
+
+/// A warp's place in the ring of stages.
+template <typename L>
+class Ring {
+ public:
+  __device__ Ring(const Arguments& a, Shared<L>& shared) : a_(a), shared_(shared) {}
+
+  __device__ Shared<L>& shared() const { return shared_; }
+  __device__ uint8_t* stage() const { return shared_.stages[stage_]; }
+  __device__ void wait_until_full() const { shared_.full[stage_].wait(parity_, a_.abort_flag); }
+  /// Returns the mbarrier that the stage's loads must signal.
+  __device__ Mbarrier& wait_until_empty() const {
+    shared_.empty[stage_].wait(parity_ ^ 1, a_.abort_flag);
+    return shared_.full[stage_];
+  }
+  __device__ void release() {
+    shared_.empty[stage_].arrive();
+    advance();
+  }
+  __device__ void advance() {
+    if (++stage_ < L::kStages) return;
+    stage_ = 0;
+    parity_ ^= 1;
+  }
+
+ private:
+  const Arguments& a_;
+  Shared<L>& shared_;
+  int stage_ = 0;
+  uint32_t parity_ = 0;
+};
+
+/// The part of a task's pages that falls in a block's share.
+struct Piece {
+  Span span;
   int kv_head;
-  int first;
-  int count;
-
-  __device__ Rows(const Arguments& a, int task)
-      : group(a.group()),
-        kv_head(kDrafts ? task / a.tasks_of_kv_head() : task),
-        first(kDrafts ? task % a.tasks_of_kv_head() * kTaskRows : 0),
-        count(kDrafts ? min(a.width * group - first, kTaskRows) : group) {}
-
-  /// The row's token, counted from the span's first.
-  __device__ int token(int row) const { return kDrafts ? (first + row) / group : 0; }
-  __device__ int head(int row) const { return kv_head * group + first + row - token(row) * group; }
+  int first_row;  // Among the KV head's pairs of (token, query head).
+  int first_page;
+  int end_page;
 };
 
-/// Adds the products of the team's other warp, so that both get the same scores.
-template <int kCount>
-__device__ void add_other_channels(float (&products)[kCount][4]) {
-  __shared__ float4 of_threads[kCount][kThreads];
-  const auto sync_warps = [] { named_barrier_sync<2 * kWarp>(1 + threadIdx.x / (2 * kWarp)); };
-  sync_warps();  // The other warp may still be reading the last ones.
+template <typename L>
+__device__ void load_pages(const Arguments& a, const CacheMaps& maps, const Piece& piece, Ring<L>& ring) {
+  const int lane = threadIdx.x % kWarp;
+  int numbers = 0;
+  for (int page = piece.first_page; page < piece.end_page; ++page) {
+    const int index = (page - piece.first_page) % kWarp;
+    if (index == 0 && (page + lane) * kPageTokens < piece.span.length)
+      numbers = a.attention.pages[piece.span.first_page + page + lane];
+    const int matrix = __shfl_sync(kAllLanes, numbers, index) * a.attention.kv_heads + piece.kv_head;
+    const int tokens = piece.span.length - page * kPageTokens;
+    const int quarters = ceil_div(min(tokens, kPageTokens), kWarpTokens);
+    if (tokens - a.width < kPageTokens) pdl_wait();  // Only the span's own tokens need it.
+#pragma unroll 1
+    for (int part = 0; part < 2; ++part, ring.advance(), __syncwarp()) {
+      if (!elect_one()) continue;
+      Mbarrier& full = ring.wait_until_empty();
+      full.arrive_expect_tx(quarters * L::kStageBytes / kWarps);
+      const CUtensorMap& map = quarters == kWarps ? maps.pages[part] : maps.quarters[part];
+#pragma unroll 1
+      for (int copy = 0; copy < (quarters == kWarps ? 1 : quarters); ++copy) {
+        const int row = copy * L::kSubtileRows / kWarps;
 #pragma unroll
-  for (int i = 0; i < kCount; ++i)
-    of_threads[i][threadIdx.x] = {products[i][0], products[i][1], products[i][2], products[i][3]};
-  sync_warps();
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) {
-    const float4 other = of_threads[i][threadIdx.x ^ kWarp];
-    products[i][0] += other.x;
-    products[i][1] += other.y;
-    products[i][2] += other.z;
-    products[i][3] += other.w;
-  }
-}
-
-/// Channel j of the eight that each of two tokens has here, as a pair of BF16.
-__device__ uint32_t channel_of(const uint4& first, const uint4& second, int j) {
-  return __byte_perm(word_of(first, j / 2), word_of(second, j / 2), j % 2 == 0 ? 0x5410 : 0x7632);
-}
-
-__device__ uint32_t channel_of(const uint2& first, const uint2& second, int j) {
-  return bf16_pair_of(j < 4 ? uint2{first.x, second.x} : uint2{first.y, second.y}, j % 4, 4 + j % 4);
-}
-
-/// Merges two loads, each of which is zero where the other has a value.
-__device__ void overlay(uint2& a, uint2 b) { a = {a.x | b.x, a.y | b.y}; }
-__device__ void overlay(uint4& a, uint4 b) { a = {a.x | b.x, a.y | b.y, a.z | b.z, a.w | b.w}; }
-template <typename Element, int kCount>
-__device__ void overlay(Element (&a)[kCount], const Element (&b)[kCount]) {
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) overlay(a[i], b[i]);
-}
-
-// One warp attends to its runs of pages [first_page, end_page).
-template <typename L, bool kDrafts>
-__device__ void attend_pages(const Arguments& a, const Span& span, const Rows<kDrafts>& rows, int first_page,
-                             int end_page, Partial<L::kHeadDim>& out) {
-  using Element = typename L::Element;
-  using ValueVector = std::conditional_t<kIsFp8<Element>, uint2, uint4>;
-  constexpr int kHeadDim = L::kHeadDim;
-  constexpr int kKeyVectorSize = 16 / sizeof(Element);
-  constexpr int kQueryVectors = L::kWarpChannels / 32;
-  constexpr int kQueriesOfKey = kKeyVectorSize / 8;  // The query vectors that one key vector meets.
-  constexpr int kValueVectors = L::kWarpChannels / 64;
-  const int g = threadIdx.x % kWarp / 4;
-  const int t = threadIdx.x % 4;
-  const auto* all_keys = static_cast<const Element*>(a.keys);
-  const auto* all_values = static_cast<const Element*>(a.values);
-
-  // A step is named by its first position. This warp's run lies `offset_in_page` into `page_of` it.
-  const int end = end_page * kPageTokens;
-  const int run_offset = L::team() * L::kRunTokens;
-  const auto page_of = [&](unsigned step) -> int {
-    return step / kPageTokens + (L::kStepTokens > kPageTokens ? run_offset / kPageTokens : 0);
-  };
-  const auto offset_in_page = [&](unsigned step) -> int {
-    return L::kStepTokens == kPageTokens ? run_offset : (step + run_offset) % kPageTokens;
-  };
-  const auto page_row = [&](int step) { return cache_row(a.attention, span, rows.kv_head, page_of(step)); };
-  const auto live_tokens = [&](int step) {
-    return page_of(step) < end_page ? span.length - step - run_offset : 0;
-  };
-
-  // Keys: tokens g and g + 8 of each tile. Values: the four whose weights this lane gets from the first
-  // product. Those outside tokens [from, to) of the run are zeros.
-  using Keys = uint4[2 * L::kTiles][kQueryVectors / kQueriesOfKey];
-  using Values = ValueVector[4 * L::kTiles][kValueVectors];
-  const auto token_of = [&](int i) { return i / 2 * 8 + 2 * t + i % 2; };
-  const auto load_keys = [&](Keys& keys, int step, int64_t row, int to, int from = 0) {
-#pragma unroll
-    for (int i = 0; i < 2 * L::kTiles; ++i) {
-      const int token = g + 8 * i;
-      const Element* place = all_keys + (row + offset_in_page(step) + token) * kHeadDim + L::first_channel() +
-                             t * kKeyVectorSize;
-#pragma unroll
-      for (int v = 0; v < kQueryVectors / kQueriesOfKey; ++v)
-        keys[i][v] = token >= from && token < to ? stream_16_bytes(place + v * 4 * kKeyVectorSize) : uint4{};
-    }
-  };
-  const auto load_values = [&](Values& values, int step, int64_t row, int to, int from = 0) {
-#pragma unroll
-    for (int i = 0; i < 4 * L::kTiles; ++i) {
-      const int token = token_of(i);
-      const Element* place =
-          all_values + (row + offset_in_page(step) + token) * kHeadDim + L::first_channel() + g * 8;
-#pragma unroll
-      for (int v = 0; v < kValueVectors; ++v)
-        values[i][v] = token >= from && token < to ? stream_8_elements(place + v * 64) : ValueVector{};
-    }
-  };
-
-  // Only the span's own tokens need the PDL wait. They go to registers of their own, since a second load to a
-  // register would wait for the first.
-  const int first_step = first_page * kPageTokens;
-  const int64_t first_row = page_row(first_step);
-  int64_t next_row = page_row(first_step + L::kStepTokens);
-  const int old_tokens = live_tokens(first_step) - a.width;
-  Keys keys, new_keys;
-  Values values, new_values;
-  load_keys(keys, first_step, first_row, old_tokens);
-  load_values(values, first_step, first_row, old_tokens);
-  pdl_wait();
-
-  uint4 queries[2][kQueryVectors] = {};
-  int later_tokens[2] = {};  // The number of the span's tokens that the causal mask hides from the row.
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int row = g + 8 * half;
-    if (row >= rows.count) continue;
-    if (kDrafts) later_tokens[half] = a.width - 1 - rows.token(row);
-    const Bf16* from = a.queries + (span.first_token + rows.token(row)) * a.query_stride +
-                       rows.head(row) * kHeadDim + L::first_channel();
-#pragma unroll
-    for (int v = 0; v < kQueryVectors; ++v)
-      queries[half][v] =
-          load_16_bytes(from + (v / kQueriesOfKey * 4 + t) * kKeyVectorSize + v % kQueriesOfKey * 8);
-  }
-  load_keys(new_keys, first_step, first_row, live_tokens(first_step), old_tokens);
-  load_values(new_values, first_step, first_row, live_tokens(first_step), old_tokens);
-  overlay(keys, new_keys);
-  overlay(values, new_values);
-
-  OnlineSoftmax softmax;
-  float sums[kValueVectors][8][4] = {};  // [v][j][i]: the warp's channel 64v + 16t + 8 * (i % 2) + j
-  const auto attend_step = [&](int step, bool is_last) {
-    const int64_t row_after_next = is_last ? 0 : page_row(step + 2 * L::kStepTokens);
-    float products[2 * L::kTiles][4] = {};
-#pragma unroll
-    for (int v = 0; v < kQueryVectors; ++v) {
-      const uint4& lower = queries[0][v];
-      const uint4& upper = queries[1][v];
-#pragma unroll
-      for (int i = 0; i < 2 * L::kTiles; ++i) {
-        const uint4& loaded = keys[i][v / kQueriesOfKey];
-        const uint4 key = kIsFp8<Element> ? bf16_half_of(loaded, v % 2) : loaded;
-        mma_bf16(products[i], {lower.x, upper.x, lower.y, upper.y}, key.x, key.y);
-        mma_bf16(products[i], {lower.z, upper.z, lower.w, upper.w}, key.z, key.w);
-      }
-    }
-    if (!is_last) load_keys(keys, step + L::kStepTokens, next_row, live_tokens(step + L::kStepTokens));
-    if constexpr (L::kTeamWarps > 1) add_other_channels(products);
-
-    float scores[8 * L::kTiles];
-#pragma unroll
-    for (int i = 0; i < 8 * L::kTiles; ++i) {
-      const bool visible = token_of(i / 4 * 2 + i % 2) < live_tokens(step) - later_tokens[i / 2 % 2];
-      scores[i] = visible ? products[i / 4][i % 4] : -INFINITY;
-    }
-    softmax.update(scores, a.attention.log2_scale);
-#pragma unroll
-    for (int tile = 0; tile < L::kTiles; ++tile) {
-      const uint4 probs = as_operand(scores + 8 * tile);
-#pragma unroll
-      for (int v = 0; v < kValueVectors; ++v) {
-#pragma unroll
-        for (int j = 0; j < 8; ++j) {
-          const auto of_pair = [&](int i) {
-            return channel_of(values[4 * tile + i][v], values[4 * tile + i + 1][v], j);
-          };
-          if (tile == 0) softmax.rescale(sums[v][j]);
-          mma_bf16(sums[v][j], probs, of_pair(0), of_pair(2));
+        for (int subtile = 0; subtile < L::kSubtiles; ++subtile) {
+          tma_load(ring.stage() + subtile * L::kSubtileBytes + row * kTileRowBytes, map,
+                   {subtile * kTileRowBytes, row, matrix}, full, evict_first());
         }
       }
     }
-    if (!is_last) load_values(values, step + L::kStepTokens, next_row, live_tokens(step + L::kStepTokens));
-    next_row = row_after_next;
-  };
-  // The last step has code of its own, without loads, since with a short context it is the only one.
-  int step = first_step;
-  for (; step + L::kStepTokens < end; step += L::kStepTokens) attend_step(step, false);
-  attend_step(step, true);
-
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const float total = softmax.total(half);
-    if (g + 8 * half >= rows.count) continue;
-    if (t == 0 && L::first_channel() == 0) out.peak_and_total[g + 8 * half] = {softmax.peak[half], total};
-    float4* quads = out.sums[g + 8 * half] + L::first_channel() / 4;
-#pragma unroll
-    for (int quad = 0; quad < 4 * kValueVectors; ++quad) {
-      const auto sum = [&](int j) { return sums[quad / 4][quad % 2 * 4 + j][2 * half + quad / 2 % 2]; };
-      quads[quad / 4 * 16 + 4 * t + quad % 4] = {sum(0), sum(1), sum(2), sum(3)};
-    }
   }
 }
 
-template <typename L, bool kDrafts>
-__global__ void __launch_bounds__(kThreads, kBlocksPerSm) gqa_decode_kernel(Arguments a) {
-  constexpr int kQuads = L::kHeadDim / 4;
-  __shared__ Partial<L::kHeadDim> of_teams[L::kTeams];
-  if (a.attention.span_count * a.width <= kMaxGemvTokens) pdl_trigger();
-  const int length = total_pages(a.attention, a.attention.span_count);
+/// One warp's part in a piece. A lane has rows g and g + 8, which `half` chooses between.
+template <typename L>
+class Attender {
+ public:
+  __device__ Attender(const Arguments& a, const Piece& piece, Ring<L>& ring)
+      : a_(a), piece_(piece), ring_(ring) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = piece.first_row + g() + 8 * half;
+      const int token = a.width == 1 ? row >= a.group() : row / a.group();
+      const int head = piece.kv_head * a.group() + row - token * a.group();
+      out_rows_[half] = token < a.width ? (piece.span.first_token + token) * a.attention.heads + head : -1;
+      visible_[half] = piece.span.length - max(a.width - 1 - token, 0);
+      query_offsets_[half] = (piece.span.first_token + token) * a.query_stride + head * L::kHeadDim;
+    }
+  }
+
+  __device__ void attend() {
+    pdl_wait();
+    load_queries();
+    for (int page = piece_.first_page; page < piece_.end_page; ++page) {
+      // A stage is released after a barrier, because an arrival alone can overtake the loads from it.
+      Scores scores;
+      score(scores, page * kPageTokens + warp() * kWarpTokens);
+      share_peaks(scores);
+      sync_warps();
+      ring_.release();
+      Values values;
+      load_values(values);
+      share_probabilities(scores);
+      sync_warps();
+      ring_.release();
+      if constexpr (!kFp8) clear_values_from(values, piece_.span.length - page * kPageTokens);
+      add_values(values);
+    }
+  }
+
+  /// `partial` is null if the piece is a whole task.
+  __device__ void store(Partial<L::kHeadDim>* partial) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (out_rows_[half] < 0) continue;
+      const float total = totals_[2 * half];
+      const float inverse = total == 0 ? 0 : __fdividef(1, total);
+      if (partial != nullptr && warp() == 0 && t() == 0)
+        partial->peak_and_total[g() + 8 * half] = {peaks_[half], total};
+#pragma unroll
+      for (int j = 0; j < kTiles; ++j) {
+        // With FP8, two tiles have the even and the odd ones of 16 channels.
+        const int channel = warp() * kTiles * 8 + (kFp8 ? j / 2 * 16 + 4 * t() + j % 2 * 2 : 8 * j + 2 * t());
+        const float2 pair = kFp8 ? float2{sums_[j & ~1][2 * half + j % 2], sums_[j | 1][2 * half + j % 2]}
+                                 : float2{sums_[j][2 * half], sums_[j][2 * half + 1]};
+        if (partial != nullptr) {
+          reinterpret_cast<float2*>(partial->sums[g() + 8 * half])[channel / 2] = pair;
+        } else {
+          *reinterpret_cast<uint32_t*>(a_.attention.out + int64_t{out_rows_[half]} * L::kHeadDim + channel) =
+              pack_bf16(pair.x * inverse, pair.y * inverse);
+        }
+      }
+    }
+  }
+
+ private:
+  static constexpr bool kFp8 = kIsFp8<typename L::Element>;
+  static constexpr int kQueryVectors = L::kHeadDim / 32;
+  static constexpr int kQueriesOfKey = kFp8 ? 2 : 1;       // The query vectors that 16 bytes of a key meet.
+  static constexpr int kTiles = L::kHeadDim / kWarps / 8;  // Of eight channels, that a warp sums.
+  static constexpr int kChunks = kTiles / kQueriesOfKey;
+  using Scores = float[8];
+  using Values = uint4[2][kChunks];  // For each 32 tokens. A word has two of each eight.
+
+  __device__ static int warp() { return threadIdx.x / kWarp; }
+  __device__ static int g() { return threadIdx.x % kWarp / 4; }
+  __device__ static int t() { return threadIdx.x % 4; }
+  /// The chunk of each key that is this lane's `i`th. Eight lanes then read from different banks.
+  __device__ static int key_chunk(int i) {
+    return L::kTokenBytes < kTileRowBytes ? t() : i / 2 * 8 + 2 * t() + i % 2;
+  }
+  __device__ static void sync_warps() { named_barrier_sync<kWarps * kWarp>(1); }
+
+  __device__ void load_queries() {
+#pragma unroll
+    for (int i = 0; i < 2 * kQueryVectors; ++i) {
+      const int half = i / kQueryVectors;
+      const int v = i % kQueryVectors;
+      const int channel = (key_chunk(v / kQueriesOfKey) * kQueriesOfKey + v % kQueriesOfKey) * 8;
+      queries_[half][v] =
+          out_rows_[half] < 0 ? uint4{} : load_16_bytes(a_.queries + query_offsets_[half] + channel);
+    }
+  }
+
+  __device__ void score(Scores& scores, int first_key) {
+    float products[2][2][4] = {};  // For each eight keys. Two sums of each halve the chain of MMAs.
+    ring_.wait_until_full();
+#pragma unroll
+    for (int v = 0; v < kQueryVectors; ++v) {
+      const uint4& lower = queries_[0][v];
+      const uint4& upper = queries_[1][v];
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const uint4 loaded = load_16_bytes(
+            ring_.stage() + L::offset(warp() * kWarpTokens + 8 * i + g(), key_chunk(v / kQueriesOfKey)));
+        const uint4 key = kFp8 ? bf16_half_of(loaded, v % 2) : loaded;
+        mma_bf16(products[i][0], {lower.x, upper.x, lower.y, upper.y}, key.x, key.y);
+        mma_bf16(products[i][1], {lower.z, upper.z, lower.w, upper.w}, key.z, key.w);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const bool visible = first_key + i / 4 * 8 + 2 * t() + i % 2 < visible_[i / 2 % 2];
+      scores[i] = visible ? products[i / 4][0][i % 4] + products[i / 4][1][i % 4] : -INFINITY;
+    }
+  }
+
+  __device__ void share_peaks(const Scores& scores) const {
+    Shared<L>& shared = ring_.shared();
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float* own = scores + 2 * half;
+      const float best = lanes_max<4>(fmaxf(fmaxf(own[0], own[1]), fmaxf(own[4], own[5])));
+      if (t() == 0) reinterpret_cast<float*>(&shared.peaks[g() + 8 * half])[warp()] = best;
+    }
+  }
+
+  __device__ void share_probabilities(Scores& scores) {
+    Shared<L>& shared = ring_.shared();
+    float corrections[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float4 all = shared.peaks[g() + 8 * half];
+      const float peak =
+          fmaxf(peaks_[half], fmaxf(fmaxf(all.x, all.y), fmaxf(all.z, all.w)) * a_.attention.log2_scale);
+      corrections[half] = fast_exp2(peaks_[half] - peak);
+      peaks_[half] = peak;
+    }
+#pragma unroll
+    for (int i = 0; i < 8; ++i)
+      scores[i] = fast_exp2(scores[i] * a_.attention.log2_scale - peaks_[i / 2 % 2]);
+    shared.probs[warp()][threadIdx.x % kWarp] = as_operand(scores);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      totals_[i] *= corrections[i / 2];
+      for (auto& tile : sums_) tile[i] *= corrections[i / 2];
+    }
+  }
+
+  __device__ void load_values(Values& values) const {
+    ring_.wait_until_full();
+#pragma unroll
+    for (int i = 0; i < 2 * kChunks; ++i) {
+      values[i / kChunks][i % kChunks] =
+          ldmatrix<true>(shared_address(ring_.stage()) + L::offset(i / kChunks * kWarp + threadIdx.x % kWarp,
+                                                                   warp() * kChunks + i % kChunks));
+    }
+  }
+
+  /// A weight of 0 would not hide a NaN past the sequence's end. FP8's NaN is read as a number.
+  __device__ static void clear_values_from(Values& values, int token) {
+    if (token >= kPageTokens) return;
+#pragma unroll
+    for (int run = 0; run < 2; ++run) {
+      const auto mask = [&](int word) {
+        const int left = token - (run * kWarp + 8 * word + 2 * t());
+        return left > 1 ? ~0U : left == 1 ? 0xFFFFU : 0U;
+      };
+      for (uint4& v : values[run]) v = {v.x & mask(0), v.y & mask(1), v.z & mask(2), v.w & mask(3)};
+    }
+  }
+
+  __device__ void add_values(const Values& values) {
+    constexpr uint32_t kOnes = 0x3F803F80;
+#pragma unroll
+    for (int step = 0; step < kWarps; ++step) {
+      const uint4 probs = ring_.shared().probs[step][threadIdx.x % kWarp];
+      mma_bf16(totals_, probs, kOnes, kOnes);
+#pragma unroll
+      for (int j = 0; j < kTiles; ++j) {
+        const uint4& loaded = values[step / 2][j / kQueriesOfKey];
+        const uint2 words = step % 2 == 0 ? uint2{loaded.x, loaded.y} : uint2{loaded.z, loaded.w};
+        mma_bf16(sums_[j], probs, kFp8 ? bf16_pair_of(words, j % 2, 2 + j % 2) : words.x,
+                 kFp8 ? bf16_pair_of(words, 4 + j % 2, 6 + j % 2) : words.y);
+      }
+    }
+  }
+
+  const Arguments& a_;
+  const Piece& piece_;
+  Ring<L>& ring_;
+  int out_rows_[2];  // Among the step's pairs of (token, head), or -1 past the task's last.
+  int visible_[2];
+  int64_t query_offsets_[2];
+  uint4 queries_[2][kQueryVectors];
+  float peaks_[2] = {OnlineSoftmax::kNothingSeen, OnlineSoftmax::kNothingSeen};
+  float totals_[4] = {};  // The product with a column of ones.
+  float sums_[kTiles][4] = {};
+};
+
+template <typename L>
+__global__ void __launch_bounds__((kWarps + 1) * kWarp, L::kMaxBlocksPerSm)
+    gqa_decode_kernel(const __grid_constant__ Arguments a, const __grid_constant__ CacheMaps maps) {
+  extern __shared__ __align__(1024) uint8_t memory[];
+  Ring<L> ring(a, *reinterpret_cast<Shared<L>*>(memory));
+  if (a.attention.span_count * a.width <= kMostTokensToTriggerEarly) pdl_trigger();
+  if (threadIdx.x < L::kStages) {
+    ring.shared().full[threadIdx.x].init(1);
+    ring.shared().empty[threadIdx.x].init(kWarps * kWarp);
+    fence_proxy_async();
+  } else if (threadIdx.x == kWarp) {
+    for (int part = 0; part < 2; ++part)
+      prefetch_tma_descriptor(maps.pages[part]), prefetch_tma_descriptor(maps.quarters[part]);
+  }
+  const PageNumbering numbering(a.attention);
+  const int length = numbering.total();
   const int share = ceil_div(length, a.blocks);
   // Little work goes to the last blocks, since the first go in pairs to SMs that the last kernel left idle.
   const int block = a.blocks - 1 - blockIdx.x;
-  const int end = min((block + 1) * share, length);
-  // Block 0 always has work, so the kernel as a whole does a PDL wait.
-  for (int place = block * share; place < end;) {
-    const PageRange range = range_at(a.attention, place);
-    const Rows<kDrafts> rows(a, range.task);
-    const int stop = min(end, range.end);
-    attend_pages<L>(a, range.span, rows, place - range.begin, stop - range.begin, of_teams[L::team()]);
-    __syncthreads();
+  const int begin = block * share;
+  const int end = min(begin + share, length);
+  if (begin >= end) return;  // Block 0 always has work, so the kernel as a whole does a PDL wait.
+  PageRange range = numbering.range_at(a.attention, begin);
+  __syncthreads();
 
-    auto& of_block = a.partial<L::kHeadDim>(block, place == range.begin);
-#pragma unroll 2
-    for (unsigned i = threadIdx.x; i < rows.count * kQuads; i += kThreads) {
-      const int row = i / kQuads;
-      const int quad = i % kQuads;
-      Combined combined;
-      for (const auto& part : of_teams) combined.peak = fmaxf(combined.peak, part.peak_and_total[row].x);
-      for (const auto& part : of_teams)
-        combined.add_below_peak(part.sums[row][quad], part.peak_and_total[row]);
-      if (place == range.begin && stop == range.end) {
-        const int64_t token = range.span.first_token + rows.token(row);
-        combined.store(a.attention.out + (token * a.attention.heads + rows.head(row)) * L::kHeadDim +
-                       4 * quad);
-      } else {
-        of_block.sums[row][quad] = combined.sums;
-        if (quad == 0) of_block.peak_and_total[row] = {combined.peak, combined.total};
-      }
+  for (const bool loads = uniform(threadIdx.x / kWarp) == kWarps;; range = range_after(a.attention, range)) {
+    const Piece piece{.span = range.span,
+                      .kv_head = range.task / a.tasks_of_kv_head(),
+                      .first_row = range.task % a.tasks_of_kv_head() * kTaskRows,
+                      .first_page = max(begin - range.begin, 0),
+                      .end_page = min(end, range.end) - range.begin};
+    if (loads) {
+      load_pages(a, maps, piece, ring);
+    } else {
+      Attender<L> attender(a, piece, ring);
+      attender.attend();
+      const bool starts = begin <= range.begin;
+      attender.store(starts && range.end <= end ? nullptr : &a.partial<L::kHeadDim>(block, starts));
     }
-    __syncthreads();
-    place = stop;
+    if (range.end >= end) return;
   }
 }
 
-// Blocks: x over spans, y over a span's (token, head) and their channels. A warp divides the partials of its
-// channels among `kWays` sets of lanes, and each lane holds four channels.
-template <int kHeadDim, int kWays>
-__global__ void __launch_bounds__(kCombineWarps* kWarp) gqa_combine_kernel(Arguments a) {
-  constexpr unsigned kLanes = kWarp / kWays;
-  constexpr unsigned kRowWarps = ceil_div(kHeadDim / 4, kLanes);
-  constexpr int kAtOnce = kWays == 1 ? 3 : 5;
-  pdl_trigger();
-  const unsigned warp = blockIdx.y * kCombineWarps + threadIdx.x / kWarp;
-  const int span_row = min(static_cast<int>(warp / kRowWarps), a.width * a.attention.heads - 1);
-  const int quad = min(warp % kRowWarps * kLanes + threadIdx.x % kLanes, kHeadDim / 4 - 1);
-  const int share = ceil_div(total_pages(a.attention, a.attention.span_count), a.blocks);
-  const int head = span_row % a.attention.heads;
-  const int row_of_kv_head = span_row / a.attention.heads * a.group() + head % a.group();
-  const PageRange range =
-      range_of(a.attention, a.attention.spans[blockIdx.x], total_pages(a.attention, blockIdx.x),
-               head / a.group() * a.tasks_of_kv_head() + row_of_kv_head / kTaskRows);
-  const int row = row_of_kv_head % kTaskRows;
-  const int first_block = range.begin / share;
-  const int last_block = (range.end - 1) / share;
-  Bf16* const out = a.attention.out +
-                    (int64_t{range.span.first_token} * a.attention.heads + span_row) * kHeadDim + 4 * quad;
-  const int way = threadIdx.x % kWarp / kLanes;
-  pdl_wait();
-  if (first_block == last_block) return;
-
-  Combined combined;
-#pragma unroll 1
-  for (int first = first_block + way; first <= last_block; first += kAtOnce * kWays) {
-    float4 sums[kAtOnce];
-    float2 peaks_and_totals[kAtOnce];
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      const int block = min(first + i * kWays, last_block);
-      const auto& part = a.partial<kHeadDim>(block, block == first_block);
-      sums[i] = part.sums[row][quad];
-      peaks_and_totals[i] = part.peak_and_total[row];
-    }
-    float peak = combined.peak;
-    for (const float2& part : peaks_and_totals) peak = fmaxf(peak, part.x);
-    combined.raise_peak(peak);
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      if (first + i * kWays <= last_block) combined.add_below_peak(sums[i], peaks_and_totals[i]);
-    }
-  }
-  if constexpr (kWays > 1) combined.combine_ways<kLanes>();
-  if (way == 0) combined.store(out);  // Lanes and warps past the end repeat the last one's work.
+template <typename L>
+CacheMaps maps_of(const KvCache& cache) {
+  const auto map = [](const Tensor& tensor, int tile_rows) {
+    constexpr int kRowBytes = L::kSubtiles * kTileRowBytes;
+    return tma_descriptor(
+        {tensor.data(), kRowBytes, kRowBytes, L::kSubtileRows, tensor.size(0) * tensor.size(1)}, tile_rows);
+  };
+  return {
+      .pages = {map(cache.keys, L::kSubtileRows), map(cache.values, L::kSubtileRows)},
+      .quarters = {map(cache.keys, L::kSubtileRows / kWarps), map(cache.values, L::kSubtileRows / kWarps)}};
 }
 
 }  // namespace
 
 int64_t gqa_decode_scratch_bytes(int sm_count) {
-  return 2 * sizeof(Partial<kMaxHeadDim>) * kBlocksPerSm * sm_count;
+  return 2 * sizeof(Partial<kMaxHeadDim>) * Layout<64, Bf16>::kMaxBlocksPerSm * sm_count;
 }
 
 void gqa_decode(const Queue& queue, const Gqa& op, void* scratch) {
-  const int width = op.batch.decode_width;
-  // A single token's blocks all start beside the previous kernel, and leave half as many partials.
-  const int blocks_per_sm = op.batch.decode_count * width == 1 ? 1 : kBlocksPerSm;
-  const Arguments a{AttentionInputs::of(op, kTaskRows), width, blocks_per_sm * queue.sm_count, scratch};
-  const Attention& attention = a.attention;
-  // Lengths are known only on the device, so this goes by the usual number of splits.
-  const bool has_many_splits = a.blocks >= 4 * attention.span_count * attention.span_tasks;
+  Arguments a{AttentionInputs::of(op, kTaskRows), op.batch.decode_width, 0, scratch, queue.abort_flag};
   with_format_of(op.cache, [&]<int kHeadDim, typename Element>() {
     using L = Layout<kHeadDim, Element>;
-    launch(queue, width > 1 ? gqa_decode_kernel<L, true> : gqa_decode_kernel<L, false>,
-           {.blocks = dim3(a.blocks), .threads = kThreads}, a);
-    const int warps = width * attention.heads * ceil_div(kHeadDim / 4, has_many_splits ? kWarp / 4 : kWarp);
-    launch(queue, has_many_splits ? gqa_combine_kernel<kHeadDim, 4> : gqa_combine_kernel<kHeadDim, 1>,
-           {.blocks = dim3(attention.span_count, ceil_div(warps, kCombineWarps)),
-            .threads = kCombineWarps * kWarp,
+    static_assert(sizeof(Shared<L>) <= kSmallBlockBytes);
+    // One block keeps up with memory unless its pages are small, or drafts make several tasks read each.
+    const bool needs_two = L::kStageBytes <= 8 << 10 || a.attention.span_tasks > a.attention.kv_heads;
+    const int blocks_per_sm = needs_two ? L::kMaxBlocksPerSm : 1;
+    a.blocks = blocks_per_sm * queue.sm_count;
+    launch(queue, gqa_decode_kernel<L>,
+           {.blocks = dim3(a.blocks),
+            .threads = (kWarps + 1) * kWarp,
+            .shared_bytes = blocks_per_sm == 1 ? kLargeBlockBytes : int{sizeof(Shared<L>)},
             .max_carveout = true},
-           a);
+           a, maps_of<L>(op.cache));
   });
+  combine(queue, a, extent(op.cache.keys, 3));
 }
 
 }  // namespace shunter::cuda

@@ -5,6 +5,10 @@
 namespace shunter::cuda {
 namespace {
 
+// In steps of this size, decode attention gains by loading its first pages during the GEMM before this
+// kernel.
+constexpr int kMostTokensToTriggerEarly = 512;
+
 /// The queries, the keys or the values.
 struct Part {
   Bf16* rows;
@@ -42,7 +46,7 @@ __device__ float fault_in(const Arguments& a, int64_t token, int head_start, int
 // else eight from each half of the nope part.
 template <int kHeadDim, typename Element, bool kPartial>
 __global__ void rope_and_cache_kernel(Arguments a) {
-  if (a.tokens <= kMaxGemvTokens) pdl_trigger();
+  if (a.tokens <= kMostTokensToTriggerEarly) pdl_trigger();
   constexpr int kHalf = kHeadDim / 2;
   constexpr int kLanes = kHalf / Float8::kSize;
   const int all_heads = a.heads + 2 * a.kv_heads;
@@ -123,11 +127,13 @@ void rope_and_cache(const Queue& queue, const RopeAndCache& op) {
                             .rotary = op.rotary.data<float>(),
                             .cache_rows = op.cache_rows.data<int>()};
   const int64_t elements = op.queries.shape().elements() + 2 * op.keys.shape().elements();
+  Grid grid = grid_over(elements / (2 * Float8::kSize), 128);
+  grid.max_carveout = true;
   with_format_of(op.cache, [&]<int kHeadDim, typename Element>() {
     launch(queue,
            arguments.rope_dim < kHeadDim ? rope_and_cache_kernel<kHeadDim, Element, true>
                                          : rope_and_cache_kernel<kHeadDim, Element, false>,
-           grid_over(elements / (2 * Float8::kSize), 128), arguments);
+           grid, arguments);
   });
 }
 
