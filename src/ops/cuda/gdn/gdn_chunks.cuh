@@ -72,7 +72,7 @@ struct Workspace {
   __device__ uint4* convolved(int token, int qkv_head, int half) const {
     return row(qkv_head * kHeadTiles + half, token);
   }
-  /// Half a head of S q, not swizzled. The scan leaves it in place of the values.
+  /// Half a head of S q. The scan leaves it in place of the values.
   __device__ uint4* readout(int token, int head, int half) const {
     return convolved(token, qkv_heads - value_heads + head, half);
   }
@@ -82,6 +82,10 @@ struct Workspace {
   /// end.
   __device__ float2* decays(int token, int head) const {
     return reinterpret_cast<float2*>(w(0, value_heads)) + head * tokens + token;
+  }
+  /// For the chunk that starts at `token`, how many halves of the head's S q the scan has written.
+  __device__ int* written_halves(int token, int head) const {
+    return reinterpret_cast<int*>(decays(0, value_heads)) + head * tokens + token;
   }
 };
 

@@ -47,12 +47,39 @@ __device__ void store_output(const Arguments& a, bool has_token, int token, int 
   }
 }
 
-// Blocks: x over value heads, y over the room for chunks, from its end, which is what L2 still has. A span's
-// first chunk also writes its conv state, and drops the pending updates that the scan has applied.
+/// Waits until the scan has written a chunk's S q. It gives up as `Mbarrier::wait` does.
+__device__ void wait_for_scan(const int* written_halves, volatile int* abort_flag) {
+  constexpr int64_t kPatienceNs =
+      2'000'000;  // The flag is in host memory: too slow to read on an ordinary wait.
+  constexpr int64_t kDeadlineNs = 20'000'000'000;
+  const auto nanoseconds = [] {
+    int64_t time;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+    return time;
+  };
+  const auto is_written = [&] {
+    int halves;
+    asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(halves) : "l"(written_halves) : "memory");
+    return halves == kHeadTiles;
+  };
+  if (is_written()) return;
+  for (const int64_t start = nanoseconds(); !is_written(); __nanosleep(200)) {
+    const int64_t waited = nanoseconds() - start;
+    if (waited > kDeadlineNs) *abort_flag = 1;
+    if (waited > kPatienceNs && *abort_flag != 0) return;
+  }
+}
+
+// Blocks: x over value heads, y over the room for chunks. A span's first chunk also writes its conv state,
+// and drops the pending updates that the scan has applied.
+//
+// It follows the scan chunk by chunk, on the SMs that the scan leaves idle. It starts only when all the
+// scan's blocks have passed their PDL wait, so it cannot keep one from running, and all earlier kernels have
+// finished.
 __global__ void __launch_bounds__(kThreads)
-    gdn_norm_kernel(const __grid_constant__ Arguments a, Workspace workspace) {
+    gdn_norm_kernel(const __grid_constant__ Arguments a, Workspace workspace, volatile int* abort_flag) {
   static_assert(kThreads >= kParts * kHeadVectors);
-  const auto [span, index] = find_chunk(a, gridDim.y - 1 - blockIdx.y);
+  const auto [span, index] = find_chunk(a, blockIdx.y);
   const Chunk chunk = Chunk::of(span, index);
   const int first_token = a.token(span, chunk.begin);
   const int head = blockIdx.x;
@@ -60,31 +87,36 @@ __global__ void __launch_bounds__(kThreads)
   const int vector = threadIdx.x % kHeadVectors;
   const int column = head * kDim + vector * Float8::kSize;
   const Float8 weights = load8(reinterpret_cast<const float*>(a.norm) + vector * Float8::kSize);
-  pdl_wait();
+  // One block waits for the whole scan, so that this kernel cannot end before the states are written.
+  blockIdx.x == 0 && blockIdx.y == gridDim.y - 1 ? pdl_wait() : pdl_trigger();
   if (span.length == 0) {
     if (index == 0) store_output(a, first_row == 0, span.first_token, column, {});
     return;
   }
   if (chunk.count <= 0) return;
 
-  if (index == 0) {
-    if (threadIdx.x == 0) a.pending(span.slot, head).count = 0;
-    if (const int input = head * kThreads + threadIdx.x; input < a.qkv_heads() * kHeadVectors) {
-      // The snapshot goes first, because it may need what the slot's ring holds now.
-      if (span.snapshots.to_row != 0)
-        save_conv_state(a, span, span.snapshots.to_row, span.snapshots.to_length, input);
-      save_conv_state(a, span, span.slot, span.length, input);
-    }
+  if (const int input = head * kThreads + threadIdx.x; index == 0 && input < a.qkv_heads() * kHeadVectors) {
+    // The snapshot goes first, because it may need what the slot's ring holds now.
+    if (span.snapshots.to_row != 0)
+      save_conv_state(a, span, span.snapshots.to_row, span.snapshots.to_length, input);
+    save_conv_state(a, span, span.slot, span.length, input);
   }
 
-  uint4 readout[kRounds];
+  const auto loaded_row = [&](int i) { return min(i * kTokensAtOnce + first_row, chunk.count - 1); };
   uint4 gates[kRounds];
 #pragma unroll
-  for (int i = 0; i < kRounds; ++i) {
-    const int token = first_token + min(i * kTokensAtOnce + first_row, chunk.count - 1);
-    readout[i] = stream_16_bytes(workspace.readout(token, head, vector / kRowVectors) + vector % kRowVectors);
-    gates[i] = stream_16_bytes(a.gates[token] + column);
+  for (int i = 0; i < kRounds; ++i) gates[i] = stream_16_bytes(a.gates[first_token + loaded_row(i)] + column);
+  if (threadIdx.x == 0) {
+    wait_for_scan(workspace.written_halves(first_token, head), abort_flag);
+    if (index == 0) a.pending(span.slot, head).count = 0;
   }
+  __syncthreads();
+
+  const uint4* const tile = workspace.readout(first_token, head, vector / kRowVectors);
+  uint4 readout[kRounds];
+#pragma unroll
+  for (int i = 0; i < kRounds; ++i)
+    readout[i] = __ldcg(tile + swizzled(loaded_row(i), vector % kRowVectors) / sizeof(uint4));
 #pragma unroll
   for (int i = 0; i < kRounds; ++i) {
     const int row = i * kTokensAtOnce + first_row;
@@ -110,7 +142,8 @@ void gdn_prefill(const Queue& queue, const GatedDeltaRule& op, bool has_wgmma) {
   const int room = chunk_room(a.span_count, batch.token_count - batch.decode_count * batch.decode_width);
   prepare_chunks(queue, a, workspace, room);
   scan(queue, a, workspace, has_wgmma);
-  launch(queue, gdn_norm_kernel, {.blocks = dim3(a.value_heads, room), .threads = kThreads}, a, workspace);
+  launch(queue, gdn_norm_kernel, {.blocks = dim3(a.value_heads, room), .threads = kThreads}, a, workspace,
+         queue.abort_flag);
 }
 
 }  // namespace shunter::cuda

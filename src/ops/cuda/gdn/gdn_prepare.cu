@@ -30,6 +30,7 @@ struct Shared {
     Tile heads[kBlockHeads][kHeadTiles];  // The convolution's inputs, and in their place its results.
     Solving solving;
   };
+  uint4 past_inputs[kBlockHeads][kPastTaps][kHeadVectors];  // The rows before the chunk's first.
   Scalars scalars[kWarps];
 };
 
@@ -46,36 +47,36 @@ struct Head {
   int index;  // Among the heads of that part.
 };
 
-// In the convolution, a thread has eight channels of kThreadTokens tokens. It reads back only its own copies.
+// In the convolution, a thread has eight channels of kThreadTokens tokens.
 __device__ int own_vector() { return threadIdx.x % kHeadVectors; }
 __device__ int first_own_row() { return threadIdx.x / kHeadVectors * kThreadTokens; }
 
-__device__ const Bf16* own_input(const Arguments& a, const Place& place, Head head, int row) {
-  return a.inputs[head.part][place.first_token + row] + head.index * kDim + own_vector() * Float8::kSize;
-}
-
-/// Starts to copy a head's inputs, with zeros past the chunk's end.
-__device__ void fetch_inputs(const Arguments& a, const Place& place, Head head, Tile* tiles) {
-  const auto* const first = reinterpret_cast<const uint4*>(own_input(a, place, head, 0));
-  const int stride = a.inputs[head.part].stride / Float8::kSize;
+/// Starts to copy a head's inputs, with zeros before the sequence's start and past the chunk's end. Those
+/// before the chunk may come from an earlier step.
+__device__ void fetch_inputs(const Arguments& a, const Place& place, Head head, Tile* tiles,
+                             uint4 (*past)[kHeadVectors]) {
+  const Strided<const Bf16> inputs = a.inputs[head.part];
+  const auto* const first =
+      reinterpret_cast<const uint4*>(inputs[place.first_token] + head.index * kDim) + own_vector();
+  const int stride = inputs.stride / Float8::kSize;
 #pragma unroll
   for (int i = 0; i < kThreadTokens; ++i) {
     const int row = first_own_row() + i;
     cp_async(shared_address(&tiles[own_vector() / kRowVectors].vector(row, own_vector() % kRowVectors)),
              first, min(row, place.chunk.count - 1) * stride, row < place.chunk.count);
   }
-}
-
-/// The input at a row before this thread's first. It may come from an earlier chunk, or an earlier step.
-__device__ uint4 past_input(const Arguments& a, const Place& place, Head head, int row) {
-  const int position = place.chunk.begin + row;
-  if (position < 0 || row >= place.chunk.count) return {};
-  const Bf16* from = own_input(a, place, head, row);
-  if (position < start_of(place.span)) {
-    from = a.in_ring(source_row(place.span), position % a.ring_size, a.qkv_head(head.part, head.index)) +
-           own_vector() * Float8::kSize;
+  const int tap = threadIdx.x / kHeadVectors;
+  if (tap >= kPastTaps) return;
+  const int position = place.chunk.begin - kPastTaps + tap;
+  const uint4* from = first;
+  if (position >= start_of(place.span)) {
+    from -= (kPastTaps - tap) * stride;
+  } else if (position >= 0) {
+    from = reinterpret_cast<const uint4*>(
+               a.in_ring(source_row(place.span), position % a.ring_size, a.qkv_head(head.part, head.index))) +
+           own_vector();
   }
-  return load_16_bytes(from);
+  cp_async(shared_address(&past[tap][own_vector()]), from, 0, position >= 0);
 }
 
 /// A thread's causal convolution, one token after another.
@@ -109,16 +110,20 @@ class Convolution {
 /// Writes a head's queries, keys or values to the workspace. Queries and keys also replace their inputs in
 /// `tiles`. The loops stay rolled, or the kernel outgrows the instruction cache.
 __device__ void convolve(const Arguments& a, const Workspace& workspace, const Place& place, Head head,
-                         Tile* tiles) {
+                         Tile* tiles, const uint4 (*past)[kHeadVectors]) {
   const int qkv_head = a.qkv_head(head.part, head.index);
   Convolution convolution(a.conv_weight + qkv_head * kDim + own_vector() * Float8::kSize);
-  uint4 past[kPastTaps];
-#pragma unroll
-  for (int i = 0; i < kPastTaps; ++i) past[i] = past_input(a, place, head, first_own_row() - kPastTaps + i);
-  for (const uint4& input : past) convolution.push(input);
   cp_async_wait_all();
-
+  __syncthreads();
   const int half = own_vector() / kRowVectors;
+#pragma unroll
+  for (int i = 0; i < kPastTaps; ++i) {
+    const int row = first_own_row() - kPastTaps + i;
+    convolution.push(
+        *(row < 0 ? &past[i][own_vector()] : &tiles[half].vector(row, own_vector() % kRowVectors)));
+  }
+  if (head.part != kValue) __syncthreads();
+
   uint4* const staged = reinterpret_cast<uint4*>(tiles + half) + first_own_row() * kRowVectors;
   uint4* const rows = workspace.convolved(place.first_token + first_own_row(), qkv_head, half);
   const int count = place.chunk.count - first_own_row();
@@ -151,11 +156,13 @@ __device__ void convolve(const Arguments& a, const Workspace& workspace, const P
   }
 }
 
-/// One warp finds a head's scalars, for two tokens in each lane, and gives the workspace its decays.
+/// One warp finds a head's scalars, for two tokens in each lane, and gives the workspace its decays and its
+/// counter.
 __device__ void find_scalars(const Arguments& a, const Workspace& workspace, const Place& place, int head,
                              Scalars& scalars) {
   const int lane = threadIdx.x % kWarp;
   const Gating gating = a.gating(head);
+  if (lane == 0) *workspace.written_halves(place.first_token, head) = 0;
   DecayBeta own[2];
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
@@ -377,10 +384,11 @@ __global__ void __launch_bounds__(kThreads, 4)
   const int count = solves ? kBlockHeads : min(kBlockHeads, a.value_heads - first_value_head);
   const auto head = [&](int i) { return solves ? Head{i, key_head} : Head{kValue, first_value_head + i}; };
 #pragma unroll 1
-  for (int i = 0; i < count; ++i) fetch_inputs(a, place, head(i), shared.heads[i]);
+  for (int i = 0; i < count; ++i) fetch_inputs(a, place, head(i), shared.heads[i], shared.past_inputs[i]);
   if (solves) find_next_scalars(a, workspace, place, key_head, 0, shared);
 #pragma unroll 1
-  for (int i = 0; i < count; ++i) convolve(a, workspace, place, head(i), shared.heads[i]);
+  for (int i = 0; i < count; ++i)
+    convolve(a, workspace, place, head(i), shared.heads[i], shared.past_inputs[i]);
   if (solves) solve(a, workspace, place, key_head, shared);
 }
 

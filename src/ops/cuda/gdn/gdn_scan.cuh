@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/cuda/gdn/gdn_chunks.cuh"
+#include "ops/cuda/gdn/gdn_scan_stages.cuh"
 
 // The scan of Gated DeltaNet's prefill, in the notation of `Workspace`. A producer warp loads a span's
 // chunks, and a consumer warpgroup takes 64 rows of one head's S through them. Those rows stay in registers
@@ -15,76 +15,11 @@
 //   times_transposed<kAdds>(sums, left, tiles)  sums (+)= left tiles^T
 //   add_times(sums, left, tiles)                sums += left tiles
 //   wait<kLater>(sums)                          waits for the product that kLater others have followed
-//   finish_reads()                              keeps a stage's release behind the loads of products waited
-//   for
+//   finish_reads()                              keeps a stage's release behind the products' loads
 namespace shunter::cuda::gdn {
 
-inline constexpr int kScanStages = 3;
 inline constexpr int kChunkSums = kChunk / 2;  // A thread's share of 64 rows with a column for each token.
 inline constexpr int kMatrixSums = kDim / 2;
-
-/// Rows past the chunk's end are zero.
-template <int kConsumers>
-struct ScanTiles {
-  Tile keys[kHeadTiles];
-  Tile queries[kHeadTiles];
-  Tile w[1];
-  Tile p[1];
-  Tile values[kConsumers];
-};
-
-/// As in `Workspace::decays`. Entries past the chunk's end repeat the last token's.
-struct ScanDecays {
-  alignas(8) float from_start[kChunk];
-  alignas(8) float to_end[kChunk];
-};
-
-template <int kConsumers>
-struct ScanShared {
-  ScanTiles<kConsumers> tiles[kScanStages];
-  Tile staging[kConsumers];
-  ScanDecays decays[kScanStages];
-  Pipeline<kScanStages> pipe;
-};
-
-/// The producer warp's loop. Each of its first lanes copies one tile.
-template <int kConsumers>
-__device__ void load_chunks(const Arguments& a, const Workspace& workspace, const Span& span, int head,
-                            int first_half, ScanShared<kConsumers>& shared, volatile int* abort_flag) {
-  constexpr int kTiles = sizeof(ScanTiles<kConsumers>) / sizeof(Tile);
-  const int lane = threadIdx.x % kWarp;
-  const uint4* const plane = lane < 2   ? workspace.convolved(0, a.qkv_head(kKey, head / a.group), lane)
-                             : lane < 4 ? workspace.convolved(0, a.qkv_head(kQuery, head / a.group), lane - 2)
-                             : lane < 5 ? workspace.w(0, head)
-                             : lane < 6
-                                 ? workspace.p(0, head)
-                                 : workspace.convolved(0, a.qkv_head(kValue, head), first_half + lane - 6);
-  for (int index = 0;; ++index) {
-    const Chunk chunk = Chunk::of(span, index);
-    if (chunk.count <= 0) return;
-    const int token = a.token(span, chunk.begin);
-    Mbarrier& full = shared.pipe.producer_acquire(index, abort_flag);
-    Tile* const tiles = shared.tiles[shared.pipe.stage(index)].keys;
-    if (chunk.count < kChunk) {
-      for (int i = chunk.count * kRowVectors + lane; i < kChunk * kRowVectors; i += kWarp) {
-#pragma unroll
-        for (int tile = 0; tile < kTiles; ++tile) reinterpret_cast<uint4*>(tiles + tile)[i] = {};
-      }
-      fence_proxy_async();
-    }
-    const int bytes = lane < kTiles ? chunk.count * kTileRowBytes : 0;
-    full.arrive_expect_tx(bytes);
-    if (lane < kTiles) tma_load_1d(tiles + lane, plane + token * kRowVectors, bytes, full);
-    ScanDecays& decays = shared.decays[shared.pipe.stage(index)];
-#pragma unroll
-    for (int row = lane; row < kChunk; row += kWarp) {
-      const float2* const from = workspace.decays(token + min(row, chunk.count - 1), head);
-      cp_async(shared_address(&decays.from_start[row]), &from->x);
-      cp_async(shared_address(&decays.to_end[row]), &from->y);
-    }
-    full.arrive_after_copies();
-  }
-}
 
 /// The column of a thread's sum `i`.
 __device__ inline int column_of_sum(int i) { return i / 4 * 8 + Fragment::column(0, i); }
@@ -134,46 +69,14 @@ struct MatrixRows {
   __device__ int row(int i) const { return first_row + Fragment::row(i % 4); }
 };
 
-/// A warp's 16 channels of a chunk's S q.
-struct Readout {
-  uint4 blocks[kTokenBlocks] = {};
-  uint4* rows = nullptr;  // In the workspace.
-  int count = 0;
-
-  // They are transposed through the warp's own columns of `staging`, in three parts that are called in order.
-  __device__ void stage(Tile& staging, int warp) const {
-    __syncwarp();
-#pragma unroll
-    for (int block = 0; block < kTokenBlocks; ++block) staging.store_transposed(block, warp, blocks[block]);
-    __syncwarp();
-  }
-
-  __device__ void reload(Tile& staging, int warp) {
-#pragma unroll
-    for (int block = 0; block < kTokenBlocks; ++block)
-      blocks[block] = staging.vector(row(block), vector(warp));
-  }
-
-  __device__ void store(int warp) const {
-#pragma unroll
-    for (int block = 0; block < kTokenBlocks; ++block) {
-      if (row(block) < count) rows[row(block) * kRowVectors + vector(warp)] = blocks[block];
-    }
-  }
-
-  __device__ static int row(int block) { return block * kBlock + threadIdx.x % kBlock; }
-  __device__ static int vector(int warp) { return 2 * warp + threadIdx.x % kWarp / kBlock; }
-};
-
 /// A consumer warpgroup. The products for errors, deltas and S each wait for the one before, chunk after
 /// chunk. So that chain goes first, and the outputs are worked on while it runs.
 template <typename Products, int kConsumers>
 class Consumer {
  public:
-  __device__ Consumer(const Arguments& a, const Workspace& workspace, const Span& span, int head, int half,
+  __device__ Consumer(const Arguments& a, const Span& span, int head, int half,
                       ScanShared<kConsumers>& shared, volatile int* abort_flag)
       : a_(a),
-        workspace_(workspace),
         span_(span),
         shared_(shared),
         abort_flag_(abort_flag),
@@ -193,10 +96,9 @@ class Consumer {
     }
     add_deltas(index);
     Products::template wait<0>(matrix_.sums);
-    Readout readout = take_outputs<0>(index);
-    readout.stage(staging(), warp_);
-    readout.reload(staging(), warp_);
-    readout.store(warp_);
+    uint4 outputs[kTokenBlocks];
+    take_outputs<0>(index, outputs);
+    hand_over(index, outputs, shared_.output_pipe.producer_acquire(index, abort_flag_));
     save_snapshot(index);
     matrix_.store(a_.matrix(span_.slot, head_));
   }
@@ -207,6 +109,8 @@ class Consumer {
   __device__ void find_deltas(int index) {
     ScanTiles<kConsumers>& tiles = shared_.tiles[shared_.pipe.stage(index)];
     const ScanDecays& decays = shared_.decays[shared_.pipe.stage(index)];
+    Mbarrier* const handed_over =
+        kIsFirst ? nullptr : &shared_.output_pipe.producer_acquire(index - 1, abort_flag_);
     shared_.pipe.consumer_wait(index, abort_flag_);
     const float whole_decay = decays.from_start[kChunk - 1];
     uint4 operands[kTokenBlocks];
@@ -222,14 +126,14 @@ class Consumer {
     to_operands(matrix_.sums, state);
     float errors[kChunkSums];
     Products::template times_transposed<false>(errors, state, tiles.keys);
-    Readout readout;
+    uint4 last_outputs[kTokenBlocks];
     if constexpr (!kIsFirst) {
-      readout = take_outputs<1>(index - 1);
-      readout.stage(staging(), warp_);
+      take_outputs<1>(index - 1, last_outputs);
       save_snapshot(index - 1);
     }
     for (float& sum : matrix_.sums) sum *= whole_decay;
     Products::template times_transposed<false>(outputs_, state, tiles.queries);
+    if constexpr (!kIsFirst) hand_over(index - 1, last_outputs, *handed_over);
 
     Products::template wait<1>(errors);
     float corrected[kChunkSums];
@@ -241,13 +145,11 @@ class Consumer {
     to_operands(corrected, operands);
 #pragma unroll
     for (int i = 0; i < kChunkSums; ++i) to_end_[i] = decays.to_end[column_of_sum(i)];
-    if constexpr (!kIsFirst) readout.reload(staging(), warp_);
     Products::template times_transposed<false>(deltas_, operands, tiles.w);
 
     Products::template wait<1>(outputs_);
 #pragma unroll
     for (int i = 0; i < kChunkSums; ++i) outputs_[i] *= from_start[i];
-    if constexpr (!kIsFirst) readout.store(warp_);
     Products::template wait<0>(deltas_);
   }
 
@@ -267,15 +169,19 @@ class Consumer {
 
   /// Waits for a chunk's last product, which kLater others have followed, and gives up its stage.
   template <int kLater>
-  __device__ Readout take_outputs(int index) {
+  __device__ void take_outputs(int index, uint4 (&outputs)[kTokenBlocks]) {
     Products::template wait<kLater>(outputs_);
-    const Chunk chunk = Chunk::of(span_, index);
-    Readout readout{.rows = workspace_.readout(a_.token(span_, chunk.begin), head_, half_),
-                    .count = chunk.count};
-    to_operands(outputs_, readout.blocks);
+    to_operands(outputs_, outputs);
     Products::finish_reads();
     shared_.pipe.consumer_release(index);
-    return readout;
+  }
+
+  /// Transposes a chunk's outputs into their stage, which must have been acquired.
+  __device__ void hand_over(int index, const uint4 (&outputs)[kTokenBlocks], Mbarrier& full) const {
+    Tile& tile = shared_.outputs[shared_.output_pipe.stage(index)][half_ % kConsumers];
+#pragma unroll
+    for (int block = 0; block < kTokenBlocks; ++block) tile.store_transposed(block, warp_, outputs[block]);
+    full.arrive();
   }
 
   __device__ void save_snapshot(int index) const {
@@ -284,10 +190,7 @@ class Consumer {
       matrix_.store(a_.matrix(span_.snapshots.to_row, head_));
   }
 
-  __device__ Tile& staging() const { return shared_.staging[half_ % kConsumers]; }
-
   const Arguments& a_;
-  const Workspace& workspace_;
   const Span& span_;
   ScanShared<kConsumers>& shared_;
   volatile int* abort_flag_;
@@ -309,20 +212,22 @@ __global__ void __launch_bounds__((kConsumers + 1) * kWarpgroup, 1)
   const Span span = a.spans[blockIdx.y];
   const int head = blockIdx.x * kConsumers / kHeadTiles;
   const int first_half = blockIdx.x * kConsumers % kHeadTiles;
-  // Each of the producer's lanes arrives twice: for its tile, and for its decays.
-  if (threadIdx.x == 0) shared.pipe.init(2 * kWarp, kConsumers * kTokenBlocks);
+  if (threadIdx.x == 0) shared.init();
   __syncthreads();
   pdl_wait();
   if (span.length == 0) return;
 
   if (const int warpgroup = warpgroup_index(); warpgroup == kConsumers) {
     if constexpr (kConsumers > 1) shrink_registers<40>();
-    if (threadIdx.x % kWarpgroup < kWarp)
+    const int warp = uniform(threadIdx.x % kWarpgroup / kWarp);
+    if (warp < kOutputStages) {
+      store_chunks(a, workspace, span, head, first_half, warp, shared, abort_flag);
+    } else if (warp == kOutputStages) {
       load_chunks(a, workspace, span, head, first_half, shared, abort_flag);
+    }
   } else {
     if constexpr (kConsumers > 1) grow_registers<232>();
-    Consumer<Products, kConsumers>(a, workspace, span, head, first_half + warpgroup, shared, abort_flag)
-        .run();
+    Consumer<Products, kConsumers>(a, span, head, first_half + warpgroup, shared, abort_flag).run();
   }
 }
 
