@@ -454,8 +454,9 @@ TEST_P(OpTest, GdnKeepsANanToItsSequence) {
   });
 }
 
-/// On a part of a GPU, there are enough heads and slots for decode to choose its small blocks.
-GdnLayer crowded_layer(int width) { return {heads(2, 8), OpTest::on_cpu() ? 4 : 7, width}; }
+/// On a part of a GPU, there are enough heads and slots for decode to choose its small blocks, and for more
+/// than one wave of them.
+GdnLayer crowded_layer(int width) { return {heads(2, 8), OpTest::on_cpu() ? 4 : 10, width}; }
 
 TEST_P(OpTest, GdnDecodesTheSameBitsInAnyBatch) {
   const GdnLayer layer = crowded_layer(1);

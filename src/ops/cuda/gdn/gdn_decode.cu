@@ -38,6 +38,7 @@ struct Shared {
   Products of_rows[kTokens][kDim];
   Products of_keys[kTokens][kMaxPending + kTokens];
   float betas[kTokens];
+  Span successor;  // The span of the block that is likely to take this one's place.
 };
 
 /// What one block works on.
@@ -291,11 +292,18 @@ __device__ int phase_of(const Task& task) {
   return static_cast<unsigned>(start_of(task.span) + task.head) % kMaxPending;
 }
 
+/// Keeps memory busy from the end of one block's loads to the start of the next one's.
+__device__ void prefetch_first_pass(const Arguments& a, const Span& span, int head) {
+  if (start_of(span) <= 0) return;
+  prefetch_to_l2(a.matrix(source_row(span), head), kDim * kDim / 2 * sizeof(float));
+  prefetch_to_l2(&a.pending(span.slot, head), offsetof(Pending, updates));
+}
+
 // Blocks: x over the value heads of a group, y over key heads, z over spans. A block of 256 threads holds the
 // whole matrix, and one of 128 takes it in two passes. A span has at most kTokens tokens.
 template <int kThreads, int kTokens>
 __global__ void __launch_bounds__(kThreads, kSmThreads / kThreads)
-    gdn_decode_kernel(const __grid_constant__ Arguments a) {
+    gdn_decode_kernel(const __grid_constant__ Arguments a, int spans_at_once) {
   constexpr int kWarps = kThreads / kWarp;
   constexpr int kRowQuadsAtOnce = kThreads / kRowLanes;
   constexpr int kPasses = kDim / kThreadRows / kRowQuadsAtOnce;
@@ -318,6 +326,7 @@ __global__ void __launch_bounds__(kThreads, kSmThreads / kThreads)
   Pending& pending = a.pending(span.slot, task.head);
   const float* const source = start_of(span) > 0 ? a.matrix(source_row(span), task.head) : nullptr;
   int waiting = continues_slot(span) ? pending.count : 0;
+  const bool has_successor = kPasses > 1 && static_cast<int>(blockIdx.z) + spans_at_once < a.span_count;
   Convolution<kTokens> convolve;
   Gating gating;
   if (warp < kParts) {
@@ -325,6 +334,10 @@ __global__ void __launch_bounds__(kThreads, kSmThreads / kThreads)
   } else if (warp == kParts) {
     gating = a.gating(task.head);
     cp_async(shared_address(&shared.norm[lane]), reinterpret_cast<const uint4*>(a.norm), lane, true);
+    if (has_successor && lane < kWords<Span>) {
+      cp_async(shared_address(&shared.successor) + lane * sizeof(float),
+               reinterpret_cast<const float*>(a.spans + blockIdx.z + spans_at_once) + lane);
+    }
     const int likely = kTokens == 1 ? phase_of(task) + 1 : kMaxPending;
     if (lane == 0 && source != nullptr) prefetch_to_l2(pending.updates, likely * sizeof(Update));
   }
@@ -382,6 +395,7 @@ __global__ void __launch_bounds__(kThreads, kSmThreads / kThreads)
 #pragma unroll 1
     for (int i = 0; i < width; ++i) multiply_keys(shared, i, waiting + i + 1);
   }
+  if (has_successor && threadIdx.x == kParts * kWarp) prefetch_first_pass(a, shared.successor, task.head);
   __syncthreads();
 
   if (threadIdx.x < kDim) {
@@ -396,7 +410,7 @@ __global__ void __launch_bounds__(kThreads, kSmThreads / kThreads)
     store_output(a, task.first_token + i, task.head,
                  gated_norm(shared.values[i][lane], gates, shared.norm[lane], a.epsilon));
   }
-  // The warps that have the least output to write go first.
+  // Threads count from the last here, since the first warps have the outputs to write.
   const int kept = writes_back ? 0 : waiting;
 #pragma unroll 1
   for (int i = kThreads - 1 - threadIdx.x; i < width * kUpdateVectors; i += kThreads)
@@ -407,7 +421,8 @@ __global__ void __launch_bounds__(kThreads, kSmThreads / kThreads)
 template <int kThreads>
 void launch_decode(const Queue& queue, const Arguments& a, int width) {
   launch(queue, width == 1 ? gdn_decode_kernel<kThreads, 1> : gdn_decode_kernel<kThreads, kMaxDrafts + 1>,
-         {.blocks = dim3(a.group, a.key_heads, a.span_count), .threads = kThreads}, a);
+         {.blocks = dim3(a.group, a.key_heads, a.span_count), .threads = kThreads}, a,
+         ceil_div(kSmThreads / kThreads * queue.sm_count, a.value_heads));
 }
 
 }  // namespace
