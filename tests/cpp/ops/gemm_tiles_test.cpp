@@ -104,6 +104,11 @@ TEST_P(OpTest, GemmTilesOfEveryHeight) {
                          {DType::kFP8, {2500}, 264, 8192}});  // Its input is too large for one band.
 }
 
+// Small enough for racecheck, with SHUNTER_GEMM=sm90. Some blocks get a second tile.
+TEST_P(OpTest, GemmTilesOfFewRows) {
+  run_tile_cases(*this, {{DType::kFP8, {130, 3}, 136, 640, true}, {DType::kFP8, {9, 2}, 8712, 256}});
+}
+
 TEST_P(OpTest, GemmTilesOfRandomSkewedGroups) {
   std::vector<TileCase> cases;
   for (int round = 0; round < 12; ++round) {

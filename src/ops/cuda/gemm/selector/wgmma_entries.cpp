@@ -50,7 +50,7 @@ int sm90_slabs(const GemmArgs& g, int sm_count) {
     const int tallest = ceil_div(ceil_div(g.rows, kSlabRows), row_tiles);
     return ceil_div(int64_t{row_tiles} * ceil_div(g.n, 128), sm_count) * kCycles.at(tallest - 1);
   };
-  return std::ranges::min({1, 2, 3}, {}, time);
+  return std::min({1, 2, 3}, [&](int a, int b) { return time(a) < time(b); });
 }
 
 }  // namespace
