@@ -55,7 +55,7 @@ void attend_absorbed(const Step& step, const MlaAttend& op, const Batch& batch) 
                 .scale = op.scale,
                 .out = by_token(attended)});
 
-  // The queries' memory has room for what follows, including the buffer that a dry run does not take.
+  // The queries' memory has room for what follows, including a result to quantise, which no dry run has.
   step.scratch->rewind(before_queries);
   const Tensor out =
       op.out.values ? rows_of(step, batch, op.out.values) : step.buffer(batch.token_count, out_width(op));

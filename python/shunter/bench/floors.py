@@ -72,8 +72,8 @@ def step_work(
             pairs = tokens * (context - (rows - 1) / 2)
             macs = pairs * (block.expanded_macs_per_pair if is_prefill else block.macs_per_pair)
             work += Work(sequences * context * block.kv_bytes_per_token, bf16_flops=2 * macs) * count
-            # The state is read and written once. Each token has three products with it.
-            work += Work(2 * sequences * STATE_BYTES, bf16_flops=3 * 2 * tokens) * (
+            # Decode need only read the state, and prefill writes it too. A token has three products with it.
+            work += Work((2 if is_prefill else 1) * sequences * STATE_BYTES, bf16_flops=3 * 2 * tokens) * (
                 block.state_elements * count
             )
     return work

@@ -13,6 +13,7 @@ Step micro_batch(Step step, int half) {
   const int first_spans = ceil_div(batch.span_count(), 2);
   batch.decode_count = half == 0 ? first_spans : batch.span_count() - first_spans;
   batch.spans = batch.spans.slice(0, int64_t{half} * first_spans, batch.decode_count);
+  batch.host_spans = {};
   batch.skipped_tokens = half * first_spans * batch.decode_width;
   batch.token_count = batch.decode_count * batch.decode_width;
   for (Tensor* rows : {&step.positions, &step.cache_rows, &step.rotary})

@@ -21,6 +21,9 @@ from shunter.plan.cost.links import (
     exchange_time,
 )
 
+# Decode reads a Gated DeltaNet state and its pending updates, and writes it back every eighth token.
+STATE_PASSES = 1.2
+
 
 @dataclass(frozen=True)
 class Step:
@@ -150,7 +153,7 @@ class StepTimer:
         kernels, total = self.kernels, 0.0
         if step.decoding:
             state = step.decoding * block.state_elements
-            total += kernels.attention(2 * state * STATE_BYTES, 3 * step.width * state)
+            total += kernels.attention(STATE_PASSES * state * STATE_BYTES, 3 * step.width * state)
         if step.prompt_tokens:  # The convolution and the scan each read and write the rows.
             channels = block.projections[0].outputs + block.projections[-1].inputs
             total += kernels.elementwise(4 * step.prompt_tokens * channels, count=2)

@@ -59,8 +59,6 @@ int64_t mla_scratch_bytes(int sm_count);
 /// Needs Hopper.
 void mla(const Queue& queue, const Mla& op, void* scratch);
 void mla_portable(const Queue& queue, const Mla& op, void* scratch);
-/// Reduces the split-KV partial results that either MLA kernel left for the decoding spans.
-void mla_combine(const Queue& queue, const Mla& op, const void* scratch);
 void gather_latents(const Queue& queue, const GatherLatents& op);
 /// Needs Hopper.
 void expanded_mla(const Queue& queue, const ExpandedMla& op);

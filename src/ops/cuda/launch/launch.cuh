@@ -10,8 +10,9 @@
 #include "ops/cuda/launch/kernels.h"
 
 // Every kernel uses programmatic dependent launch (PDL): it may start while earlier ones still run. Until it
-// calls `pdl_wait` it writes nothing, and reads only what the step does not change: weights and its `Batch`.
-// The second kernel of a pair may also read the first one's inputs, which that one has waited for.
+// calls `pdl_wait` it writes nothing, and reads only what the step does not change: weights, its `Batch`, and
+// what earlier steps have cached. The second kernel of a pair may also read the first one's inputs, which
+// that one has waited for.
 namespace shunter::cuda {
 
 // Every file that launches kernels registers itself, so that all modules can be loaded before any runs.

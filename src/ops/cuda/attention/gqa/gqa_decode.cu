@@ -343,7 +343,7 @@ __global__ void __launch_bounds__((kWarps + 1) * kWarp, L::kMaxBlocksPerSm)
   const int block = a.blocks - 1 - blockIdx.x;
   const int begin = block * share;
   const int end = min(begin + share, length);
-  if (begin >= end) return;  // Block 0 always has work, so the kernel as a whole does a PDL wait.
+  if (begin >= end) return;  // The last block always has work, so the kernel does a PDL wait.
   PageRange range = numbering.range_at(a.attention, begin);
   __syncthreads();
 

@@ -10,7 +10,7 @@ bool expanding_is_faster(const MlaQuery& query, int sm_count) {
   if (query.nope_dim != kMlaExpandedDim || query.value_dim != kMlaExpandedDim) return false;
   // Costs are in the time of one multiply-add of the expanded kernel, for one head.
   constexpr double kExpandedPair = 2 * kMlaExpandedDim + kMlaRopeDim;
-  constexpr double kAbsorbedPair = 1.15 * (2 * kMlaLatentDim + kMlaRopeDim);
+  constexpr double kAbsorbedPair = 2 * kMlaLatentDim + kMlaRopeDim;
   constexpr double kProjectedRow = 0.9 * 2 * kMlaExpandedDim * kMlaLatentDim;
   constexpr double kChangeOfFormPerSm = 6e7;  // About 25 us, for the launches and a pass over the weights.
   constexpr int kQueryTile = 128;

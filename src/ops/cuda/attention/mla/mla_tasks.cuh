@@ -69,6 +69,12 @@ void for_each_schedule(const Mla& op, int sm_count, void* scratch, auto run) {
     // Some of a team idle in a span's last tile, so a span should have several.
     const int mean_tasks = rows / kTaskRows / prefill.span_count;
     const int team = std::min(mean_tasks >= 32 ? kMaxTeamBlocks : mean_tasks >= 4 ? 2 : 1, sm_count);
+    int64_t cost = 0;  // It bounds the sum that the scheduler keeps in 32 bits.
+    for (const Span& span : op.batch.host_spans)
+      cost += int64_t{ceil_div(span.token_count * prefill.heads, team * kTaskRows)} *
+              (span.length / kPageTokens + 3);
+    require(cost < INT_MAX - sm_count,
+            "a step's prompts are too long for MLA's absorbed form: lower max_num_batched_tokens");
     run(prefill, schedule(team, ceil_div(rows, team * kTaskRows) + prefill.span_count - 1, 0));
   }
 }

@@ -95,7 +95,7 @@ class Scorer {
       wait_for_stage();
       issue_scores(scores);
       if (kDefers && left < pages) shared_.scored[at_.stage == 0 ? kStages - 1 : at_.stage - 1].arrive();
-      // The stage before the last has this one's turn at the corrections.
+      // The page two back must be done with the slot of corrections that this one reuses.
       Cursor earlier{at_.stage, at_.parity ^ 1};
       earlier.advance();
       earlier.wait(shared_.emptied, a_);

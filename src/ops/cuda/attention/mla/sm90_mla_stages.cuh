@@ -30,7 +30,7 @@ struct Arguments {
 
 /// What the scheduling thread tells the others of a task. Positions count from its first page.
 struct TaskInfo {
-  const int* page_numbers;  // Null for padding, which has no page. All of whichever it is given is masked.
+  const int* page_numbers;  // Null for padding, which loads page 0 and masks all of it.
   Partial* partial;
   int pages;      // 0 after the block's last task.
   int query_row;  // Its first row of (token, head) in the queries and the output.

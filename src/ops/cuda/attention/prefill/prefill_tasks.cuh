@@ -59,7 +59,7 @@ class TaskScheduler {
         return true;
       }
       tasks_before_ += tiles * a.heads;
-      rows_before_ += round_up(span.length, kContextAlignment) - first_key;
+      if (range.rows != INT_MAX) rows_before_ += round_up(span.length, kContextAlignment) - first_key;
     }
     return false;
   }
