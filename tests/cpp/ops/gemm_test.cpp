@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cstdlib>
 #include <numeric>
 
 #include "base/quantized_rows.h"
@@ -338,6 +339,37 @@ TEST_P(OpTest, GemmRandomShapes) {
     gemm_case.scatter = gemm_case.rows.size() > 1 && random().between(0, 1) == 1;
     const Formats chosen = random().pick(formats);
     with_each_instruction_set([&] { run_cases(*this, chosen, {gemm_case}); });
+  }
+}
+
+// The selector would give most of these small shapes to one kernel, so each is forced in turn.
+TEST_P(OpTest, GemmMicroscaledKernelsTakeRandomShapes) {
+  if (on_cpu()) GTEST_SKIP() << "the CPU has one kernel";
+  for (const char* kernel :
+       {"sm90_microscaled_dense", "sm90_microscaled_decode", "sm90_microscaled", "mma"}) {
+    setenv("SHUNTER_GEMM", kernel, 1);
+    const auto forced = create_ops(device(), stream(), GetParam().kernels);
+    unsetenv("SHUNTER_GEMM");
+    for (size_t round = 0; round < 24; ++round) {
+      // The longest rows go round a pipeline's stages more than once.
+      GemmCase gemm_case{.rows = std::vector<int32_t>(random().pick<size_t>({1, 1, 3, 40})),
+                         .n = int64_t{random().between(1, 75)} * random().pick<int>({1, 4}),
+                         .k = int64_t{kMicroscaledWidth} * random().between(1, round % 4 == 0 ? 80 : 12),
+                         .gated = random().between(0, 1) == 1,
+                         .out = static_cast<Out>(random().between(0, 1))};
+      const bool is_dense = gemm_case.rows.size() == 1;
+      const int32_t most_rows = is_dense ? random().pick<int32_t>({20, 150}) : 20;
+      for (int32_t& rows : gemm_case.rows) rows = random().between(is_dense ? 1 : 0, most_rows);
+      gemm_case.gather = !is_dense && random().between(0, 1) == 1;
+      gemm_case.scatter = !is_dense && random().between(0, 1) == 1;
+      const Formats& formats = kMicroscaled.at(round % kMicroscaled.size());
+      run_case(text(kernel, ' ', describe(formats, gemm_case)), [&] {
+        GemmTrial trial(*this, formats, gemm_case);
+        const Gemm op = trial.op();
+        forced->gemm(op);
+        trial.verify(op.out);
+      });
+    }
   }
 }
 

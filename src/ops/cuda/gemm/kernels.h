@@ -6,6 +6,11 @@
 // The launchers of the GEMM kernels. selector/ chooses between them, and their tiles.
 namespace shunter::cuda {
 
+/// Where a row's first scale lies after `repack`, which puts the rows of each tile of scales in order.
+SHUNTER_HOST_DEVICE constexpr int64_t repacked_scale_offset(int64_t row, int64_t tiles_across) {
+  return row / kScaleTileRows * tiles_across * kScaleTileBytes + row % kScaleTileRows * kScaleTileGroups;
+}
+
 /// A `Gemm`, as kernels take it. Absent tensors are null.
 struct GemmArgs {
   const void* input;
@@ -20,7 +25,7 @@ struct GemmArgs {
   float* out_scales;
   Format format;
   Format input_format;
-  bool is_repacked;  // Whether `repack` has moved the bits of microscaled weights.
+  bool is_repacked;  // Whether `repack` has reordered microscaled weights and their scales.
   DType out_type;
   int rows;
   int expected_rows;
@@ -53,8 +58,9 @@ struct GemmArgs {
   /// The first scale of a microscaled weight's row.
   [[nodiscard]] SHUNTER_HOST_DEVICE const uint8_t* micro_scales_at(bool of_up, int expert, int column) const {
     const int64_t row = int64_t{expert} * round_up(n, kScaleTileRows) + column;
+    const int64_t across = scale_tiles_across(format, k);
     return (of_up ? up_micro_scales : weight_micro_scales) +
-           shunter::scale_offset(row, 0, scale_tiles_across(format, k));
+           (is_repacked ? repacked_scale_offset(row, across) : shunter::scale_offset(row, 0, across));
   }
   [[nodiscard]] SHUNTER_HOST_DEVICE float row_scale(bool of_up, int expert, int column) const {
     return format == Format::kNvFp4 && column < n ? (of_up ? up_scales : weight_scales)[expert * n + column]
@@ -89,6 +95,11 @@ void fused_gemv(const Queue& queue, const FusedGemv& op);
 
 /// For BF16 rows and microscaled weights. Tiles are 32, 64 or 128 input rows by 256 weight rows.
 void microscaled_gemm(const Queue& queue, const GemmArgs& gemm, int tile_rows);
+/// The same for few rows a group. Tiles are kMicroscaledDecodeRows input rows by 128 weight rows.
+void microscaled_decode_gemm(const Queue& queue, const GemmArgs& gemm);
+inline constexpr int kMicroscaledDecodeRows = 16;
+/// The same for a dense weight and tens of rows. Tiles are 16, 32 or 64 input rows by 64 weight rows.
+void microscaled_dense_gemm(const Queue& queue, const GemmArgs& gemm, int tile_rows);
 void repack(const Queue& queue, const Matrix& weight);
 
 }  // namespace shunter::cuda

@@ -166,8 +166,9 @@ __device__ void multiply(float (&sums)[kTiles][kTiles][4],
       for (int tile = 0; tile < kTiles; ++tile) {
         const auto pair = [&](int half, int which) {
           const uint4& bytes = weights.bytes[tile][half][chunk];
-          const auto factor =
-              Weights::factor(weights.micro_scales[tile][half][chunk], 8 * v / group_size(kFormat));
+          const uint32_t scales = weights.micro_scales[tile][half][chunk];
+          const auto factor = Weights::factor(kRepacked ? scales : Weights::without_signs(scales),
+                                              8 * v / group_size(kFormat));
           return kRepacked ? Weights::pair(word_of(bytes, which), v, factor)
                            : Weights::stored_pair(bytes, which, v, factor);
         };

@@ -6,8 +6,9 @@
 namespace shunter::cuda {
 
 std::span<const GemmKernel> gemm_kernels() {
-  static const std::array kernels{kRouterGemv, kFusedGemv, kMicroscaled,       kSwapAb,
-                                  kSm90,       kCutlass,   kCutlassWeightOnly, kMma};
+  static const std::array kernels{
+      kRouterGemv, kFusedGemv, kMicroscaledDense, kMicroscaledDecode, kMicroscaled,
+      kSwapAb,     kSm90,      kCutlass,          kCutlassWeightOnly, kMma};
   return kernels;
 }
 

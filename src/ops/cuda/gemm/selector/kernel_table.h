@@ -21,6 +21,7 @@ struct GemmProblem : GemmQuery {
   int64_t groups = 1;
   bool gated = false;
   bool has_side = false;
+  bool has_grouping = false;
   // The forms in which the input is offered, beside `may_fuse`. An op that is ready to run offers only one.
   bool plain = false;
   bool quantized = false;

@@ -95,6 +95,7 @@ void GemmSelector::run(const Gemm& op) {
       target_,
       args.group_count,
       args.gated()};
+  problem.has_grouping = args.groups != nullptr || args.input_rows != nullptr || args.output_rows != nullptr;
   problem.quantized = args.input_format != Format::kPlain;
   problem.plain = !problem.quantized;
   launch({queue_, problem, nullptr, args, workspace_});

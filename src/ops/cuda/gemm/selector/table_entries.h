@@ -8,8 +8,8 @@
 // measured on an H200.
 namespace shunter::cuda {
 
-extern const GemmKernel kRouterGemv, kFusedGemv, kMicroscaled, kSwapAb, kSm90, kCutlass, kCutlassWeightOnly,
-    kMma;
+extern const GemmKernel kRouterGemv, kFusedGemv, kMicroscaledDense, kMicroscaledDecode, kMicroscaled, kSwapAb,
+    kSm90, kCutlass, kCutlassWeightOnly, kMma;
 
 inline int64_t n_of(const GemmProblem& p) { return p.weight.values.size(-2); }
 inline int64_t row_bytes(const GemmProblem& p) {

@@ -4,7 +4,7 @@
 // rows each, so that some dequantise while others multiply.
 
 #include "ops/cuda/gemm/epilogue.cuh"
-#include "ops/cuda/gemm/tile_scheduler.cuh"
+#include "ops/cuda/gemm/microscaled/tile_loop.cuh"
 #include "ops/cuda/launch/launch.cuh"
 #include "ops/cuda/ptx/dequantize.cuh"
 #include "ops/cuda/ptx/sm90_wgmma.cuh"
@@ -48,9 +48,11 @@ __device__ void run_producer(const TmaGemmArgs& a, Shared<kFormat, kTokens>& sha
   const int thread = threadIdx.x;
   const int row_vectors = g.k / 8;
   const auto tiles_across = static_cast<int>(scale_tiles_across(kFormat, g.k));
+  const bool is_read_once = g.expected_rows <= g.group_count * kTokens;
+  const uint64_t policy = is_read_once ? evict_first() : evict_normally();
   uint32_t iter = 0;
-  TileScheduler<kTokens> scheduler;
-  for (Tile tile; scheduler.next(g, shared.groups, tile_columns(g), tile);) {
+  WarpTileScheduler<kTokens> scheduler;
+  for (Tile tile; (tile = scheduler.next(g, shared.groups, tile_columns(g))).row_count > 0;) {
     uint32_t sources[kTokens / kRowsAtOnce];
 #pragma unroll
     for (int i = 0; i < kTokens / kRowsAtOnce; ++i)
@@ -69,7 +71,8 @@ __device__ void run_producer(const TmaGemmArgs& a, Shared<kFormat, kTokens>& sha
         const int first_tile = step * Layout::kScaleTiles;
         const int scale_bytes = min(int{Layout::kScaleTiles}, tiles_across - first_tile) * kScaleTileBytes;
         full.arrive_expect_tx(kSubtileBytes + scale_bytes);
-        tma_load(stage.weights[subtile], a.weights[subtile], {step * kStepBytes, column, tile.expert}, full);
+        tma_load(stage.weights[subtile], a.weights[subtile], {step * kStepBytes, column, tile.expert}, full,
+                 policy);
         tma_load_1d(stage.scales[subtile], scales + first_tile * kScaleTileBytes, scale_bytes, full);
       }
       // Rows past the tile's last keep what they held. They only reach sums that are not stored.
@@ -105,42 +108,86 @@ struct QuadRow {
   int row;
 };
 
+/// Transposes an 8 x 8 matrix of which lane 4g + t holds columns 2t and 2t + 1 of row g.
+__device__ uint32_t transposed(uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
 /// The epilogue of a lane, which has two results for each token.
-template <Format kFormat>
-struct LaneEpilogue {
+template <Format kFormat, int kTokens>
+class LaneEpilogue {
+ public:
   __device__ LaneEpilogue(const GemmArgs& g, const Tile& tile) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const QuadRow own(g, threadIdx.x % kWarp / 4, half);
-      columns[half] = tile.column + (g.gated() ? 0 : own.subtile * kSubtileRows) + own.row;
-      channels[half] = epilogue::Channel::of<true>(g, half == 1 && g.gated(), tile.expert, columns[half]);
+      columns_[half] = tile.column + (g.gated() ? 0 : own.subtile * kSubtileRows) + own.row;
+      channels_[half] = epilogue::Channel::of<true>(g, half == 1 && g.gated(), tile.expert, columns_[half]);
     }
+#pragma unroll
+    for (int i = 0; i < ceil_div(kTokens, kWarp); ++i)
+      rows_[i] = epilogue::scatter_row(g, i * kWarp + threadIdx.x % kWarp, tile.row_count, tile.first_row);
   }
 
-  template <int kCount>
-  __device__ void store(const GemmArgs& g, const Tile& tile, const float (&sums)[kCount]) const {
-    const int column = min(columns[0], columns[1]);
-    if (column >= g.n) return;
-    const bool swapped = columns[0] != column;
+  __device__ void store(const GemmArgs& g, const float (&sums)[kTokens / 2]) const {
+    if (g.out_type != DType::kBF16 || g.n % 4 != 0) return store_one_by_one(g, sums);
+    g.gated() ? store_transposed<true>(g, sums) : store_transposed<false>(g, sums);
+  }
+
+ private:
+  /// The constructor leaves this product for later, so that it does not wait for its loads.
+  __device__ epilogue::Channel with_gain(int half) const {
+    return {channels_[half](Microscaled<kFormat>::kGain)};
+  }
+
+  /// The output row of token 8 * `run` + `token`, or -1.
+  __device__ int row_of(int run, int token) const {
+    return __shfl_sync(kAllLanes, rows_[run * 8 / kWarp], run * 8 % kWarp + token);
+  }
+
+  // After transposing, a lane has neighbouring columns of one of each eight tokens, and stores them at once.
+  template <bool kGated>
+  __device__ void store_transposed(const GemmArgs& g, const float (&sums)[kTokens / 2]) const {
+    const int lane = threadIdx.x % kWarp;
+    const int column = uniform(columns_[0]) + lane % 4 * (kGated ? 2 : 4);
+    const bool is_swapped = lane % 4 >= 2;  // See `QuadRow`.
+    const epilogue::Channel channels[] = {with_gain(0), with_gain(1)};
+    Bf16* const out = static_cast<Bf16*>(g.out) + column;
 #pragma unroll
-    for (int i = 0; i < kCount / 2; ++i) {
-      const int token = i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;
-      if (token >= tile.row_count) break;
-      const float lower = channels[0](sums[i / 2 * 4 + i % 2] * Microscaled<kFormat>::kGain);
-      const float upper = channels[1](sums[i / 2 * 4 + i % 2 + 2] * Microscaled<kFormat>::kGain);
-      const float first = swapped ? upper : lower;
-      const float second = swapped ? lower : upper;
-      const int64_t index = int64_t{g.output_row(tile.first_row + token)} * g.n + column;
-      if (g.gated()) {
-        epilogue::store(g, index, epilogue::activate(lower, upper));
+    for (int run = 0; run < kTokens / 8; ++run) {
+      const auto result = [&](int i) { return channels[i / 2](sums[4 * run + i]); };
+      const int row = row_of(run, lane / 4);
+      const bool exists = row >= 0 && column < g.n;
+      if constexpr (kGated) {
+        const uint32_t pair = transposed(
+            pack_bf16(epilogue::activate(result(0), result(2)), epilogue::activate(result(1), result(3))));
+        if (exists) *reinterpret_cast<uint32_t*>(out + int64_t{row} * g.n) = pair;
       } else {
-        epilogue::store(g, index, column, first, second);
+        const uint32_t lower = transposed(pack_bf16(result(0), result(1)));
+        const uint32_t upper = transposed(pack_bf16(result(2), result(3)));
+        const uint2 four{__byte_perm(lower, upper, is_swapped ? 0x1054 : 0x5410),
+                         __byte_perm(lower, upper, is_swapped ? 0x3276 : 0x7632)};
+        if (exists) *reinterpret_cast<uint2*>(out + int64_t{row} * g.n) = four;
       }
     }
   }
 
-  int columns[2];
-  epilogue::Channel channels[2];
+  __device__ void store_one_by_one(const GemmArgs& g, const float (&sums)[kTokens / 2]) const {
+#pragma unroll
+    for (int i = 0; i < kTokens / 4; ++i) {
+      const int64_t row = row_of(i / 2, threadIdx.x % 4 * 2 + i % 2);
+      const float lower = with_gain(0)(sums[i / 2 * 4 + i % 2]);
+      const float upper = with_gain(1)(sums[i / 2 * 4 + i % 2 + 2]);
+      if (row >= 0 && columns_[0] < g.n)
+        epilogue::store(g, row * g.n + columns_[0], g.gated() ? epilogue::activate(lower, upper) : lower);
+      if (row >= 0 && columns_[1] < g.n && !g.gated()) epilogue::store(g, row * g.n + columns_[1], upper);
+    }
+  }
+
+  int columns_[2];
+  epilogue::Channel channels_[2];
+  int rows_[ceil_div(kTokens, kWarp)];  // The output rows of tokens lane, lane + 32 and so on.
 };
 
 // Adds one step along K, of which `left` values remain. `places` are this lane's offsets in a stage: those of
@@ -190,14 +237,14 @@ __device__ void consume_tile(const TmaGemmArgs& a, Shared<kFormat, kTokens>& sha
                              const uint32_t (&places)[3], uint32_t& iter) {
   const GemmArgs& g = a.gemm;
   // The epilogue's loads are hidden if they start here, but the largest tiles have no registers for them.
-  const LaneEpilogue<kFormat> early(g, tile);
+  const LaneEpilogue<kFormat, kUsed> early(g, tile);
   float sums[kUsed / 2] = {};
   for (int left = g.k; left > 0; left -= Shared<kFormat, kTokens>::kStepValues, ++iter) {
     shared.pipe.consumer_wait(iter, a.abort_flag);
     multiply<kFormat, kTokens, kUsed>(sums, shared.stages[shared.pipe.stage(iter)], places, left);
     shared.pipe.consumer_release(iter);
   }
-  (kUsed < 128 ? early : LaneEpilogue<kFormat>(g, tile)).store(g, tile, sums);
+  (kUsed < 128 ? early : LaneEpilogue<kFormat, kUsed>(g, tile)).store(g, sums);
 }
 
 template <Format kFormat, int kTokens>
@@ -212,14 +259,15 @@ __device__ void run_consumer(const TmaGemmArgs& a, Shared<kFormat, kTokens>& sha
     // The shuffle makes the compiler keep these, instead of recomputing them in every step.
     places[half] = __shfl_sync(
         kAllLanes,
-        static_cast<int>(scale_offset(own.subtile * kSubtileRows + own.row, 0, Layout::kScaleTiles)), lane);
+        static_cast<int>(repacked_scale_offset(own.subtile * kSubtileRows + own.row, Layout::kScaleTiles)),
+        lane);
   }
   const QuadRow given(g, lane % 8, lane / 8 % 2);
   places[2] = __shfl_sync(kAllLanes, given.subtile * kSubtileBytes + swizzled(given.row, lane / 16), lane);
 
   uint32_t iter = 0;
-  TileScheduler<kTokens> scheduler;
-  for (Tile tile; scheduler.next(g, shared.groups, tile_columns(g), tile);) {
+  WarpTileScheduler<kTokens> scheduler;
+  for (Tile tile; (tile = scheduler.next(g, shared.groups, tile_columns(g))).row_count > 0;) {
     // Groups differ in size, and a WGMMA with a smaller N takes less time and power.
     if (__shfl_sync(kAllLanes, tile.row_count, 0) > kTokens / 2) {
       consume_tile<kFormat, kTokens, kTokens>(a, shared, tile, places, iter);
