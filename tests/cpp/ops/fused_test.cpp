@@ -1,7 +1,8 @@
 #include <algorithm>
 
+#include "base/format_names.h"
 #include "support/backend.h"
-#include "support/operands.h"
+#include "support/microscaled.h"
 #include "support/reference.h"
 
 namespace shunter::test {
@@ -15,6 +16,8 @@ constexpr const char* kOnlyOnHopper = "other GPUs have no kernels for these ops"
 /// The longest input that a GPU's shared memory holds for each of four tokens.
 constexpr int64_t kWidest = 6656;
 
+const std::vector kFormats{Format::kPlain, Format::kBlockFp8, Format::kMxFp8, Format::kMxFp4, Format::kNvFp4};
+
 using FloatRow = std::vector<float>;
 
 bool fuses(OpTest& test, int64_t tokens, int64_t width) {
@@ -22,6 +25,9 @@ bool fuses(OpTest& test, int64_t tokens, int64_t width) {
       .select_gemm({{Tensor(nullptr, DType::kBF16, {16, width})}, tokens, /*may_fuse=*/true})
       .fused;
 }
+
+/// A GPU fuses weight rows of a multiple of 128 bytes.
+int64_t whole_steps(Format format, int64_t width) { return round_up(width, is_fp4(format) ? 256 : 128); }
 
 /// Some rows, and what an op must make of them before it multiplies.
 struct Source {
@@ -44,8 +50,11 @@ struct Source {
   }
 };
 
-Operand random_weight(OpTest& test, DType dtype, const Shape& shape) {
-  return random_operand(test, dtype, shape, kScaleBlock, 1 / std::sqrt(static_cast<float>(shape[2])));
+Operand random_weight(OpTest& test, Format format, const Shape& shape) {
+  const float deviation = 1 / std::sqrt(static_cast<float>(shape[2]));
+  if (is_microscaled(format)) return microscaled_operand(test, format, shape, deviation);
+  return random_operand(test, format == Format::kPlain ? DType::kBF16 : DType::kFP8, shape, kScaleBlock,
+                        deviation);
 }
 
 FloatRow times(const Operand& weight, int64_t expert, const FloatRow& input) {
@@ -79,14 +88,15 @@ struct GemvCase {
   bool f32 = false;
 };
 
-void run_gemv(OpTest& test, DType dtype, const GemvCase& p) {
+void run_gemv(OpTest& test, Format format, GemvCase p) {
+  p.k = whole_steps(format, p.k);
   if (p.tokens * p.n * p.k > kMostProducts) return;
-  const std::string label = text("T=", p.tokens, " N=", p.n, " K=", p.k, ' ', dtype,
+  const std::string label = text("T=", p.tokens, " N=", p.n, " K=", p.k, ' ', format,
                                  p.normed ? " normed" : "", p.adds ? " adds" : "", " side=", p.side);
   test.run_case(label, [&] {
     const Source source(test, p.tokens, p.k, p.normed);
-    const Operand weight = random_weight(test, dtype, {1, p.n, p.k});
-    const Operand side = p.side > 0 ? random_weight(test, DType::kBF16, {1, p.side, p.k}) : Operand();
+    const Operand weight = random_weight(test, format, {1, p.n, p.k});
+    const Operand side = p.side > 0 ? random_weight(test, Format::kPlain, {1, p.side, p.k}) : Operand();
     const Input before = test.random_input(OpTest::act(), {p.tokens, p.n});
     const Tensor fresh = test.poisoned(p.f32 ? DType::kF32 : OpTest::act(), {p.tokens, p.n});
     const FusedGemv op{.input = source.input,
@@ -121,8 +131,8 @@ TEST_P(OpTest, FusedGemv) {
                                     {2, 520, 256, true, false, 0, true},
                                     {4, 100, kWidest, true, false, 8},
                                     {3, 1, 128}};
-  for (const DType dtype : {DType::kBF16, DType::kFP8}) {
-    for (const GemvCase& gemv_case : cases) run_gemv(*this, dtype, gemv_case);
+  for (const Format format : kFormats) {
+    for (const GemvCase& gemv_case : cases) run_gemv(*this, format, gemv_case);
   }
   EXPECT_EQ(fuses(*this, kMaxGemvTokens, kWidest + 128), on_cpu());
 }
@@ -131,7 +141,7 @@ TEST_P(OpTest, FusedGemvRandomShapes) {
   if (!fuses(*this, 1, 128)) GTEST_SKIP() << kOnlyOnHopper;
   for (int round = 0; round < 30; ++round) {
     const bool adds = random().between(0, 1) == 1;
-    run_gemv(*this, random().pick<DType>({DType::kBF16, DType::kFP8}),
+    run_gemv(*this, random().pick(kFormats),
              {.tokens = random().between(1, kMaxGemvTokens),
               .n = round_up(random().between(1, 400), adds ? 2 : 1),
               .k = int64_t{128} * random().between(1, 20),
@@ -146,10 +156,10 @@ struct GatedMlp {
   Operand up;
   Operand down;
 
-  GatedMlp(OpTest& test, DType dtype, int64_t experts, int64_t width, int64_t hidden)
-      : gate(random_weight(test, dtype, {experts, width, hidden})),
-        up(random_weight(test, dtype, {experts, width, hidden})),
-        down(random_weight(test, dtype, {experts, hidden, width})) {}
+  GatedMlp(OpTest& test, Format format, int64_t experts, int64_t width, int64_t hidden)
+      : gate(random_weight(test, format, {experts, width, hidden})),
+        up(random_weight(test, format, {experts, width, hidden})),
+        down(random_weight(test, format, {experts, hidden, width})) {}
 
   void add(FloatRow& total, int64_t expert, double weight, const FloatRow& input) const {
     FloatRow inner = times(up, expert, input);
@@ -192,16 +202,18 @@ Route route_of(OpTest& test, const MoeCase& m) {
 }
 
 // `Route` has tests of its own, so its choices serve as the reference's.
-void run_moe(OpTest& test, DType dtype, const MoeCase& m) {
+void run_moe(OpTest& test, Format format, MoeCase m) {
+  m.hidden = whole_steps(format, m.hidden);
+  m.width = whole_steps(format, m.width);
   const int local = m.local_experts > 0 ? m.local_experts : m.experts;
   if (local * m.hidden * m.width > kMostProducts / 8) return;
   const std::string label =
       text("T=", m.tokens, " E=", m.experts, " L=", local, " k=", m.top_k, " H=", m.hidden, " W=", m.width,
-           ' ', dtype, " shared=", static_cast<int>(m.shared));
+           ' ', format, " shared=", static_cast<int>(m.shared));
   test.run_case(label, [&] {
     const Source source(test, m.tokens, m.hidden, m.in_place);
-    const GatedMlp experts(test, dtype, local, m.width, m.hidden);
-    const GatedMlp shared(test, dtype, 1, m.width, m.hidden);
+    const GatedMlp experts(test, format, local, m.width, m.hidden);
+    const GatedMlp shared(test, format, 1, m.width, m.hidden);
     const Input gate =
         test.random_input(DType::kF32, {m.hidden}, 1 / std::sqrt(static_cast<float>(m.hidden)));
     const int64_t choices = m.top_k + (m.shared == Shared::kNone ? 0 : 1);
@@ -222,7 +234,7 @@ void run_moe(OpTest& test, DType dtype, const MoeCase& m) {
     const Route uncounted = op.route;
     const Tensor totals(test.upload(std::vector<int32_t>(2 + 2 * local)).data(), DType::kI64, {1 + local});
     op.route.load = {totals.first(1), totals.slice(0, 1, local)};
-    const Operand router = random_weight(test, DType::kBF16, {1, m.experts, m.hidden});
+    const Operand router = random_weight(test, Format::kPlain, {1, m.experts, m.hidden});
     // In a graph the kernels overlap, as in a step. One that reads the logits too soon finds poison.
     const auto block = test.stream().capture([&] {
       test.ops().fused_gemv(
@@ -264,8 +276,8 @@ TEST_P(OpTest, FusedMoe) {
                                    {4, 3, 2, kWidest, 128, Shared::kGated},
                                    {1, 256, 1, 128, 128, Shared::kNone, false, 7, 1},  // Nothing is local.
                                    {2, 4, 2, 128, 128, Shared::kPlain, true, 0, 0, false, 2}};
-  for (const DType dtype : {DType::kBF16, DType::kFP8}) {
-    for (const MoeCase& moe_case : cases) run_moe(*this, dtype, moe_case);
+  for (const Format format : kFormats) {
+    for (const MoeCase& moe_case : cases) run_moe(*this, format, moe_case);
   }
 }
 
@@ -283,7 +295,7 @@ TEST_P(OpTest, FusedMoeRandomShapes) {
     m.first_expert = random().between(0, m.experts - 1);
     m.local_experts = random().between(1, m.experts - m.first_expert);
     m.padding = random().between(0, static_cast<int32_t>(m.tokens) / 3);
-    run_moe(*this, random().pick<DType>({DType::kBF16, DType::kFP8}), m);
+    run_moe(*this, random().pick(kFormats), m);
   }
 }
 

@@ -1,9 +1,12 @@
-// The fused MoE for up to four tokens, in two kernels. Every block routes for itself, which is quicker than
+// The fused MoE for up to four tokens, in two launches. Every block routes for itself, which is quicker than
 // waiting for another's result.
 //
-// The first kernel reads each chosen expert's gate and up once, and multiplies by the routing weight. The
+// The first launch reads each chosen expert's gate and up once, and multiplies by the routing weight. The
 // second is then one GEMV a token, whose K runs through all of that token's experts. It needs only the logits
 // to know its weights, so they load during the first.
+//
+// While weights stream, every miss of the instruction cache takes microseconds. Dequantising takes many
+// instructions, so with microscaled weights both launches run one kernel, and the second finds it cached.
 
 #include "ops/cuda/gemm/sm90/sm90_gemv_inputs.cuh"
 #include "ops/cuda/gemm/sm90/sm90_gemv_weights.cuh"
@@ -14,28 +17,25 @@ namespace {
 
 using namespace gemv;
 
-struct Common {
+struct Arguments {
+  bool is_down;
   Routing routing;
   int choices;  // A token's top k, plus one if there is a shared expert.
   Bf16* inner;  // [tokens, choices, width]. A token's rows are in order of `Pick::place`.
   int width;
   volatile int* abort_flag;
   Layout layout;
-};
-
-struct GateUpArguments : Common {
-  Weights weights[2][2];  // [routed, shared][gate, up]
+  int expert_size;  // An expert's tiles of gate and up, or its steps of down.
+  FastDivisor by_expert_size;
+  // For gate and up.
   InputRows input;
   const float* shared_gate;
-  FastDivisor by_tiles_of_expert;
   FastDivisor by_blocks;
-};
-
-struct DownArguments : Common {
-  Weights weights[2];  // [routed, shared]
-  FastDivisor by_steps_of_expert;
+  // For down.
   int block_tiles;
   epilogue::Output out;
+
+  Weights weights[2][2];  // [routed, shared][gate or down, up]
 };
 
 /// One of a token's experts, held by one lane. The shared expert is numbered after the last local one.
@@ -47,7 +47,7 @@ struct Pick {
   int count = 0;    // The number of such picks.
 
   Pick() = default;
-  __device__ Pick(const Common& a, int token) {
+  __device__ Pick(const Arguments& a, int token) {
     const Routing& r = a.routing;
     const int lane = threadIdx.x % kWarp;
     const bool live = __ldcg(r.positions + token) >= 0;
@@ -110,26 +110,42 @@ class Slots {
   int count_;
 };
 
-// Tiles of gate and of up alternate.
-template <bool kFp8, int kExpertsPerLane>
-__global__ void __launch_bounds__(kThreads, 2)
-    sm90_fused_moe_gate_up_kernel(const __grid_constant__ GateUpArguments a) {
+/// Blocks of down: x over tiles, y over tokens. They are triggered only once the logits are ready.
+__device__ Tiles tiles_of_down(const Arguments& a, int experts) {
+  const int first = blockIdx.x * a.block_tiles;
+  return {first, min(first + a.block_tiles, ceil_div(a.out.width, kTileRows)), experts * a.expert_size};
+}
+
+template <Format kFormat>
+__device__ void await_inner(const Arguments& a, auto& stream, int experts) {
+  stream.dequantize_ahead();
+  pdl_wait();
+  stage_input<kFormat>(a.layout, a.inner + blockIdx.y * a.choices * a.width, 1, experts * a.width,
+                       [&] { stream.await_full_ring(); });
+  if (is_microscaled(kFormat)) __syncthreads();
+}
+
+// Gate and up, whose tiles alternate. With microscaled weights it is also down.
+template <Format kFormat, int kExpertsPerLane>
+__global__ void __launch_bounds__(kThreads, 2) sm90_fused_moe_kernel(const __grid_constant__ Arguments a) {
   __shared__ Slots slots;
   __shared__ float router_weights[kMaxGemvTokens][kMaxTopK];
   const Layout& layout = a.layout;
+  const bool is_down = is_microscaled(kFormat) && a.is_down;
+  if (is_down) pdl_trigger();
   prefetch_arguments(a);
   if (threadIdx.x < 4) a.weights[threadIdx.x / 2][threadIdx.x % 2].prefetch_map();
-  WarpPipelines::init(kFp8);
-  NormedInput<kFp8, true> input(a.input, a.shared_gate);
+  WarpPipelines::init(kFormat);
+  NormedInput<kFormat, true> input(a.input, a.shared_gate);
   slots.clear();
-  pdl_wait();
+  if (!is_down) pdl_wait();
 
   // The last warps route, since a short input is staged by the first ones alone.
   const int token = kWarps - 1 - uniform(threadIdx.x / kWarp);
   Pick<kExpertsPerLane> pick;
-  if (token < layout.tokens) pick = {a, token};
+  if (token < layout.tokens) pick = {a, is_down ? static_cast<int>(blockIdx.y) : token};
   if (token == 0) slots.add(0, pick.expert, pick.place);
-  input.stage(layout, layout.tokens);
+  if (!is_down) input.stage(layout, layout.tokens);
   __syncthreads();
 #pragma unroll 1
   for (int turn = 1; turn < layout.tokens; ++turn) {
@@ -137,126 +153,139 @@ __global__ void __launch_bounds__(kThreads, 2)
     __syncthreads();
   }
 
-  const int tiles_of_expert = 2 * a.width / kTileRows;
-  const auto piece_at = [&](int tile, int step) {
-    const int slot = a.by_tiles_of_expert.divide(tile);
-    const int expert = uniform(slots.expert(slot));
-    const bool is_shared = expert == a.routing.local_experts;
-    return Piece{a.weights[is_shared][tile & 1], is_shared ? 0 : expert,
-                 static_cast<uint32_t>(tile - slot * tiles_of_expert) / 2, step};
-  };
-  const int pairs = uniform(slots.count()) * (tiles_of_expert >> 1);
-  const Tiles tiles{2 * a.by_blocks.divide(pairs * blockIdx.x),
-                    2 * a.by_blocks.divide(pairs * (blockIdx.x + 1)), a.weights[0][0].steps};
-  WeightStream<kFp8, kMaxGemvTokens, decltype(piece_at)> stream(layout, tiles, piece_at, a.abort_flag);
-
-  if (token < layout.tokens) {
-    const float routed = pick.choice.weight(a.routing, token);
-    const float shared =
-        a.shared_gate == nullptr ? 1 : sigmoid(input.gate_logit(token) * input.factor(token));
-    if (pick.expert >= 0)
-      router_weights[token][pick.place] = pick.expert == a.routing.local_experts ? shared : routed;
-  }
-  if (blockIdx.x == 0 && threadIdx.x < Slots::kCapacity) slots.report(a.routing);
-
-  stream.run([&](const Sum& sum) {
+  const auto store_inner = [&](const Sum& sum) {
     const epilogue::Channel channel{input.factor(sum.token)};
     const float up = __shfl_xor_sync(kAllLanes, sum.value, kTileRows);
     if (!sum.exists || sum.tile % 2 != 0) return;
-    const int slot = a.by_tiles_of_expert.divide(sum.tile);
+    const int slot = a.by_expert_size.divide(sum.tile);
     const int place = slots.place(slot, sum.token);
     if (place == Slots::kNone) return;
-    const int column = (sum.tile - slot * tiles_of_expert) * (kTileRows / 2) + sum.row;
+    const int column = (sum.tile - slot * a.expert_size) * (kTileRows / 2) + sum.row;
     const float result =
         router_weights[sum.token][place] * epilogue::activate(channel(sum.value), channel(up));
     epilogue::Output{a.inner}.store((sum.token * a.choices + place) * a.width + column, result);
-  });
+  };
+  // One lookup serves both launches, so that they share its instructions too.
+  const auto piece_at = [&](uint32_t tile, int step) {
+    const int index = is_down ? step : tile;
+    const int slot = a.by_expert_size.divide(index);
+    const int within = index - slot * a.expert_size;
+    const int expert = uniform(slots.expert(slot));
+    const bool is_shared = expert == a.routing.local_experts;
+    return Piece{a.weights[is_shared][is_down ? 0 : tile & 1], is_shared ? 0 : expert,
+                 is_down ? tile : static_cast<uint32_t>(within) / 2, is_down ? within : step};
+  };
+  const int count = uniform(slots.count());
+  const int pairs = count * (a.expert_size >> 1);
+  const Tiles tiles = is_down
+                          ? tiles_of_down(a, count)
+                          : Tiles{2 * a.by_blocks.divide(pairs * blockIdx.x),
+                                  2 * a.by_blocks.divide(pairs * (blockIdx.x + 1)), a.weights[0][0].steps};
+  WeightStream<kFormat, kMaxGemvTokens, decltype(piece_at)> stream(layout, tiles, piece_at, a.abort_flag);
+  if (is_down) {
+    await_inner<kFormat>(a, stream, count);
+  } else {
+    if (token < layout.tokens) {
+      const float routed = pick.choice.weight(a.routing, token);
+      const float shared =
+          a.shared_gate == nullptr ? 1 : sigmoid(input.gate_logit(token) * input.factor(token));
+      if (pick.expert >= 0)
+        router_weights[token][pick.place] = pick.expert == a.routing.local_experts ? shared : routed;
+    }
+    if (blockIdx.x == 0 && threadIdx.x < Slots::kCapacity) slots.report(a.routing);
+  }
+  stream.run([&](const Sum& sum) { is_down ? sum.store(a.out, blockIdx.y) : store_inner(sum); });
 }
 
-// Blocks: x over tiles, y over tokens. The first kernel triggers this one only once the logits are ready.
-template <bool kFp8, int kExpertsPerLane>
+// Down, in BF16 or block FP8.
+template <Format kFormat, int kExpertsPerLane>
 __global__ void __launch_bounds__(kThreads, 2)
-    sm90_fused_moe_down_kernel(const __grid_constant__ DownArguments a) {
+    sm90_fused_moe_down_kernel(const __grid_constant__ Arguments a) {
   __shared__ int experts[kMaxTopK];
   __shared__ int count;
   const int token = blockIdx.y;
   pdl_trigger();
-  // While the first kernel streams, every miss takes microseconds, so the routing warp waits for no other.
+  // While the first launch streams, every miss takes microseconds, so the routing warp waits for no other.
   if (uniform(threadIdx.x / kWarp) == 1) {
     const Pick<kExpertsPerLane> pick(a, token);
     if (pick.expert >= 0) experts[pick.place] = pick.expert;
     if (threadIdx.x % kWarp == 0) count = pick.count;
   } else {
     prefetch_arguments(a);
-    if (threadIdx.x < 2) a.weights[threadIdx.x].prefetch_map();
+    if (threadIdx.x < 2) a.weights[threadIdx.x][0].prefetch_map();
   }
-  WarpPipelines::init(kFp8);
+  WarpPipelines::init(kFormat);
   __syncthreads();
 
-  const int steps_of_expert = a.weights[0].steps;
   const auto piece_at = [&](uint32_t tile, int step) {
-    const int place = a.by_steps_of_expert.divide(step);
+    const int place = a.by_expert_size.divide(step);
     const int expert = uniform(experts[place]);
     const bool is_shared = expert == a.routing.local_experts;
-    return Piece{a.weights[is_shared], is_shared ? 0 : expert, tile, step - place * steps_of_expert};
+    return Piece{a.weights[is_shared][0], is_shared ? 0 : expert, tile, step - place * a.expert_size};
   };
-  const int first = blockIdx.x * a.block_tiles;
   const int picked = uniform(count);
-  const Tiles tiles{first, min(first + a.block_tiles, ceil_div(a.out.width, kTileRows)),
-                    picked * steps_of_expert};
-  WeightStream<kFp8, 1, decltype(piece_at)> stream(a.layout, tiles, piece_at, a.abort_flag);
-  pdl_wait();
-  stage_input<kFp8>(a.layout, a.inner + token * a.choices * a.width, 1, picked * a.width,
-                    [&] { stream.await_full_ring(); });
+  WeightStream<kFormat, 1, decltype(piece_at)> stream(a.layout, tiles_of_down(a, picked), piece_at,
+                                                      a.abort_flag);
+  await_inner<kFormat>(a, stream, picked);
   stream.run([&](const Sum& sum) { sum.store(a.out, token); });
 }
 
-template <int kExpertsPerLane>
-void launch_gate_up(const Queue& queue, const FusedMoe& op, const Common& common) {
-  const GateUpArguments a{common,
-                          {{Weights::of(op.experts.gate), Weights::of(op.experts.up)},
-                           {Weights::of(op.shared.gate), Weights::of(op.shared.up)}},
-                          InputRows::of(op.input),
-                          op.shared_gate.data<float>(),
-                          FastDivisor(2 * common.width / kTileRows),
-                          FastDivisor(queue.sm_count)};
-  const int tiles = 2 * ceil_div(extent(op.inner, 0) * common.width / kTileRows, queue.sm_count);
-  launch_blocks(queue,
-                op.experts.gate.scales ? sm90_fused_moe_gate_up_kernel<true, kExpertsPerLane>
-                                       : sm90_fused_moe_gate_up_kernel<false, kExpertsPerLane>,
-                queue.sm_count, {common.routing.tokens, a.weights[0][0].steps, tiles, kLargeBlockBytes}, a);
-}
-
-template <int kExpertsPerLane>
-void launch_down(const Queue& queue, const FusedMoe& op, const Common& common) {
-  const Weights routed = Weights::of(op.experts.down);
-  const int tokens = common.routing.tokens;
-  const int all_tiles = ceil_div(routed.rows, kTileRows);
-  const int tiles = ceil_div(all_tiles, std::max(queue.sm_count / tokens, 1));
-  launch_blocks(queue,
-                op.experts.down.scales ? sm90_fused_moe_down_kernel<true, kExpertsPerLane>
-                                       : sm90_fused_moe_down_kernel<false, kExpertsPerLane>,
-                dim3(ceil_div(all_tiles, tiles), tokens),
-                {1, common.choices * routed.steps, tiles, kSmallBlockBytes},
-                {common,
-                 {routed, Weights::of(op.shared.down)},
-                 FastDivisor(routed.steps),
-                 tiles,
-                 epilogue::Output::of(op.out)});
+auto kernel_for(Format format, const Arguments& a) {
+  return with_experts_per_lane(a.routing, [&]<int kEach>() {
+    return with_format(format, [&]<Format kFormat>() {
+      if constexpr (!is_microscaled(kFormat)) {
+        if (a.is_down) return sm90_fused_moe_down_kernel<kFormat, kEach>;
+      }
+      return sm90_fused_moe_kernel<kFormat, kEach>;
+    });
+  });
 }
 
 }  // namespace
 
 void fused_moe(const Queue& queue, const FusedMoe& op) {
-  const Common common{.routing = Routing::of(op.route),
-                      .choices = extent(op.inner, 0) / extent(op.input.rows, 0),
-                      .inner = op.inner.data<Bf16>(),
-                      .width = extent(op.inner, 1),
-                      .abort_flag = queue.abort_flag};
-  with_experts_per_lane(common.routing, [&]<int kEach>() {
-    launch_gate_up<kEach>(queue, op, common);
-    launch_down<kEach>(queue, op, common);
-  });
+  const int tokens = extent(op.input.rows, 0);
+  const Arguments common{.routing = Routing::of(op.route),
+                         .choices = extent(op.inner, 0) / tokens,
+                         .inner = op.inner.data<Bf16>(),
+                         .width = extent(op.inner, 1),
+                         .abort_flag = queue.abort_flag};
+
+  Arguments down = common;
+  down.is_down = true;
+  down.weights[0][0] = Weights::of(op.experts.down);
+  down.weights[1][0] = Weights::of(op.shared.down);
+  down.expert_size = down.weights[0][0].steps;
+  down.by_expert_size = FastDivisor(down.expert_size);
+  const int down_tiles = ceil_div(down.weights[0][0].rows, kTileRows);
+  down.block_tiles = ceil_div(down_tiles, std::max(queue.sm_count / tokens, 1));
+  down.out = epilogue::Output::of(op.out);
+  const auto down_kernel = kernel_for(op.experts.down.format(), down);
+  down.layout = Layout::of(
+      {op.experts.down.format(), 1, common.choices * down.expert_size, down.block_tiles, kSmallBlockBytes},
+      down_kernel);
+
+  Arguments gate_up = common;
+  gate_up.weights[0][0] = Weights::of(op.experts.gate);
+  gate_up.weights[0][1] = Weights::of(op.experts.up);
+  gate_up.weights[1][0] = Weights::of(op.shared.gate);
+  gate_up.weights[1][1] = Weights::of(op.shared.up);
+  gate_up.expert_size = 2 * common.width / kTileRows;
+  gate_up.by_expert_size = FastDivisor(gate_up.expert_size);
+  gate_up.input = InputRows::of(op.input);
+  gate_up.shared_gate = op.shared_gate.data<float>();
+  gate_up.by_blocks = FastDivisor(queue.sm_count);
+  const int tiles = 2 * ceil_div(extent(op.inner, 0) * common.width / kTileRows, queue.sm_count);
+  // The first launch may have the shared memory that the second leaves.
+  const int spare_bytes = std::max(kSmallBlockBytes - down.layout.block_bytes, 0) / 1024 * 1024;
+  const auto gate_up_kernel = kernel_for(op.experts.gate.format(), gate_up);
+  gate_up.layout = Layout::of(
+      {op.experts.gate.format(), tokens, gate_up.weights[0][0].steps, tiles, kLargeBlockBytes + spare_bytes},
+      gate_up_kernel);
+
+  launch(queue, gate_up_kernel, grid_of(queue.sm_count, gate_up.layout.bytes), gate_up);
+  launch(queue, down_kernel, grid_of(dim3(ceil_div(down_tiles, down.block_tiles), tokens), down.layout.bytes),
+         down);
 }
 
 }  // namespace shunter::cuda

@@ -46,7 +46,18 @@ TEST(GemmSelector, FollowsTheBatchSizeOnHopper) {
   EXPECT_EQ(name_for(kH200, qkv, 6000), "sm90");
   EXPECT_EQ(name_for(kH200, weight_of(Format::kPlain, {128, 2048}), 1, true), "router_gemv");
   EXPECT_EQ(name_for(kH200, weight_of(Format::kPlain, {151936, 2048}), 1, true), "mma");
-  EXPECT_EQ(name_for(kH200, weight_of(Format::kNvFp4, {128, 768, 2048}), 48000), "sm90_microscaled");
+}
+
+TEST(GemmSelector, FollowsTheBatchSizeWithMicroscaledWeights) {
+  const Matrix qkv = weight_of(Format::kNvFp4, {5120, 2048});
+  EXPECT_EQ(name_for(kH200, qkv, 4), "fused_gemv");
+  EXPECT_EQ(name_for(kH200, qkv, 8), "mma");
+  EXPECT_EQ(name_for(kH200, qkv, 64), "sm90_microscaled_dense");
+  EXPECT_EQ(name_for(kH200, qkv, 6000), "sm90_microscaled");
+  EXPECT_EQ(name_for(kH200, weight_of(Format::kMxFp4, {5120, 384}), 1), "mma");  // Not a whole step.
+  const Matrix experts = weight_of(Format::kNvFp4, {128, 2048, 768});
+  EXPECT_EQ(name_for(kH200, experts, 512), "sm90_microscaled_decode");
+  EXPECT_EQ(name_for(kH200, experts, 48000), "sm90_microscaled");
 }
 
 TEST(GemmSelector, KeepsRoutersAndWeightOnlyInputsUnroundedOnBlackwell) {
@@ -84,7 +95,8 @@ TEST(GemmSelector, RunsTheKernelThatTheInputWasPreparedFor) {
     Matrix weight = weight_of(static_cast<Format>(random() % 5),
                               random() % 2 == 0 ? Shape{n, k} : Shape{up_to(10), n, k});
     weight.weight_only = is_microscaled(weight.format()) && random() % 2 == 0;
-    const std::string_view forced = random() % 2 == 0 ? "" : gemm_kernels()[random() % 8].name;
+    const std::string_view forced =
+        random() % 2 == 0 ? "" : gemm_kernels()[random() % gemm_kernels().size()].name;
     GemmProblem problem = open_problem(target, weight, up_to(17), random() % 4 == 0);
     const GemmKernel& asked = select_gemm_kernel(problem, forced);
 

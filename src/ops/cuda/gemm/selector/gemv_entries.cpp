@@ -11,8 +11,7 @@ bool gemv_supports(const GemmProblem& p) {
   // are those of its experts, which a block takes for one token only.
   constexpr int64_t kMaxValues = 26 << 10;
   return p.may_fuse && p.target.has_sm90_kernels && p.rows <= kMaxGemvTokens &&
-         p.inputs_per_row <= kMaxTopK && !is_microscaled(p.weight.format()) &&
-         row_bytes(p) % kStepBytes == 0 &&
+         p.inputs_per_row <= kMaxTopK && row_bytes(p) % kStepBytes == 0 &&
          std::max(p.rows, p.inputs_per_row) * round_up(p.weight.columns(), 256) <= kMaxValues;
 }
 

@@ -14,30 +14,31 @@ struct Problem {
   epilogue::Output out;
   int first_block;
   int block_tiles;
+  Layout layout;
 };
 
 struct Arguments {
   Problem main;
   Problem side;
-  Layout layout;
   InputRows input;
   bool fits_ring;
   volatile int* abort_flag;
 };
 
-template <bool kFp8, bool kNormed, int kMaxTokens>
+template <Format kFormat, bool kNormed, int kMaxTokens>
 __device__ void run_problem(const Arguments& a, const Problem& problem) {
-  const Layout& layout = a.layout;
-  WarpPipelines::init(kFp8);
-  NormedInput<kFp8> normed(a.input);
+  const Layout& layout = problem.layout;
+  WarpPipelines::init(kFormat);
+  NormedInput<kFormat> normed(a.input);
   prefetch_arguments(a);
   __syncthreads();
   const auto piece_at = [&](uint32_t tile, int step) { return Piece{problem.weights, 0, tile, step}; };
   const int first = (blockIdx.x - problem.first_block) * problem.block_tiles;
   const Tiles tiles{first, min(first + problem.block_tiles, ceil_div(problem.weights.rows, kTileRows)),
                     problem.weights.steps};
-  WeightStream<kFp8, kMaxTokens, decltype(piece_at)> stream(layout, tiles, piece_at, a.abort_flag,
-                                                            a.fits_ring);
+  WeightStream<kFormat, kMaxTokens, decltype(piece_at)> stream(layout, tiles, piece_at, a.abort_flag,
+                                                               a.fits_ring);
+  if (kMaxTokens == 1) stream.dequantize_ahead();
   pdl_wait();
   const int tokens = kMaxTokens == 1 ? 1 : layout.tokens;
   // A GEMV with a norm follows the experts, which delay its weights until after its input has arrived.
@@ -45,24 +46,26 @@ __device__ void run_problem(const Arguments& a, const Problem& problem) {
     normed.stage(layout, tokens);
     stream.await_full_ring();
   } else {
-    stage_input<kFp8>(layout, a.input.values, tokens, a.input.width, [&] { stream.await_full_ring(); });
+    stage_input<kFormat>(layout, a.input.values, tokens, a.input.width, [&] { stream.await_full_ring(); });
   }
+  if (is_microscaled(kFormat)) __syncthreads();
   stream.run(
       [&](const Sum& sum) { sum.store(problem.out, sum.token, kNormed ? normed.factor(sum.token) : 1); });
 }
 
-template <bool kFp8, bool kNormed, int kMaxTokens>
+template <Format kFormat, bool kNormed, int kMaxTokens>
 __global__ void __launch_bounds__(kThreads, 2) sm90_fused_gemv_kernel(const __grid_constant__ Arguments a) {
-  if (blockIdx.x < a.side.first_block) return run_problem<kFp8, kNormed, kMaxTokens>(a, a.main);
-  run_problem<false, kNormed, kMaxTokens>(a, a.side);
+  if (blockIdx.x < a.side.first_block) return run_problem<kFormat, kNormed, kMaxTokens>(a, a.main);
+  run_problem<Format::kPlain, kNormed, kMaxTokens>(a, a.side);
 }
 
-template <bool kFp8>
+template <Format kFormat>
 auto kernel_for(const FusedGemv& op) {
   if (op.input.rows.size(0) == 1)
-    return op.input.norm ? sm90_fused_gemv_kernel<kFp8, true, 1> : sm90_fused_gemv_kernel<kFp8, false, 1>;
-  return op.input.norm ? sm90_fused_gemv_kernel<kFp8, true, kMaxGemvTokens>
-                       : sm90_fused_gemv_kernel<kFp8, false, kMaxGemvTokens>;
+    return op.input.norm ? sm90_fused_gemv_kernel<kFormat, true, 1>
+                         : sm90_fused_gemv_kernel<kFormat, false, 1>;
+  return op.input.norm ? sm90_fused_gemv_kernel<kFormat, true, kMaxGemvTokens>
+                       : sm90_fused_gemv_kernel<kFormat, false, kMaxGemvTokens>;
 }
 
 }  // namespace
@@ -79,17 +82,25 @@ void fused_gemv(const Queue& queue, const FusedGemv& op) {
       ceil_div(tiles, std::max(queue.sm_count - std::min(side_tiles, ceil_div(queue.sm_count, 40)), 1));
   const int blocks = ceil_div(tiles, block_tiles);
   const int side_block_tiles = std::max(ceil_div(side_tiles, std::max(queue.sm_count - blocks, 1)), 1);
-  const Requirements needs{.tokens = extent(op.input.rows, 0),
-                           .steps = std::max(main.steps, side.steps),
-                           .tiles = block_tiles,
-                           .block_bytes = 2 * blocks > queue.sm_count ? kLargeBlockBytes : kSmallBlockBytes};
-  launch_blocks(queue, op.weight.scales ? kernel_for<true>(op) : kernel_for<false>(op),
-                blocks + ceil_div(side_tiles, side_block_tiles), needs,
-                {.main = {main, epilogue::Output::of(op.out), 0, block_tiles},
-                 .side = {side, epilogue::Output::of({op.side_out}), blocks, side_block_tiles},
-                 .input = InputRows::of(op.input),
-                 .fits_ring = block_tiles * ceil_div(main.steps, kWarps) <= kMaxRounds,
-                 .abort_flag = queue.abort_flag});
+  const auto kernel =
+      with_format(op.weight.format(), [&]<Format kFormat>() { return kernel_for<kFormat>(op); });
+  const auto layout_of = [&](Format format, int steps) {
+    return Layout::of({.format = format,
+                       .tokens = extent(op.input.rows, 0),
+                       .steps = steps,
+                       .tiles = block_tiles,
+                       .block_bytes = 2 * blocks > queue.sm_count ? kLargeBlockBytes : kSmallBlockBytes},
+                      kernel);
+  };
+  const Layout layout = layout_of(op.weight.format(), main.steps);
+  const Layout side_layout = op.side ? layout_of(Format::kPlain, side.steps) : Layout{};
+  launch(queue, kernel,
+         grid_of(blocks + ceil_div(side_tiles, side_block_tiles), std::max(layout.bytes, side_layout.bytes)),
+         Arguments{.main = {main, epilogue::Output::of(op.out), 0, block_tiles, layout},
+                   .side = {side, epilogue::Output::of({op.side_out}), blocks, side_block_tiles, side_layout},
+                   .input = InputRows::of(op.input),
+                   .fits_ring = block_tiles * main.steps <= layout.rounds * kWarps,
+                   .abort_flag = queue.abort_flag});
 }
 
 }  // namespace shunter::cuda

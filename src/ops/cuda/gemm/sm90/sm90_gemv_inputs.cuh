@@ -9,9 +9,15 @@ namespace shunter::cuda::gemv {
 ///
 /// For FP8 weights a value becomes two codes, the nearest one and what that misses by. Together they are
 /// about as precise as BF16, and the tensor cores have the columns to spare.
-template <bool kFp8>
+template <Format kFormat>
 __device__ void stage_vector(const Layout& layout, int token, uint32_t column, int width,
                              const Float8& values) {
+  if (is_microscaled(kFormat)) {
+    if (column < width)
+      store_16_bytes(layout.microscaled_input<kFormat>(column / Float8::kSize, token), pack(values));
+    return;
+  }
+  constexpr bool kFp8 = kFormat == Format::kBlockFp8;
   const uint32_t byte = kFp8 ? column : column * sizeof(Bf16);
   const uint32_t step = byte / kStepBytes;
   uint8_t* const quad = layout.input(step, token) + byte % 16;
@@ -88,17 +94,17 @@ __device__ void for_vectors(const Bf16* rows, int tokens, int width, const auto&
   }
 }
 
-template <bool kFp8>
+template <Format kFormat>
 __device__ void stage_input(const Layout& layout, const Bf16* rows, int tokens, int width,
                             const auto& meanwhile) {
   for_vectors(rows, tokens, width, meanwhile, [&](int token, int column, const Float8& values) {
-    stage_vector<kFp8>(layout, token, column, width, values);
+    stage_vector<kFormat>(layout, token, column, width, values);
   });
 }
 
 /// Stages each row times the norm's weight. The rest of the norm is one factor, which the epilogue applies.
 /// With `kGated` it also finds each row's dot product with the shared expert's `gate`.
-template <bool kFp8, bool kGated = false>
+template <Format kFormat, bool kGated = false>
 class NormedInput {
  public:
   /// It reads only weights, so it may run before the PDL wait.
@@ -122,7 +128,7 @@ class NormedInput {
         values.at[i] *= gains_.at[i];
         sums[1] += values.at[i] * gate_weights_.at[i];
       }
-      stage_vector<kFp8>(layout, token, column, rows_.width, values);
+      stage_vector<kFormat>(layout, token, column, rows_.width, values);
 #pragma unroll
       for (int which = 0; which < (kGated ? 2 : 1); ++which) {
         const float sum = lanes_sum(sums[which]);

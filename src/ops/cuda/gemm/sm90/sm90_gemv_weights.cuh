@@ -2,6 +2,7 @@
 
 #include "ops/cuda/gemm/epilogue.cuh"
 #include "ops/cuda/gemm/sm90/sm90_gemv_layout.cuh"
+#include "ops/cuda/gemm/sm90/sm90_gemv_microscaled.cuh"
 #include "ops/cuda/ptx/sm90_wgmma.cuh"
 
 // The main loop of the fused GEMV and MoE kernels. Dequantising FP8 weights in registers takes an SM as long
@@ -9,12 +10,15 @@
 //
 // WGMMA needs 64 rows. A warpgroup gives it four K steps of its 16 rows, and the input's four steps as
 // columns of their own. Each warp keeps the columns of its step.
+//
+// Microscaled weights take the same way to shared memory, but each warp dequantises and multiplies its own.
 namespace shunter::cuda::gemv {
 
-/// A weight in BF16 or block FP8, or a stack of them.
+/// A weight, or a stack of them.
 struct Weights {
   CUtensorMap map;
-  const float* scales;
+  const float* scales;  // Block FP8's scales, or NVFP4's row scales.
+  const uint4* micro_scales;
   int rows;
   int steps;
   int scale_rows;
@@ -26,7 +30,10 @@ struct Weights {
     const int64_t row_bytes = row_value_bytes(matrix.format(), matrix.columns());
     return {tma_descriptor({values.data(), row_bytes, row_bytes, rows, values.bytes() / row_bytes / rows},
                            kTileRows),
-            matrix.scales.data<float>(), rows, static_cast<int>(row_bytes / kStepBytes),
+            (is_microscaled(matrix.format()) ? matrix.row_scales : matrix.scales).data<float>(),
+            matrix.scales.data<uint4>(),
+            rows,
+            static_cast<int>(row_bytes / kStepBytes),
             ceil_div(rows, kScaleBlock)};
   }
 
@@ -67,7 +74,7 @@ struct Sum {
 /// Each warp is the producer of its own part of the ring, so no warp waits for another to empty it.
 struct WarpPipelines {
   Mbarrier full[kMaxRounds][kWarps];
-  float scales[kMaxRounds][kWarps];
+  float scales[kMaxRounds][kWarps];  // Block FP8's.
 
   __device__ static WarpPipelines& shared() {
     __shared__ WarpPipelines feeds;
@@ -75,17 +82,23 @@ struct WarpPipelines {
   }
 
   /// Every warp calls it, before it makes a `WeightStream`.
-  __device__ static void init(bool has_scales) {
+  __device__ static void init(Format format) {
+    const int scale_lanes = is_microscaled(format) ? kWarp : format == Format::kBlockFp8 ? 1 : 0;
     if (threadIdx.x % kWarp < kMaxRounds)
-      shared().full[threadIdx.x % kWarp][threadIdx.x / kWarp].init(has_scales ? 2 : 1);
+      shared().full[threadIdx.x % kWarp][threadIdx.x / kWarp].init(1 + scale_lanes);
     fence_proxy_async();
     __syncwarp();
   }
 };
 
 /// `piece_at(tile, step)` gives a `Piece`. `kMaxTokens` is 1 or kMaxGemvTokens.
-template <bool kFp8, int kMaxTokens, typename PieceAt>
+template <Format kFormat, int kMaxTokens, typename PieceAt>
 class WeightStream {
+  static constexpr bool kFp8 = kFormat == Format::kBlockFp8;
+  static constexpr bool kMicroscaled = is_microscaled(kFormat);
+  // WGMMA gives a lane sums for every token, and mma.sync for two.
+  static constexpr int kLaneTokens = kMicroscaled ? 2 : kMaxTokens;
+
  public:
   /// Starts to fill the ring. If `is_throttled` it requests one round at a time, since the loads and stores
   /// of the kernel that is still running queue behind all that has been requested.
@@ -95,13 +108,26 @@ class WeightStream {
         tiles_(tiles),
         piece_at_(piece_at),
         abort_flag_(abort_flag),
-        next_tile_(tiles.first) {
+        next_tile_(tiles.first + own_tile()) {
 #pragma unroll 1
     for (int round = 0; round < layout.rounds; ++round) {
       const bool has_piece = next_tile_ < tiles.end && next_step_ < tiles.steps;
       fetch(round);
       if (is_throttled && has_piece && round + 1 < layout.rounds && next_tile_ < tiles.end)
         WarpPipelines::shared().full[round][warp_].wait(0, abort_flag);
+    }
+  }
+
+  /// With one token and microscaled weights, call it before the PDL wait. If the ring holds all of the
+  /// block's weights, it dequantises as many as the registers hold.
+  __device__ void dequantize_ahead() {
+    if constexpr (kMicroscaled) {
+      is_ahead_ = count() <= layout_.batch &&
+                  count() * ceil_div(tiles_.steps, kWarps) <= layout_.rounds * tiles_at_once();
+      if (!is_ahead_) return;
+      if (own_step() < tiles_.steps && own_tile() < count())
+        WarpPipelines::shared().full[0][warp_].wait(0, abort_flag_);
+      ahead_ = pieces_.dequantize(0, 0);
     }
   }
 
@@ -115,13 +141,17 @@ class WeightStream {
     }
   }
 
-  /// Call it after staging this thread's input. With several tokens, whole warps call `finish(sum)`.
+  /// Call it after staging this thread's input, and with microscaled weights after synchronising the block
+  /// too. With several tokens, whole warps call `finish(sum)`.
   __device__ void run(const auto& finish) {
-    if constexpr (kMaxTokens == 1) {
+    if constexpr (kMaxTokens == 1 && !kMicroscaled) {
       if (has_full_ring()) {
         if (is_one_tile() ? tiles_.steps > 2 * kWarps : count() > 2) return run_from_full_ring<3>(finish);
         return run_from_full_ring<2>(finish);
       }
+    }
+    if constexpr (kMicroscaled) {
+      if (is_ahead_) return run_from_ahead(finish);
     }
     run_while_fetching(finish);
   }
@@ -130,9 +160,14 @@ class WeightStream {
   __device__ int tokens() const { return kMaxTokens == 1 ? 1 : layout_.tokens; }
   __device__ int count() const { return tiles_.end - tiles_.first; }
 
+  // A short row has too few steps for all the warps. If they dequantise, half of them take every other tile.
+  __device__ int tiles_at_once() const { return kMicroscaled && tiles_.steps <= kWarps / 2 ? 2 : 1; }
+  __device__ int own_tile() const { return tiles_at_once() == 2 ? warp_ / (kWarps / 2) : 0; }
+  __device__ int own_step() const { return tiles_at_once() == 2 ? warp_ % (kWarps / 2) : warp_; }
+
   // A full ring holds all of the block's weights: one tile's rounds, or one round of each tile.
   __device__ bool has_full_ring() const {
-    return kMaxTokens == 1 && next_tile_ >= tiles_.end && count() <= layout_.batch;
+    return kMaxTokens == 1 && !kMicroscaled && next_tile_ >= tiles_.end && count() <= layout_.batch;
   }
   __device__ bool is_one_tile() const { return tiles_.steps > kWarps; }
   __device__ int step_of(int round) const { return is_one_tile() ? warp_ + round * kWarps : warp_; }
@@ -169,29 +204,53 @@ class WeightStream {
     if (tile < count()) finish(add_up(0, tiles_.first, tile, true));
   }
 
+  // A warp without a piece multiplies whatever is there, and drops the result.
+  __device__ void run_from_ahead(const auto& finish) {
+    float2 total{};
+    int tile = own_tile();
+    int step = own_step();
+#pragma unroll 1
+    for (int round = 0; tile < count();) {
+      float2 sums[2] = {total};
+      pieces_.multiply(sums, ahead_, round, step < tiles_.steps ? step : 0);
+      if (step < tiles_.steps) total = sums[0];
+      if (threadIdx.x % 4 == 0)
+        reinterpret_cast<float2*>(layout_.sums(0, tile))[own_step() * 8 + threadIdx.x % kWarp / 4] = total;
+      if (is_one_tile()) {
+        step += kWarps;
+        if (step >= tiles_.steps) break;
+      } else {
+        tile += tiles_at_once();
+        if (tile >= count()) break;
+        total = {};
+      }
+      if (step < tiles_.steps) WarpPipelines::shared().full[++round][warp_].wait(0, abort_flag_);
+      ahead_ = pieces_.dequantize(round, 0);
+    }
+    __syncthreads();
+    tile = threadIdx.x / kTileRows;
+    if (tile < count()) finish(add_up(0, tiles_.first, tile, true));
+  }
+
   __device__ void run_while_fetching(const auto& finish) {
-    await_staging();
+    if (!kMicroscaled) await_staging();
     int round = 0;
 #pragma unroll 1
-    for (int first_tile = tiles_.first; first_tile < tiles_.end; first_tile += layout_.batch) {
-      const int count = min(layout_.batch, tiles_.end - first_tile);
+    for (int first = tiles_.first; first < tiles_.end; first += layout_.batch) {
+      const int count = min(layout_.batch, tiles_.end - first);
 #pragma unroll 1
-      for (int tile = 0; tile < count; ++tile) {
-        float2 sums[kMaxTokens] = {};
+      for (int tile = own_tile(); tile < count; tile += tiles_at_once()) {
+        float2 sums[kLaneTokens] = {};
 #pragma unroll 1
-        for (int step = warp_; step - warp_ < tiles_.steps; step += kWarps) {
-          if ((step & ~3) < tiles_.steps) multiply(sums, round, step);
+        for (int step = own_step(); step - own_step() < tiles_.steps; step += kWarps) {
+          if ((kMicroscaled ? step : step & ~3) < tiles_.steps) multiply(sums, round, step);
           fetch(round);
           round = round + 1 == layout_.rounds ? 0 : round + 1;
         }
-#pragma unroll
-        for (int token = 0; token < kMaxTokens; ++token) {
-          if (token >= tokens()) break;
-          keep(sums[token], token, tile);
-        }
+        keep(sums, tile);
       }
-      finish_batch(first_tile, count, finish);
-      if (first_tile + count < tiles_.end) __syncthreads();
+      finish_batch(first, count, finish);
+      if (first + count < tiles_.end) __syncthreads();
     }
   }
 
@@ -208,7 +267,7 @@ class WeightStream {
       __syncwarp();  // All lanes have read the scale that was here.
       if (elect_one()) {
         full.arrive_expect_tx(kPieceBytes);
-        tma_load(layout_.round(round) + warp_ * kPieceBytes, weights.map,
+        tma_load(layout_.piece<kFormat>(round, warp_), weights.map,
                  {step * kStepBytes, static_cast<int>(tile * kTileRows), matrix}, full, evict_first());
         if constexpr (kFp8) {
           const uint32_t index =
@@ -217,17 +276,26 @@ class WeightStream {
           full.arrive_after_copies();
         }
       }
+      if constexpr (kMicroscaled) {
+        const uint32_t row = tile * kTileRows;
+        const uint32_t scale_step =
+            (matrix * weights.scale_rows + row / kScaleTileRows) * weights.steps + step;
+        pieces_.fetch_scales(round, weights.micro_scales, scale_step, row % kScaleTileRows);
+        if constexpr (kFormat == Format::kNvFp4)
+          pieces_.fetch_row_scales(round, weights.scales, matrix * weights.rows + row, weights.rows - row);
+        full.arrive_after_copies();
+      }
     }
     next_step_ += kWarps;
-    if (next_step_ - warp_ >= tiles_.steps) {
-      next_step_ = warp_;
-      ++next_tile_;
+    if (next_step_ - own_step() >= tiles_.steps) {
+      next_step_ = own_step();
+      next_tile_ += tiles_at_once();
     }
   }
 
   // A warp past the last step multiplies whatever is there, and drops the result.
   __device__ void issue(float (&products)[4 * kMaxTokens], int round, int step) const {
-    const WgmmaOperand weights(layout_.round(round) + (warp_ & ~3) * kPieceBytes);
+    const WgmmaOperand weights(layout_.piece<kFormat>(round, warp_ & ~3));
     const WgmmaOperand input(layout_.input(step, 0));
 #pragma unroll
     for (int byte = 0; byte < kStepBytes; byte += kWgmmaBytes)
@@ -240,12 +308,19 @@ class WeightStream {
     sums.y += (kFp8 ? products[2] + products[3] : products[2]) * scale;
   }
 
-  __device__ void multiply(float2 (&sums)[kMaxTokens], int round, int step) {
+  __device__ void await_piece(int round) {
+    WarpPipelines::shared().full[round][warp_].wait(parities_ >> round & 1, abort_flag_);
+    parities_ ^= 1 << round;
+  }
+
+  __device__ void multiply(float2 (&sums)[kLaneTokens], int round, int step) requires(kMicroscaled) {
+    await_piece(round);
+    pieces_.multiply(sums, pieces_.dequantize(round, 0), round, step);
+  }
+
+  __device__ void multiply(float2 (&sums)[kLaneTokens], int round, int step) requires(!kMicroscaled) {
     const bool has_step = step < tiles_.steps;
-    if (has_step) {
-      WarpPipelines::shared().full[round][warp_].wait(parities_ >> round & 1, abort_flag_);
-      parities_ ^= 1 << round;
-    }
+    if (has_step) await_piece(round);
     float products[4 * kMaxTokens];
     fence_registers(products);
     wgmma_fence();
@@ -271,6 +346,21 @@ class WeightStream {
       reinterpret_cast<float2*>(layout_.sums(token, tile))[threadIdx.x / 4] = sums;
   }
 
+  __device__ void keep(const float2 (&sums)[kLaneTokens], int tile) const {
+#pragma unroll
+    for (int i = 0; i < kLaneTokens && i < kMaxTokens; ++i) {
+      if constexpr (kMicroscaled) {
+        const int token = threadIdx.x % 4 * 2 + i;
+        if (token < tokens())
+          reinterpret_cast<float2*>(layout_.sums(token, tile))[own_step() * 8 + threadIdx.x % kWarp / 4] =
+              sums[i];
+      } else {
+        if (i >= tokens()) break;
+        keep(sums[i], i, tile);
+      }
+    }
+  }
+
   __device__ void finish_batch(int first_tile, int count, const auto& finish) const {
     constexpr unsigned kTokenWarps = kMaxBatch / 2;
     __syncthreads();
@@ -284,7 +374,9 @@ class WeightStream {
     const float* parts = layout_.sums(token, exists ? tile : 0) + threadIdx.x % kTileRows;
     float totals[4] = {parts[0], parts[kTileRows], parts[2 * kTileRows], parts[3 * kTileRows]};
 #pragma unroll
-    for (int part = 4; part < kWarps; ++part) totals[part % 4] += parts[part * kTileRows];
+    for (int part = 4; part < kWarps; ++part) {
+      if (part < kWarps / 2 || tiles_at_once() == 1) totals[part % 4] += parts[part * kTileRows];
+    }
     return {.exists = exists,
             .tile = first_tile + tile,
             .token = token,
@@ -297,8 +389,11 @@ class WeightStream {
   const PieceAt& piece_at_;
   volatile int* abort_flag_;
   int warp_ = uniform(threadIdx.x / kWarp);
+  MicroscaledPieces<kFormat> pieces_{layout_, warp_, tokens()};
+  bool is_ahead_ = false;
+  typename MicroscaledPieces<kFormat>::Operands ahead_;
   int next_tile_;
-  int next_step_ = warp_;
+  int next_step_ = own_step();
   uint32_t parities_ = 0;     // A bit for each round of the ring.
   float scales_[kMaxRounds];  // Valid only with a full ring.
 };
