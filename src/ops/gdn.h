@@ -42,8 +42,8 @@ struct GdnState {
 ///   S      *= exp(-exp(a_log) * softplus(a + dt_bias))
 ///   S      += sigmoid(b) * (v - S k) k^T
 ///   out     = norm * S q / sqrt(mean((S q)^2) + epsilon) * silu(gates)
-/// Padding gives 0 and changes no state. Only a decode span can follow one that had drafts. No other op of
-/// the step may write the state, since this one can start to read it before they end.
+/// A padding span gives 0 and changes no state. Only a decode span can follow one that had drafts. No other
+/// op of the step may write the state, since this one can start to read it before they end.
 struct GatedDeltaRule {
   Batch batch;
   Tensor queries;      // ACT [T, Hk * Dk], strided

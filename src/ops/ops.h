@@ -155,8 +155,10 @@ struct SigmoidScores {
 /// A shared expert, which every token chooses after its top k. Its id is E, and its group's expert is L. Its
 /// weight is 1, or the sigmoid of the input's product with `gate`, and is neither renormalised nor scaled.
 struct SharedChoice {
-  Tensor input;  // ACT [T, hidden]: the router's input. If absent, there is no such choice.
-  Tensor gate;   // F32 [hidden], optional
+  // ACT [T, hidden]: the router's input, which is read before the op just before `Route` has ended. If it is
+  // absent, there is no such choice.
+  Tensor input;
+  Tensor gate;  // F32 [hidden], optional
 };
 
 /// `Route` counts this many (token, choice) pairs into each row of its workspace.
@@ -168,7 +170,7 @@ inline constexpr int kPairsPerCount = 4096;
 struct Route {
   Tensor logits;            // F32 [T, E]
   Tensor positions;         // I32 [T]; padding gets experts of -1, weights of 0 and no rows
-  bool renormalize = true;  // Makes the weights of all of a token's choices sum to 1.
+  bool renormalize = true;  // Makes the weights of a token's top k sum to 1.
   Tensor experts;           // out, I32 [T, k]
   Tensor weights;           // out, F32 [T, k]
   Tensor groups;            // out, [min(L, T * k)] of ExpertGroup, by rising expert; unused ones are all zero

@@ -32,7 +32,7 @@ struct Strided {
   SHUNTER_HOST_DEVICE void operator++() {
     at += step;
 #ifdef __CUDA_ARCH__
-    asm volatile(".pragma \"nounroll\";" : "+r"(at));  // It is SHUNTER_NO_UNROLL for every such loop.
+    asm volatile(".pragma \"nounroll\";" : "+r"(at));  // This keeps the loop from being unrolled.
 #endif
   }
 };

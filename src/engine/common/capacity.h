@@ -26,8 +26,10 @@ struct Capacity {
   int snapshots = 0;       // The further rows of recurrent state that stand for prefixes.
   // A step of decoding is two micro-batches once a DP rank has this many tokens. 0 means never.
   int micro_batch_threshold = 0;
-  // The longest chunk of a prompt that may replay from a CUDA graph. With 0, only decode steps have graphs.
+  // A longer chunk of a prompt never replays from a CUDA graph. With 0, none is captured for mixed steps.
   int graph_chunk_tokens = 0;
+  // Whether a short mixed step pays for a full one's all-to-all, so that chunks had better be long.
+  bool has_fixed_exchange_cost = false;
 
   /// The tokens that a decoding sequence brings to a step.
   [[nodiscard]] int decode_width() const { return drafts + 1; }

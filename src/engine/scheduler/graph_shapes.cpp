@@ -16,7 +16,8 @@ constexpr int kLeastMixedRows = 16;
 constexpr int kMostRowsBesideChunk = 128;
 
 /// A graph's bound on the step's tokens chooses the experts' GEMMs. If it is more than this many times too
-/// high, those lose more than the replay saves.
+/// high, those lose more than a chunk's replay saves. A rank that only decodes replays regardless, since its
+/// kernels are too short to hide their launches.
 constexpr int kMostOverestimate = 4;
 
 /// 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 40, 48, 56, 64, 80... Padding takes less than a third of a graph's rows,

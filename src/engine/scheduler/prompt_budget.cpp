@@ -10,7 +10,7 @@ namespace {
 
 /// A prompt waits for other DP ranks' prompts only in this many steps after it arrives.
 constexpr int64_t kMostHeldSteps = 16;
-/// The longest backlog is spread over at most this many steps.
+/// A step takes at least one part in this many of the longest backlog that remains.
 constexpr int64_t kMostSteps = 32;
 /// GEMMs take rows in tiles of this many.
 constexpr int64_t kTileTokens = 128;
@@ -36,10 +36,11 @@ std::vector<int> prompt_budgets(std::span<const Demand> demands, int64_t step, c
     first_arrival = std::min(first_arrival, demand.first_arrival);
   }
   std::vector<int> budgets(demands.size(), capacity.step_tokens);
-  if (demands.size() == 1 || prompts == 0 || decoding < 2 * prompts) return budgets;
+  if (demands.size() == 1 || capacity.has_fixed_exchange_cost || prompts == 0 || decoding < 2 * prompts)
+    return budgets;
 
   const int64_t steps = std::min(decoding / prompts, kMostSteps);
-  // Steps shorter than the largest graph would only be more numerous.
+  // Shorter steps would read the experts' weights more often, and take little less time each.
   const int64_t tokens = std::max<int64_t>(
       round_up(most_beside + std::max(longest / steps, kTileTokens), kTileTokens), kMostGraphTokens);
   const bool holds = 4 * ranks_with_prompts < 3 * std::ssize(demands) && most_beside + shortest > tokens &&

@@ -20,10 +20,10 @@ struct Demand {
 ///
 /// In every layer, all DP ranks wait for the one with the longest chunk, and so do all sequences that decode.
 /// Two rules make the chunks of different ranks share steps:
-/// - The longest backlog is spread over one step for each sequence that decodes per prompt that waits.
-/// - For some of those steps, prompts that need several wait until most DP ranks have one.
+/// - If N sequences decode for each prompt that waits, a step takes 1 / N of the longest backlog.
+/// - A prompt that needs several steps waits a few, until most DP ranks have one.
 ///
-/// Neither limits a step when there is one DP rank, or when fewer than two sequences decode per prompt.
+/// Neither limits a step when there is one DP rank, when N is below 2, or with `has_fixed_exchange_cost`.
 std::vector<int> prompt_budgets(std::span<const Demand> demands, int64_t step, const Capacity& capacity);
 
 }  // namespace shunter

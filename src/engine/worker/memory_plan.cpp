@@ -54,10 +54,18 @@ int64_t choose_snapshots(const CacheSettings& cache, int sequences, int64_t cach
   return std::clamp<int64_t>(cache_bytes / 4 / state_bytes, 2, int64_t{4} * sequences);
 }
 
+/// Between nodes, the all-to-all's prefill mode takes one round for each 512 tokens that a rank could send,
+/// however few it has. With many rounds, short steps are wasteful and a graph has too many kernels.
+bool has_fixed_exchange_cost(const EngineSettings& settings) {
+  constexpr int kTwoRounds = 1024;
+  return settings.nodes.count > 1 &&
+         settings.scheduler.max_num_batched_tokens / settings.parallel.layout.tensor > kTwoRounds;
+}
+
 int graph_chunk_tokens(const EngineSettings& settings, const ModelPlan& model) {
   // A graph runs MLA in the absorbed form, which for a longer chunk is slower than the expanded one.
   constexpr int kLongestAbsorbedChunk = 192;
-  if (settings.kv_transfer.role != EngineRole::kBoth) return 0;
+  if (settings.kv_transfer.role != EngineRole::kBoth || has_fixed_exchange_cost(settings)) return 0;
   return model.shape().latent > 0 ? kLongestAbsorbedChunk : settings.scheduler.max_num_batched_tokens;
 }
 
@@ -80,7 +88,8 @@ Capacity plan_memory(const EngineSettings& settings, const ModelPlan& model, con
                     .prompt_logits = limits.max_prompt_logits,
                     .mask_words = static_cast<int>(ceil_div(model.shape().vocabulary, 32)),
                     .recurrent = model.state_bytes() > 0,
-                    .graph_chunk_tokens = graph_chunk_tokens(settings, model)};
+                    .graph_chunk_tokens = graph_chunk_tokens(settings, model),
+                    .has_fixed_exchange_cost = has_fixed_exchange_cost(settings)};
   const auto length_within = [&](int64_t pages) {
     return static_cast<int>(std::clamp<int64_t>(pages * kPageTokens - capacity.slack(), 0, wanted_length));
   };

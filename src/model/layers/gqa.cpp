@@ -49,7 +49,7 @@ void GqaAttention::forward(const Step& step, ResidualStream& residual) const {
                            .cache_rows = step.cache_rows,
                            .cache = cache_});
 
-  // If there is a gate, it quantises in attention's place.
+  // The last op quantises: the gate if there is one, and otherwise attention.
   const LinearInput out = input_buffer(step, o_proj_);
   const Tensor attended = out.values ? out.values : step.buffer(step.tokens(), queries.size(1));
   step.ops.gqa({.batch = step.batch,

@@ -25,7 +25,7 @@ Shape down_shape(const DecoderConfig& c) { return {c.experts.count, c.hidden, c.
 /// 1 if the shared expert can be one more group of the experts' GEMMs, and otherwise 0. Between DP ranks it
 /// runs apart, while tokens are on the wire.
 int spare_experts(const Shard& shard, const ExpertsConfig& experts) {
-  return experts.shared_width > 0 && shard.layout.data == 1 &&
+  return experts.shared_width > 0 && shard.layout.data == 1 && experts.top_k < cuda::kMaxTopK &&
                  shard.channels(experts.shared_width).count == experts.width &&
                  shard.experts(experts.count).count < cuda::kMaxExperts
              ? 1

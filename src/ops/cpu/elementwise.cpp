@@ -104,9 +104,9 @@ void gate_rows(Workers& workers, const GateRows& op) {
     load(op.rows, run, values);
     load(op.gates, run, gates);
     if (op.weight) {
-      const float divisor =
-          1 + std::exp(-std::inner_product(gates, gates + width, op.weight.data<float>(), 0.0F));
-      for (int64_t i = 0; i < width; ++i) values[i] /= divisor;
+      // This rounds as a `SharedChoice` does, so a token gets the same bits in a batch of any size.
+      const float factor = sigmoid(std::inner_product(gates, gates + width, op.weight.data<float>(), 0.0F));
+      for (int64_t i = 0; i < width; ++i) values[i] *= factor;
     } else {
       for (int64_t i = 0; i < width; ++i) values[i] /= 1 + std::exp(-gates[i]);
     }

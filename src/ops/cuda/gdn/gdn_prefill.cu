@@ -37,7 +37,7 @@ __device__ Float8 gated_norm(Float8 readout, const Float8& gates, const Float8& 
   return readout;
 }
 
-/// Whole warps call it. Those lanes store nothing that have no token.
+/// Whole warps call it. Lanes without a token store nothing.
 __device__ void store_output(const Arguments& a, bool has_token, int token, int column,
                              const Float8& values) {
   if (a.fp8_out.scales != nullptr) {
@@ -49,8 +49,8 @@ __device__ void store_output(const Arguments& a, bool has_token, int token, int 
 
 /// Waits until the scan has written a chunk's S q. It gives up as `Mbarrier::wait` does.
 __device__ void wait_for_scan(const int* written_halves, volatile int* abort_flag) {
-  constexpr int64_t kPatienceNs =
-      2'000'000;  // The flag is in host memory: too slow to read on an ordinary wait.
+  // The flag is in host memory, which is too slow to read on an ordinary wait.
+  constexpr int64_t kOrdinaryWaitNs = 2'000'000;
   constexpr int64_t kDeadlineNs = 20'000'000'000;
   const auto nanoseconds = [] {
     int64_t time;
@@ -66,7 +66,7 @@ __device__ void wait_for_scan(const int* written_halves, volatile int* abort_fla
   for (const int64_t start = nanoseconds(); !is_written(); __nanosleep(200)) {
     const int64_t waited = nanoseconds() - start;
     if (waited > kDeadlineNs) *abort_flag = 1;
-    if (waited > kPatienceNs && *abort_flag != 0) return;
+    if (waited > kOrdinaryWaitNs && *abort_flag != 0) return;
   }
 }
 

@@ -104,7 +104,8 @@ class Consumer {
   }
 
  private:
-  /// Finds a chunk's deltas and starts its outputs, while it finishes the chunk before. No product runs on.
+  /// Finds a chunk's deltas and starts its outputs, while it finishes the chunk before. All products have
+  /// finished when it returns.
   template <bool kIsFirst>
   __device__ void find_deltas(int index) {
     ScanTiles<kConsumers>& tiles = shared_.tiles[shared_.pipe.stage(index)];

@@ -1,5 +1,5 @@
-// Top-k selection and the counting sort that groups rows by expert. A few tokens take one kernel, as many
-// pairs as one block sorts take two, and more take three.
+// Top-k selection and the counting sort that groups rows by expert. A few tokens need one kernel. More
+// need two if one block can sort their (token, choice) pairs, and otherwise three.
 
 #include <algorithm>
 

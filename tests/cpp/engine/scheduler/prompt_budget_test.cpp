@@ -30,6 +30,13 @@ TEST(PromptBudget, IsTheWholeStepForOneRankOrWhileFewDecode) {
   EXPECT_THAT(budgets({with_prompt(1, 3000), with_prompt(2, 3000), {}, {}}), Each(4096));
 }
 
+TEST(PromptBudget, IsTheWholeStepIfShortOnesPayForAFullExchange) {
+  Capacity capacity = kWide;
+  capacity.has_fixed_exchange_cost = true;
+  EXPECT_THAT(prompt_budgets(std::vector{with_prompt(12, 3000), with_prompt(30, 900)}, kNow, capacity),
+              Each(4096));
+}
+
 TEST(PromptBudget, FillsEveryRanksStepToTheSameSize) {
   EXPECT_THAT(budgets({with_prompt(12, 3000), with_prompt(30, 900)}), ElementsAre(512 - 17, 512 - 33));
 }

@@ -5,7 +5,6 @@
 // warpgroup, so those two also load the pages.
 
 #include "ops/cuda/attention/mla/sm90_mla_stages.cuh"
-#include "ops/cuda/attention/subtile_descriptor.h"
 
 namespace shunter::cuda {
 namespace {

@@ -25,7 +25,7 @@ constexpr int kScaleBuffers = 4;
 constexpr int kLoaderThreads = kMaxSlabs * kWarp;
 constexpr int kConsumerWarps = kMaxSlabs * kWarpgroup / kWarp;
 constexpr int kScaleSteps = 4;  // Scales are loaded for this many steps at once, since those are neighbours.
-constexpr int kClaimSteps = 8;  // Claiming a tile and looking up its rows takes at most this many steps.
+constexpr int kClaimSteps = 8;  // Claiming a tile and looking up its rows takes about this many steps.
 static_assert(kStepBytes == kTileRowBytes);
 
 struct Arguments {
@@ -112,7 +112,8 @@ __device__ void load_scales(const Arguments& a, float* to, const float* from, in
   }
 }
 
-// A lone warp is slow, so a loader computes all that it can once a tile, and they take turns at the weights.
+// A lone warp is slow, so a loader computes all that it can once a tile. The loaders take turns at the
+// weights.
 template <bool kFp8, bool kGated, bool kGathers>
 __device__ void load_tile(const Arguments& a, Shared& shared, const QueuedTile& queued, int slab,
                           Progress& at) {

@@ -12,7 +12,7 @@ namespace shunter::cuda {
 
 inline constexpr int kMaxTileRows = kMaxSlabs * kSlabRows;
 
-/// A tile of 128 output columns, as the scheduler hands it to the block. The last has no rows.
+/// A tile of 128 output columns, as the scheduler hands it to the block. One without rows marks the end.
 struct QueuedTile : Tile {
   bool shares_weights;            // Whether its group has more tiles with these columns.
   int input_rows[kMaxTileRows];   // Past `row_count`, they repeat the last.
