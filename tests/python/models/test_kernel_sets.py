@@ -82,9 +82,9 @@ def test_a_forced_gemm_is_logged_and_as_close_as_transformers(tmp_path, monkeypa
     engine = driver.load(folder, device="cuda", max_num_seqs=8, kv_cache_memory_bytes=16 << 20)
     answers = generate(engine, random_prompts(engine, (1, 7, 58, 200)), 6)
     used = set(re.findall(r"GEMM of .*: (\w+)$", capfd.readouterr().err, re.MULTILINE))
-    # Left to itself, the selector gives a few tokens to the fused GEMV, unless the weights are microscaled.
+    # Left to itself, the selector gives a few tokens to the fused GEMV.
     assert kernel in used
-    assert form == "mxfp4" or "fused_gemv" not in used
+    assert "fused_gemv" not in used
     Oracle(decoded, "cuda").assert_close(answers, f"{kernel} {form}", form == "fp8" and kernel != "mma")
 
 
