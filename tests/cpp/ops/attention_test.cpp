@@ -100,12 +100,12 @@ TEST_P(OpTest, Mla) {
 
 // A task's pages may be shared among any number of blocks, and a block may have many tasks.
 TEST_P(OpTest, MlaSplitsPrefillSpansOnLongContexts) {
-  if (on_cpu()) GTEST_SKIP() << "this is about how SMs share the work";
   run_with_each_cache(*this, {mla_heads(16), {{3, 9000}}});
   run_with_each_cache(*this, {mla_heads(16), {{37, 1500}, kPadding, {2, 131}, {70, 70}}});
   run_with_each_cache(*this, {mla_heads(128), {{1, 900}, {17, 700}}, 1, 10});
   AttentionCase crowd{.heads = mla_heads(5)};
-  for (int i = 0; i < 400; ++i) crowd.sequences.push_back({i % 14 + 1, i % 14 + 1 + i % 3 * 31});
+  for (int i = 0; i < (on_cpu() ? 20 : 400); ++i)
+    crowd.sequences.push_back({i % 14 + 1, i % 14 + 1 + i % 3 * 31});
   run_with_each_cache(*this, crowd);
 }
 

@@ -344,13 +344,12 @@ TEST_P(OpTest, GemmRandomShapes) {
 
 // The selector would give most of these small shapes to one kernel, so each is forced in turn.
 TEST_P(OpTest, GemmMicroscaledKernelsTakeRandomShapes) {
-  if (on_cpu()) GTEST_SKIP() << "the CPU has one kernel";
   for (const char* kernel :
        {"sm90_microscaled_dense", "sm90_microscaled_decode", "sm90_microscaled", "mma"}) {
     setenv("SHUNTER_GEMM", kernel, 1);
     const auto forced = create_ops(device(), stream(), GetParam().kernels);
     unsetenv("SHUNTER_GEMM");
-    for (size_t round = 0; round < 24; ++round) {
+    for (size_t round = 0; round < (on_cpu() ? 1 : 24); ++round) {  // The CPU has one kernel.
       // The longest rows go round a pipeline's stages more than once.
       GemmCase gemm_case{.rows = std::vector<int32_t>(random().pick<size_t>({1, 1, 3, 40})),
                          .n = int64_t{random().between(1, 75)} * random().pick<int>({1, 4}),

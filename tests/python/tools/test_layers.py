@@ -22,7 +22,8 @@ src/comm/expert_parallel/cpu src/comm/expert_parallel/cuda src/comm/all_reduce/c
 src/comm/backend src/comm/backend/cuda src/comm/group src/comm/expert_parallel src/comm/all_reduce
 src/ops src/ops/cpu/simd src/ops/cpu
 src/ops/cuda/ptx src/ops/cuda/launch
-src/ops/cuda/gemm src/ops/cuda/gemm/sm90 src/ops/cuda/gemm/sm100 src/ops/cuda/gemm/selector
+src/ops/cuda/gemm src/ops/cuda/gemm/sm90 src/ops/cuda/gemm/microscaled
+src/ops/cuda/gemm/sm100 src/ops/cuda/gemm/selector
 src/ops/cuda/attention src/ops/cuda/attention/prefill
 src/ops/cuda/attention/gqa src/ops/cuda/attention/mla src/ops/cuda/attention/portable
 src/ops/cuda/gdn src/ops/cuda/moe src/ops/cuda/sampling src/ops/cuda/elementwise

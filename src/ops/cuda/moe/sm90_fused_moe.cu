@@ -276,8 +276,10 @@ void fused_moe(const Queue& queue, const FusedMoe& op) {
   gate_up.shared_gate = op.shared_gate.data<float>();
   gate_up.by_blocks = FastDivisor(queue.sm_count);
   const int tiles = 2 * ceil_div(extent(op.inner, 0) * common.width / kTileRows, queue.sm_count);
-  // The first launch may have the shared memory that the second leaves.
-  const int spare_bytes = std::max(kSmallBlockBytes - down.layout.block_bytes, 0) / 1024 * 1024;
+  // With microscaled weights, the first launch may have the shared memory that the second leaves.
+  const int spare_bytes = is_microscaled(op.experts.gate.format())
+                              ? std::max(kSmallBlockBytes - down.layout.block_bytes, 0) / 1024 * 1024
+                              : 0;
   const auto gate_up_kernel = kernel_for(op.experts.gate.format(), gate_up);
   gate_up.layout = Layout::of(
       {op.experts.gate.format(), tokens, gate_up.weights[0][0].steps, tiles, kLargeBlockBytes + spare_bytes},

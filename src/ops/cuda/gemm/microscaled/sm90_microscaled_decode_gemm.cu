@@ -359,7 +359,8 @@ void launch_tiles(const Queue& queue, const GemmArgs& g) {
   const CUtensorMap weight = map_of(g.weight);
   const int most_tiles =
       (ceil_div(g.rows, kTokens) + g.group_count - 1) * ceil_div(g.n, kTileColumns<kGated>);
-  // With few tiles each block gets an SM. Otherwise two leave a little shared memory for a norm's blocks.
+  // With few tiles each block gets an SM. Otherwise two blocks share one, and leave a little of its shared
+  // memory for a norm's blocks.
   launch(queue, sm90_microscaled_decode_gemm_kernel<kFormat, kGated>,
          {.blocks = dim3(std::min(most_tiles, 2 * queue.sm_count)),
           .threads = kThreads,

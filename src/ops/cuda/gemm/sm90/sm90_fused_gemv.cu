@@ -92,14 +92,19 @@ void fused_gemv(const Queue& queue, const FusedGemv& op) {
                        .block_bytes = 2 * blocks > queue.sm_count ? kLargeBlockBytes : kSmallBlockBytes},
                       kernel);
   };
-  const Layout layout = layout_of(op.weight.format(), main.steps);
+  const bool microscaled = is_microscaled(op.weight.format());
+  const Layout layout =
+      layout_of(op.weight.format(), microscaled ? main.steps : std::max(main.steps, side.steps));
+  // Only microscaled tiles can share a round.
+  const bool fits_ring = microscaled ? block_tiles * main.steps <= layout.rounds * kWarps
+                                     : block_tiles * ceil_div(main.steps, kWarps) <= kMaxRounds;
   const Layout side_layout = op.side ? layout_of(Format::kPlain, side.steps) : Layout{};
   launch(queue, kernel,
          grid_of(blocks + ceil_div(side_tiles, side_block_tiles), std::max(layout.bytes, side_layout.bytes)),
          Arguments{.main = {main, epilogue::Output::of(op.out), 0, block_tiles, layout},
                    .side = {side, epilogue::Output::of({op.side_out}), blocks, side_block_tiles, side_layout},
                    .input = InputRows::of(op.input),
-                   .fits_ring = block_tiles * main.steps <= layout.rounds * kWarps,
+                   .fits_ring = fits_ring,
                    .abort_flag = queue.abort_flag});
 }
 
