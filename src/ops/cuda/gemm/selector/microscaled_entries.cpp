@@ -14,7 +14,9 @@ struct Estimate {
   double time = std::numeric_limits<double>::infinity();
   int tile_rows = 0;
 
-  auto operator<=>(const Estimate&) const = default;
+  bool operator<(const Estimate& other) const {
+    return std::pair(time, tile_rows) < std::pair(other.time, other.tile_rows);
+  }
 };
 
 bool takes_microscaled(const GemmProblem& p) {
