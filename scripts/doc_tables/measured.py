@@ -26,8 +26,14 @@ STEPS = {
     "decode-64": "Decode, batch 64",
     "decode-64-dp8": "Decode, batch 64",
     "prefill-6000": "Prefill of 6,000 tokens",
+    "prefill-16000": "Prefill of 16,000 tokens",
+    "decode-1-filtered": "Decode, batch 1, with top-k and top-p",
+    "decode-64-filtered": "Decode, batch 64, with top-k and top-p",
+    "decode-64-skewed": "Decode, batch 64, with skewed routing",
+    "prefill-6000-skewed": "Prefill of 6,000 tokens, with skewed routing",
 }
-USUAL = ("decode-1", "decode-64", "prefill-6000")
+DECODES = ("decode-1", "decode-64")
+USUAL = (*DECODES, "prefill-6000")
 HTTP = "qwen3.5-35b-fp8/1000-in-2000-out"
 EXPERTS = {
     "qwen3-235b-fp8/8x1": "Qwen3-235B in FP8, 8 × 1",
@@ -36,6 +42,9 @@ EXPERTS = {
     "deepseek-v3-fp8/8x16": "DeepSeek-V3 in FP8, 8 × 16",
     "qwen3-235b-mxfp8/32x16": "Qwen3-235B in MXFP8, 32 × 16",
     "qwen3-235b-nvfp4/32x16": "Qwen3-235B in NVFP4, 32 × 16",
+    "qwen3-235b-fp8/32x16-skewed": "Qwen3-235B in FP8, 32 × 16, skewed",
+    "qwen3-235b-fp8/32x384-skewed": "Qwen3-235B in FP8, 32 × 384, skewed",
+    "qwen3-235b-nvfp4/32x16-skewed": "Qwen3-235B in NVFP4, 32 × 16, skewed",
 }
 ATTENTION = {
     "gqa/decode-64x4096": "GQA, decode of 64 sequences of 4,096",
@@ -63,7 +72,7 @@ def headline() -> str:
         "Other H200s can be [slower](docs/operators/performance.md#method). Over HTTP, Qwen3.5-35B-A3B gives "
         f"256 streams {figure(RECORDED[f'http/{HTTP}']['tokens_per_second'])} output tokens per second in "
         f"total. At decode sizes the expert kernels are {min(ratios):.2f} to {max(ratios):.2f} times as fast "
-        "as DeepGEMM in the same run.",
+        "as DeepGEMM, in the last run that timed both.",
         "Eight ranks that share an H200 dispatch and combine 128 DeepSeek-V3 tokens each in "
         f"{figure(exchange_us)} µs, against {figure(pytorch_us)} for a PyTorch permutation.",
     )
@@ -131,13 +140,21 @@ def _step_table(models: dict[str, tuple[str, Sequence[str]]]) -> str:
 
 
 LARGER_MODELS = {
-    "DeepSeek-V3 in FP8, 12 of 61 layers": ("deepseek-v3-fp8/12-layers", USUAL),
+    "DeepSeek-V3 in FP8, 12 of 61 layers": ("deepseek-v3-fp8/12-layers", DECODES),
+    "Kimi-K2 in FP8, 6 of 61 layers": ("kimi-k2-fp8/6-layers", ("prefill-16000",)),
     "Qwen3-235B-A22B in NVFP4": ("qwen3-235b-nvfp4", ("decode-1", "decode-32", "prefill-6000")),
+}
+VARIANTS = {
+    "Qwen3-30B-A3B in FP8": (
+        "qwen3-30b-fp8",
+        ("decode-1-filtered", "decode-64-filtered", "decode-64-skewed", "prefill-6000-skewed"),
+    ),
+    "Qwen3-30B-A3B in NVFP4": ("qwen3-30b-nvfp4", ("decode-1", "decode-64")),
 }
 SEVERAL_RANKS = {
     "Qwen3-30B-A3B, DP 8": ("qwen3-30b-fp8", ("decode-64-dp8",)),
-    "Qwen3-235B-A22B, 45 of 94 layers, TP 4": ("qwen3-235b-fp8/45-layers/4x1", USUAL),
-    "Qwen3-235B-A22B, 28 of 94 layers, DP 8": ("qwen3-235b-fp8/28-layers/1x8", USUAL),
+    "Qwen3-235B-A22B, 45 of 94 layers, TP 4": ("qwen3-235b-fp8/45-layers/4x1", DECODES),
+    "Qwen3-235B-A22B, 28 of 94 layers, DP 8": ("qwen3-235b-fp8/28-layers/1x8", DECODES),
 }
 
 
@@ -175,7 +192,7 @@ def _beside_peers(heading: str, prefix: str, labels: dict[str, str], peers: Sequ
         f"**{peer} is faster** for {label}, by {percent(pair[1] / pair[0] - 1)}."
         for label, row in zip(labels.values(), rows, strict=True)
         for peer in peers
-        if (pair := peer_pair(row, peer)) and pair[0] < pair[1]
+        if (pair := peer_pair(row, peer)) and pair[0] < min(pair[1], row["us"])
     ]
     headings = [heading, "Shunter, µs", "Floor, µs", *(f"{peer}, µs" for peer in peers)]
     return paragraphs(table(headings, cells), " ".join([caption(rows), *wins]))
@@ -284,6 +301,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "engine": engine,
     "http": http,
     "sweeps": sweeps,
+    "variants": partial(_step_table, VARIANTS),
     "larger-models": partial(_step_table, LARGER_MODELS),
     "cpu": cpu,
     "several-ranks": partial(_step_table, SEVERAL_RANKS),

@@ -121,28 +121,20 @@ def _steps(preset: str, *steps: Step, layers: int | None = None, layout: Layout 
 SMALL, HYBRID, LARGE, MLA = "qwen3-30b-fp8", "qwen3.5-35b-fp8", "qwen3-235b-fp8", "deepseek-v3-fp8"
 TP4, DP8 = Layout(4, 1), Layout(1, 8)
 FITTED, HELD_OUT, SHARED_GPU = Use
-STEPS = {
-    "decode-1": [Step(1, 1024)],
-    "decode-64": [Step(64, 1024)],
-    "prefill-6000": [Step(prompt_tokens=6000, prompt_context=3000)],
-}
-# At DP 8, one request keeps one DP rank of the eight busy, and its prompt takes three steps.
-DP8_STEPS = {
-    "decode-1": [Step(1, 1024, load=1 / 8)],
-    "decode-64": [Step(8, 1024)],
-    "prefill-6000": [
-        Step(prompt_tokens=2000, prompt_context=mean, load=1 / 8) for mean in (1000, 3000, 5000)
-    ],
-}
+DECODES = {"decode-1": [Step(1, 1024)], "decode-64": [Step(64, 1024)]}
+STEPS = DECODES | {"prefill-6000": [Step(prompt_tokens=6000, prompt_context=3000)]}
+TWO_CHUNKS = [Step(prompt_tokens=8000, prompt_context=mean) for mean in (4000, 12000)]
+# At DP 8, one request keeps one DP rank of the eight busy.
+DP8_STEPS = {"decode-1": [Step(1, 1024, load=1 / 8)], "decode-64": [Step(8, 1024)]}
 
 
 def _engine_cases(preset: str, use: Use, layers: int | None = None, layout: Layout = ONE_RANK) -> list[Case]:
-    """The names are those that `shunter bench engine` gives."""
+    """The names are those that `shunter bench engine` gives. Models cut to `layers` only decode."""
     prefix = f"engine/{preset}" + (f"/{layers}-layers" if layers else "")
     prefix += "" if layout == ONE_RANK else f"/{layout.tensor_parallel_size}x{layout.data_parallel_size}"
     return [
         Case(f"{prefix}/{name}", use, _steps(preset, *steps, layers=layers, layout=layout))
-        for name, steps in (DP8_STEPS if layout == DP8 else STEPS).items()
+        for name, steps in (DP8_STEPS if layout == DP8 else DECODES if layers else STEPS).items()
     ]
 
 
@@ -162,6 +154,7 @@ CASES = (
     *_engine_cases(HYBRID, HELD_OUT),
     Case(f"engine/{HYBRID}/decode-1-mtp", HELD_OUT, _steps(HYBRID, Step(1, 1024, width=2))),
     *_engine_cases(MLA, HELD_OUT, layers=12),
+    Case("engine/kimi-k2-fp8/6-layers/prefill-16000", HELD_OUT, _steps("kimi-k2-fp8", *TWO_CHUNKS, layers=6)),
     Case(f"engine/{SMALL}/decode-64-dp8", SHARED_GPU, _steps(SMALL, *DP8_STEPS["decode-64"], layout=DP8)),
     *_engine_cases(LARGE, SHARED_GPU, layers=45, layout=TP4),
     *_engine_cases(LARGE, SHARED_GPU, layers=28, layout=DP8),

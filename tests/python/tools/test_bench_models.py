@@ -56,10 +56,10 @@ def test_only_full_attention_reads_more_as_the_context_grows():
         assert growth == pytest.approx(1000 * 10 * 2 * 2 * 256 * channel_bytes / 4670e3)
 
 
-def test_each_sequence_reads_and_writes_its_state():
+def test_each_decoding_sequence_reads_its_state():
     model = ModelInfo.of(PRESETS[QWEN3_5])
     one, two = (step_work(model, batch, 1, context=0, experts_touched=0).bytes for batch in (1, 2))
-    assert two - one == 2 * 30 * 32 * 128 * 128 * 4
+    assert two - one == 30 * 32 * 128 * 128 * 4
 
 
 def attention_kinds(config):

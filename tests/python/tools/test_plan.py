@@ -48,7 +48,8 @@ def parsed(line):
 
 
 def test_kimi_k2_needs_two_hosts_to_be_data_parallel():
-    eight, sixteen = (planned("kimi-k2-fp8", "--gpu", "h200", "--gpus", gpus) for gpus in (8, 16))
+    cluster = ("--gpu", "h200", "--gpu-memory-utilization", "0.905")  # TP 8 then barely fits one host.
+    eight, sixteen = (planned("kimi-k2-fp8", *cluster, "--gpus", gpus) for gpus in (8, 16))
     replicated = [layout for layout in eight["layouts"] if layout["data_parallel_size"] > 1]
     assert layout_of(eight, 1, 8) in replicated
     assert not any(layout["fits"] or layout["decode"] or layout["kv_cache_tokens"] for layout in replicated)

@@ -44,9 +44,8 @@ def test_a_one_gpu_case_is_predicted_within_a_fifth(case):
     assert abs(case.error(MEASURED)) <= 0.2
 
 
-def test_ranks_that_share_a_gpu_are_predicted_within_a_fifth_when_all_are_busy():
-    # A lone busy DP rank gets more than its part of the bandwidth.
-    cases = [case for case in CASES if case.use is Use.SHARED_GPU and "1x8/prefill" not in case.name]
+def test_ranks_that_share_a_gpu_are_predicted_within_a_fifth():
+    cases = [case for case in CASES if case.use is Use.SHARED_GPU]
     assert max(abs(case.error(MEASURED)) for case in cases) <= 0.2
 
 

@@ -53,7 +53,9 @@ class Kernels:
         return self.gemm(weight.format, read=weight.elements, macs=rows * weight.elements, channels=channels)
 
     def attention(self, nbytes: float, macs: float) -> float:
-        return self._roofline(nbytes, 2 * macs / (self.gpu.attention_rate * self.efficiencies.attention), 1)
+        """The cache streams in long runs, so its loads and the arithmetic overlap fully."""
+        arithmetic = 2 * macs / (self.gpu.attention_rate * self.efficiencies.attention)
+        return self.efficiencies.kernel_us * 1e-6 + max(self._streaming(nbytes), arithmetic)
 
     def elementwise(self, channels: float, count: int = 1) -> float:
         """Times `count` norms or the like, which together read and write `channels` activations."""
