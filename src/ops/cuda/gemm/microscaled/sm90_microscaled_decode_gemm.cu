@@ -62,7 +62,7 @@ __device__ void load_weights(const TmaGemmArgs& a, Shared<kFormat>& shared) {
   const int subtile = lane / kSubtileLanes;
   const int lane_row = subtile * second_offset + lane % kSubtileLanes * (kSubtileRows / kSubtileLanes);
   const uint8_t* all_scales = kGated && subtile == 1 ? g.up_micro_scales : g.weight_micro_scales;
-  RingPosition<Layout::kStages> state;
+  PipelineState<Layout::kStages> state;
   WarpTileScheduler<kTokens> scheduler;
   for (Tile tile; (tile = scheduler.next(g, shared.groups, kTileColumns<kGated>)).row_count > 0;) {
     const uint32_t row = tile.expert * round_up(g.n, kScaleTileRows) + tile.column + lane_row;
@@ -128,7 +128,7 @@ __device__ void load_inputs(const TmaGemmArgs& a, Shared<kFormat>& shared) {
     places[i] = keep_in_register(
         shared_address(&shared.stages[0].inputs[row][Layout::input_place(row, lane_vector)]));
   }
-  RingPosition<Layout::kStages> state;
+  PipelineState<Layout::kStages> state;
   WarpTileScheduler<kTokens> scheduler;
   Tile next = scheduler.next(g, shared.groups, kTileColumns<kGated>);
   pdl_wait();
@@ -309,7 +309,7 @@ class Consumer {
 
   const TmaGemmArgs& a_;
   Layout& shared_;
-  RingPosition<Layout::kStages> state_;
+  PipelineState<Layout::kStages> state_;
   uint32_t zero_ = static_cast<uint32_t>(a_.gemm.k) >> 31;  // The compiler cannot know that it is 0.
   int column_;                                              // This lane's first within a tile.
   // This lane's addresses in the first stage.

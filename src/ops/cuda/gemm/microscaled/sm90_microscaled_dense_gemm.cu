@@ -62,7 +62,7 @@ __device__ void load_weights(const Arguments& a, Shared<kFormat, kTokens>& share
   const bool is_up = g.gated() && row >= kSubtileRows;
   const auto* scales =
       reinterpret_cast<const uint4*>(g.micro_scales_at(is_up, 0, column + row - (is_up ? kSubtileRows : 0)));
-  RingPosition<Layout::kStages> state;
+  PipelineState<Layout::kStages> state;
 #pragma unroll 1
   for (int step = 0; step < steps; ++step, state.advance()) {
     Mbarrier& full = shared.full[state.stage];
@@ -92,7 +92,7 @@ template <Format kFormat, int kTokens>
 __device__ void load_inputs(const Arguments& a, Shared<kFormat, kTokens>& shared, int steps) {
   using Layout = Shared<kFormat, kTokens>;
   pdl_wait();
-  RingPosition<Layout::kStages> state;
+  PipelineState<Layout::kStages> state;
 #pragma unroll 1
   for (int step = 0; step < steps; ++step, state.advance()) {
     shared.empty[state.stage].wait(state.parity ^ 1, a.abort_flag);
@@ -127,7 +127,7 @@ __device__ void multiply(float (&sums)[kTokens / 2], const Arguments& a, Shared<
   const int inputs = offsetof(Stage, inputs) + first_value / kChunk * kTokens * kTileRowBytes +
                      first_value % kChunk * sizeof(Bf16);
   pdl_wait();
-  RingPosition<Layout::kStages> state;
+  PipelineState<Layout::kStages> state;
 #pragma unroll 1
   for (int step = 0; step < steps; ++step, state.advance()) {
     const uint32_t offset = state.stage * sizeof(Stage);

@@ -2,22 +2,11 @@
 
 #include "device/cuda/numbers.cuh"
 #include "ops/cuda/gemm/tile_scheduler.cuh"
+#include "ops/cuda/ptx/pipeline_state.cuh"
 
 // The loops over tiles and stages of the microscaled GEMMs. Dequantising leaves them few instructions to
 // spare.
 namespace shunter::cuda {
-
-/// A stage and its phase.
-template <int kStages>
-struct RingPosition {
-  uint32_t stage = 0;
-  uint32_t parity = 0;
-
-  __device__ void advance() {
-    parity ^= stage == kStages - 1;
-    stage = stage == kStages - 1 ? 0 : stage + 1;
-  }
-};
 
 /// Gives tiles in `TileScheduler`'s order. A whole warp searches 32 groups at a time, since with few rows a
 /// block skips tens of groups between two of its tiles.

@@ -12,6 +12,7 @@
 #include "ops/cuda/gemm/sm90/sm90_gemm.h"
 #include "ops/cuda/gemm/tile_scheduler.cuh"
 #include "ops/cuda/launch/launch.cuh"
+#include "ops/cuda/ptx/pipeline_state.cuh"
 #include "ops/cuda/ptx/sm90_wgmma.cuh"
 
 namespace shunter::cuda {
@@ -65,17 +66,6 @@ struct Shared {
   Mbarrier full[kStages];
   Mbarrier empty[kStages];
   Mbarrier has_inputs;
-};
-
-/// A stage and its phase. It avoids `Pipeline`'s division, since each loop here is one warp's serial chain.
-struct PipelineState {
-  uint32_t stage = 0;
-  uint32_t parity = 0;
-
-  __device__ void advance() {
-    parity ^= stage == kStages - 1;
-    stage = stage == kStages - 1 ? 0 : stage + 1;
-  }
 };
 
 /// The tile scheduler, which the whole block calls. It lists the block's tiles from its `first`, and returns
@@ -140,13 +130,14 @@ __device__ void await_signal(const Arguments& a, Shared& shared) {
   while (uniform(signal_of_sm(a) == 0 && !shared.has_inputs.has_completed())) __nanosleep(100);
 }
 
-__device__ void signal_once_empty(const Arguments& a, Shared& shared, PipelineState state) {
+__device__ void signal_once_empty(const Arguments& a, Shared& shared, PipelineState<kStages> state) {
   for (int i = 0; i < kStages; ++i, state.advance())
     shared.empty[state.stage].wait(state.parity ^ 1, a.abort_flag);
   signal_of_sm(a) = 1;
 }
 
-__device__ void load_weights(const Arguments& a, Shared& shared, const Tile& tile, PipelineState& state) {
+__device__ void load_weights(const Arguments& a, Shared& shared, const Tile& tile,
+                             PipelineState<kStages>& state) {
   const int column = uniform(tile.column);
   const KSteps steps(a, tile);
   for (int matrix = 0; matrix <= int{a.gemm.gated()}; ++matrix) {
@@ -165,7 +156,7 @@ __device__ void load_weights(const Arguments& a, Shared& shared, const Tile& til
 // Rows past the tile's last keep what they had, which reaches only results that are dropped.
 template <bool kFp8>
 __device__ void load_inputs(const Arguments& a, Shared& shared, const Tile& tile, uint32_t source,
-                            PipelineState& state) {
+                            PipelineState<kStages>& state) {
   const int row_count = uniform(tile.row_count);
   constexpr int kRowsAtOnce = kWarp / 8;
   const GemmArgs& g = a.gemm;
@@ -212,7 +203,7 @@ __device__ void load_inputs(const Arguments& a, Shared& shared, const Tile& tile
 // The main loop over one matrix, for a warpgroup's 64 weight rows.
 template <bool kFp8>
 __device__ void multiply(float (&sums)[kTokens / 2], const Arguments& a, Shared& shared, const KSteps& steps,
-                         PipelineState& state) {
+                         PipelineState<kStages>& state) {
   const int half = warpgroup_index() * kColumns / 2 * kStepBytes;
   for (float& sum : sums) sum = 0;
 #pragma unroll 1
@@ -287,7 +278,8 @@ __device__ bool reduce_split_k(const Arguments& a, Shared& shared, const Tile& t
 }
 
 template <bool kFp8>
-__device__ void consume_tile(const Arguments& a, Shared& shared, const Tile& tile, PipelineState& state) {
+__device__ void consume_tile(const Arguments& a, Shared& shared, const Tile& tile,
+                             PipelineState<kStages>& state) {
   constexpr int kRowLanes = kColumns / Float8::kSize;
   constexpr int kPartSums = kStoredRows / 2;
   const GemmArgs& g = a.gemm;
@@ -349,7 +341,7 @@ __global__ void __launch_bounds__(kConsumerThreads + 2 * kWarp, 2)
   __syncthreads();
   if (!g.is_settled) pdl_wait();
 
-  PipelineState state;
+  PipelineState<kStages> state;
   for (int first = 0;; first += kListedTiles) {
     const int left = uniform(list_tiles(a, shared, first));
     const int count = min(left, kListedTiles);
