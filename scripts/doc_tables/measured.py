@@ -74,7 +74,8 @@ def headline() -> str:
         f"total. At decode sizes the expert kernels are {min(ratios):.2f} to {max(ratios):.2f} times as fast "
         "as DeepGEMM, in the last run that timed both.",
         "Eight ranks that share an H200 dispatch and combine 128 DeepSeek-V3 tokens each in "
-        f"{figure(exchange_us)} µs, against {figure(pytorch_us)} for a PyTorch permutation.",
+        f"{figure(exchange_us)} µs, against {figure(pytorch_us)} for a PyTorch permutation, in the last "
+        "run that timed both.",
     )
 
 
