@@ -19,6 +19,7 @@ from shunter.generation.progress import loading_bar
 from shunter.generation.sampling import RANGES, SamplingParams, check_range
 from shunter.generation.structured_output import GrammarCompiler, GrammarMatcher
 from shunter.text.chat.output_parser import OutputSpec
+from shunter.text.context_overflow import ContextOverflow
 from shunter.text.grammar.output import OutputConstraint, output_grammar
 from shunter.text.tokenizer import GuardedText, Tokenizer
 
@@ -151,10 +152,7 @@ class Model:
         if prompt_tokens == 0:
             raise InvalidInput("the prompt is empty")
         if prompt_tokens + (max_tokens or 1) > self.info.max_model_len:
-            raise InvalidInput(
-                f"the prompt has {prompt_tokens} tokens and the output needs {max_tokens or 1}, "
-                f"but the maximum context length is {self.info.max_model_len}"
-            )
+            raise ContextOverflow(self.info.max_model_len, prompt_tokens, max_tokens or 1)
 
 
 def _read_defaults(folder: Path, *, sampling: bool) -> GenerationConfig:

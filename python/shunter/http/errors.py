@@ -10,9 +10,11 @@ from aiohttp import web
 
 from shunter import _core
 from shunter.http import sse
+from shunter.text.context_overflow import ContextOverflow
 
 MAX_MESSAGE_CHARACTERS = 500  # Some messages quote the request.
 REQUEST_FAILED = "request_failed"
+CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"  # LangChain looks for this code of OpenAI's.
 # libfabric ends an EFA error with both hosts' addresses and EC2 instance ids. Only the log may have those.
 EFA_HOSTS = re.compile(r" My EFA addr: [^)]*")
 OPENAI_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
@@ -71,10 +73,16 @@ def request_failure(cause: str) -> ApiError:
     return ApiError(500, cause, code=REQUEST_FAILED)
 
 
+def context_overflow(cause: ContextOverflow) -> ApiError:
+    return ApiError(400, str(cause), param="messages", code=CONTEXT_LENGTH_EXCEEDED)
+
+
 def as_api_error(error: Exception, request: web.Request) -> ApiError:
     match error:
         case ApiError():
             return error
+        case ContextOverflow():
+            return context_overflow(error)
         case _core.InvalidInput():
             return ApiError(400, str(error))
         case _core.Overloaded():

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from shunter.http.errors import ApiError, request_failure
+from shunter.http.errors import context_overflow, request_failure
 from shunter.http.protocol import FILL_PATH, REORDER_PATH, PrefillRequest, PrefillResult, ReissueRequest
 from shunter.router.failures import (
     MAX_ATTEMPTS,
@@ -22,6 +22,7 @@ from shunter.router.metrics import Metrics
 from shunter.router.replica import Replica
 from shunter.router.replica_client import ReplicaClient, read_small
 from shunter.router.replica_pool import ReplicaPool
+from shunter.text.context_overflow import ContextOverflow
 
 
 @dataclass
@@ -107,11 +108,7 @@ class PrefillDispatcher:
     def _next_prefiller(self, sequence: _Sequence) -> Replica:
         matching = self._pool.prefillers_for(self._decoder)
         if matching and sequence.order.tokens >= (limit := self._pool.longest_prefill(self._decoder)):
-            raise ApiError(
-                400,
-                f"there are {sequence.order.tokens} tokens to prefill, "
-                f"but the prefillers' maximum context length is {limit}, output included",
-            )
+            raise context_overflow(ContextOverflow(limit, sequence.order.tokens))
         willing = (prefiller for prefiller in matching if prefiller.status.instance not in sequence.refusing)
         prefiller = choose_prefiller(willing, sequence.order, sequence.tried)
         if prefiller is None or out_of_attempts(sequence.failures):

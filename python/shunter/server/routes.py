@@ -5,15 +5,12 @@ import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 
-import msgspec
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from shunter._core import Role
 from shunter.api.models import model_routes
-from shunter.api.neutral.adapter import GenerationBody, GenerationRoute, QueryRoute, Reply
-from shunter.api.neutral.events import Generation
-from shunter.api.neutral.request import GenerationRequest, check_model_name
+from shunter.api.neutral.adapter import GenerationRoute, QueryRoute, Reply
 from shunter.api.registry import api_routes
 from shunter.generation.model import Model
 from shunter.http.bodies import read_body, send_json
@@ -21,12 +18,9 @@ from shunter.http.errors import ApiError, ErrorFormat, as_api_error
 from shunter.http.lifecycle import Lifecycle
 from shunter.http.sse import STREAM_HEADERS
 from shunter.http.tenants import tenant_of
-from shunter.server.input_processor import grows_only_with_its_text, process_input
 from shunter.server.metrics import Metrics
 from shunter.server.output_processor import OutputCollector, OutputProcessor
-
-# Preparing a body of this size takes about as long as the two wake-ups that a worker thread would cost.
-SHORT_BODY_BYTES = 4096
+from shunter.server.preparer import Preparer
 
 
 class Routes:
@@ -37,6 +31,7 @@ class Routes:
         self._model = model
         self._name = name
         self._lifecycle = lifecycle
+        self.preparer = Preparer(model, name)
         self.metrics = Metrics(model.engine, name)
         self.output_processor = OutputProcessor(model.engine, self.metrics)
 
@@ -55,7 +50,7 @@ class Routes:
         """The engine works on the request until the block ends."""
         arrival = time.monotonic()
         with self._lifecycle.admitted():
-            generation, reply = await self._prepare(route, await read_body(request), tenant)
+            generation, reply = await self.preparer.prepare(route, await read_body(request), tenant)
             collector = OutputCollector(
                 generation.choices, streamed=generation.request.stream, arrival=arrival
             )
@@ -64,9 +59,7 @@ class Routes:
 
     async def query(self, route: QueryRoute, request: web.Request) -> web.Response:
         with self._lifecycle.admitted():
-            return await send_json(
-                request, await asyncio.to_thread(self._answer, route, await read_body(request))
-            )
+            return await send_json(request, await self.preparer.answer(route, await read_body(request)))
 
     async def _generate(
         self, route: GenerationRoute, errors: ErrorFormat, request: web.Request
@@ -86,36 +79,6 @@ class Routes:
     async def _scrape(self, request: web.Request) -> web.Response:
         body = await self.metrics.render(by_expert=self._may_see_experts(request))
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
-
-    async def _prepare(self, route: GenerationRoute, data: bytes, tenant: str) -> tuple[Generation, Reply]:
-        """Long work runs on another thread, so that streams keep flowing."""
-        if len(data) > SHORT_BODY_BYTES:
-            return await asyncio.to_thread(lambda: self._process(*self._parse(route, data), tenant))
-        body, request = self._parse(route, data)
-        if grows_only_with_its_text(request):
-            return self._process(body, request, tenant)
-        return await asyncio.to_thread(self._process, body, request, tenant)
-
-    def _parse(self, route: GenerationRoute, data: bytes) -> tuple[GenerationBody, GenerationRequest]:
-        body = route.parse(data)
-        check_model_name(body.model or self._name, [self._name])
-        return body, body.to_request()
-
-    def _process(
-        self, body: GenerationBody, request: GenerationRequest, tenant: str
-    ) -> tuple[Generation, Reply]:
-        generation = Generation(
-            request=request,
-            choices=process_input(request, self._model, tenant),
-            model_name=self._name,
-            tokenizer=self._model.tokenizer,
-        )
-        return generation, body.reply(generation)
-
-    def _answer(self, route: QueryRoute, data: bytes) -> bytes:
-        body = route.parse(data)
-        check_model_name(body.model or self._name, [self._name])
-        return msgspec.json.encode(body.answer(self._model))
 
 
 async def _stream(

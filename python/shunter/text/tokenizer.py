@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from shunter._core import InvalidInput
+from shunter.text.context_overflow import ContextOverflow
 from shunter.text.vocabularies import JsonVocabulary, TiktokenVocabulary, Vocabulary
 
 # The files are listed in order of preference.
@@ -72,9 +73,10 @@ class Tokenizer:
         *,
         limit: int,
         add_special_tokens: bool = True,
-        limit_name: str = "the maximum context length",
+        limit_name: str | None = None,
     ) -> list[int]:
-        """Gives up early on a prompt that is far past `limit` tokens."""
+        """Gives up early on a prompt that is far past `limit` tokens, which is the context's length unless
+        it has another name."""
         text = str(prompt)
         _require_unicode(text)
         if len(text) > max(4 * limit, SLICE_CHARACTERS):
@@ -92,12 +94,14 @@ class Tokenizer:
         """The bytes that `token` adds to a text. They are empty for the ids that pad a model's vocabulary."""
         return self._vocabulary.token_bytes(token)
 
-    def _refuse_if_past(self, limit: int, limit_name: str, text: str) -> None:
+    def _refuse_if_past(self, limit: int, limit_name: str | None, text: str) -> None:
         at_least = 0
         for start in range(0, len(text), SLICE_CHARACTERS):
             at_least += (
                 len(self._vocabulary.encode(text[start : start + SLICE_CHARACTERS], False)) - TOKENS_PER_CUT
             )
+            if at_least > limit and limit_name is None:
+                raise ContextOverflow(limit, at_least, at_least=True)
             if at_least > limit:
                 raise InvalidInput(
                     f"the prompt of {len(text)} characters has over {at_least} tokens, "

@@ -77,10 +77,8 @@ async def test_the_context_is_no_longer_than_the_longest_prefillers(cluster):
     async with router.session.get("/v1/models/m") as reply:
         assert (await reply.json())["max_model_len"] == 4
     status, body = await router.ask([1, 2, 3, 4])
-    assert (status, body["error"]["message"]) == (
-        400,
-        "there are 4 tokens to prefill, but the prefillers' maximum context length is 4, output included",
-    )
+    assert (status, body["error"]["code"]) == (400, "context_length_exceeded")
+    assert "maximum context length is 4 tokens. However, you requested 5" in body["error"]["message"]
     assert cluster.accepted == []
 
 

@@ -10,7 +10,7 @@ import pytest
 from shunter.api.chat.request import ChatRequest
 from shunter.api.completions.request import CompletionRequest
 from shunter.http.bodies import decode_json
-from shunter.server.routes import SHORT_BODY_BYTES, Routes
+from shunter.server.preparer import SHORT_BODY_BYTES, Preparer
 
 
 @pytest.mark.parametrize(
@@ -28,7 +28,7 @@ from shunter.server.routes import SHORT_BODY_BYTES, Routes
     ],
 )
 def test_only_quick_work_stays_on_the_event_loop(body, is_quick):
-    class ThreadReporter(Routes):
+    class ThreadReporter(Preparer):
         def __init__(self):
             self._name = "m"
 
@@ -37,5 +37,5 @@ def test_only_quick_work_stays_on_the_event_loop(body, is_quick):
 
     schema = ChatRequest if "messages" in body else CompletionRequest
     route = SimpleNamespace(parse=lambda data: decode_json(data, schema))
-    thread = asyncio.run(ThreadReporter()._prepare(route, json.dumps(body).encode(), ""))
+    thread = asyncio.run(ThreadReporter().prepare(route, json.dumps(body).encode(), ""))
     assert (thread is threading.current_thread()) == is_quick

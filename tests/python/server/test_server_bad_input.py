@@ -68,8 +68,8 @@ BAD_COMPLETIONS = [
     ({"prompt": [2**63]}, "from 0 to 276"),
     ({"prompt": "a\udc00b"}, "malformed"),
     ({"prompt": [1] * 1024, "max_tokens": None}, "1024 tokens"),
-    ({"prompt": "a" * 1009}, "1009 tokens and the output needs 16"),
-    ({"prompt": "a " * 4_000_000}, "8000000 characters has over"),
+    ({"prompt": "a" * 1009}, "1009 in the messages, 16 in the completion"),
+    ({"prompt": "a " * 4_000_000}, "you requested at least"),
     ({"prompt": ["a"] * 9, "n": 128}, "limit of 1024 choices"),
     ({"logprobs": 21}, "logprobs"),
 ]

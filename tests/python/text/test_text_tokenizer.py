@@ -80,7 +80,7 @@ def test_a_long_text_that_fits_is_encoded_whole(pair):
 
 
 def test_a_huge_text_is_refused_from_its_first_slice(pair):
-    with pytest.raises(InvalidInput, match=r"50000000 characters has over 32\d\d\d tokens.* 1000"):
+    with pytest.raises(InvalidInput, match=r"length is 1000 tokens.* at least 32\d\d\d tokens"):
         pair[1].encode("x" * 50_000_000, limit=1000)
 
 
