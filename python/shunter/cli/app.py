@@ -11,6 +11,7 @@ from shunter.bench.cli import app as bench
 from shunter.cli.doctor import doctor
 from shunter.cli.evaluate import evaluate
 from shunter.cli.generate import generate
+from shunter.cli.log_flags import with_log_flags
 from shunter.cli.plan import plan
 from shunter.cli.quantize import quantize
 from shunter.cli.report import report
@@ -18,8 +19,8 @@ from shunter.cli.route import route
 from shunter.cli.serve import serve
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command()(serve)
-app.command()(route)
+app.command()(with_log_flags(serve))
+app.command()(with_log_flags(route))
 app.command()(generate)
 app.command()(plan)
 app.command()(doctor)

@@ -42,6 +42,11 @@ def with_engine_flags(command: Callable[..., None], only: Collection[str] = ()) 
         command(**arguments, engine=engine)
 
     own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != "engine"]
-    run.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]
-    run.__annotations__ = {parameter.name: parameter.annotation for parameter in [*own, *flags]}
-    return run
+    return with_parameters(run, [*own, *flags])
+
+
+def with_parameters(command: Callable[..., None], parameters: list[inspect.Parameter]) -> Callable[..., None]:
+    """Sets the signature that typer reads."""
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return command

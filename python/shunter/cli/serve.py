@@ -29,6 +29,7 @@ from shunter.generation.launch import Launch, find_launch
 from shunter.generation.model import Model
 from shunter.generation.options import EngineOptions
 from shunter.generation.sampling import check_range
+from shunter.observability import process
 from shunter.server.headless import run_headless
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -143,6 +144,7 @@ def _is_loopback(host: str) -> bool:
 
 def _abandon(error: Error) -> NoReturn:
     report(error)
+    process.stop()
     os._exit(1)  # Freeing the memory of a GPU that has hung would hang too.
 
 

@@ -107,4 +107,4 @@ def test_serving_imports_no_array_library_and_exits_cleanly(reciter_model):
     imported = {line.rpartition("|")[2].strip() for line in lines}
     assert "aiohttp" in imported
     assert not imported & {"torch", "transformers", "numpy", "huggingface_hub"}
-    assert lines[-1] == "Shutting down; requests in flight: 0"
+    assert lines[-1].endswith(" INFO Shutting down; requests in flight: 0")

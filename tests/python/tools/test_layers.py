@@ -41,7 +41,7 @@ PYTHON = [
     f"python/shunter/{entry}".rstrip("/.")
     for entry in """
     . ep compat compat/deep_ep
-    checkpoint model_info results
+    observability checkpoint model_info results
     text text/json_schema text/tool_calls text/chat text/grammar
     generation http
     api/neutral api/openai api/completions api/chat api/tokenize api
