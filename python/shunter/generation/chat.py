@@ -1,7 +1,7 @@
 """A checkpoint's conventions for chats: how a conversation becomes a prompt, and how its answer is read."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from shunter.text.tool_calls.tools import read_tools
 TOOL_CALL_PARSERS = ("auto", *sorted([*CALL_FORMATS, *FORMAT_ALIASES]))
 # All of these families put reasoning between the same two tags.
 REASONING_PARSERS = ("auto", "none", "deepseek_r1", "deepseek_v3", "kimi_k2", "qwen3")
+THINKING_SWITCHES = ("enable_thinking", "thinking")  # Qwen reads the first, DeepSeek and Kimi the second.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +26,7 @@ class ChatOptions:
     chat_template: Path | None = None
     tool_call_parser: str = "auto"
     reasoning_parser: str = "auto"
+    default_chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for flag, given, known in (
@@ -35,12 +37,20 @@ class ChatOptions:
                 raise InvalidInput(f"{flag} must be one of {', '.join(known)}, but is {given!r}")
 
 
+@dataclass(frozen=True)
+class ContinuedChat(GuardedText):
+    """A prompt that ends inside its last message."""
+
+    in_reasoning: bool  # That message has opened its reasoning, and not closed it.
+
+
 class Chat:
     """Any thread may call its methods."""
 
     def __init__(self, config: TokenizerConfig, tokenizer: Tokenizer | None, options: ChatOptions) -> None:
         source = config.chat_template if options.chat_template is None else read_text(options.chat_template)
         self._tokenizer = tokenizer
+        self._default_variables = options.default_chat_template_kwargs
 
         def first_known(signatures: Sequence[str]) -> str | None:
             """The template goes first, since models that share a vocabulary differ in their formats."""
@@ -69,6 +79,8 @@ class Chat:
         tools: Sequence[JsonObject] = (),
         variables: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        reasoning_effort: str | None = None,
     ) -> GuardedText:
         """Returns the prompt. Encode it without special tokens: the template has written those it wants."""
         if self._template is None:
@@ -79,11 +91,15 @@ class Chat:
         text = self._template.render(
             messages,
             tools=tools,
-            variables=variables,
+            variables={**self._default_variables, **_with_effort(variables or {}, reasoning_effort)},
             add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
             guard=self._tokenizer.guard,  # Otherwise a message could end its own turn and forge the next.
         )
-        return GuardedText(text)
+        if not continue_final_message:
+            return GuardedText(text)
+        words = messages[-1].text()
+        return ContinuedChat(text, in_reasoning=words.lstrip().startswith(THINK) and END_THINK not in words)
 
     def output_spec(
         self, prompt: GuardedText, tools: Sequence[JsonObject], *, one_call: bool, forced: bool = False
@@ -96,11 +112,22 @@ class Chat:
             )
         if not (tools or self.may_reason):
             return None
+        continued = isinstance(prompt, ContinuedChat) and prompt.in_reasoning
         return OutputSpec(
             may_reason=self.may_reason,
-            reasoning_begun=self.may_reason and prompt.marked.rstrip().endswith(THINK),
+            reasoning_begun=self.may_reason and (continued or prompt.marked.rstrip().endswith(THINK)),
             calls=self._calls if tools else None,
             tools=read_tools(tools),
             one_call=one_call,
             forced=forced,
         )
+
+
+def _with_effort(variables: Mapping[str, Any], effort: str | None) -> Mapping[str, Any]:
+    """Few templates read an effort, so it also sets their switch for reasoning, unless the caller has."""
+    if effort is None:
+        return variables
+    switches = (
+        {} if variables.keys() & THINKING_SWITCHES else dict.fromkeys(THINKING_SWITCHES, effort != "none")
+    )
+    return {**variables, **switches, "reasoning_effort": effort}

@@ -28,6 +28,8 @@ class ChatRequest(OpenAIGenerationRequest, kw_only=True):
     logprobs: bool | None = None
     top_logprobs: int | None = None
     add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     chat_template_kwargs: JsonObject | None = None
     tools: list[JsonObject] | None = None
     tool_choice: Literal["none", "auto", "required"] | FunctionChoice | None = None
@@ -41,20 +43,21 @@ class ChatRequest(OpenAIGenerationRequest, kw_only=True):
         check_range("top_logprobs", self.top_logprobs, *RANGES["logprobs"])
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
-        return GenerationRequest(
-            input=Conversation(
+        if self.continue_final_message and self.add_generation_prompt:
+            message = "continue_final_message cannot go with add_generation_prompt"
+            raise ApiError(400, message, param="continue_final_message")
+        return self._request(
+            Conversation(
                 messages=self.messages,
                 tools=() if self.tool_choice == "none" else self.tools or (),
                 tool_choice=self._tool_choice(),
                 parallel_tool_calls=self.parallel_tool_calls is not False,
                 template_variables=self.chat_template_kwargs,
                 add_generation_prompt=self.add_generation_prompt is not False,
+                continue_final_message=bool(self.continue_final_message),
+                reasoning_effort=self.reasoning_effort,
             ),
-            sampling=self._sampling(self.max_tokens, (self.top_logprobs or 0) if self.logprobs else None),
-            stream=bool(self.stream),
-            schema=self._schema(),
-            add_special_tokens=self.add_special_tokens,
-            cache_salt=self.cache_salt,
+            self._sampling(self.max_tokens, (self.top_logprobs or 0) if self.logprobs else None),
         )
 
     def reply(self, generation: Generation) -> ChatReply:

@@ -23,16 +23,8 @@ class CompletionRequest(OpenAIGenerationRequest, kw_only=True):
 
     def to_request(self) -> GenerationRequest:
         echo_only = bool(self.echo) and self.max_tokens == 0 and self.max_completion_tokens is None
-        return GenerationRequest(
-            sampling=self._sampling(1 if echo_only else self.max_tokens, self.logprobs),
-            input=self._prompts(),
-            stream=bool(self.stream),
-            schema=self._schema(),
-            add_special_tokens=self.add_special_tokens,
-            echo=bool(self.echo),
-            echo_only=echo_only,
-            cache_salt=self.cache_salt,
-        )
+        sampling = self._sampling(1 if echo_only else self.max_tokens, self.logprobs)
+        return self._request(self._prompts(), sampling, echo_only=echo_only)
 
     def reply(self, generation: Generation) -> CompletionReply:
         return CompletionReply(self, generation)

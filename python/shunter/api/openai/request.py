@@ -1,14 +1,19 @@
 """The request fields that OpenAI's APIs share, and those that Shunter refuses."""
 
 import json
+from collections.abc import Sequence
 from typing import Annotated, Literal, Self
 
 import msgspec
 
+from shunter.api.neutral.request import Conversation, GenerationRequest
+from shunter.generation.model import Prompt
 from shunter.generation.sampling import RANGES, SamplingParams, check_range
+from shunter.generation.truncation import Side
 from shunter.http.bodies import decode_json
 from shunter.http.errors import ApiError
 from shunter.text.messages import JsonObject
+from shunter.text.structured_outputs import StructuredOutputsParams
 
 # Ignoring one of these would answer a different question, so each is refused unless it is null or holds a
 # value listed here. Other unknown fields, such as `user` and `metadata`, are ignored.
@@ -18,26 +23,33 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "bad_words": ([],),
     "best_of": (1,),
     "chat_template": (),
-    "continue_final_message": (False,),
     "documents": ([],),
+    "ec_transfer_params": ({},),
     "function_call": ("none", "auto"),
     "functions": ([],),
     "guided_choice": (),
     "guided_grammar": (),
     "guided_json": (),
     "guided_regex": (),
+    "include_reasoning": (True,),
+    "kv_transfer_params": ({},),
     "logits_processors": ([],),
+    "logprob_token_ids": ([],),
     "min_tokens": (0,),
     "modalities": (["text"],),
     "prompt_embeds": (),
     "prompt_logprobs": (),
-    "reasoning_effort": (),
+    "repetition_detection": (),
+    "return_prompt_text": (False,),
+    "return_routed_experts": (False,),
     "return_tokens_as_token_ids": (False,),
+    "return_weight_versions": (False,),
     "structural_tag": (),
-    "structured_outputs": (),
     "suffix": ("",),
-    "truncate_prompt_tokens": (),
+    "thinking_token_budget": (-1,),
     "use_beam_search": (False,),
+    "vllm_xargs": ({},),
+    "watermarking": (False,),
     "web_search_options": (),
 }
 MAX_ACCEPTED_VALUE_BYTES = 256  # A longer value of such a field is refused without being parsed.
@@ -46,6 +58,29 @@ _Unsupported = msgspec.defstruct("_Unsupported", [(name, msgspec.Raw, None) for 
 
 class StreamOptions(msgspec.Struct):
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None  # With `include_usage`, every chunk has the usage so far.
+
+
+class StructuredOutputs(msgspec.Struct):
+    json: str | JsonObject | None = None
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+    # These are refused if set.
+    disable_additional_properties: bool | None = None
+    disable_any_whitespace: bool | None = None
+    structural_tag: str | None = None
+    whitespace_pattern: str | None = None
+
+    def to_params(self) -> StructuredOutputsParams:
+        given = {
+            name: value for name, value in msgspec.structs.asdict(self).items() if value not in (None, False)
+        }
+        if refused := sorted(given.keys() - StructuredOutputsParams.__dataclass_fields__.keys()):
+            name = f"structured_outputs.{refused[0]}"
+            raise ApiError(400, f"{name} is not supported", param=name, code="unsupported_parameter")
+        return StructuredOutputsParams(**given)
 
 
 class NamedSchema(msgspec.Struct):
@@ -110,6 +145,35 @@ class OpenAIGenerationRequest(_Sampling, kw_only=True):
     return_token_ids: bool | None = None
     response_format: ResponseFormat | None = None
     cache_salt: Annotated[str, msgspec.Meta(min_length=1, max_length=1024)] | None = None
+    structured_outputs: StructuredOutputs | None = None
+    priority: Annotated[int, msgspec.Meta(ge=-(2**31), lt=2**31)] | None = None
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Side | None = None
+
+    def _request(
+        self, prompts: Conversation | Sequence[Prompt], sampling: SamplingParams, *, echo_only: bool = False
+    ) -> GenerationRequest:
+        schema = self._schema()
+        structured = self.structured_outputs.to_params() if self.structured_outputs else None
+        if structured is not None:
+            if schema is not None:
+                message = "structured_outputs cannot go with a response_format other than text"
+                raise ApiError(400, message, param="structured_outputs")
+            schema = structured.schema
+        return GenerationRequest(
+            input=prompts,
+            sampling=sampling,
+            stream=bool(self.stream),
+            schema=schema,
+            structured_outputs=structured if schema is None else None,
+            add_special_tokens=self.add_special_tokens,
+            echo=bool(self.echo),
+            echo_only=echo_only,
+            cache_salt=self.cache_salt,
+            priority=self.priority or 0,
+            truncate_prompt_tokens=self.truncate_prompt_tokens,
+            truncation_side=self.truncation_side or "left",
+        )
 
     def _schema(self) -> JsonObject | None:
         match self.response_format:

@@ -18,6 +18,8 @@ class TokenizeRequest(OpenAIRequest, kw_only=True):
     tools: list[JsonObject] | None = None
     chat_template_kwargs: JsonObject | None = None
     add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    reasoning_effort: str | None = None
     add_special_tokens: bool | None = None
     return_token_strs: bool | None = None
 
@@ -33,6 +35,8 @@ class TokenizeRequest(OpenAIRequest, kw_only=True):
                 tools=self.tools or (),
                 template_variables=self.chat_template_kwargs,
                 add_generation_prompt=self.add_generation_prompt is not False,
+                continue_final_message=bool(self.continue_final_message),
+                reasoning_effort=self.reasoning_effort,
             ).render(model)
         else:
             raise ApiError(400, "give either prompt or messages", param="prompt")

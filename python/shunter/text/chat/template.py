@@ -14,10 +14,13 @@ from shunter.text.chat.history import History
 from shunter.text.chat.template_json import Arguments, BrokenArguments, to_json
 from shunter.text.chat.tool_listing import tool_listing
 from shunter.text.messages import JsonObject, Message
+from shunter.text.tokenizer import CUT
 from shunter.text.tool_calls.formats import CallFormat
 
 MAX_MESSAGES = 10_000
 MAX_VALUES = 200_000  # This limit covers the messages, tools and variables together, at any depth.
+# Marks where a continued message ends. It is a lone surrogate, so no valid text holds it.
+END_OF_MESSAGE = "\udffe"
 
 
 class _GenerationTag(Extension):
@@ -92,6 +95,7 @@ class ChatTemplate:
         tools: Sequence[JsonObject] = (),
         variables: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
         guard: Callable[[str], str] = str,
     ) -> str:
         """`guard` is applied to each of the caller's strings."""
@@ -103,7 +107,7 @@ class ChatTemplate:
             **(variables or {}),
             "messages": [message.for_template() for message in messages],
             "tools": list(tools) or None,
-            "add_generation_prompt": add_generation_prompt,
+            "add_generation_prompt": add_generation_prompt and not continue_final_message,
         }
         context = _guarded(given, guard)
         turns = context["messages"]
@@ -116,7 +120,24 @@ class ChatTemplate:
                 turns.insert(0, {"role": "system", "content": ""})
             listing = tool_listing(context["tools"], self._calls, self._source)
             turns[0]["content"] = "\n\n".join(filter(None, [turns[0]["content"], listing]))
+        if continue_final_message:
+            return self._render_open_ended(context)
         return self._render(context | {"messages": self._history.fit(turns)})
+
+    def _render_open_ended(self, context: JsonObject) -> str:
+        """Leaves out whatever the template writes after the last message's text."""
+        turns = context["messages"]
+        if turns[-1].get("tool_calls"):
+            raise InvalidInput("continue_final_message cannot continue a message that has tool calls")
+        words = turns[-1]["content"]
+        turns[-1]["content"] = f"{words}{END_OF_MESSAGE} "  # The space shows whether the template trims.
+        whole = self._render(context | {"messages": self._history.fit(turns)})
+        prompt, _, rest = whole.partition(END_OF_MESSAGE)
+        if whole.count(END_OF_MESSAGE) != 1 or words.strip().replace(CUT, "") not in prompt.replace(CUT, ""):
+            raise InvalidInput(
+                "continue_final_message is set, but the chat template rewrites the last message"
+            )
+        return prompt if rest.startswith(" ") else prompt.rstrip()
 
     def _render(self, context: JsonObject) -> str:
         try:
