@@ -15,6 +15,7 @@ from aiohttp.typedefs import Middleware
 from shunter._core import InvalidInput
 from shunter.http.bodies import MAX_BODY_BYTES
 from shunter.http.lifecycle import Lifecycle
+from shunter.http.request_log import log_requests
 
 BACKLOG = 4096
 STALLED_READER_SECONDS = 60
@@ -49,6 +50,7 @@ async def serving_http(
     """Answers requests until the block ends. SIGTERM and SIGINT drain `lifecycle`."""
     app = web.Application(middlewares=middlewares, client_max_size=MAX_BODY_BYTES)
     app.add_routes(routes)
+    log_requests(app)
     logging.getLogger("aiohttp.server").addFilter(_is_server_fault)
     # With handler_cancellation, a disconnect cancels a handler that is only waiting.
     runner = web.AppRunner(

@@ -10,6 +10,7 @@ from aiohttp import web
 
 from shunter import _core
 from shunter.http import sse
+from shunter.http.request_log import current_record
 from shunter.text.context_overflow import ContextOverflow
 
 MAX_MESSAGE_CHARACTERS = 500  # Some messages quote the request.
@@ -78,6 +79,13 @@ def context_overflow(cause: ContextOverflow) -> ApiError:
 
 
 def as_api_error(error: Exception, request: web.Request) -> ApiError:
+    """Also puts the cause into the request's log line."""
+    failure = _convert(error, request)
+    current_record().fail(failure.status, failure.code, str(failure))
+    return failure
+
+
+def _convert(error: Exception, request: web.Request) -> ApiError:
     match error:
         case ApiError():
             return error

@@ -5,7 +5,8 @@ import logging
 import os
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
 
 from aiohttp import web
@@ -135,6 +136,23 @@ def current_record() -> RequestRecord:
     """The record of the request whose handler is running, or started this task. Outside any, it is a new one
     that is never logged."""
     return _current.get() or RequestRecord("", "", {})
+
+
+@contextmanager
+def recording(method: str, path: str, headers: Mapping[str, str]) -> Iterator[RequestRecord]:
+    """The record of a call that is not an HTTP request of its own. Enter the block in the call's own task."""
+    record = RequestRecord(method, path, headers)
+    token = _current.set(record)
+    status = 500
+    try:
+        yield record
+        status = 200
+    except (asyncio.CancelledError, ConnectionError):
+        status = CLIENT_LEFT if record.finish_reason is None else 200
+        raise
+    finally:
+        _current.reset(token)
+        record.end(status)
 
 
 def log_requests(app: web.Application) -> None:
