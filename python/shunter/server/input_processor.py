@@ -10,6 +10,7 @@ from shunter.generation.choice import Choice
 from shunter.generation.echo import Echo
 from shunter.generation.model import Model, Prompt
 from shunter.generation.structured_output import GrammarMatcher
+from shunter.generation.truncation import encode_truncated
 from shunter.http.errors import ApiError
 from shunter.http.tenants import cache_salt_for
 from shunter.text.chat.output_parser import OutputSpec
@@ -46,7 +47,7 @@ def process_input(request: GenerationRequest, model: Model, tenant: str) -> list
         special = not isinstance(request.input, Conversation)
     choices, echoed = [], 0
     for prompt in prompts:
-        tokens = model.encode(prompt, add_special_tokens=special)
+        tokens = _encode(prompt, request, model, add_special_tokens=special)
         echo = None
         if request.echo:
             echoed += len(tokens) * params.n * (1 + (params.logprobs or 0))
@@ -54,10 +55,25 @@ def process_input(request: GenerationRequest, model: Model, tenant: str) -> list
                 message = f"echo passes the limit of {MAX_ECHOED_TOKENS} tokens, top logprobs included"
                 raise ApiError(400, message)
             model.check_ids("the prompt", tokens)
-            text = prompt if isinstance(prompt, str) else None
+            text = prompt if isinstance(prompt, str) and request.truncate_prompt_tokens is None else None
             echo = Echo.of(tokens, text, model.tokenizer, alone=request.echo_only)
         choices += model.make_choices(tokens, params, spec, matcher=matcher, echo=echo, cache_salt=salt)
     return choices
+
+
+def _encode(
+    prompt: Prompt, request: GenerationRequest, model: Model, *, add_special_tokens: bool
+) -> list[int]:
+    if request.truncate_prompt_tokens is None:
+        return model.encode(prompt, add_special_tokens=add_special_tokens)
+    return encode_truncated(
+        model,
+        prompt,
+        request.truncate_prompt_tokens,
+        request.truncation_side,
+        max_tokens=request.sampling.max_tokens,
+        add_special_tokens=add_special_tokens,
+    )
 
 
 def _render(request: GenerationRequest, model: Model) -> tuple[Sequence[Prompt], OutputSpec | None]:
