@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from shunter.cli.server_flags import (
+    AllowedOrigins,
     ApiKey,
     ClusterSecret,
     Host,
@@ -13,6 +14,7 @@ from shunter.cli.server_flags import (
     ShutdownTimeout,
     read_api_keys,
     read_cluster_secret,
+    read_origins,
 )
 from shunter.generation.sampling import check_range
 from shunter.router.options import RouterOptions
@@ -35,6 +37,7 @@ def route(
     host: Host = "127.0.0.1",
     port: Port = 8000,
     api_key: ApiKey = None,
+    allowed_origins: AllowedOrigins = None,
     cluster_secret: ClusterSecret = None,
     shutdown_timeout: ShutdownTimeout = DEFAULTS.shutdown_timeout,
     health_timeout: Annotated[
@@ -70,6 +73,7 @@ def route(
         decode=decode or (),
         replicas_file=replicas_file,
         api_keys=read_api_keys(api_key),
+        allowed_origins=read_origins(allowed_origins),
         cluster_secret=read_cluster_secret(cluster_secret),
         shutdown_timeout=shutdown_timeout,
         health_timeout=health_timeout,

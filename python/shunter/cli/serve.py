@@ -16,6 +16,7 @@ from shunter._core import EngineInfo, Error, InvalidInput, Role
 from shunter.cli.engine_flags import MODEL_HELP, with_engine_flags
 from shunter.cli.report import report
 from shunter.cli.server_flags import (
+    AllowedOrigins,
     ApiKey,
     ClusterSecret,
     Host,
@@ -23,6 +24,7 @@ from shunter.cli.server_flags import (
     ShutdownTimeout,
     read_api_keys,
     read_cluster_secret,
+    read_origins,
 )
 from shunter.generation.chat import TOOL_CALL_PARSERS, ChatOptions
 from shunter.generation.launch import Launch, find_launch
@@ -57,6 +59,7 @@ def serve(
     host: Host = "127.0.0.1",
     port: Port = 8000,
     api_key: ApiKey = None,
+    allowed_origins: AllowedOrigins = None,
     served_model_name: Annotated[
         str | None, typer.Option(help="The name in the API. By default MODEL.")
     ] = None,
@@ -94,6 +97,7 @@ def serve(
     options = server.ServerOptions(
         served_model_name=served_model_name or model,
         api_keys=read_api_keys(api_key),
+        allowed_origins=read_origins(allowed_origins),
         cluster_secret=read_cluster_secret(cluster_secret),
         shutdown_timeout=shutdown_timeout,
     )

@@ -3,6 +3,7 @@
 import os
 from typing import Annotated
 
+import msgspec
 import typer
 
 from shunter._core import InvalidInput
@@ -16,6 +17,10 @@ ApiKey = Annotated[
     list[str] | None,
     typer.Option(help=f"A bearer token for clients; may repeat. Or set {API_KEY_VARIABLE}, a key a line."),
 ]
+AllowedOrigins = Annotated[
+    list[str] | None,
+    typer.Option(help="An origin whose pages may call the API (CORS), or a JSON list; may repeat. * is any."),
+]
 ClusterSecret = Annotated[
     str | None,
     typer.Option(help=f"Closes a server to other nodes and routers. Or set {CLUSTER_SECRET_VARIABLE}."),
@@ -28,6 +33,18 @@ ShutdownTimeout = Annotated[
 def read_api_keys(flags: list[str] | None) -> list[str]:
     given = [_read_secret(flag, "API key", "--api-key", API_KEY_VARIABLE) for flag in flags or (None,)]
     return [line.strip() for text in given for line in (text or "").split("\n") if line.strip()]
+
+
+def read_origins(flags: list[str] | None) -> list[str]:
+    from shunter.http.cors import normalize_origins  # The other commands must not wait for aiohttp.
+
+    origins: list[str] = []
+    for flag in flags or ():
+        try:
+            origins += msgspec.json.decode(flag, type=list[str]) if flag.lstrip().startswith("[") else [flag]
+        except (msgspec.DecodeError, UnicodeError) as error:
+            raise InvalidInput(f"--allowed-origins is not a JSON list of strings: {error}") from error
+    return normalize_origins(origins)
 
 
 def read_cluster_secret(flag: str | None) -> str | None:

@@ -5,7 +5,7 @@ import logging
 import resource
 import signal
 import socket
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Collection, Iterable
 from contextlib import asynccontextmanager
 
 from aiohttp import web
@@ -14,6 +14,7 @@ from aiohttp.typedefs import Middleware
 
 from shunter._core import InvalidInput
 from shunter.http.bodies import MAX_BODY_BYTES
+from shunter.http.cors import allow_origins
 from shunter.http.lifecycle import Lifecycle
 from shunter.http.request_log import log_requests
 
@@ -46,10 +47,13 @@ async def serving_http(
     routes: Iterable[web.RouteDef],
     middlewares: Iterable[Middleware],
     lifecycle: Lifecycle,
+    allowed_origins: Collection[str] = (),
 ) -> AsyncIterator[None]:
     """Answers requests until the block ends. SIGTERM and SIGINT drain `lifecycle`."""
     app = web.Application(middlewares=middlewares, client_max_size=MAX_BODY_BYTES)
     app.add_routes(routes)
+    if allowed_origins:
+        allow_origins(app, allowed_origins)
     log_requests(app)
     logging.getLogger("aiohttp.server").addFilter(_is_server_fault)
     # With handler_cancellation, a disconnect cancels a handler that is only waiting.

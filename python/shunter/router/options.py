@@ -11,6 +11,7 @@ class RouterOptions:
     decode: Sequence[str] = ()
     replicas_file: Path | None = None
     api_keys: Sequence[str] = field(default=(), repr=False)
+    allowed_origins: Sequence[str] = ()
     cluster_secret: str | None = field(default=None, repr=False)
     shutdown_timeout: float = 30
     health_timeout: float = 10

@@ -44,7 +44,9 @@ async def run(listener: socket.socket, options: RouterOptions, lifecycle: Lifecy
         if fatal_mismatch is None:
             proxy = Proxy(pool, admission, client, metrics)
             routes = Routes(pool, proxy, metrics, lifecycle)
-            async with serving_http(listener, routes.table(), middlewares, lifecycle):
+            async with serving_http(
+                listener, routes.table(), middlewares, lifecycle, options.allowed_origins
+            ):
                 log.info("Routing at %s", url_of(listener))
                 await lifecycle.ended.wait()
                 message = "the router shut down before the answer was complete"

@@ -33,6 +33,7 @@ class EngineFailed(Error):
 class ServerOptions:
     served_model_name: str
     api_keys: Sequence[str]
+    allowed_origins: Sequence[str] = ()
     cluster_secret: str | None = None
     shutdown_timeout: float
 
@@ -62,7 +63,11 @@ async def _serve(model: Model, listener: socket.socket, options: ServerOptions) 
     kind = {Role.prefill: PrefillerRoutes, Role.decode: DecoderRoutes}.get(model.info.role)
     replica = None if kind is None else kind(model, options.served_model_name, lifecycle, routes)
     async with serving_http(
-        listener, routes.table() + (replica.table() if replica else []), middlewares, lifecycle
+        listener,
+        routes.table() + (replica.table() if replica else []),
+        middlewares,
+        lifecycle,
+        options.allowed_origins,
     ):
         pollers: list[EnginePoller[Any]] = [
             EnginePoller(model.engine.poll, routes.output_processor.process_outputs, lifecycle.fail)
