@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 
 from shunter._core import InvalidInput
@@ -48,6 +49,9 @@ def process_input(request: GenerationRequest, model: Model, tenant: str) -> list
     choices, echoed = [], 0
     for prompt in prompts:
         tokens = _encode(prompt, request, model, add_special_tokens=special)
+        if request.clamp_max_tokens and params.max_tokens:
+            room = max(model.info.max_model_len - len(tokens), 1)
+            params = replace(params, max_tokens=min(params.max_tokens, room))
         echo = None
         if request.echo:
             echoed += len(tokens) * params.n * (1 + (params.logprobs or 0))

@@ -1,6 +1,10 @@
 """The error for a request that does not fit the model's context."""
 
+import re
+
 from shunter._core import InvalidInput
+
+_SIZES = re.compile(r"length is (?P<limit>\d+) tokens.*?(?P<prompt>\d+) in the messages")
 
 
 class ContextOverflow(InvalidInput):
@@ -21,3 +25,9 @@ class ContextOverflow(InvalidInput):
         self.limit = limit
         self.prompt_tokens = prompt_tokens
         self.output_tokens = output_tokens
+
+    @staticmethod
+    def sizes_in(message: str) -> tuple[int, int] | None:
+        """The prompt's tokens and the limit, for a router, which gets only the message from its replica."""
+        found = _SIZES.search(message)
+        return None if found is None else (int(found["prompt"]), int(found["limit"]))

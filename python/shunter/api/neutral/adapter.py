@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from aiohttp import web
+
 from shunter.api.neutral.events import Delta, Generation
 from shunter.api.neutral.request import GenerationRequest
 from shunter.generation.model import Model
@@ -67,8 +69,9 @@ class QueryRoute:
 
 @dataclass(frozen=True, kw_only=True)
 class Api:
-    """All routes take POST. A router forwards their bodies unparsed, so only servers call `parse`."""
+    """All `routes` take POST. A router forwards their bodies unparsed, so only servers call `parse`."""
 
     routes: Sequence[GenerationRoute | QueryRoute]
     errors: ErrorFormat = OPENAI_ERRORS
     key_header: CredentialHeader | None = None  # Carries a bare API key. A bearer token always works too.
+    local_routes: Sequence[web.RouteDef] = ()  # These need no model, so a router answers them itself.
