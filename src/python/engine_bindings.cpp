@@ -4,6 +4,7 @@
 #include <memory>
 #include <utility>
 
+#include "device/cpu/host_limits.h"
 #include "device/device.h"
 #include "python/bindings.h"
 #include "python/masks.h"
@@ -78,6 +79,7 @@ void bind_engine(nb::module_& module) {
       .def("info", &PythonEngine::info)
       .def("stats", &PythonEngine::stats);
   module.def("cuda_obstacle", [] { return cuda_obstacle(); });
+  module.def("usable_cores", [] { return cpu::usable_cores(); });
 }
 
 }  // namespace shunter

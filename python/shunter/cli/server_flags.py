@@ -28,6 +28,13 @@ ClusterSecret = Annotated[
 ShutdownTimeout = Annotated[
     float, typer.Option(help="Seconds that requests in flight get to finish after SIGTERM or Ctrl-C.")
 ]
+ApiServerCount = Annotated[
+    int | None,
+    typer.Option(
+        "--api-server-count", "-asc", help="Processes that share the port. By default, chosen for the cores."
+    ),
+]
+MetricsPrefix = Annotated[str, typer.Option(help="Begins each metric's name. vLLM's dashboards want `vllm`.")]
 
 
 def read_api_keys(flags: list[str] | None) -> list[str]:

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import resource
-import signal
 import socket
 from collections.abc import AsyncIterator, Collection, Iterable
 from contextlib import asynccontextmanager
@@ -14,8 +13,9 @@ from aiohttp.typedefs import Middleware
 
 from shunter._core import InvalidInput
 from shunter.http.bodies import MAX_BODY_BYTES
+from shunter.http.connections import Listener, accepting
 from shunter.http.cors import allow_origins
-from shunter.http.lifecycle import Lifecycle
+from shunter.http.lifecycle import STOP_SIGNALS, Lifecycle
 from shunter.http.request_log import log_requests
 
 BACKLOG = 4096
@@ -43,13 +43,35 @@ def listen(host: str, port: int) -> socket.socket:
 
 @asynccontextmanager
 async def serving_http(
-    listener: socket.socket,
+    listener: Listener,
     routes: Iterable[web.RouteDef],
     middlewares: Iterable[Middleware],
     lifecycle: Lifecycle,
     allowed_origins: Collection[str] = (),
 ) -> AsyncIterator[None]:
-    """Answers requests until the block ends. SIGTERM and SIGINT drain `lifecycle`."""
+    """Answers requests until the block ends. SIGTERM and SIGINT drain `lifecycle`: directly if this process
+    has the socket, and otherwise through its supervisor."""
+
+    def on_signal() -> None:
+        log.info("Shutting down; requests in flight: %d", lifecycle.in_flight)
+        lifecycle.drain()
+
+    async with http_runner(routes, middlewares, allowed_origins) as server:
+        if isinstance(listener, socket.socket):
+            for number in STOP_SIGNALS:
+                asyncio.get_running_loop().add_signal_handler(number, on_signal)
+            with listener, accepting(listener, server):
+                yield
+        else:
+            with listener.receiving(server):
+                yield
+
+
+@asynccontextmanager
+async def http_runner(
+    routes: Iterable[web.RouteDef], middlewares: Iterable[Middleware], allowed_origins: Collection[str]
+) -> AsyncIterator[web.Server]:
+    """Yields a server that has no connections yet. The end of the block closes those that it has by then."""
     app = web.Application(middlewares=middlewares, client_max_size=MAX_BODY_BYTES)
     app.add_routes(routes)
     if allowed_origins:
@@ -60,17 +82,10 @@ async def serving_http(
     runner = web.AppRunner(
         app, handler_cancellation=True, access_log=None, shutdown_timeout=CLOSE_GRACE_SECONDS
     )
-
-    def on_signal() -> None:
-        log.info("Shutting down; requests in flight: %d", lifecycle.in_flight)
-        lifecycle.drain()
-
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, on_signal)
     await runner.setup()
     try:
-        await web.SockSite(runner, listener, backlog=BACKLOG).start()
-        yield
+        assert runner.server is not None
+        yield runner.server
     finally:
         await runner.cleanup()
 
@@ -81,7 +96,7 @@ def _is_server_fault(record: logging.LogRecord) -> bool:
     return not isinstance(error, HttpProcessingError | web.RequestPayloadError)
 
 
-def url_of(listener: socket.socket) -> str:
+def url_of(listener: Listener) -> str:
     host, port = listener.getsockname()[:2]
     return f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
 

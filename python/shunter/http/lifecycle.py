@@ -1,17 +1,23 @@
 """Whether the server takes work, and when it may exit."""
 
 import asyncio
+import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from shunter.http.errors import ApiError
+from shunter.http.shared import SharedNumbers
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
 class Lifecycle:
     """The states are serving, draining and ended. An engine failure goes straight to ended."""
 
-    def __init__(self, shutdown_timeout: float) -> None:
-        self.in_flight = 0
+    def __init__(self, shutdown_timeout: float, shared: SharedNumbers | None = None) -> None:
+        self.shared = shared or SharedNumbers.create()  # It spans the server's front processes.
+        self.in_flight = 0  # This counts this process's requests.
+        self._all_in_flight = self.shared.gauge("in_flight")
         self.draining = False
         self.failure: Exception | None = None
         self.ended = asyncio.Event()
@@ -29,12 +35,14 @@ class Lifecycle:
         serving."""
         self.check_serving()
         self.in_flight += 1
+        self._all_in_flight.set(self.in_flight)
         try:
             yield
         finally:
             self.in_flight -= 1
+            self._all_in_flight.set(self.in_flight)
             if self.draining and not self.in_flight:
-                self.ended.set()
+                self._on_drained()
 
     def drain(self) -> None:
         """Sets `ended` once the requests in flight are done, at the deadline, or on a second call."""
@@ -45,4 +53,7 @@ class Lifecycle:
 
     def fail(self, cause: Exception) -> None:
         self.failure = self.failure or cause
+        self.ended.set()
+
+    def _on_drained(self) -> None:
         self.ended.set()
