@@ -1,6 +1,7 @@
 """One continuation of one prompt: turns the engine's tokens into text and decides where it ends."""
 
 from collections.abc import Sequence
+from hashlib import blake2b
 from typing import Literal
 
 import msgspec
@@ -13,12 +14,12 @@ from shunter.text.chat.output_parser import OutputParser, OutputSpec, Part, Reas
 from shunter.text.detokenizer import Detokenizer
 from shunter.text.stop_strings import StopStrings
 from shunter.text.tokenizer import Tokenizer
-from shunter.text.tool_calls.events import CallClosed
+from shunter.text.tool_calls.events import CallClosed, CallOpened
 
 FinishReason = Literal["stop", "length"]
 
 
-class Delta(msgspec.Struct, gc=False):
+class Delta(msgspec.Struct, gc=False, array_like=True):
     """What one token adds to a choice. A buffered result is the sum of these, so it equals the stream."""
 
     choice: "Choice"
@@ -33,6 +34,7 @@ class Delta(msgspec.Struct, gc=False):
     # The token's content, reasoning and tool-call events in the order written. It is empty if the token has
     # only content, as nearly all do, so read `parts or [text]`.
     parts: Sequence[Part] = ()
+    engine_finish: FinishReason | None = None  # The engine's own reason, which a replay of the token needs.
 
 
 class Choice:
@@ -46,16 +48,20 @@ class Choice:
         matcher: GrammarMatcher | None = None,
         echo: Echo | None = None,
     ) -> None:
+        self.id = ""  # The ids of its tool calls are made from this.
         self.prompt = prompt
         self.echo = echo
         self.prompt_scores: list[_core.Output] = []  # These score the prompt from its second token on.
         self.request = request
         self.token_count = 0
         self.cached_tokens = 0
+        self.finish_reason: FinishReason | None = None
         self.called = False  # The choice has made tool calls, and has left none unfinished.
         self._params = params
+        self._top_logprobs = params.logprobs or 0
         self._parser = None if spec is None else OutputParser(spec, constrained=matcher is not None)
         self._one_call = spec is not None and spec.one_call
+        self._calls_opened = 0
         self._characters = 0 if echo is None else len(echo.text)
         self._matcher = matcher
         self._unmatched_tokens: list[int] = []
@@ -71,33 +77,43 @@ class Choice:
     def advance(self, output: _core.Output) -> Delta:
         """Takes the next token. The engine knows nothing of text, so if the delta has a finish reason and
         `output` has none, the caller must cancel the request."""
-        token, finish = output.token, output.finish
+        token, finish, position = output.token, output.finish, self.token_count
         assert finish != "error"  # A request that failed has no token, so its caller ends it.
-        if self.token_count == 0:
+        if position == 0:
             self.cached_tokens = output.cached_tokens
-        if self.echo is not None and self.echo.alone:  # The engine always makes a token.
-            return Delta(self, 0, token, "", self._characters, output.logprob, None, "length", None)
+            if self.echo is not None and self.echo.alone:  # The engine always makes a token.
+                self.finish_reason = "length"
+                return Delta(self, 0, token, "", self._characters, output.logprob, None, "length", None)
         if self._matcher is not None:
             self._unmatched_tokens.append(token)
-        self.token_count += 1
-        offset = self._characters
-        text = self._decode(token, finish)
+        self.token_count = position + 1
+        if self._detokenizer is None:
+            text = ""
+        elif finish is None:
+            text = self._detokenizer.push(token)
+        else:
+            shown = finish == "length" or self._params.include_stop_str_in_output
+            text = (self._detokenizer.push(token) if shown else "") + self._detokenizer.flush()
+        top = output.top_logprobs if self._top_logprobs else None
+        delta = Delta(self, position, token, text, self._characters, output.logprob, top, finish, None)
         self._characters += len(text)
 
-        stop_token = token if finish == "stop" and token in (self._params.stop_token_ids or ()) else None
-        top = output.top_logprobs if self._params.logprobs else None
-        delta = Delta(
-            self, self.token_count - 1, token, text, offset, output.logprob, top, finish, stop_token
-        )
-        if self._parser is not None:
-            parts = self._parser.push(text)
-            if finish:
+        parts: list[Part] = [text] if self._parser is None else self._parser.push(text)
+        if finish is not None:
+            delta.engine_finish = finish
+            if finish == "stop" and token in (self._params.stop_token_ids or ()):
+                delta.stop_reason = token
+            if self._parser is not None:
                 parts += self._parser.flush(cut_short=finish == "length")
-            if self._stops is None and parts == [text]:  # Plain content is in `delta` already.
+        elif len(parts) == 1:  # Nearly every token is one piece of reasoning or of content.
+            if type(part := parts[0]) is Reasoning:
+                delta.text, delta.parts = "", parts
                 return delta
-            self._apply(delta, parts)
-        elif self._stops is not None:
-            self._apply(delta, [text])
+            if type(part) is str and self._stops is None:
+                delta.text = part
+                return delta
+        self._apply(delta, parts)
+        self.finish_reason = delta.finish_reason
         return delta
 
     def next_bitmasks(self, drafts: Sequence[int]) -> bytes:
@@ -120,7 +136,7 @@ class Choice:
                     delta.finish_reason, delta.stop_reason = "stop", stops.match
                     break
                 continue
-            kept.append(part)
+            kept.append(self._identified(part) if isinstance(part, CallOpened) else part)
             only_content = False
             if not isinstance(part, Reasoning):
                 self.called = isinstance(part, CallClosed)
@@ -134,10 +150,8 @@ class Choice:
         if not only_content:
             delta.parts = kept
 
-    def _decode(self, token: int, finish: FinishReason | None) -> str:
-        if self._detokenizer is None:
-            return ""
-        if finish is None:
-            return self._detokenizer.push(token)
-        shown = finish == "length" or self._params.include_stop_str_in_output
-        return (self._detokenizer.push(token) if shown else "") + self._detokenizer.flush()
+    def _identified(self, call: CallOpened) -> CallOpened:
+        """Gives a call an id, unless the model has written one."""
+        self._calls_opened += 1
+        digest = blake2b(f"{self.id}-{self._calls_opened}".encode(), digest_size=12)
+        return CallOpened(call.id or f"call_{digest.hexdigest()}", call.name)

@@ -49,6 +49,8 @@ class Tokenizer:
         self._vocabulary = VOCABULARIES[path.name](path)
         added = self._vocabulary.added
         self.special_ids = frozenset(token for token, entry in added.items() if entry.special)
+        # Detokenizers cache here the text of each token that is whole characters and not special.
+        self.token_texts: dict[int, str] = {}
         self._guarded = [
             entry.content for entry in added.values() if entry.special or MARKER.fullmatch(entry.content)
         ]

@@ -25,6 +25,7 @@ def deltas_of(pieces, stop, one_call):
     tokenizer = SimpleNamespace(
         token_bytes=lambda token: pieces[token].encode(), special_ids=frozenset(), token_id=lambda text: None
     )
+    tokenizer.token_texts = {}
     spec = OutputSpec(
         may_reason=True, calls=CALL_FORMATS["hermes"], tools=read_tools([WEATHER]), one_call=one_call
     )

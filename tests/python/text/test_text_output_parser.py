@@ -288,8 +288,8 @@ def ids_in(text, name):
     return [part.id for part in parts_of(text, name, tools=SHIP) if isinstance(part, CallOpened)]
 
 
-def test_ids_differ_and_kimi_keeps_its_own():
-    assert len(set(ids_in(hermes([TURKU, TURKU]), "hermes"))) == 2
+def test_only_kimi_writes_its_own_ids_and_they_differ():
+    assert ids_in(hermes([TURKU, TURKU]), "hermes") == ["", ""]  # A choice fills these in.
     assert ids_in(kimi_k2([TURKU, OULU]), "kimi_k2") == ["functions.ship:0", "functions.ship:1"]
     assert ids_in(kimi_k2([TURKU]) * 2, "kimi_k2") == ["functions.ship:0", "functions.ship:1"]
 

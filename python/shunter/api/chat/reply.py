@@ -2,19 +2,35 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from functools import lru_cache
 
-from shunter.api.neutral.events import ArgumentText, CallOpened, Choice, Delta, Generation, Reasoning
-from shunter.api.openai.logprobs import finite, token_name
-from shunter.api.openai.reply import OpenAIReply
+import msgspec
+
+from shunter.api.neutral.events import ArgumentText, CallOpened, Choice, Delta, Generation
+from shunter.api.openai.logprobs import CACHED_TOKENS, finite, token_name
+from shunter.api.openai.reply import ChoiceOutput, OpenAIReply
 from shunter.api.openai.request import OpenAIGenerationRequest
 from shunter.text.messages import JsonObject
+from shunter.text.tokenizer import Tokenizer
+from shunter.text.tool_calls.events import CallEvent
+
+
+class _Candidate(msgspec.Struct, gc=False):
+    token: str
+    bytes: tuple[int, ...]
+    logprob: float
+
+
+class _Chosen(_Candidate, gc=False):
+    top_logprobs: list[_Candidate]
 
 
 class ChatReply(OpenAIReply):
     ID_PREFIX = "chatcmpl"
     WHOLE_OBJECT = "chat.completion"
     CHUNK_OBJECT = "chat.completion.chunk"
-    PLAIN_CHOICE = b'{"delta":{"content":%b},"index":%d,"logprobs":null,"finish_reason":null}'
+    PLAIN_CONTENT = b'"delta":{"content":%b}'
+    PLAIN_REASONING = b'"delta":{"reasoning":%b,"reasoning_content":%b,"content":null}'
 
     def __init__(self, body: OpenAIGenerationRequest, generation: Generation) -> None:
         super().__init__(body, generation)
@@ -26,24 +42,20 @@ class ChatReply(OpenAIReply):
         role = {"role": "assistant", "content": ""}
         return [{"delta": role, "index": index, "logprobs": None, "finish_reason": None}]
 
-    def _content(self, text: str, deltas: Sequence[Delta]) -> JsonObject:
-        thoughts: list[str] = []
-        call_parts: list[CallOpened | ArgumentText] = []
-        for delta in deltas:
-            for part in delta.parts:
-                if isinstance(part, Reasoning):
-                    thoughts.append(part.text)
-                elif isinstance(part, (CallOpened, ArgumentText)):
-                    call_parts.append(part)
+    def _once(self) -> JsonObject:
+        return {"prompt_token_ids": list(self._generation.choices[0].prompt)} if self._with_ids else {}
+
+    def _content(self, output: ChoiceOutput) -> JsonObject:
+        text = "".join(output.texts)
         message: JsonObject = {} if self._streamed else {"role": "assistant"}
-        if reasoning := "".join(thoughts):
+        if reasoning := "".join(output.thoughts):
             message["reasoning"] = message["reasoning_content"] = reasoning
-        if calls := call_parts and self._calls(deltas[0].choice, call_parts):
+        if calls := output.calls and self._calls(output.last.choice, output.calls):
             message["tool_calls"] = calls
         message["content"] = None if (reasoning or calls) and not text else text
         return {"delta" if self._streamed else "message": message}
 
-    def _calls(self, choice: Choice, parts: Sequence[CallOpened | ArgumentText]) -> list[JsonObject]:
+    def _calls(self, choice: Choice, parts: Sequence[CallEvent]) -> list[JsonObject]:
         """In a stream, only a call's first piece has its id and name."""
         calls: dict[int, JsonObject] = {}
         texts: defaultdict[int, list[str]] = defaultdict(list)
@@ -52,7 +64,7 @@ class ChatReply(OpenAIReply):
                 opening = {"id": part.id, "type": "function", "function": {"name": part.name}}
                 calls[self._calls_opened[choice]] = opening
                 self._calls_opened[choice] += 1
-            else:
+            elif isinstance(part, ArgumentText):
                 texts[self._calls_opened[choice] - 1].append(part.text)
         for index, pieces in texts.items():
             call = calls.setdefault(index, {"function": {}})
@@ -61,17 +73,15 @@ class ChatReply(OpenAIReply):
                 call["index"] = index
         return [calls[index] for index in texts]
 
-    def _logprobs(self, deltas: Sequence[Delta]) -> JsonObject:
+    def _logprobs(self, delta: Delta) -> dict[str, list[object]]:
         tokenizer = self._generation.tokenizer
+        top = [
+            _Candidate(*_spelling(token, tokenizer), finite(logprob))
+            for token, logprob in delta.top_logprobs or ()
+        ]
+        return {"content": [_Chosen(*_spelling(delta.token, tokenizer), finite(delta.logprob), top)]}
 
-        def entry(token: int, logprob: float) -> JsonObject:
-            data = tokenizer.token_bytes(token) if tokenizer else b""
-            return {"token": token_name(token, tokenizer), "logprob": finite(logprob), "bytes": list(data)}
 
-        return {
-            "content": [
-                entry(delta.token, delta.logprob)
-                | {"top_logprobs": [entry(*top) for top in delta.top_logprobs or ()]}
-                for delta in deltas
-            ]
-        }
+@lru_cache(CACHED_TOKENS)
+def _spelling(token: int, tokenizer: Tokenizer | None) -> tuple[str, tuple[int, ...]]:
+    return token_name(token, tokenizer), tuple(tokenizer.token_bytes(token) if tokenizer else b"")

@@ -5,8 +5,10 @@ one has a finish reason. These are the very objects that the output processor ma
 time at every token.
 """
 
+import secrets
+import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from shunter.api.neutral.request import GenerationRequest
@@ -36,12 +38,22 @@ class Usage(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Generation:
-    """A request that has been tokenized and checked."""
+    """A request that has been tokenized and checked.
+
+    Every id and time in its reply is a function of `id` and `created`. The same tokens therefore give the
+    same bytes on any server, which lets a router resume a stream on another decoder.
+    """
 
     request: GenerationRequest
     choices: Sequence[Choice]  # Each prompt's `n` choices, in the order of the prompts.
     model_name: str
     tokenizer: Tokenizer | None
+    id: str = field(default_factory=lambda: secrets.token_hex(16))
+    created: int = field(default_factory=lambda: int(time.time()))
+
+    def __post_init__(self) -> None:
+        for index, choice in enumerate(self.choices):
+            choice.id = f"{self.id}-{index}"
 
     def usage(self) -> Usage:
         """The counts so far, with each prompt counted once. Cache hits are known from its first token on."""

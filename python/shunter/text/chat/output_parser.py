@@ -13,7 +13,7 @@ from shunter.text.tool_calls.tools import Tools
 THINK, END_THINK = "<think>", "</think>"
 
 
-class Reasoning(msgspec.Struct, gc=False):
+class Reasoning(msgspec.Struct, gc=False, array_like=True, tag=0):
     text: str
 
 
@@ -63,10 +63,14 @@ class OutputParser:
     def push(self, text: str) -> list[Part]:
         parts: list[Part] = []
         if self._idle and self._initials.isdisjoint(text):  # Nearly every token goes this way.
-            self._take(text, parts)
-            if text and self._calls is not None:
+            if not text:
+                return parts
+            if self._calls is not None:
                 self._calls.before = text
-            return parts
+            if self._newlines or self._after_marker or "\n" in text:
+                self._take(text, parts)
+                return parts
+            return [Reasoning(text) if self._reasoning else text]
         self._read(text, parts)
         held = self._start is not None or self._tentative_text or self._reasoning_end.holds_text
         self._idle = not held and (self._calls is None or self._calls.idle)

@@ -1,7 +1,6 @@
 """The base of the parsers of JSON calls and of tag calls."""
 
 import re
-import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
@@ -79,7 +78,7 @@ class CallParser(ABC):
         return next(((name, count) for name in names if name in self._tools), None)
 
     def _open(self, name: str, count: int) -> None:
-        identifier = f"call_{uuid.uuid4().hex[:24]}"
+        identifier = ""
         if self._format.call_id is not None:
             count = self._next_count if count in self._counts else count
             self._counts.add(count)
