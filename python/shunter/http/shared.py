@@ -63,11 +63,16 @@ class Number:
 class Numbers:
     """An array of Numbers."""
 
-    __slots__ = ("_rows", "own")
+    __slots__ = ("_from_first", "_index", "_rows", "own")
 
-    def __init__(self, rows: "list[memoryview[float]]", index: int) -> None:
-        self._rows = rows
-        self.own = rows[index]  # This process's parts, to write to.
+    def __init__(self, from_first: "memoryview[float]", count: int, index: int) -> None:
+        self._from_first = from_first
+        self._index = index
+        self._rows = [from_first[start : start + count] for start in range(0, len(from_first), ROW)]
+        self.own = self._rows[index]  # This process's parts, to write to.
+
+    def at(self, position: int) -> Number:
+        return Number(self._from_first[position::ROW], self._index)
 
     def totals(self) -> list[float]:
         return list(map(sum, zip(*(row.tolist() for row in self._rows), strict=True)))
@@ -123,8 +128,7 @@ class SharedNumbers:
             fcntl.lockf(self.descriptor, fcntl.LOCK_UN)
 
     def _array(self, place: int, count: int) -> Numbers:
-        starts = range(place, len(self._numbers), ROW)
-        return Numbers([self._numbers[start : start + count] for start in starts], self.index)
+        return Numbers(self._numbers[place:], count, self.index)
 
     def _place(self, name: str, count: int, *, gauge: bool) -> int:
         key = f"{name} {count} {'gauge' if gauge else 'counter'}"
