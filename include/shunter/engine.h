@@ -31,6 +31,10 @@ struct EngineOptions {
   int max_num_seqs = 0;             ///< Sequences in one step. 0: a default for the device.
   int max_num_batched_tokens = 0;   ///< Tokens in one step. 0: a default for the device.
   int max_waiting_requests = 4096;  ///< Beyond this, `submit` throws Overloaded.
+  /// The same for the tokens of the prompts that wait, though an empty queue takes any one `submit`. A shared
+  /// prompt counts once. 0: 2^21 for each DP rank, and at least 2^24.
+  int64_t max_waiting_tokens = 0;
+  std::string scheduling_policy = "fcfs";  ///< "priority" obeys `Request::priority`, and "fcfs" ignores it.
   double gpu_memory_utilization = 0.9;
   int64_t kv_cache_memory_bytes = 0;  ///< 0: what the utilization leaves on a GPU; at most 4 GiB on the CPU.
   bool enable_prefix_caching = true;
@@ -104,11 +108,19 @@ struct SamplingParams {
   std::optional<uint64_t> seed;
   int top_logprobs = 0;                 ///< At most 20.
   std::vector<int32_t> stop_token_ids;  ///< The engine knows no other end tokens.
+  int min_tokens = 0;                   ///< No stop token is drawn until this many tokens are made.
+  std::vector<int32_t>
+      ignored_eos_ids;  ///< End tokens that stop nothing, but that `min_tokens` holds back too.
+  std::vector<int32_t> allowed_token_ids;       ///< If not empty, no other token is drawn.
+  std::vector<std::vector<int32_t>> bad_words;  ///< The output holds none of these runs of tokens.
 };
 
 /// Sets of tokens, one after another, of (vocab_size + 31) / 32 words each. Token t is in a set if bit t % 32
 /// of its word t / 32 is.
 using TokenMasks = std::vector<uint32_t>;
+
+/// A prompt that several requests can hold, such as the n choices of one completion.
+using SharedPrompt = std::shared_ptr<const std::vector<int32_t>>;
 
 struct Request {
   std::vector<int32_t> prompt;
@@ -122,6 +134,13 @@ struct Request {
   TokenMasks mask;
   /// Requests share cached prefixes only if their salts are equal. A salt is any bytes, at most 1,024.
   std::string cache_salt;
+  int priority = 0;  ///< Lower is sooner. See `EngineOptions::scheduling_policy`.
+  /// Tokens that an earlier run of this request made. It goes on after them as it would have then: they count
+  /// as output for penalties, `max_tokens` and `min_tokens`, and are not delivered again.
+  std::vector<int32_t> output_tokens;
+  /// If set, it takes the place of `prompt`. Requests of one `submit` that share it are checked and hashed
+  /// once, and hold no copy while they wait.
+  SharedPrompt shared_prompt;
 };
 
 using RequestId = int64_t;
@@ -140,6 +159,8 @@ struct Output {
   /// The token that was drafted for this position, if any, and the MTP layer's log-probability of it.
   std::optional<std::pair<int32_t, float>> draft;
   bool in_prompt = false;
+  int rank = 0;               ///< A scored prompt token's place among all tokens, from 1 for the likeliest.
+  float queued_seconds = 0;   ///< The time from `submit` until the request first had room in the cache.
   std::vector<float> logits;  ///< [vocab_size]: the logits that predict this prompt token, if asked for.
   /// Set if a guided request now waits for `Engine::guide`: the drafts for the places after this one.
   std::optional<std::vector<int32_t>> next_drafts;
@@ -200,6 +221,7 @@ struct EngineInfo {
   int max_num_seqs = 0;
   int max_num_batched_tokens = 0;
   int max_prompt_logits = 0;
+  int page_tokens = 0;          ///< The tokens in a page of the KV cache.
   int64_t weight_bytes = 0;     ///< The weights that one rank holds.
   int64_t kv_cache_tokens = 0;  ///< The size of one DP rank's KV cache.
   int tensor_parallel_size = 1;
@@ -251,13 +273,22 @@ class Engine {
   std::vector<RequestId> submit(std::vector<Request> requests);
   /// Stops a request and frees its pages. Outputs already made may still arrive. Unknown ids are ignored.
   void cancel(RequestId request);
+  /// Gives a request no more steps until `unpause`, for a reader that is behind. Outputs already made may
+  /// still arrive. It keeps its cache only while no other request needs the room. Unknown ids are ignored.
+  void pause(RequestId request);
+  void unpause(RequestId request);
   /// Answers an Output's `next_drafts`: the next token's mask, then the mask that holds if the first draft is
-  /// that token, and so on. A draft is kept only if a mask follows it. A step waits 5 ms for masks, and then
-  /// goes without their request. Throws InvalidInput if one is empty. Ignored if the request waits for none.
+  /// that token, and so on. A draft is kept only if a mask follows it. No step waits for masks: a request
+  /// whose masks are late gets its token in a later one. Throws InvalidInput if one is empty. Ignored if the
+  /// request waits for none.
   void guide(RequestId request, TokenMasks masks);
   /// Returns every output made since the last call, in order. It waits up to `timeout` for the first.
-  /// Once the engine has failed, this and `submit` throw the cause.
+  /// Once the engine has failed, this and `submit` throw the cause. While the outputs of several full steps
+  /// wait here, and at least 8,192, the engine starts no step.
   std::vector<Output> poll(std::chrono::duration<double> timeout);
+  /// A file descriptor for an event loop. It is readable while `poll` or `poll_handoffs` would return
+  /// something or throw. The engine owns it, and nothing else may read it.
+  [[nodiscard]] int ready_descriptor() const;
 
   // These are for an engine with a role. docs/operators/disaggregation.md describes the exchange.
   /// Works like `poll`, for KV transfers. A decoder orders each prompt that it lacks, and again if it

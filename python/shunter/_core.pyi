@@ -25,6 +25,8 @@ class EngineOptions:
     max_num_seqs: int
     max_num_batched_tokens: int
     max_waiting_requests: int
+    max_waiting_tokens: int
+    scheduling_policy: str
     gpu_memory_utilization: float
     kv_cache_memory_bytes: int
     enable_prefix_caching: bool
@@ -77,15 +79,27 @@ class SamplingParams:
     top_logprobs: int
     stop_token_ids: list[int]
 
+class Prompt:
+    """Token ids at 4 bytes each. Requests that are given the same Prompt share one copy of them."""
+
+    def __init__(self, tokens: Sequence[int]) -> None: ...
+    def __len__(self) -> int: ...
+    def tolist(self) -> list[int]: ...
+
 class Request:
+    priority: int
+    output_tokens: list[int]
+    mask: bytes
     def __init__(
         self,
-        prompt: Sequence[int],
+        prompt: Prompt | Sequence[int],
         sampling: SamplingParams,
         prompt_logits: bool = False,
         prompt_logprobs: bool = False,
         mask: bytes = b"",
         cache_salt: bytes = b"",
+        priority: int = 0,
+        output_tokens: Sequence[int] = (),
     ) -> None: ...
 
 class Output:
@@ -98,6 +112,7 @@ class Output:
     cached_tokens: int
     draft: tuple[int, float] | None
     in_prompt: bool
+    queued_seconds: float
     logits: bytes  # The values are float32.
     next_drafts: list[int] | None
 
@@ -138,6 +153,7 @@ class EngineInfo:
     max_model_len: int
     max_num_seqs: int
     max_num_batched_tokens: int
+    page_tokens: int
     weight_bytes: int
     kv_cache_tokens: int
     tensor_parallel_size: int
@@ -174,6 +190,9 @@ class Engine:
     ) -> None: ...
     def submit(self, requests: Sequence[Request]) -> list[int]: ...
     def cancel(self, request: int) -> None: ...
+    def pause(self, request: int) -> None: ...
+    def unpause(self, request: int) -> None: ...
+    def ready_descriptor(self) -> int: ...
     def guide(self, request: int, masks: bytes) -> None: ...
     def poll(self, timeout: float) -> list[Output]: ...
     def poll_handoffs(self, timeout: float) -> list[HandoffEvent]: ...

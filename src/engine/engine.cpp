@@ -8,14 +8,28 @@
 #include "engine/scheduler/request_check.h"
 
 namespace shunter {
+namespace {
+
+QueueLimits queue_limits(const EngineSettings& settings) {
+  const SchedulerSettings& scheduler = settings.scheduler;
+  const int64_t step_outputs =
+      int64_t{settings.parallel.layout.data} * scheduler.max_num_seqs * (settings.speculation.drafts + 1);
+  return {.waiting_requests = scheduler.max_waiting_requests,
+          .waiting_tokens = scheduler.max_waiting_tokens,
+          .outputs = std::max<int64_t>(8192, 4 * step_outputs)};
+}
+
+}  // namespace
 
 class Engine::Impl {
  public:
   Impl(const EngineSettings& settings, const Progress& on_progress)
       : node(settings.nodes.rank),
-        queue(std::make_shared<RequestQueue>(EngineStats(), settings.scheduler.max_waiting_requests)) {
+        obeys_priority(settings.scheduler.obeys_priority),
+        queue(std::make_shared<RequestQueue>(queue_limits(settings))) {
     std::unique_ptr<DistributedExecutor> executor = DistributedExecutor::start(settings, queue, on_progress);
     info = executor->info();
+    info.page_tokens = kPageTokens;
     aggregator = executor->aggregator();
     auto scheduler = std::make_unique<DpScheduler>(settings.parallel.layout.data, executor->capacity(),
                                                    settings.cache, settings.kv_transfer);
@@ -29,6 +43,9 @@ class Engine::Impl {
 
   std::vector<RequestId> submit(std::vector<Sequence> sequences) const {
     require<InvalidInput>(node == 0, "requests go to node 0, but this is node ", node);
+    if (!obeys_priority) {
+      for (Sequence& sequence : sequences) sequence.priority = 0;
+    }
     return queue->submit(std::move(sequences));
   }
 
@@ -38,6 +55,7 @@ class Engine::Impl {
   }
 
   const int node;
+  const bool obeys_priority;
   EngineInfo info;
   std::shared_ptr<const OutputAggregator> aggregator;
   std::shared_ptr<RequestQueue> queue;
@@ -54,18 +72,17 @@ Engine::~Engine() = default;
 
 std::vector<RequestId> Engine::submit(std::vector<Request> requests) {
   require<InvalidInput>(info().role != EngineRole::kPrefill, "a prefiller takes only decoders' orders");
-  std::vector<Sequence> sequences;
-  sequences.reserve(requests.size());
-  for (Request& request : requests) sequences.push_back(check_request(std::move(request), info()));
-  return impl_->submit(std::move(sequences));
+  return impl_->submit(check_requests(std::move(requests), info()));
 }
 
 AcceptedOrder Engine::fill(std::span<const std::byte> order) {
   require<InvalidInput>(info().role == EngineRole::kPrefill, "only a prefiller takes orders");
   PrefillRequest decoded = decode_prefill_request(order, info().handoff_settings);
-  std::vector<Sequence> sequences;
-  sequences.push_back(check_request(
-      {.prompt = std::move(decoded.tokens), .cache_salt = std::move(decoded.cache_salt)}, info()));
+  std::vector<Request> requests;
+  requests.push_back({.prompt = std::move(decoded.tokens),
+                      .cache_salt = std::move(decoded.cache_salt),
+                      .priority = decoded.priority});
+  std::vector<Sequence> sequences = check_requests(std::move(requests), info());
   sequences.front().reservation = std::move(decoded.reservation);
   const int tokens = sequences.front().known_length();
   return {impl_->submit(std::move(sequences)).front(), tokens};
@@ -78,6 +95,12 @@ std::vector<HandoffEvent> Engine::poll_handoffs(std::chrono::duration<double> ti
 }
 
 void Engine::cancel(RequestId request) { impl_->queue->cancel(request); }
+
+void Engine::pause(RequestId request) { impl_->queue->set_paused({request, true}); }
+
+void Engine::unpause(RequestId request) { impl_->queue->set_paused({request, false}); }
+
+int Engine::ready_descriptor() const { return impl_->queue->ready_descriptor(); }
 
 void Engine::guide(RequestId request, TokenMasks masks) {
   check_masks(masks, info().vocab_size, info().num_speculative_tokens + 1);

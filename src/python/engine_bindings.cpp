@@ -41,6 +41,9 @@ class PythonEngine {
     return engine_->submit(std::move(requests));
   }
   void cancel(RequestId request) { engine_->cancel(request); }
+  void pause(RequestId request) { engine_->pause(request); }
+  void unpause(RequestId request) { engine_->unpause(request); }
+  [[nodiscard]] int ready_descriptor() const { return engine_->ready_descriptor(); }
   void guide(RequestId request, const nb::bytes& masks) { engine_->guide(request, masks_of(masks)); }
   std::vector<Output> poll(double timeout) { return engine_->poll(Seconds(timeout)); }
   std::vector<HandoffEvent> poll_handoffs(double timeout) { return engine_->poll_handoffs(Seconds(timeout)); }
@@ -68,6 +71,9 @@ void bind_engine(nb::module_& module) {
       .def(nb::init<EngineOptions, nb::handle>(), nb::arg("options"), nb::arg("on_progress") = nb::none())
       .def("submit", &PythonEngine::submit, nb::arg("requests"), without_gil)
       .def("cancel", &PythonEngine::cancel, nb::arg("request"))
+      .def("pause", &PythonEngine::pause, nb::arg("request"))
+      .def("unpause", &PythonEngine::unpause, nb::arg("request"))
+      .def("ready_descriptor", &PythonEngine::ready_descriptor)
       .def("guide", &PythonEngine::guide, nb::arg("request"), nb::arg("masks"))
       .def("poll", &PythonEngine::poll, nb::arg("timeout"), without_gil)
       .def("poll_handoffs", &PythonEngine::poll_handoffs, nb::arg("timeout"), without_gil)

@@ -3,6 +3,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include <array>
@@ -45,6 +46,8 @@ void bind_options(nb::module_& module) {
       .def_rw("max_num_seqs", &EngineOptions::max_num_seqs)
       .def_rw("max_num_batched_tokens", &EngineOptions::max_num_batched_tokens)
       .def_rw("max_waiting_requests", &EngineOptions::max_waiting_requests)
+      .def_rw("max_waiting_tokens", &EngineOptions::max_waiting_tokens)
+      .def_rw("scheduling_policy", &EngineOptions::scheduling_policy)
       .def_rw("gpu_memory_utilization", &EngineOptions::gpu_memory_utilization)
       .def_rw("kv_cache_memory_bytes", &EngineOptions::kv_cache_memory_bytes)
       .def_rw("enable_prefix_caching", &EngineOptions::enable_prefix_caching)
@@ -88,6 +91,14 @@ void bind_options(nb::module_& module) {
       .def_rw("cluster_secret", &EngineOptions::cluster_secret);
 }
 
+struct Prompt {
+  SharedPrompt tokens;
+};
+
+SharedPrompt share(std::vector<int32_t> tokens) {
+  return std::make_shared<const std::vector<int32_t>>(std::move(tokens));
+}
+
 void bind_request(nb::module_& module) {
   nb::class_<SamplingParams>(module, "SamplingParams")
       .def(nb::init<>())
@@ -104,18 +115,43 @@ void bind_request(nb::module_& module) {
       .def_rw("top_logprobs", &SamplingParams::top_logprobs)
       .def_rw("stop_token_ids", &SamplingParams::stop_token_ids);
 
+  nb::class_<Prompt>(module, "Prompt")
+      .def(
+          "__init__",
+          [](Prompt* self, std::vector<int32_t> tokens) { new (self) Prompt{share(std::move(tokens))}; },
+          nb::arg("tokens"))
+      .def("__len__", [](const Prompt& prompt) { return prompt.tokens->size(); })
+      .def("tolist", [](const Prompt& prompt) { return *prompt.tokens; });
+
   nb::class_<Request>(module, "Request")
       .def(
           "__init__",
-          [](Request* self, std::vector<int32_t> prompt, SamplingParams sampling, bool logits, bool logprobs,
-             const nb::bytes& mask, const nb::bytes& salt) {
-            new (self)
-                Request{std::move(prompt), std::move(sampling), logits,
-                        logprobs,          masks_of(mask),      std::string(salt.c_str(), salt.size())};
+          [](Request* self, std::variant<Prompt, std::vector<int32_t>> prompt, SamplingParams sampling,
+             bool logits, bool logprobs, const nb::bytes& mask, const nb::bytes& salt, int priority,
+             std::vector<int32_t> output_tokens) {
+            const Prompt* shared = std::get_if<Prompt>(&prompt);
+            new (self) Request{
+                .sampling = std::move(sampling),
+                .prompt_logits = logits,
+                .prompt_logprobs = logprobs,
+                .mask = masks_of(mask),
+                .cache_salt = std::string(salt.c_str(), salt.size()),
+                .priority = priority,
+                .output_tokens = std::move(output_tokens),
+                .shared_prompt = shared != nullptr ? shared->tokens : share(std::get<1>(std::move(prompt)))};
           },
           nb::arg("prompt"), nb::arg("sampling"), nb::arg("prompt_logits") = false,
           nb::arg("prompt_logprobs") = false, nb::arg("mask") = nb::bytes(""),
-          nb::arg("cache_salt") = nb::bytes(""));
+          nb::arg("cache_salt") = nb::bytes(""), nb::arg("priority") = 0,
+          nb::arg("output_tokens") = nb::tuple())
+      .def_rw("priority", &Request::priority)
+      .def_rw("output_tokens", &Request::output_tokens)
+      .def_prop_rw(
+          "mask",
+          [](const Request& request) {
+            return nb::bytes(request.mask.data(), std::span(request.mask).size_bytes());
+          },
+          [](Request& request, const nb::bytes& mask) { request.mask = masks_of(mask); });
 }
 
 std::optional<const char*> finish_name(const Output& output) {
@@ -135,6 +171,7 @@ void bind_results(nb::module_& module) {
       .def_ro("cached_tokens", &Output::cached_tokens)
       .def_ro("draft", &Output::draft)
       .def_ro("in_prompt", &Output::in_prompt)
+      .def_ro("queued_seconds", &Output::queued_seconds)
       .def_ro("next_drafts", &Output::next_drafts)
       .def_prop_ro("logits", [](const Output& output) {
         return nb::bytes(output.logits.data(), output.logits.size() * sizeof(float));
@@ -151,6 +188,7 @@ void bind_results(nb::module_& module) {
       .def_ro("max_model_len", &EngineInfo::max_model_len)
       .def_ro("max_num_seqs", &EngineInfo::max_num_seqs)
       .def_ro("max_num_batched_tokens", &EngineInfo::max_num_batched_tokens)
+      .def_ro("page_tokens", &EngineInfo::page_tokens)
       .def_ro("weight_bytes", &EngineInfo::weight_bytes)
       .def_ro("kv_cache_tokens", &EngineInfo::kv_cache_tokens)
       .def_ro("tensor_parallel_size", &EngineInfo::tensor_parallel_size)

@@ -45,6 +45,13 @@ class EngineOptions:
     max_waiting_requests: int = _option(
         _DEFAULTS.max_waiting_requests, "Sequences that may wait in the queue."
     )
+    max_waiting_tokens: int | None = _option(
+        None, "Prompt tokens that may wait in the queue. By default 2^21 for each DP rank, and at least 2^24."
+    )
+    scheduling_policy: str = _option(
+        _DEFAULTS.scheduling_policy,
+        "priority serves the lowest priority first; fcfs ignores that field.",
+    )
     gpu_memory_utilization: float = _option(
         _DEFAULTS.gpu_memory_utilization, "The share of the GPU's memory for weights and KV cache."
     )

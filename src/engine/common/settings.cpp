@@ -44,6 +44,8 @@ void check_basics(const EngineOptions& options) {
   check_range("max_num_seqs", options.max_num_seqs, 0, 4096);
   check_range("max_num_batched_tokens", options.max_num_batched_tokens, 0, 1 << 17);
   check_range("max_waiting_requests", options.max_waiting_requests, 1, 1 << 20);
+  check_range("max_waiting_tokens", options.max_waiting_tokens, 0, int64_t{1} << 40);
+  check_choice("scheduling_policy", options.scheduling_policy, {"fcfs", "priority"});
   check_range("kv_cache_memory_bytes", options.kv_cache_memory_bytes, 0, int64_t{1} << 50);
   check_range("cpu_threads", options.cpu_threads, 0, 1024);
   check_range("max_prompt_logits", options.max_prompt_logits, 0, 1 << 17);
@@ -183,7 +185,10 @@ SchedulerSettings resolve_scheduler(const EngineOptions& options, const DeviceSe
           .max_num_seqs = std::min(sequences, tokens / width),
           .max_num_batched_tokens = tokens,
           .max_waiting_requests = options.max_waiting_requests,
-          .max_prompt_logits = std::min(options.max_prompt_logits, tokens)};
+          .max_prompt_logits = std::min(options.max_prompt_logits, tokens),
+          .max_waiting_tokens = unless_zero(options.max_waiting_tokens)
+                                    .value_or(int64_t{std::max(options.data_parallel_size, 8)} << 21),
+          .obeys_priority = options.scheduling_policy == "priority"};
 }
 
 KvTransferSettings resolve_kv_transfer(const EngineOptions& options) {

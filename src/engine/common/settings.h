@@ -68,6 +68,8 @@ struct SchedulerSettings {
   int max_num_batched_tokens = 0;
   int max_waiting_requests = 0;
   int max_prompt_logits = 0;
+  int64_t max_waiting_tokens = 0;
+  bool obeys_priority = false;
 };
 
 struct SpeculationSettings {

@@ -17,6 +17,8 @@ void run_steps(RequestQueue& queue, DpScheduler& scheduler, Executor& executor) 
     for (const FinishedTransfer& finished : inputs.finished_transfers) scheduler.finish_transfer(finished);
     for (const RequestId request : inputs.reorders) scheduler.reorder(request);
     for (const RequestId request : inputs.cancellations) scheduler.cancel(request);
+    for (const PauseChange& change : inputs.pause_changes)
+      scheduler.set_paused(change.request, change.paused);
     for (Guidance& guidance : inputs.guidance) scheduler.guide(guidance);
 
     // Finished tokens go first, and free their slots for the next plan.
@@ -25,8 +27,9 @@ void run_steps(RequestQueue& queue, DpScheduler& scheduler, Executor& executor) 
         in_flight == executor.depth() ||
         (in_flight > 0 && (executor.oldest_is_done() || scheduler.needs_output_first()));
     const Seconds mask_wait = scheduler.wait_for_masks();
-    const auto plans =
-        must_collect || mask_wait > Seconds(0) ? std::span<const StepPlan* const>() : scheduler.schedule();
+    const auto plans = must_collect || mask_wait > Seconds(0) || !queue.has_room_for_outputs()
+                           ? std::span<const StepPlan* const>()
+                           : scheduler.schedule();
     for (const TransferCommand& transfer_command : scheduler.take_transfer_commands())
       executor.run_transfer_command(transfer_command);
     if (plans.empty() && in_flight > 0) scheduler.update_from_output(executor.collect(), outputs);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <functional>
 #include <mutex>
@@ -8,10 +9,23 @@
 #include <vector>
 
 #include "base/deadline.h"
+#include "base/descriptor.h"
 #include "engine/kv_transfer/transfer_command.h"
 #include "engine/scheduler/sequence.h"
 
 namespace shunter {
+
+struct QueueLimits {
+  int waiting_requests = 0;
+  int64_t waiting_tokens = INT64_MAX;
+  int64_t outputs =
+      INT64_MAX;  // The engine waits once this many are not yet polled, or their bytes in logits.
+};
+
+struct PauseChange {
+  RequestId request;
+  bool paused;
+};
 
 /// What has come for the engine loop since its last turn.
 struct EngineInputs {
@@ -20,23 +34,26 @@ struct EngineInputs {
   std::vector<RequestId> reorders;
   std::vector<FinishedTransfer> finished_transfers;
   std::vector<Guidance> guidance;
+  std::vector<PauseChange> pause_changes;
 
   [[nodiscard]] bool empty() const {
     return arrivals.empty() && cancellations.empty() && reorders.empty() && finished_transfers.empty() &&
-           guidance.empty();
+           guidance.empty() && pause_changes.empty();
   }
 };
 
 /// All that the engine loop shares with other threads: incoming requests and outgoing results.
 class RequestQueue {
  public:
-  RequestQueue(EngineStats stats, int max_waiting) : max_waiting_(max_waiting), stats_(std::move(stats)) {}
+  explicit RequestQueue(const QueueLimits& limits);
 
   // These implement Engine's methods.
   std::vector<RequestId> submit(std::vector<Sequence> sequences);
   void cancel(RequestId request);
   void reorder(RequestId request);
   void guide(Guidance guidance);
+  void set_paused(PauseChange change);
+  [[nodiscard]] int ready_descriptor() const { return ready_.number(); }
   std::vector<Output> poll(Seconds timeout);
   std::vector<HandoffEvent> poll_handoffs(Seconds timeout);
   [[nodiscard]] EngineStats stats() const;
@@ -47,7 +64,12 @@ class RequestQueue {
   void announce(HandoffEvent event);
   void finish_transfer(const FinishedTransfer& finished);
 
+  /// Ends the engine loop's wait in `receive`, or else its next one.
+  void wake_loop();
+
   // The engine loop calls these.
+  /// If this is false, no step may start. The `poll` that makes room wakes the loop.
+  [[nodiscard]] bool has_room_for_outputs() const;
   /// Replaces `inputs` with those that have come, waiting up to `timeout` for some. Returns false if the loop
   /// must stop.
   bool receive(EngineInputs& inputs, Seconds timeout);
@@ -60,20 +82,29 @@ class RequestQueue {
   void await(std::condition_variable& change, std::unique_lock<std::mutex>& lock, Seconds timeout,
              const std::function<bool()>& happened);
   void wake_all();
+  /// Makes `ready_` readable exactly while a poll would not wait.
+  void update_readiness();
+  [[nodiscard]] bool outputs_are_full() const;
   void require_health() const;
 
-  const int max_waiting_;
+  const QueueLimits limits_;
+  const Descriptor ready_;  // An eventfd.
+  // Sequences subtract from it when they stop waiting, on any thread, and may outlive the queue.
+  const std::shared_ptr<std::atomic<int64_t>> waiting_tokens_ = std::make_shared<std::atomic<int64_t>>(0);
   mutable std::mutex mutex_;
   std::condition_variable inputs_came_;
   std::condition_variable outputs_came_;
   std::condition_variable events_came_;
   EngineInputs inputs_;
   std::vector<Output> outputs_;
+  int64_t output_bytes_ = 0;
   std::vector<HandoffEvent> events_;
   EngineStats stats_;
   RequestId next_id_ = 0;
   std::optional<std::string> failure_;
   bool closed_ = false;
+  bool is_ready_ = false;
+  bool loop_is_woken_ = false;
 };
 
 }  // namespace shunter

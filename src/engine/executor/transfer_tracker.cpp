@@ -19,6 +19,7 @@ void TransferTracker::on_command(const TransferCommand& transfer_command) {
   entry = {.request = transfer_command.request,
            .prefill = {.tokens = transfer_command.tokens,
                        .cache_salt = transfer_command.cache_salt,
+                       .priority = transfer_command.priority,
                        .reservation = command.reservation},
            .page_hashes = transfer_command.page_hashes};
   entry.prefill.reservation.addresses.resize(ranks_);

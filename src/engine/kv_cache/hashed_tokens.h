@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <string>
 #include <vector>
@@ -21,24 +22,31 @@ struct TokenView {
 };
 
 /// A sequence's tokens. Each page is hashed once, when it fills, however many caches are searched for it.
+/// Copies share the prompt and its hashes until they append to it.
 class HashedTokens {
  public:
   /// `salt` is `Request::cache_salt`.
-  explicit HashedTokens(std::vector<int32_t> tokens, std::string salt = "");
+  explicit HashedTokens(std::shared_ptr<const std::vector<int32_t>> prompt, std::string salt = "");
+  explicit HashedTokens(std::vector<int32_t> prompt, std::string salt = "");
 
   void append(int32_t token);
 
-  [[nodiscard]] const std::vector<int32_t>& tokens() const { return tokens_; }
+  [[nodiscard]] const std::vector<int32_t>& tokens() const { return prompt_ ? *prompt_ : tokens_; }
   [[nodiscard]] const std::string& salt() const { return salt_; }
-  [[nodiscard]] const std::vector<PageHash>& page_hashes() const { return page_hashes_; }
-  [[nodiscard]] TokenView view() const { return {tokens_, salt_, page_hashes_}; }
+  [[nodiscard]] const std::vector<PageHash>& page_hashes() const {
+    return prompt_ ? *prompt_hashes_ : page_hashes_;
+  }
+  [[nodiscard]] TokenView view() const { return {tokens(), salt_, page_hashes()}; }
 
  private:
   void hash_full_pages();
 
+  // The first `append` copies these two into the next two, and resets them.
+  std::shared_ptr<const std::vector<int32_t>> prompt_;
+  std::shared_ptr<const std::vector<PageHash>> prompt_hashes_;
   std::vector<int32_t> tokens_;
-  std::string salt_;
   std::vector<PageHash> page_hashes_;
+  std::string salt_;
 };
 
 }  // namespace shunter

@@ -32,7 +32,7 @@ void visit_settings(auto& fields, auto& request) {
 }
 
 void visit_rest(auto& fields, auto& request) {
-  fields(request.tokens, request.cache_salt);
+  fields(request.tokens, request.cache_salt, request.priority);
   visit_reservation(fields, request.reservation);
 }
 

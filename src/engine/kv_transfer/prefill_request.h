@@ -34,6 +34,7 @@ struct PrefillRequest {
   std::vector<std::string> settings;  // The decoder's EngineInfo::handoff_settings.
   std::vector<int32_t> tokens;        // The prefiller computes all but the last.
   std::string cache_salt;
+  int32_t priority = 0;
   Reservation reservation;
 };
 
@@ -49,6 +50,6 @@ transfer::Bytes encode(const PrefillRequest& request);
 PrefillRequest decode_prefill_request(transfer::ByteView bytes, const std::vector<std::string>& settings);
 
 /// The protocol's version, which is the first entry of EngineInfo::handoff_settings.
-inline constexpr const char* kHandoffProtocol = "hand-off protocol 5";
+inline constexpr const char* kHandoffProtocol = "hand-off protocol 6";
 
 }  // namespace shunter

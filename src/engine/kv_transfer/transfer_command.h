@@ -8,8 +8,9 @@ namespace shunter {
 struct TransferCommand {
   ConnectorCommand command;  // The ranks get it unless its transfer_id is 0.
   RequestId request = 0;
-  std::vector<int32_t> tokens;  // `tokens` and `cache_salt` are set when a decoder opens a transfer.
+  std::vector<int32_t> tokens;  // This and the next two are set when a decoder opens a transfer.
   std::string cache_salt;
+  int32_t priority = 0;
   std::vector<uint64_t> page_hashes;  // They go with `tokens`, and tell a router which prefixes it has.
   std::string failure;  // The cause to report to the caller, if the scheduler has failed the request.
 };

@@ -39,6 +39,10 @@ void DpScheduler::cancel(RequestId id) {
   for (Scheduler& scheduler : schedulers_) scheduler.cancel(id);
 }
 
+void DpScheduler::set_paused(RequestId id, bool paused) {
+  for (Scheduler& scheduler : schedulers_) scheduler.set_paused(id, paused);
+}
+
 void DpScheduler::guide(Guidance& guidance) {
   for (Scheduler& scheduler : schedulers_) scheduler.guide(guidance);
 }

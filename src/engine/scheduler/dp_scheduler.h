@@ -16,6 +16,7 @@ class DpScheduler {
 
   void add(Sequence sequence);
   void cancel(RequestId id);
+  void set_paused(RequestId id, bool paused);
   void reorder(RequestId id);
   void finish_transfer(const FinishedTransfer& finished);
   std::vector<TransferCommand> take_transfer_commands();

@@ -102,10 +102,12 @@ void check_masks(std::span<const uint32_t> masks, int vocabulary, int most) {
   }
 }
 
-Sequence check_request(Request request, const EngineInfo& engine) {
+namespace {
+
+/// `prompt` stands for the request's prompt and salt.
+Sequence check_request(Request request, HashedTokens prompt, const EngineInfo& engine) {
   SamplingParams& params = request.sampling;
-  check_lengths(std::ssize(request.prompt), params.max_tokens, engine.max_model_len);
-  for (const int32_t token : request.prompt) check_token("the prompt", token, engine.vocab_size);
+  check_lengths(std::ssize(prompt.tokens()), params.max_tokens, engine.max_model_len);
   check_sampling(params, engine.vocab_size);
   require<InvalidInput>(!request.prompt_logits || engine.max_prompt_logits > 0,
                         "the request asks for prompt logits, but the engine's max_prompt_logits is 0");
@@ -115,9 +117,17 @@ Sequence check_request(Request request, const EngineInfo& engine) {
                         request.cache_salt.size(), " bytes, but the limit is ", kMaxSaltBytes);
   if (!request.mask.empty()) check_masks(request.mask, engine.vocab_size, 1);
 
-  const auto prompt_length = static_cast<int>(request.prompt.size());
-  Sequence sequence(HashedTokens(std::move(request.prompt), std::move(request.cache_salt)));
+  const auto prompt_length = static_cast<int>(prompt.tokens().size());
+  Sequence sequence(std::move(prompt));
   sequence.max_length = params.max_tokens ? prompt_length + *params.max_tokens : engine.max_model_len;
+  require<InvalidInput>(prompt_length + std::ssize(request.output_tokens) < sequence.max_length,
+                        "output_tokens has ", request.output_tokens.size(),
+                        " tokens, but the request ends after ", sequence.max_length - prompt_length);
+  for (const int32_t token : request.output_tokens) {
+    check_token("output_tokens", token, engine.vocab_size);
+    sequence.text.append(token);
+  }
+  sequence.priority = request.priority;
   sequence.sampling = sampling_row(params, prompt_length, engine.vocab_size);
   for (const auto& [token, bias] : params.logit_bias) sequence.biases.push_back({token, bias});
   sequence.stop_tokens = std::move(params.stop_token_ids);
@@ -126,6 +136,25 @@ Sequence check_request(Request request, const EngineInfo& engine) {
   sequence.guided = !request.mask.empty();
   sequence.masks = std::move(request.mask);
   return sequence;
+}
+
+}  // namespace
+
+std::vector<Sequence> check_requests(std::vector<Request> requests, const EngineInfo& engine) {
+  std::map<std::pair<SharedPrompt, std::string>, HashedTokens> prompts;
+  std::vector<Sequence> sequences;
+  sequences.reserve(requests.size());
+  for (Request& request : requests) {
+    if (!request.shared_prompt)
+      request.shared_prompt = std::make_shared<const std::vector<int32_t>>(std::move(request.prompt));
+    const auto [prompt, is_new] = prompts.try_emplace({request.shared_prompt, request.cache_salt},
+                                                      request.shared_prompt, request.cache_salt);
+    if (is_new) {
+      for (const int32_t token : *request.shared_prompt) check_token("the prompt", token, engine.vocab_size);
+    }
+    sequences.push_back(check_request(std::move(request), prompt->second, engine));
+  }
+  return sequences;
 }
 
 }  // namespace shunter

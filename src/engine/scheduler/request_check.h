@@ -4,8 +4,8 @@
 
 namespace shunter {
 
-/// Turns a request into a sequence that has no id yet. Throws InvalidInput if the engine cannot serve it.
-Sequence check_request(Request request, const EngineInfo& engine);
+/// Turns requests into sequences that have no ids yet. Throws InvalidInput if the engine cannot serve one.
+std::vector<Sequence> check_requests(std::vector<Request> requests, const EngineInfo& engine);
 
 /// Throws InvalidInput unless there are from 1 to `most` whole masks, each of which allows a token.
 void check_masks(std::span<const uint32_t> masks, int vocabulary, int most);

@@ -18,7 +18,8 @@ Output output_of(const Sequence& sequence, const Sampled& sampled) {
   Output output{.request = sequence.id,
                 .token = sampled.token,
                 .logprob = sampled.logprob,
-                .cached_tokens = sequence.cached_prompt_tokens.value_or(0)};
+                .cached_tokens = sequence.cached_prompt_tokens.value_or(0),
+                .queued_seconds = sequence.queued_seconds};
   for (int rank = 0; rank < sequence.sampling.top_logprobs && sampled.top_tokens[rank] >= 0; ++rank) {
     output.top_logprobs.emplace_back(sampled.top_tokens[rank], sampled.top_logprobs[rank]);
   }
@@ -51,6 +52,10 @@ void Scheduler::cancel(RequestId id) {
   connector_.abort(*sequence);
   end(*sequence);
   release_unused();
+}
+
+void Scheduler::set_paused(RequestId id, bool paused) {
+  if (Sequence* sequence = sequences_.find(id)) sequence->paused = paused;
 }
 
 void Scheduler::reorder(RequestId id) {
@@ -260,8 +265,9 @@ void Scheduler::fail_overdue_transfers() {
 Sequence* Scheduler::admit_next() {
   if (!cache_.has_free_slot()) return nullptr;
   std::list<Sequence>& queued = sequences_.queued();
-  const auto next = std::ranges::find_if(
-      queued, [&](Sequence& sequence) { return policy_->may_admit(sequence, totals_.steps); });
+  const auto next = std::ranges::find_if(queued, [&](Sequence& sequence) {
+    return !sequence.paused && policy_->may_admit(sequence, totals_.steps);
+  });
   if (next == queued.end()) return nullptr;
   Sequence& sequence = *next;
   std::optional<KvAllocation> allocation =
@@ -275,7 +281,10 @@ Sequence* Scheduler::admit_next() {
   sequence.has_sampled = sequence.on_device = false;
   sequence.drafts.clear();
   if (!sequence.cached_prompt_tokens) {
-    sequence.cached_prompt_tokens = cached;
+    sequence.cached_prompt_tokens = std::min(cached, sequence.sampling.prompt_length);
+    sequence.queued_seconds =
+        static_cast<float>(Seconds(std::chrono::steady_clock::now() - sequence.submitted).count());
+    sequence.waiting_tokens.reset();
     totals_.prompt_tokens += sequence.known_length();
     totals_.cached_prompt_tokens += cached;
   } else if (sequence.state() == SequenceState::kWaitingToRetry) {

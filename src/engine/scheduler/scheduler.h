@@ -39,8 +39,9 @@ class Scheduler {
                      const KvTransferSettings& kv_transfer = {});
 
   void add(Sequence sequence);
-  // These three do what Engine's methods do, and ignore a request that is not here.
+  // These four do what Engine's methods do, and ignore a request that is not here.
   void cancel(RequestId id);
+  void set_paused(RequestId id, bool paused);
   void reorder(RequestId id);
   void guide(Guidance& guidance);
 

@@ -9,6 +9,7 @@ void SchedulerConnector::start_load(Sequence& sequence, Reservation into) {
   load.command.reservation.transfer_id = sequence.transfer_id;
   load.tokens = sequence.text.tokens();
   load.cache_salt = sequence.text.salt();
+  load.priority = sequence.priority;
   load.page_hashes = sequence.text.page_hashes();
 }
 

@@ -37,7 +37,7 @@ class Sequence {
   }
   /// The number of tokens that can go through the model now. If it may sample, the last of them does.
   [[nodiscard]] int backlog() const {
-    if (state_ != SequenceState::kRunning || length() >= max_length) return 0;
+    if (state_ != SequenceState::kRunning || paused || length() >= max_length) return 0;
     return length() - scheduled - (may_sample() ? 0 : 1);
   }
 
@@ -47,6 +47,12 @@ class Sequence {
   SamplingRow sampling;
   std::vector<LogitBias> biases;
   std::vector<int32_t> stop_tokens;
+  int priority = 0;
+  bool paused = false;
+  std::chrono::steady_clock::time_point submitted = std::chrono::steady_clock::now();
+  float queued_seconds = 0;
+  // The prompt counts towards `max_waiting_tokens` until all sequences that share it have dropped this.
+  std::shared_ptr<void> waiting_tokens;
   int64_t arrival_step = 0;   // It counts the steps of all DP ranks together.
   int cached_on_arrival = 0;  // What its DP rank had of the prompt when it was chosen from several.
   std::optional<int> cached_prompt_tokens;  // It is set when the sequence is first admitted.

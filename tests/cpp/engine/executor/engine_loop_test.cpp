@@ -38,7 +38,7 @@ class EngineLoopTest : public testing::Test {
   void start(std::function<void()> before_launch, Seconds timeout = Seconds(60)) {
     const auto life = std::make_shared<int>();
     executor_life = life;
-    queue = std::make_shared<RequestQueue>(EngineStats{}, 2);
+    queue = std::make_shared<RequestQueue>(QueueLimits{.waiting_requests = 2});
     loop = std::make_unique<EngineLoop>(queue, std::make_unique<DpScheduler>(1, kCapacity),
                                         std::make_unique<HookedExecutor>(std::move(before_launch), life),
                                         timeout);

@@ -34,7 +34,7 @@ int pass_through(KvCacheManager& cache, const HashedTokens& text) { return pass_
 
 TEST(HashedTokens, AppendingGivesTheHashesOfTheWholeText) {
   const HashedTokens whole = pages_of({1, 1, 2}, "a");
-  HashedTokens grown({}, "a");
+  HashedTokens grown(std::vector<int32_t>(), "a");
   for (const int32_t token : whole.tokens()) grown.append(token);
   EXPECT_EQ(grown.page_hashes(), whole.page_hashes());
 

@@ -229,6 +229,7 @@ class ToyExecutor : public Executor {
 inline Sequence toy_sequence(RequestId id, const std::vector<int32_t>& prompt, int max_tokens) {
   Sequence sequence{HashedTokens(prompt)};
   sequence.id = id;
+  sequence.sampling.prompt_length = sequence.known_length();
   sequence.max_length = sequence.known_length() + max_tokens;
   return sequence;
 }

@@ -39,7 +39,7 @@ StaggeredRun run_staggered(const EngineOptions& options, bool replays_graphs) {
   EngineSettings settings = resolve_settings(options);
   settings.device.replays_graphs = replays_graphs;
   const auto executor =
-      DistributedExecutor::start(settings, std::make_shared<RequestQueue>(EngineStats(), 0), nullptr);
+      DistributedExecutor::start(settings, std::make_shared<RequestQueue>(QueueLimits()), nullptr);
   DpScheduler scheduler(options.data_parallel_size, executor->capacity(), settings.cache);
   StaggeredRun run{.completions = std::vector<Completion>(kArrivals.size())};
   std::vector<Output> outputs;
@@ -47,8 +47,10 @@ StaggeredRun run_staggered(const EngineOptions& options, bool replays_graphs) {
   for (int step = 0; next < kArrivals.size() || !scheduler.idle(); ++step) {
     for (; next < kArrivals.size() && kArrivals[next].first == step; ++next) {
       Sequence sequence =
-          check_request({random_prompt(kArrivals[next].second, next % 5), {.max_tokens = 12, .seed = next}},
-                        executor->info());
+          check_requests(
+              {{random_prompt(kArrivals[next].second, next % 5), {.max_tokens = 12, .seed = next}}},
+              executor->info())
+              .front();
       sequence.id = static_cast<RequestId>(next);
       scheduler.add(std::move(sequence));
     }
