@@ -87,6 +87,8 @@ class Prompt:
     def tolist(self) -> list[int]: ...
 
 class Request:
+    sampling: SamplingParams  # This is the request's own copy, so a change to its fields stays.
+    prompt_logprobs: bool
     priority: int
     output_tokens: list[int]
     mask: bytes

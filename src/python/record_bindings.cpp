@@ -144,6 +144,8 @@ void bind_request(nb::module_& module) {
           nb::arg("prompt_logprobs") = false, nb::arg("mask") = nb::bytes(""),
           nb::arg("cache_salt") = nb::bytes(""), nb::arg("priority") = 0,
           nb::arg("output_tokens") = nb::tuple())
+      .def_rw("sampling", &Request::sampling)
+      .def_rw("prompt_logprobs", &Request::prompt_logprobs)
       .def_rw("priority", &Request::priority)
       .def_rw("output_tokens", &Request::output_tokens)
       .def_prop_rw(
