@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
@@ -10,33 +11,37 @@ from shunter.http import protocol
 from shunter.http.errors import OPENAI_ERRORS, ApiError, ErrorFormat, as_api_error
 from shunter.http.tenants import CredentialHeader, bearer_token
 
-OPEN_PATHS = ("/health", "/metrics")  # Probes and scrapers carry no key.
+OPEN_PATHS = ("/health", "/metrics", "/version")  # Probes and scrapers carry no key.
+
+Value = TypeVar("Value")
 
 
 def render_errors(formats: Mapping[str, ErrorFormat]) -> Middleware:
-    """Turns any exception into a response. A path that is not in `formats` gets OpenAI's format."""
+    """Turns any exception into a response. A path under none of those in `formats` gets OpenAI's format."""
 
     @web.middleware
     async def render(request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
             return await handler(request)
         except Exception as error:
-            return formats.get(request.path, OPENAI_ERRORS).response(as_api_error(error, request))
+            return (_under(formats, request.path) or OPENAI_ERRORS).response(as_api_error(error, request))
 
     return render
 
 
 def require_api_key(keys: Sequence[str], key_headers: Mapping[str, CredentialHeader]) -> Middleware:
-    """A key is a bearer token. On the paths in `key_headers`, it may be that header's value instead."""
+    """A key is a bearer token. Under the paths in `key_headers`, it may be that header's value instead."""
     is_known = _key_check(keys)
 
     def is_allowed(request: web.Request) -> bool:
         path = request.path
         if path in OPEN_PATHS or path.startswith(f"{protocol.PREFIX}/") or is_known(_bearer_of(request)):
             return True
-        return path in key_headers and is_known(request.headers.get(key_headers[path]))
+        header = _under(key_headers, path)
+        return header is not None and is_known(request.headers.get(header))
 
     message = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
+    message += ", or to Anthropic's routes as 'x-api-key: KEY'"
     return _require(is_allowed, message, "invalid_api_key")
 
 
@@ -63,6 +68,11 @@ def _require(is_allowed: Callable[[web.Request], bool], message: str, code: str)
         return await handler(request)
 
     return check
+
+
+def _under(by_path: Mapping[str, Value], path: str) -> Value | None:
+    """The entry of `path`, or of the resource that it belongs to, such as /v1/models for /v1/models/NAME."""
+    return by_path.get(path) or by_path.get("/".join(path.split("/", 3)[:3]))
 
 
 def _bearer_of(request: web.Request) -> str | None:

@@ -7,11 +7,12 @@ import pytest
 import torch
 import transformers
 
-from serving import serve
+from serving import deploy, serve
 from shunter import LLM, SamplingParams
 from shunter.checkpoint.locate import locate
 from shunter.cli.serve import DEFAULT_MODEL
 from tool_call_texts import WEATHER
+from tool_loops import chat_loop, messages_loop, responses_loop
 
 QUESTION = [{"role": "user", "content": "What is the capital of France? Answer in one sentence."}]
 # Without a system message the template writes today's date, and the sampled tokens would change daily.
@@ -29,8 +30,14 @@ def folder():
 
 
 @pytest.fixture(scope="module")
-def client(folder):
-    with serve(None, name=None) as server, server.client() as client:
+def server(folder):
+    with serve(None, name=None) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def client(server):
+    with server.client() as client:
         yield client
 
 
@@ -73,6 +80,24 @@ def test_it_calls_a_tool_and_uses_the_result(client, tool_choice):
         },
     ]
     assert "17" in client.chat.completions.create(**request, messages=messages).choices[0].message.content
+
+
+def check_tool_loops(server, model, *, stream):
+    """The three APIs make the same prompts, so the later loops mostly hit the prefix cache."""
+    for loop in (chat_loop, responses_loop, messages_loop):
+        calls, answer = loop(server, model, WEATHER["function"], stream=stream)
+        assert [(name, arguments["city"]) for name, arguments in calls] == [("weather", "Oslo")], loop
+        assert "17" in answer, loop
+
+
+def test_each_official_client_completes_a_tool_loop(server):
+    check_tool_loops(server, DEFAULT_MODEL, stream=False)
+
+
+def test_each_streams_a_tool_loop_through_a_router(folder):
+    flags = ["--max-model-len", 1024]
+    with deploy(None, flags, flags) as deployment:
+        check_tool_loops(deployment.router, "m", stream=True)
 
 
 def test_it_fills_in_a_schema(client):

@@ -124,6 +124,12 @@ class Server:
         direct = openai.DefaultHttpxClient(trust_env=False)
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key=api_key, max_retries=0, http_client=direct)
 
+    def anthropic_client(self, api_key="none"):
+        import anthropic
+
+        direct = anthropic.DefaultHttpxClient(trust_env=False)
+        return anthropic.Anthropic(base_url=self.url, api_key=api_key, max_retries=0, http_client=direct)
+
 
 @contextmanager
 def launch(*command, env=None):

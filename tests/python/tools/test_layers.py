@@ -44,7 +44,7 @@ PYTHON = [
     observability checkpoint model_info results
     text text/json_schema text/tool_calls text/chat text/grammar
     generation http
-    api/neutral api/openai api/completions api/chat api/tokenize api
+    api/neutral api/openai api/completions api/chat api/agents api/responses api/messages api/tokenize api
     server router
     doctor evaluate quantize
     plan/cost plan plan/search plan/output

@@ -1,0 +1,1 @@
+"""What the Responses and Messages APIs have in common. It registers no route."""
