@@ -71,6 +71,13 @@ class Chat:
         self.may_reason = options.reasoning_parser != "none"
         if options.reasoning_parser == "auto":
             self.may_reason = first_known([END_THINK]) is not None
+        self.settings = (
+            source,
+            config.special_tokens,
+            self.call_format,
+            self.may_reason,
+            self._default_variables,
+        )
 
     def render(
         self,

@@ -1,5 +1,6 @@
 """A loaded checkpoint: the engine, and what it takes to turn a caller's input into the engine's."""
 
+import hashlib
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
@@ -53,6 +54,9 @@ class Model:
         config = read_tokenizer_config(folder)
         self.tokenizer = Tokenizer.find(folder)
         self.chat = Chat(config, self.tokenizer, chat or ChatOptions())
+        # Servers with equal weights and an equal digest turn a request into the same answer.
+        described = repr((self.tokenizer and self.tokenizer.digest, self.chat.settings, self._defaults))
+        self.text_settings = hashlib.sha256(described.encode()).hexdigest()
 
         settings = options.for_engine(folder, launch)
         if settings.synthetic_acceptance_rate is not None:

@@ -1,5 +1,6 @@
 """Text to token ids, and a token id to its bytes."""
 
+import hashlib
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -48,6 +49,7 @@ class Tokenizer:
     def __init__(self, path: Path) -> None:
         self._vocabulary = VOCABULARIES[path.name](path)
         added = self._vocabulary.added
+        self.digest = hashlib.sha256(path.read_bytes() + repr(sorted(added.items())).encode()).hexdigest()
         self.special_ids = frozenset(token for token, entry in added.items() if entry.special)
         # Detokenizers cache here the text of each token that is whole characters and not special.
         self.token_texts: dict[int, str] = {}

@@ -36,6 +36,7 @@ class ChoiceOutput:
 
 
 class OpenAIReply(ABC):
+    REPEATS_LOGPROBS = False  # A stream sends each once, so a decoder that resumes it needs no earlier ones.
     ID_PREFIX: ClassVar[str]
     WHOLE_OBJECT: ClassVar[str]
     CHUNK_OBJECT: ClassVar[str]
