@@ -78,6 +78,10 @@ class SamplingParams:
     seed: int | None
     top_logprobs: int
     stop_token_ids: list[int]
+    min_tokens: int
+    ignored_eos_ids: list[int]
+    allowed_token_ids: list[int]
+    bad_words: list[list[int]]
 
 class Prompt:
     """Token ids at 4 bytes each. Requests that are given the same Prompt share one copy of them."""
@@ -114,6 +118,7 @@ class Output:
     cached_tokens: int
     draft: tuple[int, float] | None
     in_prompt: bool
+    rank: int
     queued_seconds: float
     logits: bytes  # The values are float32.
     next_drafts: list[int] | None

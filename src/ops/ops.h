@@ -297,15 +297,15 @@ struct Gqa {
   Matrix quantized;  // out, optional: the result in FP8. `out` is then only workspace.
 };
 
-/// For each wanted row: bias, then penalties, the mask, temperature, min-p, top-k, top-p, and the draw, whose
-/// noise is keyed by the new token's position. Each filter keeps all that tie with the last token it keeps,
-/// and top-p is a share of what min-p and top-k left. The token is always a valid id. If any of a row's
-/// logits is not finite, its `logprob` is NaN.
+/// For each wanted row: bias, then penalties, the mask, bans, temperature, min-p, top-k, top-p, and the draw,
+/// whose noise is keyed by the new token's position. Each filter keeps all that tie with the last token it
+/// keeps, and top-p is a share of what min-p and top-k left. The token is always a valid id. Its `logprob` is
+/// NaN if any of the row's logits is not finite, and -infinity if the mask and the bans leave no token.
 struct Sample {
   Tensor logits;    // F32 [scored rows, vocabulary]; not changed
   Tensor spans;     // [S] of Span
   Tensor settings;  // [S] of SamplingRow
-  Tensor biases;    // I32 [slots, most, 2]: LogitBias records
+  Tensor biases;    // I32 [slots, most, 2]: LogitBias records, then those of token_bans.h
   Tensor history;   // as in LocateTokens
   Tensor out;       // [scored rows] of Sampled; rows that are not wanted are left alone
   ScoredRows scored;
@@ -313,7 +313,7 @@ struct Sample {
   bool stores = true;  // Puts the token in the history, where the next step finds it.
   // I32 [slots, most, words]: the tokens that each of a span's rows may draw. Absent: any.
   Tensor masks;
-  bool given = false;  // Every row, wanted or not, reports the history's token in place of a draw.
+  bool given = false;  // Every row, wanted or not, scores the history's token. `token` gets its rank.
   // ACT [T, any], optional: the normed rows that the logits came from. Most of a prompt's tokens have no
   // logits, so a span's `logprob` is also NaN if any of its rows here is. If all is well, one that is not
   // wanted gets a `logprob` of 0.

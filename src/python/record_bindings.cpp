@@ -113,7 +113,11 @@ void bind_request(nb::module_& module) {
       .def_rw("logit_bias", &SamplingParams::logit_bias)
       .def_rw("seed", &SamplingParams::seed, nb::for_setter(nb::arg("value").none()))
       .def_rw("top_logprobs", &SamplingParams::top_logprobs)
-      .def_rw("stop_token_ids", &SamplingParams::stop_token_ids);
+      .def_rw("stop_token_ids", &SamplingParams::stop_token_ids)
+      .def_rw("min_tokens", &SamplingParams::min_tokens)
+      .def_rw("ignored_eos_ids", &SamplingParams::ignored_eos_ids)
+      .def_rw("allowed_token_ids", &SamplingParams::allowed_token_ids)
+      .def_rw("bad_words", &SamplingParams::bad_words);
 
   nb::class_<Prompt>(module, "Prompt")
       .def(
@@ -173,6 +177,7 @@ void bind_results(nb::module_& module) {
       .def_ro("cached_tokens", &Output::cached_tokens)
       .def_ro("draft", &Output::draft)
       .def_ro("in_prompt", &Output::in_prompt)
+      .def_ro("rank", &Output::rank)
       .def_ro("queued_seconds", &Output::queued_seconds)
       .def_ro("next_drafts", &Output::next_drafts)
       .def_prop_ro("logits", [](const Output& output) {

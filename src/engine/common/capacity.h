@@ -9,6 +9,11 @@ inline constexpr int kStepsInFlight = 2;
 
 inline constexpr int kMaxLogitBiases = 1024;
 inline constexpr int kMaxStopTokens = 1024;
+inline constexpr int kMaxAllowedTokens = 1024;
+inline constexpr int kMaxBadWordTokens = 2048;
+/// Allowed tokens take a ban for each gap between them, and every other token a record of its own.
+inline constexpr int kMaxBiasesAndBans =
+    kMaxLogitBiases + kMaxAllowedTokens + 1 + kMaxBadWordTokens + kMaxStopTokens;
 
 /// How long all other sequences wait for a guided one's masks.
 inline constexpr Seconds kMaskTimeout{0.005};

@@ -9,6 +9,7 @@
 
 #include "base/check.h"
 #include "engine/common/capacity.h"
+#include "engine/scheduler/request_bans.h"
 
 namespace shunter {
 namespace {
@@ -67,6 +68,22 @@ void check_sampling(const SamplingParams& params, int vocabulary) {
   for (const int32_t token : params.stop_token_ids) check_token("stop_token_ids", token, vocabulary);
 }
 
+void check_bans(const SamplingParams& params, int max_tokens, int vocabulary) {
+  check_range("min_tokens", params.min_tokens, 0, max_tokens);
+  check_count("ignored_eos_ids", params.ignored_eos_ids.size(),
+              kMaxStopTokens - params.stop_token_ids.size());
+  for (const int32_t token : params.ignored_eos_ids) check_token("ignored_eos_ids", token, vocabulary);
+  check_count("allowed_token_ids", params.allowed_token_ids.size(), kMaxAllowedTokens);
+  for (const int32_t token : params.allowed_token_ids) check_token("allowed_token_ids", token, vocabulary);
+  size_t word_tokens = 0;
+  for (const std::vector<int32_t>& word : params.bad_words) {
+    require<InvalidInput>(!word.empty(), "a word of bad_words has no tokens");
+    for (const int32_t token : word) check_token("bad_words", token, vocabulary);
+    word_tokens += word.size();
+  }
+  check_range("the number of tokens in bad_words", word_tokens, size_t{0}, size_t{kMaxBadWordTokens});
+}
+
 uint64_t fresh_seed() {
   std::random_device entropy;
   return std::uniform_int_distribution<uint64_t>()(entropy);
@@ -82,7 +99,6 @@ SamplingRow sampling_row(const SamplingParams& params, int prompt_length, int vo
           .repetition_penalty = params.repetition_penalty,
           .frequency_penalty = params.frequency_penalty,
           .presence_penalty = params.presence_penalty,
-          .bias_count = static_cast<int32_t>(params.logit_bias.size()),
           .top_logprobs = params.top_logprobs};
 }
 
@@ -130,6 +146,9 @@ Sequence check_request(Request request, HashedTokens prompt, const EngineInfo& e
   sequence.priority = request.priority;
   sequence.sampling = sampling_row(params, prompt_length, engine.vocab_size);
   for (const auto& [token, bias] : params.logit_bias) sequence.biases.push_back({token, bias});
+  check_bans(params, sequence.max_length - prompt_length, engine.vocab_size);
+  append_bans(params, prompt_length, engine.vocab_size, sequence.biases);
+  sequence.sampling.bias_count = static_cast<int32_t>(sequence.biases.size());
   sequence.stop_tokens = std::move(params.stop_token_ids);
   if (request.prompt_logits || request.prompt_logprobs) sequence.logits_end = prompt_length - 1;
   sequence.scores_prompt = request.prompt_logprobs;

@@ -13,6 +13,8 @@ namespace {
 constexpr const char* kNotFinite =
     "the model's logits are not finite for this request: a weight that it uses is NaN or infinite, or its "
     "activations overflowed";
+constexpr const char* kNoTokenLeft =
+    "no token is left that the request's structured output, allowed_token_ids and bad_words all permit";
 
 Output output_of(const Sequence& sequence, const Sampled& sampled) {
   Output output{.request = sequence.id,
@@ -29,7 +31,7 @@ Output output_of(const Sequence& sequence, const Sampled& sampled) {
 /// The first row always counts. A later row whose token is -1 followed a rejected draft, and does not.
 bool all_finite(std::span<const Sampled> rows) {
   return std::ranges::all_of(rows, [&](const Sampled& row) {
-    return std::isfinite(row.logprob) || (row.token < 0 && &row != rows.data());
+    return !std::isnan(row.logprob) || (row.token < 0 && &row != rows.data());
   });
 }
 
@@ -199,6 +201,8 @@ void Scheduler::update_from_output(std::span<const Sampled> sampled, std::vector
                           : Output{.request = sequence.id,
                                    .token = sequence.text.tokens()[chunk.first_logit + index + 1],
                                    .logits = std::move(*next_logits++)};
+      if (sequence.scores_prompt)  // A scored row reports a rank in place of its token.
+        output.rank = std::exchange(output.token, sequence.text.tokens()[chunk.first_logit + index + 1]);
       output.in_prompt = true;
       if (counts) outputs.push_back(std::move(output));
     }
@@ -349,6 +353,10 @@ void Scheduler::keep_tokens(Sequence& sequence, std::span<const Sampled> sampled
   if (!sequence.drafts.empty()) ++totals_.drafts;
   for (int place = 0; place <= capacity_.drafts && sampled[place].token >= 0 && !has_ended(sequence.state());
        ++place) {
+    if (std::isinf(sampled[place].logprob)) {
+      policy_->report_failure(sequence, kNoTokenLeft, outputs);
+      return end(sequence);
+    }
     if (place > 0) ++sequence.scheduled;  // The token before was a draft, and is in the cache.
     Output& output = outputs.emplace_back(append_token(sequence, sampled[place]));
     if (place >= std::ssize(sequence.drafts)) continue;

@@ -13,7 +13,7 @@ int64_t bytes_between(const Tensor& first, const Tensor& last) {
 
 SlotTables::SlotTables(Arena& arena, const Capacity& capacity)
     : history(arena.take(DType::kI32, {capacity.sequences, capacity.sequence_length + capacity.slack() + 1})),
-      biases(arena.take(DType::kI32, {capacity.sequences, kMaxLogitBiases, kWords<LogitBias>})),
+      biases(arena.take(DType::kI32, {capacity.sequences, kMaxBiasesAndBans, kWords<LogitBias>})),
       speculation_states(arena.take_records<SpeculationState>(capacity.sequences)),
       masks(arena.take(DType::kI32, {capacity.sequences, capacity.decode_width(), capacity.mask_words})) {}
 

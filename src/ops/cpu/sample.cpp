@@ -6,6 +6,7 @@
 #include "ops/cpu/elements.h"
 #include "ops/cpu/kernels.h"
 #include "ops/cpu/ranking.h"
+#include "ops/token_bans.h"
 
 namespace shunter::cpu {
 namespace {
@@ -34,6 +35,14 @@ void penalise(std::span<float> scores, const SamplingRow& row, std::span<const i
 void apply_mask(std::span<float> scores, const uint32_t* mask) {
   for (int token = 0; token < std::ssize(scores); ++token) {
     if (!allows(mask, token)) scores[token] = kImpossible;
+  }
+}
+
+void apply_bans(std::span<float> scores, const LogitBias* records, const SamplingRow& row,
+                const int32_t* history, int position) {
+  for (int index = 0; index < row.bias_count; ++index) {
+    const auto [first, end, ceiling] = TokenBan::effect(records, index, history, row.prompt_length, position);
+    for (int token = first; token < end; ++token) scores[token] = std::min(scores[token], ceiling);
   }
 }
 
@@ -143,22 +152,24 @@ void sample_row(const Sample& op, int index, Scratch& scratch) {
   const auto logprob_of = [&](int32_t token) { return orderable(logits[token]) - peak - log_total; };
   report_top_logprobs(scores, logprob_of, row.top_logprobs, out);
   if (op.given) {
-    out.token = history[position];
-    out.logprob = logprob_of(out.token);
+    const float own = scores[history[position]];
+    out.token =
+        static_cast<int32_t>(std::ranges::count_if(scores, [&](float score) { return score > own; })) + 1;
+    out.logprob = logprob_of(history[position]);
     return;
   }
 
-  for (int i = 0; i < row.bias_count; ++i) {
-    const LogitBias& bias = op.biases.data<LogitBias>()[span.slot * op.biases.size(1) + i];
-    scores[bias.token] = orderable(scores[bias.token] + bias.bias);
-  }
+  const LogitBias* biases = op.biases.data<LogitBias>() + span.slot * op.biases.size(1);
+  for (int i = 0; i < row.bias_count && !TokenBan::is_ban(biases[i]); ++i)
+    scores[biases[i].token] = orderable(scores[biases[i].token] + biases[i].bias);
   if (has_penalties(row)) penalise(scores, row, {history, history + position});
   const int place = index - op.scored.first_of(op.scored.span_of(index));
   if (op.masks && place < row.mask_count) apply_mask(scores, op.masks[span.slot][place].data<uint32_t>());
+  apply_bans(scores, biases, row, history, position);
 
   out.token = choose(scores, row, position, kept, spare);
   if (op.stores) history[position] = out.token;
-  out.logprob = logprob_of(out.token);
+  out.logprob = logprob_of(out.token) + (scores[out.token] == kImpossible ? kImpossible : 0);
 }
 
 }  // namespace

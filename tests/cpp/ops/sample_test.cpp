@@ -1,7 +1,9 @@
 #include <algorithm>
+#include <bit>
 #include <cstring>
 #include <numeric>
 
+#include "ops/token_bans.h"
 #include "support/backend.h"
 
 namespace shunter::test {
@@ -293,6 +295,79 @@ TEST_P(OpTest, SampleDrawsFromTheSoftmaxOfWhatTheFiltersKeep) {
     chi_square += std::pow(counts[token] - expected, 2) / expected;
   }
   EXPECT_LT(chi_square, 20.5) << testing::PrintToString(counts);  // The 99.9th percentile for 5 degrees.
+}
+
+void ban(Row& row, TokenBan record) { row.biases.push_back(std::bit_cast<LogitBias>(record)); }
+
+/// Bans likely tokens in every way. Returns a row that must give the same draw: it has huge biases for the
+/// bans that hold.
+Row add_bans(Random& random, Row& row) {
+  Row twin = row;
+  const auto vocabulary = static_cast<int32_t>(row.logits.size());
+  const auto position = static_cast<int32_t>(row.history.size());
+  const auto forbid = [&](int32_t token) { twin.biases.push_back({token, -1e32F}); };
+  std::vector<int32_t> likely(vocabulary);
+  std::iota(likely.begin(), likely.end(), 0);
+  std::ranges::partial_sort(likely, likely.begin() + 6, {},
+                            [&](int32_t token) { return -row.logits[token]; });
+  likely.resize(6);
+
+  const int32_t first = random.between(0, vocabulary / 2);
+  const int32_t end = first + random.between(0, vocabulary / 2);
+  ban(row, TokenBan::range(first, end));
+  for (int32_t token = first; token < end; ++token) forbid(token);
+  for (int word = 0; word < 6; ++word) {
+    const int32_t parts = std::min(random.between(0, 3), position);
+    const int32_t misspelt = random.between(-2, parts - 1);
+    for (int32_t part = 0; part < parts; ++part)
+      ban(row, TokenBan::word_part(row.history[position - parts + part] + (part == misspelt ? 1 : 0)));
+    const int32_t last = random.pick(likely);
+    ban(row, TokenBan::word_end(last, parts));
+    if (misspelt < 0 && position - parts >= row.settings.prompt_length) forbid(last);
+
+    const int32_t stop = random.pick(likely);
+    const int32_t from = position + random.between(-1, 1);
+    ban(row, TokenBan::before_position(stop, from));
+    if (from > position) forbid(stop);
+  }
+  return twin;
+}
+
+TEST_P(OpTest, SampleKeepsToItsBans) {
+  for (const int32_t vocabulary : {333, 49155}) {
+    for (const SamplingRow& settings : {SamplingRow{}, SamplingRow{.temperature = 0.8F}, kEverything}) {
+      run_case(text("temperature=", settings.temperature, ", vocabulary=", vocabulary), [&] {
+        std::vector<Row> rows(vocabulary < 1000 ? 100 : 4);
+        std::vector<Row> twins;
+        for (Row& row : rows) {
+          row = random_row(random(), vocabulary, settings, 0);
+          twins.push_back(add_bans(random(), row));
+        }
+        const auto out = sample_rows(*this, rows);
+        for (int64_t i = 0; i < std::ssize(rows); ++i) verify_row(*this, i, twins[i], out[i]);
+      });
+    }
+  }
+}
+
+TEST_P(OpTest, SampleEndsEarlyOnlyIfItMustAndReportsWhenNothingIsLeft) {
+  run_case("only token 4000 is allowed", [&] {
+    std::vector<Row> rows;
+    for (const SamplingRow& settings : {SamplingRow{}, SamplingRow{.temperature = 0.01F}, kEverything}) {
+      Row row = random_row(random(), 5001, settings, 0);
+      ban(row, TokenBan::range(0, 4000));
+      ban(row, TokenBan::range(4001, 5001));
+      for (const int32_t token : {17, 4000}) ban(row, TokenBan::before_position(token, kMostHistory + 1));
+      rows.push_back(row);
+      ban(row, TokenBan::word_end(4000, 0));
+      rows.push_back(row);
+    }
+    const auto out = sample_rows(*this, rows);
+    for (int64_t i = 0; i < std::ssize(rows); i += 2) {
+      check("the end token").that(i, 0, out[i].token, out[i].token == 4000 && std::isfinite(out[i].logprob));
+      check("no token").that(i, 0, out[i + 1].logprob, out[i + 1].logprob == -INFINITY);
+    }
+  });
 }
 
 // The CPU skips a token whose limit cannot win, so a limit that is too low would change draws.

@@ -147,7 +147,8 @@ TEST_P(OpTest, SampleScoresGivenTokens) {
       const auto own = std::span(logits).subspan(row * kVocabulary, kVocabulary);
       double total = 0;
       for (const float logit : own) total += std::exp(logit);
-      check("token").equal(row, 0, out[row].token, 6 + row);
+      const auto better = std::ranges::count_if(own, [&](float logit) { return logit > own[6 + row]; });
+      check("rank").equal(row, 0, out[row].token, better + 1);
       check("logprob").near(row, 0, out[row].logprob, own[6 + row] - std::log(total), 2e-4);
       check("best").near(row, 0, out[row].top_logprobs[0], std::ranges::max(own) - std::log(total), 2e-4);
     }

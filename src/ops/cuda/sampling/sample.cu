@@ -9,6 +9,7 @@
 #include <algorithm>
 
 #include "ops/cuda/sampling/sample.cuh"
+#include "ops/token_bans.h"
 
 namespace shunter::cuda {
 namespace {
@@ -98,6 +99,20 @@ class Scores {
 
   __device__ void apply_mask(const uint32_t* mask) {
     for_each([&](float& score, int token) { score = allows(mask, token) ? score : -INFINITY; });
+  }
+
+  /// A warp takes each ban. Several may name one token, and of two negative floats the lower has the larger
+  /// bits.
+  __device__ void apply_bans(const LogitBias* records, const SamplingRow& row, const int* history,
+                             int position) {
+    __syncthreads();
+    for (int i = threadIdx.x / kWarp; i < row.bias_count; i += kThreads / kWarp) {
+      const TokenBan::Effect ban = TokenBan::effect(records, i, history, row.prompt_length, position);
+      const int end = min(ban.end - first_, count_);
+      for (int index = max(ban.first - first_, 0) + threadIdx.x % kWarp; index < end; index += kWarp)
+        atomicMax(reinterpret_cast<unsigned*>(slice_ + index), __float_as_uint(ban.ceiling));
+    }
+    __syncthreads();
   }
 
  private:
@@ -254,21 +269,27 @@ __device__ void sample_row(const Sampling& a, int index, float* slice) {
   }
 
   if (a.given) {
+    const float own = __ldcg(logits + history[position]);
+    const float better = scores.sum([&](float score) { return score > own ? 1.0F : 0.0F; });
     if (!writes) return;
-    out.token = history[position];
-    out.logprob = logits[history[position]] - peak - log_total;
+    out.token = static_cast<int>(better) + 1;
+    out.logprob = own - peak - log_total;
     return;
   }
 
-  if (row.bias_count > 0) scores.add_biases(a.biases + span.slot * a.bias_stride, row.bias_count);
+  const LogitBias* biases = a.biases + span.slot * a.bias_stride;
+  if (row.bias_count > 0) scores.add_biases(biases, row.bias_count);
   if (has_penalties(row)) scores.penalise(row, history, position);
   const int place = index - a.scored.first_of(a.scored.span_of(index));
   const bool masked = a.masks != nullptr && place < row.mask_count;
   if (masked) scores.apply_mask(a.masks + (span.slot * a.masks_each + place) * a.mask_words);
+  if (row.bias_count > 0 && TokenBan::is_ban(biases[row.bias_count - 1]))
+    scores.apply_bans(biases, row, history, position);
   if (row.bias_count > 0 || has_penalties(row) || masked) best = scores.best(itself);
 
   const int token = row.temperature > 0 ? draw(scores, score_of(best), row, position) : token_of(best);
-  if (writes) report(a, index, token, peak, log_total);
+  const float none_left = score_of(best) == -INFINITY ? INFINITY : 0;
+  if (writes) report(a, index, token, peak, log_total + none_left);
 }
 
 __global__ void __cluster_dims__(kClusterBlocks, 1, 1) __launch_bounds__(kThreads)
