@@ -107,7 +107,7 @@ class Choice:
                 parts += self._parser.flush(cut_short=finish == "length")
         elif len(parts) == 1:  # Nearly every token is one piece of reasoning or of content.
             if type(part := parts[0]) is Reasoning:
-                delta.text, delta.parts = "", parts
+                delta.text, delta.parts = "", (part,)  # The garbage collector soon ignores a tuple.
                 return delta
             if type(part) is str and self._stops is None:
                 delta.text = part

@@ -1,58 +1,47 @@
-"""A thread that polls the engine and hands its outputs to the event loop."""
+"""Takes the engine's outputs on the event loop, whenever its descriptor says that there are some."""
 
 import asyncio
 import logging
-import threading
 from collections.abc import Callable
-from typing import Generic, TypeVar
 
 from shunter import _core
-
-POLL_SECONDS = 0.1  # One poll blocks this long at most, which bounds the time that `stop` takes.
+from shunter.server.output_processor import OutputProcessor
 
 log = logging.getLogger(__name__)
 
-Item = TypeVar("Item")
 
-
-class EnginePoller(Generic[Item]):
-    """Both callbacks run on the event loop that constructed the poller."""
+class EnginePoller:
+    """`on_handoffs` is for an engine that has a role. After `on_failure`, nothing more is called."""
 
     def __init__(
         self,
-        poll: Callable[[float], list[Item]],
-        on_outputs: Callable[[list[Item]], None],
+        engine: _core.Engine,
+        processor: OutputProcessor,
+        on_handoffs: Callable[[list[_core.HandoffEvent]], None] | None,
         on_failure: Callable[[Exception], None],
     ) -> None:
-        self._poll = poll
-        self._on_outputs = on_outputs
+        self._engine = engine
+        self._processor = processor
+        self._on_handoffs = on_handoffs
         self._on_failure = on_failure
+        self._descriptor = engine.ready_descriptor()
         self._loop = asyncio.get_running_loop()
-        self._stopping = False
-        # Only one batch is in flight at a time, so a busy loop gets fewer, larger ones.
-        self._delivered = threading.Semaphore()
-        self._thread = threading.Thread(target=self._run, name="shunter-poller")
-        self._thread.start()
+        self._loop.add_reader(self._descriptor, self._poll)
 
     def stop(self) -> None:
-        self._stopping = True
-        self._delivered.release()
-        self._thread.join()
+        self._loop.remove_reader(self._descriptor)
 
-    def _run(self) -> None:
+    def _poll(self) -> None:
         try:
-            while self._delivered.acquire() and not self._stopping:
-                if outputs := self._poll(POLL_SECONDS):
-                    self._loop.call_soon_threadsafe(self._deliver, outputs)
-                else:
-                    self._delivered.release()
-        except Exception as error:
-            self._loop.call_soon_threadsafe(self._on_failure, error)
-
-    def _deliver(self, outputs: list[Item]) -> None:
-        try:
-            self._on_outputs(outputs)
+            # The descriptor stays readable, so outputs that are left now are offered in the loop's next turn.
+            if not self._processor.is_behind and (outputs := self._engine.poll(0)):
+                self._processor.process_outputs(outputs)
+            if self._on_handoffs is not None and (events := self._engine.poll_handoffs(0)):
+                self._on_handoffs(events)
+        except _core.Error as error:
+            self.stop()
+            self._on_failure(error)
         except Exception as error:  # The rest of the batch is lost, and its requests would wait for ever.
             log.exception("Delivering tokens failed")
+            self.stop()
             self._on_failure(_core.Error(f"the engine's tokens could not be delivered: {error!r}"))
-        self._delivered.release()

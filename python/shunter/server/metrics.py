@@ -116,6 +116,9 @@ class _Counter(Collector):
         self._model_name = model_name
         self.total = 0
 
+    def add(self, amount: int) -> None:
+        self.total += amount
+
     def collect(self) -> Iterator[Metric]:
         family = CounterMetricFamily(self._name, self._description, labels=["model_name"])
         family.add_metric([self._model_name], self.total)
@@ -133,9 +136,9 @@ class _Histogram(Collector):
         self._counts = [0] * len(self._bounds)
         self._sum = 0.0
 
-    def observe(self, value: float) -> None:
-        self._counts[bisect_left(self._bounds, value)] += 1
-        self._sum += value
+    def observe(self, value: float, count: int = 1) -> None:
+        self._counts[bisect_left(self._bounds, value)] += count
+        self._sum += value * count
 
     def collect(self) -> Iterator[Metric]:
         family = HistogramMetricFamily(self._name, self._description, labels=["model_name"])

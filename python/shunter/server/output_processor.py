@@ -1,140 +1,196 @@
-"""Hands the engine's tokens to the requests that wait for them. Everything here runs on the event loop."""
+"""Hands the engine's tokens to the requests that wait for them. Everything here runs on the event loop.
+
+The engine's outputs wait in an inbox, become deltas in a request's backlog, and leave when the pacer flushes
+that. Each turn of the loop does a slice of both stages, so probes and new requests are served in between.
+"""
 
 import asyncio
 import logging
 import time
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from shunter import _core
+from shunter.api.neutral.adapter import Reply
+from shunter.api.neutral.events import Generation
 from shunter.generation.choice import Choice, Delta
 from shunter.http.errors import ApiError, request_failure
+from shunter.http.request_log import current_record
+from shunter.server.buffered_answer import AnswerBudget, BufferedAnswer
+from shunter.server.delivery import Delivery
 from shunter.server.grammar_bitmasks import BitmaskWorkers
 from shunter.server.metrics import Metrics
+from shunter.server.write_pacer import WritePacer
 
-MAX_UNREAD_TOKENS = 65_536  # A stream is ended if its client falls further behind than this.
+OUTPUTS_PER_SLICE = 2048  # Reading them takes about as long as a slice of writes.
+WRITE_SLICE_SECONDS = 0.004
+MAX_WRITE_LAG_SECONDS = 0.05  # The inbox is not read while writes are later than this.
+TIMER_SECONDS = 0.001  # The event loop rounds a timer to this.
 
 log = logging.getLogger(__name__)
 
 
-class OutputCollector:
-    """Collects the deltas of one HTTP request's choices until its handler reads them."""
-
-    def __init__(self, choices: Sequence[Choice], *, streamed: bool, arrival: float) -> None:
-        self.choices = choices
-        self.streamed = streamed
-        self.arrival = arrival  # This is a reading of time.monotonic.
-        self.unfinished: set[int] = set()  # These are the engine's request ids.
-        self.unread: list[Delta] = []
-        self.error: ApiError | None = None
-        self._loop = asyncio.get_running_loop()
-        # A future is cheaper than an Event, and the difference is paid at every token.
-        self._reader: asyncio.Future[None] | None = None
-
-    async def read(self) -> list[Delta]:
-        """Returns the new deltas of a stream, or else all of them once complete. After the end, returns
-        []."""
-        if self.unfinished and not (self.streamed and self.unread):
-            self._reader = self._loop.create_future()
-            await self._reader
-        if self.error is not None:
-            raise self.error
-        deltas, self.unread = self.unread, []
-        return deltas
-
-    def wake(self) -> None:
-        if self._reader is not None and not self._reader.done():
-            self._reader.set_result(None)
-
-
 @dataclass(slots=True)
 class _RequestState:
-    collector: OutputCollector
+    delivery: Delivery
     choice: Choice
-    last_token_at: float
+    last_token_at: float | None = None
 
 
 class OutputProcessor:
-    def __init__(self, engine: _core.Engine, metrics: Metrics) -> None:
+    def __init__(self, engine: _core.Engine, metrics: Metrics, budget: AnswerBudget) -> None:
         self._engine = engine
         self._metrics = metrics
+        self._budget = budget
         self._live: dict[int, _RequestState] = {}
+        self._deliveries: set[Delivery] = set()
         self._closed: ApiError | None = None
         self._bitmasks = BitmaskWorkers(engine, self._refuse)
+        self._pacer = WritePacer()
+        self._inbox: deque[tuple[list[_core.Output], float]] = deque()  # Each slice has its time of arrival.
+        self._loop = asyncio.get_running_loop()
+        self._next_turn: asyncio.Handle | None = None
+        self._next_turn_at = 0.0
 
     @contextmanager
-    def running(self, collector: OutputCollector) -> Iterator[None]:
-        """Submits the choices. However the block ends, even by a disconnect, the engine stops work on
-        them."""
+    def running(
+        self, generation: Generation, reply: Reply, arrival: float, earlier: Sequence[Delta] = ()
+    ) -> Iterator[Delivery]:
+        """Submits the unfinished choices. However the block ends, even by a disconnect, the engine stops work
+        on them. `earlier` has the tokens that a buffered answer got before it was resumed here."""
         if self._closed is not None:
             raise self._closed
-        requests = self._engine.submit([choice.request for choice in collector.choices])
-        for request, choice in zip(requests, collector.choices, strict=True):
-            self._live[request] = _RequestState(collector, choice, collector.arrival)
-        collector.unfinished.update(requests)
+        record = current_record()
+        answer = None if generation.request.stream else BufferedAnswer(generation, self._budget)
+        delivery = Delivery(generation, reply, answer, arrival, self._engine, self._wake)
+        self._deliveries.add(delivery)
         try:
-            yield
+            if answer is not None:
+                for start in range(0, len(earlier), OUTPUTS_PER_SLICE):
+                    answer.extend(earlier[start : start + OUTPUTS_PER_SLICE])
+            if choices := [choice for choice in generation.choices if choice.finish_reason is None]:
+                requests = self._engine.submit([choice.request for choice in choices])
+                for request, choice in zip(requests, choices, strict=True):
+                    self._live[request] = _RequestState(delivery, choice)
+                delivery.unfinished.update(requests)
+            yield delivery
         finally:
-            self._cancel(collector)
+            self._deliveries.remove(delivery)
+            self._cancel(delivery)
+            delivery.close()
+            record.first_token_at, record.finish_reason = delivery.first_token_at, delivery.finish_reason
+            record.prompt_tokens, record.cached_tokens, record.output_tokens = generation.usage()
+
+    @property
+    def is_behind(self) -> bool:
+        """While this holds, leave new outputs with the engine. It waits once it has a few steps' worth."""
+        return bool(self._inbox)
 
     def process_outputs(self, outputs: list[_core.Output]) -> None:
         now = time.monotonic()
-        metrics = self._metrics
-        for output in outputs:
-            if (live := self._live.get(output.request)) is None:
-                continue
-            if output.in_prompt:
-                live.choice.prompt_scores.append(output)
-                continue
-            collector = live.collector
-            if output.finish == "error":
-                log.error("A request failed: %s", output.error)
-                self.fail(collector, request_failure(output.error), reason="error")
-                continue
-            delta = live.choice.advance(output)
-            collector.unread.append(delta)
-            metrics.generated.total += 1
-            wait = metrics.between_tokens if delta.position else metrics.first_token
-            wait.observe(now - live.last_token_at)
-            live.last_token_at = now
-            if delta.finish_reason is not None:
-                if output.finish is None:
-                    self._engine.cancel(output.request)
-                del self._live[output.request]
-                collector.unfinished.remove(output.request)
-                metrics.finished(live.choice, delta.finish_reason, now - collector.arrival)
-            elif (drafts := output.next_drafts) is not None:
-                self._bitmasks.submit(output.request, live.choice, drafts)
-            if collector.streamed or not collector.unfinished:
-                collector.wake()
-            if collector.streamed and len(collector.unread) > MAX_UNREAD_TOKENS:
-                self.fail(collector, ApiError(408, f"the client fell over {MAX_UNREAD_TOKENS} tokens behind"))
+        for start in range(0, len(outputs), OUTPUTS_PER_SLICE):
+            self._inbox.append((outputs[start : start + OUTPUTS_PER_SLICE], now))
+        self._turn()
 
     def close(self, error: ApiError) -> None:
         """Fails every running request with `error`, and any that is submitted later."""
         self._closed = self._closed or error
-        for collector in {live.collector for live in self._live.values()}:
-            self.fail(collector, error)
+        for delivery in self._deliveries:
+            self.fail(delivery, error)
         self._bitmasks.close()
 
-    def collector_of(self, request: int) -> OutputCollector | None:
+    def delivery_of(self, request: int) -> Delivery | None:
         live = self._live.get(request)
-        return None if live is None else live.collector
+        return None if live is None else live.delivery
 
-    def fail(self, collector: OutputCollector, error: ApiError, *, reason: str = "abort") -> None:
-        self._cancel(collector, reason)
-        collector.unread.clear()
-        collector.error = error
-        collector.wake()
+    def fail(self, delivery: Delivery, error: Exception, *, reason: str = "abort") -> None:
+        delivery.fail(error)
+        self._cancel(delivery, reason)
+
+    def _turn(self) -> None:
+        if self._inbox and self._pacer.lag() < MAX_WRITE_LAG_SECONDS:
+            self._read(*self._inbox.popleft())
+        delay = self._pacer.write(WRITE_SLICE_SECONDS)
+        if self._inbox or delay is not None:
+            self._plan_turn(delay if delay and not self._inbox else 0)
+
+    def _plan_turn(self, delay: float) -> None:
+        at = time.monotonic() + delay
+        if self._next_turn is not None:
+            if self._next_turn_at <= at + TIMER_SECONDS * bool(delay):
+                return
+            self._next_turn.cancel()
+        self._next_turn_at = at
+        self._next_turn = self._loop.call_later(delay and delay + TIMER_SECONDS / 2, self._planned_turn)
+
+    def _planned_turn(self) -> None:
+        self._next_turn = None
+        self._turn()
+
+    def _wake(self, delivery: Delivery) -> None:
+        self._pacer.hurry(delivery)
+        self._plan_turn(0)
+
+    def _read(self, outputs: list[_core.Output], now: float) -> None:
+        """This loop runs for every token, so all that is rare happens in other methods."""
+        live_requests, pacer = self._live, self._pacer
+        previous_times = []
+        for output in outputs:
+            if (live := live_requests.get(output.request)) is None:
+                continue
+            delivery = live.delivery
+            if output.in_prompt:
+                live.choice.prompt_scores.append(output)
+                continue
+            try:
+                if output.finish == "error":
+                    log.error("A request failed: %s", output.error)
+                    raise request_failure(output.error)
+                delta = live.choice.advance(output)
+                backlog = delivery.backlog
+                backlog.append(delta)
+                if len(backlog) == delivery.flush_at:
+                    (pacer.add if delivery.streamed else pacer.hurry)(delivery)
+                if live.last_token_at is None:
+                    self._begin(delivery, now)
+                else:
+                    previous_times.append(live.last_token_at)
+                live.last_token_at = now
+                if delta.finish_reason is not None:
+                    self._finish(output, delta.finish_reason, now)
+                elif (drafts := output.next_drafts) is not None:
+                    self._bitmasks.submit(output.request, live.choice, drafts)
+            except Exception as error:  # A fault in one request's output must not end the others.
+                self.fail(delivery, error, reason="error")
+        self._metrics.generated.add(len(previous_times))
+        for previous, count in Counter(previous_times).items():
+            self._metrics.between_tokens.observe(now - previous, count)
+
+    def _begin(self, delivery: Delivery, now: float) -> None:
+        """A choice's first token waits for no round of writes."""
+        self._metrics.generated.add(1)
+        self._metrics.first_token.observe(now - delivery.arrival)
+        delivery.first_token_at = delivery.first_token_at or now
+        if delivery.streamed:
+            self._pacer.hurry(delivery)
+
+    def _finish(self, output: _core.Output, reason: str, now: float) -> None:
+        live = self._live.pop(output.request)
+        if output.finish is None:
+            self._engine.cancel(output.request)
+        live.delivery.unfinished.remove(output.request)
+        self._metrics.finished(live.choice, reason, now - live.delivery.arrival)
+        self._pacer.hurry(live.delivery)
 
     def _refuse(self, request: int, cause: Exception) -> None:
-        if (collector := self.collector_of(request)) is not None:
-            self.fail(collector, ApiError(400 if isinstance(cause, _core.InvalidInput) else 500, str(cause)))
+        if (delivery := self.delivery_of(request)) is not None:
+            self.fail(delivery, ApiError(400 if isinstance(cause, _core.InvalidInput) else 500, str(cause)))
 
-    def _cancel(self, collector: OutputCollector, reason: str = "abort") -> None:
-        while collector.unfinished:
-            request = collector.unfinished.pop()
+    def _cancel(self, delivery: Delivery, reason: str = "abort") -> None:
+        while delivery.unfinished:
+            request = delivery.unfinished.pop()
             del self._live[request]
             self._engine.cancel(request)
             self._metrics.aborted(reason)

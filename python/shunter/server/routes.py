@@ -1,25 +1,28 @@
 """The server's handlers, which serve every registered API."""
 
-import asyncio
 import time
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, closing
 
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from shunter._core import Role
 from shunter.api.models import model_routes
-from shunter.api.neutral.adapter import GenerationRoute, QueryRoute, Reply
+from shunter.api.neutral.adapter import GenerationRoute, QueryRoute
+from shunter.api.neutral.events import Delta
 from shunter.api.registry import api_routes
 from shunter.generation.model import Model
 from shunter.http.bodies import read_body, send_json
 from shunter.http.errors import ApiError, ErrorFormat, as_api_error
+from shunter.http.large_body import send_large_json
 from shunter.http.lifecycle import Lifecycle
-from shunter.http.sse import STREAM_HEADERS
+from shunter.http.sse import EventStream
 from shunter.http.tenants import tenant_of
+from shunter.server.buffered_answer import AnswerBudget
+from shunter.server.delivery import Delivery
 from shunter.server.metrics import Metrics
-from shunter.server.output_processor import OutputCollector, OutputProcessor
+from shunter.server.output_processor import OutputProcessor
 from shunter.server.preparer import Preparer
 
 
@@ -33,7 +36,8 @@ class Routes:
         self._lifecycle = lifecycle
         self.preparer = Preparer(model, name)
         self.metrics = Metrics(model.engine, name)
-        self.output_processor = OutputProcessor(model.engine, self.metrics)
+        answers = AnswerBudget(lifecycle.shared.gauge("answer_bytes"))
+        self.output_processor = OutputProcessor(model.engine, self.metrics, answers)
 
     def table(self) -> list[web.RouteDef]:
         return [
@@ -46,16 +50,13 @@ class Routes:
     @asynccontextmanager
     async def generating(
         self, route: GenerationRoute, request: web.Request, tenant: str
-    ) -> AsyncIterator[tuple[OutputCollector, Reply]]:
+    ) -> AsyncIterator[Delivery]:
         """The engine works on the request until the block ends."""
         arrival = time.monotonic()
         with self._lifecycle.admitted():
             generation, reply = await self.preparer.prepare(route, await read_body(request), tenant)
-            collector = OutputCollector(
-                generation.choices, streamed=generation.request.stream, arrival=arrival
-            )
-            with self.output_processor.running(collector):
-                yield collector, reply
+            with self.output_processor.running(generation, reply, arrival) as delivery:
+                yield delivery
 
     async def query(self, route: QueryRoute, request: web.Request) -> web.Response:
         with self._lifecycle.admitted():
@@ -67,10 +68,10 @@ class Routes:
         if (role := self._model.info.role) != Role.both:
             message = f"this server has --role {role.name}; send requests to its router, `shunter route`"
             raise ApiError(400, message, code="wrong_role")
-        async with self.generating(route, request, tenant_of(request)) as (collector, reply):
-            if collector.streamed:
-                return await _stream(request, collector, reply, errors)
-            return await send_json(request, await asyncio.to_thread(reply.whole, await collector.read()))
+        async with self.generating(route, request, tenant_of(request)) as delivery:
+            if delivery.streamed:
+                return await _stream(request, delivery, errors)
+            return await send_large_json(request, await delivery.run())
 
     async def _health(self, request: web.Request) -> web.Response:
         self._lifecycle.check_serving()
@@ -81,19 +82,19 @@ class Routes:
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
 
-async def _stream(
-    request: web.Request, collector: OutputCollector, reply: Reply, errors: ErrorFormat
-) -> web.StreamResponse:
-    response = web.StreamResponse(headers=STREAM_HEADERS)
-    with suppress(ConnectionError):
-        await response.prepare(request)
+class _ClientSink:
+    def __init__(self, stream: EventStream) -> None:
+        self._stream = stream
+
+    def send(self, data: bytes, deltas: Sequence[Delta]) -> None:
+        self._stream.write(data)
+
+
+async def _stream(request: web.Request, delivery: Delivery, errors: ErrorFormat) -> web.StreamResponse:
+    with closing(await EventStream.open(request, delivery.pause, delivery.unpause)) as stream:
         try:
-            while deltas := await collector.read():
-                await response.write(reply.events(deltas))
-            ending = reply.last_events()
-        except ConnectionError:
-            raise
+            ending = await delivery.run(_ClientSink(stream))
         except Exception as error:  # The status has gone out, so the error becomes the last event.
             ending = errors.event(as_api_error(error, request))
-        await response.write_eof(ending)
-    return response
+        await stream.end(ending)
+    return stream.response

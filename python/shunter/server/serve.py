@@ -5,7 +5,6 @@ import socket
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from ipaddress import ip_address
-from typing import Any
 
 import uvloop
 from aiohttp import web
@@ -69,13 +68,8 @@ async def _serve(model: Model, listener: socket.socket, options: ServerOptions) 
         lifecycle,
         options.allowed_origins,
     ):
-        pollers: list[EnginePoller[Any]] = [
-            EnginePoller(model.engine.poll, routes.output_processor.process_outputs, lifecycle.fail)
-        ]
-        if replica:
-            pollers.append(
-                EnginePoller(model.engine.poll_handoffs, replica.on_handoff_events, lifecycle.fail)
-            )
+        on_handoffs = replica.on_handoff_events if replica else None
+        poller = EnginePoller(model.engine, routes.output_processor, on_handoffs, lifecycle.fail)
         try:
             log.info("Serving %s at %s", options.served_model_name, url_of(listener))
             await lifecycle.ended.wait()
@@ -87,6 +81,5 @@ async def _serve(model: Model, listener: socket.socket, options: ServerOptions) 
             routes.output_processor.close(error)
             if replica:
                 replica.close(error)
-            for poller in pollers:
-                poller.stop()
+            poller.stop()
     return lifecycle.failure

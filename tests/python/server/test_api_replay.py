@@ -4,55 +4,14 @@ import io
 import json
 import random
 from itertools import pairwise
-from types import SimpleNamespace
 
 import pytest
 
+from scripted_tokens import TEXT, recite
 from serving import read_events
-from shunter.api.chat.request import ChatRequest
-from shunter.api.neutral.events import Choice, Generation
-from shunter.http.bodies import decode_json
 from shunter.http.errors import ApiError
-from shunter.text.chat.output_parser import OutputSpec
-from shunter.text.tool_calls.formats import CALL_FORMATS
-from shunter.text.tool_calls.tools import read_tools
-from tool_call_texts import WEATHER, hermes
 
-CALL = hermes([("weather", {"city": "Oslo"})])
-TEXT = f'<think>100% "é€"\n\nso.</think>\n\nTwo %s calls.{CALL}{CALL}'.encode()
-SPEC = OutputSpec(may_reason=True, calls=CALL_FORMATS["hermes"], tools=read_tools([WEATHER]))
 USAGE = {"include_usage": True, "continuous_usage_stats": True}
-
-
-class ByteTokenizer:
-    special_ids = frozenset()
-
-    def __init__(self):
-        self.token_texts = {}
-
-    def token_bytes(self, token):
-        return bytes([token])
-
-    def token_id(self, text):
-        return None
-
-
-def recite(identity="a" * 32, prompt=(7, 8, 9), **fields):
-    """A reply, and the deltas of two choices that each say TEXT."""
-    body = decode_json(json.dumps({"messages": [], "n": 2} | fields).encode(), ChatRequest)
-    request, tokenizer = body.to_request(), ByteTokenizer()
-    choices = [Choice(prompt, request.sampling, None, tokenizer, SPEC) for _ in range(2)]
-    generation = Generation(
-        request=request, choices=choices, model_name="5%b", tokenizer=tokenizer, id=identity, created=12
-    )
-    scores = {"logprob": -1.0, "top_logprobs": [(65, -0.5), (200, -2.0)], "cached_tokens": 0}
-    return body.reply(generation), [
-        choice.advance(
-            SimpleNamespace(token=token, finish="length" if place == len(TEXT) else None, **scores)
-        )
-        for place, token in enumerate(TEXT, 1)
-        for choice in choices
-    ]
 
 
 def chunks_of(**fields):

@@ -104,20 +104,6 @@ def shunter_with(setting):
     return [sys.executable, "-c", program]
 
 
-def test_a_reader_that_falls_far_behind_is_dropped_and_stalls_nobody(endless_model):
-    body = ENDLESS | {"stream": True, "n": 128, "logprobs": 5}
-    patient = shunter_with("app.STALLED_READER_SECONDS = 1000")
-    with (
-        serve(endless_model, "--max-num-seqs", 129, command=patient) as server,
-        closing(server.begin(COMPLETIONS, body)) as slow,
-    ):
-        wait_for(lambda: server.metric("generation_tokens_total") > 20_000, "the socket's buffers to fill")
-        assert len(server.stream(COMPLETIONS, SHORT)) == 3
-        server.wait_until_idle()
-        *_, last = read_events(slow.getresponse())
-        assert "65536 tokens behind" in last["error"]["message"]
-
-
 def test_a_reader_that_takes_nothing_is_dropped(endless_model):
     with (
         serve(endless_model, command=shunter_with("app.STALLED_READER_SECONDS = 1")) as server,
@@ -127,6 +113,7 @@ def test_a_reader_that_takes_nothing_is_dropped(endless_model):
         server.wait_until_idle()
         with pytest.raises((ConnectionError, http.client.IncompleteRead)):
             stalled.getresponse().read()
+        wait_for(lambda: "client_stalled" in server.log(), "the log to name the cause")
 
 
 def test_a_body_that_never_arrives_gets_a_408(endless_model):
@@ -206,13 +193,14 @@ def test_a_second_signal_ends_the_drain(endless_model):
         assert server.process.wait(WAIT_SECONDS) == 0
 
 
-def test_a_fault_in_delivery_reaches_the_client_and_the_log(endless_model):
+def test_a_fault_in_delivery_reaches_the_client_and_the_log_and_ends_only_its_request(endless_model):
     broken = shunter_with("from shunter.generation.choice import Choice; Choice.advance = lambda *_: {}[7]")
     with serve(endless_model, command=broken) as server:
         status, error = server.refusal(COMPLETIONS, SHORT)
-        assert (status, error["message"]) == (500, "the engine's tokens could not be delivered: KeyError(7)")
-        assert server.process.wait(WAIT_SECONDS) == 1
-        assert "Traceback" in server.log()
+        assert (status, error["message"]) == (500, "internal error; the server's log has the cause")
+        wait_for(lambda: "KeyError: 7" in server.log(), "the traceback")
+        server.wait_until_idle()
+        assert server.fetch("/health")[0] == 200
         server.log_file.write_text("")  # `serve` fails on any traceback.
 
 

@@ -1,0 +1,130 @@
+"""The way of one HTTP request's tokens to its sink, and the back-pressure from that sink to the engine."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from shunter import _core
+from shunter.api.neutral.adapter import Reply
+from shunter.api.neutral.events import Delta, Generation, finish_reason
+from shunter.server.buffered_answer import BufferedAnswer
+
+TOKENS_PER_FLUSH = 64  # With 20 log-probabilities each, encoding them takes a millisecond or two.
+TOKENS_PER_BLOCK = 32  # A buffered answer gathers this many before it packs them.
+# The engine pauses a request that has more unwritten tokens than this, and so many for each choice.
+MAX_BACKLOG_TOKENS = 128
+MAX_BACKLOG_TOKENS_PER_CHOICE = 4
+
+
+class Sink(Protocol):
+    """A client's socket, or the link to a router."""
+
+    def send(self, data: bytes, deltas: Sequence[Delta]) -> None:
+        """`data` holds the events of `deltas`, and is empty for a buffered answer."""
+
+
+class Delivery:
+    """The output processor appends to `backlog`, and the pacer calls `flush`. `wake` asks for such a call."""
+
+    def __init__(
+        self,
+        generation: Generation,
+        reply: Reply,
+        answer: BufferedAnswer | None,
+        arrival: float,
+        engine: _core.Engine,
+        wake: "Callable[[Delivery], None]",
+    ) -> None:
+        self.streamed = answer is None
+        self.arrival = arrival  # This and the next are readings of time.monotonic.
+        self.first_token_at: float | None = None
+        self.finish_reason: str | None = None  # It is set once the answer is complete.
+        self.unfinished: set[int] = set()  # These are the engine's request ids.
+        self.backlog: list[Delta] = []
+        self.flush_at = 1 if self.streamed else TOKENS_PER_BLOCK  # A backlog of this length needs a flush.
+        self._max_backlog = MAX_BACKLOG_TOKENS + MAX_BACKLOG_TOKENS_PER_CHOICE * len(generation.choices)
+        self._reply = reply
+        self._answer = answer
+        self._engine = engine
+        self._wake = wake
+        self._sink: Sink | None = None
+        self._last: Delta | None = None
+        self._error: Exception | None = None
+        self._ended = asyncio.Event()
+        self._running = False
+        # The engine pauses the request while either of the first two holds.
+        self._sink_full = self._backlog_full = self._engine_paused = False
+
+    async def run(self, sink: Sink | None = None) -> bytes:
+        """Sends every token to `sink`. Returns a stream's last events, or a buffered answer's body."""
+        self._sink, self._running = sink, True
+        if self.backlog or not self.unfinished:
+            self._wake(self)
+        await self._ended.wait()
+        if self._error is not None:
+            raise self._error
+        ending = self._reply.last_events() if self._answer is None else await self._answer.encode(self._reply)
+        self.finish_reason = None if self._last is None else finish_reason(self._last)
+        return ending
+
+    def pause(self) -> None:
+        """The sink takes nothing more until `unpause`."""
+        self._sink_full = True
+        self._regulate()
+
+    def unpause(self) -> None:
+        self._sink_full = False
+        self._regulate()
+        self._wake(self)
+
+    def flush(self) -> bool:
+        if self._sink_full or not self._running:
+            return False
+        backlog = self.backlog
+        if backlog:
+            deltas = backlog[:TOKENS_PER_FLUSH]
+            del backlog[:TOKENS_PER_FLUSH]
+            self._last = deltas[-1]
+            try:
+                if self._answer is not None:
+                    self._answer.extend(deltas)
+                if self._sink is not None:
+                    self._sink.send(self._reply.events(deltas) if self.streamed else b"", deltas)
+            except Exception as error:
+                self._end(error)
+                return False
+        if self._backlog_full or backlog:
+            # A paused request goes on at half the limit, so that the engine need not pause at every step.
+            self._backlog_full = len(backlog) > self._max_backlog // (2 if self._backlog_full else 1)
+            self._regulate()
+        if not (backlog or self.unfinished):
+            self._end(None)
+        return bool(backlog)
+
+    def fail(self, error: Exception) -> None:
+        """A stream first gets the tokens that only waited for the pacer."""
+        if self.streamed and self.backlog:
+            self.flush()
+        self._end(error)
+
+    def close(self) -> None:
+        """Also drops the references that would leave the request's memory to the garbage collector."""
+        self._end(None)
+        self._sink = self._error = None
+        if self._answer is not None:
+            self._answer.close()
+
+    def _end(self, error: Exception | None) -> None:
+        if not self._ended.is_set():
+            self._error = error
+            self._ended.set()
+        self._running = False
+        self.backlog.clear()
+
+    def _regulate(self) -> None:
+        paused = self._sink_full or self._backlog_full
+        if paused != self._engine_paused:
+            self._engine_paused = paused
+            change = self._engine.pause if paused else self._engine.unpause
+            for request in self.unfinished:
+                change(request)
