@@ -4,6 +4,7 @@ from shunter._core import Error, InvalidInput, Overloaded
 from shunter.generation.llm import LLM, GenerationFailed
 from shunter.generation.results import CompletionOutput, Logprob, RequestOutput
 from shunter.generation.sampling import SamplingParams
+from shunter.text.structured_outputs import StructuredOutputsParams
 
 __version__ = "0.1.0"
 
@@ -17,4 +18,5 @@ __all__ = [
     "Overloaded",
     "RequestOutput",
     "SamplingParams",
+    "StructuredOutputsParams",
 ]

@@ -23,11 +23,10 @@ def generate(
     temperature: Annotated[
         float | None, typer.Option(help="0 is greedy. By default the checkpoint's.")
     ] = None,
-    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
     engine: EngineOptions,
 ) -> None:
     """Answer one chat message, streamed to the terminal."""
-    params = SamplingParams(max_tokens=max_tokens, temperature=temperature, seed=seed)
+    params = SamplingParams(max_tokens=max_tokens, temperature=temperature, seed=engine.seed)
     loaded = Model(model, engine)
     tokens = loaded.encode(loaded.chat.render([Message("user", prompt)]), add_special_tokens=False)
     if isinstance(sys.stdout, io.TextIOWrapper):

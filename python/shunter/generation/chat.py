@@ -50,6 +50,7 @@ class Chat:
     def __init__(self, config: TokenizerConfig, tokenizer: Tokenizer | None, options: ChatOptions) -> None:
         source = config.chat_template if options.chat_template is None else read_text(options.chat_template)
         self._tokenizer = tokenizer
+        self.special_tokens = config.special_tokens
         self._default_variables = options.default_chat_template_kwargs
 
         def first_known(signatures: Sequence[str]) -> str | None:

@@ -94,7 +94,7 @@ class Choice:
         else:
             shown = finish == "length" or self._params.include_stop_str_in_output
             text = (self._detokenizer.push(token) if shown else "") + self._detokenizer.flush()
-        top = output.top_logprobs if self._top_logprobs else None
+        top = output.top_logprobs[: self._top_logprobs] if self._top_logprobs else None
         delta = Delta(self, position, token, text, self._characters, output.logprob, top, finish, None)
         self._characters += len(text)
 
@@ -129,7 +129,11 @@ class Choice:
         text, only_content = "", True
         for part in parts:
             if isinstance(part, str):
-                if content := part if stops is None else stops.push(part):
+                if (
+                    content := part
+                    if stops is None
+                    else stops.push(part, may_match=delta.position >= self._params.min_tokens)
+                ):
                     text += content
                     kept.append(content)
                 if stops is not None and stops.match is not None:

@@ -2,25 +2,32 @@
 
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
+from functools import partial
 from typing import Any, cast
 
-import msgspec
+from tqdm.auto import tqdm
 
 from shunter._core import EngineInfo, EngineLoad, EngineStats, Error, InvalidInput
 from shunter.generation.blocking import ChoicesFailed, run_choices
 from shunter.generation.choice import Choice, Delta
+from shunter.generation.llm_inputs import SaltedPrompt, parse_conversation, parse_prompts
+from shunter.generation.llm_tokenizer import LLMTokenizer
 from shunter.generation.model import Model, Prompt
 from shunter.generation.options import EngineOptions
-from shunter.generation.results import RequestOutput, completion_output
+from shunter.generation.results import RequestOutput, completion_output, prompt_logprobs
 from shunter.generation.sampling import SamplingParams
-from shunter.text.messages import JsonObject, Message
+from shunter.generation.structured_output import GrammarMatcher
+from shunter.text.grammar.output import OutputConstraint
+from shunter.text.messages import JsonObject
+from shunter.text.structured_outputs import StructuredOutputsParams
 from shunter.text.tokenizer import GuardedText
 
 PromptInput = Prompt | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
+ProgressBar = bool | Callable[..., Any]  # A callable gets the arguments of `tqdm`, and returns the bar.
 
 
 class GenerationFailed(Error):
@@ -42,43 +49,44 @@ class LLM:
         self._poll_lock = threading.Lock()  # Two threads polling at once would take each other's tokens.
 
     def generate(
-        self, prompts: PromptInput | Sequence[PromptInput], sampling_params: Params = None
+        self,
+        prompts: PromptInput | Sequence[PromptInput],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: ProgressBar = True,
     ) -> list[RequestOutput]:
         """Continues one prompt or a list of them: text, token ids, or `{"prompt_token_ids": ids}`."""
-        try:
-            parsed = msgspec.convert(prompts, str | dict[str, Any] | list[Any])
-            one = not isinstance(parsed, list) or (bool(parsed) and isinstance(parsed[0], int))
-            given: Sequence[object] = [parsed] if one else cast(list[object], parsed)
-            batch = [_parse_prompt(prompt) for prompt in given]
-        except msgspec.ValidationError as error:
-            raise InvalidInput(f"a prompt must be text or a list of token ids: {error}") from error
-        return self._complete(batch, sampling_params, list(map(_cache_salt, given)), add_special_tokens=True)
+        return self._complete(parse_prompts(prompts), sampling_params, use_tqdm, add_special_tokens=True)
 
     def chat(
         self,
         messages: Conversation | Sequence[Conversation],
         sampling_params: Params = None,
         *,
+        use_tqdm: ProgressBar = True,
         add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
         tools: Sequence[JsonObject] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answers one conversation in OpenAI's format, or a list of them. The text is left unsplit."""
         one = not messages or isinstance(messages[0], Mapping)
-        try:
-            conversations = msgspec.convert([messages] if one else messages, list[list[Message]])
-        except msgspec.ValidationError as error:
-            raise InvalidInput(f"the messages are malformed: {error}") from error
         prompts = [
             self._model.chat.render(
-                turns,
+                parse_conversation(turns),
                 tools=tools or (),
                 variables=chat_template_kwargs,
                 add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
             )
-            for turns in conversations
+            for turns in cast(Sequence[Conversation], [messages] if one else messages)
         ]
-        return self._complete(prompts, sampling_params, [b""] * len(prompts), add_special_tokens=False)
+        salted = [SaltedPrompt(prompt) for prompt in prompts]
+        return self._complete(salted, sampling_params, use_tqdm, add_special_tokens=False)
+
+    def get_tokenizer(self) -> LLMTokenizer:
+        model = self._model
+        return LLMTokenizer(model.require_tokenizer("get_tokenizer"), model.chat, model.info.vocab_size)
 
     def info(self) -> EngineInfo:
         """The resolved settings, such as the device, the context length and the KV cache's size."""
@@ -108,7 +116,12 @@ class LLM:
         return self._loaded
 
     def _complete(
-        self, prompts: Sequence[Prompt], params: Params, salts: Sequence[bytes], *, add_special_tokens: bool
+        self,
+        prompts: Sequence[SaltedPrompt],
+        params: Params,
+        use_tqdm: ProgressBar,
+        *,
+        add_special_tokens: bool,
     ) -> list[RequestOutput]:
         model = self._model
         each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
@@ -116,28 +129,44 @@ class LLM:
             raise InvalidInput(f"there are {len(prompts)} prompts but {len(each)} sampling_params")
         groups = [
             model.make_choices(
-                model.encode(prompt, add_special_tokens=add_special_tokens), sampling, cache_salt=salt
+                model.encode(prompt, add_special_tokens=add_special_tokens),
+                sampling,
+                matcher=self._matcher(sampling.structured_outputs),
+                cache_salt=salt,
             )
-            for prompt, sampling, salt in zip(prompts, each, salts, strict=True)
+            for (prompt, salt), sampling in zip(prompts, each, strict=True)
         ]
         deltas: dict[Choice, list[Delta]] = {choice: [] for group in groups for choice in group}
 
         def result(index: int) -> RequestOutput:
-            prompt, group, logprobs = prompts[index], groups[index], each[index].logprobs is not None
+            prompt, group, sampling = prompts[index].prompt, groups[index], each[index]
+            scores = sampling.prompt_logprobs
             return RequestOutput(
                 prompt=str(prompt) if isinstance(prompt, str | GuardedText) else None,
-                prompt_token_ids=group[0].prompt,
+                prompt_token_ids=list(group[0].prompt),
                 outputs=[
-                    completion_output(i, deltas[choice], model.tokenizer, logprobs=logprobs)
+                    completion_output(
+                        i, deltas[choice], model.tokenizer, logprobs=sampling.logprobs is not None
+                    )
                     for i, choice in enumerate(group)
                 ],
                 num_cached_tokens=group[0].cached_tokens,
+                prompt_logprobs=None
+                if scores is None
+                else list(prompt_logprobs(group[0], scores, model.tokenizer)),
             )
 
+        make_bar = use_tqdm if callable(use_tqdm) else partial(tqdm, disable=not use_tqdm)
         try:
-            with self._poll_lock, closing(run_choices(model, list(deltas))) as stream:
+            with (
+                self._poll_lock,
+                make_bar(total=len(deltas), desc="Generating", unit="answer", dynamic_ncols=True) as bar,
+                closing(run_choices(model, list(deltas))) as stream,
+            ):
                 for delta in stream:
                     deltas[delta.choice].append(delta)
+                    if delta.finish_reason is not None:
+                        bar.update()
         except ChoicesFailed as failure:
             results = [
                 result(i) if failure.choices.isdisjoint(group) else None for i, group in enumerate(groups)
@@ -145,15 +174,11 @@ class LLM:
             raise GenerationFailed(str(failure), results) from None
         return [result(index) for index in range(len(prompts))]
 
-
-def _cache_salt(prompt: object) -> bytes:
-    salt = prompt.get("cache_salt") if isinstance(prompt, Mapping) else None
-    if not isinstance(salt, str | None):
-        raise InvalidInput(f"cache_salt must be text, but is {type(salt).__name__}")
-    return (salt or "").encode(errors="surrogatepass")
-
-
-def _parse_prompt(prompt: object) -> Prompt:
-    if isinstance(prompt, Mapping):
-        prompt = prompt.get("prompt_token_ids", prompt.get("prompt"))
-    return prompt if isinstance(prompt, str) else msgspec.convert(prompt, list[int])
+    def _matcher(self, wanted: StructuredOutputsParams | None) -> GrammarMatcher | None:
+        """The text is not split, so the constraint binds all of it and leaves no room for reasoning."""
+        if wanted is None:
+            return None
+        if (schema := wanted.schema) is None:
+            raise InvalidInput("structured_outputs takes only json or json_object here")
+        constraint = OutputConstraint(schema=schema)
+        return self._model.compile_grammar(constraint, None)

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import random
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -19,6 +20,7 @@ from shunter.generation.options import EngineOptions
 from shunter.generation.progress import loading_bar
 from shunter.generation.sampling import RANGES, SamplingParams, check_range
 from shunter.generation.structured_output import GrammarCompiler, GrammarMatcher
+from shunter.generation.token_bans import set_bans, spell_bad_words
 from shunter.text.chat.output_parser import OutputSpec
 from shunter.text.context_overflow import ContextOverflow
 from shunter.text.grammar.output import OutputConstraint, output_grammar
@@ -65,6 +67,7 @@ class Model:
             self.engine = _core.Engine(settings, on_progress)
         self.info = self.engine.info()
         self.queue_limit = options.max_waiting_requests
+        self._seeds = None if options.seed is None else random.Random(str(options.seed))
 
         end_tokens = self._defaults.end_tokens
         if self.tokenizer is not None and "eos_token" in config.special_tokens:
@@ -100,12 +103,14 @@ class Model:
         matcher: GrammarMatcher | None = None,
         echo: Echo | None = None,
         cache_salt: bytes = b"",
+        priority: int = 0,
     ) -> list[Choice]:
         """Checks a prompt and makes its `params.n` choices, ready to submit."""
         self._check_length(len(prompt), params.max_tokens)
         self.check_ids("the prompt", prompt)
         self.check_ids("stop_token_ids", params.stop_token_ids or ())
         self.check_ids("logit_bias", list(params.logit_bias or ()))
+        self.check_ids("allowed_token_ids", params.allowed_token_ids or ())
         if params.stop is None and self._defaults.stop_strings:
             params = replace(params, stop=self._defaults.stop_strings)
         if params.stop_strings:
@@ -115,12 +120,15 @@ class Model:
             raise InvalidInput("ignore_eos cannot go with a schema, which only an end token can follow")
         mask = b"" if matcher is None else matcher.bitmasks()
         scored = echo is not None and params.logprobs is not None
+        seed = self._seeds.getrandbits(64) if self._seeds and params.seed is None else params.seed
         choices = []
         for index in range(params.n):
-            if params.seed is not None:
-                sampling.seed = (params.seed + index * SEED_STRIDE) % 2**64
+            if seed is not None:
+                sampling.seed = (seed + index * SEED_STRIDE) % 2**64
+            # A reply reads `prompt_logprobs` from the first choice, so the others may use the prefix cache.
+            scores = scored or (index == 0 and params.prompt_logprobs is not None)
             request = _core.Request(
-                prompt, sampling, prompt_logprobs=scored, mask=mask, cache_salt=cache_salt
+                prompt, sampling, prompt_logprobs=scores, mask=mask, cache_salt=cache_salt, priority=priority
             )
             choices.append(
                 Choice(prompt, params, request, self.tokenizer, spec, matcher and matcher.copy(), echo)
@@ -147,9 +155,14 @@ class Model:
         sampling.top_p = max(sampling.top_p, SMALLEST_TOP_P)
         sampling.max_tokens = min(params.max_tokens or self._defaults.max_new_tokens or room, room)
         sampling.logit_bias = dict(params.logit_bias or {})
-        sampling.top_logprobs = params.logprobs or 0
+        sampling.top_logprobs = max(params.logprobs or 0, params.prompt_logprobs or 0)
         end_tokens = () if params.ignore_eos else self._end_tokens
         sampling.stop_token_ids = sorted({*end_tokens, *(params.stop_token_ids or ())})
+        words = (
+            spell_bad_words(params.bad_words, self.require_tokenizer("bad_words")) if params.bad_words else []
+        )
+        if words or params.min_tokens or params.allowed_token_ids:
+            set_bans(sampling, params, words, self._end_tokens)
         return sampling
 
     def _check_length(self, prompt_tokens: int, max_tokens: int | None) -> None:

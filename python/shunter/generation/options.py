@@ -35,6 +35,9 @@ class EngineOptions:
     generation_config: str = _option(
         "auto", "auto takes sampling defaults from generation_config.json; vllm takes only its end tokens."
     )
+    seed: int | None = _option(
+        None, "Requests without a seed draw theirs from this one, in turn. By default theirs are random."
+    )
     max_model_len: int | None = _option(
         None, "Tokens in prompt and output. By default the model's limit, or what the KV cache holds."
     )
@@ -131,7 +134,7 @@ class EngineOptions:
         options = _core.EngineOptions()
         options.model = str(folder)
         settings = vars(self) | vars(launch or Launch()) | self._speculation()
-        del settings["speculative_config"], settings["generation_config"]
+        del settings["speculative_config"], settings["generation_config"], settings["seed"]
         for name, value in settings.items():
             if value is not None:
                 try:

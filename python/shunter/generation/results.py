@@ -1,9 +1,9 @@
 """What `LLM` returns. The names are vLLM's."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from shunter.generation.choice import Delta, FinishReason
+from shunter.generation.choice import Choice, Delta, FinishReason
 from shunter.text.tokenizer import Tokenizer
 
 
@@ -11,6 +11,9 @@ from shunter.text.tokenizer import Tokenizer
 class Logprob:
     logprob: float
     decoded_token: str | None
+    rank: int | None = (
+        None  # 1 is the likeliest. A generated token has none if it is not among those reported.
+    )
 
 
 @dataclass(frozen=True)
@@ -31,18 +34,14 @@ class RequestOutput:
     prompt_token_ids: list[int]
     outputs: list[CompletionOutput]
     num_cached_tokens: int
+    prompt_logprobs: list[dict[int, Logprob] | None] | None = None
 
 
 def completion_output(
     index: int, deltas: Sequence[Delta], tokenizer: Tokenizer | None, *, logprobs: bool
 ) -> CompletionOutput:
     def candidates(delta: Delta) -> dict[int, Logprob]:
-        return {
-            token: Logprob(
-                logprob, tokenizer.token_bytes(token).decode(errors="replace") if tokenizer else None
-            )
-            for token, logprob in [(delta.token, delta.logprob), *(delta.top_logprobs or ())]
-        }
+        return _candidates(delta.token, delta.logprob, None, delta.top_logprobs or (), tokenizer)
 
     return CompletionOutput(
         index=index,
@@ -53,3 +52,28 @@ def completion_output(
         finish_reason=deltas[-1].finish_reason,
         stop_reason=deltas[-1].stop_reason,
     )
+
+
+def prompt_logprobs(
+    choice: Choice, count: int, tokenizer: Tokenizer | None
+) -> Iterator[dict[int, Logprob] | None]:
+    """Each token of the prompt, with the `count` likeliest in its place. Nothing predicts the first."""
+    yield None
+    for score in choice.prompt_scores:
+        yield _candidates(score.token, score.logprob, score.rank, score.top_logprobs[:count], tokenizer)
+
+
+def _candidates(
+    token: int,
+    logprob: float,
+    rank: int | None,
+    top: Sequence[tuple[int, float]],
+    tokenizer: Tokenizer | None,
+) -> dict[int, Logprob]:
+    ranked = [(token, logprob, rank), *((*one, place) for place, one in enumerate(top, 1))]
+    return {
+        token: Logprob(
+            logprob, tokenizer.token_bytes(token).decode(errors="replace") if tokenizer else None, rank
+        )
+        for token, logprob, rank in ranked
+    }

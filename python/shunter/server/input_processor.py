@@ -27,7 +27,7 @@ def grows_only_with_its_text(request: GenerationRequest) -> bool:
     """Whether `process_input` is quick for a short body. A few bytes can ask for a grammar that takes seconds
     to compile, or for a hundred choices. A chat runs the checkpoint's template, searches each message for
     every special token, and calls the tokenizer once more for each that it finds."""
-    if request.schema is not None or request.echo or request.sampling.n > 1:
+    if request.schema is not None or request.echo or request.sampling.n > 1 or request.sampling.bad_words:
         return False
     return not isinstance(request.input, Conversation) and len(request.input) == 1
 
@@ -53,6 +53,11 @@ def process_input(request: GenerationRequest, model: Model, tenant: str) -> list
             room = max(model.info.max_model_len - len(tokens), 1)
             params = replace(params, max_tokens=min(params.max_tokens, room))
         echo = None
+        if params.prompt_logprobs is not None:
+            echoed += len(tokens) * params.n * (1 + params.prompt_logprobs)
+            if echoed > MAX_ECHOED_TOKENS:
+                message = f"prompt_logprobs passes the limit of {MAX_ECHOED_TOKENS} log-probabilities"
+                raise ApiError(400, message, param="prompt_logprobs")
         if request.echo:
             echoed += len(tokens) * params.n * (1 + (params.logprobs or 0))
             if echoed > MAX_ECHOED_TOKENS:
@@ -61,7 +66,9 @@ def process_input(request: GenerationRequest, model: Model, tenant: str) -> list
             model.check_ids("the prompt", tokens)
             text = prompt if isinstance(prompt, str) and request.truncate_prompt_tokens is None else None
             echo = Echo.of(tokens, text, model.tokenizer, alone=request.echo_only)
-        choices += model.make_choices(tokens, params, spec, matcher=matcher, echo=echo, cache_salt=salt)
+        choices += model.make_choices(
+            tokens, params, spec, matcher=matcher, echo=echo, cache_salt=salt, priority=request.priority
+        )
     return choices
 
 

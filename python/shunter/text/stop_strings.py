@@ -15,12 +15,19 @@ class StopStrings:
         self._held = ""
         self.match: str | None = None
 
-    def push(self, piece: str) -> str:
-        """Returns the text that is known to be final. Sets `match` if a stop string has ended the text."""
+    def push(self, piece: str, *, may_match: bool = True) -> str:
+        """Returns the text that is known to be final. Sets `match` if a stop string has ended the text.
+
+        Without `may_match`, a stop string that ends in `piece` is ordinary text.
+        """
         if not self._held and self._initials.isdisjoint(piece):
             return piece
         text = self._held + piece
-        matches = [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
+        matches = [
+            (at + len(stop), at, stop)
+            for stop in self._stops
+            if may_match and (at := text.find(stop, max(len(self._held) - len(stop) + 1, 0))) >= 0
+        ]
         if matches:
             end, start, self.match = min(matches)
             self._held = text[end:]

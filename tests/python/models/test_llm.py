@@ -7,12 +7,14 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tokenizers
+import transformers
 
 from checkpoints import END_TOKEN, write_json
 from reciter import CUE, RECITAL
-from shunter import LLM, Error, InvalidInput, SamplingParams
+from shunter import LLM, Error, InvalidInput, SamplingParams, StructuredOutputsParams
 from shunter.checkpoint.generation_config import read_generation_config
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -46,6 +48,70 @@ def test_every_form_of_prompt(llm):
     for prompts in (ids, tuple(ids), [ids], [CUE], {"prompt_token_ids": ids}, [{"prompt": CUE}]):
         assert texts(llm.generate(prompts, WHOLE)) == [RECITAL]
     assert llm.generate([]) == []
+
+
+def test_token_ids_may_be_numpy_s(llm):
+    ids = np.array(llm.get_tokenizer().encode("a" + CUE), dtype=np.int32)
+    for prompts in (ids, list(ids), [ids], [list(ids)], ids[None], {"prompt_token_ids": ids}):
+        assert texts(llm.generate(prompts, WHOLE)) == [RECITAL]
+    stops = np.array(llm.get_tokenizer().encode(" o"))
+    params = SamplingParams(stop_token_ids=stops, seed=np.int64(3), n=2, max_tokens=np.int64(9))
+    assert texts(llm.generate(ids, params)) == ["Hi", "Hi"]
+    with pytest.raises(InvalidInput, match="token ids"):
+        llm.generate(ids.astype(float))
+
+
+def test_structured_outputs_hold_in_a_batch(llm):
+    wanted = [{"json": '{"const": 12}'}, {"json": {"const": 3}}, {"json": {"const": 4}}, {"json": {"const": 5}}]
+    params = [SamplingParams(structured_outputs=StructuredOutputsParams(**one)) for one in wanted]
+    assert texts(llm.generate([CUE] * 5, [*params, WHOLE])) == ["12", "3", "4", "5", RECITAL]
+
+
+def test_prompt_logprobs_have_each_token_s_rank(llm):
+    (result,) = llm.generate(CUE + "Hix", SamplingParams(prompt_logprobs=1, max_tokens=1, n=2))
+    assert result.prompt_logprobs[0] is None
+    shown = [{one.decoded_token: one.rank == 1 for one in top.values()} for top in result.prompt_logprobs[1:]]
+    assert shown == [{"H": True}, {"i": True}, {"x": False, " ": True}]
+    assert result.outputs[0].logprobs is None
+
+
+def test_progress_is_shown_unless_turned_off(llm, capsys):
+    llm.generate([CUE] * 3)
+    assert "3/3" in capsys.readouterr().err
+    llm.chat(HELLO, use_tqdm=False)
+    assert capsys.readouterr().err == ""
+
+
+def test_the_tokenizer_is_that_of_transformers(llm, reciter_model):
+    ours, theirs = llm.get_tokenizer(), transformers.AutoTokenizer.from_pretrained(reciter_model)
+    text = "é<|im_end|>🚃"
+    ids = theirs.encode(text)
+    for use in (
+        lambda one: (one.encode(text), one(text).input_ids, one([text, "a"])["input_ids"]),
+        lambda one: (one.decode(ids), one.decode(ids[2]), one.batch_decode([ids], skip_special_tokens=True)),
+        lambda one: (one.eos_token, one.eos_token_id, one.bos_token_id, one.convert_tokens_to_ids("a")),
+        lambda one: one.apply_chat_template(HELLO, tokenize=False, add_generation_prompt=True),
+    ):
+        assert use(ours) == use(theirs)
+
+
+def test_an_llm_s_seed_repeats_requests_that_have_none(random_model):
+    def answers(seed):
+        with LLM(random_model, device="cpu", dtype="float32", seed=seed) as llm:
+            results = llm.generate(["a", "a"], SamplingParams(n=2, ignore_eos=True))
+            return [tuple(output.token_ids) for result in results for output in result.outputs]
+
+    first = answers(0)
+    assert answers(0) == first
+    assert len({*first, *answers(1)}) == 8
+
+
+def test_a_batch_may_have_more_tokens_than_the_queue_holds(reciter_model):
+    with LLM(reciter_model, device="cpu", max_model_len=128, max_waiting_tokens=128, max_num_seqs=2) as llm:
+        assert (
+            texts(llm.generate([f"{index:099}{CUE}" for index in range(20)], SamplingParams(stop=" ")))
+            == ["Hi"] * 20
+        )
 
 
 def test_one_conversation_or_several(llm):

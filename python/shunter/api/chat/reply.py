@@ -43,7 +43,10 @@ class ChatReply(OpenAIReply):
         return [{"delta": role, "index": index, "logprobs": None, "finish_reason": None}]
 
     def _once(self) -> JsonObject:
-        return {"prompt_token_ids": list(self._generation.choices[0].prompt)} if self._with_ids else {}
+        first = self._generation.choices[0]
+        return self._prompt_logprobs(first) | (
+            {"prompt_token_ids": list(first.prompt)} if self._with_ids else {}
+        )
 
     def _content(self, output: ChoiceOutput) -> JsonObject:
         text = "".join(output.texts)

@@ -14,15 +14,16 @@ class CompletionReply(OpenAIReply):
 
     def _content(self, output: ChoiceOutput) -> JsonObject:
         echo = output.first.choice.echo
-        return {"text": (echo.text if echo and output.first.position == 0 else "") + "".join(output.texts)}
+        text = (echo.text if echo and output.first.position == 0 else "") + "".join(output.texts)
+        return {"text": text} | self._prompt_logprobs(output.first.choice)
 
     def _logprobs(self, delta: Delta) -> dict[str, list[object]]:
         """An echoed prompt goes in front of its choice's first token."""
-        tokenizer = self._generation.tokenizer
+        tokenizer, count = self._generation.tokenizer, self._generation.request.sampling.logprobs
 
         def candidates(one: Delta | Output) -> dict[str, float]:
             named: dict[str, float] = {}
-            for token, logprob in [*(one.top_logprobs or ()), (one.token, one.logprob)]:
+            for token, logprob in [*(one.top_logprobs or ())[:count], (one.token, one.logprob)]:
                 named.setdefault(token_name(token, tokenizer), finite(logprob))
             return named
 

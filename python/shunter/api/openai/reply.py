@@ -10,6 +10,7 @@ from msgspec.json import encode
 
 from shunter.api.neutral.events import Choice, Delta, Generation, Reasoning, finish_reason
 from shunter.api.openai.request import OpenAIGenerationRequest
+from shunter.generation.results import prompt_logprobs
 from shunter.http.errors import ApiError
 from shunter.http.sse import event
 from shunter.text.messages import JsonObject
@@ -121,6 +122,15 @@ class OpenAIReply(ABC):
     @abstractmethod
     def _logprobs(self, delta: Delta) -> dict[str, list[object]]:
         """What a token adds to each of the arrays in its choice's `logprobs`."""
+
+    def _prompt_logprobs(self, choice: Choice) -> JsonObject:
+        """The field with the scores of a choice's prompt, if the request has asked for it."""
+        generation, sampling = self._generation, self._generation.request.sampling
+        if sampling.prompt_logprobs is None:
+            return {}
+        first = generation.choices[self._index[choice] // sampling.n * sampling.n]
+        places = prompt_logprobs(first, sampling.prompt_logprobs, generation.tokenizer)
+        return {"prompt_logprobs": Raw(b"[%b]" % b",".join(map(encode, places)))}
 
     def _events_of(self, delta: Delta) -> bytes:
         events = []

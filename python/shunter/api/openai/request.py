@@ -18,9 +18,7 @@ from shunter.text.structured_outputs import StructuredOutputsParams
 # Ignoring one of these would answer a different question, so each is refused unless it is null or holds a
 # value listed here. Other unknown fields, such as `user` and `metadata`, are ignored.
 UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "allowed_token_ids": (),
     "audio": (),
-    "bad_words": ([],),
     "best_of": (1,),
     "chat_template": (),
     "documents": ([],),
@@ -35,10 +33,8 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "kv_transfer_params": ({},),
     "logits_processors": ([],),
     "logprob_token_ids": ([],),
-    "min_tokens": (0,),
     "modalities": (["text"],),
     "prompt_embeds": (),
-    "prompt_logprobs": (),
     "repetition_detection": (),
     "return_prompt_text": (False,),
     "return_routed_experts": (False,),
@@ -123,6 +119,10 @@ class _Sampling(OpenAIRequest, kw_only=True):
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
     logit_bias: dict[int, float] | None = None
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None
+    min_tokens: int | None = None
+    prompt_logprobs: int | None = None
     seed: int | None = None
     stop: str | list[str] | None = None
     stop_token_ids: list[int] | None = None
@@ -153,6 +153,8 @@ class OpenAIGenerationRequest(_Sampling, kw_only=True):
     def _request(
         self, prompts: Conversation | Sequence[Prompt], sampling: SamplingParams, *, echo_only: bool = False
     ) -> GenerationRequest:
+        if self.stream and self.prompt_logprobs is not None:
+            raise ApiError(400, "prompt_logprobs cannot go with stream", param="prompt_logprobs")
         schema = self._schema()
         structured = self.structured_outputs.to_params() if self.structured_outputs else None
         if structured is not None:

@@ -1,0 +1,47 @@
+"""Gives the engine the tokens that a request may not draw."""
+
+from collections.abc import Collection, Sequence
+
+from shunter import _core
+from shunter._core import InvalidInput
+from shunter.generation.sampling import MAX_BAD_WORD_TOKENS, SamplingParams, check_range
+from shunter.text.tokenizer import Tokenizer
+
+
+def spell_bad_words(words: Sequence[str], tokenizer: Tokenizer) -> list[list[int]]:
+    """Each word's tokens at the start of a text, and after a space."""
+    spellings: dict[tuple[int, ...], None] = {}
+    count = 0
+    for word in dict.fromkeys(map(str.lstrip, words)):
+        bare, spaced = (
+            tuple(tokenizer.encode(text, limit=MAX_BAD_WORD_TOKENS, add_special_tokens=False))
+            for text in (word, f" {word}")
+        )
+        if not bare:
+            raise InvalidInput("a word of bad_words is blank, or has no tokens")
+        for tokens in [bare] if spaced[-len(bare) :] == bare else [bare, spaced]:
+            spellings[tokens] = None
+            count += len(tokens)
+        check_range("the number of tokens in bad_words", count, 0, MAX_BAD_WORD_TOKENS)
+    return [list(tokens) for tokens in spellings if tokens]
+
+
+def set_bans(
+    sampling: _core.SamplingParams,
+    params: SamplingParams,
+    words: list[list[int]],
+    end_tokens: Collection[int],
+) -> None:
+    """`words` is from `spell_bad_words`. As in vLLM, `min_tokens` bans ignored end tokens too."""
+    check_range("min_tokens", params.min_tokens, 0, sampling.max_tokens or 0)
+    sampling.min_tokens = params.min_tokens
+    sampling.ignored_eos_ids = sorted(end_tokens) if params.ignore_eos else []
+    sampling.bad_words = words
+    if params.allowed_token_ids is None:
+        return
+    sampling.allowed_token_ids = list(params.allowed_token_ids)
+    banned = {word[0] for word in words if len(word) == 1}
+    if params.min_tokens:
+        banned.update(end_tokens, sampling.stop_token_ids)
+    if banned.issuperset(params.allowed_token_ids):
+        raise InvalidInput("every token of allowed_token_ids is banned by bad_words or min_tokens")
