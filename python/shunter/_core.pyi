@@ -21,6 +21,7 @@ class EngineOptions:
     kv_cache_dtype: str
     load_format: str
     quantization: str
+    hf_overrides: str
     max_model_len: int
     max_num_seqs: int
     max_num_batched_tokens: int
@@ -397,3 +398,8 @@ class ClusterNode:
     def time_all_reduce(self, ranks: int, tokens: int, hidden: int, norm: bool) -> list[dict[str, Any]]: ...
     def time_handoff(self) -> list[dict[str, Any]]: ...
     def time_peer_handoff(self) -> list[dict[str, Any]]: ...
+
+def queue_log() -> None: ...
+def wait_for_log() -> None: ...
+def take_log() -> list[tuple[bool, bytes]]:
+    """Each line of the C++ log, and whether it is a warning."""

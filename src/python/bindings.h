@@ -5,6 +5,7 @@
 // The parts of the module `shunter._core`, whose types are in python/shunter/_core.pyi.
 namespace shunter {
 
+void bind_log(nanobind::module_& module);
 void bind_records(nanobind::module_& module);
 void bind_engine(nanobind::module_& module);
 void bind_model_info(nanobind::module_& module);

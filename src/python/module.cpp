@@ -39,6 +39,7 @@ NB_MODULE(_core, module) {
   const nb::handle error = shunter::bind_error<shunter::Error>(module, "Error", PyExc_RuntimeError);
   shunter::bind_error<shunter::InvalidInput>(module, "InvalidInput", error);
   shunter::bind_error<shunter::Overloaded>(module, "Overloaded", error);
+  shunter::bind_log(module);
   shunter::bind_records(module);
   shunter::bind_engine(module);
   shunter::bind_model_info(module);

@@ -110,7 +110,7 @@ class RequestRecord:
 
     def _fields(self, status: int, code: str | None, cause: str | None) -> dict[str, str | int | float]:
         first_token = self.first_token_at
-        fields = {
+        fields: dict[str, str | int | float | None] = {
             "id": self.id,
             "method": self._method,
             "path": self._path,

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from shunter._core import InvalidInput
 from shunter.observability.formats import JsonFormatter, TextFormatter
+from shunter.observability.native import forward_native_log, route_native_log
 from shunter.observability.options import ObservabilityOptions
 from shunter.observability.writer import BackgroundHandler
 
@@ -30,6 +31,7 @@ def start(given: ObservabilityOptions) -> None:
     own = logging.getLogger("shunter")
     own.handlers.clear()
     own.setLevel(options.log_level)
+    route_native_log()
     atexit.register(stop)
     if options.otlp_traces_endpoint:
         try:
@@ -50,5 +52,6 @@ def stop() -> None:
 
 
 def flush_log() -> None:
+    forward_native_log()
     for handler in logging.getLogger().handlers:
         handler.flush()

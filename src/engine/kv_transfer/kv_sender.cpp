@@ -157,7 +157,8 @@ std::optional<MappedCache> KvSender::try_mapping(transfer::Peer decoder, const C
   }
   // A fleet has thousands of pairs of ranks, so each rank logs each way only once.
   if (logged_.insert(how).second)
-    log_warning(setup_.transfer.name, " writes to ", engine_.peer_status(decoder).name, " ", how);
+    write_log({mapped ? LogLevel::kInfo : LogLevel::kWarning,
+               text(setup_.transfer.name, " writes to ", engine_.peer_status(decoder).name, " ", how)});
   return mapped;
 }
 
