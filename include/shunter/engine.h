@@ -26,6 +26,7 @@ struct EngineOptions {
   std::string kv_cache_dtype = "auto";  ///< "auto" is `dtype`. "fp8", or "fp8_e4m3", halves the cache.
   std::string load_format = "auto";     ///< "auto" reads safetensors; "dummy" makes random weights.
   std::string quantization;  ///< "fp8", "mxfp8", "mxfp4" or "nvfp4" quantises projections as they load.
+  std::string hf_overrides;  ///< A JSON object whose members replace those of config.json. Empty: none.
 
   int max_model_len = 0;            ///< 0: the model's own limit, or what the KV cache holds if that is less.
   int max_num_seqs = 0;             ///< Sequences in one step. 0: a default for the device.

@@ -49,11 +49,11 @@ AttentionConfig read_attention(const Json& config, const Defaults& defaults) {
 
 }  // namespace
 
-Json read_config(const std::filesystem::path& folder) {
+Json read_config(const std::filesystem::path& folder, std::string_view overrides) {
   std::error_code ignored;
   require<InvalidInput>(std::filesystem::is_directory(folder, ignored), "the model ", folder,
                         " is not a folder");
-  return Json::read(folder / "config.json", kLargestConfig);
+  return Json::read(folder / "config.json", kLargestConfig, overrides);
 }
 
 Json text_config(const Json& config) { return config["text_config"] ? config["text_config"] : config; }

@@ -18,7 +18,8 @@ inline constexpr int64_t kMostExperts = 2048;
 /// Every linear layer's input width (the GEMM's K) is a multiple of this.
 inline constexpr int64_t kWidthMultiple = 16;
 
-Json read_config(const std::filesystem::path& folder);
+/// `overrides` is empty, or a JSON object whose members replace those of the file.
+Json read_config(const std::filesystem::path& folder, std::string_view overrides = {});
 /// Returns `text_config`, where a multimodal model keeps its language model's settings, or else `config`
 /// itself.
 Json text_config(const Json& config);

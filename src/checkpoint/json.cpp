@@ -97,12 +97,16 @@ Json::Json(std::shared_ptr<const Document> document, const nlohmann::json* value
       value_(value == nullptr || value->is_null() ? nullptr : value),
       key_(std::move(key)) {}
 
-Json Json::read(const std::filesystem::path& path, int64_t most_bytes) {
+Json Json::read(const std::filesystem::path& path, int64_t most_bytes, std::string_view overrides) {
   InputFile file(path);
   require<InvalidInput>(file.size() <= most_bytes, file.name(), " has ", file.size(),
                         " bytes, but the limit is ", most_bytes);
   const std::string source = file.read(0, file.size());
-  const auto document = std::make_shared<const Document>(path.filename(), source, std::move(file));
+  const auto document = std::make_shared<Document>(path.filename(), source, std::move(file));
+  if (!overrides.empty()) {
+    document->root.update(parse_object(overrides, "hf_overrides"));
+    document->file += " with hf_overrides";
+  }
   return {document, &document->root, ""};
 }
 

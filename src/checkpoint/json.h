@@ -25,7 +25,8 @@ std::string printable(const std::string& name);
 /// read it.
 class Json {
  public:
-  static Json read(const std::filesystem::path& path, int64_t most_bytes);
+  /// Unless `overrides` is empty, it is an object whose members replace those of the file.
+  static Json read(const std::filesystem::path& path, int64_t most_bytes, std::string_view overrides = {});
   /// `source` must be an object in which no key is repeated.
   static Json parse(std::string_view source, const std::string& file);
 

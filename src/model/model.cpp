@@ -30,7 +30,7 @@ ReadOptions read_options(const ModelPlan::Options& options, const Storage& stora
 }
 
 std::shared_ptr<const ModelFiles> open_files(const ModelPlan::Options& options) {
-  auto files = std::make_shared<ModelFiles>(options.folder);
+  auto files = std::make_shared<ModelFiles>(options.folder, options.hf_overrides);
   if (options.random_weights) return files;
   files->weights =
       std::make_unique<WeightFiles>(options.folder, options.hashes_weights, options.storage_timeout);

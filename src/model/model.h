@@ -31,6 +31,7 @@ class ModelPlan {
  public:
   struct Options {
     std::filesystem::path folder;
+    std::string hf_overrides;  // A JSON object whose members replace those of config.json, or empty.
     DType activations = DType::kBF16;
     bool fp8_cache = false;
     bool random_weights = false;

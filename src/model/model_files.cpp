@@ -26,7 +26,8 @@ void warn_of_unread_keys(const std::optional<Json>& json, const std::string& who
 
 }  // namespace
 
-ModelFiles::ModelFiles(const std::filesystem::path& folder) : config(read_config(folder)) {
+ModelFiles::ModelFiles(const std::filesystem::path& folder, std::string_view overrides)
+    : config(read_config(folder, overrides)) {
   find_family(config);  // An unsupported family is a clearer cause than its unsupported format or tensors.
   storage = read_storage(folder, config);
   refuse_unsupported_keys(config);

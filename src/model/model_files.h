@@ -22,8 +22,8 @@ struct WeightFiles {
 
 /// The files that a model is read from. The ranks of a process share them, so all read the same version.
 struct ModelFiles {
-  /// Reads the configs, and opens no weights.
-  explicit ModelFiles(const std::filesystem::path& folder);
+  /// Reads the configs, and opens no weights. `overrides` is as for `read_config`.
+  ModelFiles(const std::filesystem::path& folder, std::string_view overrides);
   /// Opens a separate MTP layer.
   void open_draft(const std::filesystem::path& folder, bool hashed, Seconds timeout);
 

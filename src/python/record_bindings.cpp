@@ -42,6 +42,7 @@ void bind_options(nb::module_& module) {
       .def_rw("kv_cache_dtype", &EngineOptions::kv_cache_dtype)
       .def_rw("load_format", &EngineOptions::load_format)
       .def_rw("quantization", &EngineOptions::quantization)
+      .def_rw("hf_overrides", &EngineOptions::hf_overrides)
       .def_rw("max_model_len", &EngineOptions::max_model_len)
       .def_rw("max_num_seqs", &EngineOptions::max_num_seqs)
       .def_rw("max_num_batched_tokens", &EngineOptions::max_num_batched_tokens)

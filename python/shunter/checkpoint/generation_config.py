@@ -2,8 +2,9 @@
 
 import json
 import logging
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -66,6 +67,8 @@ IGNORED = {
     *("prompt_lookup_num_tokens", "speculation_type", "target_lookbehind", "use_mtp"),
 }
 
+Config = TypeVar("Config", bound=msgspec.Struct)
+
 log = logging.getLogger(__name__)
 
 
@@ -95,20 +98,44 @@ class GenerationConfig(_EndTokens):
     stop_strings: str | list[str] | None = None
 
 
-def read_generation_config(folder: Path, *, sampling: bool = True) -> GenerationConfig:
-    """Adds config.json's end tokens to the file's. Without `sampling`, the result has only end tokens."""
+def read_generation_config(
+    folder: Path,
+    *,
+    sampling: bool = True,
+    overrides: Mapping[str, Any] | None = None,
+    hf_overrides: Mapping[str, Any] | None = None,
+) -> GenerationConfig:
+    """Adds config.json's end tokens to the file's. Without `sampling`, only end tokens come from the files.
+    `overrides` go before generation_config.json, and `hf_overrides` before config.json."""
     path = folder / "generation_config.json"
     config = read_json(path, GenerationConfig if sampling else _EndTokens)
-    model = read_json(folder / "config.json", _ModelConfig)
+    if isinstance(config, GenerationConfig):
+        _check_other_keys(path)
+        if config.do_sample is False:
+            config.temperature = 0
+    else:
+        config = GenerationConfig(config.eos_token_id)
+    overrides = dict(overrides or {})
+    if unknown := sorted(overrides.keys() - set(GenerationConfig.__struct_fields__)):
+        known = ", ".join(GenerationConfig.__struct_fields__)
+        raise InvalidInput(f"override_generation_config cannot set {unknown[0]!r}; it takes {known}")
+    if overrides.get("do_sample") is False:
+        overrides["temperature"] = 0
+    elif overrides.get("do_sample") and config.do_sample is False:
+        overrides.setdefault("temperature", read_json(path, GenerationConfig).temperature)
+    config = _overridden(config, overrides, "override_generation_config")
+    model = _overridden(read_json(folder / "config.json", _ModelConfig), hf_overrides or {}, "hf_overrides")
     config.eos_token_id = sorted(
         config.end_tokens | model.end_tokens | (model.text_config or model).end_tokens
     )
-    if not isinstance(config, GenerationConfig):
-        return GenerationConfig(config.eos_token_id)
-    _check_other_keys(path)
-    if config.do_sample is False:
-        config.temperature = 0
     return config
+
+
+def _overridden(config: Config, overrides: Mapping[str, Any], option: str) -> Config:
+    try:
+        return msgspec.convert({**msgspec.to_builtins(config), **overrides}, type(config))
+    except msgspec.ValidationError as error:
+        raise InvalidInput(f"{option} is malformed: {error}") from error
 
 
 def _check_other_keys(path: Path) -> None:

@@ -1,6 +1,7 @@
 """Resolves a path or a hub name to a folder on disk."""
 
 import glob
+import logging
 import os
 import re
 from collections.abc import Iterable, Sequence
@@ -27,17 +28,25 @@ SMALL_FILES = [
     "chat_template.jinja",
 ]
 
+log = logging.getLogger(__name__)
+
 
 class _Index(msgspec.Struct):
     weight_map: dict[str, str] = {}
 
 
-def locate(model: str, *, weights: bool = True, extras: Sequence[str] = ()) -> Path:
+def locate(
+    model: str, *, weights: bool = True, extras: Sequence[str] = (), revision: str | None = None
+) -> Path:
     """The folder of `model`, which is a path or a name on the Hugging Face hub. `extras` are fetched too."""
     if (folder := _local_folder(model, "model", "config.json")) is None:
-        folder = _download(model, [*SMALL_FILES, *extras, INDEX] if weights else SMALL_FILES, quiet=True)
+        folder = _download(
+            model, [*SMALL_FILES, *extras, INDEX] if weights else SMALL_FILES, revision=revision, quiet=True
+        )
         if weights and (folder / "config.json").is_file():
             _download_weights(model, folder)
+    elif revision is not None:
+        log.warning("%s is a folder, so the revision %r is ignored", model, revision)
     _refuse_broken_links(folder)
     if not (folder / "config.json").is_file():
         raise InvalidInput(f"{model} has no config.json, so it is not a Hugging Face checkpoint")
@@ -109,6 +118,8 @@ def _download(name: str, files: list[str], *, revision: str | None = None, quiet
     patterns = [glob.escape(file) for file in files]
     try:
         return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=Bar))
+    except errors.RevisionNotFoundError as error:
+        raise InvalidInput(f"{name} has no branch, tag or commit named {revision!r} on the hub") from error
     except errors.GatedRepoError as error:
         raise InvalidInput(f"{name} is gated: accept its terms on the hub, then set HF_TOKEN") from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:

@@ -1,5 +1,6 @@
 """The special tokens and the chat template, in each of the forms that transformers has saved."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -41,6 +42,14 @@ def read_tokenizer_config(folder: Path) -> TokenizerConfig:
     special_tokens = _special_tokens(folder / "special_tokens_map.json")
     special_tokens |= _special_tokens(folder / "tokenizer_config.json")
     return TokenizerConfig(special_tokens, _chat_template(folder))
+
+
+def read_chat_template(given: str | Path) -> str:
+    """Takes a file's name or, as vLLM does, the template's own text."""
+    if isinstance(given, str) and ("{{" in given or "{%" in given):
+        return given
+    # Blank lines after the last statement are an editor's, and would end up in every prompt.
+    return re.sub(r"(?<=[%#]})\s+\Z", "", read_text(Path(given)))
 
 
 def _special_tokens(path: Path) -> dict[str, str]:

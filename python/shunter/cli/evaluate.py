@@ -8,7 +8,6 @@ from typing import Annotated
 import typer
 
 from shunter import InvalidInput, _core
-from shunter.checkpoint.locate import locate
 from shunter.cli.engine_flags import MODEL_HELP, with_engine_flags
 from shunter.cli.progress import progress_bar
 from shunter.evaluate.compare import Comparison, Side, compare
@@ -37,8 +36,9 @@ def evaluate(
     if engine.load_format == "dummy":
         raise InvalidInput("random weights cannot be evaluated: leave out --load-format dummy")
     sample = read_sample(text, max_tokens)
-    first = Side("reference", locate(reference), replace(engine, quantization=None))
-    second = Side("candidate", first.folder if candidate is None else locate(candidate), engine)
+    located = replace(engine, revision=None)
+    first = Side("reference", engine.locate(reference), replace(located, quantization=None))
+    second = Side("candidate", first.folder if candidate is None else engine.locate(candidate), located)
     for side in (first, second):
         _core.check_model(side.folder)  # A fault in the candidate should not wait for the reference's run.
     windows = shared_windows(first.folder, second.folder, sample, context, max_tokens)

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from shunter._core import InvalidInput
-from shunter.checkpoint.files import read_text
-from shunter.checkpoint.tokenizer_config import TokenizerConfig
+from shunter.checkpoint.tokenizer_config import TokenizerConfig, read_chat_template
 from shunter.text.chat.output_parser import END_THINK, THINK, OutputSpec
 from shunter.text.chat.template import ChatTemplate
 from shunter.text.messages import JsonObject, Message
@@ -23,7 +22,7 @@ THINKING_SWITCHES = ("enable_thinking", "thinking")  # Qwen reads the first, Dee
 
 @dataclass(frozen=True, kw_only=True)
 class ChatOptions:
-    chat_template: Path | None = None
+    chat_template: str | Path | None = None  # This is a file, or the template itself.
     tool_call_parser: str = "auto"
     reasoning_parser: str = "auto"
     default_chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
@@ -48,7 +47,8 @@ class Chat:
     """Any thread may call its methods."""
 
     def __init__(self, config: TokenizerConfig, tokenizer: Tokenizer | None, options: ChatOptions) -> None:
-        source = config.chat_template if options.chat_template is None else read_text(options.chat_template)
+        given = options.chat_template
+        source = config.chat_template if given is None else read_chat_template(given)
         self._tokenizer = tokenizer
         self.special_tokens = config.special_tokens
         self._default_variables = options.default_chat_template_kwargs

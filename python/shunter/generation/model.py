@@ -9,8 +9,7 @@ from pathlib import Path
 
 from shunter import _core
 from shunter._core import InvalidInput
-from shunter.checkpoint.generation_config import GenerationConfig, read_generation_config
-from shunter.checkpoint.locate import locate
+from shunter.checkpoint.generation_config import GenerationConfig
 from shunter.checkpoint.tokenizer_config import read_tokenizer_config
 from shunter.generation.chat import Chat, ChatOptions
 from shunter.generation.choice import Choice
@@ -51,8 +50,8 @@ class Model:
         self, name: str, options: EngineOptions, launch: Launch | None = None, chat: ChatOptions | None = None
     ) -> None:
         # The small files come first, so that a fault in one does not wait for the weights.
-        folder = locate(name, weights=options.load_format != "dummy")
-        self._defaults = _read_defaults(folder, sampling=options.generation_config == "auto")
+        folder = options.locate(name)
+        self._defaults = _read_defaults(folder, options)
         config = read_tokenizer_config(folder)
         self.tokenizer = Tokenizer.find(folder)
         self.chat = Chat(config, self.tokenizer, chat or ChatOptions())
@@ -172,13 +171,14 @@ class Model:
             raise ContextOverflow(self.info.max_model_len, prompt_tokens, max_tokens or 1)
 
 
-def _read_defaults(folder: Path, *, sampling: bool) -> GenerationConfig:
-    defaults = read_generation_config(folder, sampling=sampling)
+def _read_defaults(folder: Path, options: EngineOptions) -> GenerationConfig:
+    defaults = options.read_generation_config(folder)
     try:
         check_range("max_new_tokens", defaults.max_new_tokens, *RANGES["max_tokens"])
         SamplingParams(
             stop=defaults.stop_strings, **{name: getattr(defaults, name) for name in CHECKPOINT_DEFAULTS}
         )
     except InvalidInput as error:
-        raise InvalidInput(f"{folder / 'generation_config.json'}: {error}") from None
+        changed = " with override_generation_config" if options.override_generation_config else ""
+        raise InvalidInput(f"{folder / 'generation_config.json'}{changed}: {error}") from None
     return defaults

@@ -1,12 +1,15 @@
 """The engine's options, declared once: each is a flag of the commands and a keyword argument of `LLM`."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from shunter import _core
-from shunter.checkpoint.locate import locate_draft
+from shunter.checkpoint.generation_config import GenerationConfig, read_generation_config
+from shunter.checkpoint.locate import locate, locate_draft
+from shunter.checkpoint.overrides import parse_object, replaced_keys
 from shunter.generation.launch import Launch
 from shunter.generation.speculation import EXAMPLE, parse_speculative_config
 
@@ -38,6 +41,15 @@ class EngineOptions:
     seed: int | None = _option(
         None, "Requests without a seed draw theirs from this one, in turn. By default theirs are random."
     )
+    override_generation_config: str | Mapping[str, Any] | None = _option(
+        None,
+        'Sampling defaults that go before the checkpoint\'s, as in {"temperature": 0.6}.',
+        flag_type=str | None,
+    )
+    hf_overrides: str | Mapping[str, Any] | None = _option(
+        None, "A JSON object whose keys replace those of config.json.", flag_type=str | None
+    )
+    revision: str | None = _option(None, "The branch, tag or commit of a model on the hub. By default main.")
     max_model_len: int | None = _option(
         None, "Tokens in prompt and output. By default the model's limit, or what the KV cache holds."
     )
@@ -127,6 +139,8 @@ class EngineOptions:
             raise _core.InvalidInput(
                 f"generation_config is {self.generation_config!r}, but must be auto or vllm"
             )
+        parse_object("hf_overrides", self.hf_overrides)
+        parse_object("override_generation_config", self.override_generation_config)
         if self.speculative_config is not None:
             parse_speculative_config(self.speculative_config)  # A typo should not wait for a download.
 
@@ -135,6 +149,9 @@ class EngineOptions:
         options.model = str(folder)
         settings = vars(self) | vars(launch or Launch()) | self._speculation()
         del settings["speculative_config"], settings["generation_config"], settings["seed"]
+        del settings["revision"], settings["override_generation_config"]
+        replaced = replaced_keys(folder, parse_object("hf_overrides", self.hf_overrides))
+        settings["hf_overrides"] = json.dumps(replaced) if replaced else None
         for name, value in settings.items():
             if value is not None:
                 try:
@@ -142,6 +159,18 @@ class EngineOptions:
                 except TypeError as error:
                     raise _core.InvalidInput(f"{name} cannot be {value!r}") from error
         return options
+
+    def locate(self, model: str) -> Path:
+        """The checkpoint's folder. A model on the hub is downloaded, if it is not in the cache."""
+        return locate(model, weights=self.load_format != "dummy", revision=self.revision)
+
+    def read_generation_config(self, folder: Path) -> GenerationConfig:
+        return read_generation_config(
+            folder,
+            sampling=self.generation_config == "auto",
+            overrides=parse_object("override_generation_config", self.override_generation_config),
+            hf_overrides=replaced_keys(folder, parse_object("hf_overrides", self.hf_overrides)),
+        )
 
     def _speculation(self) -> dict[str, object]:
         if self.speculative_config is None:

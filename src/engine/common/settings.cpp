@@ -111,6 +111,7 @@ std::optional<Number> unless_zero(Number value) {
 
 ModelSettings resolve_model(const EngineOptions& options) {
   return {.folder = options.model,
+          .hf_overrides = options.hf_overrides,
           .activations = options.dtype == "float32" ? DType::kF32 : DType::kBF16,
           .fp8_kv_cache = options.kv_cache_dtype != "auto",
           .load_format = options.load_format == "dummy" ? LoadFormat::kDummy : LoadFormat::kSafetensors,

@@ -19,6 +19,7 @@ enum class LoadFormat : uint8_t { kSafetensors, kDummy };
 
 struct ModelSettings {
   std::filesystem::path folder;
+  std::string hf_overrides;
   DType activations = DType::kBF16;
   bool fp8_kv_cache = false;  // Otherwise the cache has the type of the activations.
   LoadFormat load_format = LoadFormat::kSafetensors;

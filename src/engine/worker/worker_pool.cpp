@@ -31,6 +31,7 @@ std::unique_ptr<ModelPlan> plan_model(const EngineSettings& settings, int rank,
                                       std::shared_ptr<const ModelFiles> files) {
   const ModelSettings& model = settings.model;
   const ModelPlan::Options wanted{.folder = model.folder,
+                                  .hf_overrides = model.hf_overrides,
                                   .activations = model.activations,
                                   .fp8_cache = model.fp8_kv_cache,
                                   .random_weights = model.load_format == LoadFormat::kDummy,

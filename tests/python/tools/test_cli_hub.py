@@ -24,8 +24,11 @@ class HubHandler(BaseHTTPRequestHandler):
 
     def do_HEAD(self):
         hub, status, headers = self.server, 200, {}
+        hub.paths.append(self.path)
         if NAME not in self.path:
             status, body, headers = 404, b"", {"X-Error-Code": "RepoNotFound"}
+        elif "/revision/absent" in self.path:
+            status, body, headers = 404, b"", {"X-Error-Code": "RevisionNotFound"}
         elif "/tree/" in self.path:
             entries = [
                 {"type": "file", "path": name, "size": len(data), "oid": name}
@@ -57,7 +60,7 @@ def hub(reciter_model, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), HubHandler) as server:
         server.files = {path.name: path.read_bytes() for path in folder.iterdir()}
         server.files |= {"modeling.py": b"print()", "pytorch_model.bin": b"pickle"}
-        server.fetched = set()
+        server.fetched, server.paths = set(), []
         server.env = {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HUB_OFFLINE": "0",
@@ -85,6 +88,15 @@ def test_only_what_is_needed_is_downloaded_and_then_it_works_offline(hub):
     hub.server_close()
     assert run(*command, env=hub.env).stdout == RECITAL + "\n"
     assert run(*command, env=hub.env | {"HF_HUB_OFFLINE": "1"}).stdout == RECITAL + "\n"
+
+
+def test_a_revision_is_asked_for_and_then_found_in_the_cache(hub):
+    command = ["generate", NAME, "Hello", "--device", "cpu", "--revision"]
+    assert run(*command, "v2", env=hub.env).stdout == RECITAL + "\n"
+    assert f"/api/models/{NAME}/revision/v2" in hub.paths
+    assert [path for path in hub.paths if "main" in path] == []
+    assert run(*command, "v2", env=hub.env | {"HF_HUB_OFFLINE": "1"}).stdout == RECITAL + "\n"
+    assert "no branch, tag or commit named 'absent'" in failure(*command, "absent", env=hub.env)
 
 
 def test_an_index_that_an_earlier_save_left_does_not_hide_the_weights(hub):
