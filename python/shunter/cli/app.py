@@ -11,6 +11,8 @@ from shunter.bench.cli import app as bench
 from shunter.cli.doctor import doctor
 from shunter.cli.evaluate import evaluate
 from shunter.cli.generate import generate
+from shunter.cli.launch_line.command import LaunchCommand
+from shunter.cli.launch_line.help import GroupedCommand
 from shunter.cli.log_flags import with_log_flags
 from shunter.cli.plan import plan
 from shunter.cli.quantize import quantize
@@ -18,14 +20,16 @@ from shunter.cli.report import report
 from shunter.cli.route import route
 from shunter.cli.serve import serve
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command()(with_log_flags(serve))
-app.command()(with_log_flags(route))
-app.command()(generate)
-app.command()(plan)
-app.command()(doctor)
-app.command()(quantize)
-app.command("eval")(evaluate)
+app = typer.Typer(
+    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+app.command(cls=LaunchCommand)(with_log_flags(serve))
+app.command(cls=GroupedCommand)(with_log_flags(route))
+app.command(cls=GroupedCommand)(generate)
+app.command(cls=GroupedCommand)(plan)
+app.command(cls=GroupedCommand)(doctor)
+app.command(cls=GroupedCommand)(quantize)
+app.command("eval", cls=GroupedCommand)(evaluate)
 app.add_typer(bench, name="bench")
 
 

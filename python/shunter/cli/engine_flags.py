@@ -8,16 +8,27 @@ from typing import Annotated, Any
 
 import typer
 
+from shunter.cli.launch_line.reader import expand_size
 from shunter.generation.options import EngineOptions
 
 MODEL_HELP = "A checkpoint's folder, or its name on the Hugging Face hub."
+
+
+def parse_count(given: str | int) -> int:
+    try:
+        return int(expand_size(str(given)))
+    except ValueError:
+        raise typer.BadParameter(f"{given!r} is not a whole number, such as 32768, 32K or 32.5k") from None
 
 
 def _annotation_for(option: Field[Any]) -> Any:
     short = option.metadata["short_flag"]
     names = (f"--{option.name.replace('_', '-')}", short) if short else ()
     kind = option.metadata["flag_type"] or option.type
-    return Annotated[kind, typer.Option(*names, help=option.metadata["help"], rich_help_panel="Engine")]
+    size: dict[str, Any] = {"parser": parse_count, "metavar": "N"} if kind in (int, int | None) else {}
+    return Annotated[
+        kind, typer.Option(*names, help=option.metadata["help"], rich_help_panel="Engine", **size)
+    ]
 
 
 def with_engine_flags(command: Callable[..., None], only: Collection[str] = ()) -> Callable[..., None]:

@@ -13,7 +13,9 @@ from typing import Annotated, NoReturn
 import typer
 
 from shunter._core import EngineInfo, Error, InvalidInput, Role
+from shunter.checkpoint.overrides import parse_object
 from shunter.cli.engine_flags import MODEL_HELP, with_engine_flags
+from shunter.cli.launch_line.command import NOTE
 from shunter.cli.report import report
 from shunter.cli.server_flags import (
     AllowedOrigins,
@@ -32,6 +34,7 @@ from shunter.generation.model import Model
 from shunter.generation.options import EngineOptions
 from shunter.generation.sampling import check_range
 from shunter.observability import process
+from shunter.observability.throughput import logging_throughput
 from shunter.server.headless import run_headless
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -44,8 +47,10 @@ class RoleFlag(StrEnum):
     DECODE = "decode"
 
 
-def _node_flag(description: str) -> object:
-    return typer.Option(help=description, rich_help_panel="Nodes, by default from the launcher's environment")
+def _node_flag(description: str, *names: str) -> object:
+    return typer.Option(
+        *names, help=description, rich_help_panel="Nodes, by default from the launcher's environment"
+    )
 
 
 def _chat_flag(description: str) -> object:
@@ -54,8 +59,14 @@ def _chat_flag(description: str) -> object:
 
 @with_engine_flags
 def serve(
+    context: typer.Context,
     model: Annotated[str, typer.Argument(help=MODEL_HELP)] = DEFAULT_MODEL,
     *,
+    # LaunchCommand reads these two, and they are here for --help.
+    _model: Annotated[str | None, typer.Option("--model", metavar="MODEL", help="The same as MODEL.")] = None,
+    _config: Annotated[
+        Path | None, typer.Option("--config", help="A YAML file of flags. The command line overrules it.")
+    ] = None,
     host: Host = "127.0.0.1",
     port: Port = 8000,
     api_key: ApiKey = None,
@@ -64,13 +75,16 @@ def serve(
         str | None, typer.Option(help="The name in the API. By default MODEL.")
     ] = None,
     shutdown_timeout: ShutdownTimeout = 30,
-    chat_template: Annotated[Path | None, _chat_flag("A Jinja file, in place of the checkpoint's.")] = None,
+    chat_template: Annotated[
+        str | None, _chat_flag("A Jinja file or its text, in place of the checkpoint's.")
+    ] = None,
+    default_chat_template_kwargs: Annotated[
+        str | None, _chat_flag('JSON that a request may overrule, as in {"enable_thinking": false}.')
+    ] = None,
     tool_call_parser: Annotated[
         str, _chat_flag(f"How calls are spelt: {', '.join(TOOL_CALL_PARSERS)}.")
     ] = "auto",
     reasoning_parser: Annotated[str, _chat_flag("`none` leaves reasoning in the content.")] = "auto",
-    # vLLM needs this flag beside --tool-call-parser, so existing launch lines have it. It changes nothing.
-    enable_auto_tool_choice: Annotated[bool, typer.Option("--enable-auto-tool-choice", hidden=True)] = False,
     role: Annotated[
         RoleFlag | None,
         typer.Option(help="Do only this, behind `shunter route`. Without it, a server does both."),
@@ -85,6 +99,9 @@ def serve(
     node_rank: Annotated[int | None, _node_flag("This one's number. Node 0 takes the requests.")] = None,
     master_addr: Annotated[str | None, _node_flag("An address of node 0 that the others can reach.")] = None,
     master_port: Annotated[int | None, _node_flag("Where they meet: MASTER_PORT + 1, or 29501.")] = None,
+    headless: Annotated[
+        bool, _node_flag("Checks that this is not node 0. No other serves HTTP.", "--headless")
+    ] = False,
     engine: EngineOptions,
 ) -> None:
     """Serve a model over OpenAI's HTTP API."""
@@ -92,6 +109,8 @@ def serve(
     from shunter.http.app import allow_many_connections, listen
     from shunter.server import serve as server
 
+    if note := context.meta.get(NOTE):
+        log.info(note)
     check_range("--port", port, 0, 65535)
     check_range("--shutdown-timeout", shutdown_timeout, 0, 86400)
     options = server.ServerOptions(
@@ -111,7 +130,12 @@ def serve(
             "an API key does not close a replica's routes for the router: add --cluster-secret"
         )
     chat = ChatOptions(
-        chat_template=chat_template, tool_call_parser=tool_call_parser, reasoning_parser=reasoning_parser
+        chat_template=chat_template,
+        default_chat_template_kwargs=parse_object(
+            "--default-chat-template-kwargs", default_chat_template_kwargs
+        ),
+        tool_call_parser=tool_call_parser,
+        reasoning_parser=reasoning_parser,
     )
     allow_many_connections()
     launch = find_launch(
@@ -123,6 +147,10 @@ def serve(
         cluster_secret=options.cluster_secret,
     )
     launch = replace(launch, role=Role[role or "both"], prefill_timeout_seconds=prefill_timeout_seconds)
+    if headless and launch.node_rank == 0:
+        raise InvalidInput(
+            "node 0 serves HTTP, so it cannot be --headless: add --node-rank or --data-parallel-start-rank"
+        )
     if launch.node_rank != 0:
         loaded = _load(model, engine, launch, chat)
         try:
@@ -133,7 +161,8 @@ def serve(
         with listen(host, port) as listener:
             loaded = _load(model, engine, launch, chat)
             try:
-                server.serve(loaded, listener, options)
+                with logging_throughput(loaded.engine.stats):
+                    server.serve(loaded, listener, options)
             except server.EngineFailed as error:
                 _abandon(error)
     loaded.engine.close()
@@ -156,7 +185,9 @@ def _load(name: str, options: EngineOptions, launch: Launch, chat: ChatOptions) 
     start = time.monotonic()
     if launch.nnodes > 1:
         place = f"{launch.master_addr} port {launch.master_port}"
-        log.info(f"Node {launch.node_rank} of {launch.nnodes}, meeting the others at {place}")
+        log.info(
+            f"Node {launch.node_rank} of {launch.nnodes}, meeting the others at {place}; node 0 serves HTTP"
+        )
     model = Model(name, options, launch, chat)
     info = model.info
     if info.peer_memory:

@@ -38,7 +38,10 @@ MetricsPrefix = Annotated[str, typer.Option(help="Begins each metric's name. vLL
 
 
 def read_api_keys(flags: list[str] | None) -> list[str]:
-    given = [_read_secret(flag, "API key", "--api-key", API_KEY_VARIABLE) for flag in flags or (None,)]
+    # A server that moves from vLLM with its environment must not lose its key.
+    only_vllms = API_KEY_VARIABLE not in os.environ and os.environ.get("VLLM_API_KEY")
+    variable = "VLLM_API_KEY" if only_vllms else API_KEY_VARIABLE
+    given = [_read_secret(flag, "API key", "--api-key", variable) for flag in flags or (None,)]
     return [line.strip() for text in given for line in (text or "").split("\n") if line.strip()]
 
 

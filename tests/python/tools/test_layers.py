@@ -49,7 +49,7 @@ PYTHON = [
     doctor evaluate quantize
     plan/cost plan plan/search plan/output
     bench bench/ops bench/peers bench/serve bench/engine bench/cli
-    __init__.py cli __main__.py
+    __init__.py cli/launch_line cli __main__.py
     """.split()  # noqa: SIM905
 ]
 

@@ -1,0 +1,1 @@
+"""What typer lacks: vLLM's spellings of a command line, and help that fits any terminal."""
