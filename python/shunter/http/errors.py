@@ -15,7 +15,7 @@ from shunter.text.context_overflow import ContextOverflow
 
 MAX_MESSAGE_CHARACTERS = 500  # Some messages quote the request.
 REQUEST_FAILED = "request_failed"
-CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"  # LangChain looks for this code of OpenAI's.
+CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
 # libfabric ends an EFA error with both hosts' addresses and EC2 instance ids. Only the log may have those.
 EFA_HOSTS = re.compile(r" My EFA addr: [^)]*")
 OPENAI_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
@@ -75,7 +75,10 @@ def request_failure(cause: str) -> ApiError:
 
 
 def context_overflow(cause: ContextOverflow) -> ApiError:
-    return ApiError(400, str(cause), param="messages", code=CONTEXT_LENGTH_EXCEEDED)
+    """LangChain looks for the code in the exception's text, where OpenAI's client puts only the message."""
+    return ApiError(
+        400, f"{cause} ({CONTEXT_LENGTH_EXCEEDED})", param="messages", code=CONTEXT_LENGTH_EXCEEDED
+    )
 
 
 def as_api_error(error: Exception, request: web.Request) -> ApiError:

@@ -138,6 +138,7 @@ def test_max_tokens_is_cut_to_the_context_and_a_longer_prompt_is_refused(message
     with pytest.raises(openai.BadRequestError, match="maximum context length") as refusal:
         responses.create(model="m", input="~" * 1024)
     assert refusal.value.code == "context_length_exceeded"
+    assert "context_length_exceeded" in str(refusal.value)  # This is LangChain's test.
 
 
 def test_anthropics_key_header_and_betas_work_on_its_routes(server):
