@@ -1,5 +1,6 @@
 """The Messages adapter on scripted tokens. Anthropic's own types check every reply and event."""
 
+import anthropic
 import pytest
 from anthropic.lib.streaming._messages import accumulate_event
 from anthropic.types import ErrorResponse, Message, RawMessageStreamEvent
@@ -239,7 +240,7 @@ def test_thinking_sets_the_effort(fields, effort):
 
 @pytest.mark.parametrize("fields", [{"output_config": {"format": FORMAT}}, {"output_format": FORMAT}])
 def test_schemas_and_sampling_reach_the_request(fields):
-    sampling = {"temperature": 0.5, "top_k": 3, "top_p": 0.9}
+    sampling = {"temperature": 0.5, "top_k": 3, "top_p": 0.9, "seed": 1, "min_tokens": 2}
     request = scripted.parse(ROUTE, BODY | fields | sampling | {"stop_sequences": ["END"]}).to_request()
     assert (request.schema, request.sampling.stop) == (CITY, ["END"])
     assert {name: getattr(request.sampling, name) for name in sampling} == sampling
@@ -283,6 +284,7 @@ def nested(depth):
         ({"tools": [WEATHER, WEATHER]}, "two tools"),
         ({"tool_choice": {"type": "tool"}}, "needs a name"),
         ({"mcp_servers": [{"type": "url"}]}, "mcp_servers"),
+        ({"messages": [user(*[text("")] * 100_000)]}, "limit is 100000"),
         ({"container": "c"}, "container"),
         ({"output_config": {"task_budget": {"total": 9}}}, "task_budget"),
         ({"context_management": {"edits": [{"type": "compact_20260112"}]}}, "'compact_20260112'"),
@@ -310,3 +312,12 @@ def test_errors_have_anthropics_shape(error, kind, message):
     body = strict_json(API.errors.body(error))
     assert named_events(API.errors.event(error)) == [body]
     assert validated(ErrorResponse, body).error.to_dict() == {"type": kind, "message": message}
+
+
+def test_the_client_raises_at_a_streams_error():
+    reply, deltas = scripted.script(ROUTE, BODY | {"stream": True}, ["So"])
+    data = reply.events(deltas[:1]) + API.errors.event(ApiError(503, "gone"))
+    with scripted.client_of(anthropic.Anthropic, data) as client:
+        events = client.messages.create(**BODY, model="m", stream=True)
+        with pytest.raises(anthropic.APIError, match="gone"):
+            list(events)

@@ -297,6 +297,9 @@ def test_logprobs_cover_the_text_and_not_the_reasoning():
         ({"text": {"format": {"type": "json_schema"}}}, "text.format", "lacks its schema"),
         ({"context_management": [{"type": "compaction"}]}, "context_management", "not supported"),
         ({"response_format": {"type": "json_object"}}, "response_format", "not supported"),
+        ({"input": [{}]}, None, "a type or a role"),
+        ({"input": [{"type": "reasoning"}] * 100_001}, "input", "limit is 100000"),
+        ({"prompt_logprobs": 0}, "prompt_logprobs", "not supported"),
         ({"n": 2}, "n", "one choice"),
     ],
 )
@@ -306,12 +309,14 @@ def test_what_cannot_be_honoured_is_refused(fields, param, cause):
     assert cause in error.message
 
 
-def test_a_streams_error_is_an_event_of_this_api():
-    (event,) = named_events(API.errors.event(ApiError(503, "gone", code="shutting_down")))
-    assert (validated(ResponseStreamEvent, event).code, event["error"]["message"]) == (
-        "shutting_down",
-        "gone",
-    )
+def test_a_streams_error_is_an_event_at_which_the_client_raises():
+    ending = API.errors.event(ApiError(503, "gone", code="shutting_down"))
+    assert validated(ResponseStreamEvent, *named_events(ending)).code == "shutting_down"
+    reply, deltas = scripted.script(ROUTE, BODY | {"stream": True}, ["So"])
+    with scripted.client_of(openai.OpenAI, reply.events(deltas[:1]) + ending) as client:
+        events = client.responses.create(model="m", input="Rain?", stream=True)
+        with pytest.raises(openai.APIError, match="gone"):
+            list(events)
 
 
 def test_arguments_with_line_breaks_stay_in_one_event():

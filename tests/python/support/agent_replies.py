@@ -4,6 +4,7 @@ import json
 from functools import cache
 from itertools import pairwise
 
+import httpx2
 import pydantic
 from hypothesis import strategies
 
@@ -94,6 +95,13 @@ def named_events(data):
         events.append(strict_json(payload.removeprefix(b"data: ")))
         assert name == f"event: {events[-1]['type']}".encode()
     return events
+
+
+def client_of(kind, stream):
+    """An official client that opens no socket, and gets `stream` for any request."""
+    response = httpx2.Response(200, headers={"Content-Type": "text/event-stream"}, content=stream)
+    http_client = httpx2.Client(transport=httpx2.MockTransport(lambda request: response), trust_env=False)
+    return kind(base_url="http://127.0.0.1", api_key="none", http_client=http_client)
 
 
 _adapter = cache(pydantic.TypeAdapter)

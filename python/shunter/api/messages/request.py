@@ -21,7 +21,15 @@ from shunter.text.messages import JsonObject, Message
 
 # Ignoring one of these would answer a different question, so each is refused unless it is empty. Other
 # unknown fields, such as `metadata` and `cache_control`, are ignored.
-UNSUPPORTED = ("compaction", "container", "kv_transfer_params", "mcp_servers", "resumption", "thread")
+UNSUPPORTED = (
+    "compaction",
+    "container",
+    "kv_transfer_params",
+    "mcp_servers",
+    "resumption",
+    "thread",
+    "vllm_xargs",
+)
 # Each effort stands for thinking budgets up to a number of tokens. Larger ones are "high".
 BUDGET_EFFORTS = {"low": 4096, "medium": 16384}
 
@@ -72,6 +80,7 @@ class CountTokensRequest(msgspec.Struct, kw_only=True):
     mcp_servers: list[JsonObject] | None = None
     resumption: JsonObject | None = None
     thread: JsonObject | None = None
+    vllm_xargs: JsonObject | None = None
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
@@ -131,6 +140,7 @@ class MessagesRequest(CountTokensRequest, kw_only=True):
     output_format: OutputFormat | None = None  # The beta's name for `output_config.format`.
     # These are not Anthropic's.
     cache_salt: Annotated[str, msgspec.Meta(min_length=1, max_length=1024)] | None = None
+    min_tokens: int | None = None
     priority: Annotated[int, msgspec.Meta(ge=-(2**31), lt=2**31)] | None = None
     seed: int | None = None
 
@@ -149,6 +159,7 @@ class MessagesRequest(CountTokensRequest, kw_only=True):
                 top_k=self.top_k,
                 top_p=self.top_p,
                 seed=self.seed,
+                min_tokens=self.min_tokens or 0,
                 stop=self.stop_sequences or None,
             ),
             stream=bool(self.stream),

@@ -21,6 +21,7 @@ from shunter.text.messages import JsonObject
 STATEFUL_FIELDS = ("previous_response_id", "conversation", "prompt", "background")
 # The first two are this API's own. The others come with the fields that it shares with chat completions.
 UNSUPPORTED_FIELDS = ("context_management", "moderation", "echo", "response_format", "return_token_ids")
+UNFINISHED = ("in_progress", "incomplete")  # As in vLLM, a last message with such a status is continued.
 
 
 class TextFormat(msgspec.Struct, omit_defaults=True):
@@ -65,6 +66,8 @@ class ResponsesRequest(OpenAIGenerationRequest, kw_only=True, dict=True):
         check_range("top_logprobs", self.top_logprobs, *RANGES["logprobs"])
         scored = self.top_logprobs or "message.output_text.logprobs" in (self.include or ())
         sampling = self._sampling(self.max_output_tokens, (self.top_logprobs or 0) if scored else None)
+        if sampling.prompt_logprobs is not None:
+            raise unsupported("prompt_logprobs", "prompt_logprobs is not supported in /v1/responses")
         if sampling.n != 1:
             raise unsupported("n", "a response has one choice; send n to /v1/chat/completions")
         return self._request(conversation, sampling)
@@ -112,7 +115,7 @@ class ResponsesRequest(OpenAIGenerationRequest, kw_only=True, dict=True):
             history.add_text("system", self.instructions)
         read_items(items, history, self._toolset)
         tools, tool_choice = self._toolset.choose(self.tool_choice or "auto")
-        last = items[-1] if items else Item()
+        unfinished = any(it.role == "assistant" and it.status in UNFINISHED for it in items[-1:])
         verbosity = {"verbosity": self.text.verbosity} if self.text and self.text.verbosity else {}
         return Conversation(
             messages=history.messages(),
@@ -120,7 +123,7 @@ class ResponsesRequest(OpenAIGenerationRequest, kw_only=True, dict=True):
             tool_choice=tool_choice,
             parallel_tool_calls=self.parallel_tool_calls is not False,
             template_variables=verbosity | (self.chat_template_kwargs or {}),
-            continue_final_message=last.role == "assistant" and last.status in ("in_progress", "incomplete"),
+            continue_final_message=unfinished,
             reasoning_effort=self.reasoning.effort if self.reasoning else None,
         )
 
