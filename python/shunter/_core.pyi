@@ -3,11 +3,14 @@
 from collections.abc import Callable, Sequence
 from enum import Enum
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 class Error(RuntimeError): ...
 class InvalidInput(Error): ...
 class Overloaded(Error): ...
+
+def quick_exit(status: int) -> NoReturn:
+    """Ends the process as `os._exit` does, but first removes its files from /dev/shm."""
 
 class Role(Enum):
     both = 0

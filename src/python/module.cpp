@@ -1,3 +1,4 @@
+#include <cstdlib>
 #include <string_view>
 
 #include "python/bindings.h"
@@ -40,6 +41,7 @@ NB_MODULE(_core, module) {
   shunter::bind_error<shunter::InvalidInput>(module, "InvalidInput", error);
   shunter::bind_error<shunter::Overloaded>(module, "Overloaded", error);
   shunter::bind_log(module);
+  module.def("quick_exit", [](int status) { std::quick_exit(status); });
   shunter::bind_records(module);
   shunter::bind_engine(module);
   shunter::bind_model_info(module);

@@ -12,6 +12,7 @@ from typing import Annotated, TextIO
 import typer
 
 from shunter import InvalidInput, __version__
+from shunter._core import quick_exit
 from shunter.bench.cli.node_flags import PANEL, MasterAddr, MasterPort, NodeCount, NodeRank
 from shunter.cli.engine_flags import with_engine_flags
 from shunter.cli.server_flags import ClusterSecret, read_cluster_secret
@@ -96,7 +97,7 @@ def _check_cluster(engine: EngineOptions, launch: Launch, timeout: float, as_jso
         }
         print(json.dumps(report, indent=1), flush=True)
     if not check.ended_cleanly:
-        os._exit(1)  # Freeing the memory of a GPU that has hung would hang too.
+        quick_exit(1)  # Freeing the memory of a GPU that has hung would hang too.
     raise typer.Exit(_exit_status(findings))
 
 

@@ -12,7 +12,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from shunter._core import EngineInfo, Error, InvalidInput, Role
+from shunter._core import EngineInfo, Error, InvalidInput, Role, quick_exit
 from shunter.checkpoint.overrides import parse_object
 from shunter.cli.engine_flags import MODEL_HELP, with_engine_flags
 from shunter.cli.launch_line.command import NOTE
@@ -178,7 +178,7 @@ def _is_loopback(host: str) -> bool:
 def _abandon(error: Error) -> NoReturn:
     report(error)
     process.stop()
-    os._exit(1)  # Freeing the memory of a GPU that has hung would hang too.
+    quick_exit(1)  # Freeing the memory of a GPU that has hung would hang too.
 
 
 def _load(name: str, options: EngineOptions, launch: Launch, chat: ChatOptions) -> Model:

@@ -4,7 +4,6 @@ python -m shunter.doctor.probe NAME 'JSON ARGUMENTS'
 """
 
 import json
-import os
 import subprocess
 import sys
 from collections.abc import Callable
@@ -15,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from shunter import _core
+from shunter._core import quick_exit
 from shunter.doctor import shapes
 from shunter.doctor.node import Node, with_default_ranks
 from shunter.generation.launch import Launch
@@ -139,4 +139,4 @@ if __name__ == "__main__":
         print(json.dumps({"facts": PROBES[sys.argv[1]](**json.loads(sys.argv[2]))}))
     except _core.Error as error:
         print(json.dumps({"error": str(error)}), flush=True)
-        os._exit(0)  # A rank may be stuck in the driver, where an orderly exit would wait for it.
+        quick_exit(0)  # A rank may be stuck in the driver, where an orderly exit would wait for it.

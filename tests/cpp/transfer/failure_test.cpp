@@ -2,6 +2,7 @@
 
 #include <sys/wait.h>
 
+#include <algorithm>
 #include <csignal>
 #include <cstring>
 #include <thread>
@@ -437,6 +438,20 @@ TEST(Shm, AFrozenWriterHasNotStoppedAndADeadOneHas) {
   std::memset(a.memory.data(), 0, kBytes);
   EXPECT_TRUE(a.engine.deregister(a.region, kShort));
   EXPECT_TRUE(all_zero(a.memory));
+}
+
+TEST(Shm, AKilledProcessesFilesAreRemovedByTheNextEngineAndALiveOnesAreKept) {
+  const Fabric fabric{"shm"};
+  Node a(fabric.options("a"), Bytes(kBytes));
+  PeerProcess child(fabric, a, "idle");
+  const std::vector<std::string> files = child.shm_files();
+  ASSERT_FALSE(files.empty());
+  const Node b(fabric.options("b"), Bytes(8));
+  EXPECT_TRUE(std::ranges::includes(child.shm_files(), files));
+  child.signal(SIGKILL);
+  child.wait();
+  const Node c(fabric.options("c"), Bytes(8));
+  EXPECT_TRUE(child.shm_files().empty());
 }
 
 TEST(Shm, AnEngineThatShutDownHasStoppedAndAStagedRegionCanBeRevoked) {

@@ -114,6 +114,8 @@ class PeerProcess {
   /// Waits until the process has ended or stopped, and returns waitpid's status.
   int wait();
   void signal(int number) const;
+  /// The process's files in /dev/shm, sorted.
+  [[nodiscard]] std::vector<std::string> shm_files() const;
 
   RemoteRegion region;
 

@@ -89,10 +89,15 @@ PeerProcess::~PeerProcess() {
     kill(process_, SIGKILL);
     waitpid(process_, nullptr, 0);
   }
-  glob_t left_behind{};
-  glob(text("/dev/shm/shunter-", process_, "-*").c_str(), 0, nullptr, &left_behind);
-  for (size_t i = 0; i < left_behind.gl_pathc; ++i) unlink(left_behind.gl_pathv[i]);
-  globfree(&left_behind);
+  for (const std::string& file : shm_files()) unlink(file.c_str());
+}
+
+std::vector<std::string> PeerProcess::shm_files() const {
+  glob_t found{};
+  glob(text("/dev/shm/shunter-", process_, "-*").c_str(), 0, nullptr, &found);
+  std::vector<std::string> files(found.gl_pathv, found.gl_pathv + found.gl_pathc);
+  globfree(&found);
+  return files;
 }
 
 int PeerProcess::wait() {

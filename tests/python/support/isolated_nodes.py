@@ -148,6 +148,16 @@ def test_a_node_outlives_no_dead_node_0(dummy_model):
         assert "error: the engine has failed: node 0 (ranks 0 to 1) closed its connection" in log.read_text()
 
 
+def test_a_node_that_outlives_its_peer_leaves_no_files_in_dev_shm(dummy_model):
+    subprocess.run(["mount", "-t", "tmpfs", "shm", "/dev/shm"], check=True)
+    with two_nodes(dummy_model, "-dp", 2, "--ranks-per-node", 1, "--transport", "shm") as (server, worker, _):
+        own = f"shunter-{server.process.pid}-*"
+        assert list(Path("/dev/shm").glob(own))
+        worker.kill()
+        assert server.process.wait(WAIT_SECONDS) == 1
+        assert not list(Path("/dev/shm").glob(own))
+
+
 def test_a_frozen_node_is_named_by_the_deadline(dummy_model):
     with two_nodes(dummy_model, "-dp", 2) as (server, worker, _):
         errors = errors_after(server, lambda: worker.send_signal(signal.SIGSTOP))

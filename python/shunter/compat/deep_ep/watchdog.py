@@ -1,10 +1,10 @@
 """Ends the process when a rank fails under a replayed graph, where no call could raise."""
 
 import logging
-import os
 import threading
 
 from shunter import ep
+from shunter._core import quick_exit
 
 logger = logging.getLogger(__name__)
 PERIOD = 0.02  # The watchdog checks at this interval in seconds, during which a failed exchange may give NaN.
@@ -37,4 +37,4 @@ class Watchdog:
             logger.critical(
                 "%s; exiting, because a CUDA graph cannot report that (see enable_shrink)", failure
             )
-            os._exit(1)
+            quick_exit(1)

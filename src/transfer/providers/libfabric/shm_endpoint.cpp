@@ -10,6 +10,7 @@
 #include "base/deadline.h"
 #include "transfer/common/encoding.h"
 #include "transfer/providers/libfabric/endpoint.h"
+#include "transfer/providers/libfabric/shm_files.h"
 #include "transfer/providers/libfabric/shm_locks.h"
 
 namespace shunter::transfer {
@@ -31,8 +32,7 @@ struct ProcessEndpoints {
   }
 };
 
-/// The name becomes a file in /dev/shm.
-std::string fresh_name() { return text("fi_ns://shunter-", getpid(), "-", random_word()); }
+std::string fresh_name() { return "fi_ns://" + new_shm_file_name(); }
 
 /// A process id is meaningful only within its PID namespace.
 uint64_t pid_namespace() {
