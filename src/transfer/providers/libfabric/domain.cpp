@@ -18,6 +18,8 @@ namespace {
 // EFA does not guard its completion queue against overrun, and immediates consume no posted receive that
 // would limit their number.
 constexpr size_t kEfaImmediatesBetweenPolls = 16384;
+/// Each empty round takes this many reads, and a 1 MiB write has 120 packets.
+constexpr int kEmulatedPacketsInRound = 16;
 
 struct FabricRegistration final : Registration {
   bool close() override { return fi_close(&region.release()->fid) == 0; }
@@ -121,6 +123,21 @@ void Domain::configure_efa(fid_ep* endpoint) {
 }
 
 int64_t Domain::read_completions(std::span<fi_cq_data_entry> entries) {
+  if (!event_queue_ || !libfabric().reads_one_packet) return read_once(entries);
+  // Most packets of an emulated write complete nothing, so there an empty read does not show an empty queue.
+  int empty_reads_left = emulates_writes_ ? kEmulatedPacketsInRound : 1;
+  size_t count = 0;
+  while (true) {
+    const int64_t read = read_once(entries.subspan(count));
+    if (read > 0) count += read;
+    const bool has_more = read > 0 || ((read == 0 || read == -FI_EAGAIN) && --empty_reads_left > 0);
+    // An error stays in the queue, for the next round to find.
+    if (!has_more || (count > 0 && count == entries.size()))
+      return count > 0 ? static_cast<int64_t>(count) : read;
+  }
+}
+
+int64_t Domain::read_once(std::span<fi_cq_data_entry> entries) {
   require(failure_.empty(), failure_);
   const int64_t read = fi_cq_read(completion_queue_.get(), entries.data(), entries.size());
   if (event_queue_) read_event_queue();

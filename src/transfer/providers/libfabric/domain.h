@@ -41,6 +41,7 @@ class Domain {
   int64_t read_completions(std::span<fi_cq_data_entry> entries);
 
  private:
+  int64_t read_once(std::span<fi_cq_data_entry> entries);
   void read_event_queue();
   void open_queues();
   void configure_efa(fid_ep* endpoint);

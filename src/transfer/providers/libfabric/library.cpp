@@ -36,8 +36,13 @@ Libfabric load() {
           ", but 1.17 or later is needed");
   // Newer versions have an endpoint option that turns off EFA's path through shared memory.
   if (version < FI_VERSION(1, 20)) setenv("FI_EFA_ENABLE_SHM_TRANSFER", "0", 0);
+  // If the fabric efa cannot make an address handle for an unknown sender, it crashes on the next such
+  // packet. With one packet to a read, Domain sees the failure first.
+  const bool reads_one_packet = version >= FI_VERSION(2, 0);
+  if (reads_one_packet) force_variable("FI_EFA_EFA_CQ_READ_SIZE", "1");
   Libfabric library{.api_version = std::min<uint32_t>(version, FI_VERSION(2, 0)),
-                    .honours_revocation = !loaded_by_another || (closed_connections && cached_no_keys)};
+                    .honours_revocation = !loaded_by_another || (closed_connections && cached_no_keys),
+                    .reads_one_packet = reads_one_packet};
   file.find(library.getinfo, "fi_getinfo");
   file.find(library.freeinfo, "fi_freeinfo");
   file.find(library.dupinfo, "fi_dupinfo");

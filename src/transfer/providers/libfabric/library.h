@@ -19,6 +19,8 @@ struct Libfabric {
   uint32_t api_version;
   /// False if other code may have initialised libfabric with settings under which a closed key stays valid.
   bool honours_revocation;
+  /// Whether EFA takes only one packet from the device in each fi_cq_read.
+  bool reads_one_packet;
 };
 
 /// Loads libfabric on first use. Throws Error, with the reason, if that fails.

@@ -117,13 +117,8 @@ class EfaExchange : public fake_efa::EfaTest {
   }
 
   static void survive_each_call(Mode mode) {
-    const fake_efa::Sweep sweep{.quick_calls = {Call::kPacket}, .soak_samples = 4};
+    const fake_efa::Sweep sweep{.quick_calls = {Call::kPacket, Call::kCreateAh}, .soak_samples = 4};
     fake_efa::fail_each_call_in_turn(sweep, [&] {
-      // If the fabric efa cannot make an address handle for an unknown sender, libfabric 2.6 crashes on the
-      // next such sender's packet. Eight come at once here, so it must return after each.
-      if (fake_efa::is_injected(Call::kCreateAh) || fake_efa::is_injected(Call::kQueryAh)) {
-        if (GetParam() == "efa") setenv("FI_EFA_EFA_CQ_READ_SIZE", "1", 1);
-      }
       TwoNodes nodes;
       if (const std::string error = nodes.start(GetParam(), mode); !error.empty())
         return fake_efa::expect_failed_start(error);

@@ -141,7 +141,6 @@ void fail_each_call_in_turn(const Sweep& sweep, const std::function<void()>& sce
 }
 
 bool has_injected_fault() { return injected_fault() != "none"; }
-bool is_injected(Call call) { return injected_fault() == name_of(call); }
 
 void expect_failed_start(const std::string& error) { EXPECT_TRUE(has_injected_fault()) << error; }
 

@@ -55,7 +55,6 @@ struct Sweep {
 /// hang.
 void fail_each_call_in_turn(const Sweep& sweep, const std::function<void()>& scenario);
 bool has_injected_fault();
-bool is_injected(Call call);
 /// Any injected fault may fail the set-up.
 void expect_failed_start(const std::string& error);
 /// A verbs call that fails may fail the TransferEngine, which then says so. A loss on the wire must not.

@@ -160,7 +160,9 @@ TEST_P(EfaTransfer, OutagesCutOffOnlyTheirPeerAndLeaveNothingPinned) {
     for (const Result& result : results) ASSERT_TRUE(result.ok());
     fake_efa::set_pair_down(1, false);
   }
-  EXPECT_LT(pinned.back(), pinned[1] * 1.05);
+  ASSERT_EQ(a.reach_again(b), "");
+  // A replaced endpoint stays open until its last posts have completed.
+  EXPECT_TRUE(eventually([&] { return fake_efa::locked_bytes() < std::min(pinned[1], pinned[2]) * 1.05; }));
 }
 
 TEST_P(EfaTransfer, RunningOutOfLockedMemoryIsAnErrorThatNamesTheLimit) {
