@@ -37,6 +37,9 @@ class SharedAllocator {
   virtual std::shared_ptr<void> map_fabric(const FabricHandle& /*handle*/, int64_t /*bytes*/) {
     throw Error("host memory has no fabric handles");
   }
+  /// Whether the driver answers that the handle's allocation no longer exists. This asks the owner's host, so
+  /// it can block for long. A host that does not answer gives false.
+  virtual bool is_freed(const FabricHandle& /*handle*/) { return false; }
 };
 
 /// Its host memory is committed on first touch.

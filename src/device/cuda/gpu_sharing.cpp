@@ -44,6 +44,15 @@ class GpuAllocator final : public SharedAllocator {
     return import(handle, bytes, Reach::kFabric);
   }
 
+  bool is_freed(const FabricHandle& handle) override {
+    const OnGpu on_gpu(gpu_);
+    Mapping imported;
+    FabricHandle argument = handle;
+    const CUresult result = SHUNTER_DRIVER(cuMemImportFromShareableHandle)(&imported.handle, argument.data(),
+                                                                           CU_MEM_HANDLE_TYPE_FABRIC);
+    return result == CUDA_ERROR_INVALID_HANDLE || result == CUDA_ERROR_INVALID_VALUE;
+  }
+
  private:
   [[nodiscard]] CUmemAllocationProp properties(Reach reach) const {
     CUmemAllocationProp properties{.type = CU_MEM_ALLOCATION_TYPE_PINNED,

@@ -270,14 +270,10 @@ void KvReceiver::cut_off_peer_writes() {
 bool KvReceiver::has_peer_writes(TransferId transfer_id, transfer::Peer sender, const Grant& grant,
                                  uint64_t ticket) {
   if (!grant.was_offered_mapping || grant.stopped) return false;
-  // A killed kernel leaves its ticket behind, and most transports cannot tell that another host has died.
-  if (grant.kernel_deadline && grant.kernel_deadline->passed()) return false;
   const bool is_writing = shared_->is_writing(grant.claim.map, ticket) && !engine_.has_stopped(sender);
   const std::scoped_lock lock(mutex_);
   Grant* current = find_grant(transfer_id, sender);
   if (current == nullptr || closed_) return is_writing;
-  if (grant.claim.map.on_gpu != 0 && !current->kernel_deadline)
-    current->kernel_deadline.emplace(setup_.transfer.timeout);
   request_stop(sender, *current);  // The sender cannot tell by itself that its writes are being skipped.
   if (is_writing) log_held(transfer_id, transfers_.at(transfer_id), sender, "peer memory");
   return is_writing;

@@ -25,8 +25,7 @@ namespace shunter {
 ///
 /// A sender that was offered a mapping may write either way. So once the transport has been cut off, the
 /// receiver also revokes the transfer's ticket, and holds the memory while a write through the mapping is
-/// under way. A GPU finishes such a write even if its process stalls, so one that outlasts the timeout has
-/// been killed.
+/// under way, or until the sender's process is known to have ended.
 class KvReceiver final : public KvConnector {
  public:
   /// `shared` is the cache, and must outlive this. If it is null, prefillers that ask to map the cache are
@@ -48,7 +47,6 @@ class KvReceiver final : public KvConnector {
     bool stopped = false;  // The sender is known to write no more.
     bool stop_request_in_flight = false;
     std::optional<Deadline> next_stop_request;
-    std::optional<Deadline> kernel_deadline;  // Set when the ticket of a sender on a GPU is revoked.
   };
   struct IncomingTransfer {
     size_t pages = 0;

@@ -10,6 +10,9 @@ namespace shunter {
 struct MapRequest {
   uint64_t writer = 0;  // A random number that names the rank and its DescriptorInbox. 0 asks for nothing.
   int64_t on_gpu = 0;
+  /// A small allocation that the rank keeps while it can write, so the driver frees it when the process ends.
+  /// It is all zeros if the rank has no fabric handles.
+  FabricHandle sentinel{};
 };
 
 /// The parts of a decoder's shared allocation, as offsets. The KV cache comes first.

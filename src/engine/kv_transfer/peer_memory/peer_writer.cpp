@@ -19,10 +19,17 @@ bool lie_within(const transfer::Pages& pages, int64_t page_bytes, int64_t bytes)
 }  // namespace
 
 PeerWriter::PeerWriter(std::unique_ptr<PeerMemory> peer_memory, Seconds timeout)
-    : peer_memory_(std::move(peer_memory)), timeout_(timeout) {}
+    : peer_memory_(std::move(peer_memory)), timeout_(timeout) {
+  try {
+    sentinel_ = peer_memory_->allocator().allocate(1, Reach::kFabric);
+  } catch (const Error&) {  // A decoder that needs the sentinel answers that this rank has no fabric handles.
+  }
+}
 
 MapRequest PeerWriter::request() const {
-  return {.writer = inbox_.name(), .on_gpu = peer_memory_->kind() == DeviceKind::kCuda ? 1 : 0};
+  return {.writer = inbox_.name(),
+          .on_gpu = peer_memory_->kind() == DeviceKind::kCuda ? 1 : 0,
+          .sentinel = sentinel_.fabric};
 }
 
 MappedCache PeerWriter::map(transfer::Peer decoder, const MapOffer& offer) {

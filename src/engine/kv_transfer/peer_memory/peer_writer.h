@@ -51,6 +51,7 @@ class PeerWriter {
 
   std::unique_ptr<PeerMemory> peer_memory_;
   Seconds timeout_;
+  Shareable sentinel_;  // See MapRequest::sentinel.
   std::mutex mutex_;
   DescriptorInbox inbox_;
   std::map<uint64_t, Mapping> mappings_;  // The key is the cache's identity.

@@ -8,10 +8,21 @@
 namespace shunter {
 namespace {
 
-/// A dying process's socket may close before the driver has stopped its kernels. A write takes milliseconds.
+/// A dying process may lose its socket and its sentinel before the driver has stopped its kernels.
 constexpr Seconds kTeardownTime{1};
+constexpr Seconds kSentinelInterval{1};
 
 }  // namespace
+
+SharedCache::SentinelCheck::SentinelCheck(std::shared_ptr<PeerMemory> peer_memory,
+                                          const FabricHandle& sentinel)
+    : next(kSentinelInterval) {
+  std::packaged_task<bool()> ask([peer_memory = std::move(peer_memory), sentinel] {
+    return peer_memory->allocator().is_freed(sentinel);
+  });
+  is_freed = ask.get_future();
+  thread.emplace(kSentinelInterval, std::move(ask));
+}
 
 SharedCache::SharedCache(std::unique_ptr<PeerMemory> peer_memory, const SharedLayout& layout, Seconds timeout)
     : peer_memory_(std::move(peer_memory)),
@@ -30,6 +41,8 @@ SharedCache::SharedCache(std::unique_ptr<PeerMemory> peer_memory, const SharedLa
 MapOffer SharedCache::offer(const MapRequest& request, int32_t slot, uint64_t ticket) {
   require((request.on_gpu != 0) == (peer_memory_->kind() == DeviceKind::kCuda),
           "only one of the two is on a GPU");
+  require(!fabric_obstacle_.empty() || request.sentinel != FabricHandle{},
+          "the decoder's cache has a fabric handle, but the prefiller has no IMEX channel");
   const std::scoped_lock lock(mutex_);
   const auto count = std::ssize(writers_);
   const auto known = writers_.find(request.writer);
@@ -66,7 +79,11 @@ bool SharedCache::is_writing(const MapRequest& request, uint64_t ticket) {
   lock.unlock();
   std::array<uint64_t, kPageWriteParts> tickets{};
   peer_memory_->load(tickets, words, Deadline(timeout_));
-  return std::ranges::count(tickets, ticket) > 0;
+  if (std::ranges::count(tickets, ticket) == 0) return false;
+  // A killed kernel leaves its ticket behind, and most transports cannot tell that another host's process
+  // died.
+  if (fabric_obstacle_.empty()) checks_.try_emplace(request.writer, peer_memory_, request.sentinel);
+  return true;
 }
 
 void SharedCache::sweep() {
@@ -74,6 +91,14 @@ void SharedCache::sweep() {
   for (auto& [name, writer] : writers_) {
     if (writer.connection && has_hung_up(writer.connection))
       writer = {.index = writer.index, .gone = Deadline(kTeardownTime)};
+  }
+  for (auto next = checks_.begin(); next != checks_.end();) {
+    const auto current = next++;
+    auto& [name, check] = *current;
+    if (!check.next.passed() || check.is_freed.wait_for(Seconds(0)) != std::future_status::ready) continue;
+    Writer& writer = writers_.at(name);
+    if (check.is_freed.get() && !writer.gone) writer.gone.emplace(kTeardownTime);
+    checks_.erase(current);
   }
 }
 

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <future>
 #include <map>
 #include <mutex>
 #include <optional>
 
+#include "engine/common/timed_join_thread.h"
 #include "engine/kv_transfer/peer_memory/map_offer.h"
 
 namespace shunter {
@@ -25,7 +27,7 @@ class SharedCache {
   void revoke(int32_t slot, uint64_t ticket);
   /// After `revoke`, whether a write by this prefiller's rank may still land.
   bool is_writing(const MapRequest& request, uint64_t ticket);
-  /// Closes the connections of prefillers that have gone.
+  /// Notes which prefillers have ended: their connection has closed, or their sentinel has been freed.
   void sweep();
 
  private:
@@ -34,8 +36,17 @@ class SharedCache {
     Descriptor connection;         // It is open while a prefiller of this host has the cache's descriptor.
     std::optional<Deadline> gone;  // Once this has passed, the prefiller and its kernels have ended.
   };
+  /// Asks the driver about one writer's sentinel. It has a thread because a host that is down blocks the
+  /// call.
+  struct SentinelCheck {
+    SentinelCheck(std::shared_ptr<PeerMemory> peer_memory, const FabricHandle& sentinel);
 
-  std::unique_ptr<PeerMemory> peer_memory_;
+    std::future<bool> is_freed;
+    std::optional<TimedJoinThread> thread;
+    Deadline next;  // The writer is not checked again before this.
+  };
+
+  std::shared_ptr<PeerMemory> peer_memory_;
   SharedLayout layout_;
   Seconds timeout_;
   uint64_t identity_;
@@ -43,6 +54,7 @@ class SharedCache {
   std::string fabric_obstacle_;  // It is empty if the cache has a fabric handle.
   std::mutex mutex_;
   std::map<uint64_t, Writer> writers_;
+  std::map<uint64_t, SentinelCheck> checks_;  // Both maps have the same keys. Only `is_writing` adds to this.
 };
 
 }  // namespace shunter

@@ -120,8 +120,11 @@ struct FakeRack {
   std::string import_failure;
   bool maps_other_memory = false;
   std::atomic<DeviceKind> kind = DeviceKind::kCpu;
-  std::atomic<bool> hangs = false;  // Its device then runs no signal.
-  Descriptor exported;
+  std::atomic<bool> is_unreachable = false;  // Its hosts then do not say which allocations have been freed.
+  std::atomic<bool> hangs = false;           // Its device then runs no signal.
+  std::mutex mutex;
+  /// The first byte of a fabric handle is its index here, plus one.
+  std::vector<std::pair<Descriptor, std::weak_ptr<void>>> exported;
   std::atomic<int> imports = 0;
   std::atomic<int> mappings = 0;
 };
@@ -153,7 +156,10 @@ class RackMemory final : public PeerMemory, SharedAllocator {
   Shareable allocate(int64_t bytes, Reach reach) override {
     require(reach != Reach::kFabric || rack_.exports, "there is no IMEX channel");
     Shareable shareable = host_->allocator().allocate(bytes, Reach::kHost);
-    if (reach == Reach::kFabric) rack_.exported = std::move(shareable.descriptor);
+    if (reach != Reach::kFabric) return shareable;
+    const std::scoped_lock lock(rack_.mutex);
+    rack_.exported.emplace_back(std::move(shareable.descriptor), shareable.memory);
+    shareable.fabric[0] = static_cast<std::byte>(rack_.exported.size());
     return shareable;
   }
   std::shared_ptr<void> map(const Descriptor& descriptor, int64_t bytes) override {
@@ -165,8 +171,13 @@ class RackMemory final : public PeerMemory, SharedAllocator {
     ++rack_.mappings;
     return {memory.get(), [memory, &rack = rack_](void* /*data*/) { --rack.mappings; }};
   }
-  std::shared_ptr<void> map_fabric(const FabricHandle& /*handle*/, int64_t bytes) override {
-    return map(rack_.exported, bytes);
+  std::shared_ptr<void> map_fabric(const FabricHandle& handle, int64_t bytes) override {
+    const std::scoped_lock lock(rack_.mutex);
+    return map(rack_.exported.at(static_cast<size_t>(handle[0]) - 1).first, bytes);
+  }
+  bool is_freed(const FabricHandle& handle) override {
+    const std::scoped_lock lock(rack_.mutex);
+    return !rack_.is_unreachable && rack_.exported.at(static_cast<size_t>(handle[0]) - 1).second.expired();
   }
 
   FakeRack& rack_;
@@ -301,13 +312,15 @@ TEST_P(PeerHandoffTest, ACacheThatCannotBeMappedIsWrittenOverTheTransport) {
 }
 
 TEST_P(PeerHandoffTest, OnlyAFabricReachesAnotherHostAndNoGpuMapsHostMemory) {
-  const ClaimReply elsewhere = claim_and_abort(1, {.writer = 2});  // No inbox has an even name.
+  // No inbox has an even name.
+  const ClaimReply elsewhere = claim_and_abort(1, {.writer = 2, .sentinel = {std::byte{1}}});
   EXPECT_EQ(elsewhere.offer.has_value(), rack.exports);
   EXPECT_EQ(elsewhere.map_obstacle, rack.exports
                                         ? ""
                                         : "the two are on different hosts or network namespaces, and the "
                                           "decoder has no fabric handles (there is no IMEX channel)");
   EXPECT_EQ(claim_and_abort(2, {.writer = 2, .on_gpu = 1}).map_obstacle, "only one of the two is on a GPU");
+  EXPECT_THAT(claim_and_abort(3, {.writer = 2}).map_obstacle, HasSubstr("no IMEX channel"));
 }
 
 TEST_P(PeerHandoffTest, APageOutsideTheCacheFailsTheTransfer) {
@@ -357,16 +370,22 @@ TEST_P(PeerHandoffTest, AStalledPrefillersPagesAreReusedOnlyWhenItCanWriteNoMore
   EXPECT_EQ(outcome(2), "its prefiller was cut off");
 }
 
-// Neither prefiller is seen to end. The one on the CPU may be only stalled, so its pages stay held.
-TEST_P(PeerHandoffTest, AWriteThatAGpuNeverEndsHoldsItsPagesOnlyUntilTheTimeout) {
+// The transport sees neither prefiller end. A GPU that a debugger has halted looks like one whose process
+// died.
+TEST_P(PeerHandoffTest, AWriteThatAGpuNeverEndsHoldsItsPagesUntilItsProcessIsKnownToHaveEnded) {
   constexpr Seconds kTimeout{1.5};
   receiver.emplace(setup("the decoder", cache->data(), kTimeout), shutdown, &*cache);
-  const std::unique_ptr<PeerWriter> on_cpu = stop_within_write(1);
   rack.kind = DeviceKind::kCuda;
-  const Deadline earliest(kTimeout);
-  const std::unique_ptr<PeerWriter> on_gpu = stop_within_write(2);
+  rack.is_unreachable = true;
+  const std::unique_ptr<PeerWriter> halted = stop_within_write(1);
+  std::unique_ptr<PeerWriter> killed = stop_within_write(2);
+  killed.reset();
+  if (rack.exports) {
+    std::this_thread::sleep_for(3 * kTimeout);
+    EXPECT_FALSE(latest(2).finished);
+    rack.is_unreachable = false;
+  }
   EXPECT_EQ(outcome(2), "its prefiller was cut off");
-  EXPECT_TRUE(earliest.passed());
   EXPECT_FALSE(latest(1).finished);
 }
 
