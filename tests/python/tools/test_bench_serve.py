@@ -164,6 +164,22 @@ def test_a_wrong_base_url_is_named():
     assert "/elsewhere/v1/models answered 404" in str(error)
 
 
+def test_vllms_line_runs():
+    line = "--dataset-name random --model a/b --served-model-name m --trust-remote-code --temperature 0"
+    with scripted(lambda _: [delta("length", content="a"), usage(1), DONE]) as endpoint:
+        flags = ["--base-url", "", "--host", "127.0.0.1", "--port", endpoint.url.rpartition(":")[2]]
+        measure(endpoint.url, *flags, "--backend", "openai-chat", *line.split())
+    (body,) = endpoint.requests
+    assert (body["model"], body["temperature"], "messages" in body, "top_p" in body) == ("m", 0, True, False)
+    assert "prompt" in bodies("--backend", "vllm")[0]
+    for flags, cause in (
+        (["--backend", "tgi"], "openai-chat"),
+        (["--backend", "vllm", "--endpoint", CHAT], "needs an --endpoint like /v1/completions"),
+        (["--dataset-name", "sharegpt"], "must be random"),
+    ):
+        assert cause in str(invoke(endpoint.url, *flags).exception)
+
+
 def test_what_a_request_holds():
     with scripted(lambda _: ONE_TOKEN) as endpoint:
         extra = '{"temperature": 0, "stream_options": null}'

@@ -297,6 +297,16 @@ def test_the_plot_has_a_curve_for_each_layout_that_fits(tmp_path):
     assert "TP 1, DP 1" not in drawing
 
 
+def test_each_layout_has_a_colour_of_its_own_in_both_panels(tmp_path, monkeypatch):
+    figures = []
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, *_, **__: figures.append(figure))
+    printed(QWEN, "--gpus", 16, "--plot", tmp_path / "plan.png")
+    curves = [line for axes in figures[0].axes for line in axes.lines if line.get_label().startswith("TP")]
+    labels, colours = {line.get_label() for line in curves}, {line.get_color() for line in curves}
+    assert len(curves) > len(labels) > 3
+    assert len({(line.get_label(), line.get_color()) for line in curves}) == len(labels) == len(colours)
+
+
 def test_published_spellings_give_the_same_plan(tmp_path):
     def layouts(name, config, beside=None):
         (folder := tmp_path / name).mkdir()

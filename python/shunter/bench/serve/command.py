@@ -20,6 +20,7 @@ from shunter.bench.serve.workload import COMMON_VOCAB_SIZE, SYLLABLES, PromptFor
 
 LARGEST_COUNT = 1 << 24
 HIGHEST_LONG_PROMPT_RATE = 1000  # Nothing else bounds their number.
+BACKENDS = {"vllm": "/v1/completions", "openai": "/v1/completions", "openai-chat": "/v1/chat/completions"}
 
 
 def _flag(description: str) -> object:
@@ -32,9 +33,14 @@ def _count(description: str, least: int = 1) -> object:
 
 def serve(
     *,
-    base_url: Annotated[str, _flag("The server.")] = "http://127.0.0.1:8000",
-    endpoint: Annotated[str, _flag("This, or /v1/chat/completions.")] = "/v1/completions",
+    base_url: Annotated[str | None, _flag("The server. By default http://HOST:PORT.")] = None,
+    host: Annotated[str, _flag("The server's address.")] = "127.0.0.1",
+    port: Annotated[int, _flag("Its port.")] = 8000,
+    backend: Annotated[str | None, _flag("vllm or openai for completions, or openai-chat.")] = None,
+    endpoint: Annotated[str | None, _flag("The route. By default the backend's, or /v1/completions.")] = None,
     model: Annotated[str | None, _flag("By default the first that the server lists.")] = None,
+    served_model_name: Annotated[str | None, _flag("The name in requests, if it is not --model.")] = None,
+    dataset_name: Annotated[str, _flag("Prompts are always random.")] = "random",
     api_key: Annotated[str | None, typer.Option(envvar="OPENAI_API_KEY", help="A bearer token.")] = None,
     num_prompts: Annotated[int, _count("Requests to send, besides long prompts.")] = 1000,
     num_warmups: Annotated[int, _count("Untimed requests to send first, one at a time.", 0)] = 0,
@@ -51,10 +57,18 @@ def serve(
     vocab_size: Annotated[int | None, _count("Ids are below this. By default all of the model's.")] = None,
     seed: Annotated[int | None, _flag("Decides prompts and arrivals. By default a fresh one.")] = None,
     ignore_eos: Annotated[bool | None, _flag("Go on past end tokens. On if the server knows it.")] = None,
+    temperature: Annotated[float | None, _flag("By default the server's.")] = None,
+    top_p: Annotated[float | None, _flag("Likewise.")] = None,
+    top_k: Annotated[int | None, _flag("Likewise.")] = None,
     extra_body: Annotated[str, _flag("JSON fields for every request. A null removes one.")] = "{}",
     request_timeout: Annotated[float, _flag("Seconds after which a request fails.")] = 600,
     plot: Annotated[Path | None, _flag("Draw the distributions and the timeline in this file.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    # vLLM's lines have these. Here the server tokenises, no bar is drawn, and every latency is reported.
+    _tokenizer: Annotated[str | None, typer.Option("--tokenizer", hidden=True)] = None,
+    _trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", hidden=True)] = False,
+    _disable_tqdm: Annotated[bool, typer.Option("--disable-tqdm", hidden=True)] = False,
+    _percentile_metrics: Annotated[str | None, typer.Option("--percentile-metrics", hidden=True)] = None,
 ) -> None:
     """Put load on any OpenAI endpoint, and report its throughput and latencies."""
     # Imported here so that the other commands do not wait for aiohttp.
@@ -81,12 +95,27 @@ def serve(
         long_prompt_rate is None or 0 < long_prompt_rate <= HIGHEST_LONG_PROMPT_RATE,
         f"--long-prompt-rate must be above 0 and up to {HIGHEST_LONG_PROMPT_RATE}, but is {long_prompt_rate}",
     )
+    _require(
+        dataset_name == "random",
+        f"--dataset-name must be random, but is {dataset_name!r}; `vllm bench serve` can send the others",
+    )
+    _require(
+        backend is None or backend in BACKENDS,
+        f"--backend must be one of {', '.join(BACKENDS)}, but is {backend!r}",
+    )
+    backend_path = BACKENDS[backend or "openai"]
+    sampling = {"temperature": temperature, "top_p": top_p, "top_k": top_k}
+    model = served_model_name or model
     target = Endpoint(
-        base_url=base_url,
-        path=endpoint,
+        base_url=base_url or (f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"),
+        path=endpoint or backend_path,
         api_key=api_key and api_key.strip(),
         timeout=request_timeout,
-        extra_body=_parse_extra_body(extra_body),
+        extra_body={**sampling, **_parse_extra_body(extra_body)},
+    )
+    _require(
+        backend is None or target.is_chat == (backend == "openai-chat"),
+        f"--backend {backend} needs an --endpoint like {backend_path}, but that is {endpoint}",
     )
     _require(
         not (target.is_chat and prompt_format is PromptFormat.IDS),
