@@ -1,5 +1,5 @@
-# Unity builds. Most of a file's compile time goes to its headers, so the builds that only check the code
-# compile each folder as one unit. The plain build does not, so that it finds a missing include.
+# Unity builds. Most of a file's compile time goes to its headers, so the sanitizers' builds and that of
+# scripts/serve compile each folder as one unit. The plain build does not, so that it finds a missing include.
 #
 # CMake's own UNITY_BUILD is not used: it writes absolute paths, so that another clone misses ccache, and it
 # leaves out every file that has options of its own.

@@ -78,29 +78,70 @@ make_venv() {
   install_requirements 'toml["build-system"]["requires"]'
 }
 
-# pip_with_build FOLDER COMMAND... runs a pip command on Shunter. It builds in build/FOLDER, where the next call
-# compiles only what changed.
-pip_with_build() {
-  say "Building Shunter; the first time takes some minutes"
-  SKBUILD_BUILD_DIR=build/$1 "$venv/bin/pip" "${@:2}" --quiet --no-build-isolation "$root"
+# Copies a verbose build's output to a log, and prints a line for each twentieth of Ninja's steps.
+show_progress() {
+  local line twentieths shown=0
+  tee "$1" | while IFS= read -r line; do
+    [[ $line =~ \[([0-9]+)/([0-9]+)\]\ (Building|Linking) ]] || continue
+    twentieths=$((20 * BASH_REMATCH[1] / BASH_REMATCH[2]))
+    ((twentieths <= shown)) || say "Compiled ${BASH_REMATCH[1]} of ${BASH_REMATCH[2]} files after $SECONDS s"
+    shown=$twentieths
+  done
 }
 
-# Does nothing unless Shunter is missing or older than its sources.
-install_for_serving() {
-  local stamp=$venv/shunter-installed sources=("$root"/{CMakeLists.txt,pyproject.toml,cmake,include,python,src})
-  if [[ ! -e $stamp || -n $(find "${sources[@]}" -newer "$stamp" -print -quit) ]]; then
-    install_packages "${build_packages[@]}"
-    make_venv
-    local gpus=90 # Each kind takes minutes to compile. 100 stands for every compute capability 10.x.
-    [[ $(nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null) == *10.* ]] && gpus=100
-    SKBUILD_CMAKE_DEFINE="SHUNTER_CUDA_ARCHITECTURES=$gpus" pip_with_build serve install --no-compile
-    touch "$stamp"
+# build_wheel FOLDER leaves a wheel in build/FOLDER/wheel. The next call compiles only what changed.
+build_wheel() {
+  local folder=$root/build/$1
+  say "Building Shunter; the first time takes some minutes"
+  rm -rf "$folder/wheel"
+  mkdir -p "$folder"
+  if ! SKBUILD_BUILD_DIR=build/$1 PYTHONUNBUFFERED=1 "$venv/bin/pip" wheel --verbose --no-build-isolation --no-deps \
+    --wheel-dir "$folder/wheel" "$root" 2>&1 | show_progress "$folder/build.log"; then
+    grep -v '\] Building ' "$folder/build.log" >&2
+    fail "the build failed; its log is $folder/build.log"
   fi
 }
 
+install_wheel() {
+  "$venv/bin/pip" install --quiet --no-compile --no-deps --force-reinstall "$root/build/$1"/wheel/*.whl
+}
+
+# Prints the CMake settings that suit this machine's GPUs. Each kind of GPU takes minutes to compile for, and 100
+# stands for every compute capability 10.x.
+serving_settings() {
+  local gpus
+  case $(nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null) in
+    *10.*) gpus=100 ;;
+    *9.0*) gpus=90 ;;
+    *) echo SHUNTER_CUDA=OFF && return ;;
+  esac
+  if command -v nvcc >/dev/null; then
+    echo "SHUNTER_CUDA=ON;SHUNTER_CUDA_ARCHITECTURES=$gpus"
+  else
+    say "There is a GPU, but CUDA 13's nvcc is not on PATH, so this build serves only with --device cpu"
+    echo SHUNTER_CUDA=OFF
+  fi
+}
+
+# Does nothing unless Shunter is missing, older than its sources, or built for other GPUs.
+install_for_serving() {
+  local stamp=$venv/shunter-installed sources=("$root"/{CMakeLists.txt,pyproject.toml,cmake,include,python,src})
+  local settings
+  settings=$(serving_settings)
+  if [[ -e $stamp && $(<"$stamp") == "$settings" && -z $(find "${sources[@]}" -newer "$stamp" -print -quit) ]]; then
+    return
+  fi
+  install_packages "${build_packages[@]}"
+  make_venv
+  # No data flows here: a pipeline runs both at once, waits for both, and fails if either does.
+  install_requirements 'toml["project"]["dependencies"]' >&2 |
+    SKBUILD_CMAKE_DEFINE="SHUNTER_UNITY=ON;$settings" build_wheel serve
+  install_wheel serve
+  echo "$settings" >"$stamp"
+}
+
 compile_for_tests() {
-  rm -rf "$root/build/test/wheel"
-  pip_with_build test wheel --no-deps --wheel-dir "$root/build/test/wheel"
+  build_wheel test
   cmake --build "$root/build/test"
 }
 
@@ -115,10 +156,9 @@ build_for_tests() {
   export CCACHE_SLOPPINESS=pch_defines,time_macros CCACHE_DEPEND=1 CCACHE_INODECACHE=1
   # Exported, so that the wheels that the packaging tests build find their objects in ccache.
   export SKBUILD_CMAKE_DEFINE="SHUNTER_TESTS=ON;SHUNTER_WERROR=ON"
-  # No data flows here: a pipeline runs both at once, waits for both, and fails if either does.
   install_requirements 'toml["project"]["dependencies"] + toml["project"]["optional-dependencies"]["test"]' >&2 |
     compile_for_tests
-  "$venv/bin/pip" install --quiet --no-compile --no-deps --force-reinstall "$root"/build/test/wheel/*.whl
+  install_wheel test
 }
 
 # build_sanitized LIST builds the C++ tests in build/LIST. The CUDA runtime does not run under sanitizers.

@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import socket
+import subprocess
 import sys
 import time
 from contextlib import contextmanager
@@ -32,7 +33,8 @@ def script(folder, *flags, shunter="from shunter.cli import main; main()", gpus=
     for name, arguments in (("python", ""), ("shunter", f"'{folder}/program.py'")):
         (folder / "bin" / name).write_text(f"#!/bin/sh\nexec '{sys.executable}' {arguments} \"$@\"\n")
         (folder / "bin" / name).chmod(0o755)
-    (folder / "shunter-installed").touch()
+    settings = subprocess.check_output(["bash", "-c", f"source '{SCRIPT.parent}/setup.sh'; serving_settings"])
+    (folder / "shunter-installed").write_bytes(settings)
     os.utime(folder / "shunter-installed", (time.time() + 3600,) * 2)
     with launch(SCRIPT, *flags, env={"SHUNTER_VENV": str(folder), "CUDA_VISIBLE_DEVICES": gpus}) as running:
         try:

@@ -48,9 +48,13 @@ def sdist(home, run):
 
 
 def from_wheel(home, run, sdist):
+    """A manylinux wheel, as from scripts/build-wheel, but with the settings whose objects are in ccache."""
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-cache-dir", "--wheel-dir", home, sdist)
     (wheel,) = home.glob("shunter-*.whl")
-    return wheel
+    path = f"PATH={Path(sys.executable).parent}:{os.environ['PATH']}"  # auditwheel runs patchelf.
+    run("env", path, "auditwheel", "repair", "--wheel-dir", home / "dist", wheel)
+    (repaired,) = home.glob("dist/shunter-*manylinux*.whl")
+    return repaired
 
 
 def from_git(home, run, sdist):
@@ -87,6 +91,42 @@ def test_it_serves_without_a_gpu(venv, random_model, environment):
     with serve(random_model, device="auto", command=[venv / "bin/shunter"], env=environment) as server:
         chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 5, "ignore_eos": True}
         assert server.post(CHAT, chat)["usage"]["completion_tokens"] == 5
+        mapped = Path(f"/proc/{server.process.pid}/maps").read_text()
+    (highway,) = set(re.findall(r"/\S*libhwy\S*", mapped))
+    assert Path(highway).is_relative_to(venv) == (venv.name == "from_wheel")
+
+
+def in_setup(command, folder, **programs):
+    """Runs a command after scripts/setup.sh, with only `programs` on the PATH."""
+    for name, script in programs.items():
+        (folder / name).write_text(f"#!/bin/sh\n{script}\n")
+        (folder / name).chmod(0o755)
+    script = f"set -euo pipefail; source {ROOT}/scripts/setup.sh; PATH={folder}; {command}"
+    return subprocess.run(["bash", "-c", script], capture_output=True, text=True, check=True)
+
+
+@pytest.mark.parametrize(
+    ("programs", "settings"),
+    [
+        ({"nvcc": ""}, "OFF"),
+        ({"nvcc": "", "nvidia-smi": "echo 8.0"}, "OFF"),
+        ({"nvidia-smi": "echo 9.0"}, "OFF"),
+        ({"nvcc": "", "nvidia-smi": "echo 9.0; echo 9.0"}, "ON;SHUNTER_CUDA_ARCHITECTURES=90"),
+        ({"nvcc": "", "nvidia-smi": "echo 10.3"}, "ON;SHUNTER_CUDA_ARCHITECTURES=100"),
+    ],
+)
+def test_the_serve_script_builds_cuda_only_for_a_gpu_that_is_there(tmp_path, programs, settings):
+    done = in_setup("serving_settings", tmp_path, **programs)
+    assert done.stdout == f"SHUNTER_CUDA={settings}\n"
+    assert ("nvcc is not on PATH" in done.stderr) == ("nvcc" not in programs)
+
+
+def test_a_build_shows_its_progress_in_twenty_lines(tmp_path):
+    ninja = 'for step in {1..300}; do echo "  [$step/300] Building CXX object $step.o"; done'
+    tee = f'exec {shutil.which("tee")} "$@"'
+    lines = in_setup(f"{ninja} | show_progress {tmp_path}/log", tmp_path, tee=tee).stderr.splitlines()
+    assert [line.split()[2] for line in lines] == [str(step) for step in range(15, 301, 15)]
+    assert len((tmp_path / "log").read_text().splitlines()) == 300
 
 
 def test_asking_for_a_missing_gpu_says_why(venv, random_model, run):
