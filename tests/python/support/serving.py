@@ -59,7 +59,7 @@ class Server:
     def wait_until_listening(self):
         def address():
             assert self.process.poll() is None, self.log()
-            return re.search(r"at http://127\.0\.0\.1:(\d+)/v1\n", self.log())
+            return re.search(r"at http://127\.0\.0\.1:(\d+)/v1\b", self.log())
 
         self.port = int(wait_for(address, "the server to start")[1])
         return self

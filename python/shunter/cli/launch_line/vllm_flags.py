@@ -109,6 +109,7 @@ IGNORED = {
         h11-max-incomplete-event-size= h11-max-header-count= renderer-num-workers= root-path=
         fail-on-environ-validation log-error-stack enable-flash-late-interaction
         endpoint-plugin-stop-timeout= cohere-is-reasoning-model cohere-format=""",
+    "an allowed origin may use every method and header": "allowed-methods= allowed-headers=",
     "each request gets a log line, which never has its prompt": """
         enable-log-requests max-log-len= enable-log-deltas""",
     "they add detail to vLLM's own metrics and traces": """
@@ -194,8 +195,7 @@ REFUSED = {
     "Shunter speaks plain HTTP on --host and --port. Put a proxy in front of it for this.": """
         ssl-keyfile= ssl-certfile= ssl-ca-certs= ssl-cert-reqs=0 ssl-ciphers= uds= middleware= grpc
         grpc-port= sse-keep-alive-interval=0""",
-    "Browsers may use any method and header, but no cookies. Drop it, and keep --allowed-origins.": """
-        allow-credentials allowed-methods=["*"] allowed-headers=["*"]""",
+    "Browsers send no cookies to Shunter. Drop it, and have pages send a bearer token.": "allow-credentials",
     "Shunter does not have these routes. Drop it; /metrics has the load, and /tokenize counts tokens.": """
         enable-server-load-tracking enable-tokenizer-info-endpoint enable-scale-out""",
     "A request cannot bring a template. Use --chat-template.": "trust-request-chat-template",
