@@ -8,8 +8,10 @@ import typer
 from shunter.cli.server_flags import (
     AllowedOrigins,
     ApiKey,
+    ApiServerCount,
     ClusterSecret,
     Host,
+    MetricsPrefix,
     Port,
     ShutdownTimeout,
     read_api_keys,
@@ -39,6 +41,8 @@ def route(
     api_key: ApiKey = None,
     allowed_origins: AllowedOrigins = None,
     cluster_secret: ClusterSecret = None,
+    api_server_count: ApiServerCount = None,
+    metrics_prefix: MetricsPrefix = DEFAULTS.metrics_prefix,
     shutdown_timeout: ShutdownTimeout = DEFAULTS.shutdown_timeout,
     health_timeout: Annotated[
         float, typer.Option(help="Seconds of silence after which a replica's work is taken from it.")
@@ -52,6 +56,9 @@ def route(
     queue_timeout: Annotated[
         float, typer.Option(help="Seconds that they may wait.")
     ] = DEFAULTS.queue_timeout,
+    resume_timeout: Annotated[
+        float, typer.Option(help="Seconds that a request whose decoder was lost may wait for another.")
+    ] = DEFAULTS.resume_timeout,
     prefill_utilization: Annotated[
         float, typer.Option(help="The busy share of a prefiller's time at which prefillers_wanted aims.")
     ] = DEFAULTS.prefill_utilization,
@@ -59,14 +66,18 @@ def route(
     """Serve OpenAI's HTTP API from separate prefillers and decoders."""
     # The imports are here so that the other commands do not wait for aiohttp.
     from shunter.http.app import allow_many_connections, listen
-    from shunter.router.serve import serve
+    from shunter.http.metrics import check_prefix
+    from shunter.http.supervisor import MAX_PROCESSES
+    from shunter.router.serve import default_process_count, serve
 
     check_range("--port", port, 0, 65535)
+    check_range("--api-server-count", api_server_count, 1, MAX_PROCESSES)
     check_range("--shutdown-timeout", shutdown_timeout, 0, 86400)
     check_range("--health-timeout", health_timeout, 0.1, 86400)
     check_range("--max-batch-size", max_batch_size, 1, 2**20)
     check_range("--max-waiting-requests", max_waiting_requests, 0, 2**20)
     check_range("--queue-timeout", queue_timeout, 0, 86400)
+    check_range("--resume-timeout", resume_timeout, 0, 86400)
     check_range("--prefill-utilization", prefill_utilization, 0.01, 1)
     options = RouterOptions(
         prefill=prefill or (),
@@ -75,13 +86,15 @@ def route(
         api_keys=read_api_keys(api_key),
         allowed_origins=read_origins(allowed_origins),
         cluster_secret=read_cluster_secret(cluster_secret),
+        metrics_prefix=check_prefix(metrics_prefix),
         shutdown_timeout=shutdown_timeout,
         health_timeout=health_timeout,
         max_batch_size=max_batch_size,
         max_waiting_requests=max_waiting_requests,
         queue_timeout=queue_timeout,
+        resume_timeout=resume_timeout,
         prefill_utilization=prefill_utilization,
     )
     allow_many_connections()
     with listen(host, port) as listener:
-        serve(listener, options)
+        serve(listener, options, api_server_count or default_process_count())

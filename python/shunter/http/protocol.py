@@ -1,47 +1,51 @@
-"""What a router and its replicas say to each other. docs/operators/disaggregation.md describes the exchange.
+"""What a router and its replicas say to each other. docs/contributors/kv-transfer.md describes the exchange.
 
-Bodies are MessagePack, except for a client's request and for errors, which have OpenAI's shape. With a
-cluster secret, every request carries it as a bearer token.
+A router keeps one link (see link.py) to each front process of each replica, and makes its calls over those.
+Bodies and messages are MessagePack, except for a client's request and for errors, which have OpenAI's shape.
+With a cluster secret, every HTTP request carries it as a bearer token.
 """
 
-import asyncio
-import struct
 from typing import Literal
 
 import msgspec
-from aiohttp import StreamReader
 
+VERSION = 2
+VERSION_HEADER = "Shunter-Protocol"  # Version 1 had neither this header nor `Status.protocol`.
+
+# A decoder serves each route that generates nothing, such as "/tokenize", under PREFIX too.
 PREFIX = "/internal"
-# GET on either role returns a Status.
-STATUS_PATH = f"{PREFIX}/status"
-# A decoder serves each route of each API under PREFIX too. POST a client's body there.
-# - A route that generates, such as "/v1/chat/completions", returns an error, or 200 and frames up to an End
-#   or a Failure. Closing the connection cancels the request. TENANT_HEADER says whose prefix cache to use:
-#   any text that differs between clients who must stay apart.
-# - Any other, such as "/tokenize", returns the body that it would without the prefix.
-#
-# POST a ReissueRequest to a decoder, which returns 204. If the sequence still waits, a new PrefillRequest for
-# it follows among the frames.
-REORDER_PATH = f"{PREFIX}/reorder"
-# POST `PrefillRequest.order` to a prefiller. An error status means that it is unused, and may go elsewhere.
-# Otherwise 200 comes at once and a PrefillResult later, and closing the connection cancels the work. One that
-# may have been accepted needs a ReissueRequest: if it is posted again, the decoder refuses the second claim.
-FILL_PATH = f"{PREFIX}/fill"
+STATUS_PATH = f"{PREFIX}/status"  # GET returns a Status.
+# This is a WebSocket. The replica first sends a bare Status. Closing it cancels all of its calls.
+LINK_PATH = f"{PREFIX}/link"
 
-TENANT_HEADER = "Shunter-Tenant"
 BLOCK_TOKENS = 64
-MAX_FRAME_BYTES = 2**30
-_LENGTH = struct.Struct("<I")
 
 
-class Status(msgspec.Struct, frozen=True, kw_only=True):
+def version_mismatch(router: object, replica: object) -> str:
+    return (
+        f"the router speaks protocol version {router} and the replica version {replica}; "
+        "run the same release of Shunter on both"
+    )
+
+
+class Versioned(msgspec.Struct, frozen=True, kw_only=True):
+    """The part of a Status that every version can read."""
+
+    protocol: int = 1
+
+
+class Status(Versioned, frozen=True, kw_only=True):
     role: Literal["prefill", "decode"]
-    instance: str  # This id is new with each start of the process.
+    instance: str  # This id is new with each start of the replica, and the same in all its front processes.
+    front: int = 0  # This is the index of the front process that answers.
+    fronts: int = 1
     draining: bool  # A draining replica finishes what it has, and takes nothing more.
     model: str  # This is the served model's name.
     max_model_len: int
     # A prefiller can serve a decoder with equal settings. Each is a phrase, such as "kv_cache_dtype fp8".
     settings: list[str]
+    # This is a digest of whatever else shapes an answer: the tokenizer, the template, parsers and defaults.
+    text_settings: str = ""
     kv_cache_tokens: int  # This and the next are summed over DP ranks.
     max_num_seqs: int
     sequences: int  # This counts the running and waiting sequences of all routers.
@@ -52,9 +56,78 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     busy_seconds: float = 0  # A prefiller is busy while it has a prefill request.
 
 
-class PrefillRequest(msgspec.Struct, tag="Order", array_like=True):
+class Message(msgspec.Struct, array_like=True, gc=False):
+    """The router numbers each link's calls. A message about a call that has ended is ignored."""
+
+    call: int
+
+
+# A router sends these.
+
+
+class Poll(Message, tag=0):
+    """Asks for a Report. It belongs to no call."""
+
+
+class Generate(Message, tag=1):
+    """Starts a call on a decoder, which lasts until an End or a Failure."""
+
+    path: str  # This is the API's route, such as "/v1/chat/completions".
+    body: bytes
+    tenant: str  # This selects the prefix cache. It is any text that differs between clients who stay apart.
+    # The next two are the same in each run of a request. The reply's ids and times are made from them.
+    id: str
+    created: int
+    journal: bytes = b""  # To resume a request, this joins the `journal` of all its Events so far.
+    headers: dict[str, str] = {}  # These are the request's id and its trace context.
+    is_retry: bool = False  # The decoder sends Received before it looks at the body.
+
+
+class Fill(Message, tag=2):
+    """Starts a call on a prefiller. After a Failure the order is unused, and may go elsewhere. Otherwise
+    Accepted comes at once, and a PrefillResult later. An order that may have been accepted needs a Reissue:
+    if it is sent again, the decoder refuses the second claim."""
+
+    order: bytes
+    headers: dict[str, str] = {}
+
+
+class Cancel(Message, tag=3):
+    """Ends a call, with no answer."""
+
+
+class Pause(Message, tag=4):
+    """The client's socket is full. The decoder makes no tokens for the call until an Unpause."""
+
+
+class Unpause(Message, tag=5):
+    pass
+
+
+class Reissue(Message, tag=6):
+    """If the sequence still waits for its KV cache, a new PrefillRequest for it follows."""
+
+    sequence: int
+
+
+# A replica sends these.
+
+
+class Report(Message, tag=7):
+    status: Status
+
+
+class Received(Message, tag=8):
+    """Tells a decoder that the request may have killed from one that was dead already."""
+
+
+class Accepted(Message, tag=9):
+    """The engine has the call's work."""
+
+
+class PrefillRequest(Message, tag=10):
     """The decoder has reserved pages for one sequence, and asks for its KV cache. The C++ API calls this an
-    order. Another follows for the same sequence after a ReissueRequest or a preemption."""
+    order. Another follows for the same sequence after a Reissue or a preemption."""
 
     sequence: int
     tokens: int
@@ -62,51 +135,42 @@ class PrefillRequest(msgspec.Struct, tag="Order", array_like=True):
     order: bytes
 
 
-class Events(msgspec.Struct, tag=True, array_like=True):
-    """The next server-sent events of a streamed reply."""
+class Events(Message, tag=11):
+    """New tokens. `data` has their server-sent events, and is empty if the reply is not streamed."""
+
+    data: bytes
+    journal: bytes  # This records the tokens, in a form that only a decoder reads.
+
+
+class BodyPart(Message, tag=12):
+    """The next bytes of a long reply that is not streamed. Other calls' messages pass between the parts."""
 
     data: bytes
 
 
-class End(msgspec.Struct, tag=True, array_like=True):
-    """The last events of a streamed reply, or the whole JSON body of any other."""
+class End(Message, tag=13):
+    """The last events of a streamed reply, or the last bytes of any other."""
 
     data: bytes
     streamed: bool
+    # These are for the log.
+    prompt_tokens: int | None = None
+    cached_tokens: int | None = None
+    output_tokens: int | None = None
+    finish_reason: str | None = None
 
 
-class Failure(msgspec.Struct, tag=True, array_like=True):
-    status: int
-    body: bytes  # The error has OpenAI's shape, whichever API the client used.
-
-
-Frame = PrefillRequest | Events | End | Failure
-_frames = msgspec.msgpack.Decoder(Frame)
-
-
-class ReissueRequest(msgspec.Struct):
-    sequence: int
-
-
-class PrefillResult(msgspec.Struct):
+class PrefillResult(Message, tag=14):
     error: str | None = None
     worth_retrying: bool = True  # This is False if the prompt itself is the cause.
 
 
-def encode_frame(frame: Frame) -> bytes:
-    body = msgspec.msgpack.encode(frame)
-    return _LENGTH.pack(len(body)) + body
+class Failure(Message, tag=15):
+    status: int
+    body: bytes  # The error has OpenAI's shape, whichever API the client used.
 
 
-async def read_frame(stream: StreamReader) -> Frame:
-    """Raises ConnectionError if the stream ends early or holds something else."""
-    try:
-        (length,) = _LENGTH.unpack(await stream.readexactly(_LENGTH.size))
-        if length > MAX_FRAME_BYTES:
-            raise ConnectionError(f"it sent a frame of {length} bytes")
-        frame: Frame = _frames.decode(await stream.readexactly(length))
-    except asyncio.IncompleteReadError as error:
-        raise ConnectionError("its answer broke off") from error
-    except msgspec.DecodeError as error:
-        raise ConnectionError(f"its answer is malformed: {error}") from error
-    return frame
+FROM_ROUTER = msgspec.msgpack.Decoder(list[Poll | Generate | Fill | Cancel | Pause | Unpause | Reissue])
+FROM_REPLICA = msgspec.msgpack.Decoder(
+    list[Report | Received | Accepted | PrefillRequest | Events | BodyPart | End | PrefillResult | Failure]
+)

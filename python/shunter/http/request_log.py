@@ -24,7 +24,7 @@ HEADER_VALUE = re.compile(r"[ -~]{1,512}")
 CLIENT_LEFT = 499  # This is nginx's status for a client that left before the end. It is only ever logged.
 MAX_QUOTED_CHARACTERS = 1000
 # Probes, scrapers and routers ask for these every few seconds. They are logged at DEBUG, and never traced.
-POLLED_PATHS = ("/health", "/metrics", protocol.STATUS_PATH)
+POLLED_PATHS = ("/health", "/metrics", protocol.STATUS_PATH, protocol.LINK_PATH)
 # The names on the right are those of vLLM's spans, and of OpenTelemetry's conventions for HTTP.
 SPAN_ATTRIBUTES = {
     "id": "gen_ai.request.id",

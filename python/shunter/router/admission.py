@@ -5,11 +5,23 @@ import time
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Set
 from contextlib import asynccontextmanager
+from typing import NamedTuple
 
 from shunter.http.errors import ApiError
+from shunter.http.shared import SharedNumbers
 from shunter.router.options import RouterOptions
+from shunter.router.recovery import Needs
 from shunter.router.replica import Replica
 from shunter.router.replica_pool import ReplicaPool
+
+# One of this many quarantined requests runs at a time. More at once would clear them sooner, but would blame
+# more of them for the next failure.
+QUARANTINE_SHARE = 64
+# No process is told when another frees a slot, so one whose requests wait looks this often.
+LOOK_SECONDS = 0.005
+# Requests in different processes may pass each other by this much, so that they need not take single turns.
+ORDER_SLACK_SECONDS = 0.05
+ARRIVALS = Needs()
 
 
 class Slot:
@@ -19,7 +31,6 @@ class Slot:
         self.decoder = decoder
         self.size = 1
         self._sequences: set[int] = set()
-        decoder.load.add(1)
         decoder.last_chosen = time.monotonic()
 
     def add_sequence(self, sequence: int) -> None:
@@ -32,67 +43,144 @@ class Slot:
 _Waiter = asyncio.Future[Slot | ApiError]
 
 
+class _Entry(NamedTuple):
+    tried: Set[str]
+    since: float
+
+
 class Admission:
-    def __init__(self, pool: ReplicaPool, options: RouterOptions) -> None:
-        self.running = 0
+    """The caps, the queue's limit and its order hold over all of the router's processes."""
+
+    def __init__(self, shared: SharedNumbers, pool: ReplicaPool, options: RouterOptions) -> None:
+        self.running = shared.gauge("admission_running")
+        self.waiting = shared.gauge("admission_waiting")
+        self._shared = shared
         self._pool = pool
         self._options = options
-        self._retries: OrderedDict[_Waiter, Set[str]] = OrderedDict()
-        self._arrivals: OrderedDict[_Waiter, Set[str]] = OrderedDict()
+        self._queues: dict[Needs, OrderedDict[_Waiter, _Entry]] = {}
+        # Each process publishes how many new requests it has waiting, and since when the first has.
+        self._arrivals = shared.gauge("admission_arrivals")
+        self._first_arrival = shared.gauge("admission_first_arrival")
+        self._quarantined: set[Slot] = set()
+        self._all_quarantined = shared.gauge("admission_quarantined")
+        self._cleared = shared.counter("admission_cleared")
+        self._next_look: asyncio.TimerHandle | None = None
         pool.on_capacity = self._admit
-
-    @property
-    def waiting(self) -> int:
-        return len(self._retries) + len(self._arrivals)
 
     def cap(self, decoder: Replica) -> int:
         return self._options.max_batch_size or max(decoder.status.max_num_seqs, 1)
 
     @asynccontextmanager
-    async def slot(self, tried: Set[str]) -> AsyncIterator[Slot]:
+    async def slot(self, needs: Needs, tried: Set[str]) -> AsyncIterator[Slot]:
         """`tried` holds the instances that failed this request. A retry goes ahead of new arrivals."""
         waiter: _Waiter = asyncio.get_running_loop().create_future()
-        queue = self._retries if tried else self._arrivals
-        queue[waiter] = tried
+        queue = self._queues.setdefault(needs, OrderedDict())
+        queue[waiter] = _Entry(tried, time.monotonic())
         try:
             self._admit()
             if not waiter.done():
-                await self._wait(waiter, is_new=not tried)
+                await self._wait(waiter, needs)
             if isinstance(slot := waiter.result(), ApiError):
                 raise slot
             yield slot
         finally:
             queue.pop(waiter, None)
             if waiter.done() and isinstance(slot := waiter.result(), Slot):
-                self.running -= 1
+                self.running.add(-1)
                 slot.decoder.load.remove(slot.size)
-                self._admit()
+                self.clear(slot)
+            self._admit()
 
-    async def _wait(self, waiter: _Waiter, *, is_new: bool) -> None:
-        limit, seconds = self._options.max_waiting_requests, self._options.queue_timeout
-        if is_new and self.waiting > limit:
+    def clear(self, slot: Slot) -> None:
+        """Ends a request's quarantine, so that the next one can run."""
+        if slot in self._quarantined:
+            self._quarantined.remove(slot)
+            self._all_quarantined.add(-1)
+            self._cleared.add()
+            self._admit()
+
+    async def _wait(self, waiter: _Waiter, needs: Needs) -> None:
+        options = self._options
+        if not needs.is_retry and self.waiting.total() > (limit := options.max_waiting_requests):
             message = f"every decoder is full, and the router's queue is at its limit of {limit} requests"
             raise ApiError(429, message, code="queue_full")
-        await asyncio.wait([waiter], timeout=seconds)  # Unlike a plain await, this never cancels `waiter`.
-        if not waiter.done():
-            raise ApiError(503, f"every decoder stayed full for {seconds:g} s", code="queue_timeout")
+        seconds = options.resume_timeout if needs.is_resuming else options.queue_timeout
+        while True:
+            cleared = self._cleared.total()
+            await asyncio.wait(
+                [waiter], timeout=seconds
+            )  # Unlike a plain await, this never cancels `waiter`.
+            if waiter.done():
+                return
+            if not (needs.quarantined and self._cleared.total() > cleared):  # Otherwise its queue is moving.
+                raise ApiError(503, f"{self._obstacle(needs)} for {seconds:g} s", code="queue_timeout")
+
+    def _obstacle(self, needs: Needs) -> str:
+        if not self._pool.decoders:
+            return str(self._pool.unusable())
+        if self._candidates(needs):
+            return "every decoder stayed full"
+        if self._candidates(needs._replace(lost_decoders=frozenset())):
+            return "the request may be what made its decoders fail, and only the last one was left"
+        return "no decoder had the weights and settings with which the answer began"
 
     def _admit(self) -> None:
-        error = self._pool.unusable() if self.waiting and not self._pool.decoders else None
-        while queue := self._retries or self._arrivals:
-            waiter, tried = next(iter(queue.items()))
-            if error:
-                waiter.set_result(error)
-            elif decoder := self._choose(tried):
-                self.running += 1
-                waiter.set_result(Slot(decoder))
-            else:
-                return
-            del queue[waiter]
+        for needs in sorted(self._queues, key=lambda needs: not needs.is_retry):
+            queue = self._queues[needs]
+            error = None if self._pool.decoders or needs.is_resuming else self._pool.unusable()
+            while queue and (outcome := error or self._take_slot(needs, queue)):
+                queue.popitem(last=False)[0].set_result(outcome)
+            if not queue:
+                del self._queues[needs]
+        arrivals = self._queues.get(ARRIVALS) or OrderedDict()
+        self._first_arrival.set(next((entry.since for entry in arrivals.values()), 0))
+        self._arrivals.set(len(arrivals))
+        self.waiting.set(sum(map(len, self._queues.values())))
+        if self._queues and self._shared.process_count > 1 and self._next_look is None:
+            self._next_look = asyncio.get_running_loop().call_later(LOOK_SECONDS, self._look)
 
-    def _choose(self, tried: Set[str]) -> Replica | None:
-        return min(
-            (decoder for decoder in self._pool.decoders if decoder.load.total < self.cap(decoder)),
-            key=lambda decoder: (decoder.status.instance in tried, decoder.load.total, decoder.last_chosen),
-            default=None,
+    def _look(self) -> None:
+        self._next_look = None
+        self._admit()
+
+    def _take_slot(self, needs: Needs, queue: OrderedDict[_Waiter, _Entry]) -> Slot | None:
+        """Returns a slot for the queue's first request, if it may have one."""
+        tried, since = next(iter(queue.values()))
+        if needs.quarantined and self._all_quarantined.total() * QUARANTINE_SHARE >= len(queue):
+            return None
+        if needs == ARRIVALS and self._must_give_way(since):
+            return None
+        decoder = self._choose(needs, tried)
+        if decoder is None or not decoder.load.add(1, self.cap(decoder)):
+            return None
+        self.running.add()
+        slot = Slot(decoder)
+        if needs.quarantined:
+            self._quarantined.add(slot)
+            self._all_quarantined.add()
+        return slot
+
+    def _must_give_way(self, since: float) -> bool:
+        """Whether the free slots are all owed to the queues of processes that have waited longer."""
+        queues = enumerate(zip(self._arrivals.parts, self._first_arrival.parts, strict=True))
+        owed = sum(
+            count
+            for index, (count, first) in queues
+            if index != self._shared.index and first < since - ORDER_SLACK_SECONDS
         )
+        return owed > 0 and owed >= sum(max(self.cap(one) - one.load.total, 0) for one in self._pool.decoders)
+
+    def _candidates(self, needs: Needs) -> list[Replica]:
+        decoders = self._pool.decoders
+        if needs.lost_decoders and len(decoders) == 1 and decoders[0].url not in needs.lost_decoders:
+            return []
+        return [one for one in decoders if needs.answer_settings in (None, one.answer_settings)]
+
+    def _choose(self, needs: Needs, tried: Set[str]) -> Replica | None:
+        def cost(decoder: Replica) -> tuple[bool, bool, float, float]:
+            # A decoder that has just restarted has the fewest streams to lose.
+            is_restarted = decoder.url in needs.lost_decoders
+            return decoder.status.instance in tried, not is_restarted, decoder.load.total, decoder.last_chosen
+
+        with_room = (decoder for decoder in self._candidates(needs) if decoder.load.total < self.cap(decoder))
+        return min(with_room, key=cost, default=None)

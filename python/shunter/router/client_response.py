@@ -1,54 +1,43 @@
 """The response to one client. Its status goes out only with its first data, so that retries stay unseen."""
 
 import asyncio
-from contextlib import suppress
+from collections.abc import Callable
+from functools import partial
 
 from aiohttp import web
 
-from shunter.http.bodies import send, send_json
+from shunter.http.bodies import send
 from shunter.http.errors import ApiError, ErrorFormat
+from shunter.http.large_body import send_large_json
 from shunter.http.protocol import End
-from shunter.http.sse import STREAM_HEADERS
-
-MAX_UNSENT_MIB = 16  # A client may fall this far behind its stream, which is about what a server allows.
-
-
-class ClientDisconnected(Exception):
-    """This is not a ConnectionError, which would be blamed on the decoder."""
+from shunter.http.sse import EventStream
 
 
 class ClientResponse:
-    """A separate task writes the stream, so that a slow client never leaves the decoder's frames unread."""
-
     def __init__(self, request: web.Request, errors: ErrorFormat) -> None:
-        self.stream = web.StreamResponse(headers=STREAM_HEADERS)
+        self.started = False
+        self.is_full = False
+        self.on_pressure: Callable[[bool], None] | None = None  # It gets each new value of `is_full`.
+        # This never waits. Once the stream is open, it is the stream's own method.
+        self.write: Callable[[bytes], None] = self._write_early
         self._request = request
         self._errors = errors
-        self._unsent = bytearray()
-        self._ended = False
-        self._changed = asyncio.Event()
-        self._sending: asyncio.Task[None] | None = None
-
-    @property
-    def started(self) -> bool:
-        return self._sending is not None
-
-    def write(self, events: bytes) -> None:
-        if self._sending is not None and self._sending.done():
-            raise ClientDisconnected
-        if len(self._unsent) > MAX_UNSENT_MIB * 2**20:
-            self._unsent.clear()
-            raise ApiError(408, f"the client fell over {MAX_UNSENT_MIB} MiB behind")
-        self._queue(events)
+        self._early: list[bytes] = []
+        self._opening: asyncio.Task[EventStream] | None = None
+        self._stream: EventStream | None = None
 
     def close(self) -> None:
-        if self._sending is not None:
-            self._sending.cancel()
+        """Also drops the references that would leave the request's memory to the garbage collector."""
+        if self._opening is not None:
+            self._opening.cancel()
+        if self._stream is not None:
+            self._stream.close()
+        del self.write, self._opening, self._stream
 
     async def finish(self, end: End) -> web.StreamResponse:
         if end.streamed or self.started:
             return await self._end_stream(end.data)
-        return await send_json(self._request, end.data)
+        return await send_large_json(self._request, end.data)
 
     async def fail(self, error: ApiError) -> web.StreamResponse:
         if self.started:
@@ -56,22 +45,25 @@ class ClientResponse:
         return await send(self._request, self._errors.response(error))
 
     async def _end_stream(self, events: bytes) -> web.StreamResponse:
-        self._ended = True
-        await self._queue(events)
-        return self.stream
+        stream = await (self._opening or self._open())
+        await stream.end(events)
+        return stream.response
 
-    def _queue(self, events: bytes) -> asyncio.Task[None]:
-        """Returns the sending task, which ends once the client has the whole stream or has disconnected."""
-        self._unsent += events
-        self._changed.set()
-        self._sending = self._sending or asyncio.create_task(self._send())
-        return self._sending
+    def _write_early(self, events: bytes) -> None:
+        self._early.append(events)
+        if not self.started:
+            self.started = True
+            self._opening = asyncio.create_task(self._open())
 
-    async def _send(self) -> None:
-        with suppress(ConnectionError):
-            await self.stream.prepare(self._request)
-            while await self._changed.wait() and not self._ended:
-                self._changed.clear()
-                events, self._unsent = self._unsent, bytearray()
-                await self.stream.write(events)
-            await self.stream.write_eof(bytes(self._unsent))
+    async def _open(self) -> EventStream:
+        on_full, on_drained = partial(self._set_full, full=True), partial(self._set_full, full=False)
+        self._stream = await EventStream.open(self._request, on_full, on_drained)
+        self.write = self._stream.write
+        self.write(b"".join(self._early))
+        self._early.clear()
+        return self._stream
+
+    def _set_full(self, *, full: bool) -> None:
+        self.is_full = full
+        if self.on_pressure:
+            self.on_pressure(full)

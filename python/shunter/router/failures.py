@@ -1,11 +1,15 @@
 """The ways in which a call to a replica fails, and the client's error once every attempt has failed."""
 
+import random
 from collections.abc import Sequence
 
 from shunter.http.errors import ApiError
 from shunter.router.addresses import Role
 
 MAX_ATTEMPTS = 3
+BACKOFF_SECONDS = 0.25
+# After these errors, the replica would refuse the next call too.
+TERMINAL_CODES = ("shutting_down", "engine_failed")
 
 
 class ReplicaError(Exception):
@@ -17,7 +21,7 @@ class ReplicaError(Exception):
 
 
 class Unreachable(ReplicaError):
-    """No connection was made."""
+    """The call was not sent."""
 
 
 class Refused(ReplicaError):
@@ -30,15 +34,33 @@ class Refused(ReplicaError):
         self.error = ApiError(status, message, param=param, code=code)
 
 
+def is_gone(failure: ReplicaError) -> bool:
+    """Whether the replica is down from now on, through no fault of the call's."""
+    if isinstance(failure, Refused):
+        return failure.error.code == "shutting_down"
+    return isinstance(failure, Unreachable)
+
+
+def is_full(failure: ReplicaError) -> bool:
+    return isinstance(failure, Refused) and failure.error.status == 429
+
+
 def out_of_attempts(failures: Sequence[ReplicaError]) -> bool:
-    """An unreachable replica costs no attempt: it is down from then on, and many can vanish together."""
-    return sum(not isinstance(failure, Unreachable) for failure in failures) >= MAX_ATTEMPTS
+    """A replica that is gone costs no attempt, since many can go together."""
+    return sum(not is_gone(failure) for failure in failures) >= MAX_ATTEMPTS
+
+
+def backoff_seconds() -> float:
+    """It is random, so that the streams of a lost decoder do not all come back at once."""
+    return BACKOFF_SECONDS * random.uniform(0.5, 1.5)
+
+
+def describe(failures: Sequence[ReplicaError]) -> str:
+    return "; ".join(dict.fromkeys(map(str, failures)))
 
 
 def final_error(role: Role, failures: Sequence[ReplicaError]) -> ApiError:
     statuses = {failure.error.status if isinstance(failure, Refused) else 503 for failure in failures}
     status = statuses.pop() if statuses in ({400}, {429}) else 503
-    causes = "; ".join(dict.fromkeys(map(str, failures)))
-    return ApiError(
-        status, f"{role} failed: {causes}", code="queue_full" if status == 429 else f"{role}_failed"
-    )
+    code = "queue_full" if status == 429 else f"{role}_failed"
+    return ApiError(status, f"{role} failed: {describe(failures)}", code=code)

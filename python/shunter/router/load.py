@@ -1,27 +1,77 @@
-"""How much work a replica has: sequences on a decoder, tokens on a prefiller."""
+"""How much work each replica has: sequences on a decoder, tokens on a prefiller."""
+
+import hashlib
+import math
+
+from shunter.http.shared import Number, SharedNumbers
+
+MAX_REPLICAS = 2048
 
 
 class Load:
-    """This router's share is exact at all times. The other routers' is as old as the last poll."""
+    """This router's share is exact at all times, over all of its processes. The other routers' is as old as
+    the last poll."""
 
-    def __init__(self) -> None:
-        self.own = 0
-        self.total = 0
-        self._own_during_poll = 0
+    def __init__(self, place: int, held: Number, added: Number) -> None:
+        self.place = place  # This is the replica's index in the LoadTable.
+        self.own = 0  # This is the share of this process.
+        self._held = held
+        self._added = added
+        self._foreign = 0.0
+        self._ended_before_poll = 0.0
 
-    def add(self, amount: int) -> None:
+    @property
+    def total(self) -> float:
+        return self._held.total() + self._foreign
+
+    def add(self, amount: int, limit: float = math.inf) -> bool:
+        """Returns False, and adds nothing, if the total would pass `limit`."""
+        if not self._held.try_add(amount, limit - self._foreign):
+            return False
         self.own += amount
-        self.total += amount
-        self._own_during_poll += amount
+        self._added.add(amount)
+        return True
 
     def remove(self, amount: int) -> None:
         self.own -= amount
-        self.total -= amount
+        self._held.add(-amount)
 
     def begin_poll(self) -> None:
-        self._own_during_poll = self.own
+        self._ended_before_poll = self._added.total() - self._held.total()
 
     def end_poll(self, reported: int) -> None:
         # The report may count any of our work that existed during the poll. Taking work that has since
         # ended for another router's would leave its place empty until the next poll.
-        self.total = self.own + max(reported - self._own_during_poll, 0)
+        self._foreign = max(reported - (self._added.total() - self._ended_before_poll), 0)
+
+
+class LoadTable:
+    """Gives a replica the same place in each of the router's processes, for as long as one knows it."""
+
+    def __init__(self, shared: SharedNumbers) -> None:
+        self._shared = shared
+        self._keys = shared.gauges("replica_keys", MAX_REPLICAS)
+        self._held = shared.gauges("replica_loads", MAX_REPLICAS)
+        self._added = shared.counters("replica_loads_added", MAX_REPLICAS)
+
+    def claim(self, name: str) -> Load | None:
+        """Returns None if the table is full."""
+        key = exact_digest(name.encode())
+        with self._shared.locked():
+            totals = self._keys.totals()
+            known = (
+                place for place, total in enumerate(totals) if total and key in self._keys.at(place).parts
+            )
+            free = (place for place, total in enumerate(totals) if not total)
+            if (place := next(known, next(free, None))) is None:
+                return None
+            self._keys.own[place] = key
+        return Load(place, self._held.at(place), self._added.at(place))
+
+    def release(self, load: Load) -> None:
+        self._keys.own[load.place] = 0
+
+
+def exact_digest(data: bytes) -> float:
+    """A positive hash that a shared number, which is a double, holds exactly."""
+    return float(int.from_bytes(hashlib.sha256(data).digest()[:6]) + 1)

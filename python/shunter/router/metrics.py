@@ -1,59 +1,69 @@
 """The router's Prometheus metrics."""
 
-from collections.abc import Iterator
+from functools import partial
 
-from prometheus_client import CollectorRegistry, Counter, generate_latest
-from prometheus_client.core import GaugeMetricFamily, Metric
-from prometheus_client.registry import Collector
-
+from shunter.http.metrics import Registry
+from shunter.http.shared import SharedNumbers
 from shunter.router.addresses import ROLES
 from shunter.router.admission import Admission
+from shunter.router.options import RouterOptions
 from shunter.router.replica_pool import STATES, ReplicaPool
 from shunter.router.scaling import PrefillMeter, decoders_wanted, prefillers_wanted
 
 OUTCOMES = ("success", "refused", "error", "abort")
 
 
-class Metrics(Collector):
+class Metrics:
+    """Each of the router's processes polls every replica, so any of them can answer for the deployment."""
+
     def __init__(
-        self, pool: ReplicaPool, admission: Admission, meter: PrefillMeter, utilization: float
+        self,
+        shared: SharedNumbers,
+        pool: ReplicaPool,
+        admission: Admission,
+        meter: PrefillMeter,
+        options: RouterOptions,
     ) -> None:
-        self._pool = pool
-        self._admission = admission
-        self._meter = meter
-        self._utilization = utilization
-        self._registry = CollectorRegistry()
-        self._registry.register(self)
-        retries = Counter(
-            "shunter:router_retries", "Attempts after a failed one.", ["role"], registry=self._registry
-        )
-        requests = Counter(
-            "shunter:router_requests", "Requests that ended.", ["outcome"], registry=self._registry
-        )
-        self.retries = {role: retries.labels(role) for role in ROLES}
-        self.requests = {outcome: requests.labels(outcome) for outcome in OUTCOMES}
+        registry = Registry(shared, options.metrics_prefix)
+        self.render = registry.render
 
-    def render(self) -> bytes:
-        return generate_latest(self._registry)
+        def queued() -> list[int]:
+            return [prefiller.status.queued_tokens for prefiller in pool.reachable("prefill")]
 
-    def collect(self) -> Iterator[Metric]:
-        meter, admission = self._meter, self._admission
-        queued = [prefiller.status.queued_tokens for prefiller in self._pool.reachable("prefill")]
-        decoders = self._pool.reachable("decode")
-        sequences = sum(decoder.status.sequences for decoder in decoders) + admission.waiting
-        caps = [admission.cap(decoder) for decoder in decoders]
-        for name, description, value in (
-            ("prefillers_wanted", "For this load.", prefillers_wanted(meter, queued, self._utilization)),
-            ("decoders_wanted", "For this load.", decoders_wanted(sequences, caps)),
-            ("router_input_tokens_per_second", "Accepted by all prefillers.", meter.input_rate()),
-            ("router_prefill_tokens_per_second", "Of one prefiller while it is busy.", meter.speed()),
-            ("router_prefill_queued_tokens", "Accepted by prefillers and not finished.", sum(queued)),
-            ("router_requests_waiting", "Requests in this router's queue.", admission.waiting),
-            ("router_requests_running", "This router's requests on decoders.", admission.running),
+        def prefillers() -> float:
+            return prefillers_wanted(meter, queued(), options.prefill_utilization)
+
+        def decoders() -> float:
+            reachable = pool.reachable("decode")
+            sequences = sum(decoder.status.sequences for decoder in reachable) + admission.waiting.total()
+            return decoders_wanted(sequences, [admission.cap(decoder) for decoder in reachable])
+
+        for name, description, read in (
+            ("prefillers_wanted", "For this load.", prefillers),
+            ("decoders_wanted", "For this load.", decoders),
+            ("router_input_tokens_per_second", "Accepted by all prefillers.", meter.input_rate),
+            ("router_prefill_tokens_per_second", "Of one prefiller while it is busy.", meter.speed),
+            (
+                "router_prefill_queued_tokens",
+                "Accepted by prefillers and not finished.",
+                lambda: sum(queued()),
+            ),
+            ("router_requests_waiting", "Requests in this router's queue.", admission.waiting.total),
+            ("router_requests_running", "This router's requests on decoders.", admission.running.total),
         ):
-            yield GaugeMetricFamily(f"shunter:{name}", description, value)
-        replicas = GaugeMetricFamily("shunter:router_replicas", "Known replicas.", labels=["role", "state"])
+            registry.computed("gauge", name, description, read)
         for role in ROLES:
             for state in STATES:
-                replicas.add_metric([role, state], self._pool.count(role, state))
-        yield replicas
+                count = partial(pool.count, role, state)
+                registry.computed(
+                    "gauge", "router_replicas", "Known replicas.", count, role=role, state=state
+                )
+        self.retries = {
+            role: registry.counter("router_retries", "Attempts after a failed one.", role=role)
+            for role in ROLES
+        }
+        self.resumed = registry.counter("router_resumed", "Times that a request went on from earlier tokens.")
+        self.requests = {
+            outcome: registry.counter("router_requests", "Requests that ended.", outcome=outcome)
+            for outcome in OUTCOMES
+        }

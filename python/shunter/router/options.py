@@ -13,11 +13,13 @@ class RouterOptions:
     api_keys: Sequence[str] = field(default=(), repr=False)
     allowed_origins: Sequence[str] = ()
     cluster_secret: str | None = field(default=None, repr=False)
+    metrics_prefix: str = "shunter"
     shutdown_timeout: float = 30
     health_timeout: float = 10
     max_batch_size: int | None = None
     max_waiting_requests: int = 4096
     queue_timeout: float = 60
+    resume_timeout: float = 60
     prefill_utilization: float = 0.7
     poll_seconds: float = 1
     discovery_seconds: float = 2

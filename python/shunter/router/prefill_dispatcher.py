@@ -2,27 +2,30 @@
 
 import asyncio
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-import msgspec
-
-from shunter.http.errors import context_overflow, request_failure
-from shunter.http.protocol import FILL_PATH, REORDER_PATH, PrefillRequest, PrefillResult, ReissueRequest
+from shunter.http.errors import ApiError, context_overflow, request_failure
+from shunter.http.protocol import Accepted, Fill, PrefillRequest, PrefillResult, Reissue
+from shunter.http.request_log import current_record
 from shunter.router.failures import (
-    MAX_ATTEMPTS,
     Refused,
     ReplicaError,
     Unreachable,
+    backoff_seconds,
     final_error,
+    is_full,
+    is_gone,
     out_of_attempts,
 )
-from shunter.router.interruptible import Interruptible
 from shunter.router.metrics import Metrics
 from shunter.router.replica import Replica
-from shunter.router.replica_client import ReplicaClient, read_small
+from shunter.router.replica_client import ReplicaClient
+from shunter.router.replica_link import Call
 from shunter.router.replica_pool import ReplicaPool
 from shunter.text.context_overflow import ContextOverflow
+
+RECONNECT_SECONDS = 2  # A prefiller whose link broke gets this long to answer on a new one.
 
 
 @dataclass
@@ -31,10 +34,11 @@ class _Sequence:
     failures: list[ReplicaError] = field(default_factory=list)
     tried: set[str] = field(default_factory=set)  # This and `refusing` hold prefillers' instance ids.
     refusing: set[str] = field(default_factory=set)
+    lost_prefiller: bool = False
 
 
 def choose_prefiller(candidates: Iterable[Replica], order: PrefillRequest, tried: set[str]) -> Replica | None:
-    def cost(prefiller: Replica) -> tuple[bool, bool, int, float]:
+    def cost(prefiller: Replica) -> tuple[bool, bool, float, float]:
         return (
             order.tokens >= prefiller.status.max_model_len,
             prefiller.status.instance in tried,
@@ -46,12 +50,22 @@ def choose_prefiller(candidates: Iterable[Replica], order: PrefillRequest, tried
 
 
 class PrefillDispatcher:
-    """A failure that ends the request interrupts `waiting`."""
+    """A failure that ends the request is delivered to `call`. `patience` gives the seconds for which a
+    prefill request may wait while every prefiller is full or down."""
 
-    def __init__(self, decoder: Replica, pool: ReplicaPool, client: ReplicaClient, metrics: Metrics) -> None:
-        self.waiting = Interruptible()
+    def __init__(
+        self,
+        decoder: Replica,
+        call: Call,
+        pool: ReplicaPool,
+        client: ReplicaClient,
+        metrics: Metrics,
+        patience: Callable[[], float],
+    ) -> None:
         self.tasks: set[asyncio.Task[None]] = set()
         self._decoder = decoder
+        self._call = call
+        self._patience = patience
         self._pool = pool
         self._client = client
         self._metrics = metrics
@@ -82,11 +96,19 @@ class PrefillDispatcher:
             await self._dispatch(sequence, order)
         except Exception as error:
             if self._is_wanted(order):
-                self.waiting.interrupt(error)
+                self._call.deliver(error)
 
     async def _dispatch(self, sequence: _Sequence, order: PrefillRequest) -> None:
+        began = time.monotonic()
         while self._is_wanted(order):
-            prefiller = self._next_prefiller(sequence)
+            try:
+                prefiller = self._next_prefiller(sequence)
+            except ApiError:
+                patience = max(self._patience(), RECONNECT_SECONDS if sequence.lost_prefiller else 0)
+                if time.monotonic() - began >= patience or not self._can_wait_out(sequence):
+                    raise
+                await asyncio.sleep(backoff_seconds())
+                continue
             instance = prefiller.status.instance
             try:
                 await self._prefill(prefiller, order)
@@ -96,8 +118,9 @@ class PrefillDispatcher:
                 sequence.failures.append(failure)
                 sequence.tried.add(instance)
                 if not isinstance(failure, Refused | Unreachable):
+                    sequence.lost_prefiller = True
                     # This follows the last attempt too: the KV may have arrived, and only the decoder knows.
-                    await self._reissue(order)
+                    self._call.send(Reissue(self._call.number, order.sequence))
                     return
                 sequence.refusing.add(instance)
             else:
@@ -116,31 +139,36 @@ class PrefillDispatcher:
                 raise final_error("prefill", sequence.failures)
             raise self._pool.unusable(self._decoder)
         if sequence.failures:
-            self._metrics.retries["prefill"].inc()
+            self._metrics.retries["prefill"].add()
         return prefiller
 
+    def _can_wait_out(self, sequence: _Sequence) -> bool:
+        """If the prefillers are only full or down, forgets their refusals and returns True."""
+        others = [failure for failure in sequence.failures if not (is_full(failure) or is_gone(failure))]
+        is_passing = any(map(is_full, sequence.failures)) or not self._pool.prefillers_for(self._decoder)
+        if not is_passing or out_of_attempts(others):
+            return False
+        sequence.failures = others
+        sequence.refusing.clear()
+        return True
+
     async def _prefill(self, prefiller: Replica, order: PrefillRequest) -> None:
+        record = current_record()
+        record.prefiller = prefiller.url
         prefiller.last_chosen = time.monotonic()
         prefiller.load.add(order.tokens)
         try:
-            async with self._client.post(prefiller, FILL_PATH, order.order) as answer:
-                prefiller.cache.add(order.prefixes)
-                filled = msgspec.msgpack.decode(await read_small(answer), type=PrefillResult)
+            with self._client.call(prefiller) as call:
+                call.send(Fill(call.number, order.order, record.forwarded_headers()))
+                if isinstance(filled := await call.receive(), Accepted):
+                    prefiller.cache.add(order.prefixes)
+                    filled = await call.receive()
+                if not isinstance(filled, PrefillResult):
+                    raise self._client.unexpected(prefiller, call, filled)
+                call.answered = True
         finally:
             prefiller.load.remove(order.tokens)
         if filled.error is not None and not filled.worth_retrying:
             raise request_failure(filled.error)
         if filled.error is not None:
             raise self._client.failure(prefiller, filled.error)
-
-    async def _reissue(self, order: PrefillRequest) -> None:
-        body = msgspec.msgpack.encode(ReissueRequest(order.sequence))
-        timeout = self._client.timeout
-        for attempts_left in reversed(range(MAX_ATTEMPTS)):
-            try:
-                async with asyncio.timeout(timeout), self._client.post(self._decoder, REORDER_PATH, body):
-                    return
-            except (ReplicaError, TimeoutError) as error:
-                if not attempts_left or not self._is_wanted(order):
-                    cause = error.cause if isinstance(error, ReplicaError) else f"no answer in {timeout:g} s"
-                    raise ReplicaError(self._decoder, f"it did not renew an order: {cause}") from error

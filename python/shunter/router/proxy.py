@@ -1,33 +1,60 @@
-"""Forwards a request to a decoder, and to another if that one fails before the client has got any data."""
+"""Forwards a request to a decoder, and to another if that one fails, from the tokens that it had made."""
 
 import asyncio
+import time
+from dataclasses import dataclass
 
-from shunter.http.errors import REQUEST_FAILED
-from shunter.http.protocol import PREFIX, TENANT_HEADER, End, Events, PrefillRequest, read_frame
+from shunter.http.errors import ApiError
+from shunter.http.protocol import (
+    PREFIX,
+    Accepted,
+    BodyPart,
+    End,
+    Events,
+    Generate,
+    Pause,
+    PrefillRequest,
+    Received,
+    Unpause,
+)
+from shunter.http.request_log import current_record
 from shunter.router.admission import Admission, Slot
+from shunter.router.bans import Bans
 from shunter.router.client_response import ClientResponse
-from shunter.router.failures import Refused, ReplicaError, final_error, out_of_attempts
+from shunter.router.failures import (
+    ReplicaError,
+    backoff_seconds,
+    describe,
+    final_error,
+    is_full,
+    out_of_attempts,
+)
 from shunter.router.metrics import Metrics
+from shunter.router.options import RouterOptions
 from shunter.router.prefill_dispatcher import PrefillDispatcher
+from shunter.router.recovery import Recovery, worth_retrying
 from shunter.router.replica_client import ReplicaClient
+from shunter.router.replica_link import Call
 from shunter.router.replica_pool import ReplicaPool
 
-# Any other status is about the request, or follows the decoder's long wait for a prefill.
-WORTH_RETRYING = (429, 500, 503)
 
-
-def _worth_retrying(failure: ReplicaError) -> ReplicaError:
-    """Returns `failure`, or raises the decoder's own error if another decoder would give the same."""
-    if isinstance(failure, Refused) and (
-        failure.error.status not in WORTH_RETRYING or failure.error.code == REQUEST_FAILED
-    ):
-        raise failure.error from None
-    return failure
+@dataclass(frozen=True)
+class ClientRequest:
+    path: str
+    body: bytes
+    tenant: str
+    response: ClientResponse
 
 
 class Proxy:
     def __init__(
-        self, pool: ReplicaPool, admission: Admission, client: ReplicaClient, metrics: Metrics
+        self,
+        pool: ReplicaPool,
+        admission: Admission,
+        client: ReplicaClient,
+        metrics: Metrics,
+        bans: Bans,
+        options: RouterOptions,
     ) -> None:
         # These are calls to prefillers that have outlived their client's request.
         self.lingering_prefills: set[asyncio.Task[None]] = set()
@@ -35,21 +62,28 @@ class Proxy:
         self._admission = admission
         self._client = client
         self._metrics = metrics
+        self._resume_timeout = options.resume_timeout
+        self._bans = bans
 
-    async def generate(self, path: str, body: bytes, tenant: str, response: ClientResponse) -> End:
-        """Writes the stream to `response` and returns its End. Raises ApiError or ClientDisconnected."""
-        failures: list[ReplicaError] = []
-        tried: set[str] = set()
-        while True:
-            async with self._admission.slot(tried) as slot:
-                tried.add(slot.decoder.status.instance)
-                try:
-                    return await self._attempt(slot, path, body, tenant, response)
-                except ReplicaError as failure:
-                    failures.append(_worth_retrying(failure))
-            if response.started or out_of_attempts(failures) or not self._has_another(tried):
-                raise final_error("decode", failures)
-            self._metrics.retries["decode"].inc()
+    async def generate(self, request: ClientRequest) -> End:
+        """Writes the stream to the request's response, and returns its End. Raises ApiError."""
+        self._bans.check(request.tenant, request.body)
+        recovery = Recovery(self._resume_timeout)
+        try:
+            while (end := await self._try_once(request, recovery)) is None:
+                if not recovery.is_resuming and not self._has_another(recovery.tried):
+                    raise final_error("decode", recovery.failures)
+                if recovery.is_resuming and is_full(recovery.failures[-1]):
+                    await asyncio.sleep(backoff_seconds())
+                self._metrics.retries["decode"].add()
+        except ApiError as error:
+            if recovery.is_suspect and error.status >= 500:
+                self._bans.add(request.tenant, request.body)
+            if error.code == "queue_timeout" and recovery.is_resuming:
+                message = f"decode failed: {describe(recovery.failures)}; then {error}"
+                raise ApiError(503, message, code="decode_failed") from None
+            raise
+        return end
 
     async def query(self, path: str, body: bytes) -> bytes:
         """Forwards a request that generates nothing, and so needs no slot in a batch. Raises ApiError."""
@@ -57,10 +91,9 @@ class Proxy:
         failures: list[ReplicaError] = []
         for decoder in sorted(self._pool.decoders, key=lambda decoder: decoder.load.total):
             try:
-                async with self._client.post(decoder, PREFIX + path, body) as answer:
-                    return await answer.read()
+                return await self._client.query(decoder, PREFIX + path, body)
             except ReplicaError as failure:
-                failures.append(_worth_retrying(failure))
+                failures.append(worth_retrying(failure))
             if out_of_attempts(failures):
                 break
         raise final_error("decode", failures)
@@ -68,28 +101,92 @@ class Proxy:
     def _has_another(self, tried: set[str]) -> bool:
         return any(decoder.status.instance not in tried for decoder in self._pool.decoders)
 
-    async def _attempt(
-        self, slot: Slot, path: str, body: bytes, tenant: str, response: ClientResponse
-    ) -> End:
-        prefills = PrefillDispatcher(slot.decoder, self._pool, self._client, self._metrics)
-        call = self._client.post(slot.decoder, PREFIX + path, body, {TENANT_HEADER: tenant})
+    async def _try_once(self, request: ClientRequest, recovery: Recovery) -> End | None:
+        """Returns None if the attempt failed, and another may follow."""
+        record, began = current_record(), time.monotonic()
+        needs = recovery.needs(has_begun=request.response.started)
+        async with self._admission.slot(needs, recovery.tried) as slot:
+            decoder = slot.decoder
+            record.decoder, record.attempts = decoder.url, (record.attempts or 0) + 1
+            record.queue_seconds = (record.queue_seconds or 0) + time.monotonic() - began
+            if needs.answer_settings not in (None, decoder.answer_settings):
+                return None  # It was replaced in the moment since it was chosen.
+            recovery.begin_attempt(decoder)
+            try:
+                with self._client.call(decoder) as call:
+                    self._start(call, slot, request, recovery)
+                    return await self._follow(call, slot, request, recovery)
+            except ReplicaError as failure:
+                recovery.record(decoder, failure)
+                return None
+            finally:
+                request.response.on_pressure = None
+
+    def _start(self, call: Call, slot: Slot, request: ClientRequest, recovery: Recovery) -> None:
+        record, response, journal = current_record(), request.response, recovery.journal
+
+        def on_events(events: Events) -> None:
+            journal.extend(events.journal)
+            if events.data:
+                response.write(events.data)
+
+        def on_first_events(events: Events) -> None:
+            call.on_events = on_events
+            on_events(events)
+            record.first_token_at = record.first_token_at or time.monotonic()
+            recovery.made_tokens = True
+            self._admission.clear(slot)
+
+        call.on_events = on_first_events
+        response.on_pressure = lambda full: call.send((Pause if full else Unpause)(call.number))
+        call.send(
+            Generate(
+                call.number,
+                path=request.path,
+                body=request.body,
+                tenant=request.tenant,
+                id=recovery.id,
+                created=recovery.created,
+                journal=bytes(journal),
+                headers=record.forwarded_headers(),
+                is_retry=not recovery.received,
+            )
+        )
+        if response.is_full:
+            call.send(Pause(call.number))
+
+    async def _follow(self, call: Call, slot: Slot, request: ClientRequest, recovery: Recovery) -> End:
+        """Handles the call's messages, other than its Events."""
+
+        def patience() -> float:
+            return self._resume_timeout if recovery.is_resuming or request.response.started else 0
+
+        prefills = PrefillDispatcher(slot.decoder, call, self._pool, self._client, self._metrics, patience)
+        is_resumed, parts = bool(recovery.journal), []
         try:
-            async with prefills.waiting.block(), call as frames:
-                while not isinstance(frame := await read_frame(frames), End):
-                    if isinstance(frame, Events):
-                        if frame.data:
-                            response.write(frame.data)
-                    elif isinstance(frame, PrefillRequest):
-                        slot.add_sequence(frame.sequence)
-                        prefills.start(frame)
-                    else:
-                        raise self._client.refusal(slot.decoder, frame.status, frame.body)
+            while not isinstance(message := await call.receive(), End):
+                if isinstance(message, PrefillRequest):
+                    slot.add_sequence(message.sequence)
+                    prefills.start(message)
+                elif isinstance(message, Accepted):
+                    recovery.accepted = True
+                    if is_resumed:
+                        self._metrics.resumed.add()
+                elif isinstance(message, Received):
+                    recovery.received = True
+                elif isinstance(message, BodyPart):
+                    parts.append(message.data)
+                else:
+                    raise self._client.unexpected(slot.decoder, call, message)
         except BaseException:
             prefills.end()
             raise
-        # A short output can end before the prefiller has reported, and disconnecting would cancel its work.
+        call.answered = True
+        # A short output can end before the prefiller has reported, and a Cancel would abort its transfer.
         prefills.end(grace=self._client.timeout)
         for task in prefills.tasks:
             self.lingering_prefills.add(task)
             task.add_done_callback(self.lingering_prefills.discard)
-        return frame
+        if parts:
+            message.data = b"".join([*parts, message.data])
+        return message

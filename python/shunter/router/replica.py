@@ -1,25 +1,29 @@
 """What the router knows of one replica."""
 
+from collections.abc import Hashable
+
 from shunter.http.protocol import Status
 from shunter.router.addresses import Address
 from shunter.router.interruptible import Interruptible
 from shunter.router.load import Load
 from shunter.router.prefix_cache import PrefixCache
+from shunter.router.replica_link import ReplicaLink
 
 NOUNS = {"prefill": "prefiller", "decode": "decoder"}
 
 
 class Replica:
-    def __init__(self, address: Address, number: int) -> None:
-        self.number = number
+    def __init__(self, address: Address, load: Load) -> None:
+        self.number = load.place + 1
         self.role = address.role
         self.url = address.url
         self.listed = True
         self.is_new = True  # It has neither answered a poll nor been marked down.
         # This says why the replica is down, and is None while it is up.
         self.problem: str | None = "it has not answered yet"
-        self.load = Load()
-        self.calls = Interruptible()
+        self.load = load
+        self.links: dict[int, ReplicaLink] = {}  # The keys are the indices of its front processes.
+        self.queries = Interruptible()
         self.last_chosen = 0.0
         # The remaining fields describe the last process that answered a poll.
         self.status = Status(
@@ -34,6 +38,8 @@ class Replica:
             sequences=0,
         )
         self.settings: frozenset[str] = frozenset()
+        # A stream can move between decoders for which this is equal.
+        self.answer_settings: Hashable = None
         self.cache = PrefixCache(0)
 
     def __str__(self) -> str:
@@ -53,5 +59,6 @@ class Replica:
             self.cache = PrefixCache(status.kv_cache_tokens)
         self.status = status
         self.settings = frozenset(status.settings)
+        self.answer_settings = (self.settings, status.model, status.max_model_len, status.text_settings)
         self.problem, self.is_new = None, False
         self.load.end_poll(status.queued_tokens if self.role == "prefill" else status.sequences)

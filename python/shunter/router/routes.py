@@ -1,7 +1,6 @@
 """The router's handlers, which forward every registered API."""
 
 from aiohttp import web
-from prometheus_client import CONTENT_TYPE_LATEST
 
 from shunter.api.models import model_routes
 from shunter.api.neutral.adapter import GenerationRoute, QueryRoute
@@ -9,11 +8,13 @@ from shunter.api.registry import api_routes
 from shunter.http.bodies import read_body, send_json
 from shunter.http.errors import ApiError, ErrorFormat, as_api_error
 from shunter.http.lifecycle import Lifecycle
+from shunter.http.metrics import scrape_response
+from shunter.http.request_log import current_record
 from shunter.http.tenants import tenant_of
-from shunter.router.client_response import ClientDisconnected, ClientResponse
+from shunter.router.client_response import ClientResponse
 from shunter.router.interruptible import Interruptible
 from shunter.router.metrics import Metrics
-from shunter.router.proxy import Proxy
+from shunter.router.proxy import ClientRequest, Proxy
 from shunter.router.replica_pool import ReplicaPool
 
 
@@ -41,20 +42,22 @@ class Routes:
             outcome = "abort"
             try:
                 async with self.requests.block():
+                    body = await read_body(request)
                     end = await self._proxy.generate(
-                        route.path, await read_body(request), tenant_of(request), response
+                        ClientRequest(route.path, body, tenant_of(request), response)
                     )
                 outcome = "success"
+                record = current_record()
+                record.prompt_tokens, record.cached_tokens = end.prompt_tokens, end.cached_tokens
+                record.output_tokens, record.finish_reason = end.output_tokens, end.finish_reason
                 return await response.finish(end)
-            except ClientDisconnected:
-                return response.stream
             except Exception as error:
                 failure = as_api_error(error, request)
                 outcome = "refused" if failure.status < 500 else "error"
                 return await response.fail(failure)
             finally:
                 response.close()
-                self._metrics.requests[outcome].inc()
+                self._metrics.requests[outcome].add()
 
     async def _query(self, route: QueryRoute, request: web.Request) -> web.Response:
         with self._lifecycle.admitted():
@@ -69,7 +72,7 @@ class Routes:
         return web.Response()
 
     async def _scrape(self, request: web.Request) -> web.Response:
-        return web.Response(body=self._metrics.render(), headers={"Content-Type": CONTENT_TYPE_LATEST})
+        return scrape_response(self._metrics.render())
 
     def _context_lengths(self) -> dict[str, int]:
         """For each model's name, the context length that all of its decoders can serve."""

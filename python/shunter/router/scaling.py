@@ -72,5 +72,5 @@ def prefillers_wanted(meter: PrefillMeter, queued_tokens: Sequence[int], utiliza
     return max(busy / utilization, 1)
 
 
-def decoders_wanted(sequences: int, caps: Sequence[int]) -> float:
+def decoders_wanted(sequences: float, caps: Sequence[int]) -> float:
     return max(sequences * len(caps) / sum(caps), 1) if caps else 1

@@ -3,17 +3,24 @@
 import asyncio
 import logging
 import socket
+from collections.abc import Callable
+from functools import partial
 
 import uvloop
 
-from shunter._core import InvalidInput
+from shunter._core import InvalidInput, usable_cores
 from shunter.api.registry import api_middlewares
 from shunter.http.app import CLOSE_GRACE_SECONDS, serving_http, url_of
+from shunter.http.connections import Listener
 from shunter.http.errors import ApiError
 from shunter.http.lifecycle import Lifecycle
+from shunter.http.supervisor import serve_in_processes
+from shunter.router import discovery, health_check, replica_pool
 from shunter.router.admission import Admission
+from shunter.router.bans import Bans
 from shunter.router.discovery import Discovery
 from shunter.router.health_check import HealthChecker
+from shunter.router.load import LoadTable
 from shunter.router.metrics import Metrics
 from shunter.router.options import RouterOptions
 from shunter.router.proxy import Proxy
@@ -23,31 +30,62 @@ from shunter.router.replica_pool import ReplicaPool, mismatch
 from shunter.router.routes import Routes
 from shunter.router.scaling import PrefillMeter
 
+# By default a router leaves most cores to what else runs on its host.
+CORES_PER_PROCESS = 4
+MAX_DEFAULT_PROCESSES = 8
+
 log = logging.getLogger(__name__)
 
 
-def serve(listener: socket.socket, options: RouterOptions) -> None:
+def default_process_count() -> int:
+    return min(max(usable_cores() // CORES_PER_PROCESS, 1), MAX_DEFAULT_PROCESSES)
+
+
+def serve(listener: socket.socket, options: RouterOptions, processes: int) -> None:
     """Returns after SIGTERM or SIGINT and the drain that follows."""
-    uvloop.run(run(listener, options, Lifecycle(options.shutdown_timeout)))
+    announce = partial(log.info, "Routing at %s", url_of(listener))
+    if processes == 1:
+        uvloop.run(run(options, listener, Lifecycle(options.shutdown_timeout), on_ready=announce))
+        return
+    Discovery(options)  # A mistake in the flags is reported before any process starts.
+    serve_in_processes(
+        listener,
+        processes,
+        partial(run, options),
+        shutdown_timeout=options.shutdown_timeout,
+        on_ready=announce,
+    )
 
 
-async def run(listener: socket.socket, options: RouterOptions, lifecycle: Lifecycle) -> None:
-    discovery, pool, meter = Discovery(options), ReplicaPool(), PrefillMeter()
-    admission = Admission(pool, options)
-    metrics = Metrics(pool, admission, meter, options.prefill_utilization)
+async def run(
+    options: RouterOptions,
+    listener: Listener,
+    lifecycle: Lifecycle,
+    *,
+    on_ready: Callable[[], None] | None = None,
+) -> None:
+    """Runs one of the router's processes."""
+    shared = lifecycle.shared
+    if shared.index:  # Every process sees the same changes of the replicas, so only the first logs them.
+        for module in (replica_pool, health_check, discovery):
+            module.log.disabled = True
+    sources, pool, meter = Discovery(options), ReplicaPool(), PrefillMeter()
+    admission = Admission(shared, pool, options)
+    metrics = Metrics(shared, pool, admission, meter, options)
     middlewares = api_middlewares(options.api_keys)
     async with ReplicaClient(pool, options) as client, asyncio.TaskGroup() as tasks:
-        checker = HealthChecker(discovery, pool, client, meter, options)
+        checker = HealthChecker(sources, pool, client, meter, LoadTable(shared), options)
         checking = tasks.create_task(checker.run())
         await checker.initial_check_done.wait()
-        fatal_mismatch = _lasting_mismatch(pool) if discovery.is_fixed else None
+        fatal_mismatch = _lasting_mismatch(pool) if sources.is_fixed else None
         if fatal_mismatch is None:
-            proxy = Proxy(pool, admission, client, metrics)
+            proxy = Proxy(pool, admission, client, metrics, Bans(shared), options)
             routes = Routes(pool, proxy, metrics, lifecycle)
             async with serving_http(
                 listener, routes.table(), middlewares, lifecycle, options.allowed_origins
             ):
-                log.info("Routing at %s", url_of(listener))
+                if on_ready:
+                    on_ready()
                 await lifecycle.ended.wait()
                 message = "the router shut down before the answer was complete"
                 routes.requests.interrupt(ApiError(503, message, code="shutting_down"))

@@ -1,41 +1,78 @@
 """The routes of `--role decode`. A router brings the clients' requests, and carries prefill requests away."""
 
 import asyncio
+import time
 from collections.abc import Sequence
-from contextlib import suppress
 
-import msgspec
 from aiohttp import web
 
 from shunter import _core
 from shunter.api.neutral.adapter import GenerationRoute
-from shunter.api.neutral.events import Delta
-from shunter.api.registry import api_routes
+from shunter.api.neutral.events import Delta, Usage
+from shunter.api.registry import APIS, api_routes
 from shunter.generation.model import Model
 from shunter.http import protocol
-from shunter.http.bodies import read_body
-from shunter.http.errors import OPENAI_ERRORS, ApiError, ErrorFormat, as_api_error
+from shunter.http.errors import ApiError, ErrorFormat
 from shunter.http.lifecycle import Lifecycle
-from shunter.http.protocol import encode_frame
-from shunter.http.tenants import tenant_of
+from shunter.http.link import BATCH_BYTES
+from shunter.http.protocol import Events, Fill, Generate, Message
 from shunter.server.delivery import Delivery
-from shunter.server.replica import BINARY, ReplicaRoutes
+from shunter.server.journal import Journal
+from shunter.server.replica import ReplicaRoutes
+from shunter.server.router_link import Call, check_version
 from shunter.server.routes import Routes
 
-MAX_QUEUED_FRAMES = 16
+MAX_BACKLOG_BYTES = 4 * 2**20  # A stream that finds this much unsent on its link waits until that has left.
+
+
+class _CallSink:
+    """Sends a request's tokens to its router, and pauses it while its client or the link is behind."""
+
+    def __init__(self, call: Call, delivery: Delivery, journal: Journal, engine: _core.Engine) -> None:
+        self.call = call
+        self._delivery = delivery
+        self._journal = journal
+        self._engine = engine
+        self._client_is_full = False
+        self._link_is_full = False
+
+    def send(self, data: bytes, deltas: Sequence[Delta]) -> None:
+        link = self.call.link
+        link.send(Events(self.call.number, data, self._journal.record(deltas)))
+        if link.backlog > MAX_BACKLOG_BYTES and not self._link_is_full:
+            self._link_is_full = True
+            self._delivery.pause()
+            link.flushed().add_done_callback(self._on_flushed)
+
+    def on_message(self, message: Message) -> None:
+        if isinstance(message, protocol.Reissue):
+            self._engine.reorder(message.sequence)
+        elif isinstance(message, protocol.Pause):
+            self._client_is_full = True
+            self._delivery.pause()
+        elif isinstance(message, protocol.Unpause):
+            self._client_is_full = False
+            self._unpause()
+
+    def _on_flushed(self, _: object) -> None:
+        self._link_is_full = False
+        self._unpause()
+
+    def _unpause(self) -> None:
+        if not (self._client_is_full or self._link_is_full):
+            self._delivery.unpause()
 
 
 class DecoderRoutes(ReplicaRoutes):
     def __init__(self, model: Model, name: str, lifecycle: Lifecycle, routes: Routes) -> None:
         super().__init__(model, name, lifecycle, routes)
-        self._prefill_requests: dict[Delivery, asyncio.Queue[protocol.Frame]] = {}
+        self._calls: dict[Delivery, Call] = {}
+        self._generation_routes = {
+            route.path: route for api in APIS for route in api.routes if isinstance(route, GenerationRoute)
+        }
 
     def table(self) -> list[web.RouteDef]:
-        return [
-            *super().table(),
-            *api_routes(self._generate, self._routes.query, prefix=protocol.PREFIX),
-            web.post(protocol.REORDER_PATH, self._reissue),
-        ]
+        return [*super().table(), *api_routes(_refuse_post, self._routes.query, prefix=protocol.PREFIX)]
 
     def on_handoff_events(self, events: list[_core.HandoffEvent]) -> None:
         output_processor = self._routes.output_processor
@@ -43,8 +80,11 @@ class DecoderRoutes(ReplicaRoutes):
             if (delivery := output_processor.delivery_of(event.request)) is None:
                 continue
             if event.kind == "ordered":
-                self._prefill_requests[delivery].put_nowait(
-                    protocol.PrefillRequest(event.request, event.tokens, event.prefixes, event.order)
+                call = self._calls[delivery]
+                call.link.send(
+                    protocol.PrefillRequest(
+                        call.number, event.request, event.tokens, event.prefixes, event.order
+                    )
                 )
             else:
                 output_processor.fail(delivery, ApiError(504, event.cause, code="prefill_timeout"))
@@ -52,68 +92,43 @@ class DecoderRoutes(ReplicaRoutes):
     def close(self, error: ApiError) -> None:
         """Does nothing, since the output processor holds all of a decoder's work."""
 
-    async def _generate(
-        self, route: GenerationRoute, _errors: ErrorFormat, request: web.Request
-    ) -> web.StreamResponse:
-        """Errors go out in the protocol's format, and the router puts them into the API's."""
-        response = web.StreamResponse(headers=BINARY)
-        tenant = request.headers.get(protocol.TENANT_HEADER) or tenant_of(request)
-        async with self._routes.generating(route, request, tenant) as delivery:
-            prefill_requests = self._prefill_requests[delivery] = asyncio.Queue()
+    async def run_call(self, call: Call, message: Generate | Fill) -> None:
+        if not isinstance(message, Generate) or message.path not in self._generation_routes:
+            raise ApiError(404, "this decoder has no such route; run the same release as on the router")
+        arrival, link, preparer = time.monotonic(), call.link, self._routes.preparer
+        if message.is_retry:
+            link.send(protocol.Received(call.number))
+            await link.flushed()
+        route = self._generation_routes[message.path]
+        generation, reply = await preparer.prepare(
+            route, message.body, message.tenant, id=message.id, created=message.created
+        )
+        journal = Journal(generation, reply)
+        earlier = await asyncio.to_thread(journal.replay, message.journal) if message.journal else []
+        message.body = message.journal = b""  # The message lives as long as the call.
+        with self._routes.output_processor.running(generation, reply, arrival, earlier=earlier) as delivery:
+            del earlier  # A buffered answer has packed them.
+            self._calls[delivery] = call
             try:
-                with suppress(ConnectionError):
-                    await response.prepare(request)
-                    try:
-                        last: protocol.Frame = await _write_frames(response, delivery, prefill_requests)
-                    except ConnectionError:
-                        raise
-                    except Exception as error:
-                        failure = as_api_error(error, request)
-                        last = protocol.Failure(failure.status, OPENAI_ERRORS.body(failure))
-                    await response.write_eof(encode_frame(last))
+                sink = _CallSink(call, delivery, journal, self._engine)
+                call.listen(sink.on_message)
+                link.send(protocol.Accepted(call.number))
+                ending = await delivery.run(sink)
             finally:
-                del self._prefill_requests[delivery]
-        return response
-
-    async def _reissue(self, request: web.Request) -> web.Response:
-        try:
-            sequence = msgspec.msgpack.decode(await read_body(request), type=protocol.ReissueRequest).sequence
-        except msgspec.DecodeError as error:
-            raise ApiError(400, f"the request is malformed: {error}") from error
-        if self._routes.output_processor.delivery_of(sequence) is not None:
-            self._engine.reorder(sequence)
-        return web.Response(status=204)
+                del self._calls[delivery]
+            await _send_end(call, ending, delivery, generation.usage())
 
 
-class _FrameSink:
-    def __init__(self, delivery: Delivery, frames: asyncio.Queue[protocol.Frame]) -> None:
-        self._delivery = delivery
-        self._frames = frames
-
-    def send(self, data: bytes, deltas: Sequence[Delta]) -> None:
-        if data:
-            self._frames.put_nowait(protocol.Events(data))
-            if self._frames.qsize() > MAX_QUEUED_FRAMES:
-                self._delivery.pause()
+async def _send_end(call: Call, ending: bytes, delivery: Delivery, usage: Usage) -> None:
+    rest = memoryview(ending)
+    while not delivery.streamed and len(rest) > BATCH_BYTES:
+        call.link.send(protocol.BodyPart(call.number, bytes(rest[:BATCH_BYTES])))
+        rest = rest[BATCH_BYTES:]
+        await call.link.flushed()
+    call.link.send(protocol.End(call.number, bytes(rest), delivery.streamed, *usage, delivery.finish_reason))
 
 
-async def _write_frames(
-    response: web.StreamResponse, delivery: Delivery, frames: asyncio.Queue[protocol.Frame]
-) -> protocol.End:
-    """Writes every frame but the last, which it returns."""
-
-    async def forward() -> None:
-        while True:
-            with suppress(ConnectionError):
-                await response.write(encode_frame(await frames.get()))
-            frames.task_done()
-            if frames.empty():
-                delivery.unpause()
-
-    forwarding = asyncio.create_task(forward())
-    try:
-        ending = await delivery.run(_FrameSink(delivery, frames))
-        await frames.join()
-        return protocol.End(ending, streamed=delivery.streamed)
-    finally:
-        forwarding.cancel()
+async def _refuse_post(route: GenerationRoute, errors: ErrorFormat, request: web.Request) -> web.Response:
+    """Only a router of another version would post a request here."""
+    check_version(request)
+    raise ApiError(404, f"a router must send {route.path} over a link")

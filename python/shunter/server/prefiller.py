@@ -4,36 +4,39 @@ import asyncio
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from typing import NamedTuple
 
 import msgspec
-from aiohttp import web
 
 from shunter import _core
 from shunter.generation.model import Model
 from shunter.http import protocol
-from shunter.http.bodies import read_body
 from shunter.http.errors import ApiError
 from shunter.http.lifecycle import Lifecycle
-from shunter.server.replica import BINARY, ReplicaRoutes
+from shunter.http.request_log import current_record
+from shunter.server.replica import ReplicaRoutes
+from shunter.server.router_link import Call
 from shunter.server.routes import Routes
 
 log = logging.getLogger(__name__)
+
+
+class _Failure(NamedTuple):
+    cause: str
+    worth_retrying: bool
 
 
 class PrefillerRoutes(ReplicaRoutes):
     def __init__(self, model: Model, name: str, lifecycle: Lifecycle, routes: Routes) -> None:
         super().__init__(model, name, lifecycle, routes)
         # The keys are the engine's request ids.
-        self._pending: dict[int, asyncio.Future[protocol.PrefillResult]] = {}
+        self._pending: dict[int, asyncio.Future[_Failure | None]] = {}
         self._queued_tokens = 0
         self._accepted_tokens = 0
         self._filled_tokens = 0
         self._busy_seconds = 0.0
         self._counted_until = time.monotonic()
-
-    def table(self) -> list[web.RouteDef]:
-        return [*super().table(), web.post(protocol.FILL_PATH, self._prefill)]
 
     def status(self) -> protocol.Status:
         self._count_time()
@@ -53,31 +56,34 @@ class PrefillerRoutes(ReplicaRoutes):
             if event.kind == "sent":
                 metrics.bytes.total += event.bytes_sent
                 metrics.exposed.observe(event.timeline.confirmed - event.timeline.prefilled)
-                pending.set_result(protocol.PrefillResult())
+                pending.set_result(None)
             else:
                 metrics.failures.total += 1
                 log.error("A hand-off failed: %s", event.cause)
-                pending.set_result(protocol.PrefillResult(event.cause, event.worth_retrying))
+                pending.set_result(_Failure(event.cause, event.worth_retrying))
 
     def close(self, error: ApiError) -> None:
         for pending in self._pending.values():
             if not pending.done():
-                pending.set_result(protocol.PrefillResult(str(error)))
+                pending.set_result(_Failure(str(error), worth_retrying=True))
 
-    async def _prefill(self, request: web.Request) -> web.StreamResponse:
-        response = web.StreamResponse(headers=BINARY)
-        with self._lifecycle.admitted():
-            accepted = self._engine.fill(await read_body(request))
-            with self._prefilling(accepted) as pending, suppress(ConnectionError):
-                await response.prepare(request)
-                if (filled := await pending).error is None:
-                    self._filled_tokens += accepted.tokens
-                await response.write_eof(msgspec.msgpack.encode(filled))
-        return response
+    async def run_call(self, call: Call, message: protocol.Generate | protocol.Fill) -> None:
+        if not isinstance(message, protocol.Fill):
+            raise ApiError(400, "this server has --role prefill, and takes only prefill requests")
+        accepted = self._engine.fill(message.order)
+        message.order = b""  # The message lives as long as the call.
+        current_record().prompt_tokens = accepted.tokens
+        with self._prefilling(accepted) as pending:
+            call.link.send(protocol.Accepted(call.number))
+            if (failure := await pending) is None:
+                self._filled_tokens += accepted.tokens
+            else:
+                current_record().fail(500, "prefill_failed", failure.cause)
+            call.link.send(protocol.PrefillResult(call.number, *failure or ()))
 
     @contextmanager
-    def _prefilling(self, accepted: _core.AcceptedOrder) -> Iterator[asyncio.Future[protocol.PrefillResult]]:
-        """However the block ends, even by a disconnect, the engine stops work on the prefill."""
+    def _prefilling(self, accepted: _core.AcceptedOrder) -> Iterator[asyncio.Future[_Failure | None]]:
+        """However the block ends, even by a Cancel, the engine stops work on the prefill."""
         self._count_time()
         self._pending[accepted.request] = asyncio.get_running_loop().create_future()
         self._accepted_tokens += accepted.tokens

@@ -1,6 +1,7 @@
 """Takes a request from its body's bytes to choices that are ready for the engine."""
 
 import asyncio
+from typing import Any
 
 import msgspec
 
@@ -21,13 +22,16 @@ class Preparer:
         self._model = model
         self._name = name
 
-    async def prepare(self, route: GenerationRoute, data: bytes, tenant: str) -> tuple[Generation, Reply]:
+    async def prepare(
+        self, route: GenerationRoute, data: bytes, tenant: str, **identity: Any
+    ) -> tuple[Generation, Reply]:
+        """`identity` may give the generation's `id` and `created`."""
         if len(data) > SHORT_BODY_BYTES:
-            return await asyncio.to_thread(lambda: self._process(*self._parse(route, data), tenant))
+            return await asyncio.to_thread(lambda: self._process(*self._parse(route, data), tenant, identity))
         body, request = self._parse(route, data)
         if grows_only_with_its_text(request):
-            return self._process(body, request, tenant)
-        return await asyncio.to_thread(self._process, body, request, tenant)
+            return self._process(body, request, tenant, identity)
+        return await asyncio.to_thread(self._process, body, request, tenant, identity)
 
     async def answer(self, route: QueryRoute, data: bytes) -> bytes:
         """Returns the JSON body that answers a request which generates nothing."""
@@ -39,13 +43,14 @@ class Preparer:
         return body, body.to_request()
 
     def _process(
-        self, body: GenerationBody, request: GenerationRequest, tenant: str
+        self, body: GenerationBody, request: GenerationRequest, tenant: str, identity: dict[str, Any]
     ) -> tuple[Generation, Reply]:
         generation = Generation(
             request=request,
             choices=process_input(request, self._model, tenant),
             model_name=self._name,
             tokenizer=self._model.tokenizer,
+            **identity,
         )
         return generation, body.reply(generation)
 

@@ -1,17 +1,20 @@
 """Real prefillers and decoders behind a router, each in its own process."""
 
+import asyncio
 import json
-from contextlib import closing
+from contextlib import asynccontextmanager, closing
 
+import aiohttp
 import msgspec
 import pytest
 
 from checkpoints import write_checkpoint
 from commands import failure, run
-from serving import CHAT, COMPLETIONS, deploy, read_events, serve
+from serving import CHAT, COMPLETIONS, WAIT_SECONDS, deploy, read_events, serve
 from shunter.http import protocol
 
 SECRET = {"Authorization": "Bearer s3cret"}
+VERSION = {protocol.VERSION_HEADER: str(protocol.VERSION)}
 FLOAT32 = ("--dtype", "float32")
 NO_PEER_MEMORY = "--no-enable-peer-memory-handoff"
 SEEDED = {"max_tokens": 8, "seed": 1, "ignore_eos": True, "return_token_ids": True}
@@ -27,15 +30,36 @@ def pair(random_model):
         yield pair
 
 
-def next_frame(response):
-    length = int.from_bytes(response.read(4), "little")
-    return msgspec.msgpack.decode(response.read(length), type=protocol.Frame)
-
-
-def ask_decoder(pair, length):
+class Link:
     """Calls a replica as a router would."""
-    body = SEEDED | {"prompt": [length % 200] * length}
-    return closing(pair.decoder.begin(protocol.PREFIX + COMPLETIONS, body, SECRET))
+
+    def __init__(self, socket):
+        self.socket, self._unread = socket, []
+
+    async def send(self, message):
+        await self.socket.send_bytes(msgspec.msgpack.encode([message]))
+
+    async def receive(self):
+        while not self._unread:
+            self._unread = protocol.FROM_REPLICA.decode(await self.socket.receive_bytes(timeout=WAIT_SECONDS))
+        return self._unread.pop(0)
+
+    async def generate(self, call, length):
+        """Returns the first prefill request."""
+        body = json.dumps(SEEDED | {"prompt": [length % 200] * length}).encode()
+        await self.send(protocol.Generate(call, COMPLETIONS, body, "tenant", "0" * 32, 0))
+        assert await self.receive() == protocol.Accepted(call)
+        return await self.receive()
+
+
+@asynccontextmanager
+async def link_to(replica):
+    async with (
+        aiohttp.ClientSession(headers=SECRET | VERSION) as session,
+        session.ws_connect(replica.url + protocol.LINK_PATH) as socket,
+    ):
+        await socket.receive_bytes()
+        yield Link(socket)
 
 
 def test_answers_are_those_of_a_combined_server(pair, random_server):
@@ -67,46 +91,53 @@ def test_a_clients_mistake_comes_back_as_it_is(pair, random_server):
         assert pair.router.refusal(COMPLETIONS, body) == random_server.refusal(COMPLETIONS, body)
 
 
-def test_a_client_cannot_steer_a_hand_off(pair):
-    with ask_decoder(pair, 70) as connection:
-        order = next_frame(connection.getresponse()).order
-    before = pair.prefiller.metric("prompt_tokens_total")
-    for path in (protocol.FILL_PATH, protocol.PREFIX + COMPLETIONS, protocol.REORDER_PATH):
-        assert pair.router.refusal(path, order, SECRET)[0] == 404
-    for replica, path in (
-        (pair.prefiller, protocol.FILL_PATH),
-        (pair.decoder, protocol.PREFIX + COMPLETIONS),
-    ):
-        assert replica.refusal(path, order)[0] == replica.refusal(protocol.STATUS_PATH)[0] == 401
+def test_a_client_cannot_reach_the_replicas_own_routes(pair):
+    for path in (protocol.LINK_PATH, protocol.STATUS_PATH):
+        assert pair.router.refusal(path, None, SECRET | VERSION)[0] == 404
+        for replica in (pair.prefiller, pair.decoder):
+            assert replica.refusal(path, None, VERSION)[0] == 401
+    for replica in (pair.prefiller, pair.decoder):
         assert "send requests to its router" in replica.refusal(COMPLETIONS, {"prompt": [1]})[1]["message"]
-    assert pair.prefiller.metric("prompt_tokens_total") == before
 
 
-def test_a_client_that_leaves_before_or_during_the_transfer_frees_both_sides(pair):
+def test_a_replica_tells_a_router_of_another_version_so(pair):
+    for path, body in ((protocol.STATUS_PATH, None), (protocol.PREFIX + COMPLETIONS, {"prompt": [1]})):
+        status, error = pair.decoder.refusal(path, body, SECRET)
+        assert (status, error["message"]) == (409, protocol.version_mismatch(1, protocol.VERSION))
+
+
+def test_a_call_that_ends_before_or_during_the_transfer_frees_both_sides(pair):
+    async def call():
+        async with link_to(pair.decoder) as decoder:
+            await decoder.generate(1, 500)
+            assert pair.decoder.metric("kv_cache_usage_perc") > 0
+        async with link_to(pair.decoder) as decoder, link_to(pair.prefiller) as prefiller:
+            order = (await decoder.generate(1, 501)).order
+            await decoder.send(protocol.Cancel(1))
+            await decoder.send(protocol.Poll(0))
+            await decoder.receive()
+            await prefiller.send(protocol.Fill(1, order))
+            assert await prefiller.receive() == protocol.Accepted(1)
+            pair.prefiller.wait_until_idle()
+            pair.decoder.wait_until_idle()
+
     generated = pair.decoder.metric("generation_tokens_total")
-    with ask_decoder(pair, 500) as connection:
-        next_frame(connection.getresponse())
-        assert pair.decoder.metric("kv_cache_usage_perc") > 0
-    with ask_decoder(pair, 501) as connection:
-        order = next_frame(connection.getresponse()).order
-        connection.close()
-        with closing(pair.prefiller.begin(protocol.FILL_PATH, order, SECRET)) as filling:
-            assert filling.getresponse().status == 200
-    pair.prefiller.wait_until_idle()
-    pair.decoder.wait_until_idle()
+    asyncio.run(call())
     assert pair.decoder.metric("generation_tokens_total") == generated
 
 
 def test_a_refused_prefill_request_can_be_reissued_and_an_unserved_one_times_out(pair):
-    with ask_decoder(pair, 90) as connection:
-        response = connection.getresponse()
-        first = next_frame(response)
-        assert (first.tokens, len(first.prefixes)) == (90, 1)
-        assert pair.prefiller.refusal(protocol.FILL_PATH, first.order[:-1], SECRET)[0] == 400
-        reorder = msgspec.msgpack.encode(protocol.ReissueRequest(first.sequence))
-        assert pair.decoder.fetch(protocol.REORDER_PATH, reorder, SECRET)[0] == 204
-        assert next_frame(response).order != first.order
-        last = next_frame(response)
+    async def call():
+        async with link_to(pair.decoder) as decoder, link_to(pair.prefiller) as prefiller:
+            first = await decoder.generate(1, 90)
+            assert (first.tokens, len(first.prefixes)) == (90, 1)
+            await prefiller.send(protocol.Fill(1, first.order[:-1]))
+            assert (await prefiller.receive()).status == 400
+            await decoder.send(protocol.Reissue(1, first.sequence))
+            assert (await decoder.receive()).order != first.order
+            return await decoder.receive()
+
+    last = asyncio.run(call())
     assert last.status == 504
     assert b"no prefiller sent the prompt's KV cache within 5 s" in last.body
 

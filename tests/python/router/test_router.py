@@ -6,9 +6,11 @@ import json
 import pytest
 from aiohttp import web
 
-from fake_replicas import FILLER, in_cluster, parse_events, until
-from serving import CHAT, COMPLETIONS
+from fake_replicas import FILLER, Decoder, in_cluster, parse_events, until
+from serving import CHAT
 from shunter.http.errors import OPENAI_ERRORS, ApiError
+from shunter.http.protocol import LINK_PATH, STATUS_PATH
+from shunter.router.replica_link import Call
 
 ANSWER = (200, [1, 2, 3])
 STREAM = (200, [1, 2, 3, "[DONE]"])
@@ -37,22 +39,29 @@ async def test_only_the_body_and_a_digest_of_the_key_reach_the_decoder(cluster):
     async with router.session.post(f"{CHAT}?mine=1", data=body, headers=headers) as reply:
         assert await reply.json() == [7]
     (request,) = decoder.requests
-    assert (request.path_qs, decoder.bodies) == ("/internal/v1/chat/completions", [body])
-    assert not [value for value in request.headers.values() if "mine" in value or "outer" in value]
+    assert (request.path, request.body) == (CHAT, body)
+    assert not [
+        value for value in (request.tenant, *request.headers.values()) if "mine" in value or "outer" in value
+    ]
     async with router.session.get("/internal/status", headers=headers) as reply:
         assert reply.status == 404
 
 
+@pytest.mark.parametrize(("handler", "path"), [("_status", STATUS_PATH), ("_link", LINK_PATH)])
 @in_cluster
-async def test_redirects_and_proxy_variables_are_ignored(cluster, monkeypatch):
-    bystander = await cluster.decoder()
+async def test_redirects_and_proxy_variables_are_ignored(cluster, monkeypatch, handler, path):
+    bystander, redirecting = await cluster.decoder(), Decoder(cluster)
     monkeypatch.setenv("http_proxy", bystander.url)
     monkeypatch.setenv("no_proxy", "")
-    redirect = web.Response(status=307, headers={"Location": f"{bystander.url}/internal{COMPLETIONS}"})
-    router = await cluster.router(await cluster.prefiller(), await cluster.decoder(redirect))
+
+    async def redirect(request):
+        return web.Response(status=307, headers={"Location": bystander.url + path})
+
+    setattr(redirecting, handler, redirect)
+    router = await cluster.router(await cluster.prefiller(), await cluster.start(redirecting))
     status, message = await router.refusal()
     assert (status, "HTTP 307" in message) == (503, True)
-    assert (bystander.polls, bystander.requests) == (0, [])
+    assert (bystander.polls, bystander.dials) == (0, 0)
 
 
 @in_cluster
@@ -106,25 +115,63 @@ async def test_a_client_that_leaves_closes_both_upstream_requests(cluster):
 
 
 @in_cluster
-async def test_a_client_that_stops_reading_holds_up_no_prefill_and_no_slot(cluster):
-    prefiller, decoder = await cluster.prefiller(), await cluster.decoder(15, max_num_seqs=1)
-    router = await cluster.router(prefiller, decoder)
+async def test_a_client_that_stops_reading_pauses_its_own_stream_and_no_other(cluster):
+    decoder = await cluster.decoder(48)
+    router = await cluster.router(await cluster.prefiller(), decoder)
     async with router.post(stream=True) as stalled:
-        await until(lambda: len(prefiller.bodies) == 2)
-        assert await router.ask() == ANSWER
-        assert parse_events(await stalled.read()) == [1, *[FILLER] * 15 * 16, 2, 3, "[DONE]"]
+        await until(lambda: decoder.paused)
+        assert await router.ask(stream=True) == STREAM
+        assert decoder.filler_sent < 32 * 2**20  # The sockets hold nearly all of this.
+        assert parse_events(await stalled.read()) == [1, *[FILLER] * 48 * 16, 2, 3, "[DONE]"]
 
 
 @in_cluster
-async def test_a_client_that_falls_too_far_behind_loses_its_request(cluster):
+async def test_a_paused_stream_ends_when_its_client_leaves(cluster):
     decoder = await cluster.decoder(100)
     router = await cluster.router(await cluster.prefiller(), decoder)
-    async with router.post(stream=True) as stalled:
-        await until(lambda: decoder.cancelled)
-        await router.reaches("router_requests_running", 0)
-        first, *middle, last = parse_events(await stalled.read())
-    assert (first, last["error"]["message"]) == (1, "the client fell over 16 MiB behind")
-    assert set(middle) <= {FILLER}
+    async with router.post(stream=True):
+        await until(lambda: decoder.paused)
+    await until(lambda: decoder.cancelled)
+    await router.reaches("router_requests_running", 0)
+
+
+@in_cluster
+async def test_a_burst_of_streams_opens_no_connection_and_loses_none(cluster):
+    prefiller, decoder = await cluster.prefiller(), await cluster.decoder(max_num_seqs=400)
+    router = await cluster.router(prefiller, decoder)
+    assert await asyncio.gather(*(router.ask(stream=True) for _ in range(400))) == [STREAM] * 400
+    assert (prefiller.dials, decoder.dials) == (1, 1)
+
+
+@in_cluster
+async def test_tokens_wake_no_task_in_the_router(cluster, monkeypatch):
+    received, receive = [], Call.receive
+
+    async def counting(call):
+        received.append(await receive(call))
+        return received[-1]
+
+    monkeypatch.setattr(Call, "receive", counting)
+    router = await cluster.router(await cluster.prefiller(), await cluster.decoder())
+    assert await router.ask(range(200), stream=True, max_tokens=200) == (200, [*range(200), "[DONE]"])
+    assert 0 < len(received) <= 5
+
+
+@in_cluster
+async def test_each_front_process_of_a_decoder_gets_its_share(cluster):
+    release = asyncio.Event()
+    decoder = await cluster.decoder(*[release] * 6, fronts=3)
+    decoder.next_fronts = [1, 1, 0, 1, 0, 0, 2]
+    router = await cluster.router(await cluster.prefiller(), decoder)
+    await until(lambda: sorted(front for front, _ in decoder.links.values()) == [0, 1, 2])
+    await decoder.polled()
+    asking = [router.ask() for _ in range(6)]
+    await until(lambda: decoder.load == 6)
+    assert decoder.calls_by_front == {0: 2, 1: 2, 2: 2}
+    next(iter(decoder.links.values()))[1].abort()
+    await until(lambda: len(decoder.bodies) == 8)  # Only that front's two requests run again.
+    release.set()
+    assert (await asyncio.gather(*asking), len(decoder.bodies)) == ([ANSWER] * 6, 8)
 
 
 @in_cluster

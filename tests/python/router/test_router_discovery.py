@@ -15,6 +15,7 @@ from commands import failure, run
 from fake_replicas import Decoder, in_cluster, until
 from serving import COMPLETIONS, WAIT_SECONDS, read_events, route, wait_for
 from shunter import _core
+from shunter.http.protocol import VERSION
 from shunter.router.addresses import parse_address, read_replicas_file
 
 ANSWER = (200, [1, 2, 3])
@@ -187,6 +188,9 @@ async def test_a_replica_that_is_not_what_it_should_be_is_named_once(cluster, ca
     causes = {
         prefiller: "it has --role prefill, but is listed under decode",
         await cluster.decoder(secret="other"): "it refuses the router's cluster secret",
+        await cluster.decoder(
+            protocol=1
+        ): f"the router speaks protocol version {VERSION} and the replica version 1",
         await cluster.start(Combined(cluster)): "it was not started with --role decode",
         await cluster.start(Stranger(cluster)): "its answer is not that of a Shunter replica",
     }

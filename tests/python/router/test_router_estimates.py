@@ -1,11 +1,14 @@
 """The router's arithmetic: cached prefixes, other routers' load, and the replicas wanted."""
 
+import os
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from shunter.http.protocol import BLOCK_TOKENS, Status
-from shunter.router.load import Load
+from shunter.http.shared import SharedNumbers
+from shunter.router.load import LoadTable
 from shunter.router.prefix_cache import PrefixCache
 from shunter.router.scaling import PrefillMeter, decoders_wanted, prefillers_wanted
 
@@ -21,7 +24,7 @@ def test_the_prefix_cache_keeps_the_beginnings_of_the_latest_prompts(capacity, p
 
 
 def test_work_that_ends_during_a_poll_is_not_taken_for_another_routers():
-    load = Load()
+    load = LoadTable(SharedNumbers.create()).claim("a decoder")
     load.add(3)
     load.begin_poll()
     load.add(1)
@@ -89,3 +92,17 @@ def test_before_any_measurement_the_busy_prefillers_are_counted():
 
 def test_decoders_wanted_uses_the_mean_cap():
     assert [decoders_wanted(60, [10, 30]), decoders_wanted(0, [10]), decoders_wanted(5, [])] == [3, 1, 1]
+
+
+def test_a_replica_has_one_place_and_one_load_in_all_processes_until_none_knows_it():
+    first = SharedNumbers.create(2)
+    ours, theirs = LoadTable(first), LoadTable(SharedNumbers(os.dup(first.descriptor), 2, 1))
+    a, b = ours.claim("a"), ours.claim("b")
+    their_b, their_a = theirs.claim("b"), theirs.claim("a")
+    assert (a.place, b.place, their_a.place, their_b.place) == (0, 1, 0, 1)
+    assert [b.add(2, limit=3), their_b.add(2, limit=3), their_b.add(1, limit=3)] == [True, False, True]
+    assert (a.total, b.total, b.own) == (0, 3, 2)
+    ours.release(a)
+    assert ours.claim("c").place == 2
+    theirs.release(their_a)
+    assert ours.claim("d").place == 0

@@ -10,11 +10,11 @@ import socket
 import ssl
 
 import pytest
-from aiohttp import web
 
-from fake_replicas import in_cluster, parse_events, until
-from shunter.http.errors import OPENAI_ERRORS, ApiError
-from shunter.http.protocol import Failure
+from fake_replicas import Breaks, in_cluster, parse_events, until
+from shunter.http.errors import ApiError
+from shunter.http.protocol import Events
+from shunter.http.sse import event
 
 ANSWER = (200, [1, 2, 3])
 STREAM = (200, [1, 2, 3, "[DONE]"])
@@ -22,7 +22,7 @@ NO_MORE_POLLS = {"poll_seconds": 60, "health_timeout": 600}
 
 
 def failure(status, message="broken"):
-    return Failure(status, OPENAI_ERRORS.body(ApiError(status, message)))
+    return Breaks(ApiError(status, message))
 
 
 @pytest.mark.parametrize("status", [400, 429, 500, 503])
@@ -37,16 +37,16 @@ async def test_a_refused_prefill_request_goes_elsewhere_as_it_is(cluster, status
 
 
 @in_cluster
-async def test_replicas_that_refuse_connections_are_down_at_once_and_cost_no_attempt(cluster):
+async def test_replicas_that_die_are_down_at_once_and_cost_no_attempt(cluster):
     dead = [await start() for start in (cluster.prefiller, cluster.decoder) for _ in range(4)]
     decoder = await cluster.decoder()
     router = await cluster.router(*dead, await cluster.prefiller(), decoder, **NO_MORE_POLLS)
     for fake in dead:
         await fake.kill()
-    assert await router.ask() == ANSWER
-    assert decoder.reorders == 0
     await router.has(4, "prefill", "down")
     await router.has(4, "decode", "down")
+    assert await router.ask() == ANSWER
+    assert decoder.reorders == 0
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,6 @@ async def test_replicas_that_refuse_connections_are_down_at_once_and_cost_no_att
 @in_cluster
 async def test_a_failed_connection_is_explained_without_its_address(cluster, monkeypatch, error, reason):
     prefiller = await cluster.prefiller()
-    router = await cluster.router(prefiller, await cluster.decoder(), **NO_MORE_POLLS)
     loop = asyncio.get_running_loop()
     connect = loop.sock_connect
 
@@ -74,7 +73,9 @@ async def test_a_failed_connection_is_explained_without_its_address(cluster, mon
         await connect(link, address)
 
     monkeypatch.setattr(loop, "sock_connect", cut_off)
-    assert await router.refusal() == (503, f"prefill failed: {prefiller.name}: cannot connect: {reason}")
+    router = await cluster.router(prefiller, await cluster.decoder())
+    message = f"no prefiller is healthy ({prefiller.name}: cannot connect: {reason})"
+    assert await router.refusal() == (503, message)
 
 
 @in_cluster
@@ -87,10 +88,10 @@ async def test_the_addresses_in_an_efa_error_reach_no_client(cluster):
     assert await router.refusal() == (503, message)
 
 
-@pytest.mark.parametrize("fault", ["fail", "die", "a proxy's error"])
+@pytest.mark.parametrize("fault", ["fail", "die"])
 @in_cluster
 async def test_a_prefill_request_that_may_have_been_accepted_is_reissued(cluster, fault):
-    faulty = await cluster.prefiller(fault if fault in ("fail", "die") else web.Response(status=504))
+    faulty = await cluster.prefiller(fault)
     sound, decoder = await cluster.prefiller(), await cluster.decoder()
     sound.foreign_load = 1000
     router = await cluster.router(faulty, sound, decoder)
@@ -154,7 +155,7 @@ async def test_the_final_error_has_every_cause_and_no_secret(cluster):
     decoder = await cluster.decoder(secret="hush")
     router = await cluster.router(prefiller, decoder, cluster_secret="hush")
     name = prefiller.name
-    message = f"prefill failed: {name}: the link failed[secret]; {name}: its answer broke off"
+    message = f"prefill failed: {name}: the link failed[secret]; {name}: its connection broke"
     assert await router.refusal(stream=True) == (503, message)
     assert len(prefiller.bodies) == 3
     await until(lambda: decoder.cancelled)
@@ -176,12 +177,14 @@ async def test_a_status_is_kept_when_all_prefillers_agree(cluster, statuses, exp
 
 
 @in_cluster
-async def test_a_prefill_that_fails_after_a_preemption_ends_the_stream(cluster):
+async def test_a_prefill_after_a_preemption_has_its_own_attempts_and_waits_for_room(cluster):
+    full = ApiError(429, "full")
     prefiller = await cluster.prefiller(
-        "fail", "fail", None, "fail", "fail", None, None, ApiError(429, "full")
+        "fail", "fail", None, "fail", "fail", None, None, full, None, None, *[full] * 99
     )
-    router = await cluster.router(prefiller, await cluster.decoder("preempt", "preempt"))
-    assert await router.ask(stream=True) == STREAM  # Each of the two prefills has its own three attempts.
+    router = await cluster.router(prefiller, await cluster.decoder(*["preempt"] * 3), resume_timeout=0.5)
+    assert await router.ask(stream=True) == STREAM
+    assert await router.ask(stream=True) == STREAM
     status, (first, last) = await router.ask(stream=True)
     assert (status, first, last["error"]["code"]) == (200, 1, "queue_full")
 
@@ -195,15 +198,6 @@ async def test_a_decoder_that_fails_before_the_first_byte_is_replaced(cluster, f
     assert await router.ask() == ANSWER
     assert len(faulty.bodies) == 1
     assert await router.metric('router_retries_total{role="decode"}') == 1
-
-
-@in_cluster
-async def test_a_decoder_that_will_not_reissue_a_prefill_request_is_replaced(cluster):
-    stubborn = await cluster.decoder()
-    stubborn.reorder_status = 500
-    router = await cluster.router(await cluster.prefiller("fail"), stubborn, await cluster.decoder())
-    assert await router.ask() == ANSWER
-    await until(lambda: stubborn.cancelled)
 
 
 @in_cluster
@@ -229,16 +223,6 @@ async def test_a_retry_waits_for_a_full_decoder_when_its_own_is_shutting_down(cl
     assert [await first, await second] == [ANSWER, ANSWER]
 
 
-@pytest.mark.parametrize(("fault", "cause"), [(failure(500), "broken"), ("die", "its answer broke off")])
-@in_cluster
-async def test_a_decoder_that_fails_in_mid_stream_gives_an_error_event(cluster, fault, cause):
-    faulty, spare = await cluster.decoder(fault), await cluster.decoder()
-    router = await cluster.router(await cluster.prefiller(), faulty, spare)
-    status, (first, last) = await router.ask(stream=True)
-    assert (status, first, spare.bodies) == (200, 1, [])
-    assert last["error"]["message"] == f"decode failed: {faulty.name}: {cause}"
-
-
 @in_cluster
 async def test_frozen_replicas_lose_their_work_and_come_back(cluster):
     prefiller, decoder = await cluster.prefiller(), await cluster.decoder(asyncio.Event())
@@ -248,8 +232,7 @@ async def test_frozen_replicas_lose_their_work_and_come_back(cluster):
     async with router.post(stream=True) as begun:
         decoder.awake.clear()
         assert await router.ask(stream=True) == (200, [1, 2, 3, "[DONE]"])
-        _, last = parse_events(await begun.read())
-    assert f"{decoder.name}: it has been silent for 1 s" in last["error"]["message"]
+        assert (200, parse_events(await begun.read())) == STREAM
     prefiller.awake.clear()
     assert await router.ask() == ANSWER
     assert (len(decoder.bodies), spares[1].reorders) == (2, 1)
@@ -260,13 +243,18 @@ async def test_frozen_replicas_lose_their_work_and_come_back(cluster):
 
 
 @in_cluster
-async def test_work_on_a_process_that_was_replaced_unnoticed_is_retried(cluster):
+async def test_a_decoder_that_sends_tokens_lives_though_it_answers_no_poll(cluster):
     decoder = await cluster.decoder(asyncio.Event())
-    router = await cluster.router(await cluster.prefiller(), decoder)
-    asking = router.ask()
-    await until(lambda: cluster.accepted)
-    decoder.status["instance"] = "after a power cut"
-    assert await asking == ANSWER
+    router = await cluster.router(await cluster.prefiller(), decoder, health_timeout=0.4)
+    async with router.post(stream=True) as reply:
+        decoder.answers_polls = False
+        (link,) = decoder.links
+        for _ in range(50):
+            link.send(Events(decoder.requests[0].call, event(b"7"), b""))
+            await asyncio.sleep(0.02)
+        decoder.answers_polls = True
+        assert parse_events(await reply.content.readexactly(9 * 51)) == [1, *[7] * 50]
+        assert (decoder.dials, decoder.cancelled) == (1, 0)
 
 
 @in_cluster

@@ -8,7 +8,6 @@ from aiohttp.test_utils import make_mocked_request
 from serving import CHAT, COMPLETIONS, deploy, serve
 from shunter import LLM, InvalidInput, SamplingParams
 from shunter.cli.server_flags import read_cluster_secret
-from shunter.http.protocol import TENANT_HEADER
 from shunter.http.tenants import cache_salt_for
 from shunter.server.serve import ServerOptions, expert_metrics_access
 
@@ -92,7 +91,7 @@ def test_beyond_loopback_only_the_operator_sees_the_experts_counts(address, is_o
 
 def test_they_stay_apart_through_a_router_and_on_the_prefiller(random_model):
     with deploy(random_model, router_flags=("--api-key", "one", "--api-key", "two")) as pair:
-        forged = bearer("two") | {TENANT_HEADER: "one"}
+        forged = bearer("two") | {"Shunter-Tenant": "one"}
         for headers, fields in ((bearer("one"), {}), (forged, {}), (bearer("one"), {"cache_salt": "s"})):
             assert cached(pair.router, 1, headers, **fields) == 0
         assert pair.prefiller.metric("prefix_cache_hits_total") == 0

@@ -1,6 +1,7 @@
 """Scripted replicas that speak the router's protocol, and a router in the same event loop."""
 
 import asyncio
+import collections
 import functools
 import inspect
 import itertools
@@ -8,6 +9,7 @@ import json
 import re
 import time
 from contextlib import AsyncExitStack
+from dataclasses import dataclass
 
 import aiohttp
 import msgspec
@@ -16,10 +18,11 @@ from aiohttp import web
 from serving import COMPLETIONS
 from shunter.http import protocol
 from shunter.http.app import listen
-from shunter.http.errors import ApiError
+from shunter.http.errors import OPENAI_ERRORS, ApiError
 from shunter.http.lifecycle import Lifecycle
+from shunter.http.link import Link
 from shunter.http.middleware import render_errors, require_cluster_secret
-from shunter.http.protocol import End, Events, Failure, PrefillRequest, PrefillResult, ReissueRequest, Status
+from shunter.http.protocol import End, Events, Failure, PrefillRequest, PrefillResult, Status
 from shunter.http.sse import event
 from shunter.router.options import RouterOptions
 from shunter.router.replica import NOUNS
@@ -37,24 +40,47 @@ async def until(condition):
         await asyncio.sleep(0.005)
 
 
+class FakeCall:
+    def __init__(self, request, link, message):
+        self.message, self.link = message, link
+        self.transport = request.transport
+        self.unpaused = asyncio.Event()
+        self.unpaused.set()
+
+    def send(self, kind, *fields):
+        self.link.send(kind(self.message.call, *fields))
+
+    def fail(self, error):
+        self.send(Failure, error.status, OPENAI_ERRORS.body(error))
+
+    async def die(self):
+        await self.link.flushed()
+        self.transport.close()
+        await asyncio.Event().wait()
+
+
 class Fake:
     """Each call takes its behaviour from the front of `script`, and is normal once that is empty.
 
-    A behaviour is an ApiError to refuse with, a Response, an Event to wait for, or one of the role's words.
+    A behaviour is an ApiError to refuse with, an Event to wait for, or one of the role's words.
     """
 
     def __init__(self, cluster, script=(), secret=None, **status):
         self.cluster = cluster
         self.script = list(script)
         self.secret = secret
-        self.status = {"role": self.ROLE, "draining": False, "model": "m", "max_model_len": 4096}
+        self.status = {"protocol": protocol.VERSION, "role": self.ROLE, "draining": False, "fronts": 1}
         self.status |= {"settings": ["layers 2", "kv_cache_dtype fp8"], "kv_cache_tokens": 2**16}
-        self.status |= {"max_num_seqs": 8} | status
+        self.status |= {"max_num_seqs": 8, "model": "m", "max_model_len": 4096} | status
         self.foreign_load = 0
         self.awake = asyncio.Event()
         self.awake.set()
+        self.answers_polls = True
+        self.next_fronts = []  # These take the next links. After them, the fronts take turns.
         self.requests, self.bodies = [], []
-        self.load = self.peak = self.cancelled = self.polls = self.port = 0
+        self.links = {}  # The values are each link's front and transport.
+        self.calls_by_front = collections.Counter()
+        self.load = self.peak = self.cancelled = self.polls = self.port = self.dials = 0
 
     @property
     def url(self):
@@ -64,7 +90,7 @@ class Fake:
         self.status["instance"] = f"instance {next(_numbers)}"
         guards = [require_cluster_secret(self.secret)] if self.secret else []
         app = web.Application(middlewares=[render_errors({}), *guards])
-        app.add_routes([web.get(protocol.STATUS_PATH, self._status), *self.routes()])
+        app.add_routes([web.get(protocol.STATUS_PATH, self._status), web.get(protocol.LINK_PATH, self._link)])
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01)
         await self._runner.setup()
         listener = listen("127.0.0.1", self.port)
@@ -86,34 +112,78 @@ class Fake:
         polls = self.polls
         await until(lambda: self.polls >= polls + 2)
 
+    def _report(self, front=0):
+        return Status(
+            **self.status | {"front": front, "sequences": 0, self.LOAD: self.load + self.foreign_load}
+        )
+
     async def _status(self, request):
         await self.awake.wait()
         self.polls += 1
-        loads = {"sequences": 0, self.LOAD: self.load + self.foreign_load}
-        return web.Response(body=msgspec.msgpack.encode(Status(**self.status | loads)))
+        return web.Response(body=msgspec.msgpack.encode(self._report()))
 
-    async def _handle(self, request):
-        body = await request.read()
-        self.requests.append(request)
+    async def _link(self, request):
+        front = self.next_fronts.pop(0) if self.next_fronts else self.dials % self.status["fronts"]
+        self.dials += 1
+        socket = web.WebSocketResponse(max_msg_size=0)
+        await socket.prepare(request)
+        await socket.send_bytes(msgspec.msgpack.encode(self._report(front)))
+        link, calls, tasks = Link(socket), {}, {}
+
+        async def answer_poll():
+            await self.awake.wait()
+            await until(lambda: self.answers_polls)
+            self.polls += 1
+            link.send(protocol.Report(0, self._report(front)))
+
+        def on_batch(messages):
+            for message in messages:
+                match message:
+                    case protocol.Poll():
+                        tasks[0] = asyncio.create_task(answer_poll())
+                    case protocol.Generate() | protocol.Fill():
+                        self.calls_by_front[front] += 1
+                        call = calls[message.call] = FakeCall(request, link, message)
+                        tasks[message.call] = asyncio.create_task(self._handle(call))
+                    case protocol.Cancel():
+                        tasks[message.call].cancel()
+                    case protocol.Pause():
+                        calls[message.call].unpaused.clear()
+                    case protocol.Unpause():
+                        calls[message.call].unpaused.set()
+                    case protocol.Reissue():
+                        self.reissue(message.sequence)
+
+        self.links[link] = front, request.transport
+        try:
+            await link.run(protocol.FROM_ROUTER, on_batch)
+        finally:
+            del self.links[link]
+            for task in tasks.values():
+                task.cancel()
+        return socket
+
+    async def _handle(self, call):
+        body = self.body_of(call.message)
+        self.requests.append(call.message)
         self.bodies.append(body)
         behaviour = self.script.pop(0) if self.script else None
         if isinstance(behaviour, ApiError):
-            raise behaviour
-        if isinstance(behaviour, web.Response):
-            return behaviour
+            return call.fail(behaviour)
         size = self.size_of(body)
         self.load += size
         self.peak = max(self.peak, self.load)
         try:
             await self.awake.wait()
-            response = web.StreamResponse()
-            await response.prepare(request)
-            await self.work(request, response, body, behaviour)
-        except (asyncio.CancelledError, ConnectionError):
+            if getattr(call.message, "is_retry", False):
+                call.send(protocol.Received)
+                await call.link.flushed()
+            call.send(protocol.Accepted)
+            await self.work(call, body, behaviour)
+        except asyncio.CancelledError:
             self.cancelled += 1
         finally:
             self.load -= size
-        return response
 
 
 class Prefiller(Fake):
@@ -123,13 +193,13 @@ class Prefiller(Fake):
     before_reporting = None
     cause = "the link failed"
 
-    def routes(self):
-        return [web.post(protocol.FILL_PATH, self._handle)]
+    def body_of(self, message):
+        return message.order
 
     def size_of(self, body):
         return json.loads(body)["tokens"]
 
-    async def work(self, request, response, body, behaviour):
+    async def work(self, call, body, behaviour):
         self.cluster.accepted.append(body)
         if isinstance(behaviour, asyncio.Event):
             await behaviour.wait()
@@ -138,70 +208,83 @@ class Prefiller(Fake):
         if self.before_reporting:
             await self.before_reporting.wait()
         if behaviour in ("die", "deliver and die"):
-            request.transport.abort()
-        else:
-            error = f"{self.cause}{self.secret or ''}" if behaviour == "fail" else None
-            await response.write(msgspec.msgpack.encode(PrefillResult(error)))
+            await call.die()
+        call.send(PrefillResult, f"{self.cause}{self.secret or ''}" if behaviour == "fail" else None)
+
+
+@dataclass
+class Breaks:
+    """A decoder's behaviour: it fails a request that it had accepted."""
+
+    error: ApiError
 
 
 class Decoder(Fake):
-    """Echoes the prompt's first three tokens, after ordering the KV of `n` sequences.
+    """Echoes the prompt's first `max_tokens` tokens, after ordering the KV of `n` sequences. Its journal has
+    a byte for each token.
 
-    Its behaviours happen after the first token: also a Failure to send, "die" and "preempt". A number is the
-    MiB of events to send before a preemption.
+    Its behaviours happen after the first token that it makes: also Breaks, "die" and "preempt". A number is
+    the MiB of events to send before a preemption. A request with the field "poison" kills it.
     """
 
     ROLE, LOAD = "decode", "sequences"
-    reorder_status = 204
 
     def __init__(self, *arguments, **options):
         super().__init__(*arguments, **options)
-        self.reorders = 0
+        self.reorders = self.filler_sent = 0
+        self.paused = False
         self._arrivals = {}
 
-    def routes(self):
-        return [
-            web.post(f"{protocol.PREFIX}/v1/{{route:(chat/)?completions}}", self._handle),
-            web.post(protocol.REORDER_PATH, self._reorder),
-        ]
+    def body_of(self, message):
+        return message.body
 
     def size_of(self, body):
         return json.loads(body).get("n", 1)
 
-    async def _reorder(self, request):
+    def reissue(self, sequence):
         self.reorders += 1
-        sequence = msgspec.msgpack.decode(await request.read(), type=ReissueRequest).sequence
-        if self.reorder_status == 204 and sequence in self._arrivals:
+        if sequence in self._arrivals:
             self._arrivals[sequence].put_nowait("reorder")
-        return web.Response(status=self.reorder_status)
 
-    async def work(self, request, response, body, behaviour):
+    async def work(self, call, body, behaviour):
         fields = json.loads(body)
         prompt, streamed = fields["prompt"], fields.get("stream", False)
+        answer = prompt[: fields.get("max_tokens", 3)]
+        if "poison" in fields:
+            self.cluster.poisoned.append(asyncio.create_task(self.kill()))
+            await asyncio.Event().wait()
 
-        async def send(frame):
+        async def send(*message):
             await self.awake.wait()
-            await response.write(protocol.encode_frame(frame))
+            if not call.unpaused.is_set():
+                self.paused = True
+                await call.unpaused.wait()
+                self.paused = False
+            call.send(*message)
+            await call.link.flushed()
 
         sequences = [next(_numbers) for _ in range(fields.get("n", 1))]
         await asyncio.gather(*(self._fetch_kv(send, sequence, prompt) for sequence in sequences))
-        for index, token in enumerate(prompt[:3]):
-            if streamed:
-                await send(Events(event(b"%d" % token)))
+        for index, token in enumerate(answer[len(call.message.journal) :]):
+            await send(Events, event(b"%d" % token) if streamed else b"", b".")
             if index == 0:
                 if isinstance(behaviour, asyncio.Event):
                     await behaviour.wait()
-                elif isinstance(behaviour, Failure):
-                    return await send(behaviour)
+                elif isinstance(behaviour, Breaks):
+                    return call.fail(behaviour.error)
                 elif behaviour == "die":
-                    return request.transport.close()
+                    await call.die()
                 elif isinstance(behaviour, int):
                     for _ in range(behaviour * 2**20 // len(FILLER)):
-                        await send(Events(event(b'"%b"' % FILLER.encode())))
+                        await send(Events, event(b'"%b"' % FILLER.encode()), b"")
+                        self.filler_sent += len(FILLER)
                     await self._fetch_kv(send, sequences[0], prompt)
                 elif behaviour == "preempt" and sequences:
                     await self._fetch_kv(send, sequences[0], prompt)
-        return await send(End(event(b"[DONE]") if streamed else json.dumps(prompt[:3]).encode(), streamed))
+        if streamed:
+            return await send(End, event(b"[DONE]"), True)
+        await send(protocol.BodyPart, b"[")
+        return await send(End, json.dumps(answer).encode()[1:], False)
 
     async def _fetch_kv(self, send, sequence, prompt):
         ends = range(protocol.BLOCK_TOKENS, len(prompt) + 1, protocol.BLOCK_TOKENS)
@@ -211,7 +294,7 @@ class Decoder(Fake):
             while True:
                 order = json.dumps({"number": next(_numbers), "tokens": len(prompt)}).encode()
                 self.cluster.orders[order] = arrival
-                await send(PrefillRequest(sequence, len(prompt), prefixes, order))
+                await send(PrefillRequest, sequence, len(prompt), prefixes, order)
                 if await arrival.get() == "filled":
                     return
                 self.cluster.orders.pop(order, None)
@@ -271,6 +354,7 @@ class Cluster:
     def __init__(self, stack):
         self.orders = {}  # These are the prefill requests that a decoder waits for.
         self.accepted = []
+        self.poisoned = []  # These tasks each kill a decoder.
         self._stack = stack
 
     async def prefiller(self, *script, **options):
@@ -292,7 +376,7 @@ class Cluster:
         listener = self._stack.enter_context(listen("127.0.0.1", 0))
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         lifecycle = Lifecycle(options.shutdown_timeout)
-        task = asyncio.create_task(run(listener, options, lifecycle))
+        task = asyncio.create_task(run(options, listener, lifecycle))
         self._stack.push_async_callback(asyncio.wait_for, task, WAIT_SECONDS)
         self._stack.callback(lifecycle.ended.set)
         session = aiohttp.ClientSession(

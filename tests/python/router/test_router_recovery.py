@@ -1,0 +1,138 @@
+"""Requests that lose their decoder, against scripted replicas."""
+
+import asyncio
+
+import pytest
+
+from fake_replicas import Breaks, in_cluster, parse_events, until
+from shunter.http.errors import ApiError
+
+ANSWER = (200, [1, 2, 3])
+STREAM = (200, [1, 2, 3, "[DONE]"])
+CUT_OFF = Breaks(ApiError(503, "it shut down", code="shutting_down"))
+ENGINE_FAILED = Breaks(ApiError(500, "a rank died", code="engine_failed"))
+
+
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize("fault", ["die", CUT_OFF, ENGINE_FAILED, Breaks(ApiError(500, "broken"))])
+@in_cluster
+async def test_a_request_goes_on_from_its_tokens_with_the_same_id(cluster, fault, stream):
+    faulty, spare = await cluster.decoder(fault), await cluster.decoder()
+    router = await cluster.router(await cluster.prefiller(), faulty, spare)
+    assert await router.ask(stream=stream) == (STREAM if stream else ANSWER)
+    (first,), (second,) = faulty.requests, spare.requests
+    assert (first.journal, second.journal) == (b"", b".")
+    assert (first.id, first.created) == (second.id, second.created)
+    assert await router.metric("router_resumed_total") == 1
+    await router.ask()
+    assert len({one.id for one in faulty.requests + spare.requests}) == 2
+
+
+@pytest.mark.parametrize("stream", [True, False])
+@in_cluster
+async def test_a_request_waits_for_its_only_decoder_each_time_that_it_restarts(cluster, stream):
+    decoder = await cluster.decoder(*[asyncio.Event()] * 4)
+    router = await cluster.router(await cluster.prefiller(), decoder)
+    asking = router.ask(range(6), max_tokens=6, stream=stream)
+    for runs in range(1, 5):
+        await until(lambda runs=runs: len(cluster.accepted) == runs)
+        await decoder.polled()
+        await decoder.kill()
+        await router.reaches("router_requests_waiting", 1)
+        assert (await router.refusal())[0] == 503  # A new request does not wait.
+        await decoder.start()
+    assert await asking == (200, [*range(6)] + ["[DONE]"] * stream)
+
+
+@in_cluster
+async def test_a_stream_that_finds_no_decoder_in_time_ends_with_the_causes(cluster):
+    decoder = await cluster.decoder(asyncio.Event())
+    router = await cluster.router(await cluster.prefiller(), decoder, resume_timeout=0.1)
+    async with router.post(stream=True) as reply:
+        await decoder.kill()
+        first, last = parse_events(await reply.read())
+    start = f"decode failed: {decoder.name}: its connection broke; then no decoder is healthy"
+    assert (first, last["error"]["message"][: len(start)]) == (1, start)
+
+
+@pytest.mark.parametrize(
+    "other",
+    [{"settings": ["weights other"]}, {"text_settings": "other"}, {"model": "other"}, {"max_model_len": 99}],
+)
+@in_cluster
+async def test_tokens_never_move_to_other_weights_or_settings(cluster, other):
+    prefillers = await cluster.prefiller(), await cluster.prefiller(settings=["weights other"])
+    doomed, unlike = await cluster.decoder(*[asyncio.Event()] * 2), await cluster.decoder(**other)
+    unlike.foreign_load = 5
+    router = await cluster.router(*prefillers, doomed, unlike, resume_timeout=0.2)
+    buffered = router.ask()
+    await until(lambda: cluster.accepted)
+    async with router.post(stream=True) as reply:
+        await doomed.kill()
+        first, last = parse_events(await reply.read())
+    assert first == 1
+    assert "no decoder had the weights and settings" in last["error"]["message"]
+    assert await buffered == ANSWER  # Its client had nothing, so it begins again.
+    assert [one.journal for one in unlike.requests] == [b""]
+
+
+@in_cluster
+async def test_a_resumed_stream_outwaits_full_decoders_and_full_prefillers(cluster):
+    full = [ApiError(429, "full")] * 4
+    doomed, spare = await cluster.decoder(asyncio.Event()), await cluster.decoder(*full)
+    router = await cluster.router(await cluster.prefiller(None, *full), doomed, spare)
+    async with router.post(stream=True) as reply:
+        await doomed.kill()
+        assert (200, parse_events(await reply.read())) == STREAM
+
+
+@in_cluster
+async def test_a_stream_that_was_paused_resumes_paused(cluster):
+    doomed, spare = await cluster.decoder(100), await cluster.decoder()
+    router = await cluster.router(await cluster.prefiller(), doomed, spare)
+    async with router.post(stream=True) as stalled:
+        await until(lambda: doomed.paused)
+        await doomed.polled()
+        await doomed.kill()
+        await until(lambda: spare.paused)
+        assert parse_events(await stalled.read())[-3:] == [2, 3, "[DONE]"]
+
+
+@in_cluster
+async def test_a_request_that_kills_decoders_is_stopped_and_the_others_survive_it(cluster):
+    release = asyncio.Event()
+    decoders = [await cluster.decoder(*[release] * 99, max_num_seqs=99) for _ in range(5)]
+    router = await cluster.router(await cluster.prefiller(), *decoders)
+    bystanders = [router.ask(stream=True) for _ in range(20)]
+    await until(lambda: len(cluster.accepted) == 20)
+    status, message = await router.refusal(poison=True)
+    assert (status, message[:45]) == (500, "3 decoders failed while they ran this request")
+    assert (
+        "this very request" in (await router.refusal(poison=True))[1]
+    )  # Its client's retry reaches no decoder.
+    release.set()
+    assert await asyncio.gather(*bystanders) == [STREAM] * 20
+    assert len(cluster.poisoned) == 3
+
+
+@in_cluster
+async def test_a_request_that_has_killed_two_decoders_does_not_get_the_last(cluster):
+    decoders = [await cluster.decoder() for _ in range(3)]
+    router = await cluster.router(await cluster.prefiller(), *decoders, resume_timeout=0.2)
+    status, message = await router.refusal(poison=True)
+    assert (status, "only the last one was left" in message) == (503, True)
+    assert "this very request" in (await router.refusal(poison=True))[1]
+    assert (len(cluster.poisoned), await router.ask()) == (2, ANSWER)
+
+
+@in_cluster
+async def test_decoders_that_were_lost_already_do_not_count_against_a_request(cluster):
+    decoders = [await cluster.decoder(asyncio.Event()) for _ in range(3)] + [await cluster.decoder()]
+    router = await cluster.router(await cluster.prefiller(), *decoders)
+    async with router.post(stream=True) as reply:
+        for decoder in decoders[:3]:
+            decoder.awake.clear()
+        for decoder in decoders[:3]:
+            await until(lambda decoder=decoder: decoder.requests)
+            await decoder.kill()
+        assert (200, parse_events(await reply.read())) == STREAM
