@@ -8,6 +8,7 @@ import msgspec
 
 from shunter import _core
 from shunter.generation.echo import Echo
+from shunter.generation.grammar.matcher import MaskJob
 from shunter.generation.sampling import SamplingParams
 from shunter.generation.structured_output import GrammarMatcher
 from shunter.text.chat.output_parser import OutputParser, OutputSpec, Part, Reasoning
@@ -40,7 +41,7 @@ class Delta(msgspec.Struct, gc=False, array_like=True):
 class Choice:
     def __init__(
         self,
-        prompt: list[int],
+        prompt: Sequence[int],
         params: SamplingParams,
         request: _core.Request,
         tokenizer: Tokenizer | None,
@@ -118,9 +119,14 @@ class Choice:
 
     def next_bitmasks(self, drafts: Sequence[int]) -> bytes:
         """The grammar bitmasks of a constrained choice. Any thread may call it while the engine waits."""
+        job = self.mask_job(drafts)
+        return job.matcher.bitmasks(job.tokens, drafts)
+
+    def mask_job(self, drafts: Sequence[int]) -> MaskJob:
+        """The work of `next_bitmasks`, for a caller that does it together with other choices'."""
         assert self._matcher is not None
         tokens, self._unmatched_tokens = self._unmatched_tokens, []
-        return self._matcher.bitmasks(tokens, drafts)
+        return MaskJob(self._matcher, tokens, drafts)
 
     def _apply(self, delta: Delta, parts: list[Part]) -> None:
         """Puts `parts` into `delta`, up to where the choice ends. Stop strings apply to content only."""

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import random
+from array import array
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -18,11 +19,12 @@ from shunter.generation.launch import Launch
 from shunter.generation.options import EngineOptions
 from shunter.generation.progress import loading_bar
 from shunter.generation.sampling import RANGES, SamplingParams, check_range
-from shunter.generation.structured_output import GrammarCompiler, GrammarMatcher
+from shunter.generation.structured_output import GrammarCompiler, GrammarKey, GrammarMatcher
 from shunter.generation.token_bans import set_bans, spell_bad_words
 from shunter.text.chat.output_parser import OutputSpec
 from shunter.text.context_overflow import ContextOverflow
-from shunter.text.grammar.output import OutputConstraint, output_grammar
+from shunter.text.grammar.output import OutputConstraint
+from shunter.text.grammar.recipe import grammar_recipe
 from shunter.text.tokenizer import GuardedText, Tokenizer
 
 Prompt = str | GuardedText | Sequence[int]
@@ -73,25 +75,41 @@ class Model:
             token = self.tokenizer.token_id(config.special_tokens["eos_token"])
             end_tokens |= set() if token is None else {token}
         self._end_tokens = {token for token in end_tokens if 0 <= token < self.info.vocab_size}
-        self._grammars = (
+        if self.tokenizer is not None:
+            # The texts that come again are those that the prefix cache still holds.
+            cached_tokens = self.info.kv_cache_tokens * self.info.data_parallel_size
+            self.tokenizer.cache.fit(cached_tokens)
+        self.grammars = (
             GrammarCompiler(self.tokenizer, self.info.vocab_size, self._end_tokens)
             if self.tokenizer
             else None
         )
 
-    def encode(self, prompt: Prompt, *, add_special_tokens: bool = True) -> list[int]:
+    def encode(
+        self, prompt: Prompt, *, add_special_tokens: bool = True, cache_salt: bytes | None = None
+    ) -> list[int]:
+        """With a `cache_salt`, text that has come before with the same one is not tokenized again."""
         if not isinstance(prompt, str | GuardedText):
             return list(prompt)
         return self.require_tokenizer("a text prompt").encode(
-            prompt, limit=self.info.max_model_len, add_special_tokens=add_special_tokens
+            prompt,
+            limit=self.info.max_model_len,
+            add_special_tokens=add_special_tokens,
+            cache_salt=cache_salt,
         )
 
-    def compile_grammar(self, constraint: OutputConstraint, spec: OutputSpec | None) -> GrammarMatcher:
-        tokenizer = self.require_tokenizer("a schema")
-        assert self._grammars is not None
-        return self._grammars.compile(
-            output_grammar(constraint, spec or OutputSpec(), self.chat.call_format, tokenizer)
-        )
+    def compile_grammar(
+        self,
+        constraint: OutputConstraint,
+        spec: OutputSpec | None,
+        *,
+        cache_salt: bytes = b"",
+        cached_only: bool = False,
+    ) -> GrammarMatcher:
+        self.require_tokenizer("a schema")
+        assert self.grammars is not None
+        recipe = grammar_recipe(constraint, spec or OutputSpec(), self.chat.call_format)
+        return self.grammars.matcher(GrammarKey(cache_salt, recipe), cached_only=cached_only)
 
     def make_choices(
         self,
@@ -120,6 +138,7 @@ class Model:
         mask = b"" if matcher is None else matcher.bitmasks()
         scored = echo is not None and params.logprobs is not None
         seed = self._seeds.getrandbits(64) if self._seeds and params.seed is None else params.seed
+        shared, compact = _core.Prompt(prompt), array("i", prompt)  # A list takes 40 bytes a token.
         choices = []
         for index in range(params.n):
             if seed is not None:
@@ -127,10 +146,10 @@ class Model:
             # A reply reads `prompt_logprobs` from the first choice, so the others may use the prefix cache.
             scores = scored or (index == 0 and params.prompt_logprobs is not None)
             request = _core.Request(
-                prompt, sampling, prompt_logprobs=scores, mask=mask, cache_salt=cache_salt, priority=priority
+                shared, sampling, prompt_logprobs=scores, mask=mask, cache_salt=cache_salt, priority=priority
             )
             choices.append(
-                Choice(prompt, params, request, self.tokenizer, spec, matcher and matcher.copy(), echo)
+                Choice(compact, params, request, self.tokenizer, spec, matcher and matcher.copy(), echo)
             )
         return choices
 

@@ -1,105 +1,122 @@
-"""Structured output: llguidance computes a bitmask of the tokens that a grammar allows next."""
+"""Structured output: compiles grammars, and caches them."""
 
-import math
 import threading
-from collections.abc import Collection, Sequence
+import weakref
+from collections import OrderedDict
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
-
-from shunter._core import InvalidInput
-from shunter.generation.trial_compile import CPU_SECONDS, TrialCompiler
-from shunter.text.grammar.lark import marker_tokens
+from shunter._core import InvalidInput, Overloaded
+from shunter.generation.grammar.matcher import Grammar, GrammarMatcher
+from shunter.generation.grammar.trial import CPU_SECONDS, OutOfTime, TrialCompiler, Writer
+from shunter.generation.grammar.vocabulary import GrammarVocabulary
+from shunter.text.grammar.lark import SpecialTokens
+from shunter.text.grammar.recipe import grammar_from_recipe
 from shunter.text.tokenizer import Tokenizer
 
-MAX_GRAMMAR_CHARACTERS = 1 << 20
-LIMITS = LLParserLimits(verbose_errors=False)  # Otherwise an error quotes the whole grammar.
+__all__ = ["GrammarCompiler", "GrammarKey", "GrammarMatcher", "NotCompiled", "Refusal"]
+
+CACHE_BYTES = 256 << 20  # This limits the grammars that are kept for later requests.
+ALIVE_BYTES = 2 << 30  # This limits them together with those that requests hold.
+REFUSAL_BYTES = 1 << 18  # A refusal counts as this much, which limits their number.
 
 
-def _raise_any_error(matcher: LLMatcher) -> None:
-    if matcher.is_error():
-        raise InvalidInput(f"the schema cannot be enforced: {' '.join(matcher.get_error().split())}")
+class GrammarKey(NamedTuple):
+    salt: bytes  # A hit is quicker than a miss, so tenants who shared a grammar could guess each other's.
+    recipe: bytes
 
 
-class GrammarMatcher:
-    """One choice's position in a grammar. Only one thread at a time may use it."""
+class NotCompiled(Exception):
+    """The cache lacks a grammar, and the caller did not want to wait for it."""
 
-    def __init__(self, matcher: LLMatcher, end_tokens: Collection[int], mask_bytes: int) -> None:
-        self._matcher = matcher
-        self._mask_bytes = mask_bytes  # llguidance's masks have a bit to spare, which can take a word.
-        self._end_tokens = end_tokens
+    def __init__(self, key: GrammarKey) -> None:
+        super().__init__("the grammar is not compiled yet")
+        self.key = key
 
-    def copy(self) -> "GrammarMatcher":
-        return GrammarMatcher(self._matcher.deep_copy(), self._end_tokens, self._mask_bytes)
 
-    def bitmasks(self, tokens: Sequence[int] = (), drafts: Sequence[int] = ()) -> bytes:
-        """Consumes the `tokens` since the last call. Returns the next bitmask, and one after each draft token
-        that the grammar allows."""
-        matcher = self._matcher
-        matcher.consume_tokens(list(tokens))
-        masks = [matcher.compute_bitmask()]
-        for draft in drafts:
-            if draft in self._end_tokens or not masks[-1][draft // 8] >> draft % 8 & 1:
-                break
-            matcher.consume_token(draft)
-            masks.append(matcher.compute_bitmask())
-        matcher.rollback(len(masks) - 1)
-        _raise_any_error(matcher)
-        return b"".join(mask[: self._mask_bytes] for mask in masks)
+@dataclass(frozen=True)
+class Refusal:
+    """It is cached like a grammar, since an agent sends the same tools on every turn."""
+
+    cause: str
+    compiled_bytes = most_bytes = REFUSAL_BYTES
 
 
 class GrammarCompiler:
-    """Any thread may call `compile`."""
+    """Any thread may call its methods."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_tokens: Collection[int]) -> None:
-        self._tokenizer = tokenizer
-        self._vocab_size = vocab_size
-        self._end_tokens = end_tokens
-        # Indexing the vocabulary takes a second, so it waits for the first grammar.
-        self._indexed: LLTokenizer | None = None
-        self._lock = threading.Lock()
+        self._index = partial(GrammarVocabulary, tokenizer, vocab_size, end_tokens)
+        self._special_tokens = SpecialTokens.of(tokenizer)
+        self._can_end = bool(end_tokens)
+        self._vocabulary: GrammarVocabulary | None = None
+        self._indexing = threading.Lock()
         self._trials = TrialCompiler()
+        self._lock = threading.Lock()  # This guards the next two.
+        self._alive = weakref.WeakValueDictionary[GrammarKey, Grammar | Refusal]()
+        self._recent = OrderedDict[GrammarKey, Grammar | Refusal]()  # The least recently used is first.
 
-    def compile(self, grammar: str) -> GrammarMatcher:
-        if len(grammar) > MAX_GRAMMAR_CHARACTERS:
-            raise InvalidInput(
-                f"the schemas come to {len(grammar)} characters, but the limit is {MAX_GRAMMAR_CHARACTERS}"
-            )
-        if not self._end_tokens:
-            raise InvalidInput("a schema needs an end token, but this checkpoint names none")
-        if not self._trials.survives(grammar):
-            raise InvalidInput(f"the schema is too deep, or takes over {CPU_SECONDS} s to compile")
+    def index_vocabulary(self) -> None:
+        """The first grammar would do this, and hold the GIL for a few tenths of a second."""
+        with self._indexing:
+            if self._vocabulary is None and self._can_end:
+                self._vocabulary = self._index()
+
+    def matcher(self, key: GrammarKey, *, cached_only: bool = False) -> GrammarMatcher:
+        """Raises InvalidInput for a grammar that cannot be enforced, and NotCompiled if `cached_only`."""
+        if (entry := self._find(key)) is None:
+            if cached_only:
+                raise NotCompiled(key)
+            entry = self.load(key)
+        if isinstance(entry, Refusal):
+            raise InvalidInput(entry.cause)
+        return GrammarMatcher(entry)
+
+    def load(self, key: GrammarKey, cpu_seconds: float = CPU_SECONDS) -> Grammar | Refusal:
+        """Compiles a grammar into the cache, where it stays at least while the caller holds the result.
+        Raises OutOfTime if more `cpu_seconds` might do."""
         with self._lock:
-            if self._indexed is None:
-                vocabulary = _Vocabulary(self._tokenizer, self._vocab_size, self._end_tokens)
-                self._indexed = LLTokenizer(TokenizerWrapper(vocabulary), eos_token=sorted(self._end_tokens))
-        matcher = LLMatcher(self._indexed, grammar, log_level=0, limits=LIMITS)
-        _raise_any_error(matcher)
-        return GrammarMatcher(matcher, self._end_tokens, 4 * math.ceil(self._vocab_size / 32))
+            if (entry := self._alive.get(key)) is not None:
+                return entry
+            held = sum(other.compiled_bytes for other in self._alive.values())
+        if held > ALIVE_BYTES:
+            raise Overloaded(f"the schemas of other requests fill the budget of {ALIVE_BYTES} bytes for them")
+        try:
+            entry = self._compile(partial(grammar_from_recipe, key.recipe, self._special_tokens), cpu_seconds)
+        except InvalidInput as error:
+            if isinstance(error, OutOfTime) and cpu_seconds < CPU_SECONDS:
+                raise
+            entry = Refusal(str(error))
+        with self._lock:
+            self._alive[key] = entry
+            self._remember(key, entry)
+        return entry
 
+    def compile(self, source: str) -> GrammarMatcher:
+        """Compiles a grammar in llguidance's own syntax, without the cache."""
+        return GrammarMatcher(self._compile(partial(str, source), CPU_SECONDS))
 
-class _Vocabulary:
-    """The view of a tokenizer that llguidance's TokenizerWrapper reads."""
+    def _compile(self, write: Writer, cpu_seconds: float) -> Grammar:
+        self.index_vocabulary()
+        if self._vocabulary is None:
+            raise InvalidInput("a schema needs an end token, but this checkpoint names none")
+        return Grammar(self._trials.run(write, cpu_seconds), self._vocabulary)
 
-    bos_token_id = None
+    def _find(self, key: GrammarKey) -> Grammar | Refusal | None:
+        with self._lock:
+            if (entry := self._alive.get(key)) is not None:
+                self._remember(key, entry)
+            return entry
 
-    def __init__(self, tokenizer: Tokenizer, size: int, end_tokens: Collection[int]) -> None:
-        self._tokenizer = tokenizer
-        self.eos_token_id = min(end_tokens)
-        self._special = {*tokenizer.special_ids, *marker_tokens(tokenizer).values(), *end_tokens}
-        self.special_token_ids = sorted(self._special)
-        self.tokens = [tokenizer.token_bytes(token) for token in range(size)]
-        # A grammar may name special tokens that the tokenizer has and the model lacks.
-        self.tokens += [b""] * (self.special_token_ids[-1] + 1 - size)
-        self._of_byte = {
-            piece[0]: token
-            for token, piece in enumerate(self.tokens)
-            if len(piece) == 1 and token not in self._special
-        }
-
-    def __call__(self, text: str) -> list[int]:
-        """The tokens of text that a grammar forces. They must spell exactly that, as ordinary text."""
-        tokens = self._tokenizer.encode(text, limit=len(text), add_special_tokens=False)
-        spelled = b"".join(map(self._tokenizer.token_bytes, tokens))
-        if spelled == text.encode() and self._special.isdisjoint(tokens):
-            return tokens
-        return [self._of_byte[byte] for byte in text.encode() if byte in self._of_byte]
+    def _remember(self, key: GrammarKey, entry: Grammar | Refusal) -> None:
+        """Grammars grow as they are used, so every call weighs them again."""
+        self._recent[key] = entry
+        self._recent.move_to_end(key)
+        room = CACHE_BYTES
+        for other, kept in reversed(list(self._recent.items())):
+            if (size := kept.most_bytes + len(other.recipe)) <= room:
+                room -= size
+            else:
+                del self._recent[other]

@@ -12,7 +12,6 @@ from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Middleware
 
 from shunter._core import InvalidInput
-from shunter.http.bodies import MAX_BODY_BYTES
 from shunter.http.connections import Listener, accepting
 from shunter.http.cors import allow_origins
 from shunter.http.lifecycle import STOP_SIGNALS, Lifecycle
@@ -72,7 +71,7 @@ async def http_runner(
     routes: Iterable[web.RouteDef], middlewares: Iterable[Middleware], allowed_origins: Collection[str]
 ) -> AsyncIterator[web.Server]:
     """Yields a server that has no connections yet. The end of the block closes those that it has by then."""
-    app = web.Application(middlewares=middlewares, client_max_size=MAX_BODY_BYTES)
+    app = web.Application(middlewares=middlewares)
     app.add_routes(routes)
     if allowed_origins:
         allow_origins(app, allowed_origins)

@@ -1,11 +1,14 @@
 """The router's handlers, which forward every registered API."""
 
+from contextlib import AbstractAsyncContextManager
+
 from aiohttp import web
 
 from shunter.api.models import model_routes
 from shunter.api.neutral.adapter import GenerationRoute, QueryRoute
 from shunter.api.registry import api_routes
-from shunter.http.bodies import read_body, send_json
+from shunter.http.bodies import send_json
+from shunter.http.body_budget import BodyBudget
 from shunter.http.errors import ApiError, ErrorFormat, as_api_error
 from shunter.http.lifecycle import Lifecycle
 from shunter.http.metrics import scrape_response
@@ -17,10 +20,16 @@ from shunter.router.metrics import Metrics
 from shunter.router.proxy import ClientRequest, Proxy
 from shunter.router.replica_pool import ReplicaPool
 
+ASSUMED_CONTEXT = 1 << 20  # Until a decoder is known, a long prompt should get a 503 and not a 413.
+# A running request's body holds its own tokens, and a prefix that takes no room of its own in the KV cache.
+BYTES_PER_CACHED_TOKEN = 8
+BYTES_PER_SEQUENCE = 128 << 10
+
 
 class Routes:
     def __init__(self, pool: ReplicaPool, proxy: Proxy, metrics: Metrics, lifecycle: Lifecycle) -> None:
         self.requests = Interruptible()
+        self._bodies = BodyBudget(lifecycle.shared, ASSUMED_CONTEXT)
         self._pool = pool
         self._proxy = proxy
         self._metrics = metrics
@@ -41,8 +50,7 @@ class Routes:
             response = ClientResponse(request, errors)
             outcome = "abort"
             try:
-                async with self.requests.block():
-                    body = await read_body(request)
+                async with self.requests.block(), self._read_body(request) as body:
                     end = await self._proxy.generate(
                         ClientRequest(route.path, body, tenant_of(request), response)
                     )
@@ -61,9 +69,21 @@ class Routes:
 
     async def _query(self, route: QueryRoute, request: web.Request) -> web.Response:
         with self._lifecycle.admitted():
-            async with self.requests.block():
-                body = await self._proxy.query(route.path, await read_body(request))
-            return await send_json(request, body)
+            async with self.requests.block(), self._read_body(request) as body:
+                answer = await self._proxy.query(route.path, body)
+            del body
+            return await send_json(request, answer)
+
+    def _read_body(self, request: web.Request) -> AbstractAsyncContextManager[bytes]:
+        """A body is kept until its answer is complete, for a retry. So the budget has room beyond a server's,
+        for the requests that the decoders can run."""
+        if statuses := [decoder.status for decoder in self._pool.decoders]:
+            running = sum(
+                BYTES_PER_SEQUENCE * status.max_num_seqs + BYTES_PER_CACHED_TOKEN * status.kv_cache_tokens
+                for status in statuses
+            )
+            self._bodies.resize(max(status.max_model_len for status in statuses), running)
+        return self._bodies.read(request)
 
     async def _health(self, request: web.Request) -> web.Response:
         self._lifecycle.check_serving()

@@ -96,13 +96,14 @@ class DecoderRoutes(ReplicaRoutes):
         if not isinstance(message, Generate) or message.path not in self._generation_routes:
             raise ApiError(404, "this decoder has no such route; run the same release as on the router")
         arrival, link, preparer = time.monotonic(), call.link, self._routes.preparer
-        if message.is_retry:
-            link.send(protocol.Received(call.number))
-            await link.flushed()
         route = self._generation_routes[message.path]
-        generation, reply = await preparer.prepare(
-            route, message.body, message.tenant, id=message.id, created=message.created
-        )
+        with preparer.bodies.reserve(len(message.body)):
+            if message.is_retry:
+                link.send(protocol.Received(call.number))
+                await link.flushed()
+            generation, reply = await preparer.prepare(
+                route, message.body, message.tenant, id=message.id, created=message.created
+            )
         journal = Journal(generation, reply)
         earlier = await asyncio.to_thread(journal.replay, message.journal) if message.journal else []
         message.body = message.journal = b""  # The message lives as long as the call.

@@ -14,6 +14,7 @@ from shunter.generation.structured_output import GrammarMatcher
 from shunter.generation.truncation import encode_truncated
 from shunter.http.errors import ApiError
 from shunter.http.tenants import cache_salt_for
+from shunter.text.cancellation import stop_if_abandoned
 from shunter.text.chat.output_parser import OutputSpec
 from shunter.text.grammar.output import OutputConstraint
 
@@ -27,13 +28,22 @@ def grows_only_with_its_text(request: GenerationRequest) -> bool:
     """Whether `process_input` is quick for a short body. A few bytes can ask for a grammar that takes seconds
     to compile, or for a hundred choices. A chat runs the checkpoint's template, searches each message for
     every special token, and calls the tokenizer once more for each that it finds."""
-    if request.schema is not None or request.echo or request.sampling.n > 1 or request.sampling.bad_words:
+    if _has_format(request) or request.echo or request.sampling.n > 1 or request.sampling.bad_words:
         return False
     return not isinstance(request.input, Conversation) and len(request.input) == 1
 
 
-def process_input(request: GenerationRequest, model: Model, tenant: str) -> list[Choice]:
-    """Returns each prompt's `n` choices in turn. Its work grows with the request, so it may need a thread."""
+def choice_count(request: GenerationRequest) -> int:
+    return request.sampling.n * (1 if isinstance(request.input, Conversation) else len(request.input))
+
+
+def process_input(
+    request: GenerationRequest, model: Model, tenant: str, *, cached_grammars_only: bool = False
+) -> list[Choice]:
+    """Returns each prompt's `n` choices in turn. Its work grows with the request, so it may need a thread.
+
+    With `cached_grammars_only`, it raises NotCompiled where it would have to compile one.
+    """
     params = request.sampling
     prompts, spec = _render(request, model)
     # More than the queue holds could never be admitted, so a 429 would invite useless retries.
@@ -41,14 +51,15 @@ def process_input(request: GenerationRequest, model: Model, tenant: str) -> list
     if len(prompts) * params.n > limit:
         raise ApiError(400, f"{len(prompts)} prompts with n = {params.n} pass the limit of {limit} choices")
     constraint = _constraint(request, spec)
-    matcher = None if constraint is None else _compile(constraint, spec, model)
     salt = cache_salt_for(tenant, request.cache_salt)
+    matcher = constraint and _compile(constraint, spec, model, salt, cached_only=cached_grammars_only)
     special = request.add_special_tokens
     if special is None:
         special = not isinstance(request.input, Conversation)
     choices, echoed = [], 0
     for prompt in prompts:
-        tokens = _encode(prompt, request, model, add_special_tokens=special)
+        stop_if_abandoned()
+        tokens = _encode(prompt, request, model, salt, add_special_tokens=special)
         if request.clamp_max_tokens and params.max_tokens:
             room = max(model.info.max_model_len - len(tokens), 1)
             params = replace(params, max_tokens=min(params.max_tokens, room))
@@ -73,10 +84,10 @@ def process_input(request: GenerationRequest, model: Model, tenant: str) -> list
 
 
 def _encode(
-    prompt: Prompt, request: GenerationRequest, model: Model, *, add_special_tokens: bool
+    prompt: Prompt, request: GenerationRequest, model: Model, salt: bytes, *, add_special_tokens: bool
 ) -> list[int]:
     if request.truncate_prompt_tokens is None:
-        return model.encode(prompt, add_special_tokens=add_special_tokens)
+        return model.encode(prompt, add_special_tokens=add_special_tokens, cache_salt=salt)
     return encode_truncated(
         model,
         prompt,
@@ -95,8 +106,12 @@ def _render(request: GenerationRequest, model: Model) -> tuple[Sequence[Prompt],
         prompt,
         chat.tools,
         one_call=isinstance(chat.tool_choice, NamedTool) or not chat.parallel_tool_calls,
-        forced=chat.tool_choice != "auto" or request.schema is not None,
+        forced=chat.tool_choice != "auto" or _has_format(request),
     )
+
+
+def _has_format(request: GenerationRequest) -> bool:
+    return request.schema is not None or request.structured_outputs is not None
 
 
 def _constraint(request: GenerationRequest, spec: OutputSpec | None) -> OutputConstraint | None:
@@ -110,18 +125,20 @@ def _constraint(request: GenerationRequest, spec: OutputSpec | None) -> OutputCo
         if not tools:
             raise ApiError(400, "tool_choice is required, but there are no tools", param="tool_choice")
         return OutputConstraint(tools=tools)
-    if request.schema is not None:
-        return OutputConstraint(schema=request.schema, tools=tools)
+    if _has_format(request):
+        return OutputConstraint(schema=request.schema, text=request.structured_outputs, tools=tools)
     # No grammar can go on past an end token. Without a grammar, a strict call is validated once it is whole.
     if any(tool.strict for tool in tools.values()) and not request.sampling.ignore_eos:
         return OutputConstraint(tools=tools, free_text=True)
     return None
 
 
-def _compile(constraint: OutputConstraint, spec: OutputSpec | None, model: Model) -> GrammarMatcher | None:
+def _compile(
+    constraint: OutputConstraint, spec: OutputSpec | None, model: Model, salt: bytes, *, cached_only: bool
+) -> GrammarMatcher | None:
     """Returns None if the grammar was only for strict tools, and their calls can be validated instead."""
     try:
-        return model.compile_grammar(constraint, spec)
+        return model.compile_grammar(constraint, spec, cache_salt=salt, cached_only=cached_only)
     except InvalidInput as error:
         strict = [tool.parameters for tool in constraint.tools.values() if tool.strict]
         if not (constraint.free_text and all(schema.is_checkable() for schema in strict)):

@@ -1,60 +1,131 @@
-"""Takes a request from its body's bytes to choices that are ready for the engine."""
+"""Takes a request from its body's bytes to choices that are ready for the engine.
 
-import asyncio
-from typing import Any
+Work waits only behind work of about its own size, in lanes of a few threads each. Apart from the event loop
+they share just the GIL, which none holds for long.
+"""
+
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
 
 import msgspec
+from aiohttp import web
 
-from shunter.api.neutral.adapter import GenerationBody, GenerationRoute, QueryRoute, Reply
+from shunter.api.neutral.adapter import GenerationBody, GenerationRoute, QueryBody, QueryRoute, Reply
 from shunter.api.neutral.events import Generation
-from shunter.api.neutral.request import GenerationRequest, check_model_name
+from shunter.api.neutral.request import Conversation, GenerationRequest, check_model_name
 from shunter.generation.model import Model
-from shunter.server.input_processor import grows_only_with_its_text, process_input
+from shunter.generation.structured_output import GrammarKey, NotCompiled
+from shunter.http.body_budget import BodyBudget
+from shunter.http.json_limits import check_value_counts
+from shunter.http.shared import SharedNumbers
+from shunter.server.grammar_loader import GrammarLoader
+from shunter.server.input_processor import choice_count, grows_only_with_its_text, process_input
+from shunter.server.lanes import Lane
 
 # Preparing a body of this size takes about as long as the two wake-ups that a worker thread would cost.
 SHORT_BODY_BYTES = 4096
+PARSED_ON_LOOP_BYTES = 16 << 10  # Parsing this much takes tens of microseconds.
+CHOICE_BYTES = 512  # Making one choice costs about as much as preparing this much of a body.
+# Each lane takes requests up to a size in bytes, and has a number of threads.
+LANES = ((16 << 10, 2), (128 << 10, 4), (1 << 20, 2), (sys.maxsize, 2))
+MAX_WAITING = 8192  # For each lane, over all front processes.
+# The event loop waits this long for the GIL when a thread has it. Python's default is 5 ms.
+GIL_SWITCH_SECONDS = 0.001
+
+Body = TypeVar("Body", bound=GenerationBody | QueryBody)
+Prepared = tuple[Generation, Reply]
 
 
 class Preparer:
-    """Long work runs on other threads, so that streams keep flowing."""
+    """Its coroutines run on the event loop. Cancelling one drops its work."""
 
-    def __init__(self, model: Model, name: str) -> None:
+    def __init__(self, model: Model, name: str, shared: SharedNumbers) -> None:
+        self.bodies = BodyBudget(shared, model.info.max_model_len)
         self._model = model
         self._name = name
+        waiting = -(-MAX_WAITING // shared.process_count)
+        self._lanes = {size: Lane("preparing requests of this size", count, waiting) for size, count in LANES}
+        self._grammars = None
+        if model.grammars is not None:
+            model.grammars.index_vocabulary()  # Later, this would stop every stream for a moment.
+            self._grammars = GrammarLoader(model.grammars, shared.process_count)
+        sys.setswitchinterval(GIL_SWITCH_SECONDS)
 
-    async def prepare(
-        self, route: GenerationRoute, data: bytes, tenant: str, **identity: Any
-    ) -> tuple[Generation, Reply]:
-        """`identity` may give the generation's `id` and `created`."""
-        if len(data) > SHORT_BODY_BYTES:
-            return await asyncio.to_thread(lambda: self._process(*self._parse(route, data), tenant, identity))
-        body, request = self._parse(route, data)
-        if grows_only_with_its_text(request):
-            return self._process(body, request, tenant, identity)
-        return await asyncio.to_thread(self._process, body, request, tenant, identity)
+    async def read_and_prepare(self, route: GenerationRoute, request: web.Request, tenant: str) -> Prepared:
+        async with self.bodies.read(request) as data:
+            return await self.prepare(route, data, tenant)
+
+    async def read_and_answer(self, route: QueryRoute, request: web.Request) -> bytes:
+        async with self.bodies.read(request) as data:
+            return await self.answer(route, data)
+
+    async def prepare(self, route: GenerationRoute, data: bytes, tenant: str, **identity: Any) -> Prepared:
+        """The caller counts `data` in `bodies`. `identity` may give the generation's `id` and `created`."""
+        parse = partial(self._parse_generation, route, data)
+        process = partial(self._process, tenant=tenant, identity=identity)
+        held = []
+        while isinstance(result := await self._attempt(len(data), parse, process), GrammarKey):
+            # Only the body's bytes wait for a grammar, since those are what the budget counts.
+            assert self._grammars is not None
+            held.append(await self._grammars.load(result))
+        return result
 
     async def answer(self, route: QueryRoute, data: bytes) -> bytes:
         """Returns the JSON body that answers a request which generates nothing."""
-        return await asyncio.to_thread(self._answer, route, data)
+        lane = self._lane(len(data))
+        return await lane.run(lambda: msgspec.json.encode(self._parse(route.parse, data).answer(self._model)))
 
-    def _parse(self, route: GenerationRoute, data: bytes) -> tuple[GenerationBody, GenerationRequest]:
-        body = route.parse(data)
+    async def _attempt(
+        self,
+        size: int,
+        parse: Callable[[], tuple[GenerationBody, GenerationRequest]],
+        process: Callable[[GenerationBody, GenerationRequest], Prepared | GrammarKey],
+    ) -> Prepared | GrammarKey:
+        if size > PARSED_ON_LOOP_BYTES:
+            return await self._lane(size).run(lambda: process(*parse()))
+        body, request = parse()
+        if size <= SHORT_BODY_BYTES and grows_only_with_its_text(request):
+            return process(body, request)
+        lane = self._lane(size + CHOICE_BYTES * (choice_count(request) - 1))
+        return await lane.run(partial(process, body, request))
+
+    def _lane(self, size: int) -> Lane:
+        return next(lane for most, lane in self._lanes.items() if size <= most)
+
+    def _parse(self, parse: Callable[[bytes], Body], data: bytes) -> Body:
+        check_value_counts(data, self._model.info.max_model_len)
+        body = parse(data)
         check_model_name(body.model or self._name, [self._name])
+        return body
+
+    def _parse_generation(
+        self, route: GenerationRoute, data: bytes
+    ) -> tuple[GenerationBody, GenerationRequest]:
+        body = self._parse(route.parse, data)
         return body, body.to_request()
 
     def _process(
-        self, body: GenerationBody, request: GenerationRequest, tenant: str, identity: dict[str, Any]
-    ) -> tuple[Generation, Reply]:
+        self, body: GenerationBody, request: GenerationRequest, *, tenant: str, identity: dict[str, Any]
+    ) -> Prepared | GrammarKey:
+        """Returns the key of a grammar that must be compiled first."""
+        try:
+            choices = process_input(request, self._model, tenant, cached_grammars_only=True)
+        except NotCompiled as missing:
+            return missing.key
         generation = Generation(
-            request=request,
-            choices=process_input(request, self._model, tenant),
+            request=_without_input(request),
+            choices=choices,
             model_name=self._name,
             tokenizer=self._model.tokenizer,
             **identity,
         )
         return generation, body.reply(generation)
 
-    def _answer(self, route: QueryRoute, data: bytes) -> bytes:
-        body = route.parse(data)
-        check_model_name(body.model or self._name, [self._name])
-        return msgspec.json.encode(body.answer(self._model))
+
+def _without_input(request: GenerationRequest) -> GenerationRequest:
+    """The choices hold all that is needed of the input, in a tenth of the memory."""
+    emptied = Conversation(messages=()) if isinstance(request.input, Conversation) else ()
+    return replace(request, input=emptied, schema=None, structured_outputs=None)

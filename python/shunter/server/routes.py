@@ -13,7 +13,7 @@ from shunter.api.neutral.adapter import GenerationRoute, QueryRoute
 from shunter.api.neutral.events import Delta
 from shunter.api.registry import api_routes
 from shunter.generation.model import Model
-from shunter.http.bodies import read_body, send_json
+from shunter.http.bodies import send_json
 from shunter.http.errors import ApiError, ErrorFormat, as_api_error
 from shunter.http.large_body import send_large_json
 from shunter.http.lifecycle import Lifecycle
@@ -34,7 +34,7 @@ class Routes:
         self._model = model
         self._name = name
         self._lifecycle = lifecycle
-        self.preparer = Preparer(model, name)
+        self.preparer = Preparer(model, name, lifecycle.shared)
         self.metrics = Metrics(model.engine, name)
         answers = AnswerBudget(lifecycle.shared.gauge("answer_bytes"))
         self.output_processor = OutputProcessor(model.engine, self.metrics, answers)
@@ -54,13 +54,13 @@ class Routes:
         """The engine works on the request until the block ends."""
         arrival = time.monotonic()
         with self._lifecycle.admitted():
-            generation, reply = await self.preparer.prepare(route, await read_body(request), tenant)
+            generation, reply = await self.preparer.read_and_prepare(route, request, tenant)
             with self.output_processor.running(generation, reply, arrival) as delivery:
                 yield delivery
 
     async def query(self, route: QueryRoute, request: web.Request) -> web.Response:
         with self._lifecycle.admitted():
-            return await send_json(request, await self.preparer.answer(route, await read_body(request)))
+            return await send_json(request, await self.preparer.read_and_answer(route, request))
 
     async def _generate(
         self, route: GenerationRoute, errors: ErrorFormat, request: web.Request

@@ -2,13 +2,15 @@
 
 import hashlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 from shunter._core import InvalidInput
+from shunter.text.cancellation import stop_if_abandoned
 from shunter.text.context_overflow import ContextOverflow
+from shunter.text.segments import SHORTEST, SegmentCache, Segmenter
 from shunter.text.vocabularies import JsonVocabulary, TiktokenVocabulary, Vocabulary
 
 # The files are listed in order of preference.
@@ -38,7 +40,8 @@ class GuardedText:
 
 def _require_unicode(text: str) -> None:
     try:
-        text.encode()
+        if not text.isascii():
+            text.encode()
     except UnicodeEncodeError as error:
         raise InvalidInput(f"the prompt is not valid Unicode at character {error.start}") from error
 
@@ -53,10 +56,15 @@ class Tokenizer:
         self.special_ids = frozenset(token for token, entry in added.items() if entry.special)
         # Detokenizers cache here the text of each token that is whole characters and not special.
         self.token_texts: dict[int, str] = {}
-        self._guarded = [
+        guarded = [
             entry.content for entry in added.values() if entry.special or MARKER.fullmatch(entry.content)
         ]
-        self._initials = {spelling[0] for spelling in self._guarded}
+        # DeepSeek has hundreds of spellings, but they start in only a few ways.
+        self._guarded: dict[str, list[str]] = {}
+        for spelling in guarded:
+            self._guarded.setdefault(spelling[:2], []).append(spelling)
+        self._segmenter = Segmenter(self._vocabulary, guarded)
+        self.cache = SegmentCache()
 
     @classmethod
     def find(cls, folder: Path) -> Self | None:
@@ -65,10 +73,10 @@ class Tokenizer:
     def guard(self, text: str) -> str:
         """Marks `text` so that, within a `GuardedText`, none of it becomes a special token or a marker."""
         _require_unicode(text)
-        if not any(initial in text for initial in self._initials):
-            return text
-        for spelling in self._guarded:
-            text = text.replace(spelling, spelling[0] + CUT + spelling[1:])
+        for start, spellings in self._guarded.items():
+            if start[0] in text and start in text:  # A search for one character is many times quicker.
+                for spelling in spellings:
+                    text = text.replace(spelling, spelling[0] + CUT + spelling[1:])
         return text
 
     def encode(
@@ -78,18 +86,22 @@ class Tokenizer:
         limit: int,
         add_special_tokens: bool = True,
         limit_name: str | None = None,
+        cache_salt: bytes | None = None,
     ) -> list[int]:
         """Gives up early on a prompt that is far past `limit` tokens, which is the context's length unless
-        it has another name."""
+        it has another name. With a `cache_salt`, it uses the cache."""
         text = str(prompt)
         _require_unicode(text)
-        if len(text) > max(4 * limit, SLICE_CHARACTERS):
-            self._refuse_if_past(limit, limit_name, text)
-        first, *rest = prompt.marked.split(CUT) if isinstance(prompt, GuardedText) else [text]
-        ids = self._vocabulary.encode(first, add_special_tokens)
-        for piece in rest:
-            ids += self._vocabulary.encode(piece, False)
-        return ids
+        may_be_far_past = len(text) > max(4 * limit, SLICE_CHARACTERS)
+        before, after = self._vocabulary.around if add_special_tokens else ([], [])
+        ids = list(before)
+        for piece in prompt.marked.split(CUT) if isinstance(prompt, GuardedText) else [text]:
+            for segment in self._segmenter.split(piece):
+                stop_if_abandoned()
+                if may_be_far_past:
+                    self._refuse_if_past(limit, limit_name, len(ids), segment)
+                ids += self._encode_segment(segment, cache_salt)
+        return ids + after if after else ids
 
     def token_id(self, text: str) -> int | None:
         return self._vocabulary.token_id(text)
@@ -98,16 +110,25 @@ class Tokenizer:
         """The bytes that `token` adds to a text. They are empty for the ids that pad a model's vocabulary."""
         return self._vocabulary.token_bytes(token)
 
-    def _refuse_if_past(self, limit: int, limit_name: str | None, text: str) -> None:
-        at_least = 0
-        for start in range(0, len(text), SLICE_CHARACTERS):
-            at_least += (
-                len(self._vocabulary.encode(text[start : start + SLICE_CHARACTERS], False)) - TOKENS_PER_CUT
-            )
-            if at_least > limit and limit_name is None:
-                raise ContextOverflow(limit, at_least, at_least=True)
-            if at_least > limit:
-                raise InvalidInput(
-                    f"the prompt of {len(text)} characters has over {at_least} tokens, "
-                    f"but {limit_name} is {limit}"
-                )
+    def _encode_segment(self, segment: str, salt: bytes | None) -> Sequence[int]:
+        if salt is None or len(segment) < SHORTEST:
+            return self._vocabulary.encode(segment)
+        if (known := self.cache.get(salt, segment)) is not None:
+            return known
+        ids = self._vocabulary.encode(segment)
+        self.cache.put(salt, segment, ids)
+        return ids
+
+    def _refuse_if_past(self, limit: int, limit_name: str | None, at_least: int, segment: str) -> None:
+        """`at_least` counts the tokens before `segment`, which is long only if it has no words to cut at."""
+        if len(segment) > 4 * SLICE_CHARACTERS:
+            for start in range(0, len(segment), SLICE_CHARACTERS):
+                if at_least > limit:
+                    break
+                stop_if_abandoned()
+                at_least += len(self._vocabulary.encode(segment[start : start + SLICE_CHARACTERS]))
+                at_least -= TOKENS_PER_CUT
+        if at_least > limit and limit_name is None:
+            raise ContextOverflow(limit, at_least, at_least=True)
+        if at_least > limit:
+            raise InvalidInput(f"the prompt has at least {at_least} tokens, but {limit_name} is {limit}")

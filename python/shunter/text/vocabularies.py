@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Protocol
 
 import tokenizers
+from tokenizers import normalizers
 
 from shunter._core import InvalidInput
 from shunter.checkpoint.files import read_text
@@ -18,8 +19,11 @@ BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 class Vocabulary(Protocol):
     added: dict[int, AddedToken]
+    around: tuple[list[int], list[int]]  # The special tokens that go before and after a prompt, such as BOS.
+    splits_at_added: bool  # The text on one side of an added token has no effect on the other side's tokens.
+    splits_words: bool  # No token spans two words, and a text gets no prefix.
 
-    def encode(self, text: str, add_special_tokens: bool) -> list[int]: ...
+    def encode(self, text: str) -> list[int]: ...
 
     def token_id(self, text: str) -> int | None: ...
 
@@ -54,10 +58,21 @@ class JsonVocabulary:
         self._bytes: dict[int, bytes] = {token: entry.content.encode() for token, entry in added.items()}
         self._byte_level = self._join(["\u0120"]) == " "
         self._byte_fallback = self._join(["<0x41>"]) == "A"
+        self.around = self._tokens_around()
+        normalizer, splitter = self._backend.normalizer, self._backend.pre_tokenizer
+        # DeepSeek's added tokens are matched after a normalizer that is an empty sequence.
+        plain = normalizer is None or (isinstance(normalizer, normalizers.Sequence) and not len(normalizer))
+        self.splits_at_added = not any(
+            entry.lstrip or entry.single_word or (entry.normalized and not plain) for entry in added.values()
+        )
+        self.splits_words = (
+            self._byte_level and splitter is not None and len(splitter.pre_tokenize_str("a b c")) == 3
+        )
 
-    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        # Unlike `encode`, the batch call releases the GIL.
-        ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+    def encode(self, text: str) -> list[int]:
+        # Unlike `encode`, the batch call releases the GIL. A batch of one stays on this thread, so it does
+        # not queue in the library's pool.
+        ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
         return ids
 
     def token_id(self, text: str) -> int | None:
@@ -70,6 +85,11 @@ class JsonVocabulary:
             piece = self._backend.id_to_token(token)
             known = self._bytes[token] = b"" if piece is None else self._piece_bytes(piece)
         return known
+
+    def _tokens_around(self) -> tuple[list[int], list[int]]:
+        probe = self._backend.encode("a")
+        own = [place for place, sequence in enumerate(probe.sequence_ids) if sequence is not None]
+        return (probe.ids[: own[0]], probe.ids[own[-1] + 1 :]) if own else (probe.ids, [])
 
     def _piece_bytes(self, piece: str) -> bytes:
         if self._byte_level and all(letter in BYTE_OF_LETTER for letter in piece):
@@ -105,6 +125,8 @@ class TiktokenVocabulary:
     def __init__(self, path: Path) -> None:
         import tiktoken  # Only Kimi's checkpoints should pay for it at start-up.
 
+        self.around: tuple[list[int], list[int]] = ([], [])
+        self.splits_at_added = self.splits_words = True
         ranks = _read_ranks(path)
         added = read_added_tokens(path.parent)
         if taken := [token for token in added if token < len(ranks)]:
@@ -121,7 +143,7 @@ class TiktokenVocabulary:
             path.name, pat_str=KIMI_WORDS, mergeable_ranks=ranks, special_tokens={}
         )
 
-    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+    def encode(self, text: str) -> list[int]:
         ids = []
         for index, part in enumerate(self._added.split(text)):
             if index % 2:

@@ -87,7 +87,7 @@ def test_strict_leaves_an_answer_that_fits_as_it_is(ask):
 
 
 def strict_with(**properties):
-    parameters = {"properties": {"tags": {"type": "array", "uniqueItems": True}, **properties}}
+    parameters = {"properties": {"tags": {"type": "array", "not": {"const": []}}, **properties}}
     return [{"type": "function", "function": {"name": "weather", "parameters": parameters, "strict": True}}]
 
 

@@ -12,7 +12,7 @@ from serving import CHAT, COMPLETIONS, strict_json
 from shunter.api.chat.request import ChatRequest
 from shunter.api.completions.request import CompletionRequest
 from shunter.generation.sampling import MAX_STOP_TOKENS
-from shunter.http.bodies import MAX_BODY_BYTES
+from shunter.http.body_budget import LEAST_BODY_LIMIT
 
 HELLO = [{"role": "user", "content": "Hello"}]
 BODIES = {COMPLETIONS: {"prompt": "\n"}, CHAT: {"messages": HELLO}}
@@ -133,14 +133,14 @@ def test_wrong_routes_methods_and_models(reciter):
 
 
 def test_a_body_declared_too_large_is_refused_before_it_is_sent(reciter):
-    status, error = reciter.refusal(COMPLETIONS, b"", {"Content-Length": str(MAX_BODY_BYTES + 1)})
+    status, error = reciter.refusal(COMPLETIONS, b"", {"Content-Length": str(LEAST_BODY_LIMIT + 1)})
     assert status == 413
-    assert str(MAX_BODY_BYTES) in error["message"]
+    assert str(LEAST_BODY_LIMIT) in error["message"]
 
 
 def test_the_body_limit_holds_for_chunked_and_compressed_bodies(reciter):
-    assert reciter.refusal(COMPLETIONS, iter([b" " * MAX_BODY_BYTES, b"{}"]))[0] == 413
-    compressed = gzip.compress(b" " * 2 * MAX_BODY_BYTES)
+    assert reciter.refusal(COMPLETIONS, iter([b" " * LEAST_BODY_LIMIT, b"{}"]))[0] == 413
+    compressed = gzip.compress(b" " * 2 * LEAST_BODY_LIMIT)
     assert reciter.refusal(COMPLETIONS, compressed, {"Content-Encoding": "gzip"})[0] == 413
 
 

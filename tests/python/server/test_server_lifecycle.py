@@ -100,7 +100,7 @@ def has_data(connection):
 
 def shunter_with(setting):
     """The command, with one of its time limits changed."""
-    program = f"from shunter import cli; from shunter.http import app, bodies; {setting}; cli.main()"
+    program = f"from shunter import cli; from shunter.http import app, body_budget; {setting}; cli.main()"
     return [sys.executable, "-c", program]
 
 
@@ -117,7 +117,7 @@ def test_a_reader_that_takes_nothing_is_dropped(endless_model):
 
 
 def test_a_body_that_never_arrives_gets_a_408(endless_model):
-    with serve(endless_model, command=shunter_with("bodies.BODY_SECONDS = 0.1")) as server:
+    with serve(endless_model, command=shunter_with("body_budget.BODY_SECONDS = 0.1")) as server:
         assert server.refusal(COMPLETIONS, b"{", {"Content-Length": "100"})[0] == 408
 
 

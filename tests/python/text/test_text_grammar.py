@@ -2,23 +2,22 @@
 
 import json
 import random
-from functools import cache, reduce
+from functools import reduce
 
 import jsonschema
 import pytest
-import tokenizers
 
-from checkpoints import END_TOKEN, write_tokenizer
+from checkpoints import END_TOKEN
+from grammar_walks import VOCAB_SIZE, admits, allowed, answer_of, sample_tokens, start, vocabularies
 from shunter import InvalidInput
 from shunter.generation.structured_output import GrammarCompiler
 from shunter.text.chat.output_parser import OutputSpec
-from shunter.text.detokenizer import Detokenizer
+from shunter.text.grammar.lark import SpecialTokens
 from shunter.text.grammar.output import OutputConstraint, output_grammar
 from shunter.text.json_schema.string_rules import FORMATS
-from shunter.text.tokenizer import Tokenizer
 from shunter.text.tool_calls.events import ArgumentText
-from shunter.text.tool_calls.formats import CALL_FORMATS, FORMAT_ALIASES, CallFormat, Spelling, Tags
-from tool_call_texts import SPEAKERS, format_of, gather, offer, parts_of, qwen3_coder
+from shunter.text.tool_calls.formats import CALL_FORMATS, CallFormat, Spelling, Tags
+from tool_call_texts import SPEAKERS, gather, offer, parts_of, qwen3_coder
 
 # Random sampling would write a number that no float holds.
 DISTANCE = {"type": "number", "minimum": 0, "maximum": 99}
@@ -43,65 +42,12 @@ TRIP = {
 }
 TOOLS = {"trip": TRIP, "trip_é": None}
 TRIPS = [("trip", {"city": "a\nb", "class": "first", "days": 2, "stops": [{"km": 1.5}]}), ("trip_é", {})]
-VOCAB_SIZE = 320  # It fills its last word of a mask, as the published ones do.
-MARKERS = sorted({"<think>", "</think>", *(it for calls in CALL_FORMATS.values() for it in calls.markers)})
 every_spelling = pytest.mark.parametrize("markers", ["bytes", "tokens", "special tokens"])
 
 
 @pytest.fixture(scope="module")
 def vocabulary(tmp_path_factory):
-    @cache
-    def make(markers):
-        folder = tmp_path_factory.mktemp("vocabulary")
-        write_tokenizer(folder)
-        backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-        if markers != "bytes":
-            (backend.add_tokens if markers == "tokens" else backend.add_special_tokens)(MARKERS)
-        backend.save(str(folder / "tokenizer.json"))
-        tokenizer = Tokenizer.find(folder)
-        return tokenizer, GrammarCompiler(tokenizer, VOCAB_SIZE, {END_TOKEN})
-
-    return make
-
-
-def allowed(mask):
-    return [token for token in range(VOCAB_SIZE) if mask[token // 8] >> token % 8 & 1]
-
-
-def sample_tokens(matcher, tokenizer, source):
-    """Random tokens that lean towards endings, with random drafts, which must leave no trace."""
-    texts = ('"', "}", "]", "</think>", "\n</parameter>\n", "</v>\n")
-    endings = [*(tokenizer.encode(text, limit=99) for text in texts), [END_TOKEN]]
-    tokens, plan = [], []
-    while tokens[-1:] != [END_TOKEN]:
-        assert len(tokens) < 20_000
-        options = allowed(matcher.bitmasks(tokens[-1:], source.choices(range(VOCAB_SIZE), k=3)))
-        if not plan and source.random() < 0.4:
-            plan = list(source.choice(endings))
-        if plan and plan[0] not in options:
-            plan = []
-        tokens.append(plan.pop(0) if plan else source.choice(options))
-    return tokens[:-1]
-
-
-def answer_of(tokens, tokenizer, spec):
-    detokenizer = Detokenizer(tokenizer, kept=spec.markers)
-    return gather(parts_of(map(detokenizer.push, tokens), constrained=True, **vars(spec)))
-
-
-def admits(matcher, tokenizer, text):
-    tokens = [*tokenizer.encode(text, limit=9999), END_TOKEN]
-    masks, size = matcher.copy().bitmasks([], tokens), VOCAB_SIZE // 8
-    return len(masks) == len(tokens) * size and END_TOKEN in allowed(masks[-size:])
-
-
-def start(vocabulary, name, tools, *, free_text=False, **spec):
-    tokenizer, grammars = vocabulary
-    spec = OutputSpec(calls=format_of(name), tools=tools, forced=not free_text, **spec)
-    grammar = output_grammar(
-        OutputConstraint(tools=tools, free_text=free_text), spec, FORMAT_ALIASES.get(name, name), tokenizer
-    )
-    return grammars.compile(grammar), tokenizer, spec
+    return vocabularies(tmp_path_factory)
 
 
 @every_spelling
@@ -109,7 +55,9 @@ def start(vocabulary, name, tools, *, free_text=False, **spec):
 def test_content_fits_its_schema_after_any_reasoning(vocabulary, markers, begun):
     tokenizer, grammars = vocabulary(markers)
     spec = OutputSpec(may_reason=True, reasoning_begun=begun)
-    matcher = grammars.compile(output_grammar(OutputConstraint(schema=TRIP), spec, None, tokenizer))
+    matcher = grammars.compile(
+        output_grammar(OutputConstraint(schema=TRIP), spec, None, SpecialTokens.of(tokenizer))
+    )
     for seed in range(15):
         _, content, _ = answer_of(
             sample_tokens(matcher.copy(), tokenizer, random.Random(seed)), tokenizer, spec
@@ -290,6 +238,19 @@ def test_each_format_of_string_is_held_in_tags(vocabulary):
         "ipv6": ("2001:db8::1", "1::2::3"),
         "uri": ("https://example.org/a%20b?c=d", "no scheme"),
         "uuid": ("123e4567-e89b-12d3-a456-426614174000", "123e4567"),
+        **{
+            f"uuid{version}": tuple(f"123e4567-e89b-{it}2d3-a456-426614174000" for it in (version, 2))
+            for version in "1345678"
+        },
+        "base64": ("+/8=", "+/8"),
+        "base64url": ("-_8=", "+/8="),
+        "fraction": ("-1/3", "1/0"),
+        "multi-host-uri": ("postgres://a.example.org,b.example.org/c", "a,b"),
+        "name-email": ("A B <a@example.org>", "A B"),
+        "ipvanyaddress": ("2001:db8::1", "192.0.2"),
+        **dict.fromkeys(["ipv4interface", "ipv4network"], ("192.0.2.0/24", "192.0.2.0/33")),
+        **dict.fromkeys(["ipv6interface", "ipv6network"], ("2001:db8::/32", "192.0.2.0/24")),
+        **dict.fromkeys(["ipvanyinterface", "ipvanynetwork"], ("2001:db8::/32", "2001:db8::/129")),
     }
     for name in FORMATS:
         matcher, tokenizer, *_ = one_value(vocabulary, STRING | {"format": name})
@@ -305,7 +266,7 @@ def test_each_format_of_string_is_held_in_tags(vocabulary):
         ({"oneOf": [STRING, {"const": "a"}]}, "oneOf"),
         (STRING | {"pattern": "a(?=b)"}, "look-around"),
         ({"$ref": "#/$defs/Missing"}, "Missing"),
-        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ({"type": "array", "contains": STRING}, "contains"),
     ],
 )
 def test_what_tags_cannot_hold_is_refused_by_name(vocabulary, schema, cause):
@@ -330,7 +291,7 @@ def test_a_constrained_call_that_loses_a_tag_is_never_completed(vocabulary):
     ("schema", "cause"),
     [
         ({"type": "nonsense"}, "nonsense"),
-        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ({"type": "array", "contains": STRING}, "contains"),
         ({"$ref": "#/missing"}, "missing"),
         ({"type": "integer", "minimum": 2, "maximum": 1}, "minimum"),
         ({"const": "a" * 2**20}, "the limit is 1048576"),
@@ -344,5 +305,9 @@ def test_a_schema_that_cannot_be_enforced_is_refused(vocabulary, schema, cause):
     tokenizer, grammars = vocabulary("tokens")
     spec = OutputSpec(may_reason=True)
     with pytest.raises(InvalidInput, match=cause):
-        grammars.compile(output_grammar(OutputConstraint(schema=schema), spec, None, tokenizer)).bitmasks()
-    assert grammars.compile(output_grammar(OutputConstraint(schema=TRIP), spec, None, tokenizer)).bitmasks()
+        grammars.compile(
+            output_grammar(OutputConstraint(schema=schema), spec, None, SpecialTokens.of(tokenizer))
+        ).bitmasks()
+    assert grammars.compile(
+        output_grammar(OutputConstraint(schema=TRIP), spec, None, SpecialTokens.of(tokenizer))
+    ).bitmasks()

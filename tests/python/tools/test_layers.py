@@ -43,7 +43,7 @@ PYTHON = [
     . ep compat compat/deep_ep
     observability checkpoint model_info results
     text text/json_schema text/tool_calls text/chat text/grammar
-    generation http
+    generation/grammar generation http
     api/neutral api/openai api/completions api/chat api/agents api/responses api/messages api/tokenize api
     server router
     doctor evaluate quantize

@@ -4,11 +4,12 @@ import json
 import re
 from collections.abc import Collection
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from shunter._core import InvalidInput
 from shunter.text.chat.output_parser import END_THINK, THINK
-from shunter.text.json_schema.string_rules import ANY, check_length
+from shunter.text.json_schema.rewrite import enforceable, without_probes
+from shunter.text.json_schema.string_rules import ANY
 from shunter.text.messages import JsonObject
 from shunter.text.tokenizer import Tokenizer
 from shunter.text.tool_calls.formats import CALL_FORMATS
@@ -17,23 +18,24 @@ MARKERS = {THINK, END_THINK, *(marker for calls in CALL_FORMATS.values() for mar
 # With free whitespace, a model that wants to say something else pads its answer until max_tokens.
 JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
+# Under a negation, llguidance sees at once that nothing can follow this. After ANY it would search for
+# invalid UTF-8, through every length that the string may still have.
+ANY_BYTES = '(~("a" & "b"))'
 _SOME_TEXT = "/(?s:.+)/"
 
 
-def _check_patterns(node: Any) -> None:
-    if isinstance(node, dict):
-        keyed = node.get("patternProperties")
-        for pattern in [node.get("pattern"), *(keyed if isinstance(keyed, dict) else ())]:
-            if isinstance(pattern, str):
-                check_length(pattern)
-    for member in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
-        _check_patterns(member)
+class SpecialTokens(NamedTuple):
+    """All that a grammar needs to know of a tokenizer."""
 
+    # These are the markers that are single tokens. Grammars name them by id, since a model has never seen one
+    # in pieces.
+    markers: dict[str, int]
+    ids: frozenset[int]  # llguidance must take these as special, so that no text matches them.
 
-def marker_tokens(tokenizer: Tokenizer) -> dict[str, int]:
-    """The markers that are single tokens. Grammars name them by id, since a model has never seen one in
-    pieces. llguidance must take them as special, so that no text matches them."""
-    return {marker: token for marker in MARKERS if (token := tokenizer.token_id(marker)) is not None}
+    @classmethod
+    def of(cls, tokenizer: Tokenizer) -> "SpecialTokens":
+        markers = {marker: token for marker in MARKERS if (token := tokenizer.token_id(marker)) is not None}
+        return cls(markers, tokenizer.special_ids.union(markers.values()))
 
 
 class FreeText(NamedTuple):
@@ -45,13 +47,24 @@ class FreeText(NamedTuple):
 class Lark:
     """Each method returns an expression. Expressions are joined with spaces."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._markers = marker_tokens(tokenizer)
-        self._special = {*tokenizer.special_ids, *self._markers.values()}
+    def __init__(self, special_tokens: SpecialTokens) -> None:
+        self._markers, self._special = special_tokens
         self._rules: list[str] = []
+        self._embedded: list[dict[str, str]] = []
 
-    def source(self, start: str) -> str:
-        return "\n".join([f"start: {start}", *self._rules, ""])
+    def source(self, start: str, *, any_tokens: bool = False) -> str:
+        """Where one text must follow, llguidance allows only the tokenizer's cut of it. `any_tokens` allows
+        the model's own. Sets need that too, since the one token that was left could make a duplicate."""
+        text = "\n".join([f"start: {start}", *self._rules, ""])
+        if any_tokens or without_probes(text) != text:
+            text = '%llguidance {"no_forcing": true}\n' + text
+        return json.dumps({"grammars": [{"lark_grammar": text}, *self._embedded]}) if self._embedded else text
+
+    def embedded(self, grammar: str) -> str:
+        """Matches the start rule of a client's Lark, whose names stay apart from these."""
+        name = f"embedded_{len(self._embedded)}"
+        self._embedded.append({"name": name, "lark_grammar": grammar})
+        return self.rule(f"@{name}")
 
     def text(self, text: str) -> str:
         return json.dumps(text, ensure_ascii=False)
@@ -69,8 +82,8 @@ class Lark:
 
     def json(self, schema: JsonObject) -> str:
         try:
-            _check_patterns(schema)
-            return self.rule(f"%json {json.dumps(schema | {'x-guidance': JSON_STYLE}, ensure_ascii=False)}")
+            styled = enforceable(schema) | {"x-guidance": JSON_STYLE}
+            return self.rule(f"%json {json.dumps(styled, ensure_ascii=False)}")
         except RecursionError as error:
             raise InvalidInput("the schema is nested too deeply") from error
 

@@ -4,38 +4,39 @@ from dataclasses import dataclass, field
 
 from shunter.text.chat.output_parser import END_THINK, THINK, OutputSpec
 from shunter.text.grammar.calls import CallGrammar
-from shunter.text.grammar.lark import Lark
+from shunter.text.grammar.lark import Lark, SpecialTokens
+from shunter.text.grammar.text import text_content
 from shunter.text.messages import JsonObject
-from shunter.text.tokenizer import Tokenizer
+from shunter.text.structured_outputs import StructuredOutputsParams
 from shunter.text.tool_calls.formats import CALL_FORMATS
 from shunter.text.tool_calls.tools import Tools
 
 NEWLINES = r"/\n{1,2}/?"
 
-# Where one text must follow, llguidance allows only the tokenizer's cut of it. This allows the model's own.
-ANY_TOKENS = '%llguidance {"no_forcing": true}\n'
-
 
 @dataclass(frozen=True, kw_only=True)
 class OutputConstraint:
-    """After any reasoning, the answer is content that fits `schema`, or else calls to `tools`."""
+    """After any reasoning, the answer is content that fits `schema` or `text`, or else calls to `tools`."""
 
     schema: JsonObject | None = None
+    text: StructuredOutputsParams | None = None  # A choice, a regex or a grammar.
     tools: Tools = field(default_factory=dict)
     free_text: bool = False  # Any text may come instead, and only strict tools are held to their schemas.
 
 
 def output_grammar(
-    constraint: OutputConstraint, spec: OutputSpec, call_format: str | None, tokenizer: Tokenizer
+    constraint: OutputConstraint, spec: OutputSpec, call_format: str | None, special_tokens: SpecialTokens
 ) -> str:
-    lark = Lark(tokenizer)
+    lark = Lark(special_tokens)
     bodies = [] if constraint.schema is None else [lark.json(constraint.schema)]
+    if constraint.text is not None:
+        bodies.append(text_content(lark, constraint.text, may_reason=spec.may_reason))
     if constraint.tools and call_format:
         calls = CallGrammar(
             lark, CALL_FORMATS[call_format], constraint.tools, strict_only=constraint.free_text
         )
         if constraint.free_text:
-            return ANY_TOKENS + lark.source(_free_output(lark, calls, spec))
+            return lark.source(_free_output(lark, calls, spec), any_tokens=True)
         bodies.append(calls.all_calls(several=not spec.one_call))
     reasoning = ""
     if spec.may_reason:

@@ -4,7 +4,7 @@ strings are spelled out here."""
 import time
 
 from shunter._core import InvalidInput
-from shunter.text.grammar.lark import Lark
+from shunter.text.grammar.lark import ANY_BYTES, Lark
 from shunter.text.json_schema.schema import (
     Alternative,
     Schema,
@@ -13,14 +13,17 @@ from shunter.text.json_schema.schema import (
     required_keys,
     types_of,
 )
-from shunter.text.json_schema.string_rules import ANY, FORMATS, format_terminal, pattern_terminal
+from shunter.text.json_schema.string_rules import (
+    ANY,
+    FORMATS,
+    FREE_FORMATS,
+    format_terminal,
+    pattern_terminal,
+)
 from shunter.text.messages import JsonObject
 from shunter.text.tool_calls.formats import Tags
 
 CPU_SECONDS = 2  # Each key expands its own references, so a small request can ask for much work.
-# Under a negation, llguidance sees at once that nothing can follow this. After ANY it would search for
-# invalid UTF-8, through every length that the string may still have.
-_ANY_BYTES = '(~("a" & "b"))'
 # The keywords that restrict a value, and that this grammar does not enforce.
 _ON_ANY_VALUE = ("not", "if", "$dynamicRef", "$recursiveRef")
 _ON_ARGUMENTS = (
@@ -124,7 +127,7 @@ class TagGrammar:
             if isinstance(name := part.get("format"), str):
                 if name in FORMATS:
                     rules.append(format_terminal(name))
-                elif strict:
+                elif strict and name not in FREE_FORMATS:
                     raise InvalidInput(f"the format {name[:100]!r} is not known")
         return rules
 
@@ -136,7 +139,7 @@ class TagGrammar:
             lark.rule(f"{ANY} {lark.text(tags.padding + tag)}", "[lazy]")
             for tag in (*tags.parent, tags.after_value)
         )
-        unfit = rf'{ANY} {lark.text(tags.stem)} {_ANY_BYTES} | {ANY} /[ \t\n]/ | ""'
+        unfit = rf'{ANY} {lark.text(tags.stem)} {ANY_BYTES} | {ANY} /[ \t\n]/ | ""'
         early = lark.rule(f"({ANY} & ~({unfit})) {lark.text(tags.after_value + tags.delimiter)}", "[lazy]")
         return lark.rule(f"{early} | ({begin} {end})* {close} {lark.text(tags.delimiter)}")
 
@@ -145,11 +148,11 @@ class TagGrammar:
         lark, tags = self._lark, self._tags
         padding, close, begin = map(lark.text, (tags.padding, tags.after_value, tags.parent[0]))
         excluded = [
-            f"({ANY} {padding})? ({close} | {begin}) {_ANY_BYTES}",
-            f"{ANY} {close} ({lark.text(tags.delimiter)} {_ANY_BYTES})?",
+            f"({ANY} {padding})? ({close} | {begin}) {ANY_BYTES}",
+            f"{ANY} {close} ({lark.text(tags.delimiter)} {ANY_BYTES})?",
         ]
         # While a string could still go on, the lexer would not take a bracket for the start of JSON.
         for name, bracket in (("array", "["), ("object", "{")):
             if name in schema.types:
-                excluded.append(f"{lark.text(bracket)} {_ANY_BYTES}")
+                excluded.append(f"{lark.text(bracket)} {ANY_BYTES}")
         return lark.terminal(f"{padding} (({allowed}) & ~({' | '.join(excluded)})) {lark.text(self._ending)}")

@@ -147,7 +147,7 @@ class Schema:
             return own
 
         body = copy(self.node)
-        definitions = {names[target]: copy(self._resolve(target)) for target in pending}
+        definitions = {names[target]: copy(self.resolve(target)) for target in pending}
         return {"allOf": [body], "$defs": definitions}
 
     def allows(self, text: str) -> bool | None:
@@ -193,7 +193,7 @@ class Schema:
         factors = [[member] for member in _listed(node.get("allOf"))]
         factors += [options for key in ("anyOf", "oneOf") if (options := _listed(node.get(key)))]
         if isinstance(node.get("$ref"), str):
-            factors.append([self._resolve(node["$ref"])])
+            factors.append([self.resolve(node["$ref"])])
         budget.spend(1)
         found = [[node]]
         for factor in factors:
@@ -202,7 +202,7 @@ class Schema:
             found = [earlier + option for earlier in found for option in options]
         return found
 
-    def _resolve(self, reference: str) -> Any:
+    def resolve(self, reference: str) -> Any:
         document, *path = unquote(reference).split("/")
         node = self._root
         try:

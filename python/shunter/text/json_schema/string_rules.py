@@ -10,9 +10,10 @@ from shunter._core import InvalidInput
 MAX_PATTERN_CHARACTERS = 4096  # A mask can take time in the square of this.
 ANY = "/(?s:.*)/"
 
-_LEAP_YEAR = "([0-9]{2}(0[48]|[2468][048]|[13579][26])|([02468][048]|[13579][26])00)"
+_LEAP_YEAR = "([0-9]{2}(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00)"
+_YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
 _DAY = "((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
-_DATE = f"([0-9]{{4}}-{_DAY}|{_LEAP_YEAR}-02-29)"
+_DATE = f"({_YEAR}-{_DAY}|{_LEAP_YEAR}-02-29)"
 _CLOCK = "([01][0-9]|2[0-3]):[0-5][0-9]"
 _TIME = rf"{_CLOCK}:[0-5][0-9](\.[0-9]+)?(Z|[+-]{_CLOCK})"
 _HOURS = "T([0-9]+H([0-9]+M([0-9]+S)?)?|[0-9]+M([0-9]+S)?|[0-9]+S)"
@@ -30,20 +31,79 @@ def _groups(least: int, most: int) -> str:
     return f"({_HEX}{{1,4}}(:{_HEX}{{1,4}}){{{max(least - 1, 0)},{most - 1}}}){'' if least else '?'}"
 
 
-# These are the formats that llguidance enforces in JSON.
+def _uuid(version: str, variant: str) -> str:
+    return f"{_HEX}{{8}}-{_HEX}{{4}}-{version}{_HEX}{{3}}-{variant}{_HEX}{{3}}-{_HEX}{{12}}"
+
+
+def _base64(letter: str) -> str:
+    return f"({letter}{{4}})*({letter}{{2}}==|{letter}{{3}}=|{letter}{{4}})"
+
+
+_EMAIL = rf"{_ATOM}(\.{_ATOM})*@{_LABEL}(\.{_LABEL})+"
+_URI = rf"[a-zA-Z][a-zA-Z0-9+.-]*:([a-zA-Z0-9._~:/?#@!$&'()*+,;=-]|%{_HEX}{{2}})*"
+_IPV4 = rf"{_OCTET}(\.{_OCTET}){{3}}"
+_IPV6 = "|".join([_groups(8, 8), *(f"{_groups(n, n)}::{_groups(0, 7 - n)}" for n in range(8))])
+_CIDR4 = f"{_IPV4}/(3[0-2]|[12]?[0-9])"
+_CIDR6 = f"({_IPV6})/(12[0-8]|1[01][0-9]|[1-9]?[0-9])"
+
 FORMATS = {
     "date": _DATE,
     "time": _TIME,
     "date-time": f"{_DATE}T{_TIME}",
     "duration": f"P({_DAYS}({_HOURS})?|{_HOURS}|[0-9]+W)",
-    "email": rf"{_ATOM}(\.{_ATOM})*@{_LABEL}(\.{_LABEL})+",
+    "email": _EMAIL,
     "hostname": rf"{_LABEL}(\.{_LABEL})*",
-    "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
-    "ipv6": "|".join([_groups(8, 8), *(f"{_groups(n, n)}::{_groups(0, 7 - n)}" for n in range(8))]),
-    "uri": rf"[a-zA-Z][a-zA-Z0-9+.-]*:([a-zA-Z0-9._~:/?#@!$&'()*+,;=-]|%{_HEX}{{2}})*",
-    "uuid": f"{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
+    "ipv4": _IPV4,
+    "ipv6": _IPV6,
+    "uri": _URI,
+    "uuid": _uuid(_HEX, _HEX),
+    # The rest are pydantic's own.
+    **{f"uuid{version}": _uuid(version, "[89abAB]") for version in "1345678"},
+    "base64": _base64("[a-zA-Z0-9+/]"),
+    "base64url": _base64("[a-zA-Z0-9_-]"),
+    "fraction": "-?[0-9]+(/[1-9][0-9]*)?",
+    "multi-host-uri": _URI,
+    "name-email": f"[a-zA-Z]+( [a-zA-Z]+)* <{_EMAIL}>|{_EMAIL}",
+    "ipvanyaddress": f"{_IPV4}|{_IPV6}",
+    **{
+        f"ipv{version}{kind}": pattern
+        for version, pattern in (("4", _CIDR4), ("6", _CIDR6), ("any", f"{_CIDR4}|{_CIDR6}"))
+        for kind in ("interface", "network")
+    },
 }
+# In JSON, llguidance enforces these itself. Its dates and times include some that do not exist.
+BUILT_IN_FORMATS = frozenset({"duration", "email", "hostname", "ipv4", "ipv6", "uri", "uuid"})
+# These formats of pydantic's tell what a string is for, and any string has their form.
+FREE_FORMATS = frozenset({"binary", "directory-path", "file-path", "password", "path", "zoneinfo"})
 _PATTERN_PIECE = re.compile(r"\\.|\[(?:\\.|[^\]\\])*+\]|.", re.DOTALL)
+# The patterns that pydantic 2.12 writes for a Decimal start like this, and go on by its limits.
+_DECIMAL = r"^(?!^[-+.]*$)[+-]?0*"
+_LIMIT = re.compile(r"(?<=\{0,)[0-9]{1,2}(?=\})|(?<=\{1,)[0-9]{1,2}(?=\})")
+
+
+def _digits(before: int | None, after: int | None) -> str:
+    """A number with at most this many digits before and after its point."""
+    whole = "0" if before == 0 else f"[0-9]{{1,{before or ''}}}"
+    return whole if after == 0 else rf"{whole}(\.[0-9]{{1,{after or ''}}})?"
+
+
+def without_look_around(pattern: str) -> str:
+    """Gives a Decimal's pattern a form that llguidance takes, and that allows no more. Others stay."""
+    if not pattern.startswith(_DECIMAL):
+        return pattern
+    rest = pattern.removeprefix(_DECIMAL)
+    shape, limits = _LIMIT.sub("N", rest), [int(limit) for limit in _LIMIT.findall(rest)]
+    if shape == r"\d*\.?\d*$":
+        number = _digits(None, None)
+    elif shape == r"\d*\.?\d{0,N}0*$":
+        number = _digits(None, limits[0])
+    elif shape == r"(?:\d{0,N}|(?=[\d.]{1,N}0*$)\d{0,N}\.\d{0,N}0*$)":
+        number = _digits(limits[2], min(limits[3], max(limits[1] - 1 - limits[2], 0)))
+    elif shape == r"(?:\d{0,N}|(?=[\d.]{1,N}0*$)\d*\.\d*0*$)":
+        number = "|".join(_digits(before, limits[0] - before) for before in range(limits[0] + 1))
+    else:
+        return pattern
+    return f"^-?({number})$"
 
 
 def check_length(pattern: str) -> None:
@@ -59,12 +119,12 @@ def format_terminal(name: str) -> str:
     return _regex(FORMATS[name])
 
 
-def pattern_terminal(pattern: str) -> str:
-    """A pattern may match anywhere unless it is anchored, but a terminal matches a whole text."""
+def pattern_terminal(pattern: str, *, whole: bool = False) -> str:
+    """A pattern may match anywhere unless it is anchored or `whole`, but a terminal matches a whole text."""
     check_length(pattern)
     branches: list[list[str]] = [[]]
     depth = 0
-    for piece in _PATTERN_PIECE.findall(pattern):
+    for piece in _PATTERN_PIECE.findall(without_look_around(pattern)):
         depth += (piece == "(") - (piece == ")")
         if piece == "|" and depth == 0:
             branches.append([])
@@ -74,7 +134,7 @@ def pattern_terminal(pattern: str) -> str:
     for pieces in branches:
         from_start, to_end = pieces[:1] == ["^"], pieces[-1:] == ["$"]
         inner = _regex("".join(pieces[from_start : len(pieces) - to_end]))
-        options.append(f"{'' if from_start else ANY} {inner} {'' if to_end else ANY}")
+        options.append(f"{'' if from_start or whole else ANY} {inner} {'' if to_end or whole else ANY}")
     return f"({' | '.join(options)})"
 
 

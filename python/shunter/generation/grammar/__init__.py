@@ -1,0 +1,1 @@
+"""Runs grammars with llguidance, which computes a bitmask of the tokens that may come next."""
