@@ -15,6 +15,7 @@ from shunter.http.connections import Listener
 from shunter.http.errors import ApiError
 from shunter.http.lifecycle import Lifecycle
 from shunter.http.supervisor import serve_in_processes
+from shunter.observability import process
 from shunter.router import discovery, health_check, replica_pool
 from shunter.router.admission import Admission
 from shunter.router.bans import Bans
@@ -29,6 +30,7 @@ from shunter.router.replica_client import ReplicaClient
 from shunter.router.replica_pool import ReplicaPool, mismatch
 from shunter.router.routes import Routes
 from shunter.router.scaling import PrefillMeter
+from shunter.router.throughput import log_throughput
 
 # By default a router leaves most cores to what else runs on its host.
 CORES_PER_PROCESS = 4
@@ -75,7 +77,9 @@ async def run(
     middlewares = api_middlewares(options.api_keys)
     async with ReplicaClient(pool, options) as client, asyncio.TaskGroup() as tasks:
         checker = HealthChecker(sources, pool, client, meter, LoadTable(shared), options)
-        checking = tasks.create_task(checker.run())
+        background = [tasks.create_task(checker.run())]
+        if shared.index == 0 and process.options.log_stats:
+            background.append(tasks.create_task(log_throughput(metrics, admission, pool)))
         await checker.initial_check_done.wait()
         fatal_mismatch = _lasting_mismatch(pool) if sources.is_fixed else None
         if fatal_mismatch is None:
@@ -91,7 +95,8 @@ async def run(
                 routes.requests.interrupt(ApiError(503, message, code="shutting_down"))
             if proxy.lingering_prefills:
                 await asyncio.wait(proxy.lingering_prefills, timeout=CLOSE_GRACE_SECONDS)
-        checking.cancel()
+        for task in background:
+            task.cancel()
     if fatal_mismatch is not None:
         raise InvalidInput(fatal_mismatch)  # Inside the TaskGroup, this would be wrapped in a group.
 
