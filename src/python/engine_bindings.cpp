@@ -1,4 +1,6 @@
+#include <fcntl.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
 #include <memory>
@@ -6,6 +8,8 @@
 
 #include "device/cpu/host_limits.h"
 #include "device/device.h"
+#include "engine/front_link/engine_client.h"
+#include "engine/front_link/engine_server.h"
 #include "python/bindings.h"
 #include "python/masks.h"
 #include "python/without_gil.h"
@@ -16,8 +20,15 @@ namespace nb = nanobind;
 namespace shunter {
 namespace {
 
-/// An engine that lets other Python threads run while it loads and while it shuts down.
+using front_link::EngineClient;
+using front_link::EngineServer;
+
+/// An engine in this process, or the client of one in another. A method that only one of the two has does not
+/// compile. Other Python threads run while it loads and while it shuts down.
 class PythonEngine {
+  /// Calls `method` with whichever this is.
+  auto with(const auto& method) const { return client_ ? method(*client_) : method(*engine_); }
+
  public:
   PythonEngine(EngineOptions options, nb::handle on_progress) {
     options.on_progress = [on_progress](int64_t done, int64_t total) {
@@ -28,6 +39,8 @@ class PythonEngine {
     const WithoutGil no_gil;
     engine_ = std::make_unique<Engine>(options);
   }
+  explicit PythonEngine(front_link::Sockets link)
+      : client_(std::make_unique<EngineClient>(std::move(link))) {}
 
   ~PythonEngine() {
     const WithoutGil no_gil;
@@ -38,30 +51,77 @@ class PythonEngine {
   PythonEngine& operator=(const PythonEngine&) = delete;
 
   std::vector<RequestId> submit(std::vector<Request> requests) {
-    return engine_->submit(std::move(requests));
+    return with([&](auto& engine) { return engine.submit(std::move(requests)); });
   }
-  void cancel(RequestId request) { engine_->cancel(request); }
-  void pause(RequestId request) { engine_->pause(request); }
-  void unpause(RequestId request) { engine_->unpause(request); }
-  [[nodiscard]] int ready_descriptor() const { return engine_->ready_descriptor(); }
-  void guide(RequestId request, const nb::bytes& masks) { engine_->guide(request, masks_of(masks)); }
-  std::vector<Output> poll(double timeout) { return engine_->poll(Seconds(timeout)); }
-  std::vector<HandoffEvent> poll_handoffs(double timeout) { return engine_->poll_handoffs(Seconds(timeout)); }
+  void cancel(RequestId request) {
+    with([&](auto& engine) { engine.cancel(request); });
+  }
+  void pause(RequestId request) {
+    with([&](auto& engine) { engine.pause(request); });
+  }
+  void unpause(RequestId request) {
+    with([&](auto& engine) { engine.unpause(request); });
+  }
+  [[nodiscard]] int ready_descriptor() const {
+    return with([](auto& engine) { return engine.ready_descriptor(); });
+  }
+  void guide(RequestId request, const nb::bytes& masks) {
+    with([&](auto& engine) { engine.guide(request, masks_of(masks)); });
+  }
+  std::vector<Output> poll(double timeout) {
+    return with([&](auto& engine) { return engine.poll(Seconds(timeout)); });
+  }
+  std::vector<HandoffEvent> poll_handoffs(double timeout) {
+    return with([&](auto& engine) { return engine.poll_handoffs(Seconds(timeout)); });
+  }
   AcceptedOrder fill(const nb::bytes& order) {
     const std::span bytes(static_cast<const std::byte*>(order.data()), order.size());
     const WithoutGil no_gil;
-    return engine_->fill(bytes);
+    return with([&](auto& engine) { return engine.fill(bytes); });
   }
-  void reorder(RequestId request) { engine_->reorder(request); }
-  void close() { engine_->close(); }
-  bool wait_until_closed(double timeout) { return engine_->wait_until_closed(Seconds(timeout)); }
-  [[nodiscard]] EngineLoad load() const { return engine_->load(); }
-  [[nodiscard]] EngineInfo info() const { return engine_->info(); }
-  [[nodiscard]] EngineStats stats() const { return engine_->stats(); }
+  void reorder(RequestId request) {
+    with([&](auto& engine) { engine.reorder(request); });
+  }
+  void close() {
+    with([](auto& engine) { engine.close(); });
+  }
+  bool wait_until_closed(double timeout) {
+    return with([&](auto& engine) { return engine.wait_until_closed(Seconds(timeout)); });
+  }
+  [[nodiscard]] EngineLoad load() const {
+    return with([](auto& engine) { return engine.load(); });
+  }
+  [[nodiscard]] EngineInfo info() const {
+    return with([](auto& engine) { return engine.info(); });
+  }
+  [[nodiscard]] EngineStats stats() const {
+    return with([](auto& engine) { return engine.stats(); });
+  }
+
+  Engine& local() {
+    require<InvalidInput>(engine_ != nullptr, "only an engine's own process can serve it");
+    return *engine_;
+  }
 
  private:
   std::unique_ptr<Engine> engine_;
+  std::unique_ptr<EngineClient> client_;
 };
+
+std::unique_ptr<PythonEngine> connect_to_engine(int commands, int outputs, int handoffs) {
+  return std::make_unique<PythonEngine>(
+      front_link::Sockets{Descriptor(commands), Descriptor(outputs), Descriptor(handoffs)});
+}
+
+std::vector<int> new_link(EngineServer& server) {
+  const front_link::Sockets link = server.connect();
+  std::vector<int> copies;
+  for (const Descriptor* end : {&link.commands, &link.outputs, &link.handoffs}) {
+    copies.push_back(fcntl(end->number(), F_DUPFD_CLOEXEC, 0));
+    require_system(copies.back() >= 0, "cannot make a link for a front process");
+  }
+  return copies;
+}
 
 }  // namespace
 
@@ -69,6 +129,7 @@ void bind_engine(nb::module_& module) {
   const nb::call_guard<WithoutGil> without_gil;
   nb::class_<PythonEngine>(module, "Engine")
       .def(nb::init<EngineOptions, nb::handle>(), nb::arg("options"), nb::arg("on_progress") = nb::none())
+      .def_static("connect", &connect_to_engine, nb::arg("commands"), nb::arg("outputs"), nb::arg("handoffs"))
       .def("submit", &PythonEngine::submit, nb::arg("requests"), without_gil)
       .def("cancel", &PythonEngine::cancel, nb::arg("request"))
       .def("pause", &PythonEngine::pause, nb::arg("request"))
@@ -84,6 +145,12 @@ void bind_engine(nb::module_& module) {
       .def("load", &PythonEngine::load)
       .def("info", &PythonEngine::info)
       .def("stats", &PythonEngine::stats);
+  nb::class_<EngineServer>(module, "EngineServer")
+      .def(
+          "__init__",
+          [](EngineServer* self, PythonEngine& engine) { new (self) EngineServer(engine.local()); },
+          nb::arg("engine"), nb::keep_alive<1, 2>())
+      .def("connect", &new_link, without_gil);
   module.def("cuda_obstacle", [] { return cuda_obstacle(); });
   module.def("usable_cores", [] { return cpu::usable_cores(); });
 }

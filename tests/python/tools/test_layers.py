@@ -32,7 +32,7 @@ src/ops/cuda src/ops/create_ops.cpp
 src/model/weights src/model/layers src/model/moe src/model/families src/model
 src/engine/common src/engine/kv_cache src/engine/kv_transfer/peer_memory src/engine/kv_transfer
 src/engine/nodes src/engine/scheduler
-src/engine/worker src/engine/executor src/engine
+src/engine/worker src/engine/executor src/engine/front_link src/engine
 src/bench src/bench/transfer src/bench/exchange src/bench/cluster src/bench/cluster/cuda
 src/python
 """.split()  # noqa: SIM905
