@@ -46,6 +46,17 @@ install_libfabric() {
   micromamba create --yes --quiet --prefix "$conda_libfabric" --override-channels --channel conda-forge libfabric=2.6
 }
 
+# The package is only unpacked, because installing it would start a service that listens on every interface.
+install_prometheus() {
+  if PATH=$venv/bin:$PATH command -v prometheus >/dev/null || ! command -v apt-get >/dev/null; then return; fi
+  say "Unpacking Debian's Prometheus"
+  local folder
+  folder=$(mktemp -d)
+  (cd "$folder" && apt-get download -qq prometheus && dpkg-deb --extract prometheus_*.deb .)
+  install "$folder/usr/bin/prometheus" "$venv/bin"
+  rm -r "$folder"
+}
+
 # Prints the folder of the libfabric for the EFA tests, or nothing for the system's. An empty SHUNTER_LIBFABRIC
 # chooses the system's.
 find_libfabric() {
@@ -151,6 +162,7 @@ build_for_tests() {
     libgmock-dev libgtest-dev openmpi-bin
   install_libfabric
   make_venv
+  install_prometheus
   unset PYTHONDONTWRITEBYTECODE # The tests start hundreds of interpreters, and each would compile all its imports.
   # ccache takes precompiled headers only with this sloppiness. The other two spare it work on each file.
   export CCACHE_SLOPPINESS=pch_defines,time_macros CCACHE_DEPEND=1 CCACHE_INODECACHE=1

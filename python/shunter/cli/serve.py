@@ -12,7 +12,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from shunter._core import EngineInfo, Error, InvalidInput, Role, quick_exit
+from shunter._core import EngineInfo, Error, InvalidInput, Role, quick_exit, usable_cores
 from shunter.checkpoint.overrides import parse_object
 from shunter.cli.engine_flags import MODEL_HELP, with_engine_flags
 from shunter.cli.launch_line.command import NOTE
@@ -20,8 +20,10 @@ from shunter.cli.report import report
 from shunter.cli.server_flags import (
     AllowedOrigins,
     ApiKey,
+    ApiServerCount,
     ClusterSecret,
     Host,
+    MetricsPrefix,
     Port,
     ShutdownTimeout,
     read_api_keys,
@@ -36,6 +38,7 @@ from shunter.generation.sampling import check_range
 from shunter.observability import process
 from shunter.observability.throughput import logging_throughput
 from shunter.server.headless import run_headless
+from shunter.server.process_count import default_process_count
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
@@ -75,6 +78,8 @@ def serve(
         str | None, typer.Option(help="The name in the API. By default MODEL.")
     ] = None,
     shutdown_timeout: ShutdownTimeout = 30,
+    api_server_count: ApiServerCount = None,
+    metrics_prefix: MetricsPrefix = "shunter",
     chat_template: Annotated[
         str | None, _chat_flag("A Jinja file or its text, in place of the checkpoint's.")
     ] = None,
@@ -106,7 +111,11 @@ def serve(
 ) -> None:
     """Serve a model over OpenAI's HTTP API."""
     # The imports are here so that the other commands do not wait for aiohttp.
+    from shunter.api.registry import api_middlewares
     from shunter.http.app import allow_many_connections, listen
+    from shunter.http.loading import refusing_while_loading
+    from shunter.http.metrics import check_prefix
+    from shunter.http.supervisor import MAX_PROCESSES
     from shunter.server import serve as server
 
     if note := context.meta.get(NOTE):
@@ -119,6 +128,7 @@ def serve(
         allowed_origins=read_origins(allowed_origins),
         cluster_secret=read_cluster_secret(cluster_secret),
         shutdown_timeout=shutdown_timeout,
+        metrics_prefix=check_prefix(metrics_prefix),
     )
     if role and not options.cluster_secret and not _is_loopback(host):
         raise InvalidInput(
@@ -158,11 +168,19 @@ def serve(
         except Error as error:
             _abandon(error)
     else:
-        with listen(host, port) as listener:
+        check_range("--api-server-count", api_server_count, 1, MAX_PROCESSES)
+        with (
+            listen(host, port) as listener,
+            refusing_while_loading(listener, api_middlewares(()), options.allowed_origins) as end_refusals,
+        ):
             loaded = _load(model, engine, launch, chat)
+            ranks = loaded.info.tensor_parallel_size * loaded.info.data_parallel_size
+            processes = api_server_count or default_process_count(
+                launch.role, ranks, launch.nnodes, usable_cores()
+            )
             try:
                 with logging_throughput(loaded.engine.stats):
-                    server.serve(loaded, listener, options)
+                    server.serve(loaded, listener, options, processes, end_refusals)
             except server.EngineFailed as error:
                 _abandon(error)
     loaded.engine.close()

@@ -6,6 +6,7 @@ import random
 from array import array
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from shunter import _core
@@ -49,8 +50,16 @@ class Model:
     """Any thread may call its methods."""
 
     def __init__(
-        self, name: str, options: EngineOptions, launch: Launch | None = None, chat: ChatOptions | None = None
+        self,
+        name: str,
+        options: EngineOptions,
+        launch: Launch | None = None,
+        chat: ChatOptions | None = None,
+        *,
+        engine: _core.Engine | None = None,
+        process_index: int = 0,
     ) -> None:
+        """It loads the weights, unless it is given an `engine` that has them."""
         # The small files come first, so that a fault in one does not wait for the weights.
         folder = options.locate(name)
         self._defaults = _read_defaults(folder, options)
@@ -61,14 +70,15 @@ class Model:
         described = repr((self.tokenizer and self.tokenizer.digest, self.chat.settings, self._defaults))
         self.text_settings = hashlib.sha256(described.encode()).hexdigest()
 
-        settings = options.for_engine(folder, launch)
-        if settings.synthetic_acceptance_rate is not None:
-            log.warning("synthetic_acceptance_rate accepts drafts at random, so the answers will be wrong")
-        with loading_bar() as on_progress:
-            self.engine = _core.Engine(settings, on_progress)
+        # Another process can make the same model around its link to the engine, since this can be pickled.
+        self.recipe = partial(Model, str(folder), options, chat=chat)
+
+        self.engine = engine or _load_engine(options.for_engine(folder, launch))
         self.info = self.engine.info()
         self.queue_limit = options.max_waiting_requests
-        self._seeds = None if options.seed is None else random.Random(str(options.seed))
+        # Each front process draws its own seeds, or equal requests to two of them would get equal answers.
+        stream = f"{options.seed} {process_index}" if process_index else str(options.seed)
+        self._seeds = None if options.seed is None else random.Random(stream)
 
         end_tokens = self._defaults.end_tokens
         if self.tokenizer is not None and "eos_token" in config.special_tokens:
@@ -188,6 +198,13 @@ class Model:
             raise InvalidInput("the prompt is empty")
         if prompt_tokens + (max_tokens or 1) > self.info.max_model_len:
             raise ContextOverflow(self.info.max_model_len, prompt_tokens, max_tokens or 1)
+
+
+def _load_engine(settings: _core.EngineOptions) -> _core.Engine:
+    if settings.synthetic_acceptance_rate is not None:
+        log.warning("synthetic_acceptance_rate accepts drafts at random, so the answers will be wrong")
+    with loading_bar() as on_progress:
+        return _core.Engine(settings, on_progress)
 
 
 def _read_defaults(folder: Path, options: EngineOptions) -> GenerationConfig:

@@ -18,6 +18,7 @@ from shunter._core import InvalidInput
 from shunter.http.shared import Number, Numbers, SharedNumbers
 
 DEFAULT_PREFIX = "shunter"
+EXPERT_METRICS_PATH = "/metrics/experts"
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 Kind = Literal["counter", "gauge", "histogram"]

@@ -9,9 +9,11 @@ from aiohttp.typedefs import Handler, Middleware
 
 from shunter.http import protocol
 from shunter.http.errors import OPENAI_ERRORS, ApiError, ErrorFormat, as_api_error
+from shunter.http.metrics import EXPERT_METRICS_PATH
 from shunter.http.tenants import CredentialHeader, bearer_token
 
-OPEN_PATHS = ("/health", "/metrics", "/version")  # Probes and scrapers carry no key.
+# Probes and scrapers carry no API key. The last route has a rule of its own.
+OPEN_PATHS = ("/health", "/metrics", "/version", EXPERT_METRICS_PATH)
 
 Value = TypeVar("Value")
 

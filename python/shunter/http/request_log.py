@@ -13,6 +13,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from shunter.http import protocol
+from shunter.http.metrics import EXPERT_METRICS_PATH
 from shunter.observability import process
 from shunter.observability.formats import FIELDS
 from shunter.observability.writer import BATCHED
@@ -24,7 +25,7 @@ HEADER_VALUE = re.compile(r"[ -~]{1,512}")
 CLIENT_LEFT = 499  # This is nginx's status for a client that left before the end. It is only ever logged.
 MAX_QUOTED_CHARACTERS = 1000
 # Probes, scrapers and routers ask for these every few seconds. They are logged at DEBUG, and never traced.
-POLLED_PATHS = ("/health", "/metrics", protocol.STATUS_PATH, protocol.LINK_PATH)
+POLLED_PATHS = ("/health", "/metrics", EXPERT_METRICS_PATH, protocol.STATUS_PATH, protocol.LINK_PATH)
 # The names on the right are those of vLLM's spans, and of OpenTelemetry's conventions for HTTP.
 SPAN_ATTRIBUTES = {
     "id": "gen_ai.request.id",

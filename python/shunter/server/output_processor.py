@@ -21,7 +21,7 @@ from shunter.http.request_log import current_record
 from shunter.server.buffered_answer import AnswerBudget, BufferedAnswer
 from shunter.server.delivery import Delivery
 from shunter.server.grammar_bitmasks import BitmaskWorkers
-from shunter.server.metrics import Metrics
+from shunter.server.metrics import Metrics, RequestTimes
 from shunter.server.write_pacer import WritePacer
 
 OUTPUTS_PER_SLICE = 2048  # Reading them takes about as long as a slice of writes.
@@ -36,6 +36,8 @@ log = logging.getLogger(__name__)
 class _RequestState:
     delivery: Delivery
     choice: Choice
+    queued_at: float
+    first_token_at: float = 0
     last_token_at: float | None = None
 
 
@@ -71,15 +73,18 @@ class OutputProcessor:
                 for start in range(0, len(earlier), OUTPUTS_PER_SLICE):
                     answer.extend(earlier[start : start + OUTPUTS_PER_SLICE])
             if choices := [choice for choice in generation.choices if choice.finish_reason is None]:
+                queued_at = time.monotonic()
                 requests = self._engine.submit([choice.request for choice in choices])
                 for request, choice in zip(requests, choices, strict=True):
-                    self._live[request] = _RequestState(delivery, choice)
+                    self._live[request] = _RequestState(delivery, choice, queued_at)
                 delivery.unfinished.update(requests)
             yield delivery
         finally:
             self._deliveries.remove(delivery)
             self._cancel(delivery)
             delivery.close()
+            if delivery.finish_reason is not None:
+                self._metrics.longest_choice.observe(max(one.token_count for one in generation.choices))
             record.first_token_at, record.finish_reason = delivery.first_token_at, delivery.finish_reason
             record.prompt_tokens, record.cached_tokens, record.output_tokens = generation.usage()
 
@@ -154,6 +159,7 @@ class OutputProcessor:
                 if len(backlog) == delivery.flush_at:
                     (pacer.add if delivery.streamed else pacer.hurry)(delivery)
                 if live.last_token_at is None:
+                    live.first_token_at = now
                     self._begin(delivery, now)
                 else:
                     previous_times.append(live.last_token_at)
@@ -181,7 +187,9 @@ class OutputProcessor:
         if output.finish is None:
             self._engine.cancel(output.request)
         live.delivery.unfinished.remove(output.request)
-        self._metrics.finished(live.choice, reason, now - live.delivery.arrival)
+        scheduled_at = live.queued_at + output.queued_seconds
+        times = RequestTimes(live.delivery.arrival, live.queued_at, scheduled_at, live.first_token_at, now)
+        self._metrics.finished(live.choice, reason, times)
         self._pacer.hurry(live.delivery)
 
     def _refuse(self, request: int, cause: Exception) -> None:

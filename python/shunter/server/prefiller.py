@@ -32,20 +32,22 @@ class PrefillerRoutes(ReplicaRoutes):
         super().__init__(model, name, lifecycle, routes)
         # The keys are the engine's request ids.
         self._pending: dict[int, asyncio.Future[_Failure | None]] = {}
-        self._queued_tokens = 0
-        self._accepted_tokens = 0
-        self._filled_tokens = 0
-        self._busy_seconds = 0.0
-        self._counted_until = time.monotonic()
+        # A router may ask any front process, so these are the whole server's.
+        shared = lifecycle.shared
+        self._queued_tokens = shared.gauge("prefill_queued_tokens")
+        self._accepted_tokens = shared.counter("prefill_accepted_tokens")
+        self._filled_tokens = shared.counter("prefill_filled_tokens")
+        self._busy_seconds = shared.counter("prefill_busy_seconds")
+        self._counted_until = shared.counter("prefill_counted_until")  # A reading of time.monotonic.
 
     def status(self) -> protocol.Status:
         self._count_time()
         return msgspec.structs.replace(
             super().status(),
-            queued_tokens=self._queued_tokens,
-            accepted_tokens=self._accepted_tokens,
-            filled_tokens=self._filled_tokens,
-            busy_seconds=self._busy_seconds,
+            queued_tokens=int(self._queued_tokens.total()),
+            accepted_tokens=int(self._accepted_tokens.total()),
+            filled_tokens=int(self._filled_tokens.total()),
+            busy_seconds=self._busy_seconds.total(),
         )
 
     def on_handoff_events(self, events: list[_core.HandoffEvent]) -> None:
@@ -54,11 +56,11 @@ class PrefillerRoutes(ReplicaRoutes):
             if (pending := self._pending.get(event.request)) is None or pending.done():
                 continue
             if event.kind == "sent":
-                metrics.bytes.total += event.bytes_sent
+                metrics.bytes.add(event.bytes_sent)
                 metrics.exposed.observe(event.timeline.confirmed - event.timeline.prefilled)
                 pending.set_result(None)
             else:
-                metrics.failures.total += 1
+                metrics.failures.add()
                 log.error("A hand-off failed: %s", event.cause)
                 pending.set_result(_Failure(event.cause, event.worth_retrying))
 
@@ -76,7 +78,7 @@ class PrefillerRoutes(ReplicaRoutes):
         with self._prefilling(accepted) as pending:
             call.link.send(protocol.Accepted(call.number))
             if (failure := await pending) is None:
-                self._filled_tokens += accepted.tokens
+                self._filled_tokens.add(accepted.tokens)
             else:
                 current_record().fail(500, "prefill_failed", failure.cause)
             call.link.send(protocol.PrefillResult(call.number, *failure or ()))
@@ -86,18 +88,19 @@ class PrefillerRoutes(ReplicaRoutes):
         """However the block ends, even by a Cancel, the engine stops work on the prefill."""
         self._count_time()
         self._pending[accepted.request] = asyncio.get_running_loop().create_future()
-        self._accepted_tokens += accepted.tokens
-        self._queued_tokens += accepted.tokens
+        self._accepted_tokens.add(accepted.tokens)
+        self._queued_tokens.add(accepted.tokens)
         try:
             yield self._pending[accepted.request]
         finally:
             self._count_time()
             del self._pending[accepted.request]
-            self._queued_tokens -= accepted.tokens
+            self._queued_tokens.add(-accepted.tokens)
             self._engine.cancel(accepted.request)
 
     def _count_time(self) -> None:
-        now = time.monotonic()
-        if self._pending:
-            self._busy_seconds += now - self._counted_until
-        self._counted_until = now
+        with self._lifecycle.shared.locked():
+            elapsed = time.monotonic() - self._counted_until.total()
+            if self._queued_tokens.total():
+                self._busy_seconds.add(elapsed)
+            self._counted_until.add(elapsed)

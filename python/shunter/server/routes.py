@@ -1,11 +1,10 @@
 """The server's handlers, which serve every registered API."""
 
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, closing
 
 from aiohttp import web
-from prometheus_client import CONTENT_TYPE_LATEST
 
 from shunter._core import Role
 from shunter.api.models import model_routes
@@ -27,15 +26,12 @@ from shunter.server.preparer import Preparer
 
 
 class Routes:
-    def __init__(
-        self, model: Model, name: str, lifecycle: Lifecycle, may_see_experts: Callable[[web.Request], bool]
-    ) -> None:
-        self._may_see_experts = may_see_experts
+    def __init__(self, model: Model, name: str, lifecycle: Lifecycle, metrics: Metrics) -> None:
         self._model = model
         self._name = name
         self._lifecycle = lifecycle
         self.preparer = Preparer(model, name, lifecycle.shared)
-        self.metrics = Metrics(model.engine, name)
+        self.metrics = metrics
         answers = AnswerBudget(lifecycle.shared.gauge("answer_bytes"))
         self.output_processor = OutputProcessor(model.engine, self.metrics, answers)
 
@@ -44,7 +40,7 @@ class Routes:
             *api_routes(self._generate, self.query),
             *model_routes(lambda: {self._name: self._model.info.max_model_len}),
             web.get("/health", self._health),
-            web.get("/metrics", self._scrape),
+            *self.metrics.table(),
         ]
 
     @asynccontextmanager
@@ -76,10 +72,6 @@ class Routes:
     async def _health(self, request: web.Request) -> web.Response:
         self._lifecycle.check_serving()
         return web.Response()
-
-    async def _scrape(self, request: web.Request) -> web.Response:
-        body = await self.metrics.render(by_expert=self._may_see_experts(request))
-        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
 
 class _ClientSink:

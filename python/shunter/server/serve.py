@@ -4,20 +4,25 @@ import logging
 import socket
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from ipaddress import ip_address
 
 import uvloop
 from aiohttp import web
 
-from shunter._core import Error, Role
+from shunter._core import Engine, EngineServer, Error, Role
 from shunter.api.registry import api_middlewares
 from shunter.generation.model import Model
 from shunter.http.app import serving_http, url_of
+from shunter.http.connections import Listener
 from shunter.http.errors import ApiError, engine_failure
 from shunter.http.lifecycle import Lifecycle
+from shunter.http.metrics import DEFAULT_PREFIX
 from shunter.http.middleware import has_bearer_token, require_cluster_secret
+from shunter.http.supervisor import FrontEndFailed, serve_in_processes
 from shunter.server.decoder import DecoderRoutes
 from shunter.server.engine_poller import EnginePoller
+from shunter.server.metrics import Metrics
 from shunter.server.prefiller import PrefillerRoutes
 from shunter.server.routes import Routes
 
@@ -25,7 +30,7 @@ log = logging.getLogger(__name__)
 
 
 class EngineFailed(Error):
-    """The engine stopped while serving."""
+    """The engine, or the front processes, stopped while serving."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,13 +40,43 @@ class ServerOptions:
     allowed_origins: Sequence[str] = ()
     cluster_secret: str | None = None
     shutdown_timeout: float
+    metrics_prefix: str = DEFAULT_PREFIX
 
 
-def serve(model: Model, listener: socket.socket, options: ServerOptions) -> None:
-    """Returns after SIGTERM or SIGINT and the drain that follows. Raises EngineFailed."""
-    failure = uvloop.run(_serve(model, listener, options))
-    if failure is not None:
-        raise EngineFailed(str(failure)) from failure
+def serve(
+    model: Model,
+    listener: socket.socket,
+    options: ServerOptions,
+    processes: int,
+    on_ready: Callable[[], None],
+) -> None:
+    """With one process, this one serves HTTP too. `on_ready` is called before any connection is accepted.
+
+    Returns after SIGTERM or SIGINT and the drain that follows. Raises EngineFailed."""
+
+    def announce() -> None:
+        on_ready()
+        if processes > 1:
+            log.info("Front processes: %d", processes)
+        log.info("Serving %s at %s", options.served_model_name, url_of(listener))
+
+    if processes == 1:
+        lifecycle = Lifecycle(options.shutdown_timeout)
+        uvloop.run(_serve(model, listener, options, lifecycle, announce))
+        if lifecycle.failure is not None:
+            raise EngineFailed(str(lifecycle.failure)) from lifecycle.failure
+        return
+    try:
+        serve_in_processes(
+            listener,
+            processes,
+            partial(_serve_linked, model.recipe, options),
+            shutdown_timeout=options.shutdown_timeout,
+            on_ready=announce,
+            descriptors=EngineServer(model.engine).connect,
+        )
+    except FrontEndFailed as error:
+        raise EngineFailed(str(error)) from error
 
 
 def expert_metrics_access(address: str, options: ServerOptions) -> Callable[[web.Request], bool]:
@@ -52,10 +87,31 @@ def expert_metrics_access(address: str, options: ServerOptions) -> Callable[[web
     return has_bearer_token([options.cluster_secret] if options.cluster_secret else [])
 
 
-async def _serve(model: Model, listener: socket.socket, options: ServerOptions) -> Exception | None:
-    lifecycle = Lifecycle(options.shutdown_timeout)
-    may_see_experts = expert_metrics_access(listener.getsockname()[0], options)
-    routes = Routes(model, options.served_model_name, lifecycle, may_see_experts)
+async def _serve_linked(
+    recipe: Callable[..., Model], options: ServerOptions, listener: Listener, lifecycle: Lifecycle, *link: int
+) -> None:
+    """Runs in each front process."""
+    logging.disable(logging.WARNING)  # The engine's process has logged what there is to say of the files.
+    model = recipe(engine=Engine.connect(*link), process_index=lifecycle.shared.index)
+    logging.disable(logging.NOTSET)
+    await _serve(model, listener, options, lifecycle, lambda: None)
+
+
+async def _serve(
+    model: Model,
+    listener: Listener,
+    options: ServerOptions,
+    lifecycle: Lifecycle,
+    on_ready: Callable[[], None],
+) -> None:
+    metrics = Metrics(
+        model.engine,
+        lifecycle.shared,
+        model_name=options.served_model_name,
+        prefix=options.metrics_prefix,
+        may_see_experts=expert_metrics_access(listener.getsockname()[0], options),
+    )
+    routes = Routes(model, options.served_model_name, lifecycle, metrics)
     middlewares = api_middlewares(options.api_keys)
     if options.cluster_secret is not None:
         middlewares.append(require_cluster_secret(options.cluster_secret))
@@ -71,7 +127,7 @@ async def _serve(model: Model, listener: socket.socket, options: ServerOptions) 
         on_handoffs = replica.on_handoff_events if replica else None
         poller = EnginePoller(model.engine, routes.output_processor, on_handoffs, lifecycle.fail)
         try:
-            log.info("Serving %s at %s", options.served_model_name, url_of(listener))
+            on_ready()
             await lifecycle.ended.wait()
         finally:
             unfinished = ApiError(
@@ -82,4 +138,3 @@ async def _serve(model: Model, listener: socket.socket, options: ServerOptions) 
             if replica:
                 replica.close(error)
             poller.stop()
-    return lifecycle.failure

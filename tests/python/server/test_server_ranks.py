@@ -24,8 +24,9 @@ def test_ranks_give_the_answers_of_one_and_report_their_load(random_model, rando
         assert "2 tensor-parallel x 3 data-parallel" in server.log()
         answers = [one.post("/v1/completions", request)["choices"] for one in (server, random_server)]
         assert answers[0] == answers[1]
-        metrics = server.fetch("/metrics")[1].decode()
-        assert len(re.findall(r'^shunter:expert_tokens_total{expert="\d",layer="\d"', metrics, re.M)) == 2 * 8
+        metrics, experts = (server.fetch(path)[1].decode() for path in ("/metrics", "/metrics/experts"))
+        assert "expert_tokens" not in metrics
+        assert len(re.findall(r'^shunter:expert_tokens_total{expert="\d",layer="\d"', experts, re.M)) == 2 * 8
         assert server.metric("expert_tokens_total") == (73 + 3 * 4) * 2 * 3  # Tokens, layers and top-k.
         assert re.findall(r'^shunter:replica_requests_total{.*replica="(\d)"} 1.0', metrics, re.M) == list(
             "012"

@@ -73,8 +73,8 @@ def test_several_keys_open_a_server_and_each_has_its_cache(random_model):
         assert [cached(server, 1, bearer(key)) for key in ("one", "two", "one")] == [0, 0, CACHED]
         assert server.refusal(COMPLETIONS, {"prompt": [1]}, bearer("three"))[0] == 401
         for headers, shown in (({}, False), (bearer("one"), False), (bearer("hush"), True)):
-            status, metrics = server.fetch("/metrics", None, headers)
-            assert (status, b"expert_tokens_total{" in metrics) == (200, shown)
+            status, metrics = server.fetch("/metrics/experts", None, headers)
+            assert (status, b"expert_tokens_total{" in metrics) == (200 if shown else 401, shown)
 
 
 @pytest.mark.parametrize(("address", "is_open"), [("127.0.0.1", True), ("::1", True), ("0.0.0.0", False)])

@@ -106,9 +106,8 @@ class Server:
 
     def metric(self, name):
         """Summed over its labels."""
-        values = re.findall(
-            rf"^shunter:{name}(?:{{.*}})? (\S+)$", self.fetch("/metrics")[1].decode(), re.MULTILINE
-        )
+        page = self.fetch("/metrics/experts" if name == "expert_tokens_total" else "/metrics")[1].decode()
+        values = re.findall(rf"^shunter:{name}(?:{{.*}})? (\S+)$", page, re.MULTILINE)
         assert values, name
         return sum(map(float, values))
 
