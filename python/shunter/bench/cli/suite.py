@@ -7,6 +7,7 @@ from functools import cache, partial
 from itertools import groupby
 from operator import attrgetter
 
+from shunter.bench.engine.front import FrontResult, FrontStreams
 from shunter.bench.engine.http import Streams
 from shunter.bench.engine.load import Load, LoadResult
 from shunter.bench.engine.overlap import Overlap, OverlapResult
@@ -22,13 +23,14 @@ from shunter.model_info.formats import Format
 from shunter.model_info.presets import PRESETS
 from shunter.model_info.settings import NO_FEATURES, ONE_RANK, Features, Layout
 
-Outcome = Result | TransferResult | Figures | OverlapResult | LoadResult
+Outcome = Result | TransferResult | Figures | OverlapResult | LoadResult | FrontResult
+OpShape = Experts | Attention | Writes | Scatter | Exchange | AllReduce
 
 
 @dataclass(frozen=True)
 class Case:
     name: str
-    shape: Experts | Attention | Workload | Streams | Writes | Scatter | Exchange | AllReduce | Overlap | Load
+    shape: OpShape | Workload | Streams | FrontStreams | Overlap | Load
     preset: str = ""  # The model that a workload runs on.
     device: str = "cuda"
     layout: Layout = ONE_RANK
@@ -83,6 +85,7 @@ CASES = (
         features=Features(num_speculative_tokens=1, synthetic_acceptance_rate=0.8),
     ),
     Case("http/qwen3.5-35b-fp8/1000-in-2000-out", Streams(256, 1000, 2000), preset="qwen3.5-35b-fp8"),
+    Case("front/streams-4096", FrontStreams(4096, 1000)),
     # The planner reads this case. At larger batches the link's copies vary by more than the delay adds.
     Case("overlap/deepseek-v3-fp8", Overlap("deepseek-v3-fp8", batches=(8, 32), rounds=2)),
     Case("overlap/qwen3.5-397b-fp8", Overlap.usual("qwen3.5-397b-fp8", "cuda")),

@@ -1,20 +1,14 @@
 """A server with random weights in a process of its own, under the load generator."""
 
-import os
-import socket
-import subprocess
-import sys
-import time
-import urllib.request
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
 import tokenizers
 
 from shunter.bench.driver import TIMEOUT_SECONDS
 from shunter.bench.engine.check import EngineCheck
+from shunter.bench.engine.server_process import metric, serving
 from shunter.bench.engine.steps import routing_details
 from shunter.bench.floors import step_work, uniformly_touched
 from shunter.bench.report import CheckFailed, Machine, Result
@@ -42,7 +36,7 @@ class Streams:
         }
         with _serving(config, model.shape.vocabulary, flags) as url:
             summary = self._load(url, model.shape.vocabulary)
-            touched = _metric(url, "experts_touched_total") / _metric(url, "steps_total")
+            touched = metric(url, "experts_touched_total") / metric(url, "steps_total")
         tokens = self.count * self.output_len
         if summary.output_tokens != tokens:
             raise CheckFailed(f"{summary.output_tokens:,} of {tokens:,} tokens came: {summary.failures}")
@@ -84,43 +78,8 @@ class Streams:
 @contextmanager
 def _serving(config: Config, vocab_size: int, flags: dict[str, object]) -> Iterator[str]:
     """Yields the URL. Every token has a word, so that the server has text to stream."""
-    with as_folder(config) as folder, (folder / "server.log").open("w+") as log:
+    with as_folder(config) as folder:
         words = tokenizers.models.WordLevel({f" w{token}": token for token in range(vocab_size)}, " w0")
         tokenizers.Tokenizer(words).save(f"{folder}/tokenizer.json")
-        with socket.create_server(("127.0.0.1", 0)) as unused:
-            port = unused.getsockname()[1]
-        command = [sys.executable, "-m", "shunter", "serve", str(folder), "--load-format=dummy"]
-        command += [f"--{name}={value}" for name, value in (flags | {"port": port}).items()]
-        environment = {name: value for name, value in os.environ.items() if name != "SHUNTER_API_KEY"}
-        with subprocess.Popen(command, stderr=log, env=environment) as server:
-            try:
-                if not _becomes_healthy(server, url := f"http://127.0.0.1:{port}"):
-                    lines = Path(log.name).read_text(errors="replace").splitlines()
-                    raise CheckFailed(
-                        f"the server did not start: {lines[-1] if lines else 'it said nothing'}"
-                    )
-                yield url
-            finally:
-                server.kill()
-
-
-def _becomes_healthy(server: subprocess.Popen[bytes], url: str) -> bool:
-    deadline = time.monotonic() + TIMEOUT_SECONDS
-    while server.poll() is None and time.monotonic() < deadline:
-        with suppress(OSError):
-            _get(f"{url}/health")
-            return True
-        time.sleep(0.1)
-    return False
-
-
-def _get(url: str) -> str:
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(url, timeout=TIMEOUT_SECONDS) as answer:
-        body: bytes = answer.read()
-    return body.decode()
-
-
-def _metric(url: str, name: str) -> float:
-    lines = _get(f"{url}/metrics").splitlines()
-    return next(float(line.split()[-1]) for line in lines if line.startswith(f"shunter:{name}{{"))
+        with serving(folder, flags) as url:
+            yield url

@@ -1,0 +1,43 @@
+"""The suite's case for the front end, with few streams and on the CPU."""
+
+import json
+
+import pytest
+
+from shunter.bench.cli import suite
+from shunter.bench.engine.front import FrontStreams
+from shunter.bench.engine.stream_clients import StreamCheck
+from shunter.bench.report import Machine
+
+HEAD = b"HTTP/1.1 200 OK\r\n\r\n"
+TOKEN = b'data: {"delta":{"content":" w7"}}\n\n'
+END = b'data: {"finish_reason":"length"}\n\ndata: {"completion_tokens":3}\n\ndata: [DONE]\n\n\r\n0\r\n\r\n'
+
+
+def test_the_case_streams_through_several_processes():
+    assert suite.matching("front/streams-4096")[0].shape.streams == 4096
+    result = FrontStreams(streams=24, tokens=20, processes=2).measure(Machine("cpu", "a CPU", 1))
+    row = json.loads(result.as_json("front"))
+    assert (row["device"], row["streams"], row["front_processes"]) == ("a CPU", 24, 2)
+    assert row["us"] * row["tokens_per_second"] == pytest.approx(1e6, rel=0.05)
+    assert "every stream is whole" in result.as_text("front")
+
+
+@pytest.mark.parametrize("piece", [1, 2, 7, 1000])
+@pytest.mark.parametrize(
+    ("answer", "fault"),
+    [
+        (HEAD + 3 * TOKEN + END, None),
+        (HEAD + 2 * TOKEN + END, "2 of 3 tokens"),
+        (HEAD + 4 * TOKEN + END, "4 of 3 tokens"),
+        (HEAD + 3 * TOKEN + END[:-1], "it ended with"),
+        (HEAD + 3 * TOKEN + END.replace(b":3", b":30"), "usage is wrong"),
+        (HEAD.replace(b"200", b"429") + 3 * TOKEN + END, "429"),
+    ],
+    ids=["whole", "lost", "repeated", "cut", "usage", "refused"],
+)
+def test_a_client_finds_a_damaged_stream_however_it_is_cut(answer, fault, piece):
+    check = StreamCheck()
+    for start in range(0, len(answer), piece):
+        check.take(answer[start : start + piece])
+    assert check.fault(3) is None if fault is None else fault in check.fault(3)
