@@ -78,6 +78,9 @@ def serve(
         str | None, typer.Option(help="The name in the API. By default MODEL.")
     ] = None,
     shutdown_timeout: ShutdownTimeout = 30,
+    max_stream_delay: Annotated[
+        float, typer.Option(help="Seconds that a token may wait under load, to share a write with the next.")
+    ] = 0.1,
     api_server_count: ApiServerCount = None,
     metrics_prefix: MetricsPrefix = "shunter",
     chat_template: Annotated[
@@ -121,6 +124,7 @@ def serve(
     if note := context.meta.get(NOTE):
         log.info(note)
     check_range("--port", port, 0, 65535)
+    check_range("--max-stream-delay", max_stream_delay, 0, 1)
     check_range("--shutdown-timeout", shutdown_timeout, 0, 86400)
     options = server.ServerOptions(
         served_model_name=served_model_name or model,
@@ -128,6 +132,7 @@ def serve(
         allowed_origins=read_origins(allowed_origins),
         cluster_secret=read_cluster_secret(cluster_secret),
         shutdown_timeout=shutdown_timeout,
+        max_stream_delay=max_stream_delay,
         metrics_prefix=check_prefix(metrics_prefix),
     )
     if role and not options.cluster_secret and not _is_loopback(host):

@@ -14,6 +14,7 @@ from aiohttp.typedefs import Middleware
 from shunter._core import InvalidInput
 from shunter.http.connections import Listener, accepting
 from shunter.http.cors import allow_origins
+from shunter.http.garbage import make_full_collections_rare
 from shunter.http.lifecycle import STOP_SIGNALS, Lifecycle
 from shunter.http.request_log import log_requests
 
@@ -56,6 +57,7 @@ async def serving_http(
         lifecycle.drain()
 
     async with http_runner(routes, middlewares, allowed_origins) as server:
+        make_full_collections_rare()
         if isinstance(listener, socket.socket):
             for number in STOP_SIGNALS:
                 asyncio.get_running_loop().add_signal_handler(number, on_signal)

@@ -7,10 +7,12 @@ from typing import Protocol
 from shunter import _core
 from shunter.api.neutral.adapter import Reply
 from shunter.api.neutral.events import Delta, Generation, finish_reason
-from shunter.server.buffered_answer import BufferedAnswer
+from shunter.server.answer_budget import Reservation
+from shunter.server.buffered_answer import SHORT_ANSWER_BYTES, BufferedAnswer, encoder_for
 
 TOKENS_PER_FLUSH = 64  # With 20 log-probabilities each, encoding them takes a millisecond or two.
 TOKENS_PER_BLOCK = 32  # A buffered answer gathers this many before it packs them.
+MAX_INLINE_PROMPT_IDS = 1 << 20  # Encoding so many ids takes some tens of milliseconds.
 # The engine pauses a request that has more unwritten tokens than this, and so many for each choice.
 MAX_BACKLOG_TOKENS = 128
 MAX_BACKLOG_TOKENS_PER_CHOICE = 4
@@ -30,12 +32,12 @@ class Delivery:
         self,
         generation: Generation,
         reply: Reply,
-        answer: BufferedAnswer | None,
+        reservation: Reservation,
         arrival: float,
         engine: _core.Engine,
         wake: "Callable[[Delivery], None]",
     ) -> None:
-        self.streamed = answer is None
+        self.streamed = generation.request.stream
         self.arrival = arrival  # This and the next are readings of time.monotonic.
         self.first_token_at: float | None = None
         self.finish_reason: str | None = None  # It is set once the answer is complete.
@@ -44,7 +46,14 @@ class Delivery:
         self.flush_at = 1 if self.streamed else TOKENS_PER_BLOCK  # A backlog of this length needs a flush.
         self._max_backlog = MAX_BACKLOG_TOKENS + MAX_BACKLOG_TOKENS_PER_CHOICE * len(generation.choices)
         self._reply = reply
-        self._answer = answer
+        self._answer = None if self.streamed else BufferedAnswer(generation, reservation)
+        # A choice's first event may repeat its prompt, as ids or with scores. A long one needs a thread.
+        self._prompt_bytes = reservation.prompt_bytes
+        self._long_openings = (
+            self._prompt_bytes > SHORT_ANSWER_BYTES
+            or sum(len(choice.prompt) for choice in generation.choices) > MAX_INLINE_PROMPT_IDS
+        )
+        self._encoding: asyncio.Task[None] | None = None
         self._engine = engine
         self._wake = wake
         self._sink: Sink | None = None
@@ -67,6 +76,12 @@ class Delivery:
         self.finish_reason = None if self._last is None else finish_reason(self._last)
         return ending
 
+    def restore(self, deltas: Sequence[Delta]) -> None:
+        """Gives a buffered answer the tokens that it got before it was resumed here."""
+        if self._answer is not None:
+            for start in range(0, len(deltas), TOKENS_PER_FLUSH):
+                self._answer.extend(deltas[start : start + TOKENS_PER_FLUSH])
+
     def pause(self) -> None:
         """The sink takes nothing more until `unpause`."""
         self._sink_full = True
@@ -78,7 +93,7 @@ class Delivery:
         self._wake(self)
 
     def flush(self) -> bool:
-        if self._sink_full or not self._running:
+        if self._sink_full or self._encoding is not None or not self._running:
             return False
         backlog = self.backlog
         if backlog:
@@ -88,8 +103,13 @@ class Delivery:
             try:
                 if self._answer is not None:
                     self._answer.extend(deltas)
-                if self._sink is not None:
-                    self._sink.send(self._reply.events(deltas) if self.streamed else b"", deltas)
+                    if self._sink is not None:
+                        self._sink.send(b"", deltas)
+                elif self._long_openings and not all(one.position for one in deltas):
+                    self._encoding = asyncio.create_task(self._send_openings(deltas))
+                    return False
+                elif self._sink is not None:
+                    self._sink.send(self._reply.events(deltas), deltas)
             except Exception as error:
                 self._end(error)
                 return False
@@ -111,8 +131,17 @@ class Delivery:
         """Also drops the references that would leave the request's memory to the garbage collector."""
         self._end(None)
         self._sink = self._error = None
-        if self._answer is not None:
-            self._answer.close()
+
+    async def _send_openings(self, deltas: list[Delta]) -> None:
+        try:
+            encoder = encoder_for(self._prompt_bytes)
+            data = await asyncio.get_running_loop().run_in_executor(encoder, self._reply.events, deltas)
+            if self._sink is not None:
+                self._sink.send(data, deltas)
+        except Exception as error:
+            self._end(error)
+        self._encoding = None
+        self._wake(self)
 
     def _end(self, error: Exception | None) -> None:
         if not self._ended.is_set():
@@ -120,6 +149,8 @@ class Delivery:
             self._ended.set()
         self._running = False
         self.backlog.clear()
+        if self._encoding is not None:
+            self._encoding.cancel()
 
     def _regulate(self) -> None:
         paused = self._sink_full or self._backlog_full

@@ -18,13 +18,13 @@ from shunter.api.neutral.events import Generation
 from shunter.generation.choice import Choice, Delta
 from shunter.http.errors import ApiError, request_failure
 from shunter.http.request_log import current_record
-from shunter.server.buffered_answer import AnswerBudget, BufferedAnswer
+from shunter.server.answer_budget import AnswerBudget, Reservation
 from shunter.server.delivery import Delivery
 from shunter.server.grammar_bitmasks import BitmaskWorkers
 from shunter.server.metrics import Metrics, RequestTimes
 from shunter.server.write_pacer import WritePacer
 
-OUTPUTS_PER_SLICE = 2048  # Reading them takes about as long as a slice of writes.
+OUTPUTS_PER_SLICE = 1024  # Reading them takes a few milliseconds at most.
 WRITE_SLICE_SECONDS = 0.004
 MAX_WRITE_LAG_SECONDS = 0.05  # The inbox is not read while writes are later than this.
 TIMER_SECONDS = 0.001  # The event loop rounds a timer to this.
@@ -42,7 +42,9 @@ class _RequestState:
 
 
 class OutputProcessor:
-    def __init__(self, engine: _core.Engine, metrics: Metrics, budget: AnswerBudget) -> None:
+    def __init__(
+        self, engine: _core.Engine, metrics: Metrics, budget: AnswerBudget, pacer: WritePacer
+    ) -> None:
         self._engine = engine
         self._metrics = metrics
         self._budget = budget
@@ -50,7 +52,7 @@ class OutputProcessor:
         self._deliveries: set[Delivery] = set()
         self._closed: ApiError | None = None
         self._bitmasks = BitmaskWorkers(engine, self._refuse)
-        self._pacer = WritePacer()
+        self._pacer = pacer
         self._inbox: deque[tuple[list[_core.Output], float]] = deque()  # Each slice has its time of arrival.
         self._loop = asyncio.get_running_loop()
         self._next_turn: asyncio.Handle | None = None
@@ -65,13 +67,11 @@ class OutputProcessor:
         if self._closed is not None:
             raise self._closed
         record = current_record()
-        answer = None if generation.request.stream else BufferedAnswer(generation, self._budget)
-        delivery = Delivery(generation, reply, answer, arrival, self._engine, self._wake)
+        reservation = Reservation(self._budget, generation)
+        delivery = Delivery(generation, reply, reservation, arrival, self._engine, self._wake)
         self._deliveries.add(delivery)
         try:
-            if answer is not None:
-                for start in range(0, len(earlier), OUTPUTS_PER_SLICE):
-                    answer.extend(earlier[start : start + OUTPUTS_PER_SLICE])
+            delivery.restore(earlier)
             if choices := [choice for choice in generation.choices if choice.finish_reason is None]:
                 queued_at = time.monotonic()
                 requests = self._engine.submit([choice.request for choice in choices])
@@ -83,6 +83,7 @@ class OutputProcessor:
             self._deliveries.remove(delivery)
             self._cancel(delivery)
             delivery.close()
+            reservation.close()
             if delivery.finish_reason is not None:
                 self._metrics.longest_choice.observe(max(one.token_count for one in generation.choices))
             record.first_token_at, record.finish_reason = delivery.first_token_at, delivery.finish_reason

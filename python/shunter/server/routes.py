@@ -1,8 +1,8 @@
 """The server's handlers, which serve every registered API."""
 
 import time
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, closing
+from collections.abc import Sequence
+from contextlib import closing
 
 from aiohttp import web
 
@@ -18,22 +18,25 @@ from shunter.http.large_body import send_large_json
 from shunter.http.lifecycle import Lifecycle
 from shunter.http.sse import EventStream
 from shunter.http.tenants import tenant_of
-from shunter.server.buffered_answer import AnswerBudget
+from shunter.server.answer_budget import AnswerBudget
 from shunter.server.delivery import Delivery
 from shunter.server.metrics import Metrics
 from shunter.server.output_processor import OutputProcessor
 from shunter.server.preparer import Preparer
+from shunter.server.write_pacer import WritePacer
 
 
 class Routes:
-    def __init__(self, model: Model, name: str, lifecycle: Lifecycle, metrics: Metrics) -> None:
+    def __init__(
+        self, model: Model, name: str, lifecycle: Lifecycle, metrics: Metrics, max_stream_delay: float
+    ) -> None:
         self._model = model
         self._name = name
         self._lifecycle = lifecycle
         self.preparer = Preparer(model, name, lifecycle.shared)
         self.metrics = metrics
-        answers = AnswerBudget(lifecycle.shared.gauge("answer_bytes"))
-        self.output_processor = OutputProcessor(model.engine, self.metrics, answers)
+        answers = AnswerBudget(lifecycle.shared.gauge("answer_bytes"), model.info)
+        self.output_processor = OutputProcessor(model.engine, metrics, answers, WritePacer(max_stream_delay))
 
     def table(self) -> list[web.RouteDef]:
         return [
@@ -42,17 +45,6 @@ class Routes:
             web.get("/health", self._health),
             *self.metrics.table(),
         ]
-
-    @asynccontextmanager
-    async def generating(
-        self, route: GenerationRoute, request: web.Request, tenant: str
-    ) -> AsyncIterator[Delivery]:
-        """The engine works on the request until the block ends."""
-        arrival = time.monotonic()
-        with self._lifecycle.admitted():
-            generation, reply = await self.preparer.read_and_prepare(route, request, tenant)
-            with self.output_processor.running(generation, reply, arrival) as delivery:
-                yield delivery
 
     async def query(self, route: QueryRoute, request: web.Request) -> web.Response:
         with self._lifecycle.admitted():
@@ -64,10 +56,13 @@ class Routes:
         if (role := self._model.info.role) != Role.both:
             message = f"this server has --role {role.name}; send requests to its router, `shunter route`"
             raise ApiError(400, message, code="wrong_role")
-        async with self.generating(route, request, tenant_of(request)) as delivery:
-            if delivery.streamed:
-                return await _stream(request, delivery, errors)
-            return await send_large_json(request, await delivery.run())
+        arrival = time.monotonic()
+        with self._lifecycle.admitted():
+            generation, reply = await self.preparer.read_and_prepare(route, request, tenant_of(request))
+            with self.output_processor.running(generation, reply, arrival) as delivery:
+                if delivery.streamed:
+                    return await _stream(request, delivery, errors)
+                return await send_large_json(request, await delivery.run())
 
     async def _health(self, request: web.Request) -> web.Response:
         self._lifecycle.check_serving()

@@ -40,6 +40,7 @@ class ServerOptions:
     allowed_origins: Sequence[str] = ()
     cluster_secret: str | None = None
     shutdown_timeout: float
+    max_stream_delay: float = 0.1
     metrics_prefix: str = DEFAULT_PREFIX
 
 
@@ -111,7 +112,7 @@ async def _serve(
         prefix=options.metrics_prefix,
         may_see_experts=expert_metrics_access(listener.getsockname()[0], options),
     )
-    routes = Routes(model, options.served_model_name, lifecycle, metrics)
+    routes = Routes(model, options.served_model_name, lifecycle, metrics, options.max_stream_delay)
     middlewares = api_middlewares(options.api_keys)
     if options.cluster_secret is not None:
         middlewares.append(require_cluster_secret(options.cluster_secret))

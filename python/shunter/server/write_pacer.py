@@ -6,8 +6,7 @@ from typing import Protocol
 
 # After a round of writes, the next waits this long for each stream but one. A few streams therefore get
 # every token at once, and many get several in a write.
-WAIT_PER_STREAM_SECONDS = 200e-6
-MAX_WAIT_SECONDS = 0.05
+WAIT_PER_STREAM_SECONDS = 250e-6
 
 
 class Writer(Protocol):
@@ -18,7 +17,8 @@ class Writer(Protocol):
 class WritePacer:
     """Writers that are due take turns, so one with much to write delays no other."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_wait_seconds: float) -> None:
+        self._max_wait_seconds = max_wait_seconds
         self._waiting: list[Writer] = []
         self._due: OrderedDict[Writer, float] = OrderedDict()  # The values say since when.
         self._next_round = 0.0
@@ -39,7 +39,8 @@ class WritePacer:
         """Flushes writers for about `seconds` at most. Returns the delay until it must be called again."""
         now, due = time.monotonic(), self._due
         if self._waiting and now >= self._next_round:
-            self._next_round = now + min((len(self._waiting) - 1) * WAIT_PER_STREAM_SECONDS, MAX_WAIT_SECONDS)
+            wait = (len(self._waiting) - 1) * WAIT_PER_STREAM_SECONDS
+            self._next_round = now + min(wait, self._max_wait_seconds)
             for writer in self._waiting:
                 due.setdefault(writer, now)
             self._waiting.clear()

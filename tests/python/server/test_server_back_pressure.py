@@ -19,7 +19,8 @@ HELLO = {"messages": [{"role": "user", "content": "hi"}], "ignore_eos": True}
 
 @pytest.fixture(scope="module")
 def server(endless_model):
-    with serve(endless_model, "--max-num-seqs", 1025, "--reasoning-parser", "qwen3") as running:
+    flags = ["--max-num-seqs", 1025, "--max-model-len", 10_240, "--cpu-threads", 1]
+    with serve(endless_model, *flags, "--reasoning-parser", "qwen3") as running:
         yield running
 
 
@@ -78,7 +79,7 @@ def test_a_reader_that_pauses_holds_up_only_its_own_request(server):
 def test_a_large_answer_takes_little_more_memory_than_its_size(endless_model):
     body = HELLO | {"n": 128, "max_tokens": 250, "logprobs": True, "top_logprobs": 20}
     # The cache is small and filled beforehand, so that its pages do not count as growth.
-    with serve(endless_model, "--max-num-seqs", 128, "--max-model-len", 512) as server:
+    with serve(endless_model, "--max-num-seqs", 128, "--max-model-len", 512, "--cpu-threads", 1) as server:
         server.post(CHAT, body | {"logprobs": False, "top_logprobs": None})
         before = memory_bytes(server, "VmRSS")
         with ThreadPoolExecutor(1) as pool:

@@ -16,10 +16,12 @@ from scripted_tokens import TEXT, chat, output, recite
 from serving import read_events
 from shunter.http.errors import ApiError
 from shunter.http.shared import SharedNumbers
-from shunter.server import buffered_answer, output_processor, write_pacer
-from shunter.server.buffered_answer import AnswerBudget, BufferedAnswer
+from shunter.server import answer_budget, output_processor, write_pacer
+from shunter.server.answer_budget import AnswerBudget, Reservation
+from shunter.server.buffered_answer import BufferedAnswer
 from shunter.server.delivery import TOKENS_PER_FLUSH
 from shunter.server.output_processor import OUTPUTS_PER_SLICE, OutputProcessor
+from shunter.server.write_pacer import WritePacer
 
 LOGPROBS = {"logprobs": True, "top_logprobs": 2}
 LETTER = ord("a")
@@ -62,9 +64,9 @@ class Front(ExitStack):
             monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: self.now))
         self.engine, self.budget = Engine(), new_budget()
 
-    def run(self, scenario):
+    def run(self, scenario, max_delay=0.1):
         async def main():
-            self.processor = OutputProcessor(self.engine, Mock(), self.budget)
+            self.processor = OutputProcessor(self.engine, Mock(), self.budget, WritePacer(max_delay))
             with self:
                 await asyncio.wait_for(scenario(), 60)
 
@@ -86,8 +88,10 @@ async def until(condition):
         await asyncio.sleep(0.001)
 
 
-def new_budget():
-    return AnswerBudget(SharedNumbers.create().gauge("answers"))
+def new_budget(ranks=1):
+    return AnswerBudget(
+        SharedNumbers.create().gauge("answers"), SimpleNamespace(max_num_seqs=256, data_parallel_size=ranks)
+    )
 
 
 @pytest.fixture
@@ -111,8 +115,8 @@ def test_many_streams_share_writes_but_no_token_waits_long(front):
         clients = [await front.client() for _ in range(256)]
         for steps in range(1, 101):
             front.step(clients)
-            assert all(steps - 11 <= client.tokens <= steps for client in clients)
-        assert max(client.writes for client in clients) <= 12
+            assert all(steps - 14 <= client.tokens <= steps for client in clients)
+        assert max(client.writes for client in clients) <= 10
         late = await front.client()
         front.step([*clients, late], seconds=0)
         assert late.tokens == 1
@@ -122,6 +126,16 @@ def test_many_streams_share_writes_but_no_token_waits_long(front):
         await until(lambda: all(client.tokens == 101 for client in clients))
 
     front.run(scenario)
+
+
+def test_with_no_delay_allowed_every_token_leaves_at_once(front):
+    async def scenario():
+        clients = [await front.client() for _ in range(256)]
+        for _ in range(5):
+            front.step(clients, seconds=0)
+        assert {client.writes for client in clients} == {5}
+
+    front.run(scenario, max_delay=0)
 
 
 def test_a_full_sink_pauses_only_its_own_request_and_resumes_in_slices(front):
@@ -168,6 +182,21 @@ def test_a_large_batch_is_read_in_slices_while_the_engine_keeps_the_next(front):
         assert (client.tokens, front.processor.is_behind) == (OUTPUTS_PER_SLICE, True)
         await until(lambda: not front.processor.is_behind)
         assert client.tokens == 3 * OUTPUTS_PER_SLICE
+
+    front.run(scenario)
+
+
+def test_the_event_that_repeats_a_long_prompt_is_encoded_on_a_thread(front):
+    async def scenario():
+        long = await front.client(prompt=range(2**20 + 1), return_token_ids=True)
+        other = await front.client()
+        front.step([long, other])
+        front.step([long, other], last=True, seconds=1)
+        assert (long.tokens, other.tokens) == (0, 2)
+        await long.ending
+        opening, *tokens = read_events(io.BytesIO(long.data))
+        assert len(opening["prompt_token_ids"]) == 2**20 + 1
+        assert [chunk["choices"][0]["finish_reason"] for chunk in tokens] == [None, "length"]
 
     front.run(scenario)
 
@@ -230,7 +259,7 @@ def test_a_resumed_answer_submits_only_its_unfinished_choices(front):
 
 def test_a_waiting_answer_takes_a_few_dozen_bytes_a_token():
     generation, _ = chat()
-    answer, choice = BufferedAnswer(generation, new_budget()), generation.choices[0]
+    answer, choice = BufferedAnswer(generation, Reservation(new_budget(), generation)), generation.choices[0]
     answer.extend([choice.advance(output(token)) for token in b"<think>"])
     tracemalloc.start()
     for _ in range(100):
@@ -241,10 +270,10 @@ def test_a_waiting_answer_takes_a_few_dozen_bytes_a_token():
 
 
 def test_the_budgets_admit_what_users_bring_and_refuse_the_rest_at_once():
-    budget = new_budget()
+    budget = new_budget(ranks=16)
 
     def admit(**fields):
-        return BufferedAnswer(chat(**fields)[0], budget)
+        return Reservation(budget, chat(**fields)[0])
 
     large = {"n": 16, "max_tokens": 32_768, "logprobs": True, "top_logprobs": 20}
     for _ in range(100):
@@ -260,11 +289,17 @@ def test_the_budgets_admit_what_users_bring_and_refuse_the_rest_at_once():
     assert refusal.value.status == 429
     certain[0].close()
     admit(**large, ignore_eos=True)
+    with pytest.raises(ApiError, match="in all"):
+        admit(prompt=range(500_000), prompt_logprobs=5)
+    admit(**large | {"n": 128}, ignore_eos=True, stream=True)
 
 
-@pytest.mark.parametrize(("limit", "status"), [("MAX_ANSWER_BYTES", 400), ("MAX_TOTAL_BYTES", 429)])
+@pytest.mark.parametrize(("limit", "status"), [("MAX_ANSWER_BYTES", 400), ("total", 429)])
 def test_an_answer_of_unknown_length_fails_when_it_grows_past_a_budget(front, monkeypatch, limit, status):
-    monkeypatch.setattr(buffered_answer, limit, 10_000)
+    if limit == "total":
+        front.budget.limit = 10_000
+    else:
+        monkeypatch.setattr(answer_budget, limit, 10_000)
 
     async def scenario():
         with closing(front):
