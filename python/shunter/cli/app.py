@@ -18,6 +18,7 @@ from shunter.cli.plan import plan
 from shunter.cli.quantize import quantize
 from shunter.cli.report import report
 from shunter.cli.route import route
+from shunter.cli.run_batch import run_batch
 from shunter.cli.serve import serve
 
 app = typer.Typer(
@@ -25,6 +26,7 @@ app = typer.Typer(
 )
 app.command(cls=LaunchCommand)(with_log_flags(serve))
 app.command(cls=GroupedCommand)(with_log_flags(route))
+app.command(cls=LaunchCommand)(with_log_flags(run_batch))
 app.command(cls=GroupedCommand)(generate)
 app.command(cls=GroupedCommand)(plan)
 app.command(cls=GroupedCommand)(doctor)

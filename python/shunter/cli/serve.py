@@ -3,20 +3,18 @@
 import logging
 import os
 import socket
-import time
 from dataclasses import replace
 from enum import StrEnum
 from ipaddress import ip_address
-from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated
 
 import typer
 
-from shunter._core import EngineInfo, Error, InvalidInput, Role, quick_exit, usable_cores
-from shunter.checkpoint.overrides import parse_object
+from shunter._core import Error, InvalidInput, Role, usable_cores
+from shunter.cli import model_flags as flags
 from shunter.cli.engine_flags import MODEL_HELP, with_engine_flags
 from shunter.cli.launch_line.command import NOTE
-from shunter.cli.report import report
+from shunter.cli.loading import abandon, load_model
 from shunter.cli.server_flags import (
     AllowedOrigins,
     ApiKey,
@@ -30,12 +28,9 @@ from shunter.cli.server_flags import (
     read_cluster_secret,
     read_origins,
 )
-from shunter.generation.chat import TOOL_CALL_PARSERS, ChatOptions
 from shunter.generation.launch import Launch, find_launch
-from shunter.generation.model import Model
 from shunter.generation.options import EngineOptions
 from shunter.generation.sampling import check_range
-from shunter.observability import process
 from shunter.observability.throughput import logging_throughput
 from shunter.server.headless import run_headless
 from shunter.server.process_count import default_process_count
@@ -50,26 +45,13 @@ class RoleFlag(StrEnum):
     DECODE = "decode"
 
 
-def _node_flag(description: str, *names: str) -> object:
-    return typer.Option(
-        *names, help=description, rich_help_panel="Nodes, by default from the launcher's environment"
-    )
-
-
-def _chat_flag(description: str) -> object:
-    return typer.Option(help=description, rich_help_panel="Chats")
-
-
 @with_engine_flags
 def serve(
     context: typer.Context,
     model: Annotated[str, typer.Argument(help=MODEL_HELP)] = DEFAULT_MODEL,
     *,
-    # LaunchCommand reads these two, and they are here for --help.
-    _model: Annotated[str | None, typer.Option("--model", metavar="MODEL", help="The same as MODEL.")] = None,
-    _config: Annotated[
-        Path | None, typer.Option("--config", help="A YAML file of flags. The command line overrules it.")
-    ] = None,
+    _model: flags.ModelOption = None,
+    _config: flags.ConfigFile = None,
     host: Host = "127.0.0.1",
     port: Port = 8000,
     api_key: ApiKey = None,
@@ -83,16 +65,10 @@ def serve(
     ] = 0.1,
     api_server_count: ApiServerCount = None,
     metrics_prefix: MetricsPrefix = "shunter",
-    chat_template: Annotated[
-        str | None, _chat_flag("A Jinja file or its text, in place of the checkpoint's.")
-    ] = None,
-    default_chat_template_kwargs: Annotated[
-        str | None, _chat_flag('JSON that a request may overrule, as in {"enable_thinking": false}.')
-    ] = None,
-    tool_call_parser: Annotated[
-        str, _chat_flag(f"How calls are spelt: {', '.join(TOOL_CALL_PARSERS)}.")
-    ] = "auto",
-    reasoning_parser: Annotated[str, _chat_flag("`none` leaves reasoning in the content.")] = "auto",
+    chat_template: flags.ChatTemplate = None,
+    default_chat_template_kwargs: flags.TemplateKwargs = None,
+    tool_call_parser: flags.ToolCallParser = "auto",
+    reasoning_parser: flags.ReasoningParser = "auto",
     role: Annotated[
         RoleFlag | None,
         typer.Option(help="Do only this, behind `shunter route`. Without it, a server does both."),
@@ -101,14 +77,12 @@ def serve(
     prefill_timeout_seconds: Annotated[
         float, typer.Option(help="A decoder fails a request whose KV cache has not come by then.")
     ] = Launch.prefill_timeout_seconds,
-    nnodes: Annotated[
-        int | None, _node_flag("Processes that share the ranks. 1 ignores the launcher.")
-    ] = None,
-    node_rank: Annotated[int | None, _node_flag("This one's number. Node 0 takes the requests.")] = None,
-    master_addr: Annotated[str | None, _node_flag("An address of node 0 that the others can reach.")] = None,
-    master_port: Annotated[int | None, _node_flag("Where they meet: MASTER_PORT + 1, or 29501.")] = None,
+    nnodes: flags.Nnodes = None,
+    node_rank: flags.NodeRank = None,
+    master_addr: flags.MasterAddr = None,
+    master_port: flags.MasterPort = None,
     headless: Annotated[
-        bool, _node_flag("Checks that this is not node 0. No other serves HTTP.", "--headless")
+        bool, flags.node_flag("Checks that this is not node 0. No other serves HTTP.", "--headless")
     ] = False,
     engine: EngineOptions,
 ) -> None:
@@ -144,13 +118,8 @@ def serve(
         raise InvalidInput(
             "an API key does not close a replica's routes for the router: add --cluster-secret"
         )
-    chat = ChatOptions(
-        chat_template=chat_template,
-        default_chat_template_kwargs=parse_object(
-            "--default-chat-template-kwargs", default_chat_template_kwargs
-        ),
-        tool_call_parser=tool_call_parser,
-        reasoning_parser=reasoning_parser,
+    chat = flags.read_chat_flags(
+        chat_template, default_chat_template_kwargs, tool_call_parser, reasoning_parser
     )
     allow_many_connections()
     launch = find_launch(
@@ -167,18 +136,18 @@ def serve(
             "node 0 serves HTTP, so it cannot be --headless: add --node-rank or --data-parallel-start-rank"
         )
     if launch.node_rank != 0:
-        loaded = _load(model, engine, launch, chat)
+        loaded = load_model(model, engine, launch, chat)
         try:
             run_headless(loaded.engine, shutdown_timeout)
         except Error as error:
-            _abandon(error)
+            abandon(error)
     else:
         check_range("--api-server-count", api_server_count, 1, MAX_PROCESSES)
         with (
             listen(host, port) as listener,
             refusing_while_loading(listener, api_middlewares(()), options.allowed_origins) as end_refusals,
         ):
-            loaded = _load(model, engine, launch, chat)
+            loaded = load_model(model, engine, launch, chat)
             ranks = loaded.info.tensor_parallel_size * loaded.info.data_parallel_size
             processes = api_server_count or default_process_count(
                 launch.role, ranks, launch.nnodes, usable_cores()
@@ -187,7 +156,7 @@ def serve(
                 with logging_throughput(loaded.engine.stats):
                     server.serve(loaded, listener, options, processes, end_refusals)
             except server.EngineFailed as error:
-                _abandon(error)
+                abandon(error)
     loaded.engine.close()
 
 
@@ -196,50 +165,3 @@ def _is_loopback(host: str) -> bool:
         return all(ip_address(address[0]).is_loopback for *_, address in socket.getaddrinfo(host, None))
     except (OSError, UnicodeError) as error:
         raise InvalidInput(f"cannot listen on {host!r}: {error}") from error
-
-
-def _abandon(error: Error) -> NoReturn:
-    report(error)
-    process.stop()
-    quick_exit(1)  # Freeing the memory of a GPU that has hung would hang too.
-
-
-def _load(name: str, options: EngineOptions, launch: Launch, chat: ChatOptions) -> Model:
-    start = time.monotonic()
-    if launch.nnodes > 1:
-        place = f"{launch.master_addr} port {launch.master_port}"
-        log.info(
-            f"Node {launch.node_rank} of {launch.nnodes}, meeting the others at {place}; node 0 serves HTTP"
-        )
-    model = Model(name, options, launch, chat)
-    info = model.info
-    if info.peer_memory:
-        log.info(_layout(info))
-    each = " a rank" if info.peer_memory else ""
-    log.info(
-        f"Loaded {info.weight_bytes / 2**30:.2f} GiB of weights{each} on {info.device_name} "
-        f"in {time.monotonic() - start:.1f} s; {info.dtype}, context of {info.max_model_len:,} tokens, "
-        f"KV cache of {info.kv_cache_tokens:,} in {info.kv_cache_dtype}"
-    )
-    if info.num_speculative_tokens:
-        log.info(f"Drafts for each sequence and step: {info.num_speculative_tokens}")
-    if info.role != Role.both:
-        log.info(f"Role: {info.role.name}, for peers with {', '.join(info.handoff_settings)}")
-    if model.chat.call_format:
-        log.info(f"Tool calls are read as {model.chat.call_format}")
-    if model.tokenizer is None:
-        log.warning("There is no tokenizer.json: prompts must be token ids, and answers have no text")
-    return model
-
-
-def _layout(info: EngineInfo) -> str:
-    parts = [f"Ranks: {info.tensor_parallel_size} tensor-parallel x {info.data_parallel_size} data-parallel"]
-    if info.ranks_per_node > 1:
-        parts.append(f"{info.ranks_per_node} at a time share memory through {info.peer_memory}")
-    if info.transport:
-        parts.append(f"the others are reached over {info.transport}")
-    if info.dbo_decode_token_threshold:
-        parts.append(f"two micro-batches from {info.dbo_decode_token_threshold} tokens a DP rank")
-    if info.device == "cuda" and info.ranks_per_device > 1:
-        parts.append(f"there are too few GPUs, so {info.ranks_per_device} ranks share each")
-    return "; ".join(parts)

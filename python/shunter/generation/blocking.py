@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Collection, Generator, Iterable, Sequence
 from contextlib import closing
 from itertools import islice
 from typing import NamedTuple
@@ -52,6 +52,13 @@ class ChoiceRunner:
                 choice.prompt_scores.append(output)
             else:
                 yield self._advance(choice, output)
+
+    def cancel(self, choices: Collection[Choice]) -> None:
+        """No further event names one of `choices`, even in a `step` that is under way."""
+        self.backlog = deque(choice for choice in self.backlog if choice not in choices)
+        for request in [request for request, choice in self._live.items() if choice in choices]:
+            self._engine.cancel(request)
+            del self._live[request]
 
     def close(self) -> None:
         """Cancels what is left."""

@@ -178,7 +178,6 @@ class LLM:
         """The text is not split, so the constraint binds all of it and leaves no room for reasoning."""
         if wanted is None:
             return None
-        if (schema := wanted.schema) is None:
-            raise InvalidInput("structured_outputs takes only json or json_object here")
-        constraint = OutputConstraint(schema=schema)
+        schema = wanted.schema
+        constraint = OutputConstraint(schema=schema, text=wanted if schema is None else None)
         return self._model.compile_grammar(constraint, None)

@@ -8,8 +8,10 @@ import msgspec
 
 from shunter._core import InvalidInput
 from shunter.generation.model import Prompt
-from shunter.generation.sampling import token_ids
+from shunter.generation.sampling import check_range, token_ids
 from shunter.text.messages import Message
+
+MAX_SALT_BYTES = 1024
 
 
 class SaltedPrompt(NamedTuple):
@@ -40,4 +42,6 @@ def _parse_prompt(prompt: Any) -> SaltedPrompt:
         raise InvalidInput(f"cache_salt must be text, but is {type(salt).__name__}")
     if not isinstance(prompt, str):
         prompt = token_ids(prompt, "a prompt must be text or a list of token ids")
-    return SaltedPrompt(prompt, (salt or "").encode(errors="surrogatepass"))
+    encoded = (salt or "").encode(errors="surrogatepass")
+    check_range("the size of cache_salt in bytes", len(encoded), 0, MAX_SALT_BYTES)
+    return SaltedPrompt(prompt, encoded)

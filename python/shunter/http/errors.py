@@ -90,6 +90,19 @@ def as_api_error(error: Exception, request: web.Request) -> ApiError:
 
 def _convert(error: Exception, request: web.Request) -> ApiError:
     match error:
+        case web.HTTPMethodNotAllowed():
+            allowed = ", ".join(sorted(error.allowed_methods))
+            refusal = ApiError(405, f"{request.path!r} takes {allowed}, not {request.method}")
+            refusal.headers["Allow"] = allowed
+            return refusal
+        case web.HTTPException():
+            return ApiError(error.status, f"{request.method} {request.path!r}: {error.reason.lower()}")
+    return to_api_error(error, f"{request.method} {request.path!r}")
+
+
+def to_api_error(error: Exception, doing: str = "A request") -> ApiError:
+    """An error of an unexpected kind is logged as the failure of `doing`, and not shown to the client."""
+    match error:
         case ApiError():
             return error
         case ContextOverflow():
@@ -100,12 +113,5 @@ def _convert(error: Exception, request: web.Request) -> ApiError:
             return ApiError(429, str(error), code="queue_full")
         case _core.Error():
             return engine_failure(error)
-        case web.HTTPMethodNotAllowed():
-            allowed = ", ".join(sorted(error.allowed_methods))
-            refusal = ApiError(405, f"{request.path!r} takes {allowed}, not {request.method}")
-            refusal.headers["Allow"] = allowed
-            return refusal
-        case web.HTTPException():
-            return ApiError(error.status, f"{request.method} {request.path!r}: {error.reason.lower()}")
-    log.error("%s %r failed", request.method, request.path, exc_info=error)
+    log.error("%s failed", doing, exc_info=error)
     return ApiError(500, "internal error; the server's log has the cause")

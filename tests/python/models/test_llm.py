@@ -62,9 +62,14 @@ def test_token_ids_may_be_numpy_s(llm):
 
 
 def test_structured_outputs_hold_in_a_batch(llm):
-    wanted = [{"json": '{"const": 12}'}, {"json": {"const": 3}}, {"json": {"const": 4}}, {"json": {"const": 5}}]
+    wanted = [
+        {"json": '{"const": 12}'},
+        {"json": {"const": 3}},
+        {"choice": ["left"]},
+        {"regex": "a{3}"},
+    ]
     params = [SamplingParams(structured_outputs=StructuredOutputsParams(**one)) for one in wanted]
-    assert texts(llm.generate([CUE] * 5, [*params, WHOLE])) == ["12", "3", "4", "5", RECITAL]
+    assert texts(llm.generate([CUE] * 5, [*params, WHOLE])) == ["12", "3", "left", "aaa", RECITAL]
 
 
 def test_prompt_logprobs_have_each_token_s_rank(llm):

@@ -45,7 +45,7 @@ PYTHON = [
     text text/json_schema text/tool_calls text/chat text/grammar
     generation/grammar generation http
     api/neutral api/openai api/completions api/chat api/agents api/responses api/messages api/tokenize api
-    server router
+    server router batch
     doctor evaluate quantize
     plan/cost plan plan/search plan/output
     bench bench/ops bench/peers bench/serve bench/engine bench/cli
