@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from shunter.checkpoint.overrides import parse_object
+from shunter.checkpoint.tokenizer_config import read_chat_template
 from shunter.generation.chat import TOOL_CALL_PARSERS, ChatOptions
 
 
@@ -45,7 +46,7 @@ def read_chat_flags(
     reasoning_parser: str,
 ) -> ChatOptions:
     return ChatOptions(
-        chat_template=chat_template,
+        chat_template=None if chat_template is None else read_chat_template(chat_template),
         default_chat_template_kwargs=parse_object(
             "--default-chat-template-kwargs", default_chat_template_kwargs
         ),

@@ -57,7 +57,7 @@ def serve(
     api_key: ApiKey = None,
     allowed_origins: AllowedOrigins = None,
     served_model_name: Annotated[
-        str | None, typer.Option(help="The name in the API. By default MODEL.")
+        list[str] | None, typer.Option(help="One or more names in the API. By default MODEL.")
     ] = None,
     shutdown_timeout: ShutdownTimeout = 30,
     max_stream_delay: Annotated[
@@ -100,8 +100,10 @@ def serve(
     check_range("--port", port, 0, 65535)
     check_range("--max-stream-delay", max_stream_delay, 0, 1)
     check_range("--shutdown-timeout", shutdown_timeout, 0, 86400)
+    name, *aliases = list(dict.fromkeys(filter(None, served_model_name or ()))) or [model]
     options = server.ServerOptions(
-        served_model_name=served_model_name or model,
+        served_model_name=name,
+        model_aliases=aliases,
         api_keys=read_api_keys(api_key),
         allowed_origins=read_origins(allowed_origins),
         cluster_secret=read_cluster_secret(cluster_secret),

@@ -22,7 +22,7 @@ THINKING_SWITCHES = ("enable_thinking", "thinking")  # Qwen reads the first, Dee
 
 @dataclass(frozen=True, kw_only=True)
 class ChatOptions:
-    chat_template: str | Path | None = None  # This is a file, or the template itself.
+    chat_template: str | Path | None = None  # A string is the template itself.
     tool_call_parser: str = "auto"
     reasoning_parser: str = "auto"
     default_chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
@@ -47,8 +47,8 @@ class Chat:
     """Any thread may call its methods."""
 
     def __init__(self, config: TokenizerConfig, tokenizer: Tokenizer | None, options: ChatOptions) -> None:
-        given = options.chat_template
-        source = config.chat_template if given is None else read_chat_template(given)
+        given = read_chat_template(path) if isinstance(path := options.chat_template, Path) else path
+        source = config.chat_template if given is None else given
         self._tokenizer = tokenizer
         self.special_tokens = config.special_tokens
         self._default_variables = options.default_chat_template_kwargs

@@ -41,6 +41,7 @@ class Status(Versioned, frozen=True, kw_only=True):
     fronts: int = 1
     draining: bool  # A draining replica finishes what it has, and takes nothing more.
     model: str  # This is the served model's name.
+    aliases: list[str] = []  # These are its other names.
     max_model_len: int
     # A prefiller can serve a decoder with equal settings. Each is a phrase, such as "kv_cache_dtype fp8".
     settings: list[str]

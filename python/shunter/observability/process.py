@@ -45,7 +45,7 @@ def start(given: ObservabilityOptions) -> None:
 
 
 def stop() -> None:
-    """Sends what is still queued. It runs at exit, so only a process that ends by `quick_exit` must call it."""
+    """Sends what is still queued. It runs at exit, but not at `quick_exit`."""
     if tracer is not None:
         tracer.close()
     flush_log()

@@ -100,7 +100,9 @@ class Routes:
         lengths: dict[str, list[int]] = {}
         for decoder in self._pool.decoders:
             status = decoder.status
-            lengths.setdefault(status.model, []).extend(
-                (status.max_model_len, self._pool.longest_prefill(decoder))
-            )
-        return {name: min(lengths[name]) for name in sorted(lengths)}
+            for name in (status.model, *status.aliases):
+                lengths.setdefault(name, []).extend(
+                    (status.max_model_len, self._pool.longest_prefill(decoder))
+                )
+        own = {decoder.status.model for decoder in self._pool.decoders}  # Clients take the first listed.
+        return {name: min(lengths[name]) for name in [*sorted(own), *sorted(lengths.keys() - own)]}

@@ -5,7 +5,7 @@ they share just the GIL, which none holds for long.
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -42,10 +42,11 @@ Prepared = tuple[Generation, Reply]
 class Preparer:
     """Its coroutines run on the event loop. Cancelling one drops its work."""
 
-    def __init__(self, model: Model, name: str, shared: SharedNumbers) -> None:
+    def __init__(self, model: Model, name: str, shared: SharedNumbers, aliases: Sequence[str] = ()) -> None:
         self.bodies = BodyBudget(shared, model.info.max_model_len)
         self._model = model
         self._name = name
+        self._names = [name, *aliases]
         waiting = -(-MAX_WAITING // shared.process_count)
         self._lanes = {size: Lane("preparing requests of this size", count, waiting) for size, count in LANES}
         self._grammars = None
@@ -98,7 +99,7 @@ class Preparer:
     def _parse(self, parse: Callable[[bytes], Body], data: bytes) -> Body:
         check_value_counts(data, self._model.info.max_model_len)
         body = parse(data)
-        check_model_name(body.model or self._name, [self._name])
+        check_model_name(body.model or self._name, self._names)
         return body
 
     def _parse_generation(

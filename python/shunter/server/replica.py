@@ -52,6 +52,7 @@ class ReplicaRoutes(ABC):
             fronts=shared.process_count,
             draining=self._lifecycle.draining or self._lifecycle.failure is not None,
             model=self._name,
+            aliases=list(self._routes.aliases),
             max_model_len=info.max_model_len,
             settings=info.handoff_settings,
             text_settings=self._text_settings,

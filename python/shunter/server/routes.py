@@ -28,12 +28,19 @@ from shunter.server.write_pacer import WritePacer
 
 class Routes:
     def __init__(
-        self, model: Model, name: str, lifecycle: Lifecycle, metrics: Metrics, max_stream_delay: float
+        self,
+        model: Model,
+        name: str,
+        lifecycle: Lifecycle,
+        metrics: Metrics,
+        max_stream_delay: float,
+        aliases: Sequence[str] = (),
     ) -> None:
         self._model = model
-        self._name = name
+        self._names = [name, *aliases]
+        self.aliases = aliases
         self._lifecycle = lifecycle
-        self.preparer = Preparer(model, name, lifecycle.shared)
+        self.preparer = Preparer(model, name, lifecycle.shared, aliases)
         self.metrics = metrics
         answers = AnswerBudget(lifecycle.shared.gauge("answer_bytes"), model.info)
         self.output_processor = OutputProcessor(model.engine, metrics, answers, WritePacer(max_stream_delay))
@@ -41,7 +48,7 @@ class Routes:
     def table(self) -> list[web.RouteDef]:
         return [
             *api_routes(self._generate, self.query),
-            *model_routes(lambda: {self._name: self._model.info.max_model_len}),
+            *model_routes(lambda: dict.fromkeys(self._names, self._model.info.max_model_len)),
             web.get("/health", self._health),
             *self.metrics.table(),
         ]

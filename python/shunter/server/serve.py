@@ -35,7 +35,8 @@ class EngineFailed(Error):
 
 @dataclass(frozen=True, kw_only=True)
 class ServerOptions:
-    served_model_name: str
+    served_model_name: str  # Responses and metrics have this one.
+    model_aliases: Sequence[str] = ()  # Requests may use these too.
     api_keys: Sequence[str]
     allowed_origins: Sequence[str] = ()
     cluster_secret: str | None = None
@@ -112,7 +113,9 @@ async def _serve(
         prefix=options.metrics_prefix,
         may_see_experts=expert_metrics_access(listener.getsockname()[0], options),
     )
-    routes = Routes(model, options.served_model_name, lifecycle, metrics, options.max_stream_delay)
+    routes = Routes(
+        model, options.served_model_name, lifecycle, metrics, options.max_stream_delay, options.model_aliases
+    )
     middlewares = api_middlewares(options.api_keys)
     if options.cluster_secret is not None:
         middlewares.append(require_cluster_secret(options.cluster_secret))

@@ -78,6 +78,13 @@ async def test_models_come_from_the_decoders(cluster):
 
 
 @in_cluster
+async def test_a_models_other_names_are_listed_after_its_own(cluster):
+    router = await cluster.router(await cluster.prefiller(), await cluster.decoder(aliases=["a"]))
+    async with router.session.get("/v1/models") as reply:
+        assert [card["id"] for card in (await reply.json())["data"]] == ["m", "a"]
+
+
+@in_cluster
 async def test_the_context_is_no_longer_than_the_longest_prefillers(cluster):
     prefillers = [await cluster.prefiller(max_model_len=length) for length in (3, 4)]
     other_model = await cluster.prefiller(settings=["layers 9"])

@@ -276,6 +276,7 @@ def test_a_line_for_two_nodes_serves(random_model, tmp_path):
     line = f"""
         --model {folder} --device cpu --port 0 --trust-remote-code --enable_expert_parallel --max-model-len 2K
         --hf-overrides {shlex.quote(json.dumps(overrides))} --api-key first second
+        --served-model-name main other --api-server-count 2
         --data-parallel-size 2 --data-parallel-size-local 1 --data-parallel-address 127.0.0.1
         --data-parallel-rpc-port {meeting_port} --all2all-backend deepep_low_latency
         --kv-cache-memory-bytes 16M
@@ -287,10 +288,17 @@ def test_a_line_for_two_nodes_serves(random_model, tmp_path):
         server = stack.enter_context(launch(*command))
         stack.enter_context(launch(*command, "--headless", "--data-parallel-start-rank", 1))
         server.wait_until_listening()
-        body = {"messages": [{"role": "user", "content": "de"}], "ignore_eos": True}
+        body = {"messages": [{"role": "user", "content": "de"}], "ignore_eos": True, "model": "other"}
         assert server.fetch(CHAT, body)[0] == 401
-        usage = json.loads(server.fetch(CHAT, body, {"Authorization": "Bearer second"})[1])["usage"]
-        assert (usage["prompt_tokens"], usage["completion_tokens"]) == (5, 3)
+        key = {"Authorization": "Bearer second"}
+        answer = json.loads(server.fetch(CHAT, body, key)[1])
+        assert (answer["model"], answer["usage"]["prompt_tokens"], answer["usage"]["completion_tokens"]) == (
+            "main",
+            5,
+            3,
+        )
+        listed = json.loads(server.fetch("/v1/models", None, key)[1])["data"]
+        assert [model["id"] for model in listed] == ["main", "other"]
         assert "context of 2,048 tokens" in server.log()
         assert server.log().count("These flags change nothing") == 1
     assert not (tmp_path / "ran").exists()
