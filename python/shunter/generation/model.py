@@ -63,11 +63,20 @@ class Model:
         # The small files come first, so that a fault in one does not wait for the weights.
         folder = options.locate(name)
         self._defaults = _read_defaults(folder, options)
+        # As in vLLM, the operator's max_new_tokens is a limit, and the checkpoint's only a default.
+        self._max_output_tokens = self._defaults.max_new_tokens if options.limits_output else None
         config = read_tokenizer_config(folder)
         self.tokenizer = Tokenizer.find(folder)
         self.chat = Chat(config, self.tokenizer, chat or ChatOptions())
         # Servers with equal weights and an equal digest turn a request into the same answer.
-        described = repr((self.tokenizer and self.tokenizer.digest, self.chat.settings, self._defaults))
+        described = repr(
+            (
+                self.tokenizer and self.tokenizer.digest,
+                self.chat.settings,
+                self._defaults,
+                self._max_output_tokens,
+            )
+        )
         self.text_settings = hashlib.sha256(described.encode()).hexdigest()
 
         # Another process can make the same model around its link to the engine, since this can be pickled.
@@ -181,6 +190,7 @@ class Model:
                 if (value := getattr(source, name)) is not None:
                     setattr(sampling, name, value)
         sampling.top_p = max(sampling.top_p, SMALLEST_TOP_P)
+        room = min(room, self._max_output_tokens or room)
         sampling.max_tokens = min(params.max_tokens or self._defaults.max_new_tokens or room, room)
         sampling.logit_bias = dict(params.logit_bias or {})
         sampling.top_logprobs = max(params.logprobs or 0, params.prompt_logprobs or 0)

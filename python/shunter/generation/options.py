@@ -160,6 +160,10 @@ class EngineOptions:
                     raise _core.InvalidInput(f"{name} cannot be {value!r}") from error
         return options
 
+    @property
+    def limits_output(self) -> bool:
+        return "max_new_tokens" in parse_object("override_generation_config", self.override_generation_config)
+
     def locate(self, model: str) -> Path:
         """The checkpoint's folder. A model on the hub is downloaded, if it is not in the cache."""
         return locate(model, weights=self.load_format != "dummy", revision=self.revision)

@@ -67,6 +67,13 @@ def test_overrides_reach_the_end_tokens_and_the_sampling_defaults(tmp_path):
     assert (config.temperature, config.top_k) == (None, 5)
 
 
+def test_the_operators_max_new_tokens_limits_every_request(random_model):
+    with LLM(str(random_model), device="cpu", override_generation_config={"max_new_tokens": 3}) as llm:
+        asked = [SamplingParams(max_tokens=count, ignore_eos=True) for count in (2, 9, None)]
+        results = llm.generate([[1]] * 3, asked)
+    assert [len(result.outputs[0].token_ids) for result in results] == [2, 3, 3]
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
