@@ -12,7 +12,7 @@ import torch
 
 from checkpoints import VOCAB_SIZE, write_checkpoint
 from drafting import write_speculator
-from serving import COMPLETIONS, deploy, read_events, serve
+from serving import COMPLETIONS, deploy, read_events, serve, wait_for
 from shunter import LLM, GenerationFailed, InvalidInput, SamplingParams
 from shunter.bench import driver
 from shunter.evaluate.compare import Side, compare
@@ -263,7 +263,7 @@ def test_a_server_answers_500_and_keeps_serving(poisoned_model):
     with serve(poisoned_model) as server:
         assert_fails_alone(server)
         assert re.search(r'finished_reason="error".* 6\.0', server.fetch("/metrics")[1].decode())
-        assert CAUSE in server.log()
+        wait_for(lambda: CAUSE in server.log(), "the log line")
 
 
 @every_device
@@ -273,6 +273,6 @@ def test_a_router_answers_500_and_does_not_retry(poisoned_model, device):
         assert_fails_alone(pair.router)
         assert pair.router.metric("router_retries_total") == 0
         assert pair.prefiller.metric("handoff_failures_total") == 2
-        assert CAUSE in pair.prefiller.log()
+        wait_for(lambda: CAUSE in pair.prefiller.log(), "the log line")
         pair.prefiller.wait_until_idle()
         pair.decoder.wait_until_idle()

@@ -10,7 +10,7 @@ import pytest
 
 from checkpoints import write_checkpoint
 from commands import failure, run
-from serving import CHAT, COMPLETIONS, WAIT_SECONDS, deploy, read_events, serve
+from serving import CHAT, COMPLETIONS, WAIT_SECONDS, deploy, read_events, serve, wait_for
 from shunter.http import protocol
 
 SECRET = {"Authorization": "Bearer s3cret"}
@@ -71,7 +71,7 @@ def test_answers_are_those_of_a_combined_server(pair, random_server):
     streamed = [chunk["choices"][0].get("token_ids") or [] for chunk in pair.router.stream(CHAT, chat)]
     assert [token for tokens in streamed for token in tokens] == expected[0]["token_ids"]
     assert pair.prefiller.metric("handoff_bytes_total") > 0
-    assert "through peer memory" in pair.prefiller.log()
+    wait_for(lambda: "through peer memory" in pair.prefiller.log(), "the log line")
     assert pair.prefiller.metric("generation_tokens_total") == 0
     # The decoder has run one token of each prompt, for the first output, and no more.
     outputs = pair.decoder.metric("generation_tokens_total")
@@ -82,7 +82,7 @@ def test_a_cache_that_cannot_be_mapped_goes_over_the_transport(random_model, ran
     body = SEEDED | {"prompt": [[1] * 250, [2], [3, 4]]}
     with deploy(random_model, FLOAT32, (*FLOAT32, "-tp", 2, NO_PEER_MEMORY)) as pair:
         answer = pair.router.post(COMPLETIONS, body)
-        assert "over tcp, because it cannot map that cache" in pair.prefiller.log()
+        wait_for(lambda: "over tcp, because it cannot map that cache" in pair.prefiller.log(), "the log line")
     assert answer["choices"] == random_server.post(COMPLETIONS, body)["choices"]
 
 
