@@ -53,7 +53,7 @@ class Vocabulary:
         close = [known for known in self.arities if known.startswith(name)]
         close = close or difflib.get_close_matches(name, self.arities, n=1, cutoff=0.8)
         if not close:
-            return "There is no such flag. See `shunter serve --help`."
+            return "There is no such flag. See --help."
         return f"There is no such flag. Did you mean {' or '.join(f'--{known}' for known in close[:3])}?"
 
 
