@@ -11,7 +11,7 @@ from shunter.server.answer_budget import Reservation
 from shunter.server.buffered_answer import SHORT_ANSWER_BYTES, BufferedAnswer, encoder_for
 
 TOKENS_PER_FLUSH = 64  # With 20 log-probabilities each, encoding them takes a millisecond or two.
-TOKENS_PER_BLOCK = 32  # A buffered answer gathers this many before it packs them.
+BUFFERED_TOKENS_PER_FLUSH = 32  # Nobody waits for these tokens, so they gather before they are packed.
 MAX_INLINE_PROMPT_IDS = 1 << 20  # Encoding so many ids takes some tens of milliseconds.
 # The engine pauses a request that has more unwritten tokens than this, and so many for each choice.
 MAX_BACKLOG_TOKENS = 128
@@ -43,7 +43,8 @@ class Delivery:
         self.finish_reason: str | None = None  # It is set once the answer is complete.
         self.unfinished: set[int] = set()  # These are the engine's request ids.
         self.backlog: list[Delta] = []
-        self.flush_at = 1 if self.streamed else TOKENS_PER_BLOCK  # A backlog of this length needs a flush.
+        # A backlog of this length needs a flush.
+        self.flush_at = 1 if self.streamed else BUFFERED_TOKENS_PER_FLUSH
         self._max_backlog = MAX_BACKLOG_TOKENS + MAX_BACKLOG_TOKENS_PER_CHOICE * len(generation.choices)
         self._reply = reply
         self._answer = None if self.streamed else BufferedAnswer(generation, reservation)
@@ -54,6 +55,7 @@ class Delivery:
             or sum(len(choice.prompt) for choice in generation.choices) > MAX_INLINE_PROMPT_IDS
         )
         self._encoding: asyncio.Task[None] | None = None
+        self._earlier: list[Delta] = []  # These restored deltas are still to be packed, from the end.
         self._engine = engine
         self._wake = wake
         self._sink: Sink | None = None
@@ -67,7 +69,7 @@ class Delivery:
     async def run(self, sink: Sink | None = None) -> bytes:
         """Sends every token to `sink`. Returns a stream's last events, or a buffered answer's body."""
         self._sink, self._running = sink, True
-        if self.backlog or not self.unfinished:
+        if self.backlog or self._earlier or not self.unfinished:
             self._wake(self)
         await self._ended.wait()
         if self._error is not None:
@@ -78,9 +80,8 @@ class Delivery:
 
     def restore(self, deltas: Sequence[Delta]) -> None:
         """Gives a buffered answer the tokens that it got before it was resumed here."""
-        if self._answer is not None:
-            for start in range(0, len(deltas), TOKENS_PER_FLUSH):
-                self._answer.extend(deltas[start : start + TOKENS_PER_FLUSH])
+        if self._answer is not None and deltas:
+            self._earlier, self._last = list(reversed(deltas)), deltas[-1]
 
     def pause(self) -> None:
         """The sink takes nothing more until `unpause`."""
@@ -96,11 +97,15 @@ class Delivery:
         if self._sink_full or self._encoding is not None or not self._running:
             return False
         backlog = self.backlog
-        if backlog:
-            deltas = backlog[:TOKENS_PER_FLUSH]
-            del backlog[:TOKENS_PER_FLUSH]
-            self._last = deltas[-1]
-            try:
+        try:
+            if self._earlier and self._answer is not None:
+                count = min(len(self._earlier), TOKENS_PER_FLUSH)
+                self._answer.extend([self._earlier.pop() for _ in range(count)])
+                return True
+            if backlog:
+                deltas = backlog[:TOKENS_PER_FLUSH]
+                del backlog[:TOKENS_PER_FLUSH]
+                self._last = deltas[-1]
                 if self._answer is not None:
                     self._answer.extend(deltas)
                     if self._sink is not None:
@@ -110,9 +115,9 @@ class Delivery:
                     return False
                 elif self._sink is not None:
                     self._sink.send(self._reply.events(deltas), deltas)
-            except Exception as error:
-                self._end(error)
-                return False
+        except Exception as error:
+            self._end(error)
+            return False
         if self._backlog_full or backlog:
             # A paused request goes on at half the limit, so that the engine need not pause at every step.
             self._backlog_full = len(backlog) > self._max_backlog // (2 if self._backlog_full else 1)

@@ -87,7 +87,7 @@ def test_a_large_answer_takes_little_more_memory_than_its_size(endless_model):
             assert longest_stall(server, reading) < 0.5
         status, answer = reading.result()
         assert (status, answer.count(b'"top_logprobs"')) == (200, 128 * 250)
-        assert memory_bytes(server, "VmHWM") - before < 3 * len(answer)
+        assert memory_bytes(server, "VmHWM") - before < 2.5 * len(answer)
 
 
 def test_an_answer_past_the_limit_is_refused_before_any_work(server):

@@ -246,13 +246,14 @@ def test_a_resumed_answer_submits_only_its_unfinished_choices(front):
     async def scenario():
         generation, reply = chat(n=2)
         first, second = generation.choices
-        earlier = [first.advance(output(ord("x"), last=True)), second.advance(output(ord("y")))]
+        earlier = [first.advance(output(ord("x"), last=True))]
+        earlier += [second.advance(output(token)) for token in b"0123456789" * 20]
         with front.processor.running(generation, reply, front.now, earlier) as delivery:
             client = Client(front, delivery, 0)
             assert len(client.requests) == 1
             front.step([client], last=True)
             choices = json.loads(await client.ending)["choices"]
-        assert [choice["message"]["content"] for choice in choices] == ["x", "ya"]
+        assert [choice["message"]["content"] for choice in choices] == ["x", "0123456789" * 20 + "a"]
 
     front.run(scenario)
 

@@ -1,6 +1,7 @@
 """The envelope around a reply's choices, whole or as server-sent events."""
 
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Sequence
 from io import BytesIO
 from typing import ClassVar
@@ -72,18 +73,22 @@ class OpenAIReply(ABC):
         self._reasoning_event = start + self.PLAIN_REASONING + end
 
     def whole(self, deltas: Sequence[Delta]) -> bytes:
-        """Encodes a choice at a time, since one call of the encoder keeps every other thread waiting."""
+        """Encodes each choice as it ends, since one call of the encoder keeps every other thread waiting."""
+        envelope = self._header | {"object": self.WHOLE_OBJECT, "usage": self._usage()} | self._once()
+        body = BytesIO()
+        body.write(b'%b,"choices":[' % encode(envelope)[:-1])
+        unwritten = deque(self._generation.choices)
         outputs: dict[Choice, ChoiceOutput] = {}
         for delta in deltas:
             if (output := outputs.get(delta.choice)) is None:
                 output = outputs[delta.choice] = ChoiceOutput(delta)
             self._add(output, delta)
-        envelope = self._header | {"object": self.WHOLE_OBJECT, "usage": self._usage()} | self._once()
-        body = BytesIO()
-        body.write(b'%b,"choices":[' % encode(envelope)[:-1])
-        for choice in self._generation.choices:
-            body.write(encode(self._choice(outputs.pop(choice))))
-            body.write(b"," if outputs else b"]}")
+            if delta.finish_reason is None:
+                continue
+            while unwritten and unwritten[0] in outputs and outputs[unwritten[0]].last.finish_reason:
+                body.write(encode(self._choice(outputs.pop(unwritten.popleft()))))
+                body.write(b"," if unwritten else b"]}")
+        assert not unwritten  # Each choice's last delta has a finish reason.
         return body.getvalue()
 
     def events(self, deltas: Sequence[Delta]) -> bytes:
