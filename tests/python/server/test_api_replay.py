@@ -39,11 +39,12 @@ def test_call_ids_differ_between_calls_choices_and_requests_but_not_replays():
     assert len({*call_ids("a" * 32), *call_ids("b" * 32)}) == 8
 
 
-def test_the_preformatted_events_equal_those_of_the_general_path():
-    general = chunks_of(stream_options=USAGE)
+@pytest.mark.parametrize("ids", [False, True])
+def test_the_preformatted_events_equal_those_of_the_general_path(ids):
+    general = chunks_of(stream_options=USAGE, return_token_ids=ids)
     for chunk in general[:-1]:
         chunk["usage"] = None
-    assert chunks_of(stream_options={"include_usage": True}) == general
+    assert chunks_of(stream_options={"include_usage": True}, return_token_ids=ids) == general
     thoughts = [chunk["choices"][0]["delta"].get("reasoning", "") for chunk in general[1:-1:2]]
     assert "".join(thoughts) == '100% "é€"\n\nso.'
 

@@ -55,7 +55,7 @@ class OpenAIReply(ABC):
         options = body.stream_options
         self._with_usage = bool(options and options.include_usage)
         self._with_running_usage = bool(options and options.include_usage and options.continuous_usage_stats)
-        self._plain = not (self._with_logprobs or self._with_ids or self._with_running_usage)
+        self._plain = not (self._with_logprobs or self._with_running_usage)
         if self._with_ids and sum(len(one.prompt) for one in generation.choices) > MAX_RETURNED_PROMPT_IDS:
             message = f"the choices' prompts pass the limit of {MAX_RETURNED_PROMPT_IDS} returned token ids"
             raise ApiError(400, message, param="return_token_ids")
@@ -68,7 +68,7 @@ class OpenAIReply(ABC):
         if self._with_usage:
             self._chunk_header["usage"] = None
         start = b'data: %b,"choices":[{' % encode(self._chunk_header)[:-1].replace(b"%", b"%%")
-        end = b',"index":%d,"logprobs":null,"finish_reason":null}]}\n\n'
+        end = b',"index":%d,"logprobs":null,"finish_reason":null%b}]}\n\n'
         self._content_event = start + self.PLAIN_CONTENT + end
         self._reasoning_event = start + self.PLAIN_REASONING + end
 
@@ -97,13 +97,14 @@ class OpenAIReply(ABC):
         plain, index = self._plain, self._index
         for delta in deltas:
             parts = delta.parts
+            ids = b',"token_ids":[%d]' % delta.token if self._with_ids else b""
             if not (plain and delta.position) or delta.finish_reason:
                 events.append(self._events_of(delta))
             elif not parts:
-                events.append(self._content_event % (encode(delta.text), index[delta.choice]))
+                events.append(self._content_event % (encode(delta.text), index[delta.choice], ids))
             elif len(parts) == 1 and type(part := parts[0]) is Reasoning:
                 text = encode(part.text)
-                events.append(self._reasoning_event % (text, text, index[delta.choice]))
+                events.append(self._reasoning_event % (text, text, index[delta.choice], ids))
             else:
                 events.append(self._events_of(delta))
         return b"".join(events)
