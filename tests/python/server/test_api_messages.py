@@ -284,7 +284,6 @@ def nested(depth):
         ({"tools": [WEATHER, WEATHER]}, "two tools"),
         ({"tool_choice": {"type": "tool"}}, "needs a name"),
         ({"mcp_servers": [{"type": "url"}]}, "mcp_servers"),
-        ({"messages": [user(*[text("")] * 100_000)]}, "limit is 100000"),
         ({"container": "c"}, "container"),
         ({"output_config": {"task_budget": {"total": 9}}}, "task_budget"),
         ({"context_management": {"edits": [{"type": "compact_20260112"}]}}, "'compact_20260112'"),

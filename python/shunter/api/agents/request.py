@@ -8,7 +8,6 @@ from shunter.http.errors import ApiError
 from shunter.text.messages import FunctionCall, JsonObject, Message, ToolCall
 
 MIN_COUNT_LIMIT = 2**20
-MAX_ITEMS = 100_000  # Of a request's items or content blocks. Several may make one message.
 
 
 class MessageBuilder:
@@ -66,11 +65,6 @@ def count_tokens(conversation: Conversation, model: Model) -> JsonObject:
         prompt, limit=limit, limit_name="the limit", add_special_tokens=False
     )
     return {"input_tokens": len(tokens)}
-
-
-def check_count(param: str, count: int, noun: str) -> None:
-    if count > MAX_ITEMS:
-        raise ApiError(400, f"{param} has {count} {noun}, but the limit is {MAX_ITEMS}", param=param)
 
 
 def unsupported(param: str, message: str) -> ApiError:

@@ -7,7 +7,7 @@ from typing import Literal
 import msgspec
 
 from shunter.api.agents.reasoning import unpack_reasoning
-from shunter.api.agents.request import MessageBuilder, check_count, not_text, unsupported
+from shunter.api.agents.request import MessageBuilder, not_text, unsupported
 from shunter.api.messages.tools import Tool, Toolset
 from shunter.http.errors import ApiError
 from shunter.text.messages import JsonObject
@@ -76,8 +76,6 @@ class Turn(msgspec.Struct, gc=False):
 
 def read_turns(turns: Sequence[Turn], history: MessageBuilder, toolset: Toolset) -> None:
     """Consecutive turns of one role are one turn."""
-    count = sum(1 if isinstance(turn.content, str) else max(len(turn.content), 1) for turn in turns)
-    check_count("messages", count, "content blocks")
     last_question = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=0)
     shown = (
         turn

@@ -6,7 +6,7 @@ from typing import Literal
 import msgspec
 
 from shunter.api.agents.reasoning import unpack_reasoning
-from shunter.api.agents.request import MessageBuilder, check_count, not_text, unsupported
+from shunter.api.agents.request import MessageBuilder, not_text, unsupported
 from shunter.api.responses.errors import needs_state
 from shunter.api.responses.tools import CUSTOM_INPUT, TOOL_SEARCH, Tool, Toolset, function_name
 from shunter.http.errors import ApiError
@@ -39,16 +39,10 @@ class Item(msgspec.Struct, gc=False):
     output: str | list[Part] | Part | None = None
     tools: list[Tool] | None = None
 
-    def __post_init__(self) -> None:
-        # Failing here stops the decoder, before a body of empty objects has swollen 40 times.
-        if not (self.type or self.role or self.id):
-            raise ValueError("an input item needs a type or a role")
-
 
 def read_items(items: Sequence[Item], history: MessageBuilder, toolset: Toolset) -> None:
-    check_count("input", len(items), "items")
     for item in items:
-        match item.type or ("message" if item.role else "item_reference"):
+        match item.type or ("item_reference" if item.id and not item.role else "message"):
             case "message":
                 if item.role is None or item.content is None:
                     raise ApiError(400, "a message in input needs a role and content", param="input")
