@@ -19,7 +19,7 @@ class _Named(msgspec.Struct):
 class BatchRequest(_Named):
     url: str
     body: msgspec.Raw
-    method: Literal["POST"] = "POST"
+    method: Literal["POST", "post"] = "POST"
 
 
 class Line(NamedTuple):
@@ -57,4 +57,6 @@ def _parse(number: int, data: bytes, first_uses: dict[str, int]) -> Line:
             raise ApiError(400, f"line {first} has the same custom_id", code="duplicate_custom_id")
         return Line(number, custom_id, decode_json(data, BatchRequest))
     except ApiError as error:
+        if custom_id is None:
+            error = ApiError(400, f"each line must be one JSON object with a custom_id, but {error}")
         return Line(number, custom_id, error)

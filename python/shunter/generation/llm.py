@@ -29,6 +29,9 @@ Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
 ProgressBar = bool | Callable[..., Any]  # A callable gets the arguments of `tqdm`, and returns the bar.
 
+# Programs for vLLM pass these. Experts are always split, and a checkpoint's code never runs.
+IGNORED_OPTIONS = ("disable_log_stats", "enable_expert_parallel", "trust_remote_code")
+
 
 class GenerationFailed(Error):
     """Some prompts failed. `results` has the others' answers in their places, and None for these."""
@@ -45,6 +48,7 @@ class LLM:
     """A model from a folder or the hub. `options` are the engine's flags, such as `max_model_len=4096`."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        options = {name: value for name, value in options.items() if name not in IGNORED_OPTIONS}
         self._loaded: Model | None = Model(os.fspath(model), EngineOptions(**options))
         self._poll_lock = threading.Lock()  # Two threads polling at once would take each other's tokens.
 

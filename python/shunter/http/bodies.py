@@ -12,9 +12,10 @@ from shunter.http.errors import ApiError
 Body = TypeVar("Body")
 
 
-def decode_json(body: bytes, schema: type[Body]) -> Body:
+def decode_json(body: bytes, schema: type[Body], *, strict: bool = True) -> Body:
+    """Unless `strict`, an integer may also be written as 5.0 or "5"."""
     try:
-        return msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8), type=schema)
+        return msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8), type=schema, strict=strict)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise ApiError(400, f"the request is malformed: {error}") from error
     except RecursionError as error:

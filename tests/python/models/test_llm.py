@@ -177,7 +177,7 @@ def test_bad_input_names_its_cause_and_harms_nothing(llm, call, cause):
 
 
 def test_options_reach_the_engine_and_a_closed_llm_raises(reciter_model):
-    with LLM(reciter_model, device="cpu", max_model_len=77) as llm:
+    with LLM(reciter_model, device="cpu", max_model_len=77, trust_remote_code=True) as llm:
         assert llm.info().max_model_len == 77
     with pytest.raises(Error, match="closed"):
         llm.generate(CUE)

@@ -78,6 +78,13 @@ def test_an_answer_splits_into_reasoning_content_and_calls(ask):
     assert len({call.id for choice in choices for call in choice.message.tool_calls}) == 4
 
 
+def test_the_reasoning_may_be_left_out(ask):
+    (shown,), (hidden,) = ask(), ask(extra_body={"include_reasoning": False})
+    assert shown.message.reasoning
+    assert not hasattr(hidden.message, "reasoning")
+    assert (hidden.message.content, calls_of(hidden)) == (shown.message.content, calls_of(shown))
+
+
 def test_strict_leaves_an_answer_that_fits_as_it_is(ask):
     # The reciter's next token has no text, and no grammar allows such a token.
     strict = WEATHER | {"function": WEATHER["function"] | {"strict": True}}

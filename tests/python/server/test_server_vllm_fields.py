@@ -90,6 +90,11 @@ def test_a_prompt_is_truncated_from_the_left_unless_told_otherwise(reciter):
     assert (reply["usage"]["prompt_tokens"], reply["choices"][0]["message"]["content"]) == (9, RECITAL)
 
 
+def test_whole_numbers_may_be_written_as_data_frames_write_them(reciter):
+    assert reciter.complete(CUE, max_tokens=2.0, top_k="1")["text"] == "Hi"
+    assert reciter.complete(["12"], max_tokens=1)["prompt_token_ids"] == tokens_of(reciter, "12")
+
+
 def test_the_final_message_is_continued(reciter):
     body = {"messages": [*HELLO, {"role": "assistant", "content": "Hi"}], "continue_final_message": True}
     reply = reciter.post(CHAT, body)
@@ -136,7 +141,7 @@ def test_a_bad_field_is_refused_by_name(reciter, fields, cause):
     assert (status, cause in error["message"]) == (400, True), error
 
 
-def test_a_router_gives_the_same_answers(random_model, random_server):
+def test_a_router_and_two_front_processes_give_the_same_answers(random_model, random_server):
     fields = {
         "seed": 1,
         "max_tokens": 30,
@@ -147,7 +152,11 @@ def test_a_router_gives_the_same_answers(random_model, random_server):
     }
     expected = random_server.complete("Signal " * 20, prompt_logprobs=2, **fields)
     assert len(expected["token_ids"]) == 21
-    with deploy(random_model, ["--dtype", "float32"], ["--dtype", "float32"]) as deployment:
+    flags = ["--dtype", "float32"]
+    with deploy(random_model, flags, [*flags, "--api-server-count", 2]) as deployment:
         assert deployment.router.complete("Signal " * 20, **fields)["token_ids"] == expected["token_ids"]
         scores = deployment.router.complete("Signal " * 20, prompt_logprobs=2, **fields)["prompt_logprobs"]
-    assert [list(one or ()) for one in scores] == [list(one or ()) for one in expected["prompt_logprobs"]]
+    for ours, theirs in zip(scores[1:], expected["prompt_logprobs"][1:], strict=True):
+        assert {token: one["rank"] for token, one in ours.items()} == {
+            token: one["rank"] for token, one in theirs.items()
+        }

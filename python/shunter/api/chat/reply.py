@@ -35,6 +35,8 @@ class ChatReply(OpenAIReply):
     def __init__(self, body: OpenAIGenerationRequest, generation: Generation) -> None:
         super().__init__(body, generation)
         self._streamed = generation.request.stream
+        self._with_reasoning = body.include_reasoning is not False
+        self._plain &= self._with_reasoning
         self._calls_opened: Counter[Choice] = Counter()
 
     def _opening(self, index: int) -> list[JsonObject]:
@@ -51,7 +53,7 @@ class ChatReply(OpenAIReply):
     def _content(self, output: ChoiceOutput) -> JsonObject:
         text = "".join(output.texts)
         message: JsonObject = {} if self._streamed else {"role": "assistant"}
-        if reasoning := "".join(output.thoughts):
+        if (reasoning := "".join(output.thoughts)) and self._with_reasoning:
             message["reasoning"] = message["reasoning_content"] = reasoning
         if calls := output.calls and self._calls(output.last.choice, output.calls):
             message["tool_calls"] = calls

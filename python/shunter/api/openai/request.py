@@ -29,7 +29,6 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "guided_grammar": (),
     "guided_json": (),
     "guided_regex": (),
-    "include_reasoning": (True,),
     "kv_transfer_params": ({},),
     "logits_processors": ([],),
     "logprob_token_ids": ([],),
@@ -104,7 +103,7 @@ class OpenAIRequest(msgspec.Struct, kw_only=True):
                 allowed = f", except for {' or '.join(map(json.dumps, accepted))}" if accepted else ""
                 message = f"{name} is not supported{allowed}"
                 raise ApiError(400, message, param=name, code="unsupported_parameter")
-        return decode_json(body, cls)
+        return decode_json(body, cls, strict=False)  # As in vLLM, since data frames write 5 as 5.0.
 
 
 class _Sampling(OpenAIRequest, kw_only=True):
@@ -138,6 +137,7 @@ _SAMPLING_FIELDS = [
 
 class OpenAIGenerationRequest(_Sampling, kw_only=True):
     echo: bool | None = None
+    include_reasoning: bool | None = None  # False leaves the reasoning out of a chat's reply.
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     max_completion_tokens: int | None = None
