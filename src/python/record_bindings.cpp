@@ -1,3 +1,4 @@
+#include <nanobind/ndarray.h>
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
@@ -6,6 +7,7 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include <array>
 
 #include "python/bindings.h"
@@ -123,9 +125,22 @@ void bind_request(nb::module_& module) {
   nb::class_<Prompt>(module, "Prompt")
       .def(
           "__init__",
+          [](Prompt* self,
+             const nb::ndarray<const int32_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>& tokens) {
+            new (self) Prompt{share({tokens.data(), tokens.data() + tokens.size()})};
+          },
+          nb::arg("tokens").noconvert())
+      .def(
+          "__init__",
           [](Prompt* self, std::vector<int32_t> tokens) { new (self) Prompt{share(std::move(tokens))}; },
           nb::arg("tokens"))
       .def("__len__", [](const Prompt& prompt) { return prompt.tokens->size(); })
+      .def("extremes",
+           [](const Prompt& prompt) {
+             if (prompt.tokens->empty()) return std::pair(0, 0);
+             const auto [least, most] = std::ranges::minmax(*prompt.tokens);
+             return std::pair(least, most);
+           })
       .def("tolist", [](const Prompt& prompt) { return *prompt.tokens; });
 
   nb::class_<Request>(module, "Request")

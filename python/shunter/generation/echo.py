@@ -1,5 +1,6 @@
 """A prompt that comes back in front of its completion."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Self
@@ -15,7 +16,7 @@ class Echo:
     alone: bool  # The client wants only the prompt, and no generated tokens.
 
     @classmethod
-    def of(cls, tokens: list[int], text: str | None, tokenizer: Tokenizer | None, *, alone: bool) -> Self:
+    def of(cls, tokens: Sequence[int], text: str | None, tokenizer: Tokenizer | None, *, alone: bool) -> Self:
         """`text` is what the client sent, unless that was `tokens`."""
         if tokenizer is None:
             return cls("", [0] * len(tokens), alone)

@@ -106,11 +106,11 @@ class Model:
 
     def encode(
         self, prompt: Prompt, *, add_special_tokens: bool = True, cache_salt: bytes | None = None
-    ) -> list[int]:
+    ) -> Sequence[int]:
         """With a `cache_salt`, text that has come before with the same one is not tokenized again."""
         if not isinstance(prompt, str | GuardedText):
-            return list(prompt)
-        return self.require_tokenizer("a text prompt").encode(
+            return prompt
+        return self.require_tokenizer("a text prompt").encode_compact(
             prompt,
             limit=self.info.max_model_len,
             add_special_tokens=add_special_tokens,
@@ -132,7 +132,7 @@ class Model:
 
     def make_choices(
         self,
-        prompt: list[int],
+        prompt: Sequence[int],
         params: SamplingParams,
         spec: OutputSpec | None = None,
         *,
@@ -143,7 +143,11 @@ class Model:
     ) -> list[Choice]:
         """Checks a prompt and makes its `params.n` choices, ready to submit."""
         self._check_length(len(prompt), params.max_tokens)
-        self.check_ids("the prompt", prompt)
+        if not isinstance(prompt, array):  # A list takes 40 bytes a token, and an array 4.
+            self.check_ids("the prompt", prompt)
+            prompt = array("i", prompt)
+        shared = _core.Prompt(prompt)
+        self.check_ids("the prompt", shared.extremes())
         self.check_ids("stop_token_ids", params.stop_token_ids or ())
         self.check_ids("logit_bias", list(params.logit_bias or ()))
         self.check_ids("allowed_token_ids", params.allowed_token_ids or ())
@@ -157,7 +161,6 @@ class Model:
         mask = b"" if matcher is None else matcher.bitmasks()
         scored = echo is not None and params.logprobs is not None
         seed = self._seeds.getrandbits(64) if self._seeds and params.seed is None else params.seed
-        shared, compact = _core.Prompt(prompt), array("i", prompt)  # A list takes 40 bytes a token.
         choices = []
         for index in range(params.n):
             if seed is not None:
@@ -168,7 +171,7 @@ class Model:
                 shared, sampling, prompt_logprobs=scores, mask=mask, cache_salt=cache_salt, priority=priority
             )
             choices.append(
-                Choice(compact, params, request, self.tokenizer, spec, matcher and matcher.copy(), echo)
+                Choice(prompt, params, request, self.tokenizer, spec, matcher and matcher.copy(), echo)
             )
         return choices
 

@@ -85,7 +85,7 @@ def process_input(
 
 def _encode(
     prompt: Prompt, request: GenerationRequest, model: Model, salt: bytes, *, add_special_tokens: bool
-) -> list[int]:
+) -> Sequence[int]:
     if request.truncate_prompt_tokens is None:
         return model.encode(prompt, add_special_tokens=add_special_tokens, cache_salt=salt)
     return encode_truncated(

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -86,22 +87,35 @@ class Tokenizer:
         limit: int,
         add_special_tokens: bool = True,
         limit_name: str | None = None,
-        cache_salt: bytes | None = None,
     ) -> list[int]:
+        return self.encode_compact(
+            prompt, limit=limit, add_special_tokens=add_special_tokens, limit_name=limit_name
+        ).tolist()
+
+    def encode_compact(
+        self,
+        prompt: str | GuardedText,
+        *,
+        limit: int,
+        add_special_tokens: bool = True,
+        limit_name: str | None = None,
+        cache_salt: bytes | None = None,
+    ) -> "array[int]":
         """Gives up early on a prompt that is far past `limit` tokens, which is the context's length unless
         it has another name. With a `cache_salt`, it uses the cache."""
         text = str(prompt)
         _require_unicode(text)
         may_be_far_past = len(text) > max(4 * limit, SLICE_CHARACTERS)
         before, after = self._vocabulary.around if add_special_tokens else ([], [])
-        ids = list(before)
+        ids = array("i", before)
         for piece in prompt.marked.split(CUT) if isinstance(prompt, GuardedText) else [text]:
             for segment in self._segmenter.split(piece):
                 stop_if_abandoned()
                 if may_be_far_past:
                     self._refuse_if_past(limit, limit_name, len(ids), segment)
-                ids += self._encode_segment(segment, cache_salt)
-        return ids + after if after else ids
+                ids.extend(self._encode_segment(segment, cache_salt))
+        ids.extend(after)
+        return ids
 
     def token_id(self, text: str) -> int | None:
         return self._vocabulary.token_id(text)

@@ -2,12 +2,14 @@
 
 import asyncio
 import json
+from unittest import mock
 
 import pytest
 from aiohttp import web
 
 from fake_replicas import FILLER, Decoder, in_cluster, parse_events, until
 from serving import CHAT
+from shunter.http import body_budget
 from shunter.http.errors import OPENAI_ERRORS, ApiError
 from shunter.http.protocol import LINK_PATH, STATUS_PATH
 from shunter.router.replica_link import Call
@@ -313,3 +315,24 @@ async def test_a_drain_finishes_what_it_can_and_ends_the_rest_with_an_error(clus
     assert (first, last["error"]["code"]) == (1, "shutting_down")
     await router.task
     await until(lambda: decoder.cancelled)
+
+
+@in_cluster
+async def test_the_body_limit_follows_the_decoders_context_and_bodies_have_a_budget(cluster):
+    release, junk = asyncio.Event(), "a" * (9 << 20)
+    decoder = await cluster.decoder(release, max_model_len=300_000, max_num_seqs=1)
+    with mock.patch.object(body_budget, "LEAST_BUDGET", 0):  # That leaves room for three of these.
+        router = await cluster.router(await cluster.prefiller(), decoder)
+        assert await router.refusal(user=junk * 2) == (
+            413,
+            "the body is larger than the limit of 9600000 bytes",
+        )
+        asking = []
+        for waiting in range(3):
+            asking.append(router.ask(user=junk))
+            await until(lambda: decoder.load)
+            await router.reaches("router_requests_waiting", waiting)
+        status, message = await router.refusal(user=junk)
+        assert (status, "fill their budget" in message) == (429, True)
+        release.set()
+        assert [status for status, _ in await asyncio.gather(*asking, router.ask())] == [200] * 4

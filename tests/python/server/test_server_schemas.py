@@ -1,6 +1,7 @@
 """Schemas, forced calls and `echo`, on random weights, which would never write JSON by themselves."""
 
 import json
+import re
 
 import jsonschema
 import pytest
@@ -79,6 +80,28 @@ def test_a_stream_and_a_completion_follow_a_schema_too(server):
     jsonschema.validate(json.loads(content), TRIP)
     assert server.complete("a", **following({"enum": [[], 7]}))["text"] in ("[]", "7")
     assert server.complete("a", response_format={"type": "json_object"})["text"].startswith("{")
+
+
+@pytest.mark.parametrize(
+    ("given", "pattern"),
+    [
+        ({"choice": ["go", "go on", "stay"]}, "go|go on|stay"),
+        ({"regex": r"[a-c]{2}-\d"}, r"[a-c]{2}-\d"),
+        ({"grammar": 'root ::= "(" root ")" | "x"'}, r"\(*x\)*"),
+        (
+            {"json": {"type": "array", "items": {"enum": [1, 2]}, "minItems": 2, "uniqueItems": True}},
+            r"\[(1, ?2|2, ?1)\]",
+        ),
+    ],
+    ids=["choice", "regex", "grammar", "set"],
+)
+def test_structured_outputs_hold_after_reasoning_with_drafts_or_without(plain, split, given, pattern):
+    thinking = {"chat_template_kwargs": {"think": True}, "logit_bias": {THINK_END: 4}}
+    body = REQUEST | thinking | {"structured_outputs": given, "n": 4, "max_tokens": 900}
+    choices = split.router.post(CHAT, body)["choices"]
+    assert choices == plain.post(CHAT, body)["choices"]
+    assert all(re.fullmatch(pattern, choice["message"]["content"]) for choice in choices), choices
+    assert any(choice["message"].get("reasoning") for choice in choices)
 
 
 @pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "stay"}}])

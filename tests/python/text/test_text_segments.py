@@ -98,7 +98,7 @@ def test_a_next_turn_tokenizes_only_what_is_new_and_only_for_its_tenant(kind, tm
 
     def characters_tokenized(text, salt):
         tokenized.clear()
-        assert ours.encode(text, limit=10**6, cache_salt=salt) == library.encode(text).ids
+        assert list(ours.encode_compact(text, limit=10**6, cache_salt=salt)) == library.encode(text).ids
         return sum(tokenized)
 
     assert characters_tokenized(history, b"a") == len(history)

@@ -15,6 +15,7 @@ from shunter.bench.cli import suite as named
 from shunter.bench.cli.node_flags import MasterAddr, MasterPort, NodeCount, NodeRank
 from shunter.bench.engine.handoff import Handoff
 from shunter.bench.engine.overlap import Overlap
+from shunter.bench.engine.prepare import time_preparation
 from shunter.bench.engine.steps import EngineBench, runs_like_peer
 from shunter.bench.ops.across_nodes import all_reduce_across_nodes, exchange_across_nodes
 from shunter.bench.ops.exchange import Exchange, Figures, Measure
@@ -29,6 +30,7 @@ from shunter.bench.skew import MAX_SKEW
 from shunter.bench.workloads import UNFILTERED, Decode, Prefill, Sampling, Workload
 from shunter.checkpoint.locate import locate
 from shunter.generation.launch import Launch, find_launch
+from shunter.generation.model import Model
 from shunter.generation.options import EngineOptions
 from shunter.model_info.configs import first_layers, read_config
 from shunter.model_info.formats import Format
@@ -282,6 +284,18 @@ def handoff(
         from shunter.bench.engine.handoff_plot import draw
 
         draw(result, name, plot)
+
+
+@app.command()
+def prepare(
+    model: Annotated[str, typer.Argument(help="A checkpoint with a chat template. No weight is read.")],
+    tokens: Annotated[int, size("Tokens in the turn's prompt, with its tools.")] = 16_000,
+    device: OnDevice = Device.AUTO,
+) -> None:
+    """Time what a front process does with an agent's turn before the engine has it, in CPU time."""
+    loaded = Model(model, EngineOptions(device=device, load_format="dummy", max_model_len=2 * tokens + 8192))
+    for name, microseconds in time_preparation(loaded, tokens).items():
+        typer.echo(f"{name:<26}{microseconds:10,.1f} us")
 
 
 @app.command()

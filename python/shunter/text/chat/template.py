@@ -7,10 +7,10 @@ from typing import Any, NoReturn
 from jinja2 import TemplateError, TemplateSyntaxError, nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from shunter._core import InvalidInput
 from shunter.text.chat.history import History
+from shunter.text.chat.sandbox import Sandbox
 from shunter.text.chat.template_json import Arguments, BrokenArguments, to_json
 from shunter.text.chat.tool_listing import tool_listing
 from shunter.text.messages import JsonObject, Message
@@ -39,20 +39,30 @@ def _refuse(reason: str) -> NoReturn:
 
 def _guarded(root: JsonObject, guard: Callable[[str], str]) -> JsonObject:
     """Returns a copy with `guard` applied to every string."""
-    count = 0
+    count = len(root)
+    names: dict[Any, Any] = {}  # Tools and messages repeat a few keys hundreds of times.
 
-    def copy(value: Any, *, name: bool = False) -> Any:
-        nonlocal count
-        if (count := count + 1) > MAX_VALUES:
-            raise InvalidInput(f"the messages and tools hold more than the limit of {MAX_VALUES} values")
-        if isinstance(value, dict):
-            return {copy(key, name=True): copy(member, name=key == "name") for key, member in value.items()}
-        if isinstance(value, list | tuple):
-            return [copy(member) for member in value]
-        if not isinstance(value, str):
-            return value
+    def copy_name(name: Any) -> Any:
+        if not isinstance(name, str):
+            return copy(name)
         # Templates write keys and names into tags, whose brackets could complete a special token.
-        return guard(f"<{value}>")[1:-1] if name and not value.isidentifier() else guard(value)
+        names[name] = guard(name) if name.isidentifier() else guard(f"<{name}>")[1:-1]
+        return names[name]
+
+    def copy(value: Any) -> Any:
+        nonlocal count
+        if isinstance(value, str):
+            return guard(value)
+        if not isinstance(value, (dict, list, tuple)):
+            return value
+        if (count := count + len(value) * (2 if isinstance(value, dict) else 1)) > MAX_VALUES:
+            raise InvalidInput(f"the messages and tools hold more than the limit of {MAX_VALUES} values")
+        if not isinstance(value, dict):
+            return list(map(copy, value))
+        copied = {}
+        for key, member in value.items():
+            copied[names.get(key) or copy_name(key)] = copy_name(member) if key == "name" else copy(member)
+        return copied
 
     try:
         return {name: copy(value) for name, value in root.items()}
@@ -65,7 +75,7 @@ class ChatTemplate:
         self, source: str, special_tokens: Mapping[str, str], calls: CallFormat | None = None
     ) -> None:
         # A template comes with the checkpoint, so it is not trusted.
-        sandbox = ImmutableSandboxedEnvironment(
+        sandbox = Sandbox(
             extensions=["jinja2.ext.loopcontrols", _GenerationTag], lstrip_blocks=True, trim_blocks=True
         )
         sandbox.filters["tojson"] = to_json
