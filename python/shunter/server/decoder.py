@@ -106,8 +106,12 @@ class DecoderRoutes(ReplicaRoutes):
             )
         journal = Journal(generation, reply)
         earlier = await asyncio.to_thread(journal.replay, message.journal) if message.journal else []
+        surplus = preparer.reserve_surplus(len(message.body), generation)
         message.body = message.journal = b""  # The message lives as long as the call.
-        with self._routes.output_processor.running(generation, reply, arrival, earlier=earlier) as delivery:
+        with (
+            surplus,
+            self._routes.output_processor.running(generation, reply, arrival, earlier=earlier) as delivery,
+        ):
             del earlier  # A buffered answer has packed them.
             self._calls[delivery] = call
             try:

@@ -52,7 +52,9 @@ def process_input(
         raise ApiError(400, f"{len(prompts)} prompts with n = {params.n} pass the limit of {limit} choices")
     constraint = _constraint(request, spec)
     salt = cache_salt_for(tenant, request.cache_salt)
-    matcher = constraint and _compile(constraint, spec, model, salt, cached_only=cached_grammars_only)
+    matcher = None
+    if constraint is not None:
+        matcher = _compile(constraint, spec, model, salt, cached_only=cached_grammars_only)
     special = request.add_special_tokens
     if special is None:
         special = not isinstance(request.input, Conversation)

@@ -5,7 +5,8 @@ they share just the GIL, which none holds for long.
 """
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -18,7 +19,7 @@ from shunter.api.neutral.events import Generation
 from shunter.api.neutral.request import Conversation, GenerationRequest, check_model_name
 from shunter.generation.model import Model
 from shunter.generation.structured_output import GrammarKey, NotCompiled
-from shunter.http.body_budget import BodyBudget
+from shunter.http.body_budget import BYTES_PER_TOKEN, BodyBudget
 from shunter.http.json_limits import check_value_counts
 from shunter.http.shared import SharedNumbers
 from shunter.server.grammar_loader import GrammarLoader
@@ -32,6 +33,7 @@ CHOICE_BYTES = 512  # Making one choice costs about as much as preparing this mu
 # Each lane takes requests up to a size in bytes, and has a number of threads.
 LANES = ((16 << 10, 2), (128 << 10, 4), (1 << 20, 2), (sys.maxsize, 2))
 MAX_WAITING = 8192  # For each lane, over all front processes.
+UNCOUNTED_BYTES = 128 << 10  # A prepared request may keep this much of its body without counting.
 # The event loop waits this long for the GIL when a thread has it. Python's default is 5 ms.
 GIL_SWITCH_SECONDS = 0.001
 
@@ -55,9 +57,24 @@ class Preparer:
             self._grammars = GrammarLoader(model.grammars, shared.process_count)
         sys.setswitchinterval(GIL_SWITCH_SECONDS)
 
-    async def read_and_prepare(self, route: GenerationRoute, request: web.Request, tenant: str) -> Prepared:
+    @asynccontextmanager
+    async def prepared(
+        self, route: GenerationRoute, request: web.Request, tenant: str
+    ) -> AsyncIterator[Prepared]:
+        """Reads and prepares a request, which must be over when the block ends."""
         async with self.bodies.read(request) as data:
-            return await self.prepare(route, data, tenant)
+            size, (generation, reply) = len(data), await self.prepare(route, data, tenant)
+        del data
+        with self.reserve_surplus(size, generation):
+            yield generation, reply
+
+    def reserve_surplus(self, body_bytes: int, generation: Generation) -> AbstractContextManager[None]:
+        """From here on, the engine's budgets count a request's tokens. But a reply may keep what it repeats,
+        such as `metadata`, so a body that is far larger than its prompts stays in the budget."""
+        surplus = body_bytes - UNCOUNTED_BYTES
+        if surplus > 0:
+            surplus -= BYTES_PER_TOKEN * generation.usage().prompt_tokens
+        return self.bodies.reserve(surplus) if surplus > 0 else nullcontext()
 
     async def read_and_answer(self, route: QueryRoute, request: web.Request) -> bytes:
         async with self.bodies.read(request) as data:

@@ -65,11 +65,11 @@ class Routes:
             raise ApiError(400, message, code="wrong_role")
         arrival = time.monotonic()
         with self._lifecycle.admitted():
-            generation, reply = await self.preparer.read_and_prepare(route, request, tenant_of(request))
-            with self.output_processor.running(generation, reply, arrival) as delivery:
-                if delivery.streamed:
-                    return await _stream(request, delivery, errors)
-                return await send_large_json(request, await delivery.run())
+            async with self.preparer.prepared(route, request, tenant_of(request)) as (generation, reply):
+                with self.output_processor.running(generation, reply, arrival) as delivery:
+                    if delivery.streamed:
+                        return await _stream(request, delivery, errors)
+                    return await send_large_json(request, await delivery.run())
 
     async def _health(self, request: web.Request) -> web.Response:
         self._lifecycle.check_serving()

@@ -3,7 +3,10 @@
 import asyncio
 import json
 import random
-from contextlib import asynccontextmanager
+import re
+import sys
+from contextlib import ExitStack, asynccontextmanager, closing
+from pathlib import Path
 
 import pytest
 import tokenizers
@@ -139,19 +142,76 @@ def test_values_are_counted_outside_strings_wherever_a_slice_ends(monkeypatch):
             check_value_counts(body, 0)
 
 
-def test_the_limits_follow_the_context(tmp_path):
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    """It has a context of a million tokens, the least budget for bodies, and room for one running request."""
     sizes = {"hidden_size": 64, "num_attention_heads": 1, "intermediate_size": 64, "num_hidden_layers": 1}
-    folder = write_checkpoint(tmp_path, "llama", max_position_embeddings=2**20, **sizes)
+    folder = write_checkpoint(
+        tmp_path_factory.mktemp("long"), "llama", max_position_embeddings=2**20, **sizes
+    )
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.add_tokens(["专家"])
     tokenizer.save(str(folder / "tokenizer.json"))
-    with serve(folder, "--max-model-len", 2**20) as server:
-        assert server.post("/tokenize", {"prompt": "专家" * 725_000})["count"] == 725_000
-        status, error = server.refusal(COMPLETIONS, b"", {"Content-Length": str(32 * MIB + 1)})
-        assert (status, str(32 * MIB) in error["message"]) == (413, True)
-        for values, cause in ((b"[]," * 600_000, "objects, arrays"), (b"1," * 2_200_000, "2097152 values")):
-            status, error = server.refusal(COMPLETIONS, b'{"prompt": [%b1]}' % values)
-            assert (status, cause in error["message"]) == (400, True)
-        status, error = server.refusal(COMPLETIONS, {"prompt": "a", "max_tokens": 2**20})
-        assert (status, error["code"]) == (400, "context_length_exceeded")
-        assert error["message"].startswith("This model's maximum context length is 1048576 tokens.")
+    program = (
+        "from shunter import cli; import shunter.http.body_budget as it; it.LEAST_BUDGET = 0; cli.main()"
+    )
+    flags = [
+        "--max-model-len",
+        2**20,
+        "--max-num-seqs",
+        1,
+        "--max-waiting-tokens",
+        1000,
+        "--api-server-count",
+        1,
+    ]
+    with serve(folder, *flags, command=[sys.executable, "-c", program]) as started:
+        yield started
+
+
+def test_the_limits_follow_the_context(server):
+    assert server.post("/tokenize", {"prompt": "专家" * 725_000})["count"] == 725_000
+    status, error = server.refusal(COMPLETIONS, b"", {"Content-Length": str(32 * MIB + 1)})
+    assert (status, str(32 * MIB) in error["message"]) == (413, True)
+    for values, cause in ((b"[]," * 600_000, "objects, arrays"), (b"1," * 2_200_000, "2097152 values")):
+        status, error = server.refusal(COMPLETIONS, b'{"prompt": [%b1]}' % values)
+        assert (status, cause in error["message"]) == (400, True)
+    status, error = server.refusal(COMPLETIONS, {"prompt": "a", "max_tokens": 2**20})
+    assert (status, error["code"]) == (400, "context_length_exceeded")
+    assert error["message"].startswith("This model's maximum context length is 1048576 tokens.")
+
+
+def test_waiting_requests_have_a_budget_in_tokens_and_one_for_what_else_they_keep(server):
+    with ExitStack() as stack:
+
+        def queue(path, body):
+            waiting = server.metric("num_requests_waiting")
+            stack.enter_context(closing(server.begin(path, body)))
+            server.wait_until(num_requests_waiting=waiting + 1)
+
+        stack.enter_context(
+            closing(server.begin(COMPLETIONS, {"prompt": [1], "max_tokens": None, "ignore_eos": True}))
+        )
+        server.wait_until(num_requests_running=1)
+        queue(COMPLETIONS, {"prompt": [1] * 600})
+        status, error = server.refusal(COMPLETIONS, {"prompt": [1] * 600})
+        assert (status, "max_waiting_tokens is 1000" in error["message"]) == (429, True)
+        padded = {"input": "a", "metadata": {"a": "a" * 31 * MIB}}
+        for _ in range(3):
+            queue("/v1/responses", padded)
+        status, error = server.refusal("/v1/responses", b"", {"Content-Length": str(31 * MIB)})
+        assert (status, error["code"]) == (429, "body_budget_full")
+        queue(COMPLETIONS, {"prompt": [1]})
+    server.wait_until_idle()
+    assert server.post(COMPLETIONS, {"prompt": [1], "max_tokens": 1, "user": "a" * 31 * MIB})["choices"]
+
+
+def test_a_refused_body_is_freed_at_once(server):
+    def resident():
+        status = Path(f"/proc/{server.process.pid}/status").read_text()
+        return int(re.search(r"RssAnon:\s+(\d+)", status)[1]) << 10
+
+    body = json.dumps({"prompt": "a", "max_tokens": 2**20, "user": "a" * 8 * MIB}).encode()
+    before = resident()
+    assert {server.refusal(COMPLETIONS, body)[0] for _ in range(24)} == {400}
+    assert resident() - before < 128 * MIB

@@ -68,7 +68,8 @@ async def _time_turns(
             break
     if (following := next(bodies, None)) is None:
         raise InvalidInput(f"--tokens is {tokens}, but this benchmark's history ends at {len(choice.prompt)}")
-    firsts, nexts = [], []
+    firsts: list[float] = []
+    nexts: list[float] = []
     for tenant in range(REPEATS):
         for data, seconds in ((body, firsts), (following, nexts)):
             began = time.process_time()

@@ -72,7 +72,7 @@ class _Process:
             # A session of its own shields the child from Ctrl-C, after which requests still drain.
             self.child = subprocess.Popen(
                 [sys.executable, "-P", "-c", f"import {__name__} as trial; trial.serve()"],
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
                 start_new_session=True,
             )
