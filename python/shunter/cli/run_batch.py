@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import time
 from collections.abc import Callable
 from contextlib import closing
@@ -136,6 +137,8 @@ def _answer(
                     + (f"; {requests.tell() / size:.0%} of the input is read" if size else "")
                 )
 
+        for number in (signal.SIGINT, signal.SIGTERM):  # Either stops the other nodes, and says how to go on.
+            signal.signal(number, signal.default_int_handler)
         info = model.info
         longest_line = max_body_bytes(info.max_model_len)
         inflight = max_inflight or max(2 * info.max_num_seqs * info.data_parallel_size, LEAST_INFLIGHT)

@@ -3,13 +3,15 @@
 import io
 import json
 import signal
+import sys
 from contextlib import closing
 
 import pytest
 
+import failing_engine
 from commands import failure, run
 from reciter import CUE, RECITAL
-from serving import CHAT, COMPLETIONS, SHUNTER, launch, wait_for
+from serving import CHAT, COMPLETIONS, launch, wait_for
 from shunter import InvalidInput
 from shunter.batch.input_file import read_lines
 from shunter.batch.output_file import OutputFile
@@ -173,15 +175,18 @@ def test_resuming_leaves_another_kind_of_file_alone(model, tmp_path):
     assert path.read_text() == "my notes"
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
-def test_an_interrupt_loses_no_finished_row(endless_model, tmp_path, stop):
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL, signal.SIGUSR1])
+def test_an_interrupt_or_a_failed_engine_loses_no_finished_row(endless_model, tmp_path, stop):
     source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     endless = line("endless", prompt="a", max_tokens=None, ignore_eos=True)
     source.write_text("\n".join([endless, *(line(name, prompt="a", max_tokens=1) for name in "ab")]))
-    with launch(*SHUNTER, "run-batch", endless_model, "-i", source, "-o", target, "--device", "cpu") as batch:
+    command = [sys.executable, failing_engine.__file__, "run-batch", endless_model]
+    with launch(*command, "-i", source, "-o", target, "--device", "cpu") as batch:
         wait_for(lambda: target.exists() and target.read_bytes().count(b"\n") == 2, "the short requests")
         batch.process.send_signal(stop)
         assert batch.process.wait(60) != 0
+        assert ("--resume runs the rest" in batch.log()) == (stop != signal.SIGKILL)
+        assert ("on fire" in batch.log()) == (stop == signal.SIGUSR1)
     assert {row["custom_id"] for row in rows_of(target)} == {"a", "b"}
 
 
