@@ -14,9 +14,12 @@ TOKEN = b'data: {"delta":{"content":" w7"}}\n\n'
 END = b'data: {"finish_reason":"length"}\n\ndata: {"completion_tokens":3}\n\ndata: [DONE]\n\n\r\n0\r\n\r\n'
 
 
-def test_the_case_streams_through_several_processes():
+@pytest.mark.parametrize("routed", [False, True])
+def test_the_case_streams_through_several_processes(routed):
     assert suite.matching("front/streams-4096")[0].shape.streams == 4096
-    result = FrontStreams(streams=24, tokens=20, processes=2).measure(Machine("cpu", "a CPU", 1))
+    result = FrontStreams(streams=24, tokens=20, processes=2, routed=routed).measure(
+        Machine("cpu", "a CPU", 1)
+    )
     row = json.loads(result.as_json("front"))
     assert (row["device"], row["streams"], row["front_processes"]) == ("a CPU", 24, 2)
     assert row["us"] * row["tokens_per_second"] == pytest.approx(1e6, rel=0.05)

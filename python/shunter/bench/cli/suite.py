@@ -86,6 +86,7 @@ CASES = (
     ),
     Case("http/qwen3.5-35b-fp8/1000-in-2000-out", Streams(256, 1000, 2000), preset="qwen3.5-35b-fp8"),
     Case("front/streams-4096", FrontStreams(4096, 1000)),
+    Case("front/routed-streams-4096", FrontStreams(4096, 1000, routed=True)),
     # The planner reads this case. At larger batches the link's copies vary by more than the delay adds.
     Case("overlap/deepseek-v3-fp8", Overlap("deepseek-v3-fp8", batches=(8, 32), rounds=2)),
     Case("overlap/qwen3.5-397b-fp8", Overlap.usual("qwen3.5-397b-fp8", "cuda")),

@@ -11,21 +11,23 @@ import tokenizers
 
 from shunter import _core
 from shunter.bench.driver import TIMEOUT_SECONDS
-from shunter.bench.engine.server_process import metric, serving
+from shunter.bench.engine.server_process import listening, metric, serving
 from shunter.bench.engine.stream_clients import read_streams
 from shunter.bench.report import CheckFailed, Machine
 from shunter.model_info.facts import Config, as_folder
 from shunter.model_info.presets import QWEN3_MOE
 
 VOCABULARY = 16384
+HEAD_DIM = 64
 TINY_MODEL: Config = QWEN3_MOE | {
     "vocab_size": VOCABULARY,
     "num_hidden_layers": 1,
-    "hidden_size": 128,
-    "num_attention_heads": 1,
+    "hidden_size": 144,
+    "num_attention_heads": 3,
+    "head_dim": HEAD_DIM,
     "num_key_value_heads": 1,
-    "num_experts": 2,
-    "num_experts_per_tok": 1,
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
     "intermediate_size": 128,
     "moe_intermediate_size": 128,
 }
@@ -52,21 +54,21 @@ class FrontResult:
 
 @dataclass(frozen=True)
 class FrontStreams:
-    """The server, its engine and the clients share the cores that this process may use."""
+    """The servers, their engines and the clients share the cores that this process may use."""
 
     streams: int
     tokens: int
     processes: int | None = None  # By default, five for each eight cores.
+    routed: bool = False  # A router and its decoder each get half of the processes.
 
     def measure(self, machine: Machine) -> FrontResult:
         cores = _core.usable_cores()
         processes, clients = self.processes or max(2, cores * 5 // 8), max(1, cores // 4)
         with tiny_chat_model() as folder:
             engine_rate = self._engine_rate(folder, machine.device)
-            flags = {name.replace("_", "-"): value for name, value in self.settings(machine.device).items()}
-            with serving(folder, flags | {"api-server-count": processes}) as url:
+            with self._deployed(folder, machine.device, processes) as (url, engine_url):
                 outcome = read_streams(url, self.streams, self.tokens, clients)
-                counted = metric(url, "generation_tokens_total")
+                counted = metric(engine_url, "generation_tokens_total")
         total = self.streams * self.tokens
         if counted != total:
             raise CheckFailed(f"the server's metrics count {counted:,.0f} tokens, but {total:,} came")
@@ -81,11 +83,27 @@ class FrontStreams:
         }
         return FrontResult(machine.name, (outcome.ended - outcome.began) / total, details)
 
-    def settings(self, device: str) -> dict[str, object]:
+    @contextmanager
+    def _deployed(self, folder: Path, device: str, processes: int) -> Iterator[tuple[str, str]]:
+        """Yields the URL for clients, and that of the server that generates."""
+        flags = {name.replace("_", "-"): value for name, value in self._settings(device).items()}
+        if not self.routed:
+            with serving(folder, flags | {"api-server-count": processes}) as url:
+                yield url, url
+            return
+        half: dict[str, object] = {"api-server-count": max(processes // 2, 1)}
+        with (
+            serving(folder, flags | {"transport": "tcp", "role": "prefill"}) as prefiller,
+            serving(folder, flags | {"transport": "tcp", "role": "decode"} | half) as decoder,
+            listening(["route"], {"prefill": prefiller, "decode": decoder} | half) as router,
+        ):
+            yield router, decoder
+
+    def _settings(self, device: str) -> dict[str, object]:
         """The engine's options."""
         length = self.tokens + PROMPT_ROOM
-        # A token takes a key and a value of 128 channels, and a stream's last page is partly empty.
-        cache_bytes = self.streams * (length + 128) * 2 * 128 * 2
+        # A token takes a key and a value in BF16, and a stream's last page is partly empty.
+        cache_bytes = self.streams * (length + 128) * 2 * HEAD_DIM * 2
         return {
             "device": device,
             "max_num_seqs": self.streams,
@@ -96,7 +114,7 @@ class FrontStreams:
 
     def _engine_rate(self, folder: Path, device: str) -> float:
         options = _core.EngineOptions()
-        for name, value in (self.settings(device) | {"model": str(folder), "load_format": "dummy"}).items():
+        for name, value in (self._settings(device) | {"model": str(folder), "load_format": "dummy"}).items():
             setattr(options, name, value)
         sampling = _core.SamplingParams()
         sampling.max_tokens = tokens = min(self.tokens, ENGINE_TOKENS)
