@@ -25,6 +25,7 @@ DASHBOARD_HISTOGRAMS = [
     "e2e_request_latency_seconds",
     "time_to_first_token_seconds",
     "inter_token_latency_seconds",
+    "request_time_per_output_token_seconds",
     "request_prompt_tokens",
     "request_generation_tokens",
 ]

@@ -28,6 +28,7 @@ spec:
             - --prefill=dns+http://prefill-leaders:8000
             - --decode=dns+http://decode-leaders:8000
             - --shutdown-timeout=300
+            - --api-server-count=4
           env:
             - name: SHUNTER_API_KEY
               valueFrom: {secretKeyRef: {name: shunter, key: api-key}}
@@ -55,7 +56,7 @@ spec:
             capabilities: {drop: [ALL]}
             seccompProfile: {type: RuntimeDefault}
           resources:
-            requests: {cpu: 1, memory: 1Gi}
+            requests: {cpu: 4, memory: 2Gi}
 ---
 apiVersion: v1
 kind: Service
