@@ -72,7 +72,7 @@ def serve(
         serve_in_processes(
             listener,
             processes,
-            partial(_serve_linked, model.recipe, options),
+            partial(_serve_linked, model.recipe, model.text_settings, options),
             shutdown_timeout=options.shutdown_timeout,
             on_ready=announce,
             descriptors=EngineServer(model.engine).connect,
@@ -90,12 +90,22 @@ def expert_metrics_access(address: str, options: ServerOptions) -> Callable[[web
 
 
 async def _serve_linked(
-    recipe: Callable[..., Model], options: ServerOptions, listener: Listener, lifecycle: Lifecycle, *link: int
+    recipe: Callable[..., Model],
+    text_settings: str,
+    options: ServerOptions,
+    listener: Listener,
+    lifecycle: Lifecycle,
+    *link: int,
 ) -> None:
     """Runs in each front process."""
     logging.disable(logging.WARNING)  # The engine's process has logged what there is to say of the files.
     model = recipe(engine=Engine.connect(*link), process_index=lifecycle.shared.index)
     logging.disable(logging.NOTSET)
+    if model.text_settings != text_settings:
+        raise Error(
+            "the tokenizer, the chat template or generation_config.json has changed since the server started, "
+            "so a new front process would answer differently from the others"
+        )
     await _serve(model, listener, options, lifecycle, lambda: None)
 
 

@@ -11,13 +11,16 @@
 namespace shunter::front_link {
 namespace {
 
-/// An idle client's thread wakes this often, for nothing: shutting its socket down ends the wait at once.
+/// This can be long, because shutting a socket down ends the wait for its next command at once.
 constexpr Seconds kIdleWait{3600};
+/// Hosts tuned for fast networks give a socket megabytes by default, which would delay the back-pressure.
+constexpr int kSocketBytes = 128 << 10;
 
 void join_ends(Descriptor& one, Descriptor& other) {
   std::array<int, 2> ends{};
   require_system(socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) == 0,
                  "cannot make a link for a front process");
+  setsockopt(ends[0], SOL_SOCKET, SO_SNDBUF, &kSocketBytes, sizeof(kSocketBytes));
   one = Descriptor(ends[0]);
   other = Descriptor(ends[1]);
 }

@@ -1,6 +1,7 @@
 """`--api-server-count`: several front processes around one engine, and the time before any serves."""
 
 import os
+import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
@@ -18,7 +19,6 @@ from serving import (
     WAIT_SECONDS,
     deploy,
     launch_server,
-    read_events,
     serve,
     strict_json,
     wait_for,
@@ -76,14 +76,18 @@ def test_a_count_of_zero_is_refused_before_the_load(random_model):
     assert "--api-server-count" in failure("serve", random_model, "--port", 0, "--api-server-count", 0)
 
 
-def test_two_processes_answer_and_count_as_one_does(random_model, random_server):
-    with serve(random_model, "--dtype", "float32", *TWO) as server:
+def test_two_processes_answer_as_one_does_or_the_server_ends(random_model, random_server, tmp_path):
+    folder = shutil.copytree(random_model, tmp_path / "model")
+    with serve(folder, "--dtype", "float32", *TWO) as server:
         assert len(children(server.process.pid)) == 2
         assert answers(server) == answers(random_server)
         assert [server.metric("request_success_total") for _ in range(2)] == [2 * (6 + 1 + 1)] * 2
         assert server.refusal(COMPLETIONS, {"prompt": [1], "max_tokens": 10**6})[0] == 400
-        server.process.terminate()
-        assert server.process.wait(WAIT_SECONDS) == 0
+
+        (folder / "generation_config.json").write_text('{"top_k": 1}')
+        os.kill(children(server.process.pid)[0], signal.SIGKILL)
+        assert server.process.wait(WAIT_SECONDS) == 1
+        assert "has changed since the server started" in server.log()
 
 
 def test_a_prefiller_and_a_decoder_can_each_have_two(random_model, random_server):
@@ -106,11 +110,9 @@ def test_a_prefiller_and_a_decoder_can_each_have_two(random_model, random_server
 def test_the_queue_and_the_drain_are_one_and_a_dead_processs_requests_are_cancelled(endless_model):
     flags = ["--max-num-seqs", 2, "--max-waiting-requests", 1, "--shutdown-timeout", 1000, *TWO]
     with serve(endless_model, *flags, env={"SHUNTER_CLUSTER_SECRET": "hush"}) as server, ExitStack() as stack:
-        streams = []
-        for _ in range(2):
-            connection = stack.enter_context(closing(server.begin(COMPLETIONS, ENDLESS | {"stream": True})))
-            streams.append(connection)
-            assert next(read_events(connection.getresponse()))["choices"]
+        for _ in range(2):  # Each goes to another process.
+            stack.enter_context(closing(server.begin(COMPLETIONS, ENDLESS)))
+        server.wait_until(num_requests_running=2)
         with closing(server.begin(COMPLETIONS, SHORT)):
             server.wait_until(num_requests_running=2, num_requests_waiting=1)
             assert [server.refusal(COMPLETIONS, SHORT)[0] for _ in range(2)] == [429, 429]

@@ -30,7 +30,7 @@ def listening(arguments: list[str], flags: Mapping[str, object]) -> Iterator[str
         port = unused.getsockname()[1]
     command = [sys.executable, "-m", "shunter", *arguments]
     command += [f"--{name}={value}" for name, value in {**flags, "port": port}.items()]
-    environment = {name: value for name, value in os.environ.items() if name != "SHUNTER_API_KEY"}
+    environment = {name: value for name, value in os.environ.items() if not name.endswith("_API_KEY")}
     with (
         tempfile.NamedTemporaryFile() as log,
         subprocess.Popen(command, stderr=log, env=environment) as server,
