@@ -26,6 +26,17 @@ class EventStream:
     the kernel drops a client that takes nothing for so long, and that cancels the handler.
     """
 
+    __slots__ = (
+        "_chunked",
+        "_draining",
+        "_on_drained",
+        "_on_full",
+        "_record",
+        "_transport",
+        "_writer",
+        "response",
+    )
+
     def __init__(
         self,
         request: web.Request,

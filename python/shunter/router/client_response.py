@@ -18,21 +18,28 @@ class ClientResponse:
         self.started = False
         self.is_full = False
         self.on_pressure: Callable[[bool], None] | None = None  # It gets each new value of `is_full`.
-        # This never waits. Once the stream is open, it is the stream's own method.
-        self.write: Callable[[bytes], None] = self._write_early
+        self.stream: EventStream | None = None
         self._request = request
         self._errors = errors
         self._early: list[bytes] = []
         self._opening: asyncio.Task[EventStream] | None = None
-        self._stream: EventStream | None = None
+
+    def write(self, events: bytes) -> None:
+        if self.stream is not None:
+            self.stream.write(events)
+        elif events:
+            self._early.append(events)
+            if not self.started:
+                self.started = True
+                self._opening = asyncio.create_task(self._open())
 
     def close(self) -> None:
         """Also drops the references that would leave the request's memory to the garbage collector."""
         if self._opening is not None:
             self._opening.cancel()
-        if self._stream is not None:
-            self._stream.close()
-        del self.write, self._opening, self._stream
+        if self.stream is not None:
+            self.stream.close()
+        self._opening = self.stream = None
 
     async def finish(self, end: End) -> web.StreamResponse:
         if end.streamed or self.started:
@@ -49,19 +56,12 @@ class ClientResponse:
         await stream.end(events)
         return stream.response
 
-    def _write_early(self, events: bytes) -> None:
-        self._early.append(events)
-        if not self.started:
-            self.started = True
-            self._opening = asyncio.create_task(self._open())
-
     async def _open(self) -> EventStream:
         on_full, on_drained = partial(self._set_full, full=True), partial(self._set_full, full=False)
-        self._stream = await EventStream.open(self._request, on_full, on_drained)
-        self.write = self._stream.write
+        self.stream = await EventStream.open(self._request, on_full, on_drained)
         self.write(b"".join(self._early))
         self._early.clear()
-        return self._stream
+        return self.stream
 
     def _set_full(self, *, full: bool) -> None:
         self.is_full = full

@@ -10,7 +10,6 @@ from shunter.http.protocol import (
     Accepted,
     BodyPart,
     End,
-    Events,
     Generate,
     Pause,
     PrefillRequest,
@@ -123,21 +122,18 @@ class Proxy:
                 request.response.on_pressure = None
 
     def _start(self, call: Call, slot: Slot, request: ClientRequest, recovery: Recovery) -> None:
-        record, response, journal = current_record(), request.response, recovery.journal
+        record, response = current_record(), request.response
 
-        def on_events(events: Events) -> None:
-            journal.extend(events.journal)
-            if events.data:
-                response.write(events.data)
+        def write_until_open(data: bytes) -> None:
+            if not recovery.made_tokens:
+                recovery.made_tokens = True
+                record.first_token_at = record.first_token_at or time.monotonic()
+                self._admission.clear(slot)
+            response.write(data)
+            if response.stream is not None:
+                call.write = response.stream.write
 
-        def on_first_events(events: Events) -> None:
-            call.on_events = on_events
-            on_events(events)
-            record.first_token_at = record.first_token_at or time.monotonic()
-            recovery.made_tokens = True
-            self._admission.clear(slot)
-
-        call.on_events = on_first_events
+        call.journal, call.write = recovery.journal, write_until_open
         response.on_pressure = lambda full: call.send((Pause if full else Unpause)(call.number))
         call.send(
             Generate(
@@ -147,7 +143,7 @@ class Proxy:
                 tenant=request.tenant,
                 id=recovery.id,
                 created=recovery.created,
-                journal=bytes(journal),
+                journal=bytes(recovery.journal),
                 headers=record.forwarded_headers(),
                 is_retry=not recovery.received,
             )

@@ -12,12 +12,17 @@ from shunter.http.protocol import FROM_REPLICA, Cancel, Events, Message, Poll, R
 
 
 class Call:
-    """Events go straight to `on_events`, so that a token wakes no task. Other messages wait for `receive`."""
+    """Events go straight to `journal` and `write`, so that a token wakes no task. Other messages wait for
+    `receive`."""
+
+    # With thousands of streams, each object that a token touches is a miss in the CPU's cache.
+    __slots__ = ("_inbox", "answered", "journal", "number", "send", "write")
 
     def __init__(self, number: int, link: Link) -> None:
         self.number = number
         self.send = link.send
-        self.on_events: Callable[[Events], None] = self.deliver
+        self.journal = bytearray()
+        self.write: Callable[[bytes], None] = lambda _: None
         self.answered = False  # The replica has ended the call, which therefore needs no Cancel.
         self._inbox: asyncio.Queue[Message | Exception] = asyncio.Queue()
 
@@ -59,7 +64,7 @@ class ReplicaLink:
         try:
             yield call
         finally:
-            del self.calls[call.number], call.on_events  # The second breaks a cycle of references.
+            del self.calls[call.number], call.write  # The second breaks a cycle of references.
             if not call.answered:
                 call.send(Cancel(call.number))
 
@@ -72,6 +77,7 @@ class ReplicaLink:
                     self.is_polling = False
                     self._on_status(message.status)
             elif type(message) is Events:
-                call.on_events(message)
+                call.journal += message.journal
+                call.write(message.data)
             else:
                 call.deliver(message)
