@@ -32,6 +32,7 @@ class Load:
     clients: int
     longest_stem: int
     longest_output: int
+    long_share: float  # The other outputs are a twentieth as long.
     longest_stay: float  # A client that leaves does so within this many seconds.
     cache_bytes: dict[str, int]  # These are so few that decoders preempt.
 
@@ -40,11 +41,17 @@ HEAVY = Load(
     clients=16,
     longest_stem=400,
     longest_output=100,
+    long_share=1,
     longest_stay=3,
     cache_bytes={"prefill": 24 * 64 * 2048, "decode": 12 * 64 * 2048},
 )
 LIGHT = Load(
-    clients=48, longest_stem=130, longest_output=24, longest_stay=0.3, cache_bytes=dict.fromkeys(ROLES, 2**21)
+    clients=48,
+    longest_stem=130,
+    longest_output=300,
+    long_share=0.1,
+    longest_stay=0.3,
+    cache_bytes={"prefill": 2**21, "decode": 2**20},
 )
 
 
@@ -182,8 +189,9 @@ async def soak(cluster, known, source, count, faults):
                 if (number + 1) % (count // MEMORY_SAMPLES) == 0:
                     cluster.sample_memory()
                 request, expected = source.choice(known)
+                longest = load.longest_output // (1 if source.random() < load.long_share else 20)
                 varied = {
-                    "max_tokens": source.randint(1, load.longest_output),
+                    "max_tokens": source.randint(1, longest),
                     "stream": source.random() < 0.5,
                 }
                 cancel_after = (
@@ -257,7 +265,7 @@ def test_a_hundred_thousand_requests_get_the_right_tokens_in_flat_memory(tmp_pat
         for number in (1, 3)
     ]
     with serve(model, "--dtype", "float32") as combined:
-        tally, memory = run_soak(model, combined, layouts, LIGHT, prompts=500, count=REQUESTS, faults=faults)
+        tally, memory = run_soak(model, combined, layouts, LIGHT, prompts=200, count=REQUESTS, faults=faults)
     print("Resident MiB:", memory)
     assert tally["resumed"]
     assert len(memory) == 3
