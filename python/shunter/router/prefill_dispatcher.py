@@ -49,6 +49,11 @@ def choose_prefiller(candidates: Iterable[Replica], order: PrefillRequest, tried
     return min(candidates, key=cost, default=None)
 
 
+def _cancel_after(seconds: float, task: asyncio.Task[None]) -> None:
+    timer = asyncio.get_running_loop().call_later(seconds, task.cancel)
+    task.add_done_callback(lambda _: timer.cancel())
+
+
 class PrefillDispatcher:
     """A failure that ends the request is delivered to `call`. `patience` gives the seconds for which a
     prefill request may wait while every prefiller is full or down."""
@@ -83,7 +88,7 @@ class PrefillDispatcher:
         self._sequences.clear()
         for task in self.tasks:
             if grace:
-                asyncio.get_running_loop().call_later(grace, task.cancel)
+                _cancel_after(grace, task)
             else:
                 task.cancel()
 

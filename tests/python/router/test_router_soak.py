@@ -24,6 +24,8 @@ OVER_TCP = "--no-enable-peer-memory-handoff"
 ONE_PROCESS = ("--api-server-count", 1)  # Its memory is then that of one pid.
 ROLES = ("prefill", "decode")
 MEMORY_SAMPLES = 10
+# libfabric's completion queue is a ring, whose pages become resident over a replica's first 50,000 requests.
+COMPLETION_QUEUE_MIB = 12
 TINY = {"hidden_size": 64, "num_attention_heads": 1, "intermediate_size": 64, "num_hidden_layers": 1}
 
 
@@ -34,7 +36,7 @@ class Load:
     longest_output: int
     long_share: float  # The other outputs are a twentieth as long.
     longest_stay: float  # A client that leaves does so within this many seconds.
-    cache_bytes: dict[str, int]  # These are so few that decoders preempt.
+    cache_bytes: dict[str, int]
 
 
 HEAVY = Load(
@@ -43,7 +45,7 @@ HEAVY = Load(
     longest_output=100,
     long_share=1,
     longest_stay=3,
-    cache_bytes={"prefill": 24 * 64 * 2048, "decode": 12 * 64 * 2048},
+    cache_bytes={"prefill": 24 * 64 * 2048, "decode": 12 * 64 * 2048},  # Decoders preempt.
 )
 LIGHT = Load(
     clients=48,
@@ -270,4 +272,5 @@ def test_a_hundred_thousand_requests_get_the_right_tokens_in_flat_memory(tmp_pat
     assert tally["resumed"]
     assert len(memory) == 3
     for name, sizes in memory.items():
-        assert sizes[-1] < max(sizes[:3]) + 8, name  # The first samples span the warm-up.
+        allowed = 6 if name.startswith("router") else 6 + COMPLETION_QUEUE_MIB
+        assert sizes[-1] < max(sizes[:3]) + allowed, name  # The first samples span the warm-up.
