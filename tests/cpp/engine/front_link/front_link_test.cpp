@@ -59,8 +59,8 @@ class FrontLinkTest : public testing::Test {
 };
 
 TEST_F(FrontLinkTest, EachClientGetsTheTokensOfItsOwnRequests) {
-  std::vector<Request> requests;
-  for (int seed = 0; seed < 30; ++seed) requests.push_back(seeded_request(seed, 1 + seed % 3));
+  std::vector<Request> requests(30);
+  for (int seed = 0; seed < 30; ++seed) requests[seed] = seeded_request(seed, 1 + seed % 3);
   const std::vector<Completion> expected = complete(engine, requests);
   EngineServer server(engine);
   const auto run = [&] {

@@ -11,7 +11,8 @@ void scramble(T& value, int& counter) {
   if constexpr (std::is_same_v<T, bool>) {
     value = !value;
   } else if constexpr (Scalar<T>) {
-    value = static_cast<T>(static_cast<int>(value) + 1 + counter++ % 100);
+    const int changed = static_cast<int>(value) + 1 + counter++ % 100;
+    value = static_cast<T>(changed);
   } else if constexpr (kIs<T, std::optional>) {
     scramble(value.emplace(typename T::value_type{}), counter);
   } else if constexpr (kIs<T, std::shared_ptr>) {
