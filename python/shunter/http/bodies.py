@@ -22,7 +22,7 @@ def decode_json(body: bytes, schema: type[Body], *, strict: bool = True) -> Body
         raise ApiError(400, "the request is nested too deeply") from error
 
 
-async def send_json(request: web.Request, body: bytes) -> web.Response:
+async def send_json(request: web.Request, body: bytes | bytearray) -> web.Response:
     return await send(request, web.Response(body=body, content_type="application/json"))
 
 

@@ -10,7 +10,7 @@ from shunter.http.bodies import send_json
 SLICE_BYTES = 1 << 20
 
 
-async def send_large_json(request: web.Request, body: bytes) -> web.StreamResponse:
+async def send_large_json(request: web.Request, body: bytes | bytearray) -> web.StreamResponse:
     """Other work runs between the slices, and the transport never copies more than one."""
     if len(body) <= SLICE_BYTES:
         return await send_json(request, body)

@@ -7,7 +7,8 @@ from shunter.http.errors import ApiError
 from shunter.router.addresses import Role
 
 MAX_ATTEMPTS = 3
-BACKOFF_SECONDS = 0.25
+BACKOFF_SECONDS = 0.1
+MAX_BACKOFF_SECONDS = 3
 # After these errors, the replica would refuse the next call too.
 TERMINAL_CODES = ("shutting_down", "engine_failed")
 
@@ -50,9 +51,9 @@ def out_of_attempts(failures: Sequence[ReplicaError]) -> bool:
     return sum(not is_gone(failure) for failure in failures) >= MAX_ATTEMPTS
 
 
-def backoff_seconds() -> float:
+def backoff_seconds(refusals: int) -> float:
     """It is random, so that the streams of a lost decoder do not all come back at once."""
-    return BACKOFF_SECONDS * random.uniform(0.5, 1.5)
+    return min(BACKOFF_SECONDS * refusals, MAX_BACKOFF_SECONDS) * random.uniform(0.5, 1.5)
 
 
 def describe(failures: Sequence[ReplicaError]) -> str:

@@ -104,7 +104,7 @@ class PrefillDispatcher:
                 self._call.deliver(error)
 
     async def _dispatch(self, sequence: _Sequence, order: PrefillRequest) -> None:
-        began = time.monotonic()
+        began, waits = time.monotonic(), 0
         while self._is_wanted(order):
             try:
                 prefiller = self._next_prefiller(sequence)
@@ -112,7 +112,8 @@ class PrefillDispatcher:
                 patience = max(self._patience(), RECONNECT_SECONDS if sequence.lost_prefiller else 0)
                 if time.monotonic() - began >= patience or not self._can_wait_out(sequence):
                     raise
-                await asyncio.sleep(backoff_seconds())
+                waits += 1
+                await asyncio.sleep(backoff_seconds(waits))
                 continue
             instance = prefiller.status.instance
             try:

@@ -73,7 +73,7 @@ class Proxy:
                 if not recovery.is_resuming and not self._has_another(recovery.tried):
                     raise final_error("decode", recovery.failures)
                 if recovery.is_resuming and is_full(recovery.failures[-1]):
-                    await asyncio.sleep(backoff_seconds())
+                    await asyncio.sleep(backoff_seconds(len(recovery.failures)))
                 self._metrics.retries["decode"].add()
         except ApiError as error:
             if recovery.is_suspect and error.status >= 500:
@@ -116,6 +116,7 @@ class Proxy:
                     self._start(call, slot, request, recovery)
                     return await self._follow(call, slot, request, recovery)
             except ReplicaError as failure:
+                request.response.drop_parts()
                 recovery.record(decoder, failure)
                 return None
             finally:
@@ -158,7 +159,7 @@ class Proxy:
             return self._resume_timeout if recovery.is_resuming or request.response.started else 0
 
         prefills = PrefillDispatcher(slot.decoder, call, self._pool, self._client, self._metrics, patience)
-        is_resumed, parts = bool(recovery.journal), []
+        is_resumed = bool(recovery.journal)
         try:
             while not isinstance(message := await call.receive(), End):
                 if isinstance(message, PrefillRequest):
@@ -171,7 +172,7 @@ class Proxy:
                 elif isinstance(message, Received):
                     recovery.received = True
                 elif isinstance(message, BodyPart):
-                    parts.append(message.data)
+                    request.response.add_part(message.data)
                 else:
                     raise self._client.unexpected(slot.decoder, call, message)
         except BaseException:
@@ -183,6 +184,4 @@ class Proxy:
         for task in prefills.tasks:
             self.lingering_prefills.add(task)
             task.add_done_callback(self.lingering_prefills.discard)
-        if parts:
-            message.data = b"".join([*parts, message.data])
         return message

@@ -16,6 +16,7 @@ from shunter.router.replica_link import ReplicaLink
 from shunter.router.replica_pool import ReplicaPool
 
 DIALS_PER_FRONT = 8  # The replica picks each connection's front process, so a dial may meet a known one.
+UNLISTED = "it is no longer listed"
 
 
 class ReplicaMonitor:
@@ -57,7 +58,8 @@ class ReplicaMonitor:
                 self._may_redial = True
                 self._poll_and_dial()
                 await asyncio.sleep(self._poll_seconds)
-            self._pool.mark_down(replica, "it is no longer listed")
+            self._pool.mark_down(replica, UNLISTED)
+            replica.queries.interrupt(ReplicaError(replica, UNLISTED))
             for task in filter(None, (self._dialling, *self._carriers.values())):
                 task.cancel()
 

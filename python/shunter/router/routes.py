@@ -30,6 +30,7 @@ class Routes:
     def __init__(self, pool: ReplicaPool, proxy: Proxy, metrics: Metrics, lifecycle: Lifecycle) -> None:
         self.requests = Interruptible()
         self._bodies = BodyBudget(lifecycle.shared, ASSUMED_CONTEXT)
+        self._answer_bytes = lifecycle.shared.gauge("answer_bytes")
         self._pool = pool
         self._proxy = proxy
         self._metrics = metrics
@@ -47,7 +48,7 @@ class Routes:
         self, route: GenerationRoute, errors: ErrorFormat, request: web.Request
     ) -> web.StreamResponse:
         with self._lifecycle.admitted():
-            response = ClientResponse(request, errors)
+            response = ClientResponse(request, errors, self._answer_bytes)
             outcome = "abort"
             try:
                 async with self.requests.block(), self._read_body(request) as body:

@@ -77,7 +77,7 @@ async def run(
     middlewares = api_middlewares(options.api_keys)
     async with ReplicaClient(pool, options) as client, asyncio.TaskGroup() as tasks:
         checker = HealthChecker(sources, pool, client, meter, LoadTable(shared), options)
-        background = [tasks.create_task(checker.run())]
+        background: list[asyncio.Task[None]] = [tasks.create_task(checker.run())]
         if shared.index == 0 and process.options.log_stats:
             background.append(tasks.create_task(log_throughput(metrics, admission, pool)))
         await checker.initial_check_done.wait()

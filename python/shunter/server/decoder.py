@@ -1,6 +1,5 @@
 """The routes of `--role decode`. A router brings the clients' requests, and carries prefill requests away."""
 
-import asyncio
 import time
 from collections.abc import Sequence
 
@@ -104,8 +103,8 @@ class DecoderRoutes(ReplicaRoutes):
             generation, reply = await preparer.prepare(
                 route, message.body, message.tenant, id=message.id, created=message.created
             )
-        journal = Journal(generation, reply)
-        earlier = await asyncio.to_thread(journal.replay, message.journal) if message.journal else []
+            journal = Journal(generation, reply)
+            earlier = await journal.replay(message.journal) if message.journal else []
         surplus = preparer.reserve_surplus(len(message.body), generation)
         message.body = message.journal = b""  # The message lives as long as the call.
         with (

@@ -4,9 +4,11 @@ Replaying the tokens through new choices and a new reply rebuilds the state of t
 strings, the parsers, the grammar and the usage. Sampling noise depends only on the seed and the position.
 """
 
+import asyncio
 import secrets
 import struct
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -27,6 +29,9 @@ _FINISH_FLAGS = {finish: flags for flags, finish in enumerate(FINISHES)}
 IS_FIRST = 4
 HAS_LOGPROBS = 8
 ENDS_BATCH = 16  # A reply may number its events, so a replay gives it the same batches.
+
+# A lost decoder's streams come by the thousand, and more threads would take the GIL from the event loop.
+_REPLAYER = ThreadPoolExecutor(1, "shunter-replay")
 
 
 @dataclass(slots=True)
@@ -75,9 +80,12 @@ class Journal:
                 entries += [_TOP.pack(*top) for top in tops]
         return b"".join(entries)
 
-    def replay(self, journal: bytes) -> list[Delta]:
+    async def replay(self, journal: bytes) -> list[Delta]:
         """Readies the choices' requests to go on after `journal`. Returns the deltas that a buffered reply
-        still needs. Its work grows with the journal, so it belongs on a worker thread."""
+        still needs."""
+        return await asyncio.wrap_future(_REPLAYER.submit(self._replay, journal))
+
+    def _replay(self, journal: bytes) -> list[Delta]:
         tokens: dict[Choice, list[int]] = {}
         deltas: list[Delta] = []
         try:

@@ -193,3 +193,25 @@ def test_two_processes_share_a_gpu_and_free_cancelled_work(reciter_model, maps):
             assert next(read_events(connection.getresponse()))["choices"][0]["text"] == "H"
         pair.prefiller.wait_until_idle()
         pair.decoder.wait_until_idle()
+
+
+def test_a_decoder_of_several_processes_pauses_only_the_stream_whose_client_stops_reading(endless_model):
+    flags = ("--max-model-len", 65536, "--cpu-threads", 1)
+    body = {"prompt": [1], "ignore_eos": True, "logprobs": 20, "n": 16, "max_tokens": 60_000}
+    with deploy(endless_model, flags, (*flags, "--api-server-count", 2)) as pair:
+
+        def generated():
+            return pair.decoder.metric("generation_tokens_total")
+
+        def is_paused():
+            before = generated()
+            pair.router.complete([2], max_tokens=200, ignore_eos=True)
+            return before > 1000 and generated() == before + 200
+
+        with closing(pair.router.begin(COMPLETIONS, body | {"stream": True})) as stalled:
+            events = read_events(stalled.getresponse())
+            wait_for(is_paused, "the stream to be paused")
+            assert all("error" not in next(events) for _ in range(int(generated())))  # It goes on.
+        pair.decoder.wait_until_idle()
+        long = pair.router.post(COMPLETIONS, body | {"max_tokens": 300})  # It comes in several parts.
+        assert [len(choice["logprobs"]["tokens"]) for choice in long["choices"]] == [300] * 16

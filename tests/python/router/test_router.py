@@ -336,3 +336,16 @@ async def test_the_body_limit_follows_the_decoders_context_and_bodies_have_a_bud
         assert (status, "fill their budget" in message) == (429, True)
         release.set()
         assert [status for status, _ in await asyncio.gather(*asking, router.ask())] == [200] * 4
+
+
+@in_cluster
+async def test_long_answers_that_wait_for_their_clients_share_a_budget(cluster, monkeypatch):
+    monkeypatch.setattr("shunter.router.client_response.MAX_HELD_BYTES", 40 * 2**20)
+    router = await cluster.router(await cluster.prefiller(), await cluster.decoder())
+    async with router.post(padding=30 * 2**20) as unread:
+        status, body = await router.ask(padding=11 * 2**20)
+        assert (status, body["error"]["code"]) == (429, "answers_full")
+        assert await router.ask() == ANSWER
+        assert await unread.json() == [1, 2, 3]
+    await router.reaches('router_requests_total{outcome="success"}', 2)
+    assert await router.ask(padding=11 * 2**20) == ANSWER

@@ -136,3 +136,11 @@ async def test_decoders_that_were_lost_already_do_not_count_against_a_request(cl
             await until(lambda decoder=decoder: decoder.requests)
             await decoder.kill()
         assert (200, parse_events(await reply.read())) == STREAM
+
+
+@in_cluster
+async def test_a_long_answer_is_whole_though_its_decoder_dies_while_sending_it(cluster):
+    decoders = await cluster.decoder("die in the body"), await cluster.decoder()
+    router = await cluster.router(await cluster.prefiller(), *decoders)
+    assert await router.ask(padding=3 * 2**20) == ANSWER
+    assert decoders[1].requests[0].journal == b"..."

@@ -223,7 +223,8 @@ class Decoder(Fake):
     """Echoes the prompt's first `max_tokens` tokens, after ordering the KV of `n` sequences. Its journal has
     a byte for each token.
 
-    Its behaviours happen after the first token that it makes: also Breaks, "die" and "preempt". A number is
+    Its behaviours happen after the first token that it makes: also Breaks, "die" and "preempt". It can
+    also "die in the body". A number is
     the MiB of events to send before a preemption. A request with the field "poison" kills it.
     """
 
@@ -283,7 +284,9 @@ class Decoder(Fake):
                     await self._fetch_kv(send, sequences[0], prompt)
         if streamed:
             return await send(End, event(b"[DONE]"), True)
-        await send(protocol.BodyPart, b"[")
+        await send(protocol.BodyPart, b"[" + b" " * fields.get("padding", 0))
+        if behaviour == "die in the body":
+            await call.die()
         return await send(End, json.dumps(answer).encode()[1:], False)
 
     async def _fetch_kv(self, send, sequence, prompt):
