@@ -104,7 +104,7 @@ int Engine::ready_descriptor() const { return impl_->queue->ready_descriptor(); 
 
 void Engine::guide(RequestId request, TokenMasks masks) {
   check_masks(masks, info().vocab_size, info().num_speculative_tokens + 1);
-  impl_->queue->guide({request, std::move(masks)});
+  impl_->queue->guide({request, std::make_shared<const TokenMasks>(std::move(masks))});
 }
 
 std::vector<Output> Engine::poll(std::chrono::duration<double> timeout) {

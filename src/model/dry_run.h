@@ -32,6 +32,7 @@ class DryRun final : public Ops, public Collectives {
   void gather_latents(const GatherLatents& /*op*/) override {}
   void expanded_mla(const ExpandedMla& /*op*/) override {}
   void gated_delta_rule(const GatedDeltaRule& /*op*/) override {}
+  void fetch_masks(const FetchMasks& /*op*/) override {}
   void sample(const Sample& /*op*/) override {}
   void resume_spans(const ResumeSpans& /*op*/) override {}
   void accept_drafts(const AcceptDrafts& /*op*/) override {}

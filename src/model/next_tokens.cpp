@@ -87,6 +87,10 @@ void queue_next_tokens(const Decoder& decoder, const Step& step, const Sampler& 
   if (drafts > 0) step.ops.resume_spans({batch, sampler.speculation_states});
   const auto [hidden, last_tokens] = decoder.forward(step, sampler.history);
   predict_prompts(decoder, step, sampler, hidden);
+  // Masks are fetched after the model, so that the host can compute them while it runs.
+  if (sampler.masks)
+    step.ops.fetch_masks(
+        {batch.spans, sampler.settings, sampler.mask_headers, sampler.host_masks, sampler.masks});
   const Tensor sampled = sampler.out.first(batch.scored_count());
   sample(decoder, step, sampler,
          pick_rows(step, hidden, last_tokens, step.buffer(sampled.size(0), hidden.size(1))),

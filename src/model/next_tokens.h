@@ -5,10 +5,12 @@
 
 namespace shunter {
 
-/// What turns a step's logits into tokens. The fields are as in Sample and AcceptDrafts.
+/// What turns a step's logits into tokens. The fields are as in FetchMasks, Sample and AcceptDrafts.
 struct Sampler {
   Tensor settings;
   Tensor biases;
+  Tensor mask_headers;
+  Tensor host_masks;
   Tensor masks;
   Tensor history;
   Tensor speculation_states;

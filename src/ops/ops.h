@@ -320,6 +320,16 @@ struct Sample {
   Tensor hidden;
 };
 
+/// Copies the masks that have reached the host's tables by now, for each span with a `mask_ticket`. It never
+/// waits: a span whose masks are late gets a `mask_count` of 0, and the host must drop what it samples.
+struct FetchMasks {
+  Tensor spans;       // [S] of Span
+  Tensor settings;    // [S] of SamplingRow
+  Tensor headers;     // [slots] of MaskHeader, in `Device::allocate_host` memory
+  Tensor host_masks;  // like `masks`, in that memory too
+  Tensor masks;       // out, as in Sample
+};
+
 /// out[i] = mean + deviation * random_element(seed, first + step * i + gap * (i / the last axis's size))
 /// With `first`, `gap` and `step`, a part of a matrix or of its transpose gets the values that it would have
 /// in the whole.
@@ -385,6 +395,7 @@ class Ops {
   virtual void gather_latents(const GatherLatents& op) = 0;
   virtual void expanded_mla(const ExpandedMla& op) = 0;
   virtual void gated_delta_rule(const GatedDeltaRule& op) = 0;
+  virtual void fetch_masks(const FetchMasks& op) = 0;
   virtual void sample(const Sample& op) = 0;
   virtual void resume_spans(const ResumeSpans& op) = 0;
   virtual void accept_drafts(const AcceptDrafts& op) = 0;

@@ -25,6 +25,15 @@ struct SamplingRow {
   int32_t bias_count = 0;
   int32_t top_logprobs = 0;
   int32_t mask_count = 0;  // Rows in `Sample::masks`. If not 0, only a token that had a mask is accepted.
+  uint32_t mask_ticket =
+      0;  // If not 0, `FetchMasks` looks for masks with this ticket, and sets `mask_count`.
+};
+
+/// Describes the masks that the host has for one slot. The host may write it while a step runs.
+struct MaskHeader {
+  uint32_t ticket = 0;  // It names the step that the masks are for, and is written after them and `count`.
+  int32_t count = 0;
+  uint32_t fetched = 0;  // The device writes the ticket here when it takes the masks.
 };
 
 /// A sequence names each token at most once.

@@ -1,7 +1,5 @@
 #pragma once
 
-#include "base/deadline.h"
-
 namespace shunter {
 
 /// One step runs while the host prepares and queues the next.
@@ -14,9 +12,6 @@ inline constexpr int kMaxBadWordTokens = 2048;
 /// Allowed tokens take a ban for each gap between them, and every other token a record of its own.
 inline constexpr int kMaxBiasesAndBans =
     kMaxLogitBiases + kMaxAllowedTokens + 1 + kMaxBadWordTokens + kMaxStopTokens;
-
-/// How long all other sequences wait for a guided one's masks.
-inline constexpr Seconds kMaskTimeout{0.005};
 
 /// The sizes that one DP rank's scheduler keeps to, and that its workers' buffers are made for.
 struct Capacity {
@@ -36,6 +31,9 @@ struct Capacity {
   // Whether a short mixed step pays for a full one's all-to-all, so that chunks had better be long.
   bool has_fixed_exchange_cost = false;
 
+  /// Whether a guided sequence may join a step before its masks have come. If they are late, its last token
+  /// runs again, and recurrent state cannot be taken back for that.
+  [[nodiscard]] bool runs_ahead_of_masks() const { return !recurrent; }
   /// The tokens that a decoding sequence brings to a step.
   [[nodiscard]] int decode_width() const { return drafts + 1; }
   /// How far the device may write past the length that the host is sure of: the drafts of each step in

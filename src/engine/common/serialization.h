@@ -41,7 +41,8 @@ class Writer {
       write(uint64_t{field.size()});
       bytes = std::as_bytes(std::span(field));
     }
-    std::ranges::copy(bytes, std::back_inserter(bytes_));
+    bytes_.resize(bytes_.size() + bytes.size());
+    std::ranges::copy(bytes, bytes_.end() - std::ssize(bytes));
   }
 
   Bytes bytes_;

@@ -64,29 +64,36 @@ DistributedExecutor::DistributedExecutor(const EngineSettings& settings, Links l
       bootstrap_(nodes_, shutdown_, settings.nodes.startup_timeout),
       aggregator_(std::make_shared<OutputAggregator>(layout_, model.layers_with_draft(),
                                                      model.config().experts.count)),
-      tracker_(std::move(queue), settings.kv_transfer.role, layout_.tensor),
+      queue_(std::move(queue)),
+      tracker_(queue_, settings.kv_transfer.role, layout_.tensor),
       workers_(
           nodes_, bootstrap_, shutdown_,
           [this](RunnerOutput output) {
-            nodes_.leads() ? aggregator_->add(std::move(output))
+            nodes_.leads() ? add_output(std::move(output))
                            : nodes_.send(0, MessageType::kRunnerOutput, encode(output));
           },
           [this](ConnectorOutput output) {
             nodes_.leads() ? tracker_.on_output(std::move(output))
                            : nodes_.send(0, MessageType::kConnectorOutput, encode(output));
           }) {
+  for (int node = 0; nodes_.leads() && node < nodes_.count(); ++node) outboxes_.emplace_back(shutdown_);
   nodes_.listen([this](const Message& message) { on_message(message); });
 }
 
 void DistributedExecutor::on_message(const Message& message) {
-  if (message.type == MessageType::kRunnerOutput) return aggregator_->add(decode_runner_output(message.body));
+  if (message.type == MessageType::kRunnerOutput) return add_output(decode_runner_output(message.body));
   if (message.type == MessageType::kConnectorOutput)
     return tracker_.on_output(decode_connector_output(message.body));
   if (message.type == MessageType::kConnectorCommand)
     return send_to_own_ranks(decode_connector_command(message.body));
+  if (message.type == MessageType::kLateMasks) return send_to_own_ranks(decode_late_masks(message.body));
   if (message.type != MessageType::kSchedulerOutput) return bootstrap_.on_message(message);
   auto [dp_rank, scheduled] = decode_scheduler_output(message.body);
-  send_to_own_ranks(dp_rank, std::move(scheduled));
+  send_to_own_ranks(dp_rank, std::make_shared<const SchedulerOutput>(std::move(scheduled)));
+}
+
+void DistributedExecutor::add_output(RunnerOutput output) {
+  if (aggregator_->add(std::move(output))) queue_->wake_loop();
 }
 
 void DistributedExecutor::launch(std::span<const StepPlan* const> plans) {
@@ -94,9 +101,30 @@ void DistributedExecutor::launch(std::span<const StepPlan* const> plans) {
   std::vector<SchedulerOutput> scheduler_outputs = make_scheduler_outputs(plans, capacity_);
   // The last DP rank goes first, because messages to other nodes have further to go.
   for (int dp_rank = layout_.data - 1; dp_rank >= 0; --dp_rank) {
-    for (const int node : other_nodes(dp_rank))
-      nodes_.send(node, MessageType::kSchedulerOutput, encode(dp_rank, scheduler_outputs[dp_rank]));
-    send_to_own_ranks(dp_rank, std::move(scheduler_outputs[dp_rank]));
+    const auto scheduled = std::make_shared<const SchedulerOutput>(std::move(scheduler_outputs[dp_rank]));
+    for (const int node : other_nodes(dp_rank)) {
+      outboxes_[node].post([this, node, dp_rank, scheduled] {
+        nodes_.send(node, MessageType::kSchedulerOutput, encode(dp_rank, *scheduled));
+      });
+    }
+    send_to_own_ranks(dp_rank, scheduled);
+  }
+}
+
+void DistributedExecutor::send_masks(std::vector<LateMasks> masks) {
+  const auto shared = std::make_shared<const std::vector<LateMasks>>(std::move(masks));
+  std::vector<std::vector<const LateMasks*>> by_node(nodes_.count());
+  for (const LateMasks& late : *shared) {
+    const int first = late.dp_rank * layout_.tensor;
+    for (int node = first / nodes_.ranks_each(); node * nodes_.ranks_each() < first + layout_.tensor; ++node)
+      by_node[node].push_back(&late);
+  }
+  for (int node = 0; node < nodes_.count(); ++node) {
+    if (by_node[node].empty()) continue;
+    outboxes_[node].post([this, node, shared, own = std::move(by_node[node])] {
+      for (const LateMasks* late : own)
+        node == 0 ? send_to_own_ranks(*late) : nodes_.send(node, MessageType::kLateMasks, encode(*late));
+    });
   }
 }
 
@@ -105,7 +133,8 @@ void DistributedExecutor::run_transfer_command(const TransferCommand& transfer_c
   const ConnectorCommand& command = transfer_command.command;
   if (command.transfer_id == 0) return;
   for (const int node : other_nodes(command.dp_rank))
-    nodes_.send(node, MessageType::kConnectorCommand, encode(command));
+    outboxes_[node].post(
+        [this, node, command] { nodes_.send(node, MessageType::kConnectorCommand, encode(command)); });
   send_to_own_ranks(command);
 }
 
@@ -123,30 +152,18 @@ void DistributedExecutor::send_to_own_ranks(const ConnectorCommand& command) {
   for (const int rank : own_ranks(command.dp_rank)) workers_.send(rank, command);
 }
 
-void DistributedExecutor::send_to_own_ranks(int dp_rank, SchedulerOutput scheduled) {
-  const auto shared = std::make_shared<const SchedulerOutput>(std::move(scheduled));
-  for (const int rank : own_ranks(dp_rank)) workers_.send(rank, shared);
+void DistributedExecutor::send_to_own_ranks(int dp_rank,
+                                            const std::shared_ptr<const SchedulerOutput>& scheduled) {
+  for (const int rank : own_ranks(dp_rank)) workers_.send(rank, scheduled);
+}
+
+void DistributedExecutor::send_to_own_ranks(const LateMasks& late) {
+  for (const int rank : own_ranks(late.dp_rank)) workers_.send(rank, late.row);
 }
 
 StepResult DistributedExecutor::collect() {
   const TraceRange range("wait_for_output");
-  std::vector<RunnerOutput> outputs = aggregator_->take(shutdown_, step_timeout_);
-  StepResult result;
-  for (const RunnerOutput& output : outputs) {
-    result.experts_touched += output.experts_touched;
-    require_agreement(outputs[output.rank - output.rank % layout_.tensor], output);
-  }
-  for (int rank = 0; rank < layout_.ranks(); rank += layout_.tensor) {
-    result.sampled.push_back(std::move(outputs[rank].sampled));
-    result.prompts.push_back(std::move(outputs[rank].prompts));
-  }
-  return result;
-}
-
-/// Each TP rank samples for itself. If two ever differed, the answers would be wrong from there on.
-void DistributedExecutor::require_agreement(const RunnerOutput& first, const RunnerOutput& other) {
-  require(std::ranges::equal(first.sampled, other.sampled, {}, &Sampled::token, &Sampled::token), "rank ",
-          other.rank, " sampled other tokens than rank ", first.rank, ", which holds the same requests");
+  return join_outputs(aggregator_->take(shutdown_, step_timeout_), layout_, capacity_);
 }
 
 }  // namespace shunter

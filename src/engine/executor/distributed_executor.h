@@ -1,6 +1,7 @@
 #pragma once
 
 #include "engine/executor/executor.h"
+#include "engine/executor/outbox.h"
 #include "engine/executor/output_aggregator.h"
 #include "engine/executor/transfer_tracker.h"
 #include "engine/worker/worker_pool.h"
@@ -20,7 +21,10 @@ class DistributedExecutor final : public Executor {
 
   DistributedExecutor(const EngineSettings& settings, Links links, const ModelPlan& model,
                       std::shared_ptr<RequestQueue> queue);
-  ~DistributedExecutor() override { nodes_.close(); }
+  ~DistributedExecutor() override {
+    outboxes_.clear();
+    nodes_.close();
+  }
 
   [[nodiscard]] const EngineInfo& info() const { return info_; }
   [[nodiscard]] const Capacity& capacity() const { return capacity_; }
@@ -29,6 +33,7 @@ class DistributedExecutor final : public Executor {
 
   [[nodiscard]] int depth() const override { return depth_; }
   void launch(std::span<const StepPlan* const> plans) override;
+  void send_masks(std::vector<LateMasks> masks) override;
   [[nodiscard]] bool oldest_is_done() const override { return aggregator_->oldest_is_complete(); }
   StepResult collect() override;
   void run_transfer_command(const TransferCommand& transfer_command) override;
@@ -40,9 +45,10 @@ class DistributedExecutor final : public Executor {
   [[nodiscard]] std::vector<int> own_ranks(int dp_rank) const;
   /// The nodes other than node 0 that run ranks of `dp_rank`.
   [[nodiscard]] std::vector<int> other_nodes(int dp_rank) const;
-  void send_to_own_ranks(int dp_rank, SchedulerOutput scheduled);
+  void send_to_own_ranks(int dp_rank, const std::shared_ptr<const SchedulerOutput>& scheduled);
+  void send_to_own_ranks(const LateMasks& late);
   void send_to_own_ranks(const ConnectorCommand& command);
-  static void require_agreement(const RunnerOutput& first, const RunnerOutput& other);
+  void add_output(RunnerOutput output);
 
   Layout layout_;
   int depth_;
@@ -53,8 +59,10 @@ class DistributedExecutor final : public Executor {
   Nodes nodes_;
   Bootstrap bootstrap_;
   std::shared_ptr<OutputAggregator> aggregator_;
+  std::shared_ptr<RequestQueue> queue_;
   TransferTracker tracker_;
   WorkerPool workers_;
+  std::deque<Outbox> outboxes_;  // Node 0 has one for each node. Its own only copies late masks.
 };
 
 }  // namespace shunter

@@ -9,6 +9,31 @@
 
 namespace shunter {
 
+/// What the engine loop does, one turn at a time. A turn takes the inputs that have come, and then launches a
+/// step, collects one, or does neither.
+class LoopTurns {
+ public:
+  /// The arguments must outlive it.
+  LoopTurns(RequestQueue& queue, DpScheduler& scheduler, Executor& executor)
+      : queue_(queue), scheduler_(scheduler), executor_(executor) {}
+
+  /// If the last turn had nothing to do, this one first waits for inputs. Returns false if the loop must
+  /// stop.
+  bool take_turn();
+
+ private:
+  /// Returns whether the inputs can have changed the statistics.
+  bool apply_inputs();
+
+  RequestQueue& queue_;
+  DpScheduler& scheduler_;
+  Executor& executor_;
+  EngineInputs inputs_;
+  std::vector<Output> outputs_;
+  Seconds pause_{0};
+  Deadline forwards_masks_until_{Seconds(0)};
+};
+
 /// The thread that plans steps and collects their results. It owns the scheduler and the executor, and frees
 /// them itself.
 class EngineLoop {

@@ -17,6 +17,9 @@ class Executor {
   [[nodiscard]] virtual int depth() const = 0;
   /// Takes one plan for each DP rank, or null for one that is idle. It reads all it needs before it returns.
   virtual void launch(std::span<const StepPlan* const> plans) = 0;
+  /// Hands masks to steps that are in flight. It does not wait for them to be copied or sent.
+  virtual void send_masks(std::vector<LateMasks> masks) = 0;
+  /// When this becomes true, the executor wakes the engine loop through its RequestQueue.
   [[nodiscard]] virtual bool oldest_is_done() const = 0;
   /// Waits for the oldest step. Throws if a rank fails or takes too long.
   virtual StepResult collect() = 0;

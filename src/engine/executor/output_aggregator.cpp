@@ -5,6 +5,42 @@
 #include "base/check.h"
 
 namespace shunter {
+namespace {
+
+/// Each TP rank samples for itself. If two ever differed, the answers would be wrong from there on.
+void require_agreement(const RunnerOutput& first, const RunnerOutput& other, size_t each) {
+  bool agree = first.sampled.size() == other.sampled.size();
+  for (size_t row = 0; agree && row < first.sampled.size(); row += each) {
+    const auto ours = std::span(first.sampled).subspan(row, each);
+    const auto theirs = std::span(other.sampled).subspan(row, each);
+    agree = ours[0].token == kMissedMasks ||
+            std::ranges::equal(ours, theirs, {}, &Sampled::token, &Sampled::token);
+  }
+  require(agree, "rank ", other.rank, " sampled other tokens than rank ", first.rank,
+          ", which holds the same requests");
+}
+
+void merge_misses(RunnerOutput& first, const RunnerOutput& other, size_t each) {
+  for (size_t row = 0; row < std::min(first.sampled.size(), other.sampled.size()); row += each) {
+    if (other.sampled[row].token == kMissedMasks) first.sampled[row].token = kMissedMasks;
+  }
+}
+
+}  // namespace
+
+StepResult join_outputs(std::vector<RunnerOutput> outputs, const Layout& layout, const Capacity& capacity) {
+  StepResult result;
+  for (const RunnerOutput& output : outputs) result.experts_touched += output.experts_touched;
+  for (int rank = 0; rank < layout.ranks(); rank += layout.tensor) {
+    RunnerOutput& first = outputs[rank];
+    const auto others = std::span(outputs).subspan(rank + 1, layout.tensor - 1);
+    for (const RunnerOutput& other : others) merge_misses(first, other, capacity.samples_each());
+    for (const RunnerOutput& other : others) require_agreement(first, other, capacity.samples_each());
+    result.sampled.push_back(std::move(first.sampled));
+    result.prompts.push_back(std::move(first.prompts));
+  }
+  return result;
+}
 
 OutputAggregator::OutputAggregator(const Layout& layout, int64_t layers, int64_t experts)
     : layout_(layout),
@@ -13,11 +49,13 @@ OutputAggregator::OutputAggregator(const Layout& layout, int64_t layers, int64_t
       queues_(layout.ranks()),
       loads_(layout.ranks()) {}
 
-void OutputAggregator::add(RunnerOutput output) {
+bool OutputAggregator::add(RunnerOutput output) {
   const std::scoped_lock lock(mutex_);
   if (output.load) loads_.at(output.rank) = std::move(*output.load);
   queues_.at(output.rank).push_back(std::move(output));
-  if (is_complete()) completed_.notify_one();
+  if (!is_complete()) return false;
+  completed_.notify_one();
+  return true;
 }
 
 EngineLoad OutputAggregator::load() const {

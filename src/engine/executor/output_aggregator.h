@@ -3,6 +3,7 @@
 #include <condition_variable>
 #include <deque>
 
+#include "engine/common/capacity.h"
 #include "engine/common/shutdown_state.h"
 #include "engine/worker/runner_output.h"
 #include "model/weights/shard.h"
@@ -15,7 +16,8 @@ class OutputAggregator {
   OutputAggregator(const Layout& layout, int64_t layers, int64_t experts);
 
   // Any thread may call these.
-  void add(RunnerOutput output);
+  /// Returns whether the oldest step is complete.
+  bool add(RunnerOutput output);
   [[nodiscard]] EngineLoad load() const;
 
   // The engine loop calls these.
@@ -35,5 +37,9 @@ class OutputAggregator {
   std::vector<std::deque<RunnerOutput>> queues_;  // There is one for each rank.
   std::vector<RankLoad> loads_;
 };
+
+/// Joins every rank's output of one step. A row has missed its masks if it has on any of its TP ranks. Throws
+/// if those ranks sampled different tokens in any other row.
+StepResult join_outputs(std::vector<RunnerOutput> outputs, const Layout& layout, const Capacity& capacity);
 
 }  // namespace shunter

@@ -15,10 +15,11 @@ int64_t FullAttentionGroup::ready_step(std::span<const CachedPage> prefix) const
   return std::ranges::max(prefix, {}, &CachedPage::written_step).written_step;
 }
 
-bool FullAttentionGroup::has_room(const AllocationRequest& request) const {
+int FullAttentionGroup::missing_pages(const AllocationRequest& request) const {
   const auto already_held = std::ranges::count_if(
       request.reused, [&](const CachedPage& cached) { return pages_[cached.page].holders > 0; });
-  return ceil_div(request.tokens, kPageTokens) - already_held + request.spare_pages <= std::ssize(free_);
+  return static_cast<int>(ceil_div(request.tokens, kPageTokens) - already_held + request.spare_pages -
+                          std::ssize(free_));
 }
 
 void FullAttentionGroup::allocate(KvAllocation& allocation, const AllocationRequest& request) {

@@ -17,7 +17,9 @@ class FullAttentionGroup final : public CacheGroup {
     return prefix.size();
   }
   [[nodiscard]] int64_t ready_step(std::span<const CachedPage> prefix) const override;
-  [[nodiscard]] bool has_room(const AllocationRequest& request) const override;
+  [[nodiscard]] bool has_room(const AllocationRequest& request) const override {
+    return missing_pages(request) <= 0;
+  }
   void allocate(KvAllocation& allocation, const AllocationRequest& request) override;
   bool grow(KvAllocation& allocation, int tokens) override;
   void commit(KvAllocation& allocation, TokenView text, int written) override;
@@ -25,6 +27,8 @@ class FullAttentionGroup final : public CacheGroup {
   void free(const KvAllocation& allocation) override;
 
   [[nodiscard]] int pages_in_use() const { return static_cast<int>(held_.size()); }
+  /// How many more pages must be free for `request`. It is not positive if there is room.
+  [[nodiscard]] int missing_pages(const AllocationRequest& request) const;
 
  private:
   struct Page {

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "base/integers.h"
+
 namespace shunter {
 
 KvCacheManager::KvCacheManager(const Capacity& capacity, const CacheSettings& settings)
@@ -24,16 +26,41 @@ CachedPrefix KvCacheManager::find_cached_prefix(TokenView text) const {
   return {static_cast<int>(reused.size()) * kPageTokens, ready_step(reused)};
 }
 
-std::optional<KvAllocation> KvCacheManager::allocate(TokenView text, const AllocationLimits& limits) {
-  if (free_slots_.empty()) return std::nullopt;
+/// A prefix is evicted from its end, so the listed pages come first and a binary search finds the last.
+int KvCacheManager::estimate_cached_tokens(TokenView text, int64_t least) const {
+  const int most = (text.size() - 1) / kPageTokens;
+  if (least > int64_t{most} * kPageTokens) return 0;
+  const int fewest = std::max(ceil_div(static_cast<int>(std::max<int64_t>(least, 0)), kPageTokens), 1);
+  if (index_.probe(text, fewest - 1) == nullptr) return 0;
+  int pages = fewest;
+  for (int unlisted = most + 1; pages + 1 < unlisted;) {
+    const int middle = (pages + unlisted) / 2;
+    (index_.probe(text, middle - 1) != nullptr ? pages : unlisted) = middle;
+  }
+  for (; recurrent_state_ && pages >= fewest; --pages) {
+    const CachedPage* last = index_.probe(text, pages - 1);
+    if (last != nullptr && recurrent_state_->has_snapshot(last->prefix)) break;
+  }
+  return pages < fewest ? 0 : pages * kPageTokens;
+}
+
+std::optional<KvAllocation> KvCacheManager::allocate(TokenView text, const AllocationLimits& limits,
+                                                     Shortfall* shortfall) {
+  if (free_slots_.empty() || (shortfall != nullptr && !may_fit_now(text, *shortfall))) return std::nullopt;
   const std::vector<CachedPage> matched =
       index_.match(limits.max_cached_tokens ? text.first(*limits.max_cached_tokens + 1) : text);
   const AllocationRequest request{.reused = resumable_part(matched),
                                   .matched_pages = static_cast<int>(matched.size()),
                                   .tokens = text.size() + slack_,
                                   .spare_pages = limits.spare_pages};
-  if (!std::ranges::all_of(groups_, [&](const CacheGroup* group) { return group->has_room(request); }))
+  if (!std::ranges::all_of(groups_, [&](const CacheGroup* group) { return group->has_room(request); })) {
+    if (shortfall != nullptr) {
+      *shortfall = {full_attention_.missing_pages(request), pages_in_use(), released_pages_,
+                    request.matched_pages, index_.probe(text, request.matched_pages) != nullptr};
+    }
     return std::nullopt;
+  }
+  if (shortfall != nullptr) *shortfall = {};
 
   KvAllocation allocation{.slot = free_slots_.back(),
                           .reused_pages = static_cast<int>(request.reused.size()),
@@ -44,12 +71,13 @@ std::optional<KvAllocation> KvCacheManager::allocate(TokenView text, const Alloc
 }
 
 bool KvCacheManager::grow(KvAllocation& allocation, int length) {
+  if (length + slack_ <= std::ssize(allocation.pages) * kPageTokens) return true;
   return std::ranges::all_of(groups_,
                              [&](CacheGroup* group) { return group->grow(allocation, length + slack_); });
 }
 
 void KvCacheManager::commit(KvAllocation& allocation, TokenView text, int written) {
-  if (!prefix_caching_ || allocation.withdrawn) return;
+  if (!prefix_caching_ || allocation.withdrawn || written / kPageTokens <= allocation.committed_pages) return;
   for (CacheGroup* group : groups_) group->commit(allocation, text, written);
 }
 
@@ -63,9 +91,16 @@ void KvCacheManager::withdraw(KvAllocation& allocation) {
 }
 
 void KvCacheManager::free(KvAllocation& allocation) {
+  const int before = pages_in_use();
   for (CacheGroup* group : groups_) group->free(allocation);
+  released_pages_ += before - pages_in_use() + 1;
   free_slots_.push_back(allocation.slot);
   allocation = {};
+}
+
+bool KvCacheManager::may_fit_now(TokenView text, const Shortfall& shortfall) const {
+  return released_pages_ - shortfall.released_pages >= shortfall.pages || pages_in_use() == 0 ||
+         (!shortfall.next_page_was_listed && index_.probe(text, shortfall.matched_pages) != nullptr);
 }
 
 /// One group's cut may fall where another cannot resume, so the groups are asked until none cuts further.

@@ -20,6 +20,15 @@ struct AllocationLimits {
   std::optional<int> max_cached_tokens;  // No longer prefix is reused.
 };
 
+/// What an allocation lacked, and the state of the cache when it failed.
+struct Shortfall {
+  int pages = 0;  // 0 if none has failed.
+  int pages_in_use = 0;
+  int64_t released_pages = 0;
+  int matched_pages = 0;
+  bool next_page_was_listed = false;
+};
+
 /// Keeps the books of one DP rank's KV cache: its slots, its prefix index, and a group for each kind of
 /// layer. It touches no device memory. A prefix is reused only as far as every group can resume from it.
 ///
@@ -31,9 +40,14 @@ class KvCacheManager {
   KvCacheManager& operator=(const KvCacheManager&) = delete;
 
   [[nodiscard]] CachedPrefix find_cached_prefix(TokenView text) const;
+  /// Guesses `find_cached_prefix`'s tokens from a few hashes. If they are below `least`, it returns 0 after
+  /// one lookup.
+  [[nodiscard]] int estimate_cached_tokens(TokenView text, int64_t least = 0) const;
   /// Takes a slot, and room for all of `text` and for `Capacity::slack`, reusing its cached prefix. If there
-  /// is no room it changes nothing.
-  std::optional<KvAllocation> allocate(TokenView text, const AllocationLimits& limits = {});
+  /// is no room it changes nothing but `shortfall`. Given that again, it fails at once unless enough pages
+  /// have been released or more of `text` has been cached.
+  std::optional<KvAllocation> allocate(TokenView text, const AllocationLimits& limits = {},
+                                       Shortfall* shortfall = nullptr);
   /// Makes room for a sequence of `length` tokens and the slack. Returns false if the cache runs out first.
   bool grow(KvAllocation& allocation, int length);
   /// Offers other sequences the full pages among the first `written` tokens of `text`. The step that is being
@@ -56,14 +70,18 @@ class KvCacheManager {
   /// Whether a prefix can be reused only together with a snapshot of the state after it.
   [[nodiscard]] bool needs_snapshots() const { return recurrent_state_.has_value(); }
   [[nodiscard]] int pages_in_use() const { return full_attention_.pages_in_use(); }
+  [[nodiscard]] int64_t page_lookups() const { return index_.lookups(); }
 
  private:
+  [[nodiscard]] bool may_fit_now(TokenView text, const Shortfall& shortfall) const;
   [[nodiscard]] std::span<const CachedPage> resumable_part(std::span<const CachedPage> prefix) const;
   [[nodiscard]] int64_t ready_step(std::span<const CachedPage> prefix) const;
 
   int slack_;
   bool prefix_caching_;
   int64_t step_ = 1;
+  int64_t released_pages_ =
+      0;  // A total, in which each sequence counts one more for the spare page it needed.
   std::vector<int> free_slots_;
   PrefixIndex index_;
   FullAttentionGroup full_attention_;

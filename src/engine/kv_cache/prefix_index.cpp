@@ -12,12 +12,20 @@ PrefixIndex::PrefixIndex(int pages, bool matches_next_token)
 
 std::vector<CachedPage> PrefixIndex::match(TokenView text) const {
   std::vector<CachedPage> pages;
+  pages.reserve(text.size() / kPageTokens);
   for (int position = 0; (position + 1) * kPageTokens < text.size(); ++position) {
     const Entry* entry = find(pages.empty() ? 0 : pages.back().prefix, text, position);
     if (entry == nullptr) break;
     pages.push_back(entry->cached);
   }
   return pages;
+}
+
+const CachedPage* PrefixIndex::probe(TokenView text, int position) const {
+  if ((position + 1) * kPageTokens >= text.size()) return nullptr;
+  ++lookups_;
+  const auto found = entries_.find(key_of(text, position));
+  return found == entries_.end() ? nullptr : &found->second.cached;
 }
 
 int PrefixIndex::insertable_pages(int known, int written) const {
@@ -30,7 +38,7 @@ PrefixId PrefixIndex::insert(PrefixId parent, TokenView text, int position, int3
               .parent = parent,
               .salt = std::string(position == 0 ? text.salt : "")};
   std::ranges::copy(tokens_of(text, position), entry.tokens.begin());
-  entry_of_page_[page] = entries_.emplace(key_of(parent, text, position), std::move(entry));
+  entry_of_page_[page] = entries_.emplace(key_of(text, position), std::move(entry));
   return last_prefix_;
 }
 
@@ -49,14 +57,15 @@ std::span<const int32_t> PrefixIndex::tokens_of(TokenView text, int position) co
   return text.tokens.subspan(static_cast<size_t>(position) * kPageTokens, kPageTokens + lookahead_);
 }
 
-/// The parent and the last compared token spread out pages that have the same hash but cannot be shared.
-uint64_t PrefixIndex::key_of(PrefixId parent, TokenView text, int position) const {
-  return text.page_hashes[position] + (parent << 32) + tokens_of(text, position).back();
+/// The last compared token spreads out pages that have the same hash but cannot be shared.
+uint64_t PrefixIndex::key_of(TokenView text, int position) const {
+  return text.page_hashes[position] + tokens_of(text, position).back();
 }
 
 const PrefixIndex::Entry* PrefixIndex::find(PrefixId parent, TokenView text, int position) const {
+  ++lookups_;
   const std::span<const int32_t> tokens = tokens_of(text, position);
-  for (auto [next, end] = entries_.equal_range(key_of(parent, text, position)); next != end; ++next) {
+  for (auto [next, end] = entries_.equal_range(key_of(text, position)); next != end; ++next) {
     const Entry& entry = next->second;
     if (entry.parent == parent && (position > 0 || entry.salt == text.salt) &&
         std::equal(tokens.begin(), tokens.end(), entry.tokens.begin()))

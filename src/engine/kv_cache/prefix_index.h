@@ -36,6 +36,9 @@ class PrefixIndex {
 
   /// The longest run of cached pages that leaves out the last token of `text`.
   [[nodiscard]] std::vector<CachedPage> match(TokenView text) const;
+  /// A listed page with the hash of `text`'s page at `position`, or null. It compares no tokens, so it is a
+  /// hint.
+  [[nodiscard]] const CachedPage* probe(TokenView text, int position) const;
   /// How many pages can be inserted for a text of `known` tokens, of which the first `written` are cached.
   [[nodiscard]] int insertable_pages(int known, int written) const;
   /// Lists `page` as the page of `text` at `position`, which follows the prefix `parent`, and returns the
@@ -48,6 +51,9 @@ class PrefixIndex {
   void evict(int32_t page);
   void add_eviction_listener(EvictionListener listener) { listeners_.push_back(std::move(listener)); }
 
+  /// The pages looked up so far. Tests bound the scheduler's work by it.
+  [[nodiscard]] int64_t lookups() const { return lookups_; }
+
  private:
   struct Entry {
     CachedPage cached;
@@ -58,7 +64,7 @@ class PrefixIndex {
   using Entries = std::unordered_multimap<uint64_t, Entry>;
 
   [[nodiscard]] std::span<const int32_t> tokens_of(TokenView text, int position) const;
-  [[nodiscard]] uint64_t key_of(PrefixId parent, TokenView text, int position) const;
+  [[nodiscard]] uint64_t key_of(TokenView text, int position) const;
   [[nodiscard]] const Entry* find(PrefixId parent, TokenView text, int position) const;
 
   int lookahead_;    // How many tokens after a page must match: 0 or 1.
@@ -66,6 +72,7 @@ class PrefixIndex {
   std::vector<std::optional<Entries::iterator>> entry_of_page_;
   std::vector<EvictionListener> listeners_;
   PrefixId last_prefix_ = 0;
+  mutable int64_t lookups_ = 0;
 };
 
 }  // namespace shunter

@@ -23,6 +23,7 @@ class RecurrentStateGroup final : public CacheGroup {
   void allocate(KvAllocation& allocation, const AllocationRequest& request) override;
   void withdraw(const KvAllocation& allocation) override;
 
+  [[nodiscard]] bool has_snapshot(PrefixId prefix) const { return row_of_prefix_.contains(prefix); }
   /// See `KvCacheManager::plan_snapshots`.
   Snapshots plan(KvAllocation& allocation, TokenView text, int begin, int end);
   /// Frees the snapshot of a prefix that has lost its last page, since no lookup can reach it.

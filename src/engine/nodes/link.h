@@ -25,6 +25,7 @@ enum class MessageType : uint32_t {
   // The handshake precedes the version check, so its two messages must never change their numbers or bodies.
   kChallenge,
   kProof,
+  kLateMasks,
 };
 
 /// Upper bound on a message's body until the node has joined.

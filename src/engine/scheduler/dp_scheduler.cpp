@@ -16,49 +16,80 @@ constexpr int64_t kRequestTokens = 256;
 DpScheduler::DpScheduler(int count, const Capacity& capacity, const CacheSettings& cache,
                          const KvTransferSettings& kv_transfer)
     : capacity_(capacity), requests_(count) {
-  for (int dp_rank = 0; dp_rank < count; ++dp_rank) schedulers_.emplace_back(capacity, cache, kv_transfer);
+  for (int dp_rank = 0; dp_rank < count; ++dp_rank)
+    schedulers_.emplace_back(capacity, cache, kv_transfer, directory_);
 }
 
 void DpScheduler::add(Sequence sequence) {
-  size_t best = 0;
-  std::pair<int64_t, int64_t> least{INT64_MAX, 0};
-  for (size_t dp_rank = 0; schedulers_.size() > 1 && dp_rank < schedulers_.size(); ++dp_rank) {
+  const auto load_of = [&](int dp_rank) {
     const Scheduler& scheduler = schedulers_[dp_rank];
-    const int64_t load = scheduler.requests() * kRequestTokens + scheduler.prompt_backlog();
-    const int cached = scheduler.cached_tokens(sequence.text.view());
     // DP ranks of equal cost take turns, so that a light load still fills every cache.
-    const std::pair cost{load - cached, requests_[dp_rank]};
-    if (cost < least) std::tie(least, best, sequence.cached_on_arrival) = std::tie(cost, dp_rank, cached);
+    return std::pair(scheduler.requests() * kRequestTokens + scheduler.prompt_backlog(), requests_[dp_rank]);
+  };
+  const auto count = static_cast<int>(schedulers_.size());
+  int lightest = 0;
+  for (int dp_rank = 1; dp_rank < count; ++dp_rank) {
+    if (load_of(dp_rank) < load_of(lightest)) lightest = dp_rank;
   }
-  ++requests_[best];
+  const TokenView prompt = sequence.text.view();
+  sequence.dp_rank = lightest;
+  sequence.cached_on_arrival = schedulers_[lightest].cached_tokens(prompt);
+  std::pair least = load_of(lightest);
+  least.first -= sequence.cached_on_arrival;
+  // Any other can win only with a longer prefix, which one lookup rules out.
+  for (int dp_rank = 0; dp_rank < count; ++dp_rank) {
+    if (dp_rank == lightest) continue;
+    const auto [load, requests] = load_of(dp_rank);
+    const int cached =
+        schedulers_[dp_rank].cached_tokens(prompt, load - least.first + (requests < least.second ? 0 : 1));
+    if (const std::pair cost{load - cached, requests}; cost < least)
+      std::tie(least, sequence.dp_rank, sequence.cached_on_arrival) = std::tie(cost, dp_rank, cached);
+  }
+  ++requests_[sequence.dp_rank];
   sequence.arrival_step = steps_ + steps_in_flight();
-  schedulers_[best].add(std::move(sequence));
+  Scheduler& chosen = schedulers_[sequence.dp_rank];
+  chosen.add(std::move(sequence));
+}
+
+Scheduler* DpScheduler::owner_of(RequestId id) {
+  const auto found = directory_->find(id);
+  return found == directory_->end() ? nullptr : &schedulers_[found->second->dp_rank];
 }
 
 void DpScheduler::cancel(RequestId id) {
-  for (Scheduler& scheduler : schedulers_) scheduler.cancel(id);
+  if (Scheduler* owner = owner_of(id)) owner->cancel(id);
 }
 
 void DpScheduler::set_paused(RequestId id, bool paused) {
-  for (Scheduler& scheduler : schedulers_) scheduler.set_paused(id, paused);
+  if (Scheduler* owner = owner_of(id)) owner->set_paused(id, paused);
 }
 
-void DpScheduler::guide(Guidance& guidance) {
-  for (Scheduler& scheduler : schedulers_) scheduler.guide(guidance);
+void DpScheduler::reorder(RequestId id) {
+  if (Scheduler* owner = owner_of(id)) owner->reorder(id);
+}
+
+std::optional<LateMasks> DpScheduler::guide(Guidance guidance) {
+  Scheduler* owner = owner_of(guidance.request);
+  return owner == nullptr ? std::nullopt : owner->guide(std::move(guidance));
+}
+
+bool DpScheduler::expects_late_masks() const {
+  return std::ranges::any_of(in_flight_, [](const InFlightStep& step) { return step.has_late_masks; });
+}
+
+bool DpScheduler::steps_follow_masks() const {
+  return !capacity_.runs_ahead_of_masks() && std::ranges::all_of(schedulers_, &Scheduler::has_only_guided);
 }
 
 bool DpScheduler::needs_output_first() const {
-  return std::ranges::any_of(schedulers_, &Scheduler::needs_output_first);
+  return !in_flight_.empty() && in_flight_.back().has_masks && steps_follow_masks();
 }
 
 Seconds DpScheduler::wait_for_masks() const {
   Seconds longest{0};
+  if (!steps_follow_masks()) return longest;
   for (const Scheduler& scheduler : schedulers_) longest = std::max(longest, scheduler.wait_for_masks());
   return longest;
-}
-
-void DpScheduler::reorder(RequestId id) {
-  for (Scheduler& scheduler : schedulers_) scheduler.reorder(id);
 }
 
 void DpScheduler::finish_transfer(const FinishedTransfer& finished) {
@@ -82,20 +113,38 @@ std::span<const StepPlan* const> DpScheduler::schedule() {
   std::vector<const StepPlan*> plans(schedulers_.size());
   std::ranges::transform(schedulers_, budgets, plans.begin(), &Scheduler::schedule);
   if (std::ranges::count(plans, nullptr) == std::ssize(plans)) return {};
-  return in_flight_.emplace_back(std::move(plans));
+  InFlightStep& step = in_flight_.emplace_back(InFlightStep{std::move(plans)});
+  for (const StepPlan* plan : step.plans) {
+    step.has_masks = step.has_masks || (plan != nullptr && !plan->masks.empty());
+    step.has_late_masks = step.has_late_masks || (plan != nullptr && plan->late_mask_rows > 0);
+  }
+  return step.plans;
 }
 
 void DpScheduler::update_from_output(StepResult result, std::vector<Output>& outputs) {
   const TraceRange range("update_from_output");
   result.prompts.resize(schedulers_.size());
+  size_t rows = 0;
+  for (const std::vector<Sampled>& sampled : result.sampled)
+    rows += sampled.size() / capacity_.samples_each();
+  if (outputs.empty()) outputs.reserve(rows * capacity_.decode_width());
   for (size_t dp_rank = 0; dp_rank < schedulers_.size(); ++dp_rank) {
-    if (in_flight_.front()[dp_rank] != nullptr)
+    if (in_flight_.front().plans[dp_rank] != nullptr)
       schedulers_[dp_rank].update_from_output(result.sampled[dp_rank], outputs,
                                               std::move(result.prompts[dp_rank]));
   }
   in_flight_.pop_front();
   ++steps_;
   experts_touched_ = result.experts_touched;
+}
+
+SchedulerWork DpScheduler::work() const {
+  SchedulerWork total;
+  for (const Scheduler& scheduler : schedulers_) {
+    total.sequences_scanned += scheduler.work().sequences_scanned;
+    total.page_lookups += scheduler.work().page_lookups;
+  }
+  return total;
 }
 
 EngineStats DpScheduler::stats() const {

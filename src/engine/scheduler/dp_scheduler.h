@@ -20,7 +20,12 @@ class DpScheduler {
   void reorder(RequestId id);
   void finish_transfer(const FinishedTransfer& finished);
   std::vector<TransferCommand> take_transfer_commands();
-  void guide(Guidance& guidance);
+  std::optional<LateMasks> guide(Guidance guidance);
+
+  /// Whether a step in flight was launched before some of its masks had come.
+  [[nodiscard]] bool expects_late_masks() const;
+  // Sequences that cannot run ahead of their masks would each get only every other step. If there are no
+  // others to be slowed, these two have a step end, and its masks come, before the next is planned.
   [[nodiscard]] bool needs_output_first() const;
   [[nodiscard]] Seconds wait_for_masks() const;
 
@@ -34,12 +39,24 @@ class DpScheduler {
     return in_flight_.empty() && std::ranges::all_of(schedulers_, &Scheduler::idle);
   }
   [[nodiscard]] EngineStats stats() const;
+  [[nodiscard]] SchedulerWork work() const;
 
  private:
+  struct InFlightStep {
+    std::vector<const StepPlan*> plans;
+    bool has_masks = false;
+    bool has_late_masks = false;
+  };
+
+  /// Returns null if the request is unknown or has ended.
+  Scheduler* owner_of(RequestId id);
+  [[nodiscard]] bool steps_follow_masks() const;
+
   Capacity capacity_;
+  std::shared_ptr<SequenceDirectory> directory_ = std::make_shared<SequenceDirectory>();
   std::deque<Scheduler> schedulers_;
   std::vector<int64_t> requests_;  // How many requests each has been given.
-  std::deque<std::vector<const StepPlan*>> in_flight_;
+  std::deque<InFlightStep> in_flight_;
   int64_t steps_ = 0;
   int64_t experts_touched_ = 0;
 };

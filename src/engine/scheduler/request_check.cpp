@@ -153,7 +153,7 @@ Sequence check_request(Request request, HashedTokens prompt, const EngineInfo& e
   if (request.prompt_logits || request.prompt_logprobs) sequence.logits_end = prompt_length - 1;
   sequence.scores_prompt = request.prompt_logprobs;
   sequence.guided = !request.mask.empty();
-  sequence.masks = std::move(request.mask);
+  if (sequence.guided) sequence.masks = std::make_shared<const TokenMasks>(std::move(request.mask));
   return sequence;
 }
 

@@ -14,15 +14,22 @@
 
 namespace shunter {
 
+/// Totals of the two kinds of work that could grow with the load. Tests bound them.
+struct SchedulerWork {
+  int64_t sequences_scanned = 0;
+  int64_t page_lookups = 0;
+};
+
 /// Decides what each step of one DP rank runs. It touches no device and no thread.
 ///
-/// Decoding sequences go first, then prompts in order of arrival, in chunks that fill the step. When pages
-/// run out, the newest sequence is preempted and is computed again later. The oldest never is, so some
-/// sequence always advances.
+/// Decoding sequences go first, then prompts by priority and arrival, in chunks that fill the step. A prompt
+/// that is at most half as long may pass one that needs more steps, or that waits for pages. When pages run
+/// out, a paused sequence is preempted, or else the last in that order, and is computed again later. The
+/// first never is, so some sequence always advances.
 ///
 /// A step is planned before the one ahead of it has ended. Three rules keep that safe:
 /// - A sequence keeps its cache until every step and every KV transfer that includes it has ended.
-/// - Preemption waits until nothing is in flight, so the host knows every token of its victim.
+/// - Preemption waits until no step in flight has its victim, so the host knows all of its tokens.
 /// - A page is offered for reuse once its tokens are known and its writing is planned. Steps run in order,
 ///   and each layer writes its cache before it attends, so even prompts in one step can share pages.
 ///
@@ -32,27 +39,31 @@ namespace shunter {
 /// A sequence whose logits are not finite fails alone, and what it has computed is withdrawn from the prefix
 /// cache. Those that took pages from steps still in flight may have read some of it, so they start again.
 ///
-/// A guided sequence samples only once the host has seen all its tokens and has answered with masks.
+/// A guided sequence joins a step before its masks have come, since the device needs them only to sample. If
+/// they are late, that token is dropped and drawn again, and for a while the sequence waits for its masks.
+///
+/// scheduler_planning.cpp has the methods that plan a step, and scheduler.cpp the rest.
 class Scheduler {
  public:
   explicit Scheduler(const Capacity& capacity, const CacheSettings& cache = {},
-                     const KvTransferSettings& kv_transfer = {});
+                     const KvTransferSettings& kv_transfer = {},
+                     std::shared_ptr<SequenceDirectory> directory = std::make_shared<SequenceDirectory>());
 
   void add(Sequence sequence);
   // These four do what Engine's methods do, and ignore a request that is not here.
   void cancel(RequestId id);
   void set_paused(RequestId id, bool paused);
   void reorder(RequestId id);
-  void guide(Guidance& guidance);
+  /// Returns the masks if a step in flight needs them. The caller must send them to its ranks.
+  std::optional<LateMasks> guide(Guidance guidance);
 
   /// No rank will touch the transfer's memory again. If it is `complete`, all of the cache has arrived.
   void finish_transfer(TransferId transfer_id, bool complete);
   /// The caller must fill in their DP rank, and run them before it launches the next step.
   std::vector<TransferCommand> take_transfer_commands() { return connector_.take_commands(); }
 
-  /// Whether a guided sequence would miss a step that was planned before those in flight have ended.
-  [[nodiscard]] bool needs_output_first() const;
-  /// How much longer the next step should wait for masks, if at all.
+  [[nodiscard]] bool has_only_guided() const { return sequences_.guided_count() == sequences_.size(); }
+  /// What is left of a short wait for the masks that the last step asked for. It is 0 once all have come.
   [[nodiscard]] Seconds wait_for_masks() const;
 
   [[nodiscard]] Demand demand() const;
@@ -70,23 +81,41 @@ class Scheduler {
   // A new request is routed by these three.
   [[nodiscard]] int64_t requests() const { return sequences_.size(); }
   /// The tokens that are still to be prefilled. Those of a queued request count even if they are cached.
-  [[nodiscard]] int64_t prompt_backlog() const;
-  [[nodiscard]] int cached_tokens(TokenView prompt) const { return cache_.find_cached_prefix(prompt).tokens; }
+  [[nodiscard]] int64_t prompt_backlog() const { return prefilling_tokens_ + sequences_.queued_tokens(); }
+  /// See `KvCacheManager::estimate_cached_tokens`.
+  [[nodiscard]] int cached_tokens(TokenView prompt, int64_t least = 0) const {
+    return cache_.estimate_cached_tokens(prompt, least);
+  }
+
+  [[nodiscard]] SchedulerWork work() const { return {sequences_.scanned(), cache_.page_lookups()}; }
 
  private:
   bool grow_running();
-  void preempt_newest();
+  bool preempt_paused();
+  void preempt(Sequence& sequence);
   void fail_overdue_transfers();
-  Sequence* admit_next();
+  void add_prompts(StepPlan& plan, int step_tokens);
+  void add_shorter_prompts(StepPlan& plan, const Sequence& first, std::vector<Sequence*>& others,
+                           int step_tokens);
+  Sequence* admit_next(const Sequence* rival = nullptr);
+  Sequence* admit_shorter(int priority, int most_tokens);
+  bool waits_for_older(const Sequence& sequence);
+  bool admit(Sequence& sequence);
   [[nodiscard]] AllocationLimits limits_for(const Sequence& sequence) const;
   [[nodiscard]] bool decodes(const Sequence& sequence) const;
   void add_chunk(StepPlan& plan, Sequence& sequence, int step_tokens);
+  void update_prefilling();
+
   void keep_tokens(Sequence& sequence, std::span<const Sampled> sampled, std::vector<Output>& outputs);
-  Output append_token(Sequence& sequence, const Sampled& sampled);
+  void append_token(Sequence& sequence, const Sampled& sampled, std::vector<Output>& outputs);
+  [[nodiscard]] SlotMasks masks_of(const Sequence& sequence, int64_t step) const;
+  void ask_for_masks(Sequence& sequence, Output& output);
+  static void drop_unmasked_token(Sequence& sequence);
   void commit_pages(Sequence& sequence);
   void fail(Sequence& sequence, std::vector<Output>& outputs);
   void end(Sequence& sequence);
-  void release_unused();
+  void release_if_unused(Sequence& sequence);
+  void forget_prefilling(const Sequence& sequence);
 
   Capacity capacity_;
   KvCacheManager cache_;
@@ -95,6 +124,15 @@ class Scheduler {
   std::unique_ptr<RolePolicy> policy_;
   std::array<StepPlan, kStepsInFlight> plans_;
   int64_t launched_ = 0;
+  // The admitted sequences with some of a prompt left, as of the last plan, and the tokens that they have
+  // left.
+  std::vector<Sequence*> prefilling_;
+  int64_t prefilling_tokens_ = 0;
+  std::optional<std::pair<const Sequence*, bool>>
+      waits_for_older_;             // It saves that method's answer for one plan.
+  std::vector<Sequence*> leaving_;  // The step that is ending may have been the last use of their cache.
+  int masks_awaited_ = 0;           // These two are for the masks that the last step asked for.
+  Deadline masks_due_{Seconds(0)};
   EngineStats totals_;
 };
 

@@ -20,7 +20,8 @@ KvChunk kv_chunk_of(const Chunk& chunk, int first_wanted) {
       sequence.transfer_id, sequence.kv.slot, first, {pages + first, pages + end}, last ? chunk.length : 0};
 }
 
-void add_row(SchedulerOutput& scheduled, const Chunk& chunk, const Capacity& capacity) {
+/// Most rows need only their chunk, and leave their sequence out of the CPU's cache.
+void add_row(SchedulerOutput& scheduled, const Chunk& chunk) {
   const Sequence& sequence = *chunk.sequence;
   scheduled.token_count += chunk.token_count;
   if (chunk.logit_count > 0) {
@@ -31,28 +32,25 @@ void add_row(SchedulerOutput& scheduled, const Chunk& chunk, const Capacity& cap
                     .span = static_cast<int32_t>(scheduled.rows.size()),
                     .tokens_after = to_end - chunk.logit_count});
   }
-  const auto masks = sequence.masks.begin();
-  scheduled.masks.insert(scheduled.masks.end(), masks,
-                         masks + int64_t{chunk.mask_count} * capacity.mask_words);
   if (chunk.new_slot)
-    scheduled.new_sequences.push_back(
-        {sequence.kv.slot, sequence.sampling, sequence.text.tokens(), sequence.biases});
-  scheduled.rows.push_back({sequence.kv.slot, chunk.token_count, chunk.length, chunk.samples,
-                            chunk.page_count, chunk.snapshots, chunk.mask_count});
-  const auto pages = sequence.kv.pages.begin();
-  scheduled.new_pages.insert(scheduled.new_pages.end(), pages + chunk.known_pages, pages + chunk.page_count);
-  if (sequence.reservation)
-    scheduled.kv_chunks.push_back(kv_chunk_of(chunk, sequence.reservation->first_page));
+    scheduled.new_sequences.push_back({chunk.slot, sequence.sampling, sequence.text.tokens(), sequence.biases,
+                                       std::ssize(scheduled.rows) < scheduled.decode_count});
+  scheduled.rows.push_back({chunk.slot, chunk.token_count, chunk.length, chunk.samples, chunk.page_count,
+                            chunk.snapshots, chunk.mask_ticket});
+  for (int page = chunk.known_pages; page < chunk.page_count; ++page)
+    scheduled.new_pages.push_back(sequence.kv.pages[page]);
+  if (chunk.sends_kv) scheduled.kv_chunks.push_back(kv_chunk_of(chunk, sequence.reservation->first_page));
 }
 
 /// Lists the fields once, for a Writer or a Reader.
 void visit_scheduler_output(auto& fields, auto& scheduled) {
-  fields(scheduled.rows, scheduled.new_pages, scheduled.masks, scheduled.score_runs, scheduled.decode_count,
+  fields(scheduled.rows, scheduled.new_pages, scheduled.score_runs, scheduled.decode_count,
          scheduled.token_count, scheduled.most_decode_rows, scheduled.dp_metadata.tokens,
          scheduled.dp_metadata.prefill_mode, scheduled.dp_metadata.spans,
          scheduled.dp_metadata.micro_batch_tokens);
   fields.each(scheduled.new_sequences,
-              [&](auto& one) { fields(one.slot, one.sampling, one.tokens, one.biases); });
+              [&](auto& one) { fields(one.slot, one.sampling, one.tokens, one.biases, one.decodes); });
+  fields.each(scheduled.masks, [&](auto& one) { visit_masks(fields, one); });
   fields.each(scheduled.kv_chunks, [&](auto& one) {
     fields(one.transfer_id, one.slot, one.first_page, one.pages, one.final_length);
   });
@@ -83,14 +81,17 @@ std::vector<SchedulerOutput> make_scheduler_outputs(std::span<const StepPlan* co
   for (size_t dp_rank = 0; dp_rank < plans.size(); ++dp_rank) {
     const StepPlan* plan = plans[dp_rank];
     if (plan == nullptr) continue;
-    for (const Chunk& chunk : plan->chunks) add_row(scheduler_outputs[dp_rank], chunk, capacity);
-    scheduler_outputs[dp_rank].decode_count = plan->decode_count;
+    SchedulerOutput& scheduled = scheduler_outputs[dp_rank];
+    scheduled.decode_count = plan->decode_count;
+    scheduled.masks = plan->masks;
+    scheduled.rows.reserve(plan->chunks.size());
+    for (const Chunk& chunk : plan->chunks) add_row(scheduled, chunk);
     dp_metadata.tokens += plan->token_count;
     dp_metadata.spans += rows[dp_rank] = static_cast<int>(plan->chunks.size());
     dp_metadata.prefill_mode =
         dp_metadata.prefill_mode || plan->token_count > capacity.sequences * capacity.decode_width();
     only_decodes = only_decodes && plan->decode_count == rows[dp_rank] && plan->logit_count == 0 &&
-                   scheduler_outputs[dp_rank].score_runs.empty();
+                   scheduled.score_runs.empty();
   }
   if (only_decodes) dp_metadata = decode_dp_metadata(rows, capacity);
   for (SchedulerOutput& scheduled : scheduler_outputs) {
@@ -113,6 +114,21 @@ std::pair<int32_t, SchedulerOutput> decode_scheduler_output(ByteView bytes) {
   fields(addressed.first);
   visit_scheduler_output(fields, addressed.second);
   return addressed;
+}
+
+Bytes encode(const LateMasks& late) {
+  Writer fields;
+  fields(late.dp_rank);
+  visit_masks(fields, late.row);
+  return fields.take();
+}
+
+LateMasks decode_late_masks(ByteView bytes) {
+  Reader fields(bytes);
+  LateMasks late;
+  fields(late.dp_rank);
+  visit_masks(fields, late.row);
+  return late;
 }
 
 }  // namespace shunter

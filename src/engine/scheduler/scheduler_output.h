@@ -19,6 +19,7 @@ struct NewSequence {
   SamplingRow sampling;
   std::vector<int32_t> tokens;
   std::vector<LogitBias> biases;
+  bool decodes = false;  // Its first span is one of decoding, so the device needs drafts for it.
 };
 
 /// The part of a Chunk that the workers need.
@@ -29,7 +30,7 @@ struct ScheduledRow {
   int32_t samples;
   int32_t page_count;
   Snapshots snapshots;
-  int32_t mask_count;
+  uint32_t mask_ticket;
 };
 
 /// One DP rank's step, for all its TP ranks. It has no rows if their experts only serve others' tokens.
@@ -37,7 +38,7 @@ struct SchedulerOutput {
   std::vector<NewSequence> new_sequences;
   std::vector<ScheduledRow> rows;
   std::vector<int32_t> new_pages;  // The pages that the rows reach for the first time, in order.
-  TokenMasks masks;                // The rows' masks, in order.
+  std::vector<SlotMasks> masks;    // Those of other guided rows follow as LateMasks.
   std::vector<KvChunk> kv_chunks;
   std::vector<TokenRun> score_runs;
   std::vector<TokenRun> logit_runs;  // These are not encoded: prompt logits need a single process.
@@ -57,5 +58,7 @@ std::vector<SchedulerOutput> make_scheduler_outputs(std::span<const StepPlan* co
 
 transfer::Bytes encode(int32_t dp_rank, const SchedulerOutput& scheduled);
 std::pair<int32_t, SchedulerOutput> decode_scheduler_output(transfer::ByteView bytes);
+transfer::Bytes encode(const LateMasks& late);
+LateMasks decode_late_masks(transfer::ByteView bytes);
 
 }  // namespace shunter

@@ -6,9 +6,10 @@
 #include <vector>
 
 #include "base/deadline.h"
-#include "engine/kv_cache/cache_group.h"
+#include "engine/kv_cache/kv_cache_manager.h"
 #include "engine/kv_transfer/prefill_request.h"
 #include "engine/scheduler/sequence_state.h"
+#include "engine/scheduler/slot_masks.h"
 #include "ops/sampling.h"
 #include "shunter/engine.h"
 
@@ -17,7 +18,7 @@ namespace shunter {
 /// The arguments of `Engine::guide`.
 struct Guidance {
   RequestId request;
-  TokenMasks masks;
+  SharedMasks masks;
 };
 
 /// A request inside the engine, from its arrival until no step or transfer refers to it.
@@ -33,8 +34,12 @@ class Sequence {
   [[nodiscard]] int cache_length() const { return length() - (reservation ? 1 : 0); }
   [[nodiscard]] bool wants_logits() const { return logits_begin < logits_end; }
   [[nodiscard]] bool may_sample() const {
-    return !reservation && (!guided || (tokens_in_flight == 0 && !masks.empty()));
+    return !reservation && (!guided || has_masks() || (has_sampled && tokens_behind_masks == 0));
   }
+  /// Whether `masks` are those of the next step that would sample.
+  [[nodiscard]] bool has_masks() const { return tokens_in_flight == 0 && masks; }
+  /// An estimate of the tokens that a queued sequence must prefill.
+  [[nodiscard]] int uncached_length() const { return known_length() - cached_on_arrival; }
   /// The number of tokens that can go through the model now. If it may sample, the last of them does.
   [[nodiscard]] int backlog() const {
     if (state_ != SequenceState::kRunning || paused || length() >= max_length) return 0;
@@ -47,31 +52,38 @@ class Sequence {
   SamplingRow sampling;
   std::vector<LogitBias> biases;
   std::vector<int32_t> stop_tokens;
+  int dp_rank = 0;
   int priority = 0;
-  bool paused = false;
+  int64_t arrival = 0;  // Its place among its DP rank's arrivals.
+  bool paused = false;  // Only the SequenceTable changes it.
   std::chrono::steady_clock::time_point submitted = std::chrono::steady_clock::now();
   float queued_seconds = 0;
   // The prompt counts towards `max_waiting_tokens` until all sequences that share it have dropped this.
   std::shared_ptr<void> waiting_tokens;
-  int64_t arrival_step = 0;   // It counts the steps of all DP ranks together.
-  int cached_on_arrival = 0;  // What its DP rank had of the prompt when it was chosen from several.
+  int64_t arrival_step = 0;                 // It counts the steps of all DP ranks together.
+  int cached_on_arrival = 0;                // An estimate of what its DP rank had of the prompt.
+  Shortfall shortfall;                      // It is set while the sequence is known to wait for pages.
   std::optional<int> cached_prompt_tokens;  // It is set when the sequence is first admitted.
   // These bound the prompt positions whose logits are wanted, and that no step has taken yet.
   int logits_begin = 0;
   int logits_end = 0;
   bool scores_prompt = false;  // Log-probabilities take the place of those logits.
   bool guided = false;
-  TokenMasks masks;                   // They are for the next step that samples, and stay until it ends.
-  std::optional<Deadline> masks_due;  // It is set while the sequence waits for masks.
+  SharedMasks masks;  // They follow the known tokens. It is null from the request for them until they come.
+  int64_t masks_asked_step = 0;
+  int tokens_behind_masks = 0;  // For this many more tokens, it joins a step only once it has masks.
+  int miss_penalty = 0;         // What `tokens_behind_masks` became when masks were last late.
 
   // These mean something only while it holds cache. The counts leave out the drafts of steps in flight.
   KvAllocation kv;
-  int scheduled = 0;         // The tokens that are cached, or will be once the steps in flight end.
-  int steps_in_flight = 0;   // The steps in flight that include it.
-  int tokens_in_flight = 0;  // The tokens that those steps sample, which only the device knows so far.
-  int sent_pages = 0;        // How many of its pages the workers have been told of.
-  bool has_sampled = false;  // Its latest step samples, so the device has its drafts.
-  bool on_device = false;    // A step has uploaded its tokens.
+  int scheduled = 0;          // The tokens that are cached, or will be once the steps in flight end.
+  int steps_in_flight = 0;    // The steps in flight that include it.
+  int tokens_in_flight = 0;   // The tokens that those steps sample, which only the device knows so far.
+  int void_steps = 0;         // The steps in flight that go on from a token which was drawn without its mask.
+  int64_t sampling_step = 0;  // The latest step that samples.
+  int sent_pages = 0;         // How many of its pages the workers have been told of.
+  bool has_sampled = false;   // Its latest step samples, so the device has its drafts.
+  bool on_device = false;     // A step has uploaded its tokens.
   std::vector<std::pair<int32_t, float>> drafts;  // The latest drafts, with their log-probabilities.
 
   TransferId transfer_id = 0;              // While this is not 0, a KV transfer may touch its cache.

@@ -2,51 +2,92 @@
 
 #include <array>
 #include <list>
+#include <memory>
+#include <set>
+#include <tuple>
 #include <unordered_map>
 
 #include "engine/scheduler/sequence.h"
 
 namespace shunter {
 
+/// The sequences that have not ended. The tables of all DP ranks share one, so that an id takes one lookup.
+using SequenceDirectory = std::unordered_map<RequestId, Sequence*>;
+
+/// The order of service: by priority, and then by arrival.
+struct ComesFirst {
+  bool operator()(const Sequence* one, const Sequence* other) const {
+    return std::tie(one->priority, one->arrival) < std::tie(other->priority, other->arrival);
+  }
+};
+
+/// By priority, and then by the tokens to prefill. It is for queued sequences.
+struct IsShorter {
+  bool operator()(const Sequence* one, const Sequence* other) const {
+    return std::tuple(one->priority, one->uncached_length(), one->arrival) <
+           std::tuple(other->priority, other->uncached_length(), other->arrival);
+  }
+};
+
 /// Owns a scheduler's sequences, and is the only code that changes their states. The state alone decides
 /// whether a sequence is queued or admitted, and whether its id finds it. A sequence's address never changes.
 class SequenceTable {
  public:
-  /// Queues a new sequence last. Throws if one that has not ended has its id.
+  explicit SequenceTable(std::shared_ptr<SequenceDirectory> directory = std::make_shared<SequenceDirectory>())
+      : by_id_(std::move(directory)) {}
+
+  /// Queues a new sequence. Throws if one that has not ended has its id.
   Sequence& add(Sequence sequence);
-  /// Ends a sequence that waits for remote KV, and queues a copy of it first. The original keeps the cache
-  /// and the transfer.
+  /// Ends a sequence that waits for remote KV, and queues a copy of it. The original keeps the cache and the
+  /// transfer.
   void restart(Sequence& sequence);
   /// Returns null if the request is unknown or has ended.
   [[nodiscard]] Sequence* find(RequestId id) const;
 
-  /// Throws if the transition is not valid. A sequence that is admitted goes last among the admitted ones,
-  /// and one that is queued again goes first in the queue.
+  /// Throws if the transition is not valid. A sequence that is queued again has its old place in the order.
   void set_state(Sequence& sequence, SequenceState state);
+  void set_paused(Sequence& sequence, bool paused);
   /// Destroys a sequence. Throws unless it is queued or has ended.
   void erase(Sequence& sequence);
 
-  // Callers may change the sequences in these lists, but not the lists.
-  /// The sequences that hold no cache, from the next to be admitted.
-  [[nodiscard]] std::list<Sequence>& queued() { return queued_; }
-  [[nodiscard]] const std::list<Sequence>& queued() const { return queued_; }
-  /// The sequences that hold cache, in order of admission.
-  [[nodiscard]] std::list<Sequence>& admitted() { return admitted_; }
-  [[nodiscard]] const std::list<Sequence>& admitted() const { return admitted_; }
+  // These two have the sequences that hold no cache and are not paused.
+  [[nodiscard]] const std::set<Sequence*, ComesFirst>& queued() const { return queue_; }
+  [[nodiscard]] const std::set<Sequence*, IsShorter>& queued_by_length() const { return queue_by_length_; }
+  /// The paused sequences that are running.
+  [[nodiscard]] const std::set<Sequence*, ComesFirst>& paused() const { return paused_; }
+  /// The sequences that hold cache, in order of admission. Callers may change them, but not the list.
+  [[nodiscard]] std::list<Sequence>& admitted() {
+    scanned_ += admitted_count();
+    return admitted_;
+  }
+
   [[nodiscard]] int count(SequenceState state) const { return counts_[static_cast<size_t>(state)]; }
-  [[nodiscard]] bool has_guided() const { return guided_ > 0; }
-  [[nodiscard]] int size() const { return static_cast<int>(queued_.size() + admitted_.size()); }
+  [[nodiscard]] int admitted_count() const { return static_cast<int>(admitted_.size()); }
+  [[nodiscard]] int guided_count() const { return guided_; }
+  [[nodiscard]] int size() const { return static_cast<int>(unadmitted_.size() + admitted_.size()); }
+  /// The total length of the sequences in `queued`.
+  [[nodiscard]] int64_t queued_tokens() const { return queued_tokens_; }
+  /// The sequences that `admitted` has handed out so far. Tests bound the scheduler's work by it.
+  [[nodiscard]] int64_t scanned() const { return scanned_; }
 
  private:
-  Sequence& enqueue(Sequence sequence, SequenceState state, std::list<Sequence>::iterator before);
-  std::list<Sequence>& list_for(SequenceState state) { return is_queued(state) ? queued_ : admitted_; }
-  int& count_of(SequenceState state) { return counts_[static_cast<size_t>(state)]; }
+  Sequence& enqueue(Sequence sequence, SequenceState state);
+  // These two enter a sequence in the sets and counts that its state calls for, and take it out.
+  void index(Sequence& sequence);
+  void unindex(Sequence& sequence);
+  std::list<Sequence>& list_for(SequenceState state) { return is_queued(state) ? unadmitted_ : admitted_; }
 
-  std::list<Sequence> queued_;
+  std::list<Sequence> unadmitted_;
   std::list<Sequence> admitted_;
-  std::unordered_map<RequestId, Sequence*> by_id_;
+  std::shared_ptr<SequenceDirectory> by_id_;
+  std::set<Sequence*, ComesFirst> queue_;
+  std::set<Sequence*, IsShorter> queue_by_length_;
+  std::set<Sequence*, ComesFirst> paused_;
   std::array<int, kSequenceStates> counts_{};
   int guided_ = 0;
+  int64_t arrivals_ = 0;
+  int64_t queued_tokens_ = 0;
+  int64_t scanned_ = 0;
 };
 
 }  // namespace shunter

@@ -10,6 +10,7 @@ namespace shunter {
 /// One sequence's share of a step.
 struct Chunk {
   Sequence* sequence;
+  int slot;
   int token_count;
   int length;       // The sequence's length with this chunk, if no draft in flight is accepted.
   bool samples;     // The chunk reaches the sequence's last token, and a token is drawn.
@@ -19,13 +20,16 @@ struct Chunk {
   Snapshots snapshots;
   int first_logit;  // The first position that returns prompt logits.
   int logit_count;
-  int mask_count;  // How many of the sequence's masks this step uses.
+  uint32_t mask_ticket;  // It is 0 unless the chunk samples under masks.
+  bool sends_kv;         // A prefiller sends what the chunk computes.
 };
 
 /// One DP rank's step. It points at the scheduler's sequences, so the workers get a SchedulerOutput instead.
 struct StepPlan {
   std::vector<Chunk> chunks;
-  int decode_count = 0;  // This many leading chunks decode.
+  std::vector<SlotMasks> masks;  // The masks that had come when the step was planned.
+  int late_mask_rows = 0;        // The chunks whose masks had not.
+  int decode_count = 0;          // This many leading chunks decode.
   int token_count = 0;
   int logit_count = 0;  // The rows of prompt logits, without the positions that are only scored.
 };

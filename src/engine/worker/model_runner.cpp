@@ -33,6 +33,7 @@ ModelRunner::ModelRunner(std::unique_ptr<Rank> rank, const Shape& load_shape, co
       host_arena_(host_memory_.get(), transfer_bytes(rank_->capacity(), load_shape, kStepsInFlight)),
       device_slots_(device_arena_, rank_->capacity()),
       host_slots_(host_arena_, rank_->capacity()),
+      host_masks_(host_slots_.mask_headers, host_slots_.masks),
       device_staging_(device_arena_, rank_->capacity(), load_shape),
       slots_(rank_->capacity().sequences) {
   for (int in_flight = 0; in_flight < kStepsInFlight; ++in_flight) {
@@ -112,6 +113,10 @@ RunnerOutput ModelRunner::collect() {
                       .sampled = samples_by_chunk(in_flight),
                       .has_top_logprobs = in_flight.has_top_logprobs,
                       .experts_touched = *outputs.load.touched.data<int64_t>()};
+  for (const GuidedRow& row : in_flight.guided_rows) {
+    if (!host_masks_.were_fetched(row.slot, row.ticket))
+      output.sampled[static_cast<size_t>(row.chunk) * rank_->capacity().samples_each()].token = kMissedMasks;
+  }
   if (KvConnector* connector = rank_->connector()) {  // Each row of a prefiller's step is a KV chunk.
     const size_t each = rank_->capacity().samples_each();
     connector->end_step([&](size_t row) { return std::isfinite(output.sampled[row * each].logprob); });
@@ -165,7 +170,7 @@ void ModelRunner::prepare_inputs(const SchedulerOutput& scheduled, const Batch& 
                                  InFlightStep& in_flight) {
   const TraceRange range("prepare_inputs");
   for (const NewSequence& sequence : scheduled.new_sequences) upload_new_sequence(sequence);
-  upload_masks(scheduled);
+  for (const SlotMasks& row : scheduled.masks) host_masks_.write(row);
   upload_inputs(scheduled, batch, in_flight);
 }
 
@@ -175,26 +180,15 @@ void ModelRunner::upload_new_sequence(const NewSequence& sequence) {
   slots_[slot].pages.clear();
   upload_row(rank_->ops(), sequence.tokens, host_slots_.history[slot], device_slots_.history[slot]);
   upload_row(rank_->ops(), sequence.biases, host_slots_.biases[slot], device_slots_.biases[slot]);
-  // A decoder's sequence starts with a decoding span. Its first drafts repeat its last token, so that nothing
-  // of the slot's last request goes through the model with it.
-  if (const int drafts = rank_->capacity().drafts; rank_->info().role == EngineRole::kDecode && drafts > 0) {
+  // A decoder's sequence starts with a decoding span, as does one whose masks were late. Its first drafts
+  // repeat its last token, so that nothing of the slot's last request goes through the model with it.
+  if (const int drafts = rank_->capacity().drafts; sequence.decodes && drafts > 0) {
     const auto length = static_cast<int32_t>(sequence.tokens.size());
     upload_row(rank_->ops(), std::vector(drafts, sequence.tokens.back()),
                host_slots_.history[slot].slice(0, length, drafts),
                device_slots_.history[slot].slice(0, length, drafts));
     upload_row(rank_->ops(), std::vector{SpeculationState{.length = length}},
                host_slots_.speculation_states[slot], device_slots_.speculation_states[slot]);
-  }
-}
-
-/// A sequence's last step with masks has ended by now, so the host's copy is free.
-void ModelRunner::upload_masks(const SchedulerOutput& scheduled) {
-  std::span masks(scheduled.masks);
-  for (const ScheduledRow& row : scheduled.rows) {
-    if (row.mask_count == 0) continue;
-    const size_t words = static_cast<size_t>(row.mask_count) * rank_->capacity().mask_words;
-    upload_row(rank_->ops(), masks.first(words), host_slots_.masks[row.slot], device_slots_.masks[row.slot]);
-    masks = masks.subspan(words);
   }
 }
 
@@ -210,6 +204,7 @@ void ModelRunner::upload_inputs(const SchedulerOutput& scheduled, const Batch& b
   in_flight.prefill_rows = static_cast<int>(scheduled.rows.size()) - scheduled.decode_count;
   in_flight.batch = batch;
   in_flight.has_top_logprobs = false;
+  in_flight.guided_rows.clear();
   int row = 0;
   int token = 0;
   int page = 0;
@@ -230,7 +225,10 @@ void ModelRunner::upload_inputs(const SchedulerOutput& scheduled, const Batch& b
                   .snapshots = given.snapshots};
     settings[row] = slot.sampling;
     settings[row].wanted = given.samples;
-    settings[row].mask_count = given.mask_count;
+    settings[row].mask_ticket = given.mask_ticket;
+    if (given.mask_ticket != 0)
+      in_flight.guided_rows.push_back(
+          {static_cast<int>(&given - scheduled.rows.data()), given.slot, given.mask_ticket});
     in_flight.has_top_logprobs = in_flight.has_top_logprobs || slot.sampling.top_logprobs > 0;
     while (std::ssize(slot.pages) < given.page_count) slot.pages.push_back(*new_page++);
     std::ranges::copy(slot.pages, inputs.pages.data<int32_t>() + page);
@@ -270,6 +268,8 @@ void ModelRunner::compute(const Batch& batch, const DpMetadata& dp_metadata,
   rank_->queue_step(batch, dp_metadata, outputs.load,
                     {.settings = device_staging_.inputs(batch.span_count()).settings,
                      .biases = device_slots_.biases,
+                     .mask_headers = host_slots_.mask_headers,
+                     .host_masks = host_slots_.masks,
                      .masks = device_slots_.masks,
                      .history = device_slots_.history,
                      .speculation_states = device_slots_.speculation_states,

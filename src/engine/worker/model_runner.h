@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "engine/scheduler/graph_shapes.h"
+#include "engine/worker/host_masks.h"
 #include "engine/worker/rank.h"
 #include "engine/worker/runner_output.h"
 #include "engine/worker/step_buffers.h"
@@ -26,6 +27,8 @@ class ModelRunner {
   void warm_up(const Deadline& deadline);
 
   void launch(const SchedulerOutput& scheduled);
+  /// Any thread may call it.
+  void write_late_masks(const SlotMasks& row) { host_masks_.write_late(row); }
   [[nodiscard]] int steps_in_flight() const { return static_cast<int>(launched_ - collected_); }
   /// Returns false if no step is in flight. Throws if the device has failed.
   [[nodiscard]] bool oldest_is_done() const;
@@ -33,6 +36,12 @@ class ModelRunner {
   RunnerOutput collect();
 
  private:
+  struct GuidedRow {
+    int chunk;
+    int32_t slot;
+    uint32_t ticket;
+  };
+
   /// The host's side of a step in flight.
   struct InFlightStep {
     Staging staging;
@@ -41,6 +50,7 @@ class ModelRunner {
     int prefill_rows = 0;
     Batch batch;
     bool has_top_logprobs = false;
+    std::vector<GuidedRow> guided_rows;
     // These back the tensors of PromptRows. Only TP rank 0 has them.
     Memory logit_memory;
     Memory score_memory;
@@ -58,7 +68,6 @@ class ModelRunner {
 
   void prepare_inputs(const SchedulerOutput& scheduled, const Batch& batch, InFlightStep& in_flight);
   void upload_new_sequence(const NewSequence& sequence);
-  void upload_masks(const SchedulerOutput& scheduled);
   void upload_inputs(const SchedulerOutput& scheduled, const Batch& batch, InFlightStep& in_flight);
   PromptRows prompt_rows(const SchedulerOutput& scheduled, InFlightStep& in_flight) const;
   [[nodiscard]] std::vector<Sampled> samples_by_chunk(const InFlightStep& in_flight) const;
@@ -77,6 +86,7 @@ class ModelRunner {
   Arena host_arena_;
   SlotTables device_slots_;
   SlotTables host_slots_;  // A slot is not given away while a step refers to it, so uploads need no wait.
+  HostMasks host_masks_;
   Staging device_staging_;
   std::vector<Slot> slots_;
   std::vector<InFlightStep> in_flight_;

@@ -15,6 +15,7 @@ SlotTables::SlotTables(Arena& arena, const Capacity& capacity)
     : history(arena.take(DType::kI32, {capacity.sequences, capacity.sequence_length + capacity.slack() + 1})),
       biases(arena.take(DType::kI32, {capacity.sequences, kMaxBiasesAndBans, kWords<LogitBias>})),
       speculation_states(arena.take_records<SpeculationState>(capacity.sequences)),
+      mask_headers(arena.take_records<MaskHeader>(capacity.sequences)),
       masks(arena.take(DType::kI32, {capacity.sequences, capacity.decode_width(), capacity.mask_words})) {}
 
 StepInputs::StepInputs(Arena& arena, const Capacity& capacity, int rows)

@@ -15,7 +15,8 @@ struct SlotTables {
   Tensor history;  // The sampler appends each new token on the device.
   Tensor biases;
   Tensor speculation_states;
-  Tensor masks;  // They are uploaded for each step in which a guided sequence samples.
+  Tensor mask_headers;  // Only the host's are used.
+  Tensor masks;         // Each step in which a guided sequence samples fetches them itself.
 };
 
 /// The inputs that are uploaded before a step. They are packed for the step's own number of rows, to keep the

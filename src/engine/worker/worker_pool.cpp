@@ -103,8 +103,15 @@ void WorkerPool::send(int rank, std::shared_ptr<const SchedulerOutput> scheduled
 
 void WorkerPool::send(int rank, const ConnectorCommand& command) {
   Worker& worker = workers_.at(rank - first_rank_);
-  const std::scoped_lock lock(worker.connector_mutex);
-  if (worker.connector != nullptr) worker.connector->execute(command);
+  const std::scoped_lock lock(worker.runner_mutex);
+  if (worker.runner == nullptr) return;
+  if (KvConnector* connector = worker.runner->rank().connector()) connector->execute(command);
+}
+
+void WorkerPool::send(int rank, const SlotMasks& late) {
+  Worker& worker = workers_.at(rank - first_rank_);
+  const std::scoped_lock lock(worker.runner_mutex);
+  if (worker.runner != nullptr) worker.runner->write_late_masks(late);
 }
 
 void WorkerPool::work(Worker& worker, const EngineSettings& settings, std::unique_ptr<ModelPlan> plan,
@@ -117,9 +124,9 @@ void WorkerPool::work(Worker& worker, const EngineSettings& settings, std::uniqu
     worker.loaded = static_cast<double>(done) / static_cast<double>(total);
     if (done == total) one_has_advanced_.notify_one();
   };
-  const auto set_connector = [&](KvConnector* connector) {
-    const std::scoped_lock lock(worker.connector_mutex);
-    worker.connector = connector;
+  const auto share_runner = [&](ModelRunner* shared) {
+    const std::scoped_lock lock(worker.runner_mutex);
+    worker.runner = shared;
   };
   // Freeing the runner can wait for the device, so it outlives the catch that reports a failure.
   std::optional<ModelRunner> runner;
@@ -134,7 +141,7 @@ void WorkerPool::work(Worker& worker, const EngineSettings& settings, std::uniqu
     loader.reset();
     rank->open_connector(settings, *plan, connector_listener_, shutdown_);
     runner.emplace(std::move(rank), plan->load_shape(), settings.device, settings.speculation);
-    set_connector(runner->rank().connector());
+    share_runner(&*runner);
     plan.reset();
     // On a shared GPU, allocating or capturing could deadlock with a kernel that waits for this rank.
     all_gather({});
@@ -150,7 +157,7 @@ void WorkerPool::work(Worker& worker, const EngineSettings& settings, std::uniqu
   } catch (const std::exception& error) {
     shutdown_.fail(attributed(error, worker.rank, settings.parallel.layout));
   }
-  set_connector(nullptr);
+  share_runner(nullptr);
 }
 
 void WorkerPool::run_steps(Worker& worker, ModelRunner& runner) {

@@ -31,6 +31,9 @@ class WorkerPool {
   void send(int rank, std::shared_ptr<const SchedulerOutput> scheduled);
   /// Any thread may call it. The rank's KV connector gets the command at once, even in the middle of a step.
   void send(int rank, const ConnectorCommand& command);
+  /// Any thread may call it, and copies the masks itself, since the rank's thread may be in the middle of a
+  /// step.
+  void send(int rank, const SlotMasks& late);
 
  private:
   struct Worker {
@@ -40,8 +43,8 @@ class WorkerPool {
     std::condition_variable changed;
     std::deque<std::shared_ptr<const SchedulerOutput>> scheduler_outputs;
     bool stopping = false;
-    std::mutex connector_mutex;
-    KvConnector* connector = nullptr;  // It is set while the rank has one.
+    std::mutex runner_mutex;
+    ModelRunner* runner = nullptr;  // It is set while other threads may use the runner.
     std::jthread thread;
   };
 

@@ -1,5 +1,6 @@
 #include "ops/cpu/cpu_ops.h"
 
+#include <atomic>
 #include <cstring>
 
 #include "base/check.h"
@@ -48,6 +49,20 @@ class CpuOps final : public Ops {
   void gather_latents(const GatherLatents& op) override { cpu::gather_latents(workers_, op); }
   void expanded_mla(const ExpandedMla& op) override { cpu::expanded_mla(workers_, op); }
   void gated_delta_rule(const GatedDeltaRule& op) override { cpu::gated_delta_rule(workers_, op); }
+  void fetch_masks(const FetchMasks& op) override {
+    for (int64_t index = 0; index < op.spans.size(0); ++index) {
+      SamplingRow& row = op.settings.data<SamplingRow>()[index];
+      if (row.mask_ticket == 0) continue;
+      const int slot = op.spans.data<Span>()[index].slot;
+      MaskHeader& header = op.headers.data<MaskHeader>()[slot];
+      row.mask_count = 0;
+      if (std::atomic_ref(header.ticket).load(std::memory_order_acquire) != row.mask_ticket) continue;
+      row.mask_count = header.count;
+      header.fetched = row.mask_ticket;
+      const Tensor masks = op.host_masks[slot].first(header.count);
+      std::memcpy(op.masks[slot].data(), masks.data(), masks.bytes());
+    }
+  }
   void sample(const Sample& op) override { cpu::sample(workers_, op); }
   void fill_random(const FillRandom& op) override { cpu::fill_random(workers_, op); }
   void read_through(const Tensor& memory) override { cpu::read_through(workers_, memory); }

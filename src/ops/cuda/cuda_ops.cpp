@@ -91,6 +91,7 @@ class CudaOps final : public Ops, public AttentionChoice {
     }
     blackwell_attention_.expanded_mla(op);
   }
+  void fetch_masks(const FetchMasks& op) override { cuda::fetch_masks(queue(), op); }
   void sample(const Sample& op) override { cuda::sample(queue(), op, sample_scratch_.get(), shared_); }
   void fill_random(const FillRandom& op) override { cuda::fill_random(queue(), op); }
   void read_through(const Tensor& memory) override { cuda::read_through(queue(), memory); }

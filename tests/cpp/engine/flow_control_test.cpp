@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 #include <poll.h>
 
+#include <map>
 #include <thread>
 
 #include "engine/scheduler/request_check.h"
@@ -95,6 +96,40 @@ TEST_F(FlowControlTest, WaitingTokensAreLimitedAndASharedPromptCountsOnce) {
   for (const RequestId id : choices) engine.cancel(id);
   ASSERT_TRUE(eventually([&] { return engine.stats().waiting <= 1; }));
   EXPECT_NO_THROW(engine.submit({choice}));
+}
+
+TEST_F(FlowControlTest, PriorityCountsOnlyUnderItsPolicy) {
+  options.max_num_seqs = 1;
+  for (const auto& [policy, first] : {std::pair("fcfs", 0), std::pair("priority", 1)}) {
+    options.scheduling_policy = policy;
+    Engine engine(options);
+    engine.submit({{.prompt = {1}, .priority = 2}, {.prompt = {2}, .priority = -2}});
+    EXPECT_EQ(engine.poll(Seconds(60)).at(0).request, first);
+  }
+  options.scheduling_policy = "shortest";
+  EXPECT_THAT(refusal(options), HasSubstr("must be one of fcfs, priority"));
+}
+
+TEST_F(FlowControlTest, APrefillerServesOrdersByTheirRequestsPriority) {
+  options.scheduling_policy = "priority";
+  options.transport = "tcp";
+  options.role = EngineRole::kDecode;
+  Engine decoder(options);
+  options.role = EngineRole::kPrefill;
+  options.max_num_batched_tokens = 1;
+  Engine prefiller(options);
+  decoder.submit(
+      {{.prompt = random_prompt(8000, 0), .priority = 1}, {.prompt = random_prompt(20, 1), .priority = 0}});
+  std::map<int, std::vector<std::byte>> orders;  // By length.
+  while (orders.size() < 2) {
+    const std::vector<HandoffEvent> events = decoder.poll_handoffs(Seconds(60));
+    ASSERT_FALSE(events.empty());
+    for (const HandoffEvent& event : events) orders[event.tokens] = event.order;
+  }
+  // A step of one token has no room for a shorter prompt to pass, so only its priority puts this one first.
+  prefiller.fill(orders.at(8000));
+  const RequestId urgent = prefiller.fill(orders.at(20)).request;
+  EXPECT_EQ(prefiller.poll_handoffs(Seconds(60)).at(0).request, urgent);
 }
 
 TEST(SharedPrompts, AreHeldAndHashedOnceForEachSalt) {

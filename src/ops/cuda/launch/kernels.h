@@ -24,6 +24,7 @@ struct ModuleMarker {
 
 std::vector<ModuleMarker>& module_markers();
 
+void fetch_masks(const Queue& queue, const FetchMasks& op);
 void copy_words(const Queue& queue, const CopyWords& op);
 void locate_tokens(const Queue& queue, const LocateTokens& op);
 void gather_rows(const Queue& queue, const GatherRows& op);

@@ -6,50 +6,26 @@
 #include <random>
 
 #include "engine/support/fixtures.h"
-#include "engine/support/toy_executor.h"
+#include "engine/support/scheduler_rig.h"
 
 namespace shunter {
 namespace {
 
 constexpr Capacity kRoomy{.sequence_length = 512, .sequences = 8, .step_tokens = 100, .pages = 64};
 
-/// A scheduler with its device.
-struct Rig {
-  explicit Rig(const Capacity& capacity, bool reuse = true, EngineRole role = EngineRole::kBoth)
-      : scheduler(capacity, {.prefix_caching = reuse}, {.role = role}), device(capacity) {}
-
-  /// Returns the token counts of the step that it launched, if any.
-  std::vector<int> launch() {
-    const StepPlan* plan = scheduler.schedule();
-    if (plan == nullptr) return {};
-    device.launch(*plan);
-    std::vector<int> counts;
-    for (const Chunk& chunk : plan->chunks) counts.push_back(chunk.token_count);
-    return counts;
-  }
-
-  std::vector<Output> collect() {
-    std::vector<Output> outputs;
-    if (scheduler.steps_in_flight() > 0) scheduler.update_from_output(device.collect(), outputs);
-    return outputs;
-  }
-
-  Scheduler scheduler;
-  ToyDevice device;
-};
-
+using Rig = SchedulerRig;
 using Counts = std::vector<int>;
 
 TEST(Scheduler, DecodesGoFirstAndPromptsFillTheStep) {
   Rig rig(kRoomy);
   rig.scheduler.add(toy_sequence(0, random_prompt(10, 0), 9));
   rig.scheduler.add(toy_sequence(1, random_prompt(200, 1), 9));
-  rig.scheduler.add(toy_sequence(2, random_prompt(5, 2), 9));
+  rig.scheduler.add(toy_sequence(2, random_prompt(150, 2), 9));
   EXPECT_EQ(rig.launch(), (Counts{10, 90}));
   EXPECT_EQ(rig.launch(), (Counts{1, 99}));
   EXPECT_EQ(rig.launch(), Counts{});
   rig.collect();
-  EXPECT_EQ(rig.launch(), (Counts{1, 11, 5}));
+  EXPECT_EQ(rig.launch(), (Counts{1, 11, 88}));
 }
 
 TEST(Scheduler, AnAbortedPrefillRequestCountsUntilItsTransferFinishes) {
@@ -153,12 +129,10 @@ TEST(Scheduler, ASequenceThatWaitsForMasksDoesNotResumeFromAStaleSnapshot) {
   // A preempted guided sequence comes back like this, with a snapshot of all but its last token.
   Sequence guided = toy_sequence(1, tokens, 1);
   guided.guided = true;
-  guided.masks_due.emplace(Seconds(0));
   run(guided);
   for (const RequestId id : {2, 3}) run(toy_sequence(id, random_prompt(kPageTokens + 1, id), 1));
 
-  Guidance guidance{1, TokenMasks(1, ToyDevice::next_token(tokens))};
-  rig.scheduler.guide(guidance);
+  rig.guide({1, toy_masks(tokens)});
   rig.launch();
   EXPECT_EQ(rig.collect().at(0).token, ToyDevice::next_token(tokens));
 }
@@ -230,8 +204,8 @@ TEST(Scheduler, ADecoderOrdersAgainWhatItTookFromAFailedSequence) {
   EXPECT_EQ(next_order().reservation.first_page, 0);
 }
 
-/// Random arrivals, cancellations, failures, late masks and timing on a small cache. Every token must be the
-/// model's own.
+/// Random arrivals, priorities, pauses, cancellations, failures, late masks and timing on a small cache.
+/// Every token must be the model's own.
 class Trial {
  public:
   Trial(int seed, bool drafts, bool recurrent)
@@ -242,8 +216,11 @@ class Trial {
       for (bool arrives = below(30) == 0; arrives; arrives = below(4) == 0) submit();
       if (below(40) == 0 && !clients_.empty()) cancel(below(static_cast<int>(clients_.size())));
       if (below(2) == 0) send_masks();
+      if (below(10) == 0 && !clients_.empty())
+        rig_.scheduler.set_paused(below(static_cast<int>(clients_.size())), below(3) == 0);
       if (below(3) == 0 || rig_.launch().empty()) receive();
     }
+    for (RequestId id = 0; id < std::ssize(clients_); ++id) rig_.scheduler.set_paused(id, false);
     while (!rig_.scheduler.idle()) {
       send_masks();
       if (!rig_.launch().empty()) continue;
@@ -288,23 +265,15 @@ class Trial {
     Sequence sequence = toy_sequence(std::ssize(clients_), prompt, max_tokens);
     for (int count = below(30); count > 0; --count)
       sequence.stop_tokens.push_back(below(ToyDevice::kVocabulary));
+    sequence.priority = below(4) == 0 ? below(3) - 1 : 0;
     sequence.guided = below(4) == 0;
-    if (sequence.guided) sequence.masks = masks_after(prompt, {});
+    if (sequence.guided) sequence.masks = toy_masks(prompt, {});
     clients_.push_back({prompt, sequence.max_length, sequence.stop_tokens});
     rig_.scheduler.add(std::move(sequence));
   }
 
-  static TokenMasks masks_after(std::vector<int32_t> tokens, const std::vector<int32_t>& drafts) {
-    TokenMasks masks(1, ToyDevice::next_token(tokens));
-    for (const int32_t draft : drafts) {
-      tokens.push_back(draft);
-      masks.push_back(ToyDevice::next_token(tokens));
-    }
-    return masks;
-  }
-
   void send_masks() {
-    for (Guidance& guidance : std::exchange(unsent_, {})) rig_.scheduler.guide(guidance);
+    for (Guidance& guidance : std::exchange(unsent_, {})) rig_.guide(guidance);
   }
 
   void cancel(RequestId id) {
@@ -330,7 +299,7 @@ class Trial {
       require(output.finish == finish, "request ", output.request, " has the wrong finish reason");
       client.done = finish != FinishReason::kNone;
       if (output.next_drafts)
-        unsent_.push_back({output.request, masks_after(client.tokens, *output.next_drafts)});
+        unsent_.push_back({output.request, toy_masks(client.tokens, *output.next_drafts)});
     }
   }
 

@@ -18,6 +18,13 @@ std::vector<RequestId> ids_in(const std::list<Sequence>& sequences) {
   return ids;
 }
 
+std::vector<RequestId> ids_in(const std::set<Sequence*, ComesFirst>& sequences) {
+  std::vector<RequestId> ids;
+  ids.reserve(sequences.size());
+  for (const Sequence* sequence : sequences) ids.push_back(sequence->id);
+  return ids;
+}
+
 TEST(SequenceStates, EachIsReachableAndNoneFollowsTheEnd) {
   std::set<SequenceState> reached{kWaiting};
   for (int round = 0; round < kSequenceStates; ++round) {
@@ -80,7 +87,7 @@ TEST(SequenceTable, ARestartLeavesTheMemoryWithTheOldTransfer) {
 
   table.erase(old);
   const Sequence* fresh = table.find(0);
-  ASSERT_EQ(fresh, &table.queued().front());
+  ASSERT_EQ(fresh, *table.queued().begin());
   EXPECT_EQ(std::tuple(fresh->state(), fresh->kv.pages.size(), fresh->transfer_id),
             std::tuple(kWaiting, 0, 0));
   EXPECT_THAT(fresh->text.tokens(), testing::ElementsAre(1, 2));

@@ -29,6 +29,7 @@ class ToyDevice {
         states_(capacity.sequences + capacity.snapshots),
         spoilt_states_(states_.size()),
         uploads_(capacity.sequences),
+        masks_(capacity.sequences),
         history_(capacity.sequences) {}
 
   /// What the model says after `tokens`, with no cache.
@@ -53,18 +54,21 @@ class ToyDevice {
       require(!decodes || chunk.token_count == capacity_.decode_width(), "row ", rows.size(), " has ",
               chunk.token_count, " tokens");
       require(chunk.length - drafts < sequence.max_length, "a step starts past max_tokens");
-      if (chunk.new_slot) uploads_.at(sequence.kv.slot) = sequence.text.tokens();
+      if (chunk.new_slot) {
+        std::vector<int32_t>& upload = uploads_.at(sequence.kv.slot) = sequence.text.tokens();
+        upload.resize(upload.size() + drafts, sequence.text.tokens().back());
+      }
       const auto pages = std::span(sequence.kv.pages);
       require(chunk.page_count <= std::ssize(pages), "a step reaches past its pages");
-      require((chunk.mask_count > 0) == (sequence.guided && chunk.samples), "a sample lacks its mask");
-      rows.push_back({chunk,
-                      sequence.kv.slot,
-                      decodes,
-                      drafts,
-                      {pages.begin(), pages.begin() + chunk.page_count},
-                      {sequence.masks.begin(), sequence.masks.begin() + chunk.mask_count}});
+      require((chunk.mask_ticket != 0) == (sequence.guided && chunk.samples), "a sample lacks its mask");
+      rows.push_back(
+          {chunk, sequence.kv.slot, decodes, drafts, {pages.begin(), pages.begin() + chunk.page_count}});
     }
+    for (const SlotMasks& row : plan.masks) send(row);
   }
+
+  /// A row samples a wrong token unless its masks come before its step is collected.
+  void send(const SlotMasks& row) { masks_.at(row.slot) = row; }
 
   std::vector<Sampled> collect() {
     std::vector<Row>& rows = queue_.front();
@@ -78,6 +82,9 @@ class ToyDevice {
     for (size_t i = 0; i < rows.size(); ++i) sampled[i * capacity_.samples_each()].logprob = spoil(rows[i]);
     for (size_t i = 0; i < rows.size(); ++i) sample(rows[i], &sampled[i * capacity_.samples_each()]);
     for (size_t i = 0; i < rows.size(); ++i) draft(rows[i], &sampled[i * capacity_.samples_each()]);
+    for (size_t i = 0; i < rows.size(); ++i) {
+      if (rows[i].misses_masks()) sampled[i * capacity_.samples_each()].token = kMissedMasks;
+    }
     queue_.pop_front();
     return sampled;
   }
@@ -92,6 +99,7 @@ class ToyDevice {
     TokenMasks masks;  // Each mask is one word, which must be the token that the model says there.
 
     [[nodiscard]] int start() const { return chunk.length - chunk.token_count; }
+    [[nodiscard]] bool misses_masks() const { return chunk.mask_ticket != 0 && masks.empty(); }
   };
   struct Entry {
     uint64_t hash = 0;
@@ -111,6 +119,8 @@ class ToyDevice {
   }
 
   void resume(Row& row) {
+    if (const SlotMasks& sent = masks_[row.slot]; sent.masks && sent.ticket == row.chunk.mask_ticket)
+      row.masks = *sent.masks;
     if (row.chunk.new_slot) history_[row.slot] = uploads_[row.slot];
     if (row.drafts > 0) row.chunk.length = static_cast<int>(history_[row.slot].size());
   }
@@ -175,7 +185,7 @@ class ToyDevice {
       }
       row.chunk.token_count -= row.drafts;
       history.resize(length);
-      out->token = history.emplace_back(sum % kVocabulary);
+      out->token = history.emplace_back((sum + (row.misses_masks() ? 1 : 0)) % kVocabulary);
     }
     states_[row.slot] = hash_of(row, length);
     for (int position = row.start(); position < length; ++position)
@@ -201,6 +211,7 @@ class ToyDevice {
   std::vector<uint64_t> states_;
   std::vector<bool> spoilt_states_;
   std::vector<std::vector<int32_t>> uploads_;
+  std::vector<SlotMasks> masks_;
   std::vector<std::vector<int32_t>> history_;  // Each slot's tokens end with its drafts.
   std::deque<std::vector<Row>> queue_;
 };
@@ -215,6 +226,9 @@ class ToyExecutor : public Executor {
     for (size_t dp_rank = 0; dp_rank < devices_.size(); ++dp_rank)
       devices_[dp_rank].launch(plans[dp_rank] != nullptr ? *plans[dp_rank] : StepPlan{});
   }
+  void send_masks(std::vector<LateMasks> masks) override {
+    for (const LateMasks& late : masks) devices_.at(late.dp_rank).send(late.row);
+  }
   [[nodiscard]] bool oldest_is_done() const override { return false; }
   StepResult collect() override {
     StepResult result;
@@ -225,6 +239,16 @@ class ToyExecutor : public Executor {
  private:
   std::vector<ToyDevice> devices_;
 };
+
+/// The masks for the token after `tokens`, and after each of `drafts`.
+inline SharedMasks toy_masks(std::vector<int32_t> tokens, const std::vector<int32_t>& drafts = {}) {
+  TokenMasks masks(1, ToyDevice::next_token(tokens));
+  for (const int32_t draft : drafts) {
+    tokens.push_back(draft);
+    masks.push_back(ToyDevice::next_token(tokens));
+  }
+  return std::make_shared<const TokenMasks>(masks);
+}
 
 inline Sequence toy_sequence(RequestId id, const std::vector<int32_t>& prompt, int max_tokens) {
   Sequence sequence{HashedTokens(prompt)};
