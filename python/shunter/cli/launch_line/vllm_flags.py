@@ -158,8 +158,8 @@ REFUSED = {
         kv-cache-dtype-skip-layers+ calculate-kv-scales""",
     "Use --max-num-seqs.": "max-num-active-seqs=",
     "Use --max-num-batched-tokens.": "max-num-scheduled-tokens=",
-    "Use --max-waiting-requests, which counts only the queue and answers 429.": """
-        max-num-queued-reqs= max-num-queued-tokens=""",
+    "Use --max-waiting-requests, which counts only the queue and answers 429.": "max-num-queued-reqs=",
+    "Use --max-waiting-tokens, which counts only the queue and answers 429.": "max-num-queued-tokens=",
     "Use --step-timeout-seconds and --distributed-timeout-seconds.": "watchdog-config=",
     "Set CUDA_VISIBLE_DEVICES.": "device-ids+",
     "Start the server under numactl.": "numa-bind-nodes+ numa-bind-cpus+",
