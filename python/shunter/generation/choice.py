@@ -106,6 +106,9 @@ class Choice:
                 delta.stop_reason = token
             if self._parser is not None:
                 parts += self._parser.flush(cut_short=finish == "length")
+        elif not parts:
+            delta.text = ""
+            return delta
         elif len(parts) == 1:  # Nearly every token is one piece of reasoning or of content.
             if type(part := parts[0]) is Reasoning:
                 delta.text, delta.parts = "", (part,)  # The garbage collector soon ignores a tuple.
