@@ -11,6 +11,7 @@ from aiohttp import web
 from shunter import _core
 from shunter.http import sse
 from shunter.http.request_log import current_record
+from shunter.observability.redaction import redact
 from shunter.text.context_overflow import ContextOverflow
 
 MAX_MESSAGE_CHARACTERS = 500  # Some messages quote the request.
@@ -84,7 +85,9 @@ def context_overflow(cause: ContextOverflow) -> ApiError:
 def as_api_error(error: Exception, request: web.Request) -> ApiError:
     """Also puts the cause into the request's log line."""
     failure = _convert(error, request)
-    current_record().fail(failure.status, failure.code, str(failure))
+    # The other errors are about the server, or quote only a path, an origin or a model's name.
+    may_quote = failure.status == 400 or (failure.status == 500 and failure.code is None)
+    current_record().fail(failure.status, failure.code, redact(str(failure)) if may_quote else str(failure))
     return failure
 
 

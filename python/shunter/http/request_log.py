@@ -101,7 +101,7 @@ class RequestRecord:
             attributes = {
                 SPAN_ATTRIBUTES.get(name, f"shunter.{name}"): value for name, value in fields.items()
             }
-            # Spans leave the host, and a cause may quote the request, so only the log has it.
+            # Spans leave the host, and a cause may name a model or a replica, so only the log has it.
             attributes.pop("shunter.cause", None)
             process.tracer.end(self._span, attributes, (code or "error") if status >= 500 else None)
             fields["trace_id"] = f"{self._span.get_span_context().trace_id:032x}"

@@ -14,6 +14,7 @@ from shunter.generation.structured_output import GrammarMatcher
 from shunter.generation.truncation import encode_truncated
 from shunter.http.errors import ApiError
 from shunter.http.tenants import cache_salt_for
+from shunter.observability.redaction import redact
 from shunter.text.cancellation import stop_if_abandoned
 from shunter.text.chat.output_parser import OutputSpec
 from shunter.text.grammar.output import OutputConstraint
@@ -151,4 +152,4 @@ def _compile(
 
 @lru_cache(maxsize=256)  # An agent sends the same tools on every turn, so each cause is logged once.
 def _log_unconstrained(cause: str) -> None:
-    log.warning("a request's strict calls will be checked once whole, as no grammar can hold them: %r", cause)
+    log.warning("A request's strict calls are checked once whole, without a grammar: %s", redact(cause))

@@ -82,6 +82,9 @@ def server(endless_model, tmp_path_factory):
         1,
         "--disable-access-log-for-endpoints",
         "/a,/tokenize",
+        "--chat-template",
+        "{% for m in messages %}{{ raise_exception(m.content) if '!' in m.content else m.content }}"
+        "{% endfor %}",
     ]
     with serve(folder, *flags) as running:
         yield running
@@ -141,6 +144,36 @@ def test_a_refusal_is_logged_with_its_cause(server):
     assert "other" in line["cause"]
 
 
+HELLO = [{"role": "user", "content": "Hi"}]
+PRIVATE_TOOL = {"type": "function", "function": {"name": "diagnosis"}}
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        (
+            {"messages": [{"role": "user", "content": f"It's {PRIVATE}!"}]},
+            "the chat template refused these messages: ...",
+        ),
+        ({"tool_choice": PRIVATE}, "the request is malformed: ... - at `$.tool_choice`"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": f"'a': \"{PRIVATE}\""}]}]},
+            "content of type ... is not supported, only ...",
+        ),
+        ({"tools": [PRIVATE_TOOL] * 2}, "two tools are named ..."),
+        ({"structured_outputs": {"regex": f"{PRIVATE}("}}, "cannot be enforced: ..."),
+        ({"max_tokens": 10**8}, "This model's maximum context length is"),
+    ],
+)
+def test_a_refusal_quotes_the_request_only_to_its_client(server, fields, cause):
+    body = {"messages": HELLO, **fields}
+    with closing(server.begin(CHAT, body)) as connection:
+        response = connection.getresponse()
+        assert (response.status, b"diagnosis" in response.read()) == (400, "diagnosis" in str(fields))
+    assert cause in line_of(server, response.headers["X-Request-Id"])["cause"]
+    assert "diagnosis" not in server.log()
+
+
 def test_a_client_that_leaves_is_logged_with_what_it_got(server):
     body = {"prompt": "a", "max_tokens": 500_000, "ignore_eos": True, "stream": True}
     with closing(server.begin(COMPLETIONS, body, {"X-Request-Id": "leaves"})) as connection:
@@ -155,10 +188,11 @@ def test_probes_and_the_paths_named_quiet_get_no_line(server):
     assert [request_id for request_id in quiet if request_id in server.log()] == []
 
 
-def test_a_failure_to_start_is_json_too(tmp_path):
-    result = run("serve", tmp_path, "--port", 0, "--log-format", "json")
+def test_node_0_cannot_be_headless_and_a_failure_to_start_is_json_too(tmp_path):
+    result = run("serve", tmp_path, "--headless", "--nnodes", 1, "--log-format", "json")
     line = json.loads(result.stderr)
-    assert (result.returncode, line["level"], "no config.json" in line["message"]) == (1, "CRITICAL", True)
+    assert (result.returncode, line["level"]) == (1, "CRITICAL")
+    assert "cannot be --headless" in line["message"]
 
 
 def test_throughput_is_logged_while_there_is_work_and_once_after(monkeypatch, caplog):
