@@ -11,7 +11,7 @@ from shunter.bench.cli import app as bench
 from shunter.cli.doctor import doctor
 from shunter.cli.evaluate import evaluate
 from shunter.cli.generate import generate
-from shunter.cli.launch_line.command import LaunchCommand
+from shunter.cli.launch_line.command import LaunchCommand, UnusableFlags
 from shunter.cli.launch_line.help import GroupedCommand
 from shunter.cli.log_flags import with_log_flags
 from shunter.cli.plan import plan
@@ -58,4 +58,4 @@ def main() -> None:
         app(prog_name="shunter")
     except (Error, OSError, MemoryError) as error:
         report(error)
-        sys.exit(1)
+        sys.exit(error.exit_status if isinstance(error, UnusableFlags) else 1)

@@ -4,9 +4,12 @@ import re
 import socket
 import sys
 
+import pytest
+
 from collector import collect
-from commands import failure
 from serving import COMPLETIONS, WAIT_SECONDS, deploy, launch_server, serve, wait_for
+from shunter import InvalidInput
+from shunter.observability.traces import Tracer
 
 TRACE, CALLER = "ab" * 16, "cd" * 8
 HEADERS = {"X-Request-Id": "order-7", "traceparent": f"00-{TRACE}-{CALLER}-01"}
@@ -69,9 +72,10 @@ def test_a_collector_that_never_answers_stops_neither_requests_nor_the_exit(reci
         assert "Failed to export" in server.log()
 
 
-def test_tracing_that_cannot_work_is_refused_at_the_start(tmp_path):
-    env = {"OTEL_EXPORTER_OTLP_TRACES_PROTOCOL": "http/json"}
-    assert "must be grpc or http/protobuf" in failure("serve", tmp_path, FLAG, "127.0.0.1:1", env=env)
+def test_tracing_that_cannot_work_is_refused_at_the_start(tmp_path, monkeypatch):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "http/json")
+    with pytest.raises(InvalidInput, match="must be grpc or http/protobuf"):
+        Tracer("127.0.0.1:1", "shunter")
     without_extra = "import sys; sys.modules['opentelemetry'] = None; from shunter.cli import main; main()"
     with launch_server(
         tmp_path, FLAG, "127.0.0.1:1", command=[sys.executable, "-c", without_extra]

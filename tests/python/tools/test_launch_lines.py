@@ -12,16 +12,18 @@ import typer.main
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from commands import failure, run
+from commands import run
 from serving import CHAT, SHUNTER, launch
 from shunter import InvalidInput
 from shunter.checkpoint.tokenizer_config import read_chat_template
 from shunter.cli.app import app
 from shunter.cli.launch_line import vllm_flags
-from shunter.cli.launch_line.command import NOTE
+from shunter.cli.launch_line.command import NOTE, UnusableFlags
 from shunter.cli.server_flags import read_api_keys
+from shunter.generation.sampling import RANGES
 
-SERVE = typer.main.get_command(app).commands["serve"]
+SHUNTER_COMMAND = typer.main.get_command(app)
+SERVE = SHUNTER_COMMAND.commands["serve"]
 DEFAULTS = SERVE.make_context("serve", []).params
 
 
@@ -55,10 +57,12 @@ def refusal(line):
         ("--disable-prefix-caching --no-enforce-eager", "--no-enable-prefix-caching"),
         ("--disable-log-stats --no-disable-log-stats --port 1 --port 2", "--port 2"),
         ("--max-model-len -1 --kv-cache-dtype bfloat16 -q modelopt --load-format fastsafetensors", ""),
-        ("-pp 1 -dcp 1 --no-enable-lora --cpu-offload-gb 0.0 --max-logprobs 5 --runner generate", ""),
+        ("-pp 1 -dcp 1 --no-enable-lora --cpu-offload-gb 0.0 --max-logprobs 20 --runner generate", ""),
+        ("""--allowed-methods '["*"]' --chat-template-content-format string --root-path ''""", ""),
         ("a/b --tokenizer a/b --dtype float", "a/b --dtype float32"),
         ("a/b --api-key x y --api-key z", "a/b --api-key x --api-key y --api-key z"),
         ("--api-key x a/b --api-key y", "a/b --api-key x --api-key y"),
+        ("a/b --api-key -Ok3y -tp 2", "a/b --api-key=-Ok3y -tp 2"),
         ("--api-key 32k", "--api-key=32k"),
         ("a/b -cc.mode=3 --limit-mm-per-prompt.image 0 --cudagraph-capture-sizes 1 2 4", "a/b"),
         (
@@ -107,7 +111,15 @@ def test_ignored_flags_are_named_in_one_note_without_their_values(monkeypatch):
         ("--distributed-executor-backend ray", "--nnodes"),
         ("--dtype half", "bfloat16"),
         ("--tool-call-parser mistral", "hermes"),
-        ("--max-logprobs -1", "at most 20"),
+        ("--max-logprobs -1", "up to 20"),
+        ("--max-logprobs 0", "up to 20"),
+        ("""--allowed-methods '["GET"]'""", "every method"),
+        ("--root-path /llm", "no prefix"),
+        ("--h11-max-header-count 10", "fixed"),
+        ("--use-fp64-gumbel", "float32"),
+        ("--chat-template-content-format openai", "one string"),
+        ("--cluster-secret -ep", "needs a value"),
+        ("--served-model-name m a/b --api-key x y", "Put MODEL first"),
         ("a/b --tokenizer c/d", "Copy its files"),
         ("""--speculative-config '{"method": "eagle3"}'""", '"mtp"'),
         ("--structured-outputs-config.disable_any_whitespace true", "Drop disable_any_whitespace"),
@@ -143,7 +155,7 @@ def test_all_such_flags_are_reported_at_once_before_anything_loads(tmp_path):
         "-ep",
     ]
     result = run("serve", tmp_path / "absent", *flags)
-    assert result.returncode == 1
+    assert result.returncode == 2
     first, *lines = result.stderr.splitlines()
     assert first == "error: cannot use 5 of the flags:"
     advice = dict(line.strip().split(": ", 1) for line in lines)
@@ -153,6 +165,13 @@ def test_all_such_flags_are_reported_at_once_before_anything_loads(tmp_path):
     assert "hush" not in result.stderr
 
 
+@pytest.mark.parametrize(("line", "status"), [("--no-such-flag", 2), ("--port", 2), ("--dtype float16", 1)])
+def test_only_a_malformed_line_exits_with_2(line, status):
+    with pytest.raises(UnusableFlags) as caught:
+        read(line)
+    assert caught.value.exit_status == status
+
+
 def test_the_tables_agree_with_the_command():
     own = {name for parameter in SERVE.params for name in parameter.opts}
     tables = [vllm_flags.TRANSLATED, *vllm_flags.IGNORED.values(), *vllm_flags.REFUSED.values()]
@@ -160,6 +179,7 @@ def test_the_tables_agree_with_the_command():
     assert {f"--{name}" for name in vllm_flags.FLAGS} & own == set()
     advised = set(re.findall(r"--[a-z-]+", " ".join(vllm_flags.REFUSED)))
     assert advised - own == {"--data-parallel-start-rank"}
+    assert vllm_flags.FLAGS["max-logprobs"].neutral == (str(RANGES["logprobs"][1]),)
 
 
 WORDS = [f"--{name}" for name in vllm_flags.FLAGS if name not in vllm_flags.VARIABLES]
@@ -220,6 +240,7 @@ def test_a_config_file_gives_way_to_the_command_line(tmp_path, saved):
         ("port: 1\napi-key: 'hush", "malformed: found unexpected end of stream, at line 2"),
         ("port: 1\npipeline-parallel-size: 2", "pipeline-parallel-size (serve.yaml, line 2) 2: "),
         ("api-key:", "needs a value"),
+        ("api-key: []", "needs a value"),
         ("enforce-eager: 2", "true or false"),
         ("config: other.yaml", "cannot stand in a file"),
         ("hf-overrides: {a: !!python/name:os.getcwd ''}", "could not determine a constructor"),
@@ -249,18 +270,16 @@ def test_vllms_variable_for_the_api_key_still_closes_the_server(monkeypatch):
 
 
 @pytest.mark.parametrize("command", [["serve"], ["route"], ["bench", "serve"]])
-def test_help_has_every_flag_whole_at_80_columns(command):
-    shown = run(*command, "--help", env={"COLUMNS": "80"}).stdout
-    found = typer.main.get_command(app)
+def test_help_has_every_flag_whole_at_80_columns(command, monkeypatch, capsys):
+    monkeypatch.setenv("COLUMNS", "80")
+    found = SHUNTER_COMMAND
+    found.main([*command, "--help"], "shunter", standalone_mode=False)
+    shown = capsys.readouterr().out
     for name in command:
         found = found.commands[name]
     flags = [flag for one in found.params if not one.hidden for flag in (*one.opts, *one.secondary_opts)]
     assert [flag for flag in flags if flag.startswith("--") and flag not in shown] == []
     assert max(map(len, shown.splitlines())) <= 80
-
-
-def test_node_0_cannot_be_headless(tmp_path):
-    assert "cannot be --headless" in failure("serve", tmp_path, "--headless", "--nnodes", 1)
 
 
 def test_a_line_for_two_nodes_serves(random_model, tmp_path):

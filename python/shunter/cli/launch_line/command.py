@@ -21,6 +21,10 @@ NOTE = "shunter.note"  # This key of the context's `meta` holds the log line abo
 class UnusableFlags(InvalidInput):
     """Its message has a line for each flag."""
 
+    def __init__(self, message: str, exit_status: int) -> None:
+        super().__init__(message)
+        self.exit_status = exit_status
+
 
 class LaunchCommand(GroupedCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -32,9 +36,10 @@ class LaunchCommand(GroupedCommand):
         line = _read(args, _vocabulary(options))
         if "help" in line.flags:
             return super().parse_args(ctx, ["--help"])
+        exit_status = 2 if line.problems else 1  # As in every command, 2 means that the line is malformed.
         translation = Translation(line, options)
         if line.problems:
-            raise UnusableFlags(_describe(line.problems))
+            raise UnusableFlags(_describe(line.problems), exit_status)
         os.environ.update(translation.environment)
         ctx.meta[NOTE] = translation.note
         return super().parse_args(ctx, _words(line, options))
@@ -68,8 +73,11 @@ def _read(words: Sequence[str], vocabulary: Vocabulary) -> Line:
         line.problems.append(("--model", "It names another model than MODEL. Give only one."))
     if not line.positionals and model:
         line.positionals = model.values
+    elif not line.positionals and len(line.last_of_several) > 1:  # A wrong guess could take a key for MODEL.
+        lists = " and ".join(f"--{name}" for name in line.last_of_several)
+        line.problems.append((lists, "Each may end in MODEL. Put MODEL first, or name it with --model."))
     elif not line.positionals and line.last_of_several:  # This is the case of `--api-key KEY MODEL`.
-        name, word = line.last_of_several
+        name, word = line.last_of_several.popitem()
         line.flags[name].values = [value for value in line.flags[name].values if value != word] or [word]
         line.positionals = [word]
     return line

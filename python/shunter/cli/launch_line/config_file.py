@@ -12,6 +12,7 @@ from shunter.cli.launch_line.vllm_flags import Arity
 
 MAX_CHARACTERS = 2**20
 NULL_TAG = "tag:yaml.org,2002:null"
+SECRETS = ("api-key", "cluster-secret")
 BOOLEANS = yaml.SafeLoader.bool_values
 
 
@@ -59,11 +60,8 @@ def _read_entry(
                 raise ValueError(f"{where} is longer than {MAX_CHARACTERS} characters")
         return text
 
-    if node.tag == NULL_TAG:
-        if name in (
-            "api-key",
-            "cluster-secret",
-        ):  # A template left it empty, and an open server was not meant.
+    if node.tag == NULL_TAG or (arity is Arity.SEVERAL and node.value == []):
+        if name in SECRETS:  # A template left it empty, and an open server was not meant.
             line.problems.append((where, "It needs a value. To serve without one, remove the key."))
     elif arity is Arity.SWITCH:
         if (wanted := BOOLEANS.get(text_of(node).lower())) is None:
@@ -73,8 +71,7 @@ def _read_entry(
     elif keys:
         set_dotted(line, name, keys, text_of(node), where)
     elif arity is Arity.SEVERAL and isinstance(node, yaml.SequenceNode):
-        if node.value:
-            line.flags[name] = Given(where, [*map(text_of, node.value)])
+        line.flags[name] = Given(where, [*map(text_of, node.value)])
     else:
         line.flags[name] = Given(where, [text_of(node)])
 

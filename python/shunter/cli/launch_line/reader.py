@@ -48,6 +48,10 @@ class Vocabulary:
         longer = [known for known in self.arities if known.startswith(name)]
         return (longer[0], True) if len(longer) == 1 else None  # As argparse does, take any unique beginning.
 
+    def can_be_value(self, word: str) -> bool:
+        """For the word right after a flag that needs one. A random key may begin with a dash."""
+        return not word.startswith("--") and re.split("[=.]", _split_level(word))[0] not in self.short_names
+
     def guess(self, spelling: str) -> str:
         name = spelling.lstrip("-").replace("_", "-")
         close = [known for known in self.arities if known.startswith(name)]
@@ -62,8 +66,8 @@ class Line:
     flags: dict[str, Given] = field(default_factory=dict)
     positionals: list[str] = field(default_factory=list)
     problems: list[tuple[str, str]] = field(default_factory=list)  # Each is a flag and what to do about it.
-    # A flag that took several words, and the last of them, which may be MODEL.
-    last_of_several: tuple[str, str] | None = None
+    # For each flag that took several words, the last of them, which may be MODEL.
+    last_of_several: dict[str, str] = field(default_factory=dict)
 
     def set_key(
         self, name: str, keys: Sequence[str], value: Any, spelling: str, *, extend: bool = False
@@ -92,7 +96,7 @@ def read_words(words: Sequence[str], vocabulary: Vocabulary, line: Line) -> None
         if not _FLAG.match(word):
             line.positionals.append(word)
             continue
-        flag, equals, value = re.sub(r"^-O(?=\w)", "-O=", word).partition("=")
+        flag, equals, value = _split_level(word).partition("=")
         spelling, *keys = flag.split(".")
         values = [value] if equals else []
         if (found := vocabulary.find(spelling)) is None:
@@ -102,7 +106,7 @@ def read_words(words: Sequence[str], vocabulary: Vocabulary, line: Line) -> None
             continue
         name, on = found
         arity = vocabulary.arities[name]
-        if not equals and arity is Arity.ONE and rest and not rest[-1].startswith("--"):
+        if not equals and arity is not Arity.SWITCH and rest and vocabulary.can_be_value(rest[-1]):
             values.append(rest.pop())
         while (
             not equals and arity is Arity.SEVERAL and rest and rest[-1] != "--" and not _FLAG.match(rest[-1])
@@ -119,7 +123,12 @@ def read_words(words: Sequence[str], vocabulary: Vocabulary, line: Line) -> None
             line.flags[name] = Given(spelling, earlier + values, on)
             seen.add(name)
             if len(values) > 1:
-                line.last_of_several = name, values[-1]
+                line.last_of_several[name] = values[-1]
+
+
+def _split_level(word: str) -> str:
+    """-O3 is the one flag whose value may follow without a space."""
+    return re.sub(r"^-O(?=\d$)", "-O=", word)
 
 
 def set_dotted(line: Line, name: str, keys: Sequence[str], text: str, spelling: str) -> None:

@@ -7,7 +7,6 @@ from typing import Any
 from shunter.cli.launch_line import vllm_flags
 from shunter.cli.launch_line.reader import Given, Line, json_value
 from shunter.generation.chat import REASONING_PARSERS, TOOL_CALL_PARSERS
-from shunter.generation.sampling import RANGES
 
 DEFAULT = "it is the default"
 DECLARED = "the checkpoint says how it is quantised"
@@ -191,12 +190,6 @@ class Translation:
 
     def _check_values(self) -> None:
         flags = self._line.flags
-        if given := flags.pop("max-logprobs", None):
-            most = int(RANGES["logprobs"][1])
-            if json_value(given.values[0]) in range(most + 1):
-                self._ignore(_short(given), f"a request may ask for {most}")
-            else:
-                self._refuse(given, f"A request may ask for at most {most} alternatives. Drop it.")
         if "dtype" in flags and flags["dtype"].values == ["float"]:
             flags["dtype"].values = ["float32"]
         for name, given in list(flags.items()):

@@ -54,7 +54,7 @@ VARIABLES = {"download-dir": "HF_HUB_CACHE", "hf-token": "HF_TOKEN"}
 TRANSLATED = """
     data-parallel-address= data-parallel-rpc-port= device-memory-utilization= disable-uvicorn-access-log
     rope-scaling= rope-theta= spec-method= spec-model= spec-tokens= download-dir= hf-token+
-    data-parallel-size-local= data-parallel-start-rank= logging-config= max-logprobs=
+    data-parallel-size-local= data-parallel-start-rank= logging-config=
     structured-outputs-config= tokenizer= tokenizer-revision="""
 
 # These are accepted, for the reason given. None changes an answer, or what a client may ask for.
@@ -72,14 +72,14 @@ IGNORED = {
         mm-encoder-fp8-scale-save-path= mm-encoder-fp8-scale-save-margin= mm-encoder-fp8-scale-save-every-wrap
         mm-tensor-ipc= mm-ipc-gpu-memory-gb= mm-device-do-normalize interleave-mm-strings skip-mm-profiling
         video-pruning-rate= video-pruning-method= disable-chunked-mm-input encoder-cache-size=
-        disable-mm-preprocessor-cache trust-request-mm-kwargs chat-template-content-format=""",
+        disable-mm-preprocessor-cache trust-request-mm-kwargs""",
     "Shunter chooses its own kernels, and compiles nothing": """
         attention-backend= attention-config= moe-backend= linear-backend= kernel-config= mamba-backend=
         mamba-ssu-algorithm= mamba-prefill-backend= gdn-prefill-backend= kda-prefill-backend=
         kda-decode-backend= sparse-indexer-topk-backend= monokernel ir-op-priority=
         enable-flashinfer-autotune disable-cascade-attn compilation-config= optimization-level=
         performance-mode= cudagraph-capture-sizes+ cuda-graph-sizes+ max-cudagraph-capture-size=
-        max-seq-len-to-capture= jit-monitor-mode= jit-monitor-verbose model-impl= use-fp64-gumbel
+        max-seq-len-to-capture= jit-monitor-mode= jit-monitor-verbose model-impl=
         enable-batch-sharded-sampling guided-decoding-backend= allow-deprecated-quantization""",
     "the collectives are built in": """
         all2all-backend= all2all-timeout-seconds= disable-custom-all-reduce dp-sync-interval=
@@ -89,10 +89,12 @@ IGNORED = {
     "Shunter lays out its own KV cache": """
         block-size= swap-space= prefix-caching-hash-algo= prefix-cache-retention-interval= prefix-match-unit=
         enable-extensible-kv-cache disable-hybrid-kv-cache-manager kv-sharing-fast-prefill swa-bounded-replay
-        mamba-cache-mode= mamba-cache-dtype= mamba-ssm-cache-dtype= mamba-block-size=
-        enable-mamba-shared-prefix-checkpoint enable-mamba-cache-stochastic-rounding
-        mamba-cache-philox-rounds= use-replayssm replayssm-buffer-len= enable-cumem-allocator
+        mamba-cache-mode= mamba-block-size= enable-mamba-shared-prefix-checkpoint
+        use-replayssm replayssm-buffer-len= enable-cumem-allocator
         preemption-mode= use-v2-block-manager""",
+    "the recurrent state is always float32": """
+        mamba-cache-dtype= mamba-ssm-cache-dtype= enable-mamba-cache-stochastic-rounding
+        mamba-cache-philox-rounds=""",
     "they tune vLLM's scheduler": """
         long-prefill-token-threshold= long-prefill-token-threshold-adaptive max-num-partial-prefills=
         async-scheduling
@@ -106,10 +108,8 @@ IGNORED = {
         pt-load-map-location= shuffle-safetensors-files max-parallel-loading-workers=""",
     "they tune vLLM's HTTP server": """
         uvicorn-log-level= disable-fastapi-docs enable-offline-docs disable-frontend-multiprocessing
-        h11-max-incomplete-event-size= h11-max-header-count= renderer-num-workers= root-path=
-        fail-on-environ-validation log-error-stack enable-flash-late-interaction
+        renderer-num-workers= fail-on-environ-validation log-error-stack enable-flash-late-interaction
         endpoint-plugin-stop-timeout= cohere-is-reasoning-model cohere-format=""",
-    "an allowed origin may use every method and header": "allowed-methods= allowed-headers=",
     "each request gets a log line, which never has its prompt": """
         enable-log-requests max-log-len= enable-log-deltas""",
     "they add detail to vLLM's own metrics and traces": """
@@ -186,6 +186,10 @@ REFUSED = {
         skip-tokenizer-init tokens-only enable-prompt-token-ids return-tokens-as-token-ids""",
     "Use --quantization, or write a checkpoint with `shunter quantize`.": "quantization-config=",
     "Log-probabilities are always the model's raw ones. Drop it.": "logprobs-mode=raw_logprobs",
+    "A request may always ask for up to 20 alternatives, and no more. Drop it.": "max-logprobs=20",
+    "Sampling draws its noise in float32. Drop it.": "use-fp64-gumbel",
+    "A template gets each message's content as one string. Drop it, or adapt the --chat-template.": """
+        chat-template-content-format=auto,string""",
     "Weights cannot be swapped or put aside while serving. Restart the server instead.": """
         enable-sleep-mode weight-transfer-config= model-share-config= checkpoint-prepare-on-startup""",
     "Responses do not have these fields. Drop it; the log and /metrics have timings and acceptance.": """
@@ -195,6 +199,11 @@ REFUSED = {
     "Shunter speaks plain HTTP on --host and --port. Put a proxy in front of it for this.": """
         ssl-keyfile= ssl-certfile= ssl-ca-certs= ssl-cert-reqs=0 ssl-ciphers= uds= middleware= grpc
         grpc-port= sse-keep-alive-interval=0""",
+    "The routes have no prefix. Drop it, and have the proxy strip its own.": "root-path=",
+    "The limits on headers are fixed. Drop it, or set others in a proxy.": """
+        h11-max-incomplete-event-size= h11-max-header-count=""",
+    "An allowed origin may use every method and header. Drop it, or narrow them in a proxy.": """
+        allowed-methods=["*"] allowed-headers=["*"]""",
     "Browsers send no cookies to Shunter. Drop it, and have pages send a bearer token.": "allow-credentials",
     "Shunter does not have these routes. Drop it; /metrics has the load, and /tokenize counts tokens.": """
         enable-server-load-tracking enable-tokenizer-info-endpoint enable-scale-out""",
