@@ -21,7 +21,7 @@ from shunter.http.json_limits import check_value_counts
 from shunter.http.shared import SharedNumbers
 from shunter.server.answer_budget import AnswerBudget, Reservation
 from shunter.server.buffered_answer import BufferedAnswer
-from shunter.server.input_processor import process_input
+from shunter.server.preparation.input_processor import process_input
 
 READ_SECONDS = 0.01  # Reading stops for the engine's tokens this often, since grammars wait for their masks.
 PACKED_AT_ONCE = 64  # A request's tokens are packed in blocks of this many.

@@ -67,7 +67,7 @@ def route(
     # The imports are here so that the other commands do not wait for aiohttp.
     from shunter.http.app import allow_many_connections, listen
     from shunter.http.metrics import check_prefix
-    from shunter.http.supervisor import MAX_PROCESSES
+    from shunter.http.processes.supervisor import MAX_PROCESSES
     from shunter.router.serve import default_process_count, serve
 
     check_range("--port", port, 0, 65535)

@@ -92,7 +92,7 @@ def serve(
     from shunter.http.app import allow_many_connections, listen
     from shunter.http.loading import refusing_while_loading
     from shunter.http.metrics import check_prefix
-    from shunter.http.supervisor import MAX_PROCESSES
+    from shunter.http.processes.supervisor import MAX_PROCESSES
     from shunter.server import serve as server
 
     if note := context.meta.get(NOTE):

@@ -14,7 +14,7 @@ from shunter.http.app import CLOSE_GRACE_SECONDS, serving_http, url_of
 from shunter.http.connections import Listener
 from shunter.http.errors import ApiError
 from shunter.http.lifecycle import Lifecycle
-from shunter.http.supervisor import serve_in_processes
+from shunter.http.processes.supervisor import serve_in_processes
 from shunter.observability import process
 from shunter.router import discovery, health_check, replica_pool
 from shunter.router.admission import Admission

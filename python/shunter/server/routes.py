@@ -22,7 +22,7 @@ from shunter.server.answer_budget import AnswerBudget
 from shunter.server.delivery import Delivery
 from shunter.server.metrics import Metrics
 from shunter.server.output_processor import OutputProcessor
-from shunter.server.preparer import Preparer
+from shunter.server.preparation.preparer import Preparer
 from shunter.server.write_pacer import WritePacer
 
 

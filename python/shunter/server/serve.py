@@ -19,11 +19,11 @@ from shunter.http.errors import ApiError, engine_failure
 from shunter.http.lifecycle import Lifecycle
 from shunter.http.metrics import DEFAULT_PREFIX
 from shunter.http.middleware import has_bearer_token, require_cluster_secret
-from shunter.http.supervisor import FrontEndFailed, serve_in_processes
-from shunter.server.decoder import DecoderRoutes
+from shunter.http.processes.supervisor import FrontEndFailed, serve_in_processes
+from shunter.server.disaggregation.decoder import DecoderRoutes
+from shunter.server.disaggregation.prefiller import PrefillerRoutes
 from shunter.server.engine_poller import EnginePoller
 from shunter.server.metrics import Metrics
-from shunter.server.prefiller import PrefillerRoutes
 from shunter.server.routes import Routes
 
 log = logging.getLogger(__name__)
@@ -103,8 +103,8 @@ async def _serve_linked(
     logging.disable(logging.NOTSET)
     if model.text_settings != text_settings:
         raise Error(
-            "the tokenizer, the chat template or generation_config.json has changed since the server started, "
-            "so a new front process would answer differently from the others"
+            "the tokenizer, the chat template or generation_config.json has changed since the server "
+            "started, so a new front process would answer differently from the others"
         )
     await _serve(model, listener, options, lifecycle, lambda: None)
 

@@ -16,9 +16,10 @@ from shunter.generation.grammar.matcher import MaskJob
 from shunter.generation.grammar.trial import OutOfTime, TrialCompiler
 from shunter.generation.structured_output import GrammarCompiler, GrammarKey, NotCompiled
 from shunter.http.errors import ApiError
-from shunter.server import grammar_bitmasks, grammar_loader
+from shunter.server import grammar_bitmasks
 from shunter.server.grammar_bitmasks import BitmaskWorkers
-from shunter.server.grammar_loader import GrammarLoader
+from shunter.server.preparation import grammar_loader
+from shunter.server.preparation.grammar_loader import GrammarLoader
 from shunter.text.chat.output_parser import OutputSpec
 from shunter.text.grammar.output import OutputConstraint
 from shunter.text.grammar.recipe import grammar_recipe

@@ -14,10 +14,10 @@ from shunter.generation.model import Model
 from shunter.generation.options import EngineOptions
 from shunter.http.errors import ApiError
 from shunter.http.shared import SharedNumbers
-from shunter.server import lanes
-from shunter.server import preparer as preparer_module
-from shunter.server.input_processor import process_input
-from shunter.server.preparer import SHORT_BODY_BYTES, Preparer
+from shunter.server.preparation import lanes
+from shunter.server.preparation import preparer as preparer_module
+from shunter.server.preparation.input_processor import process_input
+from shunter.server.preparation.preparer import SHORT_BODY_BYTES, Preparer
 from shunter.text.cancellation import Abandoned, stop_if_abandoned
 
 ROUTES = {route.path: route for api in APIS for route in api.routes}

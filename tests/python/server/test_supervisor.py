@@ -16,7 +16,7 @@ from serving import WAIT_SECONDS, launch, wait_for
 
 @contextmanager
 def toy(count=2, shutdown_timeout=1000, setting="pass"):
-    program = "import toy_front; from shunter.http import supervisor"
+    program = "import toy_front; from shunter.http.processes import supervisor"
     command = [sys.executable, "-c", f"{program}; {setting}; toy_front.main()", count, shutdown_timeout]
     with launch(*command, env={"TOY_SECRET": "sesame", "PYTHONPATH": os.pathsep.join(sys.path)}) as server:
         yield server.wait_until_listening()

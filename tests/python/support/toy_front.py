@@ -12,7 +12,7 @@ from shunter._core import Error
 from shunter.http.app import allow_many_connections, listen, serving_http, url_of
 from shunter.http.metrics import Registry, scrape_response
 from shunter.http.middleware import render_errors
-from shunter.http.supervisor import serve_in_processes
+from shunter.http.processes.supervisor import serve_in_processes
 from shunter.observability import process
 
 

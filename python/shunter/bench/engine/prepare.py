@@ -15,7 +15,7 @@ from shunter.generation.grammar.matcher import GrammarMatcher, MaskJob
 from shunter.generation.model import Model
 from shunter.http.shared import SharedNumbers
 from shunter.server.grammar_bitmasks import MASKS_PER_TURN
-from shunter.server.preparer import Preparer
+from shunter.server.preparation.preparer import Preparer
 
 TOOLS = 20
 RESULT_CHARACTERS = 1500

@@ -22,9 +22,9 @@ from shunter.generation.structured_output import GrammarKey, NotCompiled
 from shunter.http.body_budget import BYTES_PER_TOKEN, BodyBudget
 from shunter.http.json_limits import check_value_counts
 from shunter.http.shared import SharedNumbers
-from shunter.server.grammar_loader import GrammarLoader
-from shunter.server.input_processor import choice_count, grows_only_with_its_text, process_input
-from shunter.server.lanes import Lane
+from shunter.server.preparation.grammar_loader import GrammarLoader
+from shunter.server.preparation.input_processor import choice_count, grows_only_with_its_text, process_input
+from shunter.server.preparation.lanes import Lane
 
 # Preparing a body of this size takes about as long as the two wake-ups that a worker thread would cost.
 SHORT_BODY_BYTES = 4096

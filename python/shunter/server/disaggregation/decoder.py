@@ -16,9 +16,9 @@ from shunter.http.lifecycle import Lifecycle
 from shunter.http.link import BATCH_BYTES
 from shunter.http.protocol import Events, Fill, Generate, Message
 from shunter.server.delivery import Delivery
-from shunter.server.journal import Journal
-from shunter.server.replica import ReplicaRoutes
-from shunter.server.router_link import Call, check_version
+from shunter.server.disaggregation.journal import Journal
+from shunter.server.disaggregation.replica import ReplicaRoutes
+from shunter.server.disaggregation.router_link import Call, check_version
 from shunter.server.routes import Routes
 
 MAX_BACKLOG_BYTES = 4 * 2**20  # A stream that finds this much unsent on its link waits until that has left.

@@ -6,7 +6,7 @@ from functools import partial
 
 from shunter.generation.grammar.trial import OutOfTime
 from shunter.generation.structured_output import GrammarCompiler, GrammarKey
-from shunter.server.lanes import Lane
+from shunter.server.preparation.lanes import Lane
 
 # A schema's size does not tell its cost, so a small one counts as quick until it has taken this long.
 QUICK_CPU_SECONDS = 0.1

@@ -11,7 +11,7 @@ from shunter.generation.model import Model
 from shunter.http import protocol
 from shunter.http.errors import ApiError
 from shunter.http.lifecycle import Lifecycle
-from shunter.server.router_link import Call, RouterLink, check_version
+from shunter.server.disaggregation.router_link import Call, RouterLink, check_version
 from shunter.server.routes import Routes
 
 BINARY = {"Content-Type": "application/octet-stream"}

@@ -23,8 +23,8 @@ import uvloop
 
 from shunter._core import Error
 from shunter.http.connections import CONNECTIONS_A_TURN, Acceptor
-from shunter.http.front_process import MAX_MESSAGE_BYTES, Main, Message, Pulse, Start, send
 from shunter.http.lifecycle import STOP_SIGNALS
+from shunter.http.processes.front_process import MAX_MESSAGE_BYTES, Main, Message, Pulse, Start, send
 from shunter.http.shared import SharedNumbers
 from shunter.observability import process
 
@@ -40,7 +40,9 @@ DEATH_WINDOW_SECONDS = 60
 MAX_LEAD = 32
 
 # The arguments are the supervisor's sys.path, so that the child imports the same code.
-_PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; from shunter.http.front_process import main; main()"
+_PROGRAM = (
+    "import sys; sys.path[:] = sys.argv[1:]; from shunter.http.processes.front_process import main; main()"
+)
 
 log = logging.getLogger(__name__)
 

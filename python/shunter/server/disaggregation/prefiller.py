@@ -15,8 +15,8 @@ from shunter.http import protocol
 from shunter.http.errors import ApiError
 from shunter.http.lifecycle import Lifecycle
 from shunter.http.request_log import current_record
-from shunter.server.replica import ReplicaRoutes
-from shunter.server.router_link import Call
+from shunter.server.disaggregation.replica import ReplicaRoutes
+from shunter.server.disaggregation.router_link import Call
 from shunter.server.routes import Routes
 
 log = logging.getLogger(__name__)

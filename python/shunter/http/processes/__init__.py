@@ -1,0 +1,1 @@
+"""Several front processes that act as one server."""

@@ -1,0 +1,1 @@
+"""A prefiller's and a decoder's side of the links from a router."""
