@@ -127,7 +127,8 @@ class Admission:
     def _admit(self) -> None:
         for needs in sorted(self._queues, key=lambda needs: not needs.is_retry):
             queue = self._queues[needs]
-            error = None if self._pool.decoders or needs.is_resuming else self._pool.unusable()
+            may_wait = self._pool.decoders or needs.is_resuming or self._pool.is_reconnecting()
+            error = None if may_wait else self._pool.unusable()
             while queue and (outcome := error or self._take_slot(needs, queue)):
                 queue.popitem(last=False)[0].set_result(outcome)
             if not queue:

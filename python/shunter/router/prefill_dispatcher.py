@@ -25,8 +25,6 @@ from shunter.router.replica_link import Call
 from shunter.router.replica_pool import ReplicaPool
 from shunter.text.context_overflow import ContextOverflow
 
-RECONNECT_SECONDS = 2  # A prefiller whose link broke gets this long to answer on a new one.
-
 
 @dataclass
 class _Sequence:
@@ -34,7 +32,6 @@ class _Sequence:
     failures: list[ReplicaError] = field(default_factory=list)
     tried: set[str] = field(default_factory=set)  # This and `refusing` hold prefillers' instance ids.
     refusing: set[str] = field(default_factory=set)
-    lost_prefiller: bool = False
 
 
 def choose_prefiller(candidates: Iterable[Replica], order: PrefillRequest, tried: set[str]) -> Replica | None:
@@ -109,7 +106,7 @@ class PrefillDispatcher:
             try:
                 prefiller = self._next_prefiller(sequence)
             except ApiError:
-                patience = max(self._patience(), RECONNECT_SECONDS if sequence.lost_prefiller else 0)
+                patience = max(self._patience(), self._client.timeout if self._pool.is_reconnecting() else 0)
                 if time.monotonic() - began >= patience or not self._can_wait_out(sequence):
                     raise
                 waits += 1
@@ -124,7 +121,6 @@ class PrefillDispatcher:
                 sequence.failures.append(failure)
                 sequence.tried.add(instance)
                 if not isinstance(failure, Refused | Unreachable):
-                    sequence.lost_prefiller = True
                     # This follows the last attempt too: the KV may have arrived, and only the decoder knows.
                     self._call.send(Reissue(self._call.number, order.sequence))
                     return

@@ -78,7 +78,7 @@ class Proxy:
         except ApiError as error:
             if recovery.is_suspect and error.status >= 500:
                 self._bans.add(request.tenant, request.body)
-            if error.code == "queue_timeout" and recovery.is_resuming:
+            if error.code == "queue_timeout" and recovery.failures:
                 message = f"decode failed: {describe(recovery.failures)}; then {error}"
                 raise ApiError(503, message, code="decode_failed") from None
             raise
@@ -117,7 +117,7 @@ class Proxy:
                     return await self._follow(call, slot, request, recovery)
             except ReplicaError as failure:
                 request.response.drop_parts()
-                recovery.record(decoder, failure)
+                recovery.record(decoder, failure, was_paused=request.response.is_full)
                 return None
             finally:
                 request.response.on_pressure = None

@@ -90,7 +90,7 @@ class Recovery:
         self.accepted = self.made_tokens = False
         self.tried.add(decoder.status.instance)
 
-    def record(self, decoder: Replica, failure: ReplicaError) -> None:
+    def record(self, decoder: Replica, failure: ReplicaError, *, was_paused: bool) -> None:
         """Notes how the attempt failed. Raises ApiError if there is to be no other."""
         worth_retrying(failure)
         if self.made_tokens:
@@ -102,7 +102,7 @@ class Recovery:
         died = not is_gone(failure) and (
             not isinstance(failure, Refused) or (self.accepted and failure.error.code == "engine_failed")
         )
-        if died and self.received:
+        if died and self.received and not (was_paused and self.accepted):  # A paused request does not run.
             self._strikes += 1
             self._losses.append(failure)
             self._lost_decoders.add(decoder.url)

@@ -21,6 +21,7 @@ class Replica:
         self.is_new = True  # It has neither answered a poll nor been marked down.
         # This says why the replica is down, and is None while it is up.
         self.problem: str | None = "it has not answered yet"
+        self.is_reconnecting = False  # It is down only for a broken link, and has not been dialled since.
         self.load = load
         self.links: dict[int, ReplicaLink] = {}  # The keys are the indices of its front processes.
         self.queries = Interruptible()
@@ -60,5 +61,5 @@ class Replica:
         self.status = status
         self.settings = frozenset(status.settings)
         self.answer_settings = (self.settings, status.model, status.max_model_len, status.text_settings)
-        self.problem, self.is_new = None, False
+        self.problem, self.is_new, self.is_reconnecting = None, False, False
         self.load.end_poll(status.queued_tokens if self.role == "prefill" else status.sequences)

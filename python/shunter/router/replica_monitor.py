@@ -94,9 +94,10 @@ class ReplicaMonitor:
                         self._add(spare.pop(), status)
         except (ReplicaError, TimeoutError) as error:
             if not replica.links:
-                self._pool.mark_down(
-                    replica, error.cause if isinstance(error, ReplicaError) else self._silent
-                )
+                replica.is_reconnecting = False
+                cause = error.cause if isinstance(error, ReplicaError) else self._silent
+                self._pool.mark_down(replica, cause)
+                self._pool.on_capacity()
         finally:
             self.has_dialled.set()
             await asyncio.gather(*map(hang_up, spare))
@@ -119,6 +120,7 @@ class ReplicaMonitor:
                 await link.run()
                 cause = "its connection broke"
             del self._carriers[link]
+            self._replica.is_reconnecting = True
             self._drop(link, cause)
             if self._may_redial:  # This holds once a round, since a link may break as soon as it is made.
                 self._may_redial = False

@@ -64,6 +64,10 @@ class ReplicaPool:
         self._log_changes()
         self.on_capacity()
 
+    def is_reconnecting(self) -> bool:
+        """While this holds, a request that finds no replica waits, since one may be back in a moment."""
+        return any(replica.is_reconnecting for replica in self.replicas.values())
+
     def check_usable(self) -> None:
         if not self.decoders:
             raise self.unusable()

@@ -257,6 +257,21 @@ async def test_a_decoder_that_sends_tokens_lives_though_it_answers_no_poll(clust
         assert (decoder.dials, decoder.cancelled) == (1, 0)
 
 
+@pytest.mark.parametrize("role", [0, 1], ids=["prefiller", "decoder"])
+@in_cluster
+async def test_a_request_that_arrives_while_a_broken_link_is_made_again_waits_for_it(cluster, role):
+    fakes = await cluster.prefiller(), await cluster.decoder()
+    router = await cluster.router(*fakes)
+    fakes[role].awake.clear()
+    for _, transport in fakes[role].links.values():
+        transport.abort()
+    await router.has(1, fakes[role].ROLE, "down")
+    asking = router.ask()
+    await router.reaches("router_requests_waiting", 1)
+    fakes[role].awake.set()
+    assert await asking == ANSWER
+
+
 @in_cluster
 async def test_the_queue_is_told_when_the_last_prefiller_dies(cluster):
     prefiller, decoder = await cluster.prefiller(), await cluster.decoder()

@@ -87,14 +87,15 @@ async def test_a_resumed_stream_outwaits_full_decoders_and_full_prefillers(clust
 
 
 @in_cluster
-async def test_a_stream_that_was_paused_resumes_paused(cluster):
-    doomed, spare = await cluster.decoder(100), await cluster.decoder()
-    router = await cluster.router(await cluster.prefiller(), doomed, spare)
+async def test_a_stream_that_was_paused_resumes_paused_and_is_blamed_for_no_death(cluster):
+    decoders = [await cluster.decoder(100), *[await cluster.decoder() for _ in range(3)]]
+    router = await cluster.router(await cluster.prefiller(), *decoders)
     async with router.post(stream=True) as stalled:
-        await until(lambda: doomed.paused)
-        await doomed.polled()
-        await doomed.kill()
-        await until(lambda: spare.paused)
+        for doomed in decoders[:3]:
+            await until(lambda doomed=doomed: doomed.paused)
+            await doomed.polled()
+            await doomed.kill()
+        await until(lambda: decoders[3].paused)
         assert parse_events(await stalled.read())[-3:] == [2, 3, "[DONE]"]
 
 

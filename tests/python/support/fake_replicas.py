@@ -126,8 +126,11 @@ class Fake:
         front = self.next_fronts.pop(0) if self.next_fronts else self.dials % self.status["fronts"]
         self.dials += 1
         socket = web.WebSocketResponse(max_msg_size=0)
-        await socket.prepare(request)
-        await socket.send_bytes(msgspec.msgpack.encode(self._report(front)))
+        try:
+            await socket.prepare(request)
+            await socket.send_bytes(msgspec.msgpack.encode(self._report(front)))
+        except ConnectionError:
+            return web.Response()
         link, calls, tasks = Link(socket), {}, {}
 
         async def answer_poll():

@@ -51,9 +51,12 @@ class RouterLink:
         self._link = Link(self._socket)
         self._calls: dict[int, tuple[Call, asyncio.Task[None]]] = {}
 
-    async def serve(self) -> web.WebSocketResponse:
+    async def serve(self) -> web.StreamResponse:
         greeting = msgspec.msgpack.encode(self._status())
-        await self._socket.prepare(self._request)
+        try:
+            await self._socket.prepare(self._request)
+        except ConnectionError:  # The router has given up on this dial.
+            return web.Response()
         closing = asyncio.create_task(self._close_at_shutdown())
         try:
             with suppress(ConnectionError):
