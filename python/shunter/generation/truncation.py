@@ -38,12 +38,12 @@ def _encode_end(
 ) -> list[int]:
     """Tokenizes ever more of the end that stays, so that what is dropped costs little."""
     text = prompt.marked if isinstance(prompt, GuardedText) else prompt
-    characters = max(6 * count, SLICE_CHARACTERS)
+    characters = max(count, SLICE_CHARACTERS)
     while True:
         end = text[_kept(characters, side)]
         tokens = tokenizer.encode(
             GuardedText(end) if isinstance(prompt, GuardedText) else end,
-            limit=characters,
+            limit=4 * characters,  # No character takes more tokens than that.
             add_special_tokens=add_special_tokens,
         )
         if characters >= len(text) or len(tokens) >= count + TOKENS_PER_CUT:

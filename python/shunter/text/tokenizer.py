@@ -21,6 +21,8 @@ VOCABULARIES: dict[str, Callable[[Path], Vocabulary]] = {
 }
 # A long text is counted a slice at a time, so that refusing it costs no more than accepting one that fits.
 SLICE_CHARACTERS = 32_768
+# The library takes over 100 bytes for each byte that it tokenizes in one call.
+MAX_SEGMENT_BYTES = 8 << 20
 # A cut between slices is taken to add this many tokens at worst. It splits one word or one added token.
 TOKENS_PER_CUT = 64
 # DeepSeek does not flag its turn markers as special. Tags such as </think> must stay whole for templates.
@@ -105,14 +107,20 @@ class Tokenizer:
         it has another name. With a `cache_salt`, it uses the cache."""
         text = str(prompt)
         _require_unicode(text)
-        may_be_far_past = len(text) > max(4 * limit, SLICE_CHARACTERS)
+        # A prompt that is a little too long is counted to its end, so that the error can say by how much.
+        is_long = len(text) > max(4 * limit, SLICE_CHARACTERS)
+        most = limit if is_long else limit + limit // 4 + SLICE_CHARACTERS
         before, after = self._vocabulary.around if add_special_tokens else ([], [])
         ids = array("i", before)
         for piece in prompt.marked.split(CUT) if isinstance(prompt, GuardedText) else [text]:
             for segment in self._segmenter.split(piece):
                 stop_if_abandoned()
-                if may_be_far_past:
-                    self._refuse_if_past(limit, limit_name, len(ids), segment)
+                if (at_least := self._count_if_long(segment, len(ids), most)) > most:
+                    if limit_name is None:
+                        raise ContextOverflow(limit, at_least, at_least=True)
+                    raise InvalidInput(
+                        f"the prompt has at least {at_least} tokens, but {limit_name} is {limit}"
+                    )
                 ids.extend(self._encode_segment(segment, cache_salt))
         ids.extend(after)
         return ids
@@ -133,16 +141,20 @@ class Tokenizer:
         self.cache.put(salt, segment, ids)
         return ids
 
-    def _refuse_if_past(self, limit: int, limit_name: str | None, at_least: int, segment: str) -> None:
-        """`at_least` counts the tokens before `segment`, which is long only if it has no words to cut at."""
-        if len(segment) > 4 * SLICE_CHARACTERS:
-            for start in range(0, len(segment), SLICE_CHARACTERS):
-                if at_least > limit:
-                    break
-                stop_if_abandoned()
-                at_least += len(self._vocabulary.encode(segment[start : start + SLICE_CHARACTERS]))
-                at_least -= TOKENS_PER_CUT
-        if at_least > limit and limit_name is None:
-            raise ContextOverflow(limit, at_least, at_least=True)
-        if at_least > limit:
-            raise InvalidInput(f"the prompt has at least {at_least} tokens, but {limit_name} is {limit}")
+    def _count_if_long(self, segment: str, count: int, most: int) -> int:
+        """Adds to `count` a lower bound on the tokens of a segment that had no words to cut at, until that
+        passes `most`."""
+        if len(segment) <= 4 * SLICE_CHARACTERS:
+            return count
+        if (size := len(segment.encode())) <= min(most - count, MAX_SEGMENT_BYTES):
+            return count
+        for start in range(0, len(segment), SLICE_CHARACTERS):
+            if count > most:
+                return count
+            stop_if_abandoned()
+            count += len(self._vocabulary.encode(segment[start : start + SLICE_CHARACTERS])) - TOKENS_PER_CUT
+        if count <= most and size > MAX_SEGMENT_BYTES:
+            raise InvalidInput(
+                f"the prompt has {size} bytes with no break in them, but the limit is {MAX_SEGMENT_BYTES}"
+            )
+        return count

@@ -7,8 +7,11 @@ import pytest
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
+from shunter import InvalidInput
 from shunter.text import segments
+from shunter.text import tokenizer as tokenizer_module
 from shunter.text.cancellation import Abandoned, stopped_by
+from shunter.text.context_overflow import ContextOverflow
 from shunter.text.tokenizer import Tokenizer
 from shunter.text.vocabularies import JsonVocabulary
 
@@ -126,3 +129,20 @@ def test_a_long_text_goes_in_slices_and_stops_once_abandoned(tmp_path, tokenized
     with stopped_by(abandoned), pytest.raises(Abandoned):
         ours.encode(text, limit=10**6)
     assert sum(tokenized) < 2000
+
+
+@pytest.mark.parametrize("unit", ["\U0001f682", "\U0001f682 a"])
+def test_a_short_text_with_far_too_many_tokens_is_never_tokenized_whole(tmp_path, tokenized, unit):
+    library = library_of("qwen")
+    library.model = models.BPE(
+        {letter: at for at, letter in enumerate(pre_tokenizers.ByteLevel.alphabet())}, []
+    )
+    with pytest.raises(ContextOverflow, match="at least"):
+        load(library, tmp_path).encode(unit * (400_000 // len(unit)), limit=100_000)
+    assert sum(tokenized) < 150_000
+
+
+def test_a_run_with_no_break_has_a_limit_even_if_it_would_fit(tmp_path, monkeypatch):
+    monkeypatch.setattr(tokenizer_module, "MAX_SEGMENT_BYTES", 150_000)
+    with pytest.raises(InvalidInput, match="150001 bytes with no break"):
+        load(library_of("qwen"), tmp_path).encode("x" * 150_001, limit=10**6)
