@@ -96,6 +96,15 @@ struct EngineOptions {
   std::function<void(int64_t done_bytes, int64_t total_bytes)> on_progress;
 };
 
+/// Reasoning that has not ended after `tokens` tokens is followed by `end_token`.
+struct ThinkingBudget {
+  int tokens = 0;
+  int32_t end_token = 0;
+  /// The output reasons only if this is its first token, which does not count. Unset: the prompt has opened
+  /// it.
+  std::optional<int32_t> start_token;
+};
+
 struct SamplingParams {
   std::optional<int> max_tokens;  ///< Unset: until the context is full.
   float temperature = 1;
@@ -114,6 +123,7 @@ struct SamplingParams {
       ignored_eos_ids;  ///< End tokens that stop nothing, but that `min_tokens` holds back too.
   std::vector<int32_t> allowed_token_ids;       ///< If not empty, no other token is drawn.
   std::vector<std::vector<int32_t>> bad_words;  ///< The output holds none of these runs of tokens.
+  std::optional<ThinkingBudget> thinking_budget;
 };
 
 /// Sets of tokens, one after another, of (vocab_size + 31) / 32 words each. Token t is in a set if bit t % 32

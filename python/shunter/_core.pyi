@@ -69,6 +69,9 @@ class EngineOptions:
     master_port: int
     cluster_secret: str
 
+class ThinkingBudget:
+    def __init__(self, tokens: int, end_token: int, start_token: int | None = None) -> None: ...
+
 class SamplingParams:
     max_tokens: int | None
     temperature: float
@@ -86,6 +89,7 @@ class SamplingParams:
     ignored_eos_ids: list[int]
     allowed_token_ids: list[int]
     bad_words: list[list[int]]
+    thinking_budget: ThinkingBudget | None
 
 class Prompt:
     """Token ids at 4 bytes each. Requests that are given the same Prompt share one copy of them."""

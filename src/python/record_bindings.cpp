@@ -103,6 +103,10 @@ SharedPrompt share(std::vector<int32_t> tokens) {
 }
 
 void bind_request(nb::module_& module) {
+  nb::class_<ThinkingBudget>(module, "ThinkingBudget")
+      .def(nb::init<int, int32_t, std::optional<int32_t>>(), nb::arg("tokens"), nb::arg("end_token"),
+           nb::arg("start_token") = nb::none());
+
   nb::class_<SamplingParams>(module, "SamplingParams")
       .def(nb::init<>())
       .def_rw("max_tokens", &SamplingParams::max_tokens, nb::for_setter(nb::arg("value").none()))
@@ -120,7 +124,8 @@ void bind_request(nb::module_& module) {
       .def_rw("min_tokens", &SamplingParams::min_tokens)
       .def_rw("ignored_eos_ids", &SamplingParams::ignored_eos_ids)
       .def_rw("allowed_token_ids", &SamplingParams::allowed_token_ids)
-      .def_rw("bad_words", &SamplingParams::bad_words);
+      .def_rw("bad_words", &SamplingParams::bad_words)
+      .def_rw("thinking_budget", &SamplingParams::thinking_budget, nb::for_setter(nb::arg("value").none()));
 
   nb::class_<Prompt>(module, "Prompt")
       .def(

@@ -21,7 +21,7 @@ from shunter.generation.options import EngineOptions
 from shunter.generation.progress import loading_bar
 from shunter.generation.sampling import RANGES, SamplingParams, check_range
 from shunter.generation.structured_output import GrammarCompiler, GrammarKey, GrammarMatcher
-from shunter.generation.token_bans import set_bans, spell_bad_words
+from shunter.generation.token_bans import set_bans, set_thinking_budget, spell_bad_words
 from shunter.text.chat.output_parser import OutputSpec
 from shunter.text.context_overflow import ContextOverflow
 from shunter.text.grammar.output import OutputConstraint
@@ -156,6 +156,10 @@ class Model:
         if params.stop_strings:
             self.require_tokenizer("a stop string")
         sampling = self._sampling(params, room=self.info.max_model_len - len(prompt))
+        # Where the output is not parsed, a grammar binds all of it, and leaves no room for reasoning.
+        may_reason = self.chat.may_reason and (spec is not None or matcher is None)
+        if may_reason and (budget := params.thinking_token_budget) is not None:
+            set_thinking_budget(sampling, budget, prompt, spec, self.require_tokenizer("a thinking budget"))
         if matcher is not None and params.ignore_eos:
             raise InvalidInput("ignore_eos cannot go with a schema, which only an end token can follow")
         mask = b"" if matcher is None else matcher.bitmasks()

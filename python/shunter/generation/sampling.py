@@ -22,6 +22,7 @@ RANGES: dict[str, tuple[float, float]] = {
     "n": (1, 128),
     "max_tokens": (1, 2**31 - 1),
     "min_tokens": (0, 2**31 - 1),
+    "thinking_token_budget": (-1, 2**31 - 1),
     "temperature": (0, 100),
     "top_k": (-1, 2**31 - 1),
     "top_p": (0, 1),
@@ -60,6 +61,7 @@ class SamplingParams:
     # None means the checkpoint's max_new_tokens, or else until the context is full.
     max_tokens: int | None = 16
     min_tokens: int = 0  # No end token, stop token or stop string ends the output within this many tokens.
+    thinking_token_budget: int | None = None  # Reasoning ends after so many tokens. -1 is no limit.
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None

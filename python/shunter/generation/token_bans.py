@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from shunter import _core
 from shunter._core import InvalidInput
 from shunter.generation.sampling import MAX_BAD_WORD_TOKENS, SamplingParams, check_range
+from shunter.text.chat.output_parser import END_THINK, THINK, OutputSpec
 from shunter.text.tokenizer import Tokenizer
 
 
@@ -45,3 +46,26 @@ def set_bans(
         banned.update(end_tokens, sampling.stop_token_ids)
     if banned.issuperset(params.allowed_token_ids):
         raise InvalidInput("every token of allowed_token_ids is banned by bad_words or min_tokens")
+
+
+def set_thinking_budget(
+    sampling: _core.SamplingParams,
+    budget: int,
+    prompt: Sequence[int],
+    spec: OutputSpec | None,
+    tokenizer: Tokenizer,
+) -> None:
+    """Call it once the other fields of `sampling` are set. `spec` is None if the output is not parsed."""
+    if not 0 <= budget < (sampling.max_tokens or 0):
+        return
+    start, end = tokenizer.token_id(THINK), tokenizer.token_id(END_THINK)
+    if start is None or end is None:
+        raise InvalidInput(f"a thinking budget needs {THINK} and {END_THINK} to be tokens of this model")
+    if [end] in sampling.bad_words or end not in (sampling.allowed_token_ids or [end]):
+        raise InvalidInput(f"a thinking budget needs {END_THINK}, but bad_words or allowed_token_ids bans it")
+    if spec is None:
+        words = (token for token in reversed(prompt) if tokenizer.token_bytes(token).strip())
+        begun = next(words, None) == start
+    else:
+        begun = spec.reasoning_begun
+    sampling.thinking_budget = _core.ThinkingBudget(budget, end, None if begun else start)

@@ -9,9 +9,10 @@ inline constexpr int kMaxLogitBiases = 1024;
 inline constexpr int kMaxStopTokens = 1024;
 inline constexpr int kMaxAllowedTokens = 1024;
 inline constexpr int kMaxBadWordTokens = 2048;
+inline constexpr int kThinkingBudgetBans = 6;
 /// Allowed tokens take a ban for each gap between them, and every other token a record of its own.
 inline constexpr int kMaxBiasesAndBans =
-    kMaxLogitBiases + kMaxAllowedTokens + 1 + kMaxBadWordTokens + kMaxStopTokens;
+    kMaxLogitBiases + kMaxAllowedTokens + 1 + kMaxBadWordTokens + kMaxStopTokens + kThinkingBudgetBans;
 
 /// The sizes that one DP rank's scheduler keeps to, and that its workers' buffers are made for.
 struct Capacity {

@@ -2,6 +2,7 @@
 
 #include <bit>
 #include <set>
+#include <utility>
 
 #include "ops/token_bans.h"
 
@@ -27,6 +28,14 @@ void append_bans(const SamplingParams& params, int prompt_length, int vocabulary
     for (const auto* tokens : {&params.stop_token_ids, &params.ignored_eos_ids}) {
       for (const int32_t token : *tokens)
         append(TokenBan::before_position(token, prompt_length + params.min_tokens));
+    }
+  }
+  if (params.thinking_budget) {
+    const auto& [tokens, end_token, start_token] = *params.thinking_budget;
+    const int position = prompt_length + (start_token ? 1 : 0) + tokens;
+    for (const auto& [first, end] : {std::pair(0, end_token), std::pair(end_token + 1, vocabulary)}) {
+      for (const TokenBan ban : TokenBan::while_thinking(first, end, position, end_token, start_token))
+        append(ban);
     }
   }
 }

@@ -82,6 +82,11 @@ void check_bans(const SamplingParams& params, int max_tokens, int vocabulary) {
     word_tokens += word.size();
   }
   check_range("the number of tokens in bad_words", word_tokens, size_t{0}, size_t{kMaxBadWordTokens});
+  if (const auto& budget = params.thinking_budget) {
+    check_range("thinking_budget.tokens", budget->tokens, 0, max_tokens);
+    check_token("thinking_budget", budget->end_token, vocabulary);
+    check_token("thinking_budget", budget->start_token.value_or(0), vocabulary);
+  }
 }
 
 uint64_t fresh_seed() {

@@ -370,6 +370,45 @@ TEST_P(OpTest, SampleEndsEarlyOnlyIfItMustAndReportsWhenNothingIsLeft) {
   });
 }
 
+TEST_P(OpTest, SampleEndsReasoningThatIsOverItsBudget) {
+  constexpr int32_t kVocabulary = 49155;
+  constexpr int32_t kStart = 7;
+  constexpr int32_t kEnd = 30000;
+  constexpr int32_t kLikeliest = 11;
+  struct Case {
+    std::vector<int32_t> output;
+    std::optional<int32_t> start_token;
+    int32_t expected;
+  };
+  const std::vector<Case> cases = {{{1, 2}, {}, kLikeliest},
+                                   {{1, 2, 3}, {}, kEnd},
+                                   {{1, 2, 3, 4}, {}, kEnd},
+                                   {{kEnd, 2, 3}, {}, kLikeliest},
+                                   {{1, 2, 3, kEnd}, {}, kLikeliest},
+                                   {{kStart, 2, 3}, kStart, kEnd},
+                                   {{1, kStart, 3}, kStart, kLikeliest}};
+  run_case("the budget ends after three tokens", [&] {
+    std::vector<Row> rows;
+    for (const Case& one : cases) {
+      for (const SamplingRow& settings : {SamplingRow{}, SamplingRow{.temperature = 0.8F}, kEverything}) {
+        Row row = random_row(random(), kVocabulary, settings, 0);
+        row.logits[kLikeliest] = 1000;
+        row.history = {kStart, kEnd};  // An earlier turn's reasoning does not count.
+        row.settings.prompt_length = 2;
+        row.history.insert(row.history.end(), one.output.begin(), one.output.end());
+        for (const auto& [first, end] : {std::pair(0, kEnd), std::pair(kEnd + 1, kVocabulary)}) {
+          for (const TokenBan record : TokenBan::while_thinking(first, end, 5, kEnd, one.start_token))
+            ban(row, record);
+        }
+        rows.push_back(row);
+      }
+    }
+    const auto out = sample_rows(*this, rows);
+    for (int64_t i = 0; i < std::ssize(rows); ++i)
+      check("token").equal(i, 0, out[i].token, cases[i / 3].expected);
+  });
+}
+
 // The CPU skips a token whose limit cannot win, so a limit that is too low would change draws.
 TEST(Noise, StaysBelowItsLimit) {
   const uint64_t key = noise_key(7, 3);

@@ -158,3 +158,23 @@ def test_a_request_with_no_token_left_fails_alone_and_spoils_no_cache(model):
 def test_the_engine_refuses_bad_bans(plain, settings, cause):
     with pytest.raises(InvalidInput, match=cause):
         plain.submit([request([1], settings)])
+
+
+@pytest.mark.parametrize("drafts", [0, 3])
+def test_a_thinking_budget_puts_in_one_end_token_where_reasoning_is_open(model, plain, drafts):
+    def tokens(engine, prompt, count, made=(), **settings):
+        one = request(prompt, {"max_tokens": count, "temperature": 0} | settings)
+        one.output_tokens = list(made)
+        return [output.token for output in driver.complete(engine, [one])[0]]
+
+    prompt, engine = [5] * 30, model.engine(drafts)
+    free = tokens(plain, prompt, NEW_TOKENS)
+    end = min(EVERY_TOKEN - set(free))
+    for budget, start, place in [(0, None, 0), (6, None, 6), (6, free[0], 7)]:
+        head = [*free[:place], end]
+        expected = head + tokens(plain, prompt + head, NEW_TOKENS - len(head))
+        thinking = _core.ThinkingBudget(budget, end, start)
+        assert tokens(engine, prompt, NEW_TOKENS, thinking_budget=thinking) == expected
+        assert tokens(engine, prompt, NEW_TOKENS, expected[:3], thinking_budget=thinking) == expected[3:]
+    for idle in (_core.ThinkingBudget(6, free[2]), _core.ThinkingBudget(6, end, end)):
+        assert tokens(engine, prompt, NEW_TOKENS, thinking_budget=idle) == free

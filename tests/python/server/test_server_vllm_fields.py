@@ -131,7 +131,7 @@ def test_the_final_message_is_continued(reciter):
             {"structured_outputs": {"regex": "a"}, "response_format": {"type": "json_object"}},
             "cannot go with",
         ),
-        ({"thinking_token_budget": 5}, "thinking_token_budget is not supported"),
+        ({"thinking_token_budget": -2}, "thinking_token_budget must be"),
         ({"logprob_token_ids": [1]}, "logprob_token_ids is not supported"),
         ({"repetition_detection": {"min_count": 2}}, "repetition_detection is not supported"),
     ],

@@ -1,8 +1,6 @@
 """The bodies of Anthropic's requests. Null means the same as absent."""
 
-import logging
 from collections.abc import Sequence
-from functools import cache
 from typing import Annotated, Literal, Self
 
 import msgspec
@@ -33,12 +31,10 @@ UNSUPPORTED = (
 # Each effort stands for thinking budgets up to a number of tokens. Larger ones are "high".
 BUDGET_EFFORTS = {"low": 4096, "medium": 16384}
 
-log = logging.getLogger(__name__)
-
 
 class Thinking(msgspec.Struct):
     type: Literal["enabled", "adaptive", "disabled", "between_tools"]
-    budget_tokens: int | None = None
+    budget_tokens: Annotated[int, msgspec.Meta(ge=0, lt=2**31)] | None = None
     display: str | None = None
 
 
@@ -126,7 +122,6 @@ class CountTokensRequest(msgspec.Struct, kw_only=True):
             return None
         if (budget := self.thinking.budget_tokens) is None:
             return "high"
-        _log_budget()
         return next((effort for effort, most in BUDGET_EFFORTS.items() if budget <= most), "high")
 
 
@@ -160,6 +155,7 @@ class MessagesRequest(CountTokensRequest, kw_only=True):
                 top_p=self.top_p,
                 seed=self.seed,
                 min_tokens=self.min_tokens or 0,
+                thinking_token_budget=self.thinking.budget_tokens if self.thinking else None,
                 stop=self.stop_sequences or None,
             ),
             stream=bool(self.stream),
@@ -199,8 +195,3 @@ def _apply_edit(edit: ContextEdit, messages: Sequence[Message]) -> None:
             turns, counted = turns + (not counted), True
             if turns > keep.value:
                 turn.reasoning_content = None
-
-
-@cache
-def _log_budget() -> None:
-    log.warning("thinking.budget_tokens only chooses a reasoning effort; max_tokens is what ends reasoning")

@@ -41,7 +41,6 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "return_weight_versions": (False,),
     "structural_tag": (),
     "suffix": ("",),
-    "thinking_token_budget": (-1,),
     "use_beam_search": (False,),
     "vllm_xargs": ({},),
     "watermarking": (False,),
@@ -121,6 +120,7 @@ class _Sampling(OpenAIRequest, kw_only=True):
     allowed_token_ids: list[int] | None = None
     bad_words: list[str] | None = None
     min_tokens: int | None = None
+    thinking_token_budget: int | None = None
     prompt_logprobs: int | None = None
     seed: int | None = None
     stop: str | list[str] | None = None
@@ -137,7 +137,7 @@ _SAMPLING_FIELDS = [
 
 class OpenAIGenerationRequest(_Sampling, kw_only=True):
     echo: bool | None = None
-    include_reasoning: bool | None = None  # False leaves the reasoning out of a chat's reply.
+    include_reasoning: bool | None = None  # False leaves the reasoning out of the reply.
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     max_completion_tokens: int | None = None
