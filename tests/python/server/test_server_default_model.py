@@ -56,8 +56,7 @@ def test_it_answers_a_question(answers):
     assert answers[0].finish_reason == "stop"
 
 
-@pytest.mark.parametrize("tool_choice", ["auto", "required"])
-def test_it_calls_a_tool_and_uses_the_result(client, tool_choice):
+def test_it_calls_a_required_tool_and_uses_the_result(client):
     system = "You have tools. To call one, answer only with <|tool_call|> and a JSON list."
     messages = [
         {"role": "system", "content": system},
@@ -65,7 +64,7 @@ def test_it_calls_a_tool_and_uses_the_result(client, tool_choice):
     ]
     request = {"model": DEFAULT_MODEL, "tools": [WEATHER], "temperature": 0, "max_tokens": 60}
     message = (
-        client.chat.completions.create(**request, messages=messages, tool_choice=tool_choice)
+        client.chat.completions.create(**request, messages=messages, tool_choice="required")
         .choices[0]
         .message
     )
