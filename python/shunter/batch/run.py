@@ -103,7 +103,11 @@ class BatchRun:
             raise ApiError(400, "stream cannot be used in a batch", param="stream")
         choices = process_input(request, self._model, tenant="")
         generation = Generation(
-            request=request, choices=choices, model_name=name, tokenizer=self._model.tokenizer
+            request=request,
+            choices=choices,
+            model_name=name,
+            tokenizer=self._model.tokenizer,
+            max_model_len=self._model.info.max_model_len,
         )
         reply, reservation = body.reply(generation), Reservation(self._budget, generation)
         running = _Running(line, reply, reservation, BufferedAnswer(generation, reservation), set(choices))

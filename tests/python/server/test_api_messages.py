@@ -93,7 +93,9 @@ def test_blocks_come_in_the_models_order_with_usage():
         ({"stop_sequences": ["END"]}, ["a"], {"stop_reason": "END"}, ("stop_sequence", "END")),
         ({}, ["a"], {"stop_reason": "the checkpoint's"}, ("end_turn", None)),
         ({"max_tokens": 2}, ["a"], {"finish": "length"}, ("max_tokens", None)),
-        ({"max_tokens": 3}, ["a"], {"finish": "length"}, ("model_context_window_exceeded", None)),
+        ({"max_tokens": 3}, ["a", "b"], {"finish": "length"}, ("max_tokens", None)),
+        ({"max_tokens": 4}, ["a", "b"], {"finish": "length"}, ("model_context_window_exceeded", None)),
+        ({"max_tokens": 4}, ["a"], {"finish": "length"}, ("max_tokens", None)),  # The operator's limit.
         (
             {"max_tokens": 3},
             call("weather", {"city": "Oslo"})[:2],
@@ -106,6 +108,21 @@ def test_blocks_come_in_the_models_order_with_usage():
 def test_stop_reasons(fields, tokens, ending, expected):
     message = answer(tokens, BODY | fields, **ending)
     assert (message["stop_reason"], message["stop_sequence"]) == expected
+
+
+@pytest.mark.parametrize(
+    ("display", "token", "pings"), [("omitted", Reasoning("a"), 2), (None, "", 2), (None, Reasoning("a"), 0)]
+)
+def test_a_stream_that_would_be_silent_gets_pings(display, token, pings):
+    body, tokens = BODY | {"thinking": {"type": "adaptive", "display": display}}, [*[token] * 600, "So."]
+    data = scripted.streamed(ROUTE, body, tokens)
+    assert scripted.streamed(ROUTE, body, tokens, cuts=(7, 256, 300)) == data
+    assert named_events(data).count({"type": "ping"}) == pings
+    with (
+        scripted.client_of(anthropic.Anthropic, data) as client,
+        client.messages.stream(**body, model="m") as it,
+    ):
+        assert it.get_final_text() == "So."
 
 
 def test_no_max_tokens_only_fills_the_cache():
@@ -262,9 +279,9 @@ def nested(depth):
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"messages": [user(IMAGE)]}, "takes only text"),
-        ({"messages": [user(result([IMAGE]))]}, "takes only text"),
-        ({"messages": [user(IMAGE | {"type": "document"})]}, "takes only text"),
+        ({"messages": [user(IMAGE)]}, "Could not process image: this API takes only text"),
+        ({"messages": [user(result([IMAGE]))]}, "Could not process image"),
+        ({"messages": [user(IMAGE | {"type": "document"})]}, "Could not process PDF"),
         ({"messages": [user(nested(0) | {"citations": {"enabled": True}})]}, "citations"),
         ({"messages": [user(nested(100))]}, "nested too deeply"),
         ({"messages": [user({"type": "text"})]}, "has no text"),

@@ -1,6 +1,7 @@
 """The Responses adapter on scripted tokens. OpenAI's own types check every reply and event."""
 
 import json
+import re
 
 import openai
 import pytest
@@ -133,6 +134,28 @@ def test_a_custom_tools_regex_is_enforced_and_other_arguments_stay_as_written():
     assert respond([call("apply_patch", {"input": 3})])["output"][0]["input"] == '{"input": 3}'
 
 
+def test_a_custom_tools_lark_grammar_is_enforced():
+    function = functions(BODY)["apply_patch"]
+    pattern = function["parameters"]["properties"]["input"]["pattern"]
+    assert function["strict"]
+    assert [bool(re.search(pattern, text)) for text in ("*** Begin Patch", "*** Begin Patch!")] == [
+        True,
+        False,
+    ]
+
+
+def test_a_stream_that_would_be_silent_says_that_it_is_in_progress():
+    tokens = [*[""] * 600, call("weather", {"city": "Oslo"})]
+    assert len(respond(tokens, cuts=(7, 256, 300))["output"]) == 1
+    assert scripted.streamed(ROUTE, BODY, tokens).count(b"event: response.in_progress") == 3
+
+
+def test_reasoning_may_be_left_out():
+    response = respond([Reasoning("Hm."), "So."], BODY | {"include_reasoning": False})
+    assert [item["type"] for item in response["output"]] == ["message"]
+    assert response["usage"]["output_tokens_details"] == {"reasoning_tokens": 1}
+
+
 def test_a_deferred_tool_is_offered_once_a_search_has_found_it():
     deferred = WEATHER | {"defer_loading": True}
     assert list(functions(BODY | {"tools": [deferred, SEARCH]})) == ["tool_search"]
@@ -201,7 +224,11 @@ def test_what_codex_sends_works_without_its_web_search(caplog):
             },
             {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "Fix it."}]},
         ],
-        "tools": [WEATHER | {"strict": False}, {"type": "web_search", "external_web_access": False}],
+        "tools": [
+            WEATHER | {"strict": False},
+            {"type": "web_search", "external_web_access": False},
+            {"type": "image_generation", "output_format": "png"},
+        ],
         "tool_choice": "auto",
         "parallel_tool_calls": False,
         "reasoning": {"effort": "high", "summary": "auto"},
@@ -287,6 +314,14 @@ def test_logprobs_cover_the_text_and_not_the_reasoning():
         ({"input": [{"type": "function_call"}]}, "input", "needs a name"),
         ({"input": [{"type": "web_search_call", "id": "ws"}]}, "input", "'web_search_call'"),
         ({"tools": [{"type": "web_search"}]}, "tools", "'web_search'"),
+        ({"tools": [WEATHER, {"type": "web_search"}]}, "tools", "'web_search'"),
+        ({"tools": [WEATHER, {"type": "image_generation"}]}, "tools", "'image_generation'"),
+        ({"tools": [{"type": "web_search", "external_web_access": True}]}, "tools", "'web_search'"),
+        (
+            {"tools": [PATCH | {"format": {"type": "grammar", "definition": "start: start"}}]},
+            "tools",
+            "recursive",
+        ),
         ({"tools": [WEATHER, {"type": "mcp"}]}, "tools", "'mcp'"),
         ({"tools": [FILES | {"tools": [FILES]}]}, "tools", "'namespace'"),
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools", "needs a name"),

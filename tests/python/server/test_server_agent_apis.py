@@ -49,6 +49,8 @@ def server(request, model):
     flags = [
         "--api-key",
         "sesame",
+        "--api-key",
+        "millet",
         "--allowed-origins",
         json.dumps([f"{PAGE}:443/", "http://localhost:3000"]),
     ]
@@ -139,6 +141,52 @@ def test_max_tokens_is_cut_to_the_context_and_a_longer_prompt_is_refused(message
         responses.create(model="m", input="~" * 1024)
     assert refusal.value.code == "context_length_exceeded"
     assert "context_length_exceeded" in str(refusal.value)  # This is LangChain's test.
+
+
+def test_automatic_truncation_drops_the_oldest_turns(responses):
+    def said(role, letters):
+        return {"role": role, "content": "~" * letters}
+
+    def called(letters):
+        call = {"type": "function_call", "call_id": "c", "name": "weather", "arguments": '{"city": "Oslo"}'}
+        return [call, {"type": "function_call_output", "call_id": "c", "output": "~" * letters}]
+
+    request = {"model": "m", "instructions": "Be brief."}
+    old, recent, question = (
+        [said("user", 600), said("assistant", 1)],
+        [said("user", 200), *called(7)],
+        said("user", 300),
+    )
+    for items, limit, kept in [
+        ([*old, question], 2, [*old, question]),
+        ([*old, *recent, question], 2, [*recent, question]),
+        ([*old, *recent, question], 500, [question]),
+        ([*old, said("user", 500), question], None, [question]),
+        (
+            [*recent, question, *called(5000), *called(20), *called(30)],
+            2,
+            [question, *called(20), *called(30)],
+        ),
+    ]:
+        response = responses.create(
+            **request, **GREEDY, input=items, max_output_tokens=limit, truncation="auto"
+        )
+        assert response.usage.input_tokens == responses.input_tokens.count(**request, input=kept).input_tokens
+        assert response.truncation == "auto"
+    for items, truncation in (([*old, said("user", 1024)], "auto"), ([*old, *recent, question], "disabled")):
+        with pytest.raises(openai.BadRequestError, match="maximum context length"):
+            responses.create(**request, input=items, truncation=truncation)
+
+
+def test_each_key_has_its_own_cache_in_whichever_header_it_comes(server):
+    def hits(headers):
+        body = {"messages": [{"role": "user", "content": "tenant " * 30}], "max_tokens": 1}
+        return (
+            json.loads(server.fetch("/v1/messages", body, headers)[1])["usage"]["cache_read_input_tokens"] > 0
+        )
+
+    clients = [{"x-api-key": "sesame"}, {"x-api-key": "millet"}, KEY, {"x-api-key": "millet"}]
+    assert list(map(hits, clients)) == [False, False, True, True]
 
 
 def test_anthropics_key_header_and_betas_work_on_its_routes(server):

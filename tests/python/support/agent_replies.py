@@ -20,7 +20,7 @@ from shunter.api.neutral.events import (
 )
 from shunter.http.errors import ApiError
 
-PROMPT_TOKENS, CACHED_TOKENS = 100, 64
+CONTEXT, PROMPT_TOKENS, CACHED_TOKENS = 103, 100, 64
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 
 
@@ -70,7 +70,13 @@ def script(route, body, tokens, finish="stop", stop_reason=None):
         kept = () if isinstance(token, str) else parts
         deltas.append(Delta(choice, position, position, text, 0, -0.5, [(7, -0.25)], *ending, kept))
     generation = Generation(
-        request=request, choices=[choice], model_name="m", tokenizer=None, id="ab" * 16, created=1700000000
+        request=request,
+        choices=[choice],
+        model_name="m",
+        tokenizer=None,
+        max_model_len=CONTEXT,
+        id="ab" * 16,
+        created=1700000000,
     )
     return parsed.reply(generation), deltas
 

@@ -12,6 +12,9 @@ from shunter.api.neutral.events import ArgumentText, CallOpened, Delta, Generati
 from shunter.text.messages import JsonObject
 
 Kind = Literal["text", "reasoning", "call"]
+# Hidden reasoning and a call that is held back send nothing, and agents give up on a stream that is silent
+# for some minutes. The silence is counted in tokens, since a replay must give the same bytes.
+MAX_SILENT_TOKENS = 256
 
 
 def named_event(fields: JsonObject) -> bytes:
@@ -45,12 +48,14 @@ class BlockReply(ABC):
     The abstract methods return server-sent events, except for `_body`.
     """
 
-    def __init__(self, generation: Generation) -> None:
+    def __init__(self, generation: Generation, *, with_reasoning: bool = True) -> None:
         self._generation = generation
         self._blocks: list[Block] = []
         self._current: Block | None = None
         self._last: Delta | None = None
+        self._with_reasoning = with_reasoning
         self._reasoning_tokens = 0
+        self._sent_at = 0  # This is the position of the last token that sent text or a keep-alive.
 
     def whole(self, deltas: Sequence[Delta]) -> bytes:
         for delta in deltas:
@@ -69,7 +74,7 @@ class BlockReply(ABC):
                 if isinstance(part, str):
                     kind, text = "text", part
                 elif isinstance(part, Reasoning):
-                    kind, text = "reasoning", part.text
+                    kind, text = "reasoning", part.text if self._with_reasoning else ""
                     self._reasoning_tokens = delta.position + 1  # Reasoning comes before all else.
                 elif isinstance(part, ArgumentText):
                     kind, text = "call", part.text
@@ -85,7 +90,12 @@ class BlockReply(ABC):
                 if block is None or block.kind != kind:
                     block = self._begin(kind, events)
                 block.data += text.encode()
-                events.append(self._on_text(block, text))
+                if event := self._on_text(block, text):
+                    events.append(event)
+                    self._sent_at = delta.position
+            if delta.position - self._sent_at >= MAX_SILENT_TOKENS:
+                events.append(self._keep_alive())
+                self._sent_at = delta.position
         return b"".join(events)
 
     def last_events(self) -> bytes:
@@ -129,6 +139,9 @@ class BlockReply(ABC):
     @abstractmethod
     def _on_text(self, block: Block, text: str) -> bytes:
         """This runs for nearly every token."""
+
+    @abstractmethod
+    def _keep_alive(self) -> bytes: ...
 
     @abstractmethod
     def _on_close(self, block: Block) -> bytes: ...

@@ -69,7 +69,3 @@ def count_tokens(conversation: Conversation, model: Model) -> JsonObject:
 
 def unsupported(param: str, message: str) -> ApiError:
     return ApiError(400, message, param=param, code="unsupported_parameter")
-
-
-def not_text(param: str, kind: str) -> ApiError:
-    return unsupported(param, f"content of type {kind[:40]!r} is not supported: this API takes only text")

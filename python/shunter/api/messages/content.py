@@ -7,7 +7,7 @@ from typing import Literal
 import msgspec
 
 from shunter.api.agents.reasoning import unpack_reasoning
-from shunter.api.agents.request import MessageBuilder, not_text, unsupported
+from shunter.api.agents.request import MessageBuilder, unsupported
 from shunter.api.messages.tools import Tool, Toolset
 from shunter.http.errors import ApiError
 from shunter.text.messages import JsonObject
@@ -164,5 +164,7 @@ def _text(block: ContentBlock, toolset: Toolset, depth: int = 0) -> str:
         case ContentBlock("search_result", source=str(origin)):
             return "\n".join(filter(None, [block.title, origin, _joined(block.content, toolset, depth + 1)]))
         case ContentBlock("image" | "document"):
-            raise not_text("messages", block.type)
+            # At these words Claude Code drops the file from its history. At others, all later turns fail.
+            opening = f"Could not process {'image' if block.type == 'image' else 'PDF'}"
+            raise unsupported("messages", f"{opening}: this API takes only text")
     raise unsupported("messages", f"a content block of type {block.type[:40]!r} is not supported here")

@@ -40,6 +40,9 @@ class MessagesReply(BlockReply):
     def _on_text(self, block: Block, text: str) -> bytes:
         return self._delta_event and self._delta_event % encode(text)
 
+    def _keep_alive(self) -> bytes:
+        return named_event({"type": "ping"})
+
     def _on_close(self, block: Block) -> bytes:
         stop = named_event({"type": "content_block_stop", "index": block.index})
         if block.kind != "reasoning":
@@ -84,7 +87,9 @@ class MessagesReply(BlockReply):
         sampling, last = self._generation.request.sampling, self._last
         assert last is not None
         reason, sequence = "end_turn", None
-        if last.finish_reason == "length" and last.position + 1 != sampling.max_tokens:
+        count = last.position + 1
+        fills_context = self._generation.usage().prompt_tokens + count >= self._generation.max_model_len
+        if last.finish_reason == "length" and fills_context and count != sampling.max_tokens:
             reason = "model_context_window_exceeded"
         elif self._cut_short:
             reason = "max_tokens"

@@ -6,6 +6,7 @@ time at every token.
 """
 
 import secrets
+import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -48,6 +49,7 @@ class Generation:
     choices: Sequence[Choice]  # Each prompt's `n` choices, in the order of the prompts.
     model_name: str
     tokenizer: Tokenizer | None
+    max_model_len: int = sys.maxsize
     id: str = field(default_factory=lambda: secrets.token_hex(16))
     created: int = field(default_factory=lambda: int(time.time()))
 

@@ -59,6 +59,7 @@ class GenerationRequest:
     echo: bool = False  # The prompt comes back in front of each choice, scored if `sampling.logprobs` is set.
     echo_only: bool = False  # With `echo`: nothing is generated.
     clamp_max_tokens: bool = False  # A `max_tokens` past the context's end is cut to fit, and not refused.
+    drop_old_messages: bool = False  # A conversation that does not fit is shortened, and not refused.
     cache_salt: str | None = None
     priority: int = 0  # Lower is sooner.
     truncate_prompt_tokens: int | None = None  # -1 keeps what leaves room for the output.

@@ -6,7 +6,7 @@ from typing import Literal
 import msgspec
 
 from shunter.api.agents.reasoning import unpack_reasoning
-from shunter.api.agents.request import MessageBuilder, not_text, unsupported
+from shunter.api.agents.request import MessageBuilder, unsupported
 from shunter.api.responses.errors import needs_state
 from shunter.api.responses.tools import CUSTOM_INPUT, TOOL_SEARCH, Tool, Toolset, function_name
 from shunter.http.errors import ApiError
@@ -82,7 +82,8 @@ def _text(content: str | list[Part] | Part | None) -> str:
     texts = []
     for part in content if isinstance(content, list) else [content]:
         if part.type not in (*TEXT_PARTS, "refusal"):
-            raise not_text("input", part.type)
+            message = f"content of type {part.type[:40]!r} is not supported: this API takes only text"
+            raise unsupported("input", message)
         if (text := part.refusal if part.type == "refusal" else part.text) is None:
             raise ApiError(400, f"a content part of type {part.type!r} has no text", param="input")
         texts.append(text)

@@ -40,9 +40,10 @@ class ResponsesReply(BlockReply):
         settings: JsonObject,
         tools: Mapping[str, ToolName],
         *,
+        with_reasoning: bool,
         packs_reasoning: bool,
     ) -> None:
-        super().__init__(generation)
+        super().__init__(generation, with_reasoning=with_reasoning)
         # An agent's instructions and tools are long, and a stream repeats them three times.
         self._settings = {name: msgspec.Raw(encode(value)) for name, value in settings.items()}
         self._tools = tools
@@ -67,10 +68,11 @@ class ResponsesReply(BlockReply):
         return b"".join(events)
 
     def _start(self) -> bytes:
-        response = self._response("in_progress")
-        return self._event("response.created", response=response) + self._event(
-            "response.in_progress", response=response
-        )
+        return self._event("response.created", response=self._response("in_progress")) + self._keep_alive()
+
+    def _keep_alive(self) -> bytes:
+        """A comment would not do, since Codex times the gaps between events."""
+        return self._event("response.in_progress", response=self._response("in_progress"))
 
     def _on_open(self, block: Block) -> bytes:
         kind, place = self._kind(block), self._place(block)

@@ -1,5 +1,6 @@
 """The body of a Responses request. Null means the same as absent."""
 
+from dataclasses import replace
 from functools import cached_property
 from typing import Literal
 
@@ -51,6 +52,7 @@ class ResponsesRequest(OpenAIGenerationRequest, kw_only=True, dict=True):
     reasoning: ReasoningConfig | None = None
     include: list[str] | None = None
     top_logprobs: int | None = None
+    truncation: Literal["auto", "disabled"] | None = None
     metadata: dict[str, str] | None = None
     chat_template_kwargs: JsonObject | None = None
     previous_response_id: str | None = None
@@ -70,7 +72,7 @@ class ResponsesRequest(OpenAIGenerationRequest, kw_only=True, dict=True):
             raise unsupported("prompt_logprobs", "prompt_logprobs is not supported in /v1/responses")
         if sampling.n != 1:
             raise unsupported("n", "a response has one choice; send n to /v1/chat/completions")
-        return self._request(conversation, sampling)
+        return replace(self._request(conversation, sampling), drop_old_messages=self.truncation == "auto")
 
     def reply(self, generation: Generation) -> ResponsesReply:
         text = self.text or TextConfig()
@@ -87,10 +89,15 @@ class ResponsesRequest(OpenAIGenerationRequest, kw_only=True, dict=True):
             "tool_choice": self.tool_choice or "auto",
             "tools": [tool for tool in self.tools or () if tool["type"] not in self._toolset.left_out],
             "top_p": self.top_p,
-            "truncation": "disabled",
+            "truncation": self.truncation or "disabled",
         }
-        packs_reasoning = "reasoning.encrypted_content" in (self.include or ())
-        return ResponsesReply(generation, settings, self._toolset.names, packs_reasoning=packs_reasoning)
+        return ResponsesReply(
+            generation,
+            settings,
+            self._toolset.names,
+            with_reasoning=self.include_reasoning is not False,
+            packs_reasoning="reasoning.encrypted_content" in (self.include or ()),
+        )
 
     def answer(self, model: Model) -> JsonObject:
         return {"object": "response.input_tokens"} | count_tokens(self._conversation(), model)

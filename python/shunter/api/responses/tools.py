@@ -7,15 +7,15 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
+from shunter._core import InvalidInput
 from shunter.api.agents.request import function_tool, unsupported
 from shunter.api.neutral.request import NamedTool
 from shunter.http.errors import ApiError
+from shunter.text.grammar.regular import lark_to_regex
 from shunter.text.messages import JsonObject
 
 CUSTOM_INPUT = "input"  # The one parameter of the function that stands for a custom tool.
 TOOL_SEARCH = "tool_search"
-# Codex offers these beside its own tools unless told not to, and works without them.
-OPTIONAL_HOSTED_TOOLS = ("web_search", "image_generation")
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +36,8 @@ class Tool(msgspec.Struct):
     tools: list["Tool"] | None = None  # The members of a namespace.
     execution: str | None = None
     defer_loading: bool | None = None
+    external_web_access: bool | None = None
+    output_format: str | None = None
 
 
 class ToolChoice(msgspec.Struct, omit_defaults=True):
@@ -87,7 +89,7 @@ class Toolset:
             namespace = _name_of(outer) if is_namespace else None
             preface = outer.description if is_namespace else None
             for tool in (outer.tools or ()) if is_namespace else (outer,):
-                if tool.type in OPTIONAL_HOSTED_TOOLS:
+                if _is_codex_default(tool):
                     self.left_out.add(tool.type)
                     continue
                 if (defer and tool.defer_loading) or (
@@ -128,6 +130,14 @@ class Toolset:
         return name
 
 
+def _is_codex_default(tool: Tool) -> bool:
+    """Codex adds these hosted tools unasked, in this form, and works without them. Whoever names one in
+    another form has chosen it, and is told that it is lacking."""
+    if tool.type == "web_search":
+        return tool.external_web_access is not None
+    return tool.type == "image_generation" and tool.output_format == "png"
+
+
 def _is_client_search(tool: Tool) -> bool:
     return tool.type == TOOL_SEARCH and tool.execution == "client"
 
@@ -148,6 +158,12 @@ def _as_function(tool: Tool, name: str, preface: str | None) -> JsonObject:
             text["pattern"] = f"^(?:{definition})$"
         case InputFormat("grammar", "lark", definition):
             text["description"] += f" It must match this Lark grammar:\n{definition}"
+            try:
+                text["pattern"] = f"^(?:{lark_to_regex(definition)})$"
+            except InvalidInput as error:
+                message = f"the grammar of {name[:100]!r} cannot be enforced in a call: {error}"
+                advice = "Give the tool the format 'text', or hold the answer to structured_outputs.grammar"
+                raise unsupported("tools", f"{message}. {advice}") from error
     parameters = {
         "type": "object",
         "properties": {CUSTOM_INPUT: text},

@@ -15,6 +15,7 @@ from shunter.generation.truncation import encode_truncated
 from shunter.http.errors import ApiError
 from shunter.http.tenants import cache_salt_for
 from shunter.observability.redaction import redact
+from shunter.server.preparation.old_messages import without_old_messages
 from shunter.text.cancellation import stop_if_abandoned
 from shunter.text.chat.output_parser import OutputSpec
 from shunter.text.grammar.output import OutputConstraint
@@ -46,13 +47,15 @@ def process_input(
     With `cached_grammars_only`, it raises NotCompiled where it would have to compile one.
     """
     params = request.sampling
+    salt = cache_salt_for(tenant, request.cache_salt)
+    if request.drop_old_messages and isinstance(request.input, Conversation):
+        request = replace(request, input=without_old_messages(request.input, model, params.max_tokens, salt))
     prompts, spec = _render(request, model)
     # More than the queue holds could never be admitted, so a 429 would invite useless retries.
     limit = min(MAX_CHOICES, model.queue_limit)
     if len(prompts) * params.n > limit:
         raise ApiError(400, f"{len(prompts)} prompts with n = {params.n} pass the limit of {limit} choices")
     constraint = _constraint(request, spec)
-    salt = cache_salt_for(tenant, request.cache_salt)
     matcher = None
     if constraint is not None:
         matcher = _compile(constraint, spec, model, salt, cached_only=cached_grammars_only)

@@ -138,6 +138,7 @@ class Preparer:
             choices=choices,
             model_name=self._name,
             tokenizer=self._model.tokenizer,
+            max_model_len=self._model.info.max_model_len,
             **identity,
         )
         return generation, body.reply(generation)
