@@ -1,11 +1,16 @@
 """The suite's case for the front end, with few streams and on the CPU."""
 
 import json
+import os
+import subprocess
+import sys
+from subprocess import PIPE
 
 import pytest
 
 from shunter.bench.cli import suite
 from shunter.bench.engine.front import FrontStreams
+from shunter.bench.engine.server_process import ServerProcess
 from shunter.bench.engine.stream_clients import StreamCheck
 from shunter.bench.report import Machine
 
@@ -23,7 +28,21 @@ def test_the_case_streams_through_several_processes(routed):
     row = json.loads(result.as_json("front"))
     assert (row["device"], row["streams"], row["front_processes"]) == ("a CPU", 24, 2)
     assert row["us"] * row["tokens_per_second"] == pytest.approx(1e6, rel=0.05)
+    assert {"engine_cpu_us", "front_cpu_us", "client_cpu_us", "busiest_front_share"} < row.keys()
+    assert ("router_cpu_us" in row) == routed
+    assert 1 <= row["tokens_per_step"] <= 24
     assert "every stream is whole" in result.as_text("front")
+
+
+def test_cpu_time_is_read_for_a_process_and_its_children():
+    program = "import time\nwhile time.process_time() < 0.2: pass\nprint(flush=True); input()"
+    with subprocess.Popen([sys.executable, "-c", program], stdin=PIPE, stdout=PIPE) as child:
+        child.stdout.readline()
+        seconds = ServerProcess("", os.getpid()).cpu_seconds()
+        child.kill()
+    assert seconds[child.pid] == pytest.approx(0.2, abs=0.1)
+    assert os.getpid() in seconds
+    assert os.getppid() not in seconds
 
 
 @pytest.mark.parametrize("piece", [1, 2, 7, 1000])

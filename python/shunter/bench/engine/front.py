@@ -11,7 +11,7 @@ import tokenizers
 
 from shunter import _core
 from shunter.bench.driver import TIMEOUT_SECONDS
-from shunter.bench.engine.server_process import listening, metric, serving
+from shunter.bench.engine.server_process import ServerProcess, listening, metric, serving
 from shunter.bench.engine.stream_clients import read_streams
 from shunter.bench.report import CheckFailed, Machine
 from shunter.model_info.facts import Config, as_folder
@@ -66,10 +66,16 @@ class FrontStreams:
         processes, clients = self.processes or max(2, cores * 5 // 8), max(1, cores // 4)
         with tiny_chat_model() as folder:
             engine_rate = self._engine_rate(folder, machine.device)
-            with self._deployed(folder, machine.device, processes) as (url, engine_url):
-                outcome = read_streams(url, self.streams, self.tokens, clients)
-                counted = metric(engine_url, "generation_tokens_total")
-        total = self.streams * self.tokens
+            with self._deployed(folder, machine.device, processes) as (entry, server):
+                before = server.cpu_seconds() | entry.cpu_seconds()
+                outcome = read_streams(entry.url, self.streams, self.tokens, clients)
+                fronts = _cpu_seconds_since(before, server)
+                routers = _cpu_seconds_since(before, entry) if self.routed else {}
+                counted = metric(server.url, "generation_tokens_total")
+                steps = metric(server.url, "steps_total")
+        total, seconds = self.streams * self.tokens, outcome.ended - outcome.began
+        # A single front process is the engine's own.
+        engine_seconds = fronts.pop(server.pid) if len(fronts) > 1 else 0
         if counted != total:
             raise CheckFailed(f"the server's metrics count {counted:,.0f} tokens, but {total:,} came")
         details = {
@@ -79,23 +85,31 @@ class FrontStreams:
             "client_processes": clients,
             "engine_tokens_per_second": round(engine_rate),
             "tokens_per_read": round(total / outcome.reads, 2),
-            "client_cpu_us": round(outcome.cpu_seconds / total * 1e6, 3),
+            "tokens_per_step": round(total / steps),
+            "connecting_seconds": round(outcome.connected - outcome.began, 2),
+            "busiest_front_share": round(max((fronts | routers).values()) / seconds, 2),
         }
-        return FrontResult(machine.name, (outcome.ended - outcome.began) / total, details)
+        spent = {"engine": engine_seconds, "front": sum(fronts.values()), "client": outcome.cpu_seconds}
+        if self.routed:
+            spent["router"] = sum(routers.values())
+        details |= {f"{name}_cpu_us": round(part / total * 1e6, 3) for name, part in spent.items()}
+        return FrontResult(machine.name, seconds / total, details)
 
     @contextmanager
-    def _deployed(self, folder: Path, device: str, processes: int) -> Iterator[tuple[str, str]]:
-        """Yields the URL for clients, and that of the server that generates."""
+    def _deployed(
+        self, folder: Path, device: str, processes: int
+    ) -> Iterator[tuple[ServerProcess, ServerProcess]]:
+        """Yields the process that clients connect to, and the server that generates."""
         flags = {name.replace("_", "-"): value for name, value in self._settings(device).items()}
         if not self.routed:
-            with serving(folder, flags | {"api-server-count": processes}) as url:
-                yield url, url
+            with serving(folder, flags | {"api-server-count": processes}) as server:
+                yield server, server
             return
         half: dict[str, object] = {"api-server-count": max(processes // 2, 1)}
         with (
             serving(folder, flags | {"transport": "tcp", "role": "prefill"}) as prefiller,
             serving(folder, flags | {"transport": "tcp", "role": "decode"} | half) as decoder,
-            listening(["route"], {"prefill": prefiller, "decode": decoder} | half) as router,
+            listening(["route"], {"prefill": prefiller.url, "decode": decoder.url} | half) as router,
         ):
             yield router, decoder
 
@@ -126,6 +140,10 @@ class FrontStreams:
                     raise CheckFailed(f"the engine made no token for {TIMEOUT_SECONDS} s")
                 left -= len(outputs)
             return self.streams * tokens / (time.perf_counter() - start)
+
+
+def _cpu_seconds_since(before: dict[int, float], server: ServerProcess) -> dict[int, float]:
+    return {pid: seconds - before.get(pid, 0) for pid, seconds in server.cpu_seconds().items()}
 
 
 @contextmanager

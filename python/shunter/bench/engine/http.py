@@ -81,5 +81,5 @@ def _serving(config: Config, vocab_size: int, flags: dict[str, object]) -> Itera
     with as_folder(config) as folder:
         words = tokenizers.models.WordLevel({f" w{token}": token for token in range(vocab_size)}, " w0")
         tokenizers.Tokenizer(words).save(f"{folder}/tokenizer.json")
-        with serving(folder, flags) as url:
-            yield url
+        with serving(folder, flags) as server:
+            yield server.url

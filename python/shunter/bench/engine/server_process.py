@@ -8,24 +8,38 @@ import tempfile
 import time
 import urllib.request
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from shunter.bench.driver import TIMEOUT_SECONDS
 from shunter.bench.report import CheckFailed
 
 
-@contextmanager
-def serving(folder: Path, flags: Mapping[str, object]) -> Iterator[str]:
-    """Serves the folder's model with random weights, and yields the URL."""
-    with listening(["serve", str(folder), "--load-format=dummy"], flags) as url:
-        yield url
+class ServerProcess(NamedTuple):
+    url: str
+    pid: int
+
+    def cpu_seconds(self) -> dict[int, float]:
+        """The CPU time so far of this process and of each of its children, by pid."""
+        seconds = {}
+        for folder in Path("/proc").glob("[0-9]*"):
+            with suppress(OSError):  # The process has ended.
+                fields = (folder / "stat").read_bytes().rpartition(b")")[2].split()
+                pid, parent, ticks = int(folder.name), int(fields[1]), int(fields[11]) + int(fields[12])
+                if self.pid in (pid, parent):
+                    seconds[pid] = ticks / os.sysconf("SC_CLK_TCK")
+        return seconds
+
+
+def serving(folder: Path, flags: Mapping[str, object]) -> AbstractContextManager[ServerProcess]:
+    """Serves the folder's model with random weights."""
+    return listening(["serve", str(folder), "--load-format=dummy"], flags)
 
 
 @contextmanager
-def listening(arguments: list[str], flags: Mapping[str, object]) -> Iterator[str]:
-    """Runs `shunter ARGUMENTS` on a free port of the loopback interface, and yields its URL once it is
-    healthy."""
+def listening(arguments: list[str], flags: Mapping[str, object]) -> Iterator[ServerProcess]:
+    """Runs `shunter ARGUMENTS` on a free port of the loopback interface, and yields once it is healthy."""
     with socket.create_server(("127.0.0.1", 0)) as unused:
         port = unused.getsockname()[1]
     command = [sys.executable, "-m", "shunter", *arguments]
@@ -39,7 +53,7 @@ def listening(arguments: list[str], flags: Mapping[str, object]) -> Iterator[str
             if not _becomes_healthy(server, url := f"http://127.0.0.1:{port}"):
                 lines = Path(log.name).read_text(errors="replace").splitlines()
                 raise CheckFailed(f"the server did not start: {lines[-1] if lines else 'it said nothing'}")
-            yield url
+            yield ServerProcess(url, server.pid)
         finally:
             server.kill()
 

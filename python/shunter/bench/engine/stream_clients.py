@@ -29,7 +29,8 @@ PAUSE_SECONDS = 0.002
 
 
 class Outcome(msgspec.Struct, kw_only=True):
-    began: float  # This and the next are readings of time.monotonic, which all processes share.
+    began: float  # This and the next two are readings of time.monotonic, which all processes share.
+    connected: float  # By then, every request had been sent.
     ended: float
     reads: int
     cpu_seconds: float
@@ -59,6 +60,7 @@ def read_streams(url: str, streams: int, tokens: int, clients: int) -> Outcome:
         raise CheckFailed(f"{len(faults):,} of {streams:,} streams were not whole, such as: {faults[0]}")
     return Outcome(
         began=min(outcome.began for outcome in outcomes),
+        connected=max(outcome.connected for outcome in outcomes),
         ended=max(outcome.ended for outcome in outcomes),
         reads=sum(outcome.reads for outcome in outcomes),
         cpu_seconds=sum(outcome.cpu_seconds for outcome in outcomes),
@@ -118,7 +120,7 @@ def _read(url: str, count: int, tokens: int) -> Outcome:
         connection.setblocking(False)
         streams[connection.fileno()] = connection, StreamCheck()
         poller.register(connection, select.EPOLLIN)
-    reads, faults = 0, []
+    connected, reads, faults = time.monotonic(), 0, []
     while streams and (ready := poller.poll(SILENT_SECONDS)):
         reads += len(ready)
         for descriptor, _ in ready:
@@ -137,7 +139,10 @@ def _read(url: str, count: int, tokens: int) -> Outcome:
         time.sleep(PAUSE_SECONDS)
     faults += [f"nothing came for {SILENT_SECONDS} s"] * len(streams)
     cpu_seconds = time.process_time() - cpu_before
-    return Outcome(began=began, ended=time.monotonic(), reads=reads, cpu_seconds=cpu_seconds, faults=faults)
+    ended = time.monotonic()
+    return Outcome(
+        began=began, connected=connected, ended=ended, reads=reads, cpu_seconds=cpu_seconds, faults=faults
+    )
 
 
 if __name__ == "__main__":
