@@ -47,12 +47,15 @@ install_libfabric() {
 }
 
 # The package is only unpacked, because installing it would start a service that listens on every interface.
+# The system's package lists may be missing or stale, and only root may update them, so this fetches its own.
 install_prometheus() {
   if PATH=$venv/bin:$PATH command -v prometheus >/dev/null || ! command -v apt-get >/dev/null; then return; fi
   say "Unpacking Debian's Prometheus"
   local folder
   folder=$(mktemp -d)
-  (cd "$folder" && apt-get download -qq prometheus && dpkg-deb --extract prometheus_*.deb .)
+  local apt=(apt-get -qq -o "Dir::State::Lists=$folder/lists" -o "Dir::Cache=$folder")
+  mkdir -p "$folder/lists/partial"
+  (cd "$folder" && "${apt[@]}" update && "${apt[@]}" download prometheus && dpkg-deb --extract prometheus_*.deb .)
   install "$folder/usr/bin/prometheus" "$venv/bin"
   rm -r "$folder"
 }
