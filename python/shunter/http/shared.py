@@ -9,7 +9,7 @@ import mmap
 import os
 import uuid
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Self
 
@@ -124,6 +124,17 @@ class SharedNumbers:
         fcntl.lockf(self.descriptor, fcntl.LOCK_EX)
         try:
             yield
+        finally:
+            fcntl.lockf(self.descriptor, fcntl.LOCK_UN)
+
+    def run_unless_locked(self, action: Callable[[], None]) -> None:
+        """Runs `action` as in `locked`, but skips it rather than wait for a process that may have stalled."""
+        try:
+            fcntl.lockf(self.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return
+        try:
+            action()
         finally:
             fcntl.lockf(self.descriptor, fcntl.LOCK_UN)
 

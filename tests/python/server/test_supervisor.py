@@ -2,8 +2,10 @@
 
 import json
 import os
+import select
 import signal
 import sys
+import time
 from collections import Counter
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
@@ -22,7 +24,7 @@ def toy(count=2, shutdown_timeout=1000, setting="pass"):
         yield server.wait_until_listening()
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def pair():
     with toy() as server:
         yield server
@@ -98,6 +100,23 @@ def test_a_process_that_stands_still_is_killed_and_none_outlives_the_supervisor(
         os.kill(pid, signal.SIGSTOP)  # It can no longer notice anything by itself.
         server.process.kill()
         wait_for(lambda: not is_running(pid), "the front process to end")
+
+
+def test_a_process_that_stands_still_with_the_lock_holds_up_no_other_and_no_shutdown():
+    with toy(shutdown_timeout=0, setting="supervisor.EXIT_SECONDS = 1") as server, ExitStack() as stack:
+        stack.enter_context(closing(server.begin("/freeze")))
+        wait_for(lambda: "Frozen" in server.log(), "the freeze")
+        sockets = []
+
+        def two_in_a_row_are_answered():
+            sockets.append(stack.enter_context(closing(server.begin("/who"))).sock)
+            time.sleep(0.2)
+            return len(select.select(sockets[-2:], [], [], 0.2)[0]) == 2
+
+        wait_for(two_in_a_row_are_answered, "the frozen process to lose its turn")
+        assert len({who(server) for _ in range(100)}) == 1
+        server.process.terminate()
+        assert server.process.wait(WAIT_SECONDS) == 0
 
 
 def test_all_processes_drain_together_when_each_gets_the_signal():

@@ -24,6 +24,7 @@ async def front(secret, listener, lifecycle):
     async def who(request):
         lifecycle.check_serving()
         calls.add()
+        lifecycle.shared.run_unless_locked(lambda: None)
         return web.json_response({"pid": os.getpid(), "secret": secret})
 
     async def hold(request):
@@ -45,7 +46,9 @@ async def front(secret, listener, lifecycle):
         return web.Response()
 
     async def freeze(request):
-        threading.Event().wait()
+        with lifecycle.shared.locked():
+            print("Frozen", flush=True)
+            threading.Event().wait()
 
     routes = [web.get(f"/{handler.__name__}", handler) for handler in (who, hold, fail, freeze)]
     async with serving_http(listener, [*routes, web.get("/metrics", scrape)], [render_errors({})], lifecycle):

@@ -30,7 +30,9 @@ from shunter.observability import process
 
 MAX_PROCESSES = 256
 START_SECONDS = 300
-SILENT_SECONDS = 60  # A process whose event loop stands still for longer is killed.
+# A process whose event loop stands still is first passed over for new connections, and later killed.
+STALLED_SECONDS = 3
+SILENT_SECONDS = 60
 EXIT_SECONDS = 10
 TICK_SECONDS = 0.05
 # A process that dies this often within the window will go on dying, so the server ends.
@@ -104,7 +106,9 @@ class _Supervisor:
         self._descriptors = descriptors
         self._loop = asyncio.get_running_loop()
         self._shared = SharedNumbers.create(count)
+        # Asking for a number takes a lock, which a stalled process could hold later on.
         self._pulse = Pulse(self._shared)
+        self._in_flight = self._shared.gauge("in_flight")
         self._acceptor = Acceptor(listener, self._on_connections)
         self._children: deque[_Child] = deque()  # The first has the next turn.
         self._undelivered: list[socket.socket] = []
@@ -194,7 +198,7 @@ class _Supervisor:
             self._acceptor.resume()
 
     def _on_signal(self) -> None:
-        log.info("Shutting down; requests in flight: %d", self._shared.gauge("in_flight").total())
+        log.info("Shutting down; requests in flight: %d", self._in_flight.total())
         if self._drain_deadline is None and self._serving:
             self._drain_deadline = time.monotonic() + self._shutdown_timeout
         else:
@@ -295,7 +299,9 @@ class _Supervisor:
 
     def _deal(self, connections: list[socket.socket]) -> dict[_Child, list[socket.socket]]:
         closed = self._pulse.closed_connections.parts
-        loads = {child: child.connections - closed[child.index] for child in self._children if child.ready}
+        ready = [child for child in self._children if child.ready]
+        responsive = [child for child in ready if child.silent_ticks * TICK_SECONDS < STALLED_SECONDS]
+        loads = {child: child.connections - closed[child.index] for child in responsive or ready}
         hands: dict[_Child, list[socket.socket]] = {}
         for connection in connections if loads else ():
             most = min(loads.values()) + MAX_LEAD

@@ -99,8 +99,12 @@ class PrefillerRoutes(ReplicaRoutes):
             self._engine.cancel(accepted.request)
 
     def _count_time(self) -> None:
-        with self._lifecycle.shared.locked():
+        """If another process has the lock, it is counting the same time."""
+
+        def count() -> None:
             elapsed = time.monotonic() - self._counted_until.total()
             if self._queued_tokens.total():
                 self._busy_seconds.add(elapsed)
             self._counted_until.add(elapsed)
+
+        self._lifecycle.shared.run_unless_locked(count)
