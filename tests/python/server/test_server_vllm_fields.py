@@ -5,6 +5,10 @@ import pytest
 from checkpoints import END_TOKEN
 from reciter import CUE, RECITAL, RECITAL_TOKENS
 from serving import CHAT, COMPLETIONS, deploy
+from shunter.api.completions.request import CompletionRequest
+from shunter.generation.model import Model
+from shunter.generation.options import EngineOptions
+from shunter.server.preparation.input_processor import process_input
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -93,6 +97,12 @@ def test_a_prompt_is_truncated_from_the_left_unless_told_otherwise(reciter):
 def test_whole_numbers_may_be_written_as_data_frames_write_them(reciter):
     assert reciter.complete(CUE, max_tokens=2.0, top_k="1")["text"] == "Hi"
     assert reciter.complete(["12"], max_tokens=1)["prompt_token_ids"] == tokens_of(reciter, "12")
+
+
+def test_a_priority_reaches_the_engine_with_every_choice(reciter_model):
+    request = CompletionRequest.parse(b'{"prompt": ["a", "b"], "n": 2, "priority": -3}').to_request()
+    choices = process_input(request, Model(str(reciter_model), EngineOptions(device="cpu")), tenant="")
+    assert [choice.request.priority for choice in choices] == [-3] * 4
 
 
 def test_the_final_message_is_continued(reciter):
