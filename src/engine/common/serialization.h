@@ -41,9 +41,11 @@ class Writer {
       write(uint64_t{field.size()});
       bytes = std::as_bytes(std::span(field));
     }
-    bytes_.resize(bytes_.size() + bytes.size());
-    std::ranges::copy(bytes, bytes_.end() - std::ssize(bytes));
+    append(bytes);
   }
+
+  // If this is inlined, GCC 12 warns of overflows that cannot happen.
+  [[gnu::noinline]] void append(ByteView bytes) { bytes_.insert(bytes_.end(), bytes.begin(), bytes.end()); }
 
   Bytes bytes_;
 };

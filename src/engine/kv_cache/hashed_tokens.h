@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <span>
@@ -29,9 +30,13 @@ class HashedTokens {
   explicit HashedTokens(std::shared_ptr<const std::vector<int32_t>> prompt, std::string salt = "");
   explicit HashedTokens(std::vector<int32_t> prompt, std::string salt = "");
 
+  /// Takes a copy of the prompt, with room to grow. The first `append` does so otherwise.
+  void unshare();
   void append(int32_t token);
 
-  [[nodiscard]] const std::vector<int32_t>& tokens() const { return prompt_ ? *prompt_ : tokens_; }
+  [[nodiscard]] int size() const { return size_; }
+  /// Unlike `size` and most calls of `append`, this and `view` reach into the list's own memory.
+  [[nodiscard]] const std::vector<int32_t>& tokens() const;
   [[nodiscard]] const std::string& salt() const { return salt_; }
   [[nodiscard]] const std::vector<PageHash>& page_hashes() const {
     return prompt_ ? *prompt_hashes_ : page_hashes_;
@@ -40,11 +45,17 @@ class HashedTokens {
 
  private:
   void hash_full_pages();
+  void store_recent() const;
 
-  // The first `append` copies these two into the next two, and resets them.
+  int size_ = 0;
+  // The latest tokens wait here. With thousands of long sequences, a write to the end of each list in each
+  // step would miss the TLB every time, and take half of the engine loop's time.
+  mutable int recent_count_ = 0;
+  std::array<int32_t, 16> recent_{};
+  // `unshare` copies these two into the next two, and resets them.
   std::shared_ptr<const std::vector<int32_t>> prompt_;
   std::shared_ptr<const std::vector<PageHash>> prompt_hashes_;
-  std::vector<int32_t> tokens_;
+  mutable std::vector<int32_t> tokens_;
   std::vector<PageHash> page_hashes_;
   std::string salt_;
 };

@@ -77,7 +77,7 @@ bool KvCacheManager::grow(KvAllocation& allocation, int length) {
 }
 
 void KvCacheManager::commit(KvAllocation& allocation, TokenView text, int written) {
-  if (!prefix_caching_ || allocation.withdrawn || written / kPageTokens <= allocation.committed_pages) return;
+  if (!has_pages_to_commit(allocation, written)) return;
   for (CacheGroup* group : groups_) group->commit(allocation, text, written);
 }
 

@@ -53,6 +53,9 @@ class KvCacheManager {
   /// Offers other sequences the full pages among the first `written` tokens of `text`. The step that is being
   /// planned, or an earlier one, must write them.
   void commit(KvAllocation& allocation, TokenView text, int written);
+  [[nodiscard]] bool has_pages_to_commit(const KvAllocation& allocation, int written) const {
+    return written / kPageTokens > allocation.committed_pages && prefix_caching_ && !allocation.withdrawn;
+  }
   /// The snapshots that this step reads and writes for tokens [begin, end) of `text`, which are committed. A
   /// sequence that reuses a snapshot must run in the step in which it was allocated.
   Snapshots plan_snapshots(KvAllocation& allocation, TokenView text, int begin, int end);

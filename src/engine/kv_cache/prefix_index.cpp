@@ -13,9 +13,16 @@ PrefixIndex::PrefixIndex(int pages, bool matches_next_token)
 std::vector<CachedPage> PrefixIndex::match(TokenView text) const {
   std::vector<CachedPage> pages;
   pages.reserve(text.size() / kPageTokens);
+  const Entry* entry = nullptr;
   for (int position = 0; (position + 1) * kPageTokens < text.size(); ++position) {
-    const Entry* entry = find(pages.empty() ? 0 : pages.back().prefix, text, position);
+    const Entry* last = entry;
+    const PrefixId parent = last == nullptr ? 0 : last->cached.prefix;
+    const auto& guess = entry_of_page_[last == nullptr ? 0 : last->next_page];
+    ++lookups_;
+    entry = guess && holds((*guess)->second, parent, text, position) ? &(*guess)->second
+                                                                     : find(parent, text, position);
     if (entry == nullptr) break;
+    if (last != nullptr && last->next_page != entry->cached.page) last->next_page = entry->cached.page;
     pages.push_back(entry->cached);
   }
   return pages;
@@ -62,14 +69,15 @@ uint64_t PrefixIndex::key_of(TokenView text, int position) const {
   return text.page_hashes[position] + tokens_of(text, position).back();
 }
 
-const PrefixIndex::Entry* PrefixIndex::find(PrefixId parent, TokenView text, int position) const {
-  ++lookups_;
+bool PrefixIndex::holds(const Entry& entry, PrefixId parent, TokenView text, int position) const {
   const std::span<const int32_t> tokens = tokens_of(text, position);
+  return entry.parent == parent && (position > 0 || entry.salt == text.salt) &&
+         std::equal(tokens.begin(), tokens.end(), entry.tokens.begin());
+}
+
+const PrefixIndex::Entry* PrefixIndex::find(PrefixId parent, TokenView text, int position) const {
   for (auto [next, end] = entries_.equal_range(key_of(text, position)); next != end; ++next) {
-    const Entry& entry = next->second;
-    if (entry.parent == parent && (position > 0 || entry.salt == text.salt) &&
-        std::equal(tokens.begin(), tokens.end(), entry.tokens.begin()))
-      return &entry;
+    if (holds(next->second, parent, text, position)) return &next->second;
   }
   return nullptr;
 }

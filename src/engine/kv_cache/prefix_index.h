@@ -2,6 +2,7 @@
 
 #include <array>
 #include <functional>
+#include <memory_resource>
 #include <optional>
 #include <unordered_map>
 
@@ -51,24 +52,28 @@ class PrefixIndex {
   void evict(int32_t page);
   void add_eviction_listener(EvictionListener listener) { listeners_.push_back(std::move(listener)); }
 
-  /// The pages looked up so far. Tests bound the scheduler's work by it.
+  /// The pages that `match` and `probe` have looked up. Tests bound the scheduler's work by it.
   [[nodiscard]] int64_t lookups() const { return lookups_; }
 
  private:
   struct Entry {
     CachedPage cached;
     PrefixId parent = 0;
+    // The page that last followed this one. Trying it first spares a long match its scattered hash lookups.
+    mutable int32_t next_page = 0;
     std::array<int32_t, kPageTokens + 1> tokens{};
     std::string salt;  // Only a first page has one.
   };
-  using Entries = std::unordered_multimap<uint64_t, Entry>;
+  using Entries = std::pmr::unordered_multimap<uint64_t, Entry>;
 
   [[nodiscard]] std::span<const int32_t> tokens_of(TokenView text, int position) const;
   [[nodiscard]] uint64_t key_of(TokenView text, int position) const;
+  [[nodiscard]] bool holds(const Entry& entry, PrefixId parent, TokenView text, int position) const;
   [[nodiscard]] const Entry* find(PrefixId parent, TokenView text, int position) const;
 
-  int lookahead_;    // How many tokens after a page must match: 0 or 1.
-  Entries entries_;  // It is reserved for every page, so no rehash invalidates the iterators below.
+  int lookahead_;                                  // How many tokens after a page must match: 0 or 1.
+  std::pmr::unsynchronized_pool_resource memory_;  // It puts the entries of a prompt next to each other.
+  Entries entries_{&memory_};  // It is reserved for every page, so no rehash invalidates the iterators below.
   std::vector<std::optional<Entries::iterator>> entry_of_page_;
   std::vector<EvictionListener> listeners_;
   PrefixId last_prefix_ = 0;

@@ -52,8 +52,8 @@ void DpScheduler::add(Sequence sequence) {
 }
 
 Scheduler* DpScheduler::owner_of(RequestId id) {
-  const auto found = directory_->find(id);
-  return found == directory_->end() ? nullptr : &schedulers_[found->second->dp_rank];
+  const auto found = directory_->by_id.find(id);
+  return found == directory_->by_id.end() ? nullptr : &schedulers_[found->second->dp_rank];
 }
 
 void DpScheduler::cancel(RequestId id) {

@@ -166,6 +166,7 @@ Sequence check_request(Request request, HashedTokens prompt, const EngineInfo& e
 
 std::vector<Sequence> check_requests(std::vector<Request> requests, const EngineInfo& engine) {
   std::map<std::pair<SharedPrompt, std::string>, HashedTokens> prompts;
+  std::map<const std::vector<int32_t>*, int> holders;
   std::vector<Sequence> sequences;
   sequences.reserve(requests.size());
   for (Request& request : requests) {
@@ -177,6 +178,11 @@ std::vector<Sequence> check_requests(std::vector<Request> requests, const Engine
       for (const int32_t token : *request.shared_prompt) check_token("the prompt", token, engine.vocab_size);
     }
     sequences.push_back(check_request(std::move(request), prompt->second, engine));
+    ++holders[&sequences.back().text.tokens()];
+  }
+  // A prompt that is not shared gains nothing by waiting for the engine loop to copy it.
+  for (Sequence& sequence : sequences) {
+    if (holders[&sequence.text.tokens()] == 1) sequence.text.unshare();
   }
   return sequences;
 }

@@ -15,6 +15,7 @@ class PrefillerPolicy final : public RolePolicy {
       : cache_(cache), connector_(connector) {}
 
   void on_arrival(Sequence& sequence) override {
+    sequence.sends_kv = true;
     connector_.start_save(sequence, sequence.reservation.value());
   }
 

@@ -21,6 +21,8 @@ constexpr Seconds kMaskTimeout{0.002};
 /// tokens.
 constexpr int kMostMissPenalty = 64;
 
+uint64_t stop_bit(int32_t token) { return uint64_t{1} << (static_cast<unsigned>(token) % 64); }
+
 Output output_of(const Sequence& sequence, const Sampled& sampled) {
   Output output{.request = sequence.id,
                 .token = sampled.token,
@@ -54,6 +56,7 @@ Scheduler::Scheduler(const Capacity& capacity, const CacheSettings& cache,
 
 void Scheduler::add(Sequence sequence) {
   if (!capacity_.runs_ahead_of_masks()) sequence.tokens_behind_masks = INT_MAX;
+  for (const int32_t token : sequence.stop_tokens) sequence.stop_filter |= stop_bit(token);
   policy_->on_arrival(sequences_.add(std::move(sequence)));
 }
 
@@ -67,7 +70,9 @@ void Scheduler::cancel(RequestId id) {
 }
 
 void Scheduler::set_paused(RequestId id, bool paused) {
-  if (Sequence* sequence = sequences_.find(id)) sequences_.set_paused(*sequence, paused);
+  // A prefiller's pages are on their way to a decoder, so it must never give them up to another request.
+  Sequence* sequence = sequences_.find(id);
+  if (sequence != nullptr && !sequence->sends_kv) sequences_.set_paused(*sequence, paused);
 }
 
 void Scheduler::reorder(RequestId id) {
@@ -115,6 +120,10 @@ void Scheduler::update_from_output(std::span<const Sampled> sampled, std::vector
   auto next_logits = prompts.logits.begin();
   auto next_score = prompts.scores.begin();
   for (size_t row = 0; row < plan.chunks.size(); ++row) {
+    if (const size_t ahead = row + kPrefetchRows; ahead < plan.chunks.size()) {
+      plan.chunks[ahead].sequence->prefetch_fields();
+      __builtin_prefetch(&sampled[ahead * capacity_.samples_each()]);
+    }
     const Chunk& chunk = plan.chunks[row];
     Sequence& sequence = *chunk.sequence;
     --sequence.steps_in_flight;
@@ -194,7 +203,8 @@ void Scheduler::append_token(Sequence& sequence, const Sampled& sampled, std::ve
   ++totals_.generation_tokens;
 
   Output& output = outputs.emplace_back(output_of(sequence, sampled));
-  if (std::ranges::count(sequence.stop_tokens, sampled.token) > 0) {
+  if ((sequence.stop_filter & stop_bit(sampled.token)) != 0 &&
+      std::ranges::count(sequence.stop_tokens, sampled.token) > 0) {
     output.finish = FinishReason::kStop;
   } else if (sequence.known_length() == sequence.max_length) {
     output.finish = FinishReason::kLength;
@@ -235,7 +245,8 @@ void Scheduler::drop_unmasked_token(Sequence& sequence) {
 void Scheduler::commit_pages(Sequence& sequence) {
   // Decoding takes no snapshots, and without one its pages are of no use to others.
   if (cache_.needs_snapshots() && sequence.has_sampled) return;
-  cache_.commit(sequence.kv, sequence.text.view(), sequence.scheduled);
+  if (cache_.has_pages_to_commit(sequence.kv, sequence.scheduled))
+    cache_.commit(sequence.kv, sequence.text.view(), sequence.scheduled);
 }
 
 /// Handles NaNs in the step that has just ended. Even a cancelled sequence has offered its pages to others.
@@ -245,13 +256,13 @@ void Scheduler::fail(Sequence& sequence, std::vector<Output>& outputs) {
     policy_->report_failure(sequence, kNotFinite, outputs);
     end(sequence);
   }
-  for (Sequence& other : sequences_.admitted()) {
-    if (other.kv.ready_step < totals_.steps) continue;
-    cache_.withdraw(other.kv);
+  for (Sequence* other : sequences_.admitted()) {
+    if (other->kv.ready_step < totals_.steps) continue;
+    cache_.withdraw(other->kv);
     // One that waits for remote KV becomes suspect when that has arrived.
-    if (other.state() != SequenceState::kRunning) continue;
-    sequences_.set_state(other, SequenceState::kSuspect);
-    if (other.steps_in_flight == 0) leaving_.push_back(&other);
+    if (other->state() != SequenceState::kRunning) continue;
+    sequences_.set_state(*other, SequenceState::kSuspect);
+    if (other->steps_in_flight == 0) leaving_.push_back(other);
   }
 }
 

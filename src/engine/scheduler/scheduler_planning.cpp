@@ -52,11 +52,11 @@ const StepPlan* Scheduler::schedule(int prompt_budget) {
   plan.masks.clear();
   plan.token_count = plan.logit_count = plan.late_mask_rows = 0;
   prefilling_.clear();
-  for (Sequence& sequence : sequences_.admitted()) {
-    if (decodes(sequence)) {
-      add_chunk(plan, sequence, capacity_.step_tokens);
-    } else if (sequence.backlog() > 0) {
-      prefilling_.push_back(&sequence);
+  for (Sequence* sequence : sequences_.admitted()) {
+    if (decodes(*sequence)) {
+      add_chunk(plan, *sequence, capacity_.step_tokens);
+    } else if (sequence->backlog() > 0) {
+      prefilling_.push_back(sequence);
     }
   }
   // A later chunk of one token does not count as decoding. It may share a page that this very step fills, and
@@ -73,17 +73,23 @@ const StepPlan* Scheduler::schedule(int prompt_budget) {
 
 /// Gives every running sequence room for its next token. Returns false if that must wait for a step to end.
 bool Scheduler::grow_running() {
-  const auto has_room = [&](Sequence& sequence) {
-    return sequence.backlog() == 0 || cache_.grow(sequence.kv, sequence.cache_length());
+  const auto all_have_room = [&] {
+    const std::span<Sequence* const> admitted = sequences_.admitted();
+    for (size_t index = 0; index < admitted.size(); ++index) {
+      if (index + kPrefetchRows < admitted.size()) admitted[index + kPrefetchRows]->prefetch_fields();
+      Sequence& sequence = *admitted[index];
+      if (sequence.backlog() > 0 && !cache_.grow(sequence.kv, sequence.cache_length())) return false;
+    }
+    return true;
   };
-  while (!std::ranges::all_of(sequences_.admitted(), has_room)) {
+  while (!all_have_room()) {
     if (preempt_paused()) continue;
     if (steps_in_flight() > 0) return false;
     // There is always a victim, because the sequence that needs room is running.
     Sequence* last = nullptr;
-    for (Sequence& sequence : sequences_.admitted()) {
-      if (sequence.state() == SequenceState::kRunning && (last == nullptr || ComesFirst()(last, &sequence)))
-        last = &sequence;
+    for (Sequence* sequence : sequences_.admitted()) {
+      if (sequence->state() == SequenceState::kRunning && (last == nullptr || ComesFirst()(last, sequence)))
+        last = sequence;
     }
     require(last != nullptr, "no running request can be preempted");
     preempt(*last);
@@ -110,9 +116,9 @@ void Scheduler::preempt(Sequence& sequence) {
 void Scheduler::fail_overdue_transfers() {
   if (sequences_.count(SequenceState::kWaitingForRemoteKv) == 0) return;
   std::vector<Sequence*> overdue;
-  for (Sequence& sequence : sequences_.admitted()) {
-    if (sequence.state() == SequenceState::kWaitingForRemoteKv && sequence.remote_kv_due.passed())
-      overdue.push_back(&sequence);
+  for (Sequence* sequence : sequences_.admitted()) {
+    if (sequence->state() == SequenceState::kWaitingForRemoteKv && sequence->remote_kv_due.passed())
+      overdue.push_back(sequence);
   }
   for (Sequence* sequence : overdue) {
     connector_.abort(*sequence, text("no prefiller sent the prompt's KV cache within ",
@@ -196,9 +202,9 @@ bool Scheduler::waits_for_older(const Sequence& sequence) {
   if (waits_for_older_ && waits_for_older_->first == &sequence) return waits_for_older_->second;
   int64_t missing = sequence.shortfall.pages + cache_.pages_in_use() - sequence.shortfall.pages_in_use;
   bool has_older = false;
-  for (const Sequence& other : sequences_.admitted()) {
-    has_older = has_older || other.arrival <= sequence.arrival;
-    if (other.arrival > sequence.arrival) missing -= std::ssize(other.kv.pages) - other.kv.reused_pages;
+  for (const Sequence* other : sequences_.admitted()) {
+    has_older = has_older || other->arrival <= sequence.arrival;
+    if (other->arrival > sequence.arrival) missing -= std::ssize(other->kv.pages) - other->kv.reused_pages;
   }
   return waits_for_older_.emplace(&sequence, has_older && missing > 0).second;
 }
@@ -273,6 +279,10 @@ void Scheduler::add_chunk(StepPlan& plan, Sequence& sequence, int step_tokens) {
   const int first_logit = sequence.logits_begin;
   sequence.logits_begin = std::clamp(sequence.scheduled, first_logit, sequence.logits_end);
 
+  Snapshots snapshots{};  // One token takes none, and only a first chunk reads one.
+  if (count > 1 || !sequence.on_device)
+    snapshots = cache_.plan_snapshots(sequence.kv, sequence.text.view(), sequence.scheduled - count,
+                                      sequence.scheduled);
   const int pages = ceil_div(sequence.scheduled + capacity_.slack(), kPageTokens);
   plan.chunks.push_back({.sequence = &sequence,
                          .slot = sequence.kv.slot,
@@ -282,12 +292,11 @@ void Scheduler::add_chunk(StepPlan& plan, Sequence& sequence, int step_tokens) {
                          .new_slot = !std::exchange(sequence.on_device, true),
                          .known_pages = std::exchange(sequence.sent_pages, pages),
                          .page_count = pages,
-                         .snapshots = cache_.plan_snapshots(sequence.kv, sequence.text.view(),
-                                                            sequence.scheduled - count, sequence.scheduled),
+                         .snapshots = snapshots,
                          .first_logit = first_logit,
                          .logit_count = sequence.logits_begin - first_logit,
                          .mask_ticket = masked ? mask_ticket(launched_) : 0,
-                         .sends_kv = sequence.reservation.has_value()});
+                         .sends_kv = sequence.sends_kv});
   if (!sequence.scores_prompt) plan.logit_count += plan.chunks.back().logit_count;
   plan.token_count += count + drafts;
 }

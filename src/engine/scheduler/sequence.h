@@ -27,14 +27,14 @@ class Sequence {
   explicit Sequence(HashedTokens prompt) : text(std::move(prompt)) {}
 
   [[nodiscard]] SequenceState state() const { return state_; }
-  [[nodiscard]] int known_length() const { return static_cast<int>(text.tokens().size()); }
+  [[nodiscard]] int known_length() const { return text.size(); }
   /// The length once the steps in flight have ended, if they accept no draft.
   [[nodiscard]] int length() const { return known_length() + tokens_in_flight; }
   /// The tokens that need room in this engine's cache. A prefiller leaves the last one to the decoder.
-  [[nodiscard]] int cache_length() const { return length() - (reservation ? 1 : 0); }
+  [[nodiscard]] int cache_length() const { return length() - (sends_kv ? 1 : 0); }
   [[nodiscard]] bool wants_logits() const { return logits_begin < logits_end; }
   [[nodiscard]] bool may_sample() const {
-    return !reservation && (!guided || has_masks() || (has_sampled && tokens_behind_masks == 0));
+    return !sends_kv && (!guided || has_masks() || (has_sampled && tokens_behind_masks == 0));
   }
   /// Whether `masks` are those of the next step that would sample.
   [[nodiscard]] bool has_masks() const { return tokens_in_flight == 0 && masks; }
@@ -46,45 +46,65 @@ class Sequence {
     return length() - scheduled - (may_sample() ? 0 : 1);
   }
 
-  RequestId id = 0;
-  HashedTokens text;  // The prompt, and the output that has reached the host.
-  int max_length = 0;
-  SamplingRow sampling;
-  std::vector<LogitBias> biases;
-  std::vector<int32_t> stop_tokens;
-  int dp_rank = 0;
-  int priority = 0;
-  int64_t arrival = 0;  // Its place among its DP rank's arrivals.
+  /// The engine loop reads thousands of sequences in each step, and none is in the CPU's cache. So it asks
+  /// for each `kPrefetchRows` ahead.
+  [[gnu::always_inline]] void prefetch_fields() const {
+    constexpr int kCacheLine = 64;
+    const auto* end = reinterpret_cast<const char*>(&biases);
+    for (const auto* line = reinterpret_cast<const char*>(this); line < end; line += kCacheLine)
+      __builtin_prefetch(line);
+  }
+
+ private:
+  friend class SequenceTable;
+
+  SequenceState state_ = SequenceState::kWaiting;
+
+ public:
+  // Every step reads the fields from here to `biases`.
   bool paused = false;  // Only the SequenceTable changes it.
-  std::chrono::steady_clock::time_point submitted = std::chrono::steady_clock::now();
+  bool guided = false;
+  bool sends_kv = false;  // It is a prefiller's, and has a `reservation`.
+  int max_length = 0;
+  RequestId id = 0;
+  int dp_rank = 0;
   float queued_seconds = 0;
-  // The prompt counts towards `max_waiting_tokens` until all sequences that share it have dropped this.
-  std::shared_ptr<void> waiting_tokens;
-  int64_t arrival_step = 0;                 // It counts the steps of all DP ranks together.
-  int cached_on_arrival = 0;                // An estimate of what its DP rank had of the prompt.
-  Shortfall shortfall;                      // It is set while the sequence is known to wait for pages.
   std::optional<int> cached_prompt_tokens;  // It is set when the sequence is first admitted.
   // These bound the prompt positions whose logits are wanted, and that no step has taken yet.
   int logits_begin = 0;
   int logits_end = 0;
   bool scores_prompt = false;  // Log-probabilities take the place of those logits.
-  bool guided = false;
+
+  // These mean something only while it holds cache. The counts leave out the drafts of steps in flight.
+  bool has_sampled = false;   // Its latest step samples, so the device has its drafts.
+  bool on_device = false;     // A step has uploaded its tokens.
+  int scheduled = 0;          // The tokens that are cached, or will be once the steps in flight end.
+  int steps_in_flight = 0;    // The steps in flight that include it.
+  int tokens_in_flight = 0;   // The tokens that those steps sample, which only the device knows so far.
+  int void_steps = 0;         // The steps in flight that go on from a token which was drawn without its mask.
+  int sent_pages = 0;         // How many of its pages the workers have been told of.
+  int64_t sampling_step = 0;  // The latest step that samples under masks.
+  std::vector<std::pair<int32_t, float>> drafts;  // The latest drafts, with their log-probabilities.
+  KvAllocation kv;
+
+  HashedTokens text;         // The prompt, and the output that has reached the host.
+  uint64_t stop_filter = 0;  // It has bit t % 64 for each stop token t, so that the list is seldom read.
+  SamplingRow sampling;
   SharedMasks masks;  // They follow the known tokens. It is null from the request for them until they come.
   int64_t masks_asked_step = 0;
   int tokens_behind_masks = 0;  // For this many more tokens, it joins a step only once it has masks.
   int miss_penalty = 0;         // What `tokens_behind_masks` became when masks were last late.
 
-  // These mean something only while it holds cache. The counts leave out the drafts of steps in flight.
-  KvAllocation kv;
-  int scheduled = 0;          // The tokens that are cached, or will be once the steps in flight end.
-  int steps_in_flight = 0;    // The steps in flight that include it.
-  int tokens_in_flight = 0;   // The tokens that those steps sample, which only the device knows so far.
-  int void_steps = 0;         // The steps in flight that go on from a token which was drawn without its mask.
-  int64_t sampling_step = 0;  // The latest step that samples.
-  int sent_pages = 0;         // How many of its pages the workers have been told of.
-  bool has_sampled = false;   // Its latest step samples, so the device has its drafts.
-  bool on_device = false;     // A step has uploaded its tokens.
-  std::vector<std::pair<int32_t, float>> drafts;  // The latest drafts, with their log-probabilities.
+  std::vector<LogitBias> biases;
+  std::vector<int32_t> stop_tokens;
+  int priority = 0;
+  int64_t arrival = 0;        // Its place among its DP rank's arrivals.
+  int64_t arrival_step = 0;   // It counts the steps of all DP ranks together.
+  int cached_on_arrival = 0;  // An estimate of what its DP rank had of the prompt.
+  std::chrono::steady_clock::time_point submitted = std::chrono::steady_clock::now();
+  // The prompt counts towards `max_waiting_tokens` until all sequences that share it have dropped this.
+  std::shared_ptr<void> waiting_tokens;
+  Shortfall shortfall;  // It is set while the sequence is known to wait for pages.
 
   TransferId transfer_id = 0;              // While this is not 0, a KV transfer may touch its cache.
   Deadline remote_kv_due{Seconds(0)};      // It applies in kWaitingForRemoteKv.
@@ -92,10 +112,11 @@ class Sequence {
   int64_t admit_after_step = 0;            // A prefiller keeps it queued until this step has ended.
 
  private:
-  friend class SequenceTable;
-
-  SequenceState state_ = SequenceState::kWaiting;
-  std::list<Sequence>::iterator node_;
+  std::pmr::list<Sequence>::iterator node_;
+  size_t admitted_index_ = 0;
 };
+
+/// How many rows ahead a pass over sequences prefetches.
+inline constexpr size_t kPrefetchRows = 6;
 
 }  // namespace shunter

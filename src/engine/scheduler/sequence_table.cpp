@@ -20,17 +20,21 @@ void SequenceTable::restart(Sequence& sequence) {
 }
 
 Sequence* SequenceTable::find(RequestId id) const {
-  const auto found = by_id_->find(id);
-  return found == by_id_->end() ? nullptr : found->second;
+  const auto found = directory_->by_id.find(id);
+  return found == directory_->by_id.end() ? nullptr : found->second;
 }
 
 void SequenceTable::set_state(Sequence& sequence, SequenceState state) {
   const SequenceState old = sequence.state_;
   require(is_valid_transition(old, state), "request ", sequence.id, " cannot go from ", old, " to ", state);
   unindex(sequence);
-  if (is_queued(old) != is_queued(state))
-    list_for(state).splice(list_for(state).end(), list_for(old), sequence.node_);
-  if (has_ended(state)) by_id_->erase(sequence.id);
+  if (is_queued(state)) {
+    remove_admitted(sequence);
+  } else if (is_queued(old)) {
+    sequence.admitted_index_ = admitted_.size();
+    admitted_.push_back(&sequence);
+  }
+  if (has_ended(state)) directory_->by_id.erase(sequence.id);
   sequence.state_ = state;
   index(sequence);
 }
@@ -45,17 +49,27 @@ void SequenceTable::erase(Sequence& sequence) {
   const SequenceState state = sequence.state_;
   require(is_queued(state) || has_ended(state), "request ", sequence.id, " cannot be erased while it is ",
           state);
-  if (is_queued(state)) by_id_->erase(sequence.id);
+  if (is_queued(state)) {
+    directory_->by_id.erase(sequence.id);
+  } else {
+    remove_admitted(sequence);
+  }
   unindex(sequence);
-  list_for(state).erase(sequence.node_);
+  sequences_.erase(sequence.node_);
+}
+
+void SequenceTable::remove_admitted(const Sequence& sequence) {
+  admitted_.back()->admitted_index_ = sequence.admitted_index_;
+  admitted_[sequence.admitted_index_] = admitted_.back();
+  admitted_.pop_back();
 }
 
 Sequence& SequenceTable::enqueue(Sequence sequence, SequenceState state) {
-  require(!by_id_->contains(sequence.id), "two requests have the id ", sequence.id);
-  const auto node = unadmitted_.insert(unadmitted_.end(), std::move(sequence));
+  require(!directory_->by_id.contains(sequence.id), "two requests have the id ", sequence.id);
+  const auto node = sequences_.insert(sequences_.end(), std::move(sequence));
   node->node_ = node;
   node->state_ = state;
-  (*by_id_)[node->id] = &*node;
+  directory_->by_id[node->id] = &*node;
   index(*node);
   return *node;
 }

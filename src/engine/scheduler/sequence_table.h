@@ -3,7 +3,9 @@
 #include <array>
 #include <list>
 #include <memory>
+#include <memory_resource>
 #include <set>
+#include <span>
 #include <tuple>
 #include <unordered_map>
 
@@ -12,7 +14,10 @@
 namespace shunter {
 
 /// The sequences that have not ended. The tables of all DP ranks share one, so that an id takes one lookup.
-using SequenceDirectory = std::unordered_map<RequestId, Sequence*>;
+struct SequenceDirectory {
+  std::pmr::unsynchronized_pool_resource memory;
+  std::pmr::unordered_map<RequestId, Sequence*> by_id{&memory};
+};
 
 /// The order of service: by priority, and then by arrival.
 struct ComesFirst {
@@ -34,7 +39,7 @@ struct IsShorter {
 class SequenceTable {
  public:
   explicit SequenceTable(std::shared_ptr<SequenceDirectory> directory = std::make_shared<SequenceDirectory>())
-      : by_id_(std::move(directory)) {}
+      : directory_(std::move(directory)) {}
 
   /// Queues a new sequence. Throws if one that has not ended has its id.
   Sequence& add(Sequence sequence);
@@ -55,8 +60,8 @@ class SequenceTable {
   [[nodiscard]] const std::set<Sequence*, IsShorter>& queued_by_length() const { return queue_by_length_; }
   /// The paused sequences that are running.
   [[nodiscard]] const std::set<Sequence*, ComesFirst>& paused() const { return paused_; }
-  /// The sequences that hold cache, in order of admission. Callers may change them, but not the list.
-  [[nodiscard]] std::list<Sequence>& admitted() {
+  /// The sequences that hold cache, in no particular order. Admitting or releasing one invalidates it.
+  [[nodiscard]] std::span<Sequence* const> admitted() {
     scanned_ += admitted_count();
     return admitted_;
   }
@@ -64,7 +69,7 @@ class SequenceTable {
   [[nodiscard]] int count(SequenceState state) const { return counts_[static_cast<size_t>(state)]; }
   [[nodiscard]] int admitted_count() const { return static_cast<int>(admitted_.size()); }
   [[nodiscard]] int guided_count() const { return guided_; }
-  [[nodiscard]] int size() const { return static_cast<int>(unadmitted_.size() + admitted_.size()); }
+  [[nodiscard]] int size() const { return static_cast<int>(sequences_.size()); }
   /// The total length of the sequences in `queued`.
   [[nodiscard]] int64_t queued_tokens() const { return queued_tokens_; }
   /// The sequences that `admitted` has handed out so far. Tests bound the scheduler's work by it.
@@ -75,11 +80,16 @@ class SequenceTable {
   // These two enter a sequence in the sets and counts that its state calls for, and take it out.
   void index(Sequence& sequence);
   void unindex(Sequence& sequence);
-  std::list<Sequence>& list_for(SequenceState state) { return is_queued(state) ? unadmitted_ : admitted_; }
+  void remove_admitted(const Sequence& sequence);
 
-  std::list<Sequence> unadmitted_;
-  std::list<Sequence> admitted_;
-  std::shared_ptr<SequenceDirectory> by_id_;
+  std::pmr::unsynchronized_pool_resource memory_;  // It keeps a DP rank's sequences on few pages of memory.
+#ifdef __SANITIZE_ADDRESS__
+  std::pmr::list<Sequence> sequences_;  // The pool would hide the use of a destroyed sequence.
+#else
+  std::pmr::list<Sequence> sequences_{&memory_};
+#endif
+  std::vector<Sequence*> admitted_;
+  std::shared_ptr<SequenceDirectory> directory_;
   std::set<Sequence*, ComesFirst> queue_;
   std::set<Sequence*, IsShorter> queue_by_length_;
   std::set<Sequence*, ComesFirst> paused_;

@@ -116,20 +116,20 @@ TEST_F(FlowControlTest, APrefillerServesOrdersByTheirRequestsPriority) {
   options.role = EngineRole::kDecode;
   Engine decoder(options);
   options.role = EngineRole::kPrefill;
-  options.max_num_batched_tokens = 1;
+  options.max_num_batched_tokens = 4;
   Engine prefiller(options);
-  decoder.submit(
-      {{.prompt = random_prompt(8000, 0), .priority = 1}, {.prompt = random_prompt(20, 1), .priority = 0}});
+  decoder.submit({{.prompt = random_prompt(600, 0)}, {.prompt = random_prompt(290, 1), .priority = 1}});
   std::map<int, std::vector<std::byte>> orders;  // By length.
   while (orders.size() < 2) {
     const std::vector<HandoffEvent> events = decoder.poll_handoffs(Seconds(60));
     ASSERT_FALSE(events.empty());
     for (const HandoffEvent& event : events) orders[event.tokens] = event.order;
   }
-  // A step of one token has no room for a shorter prompt to pass, so only its priority puts this one first.
-  prefiller.fill(orders.at(8000));
-  const RequestId urgent = prefiller.fill(orders.at(20)).request;
-  EXPECT_EQ(prefiller.poll_handoffs(Seconds(60)).at(0).request, urgent);
+  // At equal priorities the short one would pass.
+  const RequestId urgent = prefiller.fill(orders.at(600)).request;
+  prefiller.fill(orders.at(290));
+  const HandoffEvent first = prefiller.poll_handoffs(Seconds(60)).at(0);
+  EXPECT_EQ(std::pair(first.kind, first.request), std::pair(HandoffEvent::Kind::kSent, urgent));
 }
 
 TEST(SharedPrompts, AreHeldAndHashedOnceForEachSalt) {

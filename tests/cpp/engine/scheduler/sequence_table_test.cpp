@@ -11,14 +11,7 @@ namespace {
 
 using enum SequenceState;
 
-std::vector<RequestId> ids_in(const std::list<Sequence>& sequences) {
-  std::vector<RequestId> ids;
-  ids.reserve(sequences.size());
-  for (const Sequence& sequence : sequences) ids.push_back(sequence.id);
-  return ids;
-}
-
-std::vector<RequestId> ids_in(const std::set<Sequence*, ComesFirst>& sequences) {
+std::vector<RequestId> ids_in(const auto& sequences) {
   std::vector<RequestId> ids;
   ids.reserve(sequences.size());
   for (const Sequence* sequence : sequences) ids.push_back(sequence->id);
