@@ -190,5 +190,37 @@ TEST_P(OpTest, AcceptDraftsAndResume) {
   });
 }
 
+TEST_P(OpTest, FetchMasksTakesOnlyThoseThatHaveTheirRowsTicket) {
+  for (const int64_t words : {1, 4748}) {
+    run_case(text(words, " words"), [&] {
+      constexpr int64_t kWidth = kDrafts + 1;
+      // Slot 2 has two masks in time, slot 0 has those of an earlier step, and slot 1 is not guided.
+      const std::vector<MaskHeader> headers{
+          {.ticket = 5, .count = 1}, {.ticket = 7, .count = 1}, {.ticket = 7, .count = 2}};
+      const auto masks = random().permutation(3 * kWidth * words);
+      const Memory host_headers = device().allocate_host(3 * sizeof(MaskHeader));
+      const Memory host_masks = device().allocate_host(4 * std::ssize(masks));
+      std::ranges::copy(headers, static_cast<MaskHeader*>(host_headers.get()));
+      std::ranges::copy(masks, static_cast<int32_t*>(host_masks.get()));
+      const FetchMasks op{
+          .spans = upload(std::vector<Span>{{.slot = 2}, {.slot = 0}, {.slot = 1}}),
+          .settings = upload(std::vector<SamplingRow>{{.mask_ticket = 7}, {.mask_ticket = 7}, {}}),
+          .headers = {host_headers.get(), DType::kI32, {3, kWords<MaskHeader>}},
+          .host_masks = {host_masks.get(), DType::kI32, {3, kWidth, words}},
+          .masks = poisoned(DType::kI32, {3, kWidth, words})};
+      ops().fetch_masks(op);
+
+      std::vector<int32_t> expected(masks.size(), -1);
+      std::copy_n(masks.begin() + 2 * kWidth * words, 2 * words, expected.begin() + 2 * kWidth * words);
+      EXPECT_TRUE(download(op.masks) == expected);
+      const auto settings = download<SamplingRow>(op.settings);
+      EXPECT_EQ(std::tuple(settings[0].mask_count, settings[1].mask_count, settings[2].mask_count),
+                std::tuple(2, 0, 0));
+      const auto* after = op.headers.data<MaskHeader>();
+      EXPECT_EQ(std::tuple(after[0].fetched, after[1].fetched, after[2].fetched), std::tuple(0, 0, 7));
+    });
+  }
+}
+
 }  // namespace
 }  // namespace shunter::test

@@ -21,9 +21,8 @@ constexpr int kReadsInFlight = 20;
 __global__ void __launch_bounds__(kFetchThreads) fetch_masks_kernel(FetchArguments a) {
   SamplingRow& row = a.settings[blockIdx.x];
   const uint32_t wanted = row.mask_ticket;
-  if (wanted == 0) return pdl_wait();
-  // The sampler reads `mask_count` before its own PDL wait, so this block lets no later kernel start early.
-  cudaGridDependencySynchronize();
+  pdl_wait();
+  if (wanted == 0) return;
 
   const int slot = a.spans[blockIdx.x].slot;
   __shared__ int count;
@@ -33,7 +32,6 @@ __global__ void __launch_bounds__(kFetchThreads) fetch_masks_kernel(FetchArgumen
     asm volatile("ld.acquire.sys.global.u32 %0, [%1];" : "=r"(ticket) : "l"(&header.ticket) : "memory");
     row.mask_count = count = ticket == wanted ? __ldcv(&header.count) : 0;
     if (ticket == wanted) header.fetched = ticket;
-    __threadfence();
   }
   __syncthreads();
 

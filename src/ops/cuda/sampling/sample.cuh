@@ -94,11 +94,12 @@ struct Sampling {
     return spans[scored.span_of(index)].length - scored.tokens_after(index) + ahead;
   }
 
-  /// Whether nothing but a temperature stands between the row's logits and its draw.
+  /// Whether nothing but a temperature stands between the row's logits and its draw. It is called before
+  /// the PDL wait, when `mask_count` may be out of date, but only in a row with a `mask_ticket`.
   __device__ bool is_unfiltered(int index, const SamplingRow& row) const {
     const bool is_filtered = row.temperature > 0 && (row.top_k > 0 || row.top_p < 1 || row.min_p > 0);
     return index < kMaxUnfilteredRows && row.wanted != 0 && !given && !is_filtered && row.top_logprobs == 0 &&
-           row.bias_count == 0 && !has_penalties(row) && row.mask_count == 0;
+           row.bias_count == 0 && !has_penalties(row) && row.mask_ticket == 0 && row.mask_count == 0;
   }
 };
 
