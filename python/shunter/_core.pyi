@@ -325,6 +325,29 @@ def measure_attention(
 ) -> Measurement: ...
 def measure_all_reduce(device: str, ranks: int, tokens: int, hidden: int, norm: bool) -> RanksMeasurement: ...
 
+# The benchmark of the engine loop, which src/bench/planner.h documents.
+
+class PlannerCase:
+    def __init__(
+        self,
+        dp_ranks: int,
+        requests_each: int,
+        arrivals: int,
+        system_tokens: int,
+        guided_share: float,
+        vocabulary: int,
+        steps: int,
+    ) -> None: ...
+
+class PlannerFigures:
+    loop_seconds: float
+    link_seconds: float
+    tokens: float
+    masks: float
+    cached_share: float
+
+def measure_planner(shape: PlannerCase) -> PlannerFigures: ...
+
 # The benchmarks of dispatch and combine, which src/bench/exchange/cases.h documents.
 
 class ExchangeCase:

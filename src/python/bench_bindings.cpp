@@ -8,6 +8,7 @@
 #include "bench/all_reduce_case.h"
 #include "bench/cases.h"
 #include "bench/exchange/cases.h"
+#include "bench/planner.h"
 #include "bench/transfer/cases.h"
 #include "python/bindings.h"
 
@@ -63,6 +64,17 @@ void bind_bench(nb::module_& module) {
         return bench::measure_all_reduce(bench::Devices::named(device), {ranks, tokens, hidden, norm});
       },
       "device"_a, "ranks"_a, "tokens"_a, "hidden"_a, "norm"_a, without_gil);
+
+  nb::class_<bench::PlannerCase>(module, "PlannerCase")
+      .def(nb::init<int, int, int, int, double, int, int>(), "dp_ranks"_a, "requests_each"_a, "arrivals"_a,
+           "system_tokens"_a, "guided_share"_a, "vocabulary"_a, "steps"_a);
+  nb::class_<bench::PlannerFigures>(module, "PlannerFigures")
+      .def_ro("loop_seconds", &bench::PlannerFigures::loop_seconds)
+      .def_ro("link_seconds", &bench::PlannerFigures::link_seconds)
+      .def_ro("tokens", &bench::PlannerFigures::tokens)
+      .def_ro("masks", &bench::PlannerFigures::masks)
+      .def_ro("cached_share", &bench::PlannerFigures::cached_share);
+  module.def("measure_planner", &bench::measure_planner, "shape"_a, without_gil);
 
   nb::class_<bench::TransferTimes>(module, "TransferTimes")
       .def_ro("engine", &bench::TransferTimes::engine)

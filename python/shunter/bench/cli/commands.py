@@ -15,6 +15,7 @@ from shunter.bench.cli import suite as named
 from shunter.bench.cli.node_flags import MasterAddr, MasterPort, NodeCount, NodeRank
 from shunter.bench.engine.handoff import Handoff
 from shunter.bench.engine.overlap import Overlap
+from shunter.bench.engine.planner import Planner
 from shunter.bench.engine.prepare import time_preparation
 from shunter.bench.engine.steps import EngineBench, runs_like_peer
 from shunter.bench.ops.across_nodes import all_reduce_across_nodes, exchange_across_nodes
@@ -257,6 +258,26 @@ def overlap(
         dtype=dtype or usual.dtype,
     )
     report([(f"overlap/{model}", partial(case.measure, machine))], json_lines)
+
+
+@app.command()
+def planner(
+    dp_ranks: Annotated[int, typer.Option(min=1, max=1024, help="DP ranks.")] = Planner.dp_ranks,
+    requests: Annotated[
+        int, typer.Option(min=1, max=4096, help="Requests that each runs.")
+    ] = Planner.requests_each,
+    arrivals: Annotated[int, size("New requests in each step.")] = Planner.arrivals,
+    system_tokens: Annotated[int, size("Tokens of the cached system prompt.", 0)] = Planner.system_tokens,
+    guided_share: Annotated[
+        float, typer.Option(min=0, max=1, help="The share of requests with a schema.")
+    ] = Planner.guided_share,
+    vocabulary: Annotated[int, size("Tokens in a mask.")] = Planner.vocabulary,
+    steps: Annotated[int, size("Steps to time.")] = Planner.steps,
+    json_lines: AsJson = False,
+) -> None:
+    """Time the engine loop's own work for a step, with ranks that answer at once."""
+    case = Planner(dp_ranks, requests, arrivals, system_tokens, guided_share, vocabulary, steps)
+    report([(f"planner/{dp_ranks}x{requests}", partial(case.measure, Machine.measure("cpu")))], json_lines)
 
 
 @app.command()
