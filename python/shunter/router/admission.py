@@ -81,7 +81,7 @@ class Admission:
             if not waiter.done():
                 await self._wait(waiter, needs)
             if isinstance(slot := waiter.result(), ApiError):
-                raise slot
+                raise ApiError(slot.status, str(slot), code=slot.code)  # A whole queue shares the original.
             yield slot
         finally:
             queue.pop(waiter, None)

@@ -118,7 +118,7 @@ class PrefillDispatcher:
             except ReplicaError as failure:
                 if not self._is_wanted(order):
                     return
-                sequence.failures.append(failure)
+                sequence.failures.append(failure.with_traceback(None))
                 sequence.tried.add(instance)
                 if not isinstance(failure, Refused | Unreachable):
                     # This follows the last attempt too: the KV may have arrived, and only the decoder knows.

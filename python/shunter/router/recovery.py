@@ -5,7 +5,7 @@ import time
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from shunter.http.errors import REQUEST_FAILED, request_failure
+from shunter.http.errors import REQUEST_FAILED, ApiError, request_failure
 from shunter.router.failures import (
     Refused,
     ReplicaError,
@@ -32,8 +32,9 @@ def worth_retrying(failure: ReplicaError) -> ReplicaError:
     if isinstance(failure, Refused) and (
         failure.error.status not in WORTH_RETRYING or failure.error.code == REQUEST_FAILED
     ):
-        raise failure.error from None
-    return failure
+        error = failure.error
+        raise ApiError(error.status, str(error), param=error.param, code=error.code) from None
+    return failure.with_traceback(None)  # Its frames hold the request, and would form a cycle with it.
 
 
 class Needs(NamedTuple):

@@ -32,7 +32,10 @@ class Call:
     async def receive(self) -> Message:
         """Raises any exception that was delivered. The monitor gives this wait its deadline."""
         if isinstance(message := await self._inbox.get(), Exception):
-            raise message
+            try:
+                raise message
+            finally:
+                del message  # Otherwise it would form a cycle with this frame.
         return message
 
 

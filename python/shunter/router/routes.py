@@ -61,7 +61,8 @@ class Routes:
                 record.output_tokens, record.finish_reason = end.output_tokens, end.finish_reason
                 return await response.finish(end)
             except Exception as error:
-                failure = as_api_error(error, request)
+                # A traceback would form a cycle with this frame, and keep the body until a collection.
+                failure = as_api_error(error, request).with_traceback(None)
                 outcome = "refused" if failure.status < 500 else "error"
                 return await response.fail(failure)
             finally:

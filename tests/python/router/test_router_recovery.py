@@ -1,11 +1,13 @@
 """Requests that lose their decoder, against scripted replicas."""
 
 import asyncio
+import gc
 
 import pytest
 
 from fake_replicas import Breaks, in_cluster, parse_events, until
 from shunter.http.errors import ApiError
+from shunter.router.proxy import ClientRequest
 
 ANSWER = (200, [1, 2, 3])
 STREAM = (200, [1, 2, 3, "[DONE]"])
@@ -145,3 +147,20 @@ async def test_a_long_answer_is_whole_though_its_decoder_dies_while_sending_it(c
     router = await cluster.router(await cluster.prefiller(), *decoders)
     assert await router.ask(padding=3 * 2**20) == ANSWER
     assert decoders[1].requests[0].journal == b"..."
+
+
+@in_cluster
+async def test_a_request_that_met_failures_leaves_nothing_to_the_garbage_collector(cluster):
+    """Full collections are rare in a router, and what waits for one holds the request's body."""
+    decoders = await cluster.decoder("die", ApiError(400, "no")), await cluster.decoder(CUT_OFF)
+    prefiller = await cluster.prefiller("die", "fail", None, None, None, *["fail"] * 3)
+    router = await cluster.router(prefiller, *decoders, await cluster.decoder())
+    gc.collect()
+    gc.disable()
+    try:
+        assert await router.ask(stream=True) == STREAM
+        await router.has(3, "decode", "healthy")
+        assert sorted([(await router.ask())[0] for _ in range(4)]) == [200, 200, 400, 503]
+        await until(lambda: not [one for one in gc.get_objects() if isinstance(one, ClientRequest)])
+    finally:
+        gc.enable()
