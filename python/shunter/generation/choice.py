@@ -75,6 +75,11 @@ class Choice:
         if params.stop_strings:
             self._stops = StopStrings(params.stop_strings, keep_match=params.include_stop_str_in_output)
 
+    @property
+    def steers_engine(self) -> bool:
+        """Whether a token's text can end the choice, or decides the next token's mask."""
+        return self._stops is not None or self._one_call or self._matcher is not None
+
     def advance(self, output: _core.Output) -> Delta:
         """Takes the next token. The engine knows nothing of text, so if the delta has a finish reason and
         `output` has none, the caller must cancel the request."""

@@ -26,7 +26,7 @@ class Sink(Protocol):
 
 
 class Delivery:
-    """The output processor appends to `backlog`, and the pacer calls `flush`. `wake` asks for such a call."""
+    """The output processor fills `backlog` and `unread`. The pacer calls `flush`, which `wake` asks for."""
 
     def __init__(
         self,
@@ -46,6 +46,11 @@ class Delivery:
         # A backlog of this length needs a flush.
         self.flush_at = 1 if self.streamed else BUFFERED_TOKENS_PER_FLUSH
         self._max_backlog = MAX_BACKLOG_TOKENS + MAX_BACKLOG_TOKENS_PER_CHOICE * len(generation.choices)
+        # A stream of one choice reads its outputs when it flushes, if the engine needs no answer to them.
+        # With hundreds of streams, each visit to a choice's state misses the CPU's cache.
+        self._choice = generation.choices[0]
+        self.defers = self.streamed and len(generation.choices) == 1 and not self._choice.steers_engine
+        self.unread: list[_core.Output] = []
         self._reply = reply
         self._answer = None if self.streamed else BufferedAnswer(generation, reservation)
         # A choice's first event may repeat its prompt, as ids or with scores. A long one needs a thread.
@@ -93,6 +98,10 @@ class Delivery:
         self._regulate()
         self._wake(self)
 
+    def read_unread(self) -> None:
+        self.backlog += map(self._choice.advance, self.unread)
+        self.unread.clear()
+
     def flush(self) -> bool:
         if self._sink_full or self._encoding is not None or not self._running:
             return False
@@ -102,6 +111,7 @@ class Delivery:
                 count = min(len(self._earlier), TOKENS_PER_FLUSH)
                 self._answer.extend([self._earlier.pop() for _ in range(count)])
                 return True
+            self.read_unread()
             if backlog:
                 deltas = backlog[:TOKENS_PER_FLUSH]
                 del backlog[:TOKENS_PER_FLUSH]
@@ -128,7 +138,7 @@ class Delivery:
 
     def fail(self, error: Exception) -> None:
         """A stream first gets the tokens that only waited for the pacer."""
-        if self.streamed and self.backlog:
+        if self.streamed and (self.backlog or self.unread):
             self.flush()
         self._end(error)
 
@@ -154,6 +164,7 @@ class Delivery:
             self._ended.set()
         self._running = False
         self.backlog.clear()
+        self.unread.clear()
         if self._encoding is not None:
             self._encoding.cancel()
 

@@ -38,7 +38,8 @@ class _RequestState:
     choice: Choice
     queued_at: float
     first_token_at: float = 0
-    last_token_at: float | None = None
+    last_token_at: float = 0
+    defers: bool = False  # Its outputs may wait in `Delivery.unread`. A first token never does.
 
 
 class OutputProcessor:
@@ -147,6 +148,13 @@ class OutputProcessor:
             if (live := live_requests.get(output.request)) is None:
                 continue
             delivery = live.delivery
+            if live.defers and output.finish is None:
+                if not delivery.unread:
+                    pacer.add(delivery)
+                delivery.unread.append(output)
+                previous_times.append(live.last_token_at)
+                live.last_token_at = now
+                continue
             if output.in_prompt:
                 live.choice.prompt_scores.append(output)
                 continue
@@ -154,13 +162,15 @@ class OutputProcessor:
                 if output.finish == "error":
                     log.error("A request failed: %s", output.error)
                     raise request_failure(output.error)
+                if live.defers:
+                    delivery.read_unread()
                 delta = live.choice.advance(output)
                 backlog = delivery.backlog
                 backlog.append(delta)
                 if len(backlog) == delivery.flush_at:
                     (pacer.add if delivery.streamed else pacer.hurry)(delivery)
-                if live.last_token_at is None:
-                    live.first_token_at = now
+                if not live.first_token_at:
+                    live.first_token_at, live.defers = now, delivery.defers
                     self._begin(delivery, now)
                 else:
                     previous_times.append(live.last_token_at)

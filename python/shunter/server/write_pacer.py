@@ -19,13 +19,13 @@ class WritePacer:
 
     def __init__(self, max_wait_seconds: float) -> None:
         self._max_wait_seconds = max_wait_seconds
-        self._waiting: list[Writer] = []
+        self._waiting: dict[Writer, None] = {}  # This is a set that keeps its order.
         self._due: OrderedDict[Writer, float] = OrderedDict()  # The values say since when.
         self._next_round = 0.0
 
     def add(self, writer: Writer) -> None:
         """Flushes `writer` in the next round."""
-        self._waiting.append(writer)
+        self._waiting[writer] = None
 
     def hurry(self, writer: Writer) -> None:
         """Flushes `writer` without waiting for a round."""

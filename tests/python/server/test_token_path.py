@@ -128,6 +128,19 @@ def test_many_streams_share_writes_but_no_token_waits_long(front):
     front.run(scenario)
 
 
+def test_a_stop_string_cancels_its_request_without_waiting_for_a_write(front):
+    async def scenario():
+        stopping, *others = [await front.client(stop=stop) for stop in ["aaa", *[None] * 255]]
+        for _ in range(3):
+            front.step([stopping, *others], seconds=0)
+        assert (stopping.tokens, others[0].tokens) == (3, 1)
+        assert front.engine.cancelled == set(stopping.requests)
+        front.processor.close(ApiError(503, "over"))
+        assert others[0].tokens == 3
+
+    front.run(scenario)
+
+
 def test_with_no_delay_allowed_every_token_leaves_at_once(front):
     async def scenario():
         clients = [await front.client() for _ in range(256)]
@@ -219,7 +232,7 @@ def test_answers_are_the_same_however_steps_and_pauses_fall(front, seed):
     source = random.Random(seed)
 
     async def scenario():
-        clients = {await front.client(stream=bool(at % 2), n=2, **LOGPROBS): 0 for at in range(6)}
+        clients = {await front.client(stream=bool(at % 2), n=1 + at // 3, **LOGPROBS): 0 for at in range(6)}
         while unfinished := [client for client, place in clients.items() if place < len(TEXT)]:
             client = source.choice(unfinished)
             source.choice([client.delivery.pause, client.delivery.unpause])()
@@ -230,7 +243,7 @@ def test_answers_are_the_same_however_steps_and_pauses_fall(front, seed):
                 await asyncio.sleep(0)
         for client in clients:
             client.delivery.unpause()
-            reply, deltas = recite(stream=client.delivery.streamed, **LOGPROBS)
+            reply, deltas = recite(stream=client.delivery.streamed, n=len(client.requests), **LOGPROBS)
             ending = await client.ending
             if client.delivery.streamed:
                 assert client.data + ending == reply.events(deltas) + reply.last_events()

@@ -55,9 +55,9 @@ def output(token, *, last=False, request=0):
     )
 
 
-def recite(*arguments, **fields):
-    """A reply, and the deltas of two choices that each say TEXT."""
-    generation, reply = chat(*arguments, n=2, **fields)
+def recite(*arguments, n=2, **fields):
+    """A reply, and the deltas of `n` choices that each say TEXT."""
+    generation, reply = chat(*arguments, n=n, **fields)
     return reply, [
         choice.advance(output(token, last=place == len(TEXT)))
         for place, token in enumerate(TEXT, 1)
