@@ -125,6 +125,7 @@ class Output:
     top_logprobs: list[tuple[int, float]]
     finish: Literal["stop", "length", "error"] | None
     error: str  # Why the request failed. Such an output has no token.
+    no_token_left: bool  # It failed because its own settings rule out every token.
     cached_tokens: int
     draft: tuple[int, float] | None
     in_prompt: bool

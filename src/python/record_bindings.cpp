@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <array>
 
+#include "engine/scheduler/request_bans.h"
 #include "python/bindings.h"
 #include "python/masks.h"
 #include "shunter/engine.h"
@@ -195,6 +196,7 @@ void bind_results(nb::module_& module) {
       .def_ro("top_logprobs", &Output::top_logprobs)
       .def_prop_ro("finish", finish_name)
       .def_ro("error", &Output::error)
+      .def_prop_ro("no_token_left", [](const Output& output) { return output.error == kNoTokenLeft; })
       .def_ro("cached_tokens", &Output::cached_tokens)
       .def_ro("draft", &Output::draft)
       .def_ro("in_prompt", &Output::in_prompt)

@@ -87,7 +87,8 @@ class ChoiceRunner:
 
     def _advance(self, choice: Choice, output: Output) -> Delta | Failure:
         if output.finish == "error":
-            return Failure(self._live.pop(output.request), Error(output.error))
+            cause = (InvalidInput if output.no_token_left else Error)(output.error)
+            return Failure(self._live.pop(output.request), cause)
         delta = choice.advance(output)
         if delta.finish_reason is not None:
             del self._live[output.request]

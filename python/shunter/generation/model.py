@@ -21,7 +21,7 @@ from shunter.generation.options import EngineOptions
 from shunter.generation.progress import loading_bar
 from shunter.generation.sampling import RANGES, SamplingParams, check_range
 from shunter.generation.structured_output import GrammarCompiler, GrammarKey, GrammarMatcher
-from shunter.generation.token_bans import set_bans, set_thinking_budget, spell_bad_words
+from shunter.generation.token_bans import check_first_token, set_bans, set_thinking_budget, spell_bad_words
 from shunter.text.chat.output_parser import OutputSpec
 from shunter.text.context_overflow import ContextOverflow
 from shunter.text.grammar.output import OutputConstraint
@@ -163,6 +163,8 @@ class Model:
         if matcher is not None and params.ignore_eos:
             raise InvalidInput("ignore_eos cannot go with a schema, which only an end token can follow")
         mask = b"" if matcher is None else matcher.bitmasks()
+        if mask and (params.allowed_token_ids or params.bad_words):
+            check_first_token(sampling, mask)
         scored = echo is not None and params.logprobs is not None
         seed = self._seeds.getrandbits(64) if self._seeds and params.seed is None else params.seed
         choices = []

@@ -48,6 +48,22 @@ def set_bans(
         raise InvalidInput("every token of allowed_token_ids is banned by bad_words or min_tokens")
 
 
+def check_first_token(sampling: _core.SamplingParams, mask: bytes) -> None:
+    """`mask` has a bit for each token that a grammar may start with. Only the engine can tell if none is left
+    later on."""
+    banned = {word[0] for word in sampling.bad_words if len(word) == 1}
+
+    def count_in_mask(tokens: set[int]) -> int:
+        return sum(mask[token // 8] >> token % 8 & 1 for token in tokens if token // 8 < len(mask))
+
+    if allowed := sampling.allowed_token_ids:
+        left = count_in_mask(set(allowed) - banned)
+    else:
+        left = int.from_bytes(mask, "little").bit_count() - count_in_mask(banned)
+    if not left:
+        raise InvalidInput("allowed_token_ids and bad_words leave no token to start the structured output")
+
+
 def set_thinking_budget(
     sampling: _core.SamplingParams,
     budget: int,

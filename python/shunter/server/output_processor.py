@@ -160,6 +160,8 @@ class OutputProcessor:
                 continue
             try:
                 if output.finish == "error":
+                    if output.no_token_left:
+                        raise ApiError(400, output.error)
                     log.error("A request failed: %s", output.error)
                     raise request_failure(output.error)
                 if live.defers:

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/check.h"
+#include "engine/scheduler/request_bans.h"
 
 namespace shunter {
 namespace {
@@ -12,8 +13,6 @@ namespace {
 constexpr const char* kNotFinite =
     "the model's logits are not finite for this request: a weight that it uses is NaN or infinite, or its "
     "activations overflowed";
-constexpr const char* kNoTokenLeft =
-    "no token is left that the request's structured output, allowed_token_ids and bad_words all permit";
 
 /// The limit of `Scheduler::wait_for_masks`.
 constexpr Seconds kMaskTimeout{0.002};

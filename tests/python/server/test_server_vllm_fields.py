@@ -56,6 +56,26 @@ def test_bans_go_with_a_schema(reciter):
         assert (choice["text"].strip(), choice["finish_reason"]) == (answer, "stop")
 
 
+def test_a_request_that_bans_every_token_gets_a_400(reciter):
+    def refusal(**fields):
+        status, error = reciter.refusal(COMPLETIONS, {"prompt": CUE} | fields)
+        assert status == 400
+        return error["message"]
+
+    x, y = tokens_of(reciter, "xy")
+    assert "no token is left" in refusal(allowed_token_ids=[x], bad_words=["xx"])
+    # Even a stream gets the status if the first token is impossible.
+    guided = {"structured_outputs": {"choice": ["y", "z"]}}
+    for bans in (
+        {"allowed_token_ids": [x]},
+        {"bad_words": ["y", "z"]},
+        {"allowed_token_ids": [x, y], "bad_words": ["y"]},
+    ):
+        assert "no token to start" in refusal(**guided, **bans, stream=True)
+    assert reciter.complete(CUE, **guided, bad_words=["x", "y"])["text"] == "z"
+    assert reciter.complete(CUE, **guided, allowed_token_ids=[x, y, END_TOKEN])["text"] == "y"
+
+
 def test_prompt_logprobs_are_those_of_echo(random_server):
     echoed = random_server.complete("Signal box", echo=True, logprobs=20, max_tokens=0)["logprobs"]
     body = {"prompt": "Signal box", "prompt_logprobs": 3, "logprobs": 1, "n": 2, "return_token_ids": True}
@@ -166,6 +186,8 @@ def test_a_router_and_two_front_processes_give_the_same_answers(random_model, ra
     with deploy(random_model, flags, [*flags, "--api-server-count", 2]) as deployment:
         assert deployment.router.complete("Signal " * 20, **fields)["token_ids"] == expected["token_ids"]
         scores = deployment.router.complete("Signal " * 20, prompt_logprobs=2, **fields)["prompt_logprobs"]
+        stuck = {"prompt": "Signal", "allowed_token_ids": tokens_of(random_server, "a"), "bad_words": ["aa"]}
+        assert deployment.router.refusal(COMPLETIONS, stuck)[0] == 400
     for ours, theirs in zip(scores[1:], expected["prompt_logprobs"][1:], strict=True):
         assert {token: one["rank"] for token, one in ours.items()} == {
             token: one["rank"] for token, one in theirs.items()

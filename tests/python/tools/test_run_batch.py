@@ -104,7 +104,7 @@ BAD_LINES = [
     (
         line("stuck", prompt=CUE, allowed_token_ids=[0], bad_words=["!!"], n=2).encode(),
         "stuck",
-        500,
+        400,
         "no token",
     ),
 ]
