@@ -57,9 +57,10 @@ class Model:
         chat: ChatOptions | None = None,
         *,
         engine: _core.Engine | None = None,
-        process_index: int = 0,
+        seed_stream: int = 0,
     ) -> None:
-        """It loads the weights, unless it is given an `engine` that has them."""
+        """It loads the weights, unless it is given an `engine` that has them. Models that serve together
+        need their own `seed_stream`, or equal requests to two of them would get equal answers."""
         # The small files come first, so that a fault in one does not wait for the weights.
         folder = options.locate(name)
         self._defaults = _read_defaults(folder, options)
@@ -85,9 +86,10 @@ class Model:
         self.engine = engine or _load_engine(options.for_engine(folder, launch))
         self.info = self.engine.info()
         self.queue_limit = options.max_waiting_requests
-        # Each front process draws its own seeds, or equal requests to two of them would get equal answers.
-        stream = f"{options.seed} {process_index}" if process_index else str(options.seed)
-        self._seeds = None if options.seed is None else random.Random(stream)
+        stream = f"{options.seed} {seed_stream}" if seed_stream else str(options.seed)
+        # A router's decoders are started alike, and none knows its number, so they would share one stream.
+        is_seeded = options.seed is not None and self.info.role != _core.Role.decode
+        self._seeds = random.Random(stream) if is_seeded else None
 
         end_tokens = self._defaults.end_tokens
         if self.tokenizer is not None and "eos_token" in config.special_tokens:

@@ -98,8 +98,12 @@ async def _serve_linked(
     *link: int,
 ) -> None:
     """Runs in each front process."""
+    shared = lifecycle.shared
+    starts = shared.counter("front_starts")  # A replacement must not draw the seeds of the process that died.
+    seed_stream = shared.index + shared.process_count * int(starts.parts[shared.index])
+    starts.add()
     logging.disable(logging.WARNING)  # The engine's process has logged what there is to say of the files.
-    model = recipe(engine=Engine.connect(*link), process_index=lifecycle.shared.index)
+    model = recipe(engine=Engine.connect(*link), seed_stream=seed_stream)
     logging.disable(logging.NOTSET)
     if model.text_settings != text_settings:
         raise Error(

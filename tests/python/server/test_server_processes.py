@@ -24,6 +24,10 @@ from serving import (
     wait_for,
 )
 from shunter._core import Role
+from shunter.generation.launch import Launch
+from shunter.generation.model import Model
+from shunter.generation.options import EngineOptions
+from shunter.generation.sampling import SamplingParams
 from shunter.http import protocol
 from shunter.server.process_count import default_process_count
 
@@ -88,6 +92,25 @@ def test_two_processes_answer_as_one_does_or_the_server_ends(random_model, rando
         os.kill(children(server.process.pid)[0], signal.SIGKILL)
         assert server.process.wait(WAIT_SECONDS) == 1
         assert "has changed since the server started" in server.log()
+
+
+def test_one_seed_flag_gives_no_two_requests_the_same_noise(random_model):
+    def samples(server):
+        """Each process gets one of the two."""
+        return [tuple(server.complete([1], max_tokens=24, ignore_eos=True)["token_ids"]) for _ in range(2)]
+
+    with serve(random_model, "--seed", 0, *TWO) as server:
+        before = samples(server)
+        os.kill(children(server.process.pid)[0], signal.SIGKILL)
+        wait_for(lambda: "serves again" in server.log(), "the replacement")
+        assert len({*before, *samples(server)}) == 4
+
+
+@pytest.mark.parametrize("role", [Role.both, Role.decode])
+def test_decoders_that_are_started_alike_draw_different_seeds(random_model, role):
+    model = Model(str(random_model), EngineOptions(device="cpu", seed=0), Launch(role=role))
+    (choice,) = model.make_choices([1], SamplingParams())
+    assert (choice.request.sampling.seed is None) == (role == Role.decode)
 
 
 def test_a_prefiller_and_a_decoder_can_each_have_two(random_model, random_server):
