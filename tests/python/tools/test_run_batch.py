@@ -3,6 +3,7 @@
 import io
 import json
 import signal
+import subprocess
 import sys
 from contextlib import closing
 
@@ -168,11 +169,41 @@ def test_a_resumed_batch_keeps_its_answers_and_retries_the_rest(model, tmp_path)
     assert rows[0]["id"] != cut["id"]
 
 
-def test_resuming_leaves_another_kind_of_file_alone(model, tmp_path):
-    (path := tmp_path / "notes").write_text("my notes")
+@pytest.mark.parametrize("end", [b"", b"\r\n", b"\n\n", b"\n "])
+def test_resuming_loses_no_row_however_the_output_ends(model, tmp_path, end):
+    path, requests = tmp_path / "out", [line(name, prompt=CUE, max_tokens=1) for name in "abc"]
+    (kept,) = answer(model, path, lines_of(requests[1].encode()))
+    path.write_bytes(path.read_bytes().rstrip() + end)
+    rows = answer(model, path, lines_of("\n".join(requests).encode()), resume=True)
+    assert ([row["custom_id"] for row in rows], rows[1]) == ([*"abc"], kept)
+
+
+def test_two_runs_cannot_share_an_output(tmp_path):
+    with closing(OutputFile(tmp_path / "out")), pytest.raises(InvalidInput, match="another run"):
+        OutputFile(tmp_path / "out")
+
+
+def test_a_log_that_takes_the_output_loses_nothing(reciter_model, tmp_path):
+    """A scheduler of jobs leads both stdout and stderr to one file."""
+    source, log = tmp_path / "in.jsonl", tmp_path / "log"
+    source.write_text("\n".join(line(name, prompt=CUE, max_tokens=1) for name in "ab"))
+    log.write_text("an earlier step\n")
+    command = [sys.executable, failing_engine.__file__, "run-batch", reciter_model, "--device", "cpu"]
+    with log.open("ab") as sink:
+        subprocess.run(
+            [*command, "-i", source, "-o", "/dev/stdout"], stdout=sink, stderr=sink, check=True, timeout=300
+        )
+    lines = log.read_text().splitlines()
+    assert lines[0] == "an earlier step"
+    assert sorted(json.loads(one)["custom_id"] for one in lines if one.startswith("{")) == ["a", "b"]
+
+
+@pytest.mark.parametrize("text", ["my notes", '{"id":"7","note":"mine"}'])
+def test_resuming_leaves_another_kind_of_file_alone(model, tmp_path, text):
+    (path := tmp_path / "notes").write_text(text)
     with pytest.raises(InvalidInput, match="is no result"):
         answer(model, path, iter(()), resume=True)
-    assert path.read_text() == "my notes"
+    assert path.read_text() == text
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL, signal.SIGUSR1])
@@ -196,5 +227,6 @@ def test_no_path_destroys_the_input_and_a_failed_start_keeps_the_output(tmp_path
     link.hardlink_to(source)
     assert "is the input" in failure("run-batch", tmp_path, "-i", source, "-o", link)
     target.write_text("an older result")
+    assert "holds requests" in failure("run-batch", tmp_path, "-i", target, "-o", source)
     assert run("run-batch", tmp_path, "-i", source, "-o", target).returncode == 1
     assert (source.read_text(), target.read_text()) == (text, "an older result")
