@@ -44,7 +44,7 @@ struct LogitBias {
 
 /// Log-probabilities are the model's own: before bias, penalties, temperature and filters.
 struct Sampled {
-  int32_t token;
+  int32_t token;  // With `Sample::given` the token is known, so this is its rank: 1 for the likeliest.
   float logprob;
   // The best comes first, and the lowest id wins a tie. Entries past the end of a tiny vocabulary are -1.
   int32_t top_tokens[kMaxTopLogprobs];  // NOLINT(modernize-avoid-c-arrays): device code reads these.
