@@ -27,11 +27,11 @@ class EventStream:
     """
 
     __slots__ = (
+        "_body",
         "_chunked",
         "_draining",
         "_on_drained",
         "_on_full",
-        "_record",
         "_transport",
         "_writer",
         "response",
@@ -51,7 +51,7 @@ class EventStream:
         self._on_full = on_full
         self._on_drained = on_drained
         self._draining: asyncio.Task[None] | None = None
-        self._record = current_record()
+        self._body = request.content  # aiohttp leaves the cause of a lost connection here.
 
     @classmethod
     async def open(
@@ -78,16 +78,14 @@ class EventStream:
             await self.response.write_eof(data)
 
     def close(self) -> None:
-        """Call this however the handler ends."""
+        """The handler must call this, however it ends."""
         if self._draining is not None:
             self._draining.cancel()
+        if isinstance(self._body.exception(), TimeoutError):
+            current_record().fail(408, "client_stalled", "the client stopped reading, and was dropped")
 
     async def _drain(self) -> None:
-        try:
+        with suppress(ConnectionError):
             await self._writer.drain()
-        except ConnectionError as error:
-            if isinstance(error.__cause__, TimeoutError):
-                self._record.fail(408, "client_stalled", "the client stopped reading, and was dropped")
-        else:
             self._draining = None
             self._on_drained()

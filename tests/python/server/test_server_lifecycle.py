@@ -104,10 +104,11 @@ def shunter_with(setting):
     return [sys.executable, "-c", program]
 
 
-def test_a_reader_that_takes_nothing_is_dropped(endless_model):
+@pytest.mark.parametrize("logprobs", [None, 20])  # Small events are dropped before the server's buffer fills.
+def test_a_reader_that_takes_nothing_is_dropped(endless_model, logprobs):
     with (
         serve(endless_model, command=shunter_with("app.STALLED_READER_SECONDS = 1")) as server,
-        closing(server.begin(COMPLETIONS, ENDLESS | {"stream": True, "logprobs": 20})) as stalled,
+        closing(server.begin(COMPLETIONS, ENDLESS | {"stream": True, "logprobs": logprobs})) as stalled,
     ):
         server.wait_until(request_success_total=1)
         server.wait_until_idle()
