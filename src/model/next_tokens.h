@@ -11,7 +11,7 @@ struct Sampler {
   Tensor biases;
   Tensor mask_headers;
   Tensor host_masks;
-  Tensor masks;
+  Tensor masks;  // Absent if no row is guided.
   Tensor history;
   Tensor speculation_states;
   float synthetic_rate = -1;

@@ -13,6 +13,10 @@ namespace {
 /// How often a rank reports its load while steps follow closely. The last step before a pause always does.
 constexpr Seconds kLoadReportInterval{0.25};
 
+/// Looking for masks takes about 9 us, which shows only in the shortest steps. So the graphs for this many of
+/// the smallest batches have a twin for steps in which no row is guided.
+constexpr size_t kUnguidedGraphs = 4;
+
 void upload_row(Ops& ops, const auto& records, const Tensor& host, const Tensor& device) {
   if (records.empty()) return;
   const auto bytes = static_cast<int64_t>(std::span(records).size_bytes());
@@ -54,9 +58,14 @@ ModelRunner::ModelRunner(std::unique_ptr<Rank> rank, const Shape& load_shape, co
   if (!device.replays_graphs) return;
   const TraceRange range("capture_graphs");
   graph_shapes_ = graph_shapes(rank_->capacity(), rank_->shard().layout.data);
-  for (const GraphShape& shape : graph_shapes_)
-    graphs_.push_back(
-        rank_->stream().capture([this, shape] { compute(batch_of(shape), shape.dp_metadata); }));
+  for (const GraphShape& shape : graph_shapes_) {
+    const auto capture = [&](bool fetches_masks) {
+      return rank_->stream().capture(
+          [this, shape, fetches_masks] { compute(batch_of(shape), shape.dp_metadata, fetches_masks); });
+    };
+    graphs_.push_back(capture(true));
+    if (unguided_graphs_.size() < kUnguidedGraphs) unguided_graphs_.push_back(capture(false));
+  }
 }
 
 void ModelRunner::warm_up(const Deadline& deadline) {
@@ -69,8 +78,11 @@ void ModelRunner::warm_up(const Deadline& deadline) {
     in_flight_[0].done->wait(deadline);
     rank_->check_peers();
   };
-  run(decoding_batch(1), [&] { compute(decoding_batch(1), {.tokens = 1, .spans = 1}); });
+  run(decoding_batch(1),
+      [&] { compute(decoding_batch(1), {.tokens = 1, .spans = 1}, /*fetches_masks=*/true); });
   for (size_t index = 0; index < graphs_.size(); ++index) run(batch_of(graph_shapes_[index]), graphs_[index]);
+  for (size_t index = 0; index < unguided_graphs_.size(); ++index)
+    run(batch_of(graph_shapes_[index]), unguided_graphs_[index]);
   if (rank_->wait_counter() != nullptr) rank_->stream().zero(rank_->wait_counter(), sizeof(int64_t));
 }
 
@@ -80,14 +92,15 @@ void ModelRunner::launch(const SchedulerOutput& scheduled) {
   prepare_inputs(scheduled, graph ? batch_of(graph_shapes_[*graph]) : eager_batch(scheduled), in_flight);
 
   const TraceRange range("run_model");
+  const bool guided = !in_flight.guided_rows.empty();
   if (graph) {
-    graphs_[*graph]();
+    (guided || *graph >= unguided_graphs_.size() ? graphs_ : unguided_graphs_)[*graph]();
   } else {
     KvConnector* connector = rank_->connector();
     const int rows = in_flight.batch.span_count();
     in_flight.batch.host_spans = {in_flight.staging.inputs(rows).spans.data<Span>(),
                                   static_cast<size_t>(rows)};
-    compute(in_flight.batch, scheduled.dp_metadata,
+    compute(in_flight.batch, scheduled.dp_metadata, guided,
             connector != nullptr ? connector->begin_step(scheduled.kv_chunks, rank_->stream()) : nullptr,
             prompt_rows(scheduled, in_flight));
   }
@@ -262,7 +275,7 @@ Batch ModelRunner::eager_batch(const SchedulerOutput& scheduled) const {
   return rows < least ? decoding_batch(least) : batch_of(rows, scheduled.decode_count, scheduled.token_count);
 }
 
-void ModelRunner::compute(const Batch& batch, const DpMetadata& dp_metadata,
+void ModelRunner::compute(const Batch& batch, const DpMetadata& dp_metadata, bool fetches_masks,
                           const std::function<void(int64_t)>& on_cached, const PromptRows& prompt) const {
   const StepOutputs& outputs = device_staging_.outputs();
   rank_->queue_step(batch, dp_metadata, outputs.load,
@@ -270,7 +283,7 @@ void ModelRunner::compute(const Batch& batch, const DpMetadata& dp_metadata,
                      .biases = device_slots_.biases,
                      .mask_headers = host_slots_.mask_headers,
                      .host_masks = host_slots_.masks,
-                     .masks = device_slots_.masks,
+                     .masks = fetches_masks ? device_slots_.masks : Tensor(),
                      .history = device_slots_.history,
                      .speculation_states = device_slots_.speculation_states,
                      .synthetic_rate = synthetic_rate_,

@@ -71,7 +71,7 @@ class ModelRunner {
   void upload_inputs(const SchedulerOutput& scheduled, const Batch& batch, InFlightStep& in_flight);
   PromptRows prompt_rows(const SchedulerOutput& scheduled, InFlightStep& in_flight) const;
   [[nodiscard]] std::vector<Sampled> samples_by_chunk(const InFlightStep& in_flight) const;
-  void compute(const Batch& batch, const DpMetadata& dp_metadata,
+  void compute(const Batch& batch, const DpMetadata& dp_metadata, bool fetches_masks,
                const std::function<void(int64_t)>& on_cached = {}, const PromptRows& prompt = {}) const;
   [[nodiscard]] Batch batch_of(int rows, int decode_count, int token_count) const;
   [[nodiscard]] Batch batch_of(const GraphShape& shape) const;
@@ -91,7 +91,8 @@ class ModelRunner {
   std::vector<Slot> slots_;
   std::vector<InFlightStep> in_flight_;
   std::vector<GraphShape> graph_shapes_;
-  std::vector<std::function<void()>> graphs_;  // One for each shape.
+  std::vector<std::function<void()>> graphs_;           // One for each shape.
+  std::vector<std::function<void()>> unguided_graphs_;  // The first few again, without `FetchMasks`.
   int64_t launched_ = 0;
   int64_t collected_ = 0;
   Deadline next_load_report_{Seconds(0)};
