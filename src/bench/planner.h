@@ -21,8 +21,8 @@ struct PlannerFigures {
   /// All that the engine loop does: arrivals, masks, planning, making and encoding the scheduler outputs,
   /// joining the ranks' outputs, and making and publishing an Output of each token.
   double loop_seconds = 0;
-  /// What the links' threads do, without their system calls: encoding late masks, and decoding runner
-  /// outputs.
+  /// What the links' threads do, without their system calls: encoding and freeing late masks, and decoding
+  /// runner outputs.
   double link_seconds = 0;
   double tokens = 0;
   double masks = 0;

@@ -51,7 +51,7 @@ class HashedTokens {
   // The latest tokens wait here. With thousands of long sequences, a write to the end of each list in each
   // step would miss the TLB every time, and take half of the engine loop's time.
   mutable int recent_count_ = 0;
-  std::array<int32_t, 16> recent_{};
+  std::array<int32_t, 32> recent_{};
   // `unshare` copies these two into the next two, and resets them.
   std::shared_ptr<const std::vector<int32_t>> prompt_;
   std::shared_ptr<const std::vector<PageHash>> prompt_hashes_;

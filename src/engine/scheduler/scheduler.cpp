@@ -90,7 +90,8 @@ std::optional<LateMasks> Scheduler::guide(Guidance guidance) {
   if (sequence->masks_asked_step == totals_.steps) --masks_awaited_;
   if (sequence->tokens_in_flight == 0) return std::nullopt;
   return LateMasks{sequence->dp_rank,
-                   masks_of(*sequence, sequence->sampling_step - sequence->tokens_in_flight + 1)};
+                   masks_of(*sequence, sequence->sampling_step - sequence->tokens_in_flight + 1),
+                   std::move(sequence->spent_masks)};
 }
 
 void Scheduler::finish_transfer(TransferId transfer_id, bool complete) {
@@ -222,7 +223,7 @@ SlotMasks Scheduler::masks_of(const Sequence& sequence, int64_t step) const {
 }
 
 void Scheduler::ask_for_masks(Sequence& sequence, Output& output) {
-  sequence.masks.reset();
+  sequence.spent_masks = std::exchange(sequence.masks, nullptr);
   sequence.masks_asked_step = totals_.steps;
   ++masks_awaited_;
   sequence.tokens_behind_masks > 0 ? --sequence.tokens_behind_masks : sequence.miss_penalty /= 2;

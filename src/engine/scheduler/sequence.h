@@ -91,6 +91,7 @@ class Sequence {
   uint64_t stop_filter = 0;  // It has bit t % 64 for each stop token t, so that the list is seldom read.
   SamplingRow sampling;
   SharedMasks masks;  // They follow the known tokens. It is null from the request for them until they come.
+  SharedMasks spent_masks;  // See `LateMasks::spent`.
   int64_t masks_asked_step = 0;
   int tokens_behind_masks = 0;  // For this many more tokens, it joins a step only once it has masks.
   int miss_penalty = 0;         // What `tokens_behind_masks` became when masks were last late.

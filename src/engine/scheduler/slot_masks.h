@@ -25,6 +25,8 @@ struct SlotMasks {
 struct LateMasks {
   int32_t dp_rank = 0;
   SlotMasks row;
+  SharedMasks
+      spent;  // The sequence's masks before these. They come along only to be freed off the engine loop.
 };
 
 /// Names a DP rank's step to the device. It wraps around, and is never 0.

@@ -116,20 +116,21 @@ TEST_F(FlowControlTest, APrefillerServesOrdersByTheirRequestsPriority) {
   options.role = EngineRole::kDecode;
   Engine decoder(options);
   options.role = EngineRole::kPrefill;
-  options.max_num_batched_tokens = 4;
+  options.max_num_batched_tokens = 16;
   Engine prefiller(options);
-  decoder.submit({{.prompt = random_prompt(600, 0)}, {.prompt = random_prompt(290, 1), .priority = 1}});
+  const std::vector<int32_t> text = random_prompt(3000, 0);
+  decoder.submit({{.prompt = text}, {.prompt = {text.begin(), text.begin() + 1025}, .priority = 1}});
   std::map<int, std::vector<std::byte>> orders;  // By length.
   while (orders.size() < 2) {
     const std::vector<HandoffEvent> events = decoder.poll_handoffs(Seconds(60));
     ASSERT_FALSE(events.empty());
     for (const HandoffEvent& event : events) orders[event.tokens] = event.order;
   }
-  // At equal priorities the short one would pass.
-  const RequestId urgent = prefiller.fill(orders.at(600)).request;
-  prefiller.fill(orders.at(290));
-  const HandoffEvent first = prefiller.poll_handoffs(Seconds(60)).at(0);
-  EXPECT_EQ(std::pair(first.kind, first.request), std::pair(HandoffEvent::Kind::kSent, urgent));
+  // The short prompt finds all its pages cached only if it does not pass, as it would at an equal priority.
+  prefiller.fill(orders.at(3000));
+  prefiller.fill(orders.at(1025));
+  ASSERT_TRUE(eventually([&] { return prefiller.stats().prompt_tokens == 3000 + 1025; }));
+  EXPECT_EQ(prefiller.stats().cached_prompt_tokens, 1024 - 64);
 }
 
 TEST(SharedPrompts, AreHeldAndHashedOnceForEachSalt) {
