@@ -23,8 +23,10 @@ BYTES_PER_TOKEN = 10  # This is typical of an entry: the token's id, its text an
 LEAST_CACHE_BYTES = 32 << 20
 MOST_CACHE_BYTES = 1 << 30
 
-# A space, a newline, or a Chinese comma or full stop, between other characters.
-_BETWEEN_WORDS = re.compile(r"[ \n\uff0c\u3002](?<=\S.)(?=\w)", re.DOTALL)
+# One space or newline between other characters.
+_AT_BLANK = r"[ \n](?<=\S.)(?=\w)"
+# A Chinese comma or full stop after a letter. In a run of marks, the tokens depend on where the run began.
+_AT_MARK = r"[\uff0c\u3002](?<=[^\W_].)(?=\w)"
 
 
 class Segmenter:
@@ -48,6 +50,8 @@ class Segmenter:
         )
         starts = sorted({re.escape(spelling[:2]) for spelling in self._special})
         self._special_start = re.compile("|".join(starts)) if starts else None
+        breaks = _AT_BLANK if vocabulary.cuts_long_runs else f"{_AT_BLANK}|{_AT_MARK}"
+        self._word_break = re.compile(breaks, re.DOTALL)
 
     def split(self, text: str) -> Iterator[str]:
         start, searched = 0, SHORTEST
@@ -69,7 +73,7 @@ class Segmenter:
     def _between_words(self, text: str, start: int) -> int | None:
         if not self._vocabulary.splits_words:
             return None
-        if (found := _BETWEEN_WORDS.search(text, start, start + WINDOW)) is None:
+        if (found := self._word_break.search(text, start, start + WINDOW)) is None:
             return None
         cut = found.end() if found[0] == "\n" else found.start()
         before, after, encode = text[cut - CONTEXT : cut], text[cut : cut + CONTEXT], self._vocabulary.encode

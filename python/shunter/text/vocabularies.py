@@ -22,6 +22,7 @@ class Vocabulary(Protocol):
     around: tuple[list[int], list[int]]  # The special tokens that go before and after a prompt, such as BOS.
     splits_at_added: bool  # The text on one side of an added token has no effect on the other side's tokens.
     splits_words: bool  # No token spans two words, and a text gets no prefix.
+    cuts_long_runs: bool  # Text with no blank is cut at fixed distances from where it starts.
 
     def encode(self, text: str) -> list[int]: ...
 
@@ -43,6 +44,8 @@ BYTE_OF_LETTER = _byte_level_alphabet()
 
 class JsonVocabulary:
     """The vocabulary of a tokenizer.json."""
+
+    cuts_long_runs = False
 
     def __init__(self, path: Path) -> None:
         source = read_text(path)
@@ -126,7 +129,7 @@ class TiktokenVocabulary:
         import tiktoken  # Only Kimi's checkpoints should pay for it at start-up.
 
         self.around: tuple[list[int], list[int]] = ([], [])
-        self.splits_at_added = self.splits_words = True
+        self.splits_at_added = self.splits_words = self.cuts_long_runs = True
         ranks = _read_ranks(path)
         added = read_added_tokens(path.parent)
         if taken := [token for token in added if token < len(ranks)]:

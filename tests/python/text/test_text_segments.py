@@ -93,6 +93,16 @@ def test_segments_give_the_whole_texts_tokens(kind, tmp_path, monkeypatch):
         assert ours.encode(text, limit=10**6, add_special_tokens=special) == expected
 
 
+@pytest.mark.parametrize("marks", [400, 401])
+def test_a_long_run_of_marks_is_not_cut(tmp_path, marks):
+    library = library_of("qwen")
+    library.model = models.BPE()
+    library.train_from_iterator(["\u3002\u3002 a"], trainers.BpeTrainer(show_progress=False))
+    text = "a" * 34_000 + "\u3002" * marks + "a"
+    ours = load(library, tmp_path)
+    assert ours.encode(text, limit=10**6, add_special_tokens=False) == library.encode(text).ids[1:-1]
+
+
 @pytest.mark.parametrize("kind", ["qwen", "deepseek"])
 def test_a_next_turn_tokenizes_only_what_is_new_and_only_for_its_tenant(kind, tmp_path, tokenized):
     library = library_of(kind)

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from checkpoints import write_checkpoint
 from shunter import LLM, InvalidInput, SamplingParams
 from shunter.text.tokenizer import GuardedText, Tokenizer
+from shunter.text.vocabularies import TiktokenVocabulary
 
 # Each pair would merge if the two halves were in one word.
 MERGES = [b"ab", b"aB", b" a", b"12", b"123", b"34", b"'s", b"b'", b"a\xe6", b"  "]
@@ -60,6 +61,12 @@ def test_any_text_comes_back(tokenizer, text):
 @pytest.mark.parametrize("letter", " x")
 def test_a_run_of_a_million_characters_comes_back(tokenizer, letter):
     assert b"".join(pieces(tokenizer, letter * 1_100_000)) == letter.encode() * 1_100_000
+
+
+@pytest.mark.parametrize("unit", ["ab\uff0c", "ab a\n", "abab<|im_end|>", "ab\u3002" * 9001 + " "], ids=len)
+def test_segments_give_the_whole_texts_tokens(tmp_path, unit):
+    text, path = unit * (150_000 // len(unit)), write(tmp_path)
+    assert Tokenizer(path).encode(text, limit=1 << 24) == TiktokenVocabulary(path).encode(text)
 
 
 def test_a_cut_in_a_long_run_spares_added_tokens(tokenizer):
