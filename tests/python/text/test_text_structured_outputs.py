@@ -202,6 +202,42 @@ def test_only_a_set_refuses_duplicates_and_it_takes_any_order(compile_for):
     assert [takes(good | change) for change in bad] == [False] * len(bad)
 
 
+SET = {"type": "array", "items": {"type": "integer"}, "uniqueItems": True}
+
+
+def record(extra=False, **members):
+    return {"type": "object", "properties": members, "required": [*members], "additionalProperties": extra}
+
+
+@pytest.mark.parametrize(
+    "branches",
+    [
+        [SET, {"type": "array", "maxItems": 1}],
+        [record(a=SET, tag={"const": 1}), record(a={}, tag={"const": 2})],
+        [record(a=record(b=SET), tag={"const": 1}), record(a={"type": "object"}, tag={"const": 2})],
+        [{"type": "array", "items": SET}, {"type": "array", "maxItems": 1}],
+    ],
+)
+def test_a_set_that_looks_like_another_branchs_array_is_refused(compile_for, branches):
+    with pytest.raises(InvalidInput, match=r"uniqueItems.*union"):
+        compile_for(schema={"anyOf": branches})
+
+
+@pytest.mark.parametrize(
+    "branches",
+    [
+        [record(tag={"const": 1}, a=SET), record(tag={"const": 2}, a={})],
+        [record(True, a=SET, b={}), record(True, c={})],
+        [record(True, a=SET), record(True)],
+        [record(a=SET, b={"$ref": "#"}), record(a=SET, c={"$ref": "#"}), record()],
+        [SET, {"type": "array", "items": {"type": "string"}}, {"type": "null"}],
+    ],
+)
+def test_other_unions_may_hold_sets(compile_for, branches):
+    for _, content, _ in samples(*compile_for(schema={"anyOf": branches}), count=3):
+        jsonschema.validate(json.loads(content), {"anyOf": branches})
+
+
 def test_a_set_that_cannot_be_filled_fails_and_never_repeats(compile_for):
     schema = {"type": "array", "items": {"type": "boolean"}, "minItems": 3, "uniqueItems": True}
     with pytest.raises(InvalidInput, match="uniqueItems leaves no value"):

@@ -17,6 +17,7 @@ from shunter.text.json_schema.string_rules import (
     check_length,
     without_look_around,
 )
+from shunter.text.json_schema.unions import UnionChecker
 from shunter.text.messages import JsonObject
 
 # Only a set takes the first of these as its first item, and not the second. An array of anything takes both.
@@ -52,6 +53,8 @@ def enforceable(schema: JsonObject) -> JsonObject:
     result: JsonObject = rewriter.rewrite(schema)
     if rewriter.has_sets and rewriter.intersects:  # An intersection could drop a probe.
         raise InvalidInput("uniqueItems is not supported where allOf or a $ref's siblings merge schemas")
+    if rewriter.has_sets and any(map(UnionChecker(schema, ANY_PROBE).hides_a_set, rewriter.unions)):
+        raise InvalidInput("uniqueItems is not supported where another branch of a union takes any array")
     if rewriter.added:
         own = result.get("$defs")
         result["$defs"] = (own if isinstance(own, dict) else {}) | rewriter.added
@@ -63,6 +66,7 @@ class _Rewriter:
         self._root = root
         self._tagged: dict[tuple[str, str], str] = {}  # Maps a reference and a tag to a name in `added`.
         self.added: JsonObject = {}  # These are new entries for the root's `$defs`.
+        self.unions: list[list[Any]] = []  # The branches of each.
         self.has_sets = False
         self.intersects = False
 
@@ -72,6 +76,7 @@ class _Rewriter:
         if not isinstance(given, dict):
             return given
         self.intersects |= _intersects(given)
+        self.unions += [given[key] for key in ("anyOf", "oneOf") if isinstance(given.get(key), list)]
         node = dict(given)
         for keyword in _BY_NAME:
             if isinstance(members := node.get(keyword), dict):
