@@ -1,16 +1,20 @@
 """The body of a completion request. Null means the same as absent, except for max_tokens."""
 
+import re
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal, cast
+from typing import Annotated, Any, Literal, Self, cast
 
 import msgspec
 
 from shunter.api.completions.reply import CompletionReply
+from shunter.api.completions.token_ids import SLICE_BYTES, parse_token_ids
 from shunter.api.neutral.events import Generation
 from shunter.api.neutral.request import GenerationRequest
 from shunter.api.openai.request import OpenAIGenerationRequest
 from shunter.generation.model import Prompt
 from shunter.http.errors import ApiError
+
+_TOKEN_IDS = re.compile(rb'"prompt"\s*:\s*\[[\s\[]*\d')
 
 
 class CompletionRequest(OpenAIGenerationRequest, kw_only=True):
@@ -20,6 +24,14 @@ class CompletionRequest(OpenAIGenerationRequest, kw_only=True):
     logprobs: int | None = None
     tools: Annotated[list[Any], msgspec.Meta(max_length=0)] | None = None  # Only a chat can use tools.
     tool_choice: Literal["none", "auto"] | None = None
+
+    @classmethod
+    def parse(cls, body: bytes) -> Self:
+        if len(body) > SLICE_BYTES and _TOKEN_IDS.search(body):
+            fields = msgspec.structs.asdict(_UnparsedPrompt.parse(body))
+            if (prompts := parse_token_ids(bytes(fields.pop("prompt")))) is not None:
+                return cls(prompt=cast(Any, prompts), **fields)
+        return super().parse(body)
 
     def to_request(self) -> GenerationRequest:
         echo_only = bool(self.echo) and self.max_tokens == 0 and self.max_completion_tokens is None
@@ -36,3 +48,11 @@ class CompletionRequest(OpenAIGenerationRequest, kw_only=True):
         if int in kinds and len(kinds) > 1:
             raise ApiError(400, "prompt mixes token ids with whole prompts", param="prompt")
         return cast(Sequence[Prompt], [self.prompt] if kinds <= {int} else self.prompt)
+
+
+class _UnparsedPrompt(CompletionRequest, kw_only=True):
+    prompt: msgspec.Raw  # type: ignore[assignment]
+
+    @classmethod
+    def parse(cls, body: bytes) -> Self:
+        return super(CompletionRequest, cls).parse(body)
