@@ -1,5 +1,6 @@
 """Structured output: compiles grammars, and caches them."""
 
+import math
 import threading
 import weakref
 from collections import OrderedDict
@@ -19,7 +20,6 @@ from shunter.text.tokenizer import Tokenizer
 __all__ = ["GrammarCompiler", "GrammarKey", "GrammarMatcher", "NotCompiled", "Refusal"]
 
 CACHE_BYTES = 256 << 20  # This limits the grammars that are kept for later requests.
-ALIVE_BYTES = 2 << 30  # This limits them together with those that requests hold.
 REFUSAL_BYTES = 1 << 18  # A refusal counts as this much, which limits their number.
 
 
@@ -41,7 +41,7 @@ class Refusal:
     """It is cached like a grammar, since an agent sends the same tools on every turn."""
 
     cause: str
-    compiled_bytes = most_bytes = REFUSAL_BYTES
+    held_bytes = most_bytes = REFUSAL_BYTES
 
 
 class GrammarCompiler:
@@ -54,9 +54,14 @@ class GrammarCompiler:
         self._vocabulary: GrammarVocabulary | None = None
         self._indexing = threading.Lock()
         self._trials = TrialCompiler()
+        self._budget_bytes: float = math.inf
         self._lock = threading.Lock()  # This guards the next two.
         self._alive = weakref.WeakValueDictionary[GrammarKey, Grammar | Refusal]()
         self._recent = OrderedDict[GrammarKey, Grammar | Refusal]()  # The least recently used is first.
+
+    def limit_memory(self, budget_bytes: int) -> None:
+        """From here on, a new grammar raises Overloaded while those that are in use or cached take more."""
+        self._budget_bytes = budget_bytes
 
     def index_vocabulary(self) -> None:
         """The first grammar would do this, and hold the GIL for a few tenths of a second."""
@@ -80,9 +85,9 @@ class GrammarCompiler:
         with self._lock:
             if (entry := self._alive.get(key)) is not None:
                 return entry
-            held = sum(other.compiled_bytes for other in self._alive.values())
-        if held > ALIVE_BYTES:
-            raise Overloaded(f"the schemas of other requests fill the budget of {ALIVE_BYTES} bytes for them")
+            held = sum(other.held_bytes for other in self._alive.values())
+        if held > self._budget_bytes:
+            raise Overloaded(f"the schemas of other requests fill their budget of {self._budget_bytes} bytes")
         try:
             entry = self._compile(partial(grammar_from_recipe, key.recipe, self._special_tokens), cpu_seconds)
         except InvalidInput as error:
@@ -114,7 +119,7 @@ class GrammarCompiler:
         """Grammars grow as they are used, so every call weighs them again."""
         self._recent[key] = entry
         self._recent.move_to_end(key)
-        room = CACHE_BYTES
+        room = min(CACHE_BYTES, self._budget_bytes / 2)  # Idle grammars must never fill the budget.
         for other, kept in reversed(list(self._recent.items())):
             if (size := kept.most_bytes + len(other.recipe)) <= room:
                 room -= size

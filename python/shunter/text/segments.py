@@ -22,6 +22,7 @@ ENTRY_BYTES = 300  # What a cache's entry takes beyond its text and its tokens.
 BYTES_PER_TOKEN = 10  # This is typical of an entry: the token's id, its text and its share of the above.
 LEAST_CACHE_BYTES = 32 << 20
 MOST_CACHE_BYTES = 1 << 30
+MOST_SERVER_BYTES = 4 << 30  # For the caches of all of a server's front processes.
 
 # One space or newline between other characters.
 _AT_BLANK = r"[ \n](?<=\S.)(?=\w)"
@@ -92,6 +93,9 @@ class SegmentCache:
     def fit(self, tokens: int) -> None:
         """Makes room for the text of this many tokens, within limits."""
         self.max_bytes = min(max(BYTES_PER_TOKEN * tokens, LEAST_CACHE_BYTES), MOST_CACHE_BYTES)
+
+    def share(self, process_count: int) -> None:
+        self.max_bytes = min(self.max_bytes, MOST_SERVER_BYTES // process_count)
 
     def get(self, salt: bytes, segment: str) -> "array[int] | None":
         with self._lock:

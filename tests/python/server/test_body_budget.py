@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import random
 import re
 import sys
@@ -125,6 +126,18 @@ def test_an_upload_that_stops_gets_a_408(monkeypatch):
 
     monkeypatch.setattr(body_budget, "STALL_SECONDS", 0.05)
     asyncio.run(main())
+
+
+def test_front_processes_share_the_budget_and_a_dead_ones_part_returns():
+    shared = SharedNumbers.create(2)
+    first, second = BodyBudget(shared, 0), BodyBudget(SharedNumbers(os.dup(shared.descriptor), 2, 1), 0)
+    with ExitStack() as stack:
+        for budget in [first, second] * 24:
+            stack.enter_context(budget.reserve(8 * MIB))
+        with pytest.raises(ApiError, match="fill their budget"):
+            stack.enter_context(first.reserve(8 * MIB))
+        shared.release(1)
+        stack.enter_context(first.reserve(8 * MIB))
 
 
 def test_values_are_counted_outside_strings_wherever_a_slice_ends(monkeypatch):

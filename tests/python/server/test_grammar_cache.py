@@ -85,9 +85,18 @@ def test_idle_grammars_are_evicted_and_those_in_use_have_a_budget(compiler, monk
     for number in range(1, 8):
         compiler.matcher(key_of({"const": number}))
     assert [is_cached(number) for number in (1, 2, 3, 7, 0)] == [False, False, False, True, True]
-    monkeypatch.setattr(structured_output, "ALIVE_BYTES", held.grammar.compiled_bytes - 1)
+    compiler.limit_memory(held.grammar.compiled_bytes - 1)
     with pytest.raises(Overloaded, match="budget"):
         compiler.matcher(key_of({"const": 9}))
+
+
+def test_idle_grammars_never_fill_a_small_budget(compiler, monkeypatch):
+    monkeypatch.setattr(matcher_module, "BYTES_PER_CHARACTER", 1 << 20)
+    monkeypatch.setattr(structured_output, "CACHE_BYTES", 1 << 40)
+    compiler.limit_memory(3 * compiler.matcher(key_of({"const": 0})).grammar.held_bytes)
+    for number in range(1, 8):
+        compiler.matcher(key_of({"const": number}))
+    assert compiler.compiled == 8
 
 
 def test_a_choice_that_exhausts_the_shared_lexer_fails_no_other(compiler, tokenizer, monkeypatch):
@@ -98,6 +107,7 @@ def test_a_choice_that_exhausts_the_shared_lexer_fails_no_other(compiler, tokeni
     expected = modest.bitmasks([quote])
     greedy.bitmasks([quote])
     assert {greedy.bitmasks([letter]) for _ in range(200)} == {expected}, "the lexer grows as needed"
+    assert greedy.grammar.held_bytes > greedy.grammar.compiled_bytes
     with pytest.raises(InvalidInput, match="too many states"):
         list(map(greedy.bitmasks, [[letter]] * 1000))
     assert modest.bitmasks([letter]) == compiler.matcher(key).bitmasks([quote]) == expected

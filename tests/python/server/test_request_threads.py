@@ -113,6 +113,16 @@ def test_heavy_requests_delay_no_light_one_and_stop_with_their_clients(prepare, 
     assert len(started) == 2
 
 
+def test_front_processes_divide_the_budgets_for_grammars_and_tokens(model, monkeypatch):
+    budgets = []
+    monkeypatch.setattr(model.grammars, "limit_memory", budgets.append)
+    monkeypatch.setattr(model.tokenizer.cache, "max_bytes", 1 << 30)
+    for count in (1, 16):
+        Preparer(model, "m", SharedNumbers.create(count))
+    assert budgets == [2 << 30, 128 << 20]
+    assert model.tokenizer.cache.max_bytes == 256 << 20
+
+
 def test_a_wait_for_a_thread_has_a_deadline(monkeypatch):
     async def main():
         lane, release = lanes.Lane("sorting", threads=1, max_waiting=1), threading.Event()

@@ -57,6 +57,11 @@ class Grammar:
         self.first_mask = first
 
     @property
+    def held_bytes(self) -> int:
+        """The memory that it is known to need. A lexer with a higher limit has outgrown the one below."""
+        return self.compiled_bytes + (STATE_BYTES * LEXER_STATES[self._level - 1] if self._level else 0)
+
+    @property
     def most_bytes(self) -> int:
         """The memory that it can grow to before it is compiled again."""
         return self.compiled_bytes + STATE_BYTES * LEXER_STATES[self._level]

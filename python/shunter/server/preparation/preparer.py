@@ -34,6 +34,9 @@ CHOICE_BYTES = 512  # Making one choice costs about as much as preparing this mu
 LANES = ((16 << 10, 2), (128 << 10, 4), (1 << 20, 2), (sys.maxsize, 2))
 MAX_WAITING = 8192  # For each lane, over all front processes.
 UNCOUNTED_BYTES = 128 << 10  # A prepared request may keep this much of its body without counting.
+# The budget for compiled grammars, over all front processes.
+GRAMMAR_BYTES_PER_SEQUENCE = 2 << 20
+LEAST_GRAMMAR_BYTES = 2 << 30
 # The event loop waits this long for the GIL when a thread has it. Python's default is 5 ms.
 GIL_SWITCH_SECONDS = 0.001
 
@@ -51,8 +54,13 @@ class Preparer:
         self._names = [name, *aliases]
         waiting = -(-MAX_WAITING // shared.process_count)
         self._lanes = {size: Lane("preparing requests of this size", count, waiting) for size, count in LANES}
+        if model.tokenizer is not None:
+            model.tokenizer.cache.share(shared.process_count)
         self._grammars = None
         if model.grammars is not None:
+            sequences = model.info.max_num_seqs * model.info.data_parallel_size
+            budget = max(LEAST_GRAMMAR_BYTES, GRAMMAR_BYTES_PER_SEQUENCE * sequences)
+            model.grammars.limit_memory(budget // shared.process_count)
             model.grammars.index_vocabulary()  # Later, this would stop every stream for a moment.
             self._grammars = GrammarLoader(model.grammars, shared.process_count)
         sys.setswitchinterval(GIL_SWITCH_SECONDS)
