@@ -173,6 +173,8 @@ def server(tmp_path_factory):
         2**20,
         "--max-num-seqs",
         1,
+        "--max-num-batched-tokens",
+        64,
         "--max-waiting-tokens",
         1000,
         "--api-server-count",
@@ -202,9 +204,8 @@ def test_waiting_requests_have_a_budget_in_tokens_and_one_for_what_else_they_kee
             stack.enter_context(closing(server.begin(path, body)))
             server.wait_until(num_requests_waiting=waiting + 1)
 
-        stack.enter_context(
-            closing(server.begin(COMPLETIONS, {"prompt": [1], "max_tokens": None, "ignore_eos": True}))
-        )
+        # A long prompt keeps its place. A long answer would lose it whenever the front end paused it.
+        stack.enter_context(closing(server.begin(COMPLETIONS, {"prompt": [1] * 1_000_000})))
         server.wait_until(num_requests_running=1)
         queue(COMPLETIONS, {"prompt": [1] * 600})
         status, error = server.refusal(COMPLETIONS, {"prompt": [1] * 600})
