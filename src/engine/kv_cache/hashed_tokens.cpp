@@ -28,7 +28,7 @@ void HashedTokens::unshare() {
 }
 
 void HashedTokens::append(int32_t token) {
-  unshare();
+  if (recent_count_ == 0) unshare();
   if (recent_count_ == std::ssize(recent_)) store_recent();
   recent_[recent_count_++] = token;
   if (++size_ % kPageTokens == 0) hash_full_pages();

@@ -26,6 +26,9 @@ struct TokenView {
 /// Copies share the prompt and its hashes until they append to it.
 class HashedTokens {
  public:
+  /// `size` reads only the object's first int, and most calls of `append` only this many of its first bytes.
+  static constexpr size_t kAppendBytes = 34 * sizeof(int32_t);
+
   /// `salt` is `Request::cache_salt`.
   explicit HashedTokens(std::shared_ptr<const std::vector<int32_t>> prompt, std::string salt = "");
   explicit HashedTokens(std::vector<int32_t> prompt, std::string salt = "");

@@ -28,6 +28,7 @@ Output output_of(const Sequence& sequence, const Sampled& sampled) {
                 .logprob = sampled.logprob,
                 .cached_tokens = sequence.cached_prompt_tokens.value_or(0),
                 .queued_seconds = sequence.queued_seconds};
+  if (!sequence.wants_top_logprobs) return output;
   for (int rank = 0; rank < sequence.sampling.top_logprobs && sampled.top_tokens[rank] >= 0; ++rank) {
     output.top_logprobs.emplace_back(sampled.top_tokens[rank], sampled.top_logprobs[rank]);
   }
@@ -56,6 +57,7 @@ Scheduler::Scheduler(const Capacity& capacity, const CacheSettings& cache,
 void Scheduler::add(Sequence sequence) {
   if (!capacity_.runs_ahead_of_masks()) sequence.tokens_behind_masks = INT_MAX;
   for (const int32_t token : sequence.stop_tokens) sequence.stop_filter |= stop_bit(token);
+  sequence.wants_top_logprobs = sequence.sampling.top_logprobs > 0;
   policy_->on_arrival(sequences_.add(std::move(sequence)));
 }
 
@@ -121,7 +123,7 @@ void Scheduler::update_from_output(std::span<const Sampled> sampled, std::vector
   auto next_score = prompts.scores.begin();
   for (size_t row = 0; row < plan.chunks.size(); ++row) {
     if (const size_t ahead = row + kPrefetchRows; ahead < plan.chunks.size()) {
-      plan.chunks[ahead].sequence->prefetch_fields();
+      plan.chunks[ahead].sequence->prefetch_for_output();
       __builtin_prefetch(&sampled[ahead * capacity_.samples_each()]);
     }
     const Chunk& chunk = plan.chunks[row];

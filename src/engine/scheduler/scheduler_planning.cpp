@@ -76,7 +76,7 @@ bool Scheduler::grow_running() {
   const auto all_have_room = [&] {
     const std::span<Sequence* const> admitted = sequences_.admitted();
     for (size_t index = 0; index < admitted.size(); ++index) {
-      if (index + kPrefetchRows < admitted.size()) admitted[index + kPrefetchRows]->prefetch_fields();
+      if (index + kPrefetchRows < admitted.size()) admitted[index + kPrefetchRows]->prefetch_for_planning();
       Sequence& sequence = *admitted[index];
       if (sequence.backlog() > 0 && !cache_.grow(sequence.kv, sequence.cache_length())) return false;
     }

@@ -48,20 +48,24 @@ class Sequence {
 
   /// The engine loop reads thousands of sequences in each step, and none is in the CPU's cache. So it asks
   /// for each `kPrefetchRows` ahead.
-  [[gnu::always_inline]] void prefetch_fields() const {
-    constexpr int kCacheLine = 64;
-    const auto* end = reinterpret_cast<const char*>(&biases);
-    for (const auto* line = reinterpret_cast<const char*>(this); line < end; line += kCacheLine)
-      __builtin_prefetch(line);
-  }
+  [[gnu::always_inline]] void prefetch_for_planning() const { prefetch_up_to(sizeof(int)); }
+  [[gnu::always_inline]] void prefetch_for_output() const { prefetch_up_to(HashedTokens::kAppendBytes); }
 
  private:
   friend class SequenceTable;
 
+  [[gnu::always_inline]] void prefetch_up_to(size_t text_bytes) const {
+    constexpr int kCacheLine = 64;
+    const char* last = reinterpret_cast<const char*>(&text) + text_bytes - 1;
+    for (const auto* line = reinterpret_cast<const char*>(this); line < last; line += kCacheLine)
+      __builtin_prefetch(line);
+    __builtin_prefetch(last);
+  }
+
   SequenceState state_ = SequenceState::kWaiting;
 
  public:
-  // Every step reads the fields from here to `biases`.
+  // Every step reads the fields from here to the start of `text`.
   bool paused = false;  // Only the SequenceTable changes it.
   bool guided = false;
   bool sends_kv = false;  // It is a prefiller's, and has a `reservation`.
@@ -74,6 +78,13 @@ class Sequence {
   int logits_begin = 0;
   int logits_end = 0;
   bool scores_prompt = false;  // Log-probabilities take the place of those logits.
+  bool wants_top_logprobs = false;
+  uint64_t stop_filter = 0;  // It has bit t % 64 for each stop token t, so that the list is seldom read.
+  SharedMasks masks;  // They follow the known tokens. It is null from the request for them until they come.
+  SharedMasks spent_masks;  // See `LateMasks::spent`.
+  int64_t masks_asked_step = 0;
+  int tokens_behind_masks = 0;  // For this many more tokens, it joins a step only once it has masks.
+  int miss_penalty = 0;         // What `tokens_behind_masks` became when masks were last late.
 
   // These mean something only while it holds cache. The counts leave out the drafts of steps in flight.
   bool has_sampled = false;   // Its latest step samples, so the device has its drafts.
@@ -87,15 +98,9 @@ class Sequence {
   std::vector<std::pair<int32_t, float>> drafts;  // The latest drafts, with their log-probabilities.
   KvAllocation kv;
 
-  HashedTokens text;         // The prompt, and the output that has reached the host.
-  uint64_t stop_filter = 0;  // It has bit t % 64 for each stop token t, so that the list is seldom read.
-  SamplingRow sampling;
-  SharedMasks masks;  // They follow the known tokens. It is null from the request for them until they come.
-  SharedMasks spent_masks;  // See `LateMasks::spent`.
-  int64_t masks_asked_step = 0;
-  int tokens_behind_masks = 0;  // For this many more tokens, it joins a step only once it has masks.
-  int miss_penalty = 0;         // What `tokens_behind_masks` became when masks were last late.
+  HashedTokens text;  // The prompt, and the output that has reached the host.
 
+  SamplingRow sampling;
   std::vector<LogitBias> biases;
   std::vector<int32_t> stop_tokens;
   int priority = 0;
