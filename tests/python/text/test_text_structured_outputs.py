@@ -252,6 +252,7 @@ def test_a_set_that_cannot_be_filled_fails_and_never_repeats(compile_for):
         ({"propertyNames": {"enum": [1, 2]}}, "propertyNames"),
         ({"propertyNames": {"pattern": "a", "maxLength": 3}}, "propertyNames"),
         ({"type": "string", "format": "colour"}, "colour"),
+        ({"type": "object", "minProperties": 2}, "minProperties"),
     ],
 )
 def test_what_has_no_exact_form_is_refused_by_name(compile_for, schema, cause):

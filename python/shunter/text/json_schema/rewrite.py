@@ -86,6 +86,7 @@ class _Rewriter:
                 node[keyword] = self.rewrite(node[keyword])
         _rewrite_string(node)
         self._rewrite_keys(node)
+        _check_key_count(node)
         self._rewrite_union(node, given)
         self._rewrite_set(node, given)
         return node
@@ -179,6 +180,15 @@ def _rewrite_string(node: JsonObject) -> None:
         node |= {"allOf": [*others, rule]} if "pattern" in node else rule
     if name in FORMATS or name in FREE_FORMATS:
         del node["format"]
+
+
+def _check_key_count(node: JsonObject) -> None:
+    """A grammar cannot keep a free key from coming twice, and a parser would count the two as one."""
+    least, required = node.get("minProperties"), node.get("required")
+    has_free_keys = node.get("additionalProperties") is not False or node.get("patternProperties")
+    named = len(set(map(str, required))) if isinstance(required, list) else 0
+    if has_free_keys and isinstance(least, int | float) and least > named + 1:
+        raise InvalidInput("minProperties may ask for at most one key beyond those that are required")
 
 
 def _key_patterns(parts: list[JsonObject]) -> list[str] | None:
