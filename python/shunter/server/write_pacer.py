@@ -4,9 +4,10 @@ import time
 from collections import OrderedDict
 from typing import Protocol
 
-# After a round of writes, the next waits this long for each stream but one. A few streams therefore get
-# every token at once, and many get several in a write.
-WAIT_PER_STREAM_SECONDS = 250e-6
+# After a round of writes, the next waits this long for each stream beyond the first few. A few streams
+# therefore get every token at once, and many get several in a write.
+WAIT_PER_STREAM_SECONDS = 400e-6
+UNPACED_STREAMS = 16
 
 
 class Writer(Protocol):
@@ -39,7 +40,7 @@ class WritePacer:
         """Flushes writers for about `seconds` at most. Returns the delay until it must be called again."""
         now, due = time.monotonic(), self._due
         if self._waiting and now >= self._next_round:
-            wait = (len(self._waiting) - 1) * WAIT_PER_STREAM_SECONDS
+            wait = (len(self._waiting) - UNPACED_STREAMS) * WAIT_PER_STREAM_SECONDS
             self._next_round = now + min(wait, self._max_wait_seconds)
             for writer in self._waiting:
                 due.setdefault(writer, now)
