@@ -46,7 +46,7 @@ class HealthChecker:
         async with asyncio.TaskGroup() as tasks:
             while True:
                 monitors = []
-                for address in self._update_listing(await self._discovery.discover()):
+                for address in await self._update_listing(await self._discovery.discover()):
                     replica = self._pool.replicas[address]
                     monitors.append(
                         ReplicaMonitor(replica, self._pool, self._client, self._on_status, self._options)
@@ -60,13 +60,14 @@ class HealthChecker:
                 self.initial_check_done.set()
                 await asyncio.sleep(self._options.discovery_seconds)
 
-    def _update_listing(self, addresses: list[Address]) -> list[Address]:
+    async def _update_listing(self, addresses: list[Address]) -> list[Address]:
         """Marks each replica as listed or not, and returns the addresses that are new."""
         replicas = self._pool.replicas
         listed = dict.fromkeys(addresses)
         new = [address for address in listed if address not in replicas]
-        for address in new:
-            if load := self._loads.claim(f"{address.role} {address.url}"):
+        loads = await self._loads.claim([f"{address.role} {address.url}" for address in new])
+        for address, load in zip(new, loads, strict=True):
+            if load:
                 replicas[address] = Replica(address, load)
             elif not self._overflowed:
                 self._overflowed = True

@@ -1,11 +1,16 @@
 """How much work each replica has: sequences on a decoder, tokens on a prefiller."""
 
+import asyncio
 import hashlib
 import math
+from collections.abc import Sequence
 
 from shunter.http.shared import Number, SharedNumbers
 
 MAX_REPLICAS = 2048
+# A process that keeps the table locked for all these tries has stalled.
+LOCK_TRIES = 100
+LOCK_RETRY_SECONDS = 0.01
 
 
 class Load:
@@ -54,22 +59,28 @@ class LoadTable:
         self._held = shared.gauges("replica_loads", MAX_REPLICAS)
         self._added = shared.counters("replica_loads_added", MAX_REPLICAS)
 
-    def claim(self, name: str) -> Load | None:
-        """Returns None if the table is full."""
-        key = exact_digest(name.encode())
-        with self._shared.locked():
-            totals = self._keys.totals()
-            known = (
-                place for place, total in enumerate(totals) if total and key in self._keys.at(place).parts
-            )
-            free = (place for place, total in enumerate(totals) if not total)
-            if (place := next(known, next(free, None))) is None:
-                return None
-            self._keys.own[place] = key
-        return Load(place, self._held.at(place), self._added.at(place))
+    async def claim(self, names: Sequence[str]) -> list[Load | None]:
+        """A name gets None if the table is full."""
+        loads: list[Load | None] = []
+        for _ in range(LOCK_TRIES):
+            self._shared.run_unless_locked(lambda: loads.extend(map(self._place, names)))
+            if len(loads) == len(names):
+                return loads
+            await asyncio.sleep(LOCK_RETRY_SECONDS)
+        # At worst, two replicas share a place. That is better than not using new replicas at all.
+        return list(map(self._place, names))
 
     def release(self, load: Load) -> None:
         self._keys.own[load.place] = 0
+
+    def _place(self, name: str) -> Load | None:
+        key, totals = exact_digest(name.encode()), self._keys.totals()
+        known = (place for place, total in enumerate(totals) if total and key in self._keys.at(place).parts)
+        free = (place for place, total in enumerate(totals) if not total)
+        if (place := next(known, next(free, None))) is None:
+            return None
+        self._keys.own[place] = key
+        return Load(place, self._held.at(place), self._added.at(place))
 
 
 def exact_digest(data: bytes) -> float:

@@ -1,6 +1,9 @@
 """The router's arithmetic: cached prefixes, other routers' load, and the replicas wanted."""
 
+import asyncio
 import os
+import subprocess
+import sys
 
 import pytest
 from hypothesis import given
@@ -11,6 +14,10 @@ from shunter.http.shared import SharedNumbers
 from shunter.router.load import LoadTable
 from shunter.router.prefix_cache import PrefixCache
 from shunter.router.scaling import PrefillMeter, decoders_wanted, prefillers_wanted
+
+
+def claim(table, name):
+    return asyncio.run(table.claim([name]))[0]
 
 
 @given(st.integers(0, 12), st.lists(st.lists(st.integers(1, 2), max_size=8), max_size=20))
@@ -24,7 +31,7 @@ def test_the_prefix_cache_keeps_the_beginnings_of_the_latest_prompts(capacity, p
 
 
 def test_work_that_ends_during_a_poll_is_not_taken_for_another_routers():
-    load = LoadTable(SharedNumbers.create()).claim("a decoder")
+    load = claim(LoadTable(SharedNumbers.create()), "a decoder")
     load.add(3)
     load.begin_poll()
     load.add(1)
@@ -97,12 +104,30 @@ def test_decoders_wanted_uses_the_mean_cap():
 def test_a_replica_has_one_place_and_one_load_in_all_processes_until_none_knows_it():
     first = SharedNumbers.create(2)
     ours, theirs = LoadTable(first), LoadTable(SharedNumbers(os.dup(first.descriptor), 2, 1))
-    a, b = ours.claim("a"), ours.claim("b")
-    their_b, their_a = theirs.claim("b"), theirs.claim("a")
+    a, b = claim(ours, "a"), claim(ours, "b")
+    their_b, their_a = claim(theirs, "b"), claim(theirs, "a")
     assert (a.place, b.place, their_a.place, their_b.place) == (0, 1, 0, 1)
     assert [b.add(2, limit=3), their_b.add(2, limit=3), their_b.add(1, limit=3)] == [True, False, True]
     assert (a.total, b.total, b.own) == (0, 3, 2)
     ours.release(a)
-    assert ours.claim("c").place == 2
+    assert claim(ours, "c").place == 2
     theirs.release(their_a)
-    assert ours.claim("d").place == 0
+    assert claim(ours, "d").place == 0
+
+
+def test_a_process_that_stalls_with_the_lock_stops_neither_the_event_loop_nor_new_replicas():
+    shared = SharedNumbers.create(2)
+    table = LoadTable(shared)
+    stall = f"import fcntl; fcntl.lockf({shared.descriptor}, fcntl.LOCK_EX); print(flush=True); input()"
+
+    async def run():
+        claiming = asyncio.create_task(table.claim(["a", "b"]))
+        await asyncio.sleep(0)
+        assert not claiming.done()
+        return [load.place for load in await claiming]
+
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", stall], pass_fds=[shared.descriptor], **pipes) as holder:
+        holder.stdout.readline()
+        assert asyncio.run(run()) == [0, 1]
+        holder.communicate(b"\n")
