@@ -112,7 +112,8 @@ class Admission:
             )  # Unlike a plain await, this never cancels `waiter`.
             if waiter.done():
                 return
-            if not (needs.quarantined and self._cleared.total() > cleared):  # Otherwise its queue is moving.
+            # The quarantined requests ahead of it have deadlines of their own.
+            if not (needs.quarantined and (self._all_quarantined.total() or self._cleared.total() > cleared)):
                 raise ApiError(503, f"{self._obstacle(needs)} for {seconds:g} s", code="queue_timeout")
 
     def _obstacle(self, needs: Needs) -> str:
@@ -120,8 +121,6 @@ class Admission:
             return str(self._pool.unusable())
         if self._candidates(needs):
             return "every decoder stayed full"
-        if self._candidates(needs._replace(lost_decoders=frozenset())):
-            return "the request may be what made its decoders fail, and only the last one was left"
         return "no decoder had the weights and settings with which the answer began"
 
     def _admit(self) -> None:
@@ -172,10 +171,7 @@ class Admission:
         return owed > 0 and owed >= sum(max(self.cap(one) - one.load.total, 0) for one in self._pool.decoders)
 
     def _candidates(self, needs: Needs) -> list[Replica]:
-        decoders = self._pool.decoders
-        if needs.lost_decoders and len(decoders) == 1 and decoders[0].url not in needs.lost_decoders:
-            return []
-        return [one for one in decoders if needs.answer_settings in (None, one.answer_settings)]
+        return [one for one in self._pool.decoders if needs.answer_settings in (None, one.answer_settings)]
 
     def _choose(self, needs: Needs, tried: Set[str]) -> Replica | None:
         def cost(decoder: Replica) -> tuple[bool, bool, float, float]:

@@ -7,6 +7,7 @@ from shunter.http.errors import ApiError
 from shunter.router.addresses import Role
 
 MAX_ATTEMPTS = 3
+MAX_UNANSWERED = 16
 BACKOFF_SECONDS = 0.1
 MAX_BACKOFF_SECONDS = 3
 # After these errors, the replica would refuse the next call too.
@@ -23,6 +24,10 @@ class ReplicaError(Exception):
 
 class Unreachable(ReplicaError):
     """The call was not sent."""
+
+
+class Unanswered(ReplicaError):
+    """The link was lost before the replica answered the call at all, so it was probably dead already."""
 
 
 class Refused(ReplicaError):
@@ -47,8 +52,10 @@ def is_full(failure: ReplicaError) -> bool:
 
 
 def out_of_attempts(failures: Sequence[ReplicaError]) -> bool:
-    """A replica that is gone costs no attempt, since many can go together."""
-    return sum(not is_gone(failure) for failure in failures) >= MAX_ATTEMPTS
+    """A replica that is gone, or was dead already, costs no attempt, since many can go together."""
+    unanswered = sum(isinstance(failure, Unanswered) for failure in failures)
+    attempts = sum(not is_gone(failure) for failure in failures) - unanswered
+    return attempts >= MAX_ATTEMPTS or unanswered >= MAX_UNANSWERED
 
 
 def backoff_seconds(refusals: int) -> float:

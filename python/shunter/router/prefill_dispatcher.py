@@ -11,6 +11,7 @@ from shunter.http.request_log import current_record
 from shunter.router.failures import (
     Refused,
     ReplicaError,
+    Unanswered,
     Unreachable,
     backoff_seconds,
     final_error,
@@ -24,6 +25,8 @@ from shunter.router.replica_client import ReplicaClient
 from shunter.router.replica_link import Call
 from shunter.router.replica_pool import ReplicaPool
 from shunter.text.context_overflow import ContextOverflow
+
+REPORT_SECONDS = 1  # A prefiller reports within this long that a KV cache has arrived.
 
 
 @dataclass
@@ -72,6 +75,7 @@ class PrefillDispatcher:
         self._client = client
         self._metrics = metrics
         self._sequences: dict[int, _Sequence] = {}
+        self._has_filled = False
 
     def start(self, order: PrefillRequest) -> None:
         sequence = self._sequences.setdefault(order.sequence, _Sequence(order))
@@ -88,6 +92,14 @@ class PrefillDispatcher:
                 _cancel_after(grace, task)
             else:
                 task.cancel()
+
+    async def end_unfilled(self) -> bool:
+        """Ends after the decoder's failure. Returns whether it had asked for a KV cache and got none."""
+        has_asked = bool(self._sequences)
+        self.end(grace=REPORT_SECONDS)
+        if self.tasks and not self._has_filled:
+            await asyncio.wait(self.tasks)
+        return has_asked and not self._has_filled
 
     def _is_wanted(self, order: PrefillRequest) -> bool:
         sequence = self._sequences.get(order.sequence)
@@ -126,6 +138,7 @@ class PrefillDispatcher:
                     return
                 sequence.refusing.add(instance)
             else:
+                self._has_filled = True
                 if self._is_wanted(order):
                     # If the sequence is preempted later, it starts with all its attempts again.
                     del self._sequences[order.sequence]
@@ -162,7 +175,11 @@ class PrefillDispatcher:
         try:
             with self._client.call(prefiller) as call:
                 call.send(Fill(call.number, order.order, record.forwarded_headers()))
-                if isinstance(filled := await call.receive(), Accepted):
+                try:
+                    filled = await call.receive()
+                except ReplicaError as failure:
+                    raise Unanswered(prefiller, failure.cause) from None
+                if isinstance(filled, Accepted):
                     prefiller.cache.add(order.prefixes)
                     filled = await call.receive()
                 if not isinstance(filled, PrefillResult):

@@ -18,7 +18,6 @@ from shunter.http.protocol import (
 )
 from shunter.http.request_log import current_record
 from shunter.router.admission import Admission, Slot
-from shunter.router.bans import Bans
 from shunter.router.client_response import ClientResponse
 from shunter.router.failures import (
     ReplicaError,
@@ -28,13 +27,15 @@ from shunter.router.failures import (
     is_full,
     out_of_attempts,
 )
+from shunter.router.journal_budget import JournalBudget
 from shunter.router.metrics import Metrics
 from shunter.router.options import RouterOptions
 from shunter.router.prefill_dispatcher import PrefillDispatcher
-from shunter.router.recovery import Recovery, worth_retrying
+from shunter.router.recovery import STRIKES_FOR_QUARANTINE, Recovery, worth_retrying
 from shunter.router.replica_client import ReplicaClient
 from shunter.router.replica_link import Call
 from shunter.router.replica_pool import ReplicaPool
+from shunter.router.suspects import Suspects
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,8 @@ class Proxy:
         admission: Admission,
         client: ReplicaClient,
         metrics: Metrics,
-        bans: Bans,
+        suspects: Suspects,
+        journals: JournalBudget,
         options: RouterOptions,
     ) -> None:
         # These are calls to prefillers that have outlived their client's request.
@@ -62,22 +64,23 @@ class Proxy:
         self._client = client
         self._metrics = metrics
         self._resume_timeout = options.resume_timeout
-        self._bans = bans
+        self._suspects = suspects
+        self._journals = journals
 
     async def generate(self, request: ClientRequest) -> End:
         """Writes the stream to the request's response, and returns its End. Raises ApiError."""
-        self._bans.check(request.tenant, request.body)
-        recovery = Recovery(self._resume_timeout)
+        recovery = Recovery(self._resume_timeout, self._suspects.check(request.tenant, request.body))
         try:
-            while (end := await self._try_once(request, recovery)) is None:
-                if not recovery.is_resuming and not self._has_another(recovery.tried):
-                    raise final_error("decode", recovery.failures)
-                if recovery.is_resuming and is_full(recovery.failures[-1]):
-                    await asyncio.sleep(backoff_seconds(len(recovery.failures)))
-                self._metrics.retries["decode"].add()
+            with self._journals.keeping(recovery):
+                while (end := await self._try_once(request, recovery)) is None:
+                    if not recovery.is_resuming and not self._has_another(recovery.tried):
+                        raise final_error("decode", recovery.failures)
+                    if recovery.is_resuming and is_full(recovery.failures[-1]):
+                        await asyncio.sleep(backoff_seconds(len(recovery.failures)))
+                    self._metrics.retries["decode"].add()
         except ApiError as error:
-            if recovery.is_suspect and error.status >= 500:
-                self._bans.add(request.tenant, request.body)
+            if recovery.strikes >= STRIKES_FOR_QUARANTINE and error.status >= 500:
+                self._suspects.add(request.tenant, request.body, recovery.strikes)
             if error.code == "queue_timeout" and recovery.failures:
                 message = f"decode failed: {describe(recovery.failures)}; then {error}"
                 raise ApiError(503, message, code="decode_failed") from None
@@ -125,16 +128,15 @@ class Proxy:
     def _start(self, call: Call, slot: Slot, request: ClientRequest, recovery: Recovery) -> None:
         record, response = current_record(), request.response
 
-        def write_until_open(data: bytes) -> None:
-            if not recovery.made_tokens:
-                recovery.made_tokens = True
+        def write_and_note(data: bytes) -> None:
+            if recovery.first_token_at is None:
                 record.first_token_at = record.first_token_at or time.monotonic()
                 self._admission.clear(slot)
             response.write(data)
-            if response.stream is not None:
+            if not recovery.note_tokens() and response.stream is not None:
                 call.write = response.stream.write
 
-        call.journal, call.write = recovery.journal, write_until_open
+        call.journal, call.write = recovery.journal, write_and_note
         response.on_pressure = lambda full: call.send((Pause if full else Unpause)(call.number))
         call.send(
             Generate(
@@ -175,6 +177,13 @@ class Proxy:
                     request.response.add_part(message.data)
                 else:
                     raise self._client.unexpected(slot.decoder, call, message)
+        except ReplicaError:
+            # A first strike costs a request nothing, so it resumes without waiting for this answer.
+            if recovery.strikes:
+                recovery.awaited_kv = await prefills.end_unfilled()
+            else:
+                prefills.end()
+            raise
         except BaseException:
             prefills.end()
             raise

@@ -21,7 +21,7 @@ class Replica:
         self.is_new = True  # It has neither answered a poll nor been marked down.
         # This says why the replica is down, and is None while it is up.
         self.problem: str | None = "it has not answered yet"
-        self.is_reconnecting = False  # It is down only for a broken link, and has not been dialled since.
+        self.is_reconnecting = False  # It is down only for a lost link, and has not been asked since.
         self.load = load
         self.links: dict[int, ReplicaLink] = {}  # The keys are the indices of its front processes.
         self.queries = Interruptible()

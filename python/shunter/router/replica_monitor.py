@@ -54,7 +54,9 @@ class ReplicaMonitor:
                     link.silence = 0 if link.heard else link.silence + self._poll_seconds
                     link.heard = False
                     if link.silence >= self._timeout:
+                        replica.is_reconnecting = len(replica.links) > 1  # Another front may answer the poll.
                         self._drop(link, self._silent)
+                        self._pool.on_capacity()
                 self._may_redial = True
                 self._poll_and_dial()
                 await asyncio.sleep(self._poll_seconds)

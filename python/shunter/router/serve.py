@@ -18,9 +18,9 @@ from shunter.http.processes.supervisor import serve_in_processes
 from shunter.observability import process
 from shunter.router import discovery, health_check, replica_pool
 from shunter.router.admission import Admission
-from shunter.router.bans import Bans
 from shunter.router.discovery import Discovery
 from shunter.router.health_check import HealthChecker
+from shunter.router.journal_budget import JournalBudget
 from shunter.router.load import LoadTable
 from shunter.router.metrics import Metrics
 from shunter.router.options import RouterOptions
@@ -30,6 +30,7 @@ from shunter.router.replica_client import ReplicaClient
 from shunter.router.replica_pool import ReplicaPool, mismatch
 from shunter.router.routes import Routes
 from shunter.router.scaling import PrefillMeter
+from shunter.router.suspects import Suspects
 from shunter.router.throughput import log_throughput
 
 # By default a router leaves most cores to what else runs on its host.
@@ -83,7 +84,9 @@ async def run(
         await checker.initial_check_done.wait()
         fatal_mismatch = _lasting_mismatch(pool) if sources.is_fixed else None
         if fatal_mismatch is None:
-            proxy = Proxy(pool, admission, client, metrics, Bans(shared), options)
+            journals = JournalBudget(shared.process_count)
+            background.append(tasks.create_task(journals.run(options.poll_seconds)))
+            proxy = Proxy(pool, admission, client, metrics, Suspects(shared), journals, options)
             routes = Routes(pool, proxy, metrics, lifecycle)
             async with serving_http(
                 listener, routes.table(), middlewares, lifecycle, options.allowed_origins

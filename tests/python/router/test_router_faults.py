@@ -273,6 +273,33 @@ async def test_a_request_that_arrives_while_a_broken_link_is_made_again_waits_fo
 
 
 @in_cluster
+async def test_prefillers_that_were_lost_already_cost_no_attempt(cluster):
+    lost = [await cluster.prefiller() for _ in range(4)]
+    router = await cluster.router(*lost, await cluster.prefiller(), await cluster.decoder(), **NO_MORE_POLLS)
+    for prefiller in lost:
+        prefiller.awake.clear()
+    asking = router.ask()
+    for prefiller in lost:
+        await until(lambda prefiller=prefiller: prefiller.requests or asking.done())
+        await prefiller.kill()
+    assert await asking == ANSWER
+
+
+@in_cluster
+async def test_the_queue_outlasts_a_stalled_front_process_of_the_only_decoder(cluster):
+    decoder = await cluster.decoder(fronts=2)
+    decoder.foreign_load = 8
+    router = await cluster.router(await cluster.prefiller(), decoder, health_timeout=1)
+    asking = router.ask()
+    await router.reaches("router_requests_waiting", 1)
+    decoder.stalled_fronts.add(1)
+    await until(lambda: decoder.dials > 2)
+    decoder.stalled_fronts.clear()
+    decoder.foreign_load = 0
+    assert await asking == ANSWER
+
+
+@in_cluster
 async def test_the_queue_is_told_when_the_last_prefiller_dies(cluster):
     prefiller, decoder = await cluster.prefiller(), await cluster.decoder()
     decoder.foreign_load = 8

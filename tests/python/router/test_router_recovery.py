@@ -7,6 +7,8 @@ import pytest
 
 from fake_replicas import Breaks, in_cluster, parse_events, until
 from shunter.http.errors import ApiError
+from shunter.http.protocol import Events
+from shunter.router import journal_budget, prefill_dispatcher, recovery
 from shunter.router.proxy import ClientRequest
 
 ANSWER = (200, [1, 2, 3])
@@ -119,13 +121,83 @@ async def test_a_request_that_kills_decoders_is_stopped_and_the_others_survive_i
 
 
 @in_cluster
-async def test_a_request_that_has_killed_two_decoders_does_not_get_the_last(cluster):
-    decoders = [await cluster.decoder() for _ in range(3)]
+async def test_a_request_keeps_its_strikes_when_its_client_sends_it_again(cluster):
+    decoders = [await cluster.decoder() for _ in range(2)]
     router = await cluster.router(await cluster.prefiller(), *decoders, resume_timeout=0.2)
-    status, message = await router.refusal(poison=True)
-    assert (status, "only the last one was left" in message) == (503, True)
+    assert "no decoder is healthy" in (await router.refusal(poison=True))[1]
+    await asyncio.gather(*cluster.poisoned)
+    for decoder in decoders:
+        await decoder.start()
+    await router.has(2, "decode", "healthy")
+    assert (await router.refusal(poison=True))[1].startswith("3 decoders failed")
     assert "this very request" in (await router.refusal(poison=True))[1]
-    assert (len(cluster.poisoned), await router.ask()) == (2, ANSWER)
+    assert (len(cluster.poisoned), await router.ask()) == (3, ANSWER)
+
+
+@in_cluster
+async def test_a_request_that_two_deaths_have_failed_is_served_when_a_decoder_is_back(cluster):
+    decoders = [await cluster.decoder(asyncio.Event()) for _ in range(2)]
+    router = await cluster.router(await cluster.prefiller(), *decoders, resume_timeout=0.2)
+    decoders[1].has_pages.clear()
+    asking = router.ask()
+    await until(lambda: cluster.accepted)
+    for decoder in decoders:
+        await until(lambda decoder=decoder: decoder.load)
+        await decoder.polled()
+        await decoder.kill()
+    assert (await asking)[0] == 503
+    await decoders[0].start()
+    await router.has(1, "decode", "healthy")
+    assert await router.ask() == ANSWER
+
+
+@pytest.mark.parametrize(("waits_for", "deaths"), [("pages", 2), ("its prefill", 5)])
+@in_cluster
+async def test_a_stream_reaches_the_last_decoder_though_the_others_die_one_by_one(
+    cluster, monkeypatch, waits_for, deaths
+):
+    monkeypatch.setattr(prefill_dispatcher, "REPORT_SECONDS", 0.01)
+    doomed = [await cluster.decoder(asyncio.Event()) for _ in range(deaths)]
+    prefiller = await cluster.prefiller(None, *[asyncio.Event()] * (deaths - 1) * (waits_for != "pages"))
+    if waits_for == "pages":
+        doomed[1].has_pages.clear()
+    router = await cluster.router(prefiller, *doomed, await cluster.decoder(), resume_timeout=5)
+    async with router.post(stream=True) as reply:
+        for decoder in doomed:
+            await until(lambda decoder=decoder: decoder.load)
+            await decoder.polled()
+            await decoder.kill()
+        assert (200, parse_events(await reply.read())) == STREAM
+
+
+@pytest.mark.parametrize("runs_long", [True, False])
+@in_cluster
+async def test_losses_add_up_only_while_each_comes_right_after_the_resume(cluster, monkeypatch, runs_long):
+    monkeypatch.setattr(recovery, "SECONDS_TO_CLEAR_LOSSES", 0 if runs_long else 600)
+    decoder = await cluster.decoder(*[ENGINE_FAILED] * 10)
+    router = await cluster.router(await cluster.prefiller(), decoder)
+    status, body = await router.ask(range(12), max_tokens=12)
+    if runs_long:
+        assert (status, body) == (200, [*range(12)])
+    else:
+        assert (status, body["error"]["message"][:17]) == (500, "8 decoders failed")
+
+
+@in_cluster
+async def test_past_the_budget_the_longest_journal_is_dropped_and_only_its_request_cannot_resume(
+    cluster, monkeypatch, caplog
+):
+    monkeypatch.setattr(journal_budget, "MAX_TOTAL_BYTES", 100)
+    decoder = await cluster.decoder(*[asyncio.Event()] * 2)
+    router = await cluster.router(await cluster.prefiller(), decoder)
+    async with router.post(stream=True) as short, router.post(stream=True) as long:
+        ((link, (_, transport)),) = decoder.links.items()
+        link.send(Events(decoder.requests[1].call, b"", b"." * 99))
+        await until(lambda: "Dropping a journal of 100 bytes" in caplog.text)
+        transport.abort()
+        assert (200, parse_events(await short.read())) == STREAM
+        first, last = parse_events(await long.read())
+    assert (first, last["error"]["message"].endswith("so it cannot resume")) == (1, True)
 
 
 @in_cluster

@@ -62,6 +62,16 @@ RANDOM = {
     ),
     "min_tokens": (COMPLETIONS, SAMPLED | {"prompt": [4], "min_tokens": 15, "logit_bias": {"258": 100}}),
 }
+THINKING = {"messages": QUESTION, "temperature": 0, "max_tokens": 30}
+BUDGETED = {
+    "chat": (CHAT, THINKING | {"thinking_token_budget": 4}),
+    "schema": (
+        CHAT,
+        THINKING
+        | {"thinking_token_budget": 2, "n": 2}
+        | {"response_format": {"type": "json_schema", "json_schema": {"schema": {"enum": ["yes"]}}}},
+    ),
+}
 
 
 class Relay:
@@ -155,6 +165,13 @@ def sampling(random_model):
     yield from launch_pair(random_model)
 
 
+@pytest.fixture
+def thinking(tmp_path):
+    model = write_reciter(tmp_path, "<think>abcé€</think>No", ["<think>", "</think>"])
+    (model / "chat_template.jinja").write_text("{{ messages[0].content }}{{ '\\n' }}<think>")
+    yield from launch_pair(model, "--seed", 1, "--api-server-count", 2)
+
+
 def by_choice(answer):
     """The events of different choices may interleave in any way."""
     events = answer.split(b"\n\n")
@@ -207,6 +224,11 @@ async def test_reasoning_calls_and_stop_strings_resume_byte_for_byte_in_every_ap
 @in_cluster
 async def test_choices_logprobs_penalties_and_schemas_resume_byte_for_byte(cluster, sampling):
     await assert_cuts_change_nothing(cluster, sampling, RANDOM)
+
+
+@in_cluster
+async def test_thinking_budgets_resume_byte_for_byte_on_replicas_of_two_front_processes(cluster, thinking):
+    await assert_cuts_change_nothing(cluster, thinking, BUDGETED)
 
 
 @in_cluster

@@ -67,7 +67,7 @@ class Member:
 class Cluster:
     """A restarted replica keeps its port, so the router meets a new process at a known address."""
 
-    def __init__(self, stack, model, layouts, load):
+    def __init__(self, stack, model, layouts, load, health_timeout):
         self.load = load
         self.memory = collections.defaultdict(list)
         self._stack = stack
@@ -79,7 +79,7 @@ class Cluster:
         flags = [
             flag for one in self.members for flag in (f"--{one.role}", one.server.wait_until_listening().url)
         ]
-        self.router = stack.enter_context(route(*flags, "--health-timeout", HEALTH_TIMEOUT, *ONE_PROCESS))
+        self.router = stack.enter_context(route(*flags, "--health-timeout", health_timeout, *ONE_PROCESS))
 
     def _launch(self, member, port):
         flags = ["--role", member.role, "--port", port, "--transport", "tcp", "--dtype", "float32"]
@@ -215,7 +215,9 @@ def run_soak(model, combined, layouts, load, *, prompts, count, faults):
         for request in draw_requests(source, prompts, load)
     ]
     with ExitStack() as stack:
-        cluster = Cluster(stack, model, layouts, load)
+        # On a busy machine, a short timeout would take a replica that is only slow for frozen.
+        health_timeout = HEALTH_TIMEOUT if "frozen" in (fault for _, fault in faults) else 30
+        cluster = Cluster(stack, model, layouts, load, health_timeout)
         faults = [(cluster.members[number], fault) for number, fault in faults]
         tally = asyncio.run(soak(cluster, known, source, count, faults))
         cluster.router.wait_until(router_requests_running=0, router_requests_waiting=0)

@@ -76,6 +76,7 @@ class Fake:
         self.awake = asyncio.Event()
         self.awake.set()
         self.answers_polls = True
+        self.stalled_fronts = set()
         self.next_fronts = []  # These take the next links. After them, the fronts take turns.
         self.requests, self.bodies = [], []
         self.links = {}  # The values are each link's front and transport.
@@ -135,7 +136,7 @@ class Fake:
 
         async def answer_poll():
             await self.awake.wait()
-            await until(lambda: self.answers_polls)
+            await until(lambda: self.answers_polls and front not in self.stalled_fronts)
             self.polls += 1
             link.send(protocol.Report(0, self._report(front)))
 
@@ -237,6 +238,8 @@ class Decoder(Fake):
         super().__init__(*arguments, **options)
         self.reorders = self.filler_sent = 0
         self.paused = False
+        self.has_pages = asyncio.Event()
+        self.has_pages.set()
         self._arrivals = {}
 
     def body_of(self, message):
@@ -267,6 +270,7 @@ class Decoder(Fake):
             call.send(*message)
             await call.link.flushed()
 
+        await self.has_pages.wait()
         sequences = [next(_numbers) for _ in range(fields.get("n", 1))]
         await asyncio.gather(*(self._fetch_kv(send, sequence, prompt) for sequence in sequences))
         for index, token in enumerate(answer[len(call.message.journal) :]):
