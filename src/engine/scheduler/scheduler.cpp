@@ -70,10 +70,12 @@ void Scheduler::cancel(RequestId id) {
   if (holds_cache) release_if_unused(*sequence);
 }
 
-void Scheduler::set_paused(RequestId id, bool paused) {
+void Scheduler::set_paused(RequestId id, bool paused, Seconds grace) {
   // A prefiller's pages are on their way to a decoder, so it must never give them up to another request.
   Sequence* sequence = sequences_.find(id);
-  if (sequence != nullptr && !sequence->sends_kv) sequences_.set_paused(*sequence, paused);
+  if (sequence == nullptr || sequence->sends_kv || sequence->paused == paused) return;
+  sequence->pause_grace = Deadline(grace);
+  sequences_.set_paused(*sequence, paused);
 }
 
 void Scheduler::reorder(RequestId id) {

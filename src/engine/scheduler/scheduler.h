@@ -14,6 +14,9 @@
 
 namespace shunter {
 
+/// A front end that stalls for a moment pauses healthy requests, which should not lose their cache for that.
+inline constexpr Seconds kPauseGrace{2};
+
 /// Totals of the two kinds of work that could grow with the load. Tests bound them.
 struct SchedulerWork {
   int64_t sequences_scanned = 0;
@@ -52,7 +55,7 @@ class Scheduler {
   void add(Sequence sequence);
   // These four do what Engine's methods do, and ignore a request that is not here.
   void cancel(RequestId id);
-  void set_paused(RequestId id, bool paused);
+  void set_paused(RequestId id, bool paused, Seconds grace = kPauseGrace);
   void reorder(RequestId id);
   /// Returns the masks if a step in flight needs them. The caller must send them to its ranks.
   std::optional<LateMasks> guide(Guidance guidance);
@@ -91,7 +94,7 @@ class Scheduler {
 
  private:
   bool grow_running();
-  bool preempt_paused();
+  bool preempt_paused(bool respects_grace);
   void preempt(Sequence& sequence);
   void fail_overdue_transfers();
   void add_prompts(StepPlan& plan, int step_tokens);

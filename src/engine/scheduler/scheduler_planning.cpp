@@ -83,7 +83,7 @@ bool Scheduler::grow_running() {
     return true;
   };
   while (!all_have_room()) {
-    if (preempt_paused()) continue;
+    if (preempt_paused(/*respects_grace=*/false)) continue;
     if (steps_in_flight() > 0) return false;
     // There is always a victim, because the sequence that needs room is running.
     Sequence* last = nullptr;
@@ -97,10 +97,12 @@ bool Scheduler::grow_running() {
   return true;
 }
 
-/// Returns false if every paused sequence that holds cache is in a step in flight, or if there is none.
-bool Scheduler::preempt_paused() {
+/// Returns false if no paused sequence can give up its cache yet.
+bool Scheduler::preempt_paused(bool respects_grace) {
   const auto& paused = sequences_.paused();
-  const auto victim = std::ranges::find(paused.rbegin(), paused.rend(), 0, &Sequence::steps_in_flight);
+  const auto victim = std::find_if(paused.rbegin(), paused.rend(), [&](const Sequence* sequence) {
+    return sequence->steps_in_flight == 0 && (!respects_grace || sequence->pause_grace.passed());
+  });
   if (victim == paused.rend()) return false;
   preempt(**victim);
   return true;
@@ -214,7 +216,7 @@ bool Scheduler::admit(Sequence& sequence) {
   const TokenView tokens = sequence.text.view().first(sequence.cache_length());
   std::optional<KvAllocation> allocation;
   while (!(allocation = cache_.allocate(tokens, limits_for(sequence), &sequence.shortfall))) {
-    if (!preempt_paused()) return false;
+    if (!preempt_paused(/*respects_grace=*/true)) return false;
   }
 
   sequence.kv = std::move(*allocation);

@@ -110,7 +110,8 @@ class Sequence {
   std::chrono::steady_clock::time_point submitted = std::chrono::steady_clock::now();
   // The prompt counts towards `max_waiting_tokens` until all sequences that share it have dropped this.
   std::shared_ptr<void> waiting_tokens;
-  Shortfall shortfall;  // It is set while the sequence is known to wait for pages.
+  Deadline pause_grace{Seconds(0)};  // While it is paused, no queued sequence takes its room before this.
+  Shortfall shortfall;               // It is set while the sequence is known to wait for pages.
 
   TransferId transfer_id = 0;              // While this is not 0, a KV transfer may touch its cache.
   Deadline remote_kv_due{Seconds(0)};      // It applies in kWaitingForRemoteKv.

@@ -217,7 +217,7 @@ class Trial {
       if (below(40) == 0 && !clients_.empty()) cancel(below(static_cast<int>(clients_.size())));
       if (below(2) == 0) send_masks();
       if (below(10) == 0 && !clients_.empty())
-        rig_.scheduler.set_paused(below(static_cast<int>(clients_.size())), below(3) == 0);
+        rig_.scheduler.set_paused(below(static_cast<int>(clients_.size())), below(3) == 0, Seconds(-1));
       if (below(3) == 0 || rig_.launch().empty()) receive();
     }
     for (RequestId id = 0; id < std::ssize(clients_); ++id) rig_.scheduler.set_paused(id, false);

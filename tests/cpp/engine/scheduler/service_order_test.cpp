@@ -162,12 +162,25 @@ TEST(ServiceOrder, TheHighestPriorityIsPreemptedEvenIfItCameFirst) {
   }
 }
 
+TEST(ServiceOrder, AShortPauseCostsASequenceNothing) {
+  Timeline timeline({.sequence_length = 64, .sequences = 1, .step_tokens = 64, .pages = 8});
+  const RequestId paused = timeline.add(10, 5);
+  const RequestId other = timeline.add(10, 5);
+  timeline.run();
+  timeline.scheduler.set_paused(paused, true, Seconds(3600));
+  timeline.run(10);
+  timeline.scheduler.set_paused(paused, false);
+  timeline.run(10);
+  EXPECT_THAT(timeline.ended, ElementsAre(paused, other));
+  EXPECT_EQ(timeline.scheduler.stats().preemptions, 0);
+}
+
 TEST(ServiceOrder, APausedSequenceGivesUpItsSlotOrItsPagesToAnother) {
   for (const auto& [slots, pages] : {std::pair(1, 8), std::pair(4, 1)}) {
     Timeline timeline({.sequence_length = 64, .sequences = slots, .step_tokens = 64, .pages = pages});
     const RequestId paused = timeline.add(10, 5);
     timeline.run();
-    timeline.scheduler.set_paused(paused, true);
+    timeline.scheduler.set_paused(paused, true, Seconds(-1));
     timeline.run(10);
     EXPECT_EQ(timeline.scheduler.stats().preemptions, 0);
     const RequestId other = timeline.add(10, 5);
