@@ -169,6 +169,15 @@ def load() -> str:
     return paragraphs(table(headings, cells), caption(list(rows.values())))
 
 
+def front() -> str:
+    ways = {"From a server": "streams-4096", "Through a router": "routed-streams-4096"}
+    rows = {label: RECORDED[f"front/{case}"] for label, case in ways.items()}
+    fields = ("tokens_per_second", "cores", "front_processes", "tokens_per_read")
+    cells = [[label, *(row[field] for field in fields)] for label, row in rows.items()]
+    headings = ["4,096 streams", "Tokens per second", "Cores", "Front processes", "Tokens in a client's read"]
+    return paragraphs(table(headings, cells), caption(list(rows.values())))
+
+
 def portable_attention() -> str:
     cases = {
         "gqa/prefill-6000": "gqa/fallback-6000",
@@ -338,6 +347,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "variants": partial(_step_table, VARIANTS),
     "larger-models": partial(_step_table, LARGER_MODELS),
     "load": load,
+    "front": front,
     "portable-attention": portable_attention,
     "cpu": cpu,
     "several-ranks": partial(_step_table, SEVERAL_RANKS),
