@@ -11,8 +11,8 @@ from shunter.http.errors import ApiError
 from shunter.http.shared import SharedNumbers
 from shunter.router.options import RouterOptions
 from shunter.router.recovery import Needs
-from shunter.router.replica import Replica
-from shunter.router.replica_pool import ReplicaPool
+from shunter.router.replicas.replica import Replica
+from shunter.router.replicas.replica_pool import ReplicaPool
 
 # One of this many quarantined requests runs at a time. More at once would clear them sooner, but would blame
 # more of them for the next failure.

@@ -4,11 +4,11 @@ from functools import partial
 
 from shunter.http.metrics import Registry
 from shunter.http.shared import SharedNumbers
-from shunter.router.addresses import ROLES
 from shunter.router.admission import Admission
 from shunter.router.options import RouterOptions
-from shunter.router.replica_pool import STATES, ReplicaPool
-from shunter.router.scaling import PrefillMeter, decoders_wanted, prefillers_wanted
+from shunter.router.replicas.addresses import ROLES
+from shunter.router.replicas.replica_pool import STATES, ReplicaPool
+from shunter.router.replicas.scaling import PrefillMeter, decoders_wanted, prefillers_wanted
 
 OUTCOMES = ("success", "refused", "error", "abort")
 

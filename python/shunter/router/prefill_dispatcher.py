@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from shunter.http.errors import ApiError, context_overflow, request_failure
 from shunter.http.protocol import Accepted, Fill, PrefillRequest, PrefillResult, Reissue
 from shunter.http.request_log import current_record
-from shunter.router.failures import (
+from shunter.router.metrics import Metrics
+from shunter.router.replicas.failures import (
     Refused,
     ReplicaError,
     Unanswered,
@@ -19,11 +20,10 @@ from shunter.router.failures import (
     is_gone,
     out_of_attempts,
 )
-from shunter.router.metrics import Metrics
-from shunter.router.replica import Replica
-from shunter.router.replica_client import ReplicaClient
-from shunter.router.replica_link import Call
-from shunter.router.replica_pool import ReplicaPool
+from shunter.router.replicas.replica import Replica
+from shunter.router.replicas.replica_client import ReplicaClient
+from shunter.router.replicas.replica_link import Call
+from shunter.router.replicas.replica_pool import ReplicaPool
 from shunter.text.context_overflow import ContextOverflow
 
 REPORT_SECONDS = 1  # A prefiller reports within this long that a KV cache has arrived.

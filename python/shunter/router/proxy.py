@@ -19,7 +19,12 @@ from shunter.http.protocol import (
 from shunter.http.request_log import current_record
 from shunter.router.admission import Admission, Slot
 from shunter.router.client_response import ClientResponse
-from shunter.router.failures import (
+from shunter.router.journal_budget import JournalBudget
+from shunter.router.metrics import Metrics
+from shunter.router.options import RouterOptions
+from shunter.router.prefill_dispatcher import PrefillDispatcher
+from shunter.router.recovery import STRIKES_FOR_QUARANTINE, Recovery, worth_retrying
+from shunter.router.replicas.failures import (
     ReplicaError,
     backoff_seconds,
     describe,
@@ -27,14 +32,9 @@ from shunter.router.failures import (
     is_full,
     out_of_attempts,
 )
-from shunter.router.journal_budget import JournalBudget
-from shunter.router.metrics import Metrics
-from shunter.router.options import RouterOptions
-from shunter.router.prefill_dispatcher import PrefillDispatcher
-from shunter.router.recovery import STRIKES_FOR_QUARANTINE, Recovery, worth_retrying
-from shunter.router.replica_client import ReplicaClient
-from shunter.router.replica_link import Call
-from shunter.router.replica_pool import ReplicaPool
+from shunter.router.replicas.replica_client import ReplicaClient
+from shunter.router.replicas.replica_link import Call
+from shunter.router.replicas.replica_pool import ReplicaPool
 from shunter.router.suspects import Suspects
 
 

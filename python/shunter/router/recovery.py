@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from shunter.http.errors import REQUEST_FAILED, ApiError, request_failure
-from shunter.router.failures import (
+from shunter.router.replicas.failures import (
     Refused,
     ReplicaError,
     describe,
@@ -15,7 +15,7 @@ from shunter.router.failures import (
     is_gone,
     out_of_attempts,
 )
-from shunter.router.replica import Replica
+from shunter.router.replicas.replica import Replica
 
 # Any other status is about the request, or follows the decoder's long wait for a prefill.
 WORTH_RETRYING = (429, 500, 503)

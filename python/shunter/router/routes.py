@@ -15,10 +15,10 @@ from shunter.http.metrics import scrape_response
 from shunter.http.request_log import current_record
 from shunter.http.tenants import tenant_of
 from shunter.router.client_response import ClientResponse
-from shunter.router.interruptible import Interruptible
 from shunter.router.metrics import Metrics
 from shunter.router.proxy import ClientRequest, Proxy
-from shunter.router.replica_pool import ReplicaPool
+from shunter.router.replicas.interruptible import Interruptible
+from shunter.router.replicas.replica_pool import ReplicaPool
 
 ASSUMED_CONTEXT = 1 << 20  # Until a decoder is known, a long prompt should get a 503 and not a 413.
 # A running request's body holds its own tokens, and a prefix that takes no room of its own in the KV cache.

@@ -16,20 +16,20 @@ from shunter.http.errors import ApiError
 from shunter.http.lifecycle import Lifecycle
 from shunter.http.processes.supervisor import serve_in_processes
 from shunter.observability import process
-from shunter.router import discovery, health_check, replica_pool
 from shunter.router.admission import Admission
-from shunter.router.discovery import Discovery
-from shunter.router.health_check import HealthChecker
 from shunter.router.journal_budget import JournalBudget
-from shunter.router.load import LoadTable
 from shunter.router.metrics import Metrics
 from shunter.router.options import RouterOptions
 from shunter.router.proxy import Proxy
-from shunter.router.replica import Replica
-from shunter.router.replica_client import ReplicaClient
-from shunter.router.replica_pool import ReplicaPool, mismatch
+from shunter.router.replicas import discovery, health_check, replica_pool
+from shunter.router.replicas.discovery import Discovery
+from shunter.router.replicas.health_check import HealthChecker
+from shunter.router.replicas.load import LoadTable
+from shunter.router.replicas.replica import Replica
+from shunter.router.replicas.replica_client import ReplicaClient
+from shunter.router.replicas.replica_pool import ReplicaPool, mismatch
+from shunter.router.replicas.scaling import PrefillMeter
 from shunter.router.routes import Routes
-from shunter.router.scaling import PrefillMeter
 from shunter.router.suspects import Suspects
 from shunter.router.throughput import log_throughput
 

@@ -4,8 +4,8 @@ import time
 
 from shunter.http.errors import REQUEST_FAILED, ApiError
 from shunter.http.shared import SharedNumbers
-from shunter.router.load import exact_digest
 from shunter.router.recovery import MAX_STRIKES
+from shunter.router.replicas.load import exact_digest
 
 MEMORY_SECONDS = 600
 MAX_SUSPECTS = 64  # Each of the router's processes keeps this many, and sees those of the others.

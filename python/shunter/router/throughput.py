@@ -8,7 +8,7 @@ from shunter.observability import throughput
 from shunter.observability.formats import FIELDS
 from shunter.router.admission import Admission
 from shunter.router.metrics import Metrics
-from shunter.router.replica_pool import ReplicaPool
+from shunter.router.replicas.replica_pool import ReplicaPool
 
 log = logging.getLogger(__name__)
 

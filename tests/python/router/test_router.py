@@ -12,7 +12,7 @@ from serving import CHAT
 from shunter.http import body_budget
 from shunter.http.errors import OPENAI_ERRORS, ApiError
 from shunter.http.protocol import LINK_PATH, STATUS_PATH
-from shunter.router.replica_link import Call
+from shunter.router.replicas.replica_link import Call
 
 ANSWER = (200, [1, 2, 3])
 STREAM = (200, [1, 2, 3, "[DONE]"])

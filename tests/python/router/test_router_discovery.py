@@ -16,7 +16,7 @@ from fake_replicas import Decoder, in_cluster, until
 from serving import COMPLETIONS, WAIT_SECONDS, read_events, route, wait_for
 from shunter import _core
 from shunter.http.protocol import VERSION
-from shunter.router.addresses import parse_address, read_replicas_file
+from shunter.router.replicas.addresses import parse_address, read_replicas_file
 
 ANSWER = (200, [1, 2, 3])
 NOT_READY = "the router is not ready; its log has the cause"

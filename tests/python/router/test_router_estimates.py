@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from shunter.http.protocol import BLOCK_TOKENS, Status
 from shunter.http.shared import SharedNumbers
-from shunter.router.load import LoadTable
-from shunter.router.prefix_cache import PrefixCache
-from shunter.router.scaling import PrefillMeter, decoders_wanted, prefillers_wanted
+from shunter.router.replicas.load import LoadTable
+from shunter.router.replicas.prefix_cache import PrefixCache
+from shunter.router.replicas.scaling import PrefillMeter, decoders_wanted, prefillers_wanted
 
 
 def claim(table, name):

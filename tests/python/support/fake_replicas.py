@@ -25,7 +25,7 @@ from shunter.http.middleware import render_errors, require_cluster_secret
 from shunter.http.protocol import End, Events, Failure, PrefillRequest, PrefillResult, Status
 from shunter.http.sse import event
 from shunter.router.options import RouterOptions
-from shunter.router.replica import NOUNS
+from shunter.router.replicas.replica import NOUNS
 from shunter.router.serve import run
 
 WAIT_SECONDS = 20  # Seconds. Only a failing test waits this long.

@@ -18,7 +18,7 @@ from manifests import build, find
 from serving import WAIT_SECONDS, deploy, wait_for
 from shunter.cli.app import app
 from shunter.generation.speculation import parse_speculative_config
-from shunter.router.addresses import parse_address
+from shunter.router.replicas.addresses import parse_address
 
 DEPLOY = Path(__file__).resolve().parents[3] / "deploy"
 KUBERNETES = DEPLOY / "kubernetes"

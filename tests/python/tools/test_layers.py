@@ -45,7 +45,8 @@ PYTHON = [
     text text/json_schema text/tool_calls text/chat text/grammar
     generation/grammar generation http http/processes
     api/neutral api/openai api/completions api/chat api/agents api/responses api/messages api/tokenize api
-    server/preparation server server/disaggregation server/serve.py router batch
+    server/preparation server server/disaggregation server/serve.py
+    router/options.py router/replicas router batch
     doctor evaluate quantize
     plan/cost plan plan/search plan/output
     bench bench/ops bench/peers bench/serve bench/engine bench/cli
@@ -111,7 +112,7 @@ def test_the_server_and_the_router_know_nothing_of_each_other():
     """The order of the layers keeps only the server from importing the router."""
     server, router = (ROOT / "python/shunter" / name for name in ("server", "router"))
     assert not [
-        used for path in router.glob("*.py") for used in imports(ROOT, path) if server in used.parents
+        used for path in router.rglob("*.py") for used in imports(ROOT, path) if server in used.parents
     ]
 
 

@@ -4,8 +4,8 @@ import logging
 from collections.abc import Callable
 
 from shunter.http.errors import ApiError
-from shunter.router.addresses import ROLES, Address, Role
-from shunter.router.replica import NOUNS, Replica
+from shunter.router.replicas.addresses import ROLES, Address, Role
+from shunter.router.replicas.replica import NOUNS, Replica
 
 STATES = ("healthy", "unmatched", "draining", "down")
 

@@ -24,11 +24,11 @@ from shunter.http.protocol import (
     version_mismatch,
 )
 from shunter.http.request_log import current_record
-from shunter.router.failures import TERMINAL_CODES, Refused, ReplicaError, Unreachable
 from shunter.router.options import RouterOptions
-from shunter.router.replica import Replica
-from shunter.router.replica_link import Call
-from shunter.router.replica_pool import ReplicaPool
+from shunter.router.replicas.failures import TERMINAL_CODES, Refused, ReplicaError, Unreachable
+from shunter.router.replicas.replica import Replica
+from shunter.router.replicas.replica_link import Call
+from shunter.router.replicas.replica_pool import ReplicaPool
 
 MAX_SMALL_BODY_BYTES = 2**20
 CLOSE_SECONDS = 0.5

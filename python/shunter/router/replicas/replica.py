@@ -3,11 +3,11 @@
 from collections.abc import Hashable
 
 from shunter.http.protocol import Status
-from shunter.router.addresses import Address
-from shunter.router.interruptible import Interruptible
-from shunter.router.load import Load
-from shunter.router.prefix_cache import PrefixCache
-from shunter.router.replica_link import ReplicaLink
+from shunter.router.replicas.addresses import Address
+from shunter.router.replicas.interruptible import Interruptible
+from shunter.router.replicas.load import Load
+from shunter.router.replicas.prefix_cache import PrefixCache
+from shunter.router.replicas.replica_link import ReplicaLink
 
 NOUNS = {"prefill": "prefiller", "decode": "decoder"}
 

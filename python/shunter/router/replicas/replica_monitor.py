@@ -8,12 +8,12 @@ import msgspec
 from aiohttp import ClientWebSocketResponse
 
 from shunter.http.protocol import Status
-from shunter.router.failures import ReplicaError
 from shunter.router.options import RouterOptions
-from shunter.router.replica import Replica
-from shunter.router.replica_client import NOT_A_REPLICA, ReplicaClient, hang_up
-from shunter.router.replica_link import ReplicaLink
-from shunter.router.replica_pool import ReplicaPool
+from shunter.router.replicas.failures import ReplicaError
+from shunter.router.replicas.replica import Replica
+from shunter.router.replicas.replica_client import NOT_A_REPLICA, ReplicaClient, hang_up
+from shunter.router.replicas.replica_link import ReplicaLink
+from shunter.router.replicas.replica_pool import ReplicaPool
 
 DIALS_PER_FRONT = 8  # The replica picks each connection's front process, so a dial may meet a known one.
 UNLISTED = "it is no longer listed"

@@ -6,15 +6,15 @@ from contextlib import suppress
 from typing import NoReturn
 
 from shunter.http.protocol import Status
-from shunter.router.addresses import Address
-from shunter.router.discovery import Discovery
-from shunter.router.load import MAX_REPLICAS, LoadTable
 from shunter.router.options import RouterOptions
-from shunter.router.replica import Replica
-from shunter.router.replica_client import ReplicaClient
-from shunter.router.replica_monitor import ReplicaMonitor
-from shunter.router.replica_pool import ReplicaPool
-from shunter.router.scaling import PrefillMeter
+from shunter.router.replicas.addresses import Address
+from shunter.router.replicas.discovery import Discovery
+from shunter.router.replicas.load import MAX_REPLICAS, LoadTable
+from shunter.router.replicas.replica import Replica
+from shunter.router.replicas.replica_client import ReplicaClient
+from shunter.router.replicas.replica_monitor import ReplicaMonitor
+from shunter.router.replicas.replica_pool import ReplicaPool
+from shunter.router.replicas.scaling import PrefillMeter
 
 # Start-up waits only this long for first answers, since a replica may be frozen or unreachable.
 FIRST_ANSWER_SECONDS = 2

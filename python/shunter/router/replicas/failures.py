@@ -4,7 +4,7 @@ import random
 from collections.abc import Sequence
 
 from shunter.http.errors import ApiError
-from shunter.router.addresses import Role
+from shunter.router.replicas.addresses import Role
 
 MAX_ATTEMPTS = 3
 MAX_UNANSWERED = 16

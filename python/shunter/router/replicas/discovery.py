@@ -5,8 +5,8 @@ import logging
 import socket
 
 from shunter._core import InvalidInput
-from shunter.router.addresses import DNS_SCHEME, ROLES, Address, parse_address, read_replicas_file
 from shunter.router.options import RouterOptions
+from shunter.router.replicas.addresses import DNS_SCHEME, ROLES, Address, parse_address, read_replicas_file
 
 LOOKUP_SECONDS = 5
 NO_SUCH_NAME = (socket.EAI_NONAME, socket.EAI_NODATA)
