@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Self
 
-from aiohttp import hdrs, web
+from aiohttp import HttpVersion11, hdrs, web
 
 from shunter.http.request_log import current_record
 
@@ -59,6 +59,8 @@ class EventStream:
     ) -> Self:
         """Sends the status and the headers."""
         response = web.StreamResponse(headers=STREAM_HEADERS)
+        if request.version < HttpVersion11:  # Only closing ends such a body, but aiohttp would keep it alive.
+            response.force_close()
         with suppress(ConnectionError):
             await response.prepare(request)
         return cls(request, response, on_full, on_drained)

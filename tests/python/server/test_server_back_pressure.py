@@ -111,11 +111,12 @@ def test_the_event_loop_streams_100_000_tokens_a_cpu_second(server):
     assert any(cost(201) - fixed < 256 * 200 / 100_000 for _ in range(4))
 
 
-def test_an_http_1_0_client_gets_a_stream_without_chunks(server):
+@pytest.mark.parametrize("header", [b"", b"Connection: keep-alive\r\n"])
+def test_an_http_1_0_client_gets_a_stream_without_chunks(server, header):
     body = json.dumps(SHORT | {"stream": True}).encode()
     with socket.create_connection(("127.0.0.1", server.port), WAIT_SECONDS) as connection:
         connection.sendall(
-            b"POST /v1/completions HTTP/1.0\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
+            b"POST /v1/completions HTTP/1.0\r\n%bContent-Length: %d\r\n\r\n%b" % (header, len(body), body)
         )
         events = connection.makefile("rb").read().partition(b"\r\n\r\n")[2]
     assert re.fullmatch(rb"(data: \{.*\}\n\n){3}data: \[DONE\]\n\n", events)
