@@ -99,8 +99,10 @@ class Delivery:
         self._wake(self)
 
     def read_unread(self) -> None:
-        self.backlog += map(self._choice.advance, self.unread)
-        self.unread.clear()
+        try:
+            self.backlog += map(self._choice.advance, self.unread)
+        finally:  # After an error, `fail` flushes, and must not read the same outputs again.
+            self.unread.clear()
 
     def flush(self) -> bool:
         if self._sink_full or self._encoding is not None or not self._running:
@@ -138,8 +140,9 @@ class Delivery:
 
     def fail(self, error: Exception) -> None:
         """A stream first gets the tokens that only waited for the pacer."""
-        if self.streamed and (self.backlog or self.unread):
-            self.flush()
+        more = self.streamed and bool(self.backlog or self.unread)
+        while more:
+            more = self.flush()
         self._end(error)
 
     def close(self) -> None:

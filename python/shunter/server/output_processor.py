@@ -184,7 +184,9 @@ class OutputProcessor:
             except Exception as error:  # A fault in one request's output must not end the others.
                 self.fail(delivery, error, reason="error")
         self._metrics.generated.add(len(previous_times))
-        for previous, count in Counter(previous_times).items():
+        counts = Counter(previous_times)
+        pacer.count(len(previous_times) - counts[now])  # A choice's tokens of one batch share a write anyway.
+        for previous, count in counts.items():
             self._metrics.between_tokens.observe(now - previous, count)
 
     def _begin(self, delivery: Delivery, now: float) -> None:

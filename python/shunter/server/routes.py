@@ -43,7 +43,8 @@ class Routes:
         self.preparer = Preparer(model, name, lifecycle.shared, aliases)
         self.metrics = metrics
         answers = AnswerBudget(lifecycle.shared.gauge("answer_bytes"), model.info)
-        self.output_processor = OutputProcessor(model.engine, metrics, answers, WritePacer(max_stream_delay))
+        pacer = WritePacer(max_stream_delay, cpu_model=model.info.device == "cpu")
+        self.output_processor = OutputProcessor(model.engine, metrics, answers, pacer)
 
     def table(self) -> list[web.RouteDef]:
         return [

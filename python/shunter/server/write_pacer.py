@@ -4,9 +4,13 @@ import time
 from collections import OrderedDict
 from typing import Protocol
 
-# After a round of writes, the next waits this long for each stream beyond the first few. A few streams
-# therefore get every token at once, and many get several in a write.
-WAIT_PER_STREAM_SECONDS = 400e-6
+# The event loop is under load if a write for each token would take more than this share of its time.
+LOADED_SHARE = 0.6
+WRITE_SECONDS = 20e-6  # This is for one token and a write of its own. Writes that are slower count in full.
+BURST_SECONDS = 0.05  # So much work beyond the share is not yet load.
+# Under load, the next round of writes waits this long for each stream of the last, beyond the first few.
+WAIT_PER_STREAM_SECONDS = 150e-6
+CPU_MODEL_WAIT_PER_STREAM_SECONDS = 400e-6  # Its steps are slower, so sharing a write takes a longer wait.
 UNPACED_STREAMS = 16
 
 
@@ -16,10 +20,16 @@ class Writer(Protocol):
 
 
 class WritePacer:
-    """Writers that are due take turns, so one with much to write delays no other."""
+    """Writers that are due take turns, so one with much to write delays no other.
 
-    def __init__(self, max_wait_seconds: float) -> None:
+    A model that runs on the CPU could use any time that writes take, so `cpu_model` always counts as load.
+    """
+
+    def __init__(self, max_wait_seconds: float, *, cpu_model: bool = False) -> None:
         self._max_wait_seconds = max_wait_seconds
+        self._cpu_model = cpu_model
+        self._excess_seconds = 0.0  # This is a leaky bucket of work, which drains at LOADED_SHARE.
+        self._counted_at = 0.0
         self._waiting: dict[Writer, None] = {}  # This is a set that keeps its order.
         self._due: OrderedDict[Writer, float] = OrderedDict()  # The values say since when.
         self._next_round = 0.0
@@ -32,6 +42,10 @@ class WritePacer:
         """Flushes `writer` without waiting for a round."""
         self._due.setdefault(writer, time.monotonic())
 
+    def count(self, writes: int) -> None:
+        """Notes that new tokens would take so many writes if none of them waited."""
+        self._add_work(writes * WRITE_SECONDS, time.monotonic())
+
     def lag(self) -> float:
         """How long the next writer has waited for its turn."""
         return time.monotonic() - next(iter(self._due.values())) if self._due else 0
@@ -40,17 +54,28 @@ class WritePacer:
         """Flushes writers for about `seconds` at most. Returns the delay until it must be called again."""
         now, due = time.monotonic(), self._due
         if self._waiting and now >= self._next_round:
-            wait = (len(self._waiting) - UNPACED_STREAMS) * WAIT_PER_STREAM_SECONDS
+            wait = (len(self._waiting) - UNPACED_STREAMS) * self._wait_per_stream()
             self._next_round = now + min(wait, self._max_wait_seconds)
             for writer in self._waiting:
                 due.setdefault(writer, now)
             self._waiting.clear()
-        deadline = now + seconds
+        start, deadline, flushes = now, now + seconds, 0
         while due and now < deadline:
             writer, _ = due.popitem(last=False)
             if writer.flush():
                 due[writer] = now
             now = time.monotonic()
+            flushes += 1
+        self._add_work(max(now - start - flushes * WRITE_SECONDS, 0), start)
         if due:
             return 0
         return max(self._next_round - now, 0) if self._waiting else None
+
+    def _add_work(self, seconds: float, now: float) -> None:
+        left = max(self._excess_seconds - (now - self._counted_at) * LOADED_SHARE, 0)
+        self._excess_seconds, self._counted_at = min(left + seconds, 2 * BURST_SECONDS), now
+
+    def _wait_per_stream(self) -> float:
+        if self._cpu_model:
+            return CPU_MODEL_WAIT_PER_STREAM_SECONDS
+        return WAIT_PER_STREAM_SECONDS if self._excess_seconds > BURST_SECONDS else 0

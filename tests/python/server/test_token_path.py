@@ -64,9 +64,10 @@ class Front(ExitStack):
             monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: self.now))
         self.engine, self.budget = Engine(), new_budget()
 
-    def run(self, scenario, max_delay=0.1):
+    def run(self, scenario, max_delay=0.1, cpu_model=False):
         async def main():
-            self.processor = OutputProcessor(self.engine, Mock(), self.budget, WritePacer(max_delay))
+            pacer = WritePacer(max_delay, cpu_model=cpu_model)
+            self.processor = OutputProcessor(self.engine, Mock(), self.budget, pacer)
             with self:
                 await asyncio.wait_for(scenario(), 60)
 
@@ -110,6 +111,77 @@ def test_a_lone_streams_tokens_leave_in_the_engines_batch(front):
     front.run(scenario)
 
 
+@pytest.mark.parametrize(
+    ("streams", "step", "tokens"),
+    [(64, 0.003, 1), (64, 0.01, 1), (256, 0.01, 1), (256, 0.02, 1), (256, 0.02, 4)],
+)
+def test_no_token_waits_while_there_is_time_to_write_it(front, streams, step, tokens):
+    async def scenario():
+        clients = [await front.client() for _ in range(streams)]
+        for steps in range(1, 101):
+            front.step(clients * tokens, step)
+            assert {client.tokens for client in clients} == {steps * tokens}
+
+    front.run(scenario)
+
+
+def test_streams_share_writes_only_while_the_load_lasts(front):
+    def writes(clients, step):
+        """Those of one client in 100 steps, once the load has settled."""
+        for steps in range(150):
+            if steps == 50:
+                before = clients[0].writes
+            front.step(clients, step)
+        return clients[0].writes - before
+
+    async def scenario():
+        clients = [await front.client() for _ in range(256)]
+        assert 12 <= writes(clients, 0.005) <= 13
+        assert writes(clients, 0.014) == 100
+
+    front.run(scenario)
+
+
+def test_slow_writes_count_as_load(front):
+    class Slow:
+        def flush(self):
+            front.now += 100e-6
+
+    pacer, writers, delays = WritePacer(0.1), [Slow() for _ in range(256)], []
+    for _ in range(20):
+        for writer in writers:
+            pacer.add(writer)
+        pacer.count(len(writers))
+        delays.append(pacer.write(1))
+    assert delays[0] is None
+    assert delays[-1] > 0
+
+
+def test_a_failed_stream_gets_each_earlier_token_once(front):
+    async def scenario():
+        client, *others = [await front.client() for _ in range(256)]
+        front.step([client, *others])
+        front.step([client] * 200, seconds=0)
+        assert client.tokens == 1
+        front.processor.close(ApiError(503, "over"))
+        assert client.tokens == 201
+
+    front.run(scenario, cpu_model=True)
+
+
+def test_a_token_that_cannot_be_read_repeats_no_earlier_one(front):
+    async def scenario():
+        client, *others = [await front.client() for _ in range(256)]
+        front.step([client, *others])
+        outputs = [*client.outputs(), *client.outputs(token=[]), *client.outputs(last=True)]
+        front.processor.process_outputs(outputs)
+        with pytest.raises(TypeError):
+            await client.ending
+        assert client.tokens == 2
+
+    front.run(scenario, cpu_model=True)
+
+
 def test_many_streams_share_writes_but_no_token_waits_long(front):
     async def scenario():
         clients = [await front.client() for _ in range(256)]
@@ -125,7 +197,7 @@ def test_many_streams_share_writes_but_no_token_waits_long(front):
         front.now += 1  # No further step comes, so a timer must send the rest.
         await until(lambda: all(client.tokens == 101 for client in clients))
 
-    front.run(scenario)
+    front.run(scenario, cpu_model=True)
 
 
 def test_a_stop_string_cancels_its_request_without_waiting_for_a_write(front):
@@ -138,7 +210,7 @@ def test_a_stop_string_cancels_its_request_without_waiting_for_a_write(front):
         front.processor.close(ApiError(503, "over"))
         assert others[0].tokens == 3
 
-    front.run(scenario)
+    front.run(scenario, cpu_model=True)
 
 
 def test_with_no_delay_allowed_every_token_leaves_at_once(front):
@@ -148,7 +220,7 @@ def test_with_no_delay_allowed_every_token_leaves_at_once(front):
             front.step(clients, seconds=0)
         assert {client.writes for client in clients} == {5}
 
-    front.run(scenario, max_delay=0)
+    front.run(scenario, max_delay=0, cpu_model=True)
 
 
 def test_a_full_sink_pauses_only_its_own_request_and_resumes_in_slices(front):
