@@ -69,6 +69,20 @@ TEST_F(FlowControlTest, APausedRequestGetsNoStepUntilItIsUnpaused) {
   EXPECT_EQ(engine.poll(Seconds(60)).at(0).request, paused);
 }
 
+TEST_F(FlowControlTest, APausedRequestGivesUpItsSlotOnlyAfterAWhile) {
+  options.max_num_seqs = 1;
+  Engine engine(options);
+  // It never gets a second mask, so it cannot end before the pause.
+  const TokenMasks any_token((engine.info().vocab_size + 31) / 32, ~0U);
+  const RequestId paused = engine.submit({{.prompt = {1}, .mask = any_token}}).front();
+  ASSERT_TRUE(is_ready(engine, 60'000));
+  const Deadline too_soon(Seconds(1));
+  engine.pause(paused);
+  complete(engine, {{{2}, {.max_tokens = 1}}});
+  EXPECT_TRUE(too_soon.passed());
+  EXPECT_EQ(engine.stats().preemptions, 1);
+}
+
 TEST_F(FlowControlTest, TheEngineWaitsWhileItsOutputsAreNotPolled) {
   options.max_prompt_logits = 64;
   Engine engine(options);

@@ -192,5 +192,15 @@ TEST(ServiceOrder, APausedSequenceGivesUpItsSlotOrItsPagesToAnother) {
   }
 }
 
+TEST(ServiceOrder, ARunningSequenceTakesAPausedOnesPagesAtOnce) {
+  Timeline timeline({.sequence_length = 128, .sequences = 2, .step_tokens = 200, .pages = 2});
+  const RequestId paused = timeline.add(10, 5);
+  const RequestId growing = timeline.add(60, 20);
+  timeline.run();
+  timeline.scheduler.set_paused(paused, true, Seconds(3600));
+  timeline.run(19);
+  EXPECT_THAT(timeline.ended, ElementsAre(growing));
+}
+
 }  // namespace
 }  // namespace shunter
