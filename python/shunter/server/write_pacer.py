@@ -10,7 +10,6 @@ WRITE_SECONDS = 20e-6  # This is for one token and a write of its own. Writes th
 BURST_SECONDS = 0.05  # So much work beyond the share is not yet load.
 # Under load, the next round of writes waits this long for each stream of the last, beyond the first few.
 WAIT_PER_STREAM_SECONDS = 150e-6
-CPU_MODEL_WAIT_PER_STREAM_SECONDS = 400e-6  # Its steps are slower, so sharing a write takes a longer wait.
 UNPACED_STREAMS = 16
 
 
@@ -54,7 +53,8 @@ class WritePacer:
         """Flushes writers for about `seconds` at most. Returns the delay until it must be called again."""
         now, due = time.monotonic(), self._due
         if self._waiting and now >= self._next_round:
-            wait = (len(self._waiting) - UNPACED_STREAMS) * self._wait_per_stream()
+            loaded = self._cpu_model or self._excess_seconds > BURST_SECONDS
+            wait = (len(self._waiting) - UNPACED_STREAMS) * WAIT_PER_STREAM_SECONDS if loaded else 0
             self._next_round = now + min(wait, self._max_wait_seconds)
             for writer in self._waiting:
                 due.setdefault(writer, now)
@@ -74,8 +74,3 @@ class WritePacer:
     def _add_work(self, seconds: float, now: float) -> None:
         left = max(self._excess_seconds - (now - self._counted_at) * LOADED_SHARE, 0)
         self._excess_seconds, self._counted_at = min(left + seconds, 2 * BURST_SECONDS), now
-
-    def _wait_per_stream(self) -> float:
-        if self._cpu_model:
-            return CPU_MODEL_WAIT_PER_STREAM_SECONDS
-        return WAIT_PER_STREAM_SECONDS if self._excess_seconds > BURST_SECONDS else 0

@@ -187,8 +187,8 @@ def test_many_streams_share_writes_but_no_token_waits_long(front):
         clients = [await front.client() for _ in range(256)]
         for steps in range(1, 101):
             front.step(clients)
-            assert all(steps - 20 <= client.tokens <= steps for client in clients)
-        assert max(client.writes for client in clients) <= 7
+            assert all(steps - 8 <= client.tokens <= steps for client in clients)
+        assert max(client.writes for client in clients) <= 14
         late = await front.client()
         front.step([*clients, late], seconds=0)
         assert late.tokens == 1
