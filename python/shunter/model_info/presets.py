@@ -174,6 +174,22 @@ def microscaled(form: Format) -> Config:
     return {"quantization_config": declared | {"config_groups": {"group_0": group}}}
 
 
+# One layer, so narrow that a benchmark of the front end does not wait for it.
+NARROW_VOCABULARY = 16384
+NARROW_HEAD_DIM = 64
+NARROW_MODEL: Config = QWEN3_MOE | {
+    "vocab_size": NARROW_VOCABULARY,
+    "num_hidden_layers": 1,
+    "hidden_size": 144,
+    "num_attention_heads": 3,
+    "head_dim": NARROW_HEAD_DIM,
+    "num_key_value_heads": 1,
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "intermediate_size": 128,
+    "moe_intermediate_size": 128,
+}
+
 PRESETS = {
     "qwen3-30b-fp8": QWEN3_30B | BLOCK_FP8,
     "qwen3-30b-bf16": QWEN3_30B,

@@ -8,7 +8,7 @@ import tracemalloc
 
 import pytest
 
-from serving import CHAT, COMPLETIONS, WAIT_SECONDS
+from serving import CHAT, COMPLETIONS, WAIT_SECONDS, wait_for
 from shunter.api.registry import APIS
 from shunter.generation.model import Model
 from shunter.generation.options import EngineOptions
@@ -154,11 +154,15 @@ TOKENS = 40_000
 )
 def test_a_prepared_request_keeps_only_its_tokens_and_those_once(prepare, model, monkeypatch, path, body):
     monkeypatch.setattr(model.tokenizer.cache, "max_bytes", 0)
+    asyncio.run(prepare({"model": "m"} | body, path))  # What the process sets up once must not count.
     tracemalloc.start()
     try:
         generation, _reply = asyncio.run(prepare({"model": "m"} | body, path))
-        gc.collect()
-        kept, _ = tracemalloc.get_traced_memory()
+
+        def keeps_little():
+            gc.collect()
+            return tracemalloc.get_traced_memory()[0] < 4 * len(generation.choices[0].prompt) + 200_000
+
+        wait_for(keeps_little, "the lane's thread to drop the body")
     finally:
         tracemalloc.stop()
-    assert kept < 4 * len(generation.choices[0].prompt) + 200_000

@@ -14,23 +14,9 @@ from shunter.bench.driver import TIMEOUT_SECONDS
 from shunter.bench.engine.server_process import ServerProcess, listening, metric, serving
 from shunter.bench.engine.stream_clients import read_streams
 from shunter.bench.report import CheckFailed, Machine
-from shunter.model_info.facts import Config, as_folder
-from shunter.model_info.presets import QWEN3_MOE
+from shunter.model_info.facts import as_folder
+from shunter.model_info.presets import NARROW_HEAD_DIM, NARROW_MODEL, NARROW_VOCABULARY
 
-VOCABULARY = 16384
-HEAD_DIM = 64
-TINY_MODEL: Config = QWEN3_MOE | {
-    "vocab_size": VOCABULARY,
-    "num_hidden_layers": 1,
-    "hidden_size": 144,
-    "num_attention_heads": 3,
-    "head_dim": HEAD_DIM,
-    "num_key_value_heads": 1,
-    "num_experts": 4,
-    "num_experts_per_tok": 2,
-    "intermediate_size": 128,
-    "moe_intermediate_size": 128,
-}
 CHAT_TEMPLATE = "{% for message in messages %}{{ message.content }} {% endfor %}w0"
 PROMPT_ROOM = 16
 ENGINE_TOKENS = 100  # The engine alone makes this many for each stream, to show that it is not the limit.
@@ -117,7 +103,7 @@ class FrontStreams:
         """The engine's options."""
         length = self.tokens + PROMPT_ROOM
         # A token takes a key and a value in BF16, and a stream's last page is partly empty.
-        cache_bytes = self.streams * (length + 128) * 2 * HEAD_DIM * 2
+        cache_bytes = self.streams * (length + 128) * 2 * NARROW_HEAD_DIM * 2
         return {
             "device": device,
             "max_num_seqs": self.streams,
@@ -149,9 +135,9 @@ def _cpu_seconds_since(before: dict[int, float], server: ServerProcess) -> dict[
 @contextmanager
 def tiny_chat_model() -> Iterator[Path]:
     """Yields a folder without weights. Its tokens are the words " w0", " w1" and so on."""
-    with as_folder(TINY_MODEL) as folder:
+    with as_folder(NARROW_MODEL) as folder:
         # Byte-level tokenizers, which all the supported models have, spell a space as Ġ.
-        words = {f"Ġw{token}": token for token in range(VOCABULARY)}
+        words = {f"Ġw{token}": token for token in range(NARROW_VOCABULARY)}
         tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "Ġw0"))
         tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(replacement="Ġ")
         tokenizer.decoder = tokenizers.decoders.ByteLevel()
