@@ -69,7 +69,7 @@ def headline() -> str:
     pytorch_us, exchange_us, _ = peer_pair(RECORDED["ep/8x128"], "PyTorch") or (None, None, None)
     return paragraphs(
         table(["", *MODELS.values()], cells),
-        "Other H200s can be [slower](docs/operators/performance.md#method). Over HTTP, Qwen3.5-35B-A3B gives "
+        "H200s [differ in speed](docs/operators/performance.md#method). Over HTTP, Qwen3.5-35B-A3B gives "
         f"256 streams {figure(RECORDED[f'http/{HTTP}']['tokens_per_second'])} output tokens per second in "
         f"total. At decode sizes the expert kernels are {min(ratios):.2f} to {max(ratios):.2f} times as fast "
         "as DeepGEMM, in the last run that timed both.",
