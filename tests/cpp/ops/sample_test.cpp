@@ -404,8 +404,10 @@ TEST_P(OpTest, SampleEndsReasoningThatIsOverItsBudget) {
       }
     }
     const auto out = sample_rows(*this, rows);
-    for (int64_t i = 0; i < std::ssize(rows); ++i)
-      check("token").equal(i, 0, out[i].token, cases[i / 3].expected);
+    for (int64_t i = 0; i < std::ssize(rows); ++i) {
+      const int32_t expected = cases[i / 3].expected;
+      check("token").equal(i, 0, out[i].token, expected);
+    }
   });
 }
 
