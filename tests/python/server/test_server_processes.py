@@ -1,5 +1,6 @@
 """`--api-server-count`: several front processes around one engine, and the time before any serves."""
 
+import json
 import os
 import shutil
 import signal
@@ -133,9 +134,12 @@ def test_a_prefiller_and_a_decoder_can_each_have_two(random_model, random_server
 def test_the_queue_and_the_drain_are_one_and_a_dead_processs_requests_are_cancelled(endless_model):
     flags = ["--max-num-seqs", 2, "--max-waiting-requests", 1, "--shutdown-timeout", 1000, *TWO]
     with serve(endless_model, *flags, env={"SHUNTER_CLUSTER_SECRET": "hush"}) as server, ExitStack() as stack:
-        for _ in range(2):  # Each goes to another process.
-            stack.enter_context(closing(server.begin(COMPLETIONS, ENDLESS)))
-        server.wait_until(num_requests_running=2)
+        connections = [stack.enter_context(closing(server.connect())) for _ in range(2)]
+        for connection in connections:  # Each goes to another process.
+            connection.connect()
+        for running, connection in enumerate(connections, 1):  # Sent together, they would overfill the queue.
+            connection.request("POST", COMPLETIONS, json.dumps(ENDLESS))
+            server.wait_until(num_requests_running=running)
         with closing(server.begin(COMPLETIONS, SHORT)):
             server.wait_until(num_requests_running=2, num_requests_waiting=1)
             assert [server.refusal(COMPLETIONS, SHORT)[0] for _ in range(2)] == [429, 429]
