@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from checkpoints import spread
+from deepseek_v4 import dequantized_v4, transformers_name
 
 
 def load_reference(folder, dtype=torch.float32, device="cpu"):
@@ -14,6 +15,8 @@ def load_reference(folder, dtype=torch.float32, device="cpu"):
     settings = read_settings(folder)
     skipped = ("model.visual.", "mtp.", f"model.layers.{settings['num_hidden_layers']}.")
     tensors = {name: t for name, t in read_tensors(folder, device).items() if not name.startswith(skipped)}
+    if settings["model_type"] == "deepseek_v4":
+        tensors = {transformers_name(name): tensor for name, tensor in dequantized_v4(tensors).items()}
     return build_model(settings, tensors, dtype, device)
 
 
@@ -46,6 +49,9 @@ def build_model(settings, tensors, dtype, device):
     # Not from_pretrained, which needs accelerate to load straight onto a GPU.
     with torch.device(device), no_init_weights():
         model = AutoModelForCausalLM.from_config(config, dtype=dtype, experts_implementation="eager")
+    for name, weight in model.named_parameters():
+        if re.search(r"_hc\.|hc_head|sinks|position_bias", name):  # from_pretrained holds these in float32.
+            weight.data = weight.data.float()
     if config.tie_word_embeddings:
         tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"]
     model.load_state_dict(as_held_in_memory(tensors))
