@@ -38,6 +38,9 @@ struct EngineOptions {
   std::string scheduling_policy = "fcfs";  ///< "priority" obeys `Request::priority`, and "fcfs" ignores it.
   double gpu_memory_utilization = 0.9;
   int64_t kv_cache_memory_bytes = 0;  ///< 0: what the utilization leaves on a GPU; at most 4 GiB on the CPU.
+  /// GiB of host memory, over all nodes, that keep what the KV cache evicts. 0: none. Unset: on a GPU, a
+  /// share of what each node has free.
+  std::optional<double> kv_offloading_size;
   bool enable_prefix_caching = true;
   bool enforce_eager = false;         ///< Launches each kernel, and replays no CUDA graphs.
   int cpu_threads = 0;                ///< 0: the cores, divided among the ranks.
@@ -232,9 +235,11 @@ struct EngineInfo {
   int max_num_seqs = 0;
   int max_num_batched_tokens = 0;
   int max_prompt_logits = 0;
-  int page_tokens = 0;          ///< The tokens in a page of the KV cache.
-  int64_t weight_bytes = 0;     ///< The weights that one rank holds.
-  int64_t kv_cache_tokens = 0;  ///< The size of one DP rank's KV cache.
+  int page_tokens = 0;               ///< The tokens in a page of the KV cache.
+  int64_t weight_bytes = 0;          ///< The weights that one rank holds.
+  int64_t kv_cache_tokens = 0;       ///< The size of one DP rank's KV cache.
+  int64_t kv_offloading_bytes = 0;   ///< The most host memory that the host tier takes, over all nodes.
+  int64_t kv_offloading_tokens = 0;  ///< The tokens whose pages would fill it.
   int tensor_parallel_size = 1;
   int data_parallel_size = 1;
   int ranks_per_device = 1;  ///< The ranks that share a GPU, or a host's CPU.
@@ -244,6 +249,19 @@ struct EngineInfo {
   EngineRole role = EngineRole::kBoth;
   /// What a prefiller and a decoder must have in common, as phrases such as "kv_cache_dtype fp8".
   std::vector<std::string> handoff_settings;
+};
+
+/// The state of the host tier, over all nodes.
+struct OffloadStats {
+  int64_t used_bytes = 0;
+  int64_t pinned_bytes = 0;  ///< It grows in the background, ahead of `used_bytes`.
+  // Totals since the start.
+  int64_t queried_tokens = 0;   ///< Tokens of admitted requests that the device's cache did not have.
+  int64_t restored_tokens = 0;  ///< Those of them that the host tier had.
+  int64_t stored_bytes = 0;
+  int64_t loaded_bytes = 0;
+  int64_t evicted_bytes = 0;        ///< What a full tier gave up to make room.
+  int64_t allocation_failures = 0;  ///< Pages and snapshots that left the device and found no room.
 };
 
 struct EngineStats {
@@ -262,6 +280,7 @@ struct EngineStats {
   /// How often each of those drafts was accepted. Tokens past a request's end do not count.
   std::vector<int64_t> accepted_by_position;
   std::vector<int64_t> requests_by_replica;  ///< The requests that each DP rank was given.
+  OffloadStats offload;
 };
 
 /// Totals since the start. While steps run they may be a quarter of a second old.
@@ -300,6 +319,11 @@ class Engine {
   /// A file descriptor for an event loop. It is readable while `poll` or `poll_handoffs` would return
   /// something or throw. The engine owns it, and nothing else may read it.
   [[nodiscard]] int ready_descriptor() const;
+
+  /// Forgets every cached prefix. With `keeps_host_tier`, the device's cache is evicted to the host tier
+  /// instead, and the call returns once it is there. Returns false, and does nothing, while a request is
+  /// live.
+  bool reset_prefix_cache(bool keeps_host_tier = false);
 
   // These are for an engine with a role. docs/operators/disaggregation.md describes the exchange.
   /// Works like `poll`, for KV transfers. A decoder orders each prompt that it lacks, and again if it
