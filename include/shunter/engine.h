@@ -51,6 +51,12 @@ struct EngineOptions {
   // Speculation. It changes how many tokens a step makes, and not which.
   int num_speculative_tokens = 0;  ///< Drafts for each sequence and step, up to 7. 0: none.
   std::string draft_model;         ///< A folder with the MTP layer. Empty: the model's own.
+  /// If not 0, no MTP layer drafts. The drafts are what followed the sequence's last few tokens where those
+  /// occurred before, and these two bound how many tokens must match.
+  int prompt_lookup_min = 0;
+  int prompt_lookup_max = 0;
+  /// Whether steps leave their drafts out while those do not pay. Unset: on, unless the next one is set.
+  std::optional<bool> enable_adaptive_verification;
   /// For benchmarks, since the output is then wrong: drafts are accepted at random, with this probability.
   std::optional<double> synthetic_acceptance_rate;
 
@@ -170,7 +176,7 @@ struct Output {
   std::vector<std::pair<int32_t, float>> top_logprobs;
   FinishReason finish = FinishReason::kNone;
   int cached_tokens = 0;  ///< Prompt tokens that came from the prefix cache when the request first ran.
-  /// The token that was drafted for this position, if any, and the MTP layer's log-probability of it.
+  /// The token that was drafted for this position, if any, and the MTP layer's log-probability of it, or 0.
   std::optional<std::pair<int32_t, float>> draft;
   bool in_prompt = false;
   int rank = 0;               ///< A scored prompt token's place among all tokens, from 1 for the likeliest.

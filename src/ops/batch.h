@@ -20,11 +20,20 @@ inline constexpr int64_t kWords = sizeof(Record) / sizeof(int32_t);
 /// Upper bound on a sequence's draft tokens in one step.
 inline constexpr int kMaxDrafts = 7;
 
+/// Upper bound on the snapshots that one span writes.
+inline constexpr int kMostSnapshots = 4;
+
+/// A row of recurrent state that is to get a sequence's state after `length` tokens.
+struct SnapshotTarget {
+  int32_t row;
+  int32_t length;  // A multiple of kPageTokens, above the span's start and at most its `length`.
+};
+
 /// Rows of recurrent state, after those of the slots, that the prefix cache keeps. Row 0 means none.
 struct Snapshots {
-  int32_t from_row;   // The span resumes from this row instead of its slot's.
-  int32_t to_row;     // This row gets the state after `to_length` tokens. A decode span never sets it.
-  int32_t to_length;  // A multiple of kPageTokens, above the span's start and at most its `length`.
+  int32_t from_row;  // The span resumes from this row instead of its slot's.
+  // Only a prefill span has any, in no order.
+  SnapshotTarget to[kMostSnapshots];  // NOLINT(modernize-avoid-c-arrays): device code reads these.
 };
 
 /// One sequence's tokens in a step. Padding has `length` 0, and one token unless it is among decode spans.
@@ -35,6 +44,8 @@ struct Span {
   int32_t length;      // Tokens in its KV cache once this step's are written. This step's are the last.
   int32_t first_page;  // Where its pages start in `Batch::pages`.
   int32_t accepted;    // In a decode span, the number of drafts that the sequence's last step accepted.
+  // This many of a decode span's last tokens only fill up the step's width. They are never accepted.
+  int32_t unused_drafts;
   Snapshots snapshots;
 };
 
@@ -67,7 +78,7 @@ struct Batch {
   // At least the sum over all spans. Tokens after the last span, which must then be a prefill span, are
   // padding whose activations may hold anything.
   int token_count = 0;
-  int decode_width = 1;  // One verified token, and then its drafts.
+  int decode_width = 1;  // One verified token, and then its drafts. It can differ from step to step.
   // The tokens of a decode step's first micro-batch, if this is its second. `Span::first_token` counts them,
   // but the activations start after them.
   int skipped_tokens = 0;

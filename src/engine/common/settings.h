@@ -78,6 +78,11 @@ struct SpeculationSettings {
   int drafts = 0;                      // Draft tokens for each sequence and step.
   std::filesystem::path draft_folder;  // Empty: the model's own layer drafts.
   std::optional<double> synthetic_acceptance_rate;
+  int shortest_ngram = 0;  // These two are 0 unless drafts come from the sequence's own text.
+  int longest_ngram = 0;
+  bool adaptive = false;  // Steps leave their drafts out while those do not pay.
+
+  [[nodiscard]] bool uses_mtp() const { return drafts > 0 && longest_ngram == 0; }
 };
 
 struct KvTransferSettings {

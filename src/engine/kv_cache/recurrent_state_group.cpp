@@ -37,9 +37,9 @@ Snapshots RecurrentStateGroup::plan(KvAllocation& allocation, TokenView text, in
   // A chunk can keep one snapshot. The best place is where its prompt parts from an earlier one, since more
   // prompts are likely to part there. The next best is the prompt's end, which a next turn will want.
   for (const int length : {allocation.matched_tokens, (text.size() - 1) / kPageTokens * kPageTokens}) {
-    if (snapshots.to_row != 0 || length <= begin || length > end) continue;
-    snapshots.to_row = take(allocation, text, length);
-    snapshots.to_length = length;
+    if (snapshots.to[0].row != 0 || length <= begin || length > end) continue;
+    snapshots.to[0].row = take(allocation, text, length);
+    snapshots.to[0].length = length;
   }
   return snapshots;
 }

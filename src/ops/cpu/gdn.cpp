@@ -89,8 +89,8 @@ class Recurrence {
       absorb(position,
              position < place_.certain_length ? update_ : pending(position - place_.certain_length));
       write_output(place_.token(position));
-      if (span.snapshots.to_row != 0 && position + 1 == span.snapshots.to_length) {
-        std::copy_n(matrix_, elements(), matrix_in(span.snapshots.to_row));
+      for (const SnapshotTarget& to : span.snapshots.to) {
+        if (to.row != 0 && position + 1 == to.length) std::copy_n(matrix_, elements(), matrix_in(to.row));
       }
     }
   }
@@ -235,9 +235,9 @@ void gated_delta_rule(Workers& workers, const GatedDeltaRule& op) {
         store(zeros, Matrix{op.out, op.out_scales}, {place.token(position), 0, width});
       return;
     }
-    const Snapshots& snapshots = span.snapshots;
-    if (snapshots.to_row != 0)
-      save_conv_state(place, snapshots.to_row, snapshots.to_length, snapshots.to_length);
+    for (const SnapshotTarget& to : span.snapshots.to) {
+      if (to.row != 0) save_conv_state(place, to.row, to.length, to.length);
+    }
     save_conv_state(place, span.slot, place.certain_length, span.length);
   });
 }

@@ -255,8 +255,8 @@ class GdnTrial {
       ++row.length;
       if (i + 1 >= certain_count) row.current = memory;
       if (i + 1 == certain_count) std::tie(row.certain, row.certain_length) = std::tie(memory, row.length);
-      if (span.snapshots.to_row != 0 && row.length == span.snapshots.to_length)
-        rows_[span.snapshots.to_row] = {row.text, row.length, 0, true, memory, row.length, memory, true};
+      if (span.snapshots.to[0].row != 0 && row.length == span.snapshots.to[0].length)
+        rows_[span.snapshots.to[0].row] = {row.text, row.length, 0, true, memory, row.length, memory, true};
     }
   }
 
@@ -401,11 +401,12 @@ TEST_P(OpTest, GdnSnapshots) {
   };
   for (const int width : {1, 3}) {
     run_layer(*this, {heads(width == 1 ? 1 : 2, 2), 9, width}, [&](GdnTrial& trial) {
-      trial.step({}, {{0, 150, 0, {0, 4, 128}, 0}, {1, 64, 0, {0, 5, 64}, 1}, begin(2, 63), begin(3, 62)});
+      trial.step(
+          {}, {{0, 150, 0, {0, {{4, 128}}}, 0}, {1, 64, 0, {0, {{5, 64}}}, 1}, begin(2, 63), begin(3, 62)});
       // These snapshots need conv state that the same spans overwrite.
       trial.step({resume(0, 1, {5})},
-                 {resume(2, 9, {0, 6, 64}), resume(3, 2, {0, 7, 64}), resume(1, 1, {4})});
-      trial.step({{0}, {1}, resume(2, 1, {7})}, {resume(3, 70, {6, 8, 128})}, width);
+                 {resume(2, 9, {0, {{6, 64}}}), resume(3, 2, {0, {{7, 64}}}), resume(1, 1, {4})});
+      trial.step({{0}, {1}, resume(2, 1, {7})}, {resume(3, 70, {6, {{8, 128}}})}, width);
       trial.step({{2}, {3}}, {resume(0, 2, {8}), resume(1, 2, {8})}, width);
       trial.step({{0}}, {{1, 3}});
     });
@@ -481,7 +482,7 @@ TEST_P(OpTest, GdnUnderARandomSchedule) {
     GdnLayer layer = crowded_layer(width);
     const int snapshot = layer.rows++;
     run_layer(*this, layer, [&](GdnTrial& trial) {
-      trial.step({}, {{0, kPageTokens, 0, {0, snapshot, kPageTokens}, 0}});
+      trial.step({}, {{0, kPageTokens, 0, {0, {{snapshot, kPageTokens}}}, 0}});
       std::vector<int> accepted(snapshot, -1);  // It is negative until the slot has a text.
       for (int step = 0; step < 14; ++step) {
         std::vector<GdnSpan> decodes;
@@ -523,7 +524,7 @@ TEST_P(OpTest, GdnAtFullSize) {
 TEST_P(OpTest, GdnGivesATokenTheSameResultInAnySpan) {
   with_each_instruction_set([&] {
     run_layer(*this, {heads(1, 2), 4, 4}, [&](GdnTrial& trial) {
-      trial.step({}, {{0, 100, 0, {0, 3, 64}, 0}});
+      trial.step({}, {{0, 100, 0, {0, {{3, 64}}}, 0}});
       trial.step({}, {{.slot = 1, .token_count = 7, .new_text = 0}, {2, 5, 0, {3}}});
       trial.step({{2}}, {{1, 60}});
       for (const int right : {3, 0, 1, 2, 0})

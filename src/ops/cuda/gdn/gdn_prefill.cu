@@ -97,8 +97,8 @@ __global__ void __launch_bounds__(kThreads)
 
   if (const int input = head * kThreads + threadIdx.x; index == 0 && input < a.qkv_heads() * kHeadVectors) {
     // The snapshot goes first, because it may need what the slot's ring holds now.
-    if (span.snapshots.to_row != 0)
-      save_conv_state(a, span, span.snapshots.to_row, span.snapshots.to_length, input);
+    if (span.snapshots.to[0].row != 0)
+      save_conv_state(a, span, span.snapshots.to[0].row, span.snapshots.to[0].length, input);
     save_conv_state(a, span, span.slot, span.length, input);
   }
 

@@ -187,8 +187,8 @@ class Consumer {
 
   __device__ void save_snapshot(int index) const {
     const Chunk chunk = Chunk::of(span_, index);
-    if (span_.snapshots.to_row != 0 && chunk.begin + chunk.count == span_.snapshots.to_length)
-      matrix_.store(a_.matrix(span_.snapshots.to_row, head_));
+    if (span_.snapshots.to[0].row != 0 && chunk.begin + chunk.count == span_.snapshots.to[0].length)
+      matrix_.store(a_.matrix(span_.snapshots.to[0].row, head_));
   }
 
   const Arguments& a_;

@@ -126,7 +126,7 @@ class ToyDevice {
   }
 
   void keep_snapshot(const Row& row, uint64_t state) {
-    if (row.chunk.snapshots.to_row != 0) states_.at(row.chunk.snapshots.to_row) = state;
+    if (row.chunk.snapshots.to[0].row != 0) states_.at(row.chunk.snapshots.to[0].row) = state;
   }
 
   void check_state(const Row& row) const {
@@ -146,7 +146,7 @@ class ToyDevice {
     uint64_t hash = hash_of(row, row.start());
     for (int position = row.start(); position < row.chunk.length; ++position) {
       entry_of(row, position).hash = hash = scramble(hash + history_[row.slot].at(position));
-      if (position + 1 == row.chunk.snapshots.to_length) keep_snapshot(row, hash);
+      if (position + 1 == row.chunk.snapshots.to[0].length) keep_snapshot(row, hash);
     }
   }
 
@@ -162,7 +162,7 @@ class ToyDevice {
     for (int position = row.start(); position < row.chunk.length; ++position)
       entry_of(row, position).spoilt = spoilt;
     spoilt_states_[row.slot] = spoilt;
-    if (snapshots.to_row != 0) spoilt_states_[snapshots.to_row] = spoilt;
+    if (snapshots.to[0].row != 0) spoilt_states_[snapshots.to[0].row] = spoilt;
     return poisoned ? NAN : spoilt ? -1 : 0;
   }
 
