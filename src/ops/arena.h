@@ -7,7 +7,7 @@
 #include "base/check.h"
 #include "base/integers.h"
 #include "base/tensor.h"
-#include "ops/ops.h"
+#include "ops/batch.h"
 
 namespace shunter {
 

@@ -1,9 +1,6 @@
 #pragma once
 
-#include "base/check.h"
-#include "ops/ops.h"
-
-// The sizes that the CUDA kernels take. The planner checks them too, also in a build without CUDA.
+// The sizes that the CUDA kernels take.
 namespace shunter::cuda {
 
 inline constexpr int kMaxHidden = 16384;
@@ -17,42 +14,5 @@ inline constexpr int kMlaRopeDim = 64;
 inline constexpr int kMlaExpandedDim = 128;  // The nope and value channels of a head, for expanded prefill.
 inline constexpr int kMaxQueryRank = 4096;
 inline constexpr int kGdnHeadDim = 128;
-
-inline void require_at_most(const char* what, int64_t value, int64_t limit) {
-  require<InvalidInput>(value <= limit, "the CUDA back end takes ", what, " of at most ", limit,
-                        ", but this model has ", value, "; use --device cpu");
-}
-
-inline void require_within_limits(const ModelShape& shape) {
-  require<InvalidInput>(shape.activations == DType::kBF16, "the CUDA back end computes in BF16, not ",
-                        shape.activations, "; use --dtype bfloat16 or --device cpu");
-  require<InvalidInput>(shape.latent == 0 || (shape.latent == kMlaLatentDim && shape.head_dim == kMlaRopeDim),
-                        "the CUDA back end takes latents of ", kMlaLatentDim, " + ", kMlaRopeDim,
-                        " channels, but this model has ", shape.latent, " + ", shape.head_dim,
-                        "; use --device cpu");
-  require<InvalidInput>(shape.head_dim == 64 || shape.head_dim == 128 || shape.head_dim == 256,
-                        "the CUDA back end takes a head_dim of 64, 128 or 256, but this model has ",
-                        shape.head_dim, "; use --device cpu");
-  require<InvalidInput>(shape.rotated % 16 == 0,
-                        "the CUDA back end rotates a multiple of 16 channels, but this model rotates ",
-                        shape.rotated, "; use --device cpu");
-  for (const int64_t size : {shape.gdn_key_dim, shape.gdn_value_dim}) {
-    require<InvalidInput>(size == 0 || size == kGdnHeadDim,
-                          "the CUDA back end takes linear-attention heads of ", kGdnHeadDim,
-                          " channels, but this model has ", size, "; use --device cpu");
-  }
-  require<InvalidInput>(shape.hidden % 16 == 0, "the hidden size must be a multiple of 16, but is ",
-                        shape.hidden);
-  require_at_most("a hidden size", shape.hidden, kMaxHidden);
-  if (shape.latent == 0) {
-    require_at_most("a ratio of heads to KV heads", shape.heads / shape.kv_heads, kMaxHeadsPerKvHead);
-  } else {
-    require_at_most("a number of heads", shape.heads, kMaxExperts);
-    require_at_most("a q_lora_rank", shape.query_rank, kMaxQueryRank);
-  }
-  require_at_most("an expert count", shape.experts, kMaxExperts);
-  require_at_most("a top-k", shape.top_k, kMaxTopK);
-  require_at_most("a vocabulary", shape.vocabulary, kMaxVocabulary);
-}
 
 }  // namespace shunter::cuda

@@ -5,6 +5,7 @@
 
 #include "ops/arena.h"
 #include "ops/collectives.h"
+#include "ops/ops.h"
 
 namespace shunter {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/ops.h"
+#include "ops/matrix.h"
 
 // The tensors that make up a quantised weight of shape [N, K] or [E, N, K]. `Matrix` describes them.
 namespace shunter {

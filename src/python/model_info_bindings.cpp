@@ -11,6 +11,7 @@
 #include "base/quantized_rows.h"
 #include "model/model.h"
 #include "ops/cuda_limits.h"
+#include "ops/cuda_support.h"
 #include "python/bindings.h"
 
 namespace nb = nanobind;

@@ -4,6 +4,7 @@
 
 #include "engine/common/capacity.h"
 #include "ops/arena.h"
+#include "ops/ops.h"
 
 // The buffers that host and device exchange. Each has the same layout on both sides, so one copy moves it.
 namespace shunter {

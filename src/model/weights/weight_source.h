@@ -11,6 +11,7 @@
 #include "checkpoint/digests.h"
 #include "checkpoint/storage.h"
 #include "checkpoint/stored_weight.h"
+#include "ops/ops.h"
 #include "ops/weight_layout.h"
 
 namespace shunter {

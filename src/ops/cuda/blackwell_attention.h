@@ -5,6 +5,9 @@
 
 #include "device/cuda/cuda_device.h"
 #include "ops/cuda/launch/kernels.h"
+#include "ops/gqa.h"
+#include "ops/mla.h"
+#include "ops/model_shape.h"
 
 namespace shunter::cuda {
 

@@ -7,6 +7,7 @@
 #include "ops/cuda/attention/mla/mla_form.h"
 #include "ops/cuda/blackwell_attention.h"
 #include "ops/cuda/gemm/selector/selector.h"
+#include "ops/cuda_support.h"
 
 namespace shunter::cuda {
 namespace {

@@ -3,7 +3,10 @@
 #include <type_traits>
 
 #include "device/cuda/numbers.cuh"
+#include "ops/batch.h"
 #include "ops/cuda/launch/launch.cuh"
+#include "ops/gqa.h"
+#include "ops/matrix.h"
 
 namespace shunter::cuda {
 

@@ -2,6 +2,8 @@
 
 #include "device/cuda/numbers.cuh"
 #include "ops/cuda/launch/launch.cuh"
+#include "ops/elementwise.h"
+#include "ops/sampling.h"
 
 namespace shunter::cuda {
 namespace {

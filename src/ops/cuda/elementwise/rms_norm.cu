@@ -4,6 +4,7 @@
 
 #include "device/cuda/rows.cuh"
 #include "ops/cuda/launch/launch.cuh"
+#include "ops/elementwise.h"
 
 namespace shunter::cuda {
 namespace {

@@ -2,6 +2,9 @@
 
 #include "device/cuda/numbers.cuh"
 #include "ops/cuda/launch/launch.cuh"
+#include "ops/elementwise.h"
+#include "ops/gqa.h"
+#include "ops/speculation.h"
 
 namespace shunter::cuda {
 namespace {

@@ -2,6 +2,7 @@
 
 #include "device/cuda/rows.cuh"
 #include "ops/cuda/launch/launch.cuh"
+#include "ops/gdn.h"
 
 // What Gated DeltaNet's kernels share: their arguments, the pending updates and the gates.
 //

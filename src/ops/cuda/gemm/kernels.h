@@ -2,6 +2,7 @@
 
 #include "base/quantized_rows.h"
 #include "ops/cuda/launch/kernels.h"
+#include "ops/gemm.h"
 
 // The launchers of the GEMM kernels. selector/ chooses between them, and their tiles.
 namespace shunter::cuda {

@@ -2,6 +2,7 @@
 
 #include "base/log.h"
 #include "device/cuda/hung_gpu.h"
+#include "ops/elementwise.h"
 
 namespace shunter::cuda {
 

@@ -3,6 +3,8 @@
 #include <span>
 #include <vector>
 
+#include "device/device.h"
+#include "ops/batch.h"
 #include "ops/cuda/launch/kernels.h"
 
 namespace shunter::cuda {

@@ -4,7 +4,37 @@
 
 #include <vector>
 
+#include "base/check.h"
+#include "base/numbers.h"
+#include "base/tensor.h"
 #include "ops/cuda_limits.h"
+
+// A kernel's file includes only its own op's header, so that a change to one op compiles few kernels again.
+namespace shunter {
+struct AcceptDrafts;
+struct AddRmsNorm;
+struct CopyWords;
+struct ExpandedMla;
+struct FetchMasks;
+struct FillRandom;
+struct FusedMoe;
+struct GateRows;
+struct GatedDeltaRule;
+struct GatherLatents;
+struct GatherRows;
+struct Gqa;
+struct ListGroups;
+struct LocateTokens;
+struct Mla;
+struct MlaRopeAndCache;
+struct Quantize;
+struct ResumeSpans;
+struct RopeAndCache;
+struct RotaryTable;
+struct Route;
+struct Sample;
+struct SplitQueries;
+}  // namespace shunter
 
 // The launchers behind the CUDA ops.
 namespace shunter::cuda {

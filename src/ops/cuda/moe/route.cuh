@@ -2,6 +2,7 @@
 
 #include "device/cuda/numbers.cuh"
 #include "ops/cuda/launch/launch.cuh"
+#include "ops/routing.h"
 
 // How a warp chooses a token's experts.
 namespace shunter::cuda {

@@ -1,4 +1,5 @@
 #include "ops/cuda/launch/launch.cuh"
+#include "ops/sample.h"
 
 namespace shunter::cuda {
 namespace {

@@ -2,6 +2,7 @@
 
 #include "device/cuda/numbers.cuh"
 #include "ops/cuda/launch/launch.cuh"
+#include "ops/sample.h"
 
 namespace shunter::cuda {
 

@@ -1,7 +1,9 @@
 #pragma once
 
+#include "device/device.h"
 #include "ops/arena.h"
 #include "ops/cuda/attention/cudnn/sdpa_staging.h"
+#include "ops/model_shape.h"
 
 namespace shunter::cuda {
 

@@ -3,6 +3,8 @@
 #include "ops/cuda/attention/cudnn/sdpa_calls.h"
 #include "ops/cuda/attention/cudnn/sdpa_plan.h"
 #include "ops/cuda/launch/kernels.h"
+#include "ops/gqa.h"
+#include "ops/mla.h"
 
 // The kernels before and after a call of cuDNN. They copy its inputs to a plan's buffers, whatever their
 // layout and the cache's type, and its result from there.

@@ -6,6 +6,7 @@
 
 #include "ops/cuda/attention/gqa/gqa_tasks.cuh"
 #include "ops/cuda/ptx/pipeline.cuh"
+#include "ops/elementwise.h"
 
 namespace shunter::cuda {
 namespace {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ops/cuda/attention/split_kv.cuh"
+#include "ops/gqa.h"
 
 // What GQA's decode kernel shares with the one that combines its results. A task is up to 16 rows of (token,
 // query head) of one KV head.

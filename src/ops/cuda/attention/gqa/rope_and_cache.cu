@@ -1,6 +1,7 @@
 // GQA's per-head norms, RoPE and the cache write, in one pass over the fused QKV.
 
 #include "ops/cuda/attention/attention.cuh"
+#include "ops/gqa.h"
 
 namespace shunter::cuda {
 namespace {

@@ -1,6 +1,7 @@
 // GQA prefill, straight from the paged cache.
 
 #include "ops/cuda/attention/prefill/sm90_flash_attention.cuh"
+#include "ops/gqa.h"
 
 namespace shunter::cuda {
 namespace {

@@ -1,6 +1,7 @@
 // Copies a chunk of cached context from its pages to consecutive rows, ready to be expanded.
 
 #include "ops/cuda/attention/attention.cuh"
+#include "ops/mla.h"
 
 namespace shunter::cuda {
 namespace {

@@ -2,6 +2,7 @@
 
 #include "device/cuda/numbers.cuh"
 #include "ops/cuda_limits.h"
+#include "ops/mla.h"
 
 namespace shunter::cuda {
 

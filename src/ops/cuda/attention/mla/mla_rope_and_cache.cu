@@ -3,6 +3,7 @@
 #include "device/cuda/rows.cuh"
 #include "ops/cuda/attention/mla/mla_rope.cuh"
 #include "ops/cuda/launch/launch.cuh"
+#include "ops/gemm.h"
 
 namespace shunter::cuda {
 namespace {

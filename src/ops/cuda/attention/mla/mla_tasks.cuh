@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ops/cuda/attention/split_kv.cuh"
+#include "ops/mla.h"
 
 // MLA's tile scheduler. A task is 64 rows of (token, head) of one span.
 namespace shunter::cuda::mla_tasks {

@@ -2,6 +2,7 @@
 
 #include "ops/cuda/attention/mla/mla_rope.cuh"
 #include "ops/cuda/attention/prefill/sm90_flash_attention.cuh"
+#include "ops/mla.h"
 
 namespace shunter::cuda {
 namespace {

@@ -2,6 +2,8 @@
 
 #include "base/formats.h"
 #include "ops/cuda/launch/kernels.h"
+#include "ops/gqa.h"
+#include "ops/mla.h"
 
 namespace shunter::cuda {
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ops/cuda/attention/attention.cuh"
+#include "ops/mla.h"
 
 // The tile scheduler of the FlashAttention prefill kernels.
 namespace shunter::cuda::flash {

@@ -5,6 +5,7 @@
 
 #include "device/cuda/cuda_device.h"
 #include "ops/cuda/gemm/selector/kernel_table.h"
+#include "ops/ops.h"
 
 namespace shunter::cuda {
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "device/device.h"
 #include "ops/cuda/gemm/sm100/cutlass_gemm.h"
 
 namespace shunter::cuda {
