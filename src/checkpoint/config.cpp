@@ -1,5 +1,7 @@
 #include "checkpoint/config.h"
 
+#include <algorithm>
+#include <bit>
 #include <cmath>
 #include <system_error>
 
@@ -11,22 +13,22 @@ constexpr int64_t kMostTokens = int64_t{1} << 22;
 constexpr int64_t kMostChannels = int64_t{1} << 17;
 constexpr int64_t kMostHeads = 1024;
 
-void refuse_unsupported_layers(const Json& config, bool has_gdn_layers) {
+void refuse_unsupported_layers(const Json& config, const std::vector<std::string>& types) {
   for (const Json& bias : {config["attention_bias"], config["mlp_bias"]}) {
     bias.expect(!bias.boolean_or(false), "Shunter's projections have no biases");
   }
   const Json activation = config["hidden_act"];
   activation.expect(activation.string() == "silu" || activation.string() == "swish",
                     "Shunter supports only silu");
-  for (const Json& type : config["layer_types"].items()) {
-    type.expect(type.string() == "full_attention" || (has_gdn_layers && type.string() == "linear_attention"),
-                "Shunter supports only full_attention", has_gdn_layers ? " and linear_attention" : "");
-  }
+  std::string known;
+  for (const std::string& type : types) known += (known.empty() ? "" : " and ") + type;
+  for (const Json& type : config["layer_types"].items())
+    type.expect(std::ranges::count(types, type.string()) > 0, "Shunter supports only ", known);
 }
 
 int64_t read_head_dim(const Json& config, int64_t heads, const Defaults& defaults) {
   const Json stated = config["head_dim"];
-  if (!stated && defaults.head_dim) return *defaults.head_dim;
+  if ((!stated || defaults.ignores_head_dim) && defaults.head_dim) return *defaults.head_dim;
   const int64_t hidden = read_width(config["hidden_size"]);
   const int64_t head_dim = stated || hidden % heads != 0 ? stated.integer(2, 1024) : hidden / heads;
   stated.expect(head_dim % 2 == 0 && heads * head_dim % kWidthMultiple == 0,
@@ -65,7 +67,7 @@ int64_t read_width(const Json& width) {
 }
 
 DecoderConfig read_decoder_config(const Json& config, const Defaults& defaults) {
-  refuse_unsupported_layers(config, defaults.has_gdn_layers);
+  refuse_unsupported_layers(config, defaults.layer_types);
   const AttentionConfig attention = read_attention(config, defaults);
   return {.vocabulary = config["vocab_size"].integer(1, kMostTokens),
           .hidden = read_width(config["hidden_size"]),
@@ -74,7 +76,7 @@ DecoderConfig read_decoder_config(const Json& config, const Defaults& defaults) 
           // A wrong guess cannot pass unseen: lm_head.weight would be missing.
           .tied_embeddings = config["tie_word_embeddings"].boolean_or(false),
           .attention = attention,
-          .rope = read_rope(config, attention.head_dim, defaults.rope)};
+          .rope = defaults.reads_rope ? read_rope(config, attention.head_dim, defaults.rope) : Rope{}};
 }
 
 MlaConfig read_mla_config(const Json& config) {
@@ -85,6 +87,15 @@ MlaConfig read_mla_config(const Json& config) {
           .nope = read_width(config["qk_nope_head_dim"]),
           .rope = read_width(config["qk_rope_head_dim"]),
           .value = read_width(config["v_head_dim"])};
+}
+
+IndexerConfig read_indexer_config(const Json& config) {
+  const Json head_dim = config["index_head_dim"];
+  head_dim.expect(std::has_single_bit(static_cast<uint64_t>(head_dim.integer(kWidthMultiple, 1024))),
+                  "must be a power of two");
+  return {.heads = config["index_n_heads"].integer(1, kMostHeads),
+          .head_dim = read_width(head_dim),
+          .top_k = config["index_topk"].integer(1, kMostChannels)};
 }
 
 GdnConfig read_gdn_config(const Json& config) {

@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <filesystem>
 #include <optional>
+#include <string>
+#include <vector>
 
 #include "base/tensor.h"
 #include "checkpoint/json.h"
@@ -29,7 +31,9 @@ struct Defaults {
   RopeDefaults rope;
   std::optional<int64_t> head_dim;  // If it is unset, the default is hidden_size / num_attention_heads.
   bool kv_heads_match_heads = false;
-  bool has_gdn_layers = false;  // Whether `layer_types` may name linear attention.
+  std::vector<std::string> layer_types{"full_attention"};  // What that list may name.
+  bool ignores_head_dim = false;  // Whether `head_dim` above holds whatever the config says.
+  bool reads_rope = true;         // If not, the family fills in `DecoderConfig::rope`.
 };
 
 struct AttentionConfig {
@@ -58,6 +62,16 @@ struct MlaConfig {
   int64_t value = 0;
 };
 
+/// The indexer of sparse attention. The sizes are 0 in a model without one.
+struct IndexerConfig {
+  int64_t heads = 0;
+  int64_t head_dim = 0;
+  int64_t top_k = 0;
+  bool interleaved = false;  // Whether its RoPE turns neighbouring channels.
+  // Whether the MTP layer chooses only for a step's first draft, and attends to the same for the others.
+  bool drafts_share_choice = false;
+};
+
 struct ExpertsConfig {
   int64_t count = 0;
   int64_t top_k = 0;
@@ -81,6 +95,7 @@ struct DecoderConfig {
   Rope rope;
   // A family fills in whichever of the fields below it has.
   MlaConfig mla;
+  IndexerConfig indexer;
   GdnConfig gdn;
   ExpertsConfig experts;
   int64_t dense_width = 0;  // The width of the dense MLPs.
@@ -93,6 +108,9 @@ struct DecoderConfig {
 DecoderConfig read_decoder_config(const Json& config, const Defaults& defaults = {});
 
 MlaConfig read_mla_config(const Json& config);
+
+/// Reads only the sizes.
+IndexerConfig read_indexer_config(const Json& config);
 
 GdnConfig read_gdn_config(const Json& config);
 

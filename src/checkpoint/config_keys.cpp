@@ -1,5 +1,6 @@
 #include "checkpoint/config_keys.h"
 
+#include <algorithm>
 #include <array>
 #include <utility>
 
@@ -12,8 +13,8 @@ namespace {
 constexpr std::array<std::pair<const char*, const char*>, 9> kUnsupported{{
     {"attention_chunk_size", "Shunter has no chunked attention"},
     {"dual_chunk_attention_config", "Shunter has no dual chunk attention"},
-    {"sparse_attention_config", "Shunter has no sparse attention"},
-    {"index_topk", "Shunter has no sparse attention"},
+    {"sparse_attention_config", "Shunter has no sparse attention of this kind"},
+    {"index_topk", "this model_type has no sparse attention"},
     {"llama_4_scaling", "Shunter does not scale queries by their position"},
     {"attn_logit_softcapping", "Shunter does not cap attention scores"},
     {"final_logit_softcapping", "Shunter does not cap logits"},
@@ -44,9 +45,10 @@ void refuse_sliding_window(const Json& config) {
 
 }  // namespace
 
-void refuse_unsupported_keys(const Json& config) {
+void refuse_unsupported_keys(const Json& config, const std::vector<std::string>& applied) {
+  const auto is_applied = [&](const char* key) { return std::ranges::count(applied, key) > 0; };
   for (const Json& level : {config, text_config(config)}) {
-    for (const auto& [key, reason] : kUnsupported) level[key].expect(!level[key], reason);
+    for (const auto& [key, reason] : kUnsupported) level[key].expect(!level[key] || is_applied(key), reason);
     level["is_causal"].expect(level["is_causal"].boolean_or(true), "Shunter's attention is always causal");
     level["logit_scale"].expect(level["logit_scale"].positive_or(1) == 1, "Shunter supports only 1");
     const Json by_layer = level["per_layer_config"];
@@ -55,7 +57,7 @@ void refuse_unsupported_keys(const Json& config) {
     const Json sharing = level["num_kv_shared_layers"];
     sharing.expect(!sharing || sharing.integer(0, kMostLayers) == 0,
                    "each of Shunter's layers has its own KV");
-    refuse_sliding_window(level);
+    if (!is_applied("sliding_window")) refuse_sliding_window(level);
   }
 }
 

@@ -116,6 +116,9 @@ ModelShape ModelPlan::shape() const {
           .latent = config.mla.rank,
           .query_rank = config.mla.query_rank,
           .rotated = 2 * std::ssize(config.rope.frequencies),
+          .indexer_heads = config.indexer.heads,
+          .indexer_dim = config.indexer.head_dim,
+          .indexer_top_k = config.indexer.top_k,
           .gdn_key_dim = config.gdn.key_dim,
           .gdn_value_dim = config.gdn.value_dim};
 }

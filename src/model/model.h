@@ -65,6 +65,9 @@ class ModelPlan {
   [[nodiscard]] std::optional<Matrix> first_weight_only() const;
   [[nodiscard]] const std::vector<WeightInfo>& weights() const { return weights_; }
   [[nodiscard]] std::vector<CachePart> cache_parts() const { return outline_.cache_parts(); }
+  [[nodiscard]] std::vector<ContextRead> context_reads(int64_t layer) const {
+    return outline_.context_reads(layer);
+  }
   [[nodiscard]] int64_t max_positions() const { return outline_.config().rope.max_positions; }
   [[nodiscard]] int64_t weight_bytes() const { return weight_bytes_; }
   /// The bytes of one page of the KV cache, over all layers.

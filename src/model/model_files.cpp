@@ -28,9 +28,10 @@ void warn_of_unread_keys(const std::optional<Json>& json, const std::string& who
 
 ModelFiles::ModelFiles(const std::filesystem::path& folder, std::string_view overrides)
     : config(read_config(folder, overrides)) {
-  find_family(config);  // An unsupported family is a clearer cause than its unsupported format or tensors.
+  // An unsupported family is a clearer cause than its unsupported format or tensors.
+  const Family family = find_family(config);
   storage = read_storage(folder, config);
-  refuse_unsupported_keys(config);
+  refuse_unsupported_keys(config, family.applied_keys);
   pass_over_harmless_keys(config);
 }
 

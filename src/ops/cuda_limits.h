@@ -13,6 +13,8 @@ inline constexpr int kMlaLatentDim = 512;
 inline constexpr int kMlaRopeDim = 64;
 inline constexpr int kMlaExpandedDim = 128;  // The nope and value channels of a head, for expanded prefill.
 inline constexpr int kMaxQueryRank = 4096;
+inline constexpr int kIndexerDim = 128;
+inline constexpr int kMaxIndexerTopK = 2048;
 inline constexpr int kGdnHeadDim = 128;
 
 }  // namespace shunter::cuda

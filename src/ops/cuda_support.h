@@ -39,6 +39,12 @@ inline void require_within_limits(const ModelShape& shape) {
     require_at_most("a number of heads", shape.heads, kMaxExperts);
     require_at_most("a q_lora_rank", shape.query_rank, kMaxQueryRank);
   }
+  require<InvalidInput>(
+      shape.indexer_top_k == 0 ||
+          (shape.indexer_dim == kIndexerDim && (shape.indexer_heads == 32 || shape.indexer_heads == 64)),
+      "the CUDA back end takes an index_n_heads of 32 or 64 and an index_head_dim of ", kIndexerDim,
+      ", but this model has ", shape.indexer_heads, " and ", shape.indexer_dim, "; use --device cpu");
+  require_at_most("an index_topk", shape.indexer_top_k, kMaxIndexerTopK);
   require_at_most("an expert count", shape.experts, kMaxExperts);
   require_at_most("a top-k", shape.top_k, kMaxTopK);
   require_at_most("a vocabulary", shape.vocabulary, kMaxVocabulary);

@@ -18,7 +18,10 @@ struct ModelShape {
   int64_t vocabulary = 0;
   int64_t latent = 0;  // MLA's latent rank. Its `head_dim` is then its rope channels.
   int64_t query_rank = 0;
-  int64_t rotated = 0;      // The channels of a head that RoPE turns.
+  int64_t rotated = 0;  // The channels of a head that RoPE turns.
+  int64_t indexer_heads = 0;
+  int64_t indexer_dim = 0;
+  int64_t indexer_top_k = 0;
   int64_t gdn_key_dim = 0;  // Gated DeltaNet's head sizes, if the model has such layers.
   int64_t gdn_value_dim = 0;
 };

@@ -24,6 +24,9 @@
 // No op hides a NaN or an overflow: it reaches that token's result, and never another sequence's.
 namespace shunter {
 
+struct GatherLists;
+struct SelectKeys;
+
 /// Queues ops on one stream. No op allocates device memory or waits, so all of them can be captured.
 class Ops {
  public:
@@ -57,6 +60,8 @@ class Ops {
   virtual void mla(const Mla& op) = 0;
   virtual void gather_latents(const GatherLatents& op) = 0;
   virtual void expanded_mla(const ExpandedMla& op) = 0;
+  virtual void select_keys(const SelectKeys& op) = 0;
+  virtual void gather_lists(const GatherLists& op) = 0;
   virtual void gated_delta_rule(const GatedDeltaRule& op) = 0;
   virtual void fetch_masks(const FetchMasks& op) = 0;
   virtual void sample(const Sample& op) = 0;

@@ -30,6 +30,11 @@ struct Step {
   Tensor routed_positions;  // As in LocateTokens. It is absent if it would equal `positions`.
   Tensor cache_rows;
   Tensor rotary;
+  // With sparse attention, the lists of the last `SelectKeys`. They outlast its block, for layers that share
+  // them.
+  Tensor chosen_rows;
+  Tensor chosen_counts;
+  bool reuses_choice = false;  // The lists are an earlier pass's, so no indexer runs.
 
   [[nodiscard]] int64_t tokens() const { return batch.token_count; }
 

@@ -20,8 +20,9 @@ std::vector<bool> read_linear_layers(const Json& json, int64_t layers) {
 }
 
 DecoderConfig read_sizes(const Json& json, bool sparse) {
-  DecoderConfig config =
-      read_decoder_config(json, {.rope = {.rotated_share = 0.25}, .head_dim = 256, .has_gdn_layers = true});
+  DecoderConfig config = read_decoder_config(json, {.rope = {.rotated_share = 0.25},
+                                                    .head_dim = 256,
+                                                    .layer_types = {"full_attention", "linear_attention"}});
   const Json taps = json["linear_conv_kernel_dim"];
   taps.expect(taps.integer(1, 64) == kConvWidth, "Shunter supports only ", kConvWidth);
   json["attn_output_gate"].expect(json["attn_output_gate"].boolean_or(true),

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "model/layers/cache_part.h"
+#include "model/layers/context_read.h"
 #include "ops/linear.h"
 
 namespace shunter {
@@ -25,6 +26,8 @@ class Block {
   virtual void place_cache(Arena& /*arena*/, const CacheSize& /*size*/) {}
   /// The tensors that a KV transfer must copy. Valid after place_cache().
   [[nodiscard]] virtual std::vector<CachePart> cache_parts() const { return {}; }
+  /// What a token of attention reads of its context, with any indexer last. Valid after place_cache().
+  [[nodiscard]] virtual std::vector<ContextRead> context_reads() const { return {}; }
   /// The gate weight of the block's experts, if it has any. It decides the all-to-all's wire format.
   [[nodiscard]] virtual Matrix expert_weight() const { return {}; }
   /// Reads `residual.normed()`, and adds the block's result to `residual`.

@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "ops/indexer.h"
+
 namespace shunter {
 
 DraftModules DraftModules::of_mtp(const Module& root) {
@@ -64,6 +66,10 @@ std::vector<CachePart> Decoder::cache_parts() const {
   return parts;
 }
 
+std::vector<ContextRead> Decoder::context_reads(int64_t layer) const {
+  return (drafter_ && layer >= config_.layers ? drafter_->stack : stack_).attention(layer).context_reads();
+}
+
 Decoder::Pass Decoder::forward(Step step, const Tensor& history) const {
   const Pass embedded = embed(step, history, 0);
   return {stack_.run(step, embedded.hidden), embedded.last_tokens};
@@ -90,6 +96,7 @@ Tensor Decoder::logits(const Step& step, const Tensor& hidden) const {
 Decoder::Pass Decoder::embed(Step& step, const Tensor& history, int ahead) const {
   step.tp_size = layout_.tensor;
   step.dp_size = layout_.data;
+  if (config_.indexer.top_k > 0 && !step.chosen_rows) take_lists(step, config_.indexer.top_k);
   const Tensor token_ids = step.scratch->take(DType::kI32, {step.tokens()});
   const Tensor last_tokens = step.scratch->take(DType::kI32, {step.batch.scored_count()});
   step.positions = step.scratch->take(DType::kI32, {step.tokens()});

@@ -54,6 +54,7 @@ class Decoder {
   void place_cache(Arena& arena, const CacheSize& size);
   /// The tensors that a KV transfer must copy, in order of their layers. Valid after place_cache().
   [[nodiscard]] std::vector<CachePart> cache_parts() const;
+  [[nodiscard]] std::vector<ContextRead> context_reads(int64_t layer) const;
 
   /// Runs the model on `step.batch`, whose tokens are in `history`.
   [[nodiscard]] Pass forward(Step step, const Tensor& history) const;

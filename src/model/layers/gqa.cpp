@@ -35,6 +35,11 @@ std::vector<CachePart> GqaAttention::cache_parts() const {
           {CachePart::Kind::kPages, cache_.values, kv_heads_}};
 }
 
+std::vector<ContextRead> GqaAttention::context_reads() const {
+  return {{.entry_bytes = 2 * config_.kv_heads * config_.head_dim * size_of(cache_.keys.dtype()),
+           .macs_per_pair = 2 * config_.heads * config_.head_dim}};
+}
+
 void GqaAttention::forward(const Step& step, ResidualStream& residual) const {
   const Tensor qkv = linear(step, {.input = residual.normed(), .weight = qkv_proj_.weight});
 

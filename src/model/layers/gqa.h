@@ -13,6 +13,7 @@ class GqaAttention final : public Block {
 
   void place_cache(Arena& arena, const CacheSize& size) override;
   [[nodiscard]] std::vector<CachePart> cache_parts() const override;
+  [[nodiscard]] std::vector<ContextRead> context_reads() const override;
   void forward(const Step& step, ResidualStream& residual) const override;
 
  private:

@@ -45,6 +45,13 @@ std::vector<CachePart> MlaAttention::cache_parts() const {
           {CachePart::Kind::kPages, cache_.rope_keys, Share::all(1)}};
 }
 
+std::vector<ContextRead> MlaAttention::context_reads() const {
+  return {{.entry_bytes = config_.rank * size_of(cache_.latents.dtype()) +
+                          config_.rope * size_of(cache_.rope_keys.dtype()),
+           .macs_per_pair = heads_ * (2 * config_.rank + config_.rope),
+           .expanded_macs_per_pair = heads_ * (config_.nope + config_.rope + config_.value)}};
+}
+
 Tensor MlaAttention::compress(const Step& step, const LinearInput& hidden) const {
   const Tensor down = linear(step, {.input = hidden, .weight = down_proj_.weight});
   const Tensor normed = step.buffer(step.tokens(), config_.query_rank);

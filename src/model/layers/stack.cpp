@@ -18,6 +18,9 @@ Step micro_batch(Step step, int half) {
   batch.token_count = batch.decode_count * batch.decode_width;
   for (Tensor* rows : {&step.positions, &step.cache_rows, &step.rotary})
     *rows = rows->slice(0, batch.skipped_tokens, batch.token_count);
+  for (Tensor* lists : {&step.chosen_rows, &step.chosen_counts}) {
+    if (*lists) *lists = lists->slice(0, batch.skipped_tokens, batch.token_count);
+  }
   step.dp_metadata = {.tokens = step.dp_metadata.micro_batch_tokens, .micro_batch = half};
   if (half == 1) step.scratch = step.second_scratch;
   return step;

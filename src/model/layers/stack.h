@@ -25,6 +25,10 @@ class Stack {
   void list_expert_weights(std::vector<Matrix>& weights) const;
   void place_cache(Arena& arena, const CacheSize& size);
   void list_cache_parts(std::vector<CachePart>& parts) const;
+  /// The attention block of a layer, which is numbered as in a step.
+  [[nodiscard]] const Block& attention(int64_t layer) const {
+    return *blocks_.at(2 * (layer - first_layer_)).block;
+  }
 
   /// Takes `residual`, plus the optional `addend`, through every block and the last norm. All three are
   /// [tokens, hidden].

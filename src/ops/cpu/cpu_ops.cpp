@@ -5,6 +5,7 @@
 
 #include "base/check.h"
 #include "device/cpu/cpu_stream.h"
+#include "ops/cpu/indexer.h"
 #include "ops/cpu/kernels.h"
 
 namespace shunter::cpu {
@@ -48,6 +49,8 @@ class CpuOps final : public Ops {
   void mla(const Mla& op) override { cpu::mla(workers_, op); }
   void gather_latents(const GatherLatents& op) override { cpu::gather_latents(workers_, op); }
   void expanded_mla(const ExpandedMla& op) override { cpu::expanded_mla(workers_, op); }
+  void select_keys(const SelectKeys& op) override { cpu::select_keys(workers_, op); }
+  void gather_lists(const GatherLists& op) override { cpu::gather_lists(op); }
   void gated_delta_rule(const GatedDeltaRule& op) override { cpu::gated_delta_rule(workers_, op); }
   void fetch_masks(const FetchMasks& op) override {
     for (int64_t index = 0; index < op.spans.size(0); ++index) {

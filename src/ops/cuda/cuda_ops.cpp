@@ -92,6 +92,8 @@ class CudaOps final : public Ops, public AttentionChoice {
     }
     blackwell_attention_.expanded_mla(op);
   }
+  void select_keys(const SelectKeys& /*op*/) override { throw InvalidInput("no CUDA indexer"); }
+  void gather_lists(const GatherLists& /*op*/) override { throw InvalidInput("no CUDA indexer"); }
   void fetch_masks(const FetchMasks& op) override { cuda::fetch_masks(queue(), op); }
   void sample(const Sample& op) override { cuda::sample(queue(), op, sample_scratch_.get(), shared_); }
   void fill_random(const FillRandom& op) override { cuda::fill_random(queue(), op); }
