@@ -161,6 +161,8 @@ struct Request {
   /// If set, it takes the place of `prompt`. Requests of one `submit` that share it are checked and hashed
   /// once, and hold no copy while they wait.
   SharedPrompt shared_prompt;
+  /// A decoder that has cached all of the prompt but at most this many tokens computes those itself.
+  int max_local_prefill_tokens = 0;
 };
 
 using RequestId = int64_t;
@@ -175,7 +177,9 @@ struct Output {
   float logprob = 0;
   std::vector<std::pair<int32_t, float>> top_logprobs;
   FinishReason finish = FinishReason::kNone;
-  int cached_tokens = 0;  ///< Prompt tokens that came from the prefix cache when the request first ran.
+  /// Prompt tokens that came from the prefix cache when the request first ran. After a hand-off, that is the
+  /// prefiller's cache.
+  int cached_tokens = 0;
   /// The token that was drafted for this position, if any, and the MTP layer's log-probability of it, or 0.
   std::optional<std::pair<int32_t, float>> draft;
   bool in_prompt = false;
@@ -295,6 +299,18 @@ struct EngineLoad {
   std::vector<double> peer_wait_seconds;            ///< Each rank's waits in all-reduces and exchanges.
 };
 
+/// Part of a table of the prefixes that an engine has cached, in any tier and on any DP rank. A page with one
+/// of `HandoffEvent::prefixes` lies in bucket `hash % bucket_count`, as the hash's upper 32 bits. A snapshot
+/// of the state after that page lies there as their complement.
+struct CacheChanges {
+  uint64_t version = 0;          ///< What to ask with next.
+  int64_t bucket_count = 0;      ///< 0 if the engine has no role, or no prefix cache.
+  int64_t pages = 0;             ///< The whole table's. A page counts once in each place that holds it.
+  bool needs_snapshots = false;  ///< Only a prefix that has a snapshot can be continued.
+  bool has_more = false;
+  std::vector<std::pair<uint32_t, std::vector<uint32_t>>> buckets;  ///< Each one's index and whole content.
+};
+
 /// Turns token ids into token ids on threads of its own. Every method may be called from any thread.
 class Engine {
  public:
@@ -339,6 +355,8 @@ class Engine {
   AcceptedOrder fill(std::span<const std::byte> order);
   /// Makes a decoder give up a request's order and make a new one. Ignored if the request waits for none.
   void reorder(RequestId request);
+  /// A bounded number of the buckets that have changed after version `since`. At version 0 all were empty.
+  [[nodiscard]] CacheChanges cache_changes(uint64_t since) const;
 
   /// Stops the ranks and frees their memory, as the destructor does. After it, `submit` and `poll` throw. On
   /// node 0 it closes every node's engine. On another node it fails them, unless they have closed.

@@ -106,6 +106,9 @@ class Request:
     priority: int
     output_tokens: list[int]
     mask: bytes
+    max_local_prefill_tokens: int
+    def page_hashes(self) -> list[int]:
+        """A hash of the salt and the prompt up to the end of each whole page."""
     def __init__(
         self,
         prompt: Prompt | Sequence[int],
@@ -202,6 +205,14 @@ class EngineLoad:
     expert_tokens: list[list[int]]
     peer_wait_seconds: list[float]
 
+class CacheChanges:
+    version: int
+    bucket_count: int
+    pages: int
+    needs_snapshots: bool
+    has_more: bool
+    buckets: dict[int, bytes]  # Each fingerprint takes 4 bytes, the lowest first.
+
 class Engine:
     def __init__(
         self, options: EngineOptions, on_progress: Callable[[int, int], None] | None = None
@@ -219,6 +230,7 @@ class Engine:
     def poll_handoffs(self, timeout: float) -> list[HandoffEvent]: ...
     def fill(self, order: bytes) -> AcceptedOrder: ...
     def reorder(self, request: int) -> None: ...
+    def cache_changes(self, since: int) -> CacheChanges: ...
     def close(self) -> None: ...
     def wait_until_closed(self, timeout: float) -> bool: ...
     def load(self) -> EngineLoad: ...

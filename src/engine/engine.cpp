@@ -31,8 +31,16 @@ class Engine::Impl {
     info = executor->info();
     info.page_tokens = kPageTokens;
     aggregator = executor->aggregator();
-    auto scheduler = std::make_unique<DpScheduler>(settings.parallel.layout.data, executor->capacity(),
-                                                   settings.cache, settings.kv_transfer);
+    const Capacity& capacity = executor->capacity();
+    CacheSettings cache = settings.cache;
+    if (info.role != EngineRole::kBoth && cache.prefix_caching) {
+      const int64_t tokens = info.kv_cache_tokens * info.data_parallel_size + info.kv_offloading_tokens;
+      cache_report = std::make_shared<CacheReport>(tokens / kPageTokens);
+      cache.report = cache_report;
+    }
+    needs_snapshots = capacity.recurrent;
+    auto scheduler =
+        std::make_unique<DpScheduler>(settings.parallel.layout.data, capacity, cache, settings.kv_transfer);
     std::vector<Output> none;
     queue->publish(none, scheduler->stats());
     executor->shutdown().listen([queue = queue](const std::exception* cause) {
@@ -59,6 +67,8 @@ class Engine::Impl {
   EngineInfo info;
   std::shared_ptr<const OutputAggregator> aggregator;
   std::shared_ptr<RequestQueue> queue;
+  std::shared_ptr<CacheReport> cache_report;
+  bool needs_snapshots = false;
 
  private:
   std::mutex closing_;
@@ -89,6 +99,12 @@ AcceptedOrder Engine::fill(std::span<const std::byte> order) {
 }
 
 void Engine::reorder(RequestId request) { impl_->queue->reorder(request); }
+
+CacheChanges Engine::cache_changes(uint64_t since) const {
+  CacheChanges changes = impl_->cache_report ? impl_->cache_report->changes(since) : CacheChanges{};
+  changes.needs_snapshots = impl_->needs_snapshots;
+  return changes;
+}
 
 std::vector<HandoffEvent> Engine::poll_handoffs(std::chrono::duration<double> timeout) {
   return impl_->queue->poll_handoffs(timeout);

@@ -91,6 +91,9 @@ class PythonEngine {
   [[nodiscard]] EngineLoad load() const {
     return with([](auto& engine) { return engine.load(); });
   }
+  [[nodiscard]] CacheChanges cache_changes(uint64_t since) const {
+    return with([&](auto& engine) { return engine.cache_changes(since); });
+  }
   [[nodiscard]] EngineInfo info() const {
     return with([](auto& engine) { return engine.info(); });
   }
@@ -143,6 +146,7 @@ void bind_engine(nb::module_& module) {
       .def("close", &PythonEngine::close, without_gil)
       .def("wait_until_closed", &PythonEngine::wait_until_closed, nb::arg("timeout"), without_gil)
       .def("load", &PythonEngine::load)
+      .def("cache_changes", &PythonEngine::cache_changes, nb::arg("since"))
       .def("info", &PythonEngine::info)
       .def("stats", &PythonEngine::stats);
   nb::class_<EngineServer>(module, "EngineServer")

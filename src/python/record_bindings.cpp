@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <array>
 
+#include "engine/kv_cache/hashed_tokens.h"
 #include "engine/scheduler/request_bans.h"
 #include "python/bindings.h"
 #include "python/masks.h"
@@ -174,6 +175,11 @@ void bind_request(nb::module_& module) {
       .def_rw("prompt_logprobs", &Request::prompt_logprobs)
       .def_rw("priority", &Request::priority)
       .def_rw("output_tokens", &Request::output_tokens)
+      .def_rw("max_local_prefill_tokens", &Request::max_local_prefill_tokens)
+      .def("page_hashes",
+           [](const Request& request) {
+             return HashedTokens(request.shared_prompt, request.cache_salt).page_hashes();
+           })
       .def_prop_rw(
           "mask",
           [](const Request& request) {
@@ -254,6 +260,19 @@ void bind_handoffs(nb::module_& module) {
   nb::class_<AcceptedOrder>(module, "AcceptedOrder")
       .def_ro("request", &AcceptedOrder::request)
       .def_ro("tokens", &AcceptedOrder::tokens);
+
+  nb::class_<CacheChanges>(module, "CacheChanges")
+      .def_ro("version", &CacheChanges::version)
+      .def_ro("bucket_count", &CacheChanges::bucket_count)
+      .def_ro("pages", &CacheChanges::pages)
+      .def_ro("needs_snapshots", &CacheChanges::needs_snapshots)
+      .def_ro("has_more", &CacheChanges::has_more)
+      .def_prop_ro("buckets", [](const CacheChanges& changes) {
+        nb::dict buckets;
+        for (const auto& [index, fingerprints] : changes.buckets)
+          buckets[nb::int_(index)] = nb::bytes(fingerprints.data(), std::span(fingerprints).size_bytes());
+        return buckets;
+      });
 
   nb::class_<LayerTransfer>(module, "LayerTransfer")
       .def_ro("layer", &LayerTransfer::layer)

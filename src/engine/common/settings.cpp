@@ -170,7 +170,9 @@ ParallelSettings resolve_parallel(const EngineOptions& options) {
 }
 
 int default_step_tokens(const EngineOptions& options, const DeviceSettings& device) {
-  if (options.role == EngineRole::kDecode) return 0;  // Its steps hold no prompts.
+  // A decoder's short prompts take the rows that its batch leaves free, so no step outgrows a full decode
+  // step.
+  if (options.role == EngineRole::kDecode) return 0;
   // Decoding sequences wait for the prompts in their step, and a CPU takes seconds over a few hundred tokens.
   if (!device.is_gpu()) return 512;
   // A rank's buffers must hold every DP rank's tokens, since all of them could choose its experts.
@@ -232,8 +234,7 @@ EngineSettings resolve_settings(const EngineOptions& options) {
           .parallel = resolve_parallel(options),
           .cache = {.gpu_memory_utilization = options.gpu_memory_utilization,
                     .bytes = unless_zero(options.kv_cache_memory_bytes),
-                    .prefix_caching = options.enable_prefix_caching,
-                    .state_snapshots = options.role != EngineRole::kDecode},
+                    .prefix_caching = options.enable_prefix_caching},
           .scheduler = resolve_scheduler(options, device),
           .speculation = {.drafts = options.num_speculative_tokens,
                           .draft_folder = options.draft_model,

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <memory>
 #include <optional>
 #include <string>
 
@@ -54,14 +55,14 @@ struct ParallelSettings {
   Seconds timeout{0};     // A rank that is silent for longer fails the engine.
 };
 
+class CacheReport;
+
 struct CacheSettings {
   double gpu_memory_utilization = 0;
   std::optional<int64_t> bytes;  // Unset: what the weights and working memory leave.
   bool prefix_caching = true;
   std::optional<int64_t> offloading_bytes = 0;  // Over all nodes. Unset: a share of what each has free.
-  /// Whether a prefix of a recurrent model is reused from a snapshot of its state. A decoder needs none,
-  /// because a prefiller always sends it the state.
-  bool state_snapshots = true;
+  std::shared_ptr<CacheReport> report;  // If set, the caches list what they hold here, for routers.
 };
 
 struct SchedulerSettings {

@@ -92,6 +92,10 @@ EngineStats EngineClient::stats() { return call<EngineStats>(Command::kStats); }
 
 EngineLoad EngineClient::load() { return call<EngineLoad>(Command::kLoad); }
 
+CacheChanges EngineClient::cache_changes(uint64_t since) {
+  return call<CacheChanges>(Command::kCacheChanges, since);
+}
+
 void EngineClient::close() {
   commands_.shut_down();
   outputs_.channel.shut_down();

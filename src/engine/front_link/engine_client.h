@@ -31,6 +31,7 @@ class EngineClient {
   [[nodiscard]] const EngineInfo& info() const { return info_; }
   EngineStats stats();
   EngineLoad load();
+  CacheChanges cache_changes(uint64_t since);
 
  private:
   struct Results {

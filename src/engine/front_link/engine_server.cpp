@@ -104,6 +104,8 @@ void EngineServer::execute(Client& client, Decoder& command) {
       return reply(client.commands, [&] { return engine_.stats(); });
     case Command::kLoad:
       return reply(client.commands, [&] { return engine_.load(); });
+    case Command::kCacheChanges:
+      return reply(client.commands, [&] { return engine_.cache_changes(command.take<uint64_t>()); });
     case Command::kSubmit:
       return reply(client.commands, [&] {
         auto requests = command.take<std::vector<Request>>();

@@ -21,6 +21,7 @@ enum class Command : uint8_t {
   kInfo,
   kStats,
   kLoad,
+  kCacheChanges,
   kSubmit,
   kFill,
   // These get none.

@@ -10,10 +10,11 @@ namespace shunter {
 
 /// What one sequence holds of the cache. Only the KvCacheManager and its groups change it.
 struct KvAllocation {
-  int slot = 0;            // The sequence's row of token history, and of recurrent state.
-  int reused_pages = 0;    // How many leading pages came from the prefix cache.
-  int64_t ready_step = 0;  // The last step that writes what was reused. It may still be in flight.
-  bool withdrawn = false;  // Nothing that this sequence computes is offered to others.
+  int slot = 0;                 // The sequence's row of token history, and of recurrent state.
+  int reused_pages = 0;         // How many leading pages came from the prefix cache.
+  int64_t ready_step = 0;       // The last step that writes what was reused. It may still be in flight.
+  bool withdrawn = false;       // Nothing that this sequence computes is offered to others.
+  bool receives_state = false;  // See AllocationLimits.
 
   // These belong to the full-attention group.
   std::vector<int32_t> pages;

@@ -9,11 +9,11 @@ namespace shunter {
 KvCacheManager::KvCacheManager(const Capacity& capacity, const CacheSettings& settings)
     : slack_(capacity.slack()),
       prefix_caching_(settings.prefix_caching),
-      index_(capacity.pages, capacity.drafts > 0),
+      index_(capacity.pages, capacity.drafts > 0, settings.report),
       full_attention_(capacity.pages, index_, step_),
       groups_{&full_attention_} {
   for (int slot = capacity.sequences - 1; slot >= 0; --slot) free_slots_.push_back(slot);
-  if (!capacity.recurrent || !settings.state_snapshots) return;
+  if (!capacity.recurrent) return;
   RecurrentStateGroup& states =
       recurrent_state_.emplace(capacity.sequences, capacity.snapshots, index_, step_);
   groups_.push_back(&states);
@@ -49,10 +49,11 @@ std::optional<KvAllocation> KvCacheManager::allocate(TokenView text, const Alloc
   if (free_slots_.empty() || (shortfall != nullptr && !may_fit_now(text, *shortfall))) return std::nullopt;
   const std::vector<CachedPage> matched =
       index_.match(limits.max_cached_tokens ? text.first(*limits.max_cached_tokens + 1) : text);
-  const AllocationRequest request{.reused = resumable_part(matched),
-                                  .matched_pages = static_cast<int>(matched.size()),
-                                  .tokens = text.size() + slack_,
-                                  .spare_pages = limits.spare_pages};
+  const AllocationRequest request{
+      .reused = limits.receives_state ? std::span(matched) : resumable_part(matched),
+      .matched_pages = static_cast<int>(matched.size()),
+      .tokens = text.size() + slack_,
+      .spare_pages = limits.spare_pages};
   if (!std::ranges::all_of(groups_, [&](const CacheGroup* group) { return group->has_room(request); })) {
     if (shortfall != nullptr) {
       *shortfall = {full_attention_.missing_pages(request), pages_in_use(), released_pages_,
@@ -64,7 +65,11 @@ std::optional<KvAllocation> KvCacheManager::allocate(TokenView text, const Alloc
 
   KvAllocation allocation{.slot = free_slots_.back(),
                           .reused_pages = static_cast<int>(request.reused.size()),
-                          .ready_step = ready_step(request.reused)};
+                          .receives_state = limits.receives_state};
+  if (!request.reused.empty()) {
+    allocation.ready_step =
+        limits.receives_state ? full_attention_.ready_step(request.reused) : ready_step(request.reused);
+  }
   free_slots_.pop_back();
   for (CacheGroup* group : groups_) group->allocate(allocation, request);
   return allocation;

@@ -18,6 +18,8 @@ struct CachedPrefix {
 struct AllocationLimits {
   int spare_pages = 0;                   // The pages that must stay free afterwards.
   std::optional<int> max_cached_tokens;  // No longer prefix is reused.
+  bool receives_state =
+      false;  // A prefiller sends any recurrent state, so pages are reused without a snapshot.
 };
 
 /// What an allocation lacked, and the state of the cache when it failed.

@@ -5,8 +5,8 @@
 
 namespace shunter {
 
-PrefixIndex::PrefixIndex(int pages, bool matches_next_token)
-    : lookahead_(matches_next_token ? 1 : 0), entry_of_page_(pages) {
+PrefixIndex::PrefixIndex(int pages, bool matches_next_token, std::shared_ptr<CacheReport> report)
+    : lookahead_(matches_next_token ? 1 : 0), entry_of_page_(pages), report_(std::move(report)) {
   entries_.reserve(pages + 1);
 }
 
@@ -41,16 +41,20 @@ int PrefixIndex::insertable_pages(int known, int written) const {
 
 PrefixId PrefixIndex::insert(PrefixId parent, TokenView text, int position, int32_t page, int64_t step) {
   if (const Entry* equal = find(parent, text, position)) return equal->cached.prefix;
-  Entry entry{.cached = {page, ++last_prefix_, step},
+  Entry entry{.cached = {page, ++last_prefix_, step, text.page_hashes[position]},
               .parent = parent,
               .salt = std::string(position == 0 ? text.salt : "")};
   std::ranges::copy(tokens_of(text, position), entry.tokens.begin());
   entry_of_page_[page] = entries_.emplace(key_of(text, position), std::move(entry));
+  if (report_) report_->add(text.page_hashes[position], CacheReport::Kind::kPage);
   return last_prefix_;
 }
 
 void PrefixIndex::erase(int32_t page) {
-  if (const auto entry = std::exchange(entry_of_page_[page], std::nullopt)) entries_.erase(*entry);
+  const auto entry = std::exchange(entry_of_page_[page], std::nullopt);
+  if (!entry) return;
+  if (report_) report_->remove((*entry)->second.cached.hash, CacheReport::Kind::kPage);
+  entries_.erase(*entry);
 }
 
 void PrefixIndex::evict(int32_t page) {

@@ -6,6 +6,7 @@
 #include <optional>
 #include <unordered_map>
 
+#include "engine/kv_cache/cache_report.h"
 #include "engine/kv_cache/hashed_tokens.h"
 #include "ops/batch.h"
 
@@ -19,6 +20,7 @@ struct CachedPage {
   int32_t page = 0;
   PrefixId prefix = 0;       // The prefix that ends with this page.
   int64_t written_step = 0;  // The page is complete when this step ends, which may not have happened yet.
+  PageHash hash = 0;
 };
 
 /// Is told of a page that is about to be overwritten. It must not call the cache.
@@ -33,7 +35,7 @@ class PrefixIndex {
  public:
   /// With `matches_next_token`, the token after a page must be equal too. An MTP layer needs that,
   /// because it caches each position under the token that follows it.
-  PrefixIndex(int pages, bool matches_next_token);
+  PrefixIndex(int pages, bool matches_next_token, std::shared_ptr<CacheReport> report = nullptr);
 
   /// The longest run of cached pages that leaves out the last token of `text`.
   [[nodiscard]] std::vector<CachedPage> match(TokenView text) const;
@@ -51,6 +53,9 @@ class PrefixIndex {
   /// Tells the listeners, and then unlists the page. It does nothing for a page that is not listed.
   void evict(int32_t page);
   void add_eviction_listener(EvictionListener listener) { listeners_.push_back(std::move(listener)); }
+
+  /// It has every listed page, and is null if no router reads this cache.
+  [[nodiscard]] CacheReport* report() const { return report_.get(); }
 
   /// The pages that `match` and `probe` have looked up. Tests bound the scheduler's work by it.
   [[nodiscard]] int64_t lookups() const { return lookups_; }
@@ -76,6 +81,7 @@ class PrefixIndex {
   Entries entries_{&memory_};  // It is reserved for every page, so no rehash invalidates the iterators below.
   std::vector<std::optional<Entries::iterator>> entry_of_page_;
   std::vector<EvictionListener> listeners_;
+  std::shared_ptr<CacheReport> report_;
   PrefixId last_prefix_ = 0;
   mutable int64_t lookups_ = 0;
 };

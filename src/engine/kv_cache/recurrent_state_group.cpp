@@ -19,7 +19,7 @@ int64_t RecurrentStateGroup::ready_step(std::span<const CachedPage> prefix) cons
 
 void RecurrentStateGroup::allocate(KvAllocation& allocation, const AllocationRequest& request) {
   allocation.matched_tokens = request.matched_pages * kPageTokens;
-  if (request.reused.empty()) return;
+  if (request.reused.empty() || allocation.receives_state) return;
   const int row = row_of_prefix_.at(request.reused.back().prefix);
   rows_[row].used_step = step_;
   allocation.resume_row = first_row_ + row;
@@ -61,12 +61,16 @@ int RecurrentStateGroup::take(KvAllocation& allocation, TokenView text, int leng
   const PrefixId prefix = pages.back().prefix;
   const auto row = static_cast<int>(oldest - rows_.begin());
   clear(*oldest);
-  *oldest = {prefix, step_, step_};
+  *oldest = {prefix, step_, step_, pages.back().hash};
+  if (CacheReport* report = index_.report()) report->add(oldest->hash, CacheReport::Kind::kSnapshot);
   row_of_prefix_[prefix] = row;
   allocation.snapshots_taken.emplace_back(row, prefix);
   return first_row_ + row;
 }
 
-void RecurrentStateGroup::clear(Row& row) { row_of_prefix_.erase(std::exchange(row.prefix, 0)); }
+void RecurrentStateGroup::clear(Row& row) {
+  if (row_of_prefix_.erase(std::exchange(row.prefix, 0)) == 0) return;
+  if (CacheReport* report = index_.report()) report->remove(row.hash, CacheReport::Kind::kSnapshot);
+}
 
 }  // namespace shunter

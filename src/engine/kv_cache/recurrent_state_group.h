@@ -34,6 +34,7 @@ class RecurrentStateGroup final : public CacheGroup {
     PrefixId prefix = 0;
     int64_t written_step = 0;
     int64_t used_step = 0;
+    PageHash hash = 0;
   };
 
   /// The row to which this step must write the state after `length` tokens, or 0 if it need not or cannot.

@@ -25,6 +25,7 @@ struct KvChunk {
   int32_t first_page = 0;      // The index of pages[0] in the sequence's page table.
   std::vector<int32_t> pages;  // Page numbers in the prefiller's cache.
   int32_t final_length = 0;    // The total of computed tokens in the last chunk, and 0 in the others.
+  int32_t cached_tokens = 0;   // The tokens that came from the prefiller's prefix cache.
 };
 
 /// One rank's report on a transfer.
@@ -37,7 +38,8 @@ struct ConnectorOutput {
   transfer::Bytes address;
   std::vector<PartLayout> layouts;
   std::vector<std::string> settings;
-  HandoffTimeline timeline;  // Set by a prefiller's rank when it finishes.
+  HandoffTimeline timeline;   // Set by a prefiller's rank when it finishes.
+  int32_t cached_tokens = 0;  // Set by a decoder's rank when it finishes, from the completion messages.
 };
 
 /// Receives a connector's outputs, on any thread.

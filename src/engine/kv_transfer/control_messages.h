@@ -32,6 +32,7 @@ struct CompletionMessage {
   TransferId transfer_id = 0;
   int32_t writes = 0;    // The number of writes to this rank. Each carries `transfer_id` as its immediate.
   int32_t complete = 0;  // 0 if the sender stopped before it had written everything.
+  int32_t cached_tokens = 0;  // The tokens that came from the prefiller's prefix cache.
 };
 
 /// The sender answers a refusal, once no write under the claim is in flight and none will be posted. Unlike a

@@ -111,6 +111,7 @@ void KvReceiver::on_completion_message(transfer::Peer sender, const CompletionMe
   IncomingTransfer& incoming = found->second;
   ++incoming.senders_done;
   incoming.writes += done.writes;
+  incoming.cached_tokens = done.cached_tokens;
   incoming.complete = incoming.complete && done.complete != 0;
   await_writes_if_senders_done(done.transfer_id, incoming);
 }
@@ -127,16 +128,21 @@ void KvReceiver::await_writes_if_senders_done(TransferId transfer_id, IncomingTr
 }
 
 void KvReceiver::finish_transfer(TransferId transfer_id, const std::string& failure) {
+  int32_t cached_tokens = 0;
   {
     const std::scoped_lock lock(mutex_);
     const auto ended = transfers_.extract(transfer_id);
     if (!ended) return;
+    cached_tokens = ended.mapped().cached_tokens;
     if (ended.mapped().logged)
       log_warning(setup_.transfer.name, " frees the memory of hand-off ", transfer_id,
                   ": its prefiller has stopped");
   }
-  setup_.listener(
-      {.rank = setup_.cache.shard.rank, .transfer_id = transfer_id, .finished = true, .failure = failure});
+  setup_.listener({.rank = setup_.cache.shard.rank,
+                   .transfer_id = transfer_id,
+                   .finished = true,
+                   .failure = failure,
+                   .cached_tokens = cached_tokens});
 }
 
 void KvReceiver::cut_off(TransferId transfer_id, const std::string& failure) {

@@ -61,6 +61,7 @@ class KvReceiver final : public KvConnector {
     bool logged = false;    // The warning that its memory is held has been logged.
     int senders_done = 0;
     int64_t writes = 0;
+    int32_t cached_tokens = 0;
     bool complete = true;
     bool counting = false;          // All completion messages are in, and only writes are awaited.
     std::optional<Deadline> grace;  // The end of the grace period. Set by an abort.

@@ -234,6 +234,7 @@ void KvSender::end_step(const std::function<bool(size_t)>& finite) {
       require(in_flight_.front().layers_queued == setup_.cache.layers,
               "a step ended with layers unsignalled");
       found->second.computed = true;
+      found->second.cached_tokens = kv_chunk.cached_tokens;
       found->second.timeline.prefilled = found->second.age();
       advance(kv_chunk.transfer_id);
     }
@@ -325,7 +326,8 @@ void KvSender::send_completion_messages(TransferId transfer_id, OutgoingTransfer
     if (target.mapped) target.mapped->memory.reset();
     const CompletionMessage done{.transfer_id = outgoing.reservation.transfer_id,
                                  .writes = target.writes,
-                                 .complete = complete ? 1 : 0};
+                                 .complete = complete ? 1 : 0,
+                                 .cached_tokens = outgoing.cached_tokens};
     // A transfer is usually aborted because its decoder has gone, so the delivery of an incomplete transfer's
     // message is not awaited.
     engine_.send(target.peer, encode(done),

@@ -56,6 +56,7 @@ class KvSender final : public KvConnector {
     std::deque<std::pair<PageCopy, size_t>> queued;  // Unposted writes, each with its row of `timeline`.
     int operations = 0;                              // Writes and completion messages in flight.
     bool finite = true;                              // All its chunks so far were finite.
+    int32_t cached_tokens = 0;
     bool computed = false;
     bool aborted = false;
     bool completion_sent = false;

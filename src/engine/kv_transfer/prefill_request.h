@@ -50,6 +50,6 @@ transfer::Bytes encode(const PrefillRequest& request);
 PrefillRequest decode_prefill_request(transfer::ByteView bytes, const std::vector<std::string>& settings);
 
 /// The protocol's version, which is the first entry of EngineInfo::handoff_settings.
-inline constexpr const char* kHandoffProtocol = "hand-off protocol 6";
+inline constexpr const char* kHandoffProtocol = "hand-off protocol 7";
 
 }  // namespace shunter

@@ -20,6 +20,7 @@ struct FinishedTransfer {
   int32_t dp_rank = 0;
   TransferId transfer_id = 0;
   bool complete = false;
+  int32_t cached_tokens = 0;  // On a decoder: what the prefiller found in its prefix cache.
 };
 
 }  // namespace shunter

@@ -93,7 +93,8 @@ Seconds DpScheduler::wait_for_masks() const {
 }
 
 void DpScheduler::finish_transfer(const FinishedTransfer& finished) {
-  schedulers_.at(finished.dp_rank).finish_transfer(finished.transfer_id, finished.complete);
+  schedulers_.at(finished.dp_rank)
+      .finish_transfer(finished.transfer_id, finished.complete, finished.cached_tokens);
 }
 
 std::vector<TransferCommand> DpScheduler::take_transfer_commands() {

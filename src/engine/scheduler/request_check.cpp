@@ -149,6 +149,7 @@ Sequence check_request(Request request, HashedTokens prompt, const EngineInfo& e
     sequence.text.append(token);
   }
   sequence.priority = request.priority;
+  sequence.max_local_prefill_tokens = request.max_local_prefill_tokens;
   sequence.sampling = sampling_row(params, prompt_length, engine.vocab_size);
   for (const auto& [token, bias] : params.logit_bias) sequence.biases.push_back({token, bias});
   check_bans(params, sequence.max_length - prompt_length, engine.vocab_size);

@@ -1,11 +1,16 @@
 #include "engine/scheduler/role_policy.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "base/integers.h"
 
 namespace shunter {
 namespace {
+
+/// A decoder leaves a continuation to a prefiller if its own steps have so little room that it would need
+/// more than this many.
+constexpr int kMostLocalPrefillSteps = 32;
 
 /// A prefiller computes all but the last token of a prompt, sends the cache to a decoder, and never
 /// samples.
@@ -43,29 +48,30 @@ class PrefillerPolicy final : public RolePolicy {
 };
 
 /// A decoder reserves pages for a prompt and has a prefiller fill them, and does so again after a preemption.
-/// It computes only the last token, unless the request wants the prompt's log-probabilities.
+/// It computes only the last token, unless the request is a short continuation of a cached prefix, or wants
+/// the prompt's log-probabilities.
 class DecoderPolicy final : public RolePolicy {
  public:
-  DecoderPolicy(Seconds prefill_timeout, bool recurrent, SchedulerConnector& connector)
-      : prefill_timeout_(prefill_timeout), recurrent_(recurrent), connector_(connector) {}
+  DecoderPolicy(Seconds prefill_timeout, const Capacity& capacity, const KvCacheManager& cache,
+                SchedulerConnector& connector)
+      : prefill_timeout_(prefill_timeout), capacity_(capacity), cache_(cache), connector_(connector) {}
 
   [[nodiscard]] bool admits_before_step() const override { return true; }
 
   void tighten_limits(AllocationLimits& limits, const Sequence& sequence, int admitted) const override {
     // Pages that a prefiller is filling cannot be preempted, so each other sequence is left one to grow into.
     limits.spare_pages = admitted;
-    // A prompt that runs here has no snapshot to resume from.
-    if (sequence.wants_logits() && recurrent_) limits.max_cached_tokens = 0;
+    limits.receives_state = !sequence.wants_logits() && !is_short_continuation(sequence, admitted);
   }
 
   SequenceState on_admitted(Sequence& sequence) override {
-    if (sequence.wants_logits()) return SequenceState::kRunning;
+    if (!sequence.kv.receives_state) return SequenceState::kRunning;
     // The last token runs here as a step of decoding, with made-up drafts. So sampling never leaves the
     // decoder, and every step can replay a graph.
     const int length = sequence.known_length() - 1;
     const int cached = std::exchange(sequence.scheduled, length);
     sequence.has_sampled = true;
-    if (length == 0 || (cached == length && !recurrent_)) return SequenceState::kRunning;
+    if (length == 0 || (cached == length && !capacity_.recurrent)) return SequenceState::kRunning;
     const auto pages = sequence.kv.pages.begin();
     sequence.remote_kv_due = Deadline(prefill_timeout_);
     connector_.start_load(sequence,
@@ -82,18 +88,28 @@ class DecoderPolicy final : public RolePolicy {
   }
 
  private:
+  [[nodiscard]] bool is_short_continuation(const Sequence& sequence, int admitted) const {
+    const int room = capacity_.step_tokens - admitted * capacity_.decode_width();
+    const int most = std::min(sequence.max_local_prefill_tokens, room * kMostLocalPrefillSteps);
+    if (most <= 0) return false;
+    const int cached = cache_.estimate_cached_tokens(sequence.text.view(), sequence.known_length() - most);
+    // Without recurrent state, a last token alone needs no hand-off either, and runs as a step of decoding.
+    return cached > 0 && (capacity_.recurrent || cached < sequence.known_length() - 1);
+  }
+
   Seconds prefill_timeout_;
-  bool recurrent_;
+  Capacity capacity_;
+  const KvCacheManager& cache_;
   SchedulerConnector& connector_;
 };
 
 }  // namespace
 
-std::unique_ptr<RolePolicy> make_role_policy(const KvTransferSettings& settings, bool recurrent,
+std::unique_ptr<RolePolicy> make_role_policy(const KvTransferSettings& settings, const Capacity& capacity,
                                              const KvCacheManager& cache, SchedulerConnector& connector) {
   if (settings.role == EngineRole::kPrefill) return std::make_unique<PrefillerPolicy>(cache, connector);
   if (settings.role == EngineRole::kDecode)
-    return std::make_unique<DecoderPolicy>(settings.prefill_timeout, recurrent, connector);
+    return std::make_unique<DecoderPolicy>(settings.prefill_timeout, capacity, cache, connector);
   return std::make_unique<RolePolicy>();
 }
 

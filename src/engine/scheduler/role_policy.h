@@ -35,8 +35,8 @@ class RolePolicy {
   }
 };
 
-/// `cache` and `connector` must outlive the policy. `recurrent` says whether the model has recurrent state.
-std::unique_ptr<RolePolicy> make_role_policy(const KvTransferSettings& settings, bool recurrent,
+/// `cache` and `connector` must outlive the policy.
+std::unique_ptr<RolePolicy> make_role_policy(const KvTransferSettings& settings, const Capacity& capacity,
                                              const KvCacheManager& cache, SchedulerConnector& connector);
 
 }  // namespace shunter

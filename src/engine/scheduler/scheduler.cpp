@@ -49,7 +49,7 @@ Scheduler::Scheduler(const Capacity& capacity, const CacheSettings& cache,
     : capacity_(capacity),
       cache_(capacity, cache),
       sequences_(std::move(directory)),
-      policy_(make_role_policy(kv_transfer, capacity.recurrent, cache_, connector_)) {
+      policy_(make_role_policy(kv_transfer, capacity, cache_, connector_)) {
   totals_.accepted_by_position.resize(capacity.drafts);
   for (StepPlan& plan : plans_) plan.chunks.reserve(capacity.sequences);
 }
@@ -98,11 +98,14 @@ std::optional<LateMasks> Scheduler::guide(Guidance guidance) {
                    std::move(sequence->spent_masks)};
 }
 
-void Scheduler::finish_transfer(TransferId transfer_id, bool complete) {
+void Scheduler::finish_transfer(TransferId transfer_id, bool complete, int cached_tokens) {
   Sequence* sequence = connector_.close(transfer_id);
   if (sequence == nullptr) return;
   const bool holds_cache = !is_queued(sequence->state());
   if (!has_ended(sequence->state())) {
+    // The prefiller has computed whatever it lacked, even if the decoder had it.
+    if (complete && sequence->known_length() == sequence->sampling.prompt_length)
+      sequence->cached_prompt_tokens = cached_tokens;
     const SequenceState next = policy_->after_transfer(*sequence, complete);
     if (has_ended(next)) {
       end(*sequence);
@@ -248,7 +251,7 @@ void Scheduler::drop_unmasked_token(Sequence& sequence) {
 
 void Scheduler::commit_pages(Sequence& sequence) {
   // Decoding takes no snapshots, and without one its pages are of no use to others.
-  if (cache_.needs_snapshots() && sequence.has_sampled) return;
+  if (cache_.needs_snapshots() && sequence.has_sampled && !sequence.kv.receives_state) return;
   if (cache_.has_pages_to_commit(sequence.kv, sequence.scheduled))
     cache_.commit(sequence.kv, sequence.text.view(), sequence.scheduled);
 }

@@ -60,8 +60,9 @@ class Scheduler {
   /// Returns the masks if a step in flight needs them. The caller must send them to its ranks.
   std::optional<LateMasks> guide(Guidance guidance);
 
-  /// No rank will touch the transfer's memory again. If it is `complete`, all of the cache has arrived.
-  void finish_transfer(TransferId transfer_id, bool complete);
+  /// No rank will touch the transfer's memory again. If it is `complete`, all of the cache has arrived,
+  /// and the prefiller found `cached_tokens` of it in its prefix cache.
+  void finish_transfer(TransferId transfer_id, bool complete, int cached_tokens = 0);
   /// The caller must fill in their DP rank, and run them before it launches the next step.
   std::vector<TransferCommand> take_transfer_commands() { return connector_.take_commands(); }
 

@@ -16,8 +16,8 @@ KvChunk kv_chunk_of(const Chunk& chunk, int first_wanted) {
       std::max(first_wanted, chunk.new_slot ? 0 : (chunk.length - chunk.token_count) / kPageTokens);
   const int end = std::max(first, last ? ceil_div(chunk.length, kPageTokens) : chunk.length / kPageTokens);
   const auto pages = sequence.kv.pages.begin();
-  return {
-      sequence.transfer_id, sequence.kv.slot, first, {pages + first, pages + end}, last ? chunk.length : 0};
+  return {sequence.transfer_id,         sequence.kv.slot,        first,
+          {pages + first, pages + end}, last ? chunk.length : 0, sequence.cached_prompt_tokens.value_or(0)};
 }
 
 /// Most rows need only their chunk, and leave their sequence out of the CPU's cache.
@@ -52,7 +52,7 @@ void visit_scheduler_output(auto& fields, auto& scheduled) {
               [&](auto& one) { fields(one.slot, one.sampling, one.tokens, one.biases, one.decodes); });
   fields.each(scheduled.masks, [&](auto& one) { visit_masks(fields, one); });
   fields.each(scheduled.kv_chunks, [&](auto& one) {
-    fields(one.transfer_id, one.slot, one.first_page, one.pages, one.final_length);
+    fields(one.transfer_id, one.slot, one.first_page, one.pages, one.final_length, one.cached_tokens);
   });
 }
 

@@ -253,7 +253,7 @@ AllocationLimits Scheduler::limits_for(const Sequence& sequence) const {
 }
 
 bool Scheduler::decodes(const Sequence& sequence) const {
-  return sequence.backlog() == 1 && (capacity_.drafts == 0 || sequence.has_sampled);
+  return sequence.backlog() == 1 && (sequence.has_sampled || (capacity_.drafts == 0 && sequence.on_device));
 }
 
 void Scheduler::add_chunk(StepPlan& plan, Sequence& sequence, int step_tokens) {

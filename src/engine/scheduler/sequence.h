@@ -104,6 +104,7 @@ class Sequence {
   std::vector<LogitBias> biases;
   std::vector<int32_t> stop_tokens;
   int priority = 0;
+  int max_local_prefill_tokens = 0;
   int64_t arrival = 0;        // Its place among its DP rank's arrivals.
   int64_t arrival_step = 0;   // It counts the steps of all DP ranks together.
   int cached_on_arrival = 0;  // An estimate of what its DP rank had of the prompt.

@@ -50,7 +50,7 @@ int64_t choose_cache_bytes(const CacheSettings& cache, bool on_gpu, int64_t spar
 /// cache.
 int64_t choose_snapshots(const CacheSettings& cache, int sequences, int64_t cache_bytes,
                          int64_t state_bytes) {
-  if (state_bytes == 0 || !cache.prefix_caching || !cache.state_snapshots) return 0;
+  if (state_bytes == 0 || !cache.prefix_caching) return 0;
   return std::clamp<int64_t>(cache_bytes / 4 / state_bytes, 2, int64_t{4} * sequences);
 }
 
@@ -65,7 +65,7 @@ bool has_fixed_exchange_cost(const EngineSettings& settings) {
 int graph_chunk_tokens(const EngineSettings& settings, const ModelPlan& model) {
   // A graph runs MLA in the absorbed form, which for a longer chunk is slower than the expanded one.
   constexpr int kLongestAbsorbedChunk = 192;
-  if (settings.kv_transfer.role != EngineRole::kBoth || has_fixed_exchange_cost(settings)) return 0;
+  if (settings.kv_transfer.role == EngineRole::kPrefill || has_fixed_exchange_cost(settings)) return 0;
   return model.shape().latent > 0 ? kLongestAbsorbedChunk : settings.scheduler.max_num_batched_tokens;
 }
 

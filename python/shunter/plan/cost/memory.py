@@ -44,7 +44,7 @@ def divide(
     buffers = _communication_bytes(shard, cluster, limits)
     spare = allowed_bytes - shard.weight_bytes - working - buffers
     states = limits.sequences
-    if shard.state_bytes and limits.role != Role.decode:  # Prefix caching keeps snapshots of the state.
+    if shard.state_bytes:  # Prefix caching keeps snapshots of the state.
         states += min(max(int(spare / shard.state_bytes - states) // 4, 2), 4 * limits.sequences)
     pages = (spare - states * shard.state_bytes) // shard.page_bytes
     kv_tokens = min(max(int(pages), 0) * shard.page_tokens, MAX_KV_TOKENS)

@@ -57,7 +57,6 @@ TEST(Options, DefaultsFollowTheDeviceAndTheRole) {
   const EngineSettings decoder =
       resolve_settings({.device = "cpu", .num_speculative_tokens = 1, .role = EngineRole::kDecode});
   EXPECT_EQ(decoder.scheduler.max_num_batched_tokens, 2 * 64);
-  EXPECT_FALSE(decoder.cache.state_snapshots);
 
   const EngineSettings prefiller =
       resolve_settings({.device = "cpu", .enable_dbo = true, .role = EngineRole::kPrefill});

@@ -59,8 +59,8 @@ Bytes encoded(const auto& value) {
 template <typename Record>
 class WireTest : public testing::Test {};
 
-using Records =
-    testing::Types<Request, Output, HandoffEvent, AcceptedOrder, EngineInfo, EngineStats, EngineLoad>;
+using Records = testing::Types<Request, Output, HandoffEvent, AcceptedOrder, EngineInfo, EngineStats,
+                               EngineLoad, CacheChanges>;
 TYPED_TEST_SUITE(WireTest, Records);
 
 TYPED_TEST(WireTest, EveryFieldCrosses) {
