@@ -31,6 +31,7 @@ class DryRun final : public Ops, public Collectives {
   void mla(const Mla& /*op*/) override {}
   void gather_latents(const GatherLatents& /*op*/) override {}
   void expanded_mla(const ExpandedMla& /*op*/) override {}
+  void sparse_attention(const SparseAttention& /*op*/) override {}
   void select_keys(const SelectKeys& /*op*/) override {}
   void gather_lists(const GatherLists& /*op*/) override {}
   void gated_delta_rule(const GatedDeltaRule& /*op*/) override {}

@@ -47,13 +47,24 @@ void attend_absorbed(const Step& step, const MlaAttend& op, const Batch& batch) 
                            .groups = by_head.groups,
                            .rows = head_rows};
   step.ops.split_queries(split);
-  step.ops.mla({.batch = batch,
-                .queries = by_token(
-                    linear(step, {.input = {split.nope}, .weight = op.key_absorption, .grouping = by_head})),
-                .rope_queries = by_token(split.rope),
-                .cache = op.cache,
-                .scale = op.scale,
-                .out = by_token(attended)});
+  const Tensor queries =
+      by_token(linear(step, {.input = {split.nope}, .weight = op.key_absorption, .grouping = by_head}));
+  if (op.chosen) {
+    const RowLists chosen =
+        op.chosen.of_tokens(batch.skipped_tokens - step.batch.skipped_tokens, batch.token_count);
+    step.ops.sparse_attention({.queries = queries,
+                               .rope_queries = by_token(split.rope),
+                               .tables = {{{op.cache.latents, op.cache.rope_keys, chosen}}},
+                               .scale = op.scale,
+                               .out = {by_token(attended)}});
+  } else {
+    step.ops.mla({.batch = batch,
+                  .queries = queries,
+                  .rope_queries = by_token(split.rope),
+                  .cache = op.cache,
+                  .scale = op.scale,
+                  .out = by_token(attended)});
+  }
 
   // The queries' memory has room for what follows, including a result to quantise, which no dry run has.
   step.scratch->rewind(before_queries);
@@ -158,7 +169,8 @@ std::vector<MlaRun> plan_mla(const Step& step, const MlaAttend& op) {
   std::vector<MlaRun> runs;
   for (int index = 0; index < batch.span_count(); ++index) {
     const Span& span = batch.host_spans[index];
-    const bool expands = has_room && index >= batch.decode_count && span.length > 0 &&
+    const bool sees_all = !op.chosen || span.length <= op.chosen.rows.size(1);
+    const bool expands = has_room && index >= batch.decode_count && span.length > 0 && sees_all &&
                          step.ops.expands_mla({.span = span,
                                                .heads = heads_of(op),
                                                .nope_dim = op.key_absorption.columns(),

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "ops/residual_stream.h"
+#include "ops/sparse_attention.h"
 
 namespace shunter {
 
@@ -19,6 +20,9 @@ struct MlaAttend {
   Matrix value_proj;      // [H, V, C]. To be expanded, V is a multiple of kScaleBlock.
   float scale = 1;
   LinearInput out;  // [T, H * V], either ACT or quantised
+  // Optional: the cache rows that each token attends to, [T, k]. A token with a context of at most k tokens
+  // lists them all, so a span of such tokens may take either form. Any other span is absorbed.
+  RowLists chosen;
 };
 
 /// Consecutive spans that take one form.

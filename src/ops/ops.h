@@ -26,6 +26,7 @@ namespace shunter {
 
 struct GatherLists;
 struct SelectKeys;
+struct SparseAttention;
 
 /// Queues ops on one stream. No op allocates device memory or waits, so all of them can be captured.
 class Ops {
@@ -62,6 +63,7 @@ class Ops {
   virtual void expanded_mla(const ExpandedMla& op) = 0;
   virtual void select_keys(const SelectKeys& op) = 0;
   virtual void gather_lists(const GatherLists& op) = 0;
+  virtual void sparse_attention(const SparseAttention& op) = 0;
   virtual void gated_delta_rule(const GatedDeltaRule& op) = 0;
   virtual void fetch_masks(const FetchMasks& op) = 0;
   virtual void sample(const Sample& op) = 0;

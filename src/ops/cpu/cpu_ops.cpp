@@ -49,6 +49,7 @@ class CpuOps final : public Ops {
   void mla(const Mla& op) override { cpu::mla(workers_, op); }
   void gather_latents(const GatherLatents& op) override { cpu::gather_latents(workers_, op); }
   void expanded_mla(const ExpandedMla& op) override { cpu::expanded_mla(workers_, op); }
+  void sparse_attention(const SparseAttention& op) override { cpu::sparse_attention(workers_, op); }
   void select_keys(const SelectKeys& op) override { cpu::select_keys(workers_, op); }
   void gather_lists(const GatherLists& op) override { cpu::gather_lists(op); }
   void gated_delta_rule(const GatedDeltaRule& op) override { cpu::gated_delta_rule(workers_, op); }

@@ -25,6 +25,7 @@ void split_queries(Workers& workers, const SplitQueries& op);
 void mla(Workers& workers, const Mla& op);
 void gather_latents(Workers& workers, const GatherLatents& op);
 void expanded_mla(Workers& workers, const ExpandedMla& op);
+void sparse_attention(Workers& workers, const SparseAttention& op);
 void gated_delta_rule(Workers& workers, const GatedDeltaRule& op);
 void sample(Workers& workers, const Sample& op);
 void fill_random(Workers& workers, const FillRandom& op);

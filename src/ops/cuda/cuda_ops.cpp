@@ -92,6 +92,9 @@ class CudaOps final : public Ops, public AttentionChoice {
     }
     blackwell_attention_.expanded_mla(op);
   }
+  void sparse_attention(const SparseAttention& /*op*/) override {
+    throw InvalidInput("no CUDA sparse attention");
+  }
   void select_keys(const SelectKeys& /*op*/) override { throw InvalidInput("no CUDA indexer"); }
   void gather_lists(const GatherLists& /*op*/) override { throw InvalidInput("no CUDA indexer"); }
   void fetch_masks(const FetchMasks& op) override { cuda::fetch_masks(queue(), op); }
