@@ -72,6 +72,14 @@ struct IndexerConfig {
   bool drafts_share_choice = false;
 };
 
+/// The sizes of DeepSeek-V4's attention to a sliding window and to compressed entries.
+struct CompressedConfig {
+  int64_t window = 0;  // It is 0 in a model without it.
+  int64_t query_rank = 0;
+  int64_t output_groups = 0;  // The heads' results are projected in this many groups, each to `output_rank`.
+  int64_t output_rank = 0;
+};
+
 struct ExpertsConfig {
   int64_t count = 0;
   int64_t top_k = 0;
@@ -97,6 +105,7 @@ struct DecoderConfig {
   MlaConfig mla;
   IndexerConfig indexer;
   GdnConfig gdn;
+  CompressedConfig compressed;
   ExpertsConfig experts;
   int64_t dense_width = 0;  // The width of the dense MLPs.
   float norm_offset = 0;    // This is added to the stored weights of the norms.

@@ -34,6 +34,7 @@ class DryRun final : public Ops, public Collectives {
   void sparse_attention(const SparseAttention& /*op*/) override {}
   void select_keys(const SelectKeys& /*op*/) override {}
   void gather_lists(const GatherLists& /*op*/) override {}
+  void compress_and_cache(const CompressAndCache& /*op*/) override {}
   void gated_delta_rule(const GatedDeltaRule& /*op*/) override {}
   void fetch_masks(const FetchMasks& /*op*/) override {}
   void sample(const Sample& /*op*/) override {}

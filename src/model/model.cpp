@@ -114,13 +114,14 @@ ModelShape ModelPlan::shape() const {
           .top_k = config.experts.top_k,
           .vocabulary = config.vocabulary,
           .latent = config.mla.rank,
-          .query_rank = config.mla.query_rank,
+          .query_rank = std::max(config.mla.query_rank, config.compressed.query_rank),
           .rotated = 2 * std::ssize(config.rope.frequencies),
           .indexer_heads = config.indexer.heads,
           .indexer_dim = config.indexer.head_dim,
           .indexer_top_k = config.indexer.top_k,
           .gdn_key_dim = config.gdn.key_dim,
-          .gdn_value_dim = config.gdn.value_dim};
+          .gdn_value_dim = config.gdn.value_dim,
+          .window = config.compressed.window};
 }
 
 CacheSize ModelPlan::cache_size(int64_t pages, int64_t states) const {

@@ -15,6 +15,7 @@ inline constexpr int kMlaExpandedDim = 128;  // The nope and value channels of a
 inline constexpr int kMaxQueryRank = 4096;
 inline constexpr int kIndexerDim = 128;
 inline constexpr int kMaxIndexerTopK = 2048;
+inline constexpr int kWindowHeadDim = 512;  // DeepSeek-V4's one row a token, with its rope channels.
 inline constexpr int kGdnHeadDim = 128;
 
 }  // namespace shunter::cuda

@@ -19,7 +19,12 @@ inline void require_within_limits(const ModelShape& shape) {
                         "the CUDA back end takes latents of ", kMlaLatentDim, " + ", kMlaRopeDim,
                         " channels, but this model has ", shape.latent, " + ", shape.head_dim,
                         "; use --device cpu");
-  require<InvalidInput>(shape.head_dim == 64 || shape.head_dim == 128 || shape.head_dim == 256,
+  const bool has_window = shape.window > 0;
+  require<InvalidInput>(!has_window || (shape.head_dim == kWindowHeadDim && shape.rotated == kMlaRopeDim),
+                        "the CUDA back end takes compressed attention with a head_dim of ", kWindowHeadDim,
+                        " and a qk_rope_head_dim of ", kMlaRopeDim, ", but this model has ", shape.head_dim,
+                        " and ", shape.rotated, "; use --device cpu");
+  require<InvalidInput>(has_window || shape.head_dim == 64 || shape.head_dim == 128 || shape.head_dim == 256,
                         "the CUDA back end takes a head_dim of 64, 128 or 256, but this model has ",
                         shape.head_dim, "; use --device cpu");
   require<InvalidInput>(shape.rotated % 16 == 0,
@@ -33,7 +38,7 @@ inline void require_within_limits(const ModelShape& shape) {
   require<InvalidInput>(shape.hidden % 16 == 0, "the hidden size must be a multiple of 16, but is ",
                         shape.hidden);
   require_at_most("a hidden size", shape.hidden, kMaxHidden);
-  if (shape.latent == 0) {
+  if (shape.latent == 0 && !has_window) {
     require_at_most("a ratio of heads to KV heads", shape.heads / shape.kv_heads, kMaxHeadsPerKvHead);
   } else {
     require_at_most("a number of heads", shape.heads, kMaxExperts);

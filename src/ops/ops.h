@@ -28,6 +28,8 @@ struct GatherLists;
 struct SelectKeys;
 struct SparseAttention;
 
+struct CompressAndCache;
+
 /// Queues ops on one stream. No op allocates device memory or waits, so all of them can be captured.
 class Ops {
  public:
@@ -64,6 +66,7 @@ class Ops {
   virtual void select_keys(const SelectKeys& op) = 0;
   virtual void gather_lists(const GatherLists& op) = 0;
   virtual void sparse_attention(const SparseAttention& op) = 0;
+  virtual void compress_and_cache(const CompressAndCache& op) = 0;
   virtual void gated_delta_rule(const GatedDeltaRule& op) = 0;
   virtual void fetch_masks(const FetchMasks& op) = 0;
   virtual void sample(const Sample& op) = 0;

@@ -20,6 +20,7 @@ bool splits(const DecoderConfig& config, int64_t ways) {
   const AttentionConfig& attention = config.attention;
   return heads_split(attention.heads, attention.kv_heads, attention.head_dim, ways) &&
          heads_split(config.gdn.value_heads, config.gdn.key_heads, config.gdn.value_dim, ways) &&
+         heads_split(attention.heads, config.compressed.output_groups, attention.head_dim, ways) &&
          (config.dense_width == 0 || config.dense_width >= ways * kWidthMultiple) &&
          (config.experts.shared_width == 0 || config.experts.shared_width >= ways * kWidthMultiple) &&
          (config.experts.count == 0 || config.experts.count >= ways) &&
@@ -58,6 +59,7 @@ void require_fit(const Layout& layout, const DecoderConfig& config) {
       config.gdn.value_heads > 0 ? text(", ", config.gdn.value_heads, " linear-attention heads on ",
                                         config.gdn.key_heads, " key heads")
                                  : "",
+      config.compressed.window > 0 ? text(" in ", config.compressed.output_groups, " output groups") : "",
       experts > 0 ? text(", ", experts, " experts") : "", " and ",
       config.mla.rank > 0 ? "latent attention" : text(config.attention.kv_heads, " KV heads"),
       ", it must be one of ", sizes);

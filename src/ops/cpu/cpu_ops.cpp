@@ -5,6 +5,7 @@
 
 #include "base/check.h"
 #include "device/cpu/cpu_stream.h"
+#include "ops/cpu/compressor.h"
 #include "ops/cpu/indexer.h"
 #include "ops/cpu/kernels.h"
 
@@ -47,6 +48,7 @@ class CpuOps final : public Ops {
   void mla_rope_and_cache(const MlaRopeAndCache& op) override { cpu::mla_rope_and_cache(workers_, op); }
   void split_queries(const SplitQueries& op) override { cpu::split_queries(workers_, op); }
   void mla(const Mla& op) override { cpu::mla(workers_, op); }
+  void compress_and_cache(const CompressAndCache& op) override { cpu::compress_and_cache(workers_, op); }
   void gather_latents(const GatherLatents& op) override { cpu::gather_latents(workers_, op); }
   void expanded_mla(const ExpandedMla& op) override { cpu::expanded_mla(workers_, op); }
   void sparse_attention(const SparseAttention& op) override { cpu::sparse_attention(workers_, op); }

@@ -4,6 +4,7 @@
 
 #include "device/cuda/built_for.h"
 #include "ops/attention_backend.h"
+#include "ops/cuda/attention/compressor/compressor.h"
 #include "ops/cuda/attention/mla/mla_form.h"
 #include "ops/cuda/blackwell_attention.h"
 #include "ops/cuda/gemm/selector/selector.h"
@@ -85,6 +86,7 @@ class CudaOps final : public Ops, public AttentionChoice {
     }
     mla_portable(queue(), op, attention_scratch_.get());
   }
+  void compress_and_cache(const CompressAndCache& op) override { cuda::compress_and_cache(queue(), op); }
   void gather_latents(const GatherLatents& op) override { cuda::gather_latents(queue(), op); }
   void expanded_mla(const ExpandedMla& op) override {
     if constexpr (kBuiltForHopper) {
