@@ -40,6 +40,8 @@ class DryRun final : public Ops, public Collectives {
   void sample(const Sample& /*op*/) override {}
   void resume_spans(const ResumeSpans& /*op*/) override {}
   void accept_drafts(const AcceptDrafts& /*op*/) override {}
+  void ngram_drafts(const NgramDrafts& /*op*/) override {}
+  void save_states(const SaveStates& /*op*/) override {}
   void fill_random(const FillRandom& /*op*/) override {}
   void read_through(const Tensor& /*memory*/) override {}
 

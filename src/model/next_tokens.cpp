@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "device/trace_range.h"
+#include "ops/speculation.h"
 
 namespace shunter {
 namespace {

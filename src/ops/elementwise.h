@@ -27,6 +27,8 @@ struct LocateTokens {
   Tensor cache_rows;   // out, I32 [T]: page * kPageTokens + the offset within it; -1 for padding
   Tensor last_tokens;  // out, I32 [scored rows]: the activation row of each
   int ahead = 0;       // Takes the ids from this many positions further on.
+  // out, optional, I32 [T]: `positions`, with -1 for `Span::unused_drafts` too, so that they reach no expert.
+  Tensor routed_positions;
 };
 
 /// out[i] = scale * table[indices[i]]

@@ -5,7 +5,6 @@
 
 #include "device/device.h"
 #include "ops/elementwise.h"
-#include "ops/gdn.h"
 #include "ops/gemm.h"
 #include "ops/gqa.h"
 #include "ops/mla.h"
@@ -13,7 +12,6 @@
 #include "ops/routing.h"
 #include "ops/sample.h"
 #include "ops/sampling.h"
-#include "ops/speculation.h"
 
 // What a back end implements. Each op has one struct of arguments, in a header for its kind. Model code
 // reaches the GEMMs, the norms between blocks and the routing ops only through linear.h and moe.h.
@@ -29,6 +27,12 @@ struct SelectKeys;
 struct SparseAttention;
 
 struct CompressAndCache;
+
+struct AcceptDrafts;
+struct GatedDeltaRule;
+struct NgramDrafts;
+struct ResumeSpans;
+struct SaveStates;
 
 /// Queues ops on one stream. No op allocates device memory or waits, so all of them can be captured.
 class Ops {
@@ -72,6 +76,8 @@ class Ops {
   virtual void sample(const Sample& op) = 0;
   virtual void resume_spans(const ResumeSpans& op) = 0;
   virtual void accept_drafts(const AcceptDrafts& op) = 0;
+  virtual void ngram_drafts(const NgramDrafts& op) = 0;
+  virtual void save_states(const SaveStates& op) = 0;
   virtual void fill_random(const FillRandom& op) = 0;
   /// Reads every byte of a dense tensor once, as fast as the device can. Timing it gives the bandwidth floor.
   virtual void read_through(const Tensor& memory) = 0;

@@ -13,6 +13,7 @@ namespace shunter {
 struct SpeculationState {
   int32_t length;  // The number of verified tokens.
   int32_t accepted;
+  int32_t drafts;  // The number of drafts that follow the verified tokens.
 };
 
 /// Gives each decode span that is not padding its true `length` and `accepted`.
@@ -90,7 +91,7 @@ class Acceptance {
     }
     tokens[accepted] = sampled[accepted].token;
     for (int later = accepted + 1; later <= drafts; ++later) sampled[later].token = -1;
-    speculation_states_[span.slot] = {first + accepted + 1, accepted};
+    speculation_states_[span.slot] = {first + accepted + 1, accepted, 0};
     return drafts - accepted;
   }
 

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "device/trace_range.h"
+#include "ops/speculation.h"
 
 namespace shunter {
 namespace {

@@ -1,4 +1,5 @@
 #include "engine/worker/step_buffers.h"
+#include "ops/speculation.h"
 
 #include <cstddef>
 

@@ -3,6 +3,7 @@
 #include "checkpoint/config.h"
 #include "model/layers/block.h"
 #include "model/weights/module.h"
+#include "ops/gdn.h"
 
 namespace shunter {
 

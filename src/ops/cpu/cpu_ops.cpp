@@ -6,6 +6,7 @@
 #include "base/check.h"
 #include "device/cpu/cpu_stream.h"
 #include "ops/cpu/compressor.h"
+#include "ops/cpu/drafts.h"
 #include "ops/cpu/indexer.h"
 #include "ops/cpu/kernels.h"
 
@@ -70,6 +71,8 @@ class CpuOps final : public Ops {
     }
   }
   void sample(const Sample& op) override { cpu::sample(workers_, op); }
+  void ngram_drafts(const NgramDrafts& op) override { cpu::ngram_drafts(workers_, op); }
+  void save_states(const SaveStates& op) override { cpu::save_states(workers_, op); }
   void fill_random(const FillRandom& op) override { cpu::fill_random(workers_, op); }
   void read_through(const Tensor& memory) override { cpu::read_through(workers_, memory); }
 

@@ -8,6 +8,7 @@
 #include "ops/cpu/elements.h"
 #include "ops/cpu/kernels.h"
 #include "ops/cpu/simd/multiply.h"
+#include "ops/gdn.h"
 
 namespace shunter::cpu {
 namespace {

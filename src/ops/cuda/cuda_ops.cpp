@@ -8,7 +8,9 @@
 #include "ops/cuda/attention/mla/mla_form.h"
 #include "ops/cuda/blackwell_attention.h"
 #include "ops/cuda/gemm/selector/selector.h"
+#include "ops/cuda/sampling/drafts.h"
 #include "ops/cuda_support.h"
+#include "ops/gdn.h"
 
 namespace shunter::cuda {
 namespace {
@@ -68,6 +70,8 @@ class CudaOps final : public Ops, public AttentionChoice {
   void gate_rows(const GateRows& op) override { cuda::gate_rows(queue(), op); }
   void resume_spans(const ResumeSpans& op) override { cuda::resume_spans(queue(), op); }
   void accept_drafts(const AcceptDrafts& op) override { cuda::accept_drafts(queue(), op); }
+  void ngram_drafts(const NgramDrafts& op) override { cuda::ngram_drafts(queue(), op); }
+  void save_states(const SaveStates& op) override { cuda::save_states(queue(), op); }
   void quantize(const Quantize& op) override { cuda::quantize(queue(), op); }
   void gemm(const Gemm& op) override { gemms_.run(op); }
   void fused_gemv(const FusedGemv& op) override { gemms_.run(op); }

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "ops/speculation.h"
 #include "support/backend.h"
 
 namespace shunter::test {
