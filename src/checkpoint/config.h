@@ -1,11 +1,13 @@
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <filesystem>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "base/scoring.h"
 #include "base/tensor.h"
 #include "checkpoint/json.h"
 #include "checkpoint/rope.h"
@@ -86,11 +88,32 @@ struct ExpertsConfig {
   int64_t width = 0;
   bool renormalize = true;  // Whether the weights of a token's chosen experts are made to sum to 1.
   float scale = 1;          // The factor on those weights (routed_scaling_factor).
-  // Whether routing is DeepSeek's, with its bias and its groups, in place of a softmax.
-  bool sigmoid = false;
+  Scoring scoring =
+      Scoring::kSoftmax;  // With any other, routing is DeepSeek's, with its bias and its groups.
   int64_t groups = 1;
   int64_t kept_groups = 1;
   int64_t shared_width = 0;  // The width of the shared expert, or 0 if there is none.
+  float swiglu_limit = INFINITY;
+  int64_t hashed_layers = 0;  // In this many first layers, a table gives each token id's experts.
+};
+
+/// Hyper-connections, which give a token several residual streams.
+struct HyperConfig {
+  int64_t streams = 1;     // hc_mult. It is 1 in a model without them.
+  int64_t iterations = 0;  // Of Sinkhorn's normalisation.
+  float epsilon = 0;
+};
+
+/// The parts of tensor names that differ between publishers.
+struct TensorNames {
+  const char* embeddings = "embed_tokens";
+  const char* head = "lm_head";
+  const char* attention_norm = "input_layernorm";
+  const char* feed_forward_norm = "post_attention_layernorm";
+  const char* gate = "gate_proj";
+  const char* up = "up_proj";
+  const char* down = "down_proj";
+  const char* router_bias = "e_score_correction_bias";
 };
 
 struct DecoderConfig {
@@ -112,6 +135,8 @@ struct DecoderConfig {
   float embedding_scale = 1;
   float residual_scale = 1;
   float logit_scale = 1;
+  HyperConfig hyper;
+  TensorNames names;
 };
 
 DecoderConfig read_decoder_config(const Json& config, const Defaults& defaults = {});

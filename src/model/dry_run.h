@@ -16,6 +16,7 @@ class DryRun final : public Ops, public Collectives {
   void locate_tokens(const LocateTokens& /*op*/) override {}
   void gather_rows(const GatherRows& /*op*/) override {}
   void add_rms_norm(const AddRmsNorm& /*op*/) override {}
+  void hyper_connect(const HyperConnect& /*op*/) override {}
   void gate_rows(const GateRows& /*op*/) override {}
   void quantize(const Quantize& /*op*/) override {}
   void gemm(const Gemm& /*op*/) override {}
@@ -47,6 +48,7 @@ class DryRun final : public Ops, public Collectives {
 
   [[nodiscard]] Tensor all_reduce_buffer(const Tensor& spare) const override { return spare; }
   void all_reduce_add_norm(const AddRmsNorm& /*op*/) override {}
+  void all_reduce(const Update& /*update*/, const Tensor& /*out*/) override {}
   void dispatch_send(const DpMetadata& /*dp*/, const DispatchBuffer& /*buffer*/) override {}
   Tensor dispatch_receive(const DpMetadata& /*dp*/, const ExpertInput& input) override {
     return input.rows.values;

@@ -9,6 +9,14 @@ namespace {
 constexpr std::array kPayloads{comm::Payload::kPlain, comm::Payload::kFp8, comm::Payload::kMxFp8,
                                comm::Payload::kMxFp4, comm::Payload::kNvFp4};
 
+comm::Partial partial_of(const Update& update, int64_t tokens) {
+  return {.tokens = static_cast<int>(tokens),
+          .rows = update.rows.data(),
+          .weights = update.weights.data<float>(),
+          .top_k = update.weights ? static_cast<int>(update.weights.size(1)) : 1,
+          .add = update.shared.data()};
+}
+
 }  // namespace
 
 GroupCollectives::GroupCollectives(const comm::Group& group, const ModelPlan& model, const Ops& ops,
@@ -61,11 +69,7 @@ Tensor GroupCollectives::all_reduce_buffer(const Tensor& spare) const {
 
 void GroupCollectives::all_reduce_add_norm(const AddRmsNorm& op) {
   const Update& update = op.update;
-  all_reduce_->sum_add_norm({.tokens = static_cast<int>(op.residual.size(0)),
-                             .rows = update.rows.data(),
-                             .weights = update.weights.data<float>(),
-                             .top_k = update.weights ? static_cast<int>(update.weights.size(1)) : 1,
-                             .add = update.shared.data()},
+  all_reduce_->sum_add_norm(partial_of(update, op.residual.size(0)),
                             {.residual = op.residual.data(),
                              .scale = update.scale,
                              .weight = op.weight.data<float>(),
@@ -74,6 +78,10 @@ void GroupCollectives::all_reduce_add_norm(const AddRmsNorm& op) {
                              .codes = op.quantized.values.data(),
                              .scales = op.quantized.scales.data<float>()},
                             stream_);
+}
+
+void GroupCollectives::all_reduce(const Update& update, const Tensor& out) {
+  all_reduce_->sum(partial_of(update, out.size(0)), out.data(), stream_);
 }
 
 void GroupCollectives::dispatch_send(const DpMetadata& dp, const DispatchBuffer& buffer) {

@@ -32,6 +32,7 @@ class GroupCollectives final : public Collectives {
 
   [[nodiscard]] Tensor all_reduce_buffer(const Tensor& spare) const override;
   void all_reduce_add_norm(const AddRmsNorm& op) override;
+  void all_reduce(const Update& update, const Tensor& out) override;
   void dispatch_send(const DpMetadata& dp, const DispatchBuffer& buffer) override;
   Tensor dispatch_receive(const DpMetadata& dp, const ExpertInput& input) override;
   void combine_send(const DpMetadata& dp) override;

@@ -121,7 +121,8 @@ ModelShape ModelPlan::shape() const {
           .indexer_top_k = config.indexer.top_k,
           .gdn_key_dim = config.gdn.key_dim,
           .gdn_value_dim = config.gdn.value_dim,
-          .window = config.compressed.window};
+          .window = config.compressed.window,
+          .streams = config.hyper.streams};
 }
 
 CacheSize ModelPlan::cache_size(int64_t pages, int64_t states) const {

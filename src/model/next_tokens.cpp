@@ -61,21 +61,25 @@ void predict_prompts(const Decoder& decoder, const Step& step, const Sampler& sa
 
 /// A draft is drawn with the settings and the noise that its position's own sample will have. So even at a
 /// high temperature the two agree about as often as their distributions overlap.
-void draft_tokens(const Decoder& decoder, Step step, const Sampler& sampler, const Tensor& hidden,
+void draft_tokens(const Decoder& decoder, Step step, const Sampler& sampler, const Tensor& state,
                   const AcceptDrafts& accepted) {
   const TraceRange range("MTP drafts");
   const Batch checked = step.batch;
   const int spans = checked.span_count();
   // This pass covers every token, since the MTP layer has a cache of its own to fill.
-  const Tensor drafted = decoder.draft(step, sampler.history, hidden);
-  Tensor last = pick_rows(step, drafted, accepted.last_tokens, step.buffer(spans, hidden.size(1)));
+  const Stack::Result drafted = decoder.draft(step, sampler.history, state);
+  const auto last_rows = [&](const Tensor& rows) {
+    return pick_rows(step, rows, accepted.last_tokens, step.buffer(spans, rows.size(1)));
+  };
+  Stack::Result last{last_rows(drafted.hidden)};
+  last.state = drafted.state.data() == drafted.hidden.data() ? last.hidden : last_rows(drafted.state);
 
   step.dp_metadata = {.tokens = step.dp_metadata.spans};
   for (int64_t draft = 0; draft < checked.decode_width - 1; ++draft) {
     step.batch = {accepted.draft_spans.slice(0, draft * spans, spans), checked.pages, spans, spans};
-    if (draft > 0) last = decoder.draft(step, sampler.history, last);
+    if (draft > 0) last = decoder.draft(step, sampler.history, last.state);
     const Tensor out = sampler.out.slice(0, checked.scored_count() + draft * spans, spans);
-    sample(decoder, step, sampler, last,
+    sample(decoder, step, sampler, last.hidden,
            {.spans = step.batch.spans, .settings = sampler.settings, .out = out, .ahead = 1});
   }
 }
@@ -86,7 +90,7 @@ void queue_next_tokens(const Decoder& decoder, const Step& step, const Sampler& 
   const Batch& batch = step.batch;
   const int64_t drafts = batch.decode_width - 1;
   if (drafts > 0) step.ops.resume_spans({batch, sampler.speculation_states});
-  const auto [hidden, last_tokens] = decoder.forward(step, sampler.history);
+  const auto [hidden, state, last_tokens] = decoder.forward(step, sampler.history);
   predict_prompts(decoder, step, sampler, hidden);
   // Masks are fetched after the model, so that the host can compute them while it runs.
   if (sampler.masks)
@@ -113,7 +117,7 @@ void queue_next_tokens(const Decoder& decoder, const Step& step, const Sampler& 
                             .last_tokens = step.scratch->take(DType::kI32, {batch.span_count()}),
                             .draft_spans = step.scratch->take_records<Span>(drafts * batch.span_count())};
   step.ops.accept_drafts(accept);
-  draft_tokens(decoder, step, sampler, hidden, accept);
+  draft_tokens(decoder, step, sampler, state, accept);
 }
 
 }  // namespace shunter

@@ -37,6 +37,8 @@ class Collectives {
   [[nodiscard]] virtual Tensor all_reduce_buffer(const Tensor& spare) const = 0;
   /// Runs the op with its update first summed over the TP ranks.
   virtual void all_reduce_add_norm(const AddRmsNorm& op) = 0;
+  /// Writes the update's sum over the TP ranks, before its scale, to `out`, which may be `all_reduce_buffer`.
+  virtual void all_reduce(const Update& update, const Tensor& out) = 0;
 
   // The all-to-all between DP ranks is these four calls in order. Those of two micro-batches may alternate.
   virtual void dispatch_send(const DpMetadata& dp, const DispatchBuffer& buffer) = 0;

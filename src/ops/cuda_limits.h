@@ -17,5 +17,6 @@ inline constexpr int kIndexerDim = 128;
 inline constexpr int kMaxIndexerTopK = 2048;
 inline constexpr int kWindowHeadDim = 512;  // DeepSeek-V4's one row a token, with its rope channels.
 inline constexpr int kGdnHeadDim = 128;
+inline constexpr int kHyperStreams = 4;
 
 }  // namespace shunter::cuda

@@ -35,6 +35,9 @@ inline void require_within_limits(const ModelShape& shape) {
                           "the CUDA back end takes linear-attention heads of ", kGdnHeadDim,
                           " channels, but this model has ", size, "; use --device cpu");
   }
+  require<InvalidInput>(shape.streams == 1 || shape.streams == kHyperStreams,
+                        "the CUDA back end takes an hc_mult of ", kHyperStreams, ", but this model has ",
+                        shape.streams, "; use --device cpu");
   require<InvalidInput>(shape.hidden % 16 == 0, "the hidden size must be a multiple of 16, but is ",
                         shape.hidden);
   require_at_most("a hidden size", shape.hidden, kMaxHidden);

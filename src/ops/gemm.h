@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 
 #include "ops/matrix.h"
@@ -38,6 +39,8 @@ struct Gemm {
   Matrix out;         // [rows, N]; ACT or F32; or FP8, if the input is and `up` is given
   // A hint that the op just before is a `Gemm` whose output this one does not touch, so both may run at once.
   bool is_independent = false;
+  // With `up`: the gate is first cut off above this, and up's product outside plus and minus this.
+  float swiglu_limit = INFINITY;
 };
 
 /// The input of a fused op. With a `norm`, the kernel's prologue normalises it as `AddRmsNorm` does.

@@ -88,7 +88,8 @@ Tensor gated_mlp(const Step& step, const GatedWeights& weights, const Linear& op
                  .weight = weights.gate,
                  .up = weights.up,
                  .grouping = {grouping.groups, grouping.input_rows, {}, grouping.expected_rows},
-                 .out = operand(second.input)});
+                 .out = operand(second.input),
+                 .swiglu_limit = weights.swiglu_limit});
   second.weight = weights.down;
   second.grouping = {grouping.groups, {}, grouping.output_rows, grouping.expected_rows, /*is_settled=*/true};
   return linear(step, second);

@@ -24,7 +24,8 @@ struct ModelShape {
   int64_t indexer_top_k = 0;
   int64_t gdn_key_dim = 0;  // Gated DeltaNet's head sizes, if the model has such layers.
   int64_t gdn_value_dim = 0;
-  int64_t window = 0;  // The sliding window of compressed attention, if the model has that.
+  int64_t window = 0;   // The sliding window of compressed attention, if the model has that.
+  int64_t streams = 1;  // The residual streams of hyper-connections.
 };
 
 }  // namespace shunter

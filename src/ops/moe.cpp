@@ -37,9 +37,10 @@ Route score(const Step& step, const Moe& op, const LinearInput& input, const Sha
           .first_expert = is_local ? op.first_expert : 0,
           .local_experts = is_local ? static_cast<int>(local_experts(op)) : 0,
           .load = is_local ? layer_load(step) : ExpertLoad{},
-          .sigmoid = router.sigmoid,
+          .rule = router.rule,
           .scale = router.scale,
-          .shared = shared};
+          .shared = shared,
+          .token_ids = step.token_ids};
 }
 
 Tensor shared_expert(const Step& step, const SharedExpert& shared, const LinearInput& input) {

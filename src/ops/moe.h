@@ -9,7 +9,7 @@ struct Router {
   Matrix weight;  // [all experts, hidden]
   int64_t top_k = 0;
   bool renormalize = true;
-  SigmoidScores sigmoid;
+  ScoreRule rule;
   float scale = 1;
 };
 

@@ -23,6 +23,7 @@
 namespace shunter {
 
 struct GatherLists;
+struct HyperConnect;
 struct SelectKeys;
 struct SparseAttention;
 
@@ -52,6 +53,7 @@ class Ops {
   virtual void locate_tokens(const LocateTokens& op) = 0;
   virtual void gather_rows(const GatherRows& op) = 0;
   virtual void add_rms_norm(const AddRmsNorm& op) = 0;
+  virtual void hyper_connect(const HyperConnect& op) = 0;
   virtual void gate_rows(const GateRows& op) = 0;
   virtual void quantize(const Quantize& op) = 0;
   virtual void gemm(const Gemm& op) = 0;

@@ -7,6 +7,7 @@
 namespace shunter {
 
 class ResidualStream;
+struct HyperWeights;
 
 /// The input of a `Linear`: a tensor, or `ResidualStream::normed()`.
 struct LinearInput {
@@ -19,21 +20,25 @@ struct LinearInput {
 ///
 /// A block's residual sum and the next block's norm are put off until that block reads its input. They then
 /// cost one pass together with the all-reduce and the FP8 quantisation, or none if GEMVs fuse them.
+///
+/// With hyper-connections a token has several streams. Blocks see no difference.
 class ResidualStream {
  public:
   struct Options {
-    Tensor rows;    // ACT [T, hidden]
-    Tensor addend;  // Optional: added to `rows` before the first norm.
-    Tensor normed;  // The norms write here.
+    Tensor rows;    // ACT [T, streams * hidden]
+    Tensor addend;  // ACT [T, hidden]: added to each stream before the first norm. Optional with one stream.
+    Tensor normed;  // ACT [T, hidden]. The norms write here.
     float epsilon = 0;
-    float scale = 1;  // Multiplies every block's result.
+    float scale = 1;        // Multiplies every block's result.
+    bool is_empty = false;  // With several streams: `rows` may hold anything, and count as zeros.
   };
 
   /// `step` must outlive the stream.
   ResidualStream(const Step& step, const Options& options);
 
   /// Frees the last block's buffers. The next block's input is the stream under this RMS norm.
-  void start_block(const Tensor& norm);
+  /// Several streams need the block's `hyper` weights, which must last until it has read its input.
+  void start_block(const Tensor& norm, const HyperWeights* hyper = nullptr);
   [[nodiscard]] LinearInput normed() { return {.stream = this}; }
   /// Queues the norm, unless this block has done so already. `next_weights` is as in `AddRmsNorm`.
   LinearInput normalize(bool also_fp8 = false, const std::array<Tensor, 2>& next_weights = {});
@@ -51,13 +56,22 @@ class ResidualStream {
   std::function<void()> continuation;
 
  private:
+  [[nodiscard]] int64_t hidden() const { return options_.normed.size(1); }
+  [[nodiscard]] int64_t streams() const { return options_.rows.size(1) / hidden(); }
+  void connect_streams(AddRmsNorm norm, bool needs_all_reduce);
+
   const Step& step_;
   Options options_;
   Matrix quantized_;
-  int64_t mark_;
+  // These two are as in `HyperConnect`, and absent with one stream.
+  Tensor coefficients_;
+  Tensor workspace_;
+  bool is_connected_ = false;
+  int64_t mark_ = 0;
   Update pending_;
   bool needs_all_reduce_ = false;
   Tensor norm_;
+  const HyperWeights* hyper_ = nullptr;
   LinearInput normalized_;  // Empty until this block's norm is queued.
 };
 

@@ -2,21 +2,26 @@
 
 #include <cstdint>
 
+#include "base/scoring.h"
 #include "ops/gemm.h"
 
 // The ops that send tokens to experts, in the notation of ops.h.
 namespace shunter {
 
 inline constexpr int kMostExpertGroups = 32;
-/// Added to the sum that renormalises weights, since all the sigmoids may be 0.
+/// Added to the sum that renormalises weights, since all the scores may be 0.
 inline constexpr float kLeastRoutingTotal = 1e-20F;
 
-/// DeepSeek's scores. Experts are chosen by sigmoid(logit) + bias, from the `kept_groups` of `groups` equal
-/// runs whose best two sum highest. Their weights are the sigmoids alone.
-struct SigmoidScores {
-  Tensor bias;  // F32 [E]; if absent, the scores are a softmax
+/// With DeepSeek's scores, which are all but the softmax, experts are chosen by score + bias, from the
+/// `kept_groups` of `groups` equal runs whose best two sum highest. Their weights are the scores alone.
+struct ScoreRule {
+  Scoring scoring = Scoring::kSoftmax;
+  Tensor bias;  // F32 [E], with DeepSeek's scores unless there is a `table`
   int groups = 1;
   int kept_groups = 1;
+  // I32 [vocabulary, k], optional: hash routing, in which each token id has its experts listed. If a row
+  // repeats an expert, its first place gets the weights of all, and the others an expert of -1.
+  Tensor table;
 };
 
 /// A shared expert, which every token chooses after its top k. Its id is E, and its group's expert is L. Its
@@ -46,10 +51,11 @@ struct Route {
   int first_expert = 0;
   int local_experts = 0;  // L. 0: all.
   ExpertLoad load;
-  SigmoidScores sigmoid;
+  ScoreRule rule;
   float scale = 1;      // Multiplies the weights, last of all.
   SharedChoice shared;  // Only with `groups`. It adds 1 to k and to L in the shapes, but nothing to `load`.
   Tensor counts;        // Workspace for `groups`, I32 [ceil(T * k / kPairsPerCount), L]
+  Tensor token_ids;     // I32 [T], with a `rule.table`
 
   [[nodiscard]] int shared_count() const { return shared.input ? 1 : 0; }
   [[nodiscard]] int top_k() const { return static_cast<int>(experts.size(1)) - shared_count(); }
@@ -71,6 +77,7 @@ struct GatedWeights {
   Matrix gate;
   Matrix up;
   Matrix down;
+  float swiglu_limit = INFINITY;  // As in `Gemm`.
 };
 
 /// All of a MoE block after its router's logits, for a few tokens. The result is the weighted sum over each
@@ -79,10 +86,12 @@ struct FusedMoe {
   GemvInput input;
   Route route;           // Without its grouping. Its `experts` and `weights` are only workspace.
   GatedWeights experts;  // [L, ...]
-  GatedWeights shared;   // Optional. In the shapes and formats of one of the experts.
-  Tensor shared_gate;    // F32 [hidden], optional; as `GateRows::weight`
-  Tensor inner;          // Workspace, ACT [T * (k, and 1 for a shared expert), an expert's width]
-  GemvOutput out;        // It may be the input.
+  // Optional. In the shapes and formats of one of the experts. Or without `shared_gate`: no wider than they
+  // are, and plain or block FP8 where they are not, if `select_gemm` would fuse each of its weights.
+  GatedWeights shared;
+  Tensor shared_gate;  // F32 [hidden], optional; as `GateRows::weight`
+  Tensor inner;        // Workspace, ACT [T * (k, and 1 for a shared expert), an expert's width]
+  GemvOutput out;      // It may be the input.
 };
 
 }  // namespace shunter

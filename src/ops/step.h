@@ -26,6 +26,7 @@ struct Step {
   int tp_size = 1;
   int dp_size = 1;
   int64_t layer = 0;
+  Tensor token_ids;
   Tensor positions;
   Tensor routed_positions;  // As in LocateTokens. It is absent if it would equal `positions`.
   Tensor cache_rows;

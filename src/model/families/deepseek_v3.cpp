@@ -21,7 +21,7 @@ ExpertsConfig read_routing(const Json& json) {
   experts.renormalize = json["norm_topk_prob"].boolean();
   experts.scale = static_cast<float>(json["routed_scaling_factor"].positive());
   experts.shared_width = experts.width * json["n_shared_experts"].integer(0, 16);
-  experts.sigmoid = true;
+  experts.scoring = Scoring::kSigmoid;
   experts.groups = json["n_group"].integer(1, kMostExpertGroups);
   const int64_t each = experts.count / experts.groups;
   json["n_group"].expect(each * experts.groups == experts.count && each >= 2, "must divide the ",

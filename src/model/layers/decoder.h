@@ -15,6 +15,8 @@ struct DraftModules {
   Module projection;  // Its columns take the embedding and then the hidden state.
   Module layer;
   Module last_norm;
+  std::optional<Module>
+      hidden_projection;  // If set, it takes the hidden state, and `projection` the embedding.
 
   /// Finds the parts under Qwen3.5's names, which a separate draft checkpoint has too.
   static DraftModules of_mtp(const Module& root);
@@ -42,6 +44,7 @@ class Decoder {
 
   struct Pass {
     Tensor hidden;       // [tokens, hidden], after the last norm
+    Tensor state;        // As in `Stack::Result`.
     Tensor last_tokens;  // As in LocateTokens.
   };
 
@@ -58,9 +61,9 @@ class Decoder {
 
   /// Runs the model on `step.batch`, whose tokens are in `history`.
   [[nodiscard]] Pass forward(Step step, const Tensor& history) const;
-  /// Runs the MTP layer on each position's `hidden` state and the token after it. The result stands for
-  /// the next position's state.
-  [[nodiscard]] Tensor draft(Step step, const Tensor& history, const Tensor& hidden) const;
+  /// Runs the MTP layer on each position's `state` and the token after it. The result stands for the next
+  /// position's.
+  [[nodiscard]] Stack::Result draft(Step step, const Tensor& history, const Tensor& state) const;
   /// Returns F32 [rows, vocabulary].
   [[nodiscard]] Tensor logits(const Step& step, const Tensor& hidden) const;
 

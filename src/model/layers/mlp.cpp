@@ -14,11 +14,14 @@ GatedWeights checked_mlp(const Module& module, const GatedWeights& weights) {
   return weights;
 }
 
-GatedWeights read_mlp(const Module& mlp, int64_t hidden, int64_t width, const GatedWeights& room) {
+GatedWeights read_mlp(const Module& mlp, const DecoderConfig& config, int64_t width,
+                      const GatedWeights& room) {
   const Share channels = mlp.shard().channels(width);
-  return checked_mlp(mlp, {mlp["gate_proj"].part_of_matrix(channels, Share::all(hidden), room.gate),
-                           mlp["up_proj"].part_of_matrix(channels, Share::all(hidden), room.up),
-                           mlp["down_proj"].part_of_matrix(Share::all(hidden), channels, room.down)});
+  const Share hidden = Share::all(config.hidden);
+  return checked_mlp(
+      mlp, {mlp[config.names.gate].part_of_matrix(channels, hidden, room.gate),
+            mlp[config.names.up].part_of_matrix(channels, hidden, room.up),
+            mlp[config.names.down].part_of_matrix(hidden, channels, room.down), config.experts.swiglu_limit});
 }
 
 }  // namespace shunter

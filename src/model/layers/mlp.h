@@ -11,13 +11,13 @@ namespace shunter {
 GatedWeights checked_mlp(const Module& module, const GatedWeights& weights);
 
 /// Reads this TP rank's channels of a dense network. Each matrix lies in its part of `room`, if it fits.
-GatedWeights read_mlp(const Module& mlp, int64_t hidden, int64_t width, const GatedWeights& room = {});
+GatedWeights read_mlp(const Module& mlp, const DecoderConfig& config, int64_t width,
+                      const GatedWeights& room = {});
 
 /// The feed-forward block of a dense layer.
 class Mlp final : public Block {
  public:
-  Mlp(const Module& mlp, const DecoderConfig& config)
-      : weights_(read_mlp(mlp, config.hidden, config.dense_width)) {}
+  Mlp(const Module& mlp, const DecoderConfig& config) : weights_(read_mlp(mlp, config, config.dense_width)) {}
 
   void forward(const Step& step, ResidualStream& residual) const override {
     gated_mlp(step, weights_, {.input = residual.normed(), .residual = &residual});

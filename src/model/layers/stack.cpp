@@ -16,7 +16,7 @@ Step micro_batch(Step step, int half) {
   batch.host_spans = {};
   batch.skipped_tokens = half * first_spans * batch.decode_width;
   batch.token_count = batch.decode_count * batch.decode_width;
-  for (Tensor* rows : {&step.positions, &step.cache_rows, &step.rotary})
+  for (Tensor* rows : {&step.token_ids, &step.positions, &step.cache_rows, &step.rotary})
     *rows = rows->slice(0, batch.skipped_tokens, batch.token_count);
   for (Tensor* lists : {&step.chosen_rows, &step.chosen_counts}) {
     if (*lists) *lists = lists->slice(0, batch.skipped_tokens, batch.token_count);
@@ -32,35 +32,34 @@ Step micro_batch(Step step, int half) {
 class Stack::Pass {
  public:
   /// The tensors have rows for the whole step.
-  Pass(const Stack& stack, const Step& step, const Tensor& residual, const Tensor& addend, const Tensor& out)
-      : stack_(stack),
-        step_(step),
-        start_(step.scratch->used()),
-        residual_(step_, {own_rows(residual), own_rows(addend), own_rows(out), stack.norm_epsilon_,
-                          stack.residual_scale_}) {}
+  Pass(const Stack& stack, const Step& step, const ResidualStream::Options& whole)
+      : stack_(stack), step_(step), start_(step.scratch->used()), residual_(step_, own_rows(whole)) {}
 
   /// Queues work until tokens are on the wire. Returns false once it has reached the end instead.
   bool advance() {
     if (residual_.continuation) std::exchange(residual_.continuation, nullptr)();
     for (; !residual_.continuation && next_ < std::ssize(stack_.blocks_); ++next_) {
-      const auto& [norm, block] = stack_.blocks_[next_];
+      const auto& [norm, hyper, block] = stack_.blocks_[next_];
       const bool is_attention = next_ % 2 == 0;
       const TraceRange range(is_attention ? "attention" : "feed-forward");
       step_.layer = stack_.first_layer_ + next_ / 2;
-      residual_.start_block(norm);
+      residual_.start_block(norm, &hyper);
       block->forward(step_, residual_);
       if (step_.on_cached && is_attention) step_.on_cached(step_.layer);
     }
     if (residual_.continuation) return true;
-    residual_.start_block(stack_.last_norm_);
+    residual_.start_block(stack_.last_norm_, &stack_.last_hyper_);
     residual_.normalize();
     step_.scratch->rewind(start_);
     return false;
   }
 
  private:
-  [[nodiscard]] Tensor own_rows(const Tensor& all) const {
-    return all ? all.slice(0, step_.batch.skipped_tokens, step_.tokens()) : all;
+  [[nodiscard]] ResidualStream::Options own_rows(ResidualStream::Options options) const {
+    for (Tensor* rows : {&options.rows, &options.addend, &options.normed}) {
+      if (*rows) *rows = rows->slice(0, step_.batch.skipped_tokens, step_.tokens());
+    }
+    return options;
   }
 
   const Stack& stack_;
@@ -71,28 +70,42 @@ class Stack::Pass {
 };
 
 // The head is linear, so scaling its input scales the logits, at no cost.
-Stack::Stack(const Module& last_norm, const DecoderConfig& config, int64_t first_layer)
+Stack::Stack(const Module& owner, const Module& last_norm, const DecoderConfig& config, int64_t first_layer)
     : hidden_(config.hidden),
       first_layer_(first_layer),
       norm_epsilon_(config.norm_epsilon),
       norm_offset_(config.norm_offset),
       residual_scale_(config.residual_scale),
-      last_norm_(last_norm.norm(hidden_, norm_offset_, config.logit_scale)) {}
+      hyper_(config.hyper),
+      names_(config.names),
+      last_norm_(last_norm.norm(hidden_, norm_offset_, config.logit_scale)),
+      last_hyper_(read_hyper(owner, "hc_head", /*is_head=*/true)) {}
+
+HyperWeights Stack::read_hyper(const Module& owner, const std::string& name, bool is_head) const {
+  const int64_t streams = hyper_.streams;
+  if (streams == 1) return {};
+  const int64_t logits = is_head ? streams : streams * (streams + 2);
+  return {.bias = owner[name + "_base"].bias(Share::all(logits)),
+          .scales = owner[name + "_scale"].bias(Share::all(is_head ? 1 : 3)),
+          .iterations = static_cast<int>(hyper_.iterations),
+          .epsilon = hyper_.epsilon};
+}
 
 void Stack::append(const Module& layer, LayerBlocks blocks) {
-  blocks_.push_back({layer["input_layernorm"].norm(hidden_, norm_offset_), std::move(blocks.attention)});
-  blocks_.push_back(
-      {layer["post_attention_layernorm"].norm(hidden_, norm_offset_), std::move(blocks.feed_forward)});
+  blocks_.push_back({layer[names_.attention_norm].norm(hidden_, norm_offset_),
+                     read_hyper(layer, "hc_attn", /*is_head=*/false), std::move(blocks.attention)});
+  blocks_.push_back({layer[names_.feed_forward_norm].norm(hidden_, norm_offset_),
+                     read_hyper(layer, "hc_ffn", /*is_head=*/false), std::move(blocks.feed_forward)});
 }
 
 void Stack::list_expert_weights(std::vector<Matrix>& weights) const {
-  for (const auto& [norm, block] : blocks_) {
+  for (const auto& [norm, hyper, block] : blocks_) {
     if (const Matrix weight = block->expert_weight()) weights.push_back(weight);
   }
 }
 
 void Stack::place_cache(Arena& arena, const CacheSize& size) {
-  for (const auto& [norm, block] : blocks_) block->place_cache(arena, size);
+  for (const auto& [norm, hyper, block] : blocks_) block->place_cache(arena, size);
 }
 
 void Stack::list_cache_parts(std::vector<CachePart>& parts) const {
@@ -104,17 +117,28 @@ void Stack::list_cache_parts(std::vector<CachePart>& parts) const {
   }
 }
 
-Tensor Stack::run(const Step& step, const Tensor& residual, const Tensor& addend) const {
-  const Tensor out = step.buffer(step.tokens(), hidden_);
+Stack::Result Stack::run(const Step& step, const Tensor& residual, const Tensor& addend) const {
+  const bool has_streams = hyper_.streams > 1;
+  ResidualStream::Options options{.rows = residual,
+                                  .addend = addend,
+                                  .normed = step.buffer(step.tokens(), hidden_),
+                                  .epsilon = norm_epsilon_,
+                                  .scale = residual_scale_,
+                                  .is_empty = !residual};
+  if (!residual) {
+    options.rows = has_streams ? step.buffer(step.tokens(), hyper_.streams * hidden_)
+                               : std::exchange(options.addend, {});
+  }
+  const Result out{options.normed, has_streams ? options.rows : options.normed};
   if (step.dp_metadata.micro_batch_tokens == 0) {
-    Pass whole(*this, step, residual, addend, out);
+    Pass whole(*this, step, options);
     while (whole.advance()) {
     }
     return out;
   }
   // Each computes while the other's tokens travel. They stop at the same places, so they end together.
-  Pass first(*this, micro_batch(step, 0), residual, addend, out);
-  Pass second(*this, micro_batch(step, 1), residual, addend, out);
+  Pass first(*this, micro_batch(step, 0), options);
+  Pass second(*this, micro_batch(step, 1), options);
   do {
     first.advance();
   } while (second.advance());

@@ -5,18 +5,17 @@
 namespace shunter {
 namespace {
 
-Moe read_router(const Module& gate, const DecoderConfig& config) {
+Moe read_router(const Module& gate, const DecoderConfig& config, bool is_hashed) {
   const ExpertsConfig& experts = config.experts;
   const Matrix weight = gate.matrix(experts.count, config.hidden, Role::kClassifier);
-  const Tensor bias =
-      experts.sigmoid ? gate["e_score_correction_bias"].bias(Share::all(experts.count)) : Tensor();
-  return {
-      .router = {.weight = weight,
-                 .top_k = experts.top_k,
-                 .renormalize = experts.renormalize,
-                 .sigmoid = {bias, static_cast<int>(experts.groups), static_cast<int>(experts.kept_groups)},
-                 .scale = experts.scale},
-      .first_expert = static_cast<int>(gate.shard().experts(experts.count).first)};
+  ScoreRule rule{.scoring = experts.scoring,
+                 .groups = static_cast<int>(experts.groups),
+                 .kept_groups = static_cast<int>(experts.kept_groups)};
+  if (!is_hashed && experts.scoring != Scoring::kSoftmax) {
+    rule.bias = gate[config.names.router_bias].bias(Share::all(experts.count));
+  }
+  return {.router = {weight, experts.top_k, experts.renormalize, rule, experts.scale},
+          .first_expert = static_cast<int>(gate.shard().experts(experts.count).first)};
 }
 
 Shape up_shape(const DecoderConfig& c) { return {c.experts.count, c.experts.width, c.hidden}; }
@@ -33,7 +32,8 @@ int spare_experts(const Shard& shard, const ExpertsConfig& experts) {
 }
 
 GatedWeights view_of_each(const GatedWeights& weights, const auto& view) {
-  return {view_of(weights.gate, view), view_of(weights.up, view), view_of(weights.down, view)};
+  return {view_of(weights.gate, view), view_of(weights.up, view), view_of(weights.down, view),
+          weights.swiglu_limit};
 }
 
 Moe with_experts(Moe op, const GatedWeights& all, int spare) {
@@ -42,26 +42,31 @@ Moe with_experts(Moe op, const GatedWeights& all, int spare) {
   return op;
 }
 
+Moe with_fused_experts(const Moe& op, const Module& gate_up, const Module& down,
+                       const DecoderConfig& config) {
+  const int spare = spare_experts(down.shard(), config.experts);
+  const GatedWeights all{gate_up.split_experts(up_shape(config), 0, 2, spare),
+                         gate_up.split_experts(up_shape(config), 1, 2, spare),
+                         down.split_experts(down_shape(config), 0, 1, spare), config.experts.swiglu_limit};
+  return with_experts(op, checked_mlp(gate_up, all), spare);
+}
+
 }  // namespace
 
-Moe read_moe(const Module& gate, const Module& experts, const DecoderConfig& config) {
+Moe read_moe(const Module& gate, const Module& experts, const DecoderConfig& config, bool is_hashed) {
+  const Moe op = read_router(gate, config, is_hashed);
   if (experts["gate_up_proj"].is_stored())
-    return read_moe(gate, experts["gate_up_proj"], experts["down_proj"], config);
-  const Moe op = read_router(gate, config);
+    return with_fused_experts(op, experts["gate_up_proj"], experts["down_proj"], config);
   const int spare = spare_experts(gate.shard(), config.experts);
-  const GatedWeights all{experts.gather_experts("gate_proj", up_shape(config), spare),
-                         experts.gather_experts("up_proj", up_shape(config), spare),
-                         experts.gather_experts("down_proj", down_shape(config), spare)};
+  const GatedWeights all{experts.gather_experts(config.names.gate, up_shape(config), spare),
+                         experts.gather_experts(config.names.up, up_shape(config), spare),
+                         experts.gather_experts(config.names.down, down_shape(config), spare),
+                         config.experts.swiglu_limit};
   return with_experts(op, checked_mlp(experts, all), spare);
 }
 
 Moe read_moe(const Module& gate, const Module& gate_up, const Module& down, const DecoderConfig& config) {
-  const Moe op = read_router(gate, config);
-  const int spare = spare_experts(gate.shard(), config.experts);
-  const GatedWeights all{gate_up.split_experts(up_shape(config), 0, 2, spare),
-                         gate_up.split_experts(up_shape(config), 1, 2, spare),
-                         down.split_experts(down_shape(config), 0, 1, spare)};
-  return with_experts(op, checked_mlp(gate_up, all), spare);
+  return with_fused_experts(read_router(gate, config, /*is_hashed=*/false), gate_up, down, config);
 }
 
 // With several DP ranks no all-reduce follows that could sum its parts, so there every rank holds it whole.
@@ -69,7 +74,7 @@ void add_shared_expert(Moe& op, const Module& mlp, const DecoderConfig& config,
                        const std::optional<Module>& gate) {
   const Module source = mlp.shard().layout.data > 1 ? mlp.unsplit() : mlp;
   const GatedWeights room = view_of_each(op.stacked, [](const Tensor& all) { return all[all.size(0) - 1]; });
-  op.shared = {read_mlp(source, config.hidden, config.experts.shared_width, room),
+  op.shared = {read_mlp(source, config, config.experts.shared_width, room),
                gate ? gate->filters({1, config.hidden}, {Share::all(1)})[0] : Tensor()};
   // A checkpoint may hold the shared expert in another format than the others.
   const auto lies_in_room = [&](Matrix GatedWeights::*part) {

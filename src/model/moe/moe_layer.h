@@ -10,7 +10,8 @@ namespace shunter {
 
 /// Reads the router and this rank's experts, leaving out the shared expert. The experts may be in either
 /// layout that transformers saves: a module for each, or `gate_up_proj` and `down_proj` for all.
-Moe read_moe(const Module& gate, const Module& experts, const DecoderConfig& config);
+/// A router that `is_hashed` has a table of each token id's experts, and no bias.
+Moe read_moe(const Module& gate, const Module& experts, const DecoderConfig& config, bool is_hashed = false);
 
 /// The same from two tensors that hold all experts. `gate_up` has each one's gate rows, then its up rows.
 Moe read_moe(const Module& gate, const Module& gate_up, const Module& down, const DecoderConfig& config);

@@ -36,6 +36,7 @@ class CpuOps final : public Ops {
   void locate_tokens(const LocateTokens& op) override { cpu::locate_tokens(op); }
   void gather_rows(const GatherRows& op) override { cpu::gather_rows(workers_, op); }
   void add_rms_norm(const AddRmsNorm& op) override { cpu::add_rms_norm(workers_, op); }
+  void hyper_connect(const HyperConnect& op) override { cpu::hyper_connect(workers_, op); }
   void gate_rows(const GateRows& op) override { cpu::gate_rows(workers_, op); }
   void quantize(const Quantize& op) override { cpu::quantize(workers_, op); }
   void gemm(const Gemm& op) override { cpu::gemm(workers_, op); }

@@ -9,7 +9,18 @@
 namespace shunter::cpu {
 namespace {
 
-/// total = the weighted sum of one token's rows, before `update.scale`
+/// Stores `out.scale` times one token's update in `out`, or adds it there.
+void store_token_update(const Update& update, const GemvOutput& out, int64_t token, Scratch& scratch) {
+  const Run run{token, 0, out.rows.size(1)};
+  const auto [values, sum] = scratch.floats(run.count, run.count);
+  sum_update(update, token, sum, values);
+  if (out.adds) load(out.rows, run, values);
+  for (int64_t i = 0; i < run.count; ++i) values[i] = (out.adds ? values[i] : 0) + out.scale * sum[i];
+  store(values, out.rows, run);
+}
+
+}  // namespace
+
 void sum_update(const Update& update, int64_t token, float* total, float* row) {
   const int64_t hidden = update.rows.size(1);
   if (!update.weights) {
@@ -28,18 +39,6 @@ void sum_update(const Update& update, int64_t token, float* total, float* row) {
   load(update.shared, {token, 0, hidden}, row);
   for (int64_t i = 0; i < hidden; ++i) total[i] += row[i];
 }
-
-/// Stores `out.scale` times one token's update in `out`, or adds it there.
-void store_token_update(const Update& update, const GemvOutput& out, int64_t token, Scratch& scratch) {
-  const Run run{token, 0, out.rows.size(1)};
-  const auto [values, sum] = scratch.floats(run.count, run.count);
-  sum_update(update, token, sum, values);
-  if (out.adds) load(out.rows, run, values);
-  for (int64_t i = 0; i < run.count; ++i) values[i] = (out.adds ? values[i] : 0) + out.scale * sum[i];
-  store(values, out.rows, run);
-}
-
-}  // namespace
 
 void locate_tokens(const LocateTokens& op) {
   auto* last_token = op.last_tokens.data<int32_t>();

@@ -32,7 +32,8 @@ void run_mlp(Workers& workers, const GatedWeights& weights, const Gemm& op, cons
                       .weight = weights.gate,
                       .up = weights.up,
                       .grouping = {.groups = grouping.groups, .input_rows = grouping.input_rows},
-                      .out = {inner}});
+                      .out = {inner},
+                      .swiglu_limit = weights.swiglu_limit});
   cpu::gemm(workers, {.input = {inner},
                       .weight = weights.down,
                       .grouping = {.groups = grouping.groups, .output_rows = grouping.output_rows},
@@ -70,7 +71,8 @@ void fused_moe(Workers& workers, const FusedMoe& op) {
           op.inner.first(pairs));
   if (op.shared.gate) {
     update.shared = temporaries.take(input.dtype(), input.shape());
-    run_mlp(workers, op.shared, {.input = {input}, .out = {update.shared}}, op.inner.first(tokens));
+    run_mlp(workers, op.shared, {.input = {input}, .out = {update.shared}},
+            temporaries.take(input.dtype(), {tokens, op.shared.down.columns()}));
     if (op.shared_gate) gate_rows(workers, {.rows = update.shared, .gates = input, .weight = op.shared_gate});
   }
   store_update(workers, update, op.out);

@@ -74,6 +74,13 @@ MicroscaledPanel microscaled_panel_of(const Matrix& weight, int64_t expert, int6
 
 int64_t mapped_row(const Tensor& map, int64_t row) { return map ? map.data<int32_t>()[row] : row; }
 
+void clamp_gated(float* gates, float* ups, int64_t count, float limit) {
+  for (int64_t i = 0; i < count; ++i) {
+    gates[i] = std::min(gates[i], limit) + nan_unless_finite(gates[i]);
+    ups[i] = std::min(std::max(ups[i], -limit), limit) + nan_unless_finite(ups[i]);
+  }
+}
+
 void multiply_block(const Gemm& op, const ExpertGroup& block, int64_t first_column, int64_t columns,
                     Scratch& scratch) {
   const int64_t rows = block.row_count;
@@ -99,6 +106,7 @@ void multiply_block(const Gemm& op, const ExpertGroup& block, int64_t first_colu
   multiply_by(op.weight, {sums, columns});
   if (op.up) {
     multiply_by(op.up, {ups, columns});
+    if (op.swiglu_limit != INFINITY) clamp_gated(sums, ups, rows * columns, op.swiglu_limit);
     gate(sums, ups, rows * columns);
   }
   for (int64_t row = 0; row < rows; ++row) {

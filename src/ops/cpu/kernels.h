@@ -8,6 +8,9 @@ namespace shunter::cpu {
 void locate_tokens(const LocateTokens& op);
 void gather_rows(Workers& workers, const GatherRows& op);
 void add_rms_norm(Workers& workers, const AddRmsNorm& op);
+void hyper_connect(Workers& workers, const HyperConnect& op);
+/// total = the weighted sum of one token's rows, before `update.scale`. `row` is workspace.
+void sum_update(const Update& update, int64_t token, float* total, float* row);
 void gate_rows(Workers& workers, const GateRows& op);
 void quantize(Workers& workers, const Quantize& op);
 void gemm(Workers& workers, const Gemm& op);

@@ -9,7 +9,7 @@
 namespace shunter::cpu {
 namespace {
 
-void drop_worst_groups(const SigmoidScores& rule, std::span<float> scores) {
+void drop_worst_groups(const ScoreRule& rule, std::span<float> scores) {
   if (rule.kept_groups == rule.groups) return;
   const size_t size = scores.size() / rule.groups;
   std::array<float, kMostExpertGroups> sums{};
@@ -30,6 +30,20 @@ float shared_weight(const SharedChoice& shared, int64_t token, Scratch& scratch)
   const auto [row] = scratch.floats(hidden);
   load(shared.input, {token, 0, hidden}, row);
   return sigmoid(std::inner_product(row, row + hidden, shared.gate.data<float>(), 0.0F));
+}
+
+float score_of(Scoring scoring, float logit) {
+  if (scoring == Scoring::kSigmoid) return sigmoid(logit);
+  return std::sqrt(std::max(logit, 0.0F) + std::log1p(std::exp(-std::abs(logit))));
+}
+
+void merge_repeats(std::span<int32_t> experts, std::span<float> weights) {
+  for (size_t i = 1; i < experts.size(); ++i) {
+    const size_t first = std::ranges::find(experts, experts[i]) - experts.begin();
+    if (first == i) continue;
+    weights[first] += std::exchange(weights[i], 0.0F);
+    experts[i] = -1;
+  }
 }
 
 void choose_experts(const Route& op, int64_t token, Scratch& scratch) {
@@ -53,13 +67,19 @@ void choose_experts(const Route& op, int64_t token, Scratch& scratch) {
   const float* logits = op.logits.data<float>() + token * expert_count;
   float total = 1;
   float fault = nan_unless_all_finite(logits, expert_count);
-  if (op.sigmoid.bias) {
-    const float* bias = op.sigmoid.bias.data<float>();
+  const ScoreRule& rule = op.rule;
+  if (rule.table) {
+    const int64_t token_id = op.token_ids.data<int32_t>()[token];
+    std::copy_n(rule.table.data<int32_t>() + token_id * top_k, top_k, experts.begin());
+    for (const int32_t expert : experts) scores[expert] = score_of(rule.scoring, logits[expert]);
+  } else if (rule.scoring != Scoring::kSoftmax) {
+    const float* bias = rule.bias.data<float>();
     fault += nan_unless_all_finite(bias, expert_count);
-    for (int64_t i = 0; i < expert_count; ++i) scores[i] = orderable(sigmoid(logits[i]) + bias[i]);
-    drop_worst_groups(op.sigmoid, {scores, scores + expert_count});
+    for (int64_t i = 0; i < expert_count; ++i)
+      scores[i] = orderable(score_of(rule.scoring, logits[i]) + bias[i]);
+    drop_worst_groups(rule, {scores, scores + expert_count});
     rank_best({scores, scores + expert_count}, experts);
-    for (const int32_t expert : experts) scores[expert] = sigmoid(logits[expert]);
+    for (const int32_t expert : experts) scores[expert] = score_of(rule.scoring, logits[expert]);
   } else {
     std::transform(logits, logits + expert_count, scores, orderable);
     rank_best({scores, scores + expert_count}, experts);
@@ -70,6 +90,7 @@ void choose_experts(const Route& op, int64_t token, Scratch& scratch) {
   for (const int32_t expert : experts) chosen += scores[expert];
   for (int64_t i = 0; i < top_k; ++i)
     weights[i] = scores[experts[i]] / (op.renormalize ? chosen : total) * op.scale + fault;
+  if (rule.table) merge_repeats(experts, weights);
 }
 
 void count_load(const ExpertLoad& load, const ExpertGroup& group) {

@@ -196,8 +196,9 @@ Route route_of(OpTest& test, const MoeCase& m) {
           .weights = test.poisoned(DType::kF32, {m.tokens, m.top_k}),
           .first_expert = m.first_expert,
           .local_experts = m.local_experts,
-          .sigmoid = m.sigmoid ? SigmoidScores{test.random_input(DType::kF32, {m.experts}, 0.1F).tensor, 4, 2}
-                               : SigmoidScores{},
+          .rule = m.sigmoid ? ScoreRule{Scoring::kSigmoid,
+                                        test.random_input(DType::kF32, {m.experts}, 0.1F).tensor, 4, 2}
+                            : ScoreRule{},
           .scale = 1.5F};
 }
 

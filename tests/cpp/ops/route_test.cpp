@@ -230,7 +230,7 @@ TEST_P(OpTest, RouteMakesTheSharedExpertEveryTokensLastChoice) {
 }
 
 /// A token's experts under `rule`, best first. Empty if rounding could change them.
-std::vector<int32_t> best_by_sigmoid(std::vector<double> scores, const SigmoidScores& rule, int64_t top_k) {
+std::vector<int32_t> best_by_sigmoid(std::vector<double> scores, const ScoreRule& rule, int64_t top_k) {
   bool close = false;
   const auto ranked = [&](std::span<const double> values, int64_t count) {
     std::vector<int32_t> order(values.size());
@@ -263,7 +263,7 @@ void run_sigmoid_routing(OpTest& test, const Routing& sizes, int groups, int kep
   Route op{.logits = logits.tensor,
            .positions = test.upload(std::vector<int32_t>(tokens)),
            .renormalize = groups != 4,
-           .sigmoid = {bias.tensor, groups, kept_groups},
+           .rule = {Scoring::kSigmoid, bias.tensor, groups, kept_groups},
            .scale = 2.5F};
   add_outputs(test, op, top_k);
   test.ops().route(op);
@@ -278,7 +278,7 @@ void run_sigmoid_routing(OpTest& test, const Routing& sizes, int groups, int kep
       sigmoids[i] = 1 / (1 + std::exp(-double{logits.values[token * count + i]}));
       scores[i] = sigmoids[i] + bias.values[i];
     }
-    const auto best = best_by_sigmoid(scores, op.sigmoid, top_k);
+    const auto best = best_by_sigmoid(scores, op.rule, top_k);
     decided += best.empty() ? 0 : 1;
     double total = 0;
     for (const int32_t expert : best) total += sigmoids[expert];

@@ -22,6 +22,19 @@ struct Channel {
 
 __device__ inline float activate(float gate, float up) { return swiglu(gate, up); }
 
+/// Applies `Gemm::swiglu_limit`. It changes no finite value if the limit is infinite.
+__device__ inline void clamp(float& gate, float& up, float limit) {
+  float bounded;  // The smaller magnitude, with the sign of `up`.
+  asm("min.xorsign.abs.f32 %0, %1, %2;" : "=f"(bounded) : "f"(up), "f"(limit));
+  up = bounded + nan_unless_finite(up);
+  gate = fminf(gate, limit) + nan_unless_finite(gate);
+}
+
+__device__ inline float activate(float gate, float up, float limit) {
+  clamp(gate, up, limit);
+  return activate(gate, up);
+}
+
 /// The output row that grouped row `first_row + row` is scattered to, or -1 if `row` is past `row_count`.
 __device__ inline int scatter_row(const GemmArgs& g, int row, int row_count, int first_row = 0) {
   return row < row_count ? g.output_row(first_row + row) : -1;

@@ -49,7 +49,8 @@ GemmArgs describe(const Gemm& op) {
           .input_rows = grouping.input_rows.data<int>(),
           .output_rows = grouping.output_rows.data<int>(),
           .is_settled = !grouping.groups || grouping.is_settled,
-          .is_independent = op.is_independent && !grouping.groups};
+          .is_independent = op.is_independent && !grouping.groups,
+          .swiglu_limit = op.swiglu_limit};
 }
 
 }  // namespace shunter::cuda

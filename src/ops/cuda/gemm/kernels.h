@@ -39,6 +39,7 @@ struct GemmArgs {
   const int* output_rows;
   bool is_settled;      // Whether the groups are written before the input is, so weights can load early.
   bool is_independent;  // As in `Gemm`.
+  float swiglu_limit;
 
   [[nodiscard]] SHUNTER_HOST_DEVICE bool gated() const { return up != nullptr; }
   [[nodiscard]] SHUNTER_HOST_DEVICE int row_bytes() const {

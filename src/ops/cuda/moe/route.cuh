@@ -48,9 +48,9 @@ struct Routing {
             .first_expert = op.first_expert,
             .local_experts = op.local_count(),
             .load = Load::of(op.load),
-            .bias = op.sigmoid.bias.data<float>(),
-            .expert_groups = op.sigmoid.groups,
-            .kept_groups = op.sigmoid.kept_groups,
+            .bias = op.rule.bias.data<float>(),
+            .expert_groups = op.rule.groups,
+            .kept_groups = op.rule.kept_groups,
             .scale = op.scale};
   }
 
