@@ -51,6 +51,8 @@ struct SelectKeys {
   float epsilon = 0;
   Tensor rotary;             // From RotaryTable, optional. It turns the first channels of queries and keys.
   bool interleaved = false;  // Whether RoPE's pairs are neighbours, or lie half of those channels apart.
+  // The same, optional. Interleaved RoPE turns the last channels of the queries, and leaves the keys alone.
+  Tensor query_rotary;
   IndexerCache cache;
   int64_t most_positions = 0;  // No span is longer.
   Tensor rows;                 // out, I32 [T, K]: page * the keys in a page + the key's place in it

@@ -91,6 +91,8 @@ void list_keys(const SelectKeys& op, int64_t token, const int32_t* pages, Scratc
   load(op.queries, {token, 0, heads * width}, queries);
   load(op.weights, {token, 0, heads}, weights);
   for (int64_t head = 0; head < heads; ++head) {
+    if (op.query_rotary)
+      rotate<true>(queries + (head + 1) * width - op.query_rotary.size(1), op.query_rotary, token);
     weights[head] *= encode_head(std::span(queries + head * width, width), op, token);
     reorder_for(op.cache.keys.dtype(), queries + head * width, width);
   }
