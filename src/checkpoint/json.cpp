@@ -158,8 +158,10 @@ bool Json::boolean() const {
   return value_->get<bool>();
 }
 
+bool Json::is_string() const { return *this && value_->is_string(); }
+
 std::string Json::string() const {
-  expect(*this && value_->is_string(), "must be a string");
+  expect(is_string(), "must be a string");
   return value_->get<std::string>();
 }
 

@@ -44,6 +44,7 @@ class Json {
   [[nodiscard]] double positive_or(double fallback) const { return *this ? positive() : fallback; }
   [[nodiscard]] bool boolean() const;
   [[nodiscard]] bool boolean_or(bool fallback) const { return *this ? boolean() : fallback; }
+  [[nodiscard]] bool is_string() const;
   [[nodiscard]] std::string string() const;
   /// An absent list has no items.
   [[nodiscard]] std::vector<Json> items() const;
