@@ -51,6 +51,10 @@ struct Fp8 {
   }
 };
 
+int32_t decode_e8m0(int32_t code) {
+  return select(code == 0, bits_of(0x1p-127F), select(code == 0xFF, kQuietNan, code << 23));
+}
+
 template <typename From, typename To, int32_t (*kMap)(int32_t)>
 void map_elements(const void* __restrict from, void* __restrict to, int64_t count) {
   for (int64_t i = 0; i < count; ++i) {
@@ -83,6 +87,8 @@ void convert(const void* from, DType from_type, void* to, DType to_type, int64_t
   if (count == 0) return;
   if (from_type == to_type) {
     std::memmove(to, from, count * size_of(to_type));
+  } else if (from_type == DType::kE8M0 && to_type == DType::kF32) {
+    map_elements<uint8_t, int32_t, decode_e8m0>(from, to, count);
   } else if (to_type == DType::kF32) {
     codec_of(from_type).to_f32(from, to, count);
   } else if (from_type == DType::kF32) {

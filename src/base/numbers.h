@@ -21,6 +21,7 @@ inline constexpr float kSmallestPeak = 1e-10F;
 SHUNTER_HOST_DEVICE constexpr float nan_unless_finite(float value) { return value * 0; }
 
 /// Converts `count` elements between any two of F32, BF16, F16 and FP8. Neither side need be aligned.
+/// It also converts E8M0 to F32.
 void convert(const void* from, DType from_type, void* to, DType to_type, int64_t count);
 
 }  // namespace shunter

@@ -21,6 +21,15 @@ const auto& projections() {
       {"gate_up_proj"},
       {"input_linear"},
       {"output_linear"},
+      // DeepSeek-V4's names. The first is also that of an indexer's queries.
+      {"wq_b"},
+      {"wq_a", "wkv"},
+      {"wo_a"},
+      {"wo_b"},
+      {"w1", "w3"},
+      {"w2"},
+      {"e_proj"},
+      {"h_proj"},
   };
   return groups;
 }
@@ -40,7 +49,11 @@ std::vector<std::string_view> group_of(std::string_view name) {
 }  // namespace
 
 bool is_projection(std::string_view name) {
-  return name.find("visual.") == std::string_view::npos && !group_of(name).empty();
+  // Publishers quantise neither vision towers nor DeepSeek-V4's compressors.
+  for (const char* part : {"visual.", "vision_tower.", "compressor."}) {
+    if (name.find(part) != std::string_view::npos) return false;
+  }
+  return !group_of(name).empty();
 }
 
 std::vector<std::string> sharing_global_scale(const std::string& name) {

@@ -46,11 +46,12 @@ int32_t largest_magnitude(const float* values, int64_t count) {
   });
   throw InvalidInput(text(origin.name, " has ", std::isnan(*worst) ? "NaN" : text(*worst), " at row ",
                           origin.row + row, ", column ", origin.column + (worst - values.begin()), ", which ",
-                          std::isfinite(*worst) ? "is too large for an MX scale" : "cannot be quantised"));
+                          std::isfinite(*worst) ? "needs a scale above 2^33" : "cannot be quantised"));
 }
 
 /// Returns the largest magnitude that `format` can take, as a float's bits.
 int32_t largest_weight(Format format) {
+  if (format == Format::kInt4) return bits_of((kInt4Offset - 1) * kLargestInt4Scale);
   if (format != Format::kMxFp8 && format != Format::kMxFp4) return kInfinity - 1;
   return bits_of(std::ldexp(is_fp4(format) ? kFp4Max : kFp8Max, kLargestMxScale - kMxBias));
 }
@@ -66,6 +67,13 @@ float store_scale(const Quantized& out, float peak, bool may_clip, uint8_t* scal
     const float scale = peak / kFp8Max;
     std::memcpy(scales + block * sizeof(scale), &scale, sizeof(scale));
     return scale;
+  }
+  if (out.format == Format::kInt4) {
+    // As in compressed-tensors, the 16 codes span the range, so the largest positive value is clipped.
+    const auto code = static_cast<uint16_t>(may_clip ? round_off(bits_of(peak / (kInt4Offset - 0.5F)), 16)
+                                                     : (bits_of(peak / (kInt4Offset - 1)) + 0xFFFF) >> 16);
+    std::memcpy(scales + block * sizeof(code), &code, sizeof(code));
+    return float_of(code << 16);
   }
   if (out.format == Format::kNvFp4) {
     const int32_t wanted = at_most(bits_of(peak / kFp4Max * out.global_scale), kFp8Max);
@@ -125,15 +133,35 @@ void encode_row(std::span<const float> scaled, float largest, std::optional<uint
   }
 }
 
+void encode_int4_row(std::span<const float> scaled, std::optional<uint64_t> row_key, uint32_t first_column,
+                     uint8_t* __restrict codes) {
+  // Adding this rounds to a whole number, ties to even, and leaves the code in the low bits.
+  constexpr float kCounter = 0x1p23F + kInt4Offset;
+  const auto store = [&](size_t i, int32_t code) { codes[i] = std::clamp(code, 0, 2 * kInt4Offset - 1); };
+  if (!row_key) {
+    for (size_t i = 0; i < scaled.size(); ++i) store(i, bits_of(scaled[i] + kCounter) - bits_of(0x1p23F));
+    return;
+  }
+  constexpr int kFractionBits = 24;
+  for (size_t i = 0; i < scaled.size(); ++i) {
+    const auto fixed = static_cast<int32_t>(scaled[i] * (1 << kFractionBits));
+    const auto noise = static_cast<int32_t>(draw(*row_key, first_column + i) >> (32 - kFractionBits));
+    store(i, ((fixed + noise) >> kFractionBits) + kInt4Offset);
+  }
+}
+
 void pack_pairs(const uint8_t* __restrict codes, int64_t pairs, uint8_t* __restrict out) {
   for (int64_t i = 0; i < pairs; ++i) out[i] = codes[2 * i] | codes[2 * i + 1] << 4;
 }
 
+float fp4_value(int32_t code) { return float_of((code & 8) << 28 | E2M1::decode(code & 7)); }
+float int4_value(int32_t code) { return static_cast<float>(code - kInt4Offset); }
+
+template <float (*kValue)(int32_t)>
 void unpack_pairs(const uint8_t* __restrict packed, int64_t pairs, float* __restrict out) {
-  const auto value = [](int32_t code) { return float_of((code & 8) << 28 | E2M1::decode(code & 7)); };
   for (int64_t i = 0; i < pairs; ++i) {
-    out[2 * i] = value(packed[i] & 15);
-    out[2 * i + 1] = value(packed[i] >> 4);
+    out[2 * i] = kValue(packed[i] & 15);
+    out[2 * i + 1] = kValue(packed[i] >> 4);
   }
 }
 
@@ -146,12 +174,14 @@ bool has_layout(const Tensor& tensor, const Tensor& layout) {
 Quantized Quantized::layout(Format format, int64_t rows, int64_t columns) {
   require(format != Format::kPlain, "a plain weight has no scales");
   const Block block(format);
+  const DType pair = is_fp4(format) ? DType::kFP4Pair : DType::kInt4Pair;
   const DType scale = format == Format::kBlockFp8 ? DType::kF32
+                      : format == Format::kInt4   ? DType::kBF16
                       : format == Format::kNvFp4  ? DType::kFP8
                                                   : DType::kE8M0;
   return {.format = format,
-          .values = is_fp4(format) ? Tensor(nullptr, DType::kFP4Pair, {rows, columns / 2})
-                                   : Tensor(nullptr, DType::kFP8, {rows, columns}),
+          .values = is_4bit(format) ? Tensor(nullptr, pair, {rows, columns / 2})
+                                    : Tensor(nullptr, DType::kFP8, {rows, columns}),
           .scales = {nullptr, scale, {ceil_div(rows, block.rows), ceil_div(columns, block.columns)}}};
 }
 
@@ -218,8 +248,9 @@ void quantize(const Tensor& weights, const Origin& origin, const Quantized& out,
         for (float& value : std::span(&values[i * block.columns], block.columns)) value /= step;
       }
       const auto row_key = seed ? std::optional(combine(key, origin.row + row)) : std::nullopt;
-      if (is_fp4(out.format)) {
-        encode_row<E2M1, 0x8>(scaled, kFp4Max, row_key, origin.column, codes.data());
+      if (is_4bit(out.format)) {
+        is_fp4(out.format) ? encode_row<E2M1, 0x8>(scaled, kFp4Max, row_key, origin.column, codes.data())
+                           : encode_int4_row(scaled, row_key, origin.column, codes.data());
         pack_pairs(codes.data(), columns / 2, row_of(out.values, row));
       } else {
         encode_row<E4M3, 0x80>(scaled, kFp8Max, row_key, origin.column, row_of(out.values, row));
@@ -230,7 +261,7 @@ void quantize(const Tensor& weights, const Origin& origin, const Quantized& out,
 
 void decode(const Quantized& matrix, const Tensor& out, int64_t first_row, int64_t first_column) {
   const Block block(matrix.format);
-  const int64_t stored_columns = matrix.values.size(1) * (is_fp4(matrix.format) ? 2 : 1);
+  const int64_t stored_columns = matrix.values.size(1) * (is_4bit(matrix.format) ? 2 : 1);
   require(first_row + out.size(0) <= matrix.values.size(0) && first_column + out.size(1) <= stored_columns &&
               matrix.scales.shape() ==
                   Quantized::layout(matrix.format, matrix.values.size(0), stored_columns).scales.shape(),
@@ -243,14 +274,16 @@ void decode(const Quantized& matrix, const Tensor& out, int64_t first_row, int64
   const int64_t count = std::min(blocks * block.columns, stored_columns - start);
   std::vector<float> values(blocks * block.columns);
   for (int64_t row = first_row; row < first_row + out.size(0); ++row) {
-    if (is_fp4(matrix.format)) {
-      unpack_pairs(row_of(matrix.values, row) + start / 2, count / 2, values.data());
+    if (is_4bit(matrix.format)) {
+      const auto unpack = is_fp4(matrix.format) ? unpack_pairs<fp4_value> : unpack_pairs<int4_value>;
+      unpack(row_of(matrix.values, row) + start / 2, count / 2, values.data());
     } else {
       convert(row_of(matrix.values, row) + start, DType::kFP8, values.data(), DType::kF32, count);
     }
     const uint8_t* scales = row_of(matrix.scales, row / block.rows);
+    const float row_scale = matrix.row_scales ? matrix.row_scales.data<float>()[row] : 1;
     for (int64_t i = 0; i < blocks; ++i) {
-      const float step = load_step(matrix, scales, first_block + i);
+      const float step = load_step(matrix, scales, first_block + i) * row_scale;
       for (float& value : std::span(&values[i * block.columns], block.columns)) value *= step;
     }
     convert(values.data() + (first_column - start), DType::kF32, row_of(out, row - first_row), out.dtype(),

@@ -33,8 +33,9 @@ std::vector<std::string> sharing_global_scale(const std::string& name);
 /// kMxFp8       kFP8 [rows, columns]           kE8M0 [rows, columns / 32]
 /// kMxFp4       kFP4Pair [rows, columns / 2]   kE8M0 [rows, columns / 32]
 /// kNvFp4       kFP4Pair [rows, columns / 2]   kFP8 [rows, columns / 16]
+/// kInt4        kInt4Pair [rows, columns / 2]  kBF16 [rows, columns / 32]
 ///
-/// `decode` also takes block FP8's scales in BF16 or F16. Any one-byte type may stand for another.
+/// `decode` also takes block FP8's scales in BF16, F16 or E8M0. Any one-byte type may stand for another.
 struct Quantized {
   /// Returns the dense shapes and types of such a matrix, with null data.
   static Quantized layout(Format format, int64_t rows, int64_t columns);
@@ -46,6 +47,7 @@ struct Quantized {
   Tensor scales;
   /// NVFP4's scales are divided by it, as by compressed-tensors' weight_global_scale.
   float global_scale = 1;
+  Tensor row_scales;  // Optional, and only read by `decode`: per-channel FP8's, F32 [rows].
 };
 
 /// Where a run of rows starts in its stored tensor, whose rows are counted over every axis but the last.
@@ -63,7 +65,7 @@ float global_scale_for(float peak);
 /// Fills `out` from `weights`: [rows, columns] in F32, BF16 or F16, which hold whole groups or blocks, but
 /// for the blocks at a matrix's edge. Rounds to nearest, ties to even, or stochastically if there is a
 /// `seed`: an element's draw then depends only on that, the name and its position. Throws as `peak_of` does,
-/// and for a width that groups do not divide or a weight that needs more than kLargestMxScale.
+/// and for a width that groups do not divide or a weight that needs a larger scale than ops take.
 void quantize(const Tensor& weights, const Origin& origin, const Quantized& out,
               std::optional<uint64_t> seed = {});
 

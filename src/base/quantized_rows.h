@@ -20,7 +20,7 @@ namespace shunter {
 inline constexpr int kQuantizedRowWidth = 128;
 
 SHUNTER_HOST_DEVICE constexpr int64_t row_value_bytes(Format format, int64_t columns) {
-  return format == Format::kPlain ? 2 * columns : is_fp4(format) ? columns / 2 : columns;
+  return format == Format::kPlain ? 2 * columns : is_4bit(format) ? columns / 2 : columns;
 }
 
 SHUNTER_HOST_DEVICE constexpr int64_t row_scale_words(Format format, int64_t columns) {

@@ -15,15 +15,17 @@ struct Element {
 };
 
 const Element& element_of(DType dtype) {
-  static constexpr std::array<Element, 9> kElements{{{"F32", 4},
-                                                     {"BF16", 2},
-                                                     {"F16", 2},
-                                                     {"F8_E4M3", 1},
-                                                     {"I32", 4},
-                                                     {"I64", 8},
-                                                     {"F4", 1},
-                                                     {"F8_E8M0", 1},
-                                                     {"U8", 1}}};
+  static constexpr std::array<Element, 11> kElements{{{"F32", 4},
+                                                      {"BF16", 2},
+                                                      {"F16", 2},
+                                                      {"F8_E4M3", 1},
+                                                      {"I32", 4},
+                                                      {"I64", 8},
+                                                      {"F4", 1},
+                                                      {"F8_E8M0", 1},
+                                                      {"U8", 1},
+                                                      {"I8", 1},
+                                                      {"I4", 1}}};
   return kElements.at(static_cast<size_t>(dtype));
 }
 

@@ -8,8 +8,9 @@
 
 namespace shunter {
 
-/// kFP8 is E4M3. An element of kFP4Pair is a byte with two E2M1 values, the first in its low half.
-enum class DType : uint8_t { kF32, kBF16, kF16, kFP8, kI32, kI64, kFP4Pair, kE8M0, kU8 };
+/// kFP8 is E4M3. An element of kFP4Pair is a byte with two E2M1 values, the first in its low half, and one of
+/// kInt4Pair has two INT4 codes.
+enum class DType : uint8_t { kF32, kBF16, kF16, kFP8, kI32, kI64, kFP4Pair, kE8M0, kU8, kI8, kInt4Pair };
 
 int64_t size_of(DType dtype);
 std::ostream& operator<<(std::ostream& out, DType dtype);

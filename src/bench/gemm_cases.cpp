@@ -38,7 +38,7 @@ Matrix repacked(Harness& harness, const Matrix& matrix) {
 int64_t bytes_to_read(const Matrix& weight) {
   if (!is_microscaled(weight.format())) return weight.values.bytes();
   const int64_t rows = weight.values.shape().elements() / weight.values.size(-1);
-  return weight.values.bytes() + rows * weight.columns() / group_size(weight.format());
+  return weight.values.bytes() + rows * scale_byte(weight.format(), weight.columns());
 }
 
 /// [experts, outputs, inputs], sized to about keep a row's magnitude. Scales differ, so a wrong one shows.
@@ -57,6 +57,15 @@ Matrix random_weights(Harness& harness, const Shape& shape, Format format) {
   };
   const Matrix layout = quantized_weight(
       format, shape, [](DType dtype, const Shape& sizes) { return Tensor(nullptr, dtype, sizes); });
+  if (format == Format::kInt4) {
+    // Random bytes are random pairs in either 4-bit format.
+    const Tensor pairs = harness.random(DType::kFP4Pair, layout.values.shape(), 1);
+    const Tensor scales = around({nullptr, DType::kBF16, {layout.scales.bytes() / scale_size(format)}},
+                                 deviation / kRandomInt4Deviation);
+    return {.values = {pairs.data(), DType::kInt4Pair, pairs.shape()},
+            .scales = {scales.data(), DType::kU8, layout.scales.shape()},
+            .weight_only = true};
+  }
   const Tensor values = harness.random(layout.values.dtype(), layout.values.shape(), kCodeDeviation);
   if (format == Format::kBlockFp8) return {values, around(layout.scales, scale)};
   if (format == Format::kNvFp4)
@@ -107,11 +116,12 @@ class HostWeight {
     const Quantized stored = Quantized::in(storage, weight.format(), shape[0], shape[1]);
     std::ranges::copy(harness.download_bytes(weight.values), stored.values.data<std::byte>());
     const std::vector<std::byte> scales = harness.download_bytes(weight.scales);
-    const int64_t groups = stored.scales.size(1);
+    const int64_t row_bytes = stored.scales.size(1) * size_of(stored.scales.dtype());
     const int64_t tiles_across = weight.scales.size(1) / kScaleTileBytes;
     for (int64_t i = 0; i < stored.scales.bytes(); ++i) {
       stored.scales.data<std::byte>()[i] =
-          scales[is_microscaled(stored.format) ? scale_offset(i / groups, i % groups, tiles_across) : i];
+          scales[is_microscaled(stored.format) ? scale_offset(i / row_bytes, i % row_bytes, tiles_across)
+                                               : i];
     }
     Row values(shape.elements());
     decode(stored, {values.data(), DType::kF32, shape});

@@ -38,7 +38,10 @@ DType read_dtype(const Json& json) {
   if (name == "F8_E4M3") return DType::kFP8;
   if (name == "F8_E8M0") return DType::kE8M0;
   if (name == "U8") return DType::kU8;
-  json.refuse("Shunter reads only BF16, F16, F32, F8_E4M3, F8_E8M0 and U8");
+  if (name == "I8") return DType::kI8;
+  if (name == "I32") return DType::kI32;
+  if (name == "I64") return DType::kI64;
+  json.refuse("Shunter reads only BF16, F16, F32, F8_E4M3, F8_E8M0, U8, I8, I32 and I64");
 }
 
 Shape read_shape(const Json& json) {

@@ -12,16 +12,23 @@ namespace {
 /// Converting to MXFP8 rounds activations to 8 bits, as block FP8 does. Only a checkpoint can ask for FP4.
 std::set<Format> quantized_inputs(const ModelPlan::Options& options, const Storage& storage) {
   const bool converts_to_mxfp8 = options.quantization == Format::kMxFp8 && storage.format != Format::kMxFp8;
-  return converts_to_mxfp8 ? std::set{Format::kMxFp8} : storage.quantized_inputs;
+  return converts_to_mxfp8 ? std::set{Format::kBlockFp8, Format::kMxFp8} : storage.quantized_inputs;
+}
+
+/// Whether the checkpoint needs no conversion. FP8 may stand beside the format that is asked for.
+bool is_already_in(Format wanted, const Storage& storage) {
+  if (wanted == Format::kPlain) return true;
+  return storage.formats.contains(wanted) &&
+         (!is_microscaled(wanted) || std::ranges::count_if(storage.formats, is_microscaled) == 1);
 }
 
 /// `declared` is the Storage of the weights that are read, which are the model's or an MTP layer's.
 ReadOptions read_options(const ModelPlan::Options& options, const Storage& storage, const Storage& declared) {
   const Format wanted = options.quantization;
-  const bool is_met = wanted == Format::kPlain || (wanted == storage.format && !storage.mixed);
+  const bool is_met = is_already_in(wanted, storage);
   require<InvalidInput>(is_met || !is_microscaled(storage.format), "quantization is ", wanted,
                         ", but the checkpoint is already in ", storage.format,
-                        storage.mixed ? " and other formats" : "",
+                        storage.formats.size() > 1 ? " and other formats" : "",
                         ": leave it unset, or start from BF16 or block FP8");
   return {.activations = options.activations,
           .declared = storage.format,
@@ -46,7 +53,10 @@ std::unique_ptr<WeightSource> open_weights(const ModelPlan::Options& options, co
   }
   Storage storage = files.storage;
   storage.quantized_inputs = quantized_inputs(options, storage);
-  if (options.quantization != Format::kPlain) storage.format = options.quantization;
+  if (!is_already_in(options.quantization, storage)) {
+    storage.modules.clear();
+    storage.other_projections = {options.quantization};
+  }
   const int64_t layers = text_config(files.config)["num_hidden_layers"].integer(1, kMostLayers);
   return random_weights(storage, layers, options.activations);
 }
@@ -99,7 +109,8 @@ Decoder ModelPlan::build_outline(const Shard& shard) {
 }
 
 std::optional<Matrix> ModelPlan::first_weight_only() const {
-  const auto found = std::ranges::find_if(weights_, [](const auto& one) { return one.place.weight_only; });
+  const auto found = std::ranges::find_if(
+      weights_, [](const auto& one) { return one.place.weight_only && one.place.format() != Format::kInt4; });
   return found == weights_.end() ? std::nullopt : std::optional(found->place);
 }
 

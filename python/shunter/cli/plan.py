@@ -50,7 +50,7 @@ def plan(
         float | None, typer.Option(help="The longest that the average prompt may take, without queueing.")
     ] = None,
     mode: Annotated[Mode, typer.Option(help="Whether prefill and decode run apart.")] = Goals.mode,
-    quantization: Annotated[str | None, _serve_flag("fp8, mxfp8, mxfp4 or nvfp4.")] = None,
+    quantization: Annotated[str | None, _serve_flag("fp8, mxfp8, mxfp4, nvfp4 or int4.")] = None,
     kv_cache_dtype: Annotated[str, _serve_flag("auto, or fp8.")] = Settings.kv_cache_dtype,
     gpu_memory_utilization: Annotated[
         float, _serve_flag("The share of each GPU's memory.")

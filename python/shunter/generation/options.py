@@ -33,7 +33,8 @@ class EngineOptions:
     )
     load_format: str = _option(_DEFAULTS.load_format, "auto reads safetensors; dummy makes random weights.")
     quantization: str | None = _option(
-        None, "Quantise projections as they load: fp8, mxfp8, mxfp4 or nvfp4. By default they stay as stored."
+        None,
+        "Quantise projections on load: fp8, mxfp8, mxfp4, nvfp4 or int4. By default they stay as stored.",
     )
     generation_config: str = _option(
         "auto", "auto takes sampling defaults from generation_config.json; vllm takes only its end tokens."

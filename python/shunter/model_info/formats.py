@@ -9,6 +9,7 @@ class Format(StrEnum):
     MXFP8 = "mxfp8"
     MXFP4 = "mxfp4"
     NVFP4 = "nvfp4"
+    INT4 = "int4"
 
 
 BF16_BYTES = 2
@@ -20,4 +21,5 @@ BYTES_PER_WEIGHT = {
     Format.MXFP8: 1 + 1 / 32,
     Format.MXFP4: 1 / 2 + 1 / 32,
     Format.NVFP4: 1 / 2 + 1 / 16,
+    Format.INT4: 1 / 2 + 2 / 32,
 }

@@ -37,7 +37,7 @@ void check_basics(const EngineOptions& options) {
   check_choice("dtype", options.dtype, {"auto", "bfloat16", "float32"});
   check_choice("kv_cache_dtype", options.kv_cache_dtype, {"auto", "fp8", "fp8_e4m3"});
   if (!options.quantization.empty())
-    check_choice("quantization", options.quantization, {"fp8", "mxfp8", "mxfp4", "nvfp4"});
+    check_choice("quantization", options.quantization, {"fp8", "mxfp8", "mxfp4", "nvfp4", "int4"});
   check_choice("load_format", options.load_format, {"auto", "safetensors", "dummy"});
   require<InvalidInput>(options.max_model_len == 0 || options.max_model_len >= 2, "max_model_len is ",
                         options.max_model_len, ", but must be at least 2");

@@ -5,7 +5,7 @@
 
 namespace shunter {
 
-ModelBuilder deepseek_v3, granitemoe, llama, qwen3, qwen3_5, qwen3_moe;
+ModelBuilder deepseek_v3, granitemoe, kimi_k25, llama, qwen3, qwen3_5, qwen3_moe;
 
 Family find_family(const Json& json) {
   const Family deepseek{deepseek_v3, "num_nextn_predict_layers"};
@@ -14,6 +14,7 @@ Family find_family(const Json& json) {
       {"deepseek_v3", deepseek},
       {"granitemoe", {granitemoe}},
       {"kimi_k2", deepseek},
+      {"kimi_k25", {kimi_k25, deepseek.draft_layers_key}},
       {"llama", {llama}},
       {"qwen3", {qwen3}},
       {"qwen3_5", qwen_hybrid},

@@ -48,6 +48,17 @@ Tensor Module::bias(const Share& part) const {
   return add({.role = Role::kBias, .shape = {part.count}, .pieces = {run}}).values;
 }
 
+Tensor Module::parameter(const Shape& shape) const {
+  const Piece whole{.name = path_, .stored_shape = shape, .rows = shape.elements() / shape[-1]};
+  return add({.role = Role::kFilter, .shape = shape, .pieces = {whole}}).values;
+}
+
+Tensor Module::indices(int64_t rows, int64_t columns, int64_t limit) const {
+  const Piece whole{.name = path_, .stored_shape = {rows, columns}, .rows = rows};
+  return add({.role = Role::kIndices, .shape = {rows, columns}, .pieces = {whole}, .index_limit = limit})
+      .values;
+}
+
 Tensor Module::filters(const Shape& stored, const std::vector<Share>& runs) const {
   std::vector<Piece> pieces;
   int64_t end = 0;

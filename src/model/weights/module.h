@@ -57,6 +57,10 @@ class Module {
   [[nodiscard]] Module again() const;
   /// Reads the tensor PATH, where PATH is `path()`.
   [[nodiscard]] Tensor bias(const Share& part) const;
+  /// Reads all of the tensor PATH, which has one or two axes, in F32.
+  [[nodiscard]] Tensor parameter(const Shape& shape) const;
+  /// Reads the integers of the tensor PATH, in I32. Each must be from 0 to `limit` - 1.
+  [[nodiscard]] Tensor indices(int64_t rows, int64_t columns, int64_t limit) const;
 
   // These read PATH.weight.
   [[nodiscard]] Tensor norm(int64_t size, float offset = 0, float multiplier = 1) const;

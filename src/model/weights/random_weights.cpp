@@ -1,7 +1,10 @@
+#include <algorithm>
 #include <cmath>
 #include <vector>
 
+#include "checkpoint/module_schemes.h"
 #include "model/weights/uploader.h"
+#include "ops/sampling.h"
 
 namespace shunter {
 namespace {
@@ -20,19 +23,25 @@ uint64_t seed_of(const std::string& name) {
 class RandomWeights final : public WeightSource {
  public:
   RandomWeights(Storage storage, int64_t layers, DType activations)
-      : storage_(std::move(storage)), layers_(layers), activations_(activations) {}
+      : storage_(std::move(storage)),
+        schemes_(storage_.modules),
+        layers_(layers),
+        activations_(activations) {}
 
   [[nodiscard]] bool has(const std::string& /*name*/) const override { return false; }
 
   ResidentType inspect(const Weight& weight) override {
-    const Format format = weight.role == Role::kProjection ? storage_.format : Format::kPlain;
+    const auto [format, per_channel] = scheme_of(weight);
     require_whole_groups(weight.pieces.front().name, weight.pieces.front().stored_shape[-1], format);
-    if (!weight.can_be_kept_in(format)) return {.dtype = activations_};
-    return resident_type(weight.role, format, storage_.dtype, activations_, storage_.quantized_inputs);
+    ResidentType kept =
+        resident_type(weight.role, format, storage_.dtype, activations_, storage_.quantized_inputs);
+    kept.per_channel = per_channel;
+    return weight.can_be_kept_in(kept) ? kept : ResidentType{.dtype = activations_};
   }
 
   void fill(const Weight& weight, const Piece& piece, const Matrix& out,
             const Destination& destination) override {
+    if (weight.role == Role::kIndices) return fill_indices(weight, piece, out.values, destination.stream);
     if (is_microscaled(out.format())) return fill_microscaled(weight, piece, out, destination);
     const int64_t columns = piece.stored_shape[-1];
     const uint64_t seed = seed_of(piece.name);
@@ -45,23 +54,56 @@ class RandomWeights final : public WeightSource {
         scale_row(piece.stored_shape, piece.from_row) * blocks + piece.from_column / kScaleBlock;
     destination.ops.fill_random(
         around(deviation_of(weight) / kFp8Deviation, part(piece, out.scales, first, blocks, seed + 1)));
+    if (out.row_scales)
+      destination.ops.fill_random(
+          around(1, {.out = out.row_scales, .seed = seed + 2, .first = piece.from_row}));
   }
 
  private:
+  /// A router is never quantised, and the LM head only if the declaration names it.
+  [[nodiscard]] Scheme scheme_of(const Weight& weight) const {
+    const std::string& name = weight.pieces.front().name;
+    const std::string module = name.substr(0, name.rfind(".weight"));
+    if (weight.role == Role::kProjection) return schemes_.find(module).value_or(storage_.other_projections);
+    return module.ends_with("lm_head") ? schemes_.find(module).value_or(Scheme{}) : Scheme{};
+  }
+
+  /// A row's indices differ from each other, as a token's experts do.
+  static void fill_indices(const Weight& weight, const Piece& piece, const Tensor& out, Stream& stream) {
+    const uint64_t seed = seed_of(piece.name);
+    const int64_t columns = out.size(1);
+    std::vector<int32_t> indices(out.shape().elements());
+    uint64_t draws = 0;
+    for (auto next = indices.begin(); next != indices.end(); ++next) {
+      const auto row = next - (next - indices.begin()) % columns;
+      do {
+        *next = static_cast<int32_t>(random_bits(seed, draws++) % weight.index_limit);
+      } while (columns <= weight.index_limit && std::find(row, next, *next) != next);
+    }
+    stream.copy(out.data(), indices.data(), out.bytes());
+  }
+
   /// All groups have one scale. In MXFP4 that leaves the deviation up to a factor of 1.42 from its aim.
   void fill_microscaled(const Weight& weight, const Piece& piece, const Matrix& out,
                         const Destination& destination) {
     const Format format = out.format();
     const float deviation = deviation_of(weight);
-    const float scale = deviation / (is_fp4(format) ? kRandomFp4Deviation : kFp8Deviation);
+    const float scale = deviation / (is_fp4(format)    ? kRandomFp4Deviation
+                                     : is_4bit(format) ? kRandomInt4Deviation
+                                                       : kFp8Deviation);
     const float exponent = std::round(std::log2(scale));
-    const int64_t per_byte = is_fp4(format) ? 2 : 1;
+    const int64_t per_byte = is_4bit(format) ? 2 : 1;
     const int64_t columns = piece.stored_shape[-1] / per_byte;
     FillRandom values = part(piece, out.values, piece.from_row * columns + piece.from_column / per_byte,
                              columns, seed_of(piece.name));
     values.deviation = deviation / std::exp2(exponent);
+    // Random bytes are random pairs in either 4-bit format.
+    if (is_4bit(format)) values.out = {out.values.data(), DType::kFP4Pair, out.values.shape()};
     destination.ops.fill_random(values);
-    fill_scales(format == Format::kNvFp4 ? kNvFp4Scale : kMxBias + exponent, weight, piece, out, destination);
+    fill_scales(format == Format::kInt4    ? scale
+                : format == Format::kNvFp4 ? kNvFp4Scale
+                                           : kMxBias + exponent,
+                weight, piece, out, destination);
     if (out.row_scales)
       destination.ops.fill_random({.out = out.row_scales, .mean = scale / kNvFp4Scale, .deviation = 0});
   }
@@ -70,14 +112,17 @@ class RandomWeights final : public WeightSource {
   void fill_scales(float value, const Weight& weight, const Piece& piece, const Matrix& out,
                    const Destination& destination) {
     const Shape shape{out.values.size(0), out.columns() / group_size(out.format())};
-    if (weight.row_in_band(piece) == 0 && shape.elements() == out.scales.bytes())
-      return destination.ops.fill_random({.out = out.scales, .mean = value, .deviation = 0});
+    const DType dtype = out.format() == Format::kInt4 ? DType::kBF16 : out.scales.dtype();
+    const Tensor all(out.scales.data(), dtype, shape);
+    if (weight.row_in_band(piece) == 0 && all.bytes() == out.scales.bytes())
+      return destination.ops.fill_random({.out = all, .mean = value, .deviation = 0});
     // These rows fill their tiles only in part, and the rest must stay zero.
-    auto code = static_cast<uint8_t>(value);
-    if (out.format() == Format::kNvFp4) convert(&value, DType::kF32, &code, DType::kFP8, 1);
-    std::vector<uint8_t> codes(shape.elements(), code);
+    std::vector<uint8_t> codes(all.bytes(), dtype == DType::kE8M0 ? static_cast<uint8_t>(value) : 0);
+    if (dtype != DType::kE8M0)
+      convert(std::vector(shape.elements(), value).data(), DType::kF32, codes.data(), dtype,
+              shape.elements());
     tiler_.write(
-        {codes.data(), DType::kU8, shape}, weight, piece, 0, out.scales,
+        {codes.data(), dtype, shape}, weight, piece, 0, out.scales,
         [&](void* to, const void* from, int64_t bytes) { destination.stream.copy(to, from, bytes); });
   }
 
@@ -104,6 +149,7 @@ class RandomWeights final : public WeightSource {
   }
 
   Storage storage_;
+  ModuleSchemes schemes_;
   int64_t layers_;
   DType activations_;
   ScaleTiler tiler_;

@@ -1,6 +1,8 @@
 #include <algorithm>
+#include <utility>
 
 #include "base/format_names.h"
+#include "base/log.h"
 #include "model/weights/weight_source.h"
 
 namespace shunter {
@@ -20,14 +22,16 @@ class StoredWeights final : public WeightSource {
 
   ResidentType inspect(const Weight& weight) override {
     const StoredWeight first = open(weight.pieces.front());
-    const ResidentType kept = resident_type_alone(weight, first);
+    const ResidentType alone = resident_type_alone(weight, first);
+    ResidentType kept = alone;
     bool has_groups = false;
     const StoredTensor* mismatch = nullptr;
     for (const Piece& piece : weight.pieces) {
       const StoredWeight stored = open(piece);
       inspect_piece(weight.role, piece, stored);
       has_groups = has_groups || is_microscaled(format_of(stored));
-      if (mismatch == nullptr && resident_type_alone(weight, stored) != kept) mismatch = &stored.values();
+      if (mismatch == nullptr && resident_type_alone(weight, stored) != alone) mismatch = &stored.values();
+      kept.per_channel |= alone.format == Format::kBlockFp8 && stored.is_per_channel();
     }
     if (mismatch != nullptr && !has_groups) {
       throw InvalidInput(text(mismatch->label(), " has type ", mismatch->dtype,
@@ -37,7 +41,7 @@ class StoredWeights final : public WeightSource {
     // Each part of fused experts is quantised by itself, so none starts inside a block.
     const bool has_own_blocks =
         converts(first) && first.shape().rank() == 3 && kept.format == Format::kBlockFp8;
-    return mismatch == nullptr && (has_own_blocks || weight.can_be_kept_in(kept.format))
+    return mismatch == nullptr && (has_own_blocks || weight.can_be_kept_in(kept))
                ? kept
                : ResidentType{.dtype = options_.activations};
   }
@@ -83,20 +87,30 @@ class StoredWeights final : public WeightSource {
                          options_.quantized_inputs);
   }
 
-  void inspect_piece(Role role, const Piece& piece, const StoredWeight& stored) const {
+  void inspect_piece(Role role, const Piece& piece, const StoredWeight& stored) {
     const Format format = stored.format();
+    const DType dtype = stored.values().dtype;
+    if (role == Role::kIndices) {
+      return require<InvalidInput>(format == Format::kPlain && (dtype == DType::kI32 || dtype == DType::kI64),
+                                   stored.values().label(), " has type ", dtype, ", but must be I32 or I64");
+    }
+    if (format == Format::kPlain) require_float(stored.values());
     if (format == Format::kPlain && !converts(stored)) return;
     const std::string label = stored.values().label();
+    if (const StoredTensor* scales = stored.rounded_scales(); scales && !std::exchange(has_warned_, true)) {
+      log_warning(scales->label(), " has type ", scales->dtype,
+                  ": INT4's scales are rounded to BF16, which moves a weight by up to 0.4%");
+    }
     // Tools that quantise every linear module include the gate of a shared expert.
-    const bool is_gate = role == Role::kFilter && is_microscaled(format) && stored.shape().rank() == 2;
+    const bool is_gate = role == Role::kFilter && format != Format::kPlain && stored.shape().rank() == 2;
     require<InvalidInput>(role == Role::kProjection || role == Role::kClassifier || is_gate, label,
-                          " has type ", stored.values().dtype, ", but must be BF16, F16 or F32");
+                          " has type ", dtype, ", but must be BF16, F16 or F32");
     if (converts(stored)) {
       require<InvalidInput>(!is_microscaled(format), label, " is in ", format,
                             ", which cannot be quantised again to ", options_.quantization,
                             ": start from BF16 or block FP8");
       require_whole_groups(label, stored.shape()[-1], options_.quantization);
-    } else if (format == Format::kBlockFp8 && stored.shape().rank() == 3) {
+    } else if (stored.has_block_scales() && stored.shape().rank() == 3) {
       const int64_t first_row = piece.from_row % stored.height();
       require<InvalidInput>(first_row % kScaleBlock == 0, label, " must be split at row ", first_row,
                             ", but its scales cover ", kScaleBlock, " rows each");
@@ -107,6 +121,7 @@ class StoredWeights final : public WeightSource {
   Digests* digests_;
   Checkpoint checkpoint_;
   ReadOptions options_;
+  bool has_warned_ = false;
 };
 
 }  // namespace

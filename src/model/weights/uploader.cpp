@@ -1,5 +1,6 @@
 #include "model/weights/uploader.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "base/numbers.h"
@@ -10,15 +11,17 @@ namespace {
 /// Puts `scales` into one band's tiles, from its row `first_row` on.
 void tile_rows(const Tensor& scales, int64_t first_row, std::vector<uint8_t>& band) {
   const int64_t tiles_across = std::ssize(band) / kScaleTileBytes;
-  const int64_t whole_tiles = scales.size(1) / kScaleTileGroups;
-  const int64_t groups_left = scales.size(1) % kScaleTileGroups;
+  const int64_t row_bytes = scales.size(1) * size_of(scales.dtype());
+  const int64_t row_stride = scales.stride(0) * size_of(scales.dtype());
+  const int64_t whole_tiles = row_bytes / kScaleTileWidth;
+  const int64_t bytes_left = row_bytes % kScaleTileWidth;
   for (int64_t row = 0; row < scales.size(0); ++row) {
-    const uint8_t* from = scales.data<uint8_t>() + row * scales.stride(0);
+    const uint8_t* from = scales.data<uint8_t>() + row * row_stride;
     uint8_t* to = band.data() + scale_offset(first_row + row, 0, tiles_across);
     for (int64_t tile = 0; tile < whole_tiles; ++tile)
-      std::memcpy(to + tile * kScaleTileBytes, from + tile * kScaleTileGroups, kScaleTileGroups);
-    if (groups_left > 0)
-      std::memcpy(to + whole_tiles * kScaleTileBytes, from + whole_tiles * kScaleTileGroups, groups_left);
+      std::memcpy(to + tile * kScaleTileBytes, from + tile * kScaleTileWidth, kScaleTileWidth);
+    if (bytes_left > 0)
+      std::memcpy(to + whole_tiles * kScaleTileBytes, from + whole_tiles * kScaleTileWidth, bytes_left);
   }
 }
 
@@ -61,6 +64,8 @@ void Uploader::write(const Excerpt& from, const PieceRead& read, int64_t first_r
   const Matrix& out = read.out;
   const int64_t rows = piece.transposed ? from.window.columns : from.window.rows;
   const Tensor values = out.values.slice(0, first_row, rows);
+  if (weight.role == Role::kIndices)
+    return upload(values.data(), narrowed_indices(from, read, first_row).data(), values.bytes());
   const bool is_changed = from.matrix.format != out.format() || weight.offset != 0 || weight.multiplier != 1;
   copy(is_changed ? widened(from, weight, values.dtype()) : from.values(), values, piece.transposed, upload);
 
@@ -72,8 +77,28 @@ void Uploader::write(const Excerpt& from, const PieceRead& read, int64_t first_r
   }
   if (!out.row_scales) return;
   row_scales_.assign(rows, from.row_scale);
+  if (const Tensor& stored = from.matrix.row_scales)
+    std::copy_n(stored.data<float>() + from.window.first_row, rows, row_scales_.begin());
   const Tensor row_scales = out.row_scales.slice(0, first_row, rows);
   upload(row_scales.data(), row_scales_.data(), row_scales.bytes());
+}
+
+Tensor Uploader::narrowed_indices(const Excerpt& from, const PieceRead& read, int64_t first_row) {
+  const Tensor stored = from.values();
+  const int64_t limit = read.weight->index_limit;
+  widened_.resize(stored.shape().elements() * sizeof(int32_t));
+  const Tensor indices(widened_.data(), DType::kI32, stored.shape());
+  for (int64_t i = 0; i < stored.shape().elements(); ++i) {
+    const int64_t index =
+        stored.dtype() == DType::kI64 ? stored.data<int64_t>()[i] : stored.data<int32_t>()[i];
+    if (index < 0 || index >= limit) {
+      throw InvalidInput(text(read.rows.values->label(), " has ", index, " at row ",
+                              first_row + i / stored.size(1), ", column ", i % stored.size(1),
+                              ", but config.json implies one from 0 to ", limit - 1));
+    }
+    indices.data<int32_t>()[i] = static_cast<int32_t>(index);
+  }
+  return indices;
 }
 
 Tensor Uploader::widened(const Excerpt& from, const Weight& weight, DType dtype) {

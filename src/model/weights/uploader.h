@@ -17,7 +17,7 @@ using Upload = std::function<void(void* to, const void* from, int64_t bytes)>;
 /// and end inside one, and may come in any order and from any thread.
 class ScaleTiler {
  public:
-  /// `scales` is [rows, groups] bytes on the host, strided: those of the piece's rows from `first_row` on.
+  /// `scales` is [rows, groups] on the host, strided: those of the piece's rows from `first_row` on.
   /// `bands` are the ones that the piece touches.
   void write(const Tensor& scales, const Weight& weight, const Piece& piece, int64_t first_row,
              const Tensor& bands, const Upload& upload);
@@ -42,6 +42,7 @@ class Uploader {
   void write(const Excerpt& from, const PieceRead& read, int64_t first_row, const Upload& upload);
 
  private:
+  Tensor narrowed_indices(const Excerpt& from, const PieceRead& read, int64_t first_row);
   Tensor widened(const Excerpt& from, const Weight& weight, DType dtype);
   /// `from` is strided, and is converted to the type of `to` unless both have one-byte elements.
   void copy(const Tensor& from, const Tensor& to, bool transposed, const Upload& upload);

@@ -23,7 +23,7 @@ Matrix place_of(const Weight& weight, const Piece& piece, const Matrix& whole) {
 Matrix allocate(Arena& arena, const ResidentType& kept, const Shape& shape) {
   const auto take = [&](DType dtype, const Shape& sizes) { return arena.take(dtype, sizes); };
   Matrix place = kept.format == Format::kPlain ? Matrix{take(kept.dtype, shape)}
-                                               : quantized_weight(kept.format, shape, take);
+                                               : quantized_weight(kept.format, shape, take, kept.per_channel);
   place.weight_only = kept.weight_only;
   return place;
 }
@@ -31,6 +31,7 @@ Matrix allocate(Arena& arena, const ResidentType& kept, const Shape& shape) {
 bool fits_its_room(const Weight& weight, const ResidentType& kept) {
   const Matrix& room = weight.room;
   return room && room.format() == kept.format && room.weight_only == kept.weight_only &&
+         (kept.format != Format::kBlockFp8 || static_cast<bool>(room.row_scales) == kept.per_channel) &&
          (room.scales || room.values.dtype() == kept.dtype) && room.values.size(0) == weight.shape[0] &&
          room.columns() == weight.shape[1];
 }

@@ -20,6 +20,7 @@ enum class Role : uint8_t {
   kNorm,        // A norm is held in F32.
   kBias,        // So is a bias.
   kFilter,      // So are the few weights of a convolution or of a shared expert's gate.
+  kIndices,     // A table of integers is held in I32.
   kEmbedding,   // An embedding table cannot be quantised.
   kClassifier,  // A router, the LM head or the like, which most checkpoints leave unquantised.
   kProjection,
@@ -37,6 +38,16 @@ struct Piece {
   bool transposed = false;  // If set, `rows` counts stored columns, and the columns start at row `from_row`.
 };
 
+/// The format in which a weight is held on the device.
+struct ResidentType {
+  Format format = Format::kPlain;
+  DType dtype = DType::kBF16;  // The element type, if the weight is not quantised.
+  bool weight_only = false;    // Whether the weight's input must stay in BF16.
+  bool per_channel = false;    // Whether FP8 has a scale for each row too.
+
+  bool operator==(const ResidentType&) const = default;
+};
+
 /// A tensor as the model holds it, which may join or split those of the checkpoint. Rows that no piece
 /// covers are padding.
 struct Weight {
@@ -46,17 +57,20 @@ struct Weight {
   // A norm is (what is stored + offset) * multiplier.
   float offset = 0;
   float multiplier = 1;
+  int64_t index_limit = 0;    // Indices must be below this, and not negative.
   bool is_duplicate = false;  // Another weight has the same values in another layout, and a token uses one.
   int64_t spare_experts = 0;  // Leaves room for this many more matrices after a stack of experts.
   Matrix room;                // Optional: such room. The weight lies there, if that has its type and shape.
 
-  /// Whether the pieces respect `format`'s scale blocks. If not, the weight is dequantised as it loads.
-  [[nodiscard]] bool can_be_kept_in(Format format) const {
+  /// Whether the pieces respect the type's scales. If not, the weight is dequantised as it loads.
+  [[nodiscard]] bool can_be_kept_in(const ResidentType& type) const {
+    const Format format = type.format;
     return format == Format::kPlain || std::ranges::all_of(pieces, [&](const Piece& piece) {
              if (is_microscaled(format))
                return !piece.transposed && piece.from_column % kMicroscaledWidth == 0 &&
                       shape[-1] % kMicroscaledWidth == 0;
-             return piece.from_row % piece.stored_shape[-2] % kScaleBlock == 0 &&
+             return !(type.per_channel && piece.transposed) &&
+                    piece.from_row % piece.stored_shape[-2] % kScaleBlock == 0 &&
                     piece.from_column % kScaleBlock == 0;
            });
   }
@@ -65,15 +79,6 @@ struct Weight {
   [[nodiscard]] int64_t row_in_band(const Piece& piece) const {
     return piece.to_row % shape[-2] % kScaleBlock;
   }
-};
-
-/// The format in which a weight is held on the device.
-struct ResidentType {
-  Format format = Format::kPlain;
-  DType dtype = DType::kBF16;  // The element type, if the weight is not quantised.
-  bool weight_only = false;    // Whether the weight's input must stay in BF16.
-
-  bool operator==(const ResidentType&) const = default;
 };
 
 /// A window of one of a checkpoint's weights. It refers to nothing that belongs to a rank.
@@ -127,8 +132,8 @@ class WeightSource {
 inline ResidentType resident_type(Role role, Format format, DType stored, DType activations,
                                   const std::set<Format>& quantized_inputs) {
   if (role == Role::kNorm || role == Role::kBias || role == Role::kFilter) return {.dtype = DType::kF32};
-  if (format != Format::kPlain)
-    return {.format = format, .weight_only = is_microscaled(format) && !quantized_inputs.contains(format)};
+  if (role == Role::kIndices) return {.dtype = DType::kI32};
+  if (format != Format::kPlain) return {.format = format, .weight_only = !quantized_inputs.contains(format)};
   return {.dtype = stored == DType::kBF16 ? stored : activations};
 }
 
@@ -141,7 +146,7 @@ struct ReadOptions {
   DType activations = DType::kBF16;
   Format declared = Format::kPlain;
   Format quantization = Format::kPlain;  // Projections are converted to this, unless it is kPlain.
-  std::set<Format> quantized_inputs;     // The microscaled formats whose inputs are quantised too.
+  std::set<Format> quantized_inputs{Format::kBlockFp8};  // As in Storage.
 };
 
 /// Reads `files`, and adds what it reads to `digests` unless that is null. Both must outlive the result.

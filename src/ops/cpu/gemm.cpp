@@ -66,7 +66,6 @@ MicroscaledPanel microscaled_panel_of(const Matrix& weight, int64_t expert, int6
   return {.format = weight.format(),
           .values = weight.values.data<uint8_t>() + expert * height * weight.values.size(-1),
           .scales = weight.scales.data<uint8_t>() + expert * weight.scales.size(-2) * weight.scales.size(-1),
-          .row_scales = weight.row_scales ? weight.row_scales.data<float>() + expert * height : nullptr,
           .first_row = first_column,
           .rows = columns,
           .width = weight.columns()};
@@ -102,6 +101,12 @@ void multiply_block(const Gemm& op, const ExpertGroup& block, int64_t first_colu
         ? multiply_microscaled(reordered, rows,
                                microscaled_panel_of(weight, block.expert, first_column, columns), out)
         : multiply(reordered, rows, panel_of(weight, block.expert, first_column, columns), out);
+    if (!weight.row_scales) return;
+    const float* scales =
+        weight.row_scales.data<float>() + block.expert * weight.values.size(-2) + first_column;
+    for (int64_t row = 0; row < rows; ++row) {
+      for (int64_t column = 0; column < columns; ++column) out[row][column] *= scales[column];
+    }
   };
   multiply_by(op.weight, {sums, columns});
   if (op.up) {

@@ -115,8 +115,8 @@ def with_weights(**changes):
     ("quantization", "message"),
     [
         (
-            declaration("mxfp4") | {"format": "pack-quantized"},
-            'format is "pack-quantized", but Shunter supports',
+            declaration("mxfp4") | {"format": "int-quantized"},
+            'format is "int-quantized", but Shunter supports',
         ),
         (declaration("mxfp4") | {"format": "mixed-precision"}, 'format is "mixed-precision"'),
         (with_weights(group_size=16), "config_groups.group_0.weights.group_size is 16, but must be 32"),

@@ -18,7 +18,9 @@ DROPPED_VALUES = {
     "max-model-len": {"auto": DEFAULT, "-1": DEFAULT},
     "quantization": {
         "None": DEFAULT,
-        **dict.fromkeys(("modelopt", "modelopt_fp4", "modelopt_mxfp8", "compressed-tensors"), DECLARED),
+        **dict.fromkeys(
+            ("modelopt", "modelopt_fp4", "modelopt_mxfp8", "modelopt_mixed", "compressed-tensors"), DECLARED
+        ),
     },
     "reasoning-parser": {"": DEFAULT},
 }
@@ -32,8 +34,8 @@ CHOICES = {
     "kv-cache-dtype": (("auto", "fp8", "fp8_e4m3"), "kv_cache_dtype must be auto or fp8."),
     "load-format": (("auto", "safetensors", "dummy"), "Save the weights as safetensors, and drop the flag."),
     "quantization": (
-        ("fp8", "mxfp8", "mxfp4", "nvfp4"),
-        "quantization must be fp8, mxfp8, mxfp4 or nvfp4. Serve a checkpoint in one of those, or in BF16.",
+        ("fp8", "mxfp8", "mxfp4", "nvfp4", "int4"),
+        "quantization must be fp8, mxfp8, mxfp4, nvfp4 or int4. Serve a checkpoint in one of those, or BF16.",
     ),
     "reasoning-parser": (REASONING_PARSERS, f"It must be one of {', '.join(REASONING_PARSERS)}."),
     "tool-call-parser": (TOOL_CALL_PARSERS, f"It must be one of {', '.join(TOOL_CALL_PARSERS)}."),

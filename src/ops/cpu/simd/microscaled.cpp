@@ -24,7 +24,7 @@ constexpr Words kWords;
 constexpr int64_t kCacheLine = 64;
 constexpr int64_t kRunBytes = 4 * kLanes;
 
-constexpr int values_per_byte(Format format) { return is_fp4(format) ? 2 : 1; }
+constexpr int values_per_byte(Format format) { return is_4bit(format) ? 2 : 1; }
 constexpr int64_t run_values(Format format) { return kRunBytes * values_per_byte(format); }
 static_assert(kLongestUnpackedRun % run_values(Format::kNvFp4) == 0);
 
@@ -32,8 +32,10 @@ static_assert(kLongestUnpackedRun % run_values(Format::kNvFp4) == 0);
 /// scale from 0 to kLargestMxScale a normal float.
 constexpr int exponent_boost(Format format) { return is_fp4(format) ? 1 : 254 - kLargestMxScale; }
 
-/// What unpacking leaves for the finished sum to be multiplied by. FP4 unpacks to twice its value.
+/// What unpacking leaves for the finished sum to be multiplied by. FP4 unpacks to twice its value, and INT4
+/// to 16 times.
 constexpr float sum_factor(Format format) {
+  if (format == Format::kInt4) return 0x1p-4F;
   if (format == Format::kNvFp4) return 0.5F;
   return is_fp4(format) ? 0.25F : static_cast<float>(1 << (120 - exponent_boost(Format::kMxFp8)));
 }
@@ -53,7 +55,7 @@ HWY_INLINE void split_in_four(const float* from, float* to) {
 void reorder_for_microscaled(Format format, float* row, int64_t width) {
   std::fill(row + width, row + round_up(width, run_values(format)), 0.0F);
   for (float* run = row; run < row + width; run += run_values(format)) {
-    if (!is_fp4(format)) {
+    if (!is_4bit(format)) {
       split_in_four(run, run);
       continue;
     }
@@ -88,6 +90,11 @@ HWY_INLINE WordVector doubled_fp4(WordVector packed) {
 #endif
 }
 
+/// The INT4 code in each byte's low half becomes a signed byte of 16 times its value.
+HWY_INLINE WordVector int4_on_top(WordVector packed) {
+  return hn::ShiftLeft<4>(hn::And(hn::Xor(packed, hn::Set(kWords, 0x08080808)), hn::Set(kWords, 0x0F0F0F0F)));
+}
+
 /// The dot products of kRows inputs with kColumns panel rows, each as a vector of partial sums.
 template <int kRows, int kColumns, Format kFormat>
 class MicroscaledTile {
@@ -119,7 +126,7 @@ class MicroscaledTile {
 
  private:
   static constexpr int kGroup = group_size(kFormat);
-  static constexpr int kTileValues = kGroup * kScaleTileGroups;
+  static constexpr int kTileValues = scale_tile_values(kFormat);
   static constexpr int kLaneValues = 4 * values_per_byte(kFormat);
 
   static HWY_INLINE WordVector load_run(const uint8_t* from, int64_t bytes_left) {
@@ -151,7 +158,11 @@ class MicroscaledTile {
     }
     const WordVector lanes = hn::Iota(kWords, static_cast<int32_t>(k % kTileValues / kLaneValues));
     const WordVector groups = hn::ShiftRight<std::countr_zero(unsigned{kGroup / kLaneValues})>(lanes);
-    const WordVector shifts = hn::ShiftLeft<3>(hn::And(groups, hn::Set(kWords, kScaleTileGroups - 1)));
+    if constexpr (kFormat == Format::kInt4) {
+      const WordVector halves = hn::ShiftLeft<4>(hn::And(groups, hn::Set(kWords, 1)));
+      return hn::BitCast(kFloats, hn::ShiftLeft<16>(four >> halves));
+    }
+    const WordVector shifts = hn::ShiftLeft<3>(hn::And(groups, hn::Set(kWords, kScaleTileWidth - 1)));
     const WordVector codes = hn::And(four >> shifts, hn::Set(kWords, 0xFF));
     if constexpr (kFormat == Format::kNvFp4) return from_fp8(kFloats, codes);
     return hn::BitCast(kFloats, hn::ShiftLeft<23>(hn::Add(codes, hn::Set(kWords, exponent_boost(kFormat)))));
@@ -161,7 +172,9 @@ class MicroscaledTile {
     for (int c = 0; c < kColumns; ++c) scales_[c] = scales_of(c, k);
     for (int half = 0; half < values_per_byte(kFormat); ++half) {
       for (int c = 0; c < kColumns; ++c) {
-        bytes_[c] = is_fp4(kFormat) ? doubled_fp4(packed_[c]) : packed_[c];
+        bytes_[c] = is_fp4(kFormat)    ? doubled_fp4(packed_[c])
+                    : is_4bit(kFormat) ? int4_on_top(packed_[c])
+                                       : packed_[c];
         packed_[c] = hn::ShiftRight<4>(packed_[c]);
       }
       add_byte<0>(k + half * kRunBytes);
@@ -177,8 +190,8 @@ class MicroscaledTile {
       const WordVector on_top = hn::ShiftLeft<24 - 8 * kByte>(bytes_[c]);
       const auto without_sign_copies = hn::Set(kWords, static_cast<int32_t>(0x87F00000));
       const Vector values =
-          is_fp4(kFormat) ? hn::ConvertTo(kFloats, hn::ShiftRight<24>(on_top))
-                          : hn::BitCast(kFloats, hn::And(hn::ShiftRight<4>(on_top), without_sign_copies));
+          is_4bit(kFormat) ? hn::ConvertTo(kFloats, hn::ShiftRight<24>(on_top))
+                           : hn::BitCast(kFloats, hn::And(hn::ShiftRight<4>(on_top), without_sign_copies));
       tile_.elements[c] = hn::Mul(values, scales_[c]);
     }
     for (int r = 0; r < kRows; ++r) tile_.add(r, hn::LoadU(kFloats, inputs_[r] + k + kByte * kLanes));
@@ -217,16 +230,14 @@ void multiply_in(FloatRows inputs, int64_t count, const MicroscaledPanel& panel,
   for (int64_t r = 0; r < count; r += kTileRows)
     multiply_microscaled_rows<kTileRows, kFormat>(inputs.from(r), count - r, panel, out.from(r));
   for (int64_t r = 0; r < count; ++r) {
-    for (int64_t n = 0; n < panel.rows; ++n) {
-      out[r][n] *= sum_factor(kFormat);
-      if constexpr (kFormat == Format::kNvFp4) out[r][n] *= panel.row_scales[panel.first_row + n];
-    }
+    for (int64_t n = 0; n < panel.rows; ++n) out[r][n] *= sum_factor(kFormat);
   }
 }
 
 void multiply_microscaled(FloatRows inputs, int64_t count, const MicroscaledPanel& panel, FloatRows out) {
   if (panel.format == Format::kMxFp8) return multiply_in<Format::kMxFp8>(inputs, count, panel, out);
   if (panel.format == Format::kMxFp4) return multiply_in<Format::kMxFp4>(inputs, count, panel, out);
+  if (panel.format == Format::kInt4) return multiply_in<Format::kInt4>(inputs, count, panel, out);
   multiply_in<Format::kNvFp4>(inputs, count, panel, out);
 }
 

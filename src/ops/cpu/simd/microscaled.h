@@ -16,7 +16,6 @@ struct MicroscaledPanel {
   Format format = Format::kMxFp8;
   const uint8_t* values = nullptr;
   const uint8_t* scales = nullptr;
-  const float* row_scales = nullptr;  // Only in NVFP4.
   int64_t first_row = 0;
   int64_t rows = 0;
   int64_t width = 0;
@@ -25,6 +24,7 @@ struct MicroscaledPanel {
 /// Pads an input row with zeros, and reorders it in place into the order in which `format` is unpacked.
 void reorder_for_microscaled(Format format, float* row, int64_t width);
 
+/// It leaves NVFP4's row scales to the caller.
 void multiply_microscaled(FloatRows inputs, int64_t count, const MicroscaledPanel& panel, FloatRows out);
 
 }  // namespace shunter::cpu

@@ -9,7 +9,7 @@ namespace shunter::cuda {
 
 /// Where a row's first scale lies after `repack`, which puts the rows of each tile of scales in order.
 SHUNTER_HOST_DEVICE constexpr int64_t repacked_scale_offset(int64_t row, int64_t tiles_across) {
-  return row / kScaleTileRows * tiles_across * kScaleTileBytes + row % kScaleTileRows * kScaleTileGroups;
+  return row / kScaleTileRows * tiles_across * kScaleTileBytes + row % kScaleTileRows * kScaleTileWidth;
 }
 
 /// A `Gemm`, as kernels take it. Absent tensors are null.

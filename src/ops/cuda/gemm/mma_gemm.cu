@@ -82,7 +82,7 @@ class WeightLoader {
   __device__ uint32_t micro_scales_of(int tile, int half, unsigned at) const {
     const unsigned group = at * Microscaled<kFormat>::kValuesInByte / group_size(kFormat);
     const uint8_t* scale =
-        micro_scales_[tile][half] + (group / kScaleTileGroups * kScaleTileBytes + group % kScaleTileGroups);
+        micro_scales_[tile][half] + (group / kScaleTileWidth * kScaleTileBytes + group % kScaleTileWidth);
     return kFormat == Format::kNvFp4 ? *reinterpret_cast<const uint16_t*>(scale) : *scale;
   }
 

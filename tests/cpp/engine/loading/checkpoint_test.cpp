@@ -414,7 +414,7 @@ TEST_F(Checkpoint, RefusesABrokenHeader) {
   };
   const std::string first = entry("a", "F32", "[1]", "[0, 4]");
   const std::vector<std::pair<std::string, std::string>> cases{
-      {entry("a", "I8", "[8]", "[0, 8]"), R"(a.dtype is "I8")"},
+      {entry("a", "F8_E5M2", "[8]", "[0, 8]"), R"(a.dtype is "F8_E5M2")"},
       {entry("a", "F32", "[3]", "[0, 8]"), "a.data_offsets is [0,8], but F32 of shape [3] takes 12 bytes"},
       {entry("a", "F32", "[4294967296, 4294967296]", "[0, 8]"), "a.shape[1] is 4294967296"},
       {entry("a", "F32", "[2]", "[-4, 4]"), "a.data_offsets[0] is -4"},

@@ -87,7 +87,7 @@ TEST(Config, NamesTheKeyAndTheValueThatItRefuses) {
        R"(text_config.quantization_config.quant_method is "awq")"},
       {{{"hidden_act", R"("gelu")"}}, R"(hidden_act is "gelu")"},
       {{{"quantization_config", R"({"quant_method": "awq"})"}}, R"(quant_method is "awq")"},
-      {{{"quantization_config", R"({"quant_method": "fp8"})"}}, "weight_block_size is missing"},
+      {{{"quantization_config", R"({"quant_method": "fp8", "fmt": "e5m2"})"}}, R"(fmt is "e5m2")"},
       {{{"quantization_config", R"({"quant_method": "fp8", "weight_block_size": [1, 32]})"}}, "is [1,32]"},
       {{{"hidden_size", "150"}}, "hidden_size is 150, but must be a multiple of 16"},
       {{{"hidden_size", R"("144")"}}, R"(hidden_size is "144", but must be a whole number)"},

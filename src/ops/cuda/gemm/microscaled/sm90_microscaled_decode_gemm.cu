@@ -26,7 +26,7 @@ struct Shared {
   static constexpr int kStepValues = kStepBytes * Microscaled<kFormat>::kValuesInByte;
   static constexpr int kStepVectors = kStepValues / Float8::kSize;
   static constexpr int kChunkVectors = Microscaled<kFormat>::kPairsInWord;  // The input of 16 weight bytes.
-  static constexpr int kScaleTiles = kStepValues / (group_size(kFormat) * kScaleTileGroups);
+  static constexpr int kScaleTiles = kStepValues / (group_size(kFormat) * kScaleTileWidth);
 
   struct alignas(1024) Stage {
     uint8_t weights[2][kSubtileRows * kStepBytes];
@@ -186,8 +186,8 @@ class Consumer {
       for (int half = 0; half < 2; ++half)
         weights_[half][i] = keep_in_register(shared_address(stage.weights) + swizzled(row, 4 * half + chunk));
       if (i % 2 != 0) continue;
-      scales_[i / 2] = keep_in_register(shared_address(stage.scales[group / kScaleTileGroups]) +
-                                        row * kScaleTileGroups + group % kScaleTileGroups);
+      scales_[i / 2] = keep_in_register(shared_address(stage.scales[group / kScaleTileWidth]) +
+                                        row * kScaleTileWidth + group % kScaleTileWidth);
     }
 #pragma unroll
     for (int slot = 0; slot < Layout::kChunkVectors; ++slot) {
@@ -276,7 +276,7 @@ class Consumer {
   __device__ void multiply(float (&sums)[2][kRuns][4]) const {
     constexpr int kHalfGroups = 4 * kChunkValues / group_size(kFormat);
     constexpr int kHalfScaleBytes =
-        kHalfGroups / kScaleTileGroups * kScaleTileBytes + kHalfGroups % kScaleTileGroups;
+        kHalfGroups / kScaleTileWidth * kScaleTileBytes + kHalfGroups % kScaleTileWidth;
     constexpr int kTokenBytes = Layout::kStepVectors * sizeof(uint4);
     const uint32_t stage = state_.stage * sizeof(shared_.stages[0]);
 #pragma unroll
@@ -286,7 +286,7 @@ class Consumer {
       for (int i = 0; i < kRows; ++i) {
         chunks[i] =
             Weights::Chunk::load(weights_[half][i] + stage,
-                                 scales_[i / 2] + stage + i % 2 * kScaleTileGroups + half * kHalfScaleBytes);
+                                 scales_[i / 2] + stage + i % 2 * kScaleTileWidth + half * kHalfScaleBytes);
       }
 #pragma unroll
       for (int slot = 0; slot < Layout::kChunkVectors; ++slot) {

@@ -17,7 +17,7 @@ constexpr int kTileRows = 2 * kSubtileRows;
 constexpr int kConsumers = kStepBytes / kWgmmaBytes;  // Each takes 32 bytes of every step of a weight row.
 constexpr int kConsumerThreads = kConsumers * kWarpgroup;
 constexpr int kChunk = kTileRowBytes / sizeof(Bf16);  // The values of K in one row of an input tile.
-constexpr int kScaleVectors = kTileRows * kScaleTileGroups / sizeof(uint4);
+constexpr int kScaleVectors = kTileRows * kScaleTileWidth / sizeof(uint4);
 
 struct Arguments {
   CUtensorMap weights[2];  // As in TmaGemmArgs.
@@ -30,7 +30,7 @@ template <Format kFormat, int kTokens>
 struct Shared {
   static constexpr int kStepValues = kStepBytes * Microscaled<kFormat>::kValuesInByte;
   static constexpr int kChunks = kStepValues / kChunk;
-  static constexpr int kScaleTiles = kStepValues / (group_size(kFormat) * kScaleTileGroups);
+  static constexpr int kScaleTiles = kStepValues / (group_size(kFormat) * kScaleTileWidth);
 
   struct alignas(1024) Stage {
     uint8_t weights[kTileRows * kStepBytes];
@@ -123,7 +123,7 @@ __device__ void multiply(float (&sums)[kTokens / 2], const Arguments& a, Shared<
                                             swizzled(first_row + lane % 16, 2 * consumer + lane / 16));
   const uint32_t scales =
       keep_in_register(offsetof(Stage, scales) +
-                       (group / kScaleTileGroups * kTileRows + first_row + lane / 4) * kScaleTileGroups);
+                       (group / kScaleTileWidth * kTileRows + first_row + lane / 4) * kScaleTileWidth);
   const int inputs = offsetof(Stage, inputs) + first_value / kChunk * kTokens * kTileRowBytes +
                      first_value % kChunk * sizeof(Bf16);
   pdl_wait();
@@ -136,7 +136,7 @@ __device__ void multiply(float (&sums)[kTokens / 2], const Arguments& a, Shared<
     const uint4 words = ldmatrix(weights + offset);
     const auto* own =
         reinterpret_cast<const uint32_t*>(reinterpret_cast<const uint8_t*>(shared.stages) + offset + scales);
-    const int shift = kFormat == Format::kNvFp4 ? 0 : group % kScaleTileGroups * 8;
+    const int shift = kFormat == Format::kNvFp4 ? 0 : group % kScaleTileWidth * 8;
     const uint32_t row_scales[] = {own[0] >> shift, own[8] >> shift};
     uint32_t pairs[4 * kInstructions];
 #pragma unroll

@@ -23,7 +23,7 @@ template <Format kFormat, int kTokens>
 struct Shared {
   static constexpr int kStepValues = kStepBytes * Microscaled<kFormat>::kValuesInByte;
   static constexpr int kChunks = kStepValues / kChunk;
-  static constexpr int kScaleTiles = kStepValues / (group_size(kFormat) * kScaleTileGroups);
+  static constexpr int kScaleTiles = kStepValues / (group_size(kFormat) * kScaleTileWidth);
 
   struct Stage {
     uint8_t weights[2][kSubtileBytes];
@@ -213,10 +213,10 @@ __device__ void multiply(float (&sums)[kUsed / 2], const typename Shared<kFormat
       const int group = 16 * instruction / group_size(kFormat);
       if (slot == 0 && half == 0)
         words = ldmatrix(shared_address(&stage) + (places[2] ^ instruction / kInstructionsInLoad * 32));
-      const uint8_t* scales = stage.scales[0][group / kScaleTileGroups] + places[half];
-      pairs[i] = Weights::pair(
-          word_of(words, slot / Weights::kPairsInWord * 2 + half), slot % Weights::kPairsInWord,
-          Weights::factor(*reinterpret_cast<const uint32_t*>(scales), group % kScaleTileGroups));
+      const uint8_t* scales = stage.scales[0][group / kScaleTileWidth] + places[half];
+      pairs[i] =
+          Weights::pair(word_of(words, slot / Weights::kPairsInWord * 2 + half), slot % Weights::kPairsInWord,
+                        Weights::factor(*reinterpret_cast<const uint32_t*>(scales), group % kScaleTileWidth));
     }
     fence_registers(pairs);
     fence_registers(sums);

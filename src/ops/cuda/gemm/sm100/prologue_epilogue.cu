@@ -53,13 +53,13 @@ __device__ void quantize_row(const Pass& pass, int row, const ScaleRow& scales) 
   if (lane() == 0) pass.row_scales[row] = row_scale;
   // The tensor cores read whole tiles, and a scale that is NaN would spoil even a product of zeros.
   const int size = group_size(g.format);
-  const int padded = round_up(g.k, size * kScaleTileGroups);
+  const int padded = round_up(g.k, size * kScaleTileWidth);
   for (int first = 0; first < padded; first += kWarp * Float8::kSize) {
     const int column = first + lane() * Float8::kSize;
     const MicroscaledEight eight(g.format, column < g.k ? load8(input + column) : Float8{}, row_scale);
     if (column < g.k) eight.store_codes(g.format, pass.values + int64_t{row} * g.row_bytes(), column);
     if (column < padded && column % size == 0)
-      scales.word(column / size / kScaleTileGroups)[column / size % kScaleTileGroups] = eight.scale;
+      scales.word(column / size / kScaleTileWidth)[column / size % kScaleTileWidth] = eight.scale;
   }
 }
 
@@ -192,7 +192,7 @@ __global__ void __launch_bounds__(kWarps* kWarp) dequantize_weights_kernel(Pass 
     for (int column = lane() * Float8::kSize; column < g.k; column += kWarp * Float8::kSize) {
       const int group = column / group_size(kFormat);
       const float scale =
-          scale_value<kFormat>(scales[group / kScaleTileGroups * kScaleTileBytes + group % kScaleTileGroups]);
+          scale_value<kFormat>(scales[group / kScaleTileWidth * kScaleTileBytes + group % kScaleTileWidth]);
       Float8 values = code_values<kFormat>(from, column);
 #pragma unroll
       for (float& value : values.at) value *= scale;

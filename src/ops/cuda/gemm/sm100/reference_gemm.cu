@@ -42,7 +42,7 @@ __global__ void reference_gemm_kernel(Pass pass) {
   const Operand input{problem.input, problem.input_scales, 1};
   const Operand weight{problem.weight, problem.weight_scales, kScaleBlock};
   const int columns =
-      is_microscaled(g.format) ? round_up(problem.k, group_size(g.format) * kScaleTileGroups) : problem.k;
+      is_microscaled(g.format) ? round_up(problem.k, group_size(g.format) * kScaleTileWidth) : problem.k;
   for (int64_t i = thread_in_grid(); i < int64_t{problem.rows} * g.n; i += gridDim.x * blockDim.x) {
     const int64_t row = i % problem.rows;
     const int64_t column = i / problem.rows;

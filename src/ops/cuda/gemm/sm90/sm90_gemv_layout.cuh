@@ -26,7 +26,7 @@ SHUNTER_HOST_DEVICE constexpr int step_scale_tiles(Format format) {
 }
 /// A piece has a word for each row from each of those tiles, and then NVFP4's row scales.
 SHUNTER_HOST_DEVICE constexpr int piece_scale_bytes(Format format) {
-  return (step_scale_tiles(format) + (format == Format::kNvFp4 ? 1 : 0)) * kTileRows * kScaleTileGroups;
+  return (step_scale_tiles(format) + (format == Format::kNvFp4 ? 1 : 0)) * kTileRows * kScaleTileWidth;
 }
 /// A round has every warp's piece, and then their scales.
 SHUNTER_HOST_DEVICE constexpr int round_bytes(Format format) {

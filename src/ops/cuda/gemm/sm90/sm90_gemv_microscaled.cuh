@@ -21,8 +21,8 @@ class MicroscaledPieces {
       weights_ =
           keep_in_register(shared_address(layout.piece<kFormat>(0, warp)) + swizzled(row, 2 * quarter));
       scales_ =
-          keep_in_register(warp_scales_ + (group / kScaleTileGroups * kTileRows + row) * kScaleTileGroups +
-                           group % kScaleTileGroups);
+          keep_in_register(warp_scales_ + (group / kScaleTileWidth * kTileRows + row) * kScaleTileWidth +
+                           group % kScaleTileWidth);
       row_scales_ = keep_in_register(warp_scales_ + kRowScalesOffset + row * sizeof(float));
       input_ = keep_in_register(shared_address(
           layout.microscaled_input<kFormat>(quarter * lane_vectors(kFormat), min(row, tokens - 1))));
@@ -58,7 +58,7 @@ class MicroscaledPieces {
     const uint32_t words = (weights_ + offset) ^ chunk * sizeof(uint4);
     const uint32_t scales = scales_ + offset + chunk * kChunkValues / group_size(kFormat);
     const auto lower = Weights::Chunk::load(words, scales);
-    const auto upper = Weights::Chunk::load(words + 8 * kStepBytes, scales + 8 * kScaleTileGroups);
+    const auto upper = Weights::Chunk::load(words + 8 * kStepBytes, scales + 8 * kScaleTileWidth);
     Operands operands;
 #pragma unroll
     for (int i = 0; i < 2 * Weights::kPairsInWord; ++i)
@@ -98,7 +98,7 @@ class MicroscaledPieces {
 
  private:
   static constexpr int kChunkValues = is_fp4(kFormat) ? 32 : 16;
-  static constexpr int kRowScalesOffset = step_scale_tiles(kFormat) * kTileRows * kScaleTileGroups;
+  static constexpr int kRowScalesOffset = step_scale_tiles(kFormat) * kTileRows * kScaleTileWidth;
 
   __device__ static uint32_t lane() { return threadIdx.x % kWarp; }
 
