@@ -85,7 +85,8 @@ HyperWeights Stack::read_hyper(const Module& owner, const std::string& name, boo
   const int64_t streams = hyper_.streams;
   if (streams == 1) return {};
   const int64_t logits = is_head ? streams : streams * (streams + 2);
-  return {.bias = owner[name + "_base"].bias(Share::all(logits)),
+  return {.projection = owner[name + "_fn"].parameter({logits, streams * hidden_}),
+          .bias = owner[name + "_base"].bias(Share::all(logits)),
           .scales = owner[name + "_scale"].bias(Share::all(is_head ? 1 : 3)),
           .iterations = static_cast<int>(hyper_.iterations),
           .epsilon = hyper_.epsilon};

@@ -11,7 +11,9 @@ Moe read_router(const Module& gate, const DecoderConfig& config, bool is_hashed)
   ScoreRule rule{.scoring = experts.scoring,
                  .groups = static_cast<int>(experts.groups),
                  .kept_groups = static_cast<int>(experts.kept_groups)};
-  if (!is_hashed && experts.scoring != Scoring::kSoftmax) {
+  if (is_hashed) {
+    rule.table = gate["tid2eid"].indices(config.vocabulary, experts.top_k, experts.count);
+  } else if (experts.scoring != Scoring::kSoftmax) {
     rule.bias = gate[config.names.router_bias].bias(Share::all(experts.count));
   }
   return {.router = {weight, experts.top_k, experts.renormalize, rule, experts.scale},
