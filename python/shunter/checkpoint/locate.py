@@ -11,12 +11,13 @@ from typing import Any
 import msgspec
 
 from shunter._core import InvalidInput
+from shunter.checkpoint.deepseek_templates import ENCODERS
 from shunter.checkpoint.files import read_json
 
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
-# Files are fetched by name, so a repository's code, pickles and other copies of the weights stay on the hub.
+# Files are fetched by name, so a repository's model code, pickles and other weights stay on the hub.
 SMALL_FILES = [
     "config.json",
     "hf_quant_config.json",
@@ -26,6 +27,7 @@ SMALL_FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    *(encoder.path for encoder in ENCODERS.values()),
 ]
 
 log = logging.getLogger(__name__)

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import msgspec
 
+from shunter.checkpoint.deepseek_templates import ENCODERS, deepseek_template
 from shunter.checkpoint.files import read_json, read_text
 
 
@@ -14,6 +15,11 @@ from shunter.checkpoint.files import read_json, read_text
 class TokenizerConfig:
     special_tokens: dict[str, str]  # An example is {"eos_token": "<|im_end|>"}.
     chat_template: str | None
+    model_type: str = ""
+
+
+class _ModelType(msgspec.Struct):
+    model_type: str = ""
 
 
 class _NamedTemplate(msgspec.Struct):
@@ -41,7 +47,10 @@ def read_added_tokens(folder: Path) -> dict[int, AddedToken]:
 def read_tokenizer_config(folder: Path) -> TokenizerConfig:
     special_tokens = _special_tokens(folder / "special_tokens_map.json")
     special_tokens |= _special_tokens(folder / "tokenizer_config.json")
-    return TokenizerConfig(special_tokens, _chat_template(folder))
+    template, model_type = _chat_template(folder), read_json(folder / "config.json", _ModelType).model_type
+    if template is None and model_type in ENCODERS:
+        template = deepseek_template(folder, model_type)
+    return TokenizerConfig(special_tokens, template, model_type)
 
 
 def read_chat_template(given: str | Path) -> str:

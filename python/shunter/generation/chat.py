@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from shunter._core import InvalidInput
+from shunter.checkpoint.deepseek_templates import ENCODERS
 from shunter.checkpoint.tokenizer_config import TokenizerConfig, read_chat_template
 from shunter.text.chat.output_parser import END_THINK, THINK, OutputSpec
 from shunter.text.chat.template import ChatTemplate
@@ -16,7 +17,10 @@ from shunter.text.tool_calls.tools import read_tools
 
 TOOL_CALL_PARSERS = ("auto", *sorted([*CALL_FORMATS, *FORMAT_ALIASES]))
 # All of these families put reasoning between the same two tags.
-REASONING_PARSERS = ("auto", "none", "deepseek_r1", "deepseek_v3", "kimi_k2", "qwen3")
+REASONING_PARSERS = (
+    *("auto", "none", "deepseek_r1", "deepseek_v3", "deepseek_v32", "deepseek_v4"),
+    *("glm45", "glm47", "kimi_k2", "qwen3"),
+)
 THINKING_SWITCHES = ("enable_thinking", "thinking")  # Qwen reads the first, DeepSeek and Kimi the second.
 
 
@@ -53,9 +57,10 @@ class Chat:
         self.special_tokens = config.special_tokens
         self._default_variables = options.default_chat_template_kwargs
 
-        def first_known(signatures: Sequence[str]) -> str | None:
+        def first_known(signatures: Sequence[str], by_family: Sequence[str] = ()) -> str | None:
             """The template goes first, since models that share a vocabulary differ in their formats."""
             known = [signature for signature in signatures if signature in (source or "")]
+            known += by_family
             known += [
                 signature
                 for signature in signatures
@@ -66,7 +71,10 @@ class Chat:
         self.call_format: str | None = FORMAT_ALIASES.get(options.tool_call_parser, options.tool_call_parser)
         if self.call_format == "auto":
             names: dict[str | None, str] = {calls.signature: name for name, calls in CALL_FORMATS.items()}
-            self.call_format = names.get(first_known([calls.signature for calls in CALL_FORMATS.values()]))
+            # DeepSeek's vocabularies have every format's tokens, and a template may spell DSML in pieces.
+            by_family = [CALL_FORMATS[config.model_type].signature] if config.model_type in ENCODERS else []
+            signatures = [calls.signature for calls in CALL_FORMATS.values()]
+            self.call_format = names.get(first_known(signatures, by_family))
         self._calls = CALL_FORMATS[self.call_format] if self.call_format else None
         self._template = None if source is None else ChatTemplate(source, config.special_tokens, self._calls)
         self.may_reason = options.reasoning_parser != "none"

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from shunter import _core
+from shunter.checkpoint.deepseek_templates import ENCODERS
 from shunter.checkpoint.files import FileVersions, read_json
 from shunter.checkpoint.locate import INDEX, locate
 from shunter.quantize.formats import Format, quantization_config
@@ -68,7 +69,8 @@ def convert(
         config = _config(source, target, jobs)
     specs = [spec for job in jobs for spec in job.outputs]
     output_bytes = sum(spec.nbytes for spec in specs)
-    small_files = [path for path in source.iterdir() if _is_small_file(path)]
+    encoders = (source / encoder.path for encoder in ENCODERS.values())
+    small_files = [path for path in (*source.iterdir(), *encoders) if _is_small_file(path)]
     require_space(
         output, output_bytes + ENTRY_BYTES * len(specs) + sum(p.stat().st_size for p in small_files)
     )
@@ -82,7 +84,9 @@ def convert(
 
     with staged_output(output, config) as work, versions.unchanged():
         for path in small_files:
-            shutil.copyfile(path, work / path.name)
+            copy = work / path.relative_to(source)
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, copy)
         outputs = _create_shards(work, jobs, shard_bytes)
         layers = Workers(target, seed, outputs, advance).run(jobs)
         weight_map = {name: tensor.path.name for name, tensor in outputs.items()}

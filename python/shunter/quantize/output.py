@@ -52,7 +52,7 @@ def staged_output(output: Path, config: str) -> Iterator[Path]:
         yield work
         files = list(work.iterdir())
         (work / PENDING_CONFIG).write_text(config)
-        for path in (*files, work / PENDING_CONFIG):
+        for path in work.rglob("*"):
             _flush(path)
         for path in files:
             moved.append(output / path.name)
@@ -64,6 +64,8 @@ def staged_output(output: Path, config: str) -> Iterator[Path]:
         _flush(output)
     except BaseException:
         for path in reversed(moved):
+            if path.is_dir():
+                shutil.rmtree(path)
             path.unlink(missing_ok=True)
         shutil.rmtree(work, ignore_errors=True)
         if is_new:

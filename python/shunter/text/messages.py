@@ -65,7 +65,9 @@ class Message(msgspec.Struct, gc=False):
         texts = []
         for part in self.content:
             if part.type != "text":
-                raise InvalidInput(f"content of type {part.type[:40]!r} is not supported, only 'text'")
+                raise InvalidInput(
+                    f"content of type {part.type[:40]!r} is not supported: this API takes only text"
+                )
             if part.text is None:
                 raise InvalidInput("a content part of type 'text' has no text")
             texts.append(part.text)

@@ -25,8 +25,9 @@ SLICE_CHARACTERS = 32_768
 MAX_SEGMENT_BYTES = 8 << 20
 # A cut between slices is taken to add this many tokens at worst. It splits one word or one added token.
 TOKENS_PER_CUT = 64
-# DeepSeek does not flag its turn markers as special. Tags such as </think> must stay whole for templates.
-MARKER = re.compile(r"<[|\uff5c].+[|\uff5c]>")
+# DeepSeek does not flag its turn markers or its DSML token as special. Tags such as </think> must stay whole
+# for templates.
+MARKER = re.compile(r"<[|\uff5c].+[|\uff5c]>|\uff5c.+\uff5c")
 # CUT splits the spelling of a special token in two. It is a lone surrogate, so no valid text holds it.
 CUT = "\udfff"
 

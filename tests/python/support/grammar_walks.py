@@ -11,11 +11,13 @@ from shunter.text.detokenizer import Detokenizer
 from shunter.text.grammar.lark import SpecialTokens
 from shunter.text.grammar.output import OutputConstraint, output_grammar
 from shunter.text.tokenizer import Tokenizer
-from shunter.text.tool_calls.formats import CALL_FORMATS, FORMAT_ALIASES
+from shunter.text.tool_calls.formats import CALL_FORMATS, DSML, FORMAT_ALIASES
 from tool_call_texts import format_of, gather, parts_of
 
 VOCAB_SIZE = 320  # It fills its last word of a mask, as the published ones do.
-MARKERS = sorted({"<think>", "</think>", *(it for calls in CALL_FORMATS.values() for it in calls.markers)})
+MARKERS = {"<think>", "</think>", *(it for calls in CALL_FORMATS.values() for it in calls.markers)}
+# DeepSeek's tags hold a token, but are not tokens themselves.
+MARKERS = sorted(marker for marker in MARKERS if marker == DSML or DSML not in marker)
 
 
 def vocabularies(tmp_path_factory):
@@ -41,7 +43,7 @@ def allowed(mask):
 
 def sample_tokens(matcher, tokenizer, source):
     """Random tokens that lean towards endings, with random drafts, which must leave no trace."""
-    texts = ('"', "}", "]", "</think>", "\n</parameter>\n", "</v>\n")
+    texts = ('"', "}", "]", "</think>", "\n</parameter>\n", "</v>\n", "</arg_value>", f"</{DSML}parameter>")
     endings = [*(tokenizer.encode(text, limit=99) for text in texts), [END_TOKEN]]
     tokens, plan = [], []
     while tokens[-1:] != [END_TOKEN]:

@@ -68,7 +68,41 @@ def granite(calls):
     return "<|tool_call|>" + dump([{"name": name, "arguments": arguments} for name, arguments in calls])
 
 
-SPEAKERS = {one.__name__: one for one in (hermes, qwen3_coder, deepseek_v3, deepseek_v31, kimi_k2, granite)}
+def bare_or_json(value):
+    return value if isinstance(value, str) else dump(value)
+
+
+def dsml(section, calls):
+    def parameter(key, value):
+        tag = f'<｜DSML｜parameter name="{key}" string="{dump(isinstance(value, str))}">'
+        return f"{tag}{bare_or_json(value)}</｜DSML｜parameter>"
+
+    lines = [f"<｜DSML｜{section}>"]
+    for name, arguments in calls:
+        body = "\n".join(map(parameter, arguments, arguments.values()))
+        lines += [f'<｜DSML｜invoke name="{name}">', body, "</｜DSML｜invoke>"]
+    return "\n".join([*lines, f"</｜DSML｜{section}>"])
+
+
+def deepseek_v32(calls):
+    return dsml("function_calls", calls)
+
+
+def deepseek_v4(calls):
+    return dsml("tool_calls", calls)
+
+
+def glm47(calls):
+    def pair(key, value):
+        return f"<arg_key>{key}</arg_key><arg_value>{bare_or_json(value)}</arg_value>"
+
+    return "".join(
+        f"<tool_call>{name}{''.join(map(pair, it, it.values()))}</tool_call>" for name, it in calls
+    )
+
+
+IN_TAGS = (qwen3_coder, deepseek_v32, deepseek_v4, glm47)
+SPEAKERS = {one.__name__: one for one in (hermes, deepseek_v3, deepseek_v31, kimi_k2, granite, *IN_TAGS)}
 
 
 def format_of(family):

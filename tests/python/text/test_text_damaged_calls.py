@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import pytest
 
-from tool_call_texts import SPEAKERS, offer, qwen3_coder, read
+from tool_call_texts import IN_TAGS, SPEAKERS, offer, qwen3_coder, read
 
 STRING = {"type": "string"}
 TOOLS = offer(
@@ -30,7 +30,7 @@ TEXTS = [
 ]
 # The tags, and the pieces of JSON that do a tag's work.
 TAG = re.compile(
-    r'<[^<>\n]*(?:tool|function|parameter)[^<>\n]*>|```(?:json)?|"(?:name|arguments)": |[{}\[\]]'
+    r'<[^<>\n]*(?:tool|function|parameter|invoke|arg_)[^<>\n]*>|```(?:json)?|"(?:name|arguments)": |[{}\[\]]'
 )
 QUOTED = "QUOTED"  # Stands for a call within a string, which must stay whole and must never be made.
 
@@ -50,6 +50,9 @@ def damage(text, source):
     tag, at = text[start:end], source.randrange(end - start)
     if tag.startswith(("<parameter=", "<function=")):  # Another name would be what the model wrote.
         at = source.choice([source.randrange(tag.index("=") + 1), len(tag) - 1])
+    if named := re.search(r' name="([^"]*)', tag):
+        at = source.choice([place for place in range(len(tag)) if not named.start(1) <= place < named.end(1)])
+    is_padded = "\n" in text and "DSML" not in text
     line_end = end + text.startswith("\n", end)
     return source.choice(
         [
@@ -59,7 +62,7 @@ def damage(text, source):
             text[:line_end] + text[start:],
             text[:start] + tag[:at] + tag[at + 1 :] + text[end:],
             text[:start] + tag[:at] + source.choice("/_x") + tag[at + 1 :] + text[end:],
-            *([text[: start + at + 1] + text[start + at :]] if "\n" in text else []),  # Else `>>` is a value.
+            *([text[: start + at + 1] + text[start + at :]] if is_padded else []),  # Else `>>` is a value.
             text[: start + at] + text[end:],
             text[: start + at],
             text[: source.randrange(len(text))],
@@ -80,7 +83,7 @@ def in_json(value):
 def test_damage_never_changes_a_calls_arguments(name):
     quoted = f"Like so:\n{SPEAKERS[name]([('wipe', {'path': '/'})] * 2)}\nand so on."
     values = {f"TEXT{index}": text for index, text in enumerate(TEXTS)} | {QUOTED: quoted}
-    escape = str if SPEAKERS[name] is qwen3_coder else in_json
+    escape = str if SPEAKERS[name] in IN_TAGS else in_json
     outcomes = set()
     for seed in range(1200):
         source = random.Random(seed)
@@ -109,7 +112,7 @@ def test_damage_never_changes_a_calls_arguments(name):
 
 def bare(text):
     """Newlines beside a marker and the markers around a group of calls say nothing."""
-    return re.sub(r"<.tool.calls.(section.)?(begin|end).>|\n", "", text)
+    return re.sub(r"<.tool.calls.(section.)?(begin|end).>|</?.DSML.\w+_calls>|\n", "", text)
 
 
 WIPES = qwen3_coder([("wipe", {"path": "/"})] * 2)

@@ -16,7 +16,7 @@ from shunter.text.grammar.lark import SpecialTokens
 from shunter.text.grammar.output import OutputConstraint, output_grammar
 from shunter.text.json_schema.string_rules import FORMATS
 from shunter.text.tool_calls.events import ArgumentText
-from shunter.text.tool_calls.formats import CALL_FORMATS, CallFormat, Spelling, Tags
+from shunter.text.tool_calls.formats import CALL_FORMATS, CallFormat, Spelling, TokenTags
 from tool_call_texts import SPEAKERS, gather, offer, parts_of, qwen3_coder
 
 # Random sampling would write a number that no float holds.
@@ -94,13 +94,13 @@ def test_forced_calls_fit_their_tools(vocabulary, markers, name):
 
 
 def test_a_new_format_needs_only_its_description(vocabulary, monkeypatch):
-    tags = Tags(
+    tags = TokenTags(
+        tokens=("<k>", "</k>", "<v>", "</v>"),
         before_key="<k>",
-        after_key="</k><v>",
+        after_key="</k>",
+        before_value=("<v>",),
         after_value="</v>",
-        padding="",
         delimiter="\n",
-        parent=("<tool_call>", "</tool_call>"),
     )
     pairs = CallFormat(
         signature="<k>",

@@ -322,3 +322,30 @@ def test_a_flood_of_markers_takes_linear_time(name, start, piece):
         return time.process_time() - begun
 
     assert seconds(16_000) < 40 * seconds(1000) + 0.2
+
+
+def dsml_value(attribute, text, schema):
+    call = SPEAKERS["deepseek_v4"]([("f", {"a": text})]).replace(' string="true"', attribute)
+    ((_, arguments),) = read(call, "deepseek_v4", tools=offer({"f": {"properties": {"a": schema}}}))[2]
+    return arguments["a"]
+
+
+def test_a_dsml_tag_gives_the_type_unless_the_schema_rules_it_out():
+    stated = (' string="true"', ' string="false"', "")
+    assert [dsml_value(attribute, "7", {}) for attribute in stated] == ["7", 7, 7]
+    assert [dsml_value(attribute, "7", {"type": "integer"}) for attribute in stated] == [7, 7, 7]
+    assert [dsml_value(attribute, "7", {"type": "string"}) for attribute in stated] == ["7", "7", "7"]
+
+
+@pytest.mark.parametrize("name", ["deepseek_v32", "glm47"])
+@pytest.mark.parametrize("constrained", [False, True])
+def test_tags_within_a_json_value_are_text(name, constrained):
+    ending = CALL_FORMATS[name].tags.after_value
+    call = ("f", {"a": [ending, f'\\"{ending}', SPEAKERS[name]([TURKU])]})
+    tools = offer({"f": {"properties": {"a": {"type": "array"}}}}, ["f"])
+    assert read(SPEAKERS[name]([call]), name, tools=tools, constrained=constrained) == ("", "", [call])
+
+
+def test_glm_may_put_its_tags_on_lines_of_their_own():
+    text = "<tool_call>ship\n<arg_key>town</arg_key>\n<arg_value>Turku</arg_value>\n</tool_call>"
+    assert read(text, "glm45", tools=SHIP) == ("", "", [TURKU])

@@ -123,7 +123,7 @@ def test_the_listing_shows_a_call_in_the_templates_own_spelling(tmp_path, family
 
 @pytest.mark.parametrize("name", SPEAKERS)
 def test_the_template_shows_the_format(tmp_path, name):
-    chat = chat_with(tmp_path, SPEAKERS[name]([("f", {})]), ["<tool_call>"])
+    chat = chat_with(tmp_path, SPEAKERS[name]([("f", {"a": 1})]), ["<tool_call>"])
     assert (chat.call_format, chat.may_reason) == (name.replace("v31", "v3"), False)
 
 

@@ -245,3 +245,11 @@ def test_the_bytes_stay_the_same(target, seed, tmp_path):
     files = sorted((tmp_path / "out").glob("model*"))
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in files) + json.dumps(declared).encode())
     assert digest.hexdigest()[:16] == GOLDEN[target, seed]
+
+
+def test_deepseeks_encoder_goes_along(tmp_path):
+    folder = write_checkpoint(tmp_path / "source", num_hidden_layers=1)
+    (folder / "encoding").mkdir()
+    (folder / "encoding/encoding_dsv32.py").write_text("WORDS = 'kept'")
+    run("quantize", folder, tmp_path / "out", "--format", "fp8")
+    assert (tmp_path / "out/encoding/encoding_dsv32.py").read_text() == "WORDS = 'kept'"

@@ -180,7 +180,7 @@ REFUSED = {
         tool-parser-plugin= reasoning-parser-plugin= reasoning-config=""",
     "Shunter runs no tools. Have the client run them.": "tool-server=",
     "Shunter reads only Hugging Face's config.json and tokenizer.json. Serve a checkpoint that has them.": """
-        config-format=auto,hf tokenizer-mode=auto,hf,slow""",
+        config-format=auto,hf tokenizer-mode=auto,hf,slow,deepseek_v32,deepseek_v4""",
     "Give the settings that differ with --hf-overrides.": "hf-config-path= disable-sliding-window",
     "Drop it. Prompts may be token ids anyway, and return_token_ids gives the output's.": """
         skip-tokenizer-init tokens-only enable-prompt-token-ids return-tokens-as-token-ids""",

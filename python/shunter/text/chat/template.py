@@ -13,6 +13,7 @@ from shunter.text.chat.history import History
 from shunter.text.chat.sandbox import Sandbox
 from shunter.text.chat.template_json import Arguments, BrokenArguments, to_json
 from shunter.text.chat.tool_listing import tool_listing
+from shunter.text.chat.typescript_tools import typescript_tools
 from shunter.text.messages import JsonObject, Message
 from shunter.text.tokenizer import CUT
 from shunter.text.tool_calls.formats import CallFormat
@@ -21,6 +22,7 @@ MAX_MESSAGES = 10_000
 MAX_VALUES = 200_000  # This limit covers the messages, tools and variables together, at any depth.
 # Marks where a continued message ends. It is a lone surrogate, so no valid text holds it.
 END_OF_MESSAGE = "\udffe"
+TYPESCRIPT_TOOLS = "tools_ts_str"
 
 
 class _GenerationTag(Extension):
@@ -88,7 +90,7 @@ class ChatTemplate:
         }
         try:
             tree = sandbox.parse(source)
-            self._takes_tools = any(node.name == "tools" for node in tree.find_all(nodes.Name))
+            self._variables = {node.name for node in tree.find_all(nodes.Name)}
             self._template = sandbox.from_string(tree, globals=names)
         except TemplateSyntaxError as error:
             raise InvalidInput(f"the chat template is malformed at line {error.lineno}: {error}") from error
@@ -125,7 +127,9 @@ class ChatTemplate:
             for function in (call["function"] for call in turn.get("tool_calls", ())):
                 kind = BrokenArguments if isinstance(function["arguments"], str) else Arguments
                 function["arguments"] = kind(function["arguments"])
-        if tools and not self._takes_tools:
+        if tools and TYPESCRIPT_TOOLS in self._variables:
+            context[TYPESCRIPT_TOOLS] = typescript_tools(context["tools"])
+        if tools and "tools" not in self._variables:
             if turns[0]["role"] != "system":
                 turns.insert(0, {"role": "system", "content": ""})
             listing = tool_listing(context["tools"], self._calls, self._source)

@@ -2,8 +2,9 @@
 
 from shunter._core import InvalidInput
 from shunter.text.grammar.lark import Lark
-from shunter.text.grammar.tags import TagGrammar
-from shunter.text.tool_calls.formats import CallFormat
+from shunter.text.grammar.tags import ArgumentGrammar, TagGrammar
+from shunter.text.grammar.token_tags import TokenTagGrammar
+from shunter.text.tool_calls.formats import CallFormat, TokenTags
 from shunter.text.tool_calls.tools import Tool, Tools
 
 COUNT = "/0|[1-9][0-9]{0,5}/"
@@ -16,7 +17,11 @@ class CallGrammar:
     def __init__(self, lark: Lark, calls: CallFormat, tools: Tools, *, strict_only: bool) -> None:
         self._lark = lark
         self._format = calls
-        self._tags = calls.tags and TagGrammar(lark, calls.tags)
+        self._tags: ArgumentGrammar | None = None
+        if isinstance(calls.tags, TokenTags):
+            self._tags = TokenTagGrammar(lark, calls.tags)
+        elif calls.tags:
+            self._tags = TagGrammar(lark, calls.tags)
         self._any_arguments = self._tags.any_arguments() if self._tags else lark.json({"type": "object"})
         bodies = []
         for name, tool in tools.items():
@@ -44,7 +49,8 @@ class CallGrammar:
         calls = self._format
         openings = dict.fromkeys(calls.openers, self._after_opener(several))
         if calls.section:
-            openings[calls.section[0]] = f"{self._calls(several)} {self._lark.marker(calls.section[1])}"
+            padding, end = self._spelled(calls.section_padding), self._lark.marker(calls.section[1])
+            openings[calls.section[0]] = f"{padding} {self._calls(several)} {padding} {end}"
         return openings
 
     def _calls(self, several: bool) -> str:
@@ -58,7 +64,9 @@ class CallGrammar:
         if calls.in_list:
             further = f"({self._spelled(calls.delimiter)} {body})*" if several else ""
             return f'"[" {body} {further} "]"'
-        return f"{self._spelled(calls.padding)} {body} {self._spelled(calls.padding + calls.closer)}"
+        # DeepSeek leaves a blank line in a call that has no arguments.
+        blank = NEWLINE if calls.section_padding else ""
+        return f"{self._spelled(calls.padding)} {body} {blank} {self._spelled(calls.padding + calls.closer)}"
 
     def _arguments(self, name: str, tool: Tool) -> str:
         try:

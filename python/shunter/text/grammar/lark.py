@@ -12,7 +12,7 @@ from shunter.text.json_schema.rewrite import enforceable, without_probes
 from shunter.text.json_schema.string_rules import ANY
 from shunter.text.messages import JsonObject
 from shunter.text.tokenizer import Tokenizer
-from shunter.text.tool_calls.formats import CALL_FORMATS
+from shunter.text.tool_calls.formats import CALL_FORMATS, DSML
 
 MARKERS = {THINK, END_THINK, *(marker for calls in CALL_FORMATS.values() for marker in calls.markers)}
 # With free whitespace, a model that wants to say something else pads its answer until max_tokens.
@@ -70,8 +70,15 @@ class Lark:
         return json.dumps(text, ensure_ascii=False)
 
     def marker(self, spelling: str) -> str:
-        token = self._markers.get(spelling)
-        return self.text(spelling) if token is None else f"<[{token}]>"
+        if (token := self._markers.get(spelling)) is not None:
+            return f"<[{token}]>"
+        return self.spelled(spelling, [DSML]) if self._token_in(spelling) else self.text(spelling)
+
+    def split_at_token(self, text: str, markers: Collection[str]) -> tuple[str, str]:
+        """Cuts `text` before the first of `markers` that is a single token, or else at its end."""
+        places = [text.index(marker) for marker in markers if marker in self._markers and marker in text]
+        place = min(places, default=len(text))
+        return text[:place], text[place:]
 
     def spelled(self, text: str, markers: Collection[str]) -> str:
         """Matches `text`, in which `markers` are single tokens if the vocabulary has them."""
@@ -96,7 +103,7 @@ class Lark:
 
     def free_text(self, stops: Collection[str]) -> FreeText:
         """Matches any text and any special tokens, except for the markers in `stops`."""
-        tokens = sorted(self._special.difference(map(self._markers.get, stops)))
+        tokens = sorted(self._special.difference(self._markers.get(self._token_in(stop)) for stop in stops))
         runs = [
             [token for _, token in run] for _, run in groupby(enumerate(tokens), lambda it: it[1] - it[0])
         ]
@@ -106,16 +113,20 @@ class Lark:
 
     def ending_with(self, marker: str) -> str:
         """Matches ordinary tokens and then `marker`, which the model may write as its token or in pieces."""
-        return self._either_way(ANY, f"{_SOME_TEXT}?", marker)
+        lead, rest = self.split_at_token(marker, [self._token_in(marker)])
+        before = self.terminal(f"{ANY} {self.text(lead)}") if lead and rest else f"{_SOME_TEXT}?"
+        return self._either_way(ANY, marker, rest and f"{before} {self.marker(rest)}")
 
     def after_newlines(self, marker: str) -> str:
-        return self._either_way(r"/\n*/", r"/\n+/?", marker)
+        return self._either_way(r"/\n*/", marker, self._token_in(marker) and rf"/\n+/? {self.marker(marker)}")
 
-    def _either_way(self, before_pieces: str, before_token: str, marker: str) -> str:
+    def _either_way(self, before_pieces: str, marker: str, as_token: str) -> str:
         in_pieces = self.rule(f"{before_pieces} {self.text(marker)}", "[lazy]")
-        return (
-            f"({in_pieces} | {before_token} {self.marker(marker)})" if marker in self._markers else in_pieces
-        )
+        return f"({in_pieces} | {as_token})" if as_token else in_pieces
+
+    def _token_in(self, marker: str) -> str:
+        """The single token that `marker` is, or that DeepSeek's tags hold. It is empty if there is none."""
+        return next((it for it in (marker, DSML) if it in self._markers and it in marker), "")
 
     def terminal(self, body: str) -> str:
         name = f"TEXT_{len(self._rules)}"

@@ -2,6 +2,7 @@
 strings are spelled out here."""
 
 import time
+from abc import ABC, abstractmethod
 
 from shunter._core import InvalidInput
 from shunter.text.grammar.lark import ANY_BYTES, Lark
@@ -46,11 +47,13 @@ def _length(part: JsonObject, keyword: str) -> int | None:
     return length
 
 
-class TagGrammar:
-    def __init__(self, lark: Lark, tags: Tags) -> None:
+class ArgumentGrammar(ABC):
+    """Walks a tool's schema, and leaves the spelling to a subclass. With `states_types`, a tag says whether
+    its value is a string."""
+
+    def __init__(self, lark: Lark, *, states_types: bool) -> None:
         self._lark = lark
-        self._tags = tags
-        self._ending = tags.padding + tags.after_value + tags.delimiter
+        self._states_types = states_types
         self._free_string = self._any_string()
         self._deadline = time.thread_time() + CPU_SECONDS
 
@@ -65,16 +68,14 @@ class TagGrammar:
         return self._lark.one_of(*(self._object(parameters, it, strict) for it in alternatives))
 
     def _object(self, parameters: Schema, alternative: Alternative, strict: bool) -> str:
-        lark, tags = self._lark, self._tags
         _refuse_any(_ON_ARGUMENTS if strict else (), alternative)
         required = dict.fromkeys(required_keys(alternative))
         elements = []
         for key in dict.fromkeys([*declared_keys(alternative), *required]):
-            if not key or not {"<", ">", "\n"}.isdisjoint(key):
+            if not self._can_write(key):
                 raise InvalidInput(f"the key {key[:100]!r} cannot be written in a tag")
             if value := self._value(parameters.member_in([alternative], key), strict):
-                opening = lark.text(tags.before_key + key + tags.after_key)
-                elements.append(f"({opening} {value}){'' if key in required else '?'}")
+                elements.append(f"({self._key(key)} {value}){'' if key in required else '?'}")
             elif key in required:
                 raise InvalidInput(f"no value fits {key[:100]!r}")
         if not elements and (value := self._value(parameters.member_in([alternative], None), strict)):
@@ -82,9 +83,7 @@ class TagGrammar:
         return " ".join(elements) or '""'
 
     def _any_keys(self, value: str) -> str:
-        lark, tags = self._lark, self._tags
-        opening = lark.terminal(rf"{lark.text(tags.before_key)} /[^<>\n]+/ {lark.text(tags.after_key)}")
-        return lark.rule(f"({opening} {value})*")
+        return self._lark.rule(f"({self._key(None)} {value})*")
 
     def _alternatives(self, schema: Schema) -> list[Alternative]:
         if schema.alternatives is None:
@@ -93,7 +92,7 @@ class TagGrammar:
 
     def _value(self, schema: Schema, strict: bool) -> str | None:
         """Matches from the end of the key's tag to the next tag. Returns None if no value fits."""
-        lark, tags = self._lark, self._tags
+        lark = self._lark
         if time.thread_time() > self._deadline:
             raise InvalidInput(f"it takes over {CPU_SECONDS} s to compile")
         strings = [it for it in self._alternatives(schema) if "string" in types_of(it)]
@@ -102,16 +101,18 @@ class TagGrammar:
         if strict and exclusive and len(strings) > 1:
             raise InvalidInput("oneOf between strings is not supported in this model's format")
         rules = [self._string_rules(it, strict) for it in open_ended]
-        if [] in rules:
+        if [] in rules and not self._states_types:
             return self._free_string  # A free string can spell every other value too.
-        options = [f"({' & '.join(own)})" for own in rules]
+        options = [f"({' & '.join(own)})" for own in rules if own]
         listed = [value for it in strings for value in listed_values(it) or () if isinstance(value, str)]
         options += map(lark.text, schema.allowed_of(listed))
-        values = [self._string(" | ".join(options), schema)] if options else []
+        if [] in rules:
+            values = [self._free_string]
+        else:
+            values = [self._string(" | ".join(options), schema)] if options else []
         if others := sorted(schema.types - {"string"}):
             typed = {"type": others} if "string" in schema.types else {}
-            padding = lark.text(tags.padding) if tags.padding else ""
-            values.append(f"{padding} {lark.json(schema.standalone | typed)} {lark.text(self._ending)}")
+            values.append(self._json(lark.json(schema.standalone | typed)))
         return lark.one_of(*values) if values else None
 
     def _string_rules(self, alternative: Alternative, strict: bool) -> list[str]:
@@ -130,6 +131,49 @@ class TagGrammar:
                 elif strict and name not in FREE_FORMATS:
                     raise InvalidInput(f"the format {name[:100]!r} is not known")
         return rules
+
+    def _starts_of_json(self, schema: Schema) -> list[str]:
+        """While a string could still go on, the lexer would not take a bracket for the start of JSON."""
+        brackets = (("array", "["), ("object", "{"))
+        return [
+            f"{self._lark.text(bracket)} {ANY_BYTES}" for name, bracket in brackets if name in schema.types
+        ]
+
+    def _can_write(self, key: str) -> bool:
+        return bool(key) and {"<", ">", "\n"}.isdisjoint(key)
+
+    @abstractmethod
+    def _key(self, key: str | None) -> str:
+        """Matches an element up to the end of its key. None stands for any key."""
+
+    # These three match the rest of an element.
+    @abstractmethod
+    def _any_string(self) -> str: ...
+
+    @abstractmethod
+    def _string(self, allowed: str, schema: Schema) -> str: ...
+
+    @abstractmethod
+    def _json(self, value: str) -> str: ...
+
+
+class TagGrammar(ArgumentGrammar):
+    """For tags that are ordinary text, which a value may hold too."""
+
+    def __init__(self, lark: Lark, tags: Tags) -> None:
+        self._tags = tags
+        self._ending = tags.padding + tags.after_value + tags.delimiter
+        super().__init__(lark, states_types=False)
+
+    def _key(self, key: str | None) -> str:
+        lark, tags = self._lark, self._tags
+        if key is None:
+            return lark.terminal(rf"{lark.text(tags.before_key)} /[^<>\n]+/ {lark.text(tags.after_key)}")
+        return lark.text(tags.before_key + key + tags.after_key)
+
+    def _json(self, value: str) -> str:
+        padding = self._lark.text(self._tags.padding) if self._tags.padding else ""
+        return f"{padding} {value} {self._lark.text(self._ending)}"
 
     def _any_string(self) -> str:
         """A value ends at a closing tag that starts a line, outside any call that it quotes. One that has
@@ -150,9 +194,6 @@ class TagGrammar:
         excluded = [
             f"({ANY} {padding})? ({close} | {begin}) {ANY_BYTES}",
             f"{ANY} {close} ({lark.text(tags.delimiter)} {ANY_BYTES})?",
+            *self._starts_of_json(schema),
         ]
-        # While a string could still go on, the lexer would not take a bracket for the start of JSON.
-        for name, bracket in (("array", "["), ("object", "{")):
-            if name in schema.types:
-                excluded.append(f"{lark.text(bracket)} {ANY_BYTES}")
         return lark.terminal(f"{padding} (({allowed}) & ~({' | '.join(excluded)})) {lark.text(self._ending)}")

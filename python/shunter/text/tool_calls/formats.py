@@ -43,6 +43,36 @@ class Tags:
         return f"{self.before_key}{key}{self.after_key}{padded}{self.after_value}{self.delimiter}"
 
 
+NOT_STRINGS = ("array", "boolean", "integer", "null", "number", "object")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenTags:
+    """As `Tags`, but a model writes these with tokens that ordinary text lacks. Values have no padding."""
+
+    tokens: tuple[str, ...]
+    before_key: str
+    after_key: str
+    before_value: tuple[str, ...]  # If there are two, the first is for strings and the second for JSON.
+    after_value: str
+    delimiter: str = ""  # This goes after each element.
+
+    @property
+    def states_types(self) -> bool:
+        return len(self.before_value) > 1
+
+    @property
+    def opening(self) -> str:
+        """The text that pairs up with `after_value`."""
+        return self.before_key.split()[0] if self.states_types else self.before_value[0]
+
+    def spell(self, key: str, value: Any) -> str:
+        is_string = isinstance(value, str)
+        text = value if is_string else json.dumps(value, ensure_ascii=False)
+        start = self.before_value[0 if is_string else -1]
+        return f"{self.before_key}{key}{self.after_key}{start}{text}{self.after_value}{self.delimiter}"
+
+
 @dataclass(frozen=True)
 class CallId:
     """An id that holds the tool's name and a count of the chat's calls. It is written in the name's place."""
@@ -61,17 +91,19 @@ class CallFormat:
     closer: str = ""
     padding: str = ""  # This goes after the opener and before the closer.
     spellings: tuple[Spelling, ...]
-    tags: Tags | None = None  # With None, the arguments are a JSON object.
+    tags: Tags | TokenTags | None = None  # With None, the arguments are a JSON object.
     call_id: CallId | None = None
     delimiter: str = ""  # This goes between two calls.
     in_list: bool = False  # One opener comes before a JSON list of all the calls.
     section: tuple[str, ...] = ()  # These markers go before and after all of an output's calls.
+    section_padding: str = ""  # This goes between those markers and the calls.
     separators: tuple[str, ...] = ()  # These markers occur within a spelling.
 
     @property
     def markers(self) -> tuple[str, ...]:
         """The pieces that a vocabulary may have as single tokens."""
-        return (*self.openers, *self.section, *self.separators, *filter(None, [self.closer]))
+        in_tags = self.tags.tokens if isinstance(self.tags, TokenTags) else ()
+        return (*self.openers, *self.section, *self.separators, *in_tags, *filter(None, [self.closer]))
 
     def spelling_in(self, template: str) -> Spelling:
         """The first spelling whose words a chat template has, or else the last."""
@@ -96,10 +128,34 @@ class CallFormat:
             return f"{self.openers[0]}[{self.delimiter.join(bodies)}]"
         whole = [f"{self.openers[0]}{self.padding}{body}{self.padding}{self.closer}" for body in bodies]
         before, after = self.section or ("", "")
-        return f"{before}{(spelling.delimiter or self.delimiter).join(whole)}{after}"
+        joined = (spelling.delimiter or self.delimiter).join(whole)
+        return f"{before}{self.section_padding}{joined}{self.section_padding}{after}"
 
 
-# Formats are detected in this order, which matters because the last two share their markers.
+DSML = "｜DSML｜"  # This is one token, within each of DeepSeek's tags.
+
+
+def _dsml(section: str) -> CallFormat:
+    return CallFormat(
+        signature=f"{DSML}{section}",
+        section=(f"<{DSML}{section}>", f"</{DSML}{section}>"),
+        section_padding="\n",
+        openers=(f"<{DSML}invoke",),
+        closer=f"</{DSML}invoke>",
+        spellings=(Spelling(' name="', '">\n'),),
+        tags=TokenTags(
+            tokens=(DSML,),
+            before_key=f'<{DSML}parameter name="',
+            after_key='"',
+            before_value=(' string="true">', ' string="false">'),
+            after_value=f"</{DSML}parameter>",
+            delimiter="\n",
+        ),
+        delimiter="\n",
+    )
+
+
+# Formats are detected in this order, which matters because the last three share their markers.
 CALL_FORMATS = {
     "kimi_k2": CallFormat(
         signature="<|tool_calls_section_begin|>",
@@ -110,6 +166,8 @@ CALL_FORMATS = {
         separators=("<|tool_call_argument_begin|>",),
         call_id=CallId("functions.", ":"),
     ),
+    "deepseek_v32": _dsml("function_calls"),
+    "deepseek_v4": _dsml("tool_calls"),
     "deepseek_v3": CallFormat(
         signature="<｜tool▁calls▁begin｜>",
         section=("<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"),
@@ -127,6 +185,19 @@ CALL_FORMATS = {
         spellings=(JSON_OBJECT,),
         delimiter=", ",
         in_list=True,
+    ),
+    "glm47": CallFormat(
+        signature="<arg_key>",
+        openers=("<tool_call>",),
+        closer="</tool_call>",
+        spellings=(Spelling("", ""),),
+        tags=TokenTags(
+            tokens=("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+            before_key="<arg_key>",
+            after_key="</arg_key>",
+            before_value=("<arg_value>",),
+            after_value="</arg_value>",
+        ),
     ),
     "qwen3_coder": CallFormat(
         signature="<function=",
@@ -153,4 +224,4 @@ CALL_FORMATS = {
         delimiter="\n",
     ),
 }
-FORMAT_ALIASES = {"deepseek_v31": "deepseek_v3", "qwen3_xml": "qwen3_coder"}
+FORMAT_ALIASES = {"deepseek_v31": "deepseek_v3", "glm45": "glm47", "qwen3_xml": "qwen3_coder"}

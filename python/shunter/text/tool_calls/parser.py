@@ -11,6 +11,7 @@ from shunter.text.tool_calls.tools import NAME, Tools
 
 # This matches what a mistyped tag leaves in a name or a key, as in `<parameter="city">` or `<function=f/>`.
 STRAY_PUNCTUATION = re.compile(r"""=|\A[\s"'/]|[\s"'/]\Z""")
+BEFORE_A_MENTION = frozenset(" `'\"(")  # After one of these, a tag is part of a sentence.
 _COUNTED = re.compile(r"(.+)[:_.-]([0-9]{1,9})")
 
 

@@ -5,11 +5,18 @@ import msgspec
 from shunter.text.stop_strings import StopStrings
 from shunter.text.tool_calls.cursor import Cursor, Reading
 from shunter.text.tool_calls.events import ArgumentText, CallEvent
-from shunter.text.tool_calls.formats import CallFormat
+from shunter.text.tool_calls.formats import CallFormat, Tags, TokenTags
 from shunter.text.tool_calls.json_parser import JsonCallParser
-from shunter.text.tool_calls.parser import BrokenCall, NotACall
+from shunter.text.tool_calls.parser import BrokenCall, CallParser, NotACall
 from shunter.text.tool_calls.tag_parser import TagCallParser
+from shunter.text.tool_calls.token_tag_parser import TokenTagParser
 from shunter.text.tool_calls.tools import Tools
+
+_PARSERS: dict[type, type[CallParser]] = {
+    type(None): JsonCallParser,
+    Tags: TagCallParser,
+    TokenTags: TokenTagParser,
+}
 
 
 class CallText(msgspec.Struct, gc=False):
@@ -33,8 +40,7 @@ class CallExtractor:
         forced: bool = False,
         offered_only: bool = False,
     ) -> None:
-        parser = JsonCallParser if calls.tags is None else TagCallParser
-        self._parser = parser(
+        self._parser = _PARSERS[type(calls.tags)](
             calls, tools, self._report, constrained=constrained, forced=forced, offered_only=offered_only
         )
         self._section = calls.section

@@ -7,19 +7,23 @@ from shunter.text.json_schema.schema import Schema
 from shunter.text.tool_calls.cursor import SPACE, Cursor, Reading, Sink
 from shunter.text.tool_calls.events import CallClosed
 from shunter.text.tool_calls.formats import Tags
-from shunter.text.tool_calls.parser import STRAY_PUNCTUATION, BrokenCall, CallParser, NotACall
+from shunter.text.tool_calls.parser import (
+    BEFORE_A_MENTION,
+    STRAY_PUNCTUATION,
+    BrokenCall,
+    CallParser,
+    NotACall,
+)
 from shunter.text.tool_calls.tag_values import Markup, Value, judge_markup, runs_on
 
 _NAME = re.compile(r"[^\s<>]*")
 _KEY = re.compile(r"[^<>\n]*")
 
-_BEFORE_A_MENTION = frozenset(" `'\"(")
-
 
 class TagCallParser(CallParser):
     @property
     def _tags(self) -> Tags:
-        assert self._format.tags is not None
+        assert isinstance(self._format.tags, Tags)
         return self._format.tags
 
     @property
@@ -35,7 +39,7 @@ class TagCallParser(CallParser):
         if not (yield from cursor.accept(self._tags.before_key)):
             return (yield from self._read_call(cursor))
         # Unless a sentence mentions the tag, it belongs to a call whose start was not recognised.
-        raise NotACall if before in _BEFORE_A_MENTION else BrokenCall
+        raise NotACall if before in BEFORE_A_MENTION else BrokenCall
 
     def _read_call(self, cursor: Cursor) -> Reading[None]:
         calls, (spelling,) = self._format, self._format.spellings

@@ -117,6 +117,9 @@ class Value:
                 self._is_string = True
                 self._send(_quoted(self._start)[:-1])
 
+    def starts_with(self, initials: tuple[str, ...]) -> bool:
+        return next(filter(None, map(str.lstrip, self._pieces)), "").startswith(initials)
+
     def finish(self) -> str | None:
         """Returns the text, if the value is a string."""
         text = "".join(self._pieces)
