@@ -9,8 +9,7 @@ namespace {
 /// Early Llama checkpoints saved the rotary frequencies, which config.json also determines.
 bool is_derived(const std::string& name) { return name.ends_with(".rotary_emb.inv_freq"); }
 
-/// These scales were calibrated for quantised activations and KV caches, which Shunter scales dynamically or
-/// not at all.
+/// These scales were calibrated for activations, which Shunter scales dynamically, or for an FP8 KV cache.
 bool is_calibration(const std::string& name) {
   return std::ranges::any_of(
       std::array{"input_scale", "input_global_scale", ".q_scale", ".k_scale", ".v_scale"},

@@ -177,7 +177,7 @@ ScratchBytes ModelPlan::dry_run_step(int tokens, int spans, bool halved) const {
 Model ModelPlan::load(WeightLoader& loader, Device& device, Stream& stream, Ops& ops,
                       const Progress& progress) {
   Memory memory = device.allocate(weight_bytes_);
-  WeightPlan weights(Arena(memory.get(), weight_bytes_));
+  WeightPlan weights(Arena(memory.get(), weight_bytes_), /*may_peek=*/fp8_cache_);
   Decoder decoder = build(weights, shard_);
   for (WeightSource* source : {source_.get(), draft_source_.get()}) {
     if (source != nullptr) source->hash_unused(shard_.rank, shard_.layout.ranks());

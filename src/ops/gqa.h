@@ -27,6 +27,9 @@ struct RopeAndCache {
   Tensor rotary;      // from RotaryTable, R wide
   Tensor cache_rows;  // from LocateTokens
   KvCache cache;
+  // These multiply what goes into the cache, and are 1 unless that is FP8.
+  float key_factor = 1;
+  float value_factor = 1;
 };
 
 /// Causal grouped-query attention over the cache, which already holds this step's tokens. Padding gives 0.

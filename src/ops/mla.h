@@ -8,7 +8,7 @@ namespace shunter {
 
 /// One layer's cache.
 struct MlaCache {
-  Tensor latents;    // ACT, or FP8 with no scale: [pages, 1, kPageTokens, C]
+  Tensor latents;    // ACT or FP8 [pages, 1, kPageTokens, C]
   Tensor rope_keys;  // ACT [pages, 1, kPageTokens, R]
 };
 
@@ -23,7 +23,8 @@ struct MlaRopeAndCache {
   Tensor rotary;      // from RotaryTable, R wide
   Tensor cache_rows;  // from LocateTokens
   MlaCache cache;
-  Tensor normed_queries;  // out, ACT
+  Tensor normed_queries;   // out, ACT
+  float cache_factor = 1;  // Multiplies the latent and the rope key. It is 1 unless the latents are FP8.
 };
 
 /// Splits each head's query into P nope channels and R rope channels, and applies RoPE to the latter. It also

@@ -23,6 +23,7 @@ void ResidualStream::start_block(const Tensor& norm, const HyperWeights* hyper) 
   step_.scratch->rewind(mark_);  // The norm reads the pending update before the block can overwrite it.
   norm_ = norm;
   hyper_ = hyper;
+  result_scale_ = options_.scale;
   normalized_ = {};
 }
 
@@ -66,7 +67,7 @@ GemvInput ResidualStream::gemv_input() {
 
 GemvOutput ResidualStream::gemv_output() {
   if (step_.tp_size > 1 || streams() > 1) return {gemm_output()};
-  return {.rows = options_.rows, .adds = true, .scale = options_.scale};
+  return {.rows = options_.rows, .adds = true, .scale = result_scale_};
 }
 
 Tensor ResidualStream::gemm_output() {
@@ -78,7 +79,7 @@ Tensor ResidualStream::gemm_output() {
 
 void ResidualStream::add(const Update& update, bool needs_all_reduce) {
   pending_ = update;
-  pending_.scale *= options_.scale;
+  pending_.scale *= result_scale_;
   needs_all_reduce_ = needs_all_reduce;
 }
 

@@ -42,6 +42,8 @@ class ResidualStream {
   [[nodiscard]] LinearInput normed() { return {.stream = this}; }
   /// Queues the norm, unless this block has done so already. `next_weights` is as in `AddRmsNorm`.
   LinearInput normalize(bool also_fp8 = false, const std::array<Tensor, 2>& next_weights = {});
+  /// Multiplies this block's result, which it has yet to add, by a factor that is the same on all TP ranks.
+  void scale_result(float factor) { result_scale_ *= factor; }
 
   // `Linear` and `Moe` use these. A block reads its input before it writes to any buffer.
   [[nodiscard]] GemvInput gemv_input();
@@ -72,6 +74,7 @@ class ResidualStream {
   bool needs_all_reduce_ = false;
   Tensor norm_;
   const HyperWeights* hyper_ = nullptr;
+  float result_scale_ = 1;
   LinearInput normalized_;  // Empty until this block's norm is queued.
 };
 

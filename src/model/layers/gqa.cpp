@@ -22,6 +22,7 @@ GqaAttention::GqaAttention(const Module& self_attn, const DecoderConfig& config)
     q_norm_ = self_attn["q_norm"].norm(config_.head_dim, config.norm_offset);
     k_norm_ = self_attn["k_norm"].norm(config_.head_dim, config.norm_offset);
   }
+  cache_scales_ = gqa_cache_scales(self_attn, config);
 }
 
 void GqaAttention::place_cache(Arena& arena, const CacheSize& size) {
@@ -52,7 +53,11 @@ void GqaAttention::forward(const Step& step, ResidualStream& residual) const {
                            .epsilon = norm_epsilon_,
                            .rotary = step.rotary,
                            .cache_rows = step.cache_rows,
-                           .cache = cache_});
+                           .cache = cache_,
+                           .key_factor = 1 / cache_scales_.keys,
+                           .value_factor = 1 / cache_scales_.values});
+  // Attention and the output projection are linear in the values, so their scale can wait until the end.
+  residual.scale_result(cache_scales_.values);
 
   // The last op quantises: the gate if there is one, and otherwise attention.
   const LinearInput out = input_buffer(step, o_proj_);
@@ -60,7 +65,7 @@ void GqaAttention::forward(const Step& step, ResidualStream& residual) const {
   step.ops.gqa({.batch = step.batch,
                 .queries = queries,
                 .cache = cache_,
-                .scale = config_.scale,
+                .scale = config_.scale * cache_scales_.keys,
                 .out = attended,
                 .quantized = config_.gated ? Matrix{} : out.quantized});
   if (config_.gated)

@@ -2,6 +2,7 @@
 
 #include "checkpoint/config.h"
 #include "model/layers/block.h"
+#include "model/layers/cache_scales.h"
 #include "model/weights/module.h"
 
 namespace shunter {
@@ -25,6 +26,7 @@ class GqaAttention final : public Block {
   Tensor q_norm_;
   Tensor k_norm_;
   KvCache cache_;
+  KvScales cache_scales_;
 };
 
 }  // namespace shunter

@@ -1,5 +1,6 @@
 #include "model/layers/mla.h"
 
+#include "model/layers/cache_scales.h"
 #include "ops/mla_attention.h"
 
 namespace shunter {
@@ -25,6 +26,7 @@ MlaAttention::MlaAttention(const Module& self_attn, const DecoderConfig& config)
     q_b_proj_ = self_attn["q_b_proj"].part_of_matrix(queries, Share::all(config_.query_rank));
   }
   kv_a_layernorm_ = self_attn["kv_a_layernorm"].norm(config_.rank);
+  cache_scale_ = latent_cache_scale(self_attn, norm_bound(self_attn["kv_a_layernorm"], config_.rank));
   const Module kv_b_proj = self_attn["kv_b_proj"];
   const int64_t head_rows = config_.nope + config_.value;
   const Share key_rows{0, config_.nope, head_rows};
@@ -63,7 +65,8 @@ Tensor MlaAttention::compress(const Step& step, const LinearInput& hidden) const
                                .rotary = step.rotary,
                                .cache_rows = step.cache_rows,
                                .cache = cache_,
-                               .normed_queries = normed});
+                               .normed_queries = normed,
+                               .cache_factor = 1 / cache_scale_});
   return q_b_proj_ ? linear(step, {.input = {normed}, .weight = q_b_proj_}) : down_proj_.part(down, 0);
 }
 
@@ -73,9 +76,10 @@ void MlaAttention::forward(const Step& step, ResidualStream& residual) const {
                      .key_absorption = key_absorption_,
                      .key_expansion = key_expansion_,
                      .value_proj = value_proj_,
-                     .scale = scale_,
+                     .scale = scale_ * cache_scale_,
                      .out = input_buffer(step, o_proj_)};
   mla_attend(step, op, plan_mla(step, op));
+  residual.scale_result(cache_scale_);
   linear(step, {.input = op.out, .weight = o_proj_, .residual = &residual});
 }
 

@@ -33,6 +33,7 @@ class MlaAttention final : public Block {
   Matrix value_proj_;
   Matrix o_proj_;
   MlaCache cache_;
+  float cache_scale_ = 1;
 };
 
 }  // namespace shunter

@@ -13,6 +13,12 @@ Module Module::operator[](const std::string& child) const {
   return module;
 }
 
+Module Module::sibling(const std::string& name) const {
+  Module module = *this;
+  module.path_ = path_.substr(0, path_.rfind('.') + 1) + name;
+  return module;
+}
+
 Module Module::again() const {
   Module module = *this;
   module.gives_duplicates_ = true;

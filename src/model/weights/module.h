@@ -44,6 +44,8 @@ class Module {
 
   Module operator[](const std::string& child) const;
   Module operator[](int64_t index) const { return (*this)[std::to_string(index)]; }
+  /// The child of this module's parent that has this name.
+  [[nodiscard]] Module sibling(const std::string& name) const;
   [[nodiscard]] const std::string& path() const { return path_; }
   [[nodiscard]] const Shard& shard() const { return shard_; }
   /// Whether the checkpoint has a tensor with exactly this name.
@@ -55,6 +57,11 @@ class Module {
   [[nodiscard]] Module unsplit() const { return Module(*plan_, *source_, {})[path_]; }
   /// This module, for weights that it has given already in another layout.
   [[nodiscard]] Module again() const;
+  /// `WeightSource::peek` of this tensor. Only an FP8 cache's scales need values on the host, so the result
+  /// is empty unless the model is loading for such a cache.
+  [[nodiscard]] std::vector<float> peek(const std::optional<Shape>& shape = {}) const {
+    return plan_->may_peek() ? source_->peek(path_, shape) : std::vector<float>{};
+  }
   /// Reads the tensor PATH, where PATH is `path()`.
   [[nodiscard]] Tensor bias(const Share& part) const;
   /// Reads all of the tensor PATH, which has one or two axes, in F32.

@@ -20,6 +20,32 @@ class StoredWeights final : public WeightSource {
   void require_all_used() const override { checkpoint_.require_all_claimed(); }
   void hash_unused(int rank, int ranks) override { checkpoint_.require_digests_of_unused(rank, ranks); }
 
+  std::vector<float> peek(const std::string& name, const std::optional<Shape>& shape) override {
+    const StoredTensor* tensor = checkpoint_.find(name);
+    if (!shape && tensor == nullptr) return {};
+    std::vector<float> values(shape ? shape->elements() : tensor->rows() * tensor->columns());
+    if (!shape) {
+      // It stays unclaimed, so that the checksum of the weights does not depend on who peeks.
+      require<InvalidInput>(
+          tensor->dtype == DType::kF32 || tensor->dtype == DType::kBF16 || tensor->dtype == DType::kF16,
+          tensor->label(), " has type ", tensor->dtype, ", but must be BF16, F16 or F32");
+      std::vector<char> bytes(tensor->rows() * tensor->row_bytes());
+      checkpoint_.read(*tensor, 0, tensor->rows(), bytes.data());
+      convert(bytes.data(), tensor->dtype, values.data(), DType::kF32, std::ssize(values));
+      return values;
+    }
+    const Tensor out(values.data(), DType::kF32, {shape->elements() / (*shape)[-1], (*shape)[-1]});
+    ReadBuffers buffers;
+    const Excerpt stored =
+        open({.name = name, .stored_shape = *shape}).read({0, out.size(0), 0, out.size(1)}, buffers);
+    if (stored.matrix.format == Format::kPlain) {
+      convert(stored.values().data(), stored.values().dtype(), out.data(), DType::kF32, std::ssize(values));
+    } else {
+      decode(stored.matrix, out);
+    }
+    return values;
+  }
+
   ResidentType inspect(const Weight& weight) override {
     const StoredWeight first = open(weight.pieces.front());
     const ResidentType alone = resident_type_alone(weight, first);

@@ -28,7 +28,10 @@ struct WeightInfo {
 /// and its values follow in `load`.
 class WeightPlan {
  public:
-  explicit WeightPlan(Arena arena) : arena_(arena) {}
+  /// `may_peek` is as in `Module::peek`.
+  explicit WeightPlan(Arena arena, bool may_peek = false) : arena_(arena), may_peek_(may_peek) {}
+
+  [[nodiscard]] bool may_peek() const { return may_peek_; }
 
   /// The result includes any spare experts.
   Matrix add(WeightSource& source, Weight weight);
@@ -50,6 +53,7 @@ class WeightPlan {
   };
 
   Arena arena_;
+  bool may_peek_;
   std::vector<Placed> weights_;
   std::vector<std::pair<std::vector<float>, Tensor>> constants_;
 };

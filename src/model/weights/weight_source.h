@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <set>
 #include <string>
 #include <vector>
@@ -117,6 +118,11 @@ class WeightSource {
   [[nodiscard]] virtual bool has(const std::string& name) const = 0;
   /// Checks the pieces without reading their values.
   virtual ResidentType inspect(const Weight& weight) = 0;
+  /// Reads a whole tensor to the host at once, dequantised. Without a `shape` it may have any, or be missing.
+  /// The result is empty for a missing tensor, and for random weights, whose values are all ordinary.
+  virtual std::vector<float> peek(const std::string& /*name*/, const std::optional<Shape>& /*shape*/) {
+    return {};
+  }
   /// Counts every tensor whose name starts so as used.
   virtual void pass_over(const std::string& /*prefix*/) {}
   /// Throws if the source holds a tensor that no inspected weight uses.

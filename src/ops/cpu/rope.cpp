@@ -14,6 +14,10 @@ void store_in_cache(const float* values, const Tensor& cache, int32_t cache_row,
         {cache_row / kPageTokens, (kv_head * kPageTokens + cache_row % kPageTokens) * width, width});
 }
 
+void scale_by(float factor, float* values, int64_t count) {
+  for (int64_t i = 0; i < count; ++i) values[i] *= factor;
+}
+
 }  // namespace
 
 void rotary_table(Workers& workers, const RotaryTable& op) {
@@ -51,9 +55,11 @@ void rope_and_cache(Workers& workers, const RopeAndCache& op) {
       const Run from{token, kv_head * head_dim, head_dim};
       load_rotated(op.keys, from, op.key_norm);
       fault += nan_unless_all_finite(head, head_dim);
+      scale_by(op.key_factor, head, head_dim);
       store_in_cache(head, op.cache.keys, cache_row, kv_head);
       load(op.values, from, head);
       fault += nan_unless_all_finite(head, head_dim);
+      scale_by(op.value_factor, head, head_dim);
       store_in_cache(head, op.cache.values, cache_row, kv_head);
     }
     if (std::isnan(fault)) store(&fault, op.queries, {token, 0, 1});
@@ -77,6 +83,7 @@ void mla_rope_and_cache(Workers& workers, const MlaRopeAndCache& op) {
     rms_normalize(key, op.key_norm, op.epsilon);
     rotate<true>(rope_key, op.rotary, token);
     rope_key[0] += nan_unless_all_finite(key, op.key_norm.size(0));
+    scale_by(op.cache_factor, key, key_width);
     store_in_cache(key, op.cache.latents, cache_row);
     store_in_cache(rope_key, op.cache.rope_keys, cache_row);
   });

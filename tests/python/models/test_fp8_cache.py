@@ -4,12 +4,14 @@ from functools import cache, partial
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from checkpoints import write_checkpoint
 from drafting import accepted_runs, write_speculator
 from parity import FLOAT32_TOLERANCE, Oracle, errors, generate, high_percentile, random_prompts, scores
 from reference import load_reference
 from schedules import chunked, with_reused_prefixes
+from shunter import InvalidInput
 from shunter.bench import driver
 
 FAMILIES = ["qwen3", "deepseek_v3", "qwen3_5_moe"]
@@ -83,3 +85,77 @@ def test_chunking_changes_nothing_in_float32(folder, family):
     changes = [one.claims()[1] - other.claims()[1] for one, other in zip(answers, expected, strict=True)]
     # The order of summation can flip a value's FP8 rounding, so one request may exceed the tolerance.
     assert sorted(change.abs().max() for change in changes)[-2] <= FLOAT32_TOLERANCE
+
+
+def edited(folder, family, edit):
+    """A checkpoint whose tensors `edit` has changed, given them and the name of each attention module."""
+    write_checkpoint(folder, family)
+    tensors = load_file(folder / "model.safetensors")
+    for name in [name for name in tensors if name.endswith("self_attn.o_proj.weight")]:
+        edit(tensors, name.removesuffix("o_proj.weight"))
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+# Each pair grows what is cached, and shrinks what reads it, so the model computes the same function.
+GROWN = {
+    "qwen3": [("k_norm", "q_norm"), ("v_proj", "o_proj")],
+    "llama": [("k_proj", "q_proj"), ("v_proj", "o_proj")],
+    "qwen3_5_moe": [("v_proj", "o_proj")],
+    "deepseek_v3": [("kv_a_layernorm", "kv_b_proj")],
+}
+
+
+@every_device
+@pytest.mark.parametrize("family", GROWN)
+def test_the_size_of_keys_and_values_changes_nothing(folder, tmp_path, family, device):
+    expected = answers_of(load(folder(family), device=device))
+    for factor in (1024, 1 / 1024):
+
+        def grow(tensors, attention, factor=factor):
+            for cached, reader in GROWN[family]:
+                tensors[f"{attention}{cached}.weight"] *= factor
+                tensors[f"{attention}{reader}.weight"] /= factor
+
+        answers = answers_of(load(edited(tmp_path / str(factor), family, grow), device=device))
+        if device == "cuda":  # There a batch's makeup changes the rounding.
+            Oracle(folder(family), device).assert_close(answers, f"{family} x {factor}", fp8_cache=True)
+        else:
+            assert [answer.tokens for answer in answers] == [answer.tokens for answer in expected]
+
+
+def calibrate(key_scale, value_scale, in_projections=False):
+    def edit(tensors, attention):
+        for kind, scale in (("k", key_scale), ("v", value_scale)):
+            name = f"{kind}_proj.{kind}_scale" if in_projections else f"{kind}_scale"
+            tensors[attention + name] = torch.tensor(scale if in_projections else [scale])
+
+    return edit
+
+
+@pytest.mark.parametrize(("family", "in_projections"), [("qwen3", True), ("deepseek_v3", False)])
+def test_values_are_rounded_as_the_checkpoints_scales_round_them(folder, tmp_path, family, in_projections):
+    # Used as they are, these scales would saturate the keys and flush the values to zero.
+    scales = (0.00137, 1350.0)
+    engine = load(edited(tmp_path, family, calibrate(*scales, in_projections)), dtype="float32")
+    answers, model = answers_of(engine), load_reference(folder(family))
+    scaled, unscaled = (errors(answers, scores(model, answers, True, each)) for each in (scales, ()))
+    assert torch.cat(scaled).median() < torch.cat(unscaled).median() / 10
+
+
+@pytest.mark.parametrize("scale", [0.0, -1.0, float("nan")])
+def test_a_scale_that_cannot_be_used_is_refused_by_name(tmp_path, scale):
+    folder = edited(tmp_path, "qwen3", calibrate(1.0, scale))
+    with pytest.raises(InvalidInput, match=r"layers\.0\.self_attn\.v_scale is .*finite scale above 0"):
+        load(folder)
+    assert load(folder, kv_cache_dtype="auto").info().kv_cache_dtype == "bfloat16"
+
+
+def test_tp_ranks_agree_on_the_scale_when_their_heads_differ_in_size(tmp_path):
+    def grow_one_head(tensors, attention):
+        values = tensors[attention + "v_proj.weight"]
+        values[: len(values) // 2] *= 8
+
+    folder = edited(tmp_path, "qwen3", grow_one_head)
+    one, two = (answers_of(load(folder, dtype="float32", tensor_parallel_size=size)) for size in (1, 2))
+    assert [answer.tokens for answer in two] == [answer.tokens for answer in one]

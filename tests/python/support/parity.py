@@ -73,22 +73,28 @@ def assert_same_tokens(answers, expected):
     assert own == pytest.approx(other, abs=FLOAT32_TOLERANCE)
 
 
-def rounding_cache(model):
+def rounded_to_fp8(values, scale):
+    """Keeps E4M3's four significant bits of `values / scale`, at any exponent."""
+    fraction, exponent = torch.frexp(values.float() / scale)
+    return (torch.ldexp((16 * fraction).round() / 16, exponent) * scale).to(values.dtype)
+
+
+def rounding_cache(model, key_scale=1.0, value_scale=1.0):
     """An empty cache that rounds keys and values to FP8, or latents but not the rotary keys beside them."""
     from transformers import DynamicCache
 
     class RoundingCache(DynamicCache):
         def update(self, keys, values, *arguments, **options):
-            keys = keys.to(torch.float8_e4m3fn).to(keys.dtype)
+            keys = rounded_to_fp8(keys, key_scale)
             if not hasattr(model.config, "kv_lora_rank"):
-                values = values.to(torch.float8_e4m3fn).to(values.dtype)
+                values = rounded_to_fp8(values, value_scale)
             return super().update(keys, values, *arguments, **options)
 
     return RoundingCache(config=model.config)
 
 
 @torch.inference_mode()
-def scores(model, answers, fp8_cache=False):
+def scores(model, answers, fp8_cache=False, cache_scales=()):
     """What `model` gives for each answer's claims, then its own best values: no better token may hide."""
     results = [None] * len(answers)
     # Answers of one shape share a pass: transformers spends its time looping over experts.
@@ -100,7 +106,7 @@ def scores(model, answers, fp8_cache=False):
             tokens = torch.tensor(
                 [answers[i].prompt + answers[i].tokens[:-1] for i in indices], device=model.device
             )
-            cache = rounding_cache(model) if fp8_cache else None
+            cache = rounding_cache(model, *cache_scales) if fp8_cache else None
             logits = model(tokens, logits_to_keep=shape[1], past_key_values=cache, use_cache=fp8_cache).logits
             for index, logprobs in zip(indices, logits.float().log_softmax(-1), strict=True):
                 named = logprobs.gather(1, answers[index].claims()[0].to(model.device))

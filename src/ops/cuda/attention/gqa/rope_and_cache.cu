@@ -16,6 +16,7 @@ struct Part {
   int64_t stride;
   const float* norm;
   void* cache;  // Null for the queries, which stay in place.
+  float factor;
 };
 
 struct Arguments {
@@ -105,21 +106,28 @@ __global__ void rope_and_cache_kernel(Arguments a) {
   };
   if (part.cache == nullptr) return store(place);
   if (cache_row < 0) return;
+  if constexpr (kIsFp8<Element>) {
+#pragma unroll
+    for (int i = 0; i < Float8::kSize; ++i) {
+      low.at[i] *= part.factor;
+      high.at[i] *= part.factor;
+    }
+  }
   const int64_t page_head = int64_t{cache_row / kPageTokens} * a.kv_heads + head;
   store(static_cast<Element*>(part.cache) + (page_head * kPageTokens + cache_row % kPageTokens) * kHeadDim);
 }
 
-Part part_of(const Tensor& rows, const Tensor& norm, const Tensor& cache) {
-  return {rows.data<Bf16>(), rows.stride(0), norm.data<float>(), cache.data()};
+Part part_of(const Tensor& rows, const Tensor& norm, const Tensor& cache, float factor) {
+  return {rows.data<Bf16>(), rows.stride(0), norm.data<float>(), cache.data(), factor};
 }
 
 }  // namespace
 
 void rope_and_cache(const Queue& queue, const RopeAndCache& op) {
   const int head_dim = extent(op.cache.keys, 3);
-  const Arguments arguments{.queries = part_of(op.queries, op.query_norm, {}),
-                            .keys = part_of(op.keys, op.key_norm, op.cache.keys),
-                            .values = part_of(op.values, {}, op.cache.values),
+  const Arguments arguments{.queries = part_of(op.queries, op.query_norm, {}, 1),
+                            .keys = part_of(op.keys, op.key_norm, op.cache.keys, op.key_factor),
+                            .values = part_of(op.values, {}, op.cache.values, op.value_factor),
                             .tokens = extent(op.queries, 0),
                             .heads = extent(op.queries, 1) / head_dim,
                             .kv_heads = extent(op.cache.keys, 1),

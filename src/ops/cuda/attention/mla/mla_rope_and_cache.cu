@@ -33,7 +33,7 @@ __device__ bool normalize_to_fp8(const Bf16* row, const Float8& gains, float eps
 template <bool kFp8Cache>
 __global__ void __launch_bounds__(kMostRowThreads)
     mla_rope_and_cache_kernel(Compressed keys, Compressed queries, const float* rotary, const int* cache_rows,
-                              Bf16* rope) {
+                              Bf16* rope, float cache_factor) {
   const Compressed part = blockIdx.y == 0 ? keys : queries;
   Float8 gains[1];
   part.norm.load_gains(gains);
@@ -43,11 +43,12 @@ __global__ void __launch_bounds__(kMostRowThreads)
   if (to < 0) return;
   const Bf16* row = part.rows + token * part.stride;
   if (const int channel = column_of(0); blockIdx.y == 0 && channel < kMlaRopeDim) {
-    store_16_bytes(
-        rope + to * kMlaRopeDim + channel,
-        rotate_pairs(load_16_bytes(row + kMlaLatentDim + channel), rotary + token * kMlaRopeDim, channel));
+    store_16_bytes(rope + to * kMlaRopeDim + channel,
+                   rotate_pairs(load_16_bytes(row + kMlaLatentDim + channel), rotary + token * kMlaRopeDim,
+                                channel, cache_factor));
   }
   if (kFp8Cache && blockIdx.y == 0) {
+    for (float& gain : gains[0].at) gain *= cache_factor;
     // The barrier in `normalize_to_fp8` puts this store after that of the rope key.
     if (!normalize_to_fp8(row, gains[0], part.norm.epsilon,
                           reinterpret_cast<Fp8*>(part.norm.out) + to * kMlaLatentDim))
@@ -108,7 +109,8 @@ void mla_rope_and_cache(const Queue& queue, const MlaRopeAndCache& op) {
          op.cache.latents.dtype() == DType::kFP8 ? mla_rope_and_cache_kernel<true>
                                                  : mla_rope_and_cache_kernel<false>,
          {.blocks = dim3(extent(op.keys, 0), op.queries ? 2 : 1), .threads = dim3(threads)}, keys, queries,
-         op.rotary.data<float>(), op.cache_rows.data<int>(), op.cache.rope_keys.data<Bf16>());
+         op.rotary.data<float>(), op.cache_rows.data<int>(), op.cache.rope_keys.data<Bf16>(),
+         op.cache_factor);
 }
 
 void split_queries(const Queue& queue, const SplitQueries& op) {
