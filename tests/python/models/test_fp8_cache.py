@@ -154,8 +154,8 @@ def test_a_scale_that_cannot_be_used_is_refused_by_name(tmp_path, scale):
 def test_tp_ranks_agree_on_the_scale_when_their_heads_differ_in_size(tmp_path):
     def grow_one_head(tensors, attention):
         values = tensors[attention + "v_proj.weight"]
-        values[: len(values) // 2] *= 8
+        values[: len(values) // 3] *= 8
 
     folder = edited(tmp_path, "qwen3", grow_one_head)
-    one, two = (answers_of(load(folder, dtype="float32", tensor_parallel_size=size)) for size in (1, 2))
-    assert [answer.tokens for answer in two] == [answer.tokens for answer in one]
+    one, split = (answers_of(load(folder, dtype="float32", tensor_parallel_size=size)) for size in (1, 3))
+    assert [answer.tokens for answer in split] == [answer.tokens for answer in one]
