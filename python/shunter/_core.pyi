@@ -336,6 +336,17 @@ def measure_attention(
     rotated: int,
     backend: str,
 ) -> Measurement: ...
+def measure_sparse_attention(
+    device: str,
+    sequences: int,
+    rows: int,
+    new_tokens: int,
+    heads: int,
+    chosen: int,
+    window: int,
+    fp8: bool,
+    portable: bool,
+) -> Measurement: ...
 def measure_all_reduce(device: str, ranks: int, tokens: int, hidden: int, norm: bool) -> RanksMeasurement: ...
 
 # The benchmark of the engine loop, which src/bench/planner.h documents.

@@ -58,4 +58,19 @@ struct AttentionCase {
 
 Measurement measure_attention(const std::string& device, const AttentionCase& shape);
 
+/// Each of a sequence's new tokens attends to `chosen` of its `rows`, which it picks at random.
+struct SparseAttentionCase {
+  int64_t sequences = 0;
+  int64_t rows = 0;
+  int64_t new_tokens = 0;
+  int64_t heads = 0;
+  int64_t chosen = 0;
+  // DeepSeek-V4's further rows, with its sinks, norm and rotations. 0 means MLA, with rope keys.
+  int64_t window = 0;
+  bool fp8 = false;
+  bool portable = false;
+};
+
+Measurement measure_sparse_attention(const std::string& device, const SparseAttentionCase& shape);
+
 }  // namespace shunter::bench

@@ -38,7 +38,12 @@ void attend_absorbed(const Step& step, const MlaAttend& op, const Batch& batch) 
   const Grouping by_head{.groups = step.scratch->take_records<ExpertGroup>(heads),
                          .input_rows = head_rows,
                          .output_rows = head_rows};
-  const Tensor attended = step.buffer(rows, op.cache.latents.size(3));
+  const int64_t rank = op.cache.latents.size(3);
+  // Sparse attention can quantise as it writes.
+  const bool is_fp8 =
+      op.chosen && rank % kScaleBlock == 0 &&
+      step.ops.select_gemm({.weight = op.value_proj, .rows = rows}).input == Format::kBlockFp8;
+  const Matrix attended = is_fp8 ? step.fp8_buffer(rows, rank) : Matrix{step.buffer(rows, rank)};
   const int64_t before_queries = step.scratch->used();
   const SplitQueries split{.queries = rows_of(step, batch, op.queries),
                            .rotary = rows_of(step, batch, step.rotary),
@@ -52,25 +57,26 @@ void attend_absorbed(const Step& step, const MlaAttend& op, const Batch& batch) 
   if (op.chosen) {
     const RowLists chosen =
         op.chosen.of_tokens(batch.skipped_tokens - step.batch.skipped_tokens, batch.token_count);
-    step.ops.sparse_attention({.queries = queries,
-                               .rope_queries = by_token(split.rope),
-                               .tables = {{{op.cache.latents, op.cache.rope_keys, chosen}}},
-                               .scale = op.scale,
-                               .out = {by_token(attended)}});
+    step.ops.sparse_attention(
+        {.queries = queries,
+         .rope_queries = by_token(split.rope),
+         .tables = {{{op.cache.latents, op.cache.rope_keys, chosen}}},
+         .scale = op.scale,
+         .out = {by_token(attended.values), is_fp8 ? by_token(attended.scales) : Tensor()}});
   } else {
     step.ops.mla({.batch = batch,
                   .queries = queries,
                   .rope_queries = by_token(split.rope),
                   .cache = op.cache,
                   .scale = op.scale,
-                  .out = by_token(attended)});
+                  .out = by_token(attended.values)});
   }
 
   // The queries' memory has room for what follows, including a result to quantise, which no dry run has.
   step.scratch->rewind(before_queries);
   const Tensor out =
       op.out.values ? rows_of(step, batch, op.out.values) : step.buffer(batch.token_count, out_width(op));
-  linear(step, {.input = {attended},
+  linear(step, {.input = is_fp8 ? LinearInput{.quantized = attended} : LinearInput{attended.values},
                 .weight = op.value_proj,
                 .grouping = by_head,
                 .out = out.reshape({rows, out_width(op) / heads})});

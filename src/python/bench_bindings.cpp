@@ -59,6 +59,15 @@ void bind_bench(nb::module_& module) {
       "device"_a, "sequences"_a, "context"_a, "new_tokens"_a, "heads"_a, "kv_heads"_a, "head_dim"_a,
       "rotated"_a, "backend"_a, without_gil);
   module.def(
+      "measure_sparse_attention",
+      [](const std::string& device, int sequences, int rows, int new_tokens, int heads, int chosen,
+         int window, bool fp8, bool portable) {
+        return bench::measure_sparse_attention(
+            device, {sequences, rows, new_tokens, heads, chosen, window, fp8, portable});
+      },
+      "device"_a, "sequences"_a, "rows"_a, "new_tokens"_a, "heads"_a, "chosen"_a, "window"_a, "fp8"_a,
+      "portable"_a, without_gil);
+  module.def(
       "measure_all_reduce",
       [](const std::string& device, int ranks, int tokens, int hidden, bool norm) {
         return bench::measure_all_reduce(bench::Devices::named(device), {ranks, tokens, hidden, norm});

@@ -6,6 +6,7 @@
 #include "ops/attention_backend.h"
 #include "ops/cuda/attention/compressor/compressor.h"
 #include "ops/cuda/attention/mla/mla_form.h"
+#include "ops/cuda/attention/sparse/sparse_attention.h"
 #include "ops/cuda/blackwell_attention.h"
 #include "ops/cuda/gemm/selector/selector.h"
 #include "ops/cuda/sampling/drafts.h"
@@ -22,7 +23,8 @@ class CudaOps final : public Ops, public AttentionChoice {
         sm_count_(device.processors()),
         shared_(device.is_shared()),
         attention_scratch_(
-            device.allocate(std::max(gqa_decode_scratch_bytes(sm_count_), mla_scratch_bytes(sm_count_)))),
+            device.allocate(std::max({gqa_decode_scratch_bytes(sm_count_), mla_scratch_bytes(sm_count_),
+                                      sparse_attention_scratch_bytes(sm_count_)}))),
         sample_scratch_(device.allocate(sample_scratch_bytes(sm_count_, shared_))),
         gemms_(device, stream, queue(), kernels),
         kernels_(kernels),
@@ -101,8 +103,11 @@ class CudaOps final : public Ops, public AttentionChoice {
     }
     blackwell_attention_.expanded_mla(op);
   }
-  void sparse_attention(const SparseAttention& /*op*/) override {
-    throw InvalidInput("no CUDA sparse attention");
+  void sparse_attention(const SparseAttention& op) override {
+    if constexpr (kBuiltForHopper) {
+      if (has_sm90_attention_) return cuda::sparse_attention(queue(), op, attention_scratch_.get());
+    }
+    sparse_attention_portable(queue(), op, attention_scratch_.get());
   }
   void select_keys(const SelectKeys& /*op*/) override { throw InvalidInput("no CUDA indexer"); }
   void gather_lists(const GatherLists& /*op*/) override { throw InvalidInput("no CUDA indexer"); }

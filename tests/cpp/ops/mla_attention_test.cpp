@@ -17,6 +17,7 @@ struct MlaCase {
   Format format = Format::kPlain;
   bool fp8_cache = false;
   bool quantizes = false;  // Whether the result is FP8.
+  int32_t top_k = 0;       // If not 0, each token attends to at most this many positions.
 };
 
 /// Random weights, a cache in which whatever no sequence holds is NaN, and a reference that expands it all.
@@ -42,6 +43,7 @@ class MlaTrial {
             .value_proj = value_weights_.matrix,
             .scale = 1 / std::sqrt(static_cast<float>(query_dim()))} {
     batch_.batch.host_spans = batch_.spans;
+    if (given.top_k > 0) choose_rows(given.top_k);
     // A GPU may round each input of a quantised weight to 8 bits.
     if (given.format != Format::kPlain && !OpTest::on_cpu()) tolerance_ = 0.2;
     if (OpTest::act() == DType::kF32) tolerance_ = 1e-4;
@@ -94,6 +96,28 @@ class MlaTrial {
   [[nodiscard]] const float* of_head(const std::vector<float>& expanded, const Span& span, int position,
                                      int64_t head) const {
     return &expanded[(batch_.cache_row(span, position) * heads_ + head) * kExpandedDim];
+  }
+
+  /// Whether the token at `own` attends to `position`, which is not after it.
+  [[nodiscard]] bool sees(int own, int position) const {
+    return !op_.chosen || (own - position) % (own / op_.chosen.rows.size(1) + 1) == 0;
+  }
+
+  void choose_rows(int32_t top_k) {
+    std::vector<int32_t> rows(tokens() * top_k, -1);
+    std::vector<int32_t> counts(tokens());
+    op_.chosen = {test_.upload(rows).reshape({tokens(), top_k}), test_.upload(counts)};
+    for (const Span& span : batch_.spans) {
+      for (int index = 0; index < span.token_count; ++index) {
+        const int64_t token = span.first_token + index;
+        const int own = span.length - span.token_count + index;
+        for (int position = 0; position <= own; ++position) {
+          if (sees(own, position))
+            rows[token * top_k + counts[token]++] = static_cast<int32_t>(batch_.cache_row(span, position));
+        }
+      }
+    }
+    op_.chosen = {test_.upload(rows).reshape({tokens(), top_k}), test_.upload(counts)};
   }
 
   Operand random_weight(Format format, const Shape& shape) {
@@ -165,7 +189,9 @@ class MlaTrial {
     }
     std::vector<double> sums(kExpandedDim);
     double total = 0;
-    for (int position = 0; position <= span.length - span.token_count + index; ++position) {
+    const int own = span.length - span.token_count + index;
+    for (int position = 0; position <= own; ++position) {
+      if (!sees(own, position)) continue;
       const float* rope_key = &rope_keys_.values[batch_.cache_row(span, position) * rope_dim_];
       const double weight =
           std::exp(op_.scale * (dot(query, of_head(keys_, span, position, head), kExpandedDim) +
@@ -261,6 +287,22 @@ TEST_P(OpTest, MlaExpandsWhereThatIsFaster) {
   EXPECT_FALSE(choice(4000, 4000, 256));
   EXPECT_EQ(choice(400, 50'000), expands);
   EXPECT_EQ(choice(100, 100), expands);
+}
+
+TEST_P(OpTest, MlaAttendsToChosenRowsOnceTheContextIsLonger) {
+  for (const Format format : {Format::kPlain, Format::kBlockFp8}) {
+    run_case(text(format), [&] {
+      MlaTrial trial(*this, {.heads = on_cpu() ? 2 : 4,
+                             .sequences = {{1, 300}, {1, 20}, {100, 100}, {101, 101}, {90, 250}},
+                             .decode_count = 2,
+                             .format = format,
+                             .fp8_cache = format != Format::kPlain,
+                             .top_k = 100});
+      for (const MlaRun& run : trial.run_and_verify(trial.scratch_to_absorb()))
+        EXPECT_TRUE(!run.is_expanded || (run.first_span == 2 && run.span_count == 1));
+      trial.run_and_verify(trial.scratch_to_absorb(), {{0, 2, false}, {2, 1, true}, {3, 2, false}});
+    });
+  }
 }
 
 GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(CudnnTest);  // Only a build with CUDA instantiates it.

@@ -13,7 +13,7 @@ from shunter.bench.engine.load import Load, LoadResult
 from shunter.bench.engine.overlap import Overlap, OverlapResult
 from shunter.bench.engine.steps import EngineBench, runs_like_peer
 from shunter.bench.ops.exchange import Exchange, Figures, Measure
-from shunter.bench.ops.kernels import AllReduce, Attention, Experts
+from shunter.bench.ops.kernels import AllReduce, Attention, Experts, SparseAttention
 from shunter.bench.ops.transfer import Scatter, TransferResult, Writes
 from shunter.bench.peers import beside_peers
 from shunter.bench.report import Machine, Result
@@ -24,7 +24,7 @@ from shunter.model_info.presets import PRESETS
 from shunter.model_info.settings import NO_FEATURES, ONE_RANK, Features, Layout
 
 Outcome = Result | TransferResult | Figures | OverlapResult | LoadResult | FrontResult
-OpShape = Experts | Attention | Writes | Scatter | Exchange | AllReduce
+OpShape = Experts | Attention | SparseAttention | Writes | Scatter | Exchange | AllReduce
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,8 @@ class Case:
 qwen3_235b_experts = partial(Experts, hidden=4096, inner=1536, format=Format.FP8)
 deepseek_v3_experts = partial(Experts, hidden=7168, inner=2048, format=Format.FP8)
 deepseek_v3_attention = partial(Attention, heads=128, kv_heads=1, head_dim=512, rotated=64)
+deepseek_v32_attention = partial(SparseAttention, heads=128, chosen=2048)
+deepseek_v4_attention = partial(SparseAttention, heads=64, chosen=512, window=128)
 qwen3_30b_attention = partial(Attention, heads=32, kv_heads=4, head_dim=128)
 QWEN3_30B_12_LAYERS = first_layers(PRESETS["qwen3-30b-bf16"], 12)
 
@@ -58,10 +60,16 @@ CASES = (
     Case("attention/gqa/prefill-6000", qwen3_30b_attention(1, 6000, 6000)),
     Case("attention/mla/decode-64x4096", deepseek_v3_attention(64, 4096, 1)),
     Case("attention/mla/prefill-4096", deepseek_v3_attention(1, 4096, 4096)),
+    Case("attention/sparse-mla/decode-64x32768", deepseek_v32_attention(64, 32768, 1)),
+    Case("attention/sparse-mla/decode-64x32768-fp8", deepseek_v32_attention(64, 32768, 1, fp8=True)),
+    Case("attention/sparse-mla/prefill-4096-of-32768", deepseek_v32_attention(1, 32768, 4096)),
+    Case("attention/sparse-mla/v4-decode-1", deepseek_v4_attention(1, 8192, 1)),
+    Case("attention/sparse-mla/v4-prefill-4096", deepseek_v4_attention(1, 8192, 4096)),
     # Blackwell's attention, which Hopper can run too, and then what replaces cuDNN where that is missing.
     Case("portable-attention/gqa/prefill-6000", qwen3_30b_attention(1, 6000, 6000, backend="cudnn")),
     Case("portable-attention/mla/decode-64x4096", deepseek_v3_attention(64, 4096, 1, backend="cudnn")),
     Case("portable-attention/mla/prefill-4096", deepseek_v3_attention(1, 4096, 4096, backend="cudnn")),
+    Case("portable-attention/sparse-mla/prefill-4096", deepseek_v32_attention(1, 32768, 4096, portable=True)),
     Case("portable-attention/gqa/fallback-6000", qwen3_30b_attention(1, 6000, 6000, backend="portable")),
     Case("portable-attention/mla/fallback-4096", deepseek_v3_attention(1, 4096, 4096, backend="portable")),
     Case("engine/qwen3-30b-fp8/decode-1", Decode(1, 1024), preset="qwen3-30b-fp8"),

@@ -62,6 +62,23 @@ class Attention:
 
 
 @dataclass(frozen=True)
+class SparseAttention:
+    """Each of a sequence's new tokens attends to `chosen` of its `rows`, picked at random."""
+
+    sequences: int
+    rows: int
+    new_tokens: int
+    heads: int
+    chosen: int
+    window: int = 0  # DeepSeek-V4's further rows. 0 means MLA, with rope keys.
+    fp8: bool = False
+    portable: bool = False
+
+    def measure(self, machine: Machine) -> Result:
+        return result_of(machine, _core.measure_sparse_attention(machine.device, **asdict(self)))
+
+
+@dataclass(frozen=True)
 class AllReduce:
     ranks: int
     tokens: int

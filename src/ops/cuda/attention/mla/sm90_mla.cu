@@ -5,36 +5,19 @@
 // warpgroup, so those two also load the pages.
 
 #include "ops/cuda/attention/mla/sm90_mla_stages.cuh"
+#include "ops/cuda/attention/transpose_in_quad.cuh"
 
 namespace shunter::cuda {
 namespace {
 
 using namespace mla_stages;
 
-constexpr int kSubtileSteps = kTileRowBytes / kWgmmaBytes;
 // WGMMA cannot use a thread's first 24 registers, so the queries' last step does not fit in the scorer's.
 constexpr int kRegisterSteps = kLatentSubtiles * kSubtileSteps - 1;
 constexpr int kScorerRegisters = 184;
 constexpr int kAccumulatorRegisters = 160;
 constexpr int kLoadingWarp = kWarpgroup / kWarp;
 constexpr int kSchedulingThread = 2 * kWarpgroup;
-
-/// Where a lane points `ldmatrix` or `stmatrix` for 16 channels of its warp's 16 rows of a subtile.
-__device__ uint32_t operand_address(const uint8_t* subtile, int step) {
-  return shared_address(subtile) + (swizzled(thread() / kWarp * 16 + lane() % 16, lane() / 16) ^ step * 32);
-}
-
-__device__ void stmatrix(uint32_t row_address, uint4 v) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),
-               "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
-               : "memory");
-}
-
-/// The WGMMA descriptor of 16 channels that are not swizzled: each eight are a column of vectors.
-__device__ uint64_t descriptor_of(const uint4 (&columns)[2][kTaskRows]) {
-  constexpr uint64_t kEightRowsApart = 8;  // Distances are in vectors.
-  return kEightRowsApart << 32 | kTaskRows << 16 | (shared_address(columns) & 0x3FFFFU) >> 4;
-}
 
 /// The warpgroup that turns a page into probabilities.
 template <bool kFp8>
@@ -159,32 +142,6 @@ class Scorer {
   Cursor at_;
   uint4 queries_[kRegisterSteps];
 };
-
-/// sums += a x b for 256 columns, with both operands in shared memory.
-__device__ void wgmma_ss_n_major(float (&sums)[128], uint64_t a, uint64_t b) {
-  asm volatile(
-      "wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16 {" SHUNTER_NAMES_64
-      ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
-      ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
-      ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111"
-      ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
-      "}, %128, %129, 1, 1, 1, 0, 1;"
-      : SHUNTER_SUMS_64(0), SHUNTER_SUMS_64(64)
-      : "l"(a), "l"(b));
-}
-
-/// Word j of lane t becomes word t of lane j, in each four lanes.
-__device__ uint4 transpose_in_quad(uint4 v) {
-  const auto trade = [](uint32_t& first, uint32_t& second, int apart) {
-    const bool is_second = (threadIdx.x & apart) != 0;
-    const uint32_t got = __shfl_xor_sync(kAllLanes, is_second ? first : second, apart);
-    first = is_second ? got : first;
-    second = is_second ? second : got;
-  };
-  trade(v.x, v.y, 1), trade(v.z, v.w, 1);
-  trade(v.x, v.z, 2), trade(v.y, v.w, 2);
-  return v;
-}
 
 /// A warpgroup that sums half of the channels of the values.
 template <bool kFp8>

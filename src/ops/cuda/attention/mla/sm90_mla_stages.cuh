@@ -1,24 +1,20 @@
 #pragma once
 
 #include "ops/cuda/attention/mla/mla_tasks.cuh"
-#include "ops/cuda/attention/sm90_attention.cuh"
+#include "ops/cuda/attention/mla/sm90_latent_tiles.cuh"
 
 // The shared memory of Hopper's MLA kernel, and how queries and pages get there.
 namespace shunter::cuda::mla_stages {
 
+using namespace latent_tiles;
 using namespace mla_tasks;
 
-inline constexpr int kSubtileBytes =
-    kPageTokens * kTileRowBytes;  // 64 channels of a page, or of a task's queries.
-inline constexpr int kLatentSubtiles = kMlaLatentDim / 64;
-inline constexpr int kLatentBytes = kLatentSubtiles * kSubtileBytes;
-inline constexpr int kStages = 3;
 // A task takes at least two stages, so the loads are at most two tasks ahead of the scores, and the output at
 // most two behind.
 inline constexpr int kTasksAhead = 2;
 inline constexpr int kTaskSlots = 8;
 inline constexpr int kQueries = -1;  // They stand before a task's page 0.
-static_assert(kTaskRows == kPageTokens && kMlaRopeDim == 64);
+static_assert(kTaskRows == kStageRows && kPageTokens == kStageRows && kMlaRopeDim == 64);
 
 struct Arguments {
   CUtensorMap queries[2];  // The latent part, then the rope part.
@@ -40,12 +36,6 @@ struct TaskInfo {
   int span_position;  // Of the span's first token.
 };
 
-/// A task's queries, and then each of its pages, go through the stages.
-struct Stage {
-  uint8_t latent[kLatentBytes];
-  uint8_t rope[kSubtileBytes];  // Once a page has been scored, this holds its probabilities.
-};
-
 struct Shared {
   Stage stages[kStages];
   // The parts of the queries for which no registers are left.
@@ -62,34 +52,6 @@ struct Shared {
 };
 
 static_assert(sizeof(Shared) <= 227 << 10);
-
-/// A warp's place in the ring of stages.
-struct Cursor {
-  uint32_t stage = 0;
-  uint32_t parity = 0;
-
-  /// It alternates from one stage to the next.
-  __device__ uint32_t turn() const { return (stage + parity) % 2; }
-  __device__ void advance() {
-    if (++stage < kStages) return;
-    stage = 0;
-    parity ^= 1;
-  }
-  __device__ void wait(Mbarrier (&barriers)[kStages], const Arguments& a) const {
-    barriers[stage].wait(parity, a.abort_flag);
-  }
-};
-
-/// The thread's number in its warpgroup. Each call reads it afresh, or the compiler would compute every
-/// address that depends on it ahead of the loops, and spill them.
-__device__ inline int thread() {
-  uint32_t index;
-  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
-  return index % kWarpgroup;
-}
-__device__ inline int lane() { return thread() % kWarp; }
-/// One of a thread's two rows of accumulators.
-__device__ inline int row_of(int which) { return thread() / kWarp * 16 + lane() / 4 + 8 * which; }
 
 /// One thread calls this.
 __device__ inline void schedule_task(const Arguments& a, Shared& shared, uint32_t index) {
