@@ -7,6 +7,7 @@ from contextlib import suppress
 import aiohttp
 import msgspec
 
+from shunter.bench.serve.conversation import Conversation
 from shunter.bench.serve.endpoint import Endpoint
 from shunter.bench.serve.events import EventParser
 from shunter.bench.serve.outcome import Failure, Outcome
@@ -43,27 +44,37 @@ class Client:
     def now(self) -> float:
         return time.perf_counter() - self._start
 
-    async def send(self, request: Request) -> Outcome:
-        body = self._endpoint.body(self._model, self._workload.prompt(request), request.output_len)
+    def begin_conversation(self) -> Conversation:
+        return Conversation(is_chat=self._endpoint.is_chat)
+
+    async def send(self, request: Request, conversation: Conversation, *, is_last: bool = True) -> Outcome:
+        prompt = conversation.ask(self._workload.prompt(request))
+        body = self._endpoint.body(self._model, prompt, request.output_len)
         stream = Stream()
         sent = self.now()
         try:
             ended = await self._follow(msgspec.json.encode(body), stream)
             if not (arrivals := stream.arrivals()):
                 raise Failure("malformed answer", "the stream ended with no choice in it")
+            if not is_last:
+                conversation.add_answer(stream)
         except Failure as failure:
             return Outcome(
                 group=request.group, sent=sent, ended=self.now(), arrivals=stream.arrivals(), failure=failure
             )
-        usage = stream.usage
+        usage, seen = stream.usage, conversation.seen_tokens
+        input_tokens = usage.prompt_tokens or (seen or self._workload.prefix_len) + request.input_len
+        output_tokens = len(arrivals) if usage.completion_tokens is None else usage.completion_tokens
+        conversation.seen_tokens = input_tokens + output_tokens
         return Outcome(
             group=request.group,
             sent=sent,
             ended=ended,
             arrivals=arrivals,
-            input_tokens=usage.prompt_tokens or self._workload.prefix_len + request.input_len,
+            input_tokens=input_tokens,
             cached_tokens=usage.cached_tokens,
-            output_tokens=len(arrivals) if usage.completion_tokens is None else usage.completion_tokens,
+            reusable_tokens=min(seen, input_tokens),
+            output_tokens=output_tokens,
             has_usage=usage.completion_tokens is not None,
         )
 

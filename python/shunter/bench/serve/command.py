@@ -42,7 +42,7 @@ def serve(
     served_model_name: Annotated[str | None, _flag("The name in requests, if it is not --model.")] = None,
     dataset_name: Annotated[str, _flag("Prompts are always random.")] = "random",
     api_key: Annotated[str | None, typer.Option(envvar="OPENAI_API_KEY", help="A bearer token.")] = None,
-    num_prompts: Annotated[int, _count("Requests to send, besides long prompts.")] = 1000,
+    num_prompts: Annotated[int, _count("Requests or conversations, besides long prompts.")] = 1000,
     num_warmups: Annotated[int, _count("Untimed requests to send first, one at a time.", 0)] = 0,
     request_rate: Annotated[float, _flag("Poisson arrivals a second. inf sends all at once.")] = math.inf,
     max_concurrency: Annotated[int | None, _count("Requests in flight, besides long prompts.")] = None,
@@ -50,6 +50,9 @@ def serve(
     random_output_len: Annotated[int, _count("Tokens to ask for.")] = 128,
     random_prefix_len: Annotated[int, _count("Tokens or words that all prompts begin with.", 0)] = 0,
     random_range_ratio: Annotated[float, _flag("Lengths vary by up to this share, either way.")] = 0,
+    num_turns: Annotated[int, _count("Requests in each conversation. Each repeats all before it.")] = 1,
+    turn_input_len: Annotated[int | None, _count("New tokens or words in later turns. Default: 128.")] = None,
+    turn_pause: Annotated[float | None, _flag("Mean seconds before a later turn. Default: 0.")] = None,
     long_prompt_len: Annotated[int | None, _count("Mix in prompts this long, reported apart.")] = None,
     long_prompt_rate: Annotated[float | None, _flag("Their Poisson arrivals a second. Default: 1.")] = None,
     long_prompt_output_len: Annotated[int | None, _count("Tokens that each asks for. Default: 1.")] = None,
@@ -96,6 +99,14 @@ def serve(
         f"--long-prompt-rate must be above 0 and up to {HIGHEST_LONG_PROMPT_RATE}, but is {long_prompt_rate}",
     )
     _require(
+        num_turns > 1 or (turn_input_len is None and turn_pause is None),
+        "--turn-input-len and --turn-pause need --num-turns above 1",
+    )
+    _require(
+        turn_pause is None or 0 <= turn_pause <= 86400,
+        f"--turn-pause must be from 0 to 86400, but is {turn_pause}",
+    )
+    _require(
         dataset_name == "random",
         f"--dataset-name must be random, but is {dataset_name!r}; `vllm bench serve` can send the others",
     )
@@ -128,6 +139,8 @@ def serve(
     server = uvloop.run(discover(target, model, vocabulary=in_words or vocab_size is None, words=in_words))
     if server.extends_openai if ignore_eos is None else ignore_eos:
         target = replace(target, extra_body={"ignore_eos": True} | target.extra_body)
+    if num_turns > 1 and not in_words:
+        target = replace(target, extra_body={"return_token_ids": True} | target.extra_body)
     workload = Workload(
         num_prompts=num_prompts,
         num_warmups=num_warmups,
@@ -135,6 +148,9 @@ def serve(
         max_concurrency=max_concurrency,
         input_len=random_input_len,
         output_len=random_output_len,
+        num_turns=num_turns,
+        turn_input_len=turn_input_len or Workload.turn_input_len,
+        turn_pause=turn_pause or 0,
         prefix_len=random_prefix_len,
         range_ratio=random_range_ratio,
         long_prompt_len=long_prompt_len,

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from shunter._core import InvalidInput
+from shunter.bench.serve.conversation import Prompt
 
 _ROUTE = re.compile(r"(/chat)?/completions$")
 
@@ -47,10 +48,10 @@ class Endpoint:
     def detokenize_url(self) -> str:
         return self.models_url.removesuffix("/models").removesuffix("/v1") + "/detokenize"
 
-    def body(self, model: str, prompt: str | list[int], output_len: int) -> dict[str, object]:
+    def body(self, model: str, prompt: Prompt, output_len: int) -> dict[str, object]:
         body: dict[str, object] = {"model": model, "stream": True, "stream_options": {"include_usage": True}}
         if self.is_chat:
-            body |= {"messages": [{"role": "user", "content": prompt}], "max_completion_tokens": output_len}
+            body |= {"messages": prompt, "max_completion_tokens": output_len}
         else:
             body |= {"prompt": prompt, "max_tokens": output_len}
         return {name: value for name, value in (body | self.extra_body).items() if value is not None}

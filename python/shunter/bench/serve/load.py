@@ -14,7 +14,8 @@ LAG_PROBE_SECONDS = 0.01
 async def apply_load(endpoint: Endpoint, model: str, workload: Workload) -> Run:
     async with open_session(endpoint) as session:
         for request in workload.warmups():
-            outcome = await Client(session, endpoint, model, workload).send(request)
+            client = Client(session, endpoint, model, workload)
+            outcome = await client.send(request, client.begin_conversation())
             if outcome.failure:
                 raise Error(f"a warm-up request failed: {outcome.failure}")
         return await _Load(Client(session, endpoint, model, workload), workload).run()
@@ -40,8 +41,22 @@ class _Load:
         async with asyncio.TaskGroup() as tasks:
             for request in self._workload.ordinary():
                 await self._wait_for(request)
+                if self._workload.num_turns > 1:
+                    tasks.create_task(self._converse(request, slots))
+                    continue
                 await slots.acquire()
                 tasks.create_task(self._send(request)).add_done_callback(lambda _: slots.release())
+
+    async def _converse(self, first: Request, slots: asyncio.Semaphore) -> None:
+        """A conversation holds no slot while it pauses, and ends if a turn fails."""
+        conversation, turns = self._client.begin_conversation(), self._workload.turns(first)
+        for request in turns:
+            await asyncio.sleep(request.pause)
+            async with slots:
+                outcome = await self._client.send(request, conversation, is_last=request is turns[-1])
+            self._outcomes.append(outcome)
+            if outcome.failure:
+                return
 
     async def _send_long(self, tasks: asyncio.TaskGroup) -> None:
         """Long prompts take no slot, since each would replace a stream that it is meant to disturb."""
@@ -53,7 +68,7 @@ class _Load:
         await asyncio.sleep(max(0, request.arrival - self._client.now()))
 
     async def _send(self, request: Request) -> None:
-        self._outcomes.append(await self._client.send(request))
+        self._outcomes.append(await self._client.send(request, self._client.begin_conversation()))
 
     async def _watch_lag(self) -> None:
         while True:

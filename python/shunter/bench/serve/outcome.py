@@ -23,6 +23,7 @@ class Outcome:
     arrivals: list[float] = field(default_factory=list)  # When each chunk with tokens came.
     input_tokens: int = 0
     cached_tokens: int = 0
+    reusable_tokens: int = 0  # The start of the prompt that was the last turn's prompt and answer.
     output_tokens: int = 0
     has_usage: bool = False
     failure: Failure | None = None

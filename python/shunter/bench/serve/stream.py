@@ -20,6 +20,7 @@ class _Delta(msgspec.Struct):
 
 class _Choice(msgspec.Struct):
     text: str | None = None
+    token_ids: list[int] | None = None
     delta: _Delta | None = None
     finish_reason: str | None = None
 
@@ -67,6 +68,8 @@ class Stream:
         self.usage = Usage()
         self.finished = False  # A choice gave its reason.
         self.done = False
+        self.texts: list[str] = []
+        self.token_ids: list[int] = []
         self._chunks: list[tuple[float, _Carries]] = []
 
     def take(self, event: Event, now: float) -> None:
@@ -90,6 +93,9 @@ class Stream:
             raise Failure("error event", f"finish_reason is {choice.finish_reason}")
         self.finished |= bool(choice.finish_reason)
         delta = choice.delta or _Delta()
+        self.token_ids += choice.token_ids or ()
+        if isinstance(text := choice.text or delta.content, str):
+            self.texts.append(text)
         blank = "" in (choice.text, delta.content)
         if choice.text or delta.content or delta.reasoning or delta.reasoning_content or delta.tool_calls:
             self._chunks.append((now, _Carries.TEXT))

@@ -38,6 +38,8 @@ class GroupSummary:
     duration_s: float
     input_tokens: int
     cached_tokens: int
+    reusable_tokens: int
+    hit_rate: float | None  # The share of the reusable tokens that were cached.
     output_tokens: int
     without_usage: int
     request_throughput: float
@@ -97,12 +99,16 @@ def _summarize_group(outcomes: list[Outcome]) -> GroupSummary:
     duration = max(one.ended for one in outcomes)
     input_tokens = sum(one.input_tokens for one in completed)
     output_tokens = sum(one.output_tokens for one in completed)
+    reusable = sum(one.reusable_tokens for one in completed)
+    hits = sum(min(one.cached_tokens, one.reusable_tokens) for one in completed)
     return GroupSummary(
         completed=len(completed),
         failed=len(failures),
         duration_s=duration,
         input_tokens=input_tokens,
         cached_tokens=sum(one.cached_tokens for one in completed),
+        reusable_tokens=reusable,
+        hit_rate=hits / reusable if reusable else None,
         output_tokens=output_tokens,
         without_usage=sum(not one.has_usage for one in completed),
         request_throughput=len(completed) / duration,

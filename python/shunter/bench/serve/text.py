@@ -25,6 +25,8 @@ def _describe(title: str, group: GroupSummary) -> Iterator[str]:
     if not group.completed:
         return
     yield f"  Tokens: {group.input_tokens:,} in ({group.cached_tokens:,} cached), {group.output_tokens:,} out"
+    if group.hit_rate is not None:
+        yield f"  Of {group.reusable_tokens:,} tokens that repeated a turn, {group.hit_rate:.1%} were cached."
     if group.without_usage:
         yield f"  These are estimates, because {group.without_usage:,} answers had no usage."
     yield (

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from itertools import count, product
 from random import Random
@@ -32,8 +32,10 @@ class Request:
     group: Group
     number: int
     arrival: float  # Seconds from the start.
-    input_len: int  # This leaves out the shared prefix.
+    input_len: int  # This leaves out the shared prefix, and the earlier turns.
     output_len: int
+    turn: int = 0
+    pause: float = 0  # Seconds from the end of the turn before.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +49,9 @@ class Workload:
     num_warmups: int = 0
     request_rate: float = math.inf
     max_concurrency: int | None = None
+    num_turns: int = 1
+    turn_input_len: int = 128
+    turn_pause: float = 0
     prefix_len: int = 0
     range_ratio: float = 0
     long_prompt_len: int | None = None
@@ -65,6 +70,21 @@ class Workload:
             yield Request(Group.ORDINARY, number, arrival, input_len, output_len)
             arrival += arrivals.expovariate(self.request_rate)
 
+    def turns(self, first: Request) -> list[Request]:
+        """The requests of the conversation that `first` begins."""
+        lengths, pauses = self._random(f"lengths {first.number}"), self._random(f"pauses {first.number}")
+        later = (
+            replace(
+                first,
+                turn=turn,
+                input_len=self._near(self.turn_input_len, lengths),
+                output_len=self._near(self.output_len, lengths),
+                pause=self.turn_pause * pauses.expovariate(1),
+            )
+            for turn in range(1, self.num_turns)
+        )
+        return [first, *later]
+
     def long(self) -> Iterator[Request]:
         """Yields long prompts without end, if the workload has any."""
         if self.long_prompt_len is None:
@@ -81,11 +101,14 @@ class Workload:
         return len(self.words) if self.prompt_format is PromptFormat.WORDS else self.vocab_size
 
     def prompt(self, request: Request) -> str | list[int]:
+        """What the request adds to its conversation."""
         if self.prompt_format is PromptFormat.WORDS:
             return " ".join(self._draw(self.words, request))
         return self._draw(range(self.vocab_size), request)
 
     def _draw(self, symbols: Sequence[Symbol], request: Request) -> list[Symbol]:
+        if request.turn:
+            return self._random(f"turn {request.turn} {request.number}").choices(symbols, k=request.input_len)
         prefix = self._random("prefix").choices(symbols, k=self.prefix_len)
         own = self._random(f"{request.group} {request.number}").choices(symbols, k=request.input_len)
         return prefix + own
