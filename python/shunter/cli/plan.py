@@ -40,6 +40,9 @@ def plan(
             help=f"The tokens of a kind of request; may repeat. By default {DEFAULT_TRAFFIC}.",
         ),
     ] = None,
+    prefix_cache_hit_rate: Annotated[
+        float, typer.Option(help="The share of each prompt's tokens that is cached, from 0 to 0.999.")
+    ] = Traffic.hit_rate,
     request_rate: Annotated[
         float | None, typer.Option(help="Requests a second. By default as many as the GPUs can serve.")
     ] = None,
@@ -69,7 +72,9 @@ def plan(
     if acceptance_rate is not None and speculative_config is None:
         raise InvalidInput("--acceptance-rate has no effect without --speculative-config")
     cluster = Cluster.named(gpu, gpus, fabric)
-    requests = Traffic([RequestClass.parse(kind) for kind in traffic or [DEFAULT_TRAFFIC]])
+    requests = Traffic(
+        [RequestClass.parse(kind) for kind in traffic or [DEFAULT_TRAFFIC]], prefix_cache_hit_rate
+    )
     goals = Goals(min_decode_speed, max_prefill_seconds, request_rate, mode)
     settings = Settings(
         quantization=quantization,

@@ -36,6 +36,7 @@ class Step:
     prompt_context: float = 0  # The tokens that each prompt token attends to, on average.
     load: float = 1  # The average DP rank's tokens, as a share of this one's.
     micro_batched: bool = False  # Whether the step runs as two micro-batches.
+    cached_tokens: float = 0  # What the prefix cache held of the step's prompts, in all.
 
     @property
     def tokens(self) -> float:
@@ -141,12 +142,12 @@ class StepTimer:
 
     def _prompt_attention(self, block: Block, step: Step) -> float:
         kernels, pairs = self.kernels, step.prompt_tokens * step.prompt_context
-        nbytes = 2 * step.prompt_context * block.kv_bytes_per_token
+        nbytes = max(2 * step.prompt_context, step.cached_tokens) * block.kv_bytes_per_token
         on_cache = kernels.attention(nbytes, pairs * block.macs_per_pair)
         if block.kind is not BlockKind.MLA or kernels.gpu.blackwell:
             return on_cache
         # Hopper can expand MLA's keys and values. The new tokens' share of that is among the block's GEMMs.
-        cached = max(step.prompt_context - step.prompt_tokens / 2, 0)
+        cached = max(step.prompt_context - step.prompt_tokens / 2, step.cached_tokens)
         expansion = sum(kernels.expansion(weight, cached) for weight in block.per_head)
         return min(on_cache, expansion + kernels.attention(nbytes, pairs * block.expanded_macs_per_pair))
 

@@ -29,6 +29,8 @@ def caveats(plan: Plan) -> list[str]:
         notes.append(f"The efficiencies were fitted on fp8 weights, and these are {scenario.weights}.")
     if settings.drafts:
         notes.append(f"Drafts are assumed to be accepted at a rate of {settings.acceptance_rate:.0%}.")
+    if hit_rate := scenario.traffic.hit_rate:
+        notes.append(f"{hit_rate:.1%} of each prompt is assumed to be cached, and to be restored in no time.")
     for point, _ in plan.best.groups if plan.best else ():
         cache = point.memory.kv_tokens * plan.server_of(point).shard.kv_bytes_per_token
         if cache < NARROW_FIT_BYTES:
@@ -50,6 +52,7 @@ def as_record(plan: Plan) -> dict[str, Any]:
         "gpus": scenario.cluster.gpus,
         "fabric": scenario.cluster.fabric,
         "traffic": [asdict(kind) for kind in scenario.traffic.kinds],
+        "prefix_cache_hit_rate": scenario.traffic.hit_rate,
         "request_rate": _rounded(plan.request_rate),
         "allowed_bytes": round(scenario.allowed_bytes),
         "layouts": [_layout(plan, option) for option in plan.options],

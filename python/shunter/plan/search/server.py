@@ -117,7 +117,7 @@ class Server:
         running: float = batch
         limits = Limits(Role.decode, batch, batch * self._width, micro_batched)
         # For each sequence that decodes, a step must take in this many tokens of new prompts.
-        prompt_inflow = tokens_per_step * traffic.input_tokens / traffic.output_tokens
+        prompt_inflow = tokens_per_step * traffic.computed_tokens / traffic.output_tokens
         if step_tokens:
             # One more sequence holds the next prompt.
             limits = Limits(Role.both, batch + 1, step_tokens, micro_batched)
@@ -145,7 +145,7 @@ class Server:
         self, step: Step, seconds: float, prompt_inflow: float, step_tokens: int
     ) -> tuple[float, float]:
         """The average step's time, and a prompt's. A prompt on one DP rank holds up all the others."""
-        prompt = self._traffic.input_tokens
+        prompt = self._traffic.computed_tokens
         chunk = max(min(prompt, step_tokens - step.tokens), prompt_inflow)
         chance = prompt_inflow / chunk
         any_chance = 1 - (1 - chance) ** self._dp_ranks
@@ -155,6 +155,7 @@ class Server:
                 step,
                 prompt_tokens=chunk,
                 prompt_context=self._traffic.prompt_context,
+                cached_tokens=self._traffic.cached_behind(chunk),
                 load=load,
                 micro_batched=False,
             )
@@ -162,7 +163,7 @@ class Server:
         return seconds + any_chance * (mixed - seconds), mixed * max(prompt / chunk, 1)
 
     def _prefilling(self, step_tokens: int) -> OperatingPoint | None:
-        prompt = self._traffic.input_tokens
+        prompt = self._traffic.computed_tokens
         sequences = min(
             max(math.ceil(2 * step_tokens / prompt), PREFILLER_SEQUENCES[0]), PREFILLER_SEQUENCES[-1]
         )
@@ -172,17 +173,20 @@ class Server:
             return None
 
         def seconds(tokens: float) -> float:
+            context, cached = self._traffic.prompt_context, self._traffic.cached_behind(tokens)
             return self._timer.seconds(
-                Step(prompt_tokens=tokens, prompt_context=self._traffic.prompt_context)
+                Step(prompt_tokens=tokens, prompt_context=context, cached_tokens=cached)
             )
 
-        full, chunks = min(step_tokens, limits.sequences * prompt), math.ceil(prompt / step_tokens)
+        # A prompt takes room for its cached part too.
+        prompts = min(limits.sequences, memory.kv_tokens / self._traffic.input_tokens)
+        full, chunks = min(step_tokens, prompts * prompt), math.ceil(prompt / step_tokens)
         rate = min(full / prompt / seconds(full), self._handoffs_per_second())
         return self._point(limits, memory, rate, None, chunks * seconds(prompt / chunks))
 
     def _handoffs_per_second(self) -> float:
-        """The limit for one DP rank. Each rank sends its part of a prompt's cache through its own NICs."""
-        nbytes = self._traffic.input_tokens * self.shard.kv_bytes_per_token + self.shard.state_bytes
+        """The limit for one DP rank. Each rank sends its part of the new pages through its own NICs."""
+        nbytes = self._traffic.computed_tokens * self.shard.kv_bytes_per_token + self.shard.state_bytes
         return self._scenario.cluster.network.bytes_per_second / nbytes
 
     def _point(

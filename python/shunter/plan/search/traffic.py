@@ -36,6 +36,15 @@ class RequestClass:
 @dataclass(frozen=True)
 class Traffic:
     kinds: Sequence[RequestClass]
+    hit_rate: float = 0  # This share of each prompt, from its start, is cached.
+
+    def __post_init__(self) -> None:
+        check_range("--prefix-cache-hit-rate", self.hit_rate, 0, 0.999)
+
+    @cached_property
+    def computed_tokens(self) -> float:
+        """The part of the average prompt that is not cached. A last token never is."""
+        return max(self.input_tokens * (1 - self.hit_rate), 1)
 
     @cached_property
     def input_tokens(self) -> float:
@@ -57,8 +66,13 @@ class Traffic:
 
     @cached_property
     def prompt_context(self) -> float:
-        """The tokens that the average token of a prompt attends to."""
-        return self._mean([kind.input_tokens**2 / 2 for kind in self.kinds]) / self.input_tokens
+        """The tokens that the average computed token of a prompt attends to."""
+        squares = self._mean([kind.input_tokens**2 for kind in self.kinds])
+        return (1 + self.hit_rate) / 2 * squares / self.input_tokens
+
+    def cached_behind(self, computed_tokens: float) -> float:
+        """The cached tokens of the prompts from which a step takes this many."""
+        return self.input_tokens * self.hit_rate * max(computed_tokens / self.computed_tokens, 1)
 
     def _mean(self, values: Sequence[float]) -> float:
         total = sum(kind.weight * value for kind, value in zip(self.kinds, values, strict=True))
