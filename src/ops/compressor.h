@@ -62,7 +62,7 @@ struct CompressAndCache {
   CompressedCache cache;
 
   int ratio = 0;       // 0 in a layer that has only the window
-  Tensor projected;    // F32 [T, W], strided
+  Tensor projected;    // F32 [T, W or more], strided
   Compressor entries;  // It writes to the cache.
   Compressor indexer;  // Optional. It writes to `index_keys`.
   Tensor frequencies;  // These two made `rotary`.

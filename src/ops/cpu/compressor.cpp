@@ -94,7 +94,8 @@ void update_ring(const PlannedSequence& sequence, const Tensor& rows, const Tens
       const int row = sequence.row_for(entry, ring, length);
       if (row < 0 && state == sequence.earlier_state()) continue;
       const Tensor from = row >= 0 ? rows[row] : rings[sequence.earlier_state()][0][entry];
-      std::memcpy(rings[state][0][entry].data(), from.data(), from.bytes());
+      const Tensor to = rings[state][0][entry];
+      std::memcpy(to.data(), from.data(), to.bytes());
     }
   };
   for (const SnapshotTarget& to : sequence.span.snapshots.to) {
