@@ -16,11 +16,11 @@ REACH = 8
 
 @contextmanager
 def _choosing_by(choose):
-    """Routers choose groups and experts with `topk`, and nothing else in a model calls it."""
+    """Routers choose groups and experts with `topk`, and indexers keys. Nothing else in a model calls it."""
 
     def patched(scores, k, dim=-1, sorted=True):
         assert dim == -1
-        return choose(scores, k)
+        return torch.return_types.topk(choose(scores, k))
 
     with patch.object(torch, "topk", patched), patch.object(torch.Tensor, "topk", patched):
         yield
@@ -48,7 +48,7 @@ def swapped_near_ties(rounded):
         if k == scores.shape[-1]:
             return topk(scores, k)
         best, indices = topk(scores, k + 1)
-        noise = (other.gather(-1, indices) - best).abs().mean(-1)
+        noise = (other.gather(-1, indices) - best).abs().nan_to_num(0).mean(-1)  # Masked keys score -inf.
         near = best[..., k - 1] - best[..., k] < REACH * noise.clamp(min=noise.median())
         indices[..., k - 1] = torch.where(near, indices[..., k], indices[..., k - 1])
         return scores.gather(-1, indices[..., :k]), indices[..., :k]

@@ -8,6 +8,7 @@ It bounds the median error, over all tokens and in each request, and a high perc
 import contextlib
 import random
 from dataclasses import dataclass
+from functools import partial
 
 import pytest
 import torch
@@ -90,7 +91,14 @@ def rounding_cache(model, key_scale=1.0, value_scale=1.0):
                 values = rounded_to_fp8(values, value_scale)
             return super().update(keys, values, *arguments, **options)
 
-    return RoundingCache(config=model.config)
+    def round_entries(update, name, entries):
+        return update(name, rounded_to_fp8(entries, key_scale) if name == "compressor" else entries)
+
+    cache = RoundingCache(config=model.config)
+    for layer in cache.layers:  # DeepSeek-V4's compressed entries do not pass through `update`.
+        if hasattr(layer, "update_compressor_states"):
+            layer.update_compressor_states = partial(round_entries, layer.update_compressor_states)
+    return cache
 
 
 @torch.inference_mode()
