@@ -4,6 +4,8 @@
 #include <cmath>
 #include <numbers>
 
+#include "checkpoint/compressed_ropes.h"
+
 namespace shunter {
 namespace {
 
@@ -13,13 +15,13 @@ constexpr double kFullTurn = 2 * std::numbers::pi;
 /// RoPE's settings, whether they stand in `rope_parameters` or in `rope_scaling`.
 struct Settings {
   const Json& config;
+  Json parameters = config["rope_parameters"];
+  Json scaling = config["rope_scaling"];
+  bool sharpens = true;  // Whether YaRN has an amplitude other than 1 where `attention_factor` is unset.
 
-  Json operator[](const std::string& key) const {
-    return config["rope_parameters"][key].or_else(config["rope_scaling"][key]);
-  }
+  Json operator[](const std::string& key) const { return parameters[key].or_else(scaling[key]); }
   [[nodiscard]] bool true_by_default(const std::string& key) const {
-    return (*this)[key].boolean_or(config["rope_parameters"].true_by_default(key) &&
-                                   config["rope_scaling"].true_by_default(key));
+    return (*this)[key].boolean_or(parameters.true_by_default(key) && scaling.true_by_default(key));
   }
   /// Looks up a setting that may also stand at the top level of the file.
   [[nodiscard]] Json anywhere(const std::string& key) const { return config[key].or_else((*this)[key]); }
@@ -60,6 +62,7 @@ double yarn_mscale(double factor, double weight) {
 }
 
 double yarn_amplitude(const Settings& settings, double factor) {
+  if (!settings.sharpens) return settings["attention_factor"].positive_or(1);
   const Json all_dim = settings["mscale_all_dim"];
   // transformers applies `mscale` only beside that key. Alone it is not looked up, so it is logged.
   const Json mscale = all_dim ? settings["mscale"] : all_dim;
@@ -122,27 +125,24 @@ int64_t read_rotated_channels(const Json& stated, int64_t head_dim, std::optiona
   return channels;
 }
 
-}  // namespace
-
-Rope read_rope(const Json& config, int64_t head_dim, const RopeDefaults& defaults) {
-  const Settings settings{config};
-  const Json by_layer_type = settings["full_attention"];
-  by_layer_type.expect(!by_layer_type, "Shunter takes one set of RoPE settings for all layers");
-  const Json by_position = settings["llama_4_scaling_beta"];
-  by_position.expect(!by_position, "Shunter does not scale queries by their position");
-  // The axes of multimodal RoPE all have the same position in text, and only dynamic YaRN reads `finetuned`.
-  for (const char* spelling : {"rope_parameters", "rope_scaling"})
-    config[spelling].pass_over({"mrope_section", "mrope_interleaved", "finetuned"});
-  const int64_t rotated =
-      read_rotated_channels(settings.anywhere("partial_rotary_factor"), head_dim, defaults.rotated_share);
-
-  const double theta = read_theta(settings.anywhere("rope_theta"), defaults.theta);
+Rope unscaled_rope(const Json& config, int64_t rotated, double theta) {
   Rope rope{.max_positions = config["max_position_embeddings"].integer(2, kMostPositions)};
   for (int64_t channel = 0; channel < rotated; channel += 2) {
     const double exponent = -static_cast<double>(channel) / static_cast<double>(rotated);
     rope.frequencies.push_back(static_cast<float>(std::pow(theta, exponent)));
   }
+  return rope;
+}
 
+void refuse_variants_of_rope(const Settings& settings) {
+  const Json by_layer_type = settings["full_attention"];
+  by_layer_type.expect(!by_layer_type, "Shunter takes one set of RoPE settings for all layers");
+  const Json by_position = settings["llama_4_scaling_beta"];
+  by_position.expect(!by_position, "Shunter does not scale queries by their position");
+}
+
+Rope scaled_rope(const Settings& settings, int64_t rotated, double theta) {
+  Rope rope = unscaled_rope(settings.config, rotated, theta);
   const Json type = settings["rope_type"].or_else(settings["type"]);
   const std::string scaling = type || settings["factor"] ? type.string() : "default";
   if (scaling == "linear") {
@@ -159,6 +159,53 @@ Rope read_rope(const Json& config, int64_t head_dim, const RopeDefaults& default
     rope.score_scale = static_cast<float>(std::pow(yarn_mscale(settings["factor"].positive(), weight), 2));
   }
   return rope;
+}
+
+/// The publisher counts the rotated channels, and transformers saves their share of a head.
+int64_t read_rope_head_dim(const Settings& settings, int64_t head_dim) {
+  const Json count = settings.config["qk_rope_head_dim"];
+  const Json share = settings.anywhere("partial_rotary_factor");
+  const int64_t rotated = share ? read_rotated_channels(share, head_dim, 1) : count.integer(2, head_dim);
+  count.expect(rotated % 2 == 0, "must be even");
+  count.expect(!count || count.integer(2, head_dim) == rotated, "partial_rotary_factor gives ", rotated);
+  return rotated;
+}
+
+}  // namespace
+
+Rope read_rope(const Json& config, int64_t head_dim, const RopeDefaults& defaults) {
+  const Settings settings{config};
+  refuse_variants_of_rope(settings);
+  // The axes of multimodal RoPE all have the same position in text, and only dynamic YaRN reads `finetuned`.
+  for (const char* spelling : {"rope_parameters", "rope_scaling"})
+    config[spelling].pass_over({"mrope_section", "mrope_interleaved", "finetuned"});
+  const int64_t rotated =
+      read_rotated_channels(settings.anywhere("partial_rotary_factor"), head_dim, defaults.rotated_share);
+  return scaled_rope(settings, rotated, read_theta(settings.anywhere("rope_theta"), defaults.theta));
+}
+
+CompressedRopes read_compressed_ropes(const Json& config, int64_t head_dim) {
+  const Json nested = config["rope_parameters"];
+  if (nested["main"] || nested["compress"]) {
+    const auto read = [&](const char* name, const char* theta_key) {
+      const Settings settings{config, nested[name], nested[name]};
+      refuse_variants_of_rope(settings);
+      return scaled_rope(settings, read_rope_head_dim(settings, head_dim),
+                         read_theta(settings["rope_theta"].or_else(config[theta_key]), {}));
+    };
+    const Json flat = config["rope_scaling"];
+    flat.expect(!flat, "rope_parameters has settings for each kind of layer");
+    CompressedRopes ropes{read("main", "rope_theta"), read("compress", "compress_rope_theta")};
+    nested["main"]["partial_rotary_factor"].expect(
+        ropes.window.frequencies.size() == ropes.compressed.frequencies.size(),
+        "all layers must rotate the same channels");
+    return ropes;
+  }
+  const Settings settings{.config = config, .sharpens = false};
+  refuse_variants_of_rope(settings);
+  const int64_t rotated = read_rope_head_dim(settings, head_dim);
+  return {unscaled_rope(config, rotated, read_theta(settings.anywhere("rope_theta"), {})),
+          scaled_rope(settings, rotated, read_theta(config["compress_rope_theta"], {}))};
 }
 
 }  // namespace shunter
