@@ -160,6 +160,55 @@ KIMI_K2: Config = DEEPSEEK_V3 | {
     "topk_group": 1,
     "routed_scaling_factor": 2.827,
 }
+DEEPSEEK_V4_FLASH: Config = {
+    "model_type": "deepseek_v4",
+    "vocab_size": 129280,
+    "tie_word_embeddings": False,
+    "max_position_embeddings": 1048576,
+    "rope_theta": 1e4,
+    "compress_rope_theta": 1.6e5,
+    "rope_scaling": {"type": "yarn", "factor": 16.0, "original_max_position_embeddings": 65536},
+    "rms_norm_eps": 1e-6,
+    "hidden_act": "silu",
+    "num_hidden_layers": 43,
+    "compress_ratios": [0, 0, *[4, 128] * 20, 4, 0],
+    "hidden_size": 4096,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 1,
+    "head_dim": 512,
+    "qk_rope_head_dim": 64,
+    "q_lora_rank": 1024,
+    "o_groups": 8,
+    "o_lora_rank": 1024,
+    "sliding_window": 128,
+    "index_n_heads": 64,
+    "index_head_dim": 128,
+    "index_topk": 512,
+    "hc_mult": 4,
+    "hc_sinkhorn_iters": 20,
+    "hc_eps": 1e-6,
+    "num_hash_layers": 3,
+    "moe_intermediate_size": 2048,
+    "n_routed_experts": 256,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 6,
+    "routed_scaling_factor": 1.5,
+    "swiglu_limit": 10.0,
+}
+DEEPSEEK_V4_PRO: Config = DEEPSEEK_V4_FLASH | {
+    "num_hidden_layers": 61,
+    "compress_ratios": [128, 128, *[4, 128] * 29, 4, 0],
+    "hidden_size": 7168,
+    "num_attention_heads": 128,
+    "q_lora_rank": 1536,
+    "o_groups": 16,
+    "index_topk": 1024,
+    "moe_intermediate_size": 3072,
+    "n_routed_experts": 384,
+    "routed_scaling_factor": 2.5,
+}
+# DeepSeek-V4 is published with FP4 routed experts among block FP8 weights, and with an MTP layer.
+V4_RELEASE: Config = BLOCK_FP8 | {"expert_dtype": "fp4", "num_nextn_predict_layers": 1}
 
 
 def microscaled(form: Format) -> Config:
@@ -205,6 +254,8 @@ PRESETS = {
     "qwen3.5-397b-fp8": QWEN3_5_397B | BLOCK_FP8,
     "deepseek-v3-fp8": DEEPSEEK_V3 | BLOCK_FP8 | {"num_nextn_predict_layers": 1},
     "kimi-k2-fp8": KIMI_K2 | BLOCK_FP8,
+    "deepseek-v4-flash": DEEPSEEK_V4_FLASH | V4_RELEASE,
+    "deepseek-v4-pro": DEEPSEEK_V4_PRO | V4_RELEASE,
     "granite-1b-bf16": GRANITE_1B,
 }
 
