@@ -9,6 +9,7 @@
 #include "ops/cuda/attention/sparse/sparse_attention.h"
 #include "ops/cuda/blackwell_attention.h"
 #include "ops/cuda/gemm/selector/selector.h"
+#include "ops/cuda/indexer/indexer.h"
 #include "ops/cuda/sampling/drafts.h"
 #include "ops/cuda_support.h"
 #include "ops/gdn.h"
@@ -109,8 +110,8 @@ class CudaOps final : public Ops, public AttentionChoice {
     }
     sparse_attention_portable(queue(), op, attention_scratch_.get());
   }
-  void select_keys(const SelectKeys& /*op*/) override { throw InvalidInput("no CUDA indexer"); }
-  void gather_lists(const GatherLists& /*op*/) override { throw InvalidInput("no CUDA indexer"); }
+  void select_keys(const SelectKeys& op) override { cuda::select_keys(queue(), op, has_sm90_attention_); }
+  void gather_lists(const GatherLists& op) override { cuda::gather_lists(queue(), op); }
   void fetch_masks(const FetchMasks& op) override { cuda::fetch_masks(queue(), op); }
   void sample(const Sample& op) override { cuda::sample(queue(), op, sample_scratch_.get(), shared_); }
   void fill_random(const FillRandom& op) override { cuda::fill_random(queue(), op); }
