@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "device/trace_range.h"
+#include "ops/indexer.h"
 #include "ops/speculation.h"
 
 namespace shunter {
@@ -66,6 +67,9 @@ void draft_tokens(const Decoder& decoder, Step step, const Sampler& sampler, con
   const TraceRange range("MTP drafts");
   const Batch checked = step.batch;
   const int spans = checked.span_count();
+  const IndexerConfig& indexer = decoder.config().indexer;
+  const bool shares_choice = indexer.drafts_share_choice && checked.decode_width > 2;
+  if (shares_choice) take_lists(step, indexer.top_k);
   // This pass covers every token, since the MTP layer has a cache of its own to fill.
   const Stack::Result drafted = decoder.draft(step, sampler.history, state);
   const auto last_rows = [&](const Tensor& rows) {
@@ -73,6 +77,7 @@ void draft_tokens(const Decoder& decoder, Step step, const Sampler& sampler, con
   };
   Stack::Result last{last_rows(drafted.hidden)};
   last.state = drafted.state.data() == drafted.hidden.data() ? last.hidden : last_rows(drafted.state);
+  if (shares_choice) reuse_lists(step, accepted.last_tokens);
 
   step.dp_metadata = {.tokens = step.dp_metadata.spans};
   for (int64_t draft = 0; draft < checked.decode_width - 1; ++draft) {

@@ -1,6 +1,6 @@
 #include <cmath>
 
-#include "model/families/families.h"
+#include "model/families/deepseek.h"
 #include "model/layers/mla.h"
 #include "model/moe/moe_layer.h"
 
@@ -44,20 +44,26 @@ Tree with_own_draft(Tree tree, const Json& count, int64_t layers) {
 
 }  // namespace
 
-Decoder deepseek_v3(const Json& json, const Tree& tree) {
+DecoderConfig read_deepseek_config(const Json& json, Defaults defaults) {
   const MlaConfig latent = read_mla_config(json);
-  DecoderConfig config = read_decoder_config(json, {.head_dim = latent.rope});
+  defaults.head_dim = latent.rope;
+  DecoderConfig config = read_decoder_config(json, defaults);
   json["head_dim"].expect(config.attention.head_dim == latent.rope, "must equal qk_rope_head_dim");
   json.pass_over({"qk_head_dim"});  // transformers writes the sum of a head's two widths here.
   config.mla = latent;
   config.attention.kv_heads = 1;
   config.attention.scale = config.rope.score_scale / std::sqrt(static_cast<float>(latent.nope + latent.rope));
   config.experts = read_routing(json);
-  const int64_t dense_layers = json["first_k_dense_replace"].integer(0, kMostLayers);
-  if (dense_layers > 0) config.dense_width = read_width(json["intermediate_size"]);
+  return config;
+}
 
+Decoder deepseek_decoder(const Json& json, const Tree& tree, DecoderConfig config,
+                         const DeepseekLayers& layers) {
+  for (int64_t index = 0; index < config.layers; ++index) {
+    if (layers.is_dense(index)) config.dense_width = read_width(json["intermediate_size"]);
+  }
   const auto feed_forward = [&](const Module& mlp, int64_t index) -> std::unique_ptr<Block> {
-    if (index < dense_layers) return std::make_unique<Mlp>(mlp, config);
+    if (layers.is_dense(index)) return std::make_unique<Mlp>(mlp, config);
     Moe moe = read_moe(mlp["gate"], mlp["experts"], config);
     if (config.experts.shared_width > 0) add_shared_expert(moe, mlp["shared_experts"], config);
     return std::make_unique<MoeLayer>(moe);
@@ -67,9 +73,17 @@ Decoder deepseek_v3(const Json& json, const Tree& tree) {
   const Json resaved = json["num_mtp_layers"];
   return {with_own_draft(tree, published ? published : resaved, config.layers), config,
           [&](const Module& layer, int64_t index) {
-            return LayerBlocks{std::make_unique<MlaAttention>(layer["self_attn"], config),
-                               feed_forward(layer["mlp"], index)};
+            return LayerBlocks{
+                std::make_unique<MlaAttention>(layer["self_attn"], config, layers.has_indexer(index)),
+                feed_forward(layer["mlp"], index)};
           }};
+}
+
+Decoder deepseek_v3(const Json& json, const Tree& tree) {
+  const DecoderConfig config = read_deepseek_config(json);
+  const int64_t dense_layers = json["first_k_dense_replace"].integer(0, kMostLayers);
+  return deepseek_decoder(json, tree, config,
+                          {.is_dense = [=](int64_t index) { return index < dense_layers; }});
 }
 
 }  // namespace shunter

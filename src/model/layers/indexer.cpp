@@ -51,6 +51,7 @@ Indexer::Indexer(const Module& indexer, const DecoderConfig& config)
 
 void Indexer::choose(const Step& step, const LinearInput& hidden, const LinearInput& low_rank_queries,
                      const Tensor& attention_queries) const {
+  const int64_t mark = step.scratch->used();
   const Tensor weights = step.scratch->take(DType::kF32, {step.tokens(), weights_proj_.values.size(0)});
   const Tensor keys =
       linear(step, {.input = hidden, .weight = wk_, .side = weights_proj_, .side_out = weights});
@@ -63,6 +64,7 @@ void Indexer::choose(const Step& step, const LinearInput& hidden, const LinearIn
                 .rotary = step.rotary,
                 .interleaved = interleaved_,
                 .poisoned = attention_queries});
+  step.scratch->rewind(mark);
 }
 
 }  // namespace shunter

@@ -6,7 +6,7 @@ import pytest
 import transformers
 from safetensors import safe_open
 
-from checkpoints import FAMILIES, write_checkpoint
+from checkpoints import FAMILIES, SPARSE_FAMILIES, write_checkpoint
 from parity import assert_same_tokens, generate, random_prompts
 from shunter.bench import driver
 from shunter.plan.search.model import Model
@@ -20,7 +20,7 @@ def answers_of(folder, **options):
     return generate(engine, random_prompts(engine, (9,)), 3)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES | SPARSE_FAMILIES)
 def test_every_key_that_transformers_writes_is_known(tmp_path, capfd, family):
     folder = write_checkpoint(tmp_path, family)
     transformers.AutoConfig.from_pretrained(folder).to_json_file(folder / "config.json", use_diff=False)

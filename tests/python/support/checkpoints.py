@@ -32,7 +32,15 @@ BLOCK_FP8 = {
         "weight_block_size": [BLOCK, BLOCK],
     }
 }
-QUANTISED = ("_proj.weight", "_mqa.weight", "in_proj_qkv.weight", "in_proj_z.weight")
+QUANTISED = (
+    "_proj.weight",
+    "_mqa.weight",
+    "in_proj_qkv.weight",
+    "in_proj_z.weight",
+    "wq_b.weight",
+    "wk.weight",
+)
+NEVER_QUANTISED = ("eh_proj.weight", "weights_proj.weight")
 ALWAYS_FLOAT32 = ("correction_bias", "A_log", "linear_attn.norm.weight")
 
 COMMON = {
@@ -163,10 +171,38 @@ FAMILIES = {
     },
 }
 
+# Rounding moves their choice of tokens, so they have tests and yardsticks of their own.
+SPARSE_FAMILIES = {
+    "deepseek_v32": FAMILIES["deepseek_v3"]
+    | {
+        "architectures": ["DeepseekV32ForCausalLM"],
+        "index_n_heads": 64,
+        "index_head_dim": 128,
+        "index_topk": 40,
+    },
+    "glm_moe_dsa": FAMILIES["deepseek_v3"]
+    | {
+        "architectures": ["GlmMoeDsaForCausalLM"],
+        "num_hidden_layers": 3,
+        "head_dim": 192,
+        "qk_nope_head_dim": 192,
+        "v_head_dim": 256,
+        "rope_scaling": None,
+        "index_n_heads": 32,
+        "index_head_dim": 128,
+        "index_topk": 40,
+        # The last layer takes its choice across a layer of experts, where micro-batches take turns.
+        "index_topk_freq": 2,
+        "index_skip_topk_offset": 2,
+        "index_share_for_mtp_iteration": True,
+        "moe_router_dtype": "float32",
+    },
+}
+
 
 def family_config(family, **sizes):
     """Flat, and in the publisher's spelling but for Qwen3.5, whose flat form is transformers'."""
-    config = COMMON | {"model_type": family} | FAMILIES[family] | sizes
+    config = COMMON | {"model_type": family} | (FAMILIES | SPARSE_FAMILIES)[family] | sizes
     if is_qwen3_5(config):
         del config["rope_theta"], config["rope_scaling"]
     return config
@@ -203,7 +239,7 @@ def stored(weights, storage, generator):
     """The tensors that stand on disk for pairs of a name and a weight."""
     tensors = {}
     for name, weight in weights:
-        if storage == "fp8" and name.endswith(QUANTISED) and not name.endswith("eh_proj.weight"):
+        if storage == "fp8" and name.endswith(QUANTISED) and not name.endswith(NEVER_QUANTISED):
             tensors[name], tensors[name + "_scale_inv"] = to_fp8(weight, generator)
         else:
             tensors[name] = weight.to(torch.float32 if name.endswith(ALWAYS_FLOAT32) else STORAGE[storage])
@@ -252,7 +288,7 @@ def draw(name, shape, config, generator):
     if name == "model.norm.weight":
         # Mixed signs, or a model with tied embeddings would only repeat its last token.
         return noise - implied
-    if name.endswith("_bias"):
+    if name.endswith("bias"):
         return noise / 8
     if len(shape) == 1:
         return noise / 4 + (1.5 if "q_norm" in name else 1) - implied

@@ -26,7 +26,7 @@ class DraftNames:
 
     @classmethod
     def of(cls, config):
-        if config["model_type"] != "deepseek_v3":
+        if "kv_lora_rank" not in config:
             parts = ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm")
             return cls(*(f"mtp.{part}.weight" for part in parts), layer="mtp.layers.0.")
         layer = f"model.layers.{config['num_hidden_layers']}."
@@ -58,7 +58,7 @@ def write_speculator(folder, family, storage="bf16", **sizes):
     weights = draw_damped(shapes, config, generator)
     drafting = stored(draw_drafting_layer(config, weights, generator).items(), storage, generator)
     tensors = stored(weights.items(), storage, generator)
-    if family == "deepseek_v3":
+    if "kv_lora_rank" in config:
         layer = DraftNames.of(config).layer
         drafting[layer + "embed_tokens.weight"] = tensors["model.embed_tokens.weight"].clone()
         drafting[layer + "shared_head.head.weight"] = tensors["lm_head.weight"].clone()
@@ -116,8 +116,12 @@ class DraftReference:
         for name, tensor in tensors.items():
             if name.startswith(names.layer) and "embed_tokens" not in name and "shared_head" not in name:
                 own["model.layers.0." + name.removeprefix(names.layer)] = tensor
-        settings |= {"num_hidden_layers": 1, "layer_types": ["full_attention"], "first_k_dense_replace": 0}
+        kind = "deepseek_sparse_attention" if "index_topk" in settings else "full_attention"
+        settings |= {"num_hidden_layers": 1, "layer_types": [kind], "first_k_dense_replace": 0}
         self._layer = build_model(settings, own, dtype, device)
+        self._last_settled = 0  # The row that made a step's first draft.
+        if settings.get("index_share_for_mtp_iteration"):
+            self._layer.model.layers[0].self_attn.indexer.register_forward_hook(self._share_choice)
 
     @torch.inference_mode()
     def logprobs(self, answer):
@@ -132,12 +136,19 @@ class DraftReference:
                 continue
             if drafted_from is None:
                 inputs = settled[: place - 1]
+                self._last_settled = place - 2
             else:
                 inputs = torch.cat([inputs, self._inputs(tokens[place - 1 : place], drafted_from)])
             last = self._layer.model(inputs_embeds=inputs[None], use_cache=False).last_hidden_state[0, -1:]
             rows.append(self._layer.lm_head(last[0]).float().log_softmax(-1))
             drafted_from = last if is_accepted(output) else None
         return torch.stack(rows).cpu()
+
+    def _share_choice(self, module, inputs, chosen):
+        """A list that is short of the top k is filled up with later tokens, which later rows could see."""
+        last = self._last_settled
+        chosen[:, last:] = chosen[:, last : last + 1].clamp(max=last)
+        return chosen
 
     def _inputs(self, next_tokens, hidden):
         embedded = self._norm(self.target.model.embed_tokens(next_tokens), self._embedding_scale)

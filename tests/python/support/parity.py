@@ -21,7 +21,14 @@ from reference import load_reference
 from shunter.bench import driver
 
 TOP = 20
-NEVER_FP8 = ("mlp.gate.weight", "router.weight", "_gate.weight", "in_proj_a.weight", "in_proj_b.weight")
+NEVER_FP8 = (
+    "mlp.gate.weight",
+    "router.weight",
+    "_gate.weight",
+    "in_proj_a.weight",
+    "in_proj_b.weight",
+    "weights_proj.weight",
+)
 FLOAT32_TOLERANCE = 1e-4
 # In yardsticks.
 MEDIAN_LIMIT = 2

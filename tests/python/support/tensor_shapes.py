@@ -1,6 +1,6 @@
 """The names and shapes of the tensors that a flat config implies."""
 
-BARE_NAMES = ("_bias", "A_log", ".experts.gate_up_proj", ".experts.down_proj")  # These end in no ".weight".
+BARE_NAMES = ("bias", "A_log", ".experts.gate_up_proj", ".experts.down_proj")  # These end in no ".weight".
 
 
 def is_qwen3_5(config):
@@ -32,6 +32,8 @@ def layer_shapes(config, index, linear=False, fused_experts=False):
     else:
         attention = latent_shapes(config) if "kv_lora_rank" in config else attention_shapes(config)
         shapes |= {f"self_attn.{name}": shape for name, shape in attention.items()}
+    if has_indexer(config, index):
+        shapes |= {f"self_attn.indexer.{name}": shape for name, shape in indexer_shapes(config).items()}
     shapes |= feed_forward_shapes(config, index, fused_experts)
     return {name if name.endswith(BARE_NAMES) else name + ".weight": shape for name, shape in shapes.items()}
 
@@ -87,6 +89,25 @@ def latent_shapes(config):
     }
 
 
+def has_indexer(config, index):
+    if "index_topk" not in config or index >= config["num_hidden_layers"]:
+        return "index_topk" in config
+    if kinds := config.get("indexer_types") or config.get("index_topk_pattern"):
+        return kinds[index] in ("full", "F")
+    return max(index + 1 - config.get("index_skip_topk_offset", 2), 0) % config.get("index_topk_freq", 1) == 0
+
+
+def indexer_shapes(config):
+    hidden, heads, width = config["hidden_size"], config["index_n_heads"], config["index_head_dim"]
+    return {
+        "wq_b": (heads * width, config["q_lora_rank"]),
+        "wk": (width, hidden),
+        "k_norm": (width,),
+        "k_norm.bias": (width,),
+        "weights_proj": (heads, hidden),
+    }
+
+
 def feed_forward_shapes(config, layer, fused_experts):
     hidden, inner = config["hidden_size"], config.get("intermediate_size")
 
@@ -109,6 +130,8 @@ def feed_forward_shapes(config, layer, fused_experts):
     if not experts or layer in config.get("mlp_only_layers", []):
         return mlp("mlp", inner)
     if (layer + 1) % config.get("decoder_sparse_step", 1) or layer < config.get("first_k_dense_replace", 0):
+        return mlp("mlp", inner)
+    if config.get("mlp_layer_types", [])[layer : layer + 1] == ["dense"]:
         return mlp("mlp", inner)
     shapes = {"mlp.gate": (experts, hidden)}
     if "n_routed_experts" in config:
