@@ -4,6 +4,7 @@
 #include <nanobind/stl/unique_ptr.h>
 
 #include <algorithm>
+#include <cctype>
 #include <limits>
 #include <utility>
 
@@ -51,27 +52,41 @@ nb::list describe_weights(const Weights& weights, bool stacks_are_experts) {
   return out;
 }
 
-/// The module `...layers.N.BLOCK` that holds the tensor `name`, or nothing if it is in no attention or MLP
-/// block.
-std::string block_of(const std::string& name) {
-  size_t end = name.find(".layers.");
-  for (int part = 0; part < 3 && end != std::string::npos; ++part) end = name.find('.', end + 1);
-  return end == std::string::npos || name.substr(end) == ".weight" ? "" : name.substr(0, end);
-}
+/// The parts of a tensor's name, LAYER.BLOCK.rest, where LAYER ends with the layer's number. BLOCK is an
+/// attention or MLP block. Each is empty for a tensor that is in none.
+struct NameParts {
+  explicit NameParts(const std::string& name) {
+    size_t number = name.find('.');
+    while (number != std::string::npos && std::isdigit(static_cast<unsigned char>(name[number + 1])) == 0)
+      number = name.find('.', number + 1);
+    if (number == std::string::npos) return;
+    layer = name.substr(0, name.find('.', number + 1));
+    const size_t end = name.find('.', layer.size() + 1);
+    if (end != std::string::npos && name.substr(end) != ".weight") block = name.substr(0, end);
+  }
 
-/// A model's matrices, sorted by where a step multiplies them. Norms and biases are left out.
+  std::string layer;
+  std::string block;
+};
+
+/// A model's matrices, sorted by where a step multiplies them. Norms, biases and look-up tables are left out.
 struct SortedWeights {
   explicit SortedWeights(const ModelPlan& plan) {
-    std::string current;
+    std::string layer;
+    std::string block;
     for (const WeightInfo& weight : plan.weights()) {
-      if (weight.role == Role::kNorm || weight.role == Role::kBias) continue;
-      if (const std::string block = block_of(weight.name); !block.empty()) {
-        if (std::exchange(current, block) != block) blocks.emplace_back();
+      const bool is_matrix = weight.role == Role::kProjection || weight.role == Role::kClassifier;
+      if (!is_matrix && weight.role != Role::kFilter && weight.role != Role::kEmbedding) continue;
+      if (const NameParts name(weight.name); !name.block.empty()) {
+        if (std::exchange(block, name.block) != name.block) blocks.emplace_back();
+        layer = name.layer;
         blocks.back().push_back(&weight);
-      } else if (weight.role == Role::kEmbedding || weight.name == "lm_head.weight") {
+      } else if (weight.role == Role::kEmbedding || weight.name.ends_with("head.weight")) {
         head = &weight;  // With tied embeddings, no LM head follows the table.
-      } else {
+      } else if (is_matrix) {
         draft_input.push_back(&weight);
+      } else if (!layer.empty() && name.layer == layer) {
+        blocks.back().push_back(&weight);  // A layer's hyper-connections count with its MLP.
       }
     }
     require(head != nullptr && std::ssize(blocks) == 2 * plan.layers_with_draft(), "the weights form ",
@@ -83,41 +98,46 @@ struct SortedWeights {
   Weights draft_input;
 };
 
+nb::dict describe_read(const ContextRead& read) {
+  nb::dict out;
+  out["entry_bytes"] = read.entry_bytes;
+  out["macs_per_pair"] = read.macs_per_pair;
+  out["expanded_macs_per_pair"] =
+      read.expanded_macs_per_pair > 0 ? read.expanded_macs_per_pair : read.macs_per_pair;
+  out["tokens_per_entry"] = read.tokens_per_entry;
+  out["most_entries"] = read.most_entries;
+  out["skipped_up_to"] = read.skipped_up_to;
+  out["multiplies_in_fp8"] = read.multiplies_in_fp8;
+  return out;
+}
+
 nb::dict describe_attention(const ModelPlan& plan, const Weights& weights,
                             const std::vector<CachePart>& cache, int64_t layer) {
-  int64_t kv_channels = 0;
-  int64_t kv_bytes = 0;
+  nb::list reads;
+  for (const ContextRead& read : plan.context_reads(layer)) reads.append(describe_read(read));
+  const bool is_recurrent = reads.size() == 0;
+  int64_t page_elements = 0;
+  int64_t page_bytes = 0;
   int64_t state_elements = 0;
   for (const CachePart& part : cache) {
     if (part.layer != layer) continue;
     int64_t elements = 1;  // In one page, or in one sequence's state.
     for (int axis = 1; axis < part.tensor.shape().rank(); ++axis) elements *= part.tensor.size(axis);
     // The matrices are F32. Any other state is records, which are kept beside them.
-    if (part.kind == CachePart::Kind::kState && part.tensor.dtype() == DType::kF32)
+    if (is_recurrent && part.kind == CachePart::Kind::kState && part.tensor.dtype() == DType::kF32)
       state_elements += elements;
     if (part.kind != CachePart::Kind::kPages) continue;
-    kv_channels += elements / kPageTokens;
-    kv_bytes += elements / kPageTokens * size_of(part.tensor.dtype());
+    page_elements += elements;
+    page_bytes += elements * size_of(part.tensor.dtype());
   }
 
-  const ModelShape shape = plan.shape();
-  const MlaConfig& mla = plan.config().mla;
   nb::dict out;
+  out["kind"] = is_recurrent ? "gdn" : plan.config().mla.rank > 0 ? "mla" : "gqa";
   out["weights"] = describe_weights(weights, false);
-  out["kv_channels"] = kv_channels;
-  out["kv_bytes_per_token"] = kv_bytes;
+  out["reads"] = reads;
+  out["kv_channels"] = page_elements / kPageTokens;
+  out["kv_bytes_per_token"] = page_bytes / kPageTokens;
   out["state_elements"] = state_elements;
-  if (state_elements > 0) {
-    out["kind"] = "gdn";
-  } else if (mla.rank > 0) {
-    out["kind"] = "mla";
-    out["macs_per_pair"] = shape.heads * (2 * mla.rank + mla.rope);
-    out["expanded_macs_per_pair"] = shape.heads * (mla.nope + mla.rope + mla.value);
-  } else {
-    out["kind"] = "gqa";
-    out["macs_per_pair"] = 2 * shape.heads * shape.head_dim;
-    out["expanded_macs_per_pair"] = 2 * shape.heads * shape.head_dim;
-  }
   return out;
 }
 

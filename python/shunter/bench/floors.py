@@ -69,9 +69,10 @@ def step_work(
         )
         for block, count in (*stack.attention, *stack.mlps):
             work += _weights(model, block.weights, tokens, copies) * count
-            pairs = tokens * (context - (rows - 1) / 2)
-            macs = pairs * (block.expanded_macs_per_pair if is_prefill else block.macs_per_pair)
-            work += Work(sequences * context * block.kv_bytes_per_token, bf16_flops=2 * macs) * count
+            for read in block.reads:
+                form = Format.FP8 if read.multiplies_in_fp8 else Format.BF16
+                nbytes = read.entries(context, rows) * read.entry_bytes
+                work += Work.of(form, nbytes, 2 * read.macs(context, rows, is_prefill)) * (sequences * count)
             # Decode need only read the state, and prefill writes it too. A token has three products with it.
             work += Work((2 if is_prefill else 1) * sequences * STATE_BYTES, bf16_flops=3 * 2 * tokens) * (
                 block.state_elements * count

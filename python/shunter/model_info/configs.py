@@ -36,6 +36,12 @@ def undamped(config: Config) -> Config:
     return _changed(config | untied, untied | dict.fromkeys(scales, 1.0))
 
 
+def choosing_at_most(config: Config, entries: int) -> Config:
+    """Lowers the top k of any sparse attention, so that it drops entries of a short context too."""
+    top_k = _text_config(config).get("index_topk")
+    return _changed(config, {"index_topk": min(top_k, entries)}) if top_k else config
+
+
 def first_layers(config: Config, count: int) -> Config:
     """Cuts a model to at most `count` layers. If none of them has a KV cache, the last is given one."""
     layers = ModelInfo.of(config).layers
@@ -82,10 +88,11 @@ def _pulled_forward(cut: Config, firsts: Sequence[int]) -> Iterator[Config]:
 
 
 def _keeping(config: Config, indices: Sequence[int], total: int) -> Config:
-    """Keeps these entries of `layer_types`, and as many layers."""
+    """Keeps these entries of each list of the layers' types, and as many layers."""
     changes: Config = {"num_hidden_layers": len(indices)}
-    if len(types := _text_config(config).get("layer_types") or ()) == total:
-        changes["layer_types"] = [types[index] for index in indices]
+    for key, types in _text_config(config).items():
+        if key.endswith("_types") and isinstance(types, list) and len(types) == total:
+            changes[key] = [types[index] for index in indices]
     return _changed(config, changes)
 
 

@@ -83,6 +83,45 @@ class Gemms:
 
 
 @dataclass(frozen=True)
+class ContextRead:
+    """One way in which attention reads its context: all of it, a window, chosen entries, or as an indexer."""
+
+    entry_bytes: int
+    macs_per_pair: int  # Multiply-adds, over all heads, for one query token and one entry.
+    expanded_macs_per_pair: int  # The same where MLA expands all its keys and values, as a prefill may.
+    tokens_per_entry: int
+    most_entries: int  # A token reads no more: a window's size, or a top k. 0 means all.
+    skipped_up_to: int  # With no more entries than this, a token reads none, as an indexer does.
+    multiplies_in_fp8: bool
+
+    def entries(self, context: float, tokens: float = 1) -> float:
+        """The fewest entries that the last `tokens` tokens of a context read between them."""
+        held = context / self.tokens_per_entry
+        if held <= self.skipped_up_to:
+            return 0
+        return (
+            min(held, self.most_entries + (tokens - 1) / self.tokens_per_entry) if self.most_entries else held
+        )
+
+    def macs(self, context: float, tokens: float = 1, may_expand: bool = False) -> float:
+        """The fewest multiply-adds for those tokens. Each takes the form that is cheaper at its position."""
+        each = min(self.macs_per_pair, self.expanded_macs_per_pair) if may_expand else self.macs_per_pair
+        first = max(context - tokens, min(context, self.skipped_up_to * self.tokens_per_entry))
+        if not self.most_entries:
+            return each * _sum_between(first, context) / self.tokens_per_entry
+        most = self.most_entries * self.macs_per_pair
+        capped_from = min(max(most / each * self.tokens_per_entry, first), context)
+        return each * _sum_between(first, capped_from) / self.tokens_per_entry + most * (
+            context - capped_from
+        )
+
+
+def _sum_between(low: float, high: float) -> float:
+    """The sum of the whole numbers above `low`, up to `high`."""
+    return (high - low) * (high + low + 1) / 2
+
+
+@dataclass(frozen=True)
 class Block:
     """A layer's attention or its MLP. The MLP's projections are the shared expert if it has routed ones."""
 
@@ -91,8 +130,16 @@ class Block:
     kv_channels: int = 0  # The values that each token adds to the KV cache.
     kv_bytes_per_token: int = 0
     state_elements: int = 0  # The recurrent matrices of one sequence.
-    macs_per_pair: int = 0  # Multiply-adds, over all heads, for one query token and one cached token.
-    expanded_macs_per_pair: int = 0  # The same where MLA expands its keys and values, as a prefill does.
+    reads: tuple[ContextRead, ...] = ()  # An indexer's comes last.
+
+    @property
+    def macs_per_pair(self) -> int:
+        """That of the first of `reads`, which is the only one in dense attention."""
+        return self.reads[0].macs_per_pair if self.reads else 0
+
+    @property
+    def expanded_macs_per_pair(self) -> int:
+        return self.reads[0].expanded_macs_per_pair if self.reads else 0
 
     def with_role(self, role: WeightRole) -> list[Weight]:
         return [weight for weight in self.weights if weight.role is role]

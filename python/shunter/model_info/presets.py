@@ -146,6 +146,32 @@ DEEPSEEK_V3: Config = {
     "norm_topk_prob": True,
     "routed_scaling_factor": 2.5,
 }
+DEEPSEEK_V3_2: Config = DEEPSEEK_V3 | {
+    "model_type": "deepseek_v32",
+    "index_n_heads": 64,
+    "index_head_dim": 128,
+    "index_topk": 2048,
+}
+GLM_5_2: Config = {key: value for key, value in DEEPSEEK_V3_2.items() if key != "rope_scaling"} | {
+    "model_type": "glm_moe_dsa",
+    "vocab_size": 154880,
+    "max_position_embeddings": 1048576,
+    "rope_theta": 8e6,
+    "rms_norm_eps": 1e-5,
+    "num_hidden_layers": 78,
+    "hidden_size": 6144,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 64,
+    "q_lora_rank": 2048,
+    "qk_nope_head_dim": 192,
+    "v_head_dim": 256,
+    "intermediate_size": 12288,
+    "n_group": 1,
+    "topk_group": 1,
+    "index_n_heads": 32,
+    "indexer_types": ["full"] * 2 + ["full", "shared", "shared", "shared"] * 19,
+    "index_share_for_mtp_iteration": True,
+}
 KIMI_K2: Config = DEEPSEEK_V3 | {
     "model_type": "kimi_k2",
     "vocab_size": 163840,
@@ -253,6 +279,8 @@ PRESETS = {
     "qwen3.5-122b-fp8": QWEN3_5_122B | BLOCK_FP8,
     "qwen3.5-397b-fp8": QWEN3_5_397B | BLOCK_FP8,
     "deepseek-v3-fp8": DEEPSEEK_V3 | BLOCK_FP8 | {"num_nextn_predict_layers": 1},
+    "deepseek-v3.2-fp8": DEEPSEEK_V3_2 | BLOCK_FP8 | {"num_nextn_predict_layers": 1},
+    "glm-5.2-fp8": GLM_5_2 | BLOCK_FP8 | {"num_nextn_predict_layers": 1},
     "kimi-k2-fp8": KIMI_K2 | BLOCK_FP8,
     "deepseek-v4-flash": DEEPSEEK_V4_FLASH | V4_RELEASE,
     "deepseek-v4-pro": DEEPSEEK_V4_PRO | V4_RELEASE,

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import shunter
-from checkpoints import FAMILIES, family_config, with_vision
+from checkpoints import FAMILIES, SPARSE_FAMILIES, family_config, with_vision
 from plans import layout_of, planned, write_config
 from shunter._core import InvalidInput
 from shunter.bench import driver
@@ -25,7 +25,7 @@ PACKAGE = Path(shunter.__file__).parent
 SMALL_ENGINE = {"device": "cpu", "cpu_threads": 1, "max_num_seqs": 2, "max_num_batched_tokens": 16}
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES | SPARSE_FAMILIES)
 def test_the_layers_hold_exactly_the_matrices_of_the_checkpoint(family):
     config = family_config(family)
     shapes = tensor_shapes(config, False)
@@ -35,7 +35,7 @@ def test_the_layers_hold_exactly_the_matrices_of_the_checkpoint(family):
         assert sum(one.elements for one in described) == sum(math.prod(s) for s in stored if len(s) > 1)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES | SPARSE_FAMILIES)
 def test_a_family_is_planned_with_the_memory_that_the_engine_takes(family, tmp_path):
     config = family_config(family) | BLOCK_FP8
     folder, model = write_config(tmp_path, config), ModelInfo.of(config)
@@ -50,7 +50,7 @@ def test_a_family_is_planned_with_the_memory_that_the_engine_takes(family, tmp_p
     assert plan["best"]["requests_per_second"] > 0
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES | SPARSE_FAMILIES)
 def test_a_familys_floor_reads_each_weight_once_when_every_expert_is_touched(family):
     config = family_config(family)
     model = ModelInfo.of(config)
@@ -62,7 +62,7 @@ def test_a_familys_floor_reads_each_weight_once_when_every_expert_is_touched(fam
     assert work.bytes - state_bytes == pytest.approx(2 * (stored - looked_up), rel=0.005)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES | SPARSE_FAMILIES)
 def test_a_family_can_be_cut_for_the_benchmarks_check(family):
     config = family_config(family, num_hidden_layers=7, layer_types=None)
     whole = ModelInfo.of(config)
@@ -70,7 +70,7 @@ def test_a_family_can_be_cut_for_the_benchmarks_check(family):
     assert ModelInfo.of(first_layers(undamped(config), 5)).layers == whole.layers[:5]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES | SPARSE_FAMILIES)
 def test_a_shortened_model_needs_the_same_scratch_memory(family, tmp_path):
     folder = write_config(tmp_path, family_config(family, num_hidden_layers=7, layer_types=None))
     model = Model.read(str(folder), Features(num_speculative_tokens=1))
@@ -78,6 +78,25 @@ def test_a_shortened_model_needs_the_same_scratch_memory(family, tmp_path):
     for layout in filter(model.info.fits, (Layout(1, 1), Layout(2, 1), Layout(1, 2))):
         whole, shortened = model.info.shard(layout), model.shortened.shard(layout)
         assert shortened.scratch_bytes(300, 9) == whole.scratch_bytes(300, 9)
+
+
+@pytest.mark.parametrize(("tokens", "context"), [(1, 1000), (1, 65536), (3, 2049), (9000, 9000), (500, 7200)])
+def test_a_floor_counts_the_indexers_keys_and_only_the_chosen_tokens(tokens, context):
+    chosen, keys = ModelInfo.of(first_layers(PRESETS["deepseek-v3.2-fp8"], 1)).layers[0].attention.reads
+    seen = range(context - tokens + 1, context + 1)
+    assert (chosen.entry_bytes, keys.entry_bytes, keys.multiplies_in_fp8) == (2 * 576, 128 + 4, True)
+    assert chosen.entries(context, tokens) == min(context, 2048 + tokens - 1)
+    assert keys.entries(context, tokens) == (context if context > 2048 else 0)
+    assert keys.macs(context, tokens) == sum(64 * 128 * count for count in seen if count > 2048)
+    assert chosen.macs(context, tokens) == sum(128 * 1088 * min(count, 2048) for count in seen)
+    # Up to some length, attending to all tokens in the expanded form and masking takes less arithmetic.
+    cheaper = sum(128 * min(320 * count, 1088 * 2048) for count in seen)
+    assert chosen.macs(context, tokens, may_expand=True) == pytest.approx(cheaper)
+
+
+def test_only_layers_with_an_indexer_cache_its_keys():
+    layers = ModelInfo.of(first_layers(PRESETS["glm-5.2-fp8"], 7)).layers
+    assert [layer.attention.kv_bytes_per_token - 2 * 576 for layer in layers] == [132] * 3 + [0] * 3 + [132]
 
 
 def test_a_multimodal_config_is_cut_inside_its_language_model(tmp_path):
@@ -116,7 +135,7 @@ def test_a_weight_has_the_format_that_it_is_held_in():
 
 def test_only_a_config_that_counts_drafting_layers_has_its_own():
     has_own = {name: ModelInfo.of(first_layers(PRESETS[name], 1)).has_own_draft_layer for name in PRESETS}
-    assert {name.split("-")[0] for name, has in has_own.items() if has} == {"deepseek", "qwen3.5"}
+    assert {name.split("-")[0] for name, has in has_own.items() if has} == {"deepseek", "glm", "qwen3.5"}
     assert not ModelInfo.of(PRESETS["qwen3.5-35b-fp8"] | {"mtp_num_hidden_layers": 0}).has_own_draft_layer
 
 
@@ -142,6 +161,8 @@ def test_impossible_questions_are_refused():
         ("qwen3_moe", {"num_experts": 64, "num_experts_per_tok": 33}),
         ("qwen3_moe", {"vocab_size": 400_001}),
         ("deepseek_v3", {"kv_lora_rank": 256}),
+        ("deepseek_v32", {"index_n_heads": 48}),
+        ("glm_moe_dsa", {"index_topk": 2049}),
         ("qwen3_5", {"linear_key_head_dim": 64}),
     ],
 )

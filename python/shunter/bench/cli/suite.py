@@ -83,6 +83,11 @@ CASES = (
     Case("engine/qwen3-30b-nvfp4/decode-1", Decode(1, 1024), preset="qwen3-30b-nvfp4"),
     Case("engine/qwen3-30b-nvfp4/decode-64", Decode(64, 1024), preset="qwen3-30b-nvfp4"),
     Case("engine/kimi-k2-fp8/6-layers/prefill-16000", Prefill(16000), preset="kimi-k2-fp8", layers=6),
+    *(
+        Case(f"engine/deepseek-v3.2-fp8/6-layers/{name}", workload, preset="deepseek-v3.2-fp8", layers=6)
+        for name, workload in (("decode-16-at-65536", Decode(16, 65536)), ("prefill-60000", Prefill(60000)))
+    ),
+    Case("engine/deepseek-v3-fp8/6-layers/prefill-60000", Prefill(60000), preset="deepseek-v3-fp8", layers=6),
     Case("engine/qwen3.5-35b-fp8/decode-1", Decode(1, 1024), preset="qwen3.5-35b-fp8"),
     Case("engine/qwen3.5-35b-fp8/decode-64", Decode(64, 1024), preset="qwen3.5-35b-fp8"),
     Case("engine/qwen3.5-35b-fp8/prefill-6000", Prefill(6000), preset="qwen3.5-35b-fp8"),

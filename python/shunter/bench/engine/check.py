@@ -12,7 +12,7 @@ from dataclasses import asdict, replace
 from shunter import _core
 from shunter.bench import driver
 from shunter.bench.report import CheckFailed
-from shunter.model_info.configs import each_kind_of_layer, undamped
+from shunter.model_info.configs import choosing_at_most, each_kind_of_layer, undamped
 from shunter.model_info.facts import Config, ModelInfo
 from shunter.model_info.formats import Format
 from shunter.model_info.settings import NO_FEATURES, ONE_RANK, Features, Layout
@@ -20,6 +20,7 @@ from shunter.model_info.settings import NO_FEATURES, ONE_RANK, Features, Layout
 SAMPLES = 32
 SHORT_PROMPT = 8
 LONG_PROMPT = 1024  # This is enough rows for the prefill kernels, and few enough for the reference.
+CHOSEN_ENTRIES = 768  # Sparse attention then drops tokens of that prompt.
 # A tolerance is a share of the log-probabilities' standard deviation. Unrelated weights give about 1, and
 # unrelated experts 0.17 or more.
 BF16_TOLERANCE = 0.05
@@ -36,7 +37,7 @@ class EngineCheck:
         layout: Layout = ONE_RANK,
         features: Features = NO_FEATURES,
     ) -> None:
-        config = undamped(each_kind_of_layer(config))
+        config = choosing_at_most(undamped(each_kind_of_layer(config)), CHOSEN_ENTRIES)
         model = ModelInfo.of(config)
         self._length = min(LONG_PROMPT + 2 * SAMPLES, model.max_positions)
         limits = {"max_model_len": self._length, "kv_cache_memory_bytes": 1 << 30}

@@ -24,6 +24,8 @@ from shunter.model_info.settings import NO_FEATURES, ONE_RANK, Features, Layout
 TIMED_STEPS = 48
 TIMED_DRAFTS = 256  # With at least this many, chance moves the tokens a step by under 2%.
 TIMED_PREFILLS = 5
+TIMED_LONG_PREFILLS = 3  # A run of many steps varies less.
+LONG_PREFILL_SECONDS = 0.5
 MIN_ROUTING_SHARE = 0.9
 
 
@@ -162,11 +164,11 @@ class EngineBench:
             driver.complete(engine, [request])
             return time.perf_counter() - begin
 
-        once()
+        runs = TIMED_LONG_PREFILLS if once() > LONG_PREFILL_SECONDS else TIMED_PREFILLS
         start = engine.stats()
-        seconds = statistics.median(once() for _ in range(TIMED_PREFILLS))
+        seconds = statistics.median(once() for _ in range(runs))
         chunks = math.ceil(workload.tokens / engine.info().max_num_batched_tokens)
-        touched = (engine.stats().experts_touched - start.experts_touched) / (TIMED_PREFILLS * chunks)
+        touched = (engine.stats().experts_touched - start.experts_touched) / (runs * chunks)
         uniform = uniformly_touched(self._model, 1, workload.tokens / chunks)
         details = {"steps": chunks} | self._routing(workload, touched, uniform, seconds)
         work = step_work(self._model, 1, workload.tokens, workload.tokens, touched, self._layout)
