@@ -15,6 +15,7 @@ from schedules import PAGE, SCHEDULES
 from serving import COMPLETIONS, deploy
 from shunter import InvalidInput
 from shunter.bench import driver
+from shunter.model_info.facts import ModelInfo
 from shunter.model_info.presets import PRESETS
 
 # Decoding completes the first entry of 4 tokens, fills the window, and completes the first entry of 128. The
@@ -223,7 +224,32 @@ def test_a_tp_size_that_would_split_output_groups_unevenly_is_refused():
         load(V4 | {"num_attention_heads": 12, "o_groups": 4}, tensor_parallel_size=3)
 
 
+def test_only_compressed_entries_grow_with_the_context():
+    # A page has 16 entries and 16 FP8 keys with their scales at 4:1, and room for one entry at 128:1.
+    page_bytes = 21 * 16 * (1024 + 128 + 4) + 20 * 1024
+    assert ModelInfo.of(PRESETS["deepseek-v4-flash"]).kv_bytes_per_token == pytest.approx(
+        page_bytes / PAGE, 0.02
+    )
+
+
+@pytest.fixture
+def attention_in_pieces(monkeypatch):
+    """transformers would hold the scores of all of a long prompt's tokens at once."""
+    from transformers.models.deepseek_v4 import modeling_deepseek_v4
+
+    attend = modeling_deepseek_v4.eager_attention_forward
+
+    def in_pieces(module, queries, keys, values, mask, **options):
+        pieces = zip(queries.split(256, 2), mask.split(256, 2), strict=True)
+        return torch.cat(
+            [attend(module, part, keys, values, own, **options)[0] for part, own in pieces], 1
+        ), None
+
+    monkeypatch.setattr(modeling_deepseek_v4, "eager_attention_forward", in_pieces)
+
+
 @pytest.mark.gpu
+@pytest.mark.usefixtures("attention_in_pieces")
 @pytest.mark.parametrize("preset", ["deepseek-v4-flash", "deepseek-v4-pro"])
 def test_three_layers_at_full_width(tmp_path, preset):
     """The indexer drops a third of the long prompt's entries. transformers is slow with many experts."""
