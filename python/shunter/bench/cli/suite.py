@@ -88,6 +88,14 @@ CASES = (
         for name, workload in (("decode-16-at-65536", Decode(16, 65536)), ("prefill-60000", Prefill(60000)))
     ),
     Case("engine/deepseek-v3-fp8/6-layers/prefill-60000", Prefill(60000), preset="deepseek-v3-fp8", layers=6),
+    *(
+        Case(f"engine/deepseek-v4-flash/16-layers/{name}", workload, preset="deepseek-v4-flash", layers=16)
+        for name, workload in (
+            ("decode-1", Decode(1, 1024)),
+            ("decode-64", Decode(64, 1024)),
+            ("prefill-30000", Prefill(30000)),
+        )
+    ),
     Case("engine/qwen3.5-35b-fp8/decode-1", Decode(1, 1024), preset="qwen3.5-35b-fp8"),
     Case("engine/qwen3.5-35b-fp8/decode-64", Decode(64, 1024), preset="qwen3.5-35b-fp8"),
     Case("engine/qwen3.5-35b-fp8/prefill-6000", Prefill(6000), preset="qwen3.5-35b-fp8"),
