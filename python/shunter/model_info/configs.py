@@ -9,7 +9,7 @@ from pathlib import Path
 
 from shunter._core import InvalidInput
 from shunter.checkpoint.files import read_json
-from shunter.model_info.facts import Config, Layer, ModelInfo
+from shunter.model_info.facts import BlockKind, Config, Layer, ModelInfo
 
 
 def read_config(folder: Path) -> Config:
@@ -36,10 +36,14 @@ def undamped(config: Config) -> Config:
     return _changed(config | untied, untied | dict.fromkeys(scales, 1.0))
 
 
-def choosing_at_most(config: Config, entries: int) -> Config:
+def choosing_at_most(config: Config, tokens: int) -> Config:
     """Lowers the top k of any sparse attention, so that it drops entries of a short context too."""
     top_k = _text_config(config).get("index_topk")
-    return _changed(config, {"index_topk": min(top_k, entries)}) if top_k else config
+    if not top_k:
+        return config
+    indexers = (read for block in ModelInfo.of(config).blocks for read in block.reads if read.skipped_up_to)
+    entries = tokens // max((read.tokens_per_entry for read in indexers), default=1)
+    return _changed(config, {"index_topk": min(top_k, entries)})
 
 
 def first_layers(config: Config, count: int) -> Config:
@@ -48,8 +52,8 @@ def first_layers(config: Config, count: int) -> Config:
     if len(layers) <= count:
         return config
     cut = _keeping(config, range(count), len(layers))
-    is_paged = [layer.attention.kv_channels > 0 for layer in layers]
-    if any(is_paged) and not any(is_paged[:count]):
+    attends = [layer.attention.kind is not BlockKind.GDN for layer in layers]
+    if any(attends) and not any(attends[:count]):
         return _changed(cut, {"layer_types": ["linear_attention"] * (count - 1) + ["full_attention"]})
     return cut
 

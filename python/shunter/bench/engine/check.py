@@ -20,7 +20,7 @@ from shunter.model_info.settings import NO_FEATURES, ONE_RANK, Features, Layout
 SAMPLES = 32
 SHORT_PROMPT = 8
 LONG_PROMPT = 1024  # This is enough rows for the prefill kernels, and few enough for the reference.
-CHOSEN_ENTRIES = 768  # Sparse attention then drops tokens of that prompt.
+CHOSEN_TOKENS = 768  # Sparse attention then drops tokens of that prompt.
 # A tolerance is a share of the log-probabilities' standard deviation. Unrelated weights give about 1, and
 # unrelated experts 0.17 or more.
 BF16_TOLERANCE = 0.05
@@ -37,14 +37,15 @@ class EngineCheck:
         layout: Layout = ONE_RANK,
         features: Features = NO_FEATURES,
     ) -> None:
-        config = choosing_at_most(undamped(each_kind_of_layer(config)), CHOSEN_ENTRIES)
+        config = choosing_at_most(undamped(each_kind_of_layer(config)), CHOSEN_TOKENS)
         model = ModelInfo.of(config)
         self._length = min(LONG_PROMPT + 2 * SAMPLES, model.max_positions)
         limits = {"max_model_len": self._length, "kv_cache_memory_bytes": 1 << 30}
         settings = asdict(layout) | asdict(replace(features, synthetic_acceptance_rate=None))
         self._tested = driver.load(config, device=device, max_num_seqs=max_num_seqs, **limits, **settings)
         self._exact = driver.load(config, device="cpu", dtype="float32", **limits)
-        rounds_to_fp8 = model.format == Format.FP8 or features.fp8_cache
+        formats = {weight.format for block in model.blocks for weight in block.weights}
+        rounds_to_fp8 = Format.FP8 in formats or features.fp8_cache
         self._tolerance = FP8_TOLERANCE if rounds_to_fp8 else BF16_TOLERANCE
         self._source = random.Random(0)
 
