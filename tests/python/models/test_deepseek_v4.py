@@ -167,12 +167,30 @@ def test_a_hand_off_changes_no_token(narrow, expected):
         {"compress_ratios": [128, 4, 4, 0], "o_groups": 1, "sliding_window": 1},
         {"o_groups": 8, "sliding_window": 200, "rope_scaling": None, "rms_norm_eps": 0.1},
         {"rope_scaling": V4["rope_scaling"] | {"attention_factor": 1.2}, "index_topk": 1000},
+        {"hc_mult": 3, "hc_sinkhorn_iters": 2, "hc_eps": 0.05, "num_hash_layers": 0, "swiglu_limit": 0.3},
     ],
     ids="-".join,
 )
 def test_settings_are_obeyed(tmp_path, settings):
     folder = write_v4(tmp_path, **NARROW | settings)
     assert_exact(answers_of(load(folder), 2), load_reference(folder))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_routing_table_may_name_an_expert_twice(tmp_path, device):
+    """transformers starts with a table of zeros. A rank of the all-to-all has room for each expert once."""
+    folder = write_v4(tmp_path, n_routed_experts=4, **NARROW if device == "cpu" else {})
+    tensors = load_file(folder / "model.safetensors")
+    tensors["layers.0.ffn.gate.tid2eid"] %= 2
+    save_file(tensors, folder / "model.safetensors")
+    oracle = Oracle(folder, device)
+    for layout in ("1x1", "1x4"):
+        engine = load(folder, device, **LAYOUTS[layout])
+        answers = generate(engine, random_prompts(engine, (1, 9, 40)), 24 if device == "cuda" else 3)
+        if device == "cpu":
+            assert_exact(answers, oracle.exact)
+        else:
+            oracle.assert_close(answers, layout)
 
 
 def test_the_config_as_transformers_saves_it_gives_the_same_tokens(tmp_path, reference, expected):
@@ -203,6 +221,13 @@ def test_the_config_as_transformers_saves_it_gives_the_same_tokens(tmp_path, ref
         {"qk_rope_head_dim": 32, "partial_rotary_factor": 0.125},
         {"index_head_dim": 32},
         {"scoring_func": "sigmoid"},
+        {"norm_topk_prob": False},
+        {"n_shared_experts": 2},
+        {"swiglu_limit": 0},
+        {"hc_mult": 9},
+        {"hc_sinkhorn_iters": 0},
+        {"mlp_layer_types": ["hash_moe", "moe", "hash_moe"]},
+        {"num_hash_layers": 2, "mlp_layer_types": ["hash_moe", "moe", "moe"]},
     ],
     ids=lambda fault: next(iter(fault)),
 )

@@ -9,6 +9,7 @@ from parity import TOP, Answer, Oracle, assert_same_tokens, random_prompts
 from serving import serve
 from shunter import LLM
 from shunter.bench import driver
+from v4_drafting import write_v4_speculator
 
 LENGTHS = (1, 7, 62, 20, 3, 9, 30)
 TWO_NODES = {"data_parallel_size": 2, "ranks_per_node": 1, "transport": "local"}
@@ -22,6 +23,7 @@ CASES = {
     ),
     "gdn-slow-link": ("qwen3_5_moe", 0, TWO_NODES | MICRO_BATCHES | {"link_delay_seconds": 1e-3}),
     "gdn-drafts": ("qwen3_5_moe", 3, TWO_NODES | MICRO_BATCHES),
+    "hyper-connections-drafts": ("deepseek_v4", 2, TWO_NODES | MICRO_BATCHES),
     "one-node": ("qwen3_moe", 0, MICRO_BATCHES | {"data_parallel_size": 3}),
     "shared-experts-not-overlapped": (
         "deepseek_v3",
@@ -33,7 +35,12 @@ CASES = {
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return cache(lambda family: write_speculator(tmp_path_factory.mktemp(family), family))
+    @cache
+    def write(family):
+        folder = tmp_path_factory.mktemp(family)
+        return write_v4_speculator(folder) if family == "deepseek_v4" else write_speculator(folder, family)
+
+    return write
 
 
 @pytest.fixture(scope="module")

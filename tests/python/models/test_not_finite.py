@@ -11,15 +11,17 @@ import pytest
 import torch
 
 from checkpoints import VOCAB_SIZE, write_checkpoint
+from deepseek_v4 import write_v4
 from drafting import write_speculator
 from serving import COMPLETIONS, deploy, read_events, serve, wait_for
 from shunter import LLM, GenerationFailed, InvalidInput, SamplingParams
 from shunter.bench import driver
 from shunter.evaluate.compare import Side, compare
 from shunter.generation.options import EngineOptions
+from v4_drafting import write_v4_speculator
 
 FAMILIES = ["qwen3_moe", "deepseek_v3", "qwen3_5_moe"]
-TYPES = {"BF16": torch.bfloat16, "F32": torch.float32, "F8_E4M3": torch.float8_e4m3fn}
+TYPES = {"BF16": torch.bfloat16, "F32": torch.float32, "F8_E4M3": torch.float8_e4m3fn, "I64": torch.int64}
 POISON = 7  # The token whose embedding is NaN.
 CAUSE = "logits are not finite"
 SIZES = {"max_num_seqs": 8, "kv_cache_memory_bytes": 32 << 20}
@@ -60,7 +62,7 @@ def poison(folder):
     next(
         tensor
         for name, tensor in stored_tensors(folder).items()
-        if "embed_tokens" in name and "layers" not in name
+        if "embed" in name and "visual" not in name and "layers" not in name
     )[POISON, 3] = math.nan
     return folder
 
@@ -109,6 +111,19 @@ def test_one_nan_in_any_weight_is_refused_or_fails_the_request(folder, family, s
             for kind, like in kinds.items()
             if (like[0].itemsize == 1 if narrowed else "self_attn" in kind)
         }
+    assert_each_nan_is_caught(model, kinds, device, cache_type)
+
+
+@every_device
+def test_one_nan_in_hyper_connections_or_clamped_experts_fails_the_request(tmp_path, device):
+    kinds = {}
+    for name, tensor in stored_tensors(write_v4(tmp_path)).items():
+        if re.search(r"hc_|ffn", name) and tensor.is_floating_point():
+            kinds.setdefault(re.sub(r"\.\d+", r".\\d+", name), []).append(tensor)
+    assert_each_nan_is_caught(tmp_path, kinds, device, "auto")
+
+
+def assert_each_nan_is_caught(model, kinds, device, cache_type):
     assert len(kinds) > 4
 
     def plant(tensor):
@@ -167,6 +182,7 @@ LAYOUTS = [
     ("qwen3_moe", FP8_CACHE | {"quantization": "mxfp4"}),
     ("deepseek_v3", FP8_CACHE | DRAFTS | TP2),
     ("deepseek_v3", DP2 | {"quantization": "nvfp4"}),
+    ("deepseek_v4", DRAFTS | TP2),
     ("qwen3_5_moe", DRAFTS | {"quantization": "mxfp8"}),
     ("qwen3_5_moe", FP8_CACHE | CHUNKS | {"quantization": "fp8"}),
 ]
@@ -185,7 +201,8 @@ def test_a_request_fails_alone_and_leaves_nothing_behind(
     tmp_path, monkeypatch, family, options, device, kernels
 ):
     monkeypatch.setenv("SHUNTER_KERNELS", kernels)
-    model = write_speculator(tmp_path, family).folder
+    is_v4 = family == "deepseek_v4"
+    model = (write_v4_speculator(tmp_path) if is_v4 else write_speculator(tmp_path, family)).folder
     settings = {"device": device, "dtype": "float32" if device == "cpu" else "auto"} | SIZES | options
     shared = text(140, 1)
     good = [text(3, 2), shared + text(30, 3), text(70, 4), shared[:130], text(1, 5)]

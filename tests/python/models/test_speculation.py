@@ -7,10 +7,16 @@ from itertools import product
 import pytest
 import torch
 
-from drafting import DraftReference, accepted_runs, is_accepted, is_rejected, write_speculator
+from drafting import (
+    DraftReference,
+    accepted_runs,
+    assert_drafts_close_in_bfloat16,
+    assert_exact_drafts,
+    assert_some_accepted_and_some_rejected,
+    drafts_of,
+    write_speculator,
+)
 from parity import (
-    FLOAT32_TOLERANCE,
-    MEDIAN_LIMIT,
     Answer,
     Oracle,
     assert_exact,
@@ -58,28 +64,6 @@ def answers_of(engine):
 def complete(engine, prompts, settings):
     requests = [driver.request(prompt, **own) for prompt, own in zip(prompts, settings, strict=True)]
     return [Answer(*pair) for pair in zip(prompts, driver.complete(engine, requests), strict=True)]
-
-
-def drafts_of(answer):
-    """Returns the draft tokens and their log-probabilities, both of shape [drafts]."""
-    tokens, logprobs = zip(*(output.draft for output in answer.outputs if output.draft), strict=True)
-    return torch.tensor(tokens), torch.tensor(logprobs)
-
-
-def assert_exact_drafts(answers, reference):
-    assert_exact(answers, reference.target)
-    for answer in answers:
-        assert answer.outputs[0].draft is None
-        if len(answer.outputs) > 1:
-            tokens, logprobs = drafts_of(answer)
-            expected = reference.logprobs(answer).gather(1, tokens[:, None])[:, 0]
-            torch.testing.assert_close(logprobs, expected, rtol=0, atol=FLOAT32_TOLERANCE)
-
-
-def assert_some_accepted_and_some_rejected(answers):
-    outputs = [output for answer in answers for output in answer.outputs]
-    assert any(map(is_accepted, outputs))
-    assert any(map(is_rejected, outputs))
 
 
 @pytest.mark.parametrize("drafts", [1, 3])
@@ -138,13 +122,8 @@ def test_drafts_in_bfloat16_are_as_close_as_transformers(speculator, family, dra
     assert_some_accepted_and_some_rejected(answers)
     Oracle(model.folder, device).assert_close(answers, f"{family} with {drafts} drafts on {device}")
 
-    tokens, own = map(torch.cat, zip(*map(drafts_of, answers), strict=True))
-    exact, rounded = (
-        torch.cat([*map(DraftReference(model, dtype, device).logprobs, answers)])
-        for dtype in (torch.float32, torch.bfloat16)
-    )
-    error = (own - exact.gather(1, tokens[:, None])[:, 0]).abs().median()
-    assert error <= MEDIAN_LIMIT * (rounded - exact).abs().median()
+    exact, rounded = (DraftReference(model, dtype, device) for dtype in (torch.float32, torch.bfloat16))
+    assert_drafts_close_in_bfloat16(answers, exact, rounded)
 
 
 @pytest.mark.parametrize(

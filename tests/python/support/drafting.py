@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from checkpoints import draw, family_config, norm_offset, save_checkpoint, save_shards, stored
+from parity import FLOAT32_TOLERANCE, MEDIAN_LIMIT, assert_exact
 from reference import build_model, load_reference, read_settings, read_tensors
 from shunter.bench import driver
 from tensor_shapes import is_qwen3_5, layer_shapes, tensor_shapes
@@ -127,8 +128,7 @@ class DraftReference:
     def logprobs(self, answer):
         """[drafts, vocabulary], for the outputs that had a draft."""
         tokens = torch.tensor(answer.prompt + answer.tokens, device=self.target.device)
-        hidden = self.target.model(tokens[None], use_cache=False).last_hidden_state[0]
-        settled = self._inputs(tokens[1:], hidden[:-1])
+        settled = self._inputs(tokens[1:], self._states(tokens)[:-1])
         rows, drafted_from = [], None
         for place, output in enumerate(answer.outputs, start=len(answer.prompt)):
             if output.draft is None:
@@ -139,9 +139,9 @@ class DraftReference:
                 self._last_settled = place - 2
             else:
                 inputs = torch.cat([inputs, self._inputs(tokens[place - 1 : place], drafted_from)])
-            last = self._layer.model(inputs_embeds=inputs[None], use_cache=False).last_hidden_state[0, -1:]
-            rows.append(self._layer.lm_head(last[0]).float().log_softmax(-1))
-            drafted_from = last if is_accepted(output) else None
+            state, hidden = self._draft(inputs)
+            rows.append(self._layer.lm_head(hidden).float().log_softmax(-1))
+            drafted_from = state if is_accepted(output) else None
         return torch.stack(rows).cpu()
 
     def _share_choice(self, module, inputs, chosen):
@@ -149,6 +149,14 @@ class DraftReference:
         last = self._last_settled
         chosen[:, last:] = chosen[:, last : last + 1].clamp(max=last)
         return chosen
+
+    def _states(self, tokens):
+        return self.target.model(tokens[None], use_cache=False).last_hidden_state[0]
+
+    def _draft(self, inputs):
+        """The last position's state, as a sequence of one, and its row for the head."""
+        last = self._layer.model(inputs_embeds=inputs[None], use_cache=False).last_hidden_state[0, -1:]
+        return last, last[0]
 
     def _inputs(self, next_tokens, hidden):
         embedded = self._norm(self.target.model.embed_tokens(next_tokens), self._embedding_scale)
@@ -179,3 +187,34 @@ def accepted_runs(answers):
                 run = 0
         runs += [run] if run else []
     return runs
+
+
+def drafts_of(answer):
+    """Returns the draft tokens and their log-probabilities, both of shape [drafts]."""
+    tokens, logprobs = zip(*(output.draft for output in answer.outputs if output.draft), strict=True)
+    return torch.tensor(tokens), torch.tensor(logprobs)
+
+
+def assert_exact_drafts(answers, reference):
+    assert_exact(answers, reference.target)
+    for answer in answers:
+        assert answer.outputs[0].draft is None
+        if len(answer.outputs) > 1:
+            tokens, logprobs = drafts_of(answer)
+            expected = reference.logprobs(answer).gather(1, tokens[:, None])[:, 0]
+            torch.testing.assert_close(logprobs, expected, rtol=0, atol=FLOAT32_TOLERANCE)
+
+
+def assert_some_accepted_and_some_rejected(answers):
+    outputs = [output for answer in answers for output in answer.outputs]
+    assert any(map(is_accepted, outputs))
+    assert any(map(is_rejected, outputs))
+
+
+def assert_drafts_close_in_bfloat16(answers, exact_reference, rounded_reference):
+    tokens, own = map(torch.cat, zip(*map(drafts_of, answers), strict=True))
+    exact, rounded = (
+        torch.cat([*map(one.logprobs, answers)]) for one in (exact_reference, rounded_reference)
+    )
+    error = (own - exact.gather(1, tokens[:, None])[:, 0]).abs().median()
+    assert error <= MEDIAN_LIMIT * (rounded - exact).abs().median()
