@@ -16,7 +16,8 @@ constexpr const char* kOnlyOnHopper = "other GPUs have no kernels for these ops"
 /// The longest input that a GPU's shared memory holds for each of four tokens.
 constexpr int64_t kWidest = 6656;
 
-const std::vector kFormats{Format::kPlain, Format::kBlockFp8, Format::kMxFp8, Format::kMxFp4, Format::kNvFp4};
+const std::vector kFormats{Format::kPlain, Format::kBlockFp8, Format::kMxFp8,
+                           Format::kMxFp4, Format::kNvFp4,    Format::kInt4};
 
 using FloatRow = std::vector<float>;
 
@@ -27,7 +28,7 @@ bool fuses(OpTest& test, int64_t tokens, int64_t width) {
 }
 
 /// A GPU fuses weight rows of a multiple of 128 bytes.
-int64_t whole_steps(Format format, int64_t width) { return round_up(width, is_fp4(format) ? 256 : 128); }
+int64_t whole_steps(Format format, int64_t width) { return round_up(width, is_4bit(format) ? 256 : 128); }
 
 /// Some rows, and what an op must make of them before it multiplies.
 struct Source {
@@ -50,11 +51,13 @@ struct Source {
   }
 };
 
+/// Half of the FP8 weights have a scale for each row, so an op also meets both kinds at once.
 Operand random_weight(OpTest& test, Format format, const Shape& shape) {
   const float deviation = 1 / std::sqrt(static_cast<float>(shape[2]));
   if (is_microscaled(format)) return microscaled_operand(test, format, shape, deviation);
-  return random_operand(test, format == Format::kPlain ? DType::kBF16 : DType::kFP8, shape, kScaleBlock,
-                        deviation);
+  if (format == Format::kPlain) return random_operand(test, DType::kBF16, shape, kScaleBlock, deviation);
+  const Operand weight = random_operand(test, DType::kFP8, shape, kScaleBlock, deviation);
+  return test.random().between(0, 1) == 0 ? weight : per_channel(test, weight);
 }
 
 FloatRow times(const Operand& weight, int64_t expert, const FloatRow& input) {

@@ -18,15 +18,16 @@ struct Formats {
   bool quantized_input = false;
   Format micro = Format::kPlain;
   bool weight_only = false;
+  bool per_channel = false;
 };
 
 constexpr Formats kBf16Weights{DType::kBF16};
 constexpr Formats kF32Weights{DType::kF32};
 constexpr Formats kFp8Weights{DType::kFP8};
 constexpr Formats kAllFp8{DType::kFP8, true};
-constexpr std::array kMicroscaled{Formats{DType::kFP8, false, Format::kMxFp8},
-                                  Formats{DType::kFP4Pair, false, Format::kMxFp4},
-                                  Formats{DType::kFP4Pair, false, Format::kNvFp4}};
+constexpr std::array kMicroscaled{
+    Formats{DType::kFP8, false, Format::kMxFp8}, Formats{DType::kFP4Pair, false, Format::kMxFp4},
+    Formats{DType::kFP4Pair, false, Format::kNvFp4}, Formats{DType::kInt4Pair, false, Format::kInt4, true}};
 
 struct GemmCase {
   std::vector<int32_t> rows;  // The rows of each expert. A dense GEMM has one entry.
@@ -67,8 +68,9 @@ class GemmTrial {
     const Shape shape{experts, gemm_case.n, gemm_case.k};
     const float deviation = 1 / std::sqrt(static_cast<float>(gemm_case.k));
     const auto random_weight = [&] {
-      return micro ? microscaled_operand(test, formats.micro, shape, deviation)
-                   : random_operand(test, formats.weight, shape, kScaleBlock, deviation);
+      if (micro) return microscaled_operand(test, formats.micro, shape, deviation);
+      const Operand weight = random_operand(test, formats.weight, shape, kScaleBlock, deviation);
+      return formats.per_channel ? per_channel(test, weight) : weight;
     };
     weight_ = random_weight();
     if (gemm_case.gated) up_ = random_weight();
@@ -168,7 +170,8 @@ std::string describe(const Formats& formats, const GemmCase& gemm_case) {
     rows += text(gemm_case.rows[i], ',');
   return text("E=", gemm_case.rows.size(), " rows=", rows, " N=", gemm_case.n, " K=", gemm_case.k,
               formats.quantized_input ? " quantised" : " ACT", " x ", formats.weight,
-              std::array{"", "", " MX", " MX", " NV"}[static_cast<int>(formats.micro)], " -> ",
+              std::array{"", "", " MX", " MX", " NV", ""}[static_cast<int>(formats.micro)],
+              formats.per_channel ? " per channel" : "", " -> ",
               std::array{"ACT", "F32", "FP8"}[static_cast<int>(gemm_case.out)],
               gemm_case.gated ? " gated" : "", gemm_case.gather ? " gather" : "",
               gemm_case.scatter ? " scatter" : "");
@@ -257,16 +260,29 @@ TEST_P(OpTest, GemmGroupedBf16) { run_cases(*this, kBf16Weights, grouped_cases()
 TEST_P(OpTest, GemmGroupedFp8Weights) { run_cases(*this, kFp8Weights, grouped_cases()); }
 TEST_P(OpTest, GemmGroupedAllFp8) { run_cases(*this, kAllFp8, grouped_cases()); }
 
-// The formats share all but their dequantisation, so on the CPU each takes a third of the cases.
+// The CPU has one kernel, so it takes only some of the cases.
+TEST_P(OpTest, GemmPerChannelFp8) {
+  size_t turn = 0;
+  for (const auto& cases : {dense_cases(), grouped_cases()}) {
+    for (const GemmCase& gemm_case : cases) {
+      if (on_cpu() && turn++ % 5 != 0) continue;
+      for (const bool quantized_input : {false, true})
+        run_cases(*this, {.weight = DType::kFP8, .quantized_input = quantized_input, .per_channel = true},
+                  {gemm_case});
+    }
+  }
+}
+
+// The formats share all but their dequantisation, so on the CPU each takes a quarter of the cases.
 TEST_P(OpTest, GemmMicroscaled) {
   size_t turn = 0;
   for (const auto& cases : {dense_cases(), grouped_cases()}) {
     for (const GemmCase& gemm_case : cases) {
-      for (int round = 0; round < (on_cpu() ? 1 : 3); ++round) {
-        Formats formats = kMicroscaled.at(turn++ % 3);
+      for (int round = 0; round < (on_cpu() ? 1 : std::ssize(kMicroscaled)); ++round) {
+        Formats formats = kMicroscaled.at(turn++ % kMicroscaled.size());
         run_cases(*this, formats, {gemm_case});
         formats.quantized_input = true;
-        if (uses_cutlass_path(*this)) run_cases(*this, formats, {gemm_case});
+        if (uses_cutlass_path(*this) && !formats.weight_only) run_cases(*this, formats, {gemm_case});
       }
     }
   }
@@ -283,9 +299,9 @@ TEST_P(OpTest, GemmWeightOnlyDoesNotQuantizeItsInput) {
                                     {{70, 0, 130}, 2300, 2048, true, Out::kAct, true, true},
                                     {{2000, 3000}, 4096, 64, true, Out::kAct, true}};
   size_t turn = 0;
-  for (const auto& cases : {dense_cases(), grouped_cases(), large, large, large}) {
+  for (const auto& cases : {dense_cases(), grouped_cases(), large, large, large, large}) {
     for (const GemmCase& gemm_case : cases) {
-      Formats formats = kMicroscaled.at(turn++ % 3);
+      Formats formats = kMicroscaled.at(turn++ % kMicroscaled.size());
       formats.weight_only = true;
       run_cases(*this, formats, {gemm_case});
     }
@@ -349,7 +365,7 @@ TEST_P(OpTest, GemmMicroscaledKernelsTakeRandomShapes) {
     setenv("SHUNTER_GEMM", kernel, 1);
     const auto forced = create_ops(device(), stream(), GetParam().kernels);
     unsetenv("SHUNTER_GEMM");
-    for (size_t round = 0; round < (on_cpu() ? 1 : 24); ++round) {  // The CPU has one kernel.
+    for (size_t round = 0; round < (on_cpu() ? 1 : 32); ++round) {  // The CPU has one kernel.
       // The longest rows go round a pipeline's stages more than once.
       GemmCase gemm_case{.rows = std::vector<int32_t>(random().pick<size_t>({1, 1, 3, 40})),
                          .n = int64_t{random().between(1, 75)} * random().pick<int>({1, 4}),

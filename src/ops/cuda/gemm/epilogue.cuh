@@ -12,7 +12,7 @@ namespace shunter::cuda::epilogue {
 struct Channel {
   float scale = 1;
 
-  /// `scale` is the caller's own factor. `kRowScales` says whether the weights may be NVFP4.
+  /// `scale` is the caller's own factor. `kRowScales` says whether the weights may have any.
   template <bool kRowScales>
   __device__ static Channel of(const GemmArgs& g, bool is_up, int expert, int column, float scale = 1) {
     return {kRowScales ? scale * g.row_scale(is_up, expert, column) : scale};

@@ -17,11 +17,13 @@ struct GemmArgs {
   const void* input;
   const float* input_scales;
   const void* weight;
-  const float* weight_scales;  // Block FP8's scales, or NVFP4's row scales.
+  const float* weight_scales;  // Block FP8's.
   const uint8_t* weight_micro_scales;
   const void* up;
   const float* up_scales;
   const uint8_t* up_micro_scales;
+  const float* row_scales;  // NVFP4's, or per-channel FP8's.
+  const float* up_row_scales;
   void* out;
   float* out_scales;
   Format format;
@@ -42,6 +44,9 @@ struct GemmArgs {
   float swiglu_limit;
 
   [[nodiscard]] SHUNTER_HOST_DEVICE bool gated() const { return up != nullptr; }
+  [[nodiscard]] SHUNTER_HOST_DEVICE bool has_row_scales() const {
+    return row_scales != nullptr || up_row_scales != nullptr;
+  }
   [[nodiscard]] SHUNTER_HOST_DEVICE int row_bytes() const {
     return static_cast<int>(row_value_bytes(format, k));
   }
@@ -66,10 +71,18 @@ struct GemmArgs {
            (is_repacked ? repacked_scale_offset(row, across) : shunter::scale_offset(row, 0, across));
   }
   [[nodiscard]] SHUNTER_HOST_DEVICE float row_scale(bool of_up, int expert, int column) const {
-    return format == Format::kNvFp4 && column < n ? (of_up ? up_scales : weight_scales)[expert * n + column]
-                                                  : 1;
+    const float* scales = of_up ? up_row_scales : row_scales;
+    return scales != nullptr && column < n ? scales[expert * n + column] : 1;
   }
 };
+
+/// Calls `visit.operator()<kFormat>()` for a microscaled `format`.
+auto with_microscaled_format(Format format, const auto& visit) {
+  if (format == Format::kMxFp8) return visit.template operator()<Format::kMxFp8>();
+  if (format == Format::kMxFp4) return visit.template operator()<Format::kMxFp4>();
+  if (format == Format::kNvFp4) return visit.template operator()<Format::kNvFp4>();
+  return visit.template operator()<Format::kInt4>();
+}
 
 /// Throws if the op's shapes or types do not fit together.
 GemmArgs describe(const Gemm& op);

@@ -80,10 +80,10 @@ class WeightLoader {
  private:
   /// The scales of the 16 bytes from `at`: two in NVFP4, and otherwise one.
   __device__ uint32_t micro_scales_of(int tile, int half, unsigned at) const {
-    const unsigned group = at * Microscaled<kFormat>::kValuesInByte / group_size(kFormat);
+    const unsigned byte = scale_byte(kFormat, at * Microscaled<kFormat>::kValuesInByte);
     const uint8_t* scale =
-        micro_scales_[tile][half] + (group / kScaleTileWidth * kScaleTileBytes + group % kScaleTileWidth);
-    return kFormat == Format::kNvFp4 ? *reinterpret_cast<const uint16_t*>(scale) : *scale;
+        micro_scales_[tile][half] + (byte / kScaleTileWidth * kScaleTileBytes + byte % kScaleTileWidth);
+    return Microscaled<kFormat>::kChunkScaleBytes == 2 ? *reinterpret_cast<const uint16_t*>(scale) : *scale;
   }
 
   const uint8_t* rows_[kTiles][2];
@@ -168,7 +168,7 @@ __device__ void multiply(float (&sums)[kTiles][kTiles][4],
           const uint4& bytes = weights.bytes[tile][half][chunk];
           const uint32_t scales = weights.micro_scales[tile][half][chunk];
           const auto factor = Weights::factor(kRepacked ? scales : Weights::without_signs(scales),
-                                              8 * v / group_size(kFormat));
+                                              scale_byte(kFormat, 8 * v));
           return kRepacked ? Weights::pair(word_of(bytes, which), v, factor)
                            : Weights::stored_pair(bytes, which, v, factor);
         };
@@ -189,8 +189,8 @@ __device__ epilogue::Channel channel_of(const GemmArgs& g, int expert, int colum
   constexpr float kGain = is_microscaled(kFormat)        ? Microscaled<kFormat>::kGain
                           : kFormat == Format::kBlockFp8 ? kFp8HalfGain
                                                          : 1;
-  return epilogue::Channel::of<is_microscaled(kFormat)>(g, half == 1 && g.gated(), expert,
-                                                        column + (g.gated() ? 0 : 8 * half), kGain);
+  return epilogue::Channel::of<kFormat != Format::kPlain>(g, half == 1 && g.gated(), expert,
+                                                          column + (g.gated() ? 0 : 8 * half), kGain);
 }
 
 // Writes one input row's results from the lower and upper half of a tile.
@@ -303,10 +303,10 @@ void mma_gemm(const Queue& queue, const GemmArgs& gemm, const MmaConfig& config)
   // A group's size is known only on the device, so its block loops over the runs instead.
   const int runs = gemm.groups != nullptr ? 1 : ceil_div(gemm.rows, config.tiles * kTileTokens);
   const int fragments = config.n_warps * config.k_warps * config.tiles * config.tiles;
-  const std::array kernels{kernel_for<Format::kPlain>(gemm, config),
-                           kernel_for<Format::kBlockFp8>(gemm, config),
-                           kernel_for<Format::kMxFp8>(gemm, config), kernel_for<Format::kMxFp4>(gemm, config),
-                           kernel_for<Format::kNvFp4>(gemm, config)};
+  const std::array kernels{
+      kernel_for<Format::kPlain>(gemm, config), kernel_for<Format::kBlockFp8>(gemm, config),
+      kernel_for<Format::kMxFp8>(gemm, config), kernel_for<Format::kMxFp4>(gemm, config),
+      kernel_for<Format::kNvFp4>(gemm, config), kernel_for<Format::kInt4>(gemm, config)};
   launch(queue, kernels.at(static_cast<size_t>(gemm.format)),
          {.blocks = dim3(ceil_div(gemm.n, block_columns), gemm.group_count, runs),
           .threads = dim3(kWarp, config.k_warps, config.n_warps),

@@ -19,6 +19,7 @@ using namespace gemv;
 
 struct Arguments {
   bool is_down;
+  bool has_row_scales;  // Whether any of the launch's weights has them.
   Routing routing;
   int choices;  // A token's top k, plus one if there is a shared expert.
   Bf16* inner;  // [tokens, choices, width]. A token's rows are in order of `Pick::place`.
@@ -161,8 +162,18 @@ __global__ void __launch_bounds__(kThreads, 2) sm90_fused_moe_kernel(const __gri
     const int place = slots.place(slot, sum.token);
     if (place == Slots::kNone) return;
     const int column = (sum.tile - slot * a.expert_size) * (kTileRows / 2) + sum.row;
+    const auto scaled = [&](int which, float value) {
+      if constexpr (kFormat == Format::kBlockFp8) {
+        if (a.has_row_scales) {
+          const bool is_shared = slots.expert(slot) == a.routing.local_experts;
+          value *=
+              a.weights[is_shared][which].channel_scale<kFormat>(is_shared ? 0 : slots.expert(slot), column);
+        }
+      }
+      return channel(value);
+    };
     const float result =
-        router_weights[sum.token][place] * epilogue::activate(channel(sum.value), channel(up));
+        router_weights[sum.token][place] * epilogue::activate(scaled(0, sum.value), scaled(1, up));
     epilogue::Output{a.inner}.store((sum.token * a.choices + place) * a.width + column, result);
   };
   // One lookup serves both launches, so that they share its instructions too.
@@ -198,7 +209,7 @@ __global__ void __launch_bounds__(kThreads, 2) sm90_fused_moe_kernel(const __gri
 }
 
 // Down, in BF16 or block FP8.
-template <Format kFormat, int kExpertsPerLane>
+template <Format kFormat, int kExpertsPerLane, bool kPerChannel = false>
 __global__ void __launch_bounds__(kThreads, 2)
     sm90_fused_moe_down_kernel(const __grid_constant__ Arguments a) {
   __shared__ int experts[kMaxTopK];
@@ -224,15 +235,24 @@ __global__ void __launch_bounds__(kThreads, 2)
     return Piece{a.weights[is_shared][0], is_shared ? 0 : expert, tile, step - place * a.expert_size};
   };
   const int picked = uniform(count);
-  WeightStream<kFormat, 1, decltype(piece_at)> stream(a.layout, tiles_of_down(a, picked), piece_at,
-                                                      a.abort_flag);
+  WeightStream<kFormat, 1, decltype(piece_at), kPerChannel> stream(a.layout, tiles_of_down(a, picked),
+                                                                   piece_at, a.abort_flag);
   await_inner<kFormat>(a, stream, picked);
   stream.run([&](const Sum& sum) { sum.store(a.out, token); });
+}
+
+bool any_has_row_scales(const Arguments& a) {
+  return std::ranges::any_of(a.weights, [](const auto& two) {
+    return two[0].row_scales != nullptr || two[1].row_scales != nullptr;
+  });
 }
 
 auto kernel_for(Format format, const Arguments& a) {
   return with_experts_per_lane(a.routing, [&]<int kEach>() {
     return with_format(format, [&]<Format kFormat>() {
+      if constexpr (kFormat == Format::kBlockFp8) {
+        if (a.is_down && a.has_row_scales) return sm90_fused_moe_down_kernel<kFormat, kEach, true>;
+      }
       if constexpr (!is_microscaled(kFormat)) {
         if (a.is_down) return sm90_fused_moe_down_kernel<kFormat, kEach>;
       }
@@ -255,6 +275,7 @@ void fused_moe(const Queue& queue, const FusedMoe& op) {
   down.is_down = true;
   down.weights[0][0] = Weights::of(op.experts.down);
   down.weights[1][0] = Weights::of(op.shared.down);
+  down.has_row_scales = any_has_row_scales(down);
   down.expert_size = down.weights[0][0].steps;
   down.by_expert_size = FastDivisor(down.expert_size);
   const int down_tiles = ceil_div(down.weights[0][0].rows, kTileRows);
@@ -270,6 +291,7 @@ void fused_moe(const Queue& queue, const FusedMoe& op) {
   gate_up.weights[0][1] = Weights::of(op.experts.up);
   gate_up.weights[1][0] = Weights::of(op.shared.gate);
   gate_up.weights[1][1] = Weights::of(op.shared.up);
+  gate_up.has_row_scales = any_has_row_scales(gate_up);
   gate_up.expert_size = 2 * common.width / kTileRows;
   gate_up.by_expert_size = FastDivisor(gate_up.expert_size);
   gate_up.input = InputRows::of(op.input);

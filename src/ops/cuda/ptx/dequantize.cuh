@@ -1,11 +1,14 @@
 #pragma once
 
+#include <type_traits>
+
 #include "base/formats.h"
 #include "device/cuda/numbers.cuh"
 #include "ops/cuda/ptx/pipeline.cuh"
 
 // Dequantises weights to BF16 pairs in registers. Moving a code's fields into BF16's is exact, subnormals
-// too, but leaves E4M3 2^120 and E2M1 2^126 times too small. A scale and a final gain make up for that.
+// too, but leaves E4M3 2^120 and E2M1 2^126 times too small, and an INT4 code 2^133. A scale and a final gain
+// make up for that.
 namespace shunter::cuda {
 
 /// Converts the low (`pair` 0) or the high two E4M3 bytes of `codes`.
@@ -34,16 +37,21 @@ __device__ inline const uint8_t* shared_pointer(uint32_t address) {
 /// has a value in each half of the word, with its bits as near as can be to their places in BF16.
 template <Format kFormat>
 struct Microscaled {
-  static constexpr int kValuesInByte = is_fp4(kFormat) ? 2 : 1;
+  static constexpr int kValuesInByte = is_4bit(kFormat) ? 2 : 1;
   static constexpr int kPairsInWord = 2 * kValuesInByte;
+  static constexpr int kChunkScaleBytes =
+      ceil_div(16 * kValuesInByte, group_size(kFormat)) * scale_size(kFormat);
   /// A sum of products with `pair`'s results must still be multiplied by this.
-  static constexpr float kGain = kFormat == Format::kNvFp4   ? 0x1p119F
+  static constexpr float kGain = kFormat == Format::kInt4    ? 0x1p39F
+                                 : kFormat == Format::kNvFp4 ? 0x1p119F
                                  : kFormat == Format::kMxFp4 ? 0x1p32F
                                                              : 0x1p26F;
 
   /// The bits of a word that stand for `code` as the low (`half` 0) or the high value of its `slot`th pair.
   __device__ static uint32_t repacked(uint32_t code, int slot, int half) {
-    if constexpr (is_fp4(kFormat)) {
+    if constexpr (kFormat == Format::kInt4) {
+      return code << (4 * slot + 16 * half);
+    } else if constexpr (is_fp4(kFormat)) {
       if (slot == 3) return ((code >> 1 & 3) | (code & 8) | (code & 1) << 4) << 16 * half;
       const uint32_t wide = ((code & 8) << 12 | (code & 7) << 6) << 16 * half;
       return __funnelshift_l(wide, wide, 3 * slot);
@@ -58,9 +66,26 @@ struct Microscaled {
     return kFormat == Format::kNvFp4 ? scales & 0x7F7F7F7FU : scales;
   }
 
-  /// Byte `index` of `scales` in BF16, times a power of two that makes up for most of the codes' deficit.
-  __device__ static __nv_bfloat162 factor(uint32_t scales, int index) {
-    if constexpr (kFormat == Format::kNvFp4) {
+  /// What INT4's codes are multiplied by, in the low and the high half of a byte, and what is then added.
+  struct Int4Factor {
+    __nv_bfloat162 low;
+    __nv_bfloat162 high;
+    __nv_bfloat162 offset;
+  };
+  using Factor = std::conditional_t<kFormat == Format::kInt4, Int4Factor, __nv_bfloat162>;
+
+  /// The scale that starts at byte `index` of `scales`, in BF16, times a power of two that makes up for most
+  /// of the codes' deficit.
+  __device__ static Factor factor(uint32_t scales, int index) {
+    if constexpr (kFormat == Format::kInt4) {
+      const auto times = [&](float power) {
+        const uint32_t upper = __float_as_uint(power) >> 16;
+        const __nv_bfloat162 both = __hmul2(as_pair(scales), as_pair(upper * 0x10001U));
+        return index == 0 ? __low2bfloat162(both) : __high2bfloat162(both);
+      };
+      static_assert(kLargestInt4Scale * 0x1p94F <= 0x1p127F);
+      return {times(0x1p94F), times(0x1p90F), times(-kInt4Offset / kGain)};
+    } else if constexpr (kFormat == Format::kNvFp4) {
       const uint32_t both = __byte_perm(scales, 0, index < 2 ? 0x4140 : 0x4342) << 4;
       const __nv_bfloat162 large = __hmul2(as_pair(both), as_pair(0x7F007F00U));  // 2^127
       return index % 2 == 0 ? __low2bfloat162(large) : __high2bfloat162(large);
@@ -90,6 +115,15 @@ struct Microscaled {
     return reinterpret_cast<const uint32_t&>(scaled);
   }
 
+  /// The low eight bits of a BF16 count in equal steps, so either half of a byte needs only a mask. The fused
+  /// multiply-add rounds once, which gives the BF16 nearest to the weight, as compressed-tensors does.
+  __device__ static uint32_t pair(uint32_t word, int slot, const Int4Factor& factor) {
+    const uint32_t codes = (slot < 2 ? word : word >> 8) & (slot % 2 == 0 ? 0x000F000FU : 0x00F000F0U);
+    const __nv_bfloat162 scaled =
+        __hfma2(as_pair(codes), slot % 2 == 0 ? factor.low : factor.high, factor.offset);
+    return reinterpret_cast<const uint32_t&>(scaled);
+  }
+
   /// 16 bytes of a weight row, and their scales from the lowest byte up.
   struct Chunk {
     uint4 words;
@@ -99,7 +133,7 @@ struct Microscaled {
     __device__ static Chunk load(uint32_t words, uint32_t scales) {
       const uint8_t* first = shared_pointer(scales);
       return {load_16_bytes(shared_pointer(words)),
-              kFormat == Format::kNvFp4 ? uint32_t{*reinterpret_cast<const uint16_t*>(first)} : *first};
+              kChunkScaleBytes == 2 ? uint32_t{*reinterpret_cast<const uint16_t*>(first)} : *first};
     }
   };
 
@@ -107,17 +141,17 @@ struct Microscaled {
   /// (`half` 0) or the last four of the chunks' values from 8 * `slot`.
   __device__ static uint4 operand(const Chunk& lower, const Chunk& upper, int slot, int half) {
     const auto of = [&](const Chunk& chunk, int word) {
-      return pair(word_of(chunk.words, word), slot, factor(chunk.scales, 8 * slot / group_size(kFormat)));
+      return pair(word_of(chunk.words, word), slot, factor(chunk.scales, scale_byte(kFormat, 8 * slot)));
     };
     return {of(lower, 2 * half), of(upper, 2 * half), of(lower, 2 * half + 1), of(upper, 2 * half + 1)};
   }
 
   /// As `pair`, for 16 bytes that were not repacked. It gives values 8 * slot + 2 * word and the next.
-  __device__ static uint32_t stored_pair(const uint4& bytes, int word, int slot, __nv_bfloat162 factor) {
-    if constexpr (is_fp4(kFormat)) {
+  __device__ static uint32_t stored_pair(const uint4& bytes, int word, int slot, const Factor& factor) {
+    if constexpr (is_4bit(kFormat)) {
       const uint32_t byte = __byte_perm(word_of(bytes, slot), 0, 0x4440 + word);
       const uint32_t apart = (byte | byte << 12) & 0x000F000FU;
-      return pair(apart << 12 & 0x80008000U | apart << 6 & 0x01C001C0U, 0, factor);
+      return pair(is_fp4(kFormat) ? apart << 12 & 0x80008000U | apart << 6 & 0x01C001C0U : apart, 0, factor);
     } else {
       return pair(dequantize_fp8_pair(word_of(bytes, 2 * slot + word / 2), word % 2), 0, factor);
     }

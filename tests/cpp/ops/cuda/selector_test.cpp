@@ -103,9 +103,9 @@ TEST(GemmSelector, RunsTheKernelThatTheInputWasPreparedFor) {
     const GemmTarget& target = *std::array{&kH200, &kB200, &kPortable}.at(random() % 3);
     const int64_t n = 8 * up_to(12);
     const int64_t k = 128 * up_to(8);
-    Matrix weight = weight_of(static_cast<Format>(random() % 5),
+    Matrix weight = weight_of(static_cast<Format>(random() % 6),
                               random() % 2 == 0 ? Shape{n, k} : Shape{up_to(10), n, k});
-    weight.weight_only = is_microscaled(weight.format()) && random() % 2 == 0;
+    weight.weight_only = weight.weight_only || (weight.scales && random() % 2 == 0);
     const std::string_view forced =
         random() % 2 == 0 ? "" : gemm_kernels()[random() % gemm_kernels().size()].name;
     GemmProblem problem = open_problem(target, weight, up_to(17), random() % 4 == 0);

@@ -1,6 +1,7 @@
 #include "microscaled.h"
 
 #include <array>
+#include <bit>
 #include <cstring>
 
 #include "base/quantized_rows.h"
@@ -24,8 +25,9 @@ using Choice = std::function<int(int64_t row, int64_t index)>;
 Operand assemble(OpTest& test, Format format, const Shape& shape, const Choice& code_of,
                  const Choice& scale_of, const std::vector<float>& row_scales) {
   std::array<float, 256> meanings{0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
-  for (int code = 0; !is_fp4(format) && code < 256; ++code) meanings.at(code) = e4m3(code);
-  const int in_byte = is_fp4(format) ? 2 : 1;
+  for (int code = 0; !is_fp4(format) && code < 256; ++code)
+    meanings.at(code) = format == Format::kInt4 ? static_cast<float>(code - 8) : e4m3(code);
+  const int in_byte = is_4bit(format) ? 2 : 1;
   const int64_t across = scale_tiles_across(format, shape[2]);
   const Shape tiles{shape[0], ceil_div(shape[1], kScaleTileRows), across * kScaleTileBytes};
   std::vector<uint8_t> codes(shape.elements() / in_byte);
@@ -34,9 +36,11 @@ Operand assemble(OpTest& test, Format format, const Shape& shape, const Choice& 
   for (int64_t row = 0, at = 0; row < shape[0] * shape[1]; ++row) {
     for (int64_t group = 0; group < shape[2] / group_size(format); ++group) {
       const int scale = scale_of(row, group);
-      scales[row / shape[1] * tiles[1] * tiles[2] + scale_offset(row % shape[1], group, across)] = scale;
-      const float factor =
-          format == Format::kNvFp4 ? e4m3(scale) * row_scales[row] : std::ldexp(1.0F, scale - 127);
+      const int64_t place = scale_offset(row % shape[1], group * scale_size(format), across);
+      std::memcpy(&scales[row / shape[1] * tiles[1] * tiles[2] + place], &scale, scale_size(format));
+      const float factor = format == Format::kInt4 ? std::bit_cast<float>(static_cast<uint32_t>(scale) << 16)
+                           : format == Format::kNvFp4 ? e4m3(scale) * row_scales[row]
+                                                      : std::ldexp(1.0F, scale - 127);
       for (int i = 0; i < group_size(format); ++i, ++at) {
         const int code = code_of(row, group * group_size(format) + i);
         codes[at / in_byte] |= code << at % in_byte * 4;
@@ -44,17 +48,24 @@ Operand assemble(OpTest& test, Format format, const Shape& shape, const Choice& 
       }
     }
   }
+  if (format == Format::kInt4 && !OpTest::on_cpu()) {  // A GPU multiplies by the BF16 nearest to each weight.
+    std::vector<uint16_t> rounded(values.size());
+    convert(values.data(), DType::kF32, rounded.data(), DType::kBF16, std::ssize(values));
+    convert(rounded.data(), DType::kBF16, values.data(), DType::kF32, std::ssize(values));
+  }
   const auto upload = [&](const std::vector<uint8_t>& bytes, DType dtype, const Shape& own) {
     const Tensor tensor = test.poisoned(dtype, own);
     test.copy_and_wait(tensor.data(), bytes.data(), tensor.bytes());
     return tensor;
   };
   const bool nv = format == Format::kNvFp4;
-  Operand operand{{upload(codes, is_fp4(format) ? DType::kFP4Pair : DType::kFP8,
-                          {shape[0], shape[1], shape[2] / in_byte}),
-                   upload(scales, nv ? DType::kFP8 : DType::kE8M0, tiles),
-                   nv ? test.input(row_scales, DType::kF32, {shape[0], shape[1]}).tensor : Tensor()},
-                  std::move(values)};
+  const Matrix layout = quantized_weight(
+      format, shape, [](DType dtype, const Shape& own) { return Tensor(nullptr, dtype, own); });
+  Operand operand{
+      {upload(codes, layout.values.dtype(), {shape[0], shape[1], shape[2] / in_byte}),
+       upload(scales, layout.scales.dtype(), tiles),
+       nv ? test.input(row_scales, DType::kF32, {shape[0], shape[1]}).tensor : Tensor(), layout.weight_only},
+      std::move(values)};
   test.ops().repack(operand.matrix);
   return operand;
 }
@@ -63,7 +74,7 @@ Operand assemble(OpTest& test, Format format, const Shape& shape, const Choice& 
 
 Operand microscaled_operand(OpTest& test, Format format, const Shape& shape, float deviation) {
   Random& random = test.random();
-  const float code_deviation = is_fp4(format) ? 3 : 100;
+  const float code_deviation = is_fp4(format) ? 3 : is_4bit(format) ? 5 : 100;
   const int usual =
       format == Format::kNvFp4 ? 0x38 : 127 + static_cast<int>(std::log2(deviation / code_deviation));
   std::vector<float> row_scales(shape[0] * shape[1]);
@@ -71,10 +82,14 @@ Operand microscaled_operand(OpTest& test, Format format, const Shape& shape, flo
   return assemble(
       test, format, shape,
       [&](int64_t, int64_t) {
-        return is_fp4(format) ? random.between(0, 15)
-                              : random.between(0, kE4M3Nan - 1) + 128 * random.between(0, 1);
+        return is_4bit(format) ? random.between(0, 15)
+                               : random.between(0, kE4M3Nan - 1) + 128 * random.between(0, 1);
       },
       [&](int64_t, int64_t) {
+        if (format == Format::kInt4) {
+          const float scale = deviation / code_deviation * random.uniform(0.3, 1.2);
+          return std::bit_cast<int32_t>(scale) >> 16 | random.between(0, 1) << 15;
+        }
         return usual + (format == Format::kNvFp4 ? random.between(-12, 6) : random.between(-2, 0));
       },
       row_scales);
@@ -82,15 +97,20 @@ Operand microscaled_operand(OpTest& test, Format format, const Shape& shape, flo
 
 Operand every_code_and_scale(OpTest& test, Format format) {
   const int scales = format == Format::kNvFp4 ? kE4M3Nan : kLargestMxScale + 1;
+  const int int4_scales = (std::bit_cast<int32_t>(kLargestInt4Scale) >> 16) + 1;
   const Shape shape{1, 4096, 256};  // Wide enough for a GPU to choose its tiles.
   return assemble(
       test, format, shape,
       [&](int64_t, int64_t column) {
-        return static_cast<int>(is_fp4(format)             ? (column + column / 16) % 16
+        return static_cast<int>(is_4bit(format)            ? (column + column / 16) % 16
                                 : column % 128 == kE4M3Nan ? 0
                                                            : column);
       },
-      [&](int64_t row, int64_t group) { return static_cast<int>((row + group) % scales); },
+      [&](int64_t row, int64_t group) {
+        if (format != Format::kInt4) return static_cast<int>((row + group) % scales);
+        const auto index = static_cast<int>(row * (shape[2] / group_size(format)) + group);
+        return index % int4_scales | index % 3 / 2 << 15;
+      },
       std::vector(shape[1], 0.25F));
 }
 

@@ -28,6 +28,16 @@ inline Operand random_operand(OpTest& test, DType dtype, Shape shape, int64_t bl
   return {{codes.tensor, test.input(scales, DType::kF32, blocks).tensor}, std::move(codes.values)};
 }
 
+/// Gives a block FP8 weight a scale for each row too, which vary by a factor of 4.
+inline Operand per_channel(OpTest& test, Operand weight) {
+  const Shape shape = weight.matrix.values.shape();
+  std::vector<float> scales(shape[0] * shape[1]);
+  for (float& scale : scales) scale = std::exp2(test.random().uniform(-1.5, 0.5));
+  for (int64_t i = 0; i < shape.elements(); ++i) weight.values[i] *= scales[i / shape[2]];
+  weight.matrix.row_scales = test.input(scales, DType::kF32, {shape[0], shape[1]}).tensor;
+  return weight;
+}
+
 inline Matrix only_expert(const Matrix& matrix) {
   const auto first = [](const Tensor& tensor) { return tensor ? tensor[0] : tensor; };
   return {first(matrix.values), first(matrix.scales), first(matrix.row_scales), matrix.weight_only};

@@ -26,7 +26,7 @@ struct Shared {
   static constexpr int kStepValues = kStepBytes * Microscaled<kFormat>::kValuesInByte;
   static constexpr int kStepVectors = kStepValues / Float8::kSize;
   static constexpr int kChunkVectors = Microscaled<kFormat>::kPairsInWord;  // The input of 16 weight bytes.
-  static constexpr int kScaleTiles = kStepValues / (group_size(kFormat) * kScaleTileWidth);
+  static constexpr int kScaleTiles = kStepValues / scale_tile_values(kFormat);
 
   struct alignas(1024) Stage {
     uint8_t weights[2][kSubtileRows * kStepBytes];
@@ -38,7 +38,7 @@ struct Shared {
   /// Where a token's `vector`th 16 bytes lie in its row of `inputs`. It spreads a warp's reads over the
   /// banks.
   __device__ static int input_place(int token, int vector) {
-    return vector ^ (is_fp4(kFormat) ? vector / 8 % 2 + token % 2 * 2 : token % 2);
+    return vector ^ (is_4bit(kFormat) ? vector / 8 % 2 + token % 2 * 2 : token % 2);
   }
 
   Stage stages[kStages];
@@ -84,7 +84,7 @@ __device__ void load_weights(const TmaGemmArgs& a, Shared<kFormat>& shared) {
                    full, evict_first());
         }
       }
-      // Past a row's end the weights are zeros, so any valid scales will do.
+      // Past a row's end the inputs are zeros, so any valid scales will do.
 #pragma unroll
       for (int i = 0; i < Layout::kScaleTiles; ++i) {
         const uint32_t scale_tile = min(step * Layout::kScaleTiles + i, tiles_across - 1);
@@ -175,7 +175,7 @@ class Consumer {
     const int warp = threadIdx.x / kWarp;
     const int quad = threadIdx.x % kWarp / 4;
     const int chunk = threadIdx.x % 4;
-    const int group = chunk * kChunkValues / group_size(kFormat);
+    const int byte = scale_byte(kFormat, chunk * kChunkValues);
     const auto& stage = shared.stages[0];
     column_ = keep_in_register(kGated ? 16 * warp + quad / 4 * 8 + quad % 2 * 4 + quad / 2 % 2 * 2
                                       : 32 * warp + 4 * quad);
@@ -186,8 +186,8 @@ class Consumer {
       for (int half = 0; half < 2; ++half)
         weights_[half][i] = keep_in_register(shared_address(stage.weights) + swizzled(row, 4 * half + chunk));
       if (i % 2 != 0) continue;
-      scales_[i / 2] = keep_in_register(shared_address(stage.scales[group / kScaleTileWidth]) +
-                                        row * kScaleTileWidth + group % kScaleTileWidth);
+      scales_[i / 2] = keep_in_register(shared_address(stage.scales[byte / kScaleTileWidth]) +
+                                        row * kScaleTileWidth + byte % kScaleTileWidth);
     }
 #pragma unroll
     for (int slot = 0; slot < Layout::kChunkVectors; ++slot) {
@@ -219,7 +219,7 @@ class Consumer {
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
       if (kFormat != Format::kNvFp4) continue;
-      const float* row_scales = kGated && i >= 2 ? g.up_scales : g.weight_scales;
+      const float* row_scales = kGated && i >= 2 ? g.up_row_scales : g.row_scales;
       channels[i] = {row_scales[tile.expert * g.n + min(column + (kGated ? i % 2 : i), g.n - 1)]};
     }
     const int lane_row = epilogue::scatter_row(g, threadIdx.x % kWarp, tile.row_count, tile.first_row);
@@ -274,9 +274,9 @@ class Consumer {
 
   template <int kRuns>
   __device__ void multiply(float (&sums)[2][kRuns][4]) const {
-    constexpr int kHalfGroups = 4 * kChunkValues / group_size(kFormat);
+    constexpr int kHalfBytes = scale_byte(kFormat, 4 * kChunkValues);
     constexpr int kHalfScaleBytes =
-        kHalfGroups / kScaleTileWidth * kScaleTileBytes + kHalfGroups % kScaleTileWidth;
+        kHalfBytes / kScaleTileWidth * kScaleTileBytes + kHalfBytes % kScaleTileWidth;
     constexpr int kTokenBytes = Layout::kStepVectors * sizeof(uint4);
     const uint32_t stage = state_.stage * sizeof(shared_.stages[0]);
 #pragma unroll
@@ -377,9 +377,7 @@ void launch_format(const Queue& queue, const GemmArgs& gemm) {
 }  // namespace
 
 void microscaled_decode_gemm(const Queue& queue, const GemmArgs& gemm) {
-  if (gemm.format == Format::kMxFp8) return launch_format<Format::kMxFp8>(queue, gemm);
-  if (gemm.format == Format::kMxFp4) return launch_format<Format::kMxFp4>(queue, gemm);
-  launch_format<Format::kNvFp4>(queue, gemm);
+  with_microscaled_format(gemm.format, [&]<Format kFormat>() { launch_format<kFormat>(queue, gemm); });
 }
 
 }  // namespace shunter::cuda

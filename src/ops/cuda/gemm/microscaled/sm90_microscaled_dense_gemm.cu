@@ -30,7 +30,7 @@ template <Format kFormat, int kTokens>
 struct Shared {
   static constexpr int kStepValues = kStepBytes * Microscaled<kFormat>::kValuesInByte;
   static constexpr int kChunks = kStepValues / kChunk;
-  static constexpr int kScaleTiles = kStepValues / (group_size(kFormat) * kScaleTileWidth);
+  static constexpr int kScaleTiles = kStepValues / scale_tile_values(kFormat);
 
   struct alignas(1024) Stage {
     uint8_t weights[kTileRows * kStepBytes];
@@ -76,7 +76,7 @@ __device__ void load_weights(const Arguments& a, Shared<kFormat, kTokens>& share
                  {step * kStepBytes, column + i * second_offset, 0}, full, evict_first());
       }
     }
-    // Past a row's end the weights are zeros, so any valid scales will do.
+    // Past a row's end the inputs are zeros, so any valid scales will do.
 #pragma unroll
     for (int vector = lane; vector < Layout::kScaleTiles * kScaleVectors; vector += kWarp) {
       const int tile = step * Layout::kScaleTiles + vector / kScaleVectors;
@@ -118,12 +118,12 @@ __device__ void multiply(float (&sums)[kTokens / 2], const Arguments& a, Shared<
   const int consumer = warpgroup_index();
   const int first_row = threadIdx.x % kWarpgroup / kWarp * 16;
   const int first_value = consumer * kInstructions * 16;
-  const int group = first_value / group_size(kFormat);
+  const int byte = scale_byte(kFormat, first_value);
   const uint32_t weights = keep_in_register(shared_address(shared.stages) +
                                             swizzled(first_row + lane % 16, 2 * consumer + lane / 16));
   const uint32_t scales =
       keep_in_register(offsetof(Stage, scales) +
-                       (group / kScaleTileWidth * kTileRows + first_row + lane / 4) * kScaleTileWidth);
+                       (byte / kScaleTileWidth * kTileRows + first_row + lane / 4) * kScaleTileWidth);
   const int inputs = offsetof(Stage, inputs) + first_value / kChunk * kTokens * kTileRowBytes +
                      first_value % kChunk * sizeof(Bf16);
   pdl_wait();
@@ -136,7 +136,7 @@ __device__ void multiply(float (&sums)[kTokens / 2], const Arguments& a, Shared<
     const uint4 words = ldmatrix(weights + offset);
     const auto* own =
         reinterpret_cast<const uint32_t*>(reinterpret_cast<const uint8_t*>(shared.stages) + offset + scales);
-    const int shift = kFormat == Format::kNvFp4 ? 0 : group % kScaleTileWidth * 8;
+    const int shift = 16 * kInstructions == scale_tile_values(kFormat) ? 0 : byte % kScaleTileWidth * 8;
     const uint32_t row_scales[] = {own[0] >> shift, own[8] >> shift};
     uint32_t pairs[4 * kInstructions];
 #pragma unroll
@@ -144,7 +144,7 @@ __device__ void multiply(float (&sums)[kTokens / 2], const Arguments& a, Shared<
       const int slot = i / 2;  // It counts over a row's two words.
       pairs[i] = Weights::pair(word_of(words, slot / Weights::kPairsInWord * 2 + i % 2),
                                slot % Weights::kPairsInWord,
-                               Weights::factor(row_scales[i % 2], 8 * slot / group_size(kFormat)));
+                               Weights::factor(row_scales[i % 2], scale_byte(kFormat, 8 * slot)));
     }
     fence_registers(pairs);
     fence_registers(sums);
@@ -245,9 +245,8 @@ void launch_format(const Queue& queue, const GemmArgs& gemm, int tile_rows) {
 }  // namespace
 
 void microscaled_dense_gemm(const Queue& queue, const GemmArgs& gemm, int tile_rows) {
-  if (gemm.format == Format::kMxFp8) return launch_format<Format::kMxFp8>(queue, gemm, tile_rows);
-  if (gemm.format == Format::kMxFp4) return launch_format<Format::kMxFp4>(queue, gemm, tile_rows);
-  launch_format<Format::kNvFp4>(queue, gemm, tile_rows);
+  with_microscaled_format(gemm.format,
+                          [&]<Format kFormat>() { launch_format<kFormat>(queue, gemm, tile_rows); });
 }
 
 }  // namespace shunter::cuda

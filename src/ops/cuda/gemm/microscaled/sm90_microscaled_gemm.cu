@@ -23,7 +23,7 @@ template <Format kFormat, int kTokens>
 struct Shared {
   static constexpr int kStepValues = kStepBytes * Microscaled<kFormat>::kValuesInByte;
   static constexpr int kChunks = kStepValues / kChunk;
-  static constexpr int kScaleTiles = kStepValues / (group_size(kFormat) * kScaleTileWidth);
+  static constexpr int kScaleTiles = kStepValues / scale_tile_values(kFormat);
 
   struct Stage {
     uint8_t weights[2][kSubtileBytes];
@@ -198,11 +198,13 @@ __device__ void multiply(float (&sums)[kUsed / 2], const typename Shared<kFormat
   using Weights = Microscaled<kFormat>;
   constexpr int kBatch = kTokens == 128 ? 2 : 4;  // The accumulators leave registers for this many WGMMAs.
   constexpr int kInstructionsInLoad = Weights::kPairsInWord;
+  // Past a row's last tile of scales the stage holds anything, which in INT4 could be NaN.
+  constexpr int kInstructionsInRun = kFormat == Format::kInt4 ? scale_tile_values(kFormat) / 16 : 8;
   const WgmmaOperand inputs(stage.inputs);
   uint4 words;
 #pragma unroll
   for (int first = 0; first < Shared<kFormat, kTokens>::kStepValues / 16; first += kBatch) {
-    if (first > 0 && first % 8 == 0 && 16 * first >= left) break;
+    if (first > 0 && first % kInstructionsInRun == 0 && 16 * first >= left) break;
     uint32_t pairs[4 * kBatch];
 #pragma unroll
     for (int i = 0; i < 4 * kBatch; ++i) {
@@ -210,13 +212,13 @@ __device__ void multiply(float (&sums)[kUsed / 2], const typename Shared<kFormat
       const int half = i % 2;
       // It counts over a row's two words.
       const int slot = 2 * (instruction % kInstructionsInLoad) + i / 2 % 2;
-      const int group = 16 * instruction / group_size(kFormat);
+      const int byte = scale_byte(kFormat, 16 * instruction);
       if (slot == 0 && half == 0)
         words = ldmatrix(shared_address(&stage) + (places[2] ^ instruction / kInstructionsInLoad * 32));
-      const uint8_t* scales = stage.scales[0][group / kScaleTileWidth] + places[half];
+      const uint8_t* scales = stage.scales[0][byte / kScaleTileWidth] + places[half];
       pairs[i] =
           Weights::pair(word_of(words, slot / Weights::kPairsInWord * 2 + half), slot % Weights::kPairsInWord,
-                        Weights::factor(*reinterpret_cast<const uint32_t*>(scales), group % kScaleTileWidth));
+                        Weights::factor(*reinterpret_cast<const uint32_t*>(scales), byte % kScaleTileWidth));
     }
     fence_registers(pairs);
     fence_registers(sums);
@@ -314,9 +316,8 @@ void launch_format(const Queue& queue, const GemmArgs& gemm, int tile_rows) {
 }  // namespace
 
 void microscaled_gemm(const Queue& queue, const GemmArgs& gemm, int tile_rows) {
-  if (gemm.format == Format::kMxFp8) return launch_format<Format::kMxFp8>(queue, gemm, tile_rows);
-  if (gemm.format == Format::kMxFp4) return launch_format<Format::kMxFp4>(queue, gemm, tile_rows);
-  launch_format<Format::kNvFp4>(queue, gemm, tile_rows);
+  with_microscaled_format(gemm.format,
+                          [&]<Format kFormat>() { launch_format<kFormat>(queue, gemm, tile_rows); });
 }
 
 }  // namespace shunter::cuda

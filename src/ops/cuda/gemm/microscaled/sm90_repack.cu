@@ -45,7 +45,9 @@ void repack(const Queue& queue, const Matrix& weight) {
   if (!is_microscaled(weight.format())) return;
   const int64_t count = weight.values.bytes() / sizeof(uint4);
   launch(queue,
-         is_fp4(weight.format()) ? sm90_repack_kernel<Format::kMxFp4> : sm90_repack_kernel<Format::kMxFp8>,
+         weight.format() == Format::kInt4 ? sm90_repack_kernel<Format::kInt4>
+         : is_fp4(weight.format())        ? sm90_repack_kernel<Format::kMxFp4>
+                                          : sm90_repack_kernel<Format::kMxFp8>,
          grid_over(count), weight.values.data<uint4>(), count);
   const int64_t scale_count = weight.scales.bytes() / sizeof(uint4);
   launch(queue,

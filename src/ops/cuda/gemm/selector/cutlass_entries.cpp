@@ -7,6 +7,7 @@ namespace shunter::cuda {
 namespace {
 
 GroupedGemm grouped_gemm(const GemmProblem& p, Format format) {
+  if (format == Format::kInt4) return nullptr;  // No tensor core takes it.
   return p.target.grouped_gemms.at(static_cast<size_t>(format));
 }
 

@@ -146,7 +146,9 @@ struct WeightPart {
 };
 
 template <Format kFormat>
-__device__ float scale_value(uint8_t code) {
+__device__ float scale_value(const uint8_t* scale) {
+  if (kFormat == Format::kInt4) return __bfloat162float(*reinterpret_cast<const Bf16*>(scale));
+  const uint8_t code = *scale;
   if (kFormat == Format::kNvFp4) return float_bits::float_of(float_bits::E4M3::decode(code));
   return code == 0 ? 0x1p-127F : float_bits::float_of(code << 23);
 }
@@ -154,13 +156,15 @@ __device__ float scale_value(uint8_t code) {
 /// The eight values from `column` on, without their scale.
 template <Format kFormat>
 __device__ Float8 code_values(const uint8_t* row, int column) {
-  if constexpr (is_fp4(kFormat)) {
+  if constexpr (is_4bit(kFormat)) {
     const uint32_t codes = *reinterpret_cast<const uint32_t*>(row + column / 2);
     Float8 values;
 #pragma unroll
     for (int i = 0; i < Float8::kSize; ++i) {
       const uint32_t code = codes >> 4 * i;
-      values.at[i] = __uint_as_float((code & 8) << 28 | float_bits::E2M1::decode(code & 7));
+      values.at[i] = kFormat == Format::kInt4
+                         ? static_cast<float>(static_cast<int>(code & 15) - kInt4Offset)
+                         : __uint_as_float((code & 8) << 28 | float_bits::E2M1::decode(code & 7));
     }
     return values;
   } else {
@@ -169,8 +173,8 @@ __device__ Float8 code_values(const uint8_t* row, int column) {
   }
 }
 
-/// A code times its group's scale is exact in BF16. NVFP4's F32 scales are not, so the epilogue applies them.
-/// A warp takes a weight row. Blocks: y over the groups, z over gate and up.
+/// A code times its group's scale is exact in BF16, except that INT4's is rounded. The epilogue applies
+/// NVFP4's F32 scales. A warp takes a weight row. Blocks: y over the groups, z over gate and up.
 template <Format kFormat>
 __global__ void __launch_bounds__(kWarps* kWarp) dequantize_weights_kernel(Pass pass, WeightPart part) {
   pdl_wait();
@@ -190,9 +194,9 @@ __global__ void __launch_bounds__(kWarps* kWarp) dequantize_weights_kernel(Pass 
     Bf16* to = part.weights + (int64_t{of_up * part.group_count + slot} * part.columns + row) * g.k;
 #pragma unroll 4
     for (int column = lane() * Float8::kSize; column < g.k; column += kWarp * Float8::kSize) {
-      const int group = column / group_size(kFormat);
+      const int byte = scale_byte(kFormat, column);
       const float scale =
-          scale_value<kFormat>(scales[group / kScaleTileWidth * kScaleTileBytes + group % kScaleTileWidth]);
+          scale_value<kFormat>(scales + byte / kScaleTileWidth * kScaleTileBytes + byte % kScaleTileWidth);
       Float8 values = code_values<kFormat>(from, column);
 #pragma unroll
       for (float& value : values.at) value *= scale;
@@ -225,7 +229,7 @@ void run_passes(const Queue& queue, const GemmArgs& gemm, Format row_format, con
   const auto k_splits =
       static_cast<int>(std::clamp<int64_t>(room_for_products / (2 * stride), 1, wanted_splits));
   const bool writes_in_place = k_splits == 1 && !g.gated() && g.output_rows == nullptr &&
-                               gemm.format != Format::kNvFp4 && g.out_type == DType::kBF16 &&
+                               !gemm.has_row_scales() && g.out_type == DType::kBF16 &&
                                g.n % kProductAlignment == 0;
   const int64_t product_bytes = writes_in_place ? 0 : 2 * stride * k_splits;
   const auto rows_that_fit = room / (value_bytes + scale_bytes + product_bytes + int64_t{sizeof(float)});
@@ -303,9 +307,8 @@ void cutlass_weight_only_gemm(const Queue& queue, const GemmArgs& g, GroupedGemm
   const int64_t part_bytes = round_up(weight_bytes + max_groups * int64_t{sizeof(ExpertGroup)}, 256);
   const Tensor rest = workspace.first(workspace.bytes() - part_bytes);
   uint8_t* const weights = workspace.data<uint8_t>() + rest.bytes();
-  const auto dequantize = g.format == Format::kNvFp4   ? dequantize_weights_kernel<Format::kNvFp4>
-                          : g.format == Format::kMxFp4 ? dequantize_weights_kernel<Format::kMxFp4>
-                                                       : dequantize_weights_kernel<Format::kMxFp8>;
+  const auto dequantize =
+      with_microscaled_format(g.format, [&]<Format kFormat>() { return dequantize_weights_kernel<kFormat>; });
 
   const auto multiply_part = [&](Pass pass, const WeightPart& part) {
     Grid grid = warps_over(part.columns, queue);

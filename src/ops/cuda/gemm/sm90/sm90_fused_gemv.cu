@@ -49,8 +49,10 @@ __device__ void run_problem(const Arguments& a, const Problem& problem) {
     stage_input<kFormat>(layout, a.input.values, tokens, a.input.width, [&] { stream.await_full_ring(); });
   }
   if (is_microscaled(kFormat)) __syncthreads();
-  stream.run(
-      [&](const Sum& sum) { sum.store(problem.out, sum.token, kNormed ? normed.factor(sum.token) : 1); });
+  stream.run([&](const Sum& sum) {
+    const float scale = problem.weights.channel_scale<kFormat>(0, kTileRows * sum.tile + sum.row);
+    sum.store(problem.out, sum.token, kNormed ? normed.factor(sum.token) * scale : scale);
+  });
 }
 
 template <Format kFormat, bool kNormed, int kMaxTokens>

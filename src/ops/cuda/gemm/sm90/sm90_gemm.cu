@@ -218,6 +218,7 @@ class Consumer {
 #pragma unroll 1
     for (int pass = 0; pass < kPasses<kGated>; ++pass, at_.scale_loads += scale_loads) {
       kFp8 ? multiply_fp8(sums) : multiply_bf16(sums);
+      if (kFp8 && a_.gemm.has_row_scales()) scale_channels(sums, tile, pass);
       if constexpr (kGated) {
 #pragma unroll
         for (int i = 0; i < 32; ++i) sums[i] = epilogue::activate(sums[i], sums[32 + i]);
@@ -286,6 +287,17 @@ class Consumer {
       for (int i = 0; i < 64; ++i) sums[i] += unscaled[i] * scales[i / 32][i / 2 % 2];
       fence_registers(sums);
     } while (++step < a_.steps);
+  }
+
+  __device__ void scale_channels(float (&sums)[64], const Tile& tile, int pass) const {
+    const int first = tile.column + pass * kSlabRows + threadIdx.x % 4 * 2;
+#pragma unroll
+    for (int i = 0; i < 32; ++i) {
+      const bool is_up = kGated && i >= 16;
+      const auto channel = epilogue::Channel::of<true>(a_.gemm, is_up, tile.expert,
+                                                       first + (is_up ? i - 16 : i) / 2 * 8 + i % 2);
+      for (const int row : {0, 2}) sums[i / 2 * 4 + row + i % 2] = channel(sums[i / 2 * 4 + row + i % 2]);
+    }
   }
 
   __device__ void multiply_bf16(float (&sums)[64]) {

@@ -22,7 +22,7 @@ inline constexpr int kQuadBytes = 8 * kStepBytes;
 
 /// The tiles of scales that a step of a microscaled weight spans.
 SHUNTER_HOST_DEVICE constexpr int step_scale_tiles(Format format) {
-  return is_microscaled(format) ? scale_tiles_across(format, kStepBytes * (is_fp4(format) ? 2 : 1)) : 0;
+  return is_microscaled(format) ? scale_tiles_across(format, kStepBytes * (is_4bit(format) ? 2 : 1)) : 0;
 }
 /// A piece has a word for each row from each of those tiles, and then NVFP4's row scales.
 SHUNTER_HOST_DEVICE constexpr int piece_scale_bytes(Format format) {
@@ -34,7 +34,7 @@ SHUNTER_HOST_DEVICE constexpr int round_bytes(Format format) {
 }
 /// With microscaled weights a lane reads this many consecutive vectors of the input in each step. One vector
 /// of padding follows them, which spreads the lanes over the banks.
-SHUNTER_HOST_DEVICE constexpr int lane_vectors(Format format) { return is_fp4(format) ? 8 : 4; }
+SHUNTER_HOST_DEVICE constexpr int lane_vectors(Format format) { return is_4bit(format) ? 8 : 4; }
 SHUNTER_HOST_DEVICE constexpr int step_input_bytes(Format format) {
   return 4 * (lane_vectors(format) + 1) * 16;
 }
@@ -43,9 +43,7 @@ SHUNTER_HOST_DEVICE constexpr int step_input_bytes(Format format) {
 auto with_format(Format format, const auto& visit) {
   if (format == Format::kPlain) return visit.template operator()<Format::kPlain>();
   if (format == Format::kBlockFp8) return visit.template operator()<Format::kBlockFp8>();
-  if (format == Format::kMxFp8) return visit.template operator()<Format::kMxFp8>();
-  if (format == Format::kMxFp4) return visit.template operator()<Format::kMxFp4>();
-  return visit.template operator()<Format::kNvFp4>();
+  return with_microscaled_format(format, visit);
 }
 
 /// Divides in two instructions. The product of the two numbers must be below 2^31.

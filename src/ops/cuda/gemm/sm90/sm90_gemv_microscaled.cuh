@@ -16,13 +16,12 @@ class MicroscaledPieces {
     if constexpr (is_microscaled(kFormat)) {
       const uint32_t row = lane() / 4;
       const uint32_t quarter = lane() % 4;
-      const uint32_t group = quarter * 2 * kChunkValues / group_size(kFormat);
+      const uint32_t byte = scale_byte(kFormat, quarter * 2 * kChunkValues);
       warp_scales_ = shared_address(layout.piece<kFormat>(0, kWarps)) + warp * piece_scale_bytes(kFormat);
       weights_ =
           keep_in_register(shared_address(layout.piece<kFormat>(0, warp)) + swizzled(row, 2 * quarter));
-      scales_ =
-          keep_in_register(warp_scales_ + (group / kScaleTileWidth * kTileRows + row) * kScaleTileWidth +
-                           group % kScaleTileWidth);
+      scales_ = keep_in_register(warp_scales_ + (byte / kScaleTileWidth * kTileRows + row) * kScaleTileWidth +
+                                 byte % kScaleTileWidth);
       row_scales_ = keep_in_register(warp_scales_ + kRowScalesOffset + row * sizeof(float));
       input_ = keep_in_register(shared_address(
           layout.microscaled_input<kFormat>(quarter * lane_vectors(kFormat), min(row, tokens - 1))));
@@ -56,7 +55,7 @@ class MicroscaledPieces {
     using Weights = Microscaled<kFormat>;
     const uint32_t offset = round * round_bytes(kFormat);
     const uint32_t words = (weights_ + offset) ^ chunk * sizeof(uint4);
-    const uint32_t scales = scales_ + offset + chunk * kChunkValues / group_size(kFormat);
+    const uint32_t scales = scales_ + offset + scale_byte(kFormat, chunk * kChunkValues);
     const auto lower = Weights::Chunk::load(words, scales);
     const auto upper = Weights::Chunk::load(words + 8 * kStepBytes, scales + 8 * kScaleTileWidth);
     Operands operands;
@@ -97,7 +96,7 @@ class MicroscaledPieces {
   }
 
  private:
-  static constexpr int kChunkValues = is_fp4(kFormat) ? 32 : 16;
+  static constexpr int kChunkValues = is_4bit(kFormat) ? 32 : 16;
   static constexpr int kRowScalesOffset = step_scale_tiles(kFormat) * kTileRows * kScaleTileWidth;
 
   __device__ static uint32_t lane() { return threadIdx.x % kWarp; }

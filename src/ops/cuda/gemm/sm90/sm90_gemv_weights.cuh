@@ -17,7 +17,8 @@ namespace shunter::cuda::gemv {
 /// A weight, or a stack of them.
 struct Weights {
   CUtensorMap map;
-  const float* scales;  // Block FP8's scales, or NVFP4's row scales.
+  const float* scales;      // Block FP8's.
+  const float* row_scales;  // NVFP4's, or per-channel FP8's.
   const uint4* micro_scales;
   int rows;
   int steps;
@@ -30,11 +31,19 @@ struct Weights {
     const int64_t row_bytes = row_value_bytes(matrix.format(), matrix.columns());
     return {tma_descriptor({values.data(), row_bytes, row_bytes, rows, values.bytes() / row_bytes / rows},
                            kTileRows),
-            (is_microscaled(matrix.format()) ? matrix.row_scales : matrix.scales).data<float>(),
+            matrix.scales.data<float>(),
+            matrix.row_scales.data<float>(),
             matrix.scales.data<uint4>(),
             rows,
             static_cast<int>(row_bytes / kStepBytes),
             ceil_div(rows, kScaleBlock)};
+  }
+
+  /// Per-channel FP8's scale for a row, which the sums of a `WeightStream` lack. It is 1 for other weights.
+  template <Format kFormat>
+  __device__ float channel_scale(int matrix, int row) const {
+    if (kFormat != Format::kBlockFp8 || row_scales == nullptr) return 1;
+    return __ldg(row_scales + (matrix * rows + min(row, rows - 1)));
   }
 
   __device__ void prefetch_map() const {
@@ -91,8 +100,9 @@ struct WarpPipelines {
   }
 };
 
-/// `piece_at(tile, step)` gives a `Piece`. `kMaxTokens` is 1 or kMaxGemvTokens.
-template <Format kFormat, int kMaxTokens, typename PieceAt>
+/// `piece_at(tile, step)` gives a `Piece`. `kMaxTokens` is 1 or kMaxGemvTokens. With `kScalesPieces` it
+/// applies per-channel FP8's scales itself, as it must where K runs through several matrices.
+template <Format kFormat, int kMaxTokens, typename PieceAt, bool kScalesPieces = false>
 class WeightStream {
   static constexpr bool kFp8 = kFormat == Format::kBlockFp8;
   static constexpr bool kMicroscaled = is_microscaled(kFormat);
@@ -144,7 +154,7 @@ class WeightStream {
   /// Call it after staging this thread's input, and with microscaled weights after synchronising the block
   /// too. With several tokens, whole warps call `finish(sum)`.
   __device__ void run(const auto& finish) {
-    if constexpr (kMaxTokens == 1 && !kMicroscaled) {
+    if constexpr (kMaxTokens == 1 && !kMicroscaled && !kScalesPieces) {
       if (has_full_ring()) {
         if (is_one_tile() ? tiles_.steps > 2 * kWarps : count() > 2) return run_from_full_ring<3>(finish);
         return run_from_full_ring<2>(finish);
@@ -167,7 +177,8 @@ class WeightStream {
 
   // A full ring holds all of the block's weights: one tile's rounds, or one round of each tile.
   __device__ bool has_full_ring() const {
-    return kMaxTokens == 1 && !kMicroscaled && next_tile_ >= tiles_.end && count() <= layout_.batch;
+    return kMaxTokens == 1 && !kMicroscaled && !kScalesPieces && next_tile_ >= tiles_.end &&
+           count() <= layout_.batch;
   }
   __device__ bool is_one_tile() const { return tiles_.steps > kWarps; }
   __device__ int step_of(int round) const { return is_one_tile() ? warp_ + round * kWarps : warp_; }
@@ -243,7 +254,8 @@ class WeightStream {
         float2 sums[kLaneTokens] = {};
 #pragma unroll 1
         for (int step = own_step(); step - own_step() < tiles_.steps; step += kWarps) {
-          if ((kMicroscaled ? step : step & ~3) < tiles_.steps) multiply(sums, round, step);
+          if ((kMicroscaled ? step : step & ~3) < tiles_.steps)
+            kScalesPieces ? multiply_and_scale(sums, round, first + tile, step) : multiply(sums, round, step);
           fetch(round);
           round = round + 1 == layout_.rounds ? 0 : round + 1;
         }
@@ -282,7 +294,8 @@ class WeightStream {
             (matrix * weights.scale_rows + row / kScaleTileRows) * weights.steps + step;
         pieces_.fetch_scales(round, weights.micro_scales, scale_step, row % kScaleTileRows);
         if constexpr (kFormat == Format::kNvFp4)
-          pieces_.fetch_row_scales(round, weights.scales, matrix * weights.rows + row, weights.rows - row);
+          pieces_.fetch_row_scales(round, weights.row_scales, matrix * weights.rows + row,
+                                   weights.rows - row);
         full.arrive_after_copies();
       }
     }
@@ -338,6 +351,18 @@ class WeightStream {
       if (kFp8 && token > 0) scale = weight_scale * input_scales[token];
       add_scaled(sums[token], products + 4 * token, scale);
     }
+  }
+
+  __device__ void multiply_and_scale(float2 (&sums)[kLaneTokens], int round, int tile, int step) {
+    const Piece piece = piece_at_(tile, min(step, tiles_.steps - 1));
+    const int row = piece.tile * kTileRows + threadIdx.x % kWarp / 4;
+    const float2 scales{piece.weights.channel_scale<kFormat>(piece.matrix, row),
+                        piece.weights.channel_scale<kFormat>(piece.matrix, row + 8)};
+    float2 own[kLaneTokens] = {};
+    multiply(own, round, step);
+#pragma unroll
+    for (int i = 0; i < kLaneTokens; ++i)
+      sums[i] = {sums[i].x + own[i].x * scales.x, sums[i].y + own[i].y * scales.y};
   }
 
   /// Only the lanes that have this warp's columns hold sums.

@@ -288,17 +288,22 @@ __device__ void consume_tile(const Arguments& a, Shared& shared, const Tile& til
   const int lane_row = epilogue::scatter_row(g, lane, row_count, tile.first_row);
   const KSteps steps(a, tile);
   const auto column_of = [&](int i) { return threadIdx.x / kWarp * 16 + lane / 4 + i / 2 % 2 * 8; };
-  const auto result = [&](bool is_up, int i, float sum) {
-    return epilogue::Channel::of<false>(g, is_up, steps.matrix, tile.column + column_of(i))(sum);
+  const auto project = [&](float(&results)[kTokens / 2], bool is_up) {
+    multiply<kFp8>(results, a, shared, steps, state);
+    if (kFp8 && g.has_row_scales()) {
+#pragma unroll
+      for (int i = 0; i < kTokens / 2; ++i)
+        results[i] =
+            epilogue::Channel::of<true>(g, is_up, steps.matrix, tile.column + column_of(i))(results[i]);
+    }
   };
   float sums[kTokens / 2];
-  multiply<kFp8>(sums, a, shared, steps, state);
+  project(sums, false);
   if (g.gated()) {
     float ups[kTokens / 2];
-    multiply<kFp8>(ups, a, shared, steps, state);
+    project(ups, true);
 #pragma unroll
-    for (int i = 0; i < kTokens / 2; ++i)
-      sums[i] = epilogue::activate(result(false, i, sums[i]), result(true, i, ups[i]));
+    for (int i = 0; i < kTokens / 2; ++i) sums[i] = epilogue::activate(sums[i], ups[i]);
   }
 
   if (a.splits > 1 && !reduce_split_k(a, shared, tile, sums)) return;
@@ -310,11 +315,8 @@ __device__ void consume_tile(const Arguments& a, Shared& shared, const Tile& til
     if (part * kStoredRows >= row_count) break;
     sync_consumers();  // The last results have been read.
 #pragma unroll
-    for (int i = 0; i < kPartSums; ++i) {
-      const float sum = sums[part * kPartSums + i];
-      shared.results[i / 4 * 8 + lane % 4 * 2 + i % 2][column_of(i)] =
-          g.gated() ? sum : result(false, i, sum);
-    }
+    for (int i = 0; i < kPartSums; ++i)
+      shared.results[i / 4 * 8 + lane % 4 * 2 + i % 2][column_of(i)] = sums[part * kPartSums + i];
     sync_consumers();
     epilogue::store(g, __shfl_sync(kAllLanes, lane_row, part * kStoredRows + row), tile.column + offset,
                     load8(&shared.results[row][offset]));
