@@ -196,7 +196,8 @@ __device__ epilogue::Channel channel_of(const GemmArgs& g, int expert, int colum
 // Writes one input row's results from the lower and upper half of a tile.
 __device__ void store_results(const GemmArgs& g, int row, int column, float lower, float upper) {
   const int64_t index = int64_t{row} * g.n + column;
-  if (column < g.n) epilogue::store(g, index, g.gated() ? epilogue::activate(lower, upper) : lower);
+  if (column < g.n)
+    epilogue::store(g, index, g.gated() ? epilogue::activate(lower, upper, g.swiglu_limit) : lower);
   if (column + 8 < g.n && !g.gated()) epilogue::store(g, index + 8, upper);
 }
 

@@ -251,7 +251,7 @@ class Consumer {
     const GemmArgs& g = a_.gemm;
     const int64_t index = int64_t{row} * g.n + column;
     if constexpr (kGated) {
-      for (int i = 0; i < 2; ++i) results[i] = epilogue::activate(results[i], results[i + 2]);
+      for (int i = 0; i < 2; ++i) results[i] = epilogue::activate(results[i], results[i + 2], g.swiglu_limit);
     }
     if (g.out_type == DType::kBF16 && g.n % kRows == 0) {
       auto* pairs = reinterpret_cast<uint32_t*>(static_cast<Bf16*>(g.out) + index);

@@ -189,7 +189,8 @@ __device__ void run_consumer(const Arguments& a, Shared<kFormat, kTokens>& share
       totals[i] = channels[i](totals[i] * Microscaled<kFormat>::kGain);
     }
     const int64_t index = (int64_t{blockIdx.y} * kTokens + token) * g.n + column;
-    epilogue::store(g, index, g.gated() ? epilogue::activate(totals[0], totals[1]) : totals[0]);
+    epilogue::store(g, index,
+                    g.gated() ? epilogue::activate(totals[0], totals[1], g.swiglu_limit) : totals[0]);
     if (!g.gated() && second_column < g.n) epilogue::store(g, index + kSubtileRows, totals[1]);
   }
 }

@@ -160,8 +160,8 @@ class LaneEpilogue {
       const int row = row_of(run, lane / 4);
       const bool exists = row >= 0 && column < g.n;
       if constexpr (kGated) {
-        const uint32_t pair = transposed(
-            pack_bf16(epilogue::activate(result(0), result(2)), epilogue::activate(result(1), result(3))));
+        const uint32_t pair = transposed(pack_bf16(epilogue::activate(result(0), result(2), g.swiglu_limit),
+                                                   epilogue::activate(result(1), result(3), g.swiglu_limit)));
         if (exists) *reinterpret_cast<uint32_t*>(out + int64_t{row} * g.n) = pair;
       } else {
         const uint32_t lower = transposed(pack_bf16(result(0), result(1)));
@@ -180,7 +180,8 @@ class LaneEpilogue {
       const float lower = with_gain(0)(sums[i / 2 * 4 + i % 2]);
       const float upper = with_gain(1)(sums[i / 2 * 4 + i % 2 + 2]);
       if (row >= 0 && columns_[0] < g.n)
-        epilogue::store(g, row * g.n + columns_[0], g.gated() ? epilogue::activate(lower, upper) : lower);
+        epilogue::store(g, row * g.n + columns_[0],
+                        g.gated() ? epilogue::activate(lower, upper, g.swiglu_limit) : lower);
       if (row >= 0 && columns_[1] < g.n && !g.gated()) epilogue::store(g, row * g.n + columns_[1], upper);
     }
   }

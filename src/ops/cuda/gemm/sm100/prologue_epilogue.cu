@@ -128,7 +128,7 @@ __global__ void __launch_bounds__(kWarps* kWarp) gemm_epilogue_kernel(Pass pass,
 #pragma unroll
       for (int i = 0; i < kLaneColumns; ++i)
         results[i] = column + i >= g.n ? 0
-                     : g.gated()       ? epilogue::activate(sums.at[i], ups.at[i])
+                     : g.gated()       ? epilogue::activate(sums.at[i], ups.at[i], g.swiglu_limit)
                                        : sums.at[i];
       epilogue::store(g, g.output_row(pass.first_row + row), column, results);
     }

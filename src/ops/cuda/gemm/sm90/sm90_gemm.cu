@@ -220,6 +220,10 @@ class Consumer {
       kFp8 ? multiply_fp8(sums) : multiply_bf16(sums);
       if (kFp8 && a_.gemm.has_row_scales()) scale_channels(sums, tile, pass);
       if constexpr (kGated) {
+        if (a_.gemm.swiglu_limit != INFINITY) {
+#pragma unroll
+          for (int i = 0; i < 32; ++i) epilogue::clamp(sums[i], sums[32 + i], a_.gemm.swiglu_limit);
+        }
 #pragma unroll
         for (int i = 0; i < 32; ++i) sums[i] = epilogue::activate(sums[i], sums[32 + i]);
         if (pass == 0) store_.stash(sums);

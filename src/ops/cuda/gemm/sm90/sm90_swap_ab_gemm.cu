@@ -303,7 +303,7 @@ __device__ void consume_tile(const Arguments& a, Shared& shared, const Tile& til
     float ups[kTokens / 2];
     project(ups, true);
 #pragma unroll
-    for (int i = 0; i < kTokens / 2; ++i) sums[i] = epilogue::activate(sums[i], ups[i]);
+    for (int i = 0; i < kTokens / 2; ++i) sums[i] = epilogue::activate(sums[i], ups[i], g.swiglu_limit);
   }
 
   if (a.splits > 1 && !reduce_split_k(a, shared, tile, sums)) return;
