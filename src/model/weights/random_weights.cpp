@@ -1,4 +1,6 @@
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <cmath>
 #include <vector>
 
@@ -83,7 +85,8 @@ class RandomWeights final : public WeightSource {
     stream.copy(out.data(), indices.data(), out.bytes());
   }
 
-  /// All groups have one scale. In MXFP4 that leaves the deviation up to a factor of 1.42 from its aim.
+  /// All groups have scales of one size. In MXFP4 that leaves the deviation up to a factor of 1.42 from its
+  /// aim.
   void fill_microscaled(const Weight& weight, const Piece& piece, const Matrix& out,
                         const Destination& destination) {
     const Format format = out.format();
@@ -100,29 +103,41 @@ class RandomWeights final : public WeightSource {
     // Random bytes are random pairs in either 4-bit format.
     if (is_4bit(format)) values.out = {out.values.data(), DType::kFP4Pair, out.values.shape()};
     destination.ops.fill_random(values);
-    fill_scales(format == Format::kInt4    ? scale
-                : format == Format::kNvFp4 ? kNvFp4Scale
-                                           : kMxBias + exponent,
-                weight, piece, out, destination);
+    fill_scales(scale_word(format, scale, piece), weight, piece, out, destination);
     if (out.row_scales)
       destination.ops.fill_random({.out = out.row_scales, .mean = scale / kNvFp4Scale, .deviation = 0});
   }
 
-  /// Sets every scale to `value`, which is a biased exponent in the MX formats.
-  void fill_scales(float value, const Weight& weight, const Piece& piece, const Matrix& out,
-                   const Destination& destination) {
-    const Shape shape{out.values.size(0), out.columns() / group_size(out.format())};
-    const DType dtype = out.format() == Format::kInt4 ? DType::kBF16 : out.scales.dtype();
-    const Tensor all(out.scales.data(), dtype, shape);
-    if (weight.row_in_band(piece) == 0 && all.bytes() == out.scales.bytes())
-      return destination.ops.fill_random({.out = all, .mean = value, .deviation = 0});
+  /// Returns the four bytes of scales that each row has in every tile.
+  static std::array<uint8_t, kScaleTileWidth> scale_word(Format format, float scale, const Piece& piece) {
+    std::array<uint8_t, kScaleTileWidth> word{};
+    if (format == Format::kInt4) {
+      // Random codes have a mean of -0.5. With scales of one sign, each layer would amplify what all tokens
+      // have in common, until they chose the same experts.
+      const float first = piece.from_column / group_size(format) % 2 == 0 ? scale : -scale;
+      convert(std::array{first, -first}.data(), DType::kF32, word.data(), DType::kBF16, 2);
+    } else if (format == Format::kNvFp4) {
+      convert(&kNvFp4Scale, DType::kF32, word.data(), DType::kFP8, 1);
+      word.fill(word[0]);
+    } else {
+      word.fill(static_cast<uint8_t>(kMxBias + std::round(std::log2(scale))));
+    }
+    return word;
+  }
+
+  void fill_scales(const std::array<uint8_t, kScaleTileWidth>& word, const Weight& weight, const Piece& piece,
+                   const Matrix& out, const Destination& destination) {
+    const Shape shape{out.values.size(0), scale_byte(out.format(), out.columns())};
+    if (weight.row_in_band(piece) == 0 && shape.elements() == out.scales.bytes()) {
+      // Each format's word is also a normal float, which the op writes unchanged.
+      const Tensor words(out.scales.data(), DType::kF32, {shape.elements() / kScaleTileWidth});
+      return destination.ops.fill_random({.out = words, .mean = std::bit_cast<float>(word), .deviation = 0});
+    }
     // These rows fill their tiles only in part, and the rest must stay zero.
-    std::vector<uint8_t> codes(all.bytes(), dtype == DType::kE8M0 ? static_cast<uint8_t>(value) : 0);
-    if (dtype != DType::kE8M0)
-      convert(std::vector(shape.elements(), value).data(), DType::kF32, codes.data(), dtype,
-              shape.elements());
+    std::vector<uint8_t> codes(shape.elements());
+    for (int64_t i = 0; i < shape.elements(); ++i) codes[i] = word.at(i % shape[1] % kScaleTileWidth);
     tiler_.write(
-        {codes.data(), dtype, shape}, weight, piece, 0, out.scales,
+        {codes.data(), DType::kU8, shape}, weight, piece, 0, out.scales,
         [&](void* to, const void* from, int64_t bytes) { destination.stream.copy(to, from, bytes); });
   }
 
