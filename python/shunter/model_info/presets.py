@@ -235,6 +235,18 @@ DEEPSEEK_V4_PRO: Config = DEEPSEEK_V4_FLASH | {
 }
 # DeepSeek-V4 is published with FP4 routed experts among block FP8 weights, and with an MTP layer.
 V4_RELEASE: Config = BLOCK_FP8 | {"expert_dtype": "fp4", "num_nextn_predict_layers": 1}
+# The language model, which is its `text_config`.
+KIMI_K2_5: Config = KIMI_K2 | {
+    "max_position_embeddings": 262144,
+    "rms_norm_eps": 1e-5,
+    "rope_scaling": DEEPSEEK_V3["rope_scaling"] | {"factor": 64.0},
+}
+
+
+def int4(*excluded: str) -> Config:
+    group = {"weights": {"type": "int", "num_bits": 4, "group_size": 32}}
+    declared = {"quant_method": "compressed-tensors", "format": "pack-quantized", "ignore": list(excluded)}
+    return {"quantization_config": declared | {"config_groups": {"group_0": group}}}
 
 
 def microscaled(form: Format) -> Config:
@@ -274,6 +286,7 @@ PRESETS = {
         for name, config in (("qwen3-30b", QWEN3_30B), ("qwen3-235b", QWEN3_235B))
         for short in COMPRESSED_TENSORS
     },
+    "qwen3-30b-int4": QWEN3_30B | int4(),
     "qwen3.5-35b-fp8": QWEN3_5_35B | BLOCK_FP8,
     "qwen3.5-35b-bf16": QWEN3_5_35B,
     "qwen3.5-122b-fp8": QWEN3_5_122B | BLOCK_FP8,
@@ -284,6 +297,7 @@ PRESETS = {
     "kimi-k2-fp8": KIMI_K2 | BLOCK_FP8,
     "deepseek-v4-flash": DEEPSEEK_V4_FLASH | V4_RELEASE,
     "deepseek-v4-pro": DEEPSEEK_V4_PRO | V4_RELEASE,
+    "kimi-k2.5-int4": KIMI_K2_5 | int4("self_attn", "shared_experts", r"re:.*mlp\.(gate|up|down)_proj"),
     "granite-1b-bf16": GRANITE_1B,
 }
 

@@ -96,6 +96,7 @@ CASES = (
             ("prefill-30000", Prefill(30000)),
         )
     ),
+    Case("engine/kimi-k2.5-int4/6-layers/decode-24", Decode(24, 1024), preset="kimi-k2.5-int4", layers=6),
     Case("engine/qwen3.5-35b-fp8/decode-1", Decode(1, 1024), preset="qwen3.5-35b-fp8"),
     Case("engine/qwen3.5-35b-fp8/decode-64", Decode(64, 1024), preset="qwen3.5-35b-fp8"),
     Case("engine/qwen3.5-35b-fp8/prefill-6000", Prefill(6000), preset="qwen3.5-35b-fp8"),
