@@ -40,6 +40,9 @@ class EngineOptions:
     max_prompt_logits: int
     num_speculative_tokens: int
     draft_model: str
+    prompt_lookup_min: int
+    prompt_lookup_max: int
+    enable_adaptive_verification: bool | None
     synthetic_acceptance_rate: float | None
     tensor_parallel_size: int
     data_parallel_size: int
@@ -254,7 +257,14 @@ def reason_for_cpu() -> str: ...
 class ModelPlan:
     """One rank's part of a model, built from its config alone and without memory."""
 
-    def __init__(self, folder: Path, quantization: str | None, fp8_cache: bool, drafts: int) -> None: ...
+    def __init__(
+        self,
+        folder: Path,
+        quantization: str | None,
+        fp8_cache: bool,
+        drafts: int,
+        has_ngram_drafts: bool = False,
+    ) -> None: ...
     def fits(self, tensor_parallel_size: int, data_parallel_size: int) -> bool: ...
     def shard(self, tensor_parallel_size: int, data_parallel_size: int) -> ModelPlan: ...
     def require_gpu_support(self) -> None: ...

@@ -62,7 +62,8 @@ std::unique_ptr<WeightSource> open_weights(const ModelPlan::Options& options, co
 }
 
 std::unique_ptr<WeightSource> open_draft_weights(const ModelPlan::Options& options, const ModelFiles& files) {
-  if (options.drafts > 0 && options.random_weights) return open_weights(options, files);
+  if (options.drafts > 0 && !options.has_ngram_drafts && options.random_weights)
+    return open_weights(options, files);
   if (!files.draft_weights) return nullptr;
   return stored_weights(files.draft_weights->tensors, files.draft_weights->digests.get(),
                         read_options(options, files.storage, files.draft_storage));
@@ -74,6 +75,7 @@ ModelPlan::ModelPlan(const Options& options, std::shared_ptr<const ModelFiles> f
     : activations_(options.activations),
       fp8_cache_(options.fp8_cache),
       decode_width_(options.drafts + 1),
+      has_mtp_(options.drafts > 0 && !options.has_ngram_drafts),
       shard_(options.shard),
       files_(files ? std::move(files) : open_files(options)),
       source_(open_weights(options, *files_)),
@@ -95,7 +97,7 @@ ModelPlan::ModelPlan(const Options& options, std::shared_ptr<const ModelFiles> f
 
 Decoder ModelPlan::build(WeightPlan& weights, const Shard& shard) const {
   const Module root(weights, *source_, shard);
-  Tree tree{.root = root, .model = root["model"], .wants_drafts = decode_width_ > 1};
+  Tree tree{.root = root, .model = root["model"], .wants_drafts = has_mtp_};
   if (draft_source_) tree.draft = DraftModules::of_mtp({weights, *draft_source_, shard});
   return find_family(files_->config).build(files_->config, tree);
 }
@@ -159,6 +161,7 @@ ScratchBytes ModelPlan::dry_run_step(int tokens, int spans, bool halved) const {
                     .decode_count = spans,
                     .token_count = tokens,
                     .decode_width = decode_width_};
+  const Drafting drafting{.drafts = decode_width_ - 1, .longest_ngram = has_mtp_ ? 0 : 1};
   queue_next_tokens(
       outline_,
       {.ops = dry_run,
@@ -170,7 +173,7 @@ ScratchBytes ModelPlan::dry_run_step(int tokens, int spans, bool halved) const {
                        .spans = dp_size * spans,
                        .micro_batch_tokens = halved ? dp_size * ceil_div(spans, 2) * decode_width_ : 0},
        .collectives = &dry_run},
-      {.out = Arena().take_records<Sampled>(Sampler::rows_for(batch))});
+      {.drafting = drafting, .out = Arena().take_records<Sampled>(drafting.sampled_rows(batch))});
   return {first.peak(), second.peak()};
 }
 

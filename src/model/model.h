@@ -37,6 +37,7 @@ class ModelPlan {
     bool random_weights = false;
     Format quantization = Format::kPlain;  // With kPlain, weights stay as they are stored.
     int drafts = 0;
+    bool has_ngram_drafts = false;       // The drafts need no MTP layer.
     std::filesystem::path draft_folder;  // If it is empty, the model's own MTP layer drafts.
     Shard shard;
     bool hashes_weights = false;  // Whether `load` fills the files' digests.
@@ -90,6 +91,7 @@ class ModelPlan {
   DType activations_;
   bool fp8_cache_;
   int decode_width_;
+  bool has_mtp_;
   Shard shard_;
   std::shared_ptr<const ModelFiles> files_;
   std::unique_ptr<WeightSource> source_;

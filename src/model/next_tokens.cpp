@@ -4,6 +4,7 @@
 
 #include "device/trace_range.h"
 #include "ops/indexer.h"
+#include "ops/ngram_drafts.h"
 #include "ops/speculation.h"
 
 namespace shunter {
@@ -72,6 +73,7 @@ void draft_tokens(const Decoder& decoder, Step step, const Sampler& sampler, con
   if (shares_choice) take_lists(step, indexer.top_k);
   // This pass covers every token, since the MTP layer has a cache of its own to fill.
   const Stack::Result drafted = decoder.draft(step, sampler.history, state);
+  if (checked.decode_width == 1) return;
   const auto last_rows = [&](const Tensor& rows) {
     return pick_rows(step, rows, accepted.last_tokens, step.buffer(spans, rows.size(1)));
   };
@@ -93,7 +95,8 @@ void draft_tokens(const Decoder& decoder, Step step, const Sampler& sampler, con
 
 void queue_next_tokens(const Decoder& decoder, const Step& step, const Sampler& sampler) {
   const Batch& batch = step.batch;
-  const int64_t drafts = batch.decode_width - 1;
+  const Drafting& drafting = sampler.drafting;
+  const int drafts = drafting.drafts;
   if (drafts > 0) step.ops.resume_spans({batch, sampler.speculation_states});
   const auto [hidden, state, last_tokens] = decoder.forward(step, sampler.history);
   predict_prompts(decoder, step, sampler, hidden);
@@ -113,16 +116,27 @@ void queue_next_tokens(const Decoder& decoder, const Step& step, const Sampler& 
           .hidden = hidden});
   if (drafts == 0) return;
 
+  const int64_t mtp_drafts = drafting.longest_ngram > 0 ? 0 : drafting.made_in(batch);
   const AcceptDrafts accept{.batch = batch,
                             .settings = sampler.settings,
-                            .synthetic_rate = sampler.synthetic_rate,
+                            .synthetic_rate = drafting.synthetic_rate,
+                            .most_drafts = drafts,
                             .sampled = sampled,
                             .history = sampler.history,
                             .speculation_states = sampler.speculation_states,
                             .last_tokens = step.scratch->take(DType::kI32, {batch.span_count()}),
-                            .draft_spans = step.scratch->take_records<Span>(drafts * batch.span_count())};
+                            .draft_spans = step.scratch->take_records<Span>(mtp_drafts * batch.span_count())};
   step.ops.accept_drafts(accept);
-  draft_tokens(decoder, step, sampler, state, accept);
+  if (drafting.longest_ngram == 0) return draft_tokens(decoder, step, sampler, state, accept);
+  step.ops.ngram_drafts(
+      {.spans = batch.spans,
+       .settings = sampler.settings,
+       .shortest = drafting.shortest_ngram,
+       .longest = drafting.longest_ngram,
+       .always_drafts = drafting.synthetic_rate >= 0,
+       .history = sampler.history,
+       .speculation_states = sampler.speculation_states,
+       .out = sampler.out.slice(0, batch.scored_count(), int64_t{drafts} * batch.span_count())});
 }
 
 }  // namespace shunter

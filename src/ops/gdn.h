@@ -10,20 +10,19 @@ inline constexpr int kConvWidth = 4;
 
 /// One layer's state. It has a row for each slot, and then one for each snapshot.
 ///
-/// A head's S is its matrix in `recurrent`, after the first `count` of its updates in `pending`. So decode
-/// can read the matrix in every step, and write it only in some. Prefill leaves no update pending, and a
-/// snapshot has none, whatever its row of `pending` holds.
+/// A head's matrix in `recurrent` is S after `folded` tokens, and `pending` has the updates of the next ones.
+/// So decode can read the matrix in every step, and write it only in some. Prefill leaves no update pending.
 ///
-/// A draft token never enters `recurrent`. Its update waits after those that `count` covers, and the
-/// sequence's next step applies as many more as `Span::accepted` says. Rejected drafts leave `conv` by being
-/// overwritten.
+/// A draft token never enters `recurrent`, and a span applies only the updates of the positions before its
+/// start. Rejected drafts leave `conv` by being overwritten. So after a decode span, a row or any copy of it
+/// can go on from each of the span's tokens.
 struct GdnState {
   Tensor recurrent;  // F32 [rows, Hv, Dv, Dk]
   Tensor conv;       // ACT [rows, ring, C]: a ring of the convolution's inputs, with position p at p % ring
-  Tensor pending;    // I32 [rows, Hv, pending_words]: `count`, padded to 16 bytes, and then the updates
+  Tensor pending;    // I32 [rows, Hv, pending_words]: `folded`, padded to 16 bytes, and then the updates
 
   static constexpr int kMaxPending = kMaxDrafts + 1;
-  static constexpr int kCountWords = 4;
+  static constexpr int kHeaderWords = 4;
 
   /// The ring is long enough that a decode span never overwrites an entry that it reads.
   static constexpr int64_t ring(int64_t decode_width) { return kConvWidth - 1 + decode_width; }
@@ -32,7 +31,7 @@ struct GdnState {
     return key_dim + value_dim + 4;
   }
   static constexpr int64_t pending_words(int64_t key_dim, int64_t value_dim) {
-    return kCountWords + kMaxPending * update_floats(key_dim, value_dim);
+    return kHeaderWords + kMaxPending * update_floats(key_dim, value_dim);
   }
 };
 
@@ -42,8 +41,8 @@ struct GdnState {
 ///   S      *= exp(-exp(a_log) * softplus(a + dt_bias))
 ///   S      += sigmoid(b) * (v - S k) k^T
 ///   out     = norm * S q / sqrt(mean((S q)^2) + epsilon) * silu(gates)
-/// A padding span gives 0 and changes no state. Only a decode span can follow one that had drafts. No other
-/// op of the step may write the state, since this one can start to read it before they end.
+/// A padding span gives 0 and changes no state. No other op of the step may write the state, since this one
+/// can start to read it before they end.
 struct GatedDeltaRule {
   Batch batch;
   Tensor queries;      // ACT [T, Hk * Dk], strided

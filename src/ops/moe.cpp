@@ -30,7 +30,7 @@ Route score(const Step& step, const Moe& op, const LinearInput& input, const Sha
   const Tensor logits = step.scratch->take(DType::kF32, {step.tokens(), router.weight.values.size(0)});
   const bool is_local = step.dp_size == 1;
   return {.logits = linear(step, {.input = input, .weight = router.weight, .out = logits}),
-          .positions = step.positions,
+          .positions = step.routed_positions ? step.routed_positions : step.positions,
           .renormalize = router.renormalize,
           .experts = step.scratch->take(DType::kI32, {step.tokens(), choices}),
           .weights = step.scratch->take(DType::kF32, {step.tokens(), choices}),

@@ -16,7 +16,7 @@ struct SpeculationState {
   int32_t drafts;  // The number of drafts that follow the verified tokens.
 };
 
-/// Gives each decode span that is not padding its true `length` and `accepted`.
+/// Gives each decode span that is not padding its true `length` and `unused_drafts`.
 struct ResumeSpans {
   Batch batch;
   Tensor speculation_states;  // [slots] of SpeculationState
@@ -30,12 +30,15 @@ struct AcceptDrafts {
   Batch batch;
   Tensor settings;            // [S] of SamplingRow
   float synthetic_rate = -1;  // If not negative, the probability with which any draft is accepted.
+  // This many places after the last kept token get copies of it, so that a step can run them without drafts.
+  int most_drafts = 0;
   Tensor sampled;             // [scored rows] of Sampled. The rows that are not kept get a token of -1.
   Tensor history;             // As in LocateTokens. It holds the drafts, and gets the last kept token.
   Tensor speculation_states;  // out, [slots] of SpeculationState
   Tensor last_tokens;         // out, I32 [S]: the activation row that gave the last kept token
   // out, [K * S] of Span. Draft pass j has a one-token span for each sequence, whose logits give draft j, or
-  // padding if the sequence samples nothing.
+  // padding if the sequence samples nothing. K may be 0, and becomes each sequence's
+  // `SpeculationState::drafts`.
   Tensor draft_spans;
 };
 
@@ -48,6 +51,8 @@ class Acceptance {
         scored_(op.batch.scored()),
         settings_(op.settings.data<SamplingRow>()),
         synthetic_rate_(op.synthetic_rate),
+        most_drafts_(op.most_drafts),
+        next_drafts_(static_cast<int>(op.draft_spans.size(0)) / span_count_),
         sampled_(op.sampled.data<Sampled>()),
         history_(op.history.data<int32_t>()),
         history_stride_(op.history.stride(0)),
@@ -62,7 +67,7 @@ class Acceptance {
     const bool wanted = settings_[index].wanted != 0;
     const int rejected = wanted ? keep_tokens(index) : 0;
     last_tokens_[index] = span.first_token + span.token_count - 1 - rejected;
-    for (int draft = 0; draft < scored_.decode_width - 1; ++draft) {
+    for (int draft = 0; draft < next_drafts_; ++draft) {
       draft_spans_[draft * span_count_ + index] = {.slot = span.slot,
                                                    .first_token = index,
                                                    .token_count = 1,
@@ -80,7 +85,8 @@ class Acceptance {
     int32_t* tokens = history_ + span.slot * history_stride_ + first;
     Sampled* sampled = sampled_ + scored_.first_of(index);
     const int masks = settings_[index].mask_count;
-    const int limit = masks > 0 && masks <= drafts ? masks - 1 : drafts;
+    const int given = drafts - span.unused_drafts;
+    const int limit = masks > 0 && masks <= given ? masks - 1 : given;
     int accepted = 0;
     for (; accepted < limit; ++accepted) {
       const uint32_t bits = noise_bits(noise_key(settings_[index].seed, first + accepted), -1);
@@ -89,9 +95,9 @@ class Acceptance {
       if (!matches) break;
       sampled[accepted].token = tokens[accepted];
     }
-    tokens[accepted] = sampled[accepted].token;
+    for (int later = 0; later <= most_drafts_; ++later) tokens[accepted + later] = sampled[accepted].token;
     for (int later = accepted + 1; later <= drafts; ++later) sampled[later].token = -1;
-    speculation_states_[span.slot] = {first + accepted + 1, accepted, 0};
+    speculation_states_[span.slot] = {first + accepted + 1, accepted, next_drafts_};
     return drafts - accepted;
   }
 
@@ -100,6 +106,8 @@ class Acceptance {
   ScoredRows scored_;
   const SamplingRow* settings_;
   float synthetic_rate_;
+  int most_drafts_;
+  int next_drafts_;
   Sampled* sampled_;
   int32_t* history_;
   int64_t history_stride_;
@@ -111,8 +119,9 @@ class Acceptance {
 /// What `ResumeSpans` does to one decode span.
 SHUNTER_HOST_DEVICE inline void resume(Span& span, const SpeculationState* speculation_states) {
   if (span.length == 0) return;
-  span.length = speculation_states[span.slot].length + span.token_count - 1;
-  span.accepted = speculation_states[span.slot].accepted;
+  const SpeculationState state = speculation_states[span.slot];
+  span.length = state.length + span.token_count - 1;
+  span.unused_drafts = state.drafts < span.token_count ? span.token_count - 1 - state.drafts : 0;
 }
 
 }  // namespace shunter

@@ -162,12 +162,13 @@ nb::dict describe_shape(const ModelShape& shape) {
 class PythonModelPlan {
  public:
   PythonModelPlan(const std::filesystem::path& folder, const std::optional<std::string>& quantization,
-                  bool fp8_cache, int drafts)
+                  bool fp8_cache, int drafts, bool has_ngram_drafts)
       : PythonModelPlan({.folder = folder,
                          .fp8_cache = fp8_cache,
                          .random_weights = true,
                          .quantization = quantization ? format_named(*quantization) : Format::kPlain,
-                         .drafts = drafts},
+                         .drafts = drafts,
+                         .has_ngram_drafts = has_ngram_drafts},
                         nullptr) {}
 
   PythonModelPlan(const ModelPlan::Options& options, std::shared_ptr<const ModelFiles> files)
@@ -249,8 +250,9 @@ class PythonModelPlan {
 
 void bind_model_info(nb::module_& module) {
   nb::class_<PythonModelPlan>(module, "ModelPlan")
-      .def(nb::init<std::filesystem::path, std::optional<std::string>, bool, int>(), nb::arg("folder"),
-           nb::arg("quantization").none(), nb::arg("fp8_cache"), nb::arg("drafts"))
+      .def(nb::init<std::filesystem::path, std::optional<std::string>, bool, int, bool>(), nb::arg("folder"),
+           nb::arg("quantization").none(), nb::arg("fp8_cache"), nb::arg("drafts"),
+           nb::arg("has_ngram_drafts") = false)
       .def("fits", &PythonModelPlan::fits, nb::arg("tensor_parallel_size"), nb::arg("data_parallel_size"))
       .def("shard", &PythonModelPlan::shard, nb::arg("tensor_parallel_size"), nb::arg("data_parallel_size"))
       .def("require_gpu_support", &PythonModelPlan::require_gpu_support)

@@ -63,6 +63,10 @@ void bind_options(nb::module_& module) {
       .def_rw("num_speculative_tokens", &EngineOptions::num_speculative_tokens)
       .def_prop_rw("draft_model", path_getter(&EngineOptions::draft_model),
                    path_setter(&EngineOptions::draft_model))
+      .def_rw("prompt_lookup_min", &EngineOptions::prompt_lookup_min)
+      .def_rw("prompt_lookup_max", &EngineOptions::prompt_lookup_max)
+      .def_rw("enable_adaptive_verification", &EngineOptions::enable_adaptive_verification,
+              nb::for_setter(nb::arg("value").none()))
       .def_rw("synthetic_acceptance_rate", &EngineOptions::synthetic_acceptance_rate,
               nb::for_setter(nb::arg("value").none()))
       .def_rw("tensor_parallel_size", &EngineOptions::tensor_parallel_size)

@@ -89,7 +89,7 @@ def _passes(model: ModelInfo, new_tokens: float) -> list[tuple[Stack, float]]:
     rows = 1 + model.drafts if new_tokens == 1 else new_tokens
     return [
         (model.stack, rows),
-        *((model.draft_stack, 1 if index else rows) for index in range(model.drafts)),
+        *((model.draft_stack, 1 if index else rows) for index in range(model.drafts) if model.draft_layers),
     ]
 
 

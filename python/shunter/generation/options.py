@@ -84,7 +84,8 @@ class EngineOptions:
     )
     speculative_config: str | Mapping[str, Any] | None = _option(
         None,
-        f'Draft tokens ahead, as in {EXAMPLE}. "model" names a separate MTP layer.',
+        f'Draft tokens ahead, as in {EXAMPLE}. "model" names a separate MTP layer, and the method "ngram" '
+        "needs none.",
         flag_type=str | None,
     )
     tensor_parallel_size: int = _option(
@@ -181,10 +182,7 @@ class EngineOptions:
         if self.speculative_config is None:
             return {}
         config = parse_speculative_config(self.speculative_config)
-        settings: dict[str, object] = {
-            "num_speculative_tokens": config.num_speculative_tokens,
-            "synthetic_acceptance_rate": config.synthetic_acceptance_rate,
-        }
+        settings = config.engine_options()
         if config.model is not None and self.load_format != "dummy":
             settings["draft_model"] = str(locate_draft(config.model))
         return settings

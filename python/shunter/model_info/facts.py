@@ -215,7 +215,7 @@ class ModelInfo:
     drafts: int
     shape: Shape
     layers: tuple[Layer, ...]
-    draft_layers: tuple[Layer, ...]  # This is empty without drafts.
+    draft_layers: tuple[Layer, ...]  # This is empty unless an MTP layer drafts.
     draft_input: tuple[Weight, ...]
     head: Weight
     format: Format  # The format that the config declares for projections, or that they are converted to.
@@ -234,7 +234,9 @@ class ModelInfo:
         """Reads no weights. A broken config raises the InvalidInput that `shunter serve` would."""
         drafts = features.num_speculative_tokens
         with as_folder(model) as folder:
-            plan = _core.ModelPlan(folder, quantization, features.fp8_cache, drafts)
+            plan = _core.ModelPlan(
+                folder, quantization, features.fp8_cache, drafts, features.prompt_lookup_max > 0
+            )
         return cls._describing(plan, ONE_RANK, drafts)
 
     def fits(self, layout: Layout) -> bool:

@@ -18,6 +18,8 @@ class Features:
     kv_cache_dtype: str = "auto"
     num_speculative_tokens: int = 0
     synthetic_acceptance_rate: float | None = None
+    prompt_lookup_min: int = 0  # These two are 0 unless the drafts are n-grams.
+    prompt_lookup_max: int = 0
 
     @property
     def fp8_cache(self) -> bool:

@@ -59,6 +59,9 @@ void check_basics(const EngineOptions& options) {
   check_timeout("prefill_timeout_seconds", options.prefill_timeout_seconds);
 }
 
+/// It bounds the search in a text that is one token repeated.
+constexpr int kLongestNgram = 64;
+
 void check_speculation(const EngineOptions& options) {
   const int drafts = options.num_speculative_tokens;
   check_range("num_speculative_tokens", drafts, 0, kMaxDrafts);
@@ -67,6 +70,12 @@ void check_speculation(const EngineOptions& options) {
                         ", but a token and its ", drafts, " drafts must fit in a step");
   require<InvalidInput>(drafts > 0 || (options.draft_model.empty() && !options.synthetic_acceptance_rate),
                         "a draft model or an acceptance rate is given, but num_speculative_tokens is 0");
+  if (options.prompt_lookup_min != 0 || options.prompt_lookup_max != 0) {
+    check_range("prompt_lookup_max", options.prompt_lookup_max, 1, kLongestNgram);
+    check_range("prompt_lookup_min", options.prompt_lookup_min, 1, options.prompt_lookup_max);
+    require<InvalidInput>(drafts > 0, "prompt_lookup_max is given, but num_speculative_tokens is 0");
+    require<InvalidInput>(options.draft_model.empty(), "n-gram drafts take no draft model");
+  }
   const double rate = options.synthetic_acceptance_rate.value_or(0);
   require<InvalidInput>(rate >= 0 && rate <= 1, "synthetic_acceptance_rate is ", rate,
                         ", but must be from 0 to 1");
@@ -238,7 +247,12 @@ EngineSettings resolve_settings(const EngineOptions& options) {
           .scheduler = resolve_scheduler(options, device),
           .speculation = {.drafts = options.num_speculative_tokens,
                           .draft_folder = options.draft_model,
-                          .synthetic_acceptance_rate = options.synthetic_acceptance_rate},
+                          .synthetic_acceptance_rate = options.synthetic_acceptance_rate,
+                          .shortest_ngram = options.prompt_lookup_min,
+                          .longest_ngram = options.prompt_lookup_max,
+                          .adaptive = options.num_speculative_tokens > 0 &&
+                                      options.enable_adaptive_verification.value_or(
+                                          !options.synthetic_acceptance_rate)},
           .kv_transfer = resolve_kv_transfer(options),
           .nodes = resolve_nodes(options)};
 }
@@ -260,6 +274,9 @@ std::vector<std::string> describe_shared_settings(const EngineSettings& settings
           text("kv_cache_dtype ", model.kv_cache_dtype_name()),
           text("quantization ", model.quantization_name()),
           text("num_speculative_tokens ", speculation.drafts),
+          text("prompt_lookup_min ", speculation.shortest_ngram),
+          text("prompt_lookup_max ", speculation.longest_ngram),
+          text("enable_adaptive_verification ", on_or_off(speculation.adaptive)),
           text("synthetic_acceptance_rate ", rate ? text(*rate) : "unset"),
           text("enable_dbo ", parallel.enable_dbo ? on_or_off(*parallel.enable_dbo) : "unset"),
           text("dbo_decode_token_threshold ", parallel.dbo_decode_token_threshold),

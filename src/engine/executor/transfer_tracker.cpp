@@ -32,11 +32,12 @@ void TransferTracker::on_output(ConnectorOutput output) {
   if (!output.finished) return complete_prefill_request(entry, std::move(output));
   ++entry.finished;
   const bool failed = !output.failure.empty();
+  entry.has_snapshot = entry.has_snapshot && output.has_snapshot;
   const int32_t cached_tokens = output.cached_tokens;
   if (role_ == EngineRole::kPrefill && !entry.failed) count_sent(entry, std::move(output));
   entry.failed = entry.failed || failed;
   if (entry.finished < ranks_) return;
-  queue_->finish_transfer({key.first, key.second, !entry.failed, cached_tokens});
+  queue_->finish_transfer({key.first, key.second, !entry.failed, cached_tokens, entry.has_snapshot});
   transfers_.erase(key);
 }
 

@@ -28,6 +28,7 @@ class TransferTracker {
     std::vector<uint64_t> page_hashes;
     int opened = 0;    // The ranks that have given their address.
     int finished = 0;  // The ranks that are done with the memory.
+    bool has_snapshot = true;
     bool failed = false;
     int64_t bytes = 0;
   };

@@ -8,6 +8,14 @@
 
 namespace shunter {
 
+/// A snapshot that a sequence has left. Its row may have gone to another since.
+struct TakenSnapshot {
+  int row;
+  PrefixId prefix;
+  int length;
+  bool is_of_answer = false;
+};
+
 /// What one sequence holds of the cache. Only the KvCacheManager and its groups change it.
 struct KvAllocation {
   int slot = 0;                 // The sequence's row of token history, and of recurrent state.
@@ -20,11 +28,17 @@ struct KvAllocation {
   std::vector<int32_t> pages;
   int committed_pages = 0;        // How many leading pages the index has been told of.
   PrefixId committed_prefix = 0;  // The prefix that those pages hold.
+  // Where an equal page was listed already: the position, and that page. The later pages are found through
+  // it.
+  std::vector<std::pair<size_t, int32_t>> equal_pages;
 
   // These belong to the recurrent-state group.
-  int resume_row = 0;      // The snapshot of the state after the reused pages, or 0.
-  int matched_tokens = 0;  // The tokens whose pages were cached, with or without a snapshot.
-  std::vector<std::pair<int, PrefixId>> snapshots_taken;  // Each row, and the prefix that it was taken for.
+  int resume_row = 0;             // The snapshot of the state after the reused pages, or 0.
+  int matched_tokens = 0;         // The tokens whose pages were cached, with or without a snapshot.
+  SnapshotTarget due_snapshot{};  // A row that is set aside for a length that the sequence has yet to pass.
+  // The row that a KV transfer writes the prompt's snapshot to, or on a prefiller reads it from.
+  SnapshotTarget transferred_snapshot{};
+  std::vector<TakenSnapshot> snapshots_taken;
 };
 
 /// What a sequence that starts asks of each group.
@@ -33,6 +47,7 @@ struct AllocationRequest {
   int matched_pages = 0;               // The length of the prefix in the index, which may be longer.
   int tokens = 0;                      // The room to make, counting the reused tokens.
   int spare_pages = 0;                 // The pages that must stay free afterwards.
+  CachedPage last_matched;             // It is set if `matched_pages` is above 0.
 };
 
 /// The cache of all layers of one kind. The defaults suit a group whose memory is the sequence's slot.

@@ -43,6 +43,9 @@ void FullAttentionGroup::commit(KvAllocation& allocation, TokenView text, int wr
   for (int& position = allocation.committed_pages; position < end; ++position) {
     allocation.committed_prefix =
         index_.insert(allocation.committed_prefix, text, position, allocation.pages[position], step_);
+    if (index_.contains(allocation.pages[position])) continue;
+    if (const CachedPage* equal = index_.probe(text, position))
+      touch(allocation.equal_pages.emplace_back(position, equal->page).second);
   }
 }
 
@@ -52,11 +55,17 @@ void FullAttentionGroup::withdraw(const KvAllocation& allocation) {
 
 void FullAttentionGroup::free(const KvAllocation& allocation) {
   // The last page goes first, so that a prefix is evicted only after the pages that continue it.
+  auto equal = allocation.equal_pages.rbegin();
   for (size_t count = allocation.pages.size(); count > 0; --count) {
+    if (equal != allocation.equal_pages.rend() && equal->first == count - 1) touch((equal++)->second);
     const int32_t page = allocation.pages[count - 1];
     if (--pages_[page].holders > 0) continue;
     free_.splice(index_.contains(page) ? free_.end() : free_.begin(), held_, pages_[page].node);
   }
+}
+
+void FullAttentionGroup::touch(int32_t page) {
+  if (pages_[page].holders == 0 && index_.contains(page)) free_.splice(free_.end(), free_, pages_[page].node);
 }
 
 void FullAttentionGroup::hold(KvAllocation& allocation, int32_t page) {

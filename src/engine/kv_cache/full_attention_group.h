@@ -37,6 +37,8 @@ class FullAttentionGroup final : public CacheGroup {
   };
 
   void hold(KvAllocation& allocation, int32_t page);
+  /// Makes a cached page the most recently used, if no sequence holds it.
+  void touch(int32_t page);
 
   PrefixIndex& index_;
   const int64_t& step_;

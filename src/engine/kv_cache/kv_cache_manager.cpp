@@ -9,7 +9,7 @@ namespace shunter {
 KvCacheManager::KvCacheManager(const Capacity& capacity, const CacheSettings& settings)
     : slack_(capacity.slack()),
       prefix_caching_(settings.prefix_caching),
-      index_(capacity.pages, capacity.drafts > 0, settings.report),
+      index_(capacity.pages, capacity.has_mtp(), settings.report),
       full_attention_(capacity.pages, index_, step_),
       groups_{&full_attention_} {
   for (int slot = capacity.sequences - 1; slot >= 0; --slot) free_slots_.push_back(slot);
@@ -53,7 +53,8 @@ std::optional<KvAllocation> KvCacheManager::allocate(TokenView text, const Alloc
       .reused = limits.receives_state ? std::span(matched) : resumable_part(matched),
       .matched_pages = static_cast<int>(matched.size()),
       .tokens = text.size() + slack_,
-      .spare_pages = limits.spare_pages};
+      .spare_pages = limits.spare_pages,
+      .last_matched = matched.empty() ? CachedPage{} : matched.back()};
   if (!std::ranges::all_of(groups_, [&](const CacheGroup* group) { return group->has_room(request); })) {
     if (shortfall != nullptr) {
       *shortfall = {full_attention_.missing_pages(request), pages_in_use(), released_pages_,
@@ -72,6 +73,7 @@ std::optional<KvAllocation> KvCacheManager::allocate(TokenView text, const Alloc
   }
   free_slots_.pop_back();
   for (CacheGroup* group : groups_) group->allocate(allocation, request);
+  if (limits.receives_state && recurrent_state_) recurrent_state_->reserve_for_transfer(allocation, text);
   return allocation;
 }
 
@@ -87,7 +89,27 @@ void KvCacheManager::commit(KvAllocation& allocation, TokenView text, int writte
 }
 
 Snapshots KvCacheManager::plan_snapshots(KvAllocation& allocation, TokenView text, int begin, int end) {
-  return recurrent_state_ ? recurrent_state_->plan(allocation, text, begin, end) : Snapshots{};
+  return recurrent_state_ ? recurrent_state_->plan_prefill(allocation, text, begin, end) : Snapshots{};
+}
+
+SnapshotTarget KvCacheManager::plan_decode_snapshot(KvAllocation& allocation, int least, int most,
+                                                    int batch) {
+  return recurrent_state_ ? recurrent_state_->plan_decode(allocation, least, most, batch) : SnapshotTarget{};
+}
+
+void KvCacheManager::finish_decode_snapshot(KvAllocation& allocation, TokenView text, bool is_written,
+                                            int64_t step) {
+  if (recurrent_state_) recurrent_state_->finish_decode(allocation, text, is_written, step);
+}
+
+void KvCacheManager::hold_snapshot(KvAllocation& allocation, TokenView text, int length,
+                                   int64_t finished_steps) {
+  if (recurrent_state_) recurrent_state_->hold_for_transfer(allocation, text, length, finished_steps);
+}
+
+void KvCacheManager::finish_transferred_snapshot(KvAllocation& allocation, TokenView text, bool is_written) {
+  if (recurrent_state_ && allocation.transferred_snapshot.row != 0)
+    recurrent_state_->finish_transfer(allocation, text, is_written);
 }
 
 void KvCacheManager::withdraw(KvAllocation& allocation) {

@@ -58,9 +58,19 @@ class KvCacheManager {
   [[nodiscard]] bool has_pages_to_commit(const KvAllocation& allocation, int written) const {
     return written / kPageTokens > allocation.committed_pages && prefix_caching_ && !allocation.withdrawn;
   }
-  /// The snapshots that this step reads and writes for tokens [begin, end) of `text`, which are committed. A
-  /// sequence that reuses a snapshot must run in the step in which it was allocated.
+  /// The snapshots that this step reads and writes for tokens [begin, end) of `text`, which are committed.
   Snapshots plan_snapshots(KvAllocation& allocation, TokenView text, int begin, int end);
+  /// The snapshot that this step must write if it takes a decoding sequence past its length. The step leaves
+  /// `least` to `most` tokens cached, and `batch` sequences are running.
+  SnapshotTarget plan_decode_snapshot(KvAllocation& allocation, int least, int most, int batch);
+  /// Step number `step` has ended, and took the sequence past `KvAllocation::due_snapshot`. It wrote that if
+  /// it was asked to. The pages must be committed.
+  void finish_decode_snapshot(KvAllocation& allocation, TokenView text, bool is_written, int64_t step);
+  /// On a prefiller, makes the snapshot after `length` tokens `KvAllocation::transferred_snapshot`, if there
+  /// is one. It is kept until the sequence is freed.
+  void hold_snapshot(KvAllocation& allocation, TokenView text, int length, int64_t finished_steps);
+  /// On a decoder, the transfer that was to write that snapshot has ended. The pages must be committed.
+  void finish_transferred_snapshot(KvAllocation& allocation, TokenView text, bool is_written);
   /// Takes back all that a sequence has offered, and ignores its later commits. What it reused stays cached.
   void withdraw(KvAllocation& allocation);
   /// Leaves `allocation` empty. What it committed stays cached until the memory is needed.

@@ -12,7 +12,8 @@ void visit_command(auto& fields, auto& command) {
 
 void visit_output(auto& fields, auto& output) {
   fields(output.rank, output.transfer_id, output.finished, output.failure, output.address, output.layouts,
-         output.timeline.layers, output.timeline.prefilled, output.timeline.confirmed, output.cached_tokens);
+         output.timeline.layers, output.timeline.prefilled, output.timeline.confirmed, output.cached_tokens,
+         output.has_snapshot);
   fields.each(output.settings, [&](auto& setting) { fields(setting); });
 }
 

@@ -26,6 +26,7 @@ struct KvChunk {
   std::vector<int32_t> pages;  // Page numbers in the prefiller's cache.
   int32_t final_length = 0;    // The total of computed tokens in the last chunk, and 0 in the others.
   int32_t cached_tokens = 0;   // The tokens that came from the prefiller's prefix cache.
+  int32_t snapshot_row = 0;    // In the last chunk, the row that has `Reservation::snapshot`, if any.
 };
 
 /// One rank's report on a transfer.
@@ -40,6 +41,7 @@ struct ConnectorOutput {
   std::vector<std::string> settings;
   HandoffTimeline timeline;   // Set by a prefiller's rank when it finishes.
   int32_t cached_tokens = 0;  // Set by a decoder's rank when it finishes, from the completion messages.
+  bool has_snapshot = false;  // So is this.
 };
 
 /// Receives a connector's outputs, on any thread.

@@ -33,6 +33,7 @@ struct CompletionMessage {
   int32_t writes = 0;    // The number of writes to this rank. Each carries `transfer_id` as its immediate.
   int32_t complete = 0;  // 0 if the sender stopped before it had written everything.
   int32_t cached_tokens = 0;  // The tokens that came from the prefiller's prefix cache.
+  int32_t has_snapshot = 0;   // 1 if the writes include `Reservation::snapshot`.
 };
 
 /// The sender answers a refusal, once no write under the claim is in flight and none will be posted. Unlike a

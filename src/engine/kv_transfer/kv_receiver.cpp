@@ -111,6 +111,7 @@ void KvReceiver::on_completion_message(transfer::Peer sender, const CompletionMe
   IncomingTransfer& incoming = found->second;
   ++incoming.senders_done;
   incoming.writes += done.writes;
+  incoming.has_snapshot = incoming.has_snapshot && done.has_snapshot != 0;
   incoming.cached_tokens = done.cached_tokens;
   incoming.complete = incoming.complete && done.complete != 0;
   await_writes_if_senders_done(done.transfer_id, incoming);
@@ -129,11 +130,13 @@ void KvReceiver::await_writes_if_senders_done(TransferId transfer_id, IncomingTr
 
 void KvReceiver::finish_transfer(TransferId transfer_id, const std::string& failure) {
   int32_t cached_tokens = 0;
+  bool has_snapshot = false;
   {
     const std::scoped_lock lock(mutex_);
     const auto ended = transfers_.extract(transfer_id);
     if (!ended) return;
     cached_tokens = ended.mapped().cached_tokens;
+    has_snapshot = ended.mapped().has_snapshot;
     if (ended.mapped().logged)
       log_warning(setup_.transfer.name, " frees the memory of hand-off ", transfer_id,
                   ": its prefiller has stopped");
@@ -142,7 +145,8 @@ void KvReceiver::finish_transfer(TransferId transfer_id, const std::string& fail
                    .transfer_id = transfer_id,
                    .finished = true,
                    .failure = failure,
-                   .cached_tokens = cached_tokens});
+                   .cached_tokens = cached_tokens,
+                   .has_snapshot = has_snapshot});
 }
 
 void KvReceiver::cut_off(TransferId transfer_id, const std::string& failure) {

@@ -62,6 +62,7 @@ class KvReceiver final : public KvConnector {
     int senders_done = 0;
     int64_t writes = 0;
     int32_t cached_tokens = 0;
+    bool has_snapshot = true;
     bool complete = true;
     bool counting = false;          // All completion messages are in, and only writes are awaited.
     std::optional<Deadline> grace;  // The end of the grace period. Set by an abort.

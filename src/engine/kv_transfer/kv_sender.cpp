@@ -235,6 +235,7 @@ void KvSender::end_step(const std::function<bool(size_t)>& finite) {
               "a step ended with layers unsignalled");
       found->second.computed = true;
       found->second.cached_tokens = kv_chunk.cached_tokens;
+      found->second.has_snapshot = kv_chunk.snapshot_row != 0;
       found->second.timeline.prefilled = found->second.age();
       advance(kv_chunk.transfer_id);
     }
@@ -327,7 +328,8 @@ void KvSender::send_completion_messages(TransferId transfer_id, OutgoingTransfer
     const CompletionMessage done{.transfer_id = outgoing.reservation.transfer_id,
                                  .writes = target.writes,
                                  .complete = complete ? 1 : 0,
-                                 .cached_tokens = outgoing.cached_tokens};
+                                 .cached_tokens = outgoing.cached_tokens,
+                                 .has_snapshot = outgoing.has_snapshot ? 1 : 0};
     // A transfer is usually aborted because its decoder has gone, so the delivery of an incomplete transfer's
     // message is not awaited.
     engine_.send(target.peer, encode(done),

@@ -57,6 +57,7 @@ class KvSender final : public KvConnector {
     int operations = 0;                              // Writes and completion messages in flight.
     bool finite = true;                              // All its chunks so far were finite.
     int32_t cached_tokens = 0;
+    bool has_snapshot = false;
     bool computed = false;
     bool aborted = false;
     bool completion_sent = false;

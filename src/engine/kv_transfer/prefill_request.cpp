@@ -22,6 +22,8 @@ bool is_plausible(const PartLayout& layout) {
 bool is_plausible(const PrefillRequest& request) {
   const Reservation& to = request.reservation;
   return request.tokens.size() > 1 && within(to.slot, 0, kMaxRows) && to.first_page >= 0 &&
+         within(to.snapshot.row, 0, kMaxRows) && to.snapshot.length % kPageTokens == 0 &&
+         (to.snapshot.row == 0 || within(to.snapshot.length, 1, std::ssize(request.tokens) - 1)) &&
          to.first_page + std::ssize(to.pages) == ceil_div(std::ssize(request.tokens) - 1, kPageTokens) &&
          within(std::ssize(to.addresses), 1, comm::kMaxReduceSize) &&
          std::ranges::all_of(to.layouts, [](const PartLayout& layout) { return is_plausible(layout); });

@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "ops/batch.h"
 #include "shunter/transfer_types.h"
 
 // A decoder's request for a prompt's KV cache. Any prefiller with the same settings can serve it.
@@ -26,6 +27,8 @@ struct Reservation {
   int32_t slot = 0;
   int32_t first_page = 0;      // The decoder's prefix cache has the sequence's pages before this index.
   std::vector<int32_t> pages;  // The decoder's page numbers, from `first_page` on.
+  // A row for the recurrent state at a page boundary, from which the decoder could go on in a later turn.
+  SnapshotTarget snapshot{};
   std::vector<PartLayout> layouts;
   std::vector<transfer::Bytes> addresses;  // The TransferEngine address of each of the decoder's TP ranks.
 };
@@ -41,7 +44,7 @@ struct PrefillRequest {
 /// Lists the fields once, for a Writer or a Reader.
 void visit_reservation(auto& fields, auto& reservation) {
   fields(reservation.transfer_id, reservation.slot, reservation.first_page, reservation.pages,
-         reservation.layouts);
+         reservation.snapshot, reservation.layouts);
   fields.each(reservation.addresses, [&](auto& address) { fields(address); });
 }
 

@@ -66,9 +66,7 @@ std::vector<PageCopy> plan_layer_copies(const CacheMap& cache, int64_t layer, co
   const auto start_of = [&](int64_t wanted) {
     return std::ranges::lower_bound(cache.parts, wanted, {}, &CachePart::layer);
   };
-  for (const CachePart& part : std::span(start_of(layer), start_of(layer + 1))) {
-    const PageCopy rows = rows_of(part.kind, cache.layout_of(part),
-                                  reservation.layouts.at(&part - cache.parts.data()), kv_chunk, reservation);
+  const auto add_copies = [&](const CachePart& part, const PageCopy& rows) {
     const int64_t holders = std::max<int64_t>(cache.shard.layout.tensor / part.heads.total, 1);
     for (int target = 0; !rows.from.indices.empty() && target < targets; ++target) {
       const Share wanted = Shard{{.tensor = targets}, target}.heads(part.heads.total);
@@ -81,6 +79,15 @@ std::vector<PageCopy> plan_layer_copies(const CacheMap& cache, int64_t layer, co
       copy.to.offset += (first - wanted.first) * head_bytes(part);
       copy.page_bytes = (end - first) * head_bytes(part);
     }
+  };
+  for (const CachePart& part : std::span(start_of(layer), start_of(layer + 1))) {
+    const PartLayout own = cache.layout_of(part);
+    const PartLayout& theirs = reservation.layouts.at(&part - cache.parts.data());
+    add_copies(part, rows_of(part.kind, own, theirs, kv_chunk, reservation));
+    if (part.kind == Kind::kPages || kv_chunk.snapshot_row == 0) continue;
+    const auto [row, length] = reservation.snapshot;
+    add_copies(part, {.from = recurrent_side(part.kind, own, kv_chunk.snapshot_row, length),
+                      .to = recurrent_side(part.kind, theirs, row, length)});
   }
   return copies;
 }

@@ -21,6 +21,7 @@ struct FinishedTransfer {
   TransferId transfer_id = 0;
   bool complete = false;
   int32_t cached_tokens = 0;  // On a decoder: what the prefiller found in its prefix cache.
+  bool has_snapshot = false;  // On a decoder: the prefiller has written `Reservation::snapshot`.
 };
 
 }  // namespace shunter

@@ -94,7 +94,8 @@ Seconds DpScheduler::wait_for_masks() const {
 
 void DpScheduler::finish_transfer(const FinishedTransfer& finished) {
   schedulers_.at(finished.dp_rank)
-      .finish_transfer(finished.transfer_id, finished.complete, finished.cached_tokens);
+      .finish_transfer(finished.transfer_id, finished.complete, finished.cached_tokens,
+                       finished.has_snapshot);
 }
 
 std::vector<TransferCommand> DpScheduler::take_transfer_commands() {
@@ -112,7 +113,9 @@ std::span<const StepPlan* const> DpScheduler::schedule() {
   if (schedulers_.size() > 1) std::ranges::transform(schedulers_, demands.begin(), &Scheduler::demand);
   const std::vector<int> budgets = prompt_budgets(demands, steps_ + steps_in_flight(), capacity_);
   std::vector<const StepPlan*> plans(schedulers_.size());
-  std::ranges::transform(schedulers_, budgets, plans.begin(), &Scheduler::schedule);
+  std::ranges::transform(schedulers_, budgets, plans.begin(), [&](Scheduler& scheduler, int budget) {
+    return scheduler.schedule(budget, draft_policy_.wants_drafts());
+  });
   if (std::ranges::count(plans, nullptr) == std::ssize(plans)) return {};
   InFlightStep& step = in_flight_.emplace_back(InFlightStep{std::move(plans)});
   for (const StepPlan* plan : step.plans) {
@@ -129,11 +132,14 @@ void DpScheduler::update_from_output(StepResult result, std::vector<Output>& out
   for (const std::vector<Sampled>& sampled : result.sampled)
     rows += sampled.size() / capacity_.samples_each();
   if (outputs.empty()) outputs.reserve(rows * capacity_.decode_width());
+  std::vector<DraftOutlook> outlooks;
   for (size_t dp_rank = 0; dp_rank < schedulers_.size(); ++dp_rank) {
-    if (in_flight_.front().plans[dp_rank] != nullptr)
-      schedulers_[dp_rank].update_from_output(result.sampled[dp_rank], outputs,
-                                              std::move(result.prompts[dp_rank]));
+    if (in_flight_.front().plans[dp_rank] == nullptr) continue;
+    schedulers_[dp_rank].update_from_output(result.sampled[dp_rank], outputs,
+                                            std::move(result.prompts[dp_rank]));
+    outlooks.push_back(schedulers_[dp_rank].draft_outlook());
   }
+  draft_policy_.update(outlooks);
   in_flight_.pop_front();
   ++steps_;
   experts_touched_ = result.experts_touched;

@@ -55,6 +55,7 @@ class DpScheduler {
   Capacity capacity_;
   std::shared_ptr<SequenceDirectory> directory_ = std::make_shared<SequenceDirectory>();
   std::deque<Scheduler> schedulers_;
+  DraftPolicy draft_policy_{capacity_};
   std::vector<int64_t> requests_;  // How many requests each has been given.
   std::deque<InFlightStep> in_flight_;
   int64_t steps_ = 0;

@@ -39,9 +39,10 @@ int rows_beside_chunk(int rows, const Capacity& capacity) {
 
 class ShapeList {
  public:
-  ShapeList(const Capacity& capacity, int dp_size)
+  ShapeList(const Capacity& capacity, int dp_size, int width)
       : capacity_(capacity),
         dp_size_(dp_size),
+        width_(width),
         decode_tokens_(capacity.sequences * capacity.decode_width()) {}
 
   std::vector<GraphShape> take() { return std::move(shapes_); }
@@ -50,8 +51,9 @@ class ShapeList {
     for (int rows = 0; rows < capacity_.sequences;) {
       rows = std::min(next_decode_rows(rows), capacity_.sequences);
       shapes_.push_back({.decode_rows = rows,
-                         .tokens = rows * capacity_.decode_width(),
-                         .dp_metadata = decode_dp_metadata(std::vector(dp_size_, rows), capacity_)});
+                         .tokens = rows * width_,
+                         .dp_metadata = decode_dp_metadata(std::vector(dp_size_, rows), width_, capacity_),
+                         .decode_width = width_});
     }
   }
 
@@ -60,10 +62,11 @@ class ShapeList {
   void add_decoding_in_mixed_steps() {
     for (int rows = 0; rows < capacity_.sequences;) {
       rows = std::min(mixed_rows(rows + 1), capacity_.sequences);
-      const int tokens = rows * capacity_.decode_width();
+      const int tokens = rows * width_;
       for (const int mean : {decode_tokens_ / kMostOverestimate, decode_tokens_}) {
         // The graph of a decode step serves too, unless it has micro-batches.
-        const bool has_micro_batches = decode_dp_metadata(std::array{rows}, capacity_).micro_batch_tokens > 0;
+        const bool has_micro_batches =
+            decode_dp_metadata(std::array{rows}, width_, capacity_).micro_batch_tokens > 0;
         if (mean > tokens || (mean == tokens && has_micro_batches))
           add(rows, 0, tokens, dp_size_ * mean, /*prefill_mode=*/false);
       }
@@ -83,7 +86,7 @@ class ShapeList {
 
  private:
   void add_chunks_beside(int rows) {
-    const int beside = rows * capacity_.decode_width() + kGraphPrefillRows - 1;
+    const int beside = rows * width_ + kGraphPrefillRows - 1;
     for (const int size : {kMostGraphTokens / 4, kMostGraphTokens / 2, kMostGraphTokens}) {
       const int tokens = std::min(size, capacity_.step_tokens);
       if (tokens <= beside) continue;
@@ -103,32 +106,19 @@ class ShapeList {
                        .tokens = tokens,
                        .dp_metadata = {.tokens = bound,
                                        .prefill_mode = prefill_mode,
-                                       .spans = std::min(bound, dp_size_ * capacity_.sequences)}});
+                                       .spans = std::min(bound, dp_size_ * capacity_.sequences)},
+                       .decode_width = width_});
   }
 
   const Capacity& capacity_;
   int64_t dp_size_;
+  int width_;
   int decode_tokens_;  // The most that a DP rank can send outside prefill mode.
   std::vector<GraphShape> shapes_;
 };
 
-bool suits_mixed_step(const GraphShape& shape, const SchedulerOutput& scheduled, int decode_width) {
-  const DpMetadata& bound = shape.dp_metadata;
-  const DpMetadata& step = scheduled.dp_metadata;
-  if (bound.prefill_mode != step.prefill_mode || bound.micro_batch_tokens > 0) return false;
-  if (bound.tokens < step.tokens || bound.spans < step.spans) return false;
-  if (shape.prefill_rows > 0 && bound.tokens > kMostOverestimate * step.tokens) return false;
-  const int spare_decode_rows = shape.decode_rows - scheduled.decode_count;
-  const int spare_prefill_rows =
-      shape.prefill_rows - (static_cast<int>(scheduled.rows.size()) - scheduled.decode_count);
-  return spare_decode_rows >= 0 && spare_prefill_rows >= 0 &&
-         scheduled.token_count + spare_decode_rows * decode_width + spare_prefill_rows <= shape.tokens;
-}
-
-}  // namespace
-
-std::vector<GraphShape> graph_shapes(const Capacity& capacity, int dp_size) {
-  ShapeList list(capacity, dp_size);
+std::vector<GraphShape> shapes_of_width(const Capacity& capacity, int dp_size, int width) {
+  ShapeList list(capacity, dp_size, width);
   list.add_decode_steps();
   // With one DP rank, a chunk reads so many experts that its launches are hidden, and padding would only
   // cost.
@@ -138,12 +128,36 @@ std::vector<GraphShape> graph_shapes(const Capacity& capacity, int dp_size) {
   return list.take();
 }
 
+bool suits_mixed_step(const GraphShape& shape, const SchedulerOutput& scheduled) {
+  if (shape.decode_width != scheduled.decode_width) return false;
+  const DpMetadata& bound = shape.dp_metadata;
+  const DpMetadata& step = scheduled.dp_metadata;
+  if (bound.prefill_mode != step.prefill_mode || bound.micro_batch_tokens > 0) return false;
+  if (bound.tokens < step.tokens || bound.spans < step.spans) return false;
+  if (shape.prefill_rows > 0 && bound.tokens > kMostOverestimate * step.tokens) return false;
+  const int spare_decode_rows = shape.decode_rows - scheduled.decode_count;
+  const int spare_prefill_rows =
+      shape.prefill_rows - (static_cast<int>(scheduled.rows.size()) - scheduled.decode_count);
+  return spare_decode_rows >= 0 && spare_prefill_rows >= 0 &&
+         scheduled.token_count + spare_decode_rows * shape.decode_width + spare_prefill_rows <= shape.tokens;
+}
+
+}  // namespace
+
+std::vector<GraphShape> graph_shapes(const Capacity& capacity, int dp_size) {
+  std::vector<GraphShape> shapes = shapes_of_width(capacity, dp_size, capacity.decode_width());
+  if (capacity.adapts_width)
+    std::ranges::copy(shapes_of_width(capacity, dp_size, 1), std::back_inserter(shapes));
+  return shapes;
+}
+
 std::optional<size_t> choose_graph(std::span<const GraphShape> shapes, const SchedulerOutput& scheduled,
                                    const Capacity& capacity) {
   // In a decode step every DP rank replays the graph of the busiest, so all have the same micro-batches.
   if (scheduled.most_decode_rows > 0) {
-    const auto found = std::ranges::find_if(
-        shapes, [&](const GraphShape& shape) { return shape.decode_rows >= scheduled.most_decode_rows; });
+    const auto found = std::ranges::find_if(shapes, [&](const GraphShape& shape) {
+      return shape.decode_width == scheduled.decode_width && shape.decode_rows >= scheduled.most_decode_rows;
+    });
     return found == shapes.end() ? std::nullopt : std::optional<size_t>(found - shapes.begin());
   }
   const auto is_long = [&](const ScheduledRow& row) { return row.token_count > capacity.graph_chunk_tokens; };
@@ -156,7 +170,7 @@ std::optional<size_t> choose_graph(std::span<const GraphShape> shapes, const Sch
   };
   std::optional<size_t> best;
   for (size_t index = 0; index < shapes.size(); ++index) {
-    if (!suits_mixed_step(shapes[index], scheduled, capacity.decode_width())) continue;
+    if (!suits_mixed_step(shapes[index], scheduled)) continue;
     if (!best || cost(shapes[index]) < cost(shapes[*best])) best = index;
   }
   return best;

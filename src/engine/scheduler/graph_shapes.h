@@ -8,8 +8,9 @@
 
 // Which CUDA graphs a rank captures, and which of them a step replays.
 //
-// Ranks must agree on a step's all-to-all and on its micro-batches, and on nothing else. So in a mixed step,
-// where some DP rank has a chunk of a prompt, each DP rank replays a graph of its own or runs eagerly.
+// Ranks must agree on a step's all-to-all, its micro-batches and its drafts, and on nothing else. So in a
+// mixed step, where some DP rank has a chunk of a prompt, each DP rank replays a graph of its own or runs
+// eagerly.
 namespace shunter {
 
 /// The most tokens of a graph with chunks. A longer step takes the GPU longer than its launches take the
@@ -22,6 +23,7 @@ struct GraphShape {
   int prefill_rows = 0;
   int tokens = 0;
   DpMetadata dp_metadata;  // Its counts are upper bounds for the steps that replay the graph.
+  int decode_width = 1;
 };
 
 /// The shapes to capture, in the same order on every rank.

@@ -77,7 +77,8 @@ class DecoderPolicy final : public RolePolicy {
     connector_.start_load(sequence,
                           {.slot = sequence.kv.slot,
                            .first_page = cached / kPageTokens,
-                           .pages = {pages + cached / kPageTokens, pages + ceil_div(length, kPageTokens)}});
+                           .pages = {pages + cached / kPageTokens, pages + ceil_div(length, kPageTokens)},
+                           .snapshot = sequence.kv.transferred_snapshot});
     return SequenceState::kWaitingForRemoteKv;
   }
 

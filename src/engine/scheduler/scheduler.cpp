@@ -98,7 +98,7 @@ std::optional<LateMasks> Scheduler::guide(Guidance guidance) {
                    std::move(sequence->spent_masks)};
 }
 
-void Scheduler::finish_transfer(TransferId transfer_id, bool complete, int cached_tokens) {
+void Scheduler::finish_transfer(TransferId transfer_id, bool complete, int cached_tokens, bool has_snapshot) {
   Sequence* sequence = connector_.close(transfer_id);
   if (sequence == nullptr) return;
   const bool holds_cache = !is_queued(sequence->state());
@@ -107,6 +107,10 @@ void Scheduler::finish_transfer(TransferId transfer_id, bool complete, int cache
     if (complete && sequence->known_length() == sequence->sampling.prompt_length)
       sequence->cached_prompt_tokens = cached_tokens;
     const SequenceState next = policy_->after_transfer(*sequence, complete);
+    if (next == SequenceState::kRunning) {
+      commit_pages(*sequence);
+      cache_.finish_transferred_snapshot(sequence->kv, sequence->text.view(), has_snapshot);
+    }
     if (has_ended(next)) {
       end(*sequence);
     } else if (next != sequence->state()) {
@@ -124,6 +128,7 @@ void Scheduler::update_from_output(std::span<const Sampled> sampled, std::vector
                                    PromptPredictions prompts) {
   const StepPlan& plan = plans_[totals_.steps++ % kStepsInFlight];
   masks_awaited_ = 0;
+  draft_outlook_ = {};
   auto next_logits = prompts.logits.begin();
   auto next_score = prompts.scores.begin();
   for (size_t row = 0; row < plan.chunks.size(); ++row) {
@@ -162,8 +167,12 @@ void Scheduler::update_from_output(std::span<const Sampled> sampled, std::vector
       if (counts) outputs.push_back(std::move(output));
     }
     if (chunk.samples) --sequence.tokens_in_flight;
-    if (chunk.samples && counts)
-      own.front().token == kMissedMasks ? drop_unmasked_token(sequence) : keep_tokens(sequence, own, outputs);
+    if (chunk.samples && counts) {
+      const bool is_wide = std::cmp_less(row, plan.decode_count) && plan.decode_width > 1;
+      own.front().token == kMissedMasks
+          ? drop_unmasked_token(sequence)
+          : keep_tokens(chunk, is_wide && !sequence.drafts.empty(), own, outputs);
+    }
     if (sequence.state() != SequenceState::kRunning) leaving_.push_back(&sequence);
   }
   for (Sequence* sequence : leaving_) release_if_unused(*sequence);
@@ -183,9 +192,13 @@ EngineStats Scheduler::stats() const {
   return stats;
 }
 
-void Scheduler::keep_tokens(Sequence& sequence, std::span<const Sampled> sampled,
+void Scheduler::keep_tokens(const Chunk& chunk, bool checks_drafts, std::span<const Sampled> sampled,
                             std::vector<Output>& outputs) {
-  if (!sequence.drafts.empty()) ++totals_.drafts;
+  Sequence& sequence = *chunk.sequence;
+  if (checks_drafts) {
+    ++totals_.drafts;
+    ++draft_outlook_.checked;
+  }
   for (int place = 0; place <= capacity_.drafts && sampled[place].token >= 0 && !has_ended(sequence.state());
        ++place) {
     if (std::isinf(sampled[place].logprob)) {
@@ -195,13 +208,30 @@ void Scheduler::keep_tokens(Sequence& sequence, std::span<const Sampled> sampled
     if (place > 0) ++sequence.scheduled;  // The token before was a draft, and is in the cache.
     append_token(sequence, sampled[place], outputs);
     if (place >= std::ssize(sequence.drafts)) continue;
-    outputs.back().draft = sequence.drafts[place];
-    if (sampled[place + 1].token >= 0) ++totals_.accepted_by_position[place];
+    sequence.draft_record.note(sequence.drafts[place].first == sampled[place].token);
+    if (checks_drafts) outputs.back().draft = sequence.drafts[place];
+    if (sampled[place + 1].token < 0) continue;
+    ++totals_.accepted_by_position[place];
+    ++draft_outlook_.accepted;
   }
+  if (const SnapshotTarget due = sequence.kv.due_snapshot;
+      due.row != 0 && sequence.known_length() > due.length)
+    cache_.finish_decode_snapshot(sequence.kv, sequence.text.view(), chunk.snapshots.to[0].row == due.row,
+                                  totals_.steps);
+  if (has_ended(sequence.state())) return;
+  if (capacity_.drafts > 0) take_drafts(sequence, sampled.last(capacity_.drafts));
+  if (sequence.guided) ask_for_masks(sequence, outputs.back());
+}
+
+/// A step makes all of a sequence's drafts, or none.
+void Scheduler::take_drafts(Sequence& sequence, std::span<const Sampled> drafts) {
   sequence.drafts.clear();
-  for (const Sampled& draft : sampled.last(capacity_.drafts))
-    sequence.drafts.emplace_back(draft.token, draft.logprob);
-  if (sequence.guided && !has_ended(sequence.state())) ask_for_masks(sequence, outputs.back());
+  ++draft_outlook_.sequences;
+  draft_outlook_.pages += sequence.sent_pages;
+  if (drafts.front().token < 0) return;
+  for (const Sampled& draft : drafts) sequence.drafts.emplace_back(draft.token, draft.logprob);
+  ++draft_outlook_.drafting;
+  draft_outlook_.expected += sequence.draft_record.expected_of(capacity_.drafts);
 }
 
 void Scheduler::append_token(Sequence& sequence, const Sampled& sampled, std::vector<Output>& outputs) {
@@ -250,8 +280,6 @@ void Scheduler::drop_unmasked_token(Sequence& sequence) {
 }
 
 void Scheduler::commit_pages(Sequence& sequence) {
-  // Decoding takes no snapshots, and without one its pages are of no use to others.
-  if (cache_.needs_snapshots() && sequence.has_sampled && !sequence.kv.receives_state) return;
   if (cache_.has_pages_to_commit(sequence.kv, sequence.scheduled))
     cache_.commit(sequence.kv, sequence.text.view(), sequence.scheduled);
 }

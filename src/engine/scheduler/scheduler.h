@@ -37,7 +37,7 @@ struct SchedulerWork {
 ///   and each layer writes its cache before it attends, so even prompts in one step can share pages.
 ///
 /// With drafts, it plans as if all those in flight were rejected, and holds pages for all being accepted. A
-/// sequence brings its full count even to its last step, and what overshoots its end is dropped.
+/// sequence brings the step's width even to its last one, and what overshoots its end is dropped.
 ///
 /// A sequence whose logits are not finite fails alone, and what it has computed is withdrawn from the prefix
 /// cache. Those that took pages from steps still in flight may have read some of it, so they start again.
@@ -61,8 +61,10 @@ class Scheduler {
   std::optional<LateMasks> guide(Guidance guidance);
 
   /// No rank will touch the transfer's memory again. If it is `complete`, all of the cache has arrived,
-  /// and the prefiller found `cached_tokens` of it in its prefix cache.
-  void finish_transfer(TransferId transfer_id, bool complete, int cached_tokens = 0);
+  /// and the prefiller found `cached_tokens` of it in its prefix cache. `has_snapshot` is as in
+  /// FinishedTransfer.
+  void finish_transfer(TransferId transfer_id, bool complete, int cached_tokens = 0,
+                       bool has_snapshot = false);
   /// The caller must fill in their DP rank, and run them before it launches the next step.
   std::vector<TransferCommand> take_transfer_commands() { return connector_.take_commands(); }
 
@@ -73,10 +75,13 @@ class Scheduler {
   [[nodiscard]] Demand demand() const;
   /// Plans the next step, which the caller must launch. Its chunks of prompts have at most `prompt_budget`
   /// tokens in all. Returns null if nothing can run until a step ends or work arrives.
-  const StepPlan* schedule(int prompt_budget = INT_MAX);
+  const StepPlan* schedule(int prompt_budget = INT_MAX, bool with_drafts = true);
   /// Takes the result of the oldest step in flight, and appends the tokens that it made to `outputs`.
   void update_from_output(std::span<const Sampled> sampled, std::vector<Output>& outputs,
                           PromptPredictions prompts = {});
+
+  /// What the step that ended last has shown.
+  [[nodiscard]] const DraftOutlook& draft_outlook() const { return draft_outlook_; }
 
   [[nodiscard]] int steps_in_flight() const { return static_cast<int>(launched_ - totals_.steps); }
   [[nodiscard]] bool idle() const { return sequences_.size() == 0; }
@@ -110,7 +115,9 @@ class Scheduler {
   void add_chunk(StepPlan& plan, Sequence& sequence, int step_tokens);
   void update_prefilling();
 
-  void keep_tokens(Sequence& sequence, std::span<const Sampled> sampled, std::vector<Output>& outputs);
+  void keep_tokens(const Chunk& chunk, bool checks_drafts, std::span<const Sampled> sampled,
+                   std::vector<Output>& outputs);
+  void take_drafts(Sequence& sequence, std::span<const Sampled> drafts);
   void append_token(Sequence& sequence, const Sampled& sampled, std::vector<Output>& outputs);
   [[nodiscard]] SlotMasks masks_of(const Sequence& sequence, int64_t step) const;
   void ask_for_masks(Sequence& sequence, Output& output);
@@ -137,6 +144,7 @@ class Scheduler {
   std::vector<Sequence*> leaving_;  // The step that is ending may have been the last use of their cache.
   int masks_awaited_ = 0;           // These two are for the masks that the last step asked for.
   Deadline masks_due_{Seconds(0)};
+  DraftOutlook draft_outlook_;
   EngineStats totals_;
 };
 

@@ -16,8 +16,13 @@ KvChunk kv_chunk_of(const Chunk& chunk, int first_wanted) {
       std::max(first_wanted, chunk.new_slot ? 0 : (chunk.length - chunk.token_count) / kPageTokens);
   const int end = std::max(first, last ? ceil_div(chunk.length, kPageTokens) : chunk.length / kPageTokens);
   const auto pages = sequence.kv.pages.begin();
-  return {sequence.transfer_id,         sequence.kv.slot,        first,
-          {pages + first, pages + end}, last ? chunk.length : 0, sequence.cached_prompt_tokens.value_or(0)};
+  return {sequence.transfer_id,
+          sequence.kv.slot,
+          first,
+          {pages + first, pages + end},
+          last ? chunk.length : 0,
+          sequence.cached_prompt_tokens.value_or(0),
+          sequence.kv.transferred_snapshot.row};
 }
 
 /// Most rows need only their chunk, and leave their sequence out of the CPU's cache.
@@ -45,21 +50,22 @@ void add_row(SchedulerOutput& scheduled, const Chunk& chunk) {
 /// Lists the fields once, for a Writer or a Reader.
 void visit_scheduler_output(auto& fields, auto& scheduled) {
   fields(scheduled.rows, scheduled.new_pages, scheduled.score_runs, scheduled.decode_count,
-         scheduled.token_count, scheduled.most_decode_rows, scheduled.dp_metadata.tokens,
-         scheduled.dp_metadata.prefill_mode, scheduled.dp_metadata.spans,
+         scheduled.token_count, scheduled.decode_width, scheduled.most_decode_rows,
+         scheduled.dp_metadata.tokens, scheduled.dp_metadata.prefill_mode, scheduled.dp_metadata.spans,
          scheduled.dp_metadata.micro_batch_tokens);
   fields.each(scheduled.new_sequences,
               [&](auto& one) { fields(one.slot, one.sampling, one.tokens, one.biases, one.decodes); });
   fields.each(scheduled.masks, [&](auto& one) { visit_masks(fields, one); });
   fields.each(scheduled.kv_chunks, [&](auto& one) {
-    fields(one.transfer_id, one.slot, one.first_page, one.pages, one.final_length, one.cached_tokens);
+    fields(one.transfer_id, one.slot, one.first_page, one.pages, one.final_length, one.cached_tokens,
+           one.snapshot_row);
   });
 }
 
 }  // namespace
 
-DpMetadata decode_dp_metadata(std::span<const int> rows, const Capacity& capacity) {
-  const int64_t width = capacity.decode_width();
+DpMetadata decode_dp_metadata(std::span<const int> rows, int decode_width, const Capacity& capacity) {
+  const int64_t width = decode_width;
   const int most = std::ranges::max(rows);
   const bool micro_batched =
       capacity.micro_batch_threshold > 0 && most > 1 && most * width >= capacity.micro_batch_threshold;
@@ -78,11 +84,13 @@ std::vector<SchedulerOutput> make_scheduler_outputs(std::span<const StepPlan* co
   DpMetadata dp_metadata;
   std::vector<int> rows(plans.size());
   bool only_decodes = true;
+  int decode_width = 1;
   for (size_t dp_rank = 0; dp_rank < plans.size(); ++dp_rank) {
     const StepPlan* plan = plans[dp_rank];
     if (plan == nullptr) continue;
     SchedulerOutput& scheduled = scheduler_outputs[dp_rank];
     scheduled.decode_count = plan->decode_count;
+    decode_width = plan->decode_width;
     scheduled.masks = plan->masks;
     scheduled.rows.reserve(plan->chunks.size());
     for (const Chunk& chunk : plan->chunks) add_row(scheduled, chunk);
@@ -93,8 +101,9 @@ std::vector<SchedulerOutput> make_scheduler_outputs(std::span<const StepPlan* co
     only_decodes = only_decodes && plan->decode_count == rows[dp_rank] && plan->logit_count == 0 &&
                    scheduled.score_runs.empty();
   }
-  if (only_decodes) dp_metadata = decode_dp_metadata(rows, capacity);
+  if (only_decodes) dp_metadata = decode_dp_metadata(rows, decode_width, capacity);
   for (SchedulerOutput& scheduled : scheduler_outputs) {
+    scheduled.decode_width = decode_width;
     scheduled.most_decode_rows = only_decodes ? std::ranges::max(rows) : 0;
     scheduled.dp_metadata = dp_metadata;
   }

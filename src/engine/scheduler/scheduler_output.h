@@ -45,12 +45,13 @@ struct SchedulerOutput {
   int32_t decode_count = 0;
   int32_t token_count = 0;
   // These are the same for every DP rank.
+  int32_t decode_width = 1;
   int32_t most_decode_rows = 0;  // The most rows of any DP rank, or 0 unless all only decode and sample.
   DpMetadata dp_metadata;
 };
 
 /// Describes a step in which every DP rank only decodes. `rows` has the number of sequences of each.
-DpMetadata decode_dp_metadata(std::span<const int> rows, const Capacity& capacity);
+DpMetadata decode_dp_metadata(std::span<const int> rows, int decode_width, const Capacity& capacity);
 
 /// Returns one output for each of `plans`, which are by DP rank and may be null.
 std::vector<SchedulerOutput> make_scheduler_outputs(std::span<const StepPlan* const> plans,

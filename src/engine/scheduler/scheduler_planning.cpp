@@ -40,7 +40,7 @@ Demand Scheduler::demand() const {
   return demand;
 }
 
-const StepPlan* Scheduler::schedule(int prompt_budget) {
+const StepPlan* Scheduler::schedule(int prompt_budget, bool with_drafts) {
   if (steps_in_flight() == kStepsInFlight || !grow_running()) return nullptr;
   fail_overdue_transfers();
   waits_for_older_.reset();
@@ -51,6 +51,7 @@ const StepPlan* Scheduler::schedule(int prompt_budget) {
   plan.chunks.clear();
   plan.masks.clear();
   plan.token_count = plan.logit_count = plan.late_mask_rows = 0;
+  plan.decode_width = with_drafts ? capacity_.decode_width() : 1;
   prefilling_.clear();
   for (Sequence* sequence : sequences_.admitted()) {
     if (decodes(*sequence)) {
@@ -242,12 +243,7 @@ bool Scheduler::admit(Sequence& sequence) {
 
 AllocationLimits Scheduler::limits_for(const Sequence& sequence) const {
   AllocationLimits limits;
-  if (sequence.wants_logits()) {
-    limits.max_cached_tokens = sequence.logits_begin;
-  } else if (sequence.guided && !sequence.masks && cache_.needs_snapshots()) {
-    // Its last token must wait for masks, but a snapshot must be read in this step. So one more must run.
-    limits.max_cached_tokens = sequence.known_length() - 2;
-  }
+  if (sequence.wants_logits()) limits.max_cached_tokens = sequence.logits_begin;
   policy_->tighten_limits(limits, sequence, sequences_.admitted_count());
   return limits;
 }
@@ -258,7 +254,8 @@ bool Scheduler::decodes(const Sequence& sequence) const {
 
 void Scheduler::add_chunk(StepPlan& plan, Sequence& sequence, int step_tokens) {
   const int backlog = sequence.backlog();
-  const int drafts = capacity_.drafts > 0 && decodes(sequence) ? capacity_.drafts : 0;
+  const bool decoding = decodes(sequence);
+  const int drafts = decoding ? plan.decode_width - 1 : 0;
   int count = std::min(backlog, step_tokens - plan.token_count);
   const int logits_limit = sequence.logits_begin + capacity_.prompt_logits - plan.logit_count;
   if (sequence.wants_logits() && !sequence.scores_prompt && logits_limit < sequence.logits_end)
@@ -281,10 +278,19 @@ void Scheduler::add_chunk(StepPlan& plan, Sequence& sequence, int step_tokens) {
   const int first_logit = sequence.logits_begin;
   sequence.logits_begin = std::clamp(sequence.scheduled, first_logit, sequence.logits_end);
 
-  Snapshots snapshots{};  // One token takes none, and only a first chunk reads one.
+  Snapshots snapshots{};  // Only a first chunk reads one.
   if (count > 1 || !sequence.on_device)
     snapshots = cache_.plan_snapshots(sequence.kv, sequence.text.view(), sequence.scheduled - count,
                                       sequence.scheduled);
+  if (sequence.sends_kv && count == backlog && sequence.reservation &&
+      sequence.reservation->snapshot.row != 0)
+    cache_.hold_snapshot(sequence.kv, sequence.text.view(), sequence.reservation->snapshot.length,
+                         totals_.steps);
+  if (decoding && samples && cache_.needs_snapshots()) {
+    const int most = sequence.scheduled + sequence.tokens_in_flight * capacity_.drafts;
+    snapshots.to[0] =
+        cache_.plan_decode_snapshot(sequence.kv, sequence.scheduled, most, sequences_.admitted_count());
+  }
   const int pages = ceil_div(sequence.scheduled + capacity_.slack(), kPageTokens);
   plan.chunks.push_back({.sequence = &sequence,
                          .slot = sequence.kv.slot,

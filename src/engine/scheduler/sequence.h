@@ -8,6 +8,7 @@
 #include "base/deadline.h"
 #include "engine/kv_cache/kv_cache_manager.h"
 #include "engine/kv_transfer/prefill_request.h"
+#include "engine/scheduler/draft_policy.h"
 #include "engine/scheduler/sequence_state.h"
 #include "engine/scheduler/slot_masks.h"
 #include "ops/sampling.h"
@@ -87,7 +88,7 @@ class Sequence {
   int miss_penalty = 0;         // What `tokens_behind_masks` became when masks were last late.
 
   // These mean something only while it holds cache. The counts leave out the drafts of steps in flight.
-  bool has_sampled = false;   // Its latest step samples, so the device has its drafts.
+  bool has_sampled = false;   // Its latest step samples, so it can go on decoding.
   bool on_device = false;     // A step has uploaded its tokens.
   int scheduled = 0;          // The tokens that are cached, or will be once the steps in flight end.
   int steps_in_flight = 0;    // The steps in flight that include it.
@@ -95,7 +96,8 @@ class Sequence {
   int void_steps = 0;         // The steps in flight that go on from a token which was drawn without its mask.
   int sent_pages = 0;         // How many of its pages the workers have been told of.
   int64_t sampling_step = 0;  // The latest step that samples under masks.
-  std::vector<std::pair<int32_t, float>> drafts;  // The latest drafts, with their log-probabilities.
+  std::vector<std::pair<int32_t, float>> drafts;  // The latest drafts, if any, with log-probabilities.
+  DraftRecord draft_record;
   KvAllocation kv;
 
   HashedTokens text;  // The prompt, and the output that has reached the host.

@@ -12,13 +12,13 @@ struct Chunk {
   Sequence* sequence;
   int slot;
   int token_count;
-  int length;       // The sequence's length with this chunk, if no draft in flight is accepted.
-  bool samples;     // The chunk reaches the sequence's last token, and a token is drawn.
-  bool new_slot;    // The device does not have the sequence's tokens and biases yet.
-  int known_pages;  // How many of the sequence's pages earlier steps reached.
-  int page_count;   // How many this step may reach.
-  Snapshots snapshots;
-  int first_logit;  // The first position that returns prompt logits.
+  int length;           // The sequence's length with this chunk, if no draft in flight is accepted.
+  bool samples;         // The chunk reaches the sequence's last token, and a token is drawn.
+  bool new_slot;        // The device does not have the sequence's tokens and biases yet.
+  int known_pages;      // How many of the sequence's pages earlier steps reached.
+  int page_count;       // How many this step may reach.
+  Snapshots snapshots;  // A decoding chunk has at most one to write, and only if it passes its length.
+  int first_logit;      // The first position that returns prompt logits.
   int logit_count;
   uint32_t mask_ticket;  // It is 0 unless the chunk samples under masks.
   bool sends_kv;         // A prefiller sends what the chunk computes.
@@ -30,6 +30,7 @@ struct StepPlan {
   std::vector<SlotMasks> masks;  // The masks that had come when the step was planned.
   int late_mask_rows = 0;        // The chunks whose masks had not.
   int decode_count = 0;          // This many leading chunks decode.
+  int decode_width = 1;          // The tokens of each of those.
   int token_count = 0;
   int logit_count = 0;  // The rows of prompt logits, without the positions that are only scored.
 };

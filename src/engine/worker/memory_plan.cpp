@@ -4,6 +4,7 @@
 #include <iomanip>
 
 #include "engine/worker/step_buffers.h"
+#include "engine/worker/step_cost.h"
 
 namespace shunter {
 namespace {
@@ -47,11 +48,20 @@ int64_t choose_cache_bytes(const CacheSettings& cache, bool on_gpu, int64_t spar
 }
 
 /// A snapshot is as large as thousands of tokens' keys and values, so snapshots get at most a quarter of the
-/// cache.
-int64_t choose_snapshots(const CacheSettings& cache, int sequences, int64_t cache_bytes,
-                         int64_t state_bytes) {
-  if (state_bytes == 0 || !cache.prefix_caching) return 0;
-  return std::clamp<int64_t>(cache_bytes / 4 / state_bytes, 2, int64_t{4} * sequences);
+/// cache, and half that on a decoder, whose batch is limited by its pages. Within that, each slot gets four,
+/// and paused conversations get more if the pages can still hold the longest sequence.
+int64_t choose_snapshots(const EngineSettings& settings, const Capacity& capacity, const ModelPlan& model,
+                         int64_t cache_bytes) {
+  constexpr int64_t kMostForPaused = 2048;
+  const int64_t state_bytes = model.state_bytes();
+  if (state_bytes == 0 || !settings.cache.prefix_caching) return 0;
+  const int64_t share = cache_bytes / (settings.kv_transfer.role == EngineRole::kDecode ? 8 : 4);
+  const int64_t longest_bytes =
+      ceil_div(capacity.sequence_length + capacity.slack(), kPageTokens) * model.page_bytes();
+  // Snapshots come on top of a size that the user gave, so they stay few there.
+  const int64_t for_paused =
+      settings.cache.bytes ? 0 : std::min((cache_bytes - longest_bytes) / state_bytes, kMostForPaused);
+  return std::clamp<int64_t>(share / state_bytes, 2, std::max(int64_t{4} * capacity.sequences, for_paused));
 }
 
 /// Between nodes, the all-to-all's prefill mode takes one round for each 512 tokens that a rank could send,
@@ -89,7 +99,10 @@ Capacity plan_memory(const EngineSettings& settings, const ModelPlan& model, con
                     .mask_words = static_cast<int>(ceil_div(model.shape().vocabulary, 32)),
                     .recurrent = model.state_bytes() > 0,
                     .graph_chunk_tokens = graph_chunk_tokens(settings, model),
-                    .has_fixed_exchange_cost = has_fixed_exchange_cost(settings)};
+                    .has_fixed_exchange_cost = has_fixed_exchange_cost(settings),
+                    .has_ngram_drafts = settings.speculation.longest_ngram > 0,
+                    .adapts_width = settings.speculation.adaptive,
+                    .step_cost = estimate_step_cost(settings, model)};
   const auto length_within = [&](int64_t pages) {
     return static_cast<int>(std::clamp<int64_t>(pages * kPageTokens - capacity.slack(), 0, wanted_length));
   };
@@ -97,14 +110,16 @@ Capacity plan_memory(const EngineSettings& settings, const ModelPlan& model, con
   // Working memory grows with the longest sequence, so it is measured for the longest that could ever fit.
   capacity.sequence_length = length_within(allowance.bytes / page_bytes);
   const ScratchBytes scratch = model.scratch_bytes(capacity.step_tokens, capacity.sequences);
+  // Steps with and without drafts have graphs of their own.
+  const int64_t headroom =
+      std::max(kGpuHeadroom / budget.sharers, kLeastGpuHeadroom) * (capacity.adapts_width ? 3 : 2) / 2;
   const int64_t working_bytes = scratch.first + scratch.second +
                                 transfer_bytes(capacity, model.load_shape(), 1) + budget.peer_bytes +
-                                (on_gpu ? std::max(kGpuHeadroom / budget.sharers, kLeastGpuHeadroom) : 0);
+                                (on_gpu ? headroom : 0);
   const int64_t cache_bytes = choose_cache_bytes(
       cache, on_gpu,
       allowance.bytes - model.weight_bytes() - working_bytes - capacity.sequences * model.state_bytes());
-  capacity.snapshots =
-      static_cast<int>(choose_snapshots(cache, capacity.sequences, cache_bytes, model.state_bytes()));
+  capacity.snapshots = static_cast<int>(choose_snapshots(settings, capacity, model, cache_bytes));
   const int64_t state_bytes = (capacity.sequences + capacity.snapshots) * model.state_bytes();
   const int64_t fixed_bytes = model.weight_bytes() + working_bytes + state_bytes;
 

@@ -14,9 +14,9 @@ namespace {
 /// How often a rank reports its load while steps follow closely. The last step before a pause always does.
 constexpr Seconds kLoadReportInterval{0.25};
 
-/// Looking for masks takes about 9 us, which shows only in the shortest steps. So the graphs for this many of
-/// the smallest batches have a twin for steps in which no row is guided.
-constexpr size_t kUnguidedGraphs = 4;
+/// Looking for masks takes about 9 us, which shows only in the shortest steps. So the graphs that decode up
+/// to this many sequences have a twin for steps in which no row is guided.
+constexpr int kMostUnguidedRows = 4;
 
 void upload_row(Ops& ops, const auto& records, const Tensor& host, const Tensor& device) {
   if (records.empty()) return;
@@ -30,7 +30,11 @@ void upload_row(Ops& ops, const auto& records, const Tensor& host, const Tensor&
 ModelRunner::ModelRunner(std::unique_ptr<Rank> rank, const Shape& load_shape, const DeviceSettings& device,
                          const SpeculationSettings& speculation)
     : rank_(std::move(rank)),
-      synthetic_rate_(static_cast<float>(speculation.synthetic_acceptance_rate.value_or(-1))),
+      drafting_{.drafts = speculation.drafts,
+                .shortest_ngram = speculation.shortest_ngram,
+                .longest_ngram = speculation.longest_ngram,
+                .synthetic_rate = static_cast<float>(speculation.synthetic_acceptance_rate.value_or(-1))},
+      state_saver_(*rank_),
       device_memory_(rank_->device().allocate(transfer_bytes(rank_->capacity(), load_shape, 1))),
       host_memory_(
           rank_->device().allocate_host(transfer_bytes(rank_->capacity(), load_shape, kStepsInFlight))),
@@ -65,7 +69,8 @@ ModelRunner::ModelRunner(std::unique_ptr<Rank> rank, const Shape& load_shape, co
           [this, shape, fetches_masks] { compute(batch_of(shape), shape.dp_metadata, fetches_masks); });
     };
     graphs_.push_back(capture(true));
-    if (unguided_graphs_.size() < kUnguidedGraphs) unguided_graphs_.push_back(capture(false));
+    const bool has_twin = shape.decode_rows <= kMostUnguidedRows && shape.prefill_rows == 0;
+    unguided_graphs_.push_back(has_twin ? capture(false) : nullptr);
   }
 }
 
@@ -79,11 +84,12 @@ void ModelRunner::warm_up(const Deadline& deadline) {
     in_flight_[0].done->wait(deadline);
     rank_->check_peers();
   };
-  run(decoding_batch(1),
-      [&] { compute(decoding_batch(1), {.tokens = 1, .spans = 1}, /*fetches_masks=*/true); });
-  for (size_t index = 0; index < graphs_.size(); ++index) run(batch_of(graph_shapes_[index]), graphs_[index]);
-  for (size_t index = 0; index < unguided_graphs_.size(); ++index)
-    run(batch_of(graph_shapes_[index]), unguided_graphs_[index]);
+  const Batch one = decoding_batch(1, rank_->capacity().decode_width());
+  run(one, [&] { compute(one, {.tokens = 1, .spans = 1}, /*fetches_masks=*/true); });
+  for (size_t index = 0; index < graphs_.size(); ++index) {
+    run(batch_of(graph_shapes_[index]), graphs_[index]);
+    if (unguided_graphs_[index]) run(batch_of(graph_shapes_[index]), unguided_graphs_[index]);
+  }
   if (rank_->wait_counter() != nullptr) rank_->stream().zero(rank_->wait_counter(), sizeof(int64_t));
 }
 
@@ -95,7 +101,7 @@ void ModelRunner::launch(const SchedulerOutput& scheduled) {
   const TraceRange range("run_model");
   const bool guided = !in_flight.guided_rows.empty();
   if (graph) {
-    (guided || *graph >= unguided_graphs_.size() ? graphs_ : unguided_graphs_)[*graph]();
+    (guided || !unguided_graphs_[*graph] ? graphs_ : unguided_graphs_)[*graph]();
   } else {
     KvConnector* connector = rank_->connector();
     const int rows = in_flight.batch.span_count();
@@ -106,9 +112,11 @@ void ModelRunner::launch(const SchedulerOutput& scheduled) {
             prompt_rows(scheduled, in_flight));
   }
 
+  state_saver_.queue(scheduled, drafting_.drafts > 0 ? device_slots_.speculation_states : Tensor());
+
   const StepOutputs& outputs = device_staging_.outputs();
   rank_->ops().copy_words({in_flight.staging.outputs().load.touched.data(), outputs.load.touched.data(),
-                           outputs.bytes_with(Sampler::rows_for(in_flight.batch))});
+                           outputs.bytes_with(drafting_.sampled_rows(in_flight.batch))});
   if (rank_->wait_counter() != nullptr)
     rank_->ops().copy_words({in_flight.staging.waited_ns().data(), rank_->wait_counter(), sizeof(int64_t)});
   in_flight.done->record();
@@ -171,11 +179,12 @@ std::vector<Sampled> ModelRunner::samples_by_chunk(const InFlightStep& in_flight
   for (int chunk = 0; chunk < chunks; ++chunk) {
     const int row =
         chunk < in_flight.decode_rows ? chunk : batch.decode_count + chunk - in_flight.decode_rows;
-    for (int place = 0; place < batch.decode_width; ++place)
+    for (int place = 0; place <= drafting_.drafts; ++place)
       samples.push_back(place < scored.count_of(row) ? checked[scored.first_of(row) + place]
                                                      : Sampled{.token = -1});
-    for (int draft = 0; draft < batch.decode_width - 1; ++draft)
-      samples.push_back(drafted[draft * batch.span_count() + row]);
+    for (int draft = 0; draft < drafting_.drafts; ++draft)
+      samples.push_back(draft < drafting_.made_in(batch) ? drafted[draft * batch.span_count() + row]
+                                                         : Sampled{.token = -1});
   }
   return samples;
 }
@@ -194,8 +203,8 @@ void ModelRunner::upload_new_sequence(const NewSequence& sequence) {
   slots_[slot].pages.clear();
   upload_row(rank_->ops(), sequence.tokens, host_slots_.history[slot], device_slots_.history[slot]);
   upload_row(rank_->ops(), sequence.biases, host_slots_.biases[slot], device_slots_.biases[slot]);
-  // A decoder's sequence starts with a decoding span, as does one whose masks were late. Its first drafts
-  // repeat its last token, so that nothing of the slot's last request goes through the model with it.
+  // A decoder's sequence starts with a decoding span, as does one whose masks were late. It has no drafts,
+  // and its last token fills their places, so that nothing of the slot's last request goes through the model.
   if (const int drafts = rank_->capacity().drafts; sequence.decodes && drafts > 0) {
     const auto length = static_cast<int32_t>(sequence.tokens.size());
     upload_row(rank_->ops(), std::vector(drafts, sequence.tokens.back()),
@@ -237,6 +246,7 @@ void ModelRunner::upload_inputs(const SchedulerOutput& scheduled, const Batch& b
                   .length = given.length,
                   .first_page = page,
                   .snapshots = given.snapshots};
+    if (row < batch.decode_count) spans[row].snapshots.to[0] = {};  // The StateSaver writes that one.
     settings[row] = slot.sampling;
     settings[row].wanted = given.samples;
     settings[row].mask_ticket = given.mask_ticket;
@@ -256,24 +266,26 @@ void ModelRunner::upload_inputs(const SchedulerOutput& scheduled, const Batch& b
       {device_staging_.inputs(rows).spans.data(), inputs.spans.data(), inputs.bytes_with(page)});
 }
 
-Batch ModelRunner::batch_of(int rows, int decode_count, int token_count) const {
+Batch ModelRunner::batch_of(int rows, int decode_count, int token_count, int decode_width) const {
   const StepInputs inputs = device_staging_.inputs(rows);
-  return {inputs.spans, inputs.pages, decode_count, token_count, rank_->capacity().decode_width()};
+  return {inputs.spans, inputs.pages, decode_count, token_count, decode_width};
 }
 
 Batch ModelRunner::batch_of(const GraphShape& shape) const {
-  return batch_of(shape.decode_rows + shape.prefill_rows, shape.decode_rows, shape.tokens);
+  return batch_of(shape.decode_rows + shape.prefill_rows, shape.decode_rows, shape.tokens,
+                  shape.decode_width);
 }
 
-Batch ModelRunner::decoding_batch(int rows) const {
-  return batch_of(rows, rows, rows * rank_->capacity().decode_width());
+Batch ModelRunner::decoding_batch(int rows, int decode_width) const {
+  return batch_of(rows, rows, rows * decode_width, decode_width);
 }
 
 Batch ModelRunner::eager_batch(const SchedulerOutput& scheduled) const {
   // Even a DP rank with nothing to run serves the others' tokens, in each micro-batch.
   const int least = scheduled.dp_metadata.micro_batch_tokens > 0 ? 2 : 1;
   const auto rows = static_cast<int>(scheduled.rows.size());
-  return rows < least ? decoding_batch(least) : batch_of(rows, scheduled.decode_count, scheduled.token_count);
+  return rows < least ? decoding_batch(least, scheduled.decode_width)
+                      : batch_of(rows, scheduled.decode_count, scheduled.token_count, scheduled.decode_width);
 }
 
 void ModelRunner::compute(const Batch& batch, const DpMetadata& dp_metadata, bool fetches_masks,
@@ -287,7 +299,7 @@ void ModelRunner::compute(const Batch& batch, const DpMetadata& dp_metadata, boo
                      .masks = fetches_masks ? device_slots_.masks : Tensor(),
                      .history = device_slots_.history,
                      .speculation_states = device_slots_.speculation_states,
-                     .synthetic_rate = synthetic_rate_,
+                     .drafting = drafting_,
                      .out = outputs.sampled,
                      .prompt = prompt},
                     on_cached);

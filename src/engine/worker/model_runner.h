@@ -8,6 +8,7 @@
 #include "engine/worker/host_masks.h"
 #include "engine/worker/rank.h"
 #include "engine/worker/runner_output.h"
+#include "engine/worker/state_saver.h"
 #include "engine/worker/step_buffers.h"
 
 namespace shunter {
@@ -73,13 +74,14 @@ class ModelRunner {
   [[nodiscard]] std::vector<Sampled> samples_by_chunk(const InFlightStep& in_flight) const;
   void compute(const Batch& batch, const DpMetadata& dp_metadata, bool fetches_masks,
                const std::function<void(int64_t)>& on_cached = {}, const PromptRows& prompt = {}) const;
-  [[nodiscard]] Batch batch_of(int rows, int decode_count, int token_count) const;
+  [[nodiscard]] Batch batch_of(int rows, int decode_count, int token_count, int decode_width) const;
   [[nodiscard]] Batch batch_of(const GraphShape& shape) const;
-  [[nodiscard]] Batch decoding_batch(int rows) const;
+  [[nodiscard]] Batch decoding_batch(int rows, int decode_width) const;
   [[nodiscard]] Batch eager_batch(const SchedulerOutput& scheduled) const;
 
   std::unique_ptr<Rank> rank_;
-  float synthetic_rate_;  // It is negative unless drafts are accepted at random.
+  Drafting drafting_;
+  StateSaver state_saver_;
   Memory device_memory_;
   Memory host_memory_;
   Arena device_arena_;
@@ -92,7 +94,7 @@ class ModelRunner {
   std::vector<InFlightStep> in_flight_;
   std::vector<GraphShape> graph_shapes_;
   std::vector<std::function<void()>> graphs_;           // One for each shape.
-  std::vector<std::function<void()>> unguided_graphs_;  // The first few again, without `FetchMasks`.
+  std::vector<std::function<void()>> unguided_graphs_;  // The same without `FetchMasks`, or null.
   int64_t launched_ = 0;
   int64_t collected_ = 0;
   Deadline next_load_report_{Seconds(0)};

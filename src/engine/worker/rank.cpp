@@ -116,7 +116,7 @@ void Rank::open_connector(const EngineSettings& settings, const ModelPlan& plan,
       .model_settings = {text("dtype ", settings.model.dtype_name()),
                          text("kv_cache_dtype ", settings.model.kv_cache_dtype_name()),
                          text("quantization ", settings.model.quantization_name()),
-                         capacity_.drafts > 0 ? "speculation on" : "speculation off",
+                         capacity_.has_mtp() ? "speculation on" : "speculation off",
                          text("a config.json with checksum ", std::hex, plan.files()->config_checksum()),
                          text("weights with checksum ", std::hex, weights_checksum_)},
       .listener = std::move(listener)};
@@ -227,6 +227,8 @@ void Rank::queue_step(const Batch& batch, const DpMetadata& dp_metadata, const E
                      .on_cached = on_cached},
                     sampler);
 }
+
+std::vector<CachePart> Rank::cache_parts() const { return model_->decoder.cache_parts(); }
 
 void Rank::check_peers() const {
   if (collectives_) collectives_->check();

@@ -31,6 +31,7 @@ class Rank {
   [[nodiscard]] Ops& ops() const { return *ops_; }
   [[nodiscard]] const Shard& shard() const { return shard_; }
   [[nodiscard]] const Capacity& capacity() const { return capacity_; }
+  [[nodiscard]] std::vector<CachePart> cache_parts() const;
   [[nodiscard]] const EngineInfo& info() const { return info_; }
 
   /// Queues the model and the sampler on the stream. `on_cached` follows each layer's cache write.

@@ -108,6 +108,8 @@ Decoder::Pass Decoder::embed(Step& step, const Tensor& history, int ahead) const
   step.token_ids = step.scratch->take(DType::kI32, {step.tokens()});
   const Tensor last_tokens = step.scratch->take(DType::kI32, {step.batch.scored_count()});
   step.positions = step.scratch->take(DType::kI32, {step.tokens()});
+  step.routed_positions =
+      step.batch.decode_width > 1 ? step.scratch->take(DType::kI32, {step.tokens()}) : Tensor();
   step.cache_rows = step.scratch->take(DType::kI32, {step.tokens()});
   step.ops.locate_tokens({.batch = step.batch,
                           .history = history,
@@ -115,7 +117,8 @@ Decoder::Pass Decoder::embed(Step& step, const Tensor& history, int ahead) const
                           .positions = step.positions,
                           .cache_rows = step.cache_rows,
                           .last_tokens = last_tokens,
-                          .ahead = ahead});
+                          .ahead = ahead,
+                          .routed_positions = step.routed_positions});
 
   const Tensor embeddings = step.buffer(step.tokens(), config_.hidden);
   step.ops.gather_rows({.table = embed_tokens_.values,

@@ -18,8 +18,8 @@ Step micro_batch(Step step, int half) {
   batch.token_count = batch.decode_count * batch.decode_width;
   for (Tensor* rows : {&step.token_ids, &step.positions, &step.cache_rows, &step.rotary})
     *rows = rows->slice(0, batch.skipped_tokens, batch.token_count);
-  for (Tensor* lists : {&step.chosen_rows, &step.chosen_counts}) {
-    if (*lists) *lists = lists->slice(0, batch.skipped_tokens, batch.token_count);
+  for (Tensor* rows : {&step.routed_positions, &step.chosen_rows, &step.chosen_counts}) {
+    if (*rows) *rows = rows->slice(0, batch.skipped_tokens, batch.token_count);
   }
   step.dp_metadata = {.tokens = step.dp_metadata.micro_batch_tokens, .micro_batch = half};
   if (half == 1) step.scratch = step.second_scratch;

@@ -58,12 +58,16 @@ void locate_tokens(const LocateTokens& op) {
       op.token_ids.data<int32_t>()[span.first_token + i] = token_id;
       op.positions.data<int32_t>()[span.first_token + i] = position;
       op.cache_rows.data<int32_t>()[span.first_token + i] = cache_row;
+      if (op.routed_positions)
+        op.routed_positions.data<int32_t>()[span.first_token + i] =
+            i < span.token_count - span.unused_drafts ? position : -1;
     }
   }
   const Span& last = op.batch.spans.data<Span>()[op.batch.span_count() - 1];
   for (int token = last.first_token + last.token_count; token < op.batch.token_count; ++token) {
     op.token_ids.data<int32_t>()[token] = 0;
     op.positions.data<int32_t>()[token] = op.cache_rows.data<int32_t>()[token] = -1;
+    if (op.routed_positions) op.routed_positions.data<int32_t>()[token] = -1;
   }
 }
 

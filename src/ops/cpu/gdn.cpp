@@ -87,11 +87,14 @@ class Recurrence {
         std::copy_n(matrix_, elements(), draft_matrix_);
         matrix_ = draft_matrix_;
       }
-      absorb(position,
-             position < place_.certain_length ? update_ : pending(position - place_.certain_length));
+      absorb(position, position < place_.certain_length
+                           ? update_
+                           : pending(span.slot, position - place_.certain_length));
       write_output(place_.token(position));
       for (const SnapshotTarget& to : span.snapshots.to) {
-        if (to.row != 0 && position + 1 == to.length) std::copy_n(matrix_, elements(), matrix_in(to.row));
+        if (to.row == 0 || position + 1 != to.length) continue;
+        std::copy_n(matrix_, elements(), matrix_in(to.row));
+        folded_in(to.row) = to.length;
       }
     }
   }
@@ -99,26 +102,25 @@ class Recurrence {
  private:
   [[nodiscard]] int64_t elements() const { return value_dim_ * key_dim_; }
   [[nodiscard]] float* matrix_in(int row) const { return op_.state.recurrent[row][head_].data<float>(); }
-  [[nodiscard]] Tensor pending_record() const { return op_.state.pending[place_.span.slot][head_]; }
-  [[nodiscard]] int32_t& pending_count() const { return *pending_record().data<int32_t>(); }
-  [[nodiscard]] float* pending(int index) const {
-    return pending_record().data<float>() + GdnState::kCountWords +
+  [[nodiscard]] int32_t& folded_in(int row) const { return *op_.state.pending[row][head_].data<int32_t>(); }
+  [[nodiscard]] float* pending(int row, int index) const {
+    return op_.state.pending[row][head_].data<float>() + GdnState::kHeaderWords +
            index * GdnState::update_floats(key_dim_, value_dim_);
   }
 
   void resume() {
+    const int source = place_.source_row;
     if (place_.start == 0) {
       std::fill_n(matrix_, elements(), 0.0F);
-    } else if (place_.source_row != place_.span.slot) {
-      std::copy_n(matrix_in(place_.source_row), elements(), matrix_);
     } else {
-      for (int index = 0; index < pending_count() + place_.span.accepted; ++index) {
-        float* const key = pending(index);
+      if (source != place_.span.slot) std::copy_n(matrix_in(source), elements(), matrix_);
+      for (int index = 0; index < place_.start - folded_in(source); ++index) {
+        float* const key = pending(source, index);
         decay(key[key_dim_ + value_dim_]);
         add_outer_product(key + key_dim_, key);
       }
     }
-    pending_count() = 0;
+    folded_in(place_.span.slot) = place_.certain_length;
   }
 
   /// Leaves the token's key, delta and decay in `update`.

@@ -5,6 +5,7 @@
 #include <tuple>
 #include <utility>
 
+#include "ops/save_states.h"
 #include "support/backend.h"
 #include "support/gdn_reference.h"
 
@@ -88,6 +89,16 @@ class GdnTrial {
     for (int row = 0; row < std::ssize(rows_); ++row) verify_row(row, matrices, rings);
   }
 
+  /// Copies a slot to a snapshot, as the engine does in decode.
+  void save(int slot, int row) {
+    std::vector<StateRows> tensors;
+    for (const Tensor& tensor : {op_.state.recurrent, op_.state.conv, op_.state.pending})
+      tensors.push_back({tensor.data<std::byte>(), tensor[0].bytes()});
+    const std::array copies{StateCopy{slot, {row, rows_[slot].length}}};
+    test_.ops().save_states({test_.upload(tensors), copies});
+    rows_[row] = rows_[slot];
+  }
+
   /// How many outputs had been seen before, from the same text at the same position.
   [[nodiscard]] int repeats() const { return repeats_; }
   /// The most updates that any head has had pending, without its drafts.
@@ -99,12 +110,10 @@ class GdnTrial {
   struct Row {
     int text = -1;  // Negative until something writes the row.
     int length = 0;
-    int accepted = 0;
     bool chunked = false;       // Whether prefill has had a part in it.
     GdnReferenceState certain;  // The state without the drafts.
     int certain_length = 0;
     GdnReferenceState current;  // The state with the accepted drafts.
-    bool is_snapshot = false;
   };
   using Place = std::pair<int, int>;  // A text and a position.
   static constexpr Place kNoise{-1, -1};
@@ -143,12 +152,10 @@ class GdnTrial {
     Row& row = rows_[move.slot];
     if (move.new_text >= 0) row = {.text = move.new_text, .current = reference_.blank()};
     if (move.snapshots.from_row != 0) row = rows_[move.snapshots.from_row];
-    row.is_snapshot = false;
     for (int i = 0; i < token_count; ++i)
       add_token(i < right_tokens ? Place{row.text, row.length + i} : kNoise);
     span.slot = move.slot;
     span.length = row.length + token_count;
-    span.accepted = std::exchange(row.accepted, move.right_drafts);
     span.snapshots = move.snapshots;
     spans_.push_back(span);
   }
@@ -194,20 +201,21 @@ class GdnTrial {
     return 0x1p-4 * std::abs(wanted) + 0x1p-10 * out_scales_[index / kScaleBlock];
   }
 
-  /// Every row's matrices, with the updates that its counts cover.
+  /// Every row's matrices, with the pending updates of the tokens that are not drafts.
   std::vector<float> current_matrices() {
     std::vector<float> matrices = test_.floats(op_.state.recurrent);
     const auto records = test_.download<float>(op_.state.pending);
     const auto [key_heads, value_heads, key_dim, value_dim] = heads_;
     for (int64_t head = 0; head < std::ssize(rows_) * value_heads; ++head) {
-      if (const Row& row = rows_[head / value_heads]; row.text < 0 || row.is_snapshot) continue;
+      const Row& row = rows_[head / value_heads];
+      if (row.text < 0 || row.text == spoilt_text_) continue;
       const float* const record = &records[head * GdnState::pending_words(key_dim, value_dim)];
-      const auto count = std::bit_cast<int32_t>(*record);
+      const int count = row.certain_length - std::bit_cast<int32_t>(*record);
       check("pending counts").that(head, 0, count, count >= 0 && count <= GdnState::kMaxPending);
       most_pending_ = std::max(most_pending_, count);
       for (int index = 0; index < std::min(count, GdnState::kMaxPending); ++index) {
         const float* const key =
-            record + GdnState::kCountWords + index * GdnState::update_floats(key_dim, value_dim);
+            record + GdnState::kHeaderWords + index * GdnState::update_floats(key_dim, value_dim);
         const float* const delta = key + key_dim;
         for (int64_t i = 0; i < value_dim; ++i) {
           float* const row = &matrices[(head * value_dim + i) * key_dim];
@@ -255,8 +263,10 @@ class GdnTrial {
       ++row.length;
       if (i + 1 >= certain_count) row.current = memory;
       if (i + 1 == certain_count) std::tie(row.certain, row.certain_length) = std::tie(memory, row.length);
-      if (span.snapshots.to[0].row != 0 && row.length == span.snapshots.to[0].length)
-        rows_[span.snapshots.to[0].row] = {row.text, row.length, 0, true, memory, row.length, memory, true};
+      for (const SnapshotTarget& to : span.snapshots.to) {
+        if (to.row != 0 && row.length == to.length)
+          rows_[to.row] = {row.text, row.length, true, memory, row.length, memory};
+      }
     }
   }
 
@@ -413,6 +423,28 @@ TEST_P(OpTest, GdnSnapshots) {
   }
 }
 
+TEST_P(OpTest, GdnLeavesSeveralSnapshotsInOneSpan) {
+  run_layer(*this, {heads(1, 2), 8}, [](GdnTrial& trial) {
+    trial.step({}, {begin(0, 63)});
+    trial.step({}, {{0, 200, 0, {0, {{4, 192}, {5, 64}, {6, 256}, {7, 128}}}}});
+    trial.step({{0, 1, 0, {4}}, {1, 1, 0, {5}}}, {{2, 2, 0, {6}}, {3, 2, 0, {7}}});
+  });
+}
+
+// The copy also has the updates and the inputs of the later drafts, which were wrong.
+TEST_P(OpTest, GdnResumesFromACopyOfADecodingSlot) {
+  for (const int width : {1, 4, 8}) {
+    run_layer(*this, {heads(1, 2), 4, width}, [&](GdnTrial& trial) {
+      trial.step({}, {begin(0, 20)});
+      for (int step = 0; step < 8; ++step) {
+        trial.step({{.slot = 0, .right_drafts = step % width}}, {}, width);
+        trial.save(0, 3);
+        trial.step({{1, 1, 0, {3}}}, {{2, 2, 0, {3}}}, step % 2 == 0 ? 1 : width);
+      }
+    });
+  }
+}
+
 TEST_P(OpTest, GdnManySpans) {
   constexpr int kCount = 70;
   run_layer(*this, {heads(1, 1), 2 * kCount}, [&](GdnTrial& trial) {
@@ -493,7 +525,7 @@ TEST_P(OpTest, GdnUnderARandomSchedule) {
           GdnSpan span{slot};
           if (move == 1 || accepted[slot] < 0) span.new_text = 1 + step * snapshot + slot;
           if (move == 2) span = {.slot = slot, .snapshots = {snapshot}};
-          if (move == 3 && accepted[slot] <= 0) {
+          if (move == 3) {
             span.token_count = random().between(1, 5);
             prefills.push_back(span);
           } else {

@@ -1,5 +1,8 @@
 #include <algorithm>
+#include <numeric>
 
+#include "ops/ngram_drafts.h"
+#include "ops/save_states.h"
 #include "ops/speculation.h"
 #include "support/backend.h"
 
@@ -186,9 +189,136 @@ TEST_P(OpTest, AcceptDraftsAndResume) {
 
     ops().resume_spans({op.batch, op.speculation_states});
     std::vector<std::pair<int32_t, int32_t>> resumed;
-    for (const Span& span : download<Span>(op.batch.spans)) resumed.emplace_back(span.length, span.accepted);
-    EXPECT_EQ(resumed, (decltype(resumed){{21, 0}, {32, 1}, {43, 2}, {0, 0}, {9, 0}, {4, 0}}));
+    for (const Span& span : download<Span>(op.batch.spans))
+      resumed.emplace_back(span.length, span.unused_drafts);
+    EXPECT_EQ(resumed, (decltype(resumed){{21, 0}, {32, 0}, {43, 0}, {0, 0}, {9, 0}, {4, 0}}));
   });
+}
+
+TEST_P(OpTest, UnusedDraftsAreNeverAcceptedAndReachNoExpert) {
+  run_case("one sequence without drafts, and one with", [&] {
+    MixedStep step(*this);
+    std::vector<SpeculationState> states(6, {.length = 28, .drafts = kDrafts});
+    states[step.made.spans[0].slot] = {.length = 18};
+    const Tensor speculation_states = upload(states);
+    ops().resume_spans({step.made.batch, speculation_states});
+    const auto ints = [&](int64_t count) { return poisoned(DType::kI32, {count}); };
+    const LocateTokens locate{step.made.batch, step.history, ints(21), ints(21),
+                              ints(21),        ints(14),     0,        ints(21)};
+    ops().locate_tokens(locate);
+    EXPECT_EQ(download(locate.positions.first(6)), (std::vector{17, 18, 19, 27, 28, 29}));
+    EXPECT_EQ(download(locate.routed_positions.first(6)), (std::vector{17, -1, -1, 27, 28, 29}));
+
+    std::vector<Sampled> sampled;
+    for (const int32_t token : {18, 19, 99, 28, 29, 98, 0, 0, 0, 0, 0, 0, 0, 0})
+      sampled.push_back({.token = token});
+    ops().accept_drafts({.batch = step.made.batch,
+                         .settings = upload(step.settings),
+                         .most_drafts = kDrafts,
+                         .sampled = upload(sampled),
+                         .history = step.history,
+                         .speculation_states = speculation_states,
+                         .last_tokens = ints(6),
+                         .draft_spans = ints(kWords<Span>).reshape({1, kWords<Span>}).first(0)});
+    states = download<SpeculationState>(speculation_states);
+    EXPECT_EQ(states[step.made.spans[0].slot].length, 19);
+    EXPECT_EQ(states[step.made.spans[1].slot].length, 31);
+    EXPECT_EQ(states[step.made.spans[1].slot].drafts, 0);
+    EXPECT_EQ(download(step.history[step.made.spans[1].slot].slice(0, 29, 5)),
+              (std::vector{29, 98, 98, 98, 33}));
+  });
+}
+
+/// Tries each n-gram from the longest, and each place from the latest.
+std::vector<int32_t> look_up(std::vector<int32_t> text, int shortest, int longest, int drafts) {
+  const auto length = static_cast<int>(text.size());
+  for (int size = std::min(longest, length - 1); size >= shortest; --size) {
+    for (int end = length - 1; end >= size; --end) {
+      if (!std::equal(text.end() - size, text.end(), text.begin() + end - size)) continue;
+      for (int draft = 0; draft < drafts; ++draft) text.push_back(text[end + draft]);
+      return {text.begin() + length, text.end()};
+    }
+  }
+  return {};
+}
+
+TEST_P(OpTest, NgramDraftsFollowTheLongestAndLatestMatch) {
+  const std::vector<int32_t> lengths{1, 2, 3, 5, 64, 1025, 777, 16385, 100'003};
+  const auto count = static_cast<int>(lengths.size());
+  const int64_t stride = lengths.back() + kMaxDrafts;
+  for (const auto [tokens, shortest, longest, drafts] :
+       {std::array{1, 1, 64, 7}, {2, 1, 1, 1}, {3, 2, 16, 4}, {12, 3, 5, 4}, {150'000, 2, 3, 3}}) {
+    run_case(text(tokens, " tokens, ", shortest, " to ", longest), [&] {
+      std::vector<int32_t> texts(count * stride);
+      for (int32_t& token : texts) token = random().between(0, tokens - 1);
+      std::vector<Span> spans;
+      std::vector<SamplingRow> settings(count);
+      std::vector<SpeculationState> states(count);
+      for (int index = 0; index < count; ++index) {
+        spans.push_back({.slot = count - 1 - index});
+        states[spans.back().slot].length = lengths[index];
+      }
+      std::copy_n(&texts[0], 3, &texts[lengths.back() - 3]);  // The longest text ends as it starts.
+      settings[6].wanted = 0;
+      const NgramDrafts op{.spans = upload(spans),
+                           .settings = upload(settings),
+                           .shortest = shortest,
+                           .longest = longest,
+                           .history = upload(texts).reshape({count, stride}),
+                           .speculation_states = upload(states),
+                           .out = poisoned(DType::kI32, {int64_t{drafts} * count, kWords<Sampled>})};
+      ops().ngram_drafts(op);
+
+      const auto out = download<Sampled>(op.out);
+      states = download<SpeculationState>(op.speculation_states);
+      for (int index = 0; index < count; ++index) {
+        const auto own = texts.begin() + spans[index].slot * stride;
+        std::vector<int32_t> expected;
+        if (settings[index].wanted != 0)
+          expected = look_up({own, own + lengths[index]}, shortest, longest, drafts);
+        std::ranges::copy(expected, own + lengths[index]);
+        EXPECT_EQ(states[spans[index].slot].drafts, std::ssize(expected));
+        expected.resize(drafts, -1);
+        for (int draft = 0; draft < drafts; ++draft)
+          check("draft").equal(index, draft, out[draft * count + index].token, expected[draft]);
+      }
+      EXPECT_TRUE(download(op.history) == texts);
+    });
+  }
+}
+
+TEST_P(OpTest, SaveStatesCopiesOnlyTheSlotsThatPassedTheirLength) {
+  constexpr int kSlots = 37;
+  for (const bool has_drafts : {false, true}) {
+    run_case(has_drafts ? "with drafts" : "without", [&] {
+      std::vector<StateCopy> copies;
+      std::vector<SpeculationState> states;
+      for (int slot = 0; slot < kSlots; ++slot) {
+        copies.push_back({slot, {2 * kSlots - 1 - slot, 64}});
+        states.push_back({.length = 63 + slot % 6, .accepted = slot / 6 % 3});
+      }
+      std::vector<std::vector<int32_t>> values;
+      std::vector<Tensor> tensors;
+      std::vector<StateRows> table;
+      for (const int64_t words : {4, 1028, on_cpu() ? 5001 : 140'004}) {
+        values.emplace_back(2 * words * kSlots);
+        std::iota(values.back().begin(), values.back().end(), 0);
+        table.push_back({tensors.emplace_back(upload(values.back())).data<std::byte>(), 4 * words});
+      }
+      ops().save_states({upload(table), copies, has_drafts ? upload(states) : Tensor()});
+
+      for (size_t index = 0; index < values.size(); ++index) {
+        const int64_t words = table[index].row_bytes / 4;
+        for (const auto& [slot, to] : copies) {
+          const int after = states[slot].length - 1;
+          const int before = after - 1 - states[slot].accepted;
+          if (!has_drafts || (before < 64 && after >= 64))
+            std::copy_n(&values[index][slot * words], words, &values[index][to.row * words]);
+        }
+        EXPECT_TRUE(download(tensors[index]) == values[index]);
+      }
+    });
+  }
 }
 
 TEST_P(OpTest, FetchMasksTakesOnlyThoseThatHaveTheirRowsTicket) {

@@ -62,6 +62,14 @@ def server(request, plain, split):
     return plain if request.param == "one server" else split.router
 
 
+def test_a_schema_holds_with_ngram_drafts_on_the_decoder_alone(model, plain):
+    drafts = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_min": 1, "prompt_lookup_max": 4}
+    body = REQUEST | following(TRIP) | {"n": 4, "max_tokens": 900}
+    with deploy(model, FLOAT32, [*FLOAT32, "--speculative-config", json.dumps(drafts)]) as split:
+        assert split.router.post(CHAT, body)["choices"] == plain.post(CHAT, body)["choices"]
+        assert split.decoder.metric("spec_decode_num_accepted_tokens_total") > 0
+
+
 def test_a_schema_holds_with_reasoning_and_drafts(plain, split):
     thinking = {"chat_template_kwargs": {"think": True}, "logit_bias": {THINK_END: 3}}
     body = REQUEST | following(TRIP) | thinking | {"n": 6, "max_tokens": 900}

@@ -33,6 +33,7 @@ from shunter.checkpoint.locate import locate
 from shunter.generation.launch import Launch, find_launch
 from shunter.generation.model import Model
 from shunter.generation.options import EngineOptions
+from shunter.generation.speculation import DEFAULT_NGRAMS
 from shunter.model_info.configs import first_layers, read_config
 from shunter.model_info.formats import Format
 from shunter.model_info.presets import PRESETS
@@ -152,6 +153,7 @@ def engine(
     synthetic_acceptance_rate: Annotated[
         float | None, typer.Option(min=0, max=1, help="Accept each draft with this probability.")
     ] = None,
+    ngram: Annotated[bool, typer.Option("--ngram", help="Draft n-grams, and not with an MTP layer.")] = False,
     temperature: Annotated[float, typer.Option(min=0, help="Decode samples at this temperature.")] = 1,
     top_k: Annotated[int, size("Decode samples from this many tokens, or all if 0.", 0)] = 0,
     top_p: Annotated[
@@ -170,6 +172,8 @@ def engine(
         check_plot_file(plot)
     if synthetic_acceptance_rate is not None and not num_speculative_tokens:
         raise _core.InvalidInput("--synthetic-acceptance-rate needs --num-speculative-tokens")
+    if ngram and not num_speculative_tokens:
+        raise _core.InvalidInput("--ngram needs --num-speculative-tokens")
     folder = None
     if model in PRESETS:
         config = PRESETS[model]
@@ -195,7 +199,12 @@ def engine(
     if not workloads:
         raise _core.InvalidInput(f"every batch would hold more than --most-tokens {most_tokens}")
     layout = Layout(tensor_parallel_size, data_parallel_size)
-    features = Features(kv_cache_dtype, num_speculative_tokens, synthetic_acceptance_rate)
+    features = Features(
+        kv_cache_dtype,
+        num_speculative_tokens,
+        synthetic_acceptance_rate,
+        *(DEFAULT_NGRAMS if ngram else (0, 0)),
+    )
     if plot and not any(isinstance(work, Decode) for work in workloads.values()):
         raise _core.InvalidInput(f"--plot draws decode steps, but each is above --most-tokens {most_tokens}")
     if peers and not all(work.is_plain for work in workloads.values()):
@@ -206,7 +215,8 @@ def engine(
     bench = EngineBench(machine, config, list(workloads.values()), folder, layout, features, peers)
     prefix = f"engine/{model}" + (f"/{layers}-layers" if layers else "")
     prefix += "" if layout == ONE_RANK else f"/{tensor_parallel_size}x{data_parallel_size}"
-    suffix = "-skewed" * bool(skew) + "-fp8-kv" * features.fp8_cache + "-mtp" * bool(num_speculative_tokens)
+    suffix = "-skewed" * bool(skew) + "-fp8-kv" * features.fp8_cache
+    suffix += ("-ngram" if ngram else "-mtp") * bool(num_speculative_tokens)
     decodes: dict[Decode, Result] = {}
 
     def measure(work: Workload) -> Result:

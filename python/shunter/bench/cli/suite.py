@@ -18,6 +18,7 @@ from shunter.bench.ops.transfer import Scatter, TransferResult, Writes
 from shunter.bench.peers import beside_peers
 from shunter.bench.report import Machine, Result
 from shunter.bench.workloads import QWEN_SAMPLING, Decode, Prefill, Workload
+from shunter.generation.speculation import DEFAULT_NGRAMS
 from shunter.model_info.configs import first_layers
 from shunter.model_info.formats import Format
 from shunter.model_info.presets import PRESETS
@@ -105,6 +106,17 @@ CASES = (
         Decode(1, 1024),
         preset="qwen3.5-35b-fp8",
         features=Features(num_speculative_tokens=1, synthetic_acceptance_rate=0.8),
+    ),
+    # Random tokens have no repeats, so without a rate these show what looking for drafts costs.
+    *(
+        Case(
+            f"ngram/qwen3-30b-fp8/decode-{batch}-{name}",
+            Decode(batch, 1024),
+            preset="qwen3-30b-fp8",
+            features=Features("auto", 4, rate, *DEFAULT_NGRAMS),
+        )
+        for name, rate in (("no-repeats", None), ("repeats", 0.8))
+        for batch in (1, 64)
     ),
     Case("http/qwen3.5-35b-fp8/1000-in-2000-out", Streams(256, 1000, 2000), preset="qwen3.5-35b-fp8"),
     Case("front/streams-4096", FrontStreams(4096, 1000)),

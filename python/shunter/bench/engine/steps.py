@@ -102,7 +102,11 @@ class EngineBench:
 
     @cached_property
     def _model(self) -> ModelInfo:
-        return ModelInfo.of(self._config, self._features)
+        features = self._features
+        # Random tokens have no n-grams that repeat, so the floor is that of a step without drafts.
+        if features.prompt_lookup_max and features.synthetic_acceptance_rate is None:
+            features = Features(features.kv_cache_dtype)
+        return ModelInfo.of(self._config, features)
 
     @cached_property
     def _engine(self) -> _core.Engine:

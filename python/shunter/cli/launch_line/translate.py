@@ -42,6 +42,7 @@ CHOICES = {
 }
 # These are vLLM's older names for the method mtp, for the families that Shunter has.
 MTP_METHODS = ("deepseek_mtp", "qwen3_next_mtp", "qwen3_5_mtp")
+NGRAM_METHODS = ("ngram", "ngram_gpu", "[ngram]")
 
 
 class Translation:
@@ -136,8 +137,12 @@ class Translation:
             return
         if config.get("method") in MTP_METHODS:
             given.values = [json.dumps(config | {"method": "mtp"})]
+        elif config.get("method") in NGRAM_METHODS or config.get("model") in NGRAM_METHODS:
+            if config.get("model") in NGRAM_METHODS:
+                del config["model"]
+            given.values = [json.dumps(config | {"method": "ngram"})]
         elif config.get("method") != "mtp":
-            self._refuse(given, 'Only a multi-token prediction layer drafts: its "method" must be "mtp".')
+            self._refuse(given, 'Its "method" must be "mtp" or "ngram".')
 
     def _take_count(self, name: str, *, keep: bool = False) -> int | None:
         flags = self._line.flags

@@ -11,7 +11,8 @@ from shunter.plan.cost.kernels import Kernels
 from shunter.plan.cost.links import dispatch_format, row_bytes
 
 MAX_KV_TOKENS = 2**24
-GRAPH_BYTES = GIB  # The engine leaves this free for CUDA graphs.
+PAUSED_SNAPSHOTS = 2048
+GRAPH_BYTES = GIB  # The engine leaves this free for CUDA graphs, and half as much again with drafts.
 BLACKWELL_WORKSPACE_BYTES = (592 + 384) << 20  # CUTLASS's buffers and cuDNN's.
 RELAY_TOKENS = 4 * 512  # The ring of the exchange's prefill mode holds this many.
 RECORD_EXTRA_BYTES = 128  # A dispatched token's expert ids, weights and padding take about this much.
@@ -40,12 +41,17 @@ class Memory:
 def divide(
     allowed_bytes: float, shard: ModelInfo, cluster: Cluster, limits: Limits, scratch_bytes: int
 ) -> Memory:
-    working = scratch_bytes + GRAPH_BYTES + cluster.gpu.blackwell * BLACKWELL_WORKSPACE_BYTES
+    working = (
+        scratch_bytes
+        + GRAPH_BYTES * (1.5 if shard.drafts else 1)
+        + cluster.gpu.blackwell * BLACKWELL_WORKSPACE_BYTES
+    )
     buffers = _communication_bytes(shard, cluster, limits)
     spare = allowed_bytes - shard.weight_bytes - working - buffers
     states = limits.sequences
     if shard.state_bytes:  # Prefix caching keeps snapshots of the state.
-        states += min(max(int(spare / shard.state_bytes - states) // 4, 2), 4 * limits.sequences)
+        share = int(spare / shard.state_bytes - states) // (8 if limits.role == Role.decode else 4)
+        states += min(max(share, 2), max(4 * limits.sequences, PAUSED_SNAPSHOTS))
     pages = (spare - states * shard.state_bytes) // shard.page_bytes
     kv_tokens = min(max(int(pages), 0) * shard.page_tokens, MAX_KV_TOKENS)
     return Memory(shard.weight_bytes, working + buffers, states * shard.state_bytes, kv_tokens)

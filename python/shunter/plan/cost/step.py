@@ -52,7 +52,7 @@ class StepTimer:
     def seconds(self, step: Step) -> float:
         shard, prompts = self.shard, 1 if step.prompt_tokens else 0
         total = self._layers(shard.stack, step) + self._head(step.decoding * step.width + prompts)
-        if not shard.drafts:
+        if not shard.draft_layers:
             return total
         # The first draft's pass covers every token, and the later ones one row of each sequence.
         later = Step(step.decoding + prompts, step.context, load=step.load)

@@ -99,6 +99,10 @@ def _chosen(settings: Settings) -> dict[str, object]:
         if getattr(settings, name) != getattr(Settings, name)
     }
     if settings.speculation:
-        stated = {key: value for key, value in msgspec.to_builtins(settings.speculation).items() if value}
+        stated = {
+            key: value
+            for key, value in msgspec.to_builtins(settings.speculation).items()
+            if value is not None
+        }
         flags["--speculative-config"] = msgspec.json.encode(stated).decode()
     return flags

@@ -46,7 +46,8 @@ class Settings:
 
     @property
     def features(self) -> Features:
-        return Features(self.kv_cache_dtype, self.drafts)
+        least, most = self.speculation.ngram_sizes if self.speculation else (0, 0)
+        return Features(self.kv_cache_dtype, self.drafts, prompt_lookup_min=least, prompt_lookup_max=most)
 
     @property
     def tokens_per_step(self) -> float:
@@ -68,7 +69,8 @@ class Scenario:
                 f"but config.json allows at most {self.model.info.max_positions:,}"
             )
         speculation = self.settings.speculation
-        if speculation and speculation.model is None and not self.model.info.has_own_draft_layer:
+        uses_own_layer = speculation and speculation.method == "mtp" and speculation.model is None
+        if uses_own_layer and not self.model.info.has_own_draft_layer:
             raise InvalidInput(
                 f'{self.model.name} has no MTP layer: name one as "model" in --speculative-config'
             )

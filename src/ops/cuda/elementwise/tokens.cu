@@ -16,6 +16,7 @@ struct LocateArguments {
   int history_stride;
   int* token_ids;
   int* positions;
+  int* routed_positions;
   int* cache_rows;
   int* last_tokens;
   ScoredRows scored;
@@ -43,6 +44,8 @@ __global__ void locate_tokens_kernel(LocateArguments a) {
     const int position = i < span.token_count ? max(span.length - span.token_count + i, -1) : -1;
     const bool live = position >= 0;
     a.positions[token] = position;
+    if (a.routed_positions != nullptr)
+      a.routed_positions[token] = i < span.token_count - span.unused_drafts ? position : -1;
     a.token_ids[token] = live ? a.history[int64_t{span.slot} * a.history_stride + position + a.ahead] : 0;
     a.cache_rows[token] =
         live ? a.pages[span.first_page + position / kPageTokens] * kPageTokens + position % kPageTokens : -1;
@@ -96,6 +99,7 @@ void locate_tokens(const Queue& queue, const LocateTokens& op) {
                          .history_stride = extent(op.history, 1),
                          .token_ids = op.token_ids.data<int>(),
                          .positions = op.positions.data<int>(),
+                         .routed_positions = op.routed_positions.data<int>(),
                          .cache_rows = op.cache_rows.data<int>(),
                          .last_tokens = op.last_tokens.data<int>(),
                          .scored = op.batch.scored(),

@@ -43,12 +43,12 @@ struct Update {
 
 /// A head's record in `GdnState::pending`.
 struct Pending {
-  int count;
+  int folded;
   Update updates[GdnState::kMaxPending];
 };
 static_assert(sizeof(Pending) == GdnState::pending_words(kDim, kDim) * sizeof(int32_t));
 
-/// Whether the span goes on from the state in its own slot, which is the only state that has pending updates.
+/// Whether the span goes on from the state in its own slot.
 __device__ inline bool continues_slot(const Span& span) {
   return start_of(span) > 0 && source_row(span) == span.slot;
 }
@@ -131,7 +131,7 @@ struct Arguments {
     return span.first_token - skipped_tokens + position - start_of(span);
   }
   __device__ float* matrix(int row, int head) const { return recurrent[row] + head * kDim * kDim; }
-  __device__ Pending& pending(int slot, int head) const { return all_pending[slot * value_heads + head]; }
+  __device__ Pending& pending(int row, int head) const { return all_pending[row * value_heads + head]; }
   __device__ Bf16* in_ring(int row, int entry, int qkv_head) const {
     return conv_state[row] + (entry * qkv_heads() + qkv_head) * kDim;
   }

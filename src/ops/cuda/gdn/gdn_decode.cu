@@ -296,7 +296,7 @@ __device__ int phase_of(const Task& task) {
 __device__ void prefetch_first_pass(const Arguments& a, const Span& span, int head) {
   if (start_of(span) <= 0) return;
   prefetch_to_l2(a.matrix(source_row(span), head), kDim * kDim / 2 * sizeof(float));
-  prefetch_to_l2(&a.pending(span.slot, head), offsetof(Pending, updates));
+  prefetch_to_l2(&a.pending(source_row(span), head), offsetof(Pending, updates));
 }
 
 // Blocks: x over the value heads of a group, y over key heads, z over spans. A block of 256 threads holds the
@@ -323,9 +323,9 @@ __global__ void __launch_bounds__(kThreads, kSmThreads / kThreads)
 
   // The state loads before the PDL wait. The small loads go first, so that the convolution need not wait for
   // the matrix.
-  Pending& pending = a.pending(span.slot, task.head);
+  const Pending& pending = a.pending(source_row(span), task.head);
   const float* const source = start_of(span) > 0 ? a.matrix(source_row(span), task.head) : nullptr;
-  int waiting = continues_slot(span) ? pending.count : 0;
+  int folded = source != nullptr ? pending.folded : 0;
   const bool has_successor = kPasses > 1 && static_cast<int>(blockIdx.z) + spans_at_once < a.span_count;
   Convolution<kTokens> convolve;
   Gating gating;
@@ -343,8 +343,8 @@ __global__ void __launch_bounds__(kThreads, kSmThreads / kThreads)
   }
   MatrixShare matrix;
   matrix.load(source, threadIdx.x / kRowLanes);
-  asm volatile("" : "+r"(waiting));  // Otherwise the matrix's loads would wait for the count's.
-  if (continues_slot(span)) waiting += span.accepted;
+  asm volatile("" : "+r"(folded));  // Otherwise the matrix's loads would wait for this one.
+  const int waiting = start_of(span) - folded;
   const auto fetch_updates = [&] {
 #pragma unroll 1
     for (int i = threadIdx.x; i < waiting * kUpdateVectors; i += kThreads)
@@ -412,10 +412,11 @@ __global__ void __launch_bounds__(kThreads, kSmThreads / kThreads)
   }
   // Threads count from the last here, since the first warps have the outputs to write.
   const int kept = writes_back ? 0 : waiting;
+  Pending& left = a.pending(span.slot, task.head);
 #pragma unroll 1
   for (int i = kThreads - 1 - threadIdx.x; i < width * kUpdateVectors; i += kThreads)
-    reinterpret_cast<uint4*>(pending.updates + kept)[i] = reinterpret_cast<const uint4*>(own)[i];
-  if (threadIdx.x == kThreads - 1) pending.count = kept + 1;
+    reinterpret_cast<uint4*>(left.updates + kept)[i] = reinterpret_cast<const uint4*>(own)[i];
+  if (threadIdx.x == kThreads - 1) left.folded = start_of(span) - kept;
 }
 
 template <int kThreads>

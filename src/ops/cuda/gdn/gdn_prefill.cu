@@ -96,9 +96,11 @@ __global__ void __launch_bounds__(kThreads)
   if (chunk.count <= 0) return;
 
   if (const int input = head * kThreads + threadIdx.x; index == 0 && input < a.qkv_heads() * kHeadVectors) {
-    // The snapshot goes first, because it may need what the slot's ring holds now.
-    if (span.snapshots.to[0].row != 0)
-      save_conv_state(a, span, span.snapshots.to[0].row, span.snapshots.to[0].length, input);
+    // The snapshots go first, because they may need what the slot's ring holds now.
+#pragma unroll
+    for (const SnapshotTarget& to : span.snapshots.to) {
+      if (to.row != 0) save_conv_state(a, span, to.row, to.length, input);
+    }
     save_conv_state(a, span, span.slot, span.length, input);
   }
 
@@ -108,7 +110,13 @@ __global__ void __launch_bounds__(kThreads)
   for (int i = 0; i < kRounds; ++i) gates[i] = stream_16_bytes(a.gates[first_token + loaded_row(i)] + column);
   if (threadIdx.x == 0) {
     wait_for_scan(workspace.written_halves(first_token, head), abort_flag);
-    if (index == 0) a.pending(span.slot, head).count = 0;
+    if (index == 0) {
+      a.pending(span.slot, head).folded = span.length;
+#pragma unroll
+      for (const SnapshotTarget& to : span.snapshots.to) {
+        if (to.row != 0) a.pending(to.row, head).folded = to.length;
+      }
+    }
   }
   __syncthreads();
 

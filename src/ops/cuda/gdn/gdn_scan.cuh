@@ -54,9 +54,9 @@ struct MatrixRows {
       *reinterpret_cast<float2*>(matrix + row(i) * kDim + column_of_sum(i)) = {sums[i], sums[i + 1]};
   }
 
-  __device__ void replay(const Pending& pending) {
+  __device__ void replay(const Pending& pending, int start) {
 #pragma unroll 1
-    for (int index = 0; index < pending.count; ++index) {
+    for (int index = 0; index < start - pending.folded; ++index) {
       const Update& update = pending.updates[index];
       const auto* const key = reinterpret_cast<const float*>(update.key);
       const auto* const delta = reinterpret_cast<const float*>(update.delta);
@@ -78,6 +78,7 @@ class Consumer {
                       ScanShared<kConsumers>& shared, volatile int* abort_flag)
       : a_(a),
         span_(span),
+        snapshot_(a.spans[blockIdx.y].snapshots.to[threadIdx.x % kMostSnapshots]),
         shared_(shared),
         abort_flag_(abort_flag),
         head_(head),
@@ -86,8 +87,10 @@ class Consumer {
         matrix_{half * kChunk + warp_ * kBlock} {}
 
   __device__ void run() {
-    if (start_of(span_) > 0) matrix_.load(a_.matrix(source_row(span_), head_));
-    if (continues_slot(span_)) matrix_.replay(a_.pending(span_.slot, head_));
+    if (start_of(span_) > 0) {
+      matrix_.load(a_.matrix(source_row(span_), head_));
+      matrix_.replay(a_.pending(source_row(span_), head_), start_of(span_));
+    }
     find_deltas<true>(0);
     int index = 0;
     for (; Chunk::of(span_, index + 1).count > 0; ++index) {
@@ -187,12 +190,14 @@ class Consumer {
 
   __device__ void save_snapshot(int index) const {
     const Chunk chunk = Chunk::of(span_, index);
-    if (span_.snapshots.to[0].row != 0 && chunk.begin + chunk.count == span_.snapshots.to[0].length)
-      matrix_.store(a_.matrix(span_.snapshots.to[0].row, head_));
+    const int row =
+        __reduce_max_sync(kAllLanes, snapshot_.length == chunk.begin + chunk.count ? snapshot_.row : 0);
+    if (row != 0) matrix_.store(a_.matrix(row, head_));
   }
 
   const Arguments& a_;
   const Span& span_;
+  SnapshotTarget snapshot_;  // Each lane has one of the span's, which saves registers.
   ScanShared<kConsumers>& shared_;
   volatile int* abort_flag_;
   int head_;

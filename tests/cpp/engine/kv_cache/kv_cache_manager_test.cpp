@@ -229,8 +229,9 @@ class CacheTrial {
         cache_.plan_snapshots(allocation, tokens, reused * kPageTokens, tokens.size());
     if (cache_.needs_snapshots() && reused > 0)
       require(snapshots_[snapshots.from_row] == prefixes[reused], "the state of another text is resumed");
-    if (snapshots.to[0].row != 0)
-      snapshots_[snapshots.to[0].row] = prefixes.at(snapshots.to[0].length / kPageTokens);
+    for (const SnapshotTarget& to : snapshots.to) {
+      if (to.row != 0) snapshots_[to.row] = prefixes.at(to.length / kPageTokens);
+    }
   }
 
   void grow(KvAllocation& allocation) {

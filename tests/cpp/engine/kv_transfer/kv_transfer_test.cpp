@@ -143,12 +143,19 @@ TEST_P(KvTransferTest, CachedPrefixesAreNeitherRecomputedNorResent) {
     return next_event(prefiller).bytes;
   };
   Engine decoder(decode);
-  const int64_t all = bytes_sent_to(decoder);
+  const int64_t with_snapshot = bytes_sent_to(decoder);
   const int64_t last_page = bytes_sent_to(decoder);
+  decode.enable_prefix_caching = false;
+  Engine second(decode);
+  const int64_t all = bytes_sent_to(second);
   EXPECT_NEAR(static_cast<double>(all - last_page) / 3 * static_cast<double>(decoder.stats().pages_total),
               static_cast<double>(decode.kv_cache_memory_bytes), static_cast<double>(all));
-  Engine second(decode);
-  EXPECT_EQ(bytes_sent_to(second), all);
+  // Recurrent state also goes as a snapshot, to a decoder that keeps them and lacks this one.
+  if (std::get<1>(GetParam()) == "qwen3_5_moe_text") {
+    EXPECT_GT(with_snapshot, all);
+  } else {
+    EXPECT_EQ(with_snapshot, all);
+  }
   EXPECT_EQ(prefiller.stats().cached_prompt_tokens, 2 * 192);
 }
 

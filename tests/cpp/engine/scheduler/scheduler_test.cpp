@@ -109,7 +109,8 @@ TEST(Scheduler, RecurrentStateIsReusedWhereASnapshotWasKept) {
   const std::vector<int32_t> system = random_prompt(140, 0);
   EXPECT_EQ(cached(system, random_prompt(100, 1)), 0);
   EXPECT_EQ(cached(system, random_prompt(150, 1)), 192);  // This is a next turn.
-  EXPECT_EQ(cached(system, random_prompt(100, 2)), 0);  // It parts where there is no snapshot, and keeps one.
+  // It parts where there is no snapshot, so it resumes from an earlier one, and leaves one there.
+  EXPECT_EQ(cached(system, random_prompt(100, 2)), 64);
   EXPECT_EQ(cached(system, random_prompt(100, 3)), 128);
 }
 
@@ -218,7 +219,7 @@ class Trial {
       if (below(2) == 0) send_masks();
       if (below(10) == 0 && !clients_.empty())
         rig_.scheduler.set_paused(below(static_cast<int>(clients_.size())), below(3) == 0, Seconds(-1));
-      if (below(3) == 0 || rig_.launch().empty()) receive();
+      if (below(3) == 0 || rig_.launch(/*with_drafts=*/below(4) > 0).empty()) receive();
     }
     for (RequestId id = 0; id < std::ssize(clients_); ++id) rig_.scheduler.set_paused(id, false);
     while (!rig_.scheduler.idle()) {
@@ -247,7 +248,8 @@ class Trial {
                       .drafts = drafts ? 1 + below(kMaxDrafts / 2) : 0,
                       .mask_words = 1,
                       .recurrent = recurrent,
-                      .snapshots = recurrent ? below(5) : 0};
+                      .snapshots = recurrent ? below(5) : 0,
+                      .has_ngram_drafts = drafts && below(2) == 0};
     capacity.sequence_length = std::min(4 * kPageTokens, capacity.pages * kPageTokens - capacity.slack());
     capacity.step_tokens = capacity.sequences * capacity.decode_width() + below(150);
     return capacity;

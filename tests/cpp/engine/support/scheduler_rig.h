@@ -11,8 +11,8 @@ struct SchedulerRig {
       : scheduler(capacity, {.prefix_caching = reuse}, {.role = role}), device(capacity) {}
 
   /// Returns the token counts of the step that it launched, if any.
-  std::vector<int> launch() {
-    const StepPlan* plan = scheduler.schedule();
+  std::vector<int> launch(bool with_drafts = true) {
+    const StepPlan* plan = scheduler.schedule(INT_MAX, with_drafts);
     if (plan == nullptr) return {};
     device.launch(*plan);
     std::vector<int> counts;

@@ -30,7 +30,8 @@ class ToyDevice {
         spoilt_states_(states_.size()),
         uploads_(capacity.sequences),
         masks_(capacity.sequences),
-        history_(capacity.sequences) {}
+        history_(capacity.sequences),
+        has_drafts_(capacity.sequences) {}
 
   /// What the model says after `tokens`, with no cache.
   static int32_t next_token(const std::vector<int32_t>& tokens) {
@@ -50,19 +51,23 @@ class ToyDevice {
     for (const Chunk& chunk : plan.chunks) {
       const Sequence& sequence = *chunk.sequence;
       const bool decodes = std::ssize(rows) < plan.decode_count;
-      const int drafts = decodes ? capacity_.drafts : 0;
-      require(!decodes || chunk.token_count == capacity_.decode_width(), "row ", rows.size(), " has ",
+      const int drafts = decodes ? plan.decode_width - 1 : 0;
+      require(!decodes || chunk.token_count == plan.decode_width, "row ", rows.size(), " has ",
               chunk.token_count, " tokens");
       require(chunk.length - drafts < sequence.max_length, "a step starts past max_tokens");
       if (chunk.new_slot) {
         std::vector<int32_t>& upload = uploads_.at(sequence.kv.slot) = sequence.text.tokens();
-        upload.resize(upload.size() + drafts, sequence.text.tokens().back());
+        upload.resize(upload.size() + (decodes ? capacity_.drafts : 0), sequence.text.tokens().back());
       }
       const auto pages = std::span(sequence.kv.pages);
       require(chunk.page_count <= std::ssize(pages), "a step reaches past its pages");
       require((chunk.mask_ticket != 0) == (sequence.guided && chunk.samples), "a sample lacks its mask");
-      rows.push_back(
-          {chunk, sequence.kv.slot, decodes, drafts, {pages.begin(), pages.begin() + chunk.page_count}});
+      rows.push_back({chunk,
+                      sequence.kv.slot,
+                      decodes,
+                      drafts,
+                      plan.decode_width > 1,
+                      {pages.begin(), pages.begin() + chunk.page_count}});
     }
     for (const SlotMasks& row : plan.masks) send(row);
   }
@@ -74,7 +79,11 @@ class ToyDevice {
     std::vector<Row>& rows = queue_.front();
     for (Row& row : rows) resume(row);
     // Snapshots are written first, so that reading one in the step that writes it goes wrong.
-    for (const Row& row : rows) keep_snapshot(row, 0);
+    for (const Row& row : rows) {
+      for (const SnapshotTarget& to : row.chunk.snapshots.to) {
+        if (to.row != 0 && !row.decodes) states_.at(to.row) = 0;
+      }
+    }
     for (const Row& row : rows) check_state(row);
     for (const Row& row : rows) check_earlier_tokens(row);
     for (const Row& row : rows) write_cache(row);
@@ -95,6 +104,7 @@ class ToyDevice {
     int slot;
     bool decodes;
     int drafts;
+    bool is_in_wide_step;
     std::vector<int32_t> pages;
     TokenMasks masks;  // Each mask is one word, which must be the token that the model says there.
 
@@ -121,12 +131,25 @@ class ToyDevice {
   void resume(Row& row) {
     if (const SlotMasks& sent = masks_[row.slot]; sent.masks && sent.ticket == row.chunk.mask_ticket)
       row.masks = *sent.masks;
-    if (row.chunk.new_slot) history_[row.slot] = uploads_[row.slot];
-    if (row.drafts > 0) row.chunk.length = static_cast<int>(history_[row.slot].size());
+    std::vector<int32_t>& history = history_[row.slot];
+    if (row.chunk.new_slot) {
+      history = uploads_[row.slot];
+      has_drafts_[row.slot] = false;
+    }
+    if (!row.decodes || capacity_.drafts == 0) return;
+    history.resize(history.size() - capacity_.drafts + row.drafts);
+    row.chunk.length = static_cast<int>(history.size());
   }
 
-  void keep_snapshot(const Row& row, uint64_t state) {
-    if (row.chunk.snapshots.to[0].row != 0) states_.at(row.chunk.snapshots.to[0].row) = state;
+  /// Writes the snapshots that the row has passed, with the tokens that were right.
+  void keep_snapshots(const Row& row) {
+    for (const SnapshotTarget& to : row.chunk.snapshots.to) {
+      // Only with drafts does the device look at a decoding row's length.
+      const bool has_passed = to.length > row.start() && to.length <= row.chunk.length;
+      if (to.row == 0 || (row.decodes && capacity_.drafts > 0 && !has_passed)) continue;
+      states_.at(to.row) = hash_of(row, has_passed ? to.length : 0);
+      spoilt_states_[to.row] = spoilt_states_[row.slot];
+    }
   }
 
   void check_state(const Row& row) const {
@@ -146,7 +169,6 @@ class ToyDevice {
     uint64_t hash = hash_of(row, row.start());
     for (int position = row.start(); position < row.chunk.length; ++position) {
       entry_of(row, position).hash = hash = scramble(hash + history_[row.slot].at(position));
-      if (position + 1 == row.chunk.snapshots.to[0].length) keep_snapshot(row, hash);
     }
   }
 
@@ -162,7 +184,6 @@ class ToyDevice {
     for (int position = row.start(); position < row.chunk.length; ++position)
       entry_of(row, position).spoilt = spoilt;
     spoilt_states_[row.slot] = spoilt;
-    if (snapshots.to[0].row != 0) spoilt_states_[snapshots.to[0].row] = spoilt;
     return poisoned ? NAN : spoilt ? -1 : 0;
   }
 
@@ -177,7 +198,7 @@ class ToyDevice {
       for (int position = 0; position < length; ++position) sum += entry_of(row, position).hash;
       for (size_t place = 0;; ++length, ++place) {
         require(row.masks.empty() || row.masks[place] == sum % kVocabulary, "a mask is for another text");
-        if (length == std::ssize(history) || place + 1 == row.masks.size()) break;
+        if (length == std::ssize(history) || !has_drafts_[row.slot] || place + 1 == row.masks.size()) break;
         if (history[length] != static_cast<int32_t>(sum % kVocabulary)) break;
         (out++)->token = history[length];
         sum += entry_of(row, length).hash;
@@ -188,17 +209,20 @@ class ToyDevice {
       out->token = history.emplace_back((sum + (row.misses_masks() ? 1 : 0)) % kVocabulary);
     }
     states_[row.slot] = hash_of(row, length);
+    keep_snapshots(row);
     for (int position = row.start(); position < length; ++position)
       entry_of(row, position).next_token = history[position + 1];
   }
 
-  /// Two drafts in three are right.
+  /// Two drafts in three are right. An n-gram matches three times in four.
   void draft(const Row& row, Sampled* out) {
     if (capacity_.drafts == 0 || !row.chunk.samples) return;
     std::vector<int32_t>& history = history_[row.slot];
-    for (int position = 0; position < row.chunk.length; ++position)
+    for (int position = 0; capacity_.has_mtp() && position < row.chunk.length; ++position)
       require(entry_of(row, position).next_token == history[position + 1],
               "a draft reads another text's cache");
+    has_drafts_[row.slot] = capacity_.has_mtp() ? row.is_in_wide_step : history.back() % 4 != 0;
+    if (!has_drafts_[row.slot]) return history.resize(history.size() + capacity_.drafts, history.back());
     for (int draft = 0; draft < capacity_.drafts; ++draft) {
       if (draft > 0) entry_of(row, row.chunk.length + draft - 1).next_token = history.back();
       const int32_t right = next_token(history);
@@ -213,6 +237,7 @@ class ToyDevice {
   std::vector<std::vector<int32_t>> uploads_;
   std::vector<SlotMasks> masks_;
   std::vector<std::vector<int32_t>> history_;  // Each slot's tokens end with its drafts.
+  std::vector<bool> has_drafts_;               // Otherwise those only fill their places.
   std::deque<std::vector<Row>> queue_;
 };
 

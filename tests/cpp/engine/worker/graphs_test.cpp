@@ -103,6 +103,12 @@ TEST_P(GraphsTest, DpRanksReplayDifferentGraphsOrNone) {
   }
 }
 
+TEST_P(GraphsTest, SoDoTheyWhenNgramDraftsComeAndGo) {
+  options.num_speculative_tokens = 2;
+  options.prompt_lookup_min = options.prompt_lookup_max = 1;
+  expect_eager_answers();
+}
+
 // With this many slots, short chunks travel in decode mode, and with two nodes long ones go through relays.
 TEST_P(GraphsTest, SoDoTheyWithDraftsAndMicroBatchesBetweenNodes) {
   options.tensor_parallel_size = options.ranks_per_node = 2;
