@@ -289,12 +289,12 @@ TEST_P(OpTest, IndexerChoosesAmongManyKeys) {
       *this, {.sequences = {{tokens, 2050}, {tokens, on_cpu() ? 2500 : 60'000}}, .top_k = 512, .ratio = 4});
 }
 
-enum class Rotation : uint8_t { kHalves, kPairs, kEndOfQueries };
+enum class IndexerRope : uint8_t { kHalves, kPairs, kEndOfQueries };
 
 /// Random inputs for prompts that are new, and the scores that they should get, in double precision.
 class RoundedScores {
  public:
-  RoundedScores(OpTest& test, const IndexerCase& shape, Rotation rotation)
+  RoundedScores(OpTest& test, const IndexerCase& shape, IndexerRope rotation)
       : trial(test, shape),
         heads_(shape.heads),
         queries_(test.random_input(OpTest::act(), {trial.tokens, heads_ * kKeyWidth})),
@@ -310,8 +310,8 @@ class RoundedScores {
     op.key_norm = gains_.tensor;
     op.key_bias = biases_.tensor;
     op.epsilon = kEpsilon;
-    (rotation == Rotation::kEndOfQueries ? op.query_rotary : op.rotary) = rotary_.tensor;
-    op.interleaved = rotation != Rotation::kHalves;
+    (rotation == IndexerRope::kEndOfQueries ? op.query_rotary : op.rotary) = rotary_.tensor;
+    op.interleaved = rotation != IndexerRope::kHalves;
     op.cache = {test.poisoned(IndexerTrial::key_type(), trial.cache_shape(kKeyWidth)),
                 test.poisoned(DType::kF32, trial.cache_shape(1))};
   }
@@ -377,7 +377,7 @@ class RoundedScores {
 TEST_P(OpTest, IndexerMisplacesOnlyKeysWithinRoundingOfTheCut) {
   constexpr int kTokens = 70;
   const IndexerCase shape{.sequences = {{kTokens, kTokens}}, .heads = 32, .top_k = 25};
-  for (const Rotation rotation : {Rotation::kHalves, Rotation::kPairs, Rotation::kEndOfQueries}) {
+  for (const IndexerRope rotation : {IndexerRope::kHalves, IndexerRope::kPairs, IndexerRope::kEndOfQueries}) {
     run_case(text("rotation ", static_cast<int>(rotation)), [&] {
       const RoundedScores inputs(*this, shape, rotation);
       ops().select_keys(inputs.trial.op);
@@ -405,7 +405,7 @@ TEST_P(OpTest, IndexerPoisonsTheTokensThatAnInfinityReaches) {
   const IndexerCase shape{.sequences = {{8, 8}, {9, 9}}, .heads = 32, .top_k = 6};
   for (const int input : {0, 1, 2}) {
     run_case(text("input ", input), [&] {
-      const RoundedScores inputs(*this, shape, Rotation::kPairs);
+      const RoundedScores inputs(*this, shape, IndexerRope::kPairs);
       const SelectKeys& op = inputs.trial.op;
       const Tensor spoiled = std::array{op.queries, op.weights, op.keys}[input][3].slice(0, 21, 1);
       const Tensor infinity = this->input({INFINITY}, spoiled.dtype(), {1}).tensor;

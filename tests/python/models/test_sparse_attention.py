@@ -19,7 +19,8 @@ from shunter.model_info.configs import each_kind_of_layer
 from shunter.model_info.presets import DEEPSEEK_V3_2, GLM_5_2
 from sparse_oracle import SparseOracle
 
-# One passes the top k while it decodes, and one a page's end.
+# One passes the top k while it decodes, and one a page's end. With these prompts no two scores at a cut are
+# within 30 times float32's rounding of each other, so every CPU makes transformers' choice.
 LENGTHS = (1, 35, 58, 140)
 NEW_TOKENS = 12
 TWO_NODES = {"data_parallel_size": 2, "ranks_per_node": 1, "transport": "local"}

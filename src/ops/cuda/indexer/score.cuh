@@ -13,7 +13,11 @@ namespace shunter::cuda::scoring {
 inline constexpr int kConsumers = kScoreWarpgroups * kWarpgroup;
 inline constexpr int kThreads = kConsumers + kWarp;
 inline constexpr int kQueryStages = 2;
-inline constexpr int kKeyStages = 14;
+inline constexpr int kKeyStages = 5;
+/// A stage has a tile of keys for each warpgroup. With fewer, its barriers would take as long as its loads.
+inline constexpr int kStageTiles = kScoreWarpgroups;
+/// A stage's scales are used a little after its keys are released, so they have a longer ring.
+inline constexpr int kScaleStages = kKeyStages + 1;
 static_assert(kIndexerDim == kTileRowBytes);
 
 using QueryRows = Fp8[kScoreColumns * kIndexerDim];
@@ -41,9 +45,9 @@ struct Task {
 
 struct Shared {
   QueryRows queries[kQueryStages][kScoreWarpgroups];
-  KeyRows keys[kKeyStages];
+  KeyRows keys[kKeyStages][kStageTiles];
   float weights[kQueryStages][kScoreWarpgroups * kScoreColumns];
-  float key_scales[kKeyStages][kIndexerTileKeys];
+  float key_scales[kScaleStages][kStageTiles * kIndexerTileKeys];
   Task tasks[kQueryStages];
   Pipeline<kQueryStages> query_pipeline;
   Pipeline<kKeyStages> key_pipeline;
@@ -72,23 +76,28 @@ __device__ inline void load_keys(const Arguments& a, Shared& shared, const Task&
   const int lane = threadIdx.x % kWarp;
   const int shift = a.plan.ratio_shift;
   const int page_keys = kPageTokens >> shift;
-  const int place = lane * page_keys % kIndexerTileKeys;
+  const int tiles_at_once = (kWarp >> shift) / kStageTiles * kStageTiles;
+  const int own_tile = lane >> shift;
+  const int place = lane * page_keys % (kStageTiles * kIndexerTileKeys);
   const TokenPlan& token = task.first_token;
   const int last_page = (token.position + token.tile_tokens - 1) / kPageTokens;
   const auto page_from = [&](int tile) {
     return a.plan.pages[token.first_page + min((tile << shift) + lane, last_page)];
   };
   int next_page = page_from(task.first_key_tile);
-  for (int first = task.first_key_tile; first < task.end_key_tile; first += kWarp >> shift) {
+  for (int first = task.first_key_tile; first < task.end_key_tile; first += tiles_at_once) {
     const int row = next_page * page_keys;
-    next_page = page_from(first + (kWarp >> shift));
-    for (int tile = 0; tile < min(kWarp >> shift, task.end_key_tile - first); ++tile, ++iter) {
+    next_page = page_from(first + tiles_at_once);
+    const int end = min(tiles_at_once, task.end_key_tile - first);
+    for (int tile = 0; tile < end; tile += kStageTiles, ++iter) {
       Mbarrier& full = shared.key_pipeline.producer_acquire(iter, abort_flag);
-      const uint32_t stage = shared.key_pipeline.stage(iter);
-      if (lane >> shift == tile) {
-        if (place == 0) full.arrive_expect_tx(sizeof(KeyRows) + sizeof(shared.key_scales[0]));
-        tma_load(shared.keys[stage] + place * kIndexerDim, a.keys, {.row = row}, full, policy);
-        tma_load_1d(shared.key_scales[stage] + place, a.key_scales + row, page_keys * sizeof(float), full);
+      const int tiles = min(kStageTiles, end - tile);
+      if (own_tile >= tile && own_tile < tile + tiles) {
+        if (place == 0) full.arrive_expect_tx(tiles * kIndexerTileKeys * (kIndexerDim + sizeof(float)));
+        tma_load(shared.keys[shared.key_pipeline.stage(iter)][0] + place * kIndexerDim, a.keys, {.row = row},
+                 full, policy);
+        tma_load_1d(shared.key_scales[iter % kScaleStages] + place, a.key_scales + row,
+                    page_keys * sizeof(float), full);
       }
       __syncwarp();
     }
@@ -136,33 +145,85 @@ __device__ inline void produce(const Arguments& a, Shared& shared, volatile int*
   if (is_first_lane) full.arrive();
 }
 
-/// Sums two tokens' heads, which start at `first` of the lane's columns. Lane 4g + t gets the score of token
-/// t % 2, for row g + 8 * (t / 2). The order of the sums is the same for every token and key.
+/// The scores that one lane of a warpgroup makes for a task. The order of the sums is the same for every
+/// token and key.
 template <int kHeads>
-__device__ float sum_heads(const Products& products, const float (&weights)[kScoreColumns / 4], int first) {
-  float sums[2][2] = {};  // [token][row]
+class LaneScores {
+ public:
+  static constexpr int kTokens = kScoreColumns / kHeads;
+
+  /// `part` says which kScoreColumns of the query tile the warpgroup has.
+  __device__ LaneScores(const IndexerPlan& plan, const TokenPlan& first_token, const float* weights,
+                        int part) {
+    const int lane = threadIdx.x % kWarp;
 #pragma unroll
-  for (int i = 0; i < kHeads / 4; ++i) {
+    for (int i = 0; i < kScoreColumns / 4; ++i)
+      weights_[i] = weights[part * kScoreColumns + i / 2 * 8 + lane % 4 * 2 + i % 2];
 #pragma unroll
-    for (int part = 0; part < 4; ++part) {
-      const int column = first + part / 2 * kHeads / 4 + i;
-      const float product = products[column / 2 * 4 + part % 2 * 2 + column % 2];
-      sums[part / 2][part % 2] += weights[column] * fmaxf(product, 0);
+    for (int pair = 0; pair < kTokens / 2; ++pair) {
+      const int member = part * kTokens + 2 * pair + lane % 2;
+      const int first_tile = first_token.first_tile + member * first_token.key_tiles;
+      first_score_[pair] = member < first_token.tile_tokens ? first_tile * kIndexerTileKeys : -1;
+      visible_[pair] = plan.visible_keys(first_token.position + member);
     }
   }
-  const auto halve = [](float even, float odd, int distance) {
-    const bool is_odd = (threadIdx.x & distance) != 0;
-    return (is_odd ? odd : even) + __shfl_xor_sync(kAllLanes, is_odd ? even : odd, distance);
-  };
-  return halve(halve(sums[0][0], sums[1][0], 1), halve(sums[0][1], sums[1][1], 1), 2);
-}
+
+  /// The key of a tile whose score this lane stores.
+  __device__ static int row() {
+    return threadIdx.x % kWarpgroup / kWarp * kIndexerGroupKeys + threadIdx.x % kWarp / 4 +
+           threadIdx.x % 4 / 2 * 8;
+  }
+
+  /// Sums the lane's own heads, after which `products` is free.
+  __device__ void sum_heads(const Products& products) {
+#pragma unroll
+    for (int pair = 0; pair < kTokens / 2; ++pair) {
+      float sums[2][2] = {};  // [token][row]
+#pragma unroll
+      for (int i = 0; i < kHeads; ++i) {
+        const int column = (2 * pair + i % 4 / 2) * kHeads / 4 + i / 4;
+        sums[i % 4 / 2][i % 2] +=
+            weights_[column] * fmaxf(products[column / 2 * 4 + i % 2 * 2 + column % 2], 0);
+      }
+      for (int row = 0; row < 2; ++row) sums_[pair][row] = halve(sums[0][row], sums[1][row], 1);
+    }
+  }
+
+  /// Finishes the last `sum_heads`, which was for this lane's `key`.
+  __device__ void store(const IndexerPlan& plan, int key, float scale) const {
+    const int lane = threadIdx.x % kWarp;
+#pragma unroll
+    for (int pair = 0; pair < kTokens / 2; ++pair) {
+      const float score = scale * halve(sums_[pair][0], sums_[pair][1], 2);
+      const uint32_t rank = key < visible_[pair] ? rank_of(score) : 0;
+      const uint32_t even = __reduce_max_sync(kAllLanes, lane % 2 == 0 ? rank : 0);
+      const uint32_t odd = __reduce_max_sync(kAllLanes, lane % 2 == 0 ? 0 : rank);
+      const uint32_t place = first_score_[pair] + key;
+      if (first_score_[pair] >= 0) plan.scores[place] = rank;
+      if (first_score_[pair] >= 0 && lane < 2)
+        plan.maxima[place / kIndexerGroupKeys] = lane == 0 ? even : odd;
+    }
+  }
+
+ private:
+  /// Of two lanes `distance` apart, the first gets the sum of both `first` values, and the other the rest.
+  __device__ static float halve(float first, float second, int distance) {
+    const bool is_second = (threadIdx.x & distance) != 0;
+    return (is_second ? second : first) + __shfl_xor_sync(kAllLanes, is_second ? first : second, distance);
+  }
+
+  float weights_[kScoreColumns / 4];
+  // Of each pair of tokens, even lanes take the first.
+  int first_score_[kTokens / 2];  // Negative if the query tile lacks the token.
+  int visible_[kTokens / 2];
+  float sums_[kTokens / 2][2];
+};
 
 template <int kHeads, typename Multiply>
 __device__ void consume(const IndexerPlan& plan, Shared& shared, volatile int* abort_flag) {
-  constexpr int kTokens = kScoreColumns / kHeads;
+  using Scores = LaneScores<kHeads>;
   const int warpgroup = warpgroup_index();
-  const int lane = threadIdx.x % kWarp;
-  const int row = threadIdx.x % kWarpgroup / kWarp * kIndexerGroupKeys + lane / 4 + lane % 4 / 2 * 8;
+  const int row = keep_in_register(Scores::row());
   Products products = {};
   uint32_t key_iter = 0;
   for (int number = 0;; ++number) {
@@ -171,50 +232,40 @@ __device__ void consume(const IndexerPlan& plan, Shared& shared, volatile int* a
     const Task& task = shared.tasks[query_stage];
     if (uniform(task.number) != number + 1) return;
     const int tile_tokens = uniform(task.first_token.tile_tokens);
-    const bool takes_turns = tile_tokens <= kTokens;
+    const bool takes_turns = tile_tokens <= Scores::kTokens;
     const int part = takes_turns ? 0 : warpgroup;
+    const int own_first = takes_turns ? warpgroup : 0;
+    const int own_end = takes_turns ? warpgroup + 1 : part * Scores::kTokens < tile_tokens ? kStageTiles : 0;
+    Scores scores(plan, task.first_token, shared.weights[query_stage], part);
 
-    float weights[kScoreColumns / 4];
-#pragma unroll
-    for (int i = 0; i < kScoreColumns / 4; ++i)
-      weights[i] = shared.weights[query_stage][part * kScoreColumns + i / 2 * 8 + lane % 4 * 2 + i % 2];
-    int first_score[kTokens / 2];  // Negative if the query tile lacks the token.
-    int visible[kTokens / 2];
-#pragma unroll
-    for (int pair = 0; pair < kTokens / 2; ++pair) {
-      const int member = part * kTokens + 2 * pair + lane % 2;
-      const int first_tile = task.first_token.first_tile + member * task.first_token.key_tiles;
-      first_score[pair] = member < tile_tokens ? first_tile * kIndexerTileKeys : -1;
-      visible[pair] = plan.visible_keys(task.first_token.position + member);
-    }
-
+    // A tile's scores are stored while the next tile is multiplied.
+    int summed_tile = -1;
+    const float* summed_scales = nullptr;
+    const auto store_summed = [&] {
+      if (summed_tile >= 0) scores.store(plan, summed_tile * kIndexerTileKeys + row, summed_scales[row]);
+      summed_tile = -1;
+    };
     const int end = uniform(task.end_key_tile);
-    for (int tile = uniform(task.first_key_tile); tile < end; ++tile, ++key_iter) {
+    for (int first = uniform(task.first_key_tile); first < end; first += kStageTiles, ++key_iter) {
       shared.key_pipeline.consumer_wait(key_iter, abort_flag);
-      if (takes_turns ? key_iter % kScoreWarpgroups == warpgroup : part * kTokens < tile_tokens) {
-        const uint32_t stage = shared.key_pipeline.stage(key_iter);
-        const float scale = shared.key_scales[stage][row];
-        Multiply{}(products, shared.keys[stage], shared.queries[query_stage][part]);
-        const int key = tile * kIndexerTileKeys + row;
-#pragma unroll
-        for (int pair = 0; pair < kTokens / 2; ++pair) {
-          const float score = scale * sum_heads<kHeads>(products, weights, pair * kHeads / 2);
-          const uint32_t rank = key < visible[pair] ? rank_of(score) : 0;
-          const uint32_t even = __reduce_max_sync(kAllLanes, lane % 2 == 0 ? rank : 0);
-          const uint32_t odd = __reduce_max_sync(kAllLanes, lane % 2 == 0 ? 0 : rank);
-          const uint32_t place = first_score[pair] + key;
-          if (first_score[pair] >= 0) plan.scores[place] = rank;
-          if (first_score[pair] >= 0 && lane < 2)
-            plan.maxima[place / kIndexerGroupKeys] = lane == 0 ? even : odd;
-        }
+      const KeyRows* keys = shared.keys[shared.key_pipeline.stage(key_iter)];
+      const float* scales = shared.key_scales[key_iter % kScaleStages];
+#pragma unroll 1
+      for (int tile = own_first; tile < min(own_end, end - first); ++tile) {
+        Multiply{}(products, keys[tile], shared.queries[query_stage][part], store_summed);
+        scores.sum_heads(products);
+        summed_tile = first + tile;
+        summed_scales = scales + tile * kIndexerTileKeys;
       }
+      if (first + kStageTiles >= end) store_summed();
       shared.key_pipeline.consumer_release(key_iter);
     }
     shared.query_pipeline.consumer_release(number);
   }
 }
 
-/// `Multiply{}(products, keys, queries)` is called by a whole warpgroup, and returns with the result.
+/// A whole warpgroup calls `Multiply{}(products, keys, queries, meanwhile)`, which calls `meanwhile()` once
+/// and returns with the result.
 template <int kHeads, typename Multiply>
 __global__ void __launch_bounds__(kThreads, 1)
     score_keys_kernel(const __grid_constant__ Arguments a, volatile int* abort_flag) {

@@ -7,7 +7,9 @@ namespace {
 
 struct MultiplyWithMma {
   /// Each step takes 32 channels of the warp's 16 keys and of 16 columns.
-  __device__ void operator()(scoring::Products& products, const Fp8* keys, const Fp8* queries) const {
+  __device__ void operator()(scoring::Products& products, const Fp8* keys, const Fp8* queries,
+                             const auto& meanwhile) const {
+    meanwhile();
     const int lane = threadIdx.x % kWarp;
     const int key_row = threadIdx.x % kWarpgroup / kWarp * 16 + lane % 16;
     for (float& product : products) product = 0;

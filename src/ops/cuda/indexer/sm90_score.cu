@@ -7,7 +7,8 @@ namespace shunter::cuda {
 namespace {
 
 struct MultiplyWithWgmma {
-  __device__ void operator()(scoring::Products& products, const Fp8* keys, const Fp8* queries) const {
+  __device__ void operator()(scoring::Products& products, const Fp8* keys, const Fp8* queries,
+                             const auto& meanwhile) const {
     const WgmmaOperand rows(keys);
     const WgmmaOperand columns(queries);
     fence_registers(products);
@@ -16,6 +17,7 @@ struct MultiplyWithWgmma {
     for (int byte = 0; byte < kIndexerDim; byte += kWgmmaBytes)
       wgmma_ss<true>(products, rows.at(byte), columns.at(byte), byte > 0);
     wgmma_commit();
+    meanwhile();
     wgmma_wait<0>();
     fence_registers(products);
   }

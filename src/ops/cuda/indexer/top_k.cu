@@ -71,63 +71,105 @@ class Selection {
   __device__ Entry choose(const uint32_t* scores, const uint32_t* maxima, int tiles) {
     const int groups = tiles * (kIndexerTileKeys / kIndexerGroupKeys);
     Ranks ranks{scores, tiles * kIndexerTileKeys, 1, nullptr};
-    Cut cut{};
-    bool has_candidates = false;
     // The last three groups may be padding.
-    if (groups > top_k_ + top_k_ / 2 + 3) {
-      const Entry bound = gather_best({maxima, groups, kIndexerGroupKeys, nullptr}, most_groups(top_k_)).low;
-      for_candidates(
-          [&](Entry entry, int index) { shared_.chosen[index] = key_of(entry) / kIndexerGroupKeys; });
-      ranks = {scores, candidates_ * kIndexerGroupKeys, 1, shared_.chosen};
-      gather(ranks, bound);
-      cut = {candidates_};
-      has_candidates = candidates_ <= kMostCandidates;
+    bool reads_maxima = groups > top_k_ + top_k_ / 2 + 3;
+    if (reads_maxima) ranks = {maxima, groups, kIndexerGroupKeys, nullptr};
+    __syncthreads();
+    // One loop serves the maxima and the scores, because code that runs once is slow to fetch.
+    Cut cut{ranks.count};
+    for (bool has_bound = false;;) {
+      if (!has_bound) {
+        narrow(cut, reads_maxima ? most_groups(top_k_) : kMostCandidates, [&](const auto& visit) {
+          for_ranks(ranks, [&](const Entry(&entries)[4]) {
+            for (const Entry entry : entries) visit(entry);
+          });
+        });
+      }
+      gather(ranks, cut.low);
+      if (reads_maxima) {
+        for_candidates(
+            [&](Entry entry, int index) { shared_.chosen[index] = key_of(entry) / kIndexerGroupKeys; });
+        ranks = {scores, candidates_ * kIndexerGroupKeys, 1, shared_.chosen};
+      } else if (candidates_ > kMostCandidates) {
+        cut = {ranks.count};
+      } else {
+        if (has_bound) cut = {candidates_};
+        break;
+      }
+      has_bound = reads_maxima;
+      reads_maxima = false;
     }
-    if (!has_candidates) cut = gather_best(ranks, kMostCandidates);
     narrow(cut, top_k_, [&](const auto& visit) { for_candidates([&](Entry entry, int) { visit(entry); }); });
     return cut.low;
   }
 
-  /// Calls store(place, key) for the candidates from `least` up, with places in order of their keys, which
-  /// are below `key_count`. It sorts them into bins, and then counts the smaller keys in the same bin.
-  __device__ void sort(Entry least, int key_count, const auto& store) {
+  /// Writes row_of(key) to `list` for the candidates from `least` up, in order of their keys, which are below
+  /// `key_count`. It sorts them into bins, and then counts the smaller keys in the same bin. Returns whether
+  /// any of their scores is infinite or NaN.
+  __device__ bool sort(Entry least, int key_count, const auto& row_of, int* list) {
     const int shift = max(32 - __clz(key_count - 1) - kDigitBits, 0);
     int* bins = shared_.histogram;
+    bool has_fault = false;
     for_candidates([&](Entry entry, int) {
       if (entry >= least) atomicAdd(&bins[key_of(entry) >> shift], 1);
+      has_fault |= entry >> 32 >= kRankOfInfinity;
     });
     scan_bins</*kFromTop=*/false>([&](int bin, int before, int /*count*/) { bins[bin] = before; });
     for_candidates([&](Entry entry, int) {
       if (entry >= least) shared_.chosen[atomicAdd(&bins[key_of(entry) >> shift], 1)] = key_of(entry);
     });
     __syncthreads();
-    for (int index = threadIdx.x; index < top_k_; index += kThreads) {
-      const int key = shared_.chosen[index];
-      const int bin = key >> shift;
-      int place = bin > 0 ? bins[bin - 1] : 0;
-      for (int other = place; other < bins[bin]; ++other) place += shared_.chosen[other] < key;
-      store(place, key);
+    constexpr int kEach = kMaxIndexerTopK / kThreads;
+    int keys[kEach];
+    int rows[kEach];
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      keys[i] = shared_.chosen[min(static_cast<int>(threadIdx.x) + i * kThreads, top_k_ - 1)];
+      rows[i] = row_of(keys[i]);
     }
-    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      if (threadIdx.x + i * kThreads >= top_k_) break;
+      const int bin = keys[i] >> shift;
+      const int end = bins[bin];
+      int place = bin > 0 ? bins[bin - 1] : 0;
+#pragma unroll 1
+      for (int other = place; other < end; ++other) place += shared_.chosen[other] < keys[i];
+      list[place] = rows[i];
+    }
+    has_fault = __syncthreads_or(has_fault);
     clear_histogram();
+    return has_fault;
   }
 
+  /// A barrier must follow before the next use.
   __device__ void clear_histogram() {
     for (int bin = threadIdx.x; bin < kBins; bin += kThreads) shared_.histogram[bin] = 0;
-    __syncthreads();
-  }
-
-  __device__ void for_candidates(const auto& visit) {
-    for (int index = threadIdx.x; index < candidates_; index += kThreads)
-      visit(shared_.candidates[index], index);
   }
 
  private:
+  static constexpr int kInFlight = 4;  // The loads that a thread makes before it uses any.
+
+  /// Calls visit(entry, its index).
+  __device__ void for_candidates(const auto& visit) {
+#pragma unroll 1
+    for (int first = threadIdx.x; first < candidates_; first += kInFlight * kThreads) {
+      Entry entries[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i)
+        entries[i] = shared_.candidates[min(first + i * kThreads, candidates_ - 1)];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        if (first + i * kThreads < candidates_) visit(entries[i], first + i * kThreads);
+      }
+    }
+  }
+
   /// Calls visit(entries) for each four.
   __device__ static void for_ranks(const Ranks& ranks, const auto& visit) {
-    constexpr int kInFlight = 4;
     constexpr int kGroupVectors = kIndexerGroupKeys / 4;
     const int vectors = ranks.count / 4;
+#pragma unroll 1
     for (int first = threadIdx.x; first < vectors; first += kInFlight * kThreads) {
       uint4 loaded[kInFlight];
       uint32_t places[kInFlight];
@@ -212,18 +254,6 @@ class Selection {
     candidates_ = shared_.candidate_count;
   }
 
-  /// Gathers between k and `limit` of the best entries.
-  __device__ Cut gather_best(const Ranks& ranks, int limit) {
-    Cut cut{ranks.count};
-    narrow(cut, limit, [&](const auto& visit) {
-      for_ranks(ranks, [&](const Entry(&entries)[4]) {
-        for (const Entry entry : entries) visit(entry);
-      });
-    });
-    gather(ranks, cut.low);
-    return cut;
-  }
-
   Shared<kThreads>& shared_;
   int top_k_;
   int candidates_ = 0;
@@ -241,25 +271,23 @@ __global__ void __launch_bounds__(kThreads, kBlocksOfSm)
   for (int token = plan.rounds[a.round].token + blockIdx.x; token < end; token += gridDim.x) {
     const TokenPlan own = plan.tokens[token];
     const int visible = plan.visible_keys(own.position);
-    const auto store = [&](int place, int key) {
-      const int position = key << plan.ratio_shift;
-      const int page = plan.pages[own.first_page + position / kPageTokens];
-      a.rows[int64_t{token} * plan.top_k + place] =
-          (page * kPageTokens + position % kPageTokens) >> plan.ratio_shift;
+    int* list = a.rows + int64_t{token} * plan.top_k;
+    const auto row_of = [&](unsigned key) {
+      const unsigned position = key << plan.ratio_shift;
+      const int page = __ldg(plan.pages + own.first_page + position / kPageTokens);
+      return (page * kPageTokens + position % kPageTokens) >> plan.ratio_shift;
     };
     if (threadIdx.x == 0) a.counts[token] = min(visible, plan.top_k);
     if (visible <= plan.top_k) {
-      for (int key = threadIdx.x; key < visible; key += kThreads) store(key, key);
+      for (int key = threadIdx.x; key < visible; key += kThreads) list[key] = row_of(key);
       continue;
     }
     const Entry least =
         selection.choose(plan.scores + own.first_tile * kIndexerTileKeys,
                          plan.maxima + own.first_tile * (kIndexerTileKeys / kIndexerGroupKeys),
                          ceil_div(visible, kIndexerTileKeys));
-    selection.for_candidates([&](Entry entry, int) {
-      if (entry >> 32 >= kRankOfInfinity) a.poisoned[token * a.poisoned_stride] = __float2bfloat16(NAN);
-    });
-    selection.sort(least, visible, store);
+    if (selection.sort(least, visible, row_of, list) && threadIdx.x == 0)
+      a.poisoned[token * a.poisoned_stride] = __float2bfloat16(NAN);
   }
 }
 
@@ -292,10 +320,10 @@ void list_best_keys(const Queue& queue, const SelectKeys& op, const IndexerPlan&
                             op.counts.data<int>(),
                             op.poisoned.data<Bf16>(),
                             op.poisoned.stride(0)};
-  // A large block finishes one token sooner, and several small ones hide each other's barriers.
+  // A large block finishes one token sooner, and two smaller ones hide each other's barriers.
   const int tokens = op.batch.token_count;
   tokens <= queue.sm_count* plan.round_count ? launch_selection<1024, 1>(queue, tokens, arguments)
-                                             : launch_selection<256, 3>(queue, tokens, arguments);
+                                             : launch_selection<512, 2>(queue, tokens, arguments);
 }
 
 void gather_lists(const Queue& queue, const GatherLists& op) {
