@@ -8,6 +8,7 @@
 #include "ops/cuda/attention/mla/mla_form.h"
 #include "ops/cuda/attention/sparse/sparse_attention.h"
 #include "ops/cuda/blackwell_attention.h"
+#include "ops/cuda/elementwise/hyper_connections.h"
 #include "ops/cuda/gemm/selector/selector.h"
 #include "ops/cuda/indexer/indexer.h"
 #include "ops/cuda/sampling/drafts.h"
@@ -70,9 +71,7 @@ class CudaOps final : public Ops, public AttentionChoice {
   void locate_tokens(const LocateTokens& op) override { cuda::locate_tokens(queue(), op); }
   void gather_rows(const GatherRows& op) override { cuda::gather_rows(queue(), op); }
   void add_rms_norm(const AddRmsNorm& op) override { cuda::add_rms_norm(queue(), op); }
-  void hyper_connect(const HyperConnect& /*op*/) override {
-    throw InvalidInput("the CUDA back end has no hyper-connections; use --device cpu");
-  }
+  void hyper_connect(const HyperConnect& op) override { cuda::hyper_connect(queue(), op); }
   void gate_rows(const GateRows& op) override { cuda::gate_rows(queue(), op); }
   void resume_spans(const ResumeSpans& op) override { cuda::resume_spans(queue(), op); }
   void accept_drafts(const AcceptDrafts& op) override { cuda::accept_drafts(queue(), op); }

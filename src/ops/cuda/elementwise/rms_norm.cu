@@ -2,8 +2,7 @@
 
 #include <algorithm>
 
-#include "device/cuda/rows.cuh"
-#include "ops/cuda/launch/launch.cuh"
+#include "ops/cuda/elementwise/norm_arguments.cuh"
 #include "ops/elementwise.h"
 
 namespace shunter::cuda {
@@ -66,10 +65,6 @@ __global__ void quantize_kernel(const Bf16* input, int rows, Fp8Rows out) {
   out.store(row, column, column < out.width ? load8(input + row * out.width + column) : Float8{});
 }
 
-Fp8Rows fp8_rows(const Matrix& matrix) {
-  return {matrix.values.data<Fp8>(), matrix.scales.data<float>(), matrix ? extent(matrix.values, 1) : 0};
-}
-
 template <int kBatch>
 auto norm_kernel_for(int vectors) {
   return vectors == 1   ? add_rms_norm_kernel<1, kBatch>
@@ -92,19 +87,7 @@ void add_rms_norm(const Queue& queue, const AddRmsNorm& op) {
          : count % 8 == 1 ? norm_kernel_for<9>(vectors)
                           : norm_kernel_for<8>(vectors),
          {.blocks = dim3(extent(op.residual, 0) + prefetch.blocks), .threads = dim3(threads)},
-         ResidualNorm{.residual = op.residual.data<Bf16>(),
-                      .update_scale = op.update.scale,
-                      .weight = op.weight.data<float>(),
-                      .epsilon = op.epsilon,
-                      .hidden = hidden,
-                      .out = op.out.data<Bf16>(),
-                      .quantized = fp8_rows(op.quantized)},
-         WeightedRows{.rows = op.update.rows.data<Bf16>(),
-                      .weights = op.update.weights.data<float>(),
-                      .count = count,
-                      .hidden = hidden,
-                      .shared = op.update.shared.data<Bf16>()},
-         prefetch);
+         residual_norm_of(op), weighted_rows_of(op.update), prefetch);
 }
 
 void quantize(const Queue& queue, const Quantize& op) {
