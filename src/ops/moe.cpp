@@ -56,11 +56,16 @@ bool fuses(const Step& step, const Moe& op) {
   };
   const GatedWeights& experts = op.experts;
   const GatedWeights& shared = op.shared.weights;
-  const bool shared_is_alike = !shared.gate || (shared.gate.format() == experts.gate.format() &&
-                                                shared.down.format() == experts.down.format() &&
-                                                shared.down.columns() == experts.down.columns());
-  return shared_is_alike && takes(op.router.weight, 1) && takes(experts.gate, 1) &&
-         takes(experts.down, experts_per_token(op));
+  if (!takes(op.router.weight, 1) || !takes(experts.gate, 1)) return false;
+  if (!shared.gate) return takes(experts.down, op.router.top_k);
+  const Format format = shared.gate.format();
+  if (format == experts.gate.format()) {
+    return shared.down.format() == experts.down.format() && shared.down.columns() == experts.down.columns() &&
+           takes(experts.down, experts_per_token(op));
+  }
+  return (format == Format::kPlain || format == Format::kBlockFp8) && !op.shared.gate &&
+         shared.down.columns() <= experts.down.columns() && takes(experts.down, op.router.top_k) &&
+         takes(shared.gate, 1) && takes(shared.up, 1) && takes(shared.down, 1);
 }
 
 void run_fused(const Step& step, const Moe& op, ResidualStream& residual) {

@@ -158,16 +158,21 @@ struct GatedMlp {
   Operand gate;
   Operand up;
   Operand down;
+  float limit;
 
-  GatedMlp(OpTest& test, Format format, int64_t experts, int64_t width, int64_t hidden)
+  GatedMlp(OpTest& test, Format format, int64_t experts, int64_t width, int64_t hidden, float swiglu_limit)
       : gate(random_weight(test, format, {experts, width, hidden})),
         up(random_weight(test, format, {experts, width, hidden})),
-        down(random_weight(test, format, {experts, hidden, width})) {}
+        down(random_weight(test, format, {experts, hidden, width})),
+        limit(swiglu_limit) {}
 
   void add(FloatRow& total, int64_t expert, double weight, const FloatRow& input) const {
     FloatRow inner = times(up, expert, input);
     const FloatRow gates = times(gate, expert, input);
-    for (size_t i = 0; i < inner.size(); ++i) inner[i] *= gates[i] / (1 + std::exp(-gates[i]));
+    for (size_t i = 0; i < inner.size(); ++i) {
+      const float clamped = std::min(gates[i], limit);
+      inner[i] = std::clamp(inner[i], -limit, limit) * clamped / (1 + std::exp(-clamped));
+    }
     const FloatRow result = times(down, expert, inner);
     for (size_t i = 0; i < total.size(); ++i) total[i] += static_cast<float>(weight * result[i]);
   }
@@ -185,9 +190,20 @@ struct MoeCase {
   bool in_place = true;  // The op reads the residual stream, and adds back to it.
   int first_expert = 0;
   int local_experts = 0;
-  bool sigmoid = false;
+  Scoring scoring = Scoring::kSoftmax;
   int padding = 0;
+  bool is_hashed = false;
+  float swiglu_limit = INFINITY;
+  std::optional<Format> shared_format;  // If it is not the experts'. The shared expert is then 128 wide.
 };
+
+ScoreRule rule_of(OpTest& test, const MoeCase& m) {
+  if (m.scoring == Scoring::kSoftmax) return {};
+  if (!m.is_hashed) return {m.scoring, test.random_input(DType::kF32, {m.experts}, 0.1F).tensor, 4, 2};
+  std::vector<int32_t> table(m.tokens * m.top_k);
+  for (int32_t& expert : table) expert = test.random().between(0, m.experts - 1);
+  return {.scoring = m.scoring, .table = test.upload(table).reshape({m.tokens, m.top_k})};
+}
 
 Route route_of(OpTest& test, const MoeCase& m) {
   std::vector<int32_t> positions(m.tokens, 5);
@@ -199,10 +215,9 @@ Route route_of(OpTest& test, const MoeCase& m) {
           .weights = test.poisoned(DType::kF32, {m.tokens, m.top_k}),
           .first_expert = m.first_expert,
           .local_experts = m.local_experts,
-          .rule = m.sigmoid ? ScoreRule{Scoring::kSigmoid,
-                                        test.random_input(DType::kF32, {m.experts}, 0.1F).tensor, 4, 2}
-                            : ScoreRule{},
-          .scale = 1.5F};
+          .rule = rule_of(test, m),
+          .scale = 1.5F,
+          .token_ids = test.upload(test.random().permutation(m.tokens))};
 }
 
 // `Route` has tests of its own, so its choices serve as the reference's.
@@ -216,21 +231,22 @@ void run_moe(OpTest& test, Format format, MoeCase m) {
            ' ', format, " shared=", static_cast<int>(m.shared));
   test.run_case(label, [&] {
     const Source source(test, m.tokens, m.hidden, m.in_place);
-    const GatedMlp experts(test, format, local, m.width, m.hidden);
-    const GatedMlp shared(test, format, 1, m.width, m.hidden);
+    const GatedMlp experts(test, format, local, m.width, m.hidden, m.swiglu_limit);
+    const GatedMlp shared(test, m.shared_format.value_or(format), 1, m.shared_format ? 128 : m.width,
+                          m.hidden, m.swiglu_limit);
     const Input gate =
         test.random_input(DType::kF32, {m.hidden}, 1 / std::sqrt(static_cast<float>(m.hidden)));
     const int64_t choices = m.top_k + (m.shared == Shared::kNone ? 0 : 1);
     FusedMoe op{.input = source.input,
                 .route = route_of(test, m),
-                .experts = {experts.gate.matrix, experts.up.matrix, experts.down.matrix},
+                .experts = {experts.gate.matrix, experts.up.matrix, experts.down.matrix, m.swiglu_limit},
                 .shared_gate = m.shared == Shared::kGated ? gate.tensor : Tensor(),
                 .inner = test.poisoned(OpTest::act(), {m.tokens * choices, m.width}),
                 .out = m.in_place ? GemvOutput{source.input.rows, true, kAddedScale}
                                   : GemvOutput{test.poisoned(OpTest::act(), {m.tokens, m.hidden})}};
     if (m.shared != Shared::kNone)
       op.shared = {only_expert(shared.gate.matrix), only_expert(shared.up.matrix),
-                   only_expert(shared.down.matrix)};
+                   only_expert(shared.down.matrix), m.swiglu_limit};
     ASSERT_TRUE(test.ops().select_gemm({op.experts.down, m.tokens, true, false, choices}).fused) << label;
     const Tensor padding = op.input.rows.slice(0, m.tokens - m.padding, m.padding);
     const std::vector<uint8_t> nans(padding.bytes(), 0xFF);
@@ -275,13 +291,36 @@ TEST_P(OpTest, FusedMoe) {
   const std::vector<MoeCase> cases{{1, 9, 8, 2048, 256},
                                    {2, 200, 8, 128, 128, Shared::kGated},
                                    {4, 512, 10, 128, 128, Shared::kGated, false, 384, 128},
-                                   {3, 8, 3, 4224, 128, Shared::kPlain, true, 0, 0, true, 1},
+                                   {3, 8, 3, 4224, 128, Shared::kPlain, true, 0, 0, Scoring::kSigmoid, 1},
                                    {4, 6, 6, 128, 1152, Shared::kNone, false},
                                    {4, 3, 2, kWidest, 128, Shared::kGated},
                                    {1, 256, 1, 128, 128, Shared::kNone, false, 7, 1},  // Nothing is local.
-                                   {2, 4, 2, 128, 128, Shared::kPlain, true, 0, 0, false, 2}};
+                                   {2, 4, 2, 128, 128, Shared::kPlain, true, 0, 0, Scoring::kSoftmax, 2}};
   for (const Format format : kFormats) {
     for (const MoeCase& moe_case : cases) run_moe(*this, format, moe_case);
+  }
+}
+
+TEST_P(OpTest, FusedMoeWithASharedExpertOfAnotherFormat) {
+  if (!fuses(*this, 1, 128)) GTEST_SKIP() << kOnlyOnHopper;
+  for (const int64_t tokens : {1, 2, 4}) {
+    for (const Format shared_format : {Format::kPlain, Format::kBlockFp8}) {
+      run_moe(*this, Format::kMxFp4,
+              {.tokens = tokens,
+               .experts = 8,
+               .top_k = 3,
+               .hidden = tokens == 1 && !on_cpu() ? 4096 : 256,
+               .width = 256,
+               .shared = Shared::kPlain,
+               .in_place = tokens == 2,
+               .first_expert = 2,
+               .local_experts = 5,
+               .scoring = Scoring::kSqrtSoftplus,
+               .padding = tokens == 4 ? 1 : 0,
+               .is_hashed = shared_format == Format::kPlain,
+               .swiglu_limit = 0.7F,
+               .shared_format = shared_format});
+    }
   }
 }
 
@@ -295,7 +334,9 @@ TEST_P(OpTest, FusedMoeRandomShapes) {
               .width = int64_t{128} * random().between(1, 2),
               .shared = static_cast<Shared>(random().between(0, 2)),
               .in_place = random().between(0, 1) == 1,
-              .sigmoid = random().between(0, 1) == 1};
+              .scoring = static_cast<Scoring>(random().between(0, 2)),
+              .is_hashed = random().between(0, 1) == 1,
+              .swiglu_limit = random().pick<float>({0.7F, INFINITY})};
     m.first_expert = random().between(0, m.experts - 1);
     m.local_experts = random().between(1, m.experts - m.first_expert);
     m.padding = random().between(0, static_cast<int32_t>(m.tokens) / 3);

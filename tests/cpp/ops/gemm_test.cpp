@@ -37,6 +37,7 @@ struct GemmCase {
   Out out = Out::kAct;
   bool gather = false;
   bool scatter = false;
+  float swiglu_limit = INFINITY;
 };
 
 /// One GEMM with random operands, and its reference.
@@ -87,7 +88,8 @@ class GemmTrial {
     Gemm op{.input = only_expert(input_.matrix),
             .weight = only_expert(weight_.matrix),
             .up = only_expert(up_.matrix),
-            .out = test_.poisoned_matrix(out_type_, std::ssize(output_rows_), case_.n)};
+            .out = test_.poisoned_matrix(out_type_, std::ssize(output_rows_), case_.n),
+            .swiglu_limit = case_.swiglu_limit};
     if (case_.rows.size() == 1) return op;
     op.weight = weight_.matrix;
     op.up = up_.matrix;
@@ -146,8 +148,10 @@ class GemmTrial {
     const bool narrowed = uses_cutlass_path(test_) && out_type_ == DType::kF32;
     const double rounding = 0.6 * precision_of(narrowed ? DType::kBF16 : out_type_);
     if (!case_.gated) return {sum, sum_error_ + rounding * std::abs(sum)};
-    const double up = dot(input, &up_.values[offset], case_.k);
-    const double silu = sum / (1 + std::exp(-sum));
+    const double limit = case_.swiglu_limit;
+    const double up = std::clamp(dot(input, &up_.values[offset], case_.k), -limit, limit);
+    const double gate = std::min(sum, limit);
+    const double silu = gate / (1 + std::exp(-gate));
     return {silu * up, sum_error_ * (0.1 + std::abs(up) + std::abs(silu)) + rounding * std::abs(silu * up)};
   }
 
@@ -284,6 +288,41 @@ TEST_P(OpTest, GemmMicroscaled) {
         formats.quantized_input = true;
         if (uses_cutlass_path(*this) && !formats.weight_only) run_cases(*this, formats, {gemm_case});
       }
+    }
+  }
+}
+
+// Sums have a deviation of 1, so the limit cuts off about half of them. The CPU clamps in one place.
+TEST_P(OpTest, GemmClampsItsSwiglu) {
+  for (const auto& cases : {dense_cases(), grouped_cases()}) {
+    for (GemmCase gemm_case : cases) {
+      if (!gemm_case.gated || (on_cpu() && gemm_case.n > 200)) continue;
+      gemm_case.swiglu_limit = 0.7F;
+      run_cases(*this, kAllFp8, {gemm_case});
+      if (on_cpu()) continue;
+      for (const Formats& formats : {kBf16Weights, kFp8Weights, kMicroscaled[1]})
+        run_cases(*this, formats, {gemm_case});
+    }
+  }
+}
+
+TEST_P(OpTest, GemmClampsNoFaultAway) {
+  for (const float fault : {NAN, INFINITY}) {
+    for (const bool in_gate : {false, true}) {
+      run_case(text(fault, in_gate ? " in gate" : " in up"), [&] {
+        std::vector<float> weights(16 * 64, 1);
+        const Matrix sound{input(weights, DType::kBF16, {16, 64}).tensor};
+        weights[0] = fault;
+        const Matrix faulty{input(weights, DType::kBF16, {16, 64}).tensor};
+        const Tensor out = poisoned(act(), {1, 16});
+        ops().gemm({.input = {input(std::vector<float>(64, 1), act(), {1, 64}).tensor},
+                    .weight = in_gate ? faulty : sound,
+                    .up = in_gate ? sound : faulty,
+                    .out = {out},
+                    .swiglu_limit = 2});
+        const std::vector<float> got = floats(out);
+        for (int64_t i = 0; i < 16; ++i) check("NaN").that(0, i, got[i], std::isnan(got[i]) == (i == 0));
+      });
     }
   }
 }

@@ -230,7 +230,7 @@ TEST_P(OpTest, RouteMakesTheSharedExpertEveryTokensLastChoice) {
 }
 
 /// A token's experts under `rule`, best first. Empty if rounding could change them.
-std::vector<int32_t> best_by_sigmoid(std::vector<double> scores, const ScoreRule& rule, int64_t top_k) {
+std::vector<int32_t> best_by_scores(std::vector<double> scores, const ScoreRule& rule, int64_t top_k) {
   bool close = false;
   const auto ranked = [&](std::span<const double> values, int64_t count) {
     std::vector<int32_t> order(values.size());
@@ -255,7 +255,12 @@ std::vector<int32_t> best_by_sigmoid(std::vector<double> scores, const ScoreRule
   return best;
 }
 
-void run_sigmoid_routing(OpTest& test, const Routing& sizes, int groups, int kept_groups) {
+double reference_score(Scoring scoring, double logit) {
+  return scoring == Scoring::kSigmoid ? 1 / (1 + std::exp(-logit)) : std::sqrt(std::log1p(std::exp(logit)));
+}
+
+void run_biased_routing(OpTest& test, const Routing& sizes, int groups, int kept_groups,
+                        Scoring scoring = Scoring::kSigmoid) {
   const auto [tokens, count, top_k] = sizes;
   const Input logits = test.random_input(DType::kF32, {tokens, count}, 2);
   // Negative, so that an expert of a dropped group would win if its score were set to 0.
@@ -263,7 +268,7 @@ void run_sigmoid_routing(OpTest& test, const Routing& sizes, int groups, int kep
   Route op{.logits = logits.tensor,
            .positions = test.upload(std::vector<int32_t>(tokens)),
            .renormalize = groups != 4,
-           .rule = {Scoring::kSigmoid, bias.tensor, groups, kept_groups},
+           .rule = {scoring, bias.tensor, groups, kept_groups},
            .scale = 2.5F};
   add_outputs(test, op, top_k);
   test.ops().route(op);
@@ -272,18 +277,18 @@ void run_sigmoid_routing(OpTest& test, const Routing& sizes, int groups, int kep
   const auto weights = test.floats(op.weights);
   int64_t decided = 0;
   for (int64_t token = 0; token < tokens; ++token) {
-    std::vector<double> sigmoids(count);
+    std::vector<double> unbiased(count);
     std::vector<double> scores(count);
     for (int64_t i = 0; i < count; ++i) {
-      sigmoids[i] = 1 / (1 + std::exp(-double{logits.values[token * count + i]}));
-      scores[i] = sigmoids[i] + bias.values[i];
+      unbiased[i] = reference_score(scoring, logits.values[token * count + i]);
+      scores[i] = unbiased[i] + bias.values[i];
     }
-    const auto best = best_by_sigmoid(scores, op.rule, top_k);
+    const auto best = best_by_scores(scores, op.rule, top_k);
     decided += best.empty() ? 0 : 1;
     double total = 0;
-    for (const int32_t expert : best) total += sigmoids[expert];
+    for (const int32_t expert : best) total += unbiased[expert];
     for (int64_t i = 0; i < std::ssize(best); ++i) {
-      const double weight = op.scale * sigmoids[best[i]] / (op.renormalize ? total : 1);
+      const double weight = op.scale * unbiased[best[i]] / (op.renormalize ? total : 1);
       test.check("experts").equal(token, i, experts[token * top_k + i], best[i]);
       test.check("weights").near(token, i, weights[token * top_k + i], weight, 1e-4 * weight);
     }
@@ -293,11 +298,58 @@ void run_sigmoid_routing(OpTest& test, const Routing& sizes, int groups, int kep
 
 TEST_P(OpTest, RouteBySigmoidWithinTheBestGroups) {
   for (const int64_t tokens : {1, 40, 700}) {
-    run_case(text("DeepSeek T=", tokens), [&] { run_sigmoid_routing(*this, {tokens, 256, 8}, 8, 4); });
-    run_case(text("5 warps T=", tokens), [&] { run_sigmoid_routing(*this, {tokens, 160, 6}, 5, 2); });
-    run_case(text("Kimi T=", tokens), [&] { run_sigmoid_routing(*this, {tokens, 384, 8}, 1, 1); });
-    run_case(text("groups of 3 T=", tokens), [&] { run_sigmoid_routing(*this, {tokens, 12, 6}, 4, 2); });
-    run_case(text("32 groups T=", tokens), [&] { run_sigmoid_routing(*this, {tokens, 480, 5}, 32, 3); });
+    run_case(text("DeepSeek T=", tokens), [&] { run_biased_routing(*this, {tokens, 256, 8}, 8, 4); });
+    run_case(text("5 warps T=", tokens), [&] { run_biased_routing(*this, {tokens, 160, 6}, 5, 2); });
+    run_case(text("Kimi T=", tokens), [&] { run_biased_routing(*this, {tokens, 384, 8}, 1, 1); });
+    run_case(text("groups of 3 T=", tokens), [&] { run_biased_routing(*this, {tokens, 12, 6}, 4, 2); });
+    run_case(text("32 groups T=", tokens), [&] { run_biased_routing(*this, {tokens, 480, 5}, 32, 3); });
+  }
+}
+
+TEST_P(OpTest, RouteBySqrtSoftplus) {
+  for (const Routing& sizes : {Routing{1, 256, 6}, Routing{200, 384, 6}, Routing{30, 11, 11}})
+    run_case(text("E=", sizes.experts),
+             [&] { run_biased_routing(*this, sizes, 1, 1, Scoring::kSqrtSoftplus); });
+}
+
+// With few experts, most rows of the table repeat one. The logits reach where 1 + exp(logit) rounds to 1.
+TEST_P(OpTest, RouteByTokenId) {
+  constexpr int32_t kVocabulary = 50;
+  for (const Routing& sizes : {Routing{1, 256, 6}, Routing{900, 384, 6}, Routing{20, 5, 4}}) {
+    run_case(text("E=", sizes.experts), [&] {
+      const auto [tokens, count, top_k] = sizes;
+      const Input logits = random_input(DType::kF32, {tokens, count}, 10, -5);
+      std::vector<int32_t> table(kVocabulary * top_k);
+      for (int32_t& expert : table) expert = random().between(0, static_cast<int32_t>(count) - 1);
+      std::vector<int32_t> ids(tokens);
+      for (int32_t& id : ids) id = random().between(0, kVocabulary - 1);
+      Route op{
+          .logits = logits.tensor,
+          .positions = upload(std::vector<int32_t>(tokens)),
+          .rule = {.scoring = Scoring::kSqrtSoftplus, .table = upload(table).reshape({kVocabulary, top_k})},
+          .scale = 1.5F,
+          .token_ids = upload(ids)};
+      add_outputs(*this, op, top_k);
+      ops().route(op);
+      verify_groups(*this, op);
+      const auto experts = download(op.experts);
+      const auto weights = floats(op.weights);
+      for (int64_t token = 0; token < tokens; ++token) {
+        const std::span row(&table[ids[token] * top_k], top_k);
+        const auto score = [&](int32_t expert) {
+          return reference_score(Scoring::kSqrtSoftplus, logits.values[token * op.logits.size(1) + expert]);
+        };
+        double total = 0;
+        for (const int32_t expert : row) total += score(expert);
+        for (int64_t i = 0; i < top_k; ++i) {
+          const bool is_first = std::ranges::find(row, row[i]) == row.begin() + i;
+          const auto repeats = static_cast<double>(is_first ? std::ranges::count(row, row[i]) : 0);
+          const double weight = op.scale * repeats * score(row[i]) / total;
+          check("experts").equal(token, i, experts[token * top_k + i], is_first ? row[i] : -1);
+          check("weights").near(token, i, weights[token * top_k + i], weight, 1e-4 * weight);
+        }
+      }
+    });
   }
 }
 

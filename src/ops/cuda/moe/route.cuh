@@ -33,7 +33,10 @@ struct Routing {
   int first_expert;
   int local_experts;
   Load load;
-  const float* bias;  // Null for a softmax.
+  Scoring scoring;
+  const float* bias;  // Null for a softmax, and with a table.
+  const int* table;
+  const int* token_ids;
   int expert_groups;
   int kept_groups;
   float scale;
@@ -48,7 +51,10 @@ struct Routing {
             .first_expert = op.first_expert,
             .local_experts = op.local_count(),
             .load = Load::of(op.load),
+            .scoring = op.rule.scoring,
             .bias = op.rule.bias.data<float>(),
+            .table = op.rule.table.data<int>(),
+            .token_ids = op.token_ids.data<int>(),
             .expert_groups = op.rule.groups,
             .kept_groups = op.rule.kept_groups,
             .scale = op.scale};
@@ -68,6 +74,15 @@ auto with_experts_per_lane(const Routing& routing, const auto& visit) {
 }
 
 __device__ inline float sigmoid(float logit) { return __fdividef(1, 1 + __expf(-logit)); }
+
+__device__ inline float sqrt_softplus(float logit) {
+  const float x = __expf(-fabsf(logit));
+  // The series keeps the digits of a small x, which 1 + x would lose.
+  const float log1p = x < 0.0625F ? x * (1 - x * (0.5F - x * (1.0F / 3 - x * 0.25F))) : __logf(1 + x);
+  float root;
+  asm("sqrt.approx.ftz.f32 %0, %1;" : "=f"(root) : "f"(fmaxf(logit, 0) + log1p));
+  return root;
+}
 
 /// The sum of the warp's best two scores, as a key. Each lane gives its own best two.
 __device__ inline uint32_t sum_of_best_two(uint32_t first, uint32_t second) {
@@ -140,6 +155,7 @@ struct Choice {
   int expert = -1;
   uint32_t key = 0;
   float fault = 0;  // NaN if one of this lane's logits or biases is not finite.
+  int repeats = 1;  // How often a table's row names this lane's expert.
 
   Choice() = default;
 
@@ -156,13 +172,22 @@ struct Choice {
       keys[i] = i * kWarp + lane < a.expert_count ? sort_key(loaded[i]) : 0;
       fault += nan_unless_finite(loaded[i]);
     }
-    if (__builtin_expect(a.bias != nullptr, 0)) {
+    if (__builtin_expect(a.scoring != Scoring::kSoftmax, 0)) {
+      if (a.table != nullptr) {
+        look_up(a, token);
+        return;
+      }
       float biases[kExpertsPerLane];
 #pragma unroll
       for (int i = 0; i < kExpertsPerLane; ++i) biases[i] = a.bias[min(i * kWarp + lane, a.expert_count - 1)];
+      if (a.scoring == Scoring::kSigmoid) {
+        for (float& logit : loaded) logit = sigmoid(logit);
+      } else {
+        for (float& logit : loaded) logit = sqrt_softplus(logit);
+      }
 #pragma unroll
       for (int i = 0; i < kExpertsPerLane; ++i) {
-        const float score = sigmoid(loaded[i]) + biases[i];
+        const float score = loaded[i] + biases[i];
         keys[i] = keys[i] != 0 ? sort_key(score) : 0;
         fault += nan_unless_finite(score);
       }
@@ -190,14 +215,27 @@ struct Choice {
     }
   }
 
+  __device__ void look_up(const Routing& a, int token) {
+    const int lane = threadIdx.x % kWarp;
+    if (lane < a.top_k) expert = a.table[__ldcg(a.token_ids + token) * a.top_k + lane];
+    const unsigned alike = __match_any_sync(kAllLanes, expert);
+    repeats = __popc(alike);
+    if (lane != __ffs(alike) - 1) expert = -1;
+  }
+
   __device__ float weight(const Routing& a, int token) const {
     const int lane = threadIdx.x % kWarp;
     const float* logits = a.logits + token * a.expert_count;
     const float logit = lane < a.top_k ? from_sort_key(key) : -INFINITY;
     const float peak = __shfl_sync(kAllLanes, logit, 0);
-    const float weight = a.bias != nullptr && lane < a.top_k ? sigmoid(logits[expert]) : __expf(logit - peak);
+    const bool is_softmax = a.scoring == Scoring::kSoftmax;
+    float weight = is_softmax ? __expf(logit - peak) : 0;
+    if (!is_softmax && expert >= 0) {
+      const float own = logits[expert];
+      weight = (a.scoring == Scoring::kSigmoid ? sigmoid(own) : sqrt_softplus(own)) * repeats;
+    }
     float share = weight;
-    if (!a.renormalize && a.bias != nullptr) {
+    if (!a.renormalize && !is_softmax) {
       share = 1.0F / kWarp;
     } else if (!a.renormalize) {
       share = 0;

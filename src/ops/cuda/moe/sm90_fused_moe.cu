@@ -7,7 +7,11 @@
 //
 // While weights stream, every miss of the instruction cache takes microseconds. Dequantising takes many
 // instructions, so with microscaled weights both launches run one kernel, and the second finds it cached.
+//
+// A shared expert in another format has two launches of its own. Its gate and up need no routing, so they go
+// first and keep memory busy while the first launch routes beside them. Its down goes last.
 
+#include "ops/cuda/gemm/sm90/sm90_gated_gemv.h"
 #include "ops/cuda/gemm/sm90/sm90_gemv_inputs.cuh"
 #include "ops/cuda/gemm/sm90/sm90_gemv_weights.cuh"
 #include "ops/cuda/moe/route.cuh"
@@ -31,6 +35,9 @@ struct Arguments {
   // For gate and up.
   InputRows input;
   const float* shared_gate;
+  float swiglu_limit;
+  bool follows_shared;  // The launch before this one has waited for the logits, and writes nothing that it
+                        // reads.
   FastDivisor by_blocks;
   // For down.
   int block_tiles;
@@ -133,13 +140,14 @@ __global__ void __launch_bounds__(kThreads, 2) sm90_fused_moe_kernel(const __gri
   __shared__ float router_weights[kMaxGemvTokens][kMaxTopK];
   const Layout& layout = a.layout;
   const bool is_down = is_microscaled(kFormat) && a.is_down;
-  if (is_down) pdl_trigger();
+  const bool starts_early = is_down || a.follows_shared;
+  if (starts_early) pdl_trigger();
   prefetch_arguments(a);
   if (threadIdx.x < 4) a.weights[threadIdx.x / 2][threadIdx.x % 2].prefetch_map();
   WarpPipelines::init(kFormat);
   NormedInput<kFormat, true> input(a.input, a.shared_gate);
   slots.clear();
-  if (!is_down) pdl_wait();
+  if (!starts_early) pdl_wait();
 
   // The last warps route, since a short input is staged by the first ones alone.
   const int token = kWarps - 1 - uniform(threadIdx.x / kWarp);
@@ -172,8 +180,8 @@ __global__ void __launch_bounds__(kThreads, 2) sm90_fused_moe_kernel(const __gri
       }
       return channel(value);
     };
-    const float result =
-        router_weights[sum.token][place] * epilogue::activate(scaled(0, sum.value), scaled(1, up));
+    const float result = router_weights[sum.token][place] *
+                         epilogue::activate(scaled(0, sum.value), scaled(1, up), a.swiglu_limit);
     epilogue::Output{a.inner}.store((sum.token * a.choices + place) * a.width + column, result);
   };
   // One lookup serves both launches, so that they share its instructions too.
@@ -206,6 +214,7 @@ __global__ void __launch_bounds__(kThreads, 2) sm90_fused_moe_kernel(const __gri
     if (blockIdx.x == 0 && threadIdx.x < Slots::kCapacity) slots.report(a.routing);
   }
   stream.run([&](const Sum& sum) { is_down ? sum.store(a.out, blockIdx.y) : store_inner(sum); });
+  if (a.follows_shared) pdl_wait();  // Later launches wait only for this one.
 }
 
 // Down, in BF16 or block FP8.
@@ -261,9 +270,7 @@ auto kernel_for(Format format, const Arguments& a) {
   });
 }
 
-}  // namespace
-
-void fused_moe(const Queue& queue, const FusedMoe& op) {
+void launch_experts(const Queue& queue, const FusedMoe& op, bool follows_shared) {
   const int tokens = extent(op.input.rows, 0);
   const Arguments common{.routing = Routing::of(op.route),
                          .choices = extent(op.inner, 0) / tokens,
@@ -296,6 +303,8 @@ void fused_moe(const Queue& queue, const FusedMoe& op) {
   gate_up.by_expert_size = FastDivisor(gate_up.expert_size);
   gate_up.input = InputRows::of(op.input);
   gate_up.shared_gate = op.shared_gate.data<float>();
+  gate_up.swiglu_limit = op.experts.swiglu_limit;
+  gate_up.follows_shared = follows_shared;
   gate_up.by_blocks = FastDivisor(queue.sm_count);
   const int tiles = 2 * ceil_div(extent(op.inner, 0) * common.width / kTileRows, queue.sm_count);
   // With microscaled weights, the first launch may have the shared memory that the second leaves.
@@ -310,6 +319,23 @@ void fused_moe(const Queue& queue, const FusedMoe& op) {
   launch(queue, gate_up_kernel, grid_of(queue.sm_count, gate_up.layout.bytes), gate_up);
   launch(queue, down_kernel, grid_of(dim3(ceil_div(down_tiles, down.block_tiles), tokens), down.layout.bytes),
          down);
+}
+
+}  // namespace
+
+void fused_moe(const Queue& queue, const FusedMoe& op) {
+  if (!op.shared.gate || op.shared.gate.format() == op.experts.gate.format())
+    return launch_experts(queue, op, /*follows_shared=*/false);
+  const int64_t tokens = op.input.rows.size(0);
+  FusedMoe routed = op;
+  routed.shared = {};
+  routed.inner = op.inner.first(op.inner.size(0) - tokens);
+  const Tensor inner(op.inner[routed.inner.size(0)].data(), op.inner.dtype(),
+                     {tokens, op.shared.down.columns()});
+  gated_gemv(queue, op.input, op.shared, inner);
+  launch_experts(queue, routed, /*follows_shared=*/true);
+  fused_gemv(queue,
+             {.input = {inner}, .weight = op.shared.down, .out = {op.out.rows, /*adds=*/true, op.out.scale}});
 }
 
 }  // namespace shunter::cuda
