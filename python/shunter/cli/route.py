@@ -59,6 +59,9 @@ def route(
     resume_timeout: Annotated[
         float, typer.Option(help="Seconds that a request whose decoder was lost may wait for another.")
     ] = DEFAULTS.resume_timeout,
+    max_local_prefill_tokens: Annotated[
+        int, typer.Option(help="Tokens after a cached prefix that a decoder computes itself. 0: none.")
+    ] = DEFAULTS.max_local_prefill_tokens,
     prefill_utilization: Annotated[
         float, typer.Option(help="The busy share of a prefiller's time at which prefillers_wanted aims.")
     ] = DEFAULTS.prefill_utilization,
@@ -78,6 +81,7 @@ def route(
     check_range("--max-waiting-requests", max_waiting_requests, 0, 2**20)
     check_range("--queue-timeout", queue_timeout, 0, 86400)
     check_range("--resume-timeout", resume_timeout, 0, 86400)
+    check_range("--max-local-prefill-tokens", max_local_prefill_tokens, 0, 2**20)
     check_range("--prefill-utilization", prefill_utilization, 0.01, 1)
     options = RouterOptions(
         prefill=prefill or (),
@@ -93,6 +97,7 @@ def route(
         max_waiting_requests=max_waiting_requests,
         queue_timeout=queue_timeout,
         resume_timeout=resume_timeout,
+        max_local_prefill_tokens=max_local_prefill_tokens,
         prefill_utilization=prefill_utilization,
     )
     allow_many_connections()

@@ -50,8 +50,10 @@ class Status(Versioned, frozen=True, kw_only=True):
     kv_cache_tokens: int  # This and the next are summed over DP ranks.
     max_num_seqs: int
     sequences: int  # This counts the running and waiting sequences of all routers.
+    reports_cache: bool = False  # It has a prefix cache, and takes a WatchCache.
     # Only a prefiller reports the remaining fields.
     queued_tokens: int = 0  # This counts the tokens of prefills that are accepted and not finished.
+    cached_queued_tokens: int = 0  # This sums their `Fill.cached_tokens`.
     accepted_tokens: int = 0  # This and the next two are totals since the start.
     filled_tokens: int = 0
     busy_seconds: float = 0  # A prefiller is busy while it has a prefill request.
@@ -82,6 +84,9 @@ class Generate(Message, tag=1):
     journal: bytes = b""  # To resume a request, this joins the `journal` of all its Events so far.
     headers: dict[str, str] = {}  # These are the request's id and its trace context.
     is_retry: bool = False  # The decoder sends Received before it looks at the body.
+    # If this is set, and the prompt could have a cached prefix, the decoder sends CacheChanges since this
+    # version and then Prepared, and waits for Proceed.
+    cache_version: int | None = None
 
 
 class Fill(Message, tag=2):
@@ -91,6 +96,7 @@ class Fill(Message, tag=2):
 
     order: bytes
     headers: dict[str, str] = {}
+    cached_tokens: int = 0  # The router expects the prefiller to have this many of the prompt's tokens.
 
 
 class Cancel(Message, tag=3):
@@ -109,6 +115,19 @@ class Reissue(Message, tag=6):
     """If the sequence still waits for its KV cache, a new PrefillRequest for it follows."""
 
     sequence: int
+
+
+class WatchCache(Message, tag=16):
+    """Asks for CacheChanges from `version` on, for as long as the link lasts. It belongs to no call."""
+
+    version: int
+
+
+class Proceed(Message, tag=17):
+    """Answers Prepared. A router that prefers another decoder sends Cancel instead."""
+
+    # A decoder that has cached all of a prompt but at most this many tokens computes those itself.
+    max_local_prefill_tokens: int
 
 
 # A replica sends these.
@@ -171,7 +190,26 @@ class Failure(Message, tag=15):
     body: bytes  # The error has OpenAI's shape, whichever API the client used.
 
 
-FROM_ROUTER = msgspec.msgpack.Decoder(list[Poll | Generate | Fill | Cancel | Pause | Unpause | Reissue])
-FROM_REPLICA = msgspec.msgpack.Decoder(
-    list[Report | Received | Accepted | PrefillRequest | Events | BodyPart | End | PrefillResult | Failure]
+class CacheChanges(Message, tag=18):
+    """Has the fields of the engine's record of this name, in include/shunter/engine.h. It belongs to no
+    call."""
+
+    version: int
+    bucket_count: int
+    pages: int
+    needs_snapshots: bool
+    buckets: dict[int, bytes]  # Each fingerprint takes 4 bytes, the lowest first.
+
+
+class Prepared(Message, tag=19):
+    """The decoder has tokenized the request, and reserved nothing yet. This describes its longest prompt."""
+
+    tokens: int
+    prefixes: list[int]  # These are as in PrefillRequest.
+
+
+FROM_ROUTER = msgspec.msgpack.Decoder(
+    list[Poll | WatchCache | Generate | Fill | Proceed | Cancel | Pause | Unpause | Reissue]
 )
+_Answer = Received | Prepared | Accepted | PrefillRequest | Events | BodyPart | End | PrefillResult | Failure
+FROM_REPLICA = msgspec.msgpack.Decoder(list[Report | CacheChanges | _Answer])

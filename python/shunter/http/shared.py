@@ -23,6 +23,7 @@ COUNTERS = 1 << 13
 GAUGES = 1 << 13
 ROW = COUNTERS + GAUGES
 NUMBER_BYTES = 8
+HINTS = 1 << 21
 
 
 class _Directory(msgspec.Struct):
@@ -88,14 +89,17 @@ class SharedNumbers:
         self.index = index
         weakref.finalize(self, os.close, descriptor)
         self._memory = mmap.mmap(descriptor, 0)
-        self._numbers = memoryview(self._memory)[DIRECTORY_BYTES:].cast("d")
+        rows_end = DIRECTORY_BYTES + process_count * ROW * NUMBER_BYTES
+        self._numbers = memoryview(self._memory)[DIRECTORY_BYTES:rows_end].cast("d")
+        # Any process writes any of these words, so they suit only what does no harm if it is overwritten.
+        self.hints = memoryview(self._memory)[rows_end:].cast("Q")
         with self.locked():
             self.instance = self._read_directory().instance  # This id is new with each start of the server.
 
     @classmethod
     def create(cls, process_count: int = 1) -> Self:
         descriptor = os.memfd_create("shunter-numbers")
-        os.ftruncate(descriptor, DIRECTORY_BYTES + process_count * ROW * NUMBER_BYTES)
+        os.ftruncate(descriptor, DIRECTORY_BYTES + (process_count * ROW + HINTS) * NUMBER_BYTES)
         os.pwrite(descriptor, msgspec.json.encode(_Directory(uuid.uuid4().hex)), 0)
         return cls(descriptor, process_count, 0)
 

@@ -9,8 +9,11 @@ from typing import NamedTuple
 
 from shunter.http.errors import ApiError
 from shunter.http.shared import SharedNumbers
+from shunter.router.affinity import better_decoder, decoder_costs
+from shunter.router.body_hints import Hint
 from shunter.router.options import RouterOptions
 from shunter.router.recovery import Needs
+from shunter.router.replicas.cache_mirror import Prompt
 from shunter.router.replicas.replica import Replica
 from shunter.router.replicas.replica_pool import ReplicaPool
 
@@ -33,6 +36,10 @@ class Slot:
         self._sequences: set[int] = set()
         decoder.last_chosen = time.monotonic()
 
+    @property
+    def had_prefill_request(self) -> bool:
+        return bool(self._sequences)
+
     def add_sequence(self, sequence: int) -> None:
         self._sequences.add(sequence)
         if len(self._sequences) > self.size:
@@ -45,6 +52,7 @@ _Waiter = asyncio.Future[Slot | ApiError]
 
 class _Entry(NamedTuple):
     tried: Set[str]
+    hint: Hint
     since: float
 
 
@@ -71,11 +79,11 @@ class Admission:
         return self._options.max_batch_size or max(decoder.status.max_num_seqs, 1)
 
     @asynccontextmanager
-    async def slot(self, needs: Needs, tried: Set[str]) -> AsyncIterator[Slot]:
+    async def slot(self, needs: Needs, tried: Set[str], hint: Hint) -> AsyncIterator[Slot]:
         """`tried` holds the instances that failed this request. A retry goes ahead of new arrivals."""
         waiter: _Waiter = asyncio.get_running_loop().create_future()
         queue = self._queues.setdefault(needs, OrderedDict())
-        queue[waiter] = _Entry(tried, time.monotonic())
+        queue[waiter] = _Entry(tried, hint, time.monotonic())
         try:
             self._admit()
             if not waiter.done():
@@ -90,6 +98,24 @@ class Admission:
                 slot.decoder.load.remove(slot.size)
                 self.clear(slot)
             self._admit()
+
+    def move(self, slot: Slot, prompt: Prompt, hint: Hint) -> bool:
+        """Gives the slot to another decoder, if the prompt's cached prefixes make that one better."""
+        present = slot.decoder
+        others = [
+            one
+            for one in self._pool.decoders
+            if one is not present
+            and one.answer_settings == present.answer_settings
+            and one.load.total < self.cap(one)
+        ]
+        better = better_decoder(present, others, prompt, is_shared=hint.is_shared) if others else None
+        if better is None or not better.load.add(slot.size, self.cap(better)):
+            return False
+        present.load.remove(slot.size)
+        slot.decoder, better.last_chosen = better, time.monotonic()
+        self._admit()
+        return True
 
     def clear(self, slot: Slot) -> None:
         """Ends a request's quarantine, so that the next one can run."""
@@ -145,12 +171,12 @@ class Admission:
 
     def _take_slot(self, needs: Needs, queue: OrderedDict[_Waiter, _Entry]) -> Slot | None:
         """Returns a slot for the queue's first request, if it may have one."""
-        tried, since = next(iter(queue.values()))
+        tried, hint, since = next(iter(queue.values()))
         if needs.quarantined and self._all_quarantined.total() * QUARANTINE_SHARE >= len(queue):
             return None
         if needs == ARRIVALS and self._must_give_way(since):
             return None
-        decoder = self._choose(needs, tried)
+        decoder = self._choose(needs, tried, hint)
         if decoder is None or not decoder.load.add(1, self.cap(decoder)):
             return None
         self.running.add()
@@ -173,11 +199,15 @@ class Admission:
     def _candidates(self, needs: Needs) -> list[Replica]:
         return [one for one in self._pool.decoders if needs.answer_settings in (None, one.answer_settings)]
 
-    def _choose(self, needs: Needs, tried: Set[str]) -> Replica | None:
+    def _choose(self, needs: Needs, tried: Set[str], hint: Hint) -> Replica | None:
+        loads = {one: load for one in self._candidates(needs) if (load := one.load.total) < self.cap(one)}
+        if not loads:
+            return None
+        costs = decoder_costs(loads, {one: hint.tokens_on(one) for one in loads}) if hint.known else loads
+
         def cost(decoder: Replica) -> tuple[bool, bool, float, float]:
             # A decoder that has just restarted has the fewest streams to lose.
             is_restarted = decoder.url in needs.lost_decoders
-            return decoder.status.instance in tried, not is_restarted, decoder.load.total, decoder.last_chosen
+            return decoder.status.instance in tried, not is_restarted, costs[decoder], decoder.last_chosen
 
-        with_room = (decoder for decoder in self._candidates(needs) if decoder.load.total < self.cap(decoder))
-        return min(with_room, key=cost, default=None)
+        return min(costs, key=cost)

@@ -3,10 +3,11 @@
 from functools import partial
 
 from shunter.http.metrics import Registry
+from shunter.http.protocol import End
 from shunter.http.shared import SharedNumbers
 from shunter.router.admission import Admission
 from shunter.router.options import RouterOptions
-from shunter.router.replicas.addresses import ROLES
+from shunter.router.replicas.addresses import ROLES, Role
 from shunter.router.replicas.replica_pool import STATES, ReplicaPool
 from shunter.router.replicas.scaling import PrefillMeter, decoders_wanted, prefillers_wanted
 
@@ -38,6 +39,9 @@ class Metrics:
             sequences = sum(decoder.status.sequences for decoder in reachable) + admission.waiting.total()
             return decoders_wanted(sequences, [admission.cap(decoder) for decoder in reachable])
 
+        def cached_pages(role: Role) -> int:
+            return sum(replica.cache.pages for replica in pool.reachable(role))
+
         for name, description, read in (
             ("prefillers_wanted", "For this load.", prefillers),
             ("decoders_wanted", "For this load.", decoders),
@@ -53,6 +57,8 @@ class Metrics:
         ):
             registry.computed("gauge", name, description, read)
         for role in ROLES:
+            pages = partial(cached_pages, role)
+            registry.computed("gauge", "router_cached_pages", "As the replicas report.", pages, role=role)
             for state in STATES:
                 count = partial(pool.count, role, state)
                 registry.computed(
@@ -67,3 +73,12 @@ class Metrics:
             outcome: registry.counter("router_requests", "Requests that ended.", outcome=outcome)
             for outcome in OUTCOMES
         }
+        self.moves = registry.counter("router_moves", "Requests moved to another decoder.")
+        self._prompt_tokens = registry.counter("router_prompt_tokens", "Of requests that were answered.")
+        self._cached_tokens = registry.counter("router_prompt_tokens_cached", "Those that none computed.")
+        self._local_prefills = registry.counter("router_local_prefills", "Requests that needed no prefiller.")
+
+    def count_prompt(self, end: End, *, is_local: bool) -> None:
+        self._prompt_tokens.add(end.prompt_tokens or 0)
+        self._cached_tokens.add(end.cached_tokens or 0)
+        self._local_prefills.add(is_local)

@@ -20,6 +20,7 @@ class RouterOptions:
     max_waiting_requests: int = 4096
     queue_timeout: float = 60
     resume_timeout: float = 60
+    max_local_prefill_tokens: int = 512
     prefill_utilization: float = 0.7
     poll_seconds: float = 1
     discovery_seconds: float = 2

@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from shunter.http.errors import ApiError, context_overflow, request_failure
-from shunter.http.protocol import Accepted, Fill, PrefillRequest, PrefillResult, Reissue
+from shunter.http.protocol import BLOCK_TOKENS, Accepted, Fill, PrefillRequest, PrefillResult, Reissue
 from shunter.http.request_log import current_record
+from shunter.router.affinity import prefiller_cost
 from shunter.router.metrics import Metrics
 from shunter.router.replicas.failures import (
     Refused,
@@ -42,7 +43,7 @@ def choose_prefiller(candidates: Iterable[Replica], order: PrefillRequest, tried
         return (
             order.tokens >= prefiller.status.max_model_len,
             prefiller.status.instance in tried,
-            prefiller.load.total + order.tokens - prefiller.cache.cached_tokens(order.prefixes),
+            prefiller_cost(prefiller, order),
             prefiller.last_chosen,
         )
 
@@ -171,22 +172,23 @@ class PrefillDispatcher:
         record = current_record()
         record.prefiller = prefiller.url
         prefiller.last_chosen = time.monotonic()
-        prefiller.load.add(order.tokens)
+        cached = prefiller.cache.held(order).resumable
+        computed = order.prefixes[cached // BLOCK_TOKENS :] if prefiller.status.reports_cache else []
+        prefiller.load.add(order.tokens - cached)
         try:
-            with self._client.call(prefiller) as call:
-                call.send(Fill(call.number, order.order, record.forwarded_headers()))
+            with self._client.call(prefiller) as call, prefiller.cache.expecting(computed):
+                call.send(Fill(call.number, order.order, record.forwarded_headers(), cached))
                 try:
                     filled = await call.receive()
                 except ReplicaError as failure:
                     raise Unanswered(prefiller, failure.cause) from None
                 if isinstance(filled, Accepted):
-                    prefiller.cache.add(order.prefixes)
                     filled = await call.receive()
                 if not isinstance(filled, PrefillResult):
                     raise self._client.unexpected(prefiller, call, filled)
                 call.answered = True
         finally:
-            prefiller.load.remove(order.tokens)
+            prefiller.load.remove(order.tokens - cached)
         if filled.error is not None and not filled.worth_retrying:
             raise request_failure(filled.error)
         if filled.error is not None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from shunter.http.errors import ApiError
@@ -13,11 +14,15 @@ from shunter.http.protocol import (
     Generate,
     Pause,
     PrefillRequest,
+    Prepared,
+    Proceed,
     Received,
     Unpause,
 )
 from shunter.http.request_log import current_record
 from shunter.router.admission import Admission, Slot
+from shunter.router.affinity import local_prefill_limit
+from shunter.router.body_hints import NO_HINT, BodyHints, Hint
 from shunter.router.client_response import ClientResponse
 from shunter.router.journal_budget import JournalBudget
 from shunter.router.metrics import Metrics
@@ -54,6 +59,7 @@ class Proxy:
         client: ReplicaClient,
         metrics: Metrics,
         suspects: Suspects,
+        hints: BodyHints,
         journals: JournalBudget,
         options: RouterOptions,
     ) -> None:
@@ -64,7 +70,9 @@ class Proxy:
         self._client = client
         self._metrics = metrics
         self._resume_timeout = options.resume_timeout
+        self._max_local_prefill_tokens = options.max_local_prefill_tokens
         self._suspects = suspects
+        self._hints = hints
         self._journals = journals
 
     async def generate(self, request: ClientRequest) -> End:
@@ -107,23 +115,52 @@ class Proxy:
         """Returns None if the attempt failed, and another may follow."""
         record, began = current_record(), time.monotonic()
         needs = recovery.needs(has_begun=request.response.started)
-        async with self._admission.slot(needs, recovery.tried) as slot:
-            decoder = slot.decoder
-            record.decoder, record.attempts = decoder.url, (record.attempts or 0) + 1
+        hint = self._look_up(request)
+        async with self._admission.slot(needs, recovery.tried, hint) as slot:
+            record.attempts = (record.attempts or 0) + 1
             record.queue_seconds = (record.queue_seconds or 0) + time.monotonic() - began
-            if needs.answer_settings not in (None, decoder.answer_settings):
+            if needs.answer_settings not in (None, slot.decoder.answer_settings):
                 return None  # It was replaced in the moment since it was chosen.
-            recovery.begin_attempt(decoder)
             try:
-                with self._client.call(decoder) as call:
-                    self._start(call, slot, request, recovery)
-                    return await self._follow(call, slot, request, recovery)
+                may_move = not (needs.is_retry or needs.quarantined)
+                while (end := await self._call(slot, request, recovery, hint, may_move=may_move)) is None:
+                    may_move = False
+                    recovery.tried.clear()  # The first decoder has not failed.
+                    self._metrics.moves.add()
             except ReplicaError as failure:
                 request.response.drop_parts()
-                recovery.record(decoder, failure, was_paused=request.response.is_full)
+                recovery.record(slot.decoder, failure, was_paused=request.response.is_full)
                 return None
             finally:
                 request.response.on_pressure = None
+            self._metrics.count_prompt(end, is_local=not slot.had_prefill_request)
+            return end
+
+    def _look_up(self, request: ClientRequest) -> Hint:
+        decoders = self._pool.decoders
+        has_choice = sum(decoder.status.fronts for decoder in decoders if decoder.status.reports_cache) > 1
+        return self._hints.look_up(request.tenant, request.body) if has_choice else NO_HINT
+
+    async def _call(
+        self, slot: Slot, request: ClientRequest, recovery: Recovery, hint: Hint, *, may_move: bool
+    ) -> End | None:
+        """Returns None if the slot has moved to a decoder that suits the prompt better."""
+        decoder = slot.decoder
+        current_record().decoder = decoder.url
+        recovery.begin_attempt(decoder)
+        with self._client.call(decoder, hint.front if hint.decoder == decoder.number else None) as call:
+
+            def stays(prompt: Prepared) -> bool:
+                if may_move and self._admission.move(slot, prompt, hint):
+                    return False
+                prefillers = self._pool.prefillers_for(decoder)
+                limit = local_prefill_limit(self._max_local_prefill_tokens, prefillers, prompt)
+                call.send(Proceed(call.number, limit))
+                self._hints.record(hint, decoder, call.front)
+                return True
+
+            self._start(call, slot, request, recovery)
+            return await self._follow(call, slot, request, recovery, stays)
 
     def _start(self, call: Call, slot: Slot, request: ClientRequest, recovery: Recovery) -> None:
         record, response = current_record(), request.response
@@ -149,13 +186,21 @@ class Proxy:
                 journal=bytes(recovery.journal),
                 headers=record.forwarded_headers(),
                 is_retry=not recovery.received,
+                cache_version=slot.decoder.cache.version if slot.decoder.status.reports_cache else None,
             )
         )
         if response.is_full:
             call.send(Pause(call.number))
 
-    async def _follow(self, call: Call, slot: Slot, request: ClientRequest, recovery: Recovery) -> End:
-        """Handles the call's messages, other than its Events."""
+    async def _follow(
+        self,
+        call: Call,
+        slot: Slot,
+        request: ClientRequest,
+        recovery: Recovery,
+        stays: Callable[[Prepared], bool],
+    ) -> End | None:
+        """Handles the call's messages, other than its Events. Returns None if the request does not stay."""
 
         def patience() -> float:
             return self._resume_timeout if recovery.is_resuming or request.response.started else 0
@@ -167,6 +212,9 @@ class Proxy:
                 if isinstance(message, PrefillRequest):
                     slot.add_sequence(message.sequence)
                     prefills.start(message)
+                elif isinstance(message, Prepared):
+                    if not stays(message):
+                        return None
                 elif isinstance(message, Accepted):
                     recovery.accepted = True
                     if is_resumed:

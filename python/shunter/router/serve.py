@@ -17,6 +17,7 @@ from shunter.http.lifecycle import Lifecycle
 from shunter.http.processes.supervisor import serve_in_processes
 from shunter.observability import process
 from shunter.router.admission import Admission
+from shunter.router.body_hints import BodyHints
 from shunter.router.journal_budget import JournalBudget
 from shunter.router.metrics import Metrics
 from shunter.router.options import RouterOptions
@@ -86,7 +87,9 @@ async def run(
         if fatal_mismatch is None:
             journals = JournalBudget(shared.process_count)
             background.append(tasks.create_task(journals.run(options.poll_seconds)))
-            proxy = Proxy(pool, admission, client, metrics, Suspects(shared), journals, options)
+            proxy = Proxy(
+                pool, admission, client, metrics, Suspects(shared), BodyHints(shared), journals, options
+            )
             routes = Routes(pool, proxy, metrics, lifecycle)
             async with serving_http(
                 listener, routes.table(), middlewares, lifecycle, options.allowed_origins

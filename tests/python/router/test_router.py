@@ -195,28 +195,6 @@ async def test_a_prefill_call_may_outlast_its_response_but_not_for_ever(cluster)
 
 
 @in_cluster
-async def test_a_cached_prefix_outweighs_a_shorter_queue_but_not_a_much_shorter_one(cluster):
-    warm, cold = await cluster.prefiller(), await cluster.prefiller()
-    router = await cluster.router(warm, cold, await cluster.decoder())
-    prompt = list(range(640))
-
-    async def chosen(queued):
-        warm.foreign_load = queued
-        await warm.polled()
-        before = len(warm.bodies)
-        await router.ask(prompt)
-        return warm if len(warm.bodies) > before else cold
-
-    assert await chosen(0) is warm
-    assert await chosen(639) is warm
-    assert await chosen(641) is cold
-    await warm.kill()
-    await router.has(1, "prefill", "down")
-    await warm.start()
-    assert await chosen(0) is cold  # The new process has nothing cached.
-
-
-@in_cluster
 async def test_a_burst_between_polls_is_spread_by_tokens_and_by_sequences(cluster):
     prefillers = [await cluster.prefiller(*[asyncio.Event()] * 9) for _ in range(2)]
     decoders = [await cluster.decoder() for _ in range(2)]

@@ -1,4 +1,4 @@
-"""The router's arithmetic: cached prefixes, other routers' load, and the replicas wanted."""
+"""The router's arithmetic: other routers' load, and the replicas wanted."""
 
 import asyncio
 import os
@@ -6,28 +6,15 @@ import subprocess
 import sys
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from shunter.http.protocol import BLOCK_TOKENS, Status
+from shunter.http.protocol import Status
 from shunter.http.shared import SharedNumbers
 from shunter.router.replicas.load import LoadTable
-from shunter.router.replicas.prefix_cache import PrefixCache
 from shunter.router.replicas.scaling import PrefillMeter, decoders_wanted, prefillers_wanted
 
 
 def claim(table, name):
     return asyncio.run(table.claim([name]))[0]
-
-
-@given(st.integers(0, 12), st.lists(st.lists(st.integers(1, 2), max_size=8), max_size=20))
-def test_the_prefix_cache_keeps_the_beginnings_of_the_latest_prompts(capacity, prompts):
-    cache, latest_first = PrefixCache(capacity * BLOCK_TOKENS), []
-    for blocks in prompts:
-        prefixes = [hash(tuple(blocks[: end + 1])) for end in range(len(blocks))]
-        assert cache.cached_tokens(prefixes) == BLOCK_TOKENS * len(set(prefixes) & set(latest_first))
-        cache.add(prefixes)
-        latest_first = list(dict.fromkeys(prefixes + latest_first))[:capacity]
 
 
 def test_work_that_ends_during_a_poll_is_not_taken_for_another_routers():

@@ -90,7 +90,8 @@ def test_beyond_loopback_only_the_operator_sees_the_experts_counts(address, is_o
 
 
 def test_they_stay_apart_through_a_router_and_on_the_prefiller(random_model):
-    with deploy(random_model, router_flags=("--api-key", "one", "--api-key", "two")) as pair:
+    flags = ("--api-key", "one", "--api-key", "two", "--max-local-prefill-tokens", 0)
+    with deploy(random_model, router_flags=flags) as pair:
         forged = bearer("two") | {"Shunter-Tenant": "one"}
         for headers, fields in ((bearer("one"), {}), (forged, {}), (bearer("one"), {"cache_salt": "s"})):
             assert cached(pair.router, 1, headers, **fields) == 0

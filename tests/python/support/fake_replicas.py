@@ -40,12 +40,46 @@ async def until(condition):
         await asyncio.sleep(0.005)
 
 
+def prefixes_of(prompt):
+    ends = range(protocol.BLOCK_TOKENS, len(prompt) + 1, protocol.BLOCK_TOKENS)
+    return [hash(tuple(prompt[:end])) % 2**64 for end in ends]
+
+
+class FakeCache:
+    """It holds only what a test puts there, and reports all of its buckets at each change."""
+
+    BUCKETS = 7
+
+    def __init__(self, needs_snapshots=False):
+        self.needs_snapshots = needs_snapshots
+        self.version = 0
+        self.pages, self.snapshots = set(), set()
+
+    def hold(self, prompt):
+        self.version += 1
+        self.pages.update(prefixes_of(prompt))
+        self.snapshots.update(prefixes_of(prompt)[-1:])
+
+    def clear(self):
+        self.version += 1
+        self.pages, self.snapshots = set(), set()
+
+    def changes(self):
+        buckets = dict.fromkeys(range(self.BUCKETS), b"")
+        for hashes, mask in ((self.pages, 0), (self.snapshots, 2**32 - 1)):
+            for one in hashes:
+                buckets[one % self.BUCKETS] += (one >> 32 ^ mask).to_bytes(4, "little")
+        table = self.BUCKETS, len(self.pages), self.needs_snapshots
+        return protocol.CacheChanges(0, self.version, *table, buckets)
+
+
 class FakeCall:
     def __init__(self, request, link, message):
         self.message, self.link = message, link
         self.transport = request.transport
         self.unpaused = asyncio.Event()
         self.unpaused.set()
+        self.proceed = asyncio.Queue()
 
     def send(self, kind, *fields):
         self.link.send(kind(self.message.call, *fields))
@@ -81,7 +115,10 @@ class Fake:
         self.requests, self.bodies = [], []
         self.links = {}  # The values are each link's front and transport.
         self.calls_by_front = collections.Counter()
-        self.load = self.peak = self.cancelled = self.polls = self.port = self.dials = 0
+        self.load = self.peak = self.cancelled = self.polls = self.port = self.dials = self.served = 0
+        self.cached_load = 0
+        self.watches = set()  # These links carry the cache's reports.
+        self.local_limits = []
 
     @property
     def url(self):
@@ -89,6 +126,7 @@ class Fake:
 
     async def start(self):
         self.status["instance"] = f"instance {next(_numbers)}"
+        self.cache = FakeCache()
         guards = [require_cluster_secret(self.secret)] if self.secret else []
         app = web.Application(middlewares=[render_errors({}), *guards])
         app.add_routes([web.get(protocol.STATUS_PATH, self._status), web.get(protocol.LINK_PATH, self._link)])
@@ -114,9 +152,8 @@ class Fake:
         await until(lambda: self.polls >= polls + 2)
 
     def _report(self, front=0):
-        return Status(
-            **self.status | {"front": front, "sequences": 0, self.LOAD: self.load + self.foreign_load}
-        )
+        load = {"cached_queued_tokens": self.cached_load, self.LOAD: self.load + self.foreign_load}
+        return Status(**self.status | {"front": front, "sequences": 0} | load)
 
     async def _status(self, request):
         await self.awake.wait()
@@ -140,6 +177,14 @@ class Fake:
             self.polls += 1
             link.send(protocol.Report(0, self._report(front)))
 
+        async def report_cache(version):
+            self.watches.add(link)
+            while True:
+                if self.cache.version > version:
+                    link.send(self.cache.changes())
+                    version = self.cache.version
+                await asyncio.sleep(0.005)
+
         def on_batch(messages):
             for message in messages:
                 match message:
@@ -149,6 +194,10 @@ class Fake:
                         self.calls_by_front[front] += 1
                         call = calls[message.call] = FakeCall(request, link, message)
                         tasks[message.call] = asyncio.create_task(self._handle(call))
+                    case protocol.WatchCache():
+                        tasks["watch"] = asyncio.create_task(report_cache(message.version))
+                    case protocol.Proceed():
+                        calls[message.call].proceed.put_nowait(message.max_local_prefill_tokens)
                     case protocol.Cancel():
                         tasks[message.call].cancel()
                     case protocol.Pause():
@@ -163,6 +212,7 @@ class Fake:
             await link.run(protocol.FROM_ROUTER, on_batch)
         finally:
             del self.links[link]
+            self.watches.discard(link)
             for task in tasks.values():
                 task.cancel()
         return socket
@@ -174,20 +224,27 @@ class Fake:
         behaviour = self.script.pop(0) if self.script else None
         if isinstance(behaviour, ApiError):
             return call.fail(behaviour)
-        size = self.size_of(body)
+        size, cached = self.size_of(body), getattr(call.message, "cached_tokens", 0)
         self.load += size
+        self.cached_load += cached
         self.peak = max(self.peak, self.load)
         try:
             await self.awake.wait()
             if getattr(call.message, "is_retry", False):
                 call.send(protocol.Received)
                 await call.link.flushed()
+            if getattr(call.message, "cache_version", None) is not None:
+                prompt = json.loads(body)["prompt"]
+                call.send(protocol.Prepared, len(prompt), prefixes_of(prompt))
+                self.local_limits.append(await call.proceed.get())
+            self.served += 1
             call.send(protocol.Accepted)
             await self.work(call, body, behaviour)
         except asyncio.CancelledError:
             self.cancelled += 1
         finally:
             self.load -= size
+            self.cached_load -= cached
 
 
 class Prefiller(Fake):
@@ -297,8 +354,7 @@ class Decoder(Fake):
         return await send(End, json.dumps(answer).encode()[1:], False)
 
     async def _fetch_kv(self, send, sequence, prompt):
-        ends = range(protocol.BLOCK_TOKENS, len(prompt) + 1, protocol.BLOCK_TOKENS)
-        prefixes = [hash(tuple(prompt[:end])) for end in ends]
+        prefixes = prefixes_of(prompt)
         self._arrivals[sequence] = arrival = asyncio.Queue()
         try:
             while True:

@@ -1,4 +1,4 @@
-"""How much work each replica has: sequences on a decoder, tokens on a prefiller."""
+"""How much work each replica has: sequences on a decoder, tokens to compute on a prefiller."""
 
 import asyncio
 import hashlib

@@ -4,9 +4,9 @@ from collections.abc import Hashable
 
 from shunter.http.protocol import Status
 from shunter.router.replicas.addresses import Address
+from shunter.router.replicas.cache_mirror import CacheMirror
 from shunter.router.replicas.interruptible import Interruptible
 from shunter.router.replicas.load import Load
-from shunter.router.replicas.prefix_cache import PrefixCache
 from shunter.router.replicas.replica_link import ReplicaLink
 
 NOUNS = {"prefill": "prefiller", "decode": "decoder"}
@@ -41,7 +41,7 @@ class Replica:
         self.settings: frozenset[str] = frozenset()
         # A stream can move between decoders for which this is equal.
         self.answer_settings: Hashable = None
-        self.cache = PrefixCache(0)
+        self.cache = CacheMirror()
 
     def __str__(self) -> str:
         """The name in errors, which clients see. The log has each number beside its URL."""
@@ -57,9 +57,10 @@ class Replica:
 
     def update(self, status: Status) -> None:
         if status.instance != self.status.instance:
-            self.cache = PrefixCache(status.kv_cache_tokens)
+            self.cache = CacheMirror()
         self.status = status
         self.settings = frozenset(status.settings)
         self.answer_settings = (self.settings, status.model, status.max_model_len, status.text_settings)
         self.problem, self.is_new, self.is_reconnecting = None, False, False
-        self.load.end_poll(status.queued_tokens if self.role == "prefill" else status.sequences)
+        uncached_tokens = status.queued_tokens - status.cached_queued_tokens
+        self.load.end_poll(uncached_tokens if self.role == "prefill" else status.sequences)

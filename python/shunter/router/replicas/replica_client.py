@@ -32,6 +32,7 @@ from shunter.router.replicas.replica_pool import ReplicaPool
 
 MAX_SMALL_BODY_BYTES = 2**20
 CLOSE_SECONDS = 0.5
+SPARE_CALLS = 8
 NOT_A_REPLICA = "its answer is not that of a Shunter replica"
 WRONG_SECRET = "it refuses the router's cluster secret; give both the same --cluster-secret"
 
@@ -111,11 +112,14 @@ class ReplicaClient:
             return msgspec.msgpack.decode(received.data, type=Status)
 
     @contextmanager
-    def call(self, replica: Replica) -> Iterator[Call]:
-        """Starts a call on the link that has the fewest. Leaving the block cancels the replica's work."""
+    def call(self, replica: Replica, front: int | None = None) -> Iterator[Call]:
+        """Starts a call on the link to `front`, unless that has far more calls than the one with the fewest.
+        Leaving the block cancels the replica's work."""
         if not replica.links:
             raise Unreachable(replica, str(replica.problem))
         link = min(replica.links.values(), key=lambda link: len(link.calls))
+        if front in replica.links and len(replica.links[front].calls) <= 2 * len(link.calls) + SPARE_CALLS:
+            link = replica.links[front]
         with self._watching(replica), link.call() as call:
             yield call
 

@@ -8,7 +8,17 @@ from contextlib import contextmanager
 from aiohttp import ClientWebSocketResponse
 
 from shunter.http.link import Link
-from shunter.http.protocol import FROM_REPLICA, Cancel, Events, Message, Poll, Report, Status
+from shunter.http.protocol import (
+    FROM_REPLICA,
+    CacheChanges,
+    Cancel,
+    Events,
+    Message,
+    Poll,
+    Report,
+    Status,
+    WatchCache,
+)
 
 
 class Call:
@@ -16,10 +26,11 @@ class Call:
     `receive`."""
 
     # With thousands of streams, each object that a token touches is a miss in the CPU's cache.
-    __slots__ = ("_inbox", "answered", "journal", "number", "send", "write")
+    __slots__ = ("_inbox", "answered", "front", "journal", "number", "send", "write")
 
-    def __init__(self, number: int, link: Link) -> None:
+    def __init__(self, number: int, link: Link, front: int) -> None:
         self.number = number
+        self.front = front
         self.send = link.send
         self.journal = bytearray()
         self.write: Callable[[bytes], None] = lambda _: None
@@ -41,15 +52,21 @@ class Call:
 
 class ReplicaLink:
     def __init__(
-        self, socket: ClientWebSocketResponse, front: int, on_status: Callable[[Status], None]
+        self,
+        socket: ClientWebSocketResponse,
+        front: int,
+        on_status: Callable[[Status], None],
+        on_changes: Callable[[CacheChanges], None],
     ) -> None:
         self.front = front
         self.heard = True  # Any data sets this, and the monitor clears it.
         self.silence = 0.0
         self.is_polling = False
+        self.is_watching = False
         self.calls: dict[int, Call] = {}
         self._link = Link(socket)
         self._on_status = on_status
+        self._on_changes = on_changes
         self._numbers = itertools.count(1)
 
     async def run(self) -> None:
@@ -59,10 +76,14 @@ class ReplicaLink:
         self.is_polling = True
         self._link.send(Poll(0))
 
+    def watch_cache(self, version: int) -> None:
+        self.is_watching = True
+        self._link.send(WatchCache(0, version))
+
     @contextmanager
     def call(self) -> Iterator[Call]:
         """Leaving the block cancels the replica's work."""
-        call = Call(next(self._numbers), self._link)
+        call = Call(next(self._numbers), self._link, self.front)
         self.calls[call.number] = call
         try:
             yield call
@@ -79,6 +100,8 @@ class ReplicaLink:
                 if isinstance(message, Report):
                     self.is_polling = False
                     self._on_status(message.status)
+                elif isinstance(message, CacheChanges):
+                    self._on_changes(message)
             elif type(message) is Events:
                 call.journal += message.journal
                 call.write(message.data)

@@ -7,7 +7,7 @@ from contextlib import suppress
 import msgspec
 from aiohttp import ClientWebSocketResponse
 
-from shunter.http.protocol import Status
+from shunter.http.protocol import CacheChanges, Status
 from shunter.router.options import RouterOptions
 from shunter.router.replicas.failures import ReplicaError
 from shunter.router.replicas.replica import Replica
@@ -108,8 +108,15 @@ class ReplicaMonitor:
         def on_status(status: Status) -> None:
             if self._gives_status(link):
                 self._on_status(self._replica, status)
+                # A link that takes over from a lost one goes on from the version that has arrived.
+                if status.reports_cache and not link.is_watching:
+                    link.watch_cache(self._replica.cache.version)
 
-        link = self._replica.links[status.front] = ReplicaLink(socket, status.front, on_status)
+        def on_changes(changes: CacheChanges) -> None:
+            if status.instance == self._replica.status.instance:
+                self._replica.cache.apply(changes)
+
+        link = self._replica.links[status.front] = ReplicaLink(socket, status.front, on_status, on_changes)
         self._carriers[link] = self._tasks.create_task(self._carry(link, socket))
         if self._gives_status(link):
             self._replica.load.begin_poll()

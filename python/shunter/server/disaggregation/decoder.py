@@ -1,13 +1,15 @@
 """The routes of `--role decode`. A router brings the clients' requests, and carries prefill requests away."""
 
+import asyncio
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 
 from aiohttp import web
 
 from shunter import _core
 from shunter.api.neutral.adapter import GenerationRoute
-from shunter.api.neutral.events import Delta, Usage
+from shunter.api.neutral.events import Delta, Generation, Usage
 from shunter.api.registry import APIS, api_routes
 from shunter.generation.model import Model
 from shunter.http import protocol
@@ -16,12 +18,14 @@ from shunter.http.lifecycle import Lifecycle
 from shunter.http.link import BATCH_BYTES
 from shunter.http.protocol import Events, Fill, Generate, Message
 from shunter.server.delivery import Delivery
+from shunter.server.disaggregation.cache_reports import send_changes
 from shunter.server.disaggregation.journal import Journal
 from shunter.server.disaggregation.replica import ReplicaRoutes
 from shunter.server.disaggregation.router_link import Call, check_version
 from shunter.server.routes import Routes
 
 MAX_BACKLOG_BYTES = 4 * 2**20  # A stream that finds this much unsent on its link waits until that has left.
+PROCEED_SECONDS = 10  # If its router has not answered Prepared by then, a request runs here.
 
 
 class _CallSink:
@@ -103,6 +107,8 @@ class DecoderRoutes(ReplicaRoutes):
             generation, reply = await preparer.prepare(
                 route, message.body, message.tenant, id=message.id, created=message.created
             )
+            if message.cache_version is not None:
+                await self._ask_router(call, generation, message.cache_version)
             journal = Journal(generation, reply)
             earlier = await journal.replay(message.journal) if message.journal else []
         surplus = preparer.reserve_surplus(len(message.body), generation)
@@ -121,6 +127,19 @@ class DecoderRoutes(ReplicaRoutes):
             finally:
                 del self._calls[delivery]
             await _send_end(call, ending, delivery, generation.usage())
+
+    async def _ask_router(self, call: Call, generation: Generation, cache_version: int) -> None:
+        """Tells the router the prompt's hashes, so that it can move the request to where those are cached."""
+        longest = max(generation.choices, key=lambda choice: len(choice.prompt))
+        if len(longest.prompt) <= protocol.BLOCK_TOKENS or longest.request.prompt_logprobs:
+            return
+        send_changes(self._engine, call.link, cache_version)  # The last turn may have ended a moment ago.
+        call.link.send(protocol.Prepared(call.number, len(longest.prompt), longest.request.page_hashes()))
+        with suppress(TimeoutError):
+            async with asyncio.timeout(PROCEED_SECONDS):
+                proceed = await call.receive(protocol.Proceed)
+            for choice in generation.choices:
+                choice.request.max_local_prefill_tokens = proceed.max_local_prefill_tokens
 
 
 async def _send_end(call: Call, ending: bytes, delivery: Delivery, usage: Usage) -> None:

@@ -35,6 +35,7 @@ class PrefillerRoutes(ReplicaRoutes):
         # A router may ask any front process, so these are the whole server's.
         shared = lifecycle.shared
         self._queued_tokens = shared.gauge("prefill_queued_tokens")
+        self._cached_queued_tokens = shared.gauge("prefill_cached_queued_tokens")
         self._accepted_tokens = shared.counter("prefill_accepted_tokens")
         self._filled_tokens = shared.counter("prefill_filled_tokens")
         self._busy_seconds = shared.counter("prefill_busy_seconds")
@@ -45,6 +46,7 @@ class PrefillerRoutes(ReplicaRoutes):
         return msgspec.structs.replace(
             super().status(),
             queued_tokens=int(self._queued_tokens.total()),
+            cached_queued_tokens=int(self._cached_queued_tokens.total()),
             accepted_tokens=int(self._accepted_tokens.total()),
             filled_tokens=int(self._filled_tokens.total()),
             busy_seconds=self._busy_seconds.total(),
@@ -75,7 +77,7 @@ class PrefillerRoutes(ReplicaRoutes):
         accepted = self._engine.fill(message.order)
         message.order = b""  # The message lives as long as the call.
         current_record().prompt_tokens = accepted.tokens
-        with self._prefilling(accepted) as pending:
+        with self._prefilling(accepted, min(message.cached_tokens, accepted.tokens)) as pending:
             call.link.send(protocol.Accepted(call.number))
             if (failure := await pending) is None:
                 self._filled_tokens.add(accepted.tokens)
@@ -84,18 +86,22 @@ class PrefillerRoutes(ReplicaRoutes):
             call.link.send(protocol.PrefillResult(call.number, *failure or ()))
 
     @contextmanager
-    def _prefilling(self, accepted: _core.AcceptedOrder) -> Iterator[asyncio.Future[_Failure | None]]:
+    def _prefilling(
+        self, accepted: _core.AcceptedOrder, cached: int
+    ) -> Iterator[asyncio.Future[_Failure | None]]:
         """However the block ends, even by a Cancel, the engine stops work on the prefill."""
         self._count_time()
         self._pending[accepted.request] = asyncio.get_running_loop().create_future()
         self._accepted_tokens.add(accepted.tokens)
         self._queued_tokens.add(accepted.tokens)
+        self._cached_queued_tokens.add(cached)
         try:
             yield self._pending[accepted.request]
         finally:
             self._count_time()
             del self._pending[accepted.request]
             self._queued_tokens.add(-accepted.tokens)
+            self._cached_queued_tokens.add(-cached)
             self._engine.cancel(accepted.request)
 
     def _count_time(self) -> None:

@@ -11,6 +11,7 @@ from shunter.generation.model import Model
 from shunter.http import protocol
 from shunter.http.errors import ApiError
 from shunter.http.lifecycle import Lifecycle
+from shunter.server.disaggregation.cache_reports import has_report
 from shunter.server.disaggregation.router_link import Call, RouterLink, check_version
 from shunter.server.routes import Routes
 
@@ -27,6 +28,7 @@ class ReplicaRoutes(ABC):
         self._lifecycle = lifecycle
         self._routes = routes
         self._text_settings = model.text_settings
+        self._reports_cache = has_report(model.engine)
 
     def table(self) -> list[web.RouteDef]:
         return [web.get(protocol.STATUS_PATH, self._report), web.get(protocol.LINK_PATH, self._link)]
@@ -59,6 +61,7 @@ class ReplicaRoutes(ABC):
             kv_cache_tokens=info.kv_cache_tokens * info.data_parallel_size,
             max_num_seqs=info.max_num_seqs * info.data_parallel_size,
             sequences=stats.running + stats.waiting,
+            reports_cache=self._reports_cache,
         )
 
     async def _report(self, request: web.Request) -> web.Response:
@@ -67,4 +70,4 @@ class ReplicaRoutes(ABC):
 
     async def _link(self, request: web.Request) -> web.StreamResponse:
         check_version(request)
-        return await RouterLink(request, self._lifecycle, self.status, self.run_call).serve()
+        return await RouterLink(request, self._engine, self._lifecycle, self.status, self.run_call).serve()

@@ -4,20 +4,25 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from typing import TypeVar
 
 import msgspec
 from aiohttp import web
 
+from shunter._core import Engine
 from shunter.http import protocol
 from shunter.http.errors import OPENAI_ERRORS, ApiError, as_api_error
 from shunter.http.lifecycle import Lifecycle
 from shunter.http.link import MAX_BATCH_BYTES, Link
-from shunter.http.protocol import Cancel, Failure, Fill, Generate, Message, Poll, Report, Status
+from shunter.http.protocol import Cancel, Failure, Fill, Generate, Message, Poll, Report, Status, WatchCache
 from shunter.http.request_log import recording
+from shunter.server.disaggregation.cache_reports import keep_sending_changes
 
 LAST_CALLS_SECONDS = 0.5  # At shutdown, calls get this long to send their errors.
 
 log = logging.getLogger(__name__)
+
+Kind = TypeVar("Kind", bound=Message)
 
 
 class Call:
@@ -33,6 +38,19 @@ class Call:
         while self._early:
             on_message(self._early.pop(0))
 
+    async def receive(self, kind: type[Kind]) -> Kind:
+        """Waits for a message of one kind, before `listen` is called. Other kinds are kept for that."""
+        arrived: asyncio.Future[Kind] = asyncio.get_running_loop().create_future()
+
+        def sort(message: Message) -> None:
+            if isinstance(message, kind) and not arrived.done():
+                arrived.set_result(message)
+            else:
+                self._early.append(message)
+
+        self.on_message = sort
+        return await arrived
+
 
 Handler = Callable[[Call, Generate | Fill], Awaitable[None]]
 
@@ -41,15 +59,22 @@ class RouterLink:
     """Runs `handler` in a task for each call, and sends any exception from it as a Failure."""
 
     def __init__(
-        self, request: web.Request, lifecycle: Lifecycle, status: Callable[[], Status], handler: Handler
+        self,
+        request: web.Request,
+        engine: Engine,
+        lifecycle: Lifecycle,
+        status: Callable[[], Status],
+        handler: Handler,
     ) -> None:
         self._request = request
+        self._engine = engine
         self._lifecycle = lifecycle
         self._status = status
         self._handler = handler
         self._socket = web.WebSocketResponse(max_msg_size=MAX_BATCH_BYTES, compress=False)
         self._link = Link(self._socket)
         self._calls: dict[int, tuple[Call, asyncio.Task[None]]] = {}
+        self._reporting: asyncio.Task[None] | None = None
 
     async def serve(self) -> web.StreamResponse:
         greeting = msgspec.msgpack.encode(self._status())
@@ -66,6 +91,8 @@ class RouterLink:
             log.error("Closing the link from %s, which is not a router's: %s", self._request.remote, error)
         finally:
             closing.cancel()
+            if self._reporting is not None:
+                self._reporting.cancel()
             for _, task in self._calls.values():
                 task.cancel()
         return self._socket
@@ -74,6 +101,10 @@ class RouterLink:
         for message in messages:
             if isinstance(message, Poll):
                 self._link.send(Report(0, self._status()))
+            elif isinstance(message, WatchCache):
+                self._reporting = self._reporting or asyncio.create_task(
+                    keep_sending_changes(self._engine, self._link, message.version)
+                )
             elif (running := self._calls.get(message.call)) is not None:
                 call, task = running
                 if isinstance(message, Cancel):

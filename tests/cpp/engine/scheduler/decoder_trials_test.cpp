@@ -1,5 +1,5 @@
 // A decoder's scheduler on a small cache, with random arrivals, priorities, pauses, cancellations, failed
-// transfers and late masks.
+// transfers, local prefills and late masks.
 
 #include <gtest/gtest.h>
 
@@ -55,6 +55,7 @@ class DecoderTrial {
     sequence.id = next_id_++;
     sequence.max_length = sequence.known_length() + 1 + below(kPageTokens);
     sequence.priority = below(4) == 0 ? below(3) - 1 : 0;
+    sequence.max_local_prefill_tokens = below(3) * kPageTokens;
     sequence.guided = below(3) == 0;
     if (sequence.guided) sequence.masks = mask_;
     unfinished_.insert(sequence.id);
