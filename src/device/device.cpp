@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "base/check.h"
+#include "device/host_copier.h"
 #include "device/host_written.h"
 #include "device/peer_memory.h"
 
@@ -34,6 +35,14 @@ HostWrittenWords cuda::gdrcopy_words(int gpu, int64_t /*count*/) { throw Invalid
 std::unique_ptr<PeerMemory> cuda::gpu_peer_memory(Device& /*device*/, int gpu) {
   throw InvalidInput(cuda_obstacle(gpu));
 }
+
+std::unique_ptr<HostCopier> cuda::gpu_host_copier(Device& /*device*/) { throw InvalidInput(cuda_obstacle()); }
+
+Memory cuda::pin_host_memory(int gpu, void* /*data*/, int64_t /*bytes*/) {
+  throw InvalidInput(cuda_obstacle(gpu));
+}
+
+int cuda::nearest_numa_node(int gpu) { throw InvalidInput(cuda_obstacle(gpu)); }
 #endif
 
 }  // namespace shunter

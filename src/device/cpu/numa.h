@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
 #include <vector>
 
 #include "device/device.h"
@@ -19,5 +20,13 @@ std::vector<int> nodes_apart_from_gpus(const std::filesystem::path& root = "/");
 /// Keeps the pages that this thread allocates, those of the files that it reads included, out of GPUs'
 /// memory. It leaves alone a policy that the operator has set, as with numactl.
 void keep_pages_off_gpus(const std::filesystem::path& root = "/");
+
+/// The free memory, clean page cache included, of the nodes that this thread may allocate on and that are not
+/// GPUs. It is unset if those are all the nodes with memory.
+std::optional<int64_t> free_on_usable_nodes(const std::filesystem::path& root = "/");
+
+/// Has untouched memory placed on one of `nodes`, or spread over several, while they have room. It leaves out
+/// those that this thread may not use, and falls back on the ones that it may.
+void prefer_nodes(void* data, int64_t bytes, const std::vector<int>& nodes);
 
 }  // namespace shunter::cpu
