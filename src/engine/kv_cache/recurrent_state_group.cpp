@@ -44,7 +44,8 @@ int64_t RecurrentStateGroup::ready_step(std::span<const CachedPage> prefix) cons
 
 void RecurrentStateGroup::allocate(KvAllocation& allocation, const AllocationRequest& request) {
   allocation.matched_tokens = request.matched_pages * kPageTokens;
-  if (request.matched_pages > 0) pool_.note_return(request.last_matched);
+  // Pages from the host tier were written by no step, and say nothing of a pause.
+  if (request.last_matched.written_step > 0) pool_.note_return(request.last_matched);
   if (request.reused.empty() || allocation.receives_state) return;
   const int row = pool_.find(request.reused.back().prefix);
   if (row == 0 || written_step(row) >= step_) return;

@@ -35,16 +35,11 @@ class RecurrentStateGroup final : public CacheGroup {
   /// Frees the snapshot of a prefix that has lost its last page, since no lookup can reach it.
   void on_evicted(PrefixId prefix);
 
-  [[nodiscard]] bool has_snapshot(PrefixId prefix) const { return snapshot_row(prefix) != 0; }
-  /// It is 0 if the prefix has no snapshot.
-  [[nodiscard]] int snapshot_row(PrefixId prefix) const { return pool_.find(prefix); }
+  [[nodiscard]] bool has_snapshot(PrefixId prefix) const { return pool_.find(prefix) != 0; }
   /// The last step that writes the snapshot in `row`. It may still be in flight.
   [[nodiscard]] int64_t written_step(int row) const { return pool_.at(row).written_step; }
-  void add_eviction_listener(SnapshotListener listener) { pool_.add_eviction_listener(std::move(listener)); }
-  /// `listener` hears of each row that the step being planned, or a later one, will write.
-  void add_overwrite_listener(std::function<void(int row)> listener) {
-    pool_.add_overwrite_listener(std::move(listener));
-  }
+  /// The host tier listens to it.
+  SnapshotPool& pool() { return pool_; }
 
  private:
   using Tier = SnapshotPool::Tier;

@@ -53,7 +53,7 @@ void Link::write(MessageType type, ByteView body, const Deadline& deadline) {
 std::optional<Message> Link::receive(Seconds timeout, size_t max_bytes) {
   if (!body_) {
     if (!read(std::as_writable_bytes(std::span(&header_, 1)), timeout)) return std::nullopt;
-    require(header_.type >= MessageType::kHello && header_.type <= MessageType::kLateMasks &&
+    require(header_.type >= MessageType::kHello && header_.type <= MessageType::kCopyReport &&
                 header_.bytes <= max_bytes,
             "does not speak Shunter's protocol");
     body_.emplace(header_.bytes);

@@ -26,6 +26,8 @@ enum class MessageType : uint32_t {
   kChallenge,
   kProof,
   kLateMasks,
+  kCopyCommand,
+  kCopyReport,
 };
 
 /// Upper bound on a message's body until the node has joined.

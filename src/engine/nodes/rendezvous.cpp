@@ -12,7 +12,7 @@
 namespace shunter {
 namespace {
 
-constexpr uint32_t kProtocolVersion = 6;
+constexpr uint32_t kProtocolVersion = 7;
 constexpr Seconds kPollInterval{0.05};
 constexpr Seconds kHandshakePollInterval{0.01};
 constexpr Seconds kRetryInterval{0.2};
