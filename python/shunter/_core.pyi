@@ -33,6 +33,7 @@ class EngineOptions:
     scheduling_policy: str
     gpu_memory_utilization: float
     kv_cache_memory_bytes: int
+    kv_offloading_size: float | None
     enable_prefix_caching: bool
     enforce_eager: bool
     cpu_threads: int
@@ -180,6 +181,8 @@ class EngineInfo:
     page_tokens: int
     weight_bytes: int
     kv_cache_tokens: int
+    kv_offloading_bytes: int
+    kv_offloading_tokens: int
     tensor_parallel_size: int
     data_parallel_size: int
     ranks_per_device: int
@@ -188,6 +191,16 @@ class EngineInfo:
     transport: str
     role: Role
     handoff_settings: list[str]
+
+class OffloadStats:
+    used_bytes: int
+    pinned_bytes: int
+    queried_tokens: int
+    restored_tokens: int
+    stored_bytes: int
+    loaded_bytes: int
+    evicted_bytes: int
+    allocation_failures: int
 
 class EngineStats:
     running: int
@@ -203,6 +216,7 @@ class EngineStats:
     drafts: int
     accepted_by_position: list[int]
     requests_by_replica: list[int]
+    offload: OffloadStats
 
 class EngineLoad:
     expert_tokens: list[list[int]]
@@ -233,6 +247,7 @@ class Engine:
     def poll_handoffs(self, timeout: float) -> list[HandoffEvent]: ...
     def fill(self, order: bytes) -> AcceptedOrder: ...
     def reorder(self, request: int) -> None: ...
+    def reset_prefix_cache(self, keeps_host_tier: bool = False) -> bool: ...
     def cache_changes(self, since: int) -> CacheChanges: ...
     def close(self) -> None: ...
     def wait_until_closed(self, timeout: float) -> bool: ...

@@ -39,8 +39,8 @@ class Engine::Impl {
       cache.report = cache_report;
     }
     needs_snapshots = capacity.recurrent;
-    auto scheduler =
-        std::make_unique<DpScheduler>(settings.parallel.layout.data, capacity, cache, settings.kv_transfer);
+    auto scheduler = std::make_unique<DpScheduler>(settings.parallel.layout.data, capacity, cache,
+                                                   settings.kv_transfer, executor->host_tier());
     std::vector<Output> none;
     queue->publish(none, scheduler->stats());
     executor->shutdown().listen([queue = queue](const std::exception* cause) {
@@ -96,6 +96,11 @@ AcceptedOrder Engine::fill(std::span<const std::byte> order) {
   sequences.front().reservation = std::move(decoded.reservation);
   const int tokens = sequences.front().known_length();
   return {impl_->submit(std::move(sequences)).front(), tokens};
+}
+
+bool Engine::reset_prefix_cache(bool keeps_host_tier) {
+  require<InvalidInput>(impl_->node == 0, "node 0 keeps the prefix cache, but this is node ", impl_->node);
+  return impl_->queue->reset_prefix_cache(keeps_host_tier);
 }
 
 void Engine::reorder(RequestId request) { impl_->queue->reorder(request); }

@@ -55,6 +55,7 @@ void bind_options(nb::module_& module) {
       .def_rw("scheduling_policy", &EngineOptions::scheduling_policy)
       .def_rw("gpu_memory_utilization", &EngineOptions::gpu_memory_utilization)
       .def_rw("kv_cache_memory_bytes", &EngineOptions::kv_cache_memory_bytes)
+      .def_rw("kv_offloading_size", &EngineOptions::kv_offloading_size)
       .def_rw("enable_prefix_caching", &EngineOptions::enable_prefix_caching)
       .def_rw("enforce_eager", &EngineOptions::enforce_eager)
       .def_rw("cpu_threads", &EngineOptions::cpu_threads)
@@ -231,6 +232,8 @@ void bind_results(nb::module_& module) {
       .def_ro("page_tokens", &EngineInfo::page_tokens)
       .def_ro("weight_bytes", &EngineInfo::weight_bytes)
       .def_ro("kv_cache_tokens", &EngineInfo::kv_cache_tokens)
+      .def_ro("kv_offloading_bytes", &EngineInfo::kv_offloading_bytes)
+      .def_ro("kv_offloading_tokens", &EngineInfo::kv_offloading_tokens)
       .def_ro("tensor_parallel_size", &EngineInfo::tensor_parallel_size)
       .def_ro("data_parallel_size", &EngineInfo::data_parallel_size)
       .def_ro("ranks_per_device", &EngineInfo::ranks_per_device)
@@ -239,6 +242,16 @@ void bind_results(nb::module_& module) {
       .def_ro("transport", &EngineInfo::transport)
       .def_ro("role", &EngineInfo::role)
       .def_ro("handoff_settings", &EngineInfo::handoff_settings);
+
+  nb::class_<OffloadStats>(module, "OffloadStats")
+      .def_ro("used_bytes", &OffloadStats::used_bytes)
+      .def_ro("pinned_bytes", &OffloadStats::pinned_bytes)
+      .def_ro("queried_tokens", &OffloadStats::queried_tokens)
+      .def_ro("restored_tokens", &OffloadStats::restored_tokens)
+      .def_ro("stored_bytes", &OffloadStats::stored_bytes)
+      .def_ro("loaded_bytes", &OffloadStats::loaded_bytes)
+      .def_ro("evicted_bytes", &OffloadStats::evicted_bytes)
+      .def_ro("allocation_failures", &OffloadStats::allocation_failures);
 
   nb::class_<EngineStats>(module, "EngineStats")
       .def_ro("running", &EngineStats::running)
@@ -253,7 +266,8 @@ void bind_results(nb::module_& module) {
       .def_ro("experts_touched", &EngineStats::experts_touched)
       .def_ro("drafts", &EngineStats::drafts)
       .def_ro("accepted_by_position", &EngineStats::accepted_by_position)
-      .def_ro("requests_by_replica", &EngineStats::requests_by_replica);
+      .def_ro("requests_by_replica", &EngineStats::requests_by_replica)
+      .def_ro("offload", &EngineStats::offload);
 
   nb::class_<EngineLoad>(module, "EngineLoad")
       .def_ro("expert_tokens", &EngineLoad::expert_tokens)

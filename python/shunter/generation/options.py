@@ -74,6 +74,11 @@ class EngineOptions:
     kv_cache_memory_bytes: int | None = _option(
         None, "The KV cache's size. By default what is left on a GPU, and at most 4 GiB on the CPU."
     )
+    kv_offloading_size: float | None = _option(
+        None,
+        "GiB of host memory, over all nodes, that keep what the KV cache evicts; 0 turns that off."
+        " By default, on a GPU, up to half of what is free.",
+    )
     enable_prefix_caching: bool = _option(
         _DEFAULTS.enable_prefix_caching, "Reuse the KV of prompts that begin alike."
     )

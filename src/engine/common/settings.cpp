@@ -1,6 +1,7 @@
 #include "engine/common/settings.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstdlib>
 #include <initializer_list>
 
@@ -13,6 +14,8 @@
 
 namespace shunter {
 namespace {
+
+constexpr int kMostOffloadingGibibytes = 1 << 20;
 
 void check_choice(const char* name, const std::string& value, std::initializer_list<const char*> choices) {
   std::string listed;
@@ -47,6 +50,12 @@ void check_basics(const EngineOptions& options) {
   check_range("max_waiting_tokens", options.max_waiting_tokens, 0, int64_t{1} << 40);
   check_choice("scheduling_policy", options.scheduling_policy, {"fcfs", "priority"});
   check_range("kv_cache_memory_bytes", options.kv_cache_memory_bytes, 0, int64_t{1} << 50);
+  const double offloading_size = options.kv_offloading_size.value_or(0);
+  require<InvalidInput>(offloading_size >= 0 && offloading_size <= kMostOffloadingGibibytes,
+                        "kv_offloading_size is ", offloading_size, ", but must be from 0 to ",
+                        kMostOffloadingGibibytes, " GiB");
+  require<InvalidInput>(offloading_size == 0 || options.enable_prefix_caching,
+                        "kv_offloading_size needs enable_prefix_caching, since the host tier keeps prefixes");
   check_range("cpu_threads", options.cpu_threads, 0, 1024);
   check_range("max_prompt_logits", options.max_prompt_logits, 0, 1 << 17);
   require<InvalidInput>(
@@ -203,6 +212,13 @@ SchedulerSettings resolve_scheduler(const EngineOptions& options, const DeviceSe
           .obeys_priority = options.scheduling_policy == "priority"};
 }
 
+std::optional<int64_t> resolve_offloading_bytes(const EngineOptions& options, const DeviceSettings& device) {
+  if (options.kv_offloading_size)
+    return static_cast<int64_t>(std::ceil(*options.kv_offloading_size * (1 << 30)));
+  // A CPU's cache is in host memory already.
+  return device.is_gpu() && options.enable_prefix_caching ? std::nullopt : std::optional<int64_t>(0);
+}
+
 KvTransferSettings resolve_kv_transfer(const EngineOptions& options) {
   KvTransferSettings settings{options.role, Seconds(options.prefill_timeout_seconds),
                               resolve_transport(options), options.enable_peer_memory_handoff};
@@ -243,7 +259,8 @@ EngineSettings resolve_settings(const EngineOptions& options) {
           .parallel = resolve_parallel(options),
           .cache = {.gpu_memory_utilization = options.gpu_memory_utilization,
                     .bytes = unless_zero(options.kv_cache_memory_bytes),
-                    .prefix_caching = options.enable_prefix_caching},
+                    .prefix_caching = options.enable_prefix_caching,
+                    .offloading_bytes = resolve_offloading_bytes(options, device)},
           .scheduler = resolve_scheduler(options, device),
           .speculation = {.drafts = options.num_speculative_tokens,
                           .draft_folder = options.draft_model,
@@ -260,31 +277,34 @@ EngineSettings resolve_settings(const EngineOptions& options) {
 std::vector<std::string> describe_shared_settings(const EngineSettings& settings) {
   const auto& [model, device, parallel, cache, scheduler, speculation, kv_transfer, nodes] = settings;
   const std::optional<double>& rate = speculation.synthetic_acceptance_rate;
-  return {text("nnodes ", nodes.count),
-          text("role ", kv_transfer.role == EngineRole::kBoth      ? "unset"
-                        : kv_transfer.role == EngineRole::kPrefill ? "prefill"
-                                                                   : "decode"),
-          text("tensor_parallel_size ", parallel.layout.tensor),
-          text("data_parallel_size ", parallel.layout.data),
-          text("ranks_per_node ", parallel.ranks_per_node.value_or(0)),
-          text("transport ", parallel.transport.provider),
-          text("enable_multicast ", on_or_off(parallel.multicast)),
-          text("device ", device.name()),
-          text("dtype ", model.dtype_name()),
-          text("kv_cache_dtype ", model.kv_cache_dtype_name()),
-          text("quantization ", model.quantization_name()),
-          text("num_speculative_tokens ", speculation.drafts),
-          text("prompt_lookup_min ", speculation.shortest_ngram),
-          text("prompt_lookup_max ", speculation.longest_ngram),
-          text("enable_adaptive_verification ", on_or_off(speculation.adaptive)),
-          text("synthetic_acceptance_rate ", rate ? text(*rate) : "unset"),
-          text("enable_dbo ", parallel.enable_dbo ? on_or_off(*parallel.enable_dbo) : "unset"),
-          text("dbo_decode_token_threshold ", parallel.dbo_decode_token_threshold),
-          text("load_format ", model.load_format == LoadFormat::kDummy ? "dummy" : "safetensors"),
-          text("max_model_len ", scheduler.max_model_len.value_or(0)),
-          text("max_num_seqs ", scheduler.max_num_seqs),
-          text("max_num_batched_tokens ", scheduler.max_num_batched_tokens),
-          text("enforce_eager ", on_or_off(device.enforce_eager))};
+  return {
+      text("nnodes ", nodes.count),
+      text("role ", kv_transfer.role == EngineRole::kBoth      ? "unset"
+                    : kv_transfer.role == EngineRole::kPrefill ? "prefill"
+                                                               : "decode"),
+      text("tensor_parallel_size ", parallel.layout.tensor),
+      text("data_parallel_size ", parallel.layout.data),
+      text("ranks_per_node ", parallel.ranks_per_node.value_or(0)),
+      text("transport ", parallel.transport.provider),
+      text("enable_multicast ", on_or_off(parallel.multicast)),
+      text("device ", device.name()),
+      text("dtype ", model.dtype_name()),
+      text("kv_cache_dtype ", model.kv_cache_dtype_name()),
+      text("quantization ", model.quantization_name()),
+      text("num_speculative_tokens ", speculation.drafts),
+      text("prompt_lookup_min ", speculation.shortest_ngram),
+      text("prompt_lookup_max ", speculation.longest_ngram),
+      text("enable_adaptive_verification ", on_or_off(speculation.adaptive)),
+      text("synthetic_acceptance_rate ", rate ? text(*rate) : "unset"),
+      text("enable_dbo ", parallel.enable_dbo ? on_or_off(*parallel.enable_dbo) : "unset"),
+      text("dbo_decode_token_threshold ", parallel.dbo_decode_token_threshold),
+      text("load_format ", model.load_format == LoadFormat::kDummy ? "dummy" : "safetensors"),
+      text("max_model_len ", scheduler.max_model_len.value_or(0)),
+      text("max_num_seqs ", scheduler.max_num_seqs),
+      text("max_num_batched_tokens ", scheduler.max_num_batched_tokens),
+      text("kv_offloading_size ",
+           cache.offloading_bytes ? text(static_cast<double>(*cache.offloading_bytes) / (1 << 30)) : "unset"),
+      text("enforce_eager ", on_or_off(device.enforce_eager))};
 }
 
 }  // namespace shunter

@@ -41,8 +41,7 @@ std::unique_ptr<DistributedExecutor> DistributedExecutor::start(const EngineSett
   });
   auto executor = std::make_unique<DistributedExecutor>(settings, std::move(links), *plan, std::move(queue));
   try {
-    std::tie(executor->info_, executor->capacity_) =
-        executor->workers_.load(settings, std::move(plan), on_progress);
+    executor->ranks_ = executor->workers_.load(settings, std::move(plan), on_progress);
   } catch (const std::exception&) {
     // Unless a rank failed first, the exception is the caller's own, which other threads must not touch.
     executor->shutdown_.fail(
@@ -66,6 +65,7 @@ DistributedExecutor::DistributedExecutor(const EngineSettings& settings, Links l
                                                      model.config().experts.count)),
       queue_(std::move(queue)),
       tracker_(queue_, settings.kv_transfer.role, layout_.tensor),
+      copy_tracker_(queue_, layout_),
       workers_(
           nodes_, bootstrap_, shutdown_,
           [this](RunnerOutput output) {
@@ -75,6 +75,10 @@ DistributedExecutor::DistributedExecutor(const EngineSettings& settings, Links l
           [this](ConnectorOutput output) {
             nodes_.leads() ? tracker_.on_output(std::move(output))
                            : nodes_.send(0, MessageType::kConnectorOutput, encode(output));
+          },
+          [this](const CopyReport& report) {
+            nodes_.leads() ? copy_tracker_.on_report(report)
+                           : nodes_.send(0, MessageType::kCopyReport, pack(report));
           }) {
   for (int node = 0; nodes_.leads() && node < nodes_.count(); ++node) outboxes_.emplace_back(shutdown_);
   nodes_.listen([this](const Message& message) { on_message(message); });
@@ -87,6 +91,12 @@ void DistributedExecutor::on_message(const Message& message) {
   if (message.type == MessageType::kConnectorCommand)
     return send_to_own_ranks(decode_connector_command(message.body));
   if (message.type == MessageType::kLateMasks) return send_to_own_ranks(decode_late_masks(message.body));
+  if (message.type == MessageType::kCopyCommand) return send_to_own_ranks(decode_copy_command(message.body));
+  if (message.type == MessageType::kCopyReport) {
+    CopyReport report;
+    unpack(message.body, report);
+    return copy_tracker_.on_report(report);
+  }
   if (message.type != MessageType::kSchedulerOutput) return bootstrap_.on_message(message);
   auto [dp_rank, scheduled] = decode_scheduler_output(message.body);
   send_to_own_ranks(dp_rank, std::make_shared<const SchedulerOutput>(std::move(scheduled)));
@@ -98,7 +108,13 @@ void DistributedExecutor::add_output(RunnerOutput output) {
 
 void DistributedExecutor::launch(std::span<const StepPlan* const> plans) {
   const TraceRange range("send_scheduler_output");
-  std::vector<SchedulerOutput> scheduler_outputs = make_scheduler_outputs(plans, capacity_);
+  std::vector<SchedulerOutput> scheduler_outputs = make_scheduler_outputs(plans, capacity());
+  // Ranks on one GPU share its queues, so a copy could be stuck behind a kernel that waits for its rank.
+  for (int dp_rank = 0; info().ranks_per_device > 1 && info().device == "cuda" && dp_rank < layout_.data;
+       ++dp_rank) {
+    if (const std::vector<CopyId>& jobs = scheduler_outputs[dp_rank].awaited_copies; !jobs.empty())
+      copy_tracker_.await(dp_rank, jobs, shutdown_, step_timeout_);
+  }
   // The last DP rank goes first, because messages to other nodes have further to go.
   for (int dp_rank = layout_.data - 1; dp_rank >= 0; --dp_rank) {
     const auto scheduled = std::make_shared<const SchedulerOutput>(std::move(scheduler_outputs[dp_rank]));
@@ -138,6 +154,14 @@ void DistributedExecutor::run_transfer_command(const TransferCommand& transfer_c
   send_to_own_ranks(command);
 }
 
+void DistributedExecutor::run_copies(const CopyCommand& command) {
+  copy_tracker_.on_command(command);
+  for (const int node : other_nodes(command.dp_rank))
+    outboxes_[node].post(
+        [this, node, command] { nodes_.send(node, MessageType::kCopyCommand, encode(command)); });
+  send_to_own_ranks(command);
+}
+
 std::vector<int> DistributedExecutor::own_ranks(int dp_rank) const {
   return numbers(std::max(dp_rank * layout_.tensor, nodes_.first_rank()),
                  std::min((dp_rank + 1) * layout_.tensor, nodes_.first_rank() + nodes_.ranks_each()));
@@ -152,6 +176,10 @@ void DistributedExecutor::send_to_own_ranks(const ConnectorCommand& command) {
   for (const int rank : own_ranks(command.dp_rank)) workers_.send(rank, command);
 }
 
+void DistributedExecutor::send_to_own_ranks(const CopyCommand& command) {
+  for (const int rank : own_ranks(command.dp_rank)) workers_.send(rank, command);
+}
+
 void DistributedExecutor::send_to_own_ranks(int dp_rank,
                                             const std::shared_ptr<const SchedulerOutput>& scheduled) {
   for (const int rank : own_ranks(dp_rank)) workers_.send(rank, scheduled);
@@ -163,7 +191,7 @@ void DistributedExecutor::send_to_own_ranks(const LateMasks& late) {
 
 StepResult DistributedExecutor::collect() {
   const TraceRange range("wait_for_output");
-  return join_outputs(aggregator_->take(shutdown_, step_timeout_), layout_, capacity_);
+  return join_outputs(aggregator_->take(shutdown_, step_timeout_), layout_, capacity());
 }
 
 }  // namespace shunter

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "engine/executor/copy_tracker.h"
 #include "engine/executor/executor.h"
 #include "engine/executor/outbox.h"
 #include "engine/executor/output_aggregator.h"
@@ -26,8 +27,9 @@ class DistributedExecutor final : public Executor {
     nodes_.close();
   }
 
-  [[nodiscard]] const EngineInfo& info() const { return info_; }
-  [[nodiscard]] const Capacity& capacity() const { return capacity_; }
+  [[nodiscard]] const EngineInfo& info() const { return ranks_.info; }
+  [[nodiscard]] const Capacity& capacity() const { return ranks_.capacity; }
+  [[nodiscard]] const HostTierShape& host_tier() const { return ranks_.host_tier; }
   [[nodiscard]] std::shared_ptr<const OutputAggregator> aggregator() const { return aggregator_; }
   ShutdownState& shutdown() { return shutdown_; }
 
@@ -37,6 +39,7 @@ class DistributedExecutor final : public Executor {
   [[nodiscard]] bool oldest_is_done() const override { return aggregator_->oldest_is_complete(); }
   StepResult collect() override;
   void run_transfer_command(const TransferCommand& transfer_command) override;
+  void run_copies(const CopyCommand& command) override;
   void abort(const std::exception_ptr& cause) override { shutdown_.fail(cause); }
 
  private:
@@ -48,19 +51,20 @@ class DistributedExecutor final : public Executor {
   void send_to_own_ranks(int dp_rank, const std::shared_ptr<const SchedulerOutput>& scheduled);
   void send_to_own_ranks(const LateMasks& late);
   void send_to_own_ranks(const ConnectorCommand& command);
+  void send_to_own_ranks(const CopyCommand& command);
   void add_output(RunnerOutput output);
 
   Layout layout_;
   int depth_;
   Seconds step_timeout_;
-  EngineInfo info_;
-  Capacity capacity_;
+  WorkerPool::RankInfo ranks_;
   ShutdownState shutdown_;
   Nodes nodes_;
   Bootstrap bootstrap_;
   std::shared_ptr<OutputAggregator> aggregator_;
   std::shared_ptr<RequestQueue> queue_;
   TransferTracker tracker_;
+  CopyTracker copy_tracker_;
   WorkerPool workers_;
   std::deque<Outbox> outboxes_;  // Node 0 has one for each node. Its own only copies late masks.
 };

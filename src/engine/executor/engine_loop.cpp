@@ -39,6 +39,7 @@ bool LoopTurns::take_turn() {
   const Seconds mask_wait = scheduler_.wait_for_masks();
   const bool may_plan = !must_collect && mask_wait == Seconds(0) && queue_.has_room_for_outputs();
   const auto plans = may_plan ? scheduler_.schedule() : std::span<const StepPlan* const>();
+  send_copies();
   for (const TransferCommand& transfer_command : scheduler_.take_transfer_commands())
     executor_.run_transfer_command(transfer_command);
 
@@ -46,9 +47,13 @@ bool LoopTurns::take_turn() {
   const bool forwards_masks = waits && scheduler_.expects_late_masks() && !executor_.oldest_is_done() &&
                               !forwards_masks_until_.passed();
   const bool collects = waits && !forwards_masks;
-  if (collects) scheduler_.update_from_output(executor_.collect(), outputs_);
+  if (collects) {
+    scheduler_.update_from_output(executor_.collect(), outputs_);
+    send_copies();
+  }
   if (changed || may_plan || collects) queue_.publish(outputs_, scheduler_.stats());
   if (!plans.empty()) executor_.launch(plans);
+  answer_resets();
 
   if (collects || !plans.empty()) {
     forwards_masks_until_ = Deadline(kMaskForwardingTime);
@@ -68,15 +73,32 @@ bool LoopTurns::apply_inputs() {
   if (!late_masks.empty()) executor_.send_masks(std::move(late_masks));
   inputs_.guidance.clear();
 
+  for (const CopyProgress& progress : inputs_.copy_progress) scheduler_.on_copies(progress);
   for (Sequence& sequence : inputs_.arrivals) scheduler_.add(std::move(sequence));
   for (const FinishedTransfer& finished : inputs_.finished_transfers) scheduler_.finish_transfer(finished);
   for (const RequestId request : inputs_.reorders) scheduler_.reorder(request);
   for (const RequestId request : inputs_.cancellations) scheduler_.cancel(request);
   for (const PauseChange& change : inputs_.pause_changes)
     scheduler_.set_paused(change.request, change.paused);
+  for (const std::shared_ptr<CacheReset>& reset : inputs_.resets) {
+    scheduler_.reset_prefix_cache(reset->keeps_host_tier) ? resets_.push_back(reset)
+                                                          : queue_.answer(*reset, false);
+  }
   const bool changed = !inputs_.empty();
   inputs_ = {};
   return changed;
+}
+
+void LoopTurns::send_copies() {
+  scheduler_.take_copy_commands(copy_commands_);
+  for (const CopyCommand& command : copy_commands_) executor_.run_copies(command);
+  copy_commands_.clear();
+}
+
+void LoopTurns::answer_resets() {
+  // New requests could keep copies under way for ever.
+  if (resets_.empty() || (scheduler_.has_open_copies() && scheduler_.idle())) return;
+  for (const std::shared_ptr<CacheReset>& reset : std::exchange(resets_, {})) queue_.answer(*reset, true);
 }
 
 EngineLoop::EngineLoop(std::shared_ptr<RequestQueue> queue, std::unique_ptr<DpScheduler> scheduler,

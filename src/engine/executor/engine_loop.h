@@ -24,12 +24,16 @@ class LoopTurns {
  private:
   /// Returns whether the inputs can have changed the statistics.
   bool apply_inputs();
+  void send_copies();
+  void answer_resets();
 
   RequestQueue& queue_;
   DpScheduler& scheduler_;
   Executor& executor_;
   EngineInputs inputs_;
   std::vector<Output> outputs_;
+  std::vector<CopyCommand> copy_commands_;
+  std::vector<std::shared_ptr<CacheReset>> resets_;  // They have been done, but for their stores.
   Seconds pause_{0};
   Deadline forwards_masks_until_{Seconds(0)};
 };

@@ -3,6 +3,7 @@
 #include <exception>
 #include <span>
 
+#include "engine/kv_cache/copy_job.h"
 #include "engine/kv_transfer/transfer_command.h"
 #include "engine/scheduler/step_plan.h"
 
@@ -25,6 +26,8 @@ class Executor {
   virtual StepResult collect() = 0;
   /// If the command opens a KV transfer, a FinishedTransfer later comes through the request queue.
   virtual void run_transfer_command(const TransferCommand& /*transfer_command*/) {}
+  /// A CopyProgress later comes through the request queue for each of the command's jobs.
+  virtual void run_copies(const CopyCommand& /*command*/) {}
   /// No more steps will come, because of `cause`.
   virtual void abort(const std::exception_ptr& /*cause*/) {}
 };

@@ -88,6 +88,30 @@ void RequestQueue::set_paused(PauseChange change) {
   inputs_came_.notify_one();
 }
 
+bool RequestQueue::reset_prefix_cache(bool keeps_host_tier) {
+  const auto reset = std::make_shared<CacheReset>(CacheReset{.keeps_host_tier = keeps_host_tier});
+  std::unique_lock lock(mutex_);
+  require_health();
+  inputs_.resets.push_back(reset);
+  inputs_came_.notify_one();
+  // The loop waits only for steps and copies, which fail the engine at deadlines of their own.
+  await(outputs_came_, lock, kLongestWait, [&] { return reset->answer.has_value(); });
+  require_health();
+  return reset->answer.value_or(false);
+}
+
+void RequestQueue::answer(CacheReset& reset, bool succeeded) {
+  const std::scoped_lock lock(mutex_);
+  reset.answer = succeeded;
+  outputs_came_.notify_all();
+}
+
+void RequestQueue::report_copies(const CopyProgress& progress) {
+  const std::scoped_lock lock(mutex_);
+  inputs_.copy_progress.push_back(progress);
+  inputs_came_.notify_one();
+}
+
 void RequestQueue::wake_loop() {
   const std::scoped_lock lock(mutex_);
   loop_is_woken_ = true;

@@ -10,6 +10,7 @@
 
 #include "base/deadline.h"
 #include "base/descriptor.h"
+#include "engine/kv_cache/copy_job.h"
 #include "engine/kv_transfer/transfer_command.h"
 #include "engine/scheduler/sequence.h"
 
@@ -27,6 +28,12 @@ struct PauseChange {
   bool paused;
 };
 
+/// A call of `Engine::reset_prefix_cache`.
+struct CacheReset {
+  bool keeps_host_tier = false;
+  std::optional<bool> answer;  // The queue's lock guards it.
+};
+
 /// What has come for the engine loop since its last turn.
 struct EngineInputs {
   std::vector<Sequence> arrivals;
@@ -35,10 +42,12 @@ struct EngineInputs {
   std::vector<FinishedTransfer> finished_transfers;
   std::vector<Guidance> guidance;
   std::vector<PauseChange> pause_changes;
+  std::vector<CopyProgress> copy_progress;
+  std::vector<std::shared_ptr<CacheReset>> resets;
 
   [[nodiscard]] bool empty() const {
     return arrivals.empty() && cancellations.empty() && reorders.empty() && finished_transfers.empty() &&
-           guidance.empty() && pause_changes.empty();
+           guidance.empty() && pause_changes.empty() && copy_progress.empty() && resets.empty();
   }
 };
 
@@ -53,6 +62,7 @@ class RequestQueue {
   void reorder(RequestId request);
   void guide(Guidance guidance);
   void set_paused(PauseChange change);
+  bool reset_prefix_cache(bool keeps_host_tier);
   [[nodiscard]] int ready_descriptor() const { return ready_.number(); }
   std::vector<Output> poll(Seconds timeout);
   std::vector<HandoffEvent> poll_handoffs(Seconds timeout);
@@ -63,6 +73,9 @@ class RequestQueue {
   // The TransferTracker calls these.
   void announce(HandoffEvent event);
   void finish_transfer(const FinishedTransfer& finished);
+
+  /// The CopyTracker calls it.
+  void report_copies(const CopyProgress& progress);
 
   /// Ends the engine loop's wait in `receive`, or else its next one.
   void wake_loop();
@@ -75,6 +88,7 @@ class RequestQueue {
   bool receive(EngineInputs& inputs, Seconds timeout);
   /// Passes `outputs` to the callers of `poll`, and leaves it empty.
   void publish(std::vector<Output>& outputs, const EngineStats& stats);
+  void answer(CacheReset& reset, bool succeeded);
   void fail(const std::string& cause);
 
  private:

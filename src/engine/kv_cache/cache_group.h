@@ -4,6 +4,7 @@
 #include <utility>
 #include <vector>
 
+#include "engine/kv_cache/copy_job.h"
 #include "engine/kv_cache/prefix_index.h"
 
 namespace shunter {
@@ -23,6 +24,12 @@ struct KvAllocation {
   int64_t ready_step = 0;       // The last step that writes what was reused. It may still be in flight.
   bool withdrawn = false;       // Nothing that this sequence computes is offered to others.
   bool receives_state = false;  // See AllocationLimits.
+
+  // These belong to the host tier. The sequence's next step must wait for the copies in both lists.
+  int reused_tokens = 0;               // It is more than `reused_pages` hold if a SavedTail was restored.
+  int awaited_blocks = 0;              // About how much those copies moved for it when it was admitted.
+  std::vector<CopyId> awaited_loads;   // They fill what it reuses.
+  std::vector<CopyId> earlier_copies;  // They still use memory that it will write.
 
   // These belong to the full-attention group.
   std::vector<int32_t> pages;
@@ -47,7 +54,7 @@ struct AllocationRequest {
   int matched_pages = 0;               // The length of the prefix in the index, which may be longer.
   int tokens = 0;                      // The room to make, counting the reused tokens.
   int spare_pages = 0;                 // The pages that must stay free afterwards.
-  CachedPage last_matched;             // It is set if `matched_pages` is above 0.
+  CachedPage last_matched;             // The last of those that the device has, if any.
 };
 
 /// The cache of all layers of one kind. The defaults suit a group whose memory is the sequence's slot.

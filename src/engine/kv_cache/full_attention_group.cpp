@@ -39,10 +39,13 @@ bool FullAttentionGroup::grow(KvAllocation& allocation, int tokens) {
 }
 
 void FullAttentionGroup::commit(KvAllocation& allocation, TokenView text, int written) {
-  const int end = index_.insertable_pages(text.size(), written);
+  list(allocation, text, index_.insertable_pages(text.size(), written), step_);
+}
+
+void FullAttentionGroup::list(KvAllocation& allocation, TokenView text, int end, int64_t written_step) {
   for (int& position = allocation.committed_pages; position < end; ++position) {
     allocation.committed_prefix =
-        index_.insert(allocation.committed_prefix, text, position, allocation.pages[position], step_);
+        index_.insert(allocation.committed_prefix, text, position, allocation.pages[position], written_step);
     if (index_.contains(allocation.pages[position])) continue;
     if (const CachedPage* equal = index_.probe(text, position))
       touch(allocation.equal_pages.emplace_back(position, equal->page).second);

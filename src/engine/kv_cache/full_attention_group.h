@@ -26,6 +26,12 @@ class FullAttentionGroup final : public CacheGroup {
   void withdraw(const KvAllocation& allocation) override;
   void free(const KvAllocation& allocation) override;
 
+  /// Lists an allocation's pages up to `end`, which a copy fills and no step.
+  void list_restored(KvAllocation& allocation, TokenView text, int end) { list(allocation, text, end, 0); }
+
+  /// The pages that no sequence holds, in the order in which they will be taken.
+  [[nodiscard]] const std::list<int32_t>& free_pages() const { return free_; }
+  [[nodiscard]] const std::list<int32_t>& held_pages() const { return held_; }
   [[nodiscard]] int pages_in_use() const { return static_cast<int>(held_.size()); }
   /// How many more pages must be free for `request`. It is not positive if there is room.
   [[nodiscard]] int missing_pages(const AllocationRequest& request) const;
@@ -36,6 +42,7 @@ class FullAttentionGroup final : public CacheGroup {
     std::list<int32_t>::iterator node;  // It is in `held_` or `free_`. Splicing it across allocates nothing.
   };
 
+  void list(KvAllocation& allocation, TokenView text, int end, int64_t written_step);
   void hold(KvAllocation& allocation, int32_t page);
   /// Makes a cached page the most recently used, if no sequence holds it.
   void touch(int32_t page);

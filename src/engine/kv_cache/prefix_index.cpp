@@ -4,6 +4,29 @@
 #include <utility>
 
 namespace shunter {
+namespace {
+
+std::span<const int32_t> compared_tokens(TokenView text, int position, int lookahead) {
+  return text.tokens.subspan(static_cast<size_t>(position) * kPageTokens, kPageTokens + lookahead);
+}
+
+}  // namespace
+
+PageTokens PageTokens::of(TokenView text, int position, int lookahead) {
+  PageTokens page{.salt = std::string(position == 0 ? text.salt : "")};
+  std::ranges::copy(compared_tokens(text, position, lookahead), page.tokens.begin());
+  return page;
+}
+
+bool PageTokens::match(TokenView text, int position, int lookahead) const {
+  const std::span<const int32_t> theirs = compared_tokens(text, position, lookahead);
+  return (position > 0 || salt == text.salt) && std::equal(theirs.begin(), theirs.end(), tokens.begin());
+}
+
+/// The last compared token spreads out pages that have the same hash but cannot be shared.
+uint64_t page_key(TokenView text, int position, int lookahead) {
+  return text.page_hashes[position] + compared_tokens(text, position, lookahead).back();
+}
 
 PrefixIndex::PrefixIndex(int pages, bool matches_next_token, std::shared_ptr<CacheReport> report)
     : lookahead_(matches_next_token ? 1 : 0), entry_of_page_(pages), report_(std::move(report)) {
@@ -31,7 +54,7 @@ std::vector<CachedPage> PrefixIndex::match(TokenView text) const {
 const CachedPage* PrefixIndex::probe(TokenView text, int position) const {
   if ((position + 1) * kPageTokens >= text.size()) return nullptr;
   ++lookups_;
-  const auto found = entries_.find(key_of(text, position));
+  const auto found = entries_.find(page_key(text, position, lookahead_));
   return found == entries_.end() ? nullptr : &found->second.cached;
 }
 
@@ -43,9 +66,8 @@ PrefixId PrefixIndex::insert(PrefixId parent, TokenView text, int position, int3
   if (const Entry* equal = find(parent, text, position)) return equal->cached.prefix;
   Entry entry{.cached = {page, ++last_prefix_, step, text.page_hashes[position]},
               .parent = parent,
-              .salt = std::string(position == 0 ? text.salt : "")};
-  std::ranges::copy(tokens_of(text, position), entry.tokens.begin());
-  entry_of_page_[page] = entries_.emplace(key_of(text, position), std::move(entry));
+              .tokens = PageTokens::of(text, position, lookahead_)};
+  entry_of_page_[page] = entries_.emplace(page_key(text, position, lookahead_), std::move(entry));
   if (report_) report_->add(text.page_hashes[position], CacheReport::Kind::kPage);
   return last_prefix_;
 }
@@ -64,23 +86,12 @@ void PrefixIndex::evict(int32_t page) {
   erase(page);
 }
 
-std::span<const int32_t> PrefixIndex::tokens_of(TokenView text, int position) const {
-  return text.tokens.subspan(static_cast<size_t>(position) * kPageTokens, kPageTokens + lookahead_);
-}
-
-/// The last compared token spreads out pages that have the same hash but cannot be shared.
-uint64_t PrefixIndex::key_of(TokenView text, int position) const {
-  return text.page_hashes[position] + tokens_of(text, position).back();
-}
-
 bool PrefixIndex::holds(const Entry& entry, PrefixId parent, TokenView text, int position) const {
-  const std::span<const int32_t> tokens = tokens_of(text, position);
-  return entry.parent == parent && (position > 0 || entry.salt == text.salt) &&
-         std::equal(tokens.begin(), tokens.end(), entry.tokens.begin());
+  return entry.parent == parent && entry.tokens.match(text, position, lookahead_);
 }
 
 const PrefixIndex::Entry* PrefixIndex::find(PrefixId parent, TokenView text, int position) const {
-  for (auto [next, end] = entries_.equal_range(key_of(text, position)); next != end; ++next) {
+  for (auto [next, end] = entries_.equal_range(page_key(text, position, lookahead_)); next != end; ++next) {
     if (holds(next->second, parent, text, position)) return &next->second;
   }
   return nullptr;

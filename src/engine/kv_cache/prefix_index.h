@@ -23,6 +23,19 @@ struct CachedPage {
   PageHash hash = 0;
 };
 
+/// All that must be equal, beside the prefix before it, for a page of `text` at `position` to be reused. That
+/// includes the `lookahead` tokens after it: 0 or 1.
+struct PageTokens {
+  static PageTokens of(TokenView text, int position, int lookahead);
+  [[nodiscard]] bool match(TokenView text, int position, int lookahead) const;
+
+  std::array<int32_t, kPageTokens + 1> tokens{};
+  std::string salt;  // Only a first page has one.
+};
+
+/// The bucket of that page in a hash table.
+uint64_t page_key(TokenView text, int position, int lookahead);
+
 /// Is told of a page that is about to be overwritten. It must not call the cache.
 using EvictionListener = std::function<void(const CachedPage& evicted)>;
 
@@ -48,6 +61,10 @@ class PrefixIndex {
   /// prefix that ends there. If an equal page is listed already, that one stays and `page` remains private.
   PrefixId insert(PrefixId parent, TokenView text, int position, int32_t page, int64_t step);
   [[nodiscard]] bool contains(int32_t page) const { return entry_of_page_[page].has_value(); }
+  /// The page must be listed.
+  [[nodiscard]] const CachedPage& at(int32_t page) const {
+    return entry_of_page_[page].value()->second.cached;  // NOLINT(bugprone-unchecked-optional-access)
+  }
   /// Unlists a page, if it is listed, without telling the listeners.
   void erase(int32_t page);
   /// Tells the listeners, and then unlists the page. It does nothing for a page that is not listed.
@@ -66,13 +83,10 @@ class PrefixIndex {
     PrefixId parent = 0;
     // The page that last followed this one. Trying it first spares a long match its scattered hash lookups.
     mutable int32_t next_page = 0;
-    std::array<int32_t, kPageTokens + 1> tokens{};
-    std::string salt;  // Only a first page has one.
+    PageTokens tokens;
   };
   using Entries = std::pmr::unordered_multimap<uint64_t, Entry>;
 
-  [[nodiscard]] std::span<const int32_t> tokens_of(TokenView text, int position) const;
-  [[nodiscard]] uint64_t key_of(TokenView text, int position) const;
   [[nodiscard]] bool holds(const Entry& entry, PrefixId parent, TokenView text, int position) const;
   [[nodiscard]] const Entry* find(PrefixId parent, TokenView text, int position) const;
 

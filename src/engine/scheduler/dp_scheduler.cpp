@@ -14,10 +14,14 @@ constexpr int64_t kRequestTokens = 256;
 }  // namespace
 
 DpScheduler::DpScheduler(int count, const Capacity& capacity, const CacheSettings& cache,
-                         const KvTransferSettings& kv_transfer)
+                         const KvTransferSettings& kv_transfer, const HostTierShape& host_tier)
     : capacity_(capacity), requests_(count) {
-  for (int dp_rank = 0; dp_rank < count; ++dp_rank)
-    schedulers_.emplace_back(capacity, cache, kv_transfer, directory_);
+  for (int dp_rank = 0; dp_rank < count; ++dp_rank) {
+    if (host_tier.blocks > 0 && dp_rank % host_tier.dp_ranks_each == 0)
+      pools_.push_back(std::make_shared<HostTier>(host_tier, capacity.has_mtp(), cache.report));
+    schedulers_.emplace_back(capacity, cache, kv_transfer, directory_,
+                             HostTierSeat{pools_.empty() ? nullptr : pools_.back(), dp_rank});
+  }
 }
 
 void DpScheduler::add(Sequence sequence) {
@@ -107,6 +111,29 @@ std::vector<TransferCommand> DpScheduler::take_transfer_commands() {
   return transfer_commands;
 }
 
+void DpScheduler::take_copy_commands(std::vector<CopyCommand>& commands) {
+  for (const std::shared_ptr<HostTier>& pool : pools_) pool->take_commands(commands);
+}
+
+void DpScheduler::on_copies(const CopyProgress& progress) {
+  HostTier& pool = *pools_.at(progress.dp_rank / pools_.at(0)->shape().dp_ranks_each);
+  pool.resize(progress.pool);
+  if (progress.finished == 0) return;
+  pool.finish(progress.finished);
+  schedulers_[progress.dp_rank].on_copies_ended();
+}
+
+bool DpScheduler::has_open_copies() const { return std::ranges::any_of(pools_, &HostTier::has_open_jobs); }
+
+bool DpScheduler::reset_prefix_cache(bool keeps_host_tier) {
+  if (!directory_->by_id.empty()) return false;
+  for (Scheduler& scheduler : schedulers_) scheduler.evict_all(keeps_host_tier);
+  for (const std::shared_ptr<HostTier>& pool : pools_) {
+    if (!keeps_host_tier) pool->clear();
+  }
+  return true;
+}
+
 std::span<const StepPlan* const> DpScheduler::schedule() {
   const TraceRange range("schedule");
   std::vector<Demand> demands(schedulers_.size());
@@ -171,6 +198,7 @@ EngineStats DpScheduler::stats() const {
     for (size_t place = 0; place < own.accepted_by_position.size(); ++place)
       total.accepted_by_position[place] += own.accepted_by_position[place];
   }
+  for (const std::shared_ptr<HostTier>& pool : pools_) pool->add_stats(total.offload);
   return total;
 }
 

@@ -12,7 +12,7 @@ namespace shunter {
 class DpScheduler {
  public:
   DpScheduler(int count, const Capacity& capacity, const CacheSettings& cache = {},
-              const KvTransferSettings& kv_transfer = {});
+              const KvTransferSettings& kv_transfer = {}, const HostTierShape& host_tier = {});
 
   void add(Sequence sequence);
   void cancel(RequestId id);
@@ -21,6 +21,13 @@ class DpScheduler {
   void finish_transfer(const FinishedTransfer& finished);
   std::vector<TransferCommand> take_transfer_commands();
   std::optional<LateMasks> guide(Guidance guidance);
+
+  /// Appends the host tier's new copies. The caller must run them before it launches the next step.
+  void take_copy_commands(std::vector<CopyCommand>& commands);
+  void on_copies(const CopyProgress& progress);
+  [[nodiscard]] bool has_open_copies() const;
+  /// See `Engine::reset_prefix_cache`. Its stores may still be open.
+  bool reset_prefix_cache(bool keeps_host_tier);
 
   /// Whether a step in flight was launched before some of its masks had come.
   [[nodiscard]] bool expects_late_masks() const;
@@ -54,6 +61,7 @@ class DpScheduler {
 
   Capacity capacity_;
   std::shared_ptr<SequenceDirectory> directory_ = std::make_shared<SequenceDirectory>();
+  std::vector<std::shared_ptr<HostTier>> pools_;  // Consecutive DP ranks share each.
   std::deque<Scheduler> schedulers_;
   DraftPolicy draft_policy_{capacity_};
   std::vector<int64_t> requests_;  // How many requests each has been given.

@@ -45,9 +45,10 @@ bool all_finite(std::span<const Sampled> rows) {
 }  // namespace
 
 Scheduler::Scheduler(const Capacity& capacity, const CacheSettings& cache,
-                     const KvTransferSettings& kv_transfer, std::shared_ptr<SequenceDirectory> directory)
+                     const KvTransferSettings& kv_transfer, std::shared_ptr<SequenceDirectory> directory,
+                     HostTierSeat host)
     : capacity_(capacity),
-      cache_(capacity, cache),
+      cache_(capacity, cache, std::move(host)),
       sequences_(std::move(directory)),
       policy_(make_role_policy(kv_transfer, capacity, cache_, connector_)) {
   totals_.accepted_by_position.resize(capacity.drafts);
@@ -120,6 +121,26 @@ void Scheduler::finish_transfer(TransferId transfer_id, bool complete, int cache
   if (holds_cache) release_if_unused(*sequence);
 }
 
+std::vector<TransferCommand> Scheduler::take_transfer_commands() {
+  return cache_.have_ended(before_transfers_) ? connector_.take_commands() : std::vector<TransferCommand>();
+}
+
+void Scheduler::on_copies_ended() {
+  std::erase_if(restoring_, [&](Sequence* sequence) {
+    KvAllocation& kv = sequence->kv;
+    sequence->restoring = !cache_.have_ended(kv.awaited_loads) || !cache_.have_ended(kv.earlier_copies);
+    if (!sequence->restoring && sequence->backlog() > 0) prefilling_.push_back(sequence);
+    return !sequence->restoring;
+  });
+}
+
+int Scheduler::cached_tokens(TokenView prompt, int64_t least) const {
+  const int cached = cache_.estimate_cached_tokens(prompt, least);
+  if (cached == 0 || !cache_.has_host_tier()) return cached;
+  return cached -
+         (cached - cache_.estimate_cached_tokens(prompt, 0, /*counts_host=*/false)) / kRestoreSpeedup;
+}
+
 Seconds Scheduler::wait_for_masks() const {
   return masks_awaited_ > 0 ? std::max(masks_due_.left(), Seconds(0)) : Seconds(0);
 }
@@ -167,6 +188,9 @@ void Scheduler::update_from_output(std::span<const Sampled> sampled, std::vector
       if (counts) outputs.push_back(std::move(output));
     }
     if (chunk.samples) --sequence.tokens_in_flight;
+    // Other DP ranks need not wait for the end of a long answer to reuse its prompt.
+    if (chunk.samples && std::cmp_greater_equal(row, plan.decode_count) && cache_.shares_host_tier())
+      prefilled_.push_back(&sequence);
     if (chunk.samples && counts) {
       const bool is_wide = std::cmp_less(row, plan.decode_count) && plan.decode_width > 1;
       own.front().token == kMissedMasks
@@ -175,6 +199,9 @@ void Scheduler::update_from_output(std::span<const Sampled> sampled, std::vector
     }
     if (sequence.state() != SequenceState::kRunning) leaving_.push_back(&sequence);
   }
+  cache_.finish_step();
+  for (const Sequence* sequence : prefilled_) cache_.offer_to_host(sequence->kv, sequence->text.view());
+  prefilled_.clear();
   for (Sequence* sequence : leaving_) release_if_unused(*sequence);
   leaving_.clear();
   if (masks_awaited_ > 0) masks_due_ = Deadline(kMaskTimeout);
@@ -316,14 +343,16 @@ void Scheduler::end(Sequence& sequence) {
 void Scheduler::release_if_unused(Sequence& sequence) {
   const bool leaves = has_ended(sequence.state()) || sequence.state() == SequenceState::kSuspect;
   if (!leaves || sequence.steps_in_flight > 0 || sequence.transfer_id != 0) return;
-  forget_prefilling(sequence);
-  cache_.free(sequence.kv);
+  free_cache(sequence);
   has_ended(sequence.state()) ? sequences_.erase(sequence)
                               : sequences_.set_state(sequence, SequenceState::kWaitingToRetry);
 }
 
-void Scheduler::forget_prefilling(const Sequence& sequence) {
+void Scheduler::free_cache(Sequence& sequence) {
   if (std::erase(prefilling_, &sequence) > 0) update_prefilling();
+  if (std::exchange(sequence.restoring, false)) std::erase(restoring_, &sequence);
+  if (sequence.on_device) cache_.offer_to_host(sequence.kv, sequence.text.view());
+  cache_.free(sequence.kv);
 }
 
 }  // namespace shunter

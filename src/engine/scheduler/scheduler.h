@@ -17,6 +17,9 @@ namespace shunter {
 /// A front end that stalls for a moment pauses healthy requests, which should not lose their cache for that.
 inline constexpr Seconds kPauseGrace{2};
 
+/// A large model restores at least this many tokens from the host tier in the time that it computes one.
+inline constexpr int kRestoreSpeedup = 16;
+
 /// Totals of the two kinds of work that could grow with the load. Tests bound them.
 struct SchedulerWork {
   int64_t sequences_scanned = 0;
@@ -27,8 +30,8 @@ struct SchedulerWork {
 ///
 /// Decoding sequences go first, then prompts by priority and arrival, in chunks that fill the step. A prompt
 /// that is at most half as long may pass one that needs more steps, or that waits for pages. When pages run
-/// out, a paused sequence is preempted, or else the last in that order, and is computed again later. The
-/// first never is, so some sequence always advances.
+/// out, a paused sequence is preempted, or else the last in that order. Later it is restored from the host
+/// tier, or else computed again. The first never is, so some sequence always advances.
 ///
 /// A step is planned before the one ahead of it has ended. Three rules keep that safe:
 /// - A sequence keeps its cache until every step and every KV transfer that includes it has ended.
@@ -50,7 +53,8 @@ class Scheduler {
  public:
   explicit Scheduler(const Capacity& capacity, const CacheSettings& cache = {},
                      const KvTransferSettings& kv_transfer = {},
-                     std::shared_ptr<SequenceDirectory> directory = std::make_shared<SequenceDirectory>());
+                     std::shared_ptr<SequenceDirectory> directory = std::make_shared<SequenceDirectory>(),
+                     HostTierSeat host = {});
 
   void add(Sequence sequence);
   // These four do what Engine's methods do, and ignore a request that is not here.
@@ -66,7 +70,11 @@ class Scheduler {
   void finish_transfer(TransferId transfer_id, bool complete, int cached_tokens = 0,
                        bool has_snapshot = false);
   /// The caller must fill in their DP rank, and run them before it launches the next step.
-  std::vector<TransferCommand> take_transfer_commands() { return connector_.take_commands(); }
+  std::vector<TransferCommand> take_transfer_commands();
+  /// Some copies of the host tier have ended.
+  void on_copies_ended();
+  /// See `KvCacheManager::evict_all`. No request may be live.
+  void evict_all(bool to_host) { cache_.evict_all(to_host); }
 
   [[nodiscard]] bool has_only_guided() const { return sequences_.guided_count() == sequences_.size(); }
   /// What is left of a short wait for the masks that the last step asked for. It is 0 once all have come.
@@ -91,10 +99,9 @@ class Scheduler {
   [[nodiscard]] int64_t requests() const { return sequences_.size(); }
   /// The tokens that are still to be prefilled. Those of a queued request count even if they are cached.
   [[nodiscard]] int64_t prompt_backlog() const { return prefilling_tokens_ + sequences_.queued_tokens(); }
-  /// See `KvCacheManager::estimate_cached_tokens`.
-  [[nodiscard]] int cached_tokens(TokenView prompt, int64_t least = 0) const {
-    return cache_.estimate_cached_tokens(prompt, least);
-  }
+  /// See `KvCacheManager::estimate_cached_tokens`. Tokens on the host count for less, by what restoring
+  /// costs.
+  [[nodiscard]] int cached_tokens(TokenView prompt, int64_t least = 0) const;
 
   [[nodiscard]] SchedulerWork work() const { return {sequences_.scanned(), cache_.page_lookups()}; }
 
@@ -110,6 +117,7 @@ class Scheduler {
   Sequence* admit_shorter(int priority, int most_tokens);
   bool waits_for_older(const Sequence& sequence);
   bool admit(Sequence& sequence);
+  void wait_for_copies(Sequence& sequence);
   [[nodiscard]] AllocationLimits limits_for(const Sequence& sequence) const;
   [[nodiscard]] bool decodes(const Sequence& sequence) const;
   void add_chunk(StepPlan& plan, Sequence& sequence, int step_tokens);
@@ -126,7 +134,7 @@ class Scheduler {
   void fail(Sequence& sequence, std::vector<Output>& outputs);
   void end(Sequence& sequence);
   void release_if_unused(Sequence& sequence);
-  void forget_prefilling(const Sequence& sequence);
+  void free_cache(Sequence& sequence);
 
   Capacity capacity_;
   KvCacheManager cache_;
@@ -140,9 +148,12 @@ class Scheduler {
   std::vector<Sequence*> prefilling_;
   int64_t prefilling_tokens_ = 0;
   std::optional<std::pair<const Sequence*, bool>>
-      waits_for_older_;             // It saves that method's answer for one plan.
-  std::vector<Sequence*> leaving_;  // The step that is ending may have been the last use of their cache.
-  int masks_awaited_ = 0;           // These two are for the masks that the last step asked for.
+      waits_for_older_;               // It saves that method's answer for one plan.
+  std::vector<Sequence*> leaving_;    // The step that is ending may have been the last use of their cache.
+  std::vector<Sequence*> prefilled_;  // The same step has given them their first token.
+  std::vector<Sequence*> restoring_;
+  std::vector<CopyId> before_transfers_;  // A prefiller must not write to the cache until these have ended.
+  int masks_awaited_ = 0;                 // These two are for the masks that the last step asked for.
   Deadline masks_due_{Seconds(0)};
   DraftOutlook draft_outlook_;
   EngineStats totals_;

@@ -49,8 +49,8 @@ void add_row(SchedulerOutput& scheduled, const Chunk& chunk) {
 
 /// Lists the fields once, for a Writer or a Reader.
 void visit_scheduler_output(auto& fields, auto& scheduled) {
-  fields(scheduled.rows, scheduled.new_pages, scheduled.score_runs, scheduled.decode_count,
-         scheduled.token_count, scheduled.decode_width, scheduled.most_decode_rows,
+  fields(scheduled.rows, scheduled.new_pages, scheduled.awaited_copies, scheduled.score_runs,
+         scheduled.decode_count, scheduled.token_count, scheduled.decode_width, scheduled.most_decode_rows,
          scheduled.dp_metadata.tokens, scheduled.dp_metadata.prefill_mode, scheduled.dp_metadata.spans,
          scheduled.dp_metadata.micro_batch_tokens);
   fields.each(scheduled.new_sequences,
@@ -92,6 +92,7 @@ std::vector<SchedulerOutput> make_scheduler_outputs(std::span<const StepPlan* co
     scheduled.decode_count = plan->decode_count;
     decode_width = plan->decode_width;
     scheduled.masks = plan->masks;
+    scheduled.awaited_copies = plan->awaited_copies;
     scheduled.rows.reserve(plan->chunks.size());
     for (const Chunk& chunk : plan->chunks) add_row(scheduled, chunk);
     dp_metadata.tokens += plan->token_count;

@@ -40,6 +40,7 @@ struct SchedulerOutput {
   std::vector<int32_t> new_pages;  // The pages that the rows reach for the first time, in order.
   std::vector<SlotMasks> masks;    // Those of other guided rows follow as LateMasks.
   std::vector<KvChunk> kv_chunks;
+  std::vector<CopyId> awaited_copies;
   std::vector<TokenRun> score_runs;
   std::vector<TokenRun> logit_runs;  // These are not encoded: prompt logits need a single process.
   int32_t decode_count = 0;

@@ -14,11 +14,18 @@ namespace {
 /// equally, it is the least ratio at which their mean time to first token gains.
 constexpr int kPassingRatio = 2;
 
+void take_copies(std::vector<CopyId>& jobs, StepPlan& plan) {
+  plan.awaited_copies.insert(plan.awaited_copies.end(), jobs.begin(), jobs.end());
+  jobs.clear();
+}
+
 }  // namespace
 
 Demand Scheduler::demand() const {
   Demand demand{.decoding =
                     sequences_.count(SequenceState::kRunning) - static_cast<int>(sequences_.paused().size())};
+  for (const Sequence* sequence : restoring_)
+    demand.decoding -= sequence->state() == SequenceState::kRunning && !sequence->paused ? 1 : 0;
   const auto add_prompt = [&](const Sequence& sequence, int tokens) {
     ++demand.prompts;
     demand.prompt_tokens += tokens;
@@ -50,6 +57,7 @@ const StepPlan* Scheduler::schedule(int prompt_budget, bool with_drafts) {
   StepPlan& plan = plans_[launched_ % kStepsInFlight];
   plan.chunks.clear();
   plan.masks.clear();
+  plan.awaited_copies.clear();
   plan.token_count = plan.logit_count = plan.late_mask_rows = 0;
   plan.decode_width = with_drafts ? capacity_.decode_width() : 1;
   prefilling_.clear();
@@ -67,6 +75,8 @@ const StepPlan* Scheduler::schedule(int prompt_budget, bool with_drafts) {
   update_prefilling();
 
   if (plan.chunks.empty()) return nullptr;
+  take_copies(cache_.row_stores(), plan);
+  if (!cache_.have_ended(plan.awaited_copies)) cache_.hurry(plan.awaited_copies);
   ++launched_;
   cache_.advance_step();
   return &plan;
@@ -110,8 +120,8 @@ bool Scheduler::preempt_paused(bool respects_grace) {
 }
 
 void Scheduler::preempt(Sequence& sequence) {
-  forget_prefilling(sequence);
-  cache_.free(sequence.kv);
+  if (sequence.on_device) sequence.saved_tail = cache_.save_tail(sequence.kv, sequence.scheduled);
+  free_cache(sequence);
   sequences_.set_state(sequence, SequenceState::kWaiting);
   ++totals_.preemptions;
 }
@@ -217,11 +227,11 @@ bool Scheduler::admit(Sequence& sequence) {
   const TokenView tokens = sequence.text.view().first(sequence.cache_length());
   std::optional<KvAllocation> allocation;
   while (!(allocation = cache_.allocate(tokens, limits_for(sequence), &sequence.shortfall))) {
-    if (!preempt_paused(/*respects_grace=*/true)) return false;
+    if (sequence.shortfall.awaits_store || !preempt_paused(/*respects_grace=*/true)) return false;
   }
 
   sequence.kv = std::move(*allocation);
-  const int cached = sequence.kv.reused_pages * kPageTokens;
+  const int cached = sequence.kv.reused_tokens;
   sequence.scheduled = cached;
   sequence.sent_pages = 0;
   sequence.has_sampled = sequence.on_device = false;
@@ -237,12 +247,27 @@ bool Scheduler::admit(Sequence& sequence) {
     sequence.cached_prompt_tokens = std::min(*sequence.cached_prompt_tokens, cached);
   }
   sequences_.set_state(sequence, policy_->on_admitted(sequence));
+  wait_for_copies(sequence);
   prefilling_.push_back(&sequence);
   return true;
 }
 
+/// A step waits for its sequences' copies layer by layer, and every DP rank waits with it. So a sequence
+/// stays out of the steps until its copies have ended, unless it is alone or its own chunk would hide them.
+void Scheduler::wait_for_copies(Sequence& sequence) {
+  const KvAllocation& kv = sequence.kv;
+  if (sequence.state() == SequenceState::kWaitingForRemoteKv) {
+    before_transfers_.insert(before_transfers_.end(), kv.earlier_copies.begin(), kv.earlier_copies.end());
+    before_transfers_.insert(before_transfers_.end(), cache_.row_stores().begin(), cache_.row_stores().end());
+  }
+  const int chunk = std::min(sequence.cache_length() - sequence.scheduled, capacity_.step_tokens);
+  if (sequences_.live_requests() == 1 || kv.awaited_blocks * kPageTokens <= kRestoreSpeedup * chunk) return;
+  sequence.restoring = true;
+  restoring_.push_back(&sequence);
+}
+
 AllocationLimits Scheduler::limits_for(const Sequence& sequence) const {
-  AllocationLimits limits;
+  AllocationLimits limits{.tail = sequence.saved_tail.get()};
   if (sequence.wants_logits()) limits.max_cached_tokens = sequence.logits_begin;
   policy_->tighten_limits(limits, sequence, sequences_.admitted_count());
   return limits;
@@ -291,6 +316,9 @@ void Scheduler::add_chunk(StepPlan& plan, Sequence& sequence, int step_tokens) {
     snapshots.to[0] =
         cache_.plan_decode_snapshot(sequence.kv, sequence.scheduled, most, sequences_.admitted_count());
   }
+  if (!sequence.on_device) sequence.saved_tail.reset();
+  take_copies(sequence.kv.awaited_loads, plan);
+  take_copies(sequence.kv.earlier_copies, plan);
   const int pages = ceil_div(sequence.scheduled + capacity_.slack(), kPageTokens);
   plan.chunks.push_back({.sequence = &sequence,
                          .slot = sequence.kv.slot,

@@ -43,7 +43,7 @@ class Sequence {
   [[nodiscard]] int uncached_length() const { return known_length() - cached_on_arrival; }
   /// The number of tokens that can go through the model now. If it may sample, the last of them does.
   [[nodiscard]] int backlog() const {
-    if (state_ != SequenceState::kRunning || paused || length() >= max_length) return 0;
+    if (state_ != SequenceState::kRunning || paused || restoring || length() >= max_length) return 0;
     return length() - scheduled - (may_sample() ? 0 : 1);
   }
 
@@ -67,7 +67,8 @@ class Sequence {
 
  public:
   // Every step reads the fields from here to the start of `text`.
-  bool paused = false;  // Only the SequenceTable changes it.
+  bool paused = false;     // Only the SequenceTable changes it.
+  bool restoring = false;  // It joins no step until its copies of the host tier have ended.
   bool guided = false;
   bool sends_kv = false;  // It is a prefiller's, and has a `reservation`.
   int max_length = 0;
@@ -115,6 +116,7 @@ class Sequence {
   std::shared_ptr<void> waiting_tokens;
   Deadline pause_grace{Seconds(0)};  // While it is paused, no queued sequence takes its room before this.
   Shortfall shortfall;               // It is set while the sequence is known to wait for pages.
+  std::shared_ptr<SavedTail> saved_tail;  // It has one from a preemption until it runs again.
 
   TransferId transfer_id = 0;              // While this is not 0, a KV transfer may touch its cache.
   Deadline remote_kv_due{Seconds(0)};      // It applies in kWaitingForRemoteKv.

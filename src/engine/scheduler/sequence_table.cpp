@@ -15,6 +15,7 @@ void SequenceTable::restart(Sequence& sequence) {
   set_state(sequence, SequenceState::kAbortingRemoteKv);
   Sequence copy = sequence;
   copy.kv = {};
+  copy.restoring = false;
   copy.transfer_id = 0;
   enqueue(std::move(copy), sequence.kv.withdrawn ? SequenceState::kWaitingToRetry : SequenceState::kWaiting);
 }

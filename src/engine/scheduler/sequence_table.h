@@ -69,6 +69,8 @@ class SequenceTable {
   [[nodiscard]] int count(SequenceState state) const { return counts_[static_cast<size_t>(state)]; }
   [[nodiscard]] int admitted_count() const { return static_cast<int>(admitted_.size()); }
   [[nodiscard]] int guided_count() const { return guided_; }
+  /// The requests that have not ended, on all DP ranks.
+  [[nodiscard]] size_t live_requests() const { return directory_->by_id.size(); }
   [[nodiscard]] int size() const { return static_cast<int>(sequences_.size()); }
   /// The total length of the sequences in `queued`.
   [[nodiscard]] int64_t queued_tokens() const { return queued_tokens_; }

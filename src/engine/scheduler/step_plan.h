@@ -27,10 +27,11 @@ struct Chunk {
 /// One DP rank's step. It points at the scheduler's sequences, so the workers get a SchedulerOutput instead.
 struct StepPlan {
   std::vector<Chunk> chunks;
-  std::vector<SlotMasks> masks;  // The masks that had come when the step was planned.
-  int late_mask_rows = 0;        // The chunks whose masks had not.
-  int decode_count = 0;          // This many leading chunks decode.
-  int decode_width = 1;          // The tokens of each of those.
+  std::vector<SlotMasks> masks;        // The masks that had come when the step was planned.
+  std::vector<CopyId> awaited_copies;  // No layer may run until these are done with its cache.
+  int late_mask_rows = 0;              // The chunks whose masks had not.
+  int decode_count = 0;                // This many leading chunks decode.
+  int decode_width = 1;                // The tokens of each of those.
   int token_count = 0;
   int logit_count = 0;  // The rows of prompt logits, without the positions that are only scored.
 };

@@ -139,6 +139,18 @@ void Rank::open_connector(const EngineSettings& settings, const ModelPlan& plan,
   info_.handoff_settings = connector_->settings();
 }
 
+void Rank::join_host_tier(const EngineSettings& settings, HostPools& pools,
+                          const comm::AllGather& all_gather) {
+  host_tier_ = pools.join(
+      settings,
+      {*device_, placement_.gpu, placement_.sharers, shard_, model_->decoder.cache_parts(), capacity_.pages},
+      all_gather);
+  const HostTierShape& shape = host_tier_.shape;
+  const int64_t blocks = int64_t{shape.blocks} * (shard_.layout.data / shape.dp_ranks_each);
+  info_.kv_offloading_bytes = blocks * shape.block_bytes;
+  info_.kv_offloading_tokens = blocks * kPageTokens;
+}
+
 void Rank::join_peers(const EngineSettings& settings, const ModelPlan& plan,
                       const comm::AllGather& all_gather) {
   const ParallelSettings& parallel = settings.parallel;
@@ -208,6 +220,21 @@ void Rank::agree_on_weights(const NodeSettings& nodes, const ModelFiles& files,
     for (size_t node = 0; node < by_node.size(); ++node) unpack(all[node * nodes.ranks_each], by_node[node]);
     weights_checksum_ += weights->digests->combine(by_node);
   }
+}
+
+void Rank::await_copies(std::span<const CopyId> copies, int64_t layers) const {
+  if (!copies.empty()) copier()->await(copies, layers);
+}
+
+std::function<void(int64_t)> Rank::begin_layers(const std::vector<KvChunk>& kv_chunks,
+                                                std::span<const CopyId> copies) const {
+  std::function<void(int64_t)> send = connector_ ? connector_->begin_step(kv_chunks, *stream_) : nullptr;
+  if (copies.empty()) return send;
+  await_copies(copies, 1);
+  return [this, send = std::move(send), copies](int64_t layer) {
+    if (send) send(layer);
+    await_copies(copies, layer + 2);
+  };
 }
 
 void Rank::queue_step(const Batch& batch, const DpMetadata& dp_metadata, const ExpertLoad& load,

@@ -4,6 +4,7 @@
 
 #include "engine/common/capacity.h"
 #include "engine/common/shutdown_state.h"
+#include "engine/kv_offload/host_pools.h"
 #include "engine/kv_transfer/kv_connector.h"
 #include "engine/kv_transfer/peer_memory/shared_cache.h"
 #include "engine/worker/device_placement.h"
@@ -26,6 +27,12 @@ class Rank {
   /// It is null in an engine without a role.
   [[nodiscard]] KvConnector* connector() const { return connector_.get(); }
 
+  /// All ranks call it together. `pools` must outlive the rank.
+  void join_host_tier(const EngineSettings& settings, HostPools& pools, const comm::AllGather& all_gather);
+  /// It is null without a host tier.
+  [[nodiscard]] CacheCopier* copier() const { return host_tier_.copier.get(); }
+  [[nodiscard]] const HostTierShape& host_tier() const { return host_tier_.shape; }
+
   [[nodiscard]] Device& device() const { return *device_; }
   [[nodiscard]] Stream& stream() const { return *stream_; }
   [[nodiscard]] Ops& ops() const { return *ops_; }
@@ -34,6 +41,12 @@ class Rank {
   [[nodiscard]] std::vector<CachePart> cache_parts() const;
   [[nodiscard]] const EngineInfo& info() const { return info_; }
 
+  /// Waits until the host tier's `copies` are done with the cache of the first `layers` layers.
+  void await_copies(std::span<const CopyId> copies, int64_t layers = INT64_MAX) const;
+  /// Starts a step that is queued layer by layer, and returns its `on_cached`. That sends a layer's part of
+  /// `kv_chunks`, and then waits for the next layer's part of `copies`, which must outlive it.
+  [[nodiscard]] std::function<void(int64_t)> begin_layers(const std::vector<KvChunk>& kv_chunks,
+                                                          std::span<const CopyId> copies) const;
   /// Queues the model and the sampler on the stream. `on_cached` follows each layer's cache write.
   void queue_step(const Batch& batch, const DpMetadata& dp_metadata, const ExpertLoad& load,
                   const Sampler& sampler, const std::function<void(int64_t)>& on_cached) const;
@@ -70,6 +83,7 @@ class Rank {
   std::string map_obstacle_;  // Why a decoder has no `shared_cache_`.
   Memory cache_;
   std::unique_ptr<KvConnector> connector_;
+  HostPools::Joined host_tier_;
   Memory wait_counter_;
   // It is declared last, because its destructor waits for the kernels.
   std::unique_ptr<GroupCollectives> collectives_;

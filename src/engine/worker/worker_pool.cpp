@@ -46,12 +46,13 @@ std::unique_ptr<ModelPlan> plan_model(const EngineSettings& settings, int rank,
 }
 
 WorkerPool::WorkerPool(const Nodes& nodes, Bootstrap& bootstrap, ShutdownState& shutdown, Listener listener,
-                       ConnectorListener connector_listener)
+                       ConnectorListener connector_listener, CopyListener copy_listener)
     : first_rank_(nodes.first_rank()),
       bootstrap_(bootstrap),
       shutdown_(shutdown),
       listener_(std::move(listener)),
       connector_listener_(std::move(connector_listener)),
+      host_pools_(std::move(copy_listener), shutdown),
       workers_(nodes.ranks_each()) {}
 
 WorkerPool::~WorkerPool() {
@@ -62,9 +63,8 @@ WorkerPool::~WorkerPool() {
   }
 }
 
-std::pair<EngineInfo, Capacity> WorkerPool::load(const EngineSettings& settings,
-                                                 std::unique_ptr<ModelPlan> plan,
-                                                 const Progress& on_progress) {
+WorkerPool::RankInfo WorkerPool::load(const EngineSettings& settings, std::unique_ptr<ModelPlan> plan,
+                                      const Progress& on_progress) {
   const int64_t each = plan->weight_bytes();  // The ranks' shares are all about the same size.
   const auto report_progress = [&] {
     int64_t done = 0;
@@ -109,6 +109,12 @@ void WorkerPool::send(int rank, const ConnectorCommand& command) {
   if (KvConnector* connector = worker.runner->rank().connector()) connector->execute(command);
 }
 
+void WorkerPool::send(int rank, const CopyCommand& command) {
+  Worker& worker = workers_.at(rank - first_rank_);
+  const std::scoped_lock lock(worker.runner_mutex);
+  if (worker.runner != nullptr) worker.runner->rank().copier()->execute(command);
+}
+
 void WorkerPool::send(int rank, const SlotMasks& late) {
   Worker& worker = workers_.at(rank - first_rank_);
   const std::scoped_lock lock(worker.runner_mutex);
@@ -141,6 +147,7 @@ void WorkerPool::work(Worker& worker, const EngineSettings& settings, std::uniqu
     }();
     loader.reset();
     rank->open_connector(settings, *plan, connector_listener_, shutdown_);
+    rank->join_host_tier(settings, host_pools_, all_gather);
     runner.emplace(std::move(rank), plan->load_shape(), settings.device, settings.speculation);
     share_runner(&*runner);
     plan.reset();
@@ -148,9 +155,14 @@ void WorkerPool::work(Worker& worker, const EngineSettings& settings, std::uniqu
     all_gather({});
     runner->warm_up(Deadline(settings.nodes.startup_timeout));
     all_gather({});
+    const Rank& ready = runner->rank();
+    if (ready.copier() != nullptr) {
+      host_pools_.start(worker.rank, *ready.copier());
+      all_gather({});  // Node 0 may send copies as soon as its own ranks are ready.
+    }
     {
       const std::scoped_lock lock(mutex_);
-      if (worker.rank == first_rank_) first_rank_info_ = {runner->rank().info(), runner->rank().capacity()};
+      if (worker.rank == first_rank_) first_rank_info_ = {ready.info(), ready.capacity(), ready.host_tier()};
       ++ready_;
       one_has_advanced_.notify_one();
     }

@@ -17,20 +17,28 @@ class WorkerPool {
   /// It is called on a worker's thread, once for each step and in order.
   using Listener = std::function<void(RunnerOutput output)>;
 
+  /// What a rank says of itself once it is ready.
+  struct RankInfo {
+    EngineInfo info;
+    Capacity capacity;
+    HostTierShape host_tier;
+  };
+
   WorkerPool(const Nodes& nodes, Bootstrap& bootstrap, ShutdownState& shutdown, Listener listener,
-             ConnectorListener connector_listener);
+             ConnectorListener connector_listener, CopyListener copy_listener);
   /// Shut the engine down first, so that no rank goes on waiting at start-up.
   ~WorkerPool();
   WorkerPool(const WorkerPool&) = delete;
   WorkerPool& operator=(const WorkerPool&) = delete;
 
   /// Returns once all ranks of this process are ready. `plan` and the result are the first rank's.
-  std::pair<EngineInfo, Capacity> load(const EngineSettings& settings, std::unique_ptr<ModelPlan> plan,
-                                       const Progress& on_progress);
+  RankInfo load(const EngineSettings& settings, std::unique_ptr<ModelPlan> plan, const Progress& on_progress);
   /// Any thread may call it.
   void send(int rank, std::shared_ptr<const SchedulerOutput> scheduled);
   /// Any thread may call it. The rank's KV connector gets the command at once, even in the middle of a step.
   void send(int rank, const ConnectorCommand& command);
+  /// The same for the rank's copies of the host tier.
+  void send(int rank, const CopyCommand& command);
   /// Any thread may call it, and copies the masks itself, since the rank's thread may be in the middle of a
   /// step.
   void send(int rank, const SlotMasks& late);
@@ -61,7 +69,8 @@ class WorkerPool {
   std::mutex mutex_;
   std::condition_variable one_has_advanced_;  // A rank has its weights, or is ready.
   int ready_ = 0;
-  std::pair<EngineInfo, Capacity> first_rank_info_;
+  RankInfo first_rank_info_;
+  HostPools host_pools_;
   std::vector<Worker> workers_;
 };
 

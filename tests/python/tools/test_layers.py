@@ -30,7 +30,8 @@ src/ops/cuda/attention/cudnn src/ops/cuda/attention/compressor
 src/ops/cuda/indexer src/ops/cuda/gdn src/ops/cuda/moe src/ops/cuda/sampling src/ops/cuda/elementwise
 src/ops/cuda src/ops/create_ops.cpp
 src/model/weights src/model/layers src/model/moe src/model/families src/model
-src/engine/common src/engine/kv_cache src/engine/kv_transfer/peer_memory src/engine/kv_transfer
+src/engine/common src/engine/kv_cache src/engine/kv_offload
+src/engine/kv_transfer/peer_memory src/engine/kv_transfer
 src/engine/nodes src/engine/scheduler
 src/engine/worker src/engine/executor src/engine/front_link src/engine
 src/bench src/bench/transfer src/bench/exchange src/bench/cluster src/bench/cluster/cuda

@@ -99,6 +99,8 @@ class ToyDevice {
   }
 
  private:
+  friend class ToyHost;
+
   struct Row {
     Chunk chunk;
     int slot;
