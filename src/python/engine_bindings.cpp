@@ -102,7 +102,8 @@ class PythonEngine {
   }
 
   Engine& local() {
-    require<InvalidInput>(engine_ != nullptr, "only an engine's own process can serve it");
+    require<InvalidInput>(engine_ != nullptr,
+                          "only an engine's own process can serve it, or reset its cache");
     return *engine_;
   }
 
@@ -143,6 +144,12 @@ void bind_engine(nb::module_& module) {
       .def("poll_handoffs", &PythonEngine::poll_handoffs, nb::arg("timeout"), without_gil)
       .def("fill", &PythonEngine::fill, nb::arg("order"))
       .def("reorder", &PythonEngine::reorder, nb::arg("request"))
+      .def(
+          "reset_prefix_cache",
+          [](PythonEngine& engine, bool keeps_host_tier) {
+            return engine.local().reset_prefix_cache(keeps_host_tier);
+          },
+          nb::arg("keeps_host_tier") = false, without_gil)
       .def("close", &PythonEngine::close, without_gil)
       .def("wait_until_closed", &PythonEngine::wait_until_closed, nb::arg("timeout"), without_gil)
       .def("load", &PythonEngine::load)

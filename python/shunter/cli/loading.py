@@ -36,6 +36,11 @@ def load_model(name: str, options: EngineOptions, launch: Launch, chat: ChatOpti
         f"in {time.monotonic() - start:.1f} s; {info.dtype}, context of {info.max_model_len:,} tokens, "
         f"KV cache of {info.kv_cache_tokens:,} in {info.kv_cache_dtype}"
     )
+    if info.kv_offloading_bytes:
+        log.info(
+            f"Host tier of up to {info.kv_offloading_bytes / 2**30:.2f} GiB, "
+            f"for {info.kv_offloading_tokens:,} tokens that the KV cache evicts"
+        )
     if info.num_speculative_tokens:
         log.info(f"Drafts for each sequence and step: {info.num_speculative_tokens}")
     if info.role != Role.both:

@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from functools import partial
 from typing import Any, cast
 
@@ -102,6 +102,14 @@ class LLM:
     def load(self) -> EngineLoad:
         """The tokens that each expert has had, and how long each rank has waited for the others."""
         return self._model.engine.load()
+
+    def reset_prefix_cache(self, reset_running_requests: bool = False, reset_connector: bool = True) -> bool:
+        """Forgets every cached prefix. Without `reset_connector`, the host tier keeps them all.
+
+        It returns False if another thread is generating, or with `reset_running_requests` waits for that.
+        """
+        with self._poll_lock if reset_running_requests else nullcontext():
+            return self._model.engine.reset_prefix_cache(keeps_host_tier=not reset_connector)
 
     def close(self) -> None:
         """Frees the weights and the KV cache."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from itertools import chain, islice, repeat
+from operator import attrgetter
 
 from shunter import _core
 from shunter.http.metrics import Kind, Registry
@@ -25,6 +26,23 @@ _STATS: tuple[_Stat, ...] = (
     ("counter", "experts_touched", "Experts read, in all layers.", lambda stats: stats.experts_touched),
 )
 
+# The last of each is a field of OffloadStats.
+_OFFLOAD_STATS: tuple[tuple[Kind, str, str, str], ...] = (
+    ("counter", "external_prefix_cache_queries", "Tokens sought in the host tier.", "queried_tokens"),
+    ("counter", "external_prefix_cache_hits", "Tokens found in the host tier.", "restored_tokens"),
+    ("counter", "kv_offload_store_bytes", "Bytes copied to the host tier.", "stored_bytes"),
+    ("counter", "kv_offload_load_bytes", "Bytes copied back from it.", "loaded_bytes"),
+    ("counter", "kv_offload_evicted_bytes", "Bytes that it gave up because it was full.", "evicted_bytes"),
+    (
+        "counter",
+        "kv_offload_allocation_failure",
+        "Evictions that found no room.",
+        "allocation_failures",
+    ),
+    ("gauge", "kv_offload_used_bytes", "Bytes that it holds.", "used_bytes"),
+    ("gauge", "kv_offload_pinned_bytes", "Host memory that it has taken.", "pinned_bytes"),
+)
+
 
 class EngineMetrics:
     def __init__(self, engine: _core.Engine, registry: Registry) -> None:
@@ -34,6 +52,8 @@ class EngineMetrics:
         info = engine.info()
         for stat in _STATS:
             self._add(*stat)
+        for kind, name, description, field in _OFFLOAD_STATS if info.kv_offloading_bytes else ():
+            self._add(kind, name, description, attrgetter(f"offload.{field}"))
         # An endpoint picker reads the cache's size from these labels.
         registry.computed(
             "gauge",

@@ -101,14 +101,14 @@ void ModelRunner::launch(const SchedulerOutput& scheduled) {
   const TraceRange range("run_model");
   const bool guided = !in_flight.guided_rows.empty();
   if (graph) {
+    rank_->await_copies(scheduled.awaited_copies);
     (guided || !unguided_graphs_[*graph] ? graphs_ : unguided_graphs_)[*graph]();
   } else {
-    KvConnector* connector = rank_->connector();
     const int rows = in_flight.batch.span_count();
     in_flight.batch.host_spans = {in_flight.staging.inputs(rows).spans.data<Span>(),
                                   static_cast<size_t>(rows)};
     compute(in_flight.batch, scheduled.dp_metadata, guided,
-            connector != nullptr ? connector->begin_step(scheduled.kv_chunks, rank_->stream()) : nullptr,
+            rank_->begin_layers(scheduled.kv_chunks, scheduled.awaited_copies),
             prompt_rows(scheduled, in_flight));
   }
 

@@ -10,6 +10,7 @@ from operator import attrgetter
 from shunter.bench.engine.front import FrontResult, FrontStreams
 from shunter.bench.engine.http import Streams
 from shunter.bench.engine.load import Load, LoadResult
+from shunter.bench.engine.offload import DecodeWhileOffloading, OffloadResult, Restore
 from shunter.bench.engine.overlap import Overlap, OverlapResult
 from shunter.bench.engine.steps import EngineBench, runs_like_peer
 from shunter.bench.ops.exchange import Exchange, Figures, Measure
@@ -24,14 +25,14 @@ from shunter.model_info.formats import Format
 from shunter.model_info.presets import PRESETS
 from shunter.model_info.settings import NO_FEATURES, ONE_RANK, Features, Layout
 
-Outcome = Result | TransferResult | Figures | OverlapResult | LoadResult | FrontResult
+Outcome = Result | TransferResult | Figures | OverlapResult | LoadResult | FrontResult | OffloadResult
 OpShape = Experts | Attention | SparseAttention | Writes | Scatter | Exchange | AllReduce
 
 
 @dataclass(frozen=True)
 class Case:
     name: str
-    shape: OpShape | Workload | Streams | FrontStreams | Overlap | Load
+    shape: OpShape | Workload | Streams | FrontStreams | Overlap | Load | Restore | DecodeWhileOffloading
     preset: str = ""  # The model that a workload runs on.
     device: str = "cuda"
     layout: Layout = ONE_RANK
@@ -119,6 +120,10 @@ CASES = (
         for batch in (1, 64)
     ),
     Case("http/qwen3.5-35b-fp8/1000-in-2000-out", Streams(256, 1000, 2000), preset="qwen3.5-35b-fp8"),
+    Case("kv-offload/qwen3-30b-fp8/restore-30000", Restore(30000), preset="qwen3-30b-fp8"),
+    Case(
+        "kv-offload/qwen3-30b-fp8/decode-64", DecodeWhileOffloading(64, 1024, 8192, 8), preset="qwen3-30b-fp8"
+    ),
     Case("front/streams-4096", FrontStreams(4096, 1000)),
     Case("front/routed-streams-4096", FrontStreams(4096, 1000, routed=True)),
     # The planner reads this case. At larger batches the link's copies vary by more than the delay adds.
@@ -178,8 +183,8 @@ def plan(cases: list[Case], peers: bool) -> Iterator[tuple[Case, Callable[[], Ou
                     config = PRESETS[preset] if layers is None else first_layers(PRESETS[preset], layers)
                     bench = EngineBench(machine, config, workloads, None, layout, features, peers and alike)
                 yield case, partial(bench.measure, case.shape)
-            elif isinstance(case.shape, Streams):
-                bench = None  # The server needs its memory.
+            elif isinstance(case.shape, Streams | Restore | DecodeWhileOffloading):
+                bench = None  # These load an engine of their own, which needs the memory.
                 yield case, partial(case.shape.measure, machine, PRESETS[preset])
             elif peers and isinstance(case.shape, Attention | Experts | Exchange) and has_peer(case.shape):
                 yield case, partial(beside_peers, case.shape, machine)

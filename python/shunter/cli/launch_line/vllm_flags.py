@@ -123,7 +123,7 @@ IGNORED = {
         enable-mixed-moe-lora-format enable-moe-shared-loras dcp-comm-backend= dcp-q-replicate
         dcp-kv-cache-interleave-size= cp-kv-cache-interleave-size= pp-microbatch-min-tokens=
         sleep-mode-backend= sleep-mode-offload-cudagraph sleep-preserve-parameter-names+
-        enable-nccl-comm-suspend kv-offloading-backend= offload-backend= cpu-offload-params+ offload-params+
+        enable-nccl-comm-suspend offload-backend= cpu-offload-params+ offload-params+
         offload-num-in-group= offload-prefetch-step= elastic-ep-max-dp-size= fault-tolerance-config=
         eplb-config= eplb-window-size= eplb-step-interval= eplb-log-balancedness enable-ssl-refresh
         dp-supervisor-probe-interval-s= dp-supervisor-probe-timeout-s=
@@ -152,7 +152,7 @@ REFUSED = {
     "A server's size is fixed, and it exits if a rank fails. Run replicas behind `shunter route`.": """
         enable-elastic-ep enable-fault-tolerance""",
     "Weights stay in GPU memory. Use more GPUs, or --quantization.": "cpu-offload-gb=0 offload-group-size=0",
-    "The KV cache stays in GPU memory. For more room, use --kv-cache-dtype fp8.": "kv-offloading-size=0",
+    "Shunter has a host tier of its own, and no LMCache. Drop it.": "kv-offloading-backend=native",
     "Use --kv-cache-memory-bytes.": "num-gpu-blocks-override=",
     "--kv-cache-dtype applies to every attention layer, and fp8 needs no calibration. Drop it.": """
         kv-cache-dtype-skip-layers+ calculate-kv-scales""",
