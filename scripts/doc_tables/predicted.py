@@ -17,7 +17,7 @@ from shunter.plan.cost.links import Direction
 from shunter.plan.cost.step import Step, StepTimer
 from shunter.plan.output.text import as_text
 from shunter.plan.search.model import Model
-from shunter.plan.search.planner import Plan, make_plan
+from shunter.plan.search.planner import Plan, make_plan, smallest_server
 from shunter.plan.search.scenario import Scenario, Settings
 from shunter.plan.search.server import OperatingPoint
 from shunter.plan.search.traffic import Goals, RequestClass, Traffic
@@ -32,6 +32,17 @@ MEANINGS = {
     "signal_us": "The fixed time of a kernel that signals other ranks, in µs",
 }
 NETWORKS = {"EFA": EFA, "ConnectX-7": CONNECTX_7}
+LARGE_MODELS = {
+    "Qwen3-235B-A22B in FP8": "qwen3-235b-fp8",
+    "Qwen3.5-397B-A17B in FP8": "qwen3.5-397b-fp8",
+    "DeepSeek-V3": "deepseek-v3-fp8",
+    "DeepSeek-V3.2": "deepseek-v3.2-fp8",
+    "DeepSeek-V4 Flash": "deepseek-v4-flash",
+    "DeepSeek-V4 Pro": "deepseek-v4-pro",
+    "GLM-5.2 in FP8": "glm-5.2-fp8",
+    "Kimi-K2": "kimi-k2-fp8",
+    "Kimi-K2.5": "kimi-k2.5-int4",
+}
 _model = cache(Model.read)
 
 
@@ -168,6 +179,24 @@ def vllm() -> str:
     )
 
 
+def least_gpus() -> str:
+    def cell(preset: str, tokens: int) -> str:
+        if tokens > _model(preset).info.max_positions:
+            return "-"
+        traffic = Traffic([RequestClass(tokens - 500, 500)])
+        server = smallest_server(Scenario(_model(preset), Cluster.named("h200", 1), traffic))
+        assert server is not None
+        layout = server.layout
+        return f"{layout.ranks} (TP {layout.tensor_parallel_size}, DP {layout.data_parallel_size})"
+
+    rows = [
+        [name, f"`{preset}`", f"{_model(preset).info.weight_bytes / 1e9:,.0f}"]
+        + [cell(preset, tokens) for tokens in (4_000, 128_000)]
+        for name, preset in LARGE_MODELS.items()
+    ]
+    return table(["Model", "Preset", "Weights, GB", "For 4,000 tokens", "For 128,000 tokens"], rows)
+
+
 TABLES: dict[str, Callable[[], str]] = {
     "plan-example": example,
     "plan-efficiencies": efficiencies,
@@ -176,4 +205,5 @@ TABLES: dict[str, Callable[[], str]] = {
     "plan-prefill-exchange": prefill_exchange,
     "plan-rack": rack,
     "plan-vllm": vllm,
+    "least-gpus": least_gpus,
 }

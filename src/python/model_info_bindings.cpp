@@ -155,6 +155,7 @@ nb::dict describe_shape(const ModelShape& shape) {
   out["vocabulary"] = shape.vocabulary;
   out["experts"] = shape.experts;
   out["top_k"] = shape.top_k;
+  out["streams"] = shape.streams;
   return out;
 }
 

@@ -204,6 +204,7 @@ class Shape:
     vocabulary: int
     experts: int  # The routed experts of all ranks together.
     top_k: int
+    streams: int  # The residual streams, of which hyper-connections have several.
 
 
 @dataclass(frozen=True, eq=False)

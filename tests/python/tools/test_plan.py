@@ -388,3 +388,26 @@ def test_every_flag_is_documented():
         name for parameter in COMMANDS["plan"].params for name in parameter.opts if name.startswith("--")
     ]
     assert [flag for flag in flags if f"`{flag}" not in manual] == []
+
+
+@pytest.mark.parametrize("preset", ["deepseek-v4-flash", "kimi-k2.5-int4"])
+def test_the_smallest_server_fits_and_one_gpu_fewer_does_not(preset):
+    smallest = planned(preset, "--gpus", 1)["smallest"]
+    gpus, easy = smallest["gpus"], ("--min-decode-speed", 0.1, "--mode", "combined")
+    assert planned(preset, "--gpus", gpus, *easy)["best"]["gpus"] == gpus > 1
+    assert planned(preset, "--gpus", gpus - 1, *easy)["best"] is None
+
+
+def test_sparse_attention_costs_less_than_dense_only_on_long_contexts():
+    cluster = Cluster.named("h200", 1)
+    dense, sparse = (
+        StepTimer(ModelInfo.of(PRESETS[name]), cluster, Kernels(cluster.gpu))
+        for name in ("deepseek-v3-fp8", "deepseek-v3.2-fp8")
+    )
+
+    def ratios(context):
+        steps = Step(64, context), Step(prompt_tokens=1000, prompt_context=context)
+        return [sparse.seconds(step) / dense.seconds(step) for step in steps]
+
+    assert all(1 < ratio < 1.2 for ratio in ratios(1000))
+    assert all(ratio < 0.8 for ratio in ratios(120_000))

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from shunter.model_info.facts import Block, BlockKind, Gemms, ModelInfo, Stack
+from shunter.model_info.facts import Block, BlockKind, ContextRead, Gemms, ModelInfo, Stack
 from shunter.model_info.formats import BF16_BYTES, STATE_BYTES
 from shunter.plan.cost.efficiencies import share_hidden_by_micro_batches
 from shunter.plan.cost.hardware import Cluster
@@ -136,9 +136,24 @@ class StepTimer:
         # One kernel applies RoPE and writes the cache. MLA has a second, which splits its queries.
         channels = 2 * step.tokens * (block.expanded_macs_per_pair + block.kv_channels)
         total = kernels.elementwise(channels, count=2 if block.kind is BlockKind.MLA else 1)
+        if any(read.most_entries for read in block.reads):
+            return total + sum(self._sparse_read(read, step) for read in block.reads)
         if cached := step.decoding * step.context:
             total += kernels.attention(cached * token_bytes, cached * step.width * block.macs_per_pair)
         return total + (self._prompt_attention(block, step) if step.prompt_tokens else 0)
+
+    def _sparse_read(self, read: ContextRead, step: Step) -> float:
+        """Times attention to a window or to chosen entries, or the indexer that chooses them."""
+        kernels = self.kernels
+        entries = step.decoding * read.entries(step.context, step.width)
+        macs = step.decoding * read.macs(step.context, step.width)
+        if step.prompt_tokens:
+            entries += read.entries(step.prompt_context, step.prompt_tokens)
+            macs += step.prompt_tokens * read.macs(step.prompt_context)
+        total = kernels.attention(entries * read.entry_bytes, macs / (2 if read.multiplies_in_fp8 else 1))
+        if read.skipped_up_to:  # An indexer writes each score in float32, and its top-k reads it.
+            total += kernels.elementwise(4 * macs / read.macs_per_pair, count=2)
+        return total
 
     def _prompt_attention(self, block: Block, step: Step) -> float:
         kernels, pairs = self.kernels, step.prompt_tokens * step.prompt_context
@@ -172,7 +187,8 @@ class StepTimer:
 
     def _norm(self, tokens: float) -> float:
         """A norm reads an update and the residual, and writes the residual and its output."""
-        return self.kernels.elementwise(4 * tokens * self.shard.shape.hidden)
+        shape = self.shard.shape
+        return self.kernels.elementwise((2 + 2 * shape.streams) * tokens * shape.hidden)
 
     def _all_reduce(self, tokens: float) -> float:
         nbytes = tokens * self.shard.shape.hidden * BF16_BYTES

@@ -7,7 +7,7 @@ from shunter._core import Role
 from shunter.model_info.formats import Format
 from shunter.plan.cost.hardware import GIB
 from shunter.plan.output.commands import commands_for
-from shunter.plan.search.planner import ROLES, Deployment, Option, Plan
+from shunter.plan.search.planner import ROLES, Deployment, Option, Plan, smallest_server
 from shunter.plan.search.server import OperatingPoint
 
 ROLE_NAMES = {Role.decode: "decode", Role.prefill: "prefill", Role.both: "combined"}
@@ -27,6 +27,8 @@ def caveats(plan: Plan) -> list[str]:
         )
     if scenario.weights != Format.FP8:
         notes.append(f"The efficiencies were fitted on fp8 weights, and these are {scenario.weights}.")
+    if any(read.most_entries for block in scenario.model.info.blocks for read in block.reads):
+        notes.append("The efficiencies were fitted on dense attention, and this model's is sparse.")
     if settings.drafts:
         notes.append(f"Drafts are assumed to be accepted at a rate of {settings.acceptance_rate:.0%}.")
     if hit_rate := scenario.traffic.hit_rate:
@@ -42,7 +44,7 @@ def caveats(plan: Plan) -> list[str]:
 
 
 def as_record(plan: Plan) -> dict[str, Any]:
-    scenario = plan.scenario
+    scenario, smallest = plan.scenario, smallest_server(plan.scenario)
     return {
         "prediction": True,
         "caveats": caveats(plan),
@@ -56,6 +58,7 @@ def as_record(plan: Plan) -> dict[str, Any]:
         "request_rate": _rounded(plan.request_rate),
         "allowed_bytes": round(scenario.allowed_bytes),
         "layouts": [_layout(plan, option) for option in plan.options],
+        "smallest": smallest and {"gpus": smallest.layout.ranks, **asdict(smallest.layout)},
         "best": _deployment(plan, plan.best) if plan.best else None,
     }
 

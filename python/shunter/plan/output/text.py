@@ -80,7 +80,13 @@ def _legend(record: Record) -> list[str]:
     lines = [f"GiB is the least that each GPU needs, of {record['allowed_bytes'] / GIB:,.0f} allowed."]
     if rate := record["request_rate"]:
         lines.append(f"Replicas are the servers of that layout that {_figure(rate)} requests a second need.")
-    return [" ".join(lines)]
+    if (smallest := record["smallest"]) is None:
+        return [" ".join(lines)]
+    layout = "TP {tensor_parallel_size}, DP {data_parallel_size}".format_map(smallest)
+    return [
+        " ".join(lines),
+        f"The fewest GPUs that can serve these requests are {smallest['gpus']} ({layout}).",
+    ]
 
 
 def _why_none(plan: Plan, record: Record) -> str:

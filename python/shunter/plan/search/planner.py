@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 from shunter._core import Role
@@ -13,6 +13,7 @@ from shunter.plan.search.server import OperatingPoint, Server
 from shunter.plan.search.traffic import Mode
 
 ROLES = (Role.decode, Role.prefill, Role.both)
+MOST_SEARCHED_GPUS = 72  # This is an NVL72 rack, or nine hosts of eight.
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,20 @@ def make_plan(scenario: Scenario) -> Plan:
         Option(server, {role: point for role in ROLES if (point := server.best(role))}) for server in servers
     ]
     return Plan(scenario, options, _best(scenario, options))
+
+
+def smallest_server(scenario: Scenario) -> Server | None:
+    """The server on the fewest GPUs that can serve the traffic alone, however many the cluster has."""
+    cluster, info = scenario.cluster, scenario.model.info
+    host = cluster.gpu.per_host
+    for gpus in (*range(1, host), *range(host, MOST_SEARCHED_GPUS + 1, host)):
+        if gpus * scenario.allowed_bytes < info.weight_bytes:
+            continue
+        sized = replace(scenario, cluster=replace(cluster, gpus=gpus))
+        servers = (Server(sized, one) for one in layouts_for(info, sized.cluster) if one.ranks == gpus)
+        if (found := next(filter(Server.can_serve_alone, servers), None)) is not None:
+            return found
+    return None
 
 
 def replicas_for(rate: float, point: OperatingPoint) -> int:

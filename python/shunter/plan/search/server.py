@@ -80,6 +80,10 @@ class Server:
 
         return bisect_left(range(sequences), True, lo=2, key=pays) * self._width
 
+    def can_serve_alone(self) -> bool:
+        """Whether it has the memory to prefill and decode the longest request, at any speed."""
+        return any(self._decoding(1, tokens, micro_batched=False) for tokens in STEP_TOKENS)
+
     def least_bytes(self) -> float:
         """The memory that a rank needs to decode the longest request alone."""
         memory = self._divide(Limits(Role.decode, 1, self._width))
