@@ -1,71 +1,19 @@
-#include <algorithm>
-#include <array>
-
-#include "checkpoint/compressed_ropes.h"
-#include "model/families/deepseek_v4_parts.h"
+#include "model/families/deepseek_v4_config.h"
 #include "model/families/families.h"
 #include "model/layers/compressed_attention.h"
+#include "model/moe/moe_layer.h"
 
 namespace shunter {
 namespace {
 
-/// transformers' name for each kind of layer, and its ratio of tokens to compressed entries.
-constexpr std::array<std::pair<const char*, int>, 3> kLayerTypes{
-    {{"sliding_attention", 0},
-     {"compressed_sparse_attention", kSparseRatio},
-     {"heavily_compressed_attention", kDenseRatio}}};
-constexpr int64_t kLongestWindow = 4096;
-
-/// Each layer's ratio, and then the MTP layer's. The publisher lists them, and transformers their types.
-std::vector<int> read_ratios(const Json& json, int64_t layers) {
-  const auto expect_only = [](const Json& rate, int ratio) {
-    rate.expect(!rate || rate.integer(0, kLongestWindow) == ratio, "Shunter supports only ", ratio);
-  };
-  expect_only(json["compress_rate_csa"], kSparseRatio);
-  expect_only(json["compress_rate_hca"], kDenseRatio);
-  for (const auto& [type, ratio] : kLayerTypes) expect_only(json["compress_rates"][type], ratio);
-
-  std::vector<int> ratios;
-  const std::vector<Json> types = json["layer_types"].items();
-  for (const Json& type : types) {
-    const auto is_named = [&](const auto& known) { return known.first == type.string(); };
-    ratios.push_back(std::ranges::find_if(kLayerTypes, is_named)->second);
-  }
-  const std::vector<Json> listed = json["compress_ratios"].items();
-  for (size_t layer = 0; layer < listed.size(); ++layer) {
-    const auto ratio = static_cast<int>(listed[layer].integer(0, kLongestWindow));
-    listed[layer].expect(ratio == 0 || ratio == kSparseRatio || ratio == kDenseRatio,
-                         "Shunter supports only 0, ", kSparseRatio, " and ", kDenseRatio);
-    if (layer >= types.size()) ratios.push_back(ratio);
-    listed[layer].expect(ratio == ratios[layer], "layer_types makes it ", ratios[layer]);
-  }
-  json[types.empty() ? "compress_ratios" : "layer_types"].expect(
-      std::ssize(ratios) >= layers, "must have an item for each of the ", layers, " layers");
-  ratios.resize(layers);
-  ratios.push_back(0);  // An MTP layer has only the window, also in a model that is cut to its first layers.
-  return ratios;
-}
-
-CompressedConfig read_compressed_config(const Json& json, const AttentionConfig& attention) {
-  json["num_key_value_heads"].expect(attention.kv_heads == 1, "Shunter supports only 1");
-  const Json groups = json["o_groups"];
-  groups.expect(attention.heads % groups.integer(1, attention.heads) == 0,
-                "must divide num_attention_heads, which is ", attention.heads);
-  read_width(json["head_dim"]);
-  return {.window = json["sliding_window"].integer(1, kLongestWindow),
-          .query_rank = read_width(json["q_lora_rank"]),
-          .output_groups = groups.integer(1, attention.heads),
-          .output_rank = read_width(json["o_lora_rank"])};
-}
-
-/// DeepSeek-V4.1 has these.
-void refuse_later_arithmetic(const Json& json) {
-  for (const char* key : {"kv_source_layer_ids", "index_source_layer_ids"})
-    json[key].expect(!json[key], "each of this family's layers has its own entries and makes its own choice");
-  for (const char* key : {"candidate_source_layer_id", "candidate_topk_blocks", "candidate_block_size"})
-    json[key].expect(!json[key], "Shunter's indexer has no stage that picks candidate blocks");
-  json["engram_layer_ids"].expect(json["engram_layer_ids"].items().empty(), "Shunter has no Engram layers");
-}
+constexpr TensorNames kV4Names{.embeddings = "embed",
+                               .head = "head",
+                               .attention_norm = "attn_norm",
+                               .feed_forward_norm = "ffn_norm",
+                               .gate = "w1",
+                               .up = "w3",
+                               .down = "w2",
+                               .router_bias = "bias"};
 
 /// Later releases ship DSpark's drafter under the MTP layers' names. It changes nothing in the model itself.
 void pass_over_dspark(const Json& json, const Tree& tree) {
@@ -77,27 +25,33 @@ void pass_over_dspark(const Json& json, const Tree& tree) {
   tree.root["mtp"].pass_over();
 }
 
+/// Tensor names have no `model.` prefix, and the MTP layers are `mtp.N`. The first makes every draft.
+Tree v4_tree(Tree tree, const Json& json) {
+  tree.model = tree.root;
+  const Json count = json["num_nextn_predict_layers"];
+  for (int64_t index = 0; count && index < count.integer(0, kMostLayers); ++index) {
+    const Module mtp = tree.root["mtp"][index];
+    mtp.pass_over();
+    if (tree.lacks_draft())
+      tree.draft = {mtp["enorm"], mtp["hnorm"], mtp["e_proj"], mtp, mtp["norm"], mtp["h_proj"]};
+  }
+  return tree;
+}
+
 }  // namespace
 
 Decoder deepseek_v4(const Json& json, const Tree& tree) {
-  refuse_later_arithmetic(json);
-  Defaults defaults{.layer_types = {}, .reads_rope = false};
-  for (const auto& [type, ratio] : kLayerTypes) defaults.layer_types.emplace_back(type);
-  DecoderConfig config = read_decoder_config(json, defaults);
-  config.compressed = read_compressed_config(json, config.attention);
-  const std::vector<int> ratios = read_ratios(json, config.layers);
-  const CompressedRopes ropes = read_compressed_ropes(json, config.attention.head_dim);
-  config.rope = ropes.compressed;
-  config.indexer = read_indexer_config(json);
-  json["index_head_dim"].expect(config.indexer.head_dim >= 2 * std::ssize(config.rope.frequencies),
-                                "must be at least qk_rope_head_dim");
-  read_v4_feed_forward(json, config);
+  V4Config v4 = read_v4_config(json);
+  DecoderConfig& config = v4.decoder;
+  config.names = kV4Names;
   pass_over_dspark(json, tree);
-  json.pass_over({"router_jitter_noise"});  // Only training uses it.
   return {v4_tree(tree, json), config, [&](const Module& layer, int64_t index) {
-            return LayerBlocks{
-                std::make_unique<CompressedAttention>(layer["attn"], config, ratios[index], ropes.window),
-                v4_feed_forward(layer["ffn"], config, index)};
+            auto attention = std::make_unique<CompressedAttention>(layer["attn"], config, v4.ratios[index],
+                                                                   v4.ropes.window);
+            const Module ffn = layer["ffn"];
+            Moe moe = read_moe(ffn["gate"], ffn["experts"], config, index < config.experts.hashed_layers);
+            add_shared_expert(moe, ffn["shared_experts"], config);
+            return LayerBlocks{std::move(attention), std::make_unique<MoeLayer>(moe)};
           }};
 }
 
