@@ -26,6 +26,8 @@ struct Cursor {
 
   /// It alternates from one stage to the next.
   __device__ uint32_t turn() const { return (stage + parity) % 2; }
+  __device__ uint32_t last_stage() const { return stage == 0 ? kStages - 1 : stage - 1; }
+  __device__ uint32_t next_stage() const { return stage == kStages - 1 ? 0 : stage + 1; }
   __device__ void advance() {
     if (++stage < kStages) return;
     stage = 0;

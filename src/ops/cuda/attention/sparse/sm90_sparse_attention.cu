@@ -1,6 +1,12 @@
 // Sparse attention on Hopper, with the warpgroups of sm90_mla.cu. A task is 64 heads of one token. The first
 // warpgroup keeps the queries in its registers, and scores a tile of 64 rows. The other two each do P V for
 // half of the channels, and together gather the tile that is three further on into the stage that they leave.
+//
+// In BF16, a tile's P V starts only once the next tile's Q K has been issued, so that it keeps the tensor
+// cores busy during that tile's softmax. FP8 rows need a stage to be expanded in, so there Q K follows the
+// last tile's P V, and the other warpgroups expand the next tile during it and its softmax.
+
+#include <utility>
 
 #include "ops/cuda/attention/mla/sm90_latent_tiles.cuh"
 #include "ops/cuda/attention/prefill/lazy_softmax.cuh"
@@ -40,7 +46,7 @@ static_assert(sizeof(Shared) <= 227 << 10 && kStageRows == kHeadsOnSm);
 __device__ int head_of(int which) { return blockIdx.x * kStageRows + row_of(which); }
 
 /// The warpgroup that turns a tile into probabilities.
-template <bool kHasRopeKeys>
+template <bool kHasRopeKeys, bool kFp8>
 class Scorer {
  public:
   __device__ Scorer(const Arguments& a, Shared& shared) : a_(a), shared_(shared) {}
@@ -111,9 +117,7 @@ class Scorer {
       at_.wait(shared_.loaded, a_);
       fence_proxy_async();  // For the rows, and for the last tile's probabilities.
       issue_scores(scores);
-      // A tile's P V starts only once the next tile's Q K has been issued, so that it keeps the tensor cores
-      // busy during that tile's softmax.
-      if (!is_first) shared_.scored[at_.stage == 0 ? kStages - 1 : at_.stage - 1].arrive();
+      if (!kFp8 && !is_first) shared_.scored[at_.last_stage()].arrive();
       // The tile two back must be done with the slot of corrections that this one reuses.
       Cursor earlier{at_.stage, at_.parity ^ 1};
       earlier.advance();
@@ -131,7 +135,7 @@ class Scorer {
       }
       if (is_last) finish(task, scores, softmax);
       store_probabilities(scores, softmax);
-      if (is_last) {
+      if (kFp8 || is_last) {
         fence_proxy_async();
         shared_.scored[at_.stage].arrive();
       }
@@ -173,8 +177,8 @@ class Scorer {
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
       const int head = head_of(which);
-      const float factor = end_softmax(a_, task.partial, head, softmax.reference[which], softmax.total(which),
-                                       sink_of(a_, head));
+      const float factor =
+          end_softmax(a_, task.partial, head, softmax.reference[which], softmax.total(which));
       softmax.correction[which] *= factor;
 #pragma unroll
       for (int i = 0; i < kStageRows / 4; ++i) probabilities[i / 2 * 4 + 2 * which + i % 2] *= factor;
@@ -201,54 +205,56 @@ class Scorer {
 template <bool kHasRopeKeys, bool kFp8>
 class Loader {
  public:
-  /// Starts to fill the stage once `at` finds it empty.
+  /// Starts to fill the stage once `at` finds it empty. With FP8, it then expands the stage before. If that
+  /// has a task's first tile it is signalled here, and otherwise by the caller.
   __device__ void load_next(const Arguments& a, Shared& shared, Cursor at) {
+    const Content last = std::exchange(last_, start_copies(a, shared, at));
+    if constexpr (!kFp8) return;
+    cp_async_commit();
+    if (last == Content::kNoRows) return;
+    cp_async_wait<1>();
+    Gather::dequantize(shared.stages[at.last_stage()].latent);
+    if (last == Content::kFirstTile) shared.loaded[at.last_stage()].arrive();
+  }
+
+ private:
+  using Gather = RowGather<kStageRows, kLoadingThreads>;
+  enum class Content { kNoRows, kFirstTile, kLaterTile };
+
+  __device__ Content start_copies(const Arguments& a, Shared& shared, Cursor at) {
     const Task& task = shared.tasks[task_ % kTaskSlots];
     const uint32_t stage = shared_address(&shared.stages[at.stage]);
+    Content content = Content::kNoRows;
     if (first_ == kQueries) {
       at.wait(shared.emptied, a);
-      if (task.token < 0) return;
+      if (task.token < 0) return content;
       Gather::copy_queries(a, kHasRopeKeys, task.token, blockIdx.x * kStageRows, stage);
       shared.loaded[at.stage].arrive_after_copies();
       first_ = task.first;
     } else {
+      content = last_ == Content::kNoRows ? Content::kFirstTile : Content::kLaterTile;
       const uint8_t* values = table_of(task) == 0 ? a.tables[0].values : a.tables[1].values;
       const bool is_last = (first_ += kStageRows) >= task.end();
       at.wait(shared.emptied, a);
       gather_.copy_rows(values, kFp8, stage);
       if constexpr (kHasRopeKeys) gather_.copy_rope_keys(a.rope_keys, stage);
-      if constexpr (kFp8) {
-        fp8_stage_ = at.stage;
-      } else {
-        shared.loaded[at.stage].arrive_after_copies();
-      }
+      if constexpr (!kFp8) shared.loaded[at.stage].arrive_after_copies();
       if (is_last) {
         ++task_;
         first_ = kQueries;
-        return;
+        return content;
       }
     }
     gather_.look_up(task.lists[table_of(task)], first_);
+    return content;
   }
-
-  /// Completes the last load, if it was of FP8 rows. It must come between any two loads.
-  __device__ void dequantize_last(Shared& shared) {
-    if (!kFp8 || fp8_stage_ < 0) return;
-    cp_async_wait_all();
-    Gather::dequantize(shared.stages[fp8_stage_].latent);
-    shared.loaded[fp8_stage_].arrive();
-    fp8_stage_ = -1;
-  }
-
- private:
-  using Gather = RowGather<kStageRows, kLoadingThreads>;
 
   __device__ int table_of(const Task& task) const { return kHasRopeKeys ? 0 : task.table_at(first_); }
 
   Gather gather_;
   uint32_t task_ = 0;
   int first_ = kQueries;
-  int fp8_stage_ = -1;
+  Content last_ = Content::kNoRows;
 };
 
 /// A warpgroup that sums half of the channels of the values.
@@ -260,14 +266,10 @@ class Accumulator {
 
   __device__ void run() {
 #pragma unroll 1
-    for (uint32_t stage = 0; stage < kStages; ++stage) {
-      loader_.dequantize_last(shared_);
-      loader_.load_next(a_, shared_, {stage, 1});
-    }
+    for (uint32_t stage = 0; stage < kStages; ++stage) loader_.load_next(a_, shared_, {stage, 1});
     for (uint32_t count = 0;; ++count) {
       const Task& task = shared_.tasks[count % kTaskSlots];
       if (uniform(task.token) < 0) return;
-      loader_.dequantize_last(shared_);
       at_.wait(shared_.scored, a_);  // The scorer has taken the queries.
       refill_stage();
       Sums sums = {};
@@ -275,7 +277,7 @@ class Accumulator {
       do {
         at_.wait(shared_.scored, a_);
         issue_values(sums);
-        loader_.dequantize_last(shared_);
+        if (kFp8 && items > kStageRows) shared_.loaded[at_.next_stage()].arrive();
         wgmma_wait<0>();
         fence_registers(sums);
         refill_stage();
@@ -345,7 +347,7 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1)
 
   if (const int warpgroup = warpgroup_index(); warpgroup == 0) {
     grow_registers<kScorerRegisters>();
-    Scorer<kHasRopeKeys>(a, shared).run();
+    Scorer<kHasRopeKeys, kFp8>(a, shared).run();
   } else {
     shrink_registers<kAccumulatorRegisters>();
     Accumulator<kHasRopeKeys, kFp8>(a, shared, warpgroup - 1).run();
@@ -355,7 +357,14 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1)
 }  // namespace
 
 void sparse_attention(const Queue& queue, const SparseAttention& op, void* scratch) {
-  const Arguments a = arguments_of(queue, op, {.heads = kStageRows, .least_share = 2}, scratch);
+  const int64_t tokens = op.queries.size(0);
+  const int64_t heads = op.queries.size(1) / kChannels;
+  // A few tokens are all latency, and blocks of 16 heads have less to load and to store.
+  if (8 * tokens * ceil_div(heads, 16) <= queue.sm_count)
+    return sparse_attention_portable(queue, op, scratch);
+  // Once most SMs have a task, the partials take longer than three tiles.
+  const int least_share = 4 * tokens * ceil_div(heads, kStageRows) > queue.sm_count ? 4 : 1;
+  const Arguments a = arguments_of(queue, op, {.heads = kStageRows, .least_share = least_share}, scratch);
   const auto kernel = [&]<bool kHasRopeKeys>() {
     return a.is_fp8 ? sm90_sparse_attention_kernel<kHasRopeKeys, true>
                     : sm90_sparse_attention_kernel<kHasRopeKeys, false>;

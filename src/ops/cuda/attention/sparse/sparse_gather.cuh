@@ -5,6 +5,14 @@
 
 namespace shunter::cuda::sparse {
 
+__device__ inline void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+/// Waits until at most `kPending` of the thread's committed groups of copies are unfinished.
+template <int kPending>
+__device__ void cp_async_wait() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
 /// `kThreads` consecutive threads copy a tile's rows to shared memory with cp.async, since TMA would need a
 /// copy for each 128 bytes. The tile is laid out as by `tma_load`: eight swizzled subtiles of 64 channels,
 /// and a ninth for the rope channels. Eight lanes take a row, and rows past a list's end become zero.
@@ -28,7 +36,7 @@ class RowGather {
   /// Starts to copy the rows that were looked up. FP8 rows must then go through `dequantize`.
   __device__ void copy_rows(const uint8_t* values, bool is_fp8, uint32_t tile) const {
     const uint32_t own = thread();
-    if (is_fp8) return copy<4, 2>(tile + place_of_codes(own), values + own % 8 * 16, rows_);
+    if (is_fp8) return copy<4, 2>(tile + place(own), values + own % 8 * 16, rows_);
     copy<8>(tile + place(own), values + own % 8 * 16, rows_);
   }
 
@@ -53,19 +61,23 @@ class RowGather {
             a.rope_queries + int64_t{token} * (a.heads * kRopeChannels) + own % 8 * 8, heads);
   }
 
-  /// Expands the codes that this thread has copied. They lie where half of their values belong, so it needs
-  /// no barrier.
+  /// Expands the codes that this warp has copied. Each 128 lie in the first of the two subtiles that they
+  /// become, so a lane's 16 become two chunks. Half of the lanes store the odd one first, which avoids bank
+  /// conflicts.
   __device__ static void dequantize(uint8_t* tile) {
     const uint32_t own = thread();
-    uint8_t* const first = tile + place_of_codes(own);
-    uint8_t* const second = tile + (place_of_codes(own) ^ 16);
+    const uint32_t is_swapped = own / 4 % 2;
+    const uint32_t to = is_swapped * kSubtileBytes + place(own / 8 * 8 + own % 4 * 2 + is_swapped);
+    const uint8_t* const from = tile + place(own);
+    uint8_t* const first = tile + to;
+    uint8_t* const second = tile + (to ^ 16);
     const auto offset = [](int i) { return i / 4 * kPassRows * kTileRowBytes + i % 4 * 2 * kSubtileBytes; };
-    const bool is_swapped = own % 8 >= 4;
-    uint4 next = load_16_bytes(first);
+    uint4 next = load_16_bytes(from);
 #pragma unroll
     for (int i = 0; i < 4 * kPasses; ++i) {
-      const uint4 codes = is_swapped ? uint4{next.z, next.w, next.x, next.y} : next;
-      if (i + 1 < 4 * kPasses) next = load_16_bytes(first + offset(i + 1));
+      const uint4 codes = is_swapped != 0 ? uint4{next.z, next.w, next.x, next.y} : next;
+      __syncwarp();
+      if (i + 1 < 4 * kPasses) next = load_16_bytes(from + offset(i + 1));
       store_16_bytes(first + offset(i), bf16_half_of(codes, 0));
       store_16_bytes(second + offset(i), bf16_half_of(codes, 1));
     }
@@ -82,11 +94,6 @@ class RowGather {
     return index % kThreads;
   }
   __device__ static uint32_t place(uint32_t thread) { return (thread ^ thread / 8 % 8) * 16; }
-  /// A lane's 16 codes become two chunks. Half of the lanes use the odd one, which avoids bank conflicts.
-  __device__ static uint32_t place_of_codes(uint32_t thread) {
-    const uint32_t is_odd = thread / 4 % 2;
-    return is_odd * kSubtileBytes + place(thread / 8 * 8 + thread % 4 * 2 + is_odd);
-  }
 
   /// Copies this lane's 16 bytes of each 128, from rows of `kLines` times that. A negative row gives zeros.
   /// The addresses are formed here, because the compiler would spend several instructions on each.

@@ -57,9 +57,8 @@ __device__ inline float inverse_total(float peak, float total, float sink) {
 }
 
 /// Ends a task's softmax for one head, and returns the factor for its sums. Four lanes call it together.
-__device__ inline float end_softmax(const Arguments& a, int partial, int head, float peak, float total,
-                                    float sink) {
-  if (partial < 0) return inverse_total(peak, total, sink);
+__device__ inline float end_softmax(const Arguments& a, int partial, int head, float peak, float total) {
+  if (partial < 0) return inverse_total(peak, total, sink_of(a, head));
   if (head < a.heads && threadIdx.x % 4 == 0)
     a.schedule.peaks_and_totals[partial * a.heads + head] = {peak, total};
   return 1;

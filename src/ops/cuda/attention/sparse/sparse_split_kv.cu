@@ -10,14 +10,17 @@ using namespace sparse;
 constexpr int kMostBlocksPerSm = 2;
 constexpr int kCombineWarps = 8;
 
-/// A warp takes one run of channels of one head. Blocks: x over those, y over the splits.
-template <int kAtOnce>
+/// `kWays` warps divide the partials of one run of channels of one head. Blocks: x over those runs, y over
+/// the splits.
+template <int kWays, int kAtOnce>
 __global__ void __launch_bounds__(kCombineWarps* kWarp)
     sparse_combine_kernel(const __grid_constant__ Arguments a) {
   const int lane = threadIdx.x % kWarp;
-  const int run = blockIdx.x * kCombineWarps + threadIdx.x / kWarp;
+  const int way = threadIdx.x / kWarp % kWays;
+  const int run = (blockIdx.x * kCombineWarps + threadIdx.x / kWarp) / kWays;
   const int head = run / kRuns;
   const float sink = sink_of(a, head);
+  prefetch_arguments(a);
   pdl_wait();
   const Split split = a.schedule.splits[blockIdx.y];
   if (split.count <= 1 || head >= a.heads) return;
@@ -29,15 +32,16 @@ __global__ void __launch_bounds__(kCombineWarps* kWarp)
 
   Combined combined;
 #pragma unroll 1
-  for (int first = 0; first < split.count; first += kAtOnce) {
+  for (int first = way; first < split.count; first += kAtOnce * kWays) {
     float4 sums[kAtOnce];
     float2 peaks_and_totals[kAtOnce];
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       peaks_and_totals[i] = {OnlineSoftmax::kNothingSeen, 0};
       sums[i] = {};
-      if (first + i >= split.count) continue;
-      const int first_head = partial_of(split.first_team + first + i, first + i == 0) * a.heads;
+      const int index = first + i * kWays;
+      if (index >= split.count) continue;
+      const int first_head = partial_of(split.first_team + index, index == 0) * a.heads;
       peaks_and_totals[i] = a.schedule.peaks_and_totals[first_head + head];
       sums[i] = a.schedule.partial_sums[(first_head * kRuns + run) * kWarp + lane];
     }
@@ -46,6 +50,19 @@ __global__ void __launch_bounds__(kCombineWarps* kWarp)
     combined.raise_peak(peak);
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) combined.add_below_peak(sums[i], peaks_and_totals[i]);
+  }
+
+  if constexpr (kWays > 1) {
+    static_assert(kWays == kCombineWarps);
+    __shared__ float4 sums_of_way[kWays][kWarp];
+    __shared__ float2 softmax_of_way[kWays];
+    sums_of_way[way][lane] = combined.sums;
+    if (lane == 0) softmax_of_way[way] = {combined.peak, combined.total};
+    __syncthreads();
+    if (way > 0) return;
+    combined.raise_peak(lanes_max<kWays>(softmax_of_way[lane % kWays].x));
+#pragma unroll
+    for (int i = 1; i < kWays; ++i) combined.add_below_peak(sums_of_way[i][lane], softmax_of_way[i]);
   }
 
   const float factor = inverse_total(combined.peak, combined.total, sink);
@@ -142,11 +159,17 @@ Arguments sparse::arguments_of(const Queue& queue, const SparseAttention& op, co
 
 void sparse::combine(const Queue& queue, const Arguments& a) {
   if (!a.schedule.may_split) return;
-  launch(queue, a.schedule.token_teams > 8 ? sparse_combine_kernel<16> : sparse_combine_kernel<4>,
-         {.blocks = dim3(ceil_div(a.heads * kRuns, kCombineWarps), std::min(a.tokens, a.schedule.teams)),
-          .threads = kCombineWarps * kWarp,
-          .max_carveout = true},
-         a);
+  const bool has_many_parts = a.schedule.token_teams > 4;
+  const int ways = has_many_parts && a.tokens * a.heads <= queue.sm_count ? kCombineWarps : 1;
+  const auto kernel = ways > 1         ? sparse_combine_kernel<kCombineWarps, 4>
+                      : has_many_parts ? sparse_combine_kernel<1, 16>
+                                       : sparse_combine_kernel<1, 4>;
+  launch(
+      queue, kernel,
+      {.blocks = dim3(ceil_div(a.heads * kRuns * ways, kCombineWarps), std::min(a.tokens, a.schedule.teams)),
+       .threads = kCombineWarps * kWarp,
+       .max_carveout = true},
+      a);
 }
 
 }  // namespace shunter::cuda

@@ -172,7 +172,7 @@ class Scheduler {
   }
 
  private:
-  static constexpr int kPartialTiles = 128 / kTileRows;  // About what a second task and its partial cost.
+  static constexpr int kPartialTiles = 256 / kTileRows;  // About what a second task and its partial cost.
 
   __device__ static int team() { return blockIdx.y; }
   __device__ static int count_of(const Table& table, int token) {
