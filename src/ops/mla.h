@@ -59,12 +59,32 @@ struct ContextChunk {
   int rows = 0;
 };
 
-/// Copies a chunk out of the cache. Its padding becomes 0.
+/// A token's mask has one bit for each key of its span in a chunk, and four words for each kContextAlignment
+/// keys. A word has the keys whose scores one lane gets from the tensor cores.
+struct MaskBit {
+  int tile;
+  int word;
+  int bit;
+
+  static constexpr int kTileWords = kContextAlignment / 32;
+  /// `key` counts from the span's first in the chunk.
+  SHUNTER_HOST_DEVICE static MaskBit of(int key) {
+    return {key / kContextAlignment, key % 8 / 2, key % kContextAlignment / 8 * 2 + key % 2};
+  }
+};
+
+/// A chunk with more rows would save under 1%, which is what carrying the partial results costs.
+inline constexpr int kMostChunkRows = 16384;
+
+/// Copies a chunk out of the cache. Its padding becomes 0. It can also turn its tokens' lists into masks.
 struct GatherLatents {
   ContextChunk chunk;
   MlaCache cache;
-  Tensor latents;    // out, ACT [rows, C]
-  Tensor rope_keys;  // out, ACT [rows, R]
+  Tensor latents;        // out, ACT [rows, C]
+  Tensor rope_keys;      // out, ACT [rows, R]
+  Tensor chosen_rows;    // I32 [T, k], strided, optional: the cache rows that each token attends to
+  Tensor chosen_counts;  // I32 [T]
+  Tensor masks;          // out, with those two: I32 [rows / kContextAlignment, T, MaskBit::kTileWords]
 };
 
 /// The expanded form: causal attention to one chunk, in which each head has keys of P nope channels and
@@ -81,7 +101,8 @@ struct ExpandedMla {
   Tensor partial_sums;     // Workspace that lasts from chunk to chunk, F32 [T, H * V]
   Tensor partial_softmax;  // The same, F32 [T, H * 2]
   Tensor out;              // ACT or FP8 [T, H * V]
-  Tensor out_scales;       // For FP8, F32 [T, H]. V is then kScaleBlock.
+  Tensor out_scales;       // For FP8, F32 [T, H * V / kScaleBlock].
+  Tensor masks;            // From GatherLatents, optional. A token sees only the keys whose bits are set.
 };
 
 /// What a back end is told when it chooses the form of a prefill span.
@@ -91,6 +112,7 @@ struct MlaQuery {
   int64_t nope_dim;
   int64_t value_dim;
   bool follows_expanded;  // The form of the span before. Spans of one form share their launches.
+  int64_t top_k = 0;      // If not 0, a token attends to at most this many rows, which are listed.
 };
 
 }  // namespace shunter

@@ -5,11 +5,9 @@
 namespace shunter {
 namespace {
 
-/// Longer chunks would save under 1%, which is what carrying the partial results costs.
-constexpr int64_t kMostChunkRows = 16384;
-
 int64_t heads_of(const MlaAttend& op) { return op.value_proj.values.size(0); }
 int64_t out_width(const MlaAttend& op) { return heads_of(op) * op.value_proj.values.size(1); }
+int64_t top_k_of(const MlaAttend& op) { return op.chosen ? op.chosen.rows.size(1) : 0; }
 
 Batch spans_of(const Batch& batch, int first, int count) {
   if (count == batch.span_count()) return batch;
@@ -55,8 +53,7 @@ void attend_absorbed(const Step& step, const MlaAttend& op, const Batch& batch) 
   const Tensor queries =
       by_token(linear(step, {.input = {split.nope}, .weight = op.key_absorption, .grouping = by_head}));
   if (op.chosen) {
-    const RowLists chosen =
-        op.chosen.of_tokens(batch.skipped_tokens - step.batch.skipped_tokens, batch.token_count);
+    const RowLists chosen{rows_of(step, batch, op.chosen.rows), rows_of(step, batch, op.chosen.counts)};
     step.ops.sparse_attention(
         {.queries = queries,
          .rope_queries = by_token(split.rope),
@@ -115,17 +112,26 @@ int chunk_rows_within(const Step& step, const MlaAttend& op, int64_t bytes) {
   // The latents count three times, since each GEMM may take a quantised copy.
   const int64_t row_elements = 3 * op.cache.latents.size(3) + op.cache.rope_keys.size(3) +
                                op.key_expansion.values.size(0) + out_width(op);
-  const int64_t rows = (bytes - 16 * Arena::kAlignment) / (row_elements * size_of(step.activations));
-  return static_cast<int>(std::min(rows, kMostChunkRows) / kContextAlignment * kContextAlignment);
+  const int64_t mask_bytes = op.chosen ? ceil_div(step.tokens(), 8) : 0;
+  const int64_t rows =
+      (bytes - 16 * Arena::kAlignment) / (row_elements * size_of(step.activations) + mask_bytes);
+  return static_cast<int>(std::min<int64_t>(rows, kMostChunkRows) / kContextAlignment * kContextAlignment);
 }
 
 void attend_chunk(const Step& step, const MlaAttend& op, const ContextChunk& chunk,
                   const Partials& partials) {
   const int64_t mark = step.scratch->used();
-  const GatherLatents gather{.chunk = chunk,
-                             .cache = op.cache,
-                             .latents = step.buffer(chunk.rows, op.cache.latents.size(3)),
-                             .rope_keys = step.buffer(chunk.rows, op.cache.rope_keys.size(3))};
+  GatherLatents gather{.chunk = chunk,
+                       .cache = op.cache,
+                       .latents = step.buffer(chunk.rows, op.cache.latents.size(3)),
+                       .rope_keys = step.buffer(chunk.rows, op.cache.rope_keys.size(3))};
+  const auto drops_rows = [&](const Span& span) { return span.length > top_k_of(op); };
+  if (op.chosen && std::ranges::any_of(chunk.batch.host_spans, drops_rows)) {
+    gather.chosen_rows = rows_of(step, chunk.batch, op.chosen.rows);
+    gather.chosen_counts = rows_of(step, chunk.batch, op.chosen.counts);
+    gather.masks = step.scratch->take(
+        DType::kI32, {chunk.rows / kContextAlignment, chunk.batch.token_count, MaskBit::kTileWords});
+  }
   step.ops.gather_latents(gather);
   step.ops.expanded_mla(
       {.chunk = chunk,
@@ -138,7 +144,8 @@ void attend_chunk(const Step& step, const MlaAttend& op, const ContextChunk& chu
        .partial_sums = rows_of(step, chunk.batch, partials.sums),
        .partial_softmax = rows_of(step, chunk.batch, partials.softmax),
        .out = rows_of(step, chunk.batch, op.out.values ? op.out.values : op.out.quantized.values),
-       .out_scales = rows_of(step, chunk.batch, op.out.quantized.scales)});
+       .out_scales = rows_of(step, chunk.batch, op.out.quantized.scales),
+       .masks = gather.masks});
   step.scratch->rewind(mark);
 }
 
@@ -175,13 +182,13 @@ std::vector<MlaRun> plan_mla(const Step& step, const MlaAttend& op) {
   std::vector<MlaRun> runs;
   for (int index = 0; index < batch.span_count(); ++index) {
     const Span& span = batch.host_spans[index];
-    const bool sees_all = !op.chosen || span.length <= op.chosen.rows.size(1);
-    const bool expands = has_room && index >= batch.decode_count && span.length > 0 && sees_all &&
+    const bool expands = has_room && index >= batch.decode_count && span.length > 0 &&
                          step.ops.expands_mla({.span = span,
                                                .heads = heads_of(op),
                                                .nope_dim = op.key_absorption.columns(),
                                                .value_dim = op.value_proj.values.size(1),
-                                               .follows_expanded = runs.empty() || runs.back().is_expanded});
+                                               .follows_expanded = runs.empty() || runs.back().is_expanded,
+                                               .top_k = top_k_of(op)});
     if (runs.empty() || runs.back().is_expanded != expands) runs.push_back({index, 0, expands});
     ++runs.back().span_count;
   }

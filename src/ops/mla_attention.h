@@ -21,7 +21,7 @@ struct MlaAttend {
   float scale = 1;
   LinearInput out;  // [T, H * V], either ACT or quantised
   // Optional: the cache rows that each token attends to, [T, k]. A token with a context of at most k tokens
-  // lists them all, so a span of such tokens may take either form. Any other span is absorbed.
+  // lists them all. The absorbed form reads only those rows, and the expanded form masks the others.
   RowLists chosen;
 };
 

@@ -17,12 +17,6 @@ struct RowLists {
   int step = 1;
 
   explicit operator bool() const { return static_cast<bool>(counts); }
-
-  /// The lists of `count` consecutive tokens.
-  [[nodiscard]] RowLists of_tokens(int64_t first, int64_t count) const {
-    if (starts) return {rows, counts.slice(0, first, count), starts.slice(0, first, count), step};
-    return {rows.slice(0, first, count), counts.slice(0, first, count)};
-  }
 };
 
 /// Rows that no list names may hold anything, NaN included. Leading axes count as one.

@@ -21,6 +21,26 @@ void for_each_part(const ContextChunk& chunk, const auto& visit) {
   }
 }
 
+uint32_t& mask_word(const Tensor& masks, int64_t token, const MaskBit& place) {
+  return masks[place.tile][token].data<uint32_t>()[place.word];
+}
+
+void write_masks(const GatherLatents& op, const Span& span, int first_key, int end_key) {
+  const int32_t* pages = op.chunk.batch.pages.data<int32_t>() + span.first_page;
+  for (int index = 0; index < span.token_count; ++index) {
+    const int64_t token = span.first_token - op.chunk.batch.skipped_tokens + index;
+    const std::span list(op.chosen_rows[token].data<int32_t>(), op.chosen_counts.data<int32_t>()[token]);
+    for (int key = first_key; key < end_key; ++key) {
+      const bool is_chosen =
+          key < span.length &&
+          std::ranges::count(list, pages[key / kPageTokens] * kPageTokens + key % kPageTokens) > 0;
+      const MaskBit place = MaskBit::of(key - first_key);
+      uint32_t& word = mask_word(op.masks, token, place);
+      word = (word & ~(1U << place.bit)) | (is_chosen ? 1U << place.bit : 0);
+    }
+  }
+}
+
 /// Adds `key_count` of the chunk's rows to one head of one token.
 void attend_to_rows(const ExpandedMla& op, int64_t token, int64_t head, int64_t first_row, int64_t key_count,
                     bool is_first, Scratch& scratch) {
@@ -41,6 +61,8 @@ void attend_to_rows(const ExpandedMla& op, int64_t token, int64_t head, int64_t 
     total = 0;
   }
   for (int64_t row = first_row; row < first_row + key_count; ++row) {
+    const MaskBit place = MaskBit::of(static_cast<int>(row - first_row));
+    if (op.masks && (mask_word(op.masks, token, place) >> place.bit & 1U) == 0) continue;
     load(op.keys, {row, head * nope_dim, nope_dim}, key);
     load(op.rope_keys, {row, 0, width - nope_dim}, key + nope_dim);
     load(op.values, {row, head * value_dim, value_dim}, value);
@@ -59,6 +81,7 @@ void attend_to_rows(const ExpandedMla& op, int64_t token, int64_t head, int64_t 
 
 void gather_latents(Workers& workers, const GatherLatents& op) {
   for_each_part(op.chunk, [&](const Span& span, int first_key, int end_key, int first_row) {
+    if (op.masks) write_masks(op, span, first_key, end_key);
     workers.for_rows(end_key - first_key, op.latents.size(1), [&](int64_t index, Scratch& scratch) {
       const int64_t key = first_key + index;
       for (const auto& [cache, out] :

@@ -53,7 +53,7 @@ class CudaOps final : public Ops, public AttentionChoice {
 
   [[nodiscard]] GemmChoice select_gemm(const GemmQuery& query) const override { return gemms_.select(query); }
   [[nodiscard]] bool expands_mla(const MlaQuery& query) const override {
-    return expanding_is_faster(query, sm_count_);
+    return expanding_is_faster(query, sm_count_, has_sm90_attention_);
   }
 
   // Blackwell's tensor cores read weights as they are stored.

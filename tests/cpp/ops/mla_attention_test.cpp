@@ -18,6 +18,8 @@ struct MlaCase {
   bool fp8_cache = false;
   bool quantizes = false;  // Whether the result is FP8.
   int32_t top_k = 0;       // If not 0, each token attends to at most this many positions.
+  int64_t nope_dim = kExpandedDim;
+  int64_t value_dim = kExpandedDim;
 };
 
 /// Random weights, a cache in which whatever no sequence holds is NaN, and a reference that expands it all.
@@ -26,10 +28,12 @@ class MlaTrial {
   MlaTrial(OpTest& test, const MlaCase& given)
       : test_(test),
         heads_(given.heads),
+        nope_dim_(given.nope_dim),
+        value_dim_(given.value_dim),
         quantizes_(given.quantizes),
         batch_(test.batch_of(given.sequences, given.decode_count)),
-        key_weights_(random_weight(given.format, {1, heads_ * kExpandedDim, latent_dim_})),
-        value_weights_(random_weight(given.format, {heads_, kExpandedDim, latent_dim_})),
+        key_weights_(random_weight(given.format, {1, heads_ * nope_dim_, latent_dim_})),
+        value_weights_(random_weight(given.format, {heads_, value_dim_, latent_dim_})),
         latents_(random_cache(latent_dim_, given.fp8_cache ? DType::kFP8 : OpTest::act())),
         rope_keys_(random_cache(rope_dim_, OpTest::act())),
         rotary_(test.random_input(DType::kF32, {tokens(), rope_dim_}, 0.7F)),
@@ -53,11 +57,12 @@ class MlaTrial {
   /// The scratch memory with which the expanded form's chunks have about `rows` rows.
   [[nodiscard]] int64_t scratch_for(int64_t rows) const {
     const int64_t element = size_of(OpTest::act());
-    return tokens() * heads_ * (kExpandedDim + 2) * 4 + 8192 +
-           rows * element * (3 * latent_dim_ + rope_dim_ + 2 * heads_ * kExpandedDim);
+    return tokens() * heads_ * (value_dim_ + 2) * 4 + 8192 +
+           rows * (element * (3 * latent_dim_ + rope_dim_ + heads_ * (nope_dim_ + value_dim_)) +
+                   (op_.chosen ? ceil_div(tokens(), 8) : 0));
   }
   [[nodiscard]] int64_t scratch_to_absorb() const {
-    return tokens() * heads_ * 12 * (latent_dim_ + 2 * kExpandedDim) + 8192;
+    return tokens() * heads_ * 12 * (latent_dim_ + nope_dim_ + value_dim_) + 8192;
   }
 
   /// Without `runs`, it follows the back end's plan. Returns the runs that it took.
@@ -71,7 +76,7 @@ class MlaTrial {
                     .rotary = rotary_.tensor};
     if (runs.empty()) runs = plan_mla(step, op_);
     const Matrix out =
-        test_.poisoned_matrix(quantizes_ ? DType::kFP8 : OpTest::act(), tokens(), heads_ * kExpandedDim);
+        test_.poisoned_matrix(quantizes_ ? DType::kFP8 : OpTest::act(), tokens(), heads_ * value_dim_);
     op_.out = quantizes_ ? LinearInput{.quantized = out} : LinearInput{out.values};
     mla_attend(step, op_, runs);
     std::vector<float> got = test_.floats(out.values);
@@ -91,11 +96,12 @@ class MlaTrial {
 
  private:
   [[nodiscard]] int64_t tokens() const { return batch_.batch.token_count; }
-  [[nodiscard]] int64_t query_dim() const { return kExpandedDim + rope_dim_; }
+  [[nodiscard]] int64_t query_dim() const { return nope_dim_ + rope_dim_; }
   [[nodiscard]] int64_t query_stride() const { return heads_ * query_dim() + 64; }
   [[nodiscard]] const float* of_head(const std::vector<float>& expanded, const Span& span, int position,
                                      int64_t head) const {
-    return &expanded[(batch_.cache_row(span, position) * heads_ + head) * kExpandedDim];
+    const int64_t dim = std::ssize(expanded) / (batch_.page_count * kPageTokens * heads_);
+    return &expanded[(batch_.cache_row(span, position) * heads_ + head) * dim];
   }
 
   /// Whether the token at `own` attends to `position`, which is not after it.
@@ -131,10 +137,10 @@ class MlaTrial {
     std::vector<float> values(key_weights_.values.size());
     for (int64_t i = 0; i < std::ssize(values); ++i) {
       const int64_t row = i / latent_dim_;
-      values[(row / kExpandedDim * latent_dim_ + i % latent_dim_) * kExpandedDim + row % kExpandedDim] =
+      values[(row / nope_dim_ * latent_dim_ + i % latent_dim_) * nope_dim_ + row % nope_dim_] =
           key_weights_.values[i];
     }
-    return test_.input(std::move(values), OpTest::act(), {heads_, latent_dim_, kExpandedDim}).tensor;
+    return test_.input(std::move(values), OpTest::act(), {heads_, latent_dim_, nope_dim_}).tensor;
   }
 
   Input random_cache(int64_t width, DType dtype) {
@@ -147,9 +153,9 @@ class MlaTrial {
     return test_.input(std::move(values), dtype, shape);
   }
 
-  /// [cache rows, heads * kExpandedDim]
+  /// [cache rows, the weights' rows]
   [[nodiscard]] std::vector<float> expand(const Operand& weights) const {
-    const int64_t width = heads_ * kExpandedDim;
+    const int64_t width = std::ssize(weights.values) / latent_dim_;
     std::vector<float> rows(batch_.page_count * kPageTokens * width);
     for (int64_t i = 0; i < std::ssize(rows); ++i) {
       const float* latent = &latents_.values[i / width * latent_dim_];
@@ -165,10 +171,11 @@ class MlaTrial {
     for (const Span& span : batch_.spans) {
       for (int index = 0; index < span.token_count && span.length > 0; ++index) {
         const int own = span.length - span.token_count + index;
-        const float lean = 0.8F * std::log(static_cast<float>(own + 1)) / std::sqrt(float{kExpandedDim});
-        for (int64_t i = 0; i < heads_ * kExpandedDim; ++i) {
-          float& query = values[(span.first_token + index) * query_stride() + i / kExpandedDim * query_dim() +
-                                i % kExpandedDim];
+        const float lean =
+            0.8F * std::log(static_cast<float>(own + 1)) / std::sqrt(static_cast<float>(nope_dim_));
+        for (int64_t i = 0; i < heads_ * nope_dim_; ++i) {
+          float& query = values[(span.first_token + index) * query_stride() + i / nope_dim_ * query_dim() +
+                                i % nope_dim_];
           for (int position = own; position < std::min(own + 2, span.length); ++position)
             query += lean * of_head(keys_, span, position, 0)[i];
         }
@@ -182,28 +189,28 @@ class MlaTrial {
     const float* query = &queries_.values[token * query_stride() + head * query_dim()];
     std::vector<float> rotated;
     for (int64_t i = 0; i < rope_dim_ / 2; ++i) {
-      const float* pair = query + kExpandedDim + 2 * i;
+      const float* pair = query + nope_dim_ + 2 * i;
       const float cosine = rotary_.values[token * rope_dim_ + i];
       const float sine = rotary_.values[token * rope_dim_ + rope_dim_ / 2 + i];
       rotated.insert(rotated.end(), {pair[0] * cosine - pair[1] * sine, pair[1] * cosine + pair[0] * sine});
     }
-    std::vector<double> sums(kExpandedDim);
+    std::vector<double> sums(value_dim_);
     double total = 0;
     const int own = span.length - span.token_count + index;
     for (int position = 0; position <= own; ++position) {
       if (!sees(own, position)) continue;
       const float* rope_key = &rope_keys_.values[batch_.cache_row(span, position) * rope_dim_];
       const double weight =
-          std::exp(op_.scale * (dot(query, of_head(keys_, span, position, head), kExpandedDim) +
+          std::exp(op_.scale * (dot(query, of_head(keys_, span, position, head), nope_dim_) +
                                 dot(rotated.data(), rope_key, rope_dim_)));
       const float* value = of_head(values_, span, position, head);
-      for (int64_t i = 0; i < kExpandedDim; ++i) sums[i] += weight * value[i];
+      for (int64_t i = 0; i < value_dim_; ++i) sums[i] += weight * value[i];
       total += weight;
     }
     double error = 0;
     double size = 0;
-    for (int64_t i = 0; i < kExpandedDim; ++i) {
-      error += std::pow(got[(token * heads_ + head) * kExpandedDim + i] - sums[i] / total, 2);
+    for (int64_t i = 0; i < value_dim_; ++i) {
+      error += std::pow(got[(token * heads_ + head) * value_dim_ + i] - sums[i] / total, 2);
       size += std::pow(sums[i] / total, 2);
     }
     test_.check("a head's relative error").near(token, head, std::sqrt(error / size), 0, tolerance_);
@@ -214,6 +221,8 @@ class MlaTrial {
   int64_t rope_dim_ = OpTest::on_cpu() ? 8 : 64;
   double tolerance_ = 0.03;
   int64_t heads_;
+  int64_t nope_dim_;
+  int64_t value_dim_;
   bool quantizes_;
   TestBatch batch_;
   Operand key_weights_;
@@ -289,20 +298,38 @@ TEST_P(OpTest, MlaExpandsWhereThatIsFaster) {
   EXPECT_EQ(choice(100, 100), expands);
 }
 
-TEST_P(OpTest, MlaAttendsToChosenRowsOnceTheContextIsLonger) {
-  for (const Format format : {Format::kPlain, Format::kBlockFp8}) {
-    run_case(text(format), [&] {
-      MlaTrial trial(*this, {.heads = on_cpu() ? 2 : 4,
-                             .sequences = {{1, 300}, {1, 20}, {100, 100}, {101, 101}, {90, 250}},
-                             .decode_count = 2,
-                             .format = format,
-                             .fp8_cache = format != Format::kPlain,
-                             .top_k = 100});
-      for (const MlaRun& run : trial.run_and_verify(trial.scratch_to_absorb()))
-        EXPECT_TRUE(!run.is_expanded || (run.first_span == 2 && run.span_count == 1));
-      trial.run_and_verify(trial.scratch_to_absorb(), {{0, 2, false}, {2, 1, true}, {3, 2, false}});
+TEST_P(OpTest, MlaAttendsToChosenRowsInEitherForm) {
+  for (int round = 0; round < 4; ++round) {
+    const bool is_glm = round >= 2;
+    run_case(text("round ", round), [&] {
+      // With so few rows, some tokens see nothing of a tile or a chunk.
+      const int32_t top_k = round % 2 == 0 ? 40 : 2;
+      MlaTrial trial(
+          *this, {.heads = on_cpu() ? 1 : 4,
+                  .sequences = {{1, 300}, {1, 20}, {40, 40}, {41, 41}, {on_cpu() ? 30 : 300, 530}, {3, 130}},
+                  .decode_count = 2,
+                  .format = round == 1 ? Format::kBlockFp8 : Format::kPlain,
+                  .fp8_cache = round % 2 == 1,
+                  .quantizes = round == 3,
+                  .top_k = top_k,
+                  .nope_dim = is_glm ? 192 : kExpandedDim,
+                  .value_dim = is_glm ? 256 : kExpandedDim});
+      trial.run_and_verify(trial.scratch_to_absorb());
+      trial.run_and_verify(trial.scratch_to_absorb(), {{0, 6, false}});
+      if (GetParam().kernels != KernelSet::kNative) return;
+      trial.run_and_verify(trial.scratch_to_absorb(),
+                           {{0, 2, false}, {2, 1, true}, {3, 1, false}, {4, 2, true}});
+      trial.run_and_verify(trial.scratch_for(256), {{0, 6, true}});
     });
   }
+  const auto expands = [&](int32_t length, int64_t heads) {
+    return ops().expands_mla(
+        {{.token_count = 4000, .length = length}, heads, kExpandedDim, kExpandedDim, true, 2048});
+  };
+  const bool has_masks = !on_cpu() && GetParam().kernels == KernelSet::kNative;
+  EXPECT_EQ(expands(4000, 128), has_masks);
+  EXPECT_FALSE(expands(16'000, 128));
+  EXPECT_EQ(expands(16'000, 16), has_masks);
 }
 
 GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(CudnnTest);  // Only a build with CUDA instantiates it.

@@ -4,8 +4,13 @@
 
 namespace shunter::cuda {
 
-/// Whether a GPU attends a prefill span sooner in MLA's expanded form than in the absorbed one. On a long
-/// context that takes about 200 new tokens, which pay for expanding all of it.
-bool expanding_is_faster(const MlaQuery& query, int sm_count);
+// Hopper's expanded kernel takes GLM-5's heads beside DeepSeek's, which have kMlaExpandedDim of both.
+inline constexpr int kGlmNopeDim = 192;
+inline constexpr int kGlmValueDim = 256;
+
+bool has_expanded_kernel(int64_t nope_dim, int64_t value_dim);
+
+/// Compares estimates of the two forms' times. Only Hopper's kernel takes masks, or GLM-5's heads.
+bool expanding_is_faster(const MlaQuery& query, int sm_count, bool has_sm90_kernels);
 
 }  // namespace shunter::cuda

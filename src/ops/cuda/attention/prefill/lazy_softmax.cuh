@@ -26,6 +26,18 @@ struct LazySoftmax {
     exponentiate(scores);
   }
 
+  /// Comes before `update` if a mask may hide all of a row's first scores. It gives such a row a reference.
+  template <int kCount>
+  __device__ void start_late(const float (&scores)[kCount], float log2_scale) {
+    constexpr float kNothingSeen = OnlineSoftmax::kNothingSeen;
+    if (!__any_sync(kAllLanes, fminf(reference[0], reference[1]) == kNothingSeen)) return;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const float first = fmaxf(peak_of(scores, row) * log2_scale + kHeadroom, kNothingSeen);
+      if (reference[row] == kNothingSeen) reference[row] = first;
+    }
+  }
+
   /// Turns further scores into probabilities. If it returns true, earlier sums must go through `rescale`.
   template <int kCount>
   __device__ bool update(float (&scores)[kCount], float log2_scale) {

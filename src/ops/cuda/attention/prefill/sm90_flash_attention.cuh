@@ -18,6 +18,7 @@
 //   kQueriesInRegisters           whether the consumers have room for them
 //   kRotatesQueries               whether the queries must pass through `rotate_queries`
 //   kClearsValues                 whether rows past the last key may hold NaN
+//   kHasMasks                     whether `masks_of` and `load_masks` take the place of the causal mask
 //   load_keys, load_values, rotate_queries, finish
 namespace shunter::cuda::flash {
 
@@ -27,6 +28,8 @@ inline constexpr int kConsumerWarps = 8;
 inline constexpr int kRotatingThreads = kWarpgroup - kWarp;  // The producer's warps that load nothing.
 
 struct Arguments {
+  static constexpr bool kHasMasks = false;
+
   CUtensorMap queries;
   Attention attention;
   KeyRange range;
@@ -229,7 +232,8 @@ class Consumer {
   __device__ int diagonal_of(const Task& task) const { return uniform(task.first_position) + index_ * 64; }
 
   __device__ void start_task(const Task& task) {
-    take_queries();
+    take_queries(task);
+    load_masks();
     shared_.key_pipe.consumer_wait(iter_, a_.abort_flag);
     start_qk(iter_);
     wgmma_wait<0>();
@@ -240,6 +244,7 @@ class Consumer {
 
   /// Starts the next tile's Q K^T and this tile's P V, and waits for the first.
   __device__ void multiply(int diagonal) {
+    load_masks();
     shared_.key_pipe.consumer_wait(iter_ + 1, a_.abort_flag);
     shared_.value_pipe.consumer_wait(iter_, a_.abort_flag);
     take_turn();
@@ -252,6 +257,7 @@ class Consumer {
 
   __device__ void attend_to_next_tile(int diagonal) {
     multiply(diagonal);
+    if constexpr (Problem::kHasMasks) softmax_.start_late(scores_, a_.attention.log2_scale);
     const bool was_raised = softmax_.update(scores_, a_.attention.log2_scale);
     fence_registers(scores_);
     finish_pv();
@@ -264,7 +270,7 @@ class Consumer {
 
   /// A task's last P V shares its turn with the next task's first Q K^T, so the tensor cores stay busy.
   __device__ void switch_task(const Task& task, const Task& next) {
-    take_queries();
+    take_queries(next);
     multiply(diagonal_of(next));
     const LazySoftmax finished = softmax_;
     softmax_.start(scores_, a_.attention.log2_scale);
@@ -283,7 +289,12 @@ class Consumer {
     }
   }
 
-  __device__ void take_queries() {
+  __device__ void load_masks() {
+    if constexpr (Problem::kHasMasks) a_.load_masks(next_masks_, masks_);
+  }
+
+  __device__ void take_queries(const Task& task) {
+    if constexpr (Problem::kHasMasks) next_masks_ = a_.masks_of(task);
     shared_.query_pipe.consumer_wait(query_iter_, a_.abort_flag);
     if constexpr (Problem::kRotatesQueries) shared_.queries_rotated.wait(query_iter_ & 1, a_.abort_flag);
     if constexpr (kInRegisters) {
@@ -319,7 +330,16 @@ class Consumer {
   __device__ void finish_qk(uint32_t iter, int diagonal) {
     fence_registers(scores_);
     shared_.key_pipe.consumer_release(iter);
-    if (diagonal >= kKeys - 1) return;
+    if constexpr (Problem::kHasMasks) {
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+#pragma unroll
+        for (int bit = 0; bit < kKeys / 4; ++bit) {
+          if ((masks_[row] >> bit & 1) == 0) scores_[bit / 2 * 4 + 2 * row + bit % 2] = -INFINITY;
+        }
+      }
+    }
+    if (Problem::kHasMasks || diagonal >= kKeys - 1) return;
     const int lane = threadIdx.x % kWarp;
     const int last_visible = diagonal + threadIdx.x % kWarpgroup / kWarp * 16 + lane / 4 - lane % 4 * 2;
 #pragma unroll
@@ -365,6 +385,8 @@ class Consumer {
   uint4 probs_[kKeys / 16];
   typename Output::Sums sums_ = {};
   LazySoftmax softmax_;
+  uint32_t next_masks_;
+  uint32_t masks_[2];  // For the lane's two rows, a bit for each of its scores.
 };
 
 template <typename Problem>
