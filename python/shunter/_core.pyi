@@ -319,6 +319,7 @@ def decode_rows(
     format: str,
     global_scale: float = 1,
     dtype: str = "F32",
+    per_row: bool = False,
 ) -> bytes: ...
 def compare_logits(reference: bytes, candidate: bytes, token: int) -> tuple[float, float, float, bool]:
     """Returns both log-probabilities of `token`, KL(reference, candidate), and whether the argmaxes agree."""

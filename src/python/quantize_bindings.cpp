@@ -22,7 +22,7 @@ namespace shunter {
 namespace {
 
 DType dtype_named(const std::string& name) {
-  for (const DType dtype : {DType::kF32, DType::kBF16, DType::kF16, DType::kFP8, DType::kU8}) {
+  for (const DType dtype : {DType::kF32, DType::kBF16, DType::kF16, DType::kFP8, DType::kE8M0, DType::kU8}) {
     if (text(dtype) == name) return dtype;
   }
   throw InvalidInput("no weight or scale has type " + name);
@@ -78,12 +78,26 @@ nb::tuple quantize_rows(const nb::bytes& bytes, const std::string& dtype, int64_
   return nb::make_tuple(values, scales, squares.first, squares.second);
 }
 
+/// With `per_row`, FP8 has one of `scales` for each row.
 nb::bytes decode_rows(const nb::bytes& values, const nb::bytes& scales, const std::string& scale_dtype,
                       int64_t columns, const std::string& format, float global_scale,
-                      const std::string& dtype) {
+                      const std::string& dtype, bool per_row) {
   Quantized matrix = Quantized::layout(format_named(format), 1, columns);
   matrix.values = rows_in(values, matrix.values.dtype(), matrix.values.size(1));
-  matrix.scales = rows_in(scales, dtype_named(scale_dtype), matrix.scales.size(1));
+  matrix.scales = rows_in(scales, dtype_named(scale_dtype), per_row ? 1 : matrix.scales.size(1));
+  std::vector<float> row_scales;
+  std::vector<float> ones;
+  if (per_row) {
+    const int64_t rows = matrix.values.size(0);
+    require<InvalidInput>(matrix.scales.size(0) == rows, rows, " rows cannot have ", matrix.scales.size(0),
+                          " scales");
+    row_scales.resize(rows);
+    convert(scales.data(), matrix.scales.dtype(), row_scales.data(), DType::kF32, rows);
+    const Shape blocks = Quantized::layout(matrix.format, rows, columns).scales.shape();
+    ones.assign(blocks.elements(), 1);
+    matrix.scales = {ones.data(), DType::kF32, blocks};
+    matrix.row_scales = {row_scales.data(), DType::kF32, {rows}};
+  }
   matrix.global_scale = global_scale;
   Tensor out(nullptr, dtype_named(dtype), {matrix.values.size(0), columns});
   nb::bytes decoded = allocate(out);
@@ -120,7 +134,7 @@ void bind_quantize(nb::module_& module) {
   module.def("quantize_rows", quantize_rows, "weights"_a, "dtype"_a, "columns"_a, "name"_a, "first_row"_a,
              "format"_a, "global_scale"_a = 1.0F, "seed"_a = nb::none());
   module.def("decode_rows", decode_rows, "values"_a, "scales"_a, "scale_dtype"_a, "columns"_a, "format"_a,
-             "global_scale"_a = 1.0F, "dtype"_a = "F32");
+             "global_scale"_a = 1.0F, "dtype"_a = "F32", "per_row"_a = false);
 }
 
 }  // namespace shunter

@@ -20,7 +20,7 @@ from shunter.doctor.node import Node, with_default_ranks
 from shunter.generation.launch import Launch
 from shunter.generation.options import EngineOptions
 
-FORMATS = ("bf16", "fp8", "mxfp8", "mxfp4", "nvfp4")
+FORMATS = ("bf16", "fp8", "mxfp8", "mxfp4", "nvfp4", "int4")
 KILL_SECONDS = 5
 
 Facts = dict[str, Any]

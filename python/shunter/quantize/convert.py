@@ -103,6 +103,7 @@ def _is_small_file(path: Path) -> bool:
 def _config(source: Path, target: Format, jobs: list[Job]) -> str:
     config = read_json(source / "config.json", dict[str, Any])
     (config.get("text_config") or {}).pop("quantization_config", None)
+    config.pop("expert_dtype", None)
     config["quantization_config"] = quantization_config(target, plain_modules(jobs))
     return json.dumps(config, indent=2) + "\n"
 

@@ -16,15 +16,22 @@ class Format(StrEnum):
     mxfp8 = "mxfp8"
     mxfp4 = "mxfp4"
     nvfp4 = "nvfp4"
+    int4 = "int4"
 
 
 def tensors_for(target: Format, module: str, rows: int, columns: int) -> list[TensorSpec]:
-    """The tensors of one quantised module: its values, its scales, and any global scale."""
+    """The tensors of one quantised module: its values, its scales, and any global scale or shape."""
     if target is Format.fp8:
         blocks = (-(-rows // BLOCK), -(-columns // BLOCK))
         return [
             TensorSpec(f"{module}.weight", "F8_E4M3", (rows, columns)),
             TensorSpec(f"{module}.weight_scale_inv", "F32", blocks),
+        ]
+    if target is Format.int4:
+        return [
+            TensorSpec(f"{module}.weight_packed", "I32", (rows, columns // 8)),
+            TensorSpec(f"{module}.weight_scale", "BF16", (rows, columns // 32)),
+            TensorSpec(f"{module}.weight_shape", "I64", (2,)),
         ]
     packed = TensorSpec(f"{module}.weight_packed", "U8", (rows, columns // 2))
     if target is Format.nvfp4:
@@ -50,7 +57,7 @@ def quantization_config(target: Format, plain_modules: Iterable[str]) -> dict[st
         }
     layout = "mxfp8-quantized" if target is Format.mxfp8 else f"{target}-pack-quantized"
     two_levels = target is Format.nvfp4
-    weights = {
+    weights: dict[str, Any] = {
         "type": "float",
         "num_bits": 8 if target is Format.mxfp8 else 4,
         "strategy": "tensor_group" if two_levels else "group",
@@ -59,6 +66,9 @@ def quantization_config(target: Format, plain_modules: Iterable[str]) -> dict[st
         "symmetric": True,
         "dynamic": False,
     }
+    if target is Format.int4:
+        layout = "pack-quantized"
+        weights |= {"type": "int", "scale_dtype": None}
     group = {"targets": ["Linear"], "format": layout, "weights": weights, "input_activations": None}
     return {
         "quant_method": "compressed-tensors",
@@ -71,7 +81,8 @@ def quantization_config(target: Format, plain_modules: Iterable[str]) -> dict[st
 
 def _pattern_for(module: str) -> str:
     """An `ignore` pattern. It skips the start of the path and a vision tower's names, which readers
-    change."""
-    if "visual." in module:
-        return r"re:.*visual\..*"
+    change. A compressor has modules with the names of quantised ones."""
+    for part in ("visual", "vision_tower", "mm_projector", "compressor"):
+        if f"{part}." in module:
+            return rf"re:.*{part}\..*"
     return rf"re:.*\b{re.escape(module.rpartition('.')[2])}$"

@@ -13,6 +13,7 @@ from shunter.quantize.tensors import StoredTensor, TensorSpec
 FUSED = re.compile(r"(.*)\.(?:experts\.(gate_up_proj|down_proj)|(input_linear|output_linear)\.weight)")
 LAYER = re.compile(r".*?\blayers\.\d+")
 CHUNK_VALUES = 1 << 20
+FLOATS = ("BF16", "F16", "F32")
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,7 +23,7 @@ class Job:
     source: StoredTensor
     rows: range
     outputs: list[TensorSpec]
-    # These are the source's scales, if it is block FP8 that must be decoded.
+    # These are the source's scales, if it is FP8 that must be decoded.
     scales: StoredTensor | None = None
     # This is set if the rows are quantised. Jobs of one group share a global scale.
     scale_group: tuple[str, int] | None = None
@@ -46,16 +47,17 @@ class Job:
 def plan_jobs(tensors: Mapping[str, StoredTensor], target: Format) -> list[Job]:
     """Returns the jobs in order of layers."""
     jobs: list[Job] = []
-    for name in sorted(tensors, key=_natural_order):
-        tensor, scales = tensors[name], tensors.get(f"{name}_scale_inv")
-        _require_known_scheme(tensor, tensors)
-        whole = range(tensor.rows)
-        if name.endswith("_scale_inv") and name.removesuffix("_scale_inv") in tensors:
+    scales_of = {name: scales for name in tensors if (scales := _find_scales(name, tensors))}
+    scale_names = {scales.name for scales in scales_of.values()}
+    for name in sorted(tensors.keys() - scale_names, key=_natural_order):
+        if name.endswith("input_scale"):  # It was calibrated for the source's format.
             continue
-        if scales:
-            _require_blocks(tensor, scales)
+        tensor, scales = tensors[name], scales_of.get(name)
+        whole = range(tensor.rows)
+        _require_known_scheme(tensor, scales, target)
         if scales and target is Format.fp8 and not FUSED.fullmatch(name):
-            jobs += [Job(tensor, whole, [tensor]), Job(scales, range(scales.rows), [scales])]
+            spec = TensorSpec(f"{name}_scale_inv", scales.dtype, scales.shape)
+            jobs += [Job(tensor, whole, [tensor]), Job(scales, range(scales.rows), [spec])]
         elif _core.is_projection(name):
             jobs += _projection_jobs(tensor, scales, target)
         else:
@@ -82,6 +84,11 @@ def plain_modules(jobs: list[Job]) -> set[str]:
     }
 
 
+def has_blocks(tensor: StoredTensor, scales: StoredTensor) -> bool:
+    """Whether FP8 has a scale for each block. If not, each scale covers one or more whole rows."""
+    return scales.shape == (*tensor.shape[:-2], *(-(-size // BLOCK) for size in tensor.shape[-2:]))
+
+
 def scale_rows(tensor: StoredTensor, rows: range) -> range:
     """The rows of block FP8's scales for `rows`, which start a block of one matrix."""
     height = tensor.shape[-2]
@@ -103,7 +110,7 @@ def _projection_jobs(tensor: StoredTensor, scales: StoredTensor | None, target: 
     leader = _core.sharing_global_scale(tensor.name)[0]
     for module, rows in _matrices(tensor):
         outputs = tensors_for(target, module, len(rows), tensor.columns)
-        if scales and rows.start % tensor.shape[-2] % BLOCK != 0:
+        if scales and has_blocks(tensor, scales) and rows.start % tensor.shape[-2] % BLOCK != 0:
             raise InvalidInput(f"{tensor.name} must be split inside one of its blocks of {BLOCK} rows")
         if scales and target is Format.fp8:
             yield Job(tensor, rows, outputs[:1])
@@ -132,19 +139,38 @@ def _matrices(tensor: StoredTensor) -> Iterator[tuple[str, range]]:
         yield f"{fused[1]}.experts.{expert}.{parts[part]}", range(first, first + height)
 
 
-def _require_known_scheme(tensor: StoredTensor, tensors: Mapping[str, StoredTensor]) -> None:
-    block_fp8 = tensor.dtype == "F8_E4M3" and f"{tensor.name}_scale_inv" in tensors
-    if tensor.dtype not in ("BF16", "F16", "F32") and not block_fp8:
+def _find_scales(name: str, tensors: Mapping[str, StoredTensor]) -> StoredTensor | None:
+    if tensors[name].dtype != "F8_E4M3":
+        return tensors.get(f"{name}_scale_inv")
+    names = (
+        f"{name}_scale_inv",
+        f"{name}_scale",
+        f"{name}_weight_scale",
+        f"{name.removesuffix('.weight')}.scale",
+    )
+    return next((tensors[one] for one in names if one in tensors), None)
+
+
+def _require_known_scheme(tensor: StoredTensor, scales: StoredTensor | None, target: Format) -> None:
+    # Integers outside a projection are a table, such as the experts of each token.
+    is_table = tensor.dtype in ("I32", "I64") and not _core.is_projection(tensor.name.rpartition(".")[0])
+    if scales is None and (tensor.dtype in FLOATS or is_table):
+        return
+    if scales is None or (scales.dtype not in FLOATS and not has_blocks(tensor, scales)):
         raise InvalidInput(
-            f"{tensor.name} has type {tensor.dtype} and is not block FP8: "
-            "only BF16, F16, F32 and block FP8 can be converted, so start from the original checkpoint"
+            f"{tensor.name} has type {tensor.dtype} and is not block FP8: only BF16, F16, F32 and block, "
+            "per-channel or per-tensor FP8 can be converted, so start from the original checkpoint"
         )
-
-
-def _require_blocks(tensor: StoredTensor, scales: StoredTensor) -> None:
-    blocks = (*tensor.shape[:-2], *(-(-size // BLOCK) for size in tensor.shape[-2:]))
-    if tensor.dtype != "F8_E4M3" or len(tensor.shape) < 2 or scales.shape != blocks:
+    is_fp8 = tensor.dtype == "F8_E4M3" and len(tensor.shape) >= 2
+    if is_fp8 and has_blocks(tensor, scales):
+        return
+    if not is_fp8 or tensor.rows % (scales.rows * scales.columns) != 0:
         raise InvalidInput(
-            f"{scales.name} has shape {list(scales.shape)}, which is not that of block FP8's scales "
+            f"{scales.name} has shape {list(scales.shape)}, which is not that of FP8's scales "
             f"for {tensor.dtype} of shape {list(tensor.shape)}"
+        )
+    if target is Format.fp8:
+        raise InvalidInput(
+            f"{tensor.name} is already FP8, with scales for its rows or for the tensor: "
+            "serve it as it is, since rounding it to blocks would only lose accuracy"
         )

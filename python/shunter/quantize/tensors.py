@@ -15,7 +15,17 @@ from shunter._core import InvalidInput
 from shunter.checkpoint.files import read_json
 from shunter.checkpoint.locate import INDEX, SINGLE_FILE
 
-ELEMENT_BYTES = {"F32": 4, "BF16": 2, "F16": 2, "F8_E4M3": 1, "U8": 1}
+ELEMENT_BYTES = {
+    "F32": 4,
+    "BF16": 2,
+    "F16": 2,
+    "F8_E4M3": 1,
+    "F8_E8M0": 1,
+    "U8": 1,
+    "I8": 1,
+    "I32": 4,
+    "I64": 8,
+}
 LENGTH_BYTES = 8
 
 

@@ -11,8 +11,8 @@ from itertools import groupby
 
 from shunter import _core
 from shunter.quantize.formats import BLOCK, Format
-from shunter.quantize.plan import Job, scale_rows
-from shunter.quantize.tensors import StoredTensor
+from shunter.quantize.plan import Job, has_blocks, scale_rows
+from shunter.quantize.tensors import ELEMENT_BYTES, StoredTensor
 
 WORKING_BYTES = 256 << 20  # This is the memory budget of all threads together.
 BYTES_PER_VALUE = 6  # A value takes this much at most: as FP8, as F32 and as the result.
@@ -82,7 +82,8 @@ class Workers:
         place = (job.source.columns, job.source.name, rows.start)
         if not job.scale_group:
             data, dtype = _read(job, rows, decoded_as=outputs[0].dtype)
-            _core.peak_of(data, dtype, *place)  # The call refuses NaN and infinity.
+            if not dtype.startswith("I"):
+                _core.peak_of(data, dtype, *place)  # The call refuses NaN and infinity.
             outputs[0].write(row, data)
             return None
         data, dtype = _read(job, rows)
@@ -94,6 +95,8 @@ class Workers:
         outputs[1].write(row // BLOCK if self.target is Format.fp8 else row, scales)
         if self.target is Format.nvfp4 and row == 0:
             outputs[2].write(0, struct.pack("<f", global_scale))
+        if self.target is Format.int4 and row == 0:
+            outputs[2].write(0, struct.pack("<2q", len(job.rows), job.source.columns))
         return _Squares(errors, weights)
 
 
@@ -105,8 +108,22 @@ def _read(job: Job, rows: range, decoded_as: str = "F32") -> tuple[bytes, str]:
     data = job.source.read(rows)
     if job.scales is None:
         return data, job.source.dtype
-    scales = job.scales.read(scale_rows(job.source, rows))
-    columns = job.source.columns
-    return _core.decode_rows(
-        data, scales, job.scales.dtype, columns, Format.fp8, dtype=decoded_as
-    ), decoded_as
+    per_row = not has_blocks(job.source, job.scales)
+    scales = (
+        _row_scales(job.source, job.scales, rows)
+        if per_row
+        else job.scales.read(scale_rows(job.source, rows))
+    )
+    decoded = _core.decode_rows(
+        data, scales, job.scales.dtype, job.source.columns, Format.fp8, dtype=decoded_as, per_row=per_row
+    )
+    return decoded, decoded_as
+
+
+def _row_scales(tensor: StoredTensor, scales: StoredTensor, rows: range) -> bytes:
+    """The scale of each of `rows`, in per-channel or per-tensor FP8."""
+    covered, size = tensor.rows // (scales.rows * scales.columns), ELEMENT_BYTES[scales.dtype]
+    first, last = (row // covered // scales.columns for row in (rows[0], rows[-1]))
+    stored = scales.read(range(first, last + 1))
+    starts = ((row // covered - first * scales.columns) * size for row in rows)
+    return b"".join(stored[start : start + size] for start in starts)

@@ -63,8 +63,8 @@ class Quantize : public testing::TestWithParam<Format> {
 };
 
 TEST_P(Quantize, LosesWhatItsBitsMust) {
-  EXPECT_NEAR(relative_error(round_trip("w", {})), is_fp4(GetParam()) ? 0.105 : 0.027,
-              is_fp4(GetParam()) ? 0.012 : 0.002);
+  const double typical = is_fp4(GetParam()) ? 0.105 : is_4bit(GetParam()) ? 0.093 : 0.027;
+  EXPECT_NEAR(relative_error(round_trip("w", {})), typical, is_fp4(GetParam()) ? 0.012 : 0.002);
 }
 
 TEST_P(Quantize, GivesAPartTheValuesOfTheWhole) {
@@ -116,16 +116,19 @@ TEST_P(Quantize, NamesWhatIsNotFinite) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Formats, Quantize,
-                         testing::Values(Format::kBlockFp8, Format::kMxFp8, Format::kMxFp4, Format::kNvFp4));
+                         testing::Values(Format::kBlockFp8, Format::kMxFp8, Format::kMxFp4, Format::kNvFp4,
+                                         Format::kInt4));
 
 TEST(Projections, AreKnownByName) {
   for (const char* name :
        {"model.layers.0.self_attn.kv_b_proj.weight", "mtp.layers.0.mlp.experts.gate_up_proj",
-        "model.layers.1.block_sparse_moe.input_linear.weight"})
+        "model.layers.1.block_sparse_moe.input_linear.weight", "layers.2.attn.wkv.weight"})
     EXPECT_TRUE(is_projection(name)) << name;
-  for (const char* name : {"model.layers.0.mlp.gate.weight", "model.layers.61.eh_proj.weight",
-                           "mtp.fc.weight", "model.layers.0.linear_attn.in_proj_a.weight",
-                           "model.visual.mlp.up_proj.weight", "model.layers.0.mlp.up_proj.weight_scale_inv"})
+  for (const char* name :
+       {"model.layers.0.mlp.gate.weight", "model.layers.61.eh_proj.weight", "mtp.fc.weight",
+        "model.layers.0.linear_attn.in_proj_a.weight", "model.visual.mlp.up_proj.weight",
+        "layers.2.attn.compressor.wkv.weight", "model.vision_tower.layers.0.attn.q_proj.weight",
+        "model.layers.0.mlp.up_proj.weight_scale_inv"})
     EXPECT_FALSE(is_projection(name)) << name;
 }
 

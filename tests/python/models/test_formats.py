@@ -125,7 +125,7 @@ def test_a_quantised_mtp_layer_drafts_like_its_dequantised_weights(tmp_path, fam
     assert accepted[0][0] > 0
 
 
-@pytest.mark.parametrize("quantization", ["fp8", *COMPRESSED_TENSORS])
+@pytest.mark.parametrize("quantization", ["fp8", "int4", *COMPRESSED_TENSORS])
 def test_quantising_while_loading_gives_the_same_values_in_every_layout(tmp_path, quantization):
     # The dense layer is large enough that one rank quantises it on several threads.
     sizes = NARROW | {"num_hidden_layers": 1, "mlp_only_layers": [0], "intermediate_size": 2080}
@@ -146,6 +146,7 @@ def test_weights_stay_packed(tmp_path, scheme):
     folder = write_checkpoint(tmp_path / "model", num_hidden_layers=1)
     kept = [load(folder, quantization=scheme).info().weight_bytes]
     rewrite(folder, scheme)
+    declare(folder, declaration(scheme))
     kept += [load(folder, load_format=source).info().weight_bytes for source in ("auto", "dummy")]
     # NVFP4's per-row scale adds 2% at these widths.
     assert kept == pytest.approx([(folder / "model.safetensors").stat().st_size] * 3, rel=0.03)

@@ -16,7 +16,7 @@ from parity import Oracle, generate, random_prompts
 from shunter.bench import driver
 from shunter.model_info.configs import first_layers
 from shunter.model_info.facts import ModelInfo
-from shunter.model_info.presets import DEEPSEEK_V3, GRANITE_1B, KIMI_K2, QWEN3_5_35B, QWEN3_30B
+from shunter.model_info.presets import DEEPSEEK_V3, GRANITE_1B, KIMI_K2, KIMI_K2_5, QWEN3_5_35B, QWEN3_30B
 
 
 @dataclass(frozen=True)
@@ -32,10 +32,12 @@ SMALL = Load(batch=6, context=192, prefill=700)
 # the GPU beside the engine's.
 DEEPSEEK = DEEPSEEK_V3 | {"first_k_dense_replace": 1, "n_routed_experts": 32}
 KIMI = KIMI_K2 | {"n_routed_experts": 24}
+KIMI_INT4 = KIMI_K2_5 | {"n_routed_experts": 24, "vocab_size": 16384}
 QWEN3_5 = QWEN3_5_35B | {"num_experts": 64}  # transformers loops over the experts, which is slow.
 SUBJECTS = [
     pytest.param(("cuda", DEEPSEEK, "fp8"), id="deepseek-v3-fp8", marks=pytest.mark.gpu),
     pytest.param(("cuda", KIMI, "bf16"), id="kimi-k2-bf16", marks=pytest.mark.gpu),
+    pytest.param(("cuda", KIMI_INT4, "int4"), id="kimi-k2.5-int4", marks=pytest.mark.gpu),
     pytest.param(("cuda", QWEN3_5, "fp8"), id="qwen3.5-35b-fp8", marks=pytest.mark.gpu),
     pytest.param(("cuda", QWEN3_30B, "fp8"), id="qwen3-30b-fp8", marks=pytest.mark.gpu),
     pytest.param(("cuda", QWEN3_30B, "bf16"), id="qwen3-30b-bf16", marks=pytest.mark.gpu),
@@ -90,6 +92,7 @@ def subject(request, tmp_path_factory):
         tmp_path_factory.mktemp(family),
         family.replace("kimi_k2", "deepseek_v3").removesuffix("_text"),
         storage=storage,
+        spelling="kimi_k25" if storage == "int4" else "publisher",
         device=device,
         **config,
     )

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from int4 import EXPERTS_IN_INT4, as_kimi_k25, to_int4
 from tensor_shapes import is_qwen3_5, tensor_shapes
 
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]  # They follow the 256 bytes.
@@ -23,6 +24,7 @@ CHAT_TEMPLATE = (
     "{%- if add_generation_prompt %}{{- '<|im_start|>assistant\\n' }}{%- endif %}"
 )
 STORAGE = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32, "fp8": torch.bfloat16}
+STORAGE["int4"] = torch.bfloat16  # Only routed experts are quantised, as in Kimi-K2.5.
 BLOCK = 128
 BLOCK_FP8 = {
     "quantization_config": {
@@ -222,9 +224,9 @@ def write_checkpoint(
 ):
     """Writes a config, weights and a tokenizer into `folder`, and returns it.
 
-    `storage` is a key of STORAGE. `spelling` is "publisher" or "transformers5". `sizes` are config.json
-    entries, in the publisher's spelling. `device` is where torch draws the weights. Qwen3.5's experts are
-    fused, as in its releases, unless they are FP8.
+    `storage` is a key of STORAGE. `spelling` is "publisher", "transformers5" or "kimi_k25". `sizes` are
+    config.json entries, in the publisher's spelling. `device` is where torch draws the weights. Qwen3.5's
+    experts are fused, as in its releases, unless they are FP8.
     """
     config = family_config(family, **sizes)
     if fused_experts is None:
@@ -241,6 +243,8 @@ def stored(weights, storage, generator):
     for name, weight in weights:
         if storage == "fp8" and name.endswith(QUANTISED) and not name.endswith(NEVER_QUANTISED):
             tensors[name], tensors[name + "_scale_inv"] = to_fp8(weight, generator)
+        elif storage == "int4" and ".experts." in name:
+            tensors |= to_int4(name, weight, generator)
         else:
             tensors[name] = weight.to(torch.float32 if name.endswith(ALWAYS_FLOAT32) else STORAGE[storage])
     return tensors
@@ -251,7 +255,11 @@ def save_checkpoint(folder, config, tensors, storage="bf16", shards=1, spelling=
     write_json(folder / "generation_config.json", {"eos_token_id": config["eos_token_id"]})
     write_tokenizer(folder)
     dtype = str(STORAGE[storage]).removeprefix("torch.")
-    if not is_qwen3_5(config):
+    if storage == "int4":
+        config = config | {"quantization_config": EXPERTS_IN_INT4}
+    if spelling == "kimi_k25":
+        config, tensors = as_kimi_k25(config | {"dtype": dtype}, tensors)
+    elif not is_qwen3_5(config):
         config = {"publisher": dict, "transformers5": respell}[spelling](config | {"torch_dtype": dtype})
     elif spelling == "publisher":
         config, tensors = with_vision(config | {"dtype": dtype}, tensors)

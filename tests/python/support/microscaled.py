@@ -79,12 +79,10 @@ def config_group(scheme, activations=False):
 
 
 def declaration(scheme, activations=False):
-    """Its list of exclusions is wrong, as some published ones are."""
     return {
         "quant_method": "compressed-tensors",
         "format": COMPRESSED_TENSORS[scheme],
         "config_groups": {"group_0": config_group(scheme, activations)},
-        "ignore": ["re:.*o_proj"],
     }
 
 
@@ -120,5 +118,6 @@ def rewrite(folder, scheme, *, exceptions=None, shards=1):
             folder / "hf_quant_config.json", {"producer": {"name": "modelopt"}, "quantization": MODELOPT}
         )
     else:
-        declare(folder, declaration(scheme))
+        # Its list of exclusions is wrong, as some published ones are.
+        declare(folder, declaration(scheme) | {"ignore": ["re:.*o_proj"]})
     return reference

@@ -8,12 +8,19 @@ from safetensors.torch import load_file
 
 from checkpoints import spread
 from deepseek_v4 import dequantized_v4, transformers_name
+from int4 import dequantized_int4
 
 
 def load_reference(folder, dtype=torch.float32, device="cpu"):
     """The language model, without any MTP layer."""
     settings = read_settings(folder)
-    skipped = ("model.visual.", "mtp.", f"model.layers.{settings['num_hidden_layers']}.")
+    skipped = (
+        "model.visual.",
+        "vision_tower.",
+        "mm_projector.",
+        "mtp.",
+        f"model.layers.{settings['num_hidden_layers']}.",
+    )
     tensors = {name: t for name, t in read_tensors(folder, device).items() if not name.startswith(skipped)}
     if settings["model_type"] == "deepseek_v4":
         tensors = {transformers_name(name): tensor for name, tensor in dequantized_v4(tensors).items()}
@@ -30,14 +37,14 @@ def read_settings(folder):
 
 
 def read_tensors(folder, device="cpu"):
-    """With FP8 weights multiplied out."""
+    """With FP8 and INT4 weights multiplied out."""
     tensors = {}
     for file in folder.glob("*.safetensors"):
         tensors |= load_file(file, device=device)
     for name in [name for name in tensors if name.endswith("_scale_inv")]:
         weight = name.removesuffix("_scale_inv")
         tensors[weight] = tensors[weight].float() * spread(tensors.pop(name), tensors[weight].shape)
-    return {name.replace("model.language_model.", "model."): tensor for name, tensor in tensors.items()}
+    return {name.replace("language_model.", ""): tensor for name, tensor in dequantized_int4(tensors).items()}
 
 
 def build_model(settings, tensors, dtype, device):

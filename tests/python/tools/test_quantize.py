@@ -222,6 +222,8 @@ GOLDEN = {
     ("mxfp4", 7): "d4e7f98e724a5c81",
     ("nvfp4", None): "b0a8d6433eafd90f",
     ("nvfp4", 7): "7db6c333a43e6ef8",
+    ("int4", None): "82a369a402984504",
+    ("int4", 7): "824a2ff9fad36188",
 }
 
 

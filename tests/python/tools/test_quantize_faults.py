@@ -77,7 +77,7 @@ def test_a_width_that_the_groups_do_not_divide_is_named(tmp_path):
         ("gptq", {"qweight": torch.zeros(56, 192, dtype=torch.int32)}),
         (
             "compressed-tensors",
-            {"weight": torch.zeros(192, 448).to(torch.float8_e4m3fn), "weight_scale": torch.ones(192, 1)},
+            {"weight": torch.zeros(192, 448).to(torch.int8), "weight_scale": torch.ones(192, 1)},
         ),
         (
             "fp8",
