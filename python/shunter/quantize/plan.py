@@ -11,7 +11,7 @@ from shunter.quantize.tensors import StoredTensor, TensorSpec
 
 # Other programs read quantised experts only one by one.
 FUSED = re.compile(r"(.*)\.(?:experts\.(gate_up_proj|down_proj)|(input_linear|output_linear)\.weight)")
-LAYER = re.compile(r".*?\blayers\.\d+")
+LAYER = re.compile(r".*?\b(?:layers|blocks)\.\d+")
 CHUNK_VALUES = 1 << 20
 FLOATS = ("BF16", "F16", "F32")
 

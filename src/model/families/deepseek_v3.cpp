@@ -34,7 +34,7 @@ ExpertsConfig read_routing(const Json& json) {
 /// and head are copies of the model's, and are not read.
 Tree with_own_draft(Tree tree, const Json& count, int64_t layers) {
   for (int64_t index = 0; count && index < count.integer(0, kMostLayers); ++index) {
-    const Module layer = tree.model["layers"][layers + index];
+    const Module layer = tree.model[tree.layers][layers + index];
     layer.pass_over();
     if (tree.lacks_draft())
       tree.draft = {layer["enorm"], layer["hnorm"], layer["eh_proj"], layer, layer["shared_head.norm"]};

@@ -18,6 +18,8 @@ Tree kimi_language_model(Tree tree) {
     tree.root = tree.root["language_model"];
     tree.model = tree.root["model"];
   }
+  // When transformers restores Moonshot's names, it gives these layers the name of the vision tower's.
+  if (tree.model["blocks.0.input_layernorm.weight"].is_stored()) tree.layers = "blocks";
   return tree;
 }
 

@@ -23,7 +23,7 @@ Decoder::Decoder(const Tree& tree, DecoderConfig config, const LayerBuilder& bui
       "speculation needs a drafting (MTP) layer, but this checkpoint has none: name a draft "
       "checkpoint as the speculative config's \"model\", or do without");
   for (int64_t index = 0; index < config_.layers; ++index) {
-    const Module layer = tree.model["layers"][index];
+    const Module layer = tree.model[tree.layers][index];
     stack_.append(layer, build_layer(layer, index));
   }
   // Some tied checkpoints store the head all the same. As in transformers, it then has the last word.

@@ -28,6 +28,7 @@ struct Tree {
   Module model;  // Has the embeddings, the layers and the norm.
   bool wants_drafts = false;
   std::optional<DraftModules> draft;
+  const char* layers = "layers";  // The child of `model` that lists the layers.
 
   /// Whether the family should set `draft`, if its checkpoint has such a layer.
   [[nodiscard]] bool lacks_draft() const { return wants_drafts && !draft; }

@@ -51,12 +51,14 @@ class StoredWeights final : public WeightSource {
     const ResidentType alone = resident_type_alone(weight, first);
     ResidentType kept = alone;
     bool has_groups = false;
+    bool has_blocks = false;
     const StoredTensor* mismatch = nullptr;
     for (const Piece& piece : weight.pieces) {
       const StoredWeight stored = open(piece);
       inspect_piece(weight.role, piece, stored);
       has_groups = has_groups || is_microscaled(format_of(stored));
       if (mismatch == nullptr && resident_type_alone(weight, stored) != alone) mismatch = &stored.values();
+      has_blocks = has_blocks || stored.has_block_scales() || converts(stored);
       kept.per_channel |= alone.format == Format::kBlockFp8 && stored.is_per_channel();
     }
     if (mismatch != nullptr && !has_groups) {
@@ -67,7 +69,7 @@ class StoredWeights final : public WeightSource {
     // Each part of fused experts is quantised by itself, so none starts inside a block.
     const bool has_own_blocks =
         converts(first) && first.shape().rank() == 3 && kept.format == Format::kBlockFp8;
-    return mismatch == nullptr && (has_own_blocks || weight.can_be_kept_in(kept))
+    return mismatch == nullptr && (has_own_blocks || weight.can_be_kept_in(kept, has_blocks))
                ? kept
                : ResidentType{.dtype = options_.activations};
   }

@@ -70,8 +70,12 @@ void Uploader::write(const Excerpt& from, const PieceRead& read, int64_t first_r
   copy(is_changed ? widened(from, weight, values.dtype()) : from.values(), values, piece.transposed, upload);
 
   if (out.format() == Format::kBlockFp8) {
-    copy(from.scales(), out.scales.slice(0, first_row / kScaleBlock, ceil_div(rows, kScaleBlock)),
-         piece.transposed, upload);
+    // A window of per-tensor or per-channel FP8 may straddle blocks, which all have the same scale.
+    const Tensor scales = from.scales()
+                              .first(ceil_div(from.window.rows, kScaleBlock))
+                              .slice(1, 0, ceil_div(from.window.columns, kScaleBlock));
+    copy(scales, out.scales.slice(0, first_row / kScaleBlock, ceil_div(rows, kScaleBlock)), piece.transposed,
+         upload);
   } else if (out.scales) {
     tiler_.write(from.scales(), weight, piece, first_row, out.scales, upload);
   }

@@ -63,15 +63,17 @@ struct Weight {
   int64_t spare_experts = 0;  // Leaves room for this many more matrices after a stack of experts.
   Matrix room;                // Optional: such room. The weight lies there, if that has its type and shape.
 
-  /// Whether the pieces respect the type's scales. If not, the weight is dequantised as it loads.
-  [[nodiscard]] bool can_be_kept_in(const ResidentType& type) const {
+  /// Whether the pieces respect the type's scales. If not, the weight is dequantised as it loads. FP8
+  /// `has_blocks` unless all its scales are for whole rows.
+  [[nodiscard]] bool can_be_kept_in(const ResidentType& type, bool has_blocks = true) const {
     const Format format = type.format;
     return format == Format::kPlain || std::ranges::all_of(pieces, [&](const Piece& piece) {
              if (is_microscaled(format))
                return !piece.transposed && piece.from_column % kMicroscaledWidth == 0 &&
                       shape[-1] % kMicroscaledWidth == 0;
-             return !(type.per_channel && piece.transposed) &&
-                    piece.from_row % piece.stored_shape[-2] % kScaleBlock == 0 &&
+             if (type.per_channel && piece.transposed) return false;
+             if (!has_blocks && row_in_band(piece) == 0) return true;
+             return piece.from_row % piece.stored_shape[-2] % kScaleBlock == 0 &&
                     piece.from_column % kScaleBlock == 0;
            });
   }

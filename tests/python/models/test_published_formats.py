@@ -27,6 +27,8 @@ HYBRID = {
     "layer_types": ["linear_attention", "full_attention"],
     "tie_word_embeddings": False,
 }
+# At TP 4 a rank has 64 columns of o_proj and 96 or 112 channels of the MLP, which start inside blocks.
+NARROW = {"head_dim": 64, "num_hidden_layers": 1, "mlp_only_layers": [0], "intermediate_size": 416}
 # As NVIDIA publishes Qwen3.6.
 MIXED = {"_attn.(in_proj_qkv|in_proj_z|.*_proj)": "tensor", "lm_head": "modelopt"}
 CASES = {
@@ -37,6 +39,7 @@ CASES = {
     "channel-ragged": ("qwen3_moe", "channel", RAGGED, {}, {"k_proj|experts.3.up": "tensor"}),
     "channel-mla-2x2": ("deepseek_v3", "channel", {}, TP2 | DP2, {}),
     "channel-fused-experts": ("qwen3_5_moe", "channel", HYBRID, {}, {"lm_head|expert_gate": "channel"}),
+    "channel-split-blocks": ("qwen3_moe", "channel", NARROW, TP4, {"o_proj|up_proj": "tensor"}),
     "tensor-mla-4x1": ("deepseek_v3", "tensor", {}, TP4, {}),
     "tensor-fused-experts": ("qwen3_5_moe", "tensor", HYBRID | {"moe_intermediate_size": 96}, {}, {}),
     "mixed-precision": ("qwen3_5_moe", "modelopt", HYBRID | {"fused_experts": False}, TP2, MIXED),
@@ -120,8 +123,7 @@ def test_kimi_k25_loads_as_transformers_saves_it(tmp_path, capfd, original_forma
 def test_kimi_k25_stays_packed_and_dummy_weights_take_the_same_memory(kimi):
     stored, dummy = (load(kimi, load_format=source).info().weight_bytes for source in ("auto", "dummy"))
     assert stored == dummy
-    # A second copy of MLA's keys and the padding between fused projections add 7% at these widths.
-    assert stored == pytest.approx((kimi / "model.safetensors").stat().st_size, rel=0.1)
+    assert all(one.nbytes == one.elements * 4.5 / 8 for one in ModelInfo.of(kimi).moe.experts)
     assert_same_tokens(answers_of(kimi, quantization="int4"), answers_of(kimi))
     with pytest.raises(InvalidInput, match="quantization is nvfp4, but the checkpoint is already in int4"):
         load(kimi, quantization="nvfp4")
@@ -135,7 +137,7 @@ def formats_in(config, quantization):
 
 
 def test_a_plan_gives_each_module_its_declared_format():
-    config = family_config("qwen3_5_moe", **HYBRID)
+    config = family_config("qwen3_5_moe", head_dim=128, **HYBRID)
     layer = "model.language_model.layers.1"
     modules = {f"{layer}.self_attn.{part}_proj": {"quant_algo": "FP8"} for part in "qkvo"}
     modules |= {name: {"quant_algo": "W4A16_NVFP4"} for name in (f"{layer}.mlp.experts", "lm_head")}
