@@ -24,7 +24,7 @@ constexpr int64_t kProbeSteps = 5;
 double DraftRecord::expected_of(int drafts) const {
   double expected = 0;
   for (int draft = 0; draft < drafts; ++draft) expected = precision_ * (1 + expected);
-  return expected;
+  return precision_ * expected;  // A step is in flight, and the repeat must outlast it.
 }
 
 DraftPolicy::DraftPolicy(const Capacity& capacity)

@@ -20,7 +20,8 @@ struct DraftOutlook {
 /// How often one sequence's latest drafts were right, whether or not a step verified them.
 class DraftRecord {
  public:
-  void note(bool was_right) { precision_ += ((was_right ? 1.0F : 0.0F) - precision_) / 4; }
+  void note(bool was_right) { precision_ += ((was_right ? 1.0F : 0.0F) - precision_) / 8; }
+  /// The drafts that the next step to be planned is likely to accept, if the latest step has made some.
   [[nodiscard]] double expected_of(int drafts) const;
 
  private:

@@ -55,9 +55,11 @@ int64_t choose_snapshots(const EngineSettings& settings, const Capacity& capacit
   constexpr int64_t kMostForPaused = 2048;
   const int64_t state_bytes = model.state_bytes();
   if (state_bytes == 0 || !settings.cache.prefix_caching) return 0;
-  const int64_t share = cache_bytes / (settings.kv_transfer.role == EngineRole::kDecode ? 8 : 4);
+  int64_t share = cache_bytes / (settings.kv_transfer.role == EngineRole::kDecode ? 8 : 4);
   const int64_t longest_bytes =
       ceil_div(capacity.sequence_length + capacity.slack(), kPageTokens) * model.page_bytes();
+  if (settings.scheduler.max_model_len && !settings.cache.bytes)
+    share = std::min(share, cache_bytes - longest_bytes);
   // Snapshots come on top of a size that the user gave, so they stay few there.
   const int64_t for_paused =
       settings.cache.bytes ? 0 : std::min((cache_bytes - longest_bytes) / state_bytes, kMostForPaused);

@@ -41,9 +41,9 @@ TEST(DraftPolicy, OneDpRanksDraftsDoNotWidenTheStepsOfMany) {
 
 TEST(DraftRecord, FollowsTheLatestDrafts) {
   DraftRecord record;
-  for (int count = 0; count < 6; ++count) record.note(false);
+  for (int count = 0; count < 8; ++count) record.note(false);
   EXPECT_LT(record.expected_of(4), 0.2);
-  for (int count = 0; count < 8; ++count) record.note(true);
+  for (int count = 0; count < 20; ++count) record.note(true);
   EXPECT_GT(record.expected_of(4), 3);
 }
 
