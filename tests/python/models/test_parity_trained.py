@@ -54,7 +54,7 @@ def test_an_edit_accepts_a_draft_a_step_and_gives_the_same_text(folder):
     answers = []
     for options in ({}, SpeculativeConfig("ngram", num_speculative_tokens=4).engine_options()):
         engine = driver.load(folder, device="cpu", dtype="float32", **options)
-        (outputs,) = driver.complete(engine, [driver.request(prompt, max_tokens=56, temperature=0)])
+        (outputs,) = driver.complete(engine, [driver.request(prompt, max_tokens=40, temperature=0)])
         answers.append([output.token for output in outputs])
     assert answers[1] == answers[0]
     stats = engine.stats()

@@ -208,6 +208,26 @@ def test_a_synthetic_acceptance_rate_is_met(tmp_path):
     assert stats.accepted_by_position[0] / stats.drafts == pytest.approx(0.3, abs=0.05)
 
 
+def test_drafts_that_are_never_accepted_back_off_and_are_tried_again(tmp_path):
+    model = write_speculator(tmp_path, "qwen3", intermediate_size=128, **TINY)
+    always, adaptive = (
+        complete(
+            model.engine(2, synthetic_acceptance_rate=0, enable_adaptive_verification=adapts),
+            [[5, 6]],
+            [{"max_tokens": 540, "seed": 0}],
+        )[0]
+        for adapts in (False, True)
+    )
+    assert_same_tokens([adaptive], [always])
+    later = [place for place, output in enumerate(adaptive.outputs) if output.draft and place > 270]
+    assert 1 <= len(later) <= 5
+    # The MTP layer has kept its cache meanwhile.
+    for place in later:
+        assert adaptive.outputs[place].draft == pytest.approx(
+            always.outputs[place].draft, abs=FLOAT32_TOLERANCE
+        )
+
+
 def test_a_model_without_an_mtp_layer_cannot_draft(speculator):
     with pytest.raises(InvalidInput, match="draft"):
         speculator("qwen3").engine(1, draft_model="")
