@@ -25,9 +25,8 @@ void pass_over_dspark(const Json& json, const Tree& tree) {
   tree.root["mtp"].pass_over();
 }
 
-/// Tensor names have no `model.` prefix, and the MTP layers are `mtp.N`. The first makes every draft.
+/// The MTP layers are `mtp.N`. The first makes every draft.
 Tree v4_tree(Tree tree, const Json& json) {
-  tree.model = tree.root;
   const Json count = json["num_nextn_predict_layers"];
   for (int64_t index = 0; count && index < count.integer(0, kMostLayers); ++index) {
     const Module mtp = tree.root["mtp"][index];
@@ -40,10 +39,17 @@ Tree v4_tree(Tree tree, const Json& json) {
 
 }  // namespace
 
-Decoder deepseek_v4(const Json& json, const Tree& tree) {
+Decoder deepseek_v4(const Json& json, const Tree& stored) {
   V4Config v4 = read_v4_config(json);
   DecoderConfig& config = v4.decoder;
   config.names = kV4Names;
+  // The publisher's names have no `model.` prefix. transformers saves a mixture of them and its own.
+  Tree tree = stored;
+  if (tree.model["embed_tokens.weight"].is_stored()) {
+    config.names.embeddings = "embed_tokens";
+  } else {
+    tree.model = tree.root;
+  }
   pass_over_dspark(json, tree);
   return {v4_tree(tree, json), config, [&](const Module& layer, int64_t index) {
             auto attention = std::make_unique<CompressedAttention>(layer["attn"], config, v4.ratios[index],

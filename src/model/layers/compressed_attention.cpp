@@ -34,10 +34,12 @@ CompressedAttention::CompressedAttention(const Module& attn, const DecoderConfig
   down_proj_ =
       attn.fuse({{"wq_a", Share::all(config_.query_rank)}, {"wkv", Share::all(head_dim_)}}, config.hidden);
   q_norm_ = attn["q_norm"].norm(config_.query_rank);
-  const double bound = std::max(norm_bound(attn["kv_norm"], head_dim_),
+  // transformers saves this one under the name of the compressors' norms.
+  const Module kv_norm = attn[attn["norm.weight"].is_stored() ? "norm" : "kv_norm"];
+  const double bound = std::max(norm_bound(kv_norm, head_dim_),
                                 ratio > 0 ? norm_bound(attn["compressor.norm"], head_dim_) : 0);
   cache_scale_ = latent_cache_scale(attn, bound * std::max(rope_scale_, 1.0F));
-  kv_norm_ = attn["kv_norm"].norm(head_dim_, 0, 1 / cache_scale_);
+  kv_norm_ = kv_norm.norm(head_dim_, 0, 1 / cache_scale_);
   std::vector<Rows> queries{{"wq_b", heads_ * head_dim_}};
   if (ratio == kSparseRatio) {
     indexer_.emplace(config, ratio);

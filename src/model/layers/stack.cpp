@@ -26,6 +26,11 @@ Step micro_batch(Step step, int half) {
   return step;
 }
 
+/// transformers saves the head's tensors under another prefix than the publisher's.
+const char* hyper_head_name(const Module& owner) {
+  return owner["hc_head.hc_fn"].is_stored() ? "hc_head.hc" : "hc_head";
+}
+
 }  // namespace
 
 /// The progress of one batch or micro-batch through the blocks.
@@ -79,7 +84,7 @@ Stack::Stack(const Module& owner, const Module& last_norm, const DecoderConfig& 
       hyper_(config.hyper),
       names_(config.names),
       last_norm_(last_norm.norm(hidden_, norm_offset_, config.logit_scale)),
-      last_hyper_(read_hyper(owner, "hc_head", /*is_head=*/true)) {}
+      last_hyper_(read_hyper(owner, hyper_head_name(owner), /*is_head=*/true)) {}
 
 HyperWeights Stack::read_hyper(const Module& owner, const std::string& name, bool is_head) const {
   const int64_t streams = hyper_.streams;

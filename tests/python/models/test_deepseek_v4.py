@@ -7,7 +7,6 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from checkpoints import write_json
 from deepseek_v4 import V4, write_v4
 from parity import Oracle, assert_exact, assert_same_tokens, errors, generate, random_prompts, scores
 from reference import load_reference
@@ -25,6 +24,7 @@ NEW_TOKENS = 8
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 # Only the CPU takes these sizes, which make it quick.
 NARROW = {"head_dim": 48, "qk_rope_head_dim": 16, "index_head_dim": 32, "q_lora_rank": 80, "o_lora_rank": 96}
+FULL_WIDTH_RATIOS = {"deepseek-v4-flash": [0, 4, 128], "deepseek-v4-pro": [128, 4]}
 LAYOUTS = {
     "1x1": {},
     "4x1": {"tensor_parallel_size": 4},  # Two ranks share each output group.
@@ -193,12 +193,11 @@ def test_a_routing_table_may_name_an_expert_twice(tmp_path, device):
             oracle.assert_close(answers, layout)
 
 
-def test_the_config_as_transformers_saves_it_gives_the_same_tokens(tmp_path, reference, expected):
-    folder = write_v4(tmp_path, drafts=True, **NARROW)
-    saved = json.loads(reference.config.to_json_string())
-    assert "compress_ratios" not in saved
-    write_json(folder / "config.json", saved)
-    assert_same_tokens(answers_of(load(folder)), expected)
+def test_a_checkpoint_saved_by_transformers_gives_the_same_tokens(tmp_path, reference, expected):
+    """It has other keys for the layers' types and for RoPE, and other names for some tensors."""
+    reference.save_pretrained(tmp_path)
+    assert "compress_ratios" not in json.loads((tmp_path / "config.json").read_text())
+    assert_same_tokens(answers_of(load(tmp_path)), expected)
 
 
 @pytest.mark.parametrize(
@@ -275,10 +274,11 @@ def attention_in_pieces(monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("attention_in_pieces")
-@pytest.mark.parametrize("preset", ["deepseek-v4-flash", "deepseek-v4-pro"])
-def test_three_layers_at_full_width(tmp_path, preset):
+@pytest.mark.parametrize("preset", FULL_WIDTH_RATIOS)
+def test_each_kind_of_layer_at_full_width(tmp_path, preset):
     """The indexer drops a third of the long prompt's entries. transformers is slow with many experts."""
-    config = PRESETS[preset] | {"num_hidden_layers": 3, "compress_ratios": V4["compress_ratios"]}
+    ratios = FULL_WIDTH_RATIOS[preset]
+    config = PRESETS[preset] | {"num_hidden_layers": len(ratios), "compress_ratios": ratios}
     config |= {"num_hash_layers": 1, "n_routed_experts": 8, "vocab_size": 8192}
     folder = write_v4(tmp_path, "fp8", device="cuda", **config)
     context = 6 * config["index_topk"]
