@@ -6,8 +6,11 @@
 namespace shunter {
 namespace {
 
-/// Early Llama checkpoints saved the rotary frequencies, which config.json also determines.
-bool is_derived(const std::string& name) { return name.ends_with(".rotary_emb.inv_freq"); }
+/// Early Llama checkpoints saved the rotary frequencies, and INT4 has each weight's shape. config.json also
+/// determines both.
+bool is_derived(const std::string& name) {
+  return name.ends_with(".rotary_emb.inv_freq") || name.ends_with("weight_shape");
+}
 
 /// These scales were calibrated for activations, which Shunter scales dynamically, or for an FP8 KV cache.
 bool is_calibration(const std::string& name) {

@@ -243,9 +243,6 @@ void StoredWeight::claim_int4(Checkpoint& checkpoint, const std::string& stem) {
   scales_ = &checkpoint.claim(stem + "_scale",
                               divided(shape_, 1, fits ? shape_[-1] / found->columns() : group_size(format_)));
   require_float(*scales_);
-  // It repeats what config.json says.
-  if (const StoredTensor* sizes = checkpoint.find(stem + "_shape"))
-    checkpoint.claim(sizes->name, sizes->shape);
 }
 
 void StoredWeight::claim_global_scale(Checkpoint& checkpoint, const std::string& stem) {

@@ -146,7 +146,10 @@ class GemmTrial {
     const double sum = dot(input, &weight_.values[offset], case_.k);
     // The CUTLASS path rounds sums to BF16, whatever the output's type.
     const bool narrowed = uses_cutlass_path(test_) && out_type_ == DType::kF32;
-    const double rounding = 0.6 * precision_of(narrowed ? DType::kBF16 : out_type_);
+    // Per-channel scales come after that, so a BF16 result is rounded twice.
+    const bool is_scaled_late = uses_cutlass_path(test_) && weight_.matrix.format() == Format::kBlockFp8 &&
+                                weight_.matrix.row_scales && out_type_ == DType::kBF16;
+    const double rounding = (is_scaled_late ? 1.2 : 0.6) * precision_of(narrowed ? DType::kBF16 : out_type_);
     if (!case_.gated) return {sum, sum_error_ + rounding * std::abs(sum)};
     const double limit = case_.swiglu_limit;
     const double up = std::clamp(dot(input, &up_.values[offset], case_.k), -limit, limit);

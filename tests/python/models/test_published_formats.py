@@ -15,7 +15,7 @@ from microscaled import declare
 from parity import Oracle, assert_exact, assert_same_tokens, generate, random_prompts
 from published_formats import fp8_declaration, publish
 from reference import load_reference
-from shunter import InvalidInput
+from shunter import InvalidInput, _core
 from shunter.bench import driver
 from shunter.model_info.facts import ModelInfo
 
@@ -176,6 +176,18 @@ def originals(tmp_path_factory):
 @pytest.fixture
 def copy_of(originals, tmp_path):
     return lambda scheme: shutil.copytree(originals / scheme, tmp_path / "model")
+
+
+@pytest.mark.parametrize("scheme", ["int4", "channel", "tensor"])
+def test_servers_that_hand_off_hash_all_tensors_alike_in_any_layout(copy_of, scheme):
+    def settings(**layout):
+        return load(folder, role=_core.Role.prefill, transport="local", **layout).info().handoff_settings
+
+    folder = copy_of(scheme)
+    original = settings()
+    assert settings(**DP2) == original
+    edit(folder, lambda tensors: tensors[MODULE + "weight_scale"].mul_(2))
+    assert settings() != original
 
 
 def test_int4_scales_may_be_negative_and_in_other_types(copy_of, capfd):
