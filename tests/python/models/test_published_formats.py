@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from checkpoints import family_config, write_checkpoint, write_json
+from deepseek_v4 import write_v4
 from int4 import ALL_INT4, EXPERTS_IN_INT4, WEIGHTS, dequantized_int4, to_int4
 from microscaled import declare
 from parity import Oracle, assert_exact, assert_same_tokens, generate, random_prompts
@@ -252,6 +253,16 @@ def test_a_broken_tensor_is_named(copy_of, scheme, suffix, change, message):
     folder = copy_of(scheme)
     edit(folder, lambda tensors: tensors.update({MODULE + suffix: change(tensors.get(MODULE + suffix))}))
     with pytest.raises(InvalidInput, match=re.escape(f"model.safetensors: {MODULE}{suffix} {message}")):
+        load(folder)
+
+
+def test_deepseek_v4_stays_packed_and_its_table_of_experts_is_checked(tmp_path):
+    folder = write_v4(tmp_path, "fp8")
+    assert load(folder).info().weight_bytes == load(folder, load_format="dummy").info().weight_bytes
+    assert ModelInfo.of(folder).moe.experts[0].format == "mxfp4"
+    name = "layers.0.ffn.gate.tid2eid"
+    edit(folder, lambda tensors: tensors[name][9, 1].fill_(1000))
+    with pytest.raises(InvalidInput, match=re.escape(f"{name} has 1000 at row 9, column 1")):
         load(folder)
 
 

@@ -18,6 +18,7 @@ from safetensors.torch import load_file, save_file
 
 from checkpoints import family_config, save_checkpoint, to_fp8, write_checkpoint
 from commands import run
+from deepseek_v4 import write_v4
 from drafting import write_speculator
 from parity import assert_exact, generate, random_prompts
 from reference import as_held_in_memory, build_model, load_reference, read_settings, read_tensors
@@ -101,6 +102,17 @@ def test_it_gives_the_values_that_quantising_while_loading_does(sources, kind, t
     folder, options = sources[kind]
     convert(str(folder), tmp_path, target, shard_bytes=1 << 20)
     assert claims_of(tmp_path, **options) == claims_of(folder, quantization=target.value, **options)
+
+
+@pytest.mark.parametrize("target", [Format.fp8, Format.int4])
+def test_deepseek_v4_keeps_its_compressors_and_its_table_of_experts(target, tmp_path):
+    folder, output = write_v4(tmp_path / "source"), tmp_path / "output"
+    convert(str(folder), output, target)
+    assert claims_of(output) == claims_of(folder, quantization=target.value)
+    before, after = stored_tensors(folder), stored_tensors(output)
+    kept = [name for name in before if "compressor" in name or name.endswith("tid2eid")]
+    assert kept
+    assert all(torch.equal(before[name], after[name]) for name in kept)
 
 
 @pytest.mark.parametrize("target", MICROSCALED)
