@@ -26,10 +26,8 @@ EVEN_HEADS = {
 # Only the CPU takes these sizes, which make it quick. A family gets those that it has.
 NARROW = dict.fromkeys(("hidden_size", "intermediate_size", "moe_intermediate_size", "head_dim"), 64)
 NARROW |= dict.fromkeys(("q_lora_rank", "kv_lora_rank", "o_lora_rank", "shared_expert_intermediate_size"), 32)
-NARROW |= dict.fromkeys(
-    ("qk_nope_head_dim", "v_head_dim", "linear_key_head_dim", "linear_value_head_dim"), 16
-)
-NARROW |= {"linear_key_head_dim": 16, "linear_value_head_dim": 32, "index_head_dim": 32, "index_n_heads": 8}
+NARROW |= dict.fromkeys(("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim", "linear_key_head_dim"), 16)
+NARROW |= {"linear_value_head_dim": 32, "index_head_dim": 32, "index_n_heads": 8}
 PAGES = 7  # Of each DP rank. Two conversations start in it, and then one must be preempted.
 FIRST_TURNS = (150, 170, 140, 165)
 TURNS = 2
