@@ -145,6 +145,13 @@ void KvCacheManager::finish_transferred_snapshot(KvAllocation& allocation, Token
 void KvCacheManager::withdraw(KvAllocation& allocation) {
   allocation.withdrawn = true;
   if (offloader_) offloader_->withdraw(allocation);
+  // Another sequence with the same prompt may have left a snapshot on one of these pages. It would
+  // outlive the page, and go to the host tier under the page's next text.
+  for (const int32_t page : std::span(allocation.pages).subspan(allocation.reused_pages)) {
+    if (!recurrent_state_ || !index_.contains(page)) continue;
+    SnapshotPool& snapshots = recurrent_state_->pool();
+    if (const int row = snapshots.find(index_.at(page).prefix)) snapshots.erase(row);
+  }
   for (CacheGroup* group : groups_) group->withdraw(allocation);
 }
 

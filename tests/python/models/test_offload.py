@@ -6,7 +6,6 @@ from contextlib import ExitStack, contextmanager
 from functools import cache
 
 import pytest
-from sparse_oracle import SparseOracle
 
 from checkpoints import FAMILIES, SPARSE_FAMILIES, family_config, write_checkpoint
 from deepseek_v4 import V4, write_v4
@@ -15,6 +14,7 @@ from parity import Oracle, assert_same_tokens, generate, random_prompts
 from serving import serve, wait_for
 from shunter import LLM, SamplingParams, _core
 from shunter.bench import driver
+from sparse_oracle import SparseOracle
 
 EVERY_FAMILY = [*FAMILIES, *SPARSE_FAMILIES, "deepseek_v4"]
 # These let two TP ranks split the families whose test sizes are odd.
@@ -28,7 +28,7 @@ NARROW = dict.fromkeys(("hidden_size", "intermediate_size", "moe_intermediate_si
 NARROW |= dict.fromkeys(("q_lora_rank", "kv_lora_rank", "o_lora_rank", "shared_expert_intermediate_size"), 32)
 NARROW |= dict.fromkeys(("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim", "linear_key_head_dim"), 16)
 NARROW |= {"linear_value_head_dim": 32, "index_head_dim": 32, "index_n_heads": 8}
-PAGES = 7  # Of each DP rank. Two conversations start in it, and then one must be preempted.
+PAGES = 6  # Of each DP rank. Two conversations start in it, and then one must be preempted.
 FIRST_TURNS = (150, 170, 140, 165)
 TURNS = 2
 ANSWER = 30
@@ -110,7 +110,9 @@ def converse(engine, seed=0):
 
 def assert_restored(engines, answers):
     assert all(engine.stats().offload.restored_tokens >= 2 * PAGE for engine in engines)
-    assert min(answer.outputs[0].cached_tokens for answer in answers[len(FIRST_TURNS) :]) >= PAGE
+    assert len(engines) > 1 or engines[0].stats().preemptions > 0
+    # So small a cache has two rows for snapshots, and the third of three prompts in a step may get neither.
+    assert sum(answer.outputs[0].cached_tokens < PAGE for answer in answers[len(FIRST_TURNS) :]) <= 1
 
 
 @cache

@@ -268,10 +268,7 @@ TEST_P(OffloaderTest, WhatAFailedRequestComputedIsForgottenByThePool) {
   rig->finish_copies();
   ASSERT_GT(rig->scheduler.stats().offload.used_bytes, 0);
   ASSERT_TRUE(rig->launch());
-  std::vector<Output> outputs;
-  std::vector<Sampled> sampled = rig->devices[0].collect();
-  sampled[0].logprob = NAN;
-  rig->scheduler.update_from_output({.sampled = {sampled, {}}}, outputs);
+  const std::vector<Output> outputs = rig->collect(/*fails=*/true);
   ASSERT_EQ(outputs.at(0).request, id);
   ASSERT_EQ(outputs[0].finish, FinishReason::kError);
   rig->finish_copies();
@@ -313,6 +310,31 @@ TEST_P(OffloaderTest, ATierWithoutMemoryOnlyMisses) {
   rig->resize({0, 0});
   for (const int seed : {1, 2, 3, 1}) EXPECT_EQ(run(prompt_of(10, seed)), 0);
   EXPECT_GT(rig->scheduler.stats().offload.allocation_failures, 0);
+}
+
+/// A snapshot goes by the listed page, which may be that of another sequence with the same prompt.
+TEST_P(OffloaderTest, ASnapshotOnAFailedRequestsPageIsNotStoredForThatPagesNextText) {
+  capacity.step_tokens = 1000;
+  start(200);
+  const RequestId failing = add(prompt_of(4, 1), 100);
+  rig->launch();
+  rig->collect();
+  // It parts from the other after one page, and leaves a snapshot there.
+  std::vector<int32_t> parting = prompt_of(2, 1);
+  ++parting[kPageTokens + 1];
+  add(parting);
+  rig->launch();
+  rig->collect();
+  ASSERT_TRUE(rig->launch());
+  ASSERT_EQ(rig->collect(/*fails=*/true).at(0).request, failing);
+  for (int round = 0; round < 2; ++round) {
+    for (int seed = 2; seed < 6; ++seed) {
+      std::vector<int32_t> other = prompt_of(4, seed);
+      if (round == 1) other.resize(kPageTokens + 1);
+      run(other);
+    }
+    evict_to_host();
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(Caches, OffloaderTest, testing::Bool(),

@@ -128,7 +128,8 @@ class OffloadRig {
     return true;
   }
 
-  std::vector<Output> collect() {
+  /// With `fails`, the first row of the first DP rank reports NaN.
+  std::vector<Output> collect(bool fails = false) {
     std::vector<Output> outputs;
     if (awaited_.empty()) return outputs;
     StepResult result;
@@ -136,6 +137,7 @@ class OffloadRig {
       for (const CopyId id : awaited_.front()[dp_rank]) host.finish(dp_rank, id);
       result.sampled.push_back(devices[dp_rank].collect());
     }
+    if (fails) result.sampled[0].at(0).logprob = NAN;
     awaited_.pop_front();
     scheduler.update_from_output(std::move(result), outputs);
     send_copies();
