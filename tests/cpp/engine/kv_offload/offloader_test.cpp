@@ -43,7 +43,7 @@ class OffloadTrial {
     }
     rig_.finish_copies();
     require(live_.empty() && rig_.scheduler.reset_prefix_cache(false), "a request never ended");
-    const EngineStats stats = rig_.scheduler.stats();
+    EngineStats stats = rig_.scheduler.stats();
     require(stats.pages_in_use == 0 && stats.offload.used_bytes == 0, "memory is left held");
     for (const auto& [bucket, listed] : report_->changes(0).buckets)
       require(listed.empty(), "a report is stale");
