@@ -185,13 +185,11 @@ RowTable CompressedAttention::choose_entries(const Step& step, const CompressAnd
 }
 
 LinearInput CompressedAttention::result_buffer(const Step& step) const {
-  const int64_t rows = step.tokens() * groups_.count;
-  const GemmChoice choice =
-      step.ops.select_gemm({.weight = wo_a_, .rows = rows, .may_fuse = groups_.count == 1});
+  Step by_group = step;
+  by_group.batch.token_count *= static_cast<int>(groups_.count);
   // Attention can quantise only heads that are whole scale blocks.
-  if (choice.fused || choice.input != Format::kBlockFp8 || head_dim_ % kScaleBlock != 0)
-    return {step.buffer(rows, wo_a_.columns())};
-  return {.quantized = step.fp8_buffer(rows, wo_a_.columns())};
+  if (head_dim_ % kScaleBlock != 0) return {step.buffer(by_group.tokens(), wo_a_.columns())};
+  return input_buffer(by_group, wo_a_);
 }
 
 void CompressedAttention::forward(const Step& step, ResidualStream& residual) const {

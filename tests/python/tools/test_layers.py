@@ -26,7 +26,7 @@ src/ops/cuda/gemm src/ops/cuda/gemm/sm90 src/ops/cuda/gemm/microscaled
 src/ops/cuda/gemm/sm100 src/ops/cuda/gemm/selector
 src/ops/cuda/attention src/ops/cuda/attention/prefill
 src/ops/cuda/attention/gqa src/ops/cuda/attention/mla src/ops/cuda/attention/portable
-src/ops/cuda/attention/cudnn src/ops/cuda/attention/compressor
+src/ops/cuda/attention/cudnn src/ops/cuda/attention/compressor src/ops/cuda/attention/sparse
 src/ops/cuda/indexer src/ops/cuda/gdn src/ops/cuda/moe src/ops/cuda/sampling src/ops/cuda/elementwise
 src/ops/cuda src/ops/create_ops.cpp
 src/model/weights src/model/layers src/model/moe src/model/families src/model
