@@ -7,6 +7,7 @@ from functools import cache, partial
 from itertools import groupby
 from operator import attrgetter
 
+from shunter.bench.engine.conversations import Conversations, ConversationsResult
 from shunter.bench.engine.front import FrontResult, FrontStreams
 from shunter.bench.engine.http import Streams
 from shunter.bench.engine.load import Load, LoadResult
@@ -21,23 +22,49 @@ from shunter.bench.report import Machine, Result
 from shunter.bench.workloads import QWEN_SAMPLING, Decode, Prefill, Workload
 from shunter.generation.speculation import DEFAULT_NGRAMS
 from shunter.model_info.configs import first_layers
+from shunter.model_info.facts import Config
 from shunter.model_info.formats import Format
 from shunter.model_info.presets import PRESETS
 from shunter.model_info.settings import NO_FEATURES, ONE_RANK, Features, Layout
 
-Outcome = Result | TransferResult | Figures | OverlapResult | LoadResult | FrontResult | OffloadResult
+Outcome = (
+    Result
+    | ConversationsResult
+    | TransferResult
+    | Figures
+    | OverlapResult
+    | LoadResult
+    | FrontResult
+    | OffloadResult
+)
 OpShape = Experts | Attention | SparseAttention | Writes | Scatter | Exchange | AllReduce
 
 
 @dataclass(frozen=True)
 class Case:
     name: str
-    shape: OpShape | Workload | Streams | FrontStreams | Overlap | Load | Restore | DecodeWhileOffloading
+    shape: (
+        OpShape
+        | Workload
+        | Streams
+        | Conversations
+        | FrontStreams
+        | Overlap
+        | Load
+        | Restore
+        | DecodeWhileOffloading
+    )
     preset: str = ""  # The model that a workload runs on.
     device: str = "cuda"
     layout: Layout = ONE_RANK
     features: Features = NO_FEATURES
     layers: int | None = None  # The preset is cut to this many.
+
+    @property
+    def config(self) -> Config:
+        return (
+            PRESETS[self.preset] if self.layers is None else first_layers(PRESETS[self.preset], self.layers)
+        )
 
 
 qwen3_235b_experts = partial(Experts, hidden=4096, inner=1536, format=Format.FP8)
@@ -124,6 +151,16 @@ CASES = (
     Case(
         "kv-offload/qwen3-30b-fp8/decode-64", DecodeWhileOffloading(64, 1024, 8192, 8), preset="qwen3-30b-fp8"
     ),
+    *(
+        Case(
+            f"conversations/{preset}/12-layers/{'routed' if routed else 'one-server'}",
+            Conversations(32, 6, first_len=6000, turn_len=384, answer_len=64, concurrency=6, routed=routed),
+            preset=preset,
+            layers=12,
+        )
+        for preset in ("qwen3-30b-fp8", "qwen3.5-35b-fp8")
+        for routed in (False, True)
+    ),
     Case("front/streams-4096", FrontStreams(4096, 1000)),
     Case("front/routed-streams-4096", FrontStreams(4096, 1000, routed=True)),
     # The planner reads this case. At larger batches the link's copies vary by more than the delay adds.
@@ -168,7 +205,7 @@ def plan(cases: list[Case], peers: bool) -> Iterator[tuple[Case, Callable[[], Ou
     """Pairs each case with the call that measures it. Neighbours that run one preset alike share one load."""
     machine_of = cache(Machine.measure)
     load_of = attrgetter("device", "preset", "layers", "layout", "features")
-    for (device, preset, layers, layout, features), neighbours in groupby(cases, load_of):
+    for (device, _, _, layout, features), neighbours in groupby(cases, load_of):
         group = list(neighbours)
         bench = None  # This frees the last group's model.
         workloads = [case.shape for case in group if isinstance(case.shape, Workload)]
@@ -180,12 +217,13 @@ def plan(cases: list[Case], peers: bool) -> Iterator[tuple[Case, Callable[[], Ou
             if isinstance(case.shape, Workload):
                 if bench is None:
                     alike = runs_like_peer(layout, features)
-                    config = PRESETS[preset] if layers is None else first_layers(PRESETS[preset], layers)
-                    bench = EngineBench(machine, config, workloads, None, layout, features, peers and alike)
+                    bench = EngineBench(
+                        machine, case.config, workloads, None, layout, features, peers and alike
+                    )
                 yield case, partial(bench.measure, case.shape)
-            elif isinstance(case.shape, Streams | Restore | DecodeWhileOffloading):
+            elif isinstance(case.shape, Streams | Conversations | Restore | DecodeWhileOffloading):
                 bench = None  # These load an engine of their own, which needs the memory.
-                yield case, partial(case.shape.measure, machine, PRESETS[preset])
+                yield case, partial(case.shape.measure, machine, case.config)
             elif peers and isinstance(case.shape, Attention | Experts | Exchange) and has_peer(case.shape):
                 yield case, partial(beside_peers, case.shape, machine)
             else:

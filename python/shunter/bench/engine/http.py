@@ -34,8 +34,15 @@ class Streams:
             "max-num-seqs": self.count,
             "max-model-len": self.input_len + self.output_len,
         }
+        workload = Workload(
+            num_prompts=self.count,
+            input_len=self.input_len,
+            output_len=self.output_len,
+            prompt_format=PromptFormat.IDS,
+            vocab_size=model.shape.vocabulary,
+        )
         with _serving(config, model.shape.vocabulary, flags) as url:
-            summary = self._load(url, model.shape.vocabulary)
+            summary = apply_workload(url, workload)
             touched = metric(url, "experts_touched_total") / metric(url, "steps_total")
         tokens = self.count * self.output_len
         if summary.output_tokens != tokens:
@@ -50,29 +57,23 @@ class Streams:
         work = step / self.count + prompts / tokens
         return Result(machine, seconds, work, check_error, tokens=1, details=details)
 
-    def _load(self, url: str, vocab_size: int) -> GroupSummary:
-        # Imported here so that the other commands do not wait for aiohttp.
-        import uvloop
 
-        from shunter.bench.serve.discovery import discover
-        from shunter.bench.serve.load import apply_load
+def apply_workload(url: str, workload: Workload, **extra_body: object) -> GroupSummary:
+    # Imported here so that the other commands do not wait for aiohttp.
+    import uvloop
 
-        endpoint = Endpoint(
-            base_url=url,
-            path="/v1/completions",
-            api_key=None,
-            timeout=TIMEOUT_SECONDS,
-            extra_body={"ignore_eos": True},
-        )
-        workload = Workload(
-            num_prompts=self.count,
-            input_len=self.input_len,
-            output_len=self.output_len,
-            prompt_format=PromptFormat.IDS,
-            vocab_size=vocab_size,
-        )
-        server = uvloop.run(discover(endpoint, None, vocabulary=False, words=False))
-        return summarize(uvloop.run(apply_load(endpoint, server.model, workload)), workload).ordinary
+    from shunter.bench.serve.discovery import discover
+    from shunter.bench.serve.load import apply_load
+
+    endpoint = Endpoint(
+        base_url=url,
+        path="/v1/completions",
+        api_key=None,
+        timeout=TIMEOUT_SECONDS,
+        extra_body={"ignore_eos": True} | extra_body,
+    )
+    server = uvloop.run(discover(endpoint, None, vocabulary=False, words=False))
+    return summarize(uvloop.run(apply_load(endpoint, server.model, workload)), workload).ordinary
 
 
 @contextmanager
