@@ -32,6 +32,11 @@ int SnapshotPool::find(PrefixId prefix) const {
 }
 
 int SnapshotPool::claim(Tier wanted, bool is_for_transfer) {
+  if (wanted == Tier::kSpare && has_host_tier()) {
+    // A prompt's spares must leave rows for the main snapshots of the step's later prompts.
+    if (spares_claimed_.first != step_) spares_claimed_ = {step_, 0};
+    if (++spares_claimed_.second > rows_.size() / 4) return 0;
+  }
   const int row = choose_victim(wanted, is_for_transfer ? step_ - kStepsInFlight : step_);
   if (row == 0) return 0;
   evict(row);
@@ -52,6 +57,9 @@ int SnapshotPool::choose_victim(Tier wanted, int64_t first_step) {
     if (row != 0 && is_stale(row)) return row;
   }
   if (spare != 0 || wanted == Tier::kSpare) return spare;
+  for (const Tier tier : {Tier::kTrial, Tier::kKept}) {
+    if (const int written = has_host_tier() ? oldest_idle(tier, step_ - kStepsInFlight) : 0) return written;
+  }
   // Answers and trials get equal shares of the rest.
   const bool has_few_answers = rows_of(Tier::kAnswer).size() < rows_of(Tier::kTrial).size();
   if (wanted == Tier::kAnswer) return has_few_answers ? trial : 0;

@@ -16,7 +16,8 @@ using SnapshotListener = std::function<void(const CachedPage& last_page, int row
 ///
 /// Conversations come back in turns, so once they outnumber the rows, evicting the least recently used would
 /// drop each just before it is needed. Instead, those that have a place keep it for as long as they go on
-/// coming back, and the others share the last eighth of the rows.
+/// coming back, and the others share the last eighth of the rows. With a host tier, an evicted snapshot is
+/// not lost once its step has ended, so any of those gives way to a new one.
 ///
 /// Steps run in order, so a later step may read or overwrite a row as soon as its writing is planned. Within
 /// one step a row is either read or written.
@@ -88,6 +89,7 @@ class SnapshotPool {
 
   Row& row_at(int row) { return rows_[row - first_row_]; }
   std::list<int>& rows_of(Tier tier) { return tiers_[static_cast<size_t>(tier)]; }
+  [[nodiscard]] bool has_host_tier() const { return !eviction_listeners_.empty(); }
   int choose_victim(Tier wanted, int64_t first_step);
   /// The tier's least recently used row that no step from `first_step` on uses, or 0.
   int oldest_idle(Tier tier, int64_t first_step);
@@ -100,7 +102,8 @@ class SnapshotPool {
   std::vector<Row> rows_;
   std::array<std::list<int>, 5> tiers_;  // Each starts with its least recently used row.
   std::unordered_map<PrefixId, int> row_of_prefix_;
-  double mean_pause_ = 0;  // In steps. It is 0 until a conversation has come back.
+  std::pair<int64_t, size_t> spares_claimed_;  // The latest step that claimed a spare, and how many it has.
+  double mean_pause_ = 0;                      // In steps. It is 0 until a conversation has come back.
   // The prefixes at which matches have ended lately. Only the first match of one is a conversation's return.
   std::array<PrefixId, 256> returned_{};
   std::vector<SnapshotListener> eviction_listeners_;

@@ -53,6 +53,7 @@ int64_t choose_cache_bytes(const CacheSettings& cache, bool on_gpu, int64_t spar
 int64_t choose_snapshots(const EngineSettings& settings, const Capacity& capacity, const ModelPlan& model,
                          int64_t cache_bytes) {
   constexpr int64_t kMostForPaused = 2048;
+  constexpr int kLeastBesideHostTier = 32;
   const int64_t state_bytes = model.state_bytes();
   if (state_bytes == 0 || !settings.cache.prefix_caching) return 0;
   int64_t share = cache_bytes / (settings.kv_transfer.role == EngineRole::kDecode ? 8 : 4);
@@ -63,7 +64,12 @@ int64_t choose_snapshots(const EngineSettings& settings, const Capacity& capacit
   // Snapshots come on top of a size that the user gave, so they stay few there.
   const int64_t for_paused =
       settings.cache.bytes ? 0 : std::min((cache_bytes - longest_bytes) / state_bytes, kMostForPaused);
-  return std::clamp<int64_t>(share / state_bytes, 2, std::max(int64_t{4} * capacity.sequences, for_paused));
+  // A snapshot reaches the host tier only through a row, so even a small cache needs some for a step's
+  // prompts.
+  const bool stages = settings.cache.bytes && settings.cache.offloading_bytes != 0;
+  const int64_t least = stages ? std::min(2 * capacity.sequences, kLeastBesideHostTier) : 2;
+  return std::clamp<int64_t>(share / state_bytes, least,
+                             std::max(int64_t{4} * capacity.sequences, for_paused));
 }
 
 /// Between nodes, the all-to-all's prefill mode takes one round for each 512 tokens that a rank could send,
