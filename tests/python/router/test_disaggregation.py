@@ -215,3 +215,16 @@ def test_a_decoder_of_several_processes_pauses_only_the_stream_whose_client_stop
         pair.decoder.wait_until_idle()
         long = pair.router.post(COMPLETIONS, body | {"max_tokens": 300})  # It comes in several parts.
         assert [len(choice["logprobs"]["tokens"]) for choice in long["choices"]] == [300] * 16
+
+
+@pytest.mark.gpu
+def test_a_decoders_mixed_steps_continue_cached_prompts_beside_its_streams(reciter_model):
+    from reciter import CUE, RECITAL
+
+    small = ("--kv-cache-memory-bytes", 2**26, "--max-num-seqs", 64)
+    with deploy(reciter_model, small, (*small, "-dp", 2), "cuda") as pair:
+        for prompts in (["a" * 200 + CUE] * 4, ["a" * 200 + "b" * extra + CUE for extra in range(0, 200, 9)]):
+            handed_off = pair.prefiller.metric("prefix_cache_queries_total")
+            answer = pair.router.post(COMPLETIONS, {"prompt": prompts, "max_tokens": 100})
+            assert [choice["text"] for choice in answer["choices"]] == [RECITAL] * len(prompts)
+        assert pair.prefiller.metric("prefix_cache_queries_total") == handed_off

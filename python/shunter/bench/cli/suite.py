@@ -154,7 +154,7 @@ CASES = (
     *(
         Case(
             f"conversations/{preset}/12-layers/{'routed' if routed else 'one-server'}",
-            Conversations(32, 6, first_len=6000, turn_len=384, answer_len=64, concurrency=6, routed=routed),
+            Conversations(32, 4, first_len=6000, turn_len=384, answer_len=64, concurrency=6, routed=routed),
             preset=preset,
             layers=12,
         )
