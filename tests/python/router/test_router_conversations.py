@@ -1,13 +1,16 @@
 """Conversations through a router of two processes, a prefiller and two decoders, all real."""
 
+import json
 import random
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
 
 from checkpoints import write_checkpoint
-from serving import CHAT, COMPLETIONS, launch_server, route, strict_json, wait_for
+from drafting import write_speculator
+from serving import CHAT, COMPLETIONS, deploy, launch_server, route, serve, strict_json, wait_for
 
 FLAGS = ("--dtype", "float32", "--cpu-threads", 1, "--kv-cache-memory-bytes", 2**25, "--max-num-seqs", 16)
 LOCAL_TOKENS = 130
@@ -111,3 +114,40 @@ def test_every_api_counts_the_tokens_that_a_prefiller_had_cached(fleet):
             assert [cached(one, path), cached(other, path)] == expected
             assert expected[1] >= PAGE
         assert other.metric("router_prompt_tokens_cached_total") >= 4 * PAGE
+
+
+@pytest.mark.parametrize(
+    ("family", "method"),
+    [
+        ("qwen3_5", "mtp"),
+        pytest.param("qwen3_5", "ngram", marks=pytest.mark.soak),
+        pytest.param("deepseek_v3", "mtp", marks=pytest.mark.soak),
+    ],
+)
+def test_continuations_that_compete_for_a_small_cache_change_no_token(tmp_path, family, method):
+    model = write_speculator(tmp_path, family).folder
+    drafts = json.dumps({"method": method, "num_speculative_tokens": 2})
+    tokens_bytes = {"qwen3_5": 2 * 2 * 2 * 256 * 4, "deepseek_v3": 3 * 576 * 4}[family]
+    flags = (*FLAGS[:4], "--speculative-config", drafts, "--kv-offloading-size", 0.25, "--max-num-seqs", 6)
+    flags += ("--kv-cache-memory-bytes", 12 * PAGE * tokens_bytes, "--max-model-len", 7 * PAGE)
+
+    def converse(server, seed):
+        draw, history = random.Random(seed), []
+        for _ in range(4):
+            # Some turns leave out the end of the last answer.
+            history = history[: len(history) - draw.choice([0, 0, 9])]
+            history += draw.choices(range(20), k=draw.randint(1, 40) if history else 100)
+            history += server.complete(history, max_tokens=30, temperature=0, ignore_eos=True)["token_ids"]
+        return history
+
+    with (
+        serve(model, *FLAGS) as combined,
+        deploy(model, flags, flags) as pair,
+        ThreadPoolExecutor(12) as pool,
+    ):
+        expected, found = (
+            [pool.submit(converse, server, seed) for seed in range(6)] for server in (combined, pair.router)
+        )
+        assert [one.result() for one in found] == [one.result() for one in expected]
+        assert pair.router.metric("router_local_prefills_total") >= 9
+        assert pair.decoder.metric("kv_offload_load_bytes_total") > 0
