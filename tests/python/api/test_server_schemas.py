@@ -64,7 +64,9 @@ def server(request, plain, split):
 
 def test_a_schema_holds_with_ngram_drafts_on_the_decoder_alone(model, plain):
     drafts = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_min": 1, "prompt_lookup_max": 4}
-    body = REQUEST | following(TRIP) | {"n": 4, "max_tokens": 900}
+    drafts["enable_adaptive_verification"] = False  # Few of a random model's drafts are right.
+    example = {"role": "user", "content": '{"city": "Rome","days":1}'}
+    body = REQUEST | following(TRIP) | {"n": 4, "messages": [example]}
     with deploy(model, FLOAT32, [*FLOAT32, "--speculative-config", json.dumps(drafts)]) as split:
         assert split.router.post(CHAT, body)["choices"] == plain.post(CHAT, body)["choices"]
         assert split.decoder.metric("spec_decode_num_accepted_tokens_total") > 0

@@ -17,6 +17,7 @@ from drafting import (
     write_speculator,
 )
 from parity import (
+    FLOAT32_TOLERANCE,
     Answer,
     Oracle,
     assert_exact,
