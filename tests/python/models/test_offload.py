@@ -1,5 +1,6 @@
 """Conversations on a KV cache so small that every turn evicts others, with the host tier and without."""
 
+import json
 import random
 import threading
 from contextlib import ExitStack, contextmanager
@@ -14,6 +15,8 @@ from parity import Oracle, assert_same_tokens, generate, random_prompts
 from serving import serve, wait_for
 from shunter import LLM, SamplingParams, _core
 from shunter.bench import driver
+from shunter.bench.engine.offload import Restore
+from shunter.bench.report import Machine
 from sparse_oracle import SparseOracle
 
 EVERY_FAMILY = [*FAMILIES, *SPARSE_FAMILIES, "deepseek_v4"]
@@ -203,3 +206,8 @@ def test_a_server_reports_its_tier_and_says_when_that_is_full(random_model):
         assert [cached(first) for first in (3, 4, 5, 6, 2)] == [0] * 5
         assert server.metric("kv_offload_evicted_bytes_total") > 0
         wait_for(lambda: "host tier is full" in server.log(), "the log to say that the tier is full")
+
+
+def test_the_restore_benchmark_runs_and_passes_its_own_checks():
+    result = Restore(10 * PAGE + 5).measure(Machine("cpu", "a CPU", 1e9), narrow_config("qwen3_moe"))
+    assert json.loads(result.as_json("restore")).keys() >= {"us", "computed_us", "gb_s"}
