@@ -299,7 +299,7 @@ TEST_P(OpTest, GemmMicroscaled) {
 TEST_P(OpTest, GemmClampsItsSwiglu) {
   for (const auto& cases : {dense_cases(), grouped_cases()}) {
     for (GemmCase gemm_case : cases) {
-      if (!gemm_case.gated || (on_cpu() && gemm_case.n > 200)) continue;
+      if (!gemm_case.gated || (on_cpu() && gemm_case.n * gemm_case.k > 30'000)) continue;
       gemm_case.swiglu_limit = 0.7F;
       run_cases(*this, kAllFp8, {gemm_case});
       if (on_cpu()) continue;
