@@ -16,7 +16,7 @@ from shunter.bench.engine.check import EngineCheck
 from shunter.bench.engine.http import Streams
 from shunter.bench.engine.steps import EngineBench
 from shunter.bench.floors import Work, step_work, uniformly_touched
-from shunter.bench.ops.kernels import Attention, Experts, Projection
+from shunter.bench.ops.kernels import Attention, Experts, Projection, SparseAttention
 from shunter.bench.peers import beside_peers
 from shunter.bench.report import CheckFailed, Machine, Peer, Result, as_json, as_text
 from shunter.bench.workloads import Decode
@@ -61,8 +61,27 @@ def config(folder):
         ),
         (Attention(3, 900, 1, 4, 2, 128), Work(3 * 900 * 1024, bf16_flops=3 * 900 * 4 * 512)),
         (Attention(1, 4000, 2, 4, 4, 128), Work(4000 * 2048, bf16_flops=(3999 + 4000) * 4 * 512)),
+        (
+            SparseAttention(2, 3000, 1, 4, 1024),
+            Work(2 * (1024 * 1152 + 4 * 2176), bf16_flops=2 * 4 * 1024 * 2176),
+        ),
+        (
+            SparseAttention(4, 900, 2, 2, 500, window=128, fp8=True),
+            Work(4 * (1029 * 512 + 2 * 2 * 2048), bf16_flops=8 * 2 * 628 * 2048),
+        ),
     ],
-    ids=["projection", "experts", "mxfp8", "mxfp4", "nvfp4", "skewed", "decode", "two-tokens"],
+    ids=[
+        "projection",
+        "experts",
+        "mxfp8",
+        "mxfp4",
+        "nvfp4",
+        "skewed",
+        "decode",
+        "two-tokens",
+        "sparse",
+        "windowed",
+    ],
 )
 def test_an_op_is_checked_and_its_work_counted(case, work, device):
     result = case.measure(Machine(device, "any", 1))
@@ -79,6 +98,7 @@ def test_an_op_is_checked_and_its_work_counted(case, work, device):
         (Experts(2, 3, 64, 32, Format.BF16, skew=float("nan")), "skew must be from 0 to 8, but is nan"),
         (Attention(1, 8, 9, 4, 2, 64), "9 new tokens do not fit in a context of 8"),
         (Attention(1, 8, 1, 4, 3, 64), "4 heads cannot share 3"),
+        (SparseAttention(1, 8, 1, 4, 9), "cannot choose 9 of 8 rows"),
         (Experts(1 << 20, 1, 1 << 20, 1 << 10, Format.FP8), "needs .* bytes, but .* free"),
     ],
 )
