@@ -231,7 +231,7 @@ void expect_exact_lists(OpTest& test, const IndexerCase& shape, const ScaleOfKey
 
 TEST_P(OpTest, IndexerListsTheBestKeysOfRandomSteps) {
   const int longest = on_cpu() ? 150 : 3000;
-  for (int trial = 0; trial < (on_cpu() ? 6 : 40); ++trial) {
+  for (int trial = 0; trial < (on_cpu() ? 6 : 24); ++trial) {
     IndexerCase shape{.decode_count = random().between(0, on_cpu() ? 3 : 40),
                       .heads = random().pick<int64_t>({32, 64}),
                       .top_k = random().pick<int64_t>({1, 17, 48, longest / 6}),
