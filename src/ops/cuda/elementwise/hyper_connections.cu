@@ -45,6 +45,7 @@ struct Arguments {
   StreamState state;
   bool defers_sinkhorn;  // `coefficients` then holds their logits.
   int coefficient_blocks;
+  int lookahead;  // A block of the second kernel prefetches for the one that starts this many later.
 
   __device__ Bf16* stream(int64_t token, int index) const {
     return norm.residual + (token * kStreams + index) * norm.hidden;
@@ -165,6 +166,24 @@ class Mixer {
       streams_[j] = loads ? stream_16_bytes(a_.stream(token_, j) + column_) : uint4{};
     }
   }
+  /// Asks L2 for what the warpgroup will read of the tile that begins with `first`.
+  __device__ void prefetch(int first) const {
+    const int64_t token = first + lane_ / 4;
+    // A quad's lanes take the slice's two lines of two rows, and each warp has other rows.
+    const int column = blockIdx.x * kHyperSliceChannels + lane_ % 2 * (kHyperSliceChannels / 2);
+    if (token >= a_.tokens || column >= a_.norm.hidden) return;
+    const WeightedRows& update = a_.update;
+    const int rows = kStreams + update.count + (update.shared != nullptr ? 1 : 0);
+#pragma unroll 1
+    for (int row = 2 * warp_ + lane_ % 4 / 2; row < rows; row += 2 * kSliceWarps) {
+      const int of_update = row - kStreams;
+      const Bf16* start = of_update < 0 ? a_.stream(token, row)
+                          : of_update < update.count
+                              ? update.rows + (token * update.count + of_update) * update.hidden
+                              : update.shared + token * update.hidden;
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(start + column));
+    }
+  }
   __device__ int token() const { return token_; }
 
   template <int kBatch>
@@ -272,6 +291,7 @@ __global__ void __launch_bounds__(kGroups* kWarpgroup, 2)
     for (int parity = 0; first < a.tokens; first += gridDim.y * kBlockTokens, parity ^= 1) {
       mixer.load_streams(first);
       const Coefficients own = coefficients_of(mixer.token());
+      mixer.prefetch(first + gridDim.y * kBlockTokens);
       const Float8 update = mixer.load_update<kBatch>();
       mixer.mix(own);
       mixer.finish(update, first, parity);
@@ -323,6 +343,10 @@ __global__ void __launch_bounds__(kMostRowThreads, kVectors == 1 ? 2 : 1)
     const int column = column_of(i / kStreams);
     if (column < a.norm.hidden)
       streams[i / kStreams][i % kStreams] = stream_16_bytes(a.stream(token, i % kStreams) + column);
+  }
+  if (threadIdx.x == 0 && token >= a.lookahead) {
+    prefetch_to_l2(a.stream(token - a.lookahead, 0), kStreams * a.norm.hidden * sizeof(Bf16));
+    prefetch_to_l2(a.sums(token - a.lookahead, 0, 0), kQuads * a.slices * sizeof(float4));
   }
   float logits[kStreams] = {};
   float squares = 0;
@@ -383,7 +407,8 @@ void hyper_connect(const Queue& queue, const HyperConnect& op) {
                     .epsilon = op.weights.epsilon,
                     .state = op.state,
                     .defers_sinkhorn = tiles <= resident_tiles,
-                    .coefficient_blocks = op.is_head() ? 0 : ceil_div(tokens, warps)};
+                    .coefficient_blocks = op.is_head() ? 0 : ceil_div(tokens, warps),
+                    .lookahead = 2 * queue.sm_count};
   launch(queue, a.defers_sinkhorn ? mix_kernel_for<true>(a.update) : mix_kernel_for<false>(a.update),
          {.blocks = dim3(slices, std::min(tiles, resident_tiles)),
           .threads = kGroups * kWarpgroup,
