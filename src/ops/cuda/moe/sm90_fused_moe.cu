@@ -9,7 +9,7 @@
 // instructions, so with microscaled weights both launches run one kernel, and the second finds it cached.
 //
 // A shared expert in another format has two launches of its own. Its gate and up need no routing, so they go
-// first and keep memory busy while the first launch routes beside them. Its down goes last.
+// first, and keep memory busy while the first launch routes beside them. Its down goes last.
 
 #include "ops/cuda/gemm/sm90/sm90_gated_gemv.h"
 #include "ops/cuda/gemm/sm90/sm90_gemv_inputs.cuh"
@@ -36,8 +36,7 @@ struct Arguments {
   InputRows input;
   const float* shared_gate;
   float swiglu_limit;
-  bool follows_shared;  // The launch before this one has waited for the logits, and writes nothing that it
-                        // reads.
+  bool follows_shared;  // The launch before has waited for the logits, and writes nothing read here.
   FastDivisor by_blocks;
   // For down.
   int block_tiles;
@@ -270,10 +269,14 @@ auto kernel_for(Format format, const Arguments& a) {
   });
 }
 
-void launch_experts(const Queue& queue, const FusedMoe& op, bool follows_shared) {
+}  // namespace
+
+void fused_moe(const Queue& queue, const FusedMoe& op) {
   const int tokens = extent(op.input.rows, 0);
+  const bool shared_is_apart = op.shared.gate && op.shared.gate.format() != op.experts.gate.format();
+  const GatedWeights shared = shared_is_apart ? GatedWeights{} : op.shared;
   const Arguments common{.routing = Routing::of(op.route),
-                         .choices = extent(op.inner, 0) / tokens,
+                         .choices = extent(op.inner, 0) / tokens - (shared_is_apart ? 1 : 0),
                          .inner = op.inner.data<Bf16>(),
                          .width = extent(op.inner, 1),
                          .abort_flag = queue.abort_flag};
@@ -281,7 +284,7 @@ void launch_experts(const Queue& queue, const FusedMoe& op, bool follows_shared)
   Arguments down = common;
   down.is_down = true;
   down.weights[0][0] = Weights::of(op.experts.down);
-  down.weights[1][0] = Weights::of(op.shared.down);
+  down.weights[1][0] = Weights::of(shared.down);
   down.has_row_scales = any_has_row_scales(down);
   down.expert_size = down.weights[0][0].steps;
   down.by_expert_size = FastDivisor(down.expert_size);
@@ -296,17 +299,17 @@ void launch_experts(const Queue& queue, const FusedMoe& op, bool follows_shared)
   Arguments gate_up = common;
   gate_up.weights[0][0] = Weights::of(op.experts.gate);
   gate_up.weights[0][1] = Weights::of(op.experts.up);
-  gate_up.weights[1][0] = Weights::of(op.shared.gate);
-  gate_up.weights[1][1] = Weights::of(op.shared.up);
+  gate_up.weights[1][0] = Weights::of(shared.gate);
+  gate_up.weights[1][1] = Weights::of(shared.up);
   gate_up.has_row_scales = any_has_row_scales(gate_up);
   gate_up.expert_size = 2 * common.width / kTileRows;
   gate_up.by_expert_size = FastDivisor(gate_up.expert_size);
   gate_up.input = InputRows::of(op.input);
   gate_up.shared_gate = op.shared_gate.data<float>();
   gate_up.swiglu_limit = op.experts.swiglu_limit;
-  gate_up.follows_shared = follows_shared;
+  gate_up.follows_shared = shared_is_apart;
   gate_up.by_blocks = FastDivisor(queue.sm_count);
-  const int tiles = 2 * ceil_div(extent(op.inner, 0) * common.width / kTileRows, queue.sm_count);
+  const int tiles = 2 * ceil_div(tokens * common.choices * common.width / kTileRows, queue.sm_count);
   // With microscaled weights, the first launch may have the shared memory that the second leaves.
   const int spare_bytes = is_microscaled(op.experts.gate.format())
                               ? std::max(kSmallBlockBytes - down.layout.block_bytes, 0) / 1024 * 1024
@@ -316,26 +319,19 @@ void launch_experts(const Queue& queue, const FusedMoe& op, bool follows_shared)
       {op.experts.gate.format(), tokens, gate_up.weights[0][0].steps, tiles, kLargeBlockBytes + spare_bytes},
       gate_up_kernel);
 
+  Tensor shared_inner;
+  if (shared_is_apart) {
+    shared_inner = {
+        op.inner[tokens * common.choices].data(), DType::kBF16, {tokens, op.shared.down.columns()}};
+    gated_gemv(queue, op.input, op.shared, shared_inner, kSmallBlockBytes - spare_bytes);
+  }
   launch(queue, gate_up_kernel, grid_of(queue.sm_count, gate_up.layout.bytes), gate_up);
   launch(queue, down_kernel, grid_of(dim3(ceil_div(down_tiles, down.block_tiles), tokens), down.layout.bytes),
          down);
-}
-
-}  // namespace
-
-void fused_moe(const Queue& queue, const FusedMoe& op) {
-  if (!op.shared.gate || op.shared.gate.format() == op.experts.gate.format())
-    return launch_experts(queue, op, /*follows_shared=*/false);
-  const int64_t tokens = op.input.rows.size(0);
-  FusedMoe routed = op;
-  routed.shared = {};
-  routed.inner = op.inner.first(op.inner.size(0) - tokens);
-  const Tensor inner(op.inner[routed.inner.size(0)].data(), op.inner.dtype(),
-                     {tokens, op.shared.down.columns()});
-  gated_gemv(queue, op.input, op.shared, inner);
-  launch_experts(queue, routed, /*follows_shared=*/true);
-  fused_gemv(queue,
-             {.input = {inner}, .weight = op.shared.down, .out = {op.out.rows, /*adds=*/true, op.out.scale}});
+  if (!shared_is_apart) return;
+  fused_gemv(
+      queue,
+      {.input = {shared_inner}, .weight = op.shared.down, .out = {op.out.rows, /*adds=*/true, op.out.scale}});
 }
 
 }  // namespace shunter::cuda

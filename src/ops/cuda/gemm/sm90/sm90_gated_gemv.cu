@@ -47,7 +47,8 @@ __global__ void __launch_bounds__(kThreads, 2) sm90_gated_gemv_kernel(const __gr
 
 }  // namespace
 
-void gated_gemv(const Queue& queue, const GemvInput& input, const GatedWeights& weights, const Tensor& out) {
+void gated_gemv(const Queue& queue, const GemvInput& input, const GatedWeights& weights, const Tensor& out,
+                int block_bytes) {
   const Format format = weights.gate.format();
   const int width = extent(out, 1);
   require((format == Format::kPlain || format == Format::kBlockFp8) && width % kTileRows == 0,
@@ -56,8 +57,7 @@ void gated_gemv(const Queue& queue, const GemvInput& input, const GatedWeights& 
                                                : sm90_gated_gemv_kernel<Format::kBlockFp8>;
   const Weights gate = Weights::of(weights.gate);
   const int block_tiles = 2 * ceil_div(width / kTileRows, queue.sm_count);
-  const Layout layout =
-      Layout::of({format, extent(out, 0), gate.steps, block_tiles, kSmallBlockBytes}, kernel);
+  const Layout layout = Layout::of({format, extent(out, 0), gate.steps, block_tiles, block_bytes}, kernel);
   launch(queue, kernel, grid_of(ceil_div(2 * width / kTileRows, block_tiles), layout.bytes),
          Arguments{.weights = {gate, Weights::of(weights.up)},
                    .input = InputRows::of(input),
