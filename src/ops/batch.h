@@ -43,7 +43,6 @@ struct Span {
   int32_t token_count;
   int32_t length;      // Tokens in its KV cache once this step's are written. This step's are the last.
   int32_t first_page;  // Where its pages start in `Batch::pages`.
-  int32_t accepted;    // In a decode span, the number of drafts that the sequence's last step accepted.
   // This many of a decode span's last tokens only fill up the step's width. They are never accepted.
   int32_t unused_drafts;
   Snapshots snapshots;
