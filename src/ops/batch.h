@@ -91,7 +91,7 @@ struct Batch {
 };
 
 /// One layer's cache. Each tensor is dense, [pages, kv_heads, kPageTokens, head_dim], in the activation type
-/// or in FP8 with no scale.
+/// or in FP8.
 struct KvCache {
   Tensor keys;
   Tensor values;
