@@ -9,7 +9,7 @@ namespace shunter {
 namespace {
 
 /// A decoder leaves a continuation to a prefiller if its own steps have so little room that it would need
-/// more than this many.
+/// more than this many, for that prompt and those that it has already taken on.
 constexpr int kMostLocalPrefillSteps = 32;
 
 /// A prefiller computes all but the last token of a prompt, sends the cache to a decoder, and never
@@ -58,9 +58,10 @@ class DecoderPolicy final : public RolePolicy {
 
   [[nodiscard]] bool admits_before_step() const override { return true; }
 
-  void tighten_limits(AllocationLimits& limits, const Sequence& sequence, int admitted) const override {
+  void tighten_limits(AllocationLimits& limits, const Sequence& sequence,
+                      const AdmittedLoad& admitted) const override {
     // Pages that a prefiller is filling cannot be preempted, so each other sequence is left one to grow into.
-    limits.spare_pages = admitted;
+    limits.spare_pages = admitted.sequences;
     limits.receives_state = !sequence.wants_logits() && !is_short_continuation(sequence, admitted);
   }
 
@@ -89,9 +90,11 @@ class DecoderPolicy final : public RolePolicy {
   }
 
  private:
-  [[nodiscard]] bool is_short_continuation(const Sequence& sequence, int admitted) const {
-    const int room = capacity_.step_tokens - admitted * capacity_.decode_width();
-    const int most = std::min(sequence.max_local_prefill_tokens, room * kMostLocalPrefillSteps);
+  [[nodiscard]] bool is_short_continuation(const Sequence& sequence, const AdmittedLoad& admitted) const {
+    const int decoding = admitted.sequences - admitted.prompts;
+    const int64_t room = capacity_.step_tokens - decoding * capacity_.decode_width();
+    const int64_t most = std::min<int64_t>(sequence.max_local_prefill_tokens,
+                                           room * kMostLocalPrefillSteps - admitted.prompt_tokens);
     if (most <= 0) return false;
     const int cached = cache_.estimate_cached_tokens(sequence.text.view(), sequence.known_length() - most);
     // Without recurrent state, a last token alone needs no hand-off either, and runs as a step of decoding.

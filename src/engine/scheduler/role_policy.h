@@ -7,6 +7,13 @@
 
 namespace shunter {
 
+/// The sequences that hold cache.
+struct AdmittedLoad {
+  int sequences = 0;
+  int prompts = 0;            // Those that have a prompt to compute here before they decode.
+  int64_t prompt_tokens = 0;  // What is left of those prompts.
+};
+
 /// The decisions in which a prefiller and a decoder differ from an engine that does both. This base class is
 /// that combined engine's policy.
 class RolePolicy {
@@ -19,9 +26,9 @@ class RolePolicy {
   [[nodiscard]] virtual bool admits_before_step() const { return false; }
   /// If this is false for a queued sequence, those behind it may pass.
   virtual bool may_admit(Sequence& /*sequence*/, int64_t /*finished_steps*/) { return true; }
-  /// Tightens the limits under which `sequence` gets its cache, while `admitted` others hold some.
+  /// Tightens the limits under which `sequence` gets its cache, beside those that are `admitted`.
   virtual void tighten_limits(AllocationLimits& /*limits*/, const Sequence& /*sequence*/,
-                              int /*admitted*/) const {}
+                              const AdmittedLoad& /*admitted*/) const {}
   /// Returns the state of a sequence that has just got its cache.
   virtual SequenceState on_admitted(Sequence& /*sequence*/) { return SequenceState::kRunning; }
 

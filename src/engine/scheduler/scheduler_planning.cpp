@@ -269,7 +269,20 @@ void Scheduler::wait_for_copies(Sequence& sequence) {
 AllocationLimits Scheduler::limits_for(const Sequence& sequence) const {
   AllocationLimits limits{.tail = sequence.saved_tail.get()};
   if (sequence.wants_logits()) limits.max_cached_tokens = sequence.logits_begin;
-  policy_->tighten_limits(limits, sequence, sequences_.admitted_count());
+  AdmittedLoad admitted{.sequences = sequences_.admitted_count()};
+  const auto add_prompt = [&](int tokens) {
+    if (tokens <= 1) return;
+    ++admitted.prompts;
+    admitted.prompt_tokens += tokens;
+  };
+  if (sequence.max_local_prefill_tokens > 0) {
+    for (const Sequence* other : prefilling_) add_prompt(other->backlog());
+    // These have no backlog until their copies have ended.
+    for (const Sequence* other : restoring_) {
+      if (other->state() == SequenceState::kRunning) add_prompt(other->known_length() - other->scheduled);
+    }
+  }
+  policy_->tighten_limits(limits, sequence, admitted);
   return limits;
 }
 

@@ -17,8 +17,8 @@ struct TurnOutcome {
 
 constexpr int kPrefillerHits = 5;
 
-/// Serves a prompt of `length` tokens alone. Every prompt is the start of any longer one.
-TurnOutcome serve_turn(Scheduler& decoder, int length, int max_local_prefill_tokens) {
+/// Every prompt is the start of any longer one.
+void add_turn(Scheduler& decoder, int length, int max_local_prefill_tokens) {
   std::vector<int32_t> prompt(length);
   std::iota(prompt.begin(), prompt.end(), 0);
   Sequence sequence{HashedTokens(prompt)};
@@ -27,6 +27,11 @@ TurnOutcome serve_turn(Scheduler& decoder, int length, int max_local_prefill_tok
   sequence.sampling.prompt_length = length;
   sequence.max_local_prefill_tokens = max_local_prefill_tokens;
   decoder.add(std::move(sequence));
+}
+
+/// Serves a prompt of `length` tokens alone.
+TurnOutcome serve_turn(Scheduler& decoder, int length, int max_local_prefill_tokens) {
+  add_turn(decoder, length, max_local_prefill_tokens);
   TurnOutcome outcome;
   std::vector<Output> outputs;
   for (int turn = 0; turn < 100 && outputs.empty(); ++turn) {
@@ -65,6 +70,15 @@ TEST(LocalPrefill, AContinuationThatWouldTakeManyStepsIsHandedOff) {
   Scheduler decoder = decoder_with_steps_of(2);
   serve_turn(decoder, 70, 100);
   EXPECT_EQ(serve_turn(decoder, kPageTokens + 100, 100).first_remote_page, 1);
+}
+
+TEST(LocalPrefill, AContinuationThatWouldWaitBehindOthersIsHandedOff) {
+  Scheduler decoder = decoder_with_steps_of(5);  // Its 32 steps have room for either of these turns.
+  serve_turn(decoder, 70, 100);
+  add_turn(decoder, kPageTokens + 100, 100);
+  add_turn(decoder, kPageTokens + 99, 100);
+  ASSERT_NE(decoder.schedule(), nullptr);
+  EXPECT_EQ(decoder.take_transfer_commands().size(), 1U);
 }
 
 }  // namespace
