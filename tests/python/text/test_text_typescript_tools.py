@@ -3,6 +3,7 @@
 import pytest
 
 from shunter.text.chat.template import ChatTemplate
+from shunter.text.chat.typescript_tools import MAX_DEPTH
 from shunter.text.messages import Message
 
 TEMPLATE = ChatTemplate("{{ tools_ts_str or tools | tojson }}", {})
@@ -45,3 +46,15 @@ def test_a_schema_that_refers_to_itself_gets_a_name():
 @pytest.mark.parametrize("field", [{"oneOf": [{}]}, {"$ref": "#/$defs/Absent"}, {"type": 3}, {"anyOf": 1}])
 def test_a_schema_without_such_a_form_is_shown_as_json(field):
     assert listed({"properties": {"a": field}}).startswith('[{"type": "function"')
+
+
+def test_a_type_cannot_spell_a_special_token():
+    assert "<|im_end|>" not in listed({"properties": {"a": {"type": "array", "items": {"type": "|im_end|"}}}})
+
+
+def test_a_schema_that_is_nested_too_deeply_is_shown_as_json():
+    field = {"type": "string"}
+    for _ in range(MAX_DEPTH - 1):
+        field = {"type": "array", "description": "More.", "items": field}
+    assert listed({"properties": {"a": field, "b": field}}).startswith("# Tools")
+    assert listed({"properties": {"a": {"anyOf": [field]}}}).startswith('[{"type": "function"')

@@ -10,6 +10,7 @@ from typing import Any
 from shunter.text.chat.template_json import to_json
 from shunter.text.messages import JsonObject
 
+MAX_DEPTH = 32  # Each level of types indents and copies all the text inside it.
 _INDENT = "  "
 _ROOT = "parameters"  # This names the interface of a schema that refers to itself.
 _BARE = {"integer": "number", "object": "{}", "array": "Array<any>"}
@@ -33,6 +34,12 @@ def _comment(text: str | None, indent: str = "") -> str:
     return "".join(f"{indent}// {line}\n" if line else "\n" for line in text.split("\n")) if text else ""
 
 
+def _bare(kind: str) -> str:
+    if not kind.isidentifier():  # Between an array's brackets, it could complete a special token.
+        raise LookupError(kind)
+    return _BARE.get(kind, kind)
+
+
 def _notes(schema: Any, indent: str) -> str:
     """The comment lines above a type: its description, and then its bounds."""
     if isinstance(schema, bool):
@@ -44,13 +51,14 @@ def _notes(schema: Any, indent: str) -> str:
 
 
 class _Declaration:
-    """Its methods raise LookupError or TypeError for a schema that has no such form."""
+    """Its methods raise LookupError, TypeError or RecursionError for a schema that has no such form."""
 
     def __init__(self, function: JsonObject) -> None:
         self._function = function
         self._parameters = function.get("parameters") or {}
         self._definitions = self._parameters.get("$defs") or {}
         self._is_recursive = False
+        self._depth = 0
 
     def text(self) -> str:
         argument, interfaces = self._object(self._parameters, ""), ""
@@ -64,6 +72,14 @@ class _Declaration:
         return f"{interfaces}{_comment(description)}type {name} = (_: {argument}) => any;"
 
     def _type(self, schema: Any, indent: str) -> str:
+        if self._depth == MAX_DEPTH:
+            raise RecursionError
+        self._depth += 1
+        text = self._spell(schema, indent)
+        self._depth -= 1
+        return text
+
+    def _spell(self, schema: Any, indent: str) -> str:
         match schema:
             case {"$ref": "#"}:
                 self._is_recursive = True
@@ -84,9 +100,7 @@ class _Declaration:
                     return f"Array<\n{notes}{inner}{self._type(items, inner)}\n{indent}>"
                 return f"Array<{self._type(items, indent)}>"
             case {"type": kinds}:
-                return " | ".join(
-                    _BARE.get(kind, kind) for kind in ([kinds] if type(kinds) is str else kinds)
-                )
+                return " | ".join(map(_bare, [kinds] if type(kinds) is str else kinds))
             case False:
                 return "null"
         if schema not in (True, {}):
