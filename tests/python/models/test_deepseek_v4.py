@@ -102,8 +102,10 @@ def test_an_fp8_cache_is_as_close_as_transformers_with_one(wide, oracle, device)
     oracle("fp8", device).assert_close(answers_of(engine, 24), device, device == "cuda", fp8_cache=True)
 
 
-def test_an_fp8_cache_does_not_saturate(tmp_path):
-    """One channel of the compressed entries is far beyond FP8's range."""
+@pytest.mark.parametrize("layout", ["1x1", "2x2-micro-batches"])
+def test_an_fp8_cache_does_not_saturate(tmp_path, layout):
+    """One channel of the compressed entries is far beyond FP8's range. With TP, the cache's scale is undone
+    after the all-reduce."""
     folder = write_v4(tmp_path, **NARROW)
     tensors = load_file(folder / "model.safetensors")
     for layer in (1, 2):
@@ -112,7 +114,8 @@ def test_an_fp8_cache_does_not_saturate(tmp_path):
             tensors[f"layers.{layer}.attn.wq_b.weight"][head * NARROW["head_dim"]] = 0
         tensors[f"layers.{layer}.attn.wo_a.weight"][:, :: NARROW["head_dim"]] /= 64
     save_file(tensors, folder / "model.safetensors")
-    answers, model = answers_of(load(folder, kv_cache_dtype="fp8")), load_reference(folder)
+    answers = answers_of(load(folder, kv_cache_dtype="fp8", **LAYOUTS[layout]))
+    model = load_reference(folder)
     unrounded, rounded = (errors(answers, scores(model, answers, fp8_cache)) for fp8_cache in (False, True))
     # Under so large a scale some channels are subnormal, which the reference does not imitate.
     assert torch.cat(rounded).median() < torch.cat(unrounded).median() / 3
