@@ -123,6 +123,16 @@ def test_one_nan_in_hyper_connections_or_clamped_experts_fails_the_request(tmp_p
     assert_each_nan_is_caught(tmp_path, kinds, device, "auto")
 
 
+@every_device
+def test_one_nan_in_an_indexer_fails_the_request(folder, device):
+    model = folder("glm_moe_dsa", "bf16")
+    kinds = {}
+    for name, tensor in stored_tensors(model).items():
+        if ".indexer." in name:
+            kinds.setdefault(re.sub(r"\d+", r"\\d+", name), []).append(tensor)
+    assert_each_nan_is_caught(model, kinds, device, "auto")
+
+
 def assert_each_nan_is_caught(model, kinds, device, cache_type):
     assert len(kinds) > 4
 

@@ -9,7 +9,16 @@ import torch
 
 from checkpoints import SPARSE_FAMILIES, family_config, write_checkpoint, write_json
 from drafting import DraftReference, is_accepted, is_rejected, write_speculator
-from parity import FLOAT32_TOLERANCE, assert_exact, assert_same_tokens, generate, random_prompts
+from parity import (
+    FLOAT32_TOLERANCE,
+    assert_exact,
+    assert_same_tokens,
+    errors,
+    generate,
+    random_prompts,
+    rounded_to_fp8,
+    scores,
+)
 from reference import load_reference
 from schedules import SCHEDULES
 from serving import COMPLETIONS, deploy
@@ -95,6 +104,18 @@ def test_a_config_can_choose_the_other_familys_rotation(tmp_path):
     write_json(folder / "config.json", config | {"indexer_rope_interleave": True})
     engine = driver.load(folder, device="cpu", dtype="float32", kv_cache_memory_bytes=8 << 20, max_num_seqs=2)
     assert_exact(answers_of(engine, [50], 4), reference)
+
+
+def test_an_fp8_cache_rounds_only_the_latents(model):
+    glm = model("glm_moe_dsa")
+    answers = answers_of(glm.engine(0, kv_cache_dtype="fp8"), LENGTHS[:3])
+    reference = load_reference(glm.folder)
+    unrounded = torch.cat(errors(answers, scores(reference, answers)))
+    # transformers caches these families' expanded keys and values, so its cache cannot do the rounding.
+    for layer in reference.model.layers:
+        layer.self_attn.kv_a_layernorm.register_forward_hook(lambda _, __, out: rounded_to_fp8(out, 1.0))
+    rounded = torch.cat(errors(answers, scores(reference, answers)))
+    assert rounded.median() < unrounded.median() / 10
 
 
 @pytest.mark.parametrize(
