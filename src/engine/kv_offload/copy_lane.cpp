@@ -19,6 +19,9 @@ constexpr int64_t kGpuBytesInCall = 1 << 20;
 /// With smaller calls, a copy engine would spend over half of its time between them.
 constexpr int64_t kLeastDirectBytes = 256 << 10;
 
+/// A call that found the driver's queue full would block, and could keep other threads from launching.
+constexpr int kMostQueuedCalls = 256;
+
 constexpr Seconds kLanePollInterval{100e-6};
 
 /// Calls visit(the place on the device, its offset in the piece, its bytes) for each run of a piece.
@@ -54,10 +57,12 @@ CopyLane::CopyLane(Device& device, int sharers, const HostLayout& layout, bool l
       on_gpu_(device.kind() == DeviceKind::kCuda),
       shares_device_(sharers > 1),
       staging_bytes_(std::max(on_gpu_ ? kGpuStagingBytes / sharers : kCpuStagingBytes, layout.block_bytes)),
-      staging_(device.allocate(staging_bytes_)),
+      staging_(shares_device_ ? Memory() : device.allocate(staging_bytes_)),
       copier_(on_gpu_ ? cuda::gpu_host_copier(device) : cpu_host_copier()) {}
 
 std::vector<CopyBatch> CopyLane::plan(const CopyJob& job, bool by_layer) const {
+  // On a shared GPU a step waits for whole jobs, so going by layer would only make the calls smaller.
+  if (on_gpu_ && shares_device_) by_layer = false;
   // Pages go in the order of their blocks, since one call can take neighbours.
   std::vector<size_t> order(job.pages.size());
   std::iota(order.begin(), order.end(), 0);
@@ -122,15 +127,25 @@ bool CopyLane::has_turn(const HostRegion& region, int32_t block) const {
 
 void CopyLane::run(const CopyBatch& batch, const HostPool& pool, bool is_urgent, const Deadline& deadline) {
   if (batch.pieces.empty()) return;
-  if (copy_directly(batch, pool)) return wait(is_urgent, deadline);
-  loads_ ? copy_over_bus(batch, pool) : copy_on_device(batch, deadline);
-  // Ranks on one GPU share its queues, where work that is not ready would hold up another rank's.
-  if (shares_device_) wait(is_urgent, deadline);
-  loads_ ? copy_on_device(batch, deadline) : copy_over_bus(batch, pool);
+  if (plan_direct_calls(batch, pool)) {
+    for (size_t index = 0; index < calls_.size(); ++index) {
+      if (index > 0 && index % kMostQueuedCalls == 0) wait(is_urgent, deadline);
+      copier_->copy_rows(calls_[index]);
+    }
+  } else if (loads_) {
+    copy_over_bus(batch, pool);
+    copy_on_device(batch, deadline);
+  } else {
+    copy_on_device(batch, deadline);
+    // Streams share the copy engines. A copy queued behind a kernel that has no SM yet would hold up a
+    // transport's copies, which the kernels on those SMs may be waiting for.
+    wait(is_urgent, deadline);
+    copy_over_bus(batch, pool);
+  }
   wait(is_urgent, deadline);
 }
 
-bool CopyLane::copy_directly(const CopyBatch& batch, const HostPool& pool) {
+bool CopyLane::plan_direct_calls(const CopyBatch& batch, const HostPool& pool) {
   calls_.clear();
   for (const CopyPiece& piece : batch.pieces) {
     std::byte* host = pool.address(piece.block) + piece.block_offset;
@@ -143,9 +158,8 @@ bool CopyLane::copy_directly(const CopyBatch& batch, const HostPool& pool) {
       }
       calls_.push_back({run.to, bytes, run.from, bytes, bytes, 1});
     });
-    if (std::ssize(calls_) * kLeastDirectBytes > batch.bytes) return false;
+    if (!shares_device_ && std::ssize(calls_) * kLeastDirectBytes > batch.bytes) return false;
   }
-  for (const RowCopy& call : calls_) copier_->copy_rows(call);
   return true;
 }
 

@@ -30,7 +30,8 @@ struct CopyBatch {
 ///
 /// A page's layers are mostly evenly spaced on the device, so one call can copy them all. Where calls would
 /// be too small for that to be quick, a batch passes through a buffer on the device, in which it is
-/// contiguous.
+/// contiguous. That takes a kernel, so ranks that share a device never do it: while that kernel waited for an
+/// SM, it could hold up another rank's stream in the same hardware queue, for which those SMs wait.
 class CopyLane {
  public:
   /// `device` and `layout` must outlive it. `sharers` is the number of ranks on the device.
@@ -45,8 +46,8 @@ class CopyLane {
   void add_pieces(std::vector<CopyPiece>& pieces, const CopyJob& job, std::span<const size_t> page_order,
                   int64_t first_layer, int64_t end_layer) const;
   [[nodiscard]] bool has_turn(const HostRegion& region, int32_t block) const;
-  /// Returns false, and copies nothing, if the calls would be too small.
-  bool copy_directly(const CopyBatch& batch, const HostPool& pool);
+  /// Fills `calls_`. Returns false if the batch had better pass through the staging buffer.
+  bool plan_direct_calls(const CopyBatch& batch, const HostPool& pool);
   void copy_on_device(const CopyBatch& batch, const Deadline& deadline);
   void copy_over_bus(const CopyBatch& batch, const HostPool& pool);
   void wait(bool is_urgent, const Deadline& deadline);

@@ -190,7 +190,8 @@ TEST_P(CacheCopierTest, EveryRankGetsItsOwnHeadsBackAndNothingElseChanges) {
       cache.for_bytes(true, load.pages[page], store.pages[page], write);
     cache.for_bytes(false, load.state_row, 0, write);
     const auto rank = static_cast<int>(kLocal.first + std::ssize(copiers));
-    copiers.emplace_back(*device, 1, HostLayout(cache.parts, rank, kLocal), deadline.budget(), shutdown)
+    const int sharers = rank == 2 ? 2 : 1;  // With sharers, even the smallest runs are not staged.
+    copiers.emplace_back(*device, sharers, HostLayout(cache.parts, rank, kLocal), deadline.budget(), shutdown)
         .start(pool, [&](CopyId /*id*/) { ++finished; });
   }
   for (const CopyJob& job : {store, load}) {
