@@ -106,8 +106,8 @@ void read_int4_strategy(const Json& weights) {
   strategy.expect(name == "group" || name == "channel", "for INT4 Shunter supports only group and channel");
   const Json size = weights["group_size"];
   const int64_t values = size ? size.integer(-1, kLargestSize) : -1;  // -1 stands for a whole row.
-  size.expect(values == -1 || values % group_size(Format::kInt4) == 0, "must be a multiple of ",
-              group_size(Format::kInt4));
+  size.expect(values == -1 || (values >= group_size(Format::kInt4) && (values & (values - 1)) == 0),
+              "must be a power of two of at least ", group_size(Format::kInt4));
   // Ordering by `weight` changes only how the codes were chosen. The other kinds reorder a row's groups.
   const Json order = weights["actorder"];
   order.expect(

@@ -1,6 +1,7 @@
 #include "checkpoint/stored_weight.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <vector>
 
@@ -237,9 +238,13 @@ void StoredWeight::claim_int4(Checkpoint& checkpoint, const std::string& stem) {
   format_ = Format::kInt4;
   require_whole_groups(values_->label(), shape_[-1], format_);
   checkpoint.claim(values_->name, divided(shape_, 1, kCodesInWord));
-  // A stored group may be any whole number of those in memory, up to the whole row.
+  // A stored group is the whole row, or a power of two of those in memory. Any other count of scales could
+  // stand for larger groups, of which the last is partial.
   const StoredTensor* found = checkpoint.find(stem + "_scale");
-  const bool fits = found != nullptr && shape_[-1] / group_size(format_) % found->columns() == 0;
+  const int64_t groups = shape_[-1] / group_size(format_);
+  const bool fits =
+      found != nullptr && groups % found->columns() == 0 &&
+      (found->columns() == 1 || std::has_single_bit(static_cast<uint64_t>(groups / found->columns())));
   scales_ = &checkpoint.claim(stem + "_scale",
                               divided(shape_, 1, fits ? shape_[-1] / found->columns() : group_size(format_)));
   require_float(*scales_);

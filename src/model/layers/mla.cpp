@@ -34,7 +34,9 @@ MlaAttention::MlaAttention(const Module& self_attn, const DecoderConfig& config,
   const int64_t head_rows = config_.nope + config_.value;
   const Share key_rows{0, config_.nope, head_rows};
   key_absorption_ = kv_b_proj.split_heads(heads, key_rows, config_.rank, /*transposed=*/true);
-  if (config_.nope % (kScaleBlock / 2) == 0 && config_.value % kScaleBlock == 0)
+  // The expanded kernels take the heads' keys with no padding after them.
+  if (config_.nope % (kScaleBlock / 2) == 0 && heads_ * config_.nope % kScaleBlock == 0 &&
+      config_.value % kScaleBlock == 0)
     key_expansion_ = self_attn.again().fuse({{"kv_b_proj", heads, key_rows}}, config_.rank).weight;
   value_proj_ = kv_b_proj.split_heads(heads, {config_.nope, config_.value, head_rows}, config_.rank, false);
   o_proj_ = self_attn["o_proj"].part_of_matrix(Share::all(config.hidden), heads * config_.value);

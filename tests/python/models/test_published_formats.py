@@ -283,7 +283,7 @@ def fp8_with(**changes):
         (int4_with(actorder="group"), 'weights.actorder is "group"'),
         (int4_with(actorder=True), "weights.actorder is true"),
         (int4_with(num_bits=8), "weights.num_bits is 8, but must be 4"),
-        (int4_with(group_size=16), "weights.group_size is 16, but must be a multiple of 32"),
+        (int4_with(group_size=16), "weights.group_size is 16, but must be a power of two of at least 32"),
         (int4_with(strategy="tensor"), 'weights.strategy is "tensor"'),
         (fp8_with(block_structure=[64, 64]), "weights.block_structure is [64,64]"),
         (fp8_with(strategy="group"), 'weights.strategy is "group"'),
@@ -308,3 +308,14 @@ def test_kimi_k25_refuses_another_language_model(kimi, tmp_path):
     write_json(tmp_path / "config.json", config)
     with pytest.raises(InvalidInput, match=re.escape('text_config.model_type is "kimi_linear"')):
         ModelInfo.of(tmp_path)
+
+
+def test_int4_scales_that_could_cover_a_partial_group_are_refused(tmp_path):
+    def regroup(tensors):
+        tensors[MODULE + "weight_scale"] = tensors[MODULE + "weight_scale"][:, :2]  # 128 + 64, or 96 + 96
+
+    folder = write_checkpoint(tmp_path / "model", "qwen3_moe", **SMALL | {"hidden_size": 192})
+    publish(folder, "int4")
+    edit(folder, regroup)
+    with pytest.raises(InvalidInput, match=r"weight_scale has shape"):
+        answers_of(folder)

@@ -179,8 +179,8 @@ def test_drafts_are_exact_and_change_no_token(model, plain_answers, family, layo
 )
 def test_a_decoder_gets_the_indexers_cache_from_a_prefiller(model, family, device):
     dtype = "float32" if device == "cpu" else "bfloat16"
-    engine = model(family).engine(0, device)
-    expected = answers_of(engine, [140] * 4)
+    lengths = [140] * (4 if device == "cpu" else 32)
+    expected = answers_of(model(family).engine(0), lengths, 1)
     flags = ("--dtype", dtype, "--kv-cache-memory-bytes", 16 << 20, "--max-num-seqs", 8)
     body = {"prompt": [one.prompt for one in expected], "max_tokens": 1, "temperature": 0, "logprobs": 20}
     with deploy(model(family).folder, (*flags, "-tp", 2), (*flags, "-dp", 4), device) as pair:
@@ -188,7 +188,15 @@ def test_a_decoder_gets_the_indexers_cache_from_a_prefiller(model, family, devic
     # The decoder runs each prompt's last token itself.
     best = [choice["logprobs"]["token_logprobs"][0] for choice in choices]
     wanted = [one.outputs[0].top_logprobs[0][1] for one in expected]
-    assert best == pytest.approx(wanted, abs=FLOAT32_TOLERANCE if device == "cpu" else 0.1)
+    if device == "cpu":
+        assert best == pytest.approx(wanted, abs=FLOAT32_TOLERANCE)
+        return
+    # Rounding changes a choice now and then, so the yardstick is one GPU engine's error against float32.
+    alone = [
+        one.outputs[0].top_logprobs[0][1] for one in answers_of(model(family).engine(0, device), lengths, 1)
+    ]
+    handed, own = ((torch.tensor(run) - torch.tensor(wanted)).abs().median() for run in (best, alone))
+    assert handed <= 3 * own
 
 
 @pytest.mark.parametrize(

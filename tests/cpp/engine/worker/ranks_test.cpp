@@ -136,6 +136,11 @@ TEST_P(RanksTest, IdleRanksServeOneRequestAndThenAllSleep) {
     EXPECT_EQ(std::reduce(load.expert_tokens[layer].begin(), load.expert_tokens[layer].end()), 3 * 119);
   }
 
+  // On a GPU the host tier pins memory in the background, until it is far enough ahead.
+  for (int64_t pinned = -1; on_gpu() && pinned != engine.stats().offload.pinned_bytes;) {
+    pinned = engine.stats().offload.pinned_bytes;
+    EXPECT_TRUE(engine.poll(Seconds(2)).empty());
+  }
   const std::clock_t before = std::clock();
   EXPECT_TRUE(engine.poll(Seconds(0.4)).empty());
   EXPECT_LT(std::clock() - before, CLOCKS_PER_SEC / 20);
