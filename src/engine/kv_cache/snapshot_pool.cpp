@@ -126,10 +126,11 @@ void SnapshotPool::evict(int row) {
 }
 
 void SnapshotPool::erase(int row) {
-  const CachedPage last_page = std::exchange(row_at(row).snapshot.last_page, {});
+  CachedPage& last_page = row_at(row).snapshot.last_page;
   if (last_page.prefix == 0) return;
   row_of_prefix_.erase(last_page.prefix);
   if (report_ != nullptr) report_->remove(last_page.hash, CacheReport::Kind::kSnapshot);
+  last_page = {};
   move(row, Tier::kFree);
 }
 
