@@ -62,7 +62,7 @@ struct CacheSettings {
   std::optional<int64_t> bytes;  // Unset: what the weights and working memory leave.
   bool prefix_caching = true;
   std::optional<int64_t> offloading_bytes = 0;  // Over all nodes. Unset: a share of what each has free.
-  std::shared_ptr<CacheReport> report;  // If set, the caches list what they hold here, for routers.
+  std::shared_ptr<CacheReport> report;          // If set, the caches list what they hold here, for routers.
 };
 
 struct SchedulerSettings {
