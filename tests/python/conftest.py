@@ -8,6 +8,9 @@ import pytest
 from serving import serve
 from shunter import _core
 
+# Ranks that share the GPU need a hardware queue for each stream, also after another test has started CUDA.
+os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+
 hypothesis.settings.register_profile(
     "repeatable",
     derandomize=True,

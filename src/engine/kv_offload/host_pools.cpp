@@ -96,12 +96,16 @@ HostPools::Joined HostPools::join(const EngineSettings& settings, const Member& 
   RankOffer own{layout.block_bytes, memory_for_host_tier(), layout.state_blocks, member.gpu.value_or(0)};
   std::unique_ptr<CacheCopier> copier;
   try {
+    // Its two streams for each rank could put ranks that wait for each other into one hardware queue.
+    require(settings.cache.offloading_bytes || member.sharers == 1,
+            "ranks that share a GPU get one only if kv_offloading_size is given");
     copier = std::make_unique<CacheCopier>(member.device, member.sharers, layout, settings.parallel.timeout,
                                            shutdown_);
     if (member.gpu) own.numa_node = cuda::nearest_numa_node(*member.gpu);
     own.has_copier = 1;
   } catch (const Error& error) {
-    log_warning("the KV cache has no host tier, so evicted prompts will be computed again: ", error.what());
+    if (rank == 0 || member.sharers == 1 || settings.cache.offloading_bytes)
+      log_warning("the KV cache has no host tier, so evicted prompts will be computed again: ", error.what());
   }
   const std::vector<RankOffer> offers = gather_records(all_gather, own);
   if (!std::ranges::all_of(offers, &RankOffer::has_copier)) return {};

@@ -148,7 +148,7 @@ def test_long_prefill(subject, engine):
 
 def test_a_reused_prefix(subject, engine):
     shared, *tails = random_prompts(engine, [subject.load.context, 30, 30, 30, 30], 7)
-    generate(engine, [[*shared, 0]], 1)  # A recurrent state is kept only before a prompt's last token.
+    generate(engine, [shared + [0] * 16], 1)  # A prompt's snapshot lies at least 16 tokens before its end.
     before = engine.stats().cached_prompt_tokens
     answers = generate(engine, [shared + tail for tail in tails], 8)
     assert engine.stats().cached_prompt_tokens - before == len(tails) * len(shared)

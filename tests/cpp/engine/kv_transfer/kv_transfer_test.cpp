@@ -160,6 +160,7 @@ TEST_P(KvTransferTest, CachedPrefixesAreNeitherRecomputedNorResent) {
 }
 
 TEST_P(KvTransferTest, APreemptedRequestIsPrefilledElsewhereAgain) {
+  decode.kv_offloading_size = 0;  // A host tier would restore it instead.
   decode.kv_cache_memory_bytes = decode.kv_cache_memory_bytes * 7 / 2 / Engine(decode).stats().pages_total;
   Engine prefiller(prefill);
   Engine decoder(decode);
