@@ -12,7 +12,7 @@ import sys
 from dataclasses import asdict
 from pathlib import Path
 
-from doc_tables import measured, predicted, vllm
+from doc_tables import agents, measured, predicted, vllm
 
 from shunter import Error, results
 from shunter.plan import calibration
@@ -20,7 +20,7 @@ from shunter.plan.cost import efficiencies
 
 ROOT = Path(__file__).resolve().parents[1]
 FILE = ROOT / "python/shunter/results/results.jsonl"
-TABLES = measured.TABLES | predicted.TABLES | vllm.TABLES
+TABLES = agents.TABLES | measured.TABLES | predicted.TABLES | vllm.TABLES
 BLOCK = re.compile(r"(<!-- results: ([\w-]+) -->\n).*?(<!-- end results -->)", re.DOTALL)
 
 

@@ -22,11 +22,15 @@ MODELS = {"qwen3-30b-fp8": "Qwen3-30B-A3B", "qwen3.5-35b-fp8": "Qwen3.5-35B-A3B"
 STEPS = {
     "decode-1": "Decode, batch 1",
     "decode-1-mtp": "The same with one draft token, per output token",
+    "decode-16-at-65536": "Decode, batch 16, at 65,536 tokens",
+    "decode-24": "Decode, batch 24",
     "decode-32": "Decode, batch 32",
     "decode-64": "Decode, batch 64",
     "decode-64-dp8": "Decode, batch 64",
     "prefill-6000": "Prefill of 6,000 tokens",
     "prefill-16000": "Prefill of 16,000 tokens",
+    "prefill-30000": "Prefill of 30,000 tokens",
+    "prefill-60000": "Prefill of 60,000 tokens",
     "decode-1-filtered": "Decode, batch 1, with top-k and top-p",
     "decode-64-filtered": "Decode, batch 64, with top-k and top-p",
     "decode-64-skewed": "Decode, batch 64, with skewed routing",
@@ -142,7 +146,14 @@ def _step_table(models: dict[str, tuple[str, Sequence[str]]]) -> str:
 
 LARGER_MODELS = {
     "DeepSeek-V3 in FP8, 12 of 61 layers": ("deepseek-v3-fp8/12-layers", DECODES),
+    "DeepSeek-V3 in FP8, 6 of 61 layers": ("deepseek-v3-fp8/6-layers", ("prefill-60000",)),
+    "DeepSeek-V3.2 in FP8, 6 of 61 layers": (
+        "deepseek-v3.2-fp8/6-layers",
+        ("decode-16-at-65536", "prefill-60000"),
+    ),
+    "DeepSeek-V4 Flash, 16 of 43 layers": ("deepseek-v4-flash/16-layers", (*DECODES, "prefill-30000")),
     "Kimi-K2 in FP8, 6 of 61 layers": ("kimi-k2-fp8/6-layers", ("prefill-16000",)),
+    "Kimi-K2.5 in INT4, 6 of 61 layers": ("kimi-k2.5-int4/6-layers", ("decode-24",)),
     "Qwen3-235B-A22B in NVFP4": ("qwen3-235b-nvfp4", ("decode-1", "decode-32", "prefill-6000")),
 }
 VARIANTS = {
