@@ -78,7 +78,8 @@ def test_the_check_has_every_kind_of_layer(name):
     config = (PRESETS | UNUSUAL)[name]
     whole, checked = ModelInfo.of(config), ModelInfo.of(each_kind_of_layer(config))
     assert set(checked.blocks) == set(whole.blocks)
-    assert (len(checked.layers), checked.shape) == (2, whole.shape)
+    layers = {"deepseek-v4-flash": 4, "deepseek-v4-pro": 3}.get(name, 2)  # V4 has more kinds of layer.
+    assert (len(checked.layers), checked.shape) == (layers, whole.shape)
 
 
 def test_the_check_keeps_more_layers_if_no_setting_brings_a_kind_forward():

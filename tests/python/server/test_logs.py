@@ -158,7 +158,7 @@ PRIVATE_TOOL = {"type": "function", "function": {"name": "diagnosis"}}
         ({"tool_choice": PRIVATE}, "the request is malformed: ... - at `$.tool_choice`"),
         (
             {"messages": [{"role": "user", "content": [{"type": f"'a': \"{PRIVATE}\""}]}]},
-            "content of type ... is not supported, only ...",
+            "content of type ... is not supported: ...",
         ),
         ({"tools": [PRIVATE_TOOL] * 2}, "two tools are named ..."),
         ({"structured_outputs": {"regex": f"{PRIVATE}("}}, "cannot be enforced: ..."),

@@ -11,7 +11,7 @@ from shunter.text.detokenizer import Detokenizer
 from shunter.text.grammar.lark import SpecialTokens
 from shunter.text.grammar.output import OutputConstraint, output_grammar
 from shunter.text.tokenizer import Tokenizer
-from shunter.text.tool_calls.formats import CALL_FORMATS, DSML, FORMAT_ALIASES
+from shunter.text.tool_calls.formats import CALL_FORMATS, DSML, FORMAT_ALIASES, TokenTags
 from tool_call_texts import format_of, gather, parts_of
 
 VOCAB_SIZE = 320  # It fills its last word of a mask, as the published ones do.
@@ -41,9 +41,11 @@ def allowed(mask):
     return [token for token in range(VOCAB_SIZE) if mask[token // 8] >> token % 8 & 1]
 
 
-def sample_tokens(matcher, tokenizer, source):
+def sample_tokens(matcher, tokenizer, source, spec=None):
     """Random tokens that lean towards endings, with random drafts, which must leave no trace."""
-    texts = ('"', "}", "]", "</think>", "\n</parameter>\n", "</v>\n", "</arg_value>", f"</{DSML}parameter>")
+    texts = ('"', "}", "]", "</think>", "\n</parameter>\n", "</v>\n")
+    if spec is not None and isinstance(spec.calls.tags, TokenTags):
+        texts += (spec.calls.tags.after_value,)
     endings = [*(tokenizer.encode(text, limit=99) for text in texts), [END_TOKEN]]
     tokens, plan = [], []
     while tokens[-1:] != [END_TOKEN]:

@@ -77,7 +77,7 @@ def check_forced_calls(vocabulary, name):
     for one_call in (False, True):
         matcher, tokenizer, spec = start(vocabulary, name, offer(TOOLS), may_reason=True, one_call=one_call)
         for seed in range(8):
-            tokens = sample_tokens(matcher.copy(), tokenizer, random.Random(2 * seed + one_call))
+            tokens = sample_tokens(matcher.copy(), tokenizer, random.Random(2 * seed + one_call), spec)
             _, content, calls = answer_of(tokens, tokenizer, spec)
             assert not content
             assert len(calls) == 1 if one_call else calls
@@ -166,7 +166,7 @@ def test_strict_holds_from_an_opener_that_is_spelt_in_pieces(vocabulary, name):
         opening = [token for letter in f"So {opener}" for token in tokenizer.encode(letter, limit=9)]
         opened = matcher.copy()
         opened.bitmasks(opening)
-        tokens = opening + sample_tokens(opened, tokenizer, random.Random(0))
+        tokens = opening + sample_tokens(opened, tokenizer, random.Random(0), spec)
         jsonschema.validate(answer_of(tokens, tokenizer, spec)[2][0][1], TRIP)
 
 

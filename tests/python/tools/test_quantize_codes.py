@@ -113,7 +113,7 @@ def test_an_mx_scale_is_the_smallest_that_reaches_its_peak(name, seed, reach):
 def test_a_weight_beyond_the_largest_mx_scale_is_refused(name):
     below, exact, above = around([largest(FORMATS[name][0]) * 2.0**33])
     assert list(quantized(groups_of(name, [below, exact]), name)[1]) == [2.0**33] * 2
-    with pytest.raises(InvalidInput, match=r"w has .* at row 1, column 0, which is too large"):
+    with pytest.raises(InvalidInput, match=r"w has .* at row 1, column 0, which needs a scale above"):
         quantized(groups_of(name, [exact, above]), name)
 
 
