@@ -115,7 +115,7 @@ nb::dict describe_attention(const ModelPlan& plan, const Weights& weights,
                             const std::vector<CachePart>& cache, int64_t layer) {
   nb::list reads;
   for (const ContextRead& read : plan.context_reads(layer)) reads.append(describe_read(read));
-  const bool is_recurrent = reads.size() == 0;
+  const bool is_recurrent = plan.context_reads(layer).empty();
   int64_t page_elements = 0;
   int64_t page_bytes = 0;
   int64_t state_elements = 0;

@@ -246,8 +246,12 @@ TEST_P(OpTest, NgramDraftsFollowTheLongestAndLatestMatch) {
   const std::vector<int32_t> lengths{1, 2, 3, 5, 64, 1025, 777, 16385, 100'003};
   const auto count = static_cast<int>(lengths.size());
   const int64_t stride = lengths.back() + kMaxDrafts;
-  for (const auto [tokens, shortest, longest, drafts] :
+  for (const std::array<int, 4> sizes :
        {std::array{1, 1, 64, 7}, {2, 1, 1, 1}, {3, 2, 16, 4}, {12, 3, 5, 4}, {150'000, 2, 3, 3}}) {
+    const int tokens = sizes[0];
+    const int shortest = sizes[1];
+    const int longest = sizes[2];
+    const int drafts = sizes[3];
     run_case(text(tokens, " tokens, ", shortest, " to ", longest), [&] {
       std::vector<int32_t> texts(count * stride);
       for (int32_t& token : texts) token = random().between(0, tokens - 1);

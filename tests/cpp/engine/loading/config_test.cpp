@@ -63,7 +63,7 @@ TEST(Config, NamesTheKeyAndTheValueThatItRefuses) {
       {{{"dtype", R"("float16")"}, {"torch_dtype", R"("float32")"}}, R"(but torch_dtype is "float32")"},
       {{{"dtype", R"("int8")"}}, R"(dtype is "int8")"},
       {{{"model_type", R"("gpt2")"}},
-       R"(model_type is "gpt2", but Shunter supports only deepseek_v3, granitemoe)"},
+       R"(model_type is "gpt2", but Shunter supports only deepseek_v3, deepseek_v32)"},
       {{{"attention_bias", "true"}}, "attention_bias is true"},
       {{{"use_sliding_window", "true"}}, "use_sliding_window is true"},
       {{{"layer_types", R"(["full_attention", "sliding_attention"])"}},
